@@ -1,0 +1,1 @@
+"""Learn which data is worth buying for whom."""

@@ -1,0 +1,35 @@
+"""Refusals that a user can act on. Each names its cause and the fix, and is shown without a stack trace."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+
+class CateError(ValueError):
+    exit_code = 1
+
+
+class ConfigError(CateError):
+    """Bad usage or config."""
+
+    exit_code = 2
+
+
+class DataError(CateError):
+    """Data or a stored model was refused, or a gate tripped."""
+
+    exit_code = 3
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no name is close."""
+    spellings = {candidate.casefold(): candidate for candidate in known}
+    closest = difflib.get_close_matches(name.casefold(), spellings, n=1)
+    return f" Did you mean {spellings[closest[0]]!r}?" if closest else ""
+
+
+def listing(values: Iterable[object], most: int = 10) -> str:
+    shown = [repr(value) for value in islice(values, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")

@@ -1,0 +1,1 @@
+"""Table mechanics on Spark. Everything but KMeans uses the DataFrame API alone, and runs over Connect."""
