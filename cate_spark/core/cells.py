@@ -1,0 +1,247 @@
+"""What a cell means: any Arrow column as numbers, days or levels, the same whether it came typed or as text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.errors import DataError
+
+Cells: TypeAlias = "pa.Array | pa.ChunkedArray"
+
+MISSING_WORDS = (
+    *("", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "none", "\\n", "?", ".", "-", "--", "–", "—"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+    *(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")),
+)
+
+# Python's re and Arrow's RE2 read these patterns alike.
+_PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_GAP = "[ \u00a0\u202f]"
+_GROUPED = (
+    rf"[1-9][0-9]{{0,2}}(?:(?:,[0-9]{{3}})+|(?:{_GAP}[0-9]{{3}})+|(?:['’][0-9]{{3}})+)"
+    r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # lakhs and crores
+)
+_DIGITS = rf"(?:(?:[0-9]+|{_GROUPED})(?:\.[0-9]*)?|\.[0-9]+)"
+_CURRENCY = rf"(?:[$€£¥₹]{_GAP}*)"
+_AMOUNT = rf"(?:{_CURRENCY}{_DIGITS}|{_DIGITS}(?:{_GAP}?[%$€£¥₹])?)"
+_STYLED = (
+    rf"[-−+]?{_AMOUNT}|{_CURRENCY}[-−+]{_DIGITS}|{_DIGITS}-"
+    rf"|\({_AMOUNT}\)|{_CURRENCY}\({_DIGITS}\)"
+)
+_NEGATIVE = "[-−(]"
+_DECORATION = "[^0-9.]+"
+
+# As a level, "12E3" is a code; "1.2E3" and "1e+16" are how programs print numbers.
+_NUMBER_LEVEL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]+e[+-]?|[0-9]+e[+-])[0-9]{1,3}")
+_MOMENT = re.compile(
+    r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})"
+    r"(?:[t ]([0-9]{2}:[0-9]{2}(?::[0-9]{2})?)(\.[0-9]+)? ?(?:z|utc|([+-])([0-9]{2}):?([0-9]{2})?)?)?"
+)
+_TRUTH = {"true": "1", "false": "0"}
+_TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
+
+
+class Levels(NamedTuple):
+    indices: np.ndarray  # into the two lists; -1 where the cell is null, NaN or blank
+    keys: list[str]  # canonical, so two spellings of one level repeat its key
+    spellings: list[str]
+
+
+def to_numbers(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """The values, NaN where empty or unreadable, and a mask of the unreadable. Both may be read-only."""
+    cells = _flat(cells)
+    unreadable = np.zeros(len(cells), bool)
+    if pa.types.is_decimal(cells.type) and 0 <= cells.type.scale <= cells.type.precision <= 15:
+        # Arrow's cast can miss the nearest double, which is what the same digits give as text.
+        return np.round(_doubles(cells), cells.type.scale), unreadable
+    if _is_binary_number(cells.type):
+        values = _doubles(cells)
+    else:
+        values, unreadable = _parse_numbers(_text(cells))
+    infinite = np.isinf(values)
+    return np.where(infinite, np.nan, values) if infinite.any() else values, unreadable
+
+
+def to_days(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """Days since 1970 in UTC, the time of day as a fraction, and a mask of the unreadable."""
+    cells = _flat(cells)
+    if pa.types.is_date(cells.type):
+        cells = cells.cast(pa.timestamp("ms"))
+    elif not pa.types.is_timestamp(cells.type):
+        text = _text(cells)
+        cells = _try_cast(text, pa.timestamp("us"))
+        if cells is None:
+            cells = _try_cast(text, pa.timestamp("us", "UTC"))
+        if cells is None:
+            return _parse_days(text)
+    return _doubles(cells.view(pa.int64())) / _TICKS_A_DAY[cells.type.unit], np.zeros(len(cells), bool)
+
+
+def to_levels(cells: Cells) -> Levels:
+    cells = _flat(cells)
+    if not (pa.types.is_integer(cells.type) or _is_float(cells.type)):
+        cells = _text(cells)
+    distinct, indices = _distinct(cells)
+    filled = is_filled(distinct)
+    if not filled.all():
+        renumbered = np.append(np.where(filled, np.cumsum(filled) - 1, -1), -1)
+        distinct, indices = distinct.filter(filled), renumbered[indices]
+    spellings = [spelling.strip() for spelling in _text(distinct).to_pylist()]
+    return Levels(indices, [_key(spelling) for spelling in spellings], spellings)
+
+
+def level_key(value: object) -> str:
+    """The key that `to_levels` gives to a cell holding this value."""
+    return "" if value is None else _key(str(value).strip())
+
+
+def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
+    cells = _flat(cells)
+    if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
+        return "date"
+    if _is_binary_number(cells.type) or _mostly_readable(*to_numbers(cells)):
+        return "number"
+    return "date" if _mostly_readable(*to_days(cells)) else "category"
+
+
+def is_filled(cells: Cells) -> np.ndarray:
+    """Where a cell is not null, NaN or blank."""
+    cells = _flat(cells)
+    if _is_text(cells.type):
+        return _mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
+    return ~_mask(cells.is_null(nan_is_null=True))
+
+
+def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
+    read = values[~np.isnan(values)]
+    given = len(read) + int(unreadable.sum())
+    return len(read) >= 0.95 * given or (2 * len(read) > given and len(np.unique(read)) > 20)
+
+
+def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    unreadable = np.zeros(len(text), bool)
+    clean = _try_cast(text, pa.float64())
+    if clean is not None:
+        return _doubles(clean), unreadable
+    odd = _mask(pc.invert(_matches(text, _PLAIN)))
+    values = np.full(len(text), np.nan)
+    values[~odd] = _doubles(text.filter(~odd))
+    distinct, indices = _distinct(text.filter(odd))
+    odd_values, odd_unreadable = _parse_odd_numbers(distinct)
+    values[odd], unreadable[odd] = odd_values[indices], odd_unreadable[indices]
+    return values, unreadable
+
+
+def _parse_odd_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    values = np.full(len(text), np.nan)
+    styled = _mask(_matches(text, _STYLED))
+    amounts = text.filter(styled)
+    signs = np.where(_mask(pc.match_substring_regex(amounts, _NEGATIVE)), -1.0, 1.0)
+    values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, _DECORATION, ""))
+    padded = _mask(_matches(text, _PLAIN))
+    values[padded] = _doubles(text.filter(padded))
+    for word, digit in _TRUTH.items():
+        values[_mask(pc.equal(text, word))] = float(digit)
+    return values, np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING_WORDS, text.type)))
+
+
+def _parse_days(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    distinct, indices = _distinct(text)
+    words = [*(word.strip().lower() for word in distinct.to_pylist()), ""]  # index -1 finds the last
+    days = np.array([_day(word) for word in words])
+    unreadable = np.isnan(days) & np.array([word not in MISSING_WORDS for word in words])
+    return days[indices], unreadable[indices]
+
+
+def _day(word: str) -> float:
+    if found := _MOMENT.fullmatch(word):
+        year, month, day, time, fraction, sign, hours, minutes = found.groups("")
+        ahead = int(f"{sign}1") * (60 * int(hours or 0) + int(minutes or 0))
+        with suppress(ValueError):  # the 30th of February
+            local = np.datetime64(f"{year}-{month:0>2}-{day:0>2}T{time or '00:00'}{fraction[:7]}", "us")
+            return float((local - np.timedelta64(ahead, "m")).astype(np.int64) / _TICKS_A_DAY["us"])
+    return np.nan
+
+
+@lru_cache(maxsize=1 << 16)
+def _key(spelling: str) -> str:
+    word = unicodedata.normalize("NFC", spelling.casefold())
+    if _NUMBER_LEVEL.fullmatch(word):
+        return _number_key(word)
+    if re.fullmatch(_STYLED, word):
+        return _number_key(("-" if re.search(_NEGATIVE, word) else "") + re.sub(_DECORATION, "", word))
+    if not np.isnan(days := _day(word)):
+        return str(np.datetime64(round(days * _TICKS_A_DAY["ms"]), "ms")).removesuffix("T00:00:00.000")
+    return _TRUTH.get(word, word)
+
+
+def _number_key(digits: str) -> str:
+    whole, _, fraction = f"{Decimal(digits):f}".partition(".")
+    key = f"{whole}.{fraction.rstrip('0')}".rstrip(".")
+    return "0" if key == "-0" else key
+
+
+def _flat(cells: Cells) -> pa.Array:
+    """One contiguous array of a simple type."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    kind = cells.type
+    if pa.types.is_nested(kind) or "binary" in str(kind):
+        raise DataError(f"Its type is {kind}, but only numbers, text, booleans and dates can be used.")
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    return cells.cast(pa.large_string()) if str(kind) == "string_view" else cells
+
+
+def _text(cells: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(cells.type):
+        cells = cells.view(pa.timestamp(cells.type.unit))  # as UTC, with no need of a time zone database
+    return cells if _is_text(cells.type) else cells.cast(pa.string())
+
+
+def _try_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    try:
+        text[:64].cast(kind)  # Arrow words an error for every bad cell, so fail on a few first
+        return text.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The distinct values, and each cell's index among them: -1 for null."""
+    encoded = cells.dictionary_encode()
+    return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
+
+
+def _matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, f"^(?:{pattern})$")
+
+
+def _doubles(cells: pa.Array) -> np.ndarray:
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _mask(flags: pa.Array) -> np.ndarray:
+    return flags.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _is_float(kind: pa.DataType) -> bool:
+    return pa.types.is_float32(kind) or pa.types.is_float64(kind)
+
+
+def _is_binary_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
