@@ -1,0 +1,120 @@
+"""The two searches for ψ, τ and θ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cate_spark.selection.ensemble.vote import Parameters
+
+PSI_RANGE = (1.0, 10.0)
+TAU_RANGE = (1.0, 25.0)
+CROSSOVER = 0.6
+MUTATION = 0.1
+GREEDY_GRIDS = {
+    "theta": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
+    "tau": (1.0, 2.0, 4.0, 6.0, 8.0, 10.0),
+    "psi": (1.0, 1.1, 1.2, 1.3, 1.4, 1.5),
+}
+
+
+class Trial(NamedTuple):
+    parameters: Parameters
+    fitness: float
+    size: float  # columns kept, averaged over the draws
+
+
+class Generation(NamedTuple):
+    best: float
+    mean: float
+
+
+class Result(NamedTuple):
+    best: Trial
+    effects: dict[str, list[Trial]]  # the trials along each parameter's grid, in the last pass
+    generations: list[Generation]
+
+
+Evaluate = Callable[[Sequence[Parameters]], list[Trial]]
+Thresholds = Callable[[Parameters], np.ndarray]  # under this ψ and τ, the θ that keep 1, 2, 3 ... columns
+
+
+def fittest(trials: Sequence[Trial]) -> Trial:
+    """A tie goes to the smaller subset, then to the earlier trial."""
+    return max(trials, key=lambda trial: (trial.fitness, -trial.size))
+
+
+def greedy(evaluate: Evaluate) -> Result:
+    return Result(*_parameter_wise(evaluate, Parameters(), GREEDY_GRIDS), generations=[])
+
+
+def _parameter_wise(
+    evaluate: Evaluate, start: Parameters, grids: Mapping[str, Sequence[float]]
+) -> tuple[Trial, dict[str, list[Trial]]]:
+    """One pass that settles each parameter in turn. Returns the winner, and the trials along each grid."""
+    [best] = evaluate([start])
+    effects = {}
+    for name, grid in grids.items():
+        values = sorted({*grid, getattr(best.parameters, name)})
+        effects[name] = evaluate([best.parameters._replace(**{name: value}) for value in values])
+        best = fittest([best, *effects[name]])
+    return best, effects
+
+
+def _wide_grids(thresholds: np.ndarray) -> dict[str, Sequence[float]]:
+    """Grids over the whole range of the genetic search."""
+    sizes = np.geomspace(1, len(thresholds), 12).round().astype(int)
+    return {
+        "theta": thresholds[sizes - 1].tolist(),
+        "tau": (1.0, 2.0, 5.0, 10.0, 25.0),
+        "psi": (1.0, 1.5, 2.0, 5.0, 10.0),
+    }
+
+
+def genetic(
+    evaluate: Evaluate,
+    thresholds: Thresholds,
+    start: Parameters,
+    population: int,
+    generations: int,
+    rng: np.random.Generator,
+) -> Result:
+    """Evolve `start` among random genomes, then vary each parameter of the fittest, which always survives."""
+
+    def mutate(genome: Parameters, rate: float) -> Parameters:
+        if rng.random() < rate:
+            genome = genome._replace(psi=rng.uniform(*PSI_RANGE))
+        if rng.random() < rate:
+            genome = genome._replace(tau=rng.uniform(*TAU_RANGE))
+        if rng.random() < rate:
+            # Log-uniform in the subset's size: most of θ's own range keeps the same few large subsets.
+            choices = thresholds(genome)
+            genome = genome._replace(theta=float(choices[int((len(choices) + 1) ** rng.random()) - 1]))
+        return genome
+
+    history = []
+    genomes = [start, *(mutate(start, rate=1) for _ in range(population - 1))]
+    for _ in range(generations):
+        trials = evaluate(genomes)
+        best, fitness = fittest(trials), np.array([trial.fitness for trial in trials])
+        history.append(Generation(best.fitness, float(fitness.mean())))
+        couples = _roulette(fitness, population - 1, rng)
+        children = [_cross(genomes[mother], genomes[father], rng) for mother, father in couples]
+        genomes = [best.parameters, *(mutate(child, MUTATION) for child in children)]
+    grids = _wide_grids(thresholds(best.parameters))
+    return Result(*_parameter_wise(evaluate, best.parameters, grids), history)
+
+
+def _roulette(fitness: np.ndarray, couples: int, rng: np.random.Generator) -> np.ndarray:
+    """Slots grow with the lead over the worst genome: raw accuracies would make an almost even wheel."""
+    slots = fitness - fitness.min() + 1e-9
+    return rng.choice(len(slots), size=(couples, 2), p=slots / slots.sum())
+
+
+def _cross(mother: Parameters, father: Parameters, rng: np.random.Generator) -> Parameters:
+    if rng.random() >= CROSSOVER:
+        return mother
+    cut = rng.integers(1, len(mother))
+    return Parameters(*mother[:cut], *father[cut:])

@@ -1,0 +1,103 @@
+"""The ensemble as a scikit-learn transformer. It needs no JVM."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from cate_spark.errors import DataError, listing
+from cate_spark.selection.ensemble.findings import describe
+from cate_spark.selection.ensemble.method import run_ensemble
+from cate_spark.selection.ensemble.samples import can_be_sampled
+from cate_spark.selection.ensemble.settings import settings_for
+
+
+class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
+    """Keep the columns that win a weighted vote of five filters, tuned on held-out rows.
+
+    Columns are numbers and may hold NaN. The label has two or more classes.
+
+    Parameters
+    ----------
+    preset : {"default", "published"}
+        "published" takes the authors' classifiers and search sizes, and is far slower.
+    search : {"genetic", "greedy"}
+        How the penalties ψ and τ and the threshold θ are tuned.
+    subset_size : int, optional
+        The most columns that each filter chooses. Left out, twice the square root of their number.
+    n_jobs : int, optional
+        Subsets scored at once. The result does not depend on it.
+    random_state : int, RandomState or None
+        Seeds the samples and the search.
+
+    Attributes
+    ----------
+    support_ : ndarray of bool
+        The columns kept.
+    scores_ : ndarray
+        Each column's overall score in the vote; minus infinity for a constant column.
+    findings_ : dict
+        Each filter's subset and accuracy, ψ, τ and θ with their effects, and the search's progress.
+    """
+
+    def __init__(
+        self,
+        *,
+        preset: str = "default",
+        search: str = "genetic",
+        subset_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.preset = preset
+        self.search = search
+        self.subset_size = subset_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> GreedyEnsembleSelector:
+        settings = settings_for(self.preset, self.search, self.subset_size)
+        values, y = validate_data(self, X, y, dtype=np.float64, ensure_all_finite="allow-nan")
+        labels = _class_numbers(y)
+        varying = np.flatnonzero(~np.isclose(values, values[0], rtol=0, atol=0, equal_nan=True).all(axis=0))
+        if not varying.size:
+            raise DataError("Every column is constant, so there is nothing to select.")
+
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        outcome = run_ensemble(values[:, varying], labels, settings, seed, n_jobs=self.n_jobs)
+
+        columns = np.arange(self.n_features_in_)
+        self.support_ = np.isin(columns, varying[list(outcome.kept)])
+        self.scores_ = np.full(len(columns), -np.inf)
+        self.scores_[varying] = outcome.scores
+        names = getattr(self, "feature_names_in_", [f"x{column}" for column in columns])
+        self.findings_ = describe(outcome, [names[column] for column in varying], settings)
+        return self
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self.support_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.target_tags.required = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _class_numbers(y: ArrayLike) -> np.ndarray:
+    check_classification_targets(y)
+    classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
+    if not can_be_sampled(labels):
+        raise DataError(
+            "The ensemble draws three samples, so it needs two classes with at least 3 rows each. "
+            f"The label has {len(classes)} class(es), {listing(classes.tolist())}, "
+            f"with {listing(counts.tolist())} row(s)."
+        )
+    return labels
