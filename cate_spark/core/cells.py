@@ -1,4 +1,4 @@
-"""What a cell means: any Arrow column as numbers, days or levels, the same whether it came typed or as text."""
+"""What a cell means: any Arrow column as numbers, days or levels, the same typed or as text."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ MISSING_WORDS = (
     *(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")),
 )
 
-# Python's re and Arrow's RE2 read these patterns alike.
-_PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# Python, Arrow and Spark read these patterns alike.
+PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _GAP = "[ \u00a0\u202f]"
 _GROUPED = (
     rf"[1-9][0-9]{{0,2}}(?:(?:,[0-9]{{3}})+|(?:{_GAP}[0-9]{{3}})+|(?:['’][0-9]{{3}})+)"
@@ -33,12 +33,12 @@ _GROUPED = (
 _DIGITS = rf"(?:(?:[0-9]+|{_GROUPED})(?:\.[0-9]*)?|\.[0-9]+)"
 _CURRENCY = rf"(?:[$€£¥₹]{_GAP}*)"
 _AMOUNT = rf"(?:{_CURRENCY}{_DIGITS}|{_DIGITS}(?:{_GAP}?[%$€£¥₹])?)"
-_STYLED = (
+STYLED_NUMBER = (
     rf"[-−+]?{_AMOUNT}|{_CURRENCY}[-−+]{_DIGITS}|{_DIGITS}-"
     rf"|\({_AMOUNT}\)|{_CURRENCY}\({_DIGITS}\)"
 )
-_NEGATIVE = "[-−(]"
-_DECORATION = "[^0-9.]+"
+NEGATIVE_SIGN = "[-−(]"
+DECORATION = "[^0-9.]+"
 
 # As a level, "12E3" is a code; "1.2E3" and "1e+16" are how programs print numbers.
 _NUMBER_LEVEL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]+e[+-]?|[0-9]+e[+-])[0-9]{1,3}")
@@ -132,7 +132,7 @@ def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     clean = _try_cast(text, pa.float64())
     if clean is not None:
         return _doubles(clean), unreadable
-    odd = _mask(pc.invert(_matches(text, _PLAIN)))
+    odd = _mask(pc.invert(_matches(text, PLAIN_NUMBER)))
     values = np.full(len(text), np.nan)
     values[~odd] = _doubles(text.filter(~odd))
     distinct, indices = _distinct(text.filter(odd))
@@ -144,11 +144,11 @@ def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def _parse_odd_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     values = np.full(len(text), np.nan)
-    styled = _mask(_matches(text, _STYLED))
+    styled = _mask(_matches(text, STYLED_NUMBER))
     amounts = text.filter(styled)
-    signs = np.where(_mask(pc.match_substring_regex(amounts, _NEGATIVE)), -1.0, 1.0)
-    values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, _DECORATION, ""))
-    padded = _mask(_matches(text, _PLAIN))
+    signs = np.where(_mask(pc.match_substring_regex(amounts, NEGATIVE_SIGN)), -1.0, 1.0)
+    values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, DECORATION, ""))
+    padded = _mask(_matches(text, PLAIN_NUMBER))
     values[padded] = _doubles(text.filter(padded))
     for word, digit in _TRUTH.items():
         values[_mask(pc.equal(text, word))] = float(digit)
@@ -178,8 +178,8 @@ def _key(spelling: str) -> str:
     word = unicodedata.normalize("NFC", spelling.casefold())
     if _NUMBER_LEVEL.fullmatch(word):
         return _number_key(word)
-    if re.fullmatch(_STYLED, word):
-        return _number_key(("-" if re.search(_NEGATIVE, word) else "") + re.sub(_DECORATION, "", word))
+    if re.fullmatch(STYLED_NUMBER, word):
+        return _number_key(("-" if re.search(NEGATIVE_SIGN, word) else "") + re.sub(DECORATION, "", word))
     if not np.isnan(days := _day(word)):
         return str(np.datetime64(round(days * _TICKS_A_DAY["ms"]), "ms")).removesuffix("T00:00:00.000")
     return _TRUTH.get(word, word)

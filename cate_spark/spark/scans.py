@@ -1,0 +1,228 @@
+"""From the parts of a table to one DataFrame: by Spark's Parquet reader where it can, else by ours."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+from urllib.parse import quote
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_type
+
+from cate_spark.errors import DataError
+from cate_spark.store.delimited import TextPart
+from cate_spark.store.parquet import ParquetPart
+from cate_spark.store.parts import Part
+from cate_spark.store.reader import locate, read_part, refuse_renamed_columns
+
+TASK_BYTES = 64 << 20
+_BYTES_TO_OPEN_A_FILE = 1 << 20
+_BATCH_ROWS = 20_000
+
+SOURCE, PROBLEM = "__source", "__problem"
+
+
+def slot(index: int) -> str:
+    """The name of a scan's column, which no condition will mention by accident."""
+    return f"__c{index}"
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def as_text(column: Column, kind: T.DataType) -> Column:
+    """Whole floats lose their ".0", so that an id or a code reads the same from every file."""
+    if not isinstance(kind, (T.FloatType, T.DoubleType)):
+        return column.cast("string")
+    is_whole = (column == F.rint(column)) & (F.abs(column) < 1e18)
+    return F.when(is_whole, column.cast("long").cast("string")).when(~F.isnan(column), column.cast("string"))
+
+
+class _Layout(NamedTuple):
+    """What the files of one scan share."""
+
+    types: tuple[T.DataType, ...]  # NullType where the files have nothing
+    fields: tuple[str | None, ...] | None = None  # the names that Spark reads; None if it cannot
+    folders: tuple[str, ...] = ()  # the keys of the partition folders, if any is needed
+    base: str = ""
+    depth: int = 0
+
+
+def scan(
+    spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verbatim: Collection[str]
+) -> DataFrame:
+    """One slot for each name, then SOURCE and PROBLEM."""
+    refuse_renamed_columns(parts, names)
+    groups = defaultdict(list)
+    for part in parts:
+        groups[_layout(part, names)].append(part)
+    common = [
+        _common_type({layout.types[index] for layout in groups}, name in verbatim)
+        for index, name in enumerate(names)
+    ]
+    frames = []
+    for layout, group in groups.items():
+        if layout.fields is None:
+            frame = _read_in_workers(spark, group, layout, names, verbatim)
+        else:
+            frame = _read_parquet(spark, group, layout)
+        if list(layout.types) != common:
+            columns = (
+                _converted(slot(i), *kinds) for i, kinds in enumerate(zip(layout.types, common, strict=True))
+            )
+            frame = frame.select(*columns, SOURCE, PROBLEM)
+        frames.append(frame)
+    return reduce(lambda above, below: above.union(below), frames)
+
+
+def _layout(part: Part, names: Sequence[str]) -> _Layout:
+    places = locate(part, names)
+    types = tuple(_spark_type(part, place) for place in places)
+    if not isinstance(part, ParquetPart) or not _spark_can_read(part, places):
+        return _Layout(types)
+    fields = tuple(
+        None if kind == T.NullType() else part.schema.field(place).name if isinstance(place, int) else place
+        for place, kind in zip(places, types, strict=True)
+    )
+    depth = part.file.name.count("/") + 1
+    if not any(isinstance(place, str) for place in places):
+        return _Layout(types, fields, depth=depth)
+    folders = tuple(part.file.partitions)
+    return _Layout(types, fields, folders, part.file.url.rsplit("/", len(folders) + 1)[0], depth)
+
+
+def _spark_type(part: Part, place: int | str | None) -> T.DataType:
+    if not isinstance(place, int):
+        return T.NullType() if place is None else T.StringType()
+    kind = part.type_of(place)
+    if kind == pa.string():
+        return T.StringType()
+    try:
+        return from_arrow_type(kind, prefer_timestamp_ntz=True)
+    except TypeError:
+        raise DataError(
+            f"{part.file.name}: the column {part.names[place]!r} has the type {kind}, "
+            "but only numbers, text, booleans and dates can be used."
+        ) from None
+
+
+def _spark_can_read(part: ParquetPart, places: Sequence[int | str | None]) -> bool:
+    *folders, file_name = part.file.name.split("/")
+    if file_name.startswith(("_", ".")) or ":" in part.file.url.split("/", 3)[-1]:
+        return False  # Hadoop hides the one and cannot parse the other
+    keys = part.file.partitions
+    spellings = Counter(name.lower() for name in [*part.schema.names, *keys, "_metadata"])
+    if any(isinstance(place, str) for place in places):
+        if not all("=" in folder[:-1] for folder in folders[-len(keys) :]):
+            return False
+        if any(spellings[key.lower()] > 1 for key in keys):
+            return False
+    return spellings["_metadata"] == 1 and all(
+        spellings[part.schema.field(place).name.lower()] == 1 and _spark_has(part.stored_type(place))
+        for place in places
+        if isinstance(place, int)
+    )
+
+
+def _spark_has(kind: pa.DataType) -> bool:
+    if pa.types.is_timestamp(kind):
+        return kind.unit != "ns"
+    odd = (pa.types.is_time, pa.types.is_duration, pa.types.is_float16, pa.types.is_decimal256)
+    return kind not in (pa.uint8(), pa.uint16()) and not any(test(kind) for test in odd)
+
+
+def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -> DataFrame:
+    assert layout.fields is not None
+    stored = {field: kind for field, kind in zip(layout.fields, layout.types, strict=True) if field}
+    stored.update(dict.fromkeys(layout.folders, T.StringType()))
+    reader = spark.read.schema(T.StructType([T.StructField(*item) for item in stored.items()]))
+    if layout.folders:
+        reader = reader.option("basePath", layout.base)
+    frame = reader.parquet(*(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", part.file.url) for part in parts))
+    columns = [F.col(quoted(field)) if field else F.lit(None) for field in layout.fields]
+    return frame.select(
+        *(column.alias(slot(index)) for index, column in enumerate(columns)),
+        _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE),
+        F.lit(None).cast("string").alias(PROBLEM),
+    )
+
+
+def _file_name(names: Sequence[str], depth: int) -> Column:
+    if len(names) == 1:
+        return F.lit(names[0])
+    if all(quote(name, safe="/=") == name for name in names):
+        return (
+            F.col("_metadata.file_name")
+            if depth == 1
+            else F.substring_index("_metadata.file_path", "/", -depth)
+        )
+    return F.url_decode(
+        F.replace(F.substring_index("_metadata.file_path", "/", -depth), F.lit("+"), F.lit("%2B"))
+    )
+
+
+def _read_in_workers(
+    spark: SparkSession,
+    parts: Sequence[Part],
+    layout: _Layout,
+    names: Sequence[str],
+    verbatim: Collection[str],
+) -> DataFrame:
+    tasks = _tasks(parts)
+    kinds = [T.StringType() if kind == T.NullType() else kind for kind in layout.types]
+    fields = {
+        **{slot(i): kind for i, kind in enumerate(kinds)},
+        SOURCE: T.StringType(),
+        PROBLEM: T.StringType(),
+    }
+    labels, names, verbatim, most = list(fields), list(names), set(verbatim), _BATCH_ROWS
+
+    def read(task_numbers: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for part in (part for batch in task_numbers for task in batch[0].to_pylist() for part in tasks[task]):
+            for columns, problems in read_part(part, names, verbatim):
+                columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
+                source = pa.repeat(part.file.name, len(problems))
+                batch = pa.RecordBatch.from_arrays([*columns, source, problems], labels)
+                yield from (batch.slice(start, most) for start in range(0, len(batch), most))
+
+    schema = T.StructType([T.StructField(*item) for item in fields.items()])
+    return spark.range(0, len(tasks), 1, len(tasks)).mapInArrow(read, schema)
+
+
+def _tasks(parts: Sequence[Part]) -> list[list[Part]]:
+    """Large text files are shared between tasks, and small files share a task."""
+    tasks: list[list[Part]] = []
+    room = 0
+    for part in parts:
+        stretches: Sequence[Part] = part.split(TASK_BYTES) if isinstance(part, TextPart) else [part]
+        for stretch in stretches:
+            if room < part.file.size:
+                tasks.append([])
+                room = TASK_BYTES
+            tasks[-1].append(stretch)
+            room -= part.file.size + _BYTES_TO_OPEN_A_FILE
+    return tasks
+
+
+def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:
+    kinds = kinds - {T.NullType()}
+    if len(kinds) <= 1:
+        return kinds.pop() if kinds else T.StringType()
+    if all(isinstance(kind, T.IntegralType) for kind in kinds):
+        return T.LongType()
+    if not exact and all(isinstance(kind, (T.IntegralType, T.FloatType, T.DoubleType)) for kind in kinds):
+        return T.DoubleType()
+    return T.StringType()
+
+
+def _converted(name: str, own: T.DataType, common: T.DataType) -> Column:
+    if own == T.NullType():
+        return F.lit(None).cast(common).alias(name)
+    return (as_text(F.col(name), own) if common == T.StringType() else F.col(name).cast(common)).alias(name)

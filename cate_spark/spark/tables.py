@@ -1,0 +1,133 @@
+"""A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from cate_spark.core.names import match_names
+from cate_spark.core.spec import TextFormat
+from cate_spark.errors import DataError
+from cate_spark.spark.conditions import Condition
+from cate_spark.spark.scans import PROBLEM, SOURCE, scan, slot
+from cate_spark.store.locations import digest
+from cate_spark.store.parts import Part
+from cate_spark.store.reader import column_names, open_parts
+
+CATALOG_PREFIX = "table:"
+
+
+@dataclass(frozen=True)
+class Table:
+    """`frame` has c0..cN in the order of `names`, then `source`, `problem` and one boolean for each condition."""
+
+    frame: DataFrame
+    names: tuple[str, ...]
+
+    def column(self, name: str) -> Column:
+        return F.col(f"c{self.names.index(name)}")
+
+
+class Source(ABC):
+    def __init__(self, location: str, columns: Sequence[str]) -> None:
+        self.location = location
+        self.columns = tuple(columns)
+
+    def read(
+        self,
+        names: Sequence[str],
+        verbatim: Collection[str] = (),
+        conditions: Mapping[str, str] | None = None,
+    ) -> Table:
+        """Those of `names` that the table has. `conditions` gives each alias a SQL condition over any columns."""
+        found = match_names(names, self.columns)
+        present = tuple(name for name in names if name in found)
+        parsed = {alias: Condition(sql, self.columns) for alias, sql in (conditions or {}).items()}
+        mentioned = [name for condition in parsed.values() for name in condition.names]
+        needed = list(dict.fromkeys([*found.values(), *mentioned]))
+        slots = {name: slot(index) for index, name in enumerate(needed)}
+
+        frame = self._scan(needed, {found[name] for name in verbatim if name in found})
+        for index, condition in enumerate(parsed.values()):
+            frame = condition.add_to(frame, f"__condition{index}", slots)
+        kept = [slots[found[name]] for name in present] + [SOURCE, PROBLEM]
+        frame = frame.selectExpr(*kept, *(f"__condition{index}" for index in range(len(parsed))))
+        return Table(
+            frame.toDF(*(f"c{i}" for i in range(len(present))), "source", "problem", *parsed), present
+        )
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, Any]:
+        """`location`, `files`, `bytes`, and a `digest` that is equal if the input is unchanged."""
+
+    @abstractmethod
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame: ...
+
+
+def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
+    """A file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
+    if not location.startswith(CATALOG_PREFIX):
+        return _Files(spark, location, open_parts(location, expected, text))
+    try:
+        return _Frame(spark.table(location.removeprefix(CATALOG_PREFIX).strip()), location)
+    except (AnalysisException, ParseException) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise DataError(f"Cannot open {location}: {reason}") from None
+
+
+def from_frame(frame: DataFrame) -> Source:
+    return _Frame(frame, "DataFrame")
+
+
+class _Files(Source):
+    def __init__(self, spark: SparkSession, location: str, parts: Sequence[Part]) -> None:
+        super().__init__(location, column_names(parts))
+        self._spark = spark
+        self._parts = parts
+
+    def fingerprint(self) -> dict[str, Any]:
+        files = [part.file for part in self._parts]
+        size = sum(file.size for file in files)
+        return {"location": self.location, "files": len(files), "bytes": size, "digest": digest(files)}
+
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame:
+        return scan(self._spark, self._parts, names, verbatim)
+
+
+class _Frame(Source):
+    def __init__(self, frame: DataFrame, location: str) -> None:
+        super().__init__(location, [name.strip() for name in frame.columns])
+        self._types = [field.dataType for field in frame.schema]
+        self._frame = frame.toDF(*(f"__in{index}" for index in range(len(self.columns))))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """By content, in any order of rows: a view has no files, and a compacted table has new ones."""
+        # The hash passes over nulls, so (1, null) and (null, 1) need telling apart.
+        cells = [
+            f"{name} IS NULL, " + (f"to_json({name})" if "map<" in kind.simpleString() else name)
+            for name, kind in zip(self._frame.columns, self._types, strict=True)
+        ]
+        totals = self._frame.selectExpr("count(*)", f"sum(CAST(xxhash64({', '.join(cells)}) AS DECIMAL(38)))")
+        content = repr((self.columns, [str(total) for total in totals.collect()[0]]))
+        content_digest = hashlib.sha256(content.encode()).hexdigest()
+        return {"location": self.location, "files": None, "bytes": None, "digest": content_digest}
+
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame:
+        positions = {name: position for position, name in enumerate(self.columns)}
+        columns = [
+            "CAST(NULL AS STRING)" if self._types[position] == T.NullType() else f"__in{position}"
+            for position in map(positions.__getitem__, names)
+        ]
+        return self._frame.select(
+            *(F.expr(column).alias(slot(index)) for index, column in enumerate(columns)),
+            F.lit(self.location.removeprefix(CATALOG_PREFIX)).alias(SOURCE),
+            F.lit(None).cast("string").alias(PROBLEM),
+        )

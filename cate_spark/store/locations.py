@@ -1,0 +1,165 @@
+"""From a file, folder or glob to the files of a table, and a digest of them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from cate_spark.errors import DataError
+
+PARQUET_MAGIC = b"PAR1"
+_HASHED_WHOLE_BYTES = 256 << 20
+_TRANSACTION_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TableFile:
+    url: str  # absolute, and never a pattern
+    name: str  # relative to the table's location
+    size: int
+    etag: str | None = None
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        """The columns that folders such as `state=CA` give to every row."""
+        pairs = (folder.split("=", 1) for folder in self.name.split("/")[:-1] if "=" in folder[1:])
+        return {
+            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for key, value in pairs
+        }
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        filesystem, path = _resolve(self.url)
+        try:
+            with filesystem.open(path, "rb") as stream:
+                yield stream
+        except (FileNotFoundError, PermissionError) as error:
+            raise DataError(
+                f"Cannot open {self.url} ({type(error).__name__}). "
+                "It must be readable, at that path, by the driver and by every executor."
+            ) from None
+
+
+def list_files(location: str) -> list[TableFile]:
+    """The files that hold data, by name. Like Spark, this passes over names that start with `_` or `.`."""
+    filesystem, path = _resolve(location)
+    try:
+        root, found = _find(filesystem, path)
+    except PermissionError:
+        raise DataError(f"Cannot list {location}: permission denied.") from None
+    scheme = f"{location.partition('://')[0]}://" if "://" in location else "file://"
+    files = []
+    for found_path, info in sorted(found.items()):
+        name = found_path.removeprefix(root).lstrip("/")
+        if layer := next((_TRANSACTION_LOGS[f] for f in name.split("/") if f in _TRANSACTION_LOGS), None):
+            raise DataError(
+                f"{location} is a {layer} table, whose files include deleted rows. "
+                "Give it by its catalog name, as table:catalog.name."
+            )
+        size = filesystem.size(found_path) if info.get("islink") else info["size"]
+        if size and (found_path == path or not any(map(_is_hidden, name.split("/")))):
+            url = _root_url(location, scheme, root) + name
+            files.append(TableFile(url, name, size, info.get("ETag") or info.get("etag")))
+    if files:
+        return files
+    if found or filesystem.isdir(path):
+        raise DataError(f"{location} is empty. Even a table with no rows needs a header or a schema.")
+    where = f" (looked for {path})" if path not in location else ""
+    raise DataError(f"There is no file or folder at {location}{where}.")
+
+
+def each_file(work: Callable[[TableFile], T], files: Sequence[TableFile]) -> list[T]:
+    """Several at a time, because an object store answers slowly."""
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(work, files))
+
+
+def digest(files: Sequence[TableFile]) -> str:
+    """Changes when a file is edited, added or removed, but not when it is touched or copied."""
+    small = sum(file.size for file in files) <= _HASHED_WHOLE_BYTES
+    marks = each_file(_content_hash if small else _cheapest_mark, files)
+    entries = [(file.name, file.size, mark) for file, mark in zip(files, marks, strict=True)]
+    return hashlib.sha256(repr(entries).encode()).hexdigest()
+
+
+def _content_hash(file: TableFile, start: int = 0) -> str:
+    content = hashlib.sha256()
+    with file.open() as stream:
+        stream.seek(start)
+        while block := stream.read(1 << 20):
+            content.update(block)
+    return content.hexdigest()
+
+
+def _cheapest_mark(file: TableFile) -> str:
+    if file.etag:
+        return file.etag
+    with file.open() as stream:
+        stream.seek(max(file.size - 8, 0))
+        tail = stream.read()
+    # A Parquet footer has the size and the range of every column chunk.
+    footer = int.from_bytes(tail[:4], "little") + 8 if tail.endswith(PARQUET_MAGIC) else file.size
+    return _content_hash(file, max(file.size - footer, 0))
+
+
+def _resolve(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    if "://" not in location or location.startswith("file://"):
+        path = re.sub("^file:(//)?(?=/)", "", location)
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
+    try:
+        return fsspec.core.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        raise DataError(
+            f"Cannot reach {location}: {error}. Install the fsspec package for that file system, "
+            "or give the table by its catalog name, as table:catalog.name."
+        ) from None
+
+
+def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
+    """The folder that names are relative to, and all files. A path that exists is never a pattern."""
+    if filesystem.isfile(path):
+        return path.rpartition("/")[0], {path: filesystem.info(path)}
+    if filesystem.isdir(path):
+        return path.rstrip("/"), _files_under(filesystem, path)
+    root = path
+    while re.search(r"[*?\[]", root) and not filesystem.isdir(root):
+        root = root.rpartition("/")[0]
+    pattern = re.sub(r"[*?\[]", r"[\g<0>]", root) + path.removeprefix(root)
+    found = {}
+    for match, info in filesystem.glob(pattern, detail=True).items():
+        found.update({match: info} if info["type"] == "file" else _files_under(filesystem, match))
+    return root, found
+
+
+def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str) -> dict[str, dict[str, Any]]:
+    found = {}
+    for path, info in filesystem.find(folder, detail=True).items():
+        linked_folder = info.get("islink") and filesystem.isdir(path)
+        found.update(_files_under(filesystem, path) if linked_folder else {path: info})
+    return found
+
+
+def _root_url(location: str, scheme: str, root: str) -> str:
+    """Some file systems drop the host from their paths (hdfs, abfss), so it is taken from the location."""
+    host = location.removeprefix(scheme).partition("/")[0] if location.startswith(scheme) else ""
+    folders = root.lstrip("/")
+    if folders.partition("/")[0] in (host, host.partition("@")[0]):
+        folders = folders.partition("/")[2]
+    return f"{scheme}{host}/{folders}/" if folders else f"{scheme}{host}/"
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
