@@ -1,0 +1,42 @@
+"""Array types, and the small vector idioms that several modules share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Codes = NDArray[np.uint8]
+Ints = NDArray[Any]
+
+
+def sigmoid(logits: Floats) -> Floats:
+    return 1 / (1 + np.exp(-np.clip(logits, -700, 700)))
+
+
+def to_probabilities(logits: Floats) -> Floats:
+    """[record, class] from [record, output]. Two classes have one output, the log odds of the second."""
+    if logits.shape[1] == 1:
+        return sigmoid(np.hstack([-logits, logits]))
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+def run_starts(*sorted_keys: Ints) -> Flags:
+    """Marks the first element of each run of equal keys."""
+    starts = np.zeros(len(sorted_keys[0]), bool)
+    starts[:1] = True
+    for key in sorted_keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def scramble(values: Ints, salt: int) -> Floats:
+    """A repeatable uniform number in [0, 1) for each 64-bit value (the SplitMix64 finaliser)."""
+    mixed = values.astype(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return ((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) / 2.0**53

@@ -1,0 +1,164 @@
+"""What a model is asked to learn, and how a night is run. All money is in millionths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from cate_spark.core.names import name_key
+from cate_spark.errors import ConfigError
+
+EVERY_COLUMN = "*"
+GENERATED_ID = "record_id"
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    price: int
+    columns: tuple[str, ...]
+    fee: str | None = None
+
+
+@dataclass(frozen=True)
+class Budget:
+    per_record: int | None = None
+    max_products: int | Literal["auto"] | None = None
+    average: int | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a wrong decision costs, in whole money, or in money per unit of `exposure`."""
+
+    false_negative: float
+    false_positive: float
+    exposure: str | None = None
+
+    @property
+    def cutoff(self) -> float:
+        return self.false_positive / (self.false_positive + self.false_negative)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A selector or a classifier, by its registered name."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that is frozen in a model."""
+
+    label: str
+    observed: tuple[str, ...]
+    products: tuple[Product, ...]
+    id: str | None = None
+    positive: tuple[Any, ...] = ()
+    categorical: tuple[str, ...] = ()
+    special_values: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    audit_only: tuple[str, ...] = ()
+    fees: dict[str, int] = field(default_factory=dict)
+    other_columns_price: int | None = None
+    budget: Budget = Budget()
+    decision: Decision | None = None
+    clusters: int | Literal["auto"] = "auto"
+    selector: Method = field(default_factory=lambda: Method("cate"))
+    classifier: Method = field(default_factory=lambda: Method("boosting"))
+    fill: Literal["missing", "zero", "mean"] = "missing"
+    rounds: int = 1
+    seed: int = 0
+    sample_rows: int | None = None
+    max_columns: int = 100
+
+    @property
+    def cutoff(self) -> float:
+        return self.decision.cutoff if self.decision else 0.5
+
+    @property
+    def exposure(self) -> str | None:
+        return self.decision.exposure if self.decision else None
+
+    @property
+    def id_column(self) -> str:
+        return self.id or GENERATED_ID
+
+    @property
+    def priced_columns(self) -> tuple[str, ...]:
+        return tuple(column for product in self.products for column in product.columns)
+
+    @property
+    def free_columns(self) -> tuple[str, ...]:
+        """What every record must carry, besides its id."""
+        return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure])))
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        names = [self.id, self.label, *self.free_columns, *self.priced_columns, *self.audit_only]
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
+        """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""
+        data = set(map(name_key, self.named_columns))
+        markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.products)}
+        return {index: name for index, name in markers.items() if name_key(name) not in data}
+
+    def resolve(self, table_columns: Iterable[str]) -> Spec:
+        """Turns `costs: {"*": price}` into one product for each column with no other role."""
+        if self.other_columns_price is None:
+            return self
+        named = set(map(name_key, self.named_columns))
+        others = [column for column in table_columns if name_key(column) not in named]
+        owners = [*others, *(product.name for product in self.products)]
+        markers = {name_key(f"{owner}_{suffix}") for owner in owners for suffix in ("status", "as_of")}
+        priced = [column for column in others if name_key(column) not in markers]
+        products = (*self.products, *(Product(name, self.other_columns_price, (name,)) for name in priced))
+        if not products:
+            raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
+        if len({name_key(product.name) for product in products}) < len(products):
+            raise ConfigError('costs: "*" prices a column that has a product\'s name. Rename the product.')
+        return replace(self, products=products, other_columns_price=None)
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    encoding: str = "utf-8"
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Orders:
+    review_days: int = 30
+    pending_days: int = 7
+    retries: int = 2
+
+
+@dataclass(frozen=True)
+class Rule:
+    eligible: str | None = None
+    required: str | None = None
+    max_age_days: int | None = None
+    available: bool = True
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_reject_share: float = 0.01
+    max_missing_share: float = 0.2
+    dead_feeds: Literal["fail", "warn"] = "fail"
+    max_drift: float = 0.25
+    max_change: float = 0.5
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Everything that each run reads afresh."""
+
+    text: TextFormat = TextFormat()
+    nightly_cap: int | None = None
+    orders: Orders = Orders()
+    rules: dict[str, Rule] = field(default_factory=dict)
+    gates: Gates = Gates()
