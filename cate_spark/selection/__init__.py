@@ -1,0 +1,33 @@
+"""Selectors: each turns evidence and prices into a frontier of plans. One module a method."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from cate_spark.core.prices import Prices
+from cate_spark.core.spec import Method
+from cate_spark.selection.evidence import Evidence, Frontier
+
+SELECTORS = {
+    "cate": "cate_spark.selection.cate",
+}
+
+
+class Selector(Protocol):
+    """What a selector's module defines."""
+
+    Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
+    PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `validation`
+    SAMPLE_ROWS: int  # how many sampled records a cluster's evidence needs
+
+    def select(self, evidence: Evidence, prices: Prices, options: Any) -> Frontier: ...
+
+
+def selector_named(name: str) -> Selector:
+    return cast(Selector, import_module(SELECTORS[name]))
+
+
+def select(method: Method, evidence: Evidence, prices: Prices) -> Frontier:
+    selector = selector_named(method.name)
+    return selector.select(evidence, prices, selector.Options(**method.options))

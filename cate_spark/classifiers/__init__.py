@@ -1,0 +1,67 @@
+"""Classifiers: fitted by scikit-learn on the sample, and handed on as plain arrays. One module a method."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from cate_spark.classifiers.lesson import Fitted, Lesson
+from cate_spark.core.arrays import Flags, Floats
+from cate_spark.core.encoder import Encoded
+from cate_spark.core.sample import Sample
+from cate_spark.core.scorers import Classifier
+from cate_spark.core.spec import Spec
+from cate_spark.core.validation import Validation
+
+CLASSIFIERS = {
+    "boosting": "cate_spark.classifiers.boosting",
+    "logistic": "cate_spark.classifiers.logistic",
+    "svm": "cate_spark.classifiers.svm",
+}
+
+
+class Learner(Protocol):
+    """What a classifier's module defines."""
+
+    Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
+
+    def fit(self, lesson: Lesson, options: Any) -> Fitted: ...
+
+
+def learner_named(name: str) -> Learner:
+    return cast(Learner, import_module(CLASSIFIERS[name]))
+
+
+def fit_for_any_basket(spec: Spec, sample: Sample) -> Validation:
+    """One classifier for every partial record, and its out-of-fold twins. No price or budget enters."""
+    fitted = _fit(spec, Lesson(sample, masked=True, seed=spec.seed))
+    live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
+    return Validation(sample, sample.folds, live, tuple(folds))
+
+
+def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
+    """The paper's classifier: each record shows what its plan buys, and a fill for the rest."""
+    bought = bought & sample.batch.held
+    fill = _fill(sample.batch.holding(bought), spec.fill)
+    filled = Sample(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
+    return Classifier(_fit(spec, Lesson(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill)
+
+
+def _fit(spec: Spec, lesson: Lesson) -> Fitted:
+    learner = learner_named(spec.classifier.name)
+    return learner.fit(lesson, learner.Options(**spec.classifier.options))
+
+
+def _fill(acquired: Encoded, fill: str) -> Floats:
+    """A raw zero, or the mean or mode of what was bought. A category's zero is no level at all."""
+    fills = []
+    for column, values in zip(acquired.columns, acquired.values, strict=True):
+        if column.is_category:
+            levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+            fills.append(levels[counts.argmax()] if fill == "mean" and len(levels) else np.nan)
+        else:
+            quantities = values[column.is_quantity(values)]
+            fills.append(quantities.mean() if fill == "mean" and len(quantities) else 0.0)
+    return np.array(fills)

@@ -1,0 +1,45 @@
+"""One plan for each group, from their frontiers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cate_spark.core.policy import Plan, Policy
+from cate_spark.core.spec import Budget
+from cate_spark.selection.evidence import Frontier
+
+_SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
+
+
+def allocate(frontiers: Sequence[Frontier], pooled: Frontier, sizes: Sequence[int], budget: Budget) -> Policy:
+    """The plans with the most gain whose mean spend is within `budget.average`."""
+    fallback = Frontier(tuple(replace(plan, pooled=True) for plan in pooled.plans))
+    frontiers = [frontier if frontier.plans else fallback for frontier in frontiers]
+    shares = tuple(size / sum(sizes) for size in sizes)
+    if budget.average is None:
+        plans = tuple(frontier.best for frontier in frontiers)
+    else:
+        plans = _knapsack([frontier.plans for frontier in frontiers], shares, budget.average)
+    return Policy(plans, shares, pooled.unit)
+
+
+def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
+    """A multiple-choice knapsack, by merging the groups' frontiers one at a time.
+
+    It finds what a shared shadow price would, and also uses the money that such a price leaves over.
+    """
+    spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
+    for plans, share in zip(options, shares, strict=True):
+        spends = np.add.outer(spends, [share * plan.spend for plan in plans]).ravel()
+        gains = np.add.outer(gains, [share * plan.gain for plan in plans]).ravel()
+        steps = np.ceil((spends / max(average, 1)).round(12) * _SPEND_STEPS)
+        order = np.lexsort((spends, -gains, steps))
+        order = order[steps[order] <= (_SPEND_STEPS if average else 0)]
+        best_before = np.maximum.accumulate(np.append(-np.inf, gains[order]))[:-1]
+        kept = order[gains[order] > best_before]
+        spends, gains = spends[kept], gains[kept]
+        chosen = np.column_stack([chosen[kept // len(plans)], kept % len(plans)])
+    return tuple(plans[index] for plans, index in zip(options, chosen[-1], strict=True))

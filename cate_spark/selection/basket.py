@@ -1,0 +1,108 @@
+"""The budgeted greedy pick, for any measure of what a product would add to a basket."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain
+
+from cate_spark.core.money import UNIT
+from cate_spark.core.policy import Branch, Choice, Node, Pick, Plan
+from cate_spark.core.prices import Prices
+from cate_spark.selection.evidence import Frontier
+
+Picks = tuple[Pick, ...]
+Appraise = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
+Merit = Callable[[float, int], float]  # of a gain at a price
+
+_MOST_CHOICES = 16
+_MOST_LEADERS = 6
+
+
+def greedy_frontier(appraise: Appraise, prices: Prices, price_weight: float | None = None) -> Frontier:
+    """Every stage of the greedy pick as a plan, from buying nothing upwards.
+
+    The pick is by gain per unit of price, with the best single product beside it; with a `price_weight`
+    it is by gain less that weight times the price, as in the paper. Its challengers are the other single
+    products, and the picks that each do without one leading product.
+    """
+    appraise = cache(appraise)
+    merit: Merit = (
+        _per_price if price_weight is None else lambda gain, price: gain - price_weight * price / UNIT
+    )
+    by_merit = list(_grow(appraise, prices, merit))
+    stages = list(by_merit)
+    if price_weight is None:
+        # Where money is not the only limit, dear products can make the better basket at any size.
+        by_gain = _grow(appraise, prices, lambda gain, price: gain)
+        several = prices.budget.average is not None or len(by_merit[-1]) == prices.max_products
+        stages += [picks for picks in by_gain if several or len(picks) == 1]
+
+    singles = [(pick,) for pick in appraise(()) if prices.allows([pick.product])]
+    singles.sort(key=_gain, reverse=True)
+    leaders = max(stages, key=_gain)[:_MOST_LEADERS]
+    detours = [list(_grow(appraise, prices, merit, without=pick.product)) for pick in leaders]
+    challengers = [*(detour[-1] for detour in detours), *singles[:_MOST_LEADERS]]
+    if prices.budget.average is not None:
+        challengers += [picks for detour in detours for picks in detour[:_MOST_LEADERS]]
+
+    choices = map(_choice, dict.fromkeys(chain(stages, singles, *detours)))
+    costs = {
+        choice: prices.cost(choice.basket) for choice in sorted(choices, key=lambda choice: -choice.gain)
+    }
+    return Frontier(
+        plans=tuple(_plan(picks, costs, prices) for picks in dict.fromkeys(stages)),
+        challengers=tuple(_plan(p, costs, prices) for p in dict.fromkeys(challengers) if p not in stages),
+    )
+
+
+def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
+    """Drops each choice that contains an earlier one: whenever it is allowed, so is the earlier."""
+    kept: list[Choice] = []
+    for choice in choices:
+        if not choice.basket or len(kept) == _MOST_CHOICES:
+            break
+        if not any(set(earlier.basket) <= set(choice.basket) for earlier in kept):
+            kept.append(choice)
+    return tuple(kept)
+
+
+def _grow(appraise: Appraise, prices: Prices, merit: Merit, without: int | None = None) -> Iterator[Picks]:
+    picks: Picks = ()
+    while True:
+        yield picks
+        basket = [pick.product for pick in picks]
+        if len(basket) == prices.max_products:
+            return
+        extra, limit = prices.extra_costs(basket).tolist(), prices.budget.per_record
+        left = math.inf if limit is None else limit - prices.cost(basket)
+        offers = [
+            (merit(offer.gain, extra[offer.product]), offer.gain, -offer.product, offer)
+            for offer in appraise(picks)
+            if offer.product != without and extra[offer.product] <= left
+        ]
+        if not offers:
+            return
+        picks = (*picks, max(offers)[-1])
+
+
+def _plan(picks: Picks, costs: dict[Choice, int], prices: Prices) -> Plan:
+    first = _choice(picks)
+    spend = costs[first]
+    # Under an average budget, an outage must not raise the bill.
+    spares = (choice for choice, cost in costs.items() if cost <= spend or prices.budget.average is None)
+    return Plan((Node((Branch(useful_choices([first, *spares])),)),), spend, first.gain, picks)
+
+
+def _choice(picks: Picks) -> Choice:
+    by_gain = sorted(picks, key=lambda pick: -pick.gain)
+    return Choice(tuple(pick.product for pick in by_gain), _gain(picks))
+
+
+def _gain(picks: Picks) -> float:
+    return sum((pick.gain for pick in picks), 0.0)
+
+
+def _per_price(gain: float, price: int) -> float:
+    return gain / price if price else math.inf
