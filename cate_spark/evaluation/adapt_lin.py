@@ -1,0 +1,192 @@
+"""ADAPT-LIN (Nan and Saligrama, NIPS 2017), a baseline that is evaluated and never stored.
+
+A sparse linear gate sends each record to a cheap linear model, or to an RBF SVM on every column.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, log_expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import cross_val_predict, train_test_split
+from sklearn.svm import SVC
+
+from cate_spark.errors import DataError
+
+SVM_ROWS = 2000
+GATE_ROWS = 3000
+VALIDATION_ROWS = 4000
+LEAST_OF_A_CLASS = 8
+SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # of the records that may use the SVM
+# λ, as a multiple of the one at which the first product is bought. At the first, none is.
+STRENGTHS = (1e9, *np.geomspace(0.7, 0.005, 7))
+ALTERNATIONS = 50
+PROXIMAL_STEPS = 8  # in each alternation
+TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Expensive:
+    """The SVM, and the logistic curve that turns its margin into a probability."""
+
+    svm: SVC
+    curve: LogisticRegression
+
+    def probability(self, rows: np.ndarray) -> np.ndarray:
+        return self.curve.predict_proba(self.svm.decision_function(rows)[:, None])[:, 1]
+
+
+@dataclass(frozen=True)
+class Gate:
+    weights: np.ndarray  # the gate's and the cheap model's, side by side; the last row holds the intercepts
+    basket: np.ndarray  # by product: whether either reads it, so that every record buys it
+    expensive: Expensive
+    spend: float  # mean bill on the validation rows
+    loss: float  # log loss on them
+
+    def bought(self, rows: np.ndarray) -> np.ndarray:
+        """Rows by products."""
+        hard, _ = _route(self.weights, rows)
+        return self.basket | hard[:, None]
+
+    def probability(self, rows: np.ndarray) -> np.ndarray:
+        hard, probability = _route(self.weights, rows)
+        if hard.any():
+            probability[hard] = self.expensive.probability(rows[hard])
+        return probability
+
+
+def fit_gates(
+    rows: np.ndarray, labels: np.ndarray, owner: np.ndarray, prices: np.ndarray, seed: int = 0
+) -> list[Gate]:
+    """The validation frontier: from a gate that spends nothing, each spends more and predicts better.
+
+    `rows` is standardised and dense, and `labels` are 0 or 1. `owner` is each column's product, or -1 for
+    a free column.
+    """
+    labels, prices = np.asarray(labels, dtype=int), np.asarray(prices, dtype=float)
+    counts = np.bincount(labels, minlength=2)
+    if len(counts) > 2 or counts.min() < LEAST_OF_A_CLASS:
+        raise DataError(
+            f"adapt_lin needs two classes with at least {LEAST_OF_A_CLASS} training rows each, "
+            f"and got classes of {counts.tolist()} rows. Leave it out of --methods."
+        )
+    rng = np.random.default_rng(seed)
+    train, held_out = train_test_split(
+        np.arange(len(rows)), test_size=0.25, stratify=labels, random_state=seed
+    )
+    train = train[_at_most(GATE_ROWS, labels[train], rng)]
+    held_out = held_out[_at_most(VALIDATION_ROWS, labels[held_out], rng)]
+
+    expensive, log_likelihood = _fit_expensive(rows[train], labels[train], rng)
+    members = np.append(owner, -1) == np.arange(len(prices))[:, None]  # products by columns and the intercept
+    problem = _Problem(rows[train], labels[train], log_likelihood, members, prices)
+    candidates = [problem.solve(strength, share) for strength in STRENGTHS for share in SHARES]
+    always = np.zeros_like(candidates[0])
+    always[-1, 0] = 1
+
+    gates = []
+    by_svm = expensive.probability(rows[held_out])
+    for weights in [*candidates, always]:
+        hard, by_cheap = _route(weights, rows[held_out])
+        basket = members @ weights.any(axis=1)
+        spend = float(np.mean((basket | hard[:, None]) @ prices))
+        loss = float(log_loss(labels[held_out], np.where(hard, by_svm, by_cheap)))
+        gates.append(Gate(weights, basket, expensive, spend, loss))
+    return _frontier(gates)
+
+
+def _route(weights: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows go to the SVM, and the cheap model's probability for each row."""
+    gate, cheap = (rows @ weights[:-1] + weights[-1]).T
+    return gate > 0, expit(cheap)
+
+
+def _frontier(gates: list[Gate]) -> list[Gate]:
+    frontier: list[Gate] = []
+    for gate in sorted(gates, key=lambda gate: (gate.spend, gate.loss)):
+        if not frontier or gate.loss < frontier[-1].loss:
+            frontier.append(gate)
+    return frontier
+
+
+def _at_most(size: int, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Positions of a stratified sample of about this size, in which a rare class survives."""
+    classes = [rng.permutation(np.flatnonzero(labels == label)) for label in (0, 1)]
+    return np.concatenate(
+        [each[: max(size * len(each) // len(labels), LEAST_OF_A_CLASS)] for each in classes]
+    )
+
+
+def _fit_expensive(
+    rows: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> tuple[Expensive, np.ndarray]:
+    """The model, and the log of its out-of-fold probability of each row's own label."""
+    seen = _at_most(SVM_ROWS, labels, rng)
+    svm = SVC(class_weight="balanced").fit(rows[seen], labels[seen])
+    margins = svm.decision_function(rows)
+    margins[seen] = cross_val_predict(svm, rows[seen], labels[seen], cv=3, method="decision_function")
+    curve = LogisticRegression().fit(margins[:, None], labels)
+    return Expensive(svm, curve), log_expit((2 * labels - 1) * curve.decision_function(margins[:, None]))
+
+
+class _Problem:
+    """The alternation between who should use the SVM, and the linear models that follow from that."""
+
+    def __init__(
+        self,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        log_likelihood: np.ndarray,
+        members: np.ndarray,
+        prices: np.ndarray,
+    ) -> None:
+        self.design = np.column_stack([rows, np.ones(len(rows))])
+        self.labels, self.log_likelihood, self.members = labels, log_likelihood, members.astype(float)
+        self.step = (
+            4 * len(rows) / np.linalg.norm(self.design, ord=2) ** 2
+        )  # one over the gradient's Lipschitz bound
+        logistic = LogisticRegression(max_iter=500).fit(rows, labels)
+        self.start = np.zeros((self.design.shape[1], 2))
+        self.start[:, 1] = np.append(logistic.coef_, logistic.intercept_)
+        # Scaling λ to the data makes the sweep the same in any currency.
+        pull = np.sqrt(self.members @ (self.design.T @ (labels - labels.mean()) / len(rows)) ** 2)
+        self.penalties = prices * np.max(pull[prices > 0] / prices[prices > 0], initial=1e-12)
+
+    def solve(self, strength: float, share: float) -> np.ndarray:
+        weights = self.start
+        for _ in range(ALTERNATIONS):
+            previous, weights = weights, self._descend(weights, self._assign(weights, share), strength)
+            if np.abs(weights - previous).max() < TOLERANCE:
+                break
+        return weights
+
+    def _assign(self, weights: np.ndarray, share: float) -> np.ndarray:
+        """Each row's chance q of going to the SVM, with a mean of `share`."""
+        if share == 0:
+            return np.zeros(len(self.labels))
+        gate, cheap = (self.design @ weights).T
+        log_odds = self.log_likelihood + gate - log_expit((2 * self.labels - 1) * cheap)
+        reach = np.abs(log_odds).max() + 10
+        log_kappa = brentq(lambda shift: expit(log_odds + shift).mean() - share, -reach, reach, xtol=1e-3)
+        return expit(log_odds + log_kappa)
+
+    def _descend(self, weights: np.ndarray, hard: np.ndarray, strength: float) -> np.ndarray:
+        """Accelerated proximal gradient on two logistic losses, under a group lasso of the products."""
+        targets = np.column_stack([hard, self.labels])
+        row_weights = np.column_stack([np.ones_like(hard), 1 - hard]) / len(hard)
+        ahead = weights
+        for count in range(PROXIMAL_STEPS):
+            gradient = self.design.T @ (row_weights * (expit(self.design @ ahead) - targets))
+            previous, weights = weights, self._shrink(ahead - self.step * gradient, strength)
+            ahead = weights + count / (count + 3) * (weights - previous)
+        return weights
+
+    def _shrink(self, weights: np.ndarray, strength: float) -> np.ndarray:
+        norms = np.sqrt(self.members @ (weights**2).sum(axis=1))
+        lost = np.minimum(1, self.step * strength * self.penalties / np.maximum(norms, 1e-12))
+        return weights * (1 - lost @ self.members)[:, None]
