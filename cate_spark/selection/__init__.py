@@ -11,6 +11,7 @@ from cate_spark.selection.evidence import Evidence, Frontier
 
 SELECTORS = {
     "cate": "cate_spark.selection.cate",
+    "ensemble": "cate_spark.selection.ensemble.selector",
 }
 
 

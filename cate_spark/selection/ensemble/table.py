@@ -10,6 +10,11 @@ from sklearn.preprocessing import StandardScaler
 _MOST_BINS = 8
 
 
+def varies(values: np.ndarray) -> np.ndarray:
+    """By column. Being missing counts as a value."""
+    return ~np.isclose(values, values[0], rtol=0, atol=0, equal_nan=True).all(axis=0)
+
+
 def standardise(values: np.ndarray) -> np.ndarray:
     """Zero mean and unit variance, with a missing value at the mean."""
     with np.errstate(invalid="ignore"):  # an empty column has no mean

@@ -15,6 +15,7 @@ from cate_spark.selection.ensemble.findings import describe
 from cate_spark.selection.ensemble.method import run_ensemble
 from cate_spark.selection.ensemble.samples import can_be_sampled
 from cate_spark.selection.ensemble.settings import settings_for
+from cate_spark.selection.ensemble.table import varies
 
 
 class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
@@ -64,7 +65,7 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
         settings = settings_for(self.preset, self.search, self.subset_size)
         values, y = validate_data(self, X, y, dtype=np.float64, ensure_all_finite="allow-nan")
         labels = _class_numbers(y)
-        varying = np.flatnonzero(~np.isclose(values, values[0], rtol=0, atol=0, equal_nan=True).all(axis=0))
+        varying = np.flatnonzero(varies(values))
         if not varying.size:
             raise DataError("Every column is constant, so there is nothing to select.")
 
