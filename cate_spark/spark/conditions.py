@@ -1,46 +1,61 @@
 """A user's SQL condition, made to give one answer whether a column came typed or as text.
 
-Spark would compare a text cell with 25000 as an integer, or fail on it in ANSI mode. So each mention of a column
-is replaced by a view of it as a number, a truth value, a date or text, whichever its neighbours call for.
+Spark would compare a text cell with 25000 as an integer, or fail on it in ANSI mode. So each mention of a
+column is replaced by a view of it as a number, a truth value, a date or text, as its neighbours call for.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Literal
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException, ParseException
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from cate_spark.core.cells import DECORATION, NEGATIVE_SIGN, PLAIN_NUMBER, STYLED_NUMBER, guess_kind
+from cate_spark.core.cells import PLAIN_NUMBER, guess_kind
 from cate_spark.core.names import match_names
 from cate_spark.errors import ConfigError, DataError, did_you_mean
-from cate_spark.spark.scans import as_text, quoted
-
-View = Literal["number", "truth", "date", "level", "text", "own"]
+from cate_spark.spark.views import FLOATS, View, view_sql
 
 _TOKEN = re.compile(
     r"""--[^\n]*|/\*.*?\*/|r?'(?:[^'\\]|\\.)*'|r?"(?:[^"\\]|\\.)*"|`(?:[^`]|``)*`"""
     r"|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?(?:bd|[lsydf])?(?!\w)|\w+(?:\.\w+)*|<=>|[<>=!]=|<>|\|\||::|->|\S",
     re.S | re.I,
 )
-_KEYWORDS = set(
-    "and or not in is null true false between like ilike rlike case when then else end as".split()
-)
+_KEYWORD = re.compile("and|or|not|in|is|null|true|false|between|[ir]?like|case|when|then|else|end|as")
 _EQUALITIES = {"=", "==", "!=", "<>", "<=>", "in"}
 _COMPARISONS = _EQUALITIES | {"<", "<=", ">", ">=", "between"}
 _ARITHMETIC = {"+", "-", "*", "/", "%"}
 _TEXT_OPERATORS = {"like", "ilike", "rlike", "regexp", "||"}
-_TEXT_FUNCTIONS = set(
-    "lower upper trim ltrim rtrim length substr substring left right lpad rpad concat split replace instr "
-    "startswith endswith contains regexp_like regexp_extract regexp_replace to_date to_timestamp".split()
+_TEXT_FUNCTION = re.compile(
+    r"lower|upper|[lr]?trim|length|substr(ing)?|left|right|[lr]pad|concat|split|replace|instr"
+    r"|startswith|endswith|contains|regexp_\w+|to_date|to_timestamp"
 )
-_TRUE, _FALSE = ["true", "t", "yes", "y"], ["false", "f", "no", "n"]
+
+
+def answer(
+    frame: DataFrame, conditions: Sequence[Condition], slots: Mapping[str, str]
+) -> tuple[DataFrame, list[str]]:
+    """The frame with the views that the conditions need, and SQL for each one's answer, which is never null.
+
+    `slots` has the frame's column for each name that a condition mentions.
+    """
+    views = [condition.views(frame, slots) for condition in conditions]
+    if needed := sorted({view for own in views for view in own.values()}):
+        kinds = {field.name: field.dataType for field in frame.schema}
+        frame = frame.selectExpr(
+            "*", *(f"{view_sql(column, kinds[column], view)} AS {column}_{view}" for column, view in needed)
+        )
+    answers = []
+    for condition, own in zip(conditions, views, strict=True):
+        sql = condition.over(own)
+        condition.check(frame, sql, slots)
+        # Spark has no try(), but try_to_binary turns any error below it into null, as a non-ANSI session would.
+        answers.append(f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'")
+    return frame, answers
 
 
 class Condition:
@@ -52,38 +67,40 @@ class Condition:
         self._mentions = {at: found for at in range(len(self._tokens)) if (found := self._mention(at))}
         self.names = list(dict.fromkeys(name for name, _ in self._mentions.values()))
 
-    def add_to(self, frame: DataFrame, alias: str, slots: dict[str, str]) -> DataFrame:
-        """The frame with one more column, never null. `slots` has the frame's column for each of `names`."""
-        views, rewritten = {}, {}
-        for at, (name, field) in self._mentions.items():
-            kind = frame.schema[slots[name]].dataType
-            view = "own" if field else self._view_called_for(at) or _view_of_values(frame, slots[name], kind)
-            views[f"__v{at}"] = _viewed(F.col(slots[name]), kind, view)
-            divides = self._word(at - 1) in ("/", "%") and not field
-            rewritten[at] = f"nullif(__v{at}, 0)" if divides else f"__v{at}{field}"
+    def views(self, frame: DataFrame, slots: Mapping[str, str]) -> dict[int, tuple[str, View]]:
+        """For each mention, the frame's column and the view to take of it."""
+        return {
+            at: (
+                slots[name],
+                "own" if field else self._view_called_for(at) or _view_of_cells(frame, slots[name]),
+            )
+            for at, (name, field) in self._mentions.items()
+        }
+
+    def over(self, views: Mapping[int, tuple[str, View]]) -> str:
+        """The condition, rewritten to read those views."""
+        rewritten = {}
+        for at, (column, view) in views.items():
+            viewed = f"{column}_{view}{self._mentions[at][1]}"
+            rewritten[at] = f"nullif({viewed}, 0)" if self._word(at - 1) in ("/", "%") else viewed
             if view == "level":
-                rewritten.update(
-                    {i: f"lower({self._tokens[i][0]})" for i in self._compared(at)[1] if self._is_text(i)}
-                )
+                literals = filter(self._is_text, self._compared(at)[1])
+                rewritten.update({i: f"lower({self._tokens[i][0]})" for i in literals})
         sql = self.sql
         for at in sorted(rewritten, reverse=True):
             sql = sql[: self._tokens[at].start()] + rewritten[at] + sql[self._tokens[at].end() :]
-        viewed = frame.withColumns(views) if views else frame
-        self._check(viewed, sql)
-        # Spark has no try(), but try_to_binary gives null for any error below it, as a non-ANSI session would.
-        answer = F.try_to_binary(F.expr(sql).cast("string"), F.lit("utf-8")).cast("string") == "true"
-        return viewed.withColumn(alias, F.coalesce(answer, F.lit(False))).drop(*views)
+        return sql + "\n"  # it may end in a comment
 
-    def _check(self, frame: DataFrame, sql: str) -> None:
+    def check(self, frame: DataFrame, sql: str, slots: Mapping[str, str]) -> None:
         try:
-            kinds = [field.dataType for field in frame.select(F.expr(sql)).schema]
+            kinds = [field.dataType for field in frame.selectExpr(sql).schema]
             if kinds not in ([T.BooleanType()], [T.NullType()]):
                 raise ConfigError(
-                    f"The condition {self.sql!r} is not true or false. Compare it with something."
+                    f"The condition {self.sql!r} is not true or false. Compare it with a value."
                 )
-            _ = frame.where(F.expr(sql).cast("boolean")).schema  # refuses aggregates and windows
+            _ = frame.where(f"boolean({sql})").columns  # refuses aggregates and windows
         except (ParseException, AnalysisException) as error:
-            reason = str(error).strip().splitlines()[0]
+            reason = re.split(r" SQLSTATE|; line|\(line|\n", str(error).strip())[0]
             if "UNRESOLVED_COLUMN" in reason and (absent := re.search(r"`(.+?)` cannot be resolved", reason)):
                 name = absent[1].replace("`.`", ".")
                 hint = (
@@ -92,8 +109,8 @@ class Condition:
                 raise DataError(
                     f"The condition {self.sql!r} needs a column {name!r}, which the table lacks.{hint}"
                 ) from None
-            reason = re.sub(r"__v(\d+)", lambda view: self._tokens[int(view[1])][0], reason)
-            reason = re.split(r" SQLSTATE|; line|\(line", reason)[0]
+            names = {column: name for name, column in slots.items()}
+            reason = re.sub(r"(__c\d+)_[a-z]+", lambda view: names[view[1]], reason)
             raise ConfigError(f"The condition {self.sql!r} is not valid Spark SQL: {reason}") from None
 
     def _mention(self, at: int) -> tuple[str, str] | None:
@@ -105,7 +122,7 @@ class Condition:
             not re.match(r"\w", token)
             or self._is_text(at)
             or self._is_number(at)
-            or self._word(at) in _KEYWORDS
+            or _KEYWORD.fullmatch(self._word(at))
             or self._word(at + 1) == "("  # a function
             or self._is_text(at + 1)  # DATE '2024-01-31'
             or self._word(at - 1) in ("as", "::", ".")
@@ -122,7 +139,9 @@ class Condition:
 
     def _view_called_for(self, at: int) -> View | None:
         before, after = self._word(at - 1), self._word(at + 1 + (self._word(at + 1) == "not"))
-        if _TEXT_OPERATORS & {before, after} or (before == "(" and self._word(at - 2) in _TEXT_FUNCTIONS):
+        if _TEXT_OPERATORS & {before, after} or (
+            before == "(" and _TEXT_FUNCTION.fullmatch(self._word(at - 2))
+        ):
             return "text"
         operator, others = self._compared(at)
         if self._stands_alone(at) or any(self._word(i) in ("true", "false") for i in others):
@@ -138,6 +157,8 @@ class Condition:
             return None
         if all(re.match(r"\d{4}-\d\d-\d\d", value) for value in values):
             return "date"
+        if operator in _EQUALITIES and set(values) <= {"0", "1"}:
+            return "flag"
         # A long id in quotes has more digits than a double.
         if not any(map(self._is_text, others)) or all(
             re.fullmatch(PLAIN_NUMBER, v) and len(v) < 16 for v in values
@@ -184,54 +205,14 @@ class Condition:
         return bool(re.fullmatch(f"{PLAIN_NUMBER}(?:bd|[lsydf])?", self._word(at)))
 
 
-def _view_of_values(frame: DataFrame, name: str, kind: T.DataType) -> View:
+def _view_of_cells(frame: DataFrame, column: str) -> View:
     """Where the condition gives no hint, as in `balance > credit_limit`, text is judged by its first cells."""
+    kind = frame.schema[column].dataType
     if not isinstance(kind, T.StringType):
-        return "number" if isinstance(kind, (T.FloatType, T.DoubleType)) else "own"
-    filled = frame.select(F.trim(quoted(name)).alias("cell")).where("cell <> ''")
+        return "number" if isinstance(kind, FLOATS) else "own"
+    filled = frame.selectExpr(f"lower(trim({column})) AS cell").where("cell <> ''")
     cells = [row.cell for row in filled.limit(1000).collect()]
-    if cells and {cell.lower() for cell in cells} <= {"true", "false"}:
+    if cells and set(cells) <= {"true", "false"}:
         return "truth"
     guess = guess_kind(pa.array(cells, pa.string()))
     return "text" if guess == "category" or not cells else guess
-
-
-def _viewed(column: Column, kind: T.DataType, view: View) -> Column:
-    if view == "own" or not isinstance(kind, (T.AtomicType, T.NullType)):
-        return column
-    text = F.regexp_replace(as_text(column, kind), r"^[\s\h]+|[\s\h]+$", "")
-    text = F.when(text != "", text)
-    if view in ("text", "level"):
-        return F.lower(text) if view == "level" else text
-    if view == "date":
-        is_date = isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType))
-        return column if is_date else F.try_to_timestamp(F.translate(text, "/", "-"))
-    number = _number(column, kind, text)
-    if view == "number":
-        return number
-    if isinstance(kind, T.StringType):
-        return (
-            F.when(F.lower(text).isin(_TRUE), True)
-            .when(F.lower(text).isin(_FALSE), False)
-            .otherwise(number != 0)
-        )
-    return number != 0
-
-
-def _number(column: Column, kind: T.DataType, text: Column) -> Column:
-    """What `to_numbers` reads, with null for its NaN: to Spark, NaN is greater than every number."""
-    if isinstance(kind, (T.IntegralType, T.DecimalType)):
-        return column
-    if isinstance(kind, (T.DoubleType, T.BooleanType)):
-        number = column.cast("double")
-    else:
-        sign = F.when(text.rlike(NEGATIVE_SIGN), -1).otherwise(1)
-        number = (
-            F.when(text.rlike(f"^(?:{PLAIN_NUMBER})$"), text.cast("double"))
-            .when(
-                text.rlike(f"^(?:{STYLED_NUMBER})$"),
-                sign * F.regexp_replace(text, DECORATION, "").cast("double"),
-            )
-            .when(F.lower(text).isin("true", "false"), (F.lower(text) == "true").cast("double"))
-        )
-    return F.when(F.abs(number) < float("inf"), number)

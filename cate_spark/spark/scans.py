@@ -16,6 +16,7 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from cate_spark.errors import DataError
+from cate_spark.spark.views import FLOATS, text_sql
 from cate_spark.store.delimited import TextPart
 from cate_spark.store.parquet import ParquetPart
 from cate_spark.store.parts import Part
@@ -26,23 +27,12 @@ _BYTES_TO_OPEN_A_FILE = 1 << 20
 _BATCH_ROWS = 20_000
 
 SOURCE, PROBLEM = "__source", "__problem"
+NO_PROBLEM = f"CAST(NULL AS STRING) AS {PROBLEM}"
 
 
 def slot(index: int) -> str:
     """The name of a scan's column, which no condition will mention by accident."""
     return f"__c{index}"
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
-
-
-def as_text(column: Column, kind: T.DataType) -> Column:
-    """Whole floats lose their ".0", so that an id or a code reads the same from every file."""
-    if not isinstance(kind, (T.FloatType, T.DoubleType)):
-        return column.cast("string")
-    is_whole = (column == F.rint(column)) & (F.abs(column) < 1e18)
-    return F.when(is_whole, column.cast("long").cast("string")).when(~F.isnan(column), column.cast("string"))
 
 
 class _Layout(NamedTuple):
@@ -73,12 +63,8 @@ def scan(
             frame = _read_in_workers(spark, group, layout, names, verbatim)
         else:
             frame = _read_parquet(spark, group, layout)
-        if list(layout.types) != common:
-            columns = (
-                _converted(slot(i), *kinds) for i, kinds in enumerate(zip(layout.types, common, strict=True))
-            )
-            frame = frame.select(*columns, SOURCE, PROBLEM)
-        frames.append(frame)
+        columns = map(_converted, map(slot, range(len(names))), layout.types, common)
+        frames.append(frame.selectExpr(*columns, SOURCE, PROBLEM))
     return reduce(lambda above, below: above.union(below), frames)
 
 
@@ -135,7 +121,7 @@ def _spark_has(kind: pa.DataType) -> bool:
     if pa.types.is_timestamp(kind):
         return kind.unit != "ns"
     odd = (pa.types.is_time, pa.types.is_duration, pa.types.is_float16, pa.types.is_decimal256)
-    return kind not in (pa.uint8(), pa.uint16()) and not any(test(kind) for test in odd)
+    return not any(test(kind) for test in odd)
 
 
 def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -> DataFrame:
@@ -146,11 +132,10 @@ def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -
     if layout.folders:
         reader = reader.option("basePath", layout.base)
     frame = reader.parquet(*(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", part.file.url) for part in parts))
-    columns = [F.col(quoted(field)) if field else F.lit(None) for field in layout.fields]
-    return frame.select(
-        *(column.alias(slot(index)) for index, column in enumerate(columns)),
-        _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE),
-        F.lit(None).cast("string").alias(PROBLEM),
+    columns = ["`" + field.replace("`", "``") + "`" if field else "NULL" for field in layout.fields]
+    frame = frame.select("*", _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE))
+    return frame.selectExpr(
+        *(f"{column} AS {slot(i)}" for i, column in enumerate(columns)), SOURCE, NO_PROBLEM
     )
 
 
@@ -217,12 +202,14 @@ def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:
         return kinds.pop() if kinds else T.StringType()
     if all(isinstance(kind, T.IntegralType) for kind in kinds):
         return T.LongType()
-    if not exact and all(isinstance(kind, (T.IntegralType, T.FloatType, T.DoubleType)) for kind in kinds):
+    if not exact and all(isinstance(kind, (T.IntegralType, *FLOATS)) for kind in kinds):
         return T.DoubleType()
     return T.StringType()
 
 
-def _converted(name: str, own: T.DataType, common: T.DataType) -> Column:
-    if own == T.NullType():
-        return F.lit(None).cast(common).alias(name)
-    return (as_text(F.col(name), own) if common == T.StringType() else F.col(name).cast(common)).alias(name)
+def _converted(column: str, own: T.DataType, common: T.DataType) -> str:
+    if own == common:
+        return column
+    if common == T.StringType():
+        return f"{text_sql(column, own)} AS {column}"
+    return f"CAST({column} AS {common.simpleString()}) AS {column}"

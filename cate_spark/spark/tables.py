@@ -16,8 +16,8 @@ from pyspark.sql import types as T
 from cate_spark.core.names import match_names
 from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError
-from cate_spark.spark.conditions import Condition
-from cate_spark.spark.scans import PROBLEM, SOURCE, scan, slot
+from cate_spark.spark.conditions import Condition, answer
+from cate_spark.spark.scans import NO_PROBLEM, PROBLEM, SOURCE, scan, slot
 from cate_spark.store.locations import digest
 from cate_spark.store.parts import Part
 from cate_spark.store.reader import column_names, open_parts
@@ -27,7 +27,7 @@ CATALOG_PREFIX = "table:"
 
 @dataclass(frozen=True)
 class Table:
-    """`frame` has c0..cN in the order of `names`, then `source`, `problem` and one boolean for each condition."""
+    """`frame` has c0..cN in the order of `names`, `source`, `problem`, and a boolean for each condition."""
 
     frame: DataFrame
     names: tuple[str, ...]
@@ -47,7 +47,7 @@ class Source(ABC):
         verbatim: Collection[str] = (),
         conditions: Mapping[str, str] | None = None,
     ) -> Table:
-        """Those of `names` that the table has. `conditions` gives each alias a SQL condition over any columns."""
+        """Those of `names` that the table has. `conditions` gives each alias SQL over any columns."""
         found = match_names(names, self.columns)
         present = tuple(name for name in names if name in found)
         parsed = {alias: Condition(sql, self.columns) for alias, sql in (conditions or {}).items()}
@@ -56,13 +56,10 @@ class Source(ABC):
         slots = {name: slot(index) for index, name in enumerate(needed)}
 
         frame = self._scan(needed, {found[name] for name in verbatim if name in found})
-        for index, condition in enumerate(parsed.values()):
-            frame = condition.add_to(frame, f"__condition{index}", slots)
-        kept = [slots[found[name]] for name in present] + [SOURCE, PROBLEM]
-        frame = frame.selectExpr(*kept, *(f"__condition{index}" for index in range(len(parsed))))
-        return Table(
-            frame.toDF(*(f"c{i}" for i in range(len(present))), "source", "problem", *parsed), present
-        )
+        frame, answers = answer(frame, list(parsed.values()), slots)
+        frame = frame.selectExpr(*(slots[found[name]] for name in present), SOURCE, PROBLEM, *answers)
+        labels = [f"c{index}" for index in range(len(present))]
+        return Table(frame.toDF(*labels, "source", "problem", *parsed), present)
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
@@ -126,8 +123,6 @@ class _Frame(Source):
             "CAST(NULL AS STRING)" if self._types[position] == T.NullType() else f"__in{position}"
             for position in map(positions.__getitem__, names)
         ]
-        return self._frame.select(
-            *(F.expr(column).alias(slot(index)) for index, column in enumerate(columns)),
-            F.lit(self.location.removeprefix(CATALOG_PREFIX)).alias(SOURCE),
-            F.lit(None).cast("string").alias(PROBLEM),
-        )
+        slots = (f"{column} AS {slot(index)}" for index, column in enumerate(columns))
+        frame = self._frame.selectExpr(*slots, NO_PROBLEM)
+        return frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX)))

@@ -32,6 +32,7 @@ MAX_ROW_CHARACTERS = 4_000_000
 
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also stand in numbers and prose
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+_ASCII_LIKE = ("utf-8", "windows-", "iso-8859")  # decoding can start after any line feed
 _PROOF_LINES = 20
 
 
@@ -63,21 +64,22 @@ class TextPart:
                 yield self._ragged_block(ragged, positions)
 
     def split(self, size: int) -> list[TextPart]:
-        """Stretches of about `size` bytes for several workers, cut only where whole records clearly follow."""
+        """Stretches of about `size` bytes for several workers, cut only where whole records follow."""
         if self.file.size < 2 * size or len(self.names) < 2:
             return [self]
         with self.file.open() as stream:
-            if _compression(stream) or b"\0" in stream.read(4096) or "2022" in self.text.encoding:
-                return [self]  # only in plain ASCII-like text is a line end one byte, wherever it stands
-            found = [
+            # A byte-order mark overrides `encoding`, and only the first stretch would see it.
+            encoding = webencodings.decode(stream.read(3), self.text.encoding)[1].name
+            if _compression(stream) or not encoding.startswith(_ASCII_LIKE):
+                return [self]
+            found = {
                 self._record_start(stream, near) for near in range(size, self.file.size - size // 2, size)
-            ]
-        # A byte-order mark overrides `encoding`, and only the first stretch would see it.
-        text = replace(self.text, encoding=_encoding_in_force(self.file, self.text))
-        cuts = [0, *sorted({cut for cut in found if cut and cut > 4 * self.skip}), None]
+            }
+        cuts = sorted(cut for cut in found if cut and cut > 4 * self.skip)
+        text = replace(self.text, encoding=encoding)
         return [
-            replace(self, text=text, skip=0 if start else self.skip, start=start or 0, stop=stop)
-            for start, stop in pairwise(cuts)
+            replace(self, text=text, skip=0 if start else self.skip, start=start, stop=stop)
+            for start, stop in zip([0, *cuts], [*cuts, None], strict=True)
         ]
 
     def _record_start(self, stream: IO[bytes], near: int) -> int | None:
@@ -97,7 +99,7 @@ class TextPart:
             columns, ragged, unfinished = self._parse(text if following else text + "\n")
             if len(unfinished) > MAX_ROW_CHARACTERS:
                 raise DataError(
-                    f"{self.file.name} has a row of over {MAX_ROW_CHARACTERS:,} characters, which is the limit, "
+                    f"{self.file.name} has a row of over {MAX_ROW_CHARACTERS:,} characters (the limit), "
                     f"or a quote that is never closed. The row starts {unfinished[:60]!r}."
                 )
             if unfinished and not following:
@@ -122,7 +124,9 @@ class TextPart:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=labels, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=set_aside),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=set_aside
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(labels, pa.string()),
                 null_values=[""],
@@ -234,10 +238,6 @@ def _bytes(file: TableFile, start: int, stop: int | None, block: int) -> Iterato
 
 
 def _compression(stream: IO[bytes]) -> Any:
+    stream.seek(0)
     first = stream.read(8)
     return next((module for magic, module in _COMPRESSIONS.items() if first.startswith(magic)), None)
-
-
-def _encoding_in_force(file: TableFile, text: TextFormat) -> str:
-    with file.open() as stream:
-        return webencodings.decode(stream.read(3), text.encoding)[1].name

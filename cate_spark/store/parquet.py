@@ -31,7 +31,7 @@ class ParquetPart:
         if pa.types.is_date(kind):
             return pa.date32()
         if pa.types.is_unsigned_integer(kind):
-            return pa.decimal128(20) if kind == pa.uint64() else pa.int64()
+            return {8: pa.int16(), 16: pa.int32(), 32: pa.int64(), 64: pa.decimal128(20)}[kind.bit_width]
         if pa.types.is_decimal(kind):
             return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string()
         if pa.types.is_float16(kind):

@@ -1,0 +1,90 @@
+import datetime as dt
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cate_spark.core.spec import TextFormat
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.spark.tables import from_frame, open_table
+
+TYPED = {
+    "id": [1, 2, 3, 4],
+    "consent": [True, False, None, True],
+    "flag": [1, 0, None, 0],
+    "amount": [25000.5, 9000.0, float("nan"), -300.0],
+    "Credit Limit": [100000, 800, 5, 0],
+    "state": ["CA", "NY", None, "CA"],
+    "zip": ["02134", "10001", None, "94105"],
+    "opened": [dt.date(2024, 1, 31), dt.date(2023, 6, 1), None, dt.date(2024, 3, 1)],
+}
+TEXT = """id,consent,flag,amount,Credit Limit,state,zip,opened
+1,TRUE,1.0,"$25,000.50",100000,CA,02134,2024-01-31
+2,no,0,9000,800,NY,10001,2023-06-01
+3,,NA,12x,5,,,soon
+4, Y,0,(300),0, ca ,94105,2024/03/01
+"""
+TRUE_FOR = {
+    "consent": [1, 4],
+    "NOT consent": [2],
+    "(flag) OR (consent AND amount < 0)": [1, 4],
+    "consent = 1 AND flag <> true": [4],
+    "NOT coalesce(consent, false)": [2, 3],
+    "amount > 25000": [1],
+    "25000 >= AMOUNT -- the amount's limit": [2, 4],
+    "amount BETWEEN 0 AND `credit limit`": [1],
+    "amount / `Credit Limit` > 1 OR id = 4": [2, 4],
+    "1 / (id - 1) > 0.4": [2, 3],
+    "state <> 'CA'": [2],
+    "state NOT IN ('NY', \"TX\") AND zip LIKE '02%'": [1],
+    "state IS NULL AND 'state' = 'state'": [3],
+    "substr(zip, 1, 1) = '0'": [1],
+    "opened >= '2024-01-31'": [1, 4],
+    "opened < DATE '2024-03-01' - INTERVAL 60 DAYS": [2],
+    "true": [1, 2, 3, 4],
+}
+
+
+@pytest.fixture(params=["true", "false"])
+def ansi_on_or_off(spark, request):
+    before = spark.conf.get("spark.sql.ansi.enabled")
+    spark.conf.set("spark.sql.ansi.enabled", request.param)
+    yield
+    spark.conf.set("spark.sql.ansi.enabled", before)
+
+
+def test_conditions_agree_on_text_and_parquet(spark, tmp_path, ansi_on_or_off):
+    (tmp_path / "t.csv").write_text(TEXT)
+    pq.write_table(pa.table(TYPED), tmp_path / "t.parquet")
+    aliases = {f"rule {number}": sql for number, sql in enumerate(TRUE_FOR)}
+    for name in ("t.csv", "t.parquet"):
+        table = open_table(spark, str(tmp_path / name), ["id"], TextFormat()).read(["id"], ["id"], aliases)
+        assert table.frame.columns == ["c0", "source", "problem", *aliases]
+        rows = table.frame.collect()
+        assert {
+            sql: [int(row.c0) for row in rows if row[alias]] for alias, sql in aliases.items()
+        } == TRUE_FOR
+        assert None not in {row[alias] for row in rows for alias in aliases}
+
+
+def test_dotted_names_and_struct_fields(spark):
+    frame = spark.sql("SELECT '700' AS `bureau.score`, named_struct('state', 'CA') AS address")
+    table = from_frame(frame).read([], conditions={"ok": "bureau.score > 650 AND address.state = 'CA'"})
+    assert table.frame.first().ok
+
+
+@pytest.mark.parametrize(
+    ("sql", "error", "words"),
+    [
+        ("amount >", ConfigError, "not valid Spark SQL"),
+        ("amount + 1", ConfigError, "not true or false"),
+        ("max(amount) > 1", ConfigError, "not valid Spark SQL"),
+        ("amout > 1", DataError, "Did you mean 'amount'"),
+        ("source = 'web'", DataError, "needs a column 'source'"),
+    ],
+)
+def test_a_bad_condition_is_quoted(spark, sql, error, words):
+    with pytest.raises(error, match=words) as refusal:
+        from_frame(spark.sql("SELECT 1 AS amount")).read(["amount"], conditions={"ok": sql})
+    assert repr(sql) in str(refusal.value)
+    assert "__" not in str(refusal.value)
