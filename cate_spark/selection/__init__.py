@@ -12,6 +12,8 @@ from cate_spark.selection.evidence import Evidence, Frontier
 SELECTORS = {
     "cate": "cate_spark.selection.cate",
     "ensemble": "cate_spark.selection.ensemble.selector",
+    "waterfall": "cate_spark.selection.waterfall",
+    "borderline": "cate_spark.selection.borderline",
 }
 
 

@@ -1,0 +1,113 @@
+"""Backward induction. A state is a basket in hand, the band of its score and the rounds that are left."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.core.arrays import Floats, Ints
+from cate_spark.core.policy import Basket
+
+_TIE = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Baskets are known by their place on the menu, which runs from the empty one to the largest."""
+
+    menu: Sequence[Basket]
+    costs: Floats  # [basket]
+    losses: Floats  # [basket, record], if the record is decided on that basket
+    bands: Ints  # [basket, record], of its score with that basket
+    blending: Floats  # [band, band]
+    rounds: int
+
+
+class Induction:
+    """Finds the moves with the least loss plus `price` times the bill, for records with these weights."""
+
+    def __init__(self, problem: Problem, weights: Floats) -> None:
+        self.problem, self.weights = problem, weights
+        sets = [set(basket) for basket in problem.menu]
+        # Each basket's options begin with itself, which is to stop.
+        self.options = [np.flatnonzero([held <= other for other in sets]) for held in sets]
+        self._last_round: dict[int, Floats] = {}
+        self._blended_weights: dict[int, Floats] = {}
+
+    def means(self, held: int, values: Sequence[Floats]) -> Floats:
+        """[value, band] of the score with basket `held`, from weighted [value][record]."""
+        if held not in self._blended_weights:
+            self._blended_weights[held] = self._sums(held, [self.weights]).clip(np.finfo(float).tiny)
+        return self._sums(held, values) / self._blended_weights[held]
+
+    def last_round(self, held: int) -> Floats:
+        """[option, band]: the loss if nothing is bought afterwards. It holds at any price."""
+        if held not in self._last_round:
+            losses = [self.problem.losses[option] * self.weights for option in self.options[held]]
+            self._last_round[held] = self.means(held, losses)
+        return self._last_round[held]
+
+    def solve(self, price: float) -> Solution:
+        return Solution(self, price)
+
+    def _sums(self, held: int, values: Sequence[Floats]) -> Floats:
+        bands, blending = self.problem.bands[held].astype(np.intp), self.problem.blending
+        sums = np.array([np.bincount(bands, value, len(blending)) for value in values])
+        return np.einsum("vb,bc->vc", sums, blending)
+
+
+class Solution:
+    """The best moves at one price of money, each worked out when it is first needed."""
+
+    def __init__(self, induction: Induction, price: float) -> None:
+        self.induction, self.price = induction, price
+        self._losses = induction.problem.losses
+        self._moves: dict[tuple[int, int], Ints] = {}
+        self._values: dict[tuple[int, int], Floats] = {}
+
+    def moves(self, held: int, rounds: int) -> Ints:
+        """[band]: the basket to hold next, which is `held` itself where it is best to stop."""
+        if (held, rounds) not in self._moves:
+            induction, options = self.induction, self.induction.options[held]
+            values = self.final_values(held)
+            if rounds > 1 and len(options) > 1:
+                values[1:] = induction.means(
+                    held, [self._value(option, rounds - 1) for option in options[1:]]
+                )
+            # Of equals, the first is the smallest basket.
+            self._moves[held, rounds] = options[(values <= values.min(axis=0) + _TIE).argmax(axis=0)]
+        return self._moves[held, rounds]
+
+    def final_values(self, held: int) -> Floats:
+        """[option, band], if nothing is bought afterwards."""
+        induction = self.induction
+        return (
+            induction.last_round(held) + self.price * induction.problem.costs[induction.options[held], None]
+        )
+
+    def ends(self, held: int, rounds: int, records: Ints | slice = slice(None)) -> Ints:
+        """The basket on which each of these records is decided in the end."""
+        bands = self.induction.problem.bands[held][records]
+        if not rounds:
+            return np.full(len(bands), held)
+        moves = self.moves(held, rounds)
+        ends = moves.take(bands)
+        if rounds > 1:
+            numbers, firsts = np.arange(self._losses.shape[1])[records], ends.copy()
+            for move in set(moves.tolist()) - {held}:
+                movers = np.flatnonzero(firsts == move)
+                ends[movers] = self.ends(move, rounds - 1, numbers[movers])
+        return ends
+
+    def outcomes(self, held: int, rounds: int) -> tuple[Floats, Floats]:
+        """Each record's loss and whole bill in the end."""
+        ends = self.ends(held, rounds)
+        return self._losses.take(ends * len(ends) + np.arange(len(ends))), self.induction.problem.costs[ends]
+
+    def _value(self, held: int, rounds: int) -> Floats:
+        if (held, rounds) not in self._values:
+            loss, bill = self.outcomes(held, rounds)
+            self._values[held, rounds] = (loss + self.price * bill) * self.induction.weights
+        return self._values[held, rounds]

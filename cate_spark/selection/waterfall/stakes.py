@@ -1,0 +1,92 @@
+"""What each sampled record stands to lose if it is decided on a given basket."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from cate_spark.core.arrays import Floats, sigmoid
+from cate_spark.core.money import UNIT
+from cate_spark.core.policy import Basket
+from cate_spark.core.prices import Prices
+from cate_spark.core.spec import Spec
+from cate_spark.core.validation import Validation
+from cate_spark.errors import ConfigError
+
+Scores = Callable[[Basket], Floats]  # [record] log odds, if every record held this basket
+
+_BLUR = 0.15  # in log odds
+_LABEL_WEIGHT = 0.5
+_LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
+
+
+def check(spec: Spec, classes: int) -> None:
+    if classes > 2:
+        raise ConfigError(
+            f"selector: {spec.selector.name} needs a label with two classes, but {spec.label!r} has "
+            f"{classes}. Use selector: cate, or name the values that count as positive in label.positive."
+        )
+
+
+class Stakes:
+    """Losses are per unit of exposure, and in units of `scale`, so that the currency cannot matter."""
+
+    def __init__(self, spec: Spec, validation: Validation) -> None:
+        self._validation, self._decision = validation, spec.decision
+        sample = validation.sample
+        self.shares = sample.weights / len(sample)
+        self.exposure = sample.batch.exposure
+        self._losses: dict[frozenset[int], Floats] = {}
+
+        # The best prediction stands in for part of the label: it has the same mean, and far less noise.
+        informed = sigmoid(self.out_of_fold(tuple(range(len(spec.products)))))
+        self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed
+
+        if decision := spec.decision:
+            self.unit, self.scale = "money", decision.false_positive + decision.false_negative
+            pivot = decision.cutoff
+        else:
+            self.unit, self.scale = "bits", 1 / np.log(2)
+            pivot = float(self.shares @ sample.labels)
+        self.pivot = round(float(np.log(pivot / (1 - pivot))), 9)  # the log odds where most is in doubt
+
+    def out_of_fold(self, basket: Basket) -> Floats:
+        return self._validation.predict(basket)[:, 0]
+
+    def live(self, basket: Basket) -> Floats:
+        """The scores of the classifier that will route at night. Remembered beside those out of fold."""
+        validation, batch = self._validation, self._validation.sample.batch
+        key = "live:" + ",".join(map(str, sorted(basket)))
+        if key not in validation.tables:
+            logits = validation.classifier.logits(batch, validation.holding(basket) & batch.held)
+            validation.tables[key] = logits.astype(np.float32)
+        return validation.tables[key][:, 0].astype(float)
+
+    def loss(self, basket: Basket) -> Floats:
+        """[record]"""
+        if (key := frozenset(basket)) not in self._losses:
+            self._losses[key] = self._loss(basket)
+        return self._losses[key]
+
+    def price_of_money(self, prices: Prices, menu: list[Basket]) -> float:
+        """The gain that a millionth of spend must bring, however much of the budget is left.
+
+        With nothing but `decision` to go by, a purchase must pay for itself. Otherwise it need only help.
+        """
+        if self._decision and prices.budget.average is None:
+            return 1 / UNIT
+        losses = [float((self.loss(basket) * self.shares * self.exposure).sum()) for basket in menu]
+        return _LEAST_RETURN * (losses[0] - min(losses)) * self.scale / max(*map(prices.cost, menu), 1)
+
+    def _loss(self, basket: Basket) -> Floats:
+        scores = self.out_of_fold(basket)
+        if not self._decision:
+            return log_loss(scores, self._outcome)
+        # A score close to the cut-off could as well have fallen on its other side.
+        flagged, cutoff = sigmoid((scores - self.pivot) / _BLUR), sigmoid(np.array(self.pivot))
+        return flagged * cutoff * (1 - self._outcome) + (1 - flagged) * (1 - cutoff) * self._outcome
+
+
+def log_loss(scores: Floats, outcome: np.ndarray) -> Floats:
+    return np.logaddexp(0, scores) - outcome * scores
