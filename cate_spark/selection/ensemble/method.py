@@ -45,20 +45,24 @@ def run_ensemble(
     def judge(splits: Sequence[tuple[np.ndarray, np.ndarray]]) -> Judge:
         return Judge(settings.panel, numbers, given, labels, splits, seed, n_jobs)
 
-    ballots = [_base_subsets(values[draw.selection], labels[draw.selection], settings) for draw in draws]
+    def ballot(rows: np.ndarray | slice) -> list[Subset]:
+        return _base_subsets(values[rows], labels[rows], settings)
 
-    on_second = judge([(first, second) for first, second, _ in draws])
+    ballots = [ballot(draw.selection) for draw in draws]
+    on_second = judge([(draw.selection, draw.scoring) for draw in draws])
     accuracies = on_second.scores(
-        [[subset.columns for subset in each] for each in zip(*ballots, strict=True)]
+        [[each.columns for each in subsets] for subsets in zip(*ballots, strict=True)]
     )
     all_columns = float(on_second.scores([[range(width)] * len(draws)])[0])
-    votes = [Vote(subsets, accuracies, all_columns, width) for subsets in ballots]
 
-    on_third = judge([(np.concatenate([first, second]), third) for first, second, third in draws])
-    searched = _search(votes, on_third, settings, rng)
+    splits = [(np.concatenate([draw.selection, draw.scoring]), draw.fitness) for draw in draws]
+    if settings.refit:
+        ballots = [ballot(earlier) for earlier, _ in splits]
+    votes = [Vote(subsets, accuracies, all_columns, width) for subsets in ballots]
+    searched = _search(votes, judge(splits), settings, rng)
 
     # More rows shift the scores but not the best size much, so the final vote keeps the size that θ gave.
-    subsets = _base_subsets(values, labels, settings) if settings.refit else ballots[0]
+    subsets = ballot(slice(None)) if settings.refit else ballots[0]
     scores = Vote(subsets, accuracies, all_columns, width).scores(searched.best.parameters)
     nominated = len({column for subset in subsets for column in subset.columns})
     kept = top(scores, min(max(math.ceil(searched.best.size), 1), nominated))

@@ -12,7 +12,7 @@ _STEADY_ROWS = 2000  # a fitness measured on this many rows needs no further dra
 
 def can_be_sampled(labels: np.ndarray) -> bool:
     """Whether each of three samples would hold two classes."""
-    return np.count_nonzero(np.bincount(labels) >= 3) >= 2
+    return int(np.count_nonzero(np.bincount(labels) >= 3)) >= 2
 
 
 class Samples(NamedTuple):

@@ -17,7 +17,7 @@ class Settings:
     most_draws: int  # of the three samples; a small table needs several before its fitness is steady
     most_rows_per_class: int | None  # in one draw
     balanced: bool  # OneR weighs the classes equally; else a rare class ties every column
-    refit: bool  # the final vote is taken on all rows, not on the first sample
+    refit: bool  # the base selectors run again whenever a sample has served, and so end on all rows
     search: str = "genetic"  # or "greedy", the parameter-wise pass alone
     subset_size: int | None = None  # the base selectors' cut-off; None is twice the root of the table's width
 

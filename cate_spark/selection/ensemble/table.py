@@ -22,8 +22,8 @@ def standardise(values: np.ndarray) -> np.ndarray:
 
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
-    """Standardised by rank, so that no outlier or sentinel code outweighs the rest of its column."""
-    return standardise(ndtri(_quantiles(values)))
+    """Scaled by rank, so that no outlier, sentinel code or rare flag outweighs the rest of the table."""
+    return np.nan_to_num(ndtri(_quantiles(values)))
 
 
 def quantile_bins(values: np.ndarray) -> np.ndarray:
