@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
@@ -42,10 +41,23 @@ DECORATION = "[^0-9.]+"
 
 # As a level, "12E3" is a code; "1.2E3" and "1e+16" are how programs print numbers.
 _NUMBER_LEVEL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]+e[+-]?|[0-9]+e[+-])[0-9]{1,3}")
-_MOMENT = re.compile(
-    r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})"
-    r"(?:[t ]([0-9]{2}:[0-9]{2}(?::[0-9]{2})?)(\.[0-9]+)? ?(?:z|utc|([+-])([0-9]{2}):?([0-9]{2})?)?)?"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_YEAR, _DAY = "(?P<year>[0-9]{4})", "(?P<day>[0-9]{1,2})"
+_MONTH, _MONTH_NAME = "(?P<month>[0-9]{1,2})", f"(?P<month>{'|'.join(_MONTHS)})[a-z]*"
+_TIME = (
+    r"(?:[t ](?P<hour>[0-9]{1,2})(?P<rest>:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?) ?(?P<half>[ap]m)?"
+    r"(?:z|utc|(?P<sign>[+-])(?P<hours>[0-9]{2}):?(?P<minutes>[0-9]{2})?)?)?"
 )
+_MOMENTS = [
+    re.compile(date + _TIME)
+    for date in (
+        f"{_YEAR}[-/]{_MONTH}[-/]{_DAY}",
+        rf"{_DAY}\.{_MONTH}\.{_YEAR}",
+        f"{_DAY}[- ]?{_MONTH_NAME}[- ]?{_YEAR}",
+        f"{_MONTH_NAME} {_DAY},? {_YEAR}",
+    )
+]
+_DATE_IN_DOUBT = r"\s*[0-9]{1,2}(?:/[0-9]{1,2}/(?:[0-9]{2}){1,2}|-[0-9]{1,2}-[0-9]{4})(?:\s.*)?"
 _TRUTH = {"true": "1", "false": "0"}
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
@@ -110,7 +122,10 @@ def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
         return "date"
     if _is_binary_number(cells.type) or _mostly_readable(*to_numbers(cells)):
         return "number"
-    return "date" if _mostly_readable(*to_days(cells)) else "category"
+    days, unreadable = to_days(cells)
+    # 01/02/2024 is surely a date, and better refused as one than learnt as a category.
+    in_doubt = _mask(_matches(_text(cells), _DATE_IN_DOUBT))
+    return "date" if _mostly_readable(np.where(in_doubt, 0, days), unreadable & ~in_doubt) else "category"
 
 
 def is_filled(cells: Cells) -> np.ndarray:
@@ -164,13 +179,22 @@ def _parse_days(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _day(word: str) -> float:
-    if found := _MOMENT.fullmatch(word):
-        year, month, day, time, fraction, sign, hours, minutes = found.groups("")
-        ahead = int(f"{sign}1") * (60 * int(hours or 0) + int(minutes or 0))
-        with suppress(ValueError):  # the 30th of February
-            local = np.datetime64(f"{year}-{month:0>2}-{day:0>2}T{time or '00:00'}{fraction[:7]}", "us")
-            return float((local - np.timedelta64(ahead, "m")).astype(np.int64) / _TICKS_A_DAY["us"])
-    return np.nan
+    found = next(filter(None, (moment.fullmatch(word) for moment in _MOMENTS)), None)
+    if not found:
+        return np.nan
+    part = found.groupdict("")
+    month = _MONTHS.index(part["month"]) + 1 if part["month"] in _MONTHS else int(part["month"])
+    hour = int(part["hour"] or 0)
+    if part["half"]:
+        hour = hour % 12 + 12 * (part["half"] == "pm")
+    minutes_ahead = int(part["sign"] + "1") * (60 * int(part["hours"] or 0) + int(part["minutes"] or 0))
+    try:
+        local = np.datetime64(
+            f"{part['year']}-{month:02}-{part['day']:0>2}T{hour:02}{part['rest'][:13]}", "us"
+        )
+    except ValueError:  # the 30th of February
+        return np.nan
+    return float((local - np.timedelta64(minutes_ahead, "m")).astype(np.int64) / _TICKS_A_DAY["us"])
 
 
 @lru_cache(maxsize=1 << 16)

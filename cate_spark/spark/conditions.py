@@ -53,7 +53,7 @@ def answer(
     for condition, own in zip(conditions, views, strict=True):
         sql = condition.over(own)
         condition.check(frame, sql, slots)
-        # Spark has no try(), but try_to_binary turns any error below it into null, as a non-ANSI session would.
+        # Spark has no try(), but try_to_binary turns any error below it into null, as without ANSI.
         answers.append(f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'")
     return frame, answers
 
@@ -206,7 +206,7 @@ class Condition:
 
 
 def _view_of_cells(frame: DataFrame, column: str) -> View:
-    """Where the condition gives no hint, as in `balance > credit_limit`, text is judged by its first cells."""
+    """Where the condition gives no hint, as in `balance > credit_limit`, text is judged by its cells."""
     kind = frame.schema[column].dataType
     if not isinstance(kind, T.StringType):
         return "number" if isinstance(kind, FLOATS) else "own"

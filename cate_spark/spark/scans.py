@@ -17,7 +17,6 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from cate_spark.errors import DataError
 from cate_spark.spark.views import FLOATS, text_sql
-from cate_spark.store.delimited import TextPart
 from cate_spark.store.parquet import ParquetPart
 from cate_spark.store.parts import Part
 from cate_spark.store.reader import locate, read_part, refuse_renamed_columns
@@ -178,16 +177,15 @@ def _read_in_workers(
                 yield from (batch.slice(start, most) for start in range(0, len(batch), most))
 
     schema = T.StructType([T.StructField(*item) for item in fields.items()])
-    return spark.range(0, len(tasks), 1, len(tasks)).mapInArrow(read, schema)
+    return spark.range(0, len(tasks), 1, max(len(tasks), 1)).mapInArrow(read, schema)
 
 
 def _tasks(parts: Sequence[Part]) -> list[list[Part]]:
-    """Large text files are shared between tasks, and small files share a task."""
+    """Large files are shared between tasks, and small files share a task."""
     tasks: list[list[Part]] = []
     room = 0
     for part in parts:
-        stretches: Sequence[Part] = part.split(TASK_BYTES) if isinstance(part, TextPart) else [part]
-        for stretch in stretches:
+        for stretch in part.split(TASK_BYTES):
             if room < part.file.size:
                 tasks.append([])
                 room = TASK_BYTES

@@ -16,12 +16,13 @@ from itertools import chain, islice, pairwise
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import webencodings
 
 from cate_spark.core.spec import TextFormat
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.store import decimals
+from cate_spark.store import dates, decimals
 from cate_spark.store.headers import HEAD_ROWS, find_header, fit
 from cate_spark.store.locations import TableFile
 from cate_spark.store.parts import Block
@@ -42,6 +43,7 @@ class TextPart:
     names: tuple[str, ...]
     text: TextFormat
     delimiter: str
+    padded: bool  # whether spaces follow each delimiter
     skip: int  # characters before the first record
     start: int = 0  # this stretch of the file, in bytes
     stop: int | None = None
@@ -50,21 +52,24 @@ class TextPart:
         return pa.string()
 
     def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
-        mark = self.text.decimal
-        numeric = [position for position in positions if position not in verbatim]
+        mark, date_order = self.text.decimal, None
+        values = [position for position in dict.fromkeys(positions) if position not in verbatim]
         for columns, ragged, is_last in self._parsed():
             columns, problems = sift(columns, self.names, verbatim, is_last, self.file.name)
-            mark = mark or self._decimal_mark(columns, numeric)
-            wanted = [
-                decimals.with_points(columns[p]) if mark == "," and p not in verbatim else columns[p]
-                for p in positions
-            ]
-            yield Block(wanted, problems)
+            mark = mark or self._decimal_mark(columns, values)
+            if dated := [position for position in values if dates.has_dates(columns[position])]:
+                date_order = date_order or dates.find_order(columns)
+            for position in values:
+                if date_order and position in dated:
+                    columns[position] = dates.year_first(columns[position], date_order)
+                elif mark == ",":
+                    columns[position] = decimals.with_points(columns[position])
+            yield Block([columns[position] for position in positions], problems)
             if ragged:
                 yield self._ragged_block(ragged, positions)
 
     def split(self, size: int) -> list[TextPart]:
-        """Stretches of about `size` bytes for several workers, cut only where whole records follow."""
+        """Cuts only where whole records follow. Should one fall inside quotes, the stretch before refuses."""
         if self.file.size < 2 * size or len(self.names) < 2:
             return [self]
         with self.file.open() as stream:
@@ -102,10 +107,11 @@ class TextPart:
                     f"{self.file.name} has a row of over {MAX_ROW_CHARACTERS:,} characters (the limit), "
                     f"or a quote that is never closed. The row starts {unfinished[:60]!r}."
                 )
-            if unfinished and not following:
+            rows = len(columns[0]) + len(ragged)
+            if runaway := self._runaway_quote(text, rows) or (None if following else unfinished):
                 raise DataError(
                     f"{self.file.name} has a quote that is never closed, in the row that starts "
-                    f"{unfinished[:60]!r}. Close it, or write it twice inside a quoted cell."
+                    f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell."
                 )
             yield columns, ragged, not following and self.stop is None
 
@@ -113,7 +119,9 @@ class TextPart:
         """The columns of the whole rows, the ragged rows, and the row that the text breaks off in."""
         # Inside quotes or out, this ending makes the last row too wide, so Arrow hands it back as text.
         ending = 'x"' + self.delimiter * len(self.names)
-        data = (text + ending).encode()
+        if self.padded:
+            text = re.sub(f'([{self.delimiter}]) +"', r'\1"', text)
+        data = (text.replace("\0", "") + ending).encode()
         labels = [str(position) for position in range(len(self.names))]
         ragged = []
 
@@ -136,11 +144,28 @@ class TextPart:
         )
         unfinished = ragged.pop().removesuffix(ending)
         ragged = [row for row in ragged if row.strip(f' \t"\x1a{self.delimiter}')]
-        return [column.combine_chunks() for column in table.columns], ragged, unfinished
+        columns = [column.combine_chunks() for column in table.columns]
+        return list(map(_unpadded, columns)) if self.padded else columns, ragged, unfinished
 
-    def _decimal_mark(self, columns: list[pa.Array], numeric: Sequence[int]) -> str | None:
+    def _runaway_quote(self, text: str, rows: int) -> str | None:
+        """The row whose stray quote would silently swallow the rows up to the next quote."""
+        if '"' not in text or text.count("\n") <= rows:
+            return None
+        lines = io.StringIO(text, newline="").readlines()
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=True)
+        while (first := reader.line_num) < len(lines):
+            try:
+                next(reader)
+            except csv.Error as error:
+                if "expected after" not in str(error):
+                    break  # the text breaks off, or a cell is too long for Python's parser
+                if reader.line_num > first + 1:
+                    return lines[first]
+        return None
+
+    def _decimal_mark(self, columns: list[pa.Array], values: Sequence[int]) -> str | None:
         """None for as long as it makes no difference."""
-        cell = decimals.doubtful_cell(columns[position] for position in numeric)
+        cell = decimals.doubtful_cell(columns[position] for position in values)
         if cell is None:
             return None
         if mark := decimals.find_mark(columns):
@@ -175,14 +200,21 @@ def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> T
         delimiter = ","  # a table of one column
     rows, ends = splits[delimiter]
     header = find_header(rows, expected, file.name)
-    return TextPart(file, header.names, text, delimiter, ends[header.rows - 1])
+    header_line = head[[0, *ends][header.line] : ends[header.line]]
+    padded = header_line.count(f"{delimiter} ") >= len(header.names) - 1 > 0
+    return TextPart(file, header.names, text, delimiter, padded, ends[header.start - 1])
+
+
+def _unpadded(cells: pa.Array) -> pa.Array:
+    cells = pc.utf8_trim(cells, " ")
+    return pc.if_else(pc.equal(cells, ""), pa.scalar(None, pa.string()), cells)
 
 
 def _head(file: TableFile, text: TextFormat) -> str:
     head = ""
     for chunk in _decoded(file, text, block=1 << 18):
         head += chunk
-        if "\0" in head[:1000]:
+        if 4 * head[:1000].count("\0") > len(head[:1000]):
             raise DataError(
                 f"{file.name} is not Parquet, Excel or {text.encoding} text. "
                 "If it is UTF-16 with no byte-order mark, set `encoding: utf-16le` in the config."
@@ -201,10 +233,10 @@ def _head(file: TableFile, text: TextFormat) -> str:
 
 def _rows(text: str, delimiter: str) -> tuple[list[list[str]], list[int]]:
     """The first rows, and the offset at which each ends."""
-    lines = io.StringIO(text, newline="")
+    lines = io.StringIO(text.replace("\0", " "), newline="")
     rows, ends = [], []
     with suppress(csv.Error):  # a very long cell ends the sample
-        for row in islice(csv.reader(lines, delimiter=delimiter), HEAD_ROWS):
+        for row in islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), HEAD_ROWS):
             rows.append(row)
             ends.append(lines.tell())
     return rows, ends

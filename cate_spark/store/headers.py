@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ Rows = Sequence[Sequence[str]]
 @dataclass(frozen=True)
 class Header:
     names: tuple[str, ...]  # one for each cell of a record; empty for an unnamed column
-    rows: int  # how many rows come before the first record
+    line: int  # the row that has them
+    start: int  # the row of the first record
 
 
 def fit(rows: Rows, expected: Collection[str]) -> tuple[int, int]:
@@ -62,9 +64,9 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
             )
 
     start = line + 1
-    while start < len(rows) and _is_subheading(rows[start], words_over_numbers[start], number_columns.sum()):
+    while start < len(rows) and _is_subheading(rows[start], numbers[start], words[start], number_columns):
         start += 1
-    return Header(_names(rows[line], [rows[index] for index in filled if index >= start], width), start)
+    return Header(_names(rows[line], [rows[index] for index in filled if index >= start], width), line, start)
 
 
 def _matches(rows: Rows, expected: Collection[str]) -> list[int]:
@@ -83,10 +85,15 @@ def _distinct_names(row: Sequence[str], numbers: np.ndarray) -> int:
     return len({name_key(cell) for cell, number in zip(row, numbers, strict=False) if not number} - {""})
 
 
-def _is_subheading(row: Sequence[str], words_over_numbers: int, number_columns: int) -> bool:
-    """A row of units or descriptions under the names."""
-    wordy = words_over_numbers >= max(2, number_columns / 2)
-    return wordy and not any(cell.strip()[:1].isdigit() for cell in row)
+def _is_subheading(
+    row: Sequence[str], numbers: np.ndarray, words: np.ndarray, number_columns: np.ndarray
+) -> bool:
+    """A row of descriptions under the names, or of units that stand over the number columns alone."""
+    if len(row) != len(words) or numbers.any() or any(re.search("[0-9]", cell[:2]) for cell in row):
+        return False
+    if words[~number_columns].any():
+        return int(words[number_columns].sum()) >= max(2, 0.75 * int(number_columns.sum()))
+    return bool(words.any()) or "-" in row
 
 
 def _names(header: Sequence[str], records: Rows, width: int) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ _HASHED_WHOLE_BYTES = 256 << 20
 _TRANSACTION_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 T = TypeVar("T")
+Listing = dict[str, dict[str, Any]]  # what fsspec knows of each path
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _resolve(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
         ) from None
 
 
-def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
+def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listing]:
     """The folder that names are relative to, and all files. A path that exists is never a pattern."""
     if filesystem.isfile(path):
         return path.rpartition("/")[0], {path: filesystem.info(path)}
@@ -138,14 +139,14 @@ def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, dict[s
     while re.search(r"[*?\[]", root) and not filesystem.isdir(root):
         root = root.rpartition("/")[0]
     pattern = re.sub(r"[*?\[]", r"[\g<0>]", root) + path.removeprefix(root)
-    found = {}
+    found: Listing = {}
     for match, info in filesystem.glob(pattern, detail=True).items():
         found.update({match: info} if info["type"] == "file" else _files_under(filesystem, match))
     return root, found
 
 
-def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str) -> dict[str, dict[str, Any]]:
-    found = {}
+def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str) -> Listing:
+    found: Listing = {}
     for path, info in filesystem.find(folder, detail=True).items():
         linked_folder = info.get("islink") and filesystem.isdir(path)
         found.update(_files_under(filesystem, path) if linked_folder else {path: info})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,6 +22,7 @@ class ParquetPart:
     file: TableFile
     names: tuple[str, ...]
     schema: pa.Schema
+    row_groups: range
 
     def type_of(self, position: int) -> pa.DataType:
         """The nearest type that Spark has too."""
@@ -46,11 +47,16 @@ class ParquetPart:
             return kind.value_type
         return getattr(kind, "storage_type", kind)
 
+    def split(self, size: int) -> list[ParquetPart]:
+        step = max(len(self.row_groups) * size // self.file.size, 1)
+        return [replace(self, row_groups=self.row_groups[at : at + step]) for at in self.row_groups[::step]]
+
     def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
         with _parquet(self.file) as parquet:
-            for batch in parquet.iter_batches(rows, columns=list(dict.fromkeys(fields)), use_threads=False):
+            groups, distinct = list(self.row_groups), list(dict.fromkeys(fields))
+            for batch in parquet.iter_batches(rows, groups, distinct, use_threads=False) if groups else ():
                 columns = [
                     batch[field].cast(self.type_of(position), safe=False)
                     for field, position in zip(fields, positions, strict=True)
@@ -60,13 +66,13 @@ class ParquetPart:
 
 def open_parquet(file: TableFile) -> ParquetPart:
     with _parquet(file) as parquet:
-        schema = parquet.schema_arrow.remove_metadata()
+        schema, row_groups = parquet.schema_arrow.remove_metadata(), range(parquet.num_row_groups)
     if len(schema) > MAX_COLUMNS:
         raise DataError(
             f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
         )
     names = ("" if name.startswith("__index_level_") else name.strip() for name in schema.names)
-    return ParquetPart(file, tuple(names), schema)
+    return ParquetPart(file, tuple(names), schema, row_groups)
 
 
 @contextmanager

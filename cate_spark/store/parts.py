@@ -27,4 +27,7 @@ class Part(Protocol):
 
     def type_of(self, position: int) -> pa.DataType: ...
 
+    def split(self, size: int) -> Sequence[Part]:
+        """Stretches of about `size` bytes, for several workers."""
+
     def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -54,8 +55,8 @@ def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
             beside = set().union(*(others for others in keys.values() if name_key(name) in others))
             if beside and (strangers := [column for column in own if name_key(column) not in beside]):
                 raise DataError(
-                    f"{part.file.name} lacks the column {name!r}, which other files of the table have, and has "
-                    f"{listing(strangers, 5)} instead. Rename the column, add it empty, or move the file away."
+                    f"{part.file.name} lacks the column {name!r}, which other files have, and has "
+                    f"{listing(strangers, 5)} instead. Give it one name in all files, or add it empty."
                 )
 
 
@@ -63,16 +64,14 @@ def read_part(part: Part, names: Sequence[str], verbatim: Collection[str] = ()) 
     """The named columns, block by block. One that the part lacks is null text."""
     places = locate(part, names)
     positions = [place for place in places if isinstance(place, int)]
-    exact = {place for name, place in zip(names, places, strict=True) if name in verbatim}
-    for columns, problems in part.blocks(positions, exact.intersection(positions)):
-        found = {
-            key: pa.repeat(pa.scalar(value, pa.string()), len(problems))
-            for key, value in {**part.file.partitions, None: None}.items()
-            if key in places
-        }
-        by_place: dict[int | str | None, pa.Array] = {**found, **dict(zip(positions, columns, strict=True))}
+    exact = {at for name, at in zip(names, places, strict=True) if name in verbatim and isinstance(at, int)}
+    for columns, problems in part.blocks(positions, exact):
         if len(problems):
-            yield Block([by_place[place] for place in places], problems)
+            stored = dict(zip(positions, columns, strict=True))
+            yield Block(
+                [stored[at] if isinstance(at, int) else _constant(part, at, len(problems)) for at in places],
+                problems,
+            )
 
 
 def read_head(
@@ -87,10 +86,11 @@ def read_head(
     names = [name for name in column_names(parts) if name_key(name) not in repeated]
     refuse_renamed_columns(parts, names)
     chunks: list[list[pa.Array]] = [[] for _ in names]
-    for part, (columns, problems) in ((part, block) for part in parts for block in read_part(part, names)):
+    blocks = ((part.file, block) for part in parts for block in read_part(part, names))
+    for file, (columns, problems) in blocks:
         faults = set(problems.drop_null().to_pylist()) - {TOTALS, FOOTNOTE}
         if faults and not skip_ragged:
-            raise DataError(f"In {part.file.name}, {min(faults)}. Quote any cell that holds the delimiter.")
+            raise DataError(f"In {file.name}, {min(faults)}. Quote any cell that holds the delimiter.")
         for own, column in zip(chunks, columns, strict=True):
             own.append(column.filter(problems.is_null())[:rows])
         rows -= problems.null_count
@@ -111,14 +111,17 @@ def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> 
     return open_text(file, expected, text)
 
 
+def _constant(part: Part, partition: str | None, rows: int) -> pa.Array:
+    return pa.repeat(pa.scalar(part.file.partitions[partition] if partition else None, pa.string()), rows)
+
+
 def _own_names(part: Part) -> tuple[str, ...]:
     folders = [key for key in part.file.partitions if name_key(key) not in map(name_key, part.names)]
     return (*filter(None, part.names), *folders)
 
 
 def _repeated_names(part: Part) -> set[str]:
-    names = sorted(_own_names(part))
-    return {name_key(name) for name, following in zip(names, names[1:], strict=False) if name == following}
+    return {name_key(name) for name, count in Counter(_own_names(part)).items() if count > 1}
 
 
 def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:

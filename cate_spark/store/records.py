@@ -18,9 +18,10 @@ TOTALS = "it is a totals line"
 FOOTNOTE = "it is a note below the table"
 
 _TOTALS_WORD = (
-    r"(?i)^\s*(?:(?:grand |sub[- ]?)?total(?:s|e|es|t)?|totaal|total général|sum|summe|gesamt(?:summe|ergebnis)?)"
+    r"(?i)^\s*(?:(?:grand |sub[- ]?)?total(?:s|e|es|t| général)?|totaal|sum|summe|gesamt(?:summe|ergebnis)?)"
     r"\s*(?:[:(].*)?$"
 )
+_PROSE = r"\S: |(?:\S+ +){3}\S"
 _FOOTER_ROWS = 10
 
 
@@ -76,7 +77,7 @@ def _footer(columns: list[pa.Array]) -> dict[int, str]:
         # "Total" may also be a category, as in a total loss, but then the records above have it too.
         if re.match(_TOTALS_WORD, first) and not _is_level(columns[position], row):
             problems[row] = TOTALS
-        elif len(filled) == 1 and position == 0 and len(columns) > 2 and _is_prose(columns[0], row):
+        elif len(filled) == 1 and position == 0 and len(columns) > 1 and re.search(_PROSE, first):
             problems[row] = FOOTNOTE
         else:
             break
@@ -85,11 +86,6 @@ def _footer(columns: list[pa.Array]) -> dict[int, str]:
 
 def _is_level(column: pa.Array, row: int) -> bool:
     return bool(pc.any(pc.equal(column[:row], column[row])).as_py())
-
-
-def _is_prose(column: pa.Array, row: int) -> bool:
-    """Whether this cell has more words than the column's first."""
-    return len(column[row].as_py().split()) > max(len((column[0].as_py() or "").split()), 1)
 
 
 def _says_total(column: pa.Array) -> pa.Array:

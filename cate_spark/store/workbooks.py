@@ -33,6 +33,9 @@ class SheetPart:
     def type_of(self, position: int) -> pa.DataType:
         return pa.string()
 
+    def split(self, size: int) -> list[SheetPart]:
+        return [self]
+
     def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
         with _workbook(self.file) as workbook:
             rows = islice(workbook.get_sheet_by_name(self.sheet).iter_rows(), self.skip, None)
@@ -77,7 +80,7 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
             f"{file.name} has the table's columns on several sheets: {listing(rivals)}. "
             "Hide all but one, or save each as a file of its own, in one folder."
         )
-    return SheetPart(file, header.names, text, best, header.rows)
+    return SheetPart(file, header.names, text, best, header.start)
 
 
 @contextmanager
