@@ -1,1 +1,25 @@
-"""Learn which data is worth buying for whom."""
+"""Learn which data is worth buying for whom, and plan the purchases in a nightly Spark job."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cate_spark.local import load
+    from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
+
+__version__ = "1.0.0"
+__all__ = ["GreedyEnsembleSelector", "load"]
+
+# Lazy, or every scoring worker would import scikit-learn, and `load` would import Spark.
+_HOMES = {
+    "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",
+    "load": "cate_spark.local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cate_spark' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -114,7 +114,7 @@ class Encoder:
         return self.spec.marker_columns("status")
 
     def encode(self, cells: Cells, history: bool = False) -> tuple[Encoded, Refusals]:
-        """Where no status column says otherwise, history holds everything, and other records what is filled."""
+        """Without a status column, history holds every product, and other records those that are filled."""
         size = len(cells[self.columns[0].name])
         refusals = Refusals(size)
         values = np.empty((len(self.columns), size))

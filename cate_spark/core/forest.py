@@ -84,14 +84,14 @@ class LeafMasks:
         sums = np.empty((len(order), self._outputs))
         for start in range(0, len(order), self._block):
             block = slice(start, start + self._block)
-            sums[order[block]] = self._leaf_sums(self._masks(codes[:, block], held[:, block].any(axis=1)))
+            sums[order[block]] = self._leaf_sums(self._masks(codes[:, block], held[:, block]))
         return sums
 
-    def _masks(self, codes: Codes, held_by_any: Flags) -> Ints:
-        shared = self._all_leaves.copy()
+    def _masks(self, codes: Codes, held: Flags) -> Ints:
+        shared: Ints = self._all_leaves.copy()
         varying = []
         for product, own in self._columns_of.items():
-            if product == FREE or held_by_any[product]:
+            if product == FREE or held[product].any():
                 varying += own
             else:
                 shared &= self._not_bought[product]

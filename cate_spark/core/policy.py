@@ -115,7 +115,8 @@ class FlatPolicy:
     @classmethod
     def of(cls, policy: Policy) -> FlatPolicy:
         nodes: list[Node] = []
-        roots, first_branch, branches = [], [], []
+        branches: list[range] = []
+        roots, first_branch = [], []
         choices, then = [Choice((), 0.0)], [END]
         for plan in policy.plans:
             roots.append(len(nodes))

@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from cate_spark.core.arrays import Floats, Ints
 from cate_spark.core.names import name_key
-from cate_spark.errors import ConfigError
+from cate_spark.errors import ConfigError, did_you_mean
 
 EVERY_COLUMN = "*"
 GENERATED_ID = "record_id"
@@ -39,6 +42,12 @@ class Decision:
     @property
     def cutoff(self) -> float:
         return self.false_positive / (self.false_positive + self.false_negative)
+
+    def losses(self, probability: Floats, labels: Ints) -> Floats:
+        """What acting on these probabilities cost, per unit of exposure."""
+        return np.where(
+            probability > self.cutoff, self.false_positive * (1 - labels), self.false_negative * labels
+        )
 
 
 @dataclass(frozen=True)
@@ -107,20 +116,39 @@ class Spec:
         return {index: name for index, name in markers.items() if name_key(name) not in data}
 
     def resolve(self, table_columns: Iterable[str]) -> Spec:
-        """Turns `costs: {"*": price}` into one product for each column with no other role."""
-        if self.other_columns_price is None:
-            return self
-        named = set(map(name_key, self.named_columns))
-        others = [column for column in table_columns if name_key(column) not in named]
-        owners = [*others, *(product.name for product in self.products)]
-        markers = {name_key(f"{owner}_{suffix}") for owner in owners for suffix in ("status", "as_of")}
-        priced = [column for column in others if name_key(column) not in markers]
-        products = (*self.products, *(Product(name, self.other_columns_price, (name,)) for name in priced))
+        """Turns `costs: {"*": price}` into products, and spells each input's name one way throughout."""
+        products = (*self.products, *self._other_products(table_columns))
         if not products:
             raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
-        if len({name_key(product.name) for product in products}) < len(products):
-            raise ConfigError('costs: "*" prices a column that has a product\'s name. Rename the product.')
-        return replace(self, products=products, other_columns_price=None)
+        inputs = [*self.observed, *(column for product in products for column in product.columns)]
+        spellings = {name_key(name): name for name in [*inputs, *self.audit_only, self.label, EVERY_COLUMN]}
+
+        def spell(key: str, name: str) -> str:
+            if name_key(name) not in spellings:
+                hint = did_you_mean(name, inputs)
+                raise ConfigError(f"{key}: {name!r} is neither observed nor in a product.{hint}")
+            return spellings[name_key(name)]
+
+        return replace(
+            self,
+            products=products,
+            other_columns_price=None,
+            categorical=tuple(spell("categorical", name) for name in self.categorical),
+            special_values={spell("special_values", n): codes for n, codes in self.special_values.items()},
+        )
+
+    def _other_products(self, table_columns: Iterable[str]) -> list[Product]:
+        if self.other_columns_price is None:
+            return []
+        named, products = set(map(name_key, self.named_columns)), [p.name for p in self.products]
+        others = [column for column in table_columns if name_key(column) not in named]
+        markers = {name_key(f"{owner}_{end}") for owner in others + products for end in ("status", "as_of")}
+        priced = [column for column in others if name_key(column) not in markers]
+        if clashes := sorted(set(priced) & set(products)):
+            raise ConfigError(
+                f'costs: "*" prices the column {clashes[0]!r}. Rename the product of that name.'
+            )
+        return [Product(name, self.other_columns_price, (name,)) for name in priced]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""CATE's selector (Das, Iyer and Natarajan, CODS-COMAD 2021): greedy conditional information under a budget."""
+"""CATE's selector (Das, Iyer and Natarajan, 2021): greedy conditional information under a budget."""
 
 from __future__ import annotations
 

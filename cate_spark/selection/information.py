@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import xlogy
-from scipy.stats import binom
+from scipy.special import binom, xlogy
 
 from cate_spark.core.arrays import Floats, Ints
 from cate_spark.core.counts import Counts
@@ -75,6 +74,9 @@ def _excess(trials: Ints, share: Floats) -> Floats:
     small = (mean > 0) & (mean < _LARGE_MEAN)
     cases, case_of = np.unique(trials[small] + 1j * share[small], return_inverse=True)
     counts = np.arange(2, _LARGEST_COUNT)
-    exact = binom.pmf(counts, cases.real[:, None], cases.imag[:, None]) @ xlogy(counts, counts)
+    size, chance = cases.real[:, None], cases.imag[:, None]
+    exact = (
+        binom(size, counts) * chance**counts * (1 - chance) ** (size - counts).clip(0) @ xlogy(counts, counts)
+    )
     excess[small] = exact[case_of] - xlogy(mean[small], mean[small])
     return excess

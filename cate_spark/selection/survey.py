@@ -37,7 +37,7 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
 
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
-    """The observed columns, and the `most` priced ones that say most of the label, overall or in a cluster."""
+    """The observed columns, and the `most` priced ones most relevant overall or in some cluster."""
     priced = _priced(sample)
     tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
     overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)

@@ -1,0 +1,46 @@
+"""The command line. `./spark-submit.sh`, `cate-spark` and `main(argv)` are this one interface."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Sequence
+
+import typer
+
+from cate_spark.cli import models
+from cate_spark.cli.console import complain
+from cate_spark.errors import CateError
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    help="Learn which data is worth buying for whom, and plan each night's purchases.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_VERBS = (
+    models.train,
+    models.replan,
+    models.promote,
+)
+for _verb in _VERBS:
+    _app.command()(_verb)
+
+
+def main(argv: Sequence[object] | None = None) -> int:
+    """Runs one verb. Returns 0 when done, 2 for bad usage or config, 3 for refused data, 1 for anything else."""
+    try:
+        _app([str(word) for word in (sys.argv[1:] if argv is None else argv)], prog_name="cate-spark")
+    except SystemExit as done:
+        return int(done.code or 0)
+    except CateError as error:
+        complain(f"Error: {error}")
+        return error.exit_code
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0

@@ -1,0 +1,97 @@
+"""The verbs that make model versions, and choose the live one."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cate_spark.cli.console import say
+from cate_spark.cli.options import (
+    ConfigFile,
+    HistoryTable,
+    ModelFolder,
+    Overrides,
+    Verbose,
+    configure,
+    path,
+    spark_work,
+)
+from cate_spark.config import Config
+from cate_spark.core.card import Trained
+from cate_spark.store.models import ModelStore, Version
+
+NoPromote = Annotated[
+    bool, Option("--no-promote", help="Store the version, and leave the live one as it is.")
+]
+
+
+def train(
+    history: HistoryTable = None,
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    no_promote: NoPromote = False,
+    verbose: Verbose = False,
+) -> None:
+    """Fit and store a new model version, and make it the live one."""
+    settings = configure(config, overrides)
+    store = ModelStore(path(settings, "model", model))
+    _release(store, _fit(settings, path(settings, "history", history), store, None, verbose), not no_promote)
+
+
+def replan(
+    history: HistoryTable = None,
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    no_promote: NoPromote = False,
+    verbose: Verbose = False,
+) -> None:
+    """Make a version for new prices or budgets, from the live one's clusters, counts and classifier."""
+    settings = configure(config, overrides)
+    store = ModelStore(path(settings, "model", model))
+    stored = store.open().trained()
+    _release(
+        store, _fit(settings, path(settings, "history", history), store, stored, verbose), not no_promote
+    )
+
+
+def promote(
+    version: Annotated[str, Argument(help="A stored version.")],
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a stored version the live one. This is also the rollback."""
+    store = ModelStore(path(configure(config, overrides), "model", model))
+    before = store.live_version()
+    store.promote(version)
+    say(f"Version {version} is live" + (f", in place of {before}." if before not in (None, version) else "."))
+
+
+def save_with_card(store: ModelStore, trained: Trained) -> Version:
+    return store.save(trained)
+
+
+def _fit(
+    settings: Config, location: str, store: ModelStore, stored: Trained | None, verbose: bool
+) -> Trained:
+    from cate_spark import training
+    from cate_spark.spark.history import read_history
+    from cate_spark.spark.tables import open_table
+
+    spec, operations = settings.spec(stored and stored.model.spec), settings.operations
+    store.folder.require_writable()
+    with spark_work(verbose) as spark:
+        history = read_history(open_table(spark, location, spec.named_columns, operations.text), spec)
+        if stored:
+            return training.replan(history, stored, operations.gates)
+        return training.train(history, operations.gates)
+
+
+def _release(store: ModelStore, trained: Trained, live: bool) -> None:
+    version = save_with_card(store, trained)
+    if live:
+        store.promote(version.name)
+    say(f"Version {version.name} is {'live' if live else 'stored, and not live'}: {version.folder}")

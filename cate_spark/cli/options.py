@@ -1,0 +1,55 @@
+"""The flags that several verbs share, and the setting in which a verb does Spark work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from cate_spark.cli.console import progress
+from cate_spark.config import Config, load_config
+from cate_spark.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_TABLE = "a Parquet or text file, folder or glob, or table:catalog.name."
+
+ConfigFile = Annotated[str | None, Option("--config", metavar="FILE", help="The YAML config.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides one config key. May be repeated.")
+]
+HistoryTable = Annotated[str | None, Option("--history", metavar="TABLE", help=f"Labelled records: {_TABLE}")]
+IncomingTable = Annotated[
+    str | None, Option("--incoming", metavar="TABLE", help=f"Tonight's records: {_TABLE}")
+]
+ModelFolder = Annotated[str | None, Option("--model", metavar="DIR", help="The folder of model versions.")]
+ModelVersion = Annotated[
+    str | None,
+    Option("--model-version", metavar="VERSION", help="A stored version, in place of the live one."),
+]
+OutputFolder = Annotated[str | None, Option("--output", metavar="DIR", help="Where the results go.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show Spark's own log.")]
+
+
+def configure(file: str | None, overrides: list[str] | None) -> Config:
+    return load_config(file, overrides or ())
+
+
+def path(config: Config, name: str, flag: str | None) -> str:
+    """The flag's value, or else `paths.<name>` from the config."""
+    configured = getattr(config.paths, name)
+    if not (flag or configured):
+        raise ConfigError(f"Give --{name}, or set paths.{name} in the config.")
+    return flag or configured
+
+
+@contextmanager
+def spark_work(verbose: bool) -> Iterator[SparkSession]:
+    # Imported late, like all that needs Spark or scikit-learn, so that `--help` and `inspect` are quick.
+    from cate_spark.spark.session import spark_session
+
+    with progress(), spark_session(verbose) as spark:
+        yield spark

@@ -1,0 +1,50 @@
+"""YAML in; out come the Spec that a model stores and the Operations that each run reads afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cate_spark.config.document import apply_override, read_document
+from cate_spark.config.schema import OperationSettings, Paths, SpecSettings, validate
+from cate_spark.config.translate import to_mapping, to_operations, to_spec
+from cate_spark.core.spec import Operations, Spec
+
+__all__ = ["Config", "load_config", "to_mapping"]
+
+
+@dataclass(frozen=True)
+class Config:
+    """A config file, with the command line's `--set` overrides still to be applied."""
+
+    document: Mapping[str, Any]
+    overrides: tuple[str, ...] = ()
+
+    def overridden(self, *overrides: str) -> Config:
+        return Config(self.document, (*self.overrides, *overrides))
+
+    def spec(self, stored: Spec | None = None) -> Spec:
+        """A config with no `label` is partial: what it leaves out comes from the `stored` model's."""
+        base = to_mapping(stored) if stored and "label" not in self.document else {}
+        return to_spec(validate(SpecSettings, self._mapping(base)))
+
+    @property
+    def operations(self) -> Operations:
+        return to_operations(validate(OperationSettings, self._mapping({})))
+
+    @property
+    def paths(self) -> Paths:
+        return validate(OperationSettings, self._mapping({})).paths
+
+    def _mapping(self, base: Mapping[str, Any]) -> dict[str, Any]:
+        mapping = {**base, **self.document}
+        if isinstance(self.document.get("budget"), dict):
+            mapping["budget"] = base.get("budget", {}) | self.document["budget"]
+        for override in self.overrides:
+            mapping = apply_override(mapping, override)
+        return mapping
+
+
+def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
+    return Config(read_document(path) if path else {}, tuple(overrides))

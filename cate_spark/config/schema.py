@@ -1,0 +1,220 @@
+"""The config's keys and what each may hold. Defaults live with the dataclasses in core/spec.py."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+import pydantic
+import webencodings
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from cate_spark.core.money import to_micros
+from cate_spark.errors import ConfigError, did_you_mean, listing
+
+MAX_PRODUCTS = 10_000
+MAX_OBSERVED = 200
+MAX_CLUSTERS = 64
+_MAX_MONEY = 10**11
+
+
+def _money(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise ValueError("must be a plain amount such as 1.85, with no currency sign or commas")
+    if not 0 <= value < _MAX_MONEY:
+        raise ValueError(f"must be from 0 to below {_MAX_MONEY:,}")
+    # Binary floats that were computed, such as 0.1 * 3, are not held to their last digits.
+    if abs(to_micros(value) - Decimal(str(value)).scaleb(6)) > Decimal("0.001"):
+        raise ValueError("must have at most six decimals")
+    return to_micros(value)
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, dict | list | bool) or value is None or not str(value).strip():
+        raise ValueError("must be a name; put it in quotes if it holds punctuation")
+    return str(value).strip()
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _encoding(label: str) -> str:
+    if webencodings.lookup(label) is None:
+        raise ValueError("must name an encoding, such as utf-8, windows-1252 or utf-16le")
+    return label
+
+
+def _auto_or_count(least: int, most: int) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if value != "auto" and not (type(value) is int and least <= value <= most):
+            raise ValueError(f"must be auto, or a whole number from {least} to {most:,}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _shorthand_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
+
+
+def _condition(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Money = Annotated[int, BeforeValidator(_money)]
+Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Days = Annotated[int, Field(ge=1, le=36_500)]
+Condition = Annotated[str, BeforeValidator(_condition), Field(min_length=1)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, keys: Any) -> Any:
+        """`key: null` is the same as leaving a known key out."""
+        if not isinstance(keys, dict):
+            return keys
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """The keys that were set, of `names` or of all."""
+        return {name: getattr(self, name) for name in self.model_fields_set if name in names or not names}
+
+
+class Label(Section):
+    column: Name
+    positive: Annotated[list[Any], BeforeValidator(_as_list)] = []
+
+
+class ProductSettings(Section):
+    price: Money
+    columns: Annotated[Names, Field(min_length=1)]
+    fee: Name | None = None
+
+
+class BudgetSettings(Section):
+    per_record: Money | None = None
+    max_products: Annotated[Any, _auto_or_count(0, MAX_PRODUCTS)] = None
+    average: Money | None = None
+    nightly: Money | None = None
+
+
+class DecisionSettings(Section):
+    false_negative: Positive
+    false_positive: Positive
+    exposure: Name | None = None
+
+
+class SpecSettings(Section):
+    id: Name | None = None
+    label: Annotated[Label, _shorthand_for("column")]
+    observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]
+    categorical: Names = []
+    special_values: dict[
+        Name, Annotated[list[pydantic.FiniteFloat], BeforeValidator(_as_list), Field(max_length=32)]
+    ] = {}
+    audit_only: Names = []
+    fees: dict[Name, Money] = {}
+    products: Annotated[dict[Name, ProductSettings], Field(max_length=MAX_PRODUCTS)] = {}
+    costs: Annotated[dict[Name, Money], Field(max_length=MAX_PRODUCTS)] = {}
+    budget: BudgetSettings = BudgetSettings()
+    decision: DecisionSettings | None = None
+    exposure: Name | None = None
+    clusters: Annotated[Any, _auto_or_count(1, MAX_CLUSTERS)] = None
+    selector: Annotated[dict[str, Any], _shorthand_for("name")] = {}
+    classifier: Annotated[dict[str, Any], _shorthand_for("name")] = {}
+    fill: Literal["missing", "zero", "mean"] | None = None
+    rounds: Annotated[int, Field(ge=1, le=3)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    sample_rows: Annotated[int, Field(ge=100, le=2_000_000)] | None = None
+    max_columns: Annotated[int, Field(ge=1, le=300)] | None = None
+
+
+class Paths(Section):
+    history: Name | None = None
+    incoming: Name | None = None
+    responses: Names = []
+    model: Name | None = None
+    output: Name | None = None
+
+
+class OrderSettings(Section):
+    review_days: Days | None = None
+    pending_days: Days | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] | None = None
+
+
+class RuleSettings(Section):
+    eligible: Condition | None = None
+    required: Condition | None = None
+    max_age_days: Days | None = None
+    available: bool | None = None
+
+
+class GateSettings(Section):
+    max_reject_share: Share | None = None
+    max_missing_share: Share | None = None
+    dead_feeds: Literal["fail", "warn"] | None = None
+    max_drift: Positive | None = None
+    max_change: Positive | None = None
+
+
+class OperationSettings(Section):
+    paths: Paths = Paths()
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    decimal: Literal[".", ","] | None = None
+    budget: BudgetSettings = BudgetSettings()
+    orders: OrderSettings = OrderSettings()
+    rules: dict[Name, RuleSettings] = {}
+    gates: GateSettings = GateSettings()
+
+
+Settings = TypeVar("Settings", SpecSettings, OperationSettings)
+_TOP_LEVEL_KEYS = [*SpecSettings.model_fields, *OperationSettings.model_fields]
+
+
+def validate(settings: type[Settings], mapping: Mapping[str, Any]) -> Settings:
+    """One half of a config. Every fault is listed at once."""
+    faults = [unknown_key((key,), _TOP_LEVEL_KEYS) for key in mapping if key not in _TOP_LEVEL_KEYS]
+    try:
+        validated = settings.model_validate({k: v for k, v in mapping.items() if k in settings.model_fields})
+    except pydantic.ValidationError as error:
+        faults += [explain(fault, settings) for fault in error.errors()]
+    if faults:
+        raise ConfigError("\n".join(faults[:10]))
+    return validated
+
+
+def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) -> str:
+    path = (*prefix, *fault["loc"])
+    key = ".".join(map(str, path))
+    if fault["type"] == "extra_forbidden":
+        return unknown_key(path, list(_section_at(root, fault["loc"][:-1]).model_fields))
+    if fault["type"] == "missing":
+        return f"The config lacks the key {key}."
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{key}: must hold keys and values (it is {fault['input']!r:.60})."
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{key}: {reason} (it is {fault['input']!r:.60})."
+
+
+def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
+    hint = did_you_mean(str(path[-1]), known) or f" The keys here are {listing(dict.fromkeys(known), 30)}."
+    return f"Unknown config key {'.'.join(map(str, path))}.{hint}"
+
+
+def _section_at(annotation: Any, path: tuple[Any, ...]) -> type[Section]:
+    """The section that a path of keys leads to, through optional values and mappings of names."""
+    for key in path:
+        is_section = hasattr(annotation, "model_fields")
+        annotation = annotation.model_fields[key].annotation if is_section else get_args(annotation)[1]
+        if type(None) in get_args(annotation):
+            annotation = get_args(annotation)[0]
+    return annotation

@@ -1,0 +1,151 @@
+"""Validated settings to the core's dataclasses, with the checks that span several keys; and back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import pydantic
+
+from cate_spark.classifiers import CLASSIFIERS, learner_named
+from cate_spark.config.schema import OperationSettings, SpecSettings, explain, unknown_key
+from cate_spark.core.money import UNIT
+from cate_spark.core.names import name_key
+from cate_spark.core.results import RESERVED_NAMES
+from cate_spark.core.spec import (
+    EVERY_COLUMN,
+    Budget,
+    Decision,
+    Gates,
+    Method,
+    Operations,
+    Orders,
+    Product,
+    Rule,
+    Spec,
+    TextFormat,
+)
+from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.selection import SELECTORS, selector_named
+
+
+def to_spec(settings: SpecSettings) -> Spec:
+    costs = dict(settings.costs)
+    other_columns_price = costs.pop(EVERY_COLUMN, None)
+    products = [Product(name, p.price, tuple(p.columns), p.fee) for name, p in settings.products.items()]
+    products += [Product(column, price, (column,)) for column, price in costs.items()]
+    if not products and other_columns_price is None:
+        raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
+    if settings.exposure and not settings.decision:
+        raise ConfigError("exposure needs `decision`, whose costs are then per unit of that column.")
+    exposure = {"exposure": settings.exposure} if settings.exposure else {}
+
+    spec = Spec(
+        label=settings.label.column,
+        positive=tuple(v if isinstance(v, int | float) else str(v) for v in settings.label.positive),
+        observed=tuple(settings.observed),
+        products=tuple(products),
+        categorical=tuple(settings.categorical),
+        special_values={name: tuple(codes) for name, codes in settings.special_values.items()},
+        audit_only=tuple(settings.audit_only),
+        other_columns_price=other_columns_price,
+        budget=Budget(**settings.budget.given("per_record", "max_products", "average")),
+        decision=Decision(**settings.decision.given() | exposure) if settings.decision else None,
+        selector=_method("selector", {"name": "cate"} | settings.selector, SELECTORS, selector_named),
+        classifier=_method(
+            "classifier", {"name": "boosting"} | settings.classifier, CLASSIFIERS, learner_named
+        ),
+        **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
+    )
+    _check_products(spec)
+    _check_roles(spec)
+    return spec if other_columns_price is not None else spec.resolve(())
+
+
+def to_operations(settings: OperationSettings) -> Operations:
+    return Operations(
+        text=TextFormat(**settings.given("encoding", "decimal")),
+        nightly_cap=settings.budget.nightly,
+        orders=Orders(**settings.orders.given()),
+        rules={product: Rule(**rule.given()) for product, rule in settings.rules.items()},
+        gates=Gates(**settings.gates.given()),
+    )
+
+
+def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, Any]:
+    """The config, in full, that gives this Spec."""
+
+    def money(micros: Any) -> float | None:
+        return None if micros is None else micros / UNIT
+
+    mapping = dataclasses.asdict(spec)
+    other_columns_price = mapping.pop("other_columns_price")
+    mapping |= {
+        "label": {"column": spec.label, "positive": list(mapping.pop("positive"))},
+        "fees": {name: money(fee) for name, fee in spec.fees.items()},
+        "products": {
+            p.name: {"price": money(p.price), "columns": list(p.columns), "fee": p.fee} for p in spec.products
+        },
+        "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},
+        "selector": {"name": spec.selector.name, **spec.selector.options},
+        "classifier": {"name": spec.classifier.name, **spec.classifier.options},
+    }
+    mapping["budget"] |= {"per_record": money(spec.budget.per_record), "average": money(spec.budget.average)}
+    if operations:
+        nightly = dataclasses.asdict(operations)
+        mapping["budget"]["nightly"] = money(nightly.pop("nightly_cap"))
+        mapping |= nightly.pop("text") | nightly
+    return mapping
+
+
+def _method(
+    key: str, settings: dict[str, Any], names: Collection[str], module: Callable[[str], Any]
+) -> Method:
+    options = dict(settings)
+    name = str(options.pop("name"))
+    if name not in names:
+        raise ConfigError(
+            f"{key}: must be one of {listing(names)} (it is {name!r}).{did_you_mean(name, names)}"
+        )
+    if not options:
+        return Method(name)
+    schema = module(name).Options
+    known = [field.name for field in dataclasses.fields(schema)]
+    if unknown := [unknown_key((key, option), known) for option in options if option not in known]:
+        raise ConfigError("\n".join(unknown))
+    try:
+        validated = pydantic.TypeAdapter(schema).validate_python(options)
+    except pydantic.ValidationError as error:
+        raise ConfigError("\n".join(explain(fault, schema, (key,)) for fault in error.errors())) from None
+    return Method(name, {option: getattr(validated, option) for option in options})
+
+
+def _check_products(spec: Spec) -> None:
+    _refuse_repeats((product.name, "a product") for product in spec.products)
+    for product in spec.products:
+        if product.fee and product.fee not in spec.fees:
+            raise ConfigError(
+                f"products.{product.name}.fee: {product.fee!r} is not under `fees`."
+                + did_you_mean(product.fee, spec.fees)
+            )
+
+
+def _check_roles(spec: Spec) -> None:
+    roles = [(spec.label, "the label"), *((name, "audit_only") for name in spec.audit_only)]
+    roles += [(name, f"in the product {p.name!r}") for p in spec.products for name in p.columns]
+    roles += [(spec.id, "the id")] if spec.id else []
+    _refuse_repeats([*roles, *((name, "observed") for name in spec.observed)])
+    if spec.exposure:
+        _refuse_repeats([*roles, (spec.exposure, "the exposure")])
+    if name_key(spec.id or "") in RESERVED_NAMES:
+        raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
+
+
+def _refuse_repeats(roles: Iterable[tuple[str, str]]) -> None:
+    seen: dict[str, str] = {}
+    for name, role in roles:
+        if earlier := seen.get(name_key(name)):
+            both = f"{role} twice" if earlier == role else f"both {earlier} and {role}"
+            raise ConfigError(f"{name!r} is {both}. Give each name one role.")
+        seen[name_key(name)] = role

@@ -1,0 +1,102 @@
+"""A stored model on pandas frames, with no JVM, ledger or rules."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cate_spark.core.decide import decide
+from cate_spark.core.encoder import Encoded, Refusals
+from cate_spark.core.model import Model
+from cate_spark.core.names import match_names, require_names
+from cate_spark.core.results import plan_columns, prediction_columns
+from cate_spark.store.models import ModelStore
+
+
+def load(model_dir: object, version: str | None = None) -> LocalModel:
+    """The live version of a model folder, or the one named."""
+    stored = ModelStore(model_dir).open(version)
+    return LocalModel(stored.model(), stored.name)
+
+
+@dataclass(frozen=True, repr=False)
+class LocalModel:
+    """Rows that `score` would reject are left out with a warning, and `rejects` lists them.
+
+    If the model has no id column, the frame's index is given back as `record_id`.
+    """
+
+    _model: Model
+    version: str
+
+    def __repr__(self) -> str:
+        return f"LocalModel(version={self.version!r})"
+
+    def plan(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The columns of `plans/`: a row for each product that a record wants and does not hold."""
+        ids, batch = self._accept(frame)
+        decisions = decide(self._model, batch)
+        plans = self._table(ids.iloc[decisions.lines.record], plan_columns(self._model, decisions))
+        return plans.assign(order_id=None, attempt=np.int32(1), model_version=self.version)
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The columns of `predictions/`: a row for each record, from the data that it holds."""
+        ids, batch = self._accept(frame)
+        columns = prediction_columns(self._model, decide(self._model, batch))
+        return self._table(ids, columns).assign(model_version=self.version).set_axis(ids.index)
+
+    def rejects(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The rows that `plan` and `predict` leave out, with the column and the cause."""
+        ids, _, refusals = self._read(frame)
+        records = sorted(refusals.reasons)
+        reasons = pd.DataFrame([refusals.reasons[record] for record in records], columns=["column", "cause"])
+        return self._table(ids.iloc[records], {}).join(reasons)
+
+    def _accept(self, frame: pd.DataFrame) -> tuple[pd.Series, Encoded]:
+        ids, batch, refusals = self._read(frame)
+        if not refusals.reasons:
+            return ids, batch
+        column, cause = next(iter(refusals.reasons.values()))
+        message = (
+            f"Left out {len(refusals.reasons):,} of {len(frame):,} rows; see rejects(). {column}: {cause}"
+        )
+        warnings.warn(message, stacklevel=3)
+        accepted = np.flatnonzero(~refusals.refused)
+        return ids.iloc[accepted], batch.take(accepted)
+
+    def _read(self, frame: pd.DataFrame) -> tuple[pd.Series, Encoded, Refusals]:
+        if not isinstance(frame, pd.DataFrame):
+            raise TypeError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
+        spec, encoder = self._model.spec, self._model.encoder
+        frame = frame.rename(columns=str)
+        if spec.id and spec.id == frame.index.name and spec.id not in frame:
+            frame = frame.assign(**{spec.id: frame.index})
+        found = require_names(filter(None, [spec.id, *spec.free_columns]), frame.columns, "The frame")
+        found |= match_names([*spec.priced_columns, *encoder.status_columns.values()], frame.columns)
+        batch, refusals = encoder.encode(
+            {name: _to_arrow(frame[spelling]) for name, spelling in found.items()}
+        )
+        if not spec.id:
+            return frame.index.to_series(), batch, refusals
+        ids = frame[found[spec.id]]
+        keys = ids.astype(str).str.strip()
+        refusals.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, "the id is empty")
+        refusals.add(keys.duplicated(keep=False).to_numpy(), spec.id, "the id is repeated")
+        return ids, batch, refusals
+
+    def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
+        table = pd.DataFrame({name: column.to_pandas() for name, column in columns.items()})
+        table.insert(0, self._model.spec.id_column, ids.reset_index(drop=True))
+        return table
+
+
+def _to_arrow(column: pd.Series) -> pa.Array:
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        # An object column that mixes numbers and text reads as a CSV file's would.
+        return pa.array(column.astype("string"), from_pandas=True)

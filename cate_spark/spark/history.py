@@ -1,0 +1,158 @@
+"""Labelled history: every row where it lies, and a bounded stratified sample on the driver."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from cate_spark.core.arrays import Flags, Floats, Ints, scramble
+from cate_spark.core.classes import UNLABELLED, Classes
+from cate_spark.core.encoder import Cells, Encoder
+from cate_spark.core.names import require_names
+from cate_spark.core.sample import Sample, class_quotas
+from cate_spark.core.spec import Spec
+from cate_spark.errors import DataError
+from cate_spark.spark.batches import collect, named_cells
+from cate_spark.spark.ids import id_key
+from cate_spark.spark.tables import Source, Table
+
+DEFAULT_SAMPLE_ROWS = 100_000
+_DEFAULT_SAMPLE_CELLS = 20_000_000
+_MOST_LABEL_VALUES = 10_000
+_HASHED_COLUMNS = 256
+
+log = logging.getLogger(__name__)
+
+RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    spec: Spec  # with "*" resolved
+    location: str
+    table: Table  # its rows without a `problem`
+    classes: Classes
+    unlabelled: int
+    unreadable: dict[str, int]  # rows left out, by cause
+
+    cells: Cells  # of the sample
+    labels: Ints
+    draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
+    class_weights: Floats
+    row_filter: RowFilter | None = None
+
+    def where(self, row_filter: RowFilter) -> History:
+        """A part of this history, such as the training side of a split. Workers apply the same filter."""
+        kept = np.flatnonzero(row_filter(self.cells, self.draws))
+        cells = {name: column.take(kept) for name, column in self.cells.items()}
+        return replace(
+            self, cells=cells, labels=self.labels[kept], draws=self.draws[kept], row_filter=row_filter
+        )
+
+    def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
+        """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
+        batch, refusals = encoder.encode(self.cells, history=True)
+        hashes = scramble(self.labels, 0)
+        for values in (*batch.values, *batch.held, batch.exposure):
+            bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
+            hashes = scramble(hashes.view(np.int64) ^ bits, 0)
+        rows = np.flatnonzero(~refusals.refused)
+        rows = np.random.default_rng(self.spec.seed).permutation(rows[np.argsort(hashes[rows])])
+        return Sample(batch.take(rows), self.labels[rows], self.class_weights), rows
+
+
+def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False) -> History:
+    """Two passes: the label alone, then the sample. Ask for `draws` if the history is to be split."""
+    log.info("Sampling %s", source.location)
+    spec = spec.resolve(source.columns)
+    needed = [spec.label, *spec.free_columns, *spec.priced_columns, *extra]
+    require_names(needed, source.columns, source.location)
+    optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
+    table = source.read(list(dict.fromkeys([*needed, *optional])), verbatim=optional[: bool(spec.id)])
+    if spec.id and spec.id in table.names:
+        no_id = F.when(id_key(table, spec.id).isNull(), f"{spec.id} is empty")
+        table = replace(table, frame=table.frame.withColumn("problem", F.coalesce("problem", no_id)))
+
+    label = table.column(spec.label).cast("string")
+    tally = (
+        table.frame.groupBy(label, F.substring("problem", 1, 200))
+        .count()
+        .limit(_MOST_LABEL_VALUES + 1)
+        .collect()
+    )
+    if len(tally) > _MOST_LABEL_VALUES:
+        raise DataError(
+            f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes."
+        )
+    unreadable: dict[str, int] = {}
+    for _, problem, count in tally:
+        if problem:
+            unreadable[problem] = unreadable.get(problem, 0) + count
+    readable = [(value, count) for value, problem, count in tally if not problem]
+    if not readable:
+        why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
+        raise DataError(f"{source.location} has no rows to learn from{why}.")
+    values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
+    classes = Classes.fit(spec, values)
+    class_of = classes.read(values)
+    unlabelled, *sizes = np.bincount(class_of - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
+
+    table = replace(table, frame=table.frame.where(F.col("problem").isNull()).drop("source", "problem"))
+    bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
+    quotas = class_quotas(np.array(sizes), bound)
+    frame = (
+        with_draws(table, spec) if draws or sum(sizes) > bound else table.frame.withColumn("draw", F.lit(0))
+    )
+    if sum(sizes) > bound:
+        # A little more than each quota, which the driver then meets exactly.
+        chance = F.lit(0.0)
+        for index, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
+            members = values.filter(class_of == index).to_pylist()
+            chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
+        frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
+
+    drawn = collect(frame)
+    labels = classes.read(drawn.column(f"c{table.names.index(spec.label)}"))
+    by_draw = np.argsort(drawn["draw"].to_numpy(), kind="stable")
+    kept = np.concatenate([by_draw[labels[by_draw] == index][:quota] for index, quota in enumerate(quotas)])
+    sampled = drawn.take(kept).combine_chunks().to_batches()[0]
+    return History(
+        spec=spec,
+        location=source.location,
+        table=table,
+        classes=classes,
+        unlabelled=int(unlabelled),
+        unreadable=unreadable,
+        cells=named_cells(sampled, table.names),
+        labels=labels[kept],
+        draws=sampled["draw"].to_numpy().astype(np.int64),
+        class_weights=np.array(sizes) / np.bincount(labels[kept], minlength=len(sizes)).clip(1),
+    )
+
+
+def with_draws(table: Table, spec: Spec) -> DataFrame:
+    """Adds `draw`: a hash of the id, or else of the row's values and its place among equal rows."""
+    if spec.id and spec.id in table.names:
+        return table.frame.withColumn("draw", F.xxhash64(id_key(table, spec.id), F.lit(spec.seed)))
+    hashed = []
+    for field in table.frame.schema[:_HASHED_COLUMNS]:
+        # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
+        is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
+        text = F.lower(F.trim(F.col(field.name).cast("string")))
+        number = (
+            F.expr(f"try_cast({field.name} AS DOUBLE)")
+            if is_number or field.dataType == T.StringType()
+            else F.lit(None)
+        )
+        hashed.append(F.coalesce(number, F.lit(float("nan"))))
+        hashed += [] if is_number else [F.when(number.isNull() & (text != ""), text)]
+    place = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
+    frame = table.frame.withColumn("draw", F.xxhash64(*hashed))
+    return frame.withColumn("draw", F.xxhash64("draw", place, F.lit(spec.seed)))

@@ -1,0 +1,39 @@
+"""Cluster centres from MLlib."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.clustering import KMeans
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import SparkSession
+
+from cate_spark.core.arrays import Floats
+from cate_spark.core.results import nest
+from cate_spark.spark.batches import distribute
+
+_MOST_POINTS = 50_000
+_STARTS = 4
+
+
+def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> Floats:
+    """The best of several starts. There may be fewer centres than asked for."""
+    points = points[:_MOST_POINTS]
+    # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
+    rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
+    frame = distribute(spark, rows).select(array_to_vector("point").alias("features")).cache()
+
+    def fit(start: int) -> Floats:
+        kmeans = KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2)
+        return np.array(kmeans.fit(frame).clusterCenters())
+
+    def scatter(centres: Floats) -> float:
+        return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
+
+    try:
+        with ThreadPoolExecutor(_STARTS) as pool:
+            return min(pool.map(fit, range(_STARTS)), key=scatter)
+    finally:
+        frame.unpersist()
