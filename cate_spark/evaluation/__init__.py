@@ -1,0 +1,1 @@
+"""Compares ways of buying data on held-out records."""

@@ -1,0 +1,149 @@
+"""What an evaluation found, as plain values.
+
+Every figure is measured on test records. Money is per record and in whole units, not millionths.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cate_spark.core.card import CalibrationBin, Card
+from cate_spark.core.model import Model
+
+Sweep = Literal["none", "average", "per_record", "max_products"]  # the budget that varies
+Verdict = Literal["buy_nothing", "fixed_basket", "policy"]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """With several classes, recall, precision, F1 and the areas are means of each class against the rest."""
+
+    accuracy: float
+    recall: float
+    precision: float
+    f1: float
+    auc_roc: float
+    auc_pr: float
+    log_loss: float
+    calibration_error: float
+    spend: float
+    products: float  # bought per record
+    decision_loss: float | None  # None without `decision`
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row of results.csv."""
+
+    method: str
+    split: int
+    sweep: Sweep  # "none": at the configured budgets
+    budget: float | None  # the swept limit; under "none", the configured average or else per-record limit
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Point:
+    budget: float | None
+    scores: Scores  # the mean over splits
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One method along one sweep."""
+
+    method: str
+    sweep: Sweep
+    points: tuple[Point, ...]  # by rising budget
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One method at the configured budgets."""
+
+    method: str
+    description: str
+    mean: Scores  # over splits
+    deviation: Scores  # between splits; zeros if there is one
+    bill_share: float | None  # of the full bill, to keep 90% of what everything is worth; None if unknown
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, with its 95% interval from a paired bootstrap over test records."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one way of buying spends, and loses in the headline's `measure`."""
+
+    spend: Estimate
+    loss: Estimate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A rival's outcome, and the rival's figures less the policy's: above zero, the policy is ahead."""
+
+    rival: Outcome
+    spend_saved: Estimate
+    loss_saved: Estimate
+    saving: Estimate  # money: the spend saved, plus the loss saved if that is a decision loss
+
+
+@dataclass(frozen=True)
+class Headline:
+    """The configured policy against its three plain rivals.
+
+    The verdict is `buy_nothing` if neither the policy nor the fixed basket clearly beats buying nothing,
+    `policy` if the policy also clearly beats the fixed basket, and otherwise `fixed_basket`.
+    """
+
+    verdict: Verdict
+    measure: Literal["decision_loss", "log_loss"]
+    policy: Outcome
+    nothing: Comparison
+    everything: Comparison
+    fixed: Comparison  # the best one basket for all, within the same budgets, chosen on training records
+    fixed_basket: tuple[str, ...]  # its products, in the first split
+    records: int  # distinct test records, over all splits
+
+
+@dataclass(frozen=True)
+class Group:
+    """How the configured policy treats the test records with one value, or range, of an audited column."""
+
+    name: str
+    records: int
+    share: float
+    spend: float
+    buying_rate: float  # the share for which anything is bought
+    predicted_rates: tuple[float, ...]  # [class]: the share given each decision
+    actual_rates: tuple[float, ...]  # [class]
+
+
+@dataclass(frozen=True)
+class Audit:
+    column: str
+    groups: tuple[Group, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    history: str  # its location
+    splitting: str  # how the records were split, as a sentence
+    splits: int
+    headline: Headline
+    results: tuple[Result, ...]
+    summaries: tuple[Summary, ...]  # in the order that the methods were asked for
+    curves: tuple[Curve, ...]  # empty without a sweep
+    model: Model  # the configured policy, as trained in the first split
+    card: Card  # of that model; unlike all else here, its figures are out of fold
+    calibration: tuple[CalibrationBin, ...]  # of the configured policy
+    audits: tuple[Audit, ...]  # one per `audit_only` column
+    notes: tuple[str, ...]  # on sampling and the like, as sentences
