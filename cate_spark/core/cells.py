@@ -21,6 +21,7 @@ MISSING_WORDS = (
     *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
     *(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")),
 )
+_USUALLY_MISSING = [*MISSING_WORDS, *map(str.upper, MISSING_WORDS)]
 
 # Python, Arrow and Spark read these patterns alike.
 PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -145,6 +146,9 @@ def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
 def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     unreadable = np.zeros(len(text), bool)
     clean = _try_cast(text, pa.float64())
+    if clean is None:
+        missing = pc.is_in(text, pa.array(_USUALLY_MISSING, text.type))
+        clean = _try_cast(pc.if_else(missing, pa.scalar(None, text.type), text), pa.float64())
     if clean is not None:
         return _doubles(clean), unreadable
     odd = _mask(pc.invert(_matches(text, PLAIN_NUMBER)))

@@ -20,7 +20,8 @@ _CELLS_TO_LOOK_AT = 16
 
 
 def has_dates(cells: pa.Array) -> bool:
-    return any(re.match(_DATE, cell) for cell in cells.drop_null()[:_CELLS_TO_LOOK_AT].to_pylist())
+    sample = cells[:_CELLS_TO_LOOK_AT].drop_null() or cells.drop_null()[:_CELLS_TO_LOOK_AT]
+    return bool(re.search(_DATE, "\n".join(sample.to_pylist()), re.MULTILINE))
 
 
 def find_order(columns: Iterable[pa.Array]) -> str | None:

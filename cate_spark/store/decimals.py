@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from cate_spark.core.cells import to_numbers
 
-_CELLS_A_COLUMN = 2_000
+_CELLS_A_COLUMN = 500
 _STRAY_POINT = " (a decimal point among decimal commas)"
 
 
@@ -36,8 +36,16 @@ def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
 
 def with_points(cells: pa.Array) -> pa.Array:
     """A decimal-comma column with its numbers rewritten. One with a decimal point becomes unreadable."""
-    if not len(_marked(cells)):
-        return cells
+    if not _has(cells, b"."):
+        if not _has(cells, b","):
+            return cells
+        pointed = pc.replace_substring(cells, ",", ".")
+        is_number = _is_number(pointed)
+        return (
+            pointed
+            if is_number.sum() + cells.null_count == len(cells)
+            else pc.if_else(is_number, pointed, cells)
+        )
     swapped = _swap_marks(cells)
     is_number = _is_number(swapped)
     rewritten = pc.if_else(is_number, swapped, cells)
@@ -55,7 +63,15 @@ def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _marked(cells: pa.Array) -> pa.Array:
+    if not (_has(cells, b".") or _has(cells, b",")):
+        return cells[:0]
     return cells.filter(pc.match_substring_regex(cells, "[.,]"))
+
+
+def _has(cells: pa.Array, mark: bytes) -> bool:
+    """Searches all the column's characters at once, which is far quicker than cell by cell."""
+    characters = cells.buffers()[2]
+    return characters is not None and mark in characters.to_pybytes()
 
 
 def _swap_marks(cells: pa.Array) -> pa.Array:
