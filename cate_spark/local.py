@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cate_spark.core.decide import decide
-from cate_spark.core.encoder import Encoded, Refusals
+from cate_spark.core.encoder import EMPTY_ID, REPEATED_ID, Encoded, Refusals
 from cate_spark.core.model import Model
 from cate_spark.core.names import match_names, require_names
 from cate_spark.core.results import plan_columns, prediction_columns
@@ -84,8 +84,8 @@ class LocalModel:
             return frame.index.to_series(), batch, refusals
         ids = frame[found[spec.id]]
         keys = ids.astype(str).str.strip()
-        refusals.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, "the id is empty")
-        refusals.add(keys.duplicated(keep=False).to_numpy(), spec.id, "the id is repeated")
+        refusals.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, EMPTY_ID)
+        refusals.add(keys.duplicated(keep=False).to_numpy(), spec.id, REPEATED_ID)
         return ids, batch, refusals
 
     def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import models
+from cate_spark.cli import evaluate, models, score
 from cate_spark.cli.console import complain
 from cate_spark.errors import CateError
 
@@ -25,7 +25,9 @@ _app = typer.Typer(
 _VERBS = (
     models.train,
     models.replan,
+    score.score,
     models.promote,
+    evaluate.evaluate,
 )
 for _verb in _VERBS:
     _app.command()(_verb)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from cate_spark.core.arrays import Ints
 from cate_spark.core.counts import Counts
 from cate_spark.core.model import Model
 from cate_spark.core.scorers import Classifier
@@ -63,6 +64,7 @@ class Card:
     quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
     calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
     purchase_shares: tuple[float, ...]  # [product]: how many records the policy buys it for
+    buyer_bins: Ints  # like Model.history_bins, but of the sampled records that buy each column
     findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
     notes: tuple[str, ...]
     libraries: dict[str, str]

@@ -18,6 +18,8 @@ from cate_spark.errors import DataError
 
 Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column names
 
+EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
+
 _NOT_BOUGHT, _HIT, _NO_HIT, _UNKNOWN = range(4)
 _STATUSES = {"error": _NOT_BOUGHT, "hit": _HIT, "no_hit": _NO_HIT}
 
@@ -37,7 +39,7 @@ class Refusals:
         self.refused[records] = True
         values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
         for record, value in zip(records.tolist(), values, strict=True):
-            self.reasons[record] = column, cause.format(repr(value)[:80])
+            self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,14 @@ class Encoded:
 
     def coarse_codes(self) -> Codes:
         return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
+
+    def histogram(self, held: Flags) -> Ints:
+        """Coarse bin counts of all columns side by side, each among the records that hold it."""
+        counts = []
+        for column, values in zip(self.columns, self.values, strict=True):
+            shown = values if column.product == FREE else values[held[column.product]]
+            counts.append(np.bincount(column.coarse_codes(shown), minlength=column.coarse_bins))
+        return np.concatenate(counts)
 
     def visible(self, held: Flags) -> Flags:
         """[column, record]: which values a record shows when it holds just these products."""
@@ -113,10 +123,12 @@ class Encoder:
     def status_columns(self) -> dict[int, str]:
         return self.spec.marker_columns("status")
 
-    def encode(self, cells: Cells, history: bool = False) -> tuple[Encoded, Refusals]:
+    def encode(
+        self, cells: Cells, history: bool = False, refusals: Refusals | None = None
+    ) -> tuple[Encoded, Refusals]:
         """Without a status column, history holds every product, and other records those that are filled."""
         size = len(cells[self.columns[0].name])
-        refusals = Refusals(size)
+        refusals = refusals or Refusals(size)
         values = np.empty((len(self.columns), size))
         unreadable = {}
         for index, column in enumerate(self.columns):

@@ -44,6 +44,14 @@ class Holdings:
     def held(self) -> Flags:
         return self.standing == HELD
 
+    def take(self, records: Ints) -> Holdings:
+        return Holdings(*(array.take(records, axis=-1) for array in vars(self).values()))
+
+    def forbid(self, product: int, records: Flags | bool, standing: int) -> None:
+        """Blocks new orders and retries. What is held or on its way is not affected."""
+        row = self.standing[product]
+        row[records & ((row == OPEN) | (row == RETRY))] = standing
+
 
 def is_blocked(standing: Ints) -> Flags:
     return (standing == INELIGIBLE) | (standing == UNAVAILABLE)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 Batches = Iterator[pa.RecordBatch]
@@ -38,3 +40,8 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
         yield from table.to_batches(10_000)
 
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
+
+
+def read_parquet(spark: SparkSession, url: str, schema: T.StructType) -> DataFrame:
+    """A table of our own. With its schema given, no job is run to infer it."""
+    return spark.read.schema(schema).parquet(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", url))

@@ -14,7 +14,7 @@ from pyspark.sql import types as T
 
 from cate_spark.core.arrays import Flags, Floats, Ints, scramble
 from cate_spark.core.classes import UNLABELLED, Classes
-from cate_spark.core.encoder import Cells, Encoder
+from cate_spark.core.encoder import EMPTY_ID, Cells, Encoder
 from cate_spark.core.names import require_names
 from cate_spark.core.sample import Sample, class_quotas
 from cate_spark.core.spec import Spec
@@ -77,7 +77,7 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
     table = source.read(list(dict.fromkeys([*needed, *optional])), verbatim=optional[: bool(spec.id)])
     if spec.id and spec.id in table.names:
-        no_id = F.when(id_key(table, spec.id).isNull(), f"{spec.id} is empty")
+        no_id = F.when(id_key(table, spec.id).isNull(), EMPTY_ID)
         table = replace(table, frame=table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
     label = table.column(spec.label).cast("string")

@@ -84,7 +84,8 @@ class Folder:
                 self._files.mv(self._at(name), target._at(name))
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError):
+        """As far as it can: a rival run may be writing here, and will clean up after itself."""
+        with suppress(OSError):
             self._files.rm(self._path, recursive=True)
 
     def require_writable(self) -> None:

@@ -1,0 +1,96 @@
+"""The nightly job's verb."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import date
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from cate_spark.cli.console import say
+from cate_spark.cli.options import (
+    ConfigFile,
+    IncomingTable,
+    ModelFolder,
+    ModelVersion,
+    OutputFolder,
+    Overrides,
+    Verbose,
+    configure,
+    path,
+    spark_work,
+)
+from cate_spark.core.money import format_money, to_micros
+from cate_spark.errors import ConfigError
+
+if TYPE_CHECKING:
+    from cate_spark.nightly.run import Outcome
+
+RunId = Annotated[str | None, Option(metavar="ID", help="Names the run's folder. By default, the run date.")]
+RunDate = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="By default, today.")]
+Responses = Annotated[
+    list[str] | None, Option(metavar="TABLE", help="Vendors' answers: order_id and status. May be repeated.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Book nothing, and write under _trial/.")]
+
+
+def score(
+    incoming: IncomingTable = None,
+    model: ModelFolder = None,
+    output: OutputFolder = None,
+    run_id: RunId = None,
+    run_date: RunDate = None,
+    responses: Responses = None,
+    model_version: ModelVersion = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """The nightly job: plan what to buy for each record, and predict from what is in hand."""
+    from cate_spark.nightly.run import Request, run_night
+    from cate_spark.report import night_page
+
+    settings, day = configure(config, overrides), _parse_date(run_date)
+    request = Request(
+        config=settings,
+        incoming=path(settings, "incoming", incoming),
+        model=path(settings, "model", model),
+        output=path(settings, "output", output),
+        run_id=day.isoformat() if run_id is None else run_id,
+        run_date=day,
+        responses=tuple(responses or settings.paths.responses),
+        model_version=model_version,
+        dry_run=dry_run,
+    )
+    with spark_work(verbose) as spark:
+        outcome = run_night(spark, request, night_page)
+    say(*_summary(outcome))
+
+
+def _parse_date(text: str | None) -> date:
+    try:
+        return date.today() if text is None else date.fromisoformat(text)
+    except ValueError:
+        raise ConfigError(f"--run-date {text}: write it as YYYY-MM-DD, such as 2025-01-31.") from None
+
+
+def _summary(outcome: Outcome) -> Iterator[str]:
+    manifest = outcome.manifest
+    if outcome.repeated:
+        yield f"The run {manifest['run_id']!r} is already committed, so nothing was written: {outcome.folder}"
+        return
+
+    def counted(counts: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
+
+    spend = manifest["spend"]
+    cap = f", under a cap of {format_money(to_micros(spend['cap']))}" if spend["cap"] else ""
+    trial = " (a dry run: nothing is booked)" if manifest["dry_run"] else ""
+    yield f"Run {manifest['run_id']}, with version {manifest['model_version']}{trial}"
+    yield f"  Records  {counted(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
+    yield f"  Plans    {counted({'ordered' if a == 'order' else a: n for a, n in manifest['actions'].items()})}"
+    yield f"  Bill     {format_money(to_micros(spend['total']))}{cap}"
+    yield f"  Files    {outcome.folder}"
+    yield from (f"Warning: {warning}" for warning in manifest["warnings"])

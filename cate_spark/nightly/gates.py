@@ -1,0 +1,123 @@
+"""Checks of a scored night, before anything of it is published. Some stop it; the others warn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cate_spark.core.arrays import Ints
+from cate_spark.core.card import Card
+from cate_spark.core.column import EMPTY, Column
+from cate_spark.core.model import Model
+from cate_spark.core.money import format_money
+from cate_spark.core.spec import Gates
+from cate_spark.errors import DataError, listing
+from cate_spark.nightly.tally import Tally
+from cate_spark.store.ledger import Commit
+
+_FEWEST_RECORDS = 20  # on which a feed or a product is judged
+_FEWEST_FOR_DRIFT = 100
+_BY_CHANCE = 1e-6
+
+
+def enforce_gates(tally: Tally, model: Model, gates: Gates) -> None:
+    failures = [*_rejects(tally, gates), *_missing(tally, gates)]
+    if gates.dead_feeds == "fail":
+        failures += _dead_feeds(tally, model)
+    if failures:
+        raise DataError("\n".join([*failures, "Nothing was ordered or published."]))
+
+
+def warnings(tally: Tally, model: Model, card: Card, gates: Gates, previous: Commit | None) -> Iterator[str]:
+    yield from _dead_feeds(tally, model)
+    drifted = [name for name, index in drift(tally, model, card).items() if index > gates.max_drift]
+    if drifted:
+        yield f"Drift from the history is above a PSI of {gates.max_drift:g} in {listing(drifted)}."
+
+    rows, spend = tally.rows["accepted"] + tally.rows["rejected"], tally.spend.total()
+    if not rows:
+        yield "The incoming table is empty."
+    elif previous and previous.rows and abs(rows / previous.rows - 1) > gates.max_change:
+        yield f"The volume is {rows:,} rows, against {previous.rows:,} in the run before."
+    if rows >= _FEWEST_FOR_DRIFT and spend / rows > (1 + gates.max_change) * model.policy.spend:
+        expected = format_money(model.policy.spend)
+        yield f"The spend is {format_money(spend / rows)} a record, and the model expects {expected}."
+    elif previous and previous.spend and spend > (1 + gates.max_change) * previous.spend:
+        yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
+
+
+def drift(tally: Tally, model: Model, card: Card) -> dict[str, float]:
+    """Each column's population stability index among the records that hold it, the highest first.
+
+    Those who buy a product are no cross-section of history, so it is enough to resemble either.
+    """
+    tonight = np.array([tally.bins[index] for index in range(len(model.history_bins))])
+    indices = {
+        column.name: min(
+            psi(tonight[span], bins[span])
+            for bins in (model.history_bins, card.buyer_bins)
+            if bins[span].any()
+        )
+        for column, span in _spans(model)
+        if tonight[span].sum() >= _FEWEST_FOR_DRIFT
+    }
+    return dict(sorted(indices.items(), key=lambda item: -item[1]))
+
+
+def psi(counts: Ints, baseline: Ints) -> float:
+    """Finite with empty bins, and less what sampling alone would give."""
+    used = (counts + baseline) > 0
+    shares, expected = ((bins[used] + 0.5) / (bins[used] + 0.5).sum() for bins in (counts, baseline))
+    by_chance = (used.sum() - 1) * (1 / counts.sum() + 1 / baseline.sum())
+    return max(0.0, float(((shares - expected) * np.log(shares / expected)).sum() - by_chance))
+
+
+def _rejects(tally: Tally, gates: Gates) -> Iterator[str]:
+    rejected = tally.rows["rejected"]
+    rows = rejected + tally.rows["accepted"]
+    if rejected and rejected / rows > gates.max_reject_share:
+        yield (
+            f"{rejected:,} of {rows:,} rows ({rejected / rows:.1%}) were rejected, and gates.max_reject_share "
+            f"is {gates.max_reject_share:g}. Correct the data, or raise the gate. Most often:"
+        )
+        for (column, cause), count in tally.rejects.most_common(3):
+            yield f"  {column}: {cause} ({count:,})" if column else f"  {cause} ({count:,})"
+
+
+def _missing(tally: Tally, gates: Gates) -> Iterator[str]:
+    missing = {product: count for (product, action), count in tally.lines.items() if action == "missing"}
+    total = sum(missing.values())
+    overall = total / max(total + tally.hits.total(), 1)
+    shares = {product: count / (count + tally.hits[product]) for product, count in missing.items()}
+    worst = max([overall, *(shares[product] for product in missing if missing[product] >= _FEWEST_RECORDS)])
+    if worst > gates.max_missing_share:
+        products = ", ".join(
+            f"{name!r} ({shares[name]:.0%})" for name in sorted(shares, key=shares.__getitem__)[:-6:-1]
+        )
+        yield (
+            f"Data that was bought is missing from the incoming table, for {total:,} orders: {products}. "
+            f"Mend the join that supplies it, or raise gates.max_missing_share (now {gates.max_missing_share:g}) "
+            "to score without it. It will not be bought again."
+        )
+
+
+def _dead_feeds(tally: Tally, model: Model) -> Iterator[str]:
+    dead = []
+    for column, span in _spans(model):
+        bins, holders = model.history_bins[span], tally.holders[column.name]
+        is_empty = holders >= _FEWEST_RECORDS and not tally.filled[column.name]
+        if is_empty and (bins[EMPTY] / bins.sum()) ** holders < _BY_CHANCE:
+            dead.append(column.name)
+    if dead:
+        yield (
+            f"Dead feed: {listing(dead)} had values in the history, and tonight none at all. "
+            "Mend the feed; gates.dead_feeds=warn scores without it."
+        )
+
+
+def _spans(model: Model) -> Iterator[tuple[Column, slice]]:
+    start = 0
+    for column in model.encoder.columns:
+        yield column, slice(start, start + column.coarse_bins)
+        start += column.coarse_bins

@@ -1,0 +1,115 @@
+"""Tonight's records, each with its id checked, its orders so far, and the responses to them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from cate_spark.core.book import ERROR, EVENTS, HIT, NO_HIT
+from cate_spark.core.encoder import EMPTY_ID, REPEATED_ID
+from cate_spark.core.names import require_names
+from cate_spark.core.spec import Rule, Spec
+from cate_spark.errors import DataError
+from cate_spark.spark.ids import id_key
+from cate_spark.spark.tables import Source, Table
+
+RESPONSE_COLUMNS = ("order_id", "status")
+_BROADCAST_IDS = 1_000_000
+_ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
+
+
+def order_id(key: Column, order: Column) -> Column:
+    """The same for every attempt and every rerun, and it tells a vendor nothing."""
+    parts = (order[field].cast("string") for field in ("product", "serial", "opened"))
+    return F.md5(F.concat_ws("\x1f", key, *parts))
+
+
+def read_incoming(source: Source, spec: Spec, rules: dict[int, Rule], run_id: str) -> Table:
+    """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
+    ids = [spec.id] if spec.id else []
+    require_names([*ids, *spec.free_columns], source.columns, source.location)
+    dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
+    names = [*spec.free_columns, *spec.priced_columns, *spec.marker_columns("status").values(), *dates]
+    conditions = {
+        f"{kind}{product}": condition
+        for product, rule in rules.items()
+        for kind, condition in (("eligible", rule.eligible), ("required", rule.required))
+        if condition
+    }
+    # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
+    table = source.read([*names, *ids], verbatim=ids, conditions=conditions)
+    if not spec.id:
+        frame = _with_row_numbers(table.frame)
+        return Table(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")), table.names)
+    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(
+        f"c{len(table.names) - 1}", "id"
+    )
+    return Table(_without_bad_ids(frame), table.names[:-1])
+
+
+def with_books(
+    incoming: DataFrame, state: DataFrame | None, responses: Sequence[Source]
+) -> tuple[DataFrame, int]:
+    """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
+    unmatched = 0
+    if responses:
+        state, unmatched = _with_responses(
+            state, reduce(lambda a, b: a.union(b), map(_read_responses, responses))
+        )
+    return (incoming if state is None else incoming.join(state, "key", "full_outer")), unmatched
+
+
+def _without_bad_ids(frame: DataFrame) -> DataFrame:
+    """Every row with an empty or repeated id gets a problem, and no key."""
+    repeated = frame.groupBy("key").count().where((F.col("count") > 1) & F.col("key").isNotNull())
+    problem = F.when(F.col("key").isNull(), EMPTY_ID)
+    if count := repeated.count():
+        repeated = F.broadcast(repeated) if count < _BROADCAST_IDS else repeated
+        frame = frame.join(repeated, "key", "left")
+        problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
+    changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
+    return frame.withColumns(changes).drop("count")
+
+
+def _with_row_numbers(frame: DataFrame) -> DataFrame:
+    """From zero, in the order of reading, which for one file is the order of its rows."""
+    sizes = dict(frame.groupBy(F.spark_partition_id()).count().collect())
+    starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
+    start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
+    return frame.withColumn("id", start + F.monotonically_increasing_id() % _ROWS_PER_PARTITION)
+
+
+def _read_responses(source: Source) -> DataFrame:
+    require_names(RESPONSE_COLUMNS, source.columns, source.location)
+    table = source.read([*RESPONSE_COLUMNS, "attempt"], verbatim=["order_id"])
+    identifier, status = (F.lower(F.trim(table.column(name).cast("string"))) for name in RESPONSE_COLUMNS)
+    event = F.coalesce(*(F.when(status == EVENTS[code], code) for code in (HIT, NO_HIT, ERROR)))
+    attempt = F.expr("try_cast(try_cast(c2 AS DOUBLE) AS INT)") if "attempt" in table.names else F.lit(0)
+    unknown = F.when(event.isNull(), F.format_string("the status '%s' is not hit, no_hit or error", status))
+    return table.frame.select(
+        identifier.alias("order_id"),
+        event.alias("event"),
+        F.coalesce(attempt, F.lit(0)).alias("attempt"),
+        F.concat(F.lit(f"{source.location}: "), F.coalesce("problem", unknown)).alias("fault"),
+    )
+
+
+def _with_responses(state: DataFrame | None, responses: DataFrame) -> tuple[DataFrame | None, int]:
+    if state is None:
+        matched = responses.withColumn("key", F.lit(None))
+    else:
+        orders = state.select("key", F.posexplode("book").alias("place", "order"))
+        orders = orders.select("key", "place", order_id(F.col("key"), F.col("order")).alias("order_id"))
+        matched = responses.join(orders, "order_id", "left")
+    fault, unmatched = matched.agg(F.min("fault"), F.count_if(F.col("key").isNull())).collect()[0]
+    if fault:
+        raise DataError(f"{fault}. Correct that row of the responses; nothing was booked.")
+    if state is None:
+        return None, unmatched
+    by_record = matched.where(F.col("key").isNotNull()).groupBy("key")
+    heard = by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses"))
+    return state.join(heard, "key", "left"), unmatched

@@ -1,0 +1,117 @@
+"""The staged table, from which every output derives, and the ledger's state within it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.core.arrays import Ints
+from cate_spark.core.book import ERROR, NONE, Book
+from cate_spark.core.results import nest
+from cate_spark.core.spec import Spec
+
+_DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
+_ORDER_KEY = [("product", pa.string()), ("serial", _COUNT), ("opened", _DATE)]  # with the record, its id
+
+# Stored from night to night: a change here is a new ledger format.
+ORDER = pa.struct(
+    [
+        *_ORDER_KEY,
+        ("attempt", _COUNT),
+        ("issued", _DATE),
+        ("state", pa.int8()),
+        ("as_of", _DATE),
+        ("period", _DATE),
+        ("round", pa.int8()),
+        ("price", _MICROS),
+        ("fee", pa.string()),
+        ("fee_price", _MICROS),
+        ("fee_booked", _MICROS),
+    ]
+)
+STATE = pa.schema([("key", pa.string()), ("book", pa.list_(ORDER))])
+
+LINE = pa.struct(
+    [*_ORDER_KEY, ("attempt", _COUNT), ("cost", _MICROS), ("action", pa.string()), ("basis", pa.string())]
+)
+EVENT = pa.struct([*_ORDER_KEY, ("event", pa.string()), ("amount", _MICROS)])
+RESPONSE = pa.struct([("place", _COUNT), ("event", _COUNT), ("attempt", _COUNT)])  # its place in `book`
+REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
+
+
+def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.Schema:
+    """A row per incoming record or record with orders, and one per task for its tally."""
+    return pa.schema(
+        [
+            ("id", id_type),
+            *STATE,
+            ("settled", _COUNT),  # how many of `book` stand even if the cap defers tonight's
+            ("events", pa.list_(EVENT)),
+            *((name, column.type) for name, column in predictions.items()),
+            ("lines", pa.list_(LINE)),
+            ("bill", _MICROS),
+            ("priority", _COUNT),
+            ("reject", REJECT),
+            ("tally", pa.binary()),
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names behind a Book's numbers: the model's, then any that only the ledger knows."""
+
+    product: pa.Array
+    fee: pa.Array
+
+    @classmethod
+    def of(cls, spec: Spec, orders: pa.StructArray) -> Vocabulary:
+        def extended(names: list[str], field: str) -> pa.Array:
+            booked = orders.field(field).drop_null().unique().to_pylist()
+            return pa.array(list(dict.fromkeys([*names, *booked])), pa.string())
+
+        return cls(extended([p.name for p in spec.products], "product"), extended(list(spec.fees), "fee"))
+
+    def to_arrow(self, book: Book, kind: pa.StructType, records: int, **others: pa.Array) -> pa.ListArray:
+        """Each record's orders as a list of structs, of the Book's own fields and these others."""
+        fields = []
+        for field in kind:
+            values = others[field.name] if field.name in others else getattr(book, field.name)
+            if field.name in ("product", "fee"):
+                values = getattr(self, field.name).take(pa.array(values, mask=values < 0))
+            elif isinstance(values, np.ndarray):
+                values = pa.array(values.astype(f"int{field.type.bit_width}")).view(field.type)
+            fields.append(values)
+        structs = pa.StructArray.from_arrays(fields, fields=list(kind))
+        return nest(structs, np.bincount(book.record, minlength=records))
+
+
+def read_book(spec: Spec, books: pa.ListArray) -> tuple[Book, Vocabulary]:
+    orders = books.flatten()
+    vocabulary = Vocabulary.of(spec, orders)
+    fields = {}
+    for field in ORDER:
+        values = orders.field(field.name)
+        if field.name in ("product", "fee"):
+            values = pc.index_in(values, getattr(vocabulary, field.name)).fill_null(NONE)
+        fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
+    return Book(record=_parents(books), **fields), vocabulary
+
+
+def read_responses(book: Book, responses: pa.ListArray) -> Ints:
+    """[order]: the event that tonight's responses report, or NONE."""
+    flat = responses.flatten()
+    place, event, attempt = (flat.field(name).to_numpy() for name in ("place", "event", "attempt"))
+    orders = np.searchsorted(book.record, _parents(responses)) + place
+    # An error that names an earlier attempt is old news.
+    news = (event != ERROR) | (attempt == 0) | (attempt >= book.attempt[orders])
+    events = np.full(len(book), NONE)
+    np.maximum.at(events, orders[news], event[news])
+    return events
+
+
+def _parents(lists: pa.ListArray) -> Ints:
+    return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())

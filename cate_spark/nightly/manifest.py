@@ -1,0 +1,61 @@
+"""What a night did, as JSON. Money is text with six decimals, so that it stays exact."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cate_spark.core.book import EVENTS
+from cate_spark.core.decide import STATUSES
+from cate_spark.core.model import Model
+from cate_spark.core.money import to_decimal
+from cate_spark.nightly.tally import PROBABILITY_BINS, Tally
+
+ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
+
+
+def results(tally: Tally, model: Model, cap: int | None, spent_earlier: int) -> dict[str, Any]:
+    """The part of the manifest that the records decide."""
+    accepted, rejected, spend = tally.rows["accepted"], tally.rows["rejected"], tally.spend.total()
+    lines = +tally.lines
+    wanted = {product for product, _ in lines}
+    products = [product.name for product in model.spec.products if product.name in wanted]
+    actions = {action: sum(lines[product, action] for product in products) for action in ACTIONS}
+    events = {event: tally.events[event] for event in EVENTS} | {"issued": actions["order"]}
+    amounts = {event: tally.amounts[event] for event in EVENTS} | {"issued": spend}
+    return {
+        "rows": {
+            "incoming": accepted + rejected,
+            "predictions": accepted,
+            "rejects": rejected,
+            "plans": lines.total(),
+            "ledger": sum(events.values()),
+        },
+        "spend": {
+            "total": _money(spend),
+            "by_product": {product: _money(tally.spend[product]) for product in products},
+            "cap": None if cap is None else _money(cap),
+            "earlier_on_this_date": _money(spent_earlier),
+            "ledger_change": _money(sum(amounts.values())),
+        },
+        "actions": actions,
+        "actions_by_product": {
+            product: {action: lines[product, action] for action in ACTIONS} for product in products
+        },
+        "statuses": {status: tally.statuses[status] for status in STATUSES},
+        "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
+        "clusters": [tally.clusters[cluster] for cluster in range(len(model.clustering))],
+        "probability": {
+            "mean": round(float(tally.rows["expected"]) / accepted, 9) if accepted else None,
+            "histogram": [tally.probability[index] for index in range(PROBABILITY_BINS)],
+            "predicted_positive": tally.rows["flagged"] if len(model.classes) == 2 else None,
+        },
+        "reject_causes": [
+            {"column": column, "cause": cause, "rows": count}
+            for (column, cause), count in tally.rejects.most_common(10)
+        ],
+        "unseen_categories": dict(+tally.other_levels),
+    }
+
+
+def _money(micros: int) -> str:
+    return f"{to_decimal(micros):f}"

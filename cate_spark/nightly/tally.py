@@ -1,0 +1,103 @@
+"""A night's statistics, in a form that adds up across batches and tasks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.core.arrays import Ints
+from cate_spark.core.book import EVENTS, HIT, Settlement
+from cate_spark.core.column import FREE, OTHER
+from cate_spark.core.decide import STATUSES, Decisions
+from cate_spark.core.encoder import Encoded
+from cate_spark.core.holdings import ACTIONS
+from cate_spark.core.model import Model
+
+PROBABILITY_BINS = 20
+
+
+def _counter() -> Any:
+    return field(default_factory=Counter)
+
+
+@dataclass
+class Tally:
+    rows: Counter[str] = _counter()  # accepted, rejected, flagged, and expected (the probabilities' sum)
+    probability: Counter[int] = _counter()  # records by twentieth
+    statuses: Counter[str] = _counter()
+    clusters: Counter[int] = _counter()
+    lines: Counter[tuple[str, str]] = _counter()  # by product and action
+    spend: Counter[str] = _counter()  # by product
+    baskets: Counter[tuple[int, int]] = _counter()  # records that order, by priority and bill
+    events: Counter[str] = _counter()
+    amounts: Counter[str] = _counter()  # by event
+    rejects: Counter[tuple[str | None, str]] = _counter()  # by column and cause, the commonest only
+    hits: Counter[str] = _counter()  # by product: records whose bought data is in hand
+    holders: Counter[str] = _counter()  # by column: records that should have a value
+    filled: Counter[str] = _counter()  # and those that do
+    other_levels: Counter[str] = _counter()
+    bins: Counter[int] = _counter()  # as in Model.history_bins
+
+    def add(self, other: Tally) -> None:
+        for name, counts in vars(other).items():
+            getattr(self, name).update(counts)
+        self.rejects = Counter(dict(self.rejects.most_common(100)))
+
+
+def tally_batch(
+    model: Model, batch: Encoded, decisions: Decisions, settled: Settlement, bill: Ints, priority: Ints
+) -> Tally:
+    names = [product.name for product in model.spec.products]
+    lines, is_order = decisions.lines, decisions.lines.is_order
+    binary = len(model.classes) == 2
+    probability = decisions.probabilities[:, 1] if binary else decisions.probabilities.max(axis=1)
+    twentieths = np.minimum(probability * PROBABILITY_BINS, PROBABILITY_BINS - 1).astype(np.intp)
+    ordering = pa.table({"priority": priority, "bill": bill}).filter(bill > 0)
+    baskets = ordering.group_by(["priority", "bill"], use_threads=False).aggregate([([], "count_all")])
+    tally = Tally(
+        rows=Counter(
+            accepted=len(batch),
+            expected=probability.sum(),
+            flagged=int(decisions.prediction.sum()) if binary else 0,
+        ),
+        probability=_totals(range(PROBABILITY_BINS), twentieths),
+        statuses=_totals(STATUSES, decisions.status),
+        clusters=_totals(range(len(model.clustering)), decisions.cluster),
+        spend=_totals(names, lines.product[is_order], lines.cost[is_order]),
+        baskets=Counter({(row["priority"], row["bill"]): row["count_all"] for row in baskets.to_pylist()}),
+        events=_totals(EVENTS, settled.events.state),
+        amounts=_totals(EVENTS, settled.events.state, settled.amounts),
+        hits=_totals(names, _hits_in_hand(settled)),
+        bins=Counter(dict(enumerate(batch.histogram(batch.held).tolist()))),
+    )
+    cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
+    for case, count in cases.items():
+        tally.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
+    holders = (batch.held & ~batch.no_hit).sum(axis=1)
+    for column, values in zip(batch.columns, batch.values, strict=True):
+        tally.holders[column.name] = len(batch) if column.product == FREE else int(holders[column.product])
+        tally.filled[column.name] = int(np.count_nonzero(values == values))
+        if column.is_category:
+            tally.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
+    return tally
+
+
+def _hits_in_hand(settled: Settlement) -> Ints:
+    book = settled.book
+    latest = book.latest(settled.held.shape)[settled.held]
+    latest = latest[latest >= 0]
+    return book.product[latest[book.state[latest] == HIT]]
+
+
+def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Counter[Any]:
+    """How often each name's code occurs, or the exact sum of its amounts."""
+    sums = np.bincount(codes, minlength=len(names))
+    if amounts is not None:
+        sums[:] = 0
+        np.add.at(sums, codes, amounts)
+    return Counter({names[code]: int(sums[code]) for code in np.flatnonzero(sums)})
