@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import evaluate, models, score
+from cate_spark.cli import evaluate, inspect, models, score
 from cate_spark.cli.console import complain
 from cate_spark.errors import CateError
 
@@ -27,6 +27,7 @@ _VERBS = (
     models.replan,
     score.score,
     models.promote,
+    inspect.inspect,
     evaluate.evaluate,
 )
 for _verb in _VERBS:

@@ -39,7 +39,7 @@ class Result:
     method: str
     split: int
     sweep: Sweep  # "none": at the configured budgets
-    budget: float | None  # the swept limit; under "none", the configured average or else per-record limit
+    budget: float | None  # the swept limit; under "none", the first set of average, per_record, max_products
     scores: Scores
 
 

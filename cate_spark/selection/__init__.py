@@ -14,6 +14,7 @@ SELECTORS = {
     "ensemble": "cate_spark.selection.ensemble.selector",
     "waterfall": "cate_spark.selection.waterfall",
     "borderline": "cate_spark.selection.borderline",
+    "fixed": "cate_spark.selection.fixed",
 }
 
 

@@ -32,5 +32,7 @@ def replan(history: History, stored: Trained, gates: Gates) -> Trained:
 
 
 def _finish(study: Study, spec: Spec) -> Trained:
+    study.validation(spec)
+    log.info("Planning what to buy")
     planned = plan(study, spec)
     return Trained(planned.model, describe(study, planned), study.groundwork(spec))

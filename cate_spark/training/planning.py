@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,8 +24,6 @@ from cate_spark.training.study import Study, group_sample
 
 _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max_products: auto`
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True, eq=False)
 class Planned:
@@ -37,8 +34,6 @@ class Planned:
 
 def plan(study: Study, spec: Spec) -> Planned:
     """`spec` may differ from the study's in prices, budgets, selector, classifier, fill and rounds."""
-    study.validation(spec)
-    log.info("Planning what to buy")
     policy, notes = _choose_policy(study, spec), []
     if spec.budget.max_products == "auto":
         limit, policy = _fewest_products(study, spec, policy)

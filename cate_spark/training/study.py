@@ -65,6 +65,17 @@ class Study:
             self.validations[key] = fit_for_any_basket(spec, self.sample)
         return self.validations[key]
 
+    def unclustered(self) -> Study:
+        """The same records as one cluster. The two studies share their classifiers."""
+        if len(self.clustering) == 1:
+            return self
+        return replace(
+            self,
+            clustering=Clustering.single(self.sample.batch),
+            counts=dict.fromkeys([0, POOLED], self.counts[POOLED]),
+            frontiers={},
+        )
+
     def groundwork(self, spec: Spec) -> Groundwork:
         validation = self.validation(spec)
         counts = tuple(Counts.from_bytes(self.counts[c].to_bytes()) for c in range(len(self.clustering)))

@@ -1,0 +1,150 @@
+"""The verb that shows what a policy is worth."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from rich import box
+from rich.table import Table
+from typer import Option
+
+from cate_spark.cli.console import say
+from cate_spark.cli.options import (
+    ConfigFile,
+    HistoryTable,
+    OutputFolder,
+    Overrides,
+    Verbose,
+    configure,
+    path,
+    spark_work,
+)
+from cate_spark.errors import ConfigError
+from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.methods import METHODS, default_methods
+from cate_spark.evaluation.results import Estimate, Evaluation, Headline
+from cate_spark.store.files import Folder
+
+_VERDICTS = {
+    "buy_nothing": "Nothing is worth buying: no plan within the budgets clearly beats buying nothing.",
+    "fixed_basket": "One fixed basket does as well as the configured policy.",
+    "policy": "The configured policy beats the best fixed basket.",
+}
+
+Methods = Annotated[
+    str | None,
+    Option(
+        "--methods",
+        metavar="A,B",
+        help=f"Any of {', '.join(METHODS)}. By default observed, fixed, your selector and everything.",
+    ),
+]
+Splits = Annotated[
+    int | None, Option("--splits", metavar="N", help="How many splits: by default 3, or 1 out of time.")
+]
+Sweeps = Annotated[
+    str | None,
+    Option(
+        "--sweep",
+        metavar="A,B",
+        help="The budgets to vary: average, per_record or max_products. By default average and max_products.",
+    ),
+]
+NoSweep = Annotated[bool, Option("--no-sweep", help="Test at the configured budgets only.")]
+TestShare = Annotated[
+    float, Option("--test-share", metavar="SHARE", help="The share of the records that is held out.")
+]
+DateColumn = Annotated[
+    str | None, Option("--out-of-time", metavar="COLUMN", help="Test on the latest records by this date.")
+]
+RandomPrices = Annotated[
+    bool, Option("--random-prices", help="Price each product at random between 0 and 1, as the paper does.")
+]
+
+
+def evaluate(
+    history: HistoryTable = None,
+    output: OutputFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    methods: Methods = None,
+    splits: Splits = None,
+    sweep: Sweeps = None,
+    no_sweep: NoSweep = False,
+    test_share: TestShare = Experiment.test_share,
+    out_of_time: DateColumn = None,
+    random_prices: RandomPrices = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compare methods on held-out records, and write results.csv and report.html."""
+    settings = configure(config, overrides)
+    spec, operations = settings.spec(), settings.operations
+    if no_sweep and sweep is not None:
+        raise ConfigError("Give --sweep or --no-sweep, not both.")
+    experiment = Experiment(
+        methods=_names("--methods", methods) or default_methods(spec),
+        sweeps=() if no_sweep else _names("--sweep", sweep) or Experiment.sweeps,
+        splits=splits if splits is not None else 1 if out_of_time else Experiment.splits,
+        test_share=test_share,
+        date_column=out_of_time,
+        random_prices=random_prices,
+    )
+    location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
+    folder.require_writable()
+
+    from cate_spark.evaluation import run
+    from cate_spark.evaluation.summary import to_csv
+    from cate_spark.spark.tables import open_table
+
+    with spark_work(verbose) as spark:
+        source = open_table(spark, location, spec.named_columns, operations.text)
+        evaluation = run.evaluate(
+            run.read_for_evaluation(source, spec, experiment), operations.gates, experiment
+        )
+    folder.write("results.csv", to_csv(evaluation.results))
+    say(evaluation.splitting, *evaluation.notes, _table(evaluation), *_answer(evaluation.headline))
+
+    from cate_spark.report import evaluation_page
+
+    folder.write("report.html", evaluation_page(evaluation))
+    say(f"Wrote results.csv and report.html in {folder}")
+
+
+def _names(flag: str, text: str | None) -> tuple[Any, ...]:
+    names = tuple(dict.fromkeys((text or "").lower().replace("-", "_").replace(",", " ").split()))
+    if text is not None and not names:
+        raise ConfigError(f"{flag} is empty. Give names with commas between them, or leave the flag out.")
+    return names
+
+
+def _table(evaluation: Evaluation) -> Table:
+    measure = evaluation.headline.measure
+    table = Table("Method", box=box.SIMPLE_HEAD)
+    for heading in ("Accuracy", "AUC", measure.replace("_", " ").capitalize(), "Spend", "Products"):
+        table.add_column(heading, justify="right")
+    if evaluation.curves:
+        table.add_column("Bill for 90%", justify="right")
+        table.caption = "Bill for 90%: the share of the full bill that keeps 90% of what everything is worth."
+    for summary in evaluation.summaries:
+        mean, share = summary.mean, summary.bill_share
+        cells = [f"{x:,.3f}" for x in (mean.accuracy, mean.auc_roc, getattr(mean, measure), mean.spend)]
+        cells.append(f"{mean.products:.1f}")
+        if evaluation.curves:
+            cells.append("-" if share is None else f"{share:.1%}")
+        table.add_row(summary.method, *cells)
+    return table
+
+
+def _answer(headline: Headline) -> list[str]:
+    lines = [_VERDICTS[headline.verdict]]
+    for name, rival in {"buying everything": headline.everything, "the fixed basket": headline.fixed}.items():
+        line = f"Against {name}, the policy saves {_interval(rival.saving)} a record"
+        if headline.measure == "decision_loss":
+            lines.append(f"{line}, in spend and decision loss together.")
+        else:
+            lines.append(f"{line} in spend, and {_interval(rival.loss_saved)} in log loss.")
+    return lines
+
+
+def _interval(estimate: Estimate) -> str:
+    return f"{estimate.value:,.3f} (95%: {estimate.low:,.3f} to {estimate.high:,.3f})"

@@ -1,0 +1,83 @@
+"""What is to be compared, on which splits, and at which budgets."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+
+from cate_spark.core.money import UNIT
+from cate_spark.core.prices import Prices
+from cate_spark.core.spec import Budget, Spec
+from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.evaluation.methods import METHODS
+from cate_spark.evaluation.results import Sweep
+from cate_spark.selection import SELECTORS
+
+MOST_SPLITS = 100
+
+_BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)
+_PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    methods: tuple[str, ...]
+    sweeps: tuple[Sweep, ...] = ("average", "max_products")
+    splits: int = 3
+    test_share: float = 0.2
+    date_column: str | None = None  # for splits out of time
+    random_prices: bool = False
+
+    def __post_init__(self) -> None:
+        _require_known("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))
+        _require_known("--sweep", self.sweeps, [sweep for sweep in get_args(Sweep) if sweep != "none"])
+        if not 1 <= self.splits <= MOST_SPLITS:
+            raise ConfigError(f"--splits must be from 1 to {MOST_SPLITS} (it is {self.splits}).")
+        if not 0 < self.test_share < 1:
+            raise ConfigError(
+                f"--test-share must be between 0 and 1, such as 0.2 (it is {self.test_share:g})."
+            )
+
+    def budgets(self, spec: Spec) -> Iterator[tuple[Sweep, Budget]]:
+        """The configured budgets, and then each sweep's: it varies one limit, and keeps the other two."""
+        yield "none", spec.budget
+        kept = spec.budget
+        if kept.max_products == "auto":
+            kept = replace(kept, max_products=None)
+        for sweep in self.sweeps:
+            for limit in _limits(sweep, Prices.of(spec)):
+                yield sweep, replace(kept, **{sweep: limit})
+
+
+def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
+    """The swept limit or, with no sweep, the first that is set. Money is in whole units."""
+    for key in ("average", "per_record", "max_products") if sweep == "none" else (sweep,):
+        if isinstance(limit := getattr(budget, key), int):
+            return limit if key == "max_products" else limit / UNIT
+    return None
+
+
+def with_random_prices(spec: Spec) -> Spec:
+    """The paper's prices: uniform between 0 and 1, with no fees."""
+    prices = np.random.default_rng(spec.seed).integers(1, UNIT, len(spec.products)).tolist()
+    products = (replace(p, price=price, fee=None) for p, price in zip(spec.products, prices, strict=True))
+    return replace(spec, products=tuple(products), fees={})
+
+
+def _limits(sweep: Sweep, prices: Prices) -> list[int]:
+    if sweep == "max_products":
+        return sorted({min(count, len(prices)) for count in _PRODUCT_COUNTS})
+    bill = prices.cost(range(len(prices)))
+    if sweep == "average" and prices.budget.per_record is not None:
+        bill = min(bill, prices.budget.per_record)
+    return sorted({round(share * bill) for share in _BILL_SHARES})
+
+
+def _require_known(flag: str, names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise ConfigError(f"{flag}: {name!r} is unknown.{hint} Choose from {listing(known, 30)}.")

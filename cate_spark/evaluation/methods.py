@@ -1,0 +1,78 @@
+"""The methods that can be compared. Each is the user's config with a few keys overridden."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cate_spark.core.spec import Budget, Method, Spec
+
+ADAPT_LIN = "adapt_lin"
+_RANDOM_DRAWS = 10
+
+
+@dataclass(frozen=True)
+class Contender:
+    description: str
+    specs: Callable[[Spec], list[Spec]]  # where there are several, their scores are averaged
+    takes_budget: bool = True
+
+
+def _selector(name: str, **overrides: Any) -> Callable[[Spec], list[Spec]]:
+    """The config's own options stand if it names this selector."""
+
+    def specs(spec: Spec) -> list[Spec]:
+        selector = spec.selector if spec.selector.name == name else Method(name)
+        return [replace(spec, selector=selector, **overrides)]
+
+    return specs
+
+
+def _random(spec: Spec, draw: int = 0) -> Spec:
+    return replace(spec, selector=Method("fixed", {"basket": "random", "draw": draw}))
+
+
+def nothing(spec: Spec) -> Spec:
+    return replace(_random(spec), budget=Budget(max_products=0))
+
+
+def everything(spec: Spec) -> Spec:
+    return replace(_random(spec), budget=Budget())
+
+
+def best_fixed_basket(spec: Spec) -> Spec:
+    """The headline's rival. To one basket an average is a cap, and under a cap it must pay for itself."""
+    caps = [cap for cap in (spec.budget.per_record, spec.budget.average) if cap is not None]
+    budget = Budget(min(caps, default=None), spec.budget.max_products)
+    return replace(spec, selector=Method("fixed"), budget=budget if spec.decision else spec.budget)
+
+
+METHODS = {
+    "observed": Contender("Buys nothing", lambda spec: [nothing(spec)], takes_budget=False),
+    "everything": Contender("Buys every product", lambda spec: [everything(spec)], takes_budget=False),
+    "random": Contender(
+        "One random basket for everyone; the mean of ten draws",
+        lambda spec: [_random(spec, draw) for draw in range(_RANDOM_DRAWS)],
+    ),
+    "fixed": Contender("The best one basket for everyone", _selector("fixed")),
+    "kbest": Contender("CATE's selector with a single cluster", _selector("cate", clusters=1)),
+    "cate": Contender("One basket for each cluster", _selector("cate")),
+    "cate_i": Contender("CATE, with the mean for what is not bought", _selector("cate", fill="mean")),
+    ADAPT_LIN: Contender("A linear gate between a cheap model and an SVM on everything", lambda spec: []),
+    "ensemble": Contender("One basket for each cluster, by a vote of five selectors", _selector("ensemble")),
+    "borderline": Contender("One basket, and a second near the cut-off", _selector("borderline", rounds=2)),
+    "waterfall": Contender("Buys more only where that could change the decision", _selector("waterfall")),
+    "waterfall_1": Contender("The waterfall in one round", _selector("waterfall", rounds=1)),
+    "waterfall_2": Contender("The waterfall in two rounds", _selector("waterfall", rounds=2)),
+    "waterfall_3": Contender("The waterfall in three rounds", _selector("waterfall", rounds=3)),
+}
+
+
+def contender(name: str) -> Contender:
+    """A selector with no entry above is a method all the same."""
+    return METHODS.get(name) or Contender(f"The {name} selector", _selector(name))
+
+
+def default_methods(spec: Spec) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))

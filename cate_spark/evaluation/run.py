@@ -1,0 +1,145 @@
+"""An evaluation from end to end. Spark studies each split once, and every method and budget shares that."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from cate_spark.core.arrays import Ints
+from cate_spark.core.names import match_names, name_key
+from cate_spark.core.spec import Gates, Spec
+from cate_spark.errors import ConfigError
+from cate_spark.evaluation import methods
+from cate_spark.evaluation.audit import audit
+from cate_spark.evaluation.experiment import Experiment, stated_limit, with_random_prices
+from cate_spark.evaluation.headline import headline
+from cate_spark.evaluation.results import Evaluation, Result
+from cate_spark.evaluation.scoring import Played
+from cate_spark.evaluation.splits import Split, Splitting, out_of_time, stratified
+from cate_spark.evaluation.summary import curves, summarise
+from cate_spark.evaluation.trial import Trial
+from cate_spark.spark.history import History, read_history
+from cate_spark.spark.tables import Source
+from cate_spark.training.describe import calibration, describe
+from cate_spark.training.study import check_selector, study_history
+
+log = logging.getLogger(__name__)
+
+
+def read_for_evaluation(source: Source, spec: Spec, experiment: Experiment) -> History:
+    """With the audited columns and the date of the split, which `costs: {"*": ...}` then does not price."""
+    dates = list(filter(None, [experiment.date_column]))
+    spec = spec.resolve(name for name in source.columns if name_key(name) not in map(name_key, dates))
+    if experiment.random_prices:
+        spec = with_random_prices(spec)
+    return read_history(source, spec, [*match_names(spec.audit_only, source.columns), *dates], draws=True)
+
+
+def evaluate(history: History, gates: Gates, experiment: Experiment) -> Evaluation:
+    spec = history.spec
+    _check_methods(history, experiment)
+    splitting = _split(history, gates, experiment)
+    rivals = {
+        "policy": spec,
+        "nothing": methods.nothing(spec),
+        "everything": methods.everything(spec),
+        "fixed": methods.best_fixed_basket(spec),
+    }
+
+    results: list[Result] = []
+    plays, tested = defaultdict(list), []
+    for number, split in enumerate(splitting.splits):
+        log.info("Split %d of %d", number + 1, experiment.splits)
+        trial, rows = _trial(history, gates, split)
+        tested.append(rows)
+        results += _results(trial, number, experiment)
+        for name, rival in rivals.items():
+            plays[name].append(trial.play(rival))
+        if not number:
+            planned = trial.plan(spec)
+            card = describe(trial.study, planned)
+            basket = trial.plan(rivals["fixed"]).model.policy.plans[0].first_basket
+
+    log.info("Measuring the uncertainty")
+    rows = np.concatenate(tested)
+    identities = history.draws[rows]
+    pooled = {name: Played.joined(parts) for name, parts in plays.items()}
+    policy = pooled["policy"]
+    answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
+    return Evaluation(
+        history=history.location,
+        splitting=splitting.description,
+        splits=experiment.splits,
+        headline=answer,
+        results=tuple(results),
+        summaries=tuple(summarise(method, results, answer) for method in experiment.methods),
+        curves=curves(results),
+        model=planned.model,
+        card=card,
+        calibration=calibration(policy.probabilities, policy.labels, policy.weights),
+        audits=tuple(
+            audit(spec, name, history.cells[name].take(rows), policy, identities)
+            for name in spec.audit_only
+            if name in history.cells
+        ),
+        notes=tuple(_notes(history, experiment)),
+    )
+
+
+def _check_methods(history: History, experiment: Experiment) -> None:
+    """Before any long work."""
+    if methods.ADAPT_LIN in experiment.methods and len(history.classes) > 2:
+        raise ConfigError(
+            f"adapt_lin needs a label with two classes, but {history.spec.label!r} has "
+            f"{len(history.classes)}. Leave it out of --methods, or set label.positive."
+        )
+    for method in experiment.methods:
+        for spec in methods.contender(method).specs(history.spec):
+            check_selector(spec, history.classes)
+
+
+def _split(history: History, gates: Gates, experiment: Experiment) -> Splitting:
+    if experiment.date_column:
+        return out_of_time(history, experiment.date_column, experiment.splits, experiment.test_share, gates)
+    return stratified(history, experiment.splits, experiment.test_share)
+
+
+def _trial(history: History, gates: Gates, split: Split) -> tuple[Trial, Ints]:
+    """Also where each test record is in the history's sample."""
+    study = study_history(history.where(split.trains), gates)
+    test, rows = history.where(split.tests).sample(study.encoder)
+    return Trial(study, test), np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+
+
+def _results(trial: Trial, split: int, experiment: Experiment) -> Iterator[Result]:
+    spec = trial.study.spec
+    for method in experiment.methods:
+        log.info("Split %d of %d: testing %s", split + 1, experiment.splits, method)
+        if not methods.contender(method).takes_budget:
+            yield Result(method, split, "none", None, trial.score(method, spec.budget))
+            continue
+        for sweep, budget in experiment.budgets(spec):
+            yield Result(method, split, sweep, stated_limit(budget, sweep), trial.score(method, budget))
+
+
+def _notes(history: History, experiment: Experiment) -> Iterator[str]:
+    sampled, total = len(history.labels), round(history.class_weights[history.labels].sum())
+    if sampled < total:
+        yield (
+            f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
+            "(sample_rows). Counts used every record on the training side. Figures are weighted to the whole."
+        )
+    if history.unlabelled:
+        yield f"{history.unlabelled:,} records have no label, and were left out."
+    if unreadable := sum(history.unreadable.values()):
+        yield f"{unreadable:,} rows could not be read, and were left out."
+    for name in history.spec.audit_only:
+        if name not in history.cells:
+            yield f"The history has no column {name!r}, so its groups are not reported."
+    if experiment.random_prices:
+        yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
+    if methods.ADAPT_LIN in experiment.methods:
+        yield "adapt_lin keeps each limit only on average: a record that passes its gate buys everything."

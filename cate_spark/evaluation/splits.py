@@ -1,0 +1,110 @@
+"""Which records train and which test. Each side is a rule, so that workers apply it to every row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.core.arrays import Flags, Floats, Ints, scramble
+from cate_spark.core.cells import guess_kind, to_days, to_numbers
+from cate_spark.core.encoder import Cells
+from cate_spark.core.spec import Gates
+from cate_spark.errors import DataError
+from cate_spark.spark.history import History, RowFilter
+
+
+@dataclass(frozen=True)
+class Split:
+    trains: RowFilter
+    tests: RowFilter
+
+
+@dataclass(frozen=True)
+class Splitting:
+    splits: tuple[Split, ...]
+    description: str
+
+
+def stratified(history: History, count: int, test_share: float) -> Splitting:
+    splits = tuple(_stratified(history, number, test_share) for number in range(count))
+    _check_classes(history, splits, "Change --test-share, or give more history.")
+    what = "One stratified split" if count == 1 else f"{count} stratified splits, each"
+    return Splitting(splits, f"{what} with {test_share:.0%} of the records held out for testing.")
+
+
+def out_of_time(history: History, column: str, count: int, test_share: float, gates: Gates) -> Splitting:
+    """The latest records in `count` periods, each tested after training on all that came before it."""
+    is_date = guess_kind(history.cells[column]) != "number"  # 2019 and 20240131 sort as they are
+
+    def times(cells: Cells) -> Floats:
+        return (to_days if is_date else to_numbers)(cells[column])[0]
+
+    def period(start: float, end: float) -> Split:
+        return Split(
+            trains=lambda cells, _: times(cells) < start,
+            tests=lambda cells, _: ((time := times(cells)) >= start) & (time < end),
+        )
+
+    sampled, weights = times(history.cells), history.class_weights[history.labels]
+    dated = ~np.isnan(sampled)
+    undated_share = weights[~dated].sum() / weights.sum()
+    if not dated.any() or undated_share > gates.max_reject_share:
+        example = history.cells[column][int(dated.argmin())].as_py()
+        raise DataError(
+            f"--out-of-time: {undated_share:.1%} of {column!r} is empty or not a date, "
+            f"such as {example!r:.40}; gates.max_reject_share is {gates.max_reject_share:g}. "
+            "Write dates as 2024-01-31, or raise the gate."
+        )
+    starts = _period_starts(sampled[dated], weights[dated], count, test_share)
+    if len(starts) < count:
+        raise DataError(
+            f"--out-of-time: {column!r} has too few distinct dates for {count} test "
+            f"period{'s' * (count > 1)}. Lower --splits, or raise --test-share."
+        )
+    splits = tuple(map(period, starts, [*starts[1:], np.inf]))
+    _check_classes(history, splits, "Change --test-share or --splits, or leave out --out-of-time.")
+
+    first = np.datetime64(int(np.floor(starts[0])), "D") if is_date else f"{starts[0]:.15g}"
+    how = "after training on the earlier ones"
+    if count > 1:
+        how = f"in {count} periods, each after training on all before it"
+    description = f"Out of time: records whose {column} is {first} or later were tested {how}."
+    if not dated.all():
+        description += f" The {undated_share:.2%} with no date were left out."
+    return Splitting(splits, description)
+
+
+def _stratified(history: History, number: int, test_share: float) -> Split:
+    """A record tests if its lot is below its class's threshold, which cuts the sample exactly."""
+    classes, label = history.classes, history.spec.label
+    lots = scramble(history.draws, number)
+    thresholds = np.zeros(len(classes))
+    for index in range(len(classes)):
+        own = np.sort(lots[history.labels == index])
+        thresholds[index] = own[min(max(round(test_share * len(own)), 1), len(own) - 1)]
+
+    def tests(cells: Cells, draws: Ints) -> Flags:
+        return scramble(draws, number) < thresholds[classes.read(cells[label])]
+
+    return Split(lambda cells, draws: ~tests(cells, draws), tests)
+
+
+def _period_starts(times: Floats, weights: Floats, count: int, test_share: float) -> list[float]:
+    """The dates that come nearest to equal shares. Records of one date stay together."""
+    dates, date_of = np.unique(times, return_inverse=True)
+    share_before = np.cumsum(np.bincount(date_of, weights))[:-1] / weights.sum()
+    wanted = 1 - test_share * np.arange(count, 0, -1) / count
+    if not len(share_before):
+        return []
+    return sorted({float(dates[1 + np.abs(share_before - share).argmin()]) for share in wanted})
+
+
+def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
+    label = history.spec.label
+    for split in splits:
+        trained = np.unique(history.labels[split.trains(history.cells, history.draws)])
+        if len(trained) < len(history.classes):
+            raise DataError(f"A split has no training record of one class of {label!r}. {fix}")
+        if len(np.unique(history.labels[split.tests(history.cells, history.draws)])) < 2:
+            raise DataError(f"A split's test records hold fewer than two classes of {label!r}. {fix}")
