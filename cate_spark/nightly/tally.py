@@ -21,27 +21,29 @@ from cate_spark.core.model import Model
 PROBABILITY_BINS = 20
 
 
-def _counter() -> Any:
-    return field(default_factory=Counter)
-
-
 @dataclass
 class Tally:
-    rows: Counter[str] = _counter()  # accepted, rejected, flagged, and expected (the probabilities' sum)
-    probability: Counter[int] = _counter()  # records by twentieth
-    statuses: Counter[str] = _counter()
-    clusters: Counter[int] = _counter()
-    lines: Counter[tuple[str, str]] = _counter()  # by product and action
-    spend: Counter[str] = _counter()  # by product
-    baskets: Counter[tuple[int, int]] = _counter()  # records that order, by priority and bill
-    events: Counter[str] = _counter()
-    amounts: Counter[str] = _counter()  # by event
-    rejects: Counter[tuple[str | None, str]] = _counter()  # by column and cause, the commonest only
-    hits: Counter[str] = _counter()  # by product: records whose bought data is in hand
-    holders: Counter[str] = _counter()  # by column: records that should have a value
-    filled: Counter[str] = _counter()  # and those that do
-    other_levels: Counter[str] = _counter()
-    bins: Counter[int] = _counter()  # as in Model.history_bins
+    rows: Counter[str] = field(
+        default_factory=Counter
+    )  # accepted, rejected, flagged, expected (to be positive)
+    probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
+    statuses: Counter[str] = field(default_factory=Counter)
+    clusters: Counter[int] = field(default_factory=Counter)
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
+    spend: Counter[str] = field(default_factory=Counter)  # by product
+    baskets: Counter[tuple[int, int]] = field(
+        default_factory=Counter
+    )  # records that order, by priority and bill
+    events: Counter[str] = field(default_factory=Counter)
+    amounts: Counter[str] = field(default_factory=Counter)  # by event
+    rejects: Counter[tuple[str | None, str]] = field(
+        default_factory=Counter
+    )  # by column and cause, the commonest only
+    hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
+    holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
+    filled: Counter[str] = field(default_factory=Counter)  # and those that do
+    other_levels: Counter[str] = field(default_factory=Counter)
+    bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
 
     def add(self, other: Tally) -> None:
         for name, counts in vars(other).items():
