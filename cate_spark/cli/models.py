@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cate_spark.cli.console import say
+from cate_spark.cli.inspect import CARD, facts
 from cate_spark.cli.options import (
     ConfigFile,
     HistoryTable,
@@ -19,6 +20,9 @@ from cate_spark.cli.options import (
 )
 from cate_spark.config import Config
 from cate_spark.core.card import Trained
+from cate_spark.report import model_page
+from cate_spark.report.description import describe
+from cate_spark.report.wording import summary
 from cate_spark.store.models import ModelStore, Version
 
 NoPromote = Annotated[
@@ -71,7 +75,7 @@ def promote(
 
 
 def save_with_card(store: ModelStore, trained: Trained) -> Version:
-    return store.save(trained)
+    return store.save(trained, {CARD: model_page(trained.model, trained.card)})
 
 
 def _fit(
@@ -94,4 +98,8 @@ def _release(store: ModelStore, trained: Trained, live: bool) -> None:
     version = save_with_card(store, trained)
     if live:
         store.promote(version.name)
-    say(f"Version {version.name} is {'live' if live else 'stored, and not live'}: {version.folder}")
+    say(
+        f"Version {version.name} is {'live' if live else 'stored, and not live'}.",
+        facts(summary(describe(trained.model, trained.card))),
+        f"The model's card: {version.folder / CARD}",
+    )

@@ -1,0 +1,150 @@
+"""The verb that explains a stored model. It needs no Spark."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+from rich import box
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+from typer import Option
+
+from cate_spark.cli.console import say
+from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overrides, configure, path
+from cate_spark.report import wording
+from cate_spark.report.description import Cluster, Description, Plan, describe
+from cate_spark.report.formats import listed, money, percent, price, score
+from cate_spark.store.files import to_json
+from cate_spark.store.models import ModelStore
+
+CARD = "report.html"
+
+_MOST_TRAITS, _MOST_VERSIONS = 5, 10
+_NUMERIC = {"Gain in bits", "Share", "Cost", "Spend", "AUC", "Accuracy"}
+
+
+def inspect(
+    model: ModelFolder = None,
+    model_version: ModelVersion = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Show a model's clusters and plans, and why each product was picked."""
+    store = ModelStore(path(configure(config, overrides), "model", model))
+    version = store.open(model_version)
+    described = describe(version.model(), version.card())
+    versions, live = store.versions(), store.live_version()
+    if as_json:
+        print(to_json(asdict(described) | {"live": live, "versions": versions}), end="")
+        return
+    say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
+    say(facts(wording.summary(described) | wording.settings(described)))
+    say(*map(_paragraph, [wording.sampling(described), *described.notes]))
+    say(*_policy(described), *_votes(described))
+    say(_heading("Stored versions, newest first"))
+    names = [name + " (live)" * (name == live) for name in reversed(versions)]
+    say(_paragraph(listed(names, _MOST_VERSIONS, "\n")))
+    if version.folder.has(CARD):
+        say("", f"The model's card: {version.folder / CARD}")
+
+
+def facts(lines: Mapping[str, str]) -> Padding:
+    table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for line in lines.items():
+        table.add_row(*line)
+    return _indented(table)
+
+
+def _policy(model: Description) -> Iterator[RenderableType]:
+    shared = model.plans[0] if len(model.plans) == 1 else None
+    if len(model.clusters) > 1:
+        for cluster in model.clusters:
+            yield from _cluster(cluster, model)
+            if not shared:
+                yield from ("", *_basket(model.plans[cluster.cluster]))
+    if shared:
+        yield _heading("The plan for every record")
+        yield from _basket(shared) if shared.is_one_basket else _rules(shared, model)
+    legend = [wording.TRAITS] * (len(model.clusters) > 1)
+    legend += [wording.GAINS] * any(plan.picks for plan in model.plans)
+    if legend:
+        yield from ("", Text(" ".join(legend), "dim"))
+
+
+def _cluster(cluster: Cluster, model: Description) -> Iterator[RenderableType]:
+    mix = wording.class_mix(cluster.classes, model)
+    yield _heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
+    yield _table(
+        ["Observed column", "This cluster", "All records"],
+        ((trait.column, trait.typical, trait.overall) for trait in cluster.traits[:_MOST_TRAITS]),
+    )
+
+
+def _basket(plan: Plan) -> Iterator[RenderableType]:
+    rule = plan.steps[0].rules[0]
+    yield _paragraph(wording.basket_sentence(plan))
+    if plan.picks:
+        yield _table(
+            ["Product", "Gain in bits", "From the columns"],
+            ((pick.product, score(pick.gain, 4), wording.sources(pick)) for pick in plan.picks),
+        )
+    elif rule.buy:
+        yield _paragraph(", ".join(rule.buy))
+    if rule.fallbacks:
+        yield _paragraph(f"If a product cannot be had: {wording.fallbacks(rule)}.")
+
+
+def _rules(plan: Plan, model: Description) -> Iterator[RenderableType]:
+    yield _paragraph(f"{wording.reading_rules(model)} Shares and spend are over all records.")
+    for step in plan.steps:
+        rows = []
+        for rule in step.rules:
+            buy = Text(", ".join(rule.buy) or "nothing")
+            if rule.fallbacks:
+                buy.append(f"\nor else {wording.fallbacks(rule, 1)}", "dim")
+            then = f"step {rule.then}" if rule.then else "decide"
+            bill = (price(rule.cost), money(rule.share * rule.cost, beside=plan.spend)) if rule.buy else ()
+            rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
+        yield _heading(f"Step {step.step}", wording.situation(step))
+        yield _table([wording.measure(step, model), "Buy", "Then", "Share", "Cost", "Spend"], rows)
+
+
+def _votes(model: Description) -> Iterator[RenderableType]:
+    for plan in model.searches:
+        found = plan.findings
+        rows = [
+            (wording.BASE_SELECTORS[name], score(each["accuracy"]), listed(each["columns"]))
+            for name, each in found["base_selectors"].items()
+        ]
+        rows += [
+            ("All columns", score(found["all_columns_accuracy"]), ""),
+            ("The vote", "", listed(found["kept"])),
+        ]
+        group = "all records" if plan.cluster is None or plan.pooled else f"cluster {plan.cluster}"
+        yield _heading(f"The ensemble in {group}", wording.search_result(found))
+        yield _table(["Selector", "AUC" if found["metric"] == "auc" else "Accuracy", "Its choice"], rows)
+
+
+def _heading(title: str, remark: str = "") -> Text:
+    return Text.assemble("\n", (title, "bold"), f": {remark}" if remark else "")
+
+
+def _paragraph(text: str) -> Padding:
+    return _indented(Text(text))
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Padding:
+    columns = (Column(t, justify="right" if t in _NUMERIC else "left", overflow="fold") for t in titles)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    for row in rows:
+        table.add_row(*row)
+    return _indented(table)
+
+
+def _indented(thing: RenderableType) -> Padding:
+    return Padding.indent(thing, 2)

@@ -1,0 +1,76 @@
+"""The geometry of small line charts. The templates draw it as SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+Point = tuple[float, float]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 26, 42  # margins, in pixels
+_PIXELS_PER_TICK = 60
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: Sequence[Point]
+    style: str  # CSS classes: a colour, and `guide` for a dashed line with no dots
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    ticks: dict[float, str]  # labels, by pixel
+    place: Callable[[float], float]
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    width: int
+    height: int
+    x: Axis
+    y: Axis
+    series: list[Series]  # in pixels
+
+
+def line_chart(
+    series: Iterable[Series], x_title: str, y_title: str, size: tuple[int, int] = (440, 290), style: str = "f"
+) -> Chart:
+    """`style` is the ticks' format: `f` or `%`. Points that are not finite are left out."""
+    width, height = size
+    finite = [Series(s.name, [p for p in s.points if math.isfinite(sum(p))], s.style) for s in series]
+    points = [point for each in finite for point in each.points] or [(0, 0)]
+    x = _axis(x_title, [x for x, _ in points], _LEFT, width - _RIGHT, style)
+    y = _axis(y_title, [y for _, y in points], height - _BOTTOM, _TOP, style)
+    placed = [Series(s.name, [(x.place(a), y.place(b)) for a, b in s.points], s.style) for s in finite]
+    return Chart(width, height, x, y, [each for each in placed if each.points])
+
+
+def calibration_chart(curves: Iterable[Series]) -> Chart:
+    curves = list(curves)
+    most = max((max(point) for curve in curves for point in curve.points), default=1)
+    perfect = Series("Perfect", [(0, 0), (most, most)], "guide")
+    return line_chart([perfect, *curves], "Predicted", "Observed", style="%")
+
+
+def _axis(title: str, values: list[float], start: float, end: float, style: str) -> Axis:
+    """From one round number to another, around the values."""
+    low, high = min(values), max(values)
+    if math.isclose(low, high, abs_tol=1e-12):
+        margin = abs(low) / 100 or 1
+        low, high = low - margin * bool(low), high + margin
+    least_step = (high - low) * _PIXELS_PER_TICK / max(abs(end - start), 4 * _PIXELS_PER_TICK)
+    power = math.floor(math.log10(least_step))
+    step = next(step for factor in (1, 2, 5, 10) if (step := factor * 10.0**power) >= least_step * 0.8)
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    decimals = max(0, -math.floor(math.log10(step) + 1e-9) - 2 * (style == "%"))
+
+    def place(value: float) -> float:
+        return round(start + (end - start) * (value / step - first) / (last - first), 1)
+
+    ticks = {place(n * step): f"{n * step:,.{decimals}{style}}" for n in range(first, last + 1)}
+    return Axis(title, ticks, place, start, end)

@@ -1,0 +1,173 @@
+"""A model in its user's own names and units, for the terminal, JSON and HTML alike.
+
+These fields are the keys of `inspect --json`, so they are public. Money is in whole units, per record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from cate_spark.core.card import Card
+from cate_spark.core.model import Model
+from cate_spark.core.money import UNIT
+from cate_spark.core.policy import Plan as StoredPlan
+from cate_spark.report.steps import Names, Step, steps_of
+
+
+@dataclass(frozen=True)
+class Rows:
+    counted: int
+    sampled: int
+    unlabelled: int
+    rejected: int
+
+
+@dataclass(frozen=True)
+class Quality:
+    spend: float
+    auc: float
+    log_loss: float
+    decision_loss: float | None
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    price: float
+    fee: str | None
+    columns: Names
+    share: float  # of the records, for which it is bought
+
+
+@dataclass(frozen=True)
+class Trait:
+    column: str
+    typical: str
+    overall: str
+
+
+@dataclass(frozen=True)
+class Cluster:
+    cluster: int
+    share: float
+    classes: dict[str, int]
+    traits: tuple[Trait, ...]  # the most distinctive first
+
+
+@dataclass(frozen=True)
+class Pick:
+    product: str
+    gain: float
+    columns: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    cluster: int | None  # None where one plan serves every record
+    pooled: bool
+    spend: float
+    picks: tuple[Pick, ...]
+    steps: tuple[Step, ...]
+    findings: dict[str, Any]
+
+    @property
+    def is_one_basket(self) -> bool:
+        return len(self.steps) == 1 and self.steps[0].by is None
+
+
+@dataclass(frozen=True)
+class Description:
+    version: str
+    created: str
+    history: str
+    label: str
+    positive: Names  # empty with several classes
+    classes: dict[str, int]
+    rows: Rows
+    selector: str
+    classifier: str
+    fill: str
+    budget: dict[str, Any]  # the limits that are set
+    decision: dict[str, Any] | None
+    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    fees: dict[str, float]
+    products: tuple[Product, ...]
+    clusters: tuple[Cluster, ...]
+    plans: tuple[Plan, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def bought(self) -> list[Product]:
+        """The most often bought first."""
+        return sorted((each for each in self.products if each.share), key=lambda each: -each.share)
+
+    @property
+    def searches(self) -> list[Plan]:
+        """The plans that the ensemble voted on. Those that were pooled share one vote."""
+        by_group = {None if plan.pooled else plan.cluster: plan for plan in self.plans}
+        return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
+
+
+def describe(model: Model, card: Card) -> Description:
+    spec, rows, classes = model.spec, card.rows, model.classes.names
+    counted = sum(rows.by_class)
+    return Description(
+        version=card.version,
+        created=card.created,
+        history=card.history,
+        label=spec.label,
+        positive=tuple(map(str, spec.positive)) or model.classes.positive,
+        classes=dict(zip(classes, rows.by_class, strict=True)),
+        rows=Rows(counted, rows.sampled, rows.unlabelled, rows.rejected),
+        selector=spec.selector.name,
+        classifier=spec.classifier.name,
+        fill=spec.fill,
+        budget={
+            key: limit if key == "max_products" else limit / UNIT
+            for key, limit in asdict(spec.budget).items()
+            if limit is not None
+        },
+        decision=asdict(spec.decision) | {"cutoff": spec.cutoff} if spec.decision else None,
+        quality={
+            name: Quality(each.spend / UNIT, each.auc, each.log_loss, each.decision_loss)
+            for name, each in card.quality.items()
+        },
+        fees={name: fee / UNIT for name, fee in spec.fees.items()},
+        products=tuple(
+            Product(product.name, product.price / UNIT, product.fee, product.columns, share)
+            for product, share in zip(spec.products, card.purchase_shares, strict=True)
+        ),
+        clusters=tuple(
+            Cluster(
+                cluster=number,
+                share=sum(profile.by_class) / counted,
+                classes=dict(zip(classes, profile.by_class, strict=True)),
+                traits=tuple(Trait(each.column, each.typical, each.overall) for each in profile.traits),
+            )
+            for number, profile in enumerate(card.clusters)
+        ),
+        plans=tuple(_plans(model, card)),
+        notes=card.notes,
+    )
+
+
+def _plans(model: Model, card: Card) -> Iterator[Plan]:
+    plans = model.policy.plans
+    for number, plan in enumerate(plans):
+        is_own = len(plans) > 1 and not plan.pooled
+        yield Plan(
+            cluster=number if len(plans) > 1 else None,
+            pooled=plan.pooled,
+            spend=plan.spend / UNIT,
+            picks=tuple(_picks(plan, model)),
+            steps=steps_of(plan, model),
+            findings=card.findings[number if is_own else -1],
+        )
+
+
+def _picks(plan: StoredPlan, model: Model) -> Iterator[Pick]:
+    for pick in plan.picks:
+        columns = {model.encoder.columns[column].name: gain for column, gain in pick.columns}
+        yield Pick(model.spec.products[pick.product].name, pick.gain, columns)

@@ -1,0 +1,130 @@
+"""The geometry of a waterfall's drawing: one column per round, with ribbons as wide as their records."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cate_spark.report.formats import listed
+from cate_spark.report.steps import Step
+
+WIDTH, BLOCK_WIDTH = 920, 12
+
+_FIRST_COLUMN, _TOP = 130, 28
+_FULL_HEIGHT = 240  # of all the records
+_LEAST_SLOT, _GAP = 32, 8  # room for a label of two lines
+_BEND = 170  # a ribbon runs level under its label, and turns only over this last stretch
+_MOST_BASKETS = 6  # in one round; rarer ones are drawn as one
+
+Key = tuple[int, frozenset[str] | None]  # a round and its basket: empty to decide, or None for the rare ones
+_START: Key = (0, frozenset())
+
+
+@dataclass
+class Block:
+    label: str
+    buys: bool
+    share: float = 0.0
+    spend: float = 0.0
+    x: float = 0.0
+    y: float = _TOP
+
+    @property
+    def height(self) -> float:
+        return self.share * _FULL_HEIGHT
+
+
+@dataclass(frozen=True)
+class Ribbon:
+    start: tuple[float, float]  # of its upper edge
+    end: tuple[float, float]
+    width: float
+    buys: bool
+
+    @property
+    def outline(self) -> str:
+        """As an SVG path."""
+        (x0, y0), (x1, y1) = self.start, self.end
+        bend = max(x1 - _BEND, x0)
+        middle = (bend + x1) / 2
+        upper = f"M{x0:.1f} {y0:.1f}H{bend:.1f}C{middle:.1f} {y0:.1f} {middle:.1f} {y1:.1f} {x1:.1f} {y1:.1f}"
+        y0, y1 = y0 + self.width, y1 + self.width
+        return f"{upper}V{y1:.1f}C{middle:.1f} {y1:.1f} {middle:.1f} {y0:.1f} {bend:.1f} {y0:.1f}H{x0:.1f}Z"
+
+
+@dataclass(frozen=True)
+class Flow:
+    rounds: dict[int, float]  # where each column stands
+    column_width: float
+    height: float
+    blocks: list[Block]
+    ribbons: list[Ribbon]
+
+
+def flow_of(steps: Sequence[Step]) -> Flow:
+    blocks, links = _tally(steps)
+    last_round = max(round for round, _ in blocks)
+    column_width = (WIDTH - _FIRST_COLUMN) / max(last_round, 2)
+    rounds = {round: _FIRST_COLUMN + (round - 1) * column_width for round in range(1, last_round + 1)}
+    bottoms: dict[int, float] = defaultdict(lambda: _TOP)
+    for (round, _), block in sorted(blocks.items(), key=lambda item: (not item[1].buys, -item[1].share)):
+        slot = max(block.height, _LEAST_SLOT)
+        block.x, block.y = rounds.get(round, 0), bottoms[round] + (slot - block.height) / 2
+        bottoms[round] += slot + _GAP
+
+    leaving = {key: block.y for key, block in blocks.items()}
+    arriving, ribbons = dict(leaving), []
+    for source, target in sorted(links, key=lambda link: (blocks[link[0]].y, blocks[link[1]].y)):
+        width = links[source, target] * _FULL_HEIGHT
+        start = blocks[source].x + BLOCK_WIDTH, leaving[source]
+        end = blocks[target].x, arriving[target]
+        ribbons.append(Ribbon(start, end, width, blocks[target].buys))
+        leaving[source] += width
+        arriving[target] += width
+    return Flow(rounds, column_width, max(bottoms.values()), list(blocks.values()), ribbons)
+
+
+def _tally(steps: Sequence[Step]) -> tuple[dict[Key, Block], dict[tuple[Key, Key], float]]:
+    """Each round's purchases, and the share of the records that pass from one to the next."""
+    common, last_round = _common_baskets(steps), max(step.round for step in steps)
+    blocks = {_START: Block("", buys=False, share=1.0)}
+    links: dict[tuple[Key, Key], float] = defaultdict(float)
+    sources: dict[int, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
+    sources[1][_START] = 1.0
+
+    def pass_on(source: Key, key: Key, label: str, share: float, cost: float) -> None:
+        block = blocks.setdefault(key, Block(label, buys=key[1] != frozenset()))
+        block.share += share
+        block.spend += share * cost
+        links[source, key] += share
+
+    for step in sorted(steps, key=lambda step: step.round):
+        arrived = sum(sources[step.step].values())
+        for rule in (rule for rule in step.rules if rule.share):
+            key: Key = step.round, frozenset(rule.buy)
+            label = listed(rule.buy, 3, " + ") or "Decide"
+            if rule.buy and key not in common:
+                key, label = (step.round, None), "Other baskets"
+            # Where paths meet, the policy does not record which records came by which: share them out evenly.
+            for source, weight in sources[step.step].items():
+                share = rule.share * weight / arrived
+                if rule.then and not rule.buy:
+                    sources[rule.then][source] += share
+                    continue
+                pass_on(source, key, label, share, rule.cost)
+                if rule.then:
+                    sources[rule.then][key] += share
+                elif rule.buy and step.round < last_round:
+                    pass_on(key, (step.round + 1, frozenset()), "Decide", share, 0)
+    return blocks, links
+
+
+def _common_baskets(steps: Sequence[Step]) -> set[Key]:
+    shares: dict[int, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
+    for step in steps:
+        for rule in step.rules:
+            if rule.buy:
+                shares[step.round][step.round, frozenset(rule.buy)] += rule.share
+    ranked = (sorted(each, key=each.__getitem__, reverse=True) for each in shares.values())
+    return {key for keys in ranked for key in keys[:_MOST_BASKETS]}

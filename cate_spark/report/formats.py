@@ -1,0 +1,55 @@
+"""How numbers and lists are written, on the pages and in the terminal. Money is in whole units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from decimal import Decimal
+
+from cate_spark.core.money import format_money, to_micros
+
+ABSENT = "–"
+
+
+def price(amount: Decimal | float | str) -> str:
+    """An exact amount, with every decimal that it needs."""
+    return format_money(to_micros(amount))
+
+
+def money(amount: float | None, beside: float | None = None) -> str:
+    """An estimate, rounded to suit its own size, or that of a figure `beside` it."""
+    if amount is None or math.isnan(amount):
+        return ABSENT
+    size = abs(beside or amount)
+    return score(amount, 0 if size >= 1000 else 4 if 0 < size < 0.1 else 2)
+
+
+def percent(share: float | None) -> str:
+    """Never 0% or 100%, unless it is."""
+    if share is None or math.isnan(share):
+        return ABSENT
+    margin = round(min(abs(share), abs(1 - share)), 9)
+    if 0 < margin < 0.00005:
+        return "<0.01%" if share < 0.5 else ">99.99%"
+    return f"{share:,.{0 if not margin else 2 if margin < 0.01 else 1}%}"
+
+
+def score(value: float | None, decimals: int = 3) -> str:
+    if value is None or math.isnan(value):
+        return ABSENT
+    return f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero takes the sign off -0.0
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 8, joint: str = ", ") -> str:
+    names = list(names)
+    if len(names) <= most + 1:
+        return joint.join(names)
+    return f"{joint.join(names[:most])} and {len(names) - most:,} more"

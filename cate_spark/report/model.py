@@ -1,0 +1,45 @@
+"""A model's card."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cate_spark.core.card import Card
+from cate_spark.core.model import Model
+from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
+from cate_spark.report.description import describe
+from cate_spark.report.render import render
+
+_PARAMETERS = {
+    "psi": "ψ, penalty on weak selectors",
+    "tau": "τ, weight of strong vetoes",
+    "theta": "θ, score to be kept",
+}
+_SMALL = 230, 180
+
+
+def model_page(model: Model, card: Card) -> str:
+    curve = Series("This policy", [(each.predicted, each.observed) for each in card.calibration], "c0")
+    return render(
+        "model.html",
+        model=describe(model, card),
+        calibration=calibration_chart([curve]),
+        search_charts=_search_charts,
+        libraries=card.libraries,
+    )
+
+
+def _search_charts(findings: dict[str, Any]) -> list[Chart]:
+    """The ensemble's fitness against each parameter, and against the generations of a genetic search."""
+    charts = []
+    for name, title in _PARAMETERS.items():
+        effect = Series("Varied alone", [(e["value"], e["fitness"]) for e in findings["effects"][name]], "c0")
+        chosen = Series("Chosen", [(findings[name], findings["fitness"])], "c1")
+        charts.append(line_chart([effect, chosen], title, "Fitness", _SMALL))
+    if generations := list(enumerate(findings["generations"], 1)):
+        progress = [
+            Series(kind, [(number, each[kind]) for number, each in generations], style)
+            for kind, style in (("best", "c0"), ("mean", "guide"))
+        ]
+        charts.append(line_chart(progress, "Generation", "Best and mean fitness", _SMALL))
+    return charts

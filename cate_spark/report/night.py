@@ -1,0 +1,55 @@
+"""A night at a glance, from its manifest alone."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import Any
+
+from cate_spark.report.formats import count, price
+from cate_spark.report.render import render
+
+_STATUSES = {
+    "final": "nothing more to buy",
+    "provisional": "waiting for data",
+    "incomplete": "wanted data is missing, or cannot be had",
+}
+_ACTIONS = {
+    "order": "ordered tonight",
+    "pending": "ordered earlier, and not yet answered",
+    "deferred": "put off by the nightly cap",
+    "ineligible": "not allowed for the record",
+    "unavailable": "the vendor is out, or the retries are used up",
+    "missing": "bought, but absent from the incoming table",
+}
+_EVENTS = {
+    "issued": "Orders issued",
+    "hit": "Answered with data",
+    "no_hit": "Answered with no data",
+    "error": "Failed at the vendor",
+    "expired": "Expired unanswered",
+}
+
+
+def night_page(manifest: dict[str, Any]) -> str:
+    spend = manifest["spend"]
+    bills = {product: Decimal(amount) for product, amount in spend["by_product"].items()}
+    on_this_date = Decimal(spend["total"]) + Decimal(spend["earlier_on_this_date"])
+    return render(
+        "night.html",
+        night=manifest,
+        headline=_headline(manifest),
+        bills=dict(sorted(bills.items(), key=lambda item: -item[1])),
+        cap_used=float(on_this_date / cap) if (cap := Decimal(spend["cap"] or 0)) else None,
+        statuses=_STATUSES,
+        actions={name: text for name, text in _ACTIONS.items() if manifest["actions"][name]},
+        events=_EVENTS,
+    )
+
+
+def _headline(manifest: dict[str, Any]) -> str:
+    rows, orders = manifest["rows"]["incoming"], manifest["actions"]["order"]
+    if not rows:
+        return "No records came in"
+    if not orders:
+        return f"{count(rows, 'record')}, and nothing ordered"
+    return f"{count(rows, 'record')}, {count(orders, 'order')}, and a bill of {price(manifest['spend']['total'])}"

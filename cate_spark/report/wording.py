@@ -1,0 +1,174 @@
+"""The sentences about a model that the terminal and the pages share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cate_spark.report.description import Description, Pick, Plan
+from cate_spark.report.formats import count, listed, money, number, percent, price, score
+from cate_spark.report.steps import Rule, Step
+
+BASE_SELECTORS = {
+    "information_gain": "Information gain",
+    "pearson": "Pearson",
+    "mrmr": "mRMR",
+    "one_r": "OneR",
+    "cfs": "CFS",
+}
+PURCHASES = {"nothing": "Buy nothing", "policy": "This policy", "everything": "Buy everything"}
+TRAITS = "A range is the middle half of the records; a level comes with its share."
+GAINS = "A gain is the information about the label that a product adds to all that was known before it."
+
+
+def headline(model: Description) -> str:
+    spend, everything = (model.quality[name].spend for name in ("policy", "everything"))
+    if not model.bought:
+        return "Buys nothing, and decides on the observed columns alone"
+    return (
+        f"Buys {len(model.bought):,} of {count(len(model.products), 'product')} for {money(spend)} a record, "
+        f"against {price(everything)} for everything"
+    )
+
+
+def summary(model: Description) -> dict[str, str]:
+    """A few lines, each under its heading."""
+    policy, everything = model.quality["policy"], model.quality["everything"]
+    bought = listed((f"{each.name} ({percent(each.share)})" for each in model.bought), most=6)
+
+    def beside_extremes(values: dict[str, str]) -> str:
+        return "{policy} out of fold; {nothing} with nothing bought, {everything} with everything".format(
+            **values
+        )
+
+    lines = {
+        "Rows": _rows(model),
+        "Clusters": str(len(model.clusters)),
+        "Buys": bought or "nothing",
+        "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
+        "AUC": beside_extremes({name: score(each.auc) for name, each in model.quality.items()}),
+    }
+    if model.decision:
+        losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
+        lines["Decision loss"] = beside_extremes(losses)
+    return lines
+
+
+def _rows(model: Description) -> str:
+    return ", ".join(f"{tally:,} {kind}" for kind, tally in vars(model.rows).items() if tally)
+
+
+def outcome(model: Description) -> str:
+    return f"{model.label} = {' or '.join(model.positive)}" if model.positive else model.label
+
+
+def class_mix(classes: dict[str, int], model: Description) -> str:
+    total = max(sum(classes.values()), 1)
+    if model.positive:
+        return f"{percent(classes['1'] / total)} with {outcome(model)}"
+    commonest = sorted(classes, key=lambda name: -classes[name])
+    return f"{model.label}: " + listed((f"{name} {percent(classes[name] / total)}" for name in commonest), 4)
+
+
+def limits(model: Description) -> str:
+    wordings = {
+        "per_record": lambda limit: f"at most {price(limit)} for any record",
+        "max_products": lambda n: f"at most {count(n, 'product')}" if n != "auto" else "the fewest products",
+        "average": lambda limit: f"at most {price(limit)} a record on average",
+    }
+    return "; ".join(wordings[key](limit) for key, limit in model.budget.items()) or "none"
+
+
+def stakes(model: Description) -> str:
+    if not (decision := model.decision):
+        return "the cut-off is 50%" if model.positive else "the likeliest class is predicted"
+    unit = f" per unit of {decision['exposure']}" if decision["exposure"] else ""
+    return (
+        f"a false negative costs {number(decision['false_negative'])} and a false positive "
+        f"{number(decision['false_positive'])}{unit}, so the cut-off is {percent(decision['cutoff'])}"
+    )
+
+
+def sampling(model: Description) -> str:
+    rows = model.rows
+    if rows.sampled >= rows.counted:
+        return f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}."
+    return (
+        f"All {count(rows.counted, 'row')} were counted, for the clusters' sizes and the information gains. "
+        f"Everything else (bins, cluster centres, the classifier, any comparison of baskets and the "
+        f"out-of-fold figures) comes from a stratified sample of {rows.sampled:,} (sample_rows)."
+    )
+
+
+def settings(model: Description) -> dict[str, str]:
+    return {
+        "Trained": model.created.replace("T", " ").replace("+00:00", " UTC"),
+        "History": model.history,
+        "Label": class_mix(model.classes, model),
+        "Rows": _rows(model),
+        "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
+        "Budget": limits(model),
+        "Decision": stakes(model),
+    }
+
+
+def sources(pick: Pick) -> str:
+    """The columns that gave a product its gain."""
+    if len(pick.columns) == 1:
+        return next(iter(pick.columns))
+    return listed((f"{name} ({score(gain, 4)})" for name, gain in pick.columns.items()), 4)
+
+
+def search_result(findings: dict[str, Any]) -> str:
+    symbols = {"psi": "ψ", "tau": "τ", "theta": "θ"}
+    parameters = ", ".join(f"{symbol} = {findings[name]:.3g}" for name, symbol in symbols.items())
+    return f"fitness {score(findings['fitness'])} at {parameters}"
+
+
+def basket_sentence(plan: Plan) -> str:
+    """What a plan of one basket does."""
+    rule = plan.steps[0].rules[0]
+    does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}." if rule.buy else "Buy nothing."
+    thin = " The cluster is too thin to learn from alone, so this plan comes from all records."
+    return does + thin * plan.pooled
+
+
+def fallbacks(rule: Rule, most: int = 3) -> str:
+    """The first few, each in full or as a change to the first choice, whichever is shorter."""
+
+    def spare(basket: tuple[str, ...]) -> str:
+        dropped = [name for name in rule.buy if name not in basket]
+        added = [name for name in basket if name not in rule.buy]
+        if len(dropped) + len(added) >= len(basket):
+            return listed(basket, 3, " + ")
+        return f"the same without {listed(dropped, 2)}" + (f", with {listed(added, 2)}" if added else "")
+
+    others = len(rule.fallbacks) - most
+    return "; ".join(map(spare, rule.fallbacks[:most])) + f" ({others} more in reserve)" * (others > 0)
+
+
+def reading_rules(model: Description) -> str:
+    return (
+        f"Start at step 1. The probability is that of {outcome(model)}, given what is in hand. "
+        f"To decide is to stop buying and predict: {stakes(model)}."
+    )
+
+
+def situation(step: Step) -> str:
+    held = f"with {listed(step.holding, joint=' + ')} in hand" if step.holding else "with nothing bought yet"
+    return held if step.share else f"{held}; no record of the history came this way"
+
+
+def measure(step: Step, model: Description) -> str:
+    """What the step's bands are bands of."""
+    if step.by == "exposure" and model.decision:
+        return model.decision["exposure"]
+    return "Probability" if step.by else "Records"
+
+
+def band(rule: Rule, step: Step) -> str:
+    write = percent if step.by == "probability" else number
+    if rule.above is None:
+        return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"
+    return (
+        f"above {write(rule.above)}" if rule.up_to is None else f"{write(rule.above)} to {write(rule.up_to)}"
+    )
