@@ -107,7 +107,7 @@ def to_levels(cells: Cells) -> Levels:
     filled = is_filled(distinct)
     if not filled.all():
         renumbered = np.append(np.where(filled, np.cumsum(filled) - 1, -1), -1)
-        distinct, indices = distinct.filter(filled), renumbered[indices]
+        distinct, indices = pc.filter(distinct, filled), renumbered[indices]
     spellings = [spelling.strip() for spelling in _text(distinct).to_pylist()]
     return Levels(indices, [_key(spelling) for spelling in spellings], spellings)
 
@@ -153,8 +153,8 @@ def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return _doubles(clean), unreadable
     odd = _mask(pc.invert(_matches(text, PLAIN_NUMBER)))
     values = np.full(len(text), np.nan)
-    values[~odd] = _doubles(text.filter(~odd))
-    distinct, indices = _distinct(text.filter(odd))
+    values[~odd] = _doubles(pc.filter(text, ~odd))
+    distinct, indices = _distinct(pc.filter(text, odd))
     odd_values, odd_unreadable = _parse_odd_numbers(distinct)
     values[odd], unreadable[odd] = odd_values[indices], odd_unreadable[indices]
     return values, unreadable
@@ -164,11 +164,11 @@ def _parse_odd_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     values = np.full(len(text), np.nan)
     styled = _mask(_matches(text, STYLED_NUMBER))
-    amounts = text.filter(styled)
+    amounts = pc.filter(text, styled)
     signs = np.where(_mask(pc.match_substring_regex(amounts, NEGATIVE_SIGN)), -1.0, 1.0)
     values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, DECORATION, ""))
     padded = _mask(_matches(text, PLAIN_NUMBER))
-    values[padded] = _doubles(text.filter(padded))
+    values[padded] = _doubles(pc.filter(text, padded))
     for word, digit in _TRUTH.items():
         values[_mask(pc.equal(text, word))] = float(digit)
     return values, np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING_WORDS, text.type)))

@@ -29,7 +29,7 @@ def find_mark(columns: Iterable[pa.Array]) -> str | None:
 def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
     """A number that cannot be read until the mark is known."""
     for cells in map(_marked, columns):
-        if len(cells) and len(numbers := cells.filter(np.logical_or(*_readings(cells)))):
+        if len(cells) and len(numbers := pc.filter(cells, np.logical_or(*_readings(cells)))):
             return numbers[0].as_py()
     return None
 

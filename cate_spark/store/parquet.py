@@ -66,7 +66,13 @@ class ParquetPart:
 
 def open_parquet(file: TableFile) -> ParquetPart:
     with _parquet(file) as parquet:
-        schema, row_groups = parquet.schema_arrow.remove_metadata(), range(parquet.num_row_groups)
+        # INT96 is how Spark writes an instant, and it reads one back as nothing else.
+        instants = {column.path for column in parquet.schema if column.physical_type == "INT96"}
+        schema = pa.schema(
+            (field.name, pa.timestamp("us", "UTC") if field.name in instants else field.type)
+            for field in parquet.schema_arrow
+        )
+        row_groups = range(parquet.num_row_groups)
     if len(schema) > MAX_COLUMNS:
         raise DataError(
             f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
@@ -79,7 +85,6 @@ def open_parquet(file: TableFile) -> ParquetPart:
 def _parquet(file: TableFile) -> Iterator[pq.ParquetFile]:
     try:
         with file.open() as stream:
-            # Spark's own INT96 timestamps then show as microseconds, and only true nanoseconds as such.
             yield pq.ParquetFile(
                 stream, coerce_int96_timestamp_unit="us", buffer_size=1 << 16, pre_buffer=False
             )

@@ -148,6 +148,12 @@ def test_tables_with_no_rows_are_empty(spark, tmp_path):
     assert rows(table) == []
 
 
+def test_rows_are_kept_when_no_column_is(spark, tmp_path):
+    (tmp_path / "t.csv").write_text("id,x\n1,2\n")
+    save(tmp_path / "t.parquet", {"id": [1]})
+    assert rows(read(spark, tmp_path, ["absent"])) == [("t.csv", None), ("t.parquet", None)]
+
+
 def test_a_refusal_deep_in_a_file_comes_back_in_words(spark, tmp_path):
     (tmp_path / "t.csv").write_bytes(b"id,town\n" + b"1,Bern\n" * 50_000 + "2,Zürich\n".encode("cp1252"))
     table = read(spark, tmp_path, ["id", "town"])
