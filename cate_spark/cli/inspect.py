@@ -24,7 +24,7 @@ from cate_spark.store.models import ModelStore
 CARD = "report.html"
 
 _MOST_TRAITS, _MOST_VERSIONS = 5, 10
-_NUMERIC = {"Gain in bits", "Share", "Cost", "Spend", "AUC", "Accuracy"}
+_NUMERIC = {"Gain in bits", "Share", "Gain", "Cost", "Spend", "AUC", "Accuracy"}
 
 
 def inspect(
@@ -104,14 +104,15 @@ def _rules(plan: Plan, model: Description) -> Iterator[RenderableType]:
     for step in plan.steps:
         rows = []
         for rule in step.rules:
-            buy = Text(", ".join(rule.buy) or "nothing")
+            buy = Text(" + ".join(rule.buy) or ("nothing yet" if rule.then else "nothing"))
             if rule.fallbacks:
                 buy.append(f"\nor else {wording.fallbacks(rule, 1)}", "dim")
             then = f"step {rule.then}" if rule.then else "decide"
-            bill = (price(rule.cost), money(rule.share * rule.cost, beside=plan.spend)) if rule.buy else ()
+            spend = money(rule.share * rule.cost, beside=plan.spend)
+            bill = (wording.gain(rule, model), price(rule.cost), spend) if rule.buy else ()
             rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
-        yield _heading(f"Step {step.step}", wording.situation(step))
-        yield _table([wording.measure(step, model), "Buy", "Then", "Share", "Cost", "Spend"], rows)
+        yield _heading(f"Step {step.step}", wording.situation(step, plan, model))
+        yield _table([wording.measure(step, model), "Buy", "Then", "Share", "Gain", "Cost", "Spend"], rows)
 
 
 def _votes(model: Description) -> Iterator[RenderableType]:

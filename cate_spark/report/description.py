@@ -13,7 +13,10 @@ from cate_spark.core.card import Card
 from cate_spark.core.model import Model
 from cate_spark.core.money import UNIT
 from cate_spark.core.policy import Plan as StoredPlan
-from cate_spark.report.steps import Names, Step, steps_of
+from cate_spark.report.formats import money
+from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
+
+_NOTABLE_SHARE = 0.02  # of the spend
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Description:
     products: tuple[Product, ...]
     clusters: tuple[Cluster, ...]
     plans: tuple[Plan, ...]
+    gain_unit: str  # "bits", or "money" (per unit of exposure, where there is one)
     notes: tuple[str, ...]
 
     @property
@@ -149,8 +153,30 @@ def describe(model: Model, card: Card) -> Description:
             for number, profile in enumerate(card.clusters)
         ),
         plans=tuple(_plans(model, card)),
-        notes=card.notes,
+        gain_unit=model.policy.unit,
+        notes=(*card.notes, *_cautions(model, card)),
     )
+
+
+def _cautions(model: Model, card: Card) -> Iterator[str]:
+    """Where money is spent that `decision` does not justify."""
+    policy, nothing = card.quality["policy"], card.quality["nothing"]
+    if policy.decision_loss is None or nothing.decision_loss is None or not policy.spend:
+        return
+    spend, saved = policy.spend / UNIT, nothing.decision_loss - policy.decision_loss
+    if saved < spend:
+        yield (
+            f"This policy does not pay for itself: it spends {money(spend)} a record, and lowers the "
+            f"decision loss by {money(max(saved, 0))}."
+        )
+    elif model.policy.unit == "money" and model.spec.budget.average is not None:
+        plans = zip(model.policy.plans, model.policy.shares, strict=True)
+        unrepaid = sum(share * unrepaid_spend(plan, model) for plan, share in plans)
+        if unrepaid > _NOTABLE_SHARE * spend:
+            yield (
+                f"The last money does not pay for itself: {money(unrepaid)} a record or more goes on purchases "
+                "that are expected to save less than they cost. Without budget.average they would not be made."
+            )
 
 
 def _plans(model: Model, card: Card) -> Iterator[Plan]:

@@ -61,7 +61,9 @@ def _series(evaluation: Evaluation, sweep: str, x: str, y: str) -> Iterator[Seri
         level = points.pop("everything")[0][1]
         widest = max((spend for each in points.values() for spend, _ in each), default=0)
         yield Series("everything", [(0, level), (widest, level)], "guide")
-    rivals = [method for method in points if method not in _EXTREMES]
+    rivals = sorted(
+        points.keys() - _EXTREMES, key=lambda name: (name != evaluation.model.spec.selector.name, name)
+    )
     styles = {method: f"c{index % _COLOURS}" for index, method in enumerate(rivals)} | _EXTREMES
     for method, each in points.items():
         yield Series(method, sorted(each), styles[method])

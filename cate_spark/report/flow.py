@@ -15,7 +15,7 @@ _FIRST_COLUMN, _TOP = 130, 28
 _FULL_HEIGHT = 240  # of all the records
 _LEAST_SLOT, _GAP = 32, 8  # room for a label of two lines
 _BEND = 170  # a ribbon runs level under its label, and turns only over this last stretch
-_MOST_BASKETS = 6  # in one round; rarer ones are drawn as one
+_MOST_BASKETS, _LEAST_SHARE = 6, 0.005  # in one round; rarer ones are drawn as one
 
 Key = tuple[int, frozenset[str] | None]  # a round and its basket: empty to decide, or None for the rare ones
 _START: Key = (0, frozenset())
@@ -87,7 +87,7 @@ def flow_of(steps: Sequence[Step]) -> Flow:
 
 def _tally(steps: Sequence[Step]) -> tuple[dict[Key, Block], dict[tuple[Key, Key], float]]:
     """Each round's purchases, and the share of the records that pass from one to the next."""
-    common, last_round = _common_baskets(steps), max(step.round for step in steps)
+    common, last_round = _common_baskets(steps), max(s.round for s in steps if s.share)
     blocks = {_START: Block("", buys=False, share=1.0)}
     links: dict[tuple[Key, Key], float] = defaultdict(float)
     sources: dict[int, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
@@ -127,4 +127,4 @@ def _common_baskets(steps: Sequence[Step]) -> set[Key]:
             if rule.buy:
                 shares[step.round][step.round, frozenset(rule.buy)] += rule.share
     ranked = (sorted(each, key=each.__getitem__, reverse=True) for each in shares.values())
-    return {key for keys in ranked for key in keys[:_MOST_BASKETS]}
+    return {key for keys in ranked for key in keys[:_MOST_BASKETS] if shares[key[0]][key] >= _LEAST_SHARE}

@@ -33,9 +33,12 @@ def _search_charts(findings: dict[str, Any]) -> list[Chart]:
     """The ensemble's fitness against each parameter, and against the generations of a genetic search."""
     charts = []
     for name, title in _PARAMETERS.items():
-        effect = Series("Varied alone", [(e["value"], e["fitness"]) for e in findings["effects"][name]], "c0")
+        trials = findings["effects"][name]
+        effect = Series("Varied alone", [(each["value"], each["fitness"]) for each in trials], "c0")
         chosen = Series("Chosen", [(findings[name], findings["fitness"])], "c1")
-        charts.append(line_chart([effect, chosen], title, "Fitness", _SMALL))
+        sizes = sorted(round(each["size"]) for each in trials)
+        kept = " to ".join(dict.fromkeys(map(str, sizes[:1] + sizes[-1:])))
+        charts.append(line_chart([effect, chosen], title, f"Fitness (columns kept: {kept})", _SMALL))
     if generations := list(enumerate(findings["generations"], 1)):
         progress = [
             Series(kind, [(number, each[kind]) for number, each in generations], style)

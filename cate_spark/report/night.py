@@ -14,7 +14,7 @@ _STATUSES = {
     "incomplete": "wanted data is missing, or cannot be had",
 }
 _ACTIONS = {
-    "order": "ordered tonight",
+    "order": "new in this run",
     "pending": "ordered earlier, and not yet answered",
     "deferred": "put off by the nightly cap",
     "ineligible": "not allowed for the record",

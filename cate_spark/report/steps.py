@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from cate_spark.core.money import UNIT
 from cate_spark.core.policy import Basket, Branch, Choice, Node, Plan
 
 Names = tuple[str, ...]
+
+_MEASURES = {"score": "probability", "exposure": "exposure"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Rule:
     share: float  # of the plan's records
     buy: Names
     cost: float  # with the fees that no earlier step has paid
+    gain: float  # expected, for a record that takes this rule
     fallbacks: tuple[Names, ...]
     then: int | None
 
@@ -34,7 +37,7 @@ class Step:
     step: int
     round: int
     holding: Names
-    by: Literal["probability", "exposure"] | None  # what the rules' bands measure
+    by: str | None  # what the rules' bands measure: "probability" or "exposure"
     rules: tuple[Rule, ...]
 
     @property
@@ -42,28 +45,58 @@ class Step:
         return sum(rule.share for rule in self.rules)
 
 
+@dataclass(frozen=True)
+class _Arrival:
+    """What is known of the records that reach a node."""
+
+    held: Basket = ()
+    round: int = 1
+    most_exposure: float = math.inf
+
+
 def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
     """Several paths may lead to one node, so the steps refer to each other and are not nested."""
-    reached: dict[int, tuple[Basket, int]] = {}
-
-    def visit(index: int, held: Basket, round: int) -> None:
-        reached[index] = held, round
-        node = plan.nodes[index]
-        busiest_first = sorted(node.branches, key=lambda branch: -branch.share)
-        for choice in map(_first_choice, busiest_first if node.router == "score" else node.branches):
-            if choice.then is not None and choice.then not in reached:
-                visit(choice.then, held + choice.basket, round + bool(choice.basket))
-
-    visit(0, (), 1)
-    unused_last = sorted(reached, key=lambda index: not any(b.share for b in plan.nodes[index].branches))
+    arrivals = _arrivals(plan)
+    unused_last = sorted(arrivals, key=lambda index: not any(b.share for b in plan.nodes[index].branches))
     numbers = {index: number for number, index in enumerate(unused_last, 1)}
     steps = []
-    for index in numbers:
-        node, (held, round) = plan.nodes[index], reached[index]
-        rules = _rules(node, held, numbers, model)
-        by: Literal["probability", "exposure"] = "probability" if node.router == "score" else "exposure"
-        steps.append(Step(numbers[index], round, _names(held, model), by if len(rules) > 1 else None, rules))
+    for index, number in numbers.items():
+        node, arrival = plan.nodes[index], arrivals[index]
+        rules = _rules(node, arrival.held, numbers, model)
+        by = _MEASURES[node.router] if len(rules) > 1 else None
+        steps.append(Step(number, arrival.round, _names(arrival.held, model), by, rules))
     return tuple(steps)
+
+
+def unrepaid_spend(plan: Plan, model: Model) -> float:
+    """Of a plan whose gains are money: at least this much a record buys less than its own cost."""
+    spend = 0.0
+    for index, arrival in _arrivals(plan).items():
+        exposure = arrival.most_exposure if model.spec.exposure else 1
+        for branch in plan.nodes[index].branches:
+            choice = _first_choice(branch)
+            if choice.gain * exposure < (cost := _cost(choice, arrival.held, model)):
+                spend += branch.share * cost
+    return spend
+
+
+def _arrivals(plan: Plan) -> dict[int, _Arrival]:
+    """The nodes that first choices lead to: tier by tier, and within a tier the busiest path first."""
+    arrivals = {}
+
+    def visit(index: int, arrival: _Arrival) -> None:
+        arrivals[index], node = arrival, plan.nodes[index]
+        onward = [(branch, arrival.most_exposure) for branch in sorted(node.branches, key=lambda b: -b.share)]
+        if node.router == "exposure":
+            onward = list(zip(node.branches, [*node.edges, arrival.most_exposure], strict=True))
+        for branch, most_exposure in onward:
+            choice = _first_choice(branch)
+            if choice.then is not None and choice.then not in arrivals:
+                held, round = arrival.held + choice.basket, arrival.round + bool(choice.basket)
+                visit(choice.then, _Arrival(held, round, most_exposure))
+
+    visit(0, _Arrival())
+    return arrivals
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[Rule, ...]:
@@ -81,13 +114,15 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
         branches = [node.branches[band] for band in bands]
         busiest = max(branches, key=lambda branch: branch.share)
         choice = _first_choice(busiest)
+        gains, shares = [_first_choice(b).gain for b in branches], [b.share for b in branches]
         rules.append(
             Rule(
                 above=bounds[bands[0]],
                 up_to=bounds[bands[-1] + 1],
-                share=sum(branch.share for branch in branches),
+                share=sum(shares),
                 buy=_names(choice.basket, model),
-                cost=(model.prices.cost(held + choice.basket) - model.prices.cost(held)) / UNIT,
+                cost=_cost(choice, held, model),
+                gain=float(np.average(gains, weights=shares if any(shares) else None)),
                 fallbacks=tuple(_names(spare.basket, model) for spare in busiest.choices[1:]),
                 then=None if choice.then is None else numbers[choice.then],
             )
@@ -97,6 +132,10 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
 
 def _first_choice(branch: Branch) -> Choice:
     return branch.choices[0] if branch.choices else Choice((), 0.0)
+
+
+def _cost(choice: Choice, held: Basket, model: Model) -> float:
+    return (model.prices.cost(held + choice.basket) - model.prices.cost(held)) / UNIT
 
 
 def _names(basket: Basket, model: Model) -> Names:

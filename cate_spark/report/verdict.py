@@ -15,37 +15,37 @@ def answer(headline: Headline) -> str:
     if headline.verdict == "buy_nothing":
         return "Nothing is worth buying"
     if headline.verdict == "fixed_basket":
-        return "One fixed basket does as well as the policy, or better"
+        is_behind = headline.measure == "decision_loss" and headline.fixed.saving.high < 0
+        return f"One fixed basket does {'better than' if is_behind else 'as well as'} the policy"
     name, rival = "buying everything", headline.everything
     if rival.saving.low <= 0 < headline.fixed.saving.low:
         name, rival = "the best fixed basket", headline.fixed
     if rival.saving.value <= 0:
-        return f"The policy predicts better than any fixed basket, for {money(headline.policy.spend.value)} a record"
+        return f"The policy predicts better than a fixed basket, for {money(headline.policy.spend.value)} a record"
     return f"The policy saves {money(rival.saving.value)} a record against {name}"
 
 
 def explanation(headline: Headline) -> list[str]:
-    """Paragraphs, each with its uncertainty."""
-    fixed = f"the best fixed basket ({listed(headline.fixed_basket, 6) or 'nothing'})"
+    """Two paragraphs, with the uncertainty of each figure."""
+    counted = " That counts both the data and the wrong decisions." * (headline.measure == "decision_loss")
     if headline.verdict == "buy_nothing":
         return [
             "Neither the policy nor one fixed basket clearly beats deciding on the observed columns alone. "
-            f"Buying nothing saves the whole bill of {money(headline.everything.rival.spend.value)} a record.",
-            _against("buying nothing", headline.nothing, headline),
+            f"Buying nothing spares the whole bill of {money(headline.everything.rival.spend.value)} a record.",
+            _against("buying nothing", headline.nothing, headline) + counted,
         ]
-    paragraphs = [
-        _against("buying everything", headline.everything, headline),
-        _against(fixed, headline.fixed, headline),
-    ]
+    basket = listed(headline.fixed_basket, 4) or "nothing"
+    fixed = _against(f"the best fixed basket ({basket})", headline.fixed, headline)
+    everything = _against("buying everything", headline.everything, headline)
     if headline.verdict == "fixed_basket":
-        paragraphs[-1] += " On this evidence, buying the same for everyone is enough, and simpler to run."
-    return paragraphs
+        return [f"{fixed}{counted} On this evidence, it is enough to buy the same for everyone.", everything]
+    return [everything + counted, fixed]
 
 
 def _against(name: str, rival: Comparison, headline: Headline) -> str:
     saving = _difference(rival.saving, "saves {} a record", "costs {} a record more", "costs the same", money)
     if headline.measure == "decision_loss":
-        return f"Against {name}, counting both data and wrong decisions, the policy {saving}."
+        return f"Against {name}, the policy {saving}."
     loss = _difference(rival.loss_saved, "{} lower", "{} higher", "the same", lambda value: score(value, 4))
     return f"Against {name}, the policy {saving}, and its log loss is {loss}."
 

@@ -127,7 +127,9 @@ def search_result(findings: dict[str, Any]) -> str:
 def basket_sentence(plan: Plan) -> str:
     """What a plan of one basket does."""
     rule = plan.steps[0].rules[0]
-    does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}." if rule.buy else "Buy nothing."
+    does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}."
+    if not rule.buy:
+        does = "Buy nothing: no product that the budget allows adds enough to what is already known."
     thin = " The cluster is too thin to learn from alone, so this plan comes from all records."
     return does + thin * plan.pooled
 
@@ -147,15 +149,33 @@ def fallbacks(rule: Rule, most: int = 3) -> str:
 
 
 def reading_rules(model: Description) -> str:
+    saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
+    exposure = model.decision and model.decision["exposure"]
     return (
         f"Start at step 1. The probability is that of {outcome(model)}, given what is in hand. "
-        f"To decide is to stop buying and predict: {stakes(model)}."
+        f"To decide is to stop buying and predict: {stakes(model)}. "
+        f"The gain is the {saved} that a purchase is expected to save, "
+        f"{f'per unit of {exposure}' if exposure else 'for each record that makes it'}."
     )
 
 
-def situation(step: Step) -> str:
-    held = f"with {listed(step.holding, joint=' + ')} in hand" if step.holding else "with nothing bought yet"
-    return held if step.share else f"{held}; no record of the history came this way"
+def situation(step: Step, plan: Plan, model: Description) -> str:
+    """Which records come to this step."""
+
+    def leads_here(rule: Rule) -> bool:
+        then = rule.then
+        return then == step.step or (then is not None and any(map(leads_here, plan.steps[then - 1].rules)))
+
+    root = plan.steps[0]
+    tiers = filter(leads_here, root.rules) if root.by == "exposure" else ()
+    facts = [f"{measure(root, model)} {band(tier, root)}" for tier in tiers]
+    facts.append(f"{listed(step.holding, joint=' + ')} in hand" if step.holding else "nothing bought yet")
+    return "; ".join(facts + ["no record of the history came this way"] * (not step.share))
+
+
+def gain(rule: Rule, model: Description) -> str:
+    in_money = model.gain_unit == "money" and model.decision and not model.decision["exposure"]
+    return money(rule.gain, beside=rule.cost) if in_money else f"{rule.gain:#.2g}"
 
 
 def measure(step: Step, model: Description) -> str:
