@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
+import pyspark
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
+from cate_spark.errors import CateError
+from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.workers import refusals_in_words
+
+_DRIVER_MEMORY = "4g"
+_QUIET_LOG = Path(__file__).with_name("log4j2.properties")
+_NOISE = re.compile(rb"incubator|netlib|sun\.misc\.Unsafe")  # the JVM prints these past any logger
 
 
 @contextmanager
 def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
-    active = None
-    with suppress(PySparkRuntimeError):
-        active = SparkSession.active()
+    active = _active()
     spark = active or _start(verbose)
     try:
+        ship_package(spark)
         with refusals_in_words():
             yield spark
     finally:
@@ -27,11 +36,76 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
             spark.stop()
 
 
+def _active() -> SparkSession | None:
+    with suppress(PySparkRuntimeError):
+        return SparkSession.active()
+    if "SPARK_REMOTE" not in os.environ and pyspark.SparkContext._active_spark_context:
+        return SparkSession.builder.getOrCreate()
+    return None
+
+
 def _start(verbose: bool) -> SparkSession:
-    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    builder = SparkSession.builder.appName("cate_spark").config("spark.ui.enabled", "false")
-    builder = builder.config("spark.ui.showConsoleProgress", "false").config("spark.driver.memory", "4g")
-    spark = builder.config("spark.sql.shuffle.partitions", "8").getOrCreate()
-    spark.sparkContext.setLogLevel("WARN" if verbose else "OFF")
+    if "SPARK_REMOTE" in os.environ:
+        spark = SparkSession.builder.getOrCreate()
+    else:
+        _start_jvm(verbose)
+        spark = SparkSession.builder.config(conf=_with_defaults(pyspark.SparkConf())).getOrCreate()
+    # Spark 3.5 bounds a batch by rows alone, and so keeps its 10,000.
+    if not spark.version.startswith("3."):
+        for key, value in {"maxRecordsPerBatch": 65_536, "maxBytesPerBatch": 16 << 20}.items():
+            if spark.conf.get(f"spark.sql.execution.arrow.{key}", None) is None:
+                spark.conf.set(f"spark.sql.execution.arrow.{key}", value)
     return spark
+
+
+def _start_jvm(verbose: bool) -> None:
+    """Started ahead of the session, so that a SparkConf shows what spark-submit and spark-defaults.conf set."""
+    os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # it yields to spark.driver.memory
+    try:
+        with nullcontext() if verbose or "PYSPARK_GATEWAY_PORT" in os.environ else _quiet_jvm():
+            pyspark.SparkContext._ensure_initialized()
+    except PySparkRuntimeError:
+        raise CateError(
+            "Spark did not start. It needs Java 17 or newer, on the PATH or at JAVA_HOME: "
+            "`apt install default-jre-headless`, `brew install openjdk@17`, or https://adoptium.net."
+        ) from None
+
+
+def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
+    # Workers are told which Python to run through this variable alone.
+    os.environ.setdefault("PYSPARK_PYTHON", conf.get("spark.pyspark.python", sys.executable))
+    if conf.get("spark.app.name") in ("pyspark-shell", "cate.py"):
+        conf.setAppName("cate_spark")
+    if (
+        "PYSPARK_GATEWAY_PORT" not in os.environ
+    ):  # Spark then takes us for a shell, and draws over our progress
+        conf.set("spark.ui.showConsoleProgress", "false")
+    if re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "local")):
+        conf.setIfMissing("spark.ui.enabled", "false")
+        conf.setIfMissing("spark.sql.shuffle.partitions", str(max(8, 2 * (os.cpu_count() or 1))))
+        if "SPARK_LOCAL_IP" not in os.environ:
+            conf.setIfMissing("spark.driver.host", "127.0.0.1")
+    return conf
+
+
+@contextmanager
+def _quiet_jvm() -> Iterator[None]:
+    """A JVM started in here logs only trouble, and writes to standard error through a filter."""
+    environment, stderr = dict(os.environ), os.dup(2)
+    reading, writing = os.pipe()
+    threading.Thread(target=_relay, args=(reading, os.dup(2)), daemon=True).start()
+    os.environ.setdefault("LOG4J_CONFIGURATION_FILE", _QUIET_LOG.as_uri())
+    os.dup2(writing, 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(writing)
+        if "LOG4J_CONFIGURATION_FILE" not in environment:
+            del os.environ["LOG4J_CONFIGURATION_FILE"]
+
+
+def _relay(source: int, target: int) -> None:
+    with open(source, "rb") as lines, open(target, "wb", buffering=0) as stderr:
+        stderr.writelines(line for line in lines if not _NOISE.search(line))

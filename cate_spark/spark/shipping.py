@@ -1,0 +1,48 @@
+"""Sends this package to a session's workers, so that they run the driver's code, installed there or not."""
+
+from __future__ import annotations
+
+import atexit
+import shutil
+import tempfile
+import threading
+import zipfile
+from functools import cache
+from pathlib import Path
+from weakref import WeakSet
+
+from pyspark.sql import SparkSession
+
+_PACKAGE = Path(__file__).parents[1]
+_served: WeakSet[object] = WeakSet()
+_lock = threading.Lock()  # CrossValidator fits in threads
+
+
+def ship_package(spark: SparkSession) -> None:
+    """Changes no setting, and does its work once for each cluster connection."""
+    if not _PACKAGE.is_dir():  # we came in an archive, through --py-files
+        return
+    connection = spark if is_connect(spark) else spark.sparkContext
+    with _lock:
+        if connection in _served:
+            return
+        if is_connect(spark):
+            spark.addArtifacts(_archive(), pyfile=True)
+        else:
+            spark.sparkContext.addPyFile(_archive())
+        _served.add(connection)
+
+
+def is_connect(spark: SparkSession) -> bool:
+    return ".connect." in type(spark).__module__
+
+
+@cache
+def _archive() -> str:
+    folder = Path(tempfile.mkdtemp(prefix="cate_spark-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = folder / f"{folder.name}.zip"  # Spark refuses two files of one name
+    with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+        for source in _PACKAGE.rglob("*.py"):
+            archive.write(source, source.relative_to(_PACKAGE.parent))
+    return str(path)

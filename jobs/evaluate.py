@@ -1,0 +1,11 @@
+"""`spark-submit [FLAGS] jobs/evaluate.py ...` is `cate-spark evaluate ...`."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from cate_spark.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["evaluate", *sys.argv[1:]]))

@@ -1,0 +1,38 @@
+"""Loose bounds, so that the package fits a managed platform's libraries. conf/*.lock has exact versions."""
+
+from pathlib import Path
+from runpy import run_path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="cate-spark",
+    version=run_path(str(Path(__file__).parent / "cate_spark" / "__init__.py"))["__version__"],
+    description="Learn which data is worth buying for whom, and plan the purchases in a nightly Spark job.",
+    packages=find_packages(include=["cate_spark", "cate_spark.*"]),
+    package_data={"cate_spark": ["py.typed", "report/templates/*", "spark/log4j2.properties"]},
+    include_package_data=False,
+    entry_points={"console_scripts": ["cate-spark = cate_spark.cli:main"]},
+    python_requires=">=3.10",
+    install_requires=[
+        "fsspec>=2024.12",
+        "jinja2>=3.1",
+        "joblib>=1.2",
+        "numpy>=1.23",
+        "pandas>=1.5,<3",  # PySpark does not support pandas 3
+        "pyarrow>=14",
+        "pydantic>=2.7",
+        "pyspark>=3.5",
+        "python-calamine>=0.3",
+        "rich>=13",
+        "ruamel.yaml>=0.18",
+        "scikit-learn>=1.7",
+        "scipy>=1.9",
+        "typer>=0.16",
+        "webencodings>=0.5",
+    ],
+    extras_require={
+        "connect": ["pyspark[connect]"],
+        "dev": ["build", "hypothesis", "mypy", "psutil", "pytest", "pyyaml", "ruff"],
+    },
+)
