@@ -42,10 +42,13 @@ def everything(spec: Spec) -> Spec:
 
 
 def best_fixed_basket(spec: Spec) -> Spec:
-    """The headline's rival. To one basket an average is a cap, and under a cap it must pay for itself."""
+    """The headline's rival. Under the paper's fills it is the paper's own, KBEST."""
+    if not spec.decision:
+        return METHODS["fixed" if spec.fill == "missing" else "kbest"].specs(spec)[0]
+    # To one basket an average is a cap, and under a cap it buys only what pays for itself.
     caps = [cap for cap in (spec.budget.per_record, spec.budget.average) if cap is not None]
     budget = Budget(min(caps, default=None), spec.budget.max_products)
-    return replace(spec, selector=Method("fixed"), budget=budget if spec.decision else spec.budget)
+    return replace(spec, selector=Method("fixed"), budget=budget)
 
 
 METHODS = {

@@ -24,6 +24,7 @@ from cate_spark.evaluation.trial import Trial
 from cate_spark.spark.history import History, read_history
 from cate_spark.spark.tables import Source
 from cate_spark.training.describe import calibration, describe
+from cate_spark.training.planning import plan
 from cate_spark.training.study import check_selector, study_history
 
 log = logging.getLogger(__name__)
@@ -59,9 +60,9 @@ def evaluate(history: History, gates: Gates, experiment: Experiment) -> Evaluati
         for name, rival in rivals.items():
             plays[name].append(trial.play(rival))
         if not number:
-            planned = trial.plan(spec)
+            planned = plan(trial.study, spec)
             card = describe(trial.study, planned)
-            basket = trial.plan(rivals["fixed"]).model.policy.plans[0].first_basket
+            basket = trial.model(rivals["fixed"]).policy.plans[0].first_basket
 
     log.info("Measuring the uncertainty")
     rows = np.concatenate(tested)

@@ -10,31 +10,35 @@ import numpy as np
 from cate_spark.core.arrays import Flags, Floats, to_probabilities
 from cate_spark.core.decide import play
 from cate_spark.core.design import Design
+from cate_spark.core.model import Model
 from cate_spark.core.prices import Prices
 from cate_spark.core.sample import Sample
+from cate_spark.core.scorers import Classifier, Linear
 from cate_spark.core.spec import Budget, Spec
+from cate_spark.core.validation import Validation
 from cate_spark.evaluation.adapt_lin import Gate, fit_gates
 from cate_spark.evaluation.methods import ADAPT_LIN, contender
 from cate_spark.evaluation.results import Scores
 from cate_spark.evaluation.scoring import Played, combine, score
-from cate_spark.training.planning import Planned, plan
+from cate_spark.selection import selector_named
+from cate_spark.training.planning import plan
 from cate_spark.training.study import Study
 
 
 class Trial:
     def __init__(self, study: Study, test: Sample) -> None:
         self.study, self.test = study, test
-        self._unclustered = study.unclustered()
-        self._configured = plan(study, study.spec)
 
-    def plan(self, spec: Spec) -> Planned:
-        if spec == self.study.spec:
-            return self._configured
-        return plan(self._unclustered if spec.clusters == 1 else self.study, spec)
+    def model(self, spec: Spec) -> Model:
+        """It is good for final predictions only."""
+        study = self.study.unclustered() if spec.clusters == 1 else self.study
+        if not _uses_masked_classifier(spec):
+            study = replace(study, validations={repr(spec.classifier): _blank(study.sample)})
+        return plan(study, spec).model
 
     def play(self, spec: Spec) -> Played:
         """By the same policy and scorer as at night."""
-        final = play(self.plan(spec).model, self.test.batch)
+        final = play(self.model(spec), self.test.batch)
         return Played.of(spec, self.test, final.held, final.probabilities, final.prediction)
 
     def score(self, method: str, budget: Budget) -> Scores:
@@ -46,6 +50,19 @@ class Trial:
     @cached_property
     def _gated(self) -> _Gated:
         return _Gated(self.study.spec, self.study.sample)
+
+
+def _uses_masked_classifier(spec: Spec) -> bool:
+    """Under the paper's fills it predicts only for unfinished records, unless the selector consults it."""
+    blind = selector_named(spec.selector.name).PER_CLUSTER or spec.selector.options.get("basket") == "random"
+    return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
+
+
+def _blank(sample: Sample) -> Validation:
+    """Stands in for a masked classifier that nothing would use, and that can take longer than all else."""
+    zeros = np.zeros(len(sample.offset))
+    scorer = Linear(Design.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
+    return Validation(sample, sample.folds, Classifier(scorer, zeros), ())
 
 
 class _Gated:

@@ -111,7 +111,11 @@ def _reviewed(study: Study, spec: Spec, group: int, frontier: Frontier) -> Front
     # The paper's fills are judged by a classifier that does not exist until the plans do.
     if spec.fill != "missing":
         return frontier
-    return review(frontier, study.validation(spec), study.members[group], spec.budget)
+    # Every average budget has the same review, which matters when they are swept.
+    key = group, repr(spec.classifier), spec.budget.average is None, frontier.plans, frontier.challengers
+    if key not in study.reviews:
+        study.reviews[key] = review(frontier, study.validation(spec), study.members[group], spec.budget)
+    return study.reviews[key]
 
 
 def _fewest_products(study: Study, spec: Spec, unlimited: Policy) -> tuple[int, Policy]:

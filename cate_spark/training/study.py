@@ -50,6 +50,7 @@ class Study:
     frontiers: dict[int, Frontier] = field(default_factory=dict)  # for `spec`, from the executors
     findings: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by selector, then group
     validations: dict[str, Validation] = field(default_factory=dict)  # by classifier
+    reviews: dict[tuple, Frontier] = field(default_factory=dict)
 
     @cached_property
     def members(self) -> dict[int, Ints]:
@@ -86,7 +87,7 @@ def study_history(history: History, gates: Gates) -> Study:
     spec = history.spec
     check_selector(spec, history.classes)
     encoder = Encoder.fit(spec, history.cells)
-    _check_rejects(history, encoder, gates)
+    check_rejects(history, encoder, gates)
     sample, _ = history.sample(encoder)
     clustering = _cluster(history, sample)
 
@@ -200,7 +201,7 @@ def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
     }
 
 
-def _check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
+def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
     """Judged on the sample, so that the refusal comes before the long work."""
     _, refusals = encoder.encode(history.cells, history=True)
     weights = history.class_weights[history.labels]
@@ -248,5 +249,5 @@ def _digest(sample: Sample) -> str:
     digest = hashlib.sha256()
     values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
     for array in (values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights):
-        digest.update(np.ascontiguousarray(array))
+        digest.update(array.tobytes())
     return digest.hexdigest()

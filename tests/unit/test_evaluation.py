@@ -14,6 +14,7 @@ from cate_spark.core.card import Rows
 from cate_spark.core.classes import Classes
 from cate_spark.core.clustering import Clustering
 from cate_spark.core.counts import Counter
+from cate_spark.core.decide import play
 from cate_spark.core.encoder import Encoder
 from cate_spark.core.spec import Gates
 from cate_spark.errors import ConfigError, DataError
@@ -21,8 +22,10 @@ from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.evaluation.summary import to_csv
+from cate_spark.evaluation.trial import Trial
 from cate_spark.spark.counting import POOLED
 from cate_spark.spark.history import History
+from cate_spark.training.planning import plan
 from cate_spark.training.study import Study
 
 CONFIG = {
@@ -138,6 +141,16 @@ def _with_fee():
     return {
         name: {"price": price, "columns": [name], "fee": "visit"} for name, price in CONFIG["costs"].items()
     }
+
+
+@pytest.mark.parametrize("fill", ["zero", "mean"])
+def test_the_papers_fills_predict_as_a_trained_model_does(fill):
+    history = history_of(portfolio(400), fill=fill)
+    study = local_study(history, Gates())
+    played = Trial(study, study.sample).play(history.spec)
+    assert not study.validations
+    trained = play(plan(study, history.spec).model, study.sample.batch)
+    assert np.array_equal(played.probabilities, trained.probabilities)
 
 
 def test_test_records_change_nothing_that_is_fitted():
