@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
-from cate_spark.config.document import apply_override, read_document
+from cate_spark.config.document import read_document
+from cate_spark.config.layers import apply_override, over_stored, with_stored_costs
 from cate_spark.config.schema import OperationSettings, Paths, SpecSettings, validate
 from cate_spark.config.translate import to_mapping, to_operations, to_spec
 from cate_spark.core.spec import Operations, Spec
@@ -26,24 +28,22 @@ class Config:
 
     def spec(self, stored: Spec | None = None) -> Spec:
         """A config with no `label` is partial: what it leaves out comes from the `stored` model's."""
-        base = to_mapping(stored) if stored and "label" not in self.document else {}
-        return to_spec(validate(SpecSettings, self._mapping(base)))
+        if stored and "label" not in self.document:
+            mapping = with_stored_costs(self._with_overrides(over_stored(to_mapping(stored), self.document)))
+        else:
+            mapping = self._with_overrides(self.document)
+        return to_spec(validate(SpecSettings, mapping))
 
     @property
     def operations(self) -> Operations:
-        return to_operations(validate(OperationSettings, self._mapping({})))
+        return to_operations(validate(OperationSettings, self._with_overrides(self.document)))
 
     @property
     def paths(self) -> Paths:
-        return validate(OperationSettings, self._mapping({})).paths
+        return validate(OperationSettings, self._with_overrides(self.document)).paths
 
-    def _mapping(self, base: Mapping[str, Any]) -> dict[str, Any]:
-        mapping = {**base, **self.document}
-        if isinstance(self.document.get("budget"), dict):
-            mapping["budget"] = base.get("budget", {}) | self.document["budget"]
-        for override in self.overrides:
-            mapping = apply_override(mapping, override)
-        return mapping
+    def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+        return reduce(apply_override, self.overrides, mapping)
 
 
 def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -10,24 +11,25 @@ import pydantic
 import webencodings
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from cate_spark.core.cells import PLAIN_NUMBER
 from cate_spark.core.money import to_micros
 from cate_spark.errors import ConfigError, did_you_mean, listing
 
 MAX_PRODUCTS = 10_000
 MAX_OBSERVED = 200
 MAX_CLUSTERS = 64
-_MAX_MONEY = 10**11
+MAX_MONEY = 10**11
 
 
 def _money(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+    if not re.fullmatch(PLAIN_NUMBER, digits := str(value).strip().replace("_", "")):
         raise ValueError("must be a plain amount such as 1.85, with no currency sign or commas")
-    if not 0 <= value < _MAX_MONEY:
-        raise ValueError(f"must be from 0 to below {_MAX_MONEY:,}")
+    if not 0 <= Decimal(digits) < MAX_MONEY:
+        raise ValueError(f"must be from 0 to below {MAX_MONEY:,}")
     # Binary floats that were computed, such as 0.1 * 3, are not held to their last digits.
-    if abs(to_micros(value) - Decimal(str(value)).scaleb(6)) > Decimal("0.001"):
+    if abs(to_micros(digits) - Decimal(digits).scaleb(6)) > Decimal("0.001"):
         raise ValueError("must have at most six decimals")
-    return to_micros(value)
+    return to_micros(digits)
 
 
 def _name(value: Any) -> str:
@@ -40,6 +42,24 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _as_names(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        raise ValueError("must be a list in square brackets, such as [a, b]")
+    return _as_list(value)
+
+
+def _label_value(value: Any) -> Any:
+    if value is None or isinstance(value, dict | list):
+        raise ValueError("must be a value of the label, or a list of them")
+    return value if isinstance(value, int | float) else str(value)
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
 def _encoding(label: str) -> str:
     if webencodings.lookup(label) is None:
         raise ValueError("must name an encoding, such as utf-8, windows-1252 or utf-16le")
@@ -48,9 +68,11 @@ def _encoding(label: str) -> str:
 
 def _auto_or_count(least: int, most: int) -> BeforeValidator:
     def check(value: Any) -> Any:
-        if value != "auto" and not (type(value) is int and least <= value <= most):
+        if value == "auto":
+            return value
+        if not (str(value).isdecimal() and least <= int(value) <= most):
             raise ValueError(f"must be auto, or a whole number from {least} to {most:,}")
-        return value
+        return int(value)
 
     return BeforeValidator(check)
 
@@ -65,10 +87,12 @@ def _condition(value: Any) -> Any:
 
 Money = Annotated[int, BeforeValidator(_money)]
 Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Days = Annotated[int, Field(ge=1, le=36_500)]
+Names = Annotated[list[Name], BeforeValidator(_as_names)]
+Whole = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[pydantic.FiniteFloat, BeforeValidator(_no_boolean)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Days = Annotated[Whole, Field(ge=1, le=36_500)]
 Condition = Annotated[str, BeforeValidator(_condition), Field(min_length=1)]
 
 
@@ -90,7 +114,7 @@ class Section(pydantic.BaseModel):
 
 class Label(Section):
     column: Name
-    positive: Annotated[list[Any], BeforeValidator(_as_list)] = []
+    positive: Annotated[list[Annotated[Any, BeforeValidator(_label_value)]], BeforeValidator(_as_list)] = []
 
 
 class ProductSettings(Section):
@@ -117,9 +141,7 @@ class SpecSettings(Section):
     label: Annotated[Label, _shorthand_for("column")]
     observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]
     categorical: Names = []
-    special_values: dict[
-        Name, Annotated[list[pydantic.FiniteFloat], BeforeValidator(_as_list), Field(max_length=32)]
-    ] = {}
+    special_values: dict[Name, Annotated[list[Number], BeforeValidator(_as_list), Field(max_length=32)]] = {}
     audit_only: Names = []
     fees: dict[Name, Money] = {}
     products: Annotated[dict[Name, ProductSettings], Field(max_length=MAX_PRODUCTS)] = {}
@@ -131,16 +153,16 @@ class SpecSettings(Section):
     selector: Annotated[dict[str, Any], _shorthand_for("name")] = {}
     classifier: Annotated[dict[str, Any], _shorthand_for("name")] = {}
     fill: Literal["missing", "zero", "mean"] | None = None
-    rounds: Annotated[int, Field(ge=1, le=3)] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    sample_rows: Annotated[int, Field(ge=100, le=2_000_000)] | None = None
-    max_columns: Annotated[int, Field(ge=1, le=300)] | None = None
+    rounds: Annotated[Whole, Field(ge=1, le=3)] | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**31)] | None = None
+    sample_rows: Annotated[Whole, Field(ge=100, le=2_000_000)] | None = None
+    max_columns: Annotated[Whole, Field(ge=1, le=300)] | None = None
 
 
 class Paths(Section):
     history: Name | None = None
     incoming: Name | None = None
-    responses: Names = []
+    responses: Annotated[list[Name], BeforeValidator(_as_list)] = []
     model: Name | None = None
     output: Name | None = None
 
@@ -148,7 +170,7 @@ class Paths(Section):
 class OrderSettings(Section):
     review_days: Days | None = None
     pending_days: Days | None = None
-    retries: Annotated[int, Field(ge=0, le=100)] | None = None
+    retries: Annotated[Whole, Field(ge=0, le=100)] | None = None
 
 
 class RuleSettings(Section):
@@ -198,7 +220,16 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
     if fault["type"] == "extra_forbidden":
         return unknown_key(path, list(_section_at(root, fault["loc"][:-1]).model_fields))
     if fault["type"] == "missing":
-        return f"The config lacks the key {key}."
+        advice = " Give --config FILE; `init` drafts one." if path == ("label",) else ""
+        if path[0] == "products":
+            advice = " A product that is new, or misspelt, needs both price and columns."
+        return f"The config lacks the key {key}.{advice}"
+    if fault["type"] == "too_long":
+        return f"{key}: has {len(fault['input']):,} entries, and the limit is {fault['ctx']['max_length']:,}."
+    if fault["type"] == "too_short":
+        return f"{key}: must name a column or more."
+    if fault["input"] is None and (slip := _slip(str(path[-1]))) and isinstance(path[-1], str):
+        return f"{key}: has no value.{slip}"
     if fault["type"] in ("model_type", "dict_type"):
         return f"{key}: must hold keys and values (it is {fault['input']!r:.60})."
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
@@ -206,8 +237,26 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
 
 
 def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
-    hint = did_you_mean(str(path[-1]), known) or f" The keys here are {listing(dict.fromkeys(known), 30)}."
+    key = str(path[-1])
+    hint = _slip(key) or did_you_mean(key, known) or _home_of(key)
+    hint = hint or f" The keys here are {listing(dict.fromkeys(known), 30)}."
     return f"Unknown config key {'.'.join(map(str, path))}.{hint}"
+
+
+def _slip(key: str) -> str:
+    """Between braces, YAML reads `1,85` as two entries, and `price:1` as one key."""
+    if re.fullmatch(r"[0-9.]+", key):
+        return " If it is the end of an amount, write that with no commas, as in 1200.85."
+    return " Put a space after the colon." if ":" in key else ""
+
+
+def _home_of(key: str) -> str:
+    """For a key that is known, but at another level."""
+    for settings in (SpecSettings, OperationSettings):
+        for name in settings.model_fields:
+            if key in getattr(_section_at(settings, (name,)), "model_fields", ()):
+                return f" It belongs under `{name}`, indented."
+    return " It belongs at the top level, with no indent." if key in _TOP_LEVEL_KEYS else ""
 
 
 def _section_at(annotation: Any, path: tuple[Any, ...]) -> type[Section]:

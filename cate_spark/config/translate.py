@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
-from cate_spark.config.schema import OperationSettings, SpecSettings, explain, unknown_key
+from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
 from cate_spark.core.money import UNIT
 from cate_spark.core.names import name_key
 from cate_spark.core.results import RESERVED_NAMES
@@ -43,7 +43,7 @@ def to_spec(settings: SpecSettings) -> Spec:
 
     spec = Spec(
         label=settings.label.column,
-        positive=tuple(v if isinstance(v, int | float) else str(v) for v in settings.label.positive),
+        positive=tuple(settings.label.positive),
         observed=tuple(settings.observed),
         products=tuple(products),
         categorical=tuple(settings.categorical),
@@ -102,7 +102,7 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
 def _method(
     key: str, settings: dict[str, Any], names: Collection[str], module: Callable[[str], Any]
 ) -> Method:
-    options = dict(settings)
+    options = {option: value for option, value in settings.items() if value is not None or option == "name"}
     name = str(options.pop("name"))
     if name not in names:
         raise ConfigError(
@@ -122,6 +122,10 @@ def _method(
 
 
 def _check_products(spec: Spec) -> None:
+    if len(spec.products) > MAX_PRODUCTS:
+        raise ConfigError(
+            f"There are {len(spec.products):,} products and costs, and the limit is {MAX_PRODUCTS:,}."
+        )
     _refuse_repeats((product.name, "a product") for product in spec.products)
     for product in spec.products:
         if product.fee and product.fee not in spec.fees:

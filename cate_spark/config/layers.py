@@ -1,0 +1,96 @@
+"""A config's layers, from the bottom up: a stored model's, the file, and each `--set dotted.key=VALUE`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from cate_spark.config.document import parse
+from cate_spark.core.names import name_key
+from cate_spark.core.spec import EVERY_COLUMN
+from cate_spark.errors import ConfigError, did_you_mean
+
+# Under these keys come the user's own names, which may hold dots.
+_NAME_TO_VALUE = ("costs", "fees", "special_values")
+_NAME_TO_SETTINGS = ("products", "rules")
+_SHORTHANDS = {"label": "column", "selector": "name", "classifier": "name"}
+
+
+def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections are merged key by key, except that another method takes none of the stored one's options."""
+    merged = dict(stored)
+    for written, value in partial.items():
+        key = _spelling(written, stored)
+        below = stored.get(key)
+        if isinstance(value, dict) and isinstance(below, dict):
+            is_another_method = key in ("selector", "classifier") and value.get("name") not in (
+                None,
+                below.get("name"),
+            )
+            value = value if is_another_method else over_stored(below, value)
+        merged[key] = value
+    return merged
+
+
+def with_stored_costs(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A model stores `costs` as products, so there a cost is a new price for the product of that column."""
+    products, costs = mapping.get("products"), mapping.get("costs")
+    if not (isinstance(products, dict) and isinstance(costs, dict)):
+        return dict(mapping)
+    products, new_costs = dict(products), {}
+    for column, price in costs.items():
+        name = _spelling(column, products)
+        if isinstance(products.get(name), dict):
+            products[name] = products[name] | {"price": price}
+        elif column == EVERY_COLUMN:
+            raise ConfigError('costs: "*" needs the whole config, with its `label`. Give that as --config.')
+        else:
+            new_costs[column] = price
+    return {**mapping, "products": products, "costs": new_costs}
+
+
+def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
+    dotted, equals, text = (part.strip() for part in override.partition("="))
+    if not (equals and dotted):
+        raise ConfigError(f"--set {override}: write it as dotted.key=VALUE, such as budget.per_record=3.")
+    value = _value(text, f"--set {dotted}")
+    top, _, rest = dotted.partition(".")
+    if not rest:
+        return {**mapping, top: value}
+    section = _section(top, mapping.get(top))
+    if top not in (*_NAME_TO_VALUE, *_NAME_TO_SETTINGS):
+        return {**mapping, top: section | {rest: value}}
+
+    name = _spelling(rest, section)
+    if top in _NAME_TO_SETTINGS and "." in name and name not in section and not isinstance(value, dict):
+        owner, key = name.rsplit(".", 1)
+        name = _spelling(owner, section)
+        value = _section(top, section.get(name)) | {key: value}
+    if value is None:
+        if section and name not in section:
+            raise ConfigError(f"--set {dotted}: there is no {name!r} to remove.{did_you_mean(name, section)}")
+        return {**mapping, top: {other: kept for other, kept in section.items() if other != name}}
+    return {**mapping, top: section | {name: value}}
+
+
+def _value(text: str, where: str) -> Any:
+    """The shell has taken the quotes off a value such as "," and so what YAML cannot read is text."""
+    try:
+        return parse(text, where)
+    except ConfigError:
+        if text.startswith(tuple("[{\"'")):
+            raise
+        return text
+
+
+def _section(key: str, value: Any) -> dict[str, Any]:
+    """With its shorthand, such as `selector: cate`, written out."""
+    if isinstance(value, dict):
+        return value
+    return {_SHORTHANDS[key]: value} if key in _SHORTHANDS and value is not None else {}
+
+
+def _spelling(name: str, section: Mapping[str, Any]) -> str:
+    return (
+        name if name in section else next((key for key in section if name_key(key) == name_key(name)), name)
+    )
