@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.core.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.core.spec import Spec
 
 ESTABLISHED, THIN_FILE, SELF_EMPLOYED = range(3)
 SEGMENTS = ("established", "thin file", "self-employed")
@@ -42,6 +43,8 @@ decision:
   exposure: loan_amount       # the two costs are per unit of this column
   false_negative: 0.60        # lent, and not repaid
   false_positive: 0.12        # the margin on a good loan that was declined
+
+classifier: {name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}   # a small one, for a small table
 """
 
 _NEVER_LATE = -7
@@ -55,8 +58,8 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
     debts, cash, overstating, rent, stability = rng.standard_normal((5, rows))
     fraud = rng.random(rows) < 0.02
 
-    own_risk = np.choose(segment, [2.2 * debts - 3.2, 2.0 * rent - 2.3, 1.9 * cash + 1.1 * overstating - 2.6])
-    defaulted = rng.random(rows) < sigmoid(own_risk - 0.5 * stability + 4.5 * fraud)
+    own_risk = np.choose(segment, [2.0 * debts - 4.6, 2.0 * rent - 1.5, 1.9 * cash + 1.2 * overstating - 3.0])
+    defaulted = rng.random(rows) < sigmoid(own_risk - 0.4 * stability + 4.5 * fraud)
     numbers = pc.utf8_lpad(pa.array(np.arange(first_id, first_id + rows)).cast(pa.string()), 9, "0")
     return pa.table(
         {
@@ -77,18 +80,28 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
     )
 
 
+def as_incoming(portfolio: pa.Table, spec: Spec, held: Flags) -> pa.Table:
+    """A night's table: no outcome, and only the products that are `held` ([product, record])."""
+    columns = {name: portfolio[name] for name in (spec.id_column, *spec.free_columns)}
+    for product, holders in zip(spec.products, held, strict=True):
+        for name in (f"{product.name}_status", *product.columns):
+            if name in portfolio.column_names:
+                columns[name] = pc.if_else(holders, portfolio[name], pa.scalar(None, portfolio[name].type))
+    return pa.table(columns)
+
+
 def _application(rng: np.random.Generator, segment: Ints, stability: Floats) -> dict[str, object]:
     rows = len(segment)
     is_student = (segment == THIN_FILE) & (rng.random(rows) < 0.3)
     employment = np.where(segment == SELF_EMPLOYED, 2, is_student)
     years_of_credit = np.where(segment == THIN_FILE, rng.uniform(0, 2, rows), 4 + rng.gamma(6, 1.5, rows))
     income = np.choose(segment, [58_000, 29_000, 51_000]) * rng.lognormal(0, 0.3, rows)
-    amount = np.choose(segment, [650, 450, 700]) * rng.lognormal(0, 0.6, rows)
+    amount = np.choose(segment, [500, 250, 900]) * rng.lognormal(0, 0.8, rows)
     return {
         "employment": pa.array(["salaried", "student", "self-employed"]).take(employment),
         "years_of_credit": years_of_credit.round(1),
         "stated_income": income.round(-2),
-        "loan_amount": amount.clip(100, 5_000).round(2),
+        "loan_amount": amount.clip(50, 5_000).round(2),
         "years_at_address": (np.choose(segment, [6, 1.5, 5]) * np.exp(0.4 * stability)).round(1),
     }
 

@@ -24,3 +24,5 @@ decision:
   exposure: loan_amount       # the two costs are per unit of this column
   false_negative: 0.60        # lent, and not repaid
   false_positive: 0.12        # the margin on a good loan that was declined
+
+classifier: {name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}   # a small one, for a small table

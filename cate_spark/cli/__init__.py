@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import evaluate, inspect, models, score
+from cate_spark.cli import check, demo, evaluate, init, inspect, models, score
 from cate_spark.cli.console import complain
 from cate_spark.errors import CateError
 
@@ -23,6 +23,9 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _VERBS = (
+    demo.demo,
+    init.init,
+    check.check,
     models.train,
     models.replan,
     score.score,

@@ -1,0 +1,213 @@
+"""The whole product in one command, on a made-up portfolio whose vendors we play ourselves."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from itertools import count
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from cate_spark import synthetic
+from cate_spark.cli.console import say
+from cate_spark.cli.inspect import CARD, facts
+from cate_spark.cli.models import save_with_card
+from cate_spark.cli.options import Verbose, spark_work
+from cate_spark.config import Config, load_config
+from cate_spark.core.arrays import Flags, Floats
+from cate_spark.core.decide import play
+from cate_spark.core.model import Model
+from cate_spark.core.money import UNIT
+from cate_spark.core.prices import Prices
+from cate_spark.core.spec import Spec
+from cate_spark.store.files import Folder
+from cate_spark.store.models import ModelStore
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
+
+_CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
+_WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
+_FIRST_NIGHT = date(2025, 1, 6)
+_EVERYTHING, _FIXED, _CATE, _LIVE = "Buy everything", "One fixed basket", "CATE", "Waterfall"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Result:
+    """What one way of buying did for the new applications."""
+
+    bought: Flags  # [product, record]
+    probability: Floats
+
+
+def demo(
+    output: Annotated[str, Option("--output", metavar="DIR", help="Where the files go.")] = "cate-demo",
+    verbose: Verbose = False,
+) -> None:
+    """Train on a made-up credit portfolio, play its nights through, and show the saving."""
+    folder = _empty_folder(Folder(output))
+    folder.require_writable()
+    folder.write(_CONFIG, synthetic.CONFIG + _WATERFALL)
+    _write(folder, _HISTORY, synthetic.credit_portfolio(HISTORY_ROWS, seed=0))
+    applications = synthetic.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
+    config = load_config(str(folder / _CONFIG))
+    with spark_work(verbose) as spark:
+        rivals = _train(spark, config, folder)
+        live, nights = _play_nights(spark, config, folder, applications)
+    results = {name: _play(model, applications) for name, model in rivals.items()} | {_LIVE: live}
+    say(*_saving(results, config.spec(), applications), *_buyers(results, config.spec(), applications))
+    say(Text("The waterfall's nights", "bold"), facts(nights), "", *_next_steps(folder))
+
+
+def _empty_folder(output: Folder) -> Folder:
+    """The demo deletes and overwrites nothing, so in a folder that is in use it takes a new subfolder."""
+    if not output.names():
+        return output
+    return next(output / name for number in count(2) if not output.has(name := f"demo-{number}"))
+
+
+def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
+    """Stores CATE, then the waterfall as the live version. Gives back the waterfall's rivals."""
+    from cate_spark import training
+    from cate_spark.evaluation import methods
+    from cate_spark.spark.history import read_history
+    from cate_spark.spark.tables import open_table
+    from cate_spark.training.study import resume_study
+
+    spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
+    source = open_table(spark, str(folder / _HISTORY), spec.named_columns, operations.text)
+    history = read_history(source, spec)
+    cate = training.train(history, operations.gates)
+    log.info("Replanning as a waterfall of two rounds")
+    waterfall = training.replan(replace(history, spec=config.spec()), cate, operations.gates)
+    store = ModelStore(folder / _MODEL)
+    save_with_card(store, cate)
+    store.promote(save_with_card(store, waterfall).name)
+
+    study = resume_study(history, waterfall)
+    assert isinstance(study, training.Study)
+    return {
+        "Buy nothing": training.plan(study, methods.nothing(spec)).model,
+        _EVERYTHING: training.plan(study, methods.everything(spec)).model,
+        _FIXED: training.plan(study, methods.best_fixed_basket(spec)).model,
+        _CATE: cate.model,
+    }
+
+
+def _play_nights(
+    spark: SparkSession, config: Config, folder: Folder, applications: pa.Table
+) -> tuple[_Result, dict[str, str]]:
+    """Every order is answered by the next night. Also gives a line on each night."""
+    from cate_spark.nightly.run import Request, run_night
+    from cate_spark.report import night_page
+
+    spec, lines = config.spec(), {}
+    ids, products = applications[spec.id_column], pa.array([product.name for product in spec.products])
+    held = np.zeros((len(products), len(ids)), bool)
+    for number in range(1, spec.rounds + 2):
+        name, day = f"night-{number}", _FIRST_NIGHT + timedelta(number - 1)
+        log.info("Night %d", number)
+        _write(folder / _INCOMING, f"{name}.parquet", synthetic.as_incoming(applications, spec, held))
+        incoming = folder / _INCOMING / f"{name}.parquet"
+        request = Request(config, str(incoming), str(folder / _MODEL), str(folder / _RUNS), name, day)
+        run = run_night(spark, request, night_page)
+        orders = _read(run.folder / "plans").filter(pc.field("action") == "order")
+        held[_places(orders["product"], products), _places(orders[spec.id_column], ids)] = True
+        bill, final = float(run.manifest["spend"]["total"]), run.manifest["statuses"]["final"]
+        lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions are final"
+        if not len(orders):
+            break
+    predictions = _read(run.folder / "predictions")
+    return _Result(
+        held, predictions["probability"].to_numpy()[_places(ids, predictions[spec.id_column])]
+    ), lines
+
+
+def _play(model: Model, applications: pa.Table) -> _Result:
+    cells = {name: applications[name].combine_chunks() for name in applications.column_names}
+    final = play(model, model.encoder.encode(cells, history=True)[0])
+    return _Result(final.held, final.probabilities[:, 1])
+
+
+def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
+    assert spec.decision
+    labels, exposure = applications[spec.label].to_numpy(), applications[spec.exposure].to_numpy()
+    table, spends, totals = _table(["Policy"], ["Spend", "Decision loss", "Total"]), {}, {}
+    for name, result in results.items():
+        spends[name] = Prices.of(spec).bill(result.bought).mean() / UNIT
+        loss = (spec.decision.losses(result.probability, labels) * exposure).mean()
+        totals[name] = spends[name] + loss
+        amounts = (f"{amount:.2f}" for amount in (spends[name], loss, totals[name]))
+        table.add_row(name, *amounts, style="bold" if name == _LIVE else None)
+
+    yield Text("\nCost per application", "bold")
+    yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
+    yield table
+    for rival in (_EVERYTHING, _FIXED):
+        yield (
+            f"Against {rival.lower()!r}, the waterfall spends {1 - spends[_LIVE] / spends[rival]:.0%} less "
+            f"and saves {totals[rival] - totals[_LIVE]:.2f} in all."
+        )
+
+
+def _buyers(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
+    table = _table(["Product"], list(synthetic.SEGMENTS))
+    members = [pc.equal(applications["segment"], segment).to_numpy() for segment in synthetic.SEGMENTS]
+    for index, product in enumerate(spec.products):
+        shares = [[results[name].bought[index, rows].mean() for name in (_CATE, _LIVE)] for rows in members]
+        table.add_row(product.name, *(f"{cate:.0%} / {waterfall:4.0%}" for cate, waterfall in shares))
+    yield Text("\nWho buys what", "bold")
+    yield "The share of each segment, under CATE / the waterfall. Neither was told the segments."
+    yield table
+
+
+def _next_steps(folder: Folder) -> Iterator[RenderableType]:
+    def at(name: str) -> str:
+        return shlex.quote(str(folder / name))
+
+    yield Text("Open in a browser", "bold")
+    yield f"  {ModelStore(folder / _MODEL).open().folder / CARD}"
+    yield f"  {folder / _RUNS / 'night-1' / 'report.html'}"
+    yield Text("\nGo on with any of these, after ./spark-submit.sh or cate-spark", "bold")
+    inputs = f"--config {at(_CONFIG)} --history {at(_HISTORY)}"
+    yield f"  inspect --model {at(_MODEL)}"
+    yield f"  replan {inputs} --model {at(_MODEL)} --set budget.average=2"
+    yield f"  evaluate {inputs} --output {at('evaluation')}"
+
+
+def _table(names: list[str], numbers: list[str]) -> Table:
+    table = Table(*names, box=box.SIMPLE_HEAD)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _places(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return pc.index_in(values, among).to_numpy()
+
+
+def _write(folder: Folder, name: str, table: pa.Table) -> None:
+    stream = pa.BufferOutputStream()
+    pq.write_table(table, stream)
+    folder.write(name, stream.getvalue().to_pybytes())
+
+
+def _read(folder: Folder) -> pa.Table:
+    parts = (name for name in folder.names() if name.endswith(".parquet"))
+    return pa.concat_tables(pq.read_table(pa.BufferReader(folder.read(name))) for name in parts)
