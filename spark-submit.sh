@@ -57,7 +57,7 @@ install() {
       "$base" -m venv "$venv" || fail 1 "Python could not make $venv. On Debian: apt install python3-venv."
     fi
     touch "$venv/.installing"
-    "$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
+    "$python" -m pip install --quiet --disable-pip-version-check --no-deps \
       -r "$root/conf/$1" -e "$root" || fail 1 'The install failed, as pip says above. The next run redoes it.'
     cp "$root/conf/$1" "$venv/$1"
     rm "$venv/.installing"
