@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cate_spark.local import load
+    from cate_spark.ml import CateClassifier, CateModel
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
 
 __version__ = "1.0.0"
-__all__ = ["GreedyEnsembleSelector", "load"]
+__all__ = ["CateClassifier", "CateModel", "GreedyEnsembleSelector", "load"]
 
 # Lazy, or every scoring worker would import scikit-learn, and `load` would import Spark.
 _HOMES = {
+    "CateClassifier": "cate_spark.ml",
+    "CateModel": "cate_spark.ml",
     "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",
     "load": "cate_spark.local",
 }

@@ -1,0 +1,232 @@
+"""A pyspark.ml Estimator and Model. Saved pipelines hold this module's path, so the classes never move."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import fields
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from pyspark.ml import Estimator, Model
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.param import Param, Params
+from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from cate_spark import frames, training
+from cate_spark.config import Config, load_config
+from cate_spark.core.card import Trained
+from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.local import LocalModel
+from cate_spark.spark.history import read_history
+from cate_spark.spark.shipping import ship_package
+from cate_spark.spark.tables import from_frame
+from cate_spark.spark.workers import refusals_in_words
+from cate_spark.store.models import ModelStore
+from cate_spark.store.packed import pack, unpack
+
+Self = TypeVar("Self", bound="_CateParams")
+
+_OUTPUT_COLUMNS = {
+    "raw_prediction_col": "rawPrediction",
+    "probability_col": "probability",
+    "prediction_col": "prediction",
+    "cluster_col": "cluster",
+    "status_col": "status",
+    "products_used_col": "products_used",
+}
+_CONFIG_KEYS = {
+    "id_col": "id",
+    "label_col": "label.column",
+    "positive": "label.positive",
+    "observed_cols": "observed",
+    "categorical_cols": "categorical",
+    "budget": "budget.per_record",
+    "max_products": "budget.max_products",
+} | {
+    key: key for key in ("costs", "products", "clusters", "selector", "classifier", "fill", "rounds", "seed")
+}
+_FOLD_COLUMN = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")  # tuning leaves it in the data
+
+
+def _param(name: str, doc: str) -> Param:
+    return Param(Params._dummy(), name, doc, typeConverter=_plain)
+
+
+def _plain(value: Any) -> Any:
+    """Params are saved as JSON."""
+
+    def simplify(inner: Any) -> Any:
+        if isinstance(inner, np.generic | np.ndarray | pd.Index):
+            return inner.tolist()
+        if isinstance(inner, pd.Series):
+            return inner.to_dict()
+        return float(inner) if isinstance(inner, Decimal) else os.fspath(inner)
+
+    return value if isinstance(value, str) else json.loads(json.dumps(value, default=simplify))
+
+
+class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
+    """What the estimator hands on to its model. An output column named "" is left out."""
+
+    raw_prediction_col = _param("raw_prediction_col", "output: the same vector as probability_col")
+    probability_col = _param("probability_col", "output: a vector of each class's probability")
+    prediction_col = _param("prediction_col", "output: the predicted class")
+    cluster_col = _param("cluster_col", "output: the record's cluster")
+    status_col = _param("status_col", "output: final, provisional or rejected")
+    products_used_col = _param("products_used_col", "output: the products held, with commas between them")
+    handle_invalid = _param("handle_invalid", "for a row that cannot be read: error, or keep")
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._setDefault(handle_invalid="error", **_OUTPUT_COLUMNS)
+        self.setParams(**params)
+
+    def setParams(self: Self, **params: Any) -> Self:
+        known = [param.name for param in self.params]
+        if unknown := [name for name in params if name not in known]:
+            hint = did_you_mean(unknown[0], known) or " Other config keys go in `config`."
+            raise TypeError(f"{type(self).__name__} has no parameter {unknown[0]!r}.{hint}")
+        return self._set(**params)
+
+    def _is_strict(self) -> bool:
+        choice = self.getOrDefault(self.handle_invalid)
+        if choice not in ("error", "keep"):
+            raise ConfigError(f"handle_invalid must be 'error' or 'keep' (it is {choice!r}).")
+        return choice == "error"
+
+
+class CateClassifier(Estimator, _CateParams):
+    """Learns whom to buy what for, and a classifier for partial records, exactly as `train` does.
+
+    >>> CateClassifier(observed_cols=["age"], costs={"income": 4}, label_col="y", budget=5).fit(history)
+
+    `config` takes any other key of the config, or a config file. The named parameters override it.
+    """
+
+    config = _param("config", "a dict of config keys, or the path of a config file")
+    id_col = _param("id_col", "the column that names a record in plans")
+    label_col = _param("label_col", "the label; by default, the config's or `label`")
+    positive = _param("positive", "the label's value, or values, to be predicted")
+    observed_cols = _param("observed_cols", "the columns that every record has for free")
+    categorical_cols = _param("categorical_cols", "number columns that hold codes")
+    costs = _param("costs", "{column: price}, where '*' prices every column with no other role")
+    products = _param("products", "{name: {'price': ..., 'columns': [...]}}")
+    budget = _param("budget", "the most that one record may spend, or a dict of the config's budgets")
+    max_products = _param("max_products", "the most products for one record, or 'auto'")
+    clusters = _param("clusters", "how many clusters, or 'auto'")
+    selector = _param("selector", "a selector's name, or a dict of its name and options")
+    classifier = _param("classifier", "a classifier's name, or a dict of its name and options")
+    fill = _param("fill", "what stands for data that is not bought: missing, zero or mean")
+    rounds = _param("rounds", "how often one record may go to vendors")
+    seed = _param("seed", "the random seed")
+
+    def _fit(self, dataset: DataFrame) -> CateModel:
+        config = self._config()
+        spec, gates = config.spec(), config.operations.gates
+        self._is_strict()
+        source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
+        ship_package(dataset.sparkSession)
+        with refusals_in_words():
+            trained = training.train(read_history(source, spec), gates)
+        return self._copyValues(CateModel(trained=pack(trained)))
+
+    def _config(self) -> Config:
+        given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
+        base = given.get("config", {})
+        document = load_config(base).document if isinstance(base, str) else base
+        if not isinstance(document, dict):
+            raise ConfigError(f"config must be a dict of config keys, or a file's path (it is {base!r:.60}).")
+        values = {key: given[name] for name, key in _CONFIG_KEYS.items() if name in given}
+        if isinstance(given.get("budget"), dict):
+            budgets = values.pop("budget.per_record")
+            values = {f"budget.{key}": value for key, value in budgets.items()} | values
+        overrides = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        return Config({"label": "label", **document}, tuple(overrides))
+
+
+class CateModel(Model, _CateParams):
+    """A fitted CateClassifier, or a version from a model folder. It has no ledger and no rules."""
+
+    trained = _param("trained", "the model version, as JSON")
+
+    @classmethod
+    def from_folder(cls, model_dir: object, version: str | None = None) -> CateModel:
+        """The live version of a folder that `train` or `to_folder` wrote, or the one named."""
+        return cls(trained=pack(ModelStore(model_dir).open(version).trained()))
+
+    def to_folder(self, model_dir: object, promote: bool = True) -> str:
+        """Stores this model as a version for `score` and `load`, and returns the version's name."""
+        store = ModelStore(model_dir)
+        if self.version not in store.versions():
+            text = self.getOrDefault(self.trained)
+            store.save(Trained(*(unpack(text, part.name) for part in fields(Trained))))
+        if promote:
+            store.promote(self.version)
+        return self.version
+
+    def to_local(self) -> LocalModel:
+        """The same model for pandas frames, which needs no JVM."""
+        return LocalModel(self._part("model"), self.version)
+
+    @property
+    def version(self) -> str:
+        return self._part("card").version
+
+    @property
+    def classes(self) -> list[Any]:
+        """In the order of the probability vector."""
+        return self._part("model").classes.values.to_pylist()
+
+    def plan(self, dataset: DataFrame) -> DataFrame:
+        """The columns of `plans/`: a row for each product that a record wants and does not hold."""
+        stamps = {
+            "order_id": F.lit(None).cast("string"),
+            "attempt": F.lit(1),
+            "model_version": F.lit(self.version),
+        }
+        return frames.plans(self._part("model"), dataset, self._is_strict()).withColumns(stamps)
+
+    def rejects(self, dataset: DataFrame) -> DataFrame:
+        """The rows that `score` would reject, with the column and the cause."""
+        return frames.rejects(self._part("model"), dataset)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        outputs = self._output_names(dataset.columns)
+        scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
+        vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
+        is_text = isinstance(self.classes[0], str)
+        values = {
+            "raw_prediction_col": vector,
+            "probability_col": vector,
+            "prediction_col": F.col("prediction").cast("string" if is_text else "double"),
+        }
+        own = (F.col(f"c{index}").alias(name) for index, name in enumerate(dataset.columns))
+        added = (values.get(key, F.col(_OUTPUT_COLUMNS[key])).alias(name) for key, name in outputs.items())
+        return scored.select(*own, *added)
+
+    def _output_names(self, present: list[str]) -> dict[str, str]:
+        outputs = {key: name for key in _OUTPUT_COLUMNS if (name := self.getOrDefault(key))}
+        taken = {name.lower() for name in present}
+        for key, name in outputs.items():
+            if name.lower() in taken:
+                raise ConfigError(
+                    f"The output column {name!r} is there already. Set {key} to another name, or to '' to "
+                    "leave it out."
+                )
+            taken.add(name.lower())
+        return outputs
+
+    def _part(self, name: str) -> Any:
+        if not self.isSet(self.trained):
+            raise ConfigError("This CateModel is empty. Get one from `fit`, `load` or `from_folder`.")
+        return _unpack_once(self.getOrDefault(self.trained), name)
+
+
+_unpack_once = lru_cache(maxsize=4)(unpack)
