@@ -37,3 +37,19 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def cate(spark, capsys):
+    """Runs a verb in this process, checks its exit code, and returns all that it printed."""
+    from cate_spark.cli import main
+
+    def run(*argv, expect=0):
+        capsys.readouterr()
+        code = main([str(word) for word in argv])
+        printed = "".join(capsys.readouterr())
+        assert code == expect, printed
+        assert expect == 0 or "Traceback" not in printed
+        return printed
+
+    return run

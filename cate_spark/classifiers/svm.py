@@ -56,33 +56,32 @@ def _fit_one(lesson: Lesson, options: Options) -> Scorer:
         return [SVC(**machine.get_params()).fit(points[rows], labels[rows] == target) for target in targets]
 
     folds = sample.folds[records] % _CALIBRATION_FOLDS
-    margins = np.empty((len(points), len(sample.offset)))
+    margins, fold_machines = np.empty((len(points), len(sample.offset))), []
     for fold in np.unique(folds):
         # A class that lies wholly in this fold has to stay in, or there is no machine for it.
         unseen = np.isin(labels, labels[folds != fold], invert=True)
         fitted = machines(np.flatnonzero((folds != fold) | unseen))
         margins[folds == fold] = np.column_stack([m.decision_function(points[folds == fold]) for m in fitted])
-    calibration = LogisticRegression(C=100, max_iter=1000).fit(margins, labels)
-    shift = sample.offset - lesson.sample.offset
-    return to_kernel(machines(np.arange(len(points))), calibration, design, points, shift)
+        fold_machines.append(fitted)
+
+    # The held flags give each basket its own level. With masks, a machine refitted on all rows strays too
+    # far from the margins that were calibrated, so the folds' own machines vote instead.
+    flags = points[:, design.width - len(design.flagged) :]
+    calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels)
+    voters = fold_machines if lesson.masked else [machines(np.arange(len(points)))]
+    return to_kernel(voters, calibration, design, shift=sample.offset - lesson.sample.offset)
 
 
 def to_kernel(
-    machines: list[SVC],
-    calibration: LogisticRegression,
-    design: Design,
-    points: Floats,
-    shift: Floats | float = 0.0,
+    voters: list[list[SVC]], calibration: LogisticRegression, design: Design, shift: Floats | float = 0.0
 ) -> Kernel:
-    duals = np.zeros((len(points), len(machines)))
-    for index, machine in enumerate(machines):
-        duals[machine.support_, index] = machine.dual_coef_[0]
-    support = duals.any(axis=1)
-    biases = np.array([machine.intercept_[0] for machine in machines])
-    return Kernel(
-        design,
-        points[support],
-        float(machines[0].gamma),
-        weights=duals[support] @ calibration.coef_.T,
-        intercept=biases @ calibration.coef_.T + calibration.intercept_ + shift,
-    )
+    """`calibration` reads the voters' mean margin for each output, and then the design's held flags."""
+    outputs = len(calibration.intercept_)
+    by_margin, by_flag = calibration.coef_.T[:outputs] / len(voters), calibration.coef_.T[outputs:]
+    machines = [(machine, row) for voter in voters for machine, row in zip(voter, by_margin, strict=True)]
+    vectors = np.vstack([machine.support_vectors_ for machine, _ in machines])
+    support, place = np.unique(vectors, axis=0, return_inverse=True)
+    weights = np.zeros((len(support), outputs))
+    np.add.at(weights, place.ravel(), np.vstack([np.outer(m.dual_coef_, row) for m, row in machines]))
+    intercept = sum(machine.intercept_ * row for machine, row in machines) + calibration.intercept_ + shift
+    return Kernel(design, support, float(voters[0][0].gamma), weights, by_flag, intercept)

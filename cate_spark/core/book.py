@@ -207,7 +207,7 @@ class Clerk:
     def _fresh(self, book: Book, delivery: Delivery) -> Flags:
         """Data is as old as the table says, or else as the ledger says. Of unknown age, it counts as fresh."""
         held = delivery.present.copy()
-        ageing = np.flatnonzero(np.isfinite(self.max_age))
+        ageing = np.flatnonzero(np.isfinite(self.max_age)).tolist()
         answers = book.latest(held.shape, book.is_answered) if len(ageing) else held
         for product in ageing:
             dates = np.append(book.as_of, np.nan)[answers[product]]

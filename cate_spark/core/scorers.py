@@ -37,6 +37,7 @@ class Kernel:
     support: Floats  # [vector, feature]
     gamma: float
     weights: Floats  # [vector, output]
+    flag_weights: Floats  # [product flagged by the design, output]
     intercept: Floats
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
@@ -47,7 +48,7 @@ class Kernel:
             block = points[start : start + _KERNEL_BLOCK]
             distances = (block**2).sum(axis=1)[:, None] - 2 * block @ self.support.T + support_norms
             logits[start : start + _KERNEL_BLOCK] = np.exp(-self.gamma * distances) @ self.weights
-        return logits + self.intercept
+        return logits + held[self.design.flagged].T @ self.flag_weights + self.intercept
 
 
 @dataclass(frozen=True, eq=False)

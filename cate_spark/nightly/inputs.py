@@ -77,7 +77,7 @@ def _without_bad_ids(frame: DataFrame) -> DataFrame:
 
 def _with_row_numbers(frame: DataFrame) -> DataFrame:
     """From zero, in the order of reading, which for one file is the order of its rows."""
-    sizes = dict(frame.groupBy(F.spark_partition_id()).count().collect())
+    sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
     starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
     start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
     return frame.withColumn("id", start + F.monotonically_increasing_id() % _ROWS_PER_PARTITION)

@@ -102,4 +102,4 @@ def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> C
     if amounts is not None:
         sums[:] = 0
         np.add.at(sums, codes, amounts)
-    return Counter({names[code]: int(sums[code]) for code in np.flatnonzero(sums)})
+    return Counter({names[code]: int(sums[code]) for code in np.flatnonzero(sums).tolist()})

@@ -142,7 +142,7 @@ def with_draws(table: Table, spec: Spec) -> DataFrame:
     if spec.id and spec.id in table.names:
         return table.frame.withColumn("draw", F.xxhash64(id_key(table, spec.id), F.lit(spec.seed)))
     hashed = []
-    for field in table.frame.schema[:_HASHED_COLUMNS]:
+    for field in table.frame.schema.fields[:_HASHED_COLUMNS]:
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
         text = F.lower(F.trim(F.col(field.name).cast("string")))

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyspark.ml.clustering import KMeans
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
 
 from cate_spark.core.arrays import Floats
 from cate_spark.core.results import nest
@@ -23,7 +24,7 @@ def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> F
     points = points[:_MOST_POINTS]
     # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
     rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
-    frame = distribute(spark, rows).select(array_to_vector("point").alias("features")).cache()
+    frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features")).cache()
 
     def fit(start: int) -> Floats:
         kmeans = KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2)

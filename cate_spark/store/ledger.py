@@ -88,7 +88,8 @@ class Ledger:
 
     def commit(self, run_id: str, run_date: str, rows: int, spend: int, has_state: bool) -> None:
         """`work/run` holds the run's files and, with `has_state`, `next_state` every record's orders."""
-        state = f"{self._name}.state" if has_state else self.head and self.head.state
+        state_before = self.head.state if self.head else None
+        state = f"{self._name}.state" if has_state else state_before
         spent = spend + self.spent_on(run_date)
         commit = Commit(run_id, run_date, f"{self._name}.work", state, spent, rows, spend)
         self._require_no_rival()
@@ -98,7 +99,7 @@ class Ledger:
         if not self._committed:
             raise self._overtaken()
         self._publish(commit)
-        self._sweep(keep={state, self.head and self.head.state})
+        self._sweep(keep={state, state_before})
 
     def spent_on(self, run_date: str) -> int:
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0

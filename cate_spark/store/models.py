@@ -38,8 +38,10 @@ class ModelStore:
         for part, value in vars(trained).items():
             files[f"{part}.json"], files[f"{part}.npz"] = codec.encode(value)
         folder = self.folder / trained.card.version
-        for name, data in {**files, **(pages or {})}.items():
+        for name, data in files.items():
             folder.write(name, data)
+        for name, page in (pages or {}).items():
+            folder.write(name, page)
         checksums = {name: _checksum(data) for name, data in files.items()}
         folder.write(_SEAL, to_json({"format": FORMAT, "sha256": checksums}))
         return Version(folder, trained.card.version)
