@@ -96,13 +96,13 @@ def _basket(plan: Plan) -> Iterator[RenderableType]:
     elif rule.buy:
         yield _paragraph(", ".join(rule.buy))
     if rule.fallbacks:
-        yield _paragraph(f"If a product cannot be had: {wording.fallbacks(rule)}.")
+        yield _paragraph(f"If a product cannot be had, buy instead: {wording.fallbacks(rule)}.")
 
 
 def _rules(plan: Plan, model: Description) -> Iterator[RenderableType]:
     yield _paragraph(f"{wording.reading_rules(model)} Shares and spend are over all records.")
     for step in plan.steps:
-        rows = []
+        rows: list[Sequence[RenderableType]] = []
         for rule in step.rules:
             buy = Text(" + ".join(rule.buy) or ("nothing yet" if rule.then else "nothing"))
             if rule.fallbacks:

@@ -38,14 +38,25 @@ class Chart:
 
 
 def line_chart(
-    series: Iterable[Series], x_title: str, y_title: str, size: tuple[int, int] = (440, 290), style: str = "f"
+    series: Iterable[Series],
+    x_title: str,
+    y_title: str,
+    size: tuple[int, int] = (440, 290),
+    style: str = "f",
+    least_span: float = 0.02,
 ) -> Chart:
-    """`style` is the ticks' format: `f` or `%`. Points that are not finite are left out."""
+    """`style` is the ticks' format: `f` or `%`. Points that are not finite are left out.
+
+    The y axis spans at least `least_span` of its values' size, so that noise does not look like a trend.
+    """
     width, height = size
     finite = [Series(s.name, [p for p in s.points if math.isfinite(sum(p))], s.style) for s in series]
     points = [point for each in finite for point in each.points] or [(0, 0)]
     x = _axis(x_title, [x for x, _ in points], _LEFT, width - _RIGHT, style)
-    y = _axis(y_title, [y for _, y in points], height - _BOTTOM, _TOP, style)
+    heights = [y for _, y in points]
+    middle = (min(heights) + max(heights)) / 2
+    heights += [middle * (1 - least_span / 2), middle * (1 + least_span / 2)]
+    y = _axis(y_title, heights, height - _BOTTOM, _TOP, style)
     placed = [Series(s.name, [(x.place(a), y.place(b)) for a, b in s.points], s.style) for s in finite]
     return Chart(width, height, x, y, [each for each in placed if each.points])
 

@@ -47,7 +47,7 @@ def evaluation_page(evaluation: Evaluation) -> str:
 def _charts(evaluation: Evaluation, sweep: str) -> list[Chart]:
     x = "products" if sweep == "max_products" else "spend"
     return [
-        line_chart(_series(evaluation, sweep, x, y), _TITLES[x], _TITLES[y])
+        line_chart(_series(evaluation, sweep, x, y), _TITLES[x], _TITLES[y], least_span=0.1)
         for y in (evaluation.headline.measure, "auc_roc")
     ]
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from cate_spark.report.formats import count, price
 from cate_spark.report.render import render
 
+_MOST_PRODUCTS = 15
 _STATUSES = {
     "final": "nothing more to buy",
     "provisional": "waiting for data",
@@ -30,20 +31,40 @@ _EVENTS = {
 }
 
 
+class Orders(NamedTuple):
+    product: str
+    bill: Decimal
+    actions: dict[str, int]
+
+
 def night_page(manifest: dict[str, Any]) -> str:
     spend = manifest["spend"]
-    bills = {product: Decimal(amount) for product, amount in spend["by_product"].items()}
     on_this_date = Decimal(spend["total"]) + Decimal(spend["earlier_on_this_date"])
     return render(
         "night.html",
         night=manifest,
         headline=_headline(manifest),
-        bills=dict(sorted(bills.items(), key=lambda item: -item[1])),
+        orders=_orders(manifest),
         cap_used=float(on_this_date / cap) if (cap := Decimal(spend["cap"] or 0)) else None,
         statuses=_STATUSES,
         actions={name: text for name, text in _ACTIONS.items() if manifest["actions"][name]},
         events=_EVENTS,
     )
+
+
+def _orders(manifest: dict[str, Any]) -> list[Orders]:
+    """By product, the largest bill first, with any long tail as one line."""
+    bills = manifest["spend"]["by_product"]
+    lines = [
+        Orders(name, Decimal(bills[name]), each) for name, each in manifest["actions_by_product"].items()
+    ]
+    lines.sort(key=lambda line: -line.bill)
+    tail = lines[_MOST_PRODUCTS:]
+    if len(tail) < 2:
+        return lines
+    actions = {action: sum(line.actions[action] for line in tail) for action in _ACTIONS}
+    others = Orders(count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions)
+    return [*lines[:_MOST_PRODUCTS], others]
 
 
 def _headline(manifest: dict[str, Any]) -> str:

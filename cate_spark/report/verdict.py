@@ -29,10 +29,11 @@ def explanation(headline: Headline) -> list[str]:
     """Two paragraphs, with the uncertainty of each figure."""
     counted = " That counts both the data and the wrong decisions." * (headline.measure == "decision_loss")
     if headline.verdict == "buy_nothing":
+        policy = _against("buying nothing", headline.nothing, headline) + counted
         return [
             "Neither the policy nor one fixed basket clearly beats deciding on the observed columns alone. "
             f"Buying nothing spares the whole bill of {money(headline.everything.rival.spend.value)} a record.",
-            _against("buying nothing", headline.nothing, headline) + counted,
+            policy if headline.policy.spend.value else "The policy found the same, and buys nothing.",
         ]
     basket = listed(headline.fixed_basket, 4) or "nothing"
     fixed = _against(f"the best fixed basket ({basket})", headline.fixed, headline)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from cate_spark.report.description import Description, Pick, Plan
@@ -24,10 +25,7 @@ def headline(model: Description) -> str:
     spend, everything = (model.quality[name].spend for name in ("policy", "everything"))
     if not model.bought:
         return "Buys nothing, and decides on the observed columns alone"
-    return (
-        f"Buys {len(model.bought):,} of {count(len(model.products), 'product')} for {money(spend)} a record, "
-        f"against {price(everything)} for everything"
-    )
+    return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
 
 
 def summary(model: Description) -> dict[str, str]:
@@ -145,17 +143,17 @@ def fallbacks(rule: Rule, most: int = 3) -> str:
         return f"the same without {listed(dropped, 2)}" + (f", with {listed(added, 2)}" if added else "")
 
     others = len(rule.fallbacks) - most
-    return "; ".join(map(spare, rule.fallbacks[:most])) + f" ({others} more in reserve)" * (others > 0)
+    return "; ".join(map(spare, rule.fallbacks[:most])) + f" (or {count(others, 'other')})" * (others > 0)
 
 
 def reading_rules(model: Description) -> str:
     saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
     exposure = model.decision and model.decision["exposure"]
+    unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
     return (
         f"Start at step 1. The probability is that of {outcome(model)}, given what is in hand. "
         f"To decide is to stop buying and predict: {stakes(model)}. "
-        f"The gain is the {saved} that a purchase is expected to save, "
-        f"{f'per unit of {exposure}' if exposure else 'for each record that makes it'}."
+        f"The gain is the {saved} that a purchase is expected to save, {unit}."
     )
 
 
@@ -174,8 +172,17 @@ def situation(step: Step, plan: Plan, model: Description) -> str:
 
 
 def gain(rule: Rule, model: Description) -> str:
-    in_money = model.gain_unit == "money" and model.decision and not model.decision["exposure"]
-    return money(rule.gain, beside=rule.cost) if in_money else f"{rule.gain:#.2g}"
+    if model.gain_unit == "money":
+        return money(rule.gain * _exposure_unit(model), beside=rule.cost)
+    return score(rule.gain, 4)
+
+
+def _exposure_unit(model: Description) -> int:
+    """A round amount of exposure, large enough that what it stands to gain reads as money."""
+    if not (model.decision and model.decision["exposure"]):
+        return 1
+    at_stake = model.decision["false_negative"] + model.decision["false_positive"]
+    return 10 ** max(0, math.ceil(math.log10(100 / at_stake)))
 
 
 def measure(step: Step, model: Description) -> str:

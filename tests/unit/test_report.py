@@ -138,8 +138,8 @@ def test_each_cluster_is_described_with_its_own_product_and_the_reason(cate):
 
 def test_the_card_keeps_names_as_text(cate):
     page = card_page(cate)
-    assert page.headline.startswith("Buys 2 of 3 products")
-    assert page.headline.endswith("against 2.15 for everything")
+    assert page.headline.endswith("against 2.15 to buy everything")
+    assert "Products in use 2 of 3 on offer" in page.text
     assert all(name in page.text for name in [*NAMES, "<b>visit", "</table>"])
 
 
@@ -203,6 +203,7 @@ def test_the_branches_and_the_drawing_add_up_to_the_plan(waterfall):
     text = card_page(trained).text
     assert "amount up to 20; nothing bought yet" in text
     assert "the cut-off is 40.0%" in text
+    assert "expected to save, per 1,000 of amount" in text
 
 
 def test_neighbouring_bands_with_one_choice_become_one_rule(cate):
@@ -266,7 +267,7 @@ def test_a_release_stores_the_card_and_sums_it_up(cate, tmp_path, capsys):
     out, card = capsys.readouterr().out, tmp_path / cate.card.version / "report.html"
     for words in ("not live", "1,200 counted, 1,200 sampled", "<script> (", "2.15 for everything", str(card)):
         assert words in out
-    assert Page(card.read_text(encoding="utf-8")).headline.startswith("Buys 2")
+    assert Page(card.read_text(encoding="utf-8")).headline.startswith("Spends")
 
 
 def test_inspect_explains_the_live_version_or_a_named_one(store, cate, waterfall, capsys):
@@ -372,6 +373,17 @@ def test_the_night_shows_its_exact_bill_and_what_needs_attention(cate):
         *NAMES,
     ):
         assert words in page.text
+
+
+def test_a_long_tail_of_products_is_one_line_of_the_night(cate):
+    bills = {f"p{index}": f"{index}.100000" for index in range(100)}
+    quiet = results(Tally(), cate.model, None, 0)
+    one_order = quiet["actions"] | {"order": 1}
+    spend = quiet["spend"] | {"by_product": bills}
+    page = night(
+        cate, Tally(), spend=spend, actions=one_order, actions_by_product=dict.fromkeys(bills, one_order)
+    )
+    assert "p85 1 85.10 85 other products 85 3,578.50" in page.text
 
 
 @pytest.mark.parametrize("cap", [None, 0])
