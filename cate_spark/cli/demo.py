@@ -61,8 +61,8 @@ def demo(
     verbose: Verbose = False,
 ) -> None:
     """Train on a made-up credit portfolio, play its nights through, and show the saving."""
+    Folder(output).require_writable()
     folder = _empty_folder(Folder(output))
-    folder.require_writable()
     folder.write(_CONFIG, synthetic.CONFIG + _WATERFALL)
     _write(folder, _HISTORY, synthetic.credit_portfolio(HISTORY_ROWS, seed=0))
     applications = synthetic.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)

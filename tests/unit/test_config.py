@@ -1,11 +1,16 @@
 import json
+from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from cate_spark.classifiers import CLASSIFIERS
 from cate_spark.config import Config, load_config, to_mapping
+from cate_spark.config.schema import OperationSettings, SpecSettings
 from cate_spark.core.spec import Budget, Decision, Method, Operations, Product, Rule, Spec
 from cate_spark.errors import ConfigError
+from cate_spark.selection import SELECTORS
 
 ROOT = Path(__file__).parents[2]
 BASE = """\
@@ -212,3 +217,27 @@ def test_the_examples_are_valid_and_survive_the_manifest(file):
     again = Config(json.loads(json.dumps(to_mapping(config.spec(), config.operations))))
     assert (again.spec(), again.operations) == (config.spec(), config.operations)
     assert set(config.operations.rules) <= set(prices(config.spec()))
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        inner = [field.annotation, *get_args(field.annotation)]
+        if nested := next((kind for kind in inner if hasattr(kind, "model_fields")), None):
+            yield from keys_of(
+                nested, {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{name}.")
+            )
+        else:
+            yield prefix + name
+
+
+def test_the_reference_has_every_key_and_every_options_default():
+    reference = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    wanted = [f"`{key}`" for settings in (SpecSettings, OperationSettings) for key in keys_of(settings)]
+    for name, module in (SELECTORS | CLASSIFIERS).items():
+        for option, default in vars(import_module(module).Options()).items():
+            shown = "none" if default is None else f"`{str(default).lower()}`"
+            wanted.append(f"| `{name}` | `{option}` | {shown} |")
+    for section in ("orders", "gates"):
+        defaults = vars(getattr(Operations(), section))
+        wanted += [f"| `{section}.{key}` | `{default}` |" for key, default in defaults.items()]
+    assert [words for words in wanted if words not in reference] == []

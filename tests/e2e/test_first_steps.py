@@ -1,0 +1,112 @@
+"""A newcomer's first commands: the demo, then their own export through init, train and score."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import cate_spark
+from cate_spark import synthetic
+from cate_spark.cli import demo, main
+from cate_spark.config import load_config
+from cate_spark.core.classes import Classes
+from cate_spark.core.encoder import Encoder
+from cate_spark.store.files import Folder
+from cate_spark.store.reader import read_head
+
+QUICK = ("--set", "classifier=logistic", "--set", "clusters=1")
+
+
+def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "HISTORY_ROWS", 4000)
+    monkeypatch.setattr(demo, "NEW_ROWS", 3000)
+    folder = tmp_path / "my demo"
+    assert main(["demo", "--output", folder]) == 0
+    printed = capsys.readouterr().out
+    rows = re.findall(r"^ +([A-Za-z ]+?) +([\d.]+) +([\d.]+) +([\d.]+) *$", printed, re.MULTILINE)
+    spend, loss, total = ({row[0]: float(row[place]) for row in rows} for place in (1, 2, 3))
+    assert (spend["Buy nothing"], spend["Buy everything"]) == (0, 15.30)
+    assert total["Waterfall"] < total["One fixed basket"] < total["Buy nothing"]
+    assert total["CATE"] < total["Buy everything"]
+
+    nights = sorted((folder / "runs").glob("night-*"))
+    orders = pd.concat(pd.read_parquet(night / "plans") for night in nights).query("action == 'order'")
+    assert not orders.duplicated(["application_id", "product"]).any()
+    assert "social_score" not in set(orders["product"])
+    assert float(orders["cost"].sum()) / 3000 == pytest.approx(spend["Waterfall"], abs=0.005)
+
+    truth = synthetic.credit_portfolio(3000, seed=1, first_id=4001).to_pandas()
+    final = pd.read_parquet(nights[-1] / "predictions").merge(truth, on="application_id")
+    assert set(final["status"]) == {"final"}
+    wrong = (final["prediction"] != final["defaulted"]) * np.where(final["defaulted"], 0.60, 0.12)
+    assert (wrong * final["loan_amount"]).mean() == pytest.approx(loss["Waterfall"], abs=0.005)
+
+    assert (
+        cate_spark.load(folder / "model").plan(pd.read_parquet(folder / "incoming" / "night-3.parquet")).empty
+    )
+    assert main(shlex.split(re.search(r"^  inspect .*", printed, re.MULTILINE)[0])) == 0
+
+
+def test_the_demo_keeps_clear_of_a_folder_in_use(tmp_path):
+    assert str(demo._empty_folder(Folder(tmp_path))) == str(tmp_path)
+    (tmp_path / "config.yaml").write_text("mine")
+    assert str(demo._empty_folder(Folder(tmp_path))) == str(tmp_path / "demo-2")
+    (tmp_path / "demo-2").mkdir()
+    assert str(demo._empty_folder(Folder(tmp_path))) == str(tmp_path / "demo-3")
+    assert main(["demo", "--output", tmp_path / "config.yaml"]) == 2
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_an_export_goes_through_init_train_and_score_unedited(spark, tmp_path, capsys):
+    export, config, model = tmp_path / "export.csv", tmp_path / "config.yaml", tmp_path / "model"
+    frame = synthetic.credit_portfolio(1000).to_pandas().rename(columns={"loan_amount": "Prêt: montant #1"})
+    frame["defaulted"] += 1
+    export.write_text("Loans, 2024\n\n" + frame.to_csv(sep=";", decimal=","), encoding="cp1252")
+
+    assert main(["init", export, "--label", "Defaulted", "--set", "encoding=windows-1252"]) == 0
+    config.write_text(capsys.readouterr().out, encoding="utf-8")
+    shared = ("--config", config, "--model", model, *QUICK)
+    assert main(["train", "--history", export, *shared]) == 0
+    assert main(["score", "--incoming", export, "--output", tmp_path, "--run-id", "first", *shared]) == 0
+    manifest = json.loads((tmp_path / "first" / "manifest.json").read_text(encoding="utf-8"))
+    assert manifest["rows"]["predictions"] == 1000
+    assert manifest["probability"]["mean"] == pytest.approx((frame["defaulted"] == 2).mean(), abs=0.03)
+
+
+def test_a_catalog_table_gets_the_same_draft_as_its_file(spark, tmp_path, capsys):
+    synthetic.credit_portfolio(500).to_pandas().to_parquet(tmp_path / "loans.parquet")
+    spark.read.parquet(str(tmp_path / "loans.parquet")).createOrReplaceTempView("loans_to_draft")
+    drafts = []
+    for location in (tmp_path / "loans.parquet", "table:loans_to_draft"):
+        assert main(["init", location, "--label", "defaulted"]) == 0
+        drafts.append([line for line in capsys.readouterr().out.splitlines() if not line.startswith("#")])
+    assert drafts[0] == drafts[1]
+    assert "id: application_id" in drafts[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "label", "positive_share"),
+    [
+        ("german.csv", "class", 0.300),
+        ("heloc_dataset_v1.xlsx", "RiskPerformance", 0.522),
+        ("home_credit_tab_separated.csv", "TARGET", 0.077),
+        ("taiwan_two_header_rows.csv", "default payment next month", 0.221),
+        ("thomas_Loan_Data.csv", "BAD", 0.264),
+    ],
+)
+def test_a_public_files_draft_reads_all_of_its_rows(
+    public_data, tmp_path, capsys, file, label, positive_share
+):
+    location = str(public_data / "as_saved" / file)
+    assert main(["init", location, "--label", label]) == 0
+    (tmp_path / "config.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
+    config = load_config(str(tmp_path / "config.yaml"))
+    spec = config.spec()
+    table = read_head(location, config.operations.text, 50_000, spec.named_columns)
+    cells = {name: table[name].combine_chunks() for name in spec.named_columns}
+    assert not Encoder.fit(spec, cells).encode(cells)[1].reasons
+    labels = Classes.fit(spec, cells[label].unique()).read(cells[label])
+    assert labels.mean() == pytest.approx(positive_share, abs=0.001)

@@ -1,0 +1,288 @@
+"""`init` as a user runs it. Each draft is read back by the config reader that `train` uses."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from cate_spark.cli import main
+from cate_spark.config import load_config
+from cate_spark.core.spec import Operations, Product, Spec
+from cate_spark.drafting.naming import is_protected
+from cate_spark.drafting.specials import special_codes
+
+ROWS = 400
+
+
+@dataclass
+class Drafted:
+    code: int
+    text: str
+    errors: str
+    spec: Spec | None = None
+    operations: Operations | None = None
+
+    @property
+    def inputs(self):
+        return {*self.spec.observed, *self.spec.priced_columns}
+
+
+def loans(**columns):
+    rng = np.random.default_rng(0)
+    numbers = {name: rng.normal(50, 9, ROWS).round(1) for name in ("limit", "score", "late", "ldl", "hdl")}
+    return pd.DataFrame({**numbers, "bad": (np.arange(ROWS) % 3 == 0) * 1, **columns})
+
+
+@pytest.fixture
+def init(tmp_path, capsys):
+    def init(data, *flags, label="bad", prices=None):
+        if isinstance(data, pd.DataFrame):
+            data.to_csv(tmp_path / "loans.csv", index=False)
+            data = tmp_path / "loans.csv"
+        if prices is not None:
+            (tmp_path / "prices.csv").write_text(prices, encoding="utf-8")
+            flags += ("--prices", tmp_path / "prices.csv")
+        drafted = Drafted(main(["init", data, "--label", label, *flags]), *capsys.readouterr())
+        if not drafted.code:
+            (tmp_path / "draft.yaml").write_text(drafted.text, encoding="utf-8")
+            config = load_config(str(tmp_path / "draft.yaml"))
+            drafted.spec, drafted.operations = config.spec(), config.operations
+        return drafted
+
+    return init
+
+
+def test_each_column_gets_its_role_or_a_reason(init):
+    rows = np.arange(ROWS)
+    drafted = init(
+        loans(
+            index=rows,
+            LoanID=[f"{2**53 + 1 + 7 * row}" for row in rows],
+            note=[f"called about offer {row}" for row in rows],
+            country="FR",
+            opened=pd.date_range("2024-01-01", periods=ROWS),
+            branch_code=rows % 7 + 100,
+            children=rows % 5,
+            Gender=np.where(rows % 2, "F", "M"),
+            bureau_status=np.where(rows % 7, "hit", "no_hit"),
+        ),
+        label=" BAD ",
+    )
+    spec = drafted.spec
+    assert (spec.id, spec.label, spec.positive) == ("LoanID", "bad", (1,))
+    assert (spec.categorical, spec.audit_only) == (("branch_code",), ("Gender",))
+    assert drafted.inputs == {"limit", "score", "late", "ldl", "hdl", "branch_code", "children"}
+    for words in (
+        "(a row number): 'index'",
+        "differ): 'note'",
+        "every row): 'country'",
+        "'opened'",
+        "PLACEHOLDER",
+    ):
+        assert words in drafted.text
+    assert "'Gender'" in drafted.errors
+
+
+def test_a_repeated_id_is_neither_the_id_nor_an_input(init):
+    drafted = init(loans(customer_id=np.arange(ROWS) // 1.5))
+    assert drafted.spec.id is None
+    assert "customer_id" not in drafted.inputs
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "positive", "why"),
+    [
+        ("1", "2", (2,), "rarer"),
+        ("Bad", "Good", ("Bad",), "wording"),
+        ("no", "yes", ("yes",), "wording"),
+        ("No default", "Default", ("Default",), "wording"),
+        ("TRUE", "FALSE", ("TRUE",), "convention"),
+    ],
+)
+def test_positive_is_guessed_and_the_draft_says_how(init, common, rare, positive, why):
+    drafted = init(loans(bad=[common, common, rare, "NA"] * (ROWS // 4)))
+    assert drafted.spec.positive == positive
+    assert why in drafted.text
+
+
+def test_several_classes_stay_classes(init):
+    drafted = init(loans(bad=list("ABCD") * (ROWS // 4)))
+    assert drafted.spec.positive == ()
+    assert "label.positive" in drafted.errors
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (loans(bad=np.arange(ROWS)), "limit is 20 classes"),
+        (loans(bad=0), "two classes or more"),
+        (loans().rename(columns={"bad": "bads"}), "Did you mean 'bads'?"),
+        (loans()[["limit", "bad"]], "two usable columns"),
+        (loans()[:0], "no rows"),
+    ],
+)
+def test_a_table_that_cannot_be_learnt_from_is_refused(init, data, message):
+    drafted = init(data)
+    assert (drafted.code, drafted.text) == (3, "")
+    assert message in drafted.errors
+
+
+def test_a_file_with_no_header_is_told_so(init, tmp_path):
+    loans().to_csv(tmp_path / "bare.data", header=False, index=False)
+    assert "has no header" in init(tmp_path / "bare.data").errors
+
+
+def test_leaks_are_left_out_or_flagged_and_noise_is_neither(init):
+    bad, rng = loans()["bad"], np.random.default_rng(1)
+    drafted = init(loans(recovered=np.where(bad, rng.random(ROWS), np.nan), calls=rng.normal(2 * bad)))
+    assert "recovered" not in drafted.inputs
+    assert "calls" in drafted.inputs
+    assert "away: 'recovered'" in drafted.errors
+    assert "leak: 'calls'" in drafted.errors
+    assert "leak" not in init(loans(zone=[f"z{n}" for n in rng.integers(150, size=ROWS)])).errors
+
+
+def test_unreadable_cells_cannot_trip_the_gate(init):
+    rows = np.arange(ROWS)
+    drafted = init(
+        loans(cards=np.where(rows % 25, rows % 5, "5+"), rent=np.where(rows % 25, rows * 3, "ask"))
+    )
+    assert drafted.spec.categorical == ("cards",)
+    assert "rent" not in drafted.inputs
+    assert "such as 'ask'" in drafted.errors
+
+
+def test_any_name_stays_that_name(init, tmp_path):
+    names = [
+        "no",
+        "007",
+        "a: b",
+        "#1",
+        'say "hi"',
+        "it's",
+        "two\nlines",
+        "[x], {y}",
+        "é\\😀",
+        "null",
+        "a\x85b",
+        "<<",
+    ]
+    frame = loans(**dict.fromkeys([*names, "*", "LIMIT"], np.arange(ROWS) % 11 / 2), **{"x\ny: 1": 0})
+    frame.assign(nested=[[1]] * ROWS, exact=[Decimal(n % 7) for n in range(ROWS)]).to_parquet(
+        tmp_path / "odd"
+    )
+    drafted = init(tmp_path / "odd")
+    assert drafted.inputs == {*names, "limit", "score", "late", "ldl", "hdl", "exact"}
+    older_yaml = yaml.safe_load(drafted.text)
+    assert {*older_yaml["observed"], *older_yaml["costs"]} == drafted.inputs
+
+
+def test_the_text_format_goes_into_the_draft(init, tmp_path):
+    loans(durée=np.arange(ROWS) % 7).to_csv(tmp_path / "fr.csv", sep=";", decimal=",", encoding="cp1252")
+    assert "encoding" in init(tmp_path / "fr.csv").errors
+    drafted = init(tmp_path / "fr.csv", "--set", "encoding=windows-1252", "--set", "decimal=,")
+    assert "durée" in drafted.inputs
+    assert (drafted.operations.text.encoding, drafted.operations.text.decimal) == ("windows-1252", ",")
+
+
+def test_a_wide_table_keeps_its_strongest_columns_within_the_limit(init):
+    rng = np.random.default_rng(2)
+    columns = {f"x{n}": rng.integers(9, size=ROWS) for n in range(220)}
+    drafted = init(loans(**columns, last=rng.normal(loans()["bad"])), prices="column,price\nscore,2")
+    assert len(drafted.spec.observed) == 200
+    assert "last" in drafted.spec.observed
+
+
+def test_a_left_out_column_is_not_taken_for_a_products_status(init):
+    spec = init(loans(hdl_status="active")).spec
+    assert "hdl" in spec.priced_columns
+    assert "hdl_status" not in spec.marker_columns("status").values()
+
+
+@pytest.mark.parametrize(
+    "prices",
+    [
+        "column,product,price,group,fee\nscore,bureau,1.85,,\nlate,bureau,1.85,,\nldl,,7,lab,2.1\nhdl,,1200,lab,2.1",
+        "Feature;Bundle;Cost (EUR);Fee;Fee amount\nSCORE;bureau;1,85 €;;\nLate;Bureau;;;\n"
+        "ldl;;7,00 €;lab;2,10\nhdl;;1.200,00 €;lab;\nlimit;;free;;",
+        'Price list 2025\n\nName,Fields,Unit Price,Discounted,Group\nbureau,"score, late",$1.85,,\n'
+        'ldl,ldl,$9.10,$7.00,lab\nhdl,hdl,"$1,202.10","$1,200",lab\n',
+    ],
+)
+def test_price_lists_in_any_layout_give_the_same_products(init, prices):
+    spec = init(loans(), prices=prices).spec
+    assert (spec.observed, spec.fees) == (("limit",), {"lab": 2_100_000})
+    assert spec.products == (
+        Product("bureau", 1_850_000, ("score", "late")),
+        Product("ldl", 7_000_000, ("ldl",), "lab"),
+        Product("hdl", 1_200_000_000, ("hdl",), "lab"),
+    )
+
+
+def test_a_listed_name_that_the_table_lacks_gets_its_nearest_match(init):
+    drafted = init(loans(), prices="test,fee\nscores,2\nlate,1\nweather,3")
+    assert set(drafted.spec.priced_columns) == {"score", "late"}
+    assert "nearest match, 'score'" in drafted.errors
+    assert "'weather', which the table lacks" in drafted.errors
+
+
+def test_where_everything_has_a_price_the_cheapest_are_observed(init):
+    drafted = init(loans(), prices="column,price\nlimit,9\nscore,1\nlate,1\nldl,4\nhdl,5")
+    assert drafted.spec.observed == ("score", "late")
+    assert "Every column has a price" in drafted.errors
+
+
+@pytest.mark.parametrize(
+    ("prices", "message"),
+    [
+        ("column,weight\nscore,1", "no heading such as `price`"),
+        ("column,price\nscore,1\nldl,2\nlate,ask", "'ask' under 'price' is not an amount"),
+        ("column,price\nscore,-1", "zero or more"),
+        ("column,price\nscore,1\nlate,", "the price of 'late' is not given"),
+        ("column,product,price\nscore,b,1\nlate,b,2", "is both 1.00 and 2.00"),
+        ("column,product,price\nscore,a,1\nscore,b,2", "in both 'a' and 'b'"),
+        ("column,price,fee\nscore,1,visit", "the shared fee of 'visit' is not given"),
+        ("column,price\nweather,1", "which the table lacks"),
+        ("column,price\nscore,0", "nothing to buy"),
+        ("column,price\n", "rows of prices"),
+    ],
+)
+def test_a_price_list_in_doubt_is_refused(init, prices, message):
+    drafted = init(loans(), prices=prices)
+    assert drafted.code == 3
+    assert message in drafted.errors
+
+
+def test_the_heart_tests_share_their_groups_fees(init, public_data):
+    prices = public_data / "paper" / "heart_prices.csv"
+    spec = init(public_data / "paper" / "heart.csv", "--prices", prices, label="num").spec
+    listed = pd.read_csv(prices, index_col="column")
+    assert len(spec.fees) == listed["group"].nunique()
+    for product in spec.products:
+        assert product.price / 1e6 == listed["discounted_cost"][product.name]
+        assert (product.price + spec.fees.get(product.fee, 0)) / 1e6 == listed["full_cost"][product.name]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "codes"),
+    [(0, 90, (-9, -8, -7)), (0, 3, (-9,)), (0, 800, (-1,)), (0, 30, (999,)), (0, 13, (96, 98)),
+     (-9000, 0, (365243,)), (-500, 500, (-9999,)), (300, 850, (-1, 9999)),
+     (0, 100, ()), (0, 1000, ()), (-2, 3, ()), (-1, 2, ()), (-50, 50, ()), (1990, 2000, ())],
+)  # fmt: skip
+def test_special_codes_are_told_from_quantities(low, high, codes):
+    quantities = np.random.default_rng(0).integers(low, high, 2000)
+    assert special_codes(np.concatenate([quantities, codes * 20, [np.nan]])) == codes
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_heavy_tail_or_a_heap_of_zeros_is_no_code(seed):
+    rng = np.random.default_rng(seed)
+    assert special_codes(rng.lognormal(8, 2, 3000).round() * (rng.random(3000) < 0.6)) == ()
+
+
+def test_protected_attributes_are_told_by_whole_words():
+    assert all(map(is_protected, ["AGE", "applicantAge", "CODE_GENDER", "Date of birth", "family.status"]))
+    assert not any(map(is_protected, ["mortgage", "vehicle_age", "essex", "trace_count", "loan_status"]))
