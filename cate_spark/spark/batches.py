@@ -36,8 +36,10 @@ def collect(frame: DataFrame) -> pa.Table:
 def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
     """A bounded table as one partition, in its own order."""
 
-    def emit(_: Batches) -> Batches:
-        yield from table.to_batches(10_000)
+    def emit(one_row: Batches) -> Batches:
+        # A worker that leaves its input unread is not reused.
+        for _ in one_row:
+            yield from table.to_batches(10_000)
 
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
 
