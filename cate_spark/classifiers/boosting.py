@@ -1,34 +1,35 @@
 """Boosted trees that are valid for any partial record.
 
-A teacher that sees everything softens the labels. One model per fold learns them on randomly masked copies
-of the records, and a last model of the same size learns to imitate the folds' mean.
+A teacher that sees everything softens the labels. One model per fold learns them from records with products
+hidden at random, and a last model, the one that goes live, learns them too, softened again by the folds' mean.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn._loss.loss import HalfBinomialLoss
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from cate_spark.classifiers.lesson import Fitted, Lesson, require_positive
-from cate_spark.classifiers.trees import Features
-from cate_spark.core.arrays import Floats, Ints, to_probabilities
+from cate_spark.classifiers.stages import Draw, Growth, boost, stop_together
+from cate_spark.classifiers.teacher import teach
+from cate_spark.classifiers.trees import Features, join
+from cate_spark.core.arrays import Ints, to_probabilities
 from cate_spark.core.forest import MAX_LEAVES, Forest
 from cate_spark.core.sample import FOLDS
 
-_MASKED_ROWS = 80_000
-_FEWEST_COPIES, _MOST_COPIES = 2, 12
-_PATIENCE = 10
+_TEACHER_WEIGHT = 0.5  # beside the label's
+_FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
+_LEAF_RECORDS, _L2 = 20, 10.0
+_STUDENT_ROUNDS = 1.25  # per round of a fold's model
 
 
 @dataclass(frozen=True)
 class Options:
     trees: int = 300
     leaves: int = 31
-    learning_rate: float = 0.15
+    learning_rate: float = 0.2
 
     def __post_init__(self) -> None:
         require_positive(self, "trees", "learning_rate")
@@ -38,92 +39,85 @@ class Options:
 
 def fit(lesson: Lesson, options: Options) -> Fitted:
     sample = lesson.sample
-    batch, truth = sample.batch, np.eye(sample.classes)[sample.labels]
-    features = Features(batch, flags=lesson.masked)
-    booster = _Booster(features, options, lesson.seed)
+    whole = Draw(sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels])
+    insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
+    outsides = [lesson.outside(fold) for fold in range(FOLDS)]
+    school = _School(lesson, options)
 
-    whole = features.matrix(batch, batch.held)
-    taught, rounds = np.empty_like(truth), []
-    for fold in range(FOLDS):
-        inside, outside = np.flatnonzero(sample.folds == fold), lesson.outside(fold)
-        teacher = booster.teacher(whole[outside], truth[outside], whole[inside], truth[inside])
-        taught[inside] = to_probabilities(teacher.logits(batch.take(inside), batch.held[:, inside]))
-        rounds.append(len(teacher.roots) // len(teacher.baseline))
-    if not lesson.masked:
-        return Fitted(booster.teacher(whole, truth, max_iter=int(np.median(rounds))))
-
-    copies = int(np.clip(_MASKED_ROWS // len(sample), _FEWEST_COPIES, _MOST_COPIES))
-    records, shown = lesson.copies(copies)
-    masked, soft = features.matrix(batch.take(records), shown), (truth + taught) / 2
-    folds = []
-    for fold in range(FOLDS):
-        inside, outside = sample.folds[records] == fold, np.isin(records, lesson.outside(fold))
-        stopping = masked[inside], truth[records[inside]]
-        folds.append(booster.masked(copies, masked[outside], soft[records[outside]], *stopping))
-
-    records, shown = lesson.copies(copies, salt=1)
-    fresh = batch.take(records)
-    consensus = to_probabilities(np.mean([forest.logits(fresh, shown) for forest in folds], axis=0))
-    most = max(len(forest.roots) // len(forest.baseline) for forest in folds)
-    student = booster.masked(
-        1, features.matrix(fresh, shown), consensus, max_iter=min(options.trees, 2 * most)
+    teachers = stop_together(
+        [school.unmasked(whole.take(outside)) for outside in outsides], [whole.take(i) for i in insides]
     )
-    return Fitted(student, tuple(folds))
+    if not lesson.masked:
+        return Fitted(join(list(school.unmasked(whole, _rounds(teachers[0])))))
+
+    softened = whole.towards(teach(lesson, whole, teachers), _TEACHER_WEIGHT)
+    folds = stop_together(
+        [school.masked(softened, outside) for outside in outsides], [school.draw(whole, i) for i in insides]
+    )
+    return Fitted(join(list(school.student(softened, folds))), tuple(folds))
 
 
-@dataclass(frozen=True)
-class _Booster:
-    features: Features
-    options: Options
-    seed: int
+class _School:
+    """The three kinds of model, each as its stages."""
 
-    def teacher(self, *data: Floats, **settings: Any) -> Forest:
-        leaves = min(15, self.options.leaves)
-        return self._fit(*data, learning_rate=0.1, max_leaf_nodes=leaves, min_samples_leaf=20, **settings)
+    def __init__(self, lesson: Lesson, options: Options) -> None:
+        self._features = Features(lesson.sample.batch, flags=lesson.masked)
+        self._rate = options.learning_rate
+        # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
+        size = len(lesson.sample)
+        self._rounds = min(options.trees, 30 + size // 16)
+        self._leaves = min(options.leaves, max(6, size // 160))
+        self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
+        self._l2 = float(np.clip(size / 400, 1, _L2))
+        self._rng = np.random.default_rng(lesson.seed)
 
-    def masked(self, copies: int, *data: Floats, **settings: Any) -> Forest:
-        return self._fit(
-            *data,
-            learning_rate=self.options.learning_rate,
-            max_leaf_nodes=self.options.leaves,
-            min_samples_leaf=20 * copies,
-            l2_regularization=10.0 * copies,
-            **settings,
+    def unmasked(self, records: Draw, rounds: int | None = None) -> Iterator[Forest]:
+        growth = Growth(
+            rounds or self._rounds,
+            leaves=min(15, self._leaves),
+            learning_rate=0.6 * self._rate,
+            leaf_rows=self._leaf_records,
+            l2=1.0,
+            split_features=0.5,
         )
+        return boost(self._features, lambda: records, growth, self._rng)
 
-    def _fit(
-        self,
-        x: Floats,
-        shares: Floats,
-        x_stop: Floats | None = None,
-        truth: Floats | None = None,
-        **settings: Any,
-    ) -> Forest:
-        """Learns [record, class] shares, and keeps the rounds that did best on the stopping records."""
-        stops = x_stop is not None and len(x_stop) > 0
-        settings = {"max_iter": self.options.trees, "l2_regularization": 1.0} | settings
-        settings |= {"max_features": 0.5, "early_stopping": stops, "n_iter_no_change": _PATIENCE}
-        settings |= {"categorical_features": self.features.is_category, "random_state": self.seed}
-        # scikit-learn cannot bin a feature that has no value at all.
-        x = np.where(np.isnan(x).all(axis=0), 0, x)
-        if shares.shape[1] == 2:
-            model = HistGradientBoostingRegressor(loss=HalfBinomialLoss(), **settings)
-            targets = self._second_class
-        else:
-            model = HistGradientBoostingClassifier(**settings)
-            targets = self._drawn_class
-        if not stops or truth is None:
-            return self.features.to_forest(model.fit(x, targets(shares)))
-        model.fit(x, targets(shares), X_val=x_stop, y_val=targets(truth))
-        return self.features.to_forest(model, max(1, int(model.validation_score_.argmax())))
+    def masked(self, whole: Draw, records: Ints) -> Iterator[Forest]:
+        growth = self._masked_growth(len(records), self._rounds)
+        return boost(self._features, lambda: self.draw(whole, records), growth, self._rng)
 
-    def _second_class(self, shares: Floats) -> Floats | Ints:
-        return shares[:, 1]
+    def student(self, whole: Draw, folds: list[Forest]) -> Iterator[Forest]:
+        def draw() -> Draw:
+            drawn = self.draw(whole, np.arange(len(whole.batch)))
+            opinions = [to_probabilities(drawn.logits(forest)) for forest in folds]
+            return drawn.towards(np.mean(opinions, axis=0), _FOLDS_WEIGHT)
 
-    def _drawn_class(self, shares: Floats) -> Floats | Ints:
-        """scikit-learn has no soft targets for several classes; a draw from them has the same mean."""
-        draws = np.random.default_rng(self.seed).random((len(shares), 1))
-        labels = (draws > shares.cumsum(axis=1)[:, :-1]).sum(axis=1)
-        for absent in np.setdiff1d(np.arange(shares.shape[1]), labels):
-            labels[shares[:, absent].argmax()] = absent
-        return labels
+        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
+        growth = self._masked_growth(len(whole.batch), rounds)
+        return boost(self._features, draw, growth, self._rng)
+
+    def draw(self, whole: Draw, records: Ints) -> Draw:
+        """Copies of these records in pairs, of which one shows just the products that the other hides.
+
+        Each product is then shown and hidden by the very same records, so that chance cannot make it seem to
+        matter. All densities are equally common, but for "nothing yet" and "everything", which are more so.
+        """
+        pairs = _pairs(len(records))
+        drawn = whole.take(np.tile(np.resize(self._rng.permutation(records), pairs), 2))
+        shown = self._rng.random((len(whole.shown), pairs)) < np.linspace(-0.05, 0.5, pairs)
+        return replace(drawn, shown=drawn.shown & np.hstack([shown, ~shown]))
+
+    def _masked_growth(self, records: int, rounds: int) -> Growth:
+        copies = 2 * _pairs(records) / records
+        leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
+        return Growth(rounds, self._leaves, self._rate, leaf_rows, l2, tree_features=0.5)
+
+
+def _pairs(records: int) -> int:
+    """In one draw. A tiny table cannot repay many, and a large one has records to spare for the next draw."""
+    per_record = int(np.clip(records // 1500, 1, 3))
+    return min(per_record * records, int(np.clip(2 * records // 3, 16_000, 40_000)))
+
+
+def _rounds(forest: Forest) -> int:
+    return len(forest.roots) // len(forest.baseline)

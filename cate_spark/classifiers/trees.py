@@ -1,81 +1,105 @@
-"""Between scikit-learn's boosted trees and ours: its input from our bin codes, our Forest from its nodes."""
+"""Between scikit-learn's tree grower and our Forest: its input from our bin codes, our nodes from its own."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn.ensemble._hist_gradient_boosting.grower import TreeGrower
 
 from cate_spark.core.arrays import Codes, Flags, Floats
 from cate_spark.core.column import FREE, NOT_BOUGHT
 from cate_spark.core.encoder import Encoded
 from cate_spark.core.forest import LEAF, Forest
 
+_MISSING = 255
+
 
 class Features:
     """Each feature is a function of one column's fine code: its bin, or whether its product is held.
 
-    "Not bought" is NaN, and so is a code that history never showed. Categories come first, which is the
-    order that scikit-learn gives them in any case.
+    "Not bought" is the missing bin, and so is a code that history never showed.
     """
 
     def __init__(self, batch: Encoded, flags: bool) -> None:
-        every_code = np.arange(256, dtype=float)
-        features: list[tuple[int, Floats]] = []
+        features: list[tuple[int, np.ndarray, bool]] = []
         flagged, visible = {FREE}, batch.visible(batch.held)
-        self.categories = 0
         for index, column in enumerate(batch.columns):
             seen = np.bincount(batch.codes[index, visible[index]], minlength=256) > 0
-            if seen.sum() > 1 and column.is_category:
-                features.insert(self.categories, (index, np.where(seen, np.cumsum(seen) - 1, np.nan)))
-                self.categories += 1
-            elif seen.sum() > 1:
-                features.append((index, np.where(seen, every_code, np.nan)))
+            if seen.sum() > 1:
+                features.append((index, np.where(seen, np.cumsum(seen) - 1, _MISSING), column.is_category))
             if flags and column.product not in flagged:
                 flagged.add(column.product)
-                features.append((index, (every_code != NOT_BOUGHT).astype(float)))
-        features = features or [(0, np.zeros(256))]
-        self.columns = np.array([index for index, _ in features])
-        self.by_code = np.array([values for _, values in features])
+                features.append((index, np.arange(256) != NOT_BOUGHT, False))
+        columns, bins, is_category = zip(*features or [(0, np.zeros(256), False)], strict=True)
+        self._columns, self.is_category = np.array(columns), np.array(is_category)
+        by_code = np.array(bins, np.uint8)
+        self._bins = np.where(by_code == _MISSING, 0, by_code).max(axis=1).astype(np.uint32) + 1
+        self._missing = int(self._bins.max())
+        self._by_code = np.minimum(by_code, np.uint8(self._missing))
 
-    @property
-    def is_category(self) -> Flags:
-        return np.arange(len(self.columns)) < self.categories
+    def __len__(self) -> int:
+        return len(self._columns)
 
-    def matrix(self, batch: Encoded, held: Flags) -> Floats:
+    def matrix(self, batch: Encoded, held: Flags) -> Codes:
         """[record, feature]"""
-        codes: Codes = np.where(batch.visible(held), batch.codes, np.uint8(NOT_BOUGHT))
-        rows = [values[codes[index]] for index, values in zip(self.columns, self.by_code, strict=True)]
-        return np.array(rows).T
+        codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
+        return np.array([bins.take(codes[c]) for c, bins in zip(self._columns, self._by_code, strict=True)]).T
 
-    def to_forest(self, model: Any, rounds: int | None = None) -> Forest:
-        """The first `rounds` of a fitted HistGradientBoosting model, whose trees have no public form."""
-        trees = [tree for trees in model._predictors[:rounds] for tree in trees]
-        sizes = [len(tree.nodes) for tree in trees]
-        roots = np.cumsum(sizes) - sizes
-        nodes = np.concatenate([tree.nodes for tree in trees])
-        tree_of = np.repeat(np.arange(len(trees)), sizes)
-
-        by_code = (
-            self.by_code
-            if model._preprocessor is None
-            else model._preprocess_X(self.by_code.T, reset=False).T
+    def grower(self, batch: Encoded, held: Flags) -> Callable[..., TreeGrower]:
+        """Starts a tree on these records, given their gradients, their hessians and its settings."""
+        matrix = self.matrix(batch, held)
+        return partial(
+            TreeGrower,
+            matrix,
+            n_bins=self._missing + 1,
+            n_bins_non_missing=self._bins,
+            has_missing_values=matrix.max(axis=0) == self._missing,
+            is_categorical=self.is_category,
+            n_threads=1,  # its threads wait for each other at every node, which ruins a busy machine
         )
-        values = by_code[nodes["feature_idx"]]
-        goes_left = values <= nodes["num_threshold"][:, None]
-        for node in np.flatnonzero(nodes["is_categorical"]):
-            bitset = trees[tree_of[node]].raw_left_cat_bitsets[nodes["bitset_idx"][node]]
-            members = np.flatnonzero(np.unpackbits(bitset.view(np.uint8), bitorder="little"))
-            goes_left[node] = np.isin(values[node], members)
-        goes_left = np.where(np.isnan(values), nodes["missing_go_to_left"][:, None] > 0, goes_left)
 
-        is_leaf = nodes["is_leaf"] > 0
+    def to_forest(self, roots: Sequence[Any], baseline: Floats) -> Forest:
+        """From the root nodes of grown trees."""
+        nodes = list(roots)
+        for node in nodes:
+            if not node.is_leaf:
+                nodes += [node.left_child, node.right_child]
+        is_split = np.array([not node.is_leaf for node in nodes])
+        splits = [node.split_info for node in nodes if not node.is_leaf]
+        features = np.array([split.feature_idx for split in splits], np.intp)
+
+        by_bin = np.arange(256) <= np.array([split.bin_idx for split in splits])[:, None]
+        for index in np.flatnonzero(self.is_category[features]):
+            by_bin[index] = np.unpackbits(splits[index].left_cat_bitset.view(np.uint8), bitorder="little")
+        by_bin[:, self._missing] = [split.missing_go_to_left for split in splits]
+
+        column, goes_left = np.full(len(nodes), LEAF, np.int32), np.zeros((len(nodes), 32), np.uint8)
+        column[is_split] = self._columns[features]
+        goes_left[is_split] = np.packbits(np.take_along_axis(by_bin, self._by_code[features], axis=1), axis=1)
+        left = (len(roots) + 2 * np.cumsum(is_split) - 2).astype(np.int32)
+        value = np.where(is_split, 0.0, [node.value for node in nodes])
         return Forest(
-            roots=roots.astype(np.int32),
-            column=np.where(is_leaf, LEAF, self.columns[nodes["feature_idx"]]).astype(np.int32),
-            goes_left=np.packbits(goes_left & ~is_leaf[:, None], axis=1),
-            left=(nodes["left"] + roots[tree_of]).astype(np.int32),
-            right=(nodes["right"] + roots[tree_of]).astype(np.int32),
-            value=np.where(is_leaf, nodes["value"], 0),
-            baseline=model._baseline_prediction.ravel().astype(float),
+            np.arange(len(roots), dtype=np.int32), column, goes_left, left, left + 1, value, baseline
         )
+
+
+def join(forests: Sequence[Forest]) -> Forest:
+    """One forest whose logits are the sum of theirs."""
+    starts = np.cumsum([0, *(len(forest.column) for forest in forests[:-1])], dtype=np.int32)
+
+    def chained(name: str, renumber: bool = False) -> np.ndarray:
+        parts = [getattr(forest, name) for forest in forests]
+        return np.concatenate([p + s for p, s in zip(parts, starts, strict=True)] if renumber else parts)
+
+    return Forest(
+        roots=chained("roots", renumber=True),
+        column=chained("column"),
+        goes_left=chained("goes_left"),
+        left=chained("left", renumber=True),
+        right=chained("right", renumber=True),
+        value=chained("value"),
+        baseline=np.sum([forest.baseline for forest in forests], axis=0),
+    )

@@ -1,0 +1,75 @@
+"""The teacher sees every column. Its out-of-fold opinion of each record is a label with less noise."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import ndtri
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+from cate_spark.classifiers.lesson import Lesson
+from cate_spark.classifiers.stages import Draw
+from cate_spark.core.arrays import Floats, to_probabilities
+from cate_spark.core.encoder import Encoded
+from cate_spark.core.forest import Forest
+from cate_spark.core.sample import FOLDS
+
+_MOST_INDICATORS = 16  # per column
+_LINEAR_ROWS = 20_000  # enough for so simple a model
+_MOST_WEIGHT = 1.5
+
+
+def teach(lesson: Lesson, whole: Draw, forests: list[Forest]) -> Floats:
+    """[record, class]: each fold's trees, blended with a linear model, which is better at smooth trends."""
+    by_trees = np.empty((len(whole.batch), len(whole.prior)))
+    for fold, forest in enumerate(forests):
+        inside = np.flatnonzero(lesson.sample.folds == fold)
+        by_trees[inside] = whole.take(inside).logits(forest)
+    with threadpool_limits(1):  # sums that are split among threads round differently
+        return to_probabilities(_blend(whole, [by_trees, _linear_logits(lesson, len(whole.prior))]))
+
+
+def _linear_logits(lesson: Lesson, outputs: int) -> Floats:
+    sample = lesson.sample
+    points, logits = _normal_scores(sample.batch), np.zeros((len(sample), outputs))
+    for fold in range(min(FOLDS, len(sample))):
+        inside, outside = sample.folds == fold, lesson.outside(fold)[:_LINEAR_ROWS]
+        if len(np.unique(sample.labels[outside])) == sample.classes:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)
+                model = LogisticRegression(C=0.3, max_iter=50).fit(points[outside], sample.labels[outside])
+            logits[inside] = model.decision_function(points[inside]).reshape(-1, outputs)
+    return logits
+
+
+def _normal_scores(batch: Encoded) -> np.ndarray:
+    """[record, feature]: quantities by their rank, so that no outlier matters, and indicators for the rest."""
+    features = []
+    for column, codes in zip(batch.columns, batch.codes, strict=True):
+        counts = np.bincount(codes, minlength=256)
+        is_level = (np.arange(256) <= len(column.specials)) | column.is_category
+        levels = np.argsort(-counts * is_level, kind="stable")[:_MOST_INDICATORS]
+        features += [codes == level for level in levels if is_level[level] and counts[level]]
+        if (counts := counts * ~is_level).any():
+            ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
+            features.append(np.where(is_level, 0, ndtri(ranks.clip(0.005, 0.995)))[codes])
+    return np.array(features, np.float32).T
+
+
+def _blend(whole: Draw, members: list[Floats]) -> Floats:
+    """The calibrated sum that fits the labels best. With nothing to learn, it is the base rate."""
+    centred = [member - member.mean(axis=0) for member in members]
+
+    def blended(parameters: Floats) -> Floats:
+        return sum((w * z for w, z in zip(parameters, centred, strict=False)), parameters[len(centred) :])
+
+    best = minimize(
+        lambda parameters: whole.loss(blended(parameters)) / len(whole.batch),
+        [*[0.5] * len(members), *whole.prior],
+        bounds=[(0, _MOST_WEIGHT)] * len(members) + [(None, None)] * len(whole.prior),
+    )
+    return blended(best.x)

@@ -1,0 +1,145 @@
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss
+from threadpoolctl import threadpool_limits
+
+from cate_spark.classifiers import boosting, fit_for_any_basket, fit_for_plans
+from cate_spark.classifiers.stages import Draw, Growth, boost
+from cate_spark.classifiers.trees import Features, join
+from cate_spark.core.arrays import sigmoid, to_probabilities
+from tests.support import cells_of, study_of
+
+PRICED = ["amount", "colour", "gappy"]
+CONFIG = {"label": "y", "observed": ["age"], "costs": dict.fromkeys(PRICED, 1), "clusters": 1}
+QUICK = {"classifier": {"name": "boosting", "trees": 10}}
+BASKETS = [basket for size in range(4) for basket in combinations(range(3), size)]
+
+
+def table(size, classes=2, seed=0):
+    rng = np.random.default_rng(seed)
+    age, amount, gappy = rng.normal(size=(3, size))
+    colour, gap = rng.integers(0, 6, size), rng.random(size) < 0.2
+    logits = 0.7 * age + 1.2 * np.abs(amount) + 1.5 * (colour % 2) + np.where(gap, 1, gappy) - 3.5
+    frame = pd.DataFrame({"age": age, "amount": amount, "colour": np.array(list("abcdef"))[colour]})
+    labels = rng.binomial(classes - 1, sigmoid(logits))
+    return frame.assign(gappy=np.where(gap, np.nan, gappy), y=labels, risk=sigmoid(logits))
+
+
+def validation_of(frame, settings=QUICK):
+    study = study_of(frame, CONFIG | settings)
+    return fit_for_any_basket(study.spec, study.sample)
+
+
+def live(validation, basket):
+    return to_probabilities(validation.classifier.logits(validation.sample.batch, validation.holding(basket)))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_forest_equals_scikit_learns_own_boosting(classes):
+    sample = study_of(table(2500, classes), CONFIG).sample
+    batch, shown = sample.batch, np.random.default_rng(0).random(sample.batch.held.shape) < 0.7
+    features = Features(batch, flags=False)
+    seen = Draw(batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]])
+    growth = Growth(rounds=12, leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
+    # A new object for each stage makes it score the earlier ones afresh, as it does with new masks.
+    forest = join(list(boost(features, lambda: seen.take(np.arange(2000)), growth, np.random.default_rng(0))))
+
+    x = np.where(batch.visible(shown), batch.codes, np.nan).T
+    reference = HistGradientBoostingClassifier(
+        max_iter=12,
+        learning_rate=0.2,
+        l2_regularization=1.0,
+        categorical_features=[column.is_category for column in batch.columns],
+    )
+    with threadpool_limits(1):
+        expected = reference.fit(x[:2000], sample.labels[:2000]).predict_proba(x)
+    np.testing.assert_allclose(to_probabilities(forest.logits(batch, shown)), expected, rtol=0, atol=1e-9)
+
+
+@pytest.fixture(scope="module")
+def validation():
+    return validation_of(table(3000), {})
+
+
+@pytest.fixture(scope="module")
+def unseen():
+    frame = table(9000, seed=1)
+    return study_of(table(3000), CONFIG).encoder.encode(cells_of(frame))[0], frame.risk.to_numpy()
+
+
+@pytest.mark.parametrize("basket", BASKETS)
+def test_every_basket_is_calibrated(validation, unseen, basket):
+    assert live(validation, basket)[:, 1].mean() == pytest.approx(validation.sample.labels.mean(), rel=0.05)
+
+    batch, risk = unseen
+    probabilities = sigmoid(
+        validation.classifier.logits(batch, batch.held & np.isin(range(3), basket)[:, None])
+    )
+    for third in np.array_split(np.argsort(probabilities[:, 0]), 3):
+        assert probabilities[third].mean() == pytest.approx(risk[third].mean(), abs=0.04)
+
+
+def test_it_comes_close_to_the_truth_and_each_product_helps_out_of_fold(validation):
+    labels = validation.sample.labels
+    losses = {basket: log_loss(labels, sigmoid(validation.predict(basket))) for basket in BASKETS}
+    assert 0 < losses[0, 1, 2] - log_loss(labels, table(3000).risk) < 0.025
+    assert all(
+        losses[more] < losses[less] for less, more in combinations(BASKETS, 2) if set(less) < set(more)
+    )
+
+
+def test_the_live_model_stays_within_its_size():
+    settings = {"classifier": {"name": "boosting", "trees": 7, "leaves": 4}}
+    forest = validation_of(table(1000), settings).classifier.scorer
+    assert len(forest.roots) == 7
+    assert len(forest.column) <= 7 * (2 * 4 - 1)
+
+
+def test_several_classes():
+    validation = validation_of(table(1500, classes=3), {"classifier": {"name": "boosting", "trees": 20}})
+    labels = validation.sample.labels
+    np.testing.assert_allclose(live(validation, ()).mean(axis=0), np.bincount(labels) / 1500, atol=0.02)
+    none, everything = (log_loss(labels, to_probabilities(validation.predict(b))) for b in ((), (0, 1, 2)))
+    assert everything < none - 0.1
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        table(200).assign(amount=1.0, gappy=np.nan),
+        table(200).assign(age=0.0, amount=1.0, colour="a", gappy=np.nan),
+        table(20).assign(y=np.arange(20) % 2),
+        table(3).assign(y=[0, 1, 0]),
+        table(100).assign(y=np.arange(100) < 1),
+        table(100).assign(y=np.arange(100) < 2),
+        table(100).assign(y=np.minimum(np.arange(100), 2)),
+    ],
+    ids=["dead columns", "all dead", "20 rows", "3 rows", "a class of 1", "a class of 2", "two classes of 1"],
+)
+def test_awkward_samples_give_about_the_base_rate(frame):
+    study = study_of(frame, CONFIG | QUICK | {"fill": "mean"})
+    sample, validation = study.sample, fit_for_any_basket(study.spec, study.sample)
+    filled = fit_for_plans(study.spec, sample, sample.batch.held).logits(sample.batch, sample.batch.held)
+    for probabilities in (live(validation, ()), live(validation, (0, 1, 2)), to_probabilities(filled)):
+        np.testing.assert_allclose(
+            probabilities.mean(axis=0), np.bincount(sample.labels) / len(sample), atol=0.06
+        )
+    assert np.isfinite(validation.predict((0, 1))).all()
+
+
+def test_the_number_of_threads_changes_nothing():
+    def fit(threads):
+        with threadpool_limits(threads):
+            return live(validation_of(table(600)), (0, 2))
+
+    np.testing.assert_array_equal(fit(1), fit(2))
+
+
+@pytest.mark.parametrize("option", [{"trees": 0}, {"leaves": 33}, {"learning_rate": 0}])
+def test_options_out_of_range_are_refused(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        boosting.Options(**option)
