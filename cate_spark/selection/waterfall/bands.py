@@ -1,10 +1,10 @@
-"""Bands of the score, narrowest around the cut-off, and means within them that borrow from their neighbours."""
+"""Bands of the score, narrowest around the cut-off, and how far each borrows from its neighbours."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, Ints
+from cate_spark.core.arrays import Codes, Floats
 
 _OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the edges from the cut-off, in log odds
 BANDS = len(_OFFSETS) + 1
@@ -16,13 +16,16 @@ def band_edges(pivot: float) -> Floats:
     return pivot + _OFFSETS
 
 
-def blending(labels: Ints, smoothing: float) -> Floats:
+def band_of(scores: Floats, pivot: float) -> Codes:
+    return np.searchsorted(band_edges(pivot), scores).astype(np.uint8)
+
+
+def blending(rarer_cases: int, smoothing: float) -> Floats:
     """[band, band]: how much each band's records count towards another's mean.
 
     Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
     """
-    cases = max(np.bincount(labels, minlength=2).min(), 1)
-    width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / cases) ** 0.2
+    width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
     if not width:
         return np.eye(BANDS)
     distances = np.subtract.outer(np.arange(BANDS), np.arange(BANDS))

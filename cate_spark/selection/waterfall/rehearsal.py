@@ -38,12 +38,11 @@ def rehearse(nodes: Sequence[Node], stakes: Stakes, prices: Prices) -> Rehearsal
         for held, records in _ends(nodes, stakes, scores, shares, 0, (), np.arange(len(bills))):
             bills[records] = prices.cost(held)
             if not runs:
-                saved = (stakes.loss(())[records] - stakes.loss(held)[records]) * stakes.exposure[records]
-                gain += float((saved * stakes.shares[records]).sum()) * stakes.scale
-        runs.append((*_mean_and_error(bills, stakes.shares), shares))
-    spend, error, shares = max(runs, key=lambda run: run[0])
+                gain += stakes.saving(held, records)
+        runs.append((*_mean_and_ceiling(bills, stakes.shares), shares))
+    spend, ceiling, shares = max(runs, key=lambda run: run[0])
     measured = map(_with_shares, nodes, shares)
-    return Rehearsal(Plan(tuple(measured), spend, gain), spend + _CAUTION * error)
+    return Rehearsal(Plan(tuple(measured), spend, gain), ceiling)
 
 
 def _ends(
@@ -70,10 +69,11 @@ def _ends(
             yield from _ends(nodes, stakes, scores, shares, then, after, movers)
 
 
-def _mean_and_error(bills: Floats, shares: Floats) -> tuple[float, float]:
+def _mean_and_ceiling(bills: Floats, shares: Floats) -> tuple[float, float]:
     # Taken from the largest bill, so that one basket for everyone costs exactly its price.
     mean = bills.max() - float(((bills.max() - bills) * shares).sum())
-    return float(mean), float(np.sqrt((((bills - mean) * shares) ** 2).sum()))
+    error = np.sqrt((((bills - mean) * shares) ** 2).sum())
+    return float(mean), float(min(mean + _CAUTION * error, bills.max()))
 
 
 def _with_shares(node: Node, shares: Floats) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, sigmoid
+from cate_spark.core.arrays import Floats, Ints, sigmoid
 from cate_spark.core.money import UNIT
 from cate_spark.core.policy import Basket
 from cate_spark.core.prices import Prices
@@ -36,6 +36,7 @@ class Stakes:
         self._validation, self._decision = validation, spec.decision
         sample = validation.sample
         self.shares = sample.weights / len(sample)
+        self.rarer_cases = int(np.bincount(sample.labels, minlength=2).min())
         self.exposure = sample.batch.exposure
         self._losses: dict[frozenset[int], Floats] = {}
 
@@ -64,9 +65,9 @@ class Stakes:
         return validation.tables[key][:, 0].astype(float)
 
     def loss(self, basket: Basket) -> Floats:
-        """[record]"""
+        """[record]. A score close to the cut-off could as well have fallen on its other side, so counts partly."""
         if (key := frozenset(basket)) not in self._losses:
-            self._losses[key] = self._loss(basket)
+            self._losses[key] = self._loss(basket, _BLUR, slice(None))
         return self._losses[key]
 
     def price_of_money(self, prices: Prices, menu: list[Basket]) -> float:
@@ -79,13 +80,17 @@ class Stakes:
         losses = [float((self.loss(basket) * self.shares * self.exposure).sum()) for basket in menu]
         return _LEAST_RETURN * (losses[0] - min(losses)) * self.scale / max(*map(prices.cost, menu), 1)
 
-    def _loss(self, basket: Basket) -> Floats:
-        scores = self.out_of_fold(basket)
+    def saving(self, basket: Basket, records: Ints) -> float:
+        """What these records' share of the mean loss falls by, in `unit`, with the cut-off as sharp as it is."""
+        before, after = (self._loss(held, 1e-9, records) for held in ((), basket))
+        return float(((before - after) * self.shares[records] * self.exposure[records]).sum()) * self.scale
+
+    def _loss(self, basket: Basket, blur: float, records: Ints | slice) -> Floats:
+        scores, outcome = self.out_of_fold(basket)[records], self._outcome[records]
         if not self._decision:
-            return log_loss(scores, self._outcome)
-        # A score close to the cut-off could as well have fallen on its other side.
-        flagged, cutoff = sigmoid((scores - self.pivot) / _BLUR), sigmoid(np.array(self.pivot))
-        return flagged * cutoff * (1 - self._outcome) + (1 - flagged) * (1 - cutoff) * self._outcome
+            return log_loss(scores, outcome)
+        flagged, cutoff = sigmoid((scores - self.pivot) / blur), sigmoid(np.array(self.pivot))
+        return flagged * cutoff * (1 - outcome) + (1 - flagged) * (1 - cutoff) * outcome
 
 
 def log_loss(scores: Floats, outcome: np.ndarray) -> Floats:

@@ -1,0 +1,245 @@
+"""The waterfall and the borderline rule, mostly on a classifier that knows the truth and needs no fitting."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cate_spark.core.arrays import sigmoid
+from cate_spark.core.decide import FINAL, decide, play
+from cate_spark.core.holdings import UNAVAILABLE, Holdings
+from cate_spark.core.model import Model
+from cate_spark.core.money import UNIT
+from cate_spark.core.prices import Prices
+from cate_spark.core.scorers import Classifier
+from cate_spark.core.validation import Validation
+from cate_spark.errors import ConfigError
+from cate_spark.selection import select, selector_named, waterfall
+from cate_spark.selection.allocate import allocate
+from cate_spark.selection.evidence import Evidence
+from cate_spark.training import plan
+from tests.support import PLANTED, cells_of, planted, spec_of, study_of
+
+SELECTORS = ["waterfall", "borderline"]
+SLOPES = (1.4, 1.0, 0.8, 0.6, 0.0)  # of the products; the last is noise
+DECISION = {"false_negative": 150, "false_positive": 50}
+
+
+def portfolio(size, slopes=SLOPES, seed=0):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(size, 1 + len(slopes)))
+    frame = pd.DataFrame(values, columns=["free", *(f"p{index}" for index in range(len(slopes)))])
+    labels = rng.random(size) < sigmoid(values @ [0.8, *slopes] - 1.5)
+    return frame.assign(y=labels.astype(int), amount=rng.lognormal(0, 1.2, size))
+
+
+@dataclass(frozen=True)
+class Oracle:
+    slopes: tuple
+
+    def logits(self, batch, held):
+        slopes, visible = np.array([0.8, *self.slopes]), batch.visible(held)
+        known = slopes @ np.where(visible, batch.values, 0) - 1.5
+        return (known / np.sqrt(1 + 0.35 * slopes**2 @ ~visible))[:, None]
+
+
+def config(slopes=SLOPES, prices=(3, 1, 1.5, 0.5, 0.1), fee=0.5, **settings):
+    products = {f"p{index}": {"price": prices[index], "columns": f"p{index}"} for index in range(len(slopes))}
+    for name in ("p1", "p2"):
+        products[name]["fee"] = "visit"
+    common = {"label": "y", "observed": ["free"], "products": products, "fees": {"visit": fee}, "clusters": 1}
+    merged = common | {"selector": "waterfall", "rounds": 2, "decision": DECISION} | settings
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+@cache
+def studied(slopes, size, exposure):
+    decision = DECISION | ({"exposure": exposure} if exposure else {})
+    study = study_of(portfolio(size, slopes), config(slopes, [1] * len(slopes), decision=decision))
+    oracle = Classifier(Oracle(slopes), np.zeros(1))
+    return study, Validation(study.sample, study.sample.folds, oracle, (oracle,) * 5)
+
+
+def fit(slopes=SLOPES, size=6000, **settings):
+    spec = spec_of(config(slopes, **settings))
+    study, validation = studied(slopes, size, spec.exposure)
+    evidence = Evidence(spec, study.encoder.columns, study.counts[0], study.sample, True, validation)
+    frontier = select(spec.selector, evidence, Prices.of(spec))
+    policy = allocate([frontier], frontier, [1], spec.budget)
+    encoder = replace(study.encoder, spec=spec)
+    return Model(encoder, study.classes, study.clustering, policy, validation.classifier, None, np.zeros(0))
+
+
+def unseen(model, size=3000):
+    return model.encoder.encode(cells_of(portfolio(size, model.classifier.scorer.slopes, seed=1)))[0]
+
+
+def outcome(model, size=20_000):
+    """The mean decision loss and bill of new records, in money."""
+    batch = unseen(model, size)
+    final = play(model, batch)
+    risk = sigmoid(model.classifier.logits(batch, batch.held)[:, 0])
+    loss = np.where(final.prediction, 50 * (1 - risk), 150 * risk) * batch.exposure
+    return loss.mean(), model.prices.bill(final.held).mean() / UNIT
+
+
+def random_settings(seed):
+    rng = np.random.default_rng(seed)
+    limits = {
+        "per_record": rng.uniform(1, 6),
+        "max_products": rng.integers(1, 4),
+        "average": rng.uniform(0.3, 3),
+    }
+    return {
+        "selector": SELECTORS[seed % 4 == 3],
+        "rounds": 1 + seed % 3,
+        "prices": rng.choice([0, 0.5, 1, 2, 3], len(SLOPES)).tolist(),
+        "budget": {name: round(limit, 2) for name, limit in pd.Series(limits).items() if rng.random() < 0.6}
+        | ({"max_products": int(limits["max_products"])} if seed % 2 else {"max_products": 5}),
+        "decision": [DECISION, DECISION | {"exposure": "amount"}, None][rng.integers(3)],
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nights_keep_every_limit_order_nothing_twice_and_see_only_what_is_held(seed):
+    model = fit(**random_settings(seed))
+    batch, budget, rng = unseen(model), model.spec.budget, np.random.default_rng(seed)
+    held = np.zeros_like(batch.held)
+    for _ in range(model.spec.rounds + 1):
+        # The state grants every limit afresh each night, so it is the policy alone that keeps them.
+        scrambled = replace(
+            batch, values=np.where(batch.visible(held), batch.values, rng.normal()), _codes=[]
+        )
+        night, blind = (decide(model, b, Holdings.fresh(held, model.prices, 3)) for b in (batch, scrambled))
+        np.testing.assert_equal(vars(night.lines), vars(blind.lines))
+        np.testing.assert_array_equal(night.probabilities, blind.probabilities)
+        assert not held[night.lines.product, night.lines.record].any()
+        held[night.lines.product, night.lines.record] = True
+    paid = model.prices.bill(held)
+
+    assert (night.status == FINAL).all()
+    assert paid.max() <= (budget.per_record or np.inf)
+    assert held.sum(axis=0).max() <= budget.max_products
+    assert model.policy.spend <= (budget.average or np.inf)
+    assert paid.mean() == pytest.approx(model.policy.spend, rel=0.08)
+    assert not held[-1].any()
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_an_average_is_used_and_holds_on_new_records(selector):
+    _, bill = outcome(fit(selector=selector, budget={"average": 2}), size=200_000)
+    assert 0.9 * 2 < bill <= 1.02 * 2
+
+
+def test_reacting_to_what_was_bought_beats_the_hand_rule_and_one_round():
+    methods = [{"rounds": 3}, {"rounds": 2}, {"selector": "borderline"}, {"rounds": 1}]
+    three, two, borderline, one = (sum(outcome(fit(size=20_000, **method))) for method in methods)
+    assert three < two < borderline < one
+
+
+def test_the_expected_gain_and_the_shares_are_those_of_new_records():
+    model = fit(size=20_000, budget={"average": 2.5})
+    idle = fit(size=20_000, budget={"average": 0})
+    assert outcome(idle)[1] == 0
+    assert model.policy.gain == pytest.approx(outcome(idle)[0] - outcome(model)[0], rel=0.1)
+
+    nodes = model.policy.plans[0].nodes
+    arriving = np.eye(len(nodes))[0]
+    for branch in (branch for node in nodes for branch in node.branches if branch.choices):
+        if branch.choices[0].then is not None:
+            arriving[branch.choices[0].then] += branch.share
+    np.testing.assert_allclose([sum(branch.share for branch in node.branches) for node in nodes], arriving)
+
+
+def test_without_a_budget_it_buys_what_pays_for_itself():
+    assert fit(prices=[30, 30, 30, 30, 30]).policy.spend == 0
+    policy = fit().policy
+    assert policy.unit == "money"
+    assert policy.gain > policy.spend / UNIT > 0
+
+
+def test_the_gain_that_a_cap_ranks_by_is_highest_near_the_cutoff():
+    model = fit(rounds=1, prices=[0.5] * 5, size=20_000)
+    batch = unseen(model)
+    night = decide(model, batch.holding(np.zeros_like(batch.held)))
+    distance = np.abs(night.probabilities[:, 1] - model.spec.cutoff)
+    assert night.gain[distance < 0.03].mean() > 1.4 * night.gain[distance > 0.2].mean()
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("average", [None, 2])
+def test_dollars_to_cents_changes_nothing(selector, average):
+    def bought(rate):
+        model = fit(
+            selector=selector,
+            prices=[rate * price for price in (3, 1, 1.5, 0.5, 0.1)],
+            fee=rate * 0.5,
+            decision={name: rate * cost for name, cost in DECISION.items()},
+            budget=average and {"average": rate * average},
+        )
+        return play(model, unseen(model)).held
+
+    assert bought(1).any()
+    np.testing.assert_array_equal(bought(1), bought(100))
+
+
+def test_larger_exposures_get_more_data():
+    settings = {"decision": DECISION | {"exposure": "amount"}, "budget": {"average": 1.5}}
+    model = fit(**settings)
+    batch = unseen(model)
+    bills = model.prices.bill(play(model, batch).held)
+    assert bills[batch.exposure > 4].mean() > 3 * bills[batch.exposure < 0.5].mean()
+    assert (
+        outcome(model)[0] < outcome(fit(selector={"name": "waterfall", "exposure_tiers": 1}, **settings))[0]
+    )
+
+
+def test_an_outage_falls_back_on_other_products():
+    model = fit()
+    batch = unseen(model)
+    empty = batch.holding(np.zeros_like(batch.held))
+    usual = decide(model, empty).lines
+    favourite = np.bincount(usual.product).argmax()
+    state = Holdings.fresh(empty.held, model.prices, 2)
+    state.standing[favourite] = UNAVAILABLE
+    lines = decide(model, empty, state).lines
+    assert favourite not in lines.product[lines.is_order]
+    assert np.isin(usual.record[usual.product == favourite], lines.record[lines.is_order]).mean() > 0.8
+
+
+def test_many_products_get_a_menu_that_is_nearly_as_good_as_all_baskets():
+    slopes = (1.3, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.5, *[0.0] * 12)
+    settings = {"size": 3000, "slopes": slopes, "prices": [3, 0.5, 2, 1, 0.5, 1.5, 0.3, 1, *[0.1] * 12]}
+    short, full = (fit(selector={"name": "waterfall", "baskets": size}, **settings) for size in (40, 256))
+    assert sum(outcome(short, 5000)) < 1.02 * sum(outcome(full, 5000))
+    assert short.policy.flat.products.max() < 8
+
+
+def test_records_that_look_alike_still_get_the_best_basket_that_the_average_allows():
+    frame = portfolio(3000, (2.5, 0.5, 0.0)).assign(free=1.0)
+    settings = config((0,) * 3, (3, 2, 1), fee=0, rounds=1, budget={"average": 2.5}, classifier="logistic")
+    study = study_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 50}})
+    assert plan(study, study.spec).model.policy.plans[0].first_basket == (1,)
+
+
+@pytest.mark.parametrize(("seed", "classifier"), [(0, "boosting"), (1, "logistic"), (2, "logistic")])
+def test_a_random_label_buys_nothing_even_with_money_on_offer(seed, classifier):
+    frame = planted(1000, seed).assign(y=np.random.default_rng(seed + 9).integers(0, 2, 1000))
+    settings = {"budget": {"average": 3}, "rounds": 2, "clusters": 1, "classifier": classifier}
+    study = study_of(frame, PLANTED | settings)
+    for selector in SELECTORS:
+        assert plan(study, spec_of(PLANTED | settings | {"selector": selector})).model.policy.spend == 0
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_several_classes_are_pointed_to_cate(selector):
+    with pytest.raises(ConfigError, match="Use selector: cate"):
+        selector_named(selector).check(spec_of(config(selector=selector)), 3)
+
+
+@pytest.mark.parametrize("option", [{"baskets": 2}, {"smoothing": -1}, {"exposure_tiers": 0}])
+def test_options_out_of_range_are_refused(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        waterfall.Options(**option)
