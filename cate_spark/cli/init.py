@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Annotated
 
 import pyarrow as pa
 from typer import Argument, Option
 
-from cate_spark.cli.console import complain
+from cate_spark.cli.console import progress
 from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
 from cate_spark.core.spec import TextFormat
 from cate_spark.drafting import draft_config, to_yaml
 from cate_spark.store.reader import column_names, open_parts, read_head
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
+
+log = logging.getLogger(__name__)
 
 
 def init(
@@ -31,10 +34,12 @@ def init(
     text = configure(config, overrides).operations.text
     is_catalog = data.startswith("table:")
     head, is_whole = _catalog_head(data, text, verbose) if is_catalog else _file_head(data, text, label)
-    draft = draft_config(head, data, label, prices, text, is_whole)
+    with progress():
+        log.info("Drafting from %s rows", f"{len(head):,}")
+        draft = draft_config(head, data, label, prices, text, is_whole)
+        for warning in draft.warnings:
+            log.warning("%s", warning)
     print(to_yaml(draft), end="")
-    for warning in draft.warnings:
-        complain(f"Warning: {warning}")
 
 
 def _file_head(location: str, text: TextFormat, label: str) -> tuple[pa.Table, bool]:

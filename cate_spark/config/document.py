@@ -30,7 +30,7 @@ def read_document(path: str) -> dict[str, Any]:
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-    document = parse(text, path)
+    document = parse(text.replace("\N{NO-BREAK SPACE}", " "), path)  # as pasted from a web page
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path} must hold keys and values, such as `label: defaulted`.")
     return document or {}

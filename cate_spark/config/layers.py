@@ -32,11 +32,11 @@ def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[s
     return merged
 
 
-def with_stored_costs(mapping: Mapping[str, Any]) -> dict[str, Any]:
+def with_stored_costs(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
     """A model stores `costs` as products, so there a cost is a new price for the product of that column."""
     products, costs = mapping.get("products"), mapping.get("costs")
     if not (isinstance(products, dict) and isinstance(costs, dict)):
-        return dict(mapping)
+        return mapping
     products, new_costs = dict(products), {}
     for column, price in costs.items():
         name = _spelling(column, products)

@@ -60,6 +60,10 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _keyword(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _encoding(label: str) -> str:
     if webencodings.lookup(label) is None:
         raise ValueError("must name an encoding, such as utf-8, windows-1252 or utf-16le")
@@ -68,8 +72,8 @@ def _encoding(label: str) -> str:
 
 def _auto_or_count(least: int, most: int) -> BeforeValidator:
     def check(value: Any) -> Any:
-        if value == "auto":
-            return value
+        if _keyword(value) == "auto":
+            return "auto"
         if not (str(value).isdecimal() and least <= int(value) <= most):
             raise ValueError(f"must be auto, or a whole number from {least} to {most:,}")
         return int(value)
@@ -152,7 +156,7 @@ class SpecSettings(Section):
     clusters: Annotated[Any, _auto_or_count(1, MAX_CLUSTERS)] = None
     selector: Annotated[dict[str, Any], _shorthand_for("name")] = {}
     classifier: Annotated[dict[str, Any], _shorthand_for("name")] = {}
-    fill: Literal["missing", "zero", "mean"] | None = None
+    fill: Annotated[Literal["missing", "zero", "mean"], BeforeValidator(_keyword)] | None = None
     rounds: Annotated[Whole, Field(ge=1, le=3)] | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] | None = None
     sample_rows: Annotated[Whole, Field(ge=100, le=2_000_000)] | None = None
@@ -183,7 +187,7 @@ class RuleSettings(Section):
 class GateSettings(Section):
     max_reject_share: Share | None = None
     max_missing_share: Share | None = None
-    dead_feeds: Literal["fail", "warn"] | None = None
+    dead_feeds: Annotated[Literal["fail", "warn"], BeforeValidator(_keyword)] | None = None
     max_drift: Positive | None = None
     max_change: Positive | None = None
 

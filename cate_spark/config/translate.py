@@ -39,7 +39,7 @@ def to_spec(settings: SpecSettings) -> Spec:
         raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
     if settings.exposure and not settings.decision:
         raise ConfigError("exposure needs `decision`, whose costs are then per unit of that column.")
-    exposure = {"exposure": settings.exposure} if settings.exposure else {}
+    exposure: dict[str, Any] = {"exposure": settings.exposure} if settings.exposure else {}
 
     spec = Spec(
         label=settings.label.column,
@@ -52,10 +52,8 @@ def to_spec(settings: SpecSettings) -> Spec:
         other_columns_price=other_columns_price,
         budget=Budget(**settings.budget.given("per_record", "max_products", "average")),
         decision=Decision(**settings.decision.given() | exposure) if settings.decision else None,
-        selector=_method("selector", {"name": "cate"} | settings.selector, SELECTORS, selector_named),
-        classifier=_method(
-            "classifier", {"name": "boosting"} | settings.classifier, CLASSIFIERS, learner_named
-        ),
+        selector=_method("selector", settings.selector, "cate", SELECTORS, selector_named),
+        classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
         **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
     )
     _check_products(spec)
@@ -100,10 +98,10 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
 
 
 def _method(
-    key: str, settings: dict[str, Any], names: Collection[str], module: Callable[[str], Any]
+    key: str, settings: dict[str, Any], default: str, names: Collection[str], module: Callable[[str], Any]
 ) -> Method:
-    options = {option: value for option, value in settings.items() if value is not None or option == "name"}
-    name = str(options.pop("name"))
+    options = {option: value for option, value in settings.items() if value is not None}
+    name = str(options.pop("name", default)).lower()
     if name not in names:
         raise ConfigError(
             f"{key}: must be one of {listing(names)} (it is {name!r}).{did_you_mean(name, names)}"

@@ -50,7 +50,6 @@ def draft_config(
         )
 
     products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
-    products = [_clear_of_markers(product, roles) for product in products]
     priced = {column for product in products for column in product.columns}
     room = int((_COLUMNS_SQUARED_BY_CLASSES / label.class_count) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
@@ -63,7 +62,7 @@ def draft_config(
         id=roles.id,
         label=label.name,
         observed=tuple(observed),
-        products=tuple(products),
+        products=tuple(_clear_of_markers(products, roles)),
         fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
         categorical=tuple(categorical),
         special_values={name: profile.specials for name, profile in numbers.items() if profile.specials},
@@ -72,9 +71,8 @@ def draft_config(
     )
     perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
     warnings = (*[f"Check the label. {label.reason}"] * label.is_guess, *prices.warnings, *roles.warnings)
-    return Draft(
-        spec, text, location, len(table), label, bool(price_list), perhaps_codes, roles.left_out, warnings
-    )
+    left_out = roles.left_out | dict.fromkeys(roles.markers, "serves the product that it is named after")
+    return Draft(spec, text, location, len(table), label, bool(price_list), perhaps_codes, left_out, warnings)
 
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
@@ -128,10 +126,11 @@ def _strongest(names: list[str], most: int, roles: Roles) -> list[str]:
     return [name for name in names if name in roles.inputs]
 
 
-def _clear_of_markers(product: Product, roles: Roles) -> Product:
+def _clear_of_markers(products: list[Product], roles: Roles) -> list[Product]:
     """A left-out `loan_status` would be taken to say whether a product `loan` was bought."""
-    markers = {name_key(f"{product.name}_{suffix}") for suffix in ("status", "as_of")}
-    clashes = any(
-        name_key(name) in markers for name in roles.left_out if name.lower().endswith(("status", "of"))
-    )
-    return replace(product, name=f"{product.name} data") if clashes else product
+    left_out = set(map(name_key, roles.left_out))
+
+    def clashes(name: str) -> bool:
+        return any(name_key(f"{name}_{suffix}") in left_out for suffix in ("status", "as_of"))
+
+    return [replace(p, name=f"{p.name} data") if clashes(p.name) else p for p in products]

@@ -50,7 +50,7 @@ class Label:
         shape = 2, self.class_count, int(bins.max()) + 1
         cells = np.ravel_multi_index((half, classes, bins[labelled]), shape)
         tables = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
-        judged = np.flatnonzero(tables.sum(axis=2).min(axis=0) >= _FEWEST_OF_A_CLASS / 2)
+        judged = np.flatnonzero(tables.sum(axis=2).min(axis=0) >= _FEWEST_OF_A_CLASS / 2).tolist()
         if len(judged) < 2:
             return 0.5
         return float(

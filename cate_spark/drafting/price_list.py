@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.config.schema import MAX_MONEY, MAX_PRODUCTS
-from cate_spark.core.cells import guess_kind, to_numbers
+from cate_spark.core.cells import MISSING_WORDS, guess_kind, to_numbers
 from cate_spark.core.money import format_money, to_micros
 from cate_spark.core.names import name_key
 from cate_spark.core.spec import Product, TextFormat
@@ -69,8 +70,8 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
     spellings = _match(dict.fromkeys(name for row in rows for name in row.columns), columns, location, prices)
     by_product, by_group = defaultdict(list), defaultdict(list)
     for row in rows:
-        by_product[name_key(row.product)].append(row)
-        by_group[name_key(row.group)].append(row)
+        by_product[_title(row.product)].append(row)
+        by_group[_title(row.group)].append(row)
     if len(by_product) > MAX_PRODUCTS:
         raise DataError(f"{location} has {len(by_product):,} products, and the limit is {MAX_PRODUCTS:,}.")
 
@@ -85,7 +86,7 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
                     f"{location}: {column!r} is in both {owners[column]!r} and {name!r}. Keep one."
                 )
         fee = None
-        if group := next((by_group[name_key(row.group)] for row in own if row.group), None):
+        if group := next((by_group[_title(row.group)] for row in own if row.group), None):
             fee = group[0].group
             prices.fees[fee] = _one_amount(
                 (row.fee for row in group), f"{location}: the shared fee of {fee!r}"
@@ -118,6 +119,9 @@ class _Sheet:
     def texts(self, heading: str | None) -> list[str]:
         cells = self.table[heading].to_pylist() if heading else [None] * len(self.table)
         return ["" if cell is None else str(cell).strip() for cell in cells]
+
+    def titles(self, heading: str | None) -> list[str]:
+        return ["" if text.casefold() in MISSING_WORDS else text for text in self.texts(heading)]
 
     def amounts(self, heading: str | None) -> list[int | None]:
         texts = ["0" if text.casefold() == "free" else text for text in self.texts(heading)]
@@ -152,12 +156,12 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
             f"{listing(sheet.table.column_names)}."
         )
     group = sheet.find(_GROUP if fee or discounted else _FEE)
-    products = sheet.texts(sheet.find(_PRODUCT - {"name"}) or sheet.find(_PRODUCT))
+    products = sheet.titles(sheet.find(_PRODUCT - {"name"}) or sheet.find(_PRODUCT))
 
     rows = []
     amounts = map(sheet.amounts, (price, discounted, fee))
     for names, product, shared, full, later, due in zip(
-        listed, products, sheet.texts(group), *amounts, strict=True
+        listed, products, sheet.titles(group), *amounts, strict=True
     ):
         if shared and full is not None and later is not None:
             # The first of a group pays the full price, and the others the discounted one.
@@ -175,6 +179,8 @@ def _match(
     listed: Collection[str], columns: Sequence[str], location: str, prices: PriceList
 ) -> dict[str, str]:
     """The table's spelling of each listed name that it has, or nearly has."""
+    if not listed:
+        raise DataError(f"{location} names no columns. List them under a heading `column`.")
     spelt = {_bare(column): column for column in reversed(columns)} | {column: column for column in columns}
     found = {name: column for name in listed if (column := spelt.get(name) or spelt.get(_bare(name)))}
     spare = {_bare(column): column for column in set(columns) - set(found.values())}
@@ -205,6 +211,11 @@ def _one_amount(amounts: Iterable[int | None], what: str) -> int:
             f"{what} is both {format_money(given[0])} and {format_money(given[1])}. Give it one amount."
         )
     return given[0]
+
+
+def _title(name: str) -> str:
+    """What a product's or a fee's name is compared by, as it is typed again on each row."""
+    return name_key(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 
 def _bare(name: str) -> str:

@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from cate_spark.core.arrays import Flags, Floats
 from cate_spark.core.cells import guess_kind, is_filled, to_days, to_levels, to_numbers
-from cate_spark.core.column import FINE_LEVELS, FREE, Column
+from cate_spark.core.column import FREE, Column
 from cate_spark.drafting import naming
 from cate_spark.drafting.label import Label
 from cate_spark.drafting.specials import special_codes
 
 _FEWEST_ROWS = 20  # for values that all differ to be no accident
 _MOST_REPEATED_IDS = 0.002
+_MOST_LEVELS = 50  # of numbers that would lose little by being read as a category
 _SEXES = ({"m", "f"}, {"male", "female"}, {"man", "woman"})
 _STATUSES = {"hit", "no_hit", "error"}
 
@@ -59,7 +60,7 @@ class Profile:
     @property
     def is_constant(self) -> bool:
         """Being empty in some rows is a difference too."""
-        return self.distinct + (len(self.filled) < len(self.cells)) + self.unreadable.any() < 2
+        return self.distinct + (len(self.filled) < len(self.cells)) + bool(self.unreadable.any()) < 2
 
     @property
     def counts_rows(self) -> bool:
@@ -95,6 +96,10 @@ class Profile:
         return self.is_whole and self.distinct > 2 and naming.is_code(self.name, self.distinct)
 
     @property
+    def fits_as_category(self) -> bool:
+        return self.distinct <= _MOST_LEVELS
+
+    @property
     def is_protected(self) -> bool:
         return naming.is_protected(self.name) or any(sexes <= self._few_levels for sexes in _SEXES)
 
@@ -117,7 +122,3 @@ class Profile:
     @cached_property
     def _few_levels(self) -> set[str]:
         return set(to_levels(self.cells).keys) if self.kind == "category" and self.distinct <= 8 else set()
-
-    @property
-    def fits_as_category(self) -> bool:
-        return self.distinct <= FINE_LEVELS / 5

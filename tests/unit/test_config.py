@@ -53,6 +53,8 @@ def test_the_smallest_config_takes_every_default(load):
     [
         BASE.replace("\n", "\r\n").encode("utf-8-sig"),
         BASE.encode("utf-16"),
+        BASE.replace(" ", "\N{NO-BREAK SPACE}"),
+        BASE + "selector: CATE\nclusters: Auto\nfill: Missing",
         f"---\n# Prices in €\n{BASE}budget:\nrules:\nid: ~\n",
         BASE.replace("1.85", '"1.850"').replace(": 4", ": 4.00"),
         BASE.replace("[limit, tenure]", "\n- limit\n- ' tenure '"),

@@ -206,7 +206,7 @@ def test_a_left_out_column_is_not_taken_for_a_products_status(init):
     "prices",
     [
         "column,product,price,group,fee\nscore,bureau,1.85,,\nlate,bureau,1.85,,\nldl,,7,lab,2.1\nhdl,,1200,lab,2.1",
-        "Feature;Bundle;Cost (EUR);Fee;Fee amount\nSCORE;bureau;1,85 €;;\nLate;Bureau;;;\n"
+        "Feature;Bundle;Cost (EUR);Fee;Fee amount\nSCORE;bureau;1,85 €;;\nLate;Bureau.;;-;\n"
         "ldl;;7,00 €;lab;2,10\nhdl;;1.200,00 €;lab;\nlimit;;free;;",
         'Price list 2025\n\nName,Fields,Unit Price,Discounted,Group\nbureau,"score, late",$1.85,,\n'
         'ldl,ldl,$9.10,$7.00,lab\nhdl,hdl,"$1,202.10","$1,200",lab\n',
