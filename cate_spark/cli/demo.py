@@ -158,10 +158,11 @@ def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> 
 
     yield Text("\nCost per application", "bold")
     yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
+    yield "Spend is on data; decision loss is on bad loans made and good ones declined."
     yield table
-    for rival in (_EVERYTHING, _FIXED):
+    for rival, words in {_EVERYTHING: "buying everything", _FIXED: "the best fixed basket"}.items():
         yield (
-            f"Against {rival.lower()!r}, the waterfall spends {1 - spends[_LIVE] / spends[rival]:.0%} less "
+            f"Against {words}, the waterfall spends {1 - spends[_LIVE] / spends[rival]:.0%} less "
             f"and saves {totals[rival] - totals[_LIVE]:.2f} in all."
         )
 
