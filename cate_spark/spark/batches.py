@@ -26,7 +26,7 @@ def collect(frame: DataFrame) -> pa.Table:
             stream = pa.BufferOutputStream()
             with pa.ipc.new_stream(stream, batch.schema) as writer:
                 writer.write_batch(batch)
-            yield pa.record_batch({"stream": [stream.getvalue().to_pybytes()]})
+            yield pa.RecordBatch.from_pydict({"stream": [stream.getvalue().to_pybytes()]})
 
     rows = frame.mapInArrow(serialise, "stream binary").collect()
     tables = [pa.ipc.open_stream(bytes(row.stream)).read_all() for row in rows]

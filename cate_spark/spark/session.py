@@ -20,7 +20,8 @@ from cate_spark.spark.workers import refusals_in_words
 
 _DRIVER_MEMORY = "4g"
 _QUIET_LOG = Path(__file__).with_name("log4j2.properties")
-_NOISE = re.compile(rb"incubator|netlib|sun\.misc\.Unsafe")  # the JVM prints these past any logger
+# What the JVM prints past any logger.
+_NOISE = re.compile(rb"incubator|netlib|sun\.misc\.Unsafe|default log level|sc\.setLogLevel")
 
 
 @contextmanager
