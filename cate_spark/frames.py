@@ -55,7 +55,7 @@ def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
         for arrow in batches:
             batch, refusals = _accept(model, named_cells(arrow, names), _problems(arrow), strict)
             decisions = decide(model, batch)
-            ids = arrow["id"].filter(~refusals.refused).take(decisions.lines.record)
+            ids = arrow["id"].filter(pa.array(~refusals.refused)).take(decisions.lines.record)
             yield pa.RecordBatch.from_pydict({"id": ids, **plan_columns(model, decisions)})
 
     return _map(records, plan, plan_columns(model, decide(model, _nobody(model))), model)

@@ -80,7 +80,9 @@ class Profile:
         if not (self.is_whole or self.kind == "category"):
             return False
         # Counted on the cells, because long ids lose digits as floats.
-        distinct = pc.count_distinct(self.cells.cast(pa.string()).filter(is_filled(self.cells))).as_py()
+        distinct = pc.count_distinct(
+            self.cells.cast(pa.string()).filter(pa.array(is_filled(self.cells)))
+        ).as_py()
         if distinct < (1 - _MOST_REPEATED_IDS) * len(self.cells):
             return False
         if naming.could_be_identifier(self.name):

@@ -90,7 +90,9 @@ def _drain(counter: Counter) -> Batches:
 
 
 def _partial(cluster: int, counts: Counts) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pydict({"cluster": pa.array([cluster], pa.int32()), "counts": [counts.to_bytes()]})
+    return pa.RecordBatch.from_pydict(
+        {"cluster": pa.array([cluster], pa.int32()), "counts": [counts.to_bytes()]}
+    )
 
 
 def _total(group: pd.DataFrame) -> Counts:

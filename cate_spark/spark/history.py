@@ -114,7 +114,7 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
         # A little more than each quota, which the driver then meets exactly.
         chance = F.lit(0.0)
         for index, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
-            members = values.filter(class_of == index).to_pylist()
+            members = values.filter(pa.array(class_of == index)).to_pylist()
             chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
