@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.clustering import KMeans
+from pyspark.ml.clustering import KMeans, KMeansModel
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
@@ -26,15 +26,16 @@ def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> F
     rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
     frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features")).cache()
 
-    def fit(start: int) -> Floats:
-        kmeans = KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2)
-        return np.array(kmeans.fit(frame).clusterCenters())
+    def fit(start: int) -> KMeansModel:
+        return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
 
     def scatter(centres: Floats) -> float:
         return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
 
     try:
         with ThreadPoolExecutor(_STARTS) as pool:
-            return min(pool.map(fit, range(_STARTS)), key=scatter)
+            # Over Connect, only the thread that has the session can ask a model for its centres.
+            found = [np.array(model.clusterCenters()) for model in pool.map(fit, range(_STARTS))]
+        return min(found, key=scatter)
     finally:
         frame.unpersist()
