@@ -110,7 +110,7 @@ class _School:
     def _masked_growth(self, records: int, rounds: int) -> Growth:
         copies = 2 * _pairs(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
-        return Growth(rounds, self._leaves, self._rate, leaf_rows, l2, tree_features=0.5)
+        return Growth(rounds, self._leaves, self._rate, leaf_rows, l2, few_products=True)
 
 
 def _pairs(records: int) -> int:

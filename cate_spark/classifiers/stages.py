@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,18 +56,18 @@ class Growth:
     learning_rate: float
     leaf_rows: int
     l2: float
-    tree_features: float = 1.0  # the share that each tree may use
-    split_features: float = 1.0  # and of those, each split
+    few_products: bool = False  # for each tree
+    split_features: float = 1.0  # the share that each split may use
 
-    def settings(self, features: int, rng: Generator) -> dict[str, Any]:
+    def settings(self, features: Features, rng: Generator) -> dict[str, Any]:
         """For the grower of one tree."""
-        usable = rng.permutation(features)[: math.ceil(self.tree_features * features)]
+        usable = features.of_a_few_products(rng) if self.few_products else None
         return {
             "max_leaf_nodes": self.leaves,
             "min_samples_leaf": self.leaf_rows,
             "l2_regularization": self.l2,
             "shrinkage": self.learning_rate,
-            "interaction_cst": [set(usable.tolist())] if len(usable) < features else None,
+            "interaction_cst": [usable] if usable else None,
             "feature_fraction_per_split": self.split_features,
             "rng": rng,
         }
@@ -88,7 +87,7 @@ def boost(features: Features, draw: Callable[[], Draw], growth: Growth, rng: Gen
         roots = []
         for _ in range(rounds):
             for output, (gradients, hessians) in enumerate(drawn.derivatives(logits)):
-                tree = grower(gradients, hessians, **growth.settings(len(features), rng))
+                tree = grower(gradients, hessians, **growth.settings(features, rng))
                 tree.grow()
                 for leaf in tree.finalized_leaves:
                     logits[:, output][leaf.sample_indices] += leaf.value

@@ -15,6 +15,8 @@ from cate_spark.core.encoder import Encoded
 from cate_spark.core.forest import LEAF, Forest
 
 _MISSING = 255
+_FLAG = FREE - 1  # the owner of the features that say what is held
+_COMPANY = 1 / 3  # the chance that a product joins a tree's first
 
 
 class Features:
@@ -24,24 +26,33 @@ class Features:
     """
 
     def __init__(self, batch: Encoded, flags: bool) -> None:
-        features: list[tuple[int, np.ndarray, bool]] = []
+        features: list[tuple[int, np.ndarray, bool, int]] = []  # column, bins by code, is a category, owner
         flagged, visible = {FREE}, batch.visible(batch.held)
         for index, column in enumerate(batch.columns):
             seen = np.bincount(batch.codes[index, visible[index]], minlength=256) > 0
             if seen.sum() > 1:
-                features.append((index, np.where(seen, np.cumsum(seen) - 1, _MISSING), column.is_category))
+                by_code = np.where(seen, np.cumsum(seen) - 1, _MISSING)
+                features.append((index, by_code, column.is_category, column.product))
             if flags and column.product not in flagged:
                 flagged.add(column.product)
-                features.append((index, np.arange(256) != NOT_BOUGHT, False))
-        columns, bins, is_category = zip(*features or [(0, np.zeros(256), False)], strict=True)
-        self._columns, self.is_category = np.array(columns), np.array(is_category)
+                features.append((index, np.arange(256) != NOT_BOUGHT, False, _FLAG))
+        columns, bins, is_category, owners = zip(*features or [(0, np.zeros(256), False, _FLAG)], strict=True)
+        self._columns, self._is_category, self._owners = map(np.array, (columns, is_category, owners))
         by_code = np.array(bins, np.uint8)
         self._bins = np.where(by_code == _MISSING, 0, by_code).max(axis=1).astype(np.uint32) + 1
         self._missing = int(self._bins.max())
         self._by_code = np.minimum(by_code, np.uint8(self._missing))
 
-    def __len__(self) -> int:
-        return len(self._columns)
+    def of_a_few_products(self, rng: np.random.Generator) -> set[int]:
+        """All features of some products, some free ones, and the flags.
+
+        A tree that may use any product leans on the strongest. The others then go unlearnt, and above all
+        what they tell together, which is just what a record without the strongest needs.
+        """
+        products = rng.permutation(np.unique(self._owners[self._owners > FREE]))
+        chosen = products[: 1 + rng.binomial(max(len(products) - 1, 0), _COMPANY)]
+        free = (self._owners == FREE) & (rng.random(len(self._owners)) < rng.random() ** 2)
+        return set(np.flatnonzero(free | np.isin(self._owners, [*chosen, _FLAG])).tolist())
 
     def matrix(self, batch: Encoded, held: Flags) -> Codes:
         """[record, feature]"""
@@ -57,7 +68,7 @@ class Features:
             n_bins=self._missing + 1,
             n_bins_non_missing=self._bins,
             has_missing_values=matrix.max(axis=0) == self._missing,
-            is_categorical=self.is_category,
+            is_categorical=self._is_category,
             n_threads=1,  # its threads wait for each other at every node, which ruins a busy machine
         )
 
@@ -72,7 +83,7 @@ class Features:
         features = np.array([split.feature_idx for split in splits], np.intp)
 
         by_bin = np.arange(256) <= np.array([split.bin_idx for split in splits])[:, None]
-        for index in np.flatnonzero(self.is_category[features]):
+        for index in np.flatnonzero(self._is_category[features]):
             by_bin[index] = np.unpackbits(splits[index].left_cat_bitset.view(np.uint8), bitorder="little")
         by_bin[:, self._missing] = [split.missing_go_to_left for split in splits]
 
