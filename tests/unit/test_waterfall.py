@@ -19,6 +19,7 @@ from cate_spark.errors import ConfigError
 from cate_spark.selection import select, selector_named, waterfall
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.evidence import Evidence
+from cate_spark.selection.waterfall.menu import draw_menu
 from cate_spark.training import plan
 from tests.support import PLANTED, cells_of, planted, spec_of, study_of
 
@@ -222,6 +223,14 @@ def test_records_that_look_alike_still_get_the_best_basket_that_the_average_allo
     settings = config((0,) * 3, (3, 2, 1), fee=0, rounds=1, budget={"average": 2.5}, classifier="logistic")
     study = study_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 50}})
     assert plan(study, study.spec).model.policy.plans[0].first_basket == (1,)
+
+
+def test_a_rare_class_that_was_sampled_densely_keeps_its_products_on_the_menu():
+    study, _ = studied(SLOPES, 6000, None)
+    sample = replace(study.sample, class_weights=np.array([500.0, 1.0]))
+    oracle = Classifier(Oracle(SLOPES), sample.offset)
+    menu = draw_menu(Validation(sample, sample.folds, oracle, (oracle,) * 5), Prices.of(study.spec), 128)
+    assert menu[-1] == (0, 1, 2, 3)
 
 
 @pytest.mark.parametrize(("seed", "classifier"), [(0, "boosting"), (1, "logistic"), (2, "logistic")])

@@ -61,8 +61,9 @@ class Taster:
         key = "surprise:" + ",".join(map(str, sorted(basket)))
         if key not in self._tables:
             head, sample = self._head, self._head.sample
-            losses = log_loss(head.logits(head.holding(basket))[:, 0], sample.labels)
-            self._tables[key] = np.array([(losses * sample.weights).sum()])
+            # As sampled, not as weighted: every record of a rare class is evidence in full.
+            scores = head.logits(head.holding(basket))[:, 0] - sample.offset
+            self._tables[key] = np.array([log_loss(scores, sample.labels).sum()])
         return float(self._tables[key][0])
 
 
@@ -99,7 +100,8 @@ def _lengths(longest: int, count: int) -> list[int]:
 def _greedy(taster: Taster, products: list[int], prices: Prices, per_price: bool) -> Basket:
     """A product's merit seldom grows with the basket, so only the leading one is measured again."""
     basket: Basket = ()
-    merits, measured = dict.fromkeys(products, np.inf), set()
+    merits = dict.fromkeys(products, np.inf)
+    measured: set[int] = set()
     while merits:
         leader = max(merits, key=merits.__getitem__)
         if not prices.allows((*basket, leader)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,41 +32,40 @@ def rehearse(nodes: Sequence[Node], stakes: Stakes, prices: Prices) -> Rehearsal
     The live classifier has seen the sample, so is surer of it than of new records. The folds' classifiers
     have not, but their scores are not quite those that will do the routing.
     """
-    gain, runs = 0.0, []
-    for scores in (stakes.out_of_fold, stakes.live):
-        bills, shares = np.zeros(len(stakes.shares)), [np.zeros(len(node.branches)) for node in nodes]
-        for held, records in _ends(nodes, stakes, scores, shares, 0, (), np.arange(len(bills))):
+    blind, live = _Run(nodes, stakes, stakes.out_of_fold), _Run(nodes, stakes, stakes.live)
+    gain = sum(stakes.saving(held, records) for held, records in blind.ends)
+    estimates = [(*_mean_and_ceiling(run.bills(prices), stakes.shares), run) for run in (blind, live)]
+    spend, ceiling, run = max(estimates, key=lambda estimate: estimate[0])
+    return Rehearsal(Plan(tuple(map(_with_shares, nodes, run.shares)), spend, gain), ceiling)
+
+
+class _Run:
+    """Where one classifier's scores take the sample."""
+
+    def __init__(self, nodes: Sequence[Node], stakes: Stakes, scores: Scores) -> None:
+        self._nodes, self._stakes, self._scores = nodes, stakes, scores
+        self.shares = [np.zeros(len(node.branches)) for node in nodes]  # [node][branch]
+        self.ends: list[tuple[Basket, Ints]] = []  # final baskets, each with its records
+        self._visit(0, (), np.arange(len(stakes.shares)))
+
+    def bills(self, prices: Prices) -> Floats:
+        bills = np.zeros(len(self._stakes.shares))
+        for held, records in self.ends:
             bills[records] = prices.cost(held)
-            if not runs:
-                gain += stakes.saving(held, records)
-        runs.append((*_mean_and_ceiling(bills, stakes.shares), shares))
-    spend, ceiling, shares = max(runs, key=lambda run: run[0])
-    measured = map(_with_shares, nodes, shares)
-    return Rehearsal(Plan(tuple(measured), spend, gain), ceiling)
+        return bills
 
-
-def _ends(
-    nodes: Sequence[Node],
-    stakes: Stakes,
-    scores: Scores,
-    shares: list[Floats],
-    number: int,
-    held: Basket,
-    records: Ints,
-) -> Iterator[tuple[Basket, Ints]]:
-    """Each final basket with its records, from this node on. Adds to the branches' `shares` on the way."""
-    node = nodes[number]
-    position = scores(held) if node.router == "score" else stakes.exposure
-    taken = np.searchsorted(node.edges, position[records])
-    shares[number] += np.bincount(taken, stakes.shares[records], len(node.branches))
-    steps = [(b.choices[0].basket, b.choices[0].then) if b.choices else ((), None) for b in node.branches]
-    for basket, then in dict.fromkeys(steps):
-        movers = records[np.array([step == (basket, then) for step in steps])[taken]]
-        after = tuple(sorted(held + basket))
-        if then is None:
-            yield after, movers
-        else:
-            yield from _ends(nodes, stakes, scores, shares, then, after, movers)
+    def _visit(self, number: int, held: Basket, records: Ints) -> None:
+        node = self._nodes[number]
+        position = self._scores(held) if node.router == "score" else self._stakes.exposure
+        taken = np.searchsorted(node.edges, position[records])
+        self.shares[number] += np.bincount(taken, self._stakes.shares[records], len(node.branches))
+        steps = [(b.choices[0].basket, b.choices[0].then) if b.choices else ((), None) for b in node.branches]
+        for basket, then in dict.fromkeys(steps):
+            movers = records[np.array([step == (basket, then) for step in steps])[taken]]
+            if then is None:
+                self.ends.append((held + basket, movers))
+            else:
+                self._visit(then, held + basket, movers)
 
 
 def _mean_and_ceiling(bills: Floats, shares: Floats) -> tuple[float, float]:

@@ -59,7 +59,7 @@ class Rules:
             if move != held:
                 then = self._add(solution, move, rounds - 1)
                 choices.append(Choice(_new(solution, held, move), float(gains @ mix) * self._scale, then))
-                choices += self._fallbacks(solution, held, mix, choices[0].basket, bills @ mix)
+                choices += self._fallbacks(solution, held, mix, choices[0].basket, float(bills @ mix))
             branches.append(Branch(useful_choices(choices)))
             starts.append(bands[0])
         edges = tuple(float(self._edges[start - 1]) for start in starts[1:])
