@@ -56,7 +56,9 @@ class Sample:
         sizes = np.bincount(self.labels, minlength=self.classes)
         quotas = class_quotas(sizes, size)
         kept = [np.flatnonzero(self.labels == label)[:quota] for label, quota in enumerate(quotas)]
-        records = np.sort(np.concatenate(kept))
+        # Dealt evenly, so that the first n of them are stratified too.
+        turns = np.concatenate([np.linspace(0, 1, len(members), endpoint=False) for members in kept])
+        records = np.concatenate(kept)[np.argsort(turns, kind="stable")]
         weights = self.class_weights * np.maximum(sizes, 1) / np.maximum(quotas, 1)
         return Sample(self.batch.take(records), self.labels[records], weights)
 

@@ -49,9 +49,6 @@ def two_nights(cate, public_data, tmp_path):
         before, after = (
             run.predictions.set_index("record_id").probability[truth.index] for run in (first, second)
         )
-        print(
-            f"{name}: AUC {roc_auc_score(truth, after):.4f}, means {before.mean():.4f} {after.mean():.4f} of {truth.mean():.4f}"
-        )
         return first.orders, truth, before, after
 
     return play

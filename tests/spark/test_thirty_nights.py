@@ -129,7 +129,7 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
     nights = Nights(cate, store(first, tmp_path / "model"), tmp_path)
     ModelStore(nights.model).save(challenger)
     vendors = Vendors(planted(150, seed=1).assign(consent=rng.random(150) < 0.9), rng)
-    booked, seen = Decimal(0), set()
+    booked, seen, settled = Decimal(0), set(), set()
 
     for night in range(30):
         if night in (9, 17):
@@ -144,7 +144,7 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
             save(vendors.incoming(night), tmp_path),
             f"orders={{review_days: {REVIEW_DAYS}, pending_days: {PENDING_DAYS}, retries: {RETRIES}}}",
             f"budget.nightly={CAP}",
-            f"rules.signal0={{max_age_days: {MAX_AGE if night < 26 else 999}, available: {night not in (0, 1, 15)}}}",
+            f"rules.signal0={{max_age_days: {MAX_AGE}, available: {night not in (0, 1, 15)}}}",
             "rules.signal1={required: 'income > 103000'}",
             "rules.signal2.eligible=consent",
         ]
@@ -168,8 +168,10 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
         assert booked == sum(vendors.bills(night)), f"night {night}"
         assert max(vendors.bills(night)) <= PER_RECORD
         seen |= {*plans.action, *plans.basis, *ledger.event}
+        if night >= 26:
+            settled |= set(run.predictions.query("status != 'provisional'").id)
 
     assert max(map(len, vendors.trips.values())) <= ROUNDS
-    assert "provisional" not in set(run.predictions.status)
+    assert settled == set(vendors.book.index), "a record is stranded, though the vendors have recovered"
     assert seen >= {"order", "pending", "deferred", "ineligible", "unavailable", "required"}
     assert seen >= {"issued", "hit", "no_hit", "error", "expired"}
