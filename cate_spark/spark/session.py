@@ -77,10 +77,11 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
     os.environ.setdefault("PYSPARK_PYTHON", conf.get("spark.pyspark.python", sys.executable))
     if conf.get("spark.app.name") in ("pyspark-shell", "cate.py"):
         conf.setAppName("cate_spark")
-    if (
-        "PYSPARK_GATEWAY_PORT" not in os.environ
-    ):  # Spark then takes us for a shell, and draws over our progress
+    # Without spark-submit, Spark takes us for a shell, and draws over our progress.
+    if "PYSPARK_GATEWAY_PORT" not in os.environ:
         conf.set("spark.ui.showConsoleProgress", "false")
+    conf.setIfMissing("spark.sql.codegen.cache.maxEntries", "1000")
+    conf.setIfMissing("spark.python.sql.dataFrameDebugging.enabled", "false")
     if re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "local")):
         conf.setIfMissing("spark.ui.enabled", "false")
         conf.setIfMissing("spark.sql.shuffle.partitions", str(max(8, 2 * (os.cpu_count() or 1))))

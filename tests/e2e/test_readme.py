@@ -1,0 +1,65 @@
+"""Every command and code block of the README is run here."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from cate_spark import synthetic
+from cate_spark.cli import main
+from tests.conftest import ROOT
+from tests.e2e.test_platforms import checkout, run  # noqa: F401
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
+FIRST_COMMANDS, DEMO_TABLE, OWN_DATA, CONFIG, PYTHON = (text for _, text in BLOCKS)
+
+
+@pytest.mark.platform
+def test_the_two_commands_work_and_the_demo_prints_the_table(checkout, tmp_path):  # noqa: F811
+    demo, test = (shlex.split(line)[1:] for line in FIRST_COMMANDS.splitlines())
+    printed = run(checkout / "spark-submit.sh", *demo, cwd=tmp_path).stdout
+    assert all(line.strip() in printed for line in DEMO_TABLE.splitlines())
+
+    (checkout / ".venv/requirements-dev.lock").write_bytes((ROOT / "conf/requirements-dev.lock").read_bytes())
+    (tmp_path / "test_one.py").write_text("def test_one():\n    assert True\n")
+    assert "1 passed" in run(checkout / "spark-submit.sh", *test, "test_one.py", cwd=tmp_path).stdout
+
+
+def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    free, priced = (
+        ["employment", "years_of_credit", "loan_amount"],
+        ["bureau_score", "card_utilisation", "late_rent_payments"],
+    )
+    loans = synthetic.credit_portfolio(1200).to_pandas()[["application_id", *free, *priced, "defaulted"]]
+    loans.to_csv("loans.csv", index=False)
+    loans[["application_id", *free]].head(50).to_csv("tonight.csv", index=False)
+    pd.DataFrame({"column": priced, "price": [2, 1.5, 2.75]}).to_csv("prices.csv", index=False)
+
+    for line in OWN_DATA.splitlines():
+        command, _, target = line.partition(" > ")
+        launcher, *argv = shlex.split(command)
+        assert (launcher, main(argv)) == ("./spark-submit.sh", 0)
+        printed = capsys.readouterr().out
+        if target:
+            Path(target).write_text(printed + "classifier: logistic\nclusters: 1\n", encoding="utf-8")
+    (night,) = Path("runs").glob("2*")
+    assert len(pd.read_parquet(night / "predictions")) == 50
+    assert Path("evaluation/report.html").exists()
+
+    Path("small.yaml").write_text(CONFIG, encoding="utf-8")
+    quick = ["--set", "classifier=logistic", "--set", "clusters=1"]
+    assert (
+        main(["train", "--config", "small.yaml", "--history", "loans.csv", "--model", "model", *quick]) == 0
+    )
+    exec(PYTHON, {})
+    assert "probability" in capsys.readouterr().out
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,0 +1,54 @@
+"""Writes the golden files of a new format: `python -m tests.golden.make`. It never touches an existing one."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+import cate_spark
+from cate_spark.cli import main
+from cate_spark.store.models import FORMAT
+from tests.spark.nights import day, store
+from tests.support import PLANTED, planted, study_of, trained_of
+
+COMMON = PLANTED | {
+    "observed": ["income", "age", "region"],
+    "special_values": {"signal1": [-9]},
+    "fees": {"visit": 0.5},
+    "costs": {"signal0": 1},
+    "products": {name: {"price": 0.75, "columns": name, "fee": "visit"} for name in ("signal1", "signal2")},
+    "decision": {"false_negative": 0.003, "false_positive": 0.002, "exposure": "income"},
+}
+VARIANTS = {
+    "waterfall": {"selector": "waterfall", "rounds": 2, "classifier": {"trees": 12}},
+    "paper": {"classifier": {"name": "svm", "rows": 100}, "fill": "mean"},
+    "classes": {
+        "label": "segment",
+        "decision": None,
+        "observed": ["region"],
+        "clusters": 1,
+        "costs": {"age": 1},
+    },
+}
+
+
+def table(size, seed):
+    frame = planted(size, seed).assign(region=np.resize(["north", "south", None], size))
+    return frame.assign(signal1=frame.signal1.mask(frame.index % 11 == 0, -9))
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name(f"format-{FORMAT}")
+    (folder / "answers").mkdir(parents=True)
+    os.chdir(folder)
+    records = table(30, seed=1).drop(columns="y")
+    records.loc[::2, "signal0"] = records.loc[::3, ["signal1", "signal2"]] = np.nan
+    records.to_parquet("records.parquet")
+    for name, variant in VARIANTS.items():
+        model = cate_spark.load(
+            store(trained_of(study_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
+        )
+        model.plan(records).to_parquet(f"answers/{name}-plans.parquet")
+        model.predict(records).to_parquet(f"answers/{name}-predictions.parquet")
+    where = "--incoming", "records.parquet", "--model", "models/waterfall", "--output", "runs"
+    main(["score", *where, "--run-id", "first", "--run-date", day(0)])
