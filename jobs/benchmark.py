@@ -97,10 +97,12 @@ class Portfolio:
 
 
 class Bench:
-    def __init__(self, spark: SparkSession, folder: Path, portfolio: Portfolio) -> None:
+    def __init__(
+        self, spark: SparkSession, folder: Path, portfolio: Portfolio, sample_rows: int | None
+    ) -> None:
         self.spark, self.folder, self.portfolio = spark, folder, portfolio
         self.model = folder / "model"
-        (folder / "config.yaml").write_text(json.dumps(portfolio.config()))
+        (folder / "config.yaml").write_text(json.dumps(portfolio.config() | {"sample_rows": sample_rows}))
 
     def verb(self, label: str, *argv: object) -> float:
         with measured(label) as seconds, contextlib.redirect_stdout(io.StringIO()):
@@ -141,7 +143,7 @@ def waterfall(bench: Bench, rows: int) -> None:
 
 def nights(bench: Bench, rows: int) -> None:
     """The same accounts every night. Nobody answers, so their orders go on expiring and being retried."""
-    bench.verb("train", "train", "--history", bench.portfolio.write(bench.folder / "history", 20_000))
+    bench.verb("train", "train", "--history", bench.portfolio.write(bench.folder / "history", 5000))
     incoming = bench.portfolio.write(bench.folder / "incoming", rows, holding=0.5)
     seconds = [bench.night(number, incoming) for number in range(1, 31)]
     print(f"night 30 / night 3: {seconds[29] / seconds[2]:.2f}")
@@ -197,10 +199,12 @@ def main() -> None:
     parser.add_argument("case", choices=cases)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--largest-segment", type=float, default=0.4)
+    parser.add_argument("--sample-rows", type=int, help="the config's sample_rows")
     arguments = parser.parse_args()
     portfolio = Portfolio(40 if arguments.case == "waterfall" else 18, arguments.largest_segment)
     with tempfile.TemporaryDirectory() as folder, spark_session() as spark:
-        cases[arguments.case](Bench(spark, Path(folder), portfolio), arguments.rows)
+        bench = Bench(spark, Path(folder), portfolio, arguments.sample_rows)
+        cases[arguments.case](bench, arguments.rows)
 
 
 if __name__ == "__main__":

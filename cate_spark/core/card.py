@@ -72,7 +72,7 @@ class Card:
 
 @dataclass(frozen=True, eq=False)
 class Groundwork:
-    """What `replan` reuses: no price or budget went into it. It holds no record's values."""
+    """What `replan` reuses: no price or budget went into it."""
 
     sample_digest: str
     counts: tuple[Counts, ...]  # [cluster]

@@ -147,9 +147,8 @@ class _Problem:
     ) -> None:
         self.design = np.column_stack([rows, np.ones(len(rows))])
         self.labels, self.log_likelihood, self.members = labels, log_likelihood, members.astype(float)
-        self.step = (
-            4 * len(rows) / np.linalg.norm(self.design, ord=2) ** 2
-        )  # one over the gradient's Lipschitz bound
+        # One over the gradient's Lipschitz bound.
+        self.step = 4 * len(rows) / np.linalg.norm(self.design, ord=2) ** 2
         logistic = LogisticRegression(max_iter=500).fit(rows, labels)
         self.start = np.zeros((self.design.shape[1], 2))
         self.start[:, 1] = np.append(logistic.coef_, logistic.intercept_)

@@ -55,7 +55,7 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
             ("bill", _MICROS),
             ("priority", _COUNT),
             ("reject", REJECT),
-            ("tally", pa.binary()),
+            ("tally", pa.string()),
         ]
     )
 

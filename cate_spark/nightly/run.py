@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
@@ -157,7 +156,7 @@ class _Night:
         records.mapInArrow(scoring.stage, schema).write.parquet(folder.url)
         staged = read_parquet(spark, folder.url, schema)
         for row in staged.select("tally").dropna().collect():
-            self.tally.add(pickle.loads(row.tally))
+            self.tally.add(Tally.from_json(row.tally))
         return staged
 
     def _within_cap(self, staged: DataFrame, spent_earlier: int) -> Outputs:

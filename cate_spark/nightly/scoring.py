@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -56,7 +55,7 @@ class Scoring:
             for start in range(0, len(batch), size):
                 yield _to_batch(self._stage_batch(batch.slice(start, size), tally), schema)
         if schema:
-            yield _to_batch({"tally": pa.array([pickle.dumps(tally)])}, schema)
+            yield _to_batch({"tally": pa.array([tally.to_json()])}, schema)
 
     def schema(self, id_type: pa.DataType) -> pa.Schema:
         nobody, _ = self.model.encoder.encode(dict.fromkeys(self.model.spec.free_columns, pa.nulls(0)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,26 +20,24 @@ from cate_spark.core.holdings import ACTIONS
 from cate_spark.core.model import Model
 
 PROBABILITY_BINS = 20
+_MOST_CAUSES = 100
 
 
 @dataclass
 class Tally:
-    rows: Counter[str] = field(
-        default_factory=Counter
-    )  # accepted, rejected, flagged, expected (to be positive)
+    # Records that were accepted, rejected and flagged, and how many are expected to be positive.
+    rows: Counter[str] = field(default_factory=Counter)
     probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
     statuses: Counter[str] = field(default_factory=Counter)
     clusters: Counter[int] = field(default_factory=Counter)
+    rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
+
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
     spend: Counter[str] = field(default_factory=Counter)  # by product
-    baskets: Counter[tuple[int, int]] = field(
-        default_factory=Counter
-    )  # records that order, by priority and bill
+    baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # by priority and bill
     events: Counter[str] = field(default_factory=Counter)
     amounts: Counter[str] = field(default_factory=Counter)  # by event
-    rejects: Counter[tuple[str | None, str]] = field(
-        default_factory=Counter
-    )  # by column and cause, the commonest only
+
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
     holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
@@ -48,7 +47,18 @@ class Tally:
     def add(self, other: Tally) -> None:
         for name, counts in vars(other).items():
             getattr(self, name).update(counts)
-        self.rejects = Counter(dict(self.rejects.most_common(100)))
+        self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
+
+    def to_json(self) -> str:
+        return json.dumps({name: list(counts.items()) for name, counts in vars(self).items()})
+
+    @classmethod
+    def from_json(cls, text: str) -> Tally:
+        counters = {
+            name: Counter({tuple(key) if isinstance(key, list) else key: count for key, count in items})
+            for name, items in json.loads(text).items()
+        }
+        return cls(**counters)
 
 
 def tally_batch(

@@ -47,7 +47,7 @@ class Folder:
         self._files.invalidate_cache()
         try:
             paths = self._files.ls(self._path, detail=False)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 

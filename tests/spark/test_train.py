@@ -101,6 +101,16 @@ def test_replan_reuses_the_study_while_it_holds(train, monkeypatch, cate, tmp_pa
     assert first.card.version in cate("promote", "v1", "--model", tmp_path / "model", expect=2)
 
 
+def test_the_ensemble_selects_inside_each_clusters_udf(train, monkeypatch):
+    from cate_spark.training import planning
+
+    on_the_driver = spy(monkeypatch, planning, "select")
+    trained = train(planted(2400), "selector={name: ensemble, search: greedy}", "budget.per_record=1")
+    assert baskets_of(trained.model) == [{name} for name in SIGNALS]
+    assert all(trained.card.findings)
+    assert not on_the_driver
+
+
 def test_twenty_rows_at_two_points_give_two_clusters(train):
     history = planted(20).assign(income=[1, 2] * 10, age=30, y=[0, 1, 0, 0] * 5)
     trained = train(history, "clusters=5", "classifier=boosting")
