@@ -54,7 +54,7 @@ class Tally:
 
     @classmethod
     def from_json(cls, text: str) -> Tally:
-        counters = {
+        counters: dict[str, Any] = {
             name: Counter({tuple(key) if isinstance(key, list) else key: count for key, count in items})
             for name, items in json.loads(text).items()
         }
