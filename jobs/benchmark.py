@@ -124,12 +124,10 @@ def scale(bench: Bench, rows: int) -> None:
     print("cluster shares:", _cluster_shares(bench))
 
     incoming = bench.portfolio.write(bench.folder / "incoming", rows, first_id=rows, holding=0.5)
-    nights = [bench.night(number, incoming) for number in (1, 2)]
+    night = bench.night(1, incoming)
     with measured("Parquet copy of the input") as copy:
         bench.spark.read.parquet(str(incoming)).write.parquet(str(bench.folder / "copy"))
-    print(
-        f"score / copy: {nights[0] / copy[0]:.2f} on an empty ledger, {nights[1] / copy[0]:.2f} on a full one"
-    )
+    print(f"score / copy: {night / copy[0]:.2f}")
 
 
 def waterfall(bench: Bench, rows: int) -> None:

@@ -25,7 +25,7 @@ def greedy_frontier(appraise: Appraise, prices: Prices, price_weight: float | No
 
     The pick is by gain per unit of price, with the best single product beside it; with a `price_weight`
     it is by gain less that weight times the price, as in the paper. Its challengers are the other single
-    products, and the picks that each do without one leading product.
+    products, the picks that each do without one leading product and, of a few products, every basket.
     """
     appraise = cache(appraise)
     merit: Merit = (
@@ -46,14 +46,16 @@ def greedy_frontier(appraise: Appraise, prices: Prices, price_weight: float | No
     challengers = [*(detour[-1] for detour in detours), *singles[:_MOST_LEADERS]]
     if prices.budget.average is not None:
         challengers += [picks for detour in detours for picks in detour[:_MOST_LEADERS]]
+    if len(singles) <= _MOST_LEADERS:
+        challengers += _every_basket(appraise, prices, [pick.product for (pick,) in singles])
 
-    choices = map(_choice, dict.fromkeys(chain(stages, singles, *detours)))
+    choices = map(_choice, dict.fromkeys(chain(stages, singles, challengers, *detours)))
     costs = {
         choice: prices.cost(choice.basket) for choice in sorted(choices, key=lambda choice: -choice.gain)
     }
     return Frontier(
         plans=tuple(_plan(picks, costs, prices) for picks in dict.fromkeys(stages)),
-        challengers=tuple(_plan(p, costs, prices) for p in dict.fromkeys(challengers) if p not in stages),
+        challengers=tuple(_plan(picks, costs, prices) for picks in _unlike(stages, challengers)),
     )
 
 
@@ -85,6 +87,28 @@ def _grow(appraise: Appraise, prices: Prices, merit: Merit, without: int | None 
         if not offers:
             return
         picks = (*picks, max(offers)[-1])
+
+
+def _every_basket(appraise: Appraise, prices: Prices, products: list[int]) -> list[Picks]:
+    """Those that are affordable, and in which each product adds something to the ones before it."""
+    baskets: list[Picks] = [()]
+    for product in products:
+        baskets += [
+            (*picks, offer)
+            for picks in baskets
+            if prices.allows([product, *(pick.product for pick in picks)])
+            for offer in appraise(picks)
+            if offer.product == product
+        ]
+    return baskets
+
+
+def _unlike(stages: list[Picks], challengers: list[Picks]) -> list[Picks]:
+    """One challenger for each set of products that no stage has."""
+    first: dict[frozenset[int], Picks] = {}
+    for picks in chain(stages, challengers):
+        first.setdefault(frozenset(pick.product for pick in picks), picks)
+    return [picks for picks in first.values() if picks not in stages]
 
 
 def _plan(picks: Picks, costs: dict[Choice, int], prices: Prices) -> Plan:
