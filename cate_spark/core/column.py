@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cate_spark.core.arrays import Codes, Flags, Floats
 from cate_spark.core.cells import guess_kind, level_key, to_days, to_levels, to_numbers
+from cate_spark.core.ruler import Ruler
 
 FREE = -1  # the product of an observed column
 
@@ -78,13 +79,13 @@ class Column:
     def fine_codes(self, values: Floats) -> Codes:
         if self.is_category:
             return np.fmax(values, EMPTY).astype(np.uint8)
-        return self._bin(values, self.edges)
+        return self._bin(values, self._fine_ruler)
 
     def coarse_codes(self, values: Floats) -> Codes:
         if self.is_category:
             codes = self.fine_codes(values)
             return np.where(codes < self.coarse_bins, codes, np.uint8(OTHER))
-        return self._bin(values, self.coarse_edges)
+        return self._bin(values, Ruler(self.coarse_edges))
 
     def is_quantity(self, values: Floats) -> Flags:
         return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)
@@ -103,12 +104,13 @@ class Column:
     def _level_codes(self) -> dict[str, int]:
         return {level_key(level): code for code, level in enumerate(self.levels, OTHER + 1)}
 
-    def _bin(self, values: Floats, edges: Floats) -> Codes:
-        # Summed comparisons are vectorised and free of branches, and beat a binary search even at 63 bins.
-        filled = (values == values).view(np.uint8)
-        codes = filled * np.uint8(1 + len(self.specials))
-        for edge in edges:
-            codes += (values > edge).view(np.uint8)
+    @cached_property
+    def _fine_ruler(self) -> Ruler:
+        return Ruler(self.edges)
+
+    def _bin(self, values: Floats, ruler: Ruler) -> Codes:
+        codes = ruler.edges_below(values) + np.uint8(1 + len(self.specials))
+        codes *= (values == values).view(np.uint8)
         for code, special in enumerate(self.specials, EMPTY + 1):
             codes[values == special] = code
         return codes

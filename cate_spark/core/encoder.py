@@ -62,21 +62,26 @@ class Encoded:
         if not self._codes:
             codes = np.full(self.values.shape, EMPTY, np.uint8)
             for index, column in enumerate(self.columns):
-                if column.product == FREE or self.held[column.product].any():
-                    codes[index] = column.fine_codes(self.values[index])
+                holders = self._holders[column.product]
+                codes[index][holders] = column.fine_codes(self.values[index][holders])
             self._codes.append(codes)
         return self._codes[0]
+
+    @cached_property
+    def _holders(self) -> list[Ints | slice]:
+        """By product, and last for FREE. Most records hold few products, and only theirs need bins."""
+        return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
 
     def coarse_codes(self) -> Codes:
         return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
 
-    def histogram(self, held: Flags) -> Ints:
+    def histogram(self) -> Ints:
         """Coarse bin counts of all columns side by side, each among the records that hold it."""
         counts = []
         for column, values in zip(self.columns, self.values, strict=True):
-            shown = values if column.product == FREE else values[held[column.product]]
-            counts.append(np.bincount(column.coarse_codes(shown), minlength=column.coarse_bins))
-        return np.concatenate(counts)
+            codes = column.coarse_codes(values[self._holders[column.product]])
+            counts += [np.count_nonzero(codes == code) for code in range(column.coarse_bins)]
+        return np.array(counts)
 
     def visible(self, held: Flags) -> Flags:
         """[column, record]: which values a record shows when it holds just these products."""

@@ -85,7 +85,7 @@ def tally_batch(
         events=_totals(EVENTS, settled.events.state),
         amounts=_totals(EVENTS, settled.events.state, settled.amounts),
         hits=_totals(names, _hits_in_hand(settled)),
-        bins=Counter(dict(enumerate(batch.histogram(batch.held).tolist()))),
+        bins=Counter(dict(enumerate(batch.histogram().tolist()))),
     )
     cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
     for case, count in cases.items():

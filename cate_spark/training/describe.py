@@ -42,7 +42,7 @@ def describe(study: Study, planned: Planned) -> Card:
         },
         calibration=calibration(probabilities, sample.labels, sample.weights),
         purchase_shares=tuple((bought @ sample.weights / len(sample)).tolist()),
-        buyer_bins=sample.batch.histogram(bought),
+        buyer_bins=sample.batch.holding(bought).histogram(),
         findings=planned.findings,
         notes=(*study.notes, *planned.notes),
         libraries=library_versions(),

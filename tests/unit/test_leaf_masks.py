@@ -1,0 +1,76 @@
+"""The two fast kernels, each against the slow and obvious way."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cate_spark.core.column import FREE, NOT_BOUGHT, Column
+from cate_spark.core.encoder import Encoded
+from cate_spark.core.forest import LEAF, Forest
+from cate_spark.core.ruler import Ruler
+
+COLUMNS = tuple(Column(f"x{index}", product, "category") for index, product in enumerate([FREE, 0, 0, 1]))
+
+
+def random_forest(rng, sizes, outputs):
+    """Its splits are thresholds and arbitrary sets, in trees of any shape."""
+    column, children = [LEAF] * len(sizes), [0] * len(sizes)
+    for root, size in enumerate(sizes):
+        leaves = [root]
+        while len(leaves) < size:
+            node = leaves.pop(rng.integers(len(leaves)))
+            column[node], children[node] = rng.integers(len(COLUMNS)), len(column)
+            leaves += [len(column), len(column) + 1]
+            column, children = [*column, LEAF, LEAF], [*children, 0, 0]
+    nodes, left = len(column), np.array(children)
+    thresholds = np.arange(256) < rng.integers(257, size=(nodes, 1))
+    sets = np.where(rng.random((nodes, 1)) < 0.5, thresholds, rng.random((nodes, 256)) < 0.5)
+    values, baseline = rng.normal(size=nodes), rng.normal(size=outputs)
+    return Forest(
+        np.arange(len(sizes)), np.array(column), np.packbits(sets, axis=1), left, left + 1, values, baseline
+    )
+
+
+def walk(forest, codes):
+    goes_left, records = np.unpackbits(forest.goes_left, axis=1), np.arange(codes.shape[1])
+    logits = np.tile(forest.baseline, (len(records), 1))
+    for tree, root in enumerate(forest.roots):
+        node = np.full(len(records), root)
+        while (is_split := forest.column[node] != LEAF).any():
+            left = goes_left[node, codes[forest.column[node], records]]
+            node = np.where(is_split, np.where(left, forest.left[node], forest.right[node]), node)
+        logits[:, tree % len(forest.baseline)] += forest.value[node]
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("sizes", "outputs", "records"),
+    [([1], 1, 5), ([2], 1, 1), ([32, 1, 17], 3, 0), ([3, 32, 9, 1], 2, 77), ([5, 32, 16] * 25, 3, 9001)],
+)
+def test_the_masks_reach_the_leaves_that_a_walk_does(sizes, outputs, records):
+    rng = np.random.default_rng(records)
+    forest, held = random_forest(rng, sizes, outputs), rng.random((2, records)) < 0.3
+    codes = rng.integers(252, size=(len(COLUMNS), records))
+    batch = Encoded(COLUMNS, codes.astype(float), np.ones_like(held), held & False, np.ones(records))
+
+    logits = forest.logits(batch, held)
+    expected = walk(forest, np.where(batch.visible(held), codes, NOT_BOUGHT))
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-12)
+    np.testing.assert_array_equal(forest.logits(batch.take(slice(3)), held[:, :3]), logits[:3])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    odd=st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=20),
+    crowd=st.integers(0, 42),
+    centre=st.sampled_from([0.0, -3.5, 19_000.0, 1e300]),
+    spread=st.sampled_from([1e-300, 1e-9, 1.0, 1e9]),
+)
+def test_a_ruler_equals_a_binary_search(odd, crowd, centre, spread):
+    rng = np.random.default_rng(crowd)
+    edges = np.unique([*odd, *rng.normal(centre, spread, crowd)])
+    with np.errstate(over="ignore"):
+        beside = [*np.nextafter(edges, np.inf), *np.nextafter(edges, -np.inf)]
+    values = np.array([*edges, *beside, *rng.normal(centre, spread, 200), 0.0, -0.0, 1e308, -1e308])
+    np.testing.assert_array_equal(Ruler(edges).edges_below(values), np.searchsorted(edges, values))
