@@ -33,6 +33,7 @@ setup(
         "webencodings>=0.5",
     ],
     extras_require={
+        "benchmark": ["lightgbm", "lleaves", "llvmlite<0.45", "mrmr-selection", "psutil"],
         "connect": ["pyspark[connect]"],
         "dev": ["build", "hypothesis", "mypy", "psutil", "pytest", "pyyaml", "ruff"],
     },

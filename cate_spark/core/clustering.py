@@ -11,7 +11,7 @@ from cate_spark.core.column import FREE
 from cate_spark.core.design import Design
 from cate_spark.core.encoder import Encoded
 
-_MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
+MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Clustering:
         return len(self.centres)
 
     def points(self, batch: Encoded) -> Floats:
-        return np.clip(self.design.points(batch, batch.held), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return np.clip(self.design.points(batch, batch.held), -MOST_DEVIATIONS, MOST_DEVIATIONS)
 
     def assign(self, batch: Encoded) -> Ints:
         if len(self) == 1:

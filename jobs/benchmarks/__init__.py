@@ -1,0 +1,1 @@
+"""The cases that `jobs/benchmark.py` runs, and the rivals that they are timed beside."""

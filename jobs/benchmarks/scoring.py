@@ -1,0 +1,69 @@
+"""The whole of `score`, beside a copy of its input, the usual way to write it, and itself."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from pyspark.sql import SparkSession
+
+from benchmarks.bench import Bench, run_date
+from benchmarks.timing import race, ratio, require, timed
+from benchmarks.usual_night import UsualNight
+
+_WARM_UP_ROWS = 250_000
+
+
+def score(bench: Bench, rows: int) -> None:
+    """Two nights beside a Parquet copy of the input, and the first beside MLlib with LightGBM."""
+    incoming, usual = bench.incoming(rows), UsualNight(bench.spark, bench.model(), run_date(1))
+    bench.night(bench.incoming(_WARM_UP_ROWS))
+    usual.run(bench.incoming(_WARM_UP_ROWS), bench.emptied("usual"))
+    first, second, copy, rival = race(
+        {
+            "score, empty ledger": lambda: bench.night(incoming),
+            "score, every order pending": lambda: bench.night(incoming, 2),
+            "Parquet copy": lambda: _copy(bench.spark, incoming, bench.emptied("copy")),
+            "MLlib and LightGBM": lambda: usual.run(incoming, bench.emptied("usual")),
+        }
+    )
+    _require_same_tables(bench.spark, bench.folder / "runs" / str(run_date(1)), bench.folder / "usual")
+    ratio("MLlib and LightGBM / score", rival / first)
+    ratio("score / copy, empty ledger", first / copy)
+    ratio("score / copy, every order pending", second / copy)
+
+
+def growth(bench: Bench, rows: int) -> None:
+    """One night of a tenth of the rows, then one of them all."""
+    bench.model()
+    bench.night(bench.incoming(_WARM_UP_ROWS))
+    seconds = []
+    for size in (rows // 10, rows):
+        seconds.append(timed(f"score, {size:,} rows", partial(bench.night, bench.incoming(size))))
+        predictions = pq.ParquetDataset(bench.folder / "runs" / str(run_date(1)) / "predictions")
+        require(sum(file.count_rows() for file in predictions.fragments) == size, "the number of rows")
+    ratio("ten times the rows / a tenth", seconds[1] / seconds[0])
+
+
+def nights(bench: Bench, rows: int) -> None:
+    """The same accounts for thirty nights. Nobody answers, so their orders go on expiring and being retried."""
+    bench.model()
+    incoming = bench.incoming(rows)
+    seconds = [timed(f"score, night {n}", partial(bench.night, incoming, n)) for n in range(1, 31)]
+    ratio("night 30 / night 3", seconds[29] / seconds[2])
+
+
+def _copy(spark: SparkSession, source: Path, target: Path) -> None:
+    spark.read.parquet(str(source)).write.parquet(str(target))
+
+
+def _require_same_tables(spark: SparkSession, *runs: Path) -> None:
+    """Exactly, by a sum of row hashes; and probabilities to 1e-9."""
+    for name in ("plans", "predictions", "rejects", "ledger"):
+        tables = [spark.read.parquet(str(run / name)).drop("model_version", "probability") for run in runs]
+        ours, theirs = (table.selectExpr("count(*)", "bit_xor(xxhash64(*))").first() for table in tables)
+        require(ours == theirs, name)
+    left, right = (spark.read.parquet(str(run / "predictions")) for run in runs)
+    apart = left.join(right, "id").where(~(left.probability - right.probability).between(-1e-9, 1e-9))
+    require(apart.isEmpty(), "the probabilities")
