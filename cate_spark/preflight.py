@@ -21,11 +21,12 @@ from cate_spark.core.spec import Rule, Spec
 from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.nightly.agreement import differences, rules_by_product
 from cate_spark.nightly.inputs import read_incoming
-from cate_spark.spark.batches import collect, named_cells
+from cate_spark.spark.batches import Batches, collect, named_cells, read_parquet
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.spark.workers import refusals_in_words
+from cate_spark.store.drafts import Draft
 from cate_spark.store.files import Folder
 from cate_spark.store.ledger import Ledger
 from cate_spark.store.models import ModelStore
@@ -189,12 +190,26 @@ def _nearest_existing(folder: Folder) -> Folder:
 
 
 def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
+    """As in a night: the executors' Python writes, the driver lists, and Spark reads the ledger's state."""
+    url = table.url
+
+    def write(batches: Batches) -> Batches:
+        part = Draft(Folder(url))
+        part.add(pa.Table.from_batches(list(batches)))
+        part.publish(Folder(url), 0)
+        yield from ()
+
+    row = spark.range(1, numPartitions=1)
     try:
-        spark.range(1, numPartitions=1).write.parquet(table.url)
+        row.mapInArrow(write, row.schema).collect()
     except Exception as error:
-        raise ConfigError(f"Spark cannot write to {output}: {first_cause(error)}") from None
-    if not any(name.endswith(".parquet") for name in table.names()):
+        raise ConfigError(f"The executors cannot write to {output}: {first_cause(error)}") from None
+    if not table.names():
         raise ConfigError(f"The driver cannot see what executors write to {output}. Choose shared storage.")
+    try:
+        read_parquet(spark, url, row.schema).collect()
+    except Exception as error:
+        raise ConfigError(f"Spark cannot read from {output}: {first_cause(error)}") from None
 
 
 def _require_exclusive_create(probe: Folder, output: Folder) -> None:

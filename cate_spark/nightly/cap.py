@@ -9,14 +9,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark.spark.batches import distribute
+from cate_spark.core.arrays import Flags
+from cate_spark.nightly.staging import Staged
+from cate_spark.spark.batches import Batches
 
 Cell = tuple[int, int]  # priority, bill
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
@@ -31,28 +36,49 @@ def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
     return funded
 
 
-def with_deferrals(staged: DataFrame, baskets: Mapping[Cell, int], money: int) -> DataFrame:
-    """Adds `deferred`. The cap must bind: at least one basket is left out."""
-    funded = fill(baskets, money)
-    short = {cell: count for cell, count in funded.items() if count < baskets[cell]}
-    first_out = _first_tickets_out(staged, {cell: count for cell, count in short.items() if count})
-    limits = pa.table(
-        {
-            "priority": pa.array([priority for priority, _ in short], pa.int32()),
-            "bill": [bill for _, bill in short],
-            "first_out": [first_out.get(cell, -(2**63)) for cell in short],
-        }
+@dataclass(frozen=True)
+class Limits:
+    """For each cell that is not wholly in, the lowest ticket that is left out."""
+
+    first_out: Mapping[Cell, int]
+
+    def defers(self, staged: pa.RecordBatch) -> Flags:
+        deferred = np.zeros(len(staged), bool)
+        if self.first_out:
+            records = np.flatnonzero(staged["bill"].to_numpy())
+            queue = np.column_stack([staged[name].to_numpy()[records] for name in ("priority", "bill")])
+            cells, cell_of = np.unique(queue, axis=0, return_inverse=True)
+            limits = [self.first_out.get((priority, bill)) for priority, bill in cells.tolist()]
+            first_out = pa.array(limits, pa.int64()).take(cell_of.ravel())
+            is_out = pc.greater_equal(staged["ticket"].take(records), first_out).fill_null(False)
+            deferred[records] = is_out.to_numpy(zero_copy_only=False)
+        return deferred
+
+
+def with_tickets(records: DataFrame) -> DataFrame:
+    return records.withColumn("ticket", F.xxhash64("key"))
+
+
+def limits_within(money: int, staged: Staged, baskets: Mapping[Cell, int]) -> Limits:
+    short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
+    split = {cell: count for cell, count in short.items() if count}
+    return Limits(
+        dict.fromkeys(short, -(2**63)) | (_first_tickets_out(_queue(staged), split) if split else {})
     )
-    joined = staged.join(F.broadcast(distribute(staged.sparkSession, limits)), ["priority", "bill"], "left")
-    return joined.withColumn("deferred", F.coalesce(_ticket() >= F.col("first_out"), F.lit(False)))
 
 
-def _first_tickets_out(staged: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
+def _queue(staged: Staged) -> DataFrame:
+    def places(_: int, batches: Batches) -> Batches:
+        for batch in batches:
+            yield batch.select(["priority", "bill", "ticket"]).filter(pc.greater(batch["bill"], 0))
+
+    return staged.map(places, "priority int, bill long, ticket long")
+
+
+def _first_tickets_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
     """For each split cell, the lowest ticket that is not served: first its bucket, then itself."""
-    if not funded:
-        return {}
-    bucket = F.shiftright(_ticket(), 64 - _BUCKET_BITS)
-    sizes = staged.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
+    bucket = F.shiftright("ticket", 64 - _BUCKET_BITS)
+    sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}
     for priority, bill, number, size in sorted(sizes.collect()):
         cell = priority, bill
@@ -63,13 +89,9 @@ def _first_tickets_out(staged: DataFrame, funded: Mapping[Cell, int]) -> dict[Ce
 
     on_boundary = reduce(or_, (_in_cell(cell) & (bucket == number) for cell, number in boundary.items()))
     tickets = defaultdict(list)
-    for priority, bill, ticket in staged.where(on_boundary).select("priority", "bill", _ticket()).collect():
+    for priority, bill, ticket in queue.where(on_boundary).collect():
         tickets[priority, bill].append(ticket)
     return {cell: sorted(tickets[cell])[left[cell]] for cell in funded}
-
-
-def _ticket() -> Column:
-    return F.xxhash64("key")
 
 
 def _in_cell(cell: Cell) -> Column:

@@ -14,7 +14,8 @@ from cate_spark.core.encoder import EMPTY_ID, REPEATED_ID
 from cate_spark.core.names import require_names
 from cate_spark.core.spec import Rule, Spec
 from cate_spark.errors import DataError
-from cate_spark.spark.ids import id_key
+from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR
+from cate_spark.spark.ids import id_from_key, id_key
 from cate_spark.spark.tables import Source, Table
 
 RESPONSE_COLUMNS = ("order_id", "status")
@@ -24,8 +25,8 @@ _ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
 
 def order_id(key: Column, order: Column) -> Column:
     """The same for every attempt and every rerun, and it tells a vendor nothing."""
-    parts = (order[field].cast("string") for field in ("product", "serial", "opened"))
-    return F.md5(F.concat_ws("\x1f", key, *parts))
+    parts = (order[field].cast("string") for field in ORDER_ID_FIELDS)
+    return F.md5(F.concat_ws(ORDER_ID_SEPARATOR, key, *parts))
 
 
 def read_incoming(source: Source, spec: Spec, rules: dict[int, Rule], run_id: str) -> Table:
@@ -60,7 +61,10 @@ def with_books(
         state, unmatched = _with_responses(
             state, reduce(lambda a, b: a.union(b), map(_read_responses, responses))
         )
-    return (incoming if state is None else incoming.join(state, "key", "full_outer")), unmatched
+    if state is None:
+        return incoming, unmatched
+    known_id = F.coalesce("id", id_from_key("key", incoming.schema["id"].dataType))
+    return incoming.join(state, "key", "full_outer").withColumn("id", known_id), unmatched
 
 
 def _without_bad_ids(frame: DataFrame) -> DataFrame:

@@ -14,7 +14,9 @@ from cate_spark.core.results import nest
 from cate_spark.core.spec import Spec
 
 _DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
-_ORDER_KEY = [("product", pa.string()), ("serial", _COUNT), ("opened", _DATE)]  # with the record, its id
+_ORDER_KEY = [("product", pa.string()), ("serial", _COUNT), ("opened", _DATE)]
+# An order's id is the MD5 of the record's key and these.
+ORDER_ID_FIELDS, ORDER_ID_SEPARATOR = tuple(name for name, _ in _ORDER_KEY), "\x1f"
 
 # Stored from night to night: a change here is a new ledger format.
 ORDER = pa.struct(
@@ -43,7 +45,7 @@ REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cau
 
 
 def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.Schema:
-    """A row per incoming record or record with orders, and one per task for its tally."""
+    """A row per incoming record or record with orders."""
     return pa.schema(
         [
             ("id", id_type),
@@ -54,8 +56,8 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
             ("lines", pa.list_(LINE)),
             ("bill", _MICROS),
             ("priority", _COUNT),
+            ("ticket", pa.int64()),
             ("reject", REJECT),
-            ("tally", pa.string()),
         ]
     )
 
@@ -98,14 +100,14 @@ def read_book(spec: Spec, books: pa.ListArray) -> tuple[Book, Vocabulary]:
         if field.name in ("product", "fee"):
             values = pc.index_in(values, getattr(vocabulary, field.name)).fill_null(NONE)
         fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
-    return Book(record=_parents(books), **fields), vocabulary
+    return Book(record=parents(books), **fields), vocabulary
 
 
 def read_responses(book: Book, responses: pa.ListArray) -> Ints:
     """[order]: the event that tonight's responses report, or NONE."""
     flat = responses.flatten()
     place, event, attempt = (flat.field(name).to_numpy() for name in ("place", "event", "attempt"))
-    orders = np.searchsorted(book.record, _parents(responses)) + place
+    orders = np.searchsorted(book.record, parents(responses)) + place
     # An error that names an earlier attempt is old news.
     news = (event != ERROR) | (attempt == 0) | (attempt >= book.attempt[orders])
     events = np.full(len(book), NONE)
@@ -113,5 +115,6 @@ def read_responses(book: Book, responses: pa.ListArray) -> Ints:
     return events
 
 
-def _parents(lists: pa.ListArray) -> Ints:
+def parents(lists: pa.ListArray) -> Ints:
+    """The row of each item."""
     return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())

@@ -1,109 +1,114 @@
-"""The published tables and the ledger's next state, each a projection of the staged table."""
+"""The published tables and the ledger's next state, each a projection of a staged batch. It has no Spark."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
+from hashlib import md5
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cate_spark.core.money import to_decimal
-from cate_spark.nightly.inputs import order_id
+from cate_spark.core.arrays import Flags, Ints
+from cate_spark.core.money import to_money_array
+from cate_spark.core.results import nest
+from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR, parents
 from cate_spark.nightly.tally import Tally
+
+TABLES = ("plans", "predictions", "rejects", "ledger")
+_PREDICTED = ("cluster", "probability", "prediction", "status", "products_used", "probabilities")
 
 
 @dataclass(frozen=True)
 class Outputs:
-    staged: DataFrame  # with `deferred`
     id_column: str
     run_id: str
     run_date: date
     model_version: str
 
-    def tables(self) -> dict[str, DataFrame]:
-        tables = {
-            "plans": self._plans(),
-            "predictions": self._predictions(),
-            "rejects": self.staged.where(F.col("reject").isNotNull()).select("id", "reject.*"),
-            "ledger": self._ledger(),
-        }
-        stamps = {name: F.lit(getattr(self, name)) for name in ("run_id", "run_date", "model_version")}
-        return {
-            name: table.withColumns(stamps).withColumnRenamed("id", self.id_column)
-            for name, table in tables.items()
+    def tables(self, staged: pa.RecordBatch, deferred: Flags, tally: Tally) -> dict[str, pa.Table]:
+        """Each of TABLES, and `state`. The map counted every basket as ordered, and `tally` gets the correction."""
+        plans = _plans(staged, deferred, tally)
+        tables = plans, _predictions(staged), _rejects(staged), _ledger(staged, plans)
+        return dict(zip(TABLES, map(self._stamped, tables), strict=True)) | {
+            "state": _state(staged, deferred)
         }
 
-    def state(self) -> DataFrame:
-        book = F.when(F.col("deferred"), F.slice("book", 1, F.col("settled"))).otherwise(F.col("book"))
-        return self.staged.select("key", book.alias("book")).where(F.size("book") > 0)
-
-    def record_deferrals(self, tally: Tally) -> None:
-        """The map counted every basket as ordered."""
-        lines = self._lines().where(F.col("deferred") & (F.col("line.action") == "order"))
-        for product, count, cost in (
-            lines.groupBy("line.product").agg(F.count("*"), F.sum("line.cost")).collect()
-        ):
-            tally.lines[product, "order"] -= count
-            tally.lines[product, "deferred"] += count
-            tally.spend[product] -= cost
-
-    def _lines(self) -> DataFrame:
-        return self.staged.select(
-            "id", "key", "cluster", "deferred", F.posexplode("lines").alias("place", "line")
-        )
-
-    def _plans(self) -> DataFrame:
-        line = F.col("line")
-        deferred = F.col("deferred") & (line.action == "order")
-        attempt = line.attempt - deferred.cast("int")
-        return self._lines().select(
-            "id",
-            "cluster",
-            "line.product",
-            (F.col("place") + 1).alias("rank"),
-            _money(line.cost).alias("cost"),
-            F.when(deferred, "deferred").otherwise(line.action).alias("action"),
-            "line.basis",
-            F.when(attempt > 0, order_id(F.col("key"), line)).alias("order_id"),
-            attempt.alias("attempt"),
-        )
-
-    def _predictions(self) -> DataFrame:
-        names = ("cluster", "probability", "prediction", "status", "products_used", "probabilities")
-        present = [name for name in names if name in self.staged.columns]
-        return self.staged.where(F.col("cluster").isNotNull()).select("id", *present)
-
-    def _ledger(self) -> DataFrame:
-        def events(
-            frame: DataFrame, record: Column, order: Column, event: Column, amount: Column
-        ) -> DataFrame:
-            return frame.select(
-                record.alias("id"),
-                order["product"].alias("product"),
-                order_id(F.col("key"), order).alias("order_id"),
-                event.alias("event"),
-                _money(amount).alias("amount"),
-            )
-
-        # A record that is absent tonight has only its key.
-        id_type = self.staged.schema["id"].dataType.simpleString()
-        from_key = "unhex(key)" if id_type == "binary" else f"try_cast(key AS {id_type})"
-        event, line = F.col("event"), F.col("line")
-        settled = self.staged.select("id", "key", F.explode("events").alias("event"))
-        issued = self._lines().where(~F.col("deferred") & (line.action == "order"))
-        return events(
-            settled, F.coalesce("id", F.expr(from_key)), event, event["event"], event["amount"]
-        ).union(events(issued, F.col("id"), line, F.lit("issued"), line.cost))
+    def _stamped(self, table: pa.Table) -> pa.Table:
+        table = table.rename_columns([self.id_column, *table.column_names[1:]])
+        for name in ("run_id", "run_date", "model_version"):
+            table = table.append_column(name, pa.repeat(getattr(self, name), len(table)))
+        return table
 
 
-def write_all(tables: Mapping[str, DataFrame]) -> None:
-    """Writes each frame to its URL. Side by side, so that a small night does not wait on five jobs in turn."""
-    with ThreadPoolExecutor(len(tables)) as pool:
-        list(pool.map(lambda url: tables[url].write.parquet(url), tables))
+def _plans(staged: pa.RecordBatch, deferred: Flags, tally: Tally) -> pa.Table:
+    lines, record = staged["lines"].flatten(), parents(staged["lines"])
+    product, cost, action = lines.field("product"), lines.field("cost").to_numpy(), lines.field("action")
+    waits = deferred[record] & pc.equal(action, "order").to_numpy(zero_copy_only=False)
+    if waits.any():
+        action = pc.if_else(waits, "deferred", action)
+        tally.defer(pa.table({"product": product, "cost": cost}).filter(waits))
+    attempt = lines.field("attempt").to_numpy() - waits
+    return pa.table(
+        {
+            "id": staged["id"].take(record),
+            "cluster": staged["cluster"].take(record),
+            "product": product,
+            "rank": pa.array(_places(record) + 1, pa.int32()),
+            "cost": to_money_array(cost),
+            "action": action,
+            "basis": lines.field("basis"),
+            "order_id": _order_ids(staged["key"].take(pa.array(record, mask=attempt <= 0)), lines),
+            "attempt": attempt,
+        }
+    )
 
 
-def _money(micros: Column) -> Column:
-    return (micros.cast("decimal(18,0)") * F.lit(to_decimal(1))).cast("decimal(18,6)")
+def _predictions(staged: pa.RecordBatch) -> pa.Table:
+    names = ["id", *(name for name in _PREDICTED if name in staged.schema.names)]
+    return pa.Table.from_batches([staged]).select(names).filter(staged["cluster"].is_valid())
+
+
+def _rejects(staged: pa.RecordBatch) -> pa.Table:
+    rejects = staged["reject"]
+    columns = {field.name: rejects.field(field.name) for field in rejects.type}
+    return pa.table({"id": staged["id"], **columns}).filter(rejects.is_valid())
+
+
+def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:
+    events, record = staged["events"].flatten(), parents(staged["events"])
+    settled = pa.table(
+        {
+            "id": staged["id"].take(record),
+            "product": events.field("product"),
+            "order_id": _order_ids(staged["key"].take(record), events),
+            "event": events.field("event"),
+            "amount": to_money_array(events.field("amount").to_numpy()),
+        }
+    )
+    orders = plans.select(["id", "product", "order_id", "cost"]).filter(pc.equal(plans["action"], "order"))
+    issued = orders.add_column(3, "event", pa.repeat("issued", len(orders)))
+    return pa.concat_tables([settled, issued.rename_columns(settled.column_names)])
+
+
+def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
+    books = staged["book"]
+    if deferred.any():
+        record = parents(books)
+        stands = ~deferred[record] | (_places(record) < staged["settled"].to_numpy()[record])
+        books = nest(books.flatten().filter(stands), np.bincount(record[stands], minlength=len(staged)))
+    return pa.table({"key": staged["key"], "book": books}).filter(pc.greater(books.value_lengths(), 0))
+
+
+def _order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
+    """Null where the key is. `inputs.order_id` is its twin in SQL, which matches the responses."""
+    parts = (keys, *(orders.field(name) for name in ORDER_ID_FIELDS))
+    texts = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in parts), ORDER_ID_SEPARATOR)
+    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    return pa.array([text and md5(text, usedforsecurity=False).hexdigest() for text in encoded], pa.string())
+
+
+def _places(record: Ints) -> Ints:
+    """Each item's place among its record's, from zero."""
+    return np.arange(len(record)) - np.searchsorted(record, record)

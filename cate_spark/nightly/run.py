@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
+import pyarrow as pa
+from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_type
 
 from cate_spark.config import Config, to_mapping
@@ -19,13 +19,15 @@ from cate_spark.errors import DataError
 from cate_spark.libraries import library_versions
 from cate_spark.nightly import gates
 from cate_spark.nightly.agreement import differences, rules_by_product
-from cate_spark.nightly.cap import with_deferrals
+from cate_spark.nightly.cap import Limits, limits_within, with_tickets
 from cate_spark.nightly.inputs import RESPONSE_COLUMNS, read_incoming, with_books
 from cate_spark.nightly.layout import STATE
 from cate_spark.nightly.manifest import results
-from cate_spark.nightly.outputs import Outputs, write_all
+from cate_spark.nightly.outputs import TABLES, Outputs
 from cate_spark.nightly.scoring import Scoring
+from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.tally import Tally
+from cate_spark.nightly.writing import write_tables
 from cate_spark.spark.batches import read_parquet
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.store.files import Folder, to_json
@@ -108,14 +110,16 @@ class _Night:
         request, model, operations = self._request, self.model, self._operations
         sources = _open_inputs(self._spark, request, model.spec.named_columns)
         inputs = _fingerprints(sources)
-        staged = self._score(sources, work / "staged")
+        staged, schema = self._score(sources, work / "staged")
         gates.enforce_gates(self.tally, model, operations.gates)
 
         log.info("Writing plans and predictions")
         spent_earlier = self._ledger.spent_on(request.run_date.isoformat())
-        outputs = self._within_cap(staged, spent_earlier)
-        tables = {(work / "run" / name).url: table for name, table in outputs.tables().items()}
-        write_all(tables | ({next_state.url: outputs.state()} if next_state else {}))
+        folders = {name: work / "run" / name for name in TABLES} | (
+            {"state": next_state} if next_state else {}
+        )
+        outputs = Outputs(model.spec.id_column, request.run_id, request.run_date, self._version.name)
+        self.tally.add(write_tables(staged, schema, outputs, self._limits(staged, spent_earlier), folders))
 
         card = self._version.card()
         self._warnings += gates.warnings(self.tally, model, card, operations.gates, self._ledger.head)
@@ -136,7 +140,7 @@ class _Night:
         (work / "run").write(MANIFEST, to_json(manifest))
         return manifest
 
-    def _score(self, sources: list[Source], folder: Folder) -> DataFrame:
+    def _score(self, sources: list[Source], folder: Folder) -> tuple[Staged, pa.Schema]:
         spark, request, spec = self._spark, self._request, self.model.spec
         log.info("Checking the ids of %s", request.incoming)
         incoming = read_incoming(sources[0], spec, self._rules, request.run_id)
@@ -151,22 +155,13 @@ class _Night:
         log.info("Scoring with version %s", self._version.name)
         today = (request.run_date - date(1970, 1, 1)).days
         scoring = Scoring(self.model, incoming.names, today, self._operations.orders, self._rules)
-        schema = from_arrow_schema(scoring.schema(to_arrow_type(records.schema["id"].dataType)))
-        schema["id"].dataType = records.schema["id"].dataType
-        records.mapInArrow(scoring.stage, schema).write.parquet(folder.url)
-        staged = read_parquet(spark, folder.url, schema)
-        for row in staged.select("tally").dropna().collect():
-            self.tally.add(Tally.from_json(row.tally))
-        return staged
+        staged, self.tally = stage(with_tickets(records), scoring.stage, folder)
+        return staged, scoring.schema(to_arrow_type(records.schema["id"].dataType))
 
-    def _within_cap(self, staged: DataFrame, spent_earlier: int) -> Outputs:
-        request, cap = self._request, self._operations.nightly_cap
-        stamps = self.model.spec.id_column, request.run_id, request.run_date, self._version.name
-        if cap is None or self.tally.spend.total() <= (money := max(0, cap - spent_earlier)):
-            return Outputs(staged.withColumn("deferred", F.lit(False)), *stamps)
-        outputs = Outputs(with_deferrals(staged, self.tally.baskets, money), *stamps)
-        outputs.record_deferrals(self.tally)
-        return outputs
+    def _limits(self, staged: Staged, spent_earlier: int) -> Limits:
+        if (cap := self._operations.nightly_cap) is None:
+            return Limits({})
+        return limits_within(max(0, cap - spent_earlier), staged, self.tally.baskets)
 
 
 def _open_inputs(spark: SparkSession, request: Request, columns: tuple[str, ...]) -> list[Source]:

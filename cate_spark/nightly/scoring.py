@@ -1,4 +1,4 @@
-"""The night's one map over Arrow batches: settle the books, decide, and stage the results. It has no Spark."""
+"""The night's first map over Arrow batches: settle the books, decide, and stage the results. It has no Spark."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _REQUIRED_PRIORITY = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """Its input has the table's columns c0..cN, and those that `nightly.inputs` adds."""
+    """Its input has the table's columns c0..cN, those that `nightly.inputs` adds, and the cap's `ticket`."""
 
     model: Model
     names: tuple[str, ...]
@@ -47,15 +47,13 @@ class Scoring:
     terms: Orders
     rules: dict[int, Rule]  # by product
 
-    def stage(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        tally, schema = Tally(), None
+    def stage(self, batches: Iterator[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:
+        schema = None
         size = max(1, _BATCH_CELLS // max(len(self.model.prices), len(self.model.encoder.columns)))
         for batch in batches:
             schema = schema or self.schema(batch["id"].type)
             for start in range(0, len(batch), size):
-                yield _to_batch(self._stage_batch(batch.slice(start, size), tally), schema)
-        if schema:
-            yield _to_batch({"tally": pa.array([tally.to_json()])}, schema)
+                yield pa.RecordBatch.from_pydict(self._stage_batch(batch.slice(start, size), tally), schema)
 
     def schema(self, id_type: pa.DataType) -> pa.Schema:
         nobody, _ = self.model.encoder.encode(dict.fromkeys(self.model.spec.free_columns, pa.nulls(0)))
@@ -106,6 +104,7 @@ class Scoring:
             ),
             "bill": pa.array(bill),
             "priority": pa.array(priority, pa.int32()),
+            "ticket": arrow["ticket"],
             "reject": rejects,
         }
 
@@ -180,11 +179,3 @@ def _optional(arrow: pa.RecordBatch, name: str, item: pa.DataType) -> pa.ListArr
 
 def _flags(column: pa.Array) -> Flags:
     return column.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def _to_batch(columns: dict[str, pa.Array], schema: pa.Schema) -> pa.RecordBatch:
-    size = len(next(iter(columns.values())))
-    arrays = [
-        columns[field.name] if field.name in columns else pa.nulls(size, field.type) for field in schema
-    ]
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)

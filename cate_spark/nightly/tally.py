@@ -49,6 +49,14 @@ class Tally:
             getattr(self, name).update(counts)
         self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
 
+    def defer(self, orders: pa.Table) -> None:
+        """Takes back orders, each with a product and a cost."""
+        totals = orders.group_by("product", use_threads=False).aggregate([("cost", "count"), ("cost", "sum")])
+        for row in totals.to_pylist():
+            self.lines[row["product"], "order"] -= row["cost_count"]
+            self.lines[row["product"], "deferred"] += row["cost_count"]
+            self.spend[row["product"]] -= row["cost_sum"]
+
     def to_json(self) -> str:
         return json.dumps({name: list(counts.items()) for name, counts in vars(self).items()})
 

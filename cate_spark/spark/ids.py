@@ -24,3 +24,12 @@ def id_key(table: Table, name: str) -> Column:
         whole = F.when((column % 1 == 0) & is_exact, column.cast("decimal(38,0)").cast("string"))
         return F.when(~F.isnan(column), F.coalesce(whole, text))
     return F.when(text != "", text)
+
+
+def id_from_key(key: str, kind: T.DataType) -> Column:
+    """For a record that is absent tonight, and known by its key alone."""
+    return (
+        F.unhex(key)
+        if isinstance(kind, T.BinaryType)
+        else F.expr(f"try_cast({key} AS {kind.simpleString()})")
+    )

@@ -6,7 +6,7 @@ import json
 import posixpath
 import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -51,8 +51,13 @@ class Folder:
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
+    def open(self, name: str, mode: str) -> BinaryIO:
+        if mode != "rb":
+            self._files.makedirs(self._path, exist_ok=True)
+        return self._files.open(self._at(name), mode)
+
     def read(self, name: str, most: int = -1) -> bytes:
-        with self._files.open(self._at(name), "rb") as stream:
+        with self.open(name, "rb") as stream:
             return stream.read(most)
 
     def read_json(self, name: str) -> Any:
@@ -64,7 +69,7 @@ class Folder:
             return self._put(name, data, "wb")
         draft = f".{name}.{uuid.uuid4().hex}"
         self._put(draft, data, "wb")
-        self._files.mv(self._at(draft), self._at(name))
+        self.move(draft, self, name)
 
     def create(self, name: str, data: bytes | str) -> bool:
         """False if the file is there already. Of several writers, just one succeeds."""
@@ -74,14 +79,17 @@ class Folder:
             return False
         return True
 
+    def move(self, name: str, target: Folder, new_name: str) -> None:
+        self._files.makedirs(posixpath.dirname(target._at(new_name)), exist_ok=True)
+        self._files.mv(self._at(name), target._at(new_name))
+
     def move_to(self, target: Folder, last: str) -> None:
         """Moves every file, the one named `last` last. It can be repeated after a crash, or run twice at once."""
         self._files.invalidate_cache()
         names = [posixpath.relpath(path, self._path) for path in self._files.find(self._path)]
         for name in sorted(names, key=last.__eq__):
-            self._files.makedirs(posixpath.dirname(target._at(name)), exist_ok=True)
             with suppress(FileNotFoundError):
-                self._files.mv(self._at(name), target._at(name))
+                self.move(name, target, name)
 
     def remove(self) -> None:
         """As far as it can: a rival run may be writing here, and will clean up after itself."""
@@ -103,8 +111,7 @@ class Folder:
             ) from None
 
     def _put(self, name: str, data: bytes | str, mode: str) -> None:
-        self._files.makedirs(self._path, exist_ok=True)
-        with self._files.open(self._at(name), mode) as stream:
+        with self.open(name, mode) as stream:
             stream.write(data.encode() if isinstance(data, str) else data)
 
     def _at(self, name: str) -> str:

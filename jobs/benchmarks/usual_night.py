@@ -7,6 +7,7 @@ tables and ledger state. It knows nothing of earlier orders, rules or caps, all 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import reduce
 from operator import or_
@@ -23,7 +24,6 @@ from benchmarks.mllib_clusters import cluster_assigner
 from cate_spark.core.arrays import Ints
 from cate_spark.core.model import Model
 from cate_spark.core.money import to_decimal
-from cate_spark.nightly.outputs import write_all
 
 
 class UsualNight:
@@ -55,7 +55,9 @@ class UsualNight:
         staged = spark.read.parquet(str(output / "staged"))
         if staged.where(F.col("cause").isNotNull()).count() > 0.01 * staged.count():
             raise SystemExit("Too many rejects")
-        write_all({str(output / name): table for name, table in self._tables(staged).items()})
+        tables = self._tables(staged)
+        with ThreadPoolExecutor(len(tables)) as pool:
+            list(pool.map(lambda name: tables[name].write.parquet(str(output / name)), tables))
         return histograms.value
 
     def _checked(self, records: DataFrame) -> DataFrame:

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.platform
 
 # Each stage of `score`, known by what it has put on the disk.
 STAGES = [
-    "_ledger/*.work/staged/_temporary",
+    "_ledger/*.work/staged/*.arrows",
+    "_ledger/*.work/staged/*.parquet",
     "_ledger/*.work/run/plans",
     "_ledger/*.work/run/report.html",
     "_ledger/*.json",
@@ -74,7 +75,7 @@ def test_a_lost_executor_changes_nothing(night, tmp_path):
     start, clean = night
     output = tmp_path / "cluster"
     process = start(output, submit="--master local-cluster[2,1,1024]")
-    wait_for(process, output, "_ledger/*.work/staged/_temporary/0/_temporary/*")
+    wait_for(process, output, "_ledger/*.work/staged/*.arrows")
     children = psutil.Process(process.pid).children(recursive=True)
     executors = [child for child in children if "CoarseGrainedExecutorBackend" in " ".join(child.cmdline())]
     max(

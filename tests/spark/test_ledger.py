@@ -113,14 +113,14 @@ def test_responses_that_make_no_sense_are_refused_or_counted(nights, book):
 
 
 def test_of_two_runs_at_once_one_is_refused(nights, book, monkeypatch):
-    write_all = run_module.write_all
+    write_tables = run_module.write_tables
 
-    def let_a_rival_in(frames):
-        monkeypatch.setattr(run_module, "write_all", write_all)
+    def let_a_rival_in(*arguments):
+        monkeypatch.setattr(run_module, "write_tables", write_tables)
         nights.score(book[FREE], run_id="rival")
-        write_all(frames)
+        return write_tables(*arguments)
 
-    monkeypatch.setattr(run_module, "write_all", let_a_rival_in)
+    monkeypatch.setattr(run_module, "write_tables", let_a_rival_in)
     assert "Another run committed" in nights.score(book[FREE], run_id="slow", expect=3).printed
     assert sorted(path.name for path in nights.output.iterdir()) == ["_ledger", "rival"]
 
@@ -137,7 +137,7 @@ def test_after_a_crash_at_any_stage_the_rerun_equals_a_clean_run(cate, model, bo
     def crash(*_, **__):
         raise Crash
 
-    for owner, stage in [(run_module, "write_all"), (Folder, "create"), (Folder, "move_to")]:
+    for owner, stage in [(run_module, "write_tables"), (Folder, "create"), (Folder, "move_to")]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, stage, crash)
             patch.setattr(Ledger, "abandon", crash)
