@@ -47,7 +47,8 @@ class Forest:
         trees = np.arange(len(self.roots))
         node_at = np.full((MAX_LEAVES, len(trees)), -1)  # [leaf so far, tree]
         node_at[0] = self.roots
-        parents, nodes = [], []
+        parents: list[Ints] = []
+        nodes: list[Ints] = []
         while (open_leaves := (node_at >= 0) & (self.column[node_at] != LEAF)).any():
             growing, parent = open_leaves.any(axis=0), open_leaves.argmax(axis=0)
             node = node_at[parent, trees]

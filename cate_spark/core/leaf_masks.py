@@ -99,9 +99,9 @@ class CodeSets:
             own, end = slice(end, end + len(steps)), end + len(steps)
             nobody_holds = codes[column].min() == NOT_BOUGHT
             passed[own] = _EVERYONE if nobody_holds else np.packbits(codes[column] >= steps, axis=1)
-        members = passed.take(self._first, axis=0)
+        members: Codes = np.take(passed, self._first, axis=0)
         for numbers in self._later:
-            members[-len(numbers) :] ^= passed.take(numbers, axis=0)
+            members[-len(numbers) :] ^= np.take(passed, numbers, axis=0)
         return members
 
 

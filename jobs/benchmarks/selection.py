@@ -94,7 +94,8 @@ def selection(bench: Bench, rows: int) -> None:
     clustered = str(bench.emptied("clustered"))
     cluster_assigner(bench.spark, model)(problem.rows.drop("id")).write.parquet(clustered)
     groups = bench.spark.read.parquet(clustered).groupBy("cluster")
-    ours, theirs = {}, {}
+    ours: dict[int, list[str]] = {}
+    theirs: dict[int, list[str]] = {}
 
     def by_counts() -> None:
         ours.update(problem.picks(model.clustering))

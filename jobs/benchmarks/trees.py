@@ -35,8 +35,8 @@ def trees(bench: Bench, rows: int) -> None:
         unbinned = (replace(batch, _codes=[]) for batch in batches)
         logits["masks"] = np.concatenate([model.classifier.logits(b, b.held)[:, 0] for b in unbinned])
 
-    def by(name: str, predict: Callable[[Floats], Floats]) -> Work:
-        return lambda: logits.update({name: np.concatenate([predict(matrix) for matrix in matrices])})
+    def by(name: str, predict: Callable[[Floats], object]) -> Work:
+        return lambda: logits.update({name: np.concatenate([np.asarray(predict(m)) for m in matrices])})
 
     ours, slow, quick = race(
         {

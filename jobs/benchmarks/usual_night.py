@@ -12,6 +12,7 @@ from datetime import date
 from functools import reduce
 from operator import or_
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,9 +35,8 @@ class UsualNight:
     def run(self, incoming: Path, output: Path) -> Ints:
         """Returns the histograms, laid out as `Model.history_bins`."""
         spark, model = self._spark, self._model
-        histograms = spark.sparkContext.accumulator(
-            np.zeros_like(model.history_bins), AddingAccumulatorParam(0)
-        )
+        adding: AddingAccumulatorParam[Any] = AddingAccumulatorParam(0)
+        histograms = spark.sparkContext.accumulator(np.zeros_like(model.history_bins), adding)
         records = self._with_clusters(self._checked(spark.read.parquet(str(incoming))))
         held = [
             F.when(reduce(or_, (F.col(name).isNotNull() for name in product.columns)), product.name)
@@ -86,7 +86,8 @@ class UsualNight:
                 histograms.add(np.concatenate(bins))
                 yield pd.Series(booster.predict(matrix, num_threads=1))
 
-        return F.pandas_udf(predict, "double")(F.struct(*(column.name for column in columns)))
+        udf = F.pandas_udf(predict, "double")  # type: ignore[call-overload]
+        return udf(F.struct(*(column.name for column in columns)))
 
     def _wanted(self, held: list[Column]) -> Column:
         products, wanted = self._model.spec.products, F.lit(None)
