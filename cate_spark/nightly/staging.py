@@ -17,6 +17,7 @@ from pyspark.sql import DataFrame, SparkSession
 from cate_spark.errors import ConfigError
 from cate_spark.nightly.tally import Tally
 from cate_spark.spark.batches import Batches
+from cate_spark.spark.packing import map_packed
 from cate_spark.store.files import Folder
 
 
@@ -34,6 +35,8 @@ class Staged:
             for batch in numbers:
                 for number in batch["id"].to_pylist():
                     yield from work(number, _read(Folder(url), files[number]))
+            # Spark reuses the worker, and its next task needs this memory for NumPy.
+            pa.default_memory_pool().release_unused()
 
         return self.spark.range(len(files), numPartitions=max(1, len(files))).mapInArrow(run, schema)
 
@@ -49,7 +52,7 @@ def stage(
         if file := _write(Folder(url), work(batches, tally)):
             yield pa.RecordBatch.from_pydict({"file": [file], "tally": [tally.to_json()]})
 
-    receipts = records.mapInArrow(run, "file string, tally string").collect()
+    receipts = map_packed(records, run, "file string, tally string").collect()
     files = tuple(receipt.file for receipt in receipts)
     if not set(files) <= set(folder.names()):
         raise ConfigError(f"The driver cannot see what executors write to {folder}. Choose shared storage.")

@@ -21,6 +21,7 @@ from cate_spark.core.counts import Counter, Counts
 from cate_spark.core.encoder import Encoder
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.history import History, with_draws
+from cate_spark.spark.packing import map_packed
 
 POOLED = -1  # the group of all clusters together
 _SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
@@ -60,7 +61,7 @@ def count_rows(history: History, encoder: Encoder, clustering: Clustering) -> Da
                 yield from _drain(counter)
         yield from _drain(counter)
 
-    return frame.select(*columns, *(["draw"] if row_filter else [])).mapInArrow(count, _PARTIAL)
+    return map_packed(frame.select(*columns, *(["draw"] if row_filter else [])), count, _PARTIAL)
 
 
 def run_per_cluster(partials: DataFrame, work: Callable[[int, Counts], Result]) -> dict[int, Group[Result]]:
