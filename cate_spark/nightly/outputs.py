@@ -97,7 +97,8 @@ def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
     if deferred.any():
         record = parents(books)
         stands = ~deferred[record] | (_places(record) < staged["settled"].to_numpy()[record])
-        books = nest(books.flatten().filter(stands), np.bincount(record[stands], minlength=len(staged)))
+        standing = books.flatten().filter(pa.array(stands))
+        books = nest(standing, np.bincount(record[stands], minlength=len(staged)))
     return pa.table({"key": staged["key"], "book": books}).filter(pc.greater(books.value_lengths(), 0))
 
 
