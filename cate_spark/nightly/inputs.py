@@ -69,7 +69,9 @@ def with_books(
 
 def _without_bad_ids(frame: DataFrame) -> DataFrame:
     """Every row with an empty or repeated id gets a problem, and no key."""
-    repeated = frame.groupBy("key").count().where((F.col("count") > 1) & F.col("key").isNotNull())
+    # Nearly all ids are distinct, so counting them before the shuffle too would be wasted.
+    keys = frame.select("key").where(F.col("key").isNotNull()).repartition("key")
+    repeated = keys.groupBy("key").count().where(F.col("count") > 1)
     problem = F.when(F.col("key").isNull(), EMPTY_ID)
     if count := repeated.count():
         repeated = F.broadcast(repeated) if count < _BROADCAST_IDS else repeated
