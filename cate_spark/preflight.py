@@ -21,7 +21,7 @@ from cate_spark.core.spec import Rule, Spec
 from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.nightly.agreement import differences, rules_by_product
 from cate_spark.nightly.inputs import read_incoming
-from cate_spark.spark.batches import Batches, collect, named_cells, read_parquet
+from cate_spark.spark.batches import Batches, named_cells, read_parquet
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source, open_table
@@ -140,7 +140,7 @@ class Preflight:
         if spec.other_columns_price is None:
             rules = rules_by_product(self._operations.rules, configured, spec)
         table = read_incoming(self._open(spark, location, spec), spec, rules, run_id="check")
-        sample = collect(table.frame.limit(_SAMPLE_ROWS))
+        sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
         if not len(sample):
             raise _Doubt(f"{location} has the right columns, and no rows")
         causes = self._causes(sample.combine_chunks().to_batches()[0], table.names)

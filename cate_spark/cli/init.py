@@ -49,13 +49,12 @@ def _file_head(location: str, text: TextFormat, label: str) -> tuple[pa.Table, b
 
 
 def _catalog_head(location: str, text: TextFormat, verbose: bool) -> tuple[pa.Table, bool]:
-    from cate_spark.spark.batches import collect
     from cate_spark.spark.tables import open_table
 
     with spark_work(verbose) as spark:
         source = open_table(spark, location, (), text)
         table, rows = source.read(source.columns), _rows_to_read(len(source.columns))
-        head = collect(table.frame.drop("source", "problem").limit(rows))
+        head = table.with_frame(table.frame.limit(rows)).collect().select(range(len(table.names)))
     return head.rename_columns(table.names), len(head) < rows
 
 

@@ -22,6 +22,7 @@ from pyspark.sql import functions as F
 from cate_spark.core.arrays import Flags
 from cate_spark.nightly.staging import Staged
 from cate_spark.spark.batches import Batches
+from cate_spark.spark.tables import Table
 
 Cell = tuple[int, int]  # priority, bill
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
@@ -55,8 +56,8 @@ class Limits:
         return deferred
 
 
-def with_tickets(records: DataFrame) -> DataFrame:
-    return records.withColumn("ticket", F.xxhash64("key"))
+def with_tickets(records: Table) -> Table:
+    return records.with_frame(records.frame.withColumn("ticket", F.xxhash64("key")))
 
 
 def limits_within(money: int, staged: Staged, baskets: Mapping[Cell, int]) -> Limits:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 
@@ -45,16 +46,14 @@ def read_incoming(source: Source, spec: Spec, rules: dict[int, Rule], run_id: st
     table = source.read([*names, *ids], verbatim=ids, conditions=conditions)
     if not spec.id:
         frame = _with_row_numbers(table.frame)
-        return Table(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")), table.names)
+        return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
     frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(
         f"c{len(table.names) - 1}", "id"
     )
-    return Table(_without_bad_ids(frame), table.names[:-1])
+    return _without_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
 
 
-def with_books(
-    incoming: DataFrame, state: DataFrame | None, responses: Sequence[Source]
-) -> tuple[DataFrame, int]:
+def with_books(incoming: Table, state: DataFrame | None, responses: Sequence[Source]) -> tuple[Table, int]:
     """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
     unmatched = 0
     if responses:
@@ -63,22 +62,25 @@ def with_books(
         )
     if state is None:
         return incoming, unmatched
-    known_id = F.coalesce("id", id_from_key("key", incoming.schema["id"].dataType))
-    return incoming.join(state, "key", "full_outer").withColumn("id", known_id), unmatched
+    known_id = F.coalesce("id", id_from_key("key", incoming.frame.schema["id"].dataType))
+    joined = incoming.frame.join(state, "key", "full_outer").withColumn("id", known_id)
+    return incoming.with_shuffled(joined, "key"), unmatched
 
 
-def _without_bad_ids(frame: DataFrame) -> DataFrame:
+def _without_bad_ids(table: Table) -> Table:
     """Every row with an empty or repeated id gets a problem, and no key."""
     # Nearly all ids are distinct, so counting them before the shuffle too would be wasted.
-    keys = frame.select("key").where(F.col("key").isNotNull()).repartition("key")
+    keys = table.frame.select("key").where(F.col("key").isNotNull()).repartition("key")
     repeated = keys.groupBy("key").count().where(F.col("count") > 1)
     problem = F.when(F.col("key").isNull(), EMPTY_ID)
     if count := repeated.count():
-        repeated = F.broadcast(repeated) if count < _BROADCAST_IDS else repeated
-        frame = frame.join(repeated, "key", "left")
+        if count < _BROADCAST_IDS:
+            table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
+        else:
+            table = table.with_shuffled(table.frame.join(repeated, "key", "left"), "key")
         problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
     changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
-    return frame.withColumns(changes).drop("count")
+    return table.with_frame(table.frame.withColumns(changes).drop("count"))
 
 
 def _with_row_numbers(frame: DataFrame) -> DataFrame:

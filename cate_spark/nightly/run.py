@@ -146,7 +146,7 @@ class _Night:
         incoming = read_incoming(sources[0], spec, self._rules, request.run_id)
         state = self._ledger.state if spec.id else None
         books = read_parquet(spark, state.url, from_arrow_schema(STATE)) if state else None
-        records, unmatched = with_books(incoming.frame, books, sources[1:])
+        records, unmatched = with_books(incoming, books, sources[1:])
         if unmatched:
             self._warnings.append(
                 f"{unmatched:,} responses match no order in the ledger, and were passed over."
@@ -156,7 +156,7 @@ class _Night:
         today = (request.run_date - date(1970, 1, 1)).days
         scoring = Scoring(self.model, incoming.names, today, self._operations.orders, self._rules)
         staged, self.tally = stage(with_tickets(records), scoring.stage, folder)
-        return staged, scoring.schema(to_arrow_type(records.schema["id"].dataType))
+        return staged, scoring.schema(to_arrow_type(records.frame.schema["id"].dataType))
 
     def _limits(self, staged: Staged, spent_earlier: int) -> Limits:
         if (cap := self._operations.nightly_cap) is None:

@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame, SparkSession
 from cate_spark.errors import ConfigError
 from cate_spark.nightly.tally import Tally
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.packing import map_packed
+from cate_spark.spark.tables import Table
 from cate_spark.store.files import Folder
 
 
@@ -41,9 +41,7 @@ class Staged:
         return self.spark.range(len(files), numPartitions=max(1, len(files))).mapInArrow(run, schema)
 
 
-def stage(
-    records: DataFrame, work: Callable[[Batches, Tally], Batches], folder: Folder
-) -> tuple[Staged, Tally]:
+def stage(records: Table, work: Callable[[Batches, Tally], Batches], folder: Folder) -> tuple[Staged, Tally]:
     """Stages what `work` makes of each partition, and sums what it tallies."""
     url = folder.url
 
@@ -52,14 +50,14 @@ def stage(
         if file := _write(Folder(url), work(batches, tally)):
             yield pa.RecordBatch.from_pydict({"file": [file], "tally": [tally.to_json()]})
 
-    receipts = map_packed(records, run, "file string, tally string").collect()
+    receipts = records.map(run, "file string, tally string").collect()
     files = tuple(receipt.file for receipt in receipts)
     if not set(files) <= set(folder.names()):
         raise ConfigError(f"The driver cannot see what executors write to {folder}. Choose shared storage.")
     total = Tally()
     for receipt in receipts:
         total.add(Tally.from_json(receipt.tally))
-    return Staged(records.sparkSession, url, files), total
+    return Staged(records.frame.sparkSession, url, files), total
 
 
 def _write(folder: Folder, batches: Batches) -> str | None:

@@ -8,29 +8,20 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.pandas.types import from_arrow_schema
 
 Batches = Iterator[pa.RecordBatch]
 
 
 def named_cells(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:
-    """A Table's columns by the names that the config gives them."""
-    return {name: batch.column(f"c{index}") for index, name in enumerate(names)}
+    """A Table's columns by the names that the config gives them, but for any that were dropped."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    return {name: columns[f"c{index}"] for index, name in enumerate(names) if f"c{index}" in columns}
 
 
-def collect(frame: DataFrame) -> pa.Table:
-    """A bounded frame on the driver, with every value exact."""
-
-    def serialise(batches: Batches) -> Batches:
-        for batch in batches:
-            stream = pa.BufferOutputStream()
-            with pa.ipc.new_stream(stream, batch.schema) as writer:
-                writer.write_batch(batch)
-            yield pa.RecordBatch.from_pydict({"stream": [stream.getvalue().to_pybytes()]})
-
-    rows = frame.mapInArrow(serialise, "stream binary").collect()
-    tables = [pa.ipc.open_stream(bytes(row.stream)).read_all() for row in rows]
-    return pa.concat_tables(tables) if tables else to_arrow_schema(frame.schema).empty_table()
+def in_slices(batches: Batches, most_rows: int) -> Batches:
+    """None of them empty."""
+    return (batch.slice(start, most_rows) for batch in batches for start in range(0, len(batch), most_rows))
 
 
 def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:

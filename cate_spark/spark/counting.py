@@ -21,7 +21,6 @@ from cate_spark.core.counts import Counter, Counts
 from cate_spark.core.encoder import Encoder
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.history import History, with_draws
-from cate_spark.spark.packing import map_packed
 
 POOLED = -1  # the group of all clusters together
 _SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
@@ -39,11 +38,10 @@ class Group(Generic[Result]):
 def count_rows(history: History, encoder: Encoder, clustering: Clustering) -> DataFrame:
     """Partial counts for each cluster and for POOLED. Rows that the encoder refuses are left out."""
     spec, classes, row_filter = history.spec, history.classes, history.row_filter
-    table = history.table
-    frame = with_draws(table, spec) if row_filter else table.frame
+    table = with_draws(history.table, spec) if row_filter else history.table
     used = {spec.label, spec.exposure, *(c.name for c in encoder.columns), *encoder.status_columns.values()}
-    names = [name for name in table.names if name in used or row_filter]
-    columns = [table.column(name).alias(f"c{index}") for index, name in enumerate(names)]
+    names = table.names
+    unused = [f"c{index}" for index, name in enumerate(names) if name not in used and not row_filter]
 
     def count(batches: Batches) -> Batches:
         counter = Counter([column.coarse_bins for column in encoder.columns], len(classes))
@@ -61,7 +59,7 @@ def count_rows(history: History, encoder: Encoder, clustering: Clustering) -> Da
                 yield from _drain(counter)
         yield from _drain(counter)
 
-    return map_packed(frame.select(*columns, *(["draw"] if row_filter else [])), count, _PARTIAL)
+    return table.with_frame(table.frame.drop(*unused)).map(count, _PARTIAL)
 
 
 def run_per_cluster(partials: DataFrame, work: Callable[[int, Counts], Result]) -> dict[int, Group[Result]]:

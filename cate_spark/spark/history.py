@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -19,7 +19,7 @@ from cate_spark.core.names import require_names
 from cate_spark.core.sample import Sample, class_quotas
 from cate_spark.core.spec import Spec
 from cate_spark.errors import DataError
-from cate_spark.spark.batches import collect, named_cells
+from cate_spark.spark.batches import named_cells
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 
@@ -78,7 +78,7 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     table = source.read(list(dict.fromkeys([*needed, *optional])), verbatim=optional[: bool(spec.id)])
     if spec.id and spec.id in table.names:
         no_id = F.when(id_key(table, spec.id).isNull(), EMPTY_ID)
-        table = replace(table, frame=table.frame.withColumn("problem", F.coalesce("problem", no_id)))
+        table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
     label = table.column(spec.label).cast("string")
     tally = (
@@ -104,11 +104,13 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     class_of = classes.read(values)
     unlabelled, *sizes = np.bincount(class_of - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
 
-    table = replace(table, frame=table.frame.where(F.col("problem").isNull()).drop("source", "problem"))
+    table = table.with_frame(table.frame.where(F.col("problem").isNull()).drop("problem"))
     bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
     quotas = class_quotas(np.array(sizes), bound)
     frame = (
-        with_draws(table, spec) if draws or sum(sizes) > bound else table.frame.withColumn("draw", F.lit(0))
+        with_draws(table, spec).frame
+        if draws or sum(sizes) > bound
+        else table.frame.withColumn("draw", F.lit(0))
     )
     if sum(sizes) > bound:
         # A little more than each quota, which the driver then meets exactly.
@@ -118,7 +120,7 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
             chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
-    drawn = collect(frame)
+    drawn = table.with_frame(frame).collect()
     labels = classes.read(drawn.column(f"c{table.names.index(spec.label)}"))
     by_draw = np.argsort(drawn["draw"].to_numpy(), kind="stable")
     kept = np.concatenate([by_draw[labels[by_draw] == index][:quota] for index, quota in enumerate(quotas)])
@@ -137,12 +139,13 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     )
 
 
-def with_draws(table: Table, spec: Spec) -> DataFrame:
+def with_draws(table: Table, spec: Spec) -> Table:
     """Adds `draw`: a hash of the id, or else of the row's values and its place among equal rows."""
     if spec.id and spec.id in table.names:
-        return table.frame.withColumn("draw", F.xxhash64(id_key(table, spec.id), F.lit(spec.seed)))
+        draw = F.xxhash64(id_key(table, spec.id), F.lit(spec.seed))
+        return table.with_frame(table.frame.withColumn("draw", draw))
     hashed = []
-    for field in table.frame.schema.fields[:_HASHED_COLUMNS]:
+    for field in table.frame.schema.fields[: min(len(table.names), _HASHED_COLUMNS)]:
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
         text = F.lower(F.trim(F.col(field.name).cast("string")))
@@ -155,4 +158,4 @@ def with_draws(table: Table, spec: Spec) -> DataFrame:
         hashed += [] if is_number else [F.when(number.isNull() & (text != ""), text)]
     place = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
     frame = table.frame.withColumn("draw", F.xxhash64(*hashed))
-    return frame.withColumn("draw", F.xxhash64("draw", place, F.lit(spec.seed)))
+    return table.with_shuffled(frame.withColumn("draw", F.xxhash64("draw", place, F.lit(spec.seed))), "draw")

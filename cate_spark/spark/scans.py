@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from cate_spark.errors import DataError
 from cate_spark.spark.views import FLOATS, text_sql
@@ -25,13 +25,18 @@ TASK_BYTES = 64 << 20
 _BYTES_TO_OPEN_A_FILE = 1 << 20
 _BATCH_ROWS = 20_000
 
-SOURCE, PROBLEM = "__source", "__problem"
-NO_PROBLEM = f"CAST(NULL AS STRING) AS {PROBLEM}"
+SOURCE, ROW, PROBLEM = "__source", "__row", "__problem"
+NO_ROW, NO_PROBLEM = f"CAST(NULL AS BIGINT) AS {ROW}", f"CAST(NULL AS STRING) AS {PROBLEM}"
 
 
 def slot(index: int) -> str:
     """The name of a scan's column, which no condition will mention by accident."""
     return f"__c{index}"
+
+
+class Scan(NamedTuple):
+    frame: DataFrame  # one slot for each name, then SOURCE, ROW and PROBLEM
+    plain: dict[str, pa.DataType]  # the names that Arrow reads just as Spark does, if every row has its ROW
 
 
 class _Layout(NamedTuple):
@@ -44,10 +49,7 @@ class _Layout(NamedTuple):
     depth: int = 0
 
 
-def scan(
-    spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verbatim: Collection[str]
-) -> DataFrame:
-    """One slot for each name, then SOURCE and PROBLEM."""
+def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verbatim: Collection[str]) -> Scan:
     refuse_renamed_columns(parts, names)
     groups = defaultdict(list)
     for part in parts:
@@ -63,8 +65,14 @@ def scan(
         else:
             frame = _read_parquet(spark, group, layout)
         columns = map(_converted, map(slot, range(len(names))), layout.types, common)
-        frames.append(frame.selectExpr(*columns, SOURCE, PROBLEM))
-    return reduce(lambda above, below: above.union(below), frames)
+        frames.append(frame.selectExpr(*columns, SOURCE, NO_ROW if layout.fields is None else ROW, PROBLEM))
+    has_rows = all(layout.fields is not None for layout in groups)
+    plain = {
+        name: to_arrow_type(kind)
+        for index, (name, kind) in enumerate(zip(names, common, strict=True))
+        if has_rows and _is_plain(kind, {layout.types[index] for layout in groups})
+    }
+    return Scan(reduce(lambda above, below: above.union(below), frames), plain)
 
 
 def _layout(part: Part, names: Sequence[str]) -> _Layout:
@@ -132,9 +140,10 @@ def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -
         reader = reader.option("basePath", layout.base)
     frame = reader.parquet(*(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", part.file.url) for part in parts))
     columns = ["`" + field.replace("`", "``") + "`" if field else "NULL" for field in layout.fields]
-    frame = frame.select("*", _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE))
+    source = _file_name([part.file.name for part in parts], layout.depth)
+    frame = frame.select("*", source.alias(SOURCE), F.col("_metadata.row_index").alias(ROW))
     return frame.selectExpr(
-        *(f"{column} AS {slot(i)}" for i, column in enumerate(columns)), SOURCE, NO_PROBLEM
+        *(f"{column} AS {slot(i)}" for i, column in enumerate(columns)), SOURCE, ROW, NO_PROBLEM
     )
 
 
@@ -203,6 +212,11 @@ def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:
     if not exact and all(isinstance(kind, (T.IntegralType, *FLOATS)) for kind in kinds):
         return T.DoubleType()
     return T.StringType()
+
+
+def _is_plain(common: T.DataType, kinds: set[T.DataType]) -> bool:
+    """The two differ on calendars and time zones, and in how they write numbers as text."""
+    return isinstance(common, T.NumericType | T.BooleanType) or kinds <= {T.StringType(), T.NullType()}
 
 
 def _converted(column: str, own: T.DataType, common: T.DataType) -> str:

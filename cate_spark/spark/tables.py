@@ -4,36 +4,83 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from cate_spark.core.names import match_names
 from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError
+from cate_spark.spark.batches import Batches
+from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.conditions import Condition, answer
-from cate_spark.spark.scans import NO_PROBLEM, PROBLEM, SOURCE, scan, slot
+from cate_spark.spark.packing import map_packed
+from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
 from cate_spark.store.locations import digest
+from cate_spark.store.parquet import ParquetPart
 from cate_spark.store.parts import Part
 from cate_spark.store.reader import column_names, open_parts
 
 CATALOG_PREFIX = "table:"
+_STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task
 
 
 @dataclass(frozen=True)
 class Table:
-    """`frame` has c0..cN in the order of `names`, `source`, `problem`, and a boolean for each condition."""
+    """`frame` has c0..cN in the order of `names`, `source`, `row`, `problem`, and a boolean for each condition.
+
+    Callers may filter and join it, and add and drop columns. c0..cN and the address, which is `source` and `row`,
+    must keep their values.
+    """
 
     frame: DataFrame
     names: tuple[str, ...]
+    bypass: Bypass
 
     def column(self, name: str) -> Column:
         return F.col(f"c{self.names.index(name)}")
+
+    def map(self, work: Callable[[Batches], Batches], schema: str) -> DataFrame:
+        """What `frame.mapInArrow` does, but sooner."""
+        labels = self.frame.columns
+        bypass = self.bypass.among(labels)
+        if not bypass.columns:
+            return map_packed(self.frame, work, schema)
+        return map_packed(
+            self.frame.drop(*bypass.columns), lambda thin: work(bypass.restore(thin, labels)), schema
+        )
+
+    def collect(self) -> pa.Table:
+        """A bounded table on the driver, with every value exact."""
+        streams = [bytes(row.stream) for row in self.map(_serialise, "stream binary").collect()]
+        tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
+        return pa.concat_tables(tables) if tables else to_arrow_schema(self.frame.schema).empty_table()
+
+    def with_frame(self, frame: DataFrame) -> Table:
+        """For a frame whose rows have kept their order."""
+        return replace(self, frame=frame)
+
+    def with_shuffled(self, frame: DataFrame, by: str) -> Table:
+        """For a frame that was shuffled by this column. Rows that have no address stay spread by it."""
+        if self.bypass.columns:
+            stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
+            frame = frame.repartition("source", stretch).sortWithinPartitions("source", "row")
+        return self.with_frame(frame)
+
+
+def _serialise(batches: Batches) -> Batches:
+    for batch in batches:
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, batch.schema) as writer:
+            writer.write_batch(batch)
+        yield pa.RecordBatch.from_pydict({"stream": [stream.getvalue().to_pybytes()]})
 
 
 class Source(ABC):
@@ -55,18 +102,28 @@ class Source(ABC):
         needed = list(dict.fromkeys([*found.values(), *mentioned]))
         slots = {name: slot(index) for index, name in enumerate(needed)}
 
-        frame = self._scan(needed, {found[name] for name in verbatim if name in found})
+        frame, plain = self._scan(needed, {found[name] for name in verbatim if name in found})
         frame, answers = answer(frame, list(parsed.values()), slots)
-        frame = frame.selectExpr(*(slots[found[name]] for name in present), SOURCE, PROBLEM, *answers)
+        frame = frame.selectExpr(*(slots[found[name]] for name in present), SOURCE, ROW, PROBLEM, *answers)
         labels = [f"c{index}" for index in range(len(present))]
-        return Table(frame.toDF(*labels, "source", "problem", *parsed), present)
+        bypassing = {
+            label: pa.field(found[name], plain[found[name]])
+            for label, name in zip(labels, present, strict=True)
+            if found[name] in plain
+        }
+        return Table(
+            frame.toDF(*labels, "source", "row", "problem", *parsed), present, self._bypass(bypassing)
+        )
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
         """`location`, `files`, `bytes`, and a `digest` that is equal if the input is unchanged."""
 
     @abstractmethod
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame: ...
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan: ...
+
+    def _bypass(self, columns: dict[str, pa.Field]) -> Bypass:
+        return Bypass()
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
@@ -95,8 +152,12 @@ class _Files(Source):
         size = sum(file.size for file in files)
         return {"location": self.location, "files": len(files), "bytes": size, "digest": digest(files)}
 
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame:
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
         return scan(self._spark, self._parts, names, verbatim)
+
+    def _bypass(self, columns: dict[str, pa.Field]) -> Bypass:
+        parts = [part for part in self._parts if isinstance(part, ParquetPart)]
+        return Bypass.of(parts, columns) if columns else Bypass()
 
 
 class _Frame(Source):
@@ -117,12 +178,12 @@ class _Frame(Source):
         content_digest = hashlib.sha256(content.encode()).hexdigest()
         return {"location": self.location, "files": None, "bytes": None, "digest": content_digest}
 
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> DataFrame:
+    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
         positions = {name: position for position, name in enumerate(self.columns)}
         columns = [
             "CAST(NULL AS STRING)" if self._types[position] == T.NullType() else f"__in{position}"
             for position in map(positions.__getitem__, names)
         ]
         slots = (f"{column} AS {slot(index)}" for index, column in enumerate(columns))
-        frame = self._frame.selectExpr(*slots, NO_PROBLEM)
-        return frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX)))
+        frame = self._frame.selectExpr(*slots, NO_ROW, NO_PROBLEM)
+        return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))), {})

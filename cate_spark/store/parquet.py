@@ -1,10 +1,13 @@
-"""Parquet files through Arrow: their schemas, and the rows of those that Spark cannot read itself."""
+"""Parquet files through Arrow: their schemas, and their rows."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +18,9 @@ from cate_spark.store.locations import TableFile
 from cate_spark.store.parts import Block
 
 _BLOCK_CELLS = 1_000_000
+_BUFFER_BYTES = 1 << 16
+_TRAILER_BYTES = 8  # after the footer
+_PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ class ParquetPart:
     names: tuple[str, ...]
     schema: pa.Schema
     row_groups: range
+    first_rows: tuple[int, ...]  # of each row group in the file, and then the number of rows
+    footer: str  # a digest, by which later readers know that it is still the same file
+
+    @property
+    def bytes_to_read_a_column(self) -> int:
+        """About what a reader holds of it: a buffer, a page and a dictionary."""
+        rows = max((end - start for start, end in pairwise(self.first_rows)), default=0)
+        return _BUFFER_BYTES + 2 * min(8 * rows, _PAGE_BYTES)
 
     def type_of(self, position: int) -> pa.DataType:
         """The nearest type that Spark has too."""
@@ -54,18 +68,16 @@ class ParquetPart:
     def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
-        with _parquet(self.file) as parquet:
+        kinds = [self.type_of(position) for position in positions]
+        with _parquet(self.file, self.footer) as (parquet, _):
             groups, distinct = list(self.row_groups), list(dict.fromkeys(fields))
             for batch in parquet.iter_batches(rows, groups, distinct, use_threads=False) if groups else ():
-                columns = [
-                    batch[field].cast(self.type_of(position), safe=False)
-                    for field, position in zip(fields, positions, strict=True)
-                ]
+                columns = [as_type(batch[field], kind) for field, kind in zip(fields, kinds, strict=True)]
                 yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
 
 
-def open_parquet(file: TableFile) -> ParquetPart:
-    with _parquet(file) as parquet:
+def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
+    with _parquet(file, earlier_footer) as (parquet, footer):
         # INT96 is how Spark writes an instant, and it reads one back as nothing else.
         instants = {column.path for column in parquet.schema if column.physical_type == "INT96"}
         schema = pa.schema(
@@ -73,21 +85,34 @@ def open_parquet(file: TableFile) -> ParquetPart:
             for field in parquet.schema_arrow
         )
         row_groups = range(parquet.num_row_groups)
+        first_rows = accumulate(
+            (parquet.metadata.row_group(group).num_rows for group in row_groups), initial=0
+        )
     if len(schema) > MAX_COLUMNS:
         raise DataError(
             f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
         )
     names = ("" if name.startswith("__index_level_") else name.strip() for name in schema.names)
-    return ParquetPart(file, tuple(names), schema, row_groups)
+    return ParquetPart(file, tuple(names), schema, row_groups, tuple(first_rows), footer)
+
+
+def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    # Even a cast that changes nothing is slow, beside a short block of thousands of columns.
+    return column if column.type == kind else column.cast(kind, safe=False)
 
 
 @contextmanager
-def _parquet(file: TableFile) -> Iterator[pq.ParquetFile]:
+def _parquet(file: TableFile, earlier_footer: str | None) -> Iterator[tuple[pq.ParquetFile, str]]:
     try:
         with file.open() as stream:
-            yield pq.ParquetFile(
-                stream, coerce_int96_timestamp_unit="us", buffer_size=1 << 16, pre_buffer=False
+            parquet = pq.ParquetFile(
+                stream, coerce_int96_timestamp_unit="us", buffer_size=_BUFFER_BYTES, pre_buffer=False
             )
+            stream.seek(-parquet.metadata.serialized_size - _TRAILER_BYTES, os.SEEK_END)
+            footer = hashlib.sha256(stream.read()).hexdigest()
+            if earlier_footer not in (None, footer):
+                raise DataError(f"{file.name} changed during the run. Run again once it has been written.")
+            yield parquet, footer
     except (pa.ArrowException, OSError) as error:
         raise DataError(
             f"{file.name} is not a whole Parquet file: it is damaged, or still being written ({error})"

@@ -59,7 +59,7 @@ def test_conditions_agree_on_text_and_parquet(spark, tmp_path, ansi_on_or_off):
     aliases = {f"rule {number}": sql for number, sql in enumerate(TRUE_FOR)}
     for name in ("t.csv", "t.parquet"):
         table = open_table(spark, str(tmp_path / name), ["id"], TextFormat()).read(["id"], ["id"], aliases)
-        assert table.frame.columns == ["c0", "source", "problem", *aliases]
+        assert table.frame.columns == ["c0", "source", "row", "problem", *aliases]
         rows = table.frame.collect()
         assert {
             sql: [int(row.c0) for row in rows if row[alias]] for alias, sql in aliases.items()

@@ -25,7 +25,7 @@ def read(spark, location, names, **options):
 
 
 def rows(table):
-    return sorted((tuple(row) for row in table.frame.collect()), key=str)
+    return sorted((tuple(row) for row in table.frame.drop("row").collect()), key=str)
 
 
 def reads_in_python(table, capsys):
@@ -41,7 +41,7 @@ def test_odd_names_and_paths_go_through_sparks_own_reader(spark, tmp_path, capsy
         save(folder / file, {**{f" {name.upper()}": [number + i] for i, name in enumerate(names)}, **unused})
     table = read(spark, folder, ["absent", *names])
     assert table.names == tuple(names)
-    assert table.frame.columns == ["c0", "c1", "c2", "c3", "c4", "c5", "source", "problem"]
+    assert table.frame.columns == ["c0", "c1", "c2", "c3", "c4", "c5", "source", "row", "problem"]
     assert rows(table) == [(*range(6), "one + 1.parquet", None), (*range(1, 7), "t*o.parquet", None)]
     assert table.frame.select(table.column("a:b")).columns == ["c2"]
     assert not reads_in_python(table, capsys)
