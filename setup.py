@@ -35,6 +35,7 @@ setup(
     extras_require={
         "benchmark": ["lightgbm", "lleaves", "llvmlite<0.45", "mrmr-selection", "psutil"],
         "connect": ["pyspark[connect]"],
-        "dev": ["build", "hypothesis", "mypy", "psutil", "pytest", "pyyaml", "ruff"],
+        "dev": ["build", "hypothesis", "mypy", "numba", "psutil", "pytest", "pyyaml", "ruff"],
+        "numba": ["numba>=0.57"],
     },
 )

@@ -1,4 +1,4 @@
-"""Boosted trees: stored as nodes, and scored by leaf bit masks."""
+"""Boosted trees: stored as nodes, and scored as sequences of splits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from cate_spark.core.arrays import Codes, Flags, Floats, Ints
 from cate_spark.core.column import FREE, NOT_BOUGHT
 from cate_spark.core.encoder import Encoded
-from cate_spark.core.leaf_masks import LeafMasks, Splits
+from cate_spark.core.leaf_masks import Splits
+from cate_spark.core.tree_kernels import KernelKind, TreeKernel, kernel_for
 
 LEAF = -1
 MAX_LEAVES = 32
@@ -28,22 +29,36 @@ class Forest:
     value: Floats
     baseline: Floats  # [output]
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
         # Records that hold the same products share blocks, so that a block can skip what none of them holds.
         order = np.lexsort(np.packbits(held, axis=0))
         hidden = (~held.take(order, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
-        codes = {}
-        for column in self._masks.columns:
-            codes[column] = batch.codes[column].take(order)
+        codes = batch.codes[self._used_columns].take(order, axis=1)
+        for own, column in zip(codes, self._used_columns, strict=True):
             if (product := batch.columns[column].product) != FREE:
-                codes[column] |= hidden[product]
+                own |= hidden[product]
+        kernel = kernel or kernel_for(len(batch) * len(self.roots))
+        if kernel not in self._kernels:
+            self._kernels[kernel] = kernel(*self._regrown(), len(self.baseline))
         logits = np.empty((len(batch), len(self.baseline)))
-        logits[order] = self._masks.sums(codes, len(batch)).T + self.baseline
+        logits[order] = self._kernels[kernel].sums(codes).T + self.baseline
         return logits
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without the kernels, because an executor may lack the driver's numba."""
+        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+
     @cached_property
-    def _masks(self) -> LeafMasks:
-        """Derived on first use, and never stored. Each tree is regrown one split at a time."""
+    def _used_columns(self) -> Ints:
+        return np.unique(self.column[self.column != LEAF])
+
+    @cached_property
+    def _kernels(self) -> dict[KernelKind, TreeKernel]:
+        """Derived on first use, and never stored."""
+        return {}
+
+    def _regrown(self) -> tuple[Splits, Floats]:
+        """Each tree one split at a time, on the used columns; and the values of its leaves, [tree, leaf]."""
         trees = np.arange(len(self.roots))
         node_at = np.full((MAX_LEAVES, len(trees)), -1)  # [leaf so far, tree]
         node_at[0] = self.roots
@@ -66,5 +81,5 @@ class Forest:
         split = np.array(nodes, np.intp).reshape(-1, len(trees))
         sides = np.unpackbits(self.goes_left[split], axis=2)
         moving = (sides != sides[:, :, :1]) & (split >= 0)[:, :, None]
-        splits = Splits(np.array(parents, np.intp).reshape(split.shape), self.column[split], moving)
-        return LeafMasks(splits, self.value[node_at.T], len(self.baseline))
+        columns = np.searchsorted(self._used_columns, self.column[split])
+        return Splits(np.array(parents, np.intp).reshape(split.shape), columns, moving), self.value[node_at.T]

@@ -6,7 +6,6 @@ records to leaf k + 1. No record ever branches, and the cost is that of a few AN
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,15 +32,13 @@ class LeafMasks:
         self._parents, self._values, self._outputs = splits.parent, values, outputs
         self._sets = CodeSets(splits.column.ravel(), splits.moving.reshape(-1, 256))
         self._set_of = self._sets.numbers.reshape(splits.parent.shape)
-        self.columns = list(self._sets.steps)
 
-    def sums(self, codes: Mapping[int, Codes], records: int) -> Floats:
-        """[output, record], from the codes of each of `columns`."""
-        sums = np.zeros((self._outputs, records))
-        for start in range(0, records, _BLOCK_RECORDS):
+    def sums(self, codes: Codes) -> Floats:
+        sums = np.zeros((self._outputs, codes.shape[1]))
+        for start in range(0, codes.shape[1], _BLOCK_RECORDS):
             block = slice(start, start + _BLOCK_RECORDS)
             size = sums[:, block].shape[1]
-            members = self._sets.members({column: own[block] for column, own in codes.items()}, size)
+            members = self._sets.members(codes[:, block])
             for first in range(0, len(self._values), _BLOCK_TREES):
                 masks = self._masks(members, slice(first, first + _BLOCK_TREES))
                 for tree, leaves in enumerate(_leaf_numbers(masks, size), first):
@@ -75,7 +72,7 @@ class CodeSets:
     def __init__(self, columns: Ints, sets: Flags) -> None:
         owner, code = np.nonzero(np.diff(sets, axis=1, prepend=False))
         steps, step_of = np.unique(columns[owner].astype(np.int64) << 8 | code, return_inverse=True)
-        self.steps = {
+        self._steps = {
             column: (steps[steps >> 8 == column] & 0xFF).astype(np.uint8)[:, None]
             for column in np.unique(steps >> 8).tolist()
         }
@@ -91,11 +88,11 @@ class CodeSets:
         self._later = [np.trim_zeros(steps, "f") for steps in later]
         self._rows = len(steps) + 1
 
-    def members(self, codes: Mapping[int, Codes], records: int) -> Codes:
+    def members(self, codes: Codes) -> Codes:
         """[distinct set, packed records]"""
-        passed = np.zeros((self._rows, (records + 7) // 8), np.uint8)
+        passed = np.zeros((self._rows, (codes.shape[1] + 7) // 8), np.uint8)
         end = 1
-        for column, steps in self.steps.items():
+        for column, steps in self._steps.items():
             own, end = slice(end, end + len(steps)), end + len(steps)
             nobody_holds = codes[column].min() == NOT_BOUGHT
             passed[own] = _EVERYONE if nobody_holds else np.packbits(codes[column] >= steps, axis=1)

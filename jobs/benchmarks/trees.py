@@ -1,9 +1,10 @@
-"""One forest on one core: leaf bit masks in NumPy, beside LightGBM and lleaves."""
+"""One forest on one core: in NumPy, and in numba if it is installed, beside LightGBM and lleaves."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from benchmarks.bench import Bench
 from benchmarks.lightgbm_trees import lightgbm_text
 from benchmarks.timing import Work, race, ratio, require
 from cate_spark.core.arrays import Floats
+from cate_spark.core.forest import Forest
+from cate_spark.core.leaf_masks import LeafMasks
+from cate_spark.core.tree_kernels import KernelKind, compiled_kernel
 
 _BATCH_ROWS = 32_768
 
@@ -29,23 +33,34 @@ def trees(bench: Bench, rows: int) -> None:
     tables = bench.portfolio.records(rows, first_id=1, holding=0.5).to_batches(_BATCH_ROWS)
     batches = [model.encoder.encode(dict(zip(t.schema.names, t.columns, strict=True)))[0] for t in tables]
     matrices = [np.ascontiguousarray(batch.values.T) for batch in batches]
-    logits: dict[str, Floats] = {}
+    forest, offset = model.classifier.scorer, model.classifier.offset
+    assert isinstance(forest, Forest)
+    logits: dict[object, Floats] = {}
 
-    def by_masks() -> None:
-        unbinned = (replace(batch, _codes=[]) for batch in batches)
-        logits["masks"] = np.concatenate([model.classifier.logits(b, b.held)[:, 0] for b in unbinned])
+    def by_kernel(kernel: KernelKind) -> Work:
+        def work() -> None:
+            unbinned = (replace(batch, _codes=[]) for batch in batches)
+            logits[kernel] = (
+                np.concatenate([forest.logits(b, b.held, kernel)[:, 0] for b in unbinned]) + offset
+            )
+
+        work()  # compiles it, as lleaves was, before the clock starts
+        return work
 
     def by(name: str, predict: Callable[[Floats], object]) -> Work:
         return lambda: logits.update({name: np.concatenate([np.asarray(predict(m)) for m in matrices])})
 
-    ours, slow, quick = race(
-        {
-            f"leaf masks, {booster.num_trees()} trees": by_masks,
-            "LightGBM": by("LightGBM", lambda matrix: booster.predict(matrix, raw_score=True, num_threads=1)),
-            "lleaves": by("lleaves", lambda matrix: compiled.predict(matrix, n_jobs=1)),
-        },
-        laps=5,
-    )
+    ours = {
+        name: by_kernel(kernel)
+        for name, kernel in [("NumPy", LeafMasks), ("numba", compiled_kernel())]
+        if kernel
+    }
+    theirs = {
+        "LightGBM": by("LightGBM", lambda matrix: booster.predict(matrix, raw_score=True, num_threads=1)),
+        "lleaves": by("lleaves", lambda matrix: compiled.predict(matrix, n_jobs=1)),
+    }
+    print(f"  {booster.num_trees()} trees")
+    seconds = dict(zip(ours | theirs, race(ours | theirs, laps=5), strict=True))
     require(np.ptp(list(logits.values()), axis=0).max() < 1e-9, "the log odds")
-    ratio("LightGBM / leaf masks", slow / ours)
-    ratio("lleaves / leaf masks", quick / ours)
+    for rival, own in product(theirs, ours):
+        ratio(f"{rival} / ours in {own}", seconds[rival] / seconds[own])

@@ -1,13 +1,19 @@
-"""The two fast kernels, each against the slow and obvious way."""
+"""The fast kernels, each against the slow and obvious way."""
+
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cate_spark.core import tree_kernels
 from cate_spark.core.column import FREE, NOT_BOUGHT, Column
 from cate_spark.core.encoder import Encoded
 from cate_spark.core.forest import LEAF, Forest
+from cate_spark.core.leaf_masks import LeafMasks
 from cate_spark.core.ruler import Ruler
 
 COLUMNS = tuple(Column(f"x{index}", product, "category") for index, product in enumerate([FREE, 0, 0, 1]))
@@ -44,20 +50,64 @@ def walk(forest, codes):
     return logits
 
 
-@pytest.mark.parametrize(
-    ("sizes", "outputs", "records"),
-    [([1], 1, 5), ([2], 1, 1), ([32, 1, 17], 3, 0), ([3, 32, 9, 1], 2, 77), ([5, 32, 16] * 25, 3, 9001)],
-)
-def test_the_masks_reach_the_leaves_that_a_walk_does(sizes, outputs, records):
+def random_case(sizes, outputs, records):
     rng = np.random.default_rng(records)
     forest, held = random_forest(rng, sizes, outputs), rng.random((2, records)) < 0.3
     codes = rng.integers(252, size=(len(COLUMNS), records))
     batch = Encoded(COLUMNS, codes.astype(float), np.ones_like(held), held & False, np.ones(records))
+    return forest, batch, held
 
-    logits = forest.logits(batch, held)
-    expected = walk(forest, np.where(batch.visible(held), codes, NOT_BOUGHT))
+
+every_shape = pytest.mark.parametrize(
+    ("sizes", "outputs", "records"),
+    [([1], 1, 5), ([2], 1, 1), ([32, 1, 17], 3, 0), ([3, 32, 9, 1], 2, 77), ([5, 32, 16] * 25, 3, 9001)],
+)
+
+
+@pytest.fixture
+def compiled():
+    pytest.importorskip("numba")
+    return tree_kernels.compiled_kernel()
+
+
+@every_shape
+def test_the_masks_reach_the_leaves_that_a_walk_does(sizes, outputs, records):
+    forest, batch, held = random_case(sizes, outputs, records)
+    logits = forest.logits(batch, held, LeafMasks)
+    expected = walk(forest, np.where(batch.visible(held), batch.values.astype(int), NOT_BOUGHT))
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-12)
     np.testing.assert_array_equal(forest.logits(batch.take(slice(3)), held[:, :3]), logits[:3])
+
+
+@every_shape
+def test_numba_and_numpy_agree_to_the_last_bit(compiled, sizes, outputs, records):
+    forest, batch, held = random_case(sizes, outputs, records)
+    assert compiled.__name__ == "LeafMoves"
+    assert forest.logits(batch, held, compiled).tobytes() == forest.logits(batch, held, LeafMasks).tobytes()
+
+
+def test_a_forest_travels_without_its_compiled_kernel(compiled):
+    forest, batch, held = random_case([3, 9], 1, 20)
+    logits, pickled = forest.logits(batch, held, compiled), pickle.dumps(forest)
+    assert b"leaf_moves" not in pickled
+    np.testing.assert_array_equal(pickle.loads(pickled).logits(batch, held), logits)
+
+
+@pytest.mark.parametrize(
+    ("setting", "last"),
+    [
+        ("", "LeafMoves"),
+        ("sys.modules['numba'] = None", "LeafMasks"),
+        ("os.environ['NUMBA_DISABLE_JIT'] = '1'", "LeafMasks"),
+    ],
+)
+def test_only_long_work_turns_to_numba_and_only_if_it_compiles(compiled, setting, last, pytestconfig):
+    script = f"""import os, sys
+{setting}
+from cate_spark.core.tree_kernels import kernel_for
+print(kernel_for(10**8).__name__, bool(sys.modules.get('numba')), kernel_for(2 * 10**8).__name__)"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
+    assert printed.split() == ["LeafMasks", "False", last]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
