@@ -38,7 +38,7 @@ class Outputs:
     def _stamped(self, table: pa.Table) -> pa.Table:
         table = table.rename_columns([self.id_column, *table.column_names[1:]])
         for name in ("run_id", "run_date", "model_version"):
-            table = table.append_column(name, pa.repeat(getattr(self, name), len(table)))
+            table = table.append_column(name, _constant(getattr(self, name), len(table)))
         return table
 
 
@@ -106,8 +106,18 @@ def _order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
     """Null where the key is. `inputs.order_id` is its twin in SQL, which matches the responses."""
     parts = (keys, *(orders.field(name) for name in ORDER_ID_FIELDS))
     texts = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in parts), ORDER_ID_SEPARATOR)
-    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
-    return pa.array([text and md5(text, usedforsecurity=False).hexdigest() for text in encoded], pa.string())
+    start, digests = md5(usedforsecurity=False), []
+    for text in texts.drop_null().cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
+        digest = start.copy()  # quicker than a new one
+        digest.update(text)
+        digests.append(digest.digest())
+    ids = np.frombuffer(b"".join(digests).hex().encode(), f"S{2 * start.digest_size}")
+    return pc.replace_with_mask(texts, texts.is_valid(), pa.array(ids, pa.string()))
+
+
+def _constant(value: object, rows: int) -> pa.Array:
+    """As a dictionary, so that the Parquet writer need not look each row up in its own."""
+    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), pa.array([value]))
 
 
 def _places(record: Ints) -> Ints:

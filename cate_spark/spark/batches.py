@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from math import ceil
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -20,8 +21,10 @@ def named_cells(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Arr
 
 
 def in_slices(batches: Batches, most_rows: int) -> Batches:
-    """None of them empty."""
-    return (batch.slice(start, most_rows) for batch in batches for start in range(0, len(batch), most_rows))
+    """Each batch in about equal slices, none of them empty."""
+    for batch in filter(len, batches):
+        size = ceil(len(batch) / ceil(len(batch) / most_rows))
+        yield from (batch.slice(start, size) for start in range(0, len(batch), size))
 
 
 def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:

@@ -16,7 +16,7 @@ from cate_spark.store.cursor import Cursor
 from cate_spark.store.locations import TableFile
 from cate_spark.store.parquet import ParquetPart
 
-_BATCH_CELLS = 2_000_000
+_BATCH_CELLS = 1_200_000
 _READER_BYTES = 160 << 20
 
 

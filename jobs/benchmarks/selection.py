@@ -20,6 +20,7 @@ from cate_spark.core.column import FREE
 from cate_spark.core.counts import Counts
 from cate_spark.core.encoder import Encoder
 from cate_spark.core.prices import Prices
+from cate_spark.core.sample import Sample
 from cate_spark.selection import select
 from cate_spark.selection.evidence import Evidence
 from cate_spark.spark.batches import Batches
@@ -43,6 +44,7 @@ class _Problem:
     rows: DataFrame
     history: History
     encoder: Encoder
+    sample: Sample
 
     @classmethod
     def of(cls, bench: Bench, rows: int) -> _Problem:
@@ -50,11 +52,12 @@ class _Problem:
         spec = config.spec()
         source = open_table(bench.spark, location, spec.named_columns, config.operations.text)
         history = read_history(source, spec)
-        return cls(bench.spark.read.parquet(location), history, Encoder.fit(history.spec, history.cells))
+        encoder = Encoder.fit(history.spec, history.cells)
+        return cls(bench.spark.read.parquet(location), history, encoder, history.sample(encoder)[0])
 
     def picks(self, clustering: Clustering) -> dict[int, list[str]]:
         spec, columns = self.history.spec, self.encoder.columns
-        nobody = self.history.sample(self.encoder)[0].take(np.arange(0))
+        nobody = self.sample.take(np.arange(0))
 
         def pick(group: int, counts: Counts) -> list[str]:
             evidence = Evidence(spec, columns, counts, nobody, pooled=group == POOLED)
@@ -114,7 +117,7 @@ def mrmr(bench: Bench, rows: int) -> None:
     from mrmr.spark import mrmr_classif
 
     problem = _Problem.of(bench, rows)
-    single = Clustering.single(problem.history.sample(problem.encoder)[0].batch)
+    single = Clustering.single(problem.sample.batch)
     priced = list(problem.history.spec.priced_columns)
     picks: list[str] = []
 
