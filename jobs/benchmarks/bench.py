@@ -53,6 +53,9 @@ class Bench:
         self.verb("score", "--incoming", incoming, "--output", runs, "--run-date", run_date(number))
         return runs / str(run_date(number))
 
+    def jobs_so_far(self) -> int:
+        return 1 + max(self.spark.sparkContext.statusTracker().getJobIdsForGroup(), default=-1)
+
     def verb(self, *argv: object) -> None:
         config = self.folder / "config.yaml"
         config.write_text(json.dumps(self.portfolio.config()))

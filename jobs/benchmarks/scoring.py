@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from benchmarks.timing import race, ratio, require, timed
 from benchmarks.usual_night import UsualNight
 
 _WARM_UP_ROWS = 250_000
+_LEDGERS = {1: "empty ledger", 2: "every order pending"}  # by night
 
 
 def score(bench: Bench, rows: int) -> None:
@@ -35,15 +37,21 @@ def score(bench: Bench, rows: int) -> None:
 
 
 def growth(bench: Bench, rows: int) -> None:
-    """One night of a tenth of the rows, then one of them all."""
+    """Two nights of a tenth of the rows, then two of them all."""
     bench.model()
-    bench.night(bench.incoming(_WARM_UP_ROWS))
-    seconds = []
-    for size in (rows // 10, rows):
-        seconds.append(timed(f"score, {size:,} rows", partial(bench.night, bench.incoming(size))))
-        predictions = pq.ParquetDataset(bench.folder / "runs" / str(run_date(1)) / "predictions")
+    for night in _LEDGERS:
+        bench.night(bench.incoming(_WARM_UP_ROWS), night)
+    seconds = {}
+    for size, (night, ledger) in product((rows // 10, rows), _LEDGERS.items()):
+        incoming, jobs = bench.incoming(size), bench.jobs_so_far()
+        seconds[size, night] = timed(f"{size:,} rows, {ledger}", partial(bench.night, incoming, night))
+        run = bench.folder / "runs" / str(run_date(night))
+        predictions = pq.ParquetDataset(run / "predictions")
         require(sum(file.count_rows() for file in predictions.fragments) == size, "the number of rows")
-    ratio("ten times the rows / a tenth", seconds[1] / seconds[0])
+        written = sum(file.stat().st_size for file in run.rglob("*.parquet"))
+        print(f"    {bench.jobs_so_far() - jobs} Spark jobs, {written / 1e9:.2f} GB of tables")
+    for night, ledger in _LEDGERS.items():
+        ratio(f"ten times the rows / a tenth, {ledger}", seconds[rows, night] / seconds[rows // 10, night])
 
 
 def nights(bench: Bench, rows: int) -> None:

@@ -31,7 +31,7 @@ def race(sides: dict[str, Work], laps: int = 3) -> list[float]:
     for label, times in seconds.items():
         memory = ", ".join(f"{name} {peak / 1e6:,.0f} MB" for name, peak in sorted(peaks[label].items()))
         spread = f"({min(times):.2f} to {max(times):.2f})" if laps > 1 else ""
-        print(f"  {label:<34}{statistics.median(times):8.2f} s {spread:<19} {memory}", flush=True)
+        print(f"  {label:<40}{statistics.median(times):8.2f} s {spread:<19} {memory}", flush=True)
     return [statistics.median(times) for times in seconds.values()]
 
 
