@@ -51,11 +51,11 @@ class Table:
         """What `frame.mapInArrow` does, but sooner."""
         labels = self.frame.columns
         bypass = self.bypass.among(labels)
-        if not bypass.columns:
-            return map_packed(self.frame, work, schema)
-        return map_packed(
-            self.frame.drop(*bypass.columns), lambda thin: work(bypass.restore(thin, labels)), schema
-        )
+
+        def restored(thin: Batches) -> Batches:
+            return work(bypass.restore(thin, labels))
+
+        return map_packed(self.frame.drop(*bypass.columns), restored if bypass.columns else work, schema)
 
     def collect(self) -> pa.Table:
         """A bounded table on the driver, with every value exact."""
@@ -69,10 +69,11 @@ class Table:
 
     def with_shuffled(self, frame: DataFrame, by: str) -> Table:
         """For a frame that was shuffled by this column. Rows that have no address stay spread by it."""
-        if self.bypass.columns:
-            stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
-            frame = frame.repartition("source", stretch).sortWithinPartitions("source", "row")
-        return self.with_frame(frame)
+        # A bypass needs a second shuffle, back to the files' order. That pays only if few columns take part.
+        if 2 * len(self.bypass.among(frame.columns).columns) <= len(self.names):
+            return replace(self, frame=frame, bypass=Bypass())
+        stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
+        return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
 
 
 def _serialise(batches: Batches) -> Batches:
@@ -106,14 +107,13 @@ class Source(ABC):
         frame, answers = answer(frame, list(parsed.values()), slots)
         frame = frame.selectExpr(*(slots[found[name]] for name in present), SOURCE, ROW, PROBLEM, *answers)
         labels = [f"c{index}" for index in range(len(present))]
+        frame = frame.toDF(*labels, "source", "row", "problem", *parsed)
         bypassing = {
             label: pa.field(found[name], plain[found[name]])
             for label, name in zip(labels, present, strict=True)
             if found[name] in plain
         }
-        return Table(
-            frame.toDF(*labels, "source", "row", "problem", *parsed), present, self._bypass(bypassing)
-        )
+        return Table(frame, present, self._bypass(bypassing))
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:

@@ -57,9 +57,11 @@ def test_addresses_hold_across_splits_filters_and_joins(spark, tmp_path):
         frame = table.frame.withColumn("key", F.col("c0")).where("c0 BETWEEN 900 AND 5000 AND c0 % 7 > 0")
         assert frame.rdd.getNumPartitions() > 2
         joined = frame.join(spark.range(4990, 6010).toDF("key"), "key", "full_outer")
-        found = table.with_shuffled(joined, "key").collect()
+        table = table.with_shuffled(joined, "key")
+        found = table.collect()
     finally:
         spark.conf.unset("spark.sql.files.maxPartitionBytes")
+    assert bypassing(table) == {"id", "x"}
     kept = {key for key in range(900, 5001) if key % 7}
     expected = [(key, key / 2 if key in kept else None) for key in sorted(kept | set(range(4990, 6010)))]
     assert sorted(zip(found["key"].to_pylist(), found["c1"].to_pylist(), strict=True)) == expected
@@ -80,6 +82,7 @@ def test_columns_beyond_a_workers_memory_go_through_spark(spark, tmp_path, monke
     table = read(spark, save(tmp_path / "t.parquet", {name: [ord(name)] for name in "abcd"}), list("abcd"))
     assert bypassing(table) == {"a", "b"}
     assert_same_both_ways(table)
+    assert not bypassing(table.with_shuffled(table.frame, "c0"))
 
 
 def test_a_table_with_a_text_file_goes_through_spark(spark, tmp_path):

@@ -67,7 +67,12 @@ def test_a_night_equals_load_in_any_partitioning_and_for_a_record_alone(nights, 
     assert "<html" in (run.folder / "report.html").read_text()
 
 
-def test_big_integer_ids_come_back_exactly_and_bad_ones_are_rejected(nights, book):
+@pytest.mark.parametrize("too_many_to_broadcast", [False, True])
+def test_big_integer_ids_come_back_exactly_and_bad_ones_are_rejected(
+    nights, book, monkeypatch, too_many_to_broadcast
+):
+    if too_many_to_broadcast:
+        monkeypatch.setattr("cate_spark.nightly.inputs._BROADCAST_IDS", 1)
     ids = pa.array([9007199254740993, 9007199254740992, None, 5, 5])
     run = nights.score(pa.Table.from_pandas(book[FREE[1:]].head(5)).append_column("id", ids), OPEN_GATE)
     for table in ("plans", "predictions", "ledger"):
