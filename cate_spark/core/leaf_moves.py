@@ -6,13 +6,13 @@ split is a move for each range of its codes, which is nearly always just one. No
 
 from __future__ import annotations
 
-import numba
 import numpy as np
+from numba import njit
+from numba.extending import is_jitted
 
 from cate_spark.core.arrays import Codes, Floats, Ints
 from cate_spark.core.leaf_masks import Splits
 
-IS_COMPILED = not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
 _BLOCK_RECORDS = 2048
 
 
@@ -34,7 +34,7 @@ class LeafMoves:
         return sums
 
 
-@numba.njit(nogil=True)
+@njit(nogil=True)
 def _add_leaves(
     sums: Floats, codes: Codes, first_moves: Ints, columns: Ints, moves: Codes, values: Floats
 ) -> None:
@@ -54,3 +54,6 @@ def _add_leaves(
             total, leaf_values = sums[tree % len(sums), start:], values[tree]
             for record in range(size):
                 total[record] += leaf_values[leaves[record]]
+
+
+IS_COMPILED = is_jitted(_add_leaves)  # NUMBA_DISABLE_JIT leaves it plain Python, far slower than NumPy
