@@ -60,7 +60,7 @@ def trees(bench: Bench, rows: int) -> None:
         "lleaves": by("lleaves", lambda matrix: compiled.predict(matrix, n_jobs=1)),
     }
     print(f"  {booster.num_trees()} trees")
-    seconds = dict(zip(ours | theirs, race(ours | theirs, laps=5), strict=True))
+    seconds = dict(zip(ours | theirs, race(ours | theirs, laps=21), strict=True))
     require(np.ptp(list(logits.values()), axis=0).max() < 1e-9, "the log odds")
     for rival, own in product(theirs, ours):
         ratio(f"{rival} / ours in {own}", seconds[rival] / seconds[own])
