@@ -50,7 +50,7 @@ class LeafMasks:
         splits, count = self._parents[:, trees].shape
         masks = np.zeros((1 << splits.bit_length(), count, members.shape[1]), np.uint8)
         masks[0] = _EVERYONE
-        masks[1 : splits + 1] = members.take(self._set_of[:, trees], axis=0)
+        members.take(self._set_of[:, trees], axis=0, out=masks[1 : splits + 1], mode="wrap")
         rows = masks.reshape(-1, members.shape[1])
         for moved, parents in zip(
             masks[1:], self._parents[:, trees] * count + np.arange(count), strict=False
@@ -91,11 +91,11 @@ class CodeSets:
     def members(self, codes: Codes) -> Codes:
         """[distinct set, packed records]"""
         passed = np.zeros((self._rows, (codes.shape[1] + 7) // 8), np.uint8)
+        nobody_holds = codes.min(axis=1) == NOT_BOUGHT
         end = 1
         for column, steps in self._steps.items():
             own, end = slice(end, end + len(steps)), end + len(steps)
-            nobody_holds = codes[column].min() == NOT_BOUGHT
-            passed[own] = _EVERYONE if nobody_holds else np.packbits(codes[column] >= steps, axis=1)
+            passed[own] = _EVERYONE if nobody_holds[column] else np.packbits(codes[column] >= steps, axis=1)
         members: Codes = np.take(passed, self._first, axis=0)
         for numbers in self._later:
             members[-len(numbers) :] ^= np.take(passed, numbers, axis=0)
