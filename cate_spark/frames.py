@@ -82,7 +82,7 @@ def rejects(model: Model, frame: DataFrame) -> DataFrame:
 
 def _records(model: Model, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
     ship_package(frame.sparkSession)
-    table = read_incoming(from_frame(frame), model.spec, rules={}, run_id="")
+    table = read_incoming(from_frame(frame), model.spec, rules={}, run_id="", unused=model.encoder.unused)
     return table.frame.drop("key", "source", "row"), table.names
 
 

@@ -139,7 +139,8 @@ class Preflight:
         rules: dict[int, Rule] = {}
         if spec.other_columns_price is None:
             rules = rules_by_product(self._operations.rules, configured, spec)
-        table = read_incoming(self._open(spark, location, spec), spec, rules, run_id="check")
+        unused = self._encoder.unused if self._encoder else ()
+        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused)
         sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
         if not len(sample):
             raise _Doubt(f"{location} has the right columns, and no rows")

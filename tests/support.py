@@ -55,13 +55,14 @@ def counts_of(sample, clusters=None):
     return dict(counter.drain())
 
 
-def study_of(frame, config):
+def study_of(frame, config, leaving_out=()):
     """What `study_history` gives, with scikit-learn's KMeans standing in for MLlib's."""
     from cate_spark.spark.counting import POOLED
     from cate_spark.training import Study
 
     spec, cells = spec_of(config, frame), cells_of(frame)
     encoder, classes = Encoder.fit(spec, cells), Classes.fit(spec, cells[spec.label].unique())
+    encoder = Encoder(spec, tuple(column for column in encoder.columns if column.name not in leaving_out))
     sample = Sample(
         encoder.encode(cells, history=True)[0], classes.read(cells[spec.label]), np.ones(len(classes))
     )

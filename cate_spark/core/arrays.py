@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from math import ceil
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -32,6 +35,13 @@ def run_starts(*sorted_keys: Ints) -> Flags:
     for key in sorted_keys:
         starts[1:] |= key[1:] != key[:-1]
     return starts
+
+
+def in_slices(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
+    """Each batch in about equal slices, none of them empty."""
+    for batch in filter(len, batches):
+        size = ceil(len(batch) / ceil(len(batch) / most_rows))
+        yield from (batch.slice(start, size) for start in range(0, len(batch), size))
 
 
 def scramble(values: Ints, salt: int) -> Floats:

@@ -134,7 +134,7 @@ def is_filled(cells: Cells) -> np.ndarray:
     cells = _flat(cells)
     if _is_text(cells.type):
         return _mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
-    return ~_mask(cells.is_null(nan_is_null=True))
+    return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
 def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:

@@ -128,6 +128,11 @@ class Encoder:
     def status_columns(self) -> dict[int, str]:
         return self.spec.marker_columns("status")
 
+    @cached_property
+    def unused(self) -> frozenset[str]:
+        """The priced columns that missed the shortlist."""
+        return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
+
     def encode(
         self, cells: Cells, history: bool = False, refusals: Refusals | None = None
     ) -> tuple[Encoded, Refusals]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.core.book import ERROR, EVENTS, HIT, NO_HIT
 from cate_spark.core.encoder import EMPTY_ID, REPEATED_ID
-from cate_spark.core.names import require_names
+from cate_spark.core.names import match_names, require_names
 from cate_spark.core.spec import Rule, Spec
 from cate_spark.errors import DataError
 from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR
@@ -30,12 +30,16 @@ def order_id(key: Column, order: Column) -> Column:
     return F.md5(F.concat_ws(ORDER_ID_SEPARATOR, key, *parts))
 
 
-def read_incoming(source: Source, spec: Spec, rules: dict[int, Rule], run_id: str) -> Table:
+def read_incoming(
+    source: Source, spec: Spec, rules: dict[int, Rule], run_id: str, unused: Collection[str] = ()
+) -> Table:
     """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
     ids = [spec.id] if spec.id else []
     require_names([*ids, *spec.free_columns], source.columns, source.location)
     dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
-    names = [*spec.free_columns, *spec.priced_columns, *spec.marker_columns("status").values(), *dates]
+    pools = _signs_of_holding(source, spec, unused)
+    priced = [*(name for name in spec.priced_columns if name not in unused), *chain(*pools)]
+    names = [*spec.free_columns, *priced, *spec.marker_columns("status").values(), *dates]
     conditions = {
         f"{kind}{product}": condition
         for product, rule in rules.items()
@@ -43,7 +47,7 @@ def read_incoming(source: Source, spec: Spec, rules: dict[int, Rule], run_id: st
         if condition
     }
     # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
-    table = source.read([*names, *ids], verbatim=ids, conditions=conditions)
+    table = source.read([*names, *ids], verbatim=ids, conditions=conditions, pools=pools)
     if not spec.id:
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
@@ -65,6 +69,14 @@ def with_books(incoming: Table, state: DataFrame | None, responses: Sequence[Sou
     known_id = F.coalesce("id", id_from_key("key", incoming.frame.schema["id"].dataType))
     joined = incoming.frame.join(state, "key", "full_outer").withColumn("id", known_id)
     return incoming.with_shuffled(joined, "key"), unmatched
+
+
+def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> list[list[str]]:
+    """By product, the columns that only show who holds it. A status column makes them needless."""
+    statuses = spec.marker_columns("status")
+    present = match_names(statuses.values(), source.columns)
+    untold = (product for index, product in enumerate(spec.products) if statuses.get(index) not in present)
+    return [[name for name in product.columns if name in unused] for product in untold]
 
 
 def _without_bad_ids(table: Table) -> Table:

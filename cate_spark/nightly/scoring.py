@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.core.arrays import Flags, Ints
+from cate_spark.core.arrays import Flags, Ints, in_slices
 from cate_spark.core.book import EVENTS, Clerk, Delivery
 from cate_spark.core.cells import to_days
 from cate_spark.core.decide import Decisions, decide
@@ -50,10 +50,9 @@ class Scoring:
     def stage(self, batches: Iterator[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:
         schema = None
         size = max(1, _BATCH_CELLS // max(len(self.model.prices), len(self.model.encoder.columns)))
-        for batch in batches:
+        for batch in in_slices(batches, size):
             schema = schema or self.schema(batch["id"].type)
-            for start in range(0, len(batch), size):
-                yield pa.RecordBatch.from_pydict(self._stage_batch(batch.slice(start, size), tally), schema)
+            yield pa.RecordBatch.from_pydict(self._stage_batch(batch, tally), schema)
 
     def schema(self, id_type: pa.DataType) -> pa.Schema:
         nobody, _ = self.model.encoder.encode(dict.fromkeys(self.model.spec.free_columns, pa.nulls(0)))

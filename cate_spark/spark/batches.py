@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from math import ceil
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -18,13 +17,6 @@ def named_cells(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Arr
     """A Table's columns by the names that the config gives them, but for any that were dropped."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     return {name: columns[f"c{index}"] for index, name in enumerate(names) if f"c{index}" in columns}
-
-
-def in_slices(batches: Batches, most_rows: int) -> Batches:
-    """Each batch in about equal slices, none of them empty."""
-    for batch in filter(len, batches):
-        size = ceil(len(batch) / ceil(len(batch) / most_rows))
-        yield from (batch.slice(start, size) for start in range(0, len(batch), size))
 
 
 def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:

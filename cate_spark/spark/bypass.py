@@ -6,15 +6,17 @@ filters, joins and shuffles each row's address, and the worker reads the cells t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 
-from cate_spark.spark.batches import Batches, in_slices
-from cate_spark.store.cursor import Cursor
-from cate_spark.store.locations import TableFile
+from cate_spark.core.arrays import in_slices
+from cate_spark.spark.batches import Batches
+from cate_spark.store.cursor import Cursor, Files
 from cate_spark.store.parquet import ParquetPart
+from cate_spark.store.reader import read_part, read_pools
 
 _BATCH_CELLS = 1_200_000
 _READER_BYTES = 160 << 20
@@ -22,23 +24,44 @@ _READER_BYTES = 160 << 20
 
 @dataclass(frozen=True)
 class Bypass:
-    files: Mapping[str, tuple[TableFile, str]] = field(default_factory=dict)  # as a Cursor wants them
+    files: Files = field(default_factory=dict)
     columns: Mapping[str, pa.Field] = field(default_factory=dict)  # by their labels in the frame
-    most_columns: int = 0  # that fit in a worker's memory at once
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # likewise
+    most_columns: int = 0  # that fit in a worker's memory at once; pools need next to none
 
     @classmethod
-    def of(cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field]) -> Bypass:
+    def of(
+        cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field], pools: Mapping[str, Sequence[str]]
+    ) -> Bypass:
         files = {part.file.name: (part.file, part.footer) for part in parts}
-        return cls(files, columns, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
+        return cls(files, columns, pools, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.columns, *self.pools]
+
+    @property
+    def width(self) -> int:
+        """How many of the files' columns it spares Spark."""
+        return len(self.columns) + sum(map(len, self.pools.values()))
 
     def among(self, labels: Collection[str]) -> Bypass:
         kept = [label for label in labels if label in self.columns][: self.most_columns]
-        return replace(self, columns={label: self.columns[label] for label in kept})
+        pools = {label: pool for label, pool in self.pools.items() if label in labels}
+        return replace(self, columns={label: self.columns[label] for label in kept}, pools=pools)
 
     def restore(self, batches: Batches, labels: list[str]) -> Batches:
         """The columns in `labels`, from batches that have the others, and the address in `source` and `row`."""
-        cursor = Cursor(self.files, pa.schema(self.columns.values()))
+        cursors = list(self._cursors())
         for batch in in_slices(batches, max(1, _BATCH_CELLS // len(labels))):
-            cells = dict(zip(self.columns, cursor.take(batch["source"], batch["row"]), strict=True))
-            cells.update(zip(batch.schema.names, batch.columns, strict=True))
+            taken = [column for cursor in cursors for column in cursor.take(batch["source"], batch["row"])]
+            cells = dict(zip([*self.labels, *batch.schema.names], [*taken, *batch.columns], strict=True))
             yield pa.RecordBatch.from_arrays([cells[label] for label in labels], labels)
+
+    def _cursors(self) -> Iterator[Cursor]:
+        if self.columns:
+            schema = pa.schema(self.columns.values())
+            yield Cursor(self.files, schema, partial(read_part, names=schema.names))
+        if self.pools:
+            schema = pa.schema(dict.fromkeys(self.pools, pa.bool_()))
+            yield Cursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 from urllib.parse import quote
@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
+from cate_spark.core.arrays import in_slices
 from cate_spark.errors import DataError
 from cate_spark.spark.views import FLOATS, text_sql
 from cate_spark.store.parquet import ParquetPart
@@ -36,7 +37,8 @@ def slot(index: int) -> str:
 
 class Scan(NamedTuple):
     frame: DataFrame  # one slot for each name, then SOURCE, ROW and PROBLEM
-    plain: dict[str, pa.DataType]  # the names that Arrow reads just as Spark does, if every row has its ROW
+    addressed: Sequence[ParquetPart] = ()  # the files, if every row has its ROW in one
+    plain: Mapping[str, pa.DataType] = {}  # the names that Arrow reads just as Spark does
 
 
 class _Layout(NamedTuple):
@@ -70,9 +72,10 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verba
     plain = {
         name: to_arrow_type(kind)
         for index, (name, kind) in enumerate(zip(names, common, strict=True))
-        if has_rows and _is_plain(kind, {layout.types[index] for layout in groups})
+        if _is_plain(kind, {layout.types[index] for layout in groups})
     }
-    return Scan(reduce(lambda above, below: above.union(below), frames), plain)
+    addressed = [part for part in parts if isinstance(part, ParquetPart)] if has_rows else []
+    return Scan(reduce(lambda above, below: above.union(below), frames), addressed, plain)
 
 
 def _layout(part: Part, names: Sequence[str]) -> _Layout:
@@ -182,8 +185,7 @@ def _read_in_workers(
             for columns, problems in read_part(part, names, verbatim):
                 columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
                 source = pa.repeat(part.file.name, len(problems))
-                batch = pa.RecordBatch.from_arrays([*columns, source, problems], labels)
-                yield from (batch.slice(start, most) for start in range(0, len(batch), most))
+                yield from in_slices([pa.RecordBatch.from_arrays([*columns, source, problems], labels)], most)
 
     schema = T.StructType([T.StructField(*item) for item in fields.items()])
     return spark.range(0, len(tasks), 1, max(len(tasks), 1)).mapInArrow(read, schema)

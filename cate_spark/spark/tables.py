@@ -23,8 +23,8 @@ from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.conditions import Condition, answer
 from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
+from cate_spark.spark.views import any_filled_sql
 from cate_spark.store.locations import digest
-from cate_spark.store.parquet import ParquetPart
 from cate_spark.store.parts import Part
 from cate_spark.store.reader import column_names, open_parts
 
@@ -55,7 +55,7 @@ class Table:
         def restored(thin: Batches) -> Batches:
             return work(bypass.restore(thin, labels))
 
-        return map_packed(self.frame.drop(*bypass.columns), restored if bypass.columns else work, schema)
+        return map_packed(self.frame.drop(*bypass.labels), restored if bypass.labels else work, schema)
 
     def collect(self) -> pa.Table:
         """A bounded table on the driver, with every value exact."""
@@ -70,7 +70,8 @@ class Table:
     def with_shuffled(self, frame: DataFrame, by: str) -> Table:
         """For a frame that was shuffled by this column. Rows that have no address stay spread by it."""
         # A bypass needs a second shuffle, back to the files' order. That pays only if few columns take part.
-        if 2 * len(self.bypass.among(frame.columns).columns) <= len(self.names):
+        bypass = self.bypass.among(frame.columns)
+        if bypass.width <= len(self.names) - len(bypass.labels):
             return replace(self, frame=frame, bypass=Bypass())
         stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
         return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
@@ -94,26 +95,34 @@ class Source(ABC):
         names: Sequence[str],
         verbatim: Collection[str] = (),
         conditions: Mapping[str, str] | None = None,
+        pools: Sequence[Sequence[str]] = (),
     ) -> Table:
-        """Those of `names` that the table has. `conditions` gives each alias SQL over any columns."""
+        """Those of `names` that the table has. `conditions` gives each alias SQL over any columns.
+
+        Each of `pools` is some of the names. Its first alone is kept: true where any of them is filled, else null.
+        """
         found = match_names(names, self.columns)
-        present = tuple(name for name in names if name in found)
+        pools = [kept for pool in pools if (kept := [name for name in pool if name in found])]
+        merged = {name for pool in pools for name in pool[1:]}
+        present = tuple(name for name in names if name in found and name not in merged)
+        labels = {name: f"c{index}" for index, name in enumerate(present)}
+        pooled = {labels[pool[0]]: [found[name] for name in pool] for pool in pools}
+        single = {label: found[name] for name, label in labels.items() if label not in pooled}
+
         parsed = {alias: Condition(sql, self.columns) for alias, sql in (conditions or {}).items()}
         mentioned = [name for condition in parsed.values() for name in condition.names]
         needed = list(dict.fromkeys([*found.values(), *mentioned]))
         slots = {name: slot(index) for index, name in enumerate(needed)}
-
-        frame, plain = self._scan(needed, {found[name] for name in verbatim if name in found})
+        frame, addressed, plain = self._scan(needed, {found[name] for name in verbatim if name in found})
         frame, answers = answer(frame, list(parsed.values()), slots)
-        frame = frame.selectExpr(*(slots[found[name]] for name in present), SOURCE, ROW, PROBLEM, *answers)
-        labels = [f"c{index}" for index in range(len(present))]
-        frame = frame.toDF(*labels, "source", "row", "problem", *parsed)
-        bypassing = {
-            label: pa.field(found[name], plain[found[name]])
-            for label, name in zip(labels, present, strict=True)
-            if found[name] in plain
-        }
-        return Table(frame, present, self._bypass(bypassing))
+
+        kinds = {field.name: field.dataType for field in frame.schema}
+        sql = {label: slots[name] for label, name in single.items()}
+        sql |= {label: any_filled_sql([slots[n] for n in pool], kinds) for label, pool in pooled.items()}
+        frame = frame.selectExpr(*(sql[label] for label in labels.values()), SOURCE, ROW, PROBLEM, *answers)
+        frame = frame.toDF(*labels.values(), "source", "row", "problem", *parsed)
+        fields = {label: pa.field(name, plain[name]) for label, name in single.items() if name in plain}
+        return Table(frame, present, Bypass.of(addressed, fields, pooled) if addressed else Bypass())
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
@@ -121,9 +130,6 @@ class Source(ABC):
 
     @abstractmethod
     def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan: ...
-
-    def _bypass(self, columns: dict[str, pa.Field]) -> Bypass:
-        return Bypass()
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
@@ -155,10 +161,6 @@ class _Files(Source):
     def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
         return scan(self._spark, self._parts, names, verbatim)
 
-    def _bypass(self, columns: dict[str, pa.Field]) -> Bypass:
-        parts = [part for part in self._parts if isinstance(part, ParquetPart)]
-        return Bypass.of(parts, columns) if columns else Bypass()
-
 
 class _Frame(Source):
     def __init__(self, frame: DataFrame, location: str) -> None:
@@ -186,4 +188,4 @@ class _Frame(Source):
         ]
         slots = (f"{column} AS {slot(index)}" for index, column in enumerate(columns))
         frame = self._frame.selectExpr(*slots, NO_ROW, NO_PROBLEM)
-        return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))), {})
+        return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pyspark.sql import types as T
@@ -12,6 +13,7 @@ from cate_spark.core.cells import DECORATION, NEGATIVE_SIGN, PLAIN_NUMBER, STYLE
 View = Literal["number", "flag", "truth", "date", "level", "text", "own"]
 
 FLOATS = (T.FloatType, T.DoubleType)
+_NOT_BLANK = r"[^\t-\r\x1c-\x1f\x85\p{Z}]"
 
 
 def view_sql(column: str, kind: T.DataType, view: View) -> str:
@@ -42,6 +44,18 @@ def text_sql(column: str, kind: T.DataType) -> str:
         f"CASE WHEN {column} = rint({column}) AND abs({column}) < 1e18 THEN string(bigint({column})) "
         f"WHEN NOT isnan({column}) THEN string({column}) END"
     )
+
+
+def any_filled_sql(columns: Sequence[str], kinds: Mapping[str, T.DataType]) -> str:
+    """True where any of them is not null, NaN or blank, and else null."""
+    cases = (f"WHEN {_filled_sql(column, kinds[column])} THEN true" for column in columns)
+    return f"CASE {' '.join(cases)} END"
+
+
+def _filled_sql(column: str, kind: T.DataType) -> str:
+    if isinstance(kind, T.StringType):
+        return f"{column} RLIKE r'{_NOT_BLANK}'"
+    return f"{column} <> double('nan')" if isinstance(kind, FLOATS) else f"{column} IS NOT NULL"
 
 
 def _number_sql(column: str, kind: T.DataType, text: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,15 +14,19 @@ from cate_spark.core.arrays import Ints
 from cate_spark.store.locations import TableFile
 from cate_spark.store.parquet import ParquetPart, as_type, open_parquet
 from cate_spark.store.parts import Block
-from cate_spark.store.reader import read_part
+
+Files = Mapping[
+    str, tuple[TableFile, str]
+]  # by name, with the digest of the footer that each had when listed
 
 
 class Cursor:
     """It takes addresses in any order, but reads each file just once if they come in that file's own."""
 
-    def __init__(self, files: Mapping[str, tuple[TableFile, str]], schema: pa.Schema) -> None:
-        """`files` has each file by name, with the digest of the footer that it had when it was listed."""
-        self._files, self._schema = files, schema
+    def __init__(
+        self, files: Files, schema: pa.Schema, read: Callable[[ParquetPart], Iterator[Block]]
+    ) -> None:
+        self._files, self._schema, self._read = files, schema, read
         self._part: ParquetPart | None = None
         self._blocks: Iterator[Block] = iter(())
         self._block, self._start, self._end = self._nothing(0), 0, 0
@@ -53,7 +57,7 @@ class Cursor:
         part = self._part = self._part if self._part and is_open else open_parquet(*self._files[name])
         group = bisect_right(part.first_rows, row) - 1
         if not is_open or row < self._start or part.first_rows[group] > self._end:
-            self._blocks = read_part(replace(part, row_groups=part.row_groups[group:]), self._schema.names)
+            self._blocks = self._read(replace(part, row_groups=part.row_groups[group:]))
             self._start = self._end = part.first_rows[group]
         while row >= self._end:
             columns = list(map(as_type, next(self._blocks).columns, self._schema.types))

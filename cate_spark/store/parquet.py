@@ -7,11 +7,14 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cate_spark.core.cells import is_filled
 from cate_spark.errors import DataError
 from cate_spark.store.headers import MAX_COLUMNS
 from cate_spark.store.locations import TableFile
@@ -75,15 +78,33 @@ class ParquetPart:
                 columns = [as_type(batch[field], kind) for field, kind in zip(fields, kinds, strict=True)]
                 yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
 
+    def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:
+        """For each pool of positions, true where any is filled, and else null. It holds few columns at once."""
+        kinds = {self.schema.field(at).name: self.type_of(at) for pool in pools for at in pool}
+        named = [[self.schema.field(at).name for at in pool] for pool in pools]
+
+        def pooled(group: int, rows: int, fields: list[str]) -> pa.Array:
+            filled, step = np.zeros(rows, bool), max(_BLOCK_CELLS // rows, 1)
+            for start in range(0, len(fields), step):
+                some = fields[start : start + step]
+                table = parquet.read_row_group(group, some, use_threads=False)
+                for field in some:
+                    filled |= is_filled(as_type(table[field], kinds[field]))
+            return pa.array(filled, mask=~filled)
+
+        with _parquet(self.file, self.footer) as (parquet, _):
+            for group in self.row_groups:
+                if rows := self.first_rows[group + 1] - self.first_rows[group]:
+                    yield Block(
+                        [pooled(group, rows, fields) for fields in named], pa.nulls(rows, pa.string())
+                    )
+
 
 def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
     with _parquet(file, earlier_footer) as (parquet, footer):
         # INT96 is how Spark writes an instant, and it reads one back as nothing else.
-        instants = {column.path for column in parquet.schema if column.physical_type == "INT96"}
-        schema = pa.schema(
-            (field.name, pa.timestamp("us", "UTC") if field.name in instants else field.type)
-            for field in parquet.schema_arrow
-        )
+        instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
+        names, schema = _columns(parquet.schema_arrow.remove_metadata().serialize().to_pybytes(), instants)
         row_groups = range(parquet.num_row_groups)
         first_rows = accumulate(
             (parquet.metadata.row_group(group).num_rows for group in row_groups), initial=0
@@ -92,13 +113,22 @@ def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetP
         raise DataError(
             f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
         )
-    names = ("" if name.startswith("__index_level_") else name.strip() for name in schema.names)
-    return ParquetPart(file, tuple(names), schema, row_groups, tuple(first_rows), footer)
+    return ParquetPart(file, names, schema, row_groups, tuple(first_rows), footer)
 
 
 def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
     # Even a cast that changes nothing is slow, beside a short block of thousands of columns.
     return column if column.type == kind else column.cast(kind, safe=False)
+
+
+@lru_cache(maxsize=16)
+def _columns(stored_schema: bytes, instants: frozenset[str]) -> tuple[tuple[str, ...], pa.Schema]:
+    """Files share these, or thousands of wide ones would fill the driver's memory."""
+    schema = pa.schema(
+        (field.name, pa.timestamp("us", "UTC") if field.name in instants else field.type)
+        for field in pa.ipc.read_schema(pa.py_buffer(stored_schema))
+    )
+    return tuple("" if name.startswith("__index_level_") else name.strip() for name in schema.names), schema
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from cate_spark.core.cells import is_filled
 from cate_spark.core.names import match_names, name_key
 from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError, listing
@@ -72,6 +73,22 @@ def read_part(part: Part, names: Sequence[str], verbatim: Collection[str] = ()) 
                 [stored[at] if isinstance(at, int) else _constant(part, at, len(problems)) for at in places],
                 problems,
             )
+
+
+def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Block]:
+    """A column for each pool of names: true where any of them is filled, and else null."""
+    names = [name for pool in pools for name in pool]
+    place_of = dict(zip(names, locate(part, names), strict=True))
+    places = [[place_of[name] for name in pool] for pool in pools]
+    folders = {key for key in part.file.partitions if is_filled(_constant(part, key, 1)).all()}
+    for columns, problems in part.any_filled([[at for at in own if isinstance(at, int)] for own in places]):
+        yield Block(
+            [
+                column.fill_null(True) if folders.intersection(own) else column
+                for own, column in zip(places, columns, strict=True)
+            ],
+            problems,
+        )
 
 
 def read_head(

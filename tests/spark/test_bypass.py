@@ -3,6 +3,7 @@
 import datetime as dt
 from dataclasses import replace
 from decimal import Decimal
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from tests.spark.test_tables import read, save
 
 
 def bypassing(table):
-    return {table.names[int(label[1:])] for label in table.bypass.among(table.frame.columns).columns}
+    return {table.names[int(label[1:])] for label in table.bypass.among(table.frame.columns).labels}
 
 
 def assert_same_both_ways(table):
@@ -45,6 +46,49 @@ def test_every_type_and_mixture_of_types_arrives_alike(spark, tmp_path):
     table = read(spark, tmp_path, [*first, "late", "zip"])
     assert set(table.names) - bypassing(table) == {"mixed", "day"}
     assert len(assert_same_both_ways(table)) == 3
+
+
+def test_a_pool_is_true_where_any_of_its_columns_is_filled(spark, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def mostly_null(*values, kind=None):
+        return pa.array(
+            [[*values, None][at] for at in rng.integers(0, 2 * len(values), 90).clip(max=len(values))], kind
+        )
+
+    def columns(first_id):
+        return {
+            "id": np.arange(first_id, first_id + 90),
+            "a.b": mostly_null(0.0, float("nan"), float("inf")),
+            "half": mostly_null(float("nan"), 1.0, kind=pa.float32()),
+            "word": mostly_null("x", "", " \u00a0").dictionary_encode(),
+            "day": mostly_null(dt.date(2024, 1, 31)),
+            "flag": mostly_null(False),
+            "mixed": mostly_null("", "A") if first_id else mostly_null(float("nan"), 7.0),
+        }
+
+    files = [columns(0), columns(90) | {"late": mostly_null(0)}]
+    save(tmp_path / "zip=007" / "a.parquet", files[0], row_group_size=40)
+    save(tmp_path / "zip=__HIVE_DEFAULT_PARTITION__" / "b.parquet", files[1])
+    pools = [["absent", "a.b", "HALF"], ["word", "day", "mixed"], ["late", "flag"], ["zip"], ["nowhere"]]
+    table = read(spark, tmp_path, ["id", *chain(*pools)], pools=pools)
+    assert set(table.names) == bypassing(table) == {"id", "a.b", "word", "late", "zip"}
+
+    def filled(value):
+        return value is not None and value == value and bool(str(value).strip())
+
+    files[0]["zip"] = ["007"] * 90
+    rows = [row for file in files for row in pa.table(file).to_pylist()]
+    found = assert_same_both_ways(table).sort_by("c0")
+    for pool, column in zip(pools, found.columns[1:5], strict=False):
+        assert column.to_pylist() == [any(filled(row.get(n.lower())) for n in pool) or None for row in rows]
+
+
+def test_spark_and_arrow_agree_on_which_characters_are_blank(spark, tmp_path):
+    characters = [chr(code) for code in range(0x10000) if not 0xD800 <= code < 0xE000]
+    path = save(tmp_path / "t.parquet", {"word": characters})
+    found = assert_same_both_ways(read(spark, path, ["word"], pools=[["word"]]))
+    assert found["c0"].is_null().to_pylist() == list(map(str.isspace, characters))
 
 
 def test_addresses_hold_across_splits_filters_and_joins(spark, tmp_path):

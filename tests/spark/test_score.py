@@ -67,6 +67,30 @@ def test_a_night_equals_load_in_any_partitioning_and_for_a_record_alone(nights, 
     assert "<html" in (run.folder / "report.html").read_text()
 
 
+@pytest.mark.parametrize("saved_as", ["parquet", "csv"])
+def test_columns_that_missed_the_shortlist_still_show_who_holds_a_product(cate, tmp_path, saved_as):
+    extras = {signal: [f"{signal} extra{n}" for n in range(2)] for signal in SIGNALS}
+    products = {f"p{n}": {"price": 1, "columns": [name, *extras[name]]} for n, name in enumerate(SIGNALS)}
+    unused = [name for names in extras.values() for name in names]
+    history = planted(3000).assign(**dict.fromkeys(unused, 1.0))
+    study = study_of(history, PLANTED | {"costs": {}, "products": products}, leaving_out=unused)
+    model = store(trained_of(study), tmp_path / "model")
+
+    rng = np.random.default_rng(0)
+    incoming = history[:300].copy()
+    for name in SIGNALS + unused:
+        incoming[name] = incoming[name].mask(rng.random(300) < 0.8)
+    incoming["p2_status"] = rng.choice(["hit", None], 300)
+    path = tmp_path / f"incoming.{saved_as}"
+    getattr(incoming, f"to_{saved_as}")(path, index=False)
+    run = Nights(cate, model, tmp_path).score(path)
+
+    local = cate_spark.load(model)
+    expected = by_id(local.predict(incoming))
+    pd.testing.assert_frame_equal(by_id(run.predictions)[list(expected)], expected, atol=1e-12)
+    assert len(run.plans) == len(local.plan(incoming)) < len(local.plan(incoming.drop(columns=unused)))
+
+
 @pytest.mark.parametrize("too_many_to_broadcast", [False, True])
 def test_big_integer_ids_come_back_exactly_and_bad_ones_are_rejected(
     nights, book, monkeypatch, too_many_to_broadcast

@@ -9,7 +9,7 @@ from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError
 from cate_spark.store import parquet
 from cate_spark.store.cursor import Cursor
-from cate_spark.store.reader import open_parts
+from cate_spark.store.reader import open_parts, read_part
 
 SCHEMA = pa.schema({"x": pa.float64(), "word": pa.string()})
 GROUPS = {"a.parquet": [300], "b.parquet": [70, 0, 1, 129, 100], "c.parquet": [0, 50, 0]}
@@ -25,6 +25,10 @@ def files(tmp_path, monkeypatch):
             for end, size in zip(np.cumsum(groups), groups, strict=True):
                 writer.write_table(table.slice(end - size, size))
     return {part.file.name: (part.file, part.footer) for part in open_parts(str(tmp_path), [], TextFormat())}
+
+
+def cursor_over(files):
+    return Cursor(files, SCHEMA, lambda part: read_part(part, SCHEMA.names))
 
 
 def take(cursor, addresses):
@@ -45,7 +49,7 @@ def test_any_addresses_in_any_order_give_their_own_rows(files, seed):
     every += [(None, None)] * 30
     chosen = rng.choice(len(every), rng.choice([5, 200, len(every)]), replace=seed % 2)
     addresses = [every[index] for index in (np.sort(chosen) if seed % 3 else chosen)]
-    cursor, size = Cursor(files, SCHEMA), rng.integers(1, 400)
+    cursor, size = cursor_over(files), rng.integers(1, 400)
     taken = [row for at in range(0, len(addresses), size) for row in take(cursor, addresses[at : at + size])]
     assert taken == [cells_at(*address) for address in addresses]
 
@@ -59,7 +63,7 @@ def test_rows_in_order_are_decoded_once_and_other_row_groups_not_at_all(files, m
             yield block
 
     monkeypatch.setattr(parquet.ParquetPart, "blocks", counting)
-    cursor = Cursor(files, SCHEMA)
+    cursor = cursor_over(files)
     for row in range(200, 300, 3):
         take(cursor, [("b.parquet", row)])
     assert sum(decoded) == 100
@@ -69,4 +73,4 @@ def test_a_file_that_was_rewritten_is_refused(files, tmp_path):
     table = pq.read_table(tmp_path / "a.parquet")
     pq.write_table(table.slice(1), tmp_path / "a.parquet")
     with pytest.raises(DataError, match=r"a\.parquet changed during the run"):
-        take(Cursor(files, SCHEMA), [("a.parquet", 299)])
+        take(cursor_over(files), [("a.parquet", 299)])
