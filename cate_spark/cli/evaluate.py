@@ -22,14 +22,8 @@ from cate_spark.cli.options import (
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
-from cate_spark.evaluation.results import Estimate, Evaluation, Headline
+from cate_spark.evaluation.results import Evaluation
 from cate_spark.store.files import Folder
-
-_VERDICTS = {
-    "buy_nothing": "Nothing is worth buying: no plan within the budgets clearly beats buying nothing.",
-    "fixed_basket": "One fixed basket does as well as the configured policy.",
-    "policy": "The configured policy beats the best fixed basket.",
-}
 
 Methods = Annotated[
     str | None,
@@ -102,10 +96,11 @@ def evaluate(
             run.read_for_evaluation(source, spec, experiment), operations.gates, experiment
         )
     folder.write("results.csv", to_csv(evaluation.results))
-    say(evaluation.splitting, *evaluation.notes, _table(evaluation), *_answer(evaluation.headline))
+    say(evaluation.splitting, *evaluation.notes, _table(evaluation))
 
-    from cate_spark.report import evaluation_page
+    from cate_spark.report import evaluation_page, verdict
 
+    say(f"{verdict.answer(evaluation.headline)}.", *verdict.explanation(evaluation.headline))
     folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
 
@@ -133,18 +128,3 @@ def _table(evaluation: Evaluation) -> Table:
             cells.append("-" if share is None else f"{share:.1%}")
         table.add_row(summary.method, *cells)
     return table
-
-
-def _answer(headline: Headline) -> list[str]:
-    lines = [_VERDICTS[headline.verdict]]
-    for name, rival in {"buying everything": headline.everything, "the fixed basket": headline.fixed}.items():
-        line = f"Against {name}, the policy saves {_interval(rival.saving)} a record"
-        if headline.measure == "decision_loss":
-            lines.append(f"{line}, in spend and decision loss together.")
-        else:
-            lines.append(f"{line} in spend, and {_interval(rival.loss_saved)} in log loss.")
-    return lines
-
-
-def _interval(estimate: Estimate) -> str:
-    return f"{estimate.value:,.3f} (95%: {estimate.low:,.3f} to {estimate.high:,.3f})"
