@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cate_spark.core.decide import decide
-from cate_spark.core.encoder import EMPTY_ID, REPEATED_ID, Encoded, Refusals
-from cate_spark.core.model import Model
-from cate_spark.core.names import match_names, require_names
-from cate_spark.core.results import plan_columns, prediction_columns
-from cate_spark.store.models import ModelStore
+from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Encoded, RowErrors
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.model import Model
+from cate_spark.model.decide import decide
+from cate_spark.model.results import plan_columns, prediction_columns
+from cate_spark.spec.names import match_names, require_names
 
 
 def load(model_dir: object, version: str | None = None) -> LocalModel:
@@ -51,24 +51,26 @@ class LocalModel:
 
     def rejects(self, frame: pd.DataFrame) -> pd.DataFrame:
         """The rows that `plan` and `predict` leave out, with the column and the cause."""
-        ids, _, refusals = self._read(frame)
-        records = sorted(refusals.reasons)
-        reasons = pd.DataFrame([refusals.reasons[record] for record in records], columns=["column", "cause"])
+        ids, _, row_errors = self._read(frame)
+        records = sorted(row_errors.reasons)
+        reasons = pd.DataFrame(
+            [row_errors.reasons[record] for record in records], columns=["column", "cause"]
+        )
         return self._table(ids.iloc[records], {}).join(reasons)
 
     def _accept(self, frame: pd.DataFrame) -> tuple[pd.Series, Encoded]:
-        ids, batch, refusals = self._read(frame)
-        if not refusals.reasons:
+        ids, batch, row_errors = self._read(frame)
+        if not row_errors.reasons:
             return ids, batch
-        column, cause = next(iter(refusals.reasons.values()))
+        column, cause = next(iter(row_errors.reasons.values()))
         message = (
-            f"Left out {len(refusals.reasons):,} of {len(frame):,} rows; see rejects(). {column}: {cause}"
+            f"Left out {len(row_errors.reasons):,} of {len(frame):,} rows; see rejects(). {column}: {cause}"
         )
         warnings.warn(message, stacklevel=3)
-        accepted = np.flatnonzero(~refusals.refused)
+        accepted = np.flatnonzero(~row_errors.refused)
         return ids.iloc[accepted], batch.take(accepted)
 
-    def _read(self, frame: pd.DataFrame) -> tuple[pd.Series, Encoded, Refusals]:
+    def _read(self, frame: pd.DataFrame) -> tuple[pd.Series, Encoded, RowErrors]:
         if not isinstance(frame, pd.DataFrame):
             raise TypeError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
         spec, encoder = self._model.spec, self._model.encoder
@@ -77,16 +79,16 @@ class LocalModel:
             frame = frame.assign(**{spec.id: frame.index})
         found = require_names(filter(None, [spec.id, *spec.free_columns]), frame.columns, "The frame")
         found |= match_names([*spec.priced_columns, *encoder.status_columns.values()], frame.columns)
-        batch, refusals = encoder.encode(
+        batch, row_errors = encoder.encode(
             {name: _to_arrow(frame[spelling]) for name, spelling in found.items()}
         )
         if not spec.id:
-            return frame.index.to_series(), batch, refusals
+            return frame.index.to_series(), batch, row_errors
         ids = frame[found[spec.id]]
         keys = ids.astype(str).str.strip()
-        refusals.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, EMPTY_ID)
-        refusals.add(keys.duplicated(keep=False).to_numpy(), spec.id, REPEATED_ID)
-        return ids, batch, refusals
+        row_errors.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, EMPTY_ID)
+        row_errors.add(keys.duplicated(keep=False).to_numpy(), spec.id, REPEATED_ID)
+        return ids, batch, row_errors
 
     def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
         table = pd.DataFrame({name: column.to_pandas() for name, column in columns.items()})

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import fields
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -19,17 +18,17 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark import frames, training
+from cate_spark import training
 from cate_spark.config import Config, load_config
-from cate_spark.core.card import Trained
 from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
+from cate_spark.spark import frames
 from cate_spark.spark.history import read_history
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
-from cate_spark.spark.workers import refusals_in_words
-from cate_spark.store.models import ModelStore
-from cate_spark.store.packed import pack, unpack
+from cate_spark.spark.workers import unwrap_worker_errors
 
 Self = TypeVar("Self", bound="_CateParams")
 
@@ -133,7 +132,7 @@ class CateClassifier(Estimator, _CateParams):
         self._is_strict()
         source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
         ship_package(dataset.sparkSession)
-        with refusals_in_words():
+        with unwrap_worker_errors():
             trained = training.train(read_history(source, spec), gates)
         return self._copyValues(CateModel(trained=pack(trained)))
 
@@ -159,14 +158,13 @@ class CateModel(Model, _CateParams):
     @classmethod
     def from_folder(cls, model_dir: object, version: str | None = None) -> CateModel:
         """The live version of a folder that `train` or `to_folder` wrote, or the one named."""
-        return cls(trained=pack(ModelStore(model_dir).open(version).trained()))
+        return cls(trained=pack(ModelStore(model_dir).open(version).bundle()))
 
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
         """Stores this model as a version for `score` and `load`, and returns the version's name."""
         store = ModelStore(model_dir)
         if self.version not in store.versions():
-            text = self.getOrDefault(self.trained)
-            store.save(Trained(*(unpack(text, part.name) for part in fields(Trained))))
+            store.save(self._part("bundle"))
         if promote:
             store.promote(self.version)
         return self.version
@@ -229,4 +227,6 @@ class CateModel(Model, _CateParams):
         return _unpack_once(self.getOrDefault(self.trained), name)
 
 
-_unpack_once = lru_cache(maxsize=4)(unpack)
+@lru_cache(maxsize=4)
+def _unpack_once(text: str, part: str) -> Any:
+    return getattr(unpack(text), part)()

@@ -1,17 +1,18 @@
 """Planted data, and models made without Spark."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from sklearn.cluster import KMeans
 
+from cate_spark import training
 from cate_spark.config import Config
-from cate_spark.core.card import Rows, Trained
-from cate_spark.core.classes import Classes
-from cate_spark.core.clustering import Clustering
-from cate_spark.core.counts import Counter
-from cate_spark.core.encoder import Encoder
-from cate_spark.core.sample import Sample
+from cate_spark.features.counts import Counter
+from cate_spark.features.history import History
+from cate_spark.features.label import Classes
+from cate_spark.spec.operations import Gates
 
 SIGNALS = ["signal0", "signal1", "signal2"]
 NOISE = ["noise0", "noise1", "noise2"]
@@ -45,7 +46,7 @@ def spec_of(config, frame=None):
 
 
 def cells_of(frame):
-    return {name: pa.array(frame[name], from_pandas=True) for name in frame.columns}
+    return {name: pa.array(frame[name], from_pandas=True) for name in frame}
 
 
 def counts_of(sample, clusters=None):
@@ -55,33 +56,38 @@ def counts_of(sample, clusters=None):
     return dict(counter.drain())
 
 
-def study_of(frame, config, leaving_out=()):
-    """What `study_history` gives, with scikit-learn's KMeans standing in for MLlib's."""
-    from cate_spark.spark.counting import POOLED
-    from cate_spark.training import Study
+@dataclass
+class MemoryEngine:
+    """Stands in for Spark, with scikit-learn's KMeans for MLlib's and one task for the counts."""
 
-    spec, cells = spec_of(config, frame), cells_of(frame)
-    encoder, classes = Encoder.fit(spec, cells), Classes.fit(spec, cells[spec.label].unique())
-    encoder = Encoder(spec, tuple(column for column in encoder.columns if column.name not in leaving_out))
-    sample = Sample(
-        encoder.encode(cells, history=True)[0], classes.read(cells[spec.label]), np.ones(len(classes))
-    )
-    clustering = Clustering.single(sample.batch)
-    if spec.clusters not in (1, "auto"):
-        centres = KMeans(spec.clusters, n_init=2, random_state=0).fit(clustering.points(sample.batch))
-        clustering = clustering.around(centres.cluster_centers_, sample.batch)
-    counts = counts_of(sample, clustering.assign(sample.batch)) | {POOLED: counts_of(sample)[0]}
-    rows = Rows(tuple(np.bincount(sample.labels).tolist()), 0, 0, len(sample))
-    return Study(spec, "memory", encoder, classes, sample, clustering, counts, rows)
+    cells: dict
+    draws: np.ndarray
+
+    def fit_centres(self, points, count, seed):
+        return KMeans(count, n_init=4, random_state=seed).fit(points).cluster_centers_
+
+    def count_by_group(self, count, columns, draws, work):
+        cells = {name: column for name, column in self.cells.items() if name in columns}
+        return {group: (counts, work(group, counts)) for group, counts in count(iter([(cells, self.draws)]))}
 
 
-def trained_of(study, spec=None):
-    from cate_spark.training import plan
-    from cate_spark.training.describe import describe
+def history_of(table, config, class_weights=None):
+    """What `read_history` gives for a frame, or a dict of columns, that is small enough to be sampled whole."""
+    cells = cells_of(table)
+    spec = Config(config).spec().resolve(cells)
+    classes = Classes.fit(spec, cells[spec.label].unique())
+    labels = classes.read(cells[spec.label])
+    draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
+    weights = np.ones(len(classes)) if class_weights is None else np.array(class_weights)
+    return History(spec, "history", MemoryEngine(cells, draws), classes, 0, {}, cells, labels, draws, weights)
 
-    spec = spec or study.spec
-    planned = plan(study, spec)
-    return Trained(planned.model, describe(study, planned), study.groundwork(spec))
+
+def state_of(table, config):
+    return training.fit_state(history_of(table, config), Gates())
+
+
+def bundle_of(state, spec=None):
+    return training.finish(state, spec or state.spec)
 
 
 def baskets_of(model):

@@ -7,13 +7,13 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from cate_spark.classifiers.lesson import Fitted, Lesson
-from cate_spark.core.arrays import Flags, Floats
-from cate_spark.core.encoder import Encoded
-from cate_spark.core.sample import Sample
-from cate_spark.core.scorers import Classifier
-from cate_spark.core.spec import Spec
-from cate_spark.core.validation import Validation
+from cate_spark.arrays import Flags, Floats
+from cate_spark.classifiers.training_data import Fitted, TrainingData
+from cate_spark.features.encoder import Encoded
+from cate_spark.features.sample import Sample
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.model.scorers import Classifier
+from cate_spark.spec import Spec
 
 CLASSIFIERS = {
     "boosting": "cate_spark.classifiers.boosting",
@@ -27,18 +27,18 @@ class Learner(Protocol):
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
 
-    def fit(self, lesson: Lesson, options: Any) -> Fitted: ...
+    def fit(self, data: TrainingData, options: Any) -> Fitted: ...
 
 
 def learner_named(name: str) -> Learner:
     return cast(Learner, import_module(CLASSIFIERS[name]))
 
 
-def fit_for_any_basket(spec: Spec, sample: Sample) -> Validation:
+def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     """One classifier for every partial record, and its out-of-fold twins. No price or budget enters."""
-    fitted = _fit(spec, Lesson(sample, masked=True, seed=spec.seed))
+    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
-    return Validation(sample, sample.folds, live, tuple(folds))
+    return OutOfFoldPredictions(sample, sample.folds, live, tuple(folds))
 
 
 def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
@@ -46,12 +46,14 @@ def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
     bought = bought & sample.batch.held
     fill = _fill(sample.batch.holding(bought), spec.fill)
     filled = Sample(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
-    return Classifier(_fit(spec, Lesson(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill)
+    return Classifier(
+        _fit(spec, TrainingData(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill
+    )
 
 
-def _fit(spec: Spec, lesson: Lesson) -> Fitted:
+def _fit(spec: Spec, data: TrainingData) -> Fitted:
     learner = learner_named(spec.classifier.name)
-    return learner.fit(lesson, learner.Options(**spec.classifier.options))
+    return learner.fit(data, learner.Options(**spec.classifier.options))
 
 
 def _fill(acquired: Encoded, fill: str) -> Floats:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.classifiers.lesson import Fitted, Lesson, require_positive
-from cate_spark.classifiers.stages import Draw, Growth, boost, stop_together
-from cate_spark.classifiers.teacher import teach
+from cate_spark.arrays import Ints, to_probabilities
+from cate_spark.classifiers.stages import Growth, MaskedRecords, boost, early_stopping
+from cate_spark.classifiers.teacher import soft_labels
+from cate_spark.classifiers.training_data import Fitted, TrainingData, require_positive
 from cate_spark.classifiers.trees import Features, join
-from cate_spark.core.arrays import Ints, to_probabilities
-from cate_spark.core.forest import MAX_LEAVES, Forest
-from cate_spark.core.sample import FOLDS
+from cate_spark.features.sample import FOLDS
+from cate_spark.model.trees.forest import MAX_LEAVES, Forest
 
 _TEACHER_WEIGHT = 0.5  # beside the label's
 _FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
@@ -37,41 +37,41 @@ class Options:
             raise ValueError(f"leaves must be from 2 to {MAX_LEAVES}")
 
 
-def fit(lesson: Lesson, options: Options) -> Fitted:
-    sample = lesson.sample
-    whole = Draw(sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels])
+def fit(data: TrainingData, options: Options) -> Fitted:
+    sample = data.sample
+    whole = MaskedRecords(sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels])
     insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
-    outsides = [lesson.outside(fold) for fold in range(FOLDS)]
-    school = _School(lesson, options)
+    outsides = [data.outside(fold) for fold in range(FOLDS)]
+    trainer = BoostingTrainer(data, options)
 
-    teachers = stop_together(
-        [school.unmasked(whole.take(outside)) for outside in outsides], [whole.take(i) for i in insides]
+    teachers = early_stopping(
+        [trainer.unmasked(whole.take(outside)) for outside in outsides], [whole.take(i) for i in insides]
     )
-    if not lesson.masked:
-        return Fitted(join(list(school.unmasked(whole, _rounds(teachers[0])))))
+    if not data.masked:
+        return Fitted(join(list(trainer.unmasked(whole, _rounds(teachers[0])))))
 
-    softened = whole.towards(teach(lesson, whole, teachers), _TEACHER_WEIGHT)
-    folds = stop_together(
-        [school.masked(softened, outside) for outside in outsides], [school.draw(whole, i) for i in insides]
+    softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
+    folds = early_stopping(
+        [trainer.masked(softened, outside) for outside in outsides], [trainer.draw(whole, i) for i in insides]
     )
-    return Fitted(join(list(school.student(softened, folds))), tuple(folds))
+    return Fitted(join(list(trainer.student(softened, folds))), tuple(folds))
 
 
-class _School:
+class BoostingTrainer:
     """The three kinds of model, each as its stages."""
 
-    def __init__(self, lesson: Lesson, options: Options) -> None:
-        self._features = Features(lesson.sample.batch, flags=lesson.masked)
+    def __init__(self, data: TrainingData, options: Options) -> None:
+        self._features = Features(data.sample.batch, flags=data.masked)
         self._rate = options.learning_rate
         # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
-        size = len(lesson.sample)
+        size = len(data.sample)
         self._rounds = min(options.trees, 30 + size // 16)
         self._leaves = min(options.leaves, max(6, size // 160))
         self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
         self._l2 = float(np.clip(size / 400, 1, _L2))
-        self._rng = np.random.default_rng(lesson.seed)
+        self._rng = np.random.default_rng(data.seed)
 
-    def unmasked(self, records: Draw, rounds: int | None = None) -> Iterator[Forest]:
+    def unmasked(self, records: MaskedRecords, rounds: int | None = None) -> Iterator[Forest]:
         growth = Growth(
             rounds or self._rounds,
             leaves=min(15, self._leaves),
@@ -82,21 +82,21 @@ class _School:
         )
         return boost(self._features, lambda: records, growth, self._rng)
 
-    def masked(self, whole: Draw, records: Ints) -> Iterator[Forest]:
+    def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
         growth = self._masked_growth(len(records), self._rounds)
         return boost(self._features, lambda: self.draw(whole, records), growth, self._rng)
 
-    def student(self, whole: Draw, folds: list[Forest]) -> Iterator[Forest]:
-        def draw() -> Draw:
+    def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
+        def draw() -> MaskedRecords:
             drawn = self.draw(whole, np.arange(len(whole.batch)))
-            opinions = [to_probabilities(drawn.logits(forest)) for forest in folds]
-            return drawn.towards(np.mean(opinions, axis=0), _FOLDS_WEIGHT)
+            predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
+            return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
 
         rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
         growth = self._masked_growth(len(whole.batch), rounds)
         return boost(self._features, draw, growth, self._rng)
 
-    def draw(self, whole: Draw, records: Ints) -> Draw:
+    def draw(self, whole: MaskedRecords, records: Ints) -> MaskedRecords:
         """Copies of these records in pairs, of which one shows just the products that the other hides.
 
         Each product is then shown and hidden by the very same records, so that chance cannot make it seem to

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from cate_spark.classifiers.lesson import Fitted, Lesson, require_positive
-from cate_spark.core.arrays import Floats
-from cate_spark.core.design import Design
-from cate_spark.core.scorers import Linear
+from cate_spark.arrays import Floats
+from cate_spark.classifiers.training_data import Fitted, TrainingData, require_positive
+from cate_spark.features.design_matrix import DesignMatrix
+from cate_spark.model.scorers import Linear
 
 _MASKED_ROWS = 40_000
 _MOST_COPIES = 8
@@ -25,17 +25,17 @@ class Options:
         require_positive(self, "l2")
 
 
-def fit(lesson: Lesson, options: Options) -> Fitted:
-    return lesson.cross_fit(lambda part: _fit_one(part, options))
+def fit(data: TrainingData, options: Options) -> Fitted:
+    return data.cross_fit(lambda part: _fit_one(part, options))
 
 
-def _fit_one(lesson: Lesson, options: Options) -> Linear:
-    design, points, records = lesson.points(int(np.clip(_MASKED_ROWS // len(lesson.sample), 1, _MOST_COPIES)))
-    labels = lesson.sample.labels[records]
+def _fit_one(data: TrainingData, options: Options) -> Linear:
+    design, points, records = data.points(int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES)))
+    labels = data.sample.labels[records]
     prior = prior_logits(labels)
     if not design.width:
         return Linear(design, np.zeros((0, len(prior))), prior)
-    copies = len(records) / len(lesson.sample)
+    copies = len(records) / len(data.sample)
     model = LogisticRegression(
         C=1 / (options.l2 * copies), class_weight="balanced" if options.balanced else None, max_iter=1000
     )
@@ -43,7 +43,7 @@ def _fit_one(lesson: Lesson, options: Options) -> Linear:
     return to_linear(model.fit(points, labels), design, shift=prior * options.balanced)
 
 
-def to_linear(model: LogisticRegression, design: Design, shift: Floats | float = 0.0) -> Linear:
+def to_linear(model: LogisticRegression, design: DesignMatrix, shift: Floats | float = 0.0) -> Linear:
     return Linear(design, model.coef_.T, model.intercept_ + shift)
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from cate_spark.arrays import Flags, Floats, Ints, sigmoid, to_probabilities
 from cate_spark.classifiers.trees import Features, join
-from cate_spark.core.arrays import Flags, Floats, Ints, sigmoid, to_probabilities
-from cate_spark.core.encoder import Encoded
-from cate_spark.core.forest import Forest
+from cate_spark.features.encoder import Encoded
+from cate_spark.model.trees.forest import Forest
 
 _FIRST_STAGE, _LONGEST_STAGE = 4, 24  # in rounds; early trees take big steps, so soon need a new draw
 _WORTH_A_STAGE = 0.003  # of the fall in loss so far
 
 
 @dataclass(frozen=True, eq=False)
-class Draw:
+class MaskedRecords:
     batch: Encoded
     shown: Flags  # [product, record]
     shares: Floats  # [record, class]: the probabilities to learn
@@ -29,11 +29,11 @@ class Draw:
         logs = np.log(self.shares.mean(axis=0).clip(1e-6))
         return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
 
-    def take(self, records: Ints) -> Draw:
-        return Draw(self.batch.take(records), self.shown[:, records], self.shares[records])
+    def take(self, records: Ints) -> MaskedRecords:
+        return MaskedRecords(self.batch.take(records), self.shown[:, records], self.shares[records])
 
-    def towards(self, opinion: Floats, weight: float) -> Draw:
-        return Draw(self.batch, self.shown, weight * opinion + (1 - weight) * self.shares)
+    def towards(self, probabilities: Floats, weight: float) -> MaskedRecords:
+        return MaskedRecords(self.batch, self.shown, weight * probabilities + (1 - weight) * self.shares)
 
     def logits(self, forest: Forest) -> Floats:
         return forest.logits(self.batch, self.shown)
@@ -73,7 +73,9 @@ class Growth:
         }
 
 
-def boost(features: Features, draw: Callable[[], Draw], growth: Growth, rng: Generator) -> Iterator[Forest]:
+def boost(
+    features: Features, draw: Callable[[], MaskedRecords], growth: Growth, rng: Generator
+) -> Iterator[Forest]:
     """Stages whose sum is the model. Only the first has a baseline."""
     stages: list[Forest] = []
     done, drawn = 0, None
@@ -97,13 +99,13 @@ def boost(features: Features, draw: Callable[[], Draw], growth: Growth, rng: Gen
         yield stages[-1]
 
 
-def stop_together(runs: Sequence[Iterator[Forest]], held_out: Sequence[Draw]) -> list[Forest]:
+def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRecords]) -> list[Forest]:
     """Boosts all folds in step while their joint held-out loss falls: one fold alone is too noisy a judge."""
     kept: list[tuple[Forest, ...]] = []
     logits, losses = [np.zeros(1) for _ in runs], [np.inf]
     for stages in zip(*runs, strict=True):
         logits = [z + draw.logits(stage) for z, draw, stage in zip(logits, held_out, stages, strict=True)]
-        losses.append(sum(map(Draw.loss, held_out, logits)))
+        losses.append(sum(map(MaskedRecords.loss, held_out, logits)))
         if losses[-1] < losses[-2]:
             kept.append(stages)
         if losses[-2] - losses[-1] <= _WORTH_A_STAGE * (losses[1] - losses[-1]):

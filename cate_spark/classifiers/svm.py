@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 
-from cate_spark.classifiers.lesson import Fitted, Lesson, require_positive
+from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers.logistic import prior_logits
-from cate_spark.core.arrays import Floats, Ints
-from cate_spark.core.design import Design
-from cate_spark.core.scorers import Kernel, Linear, Scorer
+from cate_spark.classifiers.training_data import Fitted, TrainingData, require_positive
+from cate_spark.features.design_matrix import DesignMatrix
+from cate_spark.model.scorers import Kernel, Linear, Scorer
 
 _CALIBRATION_FOLDS = 3
 _MOST_COPIES = 3
@@ -31,19 +31,19 @@ class Options:
             raise ValueError("rows must be 100 or more")
 
 
-def fit(lesson: Lesson, options: Options) -> Fitted:
-    return lesson.cross_fit(lambda part: _fit_one(part, options))
+def fit(data: TrainingData, options: Options) -> Fitted:
+    return data.cross_fit(lambda part: _fit_one(part, options))
 
 
-def _fit_one(lesson: Lesson, options: Options) -> Scorer:
-    sample = lesson.sample.at_most(options.rows)
-    design, points, records = replace(lesson, sample=sample).points(
+def _fit_one(data: TrainingData, options: Options) -> Scorer:
+    sample = data.sample.at_most(options.rows)
+    design, points, records = replace(data, sample=sample).points(
         min(options.rows // len(sample), _MOST_COPIES)
     )
     labels = sample.labels[records]
     variance = points.var(axis=0).sum()
     if not variance or np.bincount(sample.labels).min() < 2:
-        prior = prior_logits(lesson.sample.labels)
+        prior = prior_logits(data.sample.labels)
         return Linear(design, np.zeros((design.width, len(prior))), prior)
 
     gamma = options.gamma or 1 / variance
@@ -68,12 +68,15 @@ def _fit_one(lesson: Lesson, options: Options) -> Scorer:
     # far from the margins that were calibrated, so the folds' own machines vote instead.
     flags = points[:, design.width - len(design.flagged) :]
     calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels)
-    voters = fold_machines if lesson.masked else [machines(np.arange(len(points)))]
-    return to_kernel(voters, calibration, design, shift=sample.offset - lesson.sample.offset)
+    voters = fold_machines if data.masked else [machines(np.arange(len(points)))]
+    return to_kernel(voters, calibration, design, shift=sample.offset - data.sample.offset)
 
 
 def to_kernel(
-    voters: list[list[SVC]], calibration: LogisticRegression, design: Design, shift: Floats | float = 0.0
+    voters: list[list[SVC]],
+    calibration: LogisticRegression,
+    design: DesignMatrix,
+    shift: Floats | float = 0.0,
 ) -> Kernel:
     """`calibration` reads the voters' mean margin for each output, and then the design's held flags."""
     outputs = len(calibration.intercept_)

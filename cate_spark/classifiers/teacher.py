@@ -11,33 +11,33 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from cate_spark.classifiers.lesson import Lesson
-from cate_spark.classifiers.stages import Draw
-from cate_spark.core.arrays import Floats, to_probabilities
-from cate_spark.core.encoder import Encoded
-from cate_spark.core.forest import Forest
-from cate_spark.core.sample import FOLDS
+from cate_spark.arrays import Floats, to_probabilities
+from cate_spark.classifiers.stages import MaskedRecords
+from cate_spark.classifiers.training_data import TrainingData
+from cate_spark.features.encoder import Encoded
+from cate_spark.features.sample import FOLDS
+from cate_spark.model.trees.forest import Forest
 
 _MOST_INDICATORS = 16  # per column
 _LINEAR_ROWS = 20_000  # enough for so simple a model
 _MOST_WEIGHT = 1.5
 
 
-def teach(lesson: Lesson, whole: Draw, forests: list[Forest]) -> Floats:
+def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
     """[record, class]: each fold's trees, blended with a linear model, which is better at smooth trends."""
     by_trees = np.empty((len(whole.batch), len(whole.prior)))
     for fold, forest in enumerate(forests):
-        inside = np.flatnonzero(lesson.sample.folds == fold)
+        inside = np.flatnonzero(data.sample.folds == fold)
         by_trees[inside] = whole.take(inside).logits(forest)
     with threadpool_limits(1):  # sums that are split among threads round differently
-        return to_probabilities(_blend(whole, [by_trees, _linear_logits(lesson, len(whole.prior))]))
+        return to_probabilities(_blend(whole, [by_trees, _linear_logits(data, len(whole.prior))]))
 
 
-def _linear_logits(lesson: Lesson, outputs: int) -> Floats:
-    sample = lesson.sample
+def _linear_logits(data: TrainingData, outputs: int) -> Floats:
+    sample = data.sample
     points, logits = _normal_scores(sample.batch), np.zeros((len(sample), outputs))
     for fold in range(min(FOLDS, len(sample))):
-        inside, outside = sample.folds == fold, lesson.outside(fold)[:_LINEAR_ROWS]
+        inside, outside = sample.folds == fold, data.outside(fold)[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
@@ -60,7 +60,7 @@ def _normal_scores(batch: Encoded) -> np.ndarray:
     return np.array(features, np.float32).T
 
 
-def _blend(whole: Draw, members: list[Floats]) -> Floats:
+def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:
     """The calibrated sum that fits the labels best. With nothing to learn, it is the base rate."""
     centred = [member - member.mean(axis=0) for member in members]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from sklearn.ensemble._hist_gradient_boosting.grower import TreeGrower
 
-from cate_spark.core.arrays import Codes, Flags, Floats
-from cate_spark.core.column import FREE, NOT_BOUGHT
-from cate_spark.core.encoder import Encoded
-from cate_spark.core.forest import LEAF, Forest
+from cate_spark.arrays import Codes, Flags, Floats
+from cate_spark.features.column import FREE, NOT_BOUGHT
+from cate_spark.features.encoder import Encoded
+from cate_spark.model.trees.forest import LEAF, Forest
 
 _MISSING = 255
 _FLAG = FREE - 1  # the owner of the features that say what is held

@@ -26,7 +26,7 @@ def check(
     verbose: Verbose = False,
 ) -> None:
     """Validate the config, data, storage and executors. Leaves nothing behind."""
-    from cate_spark.preflight import Preflight
+    from cate_spark.cli.preflight import Preflight
 
     settings = configure(config, overrides)
     flags = {"history": history, "incoming": incoming, "model": model, "output": output}

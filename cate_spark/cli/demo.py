@@ -20,20 +20,20 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from cate_spark import synthetic
+from cate_spark.arrays import Flags, Floats
+from cate_spark.cli import synthetic
 from cate_spark.cli.console import say
 from cate_spark.cli.inspect import CARD, facts
 from cate_spark.cli.models import save_with_card
 from cate_spark.cli.options import Verbose, spark_work
 from cate_spark.config import Config, load_config
-from cate_spark.core.arrays import Flags, Floats
-from cate_spark.core.decide import play
-from cate_spark.core.model import Model
-from cate_spark.core.money import UNIT
-from cate_spark.core.prices import Prices
-from cate_spark.core.spec import Spec
-from cate_spark.store.files import Folder
-from cate_spark.store.models import ModelStore
+from cate_spark.io.files import Folder
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.model import Model
+from cate_spark.model.decide import simulate
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -70,7 +70,7 @@ def demo(
     with spark_work(verbose) as spark:
         rivals = _train(spark, config, folder)
         live, nights = _play_nights(spark, config, folder, applications)
-    results = {name: _play(model, applications) for name, model in rivals.items()} | {_LIVE: live}
+    results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_LIVE: live}
     say(*_saving(results, config.spec(), applications), *_buyers(results, config.spec(), applications))
     say(Text("The waterfall's nights", "bold"), facts(nights), "", *_next_steps(folder))
 
@@ -88,7 +88,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     from cate_spark.evaluation import methods
     from cate_spark.spark.history import read_history
     from cate_spark.spark.tables import open_table
-    from cate_spark.training.study import resume_study
+    from cate_spark.training.state import restore_state
 
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
     source = open_table(spark, str(folder / _HISTORY), spec.named_columns, operations.text)
@@ -100,12 +100,12 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     save_with_card(store, cate)
     store.promote(save_with_card(store, waterfall).name)
 
-    study = resume_study(history, waterfall)
-    assert isinstance(study, training.Study)
+    state = restore_state(history, waterfall)
+    assert isinstance(state, training.TrainingState)
     return {
-        "Buy nothing": training.plan(study, methods.nothing(spec)).model,
-        _EVERYTHING: training.plan(study, methods.everything(spec)).model,
-        _FIXED: training.plan(study, methods.best_fixed_basket(spec)).model,
+        "Buy nothing": training.plan(state, methods.nothing(spec)).model,
+        _EVERYTHING: training.plan(state, methods.everything(spec)).model,
+        _FIXED: training.plan(state, methods.best_fixed_basket(spec)).model,
         _CATE: cate.model,
     }
 
@@ -139,9 +139,9 @@ def _play_nights(
     ), lines
 
 
-def _play(model: Model, applications: pa.Table) -> _Result:
+def _simulate(model: Model, applications: pa.Table) -> _Result:
     cells = {name: applications[name].combine_chunks() for name in applications.column_names}
-    final = play(model, model.encoder.encode(cells, history=True)[0])
+    final = simulate(model, model.encoder.encode(cells, history=True)[0])
     return _Result(final.held, final.probabilities[:, 1])
 
 

@@ -23,7 +23,7 @@ from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
 from cate_spark.evaluation.results import Evaluation
-from cate_spark.store.files import Folder
+from cate_spark.io.files import Folder
 
 Methods = Annotated[
     str | None,

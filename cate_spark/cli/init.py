@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from cate_spark.cli.console import progress
 from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
-from cate_spark.core.spec import TextFormat
-from cate_spark.drafting import draft_config, to_yaml
-from cate_spark.store.reader import column_names, open_parts, read_head
+from cate_spark.config.drafting import draft_config, to_yaml
+from cate_spark.io.readers.tables import column_names, open_parts, read_head
+from cate_spark.spec.operations import TextFormat
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
 

@@ -15,11 +15,11 @@ from typer import Option
 
 from cate_spark.cli.console import say
 from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overrides, configure, path
+from cate_spark.io.files import to_json
+from cate_spark.io.registry.folder import ModelStore
 from cate_spark.report import wording
 from cate_spark.report.description import Cluster, Description, Plan, describe
 from cate_spark.report.formats import listed, money, percent, price, score
-from cate_spark.store.files import to_json
-from cate_spark.store.models import ModelStore
 
 CARD = "report.html"
 

@@ -19,11 +19,11 @@ from cate_spark.cli.options import (
     spark_work,
 )
 from cate_spark.config import Config
-from cate_spark.core.card import Trained
+from cate_spark.io.registry.folder import ModelStore, Version
+from cate_spark.model.card import ModelBundle
 from cate_spark.report import model_page
 from cate_spark.report.description import describe
 from cate_spark.report.wording import summary
-from cate_spark.store.models import ModelStore, Version
 
 NoPromote = Annotated[
     bool, Option("--no-promote", help="Store the version, and leave the live one as it is.")
@@ -55,7 +55,7 @@ def replan(
     """Make a version for new prices or budgets, from the live one's clusters, counts and classifier."""
     settings = configure(config, overrides)
     store = ModelStore(path(settings, "model", model))
-    stored = store.open().trained()
+    stored = store.open().bundle()
     _release(
         store, _fit(settings, path(settings, "history", history), store, stored, verbose), not no_promote
     )
@@ -74,13 +74,13 @@ def promote(
     say(f"Version {version} is live" + (f", in place of {before}." if before not in (None, version) else "."))
 
 
-def save_with_card(store: ModelStore, trained: Trained) -> Version:
-    return store.save(trained, {CARD: model_page(trained.model, trained.card)})
+def save_with_card(store: ModelStore, bundle: ModelBundle) -> Version:
+    return store.save(bundle, {CARD: model_page(bundle.model, bundle.card)})
 
 
 def _fit(
-    settings: Config, location: str, store: ModelStore, stored: Trained | None, verbose: bool
-) -> Trained:
+    settings: Config, location: str, store: ModelStore, stored: ModelBundle | None, verbose: bool
+) -> ModelBundle:
     from cate_spark import training
     from cate_spark.spark.history import read_history
     from cate_spark.spark.tables import open_table
@@ -94,12 +94,12 @@ def _fit(
         return training.train(history, operations.gates)
 
 
-def _release(store: ModelStore, trained: Trained, live: bool) -> None:
-    version = save_with_card(store, trained)
+def _release(store: ModelStore, bundle: ModelBundle, live: bool) -> None:
+    version = save_with_card(store, bundle)
     if live:
         store.promote(version.name)
     say(
         f"Version {version.name} is {'live' if live else 'stored, and not live'}.",
-        facts(summary(describe(trained.model, trained.card))),
+        facts(summary(describe(bundle.model, bundle.card))),
         f"The model's card: {version.folder / CARD}",
     )

@@ -21,8 +21,8 @@ from cate_spark.cli.options import (
     path,
     spark_work,
 )
-from cate_spark.core.money import format_money, to_micros
 from cate_spark.errors import ConfigError
+from cate_spark.spec.money import format_money, to_micros
 
 if TYPE_CHECKING:
     from cate_spark.nightly.run import Outcome

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 
 from cate_spark.errors import ConfigError
-from cate_spark.store.files import Folder
+from cate_spark.io.files import Folder
 
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # YAML's aliases can make a small file a vast document

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cate_spark.config.document import parse
-from cate_spark.core.names import name_key
-from cate_spark.core.spec import EVERY_COLUMN
 from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.spec import EVERY_COLUMN
+from cate_spark.spec.names import name_key
 
 # Under these keys come the user's own names, which may hold dots.
 _NAME_TO_VALUE = ("costs", "fees", "special_values")

@@ -11,9 +11,9 @@ import pydantic
 import webencodings
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from cate_spark.core.cells import PLAIN_NUMBER
-from cate_spark.core.money import to_micros
 from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.features.cells import PLAIN_NUMBER
+from cate_spark.spec.money import to_micros
 
 MAX_PRODUCTS = 10_000
 MAX_OBSERVED = 200

@@ -10,24 +10,13 @@ import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
 from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
-from cate_spark.core.money import UNIT
-from cate_spark.core.names import name_key
-from cate_spark.core.results import RESERVED_NAMES
-from cate_spark.core.spec import (
-    EVERY_COLUMN,
-    Budget,
-    Decision,
-    Gates,
-    Method,
-    Operations,
-    Orders,
-    Product,
-    Rule,
-    Spec,
-    TextFormat,
-)
 from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.model.results import RESERVED_NAMES
 from cate_spark.selection import SELECTORS, selector_named
+from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Method, Product, Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.names import name_key
+from cate_spark.spec.operations import Gates, Operations, Orders, Rule, TextFormat
 
 
 def to_spec(settings: SpecSettings) -> Spec:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.core.arrays import Flags, Floats, Ints
-from cate_spark.core.column import EMPTY, FREE, OTHER, Column
-from cate_spark.core.spec import EVERY_COLUMN, Spec
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.evaluation.results import Audit, Group
-from cate_spark.evaluation.scoring import Played
+from cate_spark.evaluation.scoring import SimulationResult
+from cate_spark.features.column import EMPTY, FREE, OTHER, Column
+from cate_spark.spec import EVERY_COLUMN, Spec
 
 
-def audit(spec: Spec, name: str, cells: pa.Array, played: Played, identities: Ints) -> Audit:
+def audit(spec: Spec, name: str, cells: pa.Array, simulated: SimulationResult, identities: Ints) -> Audit:
     """Groups are the column's commonest levels, or up to eight ranges with similar numbers of records."""
     specials = {*spec.special_values.get(EVERY_COLUMN, ()), *spec.special_values.get(name, ())}
     column = Column.fit(name, FREE, cells, name in spec.categorical, tuple(sorted(specials)))
@@ -22,7 +22,9 @@ def audit(spec: Spec, name: str, cells: pa.Array, played: Played, identities: In
     ordered = sorted(np.unique(codes).tolist(), key=leftovers.__contains__)
     return Audit(
         name,
-        tuple(_group(_name(column, c, values[codes == c]), codes == c, played, identities) for c in ordered),
+        tuple(
+            _group(_name(column, c, values[codes == c]), codes == c, simulated, identities) for c in ordered
+        ),
     )
 
 
@@ -32,18 +34,18 @@ def _name(column: Column, code: int, values: Floats) -> str:
     return " to ".join(dict.fromkeys(map(column.describe, (values.min(), values.max()))))
 
 
-def _group(name: str, members: Flags, played: Played, identities: Ints) -> Group:
-    weights = played.weights[members] / played.weights[members].sum()
+def _group(name: str, members: Flags, simulated: SimulationResult, identities: Ints) -> Group:
+    weights = simulated.weights[members] / simulated.weights[members].sum()
 
     def rates(classes: Ints) -> tuple[float, ...]:
-        return tuple(np.bincount(classes[members], weights, played.probabilities.shape[1]).tolist())
+        return tuple(np.bincount(classes[members], weights, simulated.probabilities.shape[1]).tolist())
 
     return Group(
         name=name,
         records=len(np.unique(identities[members])),
-        share=float(played.weights[members].sum() / played.weights.sum()),
-        spend=float(played.bill[members] @ weights),
-        buying_rate=float((played.products[members] > 0) @ weights),
-        predicted_rates=rates(played.prediction),
-        actual_rates=rates(played.labels),
+        share=float(simulated.weights[members].sum() / simulated.weights.sum()),
+        spend=float(simulated.bill[members] @ weights),
+        buying_rate=float((simulated.products[members] > 0) @ weights),
+        predicted_rates=rates(simulated.prediction),
+        actual_rates=rates(simulated.labels),
     )

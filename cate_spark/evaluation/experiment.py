@@ -8,13 +8,13 @@ from typing import get_args
 
 import numpy as np
 
-from cate_spark.core.money import UNIT
-from cate_spark.core.prices import Prices
-from cate_spark.core.spec import Budget, Spec
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.evaluation.methods import METHODS
 from cate_spark.evaluation.results import Sweep
 from cate_spark.selection import SELECTORS
+from cate_spark.spec import Budget, Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 
 MOST_SPLITS = 100
 

@@ -6,21 +6,28 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, Ints
+from cate_spark.arrays import Floats, Ints
 from cate_spark.evaluation.results import Comparison, Estimate, Headline, Outcome, Verdict
-from cate_spark.evaluation.scoring import Played
+from cate_spark.evaluation.scoring import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9
 
 
-def headline(plays: Mapping[str, Played], identities: Ints, basket: tuple[str, ...], seed: int) -> Headline:
-    """`plays` holds "policy", "nothing", "everything" and "fixed", each over all splits' test records."""
-    policy = plays["policy"]
+def headline(
+    simulations: Mapping[str, SimulationResult], identities: Ints, basket: tuple[str, ...], seed: int
+) -> Headline:
+    """`simulations` holds "policy", "nothing", "everything" and "fixed", each over all splits' test records."""
+    policy = simulations["policy"]
     in_money = policy.decision_loss is not None
-    values = np.column_stack([each for played in plays.values() for each in (played.bill, played.loss)])
+    values = np.column_stack(
+        [each for simulated in simulations.values() for each in (simulated.bill, simulated.loss)]
+    )
     means = resampled_means(values, policy.weights, identities, seed).T
-    spend, loss = dict(zip(plays, means[::2], strict=True)), dict(zip(plays, means[1::2], strict=True))
+    spend, loss = (
+        dict(zip(simulations, means[::2], strict=True)),
+        dict(zip(simulations, means[1::2], strict=True)),
+    )
 
     def outcome(name: str) -> Outcome:
         return Outcome(_estimate(spend[name]), _estimate(loss[name]))

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cate_spark.core.spec import Budget, Method, Spec
+from cate_spark.spec import Budget, Method, Spec
 
 ADAPT_LIN = "adapt_lin"
 _RANDOM_DRAWS = 10
 
 
 @dataclass(frozen=True)
-class Contender:
+class Baseline:
     description: str
     specs: Callable[[Spec], list[Spec]]  # where there are several, their scores are averaged
     takes_budget: bool = True
@@ -52,29 +52,29 @@ def best_fixed_basket(spec: Spec) -> Spec:
 
 
 METHODS = {
-    "observed": Contender("Buys nothing", lambda spec: [nothing(spec)], takes_budget=False),
-    "everything": Contender("Buys every product", lambda spec: [everything(spec)], takes_budget=False),
-    "random": Contender(
+    "observed": Baseline("Buys nothing", lambda spec: [nothing(spec)], takes_budget=False),
+    "everything": Baseline("Buys every product", lambda spec: [everything(spec)], takes_budget=False),
+    "random": Baseline(
         "One random basket for everyone; the mean of ten draws",
         lambda spec: [_random(spec, draw) for draw in range(_RANDOM_DRAWS)],
     ),
-    "fixed": Contender("The best one basket for everyone", _selector("fixed")),
-    "kbest": Contender("CATE's selector with a single cluster", _selector("cate", clusters=1)),
-    "cate": Contender("One basket for each cluster", _selector("cate")),
-    "cate_i": Contender("CATE, with the mean for what is not bought", _selector("cate", fill="mean")),
-    ADAPT_LIN: Contender("A linear gate between a cheap model and an SVM on everything", lambda spec: []),
-    "ensemble": Contender("One basket for each cluster, by a vote of five selectors", _selector("ensemble")),
-    "borderline": Contender("One basket, and a second near the cut-off", _selector("borderline", rounds=2)),
-    "waterfall": Contender("Buys more only where that could change the decision", _selector("waterfall")),
-    "waterfall_1": Contender("The waterfall in one round", _selector("waterfall", rounds=1)),
-    "waterfall_2": Contender("The waterfall in two rounds", _selector("waterfall", rounds=2)),
-    "waterfall_3": Contender("The waterfall in three rounds", _selector("waterfall", rounds=3)),
+    "fixed": Baseline("The best one basket for everyone", _selector("fixed")),
+    "kbest": Baseline("CATE's selector with a single cluster", _selector("cate", clusters=1)),
+    "cate": Baseline("One basket for each cluster", _selector("cate")),
+    "cate_i": Baseline("CATE, with the mean for what is not bought", _selector("cate", fill="mean")),
+    ADAPT_LIN: Baseline("A linear gate between a cheap model and an SVM on everything", lambda spec: []),
+    "ensemble": Baseline("One basket for each cluster, by a vote of five selectors", _selector("ensemble")),
+    "borderline": Baseline("One basket, and a second near the cut-off", _selector("borderline", rounds=2)),
+    "waterfall": Baseline("Buys more only where that could change the decision", _selector("waterfall")),
+    "waterfall_1": Baseline("The waterfall in one round", _selector("waterfall", rounds=1)),
+    "waterfall_2": Baseline("The waterfall in two rounds", _selector("waterfall", rounds=2)),
+    "waterfall_3": Baseline("The waterfall in three rounds", _selector("waterfall", rounds=3)),
 }
 
 
-def contender(name: str) -> Contender:
+def baseline(name: str) -> Baseline:
     """A selector with no entry above is a method all the same."""
-    return METHODS.get(name) or Contender(f"The {name} selector", _selector(name))
+    return METHODS.get(name) or Baseline(f"The {name} selector", _selector(name))
 
 
 def default_methods(spec: Spec) -> tuple[str, ...]:

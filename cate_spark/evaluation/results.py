@@ -8,8 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from cate_spark.core.card import CalibrationBin, Card
-from cate_spark.core.model import Model
+from cate_spark.model import Model
+from cate_spark.model.card import CalibrationBin, ModelCard
 
 Sweep = Literal["none", "average", "per_record", "max_products"]  # the budget that varies
 Verdict = Literal["buy_nothing", "fixed_basket", "policy"]
@@ -143,7 +143,7 @@ class Evaluation:
     summaries: tuple[Summary, ...]  # in the order that the methods were asked for
     curves: tuple[Curve, ...]  # empty without a sweep
     model: Model  # the configured policy, as trained in the first split
-    card: Card  # of that model; unlike all else here, its figures are out of fold
+    card: ModelCard  # of that model; unlike all else here, its figures are out of fold
     calibration: tuple[CalibrationBin, ...]  # of the configured policy
     audits: tuple[Audit, ...]  # one per `audit_only` column
     notes: tuple[str, ...]  # on sampling and the like, as sentences

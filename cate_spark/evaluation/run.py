@@ -8,24 +8,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cate_spark.core.arrays import Ints
-from cate_spark.core.names import match_names, name_key
-from cate_spark.core.spec import Gates, Spec
+from cate_spark.arrays import Ints
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.audit import audit
 from cate_spark.evaluation.experiment import Experiment, stated_limit, with_random_prices
 from cate_spark.evaluation.headline import headline
 from cate_spark.evaluation.results import Evaluation, Result
-from cate_spark.evaluation.scoring import Played
+from cate_spark.evaluation.scoring import SimulationResult
+from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import Split, Splitting, out_of_time, stratified
 from cate_spark.evaluation.summary import curves, summarise
-from cate_spark.evaluation.trial import Trial
-from cate_spark.spark.history import History, read_history
+from cate_spark.features.history import History
+from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
-from cate_spark.training.describe import calibration, describe
+from cate_spark.spec import Spec
+from cate_spark.spec.names import match_names, name_key
+from cate_spark.spec.operations import Gates
+from cate_spark.training.card import calibration, describe
 from cate_spark.training.planning import plan
-from cate_spark.training.study import check_selector, study_history
+from cate_spark.training.state import check_selector, fit_state
 
 log = logging.getLogger(__name__)
 
@@ -51,23 +53,23 @@ def evaluate(history: History, gates: Gates, experiment: Experiment) -> Evaluati
     }
 
     results: list[Result] = []
-    plays, tested = defaultdict(list), []
+    simulations, tested = defaultdict(list), []
     for number, split in enumerate(splitting.splits):
         log.info("Split %d of %d", number + 1, experiment.splits)
-        trial, rows = _trial(history, gates, split)
+        evaluator, rows = _evaluator(history, gates, split)
         tested.append(rows)
-        results += _results(trial, number, experiment)
+        results += _results(evaluator, number, experiment)
         for name, rival in rivals.items():
-            plays[name].append(trial.play(rival))
+            simulations[name].append(evaluator.simulate(rival))
         if not number:
-            planned = plan(trial.study, spec)
-            card = describe(trial.study, planned)
-            basket = trial.model(rivals["fixed"]).policy.plans[0].first_basket
+            planned = plan(evaluator.state, spec)
+            card = describe(evaluator.state, planned)
+            basket = evaluator.model(rivals["fixed"]).policy.plans[0].first_basket
 
     log.info("Measuring the uncertainty")
     rows = np.concatenate(tested)
     identities = history.draws[rows]
-    pooled = {name: Played.joined(parts) for name, parts in plays.items()}
+    pooled = {name: SimulationResult.joined(parts) for name, parts in simulations.items()}
     policy = pooled["policy"]
     answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
     return Evaluation(
@@ -98,7 +100,7 @@ def _check_methods(history: History, experiment: Experiment) -> None:
             f"{len(history.classes)}. Leave it out of --methods, or set label.positive."
         )
     for method in experiment.methods:
-        for spec in methods.contender(method).specs(history.spec):
+        for spec in methods.baseline(method).specs(history.spec):
             check_selector(spec, history.classes)
 
 
@@ -108,22 +110,22 @@ def _split(history: History, gates: Gates, experiment: Experiment) -> Splitting:
     return stratified(history, experiment.splits, experiment.test_share)
 
 
-def _trial(history: History, gates: Gates, split: Split) -> tuple[Trial, Ints]:
+def _evaluator(history: History, gates: Gates, split: Split) -> tuple[SplitEvaluator, Ints]:
     """Also where each test record is in the history's sample."""
-    study = study_history(history.where(split.trains), gates)
-    test, rows = history.where(split.tests).sample(study.encoder)
-    return Trial(study, test), np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+    state = fit_state(history.where(split.trains), gates)
+    test, rows = history.where(split.tests).sample(state.encoder)
+    return SplitEvaluator(state, test), np.flatnonzero(split.tests(history.cells, history.draws))[rows]
 
 
-def _results(trial: Trial, split: int, experiment: Experiment) -> Iterator[Result]:
-    spec = trial.study.spec
+def _results(evaluator: SplitEvaluator, split: int, experiment: Experiment) -> Iterator[Result]:
+    spec = evaluator.state.spec
     for method in experiment.methods:
         log.info("Split %d of %d: testing %s", split + 1, experiment.splits, method)
-        if not methods.contender(method).takes_budget:
-            yield Result(method, split, "none", None, trial.score(method, spec.budget))
+        if not methods.baseline(method).takes_budget:
+            yield Result(method, split, "none", None, evaluator.score(method, spec.budget))
             continue
         for sweep, budget in experiment.budgets(spec):
-            yield Result(method, split, sweep, stated_limit(budget, sweep), trial.score(method, budget))
+            yield Result(method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget))
 
 
 def _notes(history: History, experiment: Experiment) -> Iterator[str]:

@@ -8,17 +8,17 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
 
-from cate_spark.core.arrays import Flags, Floats, Ints
-from cate_spark.core.money import UNIT
-from cate_spark.core.prices import Prices
-from cate_spark.core.sample import Sample
-from cate_spark.core.spec import Spec
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.evaluation.results import Scores
-from cate_spark.training.describe import calibration
+from cate_spark.features.sample import Sample
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
+from cate_spark.training.card import calibration
 
 
 @dataclass(frozen=True, eq=False)
-class Played:
+class SimulationResult:
     """Each array has one entry per test record."""
 
     labels: Ints
@@ -31,7 +31,9 @@ class Played:
     decision_loss: Floats | None
 
     @classmethod
-    def of(cls, spec: Spec, test: Sample, bought: Flags, probabilities: Floats, prediction: Ints) -> Played:
+    def of(
+        cls, spec: Spec, test: Sample, bought: Flags, probabilities: Floats, prediction: Ints
+    ) -> SimulationResult:
         decision_loss = None
         if spec.decision:
             decision_loss = spec.decision.losses(probabilities[:, 1], test.labels) * test.batch.exposure
@@ -47,7 +49,7 @@ class Played:
         )
 
     @classmethod
-    def joined(cls, parts: Sequence[Played]) -> Played:
+    def joined(cls, parts: Sequence[SimulationResult]) -> SimulationResult:
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
 
@@ -56,8 +58,8 @@ class Played:
         return self.log_loss if self.decision_loss is None else self.decision_loss
 
 
-def score(played: Played) -> Scores:
-    labels, weights, probabilities = played.labels, played.weights, played.probabilities
+def score(simulated: SimulationResult) -> Scores:
+    labels, weights, probabilities = simulated.labels, simulated.weights, simulated.probabilities
     classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
 
     def mean(values: np.ndarray) -> float:
@@ -69,21 +71,21 @@ def score(played: Played) -> Scores:
         )
 
     precision, recall, f1, _ = precision_recall_fscore_support(
-        labels, played.prediction, labels=classes, average="macro", sample_weight=weights, zero_division=0
+        labels, simulated.prediction, labels=classes, average="macro", sample_weight=weights, zero_division=0
     )
     bins = calibration(probabilities, labels, weights)
     return Scores(
-        accuracy=mean(played.prediction == labels),
+        accuracy=mean(simulated.prediction == labels),
         recall=float(recall),
         precision=float(precision),
         f1=float(f1),
         auc_roc=area(roc_auc_score),
         auc_pr=area(average_precision_score),
-        log_loss=mean(played.log_loss),
+        log_loss=mean(simulated.log_loss),
         calibration_error=sum(each.share * abs(each.predicted - each.observed) for each in bins),
-        spend=mean(played.bill),
-        products=mean(played.products),
-        decision_loss=None if played.decision_loss is None else mean(played.decision_loss),
+        spend=mean(simulated.bill),
+        products=mean(simulated.products),
+        decision_loss=None if simulated.decision_loss is None else mean(simulated.decision_loss),
     )
 
 

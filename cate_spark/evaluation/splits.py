@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cate_spark.core.arrays import Flags, Floats, Ints, scramble
-from cate_spark.core.cells import guess_kind, to_days, to_numbers
-from cate_spark.core.encoder import Cells
-from cate_spark.core.spec import Gates
+from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.errors import DataError
-from cate_spark.spark.history import History, RowFilter
+from cate_spark.features.cells import guess_kind, to_days, to_numbers
+from cate_spark.features.encoder import Cells
+from cate_spark.features.history import History, RowFilter
+from cate_spark.spec.operations import Gates
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,10 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
 def _stratified(history: History, number: int, test_share: float) -> Split:
     """A record tests if its lot is below its class's threshold, which cuts the sample exactly."""
     classes, label = history.classes, history.spec.label
-    lots = scramble(history.draws, number)
+    uniform = scramble(history.draws, number)
     thresholds = np.zeros(len(classes))
     for index in range(len(classes)):
-        own = np.sort(lots[history.labels == index])
+        own = np.sort(uniform[history.labels == index])
         thresholds[index] = own[min(max(round(test_share * len(own)), 1), len(own) - 1)]
 
     def tests(cells: Cells, draws: Ints) -> Flags:
@@ -103,8 +103,8 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
     label = history.spec.label
     for split in splits:
-        trained = np.unique(history.labels[split.trains(history.cells, history.draws)])
-        if len(trained) < len(history.classes):
+        bundle = np.unique(history.labels[split.trains(history.cells, history.draws)])
+        if len(bundle) < len(history.classes):
             raise DataError(f"A split has no training record of one class of {label!r}. {fix}")
         if len(np.unique(history.labels[split.tests(history.cells, history.draws)])) < 2:
             raise DataError(f"A split's test records hold fewer than two classes of {label!r}. {fix}")

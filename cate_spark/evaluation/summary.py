@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from cate_spark.evaluation.methods import contender
+from cate_spark.evaluation.methods import baseline
 from cate_spark.evaluation.results import Curve, Headline, Point, Result, Scores, Summary, Sweep
 from cate_spark.evaluation.scoring import combine
 
@@ -35,7 +35,7 @@ def summarise(method: str, results: Sequence[Result], headline: Headline) -> Sum
     by_cost = sorted(curves(own), key=lambda curve: curve.sweep == "max_products")
     return Summary(
         method=method,
-        description=contender(method).description,
+        description=baseline(method).description,
         mean=combine(configured),
         deviation=combine(configured, np.std),
         bill_share=bill_share(by_cost[0], headline) if by_cost else None,

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark.core.arrays import Flags
+from cate_spark.arrays import Flags
 from cate_spark.nightly.staging import Staged
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.tables import Table
@@ -51,34 +51,34 @@ class Limits:
             cells, cell_of = np.unique(queue, axis=0, return_inverse=True)
             limits = [self.first_out.get((priority, bill)) for priority, bill in cells.tolist()]
             first_out = pa.array(limits, pa.int64()).take(cell_of.ravel())
-            is_out = pc.greater_equal(staged["ticket"].take(records), first_out).fill_null(False)
+            is_out = pc.greater_equal(staged["tie_break_hash"].take(records), first_out).fill_null(False)
             deferred[records] = is_out.to_numpy(zero_copy_only=False)
         return deferred
 
 
-def with_tickets(records: Table) -> Table:
-    return records.with_frame(records.frame.withColumn("ticket", F.xxhash64("key")))
+def with_tie_break_hashes(records: Table) -> Table:
+    return records.with_frame(records.frame.withColumn("tie_break_hash", F.xxhash64("key")))
 
 
 def limits_within(money: int, staged: Staged, baskets: Mapping[Cell, int]) -> Limits:
     short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
     split = {cell: count for cell, count in short.items() if count}
     return Limits(
-        dict.fromkeys(short, -(2**63)) | (_first_tickets_out(_queue(staged), split) if split else {})
+        dict.fromkeys(short, -(2**63)) | (_first_hashes_out(_queue(staged), split) if split else {})
     )
 
 
 def _queue(staged: Staged) -> DataFrame:
     def places(_: int, batches: Batches) -> Batches:
         for batch in batches:
-            yield batch.select(["priority", "bill", "ticket"]).filter(pc.greater(batch["bill"], 0))
+            yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
 
-    return staged.map(places, "priority int, bill long, ticket long")
+    return staged.map(places, "priority int, bill long, tie_break_hash long")
 
 
-def _first_tickets_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
+def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
     """For each split cell, the lowest ticket that is not served: first its bucket, then itself."""
-    bucket = F.shiftright("ticket", 64 - _BUCKET_BITS)
+    bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
     sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}
     for priority, bill, number, size in sorted(sizes.collect()):
@@ -89,10 +89,10 @@ def _first_tickets_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cel
             left[cell] -= size
 
     on_boundary = reduce(or_, (_in_cell(cell) & (bucket == number) for cell, number in boundary.items()))
-    tickets = defaultdict(list)
-    for priority, bill, ticket in queue.where(on_boundary).collect():
-        tickets[priority, bill].append(ticket)
-    return {cell: sorted(tickets[cell])[left[cell]] for cell in funded}
+    hashes = defaultdict(list)
+    for priority, bill, tie_break_hash in queue.where(on_boundary).collect():
+        hashes[priority, bill].append(tie_break_hash)
+    return {cell: sorted(hashes[cell])[left[cell]] for cell in funded}
 
 
 def _in_cell(cell: Cell) -> Column:

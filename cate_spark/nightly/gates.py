@@ -6,36 +6,38 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cate_spark.core.arrays import Ints
-from cate_spark.core.card import Card
-from cate_spark.core.column import EMPTY, Column
-from cate_spark.core.model import Model
-from cate_spark.core.money import format_money
-from cate_spark.core.spec import Gates
+from cate_spark.arrays import Ints
 from cate_spark.errors import DataError, listing
-from cate_spark.nightly.tally import Tally
-from cate_spark.store.ledger import Commit
+from cate_spark.features.column import EMPTY, Column
+from cate_spark.model import Model
+from cate_spark.model.card import ModelCard
+from cate_spark.nightly.stats import RunStats
+from cate_spark.orders.ledger import Commit
+from cate_spark.spec.money import format_money
+from cate_spark.spec.operations import Gates
 
 _FEWEST_RECORDS = 20  # on which a feed or a product is judged
 _FEWEST_FOR_DRIFT = 100
 _BY_CHANCE = 1e-6
 
 
-def enforce_gates(tally: Tally, model: Model, gates: Gates) -> None:
-    failures = [*_rejects(tally, gates), *_missing(tally, gates)]
+def enforce_gates(stats: RunStats, model: Model, gates: Gates) -> None:
+    failures = [*_rejects(stats, gates), *_missing(stats, gates)]
     if gates.dead_feeds == "fail":
-        failures += _dead_feeds(tally, model)
+        failures += _dead_feeds(stats, model)
     if failures:
         raise DataError("\n".join([*failures, "Nothing was ordered or published."]))
 
 
-def warnings(tally: Tally, model: Model, card: Card, gates: Gates, previous: Commit | None) -> Iterator[str]:
-    yield from _dead_feeds(tally, model)
-    drifted = [name for name, index in drift(tally, model, card).items() if index > gates.max_drift]
+def warnings(
+    stats: RunStats, model: Model, card: ModelCard, gates: Gates, previous: Commit | None
+) -> Iterator[str]:
+    yield from _dead_feeds(stats, model)
+    drifted = [name for name, index in drift(stats, model, card).items() if index > gates.max_drift]
     if drifted:
         yield f"Drift from the history is above a PSI of {gates.max_drift:g} in {listing(drifted)}."
 
-    rows, spend = tally.rows["accepted"] + tally.rows["rejected"], tally.spend.total()
+    rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
     if not rows:
         yield "The incoming table is empty."
     elif previous and previous.rows and abs(rows / previous.rows - 1) > gates.max_change:
@@ -47,12 +49,12 @@ def warnings(tally: Tally, model: Model, card: Card, gates: Gates, previous: Com
         yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
 
 
-def drift(tally: Tally, model: Model, card: Card) -> dict[str, float]:
+def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     """Each column's population stability index among the records that hold it, the highest first.
 
     Those who buy a product are no cross-section of history, so it is enough to resemble either.
     """
-    tonight = np.array([tally.bins[index] for index in range(len(model.history_bins))])
+    tonight = np.array([stats.bins[index] for index in range(len(model.history_bins))])
     indices = {
         column.name: min(
             psi(tonight[span], bins[span])
@@ -73,23 +75,23 @@ def psi(counts: Ints, baseline: Ints) -> float:
     return max(0.0, float(((shares - expected) * np.log(shares / expected)).sum() - by_chance))
 
 
-def _rejects(tally: Tally, gates: Gates) -> Iterator[str]:
-    rejected = tally.rows["rejected"]
-    rows = rejected + tally.rows["accepted"]
+def _rejects(stats: RunStats, gates: Gates) -> Iterator[str]:
+    rejected = stats.rows["rejected"]
+    rows = rejected + stats.rows["accepted"]
     if rejected and rejected / rows > gates.max_reject_share:
         yield (
             f"{rejected:,} of {rows:,} rows ({rejected / rows:.1%}) were rejected, and gates.max_reject_share "
             f"is {gates.max_reject_share:g}. Correct the data, or raise the gate. Most often:"
         )
-        for (column, cause), count in tally.rejects.most_common(3):
+        for (column, cause), count in stats.rejects.most_common(3):
             yield f"  {column}: {cause} ({count:,})" if column else f"  {cause} ({count:,})"
 
 
-def _missing(tally: Tally, gates: Gates) -> Iterator[str]:
-    missing = {product: count for (product, action), count in tally.lines.items() if action == "missing"}
+def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
+    missing = {product: count for (product, action), count in stats.lines.items() if action == "missing"}
     total = sum(missing.values())
-    overall = total / max(total + tally.hits.total(), 1)
-    shares = {product: count / (count + tally.hits[product]) for product, count in missing.items()}
+    overall = total / max(total + stats.hits.total(), 1)
+    shares = {product: count / (count + stats.hits[product]) for product, count in missing.items()}
     worst = max([overall, *(shares[product] for product in missing if missing[product] >= _FEWEST_RECORDS)])
     if worst > gates.max_missing_share:
         products = ", ".join(
@@ -102,11 +104,11 @@ def _missing(tally: Tally, gates: Gates) -> Iterator[str]:
         )
 
 
-def _dead_feeds(tally: Tally, model: Model) -> Iterator[str]:
+def _dead_feeds(stats: RunStats, model: Model) -> Iterator[str]:
     dead = []
     for column, span in _spans(model):
-        bins, holders = model.history_bins[span], tally.holders[column.name]
-        is_empty = holders >= _FEWEST_RECORDS and not tally.filled[column.name]
+        bins, holders = model.history_bins[span], stats.holders[column.name]
+        is_empty = holders >= _FEWEST_RECORDS and not stats.filled[column.name]
         if is_empty and (bins[EMPTY] / bins.sum()) ** holders < _BY_CHANCE:
             dead.append(column.name)
     if dead:

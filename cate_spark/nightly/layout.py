@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.core.arrays import Ints
-from cate_spark.core.book import ERROR, NONE, Book
-from cate_spark.core.results import nest
-from cate_spark.core.spec import Spec
+from cate_spark.arrays import Ints
+from cate_spark.model.results import nest
+from cate_spark.orders.table import ERROR, NONE, OrderTable
+from cate_spark.spec import Spec
 
 _DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
 _ORDER_KEY = [("product", pa.string()), ("serial", _COUNT), ("opened", _DATE)]
@@ -56,61 +56,63 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
             ("lines", pa.list_(LINE)),
             ("bill", _MICROS),
             ("priority", _COUNT),
-            ("ticket", pa.int64()),
+            ("tie_break_hash", pa.int64()),
             ("reject", REJECT),
         ]
     )
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class ProductNames:
     """The names behind a Book's numbers: the model's, then any that only the ledger knows."""
 
     product: pa.Array
     fee: pa.Array
 
     @classmethod
-    def of(cls, spec: Spec, orders: pa.StructArray) -> Vocabulary:
+    def of(cls, spec: Spec, orders: pa.StructArray) -> ProductNames:
         def extended(names: list[str], field: str) -> pa.Array:
             booked = orders.field(field).drop_null().unique().to_pylist()
             return pa.array(list(dict.fromkeys([*names, *booked])), pa.string())
 
         return cls(extended([p.name for p in spec.products], "product"), extended(list(spec.fees), "fee"))
 
-    def to_arrow(self, book: Book, kind: pa.StructType, records: int, **others: pa.Array) -> pa.ListArray:
+    def to_arrow(
+        self, order_table: OrderTable, kind: pa.StructType, records: int, **others: pa.Array
+    ) -> pa.ListArray:
         """Each record's orders as a list of structs, of the Book's own fields and these others."""
         fields = []
         for field in kind:
-            values = others[field.name] if field.name in others else getattr(book, field.name)
+            values = others[field.name] if field.name in others else getattr(order_table, field.name)
             if field.name in ("product", "fee"):
                 values = getattr(self, field.name).take(pa.array(values, mask=values < 0))
             elif isinstance(values, np.ndarray):
                 values = pa.array(values.astype(f"int{field.type.bit_width}")).view(field.type)
             fields.append(values)
         structs = pa.StructArray.from_arrays(fields, fields=list(kind))
-        return nest(structs, np.bincount(book.record, minlength=records))
+        return nest(structs, np.bincount(order_table.record, minlength=records))
 
 
-def read_book(spec: Spec, books: pa.ListArray) -> tuple[Book, Vocabulary]:
-    orders = books.flatten()
-    vocabulary = Vocabulary.of(spec, orders)
+def read_orders(spec: Spec, order_lists: pa.ListArray) -> tuple[OrderTable, ProductNames]:
+    orders = order_lists.flatten()
+    product_numbers = ProductNames.of(spec, orders)
     fields = {}
     for field in ORDER:
         values = orders.field(field.name)
         if field.name in ("product", "fee"):
-            values = pc.index_in(values, getattr(vocabulary, field.name)).fill_null(NONE)
+            values = pc.index_in(values, getattr(product_numbers, field.name)).fill_null(NONE)
         fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
-    return Book(record=parents(books), **fields), vocabulary
+    return OrderTable(record=parents(order_lists), **fields), product_numbers
 
 
-def read_responses(book: Book, responses: pa.ListArray) -> Ints:
+def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
     """[order]: the event that tonight's responses report, or NONE."""
     flat = responses.flatten()
     place, event, attempt = (flat.field(name).to_numpy() for name in ("place", "event", "attempt"))
-    orders = np.searchsorted(book.record, parents(responses)) + place
+    orders = np.searchsorted(order_table.record, parents(responses)) + place
     # An error that names an earlier attempt is old news.
-    news = (event != ERROR) | (attempt == 0) | (attempt >= book.attempt[orders])
-    events = np.full(len(book), NONE)
+    news = (event != ERROR) | (attempt == 0) | (attempt >= order_table.attempt[orders])
+    events = np.full(len(order_table), NONE)
     np.maximum.at(events, orders[news], event[news])
     return events
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from cate_spark.core.book import EVENTS
-from cate_spark.core.decide import STATUSES
-from cate_spark.core.model import Model
-from cate_spark.core.money import to_decimal
-from cate_spark.nightly.tally import PROBABILITY_BINS, Tally
+from cate_spark.model import Model
+from cate_spark.model.decide import STATUSES
+from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
+from cate_spark.orders.table import EVENTS
+from cate_spark.spec.money import to_decimal
 
 ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 
 
-def results(tally: Tally, model: Model, cap: int | None, spent_earlier: int) -> dict[str, Any]:
+def results(stats: RunStats, model: Model, cap: int | None, spent_earlier: int) -> dict[str, Any]:
     """The part of the manifest that the records decide."""
-    accepted, rejected, spend = tally.rows["accepted"], tally.rows["rejected"], tally.spend.total()
-    lines = +tally.lines
+    accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
+    lines = +stats.lines
     wanted = {product for product, _ in lines}
     products = [product.name for product in model.spec.products if product.name in wanted]
     actions = {action: sum(lines[product, action] for product in products) for action in ACTIONS}
-    events = {event: tally.events[event] for event in EVENTS} | {"issued": actions["order"]}
-    amounts = {event: tally.amounts[event] for event in EVENTS} | {"issued": spend}
+    events = {event: stats.events[event] for event in EVENTS} | {"issued": actions["order"]}
+    amounts = {event: stats.amounts[event] for event in EVENTS} | {"issued": spend}
     return {
         "rows": {
             "incoming": accepted + rejected,
@@ -32,7 +32,7 @@ def results(tally: Tally, model: Model, cap: int | None, spent_earlier: int) -> 
         },
         "spend": {
             "total": _money(spend),
-            "by_product": {product: _money(tally.spend[product]) for product in products},
+            "by_product": {product: _money(stats.spend[product]) for product in products},
             "cap": None if cap is None else _money(cap),
             "earlier_on_this_date": _money(spent_earlier),
             "ledger_change": _money(sum(amounts.values())),
@@ -41,19 +41,19 @@ def results(tally: Tally, model: Model, cap: int | None, spent_earlier: int) -> 
         "actions_by_product": {
             product: {action: lines[product, action] for action in ACTIONS} for product in products
         },
-        "statuses": {status: tally.statuses[status] for status in STATUSES},
+        "statuses": {status: stats.statuses[status] for status in STATUSES},
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
-        "clusters": [tally.clusters[cluster] for cluster in range(len(model.clustering))],
+        "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
         "probability": {
-            "mean": round(float(tally.rows["expected"]) / accepted, 9) if accepted else None,
-            "histogram": [tally.probability[index] for index in range(PROBABILITY_BINS)],
-            "predicted_positive": tally.rows["flagged"] if len(model.classes) == 2 else None,
+            "mean": round(float(stats.rows["expected"]) / accepted, 9) if accepted else None,
+            "histogram": [stats.probability[index] for index in range(PROBABILITY_BINS)],
+            "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
         },
         "reject_causes": [
             {"column": column, "cause": cause, "rows": count}
-            for (column, cause), count in tally.rejects.most_common(10)
+            for (column, cause), count in stats.rejects.most_common(10)
         ],
-        "unseen_categories": dict(+tally.other_levels),
+        "unseen_categories": dict(+stats.other_levels),
     }
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.core.arrays import Flags, Ints
-from cate_spark.core.money import to_money_array
-from cate_spark.core.results import nest
+from cate_spark.arrays import Flags, Ints
+from cate_spark.model.results import nest
 from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR, parents
-from cate_spark.nightly.tally import Tally
+from cate_spark.nightly.stats import RunStats
+from cate_spark.spec.money import to_money_array
 
 TABLES = ("plans", "predictions", "rejects", "ledger")
 _PREDICTED = ("cluster", "probability", "prediction", "status", "products_used", "probabilities")
@@ -27,9 +27,9 @@ class Outputs:
     run_date: date
     model_version: str
 
-    def tables(self, staged: pa.RecordBatch, deferred: Flags, tally: Tally) -> dict[str, pa.Table]:
-        """Each of TABLES, and `state`. The map counted every basket as ordered, and `tally` gets the correction."""
-        plans = _plans(staged, deferred, tally)
+    def tables(self, staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> dict[str, pa.Table]:
+        """Each of TABLES, and `state`. The map counted every basket as ordered, and `stats` gets the correction."""
+        plans = _plans(staged, deferred, stats)
         tables = plans, _predictions(staged), _rejects(staged), _ledger(staged, plans)
         return dict(zip(TABLES, map(self._stamped, tables), strict=True)) | {
             "state": _state(staged, deferred)
@@ -42,13 +42,13 @@ class Outputs:
         return table
 
 
-def _plans(staged: pa.RecordBatch, deferred: Flags, tally: Tally) -> pa.Table:
+def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table:
     lines, record = staged["lines"].flatten(), parents(staged["lines"])
     product, cost, action = lines.field("product"), lines.field("cost").to_numpy(), lines.field("action")
     waits = deferred[record] & pc.equal(action, "order").to_numpy(zero_copy_only=False)
     if waits.any():
         action = pc.if_else(waits, "deferred", action)
-        tally.defer(pa.table({"product": product, "cost": cost}).filter(waits))
+        stats.defer(pa.table({"product": product, "cost": cost}).filter(waits))
     attempt = lines.field("attempt").to_numpy() - waits
     return pa.table(
         {
@@ -93,13 +93,15 @@ def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:
 
 
 def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
-    books = staged["book"]
+    order_lists = staged["book"]
     if deferred.any():
-        record = parents(books)
+        record = parents(order_lists)
         stands = ~deferred[record] | (_places(record) < staged["settled"].to_numpy()[record])
-        standing = books.flatten().filter(pa.array(stands))
-        books = nest(standing, np.bincount(record[stands], minlength=len(staged)))
-    return pa.table({"key": staged["key"], "book": books}).filter(pc.greater(books.value_lengths(), 0))
+        standing = order_lists.flatten().filter(pa.array(stands))
+        order_lists = nest(standing, np.bincount(record[stands], minlength=len(staged)))
+    return pa.table({"key": staged["key"], "book": order_lists}).filter(
+        pc.greater(order_lists.value_lengths(), 0)
+    )
 
 
 def _order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:

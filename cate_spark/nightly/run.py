@@ -10,29 +10,30 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_type
 
 from cate_spark.config import Config, to_mapping
-from cate_spark.core.model import Model
-from cate_spark.core.spec import Operations, Rule
 from cate_spark.errors import DataError
+from cate_spark.io.files import Folder, to_json
+from cate_spark.io.registry.folder import ModelStore
 from cate_spark.libraries import library_versions
+from cate_spark.model import Model
 from cate_spark.nightly import gates
-from cate_spark.nightly.agreement import differences, rules_by_product
-from cate_spark.nightly.cap import Limits, limits_within, with_tickets
-from cate_spark.nightly.inputs import RESPONSE_COLUMNS, read_incoming, with_books
+from cate_spark.nightly.cap import Limits, limits_within, with_tie_break_hashes
+from cate_spark.nightly.config_check import differences, rules_by_product
+from cate_spark.nightly.inputs import RESPONSE_COLUMNS, with_orders
 from cate_spark.nightly.layout import STATE
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.outputs import TABLES, Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
-from cate_spark.nightly.tally import Tally
+from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import write_tables
+from cate_spark.orders.ledger import FORMAT, MANIFEST, Ledger
 from cate_spark.spark.batches import read_parquet
+from cate_spark.spark.incoming import read_incoming
+from cate_spark.spark.internals import from_arrow_schema, to_arrow_type
 from cate_spark.spark.tables import Source, open_table
-from cate_spark.store.files import Folder, to_json
-from cate_spark.store.ledger import FORMAT, MANIFEST, Ledger
-from cate_spark.store.models import ModelStore
+from cate_spark.spec.operations import Operations, Rule
 
 Manifest = dict[str, Any]
 
@@ -85,7 +86,7 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     try:
         night = _Night(spark, request, ledger)
         manifest = night.prepare(ledger.work, ledger.next_state if night.model.spec.id else None, page)
-        rows, spend = manifest["rows"]["incoming"], night.tally.spend.total()
+        rows, spend = manifest["rows"]["incoming"], night.stats.spend.total()
         ledger.commit(request.run_id, request.run_date.isoformat(), rows, spend, bool(night.model.spec.id))
     except BaseException:
         ledger.abandon()
@@ -98,7 +99,7 @@ class _Night:
         self._spark, self._request, self._ledger = spark, request, ledger
         self._version = ModelStore(request.model).open(request.model_version)
         self.model: Model = self._version.model()
-        self.tally = Tally()
+        self.stats = RunStats()
         self._operations: Operations = request.config.operations
         configured = request.config.spec(self.model.spec)
         self._warnings = differences(configured, self.model.spec)
@@ -111,7 +112,7 @@ class _Night:
         sources = _open_inputs(self._spark, request, model.spec.named_columns)
         inputs = _fingerprints(sources)
         staged, schema = self._score(sources, work / "staged")
-        gates.enforce_gates(self.tally, model, operations.gates)
+        gates.enforce_gates(self.stats, model, operations.gates)
 
         log.info("Writing plans and predictions")
         spent_earlier = self._ledger.spent_on(request.run_date.isoformat())
@@ -119,10 +120,10 @@ class _Night:
             {"state": next_state} if next_state else {}
         )
         outputs = Outputs(model.spec.id_column, request.run_id, request.run_date, self._version.name)
-        self.tally.add(write_tables(staged, schema, outputs, self._limits(staged, spent_earlier), folders))
+        self.stats.add(write_tables(staged, schema, outputs, self._limits(staged, spent_earlier), folders))
 
         card = self._version.card()
-        self._warnings += gates.warnings(self.tally, model, card, operations.gates, self._ledger.head)
+        self._warnings += gates.warnings(self.stats, model, card, operations.gates, self._ledger.head)
         manifest = {
             "format": FORMAT,
             "run_id": request.run_id,
@@ -130,8 +131,8 @@ class _Night:
             "dry_run": request.dry_run,
             "model_version": self._version.name,
             "warnings": self._warnings,
-            **results(self.tally, model, operations.nightly_cap, spent_earlier),
-            "drift": {name: round(index, 4) for name, index in gates.drift(self.tally, model, card).items()},
+            **results(self.stats, model, operations.nightly_cap, spent_earlier),
+            "drift": {name: round(index, 4) for name, index in gates.drift(self.stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
             "libraries": library_versions(),
@@ -145,8 +146,8 @@ class _Night:
         log.info("Checking the ids of %s", request.incoming)
         incoming = read_incoming(sources[0], spec, self._rules, request.run_id, self.model.encoder.unused)
         state = self._ledger.state if spec.id else None
-        books = read_parquet(spark, state.url, from_arrow_schema(STATE)) if state else None
-        records, unmatched = with_books(incoming, books, sources[1:])
+        order_lists = read_parquet(spark, state.url, from_arrow_schema(STATE)) if state else None
+        records, unmatched = with_orders(incoming, order_lists, sources[1:])
         if unmatched:
             self._warnings.append(
                 f"{unmatched:,} responses match no order in the ledger, and were passed over."
@@ -155,13 +156,13 @@ class _Night:
         log.info("Scoring with version %s", self._version.name)
         today = (request.run_date - date(1970, 1, 1)).days
         scoring = Scoring(self.model, incoming.names, today, self._operations.orders, self._rules)
-        staged, self.tally = stage(with_tickets(records), scoring.stage, folder)
+        staged, self.stats = stage(with_tie_break_hashes(records), scoring.stage, folder)
         return staged, scoring.schema(to_arrow_type(records.frame.schema["id"].dataType))
 
     def _limits(self, staged: Staged, spent_earlier: int) -> Limits:
         if (cap := self._operations.nightly_cap) is None:
             return Limits({})
-        return limits_within(max(0, cap - spent_earlier), staged, self.tally.baskets)
+        return limits_within(max(0, cap - spent_earlier), staged, self.stats.baskets)
 
 
 def _open_inputs(spark: SparkSession, request: Request, columns: tuple[str, ...]) -> list[Source]:

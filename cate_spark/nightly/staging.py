@@ -15,10 +15,10 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from cate_spark.errors import ConfigError
-from cate_spark.nightly.tally import Tally
+from cate_spark.io.files import Folder
+from cate_spark.nightly.stats import RunStats
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.tables import Table
-from cate_spark.store.files import Folder
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,24 @@ class Staged:
         return self.spark.range(len(files), numPartitions=max(1, len(files))).mapInArrow(run, schema)
 
 
-def stage(records: Table, work: Callable[[Batches, Tally], Batches], folder: Folder) -> tuple[Staged, Tally]:
+def stage(
+    records: Table, work: Callable[[Batches, RunStats], Batches], folder: Folder
+) -> tuple[Staged, RunStats]:
     """Stages what `work` makes of each partition, and sums what it tallies."""
     url = folder.url
 
     def run(batches: Batches) -> Batches:
-        tally = Tally()
-        if file := _write(Folder(url), work(batches, tally)):
-            yield pa.RecordBatch.from_pydict({"file": [file], "tally": [tally.to_json()]})
+        stats = RunStats()
+        if file := _write(Folder(url), work(batches, stats)):
+            yield pa.RecordBatch.from_pydict({"file": [file], "stats": [stats.to_json()]})
 
-    receipts = records.map(run, "file string, tally string").collect()
+    receipts = records.map(run, "file string, stats string").collect()
     files = tuple(receipt.file for receipt in receipts)
     if not set(files) <= set(folder.names()):
         raise ConfigError(f"The driver cannot see what executors write to {folder}. Choose shared storage.")
-    total = Tally()
+    total = RunStats()
     for receipt in receipts:
-        total.add(Tally.from_json(receipt.tally))
+        total.add(RunStats.from_json(receipt.stats))
     return Staged(records.frame.sparkSession, url, files), total
 
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from cate_spark.core.card import Card
-from cate_spark.core.model import Model
-from cate_spark.core.money import UNIT
-from cate_spark.core.policy import Plan as StoredPlan
+from cate_spark.model import Model
+from cate_spark.model.card import ModelCard
+from cate_spark.policy import Plan as StoredPlan
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
+from cate_spark.spec.money import UNIT
 
 _NOTABLE_SHARE = 0.02  # of the spend
 
@@ -114,7 +114,7 @@ class Description:
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
 
 
-def describe(model: Model, card: Card) -> Description:
+def describe(model: Model, card: ModelCard) -> Description:
     spec, rows, classes = model.spec, card.rows, model.classes.names
     counted = sum(rows.by_class)
     return Description(
@@ -158,7 +158,7 @@ def describe(model: Model, card: Card) -> Description:
     )
 
 
-def _cautions(model: Model, card: Card) -> Iterator[str]:
+def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
     """Where money is spent that `decision` does not justify."""
     policy, nothing = card.quality["policy"], card.quality["nothing"]
     if policy.decision_loss is None or nothing.decision_loss is None or not policy.spend:
@@ -179,7 +179,7 @@ def _cautions(model: Model, card: Card) -> Iterator[str]:
             )
 
 
-def _plans(model: Model, card: Card) -> Iterator[Plan]:
+def _plans(model: Model, card: ModelCard) -> Iterator[Plan]:
     plans = model.policy.plans
     for number, plan in enumerate(plans):
         is_own = len(plans) > 1 and not plan.pooled

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cate_spark.core.card import Card
-from cate_spark.core.model import Model
+from cate_spark.model import Model
+from cate_spark.model.card import ModelCard
 from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.render import render
@@ -18,7 +18,7 @@ _PARAMETERS = {
 _SMALL = 230, 180
 
 
-def model_page(model: Model, card: Card) -> str:
+def model_page(model: Model, card: ModelCard) -> str:
     curve = Series("This policy", [(each.predicted, each.observed) for each in card.calibration], "c0")
     return render(
         "model.html",

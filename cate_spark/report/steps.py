@@ -8,10 +8,10 @@ from itertools import groupby
 
 import numpy as np
 
-from cate_spark.core.arrays import sigmoid
-from cate_spark.core.model import Model
-from cate_spark.core.money import UNIT
-from cate_spark.core.policy import Basket, Branch, Choice, Node, Plan
+from cate_spark.arrays import sigmoid
+from cate_spark.model import Model
+from cate_spark.policy import Basket, Branch, Choice, Node, Plan
+from cate_spark.spec.money import UNIT
 
 Names = tuple[str, ...]
 

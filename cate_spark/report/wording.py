@@ -52,7 +52,7 @@ def summary(model: Description) -> dict[str, str]:
 
 
 def _rows(model: Description) -> str:
-    return ", ".join(f"{tally:,} {kind}" for kind, tally in vars(model.rows).items() if tally)
+    return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(model.rows).items() if counted)
 
 
 def outcome(model: Description) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from cate_spark.core.prices import Prices
-from cate_spark.core.spec import Method
-from cate_spark.selection.evidence import Evidence, Frontier
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.spec import Method
+from cate_spark.spec.prices import Prices
 
 SELECTORS = {
     "cate": "cate_spark.selection.cate",
@@ -22,16 +22,16 @@ class Selector(Protocol):
     """What a selector's module defines."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
-    PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `validation`
+    PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `out_of_fold`
     SAMPLE_ROWS: int  # how many sampled records a cluster's evidence needs
 
-    def select(self, evidence: Evidence, prices: Prices, options: Any) -> Frontier: ...
+    def select(self, inputs: SelectorInput, prices: Prices, options: Any) -> Frontier: ...
 
 
 def selector_named(name: str) -> Selector:
     return cast(Selector, import_module(SELECTORS[name]))
 
 
-def select(method: Method, evidence: Evidence, prices: Prices) -> Frontier:
+def select(method: Method, inputs: SelectorInput, prices: Prices) -> Frontier:
     selector = selector_named(method.name)
-    return selector.select(evidence, prices, selector.Options(**method.options))
+    return selector.select(inputs, prices, selector.Options(**method.options))

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.core.policy import Plan, Policy
-from cate_spark.core.spec import Budget
-from cate_spark.selection.evidence import Frontier
+from cate_spark.policy import Plan, Policy
+from cate_spark.selection.interface import Frontier
+from cate_spark.spec import Budget
 
 _SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
 

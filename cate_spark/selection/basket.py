@@ -7,49 +7,49 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 
-from cate_spark.core.money import UNIT
-from cate_spark.core.policy import Branch, Choice, Node, Pick, Plan
-from cate_spark.core.prices import Prices
-from cate_spark.selection.evidence import Frontier
+from cate_spark.policy import Branch, Choice, Node, Pick, Plan
+from cate_spark.selection.interface import Frontier
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 
 Picks = tuple[Pick, ...]
-Appraise = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
+Offers = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
 Merit = Callable[[float, int], float]  # of a gain at a price
 
 _MOST_CHOICES = 16
 _MOST_LEADERS = 6
 
 
-def greedy_frontier(appraise: Appraise, prices: Prices, price_weight: float | None = None) -> Frontier:
+def greedy_frontier(offers: Offers, prices: Prices, price_weight: float | None = None) -> Frontier:
     """Every stage of the greedy pick as a plan, from buying nothing upwards.
 
     The pick is by gain per unit of price, with the best single product beside it; with a `price_weight`
     it is by gain less that weight times the price, as in the paper. Its challengers are the other single
     products, the picks that each do without one leading product and, of a few products, every basket.
     """
-    appraise = cache(appraise)
+    offers = cache(offers)
     merit: Merit = (
         _per_price if price_weight is None else lambda gain, price: gain - price_weight * price / UNIT
     )
-    by_merit = list(_grow(appraise, prices, merit))
+    by_merit = list(_grow(offers, prices, merit))
     stages = list(by_merit)
     if price_weight is None:
         # Where money is not the only limit, dear products can make the better basket at any size.
-        by_gain = _grow(appraise, prices, lambda gain, price: gain)
+        by_gain = _grow(offers, prices, lambda gain, price: gain)
         several = prices.budget.average is not None or len(by_merit[-1]) == prices.max_products
         stages += [picks for picks in by_gain if several or len(picks) == 1]
 
-    singles = [(pick,) for pick in appraise(()) if prices.allows([pick.product])]
+    singles = [(pick,) for pick in offers(()) if prices.allows([pick.product])]
     singles.sort(key=_gain, reverse=True)
     leaders = max(stages, key=_gain)[:_MOST_LEADERS]
-    detours = [list(_grow(appraise, prices, merit, without=pick.product)) for pick in leaders]
-    challengers = [*(detour[-1] for detour in detours), *singles[:_MOST_LEADERS]]
+    alternatives = [list(_grow(offers, prices, merit, without=pick.product)) for pick in leaders]
+    challengers = [*(alternative[-1] for alternative in alternatives), *singles[:_MOST_LEADERS]]
     if prices.budget.average is not None:
-        challengers += [picks for detour in detours for picks in detour[:_MOST_LEADERS]]
+        challengers += [picks for alternative in alternatives for picks in alternative[:_MOST_LEADERS]]
     if len(singles) <= _MOST_LEADERS:
-        challengers += _every_basket(appraise, prices, [pick.product for (pick,) in singles])
+        challengers += _every_basket(offers, prices, [pick.product for (pick,) in singles])
 
-    choices = map(_choice, dict.fromkeys(chain(stages, singles, challengers, *detours)))
+    choices = map(_choice, dict.fromkeys(chain(stages, singles, challengers, *alternatives)))
     costs = {
         choice: prices.cost(choice.basket) for choice in sorted(choices, key=lambda choice: -choice.gain)
     }
@@ -70,7 +70,7 @@ def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
     return tuple(kept)
 
 
-def _grow(appraise: Appraise, prices: Prices, merit: Merit, without: int | None = None) -> Iterator[Picks]:
+def _grow(offers: Offers, prices: Prices, merit: Merit, without: int | None = None) -> Iterator[Picks]:
     picks: Picks = ()
     while True:
         yield picks
@@ -79,17 +79,17 @@ def _grow(appraise: Appraise, prices: Prices, merit: Merit, without: int | None 
             return
         extra, limit = prices.extra_costs(basket).tolist(), prices.budget.per_record
         left = math.inf if limit is None else limit - prices.cost(basket)
-        offers = [
+        ranked = [
             (merit(offer.gain, extra[offer.product]), offer.gain, -offer.product, offer)
-            for offer in appraise(picks)
+            for offer in offers(picks)
             if offer.product != without and extra[offer.product] <= left
         ]
-        if not offers:
+        if not ranked:
             return
-        picks = (*picks, max(offers)[-1])
+        picks = (*picks, max(ranked)[-1])
 
 
-def _every_basket(appraise: Appraise, prices: Prices, products: list[int]) -> list[Picks]:
+def _every_basket(offers: Offers, prices: Prices, products: list[int]) -> list[Picks]:
     """Those that are affordable, and in which each product adds something to the ones before it."""
     baskets: list[Picks] = [()]
     for product in products:
@@ -97,7 +97,7 @@ def _every_basket(appraise: Appraise, prices: Prices, products: list[int]) -> li
             (*picks, offer)
             for picks in baskets
             if prices.allows([product, *(pick.product for pick in picks)])
-            for offer in appraise(picks)
+            for offer in offers(picks)
             if offer.product == product
         ]
     return baskets

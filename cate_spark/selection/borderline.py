@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cate_spark.core.policy import Basket, Branch, Choice, Node
-from cate_spark.core.prices import Prices
-from cate_spark.selection.evidence import Evidence, Frontier
-from cate_spark.selection.waterfall.menu import draw_menu, require_menu_size
-from cate_spark.selection.waterfall.rehearsal import NOTHING, rehearse
+from cate_spark.policy import Basket, Branch, Choice, Node
+from cate_spark.selection.candidates import candidate_baskets, require_candidate_count
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.waterfall.estimate import NOTHING, estimate_plan
 from cate_spark.selection.waterfall.stakes import Stakes, check
+from cate_spark.spec.prices import Prices
 
 __all__ = ["PER_CLUSTER", "SAMPLE_ROWS", "Options", "check", "select"]
 
@@ -27,7 +27,7 @@ class Options:
     baskets: int = 128
 
     def __post_init__(self) -> None:
-        require_menu_size(self.baskets)
+        require_candidate_count(self.baskets)
 
 
 @dataclass(frozen=True)
@@ -40,42 +40,42 @@ class Rule:
     gain: float
     spend: float
 
-    def nodes(self, pivot: float) -> list[Node]:
+    def nodes(self, threshold_logit: float) -> list[Node]:
         start = Node((Branch((Choice(self.first, self.first_gain, 1 if self.second else None),)),))
         if not self.second:
             return [start]
         branches = Branch(), Branch((Choice(self.second, self.second_gain),)), Branch()
-        near = Node(branches, "score", (pivot - self.width, pivot + self.width))
+        near = Node(branches, "score", (threshold_logit - self.width, threshold_logit + self.width))
         return [start, near] if self.first else [near]
 
 
-def select(evidence: Evidence, prices: Prices, options: Options) -> Frontier:
-    spec, validation, average = evidence.spec, evidence.validation, prices.budget.average
-    assert validation is not None
-    check(spec, validation.sample.classes)
-    stakes = Stakes(spec, validation)
-    menu = draw_menu(validation, prices, options.baskets)
-    price = stakes.price_of_money(prices, menu)
+def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+    spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
+    assert out_of_fold is not None
+    check(spec, out_of_fold.sample.classes)
+    stakes = Stakes(spec, out_of_fold)
+    candidates = candidate_baskets(out_of_fold, prices, options.baskets)
+    price = stakes.shadow_price(prices, candidates)
     rules = [
         rule
-        for first in menu
-        for rule in _rules(first, menu if spec.rounds > 1 or not first else [], stakes, prices)
+        for first in candidates
+        for rule in _rules(first, candidates if spec.rounds > 1 or not first else [], stakes, prices)
         if rule.gain > price * rule.spend and (average is None or rule.spend <= average)
     ]
     rules.sort(key=lambda rule: price * rule.spend - rule.gain)
-    rehearsals = (rehearse(rule.nodes(stakes.pivot), stakes, prices) for rule in rules)
-    best = next((rehearsal.plan for rehearsal in rehearsals if rehearsal.fits(average)), None)
+    estimates = (estimate_plan(rule.nodes(stakes.threshold_logit), stakes, prices) for rule in rules)
+    best = next((estimate.plan for estimate in estimates if estimate.fits(average)), None)
     return Frontier((NOTHING, best) if best else (NOTHING,), stakes.unit)
 
 
-def _rules(first: Basket, menu: list[Basket], stakes: Stakes, prices: Prices) -> Iterator[Rule]:
+def _rules(first: Basket, candidates: list[Basket], stakes: Stakes, prices: Prices) -> Iterator[Rule]:
     """This first basket alone, and followed by each larger one of the menu at each width."""
     shares, at_stake = stakes.shares, stakes.shares * stakes.exposure
     saved = (stakes.loss(()) - stakes.loss(first)) * stakes.scale
     first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ at_stake), prices.cost(first)
     yield Rule(first, (), 0, first_gain, 0, gain, cost)
 
-    margins = np.abs(stakes.out_of_fold(first) - stakes.pivot)
+    margins = np.abs(stakes.out_of_fold(first) - stakes.threshold_logit)
     widths = np.unique(np.quantile(margins, np.arange(1, _WIDTHS) / _WIDTHS))
     rings = np.searchsorted(widths, margins)
 
@@ -83,7 +83,7 @@ def _rules(first: Basket, menu: list[Basket], stakes: Stakes, prices: Prices) ->
         return np.bincount(rings, values)[: len(widths)].cumsum().tolist()
 
     reached = within(shares)
-    for larger in menu:
+    for larger in candidates:
         if set(first) < set(larger):
             second = tuple(product for product in larger if product not in first)
             saved, extra = (

@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 from scipy.special import chdtri
 
-from cate_spark.core.arrays import Flags, Floats
-from cate_spark.core.column import FREE
-from cate_spark.core.policy import Pick
-from cate_spark.core.prices import Prices
+from cate_spark.arrays import Flags, Floats
+from cate_spark.features.column import FREE
+from cate_spark.policy import Pick
 from cate_spark.selection.basket import Picks, greedy_frontier
-from cate_spark.selection.evidence import Evidence, Frontier
 from cate_spark.selection.information import Information
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = True
 SAMPLE_ROWS = 0
@@ -41,33 +41,33 @@ class Options:
                 raise ValueError(f"{name} must be zero or more")
 
 
-def select(evidence: Evidence, prices: Prices, options: Options) -> Frontier:
-    runner_up_class = np.sort(evidence.counts.class_sizes)[-2]
-    if runner_up_class < max(options.min_class_rows, 1) and not evidence.pooled:
+def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+    runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
+    if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
-    frontier = greedy_frontier(Appraiser(evidence, options).appraise, prices, options.price_weight)
+    frontier = greedy_frontier(InformationScorer(inputs, options).offers, prices, options.price_weight)
     as_published = not options.significance or options.price_weight is not None
     return frontier if options.review and not as_published else replace(frontier, challengers=())
 
 
-class Appraiser:
+class InformationScorer:
     """Scores columns, and through them products, against the columns known so far."""
 
-    def __init__(self, evidence: Evidence, options: Options) -> None:
+    def __init__(self, inputs: SelectorInput, options: Options) -> None:
         self._options = options
-        self._information = Information(evidence.counts)
+        self._information = Information(inputs.counts)
         self._columns_of: dict[int, list[int]] = {}
-        for index, column in enumerate(evidence.columns):
+        for index, column in enumerate(inputs.columns):
             self._columns_of.setdefault(column.product, []).append(index)
         self._observed = self._columns_of.pop(FREE, [])
-        self._level = _FALSE_ALARMS / max(1, len(evidence.columns) - len(self._observed))
+        self._level = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._observed))
         self._against: dict[int, Floats] = {}
 
         information = self._information
         self._relevance = information.relevance - options.significance * information.relevance_bias
         self._is_relevant = self._is_significant(self._relevance, information.relevance_bias)
 
-    def appraise(self, picks: Picks) -> list[Pick]:
+    def offers(self, picks: Picks) -> list[Pick]:
         known = [*self._observed, *(column for pick in picks for column, _ in pick.columns)]
         bought = {pick.product for pick in picks}
         scores = self.scores(known)

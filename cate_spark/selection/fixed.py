@@ -7,18 +7,18 @@ from typing import Literal
 
 import numpy as np
 
-from cate_spark.core.policy import Basket, Plan
-from cate_spark.core.prices import Prices
+from cate_spark.policy import Basket, Plan
 from cate_spark.selection import cate
-from cate_spark.selection.evidence import Evidence, Frontier
+from cate_spark.selection.candidates import candidate_baskets
+from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.review import review
-from cate_spark.selection.waterfall.menu import draw_menu
 from cate_spark.selection.waterfall.stakes import Stakes
+from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = False
 SAMPLE_ROWS = 0
 
-_MENU_SIZE = 128
+_CANDIDATES = 128
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Options:
             raise ValueError("draw must be zero or more")
 
 
-def select(evidence: Evidence, prices: Prices, options: Options) -> Frontier:
+def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     if options.basket == "random":
-        basket = _random_basket(prices, np.random.default_rng([evidence.spec.seed, options.draw]))
+        basket = _random_basket(prices, np.random.default_rng([inputs.spec.seed, options.draw]))
         return Frontier((Plan.fixed(basket, prices.cost(basket)),))
-    return _best_of_menu(evidence, prices) if evidence.sample.classes == 2 else _best_greedy(evidence, prices)
+    return _best_candidate(inputs, prices) if inputs.sample.classes == 2 else _best_greedy(inputs, prices)
 
 
 def _within_budgets(basket: Basket, prices: Prices) -> bool:
@@ -52,24 +52,24 @@ def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
     return basket
 
 
-def _best_of_menu(evidence: Evidence, prices: Prices) -> Frontier:
+def _best_candidate(inputs: SelectorInput, prices: Prices) -> Frontier:
     """Chosen from the waterfall's baskets and by its measure, so that the two are fair rivals."""
-    assert evidence.validation is not None
-    stakes = Stakes(evidence.spec, evidence.validation)
-    menu = draw_menu(evidence.validation, prices, _MENU_SIZE)
-    price = stakes.price_of_money(prices, menu)
+    assert inputs.out_of_fold is not None
+    stakes = Stakes(inputs.spec, inputs.out_of_fold)
+    candidates = candidate_baskets(inputs.out_of_fold, prices, _CANDIDATES)
+    price = stakes.shadow_price(prices, candidates)
 
     def saved(basket: Basket) -> np.ndarray:
         return (stakes.loss(()) - stakes.loss(basket)) * stakes.scale * stakes.shares
 
-    gains = {basket: float(saved(basket) @ stakes.exposure) for basket in menu}
-    affordable = (basket for basket in menu if _within_budgets(basket, prices))
+    gains = {basket: float(saved(basket) @ stakes.exposure) for basket in candidates}
+    affordable = (basket for basket in candidates if _within_budgets(basket, prices))
     best = max(affordable, key=lambda basket: gains[basket] - price * prices.cost(basket))
     plan = Plan.fixed(best, prices.cost(best), max(float(saved(best).sum()), 0.0))
     return Frontier((replace(plan, gain=gains[best]),), stakes.unit)
 
 
-def _best_greedy(evidence: Evidence, prices: Prices) -> Frontier:
-    assert evidence.validation is not None
-    proposed = cate.select(evidence, prices, cate.Options())
-    return review(proposed, evidence.validation, np.arange(len(evidence.sample)), prices.budget)
+def _best_greedy(inputs: SelectorInput, prices: Prices) -> Frontier:
+    assert inputs.out_of_fold is not None
+    proposed = cate.select(inputs, prices, cate.Options())
+    return review(proposed, inputs.out_of_fold, np.arange(len(inputs.sample)), prices.budget)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import binom, xlogy
 
-from cate_spark.core.arrays import Floats, Ints
-from cate_spark.core.counts import Counts
+from cate_spark.arrays import Floats, Ints
+from cate_spark.features.counts import Counts
 
 _LARGE_MEAN = 8  # from here on, the asymptotic bias is as good as the exact one
 _LARGEST_COUNT = 32  # beyond which a binomial of a smaller mean has no weight

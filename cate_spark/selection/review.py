@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, Ints, to_probabilities
-from cate_spark.core.policy import Plan
-from cate_spark.core.spec import Budget
-from cate_spark.core.validation import Validation
-from cate_spark.selection.evidence import Frontier
+from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.policy import Plan
+from cate_spark.selection.interface import Frontier
+from cate_spark.spec import Budget
 
 _MOST_SCORINGS = 1_000_000  # records times baskets, for all groups together
 _CLEAR_WIN = 2.0  # standard errors
 
 
-def review(frontier: Frontier, validation: Validation, records: Ints, budget: Budget) -> Frontier:
+def review(frontier: Frontier, out_of_fold: OutOfFoldPredictions, records: Ints, budget: Budget) -> Frontier:
     """Reviews a group's plans on its `records` of the sample, if the selector named challengers."""
     if not frontier.challengers or len(records) < 2:
         return frontier
@@ -36,8 +36,8 @@ def review(frontier: Frontier, validation: Validation, records: Ints, budget: Bu
     if len(plans) == 1:
         return frontier
 
-    share = min(1, _MOST_SCORINGS / (len(plans) * len(validation.sample)))
-    group = validation.take(records[: max(2, round(share * len(records)))])
+    share = min(1, _MOST_SCORINGS / (len(plans) * len(out_of_fold.sample)))
+    group = out_of_fold.take(records[: max(2, round(share * len(records)))])
     losses = np.array([_bits_lost(group, plan.first_basket) for plan in plans])
     if budget.average is None:
         return replace(frontier, plans=(_winner(plans, losses),), challengers=())
@@ -46,7 +46,7 @@ def review(frontier: Frontier, validation: Validation, records: Ints, budget: Bu
     return replace(frontier, plans=tuple(measured), challengers=())
 
 
-def _bits_lost(group: Validation, basket: tuple[int, ...]) -> Floats:
+def _bits_lost(group: OutOfFoldPredictions, basket: tuple[int, ...]) -> Floats:
     sample = group.sample
     right = to_probabilities(group.predict(basket))[np.arange(len(sample)), sample.labels]
     return -np.log2(right.clip(1e-9)) * sample.weights

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema
+
+from cate_spark.spark.internals import from_arrow_schema
 
 Batches = Iterator[pa.RecordBatch]
 

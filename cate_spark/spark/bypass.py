@@ -12,11 +12,11 @@ from functools import partial
 
 import pyarrow as pa
 
-from cate_spark.core.arrays import in_slices
+from cate_spark.arrays import in_slices
+from cate_spark.io.readers.cursor import Cursor, Files
+from cate_spark.io.readers.parquet import ParquetPart
+from cate_spark.io.readers.tables import read_part, read_pools
 from cate_spark.spark.batches import Batches
-from cate_spark.store.cursor import Cursor, Files
-from cate_spark.store.parquet import ParquetPart
-from cate_spark.store.reader import read_part, read_pools
 
 _BATCH_CELLS = 1_200_000
 _READER_BYTES = 160 << 20

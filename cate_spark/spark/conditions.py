@@ -15,10 +15,10 @@ from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from cate_spark.core.cells import PLAIN_NUMBER, guess_kind
-from cate_spark.core.names import match_names
 from cate_spark.errors import ConfigError, DataError, did_you_mean
+from cate_spark.features.cells import PLAIN_NUMBER, guess_kind
 from cate_spark.spark.views import FLOATS, View, view_sql
+from cate_spark.spec.names import match_names
 
 _TOKEN = re.compile(
     r"""--[^\n]*|/\*.*?\*/|r?'(?:[^'\\]|\\.)*'|r?"(?:[^"\\]|\\.)*"|`(?:[^`]|``)*`"""

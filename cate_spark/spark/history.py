@@ -1,10 +1,10 @@
-"""Labelled history: every row where it lies, and a bounded stratified sample on the driver."""
+"""Reads a history table: counts its classes, and draws a bounded stratified sample to the driver."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +12,17 @@ from pyspark.sql import Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.core.arrays import Flags, Floats, Ints, scramble
-from cate_spark.core.classes import UNLABELLED, Classes
-from cate_spark.core.encoder import EMPTY_ID, Cells, Encoder
-from cate_spark.core.names import require_names
-from cate_spark.core.sample import Sample, class_quotas
-from cate_spark.core.spec import Spec
 from cate_spark.errors import DataError
+from cate_spark.features.encoder import EMPTY_ID
+from cate_spark.features.history import History
+from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.sample import class_quotas
 from cate_spark.spark.batches import named_cells
+from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
+from cate_spark.spec import Spec
+from cate_spark.spec.names import require_names
 
 DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
@@ -29,43 +30,6 @@ _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
 
 log = logging.getLogger(__name__)
-
-RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
-
-
-@dataclass(frozen=True, eq=False)
-class History:
-    spec: Spec  # with "*" resolved
-    location: str
-    table: Table  # its rows without a `problem`
-    classes: Classes
-    unlabelled: int
-    unreadable: dict[str, int]  # rows left out, by cause
-
-    cells: Cells  # of the sample
-    labels: Ints
-    draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
-    class_weights: Floats
-    row_filter: RowFilter | None = None
-
-    def where(self, row_filter: RowFilter) -> History:
-        """A part of this history, such as the training side of a split. Workers apply the same filter."""
-        kept = np.flatnonzero(row_filter(self.cells, self.draws))
-        cells = {name: column.take(kept) for name, column in self.cells.items()}
-        return replace(
-            self, cells=cells, labels=self.labels[kept], draws=self.draws[kept], row_filter=row_filter
-        )
-
-    def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
-        """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
-        batch, refusals = encoder.encode(self.cells, history=True)
-        hashes = scramble(self.labels, 0)
-        for values in (*batch.values, *batch.held, batch.exposure):
-            bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
-            hashes = scramble(hashes.view(np.int64) ^ bits, 0)
-        rows = np.flatnonzero(~refusals.refused)
-        rows = np.random.default_rng(self.spec.seed).permutation(rows[np.argsort(hashes[rows])])
-        return Sample(batch.take(rows), self.labels[rows], self.class_weights), rows
 
 
 def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False) -> History:
@@ -81,21 +45,21 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
     label = table.column(spec.label).cast("string")
-    tally = (
+    counted = (
         table.frame.groupBy(label, F.substring("problem", 1, 200))
         .count()
         .limit(_MOST_LABEL_VALUES + 1)
         .collect()
     )
-    if len(tally) > _MOST_LABEL_VALUES:
+    if len(counted) > _MOST_LABEL_VALUES:
         raise DataError(
             f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes."
         )
     unreadable: dict[str, int] = {}
-    for _, problem, count in tally:
+    for _, problem, count in counted:
         if problem:
             unreadable[problem] = unreadable.get(problem, 0) + count
-    readable = [(value, count) for value, problem, count in tally if not problem]
+    readable = [(value, count) for value, problem, count in counted if not problem]
     if not readable:
         why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
         raise DataError(f"{source.location} has no rows to learn from{why}.")
@@ -128,7 +92,7 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     return History(
         spec=spec,
         location=source.location,
-        table=table,
+        engine=SparkEngine(table, partial(with_draws, spec=spec)),
         classes=classes,
         unlabelled=int(unlabelled),
         unreadable=unreadable,

@@ -11,8 +11,8 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from cate_spark.core.arrays import Floats
-from cate_spark.core.results import nest
+from cate_spark.arrays import Floats
+from cate_spark.model.results import nest
 from cate_spark.spark.batches import distribute
 
 _MOST_POINTS = 50_000

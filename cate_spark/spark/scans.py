@@ -13,14 +13,14 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
-from cate_spark.core.arrays import in_slices
+from cate_spark.arrays import in_slices
 from cate_spark.errors import DataError
+from cate_spark.io.readers.parquet import ParquetPart
+from cate_spark.io.readers.parts import Part
+from cate_spark.io.readers.tables import locate, read_part, refuse_renamed_columns
+from cate_spark.spark.internals import from_arrow_type, to_arrow_type
 from cate_spark.spark.views import FLOATS, text_sql
-from cate_spark.store.parquet import ParquetPart
-from cate_spark.store.parts import Part
-from cate_spark.store.reader import locate, read_part, refuse_renamed_columns
 
 TASK_BYTES = 64 << 20
 _BYTES_TO_OPEN_A_FILE = 1 << 20

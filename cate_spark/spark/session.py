@@ -15,8 +15,9 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from cate_spark.errors import CateError
+from cate_spark.spark.internals import has_context, start_jvm
 from cate_spark.spark.shipping import ship_package
-from cate_spark.spark.workers import refusals_in_words
+from cate_spark.spark.workers import unwrap_worker_errors
 
 _DRIVER_MEMORY = "4g"
 _QUIET_LOG = Path(__file__).with_name("log4j2.properties")
@@ -30,7 +31,7 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
     spark = active or _start(verbose)
     try:
         ship_package(spark)
-        with refusals_in_words():
+        with unwrap_worker_errors():
             yield spark
     finally:
         if not active:
@@ -40,7 +41,7 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
 def _active() -> SparkSession | None:
     with suppress(PySparkRuntimeError):
         return SparkSession.active()
-    if "SPARK_REMOTE" not in os.environ and pyspark.SparkContext._active_spark_context:
+    if "SPARK_REMOTE" not in os.environ and has_context():
         return SparkSession.builder.getOrCreate()
     return None
 
@@ -49,7 +50,7 @@ def _start(verbose: bool) -> SparkSession:
     if "SPARK_REMOTE" in os.environ:
         spark = SparkSession.builder.getOrCreate()
     else:
-        _start_jvm(verbose)
+        _launch_jvm(verbose)
         spark = SparkSession.builder.config(conf=_with_defaults(pyspark.SparkConf())).getOrCreate()
     # Spark 3.5 bounds a batch by rows alone, and so keeps its 10,000.
     if not spark.version.startswith("3."):
@@ -59,12 +60,12 @@ def _start(verbose: bool) -> SparkSession:
     return spark
 
 
-def _start_jvm(verbose: bool) -> None:
+def _launch_jvm(verbose: bool) -> None:
     """Started ahead of the session, so that a SparkConf shows what spark-submit and spark-defaults.conf set."""
     os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # it yields to spark.driver.memory
     try:
         with nullcontext() if verbose or "PYSPARK_GATEWAY_PORT" in os.environ else _quiet_jvm():
-            pyspark.SparkContext._ensure_initialized()
+            start_jvm()
     except PySparkRuntimeError:
         raise CateError(
             "Spark did not start. It needs Java 17 or newer, on the PATH or at JAVA_HOME: "

@@ -13,20 +13,20 @@ from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import to_arrow_schema
 
-from cate_spark.core.names import match_names
-from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError
+from cate_spark.io.locations import digest
+from cate_spark.io.readers.parts import Part
+from cate_spark.io.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.conditions import Condition, answer
+from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
 from cate_spark.spark.views import any_filled_sql
-from cate_spark.store.locations import digest
-from cate_spark.store.parts import Part
-from cate_spark.store.reader import column_names, open_parts
+from cate_spark.spec.names import match_names
+from cate_spark.spec.operations import TextFormat
 
 CATALOG_PREFIX = "table:"
 _STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pyspark.sql import types as T
 
-from cate_spark.core.cells import DECORATION, NEGATIVE_SIGN, PLAIN_NUMBER, STYLED_NUMBER
+from cate_spark.features.cells import DECORATION, NEGATIVE_SIGN, PLAIN_NUMBER, STYLED_NUMBER
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
 View = Literal["number", "flag", "truth", "date", "level", "text", "own"]

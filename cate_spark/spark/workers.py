@@ -18,7 +18,7 @@ _UNREADABLE_FILE = re.compile(
 
 
 @contextmanager
-def refusals_in_words() -> Iterator[None]:
+def unwrap_worker_errors() -> Iterator[None]:
     """On the driver, turns a worker's long trace back into the refusal that caused it."""
     try:
         yield

@@ -5,34 +5,36 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from cate_spark.core.card import Trained
-from cate_spark.core.spec import Gates, Spec
-from cate_spark.spark.history import History
-from cate_spark.training.describe import describe
+from cate_spark.features.history import History
+from cate_spark.model.card import ModelBundle
+from cate_spark.spec import Spec
+from cate_spark.spec.operations import Gates
+from cate_spark.training.card import describe
 from cate_spark.training.planning import plan
-from cate_spark.training.study import Study, resume_study, study_history
+from cate_spark.training.state import TrainingState, fit_state, restore_state
 
-__all__ = ["Study", "plan", "replan", "study_history", "train"]
+__all__ = ["TrainingState", "finish", "fit_state", "plan", "replan", "train"]
 
 log = logging.getLogger(__name__)
 
 
-def train(history: History, gates: Gates) -> Trained:
-    return _finish(study_history(history, gates), history.spec)
+def train(history: History, gates: Gates) -> ModelBundle:
+    return finish(fit_state(history, gates), history.spec)
 
 
-def replan(history: History, stored: Trained, gates: Gates) -> Trained:
+def replan(history: History, stored: ModelBundle, gates: Gates) -> ModelBundle:
     """Like `train`, but with as much of the stored version's work as still holds."""
-    study = resume_study(history, stored)
-    if isinstance(study, str):
-        log.warning("%s since version %s, so this is a full training.", study, stored.card.version)
+    state = restore_state(history, stored)
+    if isinstance(state, str):
+        log.warning("%s since version %s, so this is a full training.", state, stored.card.version)
         return train(history, gates)
     note = f"Replanned from version {stored.card.version}, on its clusters and counts."
-    return _finish(replace(study, notes=(*study.notes, note)), history.spec)
+    return finish(replace(state, notes=(*state.notes, note)), history.spec)
 
 
-def _finish(study: Study, spec: Spec) -> Trained:
-    study.validation(spec)
+def finish(state: TrainingState, spec: Spec) -> ModelBundle:
+    """The steps that depend on prices and budgets."""
+    state.out_of_fold(spec)
     log.info("Planning what to buy")
-    planned = plan(study, spec)
-    return Trained(planned.model, describe(study, planned), study.groundwork(spec))
+    planned = plan(state, spec)
+    return ModelBundle(planned.model, describe(state, planned), state.replan_cache(spec))

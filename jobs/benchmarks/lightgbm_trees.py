@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from cate_spark.core.column import NOT_BOUGHT, Column
-from cate_spark.core.forest import LEAF, Forest
-from cate_spark.core.model import Model
+from cate_spark.features.column import NOT_BOUGHT, Column
+from cate_spark.model import Model
+from cate_spark.model.trees.forest import LEAF, Forest
 
 _NAN_IS_MISSING, _MISSING_GOES_LEFT = 8, 2  # bits of a split's decision_type
 _BEYOND = 1e300

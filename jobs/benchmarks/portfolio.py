@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from joblib import Parallel, delayed
 
-from cate_spark.core.arrays import sigmoid
+from cate_spark.arrays import sigmoid
 
 FREE_COLUMNS, SEGMENTS, SIGNALS = 6, 4, 3
 _CELLS_PER_FILE = 15_000_000

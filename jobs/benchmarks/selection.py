@@ -15,18 +15,20 @@ from benchmarks.bench import Bench
 from benchmarks.mllib_clusters import cluster_assigner
 from benchmarks.timing import race, ratio, require, timed
 from cate_spark.config import Config
-from cate_spark.core.clustering import Clustering
-from cate_spark.core.column import FREE
-from cate_spark.core.counts import Counts
-from cate_spark.core.encoder import Encoder
-from cate_spark.core.prices import Prices
-from cate_spark.core.sample import Sample
+from cate_spark.features.column import FREE
+from cate_spark.features.counts import Counts
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.history import History
+from cate_spark.features.sample import Sample
+from cate_spark.model.clustering import Clustering
 from cate_spark.selection import select
-from cate_spark.selection.evidence import Evidence
+from cate_spark.selection.interface import SelectorInput
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.counting import POOLED, count_rows, run_per_cluster
-from cate_spark.spark.history import History, read_history
+from cate_spark.spark.engine import SparkEngine
+from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import open_table
+from cate_spark.spec.prices import Prices
+from cate_spark.training.counting import POOLED, count_by_cluster, row_counter, used_columns
 
 _PICKS = 10
 _AS_THE_RIVALS_PICK = (
@@ -60,12 +62,12 @@ class _Problem:
         nobody = self.sample.take(np.arange(0))
 
         def pick(group: int, counts: Counts) -> list[str]:
-            evidence = Evidence(spec, columns, counts, nobody, pooled=group == POOLED)
-            best = select(spec.selector, evidence, Prices.of(spec)).best
+            inputs = SelectorInput(spec, columns, counts, nobody, pooled=group == POOLED)
+            best = select(spec.selector, inputs, Prices.of(spec)).best
             return [spec.products[pick.product].name for pick in best.picks]
 
-        groups = run_per_cluster(count_rows(self.history, self.encoder, clustering), pick)
-        return {number: group.result for number, group in groups.items()}
+        groups = count_by_cluster(self.history, self.encoder, clustering, pick)
+        return {number: picks for number, (_, picks) in groups.items()}
 
 
 def counts(bench: Bench, rows: int) -> None:
@@ -78,7 +80,11 @@ def counts(bench: Bench, rows: int) -> None:
             yield batch.from_pydict({"rows": [len(batch)]})
 
     def count() -> None:
-        partials = count_rows(problem.history, problem.encoder, clustering).where(f"cluster = {POOLED}")
+        engine, counter = problem.history.engine, row_counter(problem.history, problem.encoder, clustering)
+        assert isinstance(engine, SparkEngine)
+        partials = engine.partial_counts(counter, used_columns(problem.encoder), False).where(
+            f"cluster = {POOLED}"
+        )
         counted = sum(Counts.from_bytes(row.counts).class_sizes.sum() for row in partials.collect())
         require(counted == rows, "the number of rows")
 

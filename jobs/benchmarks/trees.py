@@ -11,10 +11,10 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.lightgbm_trees import lightgbm_text
 from benchmarks.timing import Work, race, ratio, require
-from cate_spark.core.arrays import Floats
-from cate_spark.core.forest import Forest
-from cate_spark.core.leaf_masks import LeafMasks
-from cate_spark.core.tree_kernels import KernelKind, compiled_kernel
+from cate_spark.arrays import Floats
+from cate_spark.model.trees.forest import Forest
+from cate_spark.model.trees.kernels import KernelKind, compiled_kernel
+from cate_spark.model.trees.leaf_masks import LeafMasks
 
 _BATCH_ROWS = 32_768
 

@@ -9,13 +9,12 @@ import pandas as pd
 import pytest
 
 import cate_spark
-from cate_spark import synthetic
-from cate_spark.cli import demo, main
+from cate_spark.cli import demo, main, synthetic
 from cate_spark.config import load_config
-from cate_spark.core.classes import Classes
-from cate_spark.core.encoder import Encoder
-from cate_spark.store.files import Folder
-from cate_spark.store.reader import read_head
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.label import Classes
+from cate_spark.io.files import Folder
+from cate_spark.io.readers.tables import read_head
 
 QUICK = ("--set", "classifier=logistic", "--set", "clusters=1")
 

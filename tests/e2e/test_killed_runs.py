@@ -12,7 +12,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.spark.nights import Nights, Run, day, save, store
 from tests.spark.test_ledger import FREE, tables
-from tests.support import PLANTED, planted, study_of, trained_of
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 pytestmark = pytest.mark.platform
 
@@ -28,7 +28,7 @@ STAGES = [
 
 @pytest.fixture
 def night(cate, tmp_path):
-    model = store(trained_of(study_of(planted(2000), PLANTED)), tmp_path / "model")
+    model = store(bundle_of(state_of(planted(2000), PLANTED)), tmp_path / "model")
     incoming = save(planted(20_000, seed=1)[FREE], tmp_path)
     cap = "budget.nightly=15000"
     clean = Nights(cate, model, tmp_path / "clean").score(incoming, cap, run_id="night")

@@ -16,11 +16,11 @@ OTHERS = ["bank", "carclaims", "heloc", "polish", "thyroid"]
 
 @pytest.fixture
 def two_nights(cate, public_data, tmp_path):
-    def play(name, *overrides):
+    def simulate(name, *overrides):
         path = public_data / "portfolios" / f"{name}.yaml"
         config, table = yaml.safe_load(path.read_text()), pd.read_parquet(path.with_suffix(".parquet"))
         outcomes = table[config["label"]["column"]].isin(np.atleast_1d(config["label"]["positive"]))
-        history, book = train_test_split(table, test_size=0.3, stratify=outcomes, random_state=0)
+        history, order_table = train_test_split(table, test_size=0.3, stratify=outcomes, random_state=0)
         nights = Nights(cate, tmp_path / "model", tmp_path)
         cate(
             "train",
@@ -33,15 +33,15 @@ def two_nights(cate, public_data, tmp_path):
             *settings(overrides),
         )
 
-        incoming = book[["record_id", *config["observed"]]].copy()
+        incoming = order_table[["record_id", *config["observed"]]].copy()
         first = nights.score(incoming, *overrides, flags=["--config", path])
         for product, orders in first.orders.groupby("product"):
-            bought = book.record_id.isin(orders.record_id)
+            bought = order_table.record_id.isin(orders.record_id)
             incoming[f"{product}_status"] = np.where(bought, "hit", None)
             for column in config["products"][product]["columns"]:
-                incoming[column] = book[column].where(bought)
+                incoming[column] = order_table[column].where(bought)
         second = nights.score(incoming, *overrides, on=1, flags=["--config", path])
-        truth = outcomes.set_axis(table.record_id)[book.record_id]
+        truth = outcomes.set_axis(table.record_id)[order_table.record_id]
 
         assert second.plans.empty
         assert set(second.predictions.status) == {"final"}
@@ -51,7 +51,7 @@ def two_nights(cate, public_data, tmp_path):
         )
         return first.orders, truth, before, after
 
-    return play
+    return simulate
 
 
 def test_taiwan_is_bought_for_within_its_budget_and_predicted_well(two_nights):

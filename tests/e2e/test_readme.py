@@ -7,8 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from cate_spark import synthetic
-from cate_spark.cli import main
+from cate_spark.cli import main, synthetic
 from tests.conftest import ROOT
 from tests.e2e.test_platforms import checkout, run  # noqa: F401
 

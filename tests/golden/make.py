@@ -7,9 +7,9 @@ import numpy as np
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.store.models import FORMAT
+from cate_spark.io.formats import FORMAT
 from tests.spark.nights import day, store
-from tests.support import PLANTED, planted, study_of, trained_of
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 COMMON = PLANTED | {
     "observed": ["income", "age", "region"],
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     records.to_parquet("records.parquet")
     for name, variant in VARIANTS.items():
         model = cate_spark.load(
-            store(trained_of(study_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
+            store(bundle_of(state_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
         )
         model.plan(records).to_parquet(f"answers/{name}-plans.parquet")
         model.predict(records).to_parquet(f"answers/{name}-predictions.parquet")

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.store.models import ModelStore
+from cate_spark.io.registry.folder import ModelStore
 
 FIRST_DAY = date(2025, 3, 1)
 _numbers = count()
@@ -28,9 +28,9 @@ def save(table, folder):
     return path
 
 
-def store(trained, folder):
+def store(bundle, folder):
     models = ModelStore(folder)
-    models.promote(models.save(trained).name)
+    models.promote(models.save(bundle).name)
     return folder
 
 

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
 from cate_spark.spark.bypass import Bypass
-from cate_spark.spark.workers import refusals_in_words
+from cate_spark.spark.workers import unwrap_worker_errors
 from tests.spark.test_tables import read, save
 
 
@@ -138,5 +138,5 @@ def test_a_table_with_a_text_file_goes_through_spark(spark, tmp_path):
 def test_a_file_that_changes_meanwhile_is_refused_in_words(spark, tmp_path):
     table = read(spark, save(tmp_path / "t.parquet", {"x": [1, 2]}), ["x"])
     save(tmp_path / "t.parquet", {"x": [3, 4]})
-    with pytest.raises(DataError, match=r"t\.parquet changed during the run"), refusals_in_words():
+    with pytest.raises(DataError, match=r"t\.parquet changed during the run"), unwrap_worker_errors():
         table.collect()

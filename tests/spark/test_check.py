@@ -2,22 +2,22 @@ import json
 
 import pytest
 
-from cate_spark import preflight
-from cate_spark.store.files import Folder
-from cate_spark.store.models import ModelStore
-from tests.support import PLANTED, planted, study_of, trained_of
+from cate_spark.cli import preflight
+from cate_spark.io.files import Folder
+from cate_spark.io.registry.folder import ModelStore
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 
 @pytest.fixture(scope="module")
-def trained():
-    return trained_of(study_of(planted(600), PLANTED))
+def bundle():
+    return bundle_of(state_of(planted(600), PLANTED))
 
 
 @pytest.fixture
-def folder(tmp_path, trained, monkeypatch):
+def folder(tmp_path, bundle, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store = ModelStore("model")
-    store.promote(store.save(trained).name)
+    store.promote(store.save(bundle).name)
     planted(200).to_parquet("history.parquet")
     planted(50, seed=1)[["id", "income", "age"]].to_parquet("night.parquet")
     (tmp_path / "c.yaml").write_text(json.dumps(PLANTED))

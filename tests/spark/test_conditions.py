@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cate_spark.core.spec import TextFormat
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.spark.tables import from_frame, open_table
+from cate_spark.spec.operations import TextFormat
 
 TYPED = {
     "id": [1, 2, 3, 4],

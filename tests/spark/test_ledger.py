@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from cate_spark.io.files import Folder
 from cate_spark.nightly import run as run_module
-from cate_spark.store.files import Folder
-from cate_spark.store.ledger import Ledger
+from cate_spark.orders.ledger import Ledger
 from tests.spark.nights import Nights, day, save, store
-from tests.support import PLANTED, SIGNALS, planted, study_of, trained_of
+from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 
 FREE = ["id", "income", "age"]
 PRICES = {"signal0": 1.85, "signal1": 0.7, "signal2": 3.1}
@@ -17,7 +17,7 @@ CONFIG = PLANTED | {"costs": PRICES, "decision": {"false_negative": 30, "false_p
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return store(trained_of(study_of(planted(4000), CONFIG)), tmp_path_factory.mktemp("model"))
+    return store(bundle_of(state_of(planted(4000), CONFIG)), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -26,13 +26,13 @@ def nights(cate, model, tmp_path):
 
 
 @pytest.fixture
-def book():
+def order_table():
     return planted(200, seed=1)
 
 
-def delivered(book, orders):
-    bought = {name: book.id.isin(orders.id[orders["product"] == name]) for name in SIGNALS}
-    return book[FREE].assign(**{name: book[name].where(bought[name]) for name in SIGNALS})
+def delivered(order_table, orders):
+    bought = {name: order_table.id.isin(orders.id[orders["product"] == name]) for name in SIGNALS}
+    return order_table[FREE].assign(**{name: order_table[name].where(bought[name]) for name in SIGNALS})
 
 
 def tables(run):
@@ -40,15 +40,15 @@ def tables(run):
     return [frame.sort_values(list(frame)[:3]).to_dict("list") for frame in frames]
 
 
-def test_vanished_data_trips_the_gate_and_is_never_bought_again(nights, book):
-    first = nights.score(book[FREE])
-    second = nights.score(delivered(book, first.orders), on=1)
+def test_vanished_data_trips_the_gate_and_is_never_bought_again(nights, order_table):
+    first = nights.score(order_table[FREE])
+    second = nights.score(delivered(order_table, first.orders), on=1)
     assert second.plans.empty
     assert set(second.ledger.event) == {"hit"}
 
-    refused = nights.score(book[FREE], on=60, expect=3)
+    refused = nights.score(order_table[FREE], on=60, expect=3)
     assert "gates.max_missing_share" in refused.printed
-    opened = nights.score(book[FREE], "gates.max_missing_share=1", on=60)
+    opened = nights.score(order_table[FREE], "gates.max_missing_share=1", on=60)
     assert set(opened.plans.action) == {"missing"}
     assert set(opened.plans.order_id) == set(first.orders.order_id)
     assert set(opened.predictions.status) == {"incomplete"}
@@ -58,8 +58,8 @@ def test_vanished_data_trips_the_gate_and_is_never_bought_again(nights, book):
 def test_a_cap_is_filled_in_order_of_gain_per_money_and_shared_by_a_date(nights, model):
     import cate_spark
 
-    book, cap = planted(3000, seed=2), Decimal("1500.05")
-    run = nights.score(book[FREE], f"budget.nightly={cap}")
+    order_table, cap = planted(3000, seed=2), Decimal("1500.05")
+    run = nights.score(order_table[FREE], f"budget.nightly={cap}")
     deferred = run.plans.query("action == 'deferred'")
     assert 0 <= cap - run.orders.cost.sum() < deferred.cost.min()
     assert Decimal(run.manifest["spend"]["total"]) == run.orders.cost.sum() == run.ledger.amount.sum()
@@ -68,20 +68,22 @@ def test_a_cap_is_filled_in_order_of_gain_per_money_and_shared_by_a_date(nights,
     assert set(run.predictions.status) == {"provisional"}
 
     def loss(orders):
-        flagged = cate_spark.load(model).predict(delivered(book, orders)).prediction
-        return np.where(flagged, 20 * (1 - book.y), 30 * book.y).mean()
+        flagged = cate_spark.load(model).predict(delivered(order_table, orders)).prediction
+        return np.where(flagged, 20 * (1 - order_table.y), 30 * order_table.y).mean()
 
     shuffled = run.plans.sample(frac=1, random_state=0)
     assert loss(run.orders) < loss(shuffled[shuffled.cost.cumsum() <= cap])
 
-    again = nights.score(book[FREE], f"budget.nightly={cap + 10}")
+    again = nights.score(order_table[FREE], f"budget.nightly={cap + 10}")
     assert 0 < again.orders.cost.sum() <= cap + 10 - run.orders.cost.sum()
     assert set(again.orders.id) <= set(deferred.id)
 
 
-def test_rules_decide_who_may_and_must_be_bought_for(nights, book):
-    incoming = book[FREE].assign(consent=np.resize([True, False, None], 200), amount=np.arange(200) * 100)
-    incoming["signal1"] = book.signal1
+def test_rules_decide_who_may_and_must_be_bought_for(nights, order_table):
+    incoming = order_table[FREE].assign(
+        consent=np.resize([True, False, None], 200), amount=np.arange(200) * 100
+    )
+    incoming["signal1"] = order_table.signal1
     incoming["signal1_as_of"] = pd.to_datetime(np.resize([day(-91), day(-90)], 200))
     run = nights.score(
         incoming,
@@ -89,39 +91,42 @@ def test_rules_decide_who_may_and_must_be_bought_for(nights, book):
         "rules.signal1.max_age_days=90",
         'rules.signal2={required: "amount >= 19000", available: false}',
     )
-    plans = run.plans.merge(incoming.assign(segment=book.segment), on="id")
+    plans = run.plans.merge(incoming.assign(segment=order_table.segment), on="id")
     actions = plans.groupby(["product", plans.consent.eq(True)]).action.agg(set)
     assert (actions["signal0", True], actions["signal0", False]) == ({"order"}, {"ineligible"})
-    stale = incoming.id[(incoming.index % 2 == 0) & (book.segment == 1)]
+    stale = incoming.id[(incoming.index % 2 == 0) & (order_table.segment == 1)]
     assert set(run.orders.query("product == 'signal1'").id) == set(stale)
     required = set(plans.query("basis == 'required' and action == 'unavailable'").id)
-    assert required == set(book.id[190:])
+    assert required == set(order_table.id[190:])
     waiting = set(run.orders.id)
     assert set(run.predictions.query("status == 'incomplete'").id) == required - waiting
 
 
-def test_responses_that_make_no_sense_are_refused_or_counted(nights, book):
-    order = nights.score(book[FREE].head(3)).orders.order_id.iloc[0]
+def test_responses_that_make_no_sense_are_refused_or_counted(nights, order_table):
+    order = nights.score(order_table[FREE].head(3)).orders.order_id.iloc[0]
     odd = pd.DataFrame({"order_id": [order], "status": ["done"]})
-    assert "'done' is not hit, no_hit or error" in nights.score(book[FREE], responses=odd, expect=3).printed
+    assert (
+        "'done' is not hit, no_hit or error"
+        in nights.score(order_table[FREE], responses=odd, expect=3).printed
+    )
 
     responses = nights.folder / "responses.csv"
     responses.write_text(f"Order_ID;Status\n{order.upper()}; NO_HIT\nunknown;hit\n")
-    run = nights.score(book[FREE].tail(1), responses=responses, on=1)
+    run = nights.score(order_table[FREE].tail(1), responses=responses, on=1)
     assert "1 responses match no order" in run.printed
     assert run.ledger.query("event == 'no_hit'")[["order_id", "amount"]].to_numpy().tolist() == [[order, 0]]
 
 
-def test_of_two_runs_at_once_one_is_refused(nights, book, monkeypatch):
+def test_of_two_runs_at_once_one_is_refused(nights, order_table, monkeypatch):
     write_tables = run_module.write_tables
 
     def let_a_rival_in(*arguments):
         monkeypatch.setattr(run_module, "write_tables", write_tables)
-        nights.score(book[FREE], run_id="rival")
+        nights.score(order_table[FREE], run_id="rival")
         return write_tables(*arguments)
 
     monkeypatch.setattr(run_module, "write_tables", let_a_rival_in)
-    assert "Another run committed" in nights.score(book[FREE], run_id="slow", expect=3).printed
+    assert "Another run committed" in nights.score(order_table[FREE], run_id="slow", expect=3).printed
     assert sorted(path.name for path in nights.output.iterdir()) == ["_ledger", "rival"]
 
 
@@ -129,8 +134,10 @@ class Crash(BaseException):
     pass
 
 
-def test_after_a_crash_at_any_stage_the_rerun_equals_a_clean_run(cate, model, book, tmp_path, monkeypatch):
-    incoming = save(book[FREE], tmp_path)
+def test_after_a_crash_at_any_stage_the_rerun_equals_a_clean_run(
+    cate, model, order_table, tmp_path, monkeypatch
+):
+    incoming = save(order_table[FREE], tmp_path)
     clean = Nights(cate, model, tmp_path / "clean").score(incoming, run_id="night")
     nights = Nights(cate, model, tmp_path / "crashing")
 

@@ -15,15 +15,15 @@ from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 import cate_spark
 from cate_spark import CateClassifier, CateModel
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.store.packed import pack
-from tests.support import PLANTED, SIGNALS, planted, study_of, trained_of
+from cate_spark.io.registry.packed import pack
+from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 
 HISTORY = planted(900)
 NEW = planted(60, seed=1).rename(columns={"y": "label"})
 
 
 def model_of(history, config):
-    return CateModel(trained=pack(trained_of(study_of(history, config))))
+    return CateModel(trained=pack(bundle_of(state_of(history, config))))
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +140,7 @@ def test_a_model_moves_to_a_folder_and_back(model, tmp_path):
 
 def test_a_damaged_or_newer_model_is_refused(model):
     text = model.getOrDefault("trained")
-    for damaged in (text[:-9], text.replace("income", "outgo", 1)):
+    for damaged in (text[:-9], text.replace('"model.json": "e', '"model.json": "f')):
         with pytest.raises(DataError, match="damaged"):
             CateModel(trained=damaged).to_local()
     with pytest.raises(DataError, match="newer cate_spark"):

@@ -10,7 +10,7 @@ import pytest
 
 import cate_spark
 from tests.spark.nights import Nights, save, store
-from tests.support import PLANTED, SIGNALS, planted, study_of, trained_of
+from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 
 FREE = ["id", "income", "age", "region"]
 OPEN_GATE = "gates.max_reject_share=1"
@@ -23,7 +23,7 @@ def with_region(frame):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     config = PLANTED | {"observed": FREE[1:], "categorical": ["region"], "clusters": 6}
-    return store(trained_of(study_of(with_region(planted(6000)), config)), tmp_path_factory.mktemp("model"))
+    return store(bundle_of(state_of(with_region(planted(6000)), config)), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def nights(cate, model, tmp_path):
 
 
 @pytest.fixture
-def book():
+def order_table():
     return with_region(planted(300, seed=1))
 
 
@@ -40,8 +40,8 @@ def by_id(table):
     return table.sort_values([c for c in ("id", "rank") if c in table]).reset_index(drop=True)
 
 
-def test_a_night_equals_load_in_any_partitioning_and_for_a_record_alone(nights, model, book, spark):
-    incoming = book[[*FREE, *SIGNALS]].copy()
+def test_a_night_equals_load_in_any_partitioning_and_for_a_record_alone(nights, model, order_table, spark):
+    incoming = order_table[[*FREE, *SIGNALS]].copy()
     incoming.loc[incoming.index % 2 == 0, SIGNALS] = np.nan
     parts = nights.folder / "parts"
     parts.mkdir()
@@ -73,8 +73,9 @@ def test_columns_that_missed_the_shortlist_still_show_who_holds_a_product(cate, 
     products = {f"p{n}": {"price": 1, "columns": [name, *extras[name]]} for n, name in enumerate(SIGNALS)}
     unused = [name for names in extras.values() for name in names]
     history = planted(3000).assign(**dict.fromkeys(unused, 1.0))
-    study = study_of(history, PLANTED | {"costs": {}, "products": products}, leaving_out=unused)
-    model = store(trained_of(study), tmp_path / "model")
+    state = state_of(history, PLANTED | {"costs": {}, "products": products, "max_columns": 3})
+    assert state.encoder.unused == set(unused)
+    model = store(bundle_of(state), tmp_path / "model")
 
     rng = np.random.default_rng(0)
     incoming = history[:300].copy()
@@ -93,12 +94,14 @@ def test_columns_that_missed_the_shortlist_still_show_who_holds_a_product(cate, 
 
 @pytest.mark.parametrize("too_many_to_broadcast", [False, True])
 def test_big_integer_ids_come_back_exactly_and_bad_ones_are_rejected(
-    nights, book, monkeypatch, too_many_to_broadcast
+    nights, order_table, monkeypatch, too_many_to_broadcast
 ):
     if too_many_to_broadcast:
-        monkeypatch.setattr("cate_spark.nightly.inputs._BROADCAST_IDS", 1)
+        monkeypatch.setattr("cate_spark.spark.incoming._BROADCAST_IDS", 1)
     ids = pa.array([9007199254740993, 9007199254740992, None, 5, 5])
-    run = nights.score(pa.Table.from_pandas(book[FREE[1:]].head(5)).append_column("id", ids), OPEN_GATE)
+    run = nights.score(
+        pa.Table.from_pandas(order_table[FREE[1:]].head(5)).append_column("id", ids), OPEN_GATE
+    )
     for table in ("plans", "predictions", "ledger"):
         assert sorted(pq.read_table(run.folder / table)["id"].to_pylist()) == [
             9007199254740992,
@@ -133,21 +136,21 @@ def test_csv_keeps_ids_reads_codes_and_rejects_what_is_no_number(nights, model, 
     ]
 
 
-def test_too_many_rejects_publish_nothing(nights, book):
-    run = nights.score(book[FREE].assign(age=["12x"] * 4 + ["30"] * 296), expect=3)
+def test_too_many_rejects_publish_nothing(nights, order_table):
+    run = nights.score(order_table[FREE].assign(age=["12x"] * 4 + ["30"] * 296), expect=3)
     assert "age: '12x' is not a number (4)" in run.printed
     assert "gates.max_reject_share" in run.printed
     assert not [path for path in nights.output.rglob("*") if path.is_file()]
 
 
-def test_an_absent_observed_column_is_named_with_its_nearest_match(nights, book):
-    printed = nights.score(book[FREE].rename(columns={"income": "incomes"}), expect=3).printed
+def test_an_absent_observed_column_is_named_with_its_nearest_match(nights, order_table):
+    printed = nights.score(order_table[FREE].rename(columns={"income": "incomes"}), expect=3).printed
     assert "no column 'income'. Did you mean 'incomes'?" in printed
 
 
-def test_an_empty_night_has_empty_tables_with_their_schema(nights, book):
+def test_an_empty_night_has_empty_tables_with_their_schema(nights, order_table):
     run = nights.score(
-        pa.Table.from_pandas(book[FREE]).slice(0, 0), run_id="manual__2025-03-01T00:00:00+00:00"
+        pa.Table.from_pandas(order_table[FREE]).slice(0, 0), run_id="manual__2025-03-01T00:00:00+00:00"
     )
     run.folder = nights.output / "manual__2025-03-01T00%3A00%3A00%2B00%3A00"
     for table, column in {
@@ -162,8 +165,8 @@ def test_an_empty_night_has_empty_tables_with_their_schema(nights, book):
     assert run.manifest["warnings"] == ["The incoming table is empty."]
 
 
-def test_a_dead_feed_trips_the_gate_and_drift_only_warns(nights, book):
-    dead = book[FREE].assign(age=None)
+def test_a_dead_feed_trips_the_gate_and_drift_only_warns(nights, order_table):
+    dead = order_table[FREE].assign(age=None)
     assert "Dead feed: 'age'" in nights.score(dead, expect=3).printed
     assert not list(nights.output.rglob("*.parquet"))
     manifest = nights.score(dead, "gates.dead_feeds=warn").manifest
@@ -172,8 +175,8 @@ def test_a_dead_feed_trips_the_gate_and_drift_only_warns(nights, book):
     assert any("Drift" in warning and "'age'" in warning for warning in manifest["warnings"])
 
 
-def test_a_committed_run_is_never_overwritten(nights, book):
-    incoming = save(book[FREE], nights.folder)
+def test_a_committed_run_is_never_overwritten(nights, order_table):
+    incoming = save(order_table[FREE], nights.folder)
     nights.score(incoming, on=1, run_id="night")
 
     def files():
@@ -181,12 +184,12 @@ def test_a_committed_run_is_never_overwritten(nights, book):
 
     before = files()
     assert "already committed" in nights.score(incoming, "budget.per_record=0", run_id="night").printed
-    pq.write_table(pa.Table.from_pandas(book[FREE].head(10)), incoming)
+    pq.write_table(pa.Table.from_pandas(order_table[FREE].head(10)), incoming)
     assert "new --run-id" in nights.score(incoming, on=1, run_id="night", expect=3).printed
     assert "has reached 2025-03-02" in nights.score(incoming, on=0, expect=3).printed
     assert files() == before
 
-    trial = nights.score(book[FREE], on=0, flags=["--dry-run"])
+    trial = nights.score(order_table[FREE], on=0, flags=["--dry-run"])
     assert set(trial.plans.action) == {"pending"}
     assert {path for path in files() if "_trial" not in path.parts} == set(before)
 
@@ -199,12 +202,12 @@ def test_a_committed_run_is_never_overwritten(nights, book):
         ("rules.signal.available=false", "Did you mean 'signal"),
     ],
 )
-def test_a_config_at_odds_with_the_model_is_refused(nights, book, override, words):
-    assert words in nights.score(book[FREE], override, expect=2).printed
+def test_a_config_at_odds_with_the_model_is_refused(nights, order_table, override, words):
+    assert words in nights.score(order_table[FREE], override, expect=2).printed
 
 
-def test_a_catalog_table_is_scored_and_known_again_by_its_content(nights, book, spark):
-    spark.createDataFrame(book[FREE].head(20)).createOrReplaceTempView("tonight")
+def test_a_catalog_table_is_scored_and_known_again_by_its_content(nights, order_table, spark):
+    spark.createDataFrame(order_table[FREE].head(20)).createOrReplaceTempView("tonight")
     run = nights.score("table:tonight", "seed=5", run_id="night")
     assert len(run.predictions) == 20
     assert "differs from the model in seed" in run.printed

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cate_spark.core.spec import TextFormat
 from cate_spark.errors import DataError
 from cate_spark.spark import scans
 from cate_spark.spark.tables import from_frame, open_table
-from cate_spark.spark.workers import refusals_in_words
+from cate_spark.spark.workers import unwrap_worker_errors
+from cate_spark.spec.operations import TextFormat
 
 
 def save(path, columns, **options):
@@ -157,7 +157,7 @@ def test_rows_are_kept_when_no_column_is(spark, tmp_path):
 def test_a_refusal_deep_in_a_file_comes_back_in_words(spark, tmp_path):
     (tmp_path / "t.csv").write_bytes(b"id,town\n" + b"1,Bern\n" * 50_000 + "2,Zürich\n".encode("cp1252"))
     table = read(spark, tmp_path, ["id", "town"])
-    with pytest.raises(DataError) as refusal, refusals_in_words():
+    with pytest.raises(DataError) as refusal, unwrap_worker_errors():
         table.frame.groupBy("c1").count().collect()
     assert str(refusal.value).startswith("t.csv is not utf-8 text")
     assert str(refusal.value).endswith("`encoding: windows-1252`.")
@@ -166,12 +166,12 @@ def test_a_refusal_deep_in_a_file_comes_back_in_words(spark, tmp_path):
 def test_damage_inside_a_parquet_file_comes_back_in_words(spark, tmp_path):
     path = save(tmp_path / "t.parquet", {"x": list(range(1000))})
     path.write_bytes(b"PAR1" + b"\xff" * 100 + path.read_bytes()[104:])
-    with pytest.raises(DataError, match=r"t\.parquet.*damaged"), refusals_in_words():
+    with pytest.raises(DataError, match=r"t\.parquet.*damaged"), unwrap_worker_errors():
         rows(read(spark, path, ["x"]))
 
 
 def test_other_failures_pass_through():
-    with pytest.raises(KeyError), refusals_in_words():
+    with pytest.raises(KeyError), unwrap_worker_errors():
         raise KeyError("x")
 
 

@@ -7,9 +7,9 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 
-from cate_spark.store.models import ModelStore
+from cate_spark.io.registry.folder import ModelStore
 from tests.spark.nights import Nights, day, save, store
-from tests.support import PLANTED, SIGNALS, planted, spec_of, study_of, trained_of
+from tests.support import PLANTED, SIGNALS, bundle_of, planted, spec_of, state_of
 
 PRICES = {"signal0": Decimal("1.85"), "signal1": Decimal("0.70"), "signal2": Decimal("3.10")}
 FEE, SHARING_THE_FEE = Decimal("2.05"), {"signal1", "signal2"}
@@ -43,12 +43,12 @@ class Order:
 
 
 class Vendors:
-    def __init__(self, book, rng):
-        self.book, self.rng = book.set_index("id"), rng
+    def __init__(self, order_table, rng):
+        self.order_table, self.rng = order_table.set_index("id"), rng
         self.orders, self.periods, self.trips = {}, {}, defaultdict(set)
         self.due = defaultdict(list)
-        self.status = pd.DataFrame(None, self.book.index, SIGNALS, dtype="string")
-        self.as_of = pd.DataFrame(None, self.book.index, SIGNALS, dtype=object)
+        self.status = pd.DataFrame(None, self.order_table.index, SIGNALS, dtype="string")
+        self.as_of = pd.DataFrame(None, self.order_table.index, SIGNALS, dtype=object)
 
     def take(self, row, night, reliable):
         if night - self.periods.get(row.id, -99) >= REVIEW_DAYS:
@@ -104,9 +104,9 @@ class Vendors:
         return not (8 <= night < 11 and record.endswith("7"))
 
     def incoming(self, night):
-        table = self.book[["income", "age", "consent"]].copy()
+        table = self.order_table[["income", "age", "consent"]].copy()
         for name in SIGNALS:
-            table[name] = self.book[name].where(self.status[name].eq("hit").fillna(False))
+            table[name] = self.order_table[name].where(self.status[name].eq("hit").fillna(False))
             table[f"{name}_status"], table[f"{name}_as_of"] = self.status[name], self.as_of[name]
         return table[[self.is_present(record, night) for record in table.index]].reset_index()
 
@@ -124,8 +124,8 @@ class Vendors:
 
 def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
     rng = np.random.default_rng(0)
-    study = study_of(planted(3000), CONFIG)
-    first, challenger = trained_of(study), trained_of(study, spec_of(CONFIG | {"selector": "waterfall"}))
+    state = state_of(planted(3000), CONFIG)
+    first, challenger = bundle_of(state), bundle_of(state, spec_of(CONFIG | {"selector": "waterfall"}))
     nights = Nights(cate, store(first, tmp_path / "model"), tmp_path)
     ModelStore(nights.model).save(challenger)
     vendors = Vendors(planted(150, seed=1).assign(consent=rng.random(150) < 0.9), rng)
@@ -135,8 +135,8 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
         if night in (9, 17):
             cate("promote", (challenger if night == 9 else first).card.version, "--model", nights.model)
         if night in (2, 13):
-            movers = rng.choice(vendors.book.index, 30, replace=False)
-            vendors.book.loc[movers, ["income", "age"]] = vendors.book.loc[
+            movers = rng.choice(vendors.order_table.index, 30, replace=False)
+            vendors.order_table.loc[movers, ["income", "age"]] = vendors.order_table.loc[
                 movers[::-1], ["income", "age"]
             ].to_numpy()
         responses = vendors.answer(night)
@@ -163,7 +163,7 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
             vendors.take(row, night, reliable=night >= 22)
         assert orders.cost.sum() <= CAP
         assert not set(orders.id) & set(plans.query("action == 'deferred'").id)
-        assert vendors.book.consent[orders.query("product == 'signal2'").id].all()
+        assert vendors.order_table.consent[orders.query("product == 'signal2'").id].all()
         booked += ledger.amount.sum()
         assert booked == sum(vendors.bills(night)), f"night {night}"
         assert max(vendors.bills(night)) <= PER_RECORD
@@ -172,6 +172,8 @@ def test_thirty_nights_order_nothing_twice_and_bill_to_the_cent(cate, tmp_path):
             settled |= set(run.predictions.query("status != 'provisional'").id)
 
     assert max(map(len, vendors.trips.values())) <= ROUNDS
-    assert settled == set(vendors.book.index), "a record is stranded, though the vendors have recovered"
+    assert settled == set(vendors.order_table.index), (
+        "a record is stranded, though the vendors have recovered"
+    )
     assert seen >= {"order", "pending", "deferred", "ineligible", "unavailable", "required"}
     assert seen >= {"issued", "hit", "no_hit", "error", "expired"}

@@ -6,12 +6,12 @@ import pytest
 
 import cate_spark
 from cate_spark.config import Config
-from cate_spark.core.encoder import Encoder
+from cate_spark.features.encoder import Encoder
+from cate_spark.io.registry.folder import ModelStore
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import from_frame
-from cate_spark.store.models import ModelStore
 from tests.spark.nights import save, settings
-from tests.support import PLANTED, SIGNALS, baskets_of, counts_of, planted, study_of
+from tests.support import PLANTED, SIGNALS, baskets_of, counts_of, planted, state_of
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def train(cate, tmp_path):
         path = save(history, tmp_path) if isinstance(history, pd.DataFrame) else history
         argv = ["--config", tmp_path / "config.yaml", "--history", path, "--model", tmp_path / "model"]
         printed = cate(verb, *argv, *settings(overrides), *flags, expect=expect)
-        return printed if expect else ModelStore(tmp_path / "model").open().trained()
+        return printed if expect else ModelStore(tmp_path / "model").open().bundle()
 
     return run
 
@@ -43,15 +43,15 @@ def test_each_cluster_finds_its_own_signal_by_mllib_and_a_grouped_pandas_udf(
     grouped = spy(monkeypatch, type(spark.range(1).groupBy("id")), "applyInPandas")
     on_the_driver = spy(monkeypatch, planning, "select")
     history = planted(6000)
-    trained = train(history, "clusters=auto", "sample_rows=3000")
+    bundle = train(history, "clusters=auto", "sample_rows=3000")
 
-    assert baskets_of(trained.model) == [{name} for name in SIGNALS]
+    assert baskets_of(bundle.model) == [{name} for name in SIGNALS]
     assert {estimator.getK() for estimator, _ in fits} == {3}
     assert grouped
     assert not on_the_driver
-    assert (sum(trained.card.rows.by_class), trained.card.rows.sampled) == (6000, pytest.approx(3000, abs=2))
+    assert (sum(bundle.card.rows.by_class), bundle.card.rows.sampled) == (6000, pytest.approx(3000, abs=2))
     assert [
-        sum(cluster.by_class) for cluster in trained.card.clusters
+        sum(cluster.by_class) for cluster in bundle.card.clusters
     ] == history.segment.value_counts().tolist()
 
     # The same rows shuffled into seven files, one of them with integers for floats, give the same model.
@@ -61,8 +61,8 @@ def test_each_cluster_finds_its_own_signal_by_mllib_and_a_grouped_pandas_udf(
         save(history.iloc[part].astype({"age": int} if number else {}), parts)
     probability = cate_spark.load(tmp_path / "model").predict(history).probability
     again = train(parts, "clusters=auto", "sample_rows=3000")
-    np.testing.assert_array_equal(again.model.clustering.centres, trained.model.clustering.centres)
-    assert again.model.policy == trained.model.policy
+    np.testing.assert_array_equal(again.model.clustering.centres, bundle.model.clustering.centres)
+    assert again.model.policy == bundle.model.policy
     np.testing.assert_allclose(
         cate_spark.load(tmp_path / "model").predict(history).probability, probability, atol=1e-6
     )
@@ -72,11 +72,11 @@ def test_counts_cover_every_labelled_row_and_the_rest_are_counted(train):
     history = planted(1000).astype({"y": "Int64", "age": str})
     history.loc[:49, "y"] = pd.NA
     history.loc[50:52, "age"] = "12x"
-    trained = train(history, "clusters=1")
-    assert (trained.card.rows.unlabelled, trained.card.rows.rejected) == (50, 3)
-    expected = study_of(history[53:], PLANTED | {"clusters": 1}).sample
+    bundle = train(history, "clusters=1")
+    assert (bundle.card.rows.unlabelled, bundle.card.rows.rejected) == (50, 3)
+    expected = state_of(history[53:], PLANTED | {"clusters": 1}).sample
     np.testing.assert_array_equal(
-        trained.groundwork.counts[0].class_sizes, counts_of(expected)[0].class_sizes
+        bundle.replan_cache.counts[0].class_sizes, counts_of(expected)[0].class_sizes
     )
 
     history.loc[50:70, "age"] = "12x"
@@ -84,11 +84,14 @@ def test_counts_cover_every_labelled_row_and_the_rest_are_counted(train):
 
 
 def test_replan_reuses_the_study_while_it_holds(train, monkeypatch, cate, tmp_path):
-    from cate_spark.training import study
+    from cate_spark.training import state as state
 
     history = planted(1500)
     first = train(history, "clusters=1")
-    fitted, counted = spy(monkeypatch, study, "fit_for_any_basket"), spy(monkeypatch, study, "count_rows")
+    fitted, counted = (
+        spy(monkeypatch, state, "fit_for_any_basket"),
+        spy(monkeypatch, state, "count_by_cluster"),
+    )
     second = train(history, "clusters=1", "budget.per_record=1", verb="replan")
     assert (baskets_of(first.model), baskets_of(second.model)) == ([set(SIGNALS)], [{"signal0"}])
     assert not fitted
@@ -105,26 +108,26 @@ def test_the_ensemble_selects_inside_each_clusters_udf(train, monkeypatch):
     from cate_spark.training import planning
 
     on_the_driver = spy(monkeypatch, planning, "select")
-    trained = train(planted(2400), "selector={name: ensemble, search: greedy}", "budget.per_record=1")
-    assert baskets_of(trained.model) == [{name} for name in SIGNALS]
-    assert all(trained.card.findings)
+    bundle = train(planted(2400), "selector={name: ensemble, search: greedy}", "budget.per_record=1")
+    assert baskets_of(bundle.model) == [{name} for name in SIGNALS]
+    assert all(bundle.card.findings)
     assert not on_the_driver
 
 
 def test_twenty_rows_at_two_points_give_two_clusters(train):
     history = planted(20).assign(income=[1, 2] * 10, age=30, y=[0, 1, 0, 0] * 5)
-    trained = train(history, "clusters=5", "classifier=boosting")
-    assert len(trained.model.clustering) == 2
-    assert "gave 2 clusters, not the 5" in trained.card.notes[0]
-    assert baskets_of(trained.model) == [set(), set()]
+    bundle = train(history, "clusters=5", "classifier=boosting")
+    assert len(bundle.model.clustering) == 2
+    assert "gave 2 clusters, not the 5" in bundle.card.notes[0]
+    assert baskets_of(bundle.model) == [set(), set()]
 
 
 def test_a_wide_table_is_screened_before_pairs_are_counted(train):
     history = planted(1500).drop(columns="segment")
     noise = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 40))).add_prefix("wide")
-    trained = train(history.join(noise), "clusters=1", "max_columns=5", config=PLANTED | {"costs": {"*": 1}})
-    assert (len(trained.model.spec.products), len(trained.model.encoder.columns)) == (46, 7)
-    assert baskets_of(trained.model) == [set(SIGNALS)]
+    bundle = train(history.join(noise), "clusters=1", "max_columns=5", config=PLANTED | {"costs": {"*": 1}})
+    assert (len(bundle.model.spec.products), len(bundle.model.encoder.columns)) == (46, 7)
+    assert baskets_of(bundle.model) == [set(SIGNALS)]
 
 
 @pytest.mark.parametrize(

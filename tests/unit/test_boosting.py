@@ -7,11 +7,11 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
 
+from cate_spark.arrays import sigmoid, to_probabilities
 from cate_spark.classifiers import boosting, fit_for_any_basket, fit_for_plans
-from cate_spark.classifiers.stages import Draw, Growth, boost
+from cate_spark.classifiers.stages import Growth, MaskedRecords, boost
 from cate_spark.classifiers.trees import Features, join
-from cate_spark.core.arrays import sigmoid, to_probabilities
-from tests.support import cells_of, study_of
+from tests.support import cells_of, state_of
 
 PRICED = ["amount", "colour", "gappy"]
 CONFIG = {"label": "y", "observed": ["age"], "costs": dict.fromkeys(PRICED, 1), "clusters": 1}
@@ -29,21 +29,23 @@ def table(size, classes=2, seed=0):
     return frame.assign(gappy=np.where(gap, np.nan, gappy), y=labels, risk=sigmoid(logits))
 
 
-def validation_of(frame, settings=QUICK):
-    study = study_of(frame, CONFIG | settings)
-    return fit_for_any_basket(study.spec, study.sample)
+def out_of_fold_of(frame, settings=QUICK):
+    state = state_of(frame, CONFIG | settings)
+    return fit_for_any_basket(state.spec, state.sample)
 
 
-def live(validation, basket):
-    return to_probabilities(validation.classifier.logits(validation.sample.batch, validation.holding(basket)))
+def live(out_of_fold, basket):
+    return to_probabilities(
+        out_of_fold.classifier.logits(out_of_fold.sample.batch, out_of_fold.holding(basket))
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_forest_equals_scikit_learns_own_boosting(classes):
-    sample = study_of(table(2500, classes), CONFIG).sample
+    sample = state_of(table(2500, classes), CONFIG).sample
     batch, shown = sample.batch, np.random.default_rng(0).random(sample.batch.held.shape) < 0.7
     features = Features(batch, flags=False)
-    seen = Draw(batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]])
+    seen = MaskedRecords(batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]])
     growth = Growth(rounds=12, leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
     # A new object for each stage makes it score the earlier ones afresh, as it does with new masks.
     forest = join(list(boost(features, lambda: seen.take(np.arange(2000)), growth, np.random.default_rng(0))))
@@ -61,31 +63,31 @@ def test_the_forest_equals_scikit_learns_own_boosting(classes):
 
 
 @pytest.fixture(scope="module")
-def validation():
-    return validation_of(table(3000), {})
+def out_of_fold():
+    return out_of_fold_of(table(3000), {})
 
 
 @pytest.fixture(scope="module")
 def unseen():
     frame = table(9000, seed=1)
-    return study_of(table(3000), CONFIG).encoder.encode(cells_of(frame))[0], frame.risk.to_numpy()
+    return state_of(table(3000), CONFIG).encoder.encode(cells_of(frame))[0], frame.risk.to_numpy()
 
 
 @pytest.mark.parametrize("basket", BASKETS)
-def test_every_basket_is_calibrated(validation, unseen, basket):
-    assert live(validation, basket)[:, 1].mean() == pytest.approx(validation.sample.labels.mean(), rel=0.05)
+def test_every_basket_is_calibrated(out_of_fold, unseen, basket):
+    assert live(out_of_fold, basket)[:, 1].mean() == pytest.approx(out_of_fold.sample.labels.mean(), rel=0.05)
 
     batch, risk = unseen
     probabilities = sigmoid(
-        validation.classifier.logits(batch, batch.held & np.isin(range(3), basket)[:, None])
+        out_of_fold.classifier.logits(batch, batch.held & np.isin(range(3), basket)[:, None])
     )
     for third in np.array_split(np.argsort(probabilities[:, 0]), 3):
         assert probabilities[third].mean() == pytest.approx(risk[third].mean(), abs=0.04)
 
 
-def test_it_comes_close_to_the_truth_and_each_product_helps_out_of_fold(validation):
-    labels = validation.sample.labels
-    losses = {basket: log_loss(labels, sigmoid(validation.predict(basket))) for basket in BASKETS}
+def test_it_comes_close_to_the_truth_and_each_product_helps_out_of_fold(out_of_fold):
+    labels = out_of_fold.sample.labels
+    losses = {basket: log_loss(labels, sigmoid(out_of_fold.predict(basket))) for basket in BASKETS}
     assert 0 < losses[0, 1, 2] - log_loss(labels, table(3000).risk) < 0.025
     assert all(
         losses[more] < losses[less] for less, more in combinations(BASKETS, 2) if set(less) < set(more)
@@ -94,16 +96,16 @@ def test_it_comes_close_to_the_truth_and_each_product_helps_out_of_fold(validati
 
 def test_the_live_model_stays_within_its_size():
     settings = {"classifier": {"name": "boosting", "trees": 7, "leaves": 4}}
-    forest = validation_of(table(1000), settings).classifier.scorer
+    forest = out_of_fold_of(table(1000), settings).classifier.scorer
     assert len(forest.roots) == 7
     assert len(forest.column) <= 7 * (2 * 4 - 1)
 
 
 def test_several_classes():
-    validation = validation_of(table(1500, classes=3), {"classifier": {"name": "boosting", "trees": 20}})
-    labels = validation.sample.labels
-    np.testing.assert_allclose(live(validation, ()).mean(axis=0), np.bincount(labels) / 1500, atol=0.02)
-    none, everything = (log_loss(labels, to_probabilities(validation.predict(b))) for b in ((), (0, 1, 2)))
+    out_of_fold = out_of_fold_of(table(1500, classes=3), {"classifier": {"name": "boosting", "trees": 20}})
+    labels = out_of_fold.sample.labels
+    np.testing.assert_allclose(live(out_of_fold, ()).mean(axis=0), np.bincount(labels) / 1500, atol=0.02)
+    none, everything = (log_loss(labels, to_probabilities(out_of_fold.predict(b))) for b in ((), (0, 1, 2)))
     assert everything < none - 0.1
 
 
@@ -121,20 +123,20 @@ def test_several_classes():
     ids=["dead columns", "all dead", "20 rows", "3 rows", "a class of 1", "a class of 2", "two classes of 1"],
 )
 def test_awkward_samples_give_about_the_base_rate(frame):
-    study = study_of(frame, CONFIG | QUICK | {"fill": "mean"})
-    sample, validation = study.sample, fit_for_any_basket(study.spec, study.sample)
-    filled = fit_for_plans(study.spec, sample, sample.batch.held).logits(sample.batch, sample.batch.held)
-    for probabilities in (live(validation, ()), live(validation, (0, 1, 2)), to_probabilities(filled)):
+    state = state_of(frame, CONFIG | QUICK | {"fill": "mean"})
+    sample, out_of_fold = state.sample, fit_for_any_basket(state.spec, state.sample)
+    filled = fit_for_plans(state.spec, sample, sample.batch.held).logits(sample.batch, sample.batch.held)
+    for probabilities in (live(out_of_fold, ()), live(out_of_fold, (0, 1, 2)), to_probabilities(filled)):
         np.testing.assert_allclose(
             probabilities.mean(axis=0), np.bincount(sample.labels) / len(sample), atol=0.06
         )
-    assert np.isfinite(validation.predict((0, 1))).all()
+    assert np.isfinite(out_of_fold.predict((0, 1))).all()
 
 
 def test_the_number_of_threads_changes_nothing():
     def fit(threads):
         with threadpool_limits(threads):
-            return live(validation_of(table(600)), (0, 2))
+            return live(out_of_fold_of(table(600)), (0, 2))
 
     np.testing.assert_array_equal(fit(1), fit(2))
 

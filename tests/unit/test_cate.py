@@ -6,18 +6,18 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
-from cate_spark.core.policy import Plan
-from cate_spark.core.spec import Budget
+from cate_spark.policy import Plan
 from cate_spark.selection.allocate import allocate
-from cate_spark.selection.evidence import Frontier
-from cate_spark.selection.survey import choose_cluster_count
+from cate_spark.selection.interface import Frontier
+from cate_spark.selection.screening import choose_cluster_count
+from cate_spark.spec import Budget
 from cate_spark.training import plan
-from tests.support import PLANTED, SIGNALS, baskets_of, planted, spec_of, study_of
+from tests.support import PLANTED, SIGNALS, baskets_of, planted, spec_of, state_of
 
 
 def baskets(frame, config):
-    study = study_of(frame, config)
-    return baskets_of(plan(study, study.spec).model)
+    state = state_of(frame, config)
+    return baskets_of(plan(state, state.spec).model)
 
 
 def tangled(seed, size=400):
@@ -92,10 +92,10 @@ def test_greedy_picks_equal_a_literal_reference(seed):
     config |= {"budget": {"per_record": int(rng.integers(4, 16))}, "classifier": "logistic"}
     config["selector"] = selector | ({"price_weight": 0.02} if seed % 3 == 0 else {})
     frame = tangled(seed)
-    study = study_of(frame, config)
-    (chosen,) = plan(study, study.spec).model.policy.plans
+    state = state_of(frame, config)
+    (chosen,) = plan(state, state.spec).model.policy.plans
     names, gain = literal_greedy(frame, config)
-    assert [study.spec.products[pick.product].name for pick in chosen.picks] == names
+    assert [state.spec.products[pick.product].name for pick in chosen.picks] == names
     assert chosen.gain == pytest.approx(gain)
 
 
@@ -117,8 +117,8 @@ def test_a_column_that_tells_only_beside_another_is_found():
 
 def test_a_one_class_cluster_takes_the_pooled_plan():
     frame = planted(3000)
-    study = study_of(frame.assign(y=frame.y * (frame.segment != 2)), PLANTED)
-    model = plan(study, study.spec).model
+    state = state_of(frame.assign(y=frame.y * (frame.segment != 2)), PLANTED)
+    model = plan(state, state.spec).model
     assert baskets_of(model)[2] == {"signal0", "signal1"}
     assert [plan.pooled for plan in model.policy.plans] == [False, False, True]
 
@@ -151,25 +151,25 @@ def test_review_sees_through_a_product_of_similar_columns():
 
 
 def test_max_products_auto_stops_where_more_is_no_better():
-    study = study_of(planted(3000), PLANTED | {"selector": {"significance": False}})
-    assert all(len(basket) > 3 for basket in baskets_of(plan(study, study.spec).model))
-    frugal = plan(study, replace(study.spec, budget=Budget(max_products="auto")))
+    state = state_of(planted(3000), PLANTED | {"selector": {"significance": False}})
+    assert all(len(basket) > 3 for basket in baskets_of(plan(state, state.spec).model))
+    frugal = plan(state, replace(state.spec, budget=Budget(max_products="auto")))
     assert baskets_of(frugal.model) == [{name} for name in SIGNALS]
 
 
 def test_clusters_are_chosen_only_where_they_change_what_is_worth_buying():
     frame = planted(4000)
     for labels, expected in ((frame.y, 3), ((frame.signal0 + frame.noise0 > 0).astype(int), 1)):
-        study = study_of(frame.assign(y=labels), PLANTED | {"clusters": 1})
-        assert choose_cluster_count(study.sample, study.clustering, seed=0) == expected
+        state = state_of(frame.assign(y=labels), PLANTED | {"clusters": 1})
+        assert choose_cluster_count(state.sample, state.clustering, seed=0) == expected
 
 
 def test_one_sentinel_takes_no_cluster():
     frame = planted(600)
     frame.loc[0, "income"] = 999_999_999
     frame.loc[1:3, "age"] = [np.nan, np.inf, -np.inf]
-    study = study_of(frame, PLANTED)
-    assert (study.clustering.assign(study.sample.batch) == frame.segment)[4:].all()
+    state = state_of(frame, PLANTED)
+    assert (state.clustering.assign(state.sample.batch) == frame.segment)[4:].all()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -191,6 +191,6 @@ def test_an_average_budget_is_allocated_as_well_as_by_brute_force(seed):
 
 
 def test_an_average_budget_serves_some_clusters_and_not_others():
-    study = study_of(planted(3000), PLANTED)
-    poor = plan(study, spec_of(PLANTED | {"budget": {"average": 0.5}})).model
+    state = state_of(planted(3000), PLANTED)
+    poor = plan(state, spec_of(PLANTED | {"budget": {"average": 0.5}})).model
     assert baskets_of(poor) == [{"signal0"}, set(), set()]

@@ -1,19 +1,17 @@
 """What every registered selector and classifier must do. A new one is covered without a change here."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from cate_spark.classifiers import CLASSIFIERS
-from cate_spark.core.decide import FINAL, decide, play
-from cate_spark.core.holdings import Holdings
+from cate_spark.io.registry import codec
+from cate_spark.model.decide import FINAL, decide, simulate
+from cate_spark.policy.record_state import RecordState
 from cate_spark.selection import SELECTORS
-from cate_spark.store import codec
 from cate_spark.training import plan
-from tests.support import PLANTED, cells_of, planted, study_of
+from tests.support import PLANTED, cells_of, planted, state_of
 
 CONFIG = PLANTED | {
     "costs": {"signal0": 1.5, "noise0": 0.2},
@@ -34,8 +32,8 @@ VARIANTS = [
 
 
 def fit(variant):
-    study = study_of(planted(500), CONFIG | variant)
-    return plan(study, study.spec).model
+    state = state_of(planted(500), CONFIG | variant)
+    return plan(state, state.spec).model
 
 
 @pytest.fixture(scope="module", params=VARIANTS, ids=lambda variant: "-".join(variant.values()))
@@ -54,7 +52,7 @@ def batch(model):
 
 
 def test_it_keeps_every_budget_and_finishes(model, batch):
-    final = play(model, batch)
+    final = simulate(model, batch)
     bills = model.prices.bill(final.held)
     assert bills.max() <= 3_500_000
     assert bills.mean() <= 2_500_000 * 1.05
@@ -66,7 +64,7 @@ def test_it_is_deterministic_and_the_same_after_storage(variant, model, batch):
     stored = codec.encode(model)
     assert codec.encode(fit(variant)) == stored
     np.testing.assert_array_equal(
-        play(codec.decode(*stored), batch).probabilities, play(model, batch).probabilities
+        simulate(codec.decode(*stored), batch).probabilities, simulate(model, batch).probabilities
     )
 
 
@@ -75,7 +73,7 @@ def test_it_is_blind_to_what_is_not_held(model, batch):
     held = rng.random(batch.held.shape) < 0.5
     scrambled = np.where(batch.visible(held), batch.values, rng.normal(size=batch.values.shape))
     seen, blind = (
-        decide(model, records, Holdings.fresh(held, model.prices, 2))
+        decide(model, records, RecordState.fresh(held, model.prices, 2))
         for records in (batch, replace(batch, values=scrambled, _codes=[]))
     )
     np.testing.assert_array_equal(seen.probabilities, blind.probabilities)
@@ -85,21 +83,5 @@ def test_it_is_blind_to_what_is_not_held(model, batch):
 def test_its_probabilities_hold_before_and_after_buying(model, batch):
     rate = planted(500).y.mean()
     nothing = batch.holding(np.zeros_like(batch.held))
-    for decisions in (decide(model, nothing), play(model, batch)):
+    for decisions in (decide(model, nothing), simulate(model, batch)):
         assert decisions.probabilities[:, 1].mean() == pytest.approx(rate, rel=0.12)
-
-
-@pytest.mark.parametrize(
-    ("modules", "unwanted"),
-    [
-        ("cate_spark.nightly.scoring, cate_spark.local", "pyspark sklearn pydantic"),
-        (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), "cate_spark.store.ledger"]), "pyspark"),
-    ],
-    ids=["scoring", "mathematics"],
-)
-def test_layers_import_only_what_they_need(modules, unwanted):
-    code = f"import sys, {modules}; print(*set({unwanted.split()}) & set(sys.modules))"
-    assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-        == "\n"
-    )

@@ -3,13 +3,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 
+from cate_spark.arrays import to_probabilities
 from cate_spark.classifiers import fit_for_any_basket, fit_for_plans
-from cate_spark.classifiers.lesson import Lesson
 from cate_spark.classifiers.logistic import to_linear
 from cate_spark.classifiers.svm import to_kernel
-from cate_spark.core.arrays import to_probabilities
-from cate_spark.core.sample import class_quotas
-from tests.support import PLANTED, planted, spec_of, study_of
+from cate_spark.classifiers.training_data import TrainingData
+from cate_spark.features.sample import class_quotas
+from tests.support import PLANTED, planted, spec_of, state_of
 
 
 @pytest.fixture(params=[2, 3])
@@ -18,9 +18,9 @@ def masked(request):
     frame = frame.assign(
         y=frame.y + (request.param == 3) * (frame.noise0 > 0), kind=np.resize(list("abc"), 400)
     )
-    sample = study_of(frame, PLANTED | {"observed": ["income", "kind"], "clusters": 1}).sample
-    lesson = Lesson(sample, masked=True, seed=0)
-    design, _, _ = lesson.points(1)
+    sample = state_of(frame, PLANTED | {"observed": ["income", "kind"], "clusters": 1}).sample
+    data = TrainingData(sample, masked=True, seed=0)
+    design, _, _ = data.points(1)
     held = np.random.default_rng(0).random(sample.batch.held.shape) < 0.6
     return sample, design, held, design.points(sample.batch, held)
 
@@ -48,7 +48,7 @@ def test_the_kernel_scorer_equals_scikit_learn(masked):
 def test_class_weights_and_dense_sampling_are_undone_in_the_probability(classifier):
     frame = planted(20_000, seed=7)
     frame["y"] *= np.random.default_rng(8).random(20_000) < 0.1
-    everyone = study_of(frame, PLANTED | {"clusters": 1}).sample
+    everyone = state_of(frame, PLANTED | {"clusters": 1}).sample
     sample = everyone.at_most(2000)
     assert sample.labels.mean() > 3 * frame.y.mean()
     live = fit_for_any_basket(spec_of(PLANTED | {"classifier": classifier}), sample).classifier
@@ -59,7 +59,7 @@ def test_class_weights_and_dense_sampling_are_undone_in_the_probability(classifi
 
 def test_the_papers_fills_are_a_raw_zero_and_the_mean_of_what_was_bought():
     frame = planted(300)
-    sample = study_of(frame, PLANTED | {"clusters": 1}).sample
+    sample = state_of(frame, PLANTED | {"clusters": 1}).sample
     bought = np.zeros_like(sample.batch.held)
     bought[0] = frame.signal0 > 0
     zero, mean = (

@@ -6,12 +6,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cate_spark.core.classes import UNLABELLED, Classes
-from cate_spark.core.column import EMPTY, OTHER, Column
-from cate_spark.core.decide import decide
-from cate_spark.core.encoder import Encoder
+from cate_spark.features.column import EMPTY, OTHER, Column
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.model.decide import decide
 from cate_spark.training import plan
-from tests.support import cells_of, spec_of, study_of
+from tests.support import cells_of, spec_of, state_of
 
 CONFIG = {"label": "y", "observed": "free", "products": {"bureau": {"price": 1, "columns": ["a", "b"]}}}
 
@@ -64,18 +64,18 @@ def test_other_types_read_as_users_expect(history, tonight, value):
 
 def test_a_record_holds_a_product_by_its_status_or_else_by_any_value():
     values = {"a": [1, None, None, 5], "b": ["", "0", " ", "x"]}
-    batch, refusals = encode(**values)
+    batch, row_errors = encode(**values)
     assert batch.held.tolist() == [[True, True, False, True]]
-    assert refusals.reasons == {3: ("b", "'x' is not a number")}
+    assert row_errors.reasons == {3: ("b", "'x' is not a number")}
     assert encode(history=True, **values)[0].held.all()
 
-    batch, refusals = encode(**values, bureau_status=["error", "HIT", "no_hit", None])
+    batch, row_errors = encode(**values, bureau_status=["error", "HIT", "no_hit", None])
     assert (batch.held.tolist(), batch.no_hit.tolist()) == (
         [[False, True, True, False]],
         [[False, False, True, False]],
     )
     assert np.isnan(batch.values[1:, [0, 3]]).all()
-    assert not refusals.reasons
+    assert not row_errors.reasons
     assert encode(bureau_status=["ok"])[1].reasons == {
         0: ("bureau_status", "'ok' is not hit, no_hit or error")
     }
@@ -119,10 +119,10 @@ def test_zero_no_hit_and_not_bought_are_three_states():
     score = rng.choice([0, 1, np.nan], 1500)
     rate = np.select([score == 0, score == 1], [0.1, 0.4], 0.9)
     history = pd.DataFrame({"free": rng.integers(0, 2, 1500), "a": score, "y": (rng.random(1500) < rate) * 1})
-    study = study_of(
+    state = state_of(
         history, {"label": "y", "observed": "free", "costs": {"a": 1}, "classifier": {"trees": 40}}
     )
-    model = plan(study, study.spec).model
+    model = plan(state, state.spec).model
     tonight = pd.DataFrame({"free": 1, "a": [0, None, None], "a_status": ["hit", "no_hit", None]})
     decisions = decide(model, model.encoder.encode(cells_of(tonight))[0])
     np.testing.assert_allclose(decisions.probabilities[:, 1], [0.1, 0.9, rate.mean()], atol=0.07)

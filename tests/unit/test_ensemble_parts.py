@@ -8,9 +8,9 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from cate_spark.selection.ensemble import base_selectors, search
-from cate_spark.selection.ensemble.accuracy import PUBLISHED_PANEL, Judge, Panel, accuracy, auc
+from cate_spark.selection.ensemble.accuracy import PUBLISHED_PANEL, Panel, SubsetScorer, accuracy, auc
 from cate_spark.selection.ensemble.base_selectors import Subset
-from cate_spark.selection.ensemble.samples import deal, draw_samples
+from cate_spark.selection.ensemble.samples import draw_samples, stratified_parts
 from cate_spark.selection.ensemble.table import Table, quantile_bins, standardise
 from cate_spark.selection.ensemble.vote import Parameters, Vote, acc_scores, feat_scores
 
@@ -118,7 +118,8 @@ def test_cross_validated_accuracy_matches_scikit_learn():
     classifiers = [KNeighborsClassifier(1), KNeighborsClassifier(15)]
     panel = Panel(standardise, lambda rows, seed: classifiers, accuracy, folds=4)
     folds = [
-        (np.delete(np.arange(200), fold), fold) for fold in deal(labels[rows], 4, np.random.default_rng(7))
+        (np.delete(np.arange(200), fold), fold)
+        for fold in stratified_parts(labels[rows], 4, np.random.default_rng(7))
     ]
     expected = np.mean([cross_val_score(each, values[rows], labels[rows], cv=folds) for each in classifiers])
     assert panel.score(values, labels, np.arange(100), rows, seed=7) == pytest.approx(expected)
@@ -139,9 +140,9 @@ def test_a_subset_is_scored_once_in_whatever_order_it_comes():
             return numbers.sum()
 
     panel, numbers = Counting(), np.array([[1.0, 2.0, 4.0]])
-    judge = Judge(panel, numbers, numbers[:, :0], None, [(None, None)], seed=0, n_jobs=None)
-    assert judge.scores([[(0, 2)], [(1,)], [(2, 0)]]).tolist() == [5, 2, 5]
-    assert judge.scores([[(1,)]]).tolist() == [2]
+    scorer = SubsetScorer(panel, numbers, numbers[:, :0], None, [(None, None)], seed=0, n_jobs=None)
+    assert scorer.scores([[(0, 2)], [(1,)], [(2, 0)]]).tolist() == [5, 2, 5]
+    assert scorer.scores([[(1,)]]).tolist() == [2]
     assert panel.calls == 2
 
 

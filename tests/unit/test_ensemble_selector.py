@@ -5,15 +5,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.core.counts import Counter
-from cate_spark.core.encoder import Encoder
-from cate_spark.core.money import UNIT
-from cate_spark.core.prices import Prices
-from cate_spark.core.sample import Sample
-from cate_spark.core.spec import Budget, Method, Product, Spec
+from cate_spark.features.counts import Counter
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.sample import Sample
 from cate_spark.selection import select
 from cate_spark.selection.ensemble import selector
-from cate_spark.selection.evidence import Evidence
+from cate_spark.selection.interface import SelectorInput
+from cate_spark.spec import Budget, Method, Product, Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 
 PRICES = {"a": 3, "b": 1, "region": 1, "arrears": 1, "copy_of_age": 1, "empty": 1} | {
     f"noise{n}": 1 for n in range(8)
@@ -27,7 +27,7 @@ SPEC = Spec(
 GREEDY = Method("ensemble", {"search": "greedy"})
 
 
-def evidence_for(logit, rows=900, pooled=False):
+def inputs_for(logit, rows=900, pooled=False):
     rng = np.random.default_rng(0)
     table = {name: rng.normal(size=rows) for name in ["age", *PRICES]}
     table["region"] = rng.choice(list("NESW"), rows)
@@ -41,7 +41,7 @@ def evidence_for(logit, rows=900, pooled=False):
     counter = Counter([column.coarse_bins for column in encoder.columns], classes=2)
     counter.add(batch.coarse_codes(), np.zeros(rows, np.intp), labels)
     [(_, counts)] = counter.drain()
-    return Evidence(SPEC, encoder.columns, counts, Sample(batch, labels, np.ones(2)), pooled)
+    return SelectorInput(SPEC, encoder.columns, counts, Sample(batch, labels, np.ones(2)), pooled)
 
 
 def prices(**limits):
@@ -55,8 +55,8 @@ def best_basket(frontier):
 
 @pytest.fixture(scope="module")
 def searched():
-    evidence = evidence_for(lambda table: 2 * table["a"] + table["b"] + table["age"])
-    return evidence, select(Method("ensemble"), evidence, prices())
+    inputs = inputs_for(lambda table: 2 * table["a"] + table["b"] + table["age"])
+    return inputs, select(Method("ensemble"), inputs, prices())
 
 
 def test_buys_the_signal_and_neither_noise_nor_a_copy_of_a_free_column(searched):
@@ -64,14 +64,12 @@ def test_buys_the_signal_and_neither_noise_nor_a_copy_of_a_free_column(searched)
 
 
 def test_levels_and_special_codes_are_signals_too():
-    evidence = evidence_for(
-        lambda table: 2 * np.isin(table["region"], ["N", "S"]) - 2 * (table["arrears"] == -9)
-    )
-    assert best_basket(select(GREEDY, evidence, prices())) == {"region", "arrears"}
+    inputs = inputs_for(lambda table: 2 * np.isin(table["region"], ["N", "S"]) - 2 * (table["arrears"] == -9))
+    assert best_basket(select(GREEDY, inputs, prices())) == {"region", "arrears"}
 
 
 def test_a_random_label_buys_nothing():
-    assert best_basket(select(GREEDY, evidence_for(lambda table: 0), prices())) == set()
+    assert best_basket(select(GREEDY, inputs_for(lambda table: 0), prices())) == set()
 
 
 @pytest.mark.parametrize(
@@ -84,23 +82,23 @@ def test_a_random_label_buys_nothing():
     ],
 )
 def test_stored_findings_replan_within_the_budget_without_a_search(searched, monkeypatch, limits, basket):
-    evidence, first = searched
+    inputs, first = searched
     monkeypatch.delattr(selector, "run_ensemble")
     stored = json.loads(json.dumps(first.findings, sort_keys=True, allow_nan=False))
-    frontier = select(GREEDY, replace(evidence, findings=stored), prices(**limits))
+    frontier = select(GREEDY, replace(inputs, findings=stored), prices(**limits))
     assert best_basket(frontier) == basket
     assert frontier.findings == first.findings
 
 
 def test_the_runner_up_stands_in_for_a_winner_that_no_one_can_afford(searched):
-    evidence, first = searched
-    only_a = replace(evidence, findings=first.findings | {"scores": {"a": 2.0, "b": 1.0}, "kept": ["a"]})
+    inputs, first = searched
+    only_a = replace(inputs, findings=first.findings | {"scores": {"a": 2.0, "b": 1.0}, "kept": ["a"]})
     assert best_basket(select(GREEDY, only_a, prices())) == {"a"}
     assert best_basket(select(GREEDY, only_a, prices(per_record=UNIT))) == {"b"}
 
 
 @pytest.mark.parametrize("rows", [4, 40])
 def test_a_small_cluster_leaves_the_choice_to_the_pooled_group_which_always_has_a_plan(rows):
-    evidence = evidence_for(lambda table: 9 * table["a"], rows)
-    assert select(GREEDY, evidence, prices()).plans == ()
-    assert select(GREEDY, replace(evidence, pooled=True), prices()).plans
+    inputs = inputs_for(lambda table: 9 * table["a"], rows)
+    assert select(GREEDY, inputs, prices()).plans == ()
+    assert select(GREEDY, replace(inputs, pooled=True), prices()).plans

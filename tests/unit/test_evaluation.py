@@ -1,32 +1,23 @@
-"""Whole evaluations with no JVM: scikit-learn's KMeans and a local count stand in for Spark's part."""
+"""Whole evaluations with no JVM."""
 
 import csv
 import io
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pytest
-from sklearn.cluster import KMeans
 
-from cate_spark.config import Config
-from cate_spark.core.card import Rows
-from cate_spark.core.classes import Classes
-from cate_spark.core.clustering import Clustering
-from cate_spark.core.counts import Counter
-from cate_spark.core.decide import play
-from cate_spark.core.encoder import Encoder
-from cate_spark.core.spec import Gates
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.evaluation.summary import to_csv
-from cate_spark.evaluation.trial import Trial
-from cate_spark.spark.counting import POOLED
-from cate_spark.spark.history import History
+from cate_spark.model.decide import simulate
+from cate_spark.spec.operations import Gates
+from cate_spark.training import fit_state
 from cate_spark.training.planning import plan
-from cate_spark.training.study import Study
+from tests import support
 
 CONFIG = {
     "label": "y",
@@ -39,30 +30,8 @@ CONFIG = {
 }
 
 
-def local_study(history, gates):
-    spec = history.spec
-    encoder = Encoder.fit(spec, history.cells)
-    sample, _ = history.sample(encoder)
-    space = Clustering.single(sample.batch)
-    centres = KMeans(spec.clusters, n_init=4, random_state=0).fit(space.points(sample.batch)).cluster_centers_
-    clustering = space.around(centres, sample.batch)
-    counter = Counter([column.coarse_bins for column in encoder.columns], sample.classes)
-    counter.add(sample.batch.coarse_codes(), clustering.assign(sample.batch), sample.labels)
-    counts = dict(counter.drain())
-    first, *others = counts.values()
-    counts[POOLED] = sum(others, first)
-    rows = Rows(tuple(counts[POOLED].class_sizes), 0, 0, len(sample))
-    return Study(spec, history.location, encoder, history.classes, sample, clustering, counts, rows)
-
-
 def history_of(columns, config=CONFIG, class_weights=None, **overrides):
-    cells = {name: pa.array(values) for name, values in columns.items()}
-    spec = Config(config | overrides).spec().resolve(cells)
-    classes = Classes.fit(spec, cells[spec.label].unique())
-    labels = classes.read(cells[spec.label])
-    draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
-    weights = np.ones(len(classes)) if class_weights is None else np.array(class_weights)
-    return History(spec, "history", None, classes, 0, {}, cells, labels, draws, weights)
+    return support.history_of(columns, config | overrides, class_weights)
 
 
 def portfolio(size=2000, signal="by segment"):
@@ -81,11 +50,6 @@ def portfolio(size=2000, signal="by segment"):
         "region": np.where(segment, "=1+1", "north"),
         "day": np.datetime64("2024-01-01") + np.arange(size) * 100 // size,
     }
-
-
-@pytest.fixture(autouse=True)
-def _no_spark(monkeypatch):
-    monkeypatch.setattr(run, "study_history", local_study)
 
 
 def evaluate(history, *methods, sweeps=(), splits=1, **others):
@@ -146,11 +110,11 @@ def _with_fee():
 @pytest.mark.parametrize("fill", ["zero", "mean"])
 def test_the_papers_fills_predict_as_a_trained_model_does(fill):
     history = history_of(portfolio(400), fill=fill)
-    study = local_study(history, Gates())
-    played = Trial(study, study.sample).play(history.spec)
-    assert not study.validations
-    trained = play(plan(study, history.spec).model, study.sample.batch)
-    assert np.array_equal(played.probabilities, trained.probabilities)
+    state = fit_state(history, Gates())
+    simulated = SplitEvaluator(state, state.sample).simulate(history.spec)
+    assert not state.out_of_fold_by_classifier
+    bundle = simulate(plan(state, history.spec).model, state.sample.batch)
+    assert np.array_equal(simulated.probabilities, bundle.probabilities)
 
 
 def test_test_records_change_nothing_that_is_fitted():

@@ -3,12 +3,12 @@ import pytest
 
 from cate_spark.cli import main
 from cate_spark.evaluation.headline import resampled_means
-from cate_spark.evaluation.scoring import Played, score
+from cate_spark.evaluation.scoring import SimulationResult, score
 
 
 def test_scores_match_a_worked_example_with_weights():
     labels, positive = np.array([0, 0, 1, 1]), np.array([0.1, 0.6, 0.4, 0.8])
-    played = Played(
+    simulated = SimulationResult(
         labels=labels,
         weights=np.array([3.0, 3, 1, 1]),
         probabilities=np.column_stack([1 - positive, positive]),
@@ -18,7 +18,7 @@ def test_scores_match_a_worked_example_with_weights():
         log_loss=np.ones(4),
         decision_loss=np.array([0.0, 10, 50, 0]),
     )
-    assert vars(score(played)) == pytest.approx(
+    assert vars(score(simulated)) == pytest.approx(
         {
             "accuracy": 4 / 8,
             "recall": 1 / 2,

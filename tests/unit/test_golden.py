@@ -7,8 +7,9 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
+from cate_spark.io.formats import FORMAT
+from cate_spark.io.registry.folder import ModelStore
 from cate_spark.report import model_page
-from cate_spark.store.models import FORMAT, ModelStore
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 MODELS = sorted(GOLDEN.glob("format-*/models/*"))
@@ -20,10 +21,10 @@ def test_the_current_format_has_golden_files():
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parents[1].name}-{folder.name}")
 def test_a_stored_model_opens_whole_and_answers_as_it_did(folder):
-    trained = ModelStore(folder).open().trained()
-    assert trained.card.version in model_page(trained.model, trained.card)
-    assert sum(counts.class_sizes.sum() for counts in trained.groundwork.counts) == sum(
-        trained.card.rows.by_class
+    bundle = ModelStore(folder).open().bundle()
+    assert bundle.card.version in model_page(bundle.model, bundle.card)
+    assert sum(counts.class_sizes.sum() for counts in bundle.replan_cache.counts) == sum(
+        bundle.card.rows.by_class
     )
     assert main(["inspect", "--model", folder]) == 0
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import mutual_info_score
 
-from cate_spark.core.counts import Counter, Counts
+from cate_spark.features.counts import Counter, Counts
 from cate_spark.selection.information import Information
 
 

@@ -10,9 +10,10 @@ import yaml
 
 from cate_spark.cli import main
 from cate_spark.config import load_config
-from cate_spark.core.spec import Operations, Product, Spec
-from cate_spark.drafting.naming import is_protected
-from cate_spark.drafting.specials import special_codes
+from cate_spark.config.drafting.naming import is_protected
+from cate_spark.config.drafting.specials import special_codes
+from cate_spark.spec import Product, Spec
+from cate_spark.spec.operations import Operations
 
 ROWS = 400
 

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cate_spark.core import tree_kernels
-from cate_spark.core.column import FREE, NOT_BOUGHT, Column
-from cate_spark.core.encoder import Encoded
-from cate_spark.core.forest import LEAF, Forest
-from cate_spark.core.leaf_masks import LeafMasks
-from cate_spark.core.ruler import Ruler
+from cate_spark.features.bucketizer import Bucketizer
+from cate_spark.features.column import FREE, NOT_BOUGHT, Column
+from cate_spark.features.encoder import Encoded
+from cate_spark.model.trees import kernels as tree_kernels
+from cate_spark.model.trees.forest import LEAF, Forest
+from cate_spark.model.trees.leaf_masks import LeafMasks
 
 COLUMNS = tuple(Column(f"x{index}", product, "category") for index, product in enumerate([FREE, 0, 0, 1]))
 
@@ -104,7 +104,7 @@ def test_a_forest_travels_without_its_compiled_kernel(compiled):
 def test_only_long_work_turns_to_numba_and_only_if_it_compiles(compiled, setting, last, pytestconfig):
     script = f"""import os, sys
 {setting}
-from cate_spark.core.tree_kernels import kernel_for
+from cate_spark.model.trees.kernels import kernel_for
 print(kernel_for(10**8).__name__, bool(sys.modules.get('numba')), kernel_for(2 * 10**8).__name__)"""
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
     assert printed.split() == ["LeafMasks", "False", last]
@@ -123,4 +123,4 @@ def test_a_ruler_equals_a_binary_search(odd, crowd, centre, spread):
     with np.errstate(over="ignore"):
         beside = [*np.nextafter(edges, np.inf), *np.nextafter(edges, -np.inf)]
     values = np.array([*edges, *beside, *rng.normal(centre, spread, 200), 0.0, -0.0, 1e308, -1e308])
-    np.testing.assert_array_equal(Ruler(edges).edges_below(values), np.searchsorted(edges, values))
+    np.testing.assert_array_equal(Bucketizer(edges).edges_below(values), np.searchsorted(edges, values))

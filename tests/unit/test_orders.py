@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cate_spark.core.book import EVENTS, NONE, Book, Clerk, Delivery
-from cate_spark.core.decide import STATUSES, decide
-from cate_spark.core.holdings import ACTIONS, UNAVAILABLE
-from cate_spark.core.money import UNIT
-from cate_spark.core.policy import Branch, Choice, Node, Plan, Policy
-from cate_spark.core.spec import Orders
+from cate_spark.model.decide import STATUSES, decide
 from cate_spark.nightly.cap import fill
+from cate_spark.orders.processor import Delivery, OrderProcessor
+from cate_spark.orders.table import EVENTS, NONE, OrderTable
+from cate_spark.policy import Branch, Choice, Node, Plan, Policy
+from cate_spark.policy.record_state import ACTIONS, UNAVAILABLE
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.operations import Orders
 from cate_spark.training import plan
-from tests.support import cells_of, spec_of, study_of
+from tests.support import cells_of, spec_of, state_of
 
 NAMES = "abc"
 A, B, C = range(3)
@@ -33,8 +34,8 @@ CONFIG = {
 @pytest.fixture(scope="module")
 def base():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 4)), columns=["free", *NAMES])
-    study = study_of(frame.assign(y=(frame.a + 3 * frame.c > 0) * 1), CONFIG)
-    return plan(study, study.spec).model
+    state = state_of(frame.assign(y=(frame.a + 3 * frame.c > 0) * 1), CONFIG)
+    return plan(state, state.spec).model
 
 
 def anyone(*choices):
@@ -43,7 +44,7 @@ def anyone(*choices):
 
 class Record:
     def __init__(self, base, *nodes, max_age=np.inf, **config):
-        self.book = Book(*(np.zeros(0, np.int64) for _ in fields(Book)))
+        self.order_table = OrderTable(*(np.zeros(0, np.int64) for _ in fields(OrderTable)))
         self.base, self.config, self.max_age, self.booked = base, config, max_age, 0
         self.adopt(*nodes)
 
@@ -55,19 +56,29 @@ class Record:
         """Tonight's lines, as {product: "action"}, with the cost and the attempt of an order."""
         model = self.model
         batch, _ = model.encoder.encode(cells_of(pd.DataFrame([{"free": 0.0} | (data or {})])))
-        clerk = Clerk(today, Orders(30, 7, 1), model.prices, model.spec.rounds, np.full(3, self.max_age))
+        processor = OrderProcessor(
+            today, Orders(30, 7, 1), model.prices, model.spec.rounds, np.full(3, self.max_age)
+        )
         heard = np.array(
-            [EVENTS.index((responses or {}).get(NAMES[p], "issued")) or NONE for p in self.book.product]
+            [
+                EVENTS.index((responses or {}).get(NAMES[p], "issued")) or NONE
+                for p in self.order_table.product
+            ]
         )
         dates = {NAMES.index(name): np.array([float(day)]) for name, day in (as_of or {}).items()}
-        settled = clerk.settle(self.book, heard.astype(int), Delivery(batch.held, batch.no_hit, dates))
-        state = clerk.holdings(settled.book, settled.held)
+        settled = processor.settle(
+            self.order_table, heard.astype(int), Delivery(batch.held, batch.no_hit, dates)
+        )
+        state = processor.record_state(settled.order_table, settled.held)
         for name in out:
             state.forbid(NAMES.index(name), True, UNAVAILABLE)
         state.required[[NAMES.index(name) for name in required]] = True
         decisions = decide(model, batch, state)
-        lines, orders = decisions.lines, clerk.orders_for(settled.book, decisions.lines, (3, 1))
-        self.book, self.status = settled.book + orders.take(lines.is_order), STATUSES[decisions.status[0]]
+        lines, orders = decisions.lines, processor.orders_for(settled.order_table, decisions.lines, (3, 1))
+        self.order_table, self.status = (
+            settled.order_table + orders.take(lines.is_order),
+            STATUSES[decisions.status[0]],
+        )
         self.booked += (settled.amounts.sum() + lines.cost[lines.is_order].sum()) / UNIT
         return {
             NAMES[product]: (cost / UNIT, attempt) if ACTIONS[standing] == "order" else ACTIONS[standing]
@@ -92,7 +103,7 @@ def test_a_product_given_up_on_is_ordered_afresh_in_the_next_period(base):
     record.night(0), record.night(1, responses={"c": "error"}), record.night(2, responses={"c": "error"})
     assert record.night(29) == {"c": "unavailable"}
     assert record.night(30) == {"c": (4, 1)}
-    assert record.book.serial.tolist() == [1, 2]
+    assert record.order_table.serial.tolist() == [1, 2]
 
 
 def test_a_shared_fee_stays_booked_while_any_order_needs_it(base):
@@ -162,7 +173,7 @@ def test_stale_data_is_not_held_and_closes_no_order(base):
     assert record.night(144, {"c": 2.0}) == {"c": "pending"}
     assert record.night(145, {"c": 3.0}, {"c": "hit"}) == {}
     record.night(146, {"c": 3.0})
-    assert (len(record.book), record.booked) == (1, 8)
+    assert (len(record.order_table), record.booked) == (1, 8)
 
 
 def test_a_required_product_comes_first_and_within_the_limits(base):

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cate_spark.core.cells import to_days, to_numbers
-from cate_spark.core.spec import TextFormat
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.store import delimited, locations, workbooks
-from cate_spark.store.locations import digest, list_files
-from cate_spark.store.reader import open_parts, read_head, read_part
-from cate_spark.store.records import FOOTNOTE, TOTALS
+from cate_spark.features.cells import to_days, to_numbers
+from cate_spark.io import locations
+from cate_spark.io.locations import digest, list_files
+from cate_spark.io.readers import delimited, workbooks
+from cate_spark.io.readers.records import FOOTNOTE, TOTALS
+from cate_spark.io.readers.tables import open_parts, read_head, read_part
+from cate_spark.spec.operations import TextFormat
 
 
 @pytest.fixture

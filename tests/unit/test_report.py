@@ -14,24 +14,24 @@ import pytest
 from cate_spark.cli import main
 from cate_spark.cli.models import _release, save_with_card
 from cate_spark.config import to_mapping
-from cate_spark.core.card import Trained
-from cate_spark.core.decide import play
-from cate_spark.core.policy import Branch, Choice, Node, Plan, Policy
-from cate_spark.core.spec import Gates, Operations
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.results import Estimate
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.model.card import ModelBundle
+from cate_spark.model.decide import simulate
 from cate_spark.nightly.manifest import results
-from cate_spark.nightly.tally import Tally
+from cate_spark.nightly.stats import RunStats
+from cate_spark.policy import Branch, Choice, Node, Plan, Policy
 from cate_spark.report import evaluation_page, formats, model_page, night_page
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.flow import flow_of
 from cate_spark.report.verdict import answer, explanation
-from cate_spark.store.models import ModelStore
+from cate_spark.spec.operations import Gates, Operations
 from cate_spark.training import describe as card_of
-from cate_spark.training import plan
-from tests.unit.test_evaluation import history_of, local_study
+from cate_spark.training import fit_state, plan
+from tests.unit.test_evaluation import history_of
 
 NAMES = ["<script>", "=1+1", "[red]", "$a$"]
 CONFIG = {
@@ -71,10 +71,12 @@ def portfolio(signal="by segment", size=1200):
 
 
 def train(signal="by segment", **overrides):
-    study = local_study(history_of(portfolio(signal), CONFIG, **overrides), Gates())
-    study.rows = replace(study.rows, by_class=tuple(map(int, study.rows.by_class)))
-    planned = plan(study, study.spec)
-    return Trained(planned.model, card_of(study, planned), study.groundwork(study.spec)), study.sample.batch
+    state = fit_state(history_of(portfolio(signal), CONFIG, **overrides), Gates())
+    state.rows = replace(state.rows, by_class=tuple(map(int, state.rows.by_class)))
+    planned = plan(state, state.spec)
+    return ModelBundle(
+        planned.model, card_of(state, planned), state.replan_cache(state.spec)
+    ), state.sample.batch
 
 
 @pytest.fixture(scope="module")
@@ -117,12 +119,12 @@ class Page(HTMLParser):
             self.headline += data
 
 
-def card_page(trained):
-    return Page(model_page(trained.model, trained.card))
+def card_page(bundle):
+    return Page(model_page(bundle.model, bundle.card))
 
 
-def with_nodes(trained, *nodes, **spec):
-    model = replace(trained.model, policy=Policy((Plan(nodes, 0.0, 0.0),), (1.0,), "money"))
+def with_nodes(bundle, *nodes, **spec):
+    model = replace(bundle.model, policy=Policy((Plan(nodes, 0.0, 0.0),), (1.0,), "money"))
     return replace(model, encoder=replace(model.encoder, spec=replace(model.spec, **spec)))
 
 
@@ -161,13 +163,13 @@ def test_several_classes_are_shown_by_name():
 
 
 def test_a_policy_that_costs_more_than_it_saves_says_so():
-    trained, _ = train(decision={"false_negative": 1, "false_positive": 1})
-    assert "This policy does not pay for itself" in card_page(trained).text
+    bundle, _ = train(decision={"false_negative": 1, "false_positive": 1})
+    assert "This policy does not pay for itself" in card_page(bundle).text
 
 
 def test_following_the_printed_rules_by_hand_buys_what_the_scorer_buys(waterfall):
-    trained, batch = waterfall
-    model, steps = trained.model, describe(trained.model, trained.card).plans[0].steps
+    bundle, batch = waterfall
+    model, steps = bundle.model, describe(bundle.model, bundle.card).plans[0].steps
     assert {step.by for step in steps} >= {"exposure", "probability"}
     names = [product.name for product in model.spec.products]
 
@@ -176,7 +178,7 @@ def test_following_the_printed_rules_by_hand_buys_what_the_scorer_buys(waterfall
         return 1 / (1 + np.exp(-model.classifier.logits(batch, held)[:, 0]))
 
     measures = [batch.exposure if s.by == "exposure" else probabilities(s.holding) for s in steps]
-    bought = play(model, batch).held
+    bought = simulate(model, batch).held
     bills = model.prices.bill(bought) / 1e6
     for record in range(len(batch)):
         number, basket, bill = 1, set(), 0
@@ -190,8 +192,8 @@ def test_following_the_printed_rules_by_hand_buys_what_the_scorer_buys(waterfall
 
 
 def test_the_branches_and_the_drawing_add_up_to_the_plan(waterfall):
-    trained, _ = waterfall
-    described = describe(trained.model, trained.card).plans[0]
+    bundle, _ = waterfall
+    described = describe(bundle.model, bundle.card).plans[0]
     rules = [rule for step in described.steps for rule in step.rules]
     assert sum(rule.share for rule in rules if rule.then is None) == pytest.approx(1)
     assert sum(rule.share * rule.cost for rule in rules) == pytest.approx(described.spend)
@@ -200,7 +202,7 @@ def test_the_branches_and_the_drawing_add_up_to_the_plan(waterfall):
     first, second = ([b for b in drawing.blocks if b.x == x] for x in drawing.rounds.values())
     assert sum(block.share for block in first) == pytest.approx(1)
     assert sum(b.share for b in second) == pytest.approx(sum(b.share for b in first if b.buys))
-    text = card_page(trained).text
+    text = card_page(bundle).text
     assert "amount up to 20; nothing bought yet" in text
     assert "the cut-off is 40.0%" in text
     assert "expected to save, per 1,000 of amount" in text
@@ -221,11 +223,11 @@ def test_neighbouring_bands_with_one_choice_become_one_rule(cate):
 
 
 def test_money_that_an_average_budget_spends_at_a_loss_is_pointed_out():
-    trained, _ = train(decision=DECISION)
+    bundle, _ = train(decision=DECISION)
     branches = Branch((Choice((0,), 5.0),), 0.6), Branch((Choice((0,), 1.0),), 0.4)
-    budget = replace(trained.model.spec.budget, average=2_000_000)
-    model = with_nodes(trained, Node(branches, "score", (0.0,)), budget=budget)
-    (note,) = describe(model, trained.card).notes
+    budget = replace(bundle.model.spec.budget, average=2_000_000)
+    model = with_nodes(bundle, Node(branches, "score", (0.0,)), budget=budget)
+    (note,) = describe(model, bundle.card).notes
     assert note.startswith("The last money does not pay for itself: 0.50 a record")
 
 
@@ -243,13 +245,13 @@ def test_the_ensemble_shows_its_selectors_parameters_and_search(cate, tmp_path, 
         "generations": [{"best": 0.7, "mean": 0.6}],
         "kept": ["=1+1"],
     }
-    trained = replace(cate, card=replace(cate.card, findings=({}, found, {})))
-    text = card_page(trained).text
+    bundle = replace(cate, card=replace(cate.card, findings=({}, found, {})))
+    text = card_page(bundle).text
     for words in ("Cluster 1 · fitness 0.700 at ψ = 1.5, τ = 2, θ = 0.25", "mRMR 0.654 2 =1+1, spare"):
         assert words in text
     assert text.count("columns kept: 1 to 2") == 3
     assert "Generation" in text
-    _release(ModelStore(tmp_path), trained, live=True)
+    _release(ModelStore(tmp_path), bundle, live=True)
     assert main(["inspect", "--model", tmp_path]) == 0
     assert "The ensemble in cluster 1: fitness 0.700" in capsys.readouterr().out
 
@@ -303,7 +305,6 @@ def test_inspect_prints_documented_json_without_spark_or_scikit_learn(store, cat
 
 
 def evaluate(monkeypatch, signal, sweeps=(), **overrides):
-    monkeypatch.setattr(run, "study_history", local_study)
     history = history_of(portfolio(signal), CONFIG, **overrides)
     return run.evaluate(history, Gates(), Experiment(("observed", "everything", "cate"), sweeps, 1))
 
@@ -337,31 +338,31 @@ def test_the_evaluation_says_plainly_when_the_policy_is_not_needed(monkeypatch, 
     assert Page(evaluation_page(evaluate(monkeypatch, signal, label=label))).headline == headline
 
 
-def night(trained, tally, cap=None, **others):
+def night(bundle, stats, cap=None, **others):
     manifest = {
         "run_id": "manual__<i>",
         "run_date": "2026-03-02",
         "dry_run": False,
-        "model_version": trained.card.version,
+        "model_version": bundle.card.version,
         "warnings": [],
-        **results(tally, trained.model, cap, 0),
+        **results(stats, bundle.model, cap, 0),
         "drift": {},
         "inputs": {"incoming": {"location": "tonight.csv"}, "responses": []},
-        "config": to_mapping(trained.model.spec, Operations()),
+        "config": to_mapping(bundle.model.spec, Operations()),
         "libraries": {},
     }
     return Page(night_page(manifest | others))
 
 
 def test_the_night_shows_its_exact_bill_and_what_needs_attention(cate):
-    tally = Tally()
-    tally.rows.update(accepted=2000, rejected=3, expected=500, flagged=400)
-    tally.probability[5] = tally.statuses["provisional"] = tally.clusters[0] = 2000
-    tally.lines.update({("<script>", "order"): 1200, ("[red]", "deferred"): 800})
-    tally.spend["<script>"] = 1_500_000_001
-    tally.events["expired"], tally.amounts["expired"] = 2, -1_500_000
-    tally.rejects["=1+1", "'<b>' is not a number"] = 3
-    page = night(cate, tally, 2_000_000_000, warnings=["Mind <u>this"], drift={"$a$": 0.31}, dry_run=True)
+    stats = RunStats()
+    stats.rows.update(accepted=2000, rejected=3, expected=500, flagged=400)
+    stats.probability[5] = stats.statuses["provisional"] = stats.clusters[0] = 2000
+    stats.lines.update({("<script>", "order"): 1200, ("[red]", "deferred"): 800})
+    stats.spend["<script>"] = 1_500_000_001
+    stats.events["expired"], stats.amounts["expired"] = 2, -1_500_000
+    stats.rejects["=1+1", "'<b>' is not a number"] = 3
+    page = night(cate, stats, 2_000_000_000, warnings=["Mind <u>this"], drift={"$a$": 0.31}, dry_run=True)
     assert page.headline == "2,003 records, 1,200 orders, and a bill of 1,500.000001"
     for words in (
         "75.0% of 2,000.00",
@@ -377,18 +378,18 @@ def test_the_night_shows_its_exact_bill_and_what_needs_attention(cate):
 
 def test_a_long_tail_of_products_is_one_line_of_the_night(cate):
     bills = {f"p{index}": f"{index}.100000" for index in range(100)}
-    quiet = results(Tally(), cate.model, None, 0)
+    quiet = results(RunStats(), cate.model, None, 0)
     one_order = quiet["actions"] | {"order": 1}
     spend = quiet["spend"] | {"by_product": bills}
     page = night(
-        cate, Tally(), spend=spend, actions=one_order, actions_by_product=dict.fromkeys(bills, one_order)
+        cate, RunStats(), spend=spend, actions=one_order, actions_by_product=dict.fromkeys(bills, one_order)
     )
     assert "p85 1 85.10 85 other products 85 3,578.50" in page.text
 
 
 @pytest.mark.parametrize("cap", [None, 0])
 def test_an_empty_night(cate, cap):
-    assert night(cate, Tally(), cap).headline == "No records came in"
+    assert night(cate, RunStats(), cap).headline == "No records came in"
 
 
 @pytest.mark.parametrize(

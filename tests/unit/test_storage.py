@@ -12,22 +12,22 @@ from fsspec.implementations.local import LocalFileSystem
 
 import cate_spark
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.store.ledger import MANIFEST, Ledger
-from cate_spark.store.models import ModelStore
-from tests.support import PLANTED, planted, study_of, trained_of
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.orders.ledger import MANIFEST, Ledger
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture(scope="module")
-def study():
-    return study_of(planted(600), PLANTED)
+def state():
+    return state_of(planted(600), PLANTED)
 
 
 @pytest.fixture
-def store(study, tmp_path):
+def store(state, tmp_path):
     store = ModelStore(tmp_path / "model")
-    store.promote(store.save(trained_of(study)).name)
+    store.promote(store.save(bundle_of(state)).name)
     return store
 
 
@@ -57,13 +57,13 @@ def survives(work, steps):
     return child.exitcode == 0
 
 
-def test_a_kill_at_any_step_of_saving_leaves_the_live_model_whole(store, study):
+def test_a_kill_at_any_step_of_saving_leaves_the_live_model_whole(store, state):
     before = store.live_version()
-    template = trained_of(study)
+    template = bundle_of(state)
     for steps in itertools.count(1):
-        trained = replace(template, card=replace(template.card, version=f"v{steps}"))
-        finished = survives(lambda trained=trained: store.promote(store.save(trained).name), steps)
-        assert store.open().trained().card.version in (before, f"v{steps}")
+        bundle = replace(template, card=replace(template.card, version=f"v{steps}"))
+        finished = survives(lambda bundle=bundle: store.promote(store.save(bundle).name), steps)
+        assert store.open().bundle().card.version in (before, f"v{steps}")
         if finished:
             break
         before = store.live_version()

@@ -5,9 +5,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 
-from cate_spark import synthetic
+from cate_spark.cli import synthetic
 from cate_spark.config import load_config
-from cate_spark.core.encoder import Encoder
+from cate_spark.features.encoder import Encoder
 
 EXAMPLE = Path(__file__).parents[2] / "conf" / "credit.yaml"
 NEEDS = {
@@ -55,8 +55,8 @@ def test_an_incoming_table_holds_just_what_was_bought_and_no_hits_count(portfoli
     held = np.random.default_rng(0).random((len(spec.products), len(portfolio))) < 0.5
     incoming = synthetic.as_incoming(portfolio, spec, held)
     cells = {name: incoming[name].combine_chunks() for name in incoming.column_names}
-    batch, refusals = Encoder.fit(spec, cells).encode(cells)
+    batch, row_errors = Encoder.fit(spec, cells).encode(cells)
     assert (batch.held == held).all()
     assert batch.no_hit.any()
-    assert not refusals.reasons
+    assert not row_errors.reasons
     assert spec.label not in cells

@@ -7,21 +7,21 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cate_spark.core.arrays import sigmoid
-from cate_spark.core.decide import FINAL, decide, play
-from cate_spark.core.holdings import UNAVAILABLE, Holdings
-from cate_spark.core.model import Model
-from cate_spark.core.money import UNIT
-from cate_spark.core.prices import Prices
-from cate_spark.core.scorers import Classifier
-from cate_spark.core.validation import Validation
+from cate_spark.arrays import sigmoid
 from cate_spark.errors import ConfigError
+from cate_spark.model import Model
+from cate_spark.model.decide import FINAL, decide, simulate
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.model.scorers import Classifier
+from cate_spark.policy.record_state import UNAVAILABLE, RecordState
 from cate_spark.selection import select, selector_named, waterfall
 from cate_spark.selection.allocate import allocate
-from cate_spark.selection.evidence import Evidence
-from cate_spark.selection.waterfall.menu import draw_menu
+from cate_spark.selection.candidates import candidate_baskets
+from cate_spark.selection.interface import SelectorInput
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 from cate_spark.training import plan
-from tests.support import PLANTED, cells_of, planted, spec_of, study_of
+from tests.support import PLANTED, cells_of, planted, spec_of, state_of
 
 SELECTORS = ["waterfall", "borderline"]
 SLOPES = (1.4, 1.0, 0.8, 0.6, 0.0)  # of the products; the last is noise
@@ -58,19 +58,19 @@ def config(slopes=SLOPES, prices=(3, 1, 1.5, 0.5, 0.1), fee=0.5, **settings):
 @cache
 def studied(slopes, size, exposure):
     decision = DECISION | ({"exposure": exposure} if exposure else {})
-    study = study_of(portfolio(size, slopes), config(slopes, [1] * len(slopes), decision=decision))
+    state = state_of(portfolio(size, slopes), config(slopes, [1] * len(slopes), decision=decision))
     oracle = Classifier(Oracle(slopes), np.zeros(1))
-    return study, Validation(study.sample, study.sample.folds, oracle, (oracle,) * 5)
+    return state, OutOfFoldPredictions(state.sample, state.sample.folds, oracle, (oracle,) * 5)
 
 
 def fit(slopes=SLOPES, size=6000, **settings):
     spec = spec_of(config(slopes, **settings))
-    study, validation = studied(slopes, size, spec.exposure)
-    evidence = Evidence(spec, study.encoder.columns, study.counts[0], study.sample, True, validation)
-    frontier = select(spec.selector, evidence, Prices.of(spec))
+    state, out_of_fold = studied(slopes, size, spec.exposure)
+    inputs = SelectorInput(spec, state.encoder.columns, state.counts[0], state.sample, True, out_of_fold)
+    frontier = select(spec.selector, inputs, Prices.of(spec))
     policy = allocate([frontier], frontier, [1], spec.budget)
-    encoder = replace(study.encoder, spec=spec)
-    return Model(encoder, study.classes, study.clustering, policy, validation.classifier, None, np.zeros(0))
+    encoder = replace(state.encoder, spec=spec)
+    return Model(encoder, state.classes, state.clustering, policy, out_of_fold.classifier, None, np.zeros(0))
 
 
 def unseen(model, size=3000):
@@ -80,7 +80,7 @@ def unseen(model, size=3000):
 def outcome(model, size=20_000):
     """The mean decision loss and bill of new records, in money."""
     batch = unseen(model, size)
-    final = play(model, batch)
+    final = simulate(model, batch)
     risk = sigmoid(model.classifier.logits(batch, batch.held)[:, 0])
     loss = np.where(final.prediction, 50 * (1 - risk), 150 * risk) * batch.exposure
     return loss.mean(), model.prices.bill(final.held).mean() / UNIT
@@ -113,7 +113,9 @@ def test_nights_keep_every_limit_order_nothing_twice_and_see_only_what_is_held(s
         scrambled = replace(
             batch, values=np.where(batch.visible(held), batch.values, rng.normal()), _codes=[]
         )
-        night, blind = (decide(model, b, Holdings.fresh(held, model.prices, 3)) for b in (batch, scrambled))
+        night, blind = (
+            decide(model, b, RecordState.fresh(held, model.prices, 3)) for b in (batch, scrambled)
+        )
         np.testing.assert_equal(vars(night.lines), vars(blind.lines))
         np.testing.assert_array_equal(night.probabilities, blind.probabilities)
         assert not held[night.lines.product, night.lines.record].any()
@@ -180,7 +182,7 @@ def test_dollars_to_cents_changes_nothing(selector, average):
             decision={name: rate * cost for name, cost in DECISION.items()},
             budget=average and {"average": rate * average},
         )
-        return play(model, unseen(model)).held
+        return simulate(model, unseen(model)).held
 
     assert bought(1).any()
     np.testing.assert_array_equal(bought(1), bought(100))
@@ -190,7 +192,7 @@ def test_larger_exposures_get_more_data():
     settings = {"decision": DECISION | {"exposure": "amount"}, "budget": {"average": 1.5}}
     model = fit(**settings)
     batch = unseen(model)
-    bills = model.prices.bill(play(model, batch).held)
+    bills = model.prices.bill(simulate(model, batch).held)
     assert bills[batch.exposure > 4].mean() > 3 * bills[batch.exposure < 0.5].mean()
     assert (
         outcome(model)[0] < outcome(fit(selector={"name": "waterfall", "exposure_tiers": 1}, **settings))[0]
@@ -203,7 +205,7 @@ def test_an_outage_falls_back_on_other_products():
     empty = batch.holding(np.zeros_like(batch.held))
     usual = decide(model, empty).lines
     favourite = np.bincount(usual.product).argmax()
-    state = Holdings.fresh(empty.held, model.prices, 2)
+    state = RecordState.fresh(empty.held, model.prices, 2)
     state.standing[favourite] = UNAVAILABLE
     lines = decide(model, empty, state).lines
     assert favourite not in lines.product[lines.is_order]
@@ -221,25 +223,27 @@ def test_many_products_get_a_menu_that_is_nearly_as_good_as_all_baskets():
 def test_records_that_look_alike_still_get_the_best_basket_that_the_average_allows():
     frame = portfolio(3000, (2.5, 0.5, 0.0)).assign(free=1.0)
     settings = config((0,) * 3, (3, 2, 1), fee=0, rounds=1, budget={"average": 2.5}, classifier="logistic")
-    study = study_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 50}})
-    assert plan(study, study.spec).model.policy.plans[0].first_basket == (1,)
+    state = state_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 50}})
+    assert plan(state, state.spec).model.policy.plans[0].first_basket == (1,)
 
 
 def test_a_rare_class_that_was_sampled_densely_keeps_its_products_on_the_menu():
-    study, _ = studied(SLOPES, 6000, None)
-    sample = replace(study.sample, class_weights=np.array([500.0, 1.0]))
+    state, _ = studied(SLOPES, 6000, None)
+    sample = replace(state.sample, class_weights=np.array([500.0, 1.0]))
     oracle = Classifier(Oracle(SLOPES), sample.offset)
-    menu = draw_menu(Validation(sample, sample.folds, oracle, (oracle,) * 5), Prices.of(study.spec), 128)
-    assert menu[-1] == (0, 1, 2, 3)
+    candidates = candidate_baskets(
+        OutOfFoldPredictions(sample, sample.folds, oracle, (oracle,) * 5), Prices.of(state.spec), 128
+    )
+    assert candidates[-1] == (0, 1, 2, 3)
 
 
 @pytest.mark.parametrize(("seed", "classifier"), [(0, "boosting"), (1, "logistic"), (2, "logistic")])
 def test_a_random_label_buys_nothing_even_with_money_on_offer(seed, classifier):
     frame = planted(1000, seed).assign(y=np.random.default_rng(seed + 9).integers(0, 2, 1000))
     settings = {"budget": {"average": 3}, "rounds": 2, "clusters": 1, "classifier": classifier}
-    study = study_of(frame, PLANTED | settings)
+    state = state_of(frame, PLANTED | settings)
     for selector in SELECTORS:
-        assert plan(study, spec_of(PLANTED | settings | {"selector": selector})).model.policy.spend == 0
+        assert plan(state, spec_of(PLANTED | settings | {"selector": selector})).model.policy.spend == 0
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

@@ -49,7 +49,7 @@ def test_the_induction_finds_the_optimum(seed, rounds):
     halves = [np.array(list(world.every_policy(np.flatnonzero(views(()) == v), (), rounds))) for v in (0, 1)]
     policies = (halves[0][:, None] + halves[1]).reshape(-1, 2)
     problem = Problem(
-        menu=MENU,
+        candidates=MENU,
         costs=np.array([world.cost(basket) for basket in MENU]),
         losses=np.array([world.loss(basket) for basket in MENU]),
         bands=np.array([views(basket) for basket in MENU]),

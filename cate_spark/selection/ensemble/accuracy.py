@@ -16,7 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.utils.parallel import Parallel, delayed
 
-from cate_spark.selection.ensemble.samples import deal
+from cate_spark.selection.ensemble.samples import stratified_parts
 from cate_spark.selection.ensemble.table import normal_scores, standardise
 
 _NEIGHBOURS = 15
@@ -66,7 +66,7 @@ class Panel:
         if self.folds is None:
             splits = [(earlier, rows)]
         else:
-            folds = deal(labels[rows], min(self.folds, len(rows)), np.random.default_rng(seed))
+            folds = stratified_parts(labels[rows], min(self.folds, len(rows)), np.random.default_rng(seed))
             splits = [(np.delete(rows, fold), rows[fold]) for fold in folds]
         with config_context(assume_finite=True, skip_parameter_validation=True):
             return float(
@@ -93,7 +93,7 @@ LIGHT_PANEL = Panel(normal_scores, light_classifiers, auc, folds=None)
 
 
 @dataclass
-class Judge:
+class SubsetScorer:
     """Scores subsets on one sample of each draw. Many genomes keep the same columns: each is scored once."""
 
     panel: Panel

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.selection.ensemble import search
-from cate_spark.selection.ensemble.accuracy import Judge
+from cate_spark.selection.ensemble.accuracy import SubsetScorer
 from cate_spark.selection.ensemble.base_selectors import BASE_SELECTORS, Subset, top
 from cate_spark.selection.ensemble.samples import draw_samples
 from cate_spark.selection.ensemble.settings import Settings
@@ -42,27 +42,27 @@ def run_ensemble(
     given = settings.panel.scale(free) if free is not None and free.size else numbers[:, :0]
     draws = draw_samples(labels, settings.most_draws, settings.most_rows_per_class, rng)
 
-    def judge(splits: Sequence[tuple[np.ndarray, np.ndarray]]) -> Judge:
-        return Judge(settings.panel, numbers, given, labels, splits, seed, n_jobs)
+    def scorer(splits: Sequence[tuple[np.ndarray, np.ndarray]]) -> SubsetScorer:
+        return SubsetScorer(settings.panel, numbers, given, labels, splits, seed, n_jobs)
 
-    def ballot(rows: np.ndarray | slice) -> list[Subset]:
+    def select_on(rows: np.ndarray | slice) -> list[Subset]:
         return _base_subsets(values[rows], labels[rows], settings)
 
-    ballots = [ballot(draw.selection) for draw in draws]
-    on_second = judge([(draw.selection, draw.scoring) for draw in draws])
+    selections = [select_on(draw.selection) for draw in draws]
+    on_second = scorer([(draw.selection, draw.scoring) for draw in draws])
     accuracies = on_second.scores(
-        [[each.columns for each in subsets] for subsets in zip(*ballots, strict=True)]
+        [[each.columns for each in subsets] for subsets in zip(*selections, strict=True)]
     )
     all_columns = float(on_second.scores([[range(width)] * len(draws)])[0])
 
     splits = [(np.concatenate([draw.selection, draw.scoring]), draw.fitness) for draw in draws]
     if settings.refit:
-        ballots = [ballot(earlier) for earlier, _ in splits]
-    votes = [Vote(subsets, accuracies, all_columns, width) for subsets in ballots]
-    searched = _search(votes, judge(splits), settings, rng)
+        selections = [select_on(earlier) for earlier, _ in splits]
+    votes = [Vote(subsets, accuracies, all_columns, width) for subsets in selections]
+    searched = _search(votes, scorer(splits), settings, rng)
 
     # More rows shift the scores but not the best size much, so the final vote keeps the size that θ gave.
-    subsets = ballot(slice(None)) if settings.refit else ballots[0]
+    subsets = select_on(slice(None)) if settings.refit else selections[0]
     scores = Vote(subsets, accuracies, all_columns, width).scores(searched.best.parameters)
     nominated = len({column for subset in subsets for column in subset.columns})
     kept = top(scores, min(max(math.ceil(searched.best.size), 1), nominated))
@@ -76,12 +76,12 @@ def _base_subsets(values: np.ndarray, labels: np.ndarray, settings: Settings) ->
 
 
 def _search(
-    votes: Sequence[Vote], judge: Judge, settings: Settings, rng: np.random.Generator
+    votes: Sequence[Vote], scorer: SubsetScorer, settings: Settings, rng: np.random.Generator
 ) -> search.Result:
     def evaluate(genomes: Sequence[Parameters]) -> list[search.Trial]:
         kept = [[vote.kept(genome) for vote in votes] for genome in genomes]
         sizes = [float(np.mean([len(subset) for subset in each])) for each in kept]
-        return list(map(search.Trial, genomes, judge.scores(kept).tolist(), sizes))
+        return list(map(search.Trial, genomes, scorer.scores(kept).tolist(), sizes))
 
     def thresholds(parameters: Parameters) -> np.ndarray:
         ranked = np.mean([np.sort(vote.scores(parameters)) for vote in votes], axis=0)

@@ -23,14 +23,14 @@ class Samples(NamedTuple):
     fitness: np.ndarray  # S3 judges the vote
 
 
-def deal(
-    labels: np.ndarray, hands: int, rng: np.random.Generator, most: int | None = None
+def stratified_parts(
+    labels: np.ndarray, parts: int, rng: np.random.Generator, most: int | None = None
 ) -> list[np.ndarray]:
     """Deal up to `most` shuffled rows of each class round the hands, however few it has."""
-    deck = np.concatenate(
+    shuffled = np.concatenate(
         [rng.permutation(np.flatnonzero(labels == label))[:most] for label in np.unique(labels)]
     )
-    return [deck[hand::hands] for hand in range(hands)]
+    return [shuffled[part::parts] for part in range(parts)]
 
 
 def draw_samples(
@@ -39,7 +39,7 @@ def draw_samples(
     """Each deal is used in three rotations, so that every row takes every role."""
     draws: list[Samples] = []
     while len(draws) < most_draws:
-        a, b, c = deal(labels, 3, rng, most_rows_per_class)
+        a, b, c = stratified_parts(labels, 3, rng, most_rows_per_class)
         draws += [Samples(a, b, c), Samples(b, c, a), Samples(c, a, b)]
     rarest = np.bincount(labels).min()
     balanced_rows = 2 * rarest / 3  # the noise of a fitness comes from its rarest class

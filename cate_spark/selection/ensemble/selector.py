@@ -7,9 +7,8 @@ from typing import Literal, cast
 
 import numpy as np
 
-from cate_spark.core.column import FREE
-from cate_spark.core.policy import Pick
-from cate_spark.core.prices import Prices
+from cate_spark.features.column import FREE
+from cate_spark.policy import Pick
 from cate_spark.selection import cate
 from cate_spark.selection.basket import Picks, greedy_frontier
 from cate_spark.selection.ensemble.findings import Findings, describe
@@ -17,7 +16,8 @@ from cate_spark.selection.ensemble.method import run_ensemble
 from cate_spark.selection.ensemble.samples import can_be_sampled
 from cate_spark.selection.ensemble.settings import Settings, settings_for
 from cate_spark.selection.ensemble.table import varies
-from cate_spark.selection.evidence import Evidence, Frontier
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = True
 SAMPLE_ROWS = 6000
@@ -39,51 +39,51 @@ class Options:
         return settings_for(self.preset, self.search, self.subset_size)
 
 
-def select(evidence: Evidence, prices: Prices, options: Options) -> Frontier:
+def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     """The frontier's findings are `Findings`, or empty where there was nothing to search."""
-    labels = evidence.sample.labels
+    labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
-    if not evidence.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
+    if not inputs.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
         return Frontier(())
 
     # A vote always has winners, even among noise. The counts of every row tell which of them are real.
-    appraiser = cate.Appraiser(evidence, cate.Options())
-    owners = np.array([column.product for column in evidence.columns])
+    scorer = cate.InformationScorer(inputs, cate.Options())
+    owners = np.array([column.product for column in inputs.columns])
     observed = np.flatnonzero(owners == FREE).tolist()
-    bits = np.where(owners == FREE, 0, appraiser.scores(observed))
-    findings = cast(Findings, evidence.findings) or (
-        _search(evidence, owners, options) if bits.any() else None
-    )
-    gains = _gains(findings, evidence, prices, bits) if findings else {}
+    bits = np.where(owners == FREE, 0, scorer.scores(observed))
+    findings = cast(Findings, inputs.findings) or (_search(inputs, owners, options) if bits.any() else None)
+    gains = _gains(findings, inputs, prices, bits) if findings else {}
 
-    def appraise(picks: Picks) -> list[Pick]:
-        adds = appraiser.scores([*observed, *(column for pick in picks for column, _ in pick.columns)])
+    def offers(picks: Picks) -> list[Pick]:
+        adds = scorer.scores([*observed, *(column for pick in picks for column, _ in pick.columns)])
         bought = {pick.product for pick in picks}
-        offers: dict[int, dict[int, float]] = {}
+        by_product: dict[int, dict[int, float]] = {}
         for column, gain in gains.items():
             if adds[column] and owners[column] not in bought:
-                offers.setdefault(int(owners[column]), {})[column] = gain
-        return [Pick(product, sum(each.values()), tuple(each.items())) for product, each in offers.items()]
+                by_product.setdefault(int(owners[column]), {})[column] = gain
+        return [
+            Pick(product, sum(each.values()), tuple(each.items())) for product, each in by_product.items()
+        ]
 
-    return replace(greedy_frontier(appraise, prices), findings=dict(findings or {}))
+    return replace(greedy_frontier(offers, prices), findings=dict(findings or {}))
 
 
-def _search(evidence: Evidence, owners: np.ndarray, options: Options) -> Findings | None:
-    values = np.column_stack([_as_numbers(evidence, index) for index in range(len(owners))])
-    labels = np.unique(evidence.sample.labels, return_inverse=True)[1]
+def _search(inputs: SelectorInput, owners: np.ndarray, options: Options) -> Findings | None:
+    values = np.column_stack([_as_numbers(inputs, index) for index in range(len(owners))])
+    labels = np.unique(inputs.sample.labels, return_inverse=True)[1]
     priced = np.flatnonzero(varies(values) & (owners != FREE))
     if not (priced.size and can_be_sampled(labels)):
         return None
     settings = options.settings()
     outcome = run_ensemble(
-        values[:, priced], labels, settings, evidence.spec.seed, free=values[:, owners == FREE]
+        values[:, priced], labels, settings, inputs.spec.seed, free=values[:, owners == FREE]
     )
-    return describe(outcome, [evidence.columns[index].name for index in priced], settings)
+    return describe(outcome, [inputs.columns[index].name for index in priced], settings)
 
 
-def _as_numbers(evidence: Evidence, index: int) -> np.ndarray:
+def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
     """Levels, special codes and empty cells have no order, so such a column becomes its bins' class rates."""
-    column, values, counts = evidence.columns[index], evidence.sample.batch.values[index], evidence.counts
+    column, values, counts = inputs.columns[index], inputs.sample.batch.values[index], inputs.counts
     if column.is_quantity(values).all():
         return values
     by_class = counts.singles[:, counts.starts[index] : counts.starts[index] + counts.bins[index]]
@@ -92,15 +92,15 @@ def _as_numbers(evidence: Evidence, index: int) -> np.ndarray:
     return rates[column.coarse_codes(values)]
 
 
-def _gains(findings: Findings, evidence: Evidence, prices: Prices, bits: np.ndarray) -> dict[int, float]:
+def _gains(findings: Findings, inputs: SelectorInput, prices: Prices, bits: np.ndarray) -> dict[int, float]:
     """The winners' information, shared out by their lead in the vote, so that groups' gains are comparable.
 
     A column that no record can afford gives its place to the next in the vote.
     """
-    position = {column.name: index for index, column in enumerate(evidence.columns)}
+    position = {column.name: index for index, column in enumerate(inputs.columns)}
     scores = {position[name]: score for name, score in findings["scores"].items()}
     ranked = sorted(scores, key=lambda column: (-scores[column], column))
-    affordable = [column for column in ranked if prices.allows([evidence.columns[column].product])]
+    affordable = [column for column in ranked if prices.allows([inputs.columns[column].product])]
     winners = [column for column in affordable[: len(findings["kept"])] if bits[column]]
     if not winners:
         return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cate_spark.core.arrays import Codes, Floats
+from cate_spark.arrays import Codes, Floats
 
 _OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the edges from the cut-off, in log odds
 BANDS = len(_OFFSETS) + 1
@@ -12,12 +12,12 @@ BANDS = len(_OFFSETS) + 1
 _USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # so many bands are blended when the rarer class has so many records
 
 
-def band_edges(pivot: float) -> Floats:
-    return pivot + _OFFSETS
+def band_edges(threshold_logit: float) -> Floats:
+    return threshold_logit + _OFFSETS
 
 
-def band_of(scores: Floats, pivot: float) -> Codes:
-    return np.searchsorted(band_edges(pivot), scores).astype(np.uint8)
+def band_of(scores: Floats, threshold_logit: float) -> Codes:
+    return np.searchsorted(band_edges(threshold_logit), scores).astype(np.uint8)
 
 
 def blending(rarer_cases: int, smoothing: float) -> Floats:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, Ints
-from cate_spark.core.policy import Basket
+from cate_spark.arrays import Floats, Ints
+from cate_spark.policy import Basket
 
 _TIE = 1e-12
 
@@ -17,7 +17,7 @@ _TIE = 1e-12
 class Problem:
     """Baskets are known by their place on the menu, which runs from the empty one to the largest."""
 
-    menu: Sequence[Basket]
+    candidates: Sequence[Basket]
     costs: Floats  # [basket]
     losses: Floats  # [basket, record], if the record is decided on that basket
     bands: Ints  # [basket, record], of its score with that basket
@@ -30,7 +30,7 @@ class Induction:
 
     def __init__(self, problem: Problem, weights: Floats) -> None:
         self.problem, self.weights = problem, weights
-        sets = [set(basket) for basket in problem.menu]
+        sets = [set(basket) for basket in problem.candidates]
         # Each basket's options begin with itself, which is to stop.
         self.options = [np.flatnonzero([held <= other for other in sets]) for held in sets]
         self._last_round: dict[int, Floats] = {}

@@ -6,8 +6,8 @@ from itertools import groupby
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats
-from cate_spark.core.policy import Basket, Branch, Choice, Node
+from cate_spark.arrays import Floats
+from cate_spark.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.basket import useful_choices
 from cate_spark.selection.waterfall.induction import Solution
 
@@ -18,9 +18,11 @@ _GRADES = 4  # neighbouring bands that buy the same stay apart if their gains di
 class Rules:
     """Collects the nodes that can be reached, parents before children."""
 
-    def __init__(self, edges: Floats, scale: float, thrifty: bool) -> None:
+    def __init__(self, edges: Floats, scale: float, no_dearer_fallbacks: bool) -> None:
         self._edges, self._scale = edges, scale
-        self._thrifty = thrifty  # no fallback may cost more than the choice that it replaces
+        self._no_dearer_fallbacks = (
+            no_dearer_fallbacks  # no fallback may cost more than the choice that it replaces
+        )
         self.nodes: list[Node] = []
         self._numbers: dict[tuple[Solution, int, int], int] = {}
 
@@ -71,7 +73,7 @@ class Rules:
         """The best last purchase without each product of the first choice, then without two, and so on."""
         induction, options = solution.induction, solution.induction.options[held]
         values, losses = solution.final_values(held) @ mix, induction.last_round(held) @ mix
-        affordable = (induction.problem.costs[options] <= bill + 1e-9) | (not self._thrifty)
+        affordable = (induction.problem.costs[options] <= bill + 1e-9) | (not self._no_dearer_fallbacks)
         ranked = [
             Choice(_new(solution, held, options[option]), float(losses[0] - losses[option]) * self._scale)
             for option in np.argsort(values, kind="stable")
@@ -107,5 +109,5 @@ def _attributed(solution: Solution, held: int, rounds: int) -> tuple[Floats, Flo
 
 
 def _new(solution: Solution, held: int, move: int) -> Basket:
-    menu = solution.induction.problem.menu
-    return tuple(product for product in menu[move] if product not in menu[held])
+    candidates = solution.induction.problem.candidates
+    return tuple(product for product in candidates[move] if product not in candidates[held])

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats, Ints, sigmoid
-from cate_spark.core.money import UNIT
-from cate_spark.core.policy import Basket
-from cate_spark.core.prices import Prices
-from cate_spark.core.spec import Spec
-from cate_spark.core.validation import Validation
+from cate_spark.arrays import Floats, Ints, sigmoid
 from cate_spark.errors import ConfigError
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.policy import Basket
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
 
 Scores = Callable[[Basket], Floats]  # [record] log odds, if every record held this basket
 
@@ -32,9 +32,9 @@ def check(spec: Spec, classes: int) -> None:
 class Stakes:
     """Losses are per unit of exposure, and in units of `scale`, so that the currency cannot matter."""
 
-    def __init__(self, spec: Spec, validation: Validation) -> None:
-        self._validation, self._decision = validation, spec.decision
-        sample = validation.sample
+    def __init__(self, spec: Spec, out_of_fold: OutOfFoldPredictions) -> None:
+        self._predictions, self._decision = out_of_fold, spec.decision
+        sample = out_of_fold.sample
         self.shares = sample.weights / len(sample)
         self.rarer_cases = int(np.bincount(sample.labels, minlength=2).min())
         self.exposure = sample.batch.exposure
@@ -46,23 +46,25 @@ class Stakes:
 
         if decision := spec.decision:
             self.unit, self.scale = "money", decision.false_positive + decision.false_negative
-            pivot = decision.cutoff
+            threshold_logit = decision.cutoff
         else:
             self.unit, self.scale = "bits", 1 / np.log(2)
-            pivot = float(self.shares @ sample.labels)
-        self.pivot = round(float(np.log(pivot / (1 - pivot))), 9)  # the log odds where most is in doubt
+            threshold_logit = float(self.shares @ sample.labels)
+        self.threshold_logit = round(
+            float(np.log(threshold_logit / (1 - threshold_logit))), 9
+        )  # the log odds where most is in doubt
 
     def out_of_fold(self, basket: Basket) -> Floats:
-        return self._validation.predict(basket)[:, 0]
+        return self._predictions.predict(basket)[:, 0]
 
     def live(self, basket: Basket) -> Floats:
         """The scores of the classifier that will route at night. Remembered beside those out of fold."""
-        validation, batch = self._validation, self._validation.sample.batch
+        out_of_fold, batch = self._predictions, self._predictions.sample.batch
         key = "live:" + ",".join(map(str, sorted(basket)))
-        if key not in validation.tables:
-            logits = validation.classifier.logits(batch, validation.holding(basket) & batch.held)
-            validation.tables[key] = logits.astype(np.float32)
-        return validation.tables[key][:, 0].astype(float)
+        if key not in out_of_fold.tables:
+            logits = out_of_fold.classifier.logits(batch, out_of_fold.holding(basket) & batch.held)
+            out_of_fold.tables[key] = logits.astype(np.float32)
+        return out_of_fold.tables[key][:, 0].astype(float)
 
     def loss(self, basket: Basket) -> Floats:
         """[record]. A score close to the cut-off could as well have fallen on its other side, so counts partly."""
@@ -70,15 +72,15 @@ class Stakes:
             self._losses[key] = self._loss(basket, _BLUR, slice(None))
         return self._losses[key]
 
-    def price_of_money(self, prices: Prices, menu: list[Basket]) -> float:
+    def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
         """The gain that a millionth of spend must bring, however much of the budget is left.
 
         With nothing but `decision` to go by, a purchase must pay for itself. Otherwise it need only help.
         """
         if self._decision and prices.budget.average is None:
             return 1 / UNIT
-        losses = [float((self.loss(basket) * self.shares * self.exposure).sum()) for basket in menu]
-        return _LEAST_RETURN * (losses[0] - min(losses)) * self.scale / max(*map(prices.cost, menu), 1)
+        losses = [float((self.loss(basket) * self.shares * self.exposure).sum()) for basket in candidates]
+        return _LEAST_RETURN * (losses[0] - min(losses)) * self.scale / max(*map(prices.cost, candidates), 1)
 
     def saving(self, basket: Basket, records: Ints) -> float:
         """What these records' share of the mean loss falls by, in `unit`, with the cut-off as sharp as it is."""
@@ -89,7 +91,10 @@ class Stakes:
         scores, outcome = self.out_of_fold(basket)[records], self._outcome[records]
         if not self._decision:
             return log_loss(scores, outcome)
-        flagged, cutoff = sigmoid((scores - self.pivot) / blur), sigmoid(np.array(self.pivot))
+        flagged, cutoff = (
+            sigmoid((scores - self.threshold_logit) / blur),
+            sigmoid(np.array(self.threshold_logit)),
+        )
         return flagged * cutoff * (1 - outcome) + (1 - flagged) * (1 - cutoff) * outcome
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cate_spark.core.arrays import Floats
+from cate_spark.arrays import Floats
 
 _BORROWED_RECORDS = 3000  # the other tiers together count as so many of a tier's own, at most
 

@@ -1,0 +1,228 @@
+"""The checks behind `check`. They run the code that `train` and `score` run, and keep none of its results."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from cate_spark.config import Config
+from cate_spark.config.schema import Paths
+from cate_spark.errors import CateError, ConfigError, DataError
+from cate_spark.features.encoder import Encoder
+from cate_spark.io.files import Folder
+from cate_spark.io.parquet_writer import ParquetPartWriter
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.model import Model
+from cate_spark.nightly.config_check import differences, rules_by_product
+from cate_spark.orders.ledger import Ledger
+from cate_spark.spark.batches import Batches, named_cells, read_parquet
+from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
+from cate_spark.spark.history import read_history
+from cate_spark.spark.incoming import read_incoming
+from cate_spark.spark.tables import Source, open_table
+from cate_spark.spark.workers import unwrap_worker_errors
+from cate_spark.spec import Spec
+from cate_spark.spec.operations import Rule
+from cate_spark.training.state import check_rejects, check_selector
+
+_SAMPLE_ROWS = 10_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str  # ok, warning or failed
+    subject: str
+    detail: str
+
+
+class Preflight:
+    def __init__(self, config: Config, paths: Paths) -> None:
+        self.findings: list[Finding] = []
+        self.errors: list[CateError] = []
+        self._config, self._paths, self._operations = config, paths, config.operations
+        self._spec: Spec | None = None
+        self._model: Model | None = None
+        self._encoder: Encoder | None = None  # the model's, or else one fitted on the history
+
+    def check_settings(self) -> bool:
+        """All that needs no Spark. False if the other checks have nothing sound to go on."""
+        config, paths = self._config, self._paths
+        if paths.model and not self._run("model", self._open_model, paths.model):
+            if "label" in config.document:
+                self._run("config", self._read_config)
+            return False
+        is_wanted = config.document or config.overrides or paths.history or paths.incoming or self._model
+        if is_wanted and not self._run("config", self._read_config):
+            return False
+        if self._spec and self._model:
+            self._run("agreement", self._compare, self._spec, self._model)
+        return True
+
+    def check_on(self, spark: SparkSession) -> None:
+        paths = self._paths
+        if not self._run("executors", self._probe_executors, spark):
+            return
+        if paths.history:
+            self._run("history", self._read_history, self._spec, spark, paths.history)
+        if paths.incoming:
+            self._run("incoming", self._read_incoming, self._spec, spark, paths.incoming)
+        if paths.output:
+            self._run("output", _probe_output, spark, paths.output)
+
+    def _run(self, subject: str, check: Callable[..., str], *arguments: Any) -> bool:
+        log.info("Checking the %s", subject)
+        try:
+            with unwrap_worker_errors():
+                self.findings.append(Finding("ok", subject, check(*arguments)))
+        except _CheckWarning as doubt:
+            self.findings.append(Finding("warning", subject, str(doubt)))
+        except CateError as error:
+            self.findings.append(Finding("failed", subject, str(error).splitlines()[0]))
+            self.errors.append(error)
+            return False
+        return True
+
+    def _open_model(self, location: str) -> str:
+        """With a history, the folder is to be trained into: it must be writable, and may be empty."""
+        store = ModelStore(location)
+        if self._paths.history:
+            store.folder.require_writable()
+            if not store.live_version():
+                return f"{store.folder} is writable, and has no live version yet"
+        version = store.open()
+        self._model = version.bundle().model
+        self._encoder = self._model.encoder
+        return f"version {version.name} is live and intact"
+
+    def _read_config(self) -> str:
+        stored = self._model.spec if self._model else None
+        self._spec = spec = self._config.spec(stored)
+        if spec.other_columns_price is not None:
+            return f"observed columns: {len(spec.observed)}; every other column has a price"
+        rules_by_product(self._operations.rules, spec, stored or spec)
+        return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
+
+    def _compare(self, spec: Spec, model: Model) -> str:
+        if warnings := differences(spec, model.spec):
+            raise _CheckWarning(" ".join(warnings))
+        return "the config is the model's own"
+
+    def _probe_executors(self, spark: SparkSession) -> str:
+        ours, theirs = driver_versions(), executor_versions(spark)
+        unlike = {(name, found[name]) for found in theirs for name in ours if found[name] != ours[name]}
+        if unlike:
+            pairs = (f"{name} is {version} there and {ours[name]} here" for name, version in sorted(unlike))
+            raise _CheckWarning(f"{'; '.join(pairs)}. Ship one environment: see docs/platforms.md.")
+        return f"Spark {spark.version}, " + ", ".join(f"{name} {version}" for name, version in ours.items())
+
+    def _read_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
+        history = read_history(self._open(spark, location, spec), spec)
+        check_selector(history.spec, history.classes)
+        encoder = Encoder.fit(history.spec, history.cells)
+        check_rejects(history, encoder, self._operations.gates)
+        self._encoder = self._encoder or encoder
+        rows = round(history.class_weights[history.labels].sum())
+        left_out = history.unlabelled + sum(history.unreadable.values())
+        return f"{rows:,} labelled rows in {len(history.classes)} classes; {left_out:,} left out"
+
+    def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
+        spec = self._encoder.spec if self._encoder else configured
+        rules: dict[int, Rule] = {}
+        if spec.other_columns_price is None:
+            rules = rules_by_product(self._operations.rules, configured, spec)
+        unused = self._encoder.unused if self._encoder else ()
+        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused)
+        sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
+        if not len(sample):
+            raise _CheckWarning(f"{location} has the right columns, and no rows")
+        causes = self._causes(sample.combine_chunks().to_batches()[0], table.names)
+        gate = self._operations.gates.max_reject_share
+        verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
+        if causes.total() / len(sample) > gate:
+            commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
+            raise DataError(f"{verdict}, and gates.max_reject_share is {gate:g}.{commonest}")
+        return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
+
+    def _causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
+        causes = Counter(sample["problem"].drop_null().to_pylist())
+        if self._encoder:
+            _, row_errors = self._encoder.encode(
+                named_cells(sample.filter(sample["problem"].is_null()), names)
+            )
+            causes.update(f"{column}: {cause}" for column, cause in row_errors.reasons.values())
+        return causes
+
+    def _open(self, spark: SparkSession, location: str, spec: Spec) -> Source:
+        return open_table(spark, location, spec.named_columns, self._operations.text)
+
+
+class _CheckWarning(Exception):
+    """A check passed, with something to say."""
+
+
+def _probe_output(spark: SparkSession, location: str) -> str:
+    output = Folder(location)
+    output.require_writable()
+    ledger = Ledger(location)
+    _ = ledger.state  # refuses a ledger that has lost it
+    probe = _nearest_existing(output) / f"_check-{uuid.uuid4().hex}"
+    try:
+        _require_shared(spark, probe / "table", output)
+        _require_exclusive_create(probe, output)
+    finally:
+        probe.remove()
+    reached = f"; its ledger has reached {ledger.head.run_date}" if ledger.head else ""
+    return f"{output} is shared with the executors, and has exclusive create{reached}"
+
+
+def _nearest_existing(folder: Folder) -> Folder:
+    """So that a probe makes no folders. Object stores have none."""
+    if not folder.url.startswith("file://"):
+        return folder
+    path = Path(folder.url.removeprefix("file://"))
+    return Folder(next(filter(Path.exists, [path, *path.parents])))
+
+
+def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
+    """As in a night: the executors' Python writes, the driver lists, and Spark reads the ledger's state."""
+    url = table.url
+
+    def write(batches: Batches) -> Batches:
+        part = ParquetPartWriter(Folder(url))
+        part.add(pa.Table.from_batches(list(batches)))
+        part.publish(Folder(url), 0)
+        yield from ()
+
+    row = spark.range(1, numPartitions=1)
+    try:
+        row.mapInArrow(write, row.schema).collect()
+    except Exception as error:
+        raise ConfigError(f"The executors cannot write to {output}: {first_cause(error)}") from None
+    if not table.names():
+        raise ConfigError(f"The driver cannot see what executors write to {output}. Choose shared storage.")
+    try:
+        read_parquet(spark, url, row.schema).collect()
+    except Exception as error:
+        raise ConfigError(f"Spark cannot read from {output}: {first_cause(error)}") from None
+
+
+def _require_exclusive_create(probe: Folder, output: Folder) -> None:
+    try:
+        is_exclusive = probe.create("commit", "first") and not probe.create("commit", "second")
+    except (OSError, ValueError, NotImplementedError):
+        is_exclusive = False
+    if not is_exclusive:
+        raise ConfigError(
+            f"{output} lacks exclusive create, on which a run's commit rests. Choose other storage: see "
+            "docs/platforms.md."
+        )

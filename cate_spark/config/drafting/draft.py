@@ -1,0 +1,137 @@
+"""Puts the guesses together as a config that `train` accepts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from cate_spark.config.drafting.label import Label, read_label
+from cate_spark.config.drafting.price_list import PriceList, read_price_list
+from cate_spark.config.drafting.roles import Roles, assign_roles
+from cate_spark.config.schema import MAX_OBSERVED, MAX_PRODUCTS
+from cate_spark.errors import DataError, listing
+from cate_spark.spec import Product, Spec
+from cate_spark.spec.money import UNIT, format_money
+from cate_spark.spec.names import name_key, require_names
+from cate_spark.spec.operations import TextFormat
+
+_MOST_PLACEHOLDER_OBSERVED = 10
+_COLUMNS_SQUARED_BY_CLASSES = 120_000  # as many as `train` can count in pairs, if all have the most bins
+
+
+@dataclass(frozen=True)
+class Draft:
+    spec: Spec
+    text: TextFormat
+    location: str
+    rows: int  # that it was drafted from
+    label: Label
+    has_prices: bool
+    perhaps_codes: tuple[str, ...]
+    left_out: dict[str, str]  # with the reason
+    warnings: tuple[str, ...]
+
+
+def draft_config(
+    table: pa.Table, location: str, label_name: str, price_list: str | None, text: TextFormat, is_whole: bool
+) -> Draft:
+    """`table` has the first rows of `location`, or all of them if it `is_whole`."""
+    label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
+    if not len(table):
+        raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
+    label = read_label(label_name, table[label_name].combine_chunks(), is_whole)
+    prices = read_price_list(price_list, text, table.column_names) if price_list else PriceList()
+    roles = assign_roles(table, label, prices.columns)
+    if len(roles.inputs) < 2:
+        reasons = roles.left_out | dict.fromkeys(roles.audit_only, "likely a protected attribute")
+        raise DataError(
+            f"{location} needs two usable columns besides the label, one free and one to buy, and has "
+            f"{len(roles.inputs)}." + "".join(f"\n  {name!r}: {reasons[name]}" for name in list(reasons)[:10])
+        )
+
+    products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
+    priced = {column for product in products for column in product.columns}
+    room = int((_COLUMNS_SQUARED_BY_CLASSES / label.class_count) ** 0.5)
+    max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
+    free = [name for name in roles.inputs if name not in priced]
+    observed = _strongest(free, min(MAX_OBSERVED, room - min(len(priced), max_columns)), roles)
+
+    categorical = [name for name in roles.inputs if name in roles.categorical]
+    numbers = {name: p for name, p in roles.inputs.items() if name not in categorical}
+    spec = Spec(
+        id=roles.id,
+        label=label.name,
+        observed=tuple(observed),
+        products=tuple(_clear_of_markers(products, roles)),
+        fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
+        categorical=tuple(categorical),
+        special_values={name: profile.specials for name, profile in numbers.items() if profile.specials},
+        audit_only=tuple(roles.audit_only),
+        max_columns=max_columns,
+    )
+    perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
+    warnings = (*[f"Check the label. {label.reason}"] * label.is_guess, *prices.warnings, *roles.warnings)
+    left_out = roles.left_out | dict.fromkeys(roles.markers, "serves the product that it is named after")
+    return Draft(spec, text, location, len(table), label, bool(price_list), perhaps_codes, left_out, warnings)
+
+
+def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
+    usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
+    products = [product for product in usable if product.columns and (product.price or product.fee)]
+    if dropped := sorted(prices.columns & set(roles.left_out)):
+        roles.warnings.append(f"Priced, but left out for the reasons at the draft's end: {listing(dropped)}.")
+    if not products:
+        raise DataError(
+            "The price list puts a price on no column that can be an input, so there is nothing to buy."
+        )
+    if sum(len(product.columns) for product in products) < len(roles.inputs):
+        return products
+
+    def cost(product: Product) -> int:
+        return product.price + prices.fees.get(product.fee or "", 0)
+
+    if len(products) == 1:
+        raise DataError("The price list sells every column as one product. Leave the free columns out of it.")
+    least = min(map(cost, products))
+    cheapest = [product for product in products if cost(product) == least]
+    cheapest = cheapest if len(cheapest) < len(products) else _first_third(cheapest)
+    roles.warnings.append(
+        f"Every column has a price, but a model needs some for free. The cheapest, at {format_money(least)}, "
+        f"are taken as observed: {listing(product.name for product in cheapest)}."
+    )
+    return [product for product in products if product.name not in {free.name for free in cheapest}]
+
+
+def _placeholder_products(roles: Roles) -> list[Product]:
+    roles.warnings.append(
+        "The prices, and which columns are free, are PLACEHOLDERS. Edit them, or give --prices FILE."
+    )
+    products = [Product(name, UNIT, (name,)) for name in roles.inputs]
+    for_sale = products[len(_first_third(products)) :]
+    kept = set(_strongest([product.name for product in for_sale], MAX_PRODUCTS, roles))
+    return [product for product in for_sale if product.name in kept]
+
+
+def _first_third(products: list[Product]) -> list[Product]:
+    """An export tends to begin with what the applicant says, and to end with what was looked up."""
+    return products[: min(max(1, len(products) // 3), _MOST_PLACEHOLDER_OBSERVED)]
+
+
+def _strongest(names: list[str], most: int, roles: Roles) -> list[str]:
+    surplus = sorted(names, key=roles.strengths.__getitem__, reverse=True)[most:]
+    for name in surplus:
+        roles.leave_out(name, f"past the limit of {most:,} such columns, and among the weakest")
+    if surplus:
+        roles.warnings.append(f"The table is too wide, so its {len(surplus):,} weakest columns are left out.")
+    return [name for name in names if name in roles.inputs]
+
+
+def _clear_of_markers(products: list[Product], roles: Roles) -> list[Product]:
+    """A left-out `loan_status` would be taken to say whether a product `loan` was bought."""
+    left_out = set(map(name_key, roles.left_out))
+
+    def clashes(name: str) -> bool:
+        return any(name_key(f"{name}_{suffix}") in left_out for suffix in ("status", "as_of"))
+
+    return [replace(p, name=f"{p.name} data") if clashes(p.name) else p for p in products]

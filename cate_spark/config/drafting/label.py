@@ -1,0 +1,108 @@
+"""Which of the label's values is the one to predict, and how well one column alone predicts it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Codes, Floats, Ints
+from cate_spark.config.drafting.naming import words
+from cate_spark.errors import DataError, listing
+from cate_spark.features.cells import MISSING_WORDS, to_levels
+from cate_spark.features.label import MAX_CLASSES, UNLABELLED
+
+_EVENTS = {
+    "bad",
+    "default",
+    "defaulted",
+    "delinquent",
+    "charged",
+    "fraud",
+    "claim",
+    "yes",
+    "y",
+    "t",
+    "positive",
+}
+_NEGATIONS = {"no", "non", "not"}
+_FEWEST_OF_A_CLASS = 10  # on which a column's strength is judged
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    name: str
+    positive: str | None  # None where there are several classes
+    reason: str
+    is_guess: bool
+    classes: Ints  # [record]
+
+    @property
+    def class_count(self) -> int:
+        return max(2, int(self.classes.max()) + 1)
+
+    def strength(self, bins: Codes) -> float:
+        """A binned column's AUC on records that its bins' rates were not taken from; a mean over classes."""
+        labelled = self.classes != UNLABELLED
+        classes, half = self.classes[labelled], np.arange(labelled.sum()) % 2
+        shape = 2, self.class_count, int(bins.max()) + 1
+        cells = np.ravel_multi_index((half, classes, bins[labelled]), shape)
+        tables = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+        judged = np.flatnonzero(tables.sum(axis=2).min(axis=0) >= _FEWEST_OF_A_CLASS / 2).tolist()
+        if len(judged) < 2:
+            return 0.5
+        return float(
+            np.mean([_auc(learnt, tested, c) for learnt, tested in (tables, tables[::-1]) for c in judged])
+        )
+
+
+def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
+    found = to_levels(cells)
+    spellings = {
+        key: text for key, text in zip(found.keys, found.spellings, strict=True) if key not in MISSING_WORDS
+    }
+    keys = sorted(spellings)
+    if len(keys) > MAX_CLASSES:
+        raise DataError(
+            f"The label {name!r} has {len(keys):,} values, such as {listing(spellings.values(), 3)}, and the limit "
+            f"is {MAX_CLASSES} classes. Give --label a column of outcomes, such as 0 and 1."
+        )
+    if len(keys) < 2 and is_whole_table:
+        holds = listing(spellings.values()) or "nothing"
+        raise DataError(f"The label {name!r} needs two classes or more. It holds {holds}.")
+    numbers = [keys.index(key) if key in spellings else UNLABELLED for key in found.keys]
+    classes = np.array([*numbers, UNLABELLED])[found.indices]
+    sizes = Counter({key: int((classes == number).sum()) for number, key in enumerate(keys)})
+    mix = ", ".join(f"{spellings[key]!r} ({size / sizes.total():.1%})" for key, size in sizes.most_common())
+    positive, why = _positive(sizes)
+    is_guess = set(keys) != {"0", "1"}
+    return Label(
+        name, positive and spellings[positive], f"It holds {mix or 'nothing'}. {why}", is_guess, classes
+    )
+
+
+def _positive(sizes: Counter[str]) -> tuple[str | None, str]:
+    if len(sizes) < 2:
+        return None, "Later rows must hold the other classes. Unless they are 0 and 1, set label.positive."
+    if len(sizes) > 2:
+        return (
+            None,
+            "Each is a class of its own. For two classes, list the adverse values under label.positive.",
+        )
+    if set(sizes) in ({"0", "1"}, {"-1", "1"}):
+        return "1", "By convention, `positive` is the 1."
+    events = [key for key in sizes if _EVENTS & set(words(key)) and not _NEGATIONS & set(words(key))]
+    if len(events) == 1:
+        return events[0], "`positive` is guessed from its wording."
+    return min(reversed(sizes), key=sizes.__getitem__), "`positive` is guessed to be the rarer one."
+
+
+def _auc(learnt: Ints, tested: Ints, target: int) -> float:
+    """Both are [class, bin] counts."""
+    prior = learnt[target].sum() / learnt.sum()
+    rates: Floats = (learnt[target] + prior) / (learnt.sum(axis=0) + 1)
+    ranks = np.unique(rates, return_inverse=True)[1]
+    hits, others = np.bincount(ranks, tested[target]), np.bincount(ranks, tested.sum(axis=0) - tested[target])
+    return float(hits @ (others.cumsum() - others / 2) / (hits.sum() * others.sum()))

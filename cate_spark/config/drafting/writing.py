@@ -1,0 +1,140 @@
+"""A draft as commented YAML, in which any name stays that name."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from cate_spark.config.drafting.draft import Draft
+from cate_spark.errors import listing
+from cate_spark.spec import Spec
+from cate_spark.spec.money import format_money
+from cate_spark.spec.operations import TextFormat
+
+_WIDTH = 110
+_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
+_LIMITS = """\
+# With no budget, CATE buys whatever adds information. These are examples:
+# budget: {per_record: 6.00, average: 2.50}
+# What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
+# decision: {false_negative: 300, false_positive: 100}"""
+
+
+def to_yaml(draft: Draft) -> str:
+    sections = (
+        _opening(draft),
+        _records(draft),
+        _prices(draft),
+        _readings(draft),
+        [_LIMITS],
+        _left_out(draft),
+    )
+    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+
+
+def _opening(draft: Draft) -> Iterator[str]:
+    yield _comment(
+        f"A draft config, from {draft.rows:,} rows of {draft.location}. Read it before you rely on it."
+    )
+    yield from (_comment(f"WARNING: {warning}") for warning in draft.warnings)
+
+
+def _records(draft: Draft) -> Iterator[str]:
+    spec, label = draft.spec, draft.label
+    if spec.id:
+        yield f"id: {_name(spec.id)}"
+    else:
+        yield _comment(
+            "No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
+        )
+    positive = label.positive
+    if positive and not re.fullmatch(r"0|-?[1-9][0-9]*", positive):
+        positive = _name(positive)
+    yield f"label: {{column: {_name(spec.label)}{f', positive: {positive}' if positive else ''}}}"
+    yield _comment(label.reason)
+    if spec.audit_only:
+        yield _names("audit_only", spec.audit_only)
+        yield _comment("Likely protected attributes: reported on, and never inputs.")
+
+
+def _prices(draft: Draft) -> Iterator[str]:
+    spec = draft.spec
+    yield _comment(
+        "Free on every record." if draft.has_prices else "PLACEHOLDER: list what you have for free."
+    )
+    yield _names("observed", spec.observed)
+    if spec.fees:
+        yield "fees:  # each is paid once by a record that buys any product naming it"
+        yield from (f"  {_name(name)}: {_money(fee)}" for name, fee in spec.fees.items())
+    if not draft.has_prices:
+        yield "# PLACEHOLDER: put your prices here. Columns that are sold together go under `products`, as in"
+        yield "#   products: {bureau: {price: 1.85, columns: [score, months_since_late]}}"
+    alone = {p.name: p.price for p in spec.products if p.columns == (p.name,) and not p.fee}
+    if bundles := [product for product in spec.products if product.name not in alone]:
+        yield "products:  # one price buys all of a product's columns"
+        for product in bundles:
+            columns = ", ".join(map(_name, product.columns))
+            fee = f", fee: {_name(product.fee)}" if product.fee else ""
+            yield f"  {_name(product.name)}: {{price: {_money(product.price)}, columns: [{columns}]{fee}}}"
+    if alone:
+        yield "costs:  # products of one column"
+        yield from (f"  {_name(name)}: {_money(price)}" for name, price in alone.items())
+
+
+def _readings(draft: Draft) -> Iterator[str]:
+    spec, text = draft.spec, draft.text
+    if spec.categorical:
+        yield _comment("Numbers that are codes, not quantities. Text columns need no listing.")
+        yield _names("categorical", spec.categorical)
+    if draft.perhaps_codes:
+        yield _comment(
+            f"Read as quantities; list any codes under `categorical`: {listing(draft.perhaps_codes, 20)}."
+        )
+    if spec.special_values:
+        yield 'special_values:  # these sit apart from their column, and so look like codes for "no answer"'
+        yield from (f"  {_name(name)}: {list(codes)}" for name, codes in spec.special_values.items())
+    if spec.max_columns != Spec.max_columns:
+        yield f"max_columns: {spec.max_columns}  # the most relevant priced columns are kept"
+    if text.encoding != TextFormat.encoding:
+        yield f"encoding: {_name(text.encoding)}"
+    if text.decimal:
+        yield f"decimal: {_name(text.decimal)}"
+
+
+def _left_out(draft: Draft) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in draft.left_out.items():
+        by_reason[reason].append(name)
+    yield from (_comment(f"Left out ({reason}): {listing(names, 40)}") for reason, names in by_reason.items())
+
+
+def _names(key: str, names: Iterable[str]) -> str:
+    lines = [f"{key}: ["]
+    for name in map(_name, names):
+        if len(lines[-1]) + len(name) >= _WIDTH:
+            lines.append("  ")
+        lines[-1] += f"{name}, "
+    return "\n".join(map(str.rstrip, lines)).removesuffix(",") + "]"
+
+
+def _name(name: str) -> str:
+    if _PLAIN.fullmatch(name) and name.lower() not in _KEYWORDS and not name.startswith("_"):
+        return name
+    return _printable(json.dumps(name, ensure_ascii=False))
+
+
+def _money(micros: int) -> str:
+    return format_money(micros).replace(",", "")
+
+
+def _comment(text: str) -> str:
+    lines = textwrap.wrap(_printable(text), _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
+    return "# " + "\n#   ".join(lines)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

@@ -1,1 +1,0 @@
-"""The mathematics of a model, in NumPy and Arrow. Nothing here imports Spark or scikit-learn."""

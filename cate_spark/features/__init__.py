@@ -1,0 +1,1 @@
+"""From cells to numbers: columns, bins, the label, and the training sample."""

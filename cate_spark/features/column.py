@@ -1,0 +1,140 @@
+"""One input column: how its cells become numbers, and those numbers bins."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Codes, Flags, Floats
+from cate_spark.features.bucketizer import Bucketizer
+from cate_spark.features.cells import guess_kind, level_key, to_days, to_levels, to_numbers
+
+FREE = -1  # the product of an observed column
+
+# Bin codes. A number's special codes follow EMPTY, then its quantile bins. A category's levels follow OTHER.
+EMPTY = 0
+OTHER = 1
+NOT_BOUGHT = 255
+
+FINE_BINS, COARSE_BINS = 63, 8
+FINE_LEVELS, COARSE_LEVELS = 250, 14
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Fine bins serve the trees; coarse ones the counts and drift."""
+
+    name: str
+    product: int
+    kind: str  # number, date or category
+    levels: tuple[str, ...] = ()  # most common first
+    specials: tuple[float, ...] = ()
+    edges: Floats = field(default_factory=lambda: np.empty(0))
+    coarse_edges: Floats = field(default_factory=lambda: np.empty(0))
+
+    @classmethod
+    def fit(
+        cls, name: str, product: int, cells: pa.Array, categorical: bool, specials: tuple[float, ...]
+    ) -> Column:
+        kind = "category" if categorical else guess_kind(cells)
+        if kind == "category":
+            return cls(name, product, kind, levels=_common_levels(cells))
+        values, _ = to_days(cells) if kind == "date" else to_numbers(cells)
+        distinct, counts = np.unique(
+            values[~np.isnan(values) & ~np.isin(values, specials)], return_counts=True
+        )
+        return cls(
+            name,
+            product,
+            kind,
+            specials=specials,
+            edges=_quantile_edges(distinct, counts, FINE_BINS),
+            coarse_edges=_quantile_edges(distinct, counts, COARSE_BINS),
+        )
+
+    @property
+    def is_category(self) -> bool:
+        return self.kind == "category"
+
+    @property
+    def fine_bins(self) -> int:
+        return 2 + len(self.levels) + len(self.specials) + len(self.edges)
+
+    @property
+    def coarse_bins(self) -> int:
+        return 2 + min(len(self.levels), COARSE_LEVELS) + len(self.specials) + len(self.coarse_edges)
+
+    def read(self, cells: pa.Array) -> tuple[Floats, Flags]:
+        """Values, NaN where empty, and which cells are unreadable. A category's value is its fine code."""
+        if not self.is_category:
+            return to_days(cells) if self.kind == "date" else to_numbers(cells)
+        found = to_levels(cells)
+        values = np.array([*(self._level_codes.get(key, OTHER) for key in found.keys), np.nan])
+        return values[found.indices], np.zeros(len(cells), bool)
+
+    def fine_codes(self, values: Floats) -> Codes:
+        if self.is_category:
+            return np.fmax(values, EMPTY).astype(np.uint8)
+        return self._bin(values, self._fine_bucketizer)
+
+    def coarse_codes(self, values: Floats) -> Codes:
+        if self.is_category:
+            codes = self.fine_codes(values)
+            return np.where(codes < self.coarse_bins, codes, np.uint8(OTHER))
+        return self._bin(values, Bucketizer(self.coarse_edges))
+
+    def is_quantity(self, values: Floats) -> Flags:
+        return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)
+
+    def describe(self, value: float) -> str:
+        """One value in the column's own units."""
+        if np.isnan(value):
+            return "empty"
+        if self.is_category:
+            return "other" if value == OTHER else self.levels[int(value) - OTHER - 1]
+        if self.kind == "date":
+            return str(np.datetime64(int(value), "D"))
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+    @cached_property
+    def _level_codes(self) -> dict[str, int]:
+        return {level_key(level): code for code, level in enumerate(self.levels, OTHER + 1)}
+
+    @cached_property
+    def _fine_bucketizer(self) -> Bucketizer:
+        return Bucketizer(self.edges)
+
+    def _bin(self, values: Floats, bucketizer: Bucketizer) -> Codes:
+        codes = bucketizer.edges_below(values) + np.uint8(1 + len(self.specials))
+        codes *= (values == values).view(np.uint8)
+        for code, special in enumerate(self.specials, EMPTY + 1):
+            codes[values == special] = code
+        return codes
+
+
+def _common_levels(cells: pa.Array) -> tuple[str, ...]:
+    found = to_levels(cells)
+    counts = np.bincount(found.indices[found.indices >= 0], minlength=len(found.keys))
+    totals: Counter[str] = Counter()
+    spelling: dict[str, str] = {}
+    for key, written, count in zip(found.keys, found.spellings, counts, strict=True):
+        totals[key] += int(count)
+        spelling[key] = min(spelling.get(key, written), written)
+    ranked = sorted(+totals, key=lambda key: (-totals[key], key))
+    return tuple(spelling[key] for key in ranked[:FINE_LEVELS])
+
+
+def _quantile_edges(distinct: Floats, counts: np.ndarray, bins: int) -> Floats:
+    between = distinct[:-1] / 2 + distinct[1:] / 2
+    if len(distinct) <= bins:
+        return between
+    # A value that fills several bins by itself (zero, often) counts as one, leaving the others for the rest.
+    mass = counts.astype(float)
+    for _ in range(10):
+        mass = np.minimum(mass, mass.sum() / bins)
+    middles = (np.cumsum(mass) - mass / 2) / mass.sum()
+    return between[np.diff(np.floor(middles * bins)) > 0]

@@ -1,0 +1,130 @@
+"""Contingency tables: all that the selector needs of a cluster's rows, in a form that adds up."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cate_spark.arrays import Codes, Ints
+
+_PACK_BINS = 128  # two packs' table then fits the processor's cache
+_BUFFER_BYTES = 48 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """How often each pair of bins occurs together in each class. The columns' bins lie side by side."""
+
+    bins: Ints  # [column]
+    upper: Ints  # [class, pair of bins]: the upper triangle of a symmetric table
+
+    def __add__(self, other: Counts) -> Counts:
+        return Counts(self.bins, self.upper.astype(np.int64) + other.upper)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return np.cumsum(self.bins) - self.bins
+
+    @cached_property
+    def singles(self) -> Ints:
+        """[class, bin]"""
+        every_bin = np.arange(self.bins.sum())
+        return self._cells(every_bin, every_bin)
+
+    @property
+    def class_sizes(self) -> Ints:
+        return self.singles[:, : self.bins[0]].sum(axis=1)
+
+    def pairs(self, column: int) -> Ints:
+        """[class, bin of this column, bin of any column]"""
+        own_bins = self.starts[column] + np.arange(self.bins[column])
+        return self._cells(own_bins[:, None], np.arange(self.bins.sum()))
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        np.savez(buffer, self.bins, self.upper.astype(np.min_scalar_type(self.upper.max())))
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Counts:
+        return cls(*np.load(io.BytesIO(data)).values())
+
+    def _cells(self, one: Ints, other: Ints) -> Ints:
+        row, column = np.minimum(one, other), np.maximum(one, other)
+        return self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column].astype(np.int64)
+
+
+class Counter:
+    """Turns a stream of binned records into one Counts per cluster.
+
+    Neighbouring columns are packed into one code, so that a single `bincount` counts several pairs of
+    columns. That pays only on long runs of one cluster and class, hence the buffer.
+    """
+
+    def __init__(self, bins: Sequence[int], classes: int) -> None:
+        self._bins = np.array(bins)
+        self._classes = classes
+        self._packs = list(_pack(bins))
+        self._unpackers = [_unpacker(self._bins[pack]) for pack in self._packs]
+        self._buffer: dict[tuple[int, int], list[Codes]] = {}
+        self._buffered_bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._buffered_bytes >= _BUFFER_BYTES
+
+    def add(self, codes: Codes, clusters: Ints, labels: Ints) -> None:
+        packed = np.zeros((len(self._packs), codes.shape[1]), np.uint8)
+        for row, pack in zip(packed, self._packs, strict=True):
+            for column in pack:
+                row *= np.uint8(self._bins[column])
+                row += codes[column]
+        groups = clusters * self._classes + labels
+        for group in np.flatnonzero(np.bincount(groups)).tolist():
+            members = packed.take(np.flatnonzero(groups == group), axis=1)
+            self._buffer.setdefault(divmod(group, self._classes), []).append(members)
+        self._buffered_bytes += packed.nbytes
+
+    def drain(self) -> Iterator[tuple[int, Counts]]:
+        """Each cluster's counts since the last call, one at a time."""
+        buffer, self._buffer, self._buffered_bytes = self._buffer, {}, 0
+        in_triangle = np.triu(np.ones((self._bins.sum(),) * 2, bool))
+        for cluster in sorted({cluster for cluster, _ in buffer}):
+            upper = np.zeros((self._classes, in_triangle.sum()), np.uint32)
+            for label in range(self._classes):
+                if (cluster, label) in buffer:
+                    upper[label] = self._count(np.hstack(buffer.pop((cluster, label))))[in_triangle]
+            yield cluster, Counts(self._bins, upper)
+
+    def _count(self, packed: Codes) -> np.ndarray:
+        ends = np.cumsum([unpacker.shape[1] for unpacker in self._unpackers])
+        spans = [slice(end - u.shape[1], end) for end, u in zip(ends, self._unpackers, strict=True)]
+        table = np.zeros((ends[-1], ends[-1]))
+        for first, left in enumerate(self._unpackers):
+            shifted = packed[first].astype(np.uint16) << 8
+            for second, right in enumerate(self._unpackers[first:], first):
+                joint = np.bincount(shifted | packed[second], minlength=len(left) << 8)
+                table[spans[first], spans[second]] = left.T @ joint.reshape(-1, 256)[:, : len(right)] @ right
+        return table
+
+
+def _pack(bins: Sequence[int]) -> Iterator[list[int]]:
+    pack: list[int] = []
+    size = 1
+    for column, count in enumerate(bins):
+        if pack and size * count > _PACK_BINS:
+            yield pack
+            pack, size = [], 1
+        pack.append(column)
+        size *= count
+    yield pack
+
+
+def _unpacker(bins: Ints) -> np.ndarray:
+    """[packed code, bin of its columns]: one where the code stands for that bin."""
+    codes = np.unravel_index(np.arange(bins.prod()), tuple(bins))
+    return np.hstack([np.eye(count)[code] for count, code in zip(bins, codes, strict=True)])

@@ -1,0 +1,203 @@
+"""Arrow columns in, numbers out. Training, evaluation and every kind of scoring share this one path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.errors import DataError
+from cate_spark.features.cells import is_filled, to_levels, to_numbers
+from cate_spark.features.column import EMPTY, FREE, Column
+from cate_spark.spec import EVERY_COLUMN, Spec
+
+Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column names
+
+EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
+
+_NOT_BOUGHT, _HIT, _NO_HIT, _UNKNOWN = range(4)
+_STATUSES = {"error": _NOT_BOUGHT, "hit": _HIT, "no_hit": _NO_HIT}
+
+
+class RowErrors:
+    """The first reason to refuse each record of a batch."""
+
+    def __init__(self, size: int) -> None:
+        self.refused = np.zeros(size, bool)
+        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause
+
+    def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
+        """With `cells`, the `{}` in `cause` stands for the refused value."""
+        if not bad.any():
+            return
+        records = np.flatnonzero(bad & ~self.refused)
+        self.refused[records] = True
+        values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
+        for record, value in zip(records.tolist(), values, strict=True):
+            self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A batch of records as numbers."""
+
+    columns: tuple[Column, ...]
+    values: Floats  # [column, record]; NaN where empty or not held
+    held: Flags  # [product, record]
+    no_hit: Flags  # [product, record]
+    exposure: Floats  # [record]; one without `decision.exposure`
+    _codes: list[Codes] = field(default_factory=list, repr=False)
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def codes(self) -> Codes:
+        """[column, record] fine bins, computed once and passed on by `take`."""
+        if not self._codes:
+            codes = np.full(self.values.shape, EMPTY, np.uint8)
+            for index, column in enumerate(self.columns):
+                holders = self._holders[column.product]
+                codes[index][holders] = column.fine_codes(self.values[index][holders])
+            self._codes.append(codes)
+        return self._codes[0]
+
+    @cached_property
+    def _holders(self) -> list[Ints | slice]:
+        """By product, and last for FREE. Most records hold few products, and only theirs need bins."""
+        return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
+
+    def coarse_codes(self) -> Codes:
+        return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
+
+    def histogram(self) -> Ints:
+        """Coarse bin counts of all columns side by side, each among the records that hold it."""
+        counts = []
+        for column, values in zip(self.columns, self.values, strict=True):
+            codes = column.coarse_codes(values[self._holders[column.product]])
+            counts += [np.count_nonzero(codes == code) for code in range(column.coarse_bins)]
+        return np.array(counts)
+
+    def visible(self, held: Flags) -> Flags:
+        """[column, record]: which values a record shows when it holds just these products."""
+        with_free = np.vstack([held, np.ones(len(self), bool)])
+        return with_free[[column.product for column in self.columns]]
+
+    def take(self, records: Ints | slice) -> Encoded:
+        def pick(array: np.ndarray) -> np.ndarray:
+            return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
+
+        values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
+        return Encoded(self.columns, values, held, no_hit, exposure, list(map(pick, self._codes)))
+
+    def holding(self, held: Flags) -> Encoded:
+        """The same records with only these products in hand."""
+        held = held & self.held
+        values = np.where(self.visible(held), self.values, np.nan)
+        return Encoded(self.columns, values, held, self.no_hit & held, self.exposure)
+
+    def filled(self, held: Flags, fill: Floats) -> Encoded:
+        """The same records with `fill[column]` for whatever is not in `held`, as if all were held."""
+        values = np.where(self.visible(held), self.values, fill[:, None])
+        return replace(self, values=values, held=np.ones_like(held), _codes=[])
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    spec: Spec
+    columns: tuple[Column, ...]  # the observed ones first; a wide table keeps only a shortlist of the priced
+
+    @classmethod
+    def fit(cls, spec: Spec, cells: Cells) -> Encoder:
+        owners = dict.fromkeys(spec.observed, FREE)
+        owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
+        everywhere = spec.special_values.get(EVERY_COLUMN, ())
+        columns = []
+        for name, product in owners.items():
+            specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
+            with _naming(name):
+                columns.append(Column.fit(name, product, cells[name], name in spec.categorical, specials))
+        return cls(spec, tuple(columns))
+
+    @cached_property
+    def status_columns(self) -> dict[int, str]:
+        return self.spec.marker_columns("status")
+
+    @cached_property
+    def unused(self) -> frozenset[str]:
+        """The priced columns that missed the shortlist."""
+        return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
+
+    def encode(
+        self, cells: Cells, history: bool = False, row_errors: RowErrors | None = None
+    ) -> tuple[Encoded, RowErrors]:
+        """Without a status column, history holds every product, and other records those that are filled."""
+        size = len(cells[self.columns[0].name])
+        row_errors = row_errors or RowErrors(size)
+        values = np.empty((len(self.columns), size))
+        unreadable = {}
+        for index, column in enumerate(self.columns):
+            if column.name not in cells:
+                values[index] = np.nan
+                continue
+            with _naming(column.name):
+                values[index], unreadable[column] = column.read(cells[column.name])
+
+        shape = len(self.spec.products), size
+        held = np.ones(shape, bool) if history else self._filled(cells, values, unreadable)
+        no_hit = np.zeros(shape, bool)
+        for product, name in self.status_columns.items():
+            if name in cells:
+                status = _read_status(cells[name])
+                row_errors.add(status == _UNKNOWN, name, "{} is not hit, no_hit or error", cells[name])
+                held[product], no_hit[product] = status != _NOT_BOUGHT, status == _NO_HIT
+
+        for index, column in enumerate(self.columns):
+            shown = True if column.product == FREE else held[column.product]
+            if column in unreadable:
+                cause = f"{{}} is not a {column.kind}"
+                row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
+            if self.status_columns.get(column.product) in cells:
+                values[index] = np.where(shown, values[index], np.nan)
+        return Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors)), row_errors
+
+    def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
+        filled = {
+            column.name: (row == row) | unreadable[column]
+            for column, row in zip(self.columns, values, strict=True)
+            if column.product != FREE and column in unreadable
+        }
+        held = np.zeros((len(self.spec.products), values.shape[1]), bool)
+        for index, product in enumerate(self.spec.products):
+            for name in product.columns:
+                if name in cells:
+                    held[index] |= filled[name] if name in filled else is_filled(cells[name])
+        return held
+
+    def _exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
+        name = self.spec.exposure
+        if name is None:
+            return np.ones(len(row_errors.refused))
+        with _naming(name):
+            exposure, _ = to_numbers(cells[name])
+        row_errors.add(~(exposure >= 0), name, "the exposure {} is not a number of zero or more", cells[name])
+        return exposure
+
+
+def _read_status(cells: pa.Array) -> Ints:
+    found = to_levels(cells)
+    statuses = [*(_STATUSES.get(key, _UNKNOWN) for key in found.keys), _NOT_BOUGHT]
+    return np.array(statuses, np.int8)[found.indices]
+
+
+@contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Column {column!r}: {error}") from None

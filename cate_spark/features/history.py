@@ -1,0 +1,70 @@
+"""History as training sees it: a bounded sample in memory, and an engine that reaches every row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.features.counts import Counts
+from cate_spark.features.encoder import Cells, Encoder
+from cate_spark.features.label import Classes
+from cate_spark.features.sample import Sample
+from cate_spark.spec import Spec
+
+RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
+
+
+Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws if those were asked for
+CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # partial counts, by group
+Result = TypeVar("Result")
+
+
+class Engine(Protocol):
+    """The two steps of training that run on a cluster."""
+
+    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
+        """KMeans centres. There may be fewer than were asked for."""
+
+    def count_by_group(
+        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """Counts every readable row, adds up each group's partial counts, and runs `work` on each total."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    spec: Spec  # with "*" resolved
+    location: str
+    engine: Engine
+    classes: Classes
+    unlabelled: int
+    unreadable: dict[str, int]  # rows left out, by cause
+
+    cells: Cells  # of the sample
+    labels: Ints
+    draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
+    class_weights: Floats
+    row_filter: RowFilter | None = None
+
+    def where(self, row_filter: RowFilter) -> History:
+        """A part of this history, such as the training side of a split. Workers apply the same filter."""
+        kept = np.flatnonzero(row_filter(self.cells, self.draws))
+        cells = {name: column.take(kept) for name, column in self.cells.items()}
+        return replace(
+            self, cells=cells, labels=self.labels[kept], draws=self.draws[kept], row_filter=row_filter
+        )
+
+    def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
+        """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
+        batch, row_errors = encoder.encode(self.cells, history=True)
+        hashes = scramble(self.labels, 0)
+        for values in (*batch.values, *batch.held, batch.exposure):
+            bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
+            hashes = scramble(hashes.view(np.int64) ^ bits, 0)
+        rows = np.flatnonzero(~row_errors.refused)
+        rows = np.random.default_rng(self.spec.seed).permutation(rows[np.argsort(hashes[rows])])
+        return Sample(batch.take(rows), self.labels[rows], self.class_weights), rows

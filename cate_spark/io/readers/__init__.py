@@ -1,0 +1,1 @@
+"""Tables as users save them: Parquet, delimited text and workbooks."""

@@ -1,0 +1,149 @@
+"""Parquet files through Arrow: their schemas, and their rows."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cate_spark.errors import DataError
+from cate_spark.features.cells import is_filled
+from cate_spark.io.locations import TableFile
+from cate_spark.io.readers.headers import MAX_COLUMNS
+from cate_spark.io.readers.parts import Block
+
+_BLOCK_CELLS = 1_000_000
+_BUFFER_BYTES = 1 << 16
+_TRAILER_BYTES = 8  # after the footer
+_PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
+
+
+@dataclass(frozen=True)
+class ParquetPart:
+    file: TableFile
+    names: tuple[str, ...]
+    schema: pa.Schema
+    row_groups: range
+    first_rows: tuple[int, ...]  # of each row group in the file, and then the number of rows
+    footer: str  # a digest, by which later readers know that it is still the same file
+
+    @property
+    def bytes_to_read_a_column(self) -> int:
+        """About what a reader holds of it: a buffer, a page and a dictionary."""
+        rows = max((end - start for start, end in pairwise(self.first_rows)), default=0)
+        return _BUFFER_BYTES + 2 * min(8 * rows, _PAGE_BYTES)
+
+    def type_of(self, position: int) -> pa.DataType:
+        """The nearest type that Spark has too."""
+        kind = self.stored_type(position)
+        if pa.types.is_timestamp(kind):
+            return pa.timestamp("us", kind.tz and "UTC")
+        if pa.types.is_date(kind):
+            return pa.date32()
+        if pa.types.is_unsigned_integer(kind):
+            return {8: pa.int16(), 16: pa.int32(), 32: pa.int64(), 64: pa.decimal128(20)}[kind.bit_width]
+        if pa.types.is_decimal(kind):
+            return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string()
+        if pa.types.is_float16(kind):
+            return pa.float32()
+        if pa.types.is_duration(kind):
+            return pa.int64()
+        return pa.string() if pa.types.is_time(kind) or str(kind) in ("large_string", "string_view") else kind
+
+    def stored_type(self, position: int) -> pa.DataType:
+        kind = self.schema.field(position).type
+        if pa.types.is_dictionary(kind):
+            return kind.value_type
+        return getattr(kind, "storage_type", kind)
+
+    def split(self, size: int) -> list[ParquetPart]:
+        step = max(len(self.row_groups) * size // self.file.size, 1)
+        return [replace(self, row_groups=self.row_groups[at : at + step]) for at in self.row_groups[::step]]
+
+    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
+        fields = [self.schema.field(position).name for position in positions]
+        rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
+        kinds = [self.type_of(position) for position in positions]
+        with _parquet(self.file, self.footer) as (parquet, _):
+            groups, distinct = list(self.row_groups), list(dict.fromkeys(fields))
+            for batch in parquet.iter_batches(rows, groups, distinct, use_threads=False) if groups else ():
+                columns = [as_type(batch[field], kind) for field, kind in zip(fields, kinds, strict=True)]
+                yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
+
+    def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:
+        """For each pool of positions, true where any is filled, and else null. It holds few columns at once."""
+        kinds = {self.schema.field(at).name: self.type_of(at) for pool in pools for at in pool}
+        named = [[self.schema.field(at).name for at in pool] for pool in pools]
+
+        def pooled(group: int, rows: int, fields: list[str]) -> pa.Array:
+            filled, step = np.zeros(rows, bool), max(_BLOCK_CELLS // rows, 1)
+            for start in range(0, len(fields), step):
+                some = fields[start : start + step]
+                table = parquet.read_row_group(group, some, use_threads=False)
+                for field in some:
+                    filled |= is_filled(as_type(table[field], kinds[field]))
+            return pa.array(filled, mask=~filled)
+
+        with _parquet(self.file, self.footer) as (parquet, _):
+            for group in self.row_groups:
+                if rows := self.first_rows[group + 1] - self.first_rows[group]:
+                    yield Block(
+                        [pooled(group, rows, fields) for fields in named], pa.nulls(rows, pa.string())
+                    )
+
+
+def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
+    with _parquet(file, earlier_footer) as (parquet, footer):
+        # INT96 is how Spark writes an instant, and it reads one back as nothing else.
+        instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
+        names, schema = _columns(parquet.schema_arrow.remove_metadata().serialize().to_pybytes(), instants)
+        row_groups = range(parquet.num_row_groups)
+        first_rows = accumulate(
+            (parquet.metadata.row_group(group).num_rows for group in row_groups), initial=0
+        )
+    if len(schema) > MAX_COLUMNS:
+        raise DataError(
+            f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
+        )
+    return ParquetPart(file, names, schema, row_groups, tuple(first_rows), footer)
+
+
+def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    # Even a cast that changes nothing is slow, beside a short block of thousands of columns.
+    return column if column.type == kind else column.cast(kind, safe=False)
+
+
+@lru_cache(maxsize=16)
+def _columns(stored_schema: bytes, instants: frozenset[str]) -> tuple[tuple[str, ...], pa.Schema]:
+    """Files share these, or thousands of wide ones would fill the driver's memory."""
+    schema = pa.schema(
+        (field.name, pa.timestamp("us", "UTC") if field.name in instants else field.type)
+        for field in pa.ipc.read_schema(pa.py_buffer(stored_schema))
+    )
+    return tuple("" if name.startswith("__index_level_") else name.strip() for name in schema.names), schema
+
+
+@contextmanager
+def _parquet(file: TableFile, earlier_footer: str | None) -> Iterator[tuple[pq.ParquetFile, str]]:
+    try:
+        with file.open() as stream:
+            parquet = pq.ParquetFile(
+                stream, coerce_int96_timestamp_unit="us", buffer_size=_BUFFER_BYTES, pre_buffer=False
+            )
+            stream.seek(-parquet.metadata.serialized_size - _TRAILER_BYTES, os.SEEK_END)
+            footer = hashlib.sha256(stream.read()).hexdigest()
+            if earlier_footer not in (None, footer):
+                raise DataError(f"{file.name} changed during the run. Run again once it has been written.")
+            yield parquet, footer
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"{file.name} is not a whole Parquet file: it is damaged, or still being written ({error})"
+        ) from None

@@ -1,0 +1,33 @@
+"""What every kind of file offers to the reader."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from cate_spark.io.locations import TableFile
+
+
+class Block(NamedTuple):
+    columns: list[pa.Array]
+    problems: pa.Array  # for each row, null or why it is no record
+
+
+class Part(Protocol):
+    """One file of a table, or a stretch of one. It is small, and travels to a worker."""
+
+    @property
+    def file(self) -> TableFile: ...
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Trimmed, in the file's order; empty for an unnamed column."""
+
+    def type_of(self, position: int) -> pa.DataType: ...
+
+    def split(self, size: int) -> Sequence[Part]:
+        """Stretches of about `size` bytes, for several workers."""
+
+    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]: ...

@@ -1,0 +1,34 @@
+"""A trained model: all that scoring needs, and nothing else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cate_spark.arrays import Ints
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.label import Classes
+from cate_spark.model.clustering import Clustering
+from cate_spark.model.scorers import Classifier
+from cate_spark.policy import Policy
+from cate_spark.spec import Spec
+from cate_spark.spec.prices import Prices
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    encoder: Encoder
+    classes: Classes
+    clustering: Clustering
+    policy: Policy
+    classifier: Classifier  # valid for any partial record
+    plan_classifier: Classifier | None  # under the paper's fills, for records that hold exactly their plan
+    history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
+
+    @property
+    def spec(self) -> Spec:
+        return self.encoder.spec
+
+    @cached_property
+    def prices(self) -> Prices:
+        return Prices.of(self.spec)

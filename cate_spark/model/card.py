@@ -1,0 +1,87 @@
+"""What a stored model says about itself, for `inspect` and the reports. Scoring needs none of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cate_spark.arrays import Ints
+from cate_spark.features.counts import Counts
+from cate_spark.model import Model
+from cate_spark.model.scorers import Classifier
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The history's rows. All of `by_class` were counted; `sampled` of them fitted everything else."""
+
+    by_class: tuple[int, ...]
+    unlabelled: int
+    rejected: int
+    sampled: int
+
+
+@dataclass(frozen=True)
+class Trait:
+    """How a cluster stands on one observed column, beside all records, in the column's own units."""
+
+    column: str
+    typical: str
+    overall: str
+    distinction: float  # roughly, standard deviations from the overall mean
+
+
+@dataclass(frozen=True)
+class ClusterProfile:
+    by_class: tuple[int, ...]
+    traits: tuple[Trait, ...]  # the most distinctive first
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Out-of-fold results on the sample."""
+
+    spend: float  # per record, in millionths
+    auc: float  # with several classes, the mean of each against the rest
+    log_loss: float
+    decision_loss: float | None  # per record, in whole money
+
+
+@dataclass(frozen=True)
+class CalibrationBin:
+    predicted: float
+    observed: float
+    share: float
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    version: str
+    created: str
+    history: str
+    rows: Rows
+    clusters: tuple[ClusterProfile, ...]
+    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
+    purchase_shares: tuple[float, ...]  # [product]: how many records the policy buys it for
+    buyer_bins: Ints  # like Model.history_bins, but of the sampled records that buy each column
+    findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
+    notes: tuple[str, ...]
+    libraries: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class ReplanCache:
+    """What `replan` reuses: no price or budget went into it."""
+
+    sample_digest: str
+    counts: tuple[Counts, ...]  # [cluster]
+    fold_classifiers: tuple[Classifier, ...]
+    prediction_tables: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelBundle:
+    model: Model
+    card: ModelCard
+    replan_cache: ReplanCache

@@ -1,0 +1,47 @@
+"""Clusters of the observed columns: fitted by MLlib, assigned here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.arrays import Floats, Ints
+from cate_spark.features.column import FREE
+from cate_spark.features.design_matrix import DesignMatrix
+from cate_spark.features.encoder import Encoded
+
+MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
+
+
+@dataclass(frozen=True, eq=False)
+class Clustering:
+    design: DesignMatrix
+    centres: Floats  # [cluster, feature]
+
+    @classmethod
+    def single(cls, batch: Encoded) -> Clustering:
+        """One cluster, in the space where more would be found."""
+        design = DesignMatrix.fit(
+            batch, [i for i, column in enumerate(batch.columns) if column.product == FREE]
+        )
+        return cls(design, np.zeros((1, design.width)))
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def points(self, batch: Encoded) -> Floats:
+        return np.clip(self.design.points(batch, batch.held), -MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+    def assign(self, batch: Encoded) -> Ints:
+        if len(self) == 1:
+            return np.zeros(len(batch), np.intp)
+        closeness = self.points(batch) @ self.centres.T - (self.centres**2).sum(axis=1) / 2
+        # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
+        return closeness.round(9).argmax(axis=1)
+
+    def around(self, centres: Floats, batch: Encoded) -> Clustering:
+        """These centres, less any that no record is nearest to, numbered from the largest cluster down."""
+        centres = np.unique(centres.round(9), axis=0)
+        sizes = np.bincount(Clustering(self.design, centres).assign(batch), minlength=len(centres))
+        return Clustering(self.design, centres[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]])

@@ -1,0 +1,52 @@
+"""Out-of-fold predictions on the sample, for any basket."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.features.encoder import Encoded
+from cate_spark.features.sample import Sample
+from cate_spark.model.scorers import Classifier
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfFoldPredictions:
+    sample: Sample
+    folds: Ints  # [record]
+    classifier: Classifier  # the one that goes live
+    fold_classifiers: tuple[Classifier, ...]  # each blind to its own fold of the sample
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # stored with the model, for `replan`
+
+    def logits(self, held: Flags) -> Floats:
+        """[record, output] if each record held these [product, record], as far as history has them."""
+        logits = np.empty((len(self.sample), len(self.classifier.offset)))
+        for classifier, (records, batch) in zip(self.fold_classifiers, self._parts, strict=True):
+            logits[records] = classifier.logits(batch, held[:, records] & batch.held)
+        return logits
+
+    def take(self, records: Ints) -> OutOfFoldPredictions:
+        return OutOfFoldPredictions(
+            self.sample.take(records), self.folds[records], self.classifier, self.fold_classifiers
+        )
+
+    def predict(self, basket: Collection[int]) -> Floats:
+        """[record, output] if every record held this basket. Remembered, at half precision."""
+        key = ",".join(map(str, sorted(basket)))
+        if key not in self.tables:
+            self.tables[key] = self.logits(self.holding(basket)).astype(np.float16)
+        return self.tables[key].astype(float)
+
+    def holding(self, basket: Collection[int]) -> Flags:
+        held = np.zeros_like(self.sample.batch.held)
+        held[list(basket)] = True
+        return held
+
+    @cached_property
+    def _parts(self) -> list[tuple[Ints, Encoded]]:
+        members = [np.flatnonzero(self.folds == fold) for fold in range(len(self.fold_classifiers))]
+        return [(records, self.sample.batch.take(records)) for records in members]

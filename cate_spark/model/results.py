@@ -1,0 +1,72 @@
+"""Decisions as the columns of `predictions/` and `plans/`, in Arrow, for every kind of scoring."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.model import Model
+from cate_spark.model.decide import STATUSES, Decisions
+from cate_spark.policy.record_state import ACTIONS
+from cate_spark.spec.money import to_money_array
+
+# The columns that share a table with the id, which therefore cannot be its name.
+RESERVED_NAMES = frozenset(
+    """cluster product rank cost action basis order_id attempt probability probabilities prediction status
+    products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
+)
+
+
+def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    probabilities = decisions.probabilities
+    binary = len(model.classes) == 2
+    columns = {
+        "cluster": pa.array(decisions.cluster, pa.int32()),
+        "probability": pa.array(probabilities[:, 1] if binary else probabilities.max(axis=1)),
+        "prediction": model.classes.values.take(decisions.prediction),
+        "status": pa.array(STATUSES).take(decisions.status),
+        "products_used": _joined_names(product_names(model), decisions.held),
+    }
+    if not binary:
+        sizes = np.full(len(probabilities), len(model.classes))
+        columns["probabilities"] = nest(pa.array(probabilities.ravel()), sizes)
+    return columns
+
+
+def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    """One row for each of `decisions.lines`."""
+    lines = decisions.lines
+    return {
+        "cluster": pa.array(decisions.cluster[lines.record], pa.int32()),
+        "product": product_names(model).take(lines.product),
+        "rank": pa.array(lines.rank, pa.int32()),
+        "cost": to_money_array(lines.cost),
+        "action": pa.array(ACTIONS).take(lines.standing),
+        "basis": pa.array(["policy", "required"]).take(lines.required.view(np.int8)),
+    }
+
+
+def product_names(model: Model) -> pa.Array:
+    return pa.array([product.name for product in model.spec.products])
+
+
+def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
+    """Consecutive items as lists of these sizes."""
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), items)
+
+
+def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
+    # Few patterns of holdings occur, so each is spelled out once.
+    packed = np.ascontiguousarray(np.packbits(held, axis=0).T)
+    keys = pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(packed.shape[1]), len(packed), [None, pa.py_buffer(packed)]
+    )
+    pattern_of = keys.dictionary_encode().indices.to_numpy()
+    example = np.empty(pattern_of.max(initial=-1) + 1, np.intp)
+    example[pattern_of] = np.arange(len(pattern_of))
+    patterns = held[:, example].T
+    return pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",").take(
+        pattern_of
+    )

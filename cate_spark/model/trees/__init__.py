@@ -1,0 +1,1 @@
+"""Boosted trees: their stored form, and two kernels that score them."""

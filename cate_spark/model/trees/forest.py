@@ -1,0 +1,85 @@
+"""Boosted trees: stored as nodes, and scored as sequences of splits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.features.column import FREE, NOT_BOUGHT
+from cate_spark.features.encoder import Encoded
+from cate_spark.model.trees.kernels import KernelKind, TreeKernel, kernel_for
+from cate_spark.model.trees.leaf_masks import Splits
+
+LEAF = -1
+MAX_LEAVES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """The nodes of all trees. A split sends a set of its column's fine codes left, NOT_BOUGHT included."""
+
+    roots: Ints  # [tree]; the trees take the outputs in turn
+    column: Ints  # [node], or LEAF
+    goes_left: Codes  # [node, 32]: one bit per code, in the order of np.packbits
+    left: Ints
+    right: Ints
+    value: Floats
+    baseline: Floats  # [output]
+
+    def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
+        # Records that hold the same products share blocks, so that a block can skip what none of them holds.
+        order = np.lexsort(np.packbits(held, axis=0))
+        hidden = (~held.take(order, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
+        codes = batch.codes[self._used_columns].take(order, axis=1)
+        for own, column in zip(codes, self._used_columns, strict=True):
+            if (product := batch.columns[column].product) != FREE:
+                own |= hidden[product]
+        kernel = kernel or kernel_for(len(batch) * len(self.roots))
+        if kernel not in self._kernels:
+            self._kernels[kernel] = kernel(*self._regrown(), len(self.baseline))
+        logits = np.empty((len(batch), len(self.baseline)))
+        logits[order] = self._kernels[kernel].sums(codes).T + self.baseline
+        return logits
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without the kernels, because an executor may lack the driver's numba."""
+        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+
+    @cached_property
+    def _used_columns(self) -> Ints:
+        return np.unique(self.column[self.column != LEAF])
+
+    @cached_property
+    def _kernels(self) -> dict[KernelKind, TreeKernel]:
+        """Derived on first use, and never stored."""
+        return {}
+
+    def _regrown(self) -> tuple[Splits, Floats]:
+        """Each tree one split at a time, on the used columns; and the values of its leaves, [tree, leaf]."""
+        trees = np.arange(len(self.roots))
+        node_at = np.full((MAX_LEAVES, len(trees)), -1)  # [leaf so far, tree]
+        node_at[0] = self.roots
+        parents: list[Ints] = []
+        nodes: list[Ints] = []
+        while (open_leaves := (node_at >= 0) & (self.column[node_at] != LEAF)).any():
+            growing, parent = open_leaves.any(axis=0), open_leaves.argmax(axis=0)
+            node = node_at[parent, trees]
+            # The child that takes code zero keeps the parent's place.
+            stays, moves = np.where(
+                self.goes_left[node, 0] >> 7,
+                [self.left[node], self.right[node]],
+                [self.right[node], self.left[node]],
+            )
+            node_at[parent, trees] = np.where(growing, stays, node)
+            node_at[len(nodes) + 1] = np.where(growing, moves, -1)
+            parents.append(parent)
+            nodes.append(np.where(growing, node, -1))
+
+        split = np.array(nodes, np.intp).reshape(-1, len(trees))
+        sides = np.unpackbits(self.goes_left[split], axis=2)
+        moving = (sides != sides[:, :, :1]) & (split >= 0)[:, :, None]
+        columns = np.searchsorted(self._used_columns, self.column[split])
+        return Splits(np.array(parents, np.intp).reshape(split.shape), columns, moving), self.value[node_at.T]

@@ -1,0 +1,63 @@
+"""Whether tonight's config and the stored model agree well enough to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.spec import Spec
+from cate_spark.spec.money import format_money
+from cate_spark.spec.names import name_key
+from cate_spark.spec.operations import Rule
+
+
+def differences(configured: Spec, stored: Spec) -> list[str]:
+    """Refuses other prices and tighter limits. Anything else is a warning, so that a rollback can run."""
+    configured = configured.resolve(stored.priced_columns)
+    if conflicts := [*_other_prices(configured, stored), *_tighter_limits(configured, stored)]:
+        raise ConfigError("\n".join([*conflicts[:10], "Run `replan` with this config, then score again."]))
+    configured = replace(configured, products=tuple(sorted(configured.products, key=repr)))
+    stored = replace(stored, products=tuple(sorted(stored.products, key=repr)))
+    keys = [f.name for f in fields(Spec) if getattr(configured, f.name) != getattr(stored, f.name)]
+    return (
+        [f"The config differs from the model in {', '.join(keys)}. The model's own values apply."]
+        if keys
+        else []
+    )
+
+
+def rules_by_product(rules: dict[str, Rule], configured: Spec, stored: Spec) -> dict[int, Rule]:
+    """A rule for a product that only the config has is idle, as after a rollback. Any other is a slip."""
+    index = {name_key(product.name): number for number, product in enumerate(stored.products)}
+    known = [product.name for product in (*stored.products, *configured.products)]
+    for name in rules:
+        if name_key(name) not in map(name_key, known):
+            raise ConfigError(f"rules.{name}: there is no product of that name.{did_you_mean(name, known)}")
+    return {index[name_key(name)]: rule for name, rule in rules.items() if name_key(name) in index}
+
+
+def _other_prices(configured: Spec, stored: Spec) -> Iterator[str]:
+    products = {product.name: product for product in stored.products}
+    for product in configured.products:
+        before = products.get(product.name, product)
+        if product.price != before.price:
+            yield _conflict(
+                f"The price of {product.name!r}", format_money(product.price), format_money(before.price)
+            )
+        if product.fee != before.fee:
+            yield _conflict(f"The fee of {product.name!r}", product.fee, before.fee)
+    for name, fee in configured.fees.items():
+        if fee != stored.fees.get(name, fee):
+            yield _conflict(f"fees.{name}", format_money(fee), format_money(stored.fees[name]))
+
+
+def _tighter_limits(configured: Spec, stored: Spec) -> Iterator[str]:
+    for key, show in (("per_record", format_money), ("average", format_money), ("max_products", str)):
+        now, before = getattr(configured.budget, key), getattr(stored.budget, key)
+        if isinstance(now, int) and not (isinstance(before, int) and before <= now):
+            yield _conflict(f"budget.{key}", show(now), show(before) if isinstance(before, int) else before)
+
+
+def _conflict(what: str, configured: object, stored: object) -> str:
+    return f"{what} is {configured or 'not set'} in the config, but {stored or 'not set'} in the model."

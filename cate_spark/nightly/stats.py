@@ -1,0 +1,124 @@
+"""A night's statistics, in a form that adds up across batches and tasks."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Ints
+from cate_spark.features.column import FREE, OTHER
+from cate_spark.features.encoder import Encoded
+from cate_spark.model import Model
+from cate_spark.model.decide import STATUSES, Decisions
+from cate_spark.orders.processor import Settlement
+from cate_spark.orders.table import EVENTS, HIT
+from cate_spark.policy.record_state import ACTIONS
+
+PROBABILITY_BINS = 20
+_MOST_CAUSES = 100
+
+
+@dataclass
+class RunStats:
+    # Records that were accepted, rejected and flagged, and how many are expected to be positive.
+    rows: Counter[str] = field(default_factory=Counter)
+    probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
+    statuses: Counter[str] = field(default_factory=Counter)
+    clusters: Counter[int] = field(default_factory=Counter)
+    rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
+
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
+    spend: Counter[str] = field(default_factory=Counter)  # by product
+    baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # by priority and bill
+    events: Counter[str] = field(default_factory=Counter)
+    amounts: Counter[str] = field(default_factory=Counter)  # by event
+
+    hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
+    holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
+    filled: Counter[str] = field(default_factory=Counter)  # and those that do
+    other_levels: Counter[str] = field(default_factory=Counter)
+    bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
+
+    def add(self, other: RunStats) -> None:
+        for name, counts in vars(other).items():
+            getattr(self, name).update(counts)
+        self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
+
+    def defer(self, orders: pa.Table) -> None:
+        """Takes back orders, each with a product and a cost."""
+        totals = orders.group_by("product", use_threads=False).aggregate([("cost", "count"), ("cost", "sum")])
+        for row in totals.to_pylist():
+            self.lines[row["product"], "order"] -= row["cost_count"]
+            self.lines[row["product"], "deferred"] += row["cost_count"]
+            self.spend[row["product"]] -= row["cost_sum"]
+
+    def to_json(self) -> str:
+        return json.dumps({name: list(counts.items()) for name, counts in vars(self).items()})
+
+    @classmethod
+    def from_json(cls, text: str) -> RunStats:
+        counters: dict[str, Any] = {
+            name: Counter({tuple(key) if isinstance(key, list) else key: count for key, count in items})
+            for name, items in json.loads(text).items()
+        }
+        return cls(**counters)
+
+
+def batch_stats(
+    model: Model, batch: Encoded, decisions: Decisions, settled: Settlement, bill: Ints, priority: Ints
+) -> RunStats:
+    names = [product.name for product in model.spec.products]
+    lines, is_order = decisions.lines, decisions.lines.is_order
+    binary = len(model.classes) == 2
+    probability = decisions.probabilities[:, 1] if binary else decisions.probabilities.max(axis=1)
+    twentieths = np.minimum(probability * PROBABILITY_BINS, PROBABILITY_BINS - 1).astype(np.intp)
+    ordering = pa.table({"priority": priority, "bill": bill}).filter(bill > 0)
+    baskets = ordering.group_by(["priority", "bill"], use_threads=False).aggregate([([], "count_all")])
+    stats = RunStats(
+        rows=Counter(
+            accepted=len(batch),
+            expected=probability.sum(),
+            flagged=int(decisions.prediction.sum()) if binary else 0,
+        ),
+        probability=_totals(range(PROBABILITY_BINS), twentieths),
+        statuses=_totals(STATUSES, decisions.status),
+        clusters=_totals(range(len(model.clustering)), decisions.cluster),
+        spend=_totals(names, lines.product[is_order], lines.cost[is_order]),
+        baskets=Counter({(row["priority"], row["bill"]): row["count_all"] for row in baskets.to_pylist()}),
+        events=_totals(EVENTS, settled.events.state),
+        amounts=_totals(EVENTS, settled.events.state, settled.amounts),
+        hits=_totals(names, _hits_in_hand(settled)),
+        bins=Counter(dict(enumerate(batch.histogram().tolist()))),
+    )
+    cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
+    for case, count in cases.items():
+        stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
+    holders = (batch.held & ~batch.no_hit).sum(axis=1)
+    for column, values in zip(batch.columns, batch.values, strict=True):
+        stats.holders[column.name] = len(batch) if column.product == FREE else int(holders[column.product])
+        stats.filled[column.name] = int(np.count_nonzero(values == values))
+        if column.is_category:
+            stats.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
+    return stats
+
+
+def _hits_in_hand(settled: Settlement) -> Ints:
+    order_table = settled.order_table
+    latest = order_table.latest(settled.held.shape)[settled.held]
+    latest = latest[latest >= 0]
+    return order_table.product[latest[order_table.state[latest] == HIT]]
+
+
+def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Counter[Any]:
+    """How often each name's code occurs, or the exact sum of its amounts."""
+    sums = np.bincount(codes, minlength=len(names))
+    if amounts is not None:
+        sums[:] = 0
+        np.add.at(sums, codes, amounts)
+    return Counter({names[code]: int(sums[code]) for code in np.flatnonzero(sums).tolist()})

@@ -1,0 +1,57 @@
+"""Where each record stands with each product, and how much room its limits leave."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.spec.prices import Prices
+
+# Standings. The first five are also what a plan row says of a wanted product; a RETRY is an order too.
+OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)
+ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")
+
+_UNLIMITED = 2**62
+
+
+@dataclass(frozen=True, eq=False)
+class RecordState:
+    standing: Ints  # [product, record]
+    booked: Flags  # [product, record]: ordered in this review period
+    required: Flags  # [product, record]
+    fees_paid: Flags  # [fee, record]
+    money_left: Ints  # [record]
+    products_left: Ints
+    rounds_left: Ints
+
+    @classmethod
+    def fresh(cls, held: Flags, prices: Prices, rounds: int) -> RecordState:
+        """Records with no orders behind them, and no rules."""
+        size, limit = held.shape[1], prices.budget.per_record
+        return cls(
+            standing=held.view(np.int8) * np.int8(HELD),
+            booked=np.zeros_like(held),
+            required=np.zeros_like(held),
+            fees_paid=np.zeros((len(prices.fees), size), bool),
+            money_left=np.full(size, _UNLIMITED if limit is None else limit),
+            products_left=np.full(size, prices.max_products),
+            rounds_left=np.full(size, rounds),
+        )
+
+    @property
+    def held(self) -> Flags:
+        return self.standing == HELD
+
+    def take(self, records: Ints) -> RecordState:
+        return RecordState(*(array.take(records, axis=-1) for array in vars(self).values()))
+
+    def forbid(self, product: int, records: Flags | bool, standing: int) -> None:
+        """Blocks new orders and retries. What is held or on its way is not affected."""
+        row = self.standing[product]
+        row[records & ((row == OPEN) | (row == RETRY))] = standing
+
+
+def is_blocked(standing: Ints) -> Flags:
+    return (standing == INELIGIBLE) | (standing == UNAVAILABLE)

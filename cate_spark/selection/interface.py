@@ -1,0 +1,40 @@
+"""What goes into a selector, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cate_spark.features.column import Column
+from cate_spark.features.counts import Counts
+from cate_spark.features.sample import Sample
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.policy import Plan
+from cate_spark.spec import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class SelectorInput:
+    """What is known of one group of records: a cluster, or all of them pooled."""
+
+    spec: Spec
+    columns: tuple[Column, ...]
+    counts: Counts  # of every row of the group
+    sample: Sample  # the group's sampled records, up to the selector's SAMPLE_ROWS
+    pooled: bool
+    out_of_fold: OutOfFoldPredictions | None = None  # for selectors that run on the driver
+    findings: dict[str, Any] = field(default_factory=dict)  # from an earlier run on this same evidence
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """A group's plans, all within the per-record limits. With none, the group takes the pooled plans."""
+
+    plans: tuple[Plan, ...]
+    unit: str = "bits"  # of the gains
+    challengers: tuple[Plan, ...] = ()  # fixed baskets for `review` to try against the plans, out of fold
+    findings: dict[str, Any] = field(default_factory=dict)  # JSON; true at any price, and shown in reports
+
+    @property
+    def best(self) -> Plan:
+        return max(self.plans, key=lambda plan: (plan.gain, -plan.spend))

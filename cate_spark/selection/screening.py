@@ -1,0 +1,78 @@
+"""Two choices made on the sample before any row is counted: how many clusters, and which columns."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import xlogy
+from sklearn.cluster import KMeans
+
+from cate_spark.arrays import Codes, Floats, Ints
+from cate_spark.features.column import FREE
+from cate_spark.features.sample import FOLDS, Sample
+from cate_spark.model.clustering import Clustering
+
+MOST_CLUSTERS = 12
+_SCREENING_ROWS = 30_000
+_LEADING_COLUMNS = 3  # a cluster's worth is that of its best few columns
+_PRIOR_RECORDS = 20  # pull a bin's class shares towards its cluster's
+
+
+def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
+    """The fewest clusters within one standard error of the most held-out information."""
+    sample = sample.at_most(_SCREENING_ROWS)
+    points = space.points(sample.batch)
+    codes = sample.batch.coarse_codes()[_priced(sample)]
+    most = min(MOST_CLUSTERS, len(np.unique(points, axis=0))) if points.shape[1] else 1
+    information = np.empty((most, FOLDS))
+    for count in range(1, most + 1):
+        clusters = np.zeros(len(sample), np.intp)
+        if count > 1:
+            clusters = KMeans(count, n_init=2, random_state=seed).fit_predict(points)
+        by_fold = _tables(codes, sample.folds * count + clusters, FOLDS * count, sample)
+        by_fold = by_fold.reshape(len(codes), FOLDS, count, -1, sample.classes).swapaxes(0, 1)
+        information[count - 1] = [_held_out_information(by_fold.sum(axis=0) - fold, fold) for fold in by_fold]
+    means = information.mean(axis=1)
+    error = information[means.argmax()].std(ddof=1) / np.sqrt(FOLDS)
+    return int(np.argmax(means >= means.max() - error)) + 1
+
+
+def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
+    """The observed columns, and the `most` priced ones most relevant overall or in some cluster."""
+    priced = _priced(sample)
+    tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
+    overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)
+    best = np.argsort(-np.hstack([overall, by_cluster]).max(axis=1), kind="stable")[:most]
+    return np.sort(np.append(np.flatnonzero(~priced), np.flatnonzero(priced)[best]))
+
+
+def _priced(sample: Sample) -> np.ndarray:
+    return np.array([column.product != FREE for column in sample.batch.columns])
+
+
+def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
+    """[column, group, bin, class]"""
+    shape = group_count, int(codes.max()) + 1, sample.classes
+    cells = groups * shape[1] * shape[2] + sample.labels
+    tables = [np.bincount(cells + row.astype(np.intp) * shape[2], minlength=np.prod(shape)) for row in codes]
+    return np.reshape(tables, (len(codes), *shape))
+
+
+def _z_scores(tables: Ints) -> Floats:
+    """[column, group]: Pearson's chi-squared against the label, in standard deviations above chance."""
+    by_bin, by_class = tables.sum(axis=3, keepdims=True), tables.sum(axis=2, keepdims=True)
+    expected = by_bin * by_class / np.maximum(by_bin.sum(axis=2, keepdims=True), 1)
+    statistic = ((tables - expected) ** 2 / np.maximum(expected, 1)).sum(axis=(2, 3))
+    freedom = (((by_bin > 0).sum(axis=(2, 3)) - 1) * ((by_class > 0).sum(axis=(2, 3)) - 1)).clip(1)
+    return (statistic - freedom) / np.sqrt(2 * freedom)
+
+
+def _held_out_information(train: Ints, test: Ints) -> float:
+    """Nats per held-out record that each cluster's leading columns add to knowing the cluster."""
+    by_class = train.sum(axis=2, keepdims=True) + 0.5
+    prior = by_class / by_class.sum(axis=3, keepdims=True)
+    posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=3, keepdims=True) + _PRIOR_RECORDS)
+    gains = xlogy(test, posterior / prior).sum(axis=(2, 3))
+    scores = _z_scores(train)
+    leading = np.argsort(-scores, axis=0, kind="stable")[:_LEADING_COLUMNS]
+    clear = np.take_along_axis(scores, leading, axis=0) > 3 + np.sqrt(2 * np.log(len(scores)))
+    return float((np.take_along_axis(gains, leading, axis=0) * clear).sum() / max(test[0].sum(), 1))

@@ -1,0 +1,73 @@
+"""Training's work on the cluster. Rows become counts in one Arrow pass; a pandas UDF then takes each cluster."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from cate_spark.arrays import Floats
+from cate_spark.features.counts import Counts
+from cate_spark.features.history import CountRows, Result
+from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.kmeans import fit_centres
+from cate_spark.spark.tables import Table
+
+_SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
+_PARTIAL = "cluster int, counts binary"
+
+
+@dataclass(frozen=True)
+class SparkEngine:
+    table: Table  # the history's rows without a `problem`
+    with_draws: Callable[[Table], Table]
+
+    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
+        return fit_centres(self.table.frame.sparkSession, points, count, seed)
+
+    def count_by_group(
+        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """No worker ever holds a group's rows."""
+        return _run_per_group(self.partial_counts(count, columns, draws), work)
+
+    def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
+        table, names = self.with_draws(self.table) if draws else self.table, self.table.names
+        unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
+
+        def run(batches: Batches) -> Batches:
+            rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
+            for group, counts in count(rows):
+                partial = {"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]}
+                yield pa.RecordBatch.from_pydict(partial)
+
+        return table.with_frame(table.frame.drop(*unused)).map(run, _PARTIAL)
+
+
+def _run_per_group(
+    partials: DataFrame, work: Callable[[int, Counts], Result]
+) -> dict[int, tuple[Counts, Result]]:
+    def merge(group: pd.DataFrame) -> pd.DataFrame:
+        return pd.DataFrame({"cluster": group["cluster"][:1], "counts": [_total(group).to_bytes()]})
+
+    def run(group: pd.DataFrame) -> pd.DataFrame:
+        cluster, counts = int(group["cluster"].iloc[0]), _total(group)
+        result = pickle.dumps(work(cluster, counts))
+        return pd.DataFrame({"cluster": [cluster], "counts": [counts.to_bytes()], "result": [result]})
+
+    sliced = partials.withColumn("slice", F.spark_partition_id() % _SLICES)
+    merged = sliced.groupBy("cluster", "slice").applyInPandas(merge, _PARTIAL)
+    rows = merged.groupBy("cluster").applyInPandas(run, f"{_PARTIAL}, result binary").collect()
+    return {row.cluster: (Counts.from_bytes(row.counts), pickle.loads(row.result)) for row in rows}
+
+
+def _total(group: pd.DataFrame) -> Counts:
+    return reduce(add, map(Counts.from_bytes, group["counts"]))

@@ -1,0 +1,79 @@
+"""Records to be scored: the columns that a model needs, with each id checked and each rule answered."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import accumulate, chain
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
+from cate_spark.spark.ids import id_key
+from cate_spark.spark.tables import Source, Table
+from cate_spark.spec import Spec
+from cate_spark.spec.names import match_names, require_names
+from cate_spark.spec.operations import Rule
+
+_BROADCAST_IDS = 1_000_000
+_ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
+
+
+def read_incoming(
+    source: Source, spec: Spec, rules: dict[int, Rule], run_id: str, unused: Collection[str] = ()
+) -> Table:
+    """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
+    ids = [spec.id] if spec.id else []
+    require_names([*ids, *spec.free_columns], source.columns, source.location)
+    dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
+    pools = _signs_of_holding(source, spec, unused)
+    priced = [*(name for name in spec.priced_columns if name not in unused), *chain(*pools)]
+    names = [*spec.free_columns, *priced, *spec.marker_columns("status").values(), *dates]
+    conditions = {
+        f"{kind}{product}": condition
+        for product, rule in rules.items()
+        for kind, condition in (("eligible", rule.eligible), ("required", rule.required))
+        if condition
+    }
+    # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
+    table = source.read([*names, *ids], verbatim=ids, conditions=conditions, pools=pools)
+    if not spec.id:
+        frame = _with_row_numbers(table.frame)
+        return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
+    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(
+        f"c{len(table.names) - 1}", "id"
+    )
+    return _without_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
+
+
+def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> list[list[str]]:
+    """By product, the columns that only show who holds it. A status column makes them needless."""
+    statuses = spec.marker_columns("status")
+    present = match_names(statuses.values(), source.columns)
+    untold = (product for index, product in enumerate(spec.products) if statuses.get(index) not in present)
+    return [[name for name in product.columns if name in unused] for product in untold]
+
+
+def _without_bad_ids(table: Table) -> Table:
+    """Every row with an empty or repeated id gets a problem, and no key."""
+    # Nearly all ids are distinct, so counting them before the shuffle too would be wasted.
+    keys = table.frame.select("key").where(F.col("key").isNotNull()).repartition("key")
+    repeated = keys.groupBy("key").count().where(F.col("count") > 1)
+    problem = F.when(F.col("key").isNull(), EMPTY_ID)
+    if count := repeated.count():
+        if count < _BROADCAST_IDS:
+            table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
+        else:
+            table = table.with_shuffled(table.frame.join(repeated, "key", "left"), "key")
+        problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
+    changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
+    return table.with_frame(table.frame.withColumns(changes).drop("count"))
+
+
+def _with_row_numbers(frame: DataFrame) -> DataFrame:
+    """From zero, in the order of reading, which for one file is the order of its rows."""
+    sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
+    starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
+    start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
+    return frame.withColumn("id", start + F.monotonically_increasing_id() % _ROWS_PER_PARTITION)

@@ -1,0 +1,151 @@
+"""What a model is asked to learn. All money is in millionths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from cate_spark.arrays import Floats, Ints
+from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.spec.names import name_key
+
+EVERY_COLUMN = "*"
+GENERATED_ID = "record_id"
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    price: int
+    columns: tuple[str, ...]
+    fee: str | None = None
+
+
+@dataclass(frozen=True)
+class Budget:
+    per_record: int | None = None
+    max_products: int | Literal["auto"] | None = None
+    average: int | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a wrong decision costs, in whole money, or in money per unit of `exposure`."""
+
+    false_negative: float
+    false_positive: float
+    exposure: str | None = None
+
+    @property
+    def cutoff(self) -> float:
+        return self.false_positive / (self.false_positive + self.false_negative)
+
+    def losses(self, probability: Floats, labels: Ints) -> Floats:
+        """What acting on these probabilities cost, per unit of exposure."""
+        return np.where(
+            probability > self.cutoff, self.false_positive * (1 - labels), self.false_negative * labels
+        )
+
+
+@dataclass(frozen=True)
+class Method:
+    """A selector or a classifier, by its registered name."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that is frozen in a model."""
+
+    label: str
+    observed: tuple[str, ...]
+    products: tuple[Product, ...]
+    id: str | None = None
+    positive: tuple[Any, ...] = ()
+    categorical: tuple[str, ...] = ()
+    special_values: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    audit_only: tuple[str, ...] = ()
+    fees: dict[str, int] = field(default_factory=dict)
+    other_columns_price: int | None = None
+    budget: Budget = Budget()
+    decision: Decision | None = None
+    clusters: int | Literal["auto"] = "auto"
+    selector: Method = field(default_factory=lambda: Method("cate"))
+    classifier: Method = field(default_factory=lambda: Method("boosting"))
+    fill: Literal["missing", "zero", "mean"] = "missing"
+    rounds: int = 1
+    seed: int = 0
+    sample_rows: int | None = None
+    max_columns: int = 100
+
+    @property
+    def cutoff(self) -> float:
+        return self.decision.cutoff if self.decision else 0.5
+
+    @property
+    def exposure(self) -> str | None:
+        return self.decision.exposure if self.decision else None
+
+    @property
+    def id_column(self) -> str:
+        return self.id or GENERATED_ID
+
+    @property
+    def priced_columns(self) -> tuple[str, ...]:
+        return tuple(column for product in self.products for column in product.columns)
+
+    @property
+    def free_columns(self) -> tuple[str, ...]:
+        """What every record must carry, besides its id."""
+        return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure])))
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        names = [self.id, self.label, *self.free_columns, *self.priced_columns, *self.audit_only]
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
+        """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""
+        data = set(map(name_key, self.named_columns))
+        markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.products)}
+        return {index: name for index, name in markers.items() if name_key(name) not in data}
+
+    def resolve(self, table_columns: Iterable[str]) -> Spec:
+        """Turns `costs: {"*": price}` into products, and spells each input's name one way throughout."""
+        products = (*self.products, *self._other_products(table_columns))
+        if not products:
+            raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
+        inputs = [*self.observed, *(column for product in products for column in product.columns)]
+        spellings = {name_key(name): name for name in [*inputs, *self.audit_only, self.label, EVERY_COLUMN]}
+
+        def spell(key: str, name: str) -> str:
+            if name_key(name) not in spellings:
+                hint = did_you_mean(name, inputs)
+                raise ConfigError(f"{key}: {name!r} is neither observed nor in a product.{hint}")
+            return spellings[name_key(name)]
+
+        return replace(
+            self,
+            products=products,
+            other_columns_price=None,
+            categorical=tuple(spell("categorical", name) for name in self.categorical),
+            special_values={spell("special_values", n): codes for n, codes in self.special_values.items()},
+        )
+
+    def _other_products(self, table_columns: Iterable[str]) -> list[Product]:
+        if self.other_columns_price is None:
+            return []
+        named, products = set(map(name_key, self.named_columns)), [p.name for p in self.products]
+        others = [column for column in table_columns if name_key(column) not in named]
+        markers = {name_key(f"{owner}_{end}") for owner in others + products for end in ("status", "as_of")}
+        priced = [column for column in others if name_key(column) not in markers]
+        if clashes := sorted(set(priced) & set(products)):
+            raise ConfigError(
+                f'costs: "*" prices the column {clashes[0]!r}. Rename the product of that name.'
+            )
+        return [Product(name, self.other_columns_price, (name,)) for name in priced]

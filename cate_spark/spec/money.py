@@ -1,0 +1,35 @@
+"""Money is a whole number of millionths, so that sums and comparisons are exact."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Ints
+
+UNIT = 1_000_000
+MONEY_TYPE = pa.decimal128(18, 6)
+
+
+def to_micros(amount: Decimal | float | str) -> int:
+    return int((Decimal(str(amount)) * UNIT).to_integral_value())
+
+
+def to_decimal(micros: float) -> Decimal:
+    return Decimal(round(micros)).scaleb(-6)
+
+
+def to_money_array(micros: Ints) -> pa.Array:
+    low_words = micros.astype(np.int64)
+    words = np.column_stack([low_words, low_words >> 63])
+    return pa.Array.from_buffers(MONEY_TYPE, len(words), [None, pa.py_buffer(words)])
+
+
+def format_money(micros: float) -> str:
+    """Exact amounts keep every decimal that they need; estimates (floats) are rounded."""
+    if isinstance(micros, float):
+        return f"{micros / UNIT:,.{4 if 0 < abs(micros) < UNIT / 10 else 2}f}"
+    whole, fraction = f"{to_decimal(micros):,.6f}".split(".")
+    return f"{whole}.{fraction.rstrip('0').ljust(2, '0')}"

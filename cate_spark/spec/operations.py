@@ -1,0 +1,47 @@
+"""How a night is run: the settings that each run reads afresh, and that no model stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    encoding: str = "utf-8"
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Orders:
+    review_days: int = 30
+    pending_days: int = 7
+    retries: int = 2
+
+
+@dataclass(frozen=True)
+class Rule:
+    eligible: str | None = None
+    required: str | None = None
+    max_age_days: int | None = None
+    available: bool = True
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_reject_share: float = 0.01
+    max_missing_share: float = 0.2
+    dead_feeds: Literal["fail", "warn"] = "fail"
+    max_drift: float = 0.25
+    max_change: float = 0.5
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Everything that each run reads afresh."""
+
+    text: TextFormat = TextFormat()
+    nightly_cap: int | None = None
+    orders: Orders = Orders()
+    rules: dict[str, Rule] = field(default_factory=dict)
+    gates: Gates = Gates()

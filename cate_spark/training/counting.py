@@ -1,0 +1,60 @@
+"""The pass over every row of history, which leaves one contingency table for each cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from cate_spark.features.counts import Counter, Counts
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.history import CountRows, History, Result, Rows
+from cate_spark.features.label import UNLABELLED
+from cate_spark.model.clustering import Clustering
+
+POOLED = -1  # the group of all clusters together
+
+
+def count_by_cluster(
+    history: History, encoder: Encoder, clustering: Clustering, work: Callable[[int, Counts], Result]
+) -> dict[int, tuple[Counts, Result]]:
+    """The counts of each cluster and of POOLED, beside what `work` makes of them on the executors."""
+    columns = set(history.cells) if history.row_filter else used_columns(encoder)
+    count = row_counter(history, encoder, clustering)
+    return history.engine.count_by_group(count, columns, bool(history.row_filter), work)
+
+
+def used_columns(encoder: Encoder) -> set[str]:
+    names = encoder.spec.label, encoder.spec.exposure, *encoder.status_columns.values()
+    return {*filter(None, names), *(column.name for column in encoder.columns)}
+
+
+def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> CountRows:
+    """What each task runs. It leaves out the rows that the encoder refuses."""
+    label, classes, row_filter = history.spec.label, history.classes, history.row_filter
+
+    def count(rows: Rows) -> Iterator[tuple[int, Counts]]:
+        counter = Counter([column.coarse_bins for column in encoder.columns], len(classes))
+        for cells, draws in rows:
+            batch, row_errors = encoder.encode(cells, history=True)
+            labels = classes.read(cells[label])
+            wanted = (labels != UNLABELLED) & ~row_errors.refused
+            if row_filter:
+                wanted &= row_filter(cells, draws)
+            if not wanted.all():
+                batch, labels = batch.take(np.flatnonzero(wanted)), labels[wanted]
+            counter.add(batch.coarse_codes(), clustering.assign(batch), labels)
+            if counter.is_full:
+                yield from _drain(counter)
+        yield from _drain(counter)
+
+    return count
+
+
+def _drain(counter: Counter) -> Iterator[tuple[int, Counts]]:
+    pooled = None
+    for cluster, counts in counter.drain():
+        pooled = pooled + counts if pooled else counts
+        yield cluster, counts
+    if pooled:
+        yield POOLED, pooled

@@ -1,0 +1,254 @@
+"""All that is learnt of a history before prices come into it. Any number of plans can share one study."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from cate_spark.arrays import Ints
+from cate_spark.classifiers import fit_for_any_basket
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.features.counts import Counts
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.history import History
+from cate_spark.features.label import Classes
+from cate_spark.features.sample import Sample
+from cate_spark.model.card import ModelBundle, ReplanCache, Rows
+from cate_spark.model.clustering import Clustering
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.selection import select, selector_named
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.screening import choose_cluster_count, shortlist
+from cate_spark.spec import Spec
+from cate_spark.spec.operations import Gates
+from cate_spark.spec.prices import Prices
+from cate_spark.training.counting import POOLED, count_by_cluster
+
+_MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class TrainingState:
+    spec: Spec
+    location: str
+    encoder: Encoder
+    classes: Classes
+    sample: Sample
+    clustering: Clustering
+    counts: dict[int, Counts]  # by cluster, and POOLED
+    rows: Rows
+    notes: tuple[str, ...] = ()
+    frontiers: dict[int, Frontier] = field(default_factory=dict)  # for `spec`, from the executors
+    findings: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by selector, then group
+    out_of_fold_by_classifier: dict[str, OutOfFoldPredictions] = field(default_factory=dict)  # by classifier
+    reviews: dict[tuple, Frontier] = field(default_factory=dict)
+
+    @cached_property
+    def members(self) -> dict[int, Ints]:
+        """Each group's records of the sample."""
+        return _members(self.clustering, self.sample)
+
+    def out_of_fold(self, spec: Spec) -> OutOfFoldPredictions:
+        key = repr(spec.classifier)
+        if key not in self.out_of_fold_by_classifier:
+            log.info(
+                "Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(self.sample):,}"
+            )
+            self.out_of_fold_by_classifier[key] = fit_for_any_basket(spec, self.sample)
+        return self.out_of_fold_by_classifier[key]
+
+    def unclustered(self) -> TrainingState:
+        """The same records as one cluster. The two studies share their classifiers."""
+        if len(self.clustering) == 1:
+            return self
+        return replace(
+            self,
+            clustering=Clustering.single(self.sample.batch),
+            counts=dict.fromkeys([0, POOLED], self.counts[POOLED]),
+            frontiers={},
+        )
+
+    def replan_cache(self, spec: Spec) -> ReplanCache:
+        out_of_fold = self.out_of_fold(spec)
+        counts = tuple(Counts.from_bytes(self.counts[c].to_bytes()) for c in range(len(self.clustering)))
+        return ReplanCache(_digest(self.sample), counts, out_of_fold.fold_classifiers, out_of_fold.tables)
+
+
+def fit_state(history: History, gates: Gates) -> TrainingState:
+    spec = history.spec
+    check_selector(spec, history.classes)
+    encoder = Encoder.fit(spec, history.cells)
+    check_rejects(history, encoder, gates)
+    sample, _ = history.sample(encoder)
+    clustering = _cluster(history, sample)
+
+    notes = []
+    if len(spec.priced_columns) > spec.max_columns:
+        kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
+        encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
+        sample, _ = history.sample(encoder)
+        notes.append(
+            f"Of {len(spec.priced_columns):,} priced columns, the {spec.max_columns} most relevant in the sample "
+            "were kept (max_columns)."
+        )
+    if isinstance(spec.clusters, int) and len(clustering) < spec.clusters:
+        notes.append(
+            f"The observed columns gave {len(clustering)} clusters, not the {spec.clusters} asked for."
+        )
+    _check_size(encoder, history.classes)
+
+    log.info(
+        "Counting every row, and selecting in %s",
+        "1 cluster" if len(clustering) == 1 else f"{len(clustering)} clusters",
+    )
+    selector, prices, columns = selector_named(spec.selector.name), Prices.of(spec), encoder.columns
+    samples = {g: group_sample(sample, rows, spec) for g, rows in _members(clustering, sample).items()}
+    # A single cluster is the pooled group, and is not worked on twice.
+    working = set(samples if len(clustering) > 1 else [POOLED]) if selector.PER_CLUSTER else set()
+
+    def select_in(group: int, counts: Counts) -> Frontier | None:
+        inputs = SelectorInput(spec, columns, counts, samples[group], pooled=group == POOLED)
+        return select(spec.selector, inputs, prices) if group in working else None
+
+    groups = count_by_cluster(history, encoder, clustering, select_in)
+    counts = {group: total for group, (total, _) in groups.items()}
+    by_class = counts[POOLED].class_sizes
+    expected = round(history.class_weights[history.labels].sum())
+    rejected = sum(history.unreadable.values()) + (
+        0 if history.row_filter else expected - int(by_class.sum())
+    )
+    return TrainingState(
+        spec=spec,
+        location=history.location,
+        encoder=encoder,
+        classes=history.classes,
+        sample=sample,
+        clustering=clustering,
+        counts=counts,
+        rows=Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample)),
+        notes=tuple(notes),
+        frontiers={group: frontier for group, (_, frontier) in groups.items() if frontier},
+    )
+
+
+def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
+    """The study behind a stored version or, if it no longer holds, what has changed."""
+    spec, model, replan_cache = history.spec, stored.model, stored.replan_cache
+    check_selector(spec, history.classes)
+    if changed := [key for key, value in _shape(spec).items() if value != _shape(model.spec)[key]]:
+        return f"The config's {', '.join(changed)} changed"
+    encoder = replace(model.encoder, spec=spec)
+    sample, _ = history.sample(encoder)
+    if _digest(sample) != replan_cache.sample_digest:
+        return "The history changed"
+    out_of_fold = OutOfFoldPredictions(
+        sample,
+        sample.folds,
+        model.classifier,
+        replan_cache.fold_classifiers,
+        dict(replan_cache.prediction_tables),
+    )
+    groups = [*range(len(replan_cache.counts)), POOLED]
+    return TrainingState(
+        spec=spec,
+        location=history.location,
+        encoder=encoder,
+        classes=model.classes,
+        sample=sample,
+        clustering=model.clustering,
+        counts=dict(zip(groups, [*replan_cache.counts, reduce(add, replan_cache.counts)], strict=True)),
+        rows=stored.card.rows,
+        findings={repr(model.spec.selector): dict(zip(groups, stored.card.findings, strict=True))},
+        out_of_fold_by_classifier={repr(model.spec.classifier): out_of_fold},
+    )
+
+
+def check_selector(spec: Spec, classes: Classes) -> None:
+    """A selector that suits only some problems says so before any long work."""
+    if check := getattr(selector_named(spec.selector.name), "check", None):
+        check(spec, len(classes))
+
+
+def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
+    most = selector_named(spec.selector.name).SAMPLE_ROWS
+    return sample.take(records).at_most(most) if most else sample.take(records[:0])
+
+
+def _cluster(history: History, sample: Sample) -> Clustering:
+    spec, single = history.spec, Clustering.single(sample.batch)
+    log.info("Clustering the observed columns")
+    count = choose_cluster_count(sample, single, spec.seed) if spec.clusters == "auto" else spec.clusters
+    points = single.points(sample.batch)
+    if count == 1 or not np.ptp(points, axis=0).any():
+        return single
+    return single.around(history.engine.fit_centres(points, count, spec.seed), sample.batch)
+
+
+def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
+    clusters = clustering.assign(sample.batch)
+    return {c: np.flatnonzero(clusters == c) for c in range(len(clustering))} | {
+        POOLED: np.arange(len(sample))
+    }
+
+
+def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
+    """Judged on the sample, so that the refusal comes before the long work."""
+    _, row_errors = encoder.encode(history.cells, history=True)
+    weights = history.class_weights[history.labels]
+    unreadable = sum(history.unreadable.values())
+    rejected = unreadable + weights[row_errors.refused].sum()
+    share = rejected / (unreadable + weights.sum())
+    classes_left = len(np.unique(history.labels[~row_errors.refused]))
+    # One odd line, such as a totals line, does not stop a small table.
+    if (rejected > 1 and share > gates.max_reject_share) or classes_left < len(history.classes):
+        causes = Counter(history.unreadable) + Counter(
+            f"{c}: {why}" for c, why in row_errors.reasons.values()
+        )
+        raise DataError(
+            f"{share:.1%} of the rows of {history.location} cannot be read; gates.max_reject_share is "
+            f"{gates.max_reject_share:g}. Most often:\n"
+            + "".join(f"  {cause}\n" for cause, _ in causes.most_common(3))
+            + "Correct the data, list a column of codes under `categorical`, or raise the gate."
+        )
+
+
+def _check_size(encoder: Encoder, classes: Classes) -> None:
+    bins = sum(column.coarse_bins for column in encoder.columns)
+    if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
+        raise ConfigError(
+            f"{len(encoder.columns)} columns and {len(classes)} classes are too many to count in pairs. "
+            "Lower max_columns, or observe fewer columns."
+        )
+
+
+def _shape(spec: Spec) -> dict[str, object]:
+    """The config keys on which a study depends."""
+    keys = (
+        "label",
+        "observed",
+        "categorical",
+        "special_values",
+        "clusters",
+        "seed",
+        "sample_rows",
+        "max_columns",
+    )
+    products = [product.columns for product in spec.products]
+    return {key: getattr(spec, key) for key in keys} | {"label.positive": spec.positive, "products": products}
+
+
+def _digest(sample: Sample) -> str:
+    digest = hashlib.sha256()
+    values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
+    for array in (values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights):
+        digest.update(array.tobytes())
+    return digest.hexdigest()
