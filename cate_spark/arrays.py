@@ -20,6 +20,10 @@ def sigmoid(logits: Floats) -> Floats:
     return 1 / (1 + np.exp(-np.clip(logits, -700, 700)))
 
 
+def logit(probabilities: Floats) -> Floats:
+    return np.log(probabilities / (1 - probabilities))
+
+
 def to_probabilities(logits: Floats) -> Floats:
     """[record, class] from [record, output]. Two classes have one output, the log odds of the second."""
     if logits.shape[1] == 1:
@@ -35,6 +39,18 @@ def run_starts(*sorted_keys: Ints) -> Flags:
     for key in sorted_keys:
         starts[1:] |= key[1:] != key[:-1]
     return starts
+
+
+def distinct_columns(flags: Flags) -> tuple[Flags, Ints]:
+    """The distinct columns of a [flag, record] table as rows, and which of them each record has."""
+    packed = np.ascontiguousarray(np.packbits(flags, axis=0).T)
+    keys = pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(packed.shape[1]), len(packed), [None, pa.py_buffer(packed)]
+    )
+    pattern_of = keys.dictionary_encode().indices.to_numpy()
+    example = np.empty(pattern_of.max(initial=-1) + 1, np.intp)
+    example[pattern_of] = np.arange(len(pattern_of))
+    return flags[:, example].T, pattern_of
 
 
 def in_slices(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:

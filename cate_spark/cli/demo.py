@@ -20,7 +20,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.cli import synthetic
 from cate_spark.cli.console import say
 from cate_spark.cli.inspect import CARD, facts
@@ -31,6 +31,7 @@ from cate_spark.io.files import Folder
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
 from cate_spark.model.decide import simulate
+from cate_spark.policy.objectives import objective_for
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -151,7 +152,7 @@ def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> 
     table, spends, totals = _table(["Policy"], ["Spend", "Decision loss", "Total"]), {}, {}
     for name, result in results.items():
         spends[name] = Prices.of(spec).bill(result.bought).mean() / UNIT
-        loss = (spec.decision.losses(result.probability, labels) * exposure).mean()
+        loss = (objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure).mean()
         totals[name] = spends[name] + loss
         amounts = (f"{amount:.2f}" for amount in (spends[name], loss, totals[name]))
         table.add_row(name, *amounts, style="bold" if name == _LIVE else None)

@@ -10,8 +10,9 @@ from typing import Any
 from cate_spark.config.document import read_document
 from cate_spark.config.layers import apply_override, over_stored, with_stored_costs
 from cate_spark.config.schema import OperationSettings, Paths, SpecSettings, validate
-from cate_spark.config.translate import to_mapping, to_operations, to_spec
+from cate_spark.config.translate import to_operations, to_spec
 from cate_spark.spec import Spec
+from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.operations import Operations
 
 __all__ = ["Config", "load_config", "to_mapping"]

@@ -1,4 +1,4 @@
-"""The config's keys and what each may hold. Defaults live with the dataclasses in core/spec.py."""
+"""The config's keys and what each may hold. Defaults live with the dataclasses in spec/."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Validated settings to the core's dataclasses, with the checks that span several keys; and back."""
+"""Validated settings to a Spec and Operations, with the checks that span several keys."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.model.results import RESERVED_NAMES
 from cate_spark.selection import SELECTORS, selector_named
 from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Method, Product, Spec
-from cate_spark.spec.money import UNIT
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import Gates, Operations, Orders, Rule, TextFormat
 
@@ -58,32 +57,6 @@ def to_operations(settings: OperationSettings) -> Operations:
         rules={product: Rule(**rule.given()) for product, rule in settings.rules.items()},
         gates=Gates(**settings.gates.given()),
     )
-
-
-def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, Any]:
-    """The config, in full, that gives this Spec."""
-
-    def money(micros: Any) -> float | None:
-        return None if micros is None else micros / UNIT
-
-    mapping = dataclasses.asdict(spec)
-    other_columns_price = mapping.pop("other_columns_price")
-    mapping |= {
-        "label": {"column": spec.label, "positive": list(mapping.pop("positive"))},
-        "fees": {name: money(fee) for name, fee in spec.fees.items()},
-        "products": {
-            p.name: {"price": money(p.price), "columns": list(p.columns), "fee": p.fee} for p in spec.products
-        },
-        "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},
-        "selector": {"name": spec.selector.name, **spec.selector.options},
-        "classifier": {"name": spec.classifier.name, **spec.classifier.options},
-    }
-    mapping["budget"] |= {"per_record": money(spec.budget.per_record), "average": money(spec.budget.average)}
-    if operations:
-        nightly = dataclasses.asdict(operations)
-        mapping["budget"]["nightly"] = money(nightly.pop("nightly_cap"))
-        mapping |= nightly.pop("text") | nightly
-    return mapping
 
 
 def _method(

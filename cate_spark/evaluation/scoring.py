@@ -8,9 +8,10 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
 
-from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.evaluation.results import Scores
 from cate_spark.features.sample import Sample
+from cate_spark.policy.objectives import objective_for
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -31,17 +32,15 @@ class SimulationResult:
     decision_loss: Floats | None
 
     @classmethod
-    def of(
-        cls, spec: Spec, test: Sample, bought: Flags, probabilities: Floats, prediction: Ints
-    ) -> SimulationResult:
-        decision_loss = None
-        if spec.decision:
-            decision_loss = spec.decision.losses(probabilities[:, 1], test.labels) * test.batch.exposure
+    def of(cls, spec: Spec, test: Sample, bought: Flags, outputs: Floats) -> SimulationResult:
+        objective, probabilities, decision_loss = objective_for(spec), to_probabilities(outputs), None
+        if objective.unit == "money":
+            decision_loss = objective.losses(outputs, test.labels) * test.batch.exposure
         return cls(
             labels=test.labels,
             weights=test.weights,
             probabilities=probabilities,
-            prediction=prediction,
+            prediction=objective.decisions(outputs),
             products=bought.sum(axis=0),
             bill=Prices.of(spec).bill(bought) / UNIT,
             log_loss=-np.log(probabilities[np.arange(len(test)), test.labels].clip(1e-15)),

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, to_probabilities
+from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.evaluation.adapt_lin import Gate, fit_gates
 from cate_spark.evaluation.methods import ADAPT_LIN, baseline
 from cate_spark.evaluation.results import Scores
@@ -39,7 +39,7 @@ class SplitEvaluator:
     def simulate(self, spec: Spec) -> SimulationResult:
         """By the same policy and scorer as at night."""
         final = simulate(self.model(spec), self.test.batch)
-        return SimulationResult.of(spec, self.test, final.held, final.probabilities, final.prediction)
+        return SimulationResult.of(spec, self.test, final.held, final.outputs)
 
     def score(self, method: str, budget: Budget) -> Scores:
         spec = replace(self.state.spec, budget=budget)
@@ -93,10 +93,7 @@ class _Gated:
         gate = within[-1] if within else self._gates[0][0]
         bought: Flags = gate.bought(points).T
         probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
-        probabilities = to_probabilities(np.log(probability / (1 - probability))[:, None] + self._offset)
-        return SimulationResult.of(
-            spec, test, bought, probabilities, (probabilities[:, 1] > spec.cutoff).astype(np.intp)
-        )
+        return SimulationResult.of(spec, test, bought, logit(probability)[:, None] + self._offset)
 
     def _points(self, sample: Sample) -> Floats:
         return self._design.points(sample.batch, sample.batch.held)

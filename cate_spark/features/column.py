@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -114,6 +115,11 @@ class Column:
         for code, special in enumerate(self.specials, EMPTY + 1):
             codes[values == special] = code
         return codes
+
+
+def products_of(columns: Iterable[Column]) -> list[int]:
+    """The products that have any of these columns."""
+    return sorted({column.product for column in columns} - {FREE})
 
 
 def _common_levels(cells: pa.Array) -> tuple[str, ...]:

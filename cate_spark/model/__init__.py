@@ -11,6 +11,7 @@ from cate_spark.features.label import Classes
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import Policy
+from cate_spark.policy.objectives import Objective, objective_for
 from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
 
@@ -28,6 +29,10 @@ class Model:
     @property
     def spec(self) -> Spec:
         return self.encoder.spec
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_for(self.spec)
 
     @cached_property
     def prices(self) -> Prices:

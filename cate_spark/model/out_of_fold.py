@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -36,9 +36,21 @@ class OutOfFoldPredictions:
 
     def predict(self, basket: Collection[int]) -> Floats:
         """[record, output] if every record held this basket. Remembered, at half precision."""
-        key = ",".join(map(str, sorted(basket)))
+        return self.cached("", basket, lambda: self.logits(self.holding(basket)).astype(np.float16))
+
+    def predict_live(self, basket: Collection[int]) -> Floats:
+        """Likewise by the classifier that will route at night, which has seen the sample."""
+        batch = self.sample.batch
+        return self.cached(
+            "live:",
+            basket,
+            lambda: self.classifier.logits(batch, self.holding(basket) & batch.held).astype(np.float32),
+        )
+
+    def cached(self, kind: str, basket: Collection[int], compute: Callable[[], np.ndarray]) -> Floats:
+        key = kind + ",".join(map(str, sorted(basket)))
         if key not in self.tables:
-            self.tables[key] = self.logits(self.holding(basket)).astype(np.float16)
+            self.tables[key] = compute()
         return self.tables[key].astype(float)
 
     def holding(self, basket: Collection[int]) -> Flags:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.model import Model
 from cate_spark.model.decide import STATUSES, Decisions
 from cate_spark.policy.record_state import ACTIONS
@@ -59,14 +59,7 @@ def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
 
 def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
     # Few patterns of holdings occur, so each is spelled out once.
-    packed = np.ascontiguousarray(np.packbits(held, axis=0).T)
-    keys = pa.FixedSizeBinaryArray.from_buffers(
-        pa.binary(packed.shape[1]), len(packed), [None, pa.py_buffer(packed)]
-    )
-    pattern_of = keys.dictionary_encode().indices.to_numpy()
-    example = np.empty(pattern_of.max(initial=-1) + 1, np.intp)
-    example[pattern_of] = np.arange(len(pattern_of))
-    patterns = held[:, example].T
+    patterns, pattern_of = distinct_columns(held)
     return pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",").take(
         pattern_of
     )

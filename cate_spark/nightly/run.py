@@ -6,12 +6,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from cate_spark.config import Config, to_mapping
 from cate_spark.errors import DataError
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.registry.folder import ModelStore
@@ -32,7 +31,9 @@ from cate_spark.orders.ledger import FORMAT, MANIFEST, Ledger
 from cate_spark.spark.batches import read_parquet
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.internals import from_arrow_schema, to_arrow_type
-from cate_spark.spark.tables import Source, open_table
+from cate_spark.spark.tables import Source, fingerprint, open_table
+from cate_spark.spec import Spec
+from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.operations import Operations, Rule
 
 Manifest = dict[str, Any]
@@ -40,9 +41,18 @@ Manifest = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
+class Settings(Protocol):
+    """Tonight's config."""
+
+    @property
+    def operations(self) -> Operations: ...
+
+    def spec(self, stored: Spec | None = None) -> Spec: ...
+
+
 @dataclass(frozen=True)
 class Request:
-    config: Config
+    config: Settings
     incoming: str
     model: str
     output: str
@@ -110,7 +120,7 @@ class _Night:
         """Leaves the run's files in `work/run`, and the records' orders in `next_state`."""
         request, model, operations = self._request, self.model, self._operations
         sources = _open_inputs(self._spark, request, model.spec.named_columns)
-        inputs = _fingerprints(sources)
+        inputs = _fingerprints(self._spark, request)
         staged, schema = self._score(sources, work / "staged")
         gates.enforce_gates(self.stats, model, operations.gates)
 
@@ -172,10 +182,10 @@ def _open_inputs(spark: SparkSession, request: Request, columns: tuple[str, ...]
     return [open_table(spark, request.incoming, columns, text), *responses]
 
 
-def _fingerprints(sources: list[Source]) -> dict[str, Any]:
+def _fingerprints(spark: SparkSession, request: Request) -> dict[str, Any]:
     return {
-        "incoming": sources[0].fingerprint(),
-        "responses": [source.fingerprint() for source in sources[1:]],
+        "incoming": fingerprint(spark, request.incoming),
+        "responses": [fingerprint(spark, location) for location in request.responses],
     }
 
 
@@ -183,8 +193,7 @@ def _require_same_inputs(spark: SparkSession, request: Request, earlier: Manifes
     def digests(inputs: dict[str, Any]) -> tuple[str, list[str]]:
         return inputs["incoming"]["digest"], sorted(response["digest"] for response in inputs["responses"])
 
-    columns = Config(earlier["config"]).spec().named_columns
-    if digests(_fingerprints(_open_inputs(spark, request, columns))) != digests(earlier["inputs"]):
+    if digests(_fingerprints(spark, request)) != digests(earlier["inputs"]):
         raise DataError(
             f"The run {request.run_id!r} is already committed, from other input than this. It is never "
             "overwritten: give the new input a new --run-id."

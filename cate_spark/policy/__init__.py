@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
 
 Basket = tuple[int, ...]  # products, the most useful first
+
+
+def by_basket(held: Flags) -> Iterator[tuple[Basket, Ints]]:
+    """Each set of products that occurs in a [product, record] table, with the records that hold just that."""
+    patterns, pattern_of = distinct_columns(held)
+    for number, pattern in enumerate(patterns):
+        yield tuple(np.flatnonzero(pattern).tolist()), np.flatnonzero(pattern_of == number)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,12 @@ class RecordState:
     def take(self, records: Ints) -> RecordState:
         return RecordState(*(array.take(records, axis=-1) for array in vars(self).values()))
 
+    def has_room(self, prices: Prices, new: Flags, records: Ints | slice = slice(None)) -> Flags:
+        """Whether the limits of each of these records allow its `new` [product, record] orders."""
+        count = new.sum(axis=0)
+        affordable = prices.bill(new, self.fees_paid[:, records]) <= self.money_left[records]
+        return (count == 0) | (affordable & (count <= self.products_left[records]))
+
     def forbid(self, product: int, records: Flags | bool, standing: int) -> None:
         """Blocks new orders and retries. What is held or on its way is not affected."""
         row = self.standing[product]

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cate_spark.arrays import Floats
 from cate_spark.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.candidates import candidate_baskets, require_candidate_count
+from cate_spark.selection.estimate import NOTHING, estimate_plan
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.selection.waterfall.estimate import NOTHING, estimate_plan
-from cate_spark.selection.waterfall.stakes import Stakes, check
+from cate_spark.selection.losses import BasketLosses, check
 from cate_spark.spec.prices import Prices
 
 __all__ = ["PER_CLUSTER", "SAMPLE_ROWS", "Options", "check", "select"]
@@ -40,12 +41,17 @@ class Rule:
     gain: float
     spend: float
 
-    def nodes(self, threshold_logit: float) -> list[Node]:
+    def nodes(self, thresholds: Floats) -> list[Node]:
         start = Node((Branch((Choice(self.first, self.first_gain, 1 if self.second else None),)),))
         if not self.second:
             return [start]
-        branches = Branch(), Branch((Choice(self.second, self.second_gain),)), Branch()
-        near = Node(branches, "score", (threshold_logit - self.width, threshold_logit + self.width))
+        apart = np.diff(thresholds) > 2 * self.width  # ranges that overlap become one
+        ranges = (
+            thresholds[np.append(True, apart)] - self.width,
+            thresholds[np.append(apart, True)] + self.width,
+        )
+        branches = Branch(), *(Branch((Choice(self.second, self.second_gain),)), Branch()) * len(ranges[0])
+        near = Node(branches, "score", tuple(np.column_stack(ranges).ravel().tolist()))
         return [start, near] if self.first else [near]
 
 
@@ -53,29 +59,29 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     check(spec, out_of_fold.sample.classes)
-    stakes = Stakes(spec, out_of_fold)
+    losses = BasketLosses(spec, out_of_fold)
     candidates = candidate_baskets(out_of_fold, prices, options.baskets)
-    price = stakes.shadow_price(prices, candidates)
+    price = losses.shadow_price(prices, candidates)
     rules = [
         rule
         for first in candidates
-        for rule in _rules(first, candidates if spec.rounds > 1 or not first else [], stakes, prices)
+        for rule in _rules(first, candidates if spec.rounds > 1 or not first else [], losses, prices)
         if rule.gain > price * rule.spend and (average is None or rule.spend <= average)
     ]
     rules.sort(key=lambda rule: price * rule.spend - rule.gain)
-    estimates = (estimate_plan(rule.nodes(stakes.threshold_logit), stakes, prices) for rule in rules)
+    estimates = (estimate_plan(rule.nodes(losses.thresholds), losses, prices) for rule in rules)
     best = next((estimate.plan for estimate in estimates if estimate.fits(average)), None)
-    return Frontier((NOTHING, best) if best else (NOTHING,), stakes.unit)
+    return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
 
 
-def _rules(first: Basket, candidates: list[Basket], stakes: Stakes, prices: Prices) -> Iterator[Rule]:
+def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Iterator[Rule]:
     """This first basket alone, and followed by each larger one of the menu at each width."""
-    shares, at_stake = stakes.shares, stakes.shares * stakes.exposure
-    saved = (stakes.loss(()) - stakes.loss(first)) * stakes.scale
-    first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ at_stake), prices.cost(first)
+    shares, exposure_shares = losses.shares, losses.shares * losses.exposure
+    saved = losses.smoothed(()) - losses.smoothed(first)
+    first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ exposure_shares), prices.cost(first)
     yield Rule(first, (), 0, first_gain, 0, gain, cost)
 
-    margins = np.abs(stakes.out_of_fold(first) - stakes.threshold_logit)
+    margins = np.abs(losses.routing_scores(first)[:, None] - losses.thresholds).min(axis=1)
     widths = np.unique(np.quantile(margins, np.arange(1, _WIDTHS) / _WIDTHS))
     rings = np.searchsorted(widths, margins)
 
@@ -87,11 +93,15 @@ def _rules(first: Basket, candidates: list[Basket], stakes: Stakes, prices: Pric
         if set(first) < set(larger):
             second = tuple(product for product in larger if product not in first)
             saved, extra = (
-                (stakes.loss(first) - stakes.loss(larger)) * stakes.scale,
+                (losses.smoothed(first) - losses.smoothed(larger)),
                 prices.cost(larger) - cost,
             )
             sums = zip(
-                widths.tolist(), reached, within(saved * shares), within(saved * at_stake), strict=False
+                widths.tolist(),
+                reached,
+                within(saved * shares),
+                within(saved * exposure_shares),
+                strict=False,
             )
             for width, share, per_unit, more in sums:
                 if per_unit > 0:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import chain, combinations, islice
 
 import numpy as np
 
-from cate_spark.features.column import FREE
+from cate_spark.features.column import products_of
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Basket
-from cate_spark.selection.waterfall.stakes import log_loss
+from cate_spark.policy import Basket, Pick
+from cate_spark.policy.objectives.log_loss import LogLoss
+from cate_spark.selection.search import (
+    Picks,
+    basket_of,
+    by_gain,
+    by_gain_per_price,
+    every_basket,
+    greedy_stages,
+)
 from cate_spark.spec.prices import Prices
 
 _SCORING_ROWS = 25_000
@@ -23,7 +30,9 @@ def candidate_baskets(out_of_fold: OutOfFoldPredictions, prices: Prices, size: i
     scorer = BasketScorer(out_of_fold)
     products = [product for product in scorer.informative() if prices.allows([product])]
     products.sort(key=lambda product: -scorer.information((product,)))
-    baskets = list(islice(_every_basket(products, prices), size + 1))
+    baskets = list(
+        map(basket_of, islice(every_basket(lambda _, product: Pick(product, 0), products, prices), size + 1))
+    )
     if len(baskets) > size:
         baskets = _selection(scorer, products, prices, size)
     return sorted((tuple(sorted(basket, key=products.index)) for basket in baskets), key=len)
@@ -38,16 +47,20 @@ class BasketScorer:
     """Measures baskets out of fold, on the head of the sample, and remembers the results for `replan`."""
 
     def __init__(self, out_of_fold: OutOfFoldPredictions) -> None:
-        self._tables = out_of_fold.tables
+        self._cached = out_of_fold.cached
         self._head = out_of_fold.take(np.arange(min(len(out_of_fold.sample), _SCORING_ROWS)))
 
     def information(self, basket: Basket) -> float:
         """The log of how much likelier the labels are with this basket than with none."""
         return self._log_loss(()) - self._log_loss(basket)
 
+    def measure(self, picks: Picks, product: int) -> Pick:
+        basket = basket_of(picks)
+        return Pick(product, self.information((*basket, product)) - self.information(basket))
+
     def informative(self) -> list[int]:
         """The products that tell something, either alone or on top of all the others."""
-        products = tuple(sorted({column.product for column in self._head.sample.batch.columns} - {FREE}))
+        products = tuple(products_of(self._head.sample.batch.columns))
         whole = self.information(products)
         enough = max(np.log(_ODDS * max(len(products), 1)), _LEAST_SHARE * whole)
         return [
@@ -58,28 +71,25 @@ class BasketScorer:
         ]
 
     def _log_loss(self, basket: Basket) -> float:
-        key = "log_loss:" + ",".join(map(str, sorted(basket)))
-        if key not in self._tables:
-            head, sample = self._head, self._head.sample
+        head, sample = self._head, self._head.sample
+
+        def total() -> np.ndarray:
             # As sampled, not as weighted: every record of a rare class is evidence in full.
-            scores = head.logits(head.holding(basket))[:, 0] - sample.offset
-            self._tables[key] = np.array([log_loss(scores, sample.labels).sum()])
-        return float(self._tables[key][0])
+            bits = LogLoss().losses(head.logits(head.holding(basket)) - sample.offset, sample.labels)
+            return np.array([bits.sum() * np.log(2)])
 
-
-def _every_basket(products: list[int], prices: Prices) -> Iterator[Basket]:
-    baskets: list[Basket] = [()]
-    for basket in baskets:
-        yield basket
-        later = products[products.index(basket[-1]) + 1 :] if basket else products
-        baskets += [(*basket, product) for product in later if prices.allows((*basket, product))]
+        return float(self._cached("log_loss:", basket, total)[0])
 
 
 def _selection(scorer: BasketScorer, products: list[int], prices: Prices, size: int) -> list[Basket]:
-    """The stages of two greedy picks, and then the baskets that lie closest to the thriftier one."""
-    by_value = _greedy(scorer, products, prices, per_price=True)
-    by_gain = _greedy(scorer, products, prices, per_price=False)
-    stages = [pick[:length] for pick in (by_value, by_gain) for length in _lengths(len(pick), size // 4)]
+    """The stages of two greedy picks, and then the baskets that lie closest to the pick by gain per price."""
+    by_value, by_information = (
+        basket_of(list(greedy_stages(scorer.measure, products, prices, merit, lazy=True))[-1])
+        for merit in (by_gain_per_price, by_gain)
+    )
+    stages = [
+        pick[:length] for pick in (by_value, by_information) for length in _lengths(len(pick), size // 4)
+    ]
     variations = (
         (*others, by_value[last])
         for last in range(len(by_value))
@@ -95,25 +105,6 @@ def _lengths(longest: int, count: int) -> list[int]:
     if longest <= count:
         return list(range(1, longest + 1))
     return sorted(set(np.geomspace(longest, 1, count).round().astype(int).tolist()))
-
-
-def _greedy(scorer: BasketScorer, products: list[int], prices: Prices, per_price: bool) -> Basket:
-    """A product's merit seldom grows with the basket, so only the leading one is measured again."""
-    basket: Basket = ()
-    merits = dict.fromkeys(products, np.inf)
-    measured: set[int] = set()
-    while merits:
-        leader = max(merits, key=merits.__getitem__)
-        if not prices.allows((*basket, leader)):
-            del merits[leader]
-        elif leader in measured:
-            basket, measured = (*basket, leader), set()
-            del merits[leader]
-        else:
-            gain = scorer.information((*basket, leader)) - scorer.information(basket)
-            merits[leader] = gain / max(prices.extra_costs(basket)[leader], 1e-9) if per_price else gain
-            measured.add(leader)
-    return basket
 
 
 def _without(basket: Basket, product: int) -> Basket:

@@ -11,9 +11,10 @@ from scipy.special import chdtri
 from cate_spark.arrays import Flags, Floats
 from cate_spark.features.column import FREE
 from cate_spark.policy import Pick
-from cate_spark.selection.basket import Picks, greedy_frontier
+from cate_spark.selection.greedy import greedy_frontier
 from cate_spark.selection.information import Information
 from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.search import Picks
 from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = True
@@ -45,7 +46,9 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
-    frontier = greedy_frontier(InformationScorer(inputs, options).offers, prices, options.price_weight)
+    frontier = greedy_frontier(
+        InformationScorer(inputs, options).offers, inputs.products, prices, options.price_weight
+    )
     as_published = not options.significance or options.price_weight is not None
     return frontier if options.review and not as_published else replace(frontier, challengers=())
 

@@ -11,8 +11,8 @@ from cate_spark.policy import Basket, Plan
 from cate_spark.selection import cate
 from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.review import review
-from cate_spark.selection.waterfall.stakes import Stakes
 from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = False
@@ -55,18 +55,18 @@ def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
 def _best_candidate(inputs: SelectorInput, prices: Prices) -> Frontier:
     """Chosen from the waterfall's baskets and by its measure, so that the two are fair rivals."""
     assert inputs.out_of_fold is not None
-    stakes = Stakes(inputs.spec, inputs.out_of_fold)
+    losses = BasketLosses(inputs.spec, inputs.out_of_fold)
     candidates = candidate_baskets(inputs.out_of_fold, prices, _CANDIDATES)
-    price = stakes.shadow_price(prices, candidates)
+    price = losses.shadow_price(prices, candidates)
 
     def saved(basket: Basket) -> np.ndarray:
-        return (stakes.loss(()) - stakes.loss(basket)) * stakes.scale * stakes.shares
+        return (losses.smoothed(()) - losses.smoothed(basket)) * losses.shares
 
-    gains = {basket: float(saved(basket) @ stakes.exposure) for basket in candidates}
+    gains = {basket: float(saved(basket) @ losses.exposure) for basket in candidates}
     affordable = (basket for basket in candidates if _within_budgets(basket, prices))
     best = max(affordable, key=lambda basket: gains[basket] - price * prices.cost(basket))
     plan = Plan.fixed(best, prices.cost(best), max(float(saved(best).sum()), 0.0))
-    return Frontier((replace(plan, gain=gains[best]),), stakes.unit)
+    return Frontier((replace(plan, gain=gains[best]),), losses.objective.unit)
 
 
 def _best_greedy(inputs: SelectorInput, prices: Prices) -> Frontier:

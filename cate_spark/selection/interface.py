@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from cate_spark.features.column import Column
+from cate_spark.features.column import Column, products_of
 from cate_spark.features.counts import Counts
 from cate_spark.features.sample import Sample
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
@@ -23,7 +23,11 @@ class SelectorInput:
     sample: Sample  # the group's sampled records, up to the selector's SAMPLE_ROWS
     pooled: bool
     out_of_fold: OutOfFoldPredictions | None = None  # for selectors that run on the driver
-    findings: dict[str, Any] = field(default_factory=dict)  # from an earlier run on this same evidence
+    findings: dict[str, Any] = field(default_factory=dict)  # from an earlier run on this same input
+
+    @property
+    def products(self) -> list[int]:
+        return products_of(self.columns)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.arrays import Floats, Ints
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy import Plan
+from cate_spark.policy.objectives.log_loss import LogLoss
 from cate_spark.selection.interface import Frontier
 from cate_spark.spec import Budget
 
@@ -47,9 +48,7 @@ def review(frontier: Frontier, out_of_fold: OutOfFoldPredictions, records: Ints,
 
 
 def _bits_lost(group: OutOfFoldPredictions, basket: tuple[int, ...]) -> Floats:
-    sample = group.sample
-    right = to_probabilities(group.predict(basket))[np.arange(len(sample)), sample.labels]
-    return -np.log2(right.clip(1e-9)) * sample.weights
+    return LogLoss().losses(group.predict(basket), group.sample.labels) * group.sample.weights
 
 
 def _winner(plans: list[Plan], losses: Floats) -> Plan:

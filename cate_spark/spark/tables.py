@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
-from cate_spark.io.locations import digest
+from cate_spark.io.locations import digest, list_files
 from cate_spark.io.readers.parts import Part
 from cate_spark.io.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches
@@ -125,10 +125,6 @@ class Source(ABC):
         return Table(frame, present, Bypass.of(addressed, fields, pooled) if addressed else Bypass())
 
     @abstractmethod
-    def fingerprint(self) -> dict[str, Any]:
-        """`location`, `files`, `bytes`, and a `digest` that is equal if the input is unchanged."""
-
-    @abstractmethod
     def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan: ...
 
 
@@ -136,6 +132,23 @@ def open_table(spark: SparkSession, location: str, expected: Sequence[str], text
     """A file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
     if not location.startswith(CATALOG_PREFIX):
         return _Files(spark, location, open_parts(location, expected, text))
+    return _catalog_table(spark, location)
+
+
+def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
+    """`location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
+    if location.startswith(CATALOG_PREFIX):
+        return _catalog_table(spark, location).fingerprint()
+    files = list_files(location)
+    return {
+        "location": location,
+        "files": len(files),
+        "bytes": sum(file.size for file in files),
+        "digest": digest(files),
+    }
+
+
+def _catalog_table(spark: SparkSession, location: str) -> _Frame:
     try:
         return _Frame(spark.table(location.removeprefix(CATALOG_PREFIX).strip()), location)
     except (AnalysisException, ParseException) as error:
@@ -152,11 +165,6 @@ class _Files(Source):
         super().__init__(location, column_names(parts))
         self._spark = spark
         self._parts = parts
-
-    def fingerprint(self) -> dict[str, Any]:
-        files = [part.file for part in self._parts]
-        size = sum(file.size for file in files)
-        return {"location": self.location, "files": len(files), "bytes": size, "digest": digest(files)}
 
     def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
         return scan(self._spark, self._parts, names, verbatim)

@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from cate_spark.arrays import Floats, Ints
 from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.spec.names import name_key
 
@@ -42,12 +39,6 @@ class Decision:
     @property
     def cutoff(self) -> float:
         return self.false_positive / (self.false_positive + self.false_negative)
-
-    def losses(self, probability: Floats, labels: Ints) -> Floats:
-        """What acting on these probabilities cost, per unit of exposure."""
-        return np.where(
-            probability > self.cutoff, self.false_positive * (1 - labels), self.false_negative * labels
-        )
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,11 @@ class Prices:
         """[product]: what each would add to this basket's cost."""
         return self.price + self.fee * ~np.isin(self.fee_of, self.fee_of[list(basket)])
 
+    def has_room(self, basket: Collection[int]) -> Flags:
+        """[product]: whether one record may buy each on top of this basket."""
+        limit = np.inf if self.budget.per_record is None else self.budget.per_record
+        return (self.cost(basket) + self.extra_costs(basket) <= limit) & (len(basket) < self.max_products)
+
     def fees_due(self, bought: Flags) -> Flags:
         """[fee, record] from [product, record]."""
         due = [bought[self.fee_of == fee].any(axis=0) for fee in range(len(self.fees))]

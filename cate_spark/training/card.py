@@ -23,7 +23,7 @@ _CALIBRATION_BINS = 10
 def describe(state: TrainingState, planned: Planned) -> ModelCard:
     model, sample = planned.model, state.sample
     out_of_fold = state.out_of_fold(model.spec)
-    bought, probabilities = simulate_out_of_fold(model, out_of_fold)
+    bought, outputs = simulate_out_of_fold(model, out_of_fold)
     everything = range(len(model.prices))
     spend = float(np.average(model.prices.bill(bought), weights=sample.weights))
     now = datetime.now(timezone.utc)
@@ -34,16 +34,16 @@ def describe(state: TrainingState, planned: Planned) -> ModelCard:
         rows=state.rows,
         clusters=tuple(_profile(state, cluster) for cluster in range(len(state.clustering))),
         quality={
-            "nothing": _quality(model, sample, to_probabilities(out_of_fold.predict(())), 0.0),
-            "policy": _quality(model, sample, probabilities, spend),
+            "nothing": _quality(model, sample, out_of_fold.predict(()), 0.0),
+            "policy": _quality(model, sample, outputs, spend),
             "everything": _quality(
                 model,
                 sample,
-                to_probabilities(out_of_fold.predict(everything)),
+                out_of_fold.predict(everything),
                 model.prices.cost(everything),
             ),
         },
-        calibration=calibration(probabilities, sample.labels, sample.weights),
+        calibration=calibration(to_probabilities(outputs), sample.labels, sample.weights),
         purchase_shares=tuple((bought @ sample.weights / len(sample)).tolist()),
         buyer_bins=sample.batch.holding(bought).histogram(),
         findings=planned.findings,
@@ -67,15 +67,15 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
     )
 
 
-def _quality(model: Model, sample: Sample, probabilities: Floats, spend: float) -> Quality:
-    labels, weights, decision = sample.labels, sample.weights, model.spec.decision
+def _quality(model: Model, sample: Sample, outputs: Floats, spend: float) -> Quality:
+    labels, weights, probabilities = sample.labels, sample.weights, to_probabilities(outputs)
     aucs = [
         roc_auc_score(labels == c, probabilities[:, c], sample_weight=weights) for c in range(sample.classes)
     ]
     right = probabilities[np.arange(len(labels)), labels]
     decision_loss = None
-    if decision:
-        losses = decision.losses(probabilities[:, 1], labels) * sample.batch.exposure
+    if model.objective.unit == "money":
+        losses = model.objective.losses(outputs, labels) * sample.batch.exposure
         decision_loss = float(np.average(losses, weights=weights))
     log_loss = float(np.average(-np.log(right.clip(1e-15)), weights=weights))
     return Quality(float(spend), float(np.mean(aucs)), log_loss, decision_loss)

@@ -13,6 +13,7 @@ from cate_spark.model import Model
 from cate_spark.model.decide import simulate
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy import Policy
+from cate_spark.policy.objectives.log_loss import LogLoss
 from cate_spark.selection import select, selector_named
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.interface import Frontier, SelectorInput
@@ -53,16 +54,16 @@ def with_policy(state: TrainingState, spec: Spec, policy: Policy) -> Model:
 
 
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Flags, Floats]:
-    """What each sampled record would buy, and its final probabilities, by the classifier blind to it."""
+    """What each sampled record would buy, and its final outputs, by the classifier blind to it."""
     sample = out_of_fold.sample
-    bought, probabilities = np.empty_like(sample.batch.held), np.empty((len(sample), sample.classes))
+    bought, outputs = np.empty_like(sample.batch.held), np.empty((len(sample), len(sample.offset)))
     for fold, classifier in enumerate(out_of_fold.fold_classifiers):
         records = np.flatnonzero(out_of_fold.folds == fold)
         final = simulate(
             replace(model, classifier=classifier, plan_classifier=None), sample.batch.take(records)
         )
-        bought[:, records], probabilities[records] = final.held, final.probabilities
-    return bought, probabilities
+        bought[:, records], outputs[records] = final.held, final.outputs
+    return bought, outputs
 
 
 def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
@@ -124,9 +125,8 @@ def _fewest_products(state: TrainingState, spec: Spec, unlimited: Policy) -> tup
     out_of_fold, sample = state.out_of_fold(spec), state.sample
 
     def losses(policy: Policy) -> tuple[int, Floats]:
-        bought, probabilities = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)
-        right = probabilities[np.arange(len(sample)), sample.labels]
-        return int(bought.sum(axis=0).max()), -np.log(right.clip(1e-9)) * sample.weights
+        bought, outputs = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)
+        return int(bought.sum(axis=0).max()), LogLoss().losses(outputs, sample.labels) * sample.weights
 
     most, unlimited_losses = losses(unlimited)
     policies = {

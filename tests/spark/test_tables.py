@@ -9,7 +9,7 @@ import pytest
 
 from cate_spark.errors import DataError
 from cate_spark.spark import scans
-from cate_spark.spark.tables import from_frame, open_table
+from cate_spark.spark.tables import fingerprint, from_frame, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec.operations import TextFormat
 
@@ -193,7 +193,7 @@ def test_a_frames_fingerprint_follows_its_content(spark):
 
 def test_a_files_fingerprint_ignores_its_time(spark, tmp_path):
     path = save(tmp_path / "t.parquet", {"x": [1, 2]})
-    before = open_table(spark, str(path), [], TextFormat()).fingerprint()
+    before = fingerprint(spark, str(path))
     os.utime(path, (0, 0))
-    assert open_table(spark, str(path), [], TextFormat()).fingerprint() == before
+    assert fingerprint(spark, str(path)) == before
     assert (before["location"], before["files"], before["bytes"]) == (str(path), 1, path.stat().st_size)

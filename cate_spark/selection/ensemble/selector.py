@@ -10,13 +10,14 @@ import numpy as np
 from cate_spark.features.column import FREE
 from cate_spark.policy import Pick
 from cate_spark.selection import cate
-from cate_spark.selection.basket import Picks, greedy_frontier
 from cate_spark.selection.ensemble.findings import Findings, describe
 from cate_spark.selection.ensemble.method import run_ensemble
 from cate_spark.selection.ensemble.samples import can_be_sampled
 from cate_spark.selection.ensemble.settings import Settings, settings_for
 from cate_spark.selection.ensemble.table import varies
+from cate_spark.selection.greedy import greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.search import Picks
 from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = True
@@ -65,7 +66,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
             Pick(product, sum(each.values()), tuple(each.items())) for product, each in by_product.items()
         ]
 
-    return replace(greedy_frontier(offers, prices), findings=dict(findings or {}))
+    return replace(greedy_frontier(offers, inputs.products, prices), findings=dict(findings or {}))
 
 
 def _search(inputs: SelectorInput, owners: np.ndarray, options: Options) -> Findings | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cate_spark.arrays import Floats
 from cate_spark.policy import Basket, Branch, Choice, Node
-from cate_spark.selection.basket import useful_choices
+from cate_spark.selection.greedy import useful_choices
 from cate_spark.selection.waterfall.induction import Solution
 
 _MOST_FALLBACKS = 5
