@@ -8,11 +8,11 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import pydantic
-import webencodings
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.features.cells import PLAIN_NUMBER
+from cate_spark.io.readers.text_format import check_date_format, check_encoding
 from cate_spark.spec.money import to_micros
 
 MAX_PRODUCTS = 10_000
@@ -62,12 +62,6 @@ def _no_boolean(value: Any) -> Any:
 
 def _keyword(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
-
-
-def _encoding(label: str) -> str:
-    if webencodings.lookup(label) is None:
-        raise ValueError("must name an encoding, such as utf-8, windows-1252 or utf-16le")
-    return label
 
 
 def _auto_or_count(least: int, most: int) -> BeforeValidator:
@@ -145,6 +139,7 @@ class SpecSettings(Section):
     label: Annotated[Label, _shorthand_for("column")]
     observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]
     categorical: Names = []
+    exact_text: Names = []
     special_values: dict[Name, Annotated[list[Number], BeforeValidator(_as_list), Field(max_length=32)]] = {}
     audit_only: Names = []
     fees: dict[Name, Money] = {}
@@ -194,8 +189,10 @@ class GateSettings(Section):
 
 class OperationSettings(Section):
     paths: Paths = Paths()
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    encoding: Annotated[str, AfterValidator(check_encoding)] | None = None
     decimal: Literal[".", ","] | None = None
+    date_format: Annotated[str, AfterValidator(check_date_format)] | None = None
+    escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     budget: BudgetSettings = BudgetSettings()
     orders: OrderSettings = OrderSettings()
     rules: dict[Name, RuleSettings] = {}

@@ -35,6 +35,7 @@ def to_spec(settings: SpecSettings) -> Spec:
         observed=tuple(settings.observed),
         products=tuple(products),
         categorical=tuple(settings.categorical),
+        exact_text=tuple(settings.exact_text),
         special_values={name: tuple(codes) for name, codes in settings.special_values.items()},
         audit_only=tuple(settings.audit_only),
         other_columns_price=other_columns_price,
@@ -51,7 +52,7 @@ def to_spec(settings: SpecSettings) -> Spec:
 
 def to_operations(settings: OperationSettings) -> Operations:
     return Operations(
-        text=TextFormat(**settings.given("encoding", "decimal")),
+        text=TextFormat(**settings.given("encoding", "decimal", "date_format", "escape")),
         nightly_cap=settings.budget.nightly,
         orders=Orders(**settings.orders.given()),
         rules={product: Rule(**rule.given()) for product, rule in settings.rules.items()},

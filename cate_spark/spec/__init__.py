@@ -59,6 +59,7 @@ class Spec:
     id: str | None = None
     positive: tuple[Any, ...] = ()
     categorical: tuple[str, ...] = ()
+    exact_text: tuple[str, ...] = ()
     special_values: dict[str, tuple[float, ...]] = field(default_factory=dict)
     audit_only: tuple[str, ...] = ()
     fees: dict[str, int] = field(default_factory=dict)
@@ -125,6 +126,7 @@ class Spec:
             products=products,
             other_columns_price=None,
             categorical=tuple(spell("categorical", name) for name in self.categorical),
+            exact_text=tuple(spell("exact_text", name) for name in self.exact_text),
             special_values={spell("special_values", n): codes for n, codes in self.special_values.items()},
         )
 

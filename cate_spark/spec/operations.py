@@ -10,6 +10,8 @@ from typing import Literal
 class TextFormat:
     encoding: str = "utf-8"
     decimal: str | None = None
+    date_format: str | None = None
+    escape: str | None = None
 
 
 @dataclass(frozen=True)

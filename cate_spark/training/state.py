@@ -236,6 +236,7 @@ def _shape(spec: Spec) -> dict[str, object]:
         "label",
         "observed",
         "categorical",
+        "exact_text",
         "special_values",
         "clusters",
         "seed",
