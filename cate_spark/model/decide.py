@@ -13,6 +13,7 @@ from cate_spark.model import Model
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import STOP
 from cate_spark.policy.record_state import (
+    HELD,
     INELIGIBLE,
     MISSING,
     OPEN,
@@ -67,7 +68,7 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     cluster = model.clustering.assign(batch)
     state, required = _order_required(model.prices, state)
     outputs = _Outputs(model, batch, state.held)
-    after_required = _after_ordering(model.prices, state, required)
+    after_required = state.after_ordering(model.prices, required, PENDING)
     taken = route(
         model.policy.flat, model.prices, cluster, batch.exposure, outputs.routing_scores, after_required
     )
@@ -82,14 +83,19 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     return Decisions(cluster, final, model.objective.decisions(final), status, gain, state.held, lines)
 
 
-def simulate(model: Model, history: Encoded) -> Decisions:
-    """The final decisions on complete records that start with nothing, and get whatever they order."""
-    held = np.zeros_like(history.held)
-    while True:
-        decisions = decide(model, history, RecordState.fresh(held, model.prices, model.spec.rounds))
-        if not len(decisions.lines.record):
-            return decisions
-        held[decisions.lines.product, decisions.lines.record] = True
+def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
+    """The final decisions on complete records that start with nothing, and get whatever they order.
+
+    `start` is their state before anything is bought, for records that rules apply to.
+    """
+    state = start or RecordState.fresh(np.zeros_like(history.held), model.prices, model.spec.rounds)
+    while (lines := (decisions := decide(model, history, state)).lines).is_order.any():
+        ordered, uses_round = np.zeros_like(history.held), np.zeros(len(history), bool)
+        ordered[lines.product[lines.is_order], lines.record[lines.is_order]] = True
+        uses_round[lines.record[lines.is_order & ~lines.required]] = True
+        state = state.after_ordering(model.prices, ordered, HELD)
+        state = replace(state, booked=state.booked | ordered, rounds_left=state.rounds_left - uses_round)
+    return decisions
 
 
 def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Flags]:
@@ -104,18 +110,6 @@ def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Fl
         ordered[product, too_much] = False
         standing[product, too_much] = INELIGIBLE
     return replace(state, standing=standing), ordered
-
-
-def _after_ordering(prices: Prices, state: RecordState, ordered: Flags) -> RecordState:
-    if not ordered.any():
-        return state
-    return replace(
-        state,
-        standing=np.where(ordered, np.int8(PENDING), state.standing),
-        fees_paid=state.fees_paid | prices.fees_due(ordered),
-        money_left=state.money_left - prices.bill(ordered, state.fees_paid),
-        products_left=state.products_left - ordered.sum(axis=0),
-    )
 
 
 def _lines(model: Model, state: RecordState, taken: Route) -> PlanLines:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,17 @@ class RecordState:
         count = new.sum(axis=0)
         affordable = prices.bill(new, self.fees_paid[:, records]) <= self.money_left[records]
         return (count == 0) | (affordable & (count <= self.products_left[records]))
+
+    def after_ordering(self, prices: Prices, ordered: Flags, standing: int) -> RecordState:
+        if not ordered.any():
+            return self
+        return replace(
+            self,
+            standing=np.where(ordered, np.int8(standing), self.standing),
+            fees_paid=self.fees_paid | prices.fees_due(ordered),
+            money_left=self.money_left - prices.bill(ordered, self.fees_paid),
+            products_left=self.products_left - ordered.sum(axis=0),
+        )
 
     def forbid(self, product: int, records: Flags | bool, standing: int) -> None:
         """Blocks new orders and retries. What is held or on its way is not affected."""
