@@ -18,6 +18,7 @@ setup(
         "fsspec>=2024.12",
         "jinja2>=3.1",
         "joblib>=1.2",
+        "lightgbm>=4.1",
         "numpy>=1.23",
         "pandas>=1.5,<3",  # PySpark does not support pandas 3
         "pyarrow>=14",
@@ -33,7 +34,7 @@ setup(
         "webencodings>=0.5",
     ],
     extras_require={
-        "benchmark": ["lightgbm", "lleaves", "llvmlite<0.45", "mrmr-selection", "psutil"],
+        "benchmark": ["lleaves", "llvmlite<0.45", "mrmr-selection", "psutil"],
         "connect": ["pyspark[connect]"],
         "dev": ["build", "hypothesis", "mypy", "numba", "psutil", "pytest", "pyyaml", "ruff"],
         "numba": ["numba>=0.57"],

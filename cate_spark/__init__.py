@@ -6,18 +6,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cate_spark.local import load
+    from cate_spark.errors import CateError, ConfigError, DataError
+    from cate_spark.local import LocalModel, load
     from cate_spark.ml import CateClassifier, CateModel
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
 
 __version__ = "1.0.0"
-__all__ = ["CateClassifier", "CateModel", "GreedyEnsembleSelector", "load"]
+__all__ = [
+    "CateClassifier",
+    "CateError",
+    "CateModel",
+    "ConfigError",
+    "DataError",
+    "GreedyEnsembleSelector",
+    "LocalModel",
+    "load",
+]
 
 # Lazy, or every scoring worker would import scikit-learn, and `load` would import Spark.
 _HOMES = {
     "CateClassifier": "cate_spark.ml",
+    "CateError": "cate_spark.errors",
     "CateModel": "cate_spark.ml",
+    "ConfigError": "cate_spark.errors",
+    "DataError": "cate_spark.errors",
     "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",
+    "LocalModel": "cate_spark.local",
     "load": "cate_spark.local",
 }
 

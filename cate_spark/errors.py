@@ -8,6 +8,8 @@ from itertools import islice
 
 
 class CateError(ValueError):
+    """The base of every refusal. `exit_code` is what the command line returns for it."""
+
     exit_code = 1
 
 

@@ -88,6 +88,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
         self.setParams(**params)
 
     def setParams(self: Self, **params: Any) -> Self:
+        """Sets `params`, which are any of the constructor's keywords, and returns this same object."""
         known = [param.name for param in self.params]
         if unknown := [name for name in params if name not in known]:
             hint = did_you_mean(unknown[0], known) or " Other config keys go in `config`."
@@ -106,7 +107,42 @@ class CateClassifier(Estimator, _CateParams):
 
     >>> CateClassifier(observed_cols=["age"], costs={"income": 4}, label_col="y", budget=5).fit(history)
 
-    `config` takes any other key of the config, or a config file. The named parameters override it.
+    Parameters
+    ----------
+    config : dict or str, optional
+        Any keys of the config, or the path of a config file. The other parameters override it.
+    id_col : str, optional
+        The column that names a record in plans.
+    label_col : str, optional
+        The label. By default the config's, or else "label".
+    positive : value or list, optional
+        The label's values that are to be predicted.
+    observed_cols : list of str
+        The columns that every record has for free.
+    categorical_cols : list of str, optional
+        Number columns that hold codes.
+    costs : dict, optional
+        The price of each column that is sold alone. The key "*" prices every column with no other role.
+    products : dict, optional
+        Columns that are sold together, as {name: {"price": ..., "columns": [...]}}.
+    budget : float or dict, optional
+        The most that one record may spend, or a dict of the config's budgets.
+    max_products : int or "auto", optional
+        The most products for one record.
+    clusters : int or "auto", optional
+        How many clusters.
+    selector, classifier : str or dict, optional
+        A method's name, or a dict of its `name` and its options.
+    fill : {"missing", "zero", "mean"}, optional
+        What stands for data that is not bought.
+    rounds : int, optional
+        How often one record may go to vendors, from 1 to 3.
+    seed : int, optional
+        The random seed.
+    raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
+        The names of the columns that `transform` adds. A column named "" is left out.
+    handle_invalid : {"error", "keep"}
+        Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
 
     config = _param("config", "a dict of config keys, or the path of a config file")
@@ -151,17 +187,43 @@ class CateClassifier(Estimator, _CateParams):
 
 
 class CateModel(Model, _CateParams):
-    """A fitted CateClassifier, or a version from a model folder. It has no ledger and no rules."""
+    """A fitted CateClassifier, or a version from a model folder. It has no ledger and no rules.
+
+    Parameters
+    ----------
+    trained : str
+        The model version, as JSON. `fit`, `load` and `from_folder` set it.
+    raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
+        The names of the columns that `transform` adds. A column named "" is left out.
+    handle_invalid : {"error", "keep"}
+        Whether a row that cannot be read stops the job, or gets the status `rejected`.
+    """
 
     trained = _param("trained", "the model version, as JSON")
 
     @classmethod
     def from_folder(cls, model_dir: object, version: str | None = None) -> CateModel:
-        """The live version of a folder that `train` or `to_folder` wrote, or the one named."""
+        """The live version of a folder that `train` or `to_folder` wrote, or the one named.
+
+        Parameters
+        ----------
+        model_dir : str or path
+            The folder of model versions.
+        version : str, optional
+            A stored version's name.
+        """
         return cls(trained=pack(ModelStore(model_dir).open(version).bundle()))
 
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
-        """Stores this model as a version for `score` and `load`, and returns the version's name."""
+        """Stores this model as a version for `score` and `load`, and returns the version's name.
+
+        Parameters
+        ----------
+        model_dir : str or path
+            The folder of model versions. It is made if need be.
+        promote : bool
+            Whether this version becomes the live one.
+        """
         store = ModelStore(model_dir)
         if self.version not in store.versions():
             store.save(self._part("bundle"))
@@ -175,6 +237,7 @@ class CateModel(Model, _CateParams):
 
     @property
     def version(self) -> str:
+        """The name under which this model is stored."""
         return self._part("card").version
 
     @property
@@ -183,7 +246,13 @@ class CateModel(Model, _CateParams):
         return self._part("model").classes.values.to_pylist()
 
     def plan(self, dataset: DataFrame) -> DataFrame:
-        """The columns of `plans/`: a row for each product that a record wants and does not hold."""
+        """The columns of `plans/`: a row for each product that a record wants and does not hold.
+
+        Parameters
+        ----------
+        dataset : DataFrame
+            Records, with their free columns and whatever they hold.
+        """
         stamps = {
             "order_id": F.lit(None).cast("string"),
             "attempt": F.lit(1),
@@ -192,7 +261,13 @@ class CateModel(Model, _CateParams):
         return frames.plans(self._part("model"), dataset, self._is_strict()).withColumns(stamps)
 
     def rejects(self, dataset: DataFrame) -> DataFrame:
-        """The rows that `score` would reject, with the column and the cause."""
+        """The rows that `score` would reject, with the column and the cause.
+
+        Parameters
+        ----------
+        dataset : DataFrame
+            Records, as for `plan`.
+        """
         return frames.rejects(self._part("model"), dataset)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:

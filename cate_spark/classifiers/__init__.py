@@ -1,4 +1,4 @@
-"""Classifiers: fitted by scikit-learn on the sample, and handed on as plain arrays. One module a method."""
+"""Classifiers: fitted on the sample, and handed on as plain arrays. One module a method."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def learner_named(name: str) -> Learner:
 
 
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    """One classifier for every partial record, and its out-of-fold twins. No price or budget enters."""
+    """One classifier for every partial record, and one without each fold. No price or budget enters."""
     fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return OutOfFoldPredictions(sample, sample.folds, live, tuple(folds))

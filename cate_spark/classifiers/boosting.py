@@ -1,7 +1,7 @@
 """Boosted trees that are valid for any partial record.
 
-A teacher that sees everything softens the labels. One model per fold learns them from records with products
-hidden at random, and a last model, the one that goes live, learns them too, softened again by the folds' mean.
+This is distillation, twice. A teacher model that sees every column gives soft labels. One model per fold learns
+them from records with products hidden at random, and the model that goes live learns from those models' mean too.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Ints, to_probabilities
-from cate_spark.classifiers.stages import Growth, MaskedRecords, boost, early_stopping
+from cate_spark.classifiers.stages import MaskedRecords, boost, early_stopping
 from cate_spark.classifiers.teacher import soft_labels
-from cate_spark.classifiers.training_data import Fitted, TrainingData, require_positive
-from cate_spark.classifiers.trees import Features, join
+from cate_spark.classifiers.training_data import Fitted, TrainingData, random_masks, require_positive
+from cate_spark.classifiers.trees import Features, TreeSettings
 from cate_spark.features.sample import FOLDS
-from cate_spark.model.trees.forest import MAX_LEAVES, Forest
+from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
 
 _TEACHER_WEIGHT = 0.5  # beside the label's
 _FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
@@ -51,9 +51,8 @@ def fit(data: TrainingData, options: Options) -> Fitted:
         return Fitted(join(list(trainer.unmasked(whole, _rounds(teachers[0])))))
 
     softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
-    folds = early_stopping(
-        [trainer.masked(softened, outside) for outside in outsides], [trainer.draw(whole, i) for i in insides]
-    )
+    held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
+    folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
     return Fitted(join(list(trainer.student(softened, folds))), tuple(folds))
 
 
@@ -69,48 +68,47 @@ class BoostingTrainer:
         self._leaves = min(options.leaves, max(6, size // 160))
         self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
         self._l2 = float(np.clip(size / 400, 1, _L2))
-        self._rng = np.random.default_rng(data.seed)
+        self._seeds = np.random.SeedSequence(data.seed)
 
     def unmasked(self, records: MaskedRecords, rounds: int | None = None) -> Iterator[Forest]:
-        growth = Growth(
-            rounds or self._rounds,
+        settings = TreeSettings(
             leaves=min(15, self._leaves),
             learning_rate=0.6 * self._rate,
             leaf_rows=self._leaf_records,
             l2=1.0,
             split_features=0.5,
         )
-        return boost(self._features, lambda: records, growth, self._rng)
+        return boost(self._features, lambda: records, rounds or self._rounds, settings, self.new_rng())
 
     def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
-        growth = self._masked_growth(len(records), self._rounds)
-        return boost(self._features, lambda: self.draw(whole, records), growth, self._rng)
+        settings, rng = self._masked_settings(len(records)), self.new_rng()
+        return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
 
     def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
+        rng = self.new_rng()
+
         def draw() -> MaskedRecords:
-            drawn = self.draw(whole, np.arange(len(whole.batch)))
+            drawn = _masked_pairs(whole, np.arange(len(whole.batch)), rng)
             predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
             return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
 
         rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
-        growth = self._masked_growth(len(whole.batch), rounds)
-        return boost(self._features, draw, growth, self._rng)
+        settings = self._masked_settings(len(whole.batch))
+        return boost(self._features, draw, rounds, settings, rng)
 
-    def draw(self, whole: MaskedRecords, records: Ints) -> MaskedRecords:
-        """Copies of these records in pairs, of which one shows just the products that the other hides.
+    def new_rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seeds.spawn(1)[0])
 
-        Each product is then shown and hidden by the very same records, so that chance cannot make it seem to
-        matter. All densities are equally common, but for "nothing yet" and "everything", which are more so.
-        """
-        pairs = _pairs(len(records))
-        drawn = whole.take(np.tile(np.resize(self._rng.permutation(records), pairs), 2))
-        shown = self._rng.random((len(whole.shown), pairs)) < np.linspace(-0.05, 0.5, pairs)
-        return replace(drawn, shown=drawn.shown & np.hstack([shown, ~shown]))
-
-    def _masked_growth(self, records: int, rounds: int) -> Growth:
+    def _masked_settings(self, records: int) -> TreeSettings:
         copies = 2 * _pairs(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
-        return Growth(rounds, self._leaves, self._rate, leaf_rows, l2, few_products=True)
+        return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
+
+
+def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
+    """Copies of these records in pairs, under opposite masks."""
+    drawn = whole.take(np.tile(np.resize(rng.permutation(records), _pairs(len(records))), 2))
+    return replace(drawn, shown=random_masks(drawn.batch, rng))
 
 
 def _pairs(records: int) -> int:

@@ -1,4 +1,4 @@
-"""The teacher sees every column. Its out-of-fold opinion of each record is a label with less noise."""
+"""The teacher model sees every column. Its out-of-fold predictions are labels with less noise."""
 
 from __future__ import annotations
 

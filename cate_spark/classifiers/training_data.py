@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.features.column import FREE
+from cate_spark.features.column import products_of
 from cate_spark.features.design_matrix import DesignMatrix
+from cate_spark.features.encoder import Encoded
 from cate_spark.features.sample import FOLDS, Sample
 from cate_spark.model.scorers import Scorer
 
@@ -17,7 +18,7 @@ from cate_spark.model.scorers import Scorer
 @dataclass(frozen=True, eq=False)
 class Fitted:
     scorer: Scorer
-    fold_scorers: tuple[Scorer, ...] = ()  # of a masked lesson: each blind to one of the sample's folds
+    fold_scorers: tuple[Scorer, ...] = ()  # of masked data: each blind to one of the sample's folds
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,33 +27,18 @@ class TrainingData:
     masked: bool  # learn to score any partial record, rather than records just as they are
     seed: int
 
-    @property
-    def products(self) -> list[int]:
-        return sorted({column.product for column in self.sample.batch.columns} - {FREE})
-
-    def copies(self, count: int, salt: int = 0) -> tuple[Ints, Flags]:
-        """Records, and the [product, copy] that each shows. Masks come in every density, equally often."""
-        held = self.sample.batch.held
-        if not self.masked:
-            return np.arange(len(self.sample)), held
-        rng = np.random.default_rng([self.seed, salt])
-        records = np.tile(np.arange(len(self.sample)), count)
-        shown = np.zeros((len(held), len(records)), bool)
-        # The ends are widened, as "nothing yet" and "everything" are the two commonest states of all.
-        density = rng.uniform(-0.05, 1.05, len(records))
-        for product in self.products:
-            shown[product] = (rng.random(len(records)) < density) & held[product, records]
-        return records, shown
-
     def points(self, copies: int) -> tuple[DesignMatrix, Floats, Ints]:
-        """A design for the dense classifiers, its points, and the record behind each."""
-        batch = self.sample.batch
-        design = DesignMatrix.fit(batch, range(len(batch.columns)), self.products if self.masked else ())
-        records, shown = self.copies(copies)
-        return design, design.points(batch.take(records), shown), records
+        """A design matrix for the dense classifiers, its points, and the record behind each."""
+        batch, records = self.sample.batch, np.tile(np.arange(len(self.sample)), copies if self.masked else 1)
+        design = DesignMatrix.fit(
+            batch, range(len(batch.columns)), products_of(batch.columns) if self.masked else ()
+        )
+        batch = batch.take(records)
+        shown = random_masks(batch, np.random.default_rng(self.seed)) if self.masked else batch.held
+        return design, design.points(batch, shown), records
 
     def cross_fit(self, fit: Callable[[TrainingData], Scorer]) -> Fitted:
-        """One scorer on all records and, for a masked lesson, one without each fold."""
+        """One scorer on all records and, for masked data, one without each fold."""
         if not self.masked:
             return Fitted(fit(self))
         parts = (self.sample.take(self.outside(fold)) for fold in range(FOLDS))
@@ -62,6 +48,19 @@ class TrainingData:
         """The records of the other folds. A class's only record stays in, so that every fit sees every class."""
         labels = self.sample.labels
         return np.flatnonzero((self.sample.folds != fold) | (np.bincount(labels)[labels] == 1))
+
+
+def random_masks(batch: Encoded, rng: np.random.Generator) -> Flags:
+    """[product, record]: what each record shows. The second half shows just the products that the first hides.
+
+    If the halves are the same records, chance cannot make a product seem to matter. All densities are equally
+    common, but for "nothing yet" and "everything", which are the commonest states at night too.
+    """
+    products, pairs = products_of(batch.columns), (len(batch) + 1) // 2
+    first_half = rng.random((len(products), pairs)) < np.linspace(-0.05, 0.5, pairs)
+    shown = np.zeros_like(batch.held)
+    shown[products] = np.hstack([first_half, ~first_half])[:, : len(batch)]
+    return shown & batch.held
 
 
 def require_positive(options: object, *names: str) -> None:

@@ -1,116 +1,181 @@
-"""Between scikit-learn's tree grower and our Forest: its input from our bin codes, our nodes from its own."""
+"""Between LightGBM and our Forest: its input from our bin codes, and our nodes from its trees."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble._hist_gradient_boosting.grower import TreeGrower
+from numpy.random import Generator
 
-from cate_spark.arrays import Codes, Flags, Floats
+from cate_spark.arrays import Flags, Floats
+from cate_spark.errors import CateError
 from cate_spark.features.column import FREE, NOT_BOUGHT
 from cate_spark.features.encoder import Encoded
 from cate_spark.model.trees.forest import LEAF, Forest
 
-_MISSING = 255
+Derivatives = Callable[
+    [Floats], tuple[Floats, Floats]
+]  # of a loss, at the [record, output] sums of new trees
+
 _FLAG = FREE - 1  # the owner of the features that say what is held
-_COMPANY = 1 / 3  # the chance that a product joins a tree's first
+_OTHER_PRODUCT_CHANCE = 1 / 3  # that a product joins a tree's first
+_LAST_RESORT = 1e-12  # the weight of the gains of other features; LightGBM crashes on a weight of zero
+_SETTINGS = {
+    "objective": "none",
+    "verbosity": -1,
+    "num_threads": 1,  # sums that are split among threads round differently
+    "force_row_wise": True,
+    # Our codes are bins already, and each must stay one.
+    "min_data_in_bin": 1,
+    "feature_pre_filter": False,
+    "enable_bundle": False,
+    "is_enable_sparse": False,
+    # Categories are split as freely as numbers.
+    "cat_l2": 0,
+    "max_cat_to_onehot": 1,
+    "max_cat_threshold": 255,
+    "min_data_per_group": 1,
+}
+
+
+@dataclass(frozen=True)
+class TreeSettings:
+    leaves: int
+    learning_rate: float
+    leaf_rows: int
+    l2: float
+    few_products: bool = False  # for each tree
+    split_features: float = 1.0  # the share that each split may use
 
 
 class Features:
     """Each feature is a function of one column's fine code: its bin, or whether its product is held.
 
-    "Not bought" is the missing bin, and so is a code that history never showed.
+    "Not bought" is the missing value, and so is a code that history never showed.
     """
 
     def __init__(self, batch: Encoded, flags: bool) -> None:
-        features: list[tuple[int, np.ndarray, bool, int]] = []  # column, bins by code, is a category, owner
+        features: list[tuple[int, np.ndarray, bool, int]] = []  # column, values by code, is a category, owner
         flagged, visible = {FREE}, batch.visible(batch.held)
         for index, column in enumerate(batch.columns):
             seen = np.bincount(batch.codes[index, visible[index]], minlength=256) > 0
             if seen.sum() > 1:
-                by_code = np.where(seen, np.cumsum(seen) - 1, _MISSING)
+                # LightGBM keeps a missing category on one side, so there it is a category like any other.
+                by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
                 features.append((index, by_code, column.is_category, column.product))
             if flags and column.product not in flagged:
                 flagged.add(column.product)
                 features.append((index, np.arange(256) != NOT_BOUGHT, False, _FLAG))
-        columns, bins, is_category, owners = zip(*features or [(0, np.zeros(256), False, _FLAG)], strict=True)
+        columns, values, is_category, owners = zip(
+            *features or [(0, np.arange(256) > 0, False, _FLAG)], strict=True
+        )
         self._columns, self._is_category, self._owners = map(np.array, (columns, is_category, owners))
-        by_code = np.array(bins, np.uint8)
-        self._bins = np.where(by_code == _MISSING, 0, by_code).max(axis=1).astype(np.uint32) + 1
-        self._missing = int(self._bins.max())
-        self._by_code = np.minimum(by_code, np.uint8(self._missing))
+        self._by_code = np.array(values, np.float32)
+        self._is_missing = np.where(self._is_category[:, None], self._by_code == 0, np.isnan(self._by_code))
+        # Each value equally often: LightGBM cannot train on bins that it laid out for a sparse feature.
+        every_value = np.array([np.resize(np.unique(row), 256) for row in self._by_code]).T
+        self._bins = self._dataset(every_value, None).construct()
 
-    def of_a_few_products(self, rng: np.random.Generator) -> set[int]:
+    def matrix(self, batch: Encoded, held: Flags) -> np.ndarray:
+        """[record, feature]"""
+        codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
+        return np.array([row.take(codes[c]) for c, row in zip(self._columns, self._by_code, strict=True)]).T
+
+    def grower(self, batch: Encoded, held: Flags) -> Callable[..., Forest]:
+        """A function that grows trees on these records, any number of times."""
+        matrix = self.matrix(batch, held)
+        dataset = self._dataset(matrix, self._bins)
+        has_missing = np.where(self._is_category, (matrix == 0).any(axis=0), np.isnan(matrix).any(axis=0))
+
+        def grow(
+            derivatives: Derivatives, baseline: Floats, rounds: int, settings: TreeSettings, rng: Generator
+        ) -> Forest:
+            booster = _lightgbm().Booster(_parameters(settings, len(baseline), rng), dataset)
+            for _ in range(rounds):
+                if settings.few_products:
+                    weights = np.where(self._of_a_few_products(rng), 1, _LAST_RESORT)
+                    booster.reset_parameter({"feature_contri": weights.tolist()})
+                booster.update(fobj=lambda sums, _: derivatives(sums.reshape(len(batch), -1)))
+            roots = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
+            return self._to_forest(roots, baseline, has_missing)
+
+        return grow
+
+    def _dataset(self, matrix: np.ndarray, bins: Any) -> Any:
+        categories = np.flatnonzero(self._is_category).tolist()
+        return _lightgbm().Dataset(matrix, reference=bins, categorical_feature=categories, params=_SETTINGS)
+
+    def _of_a_few_products(self, rng: Generator) -> Flags:
         """All features of some products, some free ones, and the flags.
 
         A tree that may use any product leans on the strongest. The others then go unlearnt, and above all
         what they tell together, which is just what a record without the strongest needs.
         """
         products = rng.permutation(np.unique(self._owners[self._owners > FREE]))
-        chosen = products[: 1 + rng.binomial(max(len(products) - 1, 0), _COMPANY)]
+        chosen = products[: 1 + rng.binomial(max(len(products) - 1, 0), _OTHER_PRODUCT_CHANCE)]
         free = (self._owners == FREE) & (rng.random(len(self._owners)) < rng.random() ** 2)
-        return set(np.flatnonzero(free | np.isin(self._owners, [*chosen, _FLAG])).tolist())
+        return free | np.isin(self._owners, [*chosen, _FLAG])
 
-    def matrix(self, batch: Encoded, held: Flags) -> Codes:
-        """[record, feature]"""
-        codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
-        return np.array([bins.take(codes[c]) for c, bins in zip(self._columns, self._by_code, strict=True)]).T
-
-    def grower(self, batch: Encoded, held: Flags) -> Callable[..., TreeGrower]:
-        """Starts a tree on these records, given their gradients, their hessians and its settings."""
-        matrix = self.matrix(batch, held)
-        return partial(
-            TreeGrower,
-            matrix,
-            n_bins=self._missing + 1,
-            n_bins_non_missing=self._bins,
-            has_missing_values=matrix.max(axis=0) == self._missing,
-            is_categorical=self._is_category,
-            n_threads=1,  # its threads wait for each other at every node, which ruins a busy machine
-        )
-
-    def to_forest(self, roots: Sequence[Any], baseline: Floats) -> Forest:
-        """From the root nodes of grown trees."""
+    def _to_forest(self, roots: Sequence[dict[str, Any]], baseline: Floats, has_missing: Flags) -> Forest:
         nodes = list(roots)
         for node in nodes:
-            if not node.is_leaf:
-                nodes += [node.left_child, node.right_child]
-        is_split = np.array([not node.is_leaf for node in nodes])
-        splits = [node.split_info for node in nodes if not node.is_leaf]
-        features = np.array([split.feature_idx for split in splits], np.intp)
-
-        by_bin = np.arange(256) <= np.array([split.bin_idx for split in splits])[:, None]
-        for index in np.flatnonzero(self._is_category[features]):
-            by_bin[index] = np.unpackbits(splits[index].left_cat_bitset.view(np.uint8), bitorder="little")
-        by_bin[:, self._missing] = [split.missing_go_to_left for split in splits]
+            if "split_feature" in node:
+                nodes += [node["left_child"], node["right_child"]]
+        is_split = np.array(["split_feature" in node for node in nodes])
+        splits = [node for node in nodes if "split_feature" in node]
 
         column, goes_left = np.full(len(nodes), LEAF, np.int32), np.zeros((len(nodes), 32), np.uint8)
-        column[is_split] = self._columns[features]
-        goes_left[is_split] = np.packbits(np.take_along_axis(by_bin, self._by_code[features], axis=1), axis=1)
+        if splits:
+            column[is_split] = self._columns[[split["split_feature"] for split in splits]]
+            goes_left[is_split] = np.packbits(
+                [self._goes_left(split, has_missing) for split in splits], axis=1
+            )
         left = (len(roots) + 2 * np.cumsum(is_split) - 2).astype(np.int32)
-        value = np.where(is_split, 0.0, [node.value for node in nodes])
+        value = np.array([node.get("leaf_value", 0.0) for node in nodes], float)
         return Forest(
             np.arange(len(roots), dtype=np.int32), column, goes_left, left, left + 1, value, baseline
         )
 
+    def _goes_left(self, split: dict[str, Any], has_missing: Flags) -> Flags:
+        """[code]. A missing value that training never saw goes with most of the records."""
+        feature, threshold = split["split_feature"], split["threshold"]
+        if self._is_category[feature]:
+            goes_left = np.isin(self._by_code[feature], np.array(threshold.split("||"), int))
+        else:
+            goes_left = np.where(
+                self._is_missing[feature],
+                split["default_left"],
+                self._by_code[feature] <= min(threshold, 256),
+            )
+        if not has_missing[feature]:
+            left = split["left_child"]
+            goes_left[self._is_missing[feature]] = (
+                2 * left.get("internal_count", left.get("leaf_count")) > split["internal_count"]
+            )
+        return goes_left
 
-def join(forests: Sequence[Forest]) -> Forest:
-    """One forest whose logits are the sum of theirs."""
-    starts = np.cumsum([0, *(len(forest.column) for forest in forests[:-1])], dtype=np.int32)
 
-    def chained(name: str, renumber: bool = False) -> np.ndarray:
-        parts = [getattr(forest, name) for forest in forests]
-        return np.concatenate([p + s for p, s in zip(parts, starts, strict=True)] if renumber else parts)
+def _parameters(settings: TreeSettings, outputs: int, rng: Generator) -> dict[str, Any]:
+    return _SETTINGS | {
+        "num_class": outputs,
+        "num_leaves": settings.leaves,
+        "learning_rate": settings.learning_rate,
+        "min_data_in_leaf": settings.leaf_rows,
+        "lambda_l2": settings.l2,
+        "feature_fraction_bynode": settings.split_features,
+        "seed": int(rng.integers(2**31)),
+    }
 
-    return Forest(
-        roots=chained("roots", renumber=True),
-        column=chained("column"),
-        goes_left=chained("goes_left"),
-        left=chained("left", renumber=True),
-        right=chained("right", renumber=True),
-        value=chained("value"),
-        baseline=np.sum([forest.baseline for forest in forests], axis=0),
-    )
+
+def _lightgbm() -> Any:
+    """Imported late, because scoring needs neither it nor the system library that it loads."""
+    try:
+        import lightgbm
+    except OSError as error:
+        raise CateError(
+            f"LightGBM, which grows the trees, cannot load OpenMP ({str(error).splitlines()[0]}). Install it: "
+            "`apt install libgomp1`, `dnf install libgomp` or `brew install libomp`."
+        ) from None
+    return lightgbm

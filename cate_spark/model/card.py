@@ -72,7 +72,7 @@ class ModelCard:
 
 @dataclass(frozen=True, eq=False)
 class ReplanCache:
-    """What `replan` reuses: no price or budget went into it."""
+    """Training results that do not depend on prices or budgets, kept for `replan`."""
 
     sample_digest: str
     counts: tuple[Counts, ...]  # [cluster]

@@ -63,7 +63,7 @@ class Flow:
 
 
 def flow_of(steps: Sequence[Step]) -> Flow:
-    blocks, links = _tally(steps)
+    blocks, links = _blocks_and_links(steps)
     last_round = max(round for round, _ in blocks)
     column_width = (WIDTH - _FIRST_COLUMN) / max(last_round, 2)
     rounds = {round: _FIRST_COLUMN + (round - 1) * column_width for round in range(1, last_round + 1)}
@@ -85,7 +85,7 @@ def flow_of(steps: Sequence[Step]) -> Flow:
     return Flow(rounds, column_width, max(bottoms.values()), list(blocks.values()), ribbons)
 
 
-def _tally(steps: Sequence[Step]) -> tuple[dict[Key, Block], dict[tuple[Key, Key], float]]:
+def _blocks_and_links(steps: Sequence[Step]) -> tuple[dict[Key, Block], dict[tuple[Key, Key], float]]:
     """Each round's purchases, and the share of the records that pass from one to the next."""
     common, last_round = _common_baskets(steps), max(s.round for s in steps if s.share)
     blocks = {_START: Block("", buys=False, share=1.0)}

@@ -76,7 +76,7 @@ def limits(model: Description) -> str:
     return "; ".join(wordings[key](limit) for key, limit in model.budget.items()) or "none"
 
 
-def stakes(model: Description) -> str:
+def decision_costs(model: Description) -> str:
     if not (decision := model.decision):
         return "the cut-off is 50%" if model.positive else "the likeliest class is predicted"
     unit = f" per unit of {decision['exposure']}" if decision["exposure"] else ""
@@ -105,7 +105,7 @@ def settings(model: Description) -> dict[str, str]:
         "Rows": _rows(model),
         "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
         "Budget": limits(model),
-        "Decision": stakes(model),
+        "Decision": decision_costs(model),
     }
 
 
@@ -152,7 +152,7 @@ def reading_rules(model: Description) -> str:
     unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
     return (
         f"Start at step 1. The probability is that of {outcome(model)}, given what is in hand. "
-        f"To decide is to stop buying and predict: {stakes(model)}. "
+        f"To decide is to stop buying and predict: {decision_costs(model)}. "
         f"The gain is the {saved} that a purchase is expected to save, {unit}."
     )
 
@@ -181,8 +181,8 @@ def _exposure_unit(model: Description) -> int:
     """A round amount of exposure, large enough that what it stands to gain reads as money."""
     if not (model.decision and model.decision["exposure"]):
         return 1
-    at_stake = model.decision["false_negative"] + model.decision["false_positive"]
-    return 10 ** max(0, math.ceil(math.log10(100 / at_stake)))
+    both_costs = model.decision["false_negative"] + model.decision["false_positive"]
+    return 10 ** max(0, math.ceil(math.log10(100 / both_costs)))
 
 
 def measure(step: Step, model: Description) -> str:

@@ -1,4 +1,4 @@
-"""Selectors: each turns evidence and prices into a frontier of plans. One module a method."""
+"""Selectors: each turns counts or predictions, and prices, into a frontier of plans. One module a method."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Selector(Protocol):
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
     PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `out_of_fold`
-    SAMPLE_ROWS: int  # how many sampled records a cluster's evidence needs
+    SAMPLE_ROWS: int  # how many sampled records it needs of each cluster
 
     def select(self, inputs: SelectorInput, prices: Prices, options: Any) -> Frontier: ...
 

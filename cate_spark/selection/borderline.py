@@ -75,7 +75,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
 
 
 def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Iterator[Rule]:
-    """This first basket alone, and followed by each larger one of the menu at each width."""
+    """This first basket alone, and followed by each larger candidate at each width."""
     shares, exposure_shares = losses.shares, losses.shares * losses.exposure
     saved = losses.smoothed(()) - losses.smoothed(first)
     first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ exposure_shares), prices.cost(first)

@@ -1,4 +1,4 @@
-"""A second opinion on a frontier, from the classifier that will use the data.
+"""Checks a frontier against its challengers, with the classifier that will use the data.
 
 Information summed over pairs of columns counts a product of five similar columns nearly five times. So the
 counts propose baskets, and out-of-fold predictions settle between them.

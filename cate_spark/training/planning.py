@@ -1,4 +1,4 @@
-"""From a study, prices and budgets to a model. It needs no Spark."""
+"""From a TrainingState, prices and budgets to a model. It needs no Spark."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Planned:
 
 
 def plan(state: TrainingState, spec: Spec) -> Planned:
-    """`spec` may differ from the study's in prices, budgets, selector, classifier, fill and rounds."""
+    """`spec` may differ from the state's in prices, budgets, selector, classifier, fill and rounds."""
     policy, notes = _choose_policy(state, spec), []
     if spec.budget.max_products == "auto":
         limit, policy = _fewest_products(state, spec, policy)

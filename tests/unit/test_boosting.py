@@ -1,16 +1,20 @@
+import builtins
+import os
 from itertools import combinations
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
 
 from cate_spark.arrays import sigmoid, to_probabilities
 from cate_spark.classifiers import boosting, fit_for_any_basket, fit_for_plans
-from cate_spark.classifiers.stages import Growth, MaskedRecords, boost
-from cate_spark.classifiers.trees import Features, join
+from cate_spark.classifiers.stages import MaskedRecords, boost
+from cate_spark.classifiers.trees import Features, TreeSettings
+from cate_spark.errors import CateError
+from cate_spark.model.trees.forest import join
 from tests.support import cells_of, state_of
 
 PRICED = ["amount", "colour", "gappy"]
@@ -41,25 +45,64 @@ def live(out_of_fold, basket):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_the_forest_equals_scikit_learns_own_boosting(classes):
+def test_the_forest_equals_lightgbms_own_boosting(classes):
     sample = state_of(table(2500, classes), CONFIG).sample
     batch, shown = sample.batch, np.random.default_rng(0).random(sample.batch.held.shape) < 0.7
     features = Features(batch, flags=False)
     seen = MaskedRecords(batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]])
-    growth = Growth(rounds=12, leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
+    settings = TreeSettings(leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
     # A new object for each stage makes it score the earlier ones afresh, as it does with new masks.
-    forest = join(list(boost(features, lambda: seen.take(np.arange(2000)), growth, np.random.default_rng(0))))
+    stages = boost(features, lambda: seen.take(np.arange(2000)), 12, settings, np.random.default_rng(0))
+    forest = join(list(stages))
 
+    def derivatives(logits, _):
+        predicted = to_probabilities(logits.reshape(2000, -1))[:, -len(seen.prior) :]
+        return (predicted - seen.shares[:, -len(seen.prior) :]).squeeze(), (
+            predicted * (1 - predicted)
+        ).squeeze()
+
+    categories = [index for index, column in enumerate(batch.columns) if column.is_category]
     x = np.where(batch.visible(shown), batch.codes, np.nan).T
-    reference = HistGradientBoostingClassifier(
-        max_iter=12,
-        learning_rate=0.2,
-        l2_regularization=1.0,
-        categorical_features=[column.is_category for column in batch.columns],
+    x[:, categories] = np.nan_to_num(x[:, categories])
+    parameters = {
+        "objective": derivatives,
+        "num_class": len(seen.prior),
+        "learning_rate": 0.2,
+        "lambda_l2": 1,
+    }
+    parameters |= {"cat_l2": 0, "max_cat_to_onehot": 1, "min_data_per_group": 1, "min_data_in_bin": 1}
+    rows = lightgbm.Dataset(
+        x[:2000], init_score=np.tile(seen.prior, (2000, 1)).squeeze(), categorical_feature=categories
     )
-    with threadpool_limits(1):
-        expected = reference.fit(x[:2000], sample.labels[:2000]).predict_proba(x)
-    np.testing.assert_allclose(to_probabilities(forest.logits(batch, shown)), expected, rtol=0, atol=1e-9)
+    reference = lightgbm.train(parameters | {"verbosity": -1, "num_threads": 1}, rows, 12)
+    expected = reference.predict(x, raw_score=True).reshape(len(x), -1) + seen.prior
+    # A bin that training never saw has no one right side of a split.
+    known = np.all([np.isin(column, column[:2000]) | np.isnan(column) for column in x.T], axis=0)
+    np.testing.assert_allclose(forest.logits(batch, shown)[known], expected[known], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sparse_and_many_levelled_columns_train(seed):
+    rng = np.random.default_rng(seed)
+    size = int(rng.choice([40, 400, 1500]))
+    frame = table(size, seed=seed).assign(
+        colour=(rng.zipf(1.3, size) % 400).astype(str), amount=rng.random(size) < 0.02
+    )
+    frame["colour"] = ("c" + frame.colour).mask(rng.random(size) < 0.9 * rng.random())
+    frame["gappy"] = frame.gappy.mask(rng.random(size) < 0.9)
+    assert live(out_of_fold_of(frame), (0, 1, 2))[:, 1].mean() == pytest.approx(frame.y.mean(), abs=0.05)
+
+
+def test_without_openmp_the_message_names_the_package_to_install(monkeypatch):
+    def import_fails(name, *args):
+        if name == "lightgbm":
+            raise OSError("libgomp.so.1: cannot open shared object file")
+        return real_import(name, *args)
+
+    real_import = builtins.__import__
+    monkeypatch.setattr(builtins, "__import__", import_fails)
+    with pytest.raises(CateError, match="apt install libgomp1"):
+        out_of_fold_of(table(100))
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +131,7 @@ def test_every_basket_is_calibrated(out_of_fold, unseen, basket):
 def test_it_comes_close_to_the_truth_and_each_product_helps_out_of_fold(out_of_fold):
     labels = out_of_fold.sample.labels
     losses = {basket: log_loss(labels, sigmoid(out_of_fold.predict(basket))) for basket in BASKETS}
-    assert 0 < losses[0, 1, 2] - log_loss(labels, table(3000).risk) < 0.025
+    assert 0 < losses[0, 1, 2] - log_loss(table(3000).y, table(3000).risk) < 0.025
     assert all(
         losses[more] < losses[less] for less, more in combinations(BASKETS, 2) if set(less) < set(more)
     )
@@ -133,12 +176,13 @@ def test_awkward_samples_give_about_the_base_rate(frame):
     assert np.isfinite(out_of_fold.predict((0, 1))).all()
 
 
-def test_the_number_of_threads_changes_nothing():
+def test_the_number_of_cores_changes_nothing(monkeypatch):
     def fit(threads):
+        monkeypatch.setattr(os, "cpu_count", lambda: threads)
         with threadpool_limits(threads):
             return live(out_of_fold_of(table(600)), (0, 2))
 
-    np.testing.assert_array_equal(fit(1), fit(2))
+    np.testing.assert_array_equal(fit(1), fit(5))
 
 
 @pytest.mark.parametrize("option", [{"trees": 0}, {"leaves": 33}, {"learning_rate": 0}])

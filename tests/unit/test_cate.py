@@ -12,7 +12,7 @@ from cate_spark.selection.interface import Frontier
 from cate_spark.selection.screening import choose_cluster_count
 from cate_spark.spec import Budget
 from cate_spark.training import plan
-from tests.support import PLANTED, SIGNALS, baskets_of, planted, spec_of, state_of
+from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, planted, spec_of, state_of
 
 
 def baskets(frame, config):
@@ -169,7 +169,8 @@ def test_one_sentinel_takes_no_cluster():
     frame.loc[0, "income"] = 999_999_999
     frame.loc[1:3, "age"] = [np.nan, np.inf, -np.inf]
     state = state_of(frame, PLANTED)
-    assert (state.clustering.assign(state.sample.batch) == frame.segment)[4:].all()
+    batch, _ = state.encoder.encode(cells_of(frame))
+    assert (state.clustering.assign(batch) == frame.segment)[4:].all()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from cate_spark.classifiers import CLASSIFIERS
 from cate_spark.io.registry import codec
@@ -24,19 +25,22 @@ CONFIG = PLANTED | {
 }
 VARIANTS = [
     *({"selector": name} for name in SELECTORS),
-    *(
-        {"classifier": name, "fill": fill}
-        for name, fill in zip(CLASSIFIERS, ["zero", "mean", "missing"] * 9, strict=False)
-    ),
+    *({"classifier": name, "fill": fill} for name in CLASSIFIERS for fill in ("missing", "zero", "mean")),
+    {"classifier": None, "fill": None, "selector": "waterfall"},
 ]
+HISTORY = planted(1000)
 
 
 def fit(variant):
-    state = state_of(planted(500), CONFIG | variant)
+    state = state_of(HISTORY, CONFIG | variant)
     return plan(state, state.spec).model
 
 
-@pytest.fixture(scope="module", params=VARIANTS, ids=lambda variant: "-".join(variant.values()))
+@pytest.fixture(
+    scope="module",
+    params=VARIANTS,
+    ids=lambda variant: "-".join(name or "default" for name in variant.values()),
+)
 def variant(request):
     return request.param
 
@@ -60,6 +64,15 @@ def test_it_keeps_every_budget_and_finishes(model, batch):
     assert (final.status == FINAL).all()
 
 
+def test_what_it_buys_is_useful(model, batch):
+    labels, final = planted(3000, seed=1).y, simulate(model, batch)
+    unbought = decide(model, batch.holding(np.zeros_like(batch.held)))
+    assert (
+        roc_auc_score(labels, final.probabilities[:, 1])
+        > roc_auc_score(labels, unbought.probabilities[:, 1]) + 0.1
+    )
+
+
 def test_it_is_deterministic_and_the_same_after_storage(variant, model, batch):
     stored = codec.encode(model)
     assert codec.encode(fit(variant)) == stored
@@ -81,7 +94,7 @@ def test_it_is_blind_to_what_is_not_held(model, batch):
 
 
 def test_its_probabilities_hold_before_and_after_buying(model, batch):
-    rate = planted(500).y.mean()
+    rate = HISTORY.y.mean()
     nothing = batch.holding(np.zeros_like(batch.held))
     for decisions in (decide(model, nothing), simulate(model, batch)):
         assert decisions.probabilities[:, 1].mean() == pytest.approx(rate, rel=0.12)

@@ -61,7 +61,7 @@ def test_the_papers_fills_are_a_raw_zero_and_the_mean_of_what_was_bought():
     frame = planted(300)
     sample = state_of(frame, PLANTED | {"clusters": 1}).sample
     bought = np.zeros_like(sample.batch.held)
-    bought[0] = frame.signal0 > 0
+    bought[0] = sample.batch.values[2] > 0
     zero, mean = (
         fit_for_plans(spec_of(PLANTED | {"fill": fill}), sample, bought).fill for fill in ("zero", "mean")
     )

@@ -123,8 +123,8 @@ def test_a_run_id_names_one_visible_folder(tmp_path, run_id):
         ("version.json", lambda data: data[:9], "damaged: version.json cannot be read"),
         (
             "version.json",
-            lambda data: data.replace(b'"format": 1', b'"format": 99'),
-            "format 99, from a newer",
+            lambda data: data.replace(b'"format": ', b'"format": 99'),
+            r"format 99\d, from a newer",
         ),
     ],
 )

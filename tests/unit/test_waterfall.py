@@ -224,7 +224,8 @@ def test_records_that_look_alike_still_get_the_best_basket_that_the_average_allo
     frame = portfolio(3000, (2.5, 0.5, 0.0)).assign(free=1.0)
     settings = config((0,) * 3, (3, 2, 1), fee=0, rounds=1, budget={"average": 2.5}, classifier="logistic")
     state = state_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 50}})
-    assert plan(state, state.spec).model.policy.plans[0].first_basket == (1,)
+    held = simulate(plan(state, state.spec).model, state.sample.batch).held
+    assert held.all(axis=1).tolist() == held.any(axis=1).tolist() == [False, True, False]
 
 
 def test_a_rare_class_that_was_sampled_densely_keeps_its_products_on_the_menu():

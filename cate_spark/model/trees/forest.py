@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -83,3 +84,22 @@ class Forest:
         moving = (sides != sides[:, :, :1]) & (split >= 0)[:, :, None]
         columns = np.searchsorted(self._used_columns, self.column[split])
         return Splits(np.array(parents, np.intp).reshape(split.shape), columns, moving), self.value[node_at.T]
+
+
+def join(forests: Sequence[Forest]) -> Forest:
+    """One forest whose logits are the sum of theirs."""
+    starts = np.cumsum([0, *(len(forest.column) for forest in forests[:-1])], dtype=np.int32)
+
+    def chained(name: str, renumber: bool = False) -> np.ndarray:
+        parts = [getattr(forest, name) for forest in forests]
+        return np.concatenate([p + s for p, s in zip(parts, starts, strict=True)] if renumber else parts)
+
+    return Forest(
+        roots=chained("roots", renumber=True),
+        column=chained("column"),
+        goes_left=chained("goes_left"),
+        left=chained("left", renumber=True),
+        right=chained("right", renumber=True),
+        value=chained("value"),
+        baseline=np.sum([forest.baseline for forest in forests], axis=0),
+    )

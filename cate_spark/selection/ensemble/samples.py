@@ -26,7 +26,7 @@ class Samples(NamedTuple):
 def stratified_parts(
     labels: np.ndarray, parts: int, rng: np.random.Generator, most: int | None = None
 ) -> list[np.ndarray]:
-    """Deal up to `most` shuffled rows of each class round the hands, however few it has."""
+    """Shares up to `most` shuffled rows of each class evenly among the parts, however few it has."""
     shuffled = np.concatenate(
         [rng.permutation(np.flatnonzero(labels == label))[:most] for label in np.unique(labels)]
     )
@@ -36,7 +36,7 @@ def stratified_parts(
 def draw_samples(
     labels: np.ndarray, most_draws: int, most_rows_per_class: int | None, rng: np.random.Generator
 ) -> list[Samples]:
-    """Each deal is used in three rotations, so that every row takes every role."""
+    """Each partition is used in three rotations, so that every row takes every role."""
     draws: list[Samples] = []
     while len(draws) < most_draws:
         a, b, c = stratified_parts(labels, 3, rng, most_rows_per_class)

@@ -62,6 +62,15 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> GreedyEnsembleSelector:
+        """Chooses the columns to keep.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The candidate columns.
+        y : array-like of shape (n_samples,)
+            The label.
+        """
         settings = settings_for(self.preset, self.search, self.subset_size)
         values, y = validate_data(self, X, y, dtype=np.float64, ensure_all_finite="allow-nan")
         labels = _class_numbers(y)

@@ -15,7 +15,7 @@ _TIE = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Baskets are known by their place on the menu, which runs from the empty one to the largest."""
+    """Baskets are known by their place among the candidates, which run from the empty one to the largest."""
 
     candidates: Sequence[Basket]
     costs: Floats  # [basket]
@@ -59,7 +59,7 @@ class Induction:
 
 
 class Solution:
-    """The best moves at one price of money, each worked out when it is first needed."""
+    """The best moves at one shadow price, each worked out when it is first needed."""
 
     def __init__(self, induction: Induction, price: float) -> None:
         self.induction, self.price = induction, price

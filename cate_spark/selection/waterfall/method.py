@@ -58,7 +58,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
 
 
 class Planner:
-    """The best plan from one menu, at any shadow price."""
+    """The best plan from one set of candidate baskets, at any shadow price."""
 
     def __init__(
         self, losses: BasketLosses, prices: Prices, candidates: list[Basket], rounds: int, options: Options
