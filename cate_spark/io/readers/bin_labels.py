@@ -1,0 +1,138 @@
+"""What one cell of a points table's bin column says: intervals, lists of categories and plain words."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from cate_spark.features.cells import PLAIN_NUMBER, to_numbers
+from cate_spark.io.readers import decimals
+
+JOINER = "%,%"  # scorecardpy's, between the parts of one bin
+
+_INFINITY = re.compile(r"([+-]?) ?(?:inf|infinity|∞)", re.IGNORECASE)
+_COMPARISON = re.compile(r"(<=|>=|[<>≤≥])(.+)")
+# What pandas prints around the list of an array's values.
+_PANDAS_ARRAY = re.compile(
+    r"(?:<\w+>\s*|\w*Index\()?(\[.*?\])(?:\s*(?:Length: \d|Categories \(\d).*|,\s+dtype=.*)", re.DOTALL
+)
+_LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_ITEM = re.compile(rf"""(?:np\.\w+\()?({_LITERAL}|[^\s,'"()]+)\)?(?:\s*,\s*|\s+|$)""")
+_UNQUOTED = re.compile(rf"{PLAIN_NUMBER}|True|False|nan|None|<NA>")
+_NULLS = ("nan", "None", "<NA>")
+
+
+@dataclass(frozen=True)
+class Label:
+    """One part of a bin. `[1, 2]` is both a range and a list, until the variable's other bins tell."""
+
+    text: str
+    range: tuple[float, float] | None = None
+    levels: tuple[str | None, ...] | None = None  # None among them stands for empty cells
+
+
+def read_labels(cell: str, decimal: str | None) -> list[Label]:
+    """Raises ValueError with the reason."""
+    if array := _PANDAS_ARRAY.fullmatch(cell):
+        return [Label(cell, levels=_levels(array[1][1:-1].strip(), escaped=False))]
+    parts = [part.strip() for part in cell.split(JOINER)]
+    if not all(parts):
+        raise ValueError("it is blank, or a part of it is. For empty cells, write `missing`")
+    return [_label(part, decimal) for part in parts]
+
+
+def read_number(text: str, decimal: str | None, typed: bool = False) -> float | None:
+    """A point is a decimal point, as the libraries write it, except in a form that only a person types."""
+    text = text.strip().replace("−", "-")
+    if infinity := _INFINITY.fullmatch(text):
+        return float(f"{infinity[1]}inf")
+    if not typed and re.fullmatch(PLAIN_NUMBER, text):
+        return float(text)
+    cells = pa.array([text])
+    readings = {".": cells, ",": decimals.with_points(cells)}
+    numbers = {mark: float(to_numbers(cells)[0][0]) for mark, cells in readings.items()}
+    numbers = {mark: number for mark, number in numbers.items() if not math.isnan(number)}
+    if len(set(numbers.values())) > 1:
+        if decimal is None:
+            raise ValueError(
+                f"the mark in {text!r} may stand for thousands or for decimals. "
+                'Set `decimal: "."` or `decimal: ","` in the config'
+            )
+        return numbers[decimal]
+    return next(iter(numbers.values()), None)
+
+
+def read_comparison(text: str, decimal: str | None) -> tuple[float, float] | None:
+    """The range of a typed `< 25` or `>= 60`."""
+    found = _COMPARISON.fullmatch(text)
+    if not found or (end := read_number(found[2], decimal, typed=True)) is None:
+        return None
+    closed = found[1] not in ("<", ">")
+    if found[1][0] in "<≤":
+        return _half_open(-math.inf, end, True, closed)
+    return _half_open(end, math.inf, closed, False)
+
+
+def _label(text: str, decimal: str | None) -> Label:
+    inside = text[1:-1].strip()
+    span = _interval(text, decimal) if text[0] in "[(]" and text[-1] in "])[" else None
+    if text[0] + text[-1] == "[]" and not (span and any(map(math.isinf, span))):
+        return Label(text, span, _levels(inside, escaped=True))
+    if span is None and re.match(r"""\[\s*(?:['"]|[-+]?(?:[0-9]|inf))[^\]]*$|<\w+Array>""", text):
+        raise ValueError("it is no whole interval or list. Write one like [18, 25) or ['rent', 'own']")
+    return Label(text, span)
+
+
+def _interval(text: str, decimal: str | None) -> tuple[float, float] | None:
+    splits = (text[1:-1].split(separator) for separator in (";", ", ", ","))
+    ends = next((ends for ends in splits if len(ends) > 1), [])
+    if len(ends) != 2:
+        return None
+    low, high = (read_number(end, decimal, typed=";" in text) for end in ends)
+    if low is None or high is None:
+        return None
+    return _half_open(low, high, text[0] == "[", text[-1] == "]")
+
+
+def _half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> tuple[float, float]:
+    return (
+        low if holds_low or math.isinf(low) else math.nextafter(low, math.inf),
+        math.nextafter(high, math.inf) if holds_high and math.isfinite(high) else high,
+    )
+
+
+def _levels(inside: str, escaped: bool) -> tuple[str | None, ...]:
+    """NumPy and Python escape the quotes inside a level, and pandas does not."""
+    items = _items(inside)
+    if re.search(r"(?:^|[\s,])\.\.\.(?:[\s,]|$)", inside) and (items is None or "..." in items):
+        raise ValueError("`...` hides some of its categories. Export each bin as a list, with `map(list)`")
+    if not escaped and len(inside) > 1 and inside[0] == inside[-1] == "'":
+        return tuple(re.split(r"',\s+'", inside[1:-1]))
+    if items is not None and all(item[0] in "'\"" or _UNQUOTED.fullmatch(item) for item in items):
+        return tuple(map(_level, items))
+    if inside[0] in "'\"‘“":
+        raise ValueError("its quotes do not pair up. Write a list like ['rent', 'own']")
+    return tuple(item.strip() for item in inside.split(","))
+
+
+def _items(inside: str) -> list[str] | None:
+    items, position = [], 0
+    while position < len(inside):
+        if not (found := _ITEM.match(inside, position)):
+            return None
+        items.append(found[1])
+        position = found.end()
+    return items
+
+
+def _level(item: str) -> str | None:
+    if item[0] not in "'\"":
+        return None if item in _NULLS else item
+    try:
+        return ast.literal_eval(item)
+    except SyntaxError:
+        raise ValueError(f"{item} has a stray backslash. Write it twice") from None

@@ -1,0 +1,222 @@
+"""One variable's bins, from its rows of a points table. What a label means depends on those beside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from cate_spark.errors import ConfigError, listing
+from cate_spark.features.cells import MISSING_WORDS, level_key
+from cate_spark.io.readers.bin_labels import JOINER, Label, read_comparison, read_labels, read_number
+from cate_spark.spec.scorecard import Bin, Variable
+
+_MISSING, _SPECIAL = "missing", "special"
+
+
+class Row(NamedTuple):
+    variable: str
+    bin: str
+    written_points: str
+    points: float  # NaN if unreadable
+    records: float  # how many fell in the bin; NaN if the table does not say
+
+
+def read_variable(
+    rows: Sequence[Row], codes: Sequence[float] | None, neutral: float | None, decimal: str | None
+) -> Variable:
+    """`codes` is None if the config has none. `neutral` is the points of a bin that no record fell in."""
+    labels = []
+    for row in rows:
+        with _reading(row):
+            labels += [(row, label) for label in read_labels(row.bin, decimal)]
+    numeric = _is_numeric([label for _, label in labels])
+    # Beside scorecardpy's `missing`, a `Missing` is a category.
+    exact_missing = any(label.text == _MISSING for _, label in labels)
+    # OptBinning lists every category, and ends with the special bins and then Missing.
+    listed = any(label.levels is not None for _, label in labels) and (
+        rows[-1].bin == "Missing" or any(row.bin == "Special" for row in rows)
+    )
+
+    bins, named = [], []
+    for row, label in labels:
+        with _reading(row):
+            if numeric:
+                found = _number_bin(label, row.points, decimal)
+            else:
+                found = _category_bin(label, row.points, exact_missing, listed)
+        if found is None:
+            named.append(row)
+        else:
+            bins.append((row, found))
+    bins = _without_repeated_codes(bins) if numeric else bins
+    _refuse_overlaps(bins)
+    if named:
+        _refuse_stray_words(named, bins, numeric)
+        bins += _special_bins(named, bins, codes, neutral)
+    return Variable(rows[0].variable, _merged(bins, numeric))
+
+
+@contextmanager
+def _reading(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"The bin {_shown(row)} of {row.variable!r} cannot be read: {error}.") from None
+
+
+def _shown(row: Row) -> str:
+    return repr(row.bin if len(row.bin) <= 80 else f"{row.bin[:77]}...")
+
+
+def _is_numeric(labels: Sequence[Label]) -> bool:
+    ranges = [label.range for label in labels if label.range]
+    if any(math.isinf(end) for span in ranges for end in span):
+        return True
+    words = [label.text for label in labels if label.range is None and label.levels is None]
+    if all(label.levels is not None for label in labels if label.range):
+        # Only the likes of [1, 2]: lists if others are, or if OptBinning, whose intervals reach inf, wrote them.
+        has_lists = any(label.range is None and label.levels is not None for label in labels)
+        if has_lists or not ranges or _SPECIAL in map(str.lower, words):
+            return False
+    # Among names such as "more than 5", "(0,1]" is one more name.
+    return all(
+        word.lower() in (_MISSING, _SPECIAL, *MISSING_WORDS) or word[0] in "<>≤≥[(" or _is_code(word)
+        for word in words
+    )
+
+
+def _is_code(word: str) -> bool:
+    return read_number(word, ".") is not None
+
+
+def _number_bin(label: Label, points: float, decimal: str | None) -> Bin | None:
+    """None for a word that may name a special bin."""
+    if span := label.range or read_comparison(label.text, decimal):
+        if span[0] >= span[1]:
+            raise ValueError(
+                "it holds no number. Put the lower end first. "
+                "If OptBinning rounded both ends alike, fit with a larger `show_digits`"
+            )
+        return Bin(points, span)
+    words = (label.text,) if label.levels is None else label.levels
+    filled = [word for word in words if word and word.lower() not in (_MISSING, *MISSING_WORDS)]
+    numbers = [read_number(word, decimal) for word in filled]
+    codes = tuple(_spelt(number) for number in numbers if number is not None)
+    return Bin(points, values=codes, missing=len(filled) < len(words)) if None not in numbers else None
+
+
+def _category_bin(label: Label, points: float, exact_missing: bool, listed: bool) -> Bin | None:
+    """None for a word among OptBinning's lists, which names a special bin."""
+    if label.levels is not None:
+        values = tuple(level.strip() for level in label.levels if level and level.strip())
+        return Bin(points, values=values, missing=len(values) < len(label.levels))
+    if (label.text if exact_missing else label.text.lower()) == _MISSING:
+        return Bin(points, missing=True)
+    return None if listed else Bin(points, values=(label.text,))
+
+
+def _spelt(code: float) -> str:
+    return repr(float(code)).removesuffix(".0")
+
+
+def _without_repeated_codes(bins: list[tuple[Row, Bin]]) -> list[tuple[Row, Bin]]:
+    """Asked for `-9%,%missing`, scorecardpy keeps that label for empty cells, and adds a row `-9.0`."""
+    alone = {row.bin for row, _ in bins}
+
+    def has_own_row(row: Row, found: Bin) -> bool:
+        with_missing = _MISSING in row.bin.split(JOINER)
+        return with_missing and any(repr(float(code)) in alone for code in found.values)
+
+    return [(row, found) for row, found in bins if not has_own_row(row, found)]
+
+
+def _refuse_overlaps(bins: Sequence[tuple[Row, Bin]]) -> None:
+    def overlap(first: Row, second: Row, what: str) -> ConfigError:
+        return ConfigError(
+            f"The bins {_shown(first)} and {_shown(second)} of {first.variable!r} overlap: "
+            f"both hold {what}. Change one of them."
+        )
+
+    ranges = sorted((found.range, row) for row, found in bins if found.range)
+    for ((_, high), first), ((low, _), second) in pairwise(ranges):
+        if low < high:
+            raise overlap(first, second, f"numbers from {low:.15g}")
+    holders: dict[str | None, Row] = {}
+    for row, found in bins:
+        for value in (*found.values, *[None] * found.missing):
+            holder = holders.setdefault(None if value is None else level_key(value), row)
+            if holder is not row:
+                raise overlap(holder, row, "empty cells" if value is None else repr(value))
+
+
+def _refuse_stray_words(named: Sequence[Row], bins: Sequence[tuple[Row, Bin]], numeric: bool) -> None:
+    """OptBinning's intervals cover every number. Where some are left out, a word is a mistyped interval."""
+    ends = [
+        -math.inf,
+        *(end for span in sorted(b.range for _, b in bins if b.range) for end in span),
+        math.inf,
+    ]
+    complete = not numeric or ends[::2] == ends[1::2]
+    for row in named:
+        if row.bin.lower() != _SPECIAL and (not complete or JOINER in row.bin or row.bin[0] in "[(]"):
+            with _reading(row):
+                raise ValueError("write an interval like [18, 25), a code like -9, or `missing`")
+
+
+def _special_bins(
+    named: Sequence[Row],
+    bins: Sequence[tuple[Row, Bin]],
+    codes: Sequence[float] | None,
+    neutral: float | None,
+) -> list[tuple[Row, Bin]]:
+    name, shown = named[0].variable, listing(row.bin for row in named)
+    cure = f"write the codes in place of each name, like -9{JOINER}-8 or ['unknown']"
+    if codes is None:
+        if len(named) == 1 and _looks_unused(named[0], bins, neutral):
+            return []
+        raise ConfigError(
+            f"It does not say which values of {name!r} score as {shown}. List them under `special_values` "
+            f"in the config, or {cure}. If there are none, list {name!r} there with []."
+        )
+    taken = {level_key(value) for _, found in bins for value in found.values}
+    free = tuple(code for code in map(_spelt, codes) if level_key(code) not in taken)
+    if not free:
+        return []
+    if len({row.points for row in named}) == 1:
+        return [(named[0], Bin(named[0].points, values=free))]
+    if len(free) != len(named):
+        raise ConfigError(
+            f"{name!r} has the special bins {shown}, and `special_values` has the codes {', '.join(free)}. "
+            f"List one code for each bin, in the table's order, or {cure}."
+        )
+    return [(row, Bin(row.points, values=(code,))) for row, code in zip(named, free, strict=True)]
+
+
+def _looks_unused(row: Row, bins: Sequence[tuple[Row, Bin]], neutral: float | None) -> bool:
+    """OptBinning writes a Special row even for a variable that has no special codes."""
+    if row.bin.lower() != _SPECIAL:
+        return False
+    if not math.isnan(row.records):
+        return row.records == 0
+    return round(row.points, 6) in (0, neutral, *(round(b.points, 6) for _, b in bins if b.missing))
+
+
+def _merged(bins: Sequence[tuple[Row, Bin]], numeric: bool) -> tuple[Bin, ...]:
+    """One bin for each row, or for each range of a row that has several."""
+    parts: dict[str, list[Bin]] = {}
+    for row, found in bins:
+        parts.setdefault(row.bin, []).append(found)
+    # Both libraries score the word "missing" as an empty cell, unless it is a category of its own.
+    takes_word = not numeric and all(level_key(v) != _MISSING for _, found in bins for v in found.values)
+    merged: list[Bin] = []
+    for own in parts.values():
+        missing = any(found.missing for found in own)
+        values = [value for found in own for value in found.values] + [_MISSING] * (missing and takes_word)
+        first, *others = [found for found in own if found.range] or own[:1]
+        distinct = {level_key(value): value for value in values}
+        merged += [replace(first, values=tuple(distinct.values()), missing=missing), *others]
+    return tuple(found for found in merged if found.range or found.values or found.missing)

@@ -1,0 +1,137 @@
+"""A scorecard's points table, as scorecardpy and OptBinning write it or as a person types it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from cate_spark.errors import CateError, ConfigError, listing
+from cate_spark.features.cells import MISSING_WORDS, to_numbers
+from cate_spark.io.readers.bins import Row, read_variable
+from cate_spark.io.readers.parts import Part
+from cate_spark.io.readers.records import FOOTNOTE, TOTALS
+from cate_spark.io.readers.tables import open_parts, read_part
+from cate_spark.spec import EVERY_COLUMN
+from cate_spark.spec.names import name_key
+from cate_spark.spec.operations import TextFormat
+from cate_spark.spec.scorecard import Scorecard
+
+MAX_ROWS = 10_000
+MAX_CHARACTERS = 1_000_000
+MAX_POINTS = 1e9
+
+_HEADINGS = (("variable", "characteristic", "feature"), ("bin", "attribute"), ("points", "score"))
+_COUNT = "count"  # of the records in each bin, in OptBinning's detailed style
+_BASE = re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?")
+
+
+def read_points_table(
+    location: str, text: TextFormat, special_values: Mapping[str, Sequence[float]]
+) -> Scorecard:
+    """`special_values` gives the codes of OptBinning's special bins, by variable or for all as "*"."""
+    try:
+        base_points, variables = _grouped(_rows(location, text))
+        codes = {name_key(name): tuple(own) for name, own in special_values.items()}
+        neutral = _neutral_points([row for rows in variables.values() for row in rows])
+        return Scorecard(
+            base_points,
+            tuple(
+                read_variable(rows, _codes(codes, key), neutral, text.decimal)
+                for key, rows in variables.items()
+            ),
+        )
+    except CateError as error:
+        raise ConfigError(f"The points table {location} cannot be used. {error}") from None
+
+
+def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...] | None:
+    if key not in codes and EVERY_COLUMN not in codes:
+        return None
+    return tuple(dict.fromkeys(codes.get(key, ()) + codes.get(EVERY_COLUMN, ())))
+
+
+def _neutral_points(rows: Sequence[Row]) -> float | None:
+    """OptBinning gives the same points to all the Special and Missing bins that no record fell in."""
+    counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
+    return next((points for points, count in counts.most_common(1) if count > 1), None)
+
+
+def _grouped(rows: Iterator[Row]) -> tuple[float, dict[str, list[Row]]]:
+    """The base points, and each variable's rows. A blank variable is the one above."""
+    variables: dict[str, list[Row]] = {}
+    base: list[float] = []
+    name = ""
+    for row in rows:
+        name = row.variable or name
+        is_base = _BASE.fullmatch(name_key(name)) and (
+            row.bin.lower() in MISSING_WORDS or _BASE.fullmatch(name_key(row.bin))
+        )
+        if not name:
+            raise ConfigError(f"The bin {row.bin!r} has no variable. Name it in that row.")
+        if not is_base and not row.bin and not row.written_points:  # a name on a line of its own
+            variables.setdefault(name_key(name), [])
+        elif not abs(row.points) <= MAX_POINTS:
+            raise ConfigError(
+                f"The points of {name!r}, bin {row.bin!r}, are {row.written_points!r}. "
+                f"Give a number between -{MAX_POINTS:,.0f} and {MAX_POINTS:,.0f}."
+            )
+        elif is_base:
+            base.append(row.points)
+            name = ""
+        else:
+            variables.setdefault(name_key(name), []).append(row._replace(variable=name))
+    if len(base) > 1:
+        raise ConfigError(f"It has {len(base)} rows of base points: {listing(base)}. Keep one.")
+    if empty := [key for key, own in variables.items() if not own]:
+        raise ConfigError(f"It has no bins for {listing(empty)}. Add them, or remove the row.")
+    if not variables:
+        raise ConfigError("It has no bins. Give one row for each, with its variable, bin and points.")
+    return sum(base, 0.0), variables
+
+
+def _rows(location: str, text: TextFormat) -> Iterator[Row]:
+    expected = [name for names in _HEADINGS for name in names]
+    count = characters = 0
+    for part in open_parts(location, expected, text):
+        for row in _rows_of(part):
+            count, characters = count + 1, characters + len(row.bin)
+            if count > MAX_ROWS or characters > MAX_CHARACTERS:
+                raise ConfigError(
+                    f"It passes the limit of {MAX_ROWS:,} rows, or of {MAX_CHARACTERS:,} characters in "
+                    "all its bins. Check that it is the scorecard, with one row for each bin."
+                )
+            yield row
+
+
+def _rows_of(part: Part) -> Iterator[Row]:
+    names = _headings(part)
+    for columns, problems in read_part(part, [*names, _COUNT], verbatim=names[:2]):
+        cells = zip(*map(_texts, columns[:3]), *map(_numbers, columns[2:]), strict=True)
+        for row, problem in zip(map(Row._make, cells), problems.to_pylist(), strict=True):
+            if problem not in (None, TOTALS, FOOTNOTE):
+                raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
+            # A variable or a category may be called "total", but a line of totals has no bin.
+            if (problem is None or row.bin) and (row.variable or row.bin or row.written_points):
+                yield row
+
+
+def _headings(part: Part) -> list[str]:
+    keys = set(map(name_key, part.names))
+    found = [next((name for name in names if name in keys), "") for names in _HEADINGS]
+    if absent := [names[0] for names, name in zip(_HEADINGS, found, strict=True) if not name]:
+        raise ConfigError(
+            f"It needs the headings variable, bin and points, and lacks {listing(absent)}. "
+            f"Its headings are {listing(filter(None, part.names), 20)}."
+        )
+    return found
+
+
+def _texts(column: pa.Array) -> list[str]:
+    return ["" if cell is None else str(cell).strip() for cell in column.to_pylist()]
+
+
+def _numbers(column: pa.Array) -> list[float]:
+    return to_numbers(column)[0].tolist()
