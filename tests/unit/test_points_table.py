@@ -131,6 +131,7 @@ def test_special_bins_take_the_configs_codes(variable, bins, codes, expected):
         (["[0,1)", "[1,2"], "no whole interval"),
         (["[-inf,1)", "one to two", "[2,inf)"], "'one to two' of 'x' cannot be read"),
         (["['a' 'b]"], "quotes"),
+        (["[’a’ ’b’]"], "curly"),
         (["a", ""], "blank"),
         (["[0, 1,000)"], "decimal"),
         ([*WHOLE_LINE, "a", "b", "Missing"], "one code for each bin"),

@@ -114,9 +114,10 @@ def _levels(inside: str, escaped: bool) -> tuple[str | None, ...]:
         return tuple(re.split(r"',\s+'", inside[1:-1]))
     if items is not None and all(item[0] in "'\"" or _UNQUOTED.fullmatch(item) for item in items):
         return tuple(map(_level, items))
-    if inside[0] in "'\"‘“":
-        raise ValueError("its quotes do not pair up. Write a list like ['rent', 'own']")
-    return tuple(item.strip() for item in inside.split(","))
+    levels = tuple(item.strip() for item in inside.split(","))
+    if any(level.startswith(tuple("'\"‘’“”„")) for level in levels):
+        raise ValueError("its quotes are curly, or do not pair up. Write a list like ['rent', 'own']")
+    return levels
 
 
 def _items(inside: str) -> list[str] | None:
