@@ -1,16 +1,27 @@
-"""Results go to standard output, and progress to standard error. Users' text is never read as markup."""
+"""Results go to standard output, and progress to standard error. Users' text stays text in both."""
 
 from __future__ import annotations
 
 import logging
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment
+from rich.text import Text
 
 _LOG_WIDTH = 120  # off a terminal
+# Control characters but for tab and newline; line separators; marks that reorder text; and lone surrogates.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With each character that a terminal would act on spelt out, as JSON spells it."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(*things: RenderableType) -> None:
@@ -64,8 +75,21 @@ class _ProgressHandler(logging.Handler):
             console.print(f"[{time.monotonic() - self._started:4.0f} s] {message}", soft_wrap=True)
 
 
+class _TextConsole(Console):
+    """Makes all text printable before it is laid out, however deep in a table it sits."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        if isinstance(renderable, Text):
+            renderable = renderable.copy()
+            renderable.plain = printable(renderable.plain)
+        return super().render(renderable, options)
+
+
 def _console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _TextConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
     return console
