@@ -41,9 +41,17 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
         return (to_days if is_date else to_numbers)(cells[column])[0]
 
     def period(start: float, end: float) -> Split:
+        # An id with rows on both sides keeps those of one side, chosen at random.
+        shared = np.intersect1d(
+            history.draws[sampled < start], history.draws[(sampled >= start) & (sampled < end)]
+        )
+        is_tested = scramble(shared, 0) < 0.5
+        tested, trained = shared[is_tested], shared[~is_tested]
         return Split(
-            trains=lambda cells, _: times(cells) < start,
-            tests=lambda cells, _: ((time := times(cells)) >= start) & (time < end),
+            trains=lambda cells, draws: (times(cells) < start) & ~np.isin(draws, tested),
+            tests=lambda cells, draws: (
+                ((time := times(cells)) >= start) & (time < end) & ~np.isin(draws, trained)
+            ),
         )
 
     sampled, weights = times(history.cells), history.class_weights[history.labels]
@@ -72,20 +80,29 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
     description = f"Out of time: records whose {column} is {first} or later were tested {how}."
     if not dated.all():
         description += f" The {undated_share:.2%} with no date were left out."
+    if len(np.unique(history.draws)) < len(history.draws):
+        description += " An id with rows on both sides of a split kept those of one side, at random."
     return Splitting(splits, description)
 
 
 def _stratified(history: History, number: int, test_share: float) -> Split:
-    """A record tests if its lot is below its class's threshold, which cuts the sample exactly."""
+    """A record tests if its random number is below its class's threshold, which cuts the sample's ids exactly.
+
+    An id with rows of several classes has one threshold for them all.
+    """
     classes, label = history.classes, history.spec.label
     uniform = scramble(history.draws, number)
     thresholds = np.zeros(len(classes))
     for index in range(len(classes)):
-        own = np.sort(uniform[history.labels == index])
+        own = np.unique(uniform[history.labels == index])
         thresholds[index] = own[min(max(round(test_share * len(own)), 1), len(own) - 1)]
+    by_class = [np.unique(history.draws[history.labels == index]) for index in range(len(classes))]
+    ids, class_counts = np.unique(np.concatenate(by_class), return_counts=True)
+    mixed = ids[class_counts > 1]
 
     def tests(cells: Cells, draws: Ints) -> Flags:
-        return scramble(draws, number) < thresholds[classes.read(cells[label])]
+        threshold = np.where(np.isin(draws, mixed), test_share, thresholds[classes.read(cells[label])])
+        return scramble(draws, number) < threshold
 
     return Split(lambda cells, draws: ~tests(cells, draws), tests)
 
@@ -103,8 +120,8 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
     label = history.spec.label
     for split in splits:
-        bundle = np.unique(history.labels[split.trains(history.cells, history.draws)])
-        if len(bundle) < len(history.classes):
+        trained = np.unique(history.labels[split.trains(history.cells, history.draws)])
+        if len(trained) < len(history.classes):
             raise DataError(f"A split has no training record of one class of {label!r}. {fix}")
         if len(np.unique(history.labels[split.tests(history.cells, history.draws)])) < 2:
             raise DataError(f"A split's test records hold fewer than two classes of {label!r}. {fix}")

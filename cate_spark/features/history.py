@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -49,13 +49,35 @@ class History:
     draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
     class_weights: Floats
     row_filter: RowFilter | None = None
+    has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
+    copies: int = 0  # rows left out as exact copies of another with the same id
+    answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition asked for
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What became of repeated ids, as sentences."""
+        notes = []
+        if self.copies:
+            what = "row was an exact copy" if self.copies == 1 else "rows were exact copies"
+            notes.append(f"{self.copies:,} {what} of another row with the same id, and so left out.")
+        if self.has_ids and (ids := len(np.unique(self.draws))) < len(self.draws):
+            notes.append(
+                f"The {len(self.draws):,} sampled rows belong to {ids:,} ids. "
+                "Rows of one id share a fold and a split."
+            )
+        return tuple(notes)
 
     def where(self, row_filter: RowFilter) -> History:
         """A part of this history, such as the training side of a split. Workers apply the same filter."""
         kept = np.flatnonzero(row_filter(self.cells, self.draws))
         cells = {name: column.take(kept) for name, column in self.cells.items()}
         return replace(
-            self, cells=cells, labels=self.labels[kept], draws=self.draws[kept], row_filter=row_filter
+            self,
+            cells=cells,
+            labels=self.labels[kept],
+            draws=self.draws[kept],
+            row_filter=row_filter,
+            answers={alias: answer[kept] for alias, answer in self.answers.items()},
         )
 
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
@@ -67,4 +89,5 @@ class History:
             hashes = scramble(hashes.view(np.int64) ^ bits, 0)
         rows = np.flatnonzero(~row_errors.refused)
         rows = np.random.default_rng(self.spec.seed).permutation(rows[np.argsort(hashes[rows])])
-        return Sample(batch.take(rows), self.labels[rows], self.class_weights), rows
+        ids = self.draws[rows] if self.has_ids else None
+        return Sample(batch.take(rows), self.labels[rows], self.class_weights, ids), rows

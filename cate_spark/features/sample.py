@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Sample:
     batch: Encoded
     labels: Ints
     class_weights: Floats  # records of history that one sampled record of each class stands for
+    ids: Ints | None = None  # [record]: a hash of its id, if the history has ids
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -39,15 +41,50 @@ class Sample:
         logs = np.log(self.class_weights)
         return logs[1:] - logs[0] if self.classes == 2 else logs - logs.mean()
 
+    @cached_property
+    def groups(self) -> Ints:
+        """[record]: the position of the first record with the same id. With no ids, its own."""
+        if self.ids is None:
+            return np.arange(len(self))
+        _, first, id_of = np.unique(self.ids, return_index=True, return_inverse=True)
+        return first[id_of]
+
     @property
+    def has_repeated_ids(self) -> bool:
+        return bool((self.groups != np.arange(len(self))).any())
+
+    @cached_property
     def folds(self) -> Ints:
-        """[record]: stratified folds."""
+        """[record]: stratified folds. The records of one id share a fold, and go by their rarest class."""
+        sizes = np.bincount(self.labels)
+        rarest_first = np.argsort(sizes[self.labels], kind="stable")
+        groups, rarest = np.unique(self.groups[rarest_first], return_index=True)
         folds = np.empty(len(self), np.intp)
-        folds[np.argsort(self.labels, kind="stable")] = np.arange(len(self)) % FOLDS
+        folds[groups] = _stratified_folds(self.labels[rarest_first[rarest]])
+        folds = folds[self.groups]
+        # Every fit must see every class, so a class that has only one id is spread by record.
+        for label in np.flatnonzero(sizes > 1):
+            if not np.ptp(folds[members := self.labels == label]):
+                folds[members] = np.arange(sizes[label]) % FOLDS
         return folds
 
+    @cached_property
+    def design_effect(self) -> float:
+        """How many records say as much of the label as one independent record: 1, unless ids repeat."""
+        if not self.has_repeated_ids:
+            return 1.0
+        indicators = np.eye(self.classes)[self.labels].T
+        residuals = indicators - indicators.mean(axis=1, keepdims=True)
+        by_id = np.array([np.bincount(self.groups, each) for each in residuals])
+        return max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
+
     def take(self, records: Ints) -> Sample:
-        return Sample(self.batch.take(records), self.labels[records], self.class_weights)
+        ids = None if self.ids is None else self.ids[records]
+        return Sample(self.batch.take(records), self.labels[records], self.class_weights, ids)
+
+    def one_per_id(self) -> Sample:
+        """Each id's first record, which is a uniform draw from its sampled records."""
+        return self.take(np.unique(self.groups)) if self.has_repeated_ids else self
 
     def at_most(self, size: int) -> Sample:
         """A smaller sample, stratified in the same way."""
@@ -56,11 +93,17 @@ class Sample:
         sizes = np.bincount(self.labels, minlength=self.classes)
         quotas = class_quotas(sizes, size)
         kept = [np.flatnonzero(self.labels == label)[:quota] for label, quota in enumerate(quotas)]
-        # Dealt evenly, so that the first n of them are stratified too.
+        # Interleaved evenly, so that the first n of them are stratified too.
         turns = np.concatenate([np.linspace(0, 1, len(members), endpoint=False) for members in kept])
         records = np.concatenate(kept)[np.argsort(turns, kind="stable")]
         weights = self.class_weights * np.maximum(sizes, 1) / np.maximum(quotas, 1)
-        return Sample(self.batch.take(records), self.labels[records], weights)
+        return replace(self.take(records), class_weights=weights)
+
+
+def _stratified_folds(labels: Ints) -> Ints:
+    folds = np.empty(len(labels), np.intp)
+    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
+    return folds
 
 
 def class_quotas(sizes: Ints, bound: int) -> Ints:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,11 +13,12 @@ from pyspark.sql import Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from cate_spark.arrays import Ints
 from cate_spark.errors import DataError
 from cate_spark.features.encoder import EMPTY_ID
 from cate_spark.features.history import History
 from cate_spark.features.label import UNLABELLED, Classes
-from cate_spark.features.sample import class_quotas
+from cate_spark.features.sample import FOLDS, class_quotas
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
@@ -28,29 +30,85 @@ DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
+_FEWEST_IDS = 2 * FOLDS  # where ids repeat
 
 log = logging.getLogger(__name__)
 
 
-def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False) -> History:
-    """Two passes: the label alone, then the sample. Ask for `draws` if the history is to be split."""
+def read_history(
+    source: Source,
+    spec: Spec,
+    extra: Sequence[str] = (),
+    draws: bool = False,
+    conditions: Mapping[str, str] | None = None,
+) -> History:
+    """Two passes: the label alone, then the sample. Ask for `draws` if the history is to be split.
+
+    Ids are sampled whole, so the sample shows whether they repeat. Only then is the table shuffled, to drop copies.
+    """
     log.info("Sampling %s", source.location)
-    spec = spec.resolve(source.columns)
+    spec, conditions = spec.resolve(source.columns), conditions or {}
     needed = [spec.label, *spec.free_columns, *spec.priced_columns, *extra]
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
-    table = source.read(list(dict.fromkeys([*needed, *optional])), verbatim=optional[: bool(spec.id)])
-    if spec.id and spec.id in table.names:
-        no_id = F.when(id_key(table, spec.id).isNull(), EMPTY_ID)
+    table = source.read(list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions)
+    id_name = spec.id if spec.id in table.names else None
+    if id_name:
+        no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
-    label = table.column(spec.label).cast("string")
-    counted = (
-        table.frame.groupBy(label, F.substring("problem", 1, 200))
-        .count()
-        .limit(_MOST_LABEL_VALUES + 1)
-        .collect()
+    counted = _count_labels(table, spec, source.location)
+    unreadable, copies = counted.unreadable, 0
+    table = table.with_frame(table.frame.where(F.col("problem").isNull()))
+    bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
+    draws = draws or bool(id_name)
+    sampled, labels = _sample(table, spec, counted, bound, draws)
+    # A sample that falls short has missed a few ids that hold many of the rows.
+    if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
+        log.info("Ids repeat, so looking for exact copies")
+        distinct = _without_copies(table, id_name)
+        recounted = _count_labels(distinct, spec, source.location)
+        if copies := counted.rows - recounted.rows:
+            table, counted = distinct, recounted
+            sampled, labels = _sample(table, spec, counted, bound, draws)
+        _check_ids(sampled, labels, counted, id_name)
+
+    return History(
+        spec=spec,
+        location=source.location,
+        engine=SparkEngine(
+            table.with_frame(table.frame.drop("problem", *conditions)), partial(with_draws, spec=spec)
+        ),
+        classes=counted.classes,
+        unlabelled=counted.unlabelled,
+        unreadable=unreadable,
+        cells=named_cells(sampled.combine_chunks().to_batches()[0], table.names),
+        labels=labels,
+        draws=sampled["draw"].to_numpy().astype(np.int64),
+        class_weights=counted.sizes / np.bincount(labels, minlength=len(counted.sizes)).clip(1),
+        has_ids=bool(id_name),
+        copies=copies,
+        answers={alias: sampled[alias].to_numpy() for alias in conditions},
     )
+
+
+@dataclass(frozen=True, eq=False)
+class _LabelCounts:
+    classes: Classes
+    values: pa.Array  # the label's distinct values, as text
+    sizes: Ints  # [class]
+    unlabelled: int
+    unreadable: dict[str, int]  # by cause
+
+    @property
+    def rows(self) -> int:
+        """The readable ones."""
+        return int(self.sizes.sum()) + self.unlabelled
+
+
+def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
+    groups = table.frame.groupBy(table.column(spec.label).cast("string"), F.substring("problem", 1, 200))
+    counted = groups.count().limit(_MOST_LABEL_VALUES + 1).collect()
     if len(counted) > _MOST_LABEL_VALUES:
         raise DataError(
             f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes."
@@ -62,45 +120,61 @@ def read_history(source: Source, spec: Spec, extra: Sequence[str] = (), draws: b
     readable = [(value, count) for value, problem, count in counted if not problem]
     if not readable:
         why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
-        raise DataError(f"{source.location} has no rows to learn from{why}.")
+        raise DataError(f"{location} has no rows to learn from{why}.")
     values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
     classes = Classes.fit(spec, values)
-    class_of = classes.read(values)
-    unlabelled, *sizes = np.bincount(class_of - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
+    sizes = np.bincount(classes.read(values) - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
+    return _LabelCounts(classes, values, sizes[1:], int(sizes[0]), unreadable)
 
-    table = table.with_frame(table.frame.where(F.col("problem").isNull()).drop("problem"))
-    bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
-    quotas = class_quotas(np.array(sizes), bound)
-    frame = (
-        with_draws(table, spec).frame
-        if draws or sum(sizes) > bound
-        else table.frame.withColumn("draw", F.lit(0))
-    )
-    if sum(sizes) > bound:
-        # A little more than each quota, which the driver then meets exactly.
+
+def _sample(
+    table: Table, spec: Spec, counted: _LabelCounts, bound: int, draws: bool
+) -> tuple[pa.Table, Ints]:
+    """Of each class, the rows with the lowest draws; and their classes."""
+    quotas, is_large = class_quotas(counted.sizes, bound), counted.sizes.sum() > bound
+    table = table.with_frame(table.frame.drop("problem"))
+    frame = with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
+    if is_large:
+        # A little more than each quota, which the driver then meets.
+        label, class_of = table.column(spec.label).cast("string"), counted.classes.read(counted.values)
         chance = F.lit(0.0)
-        for index, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
-            members = values.filter(pa.array(class_of == index)).to_pylist()
+        for index, (size, quota) in enumerate(zip(counted.sizes, quotas, strict=True)):
+            members = counted.values.filter(pa.array(class_of == index)).to_pylist()
             chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
     drawn = table.with_frame(frame).collect()
-    labels = classes.read(drawn.column(f"c{table.names.index(spec.label)}"))
-    by_draw = np.argsort(drawn["draw"].to_numpy(), kind="stable")
-    kept = np.concatenate([by_draw[labels[by_draw] == index][:quota] for index, quota in enumerate(quotas)])
-    sampled = drawn.take(kept).combine_chunks().to_batches()[0]
-    return History(
-        spec=spec,
-        location=source.location,
-        engine=SparkEngine(table, partial(with_draws, spec=spec)),
-        classes=classes,
-        unlabelled=int(unlabelled),
-        unreadable=unreadable,
-        cells=named_cells(sampled, table.names),
-        labels=labels[kept],
-        draws=sampled["draw"].to_numpy().astype(np.int64),
-        class_weights=np.array(sizes) / np.bincount(labels[kept], minlength=len(sizes)).clip(1),
+    labels = counted.classes.read(drawn.column(f"c{table.names.index(spec.label)}"))
+    draw = drawn["draw"].to_numpy()
+    by_draw, parts = np.argsort(draw, kind="stable"), []
+    for index, quota in enumerate(quotas):
+        own = by_draw[labels[by_draw] == index]
+        parts.append(own[np.isin(draw[own], draw[own[:quota]])])  # the quota does not cut through an id
+    kept = np.concatenate(parts)
+    return drawn.take(kept), labels[kept]
+
+
+def _repeats(sampled: pa.Table) -> bool:
+    return len(sampled["draw"].unique()) < len(sampled)
+
+
+def _without_copies(table: Table, id_name: str) -> Table:
+    """A copy has the same id, and the same value in every other column that was read."""
+    ignored = "source", "row", f"c{table.names.index(id_name)}"
+    frame = table.frame.withColumn("key", id_key(table, id_name))
+    distinct = table.with_shuffled(
+        frame.dropDuplicates([c for c in frame.columns if c not in ignored]), "key"
     )
+    return distinct.with_frame(distinct.frame.drop("key"))
+
+
+def _check_ids(sampled: pa.Table, labels: Ints, counted: _LabelCounts, id_name: str) -> None:
+    too_few = _repeats(sampled) and len(sampled["draw"].unique()) < _FEWEST_IDS
+    if too_few or len(np.unique(labels)) < len(counted.classes):
+        raise DataError(
+            f"The id {id_name!r} has too few distinct values to learn from, as the rows of one id are sampled "
+            "and tested together. Set `id` to the column that names the customer or the record."
+        )
 
 
 def with_draws(table: Table, spec: Spec) -> Table:

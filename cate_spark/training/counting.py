@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from cate_spark.arrays import Floats, Ints
 from cate_spark.features.counts import Counter, Counts
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import CountRows, History, Result, Rows
@@ -22,6 +24,19 @@ def count_by_cluster(
     columns = set(history.cells) if history.row_filter else used_columns(encoder)
     count = row_counter(history, encoder, clustering)
     return history.engine.count_by_group(count, columns, bool(history.row_filter), work)
+
+
+def effective_counts(counts: Counts, design_effect: float) -> Counts:
+    """Scaled down to the independent records that they are worth (Rao and Scott), lest noise look significant."""
+    return counts if design_effect == 1 else _EffectiveCounts(counts.bins, counts.upper, design_effect)
+
+
+@dataclass(frozen=True, eq=False)
+class _EffectiveCounts(Counts):
+    design_effect: float
+
+    def _cells(self, one: Ints, other: Ints) -> Floats:
+        return super()._cells(one, other) / self.design_effect
 
 
 def used_columns(encoder: Encoder) -> set[str]:

@@ -1,4 +1,4 @@
-"""All that is learnt of a history before prices come into it. Any number of plans can share one study."""
+"""All that is learnt of a history before prices come into it. Any number of plans can share one state."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from cate_spark.selection.screening import choose_cluster_count, shortlist
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
 from cate_spark.spec.prices import Prices
-from cate_spark.training.counting import POOLED, count_by_cluster
+from cate_spark.training.counting import POOLED, count_by_cluster, effective_counts
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 
@@ -57,6 +57,9 @@ class TrainingState:
         """Each group's records of the sample."""
         return _members(self.clustering, self.sample)
 
+    def selector_counts(self, group: int) -> Counts:
+        return effective_counts(self.counts[group], self.sample.design_effect)
+
     def out_of_fold(self, spec: Spec) -> OutOfFoldPredictions:
         key = repr(spec.classifier)
         if key not in self.out_of_fold_by_classifier:
@@ -67,7 +70,7 @@ class TrainingState:
         return self.out_of_fold_by_classifier[key]
 
     def unclustered(self) -> TrainingState:
-        """The same records as one cluster. The two studies share their classifiers."""
+        """The same records as one cluster. The two states share their classifiers."""
         if len(self.clustering) == 1:
             return self
         return replace(
@@ -91,7 +94,7 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
     sample, _ = history.sample(encoder)
     clustering = _cluster(history, sample)
 
-    notes = []
+    notes = [] if history.row_filter else list(history.notes)
     if len(spec.priced_columns) > spec.max_columns:
         kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
         encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
@@ -114,9 +117,12 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
     samples = {g: group_sample(sample, rows, spec) for g, rows in _members(clustering, sample).items()}
     # A single cluster is the pooled group, and is not worked on twice.
     working = set(samples if len(clustering) > 1 else [POOLED]) if selector.PER_CLUSTER else set()
+    design_effect = sample.design_effect
 
     def select_in(group: int, counts: Counts) -> Frontier | None:
-        inputs = SelectorInput(spec, columns, counts, samples[group], pooled=group == POOLED)
+        inputs = SelectorInput(
+            spec, columns, effective_counts(counts, design_effect), samples[group], pooled=group == POOLED
+        )
         return select(spec.selector, inputs, prices) if group in working else None
 
     groups = count_by_cluster(history, encoder, clustering, select_in)
@@ -141,7 +147,7 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
 
 
 def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
-    """The study behind a stored version or, if it no longer holds, what has changed."""
+    """The state behind a stored version or, if it no longer holds, what has changed."""
     spec, model, replan_cache = history.spec, stored.model, stored.replan_cache
     check_selector(spec, history.classes)
     if changed := [key for key, value in _shape(spec).items() if value != _shape(model.spec)[key]]:
@@ -167,6 +173,7 @@ def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
         clustering=model.clustering,
         counts=dict(zip(groups, [*replan_cache.counts, reduce(add, replan_cache.counts)], strict=True)),
         rows=stored.card.rows,
+        notes=history.notes,
         findings={repr(model.spec.selector): dict(zip(groups, stored.card.findings, strict=True))},
         out_of_fold_by_classifier={repr(model.spec.classifier): out_of_fold},
     )
@@ -179,8 +186,9 @@ def check_selector(spec: Spec, classes: Classes) -> None:
 
 
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
+    """One row of each id, as a selector splits these records in its own way."""
     most = selector_named(spec.selector.name).SAMPLE_ROWS
-    return sample.take(records).at_most(most) if most else sample.take(records[:0])
+    return sample.take(records).one_per_id().at_most(most) if most else sample.take(records[:0])
 
 
 def _cluster(history: History, sample: Sample) -> Clustering:
@@ -231,7 +239,7 @@ def _check_size(encoder: Encoder, classes: Classes) -> None:
 
 
 def _shape(spec: Spec) -> dict[str, object]:
-    """The config keys on which a study depends."""
+    """The config keys on which a state depends."""
     keys = (
         "label",
         "observed",
@@ -252,4 +260,6 @@ def _digest(sample: Sample) -> str:
     values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
     for array in (values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights):
         digest.update(array.tobytes())
+    if sample.has_repeated_ids:  # only then do the ids bear on the folds
+        digest.update(sample.folds.astype(np.int64).tobytes())
     return digest.hexdigest()

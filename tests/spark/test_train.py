@@ -6,6 +6,7 @@ import pytest
 
 import cate_spark
 from cate_spark.config import Config
+from cate_spark.errors import DataError
 from cate_spark.features.encoder import Encoder
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.spark.history import read_history
@@ -83,7 +84,7 @@ def test_counts_cover_every_labelled_row_and_the_rest_are_counted(train):
     assert "age: '12x' is not a number" in train(history, expect=3)
 
 
-def test_replan_reuses_the_study_while_it_holds(train, monkeypatch, cate, tmp_path):
+def test_replan_reuses_the_training_state_while_it_holds(train, monkeypatch, cate, tmp_path):
     from cate_spark.training import state as state
 
     history = planted(1500)
@@ -152,3 +153,30 @@ def test_equal_rows_with_no_id_are_sampled_fairly_and_a_rare_class_densely(spark
     assert np.bincount(sample.labels).tolist() == [1000, 200]
     assert np.average(sample.labels, weights=sample.weights) == pytest.approx(0.02)
     np.testing.assert_allclose(sample.batch.values.mean(axis=1), [0.5, 1], atol=0.08)
+
+
+def test_exact_copies_count_once(train):
+    once = planted(1200)
+    single = train(once, "clusters=1", "sample_rows=800")
+    copied = train(pd.concat([once, once, once[:100]]), "clusters=1", "sample_rows=800")
+    assert copied.card.rows == single.card.rows
+    assert copied.card.quality == single.card.quality
+    assert np.array_equal(copied.replan_cache.counts[0].upper, single.replan_cache.counts[0].upper)
+    assert copied.card.notes[0].startswith("1,300 rows were exact copies")
+
+
+def test_only_ids_that_repeat_cost_a_shuffle_and_rows_that_differ_stay(spark, monkeypatch):
+    def read(id_sql, y_sql="id % 3 = 0", rows=4000):
+        frame = spark.range(rows).selectExpr(
+            f"{id_sql} AS key", "1 AS free", "2 AS paid", f"INT({y_sql}) AS y"
+        )
+        config = {"id": "key", "label": "y", "observed": "free", "costs": {"paid": 1}, "sample_rows": 1000}
+        return read_history(from_frame(frame), Config(config).spec())
+
+    shuffles = spy(monkeypatch, type(spark.range(1)), "dropDuplicates")
+    assert read("id").copies == len(shuffles) == 0
+    assert read("least(id, 3000)", "id < 1000").copies == 999
+    both_labels = read("id DIV 2", "id % 2")
+    assert (both_labels.copies, len(set(both_labels.draws)), len(both_labels.draws)) == (0, 500, 1000)
+    with pytest.raises(DataError, match="'key' has too few distinct values"):
+        read("id % 5", rows=100)
