@@ -87,20 +87,24 @@ def evaluate(
     folder.require_writable()
 
     from cate_spark.evaluation import run
+    from cate_spark.evaluation.rules import rules_for_history
     from cate_spark.evaluation.summary import to_csv
+    from cate_spark.nightly.config_check import rules_by_product
     from cate_spark.spark.tables import open_table
 
     with spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
-        evaluation = run.evaluate(
-            run.read_for_evaluation(source, spec, experiment), operations.gates, experiment
-        )
+        spec = experiment.resolve(spec, source.columns)
+        rules = rules_for_history(source, spec, rules_by_product(operations.rules, spec, spec))
+        records = run.read_for_evaluation(source, spec, experiment, rules)
+        evaluation = run.evaluate(records, operations.gates, experiment, rules)
     folder.write("results.csv", to_csv(evaluation.results))
     say(evaluation.splitting, *evaluation.notes, _table(evaluation))
 
     from cate_spark.report import evaluation_page, verdict
 
     say(f"{verdict.answer(evaluation.headline)}.", *verdict.explanation(evaluation.headline))
+    say(*(f"Warning: {warning}" for warning in verdict.warnings(evaluation)))
     folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
 

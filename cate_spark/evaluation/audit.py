@@ -12,7 +12,14 @@ from cate_spark.features.column import EMPTY, FREE, OTHER, Column
 from cate_spark.spec import EVERY_COLUMN, Spec
 
 
-def audit(spec: Spec, name: str, cells: pa.Array, simulated: SimulationResult, identities: Ints) -> Audit:
+def audit(
+    spec: Spec,
+    name: str,
+    cells: pa.Array,
+    simulated: SimulationResult,
+    identities: Ints,
+    rules: tuple[str, ...],
+) -> Audit:
     """Groups are the column's commonest levels, or up to eight ranges with similar numbers of records."""
     specials = {*spec.special_values.get(EVERY_COLUMN, ()), *spec.special_values.get(name, ())}
     column = Column.fit(name, FREE, cells, name in spec.categorical, tuple(sorted(specials)))
@@ -25,6 +32,7 @@ def audit(spec: Spec, name: str, cells: pa.Array, simulated: SimulationResult, i
         tuple(
             _group(_name(column, c, values[codes == c]), codes == c, simulated, identities) for c in ordered
         ),
+        rules,
     )
 
 

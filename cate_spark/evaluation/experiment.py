@@ -14,6 +14,7 @@ from cate_spark.evaluation.results import Sweep
 from cate_spark.selection import SELECTORS
 from cate_spark.spec import Budget, Spec
 from cate_spark.spec.money import UNIT
+from cate_spark.spec.names import name_key
 from cate_spark.spec.prices import Prices
 
 MOST_SPLITS = 100
@@ -40,6 +41,12 @@ class Experiment:
             raise ConfigError(
                 f"--test-share must be between 0 and 1, such as 0.2 (it is {self.test_share:g})."
             )
+
+    def resolve(self, spec: Spec, columns: Collection[str]) -> Spec:
+        """The spec under test. `costs: {"*": ...}` does not price the date of the split."""
+        date = self.date_column and name_key(self.date_column)
+        spec = spec.resolve(name for name in columns if name_key(name) != date)
+        return with_random_prices(spec) if self.random_prices else spec
 
     def budgets(self, spec: Spec) -> Iterator[tuple[Sweep, Budget]]:
         """The configured budgets, and then each sweep's: it varies one limit, and keeps the other two."""

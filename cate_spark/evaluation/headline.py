@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import ceil, floor, log10
+from typing import Literal
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.evaluation.results import Comparison, Estimate, Headline, Outcome, Verdict
+from cate_spark.evaluation.results import Comparison, Estimate, Headline, Outcome, Pair, Verdict
 from cate_spark.evaluation.scoring import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9
+# A lead is negligible up to this share of the rival's own figure. In money, the full bill bounds it too,
+# or beside large decision losses any saving on data would be.
+_NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_BILL_SHARE = 0.05
+_POWER_FACTOR = 2  # (2.80 / 1.96)²: from an even chance of a clear result to four in five
+_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
 
 
 def headline(
@@ -19,38 +28,26 @@ def headline(
 ) -> Headline:
     """`simulations` holds "policy", "nothing", "everything" and "fixed", each over all splits' test records."""
     policy = simulations["policy"]
-    in_money = policy.decision_loss is not None
     values = np.column_stack(
         [each for simulated in simulations.values() for each in (simulated.bill, simulated.loss)]
     )
     means = resampled_means(values, policy.weights, identities, seed).T
-    spend, loss = (
-        dict(zip(simulations, means[::2], strict=True)),
-        dict(zip(simulations, means[1::2], strict=True)),
-    )
-
-    def outcome(name: str) -> Outcome:
-        return Outcome(_estimate(spend[name]), _estimate(loss[name]))
-
-    def against(rival: str, own: str = "policy") -> Comparison:
-        spend_saved, loss_saved = spend[rival] - spend[own], loss[rival] - loss[own]
-        saving = spend_saved + loss_saved * in_money
-        return Comparison(outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
-
-    verdict: Verdict = "buy_nothing"
-    if _wins(against("nothing"), in_money) and _wins(against("fixed"), in_money):
-        verdict = "policy"
-    elif _wins(against("nothing"), in_money) or _wins(against("nothing", "fixed"), in_money):
-        verdict = "fixed_basket"
+    resamples = _Resamples(tuple(simulations), means, in_money=policy.decision_loss is not None)
+    verdict, unclear = resamples.verdict()
+    records = len(np.unique(identities))
     return Headline(
         verdict=verdict,
-        measure="decision_loss" if in_money else "log_loss",
-        policy=outcome("policy"),
-        nothing=against("nothing"),
-        everything=against("everything"),
-        fixed=against("fixed"),
+        measure="decision_loss" if resamples.in_money else "log_loss",
+        policy=resamples.outcome("policy"),
+        nothing=resamples.compare("policy", "nothing"),
+        everything=resamples.compare("policy", "everything"),
+        fixed=resamples.compare("policy", "fixed"),
+        fixed_over_nothing=resamples.compare("fixed", "nothing"),
+        everything_over_nothing=resamples.compare("everything", "nothing"),
         fixed_basket=basket,
-        records=len(np.unique(identities)),
+        records=records,
+        unclear=unclear,
+        records_needed=_records_needed(resamples, records) if unclear else None,
     )
 
 
@@ -70,14 +67,70 @@ def resampled_means(values: Floats, weights: Floats, identities: Ints, seed: int
     return np.array(means)
 
 
+@dataclass(frozen=True, eq=False)
+class _Resamples:
+    names: tuple[str, ...]
+    means: Floats  # [spend and then loss of each name, resample]
+    in_money: bool
+
+    def outcome(self, name: str) -> Outcome:
+        return Outcome(*map(_estimate, self._of(name)))
+
+    def compare(self, own: str, rival: str) -> Comparison:
+        spend_saved, loss_saved = self._of(rival) - self._of(own)
+        saving = spend_saved + loss_saved * self.in_money
+        return Comparison(self.outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
+
+    def verdict(self) -> tuple[Verdict, Pair | None]:
+        """Also the comparison that leaves it inconclusive."""
+        over_fixed = self._lead("policy", "fixed")
+        over_nothing = {name: self._lead(name, "nothing") for name in ("policy", "fixed", "everything")}
+        if over_nothing["policy"] == over_fixed == "clear":
+            return "policy", None
+        if "clear" in (over_nothing["policy"], over_nothing["fixed"]):
+            if over_fixed == "none":
+                return "fixed_basket", None
+            return "inconclusive", ("policy", "fixed" if over_fixed == "unclear" else "nothing")
+        for name, lead in over_nothing.items():
+            if lead == "unclear":
+                return "inconclusive", (name, "nothing")
+        return "everything" if over_nothing["everything"] == "clear" else "buy_nothing", None
+
+    def with_more_records(self, multiple: float) -> _Resamples:
+        """The same estimates, with intervals as narrow as this multiple of the records would give."""
+        estimates = self.means[:, :1]
+        return replace(self, means=estimates + (self.means - estimates) / np.sqrt(multiple))
+
+    def _lead(self, own: str, rival: str) -> Literal["clear", "none", "unclear"]:
+        """Whether the intervals show that `own` is ahead, or that it is not ahead by enough to matter."""
+        found = self.compare(own, rival)
+        spend, loss = found.rival.spend.value, found.rival.loss.value
+        if self.in_money:
+            full_bill = self._of("everything")[0, 0] or np.inf
+            margin = min(_NEGLIGIBLE_SHARE * (spend + loss), _NEGLIGIBLE_BILL_SHARE * full_bill)
+            is_ahead, is_not = found.saving.low > _ROUNDING, found.saving.high <= margin
+        else:
+            # Log loss has no price, so spend counts only between two that predict equally well.
+            lower, cheaper, margin = found.loss_saved, found.spend_saved, _NEGLIGIBLE_SHARE * loss
+            is_ahead = lower.low > _ROUNDING or (cheaper.low > _ROUNDING and lower.low >= -margin)
+            is_not = lower.high < 0 or (lower.high <= margin and cheaper.high <= _NEGLIGIBLE_SHARE * spend)
+        return "clear" if is_ahead else "none" if is_not else "unclear"
+
+    def _of(self, name: str) -> Floats:
+        start = 2 * self.names.index(name)
+        return self.means[start : start + 2]
+
+
+def _records_needed(resamples: _Resamples, records: int) -> int | None:
+    """For a firm verdict, if the estimates hold. It is rounded up to two figures."""
+    for multiple in _GROWTH:
+        if resamples.with_more_records(multiple).verdict()[0] != "inconclusive":
+            needed = _POWER_FACTOR * multiple * records
+            step = 10 ** max(floor(log10(needed)) - 1, 0)
+            return ceil(needed / step) * step
+    return None
+
+
 def _estimate(means: Floats) -> Estimate:
     low, high = np.quantile(means[1:], [0.025, 0.975])
     return Estimate(*(round(float(value), 9) + 0.0 for value in (means[0], low, high)))
-
-
-def _wins(comparison: Comparison, in_money: bool) -> bool:
-    """Log loss has no price: to win is to lose clearly less, or to spend clearly less and lose no more."""
-    if in_money:
-        return comparison.saving.low > _ROUNDING
-    cheaper = comparison.spend_saved.low > _ROUNDING and comparison.loss_saved.value >= 0
-    return cheaper or comparison.loss_saved.low > _ROUNDING

@@ -12,7 +12,8 @@ from cate_spark.model import Model
 from cate_spark.model.card import CalibrationBin, ModelCard
 
 Sweep = Literal["none", "average", "per_record", "max_products"]  # the budget that varies
-Verdict = Literal["buy_nothing", "fixed_basket", "policy"]
+Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
+Pair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,9 @@ class Comparison:
 class Headline:
     """The configured policy against its three plain rivals.
 
-    The verdict is `buy_nothing` if neither the policy nor the fixed basket clearly beats buying nothing,
-    `policy` if the policy also clearly beats the fixed basket, and otherwise `fixed_basket`.
+    The verdict is `policy` if it clearly beats buying nothing and the fixed basket; `fixed_basket` if buying
+    clearly pays, and the policy has no lead over that basket; and `buy_nothing` if nothing has a lead over
+    that, or `everything` if only that has. What the intervals do not show is `inconclusive`.
     """
 
     verdict: Verdict
@@ -110,8 +112,12 @@ class Headline:
     nothing: Comparison
     everything: Comparison
     fixed: Comparison  # the best one basket for all, within the same budgets, chosen on training records
+    fixed_over_nothing: Comparison  # with the fixed basket in the policy's place
+    everything_over_nothing: Comparison
     fixed_basket: tuple[str, ...]  # its products, in the first split
     records: int  # distinct test records, over all splits
+    unclear: Pair | None  # the comparison that leaves the verdict inconclusive
+    records_needed: int | None  # about how many test records would then tell; None if no likely number would
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,7 @@ class Group:
 class Audit:
     column: str
     groups: tuple[Group, ...]
+    rules: tuple[str, ...]  # the config keys of those that read the column
 
 
 @dataclass(frozen=True, eq=False)

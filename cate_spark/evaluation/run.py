@@ -1,4 +1,4 @@
-"""An evaluation from end to end. Spark studies each split once, and every method and budget shares that."""
+"""An evaluation from end to end. Spark counts each split once, and every method and budget shares that."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from cate_spark.arrays import Ints
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.audit import audit
-from cate_spark.evaluation.experiment import Experiment, stated_limit, with_random_prices
+from cate_spark.evaluation.experiment import Experiment, stated_limit
 from cate_spark.evaluation.headline import headline
 from cate_spark.evaluation.results import Evaluation, Result
+from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import Split, Splitting, out_of_time, stratified
 from cate_spark.evaluation.summary import curves, summarise
 from cate_spark.features.history import History
+from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
-from cate_spark.spec.names import match_names, name_key
+from cate_spark.spec.names import match_names
 from cate_spark.spec.operations import Gates
 from cate_spark.training.card import calibration, describe
 from cate_spark.training.planning import plan
@@ -32,35 +34,33 @@ from cate_spark.training.state import check_selector, fit_state
 log = logging.getLogger(__name__)
 
 
-def read_for_evaluation(source: Source, spec: Spec, experiment: Experiment) -> History:
-    """With the audited columns and the date of the split, which `costs: {"*": ...}` then does not price."""
-    dates = list(filter(None, [experiment.date_column]))
-    spec = spec.resolve(name for name in source.columns if name_key(name) not in map(name_key, dates))
-    if experiment.random_prices:
-        spec = with_random_prices(spec)
-    return read_history(source, spec, [*match_names(spec.audit_only, source.columns), *dates], draws=True)
+def read_for_evaluation(
+    source: Source, spec: Spec, experiment: Experiment, rules: HistoryRules = NO_RULES
+) -> History:
+    """With the audited columns, the date of the split, and the answers to the rules."""
+    extra = [*match_names(spec.audit_only, source.columns), *filter(None, [experiment.date_column])]
+    spec = experiment.resolve(spec, source.columns)
+    return read_history(source, spec, extra, draws=True, conditions=rule_conditions(rules.applied))
 
 
-def evaluate(history: History, gates: Gates, experiment: Experiment) -> Evaluation:
+def evaluate(
+    history: History, gates: Gates, experiment: Experiment, rules: HistoryRules = NO_RULES
+) -> Evaluation:
     spec = history.spec
     _check_methods(history, experiment)
     splitting = _split(history, gates, experiment)
-    rivals = {
-        "policy": spec,
-        "nothing": methods.nothing(spec),
-        "everything": methods.everything(spec),
-        "fixed": methods.best_fixed_basket(spec),
-    }
+    rivals = {"policy": spec, "nothing": methods.nothing(spec), "fixed": methods.best_fixed_basket(spec)}
 
     results: list[Result] = []
     simulations, tested = defaultdict(list), []
     for number, split in enumerate(splitting.splits):
         log.info("Split %d of %d", number + 1, experiment.splits)
-        evaluator, rows = _evaluator(history, gates, split)
+        evaluator, rows = _evaluator(history, gates, split, rules)
         tested.append(rows)
         results += _results(evaluator, number, experiment)
         for name, rival in rivals.items():
             simulations[name].append(evaluator.simulate(rival))
+        simulations["everything"].append(evaluator.simulate_everything())
         if not number:
             planned = plan(evaluator.state, spec)
             card = describe(evaluator.state, planned)
@@ -84,11 +84,11 @@ def evaluate(history: History, gates: Gates, experiment: Experiment) -> Evaluati
         card=card,
         calibration=calibration(policy.probabilities, policy.labels, policy.weights),
         audits=tuple(
-            audit(spec, name, history.cells[name].take(rows), policy, identities)
+            audit(spec, name, history.cells[name].take(rows), policy, identities, rules.reading(name))
             for name in spec.audit_only
             if name in history.cells
         ),
-        notes=tuple(_notes(history, experiment)),
+        notes=(*_notes(history, experiment, rules), *rules.notes),
     )
 
 
@@ -110,11 +110,15 @@ def _split(history: History, gates: Gates, experiment: Experiment) -> Splitting:
     return stratified(history, experiment.splits, experiment.test_share)
 
 
-def _evaluator(history: History, gates: Gates, split: Split) -> tuple[SplitEvaluator, Ints]:
+def _evaluator(
+    history: History, gates: Gates, split: Split, rules: HistoryRules
+) -> tuple[SplitEvaluator, Ints]:
     """Also where each test record is in the history's sample."""
     state = fit_state(history.where(split.trains), gates)
     test, rows = history.where(split.tests).sample(state.encoder)
-    return SplitEvaluator(state, test), np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+    rows = np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+    answers = {alias: answer[rows] for alias, answer in history.answers.items()}
+    return SplitEvaluator(state, test, rules.applied, answers), rows
 
 
 def _results(evaluator: SplitEvaluator, split: int, experiment: Experiment) -> Iterator[Result]:
@@ -128,13 +132,14 @@ def _results(evaluator: SplitEvaluator, split: int, experiment: Experiment) -> I
             yield Result(method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget))
 
 
-def _notes(history: History, experiment: Experiment) -> Iterator[str]:
+def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Iterator[str]:
     sampled, total = len(history.labels), round(history.class_weights[history.labels].sum())
     if sampled < total:
         yield (
             f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
             "(sample_rows). Counts used every record on the training side. Figures are weighted to the whole."
         )
+    yield from history.notes
     if history.unlabelled:
         yield f"{history.unlabelled:,} records have no label, and were left out."
     if unreadable := sum(history.unreadable.values()):
@@ -142,6 +147,10 @@ def _notes(history: History, experiment: Experiment) -> Iterator[str]:
     for name in history.spec.audit_only:
         if name not in history.cells:
             yield f"The history has no column {name!r}, so its groups are not reported."
+        if keys := rules.reading(name):
+            yield f"{name!r} is audit_only, but bears on what is bought, through {', '.join(keys)}."
+    if any(rule.required for rule in rules.applied.values()):
+        yield 'Every way of buying pays for what the rules require, even "buying nothing".'
     if experiment.random_prices:
         yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
     if methods.ADAPT_LIN in experiment.methods:

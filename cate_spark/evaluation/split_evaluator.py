@@ -1,15 +1,16 @@
-"""One split: any method is planned on the study of its training side, and played on its test side."""
+"""One split: any method is planned on its training side, and simulated on its test side."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, logit
+from cate_spark.arrays import Flags, logit
 from cate_spark.evaluation.adapt_lin import Gate, fit_gates
-from cate_spark.evaluation.methods import ADAPT_LIN, baseline
+from cate_spark.evaluation.methods import ADAPT_LIN, baseline, everything
 from cate_spark.evaluation.results import Scores
 from cate_spark.evaluation.scoring import SimulationResult, combine, score
 from cate_spark.features.design_matrix import DesignMatrix
@@ -18,34 +19,71 @@ from cate_spark.model import Model
 from cate_spark.model.decide import simulate
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier, Linear
+from cate_spark.policy.record_state import RecordState, is_blocked
+from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
 from cate_spark.spec import Budget, Spec
+from cate_spark.spec.operations import Rule
 from cate_spark.spec.prices import Prices
 from cate_spark.training.planning import plan
 from cate_spark.training.state import TrainingState
 
 
 class SplitEvaluator:
-    def __init__(self, state: TrainingState, test: Sample) -> None:
+    def __init__(
+        self,
+        state: TrainingState,
+        test: Sample,
+        rules: Mapping[int, Rule] | None = None,
+        answers: Mapping[str, Flags] | None = None,
+    ) -> None:
+        """`answers` are the test records', to the conditions of the `rules`."""
         self.state, self.test = state, test
+        self._rules, self._answers = rules or {}, answers or {}
 
     def model(self, spec: Spec) -> Model:
         """It is good for final predictions only."""
         state = self.state.unclustered() if spec.clusters == 1 else self.state
-        if not _uses_masked_classifier(spec):
+        if not self._rules and not _uses_masked_classifier(spec):
             state = replace(state, out_of_fold_by_classifier={repr(spec.classifier): _blank(state.sample)})
         return plan(state, spec).model
 
-    def simulate(self, spec: Spec) -> SimulationResult:
-        """By the same policy and scorer as at night."""
-        final = simulate(self.model(spec), self.test.batch)
-        return SimulationResult.of(spec, self.test, final.held, final.outputs)
+    def simulate(self, spec: Spec, budget: Budget | None = None) -> SimulationResult:
+        """By the same policy, scorer and rules as at night. `budget` is the one under test: the config's by default."""
+        return self._simulate(spec, self._start(spec, budget or self.state.spec.budget))
+
+    def simulate_everything(self) -> SimulationResult:
+        """All that the rules allow. As a mere basket it would be dropped whole, were one product forbidden."""
+        spec = everything(self.state.spec)
+        start = self._start(spec, spec.budget)
+        start.required[:, is_blocked(start.standing).any(axis=0)] = True
+        return self._simulate(spec, start)
 
     def score(self, method: str, budget: Budget) -> Scores:
         spec = replace(self.state.spec, budget=budget)
+        if method == "everything":
+            return score(self.simulate_everything())
         if method == ADAPT_LIN:
-            return score(self._gated.simulate(spec, self.test))
-        return combine([score(self.simulate(each)) for each in baseline(method).specs(spec)])
+            return score(self._gated.simulate(spec, self.test, self._start(spec, budget)))
+        return combine([score(self.simulate(each, budget)) for each in baseline(method).specs(spec)])
+
+    def _simulate(self, spec: Spec, start: RecordState) -> SimulationResult:
+        final = simulate(self.model(spec), self.test.batch, start)
+        return SimulationResult.of(spec, self.test, final.held, final.outputs)
+
+    def _start(self, spec: Spec, budget: Budget) -> RecordState:
+        """A rival that plans under tighter limits, such as buying nothing, still has room for what is required."""
+        held = np.zeros_like(self.test.batch.held)
+        own, tested = (
+            RecordState.fresh(held, Prices.of(each), spec.rounds)
+            for each in (spec, replace(spec, budget=budget))
+        )
+        start = replace(
+            own,
+            money_left=np.maximum(own.money_left, tested.money_left),
+            products_left=np.maximum(own.products_left, tested.products_left),
+        )
+        return apply_rules(start, self._rules, self._answers.__getitem__)
 
     @cached_property
     def _gated(self) -> _Gated:
@@ -74,7 +112,7 @@ class _Gated:
         self._offset = sample.offset
         columns = [*self._design.numbers, *self._design.indicated]
         owners = np.array([batch.columns[column].product for column in columns], np.intp)
-        points = self._points(sample)
+        points = self._design.points(batch, batch.held)
         self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
         for gate in fit_gates(points, sample.labels, owners, prices.price + prices.fee, spec.seed):
             bought = gate.bought(points).T
@@ -83,17 +121,15 @@ class _Gated:
             )
             self._gates.append((gate, round(bill), round(products, 9)))
 
-    def simulate(self, spec: Spec, test: Sample) -> SimulationResult:
-        budget, points = spec.budget, self._points(test)
+    def simulate(self, spec: Spec, test: Sample, start: RecordState) -> SimulationResult:
+        budget, allowed = spec.budget, ~is_blocked(start.standing)
+        points = self._design.points(test.batch, test.batch.held & allowed)
         money = min(
             (limit for limit in (budget.average, budget.per_record) if limit is not None), default=np.inf
         )
         most = Prices.of(spec).max_products
         within = [gate for gate, bill, products in self._gates if bill <= money and products <= most]
         gate = within[-1] if within else self._gates[0][0]
-        bought: Flags = gate.bought(points).T
+        bought = (gate.bought(points).T | start.required) & allowed
         probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
         return SimulationResult.of(spec, test, bought, logit(probability)[:, None] + self._offset)
-
-    def _points(self, sample: Sample) -> Floats:
-        return self._design.points(sample.batch, sample.batch.held)

@@ -46,13 +46,14 @@ def bill_share(curve: Curve, headline: Headline) -> float | None:
     """Where the curve, in straight lines from buying nothing, first keeps 90% of everything's worth."""
     nothing, everything = headline.nothing.rival, headline.everything.rival
     worth = nothing.loss.value - everything.loss.value
-    if worth <= 0 or not everything.spend.value or headline.verdict == "buy_nothing":
+    is_clear = headline.everything_over_nothing.loss_saved.low > 0
+    if not is_clear or not everything.spend.value or headline.verdict == "buy_nothing":
         return None
     points = sorted(
         (point.scores.spend, (nothing.loss.value - getattr(point.scores, headline.measure)) / worth)
         for point in curve.points
     )
-    for (spend, kept), (next_spend, next_kept) in pairwise([(0.0, 0.0), *points]):
+    for (spend, kept), (next_spend, next_kept) in pairwise([(nothing.spend.value, 0.0), *points]):
         if next_kept >= WORTH_KEPT:
             return (
                 float(np.interp(WORTH_KEPT, [kept, next_kept], [spend, next_spend])) / everything.spend.value

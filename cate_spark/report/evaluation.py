@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.render import render
-from cate_spark.report.verdict import answer, explanation
+from cate_spark.report.verdict import answer, explanation, warnings
 
 if TYPE_CHECKING:
     from cate_spark.evaluation.results import Evaluation
@@ -38,6 +38,7 @@ def evaluation_page(evaluation: Evaluation) -> str:
         evaluation=evaluation,
         answer=answer(evaluation.headline),
         explanation=explanation(evaluation.headline),
+        warnings=list(warnings(evaluation)),
         sweeps={_SWEEPS[sweep]: _charts(evaluation, sweep) for sweep in sweeps},
         model=describe(evaluation.model, evaluation.card),
         calibration=calibration_chart([Series("This policy", bins, "c0")]),

@@ -1,63 +1,148 @@
-"""An evaluation's answer, in words."""
+"""An evaluation's answer, in words. None of them claims more than its interval shows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from cate_spark.report.formats import listed, money, score
+from cate_spark.report.formats import listed, money, percent, score
+from cate_spark.spec.money import UNIT
 
 if TYPE_CHECKING:
-    from cate_spark.evaluation.results import Comparison, Estimate, Headline
+    from cate_spark.evaluation.results import Comparison, Estimate, Evaluation, Headline
+
+_OVERSPEND = 1.05  # times `budget.average`, beyond which it is pointed out
+_NAMES = {
+    "policy": "the policy",
+    "fixed": "one fixed basket",
+    "nothing": "buying nothing",
+    "everything": "buying everything",
+}
 
 
 def answer(headline: Headline) -> str:
+    in_money, fixed = headline.measure == "decision_loss", headline.fixed
+    if headline.unclear == ("everything", "nothing"):
+        return "Inconclusive: nothing was found worth buying, but the test is too small to be sure"
+    if headline.unclear:
+        own, rival = (_NAMES[name] for name in headline.unclear)
+        return f"Inconclusive: the test cannot tell whether {own} beats {rival}"
     if headline.verdict == "buy_nothing":
         return "Nothing is worth buying"
+    if headline.verdict == "everything":
+        return "Buying everything beats buying nothing, but the policy does not"
     if headline.verdict == "fixed_basket":
-        is_behind = headline.measure == "decision_loss" and headline.fixed.saving.high < 0
-        return f"One fixed basket does {'better than' if is_behind else 'as well as'} the policy"
-    name, rival = "buying everything", headline.everything
-    if rival.saving.low <= 0 < headline.fixed.saving.low:
-        name, rival = "the best fixed basket", headline.fixed
-    if rival.saving.value <= 0:
-        return f"The policy predicts better than a fixed basket, for {money(headline.policy.spend.value)} a record"
-    return f"The policy saves {money(rival.saving.value)} a record against {name}"
+        if (fixed.saving if in_money else fixed.loss_saved).high < 0:
+            return f"One fixed basket {'does' if in_money else 'predicts'} better than the policy"
+        return "One fixed basket does as well as the policy"
+    for name, each in (("buying everything", headline.everything), ("the best fixed basket", fixed)):
+        if each.saving.low > 0:
+            caveat = ", but predicts less well" if not in_money and each.loss_saved.high < 0 else ""
+            return f"The policy saves {money(each.saving.value)} a record against {name}{caveat}"
+    return (
+        f"The policy predicts better than a fixed basket, for {money(headline.policy.spend.value)} a record"
+    )
 
 
 def explanation(headline: Headline) -> list[str]:
-    """Two paragraphs, with the uncertainty of each figure."""
+    """A few paragraphs, with the uncertainty of each figure."""
+    basket = f"the best fixed basket ({listed(headline.fixed_basket, 4) or 'nothing'})"
+    names = _NAMES | {"fixed": basket}
+    comparisons = {
+        ("policy", "everything"): headline.everything,
+        ("policy", "fixed"): headline.fixed,
+        ("policy", "nothing"): headline.nothing,
+        ("fixed", "nothing"): headline.fixed_over_nothing,
+        ("everything", "nothing"): headline.everything_over_nothing,
+    }
+
+    def against(own: str, rival: str) -> str:
+        return f"Against {names[rival]}, {names[own]} {_differences(comparisons[own, rival], headline)}."
+
     counted = " That counts both the data and the wrong decisions." * (headline.measure == "decision_loss")
-    if headline.verdict == "buy_nothing":
-        policy = _against("buying nothing", headline.nothing, headline) + counted
-        return [
-            "Neither the policy nor one fixed basket clearly beats deciding on the observed columns alone. "
-            f"Buying nothing spares the whole bill of {money(headline.everything.rival.spend.value)} a record.",
-            policy if headline.policy.spend.value else "The policy found the same, and buys nothing.",
-        ]
-    basket = listed(headline.fixed_basket, 4) or "nothing"
-    fixed = _against(f"the best fixed basket ({basket})", headline.fixed, headline)
-    everything = _against("buying everything", headline.everything, headline)
+    if headline.unclear:
+        pairs = dict.fromkeys([headline.unclear, ("policy", "nothing"), ("policy", "everything")])
+        first, *others = (against(*pair) for pair in pairs)
+        return [first + counted, _what_would_tell(headline), " ".join(others)]
+    if headline.verdict == "policy":
+        return [against("policy", "everything") + counted, against("policy", "fixed")]
     if headline.verdict == "fixed_basket":
-        return [f"{fixed}{counted} On this evidence, it is enough to buy the same for everyone.", everything]
-    return [everything + counted, fixed]
+        has_edge = headline.fixed.saving.low > 0  # it is cheaper, and predicts less well
+        advice = "" if has_edge else " On this evidence, it is enough to buy the same for everyone."
+        return [against("policy", "fixed") + counted + advice, against("policy", "everything")]
+    buys = headline.policy.spend.value > headline.nothing.rival.spend.value
+    hint = " Check whether the budgets leave room for what helps." * (headline.verdict == "everything")
+    return [
+        f"Neither the policy nor one fixed basket gains enough over buying nothing to matter.{hint}",
+        against("everything", "nothing") + counted,
+        against("policy", "nothing") if buys else "The policy chooses to buy nothing.",
+    ]
 
 
-def _against(name: str, rival: Comparison, headline: Headline) -> str:
-    saving = _difference(rival.saving, "saves {} a record", "costs {} a record more", "costs the same", money)
+def warnings(evaluation: Evaluation) -> Iterator[str]:
+    """Where the test records cost well over `budget.average`, which only the training records were held to."""
+    spec, spend = evaluation.model.spec, evaluation.headline.policy.spend
+    if spec.budget.average is None:
+        return
+    average = spec.budget.average / UNIT
+    limit = f"budget.average of {money(average)}"
+    if spend.value > _OVERSPEND * average:
+        excess = f"{percent(spend.value / average - 1)} " if average else ""
+        yield (
+            f"On the test records the policy spends {money(spend.value)} a record{_interval(spend, money)}, "
+            f"{excess}above the {limit}. That budget is met on the training records, before any rules. "
+            "Lower it, or set budget.per_record or budget.nightly, which are hard limits."
+        )
+    if others := [
+        f"{summary.method} ({money(summary.mean.spend)})"
+        for summary in evaluation.summaries
+        if summary.method not in ("observed", "everything", spec.selector.name)
+        and summary.mean.spend > _OVERSPEND * average
+    ]:
+        yield f"Test spend is above the {limit} for {', '.join(others)}."
+
+
+def _what_would_tell(headline: Headline) -> str:
+    if headline.records_needed is None:
+        return "The estimate is so near the line that no likely number of records would tell."
+    return (
+        f"If the estimate holds, about {headline.records_needed:,} test records would tell; this test had "
+        f"{headline.records:,}. Give more history, or test more of it with --splits or sample_rows."
+    )
+
+
+def _differences(found: Comparison, headline: Headline) -> str:
+    saving = _difference(
+        found.saving,
+        money,
+        "saves {} a record",
+        "costs {} a record more",
+        "costs the same",
+        "shows no clear difference in cost: the estimated saving is {} a record",
+    )
     if headline.measure == "decision_loss":
-        return f"Against {name}, the policy {saving}."
-    loss = _difference(rival.loss_saved, "{} lower", "{} higher", "the same", lambda value: score(value, 4))
-    return f"Against {name}, the policy {saving}, and its log loss is {loss}."
+        return saving
+    loss = _difference(
+        found.loss_saved,
+        lambda value: score(value, 4),
+        "{} lower",
+        "{} higher",
+        "the same",
+        "not clearly different: the estimated fall is {}",
+    )
+    return f"{saving}, and its log loss is {loss}"
 
 
 def _difference(
-    estimate: Estimate, ahead: str, behind: str, level: str, write: Callable[[float], str]
+    estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, level: str, unclear: str
 ) -> str:
     if estimate.low == estimate.high == 0:
         return level
-    sign, phrase = (1, ahead) if estimate.value >= 0 else (-1, behind)
-    low, high = (write(end) for end in sorted([sign * estimate.low, sign * estimate.high]))
-    doubt = ", so this may be chance" if estimate.low <= 0 <= estimate.high else ""
-    interval = f" (95% interval {low} to {high}{doubt})" if low != high else ""
-    return phrase.format(write(abs(estimate.value))) + interval
+    if estimate.high < 0:
+        return behind.format(write(-estimate.value)) + _interval(estimate, write, -1)
+    return (ahead if estimate.low > 0 else unclear).format(write(estimate.value)) + _interval(estimate, write)
+
+
+def _interval(estimate: Estimate, write: Callable[[float], str], sign: int = 1) -> str:
+    low, high = map(write, sorted([sign * estimate.low, sign * estimate.high]))
+    return f" (95% interval {low} to {high})" if low != high else ""

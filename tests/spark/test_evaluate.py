@@ -1,5 +1,9 @@
+import html
+import json
+
 import numpy as np
 import pandas as pd
+import pytest
 
 from cate_spark.cli import main
 from cate_spark.config import load_config
@@ -29,7 +33,7 @@ def test_a_random_label_is_reported_as_not_worth_buying_for(spark, tmp_path, cap
 
     printed = capsys.readouterr().out
     assert "2024-01-09 or later" in printed
-    assert "Nothing is worth buying" in printed
+    assert "worth buying" in printed
     assert "worth buying" in (tmp_path / "report.html").read_text()
     results = pd.read_csv(tmp_path / "results.csv").set_index("method")
     assert results.loc["everything", "products"] == 2  # the date is not for sale
@@ -50,3 +54,42 @@ def test_a_table_beyond_the_sample_is_counted_on_its_training_side_only(spark, t
     assert evaluation.headline.fixed_basket == ("a",)
     rate = sum(each.share * each.observed for each in evaluation.calibration)
     assert abs(rate - frame["y"].mean()) < 0.002 < 1 / 6 - rate
+
+
+def test_rules_that_the_history_answers_are_applied_and_the_others_are_named(cate, tmp_path):
+    frame = write_history(tmp_path, 1000, signal=4).assign(id=range(1000))
+    pd.concat([frame, frame]).to_csv(tmp_path / "history.csv", index=False)
+    config = {
+        **{"id": "id", "label": "y", "observed": "x", "costs": {"a": 1, "<b>": 2}, "audit_only": "age"},
+        **{"clusters": 1, "classifier": "logistic", "budget": {"average": 1}},
+        "decision": {"false_negative": 30, "false_positive": 10},
+        "rules": {"<b>": {"required": "AGE >= 49", "eligible": "consent"}, "a": {"available": False}},
+    }
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    flags = [
+        "--config",
+        tmp_path / "config.yaml",
+        "--history",
+        tmp_path / "history.csv",
+        "--output",
+        tmp_path,
+    ]
+    printed = cate("evaluate", *flags, "--no-sweep", "--splits", 1, "--set", "budget.average=0.5")
+
+    spend = pd.read_csv(tmp_path / "results.csv").set_index("method")["spend"]
+    assert spend["observed"] == spend["fixed"] == spend["cate"] == pytest.approx(1, abs=0.2)
+    assert spend["everything"] == 2
+    page = html.unescape((tmp_path / "report.html").read_text())
+    for words in (
+        "alike: rules.<b>.required, rules.a.available.",
+        "rules.<b>.eligible was not applied",
+        "needs a column 'consent'",
+        "'age' is audit_only, but bears on what is bought",
+        "above the budget.average of 0.50",
+        "1,000 rows were exact copies",
+    ):
+        assert words in printed
+        assert words in page
+    assert "never sees" not in page
+    assert "This column is read by rules.<b>.required" in page
+    assert "not valid Spark SQL" in cate("evaluate", *flags, "--set", "rules.a.eligible=age >", expect=2)

@@ -10,11 +10,14 @@ import pytest
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.rules import HistoryRules
 from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.evaluation.summary import to_csv
 from cate_spark.model.decide import simulate
-from cate_spark.spec.operations import Gates
+from cate_spark.report import evaluation_page
+from cate_spark.report.verdict import warnings
+from cate_spark.spec.operations import Gates, Rule
 from cate_spark.training import fit_state
 from cate_spark.training.planning import plan
 from tests import support
@@ -197,3 +200,35 @@ def test_splits_that_cannot_be_made_are_refused_with_the_cause():
     late = (np.arange(100) > 90).astype(int)
     with pytest.raises(DataError, match="no training record"):
         out_of_time(replace(history, labels=late), "day", 1, 0.2, Gates())
+
+
+@pytest.mark.parametrize("fill", ["missing", "mean"])
+def test_rules_bind_the_policy_and_every_rival(fill):
+    config = {"decision": {"false_negative": 30, "false_positive": 30}, "budget": {"average": 0.2}}
+    history = history_of(portfolio(600, "one product"), fill=fill, **config)
+    nobody = np.zeros(600, bool)
+    history = replace(history, answers={"eligible0": nobody, "required2": ~nobody})
+    applied = {0: Rule(eligible="consent"), 1: Rule(available=False), 2: Rule(required="true")}
+    methods = "observed", "fixed", "cate", "everything", *["adapt_lin"] * (fill == "missing")
+    evaluation = run.evaluate(history, Gates(), Experiment(methods, (), 1), HistoryRules(applied))
+
+    assert [summary.mean.spend for summary in evaluation.summaries] == pytest.approx([0.4] * len(methods))
+    assert max(summary.mean.auc_roc for summary in evaluation.summaries) < 0.65
+    assert evaluation.headline.fixed.rival.spend.value == pytest.approx(0.4)
+    assert "spends 0.40 a record, 100% above the budget.average of 0.20" in evaluation_page(evaluation)
+
+
+def test_everything_is_all_that_the_rules_allow():
+    rules = HistoryRules({0: Rule(available=False)})
+    evaluation = run.evaluate(history_of(portfolio(400)), Gates(), Experiment(("everything",), (), 1), rules)
+    assert evaluation.summaries[0].mean.spend == pytest.approx(1.4)
+    assert evaluation.headline.everything.rival.spend.value == pytest.approx(1.4)
+
+
+def test_spend_that_drifts_above_the_average_budget_is_pointed_out():
+    columns = portfolio(signal="one product")
+    columns["segment"] = np.arange(2000) % 4 // 3 | (np.arange(2000) >= 1600)
+    columns["y"] = np.where(columns["segment"], columns["y"], columns["y"][::-1])
+    history = history_of(columns, budget={"average": 0.3})
+    assert "above the budget.average of 0.30" in next(warnings(evaluate(history, "cate", date_column="day")))
+    assert not list(warnings(evaluate(history_of(columns, budget={"average": 0.5}), "cate")))

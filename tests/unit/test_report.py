@@ -312,7 +312,9 @@ def evaluate(monkeypatch, signal, sweeps=(), **overrides):
 def test_the_evaluation_opens_with_money_and_its_interval(monkeypatch):
     evaluation = evaluate(monkeypatch, "by segment", ("per_record",), decision=DECISION)
     headline, sure = evaluation.headline, Estimate(1.25, 0.5, 2.0)
-    ahead = replace(headline, verdict="policy", everything=replace(headline.everything, saving=sure))
+    ahead = replace(
+        headline, verdict="policy", unclear=None, everything=replace(headline.everything, saving=sure)
+    )
     page = Page(evaluation_page(replace(evaluation, headline=ahead)))
     assert page.headline == "The policy saves 1.25 a record against buying everything"
     for words in ("(95% interval 0.50 to 2.00)", "As the budget per record rises", "<img src=x>", *NAMES):
@@ -324,13 +326,16 @@ def test_the_evaluation_opens_with_money_and_its_interval(monkeypatch):
         fixed=replace(headline.fixed, saving=sure),
     )
     assert answer(behind) == "The policy saves 1.25 a record against the best fixed basket"
-    assert "costs 1.00 a record more (95% interval -0.50 to 2.50, so this may be" in explanation(behind)[0]
+    assert (
+        "no clear difference in cost: the estimated saving is -1.00 a record (95% interval -2.50"
+        in explanation(behind)[0]
+    )
 
 
 @pytest.mark.parametrize(
     ("signal", "label", "headline"),
     [
-        ("none", "y", "Nothing is worth buying"),
+        ("none", "y", "Inconclusive: nothing was found worth buying, but the test is too small to be sure"),
         ("one", "grade", "One fixed basket does as well as the policy"),
     ],
 )

@@ -1,0 +1,68 @@
+"""Which of the config's rules a history can answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from cate_spark.errors import DataError, listing
+from cate_spark.spark.conditions import Condition
+from cate_spark.spark.tables import Source
+from cate_spark.spec import Spec
+from cate_spark.spec.names import require_names
+from cate_spark.spec.operations import Rule
+
+
+@dataclass(frozen=True)
+class HistoryRules:
+    applied: Mapping[int, Rule] = field(default_factory=dict)  # by product
+    conditions: Mapping[str, str] = field(default_factory=dict)  # all, applied or not, by config key
+    notes: tuple[str, ...] = ()
+
+    def reading(self, column: str) -> tuple[str, ...]:
+        """The keys of the rules that read this column."""
+        return tuple(key for key, sql in self.conditions.items() if Condition(sql, [column]).names)
+
+
+NO_RULES = HistoryRules()
+
+
+def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> HistoryRules:
+    """Sets aside each condition on a column that the history lacks. One that is no valid SQL is refused."""
+    applied, conditions, keys, notes = {}, {}, [], []
+    for product, rule in rules.items():
+        prefix = f"rules.{spec.products[product].name}"
+        for kind, sql in (("eligible", rule.eligible), ("required", rule.required)):
+            if not sql:
+                continue
+            key = f"{prefix}.{kind}"
+            conditions[key] = sql
+            if why := _why_unanswered(source, spec, sql):
+                notes.append(f"{key} was not applied, so the figures leave it out. {why}")
+                rule = replace(rule, **{kind: None})  # type: ignore[arg-type]
+            else:
+                keys.append(key)
+                notes += _hindsight(key, sql, spec)
+        if not rule.available:
+            keys.append(f"{prefix}.available")
+        if rule.max_age_days:
+            notes.append(f"{prefix}.max_age_days was not applied, as each test record starts with no data.")
+        if rule.eligible or rule.required or not rule.available:
+            applied[product] = rule
+    if keys:
+        notes.insert(0, f"Applied to the policy and its rivals alike: {', '.join(keys)}.")
+    return HistoryRules(applied, conditions, tuple(notes))
+
+
+def _why_unanswered(source: Source, spec: Spec, sql: str) -> str | None:
+    require_names([spec.label], source.columns, source.location)
+    try:
+        source.read([spec.label], conditions={"answer": sql})
+    except DataError as error:
+        return str(error)
+    return None
+
+
+def _hindsight(key: str, sql: str, spec: Spec) -> Iterator[str]:
+    if names := Condition(sql, [*spec.priced_columns, spec.label]).names:
+        yield f"{key} read {listing(names)} from the history. At night, a new record may not hold that yet."
