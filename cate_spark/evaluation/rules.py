@@ -49,6 +49,8 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
             notes.append(f"{prefix}.max_age_days was not applied, as each test record starts with no data.")
         if rule.eligible or rule.required or not rule.available:
             applied[product] = rule
+    if any(rule.required for rule in applied.values()):
+        notes.insert(0, 'Every way of buying pays for what the rules require, even "buying nothing".')
     if keys:
         notes.insert(0, f"Applied to the policy and its rivals alike: {', '.join(keys)}.")
     return HistoryRules(applied, conditions, tuple(notes))

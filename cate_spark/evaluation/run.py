@@ -149,8 +149,6 @@ def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Ite
             yield f"The history has no column {name!r}, so its groups are not reported."
         if keys := rules.reading(name):
             yield f"{name!r} is audit_only, but bears on what is bought, through {', '.join(keys)}."
-    if any(rule.required for rule in rules.applied.values()):
-        yield 'Every way of buying pays for what the rules require, even "buying nothing".'
     if experiment.random_prices:
         yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
     if methods.ADAPT_LIN in experiment.methods:

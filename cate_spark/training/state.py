@@ -95,6 +95,8 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
     clustering = _cluster(history, sample)
 
     notes = [] if history.row_filter else list(history.notes)
+    for note in notes:
+        log.warning("%s", note)
     if len(spec.priced_columns) > spec.max_columns:
         kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
         encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
