@@ -41,6 +41,8 @@ def progress() -> Iterator[None]:
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     handler = _ProgressHandler(spinner)
+    # PySpark 4 logs a trace of each SQL error, even one that is caught and put into words.
+    logging.getLogger("SQLQueryContextLogger").disabled = True
     logger = logging.getLogger("cate_spark")
     level, propagates = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -90,6 +90,7 @@ def test_rules_that_the_history_answers_are_applied_and_the_others_are_named(cat
     ):
         assert words in printed
         assert words in page
+    assert "UNRESOLVED_COLUMN" not in printed
     assert "never sees" not in page
     assert "This column is read by rules.<b>.required" in page
     assert "not valid Spark SQL" in cate("evaluate", *flags, "--set", "rules.a.eligible=age >", expect=2)
