@@ -23,7 +23,7 @@ MISSING_WORDS = (
 )
 _USUALLY_MISSING = [*MISSING_WORDS, *map(str.upper, MISSING_WORDS)]
 
-# Python, Arrow and Spark read these patterns alike.
+# Python and Arrow read these patterns alike.
 PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _GAP = "[ \u00a0\u202f]"
 _GROUPED = (

@@ -17,7 +17,7 @@ from pyspark.sql import types as T
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.features.cells import PLAIN_NUMBER, guess_kind
-from cate_spark.spark.views import FLOATS, View, view_sql
+from cate_spark.spark.views import FLOATS, View, view_of
 from cate_spark.spec.names import match_names
 
 _TOKEN = re.compile(
@@ -46,9 +46,7 @@ def answer(
     views = [condition.views(frame, slots) for condition in conditions]
     if needed := sorted({view for own in views for view in own.values()}):
         kinds = {field.name: field.dataType for field in frame.schema}
-        frame = frame.selectExpr(
-            "*", *(f"{view_sql(column, kinds[column], view)} AS {column}_{view}" for column, view in needed)
-        )
+        frame = frame.withColumns({f"{c}_{view}": view_of(c, kinds[c], view) for c, view in needed})
     answers = []
     for condition, own in zip(conditions, views, strict=True):
         sql = condition.over(own)

@@ -1,13 +1,17 @@
-"""SQL for what a cell means, as `core.cells` would read it. None of it can fail, in ANSI mode or out."""
+"""What a cell means to a rule. Typed cells stay in SQL, and text is read by `features.cells` itself."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import Column
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.features.cells import DECORATION, NEGATIVE_SIGN, PLAIN_NUMBER, STYLED_NUMBER
+from cate_spark.features.cells import to_days, to_numbers
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
 View = Literal["number", "flag", "truth", "date", "level", "text", "own"]
@@ -16,24 +20,21 @@ FLOATS = (T.FloatType, T.DoubleType)
 _NOT_BLANK = r"[^\t-\r\x1c-\x1f\x85\p{Z}]"
 
 
-def view_sql(column: str, kind: T.DataType, view: View) -> str:
+def view_of(column: str, kind: T.DataType, view: View) -> Column:
     if view == "own" or not isinstance(kind, T.AtomicType):
-        return column
-    text = f"nullif(btrim({text_sql(column, kind)}, ' \t\r\n\u00a0'), '')"
-    if view == "text":
-        return text
-    if view == "level":
-        return f"lower({text})"
+        return F.col(column)
+    text = F.expr(f"nullif(btrim({text_sql(column, kind)}, ' \t\r\n\u00a0'), '')")
+    if view in ("text", "level"):
+        return text if view == "text" else F.lower(text)
     if view == "date":
-        is_date = isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType))
-        return column if is_date else f"try_cast(replace({text}, '/', '-') AS TIMESTAMP)"
-    number = _number_sql(column, kind, text)
+        if isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType)):
+            return F.col(column)
+        return F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * _read(to_days, text)
+    number = _number(column, kind, text)
     if view != "number" and isinstance(kind, T.StringType):
-        number = (
-            f"CASE WHEN lower({text}) IN ('t', 'y', 'yes') THEN 1 "
-            f"WHEN lower({text}) IN ('f', 'n', 'no') THEN 0 ELSE {number} END"
-        )
-    return f"{number} <> 0" if view == "truth" else number
+        word = F.lower(text)
+        number = F.when(word.isin("t", "y", "yes"), 1).when(word.isin("f", "n", "no"), 0).otherwise(number)
+    return number != 0 if view == "truth" else number
 
 
 def text_sql(column: str, kind: T.DataType) -> str:
@@ -58,21 +59,16 @@ def _filled_sql(column: str, kind: T.DataType) -> str:
     return f"{column} <> double('nan')" if isinstance(kind, FLOATS) else f"{column} IS NOT NULL"
 
 
-def _number_sql(column: str, kind: T.DataType, text: str) -> str:
+def _number(column: str, kind: T.DataType, text: Column) -> Column:
     """Null stands for NaN, which to Spark is greater than every number."""
-    if isinstance(kind, (T.IntegralType, T.DecimalType)):
-        return column
-    if isinstance(kind, T.BooleanType):
-        return f"int({column})"
-    if isinstance(kind, T.DoubleType):
-        return f"if(abs({column}) < double('inf'), {column}, NULL)"
-    plain, styled, negative, decoration = (
-        "r'" + pattern.replace("'", r"\x27") + "'"
-        for pattern in (f"^(?:{PLAIN_NUMBER})$", f"^(?:{STYLED_NUMBER})$", NEGATIVE_SIGN, DECORATION)
-    )
-    return (
-        f"CASE WHEN {text} RLIKE {plain} THEN double({text}) "
-        f"WHEN {text} RLIKE {styled} "
-        f"THEN if({text} RLIKE {negative}, -1, 1) * double(regexp_replace({text}, {decoration}, '')) "
-        f"WHEN lower({text}) = 'true' THEN 1 WHEN lower({text}) = 'false' THEN 0 END"
-    )
+    if isinstance(kind, (T.IntegralType, T.DecimalType, T.BooleanType)):
+        return F.expr(f"int({column})" if kind == T.BooleanType() else column)
+    if isinstance(kind, FLOATS):
+        double = text.cast("double") if kind == T.FloatType() else F.col(column)  # 0.1f is 0.1
+        return F.when(F.abs(double) < float("inf"), double)
+    return _read(to_numbers, text)
+
+
+def _read(parse: Callable[[pa.Array], tuple], text: Column) -> Column:
+    udf = F.pandas_udf(lambda cells: pd.Series(parse(pa.array(cells, pa.string()))[0]), T.DoubleType())  # type: ignore[call-overload]
+    return udf(text)

@@ -19,7 +19,7 @@ TYPED = {
     "opened": [dt.date(2024, 1, 31), dt.date(2023, 6, 1), None, dt.date(2024, 3, 1)],
 }
 TEXT = """id,consent,flag,amount,Credit Limit,state,zip,opened
-1,TRUE,1.0,"$25,000.50",100000,CA,02134,2024-01-31
+1,TRUE,1.0,"$25,000.50",100000,CA,02134,31.01.2024
 2,no,0,9000,800,NY,10001,2023-06-01
 3,,NA,12x,5,,,soon
 4, Y,0,(300),0, ca ,94105,2024/03/01
