@@ -42,24 +42,36 @@ DECORATION = "[^0-9.]+"
 
 # As a level, "12E3" is a code; "1.2E3" and "1e+16" are how programs print numbers.
 _NUMBER_LEVEL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]+e[+-]?|[0-9]+e[+-])[0-9]{1,3}")
+_COMMA_LEVEL = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})|-?0,[0-9]+")  # 7,0 can only be 7.0
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _YEAR, _DAY = "(?P<year>[0-9]{4})", "(?P<day>[0-9]{1,2})"
 _MONTH, _MONTH_NAME = "(?P<month>[0-9]{1,2})", f"(?P<month>{'|'.join(_MONTHS)})[a-z]*"
 _TIME = (
-    r"(?:[t ](?P<hour>[0-9]{1,2})(?P<rest>:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?) ?(?P<half>[ap]m)?"
-    r"(?:z|utc|(?P<sign>[+-])(?P<hours>[0-9]{2}):?(?P<minutes>[0-9]{2})?)?)?"
+    r"(?:[t :](?P<hour>[0-9]{1,2})(?P<rest>:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?) ?(?P<half>[ap]m)?"
+    r" ?(?:z|utc|gmt|(?P<sign>[+-])(?P<hours>[0-9]{2}):?(?P<minutes>[0-9]{2})?)?)?"
 )
+_WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MOMENTS = [
-    re.compile(date + _TIME)
+    re.compile(_WEEKDAY + date + _TIME)
     for date in (
         f"{_YEAR}[-/]{_MONTH}[-/]{_DAY}",
         rf"{_DAY}\.{_MONTH}\.{_YEAR}",
-        f"{_DAY}[- ]?{_MONTH_NAME}[- ]?{_YEAR}",
+        f"{_DAY}[-/ ]?{_MONTH_NAME}[-/ ]?{_YEAR}",
         f"{_MONTH_NAME} {_DAY},? {_YEAR}",
     )
 ]
 _DATE_IN_DOUBT = r"\s*[0-9]{1,2}(?:/[0-9]{1,2}/(?:[0-9]{2}){1,2}|-[0-9]{1,2}-[0-9]{4})(?:\s.*)?"
+_ANY_MONTH = "|".join(
+    [*_MONTHS, "january|february|march|april|june|july|august|(?:septem|octo|novem|decem)ber"]
+)
+_LIKE_A_DATE = re.compile(
+    rf"(?:.*[^a-z])?(?:{_ANY_MONTH})[-/., ]*[0-9]{{2}}.*"
+    r"|[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{2,4}(?:[^0-9].*)?"
+    r"|(?:19|20)[0-9]{2}[-/][01][0-9]|[01]?[0-9][-/](?:19|20)[0-9]{2}"
+)
 _TRUTH = {"true": "1", "false": "0"}
+_FLOAT32_DIGITS = 7
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])  # all that a double holds exactly
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
@@ -76,7 +88,9 @@ def to_numbers(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     if pa.types.is_decimal(cells.type) and 0 <= cells.type.scale <= cells.type.precision <= 15:
         # Arrow's cast can miss the nearest double, which is what the same digits give as text.
         return np.round(_doubles(cells), cells.type.scale), unreadable
-    if _is_binary_number(cells.type):
+    if pa.types.is_float32(cells.type):
+        values = _as_written(cells.to_numpy(zero_copy_only=False))
+    elif _is_binary_number(cells.type):
         values = _doubles(cells)
     else:
         values, unreadable = _parse_numbers(_text(cells))
@@ -99,7 +113,8 @@ def to_days(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     return _doubles(cells.view(pa.int64())) / _TICKS_A_DAY[cells.type.unit], np.zeros(len(cells), bool)
 
 
-def to_levels(cells: Cells) -> Levels:
+def to_levels(cells: Cells, exact: bool = False) -> Levels:
+    """With `exact`, a key is the spelling itself, so 042 and 42 differ."""
     cells = _flat(cells)
     if not (pa.types.is_integer(cells.type) or _is_float(cells.type)):
         cells = _text(cells)
@@ -109,12 +124,27 @@ def to_levels(cells: Cells) -> Levels:
         renumbered = np.append(np.where(filled, np.cumsum(filled) - 1, -1), -1)
         distinct, indices = pc.filter(distinct, filled), renumbered[indices]
     spellings = [spelling.strip() for spelling in _text(distinct).to_pylist()]
-    return Levels(indices, [_key(spelling) for spelling in spellings], spellings)
+    return Levels(indices, spellings if exact else list(map(_key, spellings)), spellings)
 
 
-def level_key(value: object) -> str:
+def level_key(value: object, exact: bool = False) -> str:
     """The key that `to_levels` gives to a cell holding this value."""
-    return "" if value is None else _key(str(value).strip())
+    spelling = "" if value is None else str(value).strip()
+    return spelling if exact else _key(spelling)
+
+
+def is_missing_word(spelling: str) -> bool:
+    return spelling.lower() in MISSING_WORDS
+
+
+def looks_like_a_date(spelling: str) -> bool:
+    """In some format, which `to_days` may not know."""
+    return bool(_LIKE_A_DATE.fullmatch(spelling.lower()))
+
+
+def dates_in_doubt(cells: Cells) -> np.ndarray:
+    """Where a cell such as 01/02/2024 needs its format stated."""
+    return _mask(_matches(_text(_flat(cells)), _DATE_IN_DOUBT))
 
 
 def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
@@ -125,7 +155,7 @@ def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
         return "number"
     days, unreadable = to_days(cells)
     # 01/02/2024 is surely a date, and better refused as one than learnt as a category.
-    in_doubt = _mask(_matches(_text(cells), _DATE_IN_DOUBT))
+    in_doubt = dates_in_doubt(cells)
     return "date" if _mostly_readable(np.where(in_doubt, 0, days), unreadable & ~in_doubt) else "category"
 
 
@@ -135,6 +165,25 @@ def is_filled(cells: Cells) -> np.ndarray:
     if _is_text(cells.type):
         return _mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
     return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+
+
+def has_value(cells: Cells) -> np.ndarray:
+    """Where a cell is filled, and not with a word such as NA or NULL."""
+    cells = _flat(cells)
+    if not _is_text(cells.type):
+        return is_filled(cells)
+    distinct, indices = _distinct(cells)
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct))
+    return np.append(~_mask(pc.is_in(words, pa.array(MISSING_WORDS, words.type))), False)[indices]
+
+
+def _as_written(singles: np.ndarray) -> np.ndarray:
+    """A float32 0.7 is 0.7, and not 0.699999988. Rounding is far quicker than a cast through text."""
+    with np.errstate(all="ignore"):
+        decimals = _FLOAT32_DIGITS - 1 - np.floor(np.log10(np.abs(singles)))
+        scale = _POWERS_OF_TEN.take(decimals.astype(np.intp), mode="clip")
+        rounded = np.rint(singles * scale) / scale
+        return np.where(rounded.astype(np.float32) == singles, rounded, singles)
 
 
 def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
@@ -204,8 +253,8 @@ def _day(word: str) -> float:
 @lru_cache(maxsize=1 << 16)
 def _key(spelling: str) -> str:
     word = unicodedata.normalize("NFC", spelling.casefold())
-    if _NUMBER_LEVEL.fullmatch(word):
-        return _number_key(word)
+    if _NUMBER_LEVEL.fullmatch(word) or _COMMA_LEVEL.fullmatch(word):
+        return _number_key(word.replace(",", "."))
     if re.fullmatch(STYLED_NUMBER, word):
         return _number_key(("-" if re.search(NEGATIVE_SIGN, word) else "") + re.sub(DECORATION, "", word))
     if not np.isnan(days := _day(word)):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats
 from cate_spark.features.bucketizer import Bucketizer
-from cate_spark.features.cells import guess_kind, level_key, to_days, to_levels, to_numbers
+from cate_spark.features.cells import guess_kind, is_missing_word, level_key, to_days, to_levels, to_numbers
 
 FREE = -1  # the product of an observed column
 
@@ -36,15 +36,22 @@ class Column:
     specials: tuple[float, ...] = ()
     edges: Floats = field(default_factory=lambda: np.empty(0))
     coarse_edges: Floats = field(default_factory=lambda: np.empty(0))
+    exact: bool = False  # whether levels are compared as exact text
 
     @classmethod
     def fit(
-        cls, name: str, product: int, cells: pa.Array, categorical: bool, specials: tuple[float, ...]
+        cls,
+        name: str,
+        product: int,
+        cells: pa.Array,
+        categorical: bool,
+        specials: tuple[float, ...],
+        exact: bool = False,
     ) -> Column:
-        kind = "category" if categorical else guess_kind(cells)
+        kind = "category" if categorical or exact else guess_kind(cells)
         if kind == "category":
-            return cls(name, product, kind, levels=_common_levels(cells))
-        values, _ = to_days(cells) if kind == "date" else to_numbers(cells)
+            return cls(name, product, kind, levels=_common_levels(cells, exact), exact=exact)
+        values, _ = cls(name, product, kind, specials=specials).read(cells)
         distinct, counts = np.unique(
             values[~np.isnan(values) & ~np.isin(values, specials)], return_counts=True
         )
@@ -71,11 +78,21 @@ class Column:
 
     def read(self, cells: pa.Array) -> tuple[Floats, Flags]:
         """Values, NaN where empty, and which cells are unreadable. A category's value is its fine code."""
-        if not self.is_category:
-            return to_days(cells) if self.kind == "date" else to_numbers(cells)
-        found = to_levels(cells)
-        values = np.array([*(self._level_codes.get(key, OTHER) for key in found.keys), np.nan])
+        if self.kind == "date":
+            return to_days(cells)
+        if self.kind == "number":
+            values, unreadable = to_numbers(cells)
+            return self._with_exact_specials(values, cells.type == pa.float32()), unreadable
+        found = to_levels(cells, self.exact)
+        values = np.array([*map(self._level_code, found.keys), np.nan])
         return values[found.indices], np.zeros(len(cells), bool)
+
+    def is_delivered(self, values: Floats) -> Flags:
+        """Which values show that the product was bought. NA and NULL do not, even where they are levels."""
+        delivered = values == values
+        for code in self._null_codes:
+            delivered &= values != code
+        return delivered
 
     def fine_codes(self, values: Floats) -> Codes:
         if self.is_category:
@@ -103,7 +120,25 @@ class Column:
 
     @cached_property
     def _level_codes(self) -> dict[str, int]:
-        return {level_key(level): code for code, level in enumerate(self.levels, OTHER + 1)}
+        return {level_key(level, self.exact): code for code, level in enumerate(self.levels, OTHER + 1)}
+
+    @cached_property
+    def _null_codes(self) -> list[int]:
+        # Where history has None, it is an answer, as in None, Minor and Serious.
+        levels = {} if self.exact else self._level_codes
+        return [code for key, code in levels.items() if is_missing_word(key) and key != "none"]
+
+    def _level_code(self, key: str) -> float:
+        """In a priced column, an NA that history never had is a blank, and not a new level."""
+        return self._level_codes.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
+
+    def _with_exact_specials(self, values: Floats, is_float32: bool) -> Floats:
+        """A float32 holds only the nearest value to a special one, and keeps that error when widened."""
+        with np.errstate(over="ignore"):
+            for special in self.specials:
+                if float(nearest := np.float32(special)) != special and (is_float32 or special % 1):
+                    values = np.where(values.astype(np.float32) == nearest, special, values)
+        return values
 
     @cached_property
     def _fine_bucketizer(self) -> Bucketizer:
@@ -122,8 +157,8 @@ def products_of(columns: Iterable[Column]) -> list[int]:
     return sorted({column.product for column in columns} - {FREE})
 
 
-def _common_levels(cells: pa.Array) -> tuple[str, ...]:
-    found = to_levels(cells)
+def _common_levels(cells: pa.Array, exact: bool) -> tuple[str, ...]:
+    found = to_levels(cells, exact)
     counts = np.bincount(found.indices[found.indices >= 0], minlength=len(found.keys))
     totals: Counter[str] = Counter()
     spelling: dict[str, str] = {}

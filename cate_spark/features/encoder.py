@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.errors import DataError
-from cate_spark.features.cells import is_filled, to_levels, to_numbers
+from cate_spark.features.cells import MISSING_WORDS, has_value, looks_like_a_date, to_levels, to_numbers
 from cate_spark.features.column import EMPTY, FREE, Column
 from cate_spark.spec import EVERY_COLUMN, Spec
 
@@ -21,7 +22,14 @@ Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column nam
 EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
 
 _NOT_BOUGHT, _HIT, _NO_HIT, _UNKNOWN = range(4)
-_STATUSES = {"error": _NOT_BOUGHT, "hit": _HIT, "no_hit": _NO_HIT}
+_NO_STATUS = set(MISSING_WORDS) - {"none"}  # which could as well mean a no-hit
+_STATUSES = {"hit": _HIT, "no_hit": _NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], _NOT_BOUGHT)
+_UNREADABLE = {
+    "number": "{} is not a number",
+    "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
+}
+
+log = logging.getLogger(__name__)
 
 
 class RowErrors:
@@ -120,8 +128,11 @@ class Encoder:
         columns = []
         for name, product in owners.items():
             specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
+            categorical, exact = name in spec.categorical, name in spec.exact_text
             with _naming(name):
-                columns.append(Column.fit(name, product, cells[name], name in spec.categorical, specials))
+                columns.append(Column.fit(name, product, cells[name], categorical, specials, exact))
+            if not (categorical or exact):
+                _warn_of_dates(columns[-1])
         return cls(spec, tuple(columns))
 
     @cached_property
@@ -132,6 +143,10 @@ class Encoder:
     def unused(self) -> frozenset[str]:
         """The priced columns that missed the shortlist."""
         return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
+
+    @cached_property
+    def categories(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.is_category)
 
     def encode(
         self, cells: Cells, history: bool = False, row_errors: RowErrors | None = None
@@ -159,16 +174,16 @@ class Encoder:
 
         for index, column in enumerate(self.columns):
             shown = True if column.product == FREE else held[column.product]
-            if column in unreadable:
-                cause = f"{{}} is not a {column.kind}"
+            if column in unreadable and not column.is_category:
+                cause = _UNREADABLE[column.kind]
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
-            if self.status_columns.get(column.product) in cells:
+            if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
         return Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors)), row_errors
 
     def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
         filled = {
-            column.name: (row == row) | unreadable[column]
+            column.name: column.is_delivered(row) | unreadable[column]
             for column, row in zip(self.columns, values, strict=True)
             if column.product != FREE and column in unreadable
         }
@@ -176,7 +191,7 @@ class Encoder:
         for index, product in enumerate(self.spec.products):
             for name in product.columns:
                 if name in cells:
-                    held[index] |= filled[name] if name in filled else is_filled(cells[name])
+                    held[index] |= filled[name] if name in filled else has_value(cells[name])
         return held
 
     def _exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
@@ -187,6 +202,17 @@ class Encoder:
             exposure, _ = to_numbers(cells[name])
         row_errors.add(~(exposure >= 0), name, "the exposure {} is not a number of zero or more", cells[name])
         return exposure
+
+
+def _warn_of_dates(column: Column) -> None:
+    dates = list(filter(looks_like_a_date, column.levels))
+    if len(dates) > 0.8 * len(column.levels):
+        log.warning(
+            "%r holds what look like dates, such as %r, and is learnt as a category. "
+            "Set `date_format` to read them as dates, or list the column under `categorical`.",
+            column.name,
+            dates[0],
+        )
 
 
 def _read_status(cells: pa.Array) -> Ints:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,11 +12,15 @@ import pyarrow as pa
 
 from cate_spark.arrays import Ints
 from cate_spark.errors import DataError, listing
-from cate_spark.features.cells import level_key, to_levels, to_numbers
+from cate_spark.features.cells import is_missing_word, level_key, to_levels, to_numbers
 from cate_spark.spec import Spec
 
 UNLABELLED = -1
 MAX_CLASSES = 20
+
+_OPPOSITES = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"})
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,18 @@ class Classes:
 
     names: tuple[str, ...]
     positive: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()  # the words for "missing" that are outcomes here, as None beside Minor
+    exact: bool = False  # whether values are compared as exact text
 
     @classmethod
     def fit(cls, spec: Spec, values: pa.Array) -> Classes:
         """From the label's distinct values."""
-        found = _spellings(values)
+        exact = spec.label in spec.exact_text
+        positive = tuple(level_key(value, exact) for value in spec.positive)
+        found = label_spellings(values, positive, exact)
+        kept = tuple(filter(is_missing_word, found))
         seen = f"It holds {listing(found.values()) or 'nothing'}."
-        positive = tuple(map(level_key, spec.positive)) or (("1",) if set(found) == {"0", "1"} else ())
+        positive = positive or (("1",) if set(found) == {"0", "1"} else ())
         if len(found) < 2:
             raise DataError(f"The label {spec.label!r} needs two classes or more. {seen}")
         if positive:
@@ -38,19 +48,26 @@ class Classes:
                 raise DataError(f"label.positive {listing(spec.positive)} is never in {spec.label!r}. {seen}")
             if set(found) <= set(positive):
                 raise DataError(f"label.positive covers every value of {spec.label!r}. {seen}")
-            return cls(("0", "1"), positive)
+            if assumed := [found[key] for key in kept if key not in positive]:
+                log.warning(
+                    "The label's value %s is taken as a negative outcome. If it means unknown, empty those cells.",
+                    listing(assumed),
+                )
+            return cls(("0", "1"), positive, kept, exact)
+        advice = advice_on_counts(found)
         if len(found) == 2 or spec.decision:
             raise DataError(
-                f"Set label.positive to the value of {spec.label!r} that is to be predicted. {seen}"
+                f"Set label.positive to the value of {spec.label!r} that is to be predicted. {seen}{advice}"
             )
         if len(found) > MAX_CLASSES:
             raise DataError(
                 f"The label {spec.label!r} has more than {MAX_CLASSES} classes. {seen} "
-                "Group them, or set label.positive."
+                f"Group them, or set label.positive.{advice}"
             )
-        if all(map(_is_whole, found)):
-            return cls(tuple(sorted(found, key=int)))
-        return cls(tuple(found.values()))
+        if advice:
+            log.warning("The label %r is learnt as %d unordered classes.%s", spec.label, len(found), advice)
+        names = sorted(found, key=int) if all(map(_is_whole, found)) else found.values()
+        return cls(tuple(names), (), kept, exact)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -60,31 +77,48 @@ class Classes:
         """What `prediction` holds for each class."""
         if self.positive:
             return pa.array([0, 1], pa.int32())
-        whole = all(map(_is_whole, self.names))
+        whole = all(map(_is_whole, self.names)) and not self.exact
         return pa.array([int(name) if whole else name for name in self.names])
 
     def read(self, cells: pa.Array) -> Ints:
-        found = to_levels(cells)
-        index = {level_key(name): number for number, name in enumerate(self.names)}
-        classes = [
-            int(key in self.positive) if self.positive else index.get(key, UNLABELLED) for key in found.keys
-        ]
-        known = np.where(_stand_for_nothing(found.keys), UNLABELLED, np.array(classes, np.intp))
-        return np.append(known, UNLABELLED)[found.indices]
+        found = to_levels(cells, self.exact)
+        return np.array([*map(self._class_of, found.keys), UNLABELLED], np.intp)[found.indices]
+
+    def _class_of(self, key: str) -> int:
+        if is_missing_word(key) and key not in self.kept:
+            return UNLABELLED
+        return int(key in self.positive) if self.positive else self._numbers.get(key, UNLABELLED)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {level_key(name, self.exact): number for number, name in enumerate(self.names)}
 
 
-def _spellings(values: pa.Array) -> Mapping[str, str]:
-    found = to_levels(values)
-    labelled = zip(found.keys, found.spellings, _stand_for_nothing(found.keys), strict=True)
-    used = set(found.indices.tolist())
-    pairs = sorted((key, text) for i, (key, text, void) in enumerate(labelled) if i in used and not void)
-    return dict(pairs)
+def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
+    """Each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
+
+    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no.
+    """
+    found = to_levels(cells, exact)
+    spellings = dict(sorted(zip(found.keys, found.spellings, strict=True)))
+    outcomes = {key for key in spellings if key in positive or not is_missing_word(key)}
+    _, words = to_numbers(pa.array(list(outcomes), pa.string()))
+    if words.any() and outcomes not in _OPPOSITES:
+        outcomes |= {key for key in spellings if key.lower() == "none"}
+    return {key: spelling for key, spelling in spellings.items() if key in outcomes}
 
 
-def _stand_for_nothing(keys: list[str]) -> np.ndarray:
-    """`NA`, `?` and the like are no outcome, least of all a good one."""
-    values, unreadable = to_numbers(pa.array(keys, pa.string()))
-    return np.isnan(values) & ~unreadable
+def advice_on_counts(keys: Collection[str]) -> str:
+    """A sentence to append where the label may count events, or nothing."""
+    if len(keys) < 3 or "0" not in keys or not all(key.isdecimal() for key in keys):
+        return ""
+    events = ", ".join(sorted(set(keys) - {"0"}, key=int)[:MAX_CLASSES]) + ", ..." * (
+        len(keys) > MAX_CLASSES + 1
+    )
+    return (
+        " If it is a count, as of claims, counts cannot be predicted: "
+        f"set `label.positive: [{events}]` to predict one or more."
+    )
 
 
 def _is_whole(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -11,13 +12,14 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.features.cells import to_days, to_numbers
+from cate_spark.features.cells import MISSING_WORDS, to_days, to_numbers
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
 View = Literal["number", "flag", "truth", "date", "level", "text", "own"]
 
 FLOATS = (T.FloatType, T.DoubleType)
-_NOT_BLANK = r"[^\t-\r\x1c-\x1f\x85\p{Z}]"
+_BLANKS = r"[\t-\r\x1c-\x1f\x85\p{Z}]*+"
+_NO_VALUE = f"(?i)^{_BLANKS}(?:{'|'.join(map(re.escape, MISSING_WORDS))}){_BLANKS}$"
 
 
 def view_of(column: str, kind: T.DataType, view: View) -> Column:
@@ -48,14 +50,14 @@ def text_sql(column: str, kind: T.DataType) -> str:
 
 
 def any_filled_sql(columns: Sequence[str], kinds: Mapping[str, T.DataType]) -> str:
-    """True where any of them is not null, NaN or blank, and else null."""
+    """True where `cells.has_value` is for any of them, and else null."""
     cases = (f"WHEN {_filled_sql(column, kinds[column])} THEN true" for column in columns)
     return f"CASE {' '.join(cases)} END"
 
 
 def _filled_sql(column: str, kind: T.DataType) -> str:
     if isinstance(kind, T.StringType):
-        return f"{column} RLIKE r'{_NOT_BLANK}'"
+        return f"{column} NOT RLIKE r'{_NO_VALUE}'"
     return f"{column} <> double('nan')" if isinstance(kind, FLOATS) else f"{column} IS NOT NULL"
 
 

@@ -61,7 +61,7 @@ def test_a_pool_is_true_where_any_of_its_columns_is_filled(spark, tmp_path):
             "id": np.arange(first_id, first_id + 90),
             "a.b": mostly_null(0.0, float("nan"), float("inf")),
             "half": mostly_null(float("nan"), 1.0, kind=pa.float32()),
-            "word": mostly_null("x", "", " \u00a0").dictionary_encode(),
+            "word": mostly_null("x", "", " \u00a0", " Null", "\\N").dictionary_encode(),
             "day": mostly_null(dt.date(2024, 1, 31)),
             "flag": mostly_null(False),
             "mixed": mostly_null("", "A") if first_id else mostly_null(float("nan"), 7.0),
@@ -75,7 +75,7 @@ def test_a_pool_is_true_where_any_of_its_columns_is_filled(spark, tmp_path):
     assert set(table.names) == bypassing(table) == {"id", "a.b", "word", "late", "zip"}
 
     def filled(value):
-        return value is not None and value == value and bool(str(value).strip())
+        return value is not None and value == value and str(value).strip() not in ("", "Null", "\\N")
 
     files[0]["zip"] = ["007"] * 90
     rows = [row for file in files for row in pa.table(file).to_pylist()]
@@ -88,7 +88,7 @@ def test_spark_and_arrow_agree_on_which_characters_are_blank(spark, tmp_path):
     characters = [chr(code) for code in range(0x10000) if not 0xD800 <= code < 0xE000]
     path = save(tmp_path / "t.parquet", {"word": characters})
     found = assert_same_both_ways(read(spark, path, ["word"], pools=[["word"]]))
-    assert found["c0"].is_null().to_pylist() == list(map(str.isspace, characters))
+    assert found["c0"].is_null().to_pylist() == [c.isspace() or c in "?.-–—" for c in characters]
 
 
 def test_addresses_hold_across_splits_filters_and_joins(spark, tmp_path):

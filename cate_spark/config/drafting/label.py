@@ -11,8 +11,8 @@ import pyarrow as pa
 from cate_spark.arrays import Codes, Floats, Ints
 from cate_spark.config.drafting.naming import words
 from cate_spark.errors import DataError, listing
-from cate_spark.features.cells import MISSING_WORDS, to_levels
-from cate_spark.features.label import MAX_CLASSES, UNLABELLED
+from cate_spark.features.cells import to_levels
+from cate_spark.features.label import MAX_CLASSES, UNLABELLED, advice_on_counts, label_spellings
 
 _EVENTS = {
     "bad",
@@ -27,7 +27,7 @@ _EVENTS = {
     "t",
     "positive",
 }
-_NEGATIONS = {"no", "non", "not"}
+_NEGATIONS = {"no", "non", "none", "not"}
 _FEWEST_OF_A_CLASS = 10  # on which a column's strength is judged
 
 
@@ -60,9 +60,7 @@ class Label:
 
 def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
     found = to_levels(cells)
-    spellings = {
-        key: text for key, text in zip(found.keys, found.spellings, strict=True) if key not in MISSING_WORDS
-    }
+    spellings = label_spellings(cells)
     keys = sorted(spellings)
     if len(keys) > MAX_CLASSES:
         raise DataError(
@@ -89,11 +87,13 @@ def _positive(sizes: Counter[str]) -> tuple[str | None, str]:
     if len(sizes) > 2:
         return (
             None,
-            "Each is a class of its own. For two classes, list the adverse values under label.positive.",
+            "Each is a class of its own."
+            + (advice_on_counts(sizes) or " For two classes, list the adverse values under label.positive."),
         )
     if set(sizes) in ({"0", "1"}, {"-1", "1"}):
         return "1", "By convention, `positive` is the 1."
     events = [key for key in sizes if _EVENTS & set(words(key)) and not _NEGATIONS & set(words(key))]
+    events = events or [key for key in sizes if "none" in sizes and key != "none"]
     if len(events) == 1:
         return events[0], "`positive` is guessed from its wording."
     return min(reversed(sizes), key=sizes.__getitem__), "`positive` is guessed to be the rarer one."

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cate_spark.errors import DataError
-from cate_spark.features.cells import is_filled
+from cate_spark.features.cells import has_value
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers.headers import MAX_COLUMNS
 from cate_spark.io.readers.parts import Block
@@ -89,7 +89,7 @@ class ParquetPart:
                 some = fields[start : start + step]
                 table = parquet.read_row_group(group, some, use_threads=False)
                 for field in some:
-                    filled |= is_filled(as_type(table[field], kinds[field]))
+                    filled |= has_value(as_type(table[field], kinds[field]))
             return pa.array(filled, mask=~filled)
 
         with _parquet(self.file, self.footer) as (parquet, _):

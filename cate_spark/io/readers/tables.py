@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from cate_spark.errors import DataError, listing
-from cate_spark.features.cells import is_filled
+from cate_spark.features.cells import has_value
 from cate_spark.io.locations import PARQUET_MAGIC, TableFile, each_file, list_files
 from cate_spark.io.readers.delimited import open_text
 from cate_spark.io.readers.parquet import ParquetPart, open_parquet
@@ -80,7 +80,7 @@ def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Bl
     names = [name for pool in pools for name in pool]
     place_of = dict(zip(names, locate(part, names), strict=True))
     places = [[place_of[name] for name in pool] for pool in pools]
-    folders = {key for key in part.file.partitions if is_filled(_constant(part, key, 1)).all()}
+    folders = {key for key in part.file.partitions if has_value(_constant(part, key, 1)).all()}
     for columns, problems in part.any_filled([[at for at in own if isinstance(at, int)] for own in places]):
         yield Block(
             [

@@ -1,0 +1,125 @@
+"""Values that are easy to misread: words for "missing", exact codes, float32, dates and labels."""
+
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from cate_spark.errors import DataError
+from cate_spark.features.cells import level_key, to_numbers
+from cate_spark.features.column import EMPTY, FREE, OTHER, Column
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.label import UNLABELLED, Classes
+from tests.support import spec_of
+
+CONFIG = {"label": "y", "observed": "free", "products": {"bureau": {"price": 1, "columns": ["a", "b"]}}}
+
+
+def arrays(**columns):
+    size = len(next(iter(columns.values())))
+    return {name: pa.array(cells) for name, cells in {"free": [1] * size, "a": [1] * size, **columns}.items()}
+
+
+def classes_of(values, positive=(), **config):
+    spec = spec_of(CONFIG | {"label": {"column": "y", "positive": list(positive)}} | config)
+    return Classes.fit(spec, pa.array(values))
+
+
+@pytest.mark.parametrize("history", [["x", "y"], ["x", "NA", "NULL", "\\N"]])
+@pytest.mark.parametrize("shortlisted", [True, False])
+def test_words_for_missing_do_not_hold_a_product(history, shortlisted):
+    encoder = Encoder.fit(spec_of(CONFIG), arrays(b=history))
+    encoder = Encoder(encoder.spec, encoder.columns[: 2 + shortlisted])
+    words = ["NA", "NULL", "\\N", " n/a ", "None", ""]
+    batch, errors = encoder.encode(arrays(a=[*words, "NA", "3"], b=[*words, "x", "NA"]))
+    assert batch.held.tolist() == [[False] * 6 + [True] * 2]
+    assert np.isnan(batch.values[1:, :6]).all()
+    batch, errors = encoder.encode(arrays(a=words[:3], b=words[:3], bureau_status=words[:3]))
+    assert not (batch.held.any())
+    assert not (errors.reasons)
+
+
+@pytest.mark.parametrize(("level", "config"), [("None", {}), ("NA", {"exact_text": ["b"]})])
+def test_a_level_that_is_an_answer_holds_its_product(level, config):
+    encoder = Encoder.fit(spec_of(CONFIG | config), arrays(b=[level, "Minor"]))
+    assert encoder.encode(arrays(a=["", ""], b=[level, "NULL"]))[0].held.tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize(
+    ("values", "positive", "expected"),
+    [
+        (["None", "Minor", "Serious", "NA"], [], [1, 0, 2, UNLABELLED]),
+        (["None", "Minor", "Serious"], ["Serious"], [0, 0, 1]),
+        (["none", "Minor", "Serious"], ["Minor", "Serious"], [0, 1, 1]),
+        (["N/A", "paid"], ["n/a"], [1, 0]),
+        (["None", "0", "1"], [], [UNLABELLED, 0, 1]),
+        (["None", "no", "yes"], ["yes"], [UNLABELLED, 0, 1]),
+    ],
+)
+def test_none_is_a_class_among_words(values, positive, expected):
+    assert classes_of(values, positive).read(pa.array(values)).tolist() == expected
+
+
+def test_a_label_of_counts_still_trains_but_gets_advice(caplog):
+    assert len(classes_of([1, 2, 3])) == 3
+    assert not caplog.text
+    assert classes_of(list(range(6))).values.to_pylist() == list(range(6))
+    assert "label.positive: [1, 2, 3, 4, 5]" in caplog.text
+    with pytest.raises(DataError, match=r"label\.positive: \[1, 2\]"):
+        classes_of([0, 1, 2], decision={"false_negative": 1, "false_positive": 1})
+
+
+def test_exact_text_keeps_codes_apart():
+    codes = ["250.1", "250.10", "042", "42", "v1", "V1"]
+    for config, levels in ({}, 3), ({"exact_text": ["b"], "categorical": ["b"]}, 6):
+        encoder = Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]} | config), arrays(b=codes))
+        assert len(set(encoder.encode(arrays(b=codes))[0].values[2])) == levels
+    assert encoder.encode(arrays(b=["0042"]))[0].values[2] == OTHER
+    assert classes_of(["01", "1", "2"], exact_text=["y"]).values.to_pylist() == ["01", "1", "2"]
+
+
+def test_a_level_is_the_same_with_either_decimal_mark():
+    assert [level_key(text) for text in ("7,0", "1,5", "0,125", "1,200")] == ["7", "1.5", "0.125", "1200"]
+
+
+def test_a_float32_is_the_number_that_was_written():
+    rng = np.random.default_rng(0)
+    digits, powers = rng.integers(-(10**6), 10**6, 5000), rng.integers(0, 8, 5000)
+    written = [0.0, *(float(f"{n}e-{p}") for n, p in zip(digits, powers, strict=True))]
+    assert to_numbers(pa.array(written, pa.float32()))[0].tolist() == written
+
+
+@pytest.mark.parametrize("special", [-999.99, 99999.999, 999999999.0])
+def test_a_special_value_is_one_in_any_type(special):
+    singles = pa.array([special, 1, 2], pa.float32())
+    column = Column.fit("x", FREE, singles, False, (special,))
+    assert column.edges.tolist() == [1.5]
+    widened = [singles.cast(pa.float64())] if special % 1 else []
+    for cells in (singles, pa.array([special]), pa.array([str(special)]), *widened):
+        assert column.fine_codes(column.read(cells)[0])[0] == EMPTY + 1
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["02MAR2023:00:00:00", "02/Mar/2023", "Thu, 02 Mar 2023 00:00:00 GMT", "2023-03-02 01:00:00 +0100"],
+)
+def test_dates_as_other_programs_write_them(cell):
+    column = Column.fit("x", FREE, pa.array([cell]), False, ())
+    assert (column.kind, column.read(pa.array([cell]))[0]) == (
+        "date",
+        (date(2023, 3, 2) - date(1970, 1, 1)).days,
+    )
+
+
+@pytest.mark.parametrize("cell", ["02MAR23", "Dec-2011", "31.01.24", "2023-03", "02-MAR-23 12.00.00 AM"])
+def test_dates_that_are_learnt_as_a_category_get_a_warning(cell, caplog):
+    Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]}), arrays(a=["market 12"], b=[cell]))
+    assert not caplog.text
+    Encoder.fit(spec_of(CONFIG), arrays(b=[cell]))
+    assert "`date_format`" in caplog.text
+
+
+def test_a_date_in_doubt_names_the_key():
+    encoder = Encoder.fit(spec_of(CONFIG), arrays(b=["2023-01-31"]))
+    assert "date_format" in encoder.encode(arrays(b=["03/04/2023"]))[1].reasons[0][1]
