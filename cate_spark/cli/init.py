@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Annotated
 
 import pyarrow as pa
@@ -11,10 +12,12 @@ from typer import Argument, Option
 from cate_spark.cli.console import progress
 from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
 from cate_spark.config.drafting import draft_config, to_yaml
-from cate_spark.io.readers.tables import column_names, open_parts, read_head
+from cate_spark.errors import listing
+from cate_spark.io.readers.tables import column_names, open_parts, read_head, repeated_names
 from cate_spark.spec.operations import TextFormat
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
+_REPEATED = "Columns with a repeated name are left out: {}. Give each a name of its own to use it."
 
 log = logging.getLogger(__name__)
 
@@ -30,22 +33,24 @@ def init(
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Print a commented draft config for a table. Of --config and --set, it reads encoding and decimal."""
+    """Print a commented draft config for a table. Of --config and --set, it reads the text formats."""
     text = configure(config, overrides).operations.text
-    is_catalog = data.startswith("table:")
-    head, is_whole = _catalog_head(data, text, verbose) if is_catalog else _file_head(data, text, label)
+    if data.startswith("table:"):
+        (head, is_whole), repeated = _catalog_head(data, text, verbose), []
+    else:
+        parts = open_parts(data, [label], text)
+        rows, repeated = _rows_to_read(len(column_names(parts))), repeated_names(parts)
+        head = read_head(data, text, rows, [label], skip_ragged=True)
+        is_whole = len(head) < rows
     with progress():
         log.info("Drafting from %s rows", f"{len(head):,}")
+        warnings = [_REPEATED.format(listing(repeated))] if repeated else []
+        for warning in warnings:  # first, as it may explain a refusal
+            log.warning("%s", warning)
         draft = draft_config(head, data, label, prices, text, is_whole)
         for warning in draft.warnings:
             log.warning("%s", warning)
-    print(to_yaml(draft), end="")
-
-
-def _file_head(location: str, text: TextFormat, label: str) -> tuple[pa.Table, bool]:
-    rows = _rows_to_read(len(column_names(open_parts(location, [label], text))))
-    head = read_head(location, text, rows, [label], skip_ragged=True)
-    return head, len(head) < rows
+    print(to_yaml(replace(draft, warnings=(*warnings, *draft.warnings))), end="")
 
 
 def _catalog_head(location: str, text: TextFormat, verbose: bool) -> tuple[pa.Table, bool]:

@@ -7,16 +7,17 @@ column is replaced by a view of it as a number, a truth value, a date or text, a
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 
+import numpy as np
 import pyarrow as pa
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean
-from cate_spark.features.cells import PLAIN_NUMBER, guess_kind
+from cate_spark.features.cells import PLAIN_NUMBER, guess_kind, level_key, to_days
 from cate_spark.spark.views import FLOATS, View, view_of
 from cate_spark.spec.names import match_names
 
@@ -37,13 +38,14 @@ _TEXT_FUNCTION = re.compile(
 
 
 def answer(
-    frame: DataFrame, conditions: Sequence[Condition], slots: Mapping[str, str]
+    frame: DataFrame, conditions: Sequence[Condition], slots: Mapping[str, str], exact: Collection[str]
 ) -> tuple[DataFrame, list[str]]:
     """The frame with the views that the conditions need, and SQL for each one's answer, which is never null.
 
-    `slots` has the frame's column for each name that a condition mentions.
+    `slots` has the frame's column for each name that a condition mentions. Those in `exact` equal only their
+    own text.
     """
-    views = [condition.views(frame, slots) for condition in conditions]
+    views = [condition.views(frame, slots, exact) for condition in conditions]
     if needed := sorted({view for own in views for view in own.values()}):
         kinds = {field.name: field.dataType for field in frame.schema}
         frame = frame.withColumns({f"{c}_{view}": view_of(c, kinds[c], view) for c, view in needed})
@@ -65,13 +67,21 @@ class Condition:
         self._mentions = {at: found for at in range(len(self._tokens)) if (found := self._mention(at))}
         self.names = list(dict.fromkeys(name for name, _ in self._mentions.values()))
 
-    def views(self, frame: DataFrame, slots: Mapping[str, str]) -> dict[int, tuple[str, View]]:
+    def views(
+        self, frame: DataFrame, slots: Mapping[str, str], exact: Collection[str]
+    ) -> dict[int, tuple[str, View]]:
         """For each mention, the frame's column and the view to take of it."""
+
+        def view(at: int, name: str) -> View:
+            called_for = self._view_called_for(at)
+            if name in exact and (
+                not called_for or (called_for != "truth" and self._compared(at)[0] in _EQUALITIES)
+            ):
+                return "text"
+            return called_for or _view_of_cells(frame, slots[name])
+
         return {
-            at: (
-                slots[name],
-                "own" if field else self._view_called_for(at) or _view_of_cells(frame, slots[name]),
-            )
+            at: (slots[name], "own" if field else view(at, name))
             for at, (name, field) in self._mentions.items()
         }
 
@@ -81,13 +91,15 @@ class Condition:
         for at, (column, view) in views.items():
             viewed = f"{column}_{view}{self._mentions[at][1]}"
             rewritten[at] = f"nullif({viewed}, 0)" if self._word(at - 1) in ("/", "%") else viewed
-            if view == "level":
-                literals = filter(self._is_text, self._compared(at)[1])
-                rewritten.update({i: f"lower({self._tokens[i][0]})" for i in literals})
+            operator, others = self._compared(at)
+            for other in others if operator in _COMPARISONS else ():
+                if literal := self._literal(other, view):
+                    rewritten[other] = literal
         sql = self.sql
         for at in sorted(rewritten, reverse=True):
             sql = sql[: self._tokens[at].start()] + rewritten[at] + sql[self._tokens[at].end() :]
-        return sql + "\n"  # it may end in a comment
+        # Spark would take ${usd} in a text for a variable. And the condition may end in a comment.
+        return sql.replace("${", "$\\{") + "\n"
 
     def check(self, frame: DataFrame, sql: str, slots: Mapping[str, str]) -> None:
         try:
@@ -110,6 +122,16 @@ class Condition:
             names = {column: name for name, column in slots.items()}
             reason = re.sub(r"(__c\d+)_[a-z]+", lambda view: names[view[1]], reason)
             raise ConfigError(f"The condition {self.sql!r} is not valid Spark SQL: {reason}") from None
+
+    def _literal(self, at: int, view: View) -> str | None:
+        """A value that a mention is compared with, spelt as the view spells cells."""
+        if view == "text" and self._is_number(at) and self._word(at - 1) != "-":
+            return f"'{self._tokens[at][0]}'"
+        if view == "level" and self._is_text(at):
+            return f"lower({self._tokens[at][0]})"
+        if view == "date" and self._is_text(at) and _is_date(text := self._word(at).strip("'\"")):
+            return None if re.match(r"\d{4}-", text) else f"'{level_key(text)}'"
+        return None
 
     def _mention(self, at: int) -> tuple[str, str] | None:
         """The column that this token names, and any field of it, as in `address.state`."""
@@ -153,7 +175,7 @@ class Condition:
             return "date"
         if not values:
             return None
-        if all(re.match(r"\d{4}-\d\d-\d\d", value) for value in values):
+        if all(re.match(r"\d{4}-\d\d-\d\d", value) or _is_date(value) for value in values):
             return "date"
         if operator in _EQUALITIES and set(values) <= {"0", "1"}:
             return "flag"
@@ -172,7 +194,8 @@ class Condition:
             rest = range(operator + 2, len(self._words))
             return word, list(takewhile(lambda i: self._word(i) != ")", rest)) or [operator + 1]
         if word in _COMPARISONS or word in ("is", ","):
-            return word, [operator + 1 + (self._word(operator + 1) in ("-", "not"))]
+            first = operator + 1 + (self._word(operator + 1) in ("-", "not"))
+            return word, [first, first + 2] if word == "between" and self._is_text(first) else [first]
         if self._word(at - 1) in _COMPARISONS:
             return self._word(at - 1), [at - 2]
         return "", []
@@ -201,6 +224,10 @@ class Condition:
 
     def _is_number(self, at: int) -> bool:
         return bool(re.fullmatch(f"{PLAIN_NUMBER}(?:bd|[lsydf])?", self._word(at)))
+
+
+def _is_date(text: str) -> bool:
+    return not np.isnan(to_days(pa.array([text]))[0][0])
 
 
 def _view_of_cells(frame: DataFrame, column: str) -> View:

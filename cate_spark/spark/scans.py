@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from pyspark.sql import types as T
 from cate_spark.arrays import in_slices
 from cate_spark.errors import DataError
 from cate_spark.io.readers.parquet import ParquetPart
-from cate_spark.io.readers.parts import Part
+from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import locate, read_part, refuse_renamed_columns
 from cate_spark.spark.internals import from_arrow_type, to_arrow_type
 from cate_spark.spark.views import FLOATS, text_sql
@@ -51,19 +51,19 @@ class _Layout(NamedTuple):
     depth: int = 0
 
 
-def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verbatim: Collection[str]) -> Scan:
+def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
     refuse_renamed_columns(parts, names)
     groups = defaultdict(list)
     for part in parts:
-        groups[_layout(part, names)].append(part)
+        groups[_layout(part, names, roles)].append(part)
     common = [
-        _common_type({layout.types[index] for layout in groups}, name in verbatim)
+        _common_type({layout.types[index] for layout in groups}, roles.get(name) in ("id", "exact"))
         for index, name in enumerate(names)
     ]
     frames = []
     for layout, group in groups.items():
         if layout.fields is None:
-            frame = _read_in_workers(spark, group, layout, names, verbatim)
+            frame = _read_in_workers(spark, group, layout, names, roles)
         else:
             frame = _read_parquet(spark, group, layout)
         columns = map(_converted, map(slot, range(len(names))), layout.types, common)
@@ -78,10 +78,13 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], verba
     return Scan(reduce(lambda above, below: above.union(below), frames), addressed, plain)
 
 
-def _layout(part: Part, names: Sequence[str]) -> _Layout:
+def _layout(part: Part, names: Sequence[str], roles: Mapping[str, Role]) -> _Layout:
     places = locate(part, names)
     types = tuple(_spark_type(part, place) for place in places)
     if not isinstance(part, ParquetPart) or not _spark_can_read(part, places):
+        return _Layout(types)
+    texts = (name for name, kind in zip(names, types, strict=True) if kind == T.StringType())
+    if part.date_format and any(may_hold_dates(roles.get(name)) for name in texts):
         return _Layout(types)
     fields = tuple(
         None if kind == T.NullType() else part.schema.field(place).name if isinstance(place, int) else place
@@ -142,11 +145,15 @@ def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -
     if layout.folders:
         reader = reader.option("basePath", layout.base)
     frame = reader.parquet(*(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", part.file.url) for part in parts))
-    columns = ["`" + field.replace("`", "``") + "`" if field else "NULL" for field in layout.fields]
-    source = _file_name([part.file.name for part in parts], layout.depth)
-    frame = frame.select("*", source.alias(SOURCE), F.col("_metadata.row_index").alias(ROW))
-    return frame.selectExpr(
-        *(f"{column} AS {slot(i)}" for i, column in enumerate(columns)), SOURCE, ROW, NO_PROBLEM
+    # Not selectExpr, which takes a name's ${usd} for a variable.
+    columns = [
+        F.col("`" + field.replace("`", "``") + "`") if field else F.lit(None) for field in layout.fields
+    ]
+    return frame.select(
+        *(column.alias(slot(index)) for index, column in enumerate(columns)),
+        _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE),
+        F.col("_metadata.row_index").alias(ROW),
+        F.expr(NO_PROBLEM),
     )
 
 
@@ -169,7 +176,7 @@ def _read_in_workers(
     parts: Sequence[Part],
     layout: _Layout,
     names: Sequence[str],
-    verbatim: Collection[str],
+    roles: Mapping[str, Role],
 ) -> DataFrame:
     tasks = _tasks(parts)
     kinds = [T.StringType() if kind == T.NullType() else kind for kind in layout.types]
@@ -178,11 +185,11 @@ def _read_in_workers(
         SOURCE: T.StringType(),
         PROBLEM: T.StringType(),
     }
-    labels, names, verbatim, most = list(fields), list(names), set(verbatim), _BATCH_ROWS
+    labels, names, roles, most = list(fields), list(names), dict(roles), _BATCH_ROWS
 
     def read(task_numbers: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for part in (part for batch in task_numbers for task in batch[0].to_pylist() for part in tasks[task]):
-            for columns, problems in read_part(part, names, verbatim):
+            for columns, problems in read_part(part, names, roles):
                 columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
                 source = pa.repeat(part.file.name, len(problems))
                 yield from in_slices([pa.RecordBatch.from_arrays([*columns, source, problems], labels)], most)

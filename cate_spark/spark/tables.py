@@ -16,7 +16,7 @@ from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
 from cate_spark.io.locations import digest, list_files
-from cate_spark.io.readers.parts import Part
+from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.bypass import Bypass
@@ -24,7 +24,7 @@ from cate_spark.spark.conditions import Condition, answer
 from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
-from cate_spark.spark.views import any_filled_sql
+from cate_spark.spark.views import any_filled_sql, from_date_format
 from cate_spark.spec.names import match_names
 from cate_spark.spec.operations import TextFormat
 
@@ -96,10 +96,12 @@ class Source(ABC):
         verbatim: Collection[str] = (),
         conditions: Mapping[str, str] | None = None,
         pools: Sequence[Sequence[str]] = (),
+        roles: Mapping[str, Role] = {},
     ) -> Table:
         """Those of `names` that the table has. `conditions` gives each alias SQL over any columns.
 
-        Each of `pools` is some of the names. Its first alone is kept: true where any of them is filled, else null.
+        Each of `pools` is some of the names. Its first alone is kept: true where any of them has a value, else null.
+        `verbatim` names the ids, and `roles` the other columns that are no quantities.
         """
         found = match_names(names, self.columns)
         pools = [kept for pool in pools if (kept := [name for name in pool if name in found])]
@@ -113,8 +115,11 @@ class Source(ABC):
         mentioned = [name for condition in parsed.values() for name in condition.names]
         needed = list(dict.fromkeys([*found.values(), *mentioned]))
         slots = {name: slot(index) for index, name in enumerate(needed)}
-        frame, addressed, plain = self._scan(needed, {found[name] for name in verbatim if name in found})
-        frame, answers = answer(frame, list(parsed.values()), slots)
+        roles = {**roles, **dict.fromkeys(verbatim, "id")}
+        roles = {spelling: roles[name] for name, spelling in match_names(roles, needed).items()}
+        frame, addressed, plain = self._scan(needed, roles)
+        exact = {name for name, role in roles.items() if role == "exact"}
+        frame, answers = answer(frame, list(parsed.values()), slots, exact)
 
         kinds = {field.name: field.dataType for field in frame.schema}
         sql = {label: slots[name] for label, name in single.items()}
@@ -125,14 +130,14 @@ class Source(ABC):
         return Table(frame, present, Bypass.of(addressed, fields, pooled) if addressed else Bypass())
 
     @abstractmethod
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan: ...
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan: ...
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
     """A file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
     if not location.startswith(CATALOG_PREFIX):
         return _Files(spark, location, open_parts(location, expected, text))
-    return _catalog_table(spark, location)
+    return _catalog_table(spark, location, text.date_format)
 
 
 def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
@@ -148,9 +153,9 @@ def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
     }
 
 
-def _catalog_table(spark: SparkSession, location: str) -> _Frame:
+def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _Frame:
     try:
-        return _Frame(spark.table(location.removeprefix(CATALOG_PREFIX).strip()), location)
+        return _Frame(spark.table(location.removeprefix(CATALOG_PREFIX).strip()), location, date_format)
     except (AnalysisException, ParseException) as error:
         reason = str(error).strip().splitlines()[0]
         raise DataError(f"Cannot open {location}: {reason}") from None
@@ -166,13 +171,14 @@ class _Files(Source):
         self._spark = spark
         self._parts = parts
 
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
-        return scan(self._spark, self._parts, names, verbatim)
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
+        return scan(self._spark, self._parts, names, roles)
 
 
 class _Frame(Source):
-    def __init__(self, frame: DataFrame, location: str) -> None:
+    def __init__(self, frame: DataFrame, location: str, date_format: str | None = None) -> None:
         super().__init__(location, [name.strip() for name in frame.columns])
+        self._date_format = date_format
         self._types = [field.dataType for field in frame.schema]
         self._frame = frame.toDF(*(f"__in{index}" for index in range(len(self.columns))))
 
@@ -188,7 +194,7 @@ class _Frame(Source):
         content_digest = hashlib.sha256(content.encode()).hexdigest()
         return {"location": self.location, "files": None, "bytes": None, "digest": content_digest}
 
-    def _scan(self, names: Sequence[str], verbatim: Collection[str]) -> Scan:
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
         positions = {name: position for position, name in enumerate(self.columns)}
         columns = [
             "CAST(NULL AS STRING)" if self._types[position] == T.NullType() else f"__in{position}"
@@ -196,4 +202,11 @@ class _Frame(Source):
         ]
         slots = (f"{column} AS {slot(index)}" for index, column in enumerate(columns))
         frame = self._frame.selectExpr(*slots, NO_ROW, NO_PROBLEM)
+        if self._date_format:
+            texts = [
+                slot(index)
+                for index, name in enumerate(names)
+                if self._types[positions[name]] == T.StringType() and may_hold_dates(roles.get(name))
+            ]
+            frame = frame.withColumns({text: from_date_format(text, self._date_format) for text in texts})
         return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))))

@@ -6,13 +6,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.features.cells import MISSING_WORDS, to_days, to_numbers
+from cate_spark.errors import DataError
+from cate_spark.features.cells import MISSING_WORDS, dates_in_doubt, to_days, to_numbers
+from cate_spark.io.readers import dates
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
 View = Literal["number", "flag", "truth", "date", "level", "text", "own"]
@@ -31,12 +34,21 @@ def view_of(column: str, kind: T.DataType, view: View) -> Column:
     if view == "date":
         if isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType)):
             return F.col(column)
-        return F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * _read(to_days, text)
+        return F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * _apply(
+            _days, text, T.DoubleType()
+        )
     number = _number(column, kind, text)
     if view != "number" and isinstance(kind, T.StringType):
         word = F.lower(text)
         number = F.when(word.isin("t", "y", "yes"), 1).when(word.isin("f", "n", "no"), 0).otherwise(number)
     return number != 0 if view == "truth" else number
+
+
+def from_date_format(column: str, date_format: str) -> Column:
+    def rewrite(cells: pa.Array) -> np.ndarray:
+        return dates.from_format(cells, date_format).to_numpy(zero_copy_only=False)
+
+    return _apply(rewrite, F.col(column), T.StringType())
 
 
 def text_sql(column: str, kind: T.DataType) -> str:
@@ -68,9 +80,21 @@ def _number(column: str, kind: T.DataType, text: Column) -> Column:
     if isinstance(kind, FLOATS):
         double = text.cast("double") if kind == T.FloatType() else F.col(column)  # 0.1f is 0.1
         return F.when(F.abs(double) < float("inf"), double)
-    return _read(to_numbers, text)
+    return _apply(lambda cells: to_numbers(cells)[0], text, T.DoubleType())
 
 
-def _read(parse: Callable[[pa.Array], tuple], text: Column) -> Column:
-    udf = F.pandas_udf(lambda cells: pd.Series(parse(pa.array(cells, pa.string()))[0]), T.DoubleType())  # type: ignore[call-overload]
+def _days(cells: pa.Array) -> np.ndarray:
+    """An odd cell is null, but a rule must not be false for everyone for want of a format."""
+    days, _ = to_days(cells)
+    if np.isnan(days).all() and (in_doubt := cells.filter(dates_in_doubt(cells))):
+        raise DataError(
+            f"A rule reads the date {in_doubt[0].as_py()!r}, whose format is not known. "
+            "State it, as in `date_format: DD/MM/YYYY`."
+        )
+    return days
+
+
+def _apply(read: Callable[[pa.Array], np.ndarray], text: Column, kind: T.DataType) -> Column:
+    """A vectorised UDF. NaN comes back as null."""
+    udf = F.pandas_udf(lambda cells: pd.Series(read(pa.array(cells, pa.string()))), kind)  # type: ignore[call-overload]
     return udf(text)

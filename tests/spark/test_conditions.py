@@ -6,6 +6,7 @@ import pytest
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.spark.tables import from_frame, open_table
+from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec.operations import TextFormat
 
 TYPED = {
@@ -88,3 +89,28 @@ def test_a_bad_condition_is_quoted(spark, sql, error, words):
         from_frame(spark.sql("SELECT 1 AS amount")).read(["amount"], conditions={"ok": sql})
     assert repr(sql) in str(refusal.value)
     assert "__" not in str(refusal.value)
+
+
+def true_for(source, conditions, **options):
+    aliases = {f"rule{number}": sql for number, sql in enumerate(conditions)}
+    rows = source.read(["id"], conditions=aliases, **options).frame.collect()
+    return {sql: [int(row.c0) for row in rows if row[alias]] for alias, sql in aliases.items()}
+
+
+def test_exact_text_and_a_date_format_hold_in_files_and_tables(spark, tmp_path):
+    table = pa.table({"id": [1, 2], "code": ["042", "42"], "due ${day}": ["03/04/2023", "04/03/2023"]})
+    pq.write_table(table, tmp_path / "t.parquet")
+    spark.createDataFrame(table.to_pandas()).createOrReplaceTempView("codes")
+    expected = {
+        "code = '042'": [1],
+        "code IN (42, 7)": [2],
+        "code > 41 AND '${day}' <> ''": [1, 2],
+        "`due ${day}` > '2023-04-01'": [1],
+        "`due ${day}` BETWEEN '01.03.2023' AND '31 Mar 2023'": [2],
+    }
+    for location in (str(tmp_path / "t.parquet"), "table:codes"):
+        source = open_table(spark, location, ["id"], TextFormat(date_format="DD/MM/YYYY"))
+        assert true_for(source, expected, roles={"CODE": "exact"}) == expected
+    source = open_table(spark, str(tmp_path / "t.parquet"), ["id"], TextFormat())
+    with pytest.raises(DataError, match="date_format"), unwrap_worker_errors():
+        true_for(source, ["`due ${day}` > '2023-04-01'"])

@@ -287,3 +287,29 @@ def test_a_heavy_tail_or_a_heap_of_zeros_is_no_code(seed):
 def test_protected_attributes_are_told_by_whole_words():
     assert all(map(is_protected, ["AGE", "applicantAge", "CODE_GENDER", "Date of birth", "family.status"]))
     assert not any(map(is_protected, ["mortgage", "vehicle_age", "essex", "trace_count", "loan_status"]))
+
+
+def test_a_repeated_name_is_named(init):
+    drafted = init(loans().rename(columns={"hdl": "ldl"}))
+    assert "ldl" not in drafted.inputs
+    assert all("repeated name are left out: 'ldl'" in text for text in (drafted.errors, drafted.text))
+
+
+def test_another_programs_format_is_named(init, tmp_path):
+    (tmp_path / "loans.sas7bdat").write_bytes(bytes(12) + b"\xc2\xea\x81\x60")
+    drafted = init(tmp_path / "loans.sas7bdat")
+    assert (drafted.code, "SAS format" in drafted.errors) == (3, True)
+
+
+def test_a_label_of_counts_gets_advice(init):
+    assert "label.positive: [1, 2, 3]" in init(loans(bad=np.arange(ROWS) % 4)).errors
+
+
+def test_the_date_format_and_escape_go_into_the_draft(init):
+    text = init(loans(), "--set", "date_format=%d/%m/%Y", "--set", "escape=\\").operations.text
+    assert (text.date_format, text.escape) == ("%d/%m/%Y", "\\")
+
+
+def test_a_product_name_that_was_merged_before_saving_gets_a_warning(init):
+    drafted = init(loans(), prices="product,column,price\nbureau,score,3\n,late,3\n")
+    assert "bought apart from 'bureau'" in drafted.errors

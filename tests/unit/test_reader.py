@@ -1,4 +1,5 @@
 import csv
+import datetime as dt
 import gzip
 import io
 import random
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cate_spark.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.features.cells import to_days, to_numbers
 from cate_spark.io import locations
@@ -37,7 +39,7 @@ def head(location, expected=(), **text):
 
 def rows(parts, names):
     """Each row's cells and then its problem. The first name is the id."""
-    blocks = [block for part in parts for block in read_part(part, names, names[:1])]
+    blocks = [block for part in parts for block in read_part(part, names, {names[0]: "id"})]
     return [
         row
         for columns, problems in blocks
@@ -54,7 +56,7 @@ def numbers(cells):
     return ["unreadable" if bad else value for value, bad in zip(values.tolist(), unreadable, strict=True)]
 
 
-def workbook(**sheets):
+def workbook(last_row="", after="", **sheets):
     def cell(value):
         text = f'<c t="inlineStr"><is><t>{escape(str(value))}</t></is></c>'
         return text if isinstance(value, str) else f"<c><v>{value}</v></c>"
@@ -77,7 +79,8 @@ def workbook(**sheets):
         for name, table in sheets.items():
             body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in table)
             archive.writestr(
-                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>"
+                f"xl/worksheets/{name}.xml",
+                f"<worksheet><sheetData>{body}{last_row}</sheetData>{after}</worksheet>",
             )
     return content.getvalue()
 
@@ -245,6 +248,10 @@ def test_the_order_of_day_and_month_is_the_files_own(saved, cells, expected):
         (b"PK\x03\x04 and no more", "cannot be read as a workbook"),
         ('{"id": 1, "x": 2}\n', "JSON"),
         ("\n \n", "blank"),
+        ("id x\n1 2,5\n2 3,5\n", "separated by spaces"),
+        ("id^x\n1^2\n", "separated by carets"),
+        ('"id","x"\n"1",7,2\n"2",8,3\n', "has 2 cells, but its rows have 3"),
+        ('id,x\n1,"a\\""\n2,3\n', "`escape: "),
         ("", "empty"),
         (",".join(f"c{n}" for n in range(20_001)), "limit is 20,000"),
         ("id,x\n1," + "y" * 8_500_000, "4,000,000 characters"),
@@ -255,6 +262,99 @@ def test_refusals_name_their_cause(saved, content, words):
     with pytest.raises(DataError, match=words) as refusal:
         read(saved(content), "id", "x")
     assert "t.csv" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["latin-1", "latin_1", "utf-8-sig", "utf_16", "cp850", "mac_roman", "cp500"]
+)
+def test_pythons_names_of_encodings(saved, encoding):
+    text = Config({"encoding": encoding}).operations.text
+    location = saved("id,town\n1,Zürich\n".encode(encoding))
+    assert head(location, encoding=text.encoding)["town"] == ["Zürich"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"encoding": "base64"},
+        *({"date_format": f} for f in ("dayfirst", "DD/MM", "%d/%m/%Q", "DD/DD/YYYY", "")),
+    ],
+)
+def test_a_bad_text_format_is_refused(setting):
+    with pytest.raises(ConfigError, match=next(iter(setting))):
+        _ = Config(setting).operations
+
+
+def test_only_the_number_columns_that_are_read_bear_on_the_decimal_mark(saved):
+    def columns(rows, roles):
+        [part] = open_parts(saved("x;code;y\n" + rows), ["x"], TextFormat())
+        return [c.to_pylist() for c in next(read_part(part, ["x", "code"], roles)).columns]
+
+    words = "2,085;2.1;\n" + "1;beta;\n" * 3
+    for rows, roles in [("2,085;;2.1\n", {}), ("2,085;2.1;\n", {"code": "category"}), (words, {})]:
+        with pytest.raises(DataError, match="`decimal"):
+            columns(rows, roles)
+    assert columns("2,5;250.10;\n1;1,50;\n", {"code": "exact"}) == [["2.5", "1"], ["250.10", "1,50"]]
+    assert columns(words + "0,5;1,2;\n", {})[1] == ["2.1", "beta", "beta", "beta", "1,2"]
+
+
+@pytest.mark.parametrize(
+    ("date_format", "cell", "moment"),
+    [
+        ("DD/MM/YYYY", "03/04/2023", (2023, 4, 3)),
+        ("%d/%m/%Y", "3/4/2023 12:00", (2023, 4, 3, 12)),
+        ("mm/dd/yy", "03/04/23", (2023, 3, 4)),
+        ("MM.DD.YYYY", "03.04.2023", (2023, 3, 4)),
+        ("YYYYMMDD", "20230403", (2023, 4, 3)),
+        ("DD-MON-YY", "03-APR-23", (2023, 4, 3)),
+        ("MMM-YYYY", "Dec-2011", (2011, 12, 1)),
+        ("dd/MM/yyyy'T'HH:mm:ss", "03/04/2023T18:00:00", (2023, 4, 3, 18)),
+        ("M/d/yyyy h:mm a", "4/3/2023 6:00 PM", (2023, 4, 3, 18)),
+    ],
+)
+def test_a_date_format_holds_in_every_kind_of_file(saved, tmp_path, date_format, cell, moment):
+    pq.write_table(pa.table({"id": [cell], "day": [cell]}), tmp_path / "t.parquet")
+    sheet = workbook(Days=[["id", "day"], [cell, cell]])
+    text = Config({"date_format": date_format}).operations.text
+    for location in (saved(f"id,day\n{cell},{cell}\n"), saved(sheet, "t.xlsx"), str(tmp_path / "t.parquet")):
+        [(key, day, _)] = read(location, "id", "day", date_format=text.date_format)
+        assert key == cell
+        assert to_days(pa.array([day]))[0] == (dt.datetime(*moment) - dt.datetime(1970, 1, 1)) / dt.timedelta(
+            1
+        )
+
+
+def test_a_date_format_spares_amounts_and_impossible_dates(saved):
+    table = head(saved("x,day\n20230403,20230403\n5,20230403\n7,20230230\n"), date_format="YYYYMMDD")
+    assert table == {"x": ["20230403", "5", "7"], "day": ["2023-04-03", "2023-04-03", "20230230"]}
+
+
+def test_escaped_quotes_are_read_or_the_key_is_named(saved, monkeypatch):
+    location = saved("\n".join(["id,note", r'1,"say \"hi\", then"', r"2,C:\temp", r'3,"a,\\"', r"4,\N", ""]))
+    assert "`escape: '\\'`" in read(location, "id", "note")[-1][-1]
+    for size in range(1, 30):
+        monkeypatch.setattr(delimited, "BLOCK_BYTES", size)
+        assert head(location, escape="\\")["note"] == ['say "hi", then', r"C:\temp", "a,\\", r"\N"]
+
+
+def test_a_merged_name_is_on_each_row_and_a_merged_amount_on_one(saved):
+    merges = '<mergeCells><mergeCell ref="B3:B4"/><mergeCell ref="D3:D4"/></mergeCells>'
+    table = [["product", "column", "price"], ["bureau", "score", 3], ["", "late", ""], ["", "income", 4]]
+    cell = '<c r="{}{}" t="inlineStr"><is><t>{}</t></is></c>'.format
+    sheet = "".join(
+        f'<row r="{n}">{"".join(cell(c, n, v) for c, v in zip("BCD", row, strict=True) if v)}</row>'
+        for n, row in enumerate(table, 2)
+    )
+    found = head(saved(workbook(sheet, merges, Prices=[]), "t.xlsx"))
+    assert (found["product"], found["price"]) == (["bureau", "bureau", None], ["3", None, "4"])
+
+
+def test_a_stray_cell_far_away_is_refused_before_the_sheet_is_loaded(saved):
+    table = [["id", "x"], [1, 2]]
+    stray = '<row r="1048576"><c r="CQ1048576"{}</row>'.format
+    with pytest.raises(DataError, match="reaches to CQ1048576"):
+        head(saved(workbook(stray("><v>1</v></c>"), Data=table), "t.xlsx"))
+    assert head(saved(workbook(stray(' s="0"/>'), Data=table), "t.xlsx")) == {"id": ["1"], "x": ["2"]}
 
 
 def test_an_unknown_encoding_is_a_config_error(saved):

@@ -8,6 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -60,6 +61,7 @@ class _Row:
     price: int | None
     group: str  # the products of a group share one fee
     fee: int | None
+    is_named: bool  # as a product, and not just by its columns
 
 
 def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> PriceList:
@@ -94,6 +96,13 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
             )
         if found:
             prices.products.append(Product(name, price, found, fee))
+    # Merged cells leave this shape when they are saved as text.
+    prices.warnings += [
+        f"{location} names no product for {row.product!r}, so it is bought apart from {above.product!r} above it, "
+        "at the same price again. If they are one product, name it on each row."
+        for above, row in pairwise(rows)
+        if above.is_named and not row.is_named and row.price and row.price == above.price
+    ]
     if unused := sheet.unused():
         prices.warnings.append(f"These headings of {location} were not used: {listing(unused)}.")
     return prices
@@ -171,8 +180,8 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
                     f"{sheet.location}: the discounted price of {listing(names)} is above its full one."
                 )
             full, due = later, full - later
-        if product := product or " + ".join(names):
-            rows.append(_Row(product, names, full, shared or (f"{product} fee" if due else ""), due))
+        if name := product or " + ".join(names):
+            rows.append(_Row(name, names, full, shared or (f"{name} fee" if due else ""), due, bool(product)))
     return rows
 
 

@@ -112,6 +112,8 @@ def _spare_rows(roles: Roles, rows: int) -> None:
         else:
             roles.leave_out(profile.name, "has cells that cannot be read")
             outcome = "It is left out until they are corrected or emptied."
+        if profile.kind == "date":
+            outcome += " If they are dates, state their format, as in `--set date_format=DD/MM/YYYY`."
         roles.warnings.append(
             f"{profile.name!r} has {profile.unreadable.sum():,} of {rows:,} cells that are not a "
             f"{profile.kind}, such as {profile.first_unreadable}. {outcome}"

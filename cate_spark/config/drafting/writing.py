@@ -101,8 +101,9 @@ def _readings(draft: Draft) -> Iterator[str]:
         yield f"max_columns: {spec.max_columns}  # the most relevant priced columns are kept"
     if text.encoding != TextFormat.encoding:
         yield f"encoding: {_name(text.encoding)}"
-    if text.decimal:
-        yield f"decimal: {_name(text.decimal)}"
+    for key in ("decimal", "date_format", "escape"):
+        if value := getattr(text, key):
+            yield f"{key}: {_name(value)}"
 
 
 def _left_out(draft: Draft) -> Iterator[str]:

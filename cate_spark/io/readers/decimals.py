@@ -8,10 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.features.cells import to_numbers
+from cate_spark.features.cells import has_value, to_numbers
 
 _CELLS_A_COLUMN = 500
+_FEWEST_WORDS = 3  # fewer may be slips in a column of numbers
 _STRAY_POINT = " (a decimal point among decimal commas)"
+
+
+def has_marked_numbers(cells: pa.Array) -> bool:
+    """Whether the decimal mark bears on this column: it has a point or a comma, and is not mostly words."""
+    if not (_has(cells, b".") or _has(cells, b",")):
+        return False
+    sample = cells.drop_null()[:_CELLS_A_COLUMN]
+    numbers = np.logical_or(*_readings(sample))
+    return bool((has_value(sample) & ~numbers).sum() < max(numbers.sum() + 1, _FEWEST_WORDS))
 
 
 def find_mark(columns: Iterable[pa.Array]) -> str | None:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import bz2
 import csv
-import gzip
 import io
-import lzma
 import re
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,18 +19,21 @@ import webencodings
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers import dates, decimals
+from cate_spark.io.readers.decoding import compression_of, decoded
 from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit
-from cate_spark.io.readers.parts import Block
+from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 from cate_spark.io.readers.records import sift
+from cate_spark.io.readers.text_format import find_encoding
 from cate_spark.spec.operations import TextFormat
 
 BLOCK_BYTES = 4 << 20
 MAX_ROW_CHARACTERS = 4_000_000
 
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also stand in numbers and prose
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+_OTHER_DELIMITERS = {" ": "spaces", ":": "colons", "^": "carets", "~": "tildes", "\x01": "Ctrl-A"}
 _ASCII_LIKE = ("utf-8", "windows-", "iso-8859")  # decoding can start after any line feed
 _PROOF_LINES = 20
+_ESCAPE_HINT = r""" (if \" is a quote inside a cell, set `escape: '\'`)"""
 
 
 @dataclass(frozen=True)
@@ -51,19 +50,25 @@ class TextPart:
     def type_of(self, position: int) -> pa.DataType:
         return pa.string()
 
-    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         mark, date_order = self.text.decimal, None
-        values = [position for position in dict.fromkeys(positions) if position not in verbatim]
+        datable = [at for at in dict.fromkeys(positions) if may_hold_dates(roles.get(at))]
         for columns, ragged, is_last in self._parsed():
-            columns, problems = sift(columns, self.names, verbatim, is_last, self.file.name)
-            mark = mark or self._decimal_mark(columns, values)
-            if dated := [position for position in values if dates.has_dates(columns[position])]:
+            columns, problems = sift(columns, self.names, roles, is_last, self.file.name)
+            if self.text.date_format:
+                for at in datable:
+                    columns[at] = dates.from_format(columns[at], self.text.date_format)
+            elif dated := [at for at in datable if dates.has_dates(columns[at])]:
                 date_order = date_order or dates.find_order(columns)
-            for position in values:
-                if date_order and position in dated:
-                    columns[position] = dates.year_first(columns[position], date_order)
-                elif mark == ",":
-                    columns[position] = decimals.with_points(columns[position])
+                for at in dated if date_order else ():
+                    columns[at] = dates.from_order(columns[at], str(date_order))
+            if mark != ".":
+                numbers = [
+                    at for at in datable if at not in roles and decimals.has_marked_numbers(columns[at])
+                ]
+                mark = mark or self._decimal_mark([columns[at] for at in numbers])
+                for at in numbers if mark == "," else ():
+                    columns[at] = decimals.with_points(columns[at])
             yield Block([columns[position] for position in positions], problems)
             if ragged:
                 yield self._ragged_block(ragged, positions)
@@ -74,8 +79,8 @@ class TextPart:
             return [self]
         with self.file.open() as stream:
             # A byte-order mark overrides `encoding`, and only the first stretch would see it.
-            encoding = webencodings.decode(stream.read(3), self.text.encoding)[1].name
-            if _compression(stream) or not encoding.startswith(_ASCII_LIKE):
+            encoding = webencodings.decode(stream.read(3), find_encoding(self.text.encoding))[1].name
+            if compression_of(stream) or not encoding.startswith(_ASCII_LIKE):
                 return [self]
             found = {
                 self._record_start(stream, near) for near in range(size, self.file.size - size // 2, size)
@@ -90,14 +95,14 @@ class TextPart:
     def _record_start(self, stream: IO[bytes], near: int) -> int | None:
         stream.seek(near)
         rest_of_line, *lines = stream.read(1 << 20).split(b"\n", _PROOF_LINES + 1)
-        rows = [_rows(line.decode("latin-1"), self.delimiter)[0] for line in lines[:-1]]
+        rows = [_rows(line.decode("latin-1"), self.delimiter, self.text)[0] for line in lines[:-1]]
         whole = [len(row) == 1 and len(row[0]) == len(self.names) for row in rows]
         return near + len(rest_of_line) + 1 if len(whole) > 1 and all(whole) else None
 
     def _parsed(self) -> Iterator[tuple[list[pa.Array], list[str], bool]]:
         """For each block: its columns, its ragged rows, and whether it ends the file."""
         unfinished, skip = "", self.skip
-        chunks = _decoded(self.file, self.text, self.start, self.stop)
+        chunks = decoded(self.file, self.text, BLOCK_BYTES, self.start, self.stop)
         for chunk, following in pairwise(chain(chunks, [None])):
             assert chunk is not None
             text, skip = unfinished + chunk[skip:], max(skip - len(chunk), 0)
@@ -111,7 +116,7 @@ class TextPart:
             if runaway := self._runaway_quote(text, rows) or (None if following else unfinished):
                 raise DataError(
                     f"{self.file.name} has a quote that is never closed, in the row that starts "
-                    f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell."
+                    f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell{self._escape_hint(runaway)}."
                 )
             yield columns, ragged, not following and self.stop is None
 
@@ -121,6 +126,8 @@ class TextPart:
         ending = 'x"' + self.delimiter * len(self.names)
         if self.padded:
             text = re.sub(f'([{self.delimiter}]) +"', r'\1"', text)
+        if escape := _escape(self.text):
+            text = _with_lone_escapes_doubled(text, escape, self.delimiter)
         data = (text.replace("\0", "") + ending).encode()
         labels = [str(position) for position in range(len(self.names))]
         ragged = []
@@ -133,7 +140,10 @@ class TextPart:
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=labels, block_size=len(data) + 1, use_threads=False),
             pyarrow.csv.ParseOptions(
-                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=set_aside
+                delimiter=self.delimiter,
+                escape_char=escape or False,
+                newlines_in_values=True,
+                invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(labels, pa.string()),
@@ -152,7 +162,13 @@ class TextPart:
         if '"' not in text or text.count("\n") <= rows:
             return None
         lines = io.StringIO(text, newline="").readlines()
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=True)
+        reader = csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            escapechar=_escape(self.text),
+            skipinitialspace=self.padded,
+            strict=True,
+        )
         while (first := reader.line_num) < len(lines):
             try:
                 next(reader)
@@ -163,9 +179,9 @@ class TextPart:
                     return lines[first]
         return None
 
-    def _decimal_mark(self, columns: list[pa.Array], values: Sequence[int]) -> str | None:
+    def _decimal_mark(self, columns: list[pa.Array]) -> str | None:
         """None for as long as it makes no difference."""
-        cell = decimals.doubtful_cell(columns[position] for position in values)
+        cell = decimals.doubtful_cell(columns)
         if cell is None:
             return None
         if mark := decimals.find_mark(columns):
@@ -177,10 +193,14 @@ class TextPart:
             'comma. Set `decimal: "."` or `decimal: ","` in the config.'
         )
 
+    def _escape_hint(self, row: str) -> str:
+        return _ESCAPE_HINT if '\\"' in row and not self.text.escape else ""
+
     def _ragged_block(self, ragged: list[str], positions: Sequence[int]) -> Block:
-        rows = [next(iter(_rows(text, self.delimiter)[0]), [""]) for text in ragged]
+        rows = [next(iter(_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
             f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
+            + self._escape_hint(text)
             for text, row in zip(ragged, rows, strict=True)
         ]
         # Only the first cell is surely in its own column.
@@ -192,17 +212,41 @@ class TextPart:
 
 
 def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> TextPart:
+    if text.escape and (text.escape.isalnum() or not "!" <= text.escape <= "~" or text.escape in _DELIMITERS):
+        raise ConfigError(f"`escape`: must be a sign such as '\\', and no delimiter (it is {text.escape!r}).")
     head = _head(file, text)
-    splits = {delimiter: _rows(head, delimiter) for delimiter in _DELIMITERS}
+    splits = {delimiter: _rows(head, delimiter, text) for delimiter in _DELIMITERS}
     fits = {delimiter: fit(rows, expected) for delimiter, (rows, _) in splits.items()}
     delimiter = max(fits, key=fits.__getitem__)
     if fits[delimiter] == fits[","] and not fits[","][1]:
         delimiter = ","  # a table of one column
+    if not fits[delimiter][0]:
+        _refuse_other_delimiters(head, expected, file.name)
     rows, ends = splits[delimiter]
     header = find_header(rows, expected, file.name)
     header_line = head[[0, *ends][header.line] : ends[header.line]]
     padded = header_line.count(f"{delimiter} ") >= len(header.names) - 1 > 0
     return TextPart(file, header.names, text, delimiter, padded, ends[header.start - 1])
+
+
+def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -> None:
+    for delimiter, name in _OTHER_DELIMITERS.items():
+        first_rows = [row for row in _rows(head, delimiter, TextFormat())[0] if row][:2]
+        if all(len(row) > 1 for row in first_rows) and fit(first_rows[:1], expected)[0]:
+            raise DataError(
+                f"The columns of {where} are separated by {name}. Save it with commas, semicolons, tabs or pipes."
+            )
+
+
+def _escape(text: TextFormat) -> str | None:
+    """A quote always escapes a quote."""
+    return None if text.escape == '"' else text.escape
+
+
+def _with_lone_escapes_doubled(text: str, escape: str, delimiter: str) -> str:
+    """Arrow drops every escape, but Spark writes the one in C:\\temp as it is."""
+    sign = re.escape(escape)
+    return re.sub(f'({sign}["{sign}{delimiter}])|({sign})(?=.)', r"\1\2\2", text, flags=re.DOTALL)
 
 
 def _unpadded(cells: pa.Array) -> pa.Array:
@@ -212,7 +256,7 @@ def _unpadded(cells: pa.Array) -> pa.Array:
 
 def _head(file: TableFile, text: TextFormat) -> str:
     head = ""
-    for chunk in _decoded(file, text, block=1 << 18):
+    for chunk in decoded(file, text, block=1 << 18):
         head += chunk
         if 4 * head[:1000].count("\0") > len(head[:1000]):
             raise DataError(
@@ -231,45 +275,15 @@ def _head(file: TableFile, text: TextFormat) -> str:
     return head
 
 
-def _rows(text: str, delimiter: str) -> tuple[list[list[str]], list[int]]:
+def _rows(text: str, delimiter: str, text_format: TextFormat) -> tuple[list[list[str]], list[int]]:
     """The first rows, and the offset at which each ends."""
     lines = io.StringIO(text.replace("\0", " "), newline="")
     rows, ends = [], []
     with suppress(csv.Error):  # a very long cell ends the sample
-        for row in islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), HEAD_ROWS):
+        reader = csv.reader(
+            lines, delimiter=delimiter, escapechar=_escape(text_format), skipinitialspace=True
+        )
+        for row in islice(reader, HEAD_ROWS):
             rows.append(row)
             ends.append(lines.tell())
     return rows, ends
-
-
-def _decoded(
-    file: TableFile, text: TextFormat, start: int = 0, stop: int | None = None, block: int | None = None
-) -> Iterator[str]:
-    try:
-        chunks = _bytes(file, start, stop, block or BLOCK_BYTES)
-        yield from webencodings.iter_decode(chunks, text.encoding, errors="strict")[0]
-    except UnicodeDecodeError as error:
-        nearby = bytes(error.object[max(error.start - 20, 0) : error.end + 10])
-        raise DataError(
-            f"{file.name} is not {text.encoding} text, near {nearby!r}. "
-            "Set `encoding` in the config to the file's own, such as `encoding: windows-1252`."
-        ) from None
-    except LookupError:
-        raise ConfigError(f"`encoding`: {text.encoding!r} is unknown. Try utf-8 or windows-1252.") from None
-    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
-
-
-def _bytes(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:
-    with file.open() as raw:
-        compression = _compression(raw)
-        raw.seek(start)
-        stream = compression.open(raw) if compression else raw
-        while chunk := stream.read(block if stop is None else min(block, stop - stream.tell())):
-            yield chunk
-
-
-def _compression(stream: IO[bytes]) -> Any:
-    stream.seek(0)
-    first = stream.read(8)
-    return next((module for magic, module in _COMPRESSIONS.items() if first.startswith(magic)), None)

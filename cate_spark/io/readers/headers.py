@@ -66,7 +66,14 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
     start = line + 1
     while start < len(rows) and _is_subheading(rows[start], numbers[start], words[start], number_columns):
         start += 1
-    return Header(_names(rows[line], [rows[index] for index in filled if index >= start], width), line, start)
+    records = [rows[index] for index in filled if index >= start]
+    names = _names(rows[line], records, width)
+    if len(names) < width and len(records) > 1 and all(len(record) == width for record in records):
+        raise DataError(
+            f"The header of {where} has {len(names)} cells, but its rows have {width}. Name every column. "
+            "If the first holds row names, as R writes them, add a name for it at the start of the header."
+        )
+    return Header(names, line, start)
 
 
 def _matches(rows: Rows, expected: Collection[str]) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,8 +17,9 @@ import pyarrow.parquet as pq
 from cate_spark.errors import DataError
 from cate_spark.features.cells import has_value
 from cate_spark.io.locations import TableFile
+from cate_spark.io.readers import dates
 from cate_spark.io.readers.headers import MAX_COLUMNS
-from cate_spark.io.readers.parts import Block
+from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 
 _BLOCK_CELLS = 1_000_000
 _BUFFER_BYTES = 1 << 16
@@ -34,6 +35,7 @@ class ParquetPart:
     row_groups: range
     first_rows: tuple[int, ...]  # of each row group in the file, and then the number of rows
     footer: str  # a digest, by which later readers know that it is still the same file
+    date_format: str | None = None  # of dates that are stored as text
 
     @property
     def bytes_to_read_a_column(self) -> int:
@@ -68,7 +70,7 @@ class ParquetPart:
         step = max(len(self.row_groups) * size // self.file.size, 1)
         return [replace(self, row_groups=self.row_groups[at : at + step]) for at in self.row_groups[::step]]
 
-    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
         kinds = [self.type_of(position) for position in positions]
@@ -76,6 +78,13 @@ class ParquetPart:
             groups, distinct = list(self.row_groups), list(dict.fromkeys(fields))
             for batch in parquet.iter_batches(rows, groups, distinct, use_threads=False) if groups else ():
                 columns = [as_type(batch[field], kind) for field, kind in zip(fields, kinds, strict=True)]
+                for index, position in enumerate(positions):
+                    if (
+                        self.date_format
+                        and kinds[index] == pa.string()
+                        and may_hold_dates(roles.get(position))
+                    ):
+                        columns[index] = dates.from_format(columns[index], self.date_format)
                 yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
 
     def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from cate_spark.io.locations import TableFile
+
+# What the config says of a column that is no quantity. A decimal mark touches none of these, and a date's format
+# only a category.
+Role = Literal["id", "exact", "category"]
+
+
+def text_roles(categories: Iterable[str], exact: Iterable[str]) -> dict[str, Role]:
+    return {**dict.fromkeys(categories, "category"), **dict.fromkeys(exact, "exact")}
+
+
+def may_hold_dates(role: Role | None) -> bool:
+    return role not in ("id", "exact")
 
 
 class Block(NamedTuple):
@@ -30,4 +42,4 @@ class Part(Protocol):
     def split(self, size: int) -> Sequence[Part]:
         """Stretches of about `size` bytes, for several workers."""
 
-    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]: ...
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from cate_spark.errors import DataError
 from cate_spark.features.cells import is_filled
-from cate_spark.io.readers.parts import Block
+from cate_spark.io.readers.parts import Block, Role
 from cate_spark.spec.names import name_key
 
 TOTALS = "it is a totals line"
@@ -26,7 +26,7 @@ _FOOTER_ROWS = 10
 
 
 def sift(
-    columns: list[pa.Array], names: Sequence[str], ids: Collection[int], is_last: bool, where: str
+    columns: list[pa.Array], names: Sequence[str], roles: Mapping[int, Role], is_last: bool, where: str
 ) -> Block:
     """All columns of some rows, without the blank rows and repeats of the header."""
     dropped = _blank_rows(columns) | _header_rows(columns, names, where)
@@ -34,7 +34,7 @@ def sift(
         kept = pa.array(~dropped)
         columns = [column.filter(kept) for column in columns]
     problems = _footer(columns) if is_last else {}
-    for position in ids:
+    for position in (position for position, role in roles.items() if role == "id"):
         problems.update(dict.fromkeys(_rows_where(_says_total(columns[position])), TOTALS))
     if not problems:
         return Block(columns, pa.nulls(len(columns[0]), pa.string()))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
 import pyarrow as pa
 
@@ -12,12 +14,17 @@ from cate_spark.features.cells import has_value
 from cate_spark.io.locations import PARQUET_MAGIC, TableFile, each_file, list_files
 from cate_spark.io.readers.delimited import open_text
 from cate_spark.io.readers.parquet import ParquetPart, open_parquet
-from cate_spark.io.readers.parts import Block, Part
+from cate_spark.io.readers.parts import Block, Part, Role
 from cate_spark.io.readers.records import FOOTNOTE, TOTALS
 from cate_spark.spec.names import match_names, name_key
 from cate_spark.spec.operations import TextFormat
 
 _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_OTHER_FORMATS = {
+    **{".sas7bdat": "SAS", ".xpt": "SAS", ".dta": "Stata", ".sav": "SPSS", ".rds": "R", ".rdata": "R"},
+    **{".orc": "ORC", ".avro": "Avro", ".feather": "Arrow", ".arrow": "Arrow", ".h5": "HDF5", ".pdf": "PDF"},
+    **{".pkl": "pickle", ".pickle": "pickle", ".sqlite": "SQLite", ".accdb": "Access", ".mdb": "Access"},
+}
 
 
 def open_parts(location: str, expected: Collection[str], text: TextFormat) -> list[Part]:
@@ -61,12 +68,14 @@ def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
                 )
 
 
-def read_part(part: Part, names: Sequence[str], verbatim: Collection[str] = ()) -> Iterator[Block]:
+def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) -> Iterator[Block]:
     """The named columns, block by block. One that the part lacks is null text."""
     places = locate(part, names)
     positions = [place for place in places if isinstance(place, int)]
-    exact = {at for name, at in zip(names, places, strict=True) if name in verbatim and isinstance(at, int)}
-    for columns, problems in part.blocks(positions, exact):
+    by_position = {
+        at: roles[n] for n, at in zip(names, places, strict=True) if n in roles and isinstance(at, int)
+    }
+    for columns, problems in part.blocks(positions, by_position):
         if len(problems):
             stored = dict(zip(positions, columns, strict=True))
             yield Block(
@@ -99,7 +108,7 @@ def read_head(
     So are columns that share a name, unless it is expected. That is refused, and so is a ragged row.
     """
     parts = open_parts(location, expected, text)
-    repeated = {name for part in parts for name in _repeated_names(part)} - set(map(name_key, expected))
+    repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
     names = [name for name in column_names(parts) if name_key(name) not in repeated]
     refuse_renamed_columns(parts, names)
     chunks: list[list[pa.Array]] = [[] for _ in names]
@@ -116,17 +125,37 @@ def read_head(
     return pa.table([_joined(own) for own in chunks], names=names)
 
 
+def read_whole(
+    parts: Sequence[Part], names: Sequence[str], roles: Mapping[str, Role]
+) -> tuple[pa.Table, pa.ChunkedArray]:
+    """The named columns of a table that fits in memory, and for each row null or why it is no record."""
+    refuse_renamed_columns(parts, names)
+    blocks = [block for part in parts for block in read_part(part, names, roles)]
+    table = pa.table([_joined([block.columns[at] for block in blocks]) for at in range(len(names))], names)
+    return table, pa.chunked_array([block.problems for block in blocks], pa.string())
+
+
+def repeated_names(parts: Iterable[Part]) -> list[str]:
+    """The names that some file gives to several columns."""
+    counts = (Counter(own) for own in dict.fromkeys(map(_own_names, parts)))
+    return list(dict.fromkeys(name for own in counts for name, count in own.items() if count > 1))
+
+
 def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> Part:
     with file.open() as stream:
         magic = stream.read(4)
     if magic == PARQUET_MAGIC or file.name.lower().endswith(".parquet"):
-        return open_parquet(file)
+        return replace(open_parquet(file), date_format=text.date_format)
     if magic in _WORKBOOK_MAGICS:
         from cate_spark.io.readers.workbooks import (
             open_workbook,  # executors need calamine only for workbooks
         )
 
         return open_workbook(file, expected, text)
+    if other := _OTHER_FORMATS.get(PurePath(file.name.lower().removesuffix(".gz")).suffix):
+        raise DataError(
+            f"{file.name} is in the {other} format, which is not read. Export it as Parquet or CSV."
+        )
     return open_text(file, expected, text)
 
 
@@ -137,10 +166,6 @@ def _constant(part: Part, partition: str | None, rows: int) -> pa.Array:
 def _own_names(part: Part) -> tuple[str, ...]:
     folders = [key for key in part.file.partitions if name_key(key) not in map(name_key, part.names)]
     return (*filter(None, part.names), *folders)
-
-
-def _repeated_names(part: Part) -> set[str]:
-    return {name_key(name) for name, count in Counter(_own_names(part)).items() if count > 1}
 
 
 def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,15 +14,18 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from cate_spark.errors import DataError, listing
+from cate_spark.features.cells import to_numbers
 from cate_spark.io.locations import TableFile
-from cate_spark.io.readers import decimals
+from cate_spark.io.readers import dates, decimals
 from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit
-from cate_spark.io.readers.parts import Block
+from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 from cate_spark.io.readers.records import sift
 from cate_spark.spec.operations import TextFormat
 
 MAX_WORKBOOK_BYTES = 50_000_000
+MAX_SHEET_CELLS = 25_000_000  # empty ones too, since calamine holds the whole rectangle
 _BLOCK_CELLS = 500_000
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
 
 
 @dataclass(frozen=True)
@@ -36,25 +42,26 @@ class SheetPart:
     def split(self, size: int) -> list[SheetPart]:
         return [self]
 
-    def blocks(self, positions: Sequence[int], verbatim: Collection[int]) -> Iterator[Block]:
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         with _workbook(self.file) as workbook:
-            rows = islice(workbook.get_sheet_by_name(self.sheet).iter_rows(), self.skip, None)
+            rows = _unmerged(workbook.get_sheet_by_name(self.sheet), self.skip)
         size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
         block = list(islice(rows, size))
         while block:
             following = list(islice(rows, size))
             cells = list(zip(*block, strict=True))
+            columns = [_texts(column, ".") for column in cells]
+            numbers = {at for at in positions if at not in roles and decimals.has_marked_numbers(columns[at])}
             # Only numbers that were typed as text have a decimal mark of their own.
-            typed_as_text = ([cell for cell in column if isinstance(cell, str)] for column in cells)
+            typed_as_text = ([cell for cell in cells[at] if isinstance(cell, str)] for at in numbers)
             mark = mark or decimals.find_mark(pa.array(column, pa.string()) for column in typed_as_text)
-            marks = ["." if position in verbatim else mark or "." for position in range(len(cells))]
-            columns = [
-                pa.array([_text(cell, own) or None for cell in column], pa.string())
-                for column, own in zip(cells, marks, strict=True)
-            ]
-            columns, problems = sift(columns, self.names, verbatim, not following, self.file.name)
-            wanted = [decimals.with_points(columns[p]) if marks[p] == "," else columns[p] for p in positions]
-            yield Block(wanted, problems)
+            for at in set(positions):
+                if self.text.date_format and may_hold_dates(roles.get(at)):
+                    columns[at] = dates.from_format(columns[at], self.text.date_format)
+                if mark == "," and at in numbers:
+                    columns[at] = decimals.with_points(_texts(cells[at], mark))
+            columns, problems = sift(columns, self.names, roles, not following, self.file.name)
+            yield Block([columns[at] for at in positions], problems)
             block = following
 
 
@@ -65,6 +72,7 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
             f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
             f"{MAX_WORKBOOK_BYTES / 1e6:.0f} MB. Save it as CSV or Parquet."
         )
+    _refuse_vast_sheets(file)
     heads, sizes = {}, {}
     with _workbook(file) as workbook:
         for about in workbook.sheets_metadata:
@@ -83,6 +91,53 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
     return SheetPart(file, header.names, text, best, header.start)
 
 
+def _refuse_vast_sheets(file: TableFile) -> None:
+    """From the addresses in an .xlsx, before any cell is loaded. A damaged file is left to calamine."""
+    with (
+        file.open() as stream,
+        suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
+        zipfile.ZipFile(stream) as archive,
+    ):
+        for name in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, archive.namelist()):
+            letters, last_row, tail = {b""}, 0, b""
+            with archive.open(name) as sheet:
+                while chunk := sheet.read(1 << 20):
+                    if addresses := _FILLED_CELL.findall(tail + chunk):
+                        letters.update(column for column, _ in addresses)
+                        last_row = max(last_row, int(addresses[-1][1]))
+                    tail = chunk[-200:]
+            last_column = max(letters, key=_column_number)
+            if last_row * _column_number(last_column) > MAX_SHEET_CELLS:
+                raise DataError(
+                    f"{file.name} has a sheet that reaches to {last_column.decode()}{last_row}, and the limit is "
+                    f"{MAX_SHEET_CELLS:,} cells, empty or not. Delete any stray cell far from the table "
+                    "(Ctrl+End finds it), or save the table as CSV or Parquet."
+                )
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def _unmerged(sheet: CalamineSheet, skip: int) -> Iterator[list]:
+    """The records, with a name that is merged over several rows on each. An amount must count only once."""
+    left = sheet.start[1] if sheet.start else 0
+    bottoms = {(top, column - left): bottom for (top, column), (bottom, _) in sheet.merged_cell_ranges or ()}
+    columns = {column for _, column in bottoms if 0 <= column < sheet.width}
+    carried: dict[int, tuple[int, object]] = {}  # column -> last row, name
+    for number, row in islice(enumerate(sheet.iter_rows()), skip, None):
+        for column in columns if any(cell != "" for cell in row) else ():
+            if (number, column) in bottoms and _is_name(row[column]):
+                carried[column] = bottoms[number, column], row[column]
+            elif column in carried and number <= carried[column][0]:
+                row[column] = carried[column][1]  # type: ignore[call-overload]
+        yield row
+
+
+def _is_name(cell: object) -> bool:
+    return bool(to_numbers(pa.array([str(cell).replace(",", "")]))[1][0])
+
+
 @contextmanager
 def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
     try:
@@ -98,6 +153,10 @@ def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
 def _head(sheet: CalamineSheet) -> list[list[str]]:
     rows = islice(sheet.iter_rows(), HEAD_ROWS) if sheet.height else ()
     return [[_text(cell, ".") for cell in row] for row in rows]
+
+
+def _texts(cells: Sequence[object], mark: str) -> pa.Array:
+    return pa.array([_text(cell, mark) or None for cell in cells], pa.string())
 
 
 def _text(cell: object, mark: str) -> str:
