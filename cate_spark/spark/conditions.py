@@ -6,8 +6,10 @@ column is replaced by a view of it as a number, a truth value, a date or text, a
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 
 import numpy as np
@@ -52,7 +54,8 @@ def answer(
     answers = []
     for condition, own in zip(conditions, views, strict=True):
         sql = condition.over(own)
-        condition.check(frame, sql, slots)
+        with _unlogged():
+            condition.check(frame, sql, slots)
         # Spark has no try(), but try_to_binary turns any error below it into null, as without ANSI.
         answers.append(f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'")
     return frame, answers
@@ -224,6 +227,17 @@ class Condition:
 
     def _is_number(self, at: int) -> bool:
         return bool(re.fullmatch(f"{PLAIN_NUMBER}(?:bd|[lsydf])?", self._word(at)))
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """PySpark 4 logs a fault in SQL with the JVM's whole trace, even if it is caught."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _is_date(text: str) -> bool:

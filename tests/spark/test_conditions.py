@@ -1,4 +1,5 @@
 import datetime as dt
+import logging
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -84,11 +85,14 @@ def test_dotted_names_and_struct_fields(spark):
         ("source = 'web'", DataError, "needs a column 'source'"),
     ],
 )
-def test_a_bad_condition_is_quoted(spark, sql, error, words):
+def test_a_bad_condition_is_quoted(spark, monkeypatch, sql, error, words):
+    logged = []
+    monkeypatch.setattr(logging.Logger, "handle", lambda _, record: logged.append(record.levelno))
     with pytest.raises(error, match=words) as refusal:
         from_frame(spark.sql("SELECT 1 AS amount")).read(["amount"], conditions={"ok": sql})
     assert repr(sql) in str(refusal.value)
     assert "__" not in str(refusal.value)
+    assert logging.ERROR not in logged
 
 
 def true_for(source, conditions, **options):
