@@ -25,6 +25,10 @@ class DataError(CateError):
     exit_code = 3
 
 
+class BudgetError(DataError):
+    """The budgets leave no acceptable policy."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
     spellings = {candidate.casefold(): candidate for candidate in known}

@@ -11,7 +11,7 @@ from cate_spark import training
 from cate_spark.config import Config
 from cate_spark.features.counts import Counter
 from cate_spark.features.history import History
-from cate_spark.features.label import Classes
+from cate_spark.features.label import ONE_CLASS, Classes
 from cate_spark.spec.operations import Gates
 
 SIGNALS = ["signal0", "signal1", "signal2"]
@@ -74,9 +74,11 @@ class MemoryEngine:
 def history_of(table, config, class_weights=None):
     """What `read_history` gives for a frame, or a dict of columns, that is small enough to be sampled whole."""
     cells = cells_of(table)
-    spec = Config(config).spec().resolve(cells)
-    classes = Classes.fit(spec, cells[spec.label].unique())
-    labels = classes.read(cells[spec.label])
+    spec = Config(config).training_spec().resolve(cells)
+    classes, labels = ONE_CLASS, np.zeros(len(cells[spec.observed[0]]), int)
+    if spec.target:
+        classes = Classes.fit(spec, cells[spec.label].unique())
+        labels = classes.read(cells[spec.label])
     draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
     weights = np.ones(len(classes)) if class_weights is None else np.array(class_weights)
     return History(spec, "history", MemoryEngine(cells, draws), classes, 0, {}, cells, labels, draws, weights)

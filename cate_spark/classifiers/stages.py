@@ -24,30 +24,30 @@ _LEAST_IMPROVEMENT = 0.003  # that a stage must bring, as a share of the fall in
 class MaskedRecords:
     batch: Encoded
     shown: Flags  # [product, record]
-    shares: Floats  # [record, class]: the probabilities to learn
+    targets: Floats  # [record, class]: the probabilities to learn
 
     @property
     def prior(self) -> Floats:
-        logs = np.log(self.shares.mean(axis=0).clip(1e-6))
+        logs = np.log(self.targets.mean(axis=0).clip(1e-6))
         return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
 
     def take(self, records: Ints) -> MaskedRecords:
-        return MaskedRecords(self.batch.take(records), self.shown[:, records], self.shares[records])
+        return type(self)(self.batch.take(records), self.shown[:, records], self.targets[records])
 
     def towards(self, probabilities: Floats, weight: float) -> MaskedRecords:
-        return MaskedRecords(self.batch, self.shown, weight * probabilities + (1 - weight) * self.shares)
+        return MaskedRecords(self.batch, self.shown, weight * probabilities + (1 - weight) * self.targets)
 
     def logits(self, forest: Forest) -> Floats:
         return forest.logits(self.batch, self.shown)
 
     def loss(self, logits: Floats) -> float:
-        return -float((self.shares * np.log(to_probabilities(logits).clip(1e-12))).sum())
+        return -float((self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """The first and second of the loss, at the sum of these two."""
         outputs = logits.shape[1]
         predicted = sigmoid(logits + added) if outputs == 1 else to_probabilities(logits + added)
-        return (predicted - self.shares[:, -outputs:]).squeeze(), (predicted * (1 - predicted)).squeeze()
+        return (predicted - self.targets[:, -outputs:]).squeeze(), (predicted * (1 - predicted)).squeeze()
 
 
 def boost(
@@ -76,7 +76,7 @@ def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRe
     logits, losses = [np.zeros(1) for _ in runs], [np.inf]
     for stages in _side_by_side(runs):
         logits = [z + draw.logits(stage) for z, draw, stage in zip(logits, held_out, stages, strict=True)]
-        losses.append(sum(map(MaskedRecords.loss, held_out, logits)))
+        losses.append(sum(draw.loss(z) for draw, z in zip(held_out, logits, strict=True)))
         if losses[-1] < losses[-2]:
             kept.append(stages)
         if losses[-2] - losses[-1] <= _LEAST_IMPROVEMENT * (losses[1] - losses[-1]):

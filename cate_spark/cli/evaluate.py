@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import box
 from rich.table import Table
@@ -24,6 +24,10 @@ from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.io.files import Folder
+from cate_spark.report.formats import money, percent, stated_percent
+
+if TYPE_CHECKING:
+    from cate_spark.evaluation.incumbent import IncumbentEvaluation
 
 Methods = Annotated[
     str | None,
@@ -41,7 +45,8 @@ Sweeps = Annotated[
     Option(
         "--sweep",
         metavar="A,B",
-        help="The budgets to vary: average, per_record or max_products. By default average and max_products.",
+        help="The budgets to vary: average, per_record or max_products. By default average and max_products. "
+        "With an incumbent, max_disagreement.",
     ),
 ]
 NoSweep = Annotated[bool, Option("--no-sweep", help="Test at the configured budgets only.")]
@@ -72,12 +77,13 @@ def evaluate(
 ) -> None:
     """Compare methods on held-out records, and write results.csv and report.html."""
     settings = configure(config, overrides)
-    spec, operations = settings.spec(), settings.operations
+    spec, operations = settings.training_spec(), settings.operations
     if no_sweep and sweep is not None:
         raise ConfigError("Give --sweep or --no-sweep, not both.")
+    default_sweeps = ("max_disagreement",) if spec.incumbent else Experiment.sweeps
     experiment = Experiment(
         methods=_names("--methods", methods) or default_methods(spec),
-        sweeps=() if no_sweep else _names("--sweep", sweep) or Experiment.sweeps,
+        sweeps=() if no_sweep else _names("--sweep", sweep) or default_sweeps,
         splits=splits if splits is not None else 1 if out_of_time else Experiment.splits,
         test_share=test_share,
         date_column=out_of_time,
@@ -86,27 +92,53 @@ def evaluate(
     location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
     folder.require_writable()
 
-    from cate_spark.evaluation import run
+    from cate_spark.evaluation import incumbent, run
     from cate_spark.evaluation.rules import rules_for_history
     from cate_spark.evaluation.summary import to_csv
     from cate_spark.nightly.config_check import rules_by_product
     from cate_spark.spark.tables import open_table
 
+    if spec.incumbent:
+        incumbent.check_experiment(experiment)
     with spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
         rules = rules_for_history(source, spec, rules_by_product(operations.rules, spec, spec))
         records = run.read_for_evaluation(source, spec, experiment, rules)
-        evaluation = run.evaluate(records, operations.gates, experiment, rules)
+        method = incumbent.evaluate if spec.incumbent else run.evaluate
+        evaluation = method(records, operations.gates, experiment, rules)
     folder.write("results.csv", to_csv(evaluation.results))
-    say(evaluation.splitting, *evaluation.notes, _table(evaluation))
+    say(evaluation.splitting, *evaluation.notes)
+    page = _show(evaluation) if isinstance(evaluation, Evaluation) else _show_agreement(evaluation)
+    folder.write("report.html", page)
+    say(f"Wrote results.csv and report.html in {folder}")
 
+
+def _show(evaluation: Evaluation) -> str:
+    """Prints the answer, and returns the page."""
     from cate_spark.report import evaluation_page, verdict
 
-    say(f"{verdict.answer(evaluation.headline)}.", *verdict.explanation(evaluation.headline))
+    say(
+        _table(evaluation),
+        f"{verdict.answer(evaluation.headline)}.",
+        *verdict.explanation(evaluation.headline),
+    )
     say(*(f"Warning: {warning}" for warning in verdict.warnings(evaluation)))
-    folder.write("report.html", evaluation_page(evaluation))
-    say(f"Wrote results.csv and report.html in {folder}")
+    return evaluation_page(evaluation)
+
+
+def _show_agreement(evaluation: IncumbentEvaluation) -> str:
+    from cate_spark.report import incumbent
+
+    table = Table("Method", box=box.SIMPLE_HEAD)
+    for heading in ("Bound", "Disagreement", "Spend"):
+        table.add_column(heading, justify="right")
+    for each in evaluation.options:
+        table.add_row(
+            each.method, stated_percent(each.max_disagreement), percent(each.disagreement), money(each.spend)
+        )
+    say(table, *incumbent.evaluation_answer(evaluation))
+    return incumbent.evaluation_page(evaluation)
 
 
 def _names(flag: str, text: str | None) -> tuple[Any, ...]:

@@ -85,7 +85,7 @@ def _fit(
     from cate_spark.spark.history import read_history
     from cate_spark.spark.tables import open_table
 
-    spec, operations = settings.spec(stored.model.spec if stored else None), settings.operations
+    spec, operations = settings.training_spec(stored.model.spec if stored else None), settings.operations
     store.folder.require_writable()
     with spark_work(verbose) as spark:
         history = read_history(open_table(spark, location, spec.named_columns, operations.text), spec)

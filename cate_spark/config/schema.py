@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -18,6 +18,7 @@ from cate_spark.spec.money import to_micros
 MAX_PRODUCTS = 10_000
 MAX_OBSERVED = 200
 MAX_CLUSTERS = 64
+MAX_BANDS = 20
 MAX_MONEY = 10**11
 
 
@@ -119,6 +120,7 @@ class ProductSettings(Section):
     price: Money
     columns: Annotated[Names, Field(min_length=1)]
     fee: Name | None = None
+    required_for: Names = []
 
 
 class BudgetSettings(Section):
@@ -134,9 +136,23 @@ class DecisionSettings(Section):
     exposure: Name | None = None
 
 
+class BandSettings(Section):
+    labels: Annotated[Names, Field(min_length=2, max_length=MAX_BANDS)]
+    cutoffs: Annotated[list[Number], BeforeValidator(_as_list)]
+
+
+class IncumbentSettings(Section):
+    scorecard: Name | None = None
+    score_column: Name | None = None
+    max_disagreement: Annotated[Number, Field(ge=0, le=0.5)] | None = None
+    confidence: Annotated[Number, Field(ge=0.5, lt=1)] | None = None
+
+
 class SpecSettings(Section):
     id: Name | None = None
-    label: Annotated[Label, _shorthand_for("column")]
+    label: Annotated[Label, _shorthand_for("column")] | None = None
+    incumbent: IncumbentSettings | None = None
+    bands: BandSettings | None = None
     observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]
     categorical: Names = []
     exact_text: Names = []
@@ -199,6 +215,7 @@ class OperationSettings(Section):
     gates: GateSettings = GateSettings()
 
 
+TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial
 Settings = TypeVar("Settings", SpecSettings, OperationSettings)
 _TOP_LEVEL_KEYS = [*SpecSettings.model_fields, *OperationSettings.model_fields]
 
@@ -206,6 +223,10 @@ _TOP_LEVEL_KEYS = [*SpecSettings.model_fields, *OperationSettings.model_fields]
 def validate(settings: type[Settings], mapping: Mapping[str, Any]) -> Settings:
     """One half of a config. Every fault is listed at once."""
     faults = [unknown_key((key,), _TOP_LEVEL_KEYS) for key in mapping if key not in _TOP_LEVEL_KEYS]
+    if settings is SpecSettings and all(mapping.get(key) is None for key in TARGET_KEYS):
+        faults.append(
+            "The config lacks the key label, or else incumbent. Give --config FILE; `init` drafts one."
+        )
     try:
         validated = settings.model_validate({k: v for k, v in mapping.items() if k in settings.model_fields})
     except pydantic.ValidationError as error:
@@ -221,14 +242,14 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
     if fault["type"] == "extra_forbidden":
         return unknown_key(path, list(_section_at(root, fault["loc"][:-1]).model_fields))
     if fault["type"] == "missing":
-        advice = " Give --config FILE; `init` drafts one." if path == ("label",) else ""
+        advice = ""
         if path[0] == "products":
             advice = " A product that is new, or misspelt, needs both price and columns."
         return f"The config lacks the key {key}.{advice}"
     if fault["type"] == "too_long":
         return f"{key}: has {len(fault['input']):,} entries, and the limit is {fault['ctx']['max_length']:,}."
     if fault["type"] == "too_short":
-        return f"{key}: must name a column or more."
+        return f"{key}: must name {'two labels' if path[0] == 'bands' else 'a column'} or more."
     if fault["input"] is None and (slip := _slip(str(path[-1]))) and isinstance(path[-1], str):
         return f"{key}: has no value.{slip}"
     if fault["type"] in ("model_type", "dict_type"):
@@ -266,5 +287,7 @@ def _section_at(annotation: Any, path: tuple[Any, ...]) -> type[Section]:
         is_section = hasattr(annotation, "model_fields")
         annotation = annotation.model_fields[key].annotation if is_section else get_args(annotation)[1]
         if type(None) in get_args(annotation):
+            annotation = get_args(annotation)[0]
+        if get_origin(annotation) is Annotated:
             annotation = get_args(annotation)[0]
     return annotation

@@ -9,19 +9,23 @@ from typing import Any
 import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
+from cate_spark.config.decisions import check_decisions, required_labels, to_bands
 from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.model.results import RESERVED_NAMES
+from cate_spark.model.results import DECISION_COLUMNS, RESERVED_NAMES
 from cate_spark.selection import SELECTORS, selector_named
-from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Method, Product, Spec
+from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Incumbent, Method, Product, Spec
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import Gates, Operations, Orders, Rule, TextFormat
 
 
 def to_spec(settings: SpecSettings) -> Spec:
-    costs = dict(settings.costs)
+    bands, costs = to_bands(settings), dict(settings.costs)
     other_columns_price = costs.pop(EVERY_COLUMN, None)
-    products = [Product(name, p.price, tuple(p.columns), p.fee) for name, p in settings.products.items()]
+    products = [
+        Product(name, p.price, tuple(p.columns), p.fee, required_labels(name, p.required_for, bands))
+        for name, p in settings.products.items()
+    ]
     products += [Product(column, price, (column,)) for column, price in costs.items()]
     if not products and other_columns_price is None:
         raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
@@ -30,8 +34,10 @@ def to_spec(settings: SpecSettings) -> Spec:
     exposure: dict[str, Any] = {"exposure": settings.exposure} if settings.exposure else {}
 
     spec = Spec(
-        label=settings.label.column,
-        positive=tuple(settings.label.positive),
+        label=settings.label.column if settings.label else None,
+        positive=tuple(settings.label.positive) if settings.label else (),
+        bands=bands,
+        incumbent=Incumbent(**settings.incumbent.given()) if settings.incumbent else None,
         observed=tuple(settings.observed),
         products=tuple(products),
         categorical=tuple(settings.categorical),
@@ -41,12 +47,19 @@ def to_spec(settings: SpecSettings) -> Spec:
         other_columns_price=other_columns_price,
         budget=Budget(**settings.budget.given("per_record", "max_products", "average")),
         decision=Decision(**settings.decision.given() | exposure) if settings.decision else None,
-        selector=_method("selector", settings.selector, "cate", SELECTORS, selector_named),
+        selector=_method(
+            "selector",
+            settings.selector,
+            "waterfall" if settings.incumbent else "cate",
+            SELECTORS,
+            selector_named,
+        ),
         classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
         **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
     )
     _check_products(spec)
     _check_roles(spec)
+    check_decisions(spec)
     return spec if other_columns_price is not None else spec.resolve(())
 
 
@@ -97,13 +110,15 @@ def _check_products(spec: Spec) -> None:
 
 
 def _check_roles(spec: Spec) -> None:
-    roles = [(spec.label, "the label"), *((name, "audit_only") for name in spec.audit_only)]
+    single = {"the label": spec.label, "the incumbent's score": spec.score_column}
+    roles = [(name, role) for role, name in single.items() if name]
+    roles += [(name, "audit_only") for name in spec.audit_only]
     roles += [(name, f"in the product {p.name!r}") for p in spec.products for name in p.columns]
     roles += [(spec.id, "the id")] if spec.id else []
     _refuse_repeats([*roles, *((name, "observed") for name in spec.observed)])
     if spec.exposure:
         _refuse_repeats([*roles, (spec.exposure, "the exposure")])
-    if name_key(spec.id or "") in RESERVED_NAMES:
+    if name_key(spec.id or "") in RESERVED_NAMES | (DECISION_COLUMNS if spec.bands else frozenset()):
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 
 

@@ -78,4 +78,6 @@ def baseline(name: str) -> Baseline:
 
 
 def default_methods(spec: Spec) -> tuple[str, ...]:
+    if spec.incumbent:
+        return "waterfall", "everything"
     return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))

@@ -11,7 +11,7 @@ from typing import Literal
 from cate_spark.model import Model
 from cate_spark.model.card import CalibrationBin, ModelCard
 
-Sweep = Literal["none", "average", "per_record", "max_products"]  # the budget that varies
+Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
 Pair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
 

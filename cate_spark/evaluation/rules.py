@@ -57,14 +57,14 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
 
 
 def _why_unanswered(source: Source, spec: Spec, sql: str) -> str | None:
-    require_names([spec.label], source.columns, source.location)
+    require_names(spec.observed[:1], source.columns, source.location)
     try:
-        source.read([spec.label], conditions={"answer": sql})
+        source.read(spec.observed[:1], conditions={"answer": sql})
     except DataError as error:
         return str(error)
     return None
 
 
 def _hindsight(key: str, sql: str, spec: Spec) -> Iterator[str]:
-    if names := Condition(sql, [*spec.priced_columns, spec.label]).names:
+    if names := Condition(sql, [*spec.priced_columns, *filter(None, [spec.label, spec.score_column])]).names:
         yield f"{key} read {listing(names)} from the history. At night, a new record may not hold that yet."

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from cate_spark.arrays import Ints
-from cate_spark.errors import ConfigError
+from cate_spark.errors import BudgetError, ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.audit import audit
 from cate_spark.evaluation.experiment import Experiment, stated_limit
@@ -18,7 +19,7 @@ from cate_spark.evaluation.results import Evaluation, Result
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.evaluation.split_evaluator import SplitEvaluator
-from cate_spark.evaluation.splits import Split, Splitting, out_of_time, stratified
+from cate_spark.evaluation.splits import Split, split_history
 from cate_spark.evaluation.summary import curves, summarise
 from cate_spark.features.history import History
 from cate_spark.policy.rules import rule_conditions
@@ -48,7 +49,7 @@ def evaluate(
 ) -> Evaluation:
     spec = history.spec
     _check_methods(history, experiment)
-    splitting = _split(history, gates, experiment)
+    splitting = split_history(history, gates, experiment)
     rivals = {"policy": spec, "nothing": methods.nothing(spec), "fixed": methods.best_fixed_basket(spec)}
 
     results: list[Result] = []
@@ -94,6 +95,8 @@ def evaluate(
 
 def _check_methods(history: History, experiment: Experiment) -> None:
     """Before any long work."""
+    if "max_disagreement" in experiment.sweeps:
+        raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
     if methods.ADAPT_LIN in experiment.methods and len(history.classes) > 2:
         raise ConfigError(
             f"adapt_lin needs a label with two classes, but {history.spec.label!r} has "
@@ -102,12 +105,6 @@ def _check_methods(history: History, experiment: Experiment) -> None:
     for method in experiment.methods:
         for spec in methods.baseline(method).specs(history.spec):
             check_selector(spec, history.classes)
-
-
-def _split(history: History, gates: Gates, experiment: Experiment) -> Splitting:
-    if experiment.date_column:
-        return out_of_time(history, experiment.date_column, experiment.splits, experiment.test_share, gates)
-    return stratified(history, experiment.splits, experiment.test_share)
 
 
 def _evaluator(
@@ -129,7 +126,10 @@ def _results(evaluator: SplitEvaluator, split: int, experiment: Experiment) -> I
             yield Result(method, split, "none", None, evaluator.score(method, spec.budget))
             continue
         for sweep, budget in experiment.budgets(spec):
-            yield Result(method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget))
+            with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
+                yield Result(
+                    method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget)
+                )
 
 
 def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Iterator[str]:

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, precision_recall_fscore_sup
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.evaluation.results import Scores
 from cate_spark.features.sample import Sample
-from cate_spark.policy.objectives import objective_for
+from cate_spark.policy.objectives import objective_for, predicted_classes
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -40,7 +40,7 @@ class SimulationResult:
             labels=test.labels,
             weights=test.weights,
             probabilities=probabilities,
-            prediction=objective.decisions(outputs),
+            prediction=predicted_classes(spec, outputs),
             products=bought.sum(axis=0),
             bill=Prices.of(spec).bill(bought) / UNIT,
             log_loss=-np.log(probabilities[np.arange(len(test)), test.labels].clip(1e-15)),

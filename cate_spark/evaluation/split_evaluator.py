@@ -44,7 +44,7 @@ class SplitEvaluator:
     def model(self, spec: Spec) -> Model:
         """It is good for final predictions only."""
         state = self.state.unclustered() if spec.clusters == 1 else self.state
-        if not self._rules and not _uses_masked_classifier(spec):
+        if not (self._rules or Prices.of(spec).reserved) and not _uses_masked_classifier(spec):
             state = replace(state, out_of_fold_by_classifier={repr(spec.classifier): _blank(state.sample)})
         return plan(state, spec).model
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.errors import DataError
+from cate_spark.evaluation.experiment import Experiment
 from cate_spark.features.cells import guess_kind, to_days, to_numbers
 from cate_spark.features.encoder import Cells
 from cate_spark.features.history import History, RowFilter
@@ -26,10 +27,17 @@ class Splitting:
     description: str
 
 
+def split_history(history: History, gates: Gates, experiment: Experiment) -> Splitting:
+    if experiment.date_column:
+        return out_of_time(history, experiment.date_column, experiment.splits, experiment.test_share, gates)
+    return stratified(history, experiment.splits, experiment.test_share)
+
+
 def stratified(history: History, count: int, test_share: float) -> Splitting:
     splits = tuple(_stratified(history, number, test_share) for number in range(count))
     _check_classes(history, splits, "Change --test-share, or give more history.")
-    what = "One stratified split" if count == 1 else f"{count} stratified splits, each"
+    kind = "stratified" if history.spec.target else "random"
+    what = f"One {kind} split" if count == 1 else f"{count} {kind} splits, each"
     return Splitting(splits, f"{what} with {test_share:.0%} of the records held out for testing.")
 
 
@@ -90,7 +98,7 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
 
     An id with rows of several classes has one threshold for them all.
     """
-    classes, label = history.classes, history.spec.label
+    classes, label = history.classes, history.spec.target
     uniform = scramble(history.draws, number)
     thresholds = np.zeros(len(classes))
     for index in range(len(classes)):
@@ -101,7 +109,9 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
     mixed = ids[class_counts > 1]
 
     def tests(cells: Cells, draws: Ints) -> Flags:
-        threshold = np.where(np.isin(draws, mixed), test_share, thresholds[classes.read(cells[label])])
+        threshold = np.where(
+            np.isin(draws, mixed), test_share, thresholds[classes.read(cells[label]) if label else 0]
+        )
         return scramble(draws, number) < threshold
 
     return Split(lambda cells, draws: ~tests(cells, draws), tests)
@@ -118,8 +128,8 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 
 
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
-    label = history.spec.label
-    for split in splits:
+    label = history.spec.target
+    for split in splits if label else ():
         trained = np.unique(history.labels[split.trains(history.cells, history.draws)])
         if len(trained) < len(history.classes):
             raise DataError(f"A split has no training record of one class of {label!r}. {fix}")

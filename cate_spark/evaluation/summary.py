@@ -6,8 +6,9 @@ import csv
 import io
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, fields
+from dataclasses import asdict
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -61,13 +62,16 @@ def bill_share(curve: Curve, headline: Headline) -> float | None:
     return None
 
 
-def to_csv(results: Sequence[Result]) -> str:
-    """It holds numbers and our own names only, so nothing in it can be taken for a formula."""
+def to_csv(results: Sequence[Any]) -> str:
+    """Of dataclasses, with their `scores` as columns too. Only numbers and our own names go in, and so no formula."""
+
+    def cell(value: str | float | None) -> str | None:
+        return value if isinstance(value, str | None) else np.format_float_positional(value, 6, trim="-")
+
+    rows = list(map(asdict, results))
+    for row in rows:
+        row |= row.pop("scores", {})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["method", "split", "sweep", "budget", *(field.name for field in fields(Scores))])
-    for result in results:
-        numbers = (result.budget, *astuple(result.scores))
-        cells = ["" if n is None else np.format_float_positional(n, 6, trim="-") for n in numbers]
-        writer.writerow([result.method, result.split, result.sweep, *cells])
+    writer.writerows([*map(list, rows[:1]), *(map(cell, row.values()) for row in rows)])
     return text.getvalue()

@@ -47,8 +47,9 @@ class Column:
         categorical: bool,
         specials: tuple[float, ...],
         exact: bool = False,
+        numeric: bool = False,
     ) -> Column:
-        kind = "category" if categorical or exact else guess_kind(cells)
+        kind = "number" if numeric else "category" if categorical or exact else guess_kind(cells)
         if kind == "category":
             return cls(name, product, kind, levels=_common_levels(cells, exact), exact=exact)
         values, _ = cls(name, product, kind, specials=specials).read(cells)

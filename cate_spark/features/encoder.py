@@ -13,8 +13,16 @@ import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.errors import DataError
-from cate_spark.features.cells import MISSING_WORDS, has_value, looks_like_a_date, to_levels, to_numbers
-from cate_spark.features.column import EMPTY, FREE, Column
+from cate_spark.features.cells import (
+    MISSING_WORDS,
+    has_value,
+    is_filled,
+    looks_like_a_date,
+    to_levels,
+    to_numbers,
+)
+from cate_spark.features.column import EMPTY, FREE, Column, products_of
+from cate_spark.features.points import PointsTable, variables_by_column
 from cate_spark.spec import EVERY_COLUMN, Spec
 
 Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column names
@@ -28,6 +36,8 @@ _UNREADABLE = {
     "number": "{} is not a number",
     "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
 }
+_UNCOVERED = "no bin of the points table covers {}"
+_NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +69,8 @@ class Encoded:
     held: Flags  # [product, record]
     no_hit: Flags  # [product, record]
     exposure: Floats  # [record]; one without `decision.exposure`
+    points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
+    supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
     _codes: list[Codes] = field(default_factory=list, repr=False)
 
     def __len__(self) -> int:
@@ -79,6 +91,17 @@ class Encoded:
     def _holders(self) -> list[Ints | slice]:
         """By product, and last for FREE. Most records hold few products, and only theirs need bins."""
         return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
+
+    @cached_property
+    def without_data(self) -> Flags:
+        """[product, record]: a no-hit, whether a status says so or all the product's cells are empty."""
+        blank = np.zeros_like(self.held)
+        products = products_of(self.columns)
+        blank[products] = self.held[products]
+        for column, values in zip(self.columns, self.values, strict=True):
+            if column.product != FREE and (row := blank[column.product]).any():
+                row &= values != values
+        return blank | self.no_hit
 
     def coarse_codes(self) -> Codes:
         return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
@@ -101,13 +124,16 @@ class Encoded:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
         values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
-        return Encoded(self.columns, values, held, no_hit, exposure, list(map(pick, self._codes)))
+        points, score = (None if each is None else pick(each) for each in (self.points, self.supplied_score))
+        return Encoded(
+            self.columns, values, held, no_hit, exposure, points, score, list(map(pick, self._codes))
+        )
 
     def holding(self, held: Flags) -> Encoded:
         """The same records with only these products in hand."""
         held = held & self.held
         values = np.where(self.visible(held), self.values, np.nan)
-        return Encoded(self.columns, values, held, self.no_hit & held, self.exposure)
+        return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
 
     def filled(self, held: Flags, fill: Floats) -> Encoded:
         """The same records with `fill[column]` for whatever is not in `held`, as if all were held."""
@@ -125,12 +151,15 @@ class Encoder:
         owners = dict.fromkeys(spec.observed, FREE)
         owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
         everywhere = spec.special_values.get(EVERY_COLUMN, ())
-        columns = []
+        columns, variables = [], variables_by_column(spec)
         for name, product in owners.items():
             specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
             categorical, exact = name in spec.categorical, name in spec.exact_text
+            if variable := variables.get(name):  # its bins outrank the config
+                categorical, specials = variable.is_category, tuple(sorted(variable.special_codes))
+            numeric = name in variables and not categorical
             with _naming(name):
-                columns.append(Column.fit(name, product, cells[name], categorical, specials, exact))
+                columns.append(Column.fit(name, product, cells[name], categorical, specials, exact, numeric))
             if not (categorical or exact):
                 _warn_of_dates(columns[-1])
         return cls(spec, tuple(columns))
@@ -143,6 +172,10 @@ class Encoder:
     def unused(self) -> frozenset[str]:
         """The priced columns that missed the shortlist."""
         return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
+
+    @cached_property
+    def points_table(self) -> PointsTable | None:
+        return PointsTable(self.spec, self.columns) if self.spec.scorecard else None
 
     @cached_property
     def categories(self) -> tuple[str, ...]:
@@ -179,7 +212,11 @@ class Encoder:
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
-        return Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors)), row_errors
+        batch = Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors))
+        if self.spec.incumbent:
+            points, score = self._points(cells, batch, row_errors), self._supplied_score(cells, row_errors)
+            batch = replace(batch, points=points, supplied_score=score)
+        return batch, row_errors
 
     def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
         filled = {
@@ -193,6 +230,31 @@ class Encoder:
                 if name in cells:
                     held[index] |= filled[name] if name in filled else has_value(cells[name])
         return held
+
+    def _points(self, cells: Cells, batch: Encoded, row_errors: RowErrors) -> Floats | None:
+        """Of a product that returned no data, they mean nothing: the table's `no_hit` points stand for them."""
+        if not (table := self.points_table):
+            return None
+        points = np.zeros((len(batch.held) + 1, len(batch)))
+        points[FREE] = table.base_points
+        with_data = np.vstack([batch.held & ~batch.without_data, np.ones(len(batch), bool)])
+        for index, variable in table.variables.items():
+            name, product = variable.column.name, variable.column.product
+            if with_data[product].any():
+                own = cells[name] if name in cells else pa.nulls(len(batch))
+                points[product] += (added := variable.of(own, batch.values[index]))
+                if (uncovered := np.isnan(added) & with_data[product]).any():
+                    row_errors.add(uncovered & ~is_filled(own), name, _NO_MISSING_BIN)
+                    row_errors.add(uncovered, name, _UNCOVERED, own)
+        return points
+
+    def _supplied_score(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
+        if not (name := self.spec.score_column) or name not in cells:
+            return None
+        with _naming(name):
+            scores, unreadable = to_numbers(cells[name])
+        row_errors.add(unreadable, name, _UNREADABLE["number"], cells[name])
+        return scores
 
     def _exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
         name = self.spec.exposure

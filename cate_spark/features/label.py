@@ -94,6 +94,9 @@ class Classes:
         return {level_key(name, self.exact): number for number, name in enumerate(self.names)}
 
 
+ONE_CLASS = Classes(("all",))  # of a history whose label is not learnt, and which is thus sampled uniformly
+
+
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
     """Each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
 

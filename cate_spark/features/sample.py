@@ -11,6 +11,7 @@ from cate_spark.arrays import Floats, Ints
 from cate_spark.features.encoder import Encoded
 
 FOLDS = 5
+FEWEST_NO_HITS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,12 @@ class Sample:
         """What to add to logits learnt on this sample to make them hold for the whole history."""
         logs = np.log(self.class_weights)
         return logs[1:] - logs[0] if self.classes == 2 else logs - logs.mean()
+
+    @property
+    def no_hit_rates(self) -> Floats:
+        """[product], among those who hold it. A handful of no-hits teach a model nothing, and count as none."""
+        no_hits, holders = self.batch.without_data, self.batch.held @ self.weights
+        return no_hits @ self.weights / holders.clip(1) * (no_hits.sum(axis=1) >= FEWEST_NO_HITS)
 
     @cached_property
     def groups(self) -> Ints:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from cate_spark.arrays import Ints
-from cate_spark.features.encoder import Encoder
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.features.encoder import Encoded, Encoder
 from cate_spark.features.label import Classes
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.scorers import Classifier
@@ -19,12 +19,13 @@ from cate_spark.spec.prices import Prices
 @dataclass(frozen=True, eq=False)
 class Model:
     encoder: Encoder
-    classes: Classes
+    classes: Classes  # with an incumbent, its bands
     clustering: Clustering
     policy: Policy
     classifier: Classifier  # valid for any partial record
     plan_classifier: Classifier | None  # under the paper's fills, for records that hold exactly their plan
     history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
+    no_hit_rates: Floats  # [product], in history; zero where there were too few no-hits to learn from
 
     @property
     def spec(self) -> Spec:
@@ -37,3 +38,7 @@ class Model:
     @cached_property
     def prices(self) -> Prices:
         return Prices.of(self.spec)
+
+    def unfamiliar_no_hits(self, batch: Encoded) -> Flags:
+        """[product, record]: no-hits of a product that had none in history, so that the model cannot read them."""
+        return batch.without_data & (self.no_hit_rates == 0)[:, None]

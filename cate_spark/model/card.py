@@ -42,9 +42,11 @@ class Quality:
     """Out-of-fold results on the sample."""
 
     spend: float  # per record, in millionths
-    auc: float  # with several classes, the mean of each against the rest
-    log_loss: float
-    decision_loss: float | None  # per record, in whole money
+    auc: float | None = (
+        None  # with several classes, the mean of each against the rest; None with an incumbent
+    )
+    log_loss: float | None = None
+    decision_loss: float | None = None  # per record, in whole money
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,45 @@ class CalibrationBin:
     predicted: float
     observed: float
     share: float
+
+
+@dataclass(frozen=True)
+class GroupAgreement:
+    name: str
+    records: int
+    spend: float  # per record, in millionths
+    higher: int  # records that we put in a higher band than the incumbent does
+    lower: int
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Our final decisions against the incumbent's, on held-out records. Tables go by its band, and then ours."""
+
+    decisions: tuple[tuple[int, ...], ...]
+    with_outcome: tuple[tuple[int, ...], ...] | None  # where there is a label
+    positive: tuple[tuple[int, ...], ...] | None
+    incomplete: int  # records that are in none of the tables
+    decided_by: dict[str, int]
+    spend: float  # per record, in millionths
+    full_bill: float  # what the incumbent spends by itself
+    groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column
+
+    @property
+    def records(self) -> int:
+        return sum(map(sum, self.decisions))
+
+    @property
+    def disagreements(self) -> int:
+        return self.records - sum(row[band] for band, row in enumerate(self.decisions))
+
+
+@dataclass(frozen=True)
+class Certificate:
+    agreement: Agreement  # on the records that were set aside
+    is_exact: bool  # whether the policy cannot disagree at all, and so needed no test
+    records_digest: str
+    uses: int  # how many versions, this one included, were certified on those records
 
 
 @dataclass(frozen=True)
@@ -68,6 +109,10 @@ class ModelCard:
     findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
     notes: tuple[str, ...]
     libraries: dict[str, str]
+    night_bins: tuple[
+        Ints, ...
+    ] = ()  # likewise after each night's purchases: of all records, and of its buyers
+    certificate: Certificate | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints, run_starts, to_probabilities
+from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
+from cate_spark.model.certified_path import UNDECIDED, judge
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import STOP
+from cate_spark.policy.plan_lines import PlanLines, plan_lines, wanted_places
 from cate_spark.policy.record_state import (
     HELD,
     INELIGIBLE,
@@ -22,36 +24,18 @@ from cate_spark.policy.record_state import (
     RecordState,
 )
 from cate_spark.policy.routing import Route, route
-from cate_spark.spec.prices import NO_FEE, Prices
+from cate_spark.spec.prices import Prices
 
 STATUSES = ("final", "incomplete", "provisional")
 FINAL, INCOMPLETE, PROVISIONAL = range(3)
-
-# The order of a record's lines: required products, its basket by rank, then whatever else it waits for.
-_REQUIRED, _OTHER = -1, np.iinfo(np.int16).max
-
-
-@dataclass(frozen=True, eq=False)
-class PlanLines:
-    """One per record and product that is wanted but not held, ordered by record and rank."""
-
-    record: Ints
-    product: Ints
-    rank: Ints
-    standing: Ints
-    required: Flags
-    cost: Ints
-
-    @property
-    def is_order(self) -> Flags:
-        return (self.standing == OPEN) | (self.standing == RETRY)
 
 
 @dataclass(frozen=True, eq=False)
 class Decisions:
     cluster: Ints  # [record]
     outputs: Floats  # [record, output]
-    prediction: Ints
+    decision: Ints  # the band or, without `bands`, the class
+    decided_by: Ints | None  # with an incumbent
     status: Ints
     gain: Floats  # expected of what the record wants next
     held: Flags  # [product, record]
@@ -59,28 +43,35 @@ class Decisions:
 
     @cached_property
     def probabilities(self) -> Floats:
-        """[record, class]"""
+        """[record, class]. An incumbent's model has none."""
         return to_probabilities(self.outputs)
 
 
 def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> Decisions:
-    state = state or RecordState.fresh(batch.held, model.prices, model.spec.rounds)
-    cluster = model.clustering.assign(batch)
-    state, required = _order_required(model.prices, state)
-    outputs = _Outputs(model, batch, state.held)
-    after_required = state.after_ordering(model.prices, required, PENDING)
-    taken = route(
-        model.policy.flat, model.prices, cluster, batch.exposure, outputs.routing_scores, after_required
-    )
-    lines = _lines(model, state, taken)
+    prices, policy = model.prices, model.policy.flat
+    state = state or RecordState.fresh(batch.held, prices, model.spec.rounds)
+    cluster, outputs = model.clustering.assign(batch), _Outputs(model, batch)
+    state, required = _order_required(prices, state)
+    after_required = state.after_ordering(prices, required, PENDING)
+    taken = route(policy, prices, cluster, batch.exposure, outputs.routing_scores, after_required)
+    places = wanted_places(policy, taken)
 
-    status = np.full(len(batch), FINAL, np.int8)
+    if model.spec.incumbent:
+        verdict = judge(model, batch, after_required, taken, places, outputs.of)
+        final, decided_by, places = verdict.outputs, verdict.decided_by, verdict.places
+    else:
+        final, decided_by = outputs.final(taken, state.held), None
+    decision = model.objective.decisions(final)
+    undecided = np.zeros(len(batch), bool) if decided_by is None else decided_by == UNDECIDED
+    if prices.reserved:
+        state = _with_required_for(prices, state, places, decision, undecided)
+    lines = plan_lines(prices, state, places)
+
+    status = undecided * np.int8(INCOMPLETE)
     status[lines.record[(lines.standing == MISSING) | lines.required]] = INCOMPLETE
     status[lines.record[lines.is_order | (lines.standing == PENDING)]] = PROVISIONAL
-
-    final = outputs.final(taken)
-    gain = model.policy.flat.gains[taken.halted_at] * batch.exposure
-    return Decisions(cluster, final, model.objective.decisions(final), status, gain, state.held, lines)
+    gain = policy.gains[taken.halted_at] * batch.exposure
+    return Decisions(cluster, final, decision, decided_by, status, gain, state.held, lines)
 
 
 def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
@@ -88,14 +79,23 @@ def simulate(model: Model, history: Encoded, start: RecordState | None = None) -
 
     `start` is their state before anything is bought, for records that rules apply to.
     """
+    return simulate_nights(model, history, start)[0]
+
+
+def simulate_nights(
+    model: Model, history: Encoded, start: RecordState | None = None
+) -> tuple[Decisions, Ints]:
+    """Also [product, record]: the night on which each was bought, from 1, or 0."""
     state = start or RecordState.fresh(np.zeros_like(history.held), model.prices, model.spec.rounds)
+    bought_on = np.zeros(history.held.shape, np.int8)
     while (lines := (decisions := decide(model, history, state)).lines).is_order.any():
         ordered, uses_round = np.zeros_like(history.held), np.zeros(len(history), bool)
         ordered[lines.product[lines.is_order], lines.record[lines.is_order]] = True
         uses_round[lines.record[lines.is_order & ~lines.required]] = True
+        bought_on[ordered] = bought_on.max() + 1
         state = state.after_ordering(model.prices, ordered, HELD)
         state = replace(state, booked=state.booked | ordered, rounds_left=state.rounds_left - uses_round)
-    return decisions
+    return decisions, bought_on
 
 
 def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Flags]:
@@ -112,57 +112,44 @@ def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Fl
     return replace(state, standing=standing), ordered
 
 
-def _lines(model: Model, state: RecordState, taken: Route) -> PlanLines:
-    flat, prices = model.policy.flat, model.prices
-    place = (taken.passed_over | (state.standing == PENDING)) * np.int16(_OTHER)
-    ranks = flat.ranks.take(taken.halted_at, axis=1)
-    place[flat.products] = np.where(ranks > 0, ranks, place[flat.products])
-    place[state.required] = _REQUIRED
-    product, record = np.nonzero((place != 0) & ~state.held)
-    order = np.argsort((record << 17) + place[product, record], kind="stable")
-    product, record = product[order], record[order]
-
-    position = np.arange(len(record))
-    rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
-    standing, required = state.standing[product, record], state.required[product, record]
-    lines = PlanLines(record, product, rank, standing, required, prices.price[product])
-
-    # A fee falls on the first of a record's orders to name it.
-    liable = np.flatnonzero(lines.is_order & (prices.fee_of[product] != NO_FEE))
-    liable = liable[~state.fees_paid[prices.fee_of[product[liable]], record[liable]]]
-    _, first = np.unique(
-        record[liable] * len(prices.fees) + prices.fee_of[product[liable]], return_index=True
-    )
-    lines.cost[liable[first]] += prices.fee[product[liable[first]]]
-    return lines
+def _with_required_for(
+    prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
+) -> RecordState:
+    """A record that waits for nothing else now requires what its decision does."""
+    waits = ((places != 0) | state.required) & np.isin(state.standing, (OPEN, RETRY, PENDING))
+    required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided
+    return _order_required(prices, replace(state, required=state.required | required))[0]
 
 
 class _Outputs:
-    """The model's outputs for a batch. One that routing computed from all that a record holds is not computed again."""
+    """The model's outputs for a batch. Each record's latest are kept, and not computed twice."""
 
-    def __init__(self, model: Model, batch: Encoded, held: Flags) -> None:
-        self._model, self._batch, self._held = model, batch, held
-        self._known = np.full((len(batch), len(model.classifier.offset)), np.nan)
+    def __init__(self, model: Model, batch: Encoded) -> None:
+        self._model, self._batch = model, batch
+        self._latest = np.empty((len(batch), len(model.classifier.offset)))
+        self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
+        # To our own classifier, a no-hit that it never learnt would look like news. A table has points for it.
+        self._readable = ~model.unfamiliar_no_hits(batch) | (model.spec.incumbent is not None)
+
+    def of(self, records: Ints, products: Flags) -> Floats:
+        shown = products & self._readable.take(records, axis=1)
+        stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
+        self._score(self._model.classifier, records[stale], shown.compress(stale, axis=1))
+        return self._latest[records]
 
     def routing_scores(self, records: Ints, path: Flags) -> Floats:
-        outputs = self._model.classifier.logits(_part(self._batch, records), path)
-        saw_all = (path == self._held.take(records, axis=1)).all(axis=0)
-        self._known[records[saw_all]] = outputs[saw_all]
-        return self._model.objective.routing_scores(outputs)
+        return self._model.objective.routing_scores(self.of(records, path))
 
-    def final(self, taken: Route) -> Floats:
+    def final(self, taken: Route, held: Flags) -> Floats:
+        """From all that is held."""
         if self._model.plan_classifier:
-            as_planned = (taken.halted_at == STOP) & (taken.path == self._held).all(axis=0)
-            self._score(self._model.plan_classifier, as_planned & ~taken.passed_over.any(axis=0))
-        self._score(self._model.classifier, np.isnan(self._known[:, 0]))
-        return self._known
+            as_planned = (taken.halted_at == STOP) & (taken.path == held).all(axis=0)
+            records = np.flatnonzero(as_planned & ~taken.passed_over.any(axis=0))
+            self._score(self._model.plan_classifier, records, (held & self._readable).take(records, axis=1))
+        return self.of(np.arange(len(self._batch)), held)
 
-    def _score(self, classifier: Classifier, which: Flags) -> None:
-        if len(records := np.flatnonzero(which)):
-            self._known[records] = classifier.logits(
-                _part(self._batch, records), self._held.take(records, axis=1)
-            )
-
-
-def _part(batch: Encoded, records: Ints) -> Encoded:
-    return batch if len(records) == len(batch) else batch.take(records)
+    def _score(self, classifier: Classifier, records: Ints, shown: Flags) -> None:
+        if len(records):
+            batch = self._batch if len(records) == len(self._batch) else self._batch.take(records)
+            self._latest[records], self._is_scored[records] = classifier.logits(batch, shown), True
+            self._latest_from[:, records] = shown

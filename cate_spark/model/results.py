@@ -8,7 +8,10 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.model import Model
-from cate_spark.model.decide import STATUSES, Decisions
+from cate_spark.model.certified_path import DECIDED_BY
+from cate_spark.model.decide import FINAL, INCOMPLETE, STATUSES, Decisions
+from cate_spark.policy.objectives import predicted_classes
+from cate_spark.policy.objectives.disagreement import ESTIMATE, NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
 from cate_spark.spec.money import to_money_array
 
@@ -17,21 +20,26 @@ RESERVED_NAMES = frozenset(
     """cluster product rank cost action basis order_id attempt probability probabilities prediction status
     products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
 )
+DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # likewise, with `bands`
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    probabilities = decisions.probabilities
-    binary = len(model.classes) == 2
     columns = {
         "cluster": pa.array(decisions.cluster, pa.int32()),
-        "probability": pa.array(probabilities[:, 1] if binary else probabilities.max(axis=1)),
-        "prediction": model.classes.values.take(decisions.prediction),
+        "probability": pa.nulls(len(decisions.status), pa.float64()),
+        "prediction": pa.nulls(len(decisions.status), pa.int32()),
         "status": pa.array(STATUSES).take(decisions.status),
         "products_used": _joined_names(product_names(model), decisions.held),
     }
-    if not binary:
-        sizes = np.full(len(probabilities), len(model.classes))
-        columns["probabilities"] = nest(pa.array(probabilities.ravel()), sizes)
+    if not model.spec.incumbent:
+        columns |= _own_risk(model, decisions)
+    if bands := model.spec.bands:
+        unknown = (decisions.status == INCOMPLETE) | (decisions.decision == NO_DECISION)
+        columns["decision"] = pa.array(bands.labels).take(pa.array(decisions.decision, mask=unknown))
+    if decisions.decided_by is not None:
+        decided_by = pa.array(decisions.decided_by, mask=decisions.status != FINAL)
+        columns["decided_by"] = pa.array(DECIDED_BY).take(decided_by)
+        columns["incumbent_score"] = pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True)
     return columns
 
 
@@ -57,7 +65,22 @@ def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), items)
 
 
+def _own_risk(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    probabilities, binary = decisions.probabilities, len(model.classes) == 2
+    columns = {
+        "probability": pa.array(probabilities[:, 1] if binary else probabilities.max(axis=1)),
+        "prediction": model.classes.values.take(predicted_classes(model.spec, decisions.outputs)),
+    }
+    if not binary:
+        sizes = np.full(len(probabilities), len(model.classes))
+        columns["probabilities"] = nest(pa.array(probabilities.ravel()), sizes)
+    return columns
+
+
 def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
+    """As one line of CSV: a name with a comma or a quote in it is quoted."""
+    quoted = pc.replace_substring_regex(pc.replace_substring(names, '"', '""'), "(?s)^(.*)$", '"\\1"')
+    names = pc.if_else(pc.match_substring_regex(names, '[,"]'), quoted, names)
     # Few patterns of holdings occur, so each is spelled out once.
     patterns, pattern_of = distinct_columns(held)
     return pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",").take(

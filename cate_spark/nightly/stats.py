@@ -18,6 +18,7 @@ from cate_spark.model import Model
 from cate_spark.model.decide import STATUSES, Decisions
 from cate_spark.orders.processor import Settlement
 from cate_spark.orders.table import EVENTS, HIT
+from cate_spark.policy.objectives import predicted_classes
 from cate_spark.policy.record_state import ACTIONS
 
 PROBABILITY_BINS = 20
@@ -84,7 +85,7 @@ def batch_stats(
         rows=Counter(
             accepted=len(batch),
             expected=probability.sum(),
-            flagged=int(decisions.prediction.sum()) if binary else 0,
+            flagged=int(predicted_classes(model.spec, decisions.outputs).sum()) if binary else 0,
         ),
         probability=_totals(range(PROBABILITY_BINS), twentieths),
         statuses=_totals(STATUSES, decisions.status),

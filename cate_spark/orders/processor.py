@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.model.decide import PlanLines
 from cate_spark.orders.table import ERROR, EXPIRED, HIT, ISSUED, NO_HIT, NONE, OrderTable
+from cate_spark.policy.plan_lines import PlanLines
 from cate_spark.policy.record_state import HELD, MISSING, OPEN, PENDING, RETRY, UNAVAILABLE, RecordState
 from cate_spark.spec.operations import Orders
 from cate_spark.spec.prices import NO_FEE, Prices

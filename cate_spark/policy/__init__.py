@@ -40,9 +40,9 @@ class Branch:
 
 @dataclass(frozen=True)
 class Node:
-    """A record takes branch i when i of the `edges` lie below its log odds, or its exposure.
+    """A record takes branch i when i of the `edges` lie below its routing score, or its exposure.
 
-    The log odds are those of the free columns and the baskets on the path here, whatever else is held.
+    The score is that of the free columns and the baskets on the path here, whatever else is held.
     """
 
     branches: tuple[Branch, ...]

@@ -22,6 +22,7 @@ class Route:
     path: Flags  # [product, record]: the baskets passed, all of them held
     halted_at: Ints  # [record]: the first choice not fully held, or STOP
     passed_over: Flags  # [product, record]: preferred, but blocked
+    deviated: Flags  # [record]: whether a first choice was not allowed
     visits: list[tuple[Ints, Ints]]  # for each step, its records and the branch that each took
 
 
@@ -35,13 +36,15 @@ def route(
 ) -> Route:
     """With no `state`, every record gets each of its first choices at once."""
     path = np.zeros((len(prices), len(segment)), bool)
-    taken = Route(path, np.full(len(segment), STOP), np.zeros_like(path), [])
+    taken = Route(path, np.full(len(segment), STOP), np.zeros_like(path), np.zeros(len(segment), bool), [])
     records = np.arange(len(segment))
     nodes = policy.roots[segment if len(policy.roots) > 1 else np.zeros_like(segment)]
     while len(records):
         position = exposure[records]
         if (by_score := np.array([node.router == "score" for node in policy.nodes])[nodes]).any():
             position[by_score] = scores(records[by_score], path.take(records[by_score], axis=1))
+        if (settled := np.isnan(position)).any():
+            records, nodes, position = records[~settled], nodes[~settled], position[~settled]
         branches = _branches(policy, nodes, position)
         taken.visits.append((records, branches))
 
@@ -50,7 +53,8 @@ def route(
         if state:
             standing = state.standing[policy.products].take(records, axis=1)
             _mark(taken.passed_over, policy.products, records, baskets & is_blocked(standing))
-            choices = _choose(policy, prices, state, standing, records, branches)
+            preferred, choices = choices, _choose(policy, prices, state, standing, records, branches)
+            taken.deviated[records[choices != preferred]] = True
             baskets = policy.ranks.take(choices, axis=1) > 0
             halted = (baskets & (standing != HELD)).any(axis=0)
         taken.halted_at[records[halted]] = choices[halted]

@@ -12,6 +12,7 @@ from typing import Any
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
 from cate_spark.policy import Plan as StoredPlan
+from cate_spark.report.agreement import Incumbent, describe_incumbent
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
 from cate_spark.spec.money import UNIT
@@ -30,8 +31,8 @@ class Rows:
 @dataclass(frozen=True)
 class Quality:
     spend: float
-    auc: float
-    log_loss: float
+    auc: float | None  # None with an incumbent
+    log_loss: float | None
     decision_loss: float | None
 
 
@@ -42,6 +43,7 @@ class Product:
     fee: str | None
     columns: Names
     share: float  # of the records, for which it is bought
+    required_for: Names
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Description:
     version: str
     created: str
     history: str
-    label: str
+    label: str | None
     positive: Names  # empty with several classes
     classes: dict[str, int]
     rows: Rows
@@ -99,8 +101,10 @@ class Description:
     products: tuple[Product, ...]
     clusters: tuple[Cluster, ...]
     plans: tuple[Plan, ...]
-    gain_unit: str  # "bits", or "money" (per unit of exposure, where there is one)
+    gain_unit: str  # "bits", "money" (per unit of exposure, where there is one), or "disagreement"
     notes: tuple[str, ...]
+    bands: dict[str, Any] | None
+    incumbent: Incumbent | None
 
     @property
     def bought(self) -> list[Product]:
@@ -140,7 +144,9 @@ def describe(model: Model, card: ModelCard) -> Description:
         },
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
         products=tuple(
-            Product(product.name, product.price / UNIT, product.fee, product.columns, share)
+            Product(
+                product.name, product.price / UNIT, product.fee, product.columns, share, product.required_for
+            )
             for product, share in zip(spec.products, card.purchase_shares, strict=True)
         ),
         clusters=tuple(
@@ -155,6 +161,8 @@ def describe(model: Model, card: ModelCard) -> Description:
         plans=tuple(_plans(model, card)),
         gain_unit=model.policy.unit,
         notes=(*card.notes, *_cautions(model, card)),
+        bands=asdict(spec.bands) if spec.bands else None,
+        incumbent=describe_incumbent(spec, card.certificate),
     )
 
 

@@ -34,6 +34,11 @@ def percent(share: float | None) -> str:
     return f"{share:,.{0 if not margin else 2 if margin < 0.01 else 1}%}"
 
 
+def stated_percent(share: float) -> str:
+    """A limit, just as it was set."""
+    return f"{100 * share:g}%"
+
+
 def score(value: float | None, decimals: int = 3) -> str:
     if value is None or math.isnan(value):
         return ABSENT

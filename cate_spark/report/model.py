@@ -19,6 +19,8 @@ _SMALL = 230, 180
 
 
 def model_page(model: Model, card: ModelCard) -> str:
+    if model.spec.incumbent:
+        return render("incumbent_model.html", model=describe(model, card), libraries=card.libraries)
     curve = Series("This policy", [(each.predicted, each.observed) for each in card.calibration], "c0")
     return render(
         "model.html",

@@ -27,6 +27,7 @@ def _environment() -> Environment:
         price=formats.price,
         money=formats.money,
         percent=formats.percent,
+        stated_percent=formats.stated_percent,
         score=formats.score,
         number=formats.number,
         whole="{:,}".format,

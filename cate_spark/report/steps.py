@@ -15,8 +15,6 @@ from cate_spark.spec.money import UNIT
 
 Names = tuple[str, ...]
 
-_MEASURES = {"score": "probability", "exposure": "exposure"}
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -37,7 +35,7 @@ class Step:
     step: int
     round: int
     holding: Names
-    by: str | None  # what the rules' bands measure: "probability" or "exposure"
+    by: str | None  # what the rules' bands measure: "probability", "exposure", or an incumbent's "margin"
     rules: tuple[Rule, ...]
 
     @property
@@ -63,7 +61,7 @@ def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
     for index, number in numbers.items():
         node, arrival = plan.nodes[index], arrivals[index]
         rules = _rules(node, arrival.held, numbers, model)
-        by = _MEASURES[node.router] if len(rules) > 1 else None
+        by = _measure(node, model) if len(rules) > 1 else None
         steps.append(Step(number, arrival.round, _names(arrival.held, model), by, rules))
     return tuple(steps)
 
@@ -99,9 +97,13 @@ def _arrivals(plan: Plan) -> dict[int, _Arrival]:
     return arrivals
 
 
+def _measure(node: Node, model: Model) -> str:
+    return "exposure" if node.router == "exposure" else "margin" if model.spec.incumbent else "probability"
+
+
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[Rule, ...]:
     """One for each run of neighbouring branches that do the same."""
-    edges = sigmoid(np.array(node.edges)).tolist() if node.router == "score" else node.edges
+    edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
     bounds = [None, *edges, None]
 
     def action(band: int) -> object:

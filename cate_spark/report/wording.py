@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from cate_spark.report.agreement import Agreement, Incumbent
 from cate_spark.report.description import Description, Pick, Plan
-from cate_spark.report.formats import count, listed, money, number, percent, price, score
+from cate_spark.report.formats import count, listed, money, number, percent, price, score, stated_percent
 from cate_spark.report.steps import Rule, Step
 
 BASE_SELECTORS = {
@@ -21,7 +22,64 @@ TRAITS = "A range is the middle half of the records; a level comes with its shar
 GAINS = "A gain is the information about the label that a product adds to all that was known before it."
 
 
+DECIDED_BY = {
+    "incumbent": "the full score",
+    "bounds": "the bounds on the points still to buy",
+    "estimate": "an estimate",
+}
+
+
+def saving(agreement: Agreement) -> str:
+    bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
+    return (
+        f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
+        if agreement.saving >= 0.005
+        else f"Saves nothing: {bills}"
+    )
+
+
+def promise(incumbent: Incumbent) -> str:
+    if incumbent.never_disagrees:
+        return "No decision can differ from the incumbent's."
+    return (
+        f"At most {stated_percent(incumbent.max_disagreement)} of final decisions differ from the incumbent's, "
+        f"at {stated_percent(incumbent.confidence)} confidence."
+    )
+
+
+def certificate(incumbent: Incumbent) -> str:
+    found, uses = incumbent.agreement, incumbent.certificate_uses
+    evidence = (
+        f"Of {count(found.records, 'record')} that were set aside and fitted nothing, {found.disagreements:,} "
+        f"differed ({percent(found.disagreement)})."
+    )
+    if uses == 1 or incumbent.never_disagrees:
+        return evidence + " They have been used once." * (not incumbent.never_disagrees)
+    return (
+        f"{evidence} They have been used {uses} times: choosing among versions by their results weakens the "
+        "certificate, and new history restores it."
+    )
+
+
+def incomplete(agreement: Agreement) -> list[str]:
+    if not agreement.incomplete:
+        return []
+    share = agreement.incomplete / (agreement.incomplete + agreement.records)
+    return [
+        f"{percent(share)} of the records ended incomplete, with no decision: a rule, a limit or a no-hit stopped them."
+    ]
+
+
+def bands(model: Description) -> str:
+    assert model.bands
+    write = number if model.incumbent else percent
+    (first, *labels), cutoffs = model.bands["labels"], list(map(write, model.bands["cutoffs"]))
+    return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
+
+
 def headline(model: Description) -> str:
+    if model.incumbent:
+        return saving(model.incumbent.agreement)
     spend, everything = (model.quality[name].spend for name in ("policy", "everything"))
     if not model.bought:
         return "Buys nothing, and decides on the observed columns alone"
@@ -32,6 +90,13 @@ def summary(model: Description) -> dict[str, str]:
     """A few lines, each under its heading."""
     policy, everything = model.quality["policy"], model.quality["everything"]
     bought = listed((f"{each.name} ({percent(each.share)})" for each in model.bought), most=6)
+    if incumbent := model.incumbent:
+        return {
+            "Result": saving(incumbent.agreement),
+            "Bound": promise(incumbent),
+            "Certificate": " ".join([certificate(incumbent), *incomplete(incumbent.agreement)]),
+            "Buys": bought or "nothing",
+        }
 
     def beside_extremes(values: dict[str, str]) -> str:
         return "{policy} out of fold; {nothing} with nothing bought, {everything} with everything".format(
@@ -56,11 +121,13 @@ def _rows(model: Description) -> str:
 
 
 def outcome(model: Description) -> str:
-    return f"{model.label} = {' or '.join(model.positive)}" if model.positive else model.label
+    return f"{model.label} = {' or '.join(model.positive)}" if model.positive else str(model.label)
 
 
 def class_mix(classes: dict[str, int], model: Description) -> str:
     total = max(sum(classes.values()), 1)
+    if model.incumbent:
+        return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
     if model.positive:
         return f"{percent(classes['1'] / total)} with {outcome(model)}"
     commonest = sorted(classes, key=lambda name: -classes[name])
@@ -88,6 +155,11 @@ def decision_costs(model: Description) -> str:
 
 def sampling(model: Description) -> str:
     rows = model.rows
+    if model.incumbent:
+        return (
+            f"Training read a uniform sample of up to sample_rows rows, and could use {rows.sampled:,}. Some were "
+            "set aside for the certificate, and the estimates and rules were fitted on the others."
+        )
     if rows.sampled >= rows.counted:
         return f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}."
     return (
@@ -98,15 +170,26 @@ def sampling(model: Description) -> str:
 
 
 def settings(model: Description) -> dict[str, str]:
-    return {
-        "Trained": model.created.replace("T", " ").replace("+00:00", " UTC"),
-        "History": model.history,
-        "Label": class_mix(model.classes, model),
-        "Rows": _rows(model),
-        "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
-        "Budget": limits(model),
-        "Decision": decision_costs(model),
-    }
+    origin = {"Trained": model.created.replace("T", " ").replace("+00:00", " UTC"), "History": model.history}
+    if incumbent := model.incumbent:
+        sources = {"the points table": incumbent.scorecard, "the column": incumbent.score_column}
+        return origin | {
+            "Incumbent": " and ".join(f"{kind} {name}" for kind, name in sources.items() if name),
+            "Bands": bands(model),
+            "Its decisions": class_mix(model.classes, model),
+            "Budget": limits(model),
+        }
+    return (
+        origin
+        | {
+            "Label": class_mix(model.classes, model),
+            "Rows": _rows(model),
+            "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
+            "Budget": limits(model),
+            "Decision": decision_costs(model),
+        }
+        | ({"Bands": bands(model)} if model.bands else {})
+    )
 
 
 def sources(pick: Pick) -> str:
@@ -147,12 +230,19 @@ def fallbacks(rule: Rule, most: int = 3) -> str:
 
 
 def reading_rules(model: Description) -> str:
+    if model.incumbent:
+        stop = " A record also stops as soon as no points still to buy could change its decision."
+        return (
+            "Start at step 1. The margin is how far the estimated score lies above the nearest cut-off, in standard "
+            f"deviations of the estimate's error.{stop * bool(model.incumbent.scorecard)} The gain is how much a "
+            "purchase is expected to lower the chance of a decision that is not the incumbent's."
+        )
     saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
     exposure = model.decision and model.decision["exposure"]
     unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
     return (
         f"Start at step 1. The probability is that of {outcome(model)}, given what is in hand. "
-        f"To decide is to stop buying and predict: {decision_costs(model)}. "
+        f"To decide is to stop buying and predict: {bands(model) if model.bands else decision_costs(model)}. "
         f"The gain is the {saved} that a purchase is expected to save, {unit}."
     )
 
@@ -174,7 +264,7 @@ def situation(step: Step, plan: Plan, model: Description) -> str:
 def gain(rule: Rule, model: Description) -> str:
     if model.gain_unit == "money":
         return money(rule.gain * _exposure_unit(model), beside=rule.cost)
-    return score(rule.gain, 4)
+    return percent(rule.gain) if model.incumbent else score(rule.gain, 4)
 
 
 def _exposure_unit(model: Description) -> int:
@@ -189,11 +279,11 @@ def measure(step: Step, model: Description) -> str:
     """What the step's bands are bands of."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
-    return "Probability" if step.by else "Records"
+    return (step.by or "records").capitalize()
 
 
 def band(rule: Rule, step: Step) -> str:
-    write = percent if step.by == "probability" else number
+    write = {"probability": percent, "margin": "{:+.2f}".format}.get(step.by or "", number)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"
     return (

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
+from cate_spark.errors import BudgetError
 from cate_spark.policy import Plan, Policy
 from cate_spark.selection.interface import Frontier
 from cate_spark.spec import Budget
+from cate_spark.spec.money import format_money
 
 _SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
 
 
-def allocate(frontiers: Sequence[Frontier], pooled: Frontier, sizes: Sequence[int], budget: Budget) -> Policy:
+def allocate(frontiers: Sequence[Frontier], sizes: Sequence[int], budget: Budget, unit: str) -> Policy:
     """The plans with the most gain whose mean spend is within `budget.average`."""
-    fallback = Frontier(tuple(replace(plan, pooled=True) for plan in pooled.plans))
-    frontiers = [frontier if frontier.plans else fallback for frontier in frontiers]
     shares = tuple(size / sum(sizes) for size in sizes)
     if budget.average is None:
         plans = tuple(frontier.best for frontier in frontiers)
     else:
+        least = np.dot(shares, [min(plan.spend for plan in frontier.plans) for frontier in frontiers])
+        if least > budget.average:
+            raise BudgetError(
+                f"budget.average is {format_money(budget.average)}, but the products that have required_for cost "
+                f"{format_money(least)} a record by themselves. Raise the budget."
+            )
         plans = _knapsack([frontier.plans for frontier in frontiers], shares, budget.average)
-    return Policy(plans, shares, pooled.unit)
+    return Policy(plans, shares, unit)
 
 
 def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cate_spark.arrays import Floats
 from cate_spark.policy import Basket, Branch, Choice, Node
-from cate_spark.selection.candidates import candidate_baskets, require_candidate_count
+from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
 from cate_spark.selection.estimate import NOTHING, estimate_plan
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses, check
@@ -60,7 +60,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     assert out_of_fold is not None
     check(spec, out_of_fold.sample.classes)
     losses = BasketLosses(spec, out_of_fold)
-    candidates = candidate_baskets(out_of_fold, prices, options.baskets)
+    candidates = candidate_baskets(BasketScorer(out_of_fold), prices, options.baskets)
     price = losses.shadow_price(prices, candidates)
     rules = [
         rule
@@ -69,7 +69,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
         if rule.gain > price * rule.spend and (average is None or rule.spend <= average)
     ]
     rules.sort(key=lambda rule: price * rule.spend - rule.gain)
-    estimates = (estimate_plan(rule.nodes(losses.thresholds), losses, prices) for rule in rules)
+    estimates = (estimate_plan(rule.nodes(losses.thresholds), losses) for rule in rules)
     best = next((estimate.plan for estimate in estimates if estimate.fits(average)), None)
     return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
 

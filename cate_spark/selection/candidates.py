@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import chain, combinations, islice
+from typing import Protocol
 
 import numpy as np
 
@@ -25,9 +26,16 @@ _ODDS = 50  # per product tried: how much likelier a product must make the held-
 _LEAST_SHARE = 0.002  # of what all products tell together; less is an artefact of the classifier
 
 
-def candidate_baskets(out_of_fold: OutOfFoldPredictions, prices: Prices, size: int) -> list[Basket]:
+class InformationMeasure(Protocol):
+    def information(self, basket: Basket) -> float:
+        """How much the basket tells, in any unit."""
+
+    def informative(self) -> list[int]:
+        """The products that are worth considering."""
+
+
+def candidate_baskets(scorer: InformationMeasure, prices: Prices, size: int) -> list[Basket]:
     """At most `size` affordable baskets, smallest first. Each lists its products by their worth alone."""
-    scorer = BasketScorer(out_of_fold)
     products = [product for product in scorer.informative() if prices.allows([product])]
     products.sort(key=lambda product: -scorer.information((product,)))
     baskets = list(
@@ -54,10 +62,6 @@ class BasketScorer:
         """The log of how much likelier the labels are with this basket than with none."""
         return self._log_loss(()) - self._log_loss(basket)
 
-    def measure(self, picks: Picks, product: int) -> Pick:
-        basket = basket_of(picks)
-        return Pick(product, self.information((*basket, product)) - self.information(basket))
-
     def informative(self) -> list[int]:
         """The products that tell something, either alone or on top of all the others."""
         products = tuple(products_of(self._head.sample.batch.columns))
@@ -81,10 +85,15 @@ class BasketScorer:
         return float(self._cached("log_loss:", basket, total)[0])
 
 
-def _selection(scorer: BasketScorer, products: list[int], prices: Prices, size: int) -> list[Basket]:
+def _selection(scorer: InformationMeasure, products: list[int], prices: Prices, size: int) -> list[Basket]:
     """The stages of two greedy picks, and then the baskets that lie closest to the pick by gain per price."""
+
+    def measure(picks: Picks, product: int) -> Pick:
+        basket = basket_of(picks)
+        return Pick(product, scorer.information((*basket, product)) - scorer.information(basket))
+
     by_value, by_information = (
-        basket_of(list(greedy_stages(scorer.measure, products, prices, merit, lazy=True))[-1])
+        basket_of(list(greedy_stages(measure, products, prices, merit, lazy=True))[-1])
         for merit in (by_gain_per_price, by_gain)
     )
     stages = [

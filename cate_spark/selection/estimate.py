@@ -10,9 +10,9 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
+from cate_spark.policy.required import with_required
 from cate_spark.policy.routing import Route, route
-from cate_spark.selection.losses import BasketLosses
-from cate_spark.spec.prices import Prices
+from cate_spark.selection.losses import BasketLosses, outputs_by_basket
 
 NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
 
@@ -28,21 +28,31 @@ class PlanEstimate:
         return average is None or self.ceiling <= average
 
 
-def estimate_plan(nodes: Sequence[Node], losses: BasketLosses, prices: Prices) -> PlanEstimate:
+def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
     """The gain is measured out of fold, and the bill is the higher of two estimates.
 
     The live classifier has seen the sample, so is surer of it than of new records. The folds' classifiers
     have not, but their scores are not quite those that will do the routing.
     """
-    policy, predictions = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat, losses.predictions
+    policy = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat
+    predictions, prices = losses.predictions, losses.prices
     segment = np.zeros(len(losses.shares), np.intp)
-    out_of_fold, live = (
-        route(policy, prices, segment, losses.exposure, partial(_routing_scores, losses, predict), None)
-        for predict in (predictions.predict, predictions.predict_live)
-    )
-    gain = sum(losses.saving(basket, records) for basket, records in by_basket(out_of_fold.path))
-    estimates = [(*_mean_and_ceiling(prices.bill(r.path), losses.shares), r) for r in (out_of_fold, live)]
-    spend, ceiling, taken = max(estimates, key=lambda estimate: estimate[0])
+
+    def simulate(predict: Callable[[Basket], Floats]) -> tuple[float, float, Route]:
+        outputs = partial(outputs_by_basket, predict)
+
+        def scores(records: Ints, path: Flags) -> Floats:
+            return losses.objective.routing_scores(outputs(records, path))
+
+        taken = route(policy, prices, segment, losses.exposure, scores, None)
+        bought = (
+            with_required(prices, losses.objective, outputs, taken.path)[0] if prices.reserved else taken.path
+        )
+        return *_mean_and_ceiling(prices.bill(bought), losses.shares), taken
+
+    out_of_fold, live = simulate(predictions.predict), simulate(predictions.predict_live)
+    gain = sum(losses.saving(basket, records) for basket, records in by_basket(out_of_fold[2].path))
+    spend, ceiling, taken = max(out_of_fold, live, key=lambda estimate: estimate[0])
     return PlanEstimate(Plan(with_shares(policy, taken, losses.shares), spend, gain), ceiling)
 
 
@@ -54,15 +64,6 @@ def with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node,
         replace(node, branches=tuple(replace(branch, share=next(totals)) for branch in node.branches))
         for node in policy.nodes
     )
-
-
-def _routing_scores(
-    losses: BasketLosses, predict: Callable[[Basket], Floats], records: Ints, path: Flags
-) -> Floats:
-    scores = np.empty(len(records))
-    for basket, holders in by_basket(path):
-        scores[holders] = losses.objective.routing_scores(predict(basket)[records[holders]])
-    return scores
 
 
 def _mean_and_ceiling(bills: Ints, shares: Floats) -> tuple[float, float]:

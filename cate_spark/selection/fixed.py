@@ -9,7 +9,7 @@ import numpy as np
 
 from cate_spark.policy import Basket, Plan
 from cate_spark.selection import cate
-from cate_spark.selection.candidates import candidate_baskets
+from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.review import review
@@ -56,16 +56,17 @@ def _best_candidate(inputs: SelectorInput, prices: Prices) -> Frontier:
     """Chosen from the waterfall's baskets and by its measure, so that the two are fair rivals."""
     assert inputs.out_of_fold is not None
     losses = BasketLosses(inputs.spec, inputs.out_of_fold)
-    candidates = candidate_baskets(inputs.out_of_fold, prices, _CANDIDATES)
+    candidates = candidate_baskets(BasketScorer(inputs.out_of_fold), prices, _CANDIDATES)
     price = losses.shadow_price(prices, candidates)
 
     def saved(basket: Basket) -> np.ndarray:
         return (losses.smoothed(()) - losses.smoothed(basket)) * losses.shares
 
     gains = {basket: float(saved(basket) @ losses.exposure) for basket in candidates}
-    affordable = (basket for basket in candidates if _within_budgets(basket, prices))
-    best = max(affordable, key=lambda basket: gains[basket] - price * prices.cost(basket))
-    plan = Plan.fixed(best, prices.cost(best), max(float(saved(best).sum()), 0.0))
+    bills, average = {basket: losses.mean_bill(basket) for basket in candidates}, prices.budget.average
+    affordable = (basket for basket in candidates if average is None or bills[basket] <= average)
+    best = max(affordable, key=lambda basket: gains[basket] - price * bills[basket], default=())
+    plan = Plan.fixed(best, bills[best], max(float(saved(best).sum()), 0.0))
     return Frontier((replace(plan, gain=gains[best]),), losses.objective.unit)
 
 

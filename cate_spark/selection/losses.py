@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints, sigmoid
+from cate_spark.arrays import Flags, Floats, Ints, sigmoid
 from cate_spark.errors import ConfigError
-from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Basket
+from cate_spark.features.sample import Sample
+from cate_spark.policy import Basket, by_basket
 from cate_spark.policy.objectives import objective_for
+from cate_spark.policy.required import with_required
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -25,21 +30,47 @@ def check(spec: Spec, classes: int) -> None:
         )
 
 
-class BasketLosses:
-    """The objective's losses on the sample, out of fold, for each unit of exposure."""
+class BasketPredictions(Protocol):
+    """[record, output] of the sample, if every record held a basket."""
 
-    def __init__(self, spec: Spec, predictions: OutOfFoldPredictions) -> None:
-        self.objective, self.predictions = objective_for(spec), predictions
+    @property
+    def sample(self) -> Sample: ...
+
+    def predict(self, basket: Basket) -> Floats:
+        """Out of fold."""
+
+    def predict_live(self, basket: Basket) -> Floats:
+        """By the model that will route at night."""
+
+
+def outputs_by_basket(predict: Callable[[Basket], Floats], records: Ints, held: Flags) -> Floats:
+    """Of some records of the sample, each from its own basket."""
+    outputs = np.empty((len(records), predict(()).shape[1]))
+    for basket, holders in by_basket(held):
+        outputs[holders] = predict(basket)[records[holders]]
+    return outputs
+
+
+class BasketLosses:
+    """The objective's losses on the sample, out of fold, for each unit of exposure.
+
+    A record that stops on a basket is decided only once it holds what `required_for` asks of it too.
+    """
+
+    def __init__(self, spec: Spec, predictions: BasketPredictions) -> None:
+        self.objective, self.predictions, self.prices = objective_for(spec), predictions, Prices.of(spec)
         sample = predictions.sample
         self.shares = sample.weights / len(sample)
-        self.rarer_cases = int(np.bincount(sample.labels, minlength=2).min())
+        self.rarer_cases = len(sample) - int(np.bincount(sample.labels).max())
         self.exposure = sample.batch.exposure
         self.thresholds = self.objective.thresholds(float(self.shares @ sample.labels))
         self._smoothed: dict[frozenset[int], Floats] = {}
 
-        # The best prediction stands in for part of the label: it has the same mean, and far less noise.
-        informed = sigmoid(predictions.predict(range(len(spec.products)))[:, 0])
-        self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed
+        self._outcome: Ints | Floats = sample.labels
+        if not spec.incumbent:
+            # The best prediction stands in for part of the label: it has the same mean, and far less noise.
+            informed = sigmoid(predictions.predict(tuple(range(len(spec.products))))[:, 0])
+            self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed
 
     def routing_scores(self, basket: Basket) -> Floats:
         return self.objective.routing_scores(self.predictions.predict(basket))
@@ -47,10 +78,17 @@ class BasketLosses:
     def smoothed(self, basket: Basket) -> Floats:
         """[record]: the losses to plan with."""
         if (key := frozenset(basket)) not in self._smoothed:
-            self._smoothed[key] = self.objective.smoothed_losses(
-                self.predictions.predict(basket), self._outcome
-            )
+            self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
         return self._smoothed[key]
+
+    def bills(self, basket: Basket) -> Ints:
+        """[record]"""
+        return self.prices.bill(self._stopping(basket)[0])
+
+    def mean_bill(self, basket: Basket) -> float:
+        if not self.prices.reserved:
+            return self.prices.cost(basket)
+        return float(self.bills(basket) @ self.shares)
 
     def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
         """The gain that a millionth of spend must bring, however much of the budget is left.
@@ -65,7 +103,15 @@ class BasketLosses:
     def saving(self, basket: Basket, records: Ints) -> float:
         """How far these records' share of the mean loss falls with this basket, with no smoothing."""
         before, after = (
-            self.objective.losses(self.predictions.predict(held)[records], self._outcome[records])
+            self.objective.losses(self._stopping(held)[1][records], self._outcome[records])
             for held in ((), basket)
         )
         return float(((before - after) * self.shares[records] * self.exposure[records]).sum())
+
+    def _stopping(self, basket: Basket) -> tuple[Flags, Floats]:
+        """What each record holds in the end, and its outputs then."""
+        held, predict = np.zeros_like(self.predictions.sample.batch.held), self.predictions.predict
+        held[list(basket)] = True
+        if not self.prices.reserved:
+            return held, predict(basket)
+        return with_required(self.prices, self.objective, partial(outputs_by_basket, predict), held)

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Window
+from pyspark.sql import Column, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -17,14 +17,14 @@ from cate_spark.arrays import Ints
 from cate_spark.errors import DataError
 from cate_spark.features.encoder import EMPTY_ID
 from cate_spark.features.history import History
-from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.label import ONE_CLASS, UNLABELLED, Classes
 from cate_spark.features.sample import FOLDS, class_quotas
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import Spec
-from cate_spark.spec.names import require_names
+from cate_spark.spec.names import match_names, require_names
 
 DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
@@ -48,9 +48,12 @@ def read_history(
     """
     log.info("Sampling %s", source.location)
     spec, conditions = spec.resolve(source.columns), conditions or {}
-    needed = [spec.label, *spec.free_columns, *spec.priced_columns, *extra]
+    needed = [*filter(None, [spec.target]), *spec.free_columns, *spec.priced_columns, *extra]
+    needed += filter(None, [spec.score_column])
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
+    if spec.incumbent:  # for its card
+        optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)
     table = source.read(list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions)
     id_name = spec.id if spec.id in table.names else None
     if id_name:
@@ -61,7 +64,7 @@ def read_history(
     unreadable, copies = counted.unreadable, 0
     table = table.with_frame(table.frame.where(F.col("problem").isNull()))
     bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
-    draws = draws or bool(id_name)
+    draws = draws or bool(id_name or spec.incumbent)
     sampled, labels = _sample(table, spec, counted, bound, draws)
     # A sample that falls short has missed a few ids that hold many of the rows.
     if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
@@ -106,8 +109,12 @@ class _LabelCounts:
         return int(self.sizes.sum()) + self.unlabelled
 
 
+def _label(table: Table, spec: Spec) -> Column:
+    return table.column(spec.target).cast("string") if spec.target else F.lit(ONE_CLASS.names[0])
+
+
 def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
-    groups = table.frame.groupBy(table.column(spec.label).cast("string"), F.substring("problem", 1, 200))
+    groups = table.frame.groupBy(_label(table, spec), F.substring("problem", 1, 200))
     counted = groups.count().limit(_MOST_LABEL_VALUES + 1).collect()
     if len(counted) > _MOST_LABEL_VALUES:
         raise DataError(
@@ -122,7 +129,7 @@ def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
         why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
         raise DataError(f"{location} has no rows to learn from{why}.")
     values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
-    classes = Classes.fit(spec, values)
+    classes = Classes.fit(spec, values) if spec.target else ONE_CLASS
     sizes = np.bincount(classes.read(values) - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
     return _LabelCounts(classes, values, sizes[1:], int(sizes[0]), unreadable)
 
@@ -136,7 +143,7 @@ def _sample(
     frame = with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
     if is_large:
         # A little more than each quota, which the driver then meets.
-        label, class_of = table.column(spec.label).cast("string"), counted.classes.read(counted.values)
+        label, class_of = _label(table, spec), counted.classes.read(counted.values)
         chance = F.lit(0.0)
         for index, (size, quota) in enumerate(zip(counted.sizes, quotas, strict=True)):
             members = counted.values.filter(pa.array(class_of == index)).to_pylist()
@@ -144,7 +151,9 @@ def _sample(
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
     drawn = table.with_frame(frame).collect()
-    labels = counted.classes.read(drawn.column(f"c{table.names.index(spec.label)}"))
+    labels = np.zeros(len(drawn), np.intp)
+    if spec.target:
+        labels = counted.classes.read(drawn.column(f"c{table.names.index(spec.target)}"))
     draw = drawn["draw"].to_numpy()
     by_draw, parts = np.argsort(draw, kind="stable"), []
     for index, quota in enumerate(quotas):

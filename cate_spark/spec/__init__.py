@@ -6,8 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from cate_spark.arrays import Floats, Ints
 from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.spec.names import name_key
+from cate_spark.spec.scorecard import Scorecard
 
 EVERY_COLUMN = "*"
 GENERATED_ID = "record_id"
@@ -19,6 +23,7 @@ class Product:
     price: int
     columns: tuple[str, ...]
     fee: str | None = None
+    required_for: tuple[str, ...] = ()  # labels of `bands`
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,29 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Bands:
+    """Decisions or rate tiers, by rising score."""
+
+    labels: tuple[str, ...]
+    cutoffs: tuple[float, ...]
+
+    def of(self, scores: Floats) -> Ints:
+        """A score on a cut-off takes the upper band."""
+        return np.searchsorted(self.cutoffs, scores, side="right")
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    """The user's approved model, which keeps making the decisions."""
+
+    scorecard: str | None = None  # where its points table was read from
+    score_column: str | None = None
+    max_disagreement: float = 0.01
+    confidence: float = 0.95
+    points: Scorecard | None = field(default=None, compare=False)  # read for training; a night needs no file
+
+
+@dataclass(frozen=True)
 class Method:
     """A selector or a classifier, by its registered name."""
 
@@ -53,7 +81,7 @@ class Method:
 class Spec:
     """Everything that is frozen in a model."""
 
-    label: str
+    label: str | None  # only an incumbent can do without
     observed: tuple[str, ...]
     products: tuple[Product, ...]
     id: str | None = None
@@ -74,6 +102,8 @@ class Spec:
     seed: int = 0
     sample_rows: int | None = None
     max_columns: int = 100
+    bands: Bands | None = None
+    incumbent: Incumbent | None = None
 
     @property
     def cutoff(self) -> float:
@@ -81,7 +111,20 @@ class Spec:
 
     @property
     def exposure(self) -> str | None:
-        return self.decision.exposure if self.decision else None
+        return self.decision.exposure if self.decision and not self.incumbent else None
+
+    @property
+    def target(self) -> str | None:
+        """The label, if the model learns it. Beside an incumbent, it only informs the reports."""
+        return None if self.incumbent else self.label
+
+    @property
+    def score_column(self) -> str | None:
+        return self.incumbent.score_column if self.incumbent else None
+
+    @property
+    def scorecard(self) -> Scorecard | None:
+        return self.incumbent.points if self.incumbent else None
 
     @property
     def id_column(self) -> str:
@@ -98,8 +141,28 @@ class Spec:
 
     @property
     def named_columns(self) -> tuple[str, ...]:
-        names = [self.id, self.label, *self.free_columns, *self.priced_columns, *self.audit_only]
+        names = [
+            self.id,
+            self.label,
+            *self.free_columns,
+            *self.priced_columns,
+            *self.audit_only,
+            self.score_column,
+        ]
         return tuple(dict.fromkeys(filter(None, names)))
+
+    @property
+    def optional_columns(self) -> tuple[str, ...]:
+        """What an incoming record may hold, beside its free columns."""
+        return (
+            *self.priced_columns,
+            *self.marker_columns("status").values(),
+            *filter(None, [self.score_column]),
+        )
+
+    def with_max_disagreement(self, limit: float) -> Spec:
+        assert self.incumbent
+        return replace(self, incumbent=replace(self.incumbent, max_disagreement=limit))
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
         """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""
@@ -113,7 +176,9 @@ class Spec:
         if not products:
             raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
         inputs = [*self.observed, *(column for product in products for column in product.columns)]
-        spellings = {name_key(name): name for name in [*inputs, *self.audit_only, self.label, EVERY_COLUMN]}
+        spellings = {
+            name_key(name): name for name in [*inputs, *self.audit_only, self.label or "", EVERY_COLUMN]
+        }
 
         def spell(key: str, name: str) -> str:
             if name_key(name) not in spellings:

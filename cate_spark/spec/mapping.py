@@ -17,12 +17,21 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
         return None if micros is None else micros / UNIT
 
     mapping = dataclasses.asdict(spec)
+    positive = list(mapping.pop("positive"))
+    if spec.incumbent:
+        del mapping["incumbent"]["points"]
     other_columns_price = mapping.pop("other_columns_price")
     mapping |= {
-        "label": {"column": spec.label, "positive": list(mapping.pop("positive"))},
+        "label": {"column": spec.label, "positive": positive} if spec.label else None,
         "fees": {name: money(fee) for name, fee in spec.fees.items()},
         "products": {
-            p.name: {"price": money(p.price), "columns": list(p.columns), "fee": p.fee} for p in spec.products
+            p.name: {
+                "price": money(p.price),
+                "columns": list(p.columns),
+                "fee": p.fee,
+                "required_for": list(p.required_for),
+            }
+            for p in spec.products
         },
         "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},
         "selector": {"name": spec.selector.name, **spec.selector.options},

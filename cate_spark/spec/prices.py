@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,15 +20,19 @@ class Prices:
     fee_of: Ints  # [product], an index into `fees`, or NO_FEE
     fees: Ints
     budget: Budget
+    required_for: Flags  # [product, band]
 
     @classmethod
     def of(cls, spec: Spec) -> Prices:
-        fee_names = list(spec.fees)
+        fee_names, labels = list(spec.fees), spec.bands.labels if spec.bands else ()
         return cls(
             price=np.array([product.price for product in spec.products], np.int64),
             fee_of=np.array([fee_names.index(p.fee) if p.fee else NO_FEE for p in spec.products], np.intp),
             fees=np.array(list(spec.fees.values()), np.int64),
             budget=spec.budget,
+            required_for=np.array(
+                [[label in p.required_for for label in labels] for p in spec.products], bool
+            ),
         )
 
     def __len__(self) -> int:
@@ -43,6 +48,11 @@ class Prices:
         limit = self.budget.max_products
         return limit if isinstance(limit, int) else len(self)
 
+    @cached_property
+    def reserved(self) -> frozenset[int]:
+        """The products that some decision requires. A plan leaves room for them under the per-record limits."""
+        return frozenset(np.flatnonzero(self.required_for.any(axis=1)).tolist())
+
     def cost(self, basket: Collection[int]) -> int:
         products = np.fromiter(basket, np.intp, len(basket))
         fees = list(set(self.fee_of[products].tolist()) - {NO_FEE})
@@ -50,7 +60,7 @@ class Prices:
 
     def allows(self, basket: Collection[int]) -> bool:
         """Whether one record may buy all of this."""
-        limit = self.budget.per_record
+        basket, limit = self.reserved.union(basket), self.budget.per_record
         return len(basket) <= self.max_products and (limit is None or self.cost(basket) <= limit)
 
     def extra_costs(self, basket: Collection[int]) -> Ints:
@@ -59,8 +69,11 @@ class Prices:
 
     def has_room(self, basket: Collection[int]) -> Flags:
         """[product]: whether one record may buy each on top of this basket."""
+        basket = self.reserved.union(basket)
         limit = np.inf if self.budget.per_record is None else self.budget.per_record
-        return (self.cost(basket) + self.extra_costs(basket) <= limit) & (len(basket) < self.max_products)
+        room = (self.cost(basket) + self.extra_costs(basket) <= limit) & (len(basket) < self.max_products)
+        room[list(self.reserved)] = True
+        return room
 
     def fees_due(self, bought: Flags) -> Flags:
         """[fee, record] from [product, record]."""

@@ -24,6 +24,11 @@ class Variable:
     def is_category(self) -> bool:
         return all(each.range is None for each in self.bins)
 
+    @property
+    def special_codes(self) -> dict[float, float]:
+        """Their points, in a numeric variable."""
+        return {} if self.is_category else {float(code): b.points for b in self.bins for code in b.values}
+
 
 @dataclass(frozen=True)
 class Scorecard:

@@ -9,6 +9,7 @@ from cate_spark.features.history import History
 from cate_spark.model.card import ModelBundle
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
+from cate_spark.training import incumbent
 from cate_spark.training.card import describe
 from cate_spark.training.planning import plan
 from cate_spark.training.state import TrainingState, fit_state, restore_state
@@ -19,11 +20,15 @@ log = logging.getLogger(__name__)
 
 
 def train(history: History, gates: Gates) -> ModelBundle:
+    if history.spec.incumbent:
+        return _with_notes_logged(incumbent.train(history, gates))
     return finish(fit_state(history, gates), history.spec)
 
 
 def replan(history: History, stored: ModelBundle, gates: Gates) -> ModelBundle:
     """Like `train`, but with as much of the stored version's work as still holds."""
+    if history.spec.incumbent:
+        return _with_notes_logged(incumbent.train(history, gates, stored))
     state = restore_state(history, stored)
     if isinstance(state, str):
         log.warning("%s since version %s, so this is a full training.", state, stored.card.version)
@@ -38,3 +43,9 @@ def finish(state: TrainingState, spec: Spec) -> ModelBundle:
     log.info("Planning what to buy")
     planned = plan(state, spec)
     return ModelBundle(planned.model, describe(state, planned), state.replan_cache(spec))
+
+
+def _with_notes_logged(bundle: ModelBundle) -> ModelBundle:
+    for note in bundle.card.notes:
+        log.warning("%s", note)
+    return bundle

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from datetime import datetime, timezone
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
@@ -23,13 +24,12 @@ _CALIBRATION_BINS = 10
 def describe(state: TrainingState, planned: Planned) -> ModelCard:
     model, sample = planned.model, state.sample
     out_of_fold = state.out_of_fold(model.spec)
-    bought, outputs = simulate_out_of_fold(model, out_of_fold)
-    everything = range(len(model.prices))
+    bought_on, outputs = simulate_out_of_fold(model, out_of_fold)
+    bought, everything = bought_on > 0, range(len(model.prices))
     spend = float(np.average(model.prices.bill(bought), weights=sample.weights))
-    now = datetime.now(timezone.utc)
-    return ModelCard(
-        version=f"{now:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}",
-        created=now.isoformat(timespec="seconds"),
+    return new_card(
+        sample,
+        bought_on,
         history=state.location,
         rows=state.rows,
         clusters=tuple(_profile(state, cluster) for cluster in range(len(state.clustering))),
@@ -44,11 +44,29 @@ def describe(state: TrainingState, planned: Planned) -> ModelCard:
             ),
         },
         calibration=calibration(to_probabilities(outputs), sample.labels, sample.weights),
-        purchase_shares=tuple((bought @ sample.weights / len(sample)).tolist()),
-        buyer_bins=sample.batch.holding(bought).histogram(),
         findings=planned.findings,
         notes=(*state.notes, *planned.notes),
+    )
+
+
+def new_card(sample: Sample, bought_on: Ints, **fields: Any) -> ModelCard:
+    """With a new version's name, and the figures that follow from what each record bought on which night."""
+    now, bought = datetime.now(timezone.utc), bought_on > 0
+    night_bins = []
+    for night in range(1, bought_on.max(initial=0) + 1):
+        batch = sample.batch.holding(bought & (bought_on <= night))
+        night_bins += [
+            batch.histogram(),
+            batch.take(np.flatnonzero((bought_on == night).any(axis=0))).histogram(),
+        ]
+    return ModelCard(
+        version=f"{now:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}",
+        created=now.isoformat(timespec="seconds"),
+        purchase_shares=tuple((bought @ sample.weights / len(sample)).tolist()),
+        buyer_bins=sample.batch.holding(bought).histogram(),
+        night_bins=tuple(night_bins),
         libraries=library_versions(),
+        **fields,
     )
 
 

@@ -47,6 +47,7 @@ def used_columns(encoder: Encoder) -> set[str]:
 def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> CountRows:
     """What each task runs. It leaves out the rows that the encoder refuses."""
     label, classes, row_filter = history.spec.label, history.classes, history.row_filter
+    assert label
 
     def count(rows: Rows) -> Iterator[tuple[int, Counts]]:
         counter = Counter([column.coarse_bins for column in encoder.columns], len(classes))

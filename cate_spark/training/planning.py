@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers import fit_for_plans
 from cate_spark.model import Model
-from cate_spark.model.decide import simulate
+from cate_spark.model.decide import simulate, simulate_nights
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Policy
+from cate_spark.policy import Plan, Policy
 from cate_spark.policy.objectives.log_loss import LogLoss
 from cate_spark.selection import select, selector_named
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.review import review
 from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
@@ -53,17 +54,20 @@ def with_policy(state: TrainingState, spec: Spec, policy: Policy) -> Model:
     return replace(model, plan_classifier=fit_for_plans(spec, state.sample, bought))
 
 
-def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Flags, Floats]:
-    """What each sampled record would buy, and its final outputs, by the classifier blind to it."""
+def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
+    """The night on which each sampled record would buy each product, and its final outputs, out of fold."""
     sample = out_of_fold.sample
-    bought, outputs = np.empty_like(sample.batch.held), np.empty((len(sample), len(sample.offset)))
+    bought_on, outputs = (
+        np.empty_like(sample.batch.held, np.int8),
+        np.empty((len(sample), len(sample.offset))),
+    )
     for fold, classifier in enumerate(out_of_fold.fold_classifiers):
         records = np.flatnonzero(out_of_fold.folds == fold)
-        final = simulate(
+        final, bought_on[:, records] = simulate_nights(
             replace(model, classifier=classifier, plan_classifier=None), sample.batch.take(records)
         )
-        bought[:, records], outputs[records] = final.held, final.outputs
-    return bought, outputs
+        outputs[records] = final.outputs
+    return bought_on, outputs
 
 
 def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
@@ -75,19 +79,37 @@ def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
         classifier=state.out_of_fold(spec).classifier,
         plan_classifier=None,
         history_bins=state.counts[POOLED].singles.sum(axis=0),
+        no_hit_rates=state.sample.no_hit_rates,
     )
 
 
 def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
     pooled = _frontier(state, spec, POOLED)
-    if not selector_named(spec.selector.name).PER_CLUSTER or len(state.clustering) == 1:
-        return allocate([_reviewed(state, spec, POOLED, pooled)], pooled, [1], spec.budget)
-    clusters = range(len(state.clustering))
-    frontiers = [_reviewed(state, spec, cluster, _frontier(state, spec, cluster)) for cluster in clusters]
-    if not all(frontier.plans for frontier in frontiers):
-        pooled = _reviewed(state, spec, POOLED, pooled)
-    sizes = [int(state.counts[cluster].class_sizes.sum()) for cluster in clusters]
-    return allocate(frontiers, pooled, sizes, spec.budget)
+    is_split = selector_named(spec.selector.name).PER_CLUSTER and len(state.clustering) > 1
+    groups, frontiers = range(len(state.clustering)) if is_split else [POOLED], []
+    for group in groups:
+        frontier = _reviewed(state, spec, group, _frontier(state, spec, group) if is_split else pooled)
+        if not frontier.plans:
+            frontier = _reviewed(state, spec, POOLED, pooled)
+            frontier = replace(frontier, plans=tuple(replace(plan, pooled=True) for plan in frontier.plans))
+        frontiers.append(_with_required_spend(state, spec, group, frontier))
+    sizes = [int(state.counts[group].class_sizes.sum()) for group in groups]
+    return allocate(frontiers, sizes, spec.budget, pooled.unit)
+
+
+def _with_required_spend(state: TrainingState, spec: Spec, group: int, frontier: Frontier) -> Frontier:
+    """A selector that picks one basket sees no decisions, and so not what `required_for` will add to it."""
+    if not Prices.of(spec).reserved:
+        return frontier
+    losses, members = BasketLosses(spec, state.out_of_fold(spec)), state.members[group]
+
+    def priced(plan: Plan) -> Plan:
+        if len(plan.nodes) > 1 or plan.nodes[0].edges:
+            return plan
+        bills = losses.bills(plan.first_basket)[members]
+        return replace(plan, spend=float(np.average(bills, weights=losses.shares[members]).round(3)))
+
+    return replace(frontier, plans=tuple(map(priced, frontier.plans)))
 
 
 def _frontier(state: TrainingState, spec: Spec, group: int) -> Frontier:
@@ -125,8 +147,10 @@ def _fewest_products(state: TrainingState, spec: Spec, unlimited: Policy) -> tup
     out_of_fold, sample = state.out_of_fold(spec), state.sample
 
     def losses(policy: Policy) -> tuple[int, Floats]:
-        bought, outputs = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)
-        return int(bought.sum(axis=0).max()), LogLoss().losses(outputs, sample.labels) * sample.weights
+        bought_on, outputs = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)
+        return int((bought_on > 0).sum(axis=0).max()), LogLoss().losses(
+            outputs, sample.labels
+        ) * sample.weights
 
     most, unlimited_losses = losses(unlimited)
     policies = {

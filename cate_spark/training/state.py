@@ -254,7 +254,8 @@ def _shape(spec: Spec) -> dict[str, object]:
         "max_columns",
     )
     products = [product.columns for product in spec.products]
-    return {key: getattr(spec, key) for key in keys} | {"label.positive": spec.positive, "products": products}
+    others = {"label.positive": spec.positive, "products": products, "incumbent": spec.incumbent}
+    return {key: getattr(spec, key) for key in keys} | others
 
 
 def _digest(sample: Sample) -> str:

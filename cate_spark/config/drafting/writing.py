@@ -54,7 +54,7 @@ def _records(draft: Draft) -> Iterator[str]:
     positive = label.positive
     if positive and not re.fullmatch(r"0|-?[1-9][0-9]*", positive):
         positive = _name(positive)
-    yield f"label: {{column: {_name(spec.label)}{f', positive: {positive}' if positive else ''}}}"
+    yield f"label: {{column: {_name(spec.label or '')}{f', positive: {positive}' if positive else ''}}}"
     yield _comment(label.reason)
     if spec.audit_only:
         yield _names("audit_only", spec.audit_only)

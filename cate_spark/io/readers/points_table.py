@@ -108,7 +108,7 @@ def _rows(location: str, text: TextFormat) -> Iterator[Row]:
 
 def _rows_of(part: Part) -> Iterator[Row]:
     names = _headings(part)
-    for columns, problems in read_part(part, [*names, _COUNT], verbatim=names[:2]):
+    for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
         cells = zip(*map(_texts, columns[:3]), *map(_numbers, columns[2:]), strict=True)
         for row, problem in zip(map(Row._make, cells), problems.to_pylist(), strict=True):
             if problem not in (None, TOTALS, FOOTNOTE):

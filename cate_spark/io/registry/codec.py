@@ -18,9 +18,10 @@ from cate_spark.features.encoder import Encoder
 from cate_spark.features.label import Classes
 from cate_spark.io.formats import FORMAT, migrate
 from cate_spark.io.registry.migrations import MIGRATIONS
-from cate_spark.model import Model, card, scorers
+from cate_spark.model import Model, card, score_estimator, scorers
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.trees.forest import Forest
+from cate_spark.spec import scorecard
 
 # These names and their classes' fields are the stored format: renaming either needs a migration.
 _TYPES: dict[str, Any] = {
@@ -29,6 +30,11 @@ _TYPES: dict[str, Any] = {
     "product": spec.Product,
     "budget": spec.Budget,
     "decision": spec.Decision,
+    "bands": spec.Bands,
+    "incumbent": spec.Incumbent,
+    "scorecard": scorecard.Scorecard,
+    "variable": scorecard.Variable,
+    "bin": scorecard.Bin,
     "method": spec.Method,
     "encoder": Encoder,
     "column": Column,
@@ -45,12 +51,18 @@ _TYPES: dict[str, Any] = {
     "linear": scorers.Linear,
     "kernel": scorers.Kernel,
     "forest": Forest,
+    "score_estimator": score_estimator.ScoreEstimator,
+    "score_bounds": score_estimator.ScoreBounds,
+    "regression": score_estimator.Regression,
     "card": card.ModelCard,
     "rows": card.Rows,
     "trait": card.Trait,
     "cluster": card.ClusterProfile,
     "quality": card.Quality,
     "calibration": card.CalibrationBin,
+    "certificate": card.Certificate,
+    "agreement": card.Agreement,
+    "group_agreement": card.GroupAgreement,
     "groundwork": card.ReplanCache,
     "counts": Counts,
 }

@@ -9,6 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from cate_spark.features.column import EMPTY, FREE
+from cate_spark.features.sample import FEWEST_NO_HITS
+
 Fields = dict[str, Any]
 
 
@@ -19,5 +24,19 @@ def _replan_cache_from_1(fields: Fields) -> Fields:
     }
 
 
+def _model_from_1(fields: Fields) -> Fields:
+    """A product had at most as many no-hits as its fullest column had empty cells."""
+    encoder, bins, start = fields["encoder"], fields["history_bins"], 0
+    rates = np.ones(len(encoder.spec.products) + 1)
+    for column in encoder.columns:
+        own, start = bins[start : start + column.coarse_bins], start + column.coarse_bins
+        rate = own[EMPTY] / own.sum() if own[EMPTY] >= FEWEST_NO_HITS else 0
+        rates[column.product] = min(rates[column.product], rate)
+    return fields | {"no_hit_rates": rates[:FREE]}
+
+
 # By the stored name of the type, and then by the format that is migrated from.
-MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {"groundwork": {1: _replan_cache_from_1}}
+MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
+    "groundwork": {1: _replan_cache_from_1},
+    "model": {1: _model_from_1},
+}

@@ -30,6 +30,12 @@ class Forest:
     value: Floats
     baseline: Floats  # [output]
 
+    @classmethod
+    def constant(cls, value: Floats) -> Forest:
+        """One tree of one leaf."""
+        node = np.zeros(1, np.int32)
+        return cls(node, node + LEAF, np.zeros((1, 32), np.uint8), node, node, np.zeros(1), value)
+
     def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
         # Records that hold the same products share blocks, so that a block can skip what none of them holds.
         order = np.lexsort(np.packbits(held, axis=0))

@@ -19,7 +19,8 @@ def band_edges(thresholds: Floats) -> Floats:
 
 
 def band_of(scores: Floats, edges: Floats) -> Ints:
-    return np.searchsorted(edges, scores).astype(np.min_scalar_type(len(edges) + 1))
+    """Settled records, whose scores are NaN, have a band of their own after all the others."""
+    return (np.searchsorted(edges, scores) + np.isnan(scores)).astype(np.min_scalar_type(len(edges) + 1))
 
 
 def blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
@@ -28,7 +29,8 @@ def blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
     Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
     """
     width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
-    if not width:
-        return np.eye(bands)
-    distances = np.subtract.outer(np.arange(bands), np.arange(bands))
-    return np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
+    weights = np.eye(bands + 1)  # the settled borrow nothing, and lend nothing
+    if width:
+        distances = np.subtract.outer(np.arange(bands), np.arange(bands))
+        weights[:-1, :-1] = np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
+    return weights

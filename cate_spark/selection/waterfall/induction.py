@@ -23,6 +23,10 @@ class Problem:
     bands: Ints  # [basket, record], of its score with that basket
     blending: Floats  # [band, band]
     rounds: int
+    required_costs: Floats | None = (
+        None  # [basket, record]: what `required_for` adds if the record stops there
+    )
+    unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
 
 
 class Induction:
@@ -34,6 +38,7 @@ class Induction:
         # Each basket's options begin with itself, which is to stop.
         self.options = [np.flatnonzero([held <= other for other in sets]) for held in sets]
         self._last_round: dict[int, Floats] = {}
+        self._last_costs: dict[int, Floats] = {}
         self._blended_weights: dict[int, Floats] = {}
 
     def means(self, held: int, values: Sequence[Floats]) -> Floats:
@@ -48,6 +53,16 @@ class Induction:
             losses = [self.problem.losses[option] * self.weights for option in self.options[held]]
             self._last_round[held] = self.means(held, losses)
         return self._last_round[held]
+
+    def last_costs(self, held: int) -> Floats:
+        """[option, band]: likewise, the whole bill."""
+        if held not in self._last_costs:
+            problem, options = self.problem, self.options[held]
+            self._last_costs[held] = problem.costs[options, None]
+            if problem.required_costs is not None:
+                required = [problem.required_costs[option] * self.weights for option in options]
+                self._last_costs[held] = problem.costs[options, None] + self.means(held, required)
+        return self._last_costs[held]
 
     def solve(self, price: float) -> Solution:
         return Solution(self, price)
@@ -83,9 +98,10 @@ class Solution:
     def final_values(self, held: int) -> Floats:
         """[option, band], if nothing is bought afterwards."""
         induction = self.induction
-        return (
-            induction.last_round(held) + self.price * induction.problem.costs[induction.options[held], None]
-        )
+        values = induction.last_round(held) + self.price * induction.last_costs(held)
+        if (unfinished := induction.problem.unfinished) is not None:
+            values += unfinished[induction.options[held]]
+        return values
 
     def ends(self, held: int, rounds: int, records: Ints | slice = slice(None)) -> Ints:
         """The basket on which each of these records is decided in the end."""
@@ -103,8 +119,11 @@ class Solution:
 
     def outcomes(self, held: int, rounds: int) -> tuple[Floats, Floats]:
         """Each record's loss and whole bill in the end."""
-        ends = self.ends(held, rounds)
-        return self._losses.take(ends * len(ends) + np.arange(len(ends))), self.induction.problem.costs[ends]
+        problem, ends = self.induction.problem, self.ends(held, rounds)
+        cells, bills = ends * len(ends) + np.arange(len(ends)), problem.costs[ends]
+        if problem.required_costs is not None:
+            bills += problem.required_costs.take(cells)
+        return self._losses.take(cells), bills
 
     def _value(self, held: int, rounds: int) -> Floats:
         if (held, rounds) not in self._values:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import groupby
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from cate_spark.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.greedy import useful_choices
 from cate_spark.selection.waterfall.induction import Solution
 
+Fallbacks = Literal["any", "no dearer", "none"]  # beside the choice that they replace
+
 _MOST_FALLBACKS = 5
 _GRADES = 4  # neighbouring bands that buy the same stay apart if their gains differ by a factor of two
 
@@ -18,11 +21,8 @@ _GRADES = 4  # neighbouring bands that buy the same stay apart if their gains di
 class Rules:
     """Collects the nodes that can be reached, parents before children."""
 
-    def __init__(self, edges: Floats, scale: float, no_dearer_fallbacks: bool) -> None:
-        self._edges, self._scale = edges, scale
-        self._no_dearer_fallbacks = (
-            no_dearer_fallbacks  # no fallback may cost more than the choice that it replaces
-        )
+    def __init__(self, edges: Floats, scale: float, fallbacks: Fallbacks) -> None:
+        self._edges, self._scale, self._allowed_fallbacks = edges, scale, fallbacks
         self.nodes: list[Node] = []
         self._numbers: dict[tuple[Solution, int, int], int] = {}
 
@@ -53,7 +53,7 @@ class Rules:
         masses = np.bincount(induction.problem.bands[held], induction.weights, len(moves)) + 1e-300
 
         branches, starts = [], []
-        for (move, _), run in groupby(range(len(moves)), lambda band: (moves[band], grades[band])):
+        for (move, _), run in groupby(range(len(self._edges) + 1), lambda band: (moves[band], grades[band])):
             bands = list(run)
             mix = np.zeros(len(moves))
             mix[bands] = masses[bands] / masses[bands].sum()
@@ -65,15 +65,18 @@ class Rules:
             branches.append(Branch(useful_choices(choices)))
             starts.append(bands[0])
         edges = tuple(float(self._edges[start - 1]) for start in starts[1:])
-        return Node(tuple(branches), "score" if edges else "everyone", edges)
+        has_settled = (induction.problem.bands[held] > len(self._edges)).any()  # which only the score shows
+        return Node(tuple(branches), "score" if edges or has_settled else "everyone", edges)
 
     def _fallbacks(
         self, solution: Solution, held: int, mix: Floats, first: Basket, bill: float
     ) -> list[Choice]:
         """The best last purchase without each product of the first choice, then without two, and so on."""
+        if self._allowed_fallbacks == "none":
+            return []
         induction, options = solution.induction, solution.induction.options[held]
         values, losses = solution.final_values(held) @ mix, induction.last_round(held) @ mix
-        affordable = (induction.problem.costs[options] <= bill + 1e-9) | (not self._no_dearer_fallbacks)
+        affordable = (induction.problem.costs[options] <= bill + 1e-9) | (self._allowed_fallbacks == "any")
         ranked = [
             Choice(_new(solution, held, options[option]), float(losses[0] - losses[option]) * self._scale)
             for option in np.argsort(values, kind="stable")

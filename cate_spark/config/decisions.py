@@ -1,0 +1,99 @@
+"""The checks of `bands`, `required_for` and `incumbent`, and the reading of an incumbent's points table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from cate_spark.config.schema import SpecSettings
+from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.io.readers.points_table import read_points_table
+from cate_spark.spec import Bands, Incumbent, Spec
+from cate_spark.spec.money import format_money
+from cate_spark.spec.names import name_key
+from cate_spark.spec.operations import TextFormat
+from cate_spark.spec.prices import Prices
+
+
+def to_bands(settings: SpecSettings) -> Bands | None:
+    if not settings.bands:
+        return None
+    labels, cutoffs = tuple(settings.bands.labels), tuple(settings.bands.cutoffs)
+    if len(set(map(name_key, labels))) < len(labels):
+        raise ConfigError(f"bands.labels: each must differ from the others (they are {listing(labels, 20)}).")
+    if len(cutoffs) != len(labels) - 1:
+        raise ConfigError(
+            f"bands: there is one cut-off between each two labels, so {len(labels)} labels need {len(labels) - 1} "
+            f"(there are {len(cutoffs)})."
+        )
+    if any(lower >= upper for lower, upper in pairwise(cutoffs)):
+        raise ConfigError(
+            f"bands.cutoffs: must rise (they are {listing(cutoffs, 20)}). List the labels from the lowest score up."
+        )
+    return Bands(labels, cutoffs)
+
+
+def required_labels(product: str, names: Sequence[str], bands: Bands | None) -> tuple[str, ...]:
+    labels = {name_key(label): label for label in bands.labels} if bands else {}
+    for name in names:
+        if name_key(name) not in labels:
+            hint = (
+                did_you_mean(name, labels.values()) if bands else " Add `bands`, which names the decisions."
+            )
+            raise ConfigError(f"products.{product}.required_for: {name!r} is not one of bands.labels.{hint}")
+    return tuple(labels[name_key(name)] for name in names)
+
+
+def check_decisions(spec: Spec) -> None:
+    if spec.incumbent:
+        _check_incumbent(spec, spec.incumbent)
+    elif spec.bands and not spec.decision:
+        raise ConfigError(
+            "bands: needs `decision`, whose costs say what a wrong band loses; or else `incumbent`."
+        )
+    elif spec.bands and not 0 < spec.bands.cutoffs[0] <= spec.bands.cutoffs[-1] < 1:
+        raise ConfigError(
+            "bands.cutoffs: without `incumbent` they cut the probability, so each must be between 0 and 1."
+        )
+    prices = Prices.of(spec)
+    if prices.reserved and not prices.allows(()):
+        names = listing(spec.products[product].name for product in sorted(prices.reserved))
+        raise ConfigError(
+            f"budget: the per-record limits leave no room for the products that have required_for ({names}, "
+            f"for {format_money(prices.cost(prices.reserved))}). Raise budget.per_record or budget.max_products."
+        )
+
+
+def with_points_table(spec: Spec, text: TextFormat) -> Spec:
+    if not (spec.incumbent and spec.incumbent.scorecard):
+        return spec
+    points = read_points_table(spec.incumbent.scorecard, text, spec.special_values)
+    return replace(spec, incumbent=replace(spec.incumbent, points=points))
+
+
+def _check_incumbent(spec: Spec, incumbent: Incumbent) -> None:
+    if not (incumbent.scorecard or incumbent.score_column):
+        raise ConfigError(
+            "incumbent: needs `scorecard`, a points table; or `score_column`, a history column of its scores."
+        )
+    if not spec.bands:
+        raise ConfigError(
+            "incumbent: needs `bands`, which turn its score into decisions, such as "
+            "`bands: {labels: [decline, approve], cutoffs: [600]}`."
+        )
+    if not (incumbent.max_disagreement or incumbent.scorecard):
+        raise ConfigError(
+            "incumbent.max_disagreement: 0 needs incumbent.scorecard, as only a points table shows when no "
+            "purchase could change a decision."
+        )
+    unusable = {
+        "selector": spec.selector.name != "waterfall",
+        "fill": spec.fill != "missing",
+        "budget.max_products: auto": spec.budget.max_products == "auto",
+    }
+    for key in filter(unusable.get, unusable):
+        raise ConfigError(
+            f"{key} cannot be combined with `incumbent`, which always plans a waterfall around its own score. "
+            "Leave it out."
+        )

@@ -1,0 +1,172 @@
+"""An evaluation around an incumbent. Each split trains and certifies anew, and is tested on records it never saw."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cate_spark.errors import BudgetError, ConfigError, listing
+from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.methods import baseline
+from cate_spark.evaluation.results import Sweep
+from cate_spark.evaluation.rules import HistoryRules
+from cate_spark.evaluation.splits import split_history
+from cate_spark.features.history import History
+from cate_spark.model import Model
+from cate_spark.model.card import Agreement, ModelBundle, ModelCard
+from cate_spark.model.certified_path import UNDECIDED
+from cate_spark.model.decide import simulate
+from cate_spark.policy.record_state import RecordState
+from cate_spark.policy.rules import apply_rules
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.operations import Gates
+from cate_spark.training import incumbent
+from cate_spark.training.incumbent.agreement import Comparison, agreement
+from cate_spark.training.incumbent.certify import upper_bound
+from cate_spark.training.incumbent.records import ScoredRecords
+
+METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
+SWEEP: Sweep = "max_disagreement"
+
+_LIMITS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Of results.csv. Money is in whole units."""
+
+    method: str
+    split: int
+    sweep: Sweep
+    max_disagreement: float
+    spend: float
+    products: float
+    disagreement: float
+    incomplete: float
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a method does under one bound, as the mean over the splits. Money is in whole units."""
+
+    method: str
+    max_disagreement: float
+    spend: float
+    disagreement: float
+
+
+@dataclass(frozen=True, eq=False)
+class IncumbentEvaluation:
+    history: str
+    splitting: str
+    agreement: Agreement  # of the configured policy, over all splits
+    records: int  # distinct ids among those tested
+    interval: tuple[float, float]  # of the disagreement, at 95%
+    options: tuple[Option, ...]
+    results: tuple[Row, ...]
+    model: Model  # of the first split
+    card: ModelCard
+    notes: tuple[str, ...]
+
+
+def check_experiment(experiment: Experiment) -> None:
+    if others := [method for method in experiment.methods if method not in METHODS]:
+        raise ConfigError(
+            f"--methods: {listing(others)} cannot keep an incumbent. Choose from {listing(METHODS)}."
+        )
+    if others := [sweep for sweep in experiment.sweeps if sweep != SWEEP]:
+        raise ConfigError(
+            f"--sweep: with an incumbent the bound sets the spend, so sweep {SWEEP}, not {others[0]}."
+        )
+
+
+def evaluate(
+    history: History, gates: Gates, experiment: Experiment, rules: HistoryRules
+) -> IncumbentEvaluation:
+    spec, splitting = history.spec, split_history(history, gates, experiment)
+    results, configured, bundles = [], [], []
+    for number, split in enumerate(splitting.splits):
+        log.info("Split %d of %d", number + 1, experiment.splits)
+        training = history.where(split.trains)
+        bundles.append(bundle := incumbent.train(training, gates))
+        test = ScoredRecords.of(history, bundle.model.encoder, split.tests)
+        configured.append(_compared(bundle, history, test, rules))
+        for method, sweep, variant in _variants(spec, experiment):
+            with suppress(BudgetError):  # which leaves that point out
+                compared = configured[-1]
+                if method == "everything":
+                    compared = compared.buying_everything()
+                elif variant != spec:
+                    bundle = incumbent.train(replace(training, spec=variant), gates, bundle)
+                    compared = _compared(bundle, history, test, rules)
+                results.append(_row(method, number, sweep, variant, compared))
+
+    pooled = Comparison.joined(configured)
+    # Splits share records, so the interval counts each id once.
+    records = len(np.unique(history.draws[pooled.rows]))
+    differing = round(pooled.disagreement * records)
+    return IncumbentEvaluation(
+        history=history.location,
+        splitting=splitting.description,
+        agreement=agreement(history, pooled),
+        records=records,
+        interval=(
+            1 - upper_bound(records - differing, records, 0.975),
+            upper_bound(differing, records, 0.975),
+        ),
+        options=tuple(_options(results)),
+        results=tuple(results),
+        model=bundles[0].model,
+        card=bundles[0].card,
+        notes=tuple(dict.fromkeys([*history.notes, *bundles[0].card.notes, *rules.notes])),
+    )
+
+
+def _variants(spec: Spec, experiment: Experiment) -> Iterator[tuple[str, Sweep, Spec]]:
+    for method in experiment.methods:
+        if method == "everything":
+            yield method, "none", spec.with_max_disagreement(0.0)
+            continue
+        (own,) = baseline(method).specs(spec)
+        yield method, "none", own
+        for limit in _LIMITS if experiment.sweeps else ():
+            if limit or spec.scorecard:
+                yield method, SWEEP, own.with_max_disagreement(limit)
+
+
+def _compared(bundle: ModelBundle, history: History, test: ScoredRecords, rules: HistoryRules) -> Comparison:
+    model, batch = bundle.model, test.sample.batch
+    start = RecordState.fresh(np.zeros_like(batch.held), model.prices, model.spec.rounds)
+    start = apply_rules(start, rules.applied, lambda alias: history.answers[alias][test.rows])
+    return Comparison.of(model, test, simulate(model, batch, start), start.required)
+
+
+def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: Comparison) -> Row:
+    assert spec.incumbent
+    return Row(
+        method,
+        split,
+        sweep,
+        spec.incumbent.max_disagreement,
+        spend=float(compared.bill.mean()) / UNIT,
+        products=float(compared.products.mean()),
+        disagreement=compared.disagreement,
+        incomplete=float((compared.decided_by == UNDECIDED).mean()),
+    )
+
+
+def _options(rows: list[Row]) -> Iterator[Option]:
+    found: dict[tuple[str, float], dict[int, Row]] = defaultdict(dict)
+    for row in rows:
+        found[row.method, row.max_disagreement][row.split] = row
+    for (method, limit), by_split in sorted(found.items()):
+        spend, disagreement = np.mean([(row.spend, row.disagreement) for row in by_split.values()], axis=0)
+        yield Option(method, limit, float(spend), float(disagreement))

@@ -1,0 +1,83 @@
+"""The points that an incumbent's table gives to records, added up by product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Floats
+from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.features.cells import is_missing_word, level_key, to_levels
+from cate_spark.features.column import FREE, Column
+from cate_spark.spec import Spec
+from cate_spark.spec.names import name_key
+from cate_spark.spec.scorecard import Variable
+
+
+def variables_by_column(spec: Spec) -> dict[str, Variable]:
+    """The table's variables, under the config's spelling of their names."""
+    inputs = {name_key(name): name for name in (*spec.observed, *spec.priced_columns)}
+    variables = spec.scorecard.variables if spec.scorecard else ()
+    if unknown := [each.name for each in variables if name_key(each.name) not in inputs]:
+        raise ConfigError(
+            f"incumbent.scorecard: the config does not say where to get {listing(unknown)}."
+            f"{did_you_mean(unknown[0], inputs.values())} List each variable under `observed` or in a product."
+        )
+    return {inputs[name_key(each.name)]: each for each in variables}
+
+
+class VariablePoints:
+    """One variable's points. They are NaN for a value that no bin covers."""
+
+    def __init__(self, variable: Variable, column: Column) -> None:
+        self.column, self._variable = column, variable
+        self.least, self.most = (pick(each.points for each in variable.bins) for pick in (min, max))
+        self.missing = next((each.points for each in variable.bins if each.missing), np.nan)
+
+    def of(self, cells: pa.Array, values: Floats) -> Floats:
+        """`values` are the column's reading of these cells."""
+        if self._variable.is_category:
+            found = to_levels(cells, self.column.exact)
+            return np.array([*map(self._level_points, found.keys), self.missing])[found.indices]
+        edges, by_interval = self._intervals
+        points = by_interval.take(np.searchsorted(edges, values, side="right"))
+        for code, own in self._variable.special_codes.items():
+            points[values == code] = own
+        return points
+
+    def _level_points(self, key: str) -> float:
+        is_empty = is_missing_word(key) or key.lower() == "missing"
+        return self._by_level.get(key, self.missing if is_empty else np.nan)
+
+    @cached_property
+    def _by_level(self) -> dict[str, float]:
+        exact = self.column.exact
+        return {level_key(value, exact): each.points for each in self._variable.bins for value in each.values}
+
+    @cached_property
+    def _intervals(self) -> tuple[Floats, Floats]:
+        """Edges, and the points after each number of them. Only an empty value sorts after the last, infinity."""
+        starts = {each.range[0]: each.points for each in self._variable.bins if each.range}
+        edges = np.unique([np.inf, *(end for each in self._variable.bins for end in each.range or ())])
+        return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
+
+
+class PointsTable:
+    """By product: whether the score needs it, the least and the most that it can add, and what a no-hit adds."""
+
+    def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
+        assert spec.scorecard
+        self.base_points, variables = spec.scorecard.base_points, variables_by_column(spec)
+        self.variables = {
+            index: VariablePoints(variables[column.name], column)
+            for index, column in enumerate(columns)
+            if column.name in variables
+        }
+        totals = np.zeros((len(spec.products) + 1, 4))
+        for each in self.variables.values():
+            totals[each.column.product] += 1, each.least, each.most, each.missing
+        counts, self.least, self.most, self.no_hit = totals[:FREE].T
+        self.needed = counts > 0

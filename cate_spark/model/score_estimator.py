@@ -1,0 +1,88 @@
+"""Estimates the incumbent's full score from part of the data, and bounds it by the points still to buy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats
+from cate_spark.features.column import FREE
+from cate_spark.features.encoder import Encoded, Encoder
+from cate_spark.model.trees.forest import Forest
+from cate_spark.policy import Basket, by_basket
+from cate_spark.policy.objectives.disagreement import ESTIMATE, HIGH, LOW, SPREAD
+
+_DECIMALS = 9  # so that points such as 0.1, added in any order, land on a cut-off alike
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreBounds:
+    """By product, as in a PointsTable. A column of scores needs every product, and bounds nothing."""
+
+    needed: Flags
+    least: Floats
+    most: Floats
+    no_hit: Floats  # NaN where a variable has no missing bin
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> ScoreBounds:
+        if table := encoder.points_table:
+            return cls(table.needed, table.least, table.most, table.no_hit)
+        zeros = np.zeros(len(encoder.spec.products))
+        return cls(zeros == 0, zeros - np.inf, zeros + np.inf, zeros)
+
+    def outputs(self, batch: Encoded, held: Flags) -> Floats:
+        """With the points in hand as the estimate. A record that holds all that it needs has its full score."""
+        outputs = np.empty((4, len(batch)))
+        outputs[:] = 0 if batch.points is None else batch.points[FREE]
+        for product in np.flatnonzero(self.needed):
+            points = np.zeros(1)
+            if batch.points is not None:
+                points = np.where(batch.without_data[product], self.no_hit[product], batch.points[product])
+            for output, unbought in ((ESTIMATE, 0), (LOW, self.least[product]), (HIGH, self.most[product])):
+                outputs[output] += np.where(held[product], points, unbought)
+        outputs = outputs.round(_DECIMALS)
+        if batch.points is None:
+            outputs[:, held.all(axis=0)] = np.nan
+        if batch.supplied_score is not None:
+            is_supplied = held.all(axis=0) & ~np.isnan(batch.supplied_score)
+            outputs[:, is_supplied] = batch.supplied_score[is_supplied]
+        outputs[SPREAD] = 1
+        return outputs.T
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """For records that hold just this basket: the rest of the score, and the log of its standard deviation."""
+
+    basket: Basket  # in rising order
+    mean: Forest
+    log_spread: Forest
+
+    def predict(self, batch: Encoded, held: Flags) -> Floats:
+        return np.hstack([self.mean.logits(batch, held), self.log_spread.logits(batch, held)])
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreEstimator:
+    bounds: ScoreBounds
+    regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
+
+    def logits(self, batch: Encoded, held: Flags) -> Floats:
+        """[record, output], as the objective Disagreement names them."""
+        regressions = {each.basket: each for each in self.regressions}
+        shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
+        batch.codes  # noqa: B018 (binned once, and not for each basket)
+        for basket, records in by_basket(shown):
+            if len(basket) < self.bounds.needed.sum():
+                part = batch if len(records) == len(batch) else batch.take(records)
+                predicted[records] = regressions[basket].predict(part, shown.take(records, axis=1))
+        return with_regression(self.bounds.outputs(batch, held), predicted)
+
+
+def with_regression(outputs: Floats, predicted: Floats) -> Floats:
+    """Adds a regression's two predictions to the outputs of the points in hand."""
+    outputs[:, ESTIMATE] = np.clip(outputs[:, ESTIMATE] + predicted[:, 0], outputs[:, LOW], outputs[:, HIGH])
+    outputs[:, SPREAD] = np.exp(predicted[:, 1])
+    return outputs

@@ -1,0 +1,62 @@
+"""What each record wants and does not hold, as the rows of its plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Ints, run_starts
+from cate_spark.policy import FlatPolicy
+from cate_spark.policy.record_state import OPEN, PENDING, RETRY, RecordState
+from cate_spark.policy.routing import Route
+from cate_spark.spec.prices import NO_FEE, Prices
+
+# The order of a record's lines: required products, its basket by rank, then whatever else it waits for.
+_REQUIRED, LAST = -1, np.iinfo(np.int16).max
+
+
+@dataclass(frozen=True, eq=False)
+class PlanLines:
+    """One per record and product that is wanted but not held, ordered by record and rank."""
+
+    record: Ints
+    product: Ints
+    rank: Ints
+    standing: Ints
+    required: Flags
+    cost: Ints
+
+    @property
+    def is_order(self) -> Flags:
+        return (self.standing == OPEN) | (self.standing == RETRY)
+
+
+def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
+    """[product, record]: the place of each product that the policy wants next, from 1, and 0 for the others."""
+    places = taken.passed_over * np.int16(LAST)
+    ranks = policy.ranks.take(taken.halted_at, axis=1)
+    places[policy.products] = np.where(ranks > 0, ranks, places[policy.products])
+    return places
+
+
+def plan_lines(prices: Prices, state: RecordState, places: Ints) -> PlanLines:
+    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
+    place[state.required] = _REQUIRED
+    product, record = np.nonzero((place != 0) & ~state.held)
+    order = np.argsort((record << 17) + place[product, record], kind="stable")
+    product, record = product[order], record[order]
+
+    position = np.arange(len(record))
+    rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
+    standing, required = state.standing[product, record], state.required[product, record]
+    lines = PlanLines(record, product, rank, standing, required, prices.price[product])
+
+    # A fee falls on the first of a record's orders to name it.
+    liable = np.flatnonzero(lines.is_order & (prices.fee_of[product] != NO_FEE))
+    liable = liable[~state.fees_paid[prices.fee_of[product[liable]], record[liable]]]
+    _, first = np.unique(
+        record[liable] * len(prices.fees) + prices.fee_of[product[liable]], return_index=True
+    )
+    lines.cost[liable[first]] += prices.fee[product[liable[first]]]
+    return lines

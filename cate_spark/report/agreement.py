@@ -1,0 +1,103 @@
+"""Our decisions against an incumbent's, in the user's names and units. These fields are keys of `inspect --json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cate_spark.model import card
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The records to which the incumbent gives one decision, and we give another or the same."""
+
+    incumbent: str
+    ours: str
+    records: int
+    with_outcome: int | None
+    bad_rate: float | None  # the share of positive labels among those
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    records: int
+    spend: float
+    higher: int  # records that we put in a higher band than the incumbent does
+    lower: int
+
+    @property
+    def disagreement(self) -> float | None:
+        return (self.higher + self.lower) / self.records if self.records else None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    records: int  # with a final decision
+    disagreements: int
+    incomplete: int
+    spend: float
+    full_bill: float
+    decided_by: dict[str, int]
+    pairs: tuple[Pair, ...]  # by the incumbent's band, and then ours
+    groups: dict[str, tuple[Group, ...]]  # by `audit_only` column
+
+    @property
+    def disagreement(self) -> float:
+        return self.disagreements / max(self.records, 1)
+
+    @property
+    def saving(self) -> float:
+        """As a share of the full bill."""
+        return 1 - self.spend / self.full_bill if self.full_bill else 0.0
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    scorecard: str | None
+    score_column: str | None
+    max_disagreement: float
+    confidence: float
+    never_disagrees: bool
+    certificate_uses: int
+    agreement: Agreement  # on the certificate's records
+
+
+def describe_incumbent(spec: Spec, certificate: card.Certificate | None) -> Incumbent | None:
+    if not ((given := spec.incumbent) and certificate):
+        return None
+    return Incumbent(
+        given.scorecard,
+        given.score_column,
+        given.max_disagreement,
+        given.confidence,
+        certificate.is_exact,
+        certificate.uses,
+        describe_agreement(spec, certificate.agreement),
+    )
+
+
+def describe_agreement(spec: Spec, counted: card.Agreement) -> Agreement:
+    assert spec.bands
+    labels = spec.bands.labels
+
+    def pair(theirs: int, ours: int) -> Pair:
+        known = counted.with_outcome[theirs][ours] if counted.with_outcome else None
+        bad_rate = counted.positive[theirs][ours] / known if known and counted.positive else None
+        return Pair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
+
+    return Agreement(
+        records=counted.records,
+        disagreements=counted.disagreements,
+        incomplete=counted.incomplete,
+        spend=counted.spend / UNIT,
+        full_bill=counted.full_bill / UNIT,
+        decided_by=counted.decided_by,
+        pairs=tuple(pair(theirs, ours) for theirs in range(len(labels)) for ours in range(len(labels))),
+        groups={
+            column: tuple(Group(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups)
+            for column, groups in counted.groups.items()
+        },
+    )

@@ -1,0 +1,77 @@
+"""The best plan from one set of candidate baskets, at any shadow price."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cate_spark.policy import Basket, Node
+from cate_spark.selection.candidates import require_candidate_count
+from cate_spark.selection.estimate import PlanEstimate, estimate_plan
+from cate_spark.selection.losses import BasketLosses
+from cate_spark.selection.waterfall.bands import band_edges, band_of, blending
+from cate_spark.selection.waterfall.induction import Induction, Problem
+from cate_spark.selection.waterfall.rules import Fallbacks, Rules
+from cate_spark.selection.waterfall.tiers import exposure_tiers
+
+
+@dataclass(frozen=True)
+class Options:
+    baskets: int = 128
+    smoothing: float = 1.0
+    exposure_tiers: int = 5
+
+    def __post_init__(self) -> None:
+        require_candidate_count(self.baskets)
+        if not 0 <= self.smoothing < np.inf:
+            raise ValueError("smoothing must be zero or more")
+        if not 1 <= self.exposure_tiers <= 20:
+            raise ValueError("exposure_tiers must be from 1 to 20")
+
+
+class Planner:
+    def __init__(
+        self,
+        losses: BasketLosses,
+        candidates: Sequence[Basket],
+        rounds: int,
+        options: Options,
+        fallbacks: Fallbacks,
+        must_settle: bool = False,
+    ) -> None:
+        """With `must_settle`, a record goes on until it is settled, or holds the last candidate."""
+        self._losses, self._fallbacks, prices = losses, fallbacks, losses.prices
+        self._edges = band_edges(losses.thresholds)
+        costs = np.array([prices.cost(basket) for basket in candidates])
+        self._dearest = max(costs.max(), 1)
+        required_costs = unfinished = None
+        if prices.reserved:
+            required_costs = (np.array(list(map(losses.bills, candidates))) - costs[:, None]) / self._dearest
+        if must_settle:
+            unfinished = np.zeros((len(candidates), len(self._edges) + 2))
+            unfinished[:-1, :-1] = np.inf
+        problem = Problem(
+            candidates=candidates,
+            costs=costs / self._dearest,
+            losses=np.array([losses.smoothed(basket) for basket in candidates]) / losses.objective.scale,
+            bands=np.array([band_of(losses.routing_scores(basket), self._edges) for basket in candidates]),
+            blending=blending(len(self._edges) + 1, losses.rarer_cases, options.smoothing),
+            rounds=rounds,
+            required_costs=required_costs,
+            unfinished=unfinished,
+        )
+        self._tier_edges, tiers = exposure_tiers(losses.exposure, losses.shares, options.exposure_tiers)
+        self._tiers = [(Induction(problem, tier.weights), tier.exposure) for tier in tiers]
+
+    def nodes_at(self, price: float) -> list[Node]:
+        """`price` is the gain that a millionth of spend must bring."""
+        price *= self._dearest / self._losses.objective.scale
+        solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in self._tiers]
+        rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
+        rules.add_tiers(self._tier_edges, solutions)
+        return rules.nodes
+
+    def plan_at(self, price: float) -> PlanEstimate:
+        return estimate_plan(self.nodes_at(price), self._losses)

@@ -1,0 +1,122 @@
+"""Training around an incumbent: set records aside, estimate its score, plan, and certify. It needs no outcomes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cate_spark.classifiers.score_regression import ScoreRegressions
+from cate_spark.errors import listing
+from cate_spark.features.history import History
+from cate_spark.features.label import Classes
+from cate_spark.model import Model
+from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
+from cate_spark.model.clustering import Clustering
+from cate_spark.model.decide import simulate_nights
+from cate_spark.model.score_estimator import ScoreBounds, ScoreEstimator
+from cate_spark.model.scorers import Classifier
+from cate_spark.policy import Plan, Policy
+from cate_spark.selection.estimate import NOTHING
+from cate_spark.spec import Method
+from cate_spark.spec.operations import Gates
+from cate_spark.training.card import new_card
+from cate_spark.training.incumbent.agreement import Comparison, agreement
+from cate_spark.training.incumbent.certify import certify, reachable_baskets
+from cate_spark.training.incumbent.records import ScoredRecords, fit_encoder, set_aside
+
+_SUSPECT_NO_HITS = 0.3  # a share of a product's records
+
+log = logging.getLogger(__name__)
+
+
+def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
+    """With a `stored` version, its regressions are kept if they were fitted on the same records."""
+    spec = history.spec
+    assert spec.bands
+    fitting, testing = set_aside(history)
+    encoder = fit_encoder(history, fitting, gates)
+    fit = ScoredRecords.of(history, encoder, fitting)
+    test = ScoredRecords.of(history, encoder, testing).one_per_id()
+
+    log.info("Estimating the incumbent's score from each basket, on %s rows", f"{len(fit.sample):,}")
+    regressions = ScoreRegressions(fit.sample, ScoreBounds.of(encoder), spec.seed)
+    if stored and stored.replan_cache.sample_digest == fit.digest:
+        _restore(regressions, stored.replan_cache)
+    blank = Model(
+        encoder=encoder,
+        classes=Classes(spec.bands.labels),
+        clustering=Clustering.single(fit.sample.batch),
+        policy=Policy((NOTHING,), (1.0,)),
+        classifier=_classifier(regressions.estimator(())),
+        plan_classifier=None,
+        history_bins=fit.sample.batch.histogram(),
+        no_hit_rates=fit.sample.no_hit_rates,
+    )
+
+    def model_for(plan: Plan) -> Model:
+        estimator = regressions.estimator(reachable_baskets(plan, blank.prices))
+        return replace(
+            blank, policy=Policy((plan,), (1.0,), blank.objective.unit), classifier=_classifier(estimator)
+        )
+
+    certified = certify(spec, regressions, model_for, test.sample)
+    model = certified.model
+    final, bought_on = simulate_nights(model, test.sample.batch)
+    before, digest = stored.card.certificate if stored else None, test.ids_digest(history)
+    uses = before.uses if before and before.records_digest == digest else 0
+    measured = agreement(history, Comparison.of(model, test, final))
+    certificate = Certificate(measured, certified.is_exact, digest, uses + 1)
+
+    rows = _rows(history, ScoredRecords.of(history, encoder), len(spec.bands.labels))
+    card = new_card(
+        test.sample,
+        bought_on,
+        history=history.location,
+        rows=rows,
+        clusters=(ClusterProfile(rows.by_class, ()),),
+        quality={
+            "nothing": Quality(0.0),
+            "policy": Quality(certificate.agreement.spend),
+            "everything": Quality(certificate.agreement.full_bill),
+        },
+        calibration=(),
+        findings=({}, {}),
+        notes=(*history.notes, *certified.notes, *_notes(model)),
+        certificate=certificate,
+    )
+    every_regression = _classifier(regressions.estimator(regressions.fitted))
+    return ModelBundle(model, card, ReplanCache(fit.digest, (), (every_regression,), regressions.tables))
+
+
+def _classifier(estimator: ScoreEstimator) -> Classifier:
+    return Classifier(estimator, offset=np.zeros(4))
+
+
+def _restore(regressions: ScoreRegressions, cache: ReplanCache) -> None:
+    estimator = cache.fold_classifiers[0].scorer
+    assert isinstance(estimator, ScoreEstimator)
+    regressions.fitted.update({each.basket: each for each in estimator.regressions})
+    regressions.tables.update(cache.prediction_tables)
+
+
+def _rows(history: History, usable: ScoredRecords, bands: int) -> Rows:
+    """Of the sample: an incumbent's training reads no other rows."""
+    by_band = np.bincount(usable.sample.labels, minlength=bands)
+    left_out = len(history.labels) - len(usable.sample) + sum(history.unreadable.values())
+    return Rows(tuple(by_band.tolist()), 0, left_out, len(usable.sample))
+
+
+def _notes(model: Model) -> Iterator[str]:
+    spec = model.spec
+    if often := [
+        p.name for p, rate in zip(spec.products, model.no_hit_rates, strict=True) if rate > _SUSPECT_NO_HITS
+    ]:
+        yield (
+            f"Over {_SUSPECT_NO_HITS:.0%} of the history has no data from {listing(often)}, and was scored as no-hits. "
+            "If that data was never bought, the certificate does not hold: train on records that got everything."
+        )
+    if spec.classifier != Method("boosting") or spec.clusters not in ("auto", 1):
+        yield "With an incumbent, `classifier` and `clusters` have no effect."
