@@ -121,7 +121,9 @@ class Column:
 
     @cached_property
     def _level_codes(self) -> dict[str, int]:
-        return {level_key(level, self.exact): code for code, level in enumerate(self.levels, OTHER + 1)}
+        # An older model may have two spellings of what is now one level. The commoner stands for both.
+        codes = reversed(list(enumerate(self.levels, OTHER + 1)))
+        return {level_key(level, self.exact): code for code, level in codes}
 
     @cached_property
     def _null_codes(self) -> list[int]:
