@@ -140,8 +140,8 @@ class Preflight:
         rules: dict[int, Rule] = {}
         if spec.other_columns_price is None:
             rules = rules_by_product(self._operations.rules, configured, spec)
-        unused = self._encoder.unused if self._encoder else ()
-        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused)
+        unused, categories = (self._encoder.unused, self._encoder.categories) if self._encoder else ((), ())
+        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused, categories)
         sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
         if not len(sample):
             raise _CheckWarning(f"{location} has the right columns, and no rows")

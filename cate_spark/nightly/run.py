@@ -154,7 +154,10 @@ class _Night:
     def _score(self, sources: list[Source], folder: Folder) -> tuple[Staged, pa.Schema]:
         spark, request, spec = self._spark, self._request, self.model.spec
         log.info("Checking the ids of %s", request.incoming)
-        incoming = read_incoming(sources[0], spec, self._rules, request.run_id, self.model.encoder.unused)
+        encoder = self.model.encoder
+        incoming = read_incoming(
+            sources[0], spec, self._rules, request.run_id, encoder.unused, encoder.categories
+        )
         state = self._ledger.state if spec.id else None
         order_lists = read_parquet(spark, state.url, from_arrow_schema(STATE)) if state else None
         records, unmatched = with_orders(incoming, order_lists, sources[1:])

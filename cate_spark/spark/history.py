@@ -19,6 +19,7 @@ from cate_spark.features.encoder import EMPTY_ID
 from cate_spark.features.history import History
 from cate_spark.features.label import ONE_CLASS, UNLABELLED, Classes
 from cate_spark.features.sample import FOLDS, class_quotas
+from cate_spark.io.readers.parts import text_roles
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
@@ -54,7 +55,10 @@ def read_history(
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
     if spec.incumbent:  # for its card
         optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)
-    table = source.read(list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions)
+    roles = text_roles(spec.categorical, spec.exact_text)
+    table = source.read(
+        list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions, roles=roles
+    )
     id_name = spec.id if spec.id in table.names else None
     if id_name:
         no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)

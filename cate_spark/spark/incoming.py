@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
+from cate_spark.io.readers.parts import text_roles
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import Spec
@@ -21,7 +22,12 @@ _ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
 
 
 def read_incoming(
-    source: Source, spec: Spec, rules: dict[int, Rule], run_id: str, unused: Collection[str] = ()
+    source: Source,
+    spec: Spec,
+    rules: dict[int, Rule],
+    run_id: str,
+    unused: Collection[str] = (),
+    categories: Collection[str] = (),
 ) -> Table:
     """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
     ids = [spec.id] if spec.id else []
@@ -37,7 +43,8 @@ def read_incoming(
         if condition
     }
     # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
-    table = source.read([*names, *ids], verbatim=ids, conditions=conditions, pools=pools)
+    roles = text_roles([*spec.categorical, *categories], spec.exact_text)
+    table = source.read([*names, *ids], verbatim=ids, conditions=conditions, pools=pools, roles=roles)
     if not spec.id:
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
