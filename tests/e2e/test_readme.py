@@ -34,6 +34,7 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
         ["bureau_score", "card_utilisation", "late_rent_payments"],
     )
     loans = synthetic.credit_portfolio(1200).to_pandas()[["application_id", *free, *priced, "defaulted"]]
+    loans["employment"] = loans["employment"].replace(loans["employment"].mode()[0], "None")
     loans.to_csv("loans.csv", index=False)
     loans[["application_id", *free]].head(50).to_csv("tonight.csv", index=False)
     pd.DataFrame({"column": priced, "price": [2, 1.5, 2.75]}).to_csv("prices.csv", index=False)
@@ -54,8 +55,16 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
     assert (
         main(["train", "--config", "small.yaml", "--history", "loans.csv", "--model", "model", *quick]) == 0
     )
-    exec(PYTHON, {})
-    assert "probability" in capsys.readouterr().out
+    assert (
+        main(["score", "--incoming", "tonight.csv", "--model", "model", "--output", "again", "--run-id", "a"])
+        == 0
+    )
+    shown = []
+    exec(PYTHON, {"print": shown.append})
+    for table, name in zip(shown, ("plans", "predictions"), strict=True):
+        scored = pd.read_parquet(f"again/a/{name}")[table.columns]
+        assert len(table)
+        assert sorted(map(tuple, table.values)) == sorted(map(tuple, scored.values))
 
 
 def test_every_link_in_the_docs_leads_somewhere():
