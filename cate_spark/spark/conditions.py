@@ -35,7 +35,12 @@ _ARITHMETIC = {"+", "-", "*", "/", "%"}
 _TEXT_OPERATORS = {"like", "ilike", "rlike", "regexp", "||"}
 _TEXT_FUNCTION = re.compile(
     r"lower|upper|[lr]?trim|length|substr(ing)?|left|right|[lr]pad|concat|split|replace|instr"
-    r"|startswith|endswith|contains|regexp_\w+|to_date|to_timestamp"
+    r"|startswith|endswith|contains|regexp_\w+"
+)
+_DATE_PARSER = re.compile("(try_)?to_(date|timestamp)")
+_DATE_FUNCTION = re.compile(
+    f"{_DATE_PARSER.pattern}|date|year|quarter|month|day(of(week|month|year))?|weekday|weekofyear|last_day"
+    "|date_(add|sub|format)|add_months|date_?diff|months_between"
 )
 
 
@@ -57,7 +62,10 @@ def answer(
         with _unlogged():
             condition.check(frame, sql, slots)
         # Spark has no try(), but try_to_binary turns any error below it into null, as without ANSI.
-        answers.append(f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'")
+        tried = f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'"
+        # Spark works out a repeated part beforehand, where it can fail, unless it is in a branch. This one always runs.
+        always = next((f"hash({column}_{view} IS NULL) <> 0" for column, view in own.values()), "true")
+        answers.append(f"if({always}, {tried}, NULL) <=> true")
     return frame, answers
 
 
@@ -94,6 +102,12 @@ class Condition:
         for at, (column, view) in views.items():
             viewed = f"{column}_{view}{self._mentions[at][1]}"
             rewritten[at] = f"nullif({viewed}, 0)" if self._word(at - 1) in ("/", "%") else viewed
+            if self._has_own_format(at):
+                # The reader may have rewritten the cell already, with the year first.
+                own = f"try_to_timestamp({viewed}, {self._tokens[at + 2][0]})"
+                iso = rf"try_cast(regexp_extract({viewed}, r'^\d{{4}}-\d\d?-\d.*', 0) AS TIMESTAMP)"
+                rewritten |= {at: f"coalesce({own}, {iso})", at + 1: "", at + 2: ""}
+                continue
             operator, others = self._compared(at)
             for other in others if operator in _COMPARISONS else ():
                 if literal := self._literal(other, view):
@@ -162,6 +176,12 @@ class Condition:
 
     def _view_called_for(self, at: int) -> View | None:
         before, after = self._word(at - 1), self._word(at + 1 + (self._word(at + 1) == "not"))
+        if before == "(" and after in (",", ")") and _DATE_FUNCTION.fullmatch(self._word(at - 2)):
+            return "text" if after == "," and _DATE_PARSER.fullmatch(self._word(at - 2)) else "datetime"
+        if (before, after) == (",", ")") and re.fullmatch(
+            "date_?diff|months_between", self._function_around(at)
+        ):
+            return "datetime"
         if _TEXT_OPERATORS & {before, after} or (
             before == "(" and _TEXT_FUNCTION.fullmatch(self._word(at - 2))
         ):
@@ -202,6 +222,19 @@ class Condition:
         if self._word(at - 1) in _COMPARISONS:
             return self._word(at - 1), [at - 2]
         return "", []
+
+    def _function_around(self, at: int) -> str:
+        depth = 0
+        for earlier in reversed(range(at)):
+            depth += (self._word(earlier) == ")") - (self._word(earlier) == "(")
+            if depth < 0:
+                return self._word(earlier - 1)
+        return ""
+
+    def _has_own_format(self, at: int) -> bool:
+        """As in `to_date(opened, 'dd/MM/yyyy')`."""
+        around = [self._word(at + step) for step in (-1, 1, 3)]
+        return around == ["(", ",", ")"] and bool(_DATE_PARSER.fullmatch(self._word(at - 2)))
 
     def _stands_alone(self, at: int) -> bool:
         """Whether the mention is a condition by itself, as in `consent AND NOT frozen`."""

@@ -18,7 +18,8 @@ from cate_spark.features.cells import MISSING_WORDS, dates_in_doubt, to_days, to
 from cate_spark.io.readers import dates
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
-View = Literal["number", "flag", "truth", "date", "level", "text", "own"]
+# A datetime is a date that may also be anything that Spark's own date functions take, such as 2024-03.
+View = Literal["number", "flag", "truth", "date", "datetime", "level", "text", "own"]
 
 FLOATS = (T.FloatType, T.DoubleType)
 _BLANKS = r"[\t-\r\x1c-\x1f\x85\p{Z}]*+"
@@ -30,12 +31,16 @@ def view_of(column: str, kind: T.DataType, view: View) -> Column:
         return F.col(column)
     text = F.expr(f"nullif(btrim({text_sql(column, kind)}, ' \t\r\n\u00a0'), '')")
     if view in ("text", "level"):
-        return text if view == "text" else F.lower(text)
-    if view == "date":
+        return text if view == "text" else F.replace(F.lower(text), F.lit("\N{NO-BREAK SPACE}"), F.lit(" "))
+    if view in ("date", "datetime"):
         if isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType)):
             return F.col(column)
-        return F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * _apply(
-            _days, text, T.DoubleType()
+        days = _apply(_days, text, T.DoubleType())
+        date = F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * days
+        return (
+            date
+            if view == "date"
+            else F.coalesce(F.expr(f"try_cast(string({column}) AS TIMESTAMP_NTZ)"), date)
         )
     number = _number(column, kind, text)
     if view != "number" and isinstance(kind, T.StringType):

@@ -43,6 +43,10 @@ TRUE_FOR = {
     "substr(zip, 1, 1) = '0'": [1],
     "opened >= '2024-01-31'": [1, 4],
     "opened < DATE '2024-03-01' - INTERVAL 60 DAYS": [2],
+    "to_date(opened) >= DATE '2024-01-31'": [1, 4],
+    "year(opened) = 2024 AND datediff('2024-02-01', opened) = 1": [1],
+    "1 / (id - 1) > 0.4 AND 1 / (id - 1) < 0.9": [3],
+    "months_between(date_add(opened, 1), opened) > 0": [1, 2, 4],
     "true": [1, 2, 3, 4],
 }
 
@@ -118,3 +122,16 @@ def test_exact_text_and_a_date_format_hold_in_files_and_tables(spark, tmp_path):
     source = open_table(spark, str(tmp_path / "t.parquet"), ["id"], TextFormat())
     with pytest.raises(DataError, match="date_format"), unwrap_worker_errors():
         true_for(source, ["`due ${day}` > '2023-04-01'"])
+
+
+@pytest.mark.parametrize("first", ["03/04/2023", "13/04/2023"])
+def test_a_rule_may_state_the_format_of_dates_that_the_reader_rewrites(
+    spark, tmp_path, ansi_on_or_off, first
+):
+    (tmp_path / "t.csv").write_text(
+        f"id,day,region\n1,{first},North\xa0East\n2,04/03/2023,South\n3,soon,north east\n", encoding="utf-8"
+    )
+    expected = {"to_date(day, 'dd/MM/yyyy') > '2023-04-01'": [1], "region = 'North East'": [1, 3]}
+    for date_format in (None, "DD/MM/YYYY"):
+        source = open_table(spark, str(tmp_path / "t.csv"), ["id"], TextFormat(date_format=date_format))
+        assert true_for(source, expected) == expected
