@@ -40,7 +40,8 @@ def init(
     else:
         parts = open_parts(data, [label], text)
         rows, repeated = _rows_to_read(len(column_names(parts))), repeated_names(parts)
-        head = read_head(data, text, rows, [label], skip_ragged=True)
+        with progress():
+            head = read_head(data, text, rows, [label], skip_ragged=True)
         is_whole = len(head) < rows
     with progress():
         log.info("Drafting from %s rows", f"{len(head):,}")

@@ -68,6 +68,7 @@ _LIKE_A_DATE = re.compile(
     rf"(?:.*[^a-z])?(?:{_ANY_MONTH})[-/., ]*[0-9]{{2}}.*"
     r"|[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{2,4}(?:[^0-9].*)?"
     r"|(?:19|20)[0-9]{2}[-/][01][0-9]|[01]?[0-9][-/](?:19|20)[0-9]{2}"
+    r"|(?:19|20)[0-9]{2}(?:-?[qwm][0-9]{1,2}|[0-9]{4}t[0-9]{4}.*|年.*)|[0-9]{1,2}\.? \w+\.? (?:19|20)[0-9]{2}"
 )
 _TRUTH = {"true": "1", "false": "0"}
 _FLOAT32_DIGITS = 7
@@ -252,7 +253,7 @@ def _day(word: str) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _key(spelling: str) -> str:
-    word = unicodedata.normalize("NFC", spelling.casefold())
+    word = unicodedata.normalize("NFC", spelling.casefold()).replace("\N{NO-BREAK SPACE}", " ")
     if _NUMBER_LEVEL.fullmatch(word) or _COMMA_LEVEL.fullmatch(word):
         return _number_key(word.replace(",", "."))
     if re.fullmatch(STYLED_NUMBER, word):

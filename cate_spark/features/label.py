@@ -41,6 +41,15 @@ class Classes:
         kept = tuple(filter(is_missing_word, found))
         seen = f"It holds {listing(found.values()) or 'nothing'}."
         positive = positive or (("1",) if set(found) == {"0", "1"} else ())
+        if unknown := {
+            word for word in to_levels(values, exact).spellings if level_key(word, exact) not in found
+        }:
+            log.warning(
+                "Records whose label is %s are left out as unlabelled. "
+                "If that is an outcome, list %r under `exact_text`.",
+                listing(sorted(unknown)),
+                spec.label,
+            )
         if len(found) < 2:
             raise DataError(f"The label {spec.label!r} needs two classes or more. {seen}")
         if positive:
@@ -100,11 +109,12 @@ ONE_CLASS = Classes(("all",))  # of a history whose label is not learnt, and whi
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
     """Each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
 
-    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no.
+    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no. In `exact` text,
+    every spelling is one.
     """
     found = to_levels(cells, exact)
     spellings = dict(sorted(zip(found.keys, found.spellings, strict=True)))
-    outcomes = {key for key in spellings if key in positive or not is_missing_word(key)}
+    outcomes = {key for key in spellings if exact or key in positive or not is_missing_word(key)}
     _, words = to_numbers(pa.array(list(outcomes), pa.string()))
     if words.any() and outcomes not in _OPPOSITES:
         outcomes |= {key for key in spellings if key.lower() == "none"}
@@ -113,11 +123,10 @@ def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool
 
 def advice_on_counts(keys: Collection[str]) -> str:
     """A sentence to append where the label may count events, or nothing."""
-    if len(keys) < 3 or "0" not in keys or not all(key.isdecimal() for key in keys):
+    if len(keys) < 3 or "0" not in keys or not all(key.removesuffix("+").isdecimal() for key in keys):
         return ""
-    events = ", ".join(sorted(set(keys) - {"0"}, key=int)[:MAX_CLASSES]) + ", ..." * (
-        len(keys) > MAX_CLASSES + 1
-    )
+    counts = sorted(set(keys) - {"0"}, key=lambda key: int(key.removesuffix("+")))
+    events = ", ".join(counts[:MAX_CLASSES]) + ", ..." * (len(counts) > MAX_CLASSES)
     return (
         " If it is a count, as of claims, counts cannot be predicted: "
         f"set `label.positive: [{events}]` to predict one or more."

@@ -14,6 +14,7 @@ from cate_spark.config.drafting.naming import is_protected
 from cate_spark.config.drafting.specials import special_codes
 from cate_spark.spec import Product, Spec
 from cate_spark.spec.operations import Operations
+from tests.unit.test_reader import workbook
 
 ROWS = 400
 
@@ -301,7 +302,49 @@ def test_another_programs_format_is_named(init, tmp_path):
     assert (drafted.code, "SAS format" in drafted.errors) == (3, True)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"index": False, "sep": " "}, "separated by spaces"),
+        ({"index_label": False}, "has 6 cells, but its rows have 7"),
+        ({"index_label": False, "sep": "\t"}, "has 6 cells, but its rows have 7"),
+    ],
+)
+def test_spaces_and_a_short_header_are_named(init, tmp_path, options, cause):
+    loans().to_csv(tmp_path / "loans.txt", **options)
+    drafted = init(tmp_path / "loans.txt")
+    assert (drafted.code, cause in drafted.errors) == (3, True)
+
+
+def test_rows_that_are_left_out_are_counted_with_their_cause(init, tmp_path):
+    (tmp_path / "t.csv").write_text(loans().to_csv(index=False) + "1,2\n3,4\n")
+    drafted = init(tmp_path / "t.csv")
+    assert drafted.code == 0
+    assert "the row starting '1,2' has 2. Rows that were left out: 2." in drafted.errors
+
+
+def test_names_that_differ_only_in_case_get_a_warning(init):
+    assert "'LDL' is left out" in init(loans().rename(columns={"hdl": "LDL"})).errors
+
+
+def test_merged_cells_of_a_price_workbook_give_one_product_or_a_message(init, tmp_path):
+    def drafted(second_row, *merged):
+        table = [["product", "column", "price"], ["bureau", "score", 3], second_row]
+        merges = "".join(f'<mergeCell ref="{cells}"/>' for cells in merged)
+        (tmp_path / "p.xlsx").write_bytes(workbook(after=f"<mergeCells>{merges}</mergeCells>", Prices=table))
+        return init(loans(), "--prices", tmp_path / "p.xlsx")
+
+    one = (Product("bureau", 3_000_000, ("score", "late")),)
+    assert drafted(["", "late", 3], "A2:A3").spec.products == one
+    assert drafted(["", "late", ""], "A2:A3", "C2:C3").spec.products == one
+    assert drafted(["bureau", "late", ""], "C2:C3").spec.products == one
+    assert "is both 3.00 and 4.00" in drafted(["", "late", 4], "A2:A3").errors
+    assert "If cells are merged" in drafted(["", "late", ""], "C2:C3").errors
+
+
 def test_a_label_of_counts_gets_advice(init):
+    assert "label.positive: [1, 2, 3+]" in init(loans(bad=["0", "1", "2", "3+"] * (ROWS // 4))).errors
+    assert "If it is a count" in init(loans(bad=np.arange(ROWS) % 40)).errors
     assert "label.positive: [1, 2, 3]" in init(loans(bad=np.arange(ROWS) % 4)).errors
 
 

@@ -1,3 +1,4 @@
+import bz2
 import csv
 import datetime as dt
 import gzip
@@ -249,6 +250,12 @@ def test_the_order_of_day_and_month_is_the_files_own(saved, cells, expected):
         ('{"id": 1, "x": 2}\n', "JSON"),
         ("\n \n", "blank"),
         ("id x\n1 2,5\n2 3,5\n", "separated by spaces"),
+        ("Loans of 2024\n\nid   x\n 1   2\n", "separated by spaces"),
+        ("id,x\n1,7,2\n2,8,3\n3,9,4,5\n", "has 2 cells, but its rows have 3"),
+        ("id,x\n" + "1,7,\n" * 300 + "2,8,3\n", "has 2 cells, but its rows have 3"),
+        ("id,x\n" + '1,"say \\"a, b\\" now"\n' * 2, "`escape: "),
+        ('{"id": 1, "x": 2}\n' * 9000, "JSON"),
+        (bytes(12) + b"\xc2\xea\x81\x60", "another program's own format"),
         ("id^x\n1^2\n", "separated by carets"),
         ('"id","x"\n"1",7,2\n"2",8,3\n', "has 2 cells, but its rows have 3"),
         ('id,x\n1,"a\\""\n2,3\n', "`escape: "),
@@ -450,3 +457,50 @@ def test_public_files_with_no_header_and_with_two(public_data):
     with pytest.raises(DataError, match="has no header"):
         head(public_data / "as_saved" / "crx_no_header_question_marks.data", ["class"])
     assert set(head(public_data / "as_saved" / "taiwan_two_header_rows.csv", ["Y"])["Y"]) == {"0", "1"}
+
+
+def test_only_the_columns_that_are_read_show_the_order_of_day_and_month(saved):
+    assert read(saved("id,day,exported\n1,03/04/2023,12/31/2023\n"), "id", "day")[0][1] == "03/04/2023"
+    assert read(saved("id,day,exported\n1,13/04/2023,12/31/2023\n"), "id", "day")[0][1] == "2023-04-13"
+
+
+def test_an_escaped_quote_never_garbles_a_cell_silently(saved):
+    location = saved('id,size,note\n1,"5\\" disk",x\n2,small,"a \\"b\\" c"\n')
+    first, second = read(location, "id", "size")
+    assert "`escape: " in first[-1]
+    assert second == ("2", "small", None)
+    assert head(location, escape="\\")["size"] == ['5" disk', "small"]
+    assert head(saved('id,path\n1,"C:\\"\n2,"a\\""b"""\n'))["path"] == ["C:\\", 'a\\"b"']
+
+
+def test_a_totals_line_may_fill_the_cell_after_the_last_delimiter(saved):
+    assert head(saved("id,x\n" + "1,7,\n" * 300 + "Total,8,EUR\n"), ["id"])["x"] == ["7"] * 300
+
+
+def test_bzip2_of_any_level(saved):
+    assert head(saved(bz2.compress(b"id\n1\n", 1))) == {"id": ["1"]}
+
+
+@pytest.mark.parametrize("address", ["W1048576", "XFD1500"])
+def test_a_nearly_empty_sheet_has_a_lower_limit(saved, address):
+    stray = f'<row r="{address.lstrip("WXFD")}"><c r="{address}"><v>1</v></c></row>'
+    with pytest.raises(DataError, match=f"reaches to {address}"):
+        head(saved(workbook(stray, Data=[["id", "x"], [1, 2]]), "t.xlsx"))
+
+
+def test_a_stray_cell_in_an_opendocument_sheet(saved):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
+    gap = '<table:table-cell table:number-columns-repeated="94"/>'
+    row = '<table:table-row table:number-rows-repeated="{}">{}</table:table-row>'.format
+
+    def spreadsheet(last):
+        rows = row(1, cell("id") + cell("x")) + row(2, cell("a") + cell("b")) + row(1048572, gap) + last
+        with zipfile.ZipFile(location := saved("", "t.ods"), "w") as archive:
+            archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+            archive.writestr("content.xml", f'<table:table table:name="Data">{rows}</table:table>')
+        return location
+
+    assert head(spreadsheet(""), ["id"]) == {"id": ["a", "a"], "x": ["b", "b"]}
+    with pytest.raises(DataError, match="reaches to CQ1048576"):
+        head(spreadsheet(row(1, gap + cell("stray"))))

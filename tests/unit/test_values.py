@@ -112,7 +112,10 @@ def test_dates_as_other_programs_write_them(cell):
     )
 
 
-@pytest.mark.parametrize("cell", ["02MAR23", "Dec-2011", "31.01.24", "2023-03", "02-MAR-23 12.00.00 AM"])
+@pytest.mark.parametrize(
+    "cell",
+    ["02MAR23", "Dec-2011", "31.01.24", "2023-03", "02-MAR-23 12.00.00 AM", "2 März 2023", "20230302T1010"],
+)
 def test_dates_that_are_learnt_as_a_category_get_a_warning(cell, caplog):
     Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]}), arrays(a=["market 12"], b=[cell]))
     assert not caplog.text
@@ -123,3 +126,16 @@ def test_dates_that_are_learnt_as_a_category_get_a_warning(cell, caplog):
 def test_a_date_in_doubt_names_the_key():
     encoder = Encoder.fit(spec_of(CONFIG), arrays(b=["2023-01-31"]))
     assert "date_format" in encoder.encode(arrays(b=["03/04/2023"]))[1].reasons[0][1]
+
+
+def test_a_label_that_is_dropped_names_the_key_that_keeps_it(caplog):
+    assert classes_of(["NA", "EU", "APAC"], exact_text=["y"]).names == ("APAC", "EU", "NA")
+    assert not caplog.text
+    assert len(classes_of(["None", "1", "2", "3"])) == 3
+    assert "label is 'None' are left out" in caplog.text
+    assert "`exact_text`" in caplog.text
+
+
+def test_a_no_break_space_is_a_space():
+    column = Column("region", FREE, "category", levels=("North East", "South", "North\xa0East"))
+    assert column.read(pa.array(["North\xa0East", "north east"]))[0].tolist() == [OTHER + 1] * 2

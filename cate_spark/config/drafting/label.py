@@ -65,7 +65,7 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
     if len(keys) > MAX_CLASSES:
         raise DataError(
             f"The label {name!r} has {len(keys):,} values, such as {listing(spellings.values(), 3)}, and the limit "
-            f"is {MAX_CLASSES} classes. Give --label a column of outcomes, such as 0 and 1."
+            f"is {MAX_CLASSES} classes. Give --label a column of outcomes, such as 0 and 1.{advice_on_counts(keys)}"
         )
     if len(keys) < 2 and is_whole_table:
         holds = listing(spellings.values()) or "nothing"

@@ -215,7 +215,10 @@ def _one_amount(amounts: Iterable[int | None], what: str) -> int:
     """It may stand on each of its rows, or on one of them."""
     given = sorted({amount for amount in amounts if amount is not None})
     if not given:
-        raise DataError(f"{what} is not given. Write its amount, or 0.")
+        raise DataError(
+            f"{what} is not given. Write its amount, or 0. "
+            "If cells are merged over several rows, name the product on each row."
+        )
     if len(given) > 1:
         raise DataError(
             f"{what} is both {format_money(given[0])} and {format_money(given[1])}. Give it one amount."

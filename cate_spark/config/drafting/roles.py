@@ -69,6 +69,9 @@ def _profiles(table: pa.Table, label: Label, roles: Roles) -> list[Profile]:
             continue
         if name_key(name) in taken:
             roles.leave_out(name, "needs another name, to be told apart in a config")
+            roles.warnings.append(
+                f"{name!r} is left out, as a config cannot tell it from another column. Rename it."
+            )
             continue
         taken.add(name_key(name))
         try:

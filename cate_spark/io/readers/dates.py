@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 
 import pyarrow as pa
@@ -75,13 +75,12 @@ def has_dates(cells: pa.Array) -> bool:
     return bool(re.search(_DATE, "\n".join(sample.to_pylist()), re.MULTILINE))
 
 
-def find_order(columns: Iterable[pa.Array]) -> str | None:
+def find_order(columns: Sequence[pa.Array]) -> str | None:
     """None if the cells show neither order or both. They then stay as they are, which is unreadable."""
-    dated = list(filter(has_dates, columns))
     shown = [
         order
         for order, proof in _PROOFS.items()
-        if any(pc.any(pc.match_substring_regex(cells, proof)).as_py() for cells in dated)
+        if any(pc.any(pc.match_substring_regex(cells, proof)).as_py() for cells in columns)
     ]
     return shown[0] if len(shown) == 1 else None
 

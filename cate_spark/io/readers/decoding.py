@@ -16,7 +16,8 @@ from cate_spark.io.locations import TableFile
 from cate_spark.io.readers.text_format import find_encoding
 from cate_spark.spec.operations import TextFormat
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma}
+_COMPRESSIONS |= {b"BZh%d" % level: bz2 for level in range(1, 10)}
 
 
 def decoded(
@@ -26,6 +27,8 @@ def decoded(
         chunks = _bytes(file, start, stop, block)
         yield from webencodings.iter_decode(chunks, find_encoding(text.encoding), errors="strict")[0]
     except UnicodeDecodeError as error:
+        if b"\0" in error.object[:1000]:
+            raise not_text(file, text) from None
         nearby = bytes(error.object[max(error.start - 20, 0) : error.end + 10])
         raise DataError(
             f"{file.name} is not {text.encoding} text, near {nearby!r}. "
@@ -35,6 +38,14 @@ def decoded(
         raise ConfigError(f"`encoding`: {text.encoding!r} is unknown. Try utf-8 or windows-1252.") from None
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def not_text(file: TableFile, text: TextFormat) -> DataError:
+    return DataError(
+        f"{file.name} is not Parquet, Excel or {text.encoding} text. If it is an archive, unpack it; if it is "
+        "another program's own format, export it as Parquet or CSV. "
+        "If it is UTF-16 with no byte-order mark, set `encoding: utf-16le` in the config."
+    )
 
 
 def _bytes(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:

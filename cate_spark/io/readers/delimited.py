@@ -17,10 +17,11 @@ import pyarrow.csv
 import webencodings
 
 from cate_spark.errors import ConfigError, DataError
+from cate_spark.features.cells import is_filled
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers import dates, decimals
-from cate_spark.io.readers.decoding import compression_of, decoded
-from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit
+from cate_spark.io.readers.decoding import compression_of, decoded, not_text
+from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit, short_header
 from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 from cate_spark.io.readers.records import sift
 from cate_spark.io.readers.text_format import find_encoding
@@ -33,6 +34,7 @@ _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also stand in n
 _OTHER_DELIMITERS = {" ": "spaces", ":": "colons", "^": "carets", "~": "tildes", "\x01": "Ctrl-A"}
 _ASCII_LIKE = ("utf-8", "windows-", "iso-8859")  # decoding can start after any line feed
 _PROOF_LINES = 20
+_GARBLED = r'(?s)\\.*"$'  # "5\" disk", read with no escape, is 5\ disk"
 _ESCAPE_HINT = r""" (if \" is a quote inside a cell, set `escape: '\'`)"""
 
 
@@ -44,6 +46,7 @@ class TextPart:
     delimiter: str
     padded: bool  # whether spaces follow each delimiter
     skip: int  # characters before the first record
+    header_cells: int  # fewer than the names if only the records end in a delimiter
     start: int = 0  # this stretch of the file, in bytes
     stop: int | None = None
 
@@ -53,13 +56,20 @@ class TextPart:
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         mark, date_order = self.text.decimal, None
         datable = [at for at in dict.fromkeys(positions) if may_hold_dates(roles.get(at))]
-        for columns, ragged, is_last in self._parsed():
+        for columns, ragged, is_last, escaped in self._parsed():
             columns, problems = sift(columns, self.names, roles, is_last, self.file.name)
+            if any((is_filled(c) & ~is_filled(problems)).any() for c in columns[self.header_cells :]):
+                raise short_header(self.file.name, self.header_cells, len(self.names))
+            for at in positions if escaped else ():
+                garbled = pc.match_substring_regex(columns[at], _GARBLED).fill_null(False)
+                problems = pc.if_else(
+                    garbled, f"the quotes in {self.names[at]!r} are amiss{_ESCAPE_HINT}", problems
+                )
             if self.text.date_format:
                 for at in datable:
                     columns[at] = dates.from_format(columns[at], self.text.date_format)
             elif dated := [at for at in datable if dates.has_dates(columns[at])]:
-                date_order = date_order or dates.find_order(columns)
+                date_order = date_order or dates.find_order([columns[at] for at in dated])
                 for at in dated if date_order else ():
                     columns[at] = dates.from_order(columns[at], str(date_order))
             if mark != ".":
@@ -99,8 +109,8 @@ class TextPart:
         whole = [len(row) == 1 and len(row[0]) == len(self.names) for row in rows]
         return near + len(rest_of_line) + 1 if len(whole) > 1 and all(whole) else None
 
-    def _parsed(self) -> Iterator[tuple[list[pa.Array], list[str], bool]]:
-        """For each block: its columns, its ragged rows, and whether it ends the file."""
+    def _parsed(self) -> Iterator[tuple[list[pa.Array], list[str], bool, bool]]:
+        """For each block: its columns, its ragged rows, whether it ends the file, and whether it needs `escape`."""
         unfinished, skip = "", self.skip
         chunks = decoded(self.file, self.text, BLOCK_BYTES, self.start, self.stop)
         for chunk, following in pairwise(chain(chunks, [None])):
@@ -116,9 +126,10 @@ class TextPart:
             if runaway := self._runaway_quote(text, rows) or (None if following else unfinished):
                 raise DataError(
                     f"{self.file.name} has a quote that is never closed, in the row that starts "
-                    f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell{self._escape_hint(runaway)}."
+                    f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell"
+                    f"{_escape_hint(runaway, self.text)}."
                 )
-            yield columns, ragged, not following and self.stop is None
+            yield columns, ragged, not following and self.stop is None, self._needs_escape(text)
 
     def _parse(self, text: str) -> tuple[list[pa.Array], list[str], str]:
         """The columns of the whole rows, the ragged rows, and the row that the text breaks off in."""
@@ -179,6 +190,13 @@ class TextPart:
                     return lines[first]
         return None
 
+    def _needs_escape(self, text: str) -> bool:
+        """Whether a quoted cell goes on after a \\", which no writer that doubles its quotes would let it."""
+        if self.text.escape or '\\"' not in text:
+            return False
+        end = rf"{self.delimiter}\r\n"
+        return bool(re.search(rf'(?<![^{end}])"(?![{end}])[^"]*\\"[^"{end}]', text))
+
     def _decimal_mark(self, columns: list[pa.Array]) -> str | None:
         """None for as long as it makes no difference."""
         cell = decimals.doubtful_cell(columns)
@@ -193,14 +211,11 @@ class TextPart:
             'comma. Set `decimal: "."` or `decimal: ","` in the config.'
         )
 
-    def _escape_hint(self, row: str) -> str:
-        return _ESCAPE_HINT if '\\"' in row and not self.text.escape else ""
-
     def _ragged_block(self, ragged: list[str], positions: Sequence[int]) -> Block:
         rows = [next(iter(_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
             f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
-            + self._escape_hint(text)
+            + _escape_hint(text, self.text)
             for text, row in zip(ragged, rows, strict=True)
         ]
         # Only the first cell is surely in its own column.
@@ -223,19 +238,31 @@ def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> T
     if not fits[delimiter][0]:
         _refuse_other_delimiters(head, expected, file.name)
     rows, ends = splits[delimiter]
-    header = find_header(rows, expected, file.name)
+    try:
+        header = find_header(rows, expected, file.name)
+    except DataError as error:
+        raise DataError(f"{str(error).removesuffix('.')}{_escape_hint(head, text)}.") from None
     header_line = head[[0, *ends][header.line] : ends[header.line]]
     padded = header_line.count(f"{delimiter} ") >= len(header.names) - 1 > 0
-    return TextPart(file, header.names, text, delimiter, padded, ends[header.start - 1])
+    return TextPart(file, header.names, text, delimiter, padded, ends[header.start - 1], header.cells)
 
 
 def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -> None:
     for delimiter, name in _OTHER_DELIMITERS.items():
-        first_rows = [row for row in _rows(head, delimiter, TextFormat())[0] if row][:2]
-        if all(len(row) > 1 for row in first_rows) and fit(first_rows[:1], expected)[0]:
+        rows = [row for row in _rows(head, delimiter, TextFormat())[0] if row]
+        if any(
+            len(below) >= len(row) > 1
+            and set(_DELIMITERS).isdisjoint("".join(row))
+            and fit([row], expected)[0]
+            for row, below in pairwise(rows)
+        ):
             raise DataError(
                 f"The columns of {where} are separated by {name}. Save it with commas, semicolons, tabs or pipes."
             )
+
+
+def _escape_hint(rows: str, text: TextFormat) -> str:
+    return _ESCAPE_HINT if '\\"' in rows and not text.escape else ""
 
 
 def _escape(text: TextFormat) -> str | None:
@@ -259,10 +286,9 @@ def _head(file: TableFile, text: TextFormat) -> str:
     for chunk in decoded(file, text, block=1 << 18):
         head += chunk
         if 4 * head[:1000].count("\0") > len(head[:1000]):
-            raise DataError(
-                f"{file.name} is not Parquet, Excel or {text.encoding} text. "
-                "If it is UTF-16 with no byte-order mark, set `encoding: utf-16le` in the config."
-            )
+            raise not_text(file, text)
+        if re.match(r'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html|table)', head, re.IGNORECASE):
+            raise DataError(f"{file.name} is JSON, XML or HTML. Save it as Parquet, delimited text or Excel.")
         whole_lines = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
         if len(head) > MAX_ROW_CHARACTERS and not whole_lines:
             raise DataError(
@@ -270,8 +296,6 @@ def _head(file: TableFile, text: TextFormat) -> str:
             )
         if len(head) > MAX_ROW_CHARACTERS or (len(head) > 1 << 16 and whole_lines.count("\n") > HEAD_ROWS):
             return whole_lines
-    if re.match(r'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html|table)', head, re.IGNORECASE):
-        raise DataError(f"{file.name} is JSON, XML or HTML. Save it as Parquet, delimited text or Excel.")
     return head
 
 

@@ -25,6 +25,7 @@ class Header:
     names: tuple[str, ...]  # one for each cell of a record; empty for an unnamed column
     line: int  # the row that has them
     start: int  # the row of the first record
+    cells: int  # in that row; the names beyond stand for a delimiter that ends each record
 
 
 def fit(rows: Rows, expected: Collection[str]) -> tuple[int, int]:
@@ -68,12 +69,16 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
         start += 1
     records = [rows[index] for index in filled if index >= start]
     names = _names(rows[line], records, width)
-    if len(names) < width and len(records) > 1 and all(len(record) == width for record in records):
-        raise DataError(
-            f"The header of {where} has {len(names)} cells, but its rows have {width}. Name every column. "
-            "If the first holds row names, as R writes them, add a name for it at the start of the header."
-        )
-    return Header(names, line, start)
+    if len(names) < width and len(records) > 1 and not any(len(record) == len(names) for record in records):
+        raise short_header(where, len(names), width)
+    return Header(names, line, start, len(rows[line]))
+
+
+def short_header(where: str, cells: int, width: int) -> DataError:
+    return DataError(
+        f"The header of {where} has {cells} cells, but its rows have {width}. Name every column. "
+        "If the first holds row names, as R writes them, add a name for it at the start of the header."
+    )
 
 
 def _matches(rows: Rows, expected: Collection[str]) -> list[int]:

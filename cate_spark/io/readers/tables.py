@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ _OTHER_FORMATS = {
     **{".orc": "ORC", ".avro": "Avro", ".feather": "Arrow", ".arrow": "Arrow", ".h5": "HDF5", ".pdf": "PDF"},
     **{".pkl": "pickle", ".pickle": "pickle", ".sqlite": "SQLite", ".accdb": "Access", ".mdb": "Access"},
 }
+
+log = logging.getLogger(__name__)
 
 
 def open_parts(location: str, expected: Collection[str], text: TextFormat) -> list[Part]:
@@ -106,22 +109,27 @@ def read_head(
     """The first records of a table, without Spark. Totals and footnotes are left out.
 
     So are columns that share a name, unless it is expected. That is refused, and so is a ragged row.
+    With `skip_ragged`, such rows only get a warning.
     """
     parts = open_parts(location, expected, text)
     repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
     names = [name for name in column_names(parts) if name_key(name) not in repeated]
     refuse_renamed_columns(parts, names)
     chunks: list[list[pa.Array]] = [[] for _ in names]
+    faults: list[str] = []
     blocks = ((part.file, block) for part in parts for block in read_part(part, names))
     for file, (columns, problems) in blocks:
-        faults = set(problems.drop_null().to_pylist()) - {TOTALS, FOOTNOTE}
+        for fault in (p for p in problems.drop_null().to_pylist() if p not in (TOTALS, FOOTNOTE)):
+            faults.append(f"In {file.name}, {fault}.")
         if faults and not skip_ragged:
-            raise DataError(f"In {file.name}, {min(faults)}. Quote any cell that holds the delimiter.")
+            raise DataError(f"{faults[0]} Quote any cell that holds the delimiter.")
         for own, column in zip(chunks, columns, strict=True):
             own.append(column.filter(problems.is_null())[:rows])
         rows -= problems.null_count
         if rows <= 0:
             break
+    if faults:
+        log.warning("%s Rows that were left out: %s.", faults[0], f"{len(faults):,}")
     return pa.table([_joined(own) for own in chunks], names=names)
 
 

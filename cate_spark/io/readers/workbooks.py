@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import re
-import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -20,12 +17,11 @@ from cate_spark.io.readers import dates, decimals
 from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit
 from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 from cate_spark.io.readers.records import sift
+from cate_spark.io.readers.sheet_extents import refuse_vast_sheets
 from cate_spark.spec.operations import TextFormat
 
 MAX_WORKBOOK_BYTES = 50_000_000
-MAX_SHEET_CELLS = 25_000_000  # empty ones too, since calamine holds the whole rectangle
 _BLOCK_CELLS = 500_000
-_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
             f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
             f"{MAX_WORKBOOK_BYTES / 1e6:.0f} MB. Save it as CSV or Parquet."
         )
-    _refuse_vast_sheets(file)
+    refuse_vast_sheets(file)
     heads, sizes = {}, {}
     with _workbook(file) as workbook:
         for about in workbook.sheets_metadata:
@@ -89,34 +85,6 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
             "Hide all but one, or save each as a file of its own, in one folder."
         )
     return SheetPart(file, header.names, text, best, header.start)
-
-
-def _refuse_vast_sheets(file: TableFile) -> None:
-    """From the addresses in an .xlsx, before any cell is loaded. A damaged file is left to calamine."""
-    with (
-        file.open() as stream,
-        suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
-        zipfile.ZipFile(stream) as archive,
-    ):
-        for name in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, archive.namelist()):
-            letters, last_row, tail = {b""}, 0, b""
-            with archive.open(name) as sheet:
-                while chunk := sheet.read(1 << 20):
-                    if addresses := _FILLED_CELL.findall(tail + chunk):
-                        letters.update(column for column, _ in addresses)
-                        last_row = max(last_row, int(addresses[-1][1]))
-                    tail = chunk[-200:]
-            last_column = max(letters, key=_column_number)
-            if last_row * _column_number(last_column) > MAX_SHEET_CELLS:
-                raise DataError(
-                    f"{file.name} has a sheet that reaches to {last_column.decode()}{last_row}, and the limit is "
-                    f"{MAX_SHEET_CELLS:,} cells, empty or not. Delete any stray cell far from the table "
-                    "(Ctrl+End finds it), or save the table as CSV or Parquet."
-                )
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
 def _unmerged(sheet: CalamineSheet, skip: int) -> Iterator[list]:
