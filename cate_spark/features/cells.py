@@ -22,6 +22,7 @@ MISSING_WORDS = (
     *(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")),
 )
 _USUALLY_MISSING = [*MISSING_WORDS, *map(str.upper, MISSING_WORDS)]
+TYPOGRAPHIC = "\N{NO-BREAK SPACE}’", " '"  # in a level, each of the first stands for its plain form
 
 # Python and Arrow read these patterns alike.
 PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -253,7 +254,7 @@ def _day(word: str) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _key(spelling: str) -> str:
-    word = unicodedata.normalize("NFC", spelling.casefold()).replace("\N{NO-BREAK SPACE}", " ")
+    word = unicodedata.normalize("NFC", spelling.casefold()).translate(str.maketrans(*TYPOGRAPHIC))
     if _NUMBER_LEVEL.fullmatch(word) or _COMMA_LEVEL.fullmatch(word):
         return _number_key(word.replace(",", "."))
     if re.fullmatch(STYLED_NUMBER, word):

@@ -19,7 +19,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean
-from cate_spark.features.cells import PLAIN_NUMBER, guess_kind, level_key, to_days
+from cate_spark.features.cells import PLAIN_NUMBER, TYPOGRAPHIC, guess_kind, level_key, to_days
 from cate_spark.spark.views import FLOATS, View, view_of
 from cate_spark.spec.names import match_names
 
@@ -145,7 +145,7 @@ class Condition:
         if view == "text" and self._is_number(at) and self._word(at - 1) != "-":
             return f"'{self._tokens[at][0]}'"
         if view == "level" and self._is_text(at):
-            return f"lower({self._tokens[at][0]})"
+            return 'translate(lower({}), "{}", "{}")'.format(self._tokens[at][0], *TYPOGRAPHIC)
         if view == "date" and self._is_text(at) and _is_date(text := self._word(at).strip("'\"")):
             return None if re.match(r"\d{4}-", text) else f"'{level_key(text)}'"
         return None

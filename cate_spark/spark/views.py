@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
-from cate_spark.features.cells import MISSING_WORDS, dates_in_doubt, to_days, to_numbers
+from cate_spark.features.cells import MISSING_WORDS, TYPOGRAPHIC, dates_in_doubt, to_days, to_numbers
 from cate_spark.io.readers import dates
 
 # A flag is a number that may also be written yes or no. A level is text in lower case.
@@ -31,7 +31,7 @@ def view_of(column: str, kind: T.DataType, view: View) -> Column:
         return F.col(column)
     text = F.expr(f"nullif(btrim({text_sql(column, kind)}, ' \t\r\n\u00a0'), '')")
     if view in ("text", "level"):
-        return text if view == "text" else F.replace(F.lower(text), F.lit("\N{NO-BREAK SPACE}"), F.lit(" "))
+        return text if view == "text" else F.translate(F.lower(text), *TYPOGRAPHIC)
     if view in ("date", "datetime"):
         if isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType)):
             return F.col(column)

@@ -129,9 +129,14 @@ def test_a_rule_may_state_the_format_of_dates_that_the_reader_rewrites(
     spark, tmp_path, ansi_on_or_off, first
 ):
     (tmp_path / "t.csv").write_text(
-        f"id,day,region\n1,{first},North\xa0East\n2,04/03/2023,South\n3,soon,north east\n", encoding="utf-8"
+        f"id,day,region\n1,{first},North\xa0East\n2,04/03/2023,Land's End\n3,soon,north east\n",
+        encoding="utf-8",
     )
-    expected = {"to_date(day, 'dd/MM/yyyy') > '2023-04-01'": [1], "region = 'North East'": [1, 3]}
+    expected = {
+        "to_date(day, 'dd/MM/yyyy') > '2023-04-01'": [1],
+        "region = 'North East'": [1, 3],
+        "region = 'Land’s End'": [2],
+    }
     for date_format in (None, "DD/MM/YYYY"):
         source = open_table(spark, str(tmp_path / "t.csv"), ["id"], TextFormat(date_format=date_format))
         assert true_for(source, expected) == expected

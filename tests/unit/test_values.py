@@ -136,6 +136,7 @@ def test_a_label_that_is_dropped_names_the_key_that_keeps_it(caplog):
     assert "`exact_text`" in caplog.text
 
 
-def test_a_no_break_space_is_a_space():
+def test_typographic_spaces_and_apostrophes_are_plain_ones():
+    assert level_key("Owner’s agent") == level_key("owner's agent")
     column = Column("region", FREE, "category", levels=("North East", "South", "North\xa0East"))
     assert column.read(pa.array(["North\xa0East", "north east"]))[0].tolist() == [OTHER + 1] * 2
