@@ -1,59 +1,22 @@
-"""Fills the nightly cap exactly as a queue would, without sorting the records or collecting them.
-
-The queue is by priority, then the cheaper basket, then a hash of the id. A basket that does not fit is
-deferred whole, and the queue goes on. Records of one priority and bill form a cell, and all but a few
-cells are wholly in or wholly out.
-"""
+"""Finds, on the cluster, the record at which the nightly cap's money runs out."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark.arrays import Flags
 from cate_spark.nightly.staging import Staged
+from cate_spark.orders.cap import Cell, Limits, fill
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.tables import Table
 
-Cell = tuple[int, int]  # priority, bill
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
-
-
-def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
-    """How many of each cell's records the money reaches."""
-    funded = {}
-    for priority, bill in sorted(baskets, key=lambda cell: (-cell[0], cell[1])):
-        funded[priority, bill] = min(baskets[priority, bill], money // bill)
-        money -= funded[priority, bill] * bill
-    return funded
-
-
-@dataclass(frozen=True)
-class Limits:
-    """For each cell that is not wholly in, the lowest ticket that is left out."""
-
-    first_out: Mapping[Cell, int]
-
-    def defers(self, staged: pa.RecordBatch) -> Flags:
-        deferred = np.zeros(len(staged), bool)
-        if self.first_out:
-            records = np.flatnonzero(staged["bill"].to_numpy())
-            queue = np.column_stack([staged[name].to_numpy()[records] for name in ("priority", "bill")])
-            cells, cell_of = np.unique(queue, axis=0, return_inverse=True)
-            limits = [self.first_out.get((priority, bill)) for priority, bill in cells.tolist()]
-            first_out = pa.array(limits, pa.int64()).take(cell_of.ravel())
-            is_out = pc.greater_equal(staged["tie_break_hash"].take(records), first_out).fill_null(False)
-            deferred[records] = is_out.to_numpy(zero_copy_only=False)
-        return deferred
 
 
 def with_tie_break_hashes(records: Table) -> Table:
@@ -77,7 +40,7 @@ def _queue(staged: Staged) -> DataFrame:
 
 
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
-    """For each split cell, the lowest ticket that is not served: first its bucket, then itself."""
+    """For each split cell, the lowest hash that is not served: first its bucket, then itself."""
     bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
     sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
-from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR
+from cate_spark.orders.state import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR
 from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.tables import Source, Table

@@ -1,46 +1,19 @@
-"""The staged table, from which every output derives, and the ledger's state within it."""
+"""The staged table, from which every output derives."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cate_spark.arrays import Ints
-from cate_spark.model.results import nest
+from cate_spark.orders.state import COUNT, MICROS, ORDER_KEY, STATE, parents
 from cate_spark.orders.table import ERROR, NONE, OrderTable
-from cate_spark.spec import Spec
-
-_DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
-_ORDER_KEY = [("product", pa.string()), ("serial", _COUNT), ("opened", _DATE)]
-# An order's id is the MD5 of the record's key and these.
-ORDER_ID_FIELDS, ORDER_ID_SEPARATOR = tuple(name for name, _ in _ORDER_KEY), "\x1f"
-
-# Stored from night to night: a change here is a new ledger format.
-ORDER = pa.struct(
-    [
-        *_ORDER_KEY,
-        ("attempt", _COUNT),
-        ("issued", _DATE),
-        ("state", pa.int8()),
-        ("as_of", _DATE),
-        ("period", _DATE),
-        ("round", pa.int8()),
-        ("price", _MICROS),
-        ("fee", pa.string()),
-        ("fee_price", _MICROS),
-        ("fee_booked", _MICROS),
-    ]
-)
-STATE = pa.schema([("key", pa.string()), ("book", pa.list_(ORDER))])
 
 LINE = pa.struct(
-    [*_ORDER_KEY, ("attempt", _COUNT), ("cost", _MICROS), ("action", pa.string()), ("basis", pa.string())]
+    [*ORDER_KEY, ("attempt", COUNT), ("cost", MICROS), ("action", pa.string()), ("basis", pa.string())]
 )
-EVENT = pa.struct([*_ORDER_KEY, ("event", pa.string()), ("amount", _MICROS)])
-RESPONSE = pa.struct([("place", _COUNT), ("event", _COUNT), ("attempt", _COUNT)])  # its place in `book`
+EVENT = pa.struct([*ORDER_KEY, ("event", pa.string()), ("amount", MICROS)])
+RESPONSE = pa.struct([("place", COUNT), ("event", COUNT), ("attempt", COUNT)])  # its place in `book`
 REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
 
 
@@ -50,59 +23,16 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
         [
             ("id", id_type),
             *STATE,
-            ("settled", _COUNT),  # how many of `book` stand even if the cap defers tonight's
+            ("settled", COUNT),  # how many of `book` stand even if the cap defers tonight's
             ("events", pa.list_(EVENT)),
             *((name, column.type) for name, column in predictions.items()),
             ("lines", pa.list_(LINE)),
-            ("bill", _MICROS),
-            ("priority", _COUNT),
+            ("bill", MICROS),
+            ("priority", COUNT),
             ("tie_break_hash", pa.int64()),
             ("reject", REJECT),
         ]
     )
-
-
-@dataclass(frozen=True)
-class ProductNames:
-    """The names behind a Book's numbers: the model's, then any that only the ledger knows."""
-
-    product: pa.Array
-    fee: pa.Array
-
-    @classmethod
-    def of(cls, spec: Spec, orders: pa.StructArray) -> ProductNames:
-        def extended(names: list[str], field: str) -> pa.Array:
-            booked = orders.field(field).drop_null().unique().to_pylist()
-            return pa.array(list(dict.fromkeys([*names, *booked])), pa.string())
-
-        return cls(extended([p.name for p in spec.products], "product"), extended(list(spec.fees), "fee"))
-
-    def to_arrow(
-        self, order_table: OrderTable, kind: pa.StructType, records: int, **others: pa.Array
-    ) -> pa.ListArray:
-        """Each record's orders as a list of structs, of the Book's own fields and these others."""
-        fields = []
-        for field in kind:
-            values = others[field.name] if field.name in others else getattr(order_table, field.name)
-            if field.name in ("product", "fee"):
-                values = getattr(self, field.name).take(pa.array(values, mask=values < 0))
-            elif isinstance(values, np.ndarray):
-                values = pa.array(values.astype(f"int{field.type.bit_width}")).view(field.type)
-            fields.append(values)
-        structs = pa.StructArray.from_arrays(fields, fields=list(kind))
-        return nest(structs, np.bincount(order_table.record, minlength=records))
-
-
-def read_orders(spec: Spec, order_lists: pa.ListArray) -> tuple[OrderTable, ProductNames]:
-    orders = order_lists.flatten()
-    product_numbers = ProductNames.of(spec, orders)
-    fields = {}
-    for field in ORDER:
-        values = orders.field(field.name)
-        if field.name in ("product", "fee"):
-            values = pc.index_in(values, getattr(product_numbers, field.name)).fill_null(NONE)
-        fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
-    return OrderTable(record=parents(order_lists), **fields), product_numbers
 
 
 def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
@@ -115,8 +45,3 @@ def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
     events = np.full(len(order_table), NONE)
     np.maximum.at(events, orders[news], event[news])
     return events
-
-
-def parents(lists: pa.ListArray) -> Ints:
-    """The row of each item."""
-    return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())

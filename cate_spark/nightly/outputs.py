@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints
 from cate_spark.model.results import nest
-from cate_spark.nightly.layout import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR, parents
 from cate_spark.nightly.stats import RunStats
+from cate_spark.orders.state import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR, parents
 from cate_spark.spec.money import to_money_array
 
 TABLES = ("plans", "predictions", "rejects", "ledger")

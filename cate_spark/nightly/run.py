@@ -17,17 +17,18 @@ from cate_spark.io.registry.folder import ModelStore
 from cate_spark.libraries import library_versions
 from cate_spark.model import Model
 from cate_spark.nightly import gates
-from cate_spark.nightly.cap import Limits, limits_within, with_tie_break_hashes
+from cate_spark.nightly.cap import limits_within, with_tie_break_hashes
 from cate_spark.nightly.config_check import differences, rules_by_product
 from cate_spark.nightly.inputs import RESPONSE_COLUMNS, with_orders
-from cate_spark.nightly.layout import STATE
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.outputs import TABLES, Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import write_tables
+from cate_spark.orders.cap import Limits
 from cate_spark.orders.ledger import FORMAT, MANIFEST, Ledger
+from cate_spark.orders.state import STATE
 from cate_spark.spark.batches import read_parquet
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.internals import from_arrow_schema, to_arrow_type

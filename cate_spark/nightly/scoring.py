@@ -20,15 +20,14 @@ from cate_spark.model.results import plan_columns, prediction_columns
 from cate_spark.nightly.layout import (
     EVENT,
     LINE,
-    ORDER,
     REJECT,
     RESPONSE,
-    read_orders,
     read_responses,
     staged_schema,
 )
 from cate_spark.nightly.stats import RunStats, batch_stats
 from cate_spark.orders.processor import Delivery, OrderProcessor
+from cate_spark.orders.state import ORDER, read_orders
 from cate_spark.orders.table import EVENTS
 from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
 from cate_spark.spec.operations import Orders, Rule

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
-from cate_spark.nightly.cap import Limits
 from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.staging import Staged
 from cate_spark.nightly.stats import RunStats
+from cate_spark.orders.cap import Limits
 from cate_spark.spark.batches import Batches
 
 

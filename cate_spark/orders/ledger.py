@@ -10,18 +10,20 @@ from __future__ import annotations
 import json
 import re
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 from urllib.parse import quote
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder, to_json
-from cate_spark.io.formats import FORMAT, require_known_format
+from cate_spark.io.formats import FORMAT, migrate, require_known_format
 
 MANIFEST = "manifest.json"
 _COMMIT_NAME = re.compile(r"(\d{8})\.json")
 _WORK_NAME = re.compile(r"(\d{8})-[0-9a-f]+\.(work|state)")
 _MAX_FOLDER_NAME = 200
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}  # of a commit, by its format
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class Ledger:
         try:
             fields = json.loads(content)
             require_known_format(fields["format"], f"The ledger {self._folder}")
-            return Commit(**fields)
+            return Commit(**migrate(fields, fields["format"], _MIGRATIONS))
         except (json.JSONDecodeError, KeyError, TypeError):
             raise DataError(
                 f"{self._folder}/{number:08d}.json is damaged. Restore it from a backup."

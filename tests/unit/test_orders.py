@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from cate_spark.model.decide import STATUSES, decide
-from cate_spark.nightly.cap import fill
+from cate_spark.orders.cap import fill
 from cate_spark.orders.processor import Delivery, OrderProcessor
 from cate_spark.orders.table import EVENTS, NONE, OrderTable
 from cate_spark.policy import Branch, Choice, Node, Plan, Policy
