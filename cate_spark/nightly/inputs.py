@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from pyspark.sql import Column, DataFrame
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
-from cate_spark.orders.state import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR
+from cate_spark.orders.state import order_ids, parents
 from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT
+from cate_spark.spark.batches import Batches
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec.names import require_names
 
 RESPONSE_COLUMNS = ("order_id", "status")
-
-
-def order_id(key: Column, order: Column) -> Column:
-    """The same for every attempt and every rerun, and it tells a vendor nothing."""
-    parts = (order[field].cast("string") for field in ORDER_ID_FIELDS)
-    return F.md5(F.concat_ws(ORDER_ID_SEPARATOR, key, *parts))
 
 
 def with_orders(incoming: Table, state: DataFrame | None, responses: Sequence[Source]) -> tuple[Table, int]:
@@ -57,8 +54,7 @@ def _with_responses(state: DataFrame | None, responses: DataFrame) -> tuple[Data
     if state is None:
         matched = responses.withColumn("key", F.lit(None))
     else:
-        orders = state.select("key", F.posexplode("book").alias("place", "order"))
-        orders = orders.select("key", "place", order_id(F.col("key"), F.col("order")).alias("order_id"))
+        orders = state.mapInArrow(_identified, "key string, place int, order_id string")
         matched = responses.join(orders, "order_id", "left")
     fault, unmatched = matched.agg(F.min("fault"), F.count_if(F.col("key").isNull())).collect()[0]
     if fault:
@@ -68,3 +64,11 @@ def _with_responses(state: DataFrame | None, responses: DataFrame) -> tuple[Data
     by_record = matched.where(F.col("key").isNotNull()).groupBy("key")
     heard = by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses"))
     return state.join(heard, "key", "left"), unmatched
+
+
+def _identified(state: Batches) -> Batches:
+    for batch in state:
+        record = parents(batch["book"])
+        keys, places = batch["key"].take(record), np.arange(len(record)) - np.searchsorted(record, record)
+        ids = order_ids(keys, batch["book"].flatten())
+        yield pa.record_batch([keys, pa.array(places, pa.int32()), ids], ["key", "place", "order_id"])

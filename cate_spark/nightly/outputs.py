@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import date
-from hashlib import md5
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Ints
 from cate_spark.model.results import nest
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.state import ORDER_ID_FIELDS, ORDER_ID_SEPARATOR, parents
+from cate_spark.orders.state import order_ids, parents
 from cate_spark.spec.money import to_money_array
 
 TABLES = ("plans", "predictions", "rejects", "ledger")
@@ -59,7 +58,7 @@ def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table
             "cost": to_money_array(cost),
             "action": action,
             "basis": lines.field("basis"),
-            "order_id": _order_ids(staged["key"].take(pa.array(record, mask=attempt <= 0)), lines),
+            "order_id": order_ids(staged["key"].take(pa.array(record, mask=attempt <= 0)), lines),
             "attempt": attempt,
         }
     )
@@ -82,7 +81,7 @@ def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:
         {
             "id": staged["id"].take(record),
             "product": events.field("product"),
-            "order_id": _order_ids(staged["key"].take(record), events),
+            "order_id": order_ids(staged["key"].take(record), events),
             "event": events.field("event"),
             "amount": to_money_array(events.field("amount").to_numpy()),
         }
@@ -102,19 +101,6 @@ def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
     return pa.table({"key": staged["key"], "book": order_lists}).filter(
         pc.greater(order_lists.value_lengths(), 0)
     )
-
-
-def _order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
-    """Null where the key is. `inputs.order_id` is its twin in SQL, which matches the responses."""
-    parts = (keys, *(orders.field(name) for name in ORDER_ID_FIELDS))
-    texts = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in parts), ORDER_ID_SEPARATOR)
-    start, digests = md5(usedforsecurity=False), []
-    for text in texts.drop_null().cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
-        digest = start.copy()  # quicker than a new one
-        digest.update(text)
-        digests.append(digest.digest())
-    ids = np.frombuffer(b"".join(digests).hex().encode(), f"S{2 * start.digest_size}")
-    return pc.replace_with_mask(texts, texts.is_valid(), pa.array(ids, pa.string()))
 
 
 def _constant(value: object, rows: int) -> pa.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from hashlib import md5
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,6 @@ from cate_spark.spec import Spec
 
 DATE, COUNT, MICROS = pa.date32(), pa.int32(), pa.int64()
 ORDER_KEY = [("product", pa.string()), ("serial", COUNT), ("opened", DATE)]
-# An order's id is the MD5 of the record's key and these.
-ORDER_ID_FIELDS, ORDER_ID_SEPARATOR = tuple(name for name, _ in ORDER_KEY), "\x1f"
 
 # Stored from night to night: a change here is a new ledger format.
 ORDER = pa.struct(
@@ -78,6 +77,19 @@ def read_orders(spec: Spec, order_lists: pa.ListArray) -> tuple[OrderTable, Prod
             values = pc.index_in(values, getattr(product_numbers, field.name)).fill_null(NONE)
         fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
     return OrderTable(record=parents(order_lists), **fields), product_numbers
+
+
+def order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
+    """The same for every attempt and every rerun, and they tell a vendor nothing. Null where the key is."""
+    parts = (keys, *(orders.field(name) for name, _ in ORDER_KEY))
+    texts = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in parts), "\x1f")
+    start, digests = md5(usedforsecurity=False), []
+    for text in texts.drop_null().cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
+        digest = start.copy()  # quicker than a new one
+        digest.update(text)
+        digests.append(digest.digest())
+    ids = np.frombuffer(b"".join(digests).hex().encode(), f"S{2 * start.digest_size}")
+    return pc.replace_with_mask(texts, texts.is_valid(), pa.array(ids, pa.string()))
 
 
 def parents(lists: pa.ListArray) -> Ints:
