@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import check, demo, evaluate, init, inspect, models, score
+from cate_spark.cli import check, demo, evaluate, init, inspect, models, rebuild, score
 from cate_spark.cli.console import complain
 from cate_spark.errors import CateError
 
@@ -29,6 +29,7 @@ _VERBS = (
     models.train,
     models.replan,
     score.score,
+    rebuild.rebuild,
     models.promote,
     inspect.inspect,
     evaluate.evaluate,

@@ -174,7 +174,7 @@ def _probe_output(spark: SparkSession, location: str) -> str:
     output = Folder(location)
     output.require_writable()
     ledger = Ledger(location)
-    _ = ledger.state  # refuses a ledger that has lost it
+    ledger.verify()
     probe = _nearest_existing(output) / f"_check-{uuid.uuid4().hex}"
     try:
         _require_shared(spark, probe / "table", output)
@@ -218,7 +218,7 @@ def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
 
 def _require_exclusive_create(probe: Folder, output: Folder) -> None:
     try:
-        is_exclusive = probe.create("commit", "first") and not probe.create("commit", "second")
+        is_exclusive = probe.create("commit", b"first") and not probe.create("commit", b"second")
     except (OSError, ValueError, NotImplementedError):
         is_exclusive = False
     if not is_exclusive:

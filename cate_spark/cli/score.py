@@ -33,6 +33,12 @@ Responses = Annotated[
     list[str] | None, Option(metavar="TABLE", help="Vendors' answers: order_id and status. May be repeated.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Book nothing, and write under _trial/.")]
+AllowFutureDate = Annotated[
+    bool, Option("--allow-future-date", help="Accept a run date over 31 days past today and the last run.")
+]
+AllowSimilarIds = Annotated[
+    bool, Option("--allow-similar-ids", help="New ids that look like the ledger's are other records.")
+]
 
 
 def score(
@@ -47,6 +53,8 @@ def score(
     config: ConfigFile = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
+    allow_future_date: AllowFutureDate = False,
+    allow_similar_ids: AllowSimilarIds = False,
 ) -> None:
     """The nightly job: plan what to buy for each record, and predict from what is in hand."""
     from cate_spark.nightly.run import Request, run_night
@@ -63,6 +71,8 @@ def score(
         responses=tuple(responses or settings.paths.responses),
         model_version=model_version,
         dry_run=dry_run,
+        allow_future_date=allow_future_date,
+        allow_similar_ids=allow_similar_ids,
     )
     with spark_work(verbose) as spark:
         outcome = run_night(spark, request, night_page)

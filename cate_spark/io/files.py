@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import errno
+import hashlib
 import json
+import os
 import posixpath
 import uuid
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -21,7 +26,7 @@ class Folder:
             self._files, self._path = fsspec.url_to_fs(self.location)
         except (ImportError, ValueError) as error:
             raise ConfigError(f"Cannot reach {self.location}: {error}") from None
-        self._is_local = isinstance(self._files, LocalFileSystem)
+        self.is_local = isinstance(self._files, LocalFileSystem)
 
     @classmethod
     def containing(cls, file: str) -> tuple[Folder, str]:
@@ -31,17 +36,24 @@ class Folder:
     def __truediv__(self, name: str) -> Folder:
         return Folder(posixpath.join(self.location, name))
 
+    def __reduce__(self) -> tuple[type[Folder], tuple[str]]:
+        """A worker has another working directory, and makes its own connection."""
+        return Folder, (self.url,)
+
     def __str__(self) -> str:
         return self.location
 
     @property
     def url(self) -> str:
         """Absolute and with a scheme, or Spark would resolve it against its own defaults."""
-        return f"file://{self._path}" if self._is_local else self.location
+        return f"file://{self._path}" if self.is_local else self.location
 
     def has(self, name: str = "") -> bool:
         self._files.invalidate_cache()
         return self._files.exists(self._at(name))
+
+    def is_folder(self) -> bool:
+        return self._files.isdir(self._path)
 
     def names(self) -> list[str]:
         self._files.invalidate_cache()
@@ -50,6 +62,24 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+
+    def files(self) -> list[str]:
+        """Those in subfolders too, by their relative paths."""
+        self._files.invalidate_cache()
+        return [posixpath.relpath(path, self._path) for path in self._files.find(self._path)]
+
+    def digests(self, names: Iterable[str]) -> dict[str, str]:
+        """Each file's SHA-256, several at a time."""
+
+        def digest(name: str) -> tuple[str, str]:
+            content = hashlib.sha256()
+            with self.open(name, "rb") as stream:
+                while block := stream.read(1 << 20):
+                    content.update(block)
+            return name, content.hexdigest()
+
+        with ThreadPoolExecutor(8) as threads:
+            return dict(threads.map(digest, names))
 
     def open(self, name: str, mode: str) -> BinaryIO:
         if mode != "rb":
@@ -65,31 +95,53 @@ class Folder:
 
     def write(self, name: str, data: bytes | str) -> None:
         """A reader sees the old content or the new, never a part."""
-        if not self._is_local:
+        if not self.is_local:
             return self._put(name, data, "wb")
-        draft = f".{name}.{uuid.uuid4().hex}"
-        self._put(draft, data, "wb")
-        self.move(draft, self, name)
+        temporary = f".{name}.{uuid.uuid4().hex}"
+        self._put(temporary, data, "wb")
+        self.move(temporary, self, name)
+        self.sync()
 
-    def create(self, name: str, data: bytes | str) -> bool:
-        """False if the file is there already. Of several writers, just one succeeds."""
+    def create(self, name: str, data: bytes) -> bool:
+        """False if the file is there with other data. Of several writers, each with its own, just one succeeds."""
         try:
             self._put(name, data, "xb")
-        except FileExistsError:
-            return False
+        except OSError as error:
+            # A client that loses the reply and sends the request again is told that its own file exists.
+            if not (self.has(name) and self.read(name) == data):
+                if isinstance(error, FileExistsError):
+                    return False
+                raise
+            self.sync(name)
+        self.sync()
         return True
+
+    def sync(self, name: str = "") -> None:
+        """Makes a file, or this folder's list of names, outlast a power cut. An object store needs no telling."""
+        if not self.is_local:
+            return
+        descriptor = os.open(self._at(name) if name else self._path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # how a mount says that it has no fsync
+                raise
+        finally:
+            os.close(descriptor)
 
     def move(self, name: str, target: Folder, new_name: str) -> None:
         self._files.makedirs(posixpath.dirname(target._at(new_name)), exist_ok=True)
         self._files.mv(self._at(name), target._at(new_name))
 
-    def move_to(self, target: Folder, last: str) -> None:
-        """Moves every file, the one named `last` last. It can be repeated after a crash, or run twice at once."""
-        self._files.invalidate_cache()
-        names = [posixpath.relpath(path, self._path) for path in self._files.find(self._path)]
-        for name in sorted(names, key=last.__eq__):
+    def move_to(self, target: Folder, names: Iterable[str]) -> None:
+        """Moves those of these files that are still here, so it can be repeated, or run twice at once."""
+        folders = set()
+        for name in names:
             with suppress(FileNotFoundError):
                 self.move(name, target, name)
+            folders.add(posixpath.dirname(name))
+        for folder in sorted(folders, reverse=True):
+            target.sync(folder)
 
     def remove(self) -> None:
         """As far as it can: a rival run may be writing here, and will clean up after itself."""
@@ -99,7 +151,7 @@ class Folder:
     def require_writable(self) -> None:
         """Finds out before any long work, and leaves nothing behind."""
         nearest = self._path
-        while self._is_local and not self._files.exists(nearest):
+        while self.is_local and not self._files.exists(nearest):
             nearest = posixpath.dirname(nearest) or "/"
         probe = posixpath.join(nearest, f".probe-{uuid.uuid4().hex}")
         try:
@@ -113,6 +165,7 @@ class Folder:
     def _put(self, name: str, data: bytes | str, mode: str) -> None:
         with self.open(name, mode) as stream:
             stream.write(data.encode() if isinstance(data, str) else data)
+        self.sync(name)
 
     def _at(self, name: str) -> str:
         return posixpath.join(self._path, name)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote
@@ -31,6 +31,7 @@ class TableFile:
     name: str  # relative to the table's location
     size: int
     etag: str | None = None
+    written: str = ""  # differs once the file is written again or replaced
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -59,8 +60,10 @@ def list_files(location: str) -> list[TableFile]:
     filesystem, path = _resolve(location)
     try:
         root, found = _find(filesystem, path)
-    except PermissionError:
-        raise DataError(f"Cannot list {location}: permission denied.") from None
+    except PermissionError as error:
+        raise DataError(
+            f"Cannot list {error.filename or location}: permission denied. Allow it to be read, or move it."
+        ) from None
     scheme = f"{location.partition('://')[0]}://" if "://" in location else "file://"
     files = []
     for found_path, info in sorted(found.items()):
@@ -70,16 +73,29 @@ def list_files(location: str) -> list[TableFile]:
                 f"{location} is a {layer} table, whose files include deleted rows. "
                 "Give it by its catalog name, as table:catalog.name."
             )
-        size = filesystem.size(found_path) if info.get("islink") else info["size"]
-        if size and (found_path == path or not any(map(_is_hidden, name.split("/")))):
-            url = _root_url(location, scheme, root) + name
-            files.append(TableFile(url, name, size, info.get("ETag") or info.get("etag")))
+        if found_path != path and any(map(_is_hidden, name.split("/"))):
+            continue
+        info = _link_target(filesystem, found_path) if info.get("islink") else info
+        if info["size"]:
+            url, written = _root_url(location, scheme, root) + name, f"{info.get('mtime')} {info.get('ino')}"
+            files.append(TableFile(url, name, info["size"], info.get("ETag") or info.get("etag"), written))
     if files:
         return files
     if found or filesystem.isdir(path):
         raise DataError(f"{location} is empty. Even a table with no rows needs a header or a schema.")
     where = f" (looked for {path})" if path not in location else ""
     raise DataError(f"There is no file or folder at {location}{where}.")
+
+
+def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:
+    """Spark reads a table more than once, so ids that were checked in one reading could repeat in the next."""
+    try:
+        changed = set(listed) - set(list_files(location))
+    except DataError:
+        changed = set(listed)
+    if changed:
+        name = min(file.name for file in changed)
+        raise DataError(f"{name} changed during the run. Run again once it has been written.")
 
 
 def each_file(work: Callable[[TableFile], T], files: Sequence[TableFile]) -> list[T]:
@@ -134,23 +150,51 @@ def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listin
     if filesystem.isfile(path):
         return path.rpartition("/")[0], {path: filesystem.info(path)}
     if filesystem.isdir(path):
-        return path.rstrip("/"), _files_under(filesystem, path)
+        return path.rstrip("/"), _files_under(filesystem, path, path)
     root = path
     while re.search(r"[*?\[]", root) and not filesystem.isdir(root):
         root = root.rpartition("/")[0]
     pattern = re.sub(r"[*?\[]", r"[\g<0>]", root) + path.removeprefix(root)
+    # A glob passes in silence over folders that it may not list.
+    parent = pattern.rpartition("/")[0]
+    while len(parent) >= len(root) > 0:
+        for folder in filesystem.glob(parent):
+            _require_listable(filesystem, folder, root)
+        parent = parent.rpartition("/")[0]
     found: Listing = {}
     for match, info in filesystem.glob(pattern, detail=True).items():
-        found.update({match: info} if info["type"] == "file" else _files_under(filesystem, match))
+        is_folder = info["type"] != "file" and filesystem.isdir(match)
+        found.update(_files_under(filesystem, match, root) if is_folder else {match: info})
     return root, found
 
 
-def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str) -> Listing:
-    found: Listing = {}
-    for path, info in filesystem.find(folder, detail=True).items():
-        linked_folder = info.get("islink") and filesystem.isdir(path)
-        found.update(_files_under(filesystem, path) if linked_folder else {path: info})
+def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str, root: str) -> Listing:
+    entries, found = filesystem.find(folder, withdirs=True, detail=True), {}
+    parents = {path.rpartition("/")[0] for path in entries}
+    for path, info in entries.items():
+        if info["type"] == "directory":
+            if path not in parents:  # to `find`, a folder that it may not list is empty
+                _require_listable(filesystem, path, root)
+        elif info.get("islink") and filesystem.isdir(path):
+            found.update(_files_under(filesystem, path, root))
+        else:
+            found[path] = info
     return found
+
+
+def _require_listable(filesystem: fsspec.AbstractFileSystem, path: str, root: str) -> None:
+    if not any(map(_is_hidden, path.removeprefix(root).split("/"))):
+        with suppress(FileNotFoundError):
+            filesystem.ls(path, detail=True)
+
+
+def _link_target(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
+    try:
+        return filesystem.info(path)
+    except OSError as error:
+        raise DataError(
+            f"{path} is a link that cannot be followed: {error.strerror}. Restore its target, or remove the link."
+        ) from None
 
 
 def _root_url(location: str, scheme: str, root: str) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 import uuid
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +21,7 @@ class ParquetPartWriter:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._name = folder, f"{uuid.uuid4().hex}.parquet"
-        self._stream = folder.open(self._name, "wb")
+        self._stream = _DigestingStream(folder.open(self._name, "wb"))
         self._writer: pq.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
@@ -29,11 +32,15 @@ class ParquetPartWriter:
         self._waiting.append(rows)
         self._waiting_bytes += rows.nbytes
 
-    def publish(self, table: Folder, number: int) -> None:
-        """It must have been given rows, if only none."""
+    def publish(self, table: Folder, number: int) -> dict[str, str]:
+        """Returns the file's name and digest. It must have been given rows, if only none."""
         self._flush().close()
         self._stream.close()
-        self._folder.move(self._name, table, f"part-{number:05d}.parquet")
+        self._folder.sync(self._name)
+        name = f"part-{number:05d}.parquet"
+        self._folder.move(self._name, table, name)
+        table.sync()
+        return {name: self._stream.content.hexdigest()}
 
     def _flush(self) -> pq.ParquetWriter:
         rows, self._waiting, self._waiting_bytes = pa.concat_tables(self._waiting), [], 0
@@ -42,3 +49,21 @@ class ParquetPartWriter:
         )
         self._writer.write_table(rows)
         return self._writer
+
+
+class _DigestingStream(io.RawIOBase):
+    """Digests the bytes on their way, so that the file need not be read back."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.content = stream, hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.content.update(data)
+        return self._stream.write(data)
+
+    def close(self) -> None:
+        super().close()
+        self._stream.close()

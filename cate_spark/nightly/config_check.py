@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
-from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.errors import ConfigError, DataError, did_you_mean
+from cate_spark.spark.conditions import Condition
 from cate_spark.spec import Spec
-from cate_spark.spec.money import format_money
+from cate_spark.spec.money import UNIT, format_money
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import Rule
+
+_MOST_PER_RECORD = 4 * 10**12 * UNIT
 
 
 def differences(configured: Spec, stored: Spec) -> list[str]:
@@ -28,13 +31,34 @@ def differences(configured: Spec, stored: Spec) -> list[str]:
 
 
 def rules_by_product(rules: dict[str, Rule], configured: Spec, stored: Spec) -> dict[int, Rule]:
-    """A rule for a product that only the config has is idle, as after a rollback. Any other is a slip."""
+    """A rule for a product that only the config has is idle, as after a rollback. Any other is a mistake."""
     index = {name_key(product.name): number for number, product in enumerate(stored.products)}
     known = [product.name for product in (*stored.products, *configured.products)]
     for name in rules:
         if name_key(name) not in map(name_key, known):
             raise ConfigError(f"rules.{name}: there is no product of that name.{did_you_mean(name, known)}")
     return {index[name_key(name)]: rule for name, rule in rules.items() if name_key(name) in index}
+
+
+def require_exact_bills(spec: Spec) -> None:
+    """One record's bill is summed in 64 bits."""
+    total = sum(product.price for product in spec.products) + sum(spec.fees.values())
+    if total >= _MOST_PER_RECORD:
+        raise DataError(
+            f"The model's prices and fees add up to {format_money(total)}, and must stay below "
+            f"{format_money(_MOST_PER_RECORD)}. State them in a larger unit, and run `replan`."
+        )
+
+
+def audit_columns_in_rules(rules: Mapping[str, Rule], audit_only: Sequence[str]) -> Iterator[str]:
+    """A warning for each, as such a column is meant to have no say in what is bought."""
+    for product, rule in rules.items():
+        for key, sql in (("eligible", rule.eligible), ("required", rule.required)):
+            for column in Condition(sql, audit_only).names if sql else ():
+                yield (
+                    f"rules.{product}.{key} reads {column!r}, which is audit_only. The model never sees that "
+                    "column, but through this rule it decides what is bought."
+                )
 
 
 def _other_prices(configured: Spec, stored: Spec) -> Iterator[str]:

@@ -12,13 +12,14 @@ from cate_spark.features.column import EMPTY, Column
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.ledger import Commit
+from cate_spark.orders.commits import Commit
 from cate_spark.spec.money import format_money
 from cate_spark.spec.operations import Gates
 
 _FEWEST_RECORDS = 20  # on which a feed or a product is judged
 _FEWEST_FOR_DRIFT = 100
 _BY_CHANCE = 1e-6
+_MANY_RESPELLED = 10
 
 
 def enforce_gates(stats: RunStats, model: Model, gates: Gates) -> None:
@@ -27,6 +28,23 @@ def enforce_gates(stats: RunStats, model: Model, gates: Gates) -> None:
         failures += _dead_feeds(stats, model)
     if failures:
         raise DataError("\n".join([*failures, "Nothing was ordered or published."]))
+
+
+def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
+    """Refuses a night on which many of the ledger's ids are absent, and new ids look like them. A few only warn."""
+    if not (alike := dict(sorted(stats.respelled.keys()))):
+        return
+    examples = ", ".join(f"{new!r} for {old!r}" for new, old in list(alike.items())[:3])
+    found = (
+        f"{len(alike):,} of {len(stats.new_keys):,} new ids that were checked look like another spelling of an "
+        f"id in the ledger: {examples}."
+    )
+    if not allowed and len(alike) >= min(_MANY_RESPELLED, max(2, len(stats.new_keys) / 2)):
+        raise DataError(
+            f"{found} Their data would be bought again, so nothing was ordered or published. Export the ids as "
+            "on earlier nights, or give --allow-similar-ids if these really are other records."
+        )
+    yield f"{found} They were scored as other records."
 
 
 def warnings(

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
-from cate_spark.orders.state import order_ids, parents
+from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places
+from cate_spark.orders.stored_state import StoredState
 from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.ids import id_from_key
+from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec.names import require_names
 
 RESPONSE_COLUMNS = ("order_id", "status")
 
 
-def with_orders(incoming: Table, state: DataFrame | None, responses: Sequence[Source]) -> tuple[Table, int]:
+def with_orders(incoming: Table, state: StoredState | None, responses: Sequence[Source]) -> tuple[Table, int]:
     """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
-    unmatched = 0
-    if responses:
-        state, unmatched = _with_responses(
-            state, reduce(lambda a, b: a.union(b), map(_read_responses, responses))
-        )
+    spark = incoming.frame.sparkSession
+    answers, unmatched = _match(spark, state, responses) if responses else (None, 0)
     if state is None:
         return incoming, unmatched
+    orders = _read_state(spark, state)
+    orders = orders if answers is None else orders.join(answers, "key", "left")
     known_id = F.coalesce("id", id_from_key("key", incoming.frame.schema["id"].dataType))
-    joined = incoming.frame.join(state, "key", "full_outer").withColumn("id", known_id)
+    joined = incoming.frame.join(orders, "key", "full_outer").withColumn("id", known_id)
     return incoming.with_shuffled(joined, "key"), unmatched
+
+
+def _read_state(spark: SparkSession, state: StoredState) -> DataFrame:
+    """Whatever the cluster's own settings, a file that cannot be read is an error."""
+    reader = spark.read.options(ignoreCorruptFiles=False, ignoreMissingFiles=False)
+    pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", state.folder.url)
+    return reader.schema(from_arrow_schema(STATE)).parquet(pattern)
 
 
 def _read_responses(source: Source) -> DataFrame:
@@ -50,25 +58,32 @@ def _read_responses(source: Source) -> DataFrame:
     )
 
 
-def _with_responses(state: DataFrame | None, responses: DataFrame) -> tuple[DataFrame | None, int]:
+def _match(
+    spark: SparkSession, state: StoredState | None, sources: Sequence[Source]
+) -> tuple[DataFrame | None, int]:
+    """Each record's responses, and the number that match no order."""
+    responses = reduce(lambda a, b: a.union(b), map(_read_responses, sources))
     if state is None:
         matched = responses.withColumn("key", F.lit(None))
     else:
-        orders = state.mapInArrow(_identified, "key string, place int, order_id string")
-        matched = responses.join(orders, "order_id", "left")
+        matched = responses.join(_order_ids(spark, state), "order_id", "left")
     fault, unmatched = matched.agg(F.min("fault"), F.count_if(F.col("key").isNull())).collect()[0]
     if fault:
         raise DataError(f"{fault}. Correct that row of the responses; nothing was booked.")
     if state is None:
         return None, unmatched
     by_record = matched.where(F.col("key").isNotNull()).groupBy("key")
-    heard = by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses"))
-    return state.join(heard, "key", "left"), unmatched
+    return by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses")), unmatched
 
 
-def _identified(state: Batches) -> Batches:
-    for batch in state:
-        record = parents(batch["book"])
-        keys, places = batch["key"].take(record), np.arange(len(record)) - np.searchsorted(record, record)
-        ids = order_ids(keys, batch["book"].flatten())
-        yield pa.record_batch([keys, pa.array(places, pa.int32()), ids], ["key", "place", "order_id"])
+def _order_ids(spark: SparkSession, state: StoredState) -> DataFrame:
+    """A task reads each file itself, which spares the orders a trip from the JVM."""
+
+    def identify(numbers: Batches) -> Batches:
+        for batch in state.batches(number for task in numbers for number in task["id"].to_pylist()):
+            record, ids = parents(batch[ORDERS]), all_order_ids(batch["key"], batch[ORDERS])
+            place = pa.array(places(record), pa.int32())
+            yield pa.record_batch([batch["key"].take(record), place, ids], ["key", "place", "order_id"])
+
+    files = spark.range(len(state.files), numPartitions=len(state.files))
+    return files.mapInArrow(identify, "key string, place int, order_id string")

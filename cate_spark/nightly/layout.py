@@ -13,7 +13,9 @@ LINE = pa.struct(
     [*ORDER_KEY, ("attempt", COUNT), ("cost", MICROS), ("action", pa.string()), ("basis", pa.string())]
 )
 EVENT = pa.struct([*ORDER_KEY, ("event", pa.string()), ("amount", MICROS)])
-RESPONSE = pa.struct([("place", COUNT), ("event", COUNT), ("attempt", COUNT)])  # its place in `book`
+RESPONSE = pa.struct(
+    [("place", COUNT), ("event", COUNT), ("attempt", COUNT)]
+)  # its place in the record's orders
 REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
 
 
@@ -23,7 +25,7 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
         [
             ("id", id_type),
             *STATE,
-            ("settled", COUNT),  # how many of `book` stand even if the cap defers tonight's
+            ("settled", COUNT),  # how many of its orders stand even if the cap defers tonight's
             ("events", pa.list_(EVENT)),
             *((name, column.type) for name, column in predictions.items()),
             ("lines", pa.list_(LINE)),

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags
 from cate_spark.model.results import nest
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.state import order_ids, parents
+from cate_spark.orders.runs import TABLES
+from cate_spark.orders.state import ORDERS, order_ids, parents, places
 from cate_spark.spec.money import to_money_array
 
-TABLES = ("plans", "predictions", "rejects", "ledger")
 _PREDICTED = ("cluster", "probability", "prediction", "status", "products_used", "probabilities")
 
 
@@ -54,7 +54,7 @@ def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table
             "id": staged["id"].take(record),
             "cluster": staged["cluster"].take(record),
             "product": product,
-            "rank": pa.array(_places(record) + 1, pa.int32()),
+            "rank": pa.array(places(record) + 1, pa.int32()),
             "cost": to_money_array(cost),
             "action": action,
             "basis": lines.field("basis"),
@@ -92,13 +92,13 @@ def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:
 
 
 def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
-    order_lists = staged["book"]
+    order_lists = staged[ORDERS]
     if deferred.any():
         record = parents(order_lists)
-        stands = ~deferred[record] | (_places(record) < staged["settled"].to_numpy()[record])
+        stands = ~deferred[record] | (places(record) < staged["settled"].to_numpy()[record])
         standing = order_lists.flatten().filter(pa.array(stands))
         order_lists = nest(standing, np.bincount(record[stands], minlength=len(staged)))
-    return pa.table({"key": staged["key"], "book": order_lists}).filter(
+    return pa.table({"key": staged["key"], ORDERS: order_lists}).filter(
         pc.greater(order_lists.value_lengths(), 0)
     )
 
@@ -106,8 +106,3 @@ def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
 def _constant(value: object, rows: int) -> pa.Array:
     """As a dictionary, so that the Parquet writer need not look each row up in its own."""
     return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), pa.array([value]))
-
-
-def _places(record: Ints) -> Ints:
-    """Each item's place among its record's, from zero."""
-    return np.arange(len(record)) - np.searchsorted(record, record)

@@ -13,31 +13,39 @@ from pyspark.sql import SparkSession
 
 from cate_spark.errors import DataError
 from cate_spark.io.files import Folder, to_json
+from cate_spark.io.formats import FORMAT
+from cate_spark.io.locations import TableFile, list_files, require_unchanged
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.libraries import library_versions
 from cate_spark.model import Model
 from cate_spark.nightly import gates
 from cate_spark.nightly.cap import limits_within, with_tie_break_hashes
-from cate_spark.nightly.config_check import differences, rules_by_product
+from cate_spark.nightly.config_check import (
+    audit_columns_in_rules,
+    differences,
+    require_exact_bills,
+    rules_by_product,
+)
 from cate_spark.nightly.inputs import RESPONSE_COLUMNS, with_orders
 from cate_spark.nightly.manifest import results
-from cate_spark.nightly.outputs import TABLES, Outputs
+from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.stats import RunStats
-from cate_spark.nightly.writing import write_tables
+from cate_spark.nightly.writing import Writing, write_tables
 from cate_spark.orders.cap import Limits
-from cate_spark.orders.ledger import FORMAT, MANIFEST, Ledger
-from cate_spark.orders.state import STATE
-from cate_spark.spark.batches import read_parquet
+from cate_spark.orders.ledger import Ledger, TableFiles
+from cate_spark.orders.products import ProductChanges, catalog_of
+from cate_spark.orders.replay import with_current_keys
+from cate_spark.orders.runs import MANIFEST, REPORT, TABLES, Manifest
+from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.spark.incoming import read_incoming
-from cate_spark.spark.internals import from_arrow_schema, to_arrow_type
-from cate_spark.spark.tables import Source, fingerprint, open_table
+from cate_spark.spark.internals import to_arrow_type
+from cate_spark.spark.tables import CATALOG_PREFIX, Source, fingerprint, open_table
 from cate_spark.spec import Spec
 from cate_spark.spec.mapping import to_mapping
+from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import Operations, Rule
-
-Manifest = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +70,8 @@ class Request:
     responses: tuple[str, ...] = ()
     model_version: str | None = None
     dry_run: bool = False
+    allow_future_date: bool = False
+    allow_similar_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,28 +87,22 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     if request.dry_run:
         work = ledger.trial_work
         try:
-            manifest = _Night(spark, request, ledger).prepare(work, None, page)
+            manifest, _ = _Night(spark, request, ledger).prepare(work, None, page)
             folder.remove()
-            (work / "run").move_to(folder, last=MANIFEST)
+            (work / "run").move_to(folder, sorted((work / "run").files(), key=MANIFEST.__eq__))
         finally:
             work.remove()
         return Outcome(folder, manifest)
 
-    if interrupted := ledger.finish_interrupted():
-        log.warning("The run %r was cut short after its commit, and has now been published.", interrupted)
+    ledger.finish_interrupted(request.run_id)
     if earlier := ledger.manifest(request.run_id):
         _require_same_inputs(spark, request, earlier)
         return Outcome(folder, earlier, repeated=True)
-    if ledger.head and request.run_date.isoformat() < ledger.head.run_date:
-        raise DataError(
-            f"The ledger in {ledger.output} has reached {ledger.head.run_date}, so it cannot book "
-            f"{request.run_date}. Use a later --run-date, or --dry-run."
-        )
+    ledger.require_date(request.run_date, request.allow_future_date)
     try:
         night = _Night(spark, request, ledger)
-        manifest = night.prepare(ledger.work, ledger.next_state if night.model.spec.id else None, page)
-        rows, spend = manifest["rows"]["incoming"], night.stats.spend.total()
-        ledger.commit(request.run_id, request.run_date.isoformat(), rows, spend, bool(night.model.spec.id))
+        manifest, files = night.prepare(ledger.work, ledger.next_state if night.model.spec.id else None, page)
+        ledger.commit(manifest, files, night.changes.catalog)
     except BaseException:
         ledger.abandon()
         raise
@@ -110,58 +114,77 @@ class _Night:
         self._spark, self._request, self._ledger = spark, request, ledger
         self._version = ModelStore(request.model).open(request.model_version)
         self.model: Model = self._version.model()
-        self.stats = RunStats()
         self._operations: Operations = request.config.operations
-        configured = request.config.spec(self.model.spec)
-        self._warnings = differences(configured, self.model.spec)
-        self._rules: dict[int, Rule] = rules_by_product(self._operations.rules, configured, self.model.spec)
+        spec, configured = self.model.spec, request.config.spec(self.model.spec)
+        require_exact_bills(spec)
+        audited = list({name_key(name): name for name in (*spec.audit_only, *configured.audit_only)}.values())
+        self._warnings = [
+            *differences(configured, spec),
+            *audit_columns_in_rules(self._operations.rules, audited),
+        ]
+        self._rules: dict[int, Rule] = rules_by_product(self._operations.rules, configured, spec)
         ledger.output.require_writable()
+        self._state = ledger.verify()
+        self.changes = ProductChanges.between(ledger.products, catalog_of(to_mapping(spec)))
+        self._warnings += [*ledger.warnings(), *self.changes.warnings()]
 
-    def prepare(self, work: Folder, next_state: Folder | None, page: Callable[[Manifest], str]) -> Manifest:
+    def prepare(
+        self, work: Folder, next_state: Folder | None, page: Callable[[Manifest], str]
+    ) -> tuple[Manifest, TableFiles]:
         """Leaves the run's files in `work/run`, and the records' orders in `next_state`."""
         request, model, operations = self._request, self.model, self._operations
-        sources = _open_inputs(self._spark, request, model.spec.named_columns)
-        inputs = _fingerprints(self._spark, request)
-        staged, schema = self._score(sources, work / "staged")
-        gates.enforce_gates(self.stats, model, operations.gates)
+        watched = _list_inputs(request)
+        try:
+            sources = _open_inputs(self._spark, request, model.spec.named_columns)
+            inputs = _fingerprints(self._spark, request)
+            staged, schema, stats = self._score(sources, work)
+        finally:
+            # A file that changed also explains any failure to read it.
+            for location, listed in watched.items():
+                require_unchanged(location, listed)
+        gates.enforce_gates(stats, model, operations.gates)
 
         log.info("Writing plans and predictions")
         spent_earlier = self._ledger.spent_on(request.run_date.isoformat())
-        folders = {name: work / "run" / name for name in TABLES} | (
-            {"state": next_state} if next_state else {}
+        writing = Writing(
+            Outputs(model.spec.id_column, request.run_id, request.run_date, self._version.name),
+            self._limits(staged, stats, spent_earlier),
+            SimilarIds(list(stats.new_keys)),
+            work / "staged",
+            {name: work / "run" / name for name in TABLES} | ({"state": next_state} if next_state else {}),
         )
-        outputs = Outputs(model.spec.id_column, request.run_id, request.run_date, self._version.name)
-        self.stats.add(write_tables(staged, schema, outputs, self._limits(staged, spent_earlier), folders))
+        files = write_tables(staged, schema, writing, stats)
 
         card = self._version.card()
-        self._warnings += gates.warnings(self.stats, model, card, operations.gates, self._ledger.head)
+        self._warnings += gates.check_respelled_ids(stats, request.allow_similar_ids)
+        self._warnings += gates.warnings(stats, model, card, operations.gates, self._ledger.head)
         manifest = {
             "format": FORMAT,
             "run_id": request.run_id,
             "run_date": request.run_date.isoformat(),
+            "run_number": None if request.dry_run else self._ledger.run_number,
             "dry_run": request.dry_run,
             "model_version": self._version.name,
             "warnings": self._warnings,
-            **results(self.stats, model, operations.nightly_cap, spent_earlier),
-            "drift": {name: round(index, 4) for name, index in gates.drift(self.stats, model, card).items()},
+            **results(stats, model, operations.nightly_cap, spent_earlier),
+            "drift": {name: round(index, 4) for name, index in gates.drift(stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
             "libraries": library_versions(),
         }
-        (work / "run").write("report.html", page(manifest))
+        (work / "run").write(REPORT, page(manifest))
         (work / "run").write(MANIFEST, to_json(manifest))
-        return manifest
+        return manifest, files
 
-    def _score(self, sources: list[Source], folder: Folder) -> tuple[Staged, pa.Schema]:
-        spark, request, spec = self._spark, self._request, self.model.spec
+    def _score(self, sources: list[Source], work: Folder) -> tuple[Staged, pa.Schema, RunStats]:
+        request, spec = self._request, self.model.spec
         log.info("Checking the ids of %s", request.incoming)
         encoder = self.model.encoder
         incoming = read_incoming(
             sources[0], spec, self._rules, request.run_id, encoder.unused, encoder.categories
         )
-        state = self._ledger.state if spec.id else None
-        order_lists = read_parquet(spark, state.url, from_arrow_schema(STATE)) if state else None
-        records, unmatched = with_orders(incoming, order_lists, sources[1:])
+        state = with_current_keys(self._state, work / "state") if self._state and spec.id else None
+        records, unmatched = with_orders(incoming, state, sources[1:])
         if unmatched:
             self._warnings.append(
                 f"{unmatched:,} responses match no order in the ledger, and were passed over."
@@ -169,14 +192,23 @@ class _Night:
 
         log.info("Scoring with version %s", self._version.name)
         today = (request.run_date - date(1970, 1, 1)).days
-        scoring = Scoring(self.model, incoming.names, today, self._operations.orders, self._rules)
-        staged, self.stats = stage(with_tie_break_hashes(records), scoring.stage, folder)
-        return staged, scoring.schema(to_arrow_type(records.frame.schema["id"].dataType))
+        scoring = Scoring(
+            self.model, incoming.names, today, self._operations.orders, self._rules, self.changes
+        )
+        staged, stats = stage(with_tie_break_hashes(records), scoring.stage, work / "staged")
+        return staged, scoring.schema(to_arrow_type(records.frame.schema["id"].dataType)), stats
 
-    def _limits(self, staged: Staged, spent_earlier: int) -> Limits:
+    def _limits(self, staged: Staged, stats: RunStats, spent_earlier: int) -> Limits:
         if (cap := self._operations.nightly_cap) is None:
             return Limits({})
-        return limits_within(max(0, cap - spent_earlier), staged, self.stats.baskets)
+        return limits_within(max(0, cap - spent_earlier), staged, stats.baskets)
+
+
+def _list_inputs(request: Request) -> dict[str, list[TableFile]]:
+    locations = request.incoming, *request.responses
+    return {
+        location: list_files(location) for location in locations if not location.startswith(CATALOG_PREFIX)
+    }
 
 
 def _open_inputs(spark: SparkSession, request: Request, columns: tuple[str, ...]) -> list[Source]:

@@ -1,4 +1,4 @@
-"""The night's first map over Arrow batches: settle the books, decide, and stage the results. It has no Spark."""
+"""The night's first map over Arrow batches: settle the orders, decide, and stage the results. It has no Spark."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from cate_spark.nightly.layout import (
 )
 from cate_spark.nightly.stats import RunStats, batch_stats
 from cate_spark.orders.processor import Delivery, OrderProcessor
-from cate_spark.orders.state import ORDER, read_orders
+from cate_spark.orders.products import ProductChanges
+from cate_spark.orders.state import ORDER, ORDERS, read_orders
 from cate_spark.orders.table import EVENTS
 from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
 from cate_spark.spec.operations import Orders, Rule
@@ -46,6 +47,7 @@ class Scoring:
     today: int
     terms: Orders
     rules: dict[int, Rule]  # by product
+    changes: ProductChanges
 
     def stage(self, batches: Iterator[pa.RecordBatch], stats: RunStats) -> Iterator[pa.RecordBatch]:
         schema = None
@@ -68,10 +70,14 @@ class Scoring:
     def _stage_batch(self, arrow: pa.RecordBatch, stats: RunStats) -> dict[str, pa.Array]:
         size, processor = len(arrow), self._processor
         batch, delivery, accepted, rejects = self._read(arrow, stats)
-        order_table, product_numbers = read_orders(self.model.spec, _optional(arrow, "book", ORDER))
+        order_lists = self.changes.renaming(arrow["key"], _optional(arrow, ORDERS, ORDER))
+        order_table, names = read_orders(self.model.spec, order_lists)
         responses = read_responses(order_table, _optional(arrow, "responses", RESPONSE))
+        self.changes.answer_overlapping(order_table, names, delivery, responses)
         settled = processor.settle(order_table, responses, delivery)
-        state = self._ruled(processor.record_state(settled.order_table, settled.held), arrow)
+        state = processor.record_state(settled.order_table, settled.held)
+        self.changes.block_overlapping(settled.order_table, names, state, self.today - self.terms.review_days)
+        state = self._ruled(state, arrow)
 
         records = np.flatnonzero(accepted)
         if (settled.held != delivery.present).any():
@@ -84,6 +90,9 @@ class Scoring:
         orders = processor.orders_for(settled.order_table, lines, settled.held.shape)
         bill, priority = _bills(decisions, size, records)
         stats.add(batch_stats(self.model, batch, decisions, settled, bill, priority))
+        if ORDERS in arrow.schema.names:
+            is_new = accepted & _flags(arrow[ORDERS].is_null())
+            stats.sample_new_keys(arrow["key"], arrow["tie_break_hash"].to_numpy(), is_new, bill > 0)
 
         spread = pa.array(np.cumsum(accepted) - 1, mask=~accepted)
         plans = plan_columns(self.model, decisions)
@@ -91,16 +100,14 @@ class Scoring:
         return {
             "id": arrow["id"],
             "key": arrow["key"],
-            "book": product_numbers.to_arrow(settled.order_table + orders.take(lines.is_order), ORDER, size),
+            ORDERS: names.to_arrow(settled.order_table + orders.take(lines.is_order), ORDER, size),
             "settled": pa.array(np.bincount(settled.order_table.record, minlength=size), pa.int32()),
-            "events": product_numbers.to_arrow(
-                settled.events, EVENT, size, event=events, amount=settled.amounts
-            ),
+            "events": names.to_arrow(settled.events, EVENT, size, event=events, amount=settled.amounts),
             **{
                 name: column.take(spread)
                 for name, column in prediction_columns(self.model, decisions).items()
             },
-            "lines": product_numbers.to_arrow(
+            "lines": names.to_arrow(
                 orders, LINE, size, cost=lines.cost, action=plans["action"], basis=plans["basis"]
             ),
             "bill": pa.array(bill),

@@ -1,6 +1,6 @@
 """The staged table: an Arrow file for each task, which never passes through the JVM.
 
-A task returns only its file's name and its tally. Spark keeps one result for each task, so the files of failed
+A task returns only its file's name and its statistics. Spark keeps one result for each task, so the files of failed
 or repeated attempts are never read.
 """
 
@@ -44,7 +44,7 @@ class Staged:
 def stage(
     records: Table, work: Callable[[Batches, RunStats], Batches], folder: Folder
 ) -> tuple[Staged, RunStats]:
-    """Stages what `work` makes of each partition, and sums what it tallies."""
+    """Stages what `work` makes of each partition, and sums its statistics."""
     url = folder.url
 
     def run(batches: Batches) -> Batches:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Flags, Ints
 from cate_spark.features.column import FREE, OTHER
 from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
@@ -23,6 +23,7 @@ from cate_spark.policy.record_state import ACTIONS
 
 PROBABILITY_BINS = 20
 _MOST_CAUSES = 100
+_SAMPLED_KEYS = 1000
 
 
 @dataclass
@@ -46,18 +47,35 @@ class RunStats:
     other_levels: Counter[str] = field(default_factory=Counter)
     bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
 
+    new_keys: Counter[str] = field(
+        default_factory=Counter
+    )  # a sample of keys with no orders: the highest draws
+    respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # by new key and the ledger's
+
     def add(self, other: RunStats) -> None:
         for name, counts in vars(other).items():
             getattr(self, name).update(counts)
         self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
+        if other.new_keys:
+            self.new_keys = Counter(dict(self.new_keys.most_common(_SAMPLED_KEYS)))
+
+    def sample_new_keys(self, keys: pa.Array, hashes: Ints, is_new: Flags, orders: Flags) -> None:
+        """Those that order tonight come first, as they are the ones that could pay twice."""
+        draws = (hashes.view(np.uint64) >> np.uint64(2)).astype(np.int64) + (orders.astype(np.int64) << 62)
+        lowest = min(self.new_keys.values()) if len(self.new_keys) == _SAMPLED_KEYS else -1
+        records = np.flatnonzero(is_new & (draws > lowest))
+        records = records[np.argsort(draws[records])[-_SAMPLED_KEYS:]]
+        drawn = zip(keys.take(records).to_pylist(), draws[records].tolist(), strict=True)
+        self.add(RunStats(new_keys=Counter(dict(drawn))))
 
     def defer(self, orders: pa.Table) -> None:
         """Takes back orders, each with a product and a cost."""
-        totals = orders.group_by("product", use_threads=False).aggregate([("cost", "count"), ("cost", "sum")])
-        for row in totals.to_pylist():
-            self.lines[row["product"], "order"] -= row["cost_count"]
-            self.lines[row["product"], "deferred"] += row["cost_count"]
-            self.spend[row["product"]] -= row["cost_sum"]
+        products = orders["product"].combine_chunks().dictionary_encode()
+        names, codes = products.dictionary.to_pylist(), products.indices.to_numpy()
+        for name, count in _totals(names, codes).items():
+            self.lines[name, "order"] -= count
+            self.lines[name, "deferred"] += count
+        self.spend.subtract(_totals(names, codes, orders["cost"].to_numpy()))
 
     def to_json(self) -> str:
         return json.dumps({name: list(counts.items()) for name, counts in vars(self).items()})
@@ -118,8 +136,12 @@ def _hits_in_hand(settled: Settlement) -> Ints:
 
 def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Counter[Any]:
     """How often each name's code occurs, or the exact sum of its amounts."""
-    sums = np.bincount(codes, minlength=len(names))
-    if amounts is not None:
-        sums[:] = 0
-        np.add.at(sums, codes, amounts)
-    return Counter({names[code]: int(sums[code]) for code in np.flatnonzero(sums).tolist()})
+    counts = np.bincount(codes, minlength=len(names))
+    found = np.flatnonzero(counts).tolist()
+    if amounts is None:
+        return Counter({names[code]: int(counts[code]) for code in found})
+    # In two halves, because the sum of large amounts does not fit 64 bits.
+    high, low = np.zeros((2, len(names)), np.int64)
+    np.add.at(high, codes, amounts >> 32)
+    np.add.at(low, codes, amounts & 0xFFFFFFFF)
+    return Counter({names[code]: (int(high[code]) << 32) + int(low[code]) for code in found})

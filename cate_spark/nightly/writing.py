@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
@@ -12,35 +16,54 @@ from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.staging import Staged
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.cap import Limits
+from cate_spark.orders.ledger import TableFiles
+from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.spark.batches import Batches
 
 
-def write_tables(
-    staged: Staged, schema: pa.Schema, outputs: Outputs, limits: Limits, folders: dict[str, Folder]
-) -> RunStats:
-    """Writes the tables that have a folder. Returns what the cap changed in the night's tally."""
-    drafts, urls = staged.url, {name: folder.url for name, folder in folders.items()}
+@dataclass(frozen=True)
+class Writing:
+    outputs: Outputs
+    limits: Limits
+    similar_ids: SimilarIds
+    scratch: Folder
+    folders: Mapping[str, Folder]  # of the tables to write
+
+    def write(self, number: int, batches: Iterable[pa.RecordBatch], stats: RunStats) -> TableFiles:
+        """One task's parts. `stats` gets what the cap changed, and the absent records that new ids resemble."""
+        parts: dict[str, ParquetPartWriter] = defaultdict(lambda: ParquetPartWriter(self.scratch))
+        for batch in batches:
+            absent = pc.and_(batch["cluster"].is_null(), batch["reject"].is_null())
+            stats.respelled.update(self.similar_ids.among(batch["key"].filter(absent)))
+            for name, table in self.outputs.tables(batch, self.limits.defers(batch), stats).items():
+                if name in self.folders and len(table):
+                    parts[name].add(table)
+        return {name: part.publish(self.folders[name], number) for name, part in parts.items()}
+
+    def complete(self, written: Iterable[TableFiles], schema: pa.Schema) -> TableFiles:
+        """All tasks' files. A table with no rows gets one too, to show its columns."""
+        files: TableFiles = {name: {} for name in self.folders}
+        for parts in written:
+            for name, part in parts.items():
+                files[name] |= part
+        nobody = pa.RecordBatch.from_pylist([], schema)
+        for name, table in self.outputs.tables(nobody, self.limits.defers(nobody), RunStats()).items():
+            if name in files and not files[name]:
+                empty = ParquetPartWriter(self.scratch)
+                empty.add(table)
+                files[name] = empty.publish(self.folders[name], 0)
+        return files
+
+
+def write_tables(staged: Staged, schema: pa.Schema, writing: Writing, total: RunStats) -> TableFiles:
+    """Adds the tasks' statistics to `total`."""
 
     def write(number: int, batches: Batches) -> Batches:
         stats = RunStats()
-        parts: dict[str, ParquetPartWriter] = defaultdict(lambda: ParquetPartWriter(Folder(drafts)))
-        for batch in batches:
-            for name, table in outputs.tables(batch, limits.defers(batch), stats).items():
-                if name in urls and len(table):
-                    parts[name].add(table)
-        for name, part in parts.items():
-            part.publish(Folder(urls[name]), number)
-        yield pa.RecordBatch.from_pydict({"stats": [stats.to_json()]})
+        files = writing.write(number, batches, stats)
+        yield pa.RecordBatch.from_pydict({"files": [json.dumps(files)], "stats": [stats.to_json()]})
 
-    total = RunStats()
-    for receipt in staged.map(write, "stats string").collect():
+    receipts = staged.map(write, "files string, stats string").collect()
+    for receipt in receipts:
         total.add(RunStats.from_json(receipt.stats))
-
-    # A table with no rows still shows its columns.
-    nobody = pa.RecordBatch.from_pylist([], schema)
-    for name, table in outputs.tables(nobody, limits.defers(nobody), total).items():
-        if name in folders and not folders[name].names():
-            part = ParquetPartWriter(Folder(drafts))
-            part.add(table)
-            part.publish(folders[name], 0)
-    return total
+    return writing.complete((json.loads(receipt.files) for receipt in receipts), schema)

@@ -1,41 +1,42 @@
 """The runs under one output folder, and how one is committed.
 
-A run prepares everything under `_ledger/`, then creates the next numbered commit file. That exclusive create
-is the commit: only one of two rival runs succeeds, and no lock is left behind by a crash. The run's files
-then move into place, the manifest last; if that is cut short, the next run finishes it.
+A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with
+their digests. That leaves no lock behind after a crash. The run's files then move into place, the manifest last;
+if that is cut short, the next run finishes it.
 """
 
 from __future__ import annotations
 
-import json
+import logging
 import re
 import uuid
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from datetime import date
 from urllib.parse import quote
 
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.files import Folder, to_json
-from cate_spark.io.formats import FORMAT, migrate, require_known_format
+from cate_spark.io.files import Folder
+from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
+from cate_spark.orders.products import Catalog, catalog_of
+from cate_spark.orders.runs import (
+    MANIFEST,
+    REPORT,
+    TABLES,
+    Manifest,
+    PublishedRun,
+    in_sequence,
+    part_names,
+    read_manifest,
+    read_runs,
+    table_fault,
+)
+from cate_spark.orders.stored_state import StoredState
+from cate_spark.spec.money import to_micros
 
-MANIFEST = "manifest.json"
-_COMMIT_NAME = re.compile(r"(\d{8})\.json")
-_WORK_NAME = re.compile(r"(\d{8})-[0-9a-f]+\.(work|state)")
+TableFiles = dict[str, Digests]  # for each of TABLES, and for "state" if the run has one
 _MAX_FOLDER_NAME = 200
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}  # of a commit, by its format
+_MAX_DAYS_AHEAD = 31
 
-
-@dataclass(frozen=True)
-class Commit:
-    run_id: str
-    run_date: str
-    work: str  # the folder that its files wait in
-    state: str | None  # the folder of every record's orders, if there are any
-    spent_on_date: int  # by this run and the earlier ones of its date, in millionths
-    rows: int
-    spend: int
-    format: int = FORMAT
+log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -43,114 +44,217 @@ class Ledger:
 
     def __init__(self, location: str) -> None:
         self.output = Folder(location)
-        self._folder = self.output / "_ledger"
-        self._sequence, self.head = self._latest()
-        self._name = f"{self._sequence + 1:08d}-{uuid.uuid4().hex[:12]}"
+        # Listed before the commits, so that a rival's run is never seen without its commit.
+        self._names = set(part_names(self.output))
+        self._other_names: set[str] = set()
+        self._log = CommitLog(self.output)
+        self.head = self._log.head()
+        self.products: Catalog = self.head.products if self.head else {}
+        self.run_number = self.head.run_number + 1 if self.head else 1
+        self._name = f"{self._log.next_number:08d}-{uuid.uuid4().hex[:12]}"
         self._committed = False
-        self.work = self._folder / f"{self._name}.work"
+        self.work = self._log.folder / f"{self._name}.work"
         self.trial_work = self.output / "_trial" / f"_{self._name}.work"
-        self.next_state = self._folder / f"{self._name}.state"
-
-    @property
-    def state(self) -> Folder | None:
-        if not (self.head and self.head.state):
-            return None
-        if not self._folder.has(self.head.state):
-            raise DataError(
-                f"{self._folder / self.head.state} is gone, and without it everything would be ordered again. "
-                "Restore it from a backup."
-            )
-        return self._folder / self.head.state
+        self.next_state = self._log.folder / f"{self._name}.state"
 
     def run_folder(self, run_id: str, trial: bool = False) -> Folder:
-        # Spark and pandas pass over names that start with `_` or `.`, and ours are among them.
-        name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
-        if not 0 < len(name) <= _MAX_FOLDER_NAME:
-            raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
-        return self.output / "_trial" / name if trial else self.output / name
+        return (self.output / "_trial" if trial else self.output) / folder_name(run_id)
 
-    def manifest(self, run_id: str) -> dict[str, Any] | None:
-        folder = self.run_folder(run_id)
-        if not folder.has(MANIFEST):
+    def finish_interrupted(self, run_id: str) -> None:
+        """Publishes the latest run if it was committed but not moved into place. `run_id` is this run's."""
+        if self.head and is_unpublished(self._log, self.head):
+            if fault := publish(self._log, self.head):
+                raise self._log.refusal(
+                    f"The run {self.head.run_id!r} was cut short after its commit, and {fault}"
+                )
+            self._log.write_receipt(self.head, unsent=self.head.run_id != run_id)
+            self._names.add(folder_name(self.head.run_id))
+            log.warning(
+                "The run %r was cut short after its commit, and has now been published.", self.head.run_id
+            )
+        elif self.head and self.head.run_id == run_id and self._log.receipt().get("unsent"):
+            self._log.write_receipt(self.head, unsent=False)
+
+    def warnings(self) -> list[str]:
+        """For this run's manifest."""
+        if not (receipt := self._log.receipt()).get("unsent"):
+            return []
+        return [
+            f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its orders "
+            f"are booked: send them too, from {self.run_folder(receipt['run_id'])}."
+        ]
+
+    def manifest(self, run_id: str) -> Manifest | None:
+        """That of the published run of this id, or None if its folder is free."""
+        folder = require_folder(self.output, run_id)
+        if not any(map(folder.has, (MANIFEST, *TABLES))):
             return None
-        try:
-            manifest = folder.read_json(MANIFEST)
-            require_known_format(manifest["format"], f"The run {folder}")
-        except (json.JSONDecodeError, KeyError):
-            raise DataError(f"{folder / MANIFEST} is damaged. Restore it, or use a new --run-id.") from None
+        manifest = read_manifest(folder)
+        if fault := table_fault(folder, manifest) if manifest else f"{MANIFEST} is gone or damaged":
+            raise DataError(
+                f"The run in {folder} is incomplete: {fault}. What it ordered stays booked, and it is never "
+                "overwritten. Restore the folder from a backup, or go on under a new --run-id."
+            )
         return manifest
 
-    def finish_interrupted(self) -> str | None:
-        """Publishes the latest run if it was committed but not moved into place, and returns its id."""
-        if not (self.head and (self._folder / self.head.work / "run").has(MANIFEST)):
-            return None
-        self._publish(self.head)
-        return self.head.run_id
+    def require_date(self, run_date: date, allow_future: bool) -> None:
+        latest = date.fromisoformat(self.head.run_date) if self.head else date.min
+        if run_date < latest:
+            raise DataError(
+                f"The ledger in {self.output} has reached {latest}, so it cannot book {run_date}. "
+                "Use a later --run-date, or --dry-run."
+            )
+        if (run_date - max(latest, date.today())).days > _MAX_DAYS_AHEAD and not allow_future:
+            raise ConfigError(
+                f"--run-date {run_date} is over {_MAX_DAYS_AHEAD} days past both today and the latest run. Pending "
+                "orders would expire and be sent again, and no earlier date could follow. Correct the date, or "
+                "give --allow-future-date."
+            )
 
-    def commit(self, run_id: str, run_date: str, rows: int, spend: int, has_state: bool) -> None:
-        """`work/run` holds the run's files and, with `has_state`, `next_state` every record's orders."""
-        state_before = self.head.state if self.head else None
-        state = f"{self._name}.state" if has_state else state_before
-        spent = spend + self.spent_on(run_date)
-        commit = Commit(run_id, run_date, f"{self._name}.work", state, spent, rows, spend)
-        self._require_no_rival()
-        # If the create itself fails, nobody knows whether it took, and the files have to stay.
-        self._committed = True
-        self._committed = self._folder.create(f"{self._sequence + 1:08d}.json", to_json(asdict(commit)))
-        if not self._committed:
-            raise self._overtaken()
-        self._publish(commit)
-        self._sweep(keep={state, state_before})
+    def verify(self) -> StoredState | None:
+        """The state of all orders, once it and the published runs are found to agree with the latest commit."""
+        head, runs = self.head, self._runs_to_check()
+        if ahead := [run for run in in_sequence(runs.values()) if not (head and head.includes(run))]:
+            raise self._log.refusal(
+                f"The published run {ahead[0].run_id!r} of {ahead[0].run_date} is ahead of the ledger, which "
+                + (f"ends with {head.run_id!r}" if head else "is empty or gone")
+            )
+        if not head:
+            return None
+        own = runs.get(folder_name(head.run_id))
+        if head.format == 1:
+            self.products = products_of(in_sequence(runs.values()))
+            if own and own.manifest and own.spend() + own.spend("earlier_on_this_date") != head.spent_on_date:
+                raise self._log.refusal(f"The run {head.run_id!r} and its commit disagree on the spend")
+        state = StoredState.of(self._log.folder, head)
+        if state and (fault := state.fault(own and own.manifest)):
+            raise self._log.refusal(fault)
+        return state
 
     def spent_on(self, run_date: str) -> int:
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
-    def _require_no_rival(self) -> None:
-        if self._latest()[1] != self.head:
+    def commit(self, manifest: Manifest, files: TableFiles, products: Catalog) -> None:
+        """`work/run` holds the run's files and, if `files` has a state, `next_state` every record's orders."""
+        commit = self._describe(manifest, files, products)
+        self._require_no_rival()
+        self.manifest(commit.run_id)  # refuses what has taken the folder's name since
+        for folder in (self.work / "run", self.work, self._log.folder, self.output):
+            folder.sync()
+        # If the create itself fails, nobody knows whether it took, and the files have to stay.
+        self._committed = True
+        try:
+            self._committed = self._log.append(commit)
+        except OSError:
+            # On a disk we do know, and if it is full the retry needs the room.
+            self._committed = not self.output.is_local or commit == next(
+                CommitLog(self.output).newest_first(), None
+            )
+            raise
+        if not self._committed:
             raise self._overtaken()
+        if fault := publish(self._log, commit, check_digests=False):
+            raise self._log.refusal(f"The run {commit.run_id!r} was committed, but {fault}")
+        self._log.write_receipt(commit, unsent=False)
+        self._log.sweep(commit, self.head)
 
     def abandon(self) -> None:
         """Cleans up after a failure, unless it came after the commit."""
         if self._committed:
             return
-        self.work.remove()
         self.next_state.remove()
+        self.work.remove()
         # A run that wins removes its rivals' files, which then fail in ways that say nothing of the cause.
         self._require_no_rival()
 
-    def _publish(self, commit: Commit) -> None:
-        (self._folder / commit.work / "run").move_to(self.run_folder(commit.run_id), last=MANIFEST)
+    def _runs_to_check(self) -> dict[str, PublishedRun]:
+        """If the runs' folders are those that the latest commit saw, their manifests need not be read."""
+        names, head = self._names, self.head
+        if head and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
+            names = names & {*head.other_names, folder_name(head.run_id)}
+        runs = read_runs(self.output, names)
+        self._other_names = names - set(runs)
+        return runs
 
-    def _sweep(self, keep: set[str | None]) -> None:
-        """Old states, and what dead or beaten runs left. The state before ours stays, for a dry run under way."""
-        for name in self._folder.names():
-            if (
-                (found := _WORK_NAME.fullmatch(name))
-                and int(found[1]) <= self._sequence + 1
-                and name not in keep
-            ):
-                (self._folder / name).remove()
+    def _describe(self, manifest: Manifest, files: TableFiles, products: Catalog) -> Commit:
+        head, run_id, run_date = self.head, manifest["run_id"], manifest["run_date"]
+        state, state_files = f"{self._name}.state", files.get("state")
+        other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
+        tables = {f"{table}/{name}": digest for table in TABLES for name, digest in files[table].items()}
+        return Commit(
+            number=self._log.next_number,
+            run_id=run_id,
+            run_date=run_date,
+            run_number=self.run_number,
+            rows=manifest["rows"]["incoming"],
+            spend=spend,
+            spent_on_date=spend + self.spent_on(run_date),
+            runs_on_date=[*(head.runs_on_date if head and head.run_date == run_date else ()), run_id],
+            work=f"{self._name}.work",
+            run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
+            # A model with no id has no orders to keep, and passes on those of the models before it.
+            state=state if state_files else head and head.state,
+            state_files=state_files or (head.state_files if head else {}),
+            products=products if state_files else self.products,
+            runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
+            other_names=sorted(other_names),
+        )
 
-    def _latest(self) -> tuple[int, Commit | None]:
-        numbers = [int(found[1]) for name in self._folder.names() if (found := _COMMIT_NAME.fullmatch(name))]
-        for number in reversed(numbers):
-            # An empty file is a run that died between creating and writing it, and committed nothing.
-            if content := self._folder.read(f"{number:08d}.json"):
-                return numbers[-1], self._parse(content, number)
-        return max(numbers, default=0), None
-
-    def _parse(self, content: bytes, number: int) -> Commit:
-        try:
-            fields = json.loads(content)
-            require_known_format(fields["format"], f"The ledger {self._folder}")
-            return Commit(**migrate(fields, fields["format"], _MIGRATIONS))
-        except (json.JSONDecodeError, KeyError, TypeError):
-            raise DataError(
-                f"{self._folder}/{number:08d}.json is damaged. Restore it from a backup."
-            ) from None
+    def _require_no_rival(self) -> None:
+        if CommitLog(self.output).head() != self.head:
+            raise self._overtaken()
 
     def _overtaken(self) -> DataError:
         return DataError(
             f"Another run committed to {self.output} while this one was working, so this one ordered and "
             "published nothing. Run it again if it is still needed."
         )
+
+
+def folder_name(run_id: str) -> str:
+    # Spark and pandas pass over names that start with `_` or `.`, and ours are among them.
+    name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
+    if not 0 < len(name) <= _MAX_FOLDER_NAME:
+        raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
+    return name
+
+
+def require_folder(output: Folder, run_id: str) -> Folder:
+    """The run's folder, which need not exist but must be possible."""
+    folder = output / folder_name(run_id)
+    if not folder.is_folder() and folder_name(run_id) in output.names():
+        raise DataError(f"{folder} is in the way of the run's folder. Move it, or use another --run-id.")
+    if folder.has() and not folder.has(MANIFEST):
+        folder.require_writable()
+    return folder
+
+
+def products_of(runs: list[PublishedRun]) -> Catalog:
+    """For format 1, which followed no renaming: every name that was ever used."""
+    catalogs = (catalog_of(run.manifest["config"]) for run in runs if run.manifest)
+    return {name: product for catalog in catalogs for name, product in catalog.items()}
+
+
+def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
+    if commit.format == 1:
+        return (commits.folder / f"{commit.work}/run").has(MANIFEST)
+    return commit.work is not None and commits.last_published < commit.number
+
+
+def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:
+    """Moves the run's files into place, the manifest only if all others are there. Else says what is wrong."""
+    source, target = commits.folder / f"{commit.work}/run", require_folder(commits.output, commit.run_id)
+    waiting = source.files()
+    source.move_to(target, [name for name in waiting if name != MANIFEST])
+    expected = {name: digest for name, digest in commit.run_files.items() if name != MANIFEST}
+    if lost := set(expected) - set(target.files()):
+        return f"{target / min(lost)} is gone"
+    if check_digests:
+        if changed := expected.items() - target.digests(expected).items():
+            return f"{target / min(changed)[0]} does not match its digest"
+        manifest = read_manifest(source) or read_manifest(target)
+        if fault := table_fault(target, manifest) if manifest else f"its {MANIFEST} is gone or damaged":
+            return fault
+    source.move_to(target, [MANIFEST])
+    commits.output.sync()
+    return None

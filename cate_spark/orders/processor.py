@@ -9,11 +9,20 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.orders.table import ERROR, EXPIRED, HIT, ISSUED, NO_HIT, NONE, OrderTable
 from cate_spark.policy.plan_lines import PlanLines
-from cate_spark.policy.record_state import HELD, MISSING, OPEN, PENDING, RETRY, UNAVAILABLE, RecordState
+from cate_spark.policy.record_state import (
+    HELD,
+    INELIGIBLE,
+    MISSING,
+    OPEN,
+    PENDING,
+    RETRY,
+    UNAVAILABLE,
+    RecordState,
+)
 from cate_spark.spec.operations import Orders
 from cate_spark.spec.prices import NO_FEE, Prices
 
-_LATE_ANSWER_DAYS = 365  # how long a replaced order that was never answered is remembered
+_LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is remembered
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +79,19 @@ class OrderProcessor:
         state[(state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)] = EXPIRED
         after, amounts = _rebook(table, after)
         changed = state != table.state
-        return Settlement(after, after.take(changed), amounts[changed], held)
+        return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
 
     def record_state(self, table: OrderTable, held: Flags) -> RecordState:
         state = RecordState.fresh(held, self.prices, self.rounds)
         in_period = self._in_period(table)
 
         latest = table.latest(held.shape)
+        if not table.is_live.all():
+            # A failed order is not tried again if an earlier one has been answered, or still may be.
+            stands = table.latest(
+                held.shape, (table.state == ISSUED) | (self._days_stale(table) <= 0) & table.is_answered
+            )
+            latest = np.where(stands == NONE, latest, stands)
         last = table.take(latest[(latest != NONE) & ~held])
         is_fresh = self.today - last.as_of <= self.max_age[last.product]
         state.standing[last.product, last.record] = np.select(
@@ -98,20 +113,38 @@ class OrderProcessor:
         state.booked[period.product[known], period.record[known]] = True
         paid = period.is_live & (period.fee != NO_FEE) & (period.fee < len(self.prices.fees))
         state.fees_paid[period.fee[paid], period.record[paid]] = True
-        fees = np.zeros((period.fee.max(initial=0) + 2, held.shape[1]), np.int64)
-        fees[period.fee, period.record] = period.fee_price
+        fees = np.zeros((period.fee.max(initial=len(self.prices.fees)) + 1, held.shape[1]), np.int64)
+        sharing = period.fee != NO_FEE
+        np.maximum.at(fees, (period.fee[sharing], period.record[sharing]), period.fee_price[sharing])
         np.subtract.at(state.money_left, period.record, period.price)
         state.money_left[:] -= fees.sum(axis=0)
         state.products_left[:] -= np.bincount(period.record, minlength=held.shape[1])
         state.rounds_left[period.record] = self.rounds - period.round
+        self._reserve_retries(state, last, fees)
         return state
+
+    def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
+        """A retry is at today's prices, so any rise must fit the record's limits. `fees` has what is set aside."""
+        retries = last.take(state.standing[last.product, last.record] == RETRY)
+        for product in np.unique(retries.product):
+            failed, fee = retries.take(retries.product == product), self.prices.fee_of[product]
+            records, fee_rise = failed.record, np.zeros(len(failed), np.int64)
+            if fee != NO_FEE:
+                fee_rise = (
+                    np.maximum(self.prices.fees[fee] - fees[fee, records], 0) * ~state.fees_paid[fee, records]
+                )
+            rise = self.prices.price[product] - failed.price + fee_rise
+            fits = (rise <= state.money_left[records]) & (state.products_left[records] >= 0)
+            state.standing[product, records[~fits]] = INELIGIBLE
+            state.money_left[records[fits]] -= np.maximum(rise[fits], 0)
+            fees[fee, records[fits]] += fee_rise[fits]
 
     def orders_for(self, table: OrderTable, lines: PlanLines, shape: tuple[int, ...]) -> OrderTable:
         """Each line's order: a new one, the next attempt, or else the one it waits on (attempt 0 if none)."""
         latest = table.latest(shape)[lines.product, lines.record]
 
-        def previous(values: Ints) -> Ints:
-            return np.append(values, 0)[latest]
+        def previous(values: Ints, none: int = 0) -> Ints:
+            return np.append(values, none)[latest]
 
         is_order = lines.is_order
         resumes = (latest != NONE) & ~previous(table.is_answered).astype(bool)
@@ -123,11 +156,19 @@ class OrderProcessor:
         rounds[lines.record[(lines.standing == OPEN) & ~lines.required]] += 1
 
         price, today = self.prices.price[lines.product], np.full(len(latest), self.today)
+        # A shared fee has the price at which it is booked, by an earlier order or tonight.
+        fee, booked = self.prices.fee_of[lines.product], current.fee_booked > 0
+        fees = np.zeros((current.fee.max(initial=len(self.prices.fees)) + 2, shape[1]), np.int64)
+        fees[current.fee[booked], current.record[booked]] = current.fee_booked[booked]
+        fee_booked = lines.cost - price
+        fees[fee[fee_booked > 0], lines.record[fee_booked > 0]] = fee_booked[fee_booked > 0]
+
         return OrderTable(
             record=lines.record,
             product=lines.product,
             serial=previous(table.serial) + is_new,
             opened=np.where(is_new, today, previous(table.opened)),
+            fixed_id=np.where(is_new, NONE, previous(table.fixed_id, NONE)),
             attempt=np.where(is_new, 1, previous(table.attempt) + is_order),
             issued=today,
             state=np.full(len(latest), ISSUED),
@@ -135,9 +176,9 @@ class OrderProcessor:
             period=period[lines.record],
             round=rounds[lines.record],
             price=price,
-            fee=self.prices.fee_of[lines.product],
-            fee_price=self.prices.fee[lines.product],
-            fee_booked=lines.cost - price,
+            fee=fee,
+            fee_price=fees[fee, lines.record],
+            fee_booked=fee_booked,
         )
 
     def _in_period(self, table: OrderTable) -> Flags:
@@ -150,10 +191,25 @@ class OrderProcessor:
         """Leaves out attempts that were retried, and orders that a later answer has made history."""
         shape, orders = (table.product.max(initial=0) + 1, records), np.arange(len(table))
         latest = table.latest(shape)[table.product, table.record]
-        retried = (orders != latest) & (table.serial == table.serial[latest])
+        same_id = (table.serial == table.serial[latest]) & (table.fixed_id == table.fixed_id[latest])
+        retried = (orders != latest) & same_id
         replaced = orders < table.latest(shape, table.is_answered)[table.product, table.record]
         closed = table.is_answered | (self.today - table.issued > _LATE_ANSWER_DAYS)
         return ~retried & ~(replaced & closed & ~self._in_period(table))
+
+    def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
+        """Without the orders that can prevent no purchase: those that failed, or whose data went stale, long ago."""
+        old = self.today - table.issued > _LATE_ANSWER_DAYS
+        if not old.any():
+            return table
+        stale = table.is_answered & (self._days_stale(table) > _LATE_ANSWER_DAYS)
+        # While the incoming table still has the data, its order may be all that says how old that is.
+        stale[stale] = ~delivery.present[table.product[stale], table.record[stale]]
+        return table.take(~(old & (stale | ~table.is_live) & ~self._in_period(table)))
+
+    def _days_stale(self, table: OrderTable) -> Floats:
+        max_age = np.append(self.max_age, np.inf)[np.minimum(table.product, len(self.max_age))]
+        return self.today - table.as_of - max_age
 
     def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
         """Data is as old as the table says, or else as the ledger says. Of unknown age, it counts as fresh."""

@@ -26,6 +26,9 @@ class OrderTable:
     product: Ints
     serial: Ints  # counts the record's orders of this product; with `opened`, it makes the order id
     opened: Ints  # the date of the first attempt
+    fixed_id: (
+        Ints  # stands for its id, if the record's key or the product's name has changed since; else NONE
+    )
     attempt: Ints
     issued: Ints  # the date of the latest attempt
     state: Ints

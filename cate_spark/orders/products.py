@@ -1,0 +1,120 @@
+"""Follows the ledger's products from one model to the next. They are known by their columns, not their names."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.orders.processor import Delivery
+from cate_spark.orders.state import OrderNames, all_order_ids, with_fields
+from cate_spark.orders.table import HIT, ISSUED, NO_HIT, OrderTable
+from cate_spark.policy.record_state import MISSING, PENDING, RecordState
+from cate_spark.spec.names import name_key
+
+
+class Listing(TypedDict):
+    columns: list[str]
+    fee: str | None
+
+
+Catalog = dict[str, Listing]  # by product
+
+
+def catalog_of(config: Mapping[str, Any]) -> Catalog:
+    """From a config in full, as a manifest has it."""
+    return {
+        name: {"columns": sorted(map(name_key, product["columns"])), "fee": product["fee"]}
+        for name, product in config["products"].items()
+    }
+
+
+@dataclass(frozen=True)
+class ProductChanges:
+    catalog: Catalog  # tonight's products, and earlier ones that may still have orders
+    renamed: dict[str, str]
+    renamed_fees: dict[str, str]
+    overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
+
+    @classmethod
+    def between(cls, known: Catalog, current: Catalog) -> ProductChanges:
+        owner = {column: name for name, product in current.items() for column in product["columns"]}
+        heirs = {old: sorted({owner[c] for c in known[old]["columns"] if c in owner}) for old in known}
+        kept = {old for old in known if old in current and (old in heirs[old] or not heirs[old])}
+        candidates = defaultdict(list)
+        for old in known:
+            if len(heirs[old]) == 1 and heirs[old][0] not in kept:
+                candidates[heirs[old][0]].append(old)
+        renamed = {}
+        for new, olds in candidates.items():
+            olds = [old for old in olds if known[old]["columns"] == current[new]["columns"]] or olds
+            if len(olds) == 1:
+                renamed[olds[0]] = new
+
+        fees = {product["fee"] for product in current.values()}
+        pairs = (
+            (known[old]["fee"], current[renamed.get(old, old)]["fee"]) for old in sorted({*kept, *renamed})
+        )
+        retired = {old: known[old] for old in known if old not in kept and old not in renamed}
+        return cls(
+            retired | current,
+            renamed,
+            {old: new for old, new in pairs if old and new and old not in fees},
+            {old: heirs[old] for old in retired if heirs[old]},
+        )
+
+    def warnings(self) -> Iterator[str]:
+        if self.renamed:
+            pairs = ", ".join(f"{old!r} is now {new!r}" for old, new in list(self.renamed.items())[:10])
+            yield f"Going by their columns, products were renamed: {pairs}. Their orders carry on, under the same ids."
+
+    def renaming(self, keys: pa.Array, order_lists: pa.ListArray) -> pa.ListArray:
+        """The orders under tonight's names. Their ids stay as they were."""
+        if not (self.renamed or self.renamed_fees):
+            return order_lists
+        orders = order_lists.flatten()
+        product = _translated(orders.field("product"), self.renamed)
+        is_renamed = pc.not_equal(product, orders.field("product"))
+        fixed_id = pc.if_else(is_renamed, all_order_ids(keys, order_lists), orders.field("fixed_id"))
+        fee = _translated(orders.field("fee"), self.renamed_fees)
+        return with_fields(order_lists, product=product, fixed_id=fixed_id, fee=fee)
+
+    def answer_overlapping(
+        self, table: OrderTable, names: OrderNames, delivery: Delivery, responses: Ints
+    ) -> None:
+        """An order of a split or merged product is answered once all that have its columns are delivered."""
+        for orders, heirs in self._overlapping(table, names):
+            records = table.record[orders]
+            events = np.where(delivery.no_hit[heirs][:, records].all(axis=0), NO_HIT, HIT)
+            delivered = delivery.present[heirs][:, records].all(axis=0) & (table.state[orders] == ISSUED)
+            responses[orders] = np.where(delivered, events, responses[orders])
+
+    def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
+        """Nor are its columns ordered again while it is pending, or after a hit in a period begun after `since`."""
+        for orders, heirs in self._overlapping(table, names):
+            blocking = {
+                PENDING: table.state == ISSUED,
+                MISSING: (table.state == HIT) & (table.period > since),
+            }
+            for standing, blocks in blocking.items():
+                records = np.bincount(table.record[orders & blocks], minlength=len(state.money_left)) > 0
+                for heir in heirs:
+                    state.forbid(heir, records, standing)
+
+    def _overlapping(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
+        number = (
+            {name: index for index, name in enumerate(names.product.to_pylist())} if self.overlaps else {}
+        )
+        for old in self.overlaps.keys() & number:
+            yield table.product == number[old], [number[heir] for heir in self.overlaps[old]]
+
+
+def _translated(names: pa.Array, changes: Mapping[str, str]) -> pa.Array:
+    old, new = (pa.array(list(side), pa.string()) for side in (changes.keys(), changes.values()))
+    return pc.coalesce(new.take(pc.index_in(names, old)), names)

@@ -1,0 +1,74 @@
+"""Finds ids that are probably another spelling of the ledger's, such as 7 for 007 or A-12 for a12."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from string import ascii_lowercase
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_LONG_DIGITS = 12  # from which a spreadsheet rounds a number
+
+
+class SimilarIds:
+    """A sample of tonight's new keys, to compare with the keys of the ledger's records that are absent."""
+
+    def __init__(self, new_keys: Sequence[str]) -> None:
+        plain = _plain(pa.array(new_keys, pa.string()))
+        self._by_core: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key, text, core in zip(new_keys, plain.to_pylist(), _core(plain).to_pylist(), strict=True):
+            self._by_core[core].append((key, text))
+        long = [key for key in new_keys if key.isascii() and key.isdigit() and _LONG_DIGITS <= len(key) < 40]
+        self._rounded = long if all(map(_may_be_from_a_float, long)) else []
+
+    def among(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
+        """Pairs of a new key and one of these that it resembles."""
+        if self._by_core and len(keys):
+            yield from self._written_otherwise(keys)
+            yield from self._rounded_from(keys) if self._rounded else ()
+
+    def _written_otherwise(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
+        """One may have letters before or after the other. But A12 is not B12."""
+        plain = _plain(keys)
+        core = _core(plain)
+        near = pc.is_in(core, pa.array(list(self._by_core)))
+        for old, old_text, shared in zip(
+            *(a.filter(near).to_pylist() for a in (keys, plain, core)), strict=True
+        ):
+            yield from (
+                (new, old) for new, text in self._by_core[shared] if text in old_text or old_text in text
+            )
+
+    def _rounded_from(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
+        """Long numbers that have lost their last digits, in a float or to zeros."""
+        keys = keys.filter(pc.ascii_is_decimal(keys))
+        numbers = keys.cast(pa.float64()).to_numpy()
+        order = np.argsort(numbers)
+        numbers = np.append(numbers[order], np.inf)
+        for new in self._rounded:
+            slack = 10 ** (len(new) - len(new.rstrip("0"))) - 1
+            nearest = np.searchsorted(numbers, float(int(new) - slack // 2))
+            if numbers[nearest] <= float(int(new) + slack):
+                yield new, keys[order[nearest]].as_py()
+
+
+def _plain(keys: pa.Array) -> pa.Array:
+    """In lower case, without punctuation, padding zeros or a fraction of zero."""
+    text = pc.utf8_lower(keys)
+    if not pc.all(pc.ascii_is_alnum(text)).as_py():
+        text = pc.replace_substring_regex(text, r"[.,]00?$|[^\pL\pN]+", "")
+    return pc.replace_substring_regex(pc.utf8_ltrim(text, "0"), r"(\D)0+(\d)", r"\1\2")
+
+
+def _core(plain: pa.Array) -> pa.Array:
+    """Without the letters at either end, unless they are all that it has."""
+    core = pc.ascii_trim(plain, ascii_lowercase)
+    return pc.if_else(pc.equal(core, ""), plain, core)
+
+
+def _may_be_from_a_float(digits: str) -> bool:
+    return int(digits) in (int(float(digits)), int(Decimal(repr(float(digits)))))

@@ -1,0 +1,117 @@
+"""A night through the real ledger and the real workers' code. Python stands in only for Spark's joins."""
+
+from collections import defaultdict
+from datetime import date
+from zlib import crc32
+
+import pyarrow as pa
+
+from cate_spark.features.ids import id_keys
+from cate_spark.io.files import to_json
+from cate_spark.io.formats import FORMAT
+from cate_spark.nightly import gates
+from cate_spark.nightly.layout import RESPONSE
+from cate_spark.nightly.manifest import results
+from cate_spark.nightly.outputs import Outputs
+from cate_spark.nightly.scoring import Scoring
+from cate_spark.nightly.stats import RunStats
+from cate_spark.nightly.writing import Writing
+from cate_spark.orders.cap import Limits, fill
+from cate_spark.orders.ledger import Ledger
+from cate_spark.orders.products import ProductChanges, catalog_of
+from cate_spark.orders.replay import with_current_keys
+from cate_spark.orders.runs import MANIFEST, REPORT, TABLES
+from cate_spark.orders.similar_ids import SimilarIds
+from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places
+from cate_spark.orders.table import EVENTS
+from cate_spark.spec.mapping import to_mapping
+from cate_spark.spec.operations import Operations
+
+
+def local_night(output, model, run_id, run_date, incoming, responses=(), operations=None, tasks=1):
+    """Returns the manifest. `responses` are tuples of order id, status and attempt."""
+    operations, ledger = operations or Operations(), Ledger(str(output))
+    ledger.finish_interrupted(run_id)
+    if earlier := ledger.manifest(run_id):
+        return earlier
+    ledger.require_date(run_date, allow_future=False)
+    try:
+        state, config = ledger.verify(), to_mapping(model.spec, operations)
+        changes = ProductChanges.between(ledger.products, catalog_of(config))
+        records = _joined(incoming, state and with_current_keys(state, ledger.work / "state"), responses)
+        today, stats = (run_date - date(1970, 1, 1)).days, RunStats()
+        scoring = Scoring(model, tuple(incoming.column_names[1:]), today, operations.orders, {}, changes)
+        [staged] = scoring.stage(iter([records]), stats)
+
+        earlier = ledger.spent_on(run_date.isoformat())
+        cap = operations.nightly_cap
+        writing = Writing(
+            Outputs("id", run_id, run_date, "local"),
+            Limits({}) if cap is None else _limits(staged, stats, max(0, cap - earlier)),
+            SimilarIds(list(stats.new_keys)),
+            ledger.work / "staged",
+            {name: ledger.work / "run" / name for name in TABLES} | {"state": ledger.next_state},
+        )
+        size = -(-len(staged) // tasks)
+        parts = [writing.write(task, [staged.slice(task * size, size)], stats) for task in range(tasks)]
+        files = writing.complete(parts, staged.schema)
+        manifest = {
+            "format": FORMAT,
+            "run_id": run_id,
+            "run_date": run_date.isoformat(),
+            "run_number": ledger.run_number,
+            "dry_run": False,
+            "warnings": [*ledger.warnings(), *changes.warnings(), *gates.check_respelled_ids(stats, False)],
+            **results(stats, model, cap, earlier),
+            "inputs": {},
+            "config": config,
+        }
+        (ledger.work / "run").write(REPORT, "")
+        (ledger.work / "run").write(MANIFEST, to_json(manifest))
+        ledger.commit(manifest, files, changes.catalog)
+    except BaseException:
+        ledger.abandon()
+        raise
+    return manifest
+
+
+def _joined(incoming, state, responses):
+    stored = pa.Table.from_batches(state.batches() if state else [], STATE)
+    stored_keys, orders = (column.combine_chunks() for column in stored.columns)
+    record, answers, heard = parents(orders), defaultdict(list), defaultdict(list)
+    for order_id, status, attempt in responses:
+        answers[order_id].append((EVENTS.index(status), attempt))
+    for row, place, order_id in zip(
+        record, places(record), all_order_ids(stored_keys, orders).to_pylist(), strict=True
+    ):
+        heard[row] += [(int(place), *answer) for answer in answers[order_id]]
+
+    ids = incoming["id"].combine_chunks()
+    row_of = {key: row for row, key in enumerate(id_keys(ids).to_pylist())}
+    stored_row_of = {key: row for row, key in enumerate(stored_keys.to_pylist())}
+    assert len(stored_row_of) == len(stored), "the state has a record twice"
+    keys = list(row_of | stored_row_of)
+    rows, stored_rows = (
+        pa.array([of.get(key) for key in keys], pa.int64()) for of in (row_of, stored_row_of)
+    )
+    absent = pa.array(keys[len(ids) :], pa.string()).cast(ids.type)
+    return pa.RecordBatch.from_pydict(
+        {
+            **{f"c{n}": column.combine_chunks().take(rows) for n, column in enumerate(incoming.columns[1:])},
+            "source": pa.repeat("tonight", len(ids)).take(rows),
+            "problem": pa.nulls(len(keys), pa.string()),
+            "id": pa.concat_arrays([ids, absent]),
+            "key": pa.array(keys),
+            ORDERS: orders.take(stored_rows),
+            "responses": pa.array([heard[row] for row in stored_rows.to_pylist()], pa.list_(RESPONSE)),
+            "tie_break_hash": pa.array([crc32(key.encode()) for key in keys], pa.int64()),
+        }
+    )
+
+
+def _limits(staged, stats, money):
+    queues = defaultdict(list)
+    for row in staged.select(["priority", "bill", "tie_break_hash"]).to_pylist():
+        queues[row["priority"], row["bill"]].append(row["tie_break_hash"])
+    funded = fill(stats.baskets, money)
+    return Limits({cell: sorted(queues[cell])[n] for cell, n in funded.items() if n < len(queues[cell])})
