@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Encoded, RowErrors
+from cate_spark.features.encoder import Encoded, RowErrors
+from cate_spark.features.ids import reject_bad_ids
 from cate_spark.io.readers import dates
 from cate_spark.io.readers.parts import text_roles
 from cate_spark.io.readers.tables import column_names, open_parts, read_whole
@@ -192,9 +193,7 @@ class LocalModel:
         if not spec.id:
             return frame.index.to_series(), batch, row_errors
         ids = frame[found[spec.id]]
-        keys = ids.astype(str).str.strip()
-        row_errors.add((ids.isna() | (keys == "")).to_numpy(bool), spec.id, EMPTY_ID)
-        row_errors.add(keys.duplicated(keep=False).to_numpy(), spec.id, REPEATED_ID)
+        reject_bad_ids(pa.array(ids.astype("string[python]")), spec.id, row_errors)
         return ids, batch, row_errors
 
     def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
