@@ -18,7 +18,6 @@ from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import Writing
 from cate_spark.orders.cap import Limits, fill
 from cate_spark.orders.ledger import Ledger
-from cate_spark.orders.products import ProductChanges, catalog_of
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, REPORT, TABLES
 from cate_spark.orders.similar_ids import SimilarIds
@@ -37,7 +36,7 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
     ledger.require_date(run_date, allow_future=False)
     try:
         state, config = ledger.verify(), to_mapping(model.spec, operations)
-        changes = ProductChanges.between(ledger.products, catalog_of(config))
+        changes = ledger.product_changes(config)
         records = _joined(incoming, state and with_current_keys(state, ledger.work / "state"), responses)
         today, stats = (run_date - date(1970, 1, 1)).days, RunStats()
         scoring = Scoring(model, tuple(incoming.column_names[1:]), today, operations.orders, {}, changes)
@@ -61,7 +60,11 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
             "run_date": run_date.isoformat(),
             "run_number": ledger.run_number,
             "dry_run": False,
-            "warnings": [*ledger.warnings(), *changes.warnings(), *gates.check_respelled_ids(stats, False)],
+            "warnings": [
+                *ledger.warnings(run_id),
+                *changes.warnings(),
+                *gates.check_respelled_ids(stats, False),
+            ],
             **results(stats, model, cap, earlier),
             "inputs": {},
             "config": config,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
@@ -73,11 +74,14 @@ def list_files(location: str) -> list[TableFile]:
                 f"{location} is a {layer} table, whose files include deleted rows. "
                 "Give it by its catalog name, as table:catalog.name."
             )
-        if found_path != path and any(map(_is_hidden, name.split("/"))):
+        if found_path != path and _is_hidden_under(root, found_path):
             continue
         info = _link_target(filesystem, found_path) if info.get("islink") else info
         if info["size"]:
-            url, written = _root_url(location, scheme, root) + name, f"{info.get('mtime')} {info.get('ino')}"
+            url, written = (
+                _root_url(location, scheme, root) + name,
+                f"{info.get('mtime')} {info.get('created')}",
+            )
             files.append(TableFile(url, name, info["size"], info.get("ETag") or info.get("etag"), written))
     if files:
         return files
@@ -175,7 +179,9 @@ def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str, root: str) 
         if info["type"] == "directory":
             if path not in parents:  # to `find`, a folder that it may not list is empty
                 _require_listable(filesystem, path, root)
-        elif info.get("islink") and filesystem.isdir(path):
+        elif info.get("islink") and filesystem.isdir(path) and not _is_hidden_under(root, path):
+            if os.path.realpath(path) in map(os.path.realpath, PurePath(path).parents):
+                raise DataError(f"{path} is a link to a folder that it is in. Remove the link.")
             found.update(_files_under(filesystem, path, root))
         else:
             found[path] = info
@@ -183,7 +189,7 @@ def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str, root: str) 
 
 
 def _require_listable(filesystem: fsspec.AbstractFileSystem, path: str, root: str) -> None:
-    if not any(map(_is_hidden, path.removeprefix(root).split("/"))):
+    if not _is_hidden_under(root, path):
         with suppress(FileNotFoundError):
             filesystem.ls(path, detail=True)
 
@@ -204,6 +210,10 @@ def _root_url(location: str, scheme: str, root: str) -> str:
     if folders.partition("/")[0] in (host, host.partition("@")[0]):
         folders = folders.partition("/")[2]
     return f"{scheme}{host}/{folders}/" if folders else f"{scheme}{host}/"
+
+
+def _is_hidden_under(root: str, path: str) -> bool:
+    return any(map(_is_hidden, path.removeprefix(root).split("/")))
 
 
 def _is_hidden(name: str) -> bool:

@@ -39,7 +39,9 @@ def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
         f"{len(alike):,} of {len(stats.new_keys):,} new ids that were checked look like another spelling of an "
         f"id in the ledger: {examples}."
     )
-    if not allowed and len(alike) >= min(_MANY_RESPELLED, max(2, len(stats.new_keys) / 2)):
+    sampled = len(stats.new_keys)
+    estimate = len(alike) * max(1, stats.rows["first_orders"] / sampled)
+    if not allowed and len(alike) > 1 and estimate >= min(_MANY_RESPELLED, sampled / 2):
         raise DataError(
             f"{found} Their data would be bought again, so nothing was ordered or published. Export the ids as "
             "on earlier nights, or give --allow-similar-ids if these really are other records."

@@ -35,7 +35,6 @@ from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import Writing, write_tables
 from cate_spark.orders.cap import Limits
 from cate_spark.orders.ledger import Ledger, TableFiles
-from cate_spark.orders.products import ProductChanges, catalog_of
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, REPORT, TABLES, Manifest
 from cate_spark.orders.similar_ids import SimilarIds
@@ -123,10 +122,11 @@ class _Night:
             *audit_columns_in_rules(self._operations.rules, audited),
         ]
         self._rules: dict[int, Rule] = rules_by_product(self._operations.rules, configured, spec)
-        ledger.output.require_writable()
+        for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
+            folder.require_writable()
         self._state = ledger.verify()
-        self.changes = ProductChanges.between(ledger.products, catalog_of(to_mapping(spec)))
-        self._warnings += [*ledger.warnings(), *self.changes.warnings()]
+        self.changes = ledger.product_changes(to_mapping(spec))
+        self._warnings += [*ledger.warnings(request.run_id), *self.changes.warnings()]
 
     def prepare(
         self, work: Folder, next_state: Folder | None, page: Callable[[Manifest], str]

@@ -47,9 +47,8 @@ class RunStats:
     other_levels: Counter[str] = field(default_factory=Counter)
     bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
 
-    new_keys: Counter[str] = field(
-        default_factory=Counter
-    )  # a sample of keys with no orders: the highest draws
+    # A sample of the keys that have no orders, with their draws. `rows["first_orders"]` of them all order tonight.
+    new_keys: Counter[str] = field(default_factory=Counter)
     respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # by new key and the ledger's
 
     def add(self, other: RunStats) -> None:
@@ -66,7 +65,7 @@ class RunStats:
         records = np.flatnonzero(is_new & (draws > lowest))
         records = records[np.argsort(draws[records])[-_SAMPLED_KEYS:]]
         drawn = zip(keys.take(records).to_pylist(), draws[records].tolist(), strict=True)
-        self.add(RunStats(new_keys=Counter(dict(drawn))))
+        self.add(RunStats(Counter(first_orders=int((is_new & orders).sum())), new_keys=Counter(dict(drawn))))
 
     def defer(self, orders: pa.Table) -> None:
         """Takes back orders, each with a product and a cost."""

@@ -85,7 +85,7 @@ class CommitLog:
         ]
         if max(published, default=0) > (head.number if head else 0):
             raise self.refusal(f"{self.folder}/{max(published):08d}.json is gone or damaged")
-        return head and self.with_runs_on_date(head)
+        return self.with_runs_on_date(head) if head else None
 
     def with_runs_on_date(self, commit: Commit) -> Commit:
         """In format 1, only the earlier commits name them."""
@@ -102,7 +102,7 @@ class CommitLog:
         return self.folder.create(f"{commit.number:08d}.json", content.encode())
 
     def withdraw(self, commit: Commit) -> None:
-        for name in (commit.state, commit.work, f"{commit.number:08d}.json"):
+        for name in (f"{commit.number:08d}.json", commit.state, commit.work):
             if name and name.startswith(f"{commit.number:08d}"):
                 (self.folder / name).remove()
 
@@ -114,8 +114,9 @@ class CommitLog:
 
     def receipt(self) -> dict[str, Any]:
         """The latest, or nothing if it cannot be read."""
-        with suppress(FileNotFoundError, ValueError, TypeError):
-            return dict(self.folder.read_json(f"{self.last_published:08d}.published"))
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            receipt = self.folder.read_json(f"{self.last_published:08d}.published")
+            return {key: receipt[key] for key in ("run_id", "run_number", "unsent")}
         return {}
 
     def sweep(self, commit: Commit, previous: Commit | None) -> None:
@@ -139,10 +140,8 @@ class CommitLog:
             fields = self.folder.read_json(f"{number:08d}.json")
             require_known_format(fields["format"], f"The ledger {self.folder}")
             checksum = fields.pop("sha256", None)
-            if (checksum or fields["format"] > 1) and (checksum, fields["number"]) != (
-                digest_of(fields),
-                number,
-            ):
+            is_unsigned = fields["format"] == 1 and not checksum
+            if not (is_unsigned or (checksum == digest_of(fields) and fields["number"] == number)):
                 return None
             return Commit(**migrate(fields | {"number": number}, fields["format"], _MIGRATIONS))
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):

@@ -10,13 +10,15 @@ from __future__ import annotations
 import logging
 import re
 import uuid
+from collections.abc import Iterator, Mapping
 from datetime import date
+from typing import Any
 from urllib.parse import quote
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder
 from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
-from cate_spark.orders.products import Catalog, catalog_of
+from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
 from cate_spark.orders.runs import (
     MANIFEST,
     REPORT,
@@ -49,7 +51,7 @@ class Ledger:
         self._other_names: set[str] = set()
         self._log = CommitLog(self.output)
         self.head = self._log.head()
-        self.products: Catalog = self.head.products if self.head else {}
+        self._products: Catalog = {}
         self.run_number = self.head.run_number + 1 if self.head else 1
         self._name = f"{self._log.next_number:08d}-{uuid.uuid4().hex[:12]}"
         self._committed = False
@@ -75,14 +77,18 @@ class Ledger:
         elif self.head and self.head.run_id == run_id and self._log.receipt().get("unsent"):
             self._log.write_receipt(self.head, unsent=False)
 
-    def warnings(self) -> list[str]:
-        """For this run's manifest."""
-        if not (receipt := self._log.receipt()).get("unsent"):
-            return []
-        return [
-            f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its orders "
-            f"are booked: send them too, from {self.run_folder(receipt['run_id'])}."
-        ]
+    def warnings(self, run_id: str) -> Iterator[str]:
+        """For the manifest of this run."""
+        if (receipt := self._log.receipt()).get("unsent"):
+            yield (
+                f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its "
+                f"orders are booked: send them too, from {self.run_folder(receipt['run_id'])}."
+            )
+        if self.head and run_id in self.head.runs_on_date and not self.run_folder(run_id).has(MANIFEST):
+            yield (
+                f"An earlier run {run_id!r} was committed, and its folder is gone. Its orders stay booked, and "
+                "are not listed as orders again. Any that were never sent are retried once they expire."
+            )
 
     def manifest(self, run_id: str) -> Manifest | None:
         """That of the published run of this id, or None if its folder is free."""
@@ -121,15 +127,16 @@ class Ledger:
             )
         if not head:
             return None
-        own = runs.get(folder_name(head.run_id))
-        if head.format == 1:
-            self.products = products_of(in_sequence(runs.values()))
-            if own and own.manifest and own.spend() + own.spend("earlier_on_this_date") != head.spent_on_date:
-                raise self._log.refusal(f"The run {head.run_id!r} and its commit disagree on the spend")
-        state = StoredState.of(self._log.folder, head)
-        if state and (fault := state.fault(own and own.manifest)):
+        if fault := commit_fault(self._log, head, runs):
             raise self._log.refusal(fault)
-        return state
+        self._products = products_after(head, runs)
+        return StoredState.of(self._log.folder, head)
+
+    def product_changes(self, config: Mapping[str, Any]) -> ProductChanges:
+        """From the verified ledger's products to those of this config."""
+        return ProductChanges.between(
+            self._products, catalog_of(config), self.head.run_date if self.head else ""
+        )
 
     def spent_on(self, run_date: str) -> int:
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
@@ -179,6 +186,7 @@ class Ledger:
     def _describe(self, manifest: Manifest, files: TableFiles, products: Catalog) -> Commit:
         head, run_id, run_date = self.head, manifest["run_id"], manifest["run_date"]
         state, state_files = f"{self._name}.state", files.get("state")
+        earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
         tables = {f"{table}/{name}": digest for table in TABLES for name, digest in files[table].items()}
         return Commit(
@@ -193,9 +201,9 @@ class Ledger:
             work=f"{self._name}.work",
             run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
             # A model with no id has no orders to keep, and passes on those of the models before it.
-            state=state if state_files else head and head.state,
-            state_files=state_files or (head.state_files if head else {}),
-            products=products if state_files else self.products,
+            state=state if state_files else earlier_state,
+            state_files=state_files or earlier_files,
+            products=products if state_files else self._products,
             runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
             other_names=sorted(other_names),
         )
@@ -229,16 +237,31 @@ def require_folder(output: Folder, run_id: str) -> Folder:
     return folder
 
 
-def products_of(runs: list[PublishedRun]) -> Catalog:
-    """For format 1, which followed no renaming: every name that was ever used."""
-    catalogs = (catalog_of(run.manifest["config"]) for run in runs if run.manifest)
-    return {name: product for catalog in catalogs for name, product in catalog.items()}
+def commit_fault(commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun]) -> str | None:
+    """Why this commit and its state cannot be trusted. Format 1 has no digests, so its run has to vouch for it."""
+    own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
+    if not (own and own.manifest and own.run_date == commit.run_date):
+        return state.fault(None) if state else None
+    if commit.format == 1 and own.spend() + own.spend("earlier_on_this_date") != commit.spent_on_date:
+        return f"The run {commit.run_id!r} and its commit disagree on the spend"
+    return state.fault(own.manifest) if state else None
+
+
+def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:
+    """Format 1 lists none and followed no renaming, so there it is every name that a run has used."""
+    if commit.format > 1:
+        return commit.products
+    earlier = in_sequence(run for run in runs.values() if run.manifest and commit.includes(run))
+    return {name: product for run in earlier for name, product in catalog_of(run.manifest["config"]).items()}
 
 
 def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
     if commit.format == 1:
         return (commits.folder / f"{commit.work}/run").has(MANIFEST)
-    return commit.work is not None and commits.last_published < commit.number
+    if commit.work is None or commits.last_published >= commit.number:
+        return False
+    # A run that finished has swept its work folder away, so only its receipt is lost.
+    return commits.folder.has(commit.work) or not (commits.output / folder_name(commit.run_id)).has(MANIFEST)
 
 
 def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:

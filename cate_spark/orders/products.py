@@ -22,6 +22,7 @@ from cate_spark.spec.names import name_key
 class Listing(TypedDict):
     columns: list[str]
     fee: str | None
+    former: dict[str, str]  # columns that it no longer has, each with the last run date on which it did
 
 
 Catalog = dict[str, Listing]  # by product
@@ -30,7 +31,7 @@ Catalog = dict[str, Listing]  # by product
 def catalog_of(config: Mapping[str, Any]) -> Catalog:
     """From a config in full, as a manifest has it."""
     return {
-        name: {"columns": sorted(map(name_key, product["columns"])), "fee": product["fee"]}
+        name: {"columns": sorted(map(name_key, product["columns"])), "fee": product["fee"], "former": {}}
         for name, product in config["products"].items()
     }
 
@@ -41,9 +42,13 @@ class ProductChanges:
     renamed: dict[str, str]
     renamed_fees: dict[str, str]
     overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
+    moved: dict[
+        tuple[str, str], int
+    ]  # by a product and one that took a column from it: the last day it had it
 
     @classmethod
-    def between(cls, known: Catalog, current: Catalog) -> ProductChanges:
+    def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
+        """`known` is as of the run on `previous_date`."""
         owner = {column: name for name, product in current.items() for column in product["columns"]}
         heirs = {old: sorted({owner[c] for c in known[old]["columns"] if c in owner}) for old in known}
         kept = {old for old in known if old in current and (old in heirs[old] or not heirs[old])}
@@ -62,11 +67,20 @@ class ProductChanges:
             (known[old]["fee"], current[renamed.get(old, old)]["fee"]) for old in sorted({*kept, *renamed})
         )
         retired = {old: known[old] for old in known if old not in kept and old not in renamed}
+        catalog, moved = retired | current, {}
+        for old in sorted({*kept, *renamed}):
+            name = renamed.get(old, old)
+            had = known[old]["former"] | dict.fromkeys(known[old]["columns"], previous_date)
+            former = {column: last for column, last in had.items() if owner.get(column) != name}
+            catalog[name] = current[name] | {"former": former}
+            for column in sorted(former.keys() & owner, key=former.__getitem__):
+                moved[name, owner[column]] = int(np.datetime64(former[column], "D").astype(int))
         return cls(
-            retired | current,
+            catalog,
             renamed,
             {old: new for old, new in pairs if old and new and old not in fees},
             {old: heirs[old] for old in retired if heirs[old]},
+            moved,
         )
 
     def warnings(self) -> Iterator[str]:
@@ -97,7 +111,7 @@ class ProductChanges:
 
     def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
         """Nor are its columns ordered again while it is pending, or after a hit in a period begun after `since`."""
-        for orders, heirs in self._overlapping(table, names):
+        for orders, heirs in [*self._overlapping(table, names), *self._before_moves(table, names)]:
             blocking = {
                 PENDING: table.state == ISSUED,
                 MISSING: (table.state == HIT) & (table.period > since),
@@ -108,11 +122,20 @@ class ProductChanges:
                     state.forbid(heir, records, standing)
 
     def _overlapping(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
-        number = (
-            {name: index for index, name in enumerate(names.product.to_pylist())} if self.overlaps else {}
-        )
-        for old in self.overlaps.keys() & number:
-            yield table.product == number[old], [number[heir] for heir in self.overlaps[old]]
+        for old, heirs in self.overlaps.items():
+            yield table.product == _number(names, old), [_number(names, heir) for heir in heirs]
+
+    def _before_moves(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
+        for (product, heir), last_day in self.moved.items():
+            yield (
+                (table.product == _number(names, product)) & (table.issued <= last_day),
+                [_number(names, heir)],
+            )
+
+
+def _number(names: OrderNames, product: str) -> int:
+    """-1, which no order has, if neither the model nor these orders know it."""
+    return names.product.index(product).as_py()
 
 
 def _translated(names: pa.Array, changes: Mapping[str, str]) -> pa.Array:

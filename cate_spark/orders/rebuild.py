@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from cate_spark.errors import DataError
 from cate_spark.io.files import Folder
-from cate_spark.orders.commits import Commit, CommitLog, digest_of
-from cate_spark.orders.ledger import folder_name, is_unpublished, products_of, publish
+from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
+from cate_spark.orders.ledger import commit_fault, folder_name, is_unpublished, products_after, publish
 from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
 from cate_spark.orders.replay import Step, replay
 from cate_spark.orders.runs import (
@@ -27,6 +27,8 @@ from cate_spark.orders.stored_state import StoredState
 from cate_spark.spec.money import to_micros
 from cate_spark.spec.operations import Orders
 
+_UNKNOWN_CONFIG = {"id": True, "products": {}, "orders": vars(Orders())}
+
 
 @dataclass(frozen=True)
 class Rebuilt:
@@ -43,23 +45,23 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
     base = _newest_sound(commits, published)
     runs = in_sequence(run for run in published.values() if not (base and base.includes(run)))
     if not (base or runs):
+        if warnings and not commits.last_published and not any(commits.newest_first()):
+            return Rebuilt(None, [], warnings)  # the only run was withdrawn
         raise DataError(
             f"{output} has no sound ledger and no published run. Check --output, or restore a backup."
         )
 
-    faults = {run.run_id: _fault(run, commits) for run in runs}
+    run_files = {(c.run_id, c.run_number): c.run_files for c in commits.newest_first() if c.work}
+    faults = {run.run_id: _fault(run, run_files.get((run.run_id, run.number or 0), {})) for run in runs}
     gaps = [f"The run {run_id!r} is incomplete: {fault}." for run_id, fault in faults.items() if fault]
     gaps += _missing_runs(commits, base, runs)
     _require_none(gaps, allow_missing)
 
-    known = base.products if base else {}
-    if base and base.format == 1:
-        known = products_of(in_sequence(filter(base.includes, published.values())))
-    steps, products = _steps(
-        [run for run in runs if not faults[run.run_id] or _is_readable(run)], known, published
-    )
+    readable = [run for run in runs if not faults[run.run_id] or _is_readable(run)]
+    steps, products = _steps(base, readable, published)
     name = f"{commits.next_number:08d}-{uuid.uuid4().hex[:12]}.state"
-    state, strays = replay(base and StoredState.of(commits.folder, base), steps, commits.folder / name)
+    start = StoredState.of(commits.folder, base) if base else None
+    state, strays = replay(start, steps, commits.folder / name)
     if strays:
         gaps.append(f"{strays:,} events are of orders that no run here has issued.")
     try:
@@ -72,7 +74,7 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
         raise
     receipt = commits.receipt()
     commits.write_receipt(commit, unsent=bool(receipt.get("unsent")) and receipt["run_id"] == commit.run_id)
-    return Rebuilt(base and base.run_id, [step.run.run_id for step in steps], [*warnings, *gaps])
+    return Rebuilt(base.run_id if base else None, [step.run.run_id for step in steps], [*warnings, *gaps])
 
 
 def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
@@ -97,21 +99,14 @@ def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
 
 
 def _newest_sound(commits: CommitLog, published: dict[str, PublishedRun]) -> Commit | None:
-    for commit in commits.newest_first():
-        run, state = published.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
-        if not (state and state.fault(run and run.manifest)):
-            return commits.with_runs_on_date(commit)
-    return None
+    sound = (commit for commit in commits.newest_first() if not commit_fault(commits, commit, published))
+    return next(map(commits.with_runs_on_date, sound), None)
 
 
-def _fault(run: PublishedRun, commits: CommitLog) -> str | None:
+def _fault(run: PublishedRun, files: Digests) -> str | None:
     """By its manifest and, if the ledger still has them, by its digests."""
     if fault := run.fault():
         return fault
-    own = (
-        c for c in commits.newest_first() if c.work and (c.run_id, c.run_number) == (run.run_id, run.number)
-    )
-    files = commit.run_files if (commit := next(own, None)) else {}
     needed = {name: digest for name, digest in files.items() if name.startswith(("plans/", "ledger/"))}
     if changed := needed.items() - run.folder.digests(filter(run.folder.has, needed)).items():
         return f"{min(changed)[0]} does not match its digest"
@@ -120,11 +115,9 @@ def _fault(run: PublishedRun, commits: CommitLog) -> str | None:
     amounts = (
         amount for batch in read_batches(run.folder / "ledger") for amount in batch["amount"].to_pylist()
     )
-    return (
-        None
-        if to_micros(sum(amounts)) == run.spend("ledger_change")
-        else "ledger/ does not sum as its manifest says"
-    )
+    if to_micros(sum(amounts)) != run.spend("ledger_change"):
+        return "ledger/ does not sum as its manifest says"
+    return None
 
 
 def _is_readable(run: PublishedRun) -> bool:
@@ -138,14 +131,10 @@ def _is_readable(run: PublishedRun) -> bool:
 def _missing_runs(commits: CommitLog, base: Commit | None, runs: list[PublishedRun]) -> Iterator[str]:
     """By the commits that name them, and else by the gaps in the runs' numbers."""
     found = {run.run_id for run in runs} | ({base.run_id} if base else set())
-    later = (commit for commit in commits.newest_first() if commit.number > (base.number if base else 0))
-    named = {commit.run_number: commit.run_id for commit in later if commit.work}
-    if receipt := commits.receipt():
-        named |= (
-            {receipt["run_number"]: receipt["run_id"]}
-            if commits.last_published > (base.number if base else 0)
-            else {}
-        )
+    start = base.number if base else 0
+    named = {c.run_number: c.run_id for c in commits.newest_first() if c.work and c.number > start}
+    if commits.last_published > start and (receipt := commits.receipt()):
+        named[receipt["run_number"]] = receipt["run_id"]
     yield from (f"The run {named[n]!r} is missing." for n in sorted(named) if named[n] not in found)
 
     previous: int | None = base.run_number if base else 0
@@ -165,24 +154,22 @@ def _require_none(gaps: list[str], allowed: bool) -> None:
 
 
 def _steps(
-    runs: list[PublishedRun], products: Catalog, published: dict[str, PublishedRun]
+    base: Commit | None, runs: list[PublishedRun], published: dict[str, PublishedRun]
 ) -> tuple[list[Step], Catalog]:
     """A run that has lost its manifest is taken to have had the config of the latest one before it."""
     intact = [run for run in in_sequence(published.values()) if run.manifest]
+    products, previous_date = (products_after(base, published), base.run_date) if base else ({}, "")
     steps = []
     for run in runs:
-        nearest = (
-            run if run.manifest else next((r for r in reversed(intact) if r.run_date <= run.run_date), None)
-        )
-        config = (
-            nearest.manifest["config"] if nearest else {"id": True, "products": {}, "orders": vars(Orders())}
-        )
+        nearest = [*(r for r in intact if r.run_date <= run.run_date), *([run] if run.manifest else [])]
+        config = nearest[-1].manifest["config"] if nearest else _UNKNOWN_CONFIG
         if config["id"]:
             # Format 1 followed no renaming.
             known = {} if run.manifest.get("format") == 1 else products
-            changes = ProductChanges.between(known, catalog_of(config))
+            changes = ProductChanges.between(known, catalog_of(config), previous_date)
             products = changes.catalog if known else products | changes.catalog
             steps.append(Step(run, config, changes))
+        previous_date = run.run_date
     return steps, products
 
 

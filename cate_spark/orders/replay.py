@@ -98,7 +98,8 @@ def _write(
     strays: dict[tuple[int, str], Row] = {}
     matched = set()
     for number, bucket in enumerate(buckets):
-        by_step, records = defaultdict(list), _Records()
+        by_step: dict[int, list[Row]] = defaultdict(list)
+        records = _Records()
         with bucket.open("rb") as stream:
             while stream.peek(1):
                 step, rows = pickle.load(stream)
@@ -149,12 +150,10 @@ class _Records:
         period = latest["period"] if latest else today
         before = orders.get(plan["order_id"])
         is_retry = before is not None and before["period"] == period
-        rounds = latest["round"] if latest else 0
+        rounds, round_of = (latest["round"], latest.get("round_of")) if latest else (0, None)
         # All of a night's new orders share one round.
-        if plan["basis"] == "policy" and not is_retry and not (latest and latest.get("round_of") is step):
+        if plan["basis"] == "policy" and not is_retry and round_of is not step:
             rounds, round_of = rounds + 1, step
-        else:
-            round_of = latest.get("round_of") if latest else None
 
         cost, product = to_micros(plan["cost"]), step.config["products"].get(plan["product"], {})
         fee = product.get("fee")

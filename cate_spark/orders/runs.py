@@ -35,11 +35,8 @@ class PublishedRun:
     def read(cls, folder: Folder) -> PublishedRun | None:
         """None if the folder shows no sign of having booked anything."""
         if manifest := read_manifest(folder):
-            return (
-                None
-                if manifest["dry_run"]
-                else cls(folder, manifest["run_id"], manifest["run_date"], manifest)
-            )
+            run = cls(folder, manifest["run_id"], manifest["run_date"], manifest)
+            return None if manifest["dry_run"] else run
         with suppress(*UNREADABLE, KeyError):
             for batch in read_batches(folder / "ledger"):
                 return cls(folder, batch["run_id"][0].as_py(), str(batch["run_date"][0]), {})
@@ -66,9 +63,16 @@ def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
 
 
 def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
-    """On one date, runs with no number follow the spend that each found before it."""
+    """Each once, however many copies it has. On one date, runs with no number follow the spend before them."""
+    runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copy has the longer name
+    intact = {(run.run_id, run.run_date) for run in runs if run.manifest}
+    distinct = {
+        (run.run_id, run.run_date, run.number): run
+        for run in runs
+        if run.manifest or (run.run_id, run.run_date) not in intact
+    }
     return sorted(
-        runs,
+        distinct.values(),
         key=lambda r: (r.run_date, not r.manifest, r.number or 0, r.spend("earlier_on_this_date"), r.spend()),
     )
 

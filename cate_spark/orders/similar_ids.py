@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -12,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _LONG_DIGITS = 12  # from which a spreadsheet rounds a number
+_EXACT_IN_A_FLOAT = 2**53
+_DIGITS_APART = re.compile(r"\d[\W_]+\d")
 
 
 class SimilarIds:
@@ -23,7 +26,10 @@ class SimilarIds:
         for key, text, core in zip(new_keys, plain.to_pylist(), _core(plain).to_pylist(), strict=True):
             self._by_core[core].append((key, text))
         long = [key for key in new_keys if key.isascii() and key.isdigit() and _LONG_DIGITS <= len(key) < 40]
-        self._rounded = long if all(map(_may_be_from_a_float, long)) else []
+        # Rounding touches every id of a file. One that merely ends in zeros says nothing.
+        self._digits_kept = max((len(key.rstrip("0")) for key in long), default=0)
+        rounded = [key for key in long if len(key) > self._digits_kept or int(key) >= _EXACT_IN_A_FLOAT]
+        self._rounded = rounded if all(map(_may_be_from_a_float, long)) else []
 
     def among(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
         """Pairs of a new key and one of these that it resembles."""
@@ -32,16 +38,17 @@ class SimilarIds:
             yield from self._rounded_from(keys) if self._rounded else ()
 
     def _written_otherwise(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
-        """One may have letters before or after the other. But A12 is not B12."""
         plain = _plain(keys)
         core = _core(plain)
         near = pc.is_in(core, pa.array(list(self._by_core)))
         for old, old_text, shared in zip(
             *(a.filter(near).to_pylist() for a in (keys, plain, core)), strict=True
         ):
-            yield from (
-                (new, old) for new, text in self._by_core[shared] if text in old_text or old_text in text
-            )
+            for new, text in self._by_core[shared]:
+                # One may have letters before or after the other. But A12 is not B12, nor 01f4 1f4a.
+                is_wrapped = len(new) != len(old) and (text in old_text or old_text in text)
+                if (text == old_text or is_wrapped) and not _grouped_otherwise(new, old):
+                    yield new, old
 
     def _rounded_from(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
         """Long numbers that have lost their last digits, in a float or to zeros."""
@@ -50,7 +57,7 @@ class SimilarIds:
         order = np.argsort(numbers)
         numbers = np.append(numbers[order], np.inf)
         for new in self._rounded:
-            slack = 10 ** (len(new) - len(new.rstrip("0"))) - 1
+            slack = 10 ** max(len(new) - self._digits_kept, 0) - 1
             nearest = np.searchsorted(numbers, float(int(new) - slack // 2))
             if numbers[nearest] <= float(int(new) + slack):
                 yield new, keys[order[nearest]].as_py()
@@ -68,6 +75,12 @@ def _core(plain: pa.Array) -> pa.Array:
     """Without the letters at either end, unless they are all that it has."""
     core = pc.ascii_trim(plain, ascii_lowercase)
     return pc.if_else(pc.equal(core, ""), plain, core)
+
+
+def _grouped_otherwise(*keys: str) -> bool:
+    """As are 1-23 and 12-3."""
+    first, second = ([digits.lstrip("0") for digits in re.findall(r"\d+", key)] for key in keys)
+    return first != second and all(map(_DIGITS_APART.search, keys))
 
 
 def _may_be_from_a_float(digits: str) -> bool:

@@ -58,7 +58,10 @@ class StoredState:
             return f"{self.folder / min(stray)} was not written by any run"
         if not found or len(found) < len(self.files):
             return f"{self.folder / min(set(self.files) - set(found)) if found else self.folder} is gone"
-        digests = self.folder.digests(found)
+        try:
+            digests = self.folder.digests(found)
+        except (FileNotFoundError, IsADirectoryError) as error:
+            return f"{error.filename or self.folder} is gone"
         if self.format == 1:
             return self._fault_without_digests(digests, manifest)
         changed = [name for name in found if digests[name] != self.files[name]]

@@ -85,7 +85,9 @@ def test_a_clusters_own_spark_is_used_and_brings_its_own_java(machine):
     assert out[0] == str(machine.folder / "cluster/bin/spark-submit")
 
 
-@pytest.mark.parametrize("words", [["inspect", "--json"], ["promote", "v1"], ["train", "--help"], ["-h"], []])
+@pytest.mark.parametrize(
+    "words", [["inspect", "--json"], ["promote", "v1"], ["rebuild"], ["train", "--help"], ["-h"], []]
+)
 def test_what_needs_no_spark_needs_no_java(machine, words):
     (machine.bin / "java").unlink()
     code, out, _ = machine.run(*words, EXIT=2)

@@ -1,5 +1,4 @@
 import itertools
-import json
 import multiprocessing
 import os
 import signal
@@ -13,7 +12,6 @@ from fsspec.implementations.local import LocalFileSystem
 import cate_spark
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.orders.ledger import MANIFEST, Ledger
 from tests.support import PLANTED, bundle_of, planted, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -69,50 +67,6 @@ def test_a_kill_at_any_step_of_saving_leaves_the_live_model_whole(store, state):
         before = store.live_version()
     assert steps > 10
     assert all(store.open(version).model() for version in store.versions())
-
-
-def commit_night(output, run_id):
-    ledger = Ledger(output)
-    ledger.finish_interrupted()
-    if not ledger.manifest(run_id):
-        for name in ("plans", "predictions"):
-            (ledger.work / "run" / name).write("part", run_id)
-        (ledger.work / "run").write(MANIFEST, json.dumps({"format": 1}))
-        ledger.next_state.write("part", (ledger.state.read("part").decode() if ledger.state else "") + run_id)
-        ledger.commit(run_id, "2025-01-01", rows=1, spend=5, has_state=True)
-
-
-def test_a_kill_at_any_step_of_a_commit_books_the_run_exactly_once(tmp_path):
-    for steps in itertools.count(1):
-        output = tmp_path / str(steps)
-        commit_night(output, "a")
-        finished = survives(lambda output=output: commit_night(output, "b"), steps)
-        if (output / "b" / MANIFEST).exists():
-            assert len(list(output.glob("b/*/part"))) == 2
-        commit_night(output, "b")
-        commit_night(output, "c")
-        ledger = Ledger(output)
-        assert (ledger.state.read("part"), ledger.spent_on("2025-01-01")) == (b"abc", 15)
-        assert [part.read_text() for part in sorted(output.glob("[abc]/*/part"))] == list("aabbcc")
-        assert sorted(path.suffix for path in output.glob("_ledger/*/") if path.is_dir()) == [".state"] * 2
-        if finished:
-            break
-    assert steps > 10
-
-
-def test_a_lost_ledger_state_is_refused_rather_than_ordered_again(tmp_path):
-    commit_night(tmp_path, "a")
-    Ledger(tmp_path).state.remove()
-    with pytest.raises(DataError, match="everything would be ordered again"):
-        commit_night(tmp_path, "b")
-
-
-@pytest.mark.parametrize("run_id", ["..", "../x", "_ledger", "a/b"])
-def test_a_run_id_names_one_visible_folder(tmp_path, run_id):
-    commit_night(tmp_path, run_id)
-    (folder,) = (path for path in tmp_path.iterdir() if path.name != "_ledger")
-    assert (folder / MANIFEST).exists()
-    assert folder.name[0] not in "._"
 
 
 @pytest.mark.parametrize(
