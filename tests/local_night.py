@@ -1,7 +1,11 @@
 """A night through the real ledger and the real workers' code. Python stands in only for Spark's joins."""
 
-from collections import defaultdict
-from datetime import date
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import date, timedelta
+from functools import cache
+from pathlib import Path
 from zlib import crc32
 
 import pyarrow as pa
@@ -17,14 +21,17 @@ from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import Writing
 from cate_spark.orders.cap import Limits, fill
-from cate_spark.orders.ledger import Ledger
+from cate_spark.orders.ledger import Ledger, folder_name
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, REPORT, TABLES
 from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places
 from cate_spark.orders.table import EVENTS
 from cate_spark.spec.mapping import to_mapping
+from cate_spark.spec.money import to_micros
 from cate_spark.spec.operations import Operations
+from tests.simulation import FIRST_DAY, TERMS, Offer, model_with, rows_of
+from tests.support import bundle_of, planted, spec_of, state_of
 
 
 def local_night(output, model, run_id, run_date, incoming, responses=(), operations=None, tasks=1):
@@ -76,6 +83,60 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
         ledger.abandon()
         raise
     return manifest
+
+
+@dataclass
+class Run:
+    manifest: dict
+    plans: list
+
+    @property
+    def actions(self):
+        return Counter(row["action"] for row in self.plans)
+
+    @property
+    def orders(self):
+        return [row for row in self.plans if row["action"] == "order"]
+
+    @property
+    def warnings(self):
+        return " ".join(self.manifest["warnings"])
+
+
+@dataclass
+class Output:
+    """An output folder whose records hold nothing, and all want one basket."""
+
+    folder: Path
+
+    @property
+    def ledger(self):
+        return self.folder / "_ledger"
+
+    def night(self, run_id, ids, on=0, cap=None, config=None, basket=(0, 1, 2), responses=(), tasks=1):
+        config = Offer().config | (config or {})
+        columns = tuple(product.columns for product in spec_of(config).products)
+        model = model_with(_trained(columns), config, [basket])
+        ids = pa.array(ids, None if ids else pa.int64())
+        incoming = pa.table({"id": ids, "income": pa.repeat(3e4, len(ids)), "age": pa.repeat(40, len(ids))})
+        operations = Operations(nightly_cap=cap and to_micros(cap), orders=TERMS)
+        local_night(
+            self.folder, model, run_id, FIRST_DAY + timedelta(on), incoming, responses, operations, tasks
+        )
+        return self.run(run_id)
+
+    def run(self, run_id):
+        folder = self.folder / folder_name(run_id)
+        return Run(json.loads((folder / MANIFEST).read_text()), rows_of(folder / "plans"))
+
+    def keys(self):
+        return {row["key"] for row in rows_of(max(self.ledger.glob("*.state")))}
+
+
+@cache
+def _trained(columns):
+    products = {f"p{number}": {"price": 1, "columns": list(own)} for number, own in enumerate(columns)}
+    return bundle_of(state_of(planted(300), Offer().config | {"products": products, "fees": {}})).model
 
 
 def _joined(incoming, state, responses):

@@ -50,9 +50,14 @@ class Offer:
         )
 
     def model(self, trained):
-        node = Node((Branch(tuple(Choice(basket, 1.0) for basket in self.baskets)),))
-        encoder = replace(trained.encoder, spec=spec_of(self.config))
-        return replace(trained, encoder=encoder, policy=Policy((Plan((node,), 0, 0),), (1.0,)))
+        return model_with(trained, self.config, self.baskets)
+
+
+def model_with(trained, config, baskets):
+    """The trained model with other names and prices, and a policy that prefers these baskets for everyone."""
+    node = Node((Branch(tuple(Choice(basket, 1.0) for basket in baskets)),))
+    encoder = replace(trained.encoder, spec=spec_of(config))
+    return replace(trained, encoder=encoder, policy=Policy((Plan((node,), 0, 0),), (1.0,)))
 
 
 def trained_bundle():
@@ -107,7 +112,6 @@ class Accounts:
     def __init__(self):
         self.orders, self.of_record, self.periods = {}, defaultdict(list), {}
         self.fees, self.spent, self.booked = {}, Counter(), Decimal(0)
-        self.seen = Counter()
 
     def hear(self, responses, delivered):
         for order_id, status, attempt in responses:
@@ -163,12 +167,8 @@ class Simulation:
     """`score(offer, run_id, run_date, incoming, responses)` runs a night, and raises DataError if it is refused."""
 
     def __init__(self, folder, score, seed, trouble=0.3):
-        self.output, self.backup, self.score, self.trouble = (
-            folder / "runs",
-            folder / "backup",
-            score,
-            trouble,
-        )
+        self.output, self.backup = folder / "runs", folder / "backup"
+        self.score, self.trouble = score, trouble
         self.rng, self.accounts, self.seen = random.Random(seed), Accounts(), Counter()
         self.day, self.first_record, self.offers = 0, 100_000, [Offer()]
         self.due, self.data, self.unsent = [], {}, {}
@@ -289,7 +289,7 @@ class Simulation:
         for run_id, (day, offer, responses, delivered) in self.unsent.items():
             if not (self.output / run_id / "manifest.json").exists():
                 continue
-            plans, events = (_rows(self.output / run_id / table) for table in ("plans", "ledger"))
+            plans, events = (rows_of(self.output / run_id / table) for table in ("plans", "ledger"))
             self.accounts.hear(responses, delivered)
             for row in plans:
                 if row["action"] == "order":
@@ -308,5 +308,5 @@ class Simulation:
             )
 
 
-def _rows(table):
+def rows_of(table):
     return [row for part in sorted(table.iterdir()) for row in pq.ParquetFile(part).read().to_pylist()]
