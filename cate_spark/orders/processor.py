@@ -118,7 +118,8 @@ class OrderProcessor:
         np.maximum.at(fees, (period.fee[sharing], period.record[sharing]), period.fee_price[sharing])
         np.subtract.at(state.money_left, period.record, period.price)
         state.money_left[:] -= fees.sum(axis=0)
-        state.products_left[:] -= np.bincount(period.record, minlength=held.shape[1])
+        if isinstance(self.prices.budget.max_products, int):
+            state.products_left[:] -= np.bincount(period.record, minlength=held.shape[1])
         state.rounds_left[period.record] = self.rounds - period.round
         self._reserve_retries(state, last, fees)
         return state
