@@ -167,7 +167,7 @@ class LocalModel:
         parts = open_parts(location, spec.named_columns, self._text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
         found = require_names([*ids, *spec.free_columns], present, location)
-        found |= match_names([*spec.priced_columns, *encoder.status_columns.values()], present)
+        found |= match_names(spec.optional_columns, present)
         roles = text_roles(encoder.categories, spec.exact_text)
         roles.update(dict.fromkeys(ids, "id"))
         table, problems = read_whole(parts, list(found), roles)
@@ -184,7 +184,7 @@ class LocalModel:
         if spec.id and spec.id == frame.index.name and spec.id not in frame:
             frame = frame.assign(**{spec.id: frame.index})
         found = require_names(filter(None, [spec.id, *spec.free_columns]), frame.columns, "The frame")
-        found |= match_names([*spec.priced_columns, *encoder.status_columns.values()], frame.columns)
+        found |= match_names(spec.optional_columns, frame.columns)
         cells = {name: _to_arrow(frame[spelling]) for name, spelling in found.items()}
         for name, column in cells.items():
             if date_format and name not in spec.exact_text and "string" in str(column.type):

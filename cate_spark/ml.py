@@ -24,6 +24,7 @@ from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
+from cate_spark.model.results import DECISION_COLUMNS
 from cate_spark.spark import frames
 from cate_spark.spark.history import read_history
 from cate_spark.spark.shipping import ship_package
@@ -39,6 +40,9 @@ _OUTPUT_COLUMNS = {
     "cluster_col": "cluster",
     "status_col": "status",
     "products_used_col": "products_used",
+    "decision_col": "decision",
+    "decided_by_col": "decided_by",
+    "incumbent_score_col": "incumbent_score",
 }
 _CONFIG_KEYS = {
     "id_col": "id",
@@ -49,7 +53,19 @@ _CONFIG_KEYS = {
     "budget": "budget.per_record",
     "max_products": "budget.max_products",
 } | {
-    key: key for key in ("costs", "products", "clusters", "selector", "classifier", "fill", "rounds", "seed")
+    key: key
+    for key in (
+        "costs",
+        "products",
+        "clusters",
+        "selector",
+        "classifier",
+        "fill",
+        "rounds",
+        "seed",
+        "bands",
+        "incumbent",
+    )
 }
 _FOLD_COLUMN = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")  # tuning leaves it in the data
 
@@ -80,6 +96,11 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
     cluster_col = _param("cluster_col", "output: the record's cluster")
     status_col = _param("status_col", "output: final, provisional or rejected")
     products_used_col = _param("products_used_col", "output: the products held, with commas between them")
+    decision_col = _param("decision_col", "output, with bands: the record's band")
+    decided_by_col = _param("decided_by_col", "output, with an incumbent: incumbent, bounds or estimate")
+    incumbent_score_col = _param(
+        "incumbent_score_col", "output, with an incumbent: its score, exact or estimated"
+    )
     handle_invalid = _param("handle_invalid", "for a row that cannot be read: error, or keep")
 
     def __init__(self, **params: Any) -> None:
@@ -139,8 +160,14 @@ class CateClassifier(Estimator, _CateParams):
         How often one record may go to vendors, from 1 to 3.
     seed : int, optional
         The random seed.
+    bands : dict, optional
+        Decisions or rate tiers, as {"labels": [...], "cutoffs": [...]}.
+    incumbent : dict, optional
+        Your approved model, as {"scorecard": path} or {"score_column": name}. No label is then needed.
     raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
         The names of the columns that `transform` adds. A column named "" is left out.
+    decision_col, decided_by_col, incumbent_score_col : str
+        Likewise, for the columns that `bands` and `incumbent` add.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -161,10 +188,12 @@ class CateClassifier(Estimator, _CateParams):
     fill = _param("fill", "what stands for data that is not bought: missing, zero or mean")
     rounds = _param("rounds", "how often one record may go to vendors")
     seed = _param("seed", "the random seed")
+    bands = _param("bands", "{'labels': [...], 'cutoffs': [...]}")
+    incumbent = _param("incumbent", "a dict of the config's keys under `incumbent`")
 
     def _fit(self, dataset: DataFrame) -> CateModel:
         config = self._config()
-        spec, gates = config.spec(), config.operations.gates
+        spec, gates = config.training_spec(), config.operations.gates
         self._is_strict()
         source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
         ship_package(dataset.sparkSession)
@@ -183,7 +212,8 @@ class CateClassifier(Estimator, _CateParams):
             budgets = values.pop("budget.per_record")
             values = {f"budget.{key}": value for key, value in budgets.items()} | values
         overrides = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        return Config({"label": "label", **document}, tuple(overrides))
+        default = {} if document.get("incumbent") or "incumbent" in given else {"label": "label"}
+        return Config(default | document, tuple(overrides))
 
 
 class CateModel(Model, _CateParams):
@@ -195,6 +225,8 @@ class CateModel(Model, _CateParams):
         The model version, as JSON. `fit`, `load` and `from_folder` set it.
     raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
         The names of the columns that `transform` adds. A column named "" is left out.
+    decision_col, decided_by_col, incumbent_score_col : str
+        Likewise, for the columns that `bands` and `incumbent` add.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -242,7 +274,7 @@ class CateModel(Model, _CateParams):
 
     @property
     def classes(self) -> list[Any]:
-        """In the order of the probability vector."""
+        """In the order of the probability vector. With an incumbent, its bands."""
         return self._part("model").classes.values.to_pylist()
 
     def plan(self, dataset: DataFrame) -> DataFrame:
@@ -271,10 +303,10 @@ class CateModel(Model, _CateParams):
         return frames.rejects(self._part("model"), dataset)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        outputs = self._output_names(dataset.columns)
         scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
+        outputs = self._output_names(dataset.columns, DECISION_COLUMNS - set(scored.columns))
         vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
-        is_text = isinstance(self.classes[0], str)
+        is_text = scored.schema["prediction"].dataType.typeName() == "string"
         values = {
             "raw_prediction_col": vector,
             "probability_col": vector,
@@ -284,8 +316,10 @@ class CateModel(Model, _CateParams):
         added = (values.get(key, F.col(_OUTPUT_COLUMNS[key])).alias(name) for key, name in outputs.items())
         return scored.select(*own, *added)
 
-    def _output_names(self, present: list[str]) -> dict[str, str]:
-        outputs = {key: name for key in _OUTPUT_COLUMNS if (name := self.getOrDefault(key))}
+    def _output_names(self, present: list[str], lacking: frozenset[str]) -> dict[str, str]:
+        """`lacking` are the columns that this model does not give."""
+        keys = (key for key, column in _OUTPUT_COLUMNS.items() if column not in lacking)
+        outputs = {key: name for key in keys if (name := self.getOrDefault(key))}
         taken = {name.lower() for name in present}
         for key, name in outputs.items():
             if name.lower() in taken:

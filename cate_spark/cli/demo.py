@@ -27,6 +27,7 @@ from cate_spark.cli.inspect import CARD, facts
 from cate_spark.cli.models import save_with_card
 from cate_spark.cli.options import Verbose, spark_work
 from cate_spark.config import Config, load_config
+from cate_spark.features.encoder import Encoded
 from cate_spark.io.files import Folder
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
@@ -43,6 +44,7 @@ HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
 
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
+_SCORECARD, _POINTS = "scorecard", "points.csv"
 _FIRST_NIGHT = date(2025, 1, 6)
 _EVERYTHING, _FIXED, _CATE, _LIVE = "Buy everything", "One fixed basket", "CATE", "Waterfall"
 
@@ -71,9 +73,10 @@ def demo(
     with spark_work(verbose) as spark:
         rivals = _train(spark, config, folder)
         live, nights = _play_nights(spark, config, folder, applications)
+        kept = _keep_scorecard(spark, folder / _SCORECARD, str(folder / _HISTORY), applications)
     results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_LIVE: live}
     say(*_saving(results, config.spec(), applications), *_buyers(results, config.spec(), applications))
-    say(Text("The waterfall's nights", "bold"), facts(nights), "", *_next_steps(folder))
+    say(Text("The waterfall's nights", "bold"), facts(nights), *kept, *_next_steps(folder))
 
 
 def _empty_folder(output: Folder) -> Folder:
@@ -140,9 +143,50 @@ def _play_nights(
     ), lines
 
 
-def _simulate(model: Model, applications: pa.Table) -> _Result:
+def _keep_scorecard(
+    spark: SparkSession, folder: Folder, history: str, applications: pa.Table
+) -> list[RenderableType]:
+    """Trains a second model, around the lender's own scorecard. Gives what to print of it."""
+    from cate_spark import training
+    from cate_spark.spark.history import read_history
+    from cate_spark.spark.tables import open_table
+    from cate_spark.training.incumbent.records import full_scores
+
+    log.info("Now keeping the lender's own scorecard")
+    folder.write(_POINTS, synthetic.points_table())
+    folder.write(_CONFIG, synthetic.incumbent_config(str(folder / _POINTS)))
+    config = load_config(str(folder / _CONFIG))
+    spec, operations = config.training_spec(), config.operations
+    source = open_table(spark, history, spec.named_columns, operations.text)
+    bundle, store = training.train(read_history(source, spec), operations.gates), ModelStore(folder / _MODEL)
+    store.promote(save_with_card(store, bundle).name)
+
+    model, batch = bundle.model, _encoded(bundle.model, applications)
+    final = simulate(model, batch)
+    assert spec.bands
+    differing = (final.decision != spec.bands.of(full_scores(model.encoder, batch))).mean()
+    table = _table(["The scorecard decides"], ["Spend", "Decisions that differ"])
+    table.add_row(_EVERYTHING, f"{model.prices.bill(batch.held).mean() / UNIT:.2f}", "0.00%")
+    table.add_row(
+        "Buy what matters",
+        f"{model.prices.bill(final.held).mean() / UNIT:.2f}",
+        f"{differing:.2%}",
+        style="bold",
+    )
+    return [
+        Text("\nKeeping the lender's own scorecard", "bold"),
+        "This needs no outcomes. It is certified that at most 1% of the decisions differ.",
+        table,
+    ]
+
+
+def _encoded(model: Model, applications: pa.Table) -> Encoded:
     cells = {name: applications[name].combine_chunks() for name in applications.column_names}
-    final = simulate(model, model.encoder.encode(cells, history=True)[0])
+    return model.encoder.encode(cells, history=True)[0]
+
+
+def _simulate(model: Model, applications: pa.Table) -> _Result:
+    final = simulate(model, _encoded(model, applications))
     return _Result(final.held, final.probabilities[:, 1])
 
 
@@ -185,6 +229,7 @@ def _next_steps(folder: Folder) -> Iterator[RenderableType]:
 
     yield Text("Open in a browser", "bold")
     yield f"  {ModelStore(folder / _MODEL).open().folder / CARD}"
+    yield f"  {ModelStore(folder / _SCORECARD / _MODEL).open().folder / CARD}"
     yield f"  {folder / _RUNS / 'night-1' / 'report.html'}"
     yield Text("\nGo on with any of these, after ./spark-submit.sh or cate-spark", "bold")
     inputs = f"--config {at(_CONFIG)} --history {at(_HISTORY)}"

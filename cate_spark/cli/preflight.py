@@ -31,6 +31,7 @@ from cate_spark.spark.tables import Source, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Rule
+from cate_spark.training.incumbent.records import check_history
 from cate_spark.training.state import check_rejects, check_selector
 
 _SAMPLE_ROWS = 10_000
@@ -58,7 +59,7 @@ class Preflight:
         """All that needs no Spark. False if the other checks have nothing sound to go on."""
         config, paths = self._config, self._paths
         if paths.model and not self._run("model", self._open_model, paths.model):
-            if "label" in config.document:
+            if not config.is_partial:
                 self._run("config", self._read_config)
             return False
         is_wanted = config.document or config.overrides or paths.history or paths.incoming or self._model
@@ -106,7 +107,7 @@ class Preflight:
 
     def _read_config(self) -> str:
         stored = self._model.spec if self._model else None
-        self._spec = spec = self._config.spec(stored)
+        self._spec = spec = (self._config.training_spec if self._paths.history else self._config.spec)(stored)
         if spec.other_columns_price is not None:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
         rules_by_product(self._operations.rules, spec, stored or spec)
@@ -129,11 +130,12 @@ class Preflight:
         history = read_history(self._open(spark, location, spec), spec)
         check_selector(history.spec, history.classes)
         encoder = Encoder.fit(history.spec, history.cells)
-        check_rejects(history, encoder, self._operations.gates)
+        (check_history if spec.incumbent else check_rejects)(history, encoder, self._operations.gates)
         self._encoder = self._encoder or encoder
         rows = round(history.class_weights[history.labels].sum())
         left_out = history.unlabelled + sum(history.unreadable.values())
-        return f"{rows:,} labelled rows in {len(history.classes)} classes; {left_out:,} left out"
+        kind = "rows" if spec.incumbent else f"labelled rows in {len(history.classes)} classes"
+        return f"{rows:,} {kind}; {left_out:,} left out"
 
     def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
         spec = self._encoder.spec if self._encoder else configured

@@ -100,6 +100,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     trial = " (a dry run: nothing is booked)" if manifest["dry_run"] else ""
     yield f"Run {manifest['run_id']}, with version {manifest['model_version']}{trial}"
     yield f"  Records  {counted(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
+    if "decisions" in manifest:
+        yield f"  Final    {counted(manifest['decisions'])}"
     yield f"  Plans    {counted({'ordered' if a == 'order' else a: n for a, n in manifest['actions'].items()})}"
     yield f"  Bill     {format_money(to_micros(spend['total']))}{cap}"
     yield f"  Files    {outcome.folder}"

@@ -6,6 +6,9 @@ The identity check catches a few frauds among all of them, and the social score 
 
 from __future__ import annotations
 
+import json
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +19,7 @@ from cate_spark.spec import Spec
 ESTABLISHED, THIN_FILE, SELF_EMPLOYED = range(3)
 SEGMENTS = ("established", "thin file", "self-employed")
 
-CONFIG = """\
+PRODUCTS = """\
 # A lender of small instalment loans. The portfolio and its prices are made up.
 id: application_id
 label: {column: defaulted, positive: 1}
@@ -36,7 +39,10 @@ products:
   rent_history: {price: 2.75, columns: [late_rent_payments, phone_plan]}
   identity: {price: 0.80, columns: [identity_risk]}
   social_score: {price: 2.50, columns: [social_rank]}
-
+"""
+CONFIG = (
+    PRODUCTS
+    + """
 budget:
   per_record: 12.00           # never exceeded
 decision:
@@ -46,8 +52,51 @@ decision:
 
 classifier: {name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}   # a small one, for a small table
 """
+)
 
 _NEVER_LATE = -7
+_BASE_POINTS = 600
+# The lender's approved scorecard: each number's cut points, and the points from the lowest interval up.
+_NUMBER_POINTS: dict[str, tuple[list[float], list[int]]] = {
+    "years_of_credit": ([2, 8], [-25, 15, 25]),
+    "years_at_address": ([2, 4, 7], [-12, 0, 8, 18]),
+    "bureau_score": ([620, 660, 700, 740], [-45, -18, 5, 22, 35]),
+    "months_since_late": ([12, 36], [-14, -6, 0]),
+    "card_utilisation": ([0.25, 0.5, 0.75], [9, 2, -6, -15]),
+    "income_volatility": ([0.2, 0.35, 0.5], [12, 2, -10, -22]),
+    "overdraft_days": ([3, 8], [6, -2, -14]),
+    "verified_income_share": ([0.75, 0.9], [-12, -2, 6]),
+    "late_rent_payments": ([3, 7, 12], [18, 0, -20, -42]),
+    "identity_risk": ([50, 80], [4, -40, -110]),
+    "social_rank": ([50], [-2, 2]),
+}
+_OTHER_POINTS = {
+    "employment": {"salaried": 20, "student": 0, "self-employed": -5},
+    "phone_plan": {"contract": 3, "prepaid": -6},
+    "bureau_score": {"missing": -10},
+    "months_since_late": {str(_NEVER_LATE): 8, "missing": 0},
+    "card_utilisation": {"missing": 0},
+}
+
+
+def incumbent_config(points_file: str) -> str:
+    return f"""{PRODUCTS}
+incumbent:
+  scorecard: {json.dumps(points_file, ensure_ascii=False)}
+  max_disagreement: 0.01      # certified at 95% confidence
+bands: {{labels: [decline, approve], cutoffs: [600]}}
+rounds: 3
+"""
+
+
+def points_table() -> str:
+    """As CSV, in the form that scorecardpy writes."""
+    bins = {name: dict(others) for name, others in _OTHER_POINTS.items()}
+    for name, (cuts, points) in _NUMBER_POINTS.items():
+        intervals = (f"[{low},{high})" for low, high in pairwise([-np.inf, *cuts, np.inf]))
+        bins[name] = dict(zip(intervals, points, strict=True)) | bins.get(name, {})
+    rows = (f'{name},"{each}",{points}\n' for name, own in bins.items() for each, points in own.items())
+    return f"variable,bin,points\nbasepoints,,{_BASE_POINTS}\n" + "".join(rows)
 
 
 def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:

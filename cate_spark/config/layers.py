@@ -43,7 +43,9 @@ def with_stored_costs(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
         if isinstance(products.get(name), dict):
             products[name] = products[name] | {"price": price}
         elif column == EVERY_COLUMN:
-            raise ConfigError('costs: "*" needs the whole config, with its `label`. Give that as --config.')
+            raise ConfigError(
+                'costs: "*" needs the whole config, with its `label` or `incumbent`. Give that as --config.'
+            )
         else:
             new_costs[column] = price
     return {**mapping, "products": products, "costs": new_costs}

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from cate_spark.arrays import Ints
 from cate_spark.errors import DataError, listing
-from cate_spark.features.column import EMPTY, Column
+from cate_spark.features.column import EMPTY
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
+from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, drift_warnings, spans
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.commits import Commit
 from cate_spark.spec.money import format_money
 from cate_spark.spec.operations import Gates
 
 _FEWEST_RECORDS = 20  # on which a feed or a product is judged
-_FEWEST_FOR_DRIFT = 100
 _BY_CHANCE = 1e-6
 _MANY_RESPELLED = 10
 
@@ -53,46 +50,18 @@ def warnings(
     stats: RunStats, model: Model, card: ModelCard, gates: Gates, previous: Commit | None
 ) -> Iterator[str]:
     yield from _dead_feeds(stats, model)
-    drifted = [name for name, index in drift(stats, model, card).items() if index > gates.max_drift]
-    if drifted:
-        yield f"Drift from the history is above a PSI of {gates.max_drift:g} in {listing(drifted)}."
+    yield from drift_warnings(stats, model, card, gates)
 
     rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
     if not rows:
         yield "The incoming table is empty."
     elif previous and previous.rows and abs(rows / previous.rows - 1) > gates.max_change:
         yield f"The volume is {rows:,} rows, against {previous.rows:,} in the run before."
-    if rows >= _FEWEST_FOR_DRIFT and spend / rows > (1 + gates.max_change) * model.policy.spend:
+    if rows >= FEWEST_FOR_DRIFT and spend / rows > (1 + gates.max_change) * model.policy.spend:
         expected = format_money(model.policy.spend)
         yield f"The spend is {format_money(spend / rows)} a record, and the model expects {expected}."
     elif previous and previous.spend and spend > (1 + gates.max_change) * previous.spend:
         yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
-
-
-def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
-    """Each column's population stability index among the records that hold it, the highest first.
-
-    Those who buy a product are no cross-section of history, so it is enough to resemble either.
-    """
-    tonight = np.array([stats.bins[index] for index in range(len(model.history_bins))])
-    indices = {
-        column.name: min(
-            psi(tonight[span], bins[span])
-            for bins in (model.history_bins, card.buyer_bins)
-            if bins[span].any()
-        )
-        for column, span in _spans(model)
-        if tonight[span].sum() >= _FEWEST_FOR_DRIFT
-    }
-    return dict(sorted(indices.items(), key=lambda item: -item[1]))
-
-
-def psi(counts: Ints, baseline: Ints) -> float:
-    """Finite with empty bins, and less what sampling alone would give."""
-    used = (counts + baseline) > 0
-    shares, expected = ((bins[used] + 0.5) / (bins[used] + 0.5).sum() for bins in (counts, baseline))
-    by_chance = (used.sum() - 1) * (1 / counts.sum() + 1 / baseline.sum())
-    return max(0.0, float(((shares - expected) * np.log(shares / expected)).sum() - by_chance))
 
 
 def _rejects(stats: RunStats, gates: Gates) -> Iterator[str]:
@@ -126,7 +95,7 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
 
 def _dead_feeds(stats: RunStats, model: Model) -> Iterator[str]:
     dead = []
-    for column, span in _spans(model):
+    for column, span in spans(model):
         bins, holders = model.history_bins[span], stats.holders[column.name]
         is_empty = holders >= _FEWEST_RECORDS and not stats.filled[column.name]
         if is_empty and (bins[EMPTY] / bins.sum()) ** holders < _BY_CHANCE:
@@ -136,10 +105,3 @@ def _dead_feeds(stats: RunStats, model: Model) -> Iterator[str]:
             f"Dead feed: {listing(dead)} had values in the history, and tonight none at all. "
             "Mend the feed; gates.dead_feeds=warn scores without it."
         )
-
-
-def _spans(model: Model) -> Iterator[tuple[Column, slice]]:
-    start = 0
-    for column in model.encoder.columns:
-        yield column, slice(start, start + column.coarse_bins)
-        start += column.coarse_bins

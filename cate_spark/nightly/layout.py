@@ -37,6 +37,10 @@ def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.
     )
 
 
+def prediction_names(staged: pa.Schema) -> list[str]:
+    return staged.names[staged.names.index("events") + 1 : staged.names.index("lines")]
+
+
 def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
     """[order]: the event that tonight's responses report, or NONE."""
     flat = responses.flatten()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cate_spark.model import Model
+from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import STATUSES
 from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
 from cate_spark.orders.table import EVENTS
@@ -44,17 +45,32 @@ def results(stats: RunStats, model: Model, cap: int | None, spent_earlier: int) 
         "statuses": {status: stats.statuses[status] for status in STATUSES},
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
         "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
-        "probability": {
-            "mean": round(float(stats.rows["expected"]) / accepted, 9) if accepted else None,
-            "histogram": [stats.probability[index] for index in range(PROBABILITY_BINS)],
-            "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
-        },
+        **_predictions(stats, model),
         "reject_causes": [
             {"column": column, "cause": cause, "rows": count}
             for (column, cause), count in stats.rejects.most_common(10)
         ],
         "unseen_categories": dict(+stats.other_levels),
     }
+
+
+def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
+    spec, accepted = model.spec, stats.rows["accepted"]
+    decisions = (
+        {"decisions": {label: stats.decisions[label] for label in spec.bands.labels}} if spec.bands else {}
+    )
+    if spec.incumbent:
+        return {
+            "probability": None,
+            **decisions,
+            "decided_by": {name: stats.decided_by[name] for name in DECIDED_BY},
+        }
+    probability = {
+        "mean": round(float(stats.rows["expected"]) / accepted, 9) if accepted else None,
+        "histogram": [stats.probability[index] for index in range(PROBABILITY_BINS)],
+        "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
+    }
+    return {"probability": probability, **decisions}
 
 
 def _money(micros: int) -> str:

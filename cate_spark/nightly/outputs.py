@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags
 from cate_spark.model.results import nest
+from cate_spark.nightly.layout import prediction_names
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.runs import TABLES
 from cate_spark.orders.state import ORDERS, order_ids, parents, places
 from cate_spark.spec.money import to_money_array
-
-_PREDICTED = ("cluster", "probability", "prediction", "status", "products_used", "probabilities")
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table
 
 
 def _predictions(staged: pa.RecordBatch) -> pa.Table:
-    names = ["id", *(name for name in _PREDICTED if name in staged.schema.names)]
+    names = ["id", *prediction_names(staged.schema)]
     return pa.Table.from_batches([staged]).select(names).filter(staged["cluster"].is_valid())
 
 

@@ -26,6 +26,7 @@ from cate_spark.nightly.config_check import (
     require_exact_bills,
     rules_by_product,
 )
+from cate_spark.nightly.drift import drift
 from cate_spark.nightly.inputs import RESPONSE_COLUMNS, with_orders
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.outputs import Outputs
@@ -167,7 +168,7 @@ class _Night:
             "model_version": self._version.name,
             "warnings": self._warnings,
             **results(stats, model, operations.nightly_cap, spent_earlier),
-            "drift": {name: round(index, 4) for name, index in gates.drift(stats, model, card).items()},
+            "drift": {name: round(index, 4) for name, index in drift(stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
             "libraries": library_versions(),

@@ -15,10 +15,12 @@ from cate_spark.arrays import Flags, Ints
 from cate_spark.features.column import FREE, OTHER
 from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
-from cate_spark.model.decide import STATUSES, Decisions
+from cate_spark.model.certified_path import DECIDED_BY
+from cate_spark.model.decide import FINAL, STATUSES, Decisions
 from cate_spark.orders.processor import Settlement
 from cate_spark.orders.table import EVENTS, HIT
 from cate_spark.policy.objectives import predicted_classes
+from cate_spark.policy.objectives.disagreement import NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
 
 PROBABILITY_BINS = 20
@@ -32,6 +34,8 @@ class RunStats:
     rows: Counter[str] = field(default_factory=Counter)
     probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
     statuses: Counter[str] = field(default_factory=Counter)
+    decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
+    decided_by: Counter[str] = field(default_factory=Counter)
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
 
@@ -42,6 +46,8 @@ class RunStats:
     amounts: Counter[str] = field(default_factory=Counter)  # by event
 
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
+    answered: Counter[str] = field(default_factory=Counter)  # by product: records that hold it
+    no_hits: Counter[str] = field(default_factory=Counter)  # and those of them with no data
     holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
     other_levels: Counter[str] = field(default_factory=Counter)
@@ -93,18 +99,10 @@ def batch_stats(
 ) -> RunStats:
     names = [product.name for product in model.spec.products]
     lines, is_order = decisions.lines, decisions.lines.is_order
-    binary = len(model.classes) == 2
-    probability = decisions.probabilities[:, 1] if binary else decisions.probabilities.max(axis=1)
-    twentieths = np.minimum(probability * PROBABILITY_BINS, PROBABILITY_BINS - 1).astype(np.intp)
     ordering = pa.table({"priority": priority, "bill": bill}).filter(bill > 0)
     baskets = ordering.group_by(["priority", "bill"], use_threads=False).aggregate([([], "count_all")])
     stats = RunStats(
-        rows=Counter(
-            accepted=len(batch),
-            expected=probability.sum(),
-            flagged=int(predicted_classes(model.spec, decisions.outputs).sum()) if binary else 0,
-        ),
-        probability=_totals(range(PROBABILITY_BINS), twentieths),
+        rows=Counter(accepted=len(batch)),
         statuses=_totals(STATUSES, decisions.status),
         clusters=_totals(range(len(model.clustering)), decisions.cluster),
         spend=_totals(names, lines.product[is_order], lines.cost[is_order]),
@@ -114,6 +112,9 @@ def batch_stats(
         hits=_totals(names, _hits_in_hand(settled)),
         bins=Counter(dict(enumerate(batch.histogram().tolist()))),
     )
+    stats.add(_decision_stats(model, decisions))
+    stats.answered.update(dict(zip(names, batch.held.sum(axis=1).tolist(), strict=True)))
+    stats.no_hits.update(dict(zip(names, batch.without_data.sum(axis=1).tolist(), strict=True)))
     cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
     for case, count in cases.items():
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
@@ -123,6 +124,24 @@ def batch_stats(
         stats.filled[column.name] = int(np.count_nonzero(values == values))
         if column.is_category:
             stats.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
+    return stats
+
+
+def _decision_stats(model: Model, decisions: Decisions) -> RunStats:
+    stats, is_final = RunStats(), decisions.status == FINAL
+    if bands := model.spec.bands:
+        stats.decisions = _totals(
+            bands.labels, decisions.decision[is_final & (decisions.decision != NO_DECISION)]
+        )
+    if decisions.decided_by is not None:
+        stats.decided_by = _totals(DECIDED_BY, decisions.decided_by[is_final])
+        return stats
+    binary = len(model.classes) == 2
+    probability = decisions.probabilities[:, 1] if binary else decisions.probabilities.max(axis=1)
+    twentieths = np.minimum(probability * PROBABILITY_BINS, PROBABILITY_BINS - 1).astype(np.intp)
+    flagged = int(predicted_classes(model.spec, decisions.outputs).sum()) if binary else 0
+    stats.rows = Counter(expected=probability.sum(), flagged=flagged)
+    stats.probability = _totals(range(PROBABILITY_BINS), twentieths)
     return stats
 
 

@@ -30,7 +30,7 @@ def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
     ship_package(frame.sparkSession)
     spec = model.spec
     found = require_names(spec.free_columns, frame.columns, "The DataFrame")
-    found |= match_names([*spec.priced_columns, *model.encoder.status_columns.values()], frame.columns)
+    found |= match_names(spec.optional_columns, frame.columns)
     positions = {name: frame.columns.index(spelling) for name, spelling in found.items()}
     frame = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
@@ -118,8 +118,9 @@ def _accept(model: Model, cells: Cells, row_errors: RowErrors, strict: bool) -> 
 def _predictions(model: Model, batch: Encoded) -> dict[str, pa.Array]:
     """Those of predictions/, with every class's probability even if there are but two."""
     decisions = decide(model, batch)
-    sizes = np.full(len(batch), len(model.classes))
-    every_class = nest(pa.array(decisions.probabilities.ravel()), sizes)
+    every_class = pa.nulls(len(batch), pa.list_(pa.float64()))
+    if not model.spec.incumbent:
+        every_class = nest(pa.array(decisions.probabilities.ravel()), np.full(len(batch), len(model.classes)))
     return prediction_columns(model, decisions) | {"probabilities": every_class}
 
 

@@ -55,7 +55,7 @@ def read_history(
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
     if spec.incumbent:  # for its card
         optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)
-    roles = text_roles(spec.categorical, spec.exact_text)
+    roles = text_roles(spec.categories, spec.exact_text)
     table = source.read(
         list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions, roles=roles
     )

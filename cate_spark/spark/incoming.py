@@ -34,8 +34,8 @@ def read_incoming(
     require_names([*ids, *spec.free_columns], source.columns, source.location)
     dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
     pools = _signs_of_holding(source, spec, unused)
-    priced = [*(name for name in spec.priced_columns if name not in unused), *chain(*pools)]
-    names = [*spec.free_columns, *priced, *spec.marker_columns("status").values(), *dates]
+    optional = [name for name in spec.optional_columns if name not in unused]
+    names = [*spec.free_columns, *optional, *chain(*pools), *dates]
     conditions = {
         f"{kind}{product}": condition
         for product, rule in rules.items()

@@ -127,6 +127,16 @@ class Spec:
         return self.incumbent.points if self.incumbent else None
 
     @property
+    def categories(self) -> tuple[str, ...]:
+        """The columns that are categories whatever they hold. A points table outranks `categorical`."""
+        by_table = (
+            {name_key(v.name): v.is_category for v in self.scorecard.variables} if self.scorecard else {}
+        )
+        return tuple(
+            name for name in self.named_columns if by_table.get(name_key(name), name in self.categorical)
+        )
+
+    @property
     def id_column(self) -> str:
         return self.id or GENERATED_ID
 

@@ -57,7 +57,7 @@ def test_the_forest_equals_lightgbms_own_boosting(classes):
 
     def derivatives(logits, _):
         predicted = to_probabilities(logits.reshape(2000, -1))[:, -len(seen.prior) :]
-        return (predicted - seen.shares[:, -len(seen.prior) :]).squeeze(), (
+        return (predicted - seen.targets[:, -len(seen.prior) :]).squeeze(), (
             predicted * (1 - predicted)
         ).squeeze()
 

@@ -181,9 +181,7 @@ def test_an_average_budget_is_allocated_as_well_as_by_brute_force(seed):
         [Plan.fixed((), 0), *(Plan.fixed((p,), int(rng.integers(1, 20)), rng.random()) for p in range(4))]
         for _ in sizes
     ]
-    policy = allocate(
-        [Frontier(tuple(plans)) for plans in options], Frontier(()), sizes, Budget(average=average)
-    )
+    policy = allocate([Frontier(tuple(plans)) for plans in options], sizes, Budget(average=average), "bits")
     affordable = [c for c in product(*options) if np.dot(sizes, [p.spend for p in c]) <= average * sum(sizes)]
     assert policy.spend <= average + 1e-9
     assert policy.gain == pytest.approx(

@@ -16,7 +16,7 @@ from cate_spark.model.scorers import Classifier
 from cate_spark.policy.record_state import UNAVAILABLE, RecordState
 from cate_spark.selection import select, selector_named, waterfall
 from cate_spark.selection.allocate import allocate
-from cate_spark.selection.candidates import candidate_baskets
+from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.interface import SelectorInput
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -68,9 +68,18 @@ def fit(slopes=SLOPES, size=6000, **settings):
     state, out_of_fold = studied(slopes, size, spec.exposure)
     inputs = SelectorInput(spec, state.encoder.columns, state.counts[0], state.sample, True, out_of_fold)
     frontier = select(spec.selector, inputs, Prices.of(spec))
-    policy = allocate([frontier], frontier, [1], spec.budget)
+    policy = allocate([frontier], [1], spec.budget, frontier.unit)
     encoder = replace(state.encoder, spec=spec)
-    return Model(encoder, state.classes, state.clustering, policy, out_of_fold.classifier, None, np.zeros(0))
+    return Model(
+        encoder,
+        state.classes,
+        state.clustering,
+        policy,
+        out_of_fold.classifier,
+        None,
+        np.zeros(0),
+        state.sample.no_hit_rates,
+    )
 
 
 def unseen(model, size=3000):
@@ -82,7 +91,7 @@ def outcome(model, size=20_000):
     batch = unseen(model, size)
     final = simulate(model, batch)
     risk = sigmoid(model.classifier.logits(batch, batch.held)[:, 0])
-    loss = np.where(final.prediction, 50 * (1 - risk), 150 * risk) * batch.exposure
+    loss = np.where(final.decision, 50 * (1 - risk), 150 * risk) * batch.exposure
     return loss.mean(), model.prices.bill(final.held).mean() / UNIT
 
 
@@ -233,7 +242,9 @@ def test_a_rare_class_that_was_sampled_densely_keeps_its_products_on_the_menu():
     sample = replace(state.sample, class_weights=np.array([500.0, 1.0]))
     oracle = Classifier(Oracle(SLOPES), sample.offset)
     candidates = candidate_baskets(
-        OutOfFoldPredictions(sample, sample.folds, oracle, (oracle,) * 5), Prices.of(state.spec), 128
+        BasketScorer(OutOfFoldPredictions(sample, sample.folds, oracle, (oracle,) * 5)),
+        Prices.of(state.spec),
+        128,
     )
     assert candidates[-1] == (0, 1, 2, 3)
 

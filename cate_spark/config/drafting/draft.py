@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from cate_spark.config.drafting.incumbent import Given, draft_bands, read_variables, use_variables
 from cate_spark.config.drafting.label import Label, read_label
 from cate_spark.config.drafting.price_list import PriceList, read_price_list
 from cate_spark.config.drafting.roles import Roles, assign_roles
 from cate_spark.config.schema import MAX_OBSERVED, MAX_PRODUCTS
 from cate_spark.errors import DataError, listing
-from cate_spark.spec import Product, Spec
+from cate_spark.spec import Incumbent, Product, Spec
 from cate_spark.spec.money import UNIT, format_money
 from cate_spark.spec.names import name_key, require_names
 from cate_spark.spec.operations import TextFormat
@@ -26,7 +27,7 @@ class Draft:
     text: TextFormat
     location: str
     rows: int  # that it was drafted from
-    label: Label
+    label: Label | None
     has_prices: bool
     perhaps_codes: tuple[str, ...]
     left_out: dict[str, str]  # with the reason
@@ -34,15 +35,35 @@ class Draft:
 
 
 def draft_config(
-    table: pa.Table, location: str, label_name: str, price_list: str | None, text: TextFormat, is_whole: bool
+    table: pa.Table,
+    location: str,
+    label_name: str | None,
+    price_list: str | None,
+    text: TextFormat,
+    is_whole: bool,
+    given: Given | None = None,
 ) -> Draft:
-    """`table` has the first rows of `location`, or all of them if it `is_whole`."""
-    label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
-    if not len(table):
+    """`table` has the first rows of `location`, or all of them if it `is_whole`. Beside a scorecard it may be empty."""
+
+    def spelt(name: str | None) -> str | None:
+        return name and require_names([name.strip()], table.column_names, location)[name.strip()]
+
+    label_name, cautions, points, variables = spelt(label_name), list[str](), None, []
+    if not len(table) and (table.num_columns or not (given and given.scorecard)):
         raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
-    label = read_label(label_name, table[label_name].combine_chunks(), is_whole)
-    prices = read_price_list(price_list, text, table.column_names) if price_list else PriceList()
-    roles = assign_roles(table, label, prices.columns)
+    label = read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
+    if given:
+        given = replace(given, score_column=spelt(given.score_column))
+    if given and given.scorecard:
+        points = read_variables(given.scorecard, text, cautions)
+        variables = [each.name for each in points.variables]
+        if table.num_columns:
+            variables = list(require_names(variables, table.column_names, location).values())
+    prices = read_price_list(price_list, text, table.column_names or variables) if price_list else PriceList()
+    targets = list(filter(None, [label_name, given.score_column if given else None]))
+    roles = assign_roles(table, None if given else label, prices.columns, targets)
+    if points:
+        use_variables(roles, variables)
     if len(roles.inputs) < 2:
         reasons = roles.left_out | dict.fromkeys(roles.audit_only, "likely a protected attribute")
         raise DataError(
@@ -52,7 +73,7 @@ def draft_config(
 
     products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
     priced = {column for product in products for column in product.columns}
-    room = int((_COLUMNS_SQUARED_BY_CLASSES / label.class_count) ** 0.5)
+    room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
     free = [name for name in roles.inputs if name not in priced]
     observed = _strongest(free, min(MAX_OBSERVED, room - min(len(priced), max_columns)), roles)
@@ -61,7 +82,9 @@ def draft_config(
     numbers = {name: p for name, p in roles.inputs.items() if name not in categorical}
     spec = Spec(
         id=roles.id,
-        label=label.name,
+        label=label_name,
+        incumbent=Incumbent(given.scorecard, given.score_column) if given else None,
+        bands=draft_bands(given, points, table, cautions) if given else None,
         observed=tuple(observed),
         products=tuple(_clear_of_markers(products, roles)),
         fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
@@ -71,7 +94,9 @@ def draft_config(
         max_columns=max_columns,
     )
     perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
-    warnings = (*[f"Check the label. {label.reason}"] * label.is_guess, *prices.warnings, *roles.warnings)
+    if label and label.is_guess:
+        cautions.append(f"Check the label. {label.reason}")
+    warnings = (*cautions, *prices.warnings, *roles.warnings)
     left_out = roles.left_out | dict.fromkeys(roles.markers, "serves the product that it is named after")
     return Draft(spec, text, location, len(table), label, bool(price_list), perhaps_codes, left_out, warnings)
 

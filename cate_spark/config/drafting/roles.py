@@ -38,9 +38,12 @@ class Roles:
         self.left_out[name] = reason
 
 
-def assign_roles(table: pa.Table, label: Label, priced: Collection[str]) -> Roles:
+def assign_roles(
+    table: pa.Table, label: Label | None, priced: Collection[str], targets: Collection[str]
+) -> Roles:
+    """`targets` are the label and the incumbent's score, which have their roles already."""
     roles = Roles()
-    profiles = _profiles(table, label, roles)
+    profiles = _profiles(table, targets, roles)
     roles.id = _choose_id([profile for profile in profiles if profile.name not in priced])
     for profile in (profile for profile in profiles if profile.name != roles.id):
         if profile.is_marker:
@@ -58,14 +61,16 @@ def assign_roles(table: pa.Table, label: Label, priced: Collection[str]) -> Role
         )
     roles.categorical = [name for name, profile in roles.inputs.items() if profile.is_code]
     _spare_rows(roles, len(table))
-    _find_leaks(roles, label)
+    roles.strengths = dict.fromkeys(roles.inputs, 0.5)
+    if label:
+        _find_leaks(roles, label)
     return roles
 
 
-def _profiles(table: pa.Table, label: Label, roles: Roles) -> list[Profile]:
-    profiles, taken = [], {name_key(label.name), EVERY_COLUMN}
+def _profiles(table: pa.Table, targets: Collection[str], roles: Roles) -> list[Profile]:
+    profiles, taken = [], {*map(name_key, targets), EVERY_COLUMN}
     for name, cells in zip(table.column_names, table.columns, strict=True):
-        if name == label.name:
+        if name in targets:
             continue
         if name_key(name) in taken:
             roles.leave_out(name, "needs another name, to be told apart in a config")

@@ -28,18 +28,18 @@ def to_yaml(draft: Draft) -> str:
     sections = (
         _opening(draft),
         _records(draft),
+        _incumbent(draft.spec),
         _prices(draft),
         _readings(draft),
-        [_LIMITS],
+        [] if draft.spec.incumbent else [_LIMITS],
         _left_out(draft),
     )
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
 
 
 def _opening(draft: Draft) -> Iterator[str]:
-    yield _comment(
-        f"A draft config, from {draft.rows:,} rows of {draft.location}. Read it before you rely on it."
-    )
+    rows = f"{draft.rows:,} rows of " if draft.rows else ""
+    yield _comment(f"A draft config, from {rows}{draft.location}. Read it before you rely on it.")
     yield from (_comment(f"WARNING: {warning}") for warning in draft.warnings)
 
 
@@ -51,14 +51,29 @@ def _records(draft: Draft) -> Iterator[str]:
         yield _comment(
             "No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
         )
-    positive = label.positive
-    if positive and not re.fullmatch(r"0|-?[1-9][0-9]*", positive):
-        positive = _name(positive)
-    yield f"label: {{column: {_name(spec.label or '')}{f', positive: {positive}' if positive else ''}}}"
-    yield _comment(label.reason)
+    if label:
+        positive = label.positive
+        if positive and not re.fullmatch(r"0|-?[1-9][0-9]*", positive):
+            positive = _name(positive)
+        yield f"label: {{column: {_name(label.name)}{f', positive: {positive}' if positive else ''}}}"
+        yield _comment(label.reason)
     if spec.audit_only:
         yield _names("audit_only", spec.audit_only)
         yield _comment("Likely protected attributes: reported on, and never inputs.")
+
+
+def _incumbent(spec: Spec) -> Iterator[str]:
+    if not (spec.incumbent and spec.bands):
+        return
+    yield "incumbent:  # your approved model, which keeps making the decisions"
+    for key in ("scorecard", "score_column"):
+        if value := getattr(spec.incumbent, key):
+            yield f"  {key}: {_name(value)}"
+    yield f"  max_disagreement: {spec.incumbent.max_disagreement}  # the share of decisions that may differ"
+    yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
+    yield f"  labels: [{', '.join(spec.bands.labels)}]"
+    yield f"  cutoffs: [{', '.join(f'{cutoff:.15g}' for cutoff in spec.bands.cutoffs)}]"
+    yield "rounds: 3  # how often one record may go to vendors: more rounds save more, and take longer"
 
 
 def _prices(draft: Draft) -> Iterator[str]:

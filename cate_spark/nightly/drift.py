@@ -1,0 +1,108 @@
+"""How tonight's records differ from the history: in each column's values, and in each product's no-hits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cate_spark.arrays import Floats, Ints
+from cate_spark.errors import listing
+from cate_spark.features.column import EMPTY, FREE, Column, products_of
+from cate_spark.model import Model
+from cate_spark.model.card import ModelCard
+from cate_spark.nightly.stats import RunStats
+from cate_spark.spec.operations import Gates
+
+FEWEST_FOR_DRIFT = 100
+
+_MIXING_STEPS = 30
+_NO_HIT_MARGIN = 0.05  # by which a rate must leave history's, beside chance
+_STANDARD_ERRORS = 4
+
+
+def drift_warnings(stats: RunStats, model: Model, card: ModelCard, gates: Gates) -> Iterator[str]:
+    if drifted := [name for name, index in drift(stats, model, card).items() if index > gates.max_drift]:
+        yield f"Drift from the history is above a PSI of {gates.max_drift:g} in {listing(drifted)}."
+    for product in products_of(model.encoder.columns):
+        name, usual = model.spec.products[product].name, model.no_hit_rates[product]
+        no_hits, holders = stats.no_hits[name], stats.answered[name]
+        if no_hits and not usual:
+            outcome = "They are scored as not bought. Train on history with no-hits to learn what they mean."
+            if model.spec.incumbent:
+                outcome = (
+                    "The certificate does not cover them, so only the full score or the bounds decide them."
+                )
+            yield f"{name!r} has no-hits tonight ({no_hits:,} of {holders:,}), and too few in history. {outcome}"
+        elif holders >= FEWEST_FOR_DRIFT:
+            rate, rates = no_hits / holders, _no_hit_rates(model, card, product)
+            nearest = float(np.clip(rate, min(rates), max(rates)))
+            if abs(rate - nearest) > _NO_HIT_MARGIN + _STANDARD_ERRORS * np.sqrt(
+                nearest * (1 - nearest) / holders
+            ):
+                yield f"The no-hit rate of {name!r} is {rate:.1%}, against {nearest:.1%} in the history."
+
+
+def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
+    """Each column's population stability index among the records that have its product's data, the highest first.
+
+    Those who buy a product are no cross-section of history, nor are those who return for another round. So
+    tonight is compared with the closest mix of history and its buyers in each round.
+    """
+    tonight, indices = np.array([stats.bins[index] for index in range(len(model.history_bins))], float), {}
+    baselines = _baselines(model, card)
+    for column, span in spans(model):
+        counts, usual = tonight[span], baselines[:, span].astype(float)
+        if column.product != FREE:
+            counts[EMPTY] = max(0, counts[EMPTY] - stats.no_hits[model.spec.products[column.product].name])
+            usual[:, EMPTY] -= _no_hits(model, baselines, column.product)
+        elif not stats.hits.total():  # no record has come back
+            usual = usual[:1]
+        if counts.sum() >= FEWEST_FOR_DRIFT and len(usual := usual[usual.any(axis=1)]):
+            indices[column.name] = min(psi(counts, each) for each in (*usual, _closest_mix(counts, usual)))
+    return dict(sorted(indices.items(), key=lambda item: -item[1]))
+
+
+def psi(counts: Floats, baseline: Floats) -> float:
+    """Finite with empty bins, and less what sampling alone would give."""
+    used = (counts + baseline) > 0
+    shares, expected = ((bins[used] + 0.5) / (bins[used] + 0.5).sum() for bins in (counts, baseline))
+    by_chance = (used.sum() - 1) * (1 / counts.sum() + 1 / baseline.sum())
+    return max(0.0, float(((shares - expected) * np.log(shares / expected)).sum() - by_chance))
+
+
+def spans(model: Model) -> Iterator[tuple[Column, slice]]:
+    start = 0
+    for column in model.encoder.columns:
+        yield column, slice(start, start + column.coarse_bins)
+        start += column.coarse_bins
+
+
+def _baselines(model: Model, card: ModelCard) -> Ints:
+    return np.array([model.history_bins, card.buyer_bins, *card.night_bins])
+
+
+def _no_hits(model: Model, baselines: Ints, product: int) -> Ints:
+    """[baseline]: at most as many as the product's fullest column has empty cells."""
+    return np.min([baselines[:, span][:, EMPTY] for c, span in spans(model) if c.product == product], axis=0)
+
+
+def _no_hit_rates(model: Model, card: ModelCard, product: int) -> list[float]:
+    """In history, and among each night's buyers."""
+    baselines, span = (
+        _baselines(model, card)[1:],
+        next(span for c, span in spans(model) if c.product == product),
+    )
+    holders = baselines[:, span].sum(axis=1)
+    rates = _no_hits(model, baselines, product)[holders > 0] / holders[holders > 0]
+    return [float(model.no_hit_rates[product]), *rates.tolist()]
+
+
+def _closest_mix(counts: Floats, baselines: Floats) -> Floats:
+    """By expectation-maximisation. It has as many records as the baselines have on average."""
+    shares = (baselines + 0.5) / (baselines + 0.5).sum(axis=1, keepdims=True)
+    weights = np.full(len(shares), 1 / len(shares))
+    for _ in range(_MIXING_STEPS):
+        weights *= shares @ (counts / (weights @ shares)) / counts.sum()
+    sizes = baselines.sum(axis=1)
+    return (weights / sizes) @ baselines * (weights @ sizes)
