@@ -10,6 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from cate_spark.cli import main
@@ -131,6 +133,19 @@ def test_copies_of_runs_and_other_files_in_the_output_are_harmless(output, rebui
     shutil.rmtree(output.ledger)
     rebuild()
     assert output.night("c", [1, 2], cap=14).actions == {"pending": 3, "order": 3}
+
+
+def test_a_rebuild_in_parts_finds_the_orders_of_events_that_have_no_id(output, rebuild, monkeypatch):
+    monkeypatch.setattr("cate_spark.orders.replay._ROWS_PER_BUCKET", 10)
+    hits = [(row["order_id"], "hit", 1) for row in output.night("a", range(8)).orders]
+    output.night("b", [], on=1, responses=hits)
+    # As when an absent record's id does not fit that night's type.
+    events = pq.read_table(file := output.folder / "b/ledger/part-00000.parquet")
+    pq.write_table(events.set_column(0, "id", pa.nulls(len(events), pa.int64())), file)
+    shutil.rmtree(output.ledger)
+    rebuild()
+    assert len(list(output.ledger.glob("*.state/*"))) == 5
+    assert output.night("c", range(8), on=5).actions == {"missing": 24}
 
 
 def test_a_rebuild_of_the_wrong_folder_makes_nothing(output, rebuild):
