@@ -37,6 +37,7 @@ from cate_spark.spec.money import to_micros
 TableFiles = dict[str, Digests]  # for each of TABLES, and for "state" if the run has one
 _MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
+_MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekdays
 
 log = logging.getLogger(__name__)
 
@@ -175,9 +176,10 @@ class Ledger:
         self._require_no_rival()
 
     def _runs_to_check(self) -> dict[str, PublishedRun]:
-        """If the runs' folders are those that the latest commit saw, their manifests need not be read."""
+        """Of many runs, the manifests need not be read if their folders are those that the latest commit saw."""
         names, head = self._names, self.head
-        if head and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
+        is_long = len(names) > _MOST_RUNS_ALWAYS_READ
+        if head and is_long and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
             names = names & {*head.other_names, folder_name(head.run_id)}
         runs = read_runs(self.output, names)
         self._other_names = names - set(runs)

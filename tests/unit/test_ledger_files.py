@@ -18,6 +18,7 @@ from cate_spark.cli import main
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder
 from cate_spark.orders.ledger import Ledger
+from cate_spark.orders.runs import PublishedRun
 from tests.local_night import Output
 from tests.simulation import crashing
 
@@ -86,7 +87,9 @@ def test_a_damaged_ledger_is_refused_and_the_rebuild_forgets_nothing(output, reb
     assert output.night("c", range(1, 7), cap=30).actions == {"pending": 12, "deferred": 6}
 
 
-def test_a_restored_backup_is_behind_the_published_runs(output, rebuild, tmp_path):
+@pytest.mark.parametrize("always_read", [0, 100])
+def test_a_restored_backup_is_behind_the_published_runs(output, rebuild, tmp_path, monkeypatch, always_read):
+    monkeypatch.setattr("cate_spark.orders.ledger._MOST_RUNS_ALWAYS_READ", always_read)
     output.night("a", [1])
     shutil.copytree(output.ledger, tmp_path / "backup")
     output.night("b", [1, 2], on=1, cap=10)
@@ -98,6 +101,27 @@ def test_a_restored_backup_is_behind_the_published_runs(output, rebuild, tmp_pat
 
     assert "the state after the run 'a'" in rebuild()
     assert output.night("c", [1, 2, 3], on=1, cap=10).actions == {"pending": 6, "deferred": 3}
+
+
+def test_a_restored_backup_is_behind_a_run_that_took_an_old_name(output, tmp_path):
+    output.night("odd", [1], on=1)
+    output.night("even", [2], on=2)
+    shutil.copytree(output.ledger, tmp_path / "backup")
+    shutil.rmtree(output.folder / "odd")
+    output.night("odd", [3], on=3)
+    shutil.rmtree(output.ledger)
+    shutil.copytree(tmp_path / "backup", output.ledger)
+    with pytest.raises(DataError, match="'odd' of 2020-01-04 is ahead"):
+        output.night("next", [3], on=4)
+
+
+def test_a_long_history_is_not_read_every_night(output, monkeypatch):
+    monkeypatch.setattr("cate_spark.orders.ledger._MOST_RUNS_ALWAYS_READ", 0)
+    for run_id in "abc":
+        output.night(run_id, [1])
+    with mock.patch.object(PublishedRun, "read", wraps=PublishedRun.read) as read:
+        output.night("d", [1])
+    assert [str(call.args[0]) for call in read.call_args_list] == [str(output.folder / "c")]
 
 
 def test_a_run_that_lost_its_manifest_still_shows_that_the_ledger_is_behind(output, rebuild):
