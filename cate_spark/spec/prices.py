@@ -25,14 +25,13 @@ class Prices:
     @classmethod
     def of(cls, spec: Spec) -> Prices:
         fee_names, labels = list(spec.fees), spec.bands.labels if spec.bands else ()
+        required_for = [[label in product.required_for for label in labels] for product in spec.products]
         return cls(
             price=np.array([product.price for product in spec.products], np.int64),
             fee_of=np.array([fee_names.index(p.fee) if p.fee else NO_FEE for p in spec.products], np.intp),
             fees=np.array(list(spec.fees.values()), np.int64),
             budget=spec.budget,
-            required_for=np.array(
-                [[label in p.required_for for label in labels] for p in spec.products], bool
-            ),
+            required_for=np.array(required_for, bool).reshape(len(spec.products), len(labels)),
         )
 
     def __len__(self) -> int:

@@ -54,7 +54,7 @@ def test_every_selector_pays_for_required_products_within_its_budgets(state, sel
 
 
 def test_a_record_that_cannot_get_its_required_product_is_incomplete(state):
-    model = bundle_of(state, spec_of(CONFIG | {"selector": "waterfall"})).model
+    model = bundle_of(state, spec_of(CONFIG | {"bands": BANDS | {"cutoffs": [0.4, 0.6]}})).model
     batch = model.encoder.encode(cells_of(NEW), history=True)[0]
     start = RecordState.fresh(np.zeros_like(batch.held), model.prices, model.spec.rounds)
     start.forbid(IDENTITY, True, UNAVAILABLE)
