@@ -61,6 +61,8 @@ install() {
       -r "$root/conf/$1" -e "$root" || fail 1 'The install failed, as pip says above. The next run redoes it.'
     cp "$root/conf/$1" "$venv/$1"
     rm "$venv/.installing"
+    "$python" -c 'import lightgbm' 2>/dev/null || echo 'Warning: training needs the OpenMP library, which LightGBM
+could not load. Install it: apt install libgomp1, dnf install libgomp, or brew install libomp.'
   } 9<"$script" >&2
 }
 

@@ -9,6 +9,7 @@ import yaml
 from pyspark.ml import PipelineModel
 
 import cate_spark
+from cate_spark.cli import main
 from cate_spark.model.certified_path import ESTIMATED
 from cate_spark.model.decide import simulate
 from tests.scorecards import (
@@ -28,7 +29,7 @@ from tests.spark.nights import Nights, store
 HISTORY, NEW = applicants(2500), applicants(600, seed=1)
 
 
-def test_from_a_points_table_and_a_price_list_to_an_evaluation(cate, tmp_path, monkeypatch):
+def test_from_a_points_table_and_a_price_list_to_an_evaluation(cate, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     points = write_points(tmp_path)
     HISTORY.to_csv("history.csv", index=False)
@@ -36,10 +37,8 @@ def test_from_a_points_table_and_a_price_list_to_an_evaluation(cate, tmp_path, m
     pd.DataFrame(prices).to_csv("prices.csv", index=False)
 
     def draft(*argv):
-        printed = cate("init", *argv, "--prices", "prices.csv")
-        return yaml.safe_load(
-            printed[printed.index("# A draft") :].partition("\nWarning")[0].partition("\nDrafting")[0]
-        )
+        assert main(["init", *map(str, argv), "--prices", "prices.csv"]) == 0
+        return yaml.safe_load(capsys.readouterr().out)
 
     assert set(draft(points)["observed"]) == {"age", "home"}
     assert draft("history.csv", "--score-column", "score")["bands"]["cutoffs"] == [HISTORY.score.median()]
@@ -86,7 +85,9 @@ def test_no_record_is_final_off_the_certified_path(cate, tmp_path):
         predictions = run.predictions.set_index("id").loc[NEW.id].reset_index()
         final, estimated = predictions.status == "final", predictions.decided_by == "estimate"
         right = predictions.decision == np.take(TWO_BANDS["labels"], bands_of(truth))
-        assert (right & truth.score.notna())[final & ~estimated].all()
+        unscorable = truth.score.isna()  # once bought: the table has no bin for that no-hit
+        assert (right | unscorable)[final & ~estimated].all()
+        assert not unscorable[predictions.decided_by == "incumbent"].any()
         assert (certified.decided_by[estimated] == ESTIMATED).all()
         assert (predictions.decision == np.take(TWO_BANDS["labels"], certified.decision))[estimated].all()
         for name, column in COLUMNS.items():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from scipy.stats import binom, binomtest
 
 import cate_spark
@@ -297,3 +298,28 @@ def test_the_card_opens_with_the_answer_and_counts_the_certificates_uses(points,
 def test_a_config_that_cannot_work_is_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         Config(config_of(**keys)).spec()
+
+
+def test_the_insurers_example_keeps_its_tiers_and_its_required_report():
+    rng, size = np.random.default_rng(0), 2000
+    quotes = pd.DataFrame(
+        {
+            "quote_no": range(size),
+            "sex": rng.choice(["F", "M"], size),
+            "years_licensed": rng.integers(0, 30, size),
+            "annual_miles": rng.integers(2000, 20000, size),
+            "vehicle_use": rng.choice(["pleasure", "commute", "delivery"], size),
+            "insurance_score": rng.normal(720, 80, size).round(),
+            "claims_5y": rng.poisson(0.3, size),
+            "violations_3y": rng.poisson(0.3, size),
+            "title_brand": rng.choice(["clean", "salvage"], size, p=[0.95, 0.05]),
+        }
+    )
+    config = yaml.safe_load((ROOT / "conf/rate-tiers.yaml").read_text())
+    config["incumbent"]["scorecard"] = str(ROOT / config["incumbent"]["scorecard"])
+    model = trained(quotes, config).model
+    final = simulate(model, encoded(model, quotes))
+    preferred = final.decision == 2
+    assert preferred.any()
+    assert final.held[2][preferred].all()
+    assert final.held[2][~preferred].mean() < 0.9

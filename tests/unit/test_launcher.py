@@ -14,6 +14,7 @@ case "$1 $2" in
   "-m venv") echo venv >>"$CALLS"; mkdir -p "$3/bin"; cp "$0" "$3/bin/python" ;;
   "-m pip") echo pip >>"$CALLS"; sleep "${PIP_SECONDS:-0}"; exit "${PIP_EXIT:-0}" ;;
   "-c import sys"*) exit "${PYTHON_IS_OLD:-0}" ;;
+  "-c import lightgbm") exit "${NO_OPENMP:-0}" ;;
   "-c "*) echo "$OWN_SPARK" ;;
   *) printf '%s\\n' python "$PWD" "$@"; exit "${EXIT:-0}" ;;
 esac
@@ -115,6 +116,12 @@ def test_it_installs_once_and_again_for_a_new_lock_file(machine):
     (machine.clone / "conf/requirements.lock").write_text("numpy==1.26.4\n")
     machine.run("inspect")
     assert machine.installs == ["venv", "pip", "pip"]
+
+
+def test_a_machine_without_openmp_is_told_what_to_install_and_can_still_score(machine):
+    code, _, err = machine.run("score", NO_OPENMP=1)
+    assert code == 0
+    assert "apt install libgomp1" in err
 
 
 def test_an_interrupted_install_is_redone_from_nothing(machine):

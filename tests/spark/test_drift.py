@@ -1,0 +1,50 @@
+"""Warnings on the nights of a waterfall, whose buyers are no cross-section of history."""
+
+import numpy as np
+import pytest
+
+from tests.spark.nights import Nights, store
+from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
+
+CONFIG = PLANTED | {
+    "costs": dict.fromkeys(SIGNALS, 1),
+    "decision": {"false_negative": 90, "false_positive": 60},
+    "selector": "waterfall",
+    "rounds": 3,
+}
+
+
+def applicants(size, seed, no_hits):
+    frame, rng = planted(size, seed), np.random.default_rng(seed)
+    frame["y"] = (frame[SIGNALS].sum(axis=1) + rng.logistic(size=size) / 2 > 1).astype(int)
+    return frame.assign(**{name: frame[name].mask(rng.random(size) < no_hits) for name in SIGNALS})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return store(bundle_of(state_of(applicants(6000, 0, 0.08), CONFIG)), tmp_path_factory.mktemp("model"))
+
+
+def warnings_of_nights(nights, truth, count):
+    table, warnings = truth[["id", "income", "age"]].copy(), []
+    for name in SIGNALS:
+        table[name], table[f"{name}_status"] = np.nan, "error"
+    for night in range(count):
+        run = nights.score(table, on=night)
+        warnings += run.manifest["warnings"]
+        for name, orders in run.orders.groupby("product"):
+            bought = truth.id.isin(orders.id)
+            table.loc[bought, name] = truth[name]
+            table.loc[bought, f"{name}_status"] = np.where(truth[name][bought].isna(), "no_hit", "hit")
+    assert run.manifest["drift"].keys() & set(SIGNALS)
+    return " ".join(warnings)
+
+
+def test_later_rounds_and_the_usual_no_hits_give_no_warning(cate, model, tmp_path):
+    assert warnings_of_nights(Nights(cate, model, tmp_path), applicants(3000, 1, 0.08), 3) == ""
+
+
+def test_a_changed_no_hit_rate_is_named_as_such(cate, model, tmp_path):
+    warnings = warnings_of_nights(Nights(cate, model, tmp_path), applicants(3000, 1, 0.4), 2)
+    assert "The no-hit rate of 'signal" in warnings
+    assert "Drift" not in warnings
