@@ -6,7 +6,7 @@ import contextlib
 import io
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -26,6 +26,8 @@ class Bench:
     spark: SparkSession
     folder: Path
     portfolio: Portfolio
+    model_name: str = "model"
+    keys: dict[str, object] = field(default_factory=dict)  # on top of the portfolio's config
 
     def history(self, rows: int) -> Path:
         folder = self.folder / f"history-{rows}"
@@ -38,9 +40,9 @@ class Bench:
 
     def model(self) -> Model:
         """The live one. It is trained, on the defaults, if there is none."""
-        if not (self.folder / "model").exists():
+        if not (self.folder / self.model_name).exists():
             self.verb("train", "--history", self.history(SMALL_HISTORY))
-        return ModelStore(str(self.folder / "model")).open().model()
+        return ModelStore(str(self.folder / self.model_name)).open().model()
 
     def emptied(self, name: str) -> Path:
         if (self.folder / name).exists():
@@ -58,9 +60,9 @@ class Bench:
 
     def verb(self, *argv: object) -> None:
         config = self.folder / "config.yaml"
-        config.write_text(json.dumps(self.portfolio.config()))
+        config.write_text(json.dumps(self.portfolio.config() | self.keys))
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
-            code = cate([*argv, "--config", config, "--model", self.folder / "model"])
+            code = cate([*argv, "--config", config, "--model", self.folder / self.model_name])
         if code:
             raise SystemExit(errors.getvalue())
 

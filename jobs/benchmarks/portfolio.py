@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,19 @@ class Portfolio:
             "budget": {"per_record": 6},
             "decision": {"false_negative": 300, "false_positive": 60},
         }
+
+    def incumbent(self, points_file: Path) -> dict[str, object]:
+        """Writes a points table with eight bins of every column, and returns the keys that keep it."""
+        records, rows = self.records(10_000, 0).drop_columns(["id", "defaulted"]), []
+        for name in records.column_names:
+            edges = [-np.inf, *np.unique(np.quantile(records[name], np.arange(1, 8) / 8)), np.inf]
+            step = 8 if name in self.signals else 1
+            rows += [
+                f'{name},"[{low},{high})",{step * (3.5 - n)}' for n, (low, high) in enumerate(pairwise(edges))
+            ]
+        points_file.write_text("\n".join(["variable,bin,points", *rows]))
+        bands = {"labels": ["decline", "approve"], "cutoffs": [-50]}
+        return {"incumbent": {"scorecard": str(points_file)}, "bands": bands, "rounds": 3, "budget": None}
 
     @property
     def signals(self) -> set[str]:

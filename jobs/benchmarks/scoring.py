@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -34,6 +35,21 @@ def score(bench: Bench, rows: int) -> None:
     ratio("MLlib and LightGBM / score", rival / first)
     ratio("score / copy, empty ledger", first / copy)
     ratio("score / copy, every order pending", second / copy)
+
+
+def incumbent(bench: Bench, rows: int) -> None:
+    """A first night with a points table of every column, beside one with boosted trees."""
+    keeping = replace(
+        bench, model_name="incumbent", keys=bench.portfolio.incumbent(bench.folder / "points.csv")
+    )
+    incoming = bench.incoming(rows)
+    for each in (bench, keeping):
+        each.model()
+        each.night(bench.incoming(_WARM_UP_ROWS))
+    trees, points = race(
+        {"boosted trees": lambda: bench.night(incoming), "an incumbent": lambda: keeping.night(incoming)}
+    )
+    ratio("an incumbent / boosted trees", points / trees)
 
 
 def growth(bench: Bench, rows: int) -> None:

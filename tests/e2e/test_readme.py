@@ -8,12 +8,23 @@ import pandas as pd
 import pytest
 
 from cate_spark.cli import main, synthetic
+from tests import scorecards
 from tests.conftest import ROOT
 from tests.e2e.test_platforms import checkout, run  # noqa: F401
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
 FIRST_COMMANDS, DEMO_TABLE, OWN_DATA, CONFIG, PYTHON = (text for _, text in BLOCKS)
+
+
+def run_commands(lines, capsys, more_config=""):
+    for line in lines.splitlines():
+        command, _, target = line.partition(" > ")
+        launcher, *argv = shlex.split(command)
+        assert (launcher, main(argv)) == ("./spark-submit.sh", 0)
+        printed = capsys.readouterr().out
+        if target:
+            Path(target).write_text(printed + more_config, encoding="utf-8")
 
 
 @pytest.mark.platform
@@ -39,13 +50,7 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
     loans[["application_id", *free]].head(50).to_csv("tonight.csv", index=False)
     pd.DataFrame({"column": priced, "price": [2, 1.5, 2.75]}).to_csv("prices.csv", index=False)
 
-    for line in OWN_DATA.splitlines():
-        command, _, target = line.partition(" > ")
-        launcher, *argv = shlex.split(command)
-        assert (launcher, main(argv)) == ("./spark-submit.sh", 0)
-        printed = capsys.readouterr().out
-        if target:
-            Path(target).write_text(printed + "classifier: logistic\nclusters: 1\n", encoding="utf-8")
+    run_commands(OWN_DATA, capsys, more_config="classifier: logistic\nclusters: 1\n")
     (night,) = Path("runs").glob("2*")
     assert len(pd.read_parquet(night / "predictions")) == 50
     assert Path("evaluation/report.html").exists()
@@ -65,6 +70,18 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
         scored = pd.read_parquet(f"again/a/{name}")[table.columns]
         assert len(table)
         assert sorted(map(tuple, table.values)) == sorted(map(tuple, scored.values))
+
+
+def test_the_guide_takes_a_scorecard_to_a_first_night(spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    scorecards.write_points(tmp_path)
+    scorecards.applicants(1500).drop(columns="score").to_csv("applications.csv", index=False)
+    scorecards.applicants(50, seed=1)[["id", "age", "home"]].to_csv("tonight.csv", index=False)
+    pd.DataFrame({"column": ["debt", "cash", "rent"], "price": [3, 2, 1.5]}).to_csv("prices.csv", index=False)
+    guide = (ROOT / "docs/scorecard.md").read_text(encoding="utf-8")
+    run_commands(re.search(r"^```sh\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)[1], capsys)
+    (night,) = Path("runs").glob("2*")
+    assert set(pd.read_parquet(night / "predictions").status) == {"final", "provisional"}
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -8,6 +8,7 @@ import numpy as np
 import cate_spark
 from cate_spark.cli import main
 from cate_spark.io.formats import FORMAT
+from tests import scorecards
 from tests.spark.nights import day, store
 from tests.support import PLANTED, bundle_of, planted, state_of
 
@@ -21,6 +22,12 @@ COMMON = PLANTED | {
 }
 VARIANTS = {
     "waterfall": {"selector": "waterfall", "rounds": 2, "classifier": {"trees": 12}},
+    "bands": {
+        "selector": "waterfall",
+        "bands": {"labels": ["approve", "refer", "decline"], "cutoffs": [0.2, 0.5]},
+        "products": COMMON["products"]
+        | {"noise0": {"price": 0.1, "columns": "noise0", "required_for": ["approve"]}},
+    },
     "paper": {"classifier": {"name": "svm", "rows": 100}, "fill": "mean"},
     "classes": {
         "label": "segment",
@@ -31,10 +38,36 @@ VARIANTS = {
     },
 }
 
+INCUMBENT = {
+    "id": "id",
+    "label": "y",
+    "observed": ["age", "region"],
+    "costs": {"signal0": 1, "signal1": 2},
+    "incumbent": {"scorecard": "points.csv", "max_disagreement": 0.05},
+    "bands": {"labels": ["decline", "approve"], "cutoffs": [500]},
+    "rounds": 2,
+}
+POINTS = """variable,bin,points
+basepoints,,500
+region,north,8
+region,"south%,%missing",-4
+signal0,"[-inf,-0.5)",30
+signal0,"[-0.5,0.5)",0
+signal0,"[0.5,inf)",-30
+signal1,-9,-3
+signal1,"[-inf,1.5)",2
+signal1,"[1.5,inf)",-12
+"""
+
 
 def table(size, seed):
     frame = planted(size, seed).assign(region=np.resize(["north", "south", None], size))
     return frame.assign(signal1=frame.signal1.mask(frame.index % 11 == 0, -9))
+
+
+def write_answers(name, model, records):
+    model.plan(records).to_parquet(f"answers/{name}-plans.parquet")
+    model.predict(records).to_parquet(f"answers/{name}-predictions.parquet")
 
 
 if __name__ == "__main__":
@@ -48,7 +81,12 @@ if __name__ == "__main__":
         model = cate_spark.load(
             store(bundle_of(state_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
         )
-        model.plan(records).to_parquet(f"answers/{name}-plans.parquet")
-        model.predict(records).to_parquet(f"answers/{name}-predictions.parquet")
+        write_answers(name, model, records)
+    points = Path("points.csv")
+    points.write_text(POINTS)
+    history = table(1200, seed=0)
+    model = cate_spark.load(store(scorecards.trained(history, INCUMBENT), "models/incumbent"))
+    points.unlink()
+    write_answers("incumbent", model, records)
     where = "--incoming", "records.parquet", "--model", "models/waterfall", "--output", "runs"
     main(["score", *where, "--run-id", "first", "--run-date", day(0)])

@@ -1,8 +1,12 @@
 """Models stored by each released format still open whole, and still give the same answers."""
 
+import shutil
+from collections import Counter
+from datetime import date
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import cate_spark
@@ -10,6 +14,7 @@ from cate_spark.cli import main
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.report import model_page
+from tests.local_night import local_night
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 MODELS = sorted(GOLDEN.glob("format-*/models/*"))
@@ -23,12 +28,26 @@ def test_the_current_format_has_golden_files():
 def test_a_stored_model_opens_whole_and_answers_as_it_did(folder):
     bundle = ModelStore(folder).open().bundle()
     assert bundle.card.version in model_page(bundle.model, bundle.card)
-    assert sum(counts.class_sizes.sum() for counts in bundle.replan_cache.counts) == sum(
-        bundle.card.rows.by_class
-    )
+    if not bundle.model.spec.incumbent:  # which is planned without counts
+        counted = sum(counts.class_sizes.sum() for counts in bundle.replan_cache.counts)
+        assert counted == sum(bundle.card.rows.by_class)
     assert main(["inspect", "--model", folder]) == 0
 
     model, records = cate_spark.load(folder), pd.read_parquet(folder.parents[1] / "records.parquet")
     for name, table in {"plans": model.plan(records), "predictions": model.predict(records)}.items():
         expected = pd.read_parquet(folder.parents[1] / "answers" / f"{folder.name}-{name}.parquet")
         pd.testing.assert_frame_equal(table[list(expected)], expected, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("folder", sorted(GOLDEN.glob("format-*")), ids=lambda folder: folder.name)
+def test_a_stored_ledger_still_knows_its_orders(folder, tmp_path):
+    runs, model = (
+        shutil.copytree(folder / "runs", tmp_path / "runs"),
+        ModelStore(folder / "models/waterfall").open().model(),
+    )
+    records = pq.read_table(
+        folder / "records.parquet", columns=["id", *model.spec.observed, *model.spec.priced_columns]
+    )
+    ordered = len(pd.read_parquet(runs / "first/plans"))
+    manifest = local_night(runs, model, "second", date(2025, 3, 2), records)
+    assert Counter(manifest["actions"]) == Counter(pending=ordered)

@@ -7,7 +7,7 @@ import pytest
 
 from cate_spark.selection.waterfall.induction import Induction, Problem
 
-MENU = [basket for size in range(4) for basket in combinations(range(3), size)]
+CANDIDATES = [basket for size in range(4) for basket in combinations(range(3), size)]
 CELLS = np.array(list(product([0, 1], repeat=4)))  # three products' values, then a free one
 CUTOFF = 0.35
 
@@ -35,7 +35,7 @@ class World:
         """The (loss, bill) of each way to treat these cells, which look alike so far."""
         weights = self.weights[cells]
         yield weights @ self.loss(held)[cells], weights.sum() * self.cost(held)
-        for basket in MENU if rounds else []:
+        for basket in CANDIDATES if rounds else []:
             if set(held) < set(basket):
                 seen = views(basket)[cells]
                 parts = [self.every_policy(cells[seen == view], basket, rounds - 1) for view in set(seen)]
@@ -49,10 +49,10 @@ def test_the_induction_finds_the_optimum(seed, rounds):
     halves = [np.array(list(world.every_policy(np.flatnonzero(views(()) == v), (), rounds))) for v in (0, 1)]
     policies = (halves[0][:, None] + halves[1]).reshape(-1, 2)
     problem = Problem(
-        candidates=MENU,
-        costs=np.array([world.cost(basket) for basket in MENU]),
-        losses=np.array([world.loss(basket) for basket in MENU]),
-        bands=np.array([views(basket) for basket in MENU]),
+        candidates=CANDIDATES,
+        costs=np.array([world.cost(basket) for basket in CANDIDATES]),
+        losses=np.array([world.loss(basket) for basket in CANDIDATES]),
+        bands=np.array([views(basket) for basket in CANDIDATES]),
         blending=np.eye(len(CELLS)),
         rounds=rounds,
     )
