@@ -43,7 +43,11 @@ class VariablePoints:
             found = to_levels(cells, self.column.exact)
             return np.array([*map(self._level_points, found.keys), self.missing])[found.indices]
         edges, by_interval = self._intervals
-        points = by_interval.take(np.searchsorted(edges, values, side="right"))
+        # Several times as fast as a binary search, at a scorecard's few bins. NaN is below no edge.
+        places = np.full(len(values), len(edges), np.min_scalar_type(len(edges)))
+        for edge in edges:
+            places -= (values < edge).view(np.uint8)
+        points = by_interval.take(places, mode="wrap")
         for code, own in self._variable.special_codes.items():
             points[values == code] = own
         return points

@@ -11,6 +11,7 @@ from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
 from cate_spark.model.certified_path import UNDECIDED, judge
+from cate_spark.model.score_estimator import ScoreEstimator
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import STOP
 from cate_spark.policy.plan_lines import PlanLines, plan_lines, wanted_places
@@ -50,7 +51,7 @@ class Decisions:
 def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> Decisions:
     prices, policy = model.prices, model.policy.flat
     state = state or RecordState.fresh(batch.held, prices, model.spec.rounds)
-    cluster, outputs = model.clustering.assign(batch), _Outputs(model, batch)
+    cluster, outputs = model.clustering.assign(batch), _Outputs(model, batch, state.held)
     state, required = _order_required(prices, state)
     after_required = state.after_ordering(prices, required, PENDING)
     taken = route(policy, prices, cluster, batch.exposure, outputs.routing_scores, after_required)
@@ -124,15 +125,19 @@ def _with_required_for(
 class _Outputs:
     """The model's outputs for a batch. Each record's latest are kept, and not computed twice."""
 
-    def __init__(self, model: Model, batch: Encoded) -> None:
+    def __init__(self, model: Model, batch: Encoded, held: Flags) -> None:
         self._model, self._batch = model, batch
+        # A record that has the incumbent's full score needs no estimates, and so is shown all that it holds.
+        self._always_shown = np.zeros_like(held)
+        if isinstance(scorer := model.classifier.scorer, ScoreEstimator):
+            self._always_shown = held & held[scorer.bounds.needed].all(axis=0)
         self._latest = np.empty((len(batch), len(model.classifier.offset)))
         self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
         # To our own classifier, a no-hit that it never learnt would look like news. A table has points for it.
         self._readable = ~model.unfamiliar_no_hits(batch) | (model.spec.incumbent is not None)
 
     def of(self, records: Ints, products: Flags) -> Floats:
-        shown = products & self._readable.take(records, axis=1)
+        shown = (products | self._always_shown.take(records, axis=1)) & self._readable.take(records, axis=1)
         stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
         self._score(self._model.classifier, records[stale], shown.compress(stale, axis=1))
         return self._latest[records]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Flags, Floats, distinct_columns
 from cate_spark.features.column import FREE
 from cate_spark.features.encoder import Encoded, Encoder
 from cate_spark.model.trees.forest import Forest
@@ -34,17 +34,18 @@ class ScoreBounds:
 
     def outputs(self, batch: Encoded, held: Flags) -> Floats:
         """With the points in hand as the estimate. A record that holds all that it needs has its full score."""
-        outputs = np.empty((4, len(batch)))
-        outputs[:] = 0 if batch.points is None else batch.points[FREE]
-        for product in np.flatnonzero(self.needed):
-            points = np.zeros(1)
-            if batch.points is not None:
-                points = np.where(batch.without_data[product], self.no_hit[product], batch.points[product])
-            for output, unbought in ((ESTIMATE, 0), (LOW, self.least[product]), (HIGH, self.most[product])):
-                outputs[output] += np.where(held[product], points, unbought)
-        outputs = outputs.round(_DECIMALS)
+        outputs = np.zeros((4, len(batch)))
+        patterns, pattern_of = distinct_columns(held)
+        for output, ends in ((LOW, self.least), (HIGH, self.most)):
+            outputs[output] = np.where(patterns, 0, ends).sum(axis=1)[pattern_of]
         if batch.points is None:
             outputs[:, held.all(axis=0)] = np.nan
+        else:
+            in_hand = batch.points[FREE].copy()
+            for product in np.flatnonzero(self.needed & patterns.any(axis=0)):
+                points = np.where(batch.without_data[product], self.no_hit[product], batch.points[product])
+                in_hand += np.where(held[product], points, 0)
+            outputs = (outputs + in_hand).round(_DECIMALS)
         if batch.supplied_score is not None:
             is_supplied = held.all(axis=0) & ~np.isnan(batch.supplied_score)
             outputs[:, is_supplied] = batch.supplied_score[is_supplied]
@@ -73,7 +74,6 @@ class ScoreEstimator:
         """[record, output], as the objective Disagreement names them."""
         regressions = {each.basket: each for each in self.regressions}
         shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
-        batch.codes  # noqa: B018 (binned once, and not for each basket)
         for basket, records in by_basket(shown):
             if len(basket) < self.bounds.needed.sum():
                 part = batch if len(records) == len(batch) else batch.take(records)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -38,18 +39,23 @@ def score(bench: Bench, rows: int) -> None:
 
 
 def incumbent(bench: Bench, rows: int) -> None:
-    """A first night with a points table of every column, beside one with boosted trees."""
-    keeping = replace(
-        bench, model_name="incumbent", keys=bench.portfolio.incumbent(bench.folder / "points.csv")
-    )
-    incoming = bench.incoming(rows)
-    for each in (bench, keeping):
-        each.model()
-        each.night(bench.incoming(_WARM_UP_ROWS))
-    trees, points = race(
-        {"boosted trees": lambda: bench.night(incoming), "an incumbent": lambda: keeping.night(incoming)}
-    )
-    ratio("an incumbent / boosted trees", points / trees)
+    """Nights with a points table of every column, beside those of a waterfall with boosted trees."""
+    sides = {
+        "boosted trees": replace(
+            bench, model_name="waterfall", keys={"selector": "waterfall", "rounds": 3, "budget": None}
+        ),
+        "an incumbent": replace(
+            bench, model_name="incumbent", keys=bench.portfolio.incumbent(bench.folder / "points.csv")
+        ),
+    }
+    for name, side in sides.items():
+        side.model()
+        manifest = json.loads((side.night(bench.incoming(_WARM_UP_ROWS)) / "manifest.json").read_text())
+        print(f"  {name}: {manifest['actions']['order'] / _WARM_UP_ROWS:.2f} orders a record")
+    nights = {"with nothing to order": bench.history(rows), "each with its own orders": bench.incoming(rows)}
+    for kind, incoming in nights.items():
+        trees, points = race({name: partial(side.night, incoming) for name, side in sides.items()})
+        ratio(f"an incumbent / boosted trees, {kind}", points / trees)
 
 
 def growth(bench: Bench, rows: int) -> None:
