@@ -140,7 +140,7 @@ done
 case " $* " in
   " test "*) run_tests "${@:2}" ;;
   *" --help "* | *" -h "*) ;;
-  " demo "* | " check "* | " train "* | " replan "* | " score "* | " evaluate "* | " init "*"table:"*) submit "$@" ;;
+  " demo "* | " check "* | " train "* | " replan "* | " score "* | " evaluate "* | " monitor "* | " collect "* | " init "*"table:"*) submit "$@" ;;
 esac
 install requirements.lock
 exec "$python" "$root/jobs/cate.py" "$@"

@@ -66,3 +66,8 @@ def scramble(values: Ints, salt: int) -> Floats:
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return ((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
+
+
+def effective_size(weights: Floats) -> float:
+    """Kish's: the number of equally weighted records whose mean would be as precise."""
+    return float(weights.sum() ** 2 / max((weights**2).sum(), 1e-300))

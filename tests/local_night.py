@@ -46,7 +46,7 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
         changes = ledger.product_changes(config)
         records = _joined(incoming, state and with_current_keys(state, ledger.work / "state"), responses)
         today, stats = (run_date - date(1970, 1, 1)).days, RunStats()
-        scoring = Scoring(model, tuple(incoming.column_names[1:]), today, operations.orders, {}, changes)
+        scoring = Scoring(model, tuple(incoming.column_names[1:]), today, operations, {}, changes)
         [staged] = scoring.stage(iter([records]), stats)
 
         earlier = ledger.spent_on(run_date.isoformat())
@@ -56,7 +56,8 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
             Limits({}) if cap is None else _limits(staged, stats, max(0, cap - earlier)),
             SimilarIds(list(stats.new_keys)),
             ledger.work / "staged",
-            {name: ledger.work / "run" / name for name in TABLES} | {"state": ledger.next_state},
+            {name: ledger.work / "run" / name for name in (*TABLES, *["records"] * operations.keep_records)}
+            | {"state": ledger.next_state},
         )
         size = -(-len(staged) // tasks)
         parts = [writing.write(task, [staged.slice(task * size, size)], stats) for task in range(tasks)]
@@ -72,7 +73,7 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
                 *changes.warnings(),
                 *gates.check_respelled_ids(stats, False),
             ],
-            **results(stats, model, cap, earlier),
+            **results(stats, model, operations, earlier),
             "inputs": {},
             "config": config,
         }

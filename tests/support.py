@@ -1,6 +1,6 @@
 """Planted data, and models made without Spark."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -70,6 +70,9 @@ class MemoryEngine:
         cells = {name: column for name, column in self.cells.items() if name in columns}
         return {group: (counts, work(group, counts)) for group, counts in count(iter([(cells, self.draws)]))}
 
+    def run_by_group(self, counts, work):
+        return {group: (each, work(group, each)) for group, each in counts}
+
 
 def history_of(table, config, class_weights=None):
     """What `read_history` gives for a frame, or a dict of columns, that is small enough to be sampled whole."""
@@ -81,7 +84,24 @@ def history_of(table, config, class_weights=None):
         labels = classes.read(cells[spec.label])
     draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
     weights = np.ones(len(classes)) if class_weights is None else np.array(class_weights)
-    return History(spec, "history", MemoryEngine(cells, draws), classes, 0, {}, cells, labels, draws, weights)
+    has_label = labels >= 0
+    labelled, others = (
+        {name: own.filter(rows) for name, own in cells.items()} for rows in (has_label, ~has_label)
+    )
+    engine, unlabelled = MemoryEngine(cells, draws), int((~has_label).sum())
+    history = History(
+        spec,
+        "history",
+        engine,
+        classes,
+        unlabelled,
+        {},
+        labelled,
+        labels[has_label],
+        draws[has_label],
+        weights,
+    )
+    return replace(history, unlabelled_cells=others if unlabelled else {})
 
 
 def state_of(table, config):

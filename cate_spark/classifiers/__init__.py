@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats
+from cate_spark.classifiers.recalibration import recalibrated
 from cate_spark.classifiers.training_data import Fitted, TrainingData
 from cate_spark.features.encoder import Encoded
 from cate_spark.features.sample import Sample
@@ -38,14 +39,16 @@ def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     """One classifier for every partial record, and one without each fold. No price or budget enters."""
     fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
-    return OutOfFoldPredictions(sample, sample.folds, live, tuple(folds))
+    return recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 
 
 def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
     """The paper's classifier: each record shows what its plan buys, and a fill for the rest."""
     bought = bought & sample.batch.held
     fill = _fill(sample.batch.holding(bought), spec.fill)
-    filled = Sample(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
+    filled = Sample(
+        sample.batch.filled(bought, fill), sample.labels, sample.class_weights, None, sample.row_weights
+    )
     return Classifier(
         _fit(spec, TrainingData(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill
     )

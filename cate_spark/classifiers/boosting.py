@@ -14,7 +14,7 @@ import numpy as np
 from cate_spark.arrays import Ints, to_probabilities
 from cate_spark.classifiers.stages import MaskedRecords, boost, early_stopping
 from cate_spark.classifiers.teacher import soft_labels
-from cate_spark.classifiers.training_data import Fitted, TrainingData, random_masks, require_positive
+from cate_spark.classifiers.training_data import Fitted, TrainingData, masked_copies, require_positive
 from cate_spark.classifiers.trees import Features, TreeSettings
 from cate_spark.features.sample import FOLDS
 from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
@@ -39,7 +39,9 @@ class Options:
 
 def fit(data: TrainingData, options: Options) -> Fitted:
     sample = data.sample
-    whole = MaskedRecords(sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels])
+    whole = MaskedRecords(
+        sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels], sample.row_weights
+    )
     insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     outsides = [data.outside(fold) for fold in range(FOLDS)]
     trainer = BoostingTrainer(data, options)
@@ -107,8 +109,9 @@ class BoostingTrainer:
 
 def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
     """Copies of these records in pairs, under opposite masks."""
-    drawn = whole.take(np.tile(np.resize(rng.permutation(records), _pairs(len(records))), 2))
-    return replace(drawn, shown=random_masks(drawn.batch, rng))
+    copies = np.tile(np.resize(rng.permutation(records), _pairs(len(records))), 2)
+    copies, shown = masked_copies(whole.batch, copies, rng)
+    return replace(whole.take(copies), shown=shown)
 
 
 def _pairs(records: int) -> int:

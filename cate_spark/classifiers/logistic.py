@@ -31,8 +31,8 @@ def fit(data: TrainingData, options: Options) -> Fitted:
 
 def _fit_one(data: TrainingData, options: Options) -> Linear:
     design, points, records = data.points(int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES)))
-    labels = data.sample.labels[records]
-    prior = prior_logits(labels)
+    labels, weights = data.sample.labels[records], data.sample.evidence[records]
+    prior = prior_logits(labels, weights)
     if not design.width:
         return Linear(design, np.zeros((0, len(prior))), prior)
     copies = len(records) / len(data.sample)
@@ -40,13 +40,13 @@ def _fit_one(data: TrainingData, options: Options) -> Linear:
         C=1 / (options.l2 * copies), class_weight="balanced" if options.balanced else None, max_iter=1000
     )
     # Balanced weights teach an even prior, which is put right again so that probabilities hold.
-    return to_linear(model.fit(points, labels), design, shift=prior * options.balanced)
+    return to_linear(model.fit(points, labels, weights), design, shift=prior * options.balanced)
 
 
 def to_linear(model: LogisticRegression, design: DesignMatrix, shift: Floats | float = 0.0) -> Linear:
     return Linear(design, model.coef_.T, model.intercept_ + shift)
 
 
-def prior_logits(labels: np.ndarray) -> Floats:
-    logs = np.log(np.bincount(labels))
+def prior_logits(labels: np.ndarray, weights: Floats) -> Floats:
+    logs = np.log(np.bincount(labels, weights))
     return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()

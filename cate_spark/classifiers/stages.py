@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -25,29 +25,35 @@ class MaskedRecords:
     batch: Encoded
     shown: Flags  # [product, record]
     targets: Floats  # [record, class]: the probabilities to learn
+    weights: Floats | None = None  # [record]
 
     @property
     def prior(self) -> Floats:
-        logs = np.log(self.targets.mean(axis=0).clip(1e-6))
+        logs = np.log(np.average(self.targets, axis=0, weights=self.weights).clip(1e-6))
         return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
 
     def take(self, records: Ints) -> MaskedRecords:
-        return type(self)(self.batch.take(records), self.shown[:, records], self.targets[records])
+        weights = None if self.weights is None else self.weights[records]
+        return type(self)(self.batch.take(records), self.shown[:, records], self.targets[records], weights)
 
     def towards(self, probabilities: Floats, weight: float) -> MaskedRecords:
-        return MaskedRecords(self.batch, self.shown, weight * probabilities + (1 - weight) * self.targets)
+        return replace(self, targets=weight * probabilities + (1 - weight) * self.targets)
 
     def logits(self, forest: Forest) -> Floats:
         return forest.logits(self.batch, self.shown)
 
     def loss(self, logits: Floats) -> float:
-        return -float((self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
+        return -float(self._weighted(self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """The first and second of the loss, at the sum of these two."""
         outputs = logits.shape[1]
         predicted = sigmoid(logits + added) if outputs == 1 else to_probabilities(logits + added)
-        return (predicted - self.targets[:, -outputs:]).squeeze(), (predicted * (1 - predicted)).squeeze()
+        first, second = predicted - self.targets[:, -outputs:], predicted * (1 - predicted)
+        return self._weighted(first).squeeze(), self._weighted(second).squeeze()
+
+    def _weighted(self, values: Floats) -> Floats:
+        return values if self.weights is None else values * self.weights[:, None]
 
 
 def boost(

@@ -40,10 +40,10 @@ def _fit_one(data: TrainingData, options: Options) -> Scorer:
     design, points, records = replace(data, sample=sample).points(
         min(options.rows // len(sample), _MOST_COPIES)
     )
-    labels = sample.labels[records]
+    labels, weights = sample.labels[records], sample.fitting_weights[records]
     variance = points.var(axis=0).sum()
     if not variance or np.bincount(sample.labels).min() < 2:
-        prior = prior_logits(data.sample.labels)
+        prior = prior_logits(data.sample.labels, data.sample.fitting_weights)
         return Linear(design, np.zeros((design.width, len(prior))), prior)
 
     gamma = options.gamma or 1 / variance
@@ -53,7 +53,10 @@ def _fit_one(data: TrainingData, options: Options) -> Scorer:
     def machines(rows: Ints) -> list[SVC]:
         """One machine for two classes; otherwise one for each class against the rest."""
         targets = [1] if sample.classes == 2 else range(sample.classes)
-        return [SVC(**machine.get_params()).fit(points[rows], labels[rows] == target) for target in targets]
+        return [
+            SVC(**machine.get_params()).fit(points[rows], labels[rows] == target, weights[rows])
+            for target in targets
+        ]
 
     folds = sample.folds[records] % _CALIBRATION_FOLDS
     margins, fold_machines = np.empty((len(points), len(sample.offset))), []
@@ -67,7 +70,7 @@ def _fit_one(data: TrainingData, options: Options) -> Scorer:
     # The held flags give each basket its own level. With masks, a machine refitted on all rows strays too
     # far from the margins that were calibrated, so the folds' own machines vote instead.
     flags = points[:, design.width - len(design.flagged) :]
-    calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels)
+    calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels, weights)
     voters = fold_machines if data.masked else [machines(np.arange(len(points)))]
     return to_kernel(voters, calibration, design, shift=sample.offset - data.sample.offset)
 

@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
@@ -14,11 +13,10 @@ from threadpoolctl import threadpool_limits
 from cate_spark.arrays import Floats, to_probabilities
 from cate_spark.classifiers.stages import MaskedRecords
 from cate_spark.classifiers.training_data import TrainingData
-from cate_spark.features.encoder import Encoded
+from cate_spark.features.ranks import NormalScores
 from cate_spark.features.sample import FOLDS
 from cate_spark.model.trees.forest import Forest
 
-_MOST_INDICATORS = 16  # per column
 _LINEAR_ROWS = 20_000  # enough for so simple a model
 _MOST_WEIGHT = 1.5
 
@@ -35,29 +33,17 @@ def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest])
 
 def _linear_logits(data: TrainingData, outputs: int) -> Floats:
     sample = data.sample
-    points, logits = _normal_scores(sample.batch), np.zeros((len(sample), outputs))
+    points, logits = NormalScores(sample.batch).of(sample.batch), np.zeros((len(sample), outputs))
     for fold in range(min(FOLDS, len(sample))):
         inside, outside = sample.folds == fold, data.outside(fold)[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
-                model = LogisticRegression(C=0.3, max_iter=50).fit(points[outside], sample.labels[outside])
+                model = LogisticRegression(C=0.3, max_iter=50).fit(
+                    points[outside], sample.labels[outside], sample.fitting_weights[outside]
+                )
             logits[inside] = model.decision_function(points[inside]).reshape(-1, outputs)
     return logits
-
-
-def _normal_scores(batch: Encoded) -> np.ndarray:
-    """[record, feature]: quantities by their rank, so that no outlier matters, and indicators for the rest."""
-    features = []
-    for column, codes in zip(batch.columns, batch.codes, strict=True):
-        counts = np.bincount(codes, minlength=256)
-        is_level = (np.arange(256) <= len(column.specials)) | column.is_category
-        levels = np.argsort(-counts * is_level, kind="stable")[:_MOST_INDICATORS]
-        features += [codes == level for level in levels if is_level[level] and counts[level]]
-        if (counts := counts * ~is_level).any():
-            ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
-            features.append(np.where(is_level, 0, ndtri(ranks.clip(0.005, 0.995)))[codes])
-    return np.array(features, np.float32).T
 
 
 def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:

@@ -14,6 +14,8 @@ from cate_spark.features.encoder import Encoded
 from cate_spark.features.sample import FOLDS, Sample
 from cate_spark.model.scorers import Scorer
 
+_REDRAWS = 60  # in the search for a record that holds a mask
+
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
@@ -33,9 +35,10 @@ class TrainingData:
         design = DesignMatrix.fit(
             batch, range(len(batch.columns)), products_of(batch.columns) if self.masked else ()
         )
-        batch = batch.take(records)
-        shown = random_masks(batch, np.random.default_rng(self.seed)) if self.masked else batch.held
-        return design, design.points(batch, shown), records
+        shown = batch.held
+        if self.masked:
+            records, shown = masked_copies(batch, records, np.random.default_rng(self.seed))
+        return design, design.points(batch.take(records), shown), records
 
     def cross_fit(self, fit: Callable[[TrainingData], Scorer]) -> Fitted:
         """One scorer on all records and, for masked data, one without each fold."""
@@ -50,17 +53,35 @@ class TrainingData:
         return np.flatnonzero((self.sample.folds != fold) | (np.bincount(labels)[labels] == 1))
 
 
-def random_masks(batch: Encoded, rng: np.random.Generator) -> Flags:
-    """[product, record]: what each record shows. The second half shows just the products that the first hides.
+def masked_copies(batch: Encoded, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
+    """The record behind each copy, and [product, copy] what it shows.
 
-    If the halves are the same records, chance cannot make a product seem to matter. All densities are equally
-    common, but for "nothing yet" and "everything", which are the commonest states at night too.
+    The second half shows just the products that the first hides. If the halves are the same records, chance
+    cannot make a product seem to matter. All densities are equally common, but for "nothing yet" and
+    "everything", which are the commonest states at night too.
     """
-    products, pairs = products_of(batch.columns), (len(batch) + 1) // 2
+    products, pairs = products_of(batch.columns), (len(records) + 1) // 2
     first_half = rng.random((len(products), pairs)) < np.linspace(-0.05, 0.5, pairs)
-    shown = np.zeros_like(batch.held)
-    shown[products] = np.hstack([first_half, ~first_half])[:, : len(batch)]
-    return shown & batch.held
+    shown = np.zeros((len(batch.held), len(records)), bool)
+    shown[products] = np.hstack([first_half, ~first_half])[:, : len(records)]
+    return (records, shown) if batch.held.all() else _among_holders(batch.held, records, shown, rng)
+
+
+def _among_holders(held: Flags, records: Ints, shown: Flags, rng: np.random.Generator) -> tuple[Ints, Flags]:
+    """Cuts each mask to what some record holds, and gives it to a random one of all the records that hold it.
+
+    Were a mask only cut to its own record's products, a hidden product would tell that history had passed that
+    record over.
+    """
+    examples = rng.choice(records, len(records))
+    shown = shown & held[:, examples]
+    masks, lacking = np.packbits(shown, axis=0), np.packbits(~held, axis=0)
+    drawn, unmatched = records.copy(), np.arange(len(records))
+    for _ in range(_REDRAWS):
+        unmatched = unmatched[(masks[:, unmatched] & lacking[:, drawn[unmatched]]).any(axis=0)]
+        drawn[unmatched] = rng.choice(records, len(unmatched))
+    drawn[unmatched] = examples[unmatched]
+    return drawn, shown
 
 
 def require_positive(options: object, *names: str) -> None:

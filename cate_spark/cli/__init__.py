@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import check, demo, evaluate, init, inspect, models, rebuild, score
+from cate_spark.cli import check, demo, evaluate, init, inspect, loop, models, rebuild, score
 from cate_spark.cli.console import complain
 from cate_spark.errors import CateError
 
@@ -33,6 +33,8 @@ _VERBS = (
     models.promote,
     inspect.inspect,
     evaluate.evaluate,
+    loop.monitor,
+    loop.collect,
 )
 for _verb in _VERBS:
     _app.command()(_verb)

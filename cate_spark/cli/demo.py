@@ -24,6 +24,7 @@ from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.cli import synthetic
 from cate_spark.cli.console import say
 from cate_spark.cli.inspect import CARD, facts
+from cate_spark.cli.loop import read_runs, write_monitoring
 from cate_spark.cli.models import save_with_card
 from cate_spark.cli.options import Verbose, spark_work
 from cate_spark.config import Config, load_config
@@ -33,18 +34,23 @@ from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
 from cate_spark.model.decide import simulate
 from cate_spark.policy.objectives import objective_for
-from cate_spark.spec import Spec
+from cate_spark.spec import EXPLORED, Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from cate_spark.features.history import History
+    from cate_spark.spark.tables import Source
+
 HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
 
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
 _SCORECARD, _POINTS = "scorecard", "points.csv"
+_LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
+_EXPLORED_SHARE = 0.05
 _FIRST_NIGHT = date(2025, 1, 6)
 _EVERYTHING, _FIXED, _CATE, _LIVE = "Buy everything", "One fixed basket", "CATE", "Waterfall"
 
@@ -72,11 +78,12 @@ def demo(
     config = load_config(str(folder / _CONFIG))
     with spark_work(verbose) as spark:
         rivals = _train(spark, config, folder)
-        live, nights = _play_nights(spark, config, folder, applications)
-        kept = _keep_scorecard(spark, folder / _SCORECARD, str(folder / _HISTORY), applications)
+        live, nights = _play_nights(spark, config, folder, folder / _MODEL, applications)
+        loop = _close_loop(spark, config, folder, applications)
+        kept = _keep_scorecard(spark, folder / _SCORECARD, folder / _HISTORY, applications)
     results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_LIVE: live}
     say(*_saving(results, config.spec(), applications), *_buyers(results, config.spec(), applications))
-    say(Text("The waterfall's nights", "bold"), facts(nights), *kept, *_next_steps(folder))
+    say(Text("The waterfall's nights", "bold"), facts(nights), *loop, *kept, *_next_steps(folder))
 
 
 def _empty_folder(output: Folder) -> Folder:
@@ -90,13 +97,10 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     """Stores CATE, then the waterfall as the live version. Gives back the waterfall's rivals."""
     from cate_spark import training
     from cate_spark.evaluation import methods
-    from cate_spark.spark.history import read_history
-    from cate_spark.spark.tables import open_table
     from cate_spark.training.state import restore_state
 
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
-    source = open_table(spark, str(folder / _HISTORY), spec.named_columns, operations.text)
-    history = read_history(source, spec)
+    history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
     cate = training.train(history, operations.gates)
     log.info("Replanning as a waterfall of two rounds")
     waterfall = training.replan(replace(history, spec=config.spec()), cate, operations.gates)
@@ -104,7 +108,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     save_with_card(store, cate)
     store.promote(save_with_card(store, waterfall).name)
 
-    state = restore_state(history, waterfall)
+    state = restore_state(history, waterfall, operations.gates)
     assert isinstance(state, training.TrainingState)
     return {
         "Buy nothing": training.plan(state, methods.nothing(spec)).model,
@@ -115,7 +119,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
 
 
 def _play_nights(
-    spark: SparkSession, config: Config, folder: Folder, applications: pa.Table
+    spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
 ) -> tuple[_Result, dict[str, str]]:
     """Every order is answered by the next night. Also gives a line on each night."""
     from cate_spark.nightly.run import Request, run_night
@@ -129,7 +133,7 @@ def _play_nights(
         log.info("Night %d", number)
         _write(folder / _INCOMING, f"{name}.parquet", synthetic.as_incoming(applications, spec, held))
         incoming = folder / _INCOMING / f"{name}.parquet"
-        request = Request(config, str(incoming), str(folder / _MODEL), str(folder / _RUNS), name, day)
+        request = Request(config, str(incoming), str(model), str(folder / _RUNS), name, day)
         run = run_night(spark, request, night_page)
         orders = _read(run.folder / "plans").filter(pc.field("action") == "order")
         held[_places(orders["product"], products), _places(orders[spec.id_column], ids)] = True
@@ -143,22 +147,54 @@ def _play_nights(
     ), lines
 
 
+def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table) -> list[RenderableType]:
+    """Explores on more applications, and trains on their purchases alone. Gives what to print of it."""
+    from cate_spark import training
+    from cate_spark.monitoring.collect import collect
+    from cate_spark.monitoring.monitor import monitor
+
+    log.info("Now exploring, to learn from our own purchases")
+    folder, live = demo / _LOOP, ModelStore(demo / _MODEL).open().model()
+    config = config.overridden(f"explore.share={_EXPLORED_SHARE}", "keep_records=true")
+    applications = synthetic.credit_portfolio(NEW_ROWS, seed=2, first_id=HISTORY_ROWS + NEW_ROWS + 1)
+    exploring, _ = _play_nights(spark, config, folder, demo / _MODEL, applications)
+    runs, spec = read_runs(config, str(folder / _RUNS))
+    _write(folder, _OUTCOMES, applications.select([spec.id_column, spec.label, *spec.audit_only]))
+    outcomes = _open(spark, folder / _OUTCOMES, config)
+    write_monitoring(monitor(spark, runs, spec, outcomes), folder / _MONITORING)
+    collected = collect(spark, runs, spec, outcomes, folder / _COLLECTED)
+    history = _history(spark, folder / _COLLECTED, config.overridden(f"random_sample={EXPLORED}"))
+    bundle, store = training.train(history, config.operations.gates), ModelStore(folder / _MODEL)
+    store.promote(save_with_card(store, bundle).name)
+
+    prices = live.prices
+    extra = (prices.bill(exploring.bought) - prices.bill(_simulate(live, applications).bought)).mean() / UNIT
+    table = _table(["Learnt from"], ["Spend", "Decision loss", "Total"])
+    for name, model in {"Full history": live, "Its own purchases": bundle.model}.items():
+        spend, loss = _costs(_simulate(model, earlier), spec, earlier)
+        table.add_row(name, *(f"{amount:.2f}" for amount in (spend, loss, spend + loss)))
+    return [
+        Text("\nLearning from its own purchases", "bold"),
+        f"Of {collected.records:,} more applications, a random {collected.explored:,} bought everything, "
+        f"which added {extra:.2f} to the mean spend.",
+        "`collect` joined them all with their outcomes, and a new waterfall learnt from that alone.",
+        table,
+    ]
+
+
 def _keep_scorecard(
-    spark: SparkSession, folder: Folder, history: str, applications: pa.Table
+    spark: SparkSession, folder: Folder, history: Folder, applications: pa.Table
 ) -> list[RenderableType]:
     """Trains a second model, around the lender's own scorecard. Gives what to print of it."""
     from cate_spark import training
-    from cate_spark.spark.history import read_history
-    from cate_spark.spark.tables import open_table
     from cate_spark.training.incumbent.records import full_scores
 
     log.info("Now keeping the lender's own scorecard")
     folder.write(_POINTS, synthetic.points_table())
     folder.write(_CONFIG, synthetic.incumbent_config(str(folder / _POINTS)))
     config = load_config(str(folder / _CONFIG))
-    spec, operations = config.training_spec(), config.operations
-    source = open_table(spark, history, spec.named_columns, operations.text)
-    bundle, store = training.train(read_history(source, spec), operations.gates), ModelStore(folder / _MODEL)
+    bundle = training.train(_history(spark, history, config), config.operations.gates)
+    spec, store = bundle.model.spec, ModelStore(folder / _MODEL)
     store.promote(save_with_card(store, bundle).name)
 
     model, batch = bundle.model, _encoded(bundle.model, applications)
@@ -180,6 +216,18 @@ def _keep_scorecard(
     ]
 
 
+def _open(spark: SparkSession, table: Folder, config: Config) -> Source:
+    from cate_spark.spark.tables import open_table
+
+    return open_table(spark, str(table), config.spec().named_columns, config.operations.text)
+
+
+def _history(spark: SparkSession, table: Folder, config: Config) -> History:
+    from cate_spark.spark.history import read_history
+
+    return read_history(_open(spark, table, config), config.training_spec())
+
+
 def _encoded(model: Model, applications: pa.Table) -> Encoded:
     cells = {name: applications[name].combine_chunks() for name in applications.column_names}
     return model.encoder.encode(cells, history=True)[0]
@@ -190,13 +238,17 @@ def _simulate(model: Model, applications: pa.Table) -> _Result:
     return _Result(final.held, final.probabilities[:, 1])
 
 
-def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
-    assert spec.decision
+def _costs(result: _Result, spec: Spec, applications: pa.Table) -> tuple[float, float]:
+    """The mean spend, and the mean decision loss."""
     labels, exposure = applications[spec.label].to_numpy(), applications[spec.exposure].to_numpy()
+    losses = objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure
+    return Prices.of(spec).bill(result.bought).mean() / UNIT, losses.mean()
+
+
+def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
     table, spends, totals = _table(["Policy"], ["Spend", "Decision loss", "Total"]), {}, {}
     for name, result in results.items():
-        spends[name] = Prices.of(spec).bill(result.bought).mean() / UNIT
-        loss = (objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure).mean()
+        spends[name], loss = _costs(result, spec, applications)
         totals[name] = spends[name] + loss
         amounts = (f"{amount:.2f}" for amount in (spends[name], loss, totals[name]))
         table.add_row(name, *amounts, style="bold" if name == _LIVE else None)
@@ -231,6 +283,7 @@ def _next_steps(folder: Folder) -> Iterator[RenderableType]:
     yield f"  {ModelStore(folder / _MODEL).open().folder / CARD}"
     yield f"  {ModelStore(folder / _SCORECARD / _MODEL).open().folder / CARD}"
     yield f"  {folder / _RUNS / 'night-1' / 'report.html'}"
+    yield f"  {folder / _LOOP / _MONITORING / 'report.html'}"
     yield Text("\nGo on with any of these, after ./spark-submit.sh or cate-spark", "bold")
     inputs = f"--config {at(_CONFIG)} --history {at(_HISTORY)}"
     yield f"  inspect --model {at(_MODEL)}"

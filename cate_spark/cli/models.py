@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -89,9 +90,10 @@ def _fit(
     store.folder.require_writable()
     with spark_work(verbose) as spark:
         history = read_history(open_table(spark, location, spec.named_columns, operations.text), spec)
-        if stored:
-            return training.replan(history, stored, operations.gates)
-        return training.train(history, operations.gates)
+        gates = operations.gates
+        bundle = training.replan(history, stored, gates) if stored else training.train(history, gates)
+    explore_share = operations.explore.share if operations.explore else None
+    return replace(bundle, card=replace(bundle.card, explore_share=explore_share))
 
 
 def _release(store: ModelStore, bundle: ModelBundle, live: bool) -> None:

@@ -21,7 +21,7 @@ from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
-from cate_spark.nightly.config_check import differences, rules_by_product
+from cate_spark.nightly.config_check import check_loop, differences, rules_by_product
 from cate_spark.orders.ledger import Ledger
 from cate_spark.spark.batches import Batches, named_cells, read_parquet
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
@@ -31,8 +31,9 @@ from cate_spark.spark.tables import Source, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Rule
-from cate_spark.training.incumbent.records import check_history
-from cate_spark.training.state import check_rejects, check_selector
+from cate_spark.training.diagnosis import check_history
+from cate_spark.training.incumbent.records import check_scores
+from cate_spark.training.state import check_selector
 
 _SAMPLE_ROWS = 10_000
 
@@ -111,6 +112,7 @@ class Preflight:
         if spec.other_columns_price is not None:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
         rules_by_product(self._operations.rules, spec, stored or spec)
+        check_loop(stored or spec, self._operations)
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
 
     def _compare(self, spec: Spec, model: Model) -> str:
@@ -130,12 +132,15 @@ class Preflight:
         history = read_history(self._open(spark, location, spec), spec)
         check_selector(history.spec, history.classes)
         encoder = Encoder.fit(history.spec, history.cells)
-        (check_history if spec.incumbent else check_rejects)(history, encoder, self._operations.gates)
         self._encoder = self._encoder or encoder
+        limits = (check_scores if spec.incumbent else check_history)(history, encoder, self._operations.gates)
         rows = round(history.class_weights[history.labels].sum())
         left_out = history.unlabelled + sum(history.unreadable.values())
         kind = "rows" if spec.incumbent else f"labelled rows in {len(history.classes)} classes"
-        return f"{rows:,} {kind}; {left_out:,} left out"
+        found = f"{rows:,} {kind}; {left_out:,} left out"
+        if limits:
+            raise _CheckWarning(" ".join([f"{found}.", *limits]))
+        return found
 
     def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
         spec = self._encoder.spec if self._encoder else configured

@@ -104,5 +104,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
         yield f"  Final    {counted(manifest['decisions'])}"
     yield f"  Plans    {counted({'ordered' if a == 'order' else a: n for a, n in manifest['actions'].items()})}"
     yield f"  Bill     {format_money(to_micros(spend['total']))}{cap}"
+    if explore := manifest.get("explore"):
+        bill = format_money(to_micros(explore["spend"]))
+        yield f"  Explored {explore['records']:,} records, whose orders are {bill} of the bill"
     yield f"  Files    {outcome.folder}"
     yield from (f"Warning: {warning}" for warning in manifest["warnings"])

@@ -13,7 +13,7 @@ from cate_spark.spec.names import name_key
 # Under these keys come the user's own names, which may hold dots.
 _NAME_TO_VALUE = ("costs", "fees", "special_values")
 _NAME_TO_SETTINGS = ("products", "rules")
-_SHORTHANDS = {"label": "column", "selector": "name", "classifier": "name"}
+_SHORTHANDS = {"label": "column", "selector": "name", "classifier": "name", "explore": "share"}
 
 
 def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[str, Any]:

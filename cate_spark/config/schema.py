@@ -92,6 +92,7 @@ Number = Annotated[pydantic.FiniteFloat, BeforeValidator(_no_boolean)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Positive = Annotated[Number, Field(gt=0)]
 Days = Annotated[Whole, Field(ge=1, le=36_500)]
+FailOrWarn = Annotated[Literal["fail", "warn"], BeforeValidator(_keyword)]
 Condition = Annotated[str, BeforeValidator(_condition), Field(min_length=1)]
 
 
@@ -172,6 +173,8 @@ class SpecSettings(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] | None = None
     sample_rows: Annotated[Whole, Field(ge=100, le=2_000_000)] | None = None
     max_columns: Annotated[Whole, Field(ge=1, le=300)] | None = None
+    weight: Name | None = None
+    random_sample: Name | None = None
 
 
 class Paths(Section):
@@ -198,9 +201,14 @@ class RuleSettings(Section):
 class GateSettings(Section):
     max_reject_share: Share | None = None
     max_missing_share: Share | None = None
-    dead_feeds: Annotated[Literal["fail", "warn"], BeforeValidator(_keyword)] | None = None
+    dead_feeds: FailOrWarn | None = None
     max_drift: Positive | None = None
     max_change: Positive | None = None
+    selective_history: FailOrWarn | None = None
+
+
+class ExploreSettings(Section):
+    share: Share
 
 
 class OperationSettings(Section):
@@ -213,6 +221,8 @@ class OperationSettings(Section):
     orders: OrderSettings = OrderSettings()
     rules: dict[Name, RuleSettings] = {}
     gates: GateSettings = GateSettings()
+    explore: Annotated[ExploreSettings, _shorthand_for("share")] | None = None
+    keep_records: bool = False
 
 
 TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial
@@ -260,7 +270,7 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
 
 def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
     key = str(path[-1])
-    hint = _slip(key) or did_you_mean(key, known) or _home_of(key)
+    hint = _slip(key) or _home_of(key) or did_you_mean(key, known)
     hint = hint or f" The keys here are {listing(dict.fromkeys(known), 30)}."
     return f"Unknown config key {'.'.join(map(str, path))}.{hint}"
 

@@ -16,7 +16,7 @@ from cate_spark.model.results import DECISION_COLUMNS, RESERVED_NAMES
 from cate_spark.selection import SELECTORS, selector_named
 from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Incumbent, Method, Product, Spec
 from cate_spark.spec.names import name_key
-from cate_spark.spec.operations import Gates, Operations, Orders, Rule, TextFormat
+from cate_spark.spec.operations import Explore, Gates, Operations, Orders, Rule, TextFormat
 
 
 def to_spec(settings: SpecSettings) -> Spec:
@@ -56,6 +56,8 @@ def to_spec(settings: SpecSettings) -> Spec:
         ),
         classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
         **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
+        weight=settings.weight,
+        random_sample=settings.random_sample,
     )
     _check_products(spec)
     _check_roles(spec)
@@ -70,6 +72,8 @@ def to_operations(settings: OperationSettings) -> Operations:
         orders=Orders(**settings.orders.given()),
         rules={product: Rule(**rule.given()) for product, rule in settings.rules.items()},
         gates=Gates(**settings.gates.given()),
+        explore=Explore(settings.explore.share) if settings.explore else None,
+        keep_records=settings.keep_records,
     )
 
 
@@ -110,7 +114,12 @@ def _check_products(spec: Spec) -> None:
 
 
 def _check_roles(spec: Spec) -> None:
-    single = {"the label": spec.label, "the incumbent's score": spec.score_column}
+    single = {
+        "the label": spec.label,
+        "the incumbent's score": spec.score_column,
+        "the weight": spec.weight,
+        "the random_sample": spec.random_sample,
+    }
     roles = [(name, role) for role, name in single.items() if name]
     roles += [(name, "audit_only") for name in spec.audit_only]
     roles += [(name, f"in the product {p.name!r}") for p in spec.products for name in p.columns]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.evaluation.results import Audit, Group
 from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.features.groups import groups_of
@@ -29,15 +29,16 @@ def audit(
 def _group(name: str, members: Flags, simulated: SimulationResult, identities: Ints) -> Group:
     weights = simulated.weights[members] / simulated.weights[members].sum()
 
-    def rates(classes: Ints) -> tuple[float, ...]:
-        return tuple(np.bincount(classes[members], weights, simulated.probabilities.shape[1]).tolist())
+    def rates(classes: Ints, by: Floats) -> tuple[float, ...]:
+        sums = np.bincount(classes[members], by[members], simulated.probabilities.shape[1])
+        return tuple((sums / (sums.sum() or np.nan)).tolist())
 
     return Group(
         name=name,
         records=len(np.unique(identities[members])),
         share=float(simulated.weights[members].sum() / simulated.weights.sum()),
         spend=float(simulated.bill[members] @ weights),
-        buying_rate=float((simulated.products[members] > 0) @ weights),
-        predicted_rates=rates(simulated.prediction),
-        actual_rates=rates(simulated.labels),
+        buying_rate=float(simulated.buys[members] @ weights),
+        predicted_rates=rates(simulated.prediction, simulated.holder_weights),
+        actual_rates=rates(simulated.labels, simulated.weights),
     )

@@ -21,6 +21,7 @@ from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import Split, split_history
 from cate_spark.evaluation.summary import curves, summarise
+from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.history import read_history
@@ -29,6 +30,7 @@ from cate_spark.spec import Spec
 from cate_spark.spec.names import match_names
 from cate_spark.spec.operations import Gates
 from cate_spark.training.card import calibration, describe
+from cate_spark.training.diagnosis import check_history
 from cate_spark.training.planning import plan
 from cate_spark.training.state import check_selector, fit_state
 
@@ -49,6 +51,7 @@ def evaluate(
 ) -> Evaluation:
     spec = history.spec
     _check_methods(history, experiment)
+    diagnosis = check_history(history, Encoder.fit(spec, history.cells), gates)
     splitting = split_history(history, gates, experiment)
     rivals = {"policy": spec, "nothing": methods.nothing(spec), "fixed": methods.best_fixed_basket(spec)}
 
@@ -83,13 +86,13 @@ def evaluate(
         curves=curves(results),
         model=planned.model,
         card=card,
-        calibration=calibration(policy.probabilities, policy.labels, policy.weights),
+        calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
         audits=tuple(
             audit(spec, name, history.cells[name].take(rows), policy, identities, rules.reading(name))
             for name in spec.audit_only
             if name in history.cells
         ),
-        notes=(*_notes(history, experiment, rules), *rules.notes),
+        notes=tuple(dict.fromkeys([*_notes(history, experiment, rules), *diagnosis, *rules.notes])),
     )
 
 
@@ -137,7 +140,7 @@ def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Ite
     if sampled < total:
         yield (
             f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
-            "(sample_rows). Counts used every record on the training side. Figures are weighted to the whole."
+            "(sample_rows). Figures are weighted to the whole."
         )
     yield from history.notes
     if history.unlabelled:

@@ -8,14 +8,14 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
 
-from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
+from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.evaluation.results import Scores
-from cate_spark.features.sample import Sample
 from cate_spark.policy.objectives import objective_for, predicted_classes
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
-from cate_spark.training.card import calibration
+from cate_spark.training.card import calibration, natural_log_losses
+from cate_spark.training.simulation import Simulation
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,27 +23,32 @@ class SimulationResult:
     """Each array has one entry per test record."""
 
     labels: Ints
-    weights: Floats
+    weights: Floats  # for the bill, the products and the losses
+    holder_weights: Floats  # for the probabilities and predictions
     probabilities: Floats
     prediction: Ints
-    products: Ints
+    products: Floats
+    buys: Floats  # whether it buys anything
     bill: Floats
     log_loss: Floats
     decision_loss: Floats | None
 
     @classmethod
-    def of(cls, spec: Spec, test: Sample, bought: Flags, outputs: Floats) -> SimulationResult:
-        objective, probabilities, decision_loss = objective_for(spec), to_probabilities(outputs), None
+    def of(cls, spec: Spec, simulation: Simulation) -> SimulationResult:
+        test, objective, decision_loss = simulation.sample, objective_for(spec), None
         if objective.unit == "money":
-            decision_loss = objective.losses(outputs, test.labels) * test.batch.exposure
+            decision_loss = simulation.estimates(lambda _, outputs: objective.losses(outputs, test.labels))
+            decision_loss *= test.batch.exposure
         return cls(
             labels=test.labels,
             weights=test.weights,
-            probabilities=probabilities,
-            prediction=predicted_classes(spec, outputs),
-            products=bought.sum(axis=0),
-            bill=Prices.of(spec).bill(bought) / UNIT,
-            log_loss=-np.log(probabilities[np.arange(len(test)), test.labels].clip(1e-15)),
+            holder_weights=simulation.holder_weights,
+            probabilities=to_probabilities(simulation.outputs),
+            prediction=predicted_classes(spec, simulation.outputs),
+            products=simulation.estimates(lambda bought, _: bought.sum(axis=0)),
+            buys=simulation.estimates(lambda bought, _: bought.sum(axis=0) > 0),
+            bill=simulation.estimates(lambda bought, _: Prices.of(spec).bill(bought) / UNIT),
+            log_loss=simulation.estimates(lambda _, outputs: natural_log_losses(outputs, test.labels)),
             decision_loss=decision_loss,
         )
 
@@ -58,11 +63,11 @@ class SimulationResult:
 
 
 def score(simulated: SimulationResult) -> Scores:
-    labels, weights, probabilities = simulated.labels, simulated.weights, simulated.probabilities
+    labels, weights, probabilities = simulated.labels, simulated.holder_weights, simulated.probabilities
     classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
 
     def mean(values: np.ndarray) -> float:
-        return float(np.average(values, weights=weights))
+        return float(np.average(values, weights=simulated.weights))
 
     def area(metric: Callable[..., float]) -> float:
         return float(
@@ -74,7 +79,7 @@ def score(simulated: SimulationResult) -> Scores:
     )
     bins = calibration(probabilities, labels, weights)
     return Scores(
-        accuracy=mean(simulated.prediction == labels),
+        accuracy=float(np.average(simulated.prediction == labels, weights=weights)),
         recall=float(recall),
         precision=float(precision),
         f1=float(f1),

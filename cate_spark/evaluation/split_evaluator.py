@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from cate_spark.spec import Budget, Spec
 from cate_spark.spec.operations import Rule
 from cate_spark.spec.prices import Prices
 from cate_spark.training.planning import plan
+from cate_spark.training.simulation import Outcome, Simulation
 from cate_spark.training.state import TrainingState
 
 
@@ -45,7 +46,9 @@ class SplitEvaluator:
         """It is good for final predictions only."""
         state = self.state.unclustered() if spec.clusters == 1 else self.state
         if not (self._rules or Prices.of(spec).reserved) and not _uses_masked_classifier(spec):
-            state = replace(state, out_of_fold_by_classifier={repr(spec.classifier): _blank(state.sample)})
+            state = replace(
+                state, out_of_fold_by_classifier={repr(spec.classifier): _blank(state.planning_sample)}
+            )
         return plan(state, spec).model
 
     def simulate(self, spec: Spec, budget: Budget | None = None) -> SimulationResult:
@@ -64,12 +67,18 @@ class SplitEvaluator:
         if method == "everything":
             return score(self.simulate_everything())
         if method == ADAPT_LIN:
-            return score(self._gated.simulate(spec, self.test, self._start(spec, budget)))
+            gated = partial(self._gated.simulate, spec, self._start(spec, budget))
+            return score(SimulationResult.of(spec, Simulation.of(self.test, gated)))
         return combine([score(self.simulate(each, budget)) for each in baseline(method).specs(spec)])
 
     def _simulate(self, spec: Spec, start: RecordState) -> SimulationResult:
-        final = simulate(self.model(spec), self.test.batch, start)
-        return SimulationResult.of(spec, self.test, final.held, final.outputs)
+        model = self.model(spec)
+
+        def play(records: Sample) -> Outcome:
+            final = simulate(model, records.batch, start)
+            return final.held, final.outputs
+
+        return SimulationResult.of(spec, Simulation.of(self.test, play))
 
     def _start(self, spec: Spec, budget: Budget) -> RecordState:
         """A rival that plans under tighter limits, such as buying nothing, still has room for what is required."""
@@ -87,7 +96,7 @@ class SplitEvaluator:
 
     @cached_property
     def _gated(self) -> _Gated:
-        return _Gated(self.state.spec, self.state.sample)
+        return _Gated(self.state.spec, self.state.planning_sample.unweighted())
 
 
 def _uses_masked_classifier(spec: Spec) -> bool:
@@ -121,7 +130,7 @@ class _Gated:
             )
             self._gates.append((gate, round(bill), round(products, 9)))
 
-    def simulate(self, spec: Spec, test: Sample, start: RecordState) -> SimulationResult:
+    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> Outcome:
         budget, allowed = spec.budget, ~is_blocked(start.standing)
         points = self._design.points(test.batch, test.batch.held & allowed)
         money = min(
@@ -132,4 +141,4 @@ class _Gated:
         gate = within[-1] if within else self._gates[0][0]
         bought = (gate.bought(points).T | start.required) & allowed
         probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
-        return SimulationResult.of(spec, test, bought, logit(probability)[:, None] + self._offset)
+        return bought, logit(probability)[:, None] + self._offset

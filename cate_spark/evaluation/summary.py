@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,6 +13,7 @@ import numpy as np
 from cate_spark.evaluation.methods import baseline
 from cate_spark.evaluation.results import Curve, Headline, Point, Result, Scores, Summary, Sweep
 from cate_spark.evaluation.scoring import combine
+from cate_spark.io.csv_writer import csv_text
 
 WORTH_KEPT = 0.9
 
@@ -63,15 +62,8 @@ def bill_share(curve: Curve, headline: Headline) -> float | None:
 
 
 def to_csv(results: Sequence[Any]) -> str:
-    """Of dataclasses, with their `scores` as columns too. Only numbers and our own names go in, and so no formula."""
-
-    def cell(value: str | float | None) -> str | None:
-        return value if isinstance(value, str | None) else np.format_float_positional(value, 6, trim="-")
-
+    """Of dataclasses, with their `scores` as columns too."""
     rows = list(map(asdict, results))
     for row in rows:
         row |= row.pop("scores", {})
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([*map(list, rows[:1]), *(map(cell, row.values()) for row in rows)])
-    return text.getvalue()
+    return csv_text(rows)

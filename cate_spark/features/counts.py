@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Codes, Ints
+from cate_spark.arrays import Codes, Floats, Ints
 
 _PACK_BINS = 128  # two packs' table then fits the processor's cache
 _BUFFER_BYTES = 48 << 20
@@ -20,10 +20,12 @@ class Counts:
     """How often each pair of bins occurs together in each class. The columns' bins lie side by side."""
 
     bins: Ints  # [column]
-    upper: Ints  # [class, pair of bins]: the upper triangle of a symmetric table
+    upper: (
+        Ints  # [class, pair of bins]: the upper triangle of a symmetric table; floats if records have weights
+    )
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(self.bins, self.upper.astype(np.int64) + other.upper)
+        return Counts(self.bins, _widened(self.upper) + other.upper)
 
     @cached_property
     def starts(self) -> Ints:
@@ -46,7 +48,8 @@ class Counts:
 
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
-        np.savez(buffer, self.bins, self.upper.astype(np.min_scalar_type(self.upper.max())))
+        narrowest = np.min_scalar_type(self.upper.max()) if self.upper.dtype.kind != "f" else float
+        np.savez(buffer, self.bins, self.upper.astype(narrowest))
         return buffer.getvalue()
 
     @classmethod
@@ -55,7 +58,11 @@ class Counts:
 
     def _cells(self, one: Ints, other: Ints) -> Ints:
         row, column = np.minimum(one, other), np.maximum(one, other)
-        return self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column].astype(np.int64)
+        return _widened(self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column])
+
+
+def _widened(cells: np.ndarray) -> np.ndarray:
+    return cells if cells.dtype.kind == "f" else cells.astype(np.int64)
 
 
 class Counter:
@@ -71,13 +78,15 @@ class Counter:
         self._packs = list(_pack(bins))
         self._unpackers = [_unpacker(self._bins[pack]) for pack in self._packs]
         self._buffer: dict[tuple[int, int], list[Codes]] = {}
+        self._weights: dict[tuple[int, int], list[Floats]] = {}
         self._buffered_bytes = 0
 
     @property
     def is_full(self) -> bool:
         return self._buffered_bytes >= _BUFFER_BYTES
 
-    def add(self, codes: Codes, clusters: Ints, labels: Ints) -> None:
+    def add(self, codes: Codes, clusters: Ints, labels: Ints, weights: Floats | None = None) -> None:
+        """Either all records have weights, or none."""
         packed = np.zeros((len(self._packs), codes.shape[1]), np.uint8)
         for row, pack in zip(packed, self._packs, strict=True):
             for column in pack:
@@ -85,29 +94,33 @@ class Counter:
                 row += codes[column]
         groups = clusters * self._classes + labels
         for group in np.flatnonzero(np.bincount(groups)).tolist():
-            members = packed.take(np.flatnonzero(groups == group), axis=1)
-            self._buffer.setdefault(divmod(group, self._classes), []).append(members)
+            members, key = np.flatnonzero(groups == group), divmod(group, self._classes)
+            self._buffer.setdefault(key, []).append(packed.take(members, axis=1))
+            if weights is not None:
+                self._weights.setdefault(key, []).append(weights[members])
         self._buffered_bytes += packed.nbytes
 
     def drain(self) -> Iterator[tuple[int, Counts]]:
         """Each cluster's counts since the last call, one at a time."""
         buffer, self._buffer, self._buffered_bytes = self._buffer, {}, 0
+        weights, self._weights = self._weights, {}
         in_triangle = np.triu(np.ones((self._bins.sum(),) * 2, bool))
         for cluster in sorted({cluster for cluster, _ in buffer}):
-            upper = np.zeros((self._classes, in_triangle.sum()), np.uint32)
+            upper = np.zeros((self._classes, in_triangle.sum()), float if weights else np.uint32)
             for label in range(self._classes):
-                if (cluster, label) in buffer:
-                    upper[label] = self._count(np.hstack(buffer.pop((cluster, label))))[in_triangle]
+                if (key := (cluster, label)) in buffer:
+                    own = np.concatenate(weights[key]) if weights else None
+                    upper[label] = self._count(np.hstack(buffer.pop(key)), own)[in_triangle]
             yield cluster, Counts(self._bins, upper)
 
-    def _count(self, packed: Codes) -> np.ndarray:
+    def _count(self, packed: Codes, weights: Floats | None) -> np.ndarray:
         ends = np.cumsum([unpacker.shape[1] for unpacker in self._unpackers])
         spans = [slice(end - u.shape[1], end) for end, u in zip(ends, self._unpackers, strict=True)]
         table = np.zeros((ends[-1], ends[-1]))
         for first, left in enumerate(self._unpackers):
             shifted = packed[first].astype(np.uint16) << 8
             for second, right in enumerate(self._unpackers[first:], first):
-                joint = np.bincount(shifted | packed[second], minlength=len(left) << 8)
+                joint = np.bincount(shifted | packed[second], weights, minlength=len(left) << 8)
                 table[spans[first], spans[second]] = left.T @ joint.reshape(-1, 256)[:, : len(right)] @ right
         return table
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.errors import DataError
 from cate_spark.features.counts import Counts
-from cate_spark.features.encoder import Cells, Encoder
+from cate_spark.features.encoder import Cells, Encoded, Encoder, RowErrors
 from cate_spark.features.label import Classes
+from cate_spark.features.purchases import find_purchases, read_flags, read_weights
 from cate_spark.features.sample import Sample
-from cate_spark.spec import Spec
+from cate_spark.spec import KEPT_COLUMNS, Spec
 
 RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
 
@@ -24,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class Engine(Protocol):
-    """The two steps of training that run on a cluster."""
+    """The steps of training that run on a cluster."""
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
         """KMeans centres. There may be fewer than were asked for."""
@@ -33,6 +35,11 @@ class Engine(Protocol):
         self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
     ) -> dict[int, tuple[Counts, Result]]:
         """Counts every readable row, adds up each group's partial counts, and runs `work` on each total."""
+
+    def run_by_group(
+        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """The same, for counts that the driver has made."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +59,7 @@ class History:
     has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
     copies: int = 0  # rows left out as exact copies of another with the same id
     answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition asked for
+    unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -80,14 +88,43 @@ class History:
             answers={alias: answer[kept] for alias, answer in self.answers.items()},
         )
 
+    def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
+        """The sampled rows, with their weights and which of them are in the `random_sample`."""
+        batch, row_errors = encoder.encode(self.cells, history=True)
+        weight, flag = self.spec.weight_column, self.spec.random_sample
+        weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
+        return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None
+
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
         """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
-        batch, row_errors = encoder.encode(self.cells, history=True)
+        batch, row_errors, weights, explored = self.encode(encoder)
         hashes = scramble(self.labels, 0)
         for values in (*batch.values, *batch.held, batch.exposure):
             bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
             hashes = scramble(hashes.view(np.int64) ^ bits, 0)
-        rows = np.flatnonzero(~row_errors.refused)
-        rows = np.random.default_rng(self.spec.seed).permutation(rows[np.argsort(hashes[rows])])
+        rows = np.flatnonzero(~row_errors.refused & (weights > 0))
+        if weightless := set(self.labels[~row_errors.refused]) - set(self.labels[rows]):
+            raise DataError(
+                f"The weight {self.spec.weight!r} is zero for every row of the class "
+                f"{self.classes.names[min(weightless)]!r}. Give those rows a weight above zero."
+            )
+        rows = rows[np.lexsort((weights[rows], hashes[rows]))]
+        rows = np.random.default_rng(self.spec.seed).permutation(rows)
+
         ids = self.draws[rows] if self.has_ids else None
-        return Sample(batch.take(rows), self.labels[rows], self.class_weights, ids), rows
+        sample = Sample(
+            batch.take(rows), self.labels[rows], self.class_weights, ids, _relative(weights[rows])
+        )
+        if self.spec.incumbent or sample.batch.held.all():
+            return sample, rows
+        logged = {name: self.cells[name].take(rows) for name in KEPT_COLUMNS if name in self.cells}
+        explored = None if explored is None else explored[rows]
+        purchases = find_purchases(self.spec, logged, sample.batch, sample.labels, sample.weights, explored)
+        return replace(sample, purchases=purchases), rows
+
+
+def _relative(weights: Floats) -> Floats | None:
+    """Rounded, so that the unit of the weights cannot change even the last bit of a result."""
+    if not len(weights) or not np.ptp(weights):
+        return None
+    return (weights / weights.mean()).astype(np.float32).astype(float)

@@ -7,11 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints, effective_size
 from cate_spark.features.encoder import Encoded
+from cate_spark.features.purchases import Purchases
 
 FOLDS = 5
 FEWEST_NO_HITS = 10
+
+_CERTAIN_QUANTILE = 0.98  # of the weights; a few huge ones must not thin out all the rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,9 @@ class Sample:
     labels: Ints
     class_weights: Floats  # records of history that one sampled record of each class stands for
     ids: Ints | None = None  # [record]: a hash of its id, if the history has ids
+    row_weights: Floats | None = None  # [record]: from the config's `weight`, unless they are all equal
+    purchases: Purchases | None = None  # if some records lack a product
+    soft_labels: Floats | None = None  # [record]: where products were filled in, the outcome to plan with
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -32,9 +38,29 @@ class Sample:
 
     @property
     def weights(self) -> Floats:
-        """[record], with a mean of one. They differ only where a rare class was sampled more densely."""
-        weights = self.class_weights[self.labels]
+        """[record], with a mean of one: how much of the population each stands for."""
+        weights = self.class_weights[self.labels] * self.fitting_weights
         return weights / weights.mean()
+
+    @property
+    def fitting_weights(self) -> Floats:
+        """[record], with a mean of one. A classifier learns the classes as sampled, and `offset` corrects that."""
+        return np.ones(len(self)) if self.row_weights is None else self.row_weights / self.row_weights.mean()
+
+    @property
+    def is_adjusted(self) -> bool:
+        """Whether plain counts of the history's rows would mislead."""
+        return self.row_weights is not None or self.purchases is not None
+
+    @property
+    def evidence(self) -> Floats:
+        """[record]: the fitting weights, scaled to add up to the effective sample size, for tests of significance."""
+        weights = self.fitting_weights
+        return weights if self.row_weights is None else weights * (effective_size(weights) / len(self))
+
+    def basket_weights(self, baskets: Flags) -> Floats:
+        """[record]: `weights`, for an estimate that needs each record to hold its basket of [product, record]."""
+        return self.weights * (self.purchases.weights(baskets, self.batch.held) if self.purchases else 1)
 
     @property
     def offset(self) -> Floats:
@@ -77,17 +103,30 @@ class Sample:
 
     @cached_property
     def design_effect(self) -> float:
-        """How many records say as much of the label as one independent record: 1, unless ids repeat."""
+        """How many records say as much of the label as one independent record: 1, unless ids repeat or weights vary."""
+        by_weights = len(self) / effective_size(self.fitting_weights)
         if not self.has_repeated_ids:
-            return 1.0
+            return by_weights
         indicators = np.eye(self.classes)[self.labels].T
         residuals = indicators - indicators.mean(axis=1, keepdims=True)
         by_id = np.array([np.bincount(self.groups, each) for each in residuals])
-        return max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
+        return by_weights * max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
 
     def take(self, records: Ints) -> Sample:
-        ids = None if self.ids is None else self.ids[records]
-        return Sample(self.batch.take(records), self.labels[records], self.class_weights, ids)
+        ids, row_weights, soft_labels = (
+            None if each is None else each[records] for each in (self.ids, self.row_weights, self.soft_labels)
+        )
+        purchases = self.purchases and self.purchases.take(records)
+        batch, labels = self.batch.take(records), self.labels[records]
+        return Sample(batch, labels, self.class_weights, ids, row_weights, purchases, soft_labels)
+
+    def unweighted(self) -> Sample:
+        """Records kept in proportion to their weights, for a method that takes none."""
+        if self.row_weights is None or not len(self):
+            return self
+        chances = (self.row_weights / np.quantile(self.row_weights, _CERTAIN_QUANTILE)).clip(max=1)
+        kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(chances)), prepend=0))
+        return replace(self.take(kept), row_weights=None)
 
     def one_per_id(self) -> Sample:
         """Each id's first record, which is a uniform draw from its sampled records."""

@@ -47,6 +47,7 @@ class Quality:
     )
     log_loss: float | None = None
     decision_loss: float | None = None  # per record, in whole money
+    loss_error: float | None = None  # the standard error of the decision loss, or else of the log loss
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class ModelCard:
         Ints, ...
     ] = ()  # likewise after each night's purchases: of all records, and of its buyers
     certificate: Certificate | None = None
+    explore_share: float | None = None  # as the config had it at training
 
 
 @dataclass(frozen=True, eq=False)

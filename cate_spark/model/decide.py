@@ -14,7 +14,7 @@ from cate_spark.model.certified_path import UNDECIDED, judge
 from cate_spark.model.score_estimator import ScoreEstimator
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import STOP
-from cate_spark.policy.plan_lines import PlanLines, plan_lines, wanted_places
+from cate_spark.policy.plan_lines import POLICY, REQUIRED, PlanLines, plan_lines, wanted_places
 from cate_spark.policy.record_state import (
     HELD,
     INELIGIBLE,
@@ -69,14 +69,14 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     lines = plan_lines(prices, state, places)
 
     status = undecided * np.int8(INCOMPLETE)
-    status[lines.record[(lines.standing == MISSING) | lines.required]] = INCOMPLETE
+    status[lines.record[(lines.standing == MISSING) | (lines.basis == REQUIRED)]] = INCOMPLETE
     status[lines.record[lines.is_order | (lines.standing == PENDING)]] = PROVISIONAL
     gain = policy.gains[taken.halted_at] * batch.exposure
     return Decisions(cluster, final, decision, decided_by, status, gain, state.held, lines)
 
 
 def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
-    """The final decisions on complete records that start with nothing, and get whatever they order.
+    """The final decisions on records that start with nothing, and get whatever they order, if history has it.
 
     `start` is their state before anything is bought, for records that rules apply to.
     """
@@ -92,7 +92,7 @@ def simulate_nights(
     while (lines := (decisions := decide(model, history, state)).lines).is_order.any():
         ordered, uses_round = np.zeros_like(history.held), np.zeros(len(history), bool)
         ordered[lines.product[lines.is_order], lines.record[lines.is_order]] = True
-        uses_round[lines.record[lines.is_order & ~lines.required]] = True
+        uses_round[lines.record[lines.is_order & (lines.basis == POLICY)]] = True
         bought_on[ordered] = bought_on.max() + 1
         state = state.after_ordering(model.prices, ordered, HELD)
         state = replace(state, booked=state.booked | ordered, rounds_left=state.rounds_left - uses_round)
@@ -100,16 +100,17 @@ def simulate_nights(
 
 
 def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Flags]:
-    """Required products have the first call on a record's limits. One that does not fit is ineligible."""
+    """Required products come first in a record's limits, then explored ones. One that does not fit is ineligible."""
     ordered = np.zeros_like(state.required)
-    if not state.required.any():
+    if not (state.required.any() or state.explored.any()):
         return state, ordered
     standing = state.standing.copy()
-    for product in np.flatnonzero(state.required.any(axis=1)):
-        ordered[product] = state.required[product] & (standing[product] == OPEN)
-        too_much = ordered[product] & ~state.has_room(prices, ordered)
-        ordered[product, too_much] = False
-        standing[product, too_much] = INELIGIBLE
+    for wanted in (state.required, state.exploring):
+        for product in np.flatnonzero(wanted.any(axis=1)):
+            ordered[product] |= wanted[product] & (standing[product] == OPEN)
+            too_much = ordered[product] & ~state.has_room(prices, ordered)
+            ordered[product, too_much] = False
+            standing[product, too_much] = INELIGIBLE
     return replace(state, standing=standing), ordered
 
 
@@ -117,7 +118,9 @@ def _with_required_for(
     prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
 ) -> RecordState:
     """A record that waits for nothing else now requires what its decision does."""
-    waits = ((places != 0) | state.required) & np.isin(state.standing, (OPEN, RETRY, PENDING))
+    waits = ((places != 0) | state.required | state.explored) & np.isin(
+        state.standing, (OPEN, RETRY, PENDING)
+    )
     required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided
     return _order_required(prices, replace(state, required=state.required | required))[0]
 
@@ -135,6 +138,7 @@ class _Outputs:
         self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
         # To our own classifier, a no-hit that it never learnt would look like news. A table has points for it.
         self._readable = ~model.unfamiliar_no_hits(batch) | (model.spec.incumbent is not None)
+        self._readable &= batch.held  # a simulation may buy what the history lacks
 
     def of(self, records: Ints, products: Flags) -> Floats:
         shown = (products | self._always_shown.take(records, axis=1)) & self._readable.take(records, axis=1)

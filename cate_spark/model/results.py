@@ -12,6 +12,7 @@ from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import FINAL, INCOMPLETE, STATUSES, Decisions
 from cate_spark.policy.objectives import predicted_classes
 from cate_spark.policy.objectives.disagreement import ESTIMATE, NO_DECISION
+from cate_spark.policy.plan_lines import BASES
 from cate_spark.policy.record_state import ACTIONS
 from cate_spark.spec.money import to_money_array
 
@@ -52,7 +53,7 @@ def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
         "rank": pa.array(lines.rank, pa.int32()),
         "cost": to_money_array(lines.cost),
         "action": pa.array(ACTIONS).take(lines.standing),
-        "basis": pa.array(["policy", "required"]).take(lines.required.view(np.int8)),
+        "basis": pa.array(BASES).take(lines.basis),
     }
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Flags, Floats, distinct_columns
 from cate_spark.features.design_matrix import DesignMatrix
 from cate_spark.features.encoder import Encoded
 
@@ -52,13 +52,31 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
+class BasketCalibration:
+    """A slope and intercepts for each listed basket. Any other takes those of the nearest."""
+
+    baskets: Flags  # [basket, product]
+    distances: Floats  # [product]: how far apart two baskets are that differ in it
+    slopes: Floats  # [basket, 1]
+    intercepts: Floats  # [basket, output]
+
+    def apply(self, logits: Floats, held: Flags) -> Floats:
+        patterns, pattern_of = distinct_columns(held)
+        apart = (patterns * self.distances) @ ~self.baskets.T + (~patterns * self.distances) @ self.baskets.T
+        nearest = apart.round(9).argmin(axis=1)[pattern_of]
+        return self.slopes[nearest] * logits + self.intercepts[nearest]
+
+
+@dataclass(frozen=True, eq=False)
 class Classifier:
     scorer: Scorer
     offset: Floats  # [output]: undoes a sample that favoured rare classes
     fill: Floats | None = None  # [column]: the paper's stand-in for what was not bought
+    calibration: BasketCalibration | None = None  # for history that was bought selectively
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
         if self.fill is not None:
             batch = batch.filled(held, self.fill)
             held = batch.held
-        return self.scorer.logits(batch, held) + self.offset
+        logits = self.scorer.logits(batch, held) + self.offset
+        return self.calibration.apply(logits, held) if self.calibration else logits

@@ -7,10 +7,11 @@ from dataclasses import fields, replace
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.spark.conditions import Condition
-from cate_spark.spec import Spec
+from cate_spark.spec import EXPLORED, KEPT_COLUMNS, RUN_COLUMNS, Spec
 from cate_spark.spec.money import UNIT, format_money
 from cate_spark.spec.names import name_key
-from cate_spark.spec.operations import Rule
+from cate_spark.spec.operations import Operations, Rule
+from cate_spark.spec.prices import Prices
 
 _MOST_PER_RECORD = 4 * 10**12 * UNIT
 
@@ -47,6 +48,27 @@ def require_exact_bills(spec: Spec) -> None:
         raise DataError(
             f"The model's prices and fees add up to {format_money(total)}, and must stay below "
             f"{format_money(_MOST_PER_RECORD)}. State them in a larger unit, and run `replan`."
+        )
+
+
+def check_loop(spec: Spec, operations: Operations) -> None:
+    """Whether `explore` and `keep_records` can be used with this model."""
+    prices, everything = Prices.of(spec), range(len(spec.products))
+    if operations.explore and operations.explore.share and not prices.allows(everything):
+        raise ConfigError(
+            f"explore: an explored record buys every product, for {format_money(prices.cost(everything))}, "
+            "and the model's per-record limits do not allow that. Raise or remove budget.per_record and "
+            "budget.max_products, and run `replan`. Use budget.average to hold the spend down."
+        )
+    if operations.keep_records and not spec.id:
+        raise ConfigError("keep_records needs a model with an `id`, by which outcomes can later be joined.")
+    taken = {name_key(spec.id_column)} & {EXPLORED} if operations.explore else set()
+    if operations.keep_records:
+        kept = {*spec.named_columns} - {spec.random_sample}
+        taken = set(map(name_key, kept)) & {*KEPT_COLUMNS, *RUN_COLUMNS}
+    if taken:
+        raise ConfigError(
+            f"The column {min(taken)!r} has the name of one that explore or keep_records adds. Rename it."
         )
 
 

@@ -1,4 +1,4 @@
-"""The staged table, from which every output derives."""
+"""The nested columns of the staged table, from which every output derives."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Ints
-from cate_spark.orders.state import COUNT, MICROS, ORDER_KEY, STATE, parents
+from cate_spark.orders.state import COUNT, MICROS, ORDER_KEY, parents
 from cate_spark.orders.table import ERROR, NONE, OrderTable
 
 LINE = pa.struct(
@@ -19,22 +19,7 @@ RESPONSE = pa.struct(
 REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
 
 
-def staged_schema(id_type: pa.DataType, predictions: dict[str, pa.Array]) -> pa.Schema:
-    """A row per incoming record or record with orders."""
-    return pa.schema(
-        [
-            ("id", id_type),
-            *STATE,
-            ("settled", COUNT),  # how many of its orders stand even if the cap defers tonight's
-            ("events", pa.list_(EVENT)),
-            *((name, column.type) for name, column in predictions.items()),
-            ("lines", pa.list_(LINE)),
-            ("bill", MICROS),
-            ("priority", COUNT),
-            ("tie_break_hash", pa.int64()),
-            ("reject", REJECT),
-        ]
-    )
+RECORD = "record"  # with `keep_records`, a struct of the columns of `records/`
 
 
 def prediction_names(staged: pa.Schema) -> list[str]:

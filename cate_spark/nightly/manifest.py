@@ -8,16 +8,18 @@ from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import STATUSES
 from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
+from cate_spark.orders.runs import RECORDS
 from cate_spark.orders.table import EVENTS
 from cate_spark.spec.money import to_decimal
+from cate_spark.spec.operations import Operations
 
 ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 
 
-def results(stats: RunStats, model: Model, cap: int | None, spent_earlier: int) -> dict[str, Any]:
+def results(stats: RunStats, model: Model, operations: Operations, spent_earlier: int) -> dict[str, Any]:
     """The part of the manifest that the records decide."""
     accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
-    lines = +stats.lines
+    lines, cap = +stats.lines, operations.nightly_cap
     wanted = {product for product, _ in lines}
     products = [product.name for product in model.spec.products if product.name in wanted]
     actions = {action: sum(lines[product, action] for product in products) for action in ACTIONS}
@@ -30,6 +32,7 @@ def results(stats: RunStats, model: Model, cap: int | None, spent_earlier: int) 
             "rejects": rejected,
             "plans": lines.total(),
             "ledger": sum(events.values()),
+            **({RECORDS: stats.rows[RECORDS]} if operations.keep_records else {}),
         },
         "spend": {
             "total": _money(spend),
@@ -46,6 +49,7 @@ def results(stats: RunStats, model: Model, cap: int | None, spent_earlier: int) 
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
         "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
         **_predictions(stats, model),
+        **({"explore": _exploration(stats)} if operations.explore or stats.rows["explored"] else {}),
         "reject_causes": [
             {"column": column, "cause": cause, "rows": count}
             for (column, cause), count in stats.rejects.most_common(10)
@@ -71,6 +75,14 @@ def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
         "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
     }
     return {"probability": probability, **decisions}
+
+
+def _exploration(stats: RunStats) -> dict[str, Any]:
+    return {
+        "records": stats.rows["explored"],
+        "orders": stats.explore["orders"],
+        "spend": _money(stats.explore["spend"]),
+    }
 
 
 def _money(micros: int) -> str:

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags
 from cate_spark.model.results import nest
-from cate_spark.nightly.layout import prediction_names
+from cate_spark.nightly.layout import RECORD, prediction_names
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.runs import TABLES
+from cate_spark.orders.runs import RECORDS, TABLES
 from cate_spark.orders.state import ORDERS, order_ids, parents, places
+from cate_spark.spec import RUN_COLUMNS
 from cate_spark.spec.money import to_money_array
 
 
@@ -26,16 +27,20 @@ class Outputs:
     model_version: str
 
     def tables(self, staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> dict[str, pa.Table]:
-        """Each of TABLES, and `state`. The map counted every basket as ordered, and `stats` gets the correction."""
+        """The run's tables, and `state`. The map counted every basket as ordered, and `stats` gets the correction."""
         plans = _plans(staged, deferred, stats)
-        tables = plans, _predictions(staged), _rejects(staged), _ledger(staged, plans)
-        return dict(zip(TABLES, map(self._stamped, tables), strict=True)) | {
+        tables = plans, _predictions(staged), _flattened(staged, "reject"), _ledger(staged, plans)
+        published = dict(zip(TABLES, tables, strict=True))
+        if RECORD in staged.schema.names:
+            published[RECORDS] = _flattened(staged, RECORD)
+            stats.rows[RECORDS] += len(published[RECORDS])
+        return {name: self._stamped(table) for name, table in published.items()} | {
             "state": _state(staged, deferred)
         }
 
     def _stamped(self, table: pa.Table) -> pa.Table:
         table = table.rename_columns([self.id_column, *table.column_names[1:]])
-        for name in ("run_id", "run_date", "model_version"):
+        for name in RUN_COLUMNS:
             table = table.append_column(name, _constant(getattr(self, name), len(table)))
         return table
 
@@ -47,6 +52,11 @@ def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table
     if waits.any():
         action = pc.if_else(waits, "deferred", action)
         stats.defer(pa.table({"product": product, "cost": cost}).filter(waits))
+    explores = pc.and_(pc.equal(lines.field("basis"), "explore"), pc.equal(action, "order"))
+    if explores.true_count:
+        stats.explore.update(
+            orders=explores.true_count, spend=sum(cost[explores.to_numpy(zero_copy_only=False)].tolist())
+        )
     attempt = lines.field("attempt").to_numpy() - waits
     return pa.table(
         {
@@ -68,10 +78,13 @@ def _predictions(staged: pa.RecordBatch) -> pa.Table:
     return pa.Table.from_batches([staged]).select(names).filter(staged["cluster"].is_valid())
 
 
-def _rejects(staged: pa.RecordBatch) -> pa.Table:
-    rejects = staged["reject"]
-    columns = {field.name: rejects.field(field.name) for field in rejects.type}
-    return pa.table({"id": staged["id"], **columns}).filter(rejects.is_valid())
+def _flattened(staged: pa.RecordBatch, name: str) -> pa.Table:
+    """The id and the fields of a struct column, where that is not null."""
+    structs = staged[name]
+    columns = {field.name: structs.field(field.name) for field in structs.type}
+    return pa.Table.from_arrays([staged["id"], *columns.values()], ["id", *columns]).filter(
+        structs.is_valid()
+    )
 
 
 def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:

@@ -22,6 +22,7 @@ from cate_spark.nightly import gates
 from cate_spark.nightly.cap import limits_within, with_tie_break_hashes
 from cate_spark.nightly.config_check import (
     audit_columns_in_rules,
+    check_loop,
     differences,
     require_exact_bills,
     rules_by_product,
@@ -37,10 +38,10 @@ from cate_spark.nightly.writing import Writing, write_tables
 from cate_spark.orders.cap import Limits
 from cate_spark.orders.ledger import Ledger, TableFiles
 from cate_spark.orders.replay import with_current_keys
-from cate_spark.orders.runs import MANIFEST, REPORT, TABLES, Manifest
+from cate_spark.orders.runs import MANIFEST, RECORDS, REPORT, TABLES, Manifest
 from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.spark.incoming import read_incoming
-from cate_spark.spark.internals import to_arrow_type
+from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.tables import CATALOG_PREFIX, Source, fingerprint, open_table
 from cate_spark.spec import Spec
 from cate_spark.spec.mapping import to_mapping
@@ -117,6 +118,7 @@ class _Night:
         self._operations: Operations = request.config.operations
         spec, configured = self.model.spec, request.config.spec(self.model.spec)
         require_exact_bills(spec)
+        check_loop(spec, self._operations)
         audited = list({name_key(name): name for name in (*spec.audit_only, *configured.audit_only)}.values())
         self._warnings = [
             *differences(configured, spec),
@@ -152,7 +154,8 @@ class _Night:
             self._limits(staged, stats, spent_earlier),
             SimilarIds(list(stats.new_keys)),
             work / "staged",
-            {name: work / "run" / name for name in TABLES} | ({"state": next_state} if next_state else {}),
+            {name: work / "run" / name for name in (*TABLES, *[RECORDS] * operations.keep_records)}
+            | ({"state": next_state} if next_state else {}),
         )
         files = write_tables(staged, schema, writing, stats)
 
@@ -167,7 +170,7 @@ class _Night:
             "dry_run": request.dry_run,
             "model_version": self._version.name,
             "warnings": self._warnings,
-            **results(stats, model, operations.nightly_cap, spent_earlier),
+            **results(stats, model, operations, spent_earlier),
             "drift": {name: round(index, 4) for name, index in drift(stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
@@ -181,8 +184,10 @@ class _Night:
         request, spec = self._request, self.model.spec
         log.info("Checking the ids of %s", request.incoming)
         encoder = self.model.encoder
+        # The next model may want the columns that this one passed over.
+        unused, audited = ((), spec.audit_only) if self._operations.keep_records else (encoder.unused, ())
         incoming = read_incoming(
-            sources[0], spec, self._rules, request.run_id, encoder.unused, encoder.categories
+            sources[0], spec, self._rules, request.run_id, unused, encoder.categories, audited
         )
         state = with_current_keys(self._state, work / "state") if self._state and spec.id else None
         records, unmatched = with_orders(incoming, state, sources[1:])
@@ -193,11 +198,9 @@ class _Night:
 
         log.info("Scoring with version %s", self._version.name)
         today = (request.run_date - date(1970, 1, 1)).days
-        scoring = Scoring(
-            self.model, incoming.names, today, self._operations.orders, self._rules, self.changes
-        )
-        staged, stats = stage(with_tie_break_hashes(records), scoring.stage, work / "staged")
-        return staged, scoring.schema(to_arrow_type(records.frame.schema["id"].dataType)), stats
+        scoring = Scoring(self.model, incoming.names, today, self._operations, self._rules, self.changes)
+        staged, stats = stage(records := with_tie_break_hashes(records), scoring.stage, work / "staged")
+        return staged, scoring.schema(to_arrow_schema(records.frame.schema)), stats
 
     def _limits(self, staged: Staged, stats: RunStats, spent_earlier: int) -> Limits:
         if (cap := self._operations.nightly_cap) is None:

@@ -11,31 +11,37 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Ints, in_slices
+from cate_spark.arrays import Flags, Ints, in_slices, scramble
 from cate_spark.features.cells import to_days
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells, Encoded, RowErrors
 from cate_spark.model import Model
-from cate_spark.model.decide import Decisions, decide
+from cate_spark.model.decide import PROVISIONAL, Decisions, decide
 from cate_spark.model.results import plan_columns, prediction_columns
 from cate_spark.nightly.layout import (
     EVENT,
     LINE,
+    RECORD,
     REJECT,
     RESPONSE,
     read_responses,
-    staged_schema,
 )
+from cate_spark.nightly.records import Columns, kept_inputs, planned
 from cate_spark.nightly.stats import RunStats, batch_stats
 from cate_spark.orders.processor import Delivery, OrderProcessor
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.state import ORDER, ORDERS, read_orders
 from cate_spark.orders.table import EVENTS
-from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
-from cate_spark.spec.operations import Orders, Rule
+from cate_spark.policy.plan_lines import EXPLORE, REQUIRED
+from cate_spark.policy.record_state import RecordState
+from cate_spark.policy.rules import apply_rules
+from cate_spark.spec import EXPLORE_SHARE, EXPLORED
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.operations import Operations, Rule
 
 _BATCH_CELLS = 4_000_000  # records times products or columns
 _PRIORITY_STEPS = 64  # per doubling of the gain per money
-_REQUIRED_PRIORITY = 1 << 20
+_BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
+_EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids' hashes
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,29 +51,31 @@ class Scoring:
     model: Model
     names: tuple[str, ...]
     today: int
-    terms: Orders
+    operations: Operations
     rules: dict[int, Rule]  # by product
     changes: ProductChanges
 
     def stage(self, batches: Iterator[pa.RecordBatch], stats: RunStats) -> Iterator[pa.RecordBatch]:
-        schema = None
         size = max(1, _BATCH_CELLS // max(len(self.model.prices), len(self.model.encoder.columns)))
         for batch in in_slices(batches, size):
-            schema = schema or self.schema(batch["id"].type)
-            yield pa.RecordBatch.from_pydict(self._stage_batch(batch, stats), schema)
+            yield pa.RecordBatch.from_pydict(self._stage_batch(batch, stats))
 
-    def schema(self, id_type: pa.DataType) -> pa.Schema:
-        nobody, _ = self.model.encoder.encode(dict.fromkeys(self.model.spec.free_columns, pa.nulls(0)))
-        return staged_schema(id_type, prediction_columns(self.model, decide(self.model, nobody)))
+    def schema(self, inputs: pa.Schema) -> pa.Schema:
+        """That of the staged table, for input of this schema."""
+        nobody = self._stage_batch(pa.RecordBatch.from_pylist([], inputs), RunStats())
+        return pa.RecordBatch.from_pydict(nobody).schema
 
     @cached_property
     def _processor(self) -> OrderProcessor:
         max_age = np.full(len(self.model.prices), np.inf)
         for product, rule in self.rules.items():
             max_age[product] = rule.max_age_days or np.inf
-        return OrderProcessor(self.today, self.terms, self.model.prices, self.model.spec.rounds, max_age)
+        return OrderProcessor(
+            self.today, self.operations.orders, self.model.prices, self.model.spec.rounds, max_age
+        )
 
     def _stage_batch(self, arrow: pa.RecordBatch, stats: RunStats) -> dict[str, pa.Array]:
+        """A row for each incoming record, and for each absent one that has orders."""
         size, processor = len(arrow), self._processor
         batch, delivery, accepted, rejects = self._read(arrow, stats)
         order_lists = self.changes.renaming(arrow["key"], _optional(arrow, ORDERS, ORDER))
@@ -76,8 +84,15 @@ class Scoring:
         self.changes.answer_overlapping(order_table, names, delivery, responses)
         settled = processor.settle(order_table, responses, delivery)
         state = processor.record_state(settled.order_table, settled.held)
-        self.changes.block_overlapping(settled.order_table, names, state, self.today - self.terms.review_days)
-        state = self._ruled(state, arrow)
+        self.changes.block_overlapping(
+            settled.order_table, names, state, self.today - processor.terms.review_days
+        )
+        explore = self.operations.explore
+        draws = scramble(arrow["tie_break_hash"].to_numpy(), _EXPLORE_SALT + self.model.spec.seed)
+        exploration = processor.exploration(settled.order_table, draws, explore.share if explore else 0)
+        state = apply_rules(
+            replace(state, explored=exploration.explored), self.rules, lambda alias: _flags(arrow[alias])
+        )
 
         records = np.flatnonzero(accepted)
         if (settled.held != delivery.present).any():
@@ -87,26 +102,30 @@ class Scoring:
             batch, state = batch.take(records), state.take(records)
         decisions = decide(self.model, batch, state)
         lines = replace(decisions.lines, record=records[decisions.lines.record])
-        orders = processor.orders_for(settled.order_table, lines, settled.held.shape)
+        orders = processor.orders_for(settled.order_table, lines, settled.held.shape, exploration)
         bill, priority = _bills(decisions, size, records)
         stats.add(batch_stats(self.model, batch, decisions, settled, bill, priority))
+        stats.rows["explored"] += int(state.explored.sum())
         if ORDERS in arrow.schema.names:
             is_new = accepted & _flags(arrow[ORDERS].is_null())
             stats.sample_new_keys(arrow["key"], arrow["tie_break_hash"].to_numpy(), is_new, bill > 0)
 
         spread = pa.array(np.cumsum(accepted) - 1, mask=~accepted)
-        plans = plan_columns(self.model, decisions)
+        plans, predictions = plan_columns(self.model, decisions), prediction_columns(self.model, decisions)
+        kept = {}
+        if self.operations.keep_records:
+            kept[RECORD] = self._kept(arrow, records, batch, state, decisions, predictions, exploration.share)
+        if explore:
+            predictions[EXPLORED] = pa.array(state.explored)
         events = pa.array(EVENTS).take(settled.events.state)
         return {
             "id": arrow["id"],
             "key": arrow["key"],
             ORDERS: names.to_arrow(settled.order_table + orders.take(lines.is_order), ORDER, size),
+            # How many of its orders stand even if the cap defers tonight's.
             "settled": pa.array(np.bincount(settled.order_table.record, minlength=size), pa.int32()),
             "events": names.to_arrow(settled.events, EVENT, size, event=events, amount=settled.amounts),
-            **{
-                name: column.take(spread)
-                for name, column in prediction_columns(self.model, decisions).items()
-            },
+            **{name: column.take(spread) for name, column in predictions.items()},
             "lines": names.to_arrow(
                 orders, LINE, size, cost=lines.cost, action=plans["action"], basis=plans["basis"]
             ),
@@ -114,11 +133,42 @@ class Scoring:
             "priority": pa.array(priority, pa.int32()),
             "tie_break_hash": arrow["tie_break_hash"],
             "reject": rejects,
+            **{name: column.take(spread) for name, column in kept.items()},
         }
+
+    def _kept(
+        self,
+        arrow: pa.RecordBatch,
+        records: Ints,
+        batch: Encoded,
+        state: RecordState,
+        decisions: Decisions,
+        predictions: Columns,
+        shares: Ints,
+    ) -> pa.StructArray:
+        """For the accepted `records`, their rows of `records/`; null where they are provisional."""
+
+        def with_rules(start: RecordState) -> RecordState:
+            return apply_rules(start, self.rules, lambda alias: _flags(arrow[alias])[records])
+
+        cells = {name: column.take(records) for name, column in self._cells(arrow).items()}
+        waits = decisions.status == PROVISIONAL
+        columns = {
+            **kept_inputs(self.model.spec, cells, batch),
+            EXPLORED: pa.array(state.explored),
+            EXPLORE_SHARE: pa.array(shares[records] / UNIT),
+            **planned(
+                self.model, batch, state, predictions, np.flatnonzero(state.explored & ~waits), with_rules
+            ),
+        }
+        return pa.StructArray.from_arrays(list(columns.values()), list(columns), mask=pa.array(waits))
+
+    def _cells(self, arrow: pa.RecordBatch) -> Cells:
+        return {name: arrow[f"c{index}"] for index, name in enumerate(self.names)}
 
     def _read(self, arrow: pa.RecordBatch, stats: RunStats) -> tuple[Encoded, Delivery, Flags, pa.Array]:
         """The records, their data, which are accepted, and why the other incoming ones are not."""
-        cells = {name: arrow[f"c{index}"] for index, name in enumerate(self.names)}
+        cells = self._cells(arrow)
         incoming = _flags(arrow["source"].is_valid())
         row_errors = RowErrors(len(arrow))
         row_errors.refused[:] = ~incoming
@@ -149,16 +199,6 @@ class Scoring:
                 dates[product] = np.floor(days)
         return dates
 
-    def _ruled(self, state: RecordState, arrow: pa.RecordBatch) -> RecordState:
-        for product, rule in self.rules.items():
-            if rule.eligible:
-                state.forbid(product, ~_flags(arrow[f"eligible{product}"]), INELIGIBLE)
-            if not rule.available:
-                state.forbid(product, True, UNAVAILABLE)
-            if rule.required:
-                state.required[product] = _flags(arrow[f"required{product}"])
-        return state
-
 
 def _bills(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
     """What each record orders tonight, and its place in the queue under a cap."""
@@ -170,7 +210,8 @@ def _bills(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
     priority = np.round(_PRIORITY_STEPS * np.log2(np.maximum(gain / np.maximum(bill, 1), 1e-30))).astype(
         np.int32
     )
-    priority[ordering[lines.required[lines.is_order]]] = _REQUIRED_PRIORITY
+    for basis in (EXPLORE, REQUIRED):
+        priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
     return bill, priority
 
 

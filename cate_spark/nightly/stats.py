@@ -30,7 +30,7 @@ _SAMPLED_KEYS = 1000
 
 @dataclass
 class RunStats:
-    # Records that were accepted, rejected and flagged, and how many are expected to be positive.
+    # Records that were accepted, rejected, flagged, explored and kept, and how many are expected to be positive.
     rows: Counter[str] = field(default_factory=Counter)
     probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
     statuses: Counter[str] = field(default_factory=Counter)
@@ -41,6 +41,7 @@ class RunStats:
 
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
     spend: Counter[str] = field(default_factory=Counter)  # by product
+    explore: Counter[str] = field(default_factory=Counter)  # its "orders" and their "spend"
     baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # by priority and bill
     events: Counter[str] = field(default_factory=Counter)
     amounts: Counter[str] = field(default_factory=Counter)  # by event

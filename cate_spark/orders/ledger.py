@@ -34,7 +34,7 @@ from cate_spark.orders.runs import (
 from cate_spark.orders.stored_state import StoredState
 from cate_spark.spec.money import to_micros
 
-TableFiles = dict[str, Digests]  # for each of TABLES, and for "state" if the run has one
+TableFiles = dict[str, Digests]  # for each of its tables, and for "state" if the run has one
 _MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
 _MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekdays
@@ -190,7 +190,11 @@ class Ledger:
         state, state_files = f"{self._name}.state", files.get("state")
         earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
-        tables = {f"{table}/{name}": digest for table in TABLES for name, digest in files[table].items()}
+        tables = {
+            f"{table}/{name}": digest
+            for table in sorted(files.keys() - {"state"})
+            for name, digest in files[table].items()
+        }
         return Commit(
             number=self._log.next_number,
             run_id=run_id,

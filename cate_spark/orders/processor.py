@@ -8,7 +8,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.orders.table import ERROR, EXPIRED, HIT, ISSUED, NO_HIT, NONE, OrderTable
-from cate_spark.policy.plan_lines import PlanLines
+from cate_spark.policy.plan_lines import POLICY, PlanLines
 from cate_spark.policy.record_state import (
     HELD,
     INELIGIBLE,
@@ -19,6 +19,7 @@ from cate_spark.policy.record_state import (
     UNAVAILABLE,
     RecordState,
 )
+from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Orders
 from cate_spark.spec.prices import NO_FEE, Prices
 
@@ -40,6 +41,12 @@ class Settlement:
     events: OrderTable  # the orders whose state changed tonight
     amounts: Ints  # [event], signed
     held: Flags  # [product, record]: the delivered data that is not stale
+
+
+@dataclass(frozen=True, eq=False)
+class Exploration:
+    explored: Flags  # [record]
+    share: Ints  # its chance of that, in millionths
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +147,17 @@ class OrderProcessor:
             state.money_left[records[fits]] -= np.maximum(rise[fits], 0)
             fees[fee, records[fits]] += fee_rise[fits]
 
-    def orders_for(self, table: OrderTable, lines: PlanLines, shape: tuple[int, ...]) -> OrderTable:
+    def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
+        """A record keeps the choice under which its review period began. Any other is explored if its draw is low."""
+        shares = np.full(len(draws), round(UNIT * share))
+        explored, in_period = draws * UNIT < shares, self._in_period(table)
+        records = table.record[in_period]  # of a record's orders, the latest is written last
+        explored[records], shares[records] = table.explored[in_period], table.explore_share[in_period]
+        return Exploration(explored, shares)
+
+    def orders_for(
+        self, table: OrderTable, lines: PlanLines, shape: tuple[int, ...], exploration: Exploration
+    ) -> OrderTable:
         """Each line's order: a new one, the next attempt, or else the one it waits on (attempt 0 if none)."""
         latest = table.latest(shape)[lines.product, lines.record]
 
@@ -154,7 +171,7 @@ class OrderProcessor:
         period, rounds = np.full(shape[1], self.today), np.zeros(shape[1], np.int64)
         current = table.take(self._in_period(table))
         period[current.record], rounds[current.record] = current.period, current.round
-        rounds[lines.record[(lines.standing == OPEN) & ~lines.required]] += 1
+        rounds[lines.record[(lines.standing == OPEN) & (lines.basis == POLICY)]] += 1
 
         price, today = self.prices.price[lines.product], np.full(len(latest), self.today)
         # A shared fee has the price at which it is booked, by an earlier order or tonight.
@@ -180,6 +197,8 @@ class OrderProcessor:
             fee=fee,
             fee_price=fees[fee, lines.record],
             fee_booked=fee_booked,
+            explored=exploration.explored[lines.record],
+            explore_share=exploration.share[lines.record],
         )
 
     def _in_period(self, table: OrderTable) -> Flags:

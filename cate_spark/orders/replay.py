@@ -27,7 +27,7 @@ from cate_spark.orders.runs import PublishedRun, read_batches
 from cate_spark.orders.state import ORDERS, STATE, all_order_ids, with_fields
 from cate_spark.orders.stored_state import StoredState
 from cate_spark.orders.table import ERROR, EVENTS, EXPIRED, ISSUED, NO_HIT
-from cate_spark.spec.money import to_micros
+from cate_spark.spec.money import UNIT, to_micros
 
 _ROWS_PER_BUCKET = 500_000
 _STORED = -1  # the step of the earlier state's rows
@@ -174,6 +174,8 @@ class _Records:
             "price": price,
             "fee": fee,
             "fee_booked": 0,
+            "explored": int(plan["basis"] == "explore" or bool(latest and latest["explored"])),
+            "explore_share": latest["explore_share"] if latest else _explore_share(step.config),
         }
         self._append(plan["key"], order)
         order["fee_price"] = self._book_fee(order, cost - price)
@@ -217,6 +219,10 @@ class _Records:
         for other in sharing:
             other["fee_booked"] = total if other is carrier else 0
         return total
+
+
+def _explore_share(config: Mapping[str, Any]) -> int:
+    return round(UNIT * config["explore"]["share"]) if config.get("explore") else 0
 
 
 def _is_live(order: Row) -> bool:

@@ -18,6 +18,7 @@ from cate_spark.spec.money import to_micros
 
 MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
+RECORDS = "records"  # a fifth table, with `keep_records`
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
 
@@ -88,8 +89,8 @@ def read_manifest(folder: Folder) -> Manifest | None:
     return manifest
 
 
-def table_fault(folder: Folder, manifest: Manifest) -> str | None:
-    for name in TABLES:
+def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
+    for name in tables:
         table, rows, expected = folder / name, 0, manifest["rows"][name]
         if not (parts := part_names(table)):
             return f"{name}/ is gone"

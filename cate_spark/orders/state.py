@@ -18,6 +18,8 @@ DATE, COUNT, MICROS = pa.date32(), pa.int32(), pa.int64()
 # What an order's id is made from. It stays in `fixed_id` once the record's key or the product's name changes.
 ORDER_KEY = [("product", pa.string()), ("serial", COUNT), ("opened", DATE), ("fixed_id", pa.string())]
 
+EXPLORATION = [("explored", pa.int8()), ("explore_share", COUNT)]  # null in format 1, which means zero
+
 # Stored from night to night: a change here is a new ledger format.
 ORDER = pa.struct(
     [
@@ -32,6 +34,7 @@ ORDER = pa.struct(
         ("fee", pa.string()),
         ("fee_price", MICROS),
         ("fee_booked", MICROS),
+        *EXPLORATION,
     ]
 )
 ORDERS = "book"  # the stored name of a record's list of orders
@@ -79,6 +82,8 @@ def read_orders(spec: Spec, order_lists: pa.ListArray) -> tuple[OrderTable, Orde
         values = orders.field(field.name)
         if field.name in vars(names):
             values = pc.index_in(values, getattr(names, field.name)).fill_null(NONE)
+        elif values.null_count:
+            values = values.fill_null(0)
         fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
     return OrderTable(record=parents(order_lists), **fields), names
 

@@ -13,7 +13,7 @@ from cate_spark.io.files import Folder
 from cate_spark.io.formats import FORMAT, migrate
 from cate_spark.orders.commits import Commit, Digests
 from cate_spark.orders.runs import UNREADABLE, Manifest, part_names, read_batches
-from cate_spark.orders.state import ORDERS, STATE, with_fields
+from cate_spark.orders.state import EXPLORATION, ORDERS, STATE, with_fields
 from cate_spark.orders.table import HIT, ISSUED
 
 _PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
@@ -21,10 +21,9 @@ _PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
 
 def _from_format_1(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Its keys may also be spelled otherwise: see `replay.with_current_keys`."""
-    fixed_id = pa.nulls(len(batch[ORDERS].flatten()), pa.string())
-    return pa.RecordBatch.from_arrays(
-        [batch["key"], with_fields(batch[ORDERS], fixed_id=fixed_id)], schema=STATE
-    )
+    size = len(batch[ORDERS].flatten())
+    added = {name: pa.nulls(size, kind) for name, kind in [("fixed_id", pa.string()), *EXPLORATION]}
+    return pa.RecordBatch.from_arrays([batch["key"], with_fields(batch[ORDERS], **added)], schema=STATE)
 
 
 _MIGRATIONS = {1: _from_format_1}

@@ -39,6 +39,8 @@ class OrderTable:
     fee: Ints
     fee_price: Ints
     fee_booked: Ints  # one live order carries a fee for all that share it
+    explored: Ints  # 1 if its record was chosen for exploration in that period
+    explore_share: Ints  # the chance of that, in millionths
 
     def __len__(self) -> int:
         return len(self.record)

@@ -12,8 +12,11 @@ from cate_spark.policy.record_state import OPEN, PENDING, RETRY, RecordState
 from cate_spark.policy.routing import Route
 from cate_spark.spec.prices import NO_FEE, Prices
 
-# The order of a record's lines: required products, its basket by rank, then whatever else it waits for.
-_REQUIRED, LAST = -1, np.iinfo(np.int16).max
+# The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
+_REQUIRED, _EXPLORING, LAST = -2, -1, np.iinfo(np.int16).max
+
+BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serves the last first
+POLICY, EXPLORE, REQUIRED = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +27,7 @@ class PlanLines:
     product: Ints
     rank: Ints
     standing: Ints
-    required: Flags
+    basis: Ints
     cost: Ints
 
     @property
@@ -42,6 +45,7 @@ def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
 
 def plan_lines(prices: Prices, state: RecordState, places: Ints) -> PlanLines:
     place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
+    place[exploring := state.exploring] = _EXPLORING
     place[state.required] = _REQUIRED
     product, record = np.nonzero((place != 0) & ~state.held)
     order = np.argsort((record << 17) + place[product, record], kind="stable")
@@ -49,8 +53,8 @@ def plan_lines(prices: Prices, state: RecordState, places: Ints) -> PlanLines:
 
     position = np.arange(len(record))
     rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
-    standing, required = state.standing[product, record], state.required[product, record]
-    lines = PlanLines(record, product, rank, standing, required, prices.price[product])
+    basis = np.where(state.required[product, record], REQUIRED, exploring[product, record] * EXPLORE)
+    lines = PlanLines(record, product, rank, state.standing[product, record], basis, prices.price[product])
 
     # A fee falls on the first of a record's orders to name it.
     liable = np.flatnonzero(lines.is_order & (prices.fee_of[product] != NO_FEE))

@@ -25,6 +25,7 @@ class RecordState:
     money_left: Ints  # [record]
     products_left: Ints
     rounds_left: Ints
+    explored: Flags  # [record]: chosen at random to buy everything
 
     @classmethod
     def fresh(cls, held: Flags, prices: Prices, rounds: int) -> RecordState:
@@ -38,11 +39,21 @@ class RecordState:
             money_left=np.full(size, _UNLIMITED if limit is None else limit),
             products_left=np.full(size, prices.max_products),
             rounds_left=np.full(size, rounds),
+            explored=np.zeros(size, bool),
         )
 
     @property
     def held(self) -> Flags:
         return self.standing == HELD
+
+    @property
+    def exploring(self) -> Flags:
+        """[product, record]: all that the rules allow an explored record."""
+        return (
+            self.explored & ~is_blocked(self.standing)
+            if self.explored.any()
+            else np.zeros_like(self.required)
+        )
 
     def take(self, records: Ints) -> RecordState:
         return RecordState(*(array.take(records, axis=-1) for array in vars(self).values()))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 Point = tuple[float, float]
 
@@ -17,6 +17,7 @@ class Series:
     name: str
     points: Sequence[Point]
     style: str  # CSS classes: a colour, and `guide` for a dashed line with no dots
+    intervals: Sequence[tuple[float, float, float]] = ()  # x, and the least and most y
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,49 @@ def line_chart(
 
     The y axis spans at least `least_span` of its values' size, so that noise does not look like a trend.
     """
+    finite = list(map(_finite, series))
+    places = [x for each in finite for x, _ in each.points] or [0]
+    return _chart(
+        finite, _axis(x_title, places, _LEFT, size[0] - _RIGHT, style), y_title, size, style, least_span
+    )
+
+
+def trend_chart(series: Iterable[Series], periods: Mapping[int, str], y_title: str, style: str) -> Chart:
+    """`periods` names each of some consecutive whole numbers on the x axis."""
+    size, first = (330, 220), min(periods)
+    end = size[0] - _RIGHT
+
+    def place(value: float) -> float:
+        return round(_LEFT + (end - _LEFT) * (value - first + 0.5) / len(periods), 1)
+
+    step = math.ceil(len(periods) * _PIXELS_PER_TICK / (end - _LEFT))
+    ticks = {place(n): name for n, name in periods.items() if (n - first) % step == 0}
+    return _chart(
+        list(map(_finite, series)), Axis("Month", ticks, place, _LEFT, end), y_title, size, style, 0.1
+    )
+
+
+def _finite(series: Series) -> Series:
+    points = [point for point in series.points if math.isfinite(sum(point))]
+    return replace(series, points=points, intervals=[i for i in series.intervals if math.isfinite(sum(i))])
+
+
+def _chart(
+    series: list[Series], x: Axis, y_title: str, size: tuple[int, int], style: str, least_span: float
+) -> Chart:
     width, height = size
-    finite = [Series(s.name, [p for p in s.points if math.isfinite(sum(p))], s.style) for s in series]
-    points = [point for each in finite for point in each.points] or [(0, 0)]
-    x = _axis(x_title, [x for x, _ in points], _LEFT, width - _RIGHT, style)
-    heights = [y for _, y in points]
+    heights = [y for each in series for _, *ys in (*each.points, *each.intervals) for y in ys] or [0]
     middle = (min(heights) + max(heights)) / 2
     heights += [middle * (1 - least_span / 2), middle * (1 + least_span / 2)]
     y = _axis(y_title, heights, height - _BOTTOM, _TOP, style)
-    placed = [Series(s.name, [(x.place(a), y.place(b)) for a, b in s.points], s.style) for s in finite]
+    placed = [
+        replace(
+            each,
+            points=[(x.place(a), y.place(b)) for a, b in each.points],
+            intervals=[(x.place(a), y.place(low), y.place(high)) for a, low, high in each.intervals],
+        )
+        for each in series
+    ]
     return Chart(width, height, x, y, [each for each in placed if each.points])
 
 

@@ -34,6 +34,13 @@ class Quality:
     auc: float | None  # None with an incumbent
     log_loss: float | None
     decision_loss: float | None
+    loss_error: float | None  # the standard error of the decision loss, or else of the log loss
+
+
+@dataclass(frozen=True)
+class Exploring:
+    share: float
+    spend: float  # on top of the policy's, averaged over all records
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,7 @@ class Description:
     notes: tuple[str, ...]
     bands: dict[str, Any] | None
     incumbent: Incumbent | None
+    exploring: Exploring | None
 
     @property
     def bought(self) -> list[Product]:
@@ -139,7 +147,7 @@ def describe(model: Model, card: ModelCard) -> Description:
         },
         decision=asdict(spec.decision) | {"cutoff": spec.cutoff} if spec.decision else None,
         quality={
-            name: Quality(each.spend / UNIT, each.auc, each.log_loss, each.decision_loss)
+            name: Quality(each.spend / UNIT, each.auc, each.log_loss, each.decision_loss, each.loss_error)
             for name, each in card.quality.items()
         },
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
@@ -163,7 +171,15 @@ def describe(model: Model, card: ModelCard) -> Description:
         notes=(*card.notes, *_cautions(model, card)),
         bands=asdict(spec.bands) if spec.bands else None,
         incumbent=describe_incumbent(spec, card.certificate),
+        exploring=_exploring(model, card),
     )
+
+
+def _exploring(model: Model, card: ModelCard) -> Exploring | None:
+    if not (share := card.explore_share):
+        return None
+    extra = model.prices.cost(range(len(model.prices))) - card.quality["policy"].spend
+    return Exploring(share, share * extra / UNIT)
 
 
 def _cautions(model: Model, card: ModelCard) -> Iterator[str]:

@@ -50,7 +50,7 @@ def promise(incumbent: Incumbent) -> str:
 def certificate(incumbent: Incumbent) -> str:
     found, uses = incumbent.agreement, incumbent.certificate_uses
     evidence = (
-        f"Of {count(found.records, 'record')} that were set aside and fitted nothing, {found.disagreements:,} "
+        f"Of {count(found.records, 'record')} that were kept out of the fitting, {found.disagreements:,} "
         f"differed ({percent(found.disagreement)})."
     )
     if uses == 1 or incumbent.never_disagrees:
@@ -96,7 +96,7 @@ def summary(model: Description) -> dict[str, str]:
             "Bound": promise(incumbent),
             "Certificate": " ".join([certificate(incumbent), *incomplete(incumbent.agreement)]),
             "Buys": bought or "nothing",
-        }
+        } | exploring(model)
 
     def beside_extremes(values: dict[str, str]) -> str:
         return "{policy} out of fold; {nothing} with nothing bought, {everything} with everything".format(
@@ -112,8 +112,17 @@ def summary(model: Description) -> dict[str, str]:
     }
     if model.decision:
         losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
+        if policy.loss_error is not None:
+            losses["policy"] += f" ± {money(policy.loss_error, policy.decision_loss)}"
         lines["Decision loss"] = beside_extremes(losses)
-    return lines
+    return lines | exploring(model)
+
+
+def exploring(model: Description) -> dict[str, str]:
+    if not (extra := model.exploring):
+        return {}
+    share = stated_percent(extra.share)
+    return {"Exploring": f"adds {money(extra.spend)} a record, to buy everything for a random {share}"}
 
 
 def _rows(model: Description) -> str:
@@ -160,12 +169,13 @@ def sampling(model: Description) -> str:
             f"Training read a uniform sample of up to sample_rows rows, and could use {rows.sampled:,}. Some were "
             "set aside for the certificate, and the estimates and rules were fitted on the others."
         )
+    limit = "The model knows only records like those that have an outcome in this history."
     if rows.sampled >= rows.counted:
-        return f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}."
+        return f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}. {limit}"
     return (
-        f"All {count(rows.counted, 'row')} were counted, for the clusters' sizes and the information gains. "
-        f"Everything else (bins, cluster centres, the classifier, any comparison of baskets and the "
-        f"out-of-fold figures) comes from a stratified sample of {rows.sampled:,} (sample_rows)."
+        f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) gave the bins, "
+        "cluster centres, the classifier, any comparison of baskets and the out-of-fold figures. The clusters' sizes "
+        f"and the information gains count every row, unless rows have weights or lack products. {limit}"
     )
 
 

@@ -15,7 +15,7 @@ from cate_spark.spec.money import format_money
 _SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
 
 
-def allocate(frontiers: Sequence[Frontier], sizes: Sequence[int], budget: Budget, unit: str) -> Policy:
+def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budget, unit: str) -> Policy:
     """The plans with the most gain whose mean spend is within `budget.average`."""
     shares = tuple(size / sum(sizes) for size in sizes)
     if budget.average is None:

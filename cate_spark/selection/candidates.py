@@ -78,9 +78,9 @@ class BasketScorer:
         head, sample = self._head, self._head.sample
 
         def total() -> np.ndarray:
-            # As sampled, not as weighted: every record of a rare class is evidence in full.
+            # With the classes as sampled: every record of a rare class is evidence in full.
             bits = LogLoss().losses(head.logits(head.holding(basket)) - sample.offset, sample.labels)
-            return np.array([bits.sum() * np.log(2)])
+            return np.array([(bits * sample.evidence).sum() * np.log(2)])
 
         return float(self._cached("log_loss:", basket, total)[0])
 

@@ -61,13 +61,15 @@ class BasketLosses:
         self.objective, self.predictions, self.prices = objective_for(spec), predictions, Prices.of(spec)
         sample = predictions.sample
         self.shares = sample.weights / len(sample)
-        self.rarer_cases = len(sample) - int(np.bincount(sample.labels).max())
+        self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
         self.exposure = sample.batch.exposure
         self.thresholds = self.objective.thresholds(float(self.shares @ sample.labels))
         self._smoothed: dict[frozenset[int], Floats] = {}
 
         self._outcome: Ints | Floats = sample.labels
-        if not spec.incumbent:
+        if sample.soft_labels is not None:
+            self._outcome = sample.soft_labels
+        elif not spec.incumbent:
             # The best prediction stands in for part of the label: it has the same mean, and far less noise.
             informed = sigmoid(predictions.predict(tuple(range(len(spec.products))))[:, 0])
             self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed

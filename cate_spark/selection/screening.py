@@ -50,10 +50,14 @@ def _priced(sample: Sample) -> np.ndarray:
 
 
 def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
-    """[column, group, bin, class]"""
+    """[priced column, group, bin, class], each among the records that hold it."""
     shape = group_count, int(codes.max()) + 1, sample.classes
     cells = groups * shape[1] * shape[2] + sample.labels
-    tables = [np.bincount(cells + row.astype(np.intp) * shape[2], minlength=np.prod(shape)) for row in codes]
+    evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced(sample)]
+    tables = [
+        np.bincount(cells + row.astype(np.intp) * shape[2], evidence * shown, np.prod(shape))
+        for row, shown in zip(codes, visible, strict=True)
+    ]
     return np.reshape(tables, (len(codes), *shape))
 
 

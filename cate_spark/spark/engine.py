@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import starmap
 from operator import add
 
 import numpy as np
@@ -17,7 +18,7 @@ from pyspark.sql import functions as F
 from cate_spark.arrays import Floats
 from cate_spark.features.counts import Counts
 from cate_spark.features.history import CountRows, Result
-from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.batches import Batches, distribute, named_cells
 from cate_spark.spark.kmeans import fit_centres
 from cate_spark.spark.tables import Table
 
@@ -39,17 +40,27 @@ class SparkEngine:
         """No worker ever holds a group's rows."""
         return _run_per_group(self.partial_counts(count, columns, draws), work)
 
+    def run_by_group(
+        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        table = pa.Table.from_batches(starmap(_as_row, counts))
+        return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
+
     def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
         table, names = self.with_draws(self.table) if draws else self.table, self.table.names
         unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
 
         def run(batches: Batches) -> Batches:
             rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
-            for group, counts in count(rows):
-                partial = {"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]}
-                yield pa.RecordBatch.from_pydict(partial)
+            return starmap(_as_row, count(rows))
 
         return table.with_frame(table.frame.drop(*unused)).map(run, _PARTIAL)
+
+
+def _as_row(group: int, counts: Counts) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict(
+        {"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]}
+    )
 
 
 def _run_per_group(

@@ -18,19 +18,21 @@ from cate_spark.errors import DataError
 from cate_spark.features.encoder import EMPTY_ID
 from cate_spark.features.history import History
 from cate_spark.features.label import ONE_CLASS, UNLABELLED, Classes
+from cate_spark.features.purchases import NO_WORDS
 from cate_spark.features.sample import FOLDS, class_quotas
 from cate_spark.io.readers.parts import text_roles
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
-from cate_spark.spec import Spec
+from cate_spark.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.spec.names import match_names, require_names
 
 DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
+_UNLABELLED_ROWS = 10_000
 _FEWEST_IDS = 2 * FOLDS  # where ids repeat
 
 log = logging.getLogger(__name__)
@@ -50,12 +52,13 @@ def read_history(
     log.info("Sampling %s", source.location)
     spec, conditions = spec.resolve(source.columns), conditions or {}
     needed = [*filter(None, [spec.target]), *spec.free_columns, *spec.priced_columns, *extra]
-    needed += filter(None, [spec.score_column])
+    needed += filter(None, [spec.score_column, spec.weight_column, spec.random_sample])
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
+    optional += [name for name in KEPT_COLUMNS if name in source.columns]
     if spec.incumbent:  # for its card
         optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)
-    roles = text_roles(spec.categories, spec.exact_text)
+    roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
     table = source.read(
         list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions, roles=roles
     )
@@ -64,12 +67,15 @@ def read_history(
         no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
+    if spec.incumbent and spec.random_sample:
+        table = _only_the_random_sample(table, spec.random_sample)
+
     counted = _count_labels(table, spec, source.location)
     unreadable, copies = counted.unreadable, 0
     table = table.with_frame(table.frame.where(F.col("problem").isNull()))
     bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
     draws = draws or bool(id_name or spec.incumbent)
-    sampled, labels = _sample(table, spec, counted, bound, draws)
+    sampled, labels, unlabelled = _sample(table, spec, counted, bound, draws)
     # A sample that falls short has missed a few ids that hold many of the rows.
     if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
         log.info("Ids repeat, so looking for exact copies")
@@ -77,7 +83,7 @@ def read_history(
         recounted = _count_labels(distinct, spec, source.location)
         if copies := counted.rows - recounted.rows:
             table, counted = distinct, recounted
-            sampled, labels = _sample(table, spec, counted, bound, draws)
+            sampled, labels, unlabelled = _sample(table, spec, counted, bound, draws)
         _check_ids(sampled, labels, counted, id_name)
 
     return History(
@@ -89,14 +95,25 @@ def read_history(
         classes=counted.classes,
         unlabelled=counted.unlabelled,
         unreadable=unreadable,
-        cells=named_cells(sampled.combine_chunks().to_batches()[0], table.names),
+        cells=_cells(sampled, table),
         labels=labels,
         draws=sampled["draw"].to_numpy().astype(np.int64),
         class_weights=counted.sizes / np.bincount(labels, minlength=len(counted.sizes)).clip(1),
         has_ids=bool(id_name),
         copies=copies,
         answers={alias: sampled[alias].to_numpy() for alias in conditions},
+        unlabelled_cells=_cells(unlabelled, table) if len(unlabelled) else {},
     )
+
+
+def _cells(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
+    return named_cells(rows.combine_chunks().to_batches()[0], table.names)
+
+
+def _only_the_random_sample(table: Table, name: str) -> Table:
+    """Values that mean neither yes nor no stay, so that their rows are rejected and counted."""
+    word = F.lower(F.trim(table.column(name).cast("string")))
+    return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *NO_WORDS)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,15 +157,16 @@ def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
 
 def _sample(
     table: Table, spec: Spec, counted: _LabelCounts, bound: int, draws: bool
-) -> tuple[pa.Table, Ints]:
-    """Of each class, the rows with the lowest draws; and their classes."""
+) -> tuple[pa.Table, Ints, pa.Table]:
+    """Of each class, the rows with the lowest draws; their classes; and some rows without a label."""
     quotas, is_large = class_quotas(counted.sizes, bound), counted.sizes.sum() > bound
+    is_large |= counted.unlabelled > _UNLABELLED_ROWS
     table = table.with_frame(table.frame.drop("problem"))
     frame = with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
     if is_large:
         # A little more than each quota, which the driver then meets.
         label, class_of = _label(table, spec), counted.classes.read(counted.values)
-        chance = F.lit(0.0)
+        chance = F.lit(_UNLABELLED_ROWS / max(counted.unlabelled, 1))
         for index, (size, quota) in enumerate(zip(counted.sizes, quotas, strict=True)):
             members = counted.values.filter(pa.array(class_of == index)).to_pylist()
             chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
@@ -164,7 +182,7 @@ def _sample(
         own = by_draw[labels[by_draw] == index]
         parts.append(own[np.isin(draw[own], draw[own[:quota]])])  # the quota does not cut through an id
     kept = np.concatenate(parts)
-    return drawn.take(kept), labels[kept]
+    return drawn.take(kept), labels[kept], drawn.filter(labels == UNLABELLED)
 
 
 def _repeats(sampled: pa.Table) -> bool:
@@ -196,7 +214,9 @@ def with_draws(table: Table, spec: Spec) -> Table:
         draw = F.xxhash64(id_key(table, spec.id), F.lit(spec.seed))
         return table.with_frame(table.frame.withColumn("draw", draw))
     hashed = []
-    for field in table.frame.schema.fields[: min(len(table.names), _HASHED_COLUMNS)]:
+    for name, field in zip(table.names[:_HASHED_COLUMNS], table.frame.schema.fields, strict=False):
+        if name == spec.weight:  # whose unit must not matter
+            continue
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
         text = F.lower(F.trim(F.col(field.name).cast("string")))

@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
 from cate_spark.io.readers.parts import text_roles
+from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import Spec
@@ -28,6 +29,7 @@ def read_incoming(
     run_id: str,
     unused: Collection[str] = (),
     categories: Collection[str] = (),
+    extra: Collection[str] = (),
 ) -> Table:
     """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
     ids = [spec.id] if spec.id else []
@@ -35,16 +37,12 @@ def read_incoming(
     dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
     pools = _signs_of_holding(source, spec, unused)
     optional = [name for name in spec.optional_columns if name not in unused]
-    names = [*spec.free_columns, *optional, *chain(*pools), *dates]
-    conditions = {
-        f"{kind}{product}": condition
-        for product, rule in rules.items()
-        for kind, condition in (("eligible", rule.eligible), ("required", rule.required))
-        if condition
-    }
+    names = [*spec.free_columns, *optional, *chain(*pools), *dates, *extra]
     # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
     roles = text_roles([*spec.categorical, *categories], spec.exact_text)
-    table = source.read([*names, *ids], verbatim=ids, conditions=conditions, pools=pools, roles=roles)
+    table = source.read(
+        [*names, *ids], verbatim=ids, conditions=rule_conditions(rules), pools=pools, roles=roles
+    )
     if not spec.id:
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))

@@ -140,6 +140,11 @@ def open_table(spark: SparkSession, location: str, expected: Sequence[str], text
     return _catalog_table(spark, location, text.date_format)
 
 
+def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
+    """Several Parquet tables as one. Their files' names repeat, so use only the `frame` of what is read."""
+    return _Files(spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())])
+
+
 def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
     """`location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
     if location.startswith(CATALOG_PREFIX):

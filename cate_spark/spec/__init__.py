@@ -15,6 +15,11 @@ from cate_spark.spec.scorecard import Scorecard
 
 EVERY_COLUMN = "*"
 GENERATED_ID = "record_id"
+# What `keep_records` adds to a record's inputs.
+EXPLORED, EXPLORE_SHARE = "explored", "explore_share"
+PLANNED_PRODUCTS, PLANNED_DECISION = "planned_products", "planned_decision"
+KEPT_COLUMNS = (EXPLORED, EXPLORE_SHARE, PLANNED_PRODUCTS, PLANNED_DECISION)
+RUN_COLUMNS = ("run_id", "run_date", "model_version")  # every table of a run ends with these
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,8 @@ class Spec:
     max_columns: int = 100
     bands: Bands | None = None
     incumbent: Incumbent | None = None
+    weight: str | None = None
+    random_sample: str | None = None
 
     @property
     def cutoff(self) -> float:
@@ -158,6 +165,8 @@ class Spec:
             *self.priced_columns,
             *self.audit_only,
             self.score_column,
+            self.weight,
+            self.random_sample,
         ]
         return tuple(dict.fromkeys(filter(None, names)))
 
@@ -169,6 +178,11 @@ class Spec:
             *self.marker_columns("status").values(),
             *filter(None, [self.score_column]),
         )
+
+    @property
+    def weight_column(self) -> str | None:
+        """An incumbent's certificate counts each id once, whatever its weight."""
+        return None if self.incumbent else self.weight
 
     def with_max_disagreement(self, limit: float) -> Spec:
         assert self.incumbent
@@ -210,6 +224,8 @@ class Spec:
             return []
         named, products = set(map(name_key, self.named_columns)), [p.name for p in self.products]
         others = [column for column in table_columns if name_key(column) not in named]
+        if PLANNED_PRODUCTS in others:  # a history that `collect` wrote
+            others = [column for column in others if column not in (*KEPT_COLUMNS, *RUN_COLUMNS)]
         markers = {name_key(f"{owner}_{end}") for owner in others + products for end in ("status", "as_of")}
         priced = [column for column in others if name_key(column) not in markers]
         if clashes := sorted(set(priced) & set(products)):

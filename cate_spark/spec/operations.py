@@ -36,6 +36,12 @@ class Gates:
     dead_feeds: Literal["fail", "warn"] = "fail"
     max_drift: float = 0.25
     max_change: float = 0.5
+    selective_history: Literal["fail", "warn"] = "fail"
+
+
+@dataclass(frozen=True)
+class Explore:
+    share: float  # of the records, which buy everything
 
 
 @dataclass(frozen=True)
@@ -47,3 +53,5 @@ class Operations:
     orders: Orders = Orders()
     rules: dict[str, Rule] = field(default_factory=dict)
     gates: Gates = Gates()
+    explore: Explore | None = None
+    keep_records: bool = False

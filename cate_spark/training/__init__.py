@@ -29,7 +29,7 @@ def replan(history: History, stored: ModelBundle, gates: Gates) -> ModelBundle:
     """Like `train`, but with as much of the stored version's work as still holds."""
     if history.spec.incumbent:
         return _with_notes_logged(incumbent.train(history, gates, stored))
-    state = restore_state(history, stored)
+    state = restore_state(history, stored, gates)
     if isinstance(state, str):
         log.warning("%s since version %s, so this is a full training.", state, stored.card.version)
         return train(history, gates)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Collection
+from dataclasses import replace
 from datetime import datetime, timezone
+from functools import cache
 from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from cate_spark.arrays import Floats, Ints, to_probabilities
-from cate_spark.features.column import FREE, Column
+from cate_spark.features.column import FREE
 from cate_spark.features.sample import Sample
 from cate_spark.libraries import library_versions
 from cate_spark.model import Model
-from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality, Trait
+from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.training.counting import POOLED
+from cate_spark.training.diagnosis import untested_purchases
 from cate_spark.training.planning import Planned, simulate_out_of_fold
+from cate_spark.training.simulation import Simulation, standard_error
 from cate_spark.training.state import TrainingState
+from cate_spark.training.traits import trait_of
 
 _CALIBRATION_BINS = 10
 
@@ -24,28 +32,34 @@ _CALIBRATION_BINS = 10
 def describe(state: TrainingState, planned: Planned) -> ModelCard:
     model, sample = planned.model, state.sample
     out_of_fold = state.out_of_fold(model.spec)
-    bought_on, outputs = simulate_out_of_fold(model, out_of_fold)
-    bought, everything = bought_on > 0, range(len(model.prices))
-    spend = float(np.average(model.prices.bill(bought), weights=sample.weights))
+
+    def on(records: Sample) -> OutOfFoldPredictions:
+        return (
+            out_of_fold if records is out_of_fold.sample else replace(out_of_fold, sample=records, tables={})
+        )
+
+    @cache
+    def nights(records: Sample) -> tuple[Ints, Floats]:
+        return simulate_out_of_fold(model, on(records))
+
+    def holding(basket: Collection[int]) -> Simulation:
+        return Simulation.of(
+            sample, lambda records: (out_of_fold.holding(basket), on(records).predict(basket))
+        )
+
+    policy = Simulation.of(sample, lambda records: (nights(records)[0] > 0, nights(records)[1]))
+    simulations = {"nothing": holding(()), "policy": policy, "everything": holding(range(len(model.prices)))}
+    bought_on = nights(out_of_fold.sample)[0]
     return new_card(
-        sample,
+        out_of_fold.sample,
         bought_on,
         history=state.location,
         rows=state.rows,
         clusters=tuple(_profile(state, cluster) for cluster in range(len(state.clustering))),
-        quality={
-            "nothing": _quality(model, sample, out_of_fold.predict(()), 0.0),
-            "policy": _quality(model, sample, outputs, spend),
-            "everything": _quality(
-                model,
-                sample,
-                out_of_fold.predict(everything),
-                model.prices.cost(everything),
-            ),
-        },
-        calibration=calibration(to_probabilities(outputs), sample.labels, sample.weights),
+        quality={name: _quality(model, simulation) for name, simulation in simulations.items()},
+        calibration=calibration(to_probabilities(policy.outputs), sample.labels, policy.holder_weights),
         findings=planned.findings,
-        notes=(*state.notes, *planned.notes),
+        notes=(*state.notes, *planned.notes, *untested_purchases(model.spec, sample, bought_on)),
     )
 
 
@@ -72,6 +86,8 @@ def new_card(sample: Sample, bought_on: Ints, **fields: Any) -> ModelCard:
 
 def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[CalibrationBin, ...]:
     """By tenths of the positive class's probability or, with several classes, of the predicted class's."""
+    counted = weights > 0
+    probabilities, labels, weights = probabilities[counted], labels[counted], weights[counted]
     shown = np.ones_like(labels) if probabilities.shape[1] == 2 else probabilities.argmax(axis=1)
     predicted = probabilities[np.arange(len(labels)), shown]
     parts = np.array_split(np.argsort(predicted, kind="stable"), min(_CALIBRATION_BINS, len(labels)))
@@ -85,52 +101,37 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
     )
 
 
-def _quality(model: Model, sample: Sample, outputs: Floats, spend: float) -> Quality:
-    labels, weights, probabilities = sample.labels, sample.weights, to_probabilities(outputs)
+def _quality(model: Model, simulation: Simulation) -> Quality:
+    sample, probabilities = simulation.sample, to_probabilities(simulation.outputs)
+    labels, in_money = sample.labels, model.objective.unit == "money"
     aucs = [
-        roc_auc_score(labels == c, probabilities[:, c], sample_weight=weights) for c in range(sample.classes)
+        roc_auc_score(labels == c, probabilities[:, c], sample_weight=simulation.holder_weights)
+        for c in range(sample.classes)
     ]
-    right = probabilities[np.arange(len(labels)), labels]
-    decision_loss = None
-    if model.objective.unit == "money":
-        losses = model.objective.losses(outputs, labels) * sample.batch.exposure
-        decision_loss = float(np.average(losses, weights=weights))
-    log_loss = float(np.average(-np.log(right.clip(1e-15)), weights=weights))
-    return Quality(float(spend), float(np.mean(aucs)), log_loss, decision_loss)
+    bills = simulation.estimates(lambda bought, _: model.prices.bill(bought))
+    losses = log_losses = simulation.estimates(lambda _, outputs: natural_log_losses(outputs, labels))
+    if in_money:
+        losses = simulation.estimates(lambda _, outputs: model.objective.losses(outputs, labels))
+        losses *= sample.batch.exposure
+    spend, log_loss, loss = np.average([bills, log_losses, losses], axis=1, weights=sample.weights).tolist()
+    spend = spend if np.ptp(bills) else bills[0]
+    return Quality(
+        spend, float(np.mean(aucs)), log_loss, loss if in_money else None, standard_error(losses, sample)
+    )
+
+
+def natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
+    return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))
 
 
 def _profile(state: TrainingState, cluster: int) -> ClusterProfile:
     members, batch = state.members[cluster], state.sample.batch
     traits = [
-        _trait(column, values[members], values)
+        trait_of(column, values[members], values)
         for column, values in zip(batch.columns, batch.values, strict=True)
         if column.product == FREE
     ]
     traits.sort(key=lambda trait: -trait.distinction)
-    return ClusterProfile(tuple(state.counts[cluster].class_sizes.tolist()), tuple(traits))
-
-
-def _trait(column: Column, inside: Floats, overall: Floats) -> Trait:
-    """The middle half of a quantity; otherwise the most over-represented level, with its share."""
-    own, everyones = inside[column.is_quantity(inside)], overall[column.is_quantity(overall)]
-    if len(own) > len(inside) / 2 and len(column.edges) > 1:
-
-        def middle(values: Floats) -> str:
-            return " to ".join(
-                dict.fromkeys(map(column.describe, np.quantile(values, [0.25, 0.75], method="nearest")))
-            )
-
-        # Ranks, so that outliers have no say; their standard deviation is 1 / sqrt(12).
-        ordered = np.sort(everyones)
-        ranks = (np.searchsorted(ordered, own) + np.searchsorted(ordered, own, "right")) / (2 * len(ordered))
-        return Trait(column.name, middle(own), middle(everyones), float(abs(ranks.mean() - 0.5) * 12**0.5))
-
-    levels, counts = np.unique(overall, return_counts=True)
-    shares = counts / len(overall)
-    own_shares = np.bincount(np.searchsorted(levels, inside), minlength=len(levels)) / len(inside)
-    level = np.argmax(own_shares - shares + 1e-6 * own_shares)
-    name = column.describe(levels[level])
-    distinction = float(2 * (own_shares[level] - shares[level]))
-    return Trait(
-        column.name, f"{name} ({own_shares[level]:.0%})", f"{name} ({shares[level]:.0%})", distinction
-    )
+    # Counts of the sample are scaled to the history's rows.
+    scale = sum(state.rows.by_class) / state.counts[POOLED].class_sizes.sum()
+    return ClusterProfile(tuple(map(round, state.counts[cluster].class_sizes * scale)), tuple(traits))

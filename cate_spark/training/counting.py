@@ -12,6 +12,7 @@ from cate_spark.features.counts import Counter, Counts
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import CountRows, History, Result, Rows
 from cate_spark.features.label import UNLABELLED
+from cate_spark.features.sample import Sample
 from cate_spark.model.clustering import Clustering
 
 POOLED = -1  # the group of all clusters together
@@ -24,6 +25,13 @@ def count_by_cluster(
     columns = set(history.cells) if history.row_filter else used_columns(encoder)
     count = row_counter(history, encoder, clustering)
     return history.engine.count_by_group(count, columns, bool(history.row_filter), work)
+
+
+def count_sample(sample: Sample, clustering: Clustering) -> Iterator[tuple[int, Counts]]:
+    """The counts of each cluster and of POOLED, by the sample's weights."""
+    counter = Counter([column.coarse_bins for column in sample.batch.columns], sample.classes)
+    counter.add(sample.batch.coarse_codes(), clustering.assign(sample.batch), sample.labels, sample.weights)
+    return _drain(counter)
 
 
 def effective_counts(counts: Counts, design_effect: float) -> Counts:

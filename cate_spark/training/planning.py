@@ -50,8 +50,8 @@ def with_policy(state: TrainingState, spec: Spec, policy: Policy) -> Model:
     model = _masked_model(state, spec, policy)
     if spec.fill == "missing":
         return model
-    bought = simulate(model, state.sample.batch).held
-    return replace(model, plan_classifier=fit_for_plans(spec, state.sample, bought))
+    bought = simulate(model, state.planning_sample.batch).held
+    return replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
 
 
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
@@ -78,7 +78,7 @@ def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
         policy=policy,
         classifier=state.out_of_fold(spec).classifier,
         plan_classifier=None,
-        history_bins=state.counts[POOLED].singles.sum(axis=0),
+        history_bins=state.history_bins,
         no_hit_rates=state.sample.no_hit_rates,
     )
 
@@ -93,7 +93,7 @@ def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
             frontier = _reviewed(state, spec, POOLED, pooled)
             frontier = replace(frontier, plans=tuple(replace(plan, pooled=True) for plan in frontier.plans))
         frontiers.append(_with_required_spend(state, spec, group, frontier))
-    sizes = [int(state.counts[group].class_sizes.sum()) for group in groups]
+    sizes = [state.counts[group].class_sizes.sum().item() for group in groups]
     return allocate(frontiers, sizes, spec.budget, pooled.unit)
 
 
@@ -117,12 +117,12 @@ def _frontier(state: TrainingState, spec: Spec, group: int) -> Frontier:
     findings = state.findings.setdefault(repr(spec.selector), {})
     frontier = state.frontiers.get(group) if spec == state.spec else None
     if frontier is None:
-        per_cluster = selector_named(spec.selector.name).PER_CLUSTER
+        per_cluster, sample = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
         inputs = SelectorInput(
             spec=spec,
             columns=state.encoder.columns,
-            counts=state.counts[group],
-            sample=group_sample(state.sample, state.members[group], spec) if per_cluster else state.sample,
+            counts=state.selector_counts(group),
+            sample=group_sample(sample, state.members[group], spec) if per_cluster else sample,
             pooled=group == POOLED,
             out_of_fold=None if per_cluster else state.out_of_fold(spec),
             findings=findings.get(group, {}),
@@ -144,7 +144,8 @@ def _reviewed(state: TrainingState, spec: Spec, group: int, frontier: Frontier) 
 
 
 def _fewest_products(state: TrainingState, spec: Spec, unlimited: Policy) -> tuple[int, Policy]:
-    out_of_fold, sample = state.out_of_fold(spec), state.sample
+    out_of_fold = state.out_of_fold(spec)
+    sample = out_of_fold.sample
 
     def losses(policy: Policy) -> tuple[int, Floats]:
         bought_on, outputs = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)

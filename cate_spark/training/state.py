@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import add
@@ -14,7 +13,7 @@ import numpy as np
 
 from cate_spark.arrays import Ints
 from cate_spark.classifiers import fit_for_any_basket
-from cate_spark.errors import ConfigError, DataError
+from cate_spark.errors import ConfigError
 from cate_spark.features.counts import Counts
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
@@ -29,7 +28,9 @@ from cate_spark.selection.screening import choose_cluster_count, shortlist
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
 from cate_spark.spec.prices import Prices
-from cate_spark.training.counting import POOLED, count_by_cluster, effective_counts
+from cate_spark.training.completion import completed
+from cate_spark.training.counting import POOLED, count_by_cluster, count_sample, effective_counts
+from cate_spark.training.diagnosis import check_history
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 
@@ -42,7 +43,8 @@ class TrainingState:
     location: str
     encoder: Encoder
     classes: Classes
-    sample: Sample
+    sample: Sample  # as history holds it
+    planning_sample: Sample  # the same records, with what history did not buy filled in
     clustering: Clustering
     counts: dict[int, Counts]  # by cluster, and POOLED
     rows: Rows
@@ -57,16 +59,20 @@ class TrainingState:
         """Each group's records of the sample."""
         return _members(self.clustering, self.sample)
 
+    @cached_property
+    def history_bins(self) -> Ints:
+        """The baseline for drift."""
+        if self.sample.is_adjusted:
+            return self.sample.unweighted().batch.histogram()
+        return self.counts[POOLED].singles.sum(axis=0)
+
     def selector_counts(self, group: int) -> Counts:
         return effective_counts(self.counts[group], self.sample.design_effect)
 
     def out_of_fold(self, spec: Spec) -> OutOfFoldPredictions:
         key = repr(spec.classifier)
         if key not in self.out_of_fold_by_classifier:
-            log.info(
-                "Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(self.sample):,}"
-            )
-            self.out_of_fold_by_classifier[key] = fit_for_any_basket(spec, self.sample)
+            self.out_of_fold_by_classifier[key] = _fit_classifier(spec, self.sample)
         return self.out_of_fold_by_classifier[key]
 
     def unclustered(self) -> TrainingState:
@@ -90,13 +96,13 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
     spec = history.spec
     check_selector(spec, history.classes)
     encoder = Encoder.fit(spec, history.cells)
-    check_rejects(history, encoder, gates)
+    # A part of a history is a split, and `evaluate` has judged the whole.
+    notes = [] if history.row_filter else [*history.notes, *check_history(history, encoder, gates)]
+    for note in notes:
+        log.warning("%s", note)
     sample, _ = history.sample(encoder)
     clustering = _cluster(history, sample)
 
-    notes = [] if history.row_filter else list(history.notes)
-    for note in notes:
-        log.warning("%s", note)
     if len(spec.priced_columns) > spec.max_columns:
         kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
         encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
@@ -110,13 +116,18 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
             f"The observed columns gave {len(clustering)} clusters, not the {spec.clusters} asked for."
         )
     _check_size(encoder, history.classes)
+    fitted = {repr(spec.classifier): _fit_classifier(spec, sample)} if sample.purchases else {}
+    planning_sample = fitted[repr(spec.classifier)].sample if fitted else sample
 
     log.info(
-        "Counting every row, and selecting in %s",
+        "Counting %s, and selecting in %s",
+        "the sample" if sample.is_adjusted else "every row",
         "1 cluster" if len(clustering) == 1 else f"{len(clustering)} clusters",
     )
     selector, prices, columns = selector_named(spec.selector.name), Prices.of(spec), encoder.columns
-    samples = {g: group_sample(sample, rows, spec) for g, rows in _members(clustering, sample).items()}
+    samples = {
+        g: group_sample(planning_sample, rows, spec) for g, rows in _members(clustering, sample).items()
+    }
     # A single cluster is the pooled group, and is not worked on twice.
     working = set(samples if len(clustering) > 1 else [POOLED]) if selector.PER_CLUSTER else set()
     design_effect = sample.design_effect
@@ -127,9 +138,13 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
         )
         return select(spec.selector, inputs, prices) if group in working else None
 
-    groups = count_by_cluster(history, encoder, clustering, select_in)
-    counts = {group: total for group, (total, _) in groups.items()}
-    by_class = counts[POOLED].class_sizes
+    if sample.is_adjusted:
+        groups = history.engine.run_by_group(count_sample(planning_sample, clustering), select_in)
+        readable = history.labels[~history.encode(encoder)[1].refused]
+        by_class = (np.bincount(readable) * history.class_weights).round().astype(int)
+    else:
+        groups = count_by_cluster(history, encoder, clustering, select_in)
+        by_class = groups[POOLED][0].class_sizes
     expected = round(history.class_weights[history.labels].sum())
     rejected = sum(history.unreadable.values()) + (
         0 if history.row_filter else expected - int(by_class.sum())
@@ -140,15 +155,17 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
         encoder=encoder,
         classes=history.classes,
         sample=sample,
+        planning_sample=planning_sample,
         clustering=clustering,
-        counts=counts,
+        counts={group: total for group, (total, _) in groups.items()},
         rows=Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample)),
         notes=tuple(notes),
         frontiers={group: frontier for group, (_, frontier) in groups.items() if frontier},
+        out_of_fold_by_classifier=fitted,
     )
 
 
-def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
+def restore_state(history: History, stored: ModelBundle, gates: Gates) -> TrainingState | str:
     """The state behind a stored version or, if it no longer holds, what has changed."""
     spec, model, replan_cache = history.spec, stored.model, stored.replan_cache
     check_selector(spec, history.classes)
@@ -165,6 +182,7 @@ def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
         replan_cache.fold_classifiers,
         dict(replan_cache.prediction_tables),
     )
+    out_of_fold = completed(out_of_fold, spec.seed)
     groups = [*range(len(replan_cache.counts)), POOLED]
     return TrainingState(
         spec=spec,
@@ -172,10 +190,11 @@ def restore_state(history: History, stored: ModelBundle) -> TrainingState | str:
         encoder=encoder,
         classes=model.classes,
         sample=sample,
+        planning_sample=out_of_fold.sample,
         clustering=model.clustering,
         counts=dict(zip(groups, [*replan_cache.counts, reduce(add, replan_cache.counts)], strict=True)),
         rows=stored.card.rows,
-        notes=history.notes,
+        notes=(*history.notes, *check_history(history, encoder, gates)),
         findings={repr(model.spec.selector): dict(zip(groups, stored.card.findings, strict=True))},
         out_of_fold_by_classifier={repr(model.spec.classifier): out_of_fold},
     )
@@ -190,7 +209,12 @@ def check_selector(spec: Spec, classes: Classes) -> None:
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
     """One row of each id, as a selector splits these records in its own way."""
     most = selector_named(spec.selector.name).SAMPLE_ROWS
-    return sample.take(records).one_per_id().at_most(most) if most else sample.take(records[:0])
+    return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
+
+
+def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+    log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
+    return completed(fit_for_any_basket(spec, sample), spec.seed)
 
 
 def _cluster(history: History, sample: Sample) -> Clustering:
@@ -208,27 +232,6 @@ def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
     return {c: np.flatnonzero(clusters == c) for c in range(len(clustering))} | {
         POOLED: np.arange(len(sample))
     }
-
-
-def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
-    """Judged on the sample, so that the refusal comes before the long work."""
-    _, row_errors = encoder.encode(history.cells, history=True)
-    weights = history.class_weights[history.labels]
-    unreadable = sum(history.unreadable.values())
-    rejected = unreadable + weights[row_errors.refused].sum()
-    share = rejected / (unreadable + weights.sum())
-    classes_left = len(np.unique(history.labels[~row_errors.refused]))
-    # One odd line, such as a totals line, does not stop a small table.
-    if (rejected > 1 and share > gates.max_reject_share) or classes_left < len(history.classes):
-        causes = Counter(history.unreadable) + Counter(
-            f"{c}: {why}" for c, why in row_errors.reasons.values()
-        )
-        raise DataError(
-            f"{share:.1%} of the rows of {history.location} cannot be read; gates.max_reject_share is "
-            f"{gates.max_reject_share:g}. Most often:\n"
-            + "".join(f"  {cause}\n" for cause, _ in causes.most_common(3))
-            + "Correct the data, list a column of codes under `categorical`, or raise the gate."
-        )
 
 
 def _check_size(encoder: Encoder, classes: Classes) -> None:
@@ -252,6 +255,8 @@ def _shape(spec: Spec) -> dict[str, object]:
         "seed",
         "sample_rows",
         "max_columns",
+        "weight",
+        "random_sample",
     )
     products = [product.columns for product in spec.products]
     others = {"label.positive": spec.positive, "products": products, "incumbent": spec.incumbent}
@@ -265,4 +270,9 @@ def _digest(sample: Sample) -> str:
         digest.update(array.tobytes())
     if sample.has_repeated_ids:  # only then do the ids bear on the folds
         digest.update(sample.folds.astype(np.int64).tobytes())
+    if sample.row_weights is not None:
+        digest.update(sample.row_weights.tobytes())
+    if sample.purchases:  # a model of release 1 learnt from such history in another way
+        digest.update(sample.purchases.planned.tobytes())
+        digest.update(sample.basket_weights(sample.batch.held).astype(np.float32).tobytes())
     return digest.hexdigest()

@@ -30,6 +30,9 @@ def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, c
     assert (spend["Buy nothing"], spend["Buy everything"]) == (0, 15.30)
     assert total["Waterfall"] < total["One fixed basket"] < total["Buy nothing"]
     assert total["CATE"] < total["Buy everything"]
+    assert total["Full history"] == total["Waterfall"]
+    assert total["Its own purchases"] < total["Buy everything"]
+    assert pd.read_csv(folder / "loop" / "monitoring" / "results.csv").records[0] == 3000
 
     nights = sorted((folder / "runs").glob("night-*"))
     orders = pd.concat(pd.read_parquet(night / "plans") for night in nights).query("action == 'order'")

@@ -82,6 +82,10 @@ if __name__ == "__main__":
             store(bundle_of(state_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
         )
         write_answers(name, model, records)
+    history = table(1200, seed=0).assign(explored=np.arange(1200) % 4 == 0)
+    history["signal0_status"] = np.where(history.explored | (history.age < 32), "hit", "")
+    selective = bundle_of(state_of(history, COMMON | {"random_sample": "explored"}))
+    write_answers("selective", cate_spark.load(store(selective, "models/selective")), records)
     points = Path("points.csv")
     points.write_text(POINTS)
     history = table(1200, seed=0)
@@ -89,4 +93,5 @@ if __name__ == "__main__":
     points.unlink()
     write_answers("incumbent", model, records)
     where = "--incoming", "records.parquet", "--model", "models/waterfall", "--output", "runs"
-    main(["score", *where, "--run-id", "first", "--run-date", day(0)])
+    loop = "--set", "explore=0.2", "--set", "keep_records=true"
+    main(["score", *where, *loop, "--run-id", "first", "--run-date", day(0)])

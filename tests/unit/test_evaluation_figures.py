@@ -11,6 +11,8 @@ def test_scores_match_a_worked_example_with_weights():
     simulated = SimulationResult(
         labels=labels,
         weights=np.array([3.0, 3, 1, 1]),
+        holder_weights=np.array([3.0, 3, 1, 1]),
+        buys=np.array([0, 1, 1, 1]),
         probabilities=np.column_stack([1 - positive, positive]),
         prediction=np.array([0, 1, 0, 1]),
         products=np.array([0, 2, 1, 1]),

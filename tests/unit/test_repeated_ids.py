@@ -71,12 +71,12 @@ def test_snapshots_do_not_make_noise_significant():
 
     unaware = training.train(replace(history, has_ids=False), Gates())
     assert support.baskets_of(unaware.model)[0] > {"signal"}
-    assert restore_state(history, unaware) == "The history changed"  # its folds cut through ids
+    assert restore_state(history, unaware, Gates()) == "The history changed"  # its folds cut through ids
 
 
 def test_ids_that_do_not_repeat_change_neither_the_folds_nor_the_digest():
     history = snapshots(months=1, changing=0.1)
-    state = restore_state(history, training.train(replace(history, has_ids=False), Gates()))
+    state = restore_state(history, training.train(replace(history, has_ids=False), Gates()), Gates())
     for label in (0, 1):
         folds = state.sample.folds[state.sample.labels == label]
         first = (state.sample.labels < label).sum()

@@ -350,7 +350,7 @@ def night(bundle, stats, cap=None, **others):
         "dry_run": False,
         "model_version": bundle.card.version,
         "warnings": [],
-        **results(stats, bundle.model, cap, 0),
+        **results(stats, bundle.model, Operations(nightly_cap=cap), 0),
         "drift": {},
         "inputs": {"incoming": {"location": "tonight.csv"}, "responses": []},
         "config": to_mapping(bundle.model.spec, Operations()),
@@ -383,7 +383,7 @@ def test_the_night_shows_its_exact_bill_and_what_needs_attention(cate):
 
 def test_a_long_tail_of_products_is_one_line_of_the_night(cate):
     bills = {f"p{index}": f"{index}.100000" for index in range(100)}
-    quiet = results(RunStats(), cate.model, None, 0)
+    quiet = results(RunStats(), cate.model, Operations(), 0)
     one_order = quiet["actions"] | {"order": 1}
     spend = quiet["spend"] | {"by_product": bills}
     page = night(

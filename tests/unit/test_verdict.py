@@ -16,14 +16,11 @@ def verdict_on(size=400, in_money=True, **ways):
         noise = rng.normal(size=size)
         loss, unused = mean + deviation * (noise - noise.mean()) / noise.std(), np.zeros(size)
         simulations[name] = SimulationResult(
-            unused,
-            np.ones(size),
-            unused,
-            unused,
-            unused,
-            np.full(size, spend),
-            loss,
-            loss if in_money else None,
+            **dict.fromkeys(["labels", "probabilities", "prediction", "products", "buys"], unused),
+            **dict.fromkeys(["weights", "holder_weights"], np.ones(size)),
+            bill=np.full(size, spend),
+            log_loss=loss,
+            decision_loss=loss if in_money else None,
         )
     return headline(simulations, np.arange(size), ("bureau",), 0)
 

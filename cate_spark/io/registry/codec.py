@@ -48,6 +48,7 @@ _TYPES: dict[str, Any] = {
     "choice": policy.Choice,
     "pick": policy.Pick,
     "classifier": scorers.Classifier,
+    "basket_calibration": scorers.BasketCalibration,
     "linear": scorers.Linear,
     "kernel": scorers.Kernel,
     "forest": Forest,

@@ -120,3 +120,5 @@ def _notes(model: Model) -> Iterator[str]:
         )
     if spec.classifier != Method("boosting") or spec.clusters not in ("auto", 1):
         yield "With an incumbent, `classifier` and `clusters` have no effect."
+    if spec.weight:
+        yield "With an incumbent, `weight` has no effect: the certificate counts each id once."

@@ -1,4 +1,4 @@
-"""Finds the cheapest policy whose disagreement passes a test on records that fitted nothing.
+"""Finds the cheapest policy whose disagreement passes a test on records that were kept out of the fitting.
 
 This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The policies, dearest first, are chosen
 without those records, and the walk stops at the first that fails. So all the tests together err no more than one.

@@ -18,7 +18,7 @@ from cate_spark.model.score_estimator import ScoreBounds
 from cate_spark.policy.objectives.disagreement import ESTIMATE
 from cate_spark.selection.screening import shortlist
 from cate_spark.spec.operations import Gates
-from cate_spark.training.state import check_rejects
+from cate_spark.training.diagnosis import check_rejects
 
 _SET_ASIDE = 0.4
 _SALT = 1000  # apart from those of `evaluate`'s splits
@@ -78,7 +78,7 @@ def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
 def fit_encoder(history: History, fitting: RowFilter, gates: Gates) -> Encoder:
     """Fitted on its part of the history, and checked on all."""
     spec, encoder = history.spec, Encoder.fit(history.spec, history.where(fitting).cells)
-    check_history(history, encoder, gates)
+    check_scores(history, encoder, gates)
     if len(spec.priced_columns) <= spec.max_columns:
         return encoder
     sample, variables = ScoredRecords.of(history, encoder, fitting).sample, variables_by_column(spec)
@@ -96,7 +96,7 @@ def full_scores(encoder: Encoder, batch: Encoded) -> Floats:
     )
 
 
-def check_history(history: History, encoder: Encoder, gates: Gates) -> None:
+def check_scores(history: History, encoder: Encoder, gates: Gates) -> None:
     check_rejects(history, encoder, gates)
     batch = history.sample(encoder)[0].batch
     _check_complete(history, encoder, batch, gates)
@@ -118,7 +118,7 @@ def _check_complete(history: History, encoder: Encoder, batch: Encoded, gates: G
         raise DataError(
             f"{incomplete.mean():.1%} of the rows of {history.location} lack the incumbent's full score; "
             f"gates.max_reject_share is {gates.max_reject_share:g}.\n{counts}The certificate needs records that got "
-            "everything: all of them, or a random share. If these rows lack it by chance alone, leave them out."
+            "everything: all of them, or a random share. Name that share's column in `random_sample`."
         )
 
 

@@ -1,0 +1,76 @@
+"""Corrects a classifier for who held each basket in history, so that holding a product says nothing by itself."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from scipy.optimize import minimize
+
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_size, to_probabilities
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.model.scorers import BasketCalibration
+
+_MOST_BASKETS = 128
+_MOST_HOLDERS = 10_000  # of one basket
+_RIDGE = 20.0  # towards no change
+
+
+def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
+    """Each basket gets an intercept and a slope from its holders, weighted to stand for everyone."""
+    sample = out_of_fold.sample
+    if not (sample.purchases and sample.purchases.random.any()):
+        return out_of_fold
+    baskets, held = _baskets(sample.batch.held), sample.batch.held
+    fits = np.array([_fits(out_of_fold, basket) for basket in baskets]).swapaxes(0, 1)
+    distances = 1.01 - held.mean(axis=1)
+    live, *folds = (
+        replace(each, calibration=BasketCalibration(baskets, distances, 1 + own[:, :1], own[:, 1:]))
+        for each, own in zip((out_of_fold.classifier, *out_of_fold.fold_classifiers), fits, strict=True)
+    )
+    return OutOfFoldPredictions(sample, out_of_fold.folds, live, tuple(folds))
+
+
+def _baskets(held: Flags) -> Flags:
+    """[basket, product]: all of them if they are few; otherwise the common holdings, and single products."""
+    if 2 ** len(held) <= _MOST_BASKETS:
+        return np.array(list(product([False, True], repeat=len(held))))
+    patterns, pattern_of = distinct_columns(held)
+    common = patterns[np.argsort(-np.bincount(pattern_of), kind="stable")[: _MOST_BASKETS // 2]]
+    nothing, singles = np.zeros(len(held), bool), np.eye(len(held), dtype=bool)
+    return np.unique(np.vstack([nothing, ~nothing, common, singles])[:_MOST_BASKETS], axis=0)
+
+
+def _fits(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
+    """On all its holders, and then without each fold, so that the card's figures stay out of fold."""
+    sample, holding = out_of_fold.sample, out_of_fold.holding(np.flatnonzero(basket).tolist())
+    weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)
+    holders, weights = _thinned(weights)
+    logits = out_of_fold.take(holders).logits(holding[:, holders])
+    targets = np.eye(sample.classes)[sample.labels[holders]]
+    parts = (out_of_fold.folds[holders] != fold for fold in range(-1, len(out_of_fold.fold_classifiers)))
+    return [_fit(logits[part], targets[part], weights[part]) for part in parts]
+
+
+def _fit(logits: Floats, targets: Floats, weights: Floats) -> Floats:
+    """The change of slope, and then the intercepts."""
+    if not len(weights):
+        return np.zeros(1 + logits.shape[1])
+    weights = weights * (effective_size(weights) / weights.sum())
+
+    def loss(change: Floats) -> tuple[float, Floats]:
+        probabilities = to_probabilities((1 + change[0]) * logits + change[1:])
+        errors = ((probabilities - targets) * weights[:, None])[:, -logits.shape[1] :]
+        value = -(weights * np.log((probabilities * targets).sum(axis=1).clip(1e-300))).sum()
+        gradient = np.append((errors * logits).sum(), errors.sum(axis=0))
+        return value + _RIDGE / 2 * (change**2).sum(), gradient + _RIDGE * change
+
+    return minimize(loss, np.zeros(1 + logits.shape[1]), jac=True, method="L-BFGS-B").x
+
+
+def _thinned(weights: Floats) -> tuple[Ints, Floats]:
+    """A bounded number of the records and their new weights. The heaviest all stay, as they bring the most noise."""
+    least = weights.sum() / _MOST_HOLDERS if np.count_nonzero(weights) > _MOST_HOLDERS else 1e-300
+    kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(np.minimum(weights, least) / least)), prepend=0))
+    return kept, np.maximum(weights[kept], least)

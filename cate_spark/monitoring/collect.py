@@ -1,0 +1,88 @@
+"""Kept records and their outcomes, joined into a history that `train` reads as it is."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from pyspark.sql import Column, SparkSession, Window
+from pyspark.sql import functions as F
+
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.io.files import Folder
+from cate_spark.monitoring.outcomes import Outcomes
+from cate_spark.monitoring.runs import Runs, first_of_each_id
+from cate_spark.orders.runs import RECORDS
+from cate_spark.spark.tables import Source
+from cate_spark.spec import EXPLORED, Spec
+from cate_spark.spec.names import match_names
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Collected:
+    records: int
+    with_outcome: int
+    explored: int
+    notes: tuple[str, ...]
+
+
+def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) -> None:
+    if not runs.having(RECORDS):
+        raise DataError(
+            f"No run in {runs.location} kept its records. Set `keep_records: true`, and collect after the next nights."
+        )
+    if not (has_outcomes or spec.incumbent):
+        raise ConfigError(f"Give --outcomes: a table of {spec.id_column!r} and {spec.label!r}.")
+    if output.has() and (output.names() or not output.is_folder()):
+        raise ConfigError(
+            f"{output} is in use. A history is never overwritten, as `replan` reads it again: choose a new folder."
+        )
+    output.require_writable()
+
+
+def collect(
+    spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None, output: Folder
+) -> Collected:
+    log.info("Reading the records of %d runs", len(runs.having(RECORDS)))
+    source = runs.open(spark, RECORDS)
+    from_outcomes = list(filter(None, [spec.weight, spec.score_column, *spec.audit_only]))
+    own = [name for name in source.columns if name not in runs.id_names]
+    own += [name for name in from_outcomes if not match_names([name], own)]
+    labels = {name: f"v{index}" for index, name in enumerate(own)}
+    kept = {label: name for name, label in labels.items() if name in source.columns}
+    records = runs.stack(source, kept)
+    if (score := labels.get(spec.score_column or "")) in kept:
+        # A user's engine supplies its score only after the night on which the record was first kept.
+        nights = Window.partitionBy("key").orderBy("sequence")
+        first_score = F.first(score, ignorenulls=True).over(nights.rowsBetween(0, Window.unboundedFollowing))
+        records = records.withColumn(score, first_score)
+    records = first_of_each_id(records)
+
+    notes = []
+    if missing := len(runs.published) - len(runs.having(RECORDS)):
+        notes.append(f"{missing:,} of the {len(runs.published):,} runs kept no records.")
+    outcomes = None
+    if outcome_table:
+        spellings = match_names(from_outcomes, own)
+        outcomes = Outcomes.read(
+            outcome_table, spec, {labels[spellings[name]]: name for name in from_outcomes}
+        )
+        records = outcomes.joined_to(records)
+
+    def count(label: str) -> Column:
+        return F.count(label if label in records.columns else F.lit(None))
+
+    total, matched, with_outcome, explored = records.agg(
+        F.count("key"), count("has_outcome_row"), count("label"), F.count_if(labels[EXPLORED])
+    ).collect()[0]
+    if not total:
+        raise DataError(f"The runs in {runs.location} have kept no record yet, as all still wait for data.")
+    notes += outcomes.notes_on_matching(matched) if outcomes else []
+
+    log.info("Writing the history")
+    columns = {spec.id_column: "id", **labels, spec.label or "": "label"}
+    columns = {name: label for name, label in columns.items() if label in records.columns}
+    records.select(*columns.values()).toDF(*columns).write.mode("append").parquet(output.url)
+    return Collected(total, with_outcome, explored, tuple(notes))

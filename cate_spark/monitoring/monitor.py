@@ -1,0 +1,205 @@
+"""Follows each id's first final decision through the runs. Only figures come back to the driver."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from cate_spark.arrays import Floats
+from cate_spark.errors import DataError, listing
+from cate_spark.features.cells import level_key
+from cate_spark.features.groups import Grouping
+from cate_spark.features.label import Classes, label_spellings
+from cate_spark.monitoring import sums
+from cate_spark.monitoring.figures import figures_of, share
+from cate_spark.monitoring.outcomes import Outcomes
+from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, Monitoring
+from cate_spark.monitoring.runs import Runs, first_of_each_id
+from cate_spark.orders.runs import RECORDS
+from cate_spark.spark.batches import Batches
+from cate_spark.spark.internals import from_arrow_schema
+from cate_spark.spark.tables import Source
+from cate_spark.spec import EXPLORED, PLANNED_DECISION, Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.names import match_names
+
+_SCORE_BINS = 2_000
+_ROWS_TO_FIND_GROUPS = 100_000
+_MOST_LABEL_VALUES = 1_000
+_PREDICTIONS = "run_date model_version status probability prediction decision decided_by incumbent_score"
+
+log = logging.getLogger(__name__)
+
+
+def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None) -> Monitoring:
+    log.info("Reading %d runs", len(runs.published))
+    audited = {f"group{index}": name for index, name in enumerate(spec.audit_only)}
+    named = {"exposure": spec.exposure, "engine_score": spec.score_column}
+    wanted = audited | {label: name for label, name in named.items() if name}
+    finals = _final_predictions(spark, runs)
+    # A final prediction that still awaits the engine's score gives way to a later one that has it.
+    records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
+    records = _with_kept_columns(records, spark, runs, wanted)
+    outcomes = Outcomes.read(outcome_table, spec, wanted) if outcome_table else None
+    records = outcomes.joined_to(records) if outcomes else records
+
+    notes = [
+        f"There are no figures by {name!r}, which neither the kept records nor the outcomes hold."
+        for label, name in audited.items()
+        if label not in records.columns
+    ]
+    audited = {label: name for label, name in audited.items() if label in records.columns}
+    classes = None
+    if outcomes and "label" in outcomes.labels:
+        if _has_several_classes(runs):
+            notes.append("The label has more than two classes, so there is no bad rate, AUC or loss.")
+        elif (classes := _classes(outcomes, spec)) and spec.exposure and "exposure" not in records.columns:
+            notes.append(f"There is no decision loss: add the exposure {spec.exposure!r} to the outcomes.")
+    optional = (*named, EXPLORED, PLANNED_DECISION, "label", "has_outcome_row")
+    records = records.withColumns(
+        {n: F.lit(None).cast("string") for n in optional if n not in records.columns}
+    )
+
+    log.info("Summing the decisions by month, version and group")
+    summing = sums.Summing(runs.specs, _score_edges(finals), _groupings(records, spec, audited), classes)
+    cells = _figures(records.drop("key", "sequence"), summing)
+    if not cells:
+        raise DataError(f"No prediction in {runs.location} is final yet. Run `monitor` after the next night.")
+    totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
+    notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
+    versions = list(runs.specs)
+    places = {
+        name: place
+        for place, name in enumerate(
+            [EVERYONE, *(n for g in summing.groupings.values() for n in g.all_labels)]
+        )
+    }
+    cells.sort(key=lambda cell: (cell.month, versions.index(cell.model_version), places[cell.group]))
+    return Monitoring(
+        location=runs.location,
+        specs=runs.specs,
+        cells=tuple(
+            _completed(cell, totals[cell.model_version], runs.specs[cell.model_version]) for cell in cells
+        ),
+        runs=len(runs.published),
+        bill=sum(run.spend("ledger_change") for run in runs.published) / UNIT,
+        notes=tuple(notes),
+    )
+
+
+def _has_several_classes(runs: Runs) -> bool:
+    summaries = (run.manifest["probability"] for run in runs.published)
+    return any(summary and summary["predicted_positive"] is None for summary in summaries)
+
+
+def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
+    frame = runs.stack(runs.open(spark, "predictions"), {name: name for name in _PREDICTIONS.split()})
+    predicted = F.col("prediction").cast("string")
+    if not _has_several_classes(runs):
+        predicted = F.when(predicted == "1", "positive").when(predicted == "0", "negative")
+    return frame.where(F.col("status") == "final").select(
+        "key",
+        "sequence",
+        "model_version",
+        "decided_by",
+        F.substring(F.col("run_date").cast("string"), 1, 7).alias("month"),
+        F.coalesce("probability", F.col("incumbent_score").cast("double")).alias("score"),
+        F.coalesce("decision", predicted).alias("decision"),
+    )
+
+
+def _with_spend(records: DataFrame, spark: SparkSession, runs: Runs) -> DataFrame:
+    """What the ledger had booked for each id by the run of its decision."""
+    events = runs.stack(runs.open(spark, "ledger"), {"amount": "amount"}).where(F.col("amount") != 0)
+    by_id = events.groupBy("key").agg(F.collect_list(F.struct("sequence", "amount")).alias("events"))
+    so_far = F.filter("events", lambda event: event["sequence"] <= F.col("sequence"))
+    spend = F.aggregate(so_far, F.lit(0.0), lambda total, event: total + event["amount"].cast("double"))
+    return (
+        records.join(by_id, "key", "left").withColumn("spend", F.coalesce(spend, F.lit(0.0))).drop("events")
+    )
+
+
+def _with_kept_columns(
+    records: DataFrame, spark: SparkSession, runs: Runs, wanted: Mapping[str, str]
+) -> DataFrame:
+    if not runs.having(RECORDS):
+        return records
+    source = runs.open(spark, RECORDS)
+    found = match_names(wanted.values(), source.columns)
+    labels = {label: name for label, name in wanted.items() if name in found}
+    kept = runs.stack(source, labels | {name: name for name in (EXPLORED, PLANNED_DECISION)}).drop("id")
+    return records.join(kept, ["key", "sequence"], "left")
+
+
+def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
+    distinct = outcomes.frame.select(outcomes.column("label").cast("string")).distinct()
+    values = pa.array([row[0] for row in distinct.limit(_MOST_LABEL_VALUES).collect()], pa.string())
+    exact = spec.label in spec.exact_text
+    positive = tuple(level_key(value, exact) for value in spec.positive) or ("1",)
+    found = label_spellings(values, positive, exact)
+    if not spec.positive and not set(found) <= {"0", "1"}:
+        raise DataError(
+            f"{spec.label!r} in {outcomes.location} holds {listing(found.values())}, and not just 0 and 1. "
+            "Name the bad outcome, as in --set label.positive=bad."
+        )
+    # Young outcomes may all be of one class.
+    return Classes.fit(spec, values) if len(found) > 1 else Classes(("0", "1"), positive, exact=exact)
+
+
+def _score_edges(finals: DataFrame) -> dict[str, Floats]:
+    """Each version's quantiles, so that its bins suit its own scale."""
+    quantiles = F.percentile_approx("score", (np.arange(1, _SCORE_BINS) / _SCORE_BINS).tolist())
+    return {
+        version: np.unique(edges or [])
+        for version, edges in finals.groupBy("model_version").agg(quantiles).collect()
+    }
+
+
+def _groupings(records: DataFrame, spec: Spec, audited: Mapping[str, str]) -> dict[str, Grouping]:
+    """One worker finds the groups, in a sample that only the ids decide."""
+
+    def fit(batches: Batches) -> Batches:
+        if sample := list(batches):
+            table = pa.Table.from_batches(sample)
+            found = {
+                label: Grouping.fit(spec, name, table[label].combine_chunks())
+                for label, name in audited.items()
+            }
+            yield pa.RecordBatch.from_pydict({"found": [pickle.dumps(found)]})
+
+    if not audited:
+        return {}
+    sample = (
+        records.select(F.xxhash64("key").alias("draw"), *audited).orderBy("draw").limit(_ROWS_TO_FIND_GROUPS)
+    )
+    rows = sample.coalesce(1).mapInArrow(fit, "found binary").collect()
+    return pickle.loads(rows[0].found) if rows else {}
+
+
+def _figures(records: DataFrame, summing: sums.Summing) -> list[Figures]:
+    def run(cell: pd.DataFrame) -> pd.DataFrame:
+        has_probabilities = not summing.specs[cell["model_version"].iloc[0]].incumbent
+        return pd.DataFrame({"figures": [pickle.dumps(figures_of(cell, has_probabilities))]})
+
+    partial = records.mapInArrow(summing.of, from_arrow_schema(sums.SCHEMA))
+    partial = partial.withColumn("month", F.explode(F.array("month", F.lit(EVERY_MONTH))))
+    summed = partial.groupBy(*sums.KEYS).agg(*(F.sum(name).alias(name) for name in sums.SUMS))
+    cells = summed.groupBy("month", "model_version", "group").applyInPandas(run, "figures binary")
+    return [pickle.loads(row.figures) for row in cells.collect()]
+
+
+def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
+    """With what only the version's whole record shows: its possible decisions, and the direction of its score."""
+    absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
+    auc = cell.auc_roc
+    if spec.incumbent and auc and total.auc_roc and total.auc_roc.value < 0.5:  # more points, less risk
+        auc = Interval(1 - auc.value, 1 - auc.high, 1 - auc.low)
+    return replace(cell, shares=absent | cell.shares, auc_roc=auc)

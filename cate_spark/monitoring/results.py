@@ -1,0 +1,123 @@
+"""What `monitor` finds, and the rows of its results.csv."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cate_spark.model.card import CalibrationBin
+from cate_spark.spec import Spec
+
+EVERYONE, EVERY_MONTH = "all", "all"
+AWAITING_SCORE = "awaiting_score"  # in place of a decision that the user's engine has yet to make
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float  # NaN, like `high`, where there are too few records to tell
+    high: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Each id counts once, in the month and under the version of its first final prediction."""
+
+    month: str
+    model_version: str
+    group: str
+    records: int
+    matched: int  # records that have a row in the outcomes
+    outcomes: int
+    explored: int
+    compared: int  # explored records whose decision by the incumbent is known
+    spend: Interval | None  # per record, in whole money
+    shares: dict[str, Interval | None]  # by decision
+    bad_rates: dict[str, Interval | None]  # by decision
+    bad_rate: Interval | None
+    auc_roc: Interval | None
+    ks: Interval | None
+    calibration: tuple[CalibrationBin, ...]
+    decision_loss: Interval | None
+    disagreement: Interval | None
+
+    @property
+    def mean_probability(self) -> float | None:
+        """Of the records that have an outcome."""
+        return sum(each.predicted * each.share for each in self.calibration) if self.calibration else None
+
+    @property
+    def calibration_error(self) -> float | None:
+        gaps = [abs(each.predicted - each.observed) * each.share for each in self.calibration]
+        return sum(gaps) if gaps else None
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    location: str
+    specs: Mapping[str, Spec]  # by version, the most recently used last
+    cells: tuple[Figures, ...]  # by month, version and group; then each version and group over EVERY_MONTH
+    runs: int
+    bill: float  # the ledger's, for all records
+    notes: tuple[str, ...]
+
+    @property
+    def monthly(self) -> list[Figures]:
+        """Of everyone."""
+        return [cell for cell in self.cells if cell.group == EVERYONE and cell.month != EVERY_MONTH]
+
+    @property
+    def totals(self) -> list[Figures]:
+        """Of everyone, for each version."""
+        return [cell for cell in self.cells if cell.group == EVERYONE and cell.month == EVERY_MONTH]
+
+    @property
+    def decisions(self) -> list[str]:
+        banded = [label for spec in self.specs.values() if spec.bands for label in spec.bands.labels]
+        return list(dict.fromkeys([*banded, *sorted({name for cell in self.totals for name in cell.shares})]))
+
+    def bound(self, cell: Figures) -> float | None:
+        incumbent = self.specs[cell.model_version].incumbent
+        return incumbent.max_disagreement if incumbent else None
+
+    def certificate(self, cell: Figures) -> Literal["holds", "broken", "unclear"] | None:
+        """It speaks of everyone, and so says nothing of one group."""
+        if (bound := self.bound(cell)) is None or not cell.disagreement or cell.group != EVERYONE:
+            return None
+        if cell.disagreement.low > bound:
+            return "broken"
+        return "holds" if cell.disagreement.high <= bound or not bound else "unclear"
+
+    def rows(self) -> list[dict[str, str | float | None]]:
+        decisions = self.decisions
+        return [
+            {
+                "month": cell.month,
+                "model_version": cell.model_version,
+                "group": cell.group,
+                "records": cell.records,
+                "explored": cell.explored,
+                **_columns({"spend": cell.spend}),
+                **_columns({f"share_{name}": cell.shares.get(name) for name in decisions}),
+                "outcomes": cell.outcomes,
+                **_columns({"bad_rate": cell.bad_rate, "auc_roc": cell.auc_roc, "ks": cell.ks}),
+                "mean_probability": cell.mean_probability,
+                "calibration_error": cell.calibration_error,
+                **_columns({"decision_loss": cell.decision_loss}),
+                "compared": cell.compared,
+                **_columns({"disagreement": cell.disagreement}),
+                "max_disagreement": self.bound(cell),
+                "certificate": self.certificate(cell),
+            }
+            for cell in self.cells
+            if cell.month != EVERY_MONTH
+        ]
+
+
+def _columns(figures: Mapping[str, Interval | None]) -> dict[str, float | None]:
+    return {
+        name + end: figure[place] if figure and not math.isnan(figure[place]) else None
+        for name, figure in figures.items()
+        for place, end in enumerate(("", "_low", "_high"))
+    }

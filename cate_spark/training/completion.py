@@ -1,0 +1,116 @@
+"""Fills in what history did not buy from similar records, so that any selector can plan as if it had."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
+from cate_spark.features.column import products_of
+from cate_spark.features.encoder import Encoded
+from cate_spark.features.purchases import FEWEST_HOLDERS
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.policy.objectives.log_loss import LogLoss
+
+_NEAREST = 10
+_TESTED_HOLDERS = 10_000
+_STANDARD_ERRORS = 3.0
+
+
+def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
+    """On a sample in which every record holds every product that shows some worth, and nobody holds the rest.
+
+    Filled values owe nothing to a record's own label. Where a product was bought by chance, the classifier can be
+    trusted on them, and the record gets a label drawn from its prediction. Elsewhere the record keeps its label, so
+    such a product gains nothing for those who never had it, and costs its full price.
+    """
+    sample, rng = out_of_fold.sample, np.random.default_rng(seed)
+    if not (purchases := sample.purchases):
+        return out_of_fold
+    useful = np.zeros(len(sample.batch.held), bool)
+    for product in products_of(sample.batch.columns):
+        useful[product] = _tells_something(out_of_fold, product, rng)
+    batch = _filled(out_of_fold, useful, rng)
+
+    trusted = batch.held & (sample.batch.held | purchases.random[:, None])
+    expected = to_probabilities(_on(out_of_fold, batch).logits(trusted))
+    is_drawn = (trusted & ~sample.batch.held).any(axis=0)
+    # A label is drawn as the classes were sampled, since its class's weight then goes with it.
+    chances = (expected / sample.class_weights).cumsum(axis=1)
+    drawn = (chances < rng.random((len(sample), 1)) * chances[:, -1:]).sum(axis=1)
+    labels = np.where(is_drawn, drawn, sample.labels)
+    soft_labels = np.where(is_drawn, expected[:, -1], (expected[:, -1] + sample.labels) / 2)
+    sample = replace(sample, batch=batch, labels=labels, purchases=None, soft_labels=soft_labels)
+    return replace(out_of_fold, sample=sample)
+
+
+def _tells_something(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:
+    """Whether its holders' own values predict them better than each other's do, alone or beside all else they hold.
+
+    Both sides hold the product, so the test cannot be passed by who was chosen to get it.
+    """
+    holders = out_of_fold.take(np.flatnonzero(out_of_fold.sample.batch.held[product])[:_TESTED_HOLDERS])
+    sample = holders.sample
+    if len(sample) < FEWEST_HOLDERS:
+        return False
+    others = np.arange(len(sample))
+    for fold in np.unique(holders.folds):
+        others[holders.folds == fold] = rng.permutation(others[holders.folds == fold])
+    shuffled = _on(holders, _copied(sample.batch, sample.batch, product, np.arange(len(sample)), others))
+    for held in (holders.holding([product]), sample.batch.held):
+        worse, better = (
+            LogLoss().losses(each.logits(held) - sample.offset, sample.labels) for each in (shuffled, holders)
+        )
+        leads = (worse - better) * sample.fitting_weights
+        if leads.mean() > _STANDARD_ERRORS * leads.std() / np.sqrt(len(leads)):
+            return True
+    return False
+
+
+def _filled(out_of_fold: OutOfFoldPredictions, useful: Flags, rng: np.random.Generator) -> Encoded:
+    """From the commonest product to the rarest. A record keeps its donor for as long as that has what it lacks."""
+    sample, real = out_of_fold.sample, out_of_fold.sample.batch
+    batch, donors = real.holding(real.held & useful[:, None]), np.arange(len(real))
+    done: list[int] = []
+    for product in sorted(np.flatnonzero(useful).tolist(), key=lambda each: -real.held[each].sum()):
+        if (unserved := ~real.held[product] & ~real.held[product, donors]).any():
+            probabilities = to_probabilities(_on(out_of_fold, batch).logits(out_of_fold.holding(done)))
+            scores = probabilities[:, np.bincount(sample.labels).argmax()]
+            weights = sample.basket_weights(out_of_fold.holding([product])) * real.held[product]
+            for fold in np.unique(out_of_fold.folds):  # whose classifier has not seen its donors either
+                inside = out_of_fold.folds == fold
+                if len(candidates := np.flatnonzero(inside & (weights > 0))):
+                    donors[inside & unserved] = _near(
+                        scores[inside & unserved], candidates, scores, weights, rng
+                    )
+        receivers = np.flatnonzero(~real.held[product] & real.held[product, donors])
+        batch = _copied(batch, real, product, receivers, donors[receivers])
+        done.append(product)
+    return batch
+
+
+def _near(
+    wanted: Floats, candidates: Ints, scores: Floats, weights: Floats, rng: np.random.Generator
+) -> Ints:
+    """For each wanted score, one of the candidates around it, drawn by weight."""
+    candidates = candidates[np.argsort(scores[candidates], kind="stable")]
+    size = min(_NEAREST, len(candidates))
+    # Among equal scores, any place is as near as any other.
+    low, high = (np.searchsorted(scores[candidates], wanted, side) for side in ("left", "right"))
+    first = (rng.integers(low, high + 1) - size // 2).clip(0, len(candidates) - size)
+    mass = np.append(0, np.cumsum(weights[candidates]))
+    return candidates[np.searchsorted(mass, rng.uniform(mass[first], mass[first + size]), "right") - 1]
+
+
+def _copied(batch: Encoded, source: Encoded, product: int, receivers: Ints, donors: Ints) -> Encoded:
+    """The receivers get their donors' values of one product."""
+    values, held, no_hit = batch.values.copy(), batch.held.copy(), batch.no_hit.copy()
+    columns = np.flatnonzero([column.product == product for column in batch.columns])
+    values[np.ix_(columns, receivers)] = source.values[np.ix_(columns, donors)]
+    held[product, receivers], no_hit[product, receivers] = True, source.no_hit[product, donors]
+    return replace(batch, values=values, held=held, no_hit=no_hit, _codes=[])
+
+
+def _on(out_of_fold: OutOfFoldPredictions, batch: Encoded) -> OutOfFoldPredictions:
+    return replace(out_of_fold, sample=replace(out_of_fold.sample, batch=batch), tables={})
