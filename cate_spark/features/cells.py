@@ -307,7 +307,18 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
 
 
 def _doubles(cells: pa.Array) -> np.ndarray:
-    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    doubles = cells.cast(pa.float64(), safe=False)
+    if doubles.null_count in (0, len(doubles)):
+        return doubles.to_numpy(zero_copy_only=False)
+    # Setting every bit of a null makes it NaN. Arrow's own conversion branches, and takes six times as long.
+    validity, data = doubles.buffers()
+    end = doubles.offset + len(doubles)
+    is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=end, bitorder="little")[
+        doubles.offset :
+    ]
+    return (np.frombuffer(data, np.int64, end)[doubles.offset :] | (is_valid.view(np.int8) - 1)).view(
+        np.float64
+    )
 
 
 def _mask(flags: pa.Array) -> np.ndarray:

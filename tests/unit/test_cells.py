@@ -179,3 +179,12 @@ def test_absent_names_come_with_the_nearest():
         DataError, match=r"(?s)night\.csv has no column 'income'. Did you mean 'incom'.*'zzz'"
     ):
         require_names(["id", "income", "zzz"], ["ID", "incom"], "night.csv")
+
+
+@pytest.mark.parametrize("kind", [pa.float64(), pa.int32()])
+def test_nulls_become_nan_in_any_slice(kind):
+    rng = np.random.default_rng(0)
+    whole = pa.array(rng.integers(-9, 9, 200), mask=rng.random(200) < 0.5).cast(kind)
+    for start, size in rng.integers(0, 100, (50, 2)):
+        part = whole.slice(start, size)
+        assert np.array_equal(to_numbers(part)[0], np.array(part.to_pylist(), float), equal_nan=True)
