@@ -43,7 +43,11 @@ def run_starts(*sorted_keys: Ints) -> Flags:
 
 def distinct_columns(flags: Flags) -> tuple[Flags, Ints]:
     """The distinct columns of a [flag, record] table as rows, and which of them each record has."""
-    packed = np.ascontiguousarray(np.packbits(flags, axis=0).T)
+    packed = np.zeros(((len(flags) + 7) // 8, flags.shape[1]), np.uint8)
+    for bit in range(8):  # `np.packbits` is slow along this axis
+        rows = flags[bit::8].view(np.uint8)
+        packed[: len(rows)] += rows * np.uint8(1 << bit)
+    packed = np.ascontiguousarray(packed.T)
     keys = pa.FixedSizeBinaryArray.from_buffers(
         pa.binary(packed.shape[1]), len(packed), [None, pa.py_buffer(packed)]
     )

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Codes, Flags, Floats
+from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.features.bucketizer import Bucketizer
 from cate_spark.features.cells import guess_kind, is_missing_word, level_key, to_days, to_levels, to_numbers
 
@@ -105,6 +105,22 @@ class Column:
             codes = self.fine_codes(values)
             return np.where(codes < self.coarse_bins, codes, np.uint8(OTHER))
         return self._bin(values, Bucketizer(self.coarse_edges))
+
+    def coarse_counts(self, values: Floats, holders: int) -> Ints:
+        """[coarse code], among the `holders`. The values of all other records are NaN."""
+        if self.is_category:
+            counts = np.bincount(self.coarse_codes(values), minlength=self.coarse_bins)
+        else:
+            # Counting what lies above each edge is several times as fast as giving each value its code.
+            above = [np.count_nonzero(values > edge) for edge in (-np.inf, *self.coarse_edges)]
+            specials = [np.count_nonzero(values == special) for special in self.specials]
+            quantities = -np.diff([*above, 0])
+            np.subtract.at(
+                quantities, np.searchsorted(self.coarse_edges, self.specials), np.array(specials, int)
+            )
+            counts = np.array([0, *specials, *quantities])
+        counts[EMPTY] = holders - counts[EMPTY + 1 :].sum()
+        return counts
 
     def is_quantity(self, values: Floats) -> Flags:
         return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)

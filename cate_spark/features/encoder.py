@@ -108,11 +108,11 @@ class Encoded:
 
     def histogram(self) -> Ints:
         """Coarse bin counts of all columns side by side, each among the records that hold it."""
-        counts = []
-        for column, values in zip(self.columns, self.values, strict=True):
-            codes = column.coarse_codes(values[self._holders[column.product]])
-            counts += [np.count_nonzero(codes == code) for code in range(column.coarse_bins)]
-        return np.array(counts)
+        holders = [*np.count_nonzero(self.held, axis=1), len(self)]
+        columns = zip(self.columns, self.values, strict=True)
+        return np.concatenate(
+            [column.coarse_counts(values, holders[column.product]) for column, values in columns]
+        )
 
     def visible(self, held: Flags) -> Flags:
         """[column, record]: which values a record shows when it holds just these products."""

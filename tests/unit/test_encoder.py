@@ -127,3 +127,13 @@ def test_zero_no_hit_and_not_bought_are_three_states():
     decisions = decide(model, model.encoder.encode(cells_of(tonight))[0])
     np.testing.assert_allclose(decisions.probabilities[:, 1], [0.1, 0.9, rate.mean()], atol=0.07)
     assert decisions.lines.record.tolist() == [2]
+
+
+def test_coarse_counts_equal_those_of_the_codes():
+    rng = np.random.default_rng(0)
+    cells = pa.array(rng.integers(-9, 40, 500), mask=rng.random(500) < 0.2)
+    for categorical in (False, True):
+        column = Column.fit("x", 0, cells, categorical, (-9, 20, 99))
+        values = column.read(cells)[0]
+        expected = np.bincount(column.coarse_codes(values), minlength=column.coarse_bins)
+        assert column.coarse_counts(np.append(values, [np.nan] * 7), 500).tolist() == expected.tolist()
