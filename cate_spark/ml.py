@@ -24,7 +24,7 @@ from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
-from cate_spark.model.results import DECISION_COLUMNS
+from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
 from cate_spark.spark import frames
 from cate_spark.spark.history import read_history
 from cate_spark.spark.shipping import ship_package
@@ -43,6 +43,7 @@ _OUTPUT_COLUMNS = {
     "decision_col": "decision",
     "decided_by_col": "decided_by",
     "incumbent_score_col": "incumbent_score",
+    "products_hit_col": PRODUCTS_HIT,
 }
 _CONFIG_KEYS = {
     "id_col": "id",
@@ -65,6 +66,8 @@ _CONFIG_KEYS = {
         "seed",
         "bands",
         "incumbent",
+        "reasons",
+        "monotone",
     )
 }
 _FOLD_COLUMN = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")  # tuning leaves it in the data
@@ -101,11 +104,13 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
     incumbent_score_col = _param(
         "incumbent_score_col", "output, with an incumbent: its score, exact or estimated"
     )
+    products_hit_col = _param("products_hit_col", "output, with reasons: the products that returned data")
+    reason_prefix = _param("reason_prefix", "output, with reasons: each one's rank is added to this name")
     handle_invalid = _param("handle_invalid", "for a row that cannot be read: error, or keep")
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        self._setDefault(handle_invalid="error", **_OUTPUT_COLUMNS)
+        self._setDefault(handle_invalid="error", reason_prefix="reason_", **_OUTPUT_COLUMNS)
         self.setParams(**params)
 
     def setParams(self: Self, **params: Any) -> Self:
@@ -164,10 +169,16 @@ class CateClassifier(Estimator, _CateParams):
         Decisions or rate tiers, as {"labels": [...], "cutoffs": [...]}.
     incumbent : dict, optional
         Your approved model, as {"scorecard": path} or {"score_column": name}. No label is then needed.
+    reasons : dict, optional
+        Reasons for adverse decisions, as {"top": 4, "for": [...], "codes": {column: text}}.
+    monotone : dict, optional
+        The columns with which the probability may only go "up", or only "down".
     raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
         The names of the columns that `transform` adds. A column named "" is left out.
     decision_col, decided_by_col, incumbent_score_col : str
         Likewise, for the columns that `bands` and `incumbent` add.
+    products_hit_col, reason_prefix : str
+        Likewise for `reasons`, whose columns are the prefix and then 1, 2 and so on.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -190,6 +201,8 @@ class CateClassifier(Estimator, _CateParams):
     seed = _param("seed", "the random seed")
     bands = _param("bands", "{'labels': [...], 'cutoffs': [...]}")
     incumbent = _param("incumbent", "a dict of the config's keys under `incumbent`")
+    reasons = _param("reasons", "a dict of the config's keys under `reasons`")
+    monotone = _param("monotone", "{column: 'up' or 'down'}")
 
     def _fit(self, dataset: DataFrame) -> CateModel:
         config = self._config()
@@ -227,6 +240,8 @@ class CateModel(Model, _CateParams):
         The names of the columns that `transform` adds. A column named "" is left out.
     decision_col, decided_by_col, incumbent_score_col : str
         Likewise, for the columns that `bands` and `incumbent` add.
+    products_hit_col, reason_prefix : str
+        Likewise for `reasons`, whose columns are the prefix and then 1, 2 and so on.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -304,31 +319,32 @@ class CateModel(Model, _CateParams):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
-        outputs = self._output_names(dataset.columns, DECISION_COLUMNS - set(scored.columns))
+        outputs = self._output_names(dataset.columns, {*DECISION_COLUMNS, PRODUCTS_HIT} - set(scored.columns))
         vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
         is_text = scored.schema["prediction"].dataType.typeName() == "string"
         values = {
-            "raw_prediction_col": vector,
-            "probability_col": vector,
-            "prediction_col": F.col("prediction").cast("string" if is_text else "double"),
+            "rawPrediction": vector,
+            "probability": vector,
+            "prediction": F.col("prediction").cast("string" if is_text else "double"),
         }
         own = (F.col(f"c{index}").alias(name) for index, name in enumerate(dataset.columns))
-        added = (values.get(key, F.col(_OUTPUT_COLUMNS[key])).alias(name) for key, name in outputs.items())
+        added = (values.get(column, F.col(column)).alias(name) for column, name in outputs.items())
         return scored.select(*own, *added)
 
-    def _output_names(self, present: list[str], lacking: frozenset[str]) -> dict[str, str]:
-        """`lacking` are the columns that this model does not give."""
-        keys = (key for key, column in _OUTPUT_COLUMNS.items() if column not in lacking)
-        outputs = {key: name for key in keys if (name := self.getOrDefault(key))}
+    def _output_names(self, present: list[str], lacking: set[str]) -> dict[str, str]:
+        """By their default names. `lacking` are the columns that this model does not give."""
+        wanted = [(key, c, self.getOrDefault(key)) for key, c in _OUTPUT_COLUMNS.items() if c not in lacking]
+        if (reasons := self._part("model").spec.reasons) and (prefix := self.getOrDefault("reason_prefix")):
+            wanted += [("reason_prefix", c, f"{prefix}{rank}") for rank, c in enumerate(reasons.columns, 1)]
         taken = {name.lower() for name in present}
-        for key, name in outputs.items():
-            if name.lower() in taken:
+        for key, _, name in wanted:
+            if name and name.lower() in taken:
                 raise ConfigError(
                     f"The output column {name!r} is there already. Set {key} to another name, or to '' to "
                     "leave it out."
                 )
             taken.add(name.lower())
-        return outputs
+        return {column: name for _, column, name in wanted if name}
 
     def _part(self, name: str) -> Any:
         if not self.isSet(self.trained):

@@ -27,6 +27,7 @@ class Learner(Protocol):
     """What a classifier's module defines."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
+    # It may also list, in SUPPORTS, the keys "monotone" and "reasons". For reasons, its scorer is Explainable.
 
     def fit(self, data: TrainingData, options: Any) -> Fitted: ...
 
@@ -35,9 +36,13 @@ def learner_named(name: str) -> Learner:
     return cast(Learner, import_module(CLASSIFIERS[name]))
 
 
+def supports(name: str, key: str) -> bool:
+    return key in getattr(learner_named(name), "SUPPORTS", ())
+
+
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     """One classifier for every partial record, and one without each fold. No price or budget enters."""
-    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed))
+    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 

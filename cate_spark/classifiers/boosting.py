@@ -19,6 +19,8 @@ from cate_spark.classifiers.trees import Features, TreeSettings
 from cate_spark.features.sample import FOLDS
 from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
 
+SUPPORTS = ("monotone", "reasons")
+
 _TEACHER_WEIGHT = 0.5  # beside the label's
 _FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
 _LEAF_RECORDS, _L2 = 20, 10.0
@@ -62,7 +64,7 @@ class BoostingTrainer:
     """The three kinds of model, each as its stages."""
 
     def __init__(self, data: TrainingData, options: Options) -> None:
-        self._features = Features(data.sample.batch, flags=data.masked)
+        self._features = Features(data.sample.batch, data.masked, data.directions)
         self._rate = options.learning_rate
         # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
         size = len(data.sample)

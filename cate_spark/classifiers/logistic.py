@@ -12,6 +12,8 @@ from cate_spark.classifiers.training_data import Fitted, TrainingData, require_p
 from cate_spark.features.design_matrix import DesignMatrix
 from cate_spark.model.scorers import Linear
 
+SUPPORTS = ("monotone", "reasons")
+
 _MASKED_ROWS = 40_000
 _MOST_COPIES = 8
 
@@ -39,8 +41,13 @@ def _fit_one(data: TrainingData, options: Options) -> Linear:
     model = LogisticRegression(
         C=1 / (options.l2 * copies), class_weight="balanced" if options.balanced else None, max_iter=1000
     )
+    directions = np.zeros(design.width)
+    directions[: len(design.numbers)] = data.directions[design.numbers]
+    # A quantity whose weight has the wrong sign is left out, and the others are fitted again.
+    while (wrong := model.fit(points, labels, weights).coef_[0] * directions < 0).any():
+        points[:, wrong] = 0
     # Balanced weights teach an even prior, which is put right again so that probabilities hold.
-    return to_linear(model.fit(points, labels, weights), design, shift=prior * options.balanced)
+    return to_linear(model, design, shift=prior * options.balanced)
 
 
 def to_linear(model: LogisticRegression, design: DesignMatrix, shift: Floats | float = 0.0) -> Linear:

@@ -15,6 +15,7 @@ from cate_spark.model.scorers import BasketCalibration
 _MOST_BASKETS = 128
 _MOST_HOLDERS = 10_000  # of one basket
 _RIDGE = 20.0  # towards no change
+_LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, always holds
 
 
 def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
@@ -66,7 +67,8 @@ def _fit(logits: Floats, targets: Floats, weights: Floats) -> Floats:
         gradient = np.append((errors * logits).sum(), errors.sum(axis=0))
         return value + _RIDGE / 2 * (change**2).sum(), gradient + _RIDGE * change
 
-    return minimize(loss, np.zeros(1 + logits.shape[1]), jac=True, method="L-BFGS-B").x
+    bounds = [(_LEAST_SLOPE - 1, None), *[(None, None)] * logits.shape[1]]
+    return minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds).x
 
 
 def _thinned(weights: Floats) -> tuple[Ints, Floats]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,6 +28,13 @@ class TrainingData:
     sample: Sample
     masked: bool  # learn to score any partial record, rather than records just as they are
     seed: int
+    monotone: Mapping[str, str] = field(default_factory=dict)  # as in the config
+
+    @property
+    def directions(self) -> Ints:
+        """[column]: 1 where the output may only rise with the column's quantity, -1 only fall, and otherwise 0."""
+        signs = {"up": 1, "down": -1, "": 0}
+        return np.array([signs[self.monotone.get(column.name, "")] for column in self.sample.batch.columns])
 
     def points(self, copies: int) -> tuple[DesignMatrix, Floats, Ints]:
         """A design matrix for the dense classifiers, its points, and the record behind each."""

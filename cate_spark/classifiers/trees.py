@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.errors import CateError
-from cate_spark.features.column import FREE, NOT_BOUGHT
+from cate_spark.features.column import FREE, NOT_BOUGHT, Column
 from cate_spark.features.encoder import Encoded
 from cate_spark.model.trees.forest import LEAF, Forest
 
@@ -19,6 +19,7 @@ Derivatives = Callable[
     [Floats], tuple[Floats, Floats]
 ]  # of a loss, at the [record, output] sums of new trees
 
+_CODES = np.arange(256)
 _FLAG = FREE - 1  # the owner of the features that say what is held
 _OTHER_PRODUCT_CHANCE = 1 / 3  # that a product joins a tree's first
 _LAST_RESORT = 1e-12  # the weight of the gains of other features; LightGBM crashes on a weight of zero
@@ -50,28 +51,35 @@ class TreeSettings:
     split_features: float = 1.0  # the share that each split may use
 
 
+class _Feature(NamedTuple):
+    column: int
+    by_code: np.ndarray
+    is_category: bool
+    owner: int
+    direction: int = 0
+
+
 class Features:
     """Each feature is a function of one column's fine code: its bin, or whether its product is held.
 
     "Not bought" is the missing value, and so is a code that history never showed.
     """
 
-    def __init__(self, batch: Encoded, flags: bool) -> None:
-        features: list[tuple[int, np.ndarray, bool, int]] = []  # column, values by code, is a category, owner
+    def __init__(self, batch: Encoded, flags: bool, directions: Ints | None = None) -> None:
+        features: list[_Feature] = []
         flagged, visible = {FREE}, batch.visible(batch.held)
         for index, column in enumerate(batch.columns):
             seen = np.bincount(batch.codes[index, visible[index]], minlength=256) > 0
             if seen.sum() > 1:
-                # LightGBM keeps a missing category on one side, so there it is a category like any other.
-                by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
-                features.append((index, by_code, column.is_category, column.product))
+                features += _features_of(index, column, seen, 0 if directions is None else directions[index])
             if flags and column.product not in flagged:
                 flagged.add(column.product)
-                features.append((index, np.arange(256) != NOT_BOUGHT, False, _FLAG))
-        columns, values, is_category, owners = zip(
-            *features or [(0, np.arange(256) > 0, False, _FLAG)], strict=True
+                features.append(_Feature(index, _CODES != NOT_BOUGHT, False, _FLAG))
+        columns, values, is_category, owners, signs = zip(
+            *features or [_Feature(0, _CODES > 0, False, _FLAG)], strict=True
         )
         self._columns, self._is_category, self._owners = map(np.array, (columns, is_category, owners))
+        self._constraints = {"monotone_constraints": list(map(int, signs))} if any(signs) else {}
         self._by_code = np.array(values, np.float32)
         self._is_missing = np.where(self._is_category[:, None], self._by_code == 0, np.isnan(self._by_code))
         # Each value equally often: LightGBM cannot train on bins that it laid out for a sparse feature.
@@ -92,7 +100,9 @@ class Features:
         def grow(
             derivatives: Derivatives, baseline: Floats, rounds: int, settings: TreeSettings, rng: Generator
         ) -> Forest:
-            booster = _lightgbm().Booster(_parameters(settings, len(baseline), rng), dataset)
+            booster = _lightgbm().Booster(
+                _parameters(settings, len(baseline), rng) | self._constraints, dataset
+            )
             for _ in range(rounds):
                 if settings.few_products:
                     weights = np.where(self._of_a_few_products(rng), 1, _LAST_RESORT)
@@ -155,6 +165,21 @@ class Features:
                 2 * left.get("internal_count", left.get("leaf_count")) > split["internal_count"]
             )
         return goes_left
+
+
+def _features_of(index: int, column: Column, seen: Flags, direction: int) -> list[_Feature]:
+    if not direction:
+        # LightGBM keeps a missing category on one side, so there it is a category like any other.
+        by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
+        return [_Feature(index, by_code, column.is_category, column.product)]
+    # Only quantities are in order. Empty cells and special codes get a second feature, which is free.
+    is_quantity = (len(column.specials) < _CODES) & (_CODES != NOT_BOUGHT)
+    ranks = np.where(is_quantity, np.cumsum(seen & is_quantity).clip(1), np.nan)
+    features = [_Feature(index, ranks, False, column.product, direction)]
+    if (others := seen & ~is_quantity).any():
+        kinds = np.where(others, 1 + np.cumsum(others), is_quantity)
+        features.append(_Feature(index, kinds, True, column.product))
+    return features
 
 
 def _parameters(settings: TreeSettings, outputs: int, rng: Generator) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 from typer import Option
 
 from cate_spark.cli.console import say
@@ -24,6 +25,7 @@ from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.io.files import Folder
+from cate_spark.report import case, validation
 from cate_spark.report.formats import money, percent, stated_percent
 
 if TYPE_CHECKING:
@@ -59,6 +61,10 @@ DateColumn = Annotated[
 RandomPrices = Annotated[
     bool, Option("--random-prices", help="Price each product at random between 0 and 1, as the paper does.")
 ]
+RecordsPerYear = Annotated[
+    str | None,
+    Option("--records-per-year", metavar="N", help="Also state the case in money a year, at this volume."),
+]
 
 
 def evaluate(
@@ -73,6 +79,7 @@ def evaluate(
     test_share: TestShare = Experiment.test_share,
     out_of_time: DateColumn = None,
     random_prices: RandomPrices = False,
+    records_per_year: RecordsPerYear = None,
     verbose: Verbose = False,
 ) -> None:
     """Compare methods on held-out records, and write results.csv and report.html."""
@@ -88,6 +95,7 @@ def evaluate(
         test_share=test_share,
         date_column=out_of_time,
         random_prices=random_prices,
+        records_per_year=None if records_per_year is None else _volume(records_per_year),
     )
     location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
     folder.require_writable()
@@ -120,8 +128,11 @@ def _show(evaluation: Evaluation) -> str:
 
     say(
         _table(evaluation),
+        _case_table(case.table(evaluation.case, evaluation.headline)),
         f"{verdict.answer(evaluation.headline)}.",
         *verdict.explanation(evaluation.headline),
+        *case.sentences(evaluation.case, evaluation.headline),
+        *validation.impact(evaluation.audits),
     )
     say(*(f"Warning: {warning}" for warning in verdict.warnings(evaluation)))
     return evaluation_page(evaluation)
@@ -137,8 +148,28 @@ def _show_agreement(evaluation: IncumbentEvaluation) -> str:
         table.add_row(
             each.method, stated_percent(each.max_disagreement), percent(each.disagreement), money(each.spend)
         )
-    say(table, *incumbent.evaluation_answer(evaluation))
+    say(table, _case_table(case.table(evaluation.case)))
+    say(*incumbent.evaluation_answer(evaluation), *validation.impact(evaluation.audits))
     return incumbent.evaluation_page(evaluation)
+
+
+def _volume(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,11}|[1-9]\d{0,2}([,_ ]\d{3}){1,3}", text.strip()):
+        raise ConfigError(
+            f"--records-per-year must be a whole number above zero, such as 250000 (it is {text!r})."
+        )
+    return int(re.sub(r"\D", "", text))
+
+
+def _case_table(rows: list[list[str]]) -> Table:
+    table = Table(
+        rows[0][0],
+        *(Column(heading, justify="right", overflow="fold") for heading in rows[0][1:]),
+        box=box.SIMPLE_HEAD,
+    )
+    for row in rows[1:]:
+        table.add_row(*row)
+    return table
 
 
 def _names(flag: str, text: str | None) -> tuple[Any, ...]:

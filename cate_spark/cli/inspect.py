@@ -17,14 +17,14 @@ from cate_spark.cli.console import say
 from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overrides, configure, path
 from cate_spark.io.files import to_json
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.report import wording
+from cate_spark.report import validation, wording
 from cate_spark.report.description import Cluster, Description, Plan, describe
 from cate_spark.report.formats import listed, money, percent, price, score
 
 CARD = "report.html"
 
-_MOST_TRAITS, _MOST_VERSIONS = 5, 10
-_NUMERIC = {"Gain in bits", "Share", "Gain", "Cost", "Spend", "AUC", "Accuracy"}
+_MOST_TRAITS, _MOST_INPUTS, _MOST_VERSIONS = 5, 10, 10
+_NUMERIC = {"Gain in bits", "Share", "Gain", "Cost", "Spend", "AUC", "Accuracy", "Importance"}
 
 
 def inspect(
@@ -45,7 +45,7 @@ def inspect(
     say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
     say(facts(wording.summary(described) | wording.settings(described)))
     say(*map(_paragraph, [wording.sampling(described), *described.notes]))
-    say(*_policy(described), *_votes(described))
+    say(*_validation(described), *_policy(described), *_votes(described))
     say(_heading("Stored versions, newest first"))
     names = [name + " (live)" * (name == live) for name in reversed(versions)]
     say(_paragraph(listed(names, _MOST_VERSIONS, "\n")))
@@ -58,6 +58,31 @@ def facts(lines: Mapping[str, str]) -> Padding:
     for line in lines.items():
         table.add_row(*line)
     return _indented(table)
+
+
+def _validation(model: Description) -> Iterator[RenderableType]:
+    yield from map(_paragraph, validation.impact(model.audits))
+    if model.inputs:
+        yield _heading("The most important inputs")
+        yield _table(
+            [
+                "Column",
+                "From",
+                "Importance",
+                f"As it rises, the {'score' if model.incumbent else 'probability'}",
+            ],
+            (
+                (
+                    each.column,
+                    each.product or "observed",
+                    percent(each.importance),
+                    validation.direction(each),
+                )
+                for each in model.inputs[:_MOST_INPUTS]
+            ),
+        )
+    if model.reasons:
+        yield from ("", _paragraph(validation.reasons(model)))
 
 
 def _policy(model: Description) -> Iterator[RenderableType]:

@@ -33,7 +33,7 @@ from cate_spark.spec import Spec
 from cate_spark.spec.operations import Rule
 from cate_spark.training.diagnosis import check_history
 from cate_spark.training.incumbent.records import check_scores
-from cate_spark.training.state import check_selector
+from cate_spark.training.state import check_classes
 
 _SAMPLE_ROWS = 10_000
 
@@ -130,7 +130,7 @@ class Preflight:
 
     def _read_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
         history = read_history(self._open(spark, location, spec), spec)
-        check_selector(history.spec, history.classes)
+        check_classes(history.spec, history.classes)
         encoder = Encoder.fit(history.spec, history.cells)
         self._encoder = self._encoder or encoder
         limits = (check_scores if spec.incumbent else check_history)(history, encoder, self._operations.gates)

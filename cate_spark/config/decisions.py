@@ -1,4 +1,4 @@
-"""The checks of `bands`, `required_for` and `incumbent`, and the reading of an incumbent's points table."""
+"""The checks of the keys that shape decisions, and the reading of an incumbent's points table."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from cate_spark.classifiers import CLASSIFIERS, supports
 from cate_spark.config.schema import SpecSettings
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.io.readers.points_table import read_points_table
-from cate_spark.spec import Bands, Incumbent, Spec
+from cate_spark.spec import Bands, Incumbent, Reasons, Spec
 from cate_spark.spec.money import format_money
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import TextFormat
@@ -34,14 +35,22 @@ def to_bands(settings: SpecSettings) -> Bands | None:
     return Bands(labels, cutoffs)
 
 
-def required_labels(product: str, names: Sequence[str], bands: Bands | None) -> tuple[str, ...]:
+def to_reasons(settings: SpecSettings, bands: Bands | None) -> Reasons | None:
+    if not (given := settings.reasons):
+        return None
+    return Reasons(
+        **given.given("top", "codes"), decisions=band_labels("reasons.for", given.decisions, bands)
+    )
+
+
+def band_labels(key: str, names: Sequence[str], bands: Bands | None) -> tuple[str, ...]:
     labels = {name_key(label): label for label in bands.labels} if bands else {}
     for name in names:
         if name_key(name) not in labels:
             hint = (
                 did_you_mean(name, labels.values()) if bands else " Add `bands`, which names the decisions."
             )
-            raise ConfigError(f"products.{product}.required_for: {name!r} is not one of bands.labels.{hint}")
+            raise ConfigError(f"{key}: {name!r} is not one of bands.labels.{hint}")
     return tuple(labels[name_key(name)] for name in names)
 
 
@@ -56,6 +65,8 @@ def check_decisions(spec: Spec) -> None:
         raise ConfigError(
             "bands.cutoffs: without `incumbent` they cut the probability, so each must be between 0 and 1."
         )
+    if not spec.incumbent:
+        _check_classifier(spec)
     prices = Prices.of(spec)
     if prices.reserved and not prices.allows(()):
         names = listing(spec.products[product].name for product in sorted(prices.reserved))
@@ -70,6 +81,18 @@ def with_points_table(spec: Spec, text: TextFormat) -> Spec:
         return spec
     points = read_points_table(spec.incumbent.scorecard, text, spec.special_values)
     return replace(spec, incumbent=replace(spec.incumbent, points=points))
+
+
+def _check_classifier(spec: Spec) -> None:
+    for key in ("reasons", "monotone"):
+        if getattr(spec, key) and not supports(spec.classifier.name, key):
+            able = " or ".join(name for name in CLASSIFIERS if supports(name, key))
+            raise ConfigError(f"{key}: needs classifier: {able} (it is {spec.classifier.name}).")
+    if spec.monotone and spec.fill != "missing":
+        raise ConfigError(
+            f"monotone: cannot be combined with fill: {spec.fill}, under which a change in one column can hand a "
+            "record to a second classifier. Leave `fill` out."
+        )
 
 
 def _check_incumbent(spec: Spec, incumbent: Incumbent) -> None:
@@ -87,7 +110,13 @@ def _check_incumbent(spec: Spec, incumbent: Incumbent) -> None:
             "incumbent.max_disagreement: 0 needs incumbent.scorecard, as only a points table shows when no "
             "purchase could change a decision."
         )
+    if spec.reasons and not incumbent.scorecard:
+        raise ConfigError(
+            "reasons: needs incumbent.scorecard, as a column of scores does not show what went into them. "
+            "Give the points table, or take the reasons from your own engine."
+        )
     unusable = {
+        "monotone": bool(spec.monotone),
         "selector": spec.selector.name != "waterfall",
         "fill": spec.fill != "missing",
         "budget.max_products: auto": spec.budget.max_products == "auto",

@@ -11,9 +11,16 @@ from cate_spark.spec import EVERY_COLUMN
 from cate_spark.spec.names import name_key
 
 # Under these keys come the user's own names, which may hold dots.
-_NAME_TO_VALUE = ("costs", "fees", "special_values")
+_NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
 _NAME_TO_SETTINGS = ("products", "rules")
-_SHORTHANDS = {"label": "column", "selector": "name", "classifier": "name", "explore": "share"}
+_INNER_NAME_TO_VALUE = (("reasons", "codes"),)
+_SHORTHANDS = {
+    "label": "column",
+    "selector": "name",
+    "classifier": "name",
+    "explore": "share",
+    "reasons": "top",
+}
 
 
 def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +68,9 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
         return {**mapping, top: value}
     section = _section(top, mapping.get(top))
     if top not in (*_NAME_TO_VALUE, *_NAME_TO_SETTINGS):
+        inner, dot, name = rest.partition(".")
+        if dot and (top, inner) in _INNER_NAME_TO_VALUE:
+            rest, value = inner, _with_entry(_section(inner, section.get(inner)), name, value, dotted)
         return {**mapping, top: section | {rest: value}}
 
     name = _spelling(rest, section)
@@ -68,11 +78,17 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
         owner, key = name.rsplit(".", 1)
         name = _spelling(owner, section)
         value = _section(top, section.get(name)) | {key: value}
-    if value is None:
-        if section and name not in section:
-            raise ConfigError(f"--set {dotted}: there is no {name!r} to remove.{did_you_mean(name, section)}")
-        return {**mapping, top: {other: kept for other, kept in section.items() if other != name}}
-    return {**mapping, top: section | {name: value}}
+    return {**mapping, top: _with_entry(section, name, value, dotted)}
+
+
+def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> dict[str, Any]:
+    """A null removes it."""
+    name = _spelling(name, section)
+    if value is not None:
+        return section | {name: value}
+    if section and name not in section:
+        raise ConfigError(f"--set {dotted}: there is no {name!r} to remove.{did_you_mean(name, section)}")
+    return {other: kept for other, kept in section.items() if other != name}
 
 
 def _value(text: str, where: str) -> Any:

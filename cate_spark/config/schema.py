@@ -19,6 +19,7 @@ MAX_PRODUCTS = 10_000
 MAX_OBSERVED = 200
 MAX_CLUSTERS = 64
 MAX_BANDS = 20
+MAX_REASONS = 20
 MAX_MONEY = 10**11
 
 
@@ -105,7 +106,11 @@ class Section(pydantic.BaseModel):
         """`key: null` is the same as leaving a known key out."""
         if not isinstance(keys, dict):
             return keys
-        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.key_names()}
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     def given(self, *names: str) -> dict[str, Any]:
         """The keys that were set, of `names` or of all."""
@@ -149,6 +154,12 @@ class IncumbentSettings(Section):
     confidence: Annotated[Number, Field(ge=0.5, lt=1)] | None = None
 
 
+class ReasonSettings(Section):
+    top: Annotated[Whole, Field(ge=1, le=MAX_REASONS)] | None = None
+    decisions: Names = Field([], alias="for")
+    codes: dict[Name, Name] = {}
+
+
 class SpecSettings(Section):
     id: Name | None = None
     label: Annotated[Label, _shorthand_for("column")] | None = None
@@ -175,6 +186,8 @@ class SpecSettings(Section):
     max_columns: Annotated[Whole, Field(ge=1, le=300)] | None = None
     weight: Name | None = None
     random_sample: Name | None = None
+    reasons: Annotated[ReasonSettings, _shorthand_for("top")] | None = None
+    monotone: dict[Name, Annotated[Literal["up", "down"], BeforeValidator(_keyword)]] = {}
 
 
 class Paths(Section):
@@ -250,7 +263,7 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
     path = (*prefix, *fault["loc"])
     key = ".".join(map(str, path))
     if fault["type"] == "extra_forbidden":
-        return unknown_key(path, list(_section_at(root, fault["loc"][:-1]).model_fields))
+        return unknown_key(path, _section_at(root, fault["loc"][:-1]).key_names())
     if fault["type"] == "missing":
         advice = ""
         if path[0] == "products":

@@ -9,10 +9,10 @@ from typing import Any
 import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
-from cate_spark.config.decisions import check_decisions, required_labels, to_bands
+from cate_spark.config.decisions import band_labels, check_decisions, to_bands, to_reasons
 from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.model.results import DECISION_COLUMNS, RESERVED_NAMES
+from cate_spark.model.results import reserved_names
 from cate_spark.selection import SELECTORS, selector_named
 from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Incumbent, Method, Product, Spec
 from cate_spark.spec.names import name_key
@@ -23,7 +23,13 @@ def to_spec(settings: SpecSettings) -> Spec:
     bands, costs = to_bands(settings), dict(settings.costs)
     other_columns_price = costs.pop(EVERY_COLUMN, None)
     products = [
-        Product(name, p.price, tuple(p.columns), p.fee, required_labels(name, p.required_for, bands))
+        Product(
+            name,
+            p.price,
+            tuple(p.columns),
+            p.fee,
+            band_labels(f"products.{name}.required_for", p.required_for, bands),
+        )
         for name, p in settings.products.items()
     ]
     products += [Product(column, price, (column,)) for column, price in costs.items()]
@@ -58,6 +64,8 @@ def to_spec(settings: SpecSettings) -> Spec:
         **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
         weight=settings.weight,
         random_sample=settings.random_sample,
+        reasons=to_reasons(settings, bands),
+        monotone=settings.monotone,
     )
     _check_products(spec)
     _check_roles(spec)
@@ -127,7 +135,7 @@ def _check_roles(spec: Spec) -> None:
     _refuse_repeats([*roles, *((name, "observed") for name in spec.observed)])
     if spec.exposure:
         _refuse_repeats([*roles, (spec.exposure, "the exposure")])
-    if name_key(spec.id or "") in RESERVED_NAMES | (DECISION_COLUMNS if spec.bands else frozenset()):
+    if name_key(spec.id or "") in reserved_names(spec):
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 
 

@@ -31,6 +31,7 @@ class Experiment:
     test_share: float = 0.2
     date_column: str | None = None  # for splits out of time
     random_prices: bool = False
+    records_per_year: int | None = None
 
     def __post_init__(self) -> None:
         _require_known("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))

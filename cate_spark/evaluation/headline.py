@@ -10,8 +10,9 @@ from typing import Literal
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.evaluation.results import Comparison, Estimate, Headline, Outcome, Pair, Verdict
+from cate_spark.evaluation.results import Comparison, Headline, Outcome, Pair, Verdict
 from cate_spark.evaluation.scoring import SimulationResult
+from cate_spark.model.audit import Estimate
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9

@@ -11,13 +11,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.errors import BudgetError, ConfigError, listing
+from cate_spark.evaluation.case import business_case
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import baseline
-from cate_spark.evaluation.results import Sweep
+from cate_spark.evaluation.results import BusinessCase, Sweep
 from cate_spark.evaluation.rules import HistoryRules
 from cate_spark.evaluation.splits import split_history
 from cate_spark.features.history import History
 from cate_spark.model import Model
+from cate_spark.model.audit import Audit
 from cate_spark.model.card import Agreement, ModelBundle, ModelCard
 from cate_spark.model.certified_path import UNDECIDED
 from cate_spark.model.decide import simulate
@@ -27,7 +29,7 @@ from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Gates
 from cate_spark.training import incumbent
-from cate_spark.training.incumbent.agreement import Comparison, agreement
+from cate_spark.training.incumbent.agreement import Comparison, agreement, audited, read_outcomes
 from cate_spark.training.incumbent.certify import upper_bound
 from cate_spark.training.incumbent.records import ScoredRecords
 
@@ -68,6 +70,9 @@ class IncumbentEvaluation:
     history: str
     splitting: str
     agreement: Agreement  # of the configured policy, over all splits
+    audits: tuple[Audit, ...]
+    audit_rules: dict[str, tuple[str, ...]]  # the config keys of the rules that read each audited column
+    case: BusinessCase
     records: int  # distinct ids among those tested
     interval: tuple[float, float]  # of the disagreement, at 95%
     options: tuple[Option, ...]
@@ -113,10 +118,15 @@ def evaluate(
     # Splits share records, so the interval counts each id once.
     records = len(np.unique(history.draws[pooled.rows]))
     differing = round(pooled.disagreement * records)
+    outcomes = read_outcomes(history)
+    tested = audited(history, pooled, outcomes)
     return IncumbentEvaluation(
         history=history.location,
         splitting=splitting.description,
-        agreement=agreement(history, pooled),
+        agreement=agreement(history, pooled, outcomes),
+        audits=tested.audits(history.audited(pooled.rows)),
+        audit_rules={name: rules.reading(name) for name in spec.audit_only},
+        case=business_case(history, bundles[0].model.encoder, tested, {}, experiment),
         records=records,
         interval=(
             1 - upper_bound(records - differing, records, 0.975),

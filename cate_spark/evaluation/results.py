@@ -1,6 +1,7 @@
 """What an evaluation found, as plain values.
 
 Every figure is measured on test records. Money is per record and in whole units, not millionths.
+Intervals of means come from a paired bootstrap over those records.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cate_spark.model import Model
+from cate_spark.model.audit import Audit, Estimate
 from cate_spark.model.card import CalibrationBin, ModelCard
 
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
@@ -71,15 +73,6 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A mean, with its 95% interval from a paired bootstrap over test records."""
-
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
 class Outcome:
     """What one way of buying spends, and loses in the headline's `measure`."""
 
@@ -121,23 +114,19 @@ class Headline:
 
 
 @dataclass(frozen=True)
-class Group:
-    """How the configured policy treats the test records with one value, or range, of an audited column."""
+class Way:
+    """One way of buying, in the terms of a business case."""
 
-    name: str
-    records: int
-    share: float
     spend: float
-    buying_rate: float  # the share for which anything is bought
-    predicted_rates: tuple[float, ...]  # [class]: the share given each decision
-    actual_rates: tuple[float, ...]  # [class]
+    approval_rate: float | None  # None with several classes
+    bad_rate: float | None  # among the approved
 
 
 @dataclass(frozen=True)
-class Audit:
-    column: str
-    groups: tuple[Group, ...]
-    rules: tuple[str, ...]  # the config keys of those that read the column
+class BusinessCase:
+    ways: dict[str, Way]  # "policy" and "everything"; without an incumbent, also "fixed" and "nothing"
+    history_spend: float | None
+    records_per_year: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,4 +142,6 @@ class Evaluation:
     card: ModelCard  # of that model; unlike all else here, its figures are out of fold
     calibration: tuple[CalibrationBin, ...]  # of the configured policy
     audits: tuple[Audit, ...]  # one per `audit_only` column
+    audit_rules: dict[str, tuple[str, ...]]  # the config keys of the rules that read each
+    case: BusinessCase
     notes: tuple[str, ...]  # on sampling and the like, as sentences

@@ -12,7 +12,7 @@ import numpy as np
 from cate_spark.arrays import Ints
 from cate_spark.errors import BudgetError, ConfigError
 from cate_spark.evaluation import methods
-from cate_spark.evaluation.audit import audit
+from cate_spark.evaluation.case import business_case
 from cate_spark.evaluation.experiment import Experiment, stated_limit
 from cate_spark.evaluation.headline import headline
 from cate_spark.evaluation.results import Evaluation, Result
@@ -27,12 +27,12 @@ from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
-from cate_spark.spec.names import match_names
 from cate_spark.spec.operations import Gates
+from cate_spark.training.audit import Audited
 from cate_spark.training.card import calibration, describe
 from cate_spark.training.diagnosis import check_history
 from cate_spark.training.planning import plan
-from cate_spark.training.state import check_selector, fit_state
+from cate_spark.training.state import check_classes, fit_state
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 def read_for_evaluation(
     source: Source, spec: Spec, experiment: Experiment, rules: HistoryRules = NO_RULES
 ) -> History:
-    """With the audited columns, the date of the split, and the answers to the rules."""
-    extra = [*match_names(spec.audit_only, source.columns), *filter(None, [experiment.date_column])]
+    """With the date of the split, and the answers to the rules."""
+    extra = list(filter(None, [experiment.date_column]))
     spec = experiment.resolve(spec, source.columns)
     return read_history(source, spec, extra, draws=True, conditions=rule_conditions(rules.applied))
 
@@ -76,6 +76,9 @@ def evaluate(
     pooled = {name: SimulationResult.joined(parts) for name, parts in simulations.items()}
     policy = pooled["policy"]
     answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
+    ways = policy.treated, pooled["everything"].treated
+    audited = Audited(spec, len(history.classes), policy.labels, identities, policy.weights, *ways)
+    others = {name: pooled[name].treated for name in ("fixed", "nothing")}
     return Evaluation(
         history=history.location,
         splitting=splitting.description,
@@ -87,11 +90,9 @@ def evaluate(
         model=planned.model,
         card=card,
         calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
-        audits=tuple(
-            audit(spec, name, history.cells[name].take(rows), policy, identities, rules.reading(name))
-            for name in spec.audit_only
-            if name in history.cells
-        ),
+        audits=audited.audits(history.audited(rows)),
+        audit_rules={name: rules.reading(name) for name in spec.audit_only},
+        case=business_case(history, planned.model.encoder, audited, others, experiment),
         notes=tuple(dict.fromkeys([*_notes(history, experiment, rules), *diagnosis, *rules.notes])),
     )
 
@@ -107,7 +108,7 @@ def _check_methods(history: History, experiment: Experiment) -> None:
         )
     for method in experiment.methods:
         for spec in methods.baseline(method).specs(history.spec):
-            check_selector(spec, history.classes)
+            check_classes(spec, history.classes)
 
 
 def _evaluator(

@@ -12,8 +12,7 @@ from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.evaluation.results import Scores
 from cate_spark.policy.objectives import objective_for, predicted_classes
 from cate_spark.spec import Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
+from cate_spark.training.audit import Treated
 from cate_spark.training.card import calibration, natural_log_losses
 from cate_spark.training.simulation import Simulation
 
@@ -27,6 +26,7 @@ class SimulationResult:
     holder_weights: Floats  # for the probabilities and predictions
     probabilities: Floats
     prediction: Ints
+    decision: Ints
     products: Floats
     buys: Floats  # whether it buys anything
     bill: Floats
@@ -39,6 +39,7 @@ class SimulationResult:
         if objective.unit == "money":
             decision_loss = simulation.estimates(lambda _, outputs: objective.losses(outputs, test.labels))
             decision_loss *= test.batch.exposure
+        treated = simulation.treated(spec)
         return cls(
             labels=test.labels,
             weights=test.weights,
@@ -46,8 +47,9 @@ class SimulationResult:
             probabilities=to_probabilities(simulation.outputs),
             prediction=predicted_classes(spec, simulation.outputs),
             products=simulation.estimates(lambda bought, _: bought.sum(axis=0)),
-            buys=simulation.estimates(lambda bought, _: bought.sum(axis=0) > 0),
-            bill=simulation.estimates(lambda bought, _: Prices.of(spec).bill(bought) / UNIT),
+            decision=treated.decision,
+            buys=treated.buys,
+            bill=treated.bill,
             log_loss=simulation.estimates(lambda _, outputs: natural_log_losses(outputs, test.labels)),
             decision_loss=decision_loss,
         )
@@ -56,6 +58,10 @@ class SimulationResult:
     def joined(cls, parts: Sequence[SimulationResult]) -> SimulationResult:
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
+
+    @property
+    def treated(self) -> Treated:
+        return Treated(self.bill, self.buys, self.decision, self.holder_weights)
 
     @property
     def loss(self) -> Floats:

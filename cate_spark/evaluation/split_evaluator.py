@@ -119,8 +119,7 @@ class _Gated:
         batch, prices = sample.batch, Prices.of(spec)
         self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
         self._offset = sample.offset
-        columns = [*self._design.numbers, *self._design.indicated]
-        owners = np.array([batch.columns[column].product for column in columns], np.intp)
+        owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
         points = self._design.points(batch, batch.held)
         self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
         for gate in fit_gates(points, sample.labels, owners, prices.price + prices.fee, spec.seed):

@@ -56,6 +56,11 @@ class DesignMatrix:
     def width(self) -> int:
         return len(self.numbers) + len(self.indicated) + len(self.flagged)
 
+    @property
+    def columns(self) -> Ints:
+        """The column behind each feature, up to the flags."""
+        return np.concatenate([self.numbers, self.indicated])
+
     def points(self, batch: Encoded, held: Flags) -> Floats:
         """[record, feature]. Whatever is not a held quantity stands at its column's mean."""
         visible = batch.visible(held)

@@ -71,6 +71,7 @@ class Encoded:
     exposure: Floats  # [record]; one without `decision.exposure`
     points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
     supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
+    column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
     _codes: list[Codes] = field(default_factory=list, repr=False)
 
     def __len__(self) -> int:
@@ -124,10 +125,16 @@ class Encoded:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
         values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
-        points, score = (None if each is None else pick(each) for each in (self.points, self.supplied_score))
-        return Encoded(
-            self.columns, values, held, no_hit, exposure, points, score, list(map(pick, self._codes))
-        )
+        optional = self.points, self.supplied_score, self.column_points
+        points, score, by_column = (None if each is None else pick(each) for each in optional)
+        codes = list(map(pick, self._codes))
+        return Encoded(self.columns, values, held, no_hit, exposure, points, score, by_column, codes)
+
+    def with_column_of(self, index: int, donors: Ints) -> Encoded:
+        """The same records, each with its donor's value in one column."""
+        values, codes = self.values.copy(), self.codes.copy()
+        values[index], codes[index] = values[index, donors], codes[index, donors]
+        return replace(self, values=values, _codes=[codes])
 
     def holding(self, held: Flags) -> Encoded:
         """The same records with only these products in hand."""
@@ -213,9 +220,10 @@ class Encoder:
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
         batch = Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors))
+        if self.points_table:
+            batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
         if self.spec.incumbent:
-            points, score = self._points(cells, batch, row_errors), self._supplied_score(cells, row_errors)
-            batch = replace(batch, points=points, supplied_score=score)
+            batch = replace(batch, supplied_score=self._supplied_score(cells, row_errors))
         return batch, row_errors
 
     def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
@@ -231,11 +239,12 @@ class Encoder:
                     held[index] |= filled[name] if name in filled else has_value(cells[name])
         return held
 
-    def _points(self, cells: Cells, batch: Encoded, row_errors: RowErrors) -> Floats | None:
+    def _with_points(self, cells: Cells, batch: Encoded, row_errors: RowErrors, by_column: bool) -> Encoded:
         """Of a product that returned no data, they mean nothing: the table's `no_hit` points stand for them."""
-        if not (table := self.points_table):
-            return None
+        table = self.points_table
+        assert table
         points = np.zeros((len(batch.held) + 1, len(batch)))
+        column_points = np.full(batch.values.shape, np.nan) if by_column else None
         points[FREE] = table.base_points
         with_data = np.vstack([batch.held & ~batch.without_data, np.ones(len(batch), bool)])
         for index, variable in table.variables.items():
@@ -243,10 +252,12 @@ class Encoder:
             if with_data[product].any():
                 own = cells[name] if name in cells else pa.nulls(len(batch))
                 points[product] += (added := variable.of(own, batch.values[index]))
+                if column_points is not None:
+                    column_points[index] = added
                 if (uncovered := np.isnan(added) & with_data[product]).any():
                     row_errors.add(uncovered & ~is_filled(own), name, _NO_MISSING_BIN)
                     row_errors.add(uncovered, name, _UNCOVERED, own)
-        return points
+        return replace(batch, points=points, column_points=column_points)
 
     def _supplied_score(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
         if not (name := self.spec.score_column) or name not in cells:

@@ -88,6 +88,10 @@ class History:
             answers={alias: answer[kept] for alias, answer in self.answers.items()},
         )
 
+    def audited(self, rows: Ints) -> Cells:
+        """The `audit_only` columns that the history has, of these sampled rows."""
+        return {name: self.cells[name].take(rows) for name in self.spec.audit_only if name in self.cells}
+
     def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
         """The sampled rows, with their weights and which of them are in the `random_sample`."""
         batch, row_errors = encoder.encode(self.cells, history=True)

@@ -8,6 +8,7 @@ from typing import Any
 from cate_spark.arrays import Ints
 from cate_spark.features.counts import Counts
 from cate_spark.model import Model
+from cate_spark.model.audit import Audit
 from cate_spark.model.scorers import Classifier
 
 
@@ -42,12 +43,11 @@ class Quality:
     """Out-of-fold results on the sample."""
 
     spend: float  # per record, in millionths
-    auc: float | None = (
-        None  # with several classes, the mean of each against the rest; None with an incumbent
-    )
+    auc: float | None = None  # with several classes, the mean of each against the rest
     log_loss: float | None = None
     decision_loss: float | None = None  # per record, in whole money
     loss_error: float | None = None  # the standard error of the decision loss, or else of the log loss
+    ks: float | None = None  # with two classes
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,33 @@ class CalibrationBin:
     predicted: float
     observed: float
     share: float
+
+
+@dataclass(frozen=True)
+class Input:
+    """What one column does to the score of a record that holds everything."""
+
+    column: str
+    importance: float  # its share of all columns' effects
+    trend: float | None  # of a quantity: 1 if the score only ever rose with it, -1 if it only fell
+    highest_level: str | None  # of a category: the one that raises the score most
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The applicants that reasons compare a record with."""
+
+    records: int
+    lowest_score: float
+    highest_score: float
+
+
+@dataclass(frozen=True)
+class PastPurchases:
+    """What the history itself bought, for its records with and without an outcome."""
+
+    spend: float  # per record, in millionths, at the config's prices
+    shares: tuple[float, ...]  # [product]
 
 
 @dataclass(frozen=True)
@@ -115,6 +142,10 @@ class ModelCard:
     ] = ()  # likewise after each night's purchases: of all records, and of its buyers
     certificate: Certificate | None = None
     explore_share: float | None = None  # as the config had it at training
+    inputs: tuple[Input, ...] = ()  # the most important first
+    audits: tuple[Audit, ...] = ()
+    reference: Reference | None = None
+    past_purchases: PastPurchases | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,9 @@ class Decisions:
     gain: Floats  # expected of what the record wants next
     held: Flags  # [product, record]
     lines: PlanLines
+    batch: Encoded
+    shown: Flags  # [product, record]: what `outputs` rest on
+    as_planned: Flags  # [record]: whether the model's `plan_classifier` gave them
 
     @cached_property
     def probabilities(self) -> Floats:
@@ -72,7 +75,19 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     status[lines.record[(lines.standing == MISSING) | (lines.basis == REQUIRED)]] = INCOMPLETE
     status[lines.record[lines.is_order | (lines.standing == PENDING)]] = PROVISIONAL
     gain = policy.gains[taken.halted_at] * batch.exposure
-    return Decisions(cluster, final, decision, decided_by, status, gain, state.held, lines)
+    return Decisions(
+        cluster,
+        final,
+        decision,
+        decided_by,
+        status,
+        gain,
+        state.held,
+        lines,
+        batch,
+        state.held & outputs.readable,
+        outputs.as_planned,
+    )
 
 
 def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
@@ -134,14 +149,15 @@ class _Outputs:
         self._always_shown = np.zeros_like(held)
         if isinstance(scorer := model.classifier.scorer, ScoreEstimator):
             self._always_shown = held & held[scorer.bounds.needed].all(axis=0)
+        self.as_planned = np.zeros(len(batch), bool)
         self._latest = np.empty((len(batch), len(model.classifier.offset)))
         self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
         # To our own classifier, a no-hit that it never learnt would look like news. A table has points for it.
-        self._readable = ~model.unfamiliar_no_hits(batch) | (model.spec.incumbent is not None)
-        self._readable &= batch.held  # a simulation may buy what the history lacks
+        self.readable = ~model.unfamiliar_no_hits(batch) | (model.spec.incumbent is not None)
+        self.readable &= batch.held  # a simulation may buy what the history lacks
 
     def of(self, records: Ints, products: Flags) -> Floats:
-        shown = (products | self._always_shown.take(records, axis=1)) & self._readable.take(records, axis=1)
+        shown = (products | self._always_shown.take(records, axis=1)) & self.readable.take(records, axis=1)
         stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
         self._score(self._model.classifier, records[stale], shown.compress(stale, axis=1))
         return self._latest[records]
@@ -152,9 +168,10 @@ class _Outputs:
     def final(self, taken: Route, held: Flags) -> Floats:
         """From all that is held."""
         if self._model.plan_classifier:
-            as_planned = (taken.halted_at == STOP) & (taken.path == held).all(axis=0)
-            records = np.flatnonzero(as_planned & ~taken.passed_over.any(axis=0))
-            self._score(self._model.plan_classifier, records, (held & self._readable).take(records, axis=1))
+            self.as_planned = (taken.halted_at == STOP) & (taken.path == held).all(axis=0)
+            self.as_planned &= ~taken.passed_over.any(axis=0)
+            records = np.flatnonzero(self.as_planned)
+            self._score(self._model.plan_classifier, records, (held & self.readable).take(records, axis=1))
         return self.of(np.arange(len(self._batch)), held)
 
     def _score(self, classifier: Classifier, records: Ints, shown: Flags) -> None:

@@ -10,10 +10,12 @@ from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import FINAL, INCOMPLETE, STATUSES, Decisions
+from cate_spark.model.reasons import reason_columns
 from cate_spark.policy.objectives import predicted_classes
 from cate_spark.policy.objectives.disagreement import ESTIMATE, NO_DECISION
 from cate_spark.policy.plan_lines import BASES
 from cate_spark.policy.record_state import ACTIONS
+from cate_spark.spec import Spec
 from cate_spark.spec.money import to_money_array
 
 # The columns that share a table with the id, which therefore cannot be its name.
@@ -22,6 +24,12 @@ RESERVED_NAMES = frozenset(
     products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
 )
 DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # likewise, with `bands`
+PRODUCTS_HIT = "products_hit"
+
+
+def reserved_names(spec: Spec) -> frozenset[str]:
+    with_reasons = (*spec.reasons.columns, PRODUCTS_HIT) if spec.reasons else ()
+    return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons)
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
@@ -41,6 +49,11 @@ def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array
         decided_by = pa.array(decisions.decided_by, mask=decisions.status != FINAL)
         columns["decided_by"] = pa.array(DECIDED_BY).take(decided_by)
         columns["incumbent_score"] = pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True)
+    if model.spec.reasons:
+        columns |= reason_columns(model, decisions)
+        columns[PRODUCTS_HIT] = _joined_names(
+            product_names(model), decisions.held & ~decisions.batch.without_data
+        )
     return columns
 
 

@@ -80,6 +80,15 @@ class ScoreEstimator:
                 predicted[records] = regressions[basket].predict(part, shown.take(records, axis=1))
         return with_regression(self.bounds.outputs(batch, held), predicted)
 
+    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+        assert batch.column_points is not None
+        return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
+
+    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+        """By the table's own points. A column that is not in the table has none, and so is NaN."""
+        assert batch.column_points is not None
+        return batch.column_points.T - reference
+
 
 def with_regression(outputs: Floats, predicted: Floats) -> Floats:
     """Adds a regression's two predictions to the outputs of the points in hand."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,6 +19,17 @@ class Scorer(Protocol):
         """[record, output], from the free columns and the products in `held` alone."""
 
 
+@runtime_checkable
+class Explainable(Protocol):
+    """A scorer that can say how much each column moved its first output."""
+
+    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+        """What `contributions` needs to know of the reference applicants. `weights` is [column, record]."""
+
+    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+        """[record, column], against reference applicants who hold the same products."""
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     design: DesignMatrix
@@ -27,6 +38,18 @@ class Linear:
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
         return self.design.points(batch, held) @ self.weights + self.intercept
+
+    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+        return (self._terms(batch, batch.held) * weights.T).sum(axis=0)
+
+    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+        return self._terms(batch, held) - reference
+
+    def _terms(self, batch: Encoded, held: Flags) -> Floats:
+        columns = self.design.columns
+        by_column = np.zeros((self.design.width, len(batch.columns)))
+        by_column[np.arange(len(columns)), columns] = self.weights[: len(columns), 0]
+        return self.design.points(batch, held) @ by_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +96,25 @@ class Classifier:
     offset: Floats  # [output]: undoes a sample that favoured rare classes
     fill: Floats | None = None  # [column]: the paper's stand-in for what was not bought
     calibration: BasketCalibration | None = None  # for history that was bought selectively
+    reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
-        if self.fill is not None:
-            batch = batch.filled(held, self.fill)
-            held = batch.held
+        batch, held = self._shown(batch, held)
         logits = self.scorer.logits(batch, held) + self.offset
         return self.calibration.apply(logits, held) if self.calibration else logits
+
+    def with_reference(self, batch: Encoded, weights: Floats) -> Classifier:
+        assert isinstance(self.scorer, Explainable)
+        return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
+
+    def contributions(self, batch: Encoded, held: Flags) -> Floats:
+        """[record, column]. An offset or a calibration changes neither their signs nor their order."""
+        assert isinstance(self.scorer, Explainable)
+        assert self.reference is not None
+        return self.scorer.contributions(*self._shown(batch, held), self.reference)
+
+    def _shown(self, batch: Encoded, held: Flags) -> tuple[Encoded, Flags]:
+        if self.fill is None:
+            return batch, held
+        filled = batch.filled(held, self.fill)
+        return filled, filled.held

@@ -10,7 +10,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from cate_spark.model import Model
+from cate_spark.model.audit import Audit
 from cate_spark.model.card import ModelCard
+from cate_spark.model.card import Quality as StoredQuality
 from cate_spark.policy import Plan as StoredPlan
 from cate_spark.report.agreement import Incumbent, describe_incumbent
 from cate_spark.report.formats import money
@@ -18,6 +20,7 @@ from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
 from cate_spark.spec.money import UNIT
 
 _NOTABLE_SHARE = 0.02  # of the spend
+_CLEAR_TREND = 0.5  # three quarters of a column's effect goes one way
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,33 @@ class Rows:
 @dataclass(frozen=True)
 class Quality:
     spend: float
-    auc: float | None  # None with an incumbent
+    auc: float | None  # with an incumbent, None unless the history has outcomes
     log_loss: float | None
     decision_loss: float | None
     loss_error: float | None  # the standard error of the decision loss, or else of the log loss
+    gini: float | None
+    ks: float | None
+
+
+@dataclass(frozen=True)
+class Input:
+    column: str
+    product: str | None  # None if it is observed
+    importance: float  # a share of the whole
+    direction: (
+        str | None
+    )  # of the score as the column rises: "up", "down", "mostly up", "mostly down" or "mixed"
+    highest_level: str | None  # of a category
+    monotone: bool
+    reason: str | None  # its code, if it has one
+
+
+@dataclass(frozen=True)
+class Reasons:
+    top: int
+    decisions: Names
+    reference_records: int
+    reference_scores: tuple[float, float]  # the lowest and the highest
 
 
 @dataclass(frozen=True)
@@ -51,6 +77,8 @@ class Product:
     columns: Names
     share: float  # of the records, for which it is bought
     required_for: Names
+    history_share: float | None  # of the history's records, for which it was bought
+    no_hit_rate: float  # in the history
 
 
 @dataclass(frozen=True)
@@ -113,6 +141,12 @@ class Description:
     bands: dict[str, Any] | None
     incumbent: Incumbent | None
     exploring: Exploring | None
+    decisions: Names  # the bands or, without them, the classes
+    approvals: Names  # those of them that count as approval; empty with several classes
+    inputs: tuple[Input, ...]  # the most important first
+    reasons: Reasons | None
+    audits: tuple[Audit, ...]
+    history_spend: float | None
 
     @property
     def bought(self) -> list[Product]:
@@ -128,7 +162,8 @@ class Description:
 
 def describe(model: Model, card: ModelCard) -> Description:
     spec, rows, classes = model.spec, card.rows, model.classes.names
-    counted = sum(rows.by_class)
+    counted, past = sum(rows.by_class), card.past_purchases
+    decisions = spec.bands.labels if spec.bands else classes
     return Description(
         version=card.version,
         created=card.created,
@@ -146,17 +181,9 @@ def describe(model: Model, card: ModelCard) -> Description:
             if limit is not None
         },
         decision=asdict(spec.decision) | {"cutoff": spec.cutoff} if spec.decision else None,
-        quality={
-            name: Quality(each.spend / UNIT, each.auc, each.log_loss, each.decision_loss, each.loss_error)
-            for name, each in card.quality.items()
-        },
+        quality={name: _quality(each) for name, each in card.quality.items()},
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
-        products=tuple(
-            Product(
-                product.name, product.price / UNIT, product.fee, product.columns, share, product.required_for
-            )
-            for product, share in zip(spec.products, card.purchase_shares, strict=True)
-        ),
+        products=tuple(_products(model, card)),
         clusters=tuple(
             Cluster(
                 cluster=number,
@@ -172,7 +199,61 @@ def describe(model: Model, card: ModelCard) -> Description:
         bands=asdict(spec.bands) if spec.bands else None,
         incumbent=describe_incumbent(spec, card.certificate),
         exploring=_exploring(model, card),
+        decisions=decisions,
+        approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(classes) == 2),
+        inputs=tuple(_inputs(model, card)),
+        reasons=_reasons(model, card, decisions),
+        audits=card.audits,
+        history_spend=past.spend / UNIT if past else None,
     )
+
+
+def _quality(found: StoredQuality) -> Quality:
+    gini = None if found.auc is None else 2 * found.auc - 1
+    losses = found.log_loss, found.decision_loss, found.loss_error
+    return Quality(found.spend / UNIT, found.auc, *losses, gini, found.ks)
+
+
+def _products(model: Model, card: ModelCard) -> Iterator[Product]:
+    for index, product in enumerate(model.spec.products):
+        yield Product(
+            name=product.name,
+            price=product.price / UNIT,
+            fee=product.fee,
+            columns=product.columns,
+            share=card.purchase_shares[index],
+            required_for=product.required_for,
+            history_share=card.past_purchases.shares[index] if card.past_purchases else None,
+            no_hit_rate=float(model.no_hit_rates[index]),
+        )
+
+
+def _inputs(model: Model, card: ModelCard) -> Iterator[Input]:
+    spec = model.spec
+    owners = {column: product.name for product in spec.products for column in product.columns}
+    for each in card.inputs:
+        yield Input(
+            column=each.column,
+            product=owners.get(each.column),
+            importance=each.importance,
+            direction=None if each.trend is None else _direction(each.trend),
+            highest_level=each.highest_level,
+            monotone=each.column in spec.monotone,
+            reason=spec.reasons.codes.get(each.column) if spec.reasons else None,
+        )
+
+
+def _direction(trend: float) -> str:
+    if abs(trend) < _CLEAR_TREND:
+        return "mixed"
+    return "mostly " * (abs(trend) < 1 - 1e-9) + ("up" if trend > 0 else "down")
+
+
+def _reasons(model: Model, card: ModelCard, decisions: Names) -> Reasons | None:
+    if not ((reasons := model.spec.reasons) and (found := card.reference)):
+        return None
+    explained = tuple(decisions[each] for each in model.spec.explained_decisions)
+    return Reasons(reasons.top, explained, found.records, (found.lowest_score, found.highest_score))
 
 
 def _exploring(model: Model, card: ModelCard) -> Exploring | None:

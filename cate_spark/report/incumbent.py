@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cate_spark.report import wording
+from cate_spark.report import case, wording
 from cate_spark.report.agreement import describe_agreement
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import describe
@@ -35,7 +35,12 @@ def evaluation_answer(evaluation: IncumbentEvaluation) -> list[str]:
             f"{tested}{percent(found.disagreement)} of the final decisions differed from the incumbent's (95% "
             f"interval {percent(low)} to {percent(high)}). These records {shows.format(stated_percent(limit))}."
         )
-    return [f"{wording.saving(found)}.", verdict, *wording.incomplete(found)]
+    return [
+        f"{wording.saving(found)}.",
+        verdict,
+        *wording.incomplete(found),
+        *case.sentences(evaluation.case),
+    ]
 
 
 def evaluation_page(evaluation: IncumbentEvaluation) -> str:

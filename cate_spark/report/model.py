@@ -26,6 +26,7 @@ def model_page(model: Model, card: ModelCard) -> str:
         "model.html",
         model=describe(model, card),
         calibration=calibration_chart([curve]),
+        bins=card.calibration,
         search_charts=_search_charts,
         libraries=card.libraries,
     )

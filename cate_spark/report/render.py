@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cate_spark.report import flow, formats, wording
+from cate_spark.report import case, flow, formats, validation, wording
 
 
 def render(template: str, **context: Any) -> str:
@@ -22,7 +22,7 @@ def _environment() -> Environment:
         undefined=StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, flow=flow)
+    environment.globals.update(wording=wording, validation=validation, case=case, flow=flow)
     environment.filters.update(
         price=formats.price,
         money=formats.money,

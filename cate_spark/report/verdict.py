@@ -9,7 +9,8 @@ from cate_spark.report.formats import listed, money, percent, score
 from cate_spark.spec.money import UNIT
 
 if TYPE_CHECKING:
-    from cate_spark.evaluation.results import Comparison, Estimate, Evaluation, Headline
+    from cate_spark.evaluation.results import Comparison, Evaluation, Headline
+    from cate_spark.model.audit import Estimate
 
 _OVERSPEND = 1.05  # times `budget.average`, beyond which it is pointed out
 _NAMES = {

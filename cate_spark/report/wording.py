@@ -110,6 +110,8 @@ def summary(model: Description) -> dict[str, str]:
         "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
         "AUC": beside_extremes({name: score(each.auc) for name, each in model.quality.items()}),
     }
+    if policy.ks is not None:
+        lines["Gini and KS"] = f"{score(policy.gini)} and {score(policy.ks)}"
     if model.decision:
         losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
         if policy.loss_error is not None:

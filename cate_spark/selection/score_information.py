@@ -20,7 +20,7 @@ class ScoreInformation:
         if batch.points is None:
             design = DesignMatrix.fit(batch, range(len(batch.columns)))
             features = design.points(batch, batch.held).T
-            self._owners = np.array([batch.columns[c].product for c in (*design.numbers, *design.indicated)])
+            self._owners = np.array([batch.columns[c].product for c in design.columns])
         else:
             features, self._owners = np.nan_to_num(batch.points), np.array([*range(len(needed)), FREE])
         self._covariances = np.atleast_2d(np.cov(np.vstack([features, scores]), bias=True))

@@ -56,8 +56,7 @@ def read_history(
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
     optional += [name for name in KEPT_COLUMNS if name in source.columns]
-    if spec.incumbent:  # for its card
-        optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)
+    optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for the card
     roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
     table = source.read(
         list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions, roles=roles
@@ -79,7 +78,7 @@ def read_history(
     # A sample that falls short has missed a few ids that hold many of the rows.
     if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
         log.info("Ids repeat, so looking for exact copies")
-        distinct = _without_copies(table, id_name)
+        distinct = _without_copies(table, id_name, spec.audit_only)
         recounted = _count_labels(distinct, spec, source.location)
         if copies := counted.rows - recounted.rows:
             table, counted = distinct, recounted
@@ -189,9 +188,9 @@ def _repeats(sampled: pa.Table) -> bool:
     return len(sampled["draw"].unique()) < len(sampled)
 
 
-def _without_copies(table: Table, id_name: str) -> Table:
-    """A copy has the same id, and the same value in every other column that was read."""
-    ignored = "source", "row", f"c{table.names.index(id_name)}"
+def _without_copies(table: Table, id_name: str, audited: Sequence[str]) -> Table:
+    """A copy has the same id, and the same value in every other column that the model reads."""
+    ignored = "source", "row", *(f"c{i}" for i, name in enumerate(table.names) if name in (id_name, *audited))
     frame = table.frame.withColumn("key", id_key(table, id_name))
     distinct = table.with_shuffled(
         frame.dropDuplicates([c for c in frame.columns if c not in ignored]), "key"
@@ -215,7 +214,7 @@ def with_draws(table: Table, spec: Spec) -> Table:
         return table.with_frame(table.frame.withColumn("draw", draw))
     hashed = []
     for name, field in zip(table.names[:_HASHED_COLUMNS], table.frame.schema.fields, strict=False):
-        if name == spec.weight:  # whose unit must not matter
+        if name in (spec.weight, *spec.audit_only):  # neither a weight's unit nor an audit may matter
             continue
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)

@@ -21,6 +21,8 @@ PLANNED_PRODUCTS, PLANNED_DECISION = "planned_products", "planned_decision"
 KEPT_COLUMNS = (EXPLORED, EXPLORE_SHARE, PLANNED_PRODUCTS, PLANNED_DECISION)
 RUN_COLUMNS = ("run_id", "run_date", "model_version")  # every table of a run ends with these
 
+_APPROVING_WORDS, _DECLINING_WORDS = ("approv", "accept"), ("declin", "reject", "deny", "denied", "refus")
+
 
 @dataclass(frozen=True)
 class Product:
@@ -75,6 +77,17 @@ class Incumbent:
 
 
 @dataclass(frozen=True)
+class Reasons:
+    top: int = 4
+    decisions: tuple[str, ...] = ()  # the config's `for`: labels of `bands`
+    codes: dict[str, str] = field(default_factory=dict)  # by column
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(f"reason_{rank}" for rank in range(1, self.top + 1))
+
+
+@dataclass(frozen=True)
 class Method:
     """A selector or a classifier, by its registered name."""
 
@@ -111,10 +124,43 @@ class Spec:
     incumbent: Incumbent | None = None
     weight: str | None = None
     random_sample: str | None = None
+    reasons: Reasons | None = None
+    monotone: dict[str, Literal["up", "down"]] = field(default_factory=dict)
 
     @property
     def cutoff(self) -> float:
         return self.decision.cutoff if self.decision else 0.5
+
+    @property
+    def higher_is_worse(self) -> bool:
+        """Told by the bands' names, or by the end that gets reasons. Failing those, points are good and risk is bad."""
+        labels = self.bands.labels if self.bands else ("", "")
+        explained = self.reasons.decisions if self.reasons else ()
+        signs = (
+            [name_key(label).startswith(_DECLINING_WORDS) for label in labels],
+            [not name_key(label).startswith(_APPROVING_WORDS) for label in labels],
+            [label in explained for label in labels],
+        )
+        return next((is_bad[-1] for is_bad in signs if is_bad[0] != is_bad[-1]), not self.incumbent)
+
+    @property
+    def worst_decision(self) -> int:
+        """A band or, without `bands`, the prediction 1."""
+        return (len(self.bands.cutoffs) if self.bands else 1) * self.higher_is_worse
+
+    @property
+    def approvals(self) -> tuple[int, ...]:
+        """The decisions that count as approval: those named so, or else all but the worst."""
+        labels = self.bands.labels if self.bands else ("", "")
+        named = [band for band, label in enumerate(labels) if name_key(label).startswith(_APPROVING_WORDS)]
+        return tuple(named or (band for band in range(len(labels)) if band != self.worst_decision))
+
+    @property
+    def explained_decisions(self) -> tuple[int, ...]:
+        """Those that get `reasons`."""
+        if self.bands and self.reasons and self.reasons.decisions:
+            return tuple(map(self.bands.labels.index, self.reasons.decisions))
+        return (self.worst_decision,)
 
     @property
     def exposure(self) -> str | None:
@@ -200,18 +246,24 @@ class Spec:
         if not products:
             raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
         inputs = [*self.observed, *(column for product in products for column in product.columns)]
-        spellings = {
-            name_key(name): name for name in [*inputs, *self.audit_only, self.label or "", EVERY_COLUMN]
-        }
+        others = [*self.audit_only, self.label or "", EVERY_COLUMN]
+        of_inputs = {name_key(name): name for name in inputs}
+        of_all = of_inputs | {name_key(name): name for name in others}
 
-        def spell(key: str, name: str) -> str:
+        def spell(key: str, name: str, spellings: dict[str, str] = of_all) -> str:
             if name_key(name) not in spellings:
                 hint = did_you_mean(name, inputs)
                 raise ConfigError(f"{key}: {name!r} is neither observed nor in a product.{hint}")
             return spellings[name_key(name)]
 
+        def by_input(key: str, values: dict[str, Any]) -> dict[str, Any]:
+            return {spell(key, name, of_inputs): value for name, value in values.items()}
+
         return replace(
             self,
+            reasons=self.reasons
+            and replace(self.reasons, codes=by_input("reasons.codes", self.reasons.codes)),
+            monotone=by_input("monotone", self.monotone),
             products=products,
             other_columns_price=None,
             categorical=tuple(spell("categorical", name) for name in self.categorical),

@@ -20,6 +20,8 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
     positive = list(mapping.pop("positive"))
     if spec.incumbent:
         del mapping["incumbent"]["points"]
+    if spec.reasons:
+        mapping["reasons"]["for"] = mapping["reasons"].pop("decisions")
     other_columns_price = mapping.pop("other_columns_price")
     mapping |= {
         "label": {"column": spec.label, "positive": positive} if spec.label else None,

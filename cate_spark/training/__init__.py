@@ -12,6 +12,7 @@ from cate_spark.spec.operations import Gates
 from cate_spark.training import incumbent
 from cate_spark.training.card import describe
 from cate_spark.training.planning import plan
+from cate_spark.training.reference import with_reference
 from cate_spark.training.state import TrainingState, fit_state, restore_state
 
 __all__ = ["TrainingState", "finish", "fit_state", "plan", "replan", "train"]
@@ -42,7 +43,9 @@ def finish(state: TrainingState, spec: Spec) -> ModelBundle:
     state.out_of_fold(spec)
     log.info("Planning what to buy")
     planned = plan(state, spec)
-    return ModelBundle(planned.model, describe(state, planned), state.replan_cache(spec))
+    model, reference = with_reference(planned.model, state.sample)
+    planned = replace(planned, model=model, reference=reference)
+    return ModelBundle(model, describe(state, planned), state.replan_cache(spec))
 
 
 def _with_notes_logged(bundle: ModelBundle) -> ModelBundle:

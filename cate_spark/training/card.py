@@ -10,17 +10,19 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import auc, roc_curve
 
-from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.features.column import FREE
 from cate_spark.features.sample import Sample
 from cate_spark.libraries import library_versions
 from cate_spark.model import Model
 from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.training.audit import Audited
 from cate_spark.training.counting import POOLED
 from cate_spark.training.diagnosis import untested_purchases
+from cate_spark.training.importance import inputs_of
 from cate_spark.training.planning import Planned, simulate_out_of_fold
 from cate_spark.training.simulation import Simulation, standard_error
 from cate_spark.training.state import TrainingState
@@ -59,6 +61,10 @@ def describe(state: TrainingState, planned: Planned) -> ModelCard:
         quality={name: _quality(model, simulation) for name, simulation in simulations.items()},
         calibration=calibration(to_probabilities(policy.outputs), sample.labels, policy.holder_weights),
         findings=planned.findings,
+        inputs=inputs_of(model, sample.batch),
+        audits=_audited(model, policy, simulations["everything"]).audits(state.audited),
+        reference=planned.reference,
+        past_purchases=state.past_purchases,
         notes=(*state.notes, *planned.notes, *untested_purchases(model.spec, sample, bought_on)),
     )
 
@@ -104,10 +110,13 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
 def _quality(model: Model, simulation: Simulation) -> Quality:
     sample, probabilities = simulation.sample, to_probabilities(simulation.outputs)
     labels, in_money = sample.labels, model.objective.unit == "money"
-    aucs = [
-        roc_auc_score(labels == c, probabilities[:, c], sample_weight=simulation.holder_weights)
-        for c in range(sample.classes)
-    ]
+    aucs, ks = zip(
+        *(
+            discrimination(labels == c, probabilities[:, c], simulation.holder_weights)
+            for c in ([1] if sample.classes == 2 else range(sample.classes))
+        ),
+        strict=True,
+    )
     bills = simulation.estimates(lambda bought, _: model.prices.bill(bought))
     losses = log_losses = simulation.estimates(lambda _, outputs: natural_log_losses(outputs, labels))
     if in_money:
@@ -116,8 +125,24 @@ def _quality(model: Model, simulation: Simulation) -> Quality:
     spend, log_loss, loss = np.average([bills, log_losses, losses], axis=1, weights=sample.weights).tolist()
     spend = spend if np.ptp(bills) else bills[0]
     return Quality(
-        spend, float(np.mean(aucs)), log_loss, loss if in_money else None, standard_error(losses, sample)
+        spend=spend,
+        auc=float(np.mean(aucs)),
+        log_loss=log_loss,
+        decision_loss=loss if in_money else None,
+        loss_error=standard_error(losses, sample),
+        ks=ks[0] if sample.classes == 2 else None,
     )
+
+
+def discrimination(is_positive: Flags, scores: Floats, weights: Floats | None = None) -> tuple[float, float]:
+    """The AUC, and the Kolmogorov-Smirnov statistic."""
+    false_rates, true_rates, _ = roc_curve(is_positive, scores, sample_weight=weights)
+    return float(auc(false_rates, true_rates)), float(np.abs(true_rates - false_rates).max())
+
+
+def _audited(model: Model, policy: Simulation, everything: Simulation) -> Audited:
+    sample, ways = policy.sample, (each.treated(model.spec) for each in (policy, everything))
+    return Audited(model.spec, sample.classes, sample.labels, sample.groups, sample.weights, *ways)
 
 
 def natural_log_losses(outputs: Floats, labels: Ints) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers import fit_for_plans
 from cate_spark.model import Model
+from cate_spark.model.card import Reference
 from cate_spark.model.decide import simulate, simulate_nights
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy import Plan, Policy
@@ -32,6 +33,7 @@ class Planned:
     model: Model
     findings: tuple[dict[str, Any], ...]  # for each cluster, then for POOLED
     notes: tuple[str, ...] = ()
+    reference: Reference | None = None  # once the model can give reasons
 
 
 def plan(state: TrainingState, spec: Spec) -> Planned:

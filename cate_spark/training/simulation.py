@@ -10,6 +10,11 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats
 from cate_spark.features.sample import Sample
+from cate_spark.policy.objectives import objective_for
+from cate_spark.spec import Spec
+from cate_spark.spec.money import UNIT
+from cate_spark.spec.prices import Prices
+from cate_spark.training.audit import Treated
 
 Outcome = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs
 
@@ -48,6 +53,14 @@ class Simulation:
             return values
         known = measure(*self.without_chance)
         return known + self.sample.purchases.weights(self.bought, self.sample.batch.held) * (values - known)
+
+    def treated(self, spec: Spec) -> Treated:
+        return Treated(
+            bill=self.estimates(lambda bought, _: Prices.of(spec).bill(bought) / UNIT),
+            buys=self.estimates(lambda bought, _: bought.sum(axis=0) > 0),
+            decision=objective_for(spec).decisions(self.outputs),
+            weights=self.holder_weights,
+        )
 
 
 def standard_error(values: Floats, sample: Sample) -> float:

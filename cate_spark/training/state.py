@@ -15,11 +15,11 @@ from cate_spark.arrays import Ints
 from cate_spark.classifiers import fit_for_any_basket
 from cate_spark.errors import ConfigError
 from cate_spark.features.counts import Counts
-from cate_spark.features.encoder import Encoder
+from cate_spark.features.encoder import Cells, Encoder
 from cate_spark.features.history import History
 from cate_spark.features.label import Classes
 from cate_spark.features.sample import Sample
-from cate_spark.model.card import ModelBundle, ReplanCache, Rows
+from cate_spark.model.card import ModelBundle, PastPurchases, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.selection import select, selector_named
@@ -31,6 +31,7 @@ from cate_spark.spec.prices import Prices
 from cate_spark.training.completion import completed
 from cate_spark.training.counting import POOLED, count_by_cluster, count_sample, effective_counts
 from cate_spark.training.diagnosis import check_history
+from cate_spark.training.past_purchases import past_purchases
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 
@@ -48,6 +49,8 @@ class TrainingState:
     clustering: Clustering
     counts: dict[int, Counts]  # by cluster, and POOLED
     rows: Rows
+    audited: Cells  # the sample's `audit_only` columns
+    past_purchases: PastPurchases | None
     notes: tuple[str, ...] = ()
     frontiers: dict[int, Frontier] = field(default_factory=dict)  # for `spec`, from the executors
     findings: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by selector, then group
@@ -94,19 +97,20 @@ class TrainingState:
 
 def fit_state(history: History, gates: Gates) -> TrainingState:
     spec = history.spec
-    check_selector(spec, history.classes)
+    check_classes(spec, history.classes)
     encoder = Encoder.fit(spec, history.cells)
+    _check_monotone(encoder)
     # A part of a history is a split, and `evaluate` has judged the whole.
     notes = [] if history.row_filter else [*history.notes, *check_history(history, encoder, gates)]
     for note in notes:
         log.warning("%s", note)
-    sample, _ = history.sample(encoder)
+    sample, rows = history.sample(encoder)
     clustering = _cluster(history, sample)
 
     if len(spec.priced_columns) > spec.max_columns:
         kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
         encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
-        sample, _ = history.sample(encoder)
+        sample, rows = history.sample(encoder)
         notes.append(
             f"Of {len(spec.priced_columns):,} priced columns, the {spec.max_columns} most relevant in the sample "
             "were kept (max_columns)."
@@ -125,9 +129,7 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
         "1 cluster" if len(clustering) == 1 else f"{len(clustering)} clusters",
     )
     selector, prices, columns = selector_named(spec.selector.name), Prices.of(spec), encoder.columns
-    samples = {
-        g: group_sample(planning_sample, rows, spec) for g, rows in _members(clustering, sample).items()
-    }
+    samples = {g: group_sample(planning_sample, own, spec) for g, own in _members(clustering, sample).items()}
     # A single cluster is the pooled group, and is not worked on twice.
     working = set(samples if len(clustering) > 1 else [POOLED]) if selector.PER_CLUSTER else set()
     design_effect = sample.design_effect
@@ -159,6 +161,8 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
         clustering=clustering,
         counts={group: total for group, (total, _) in groups.items()},
         rows=Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample)),
+        audited=history.audited(rows),
+        past_purchases=past_purchases(history, encoder),
         notes=tuple(notes),
         frontiers={group: frontier for group, (_, frontier) in groups.items() if frontier},
         out_of_fold_by_classifier=fitted,
@@ -168,11 +172,11 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
 def restore_state(history: History, stored: ModelBundle, gates: Gates) -> TrainingState | str:
     """The state behind a stored version or, if it no longer holds, what has changed."""
     spec, model, replan_cache = history.spec, stored.model, stored.replan_cache
-    check_selector(spec, history.classes)
+    check_classes(spec, history.classes)
     if changed := [key for key, value in _shape(spec).items() if value != _shape(model.spec)[key]]:
         return f"The config's {', '.join(changed)} changed"
     encoder = replace(model.encoder, spec=spec)
-    sample, _ = history.sample(encoder)
+    sample, rows = history.sample(encoder)
     if _digest(sample) != replan_cache.sample_digest:
         return "The history changed"
     out_of_fold = OutOfFoldPredictions(
@@ -194,14 +198,22 @@ def restore_state(history: History, stored: ModelBundle, gates: Gates) -> Traini
         clustering=model.clustering,
         counts=dict(zip(groups, [*replan_cache.counts, reduce(add, replan_cache.counts)], strict=True)),
         rows=stored.card.rows,
+        audited=history.audited(rows),
+        past_purchases=past_purchases(history, encoder),
         notes=(*history.notes, *check_history(history, encoder, gates)),
         findings={repr(model.spec.selector): dict(zip(groups, stored.card.findings, strict=True))},
         out_of_fold_by_classifier={repr(model.spec.classifier): out_of_fold},
     )
 
 
-def check_selector(spec: Spec, classes: Classes) -> None:
-    """A selector that suits only some problems says so before any long work."""
+def check_classes(spec: Spec, classes: Classes) -> None:
+    """A key or a selector that suits only some labels says so before any long work."""
+    for key in ("reasons", "monotone"):
+        if getattr(spec, key) and len(classes) > 2:
+            raise ConfigError(
+                f"{key}: needs a label with two classes, but {spec.label!r} has {len(classes)}. "
+                "Name the values that count as positive in label.positive."
+            )
     if check := getattr(selector_named(spec.selector.name), "check", None):
         check(spec, len(classes))
 
@@ -234,6 +246,13 @@ def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
     }
 
 
+def _check_monotone(encoder: Encoder) -> None:
+    if unordered := [name for name in encoder.spec.monotone if name in encoder.categories]:
+        raise ConfigError(
+            f"monotone: {unordered[0]!r} holds categories, which have no order. Leave it out, or write it as numbers."
+        )
+
+
 def _check_size(encoder: Encoder, classes: Classes) -> None:
     bins = sum(column.coarse_bins for column in encoder.columns)
     if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
@@ -257,6 +276,7 @@ def _shape(spec: Spec) -> dict[str, object]:
         "max_columns",
         "weight",
         "random_sample",
+        "monotone",
     )
     products = [product.columns for product in spec.products]
     others = {"label.positive": spec.positive, "products": products, "incumbent": spec.incumbent}

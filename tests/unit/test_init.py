@@ -137,14 +137,24 @@ def test_a_file_with_no_header_is_told_so(init, tmp_path):
     assert "has no header" in init(tmp_path / "bare.data").errors
 
 
-def test_leaks_are_left_out_or_flagged_and_noise_is_neither(init):
+def test_leaks_are_left_out_and_noise_is_not(init):
     bad, rng = loans()["bad"], np.random.default_rng(1)
     drafted = init(loans(recovered=np.where(bad, rng.random(ROWS), np.nan), calls=rng.normal(2 * bad)))
     assert "recovered" not in drafted.inputs
-    assert "calls" in drafted.inputs
+    assert "calls" not in drafted.inputs
     assert "away: 'recovered'" in drafted.errors
     assert "leak: 'calls'" in drafted.errors
     assert "leak" not in init(loans(zone=[f"z{n}" for n in rng.integers(150, size=ROWS)])).errors
+
+
+def test_proxies_are_flagged_by_name_and_by_association_and_stay_inputs(init):
+    rng = np.random.default_rng(2)
+    sex = rng.choice(["F", "M"], ROWS)
+    height = rng.normal(165 + 14 * (sex == "M"), 6).round()
+    drafted = init(loans(sex=sex, height=height, PostCode=rng.choice(["N1", "E2", "W3"], ROWS)))
+    assert {"height", "PostCode"} <= set(drafted.inputs)
+    assert "'PostCode', by name; 'height', for going closely with 'sex'." in " ".join(drafted.errors.split())
+    assert "proxies" not in init(loans(sex=sex)).errors
 
 
 def test_unreadable_cells_cannot_trip_the_gate(init):

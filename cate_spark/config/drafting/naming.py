@@ -19,6 +19,34 @@ _PROTECTED = {
 _PROTECTED_PHRASES = re.compile(
     r"\b((family|personal|civil) status|foreign worker|national origin|sexual orientation|native country)\b"
 )
+_PROXIES = {
+    *(
+        "zip",
+        "zipcode",
+        "postcode",
+        "postal",
+        "postalcode",
+        "plz",
+        "tract",
+        "census",
+        "county",
+        "city",
+        "town",
+    ),
+    *("neighbourhood", "neighborhood", "suburb", "district", "latitude", "longitude", "lat", "lon", "lng"),
+    *(
+        "surname",
+        "lastname",
+        "firstname",
+        "forename",
+        "language",
+        "salutation",
+        "school",
+        "college",
+        "university",
+    ),
+}
+_PROXY_PHRASES = re.compile(r"\b(post code|(first|last|given|family) name)\b")
 # A car and an account have an age too.
 _ABOUT_A_PERSON = {
     *("applicant", "borrower", "client", "customer", "cust", "driver", "insured", "person", "patient"),
@@ -53,3 +81,8 @@ def is_protected(name: str) -> bool:
     return (
         is_persons_age or not _PROTECTED.isdisjoint(found) or bool(_PROTECTED_PHRASES.search(" ".join(found)))
     )
+
+
+def is_proxy(name: str) -> bool:
+    """Where people live, and what they are called or speak, often tells their race or origin."""
+    return not _PROXIES.isdisjoint(words(name)) or bool(_PROXY_PHRASES.search(" ".join(words(name))))

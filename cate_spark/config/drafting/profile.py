@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Floats
+from cate_spark.arrays import Codes, Flags, Floats
 from cate_spark.config.drafting import naming
 from cate_spark.config.drafting.label import Label
 from cate_spark.config.drafting.specials import special_codes
@@ -115,6 +115,12 @@ class Profile:
     @property
     def first_unreadable(self) -> str:
         return repr(self.cells[int(self.unreadable.argmax())].as_py())[:60]
+
+    @cached_property
+    def groups(self) -> Codes:
+        """Its commonest levels, or a few ranges."""
+        column = Column.fit(self.name, FREE, self.cells, self.is_code, self.specials)
+        return column.coarse_codes(column.read(self.cells)[0])
 
     def strength(self, label: Label, as_category: bool) -> float:
         column = Column.fit(self.name, FREE, self.cells, as_category, self.specials)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from cate_spark.config.drafting import naming
 from cate_spark.config.drafting.label import Label
 from cate_spark.config.drafting.profile import Profile
+from cate_spark.config.drafting.proxies import proxy_warnings
 from cate_spark.errors import DataError, listing
 from cate_spark.model.results import RESERVED_NAMES
 from cate_spark.spec import EVERY_COLUMN
@@ -63,7 +64,9 @@ def assign_roles(
     _spare_rows(roles, len(table))
     roles.strengths = dict.fromkeys(roles.inputs, 0.5)
     if label:
-        _find_leaks(roles, label)
+        _find_leaks(roles, label, priced)
+    protected = [profile for profile in profiles if profile.name in roles.audit_only]
+    roles.warnings += proxy_warnings(roles.inputs.values(), protected)
     return roles
 
 
@@ -128,7 +131,7 @@ def _spare_rows(roles: Roles, rows: int) -> None:
         )
 
 
-def _find_leaks(roles: Roles, label: Label) -> None:
+def _find_leaks(roles: Roles, label: Label, priced: Collection[str]) -> None:
     roles.strengths = {name: p.strength(label, name in roles.categorical) for name, p in roles.inputs.items()}
     certain = [name for name, auc in roles.strengths.items() if auc >= _CERTAIN_LEAK]
     if certain and len(roles.inputs) - len(certain) >= 2:
@@ -143,8 +146,17 @@ def _find_leaks(roles: Roles, label: Label) -> None:
     likely = [name for name, auc in zip(ranked, aucs, strict=True) if auc >= _LIKELY_LEAK]
     if len(aucs) > 4 and aucs[0] >= _LONE_LEAK and aucs[0] - 0.5 > _LONE_LEAD * (aucs[1] - 0.5):
         likely = likely or ranked[:1]
-    if likely:
+    # What a vendor sells is known before the outcome, however well it predicts.
+    unpriced = [name for name in likely if name not in priced]
+    if unpriced and len(roles.inputs) - len(unpriced) >= 2:
+        for name in unpriced:
+            roles.leave_out(name, "a likely label leak")
         roles.warnings.append(
-            f"A possible label leak: {listing(likely)} alone predicts the label, with an AUC of up to "
-            f"{aucs[0]:.2f}. Remove any column that is filled in only once the outcome is known."
+            f"Left out as a likely label leak: {listing(unpriced)}, which alone predicts the label with an AUC of up "
+            f"to {roles.strengths[unpriced[0]]:.2f}. Put back any that is known before the decision."
+        )
+    if kept := [name for name in likely if name in roles.inputs]:
+        roles.warnings.append(
+            f"A possible label leak: {listing(kept)} alone predicts the label, with an AUC of up to "
+            f"{roles.strengths[kept[0]]:.2f}. Remove any column that is filled in only once the outcome is known."
         )

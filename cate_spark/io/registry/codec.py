@@ -18,7 +18,7 @@ from cate_spark.features.encoder import Encoder
 from cate_spark.features.label import Classes
 from cate_spark.io.formats import FORMAT, migrate
 from cate_spark.io.registry.migrations import MIGRATIONS
-from cate_spark.model import Model, card, score_estimator, scorers
+from cate_spark.model import Model, audit, card, score_estimator, scorers
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.trees.forest import Forest
 from cate_spark.spec import scorecard
@@ -35,6 +35,7 @@ _TYPES: dict[str, Any] = {
     "scorecard": scorecard.Scorecard,
     "variable": scorecard.Variable,
     "bin": scorecard.Bin,
+    "reasons": spec.Reasons,
     "method": spec.Method,
     "encoder": Encoder,
     "column": Column,
@@ -64,6 +65,13 @@ _TYPES: dict[str, Any] = {
     "certificate": card.Certificate,
     "agreement": card.Agreement,
     "group_agreement": card.GroupAgreement,
+    "input": card.Input,
+    "reference": card.Reference,
+    "past_purchases": card.PastPurchases,
+    "audit": audit.Audit,
+    "audit_group": audit.Group,
+    "treatment": audit.Treatment,
+    "estimate": audit.Estimate,
     "groundwork": card.ReplanCache,
     "counts": Counts,
 }

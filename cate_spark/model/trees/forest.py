@@ -11,6 +11,7 @@ import numpy as np
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.features.column import FREE, NOT_BOUGHT
 from cate_spark.features.encoder import Encoded
+from cate_spark.model.trees.contributions import LeafContributions
 from cate_spark.model.trees.kernels import KernelKind, TreeKernel, kernel_for
 from cate_spark.model.trees.leaf_masks import Splits
 
@@ -39,11 +40,7 @@ class Forest:
     def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
         # Records that hold the same products share blocks, so that a block can skip what none of them holds.
         order = np.lexsort(np.packbits(held, axis=0))
-        hidden = (~held.take(order, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
-        codes = batch.codes[self._used_columns].take(order, axis=1)
-        for own, column in zip(codes, self._used_columns, strict=True):
-            if (product := batch.columns[column].product) != FREE:
-                own |= hidden[product]
+        codes = self._shown_codes(batch, held, order)
         kernel = kernel or kernel_for(len(batch) * len(self.roots))
         if kernel not in self._kernels:
             self._kernels[kernel] = kernel(*self._regrown(), len(self.baseline))
@@ -51,9 +48,32 @@ class Forest:
         logits[order] = self._kernels[kernel].sums(codes).T + self.baseline
         return logits
 
+    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+        """[column, code]: its share."""
+        return np.array([np.bincount(*each, 256) for each in zip(batch.codes, weights, strict=True)])
+
+    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+        contributions, used = np.zeros((len(batch), len(batch.columns))), self._used_columns
+        if len(used):
+            if (key := hash(reference.tobytes())) not in self._explainers:
+                self._explainers[key] = LeafContributions(*self._regrown(), reference[used])
+            contributions[:, used] = self._explainers[key].of(
+                self._shown_codes(batch, held, np.arange(len(batch)))
+            )
+        return contributions
+
     def __getstate__(self) -> dict[str, object]:
-        """Without the kernels, because an executor may lack the driver's numba."""
-        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+        """Without what is derived, because an executor may lack the driver's numba."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _shown_codes(self, batch: Encoded, held: Flags, records: Ints) -> Codes:
+        """[used column, record]"""
+        hidden = (~held.take(records, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
+        codes = batch.codes[self._used_columns].take(records, axis=1)
+        for own, column in zip(codes, self._used_columns, strict=True):
+            if (product := batch.columns[column].product) != FREE:
+                own |= hidden[product]
+        return codes
 
     @cached_property
     def _used_columns(self) -> Ints:
@@ -62,6 +82,11 @@ class Forest:
     @cached_property
     def _kernels(self) -> dict[KernelKind, TreeKernel]:
         """Derived on first use, and never stored."""
+        return {}
+
+    @cached_property
+    def _explainers(self) -> dict[int, LeafContributions]:
+        """Likewise, for each set of reference applicants."""
         return {}
 
     def _regrown(self) -> tuple[Splits, Floats]:

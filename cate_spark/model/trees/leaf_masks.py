@@ -6,6 +6,7 @@ records to leaf k + 1. No record ever branches, and the cost is that of a few AN
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,15 +36,20 @@ class LeafMasks:
 
     def sums(self, codes: Codes) -> Floats:
         sums = np.zeros((self._outputs, codes.shape[1]))
+        for block, tree, leaves in self.leaves(codes):
+            sums[tree % self._outputs, block] += self._values[tree].take(leaves, mode="wrap")
+        return sums
+
+    def leaves(self, codes: Codes) -> Iterator[tuple[slice, int, Codes]]:
+        """For each block of the records and each tree, the leaves that they reach."""
         for start in range(0, codes.shape[1], _BLOCK_RECORDS):
             block = slice(start, start + _BLOCK_RECORDS)
-            size = sums[:, block].shape[1]
+            size = codes[:, block].shape[1]
             members = self._sets.members(codes[:, block])
             for first in range(0, len(self._values), _BLOCK_TREES):
                 masks = self._masks(members, slice(first, first + _BLOCK_TREES))
                 for tree, leaves in enumerate(_leaf_numbers(masks, size), first):
-                    sums[tree % self._outputs, block] += self._values[tree].take(leaves, mode="wrap")
-        return sums
+                    yield block, tree, leaves
 
     def _masks(self, members: Codes, trees: slice) -> Codes:
         """[leaf, tree, packed records], with a power of two of leaves."""

@@ -10,7 +10,9 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.policy import Basket
 
-_TIE = 1e-12
+Moves = dict[tuple[int, int], Ints]  # by the basket in hand and the rounds left
+
+TIE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,24 +78,31 @@ class Induction:
 class Solution:
     """The best moves at one shadow price, each worked out when it is first needed."""
 
-    def __init__(self, induction: Induction, price: float) -> None:
+    def __init__(self, induction: Induction, price: float, moves: Moves | None = None) -> None:
+        """Any `moves` that are given stand."""
         self.induction, self.price = induction, price
         self._losses = induction.problem.losses
-        self._moves: dict[tuple[int, int], Ints] = {}
+        self._moves = moves or {}
+        self._move_values: dict[tuple[int, int], Floats] = {}
         self._values: dict[tuple[int, int], Floats] = {}
 
     def moves(self, held: int, rounds: int) -> Ints:
         """[band]: the basket to hold next, which is `held` itself where it is best to stop."""
         if (held, rounds) not in self._moves:
-            induction, options = self.induction, self.induction.options[held]
-            values = self.final_values(held)
-            if rounds > 1 and len(options) > 1:
-                values[1:] = induction.means(
-                    held, [self._value(option, rounds - 1) for option in options[1:]]
-                )
+            values = self.values(held, rounds)
             # Of equals, the first is the smallest basket.
-            self._moves[held, rounds] = options[(values <= values.min(axis=0) + _TIE).argmax(axis=0)]
+            best = (values <= values.min(axis=0) + TIE).argmax(axis=0)
+            self._moves[held, rounds] = self.induction.options[held][best]
         return self._moves[held, rounds]
+
+    def values(self, held: int, rounds: int) -> Floats:
+        """[option, band]: the loss plus the priced bill in the end, if the best moves follow this one."""
+        if (held, rounds) not in self._move_values:
+            values, later = self.final_values(held), self.induction.options[held][1:]
+            if rounds > 1 and len(later):
+                values[1:] = self.induction.means(held, [self._value(option, rounds - 1) for option in later])
+            self._move_values[held, rounds] = values
+        return self._move_values[held, rounds]
 
     def final_values(self, held: int) -> Floats:
         """[option, band], if nothing is bought afterwards."""

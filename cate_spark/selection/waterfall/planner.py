@@ -13,6 +13,7 @@ from cate_spark.selection.estimate import PlanEstimate, estimate_plan
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.waterfall.bands import band_edges, band_of, blending
 from cate_spark.selection.waterfall.induction import Induction, Problem
+from cate_spark.selection.waterfall.pruning import pruned
 from cate_spark.selection.waterfall.rules import Fallbacks, Rules
 from cate_spark.selection.waterfall.tiers import exposure_tiers
 
@@ -70,7 +71,7 @@ class Planner:
         price *= self._dearest / self._losses.objective.scale
         solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in self._tiers]
         rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
-        rules.add_tiers(self._tier_edges, solutions)
+        rules.add_tiers(self._tier_edges, [pruned(each, self._losses.rarer_cases) for each in solutions])
         return rules.nodes
 
     def plan_at(self, price: float) -> PlanEstimate:

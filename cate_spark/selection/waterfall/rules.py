@@ -24,14 +24,14 @@ class Rules:
     def __init__(self, edges: Floats, scale: float, fallbacks: Fallbacks) -> None:
         self._edges, self._scale, self._allowed_fallbacks = edges, scale, fallbacks
         self.nodes: list[Node] = []
-        self._numbers: dict[tuple[Solution, int, int], int] = {}
+        self._numbers: dict[object, int] = {}
 
     def add_tiers(self, edges: Floats, solutions: list[Solution]) -> None:
-        """The root: straight to the only solution, or to each tier of exposure's own."""
+        """The root: straight to the solution if all tiers of exposure have the same, or else to each tier's own."""
         self.nodes.append(Node((Branch(),)))
         rounds = solutions[0].induction.problem.rounds
-        if len(solutions) == 1:
-            self.nodes[0] = self._node(solutions[0], 0, rounds)
+        if len({_behaviour(solution, 0, rounds) for solution in solutions}) == 1:
+            self.nodes[0] = self._node(solutions[len(solutions) // 2], 0, rounds)
             return
         roots = [self._add(solution, 0, rounds) for solution in solutions]
         branches = (Branch(() if root is None else (Choice((), 0.0, root),)) for root in roots)
@@ -40,10 +40,10 @@ class Rules:
     def _add(self, solution: Solution, held: int, rounds: int) -> int | None:
         if not rounds or (solution.moves(held, rounds) == held).all():
             return None
-        if (state := (solution, held, rounds)) not in self._numbers:
+        if (state := _behaviour(solution, held, rounds)) not in self._numbers:
             self._numbers[state] = number = len(self.nodes)
             self.nodes.append(Node(()))
-            self.nodes[number] = self._node(*state)
+            self.nodes[number] = self._node(solution, held, rounds)
         return self._numbers[state]
 
     def _node(self, solution: Solution, held: int, rounds: int) -> Node:
@@ -52,18 +52,24 @@ class Rules:
         grades = np.log2(np.maximum(gains / max(gains.max(), 1e-300), 2.0**-_GRADES)).round()
         masses = np.bincount(induction.problem.bands[held], induction.weights, len(moves)) + 1e-300
 
-        branches, starts = [], []
-        for (move, _), run in groupby(range(len(self._edges) + 1), lambda band: (moves[band], grades[band])):
-            bands = list(run)
+        def mix_of(bands: list[int]) -> Floats:
             mix = np.zeros(len(moves))
             mix[bands] = masses[bands] / masses[bands].sum()
-            choices = []
-            if move != held:
-                then = self._add(solution, move, rounds - 1)
-                choices.append(Choice(_new(solution, held, move), float(gains @ mix) * self._scale, then))
-                choices += self._fallbacks(solution, held, mix, choices[0].basket, float(bills @ mix))
-            branches.append(Branch(useful_choices(choices)))
-            starts.append(bands[0])
+            return mix
+
+        branches, starts = [], []
+        for move, run in groupby(range(len(self._edges) + 1), moves.__getitem__):
+            line = list(run)
+            if move == held:
+                branches.append(Branch())
+                starts.append(line[0])
+                continue
+            basket, then = _new(solution, held, move), self._add(solution, move, rounds - 1)
+            fallbacks = self._fallbacks(solution, held, mix_of(line), basket, float(bills @ mix_of(line)))
+            for bands in (list(part) for _, part in groupby(line, grades.__getitem__)):
+                first = Choice(basket, float(gains @ mix_of(bands)) * self._scale, then)
+                branches.append(Branch(useful_choices([first, *fallbacks])))
+                starts.append(bands[0])
         edges = tuple(float(self._edges[start - 1]) for start in starts[1:])
         has_settled = (induction.problem.bands[held] > len(self._edges)).any()  # which only the score shows
         return Node(tuple(branches), "score" if edges or has_settled else "everyone", edges)
@@ -90,6 +96,17 @@ class Rules:
                 needed.add(spare)
                 outages += [outage | {product} for product in spare.basket]
         return [choice for choice in ranked if choice in needed]
+
+
+def _behaviour(solution: Solution, held: int, rounds: int) -> object:
+    """Equal for two states from which the same is done, now and later. They then share a node."""
+    moves = tuple(solution.moves(held, rounds).tolist()) if rounds else ()
+    return (
+        held,
+        rounds,
+        moves,
+        tuple(_behaviour(solution, move, rounds - 1) for move in sorted({*moves} - {held})),
+    )
 
 
 def _attributed(solution: Solution, held: int, rounds: int) -> tuple[Floats, Floats]:

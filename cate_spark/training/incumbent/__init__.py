@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers.score_regression import ScoreRegressions
 from cate_spark.errors import listing
 from cate_spark.features.history import History
-from cate_spark.features.label import Classes
+from cate_spark.features.label import UNLABELLED, Classes
 from cate_spark.model import Model
 from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
@@ -20,12 +21,15 @@ from cate_spark.model.score_estimator import ScoreBounds, ScoreEstimator
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import Plan, Policy
 from cate_spark.selection.estimate import NOTHING
-from cate_spark.spec import Method
+from cate_spark.spec import Method, Spec
 from cate_spark.spec.operations import Gates
-from cate_spark.training.card import new_card
-from cate_spark.training.incumbent.agreement import Comparison, agreement
+from cate_spark.training.card import discrimination, new_card
+from cate_spark.training.importance import inputs_of
+from cate_spark.training.incumbent.agreement import Comparison, agreement, audited, read_outcomes
 from cate_spark.training.incumbent.certify import certify, reachable_baskets
-from cate_spark.training.incumbent.records import ScoredRecords, fit_encoder, set_aside
+from cate_spark.training.incumbent.records import ScoredRecords, fit_encoder, full_scores, set_aside
+from cate_spark.training.past_purchases import past_purchases
+from cate_spark.training.reference import with_reference
 
 _SUSPECT_NO_HITS = 0.3  # a share of a product's records
 
@@ -63,14 +67,16 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         )
 
     certified = certify(spec, regressions, model_for, test.sample)
-    model = certified.model
+    usable = ScoredRecords.of(history, encoder)
+    model, reference = with_reference(certified.model, usable.sample)
     final, bought_on = simulate_nights(model, test.sample.batch)
     before, digest = stored.card.certificate if stored else None, test.ids_digest(history)
     uses = before.uses if before and before.records_digest == digest else 0
-    measured = agreement(history, Comparison.of(model, test, final))
-    certificate = Certificate(measured, certified.is_exact, digest, uses + 1)
+    compared = Comparison.of(model, test, final)
+    outcomes = read_outcomes(history)
+    certificate = Certificate(agreement(history, compared, outcomes), certified.is_exact, digest, uses + 1)
 
-    rows = _rows(history, ScoredRecords.of(history, encoder), len(spec.bands.labels))
+    rows = _rows(history, usable, len(spec.bands.labels))
     card = new_card(
         test.sample,
         bought_on,
@@ -79,16 +85,33 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         clusters=(ClusterProfile(rows.by_class, ()),),
         quality={
             "nothing": Quality(0.0),
-            "policy": Quality(certificate.agreement.spend),
-            "everything": Quality(certificate.agreement.full_bill),
+            "policy": _quality(spec, certificate.agreement.spend, final.outputs[:, 0], outcomes[test.rows]),
+            "everything": _quality(
+                spec,
+                certificate.agreement.full_bill,
+                full_scores(encoder, test.sample.batch),
+                outcomes[test.rows],
+            ),
         },
         calibration=(),
         findings=({}, {}),
         notes=(*history.notes, *certified.notes, *_notes(model)),
         certificate=certificate,
+        inputs=inputs_of(model, usable.sample.batch),
+        audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
+        reference=reference,
+        past_purchases=past_purchases(history, encoder),
     )
     every_regression = _classifier(regressions.estimator(regressions.fitted))
     return ModelBundle(model, card, ReplanCache(fit.digest, (), (every_regression,), regressions.tables))
+
+
+def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints) -> Quality:
+    known = (outcomes != UNLABELLED) & ~np.isnan(scores)
+    if len(np.unique(outcomes[known])) < 2:
+        return Quality(spend)
+    auc, ks = discrimination(outcomes[known] == 1, scores[known] * (1 if spec.higher_is_worse else -1))
+    return Quality(spend, auc, ks=ks)
 
 
 def _classifier(estimator: ScoreEstimator) -> Classifier:

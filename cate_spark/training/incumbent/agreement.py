@@ -18,6 +18,8 @@ from cate_spark.model.card import Agreement, GroupAgreement
 from cate_spark.model.certified_path import DECIDED_BY, INCUMBENT, UNDECIDED
 from cate_spark.model.decide import FINAL, Decisions
 from cate_spark.model.score_estimator import ScoreBounds
+from cate_spark.spec.money import UNIT
+from cate_spark.training.audit import Audited, Treated
 from cate_spark.training.incumbent.records import ScoredRecords
 
 log = logging.getLogger(__name__)
@@ -72,10 +74,10 @@ class Comparison:
         return float((is_final & (self.ours != self.theirs)).sum() / max(is_final.sum(), 1))
 
 
-def agreement(history: History, compared: Comparison) -> Agreement:
+def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreement:
     spec, is_final = history.spec, compared.decided_by != UNDECIDED
     assert spec.bands
-    bands, outcomes = len(spec.bands.labels), _outcomes(history)
+    bands, has_outcomes = len(spec.bands.labels), (outcomes != UNLABELLED).any()
 
     def table(counted: Flags) -> tuple[tuple[int, ...], ...]:
         cells = (compared.theirs * bands + compared.ours)[counted & is_final]
@@ -88,37 +90,48 @@ def agreement(history: History, compared: Comparison) -> Agreement:
         )
         return GroupAgreement(name, len(moves), spend, int((moves > 0).sum()), int((moves < 0).sum()))
 
-    audited = {
-        name: history.cells[name].take(compared.rows) for name in spec.audit_only if name in history.cells
-    }
     return Agreement(
         decisions=table(is_final),
-        with_outcome=None if outcomes is None else table(outcomes[compared.rows] != UNLABELLED),
-        positive=None if outcomes is None else table(outcomes[compared.rows] == 1),
+        with_outcome=table(outcomes[compared.rows] != UNLABELLED) if has_outcomes else None,
+        positive=table(outcomes[compared.rows] == 1) if has_outcomes else None,
         incomplete=int((~is_final).sum()),
         decided_by={name: int((compared.decided_by == code).sum()) for code, name in enumerate(DECIDED_BY)},
         spend=float(compared.bill.mean()),
         full_bill=float(compared.full_bill.mean()),
         groups={
             name: tuple(group(*each) for each in groups_of(spec, name, cells))
-            for name, cells in audited.items()
+            for name, cells in history.audited(compared.rows).items()
         },
     )
 
 
-def _outcomes(history: History) -> Ints | None:
-    """They only inform the reports, so a label that cannot be used stops nothing."""
-    spec = history.spec
+def audited(history: History, compared: Comparison, outcomes: Ints) -> Audited:
+    ones = np.ones(len(compared.rows))
+    ways = (
+        Treated(
+            each.bill / UNIT,
+            np.sign(each.products),
+            np.where(each.decided_by == UNDECIDED, -1, each.ours),
+            ones,
+        )
+        for each in (compared, compared.buying_everything())
+    )
+    return Audited(history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], ones, *ways)
+
+
+def read_outcomes(history: History) -> Ints:
+    """Of the sampled rows. They only inform the reports, so a label that cannot be used stops nothing."""
+    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
     if not spec.label or (cells := history.cells.get(spec.label)) is None:
-        return None
+        return unknown
     try:
         classes = Classes.fit(spec, cells.unique())
     except DataError as error:
         log.warning("No bad rates are shown. %s", error)
-        return None
+        return unknown
     if len(classes) > 2:
         log.warning(
             "No bad rates are shown, as %r has %d classes. Set label.positive.", spec.label, len(classes)
         )
-        return None
+        return unknown
     return classes.read(cells)

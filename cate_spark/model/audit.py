@@ -1,0 +1,43 @@
+"""How a policy treats the groups of an `audit_only` column, beside buying everything. Money is in whole units."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """Of one group, by one way of buying."""
+
+    spend: float
+    decision_rates: tuple[float, ...]  # [band or, without `bands`, class]
+    approval_rate: float | None  # None with several classes
+    ratio: Estimate | None  # adverse impact: that rate over the benchmark group's
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    records: int
+    share: float
+    buying_rate: float  # the share for which the policy buys anything
+    actual_rates: tuple[float, ...]  # [class]; empty where no record has an outcome
+    policy: Treatment
+    everything: Treatment
+    ratio_change: Estimate | None  # the policy's ratio less that of buying everything, on the same records
+
+
+@dataclass(frozen=True)
+class Audit:
+    column: str
+    groups: tuple[Group, ...]
+    benchmark: str | None  # the sizeable group that is most often approved with everything bought

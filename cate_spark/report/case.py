@@ -1,0 +1,68 @@
+"""An evaluation as a business case, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from cate_spark.report.formats import ABSENT, money, percent, score
+
+if TYPE_CHECKING:
+    from cate_spark.evaluation.results import BusinessCase, Headline
+
+_NAMES = {
+    "policy": "The policy",
+    "everything": "Buy everything",
+    "fixed": "Best fixed basket",
+    "nothing": "Buy nothing",
+}
+
+
+def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str]]:
+    """The headings, and then a row for each way of buying. `headline` has the decision losses, if any."""
+    ways, yearly = case.ways.values(), case.records_per_year
+    names, spends = [_NAMES[name] for name in case.ways], [way.spend for way in ways]
+    if case.history_spend is not None:
+        names, spends = [*names, "The history itself"], [*spends, case.history_spend]
+    columns = {"": names, "Spend a record": list(map(money, spends))}
+    if case.ways["policy"].approval_rate is not None:
+        columns["Approval rate"] = [percent(way.approval_rate) for way in ways]
+    if case.ways["policy"].bad_rate is not None:
+        columns["Bad rate of approved"] = [percent(way.bad_rate) for way in ways]
+    if yearly:
+        columns["Data a year"] = [_whole(spend * yearly) for spend in spends]
+    if yearly and headline and headline.measure == "decision_loss":
+        losses = [
+            (headline.policy if n == "policy" else getattr(headline, n).rival).loss.value for n in case.ways
+        ]
+        columns["Decision loss a year"] = [_whole(loss * yearly) for loss in losses]
+        columns["Together"] = [
+            _whole((way.spend + loss) * yearly) for way, loss in zip(ways, losses, strict=True)
+        ]
+    padded = ([heading, *cells, ABSENT][: len(names) + 1] for heading, cells in columns.items())
+    return list(map(list, zip(*padded, strict=True)))
+
+
+def sentences(case: BusinessCase, headline: Headline | None = None) -> Iterator[str]:
+    if not (yearly := case.records_per_year):
+        return
+    spend, everything = (case.ways[name].spend * yearly for name in ("policy", "everything"))
+    history = (case.history_spend or 0) * yearly
+    past = f", and {_whole(history)} at the history's own rate" * (0 < history < 0.995 * everything)
+    yield (
+        f"At {yearly:,} records a year, the policy's data costs {_whole(spend)}, against {_whole(everything)} to "
+        f"buy everything{past}."
+    )
+    if headline and headline.measure == "decision_loss":
+        saving = headline.everything.saving
+        sign = -1 if saving.value < 0 else 1
+        low, high = (_whole(end * yearly) for end in sorted([sign * saving.low, sign * saving.high]))
+        does = "saves {} a year against" if sign > 0 else "costs {} a year more than"
+        yield (
+            f"Counting wrong decisions too, it {does.format(_whole(abs(saving.value) * yearly))} buying everything "
+            f"(95% interval {low} to {high})."
+        )
+
+
+def _whole(amount: float) -> str:
+    return score(amount, 0)

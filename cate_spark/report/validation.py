@@ -1,0 +1,92 @@
+"""The sentences that a validator reads: on inputs, reasons, audited groups and the history's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from cate_spark.model.audit import Audit, Estimate, Group
+from cate_spark.report.description import Description, Input
+from cate_spark.report.formats import ABSENT, count, listed, money, number, percent, score
+from cate_spark.report.wording import outcome
+
+FOUR_FIFTHS = 0.8
+_NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
+
+
+def decision(name: str, model: Description) -> str:
+    return name if model.bands else f"prediction {name}"
+
+
+def approved(model: Description) -> str:
+    """What counts as an approval."""
+    if model.bands:
+        return " or ".join(model.approvals)
+    return f"not predicted to have {outcome(model)}"
+
+
+def direction(each: Input) -> str:
+    if each.highest_level:
+        return f"highest for {each.highest_level}"
+    words = (each.direction or ABSENT).replace("up", "rises").replace("down", "falls")
+    return words + " (monotone)" * each.monotone
+
+
+def reasons(model: Description) -> str:
+    assert model.reasons
+    given, write = model.reasons, number if model.incumbent else percent
+    low, high = map(write, given.reference_scores)
+    return (
+        f"A final {' or '.join(decision(name, model) for name in given.decisions)} gets up to "
+        f"{count(given.top, 'reason')}: the columns that count most against the record, beside applicants who only "
+        f"just passed. Those are {count(given.reference_records, 'record')} of the history, with "
+        f"{'scores' if model.incumbent else 'probabilities'} from {low} to {high}. Data that was not bought, or "
+        "that came back as a no-hit, is never a reason."
+    )
+
+
+def interval(estimate: Estimate | None, signed: bool = False) -> str:
+    if not estimate:
+        return ""
+    return " to ".join(ratio(end, signed) for end in (estimate.low, estimate.high))
+
+
+def ratio(value: float, signed: bool = False) -> str:
+    return "+" * (signed and round(value, 2) > 0) + score(value, 2)
+
+
+def loses_by_saving(group: Group) -> bool:
+    change = group.ratio_change
+    return bool(change and change.high < 0 and change.value <= -_NOTABLE_CHANGE)
+
+
+def impact(audits: Sequence[Audit]) -> Iterator[str]:
+    """Whether saving money falls on a group, and which groups are clearly below four fifths."""
+    groups = {f"{a.column}={group.name}": group for a in audits for group in a.groups if group.ratio_change}
+    if not groups:
+        return
+    if losers := [name for name, group in groups.items() if loses_by_saving(group)]:
+        yield (
+            f"Buying less falls on {listed(losers, 4)}: the adverse-impact ratio is clearly lower than with "
+            "everything bought."
+        )
+    else:
+        yield "No audited group's adverse-impact ratio is clearly lower than with everything bought."
+    if low := [name for name, g in groups.items() if g.policy.ratio and g.policy.ratio.high < FOUR_FIFTHS]:
+        yield f"The ratio is clearly below four fifths for {listed(low, 4)}."
+
+
+def history_limits(model: Description) -> Iterator[str]:
+    rows = model.rows
+    if rows.unlabelled:
+        share = rows.unlabelled / (rows.unlabelled + rows.counted)
+        yield f"{count(rows.unlabelled, 'row')} ({percent(share)}) had no outcome, and taught the model nothing."
+    if rows.rejected:
+        yield f"{count(rows.rejected, 'row')} could not be used."
+    if model.history_spend is not None:
+        partial = [
+            f"{p.name} for {percent(p.history_share)}" for p in model.products if (p.history_share or 0) < 1
+        ]
+        bought = f"It bought {listed(partial, 6)} of its records" if partial else "It bought every product"
+        yield f"{bought}, which at today's prices is {money(model.history_spend)} a record."
+    if no_hits := [f"{p.name} {percent(p.no_hit_rate)}" for p in model.products if p.no_hit_rate]:
+        yield f"Its no-hit rates were: {listed(no_hits, 6)}."

@@ -1,0 +1,153 @@
+"""Decision rates and adverse-impact ratios by `audit_only` group, for the model's card and for `evaluate`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Floats, Ints, effective_size
+from cate_spark.features.encoder import Cells
+from cate_spark.features.groups import groups_of
+from cate_spark.features.label import UNLABELLED
+from cate_spark.model.audit import Audit, Estimate, Group, Treatment
+from cate_spark.spec import Spec
+
+_Z = 1.959964  # for 95%
+_BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by chance
+
+
+@dataclass(frozen=True, eq=False)
+class Treated:
+    """What one way of buying did to each record."""
+
+    bill: Floats  # in whole units
+    buys: Floats
+    decision: Ints  # below zero where there is none
+    weights: Floats  # for the decisions
+
+
+@dataclass(frozen=True, eq=False)
+class Audited:
+    """Records that were decided both by the policy and with everything bought."""
+
+    spec: Spec
+    classes: int
+    labels: Ints
+    ids: Ints  # the rows of one id count as one draw
+    weights: Floats
+    policy: Treated
+    everything: Treated
+
+    def audits(self, cells: Cells) -> tuple[Audit, ...]:
+        return tuple(self._audit(name, column) for name, column in cells.items())
+
+    def approval_rate(self, way: Treated) -> float | None:
+        return self._approvals(way, np.ones(len(self.ids), bool)).value if self.classes == 2 else None
+
+    def bad_rate(self, way: Treated) -> float | None:
+        """The share of the bad class among the approved records that have an outcome."""
+        weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
+        bad = int(self.spec.higher_is_worse or bool(self.spec.incumbent))
+        return (
+            float(np.average(self.labels == bad, weights=weights))
+            if self.classes == 2 and weights.any()
+            else None
+        )
+
+    def _audit(self, column: str, cells: pa.Array) -> Audit:
+        groups = dict(groups_of(self.spec, column, cells))
+        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * len(cells))
+        rates = {
+            n: self._approvals(self.everything, own).value for n, own in groups.items() if own.sum() >= least
+        }
+        benchmark = max(rates, key=rates.__getitem__) if rates and self.classes == 2 else None
+        compared = (None if benchmark in (None, name) else groups[benchmark or ""] for name in groups)
+        return Audit(column, tuple(map(self._group, groups, groups.values(), compared)), benchmark)
+
+    def _group(self, name: str, members: Flags, benchmark: Flags | None) -> Group:
+        weights, spec = self.weights * members, self.spec
+        ways, ratios = [], []
+        for way in (self.policy, self.everything):
+            own = self._approvals(way, members)
+            ratios.append(None if benchmark is None else _Ratio.of(own, self._approvals(way, benchmark)))
+            decisions = range(len(spec.bands.labels) if spec.bands else self.classes)
+            ways.append(
+                Treatment(
+                    spend=float(np.average(way.bill, weights=weights)),
+                    decision_rates=tuple(float((way.decision == each) @ own.shares) for each in decisions),
+                    approval_rate=own.value if self.classes == 2 else None,
+                    ratio=ratios[-1].estimate if ratios[-1] else None,
+                )
+            )
+        known = self.labels != UNLABELLED
+        outcomes = np.bincount(self.labels[known], weights[known], self.classes)
+        return Group(
+            name=name,
+            records=len(np.unique(self.ids[members])),
+            share=float(weights.sum() / self.weights.sum()),
+            buying_rate=float(np.average(self.policy.buys, weights=weights)),
+            actual_rates=tuple((outcomes / outcomes.sum()).tolist()) if outcomes.any() else (),
+            policy=ways[0],
+            everything=ways[1],
+            ratio_change=ratios[0].less(ratios[1]) if ratios[0] and ratios[1] else None,
+        )
+
+    def _approvals(self, way: Treated, members: Flags) -> _Rate:
+        weights = (way.weights if way.weights[members].any() else self.weights) * members
+        shares, approved = weights / weights.sum(), np.isin(way.decision, self.spec.approvals)
+        value = min(float(approved @ shares), 1.0)
+        return _Rate(
+            value, effective_size(self._by_id(shares)), shares, self._by_id(shares * (approved - value))
+        )
+
+    def _by_id(self, values: Floats) -> Floats:
+        return np.bincount(self._id_numbers, values).astype(float)
+
+    @cached_property
+    def _id_numbers(self) -> Ints:
+        return np.unique(self.ids, return_inverse=True)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class _Rate:
+    value: float
+    size: float  # in independent records
+    shares: Floats  # [record]
+    influence: Floats  # [id]: its part in the rate's sampling error
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, which holds for small groups and for rates of 0 and 1."""
+        pull = _Z**2 / self.size
+        middle, reach = self.value + pull / 2, np.sqrt(pull * self.value * (1 - self.value) + pull**2 / 4)
+        return max(0.0, (middle - reach) / (1 + pull)), (middle + reach) / (1 + pull)
+
+
+@dataclass(frozen=True, eq=False)
+class _Ratio:
+    estimate: Estimate
+    influence: Floats
+
+    @classmethod
+    def of(cls, own: _Rate, other: _Rate) -> _Ratio | None:
+        """The interval is recovered from those of the two rates (MOVER-R, Donner and Zou 2012)."""
+        if 2 * other.value <= other.interval[1]:  # too few approvals to divide by
+            return None
+
+        def end(top: float, bottom: float, sign: int) -> float:
+            both, divisor = own.value * other.value, bottom * (2 * other.value - bottom)
+            root = np.sqrt(max(both**2 - top * (2 * own.value - top) * divisor, 0))
+            return float((both + sign * root) / divisor)
+
+        (low, high), (other_low, other_high), value = own.interval, other.interval, own.value / other.value
+        influence = (own.influence - value * other.influence) / other.value
+        return cls(Estimate(value, end(low, other_high, -1), end(high, other_low, 1)), influence)
+
+    def less(self, other: _Ratio) -> Estimate:
+        """Paired, by the delta method: records that both decide alike add almost no uncertainty."""
+        change = self.estimate.value - other.estimate.value
+        reach = _Z * float(np.linalg.norm(self.influence - other.influence))
+        return Estimate(change, change - reach, change + reach)

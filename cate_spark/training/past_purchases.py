@@ -1,0 +1,24 @@
+"""What the history itself bought."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.history import History
+from cate_spark.model.card import PastPurchases
+from cate_spark.spec.prices import Prices
+
+
+def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
+    """Each row counts once, whatever its `weight`. Without a status column, a product was bought for every row."""
+    if history.spec.incumbent and history.spec.random_sample:  # then no other row was read
+        return None
+    parts = [(history.cells, history.class_weights[history.labels])]
+    if others := history.unlabelled_cells:
+        size = len(next(iter(others.values())))
+        parts.append((others, np.full(size, history.unlabelled / size)))
+    held = np.hstack([encoder.encode(cells, history=True)[0].held for cells, _ in parts])
+    weights = np.concatenate([own for _, own in parts])
+    spend = np.average(Prices.of(history.spec).bill(held), weights=weights)
+    return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))
