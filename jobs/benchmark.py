@@ -27,6 +27,7 @@ BESIDE_RIVALS = {
 }
 DEFAULT_ROWS = BESIDE_RIVALS | {
     scoring.incumbent: 5_000_000,
+    scoring.reasons: 2_000_000,
     scoring.growth: 10_000_000,
     scoring.nights: 200_000,
     training.train: 1_000_000,

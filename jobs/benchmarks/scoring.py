@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
+import cate_spark
 from benchmarks.bench import Bench, run_date
 from benchmarks.timing import race, ratio, require, timed
 from benchmarks.usual_night import UsualNight
@@ -56,6 +57,25 @@ def incumbent(bench: Bench, rows: int) -> None:
     for kind, incoming in nights.items():
         trees, points = race({name: partial(side.night, incoming) for name, side in sides.items()})
         ratio(f"an incumbent / boosted trees, {kind}", points / trees)
+
+
+def reasons(bench: Bench, rows: int) -> None:
+    """A night that gives reasons to a fifth of its records, beside the same night with none."""
+    incoming, new = bench.history(rows), bench.portfolio.records(20_000, first_id=rows).to_pandas()
+    bench.model()
+    cutoff = cate_spark.load(bench.folder / "model").predict(new).probability.quantile(0.8)
+    keys: dict[str, object] = {"bands": {"labels": ["approve", "decline"], "cutoffs": [float(cutoff)]}}
+    sides = {
+        "no reasons": replace(bench, model_name="bands", keys=keys),
+        "four reasons": replace(bench, model_name="reasons", keys=keys | {"reasons": 4}),
+    }
+    for side in sides.values():
+        side.model()
+        run = side.night(bench.history(_WARM_UP_ROWS))
+    unexplained = pq.read_table(run / "predictions")["reason_1"].null_count
+    print(f"  {1 - unexplained / _WARM_UP_ROWS:.0%} of the records get reasons")
+    without, with_reasons = race({name: partial(side.night, incoming) for name, side in sides.items()})
+    ratio("four reasons / none", with_reasons / without)
 
 
 def growth(bench: Bench, rows: int) -> None:

@@ -166,7 +166,7 @@ def test_audits_bin_numbers_and_show_who_is_bought_for():
     assert len(age.groups) == 8
     assert age.groups[0].name.startswith("18 to ")
     assert sum(group.share for group in age.groups) == pytest.approx(1)
-    assert {group.name: round(group.spend, 9) for group in region.groups} == {"=1+1": 1, "north": 0}
+    assert {group.name: round(group.policy.spend, 9) for group in region.groups} == {"=1+1": 1, "north": 0}
 
 
 def test_stratified_splits_are_exact_and_differ():
