@@ -1,7 +1,8 @@
 """How much each column moves a forest's output away from that of the reference applicants.
 
-Exact TreeSHAP visits every leaf for every record. Here each leaf has a row of contributions, worked out once for
-each basket, so that explaining a record takes one look-up a tree.
+Exact TreeSHAP visits every leaf for every record. Here each leaf has the Shapley values that a record in it can
+expect, worked out once for each basket. A second table corrects each column for the record's own code. So explaining a
+record takes one look-up a tree and one a column. Columns are taken to be independent of each other.
 """
 
 from __future__ import annotations
@@ -10,63 +11,84 @@ from functools import lru_cache
 
 import numpy as np
 
-from cate_spark.arrays import Codes, Floats, distinct_columns
+from cate_spark.arrays import Codes, Flags, Floats, Ints, distinct_columns
 from cate_spark.features.column import NOT_BOUGHT
 from cate_spark.model.trees.leaf_masks import LeafMasks, Splits
 
 _CACHED_CELLS = 16_000_000  # of all baskets' tables together
+# A Shapley value is an integral over the chance that each other column is the record's. These are Gauss's points.
+_CHANCES = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
+_TINY = 1e-9
 
 
 class LeafContributions:
     def __init__(self, splits: Splits, values: Floats, reference: Floats) -> None:
         """`reference` is [column, code]: the shares among the reference applicants."""
-        self._splits, self._values, self._columns = splits, values, len(reference)
-        self._masks = LeafMasks(splits, values, 1)
-        self._moving_shares = _moving_shares(splits, reference)
-        self._table = lru_cache(max(1, _CACHED_CELLS // (values.size * self._columns)))(self._new_table)
+        self._masks, self._columns = LeafMasks(splits, values, 1), len(reference)
+        shares = reference + _TINY
+        shares /= shares.sum(axis=1, keepdims=True)
+        values = values[:, : len(splits.parent) + 1]
+        self._shape = (*values.shape, self._columns)
+        self._trees = [_Tree(*_paths(splits, tree), values[tree], shares) for tree in range(len(values))]
+        self._tables = lru_cache(max(1, _CACHED_CELLS // (values.size * self._columns)))(self._new_tables)
 
     def of(self, codes: Codes) -> Floats:
         """[record, column], from codes [column, record]."""
         sums = np.empty(codes.shape[::-1])
         patterns, pattern_of = distinct_columns(codes == NOT_BOUGHT)
         for number, hidden in enumerate(patterns):
-            records, table = np.flatnonzero(pattern_of == number), self._table(tuple(hidden.tolist()))
-            own = np.zeros((len(records), self._columns), np.float32)
-            for block, tree, leaves in self._masks.leaves(codes.take(records, axis=1)):
-                own[block] += table[tree].take(leaves, axis=0, mode="wrap")
-            sums[records] = own
+            records, (by_leaf, by_code) = np.flatnonzero(pattern_of == number), self._tables(tuple(hidden.tolist()))
+            own = codes.take(records, axis=1)
+            total = np.take_along_axis(by_code, own.astype(np.intp), axis=1).T.astype(np.float32, order="C")
+            for block, tree, leaves in self._masks.leaves(own):
+                total[block] += by_leaf[tree].take(leaves, axis=0, mode="wrap")
+            sums[records] = total
         return sums
 
-    def _new_table(self, hidden: tuple[bool, ...]) -> np.ndarray:
-        """[tree, leaf, column]: each split on the way to a leaf is credited with the change in the expected output."""
-        splits, trees = self._splits, np.arange(len(self._values))
-        shares = np.where(
-            np.array(hidden)[splits.column], splits.moving[:, :, NOT_BOUGHT], self._moving_shares
-        )
-        means, gaps = self._values.copy(), np.empty_like(shares)
-        for split in reversed(range(len(shares))):
-            gaps[split] = means[:, split + 1] - means[trees, splits.parent[split]]
-            means[trees, splits.parent[split]] += shares[split] * gaps[split]
-
-        table = np.zeros((*self._values.shape, self._columns), np.float32)
-        for split, (parent, column) in enumerate(zip(splits.parent, splits.column, strict=True)):
-            table[:, split + 1] = table[trees, parent]
-            table[trees, split + 1, column] += (1 - shares[split]) * gaps[split]
-            table[trees, parent, column] -= shares[split] * gaps[split]
-        return table
+    def _new_tables(self, hidden: tuple[bool, ...]) -> tuple[np.ndarray, Floats]:
+        """[tree, leaf, column] and [column, code]"""
+        by_leaf, by_code = np.zeros(self._shape, np.float32), np.zeros((self._columns, 256))
+        for own, tree in zip(by_leaf, self._trees, strict=True):
+            own[:, tree.columns], corrections = tree.tables(np.array(hidden)[tree.columns])
+            by_code[tree.columns] += corrections
+        return by_leaf, by_code
 
 
-def _moving_shares(splits: Splits, reference: Floats) -> Floats:
-    """[split, tree]: of the reference applicants whose value passes the earlier splits on the same column."""
-    shares, trees = np.empty(splits.parent.shape), np.arange(splits.parent.shape[1])
-    # [leaf, split, tree]: 1 where the way to that leaf moves at that split, and -1 where it stays.
-    turns = np.zeros((len(shares) + 1, *shares.shape), np.int8)
-    for split, (parent, column) in enumerate(zip(splits.parent, splits.column, strict=True)):
-        taken = turns[parent, :, trees].T
-        earlier = (taken * (splits.column == column))[:split, :, None]
-        passes = (earlier != np.where(splits.moving[:split], -1, 1)).all(axis=0)
-        mass = reference[column] * passes
-        shares[split] = (mass * splits.moving[split]).sum(axis=1) / mass.sum(axis=1).clip(1e-300)
-        turns[split + 1] = taken
-        turns[split + 1, split], turns[parent, split, trees] = 1, -1
-    return shares
+class _Tree:
+    def __init__(self, columns: Ints, allowed: Flags, values: Floats, shares: Floats) -> None:
+        """`allowed` is [column, leaf, code]: whether the way to that leaf lets it pass."""
+        self.columns, self._allowed, self._values = columns, np.packbits(allowed, axis=2), values
+        masses = allowed * shares[columns, None]
+        self._reference = masses.sum(axis=2)[:, None]  # [column, 1, leaf]: the chance of passing to that leaf
+        both = masses @ allowed.transpose(0, 2, 1)
+        # [column, own leaf, leaf]: the same for a record, of which only its own leaf is known.
+        self._own = (both / self._reference.transpose(0, 2, 1).clip(_TINY**2)).astype(np.float32)
+
+    def tables(self, hidden: Flags) -> tuple[Floats, Floats]:
+        """[leaf, column] and [column, code]. The reference applicants lack the hidden columns too."""
+        allowed, shown = np.unpackbits(self._allowed, axis=2), ~hidden
+        values = self._values * allowed[hidden, :, NOT_BOUGHT].all(axis=0)
+        own, reference = self._own[shown], self._reference[shown]
+        weights = np.mean([_of_others(t * own + (1 - t) * reference) for t in _CHANCES], axis=0) * values
+        usual = _of_others(reference) * values
+        by_leaf, by_code = np.zeros((len(hidden), len(values))), np.zeros((len(hidden), 256))
+        by_leaf[shown] = (weights * (own - reference) - usual * own).sum(axis=2)
+        by_code[shown] = (usual @ allowed[shown])[:, 0]
+        return by_leaf.T, by_code
+
+
+def _of_others(chances: Floats) -> Floats:
+    """For each column, the product over all the other columns."""
+    chances = chances.clip(_TINY**2)
+    return chances.prod(axis=0) / chances
+
+
+def _paths(splits: Splits, tree: int) -> tuple[Ints, Flags]:
+    columns, places = np.unique(splits.column[:, tree], return_inverse=True)
+    allowed = np.ones((len(columns), len(places) + 1, 256), bool)
+    steps = zip(places, splits.parent[:, tree], splits.moving[:, tree], strict=True)
+    for leaf, (place, parent, moving) in enumerate(steps, 1):
+        allowed[:, leaf] = allowed[:, parent]
+        allowed[place, leaf] &= moving
+        allowed[place, parent] &= ~moving
+    return columns, allowed
