@@ -230,7 +230,7 @@ def keys_of(section, prefix=""):
                 nested, {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{name}.")
             )
         else:
-            yield prefix + name
+            yield prefix + (field.alias or name)
 
 
 def test_the_reference_has_every_key_and_every_options_default():

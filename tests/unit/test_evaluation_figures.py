@@ -15,6 +15,7 @@ def test_scores_match_a_worked_example_with_weights():
         buys=np.array([0, 1, 1, 1]),
         probabilities=np.column_stack([1 - positive, positive]),
         prediction=np.array([0, 1, 0, 1]),
+        decision=np.array([0, 1, 0, 1]),
         products=np.array([0, 2, 1, 1]),
         bill=np.array([0.0, 4, 2, 2]),
         log_loss=np.ones(4),

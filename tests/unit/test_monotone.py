@@ -27,7 +27,9 @@ CONFIG = {
 def borrowers(size, seed):
     """Risk waves with `late`, falls with `debt`, and is highest for the special code."""
     rng = np.random.default_rng(seed)
-    frame = pd.DataFrame(rng.normal(size=(size, 5)).round(2), columns=["income", "late", "age", "debt", "rent"])
+    frame = pd.DataFrame(
+        rng.normal(size=(size, 5)).round(2), columns=["income", "late", "age", "debt", "rent"]
+    )
     is_special = rng.random(size) < 0.15
     risk = frame.late + 1.5 * np.sin(3 * frame.late) - 0.5 * frame.debt + frame.income * (frame.rent - 0.5)
     explored = rng.random(size) < 0.3
@@ -59,13 +61,18 @@ def breaches(model, frame):
 def test_no_basket_breaks_the_order(seed, classifier, selective):
     history, config = borrowers(1500, seed), CONFIG | {"classifier": classifier}
     if selective:
-        history, config = history.rename(columns={"status": "bank_status"}), config | {"random_sample": "explored"}
+        history, config = (
+            history.rename(columns={"status": "bank_status"}),
+            config | {"random_sample": "explored"},
+        )
     model = bundle_of(state_of(history, config)).model
     assert breaches(model, borrowers(60, seed + 10)) == 0
 
     probe = borrowers(200, 9)
     special, lowest = (
-        model.classifier.logits(batch := model.encoder.encode(cells_of(probe.assign(late=late)))[0], batch.held)
+        model.classifier.logits(
+            batch := model.encoder.encode(cells_of(probe.assign(late=late)))[0], batch.held
+        )
         for late in (-7, -3)
     )
     assert special.mean() > lowest.mean() + 1

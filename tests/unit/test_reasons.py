@@ -35,7 +35,9 @@ def points_of(frame):
 def test_a_points_table_gives_the_reasons_of_a_hand_calculation(tmp_path):
     history, new = applicants(3000), applicants(400, seed=1).drop(columns="score")
     reasons = {"top": 3, "codes": {"DEBT": "R12 Too much debt"}}
-    bundle = scorecards.trained(history, scorecards.config_of(scorecards.write_points(tmp_path), reasons=reasons))
+    bundle = scorecards.trained(
+        history, scorecards.config_of(scorecards.write_points(tmp_path), reasons=reasons)
+    )
     reference = bundle.card.reference
     assert reference.lowest_score == 520
     just_passed = history[history.score.between(520, reference.highest_score)]
@@ -87,7 +89,9 @@ def test_the_first_reason_of_trees_is_nearly_always_treeshaps(boosted):
 def test_only_final_flagged_records_get_reasons_and_only_for_data_that_they_hold(boosted, keys, tmp_path):
     bundle = bundle_of(boosted[0], replace(spec_of(OWN | keys)) if keys else None)
     new, rng = planted(900, seed=2), np.random.default_rng(0)
-    statuses = pd.DataFrame({name: rng.choice(["hit", "no_hit", ""], len(new), p=[0.7, 0.1, 0.2]) for name in SIGNALS})
+    statuses = pd.DataFrame(
+        {name: rng.choice(["hit", "no_hit", ""], len(new), p=[0.7, 0.1, 0.2]) for name in SIGNALS}
+    )
     new[SIGNALS] = new[SIGNALS].where(statuses == "hit")
     model = cate_spark.load(store(bundle, tmp_path))
     new = new.drop(columns=["noise0", "noise1", "noise2"]).join(statuses.add_suffix("_status"))

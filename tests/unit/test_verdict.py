@@ -16,7 +16,9 @@ def verdict_on(size=400, in_money=True, **ways):
         noise = rng.normal(size=size)
         loss, unused = mean + deviation * (noise - noise.mean()) / noise.std(), np.zeros(size)
         simulations[name] = SimulationResult(
-            **dict.fromkeys(["labels", "probabilities", "prediction", "products", "buys"], unused),
+            **dict.fromkeys(
+                ["labels", "probabilities", "prediction", "decision", "products", "buys"], unused
+            ),
             **dict.fromkeys(["weights", "holder_weights"], np.ones(size)),
             bill=np.full(size, spend),
             log_loss=loss,

@@ -37,7 +37,10 @@ class LeafContributions:
         sums = np.empty(codes.shape[::-1])
         patterns, pattern_of = distinct_columns(codes == NOT_BOUGHT)
         for number, hidden in enumerate(patterns):
-            records, (by_leaf, by_code) = np.flatnonzero(pattern_of == number), self._tables(tuple(hidden.tolist()))
+            records, (by_leaf, by_code) = (
+                np.flatnonzero(pattern_of == number),
+                self._tables(tuple(hidden.tolist())),
+            )
             own = codes.take(records, axis=1)
             total = np.take_along_axis(by_code, own.astype(np.intp), axis=1).T.astype(np.float32, order="C")
             for block, tree, leaves in self._masks.leaves(own):
