@@ -25,6 +25,10 @@ class DataError(CateError):
     exit_code = 3
 
 
+class NoFilesError(DataError):
+    """A table's location holds no file with data."""
+
+
 class BudgetError(DataError):
     """The budgets leave no acceptable policy."""
 

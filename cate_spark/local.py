@@ -168,7 +168,7 @@ class LocalModel:
         present, ids = column_names(parts), [spec.id] if spec.id else []
         found = require_names([*ids, *spec.free_columns], present, location)
         found |= match_names(spec.optional_columns, present)
-        roles = text_roles(encoder.categories, spec.exact_text)
+        roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text)
         roles.update(dict.fromkeys(ids, "id"))
         table, problems = read_whole(parts, list(found), roles)
         row_errors = RowErrors(len(table))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import scoring, selection, training, trees
+from benchmarks import scoring, selection, training, trees, vendors
 from benchmarks.bench import Bench
 from benchmarks.portfolio import Portfolio
 
@@ -28,6 +28,7 @@ BESIDE_RIVALS = {
 DEFAULT_ROWS = BESIDE_RIVALS | {
     scoring.incumbent: 5_000_000,
     scoring.reasons: 2_000_000,
+    vendors.vendors: 10_000_000,
     scoring.growth: 10_000_000,
     scoring.nights: 200_000,
     training.train: 1_000_000,

@@ -50,6 +50,7 @@ _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", 
 _WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
 _SCORECARD, _POINTS = "scorecard", "points.csv"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
+_VENDORS = "vendors"
 _EXPLORED_SHARE = 0.05
 _FIRST_NIGHT = date(2025, 1, 6)
 _EVERYTHING, _FIXED, _CATE, _LIVE = "Buy everything", "One fixed basket", "CATE", "Waterfall"
@@ -121,30 +122,37 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
 def _play_nights(
     spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
 ) -> tuple[_Result, dict[str, str]]:
-    """Every order is answered by the next night. Also gives a line on each night."""
+    """The applications come once, and each vendor's file the night after its orders. Also gives a line on each night."""
     from cate_spark.nightly.run import Request, run_night
     from cate_spark.report import night_page
 
-    spec, lines = config.spec(), {}
+    spec, lines, config = config.spec(), {}, config.overridden("orders.carry_open=true")
     ids, products = applications[spec.id_column], pa.array([product.name for product in spec.products])
-    held = np.zeros((len(products), len(ids)), bool)
+    held, probability = np.zeros((len(products), len(ids)), bool), np.empty(len(ids))
+    new, vendor_files = applications.select([spec.id_column, *spec.free_columns]), list[tuple[str, str]]()
     for number in range(1, spec.rounds + 2):
         name, day = f"night-{number}", _FIRST_NIGHT + timedelta(number - 1)
         log.info("Night %d", number)
-        _write(folder / _INCOMING, f"{name}.parquet", synthetic.as_incoming(applications, spec, held))
-        incoming = folder / _INCOMING / f"{name}.parquet"
-        request = Request(config, str(incoming), str(model), str(folder / _RUNS), name, day)
+        incoming = _write(folder / _INCOMING, f"{name}.parquet", new if number == 1 else new[:0])
+        request = Request(
+            config, incoming, str(model), str(folder / _RUNS), name, day, vendor_files=vendor_files
+        )
         run = run_night(spark, request, night_page)
-        orders = _read(run.folder / "plans").filter(pc.field("action") == "order")
+        orders, predictions = (
+            _read(run.folder / "plans").filter(pc.field("action") == "order"),
+            _read(run.folder / "predictions"),
+        )
         held[_places(orders["product"], products), _places(orders[spec.id_column], ids)] = True
+        probability[_places(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
         bill, final = float(run.manifest["spend"]["total"]), run.manifest["statuses"]["final"]
-        lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions are final"
-        if not len(orders):
+        lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions become final"
+        vendor_files = [
+            (product, _write(folder / _VENDORS / product, f"{name}.parquet", answers))
+            for product, answers in synthetic.vendor_files(applications, spec, orders).items()
+        ]
+        if not vendor_files:
             break
-    predictions = _read(run.folder / "predictions")
-    return _Result(
-        held, predictions["probability"].to_numpy()[_places(ids, predictions[spec.id_column])]
-    ), lines
+    return _Result(held, probability), lines
 
 
 def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table) -> list[RenderableType]:
@@ -302,10 +310,11 @@ def _places(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.nd
     return pc.index_in(values, among).to_numpy()
 
 
-def _write(folder: Folder, name: str, table: pa.Table) -> None:
+def _write(folder: Folder, name: str, table: pa.Table) -> str:
     stream = pa.BufferOutputStream()
     pq.write_table(table, stream)
     folder.write(name, stream.getvalue().to_pybytes())
+    return str(folder / name)
 
 
 def _read(folder: Folder) -> pa.Table:

@@ -44,7 +44,7 @@ def inspect(
         return
     say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
     say(facts(wording.summary(described) | wording.settings(described)))
-    say(*map(_paragraph, [wording.sampling(described), *described.notes]))
+    say(*map(_paragraph, [wording.sampling(described), *wording.vendor_terms(described), *described.notes]))
     say(*_validation(described), *_policy(described), *_votes(described))
     say(_heading("Stored versions, newest first"))
     names = [name + " (live)" * (name == live) for name in reversed(versions)]
@@ -91,7 +91,8 @@ def _policy(model: Description) -> Iterator[RenderableType]:
         for cluster in model.clusters:
             yield from _cluster(cluster, model)
             if not shared:
-                yield from ("", *_basket(model.plans[cluster.cluster]))
+                plan = model.plans[cluster.cluster]
+                yield from ("", *(_basket(plan) if plan.is_one_basket else _rules(plan, model)))
     if shared:
         yield _heading("The plan for every record")
         yield from _basket(shared) if shared.is_one_basket else _rules(shared, model)

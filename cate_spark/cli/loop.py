@@ -67,7 +67,7 @@ def collect(
 
 
 def monitor(
-    output: Annotated[str, Option("--output", metavar="DIR", help="Where results.csv and report.html go.")],
+    output: Annotated[str, Option("--output", metavar="DIR", help="Where the tables and report.html go.")],
     runs: RunsFolder = None,
     outcomes: OutcomesTable = None,
     config: ConfigFile = None,
@@ -90,7 +90,7 @@ def monitor(
         found = monitoring.monitor(spark, published, spec, _open(spark, outcomes, spec, settings))
     write_monitoring(found, folder)
     say(_table(found), *answer(found), *found.notes, *(f"Warning: {warning}" for warning in warnings(found)))
-    say(f"Wrote results.csv and report.html in {folder}")
+    say(f"Wrote results.csv, invoices.csv and report.html in {folder}")
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
@@ -104,9 +104,11 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
 
 
 def write_monitoring(found: Monitoring, folder: Folder) -> None:
+    from cate_spark.monitoring.results import Invoice
     from cate_spark.report.monitoring import monitoring_page
 
     folder.write("results.csv", csv_text(found.rows()))
+    folder.write("invoices.csv", csv_text([each._asdict() for each in found.invoices], Invoice._fields))
     folder.write("report.html", monitoring_page(found))
 
 

@@ -32,6 +32,10 @@ RunDate = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="By default, t
 Responses = Annotated[
     list[str] | None, Option(metavar="TABLE", help="Vendors' answers: order_id and status. May be repeated.")
 ]
+VendorFile = Annotated[
+    list[str] | None,
+    Option(metavar="PRODUCT=TABLE", help="A vendor's file as it came, with its data. May be repeated."),
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Book nothing, and write under _trial/.")]
 AllowFutureDate = Annotated[
     bool, Option("--allow-future-date", help="Accept a run date over 31 days past today and the last run.")
@@ -55,6 +59,7 @@ def score(
     verbose: Verbose = False,
     allow_future_date: AllowFutureDate = False,
     allow_similar_ids: AllowSimilarIds = False,
+    vendor_file: VendorFile = None,
 ) -> None:
     """The nightly job: plan what to buy for each record, and predict from what is in hand."""
     from cate_spark.nightly.run import Request, run_night
@@ -73,10 +78,21 @@ def score(
         dry_run=dry_run,
         allow_future_date=allow_future_date,
         allow_similar_ids=allow_similar_ids,
+        vendor_files=list(map(_parse_vendor_file, vendor_file or ()))
+        or [(product, each) for product, own in settings.paths.vendor_files.items() for each in own],
     )
     with spark_work(verbose) as spark:
         outcome = run_night(spark, request, night_page)
     say(*_summary(outcome))
+
+
+def _parse_vendor_file(text: str) -> tuple[str, str]:
+    product, _, location = text.partition("=")
+    if not (product.strip() and location):
+        raise ConfigError(
+            f"--vendor-file {text}: write it as PRODUCT=TABLE, such as bureau=vendor/bureau.csv."
+        )
+    return product.strip(), location
 
 
 def _parse_date(text: str | None) -> date:
@@ -100,6 +116,10 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     trial = " (a dry run: nothing is booked)" if manifest["dry_run"] else ""
     yield f"Run {manifest['run_id']}, with version {manifest['model_version']}{trial}"
     yield f"  Records  {counted(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
+    if "open" in (rows := manifest["rows"]):
+        yield f"  Carried  {rows['carried']:,} from earlier nights; {rows['open']:,} stay open"
+    for product, results in manifest.get("vendor_rows", {}).items():
+        yield f"  Vendor   {product}: {counted(results)}"
     if "decisions" in manifest:
         yield f"  Final    {counted(manifest['decisions'])}"
     yield f"  Plans    {counted({'ordered' if a == 'order' else a: n for a, n in manifest['actions'].items()})}"

@@ -129,14 +129,14 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
     )
 
 
-def as_incoming(portfolio: pa.Table, spec: Spec, held: Flags) -> pa.Table:
-    """A night's table: no outcome, and only the products that are `held` ([product, record])."""
-    columns = {name: portfolio[name] for name in (spec.id_column, *spec.free_columns)}
-    for product, holders in zip(spec.products, held, strict=True):
-        for name in (f"{product.name}_status", *product.columns):
-            if name in portfolio.column_names:
-                columns[name] = pc.if_else(holders, portfolio[name], pa.scalar(None, portfolio[name].type))
-    return pa.table(columns)
+def vendor_files(portfolio: pa.Table, spec: Spec, orders: pa.Table) -> dict[str, pa.Table]:
+    """By product, its vendor's answers to these rows of `plans/`. A row with no values is a no-hit."""
+    files = {}
+    for product in spec.products:
+        if len(own := orders.filter(pc.field("product") == product.name)):
+            records = portfolio.take(pc.index_in(own[spec.id_column], portfolio[spec.id_column]))
+            files[product.name] = records.select(product.columns).add_column(0, "order_id", own["order_id"])
+    return files
 
 
 def _application(rng: np.random.Generator, segment: Ints, stability: Floats) -> dict[str, object]:

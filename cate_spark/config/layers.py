@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from cate_spark.spec.names import name_key
 # Under these keys come the user's own names, which may hold dots.
 _NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
 _NAME_TO_SETTINGS = ("products", "rules")
-_INNER_NAME_TO_VALUE = (("reasons", "codes"),)
+_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"))
 _SHORTHANDS = {
     "label": "column",
     "selector": "name",
@@ -76,6 +77,13 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
     name = _spelling(rest, section)
     if top in _NAME_TO_SETTINGS and "." in name and name not in section and not isinstance(value, dict):
         owner, key = name.rsplit(".", 1)
+        if inner_price := re.fullmatch(r"(.+?)\.price_by\.(?:column|prices\.(.+))", name):
+            owner, key, level = inner_price[1], "price_by", inner_price[2]
+            by = _section(key, _section(top, section.get(_spelling(owner, section))).get(key))
+            prices = {str(each): price for each, price in _section("prices", by.get("prices")).items()}
+            value = by | (
+                {"prices": _with_entry(prices, level, value, dotted)} if level else {"column": value}
+            )
         name = _spelling(owner, section)
         value = _section(top, section.get(name)) | {key: value}
     return {**mapping, top: _with_entry(section, name, value, dotted)}

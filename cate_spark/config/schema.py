@@ -20,6 +20,7 @@ MAX_OBSERVED = 200
 MAX_CLUSTERS = 64
 MAX_BANDS = 20
 MAX_REASONS = 20
+MAX_PRICES = 50_000  # of one product
 MAX_MONEY = 10**11
 
 
@@ -38,6 +39,10 @@ def _name(value: Any) -> str:
     if isinstance(value, dict | list | bool) or value is None or not str(value).strip():
         raise ValueError("must be a name; put it in quotes if it holds punctuation")
     return str(value).strip()
+
+
+def _value_name(value: Any) -> str:
+    return _name(str(value).lower() if isinstance(value, bool) else value)
 
 
 def _as_list(value: Any) -> Any:
@@ -122,9 +127,17 @@ class Label(Section):
     positive: Annotated[list[Annotated[Any, BeforeValidator(_label_value)]], BeforeValidator(_as_list)] = []
 
 
+class PriceBySettings(Section):
+    column: Name
+    prices: Annotated[dict[Annotated[str, BeforeValidator(_value_name)], Money], Field(max_length=MAX_PRICES)]
+
+
 class ProductSettings(Section):
     price: Money
-    columns: Annotated[Names, Field(min_length=1)]
+    columns: Names = []
+    price_by: PriceBySettings | None = None
+    no_hit_price: Money | None = None
+    backs_up: Name | None = None
     fee: Name | None = None
     required_for: Names = []
 
@@ -194,6 +207,7 @@ class Paths(Section):
     history: Name | None = None
     incoming: Name | None = None
     responses: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    vendor_files: dict[Name, Annotated[list[Name], BeforeValidator(_as_list)]] = {}
     model: Name | None = None
     output: Name | None = None
 
@@ -202,6 +216,7 @@ class OrderSettings(Section):
     review_days: Days | None = None
     pending_days: Days | None = None
     retries: Annotated[Whole, Field(ge=0, le=100)] | None = None
+    carry_open: bool | None = None
 
 
 class RuleSettings(Section):
@@ -266,7 +281,7 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
         return unknown_key(path, _section_at(root, fault["loc"][:-1]).key_names())
     if fault["type"] == "missing":
         advice = ""
-        if path[0] == "products":
+        if path[0] == "products" and len(path) == 3:
             advice = " A product that is new, or misspelt, needs both price and columns."
         return f"The config lacks the key {key}.{advice}"
     if fault["type"] == "too_long":

@@ -9,7 +9,8 @@ from typing import Any
 import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
-from cate_spark.config.decisions import band_labels, check_decisions, to_bands, to_reasons
+from cate_spark.config.decisions import check_decisions, to_bands, to_reasons
+from cate_spark.config.products import backups_among, check_vendor_terms, to_product
 from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.model.results import reserved_names
@@ -22,16 +23,7 @@ from cate_spark.spec.operations import Explore, Gates, Operations, Orders, Rule,
 def to_spec(settings: SpecSettings) -> Spec:
     bands, costs = to_bands(settings), dict(settings.costs)
     other_columns_price = costs.pop(EVERY_COLUMN, None)
-    products = [
-        Product(
-            name,
-            p.price,
-            tuple(p.columns),
-            p.fee,
-            band_labels(f"products.{name}.required_for", p.required_for, bands),
-        )
-        for name, p in settings.products.items()
-    ]
+    products = [to_product(name, given, bands) for name, given in settings.products.items()]
     products += [Product(column, price, (column,)) for column, price in costs.items()]
     if not products and other_columns_price is None:
         raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
@@ -45,7 +37,8 @@ def to_spec(settings: SpecSettings) -> Spec:
         bands=bands,
         incumbent=Incumbent(**settings.incumbent.given()) if settings.incumbent else None,
         observed=tuple(settings.observed),
-        products=tuple(products),
+        products=tuple(product for product in products if not product.backs_up),
+        backups=backups_among(products),
         categorical=tuple(settings.categorical),
         exact_text=tuple(settings.exact_text),
         special_values={name: tuple(codes) for name, codes in settings.special_values.items()},
@@ -69,6 +62,7 @@ def to_spec(settings: SpecSettings) -> Spec:
     )
     _check_products(spec)
     _check_roles(spec)
+    check_vendor_terms(spec)
     check_decisions(spec)
     return spec if other_columns_price is not None else spec.resolve(())
 
@@ -112,8 +106,8 @@ def _check_products(spec: Spec) -> None:
         raise ConfigError(
             f"There are {len(spec.products):,} products and costs, and the limit is {MAX_PRODUCTS:,}."
         )
-    _refuse_repeats((product.name, "a product") for product in spec.products)
-    for product in spec.products:
+    _refuse_repeats((product.name, "a product") for product in spec.orderable)
+    for product in spec.orderable:
         if product.fee and product.fee not in spec.fees:
             raise ConfigError(
                 f"products.{product.name}.fee: {product.fee!r} is not under `fees`."
@@ -135,6 +129,8 @@ def _check_roles(spec: Spec) -> None:
     _refuse_repeats([*roles, *((name, "observed") for name in spec.observed)])
     if spec.exposure:
         _refuse_repeats([*roles, (spec.exposure, "the exposure")])
+    for column in spec.price_columns:
+        _refuse_repeats([*roles, (column, "a price_by column")])
     if name_key(spec.id or "") in reserved_names(spec):
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 

@@ -12,7 +12,7 @@ from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.evaluation.methods import METHODS
 from cate_spark.evaluation.results import Sweep
 from cate_spark.selection import SELECTORS
-from cate_spark.spec import Budget, Spec
+from cate_spark.spec import Budget, Product, Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.names import name_key
 from cate_spark.spec.prices import Prices
@@ -71,8 +71,11 @@ def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
 def with_random_prices(spec: Spec) -> Spec:
     """The paper's prices: uniform between 0 and 1, with no fees."""
     prices = np.random.default_rng(spec.seed).integers(1, UNIT, len(spec.products)).tolist()
-    products = (replace(p, price=price, fee=None) for p, price in zip(spec.products, prices, strict=True))
-    return replace(spec, products=tuple(products), fees={})
+    products = (
+        Product(p.name, price, p.columns, None, p.required_for)
+        for p, price in zip(spec.products, prices, strict=True)
+    )
+    return replace(spec, products=tuple(products), fees={}, backups=())
 
 
 def _limits(sweep: Sweep, prices: Prices) -> list[int]:

@@ -22,8 +22,7 @@ from cate_spark.model import Model
 from cate_spark.model.audit import Audit
 from cate_spark.model.card import Agreement, ModelBundle, ModelCard
 from cate_spark.model.certified_path import UNDECIDED
-from cate_spark.model.decide import simulate
-from cate_spark.policy.record_state import RecordState
+from cate_spark.model.decide import empty_handed, simulate
 from cate_spark.policy.rules import apply_rules
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
@@ -154,7 +153,7 @@ def _variants(spec: Spec, experiment: Experiment) -> Iterator[tuple[str, Sweep, 
 
 def _compared(bundle: ModelBundle, history: History, test: ScoredRecords, rules: HistoryRules) -> Comparison:
     model, batch = bundle.model, test.sample.batch
-    start = RecordState.fresh(np.zeros_like(batch.held), model.prices, model.spec.rounds)
+    start = empty_handed(model.spec, batch)
     start = apply_rules(start, rules.applied, lambda alias: history.answers[alias][test.rows])
     return Comparison.of(model, test, simulate(model, batch, start), start.required)
 

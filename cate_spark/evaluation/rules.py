@@ -31,6 +31,8 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
     """Sets aside each condition on a column that the history lacks. One that is no valid SQL is refused."""
     applied, conditions, keys, notes = {}, {}, [], []
     for product, rule in rules.items():
+        if product >= len(spec.products):  # history already holds what a backup delivered
+            continue
         prefix = f"rules.{spec.products[product].name}"
         for kind, sql in (("eligible", rule.eligible), ("required", rule.required)):
             if not sql:

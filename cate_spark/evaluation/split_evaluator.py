@@ -13,10 +13,11 @@ from cate_spark.evaluation.adapt_lin import Gate, fit_gates
 from cate_spark.evaluation.methods import ADAPT_LIN, baseline, everything
 from cate_spark.evaluation.results import Scores
 from cate_spark.evaluation.scoring import SimulationResult, combine, score
+from cate_spark.features.charges import prices_for
 from cate_spark.features.design_matrix import DesignMatrix
 from cate_spark.features.sample import Sample
 from cate_spark.model import Model
-from cate_spark.model.decide import simulate
+from cate_spark.model.decide import empty_handed, simulate
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier, Linear
 from cate_spark.policy.record_state import RecordState, is_blocked
@@ -82,11 +83,7 @@ class SplitEvaluator:
 
     def _start(self, spec: Spec, budget: Budget) -> RecordState:
         """A rival that plans under tighter limits, such as buying nothing, still has room for what is required."""
-        held = np.zeros_like(self.test.batch.held)
-        own, tested = (
-            RecordState.fresh(held, Prices.of(each), spec.rounds)
-            for each in (spec, replace(spec, budget=budget))
-        )
+        own, tested = (empty_handed(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
         start = replace(
             own,
             money_left=np.maximum(own.money_left, tested.money_left),
@@ -116,13 +113,13 @@ class _Gated:
     """ADAPT-LIN is no policy. A record past its gate buys everything, so it keeps limits on average."""
 
     def __init__(self, spec: Spec, sample: Sample) -> None:
-        batch, prices = sample.batch, Prices.of(spec)
+        batch, prices = sample.batch, prices_for(spec, sample)
         self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
         self._offset = sample.offset
         owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
         points = self._design.points(batch, batch.held)
         self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
-        for gate in fit_gates(points, sample.labels, owners, prices.price + prices.fee, spec.seed):
+        for gate in fit_gates(points, sample.labels, owners, prices.expected + prices.fee, spec.seed):
             bought = gate.bought(points).T
             bill, products = (
                 np.average(x, weights=sample.weights) for x in (prices.bill(bought), bought.sum(0))

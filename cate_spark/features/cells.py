@@ -129,6 +129,12 @@ def to_levels(cells: Cells, exact: bool = False) -> Levels:
     return Levels(indices, spellings if exact else list(map(_key, spellings)), spellings)
 
 
+def to_text(cells: Cells) -> pa.Array:
+    """Text that means what the cells do. It is null where they are not filled."""
+    cells = _flat(cells)
+    return pc.if_else(is_filled(cells), _text(cells).cast(pa.string()), None)
+
+
 def level_key(value: object, exact: bool = False) -> str:
     """The key that `to_levels` gives to a cell holding this value."""
     spelling = "" if value is None else str(value).strip()

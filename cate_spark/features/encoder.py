@@ -17,6 +17,7 @@ from cate_spark.features.cells import (
     MISSING_WORDS,
     has_value,
     is_filled,
+    level_key,
     looks_like_a_date,
     to_levels,
     to_numbers,
@@ -29,9 +30,9 @@ Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column nam
 
 EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
 
-_NOT_BOUGHT, _HIT, _NO_HIT, _UNKNOWN = range(4)
+UNANSWERED, HIT, NO_HIT, _UNKNOWN = range(4)
 _NO_STATUS = set(MISSING_WORDS) - {"none"}  # which could as well mean a no-hit
-_STATUSES = {"hit": _HIT, "no_hit": _NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], _NOT_BOUGHT)
+_STATUSES = {"hit": HIT, "no_hit": NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], UNANSWERED)
 _UNREADABLE = {
     "number": "{} is not a number",
     "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
@@ -72,7 +73,27 @@ class Encoded:
     points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
     supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
     column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
+    price_levels: Ints | None = None  # [orderable with `price_by`, record]: the place of its price there
+    answers: Ints | None = None  # [orderable, record], only where there are backups
     _codes: list[Codes] = field(default_factory=list, repr=False)
+
+    @property
+    def answered(self) -> Flags:
+        """[orderable, record]. `held` is true of a product that it or any of its backups has answered."""
+        return self.held if self.answers is None else self.answers != UNANSWERED
+
+    @property
+    def answered_no_hit(self) -> Flags:
+        """[orderable, record]. `no_hit` is true of a product only if none of its backups has a hit."""
+        return self.no_hit if self.answers is None else self.answers == NO_HIT
+
+    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> Encoded:
+        """Both are [orderable, record]."""
+        if not spec.backups:
+            return replace(self, held=answered, no_hit=no_hit)
+        held, any_no_hit = _with_backups(spec, answered, no_hit)
+        answers = (answered * np.where(no_hit, NO_HIT, HIT)).astype(np.int8)
+        return replace(self, held=held, no_hit=any_no_hit, answers=answers)
 
     def __len__(self) -> int:
         return self.values.shape[1]
@@ -125,10 +146,14 @@ class Encoded:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
         values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
-        optional = self.points, self.supplied_score, self.column_points
-        points, score, by_column = (None if each is None else pick(each) for each in optional)
+        optional = self.points, self.supplied_score, self.column_points, self.price_levels, self.answers
+        points, score, by_column, levels, answers = (
+            None if each is None else pick(each) for each in optional
+        )
         codes = list(map(pick, self._codes))
-        return Encoded(self.columns, values, held, no_hit, exposure, points, score, by_column, codes)
+        return Encoded(
+            self.columns, values, held, no_hit, exposure, points, score, by_column, levels, answers, codes
+        )
 
     def with_column_of(self, index: int, donors: Ints) -> Encoded:
         """The same records, each with its donor's value in one column."""
@@ -204,13 +229,9 @@ class Encoder:
                 values[index], unreadable[column] = column.read(cells[column.name])
 
         shape = len(self.spec.products), size
-        held = np.ones(shape, bool) if history else self._filled(cells, values, unreadable)
-        no_hit = np.zeros(shape, bool)
-        for product, name in self.status_columns.items():
-            if name in cells:
-                status = _read_status(cells[name])
-                row_errors.add(status == _UNKNOWN, name, "{} is not hit, no_hit or error", cells[name])
-                held[product], no_hit[product] = status != _NOT_BOUGHT, status == _NO_HIT
+        filled = np.ones(shape, bool) if history else self._filled(cells, values, unreadable)
+        answered, answered_no_hit = self._answers(cells, filled, row_errors)
+        held, no_hit = _with_backups(self.spec, answered, answered_no_hit)
 
         for index, column in enumerate(self.columns):
             shown = True if column.product == FREE else held[column.product]
@@ -219,12 +240,38 @@ class Encoder:
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
-        batch = Encoded(self.columns, values, held, no_hit, self._exposure(cells, row_errors))
+        exposure, levels = self._exposure(cells, row_errors), self._price_levels(cells)
+        batch = Encoded(self.columns, values, held, no_hit, exposure, price_levels=levels)
+        batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
         if self.spec.incumbent:
             batch = replace(batch, supplied_score=self._supplied_score(cells, row_errors))
         return batch, row_errors
+
+    def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
+        """[orderable, record]: which have answered, and which of those with a no-hit."""
+        answered = np.vstack([filled, np.zeros((len(self.spec.backups), filled.shape[1]), bool)])
+        no_hit = np.zeros_like(answered)
+        for product, name in self.status_columns.items():
+            if name in cells:
+                status = read_status(cells[name])
+                row_errors.add(status == _UNKNOWN, name, "{} is not hit, no_hit or error", cells[name])
+                answered[product], no_hit[product] = status != UNANSWERED, status == NO_HIT
+        for product, chain in self.spec.backup_chains.items():
+            if self.status_columns.get(product) not in cells:  # then a backup's hit explains the filled cells
+                answered[product] &= ~(answered & ~no_hit)[list(chain)].any(axis=0)
+        return answered, no_hit
+
+    def _price_levels(self, cells: Cells) -> Ints | None:
+        rows = []
+        for by in filter(None, (product.price_by for product in self.spec.orderable)):
+            exact = by.column in self.spec.exact_text
+            with _naming(by.column):
+                found = to_levels(cells[by.column], exact)
+            places = {level_key(value, exact): place for place, value in enumerate(by.prices)}
+            rows.append(np.array([*(places.get(key, -1) for key in found.keys), -1], np.int32)[found.indices])
+        return np.array(rows) if rows else None
 
     def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
         filled = {
@@ -277,6 +324,16 @@ class Encoder:
         return exposure
 
 
+def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Flags]:
+    """From [orderable, record] to [product, record]."""
+    held, has_hit = (each[: len(spec.products)].copy() for each in (answered, answered & ~no_hit))
+    for product, chain in spec.backup_chains.items():
+        for backup in chain:
+            held[product] |= answered[backup]
+            has_hit[product] |= answered[backup] & ~no_hit[backup]
+    return held, held & ~has_hit
+
+
 def _warn_of_dates(column: Column) -> None:
     dates = list(filter(looks_like_a_date, column.levels))
     if len(dates) > 0.8 * len(column.levels):
@@ -288,9 +345,9 @@ def _warn_of_dates(column: Column) -> None:
         )
 
 
-def _read_status(cells: pa.Array) -> Ints:
+def read_status(cells: pa.Array) -> Ints:
     found = to_levels(cells)
-    statuses = [*(_STATUSES.get(key, _UNKNOWN) for key in found.keys), _NOT_BOUGHT]
+    statuses = [*(_STATUSES.get(key, _UNKNOWN) for key in found.keys), UNANSWERED]
     return np.array(statuses, np.int8)[found.indices]
 
 

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from cate_spark.errors import DataError
+from cate_spark.errors import DataError, NoFilesError
 
 PARQUET_MAGIC = b"PAR1"
 _HASHED_WHOLE_BYTES = 256 << 20
@@ -86,9 +86,9 @@ def list_files(location: str) -> list[TableFile]:
     if files:
         return files
     if found or filesystem.isdir(path):
-        raise DataError(f"{location} is empty. Even a table with no rows needs a header or a schema.")
+        raise NoFilesError(f"{location} is empty. Even a table with no rows needs a header or a schema.")
     where = f" (looked for {path})" if path not in location else ""
-    raise DataError(f"There is no file or folder at {location}{where}.")
+    raise NoFilesError(f"There is no file or folder at {location}{where}.")
 
 
 def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:

@@ -77,7 +77,7 @@ def _all_it_still_can(prices: Prices, bounds: ScoreBounds, state: RecordState) -
     for place, product in enumerate(by_worth[bounds.needed[by_worth]], 1):
         reserved = new[product].copy()
         new[product] = state.standing[product] == OPEN
-        bought = new[product] & state.has_room(prices, new) & (state.rounds_left > 0)
+        bought = new[product] & state.has_room(new) & (state.rounds_left > 0)
         new[product] = bought | reserved
         places[product, bought] = place
     return places

@@ -14,6 +14,7 @@ from cate_spark.model.certified_path import UNDECIDED, judge
 from cate_spark.model.score_estimator import ScoreEstimator
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import STOP
+from cate_spark.policy.backups import Sources
 from cate_spark.policy.plan_lines import POLICY, REQUIRED, PlanLines, plan_lines, wanted_places
 from cate_spark.policy.record_state import (
     HELD,
@@ -25,6 +26,7 @@ from cate_spark.policy.record_state import (
     RecordState,
 )
 from cate_spark.policy.routing import Route, route
+from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
 
 STATUSES = ("final", "incomplete", "provisional")
@@ -40,6 +42,7 @@ class Decisions:
     status: Ints
     gain: Floats  # expected of what the record wants next
     held: Flags  # [product, record]
+    answered: Flags  # [orderable, record]
     lines: PlanLines
     batch: Encoded
     shown: Flags  # [product, record]: what `outputs` rest on
@@ -53,11 +56,20 @@ class Decisions:
 
 def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> Decisions:
     prices, policy = model.prices, model.policy.flat
-    state = state or RecordState.fresh(batch.held, prices, model.spec.rounds)
+    given = state or RecordState.fresh(batch.answered, prices, model.spec.rounds, batch.price_levels)
+    sources = Sources.of(given, batch.answered_no_hit, model.spec.backup_chains)
+    state = sources.state
     cluster, outputs = model.clustering.assign(batch), _Outputs(model, batch, state.held)
-    state, required = _order_required(prices, state)
-    after_required = state.after_ordering(prices, required, PENDING)
-    taken = route(policy, prices, cluster, batch.exposure, outputs.routing_scores, after_required)
+    state, required = _order_required(state)
+    after_required = state.after_ordering(required, PENDING)
+    taken = route(
+        policy,
+        given.quotes.only(slice(len(prices))),
+        cluster,
+        batch.exposure,
+        outputs.routing_scores,
+        after_required,
+    )
     places = wanted_places(policy, taken)
 
     if model.spec.incumbent:
@@ -69,7 +81,7 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     undecided = np.zeros(len(batch), bool) if decided_by is None else decided_by == UNDECIDED
     if prices.reserved:
         state = _with_required_for(prices, state, places, decision, undecided)
-    lines = plan_lines(prices, state, places)
+    lines = sources.addressed(plan_lines(state, places))
 
     status = undecided * np.int8(INCOMPLETE)
     status[lines.record[(lines.standing == MISSING) | (lines.basis == REQUIRED)]] = INCOMPLETE
@@ -83,11 +95,17 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
         status,
         gain,
         state.held,
+        given.held,
         lines,
         batch,
         state.held & outputs.readable,
         outputs.as_planned,
     )
+
+
+def empty_handed(spec: Spec, history: Encoded) -> RecordState:
+    """History already holds what backups delivered, so they have no place in this state."""
+    return RecordState.fresh(np.zeros_like(history.held), Prices.of(spec), spec.rounds, history.price_levels)
 
 
 def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
@@ -102,19 +120,19 @@ def simulate_nights(
     model: Model, history: Encoded, start: RecordState | None = None
 ) -> tuple[Decisions, Ints]:
     """Also [product, record]: the night on which each was bought, from 1, or 0."""
-    state = start or RecordState.fresh(np.zeros_like(history.held), model.prices, model.spec.rounds)
+    state = start or empty_handed(model.spec, history)
     bought_on = np.zeros(history.held.shape, np.int8)
     while (lines := (decisions := decide(model, history, state)).lines).is_order.any():
         ordered, uses_round = np.zeros_like(history.held), np.zeros(len(history), bool)
         ordered[lines.product[lines.is_order], lines.record[lines.is_order]] = True
         uses_round[lines.record[lines.is_order & (lines.basis == POLICY)]] = True
         bought_on[ordered] = bought_on.max() + 1
-        state = state.after_ordering(model.prices, ordered, HELD)
+        state = state.after_ordering(ordered, HELD)
         state = replace(state, booked=state.booked | ordered, rounds_left=state.rounds_left - uses_round)
     return decisions, bought_on
 
 
-def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Flags]:
+def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
     """Required products come first in a record's limits, then explored ones. One that does not fit is ineligible."""
     ordered = np.zeros_like(state.required)
     if not (state.required.any() or state.explored.any()):
@@ -123,7 +141,7 @@ def _order_required(prices: Prices, state: RecordState) -> tuple[RecordState, Fl
     for wanted in (state.required, state.exploring):
         for product in np.flatnonzero(wanted.any(axis=1)):
             ordered[product] |= wanted[product] & (standing[product] == OPEN)
-            too_much = ordered[product] & ~state.has_room(prices, ordered)
+            too_much = ordered[product] & ~state.has_room(ordered)
             ordered[product, too_much] = False
             standing[product, too_much] = INELIGIBLE
     return replace(state, standing=standing), ordered
@@ -137,7 +155,7 @@ def _with_required_for(
         state.standing, (OPEN, RETRY, PENDING)
     )
     required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided
-    return _order_required(prices, replace(state, required=state.required | required))[0]
+    return _order_required(replace(state, required=state.required | required))[0]
 
 
 class _Outputs:

@@ -38,7 +38,7 @@ def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array
         "probability": pa.nulls(len(decisions.status), pa.float64()),
         "prediction": pa.nulls(len(decisions.status), pa.int32()),
         "status": pa.array(STATUSES).take(decisions.status),
-        "products_used": _joined_names(product_names(model), decisions.held),
+        "products_used": _joined_names(product_names(model), decisions.answered),
     }
     if not model.spec.incumbent:
         columns |= _own_risk(model, decisions)
@@ -51,9 +51,9 @@ def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array
         columns["incumbent_score"] = pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True)
     if model.spec.reasons:
         columns |= reason_columns(model, decisions)
-        columns[PRODUCTS_HIT] = _joined_names(
-            product_names(model), decisions.held & ~decisions.batch.without_data
-        )
+        batch, count = decisions.batch, len(decisions.answered)
+        empty = (batch.answered_no_hit | batch.without_data[model.spec.primary_of])[:count]
+        columns[PRODUCTS_HIT] = _joined_names(product_names(model), decisions.answered & ~empty)
     return columns
 
 
@@ -71,7 +71,7 @@ def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
 
 
 def product_names(model: Model) -> pa.Array:
-    return pa.array([product.name for product in model.spec.products])
+    return pa.array([product.name for product in model.spec.orderable])
 
 
 def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:

@@ -20,6 +20,7 @@ from cate_spark.features.groups import Grouping
 from cate_spark.features.label import Classes, label_spellings
 from cate_spark.monitoring import sums
 from cate_spark.monitoring.figures import figures_of, share
+from cate_spark.monitoring.invoices import invoices
 from cate_spark.monitoring.outcomes import Outcomes
 from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, Monitoring
 from cate_spark.monitoring.runs import Runs, first_of_each_id
@@ -92,6 +93,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
         runs=len(runs.published),
         bill=sum(run.spend("ledger_change") for run in runs.published) / UNIT,
         notes=tuple(notes),
+        invoices=invoices(spark, runs),
     )
 
 

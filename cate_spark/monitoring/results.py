@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from cate_spark.model.card import CalibrationBin
@@ -18,6 +19,19 @@ class Interval(NamedTuple):
     value: float
     low: float  # NaN, like `high`, where there are too few records to tell
     high: float
+
+
+class Invoice(NamedTuple):
+    """A row of invoices.csv."""
+
+    month: str
+    product: str
+    orders: int
+    hits: int
+    no_hits: int
+    failed: int
+    pending: int
+    amount: Decimal
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,7 @@ class Monitoring:
     runs: int
     bill: float  # the ledger's, for all records
     notes: tuple[str, ...]
+    invoices: tuple[Invoice, ...] = ()
 
     @property
     def monthly(self) -> list[Figures]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import pairwise
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.spark.conditions import Condition
@@ -33,17 +34,34 @@ def differences(configured: Spec, stored: Spec) -> list[str]:
 
 def rules_by_product(rules: dict[str, Rule], configured: Spec, stored: Spec) -> dict[int, Rule]:
     """A rule for a product that only the config has is idle, as after a rollback. Any other is a mistake."""
-    index = {name_key(product.name): number for number, product in enumerate(stored.products)}
-    known = [product.name for product in (*stored.products, *configured.products)]
+    index = {name_key(product.name): number for number, product in enumerate(stored.orderable)}
+    known = [product.name for product in (*stored.orderable, *configured.orderable)]
     for name in rules:
         if name_key(name) not in map(name_key, known):
             raise ConfigError(f"rules.{name}: there is no product of that name.{did_you_mean(name, known)}")
-    return {index[name_key(name)]: rule for name, rule in rules.items() if name_key(name) in index}
+    own = {index[name_key(name)]: rule for name, rule in rules.items() if name_key(name) in index}
+    for product, chain in stored.backup_chains.items():
+        for earlier, backup in pairwise((product, *chain)):
+            if earlier in own or backup in own:
+                own[backup] = _inheriting(
+                    own.get(backup, Rule()), own.get(earlier, Rule()), stored.orderable[backup].name
+                )
+    return own
+
+
+def _inheriting(rule: Rule, earlier: Rule, name: str) -> Rule:
+    if rule.required:
+        raise ConfigError(f"rules.{name}.required: a backup cannot be required. Require what it backs up.")
+    conditions = list(filter(None, [earlier.eligible, rule.eligible]))
+    eligible = (
+        " AND ".join(f"({each}\n)" for each in conditions) if conditions[1:] else next(iter(conditions), None)
+    )
+    return replace(rule, eligible=eligible, max_age_days=rule.max_age_days or earlier.max_age_days)
 
 
 def require_exact_bills(spec: Spec) -> None:
     """One record's bill is summed in 64 bits."""
-    total = sum(product.price for product in spec.products) + sum(spec.fees.values())
+    total = sum(max(product.prices) for product in spec.orderable) + sum(spec.fees.values())
     if total >= _MOST_PER_RECORD:
         raise DataError(
             f"The model's prices and fees add up to {format_money(total)}, and must stay below "
@@ -52,7 +70,7 @@ def require_exact_bills(spec: Spec) -> None:
 
 
 def check_loop(spec: Spec, operations: Operations) -> None:
-    """Whether `explore` and `keep_records` can be used with this model."""
+    """Whether `explore`, `carry_open` and `keep_records` can be used with this model."""
     prices, everything = Prices.of(spec), range(len(spec.products))
     if operations.explore and operations.explore.share and not prices.allows(everything):
         raise ConfigError(
@@ -60,6 +78,8 @@ def check_loop(spec: Spec, operations: Operations) -> None:
             "and the model's per-record limits do not allow that. Raise or remove budget.per_record and "
             "budget.max_products, and run `replan`. Use budget.average to hold the spend down."
         )
+    if operations.orders.carry_open:
+        check_merging(spec, "orders.carry_open")
     if operations.keep_records and not spec.id:
         raise ConfigError("keep_records needs a model with an `id`, by which outcomes can later be joined.")
     taken = {name_key(spec.id_column)} & {EXPLORED} if operations.explore else set()
@@ -69,6 +89,19 @@ def check_loop(spec: Spec, operations: Operations) -> None:
     if taken:
         raise ConfigError(
             f"The column {min(taken)!r} has the name of one that explore or keep_records adds. Rename it."
+        )
+
+
+def check_merging(spec: Spec, what: str) -> None:
+    """Whether a record's cells can come from more than tonight's table."""
+    if not spec.id:
+        raise ConfigError(
+            f"{what} needs a model with an `id`, by which a record is followed from night to night."
+        )
+    statuses = spec.marker_columns("status")
+    if taken := [each.name for number, each in enumerate(spec.orderable) if number not in statuses]:
+        raise ConfigError(
+            f"{what} needs the name '{taken[0]}_status', which an input has. Rename the product."
         )
 
 
@@ -84,13 +117,16 @@ def audit_columns_in_rules(rules: Mapping[str, Rule], audit_only: Sequence[str])
 
 
 def _other_prices(configured: Spec, stored: Spec) -> Iterator[str]:
-    products = {product.name: product for product in stored.products}
-    for product in configured.products:
+    products = {product.name: product for product in stored.orderable}
+    for product in configured.orderable:
         before = products.get(product.name, product)
         if product.price != before.price:
             yield _conflict(
                 f"The price of {product.name!r}", format_money(product.price), format_money(before.price)
             )
+        for key in ("price_by", "no_hit_price"):
+            if getattr(product, key) != getattr(before, key):
+                yield f"products.{product.name}.{key} is not the same in the config as in the model."
         if product.fee != before.fee:
             yield _conflict(f"The fee of {product.name!r}", product.fee, before.fee)
     for name, fee in configured.fees.items():

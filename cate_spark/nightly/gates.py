@@ -11,6 +11,7 @@ from cate_spark.model.card import ModelCard
 from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, drift_warnings, spans
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.commits import Commit
+from cate_spark.orders.vendor_answers import RESULTS
 from cate_spark.spec.money import format_money
 from cate_spark.spec.operations import Gates
 
@@ -20,7 +21,7 @@ _MANY_RESPELLED = 10
 
 
 def enforce_gates(stats: RunStats, model: Model, gates: Gates) -> None:
-    failures = [*_rejects(stats, gates), *_missing(stats, gates)]
+    failures = [*_rejects(stats, gates), *_missing(stats, gates), *_unreadable_vendor_rows(stats, gates)]
     if gates.dead_feeds == "fail":
         failures += _dead_feeds(stats, model)
     if failures:
@@ -53,10 +54,11 @@ def warnings(
     yield from drift_warnings(stats, model, card, gates)
 
     rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
-    if not rows:
+    yield from _vendor_warnings(stats)
+    if not stats.incoming:
         yield "The incoming table is empty."
-    elif previous and previous.rows and abs(rows / previous.rows - 1) > gates.max_change:
-        yield f"The volume is {rows:,} rows, against {previous.rows:,} in the run before."
+    elif previous and previous.rows and abs(stats.incoming / previous.rows - 1) > gates.max_change:
+        yield f"The volume is {stats.incoming:,} rows, against {previous.rows:,} in the run before."
     if rows >= FEWEST_FOR_DRIFT and spend / rows > (1 + gates.max_change) * model.policy.spend:
         expected = format_money(model.policy.spend)
         yield f"The spend is {format_money(spend / rows)} a record, and the model expects {expected}."
@@ -76,6 +78,32 @@ def _rejects(stats: RunStats, gates: Gates) -> Iterator[str]:
             yield f"  {column}: {cause} ({count:,})" if column else f"  {cause} ({count:,})"
 
 
+def _unreadable_vendor_rows(stats: RunStats, gates: Gates) -> Iterator[str]:
+    for (product, result), count in stats.vendor_rows.items():
+        rows = sum(stats.vendor_rows[product, each] for each in RESULTS)
+        if result == "unreadable" and count / rows > gates.max_reject_share:
+            yield (
+                f"{count:,} of {rows:,} rows in the vendor files of {product!r} cannot be read, and "
+                f"gates.max_reject_share is {gates.max_reject_share:g}. Correct them, or raise the gate. "
+                f"Most often: {_commonest_faults(stats)}."
+            )
+
+
+def _vendor_warnings(stats: RunStats) -> Iterator[str]:
+    consequences = {
+        "conflicting": "differ from an earlier answer, which stands",
+        "unknown": "match no order of that product, and were passed over",
+        "unreadable": f"cannot be read, so their orders stay open ({_commonest_faults(stats)})",
+    }
+    for (product, result), count in sorted(stats.vendor_rows.items()):
+        if result in consequences:
+            yield f"{product!r} sent rows that {consequences[result]}: {count:,} in all."
+
+
+def _commonest_faults(stats: RunStats) -> str:
+    return "; ".join(fault for fault, _ in stats.vendor_faults.most_common(3))
+
+
 def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
     missing = {product: count for (product, action), count in stats.lines.items() if action == "missing"}
     total = sum(missing.values())
@@ -88,7 +116,7 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
         )
         yield (
             f"Data that was bought is missing from the incoming table, for {total:,} orders: {products}. "
-            f"Mend the join that supplies it, or raise gates.max_missing_share (now {gates.max_missing_share:g}) "
+            f"Mend the join or the vendor file that supplies it, or raise gates.max_missing_share (now {gates.max_missing_share:g}) "
             "to score without it. It will not be bought again."
         )
 

@@ -1,46 +1,135 @@
-"""Joins tonight's records with their orders so far, and with the responses to those orders."""
+"""Joins tonight's records with those that were carried, their orders so far, and the answers to those orders."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.types import StringType
 
 from cate_spark.errors import DataError
-from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places
+from cate_spark.features.cell_maps import CELL_MAP
+from cate_spark.nightly.carrying import OPEN_RECORDS
+from cate_spark.nightly.layout import SUPPLIED, VENDOR_ANSWERS
+from cate_spark.orders.products import ProductChanges
+from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places, read_orders
 from cate_spark.orders.stored_state import StoredState
-from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT
+from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT, NONE
+from cate_spark.orders.vendor_answers import ANSWER, VendorAnswers
+from cate_spark.orders.vendor_rows import ROW
 from cate_spark.spark.batches import Batches
+from cate_spark.spark.conditions import Condition, answer
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.internals import from_arrow_schema
+from cate_spark.spark.scans import slot
 from cate_spark.spark.tables import Source, Table
-from cate_spark.spec.names import require_names
+from cate_spark.spark.views import text_sql
+from cate_spark.spec import Spec
+from cate_spark.spec.names import name_key, require_names
 
 RESPONSE_COLUMNS = ("order_id", "status")
+_VENDOR_ANSWERS = pa.schema([("key", pa.string()), (VENDOR_ANSWERS, pa.list_(ANSWER)), (SUPPLIED, CELL_MAP)])
 
 
-def with_orders(incoming: Table, state: StoredState | None, responses: Sequence[Source]) -> tuple[Table, int]:
+@dataclass(frozen=True)
+class Known:
+    """What is known of the records apart from tonight's table."""
+
+    state: StoredState | None
+    open_records: StoredState | None
+    responses: Sequence[Source]
+    vendor_rows: DataFrame | None
+    vendor_answers: VendorAnswers
+    changes: ProductChanges
+
+
+def with_known(incoming: Table, known: Known) -> tuple[Table, int]:
     """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
-    spark = incoming.frame.sparkSession
-    answers, unmatched = _match(spark, state, responses) if responses else (None, 0)
-    if state is None:
+    spark, state, kind = incoming.frame.sparkSession, known.state, incoming.frame.schema["id"].dataType
+    answers, unmatched = _match(spark, state, known.responses) if known.responses else (None, 0)
+    frames = [_read_stored(spark, state, STATE)] if state else []
+    frames += [] if answers is None else [answers]
+    frames += [_read_stored(spark, known.open_records, OPEN_RECORDS)] if known.open_records else []
+    frames += [] if known.vendor_rows is None else [_vendor_answers(known.vendor_rows, known)]
+    if not frames:
         return incoming, unmatched
-    orders = _read_state(spark, state)
-    orders = orders if answers is None else orders.join(answers, "key", "left")
-    known_id = F.coalesce("id", id_from_key("key", incoming.frame.schema["id"].dataType))
-    joined = incoming.frame.join(orders, "key", "full_outer").withColumn("id", known_id)
+    joined = incoming.frame.join(_side_by_side(frames), "key", "full_outer")
+    as_sent = [F.col("carried_id")] if known.open_records and kind == StringType() else []
+    joined = joined.withColumn("id", F.coalesce("id", *as_sent, id_from_key("key", kind))).drop("carried_id")
     return incoming.with_shuffled(joined, "key"), unmatched
 
 
-def _read_state(spark: SparkSession, state: StoredState) -> DataFrame:
+def rule_columns(conditions: Mapping[str, str], inputs: Sequence[str], source: Source) -> list[str]:
+    """Those that the rules read. A product's column need not be in tonight's table."""
+    names = list({name_key(name): name for name in (*source.columns, *inputs)}.values())
+    return list(dict.fromkeys(name for sql in conditions.values() for name in Condition(sql, names).names))
+
+
+def with_rule_answers(
+    records: Table, spec: Spec, conditions: Mapping[str, str], names: Sequence[str]
+) -> Table:
+    """From each record's merged cells, which are text. `names` are the columns that the rules read."""
+    frame, slots = records.frame, {name: slot(index) for index, name in enumerate(names)}
+
+    def merged(name: str) -> Column:
+        label = (
+            "id" if name == spec.id else f"c{records.names.index(name)}" if name in records.names else None
+        )
+        own = F.expr(
+            f"nullif(trim({text_sql(label, frame.schema[label].dataType)}), '')" if label else "string(NULL)"
+        )
+        supplied, carried = (
+            F.try_element_at(m, F.lit(name)) if m in frame.columns else own for m in (SUPPLIED, "carried")
+        )
+        return F.coalesce(supplied, own, carried)
+
+    parsed = [Condition(sql, names) for sql in conditions.values()]
+    viewed, answers = answer(
+        frame.withColumns({slots[n]: merged(n) for n in names}), parsed, slots, spec.exact_text
+    )
+    return records.with_frame(viewed.selectExpr(*frame.columns, *answers).toDF(*frame.columns, *conditions))
+
+
+def _side_by_side(frames: Sequence[DataFrame]) -> DataFrame:
+    return reduce(lambda left, right: left.join(right, "key", "full_outer"), frames)
+
+
+def _read_stored(spark: SparkSession, stored: StoredState, schema: pa.Schema) -> DataFrame:
     """Whatever the cluster's own settings, a file that cannot be read is an error."""
     reader = spark.read.options(ignoreCorruptFiles=False, ignoreMissingFiles=False)
-    pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", state.folder.url)
-    return reader.schema(from_arrow_schema(STATE)).parquet(pattern)
+    pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", stored.folder.url)
+    return reader.schema(from_arrow_schema(schema)).parquet(pattern)
+
+
+def _vendor_answers(rows: DataFrame, known: Known) -> DataFrame:
+    """By key. A row that names no known order gets a key that no record has, and so is counted like the others."""
+    spark, state, changes, matcher = rows.sparkSession, known.state, known.changes, known.vendor_answers
+    if state:
+        rows = rows.join(_order_ids(spark, state).withColumnRenamed("key", "owner"), "order_id", "left")
+    owner, place = (F.col("owner"), F.col("place")) if state else (F.lit(None), F.lit(None))
+    nobody = F.concat_ws("\x1f", F.lit(""), "number")
+    key = F.coalesce(owner, F.when(F.col("order_id").isNull(), F.col("key")), nobody)
+    row = F.struct(*ROW.names, "number", F.coalesce(place, F.lit(NONE)).alias("place"))
+    by_record = rows.groupBy(key.alias("key")).agg(F.collect_list(row).alias("rows"))
+    if state:
+        by_record = by_record.join(_read_stored(spark, state, STATE), "key", "left")
+
+    def match(batches: Batches) -> Batches:
+        for batch in batches:
+            lists = (
+                batch[ORDERS]
+                if ORDERS in batch.schema.names
+                else pa.nulls(len(batch), STATE.field(ORDERS).type)
+            )
+            table, _ = read_orders(matcher.spec, changes.renaming(batch["key"], lists))
+            yield pa.record_batch([batch["key"], *matcher.match(table, batch["rows"])], _VENDOR_ANSWERS.names)
+
+    return by_record.mapInArrow(match, from_arrow_schema(_VENDOR_ANSWERS))
 
 
 def _read_responses(source: Source) -> DataFrame:

@@ -19,6 +19,9 @@ RESPONSE = pa.struct(
 REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
 
 
+# What the joins add to the incoming table, for vendor files. `carrying.CARRIED` has what they add for open records.
+VENDOR_ANSWERS, SUPPLIED = "vendor_answers", "supplied"
+
 RECORD = "record"  # with `keep_records`, a struct of the columns of `records/`
 
 

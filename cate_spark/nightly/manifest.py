@@ -10,6 +10,7 @@ from cate_spark.model.decide import STATUSES
 from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
 from cate_spark.orders.runs import RECORDS
 from cate_spark.orders.table import EVENTS
+from cate_spark.orders.vendor_answers import RESULTS
 from cate_spark.spec.money import to_decimal
 from cate_spark.spec.operations import Operations
 
@@ -21,19 +22,21 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
     accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
     lines, cap = +stats.lines, operations.nightly_cap
     wanted = {product for product, _ in lines}
-    products = [product.name for product in model.spec.products if product.name in wanted]
+    products = [product.name for product in model.spec.orderable if product.name in wanted]
     actions = {action: sum(lines[product, action] for product in products) for action in ACTIONS}
     events = {event: stats.events[event] for event in EVENTS} | {"issued": actions["order"]}
     amounts = {event: stats.amounts[event] for event in EVENTS} | {"issued": spend}
     return {
         "rows": {
-            "incoming": accepted + rejected,
+            "incoming": stats.incoming,
             "predictions": accepted,
             "rejects": rejected,
             "plans": lines.total(),
             "ledger": sum(events.values()),
             **({RECORDS: stats.rows[RECORDS]} if operations.keep_records else {}),
+            **({name: stats.rows[name] for name in ("carried", "open")} if "open" in stats.rows else {}),
         },
+        **({"vendor_rows": _vendor_rows(stats)} if stats.vendor_rows else {}),
         "spend": {
             "total": _money(spend),
             "by_product": {product: _money(stats.spend[product]) for product in products},
@@ -75,6 +78,13 @@ def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
         "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
     }
     return {"probability": probability, **decisions}
+
+
+def _vendor_rows(stats: RunStats) -> dict[str, dict[str, int]]:
+    products = sorted({product for product, _ in stats.vendor_rows})
+    return {
+        product: {result: stats.vendor_rows[product, result] for result in RESULTS} for product in products
+    }
 
 
 def _exploration(stats: RunStats) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from cate_spark.arrays import Flags
 from cate_spark.model.results import nest
 from cate_spark.nightly.layout import RECORD, prediction_names
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.runs import RECORDS, TABLES
+from cate_spark.orders.runs import OPEN, RECORDS, TABLES
 from cate_spark.orders.state import ORDERS, order_ids, parents, places
 from cate_spark.spec import RUN_COLUMNS
 from cate_spark.spec.money import to_money_array
@@ -27,16 +27,17 @@ class Outputs:
     model_version: str
 
     def tables(self, staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> dict[str, pa.Table]:
-        """The run's tables, and `state`. The map counted every basket as ordered, and `stats` gets the correction."""
+        """The run's tables, and those that the ledger keeps. `stats` gets the correction for deferred baskets."""
         plans = _plans(staged, deferred, stats)
         tables = plans, _predictions(staged), _flattened(staged, "reject"), _ledger(staged, plans)
         published = dict(zip(TABLES, tables, strict=True))
         if RECORD in staged.schema.names:
             published[RECORDS] = _flattened(staged, RECORD)
             stats.rows[RECORDS] += len(published[RECORDS])
-        return {name: self._stamped(table) for name, table in published.items()} | {
-            "state": _state(staged, deferred)
-        }
+        kept = {"state": _state(staged, deferred)}
+        if OPEN in staged.schema.names:
+            kept[OPEN] = _flattened(staged, OPEN, "key")
+        return {name: self._stamped(table) for name, table in published.items()} | kept
 
     def _stamped(self, table: pa.Table) -> pa.Table:
         table = table.rename_columns([self.id_column, *table.column_names[1:]])
@@ -78,11 +79,11 @@ def _predictions(staged: pa.RecordBatch) -> pa.Table:
     return pa.Table.from_batches([staged]).select(names).filter(staged["cluster"].is_valid())
 
 
-def _flattened(staged: pa.RecordBatch, name: str) -> pa.Table:
+def _flattened(staged: pa.RecordBatch, name: str, first: str = "id") -> pa.Table:
     """The id and the fields of a struct column, where that is not null."""
     structs = staged[name]
     columns = {field.name: structs.field(field.name) for field in structs.type}
-    return pa.Table.from_arrays([staged["id"], *columns.values()], ["id", *columns]).filter(
+    return pa.Table.from_arrays([staged[first], *columns.values()], [first, *columns]).filter(
         structs.is_valid()
     )
 

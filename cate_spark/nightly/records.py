@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.features.encoder import Cells, Encoded
+from cate_spark.features.cells import to_numbers, to_text
+from cate_spark.features.encoder import Cells, Encoded, Encoder
 from cate_spark.model import Model
-from cate_spark.model.decide import simulate
+from cate_spark.model.decide import empty_handed, simulate
 from cate_spark.model.results import prediction_columns
 from cate_spark.policy.record_state import HELD, OPEN, RecordState
 from cate_spark.spec import PLANNED_DECISION, PLANNED_PRODUCTS, Spec
@@ -28,15 +29,27 @@ def kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
         return own if shown is None else pc.if_else(shown, own, pa.scalar(None, own.type))
 
     columns = {name: column(name) for name in spec.free_columns}
-    statuses, without_data = spec.marker_columns("status"), batch.without_data
-    for index, product in enumerate(spec.products):
-        held = batch.held[index]
-        columns |= {name: column(name, held) for name in product.columns}
+    statuses, no_hit = (
+        spec.marker_columns("status"),
+        batch.answered_no_hit | batch.without_data[spec.primary_of],
+    )
+    for index, product in enumerate(spec.orderable):
+        columns |= {name: column(name, batch.held[index]) for name in product.columns}
         if index in statuses:
-            answers = pa.array(without_data[index].view(np.int8), mask=~held)
+            answers = pa.array(no_hit[index].view(np.int8), mask=~batch.answered[index])
             columns[statuses[index]] = pa.array(["hit", "no_hit"]).take(answers)
     others = filter(None, [spec.score_column, *spec.audit_only])
     return columns | {name: cells[name] for name in others if name in cells}
+
+
+def with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
+    """Merged cells are typed in one batch and text in the next. So numbers become doubles, and all else text."""
+    numbers = {encoder.spec.exposure, *(column.name for column in encoder.columns if column.kind == "number")}
+    own = {name: cells.get(name, pa.nulls(size)) for name in names}
+    return {
+        name: pa.array(to_numbers(column)[0], from_pandas=True) if name in numbers else to_text(column)
+        for name, column in own.items()
+    }
 
 
 def planned(
@@ -55,10 +68,12 @@ def planned(
     columns = {name: predictions[source] for name, source in sources.items()}
     if not len(explored):
         return columns
-    standing = np.where((state.standing == HELD) & state.booked, np.int8(OPEN), state.standing)
-    start = with_rules(
-        replace(RecordState.fresh(state.held, model.prices, model.spec.rounds), standing=standing)
+    bought = np.zeros_like(batch.held)
+    np.logical_or.at(bought, model.spec.primary_of, state.booked)
+    standing = np.where(batch.held, np.where(bought, OPEN, HELD), state.standing[: len(bought)]).astype(
+        np.int8
     )
+    start = with_rules(replace(empty_handed(model.spec, batch), standing=standing))
     alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
     is_explored = np.zeros(len(batch), bool)
     is_explored[explored] = True

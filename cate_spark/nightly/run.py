@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Protocol
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from cate_spark.errors import DataError
+from cate_spark.errors import DataError, listing
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.locations import TableFile, list_files, require_unchanged
@@ -23,24 +23,30 @@ from cate_spark.nightly.cap import limits_within, with_tie_break_hashes
 from cate_spark.nightly.config_check import (
     audit_columns_in_rules,
     check_loop,
+    check_merging,
     differences,
     require_exact_bills,
     rules_by_product,
 )
 from cate_spark.nightly.drift import drift
-from cate_spark.nightly.inputs import RESPONSE_COLUMNS, with_orders
+from cate_spark.nightly.inputs import RESPONSE_COLUMNS, Known, rule_columns, with_known, with_rule_answers
 from cate_spark.nightly.manifest import results
+from cate_spark.nightly.merging import Merging
 from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.stats import RunStats
+from cate_spark.nightly.vendor_files import Locations, VendorFiles, product_numbers, with_files
 from cate_spark.nightly.writing import Writing, write_tables
 from cate_spark.orders.cap import Limits
+from cate_spark.orders.commits import FilesRead
 from cate_spark.orders.ledger import Ledger, TableFiles
 from cate_spark.orders.replay import with_current_keys
-from cate_spark.orders.runs import MANIFEST, RECORDS, REPORT, TABLES, Manifest
+from cate_spark.orders.runs import MANIFEST, OPEN, RECORDS, REPORT, TABLES, Manifest
 from cate_spark.orders.similar_ids import SimilarIds
-from cate_spark.spark.incoming import read_incoming
+from cate_spark.orders.vendor_answers import VendorAnswers
+from cate_spark.policy.rules import max_ages, rule_conditions
+from cate_spark.spark.incoming import inputs_of, read_incoming
 from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.tables import CATALOG_PREFIX, Source, fingerprint, open_table
 from cate_spark.spec import Spec
@@ -73,6 +79,7 @@ class Request:
     dry_run: bool = False
     allow_future_date: bool = False
     allow_similar_ids: bool = False
+    vendor_files: Locations = ()
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     if request.dry_run:
         work = ledger.trial_work
         try:
-            manifest, _ = _Night(spark, request, ledger).prepare(work, None, page)
+            manifest, _ = _Night(spark, request, ledger).prepare(work, page)
             folder.remove()
             (work / "run").move_to(folder, sorted((work / "run").files(), key=MANIFEST.__eq__))
         finally:
@@ -102,8 +109,8 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     ledger.require_date(request.run_date, request.allow_future_date)
     try:
         night = _Night(spark, request, ledger)
-        manifest, files = night.prepare(ledger.work, ledger.next_state if night.model.spec.id else None, page)
-        ledger.commit(manifest, files, night.changes.catalog)
+        manifest, files = night.prepare(ledger.work, page)
+        ledger.commit(manifest, files, night.changes.catalog, night.merged_columns, night.files_read)
     except BaseException:
         ledger.abandon()
         raise
@@ -130,17 +137,28 @@ class _Night:
         self._state = ledger.verify()
         self.changes = ledger.product_changes(to_mapping(spec))
         self._warnings += [*ledger.warnings(request.run_id), *self.changes.warnings()]
+        self._open_records = ledger.open_records if spec.id else None
+        self._carries = self._operations.orders.carry_open or bool(self._open_records)
+        if request.vendor_files:
+            check_merging(spec, "A vendor file")
+            product_numbers(request.vendor_files, spec)
+        self.merged_columns: Sequence[str] = ()
+        self.files_read: FilesRead = {}
 
-    def prepare(
-        self, work: Folder, next_state: Folder | None, page: Callable[[Manifest], str]
-    ) -> tuple[Manifest, TableFiles]:
-        """Leaves the run's files in `work/run`, and the records' orders in `next_state`."""
-        request, model, operations = self._request, self.model, self._operations
+    def prepare(self, work: Folder, page: Callable[[Manifest], str]) -> tuple[Manifest, TableFiles]:
+        """Leaves the run's files in `work/run`, and what the ledger keeps in its next folders."""
+        model, operations = self.model, self._operations
+        request = replace(self._request, vendor_files=with_files(self._request.vendor_files))
+        self._warnings += [
+            f"No file matches {location}, the vendor files of {product!r}."
+            for product, location in self._request.vendor_files
+            if (product, location) not in request.vendor_files
+        ]
         watched = _list_inputs(request)
         try:
             sources = _open_inputs(self._spark, request, model.spec.named_columns)
             inputs = _fingerprints(self._spark, request)
-            staged, schema, stats = self._score(sources, work)
+            staged, schema, stats = self._score(request, sources, work)
         finally:
             # A file that changed also explains any failure to read it.
             for location, listed in watched.items():
@@ -155,7 +173,7 @@ class _Night:
             SimilarIds(list(stats.new_keys)),
             work / "staged",
             {name: work / "run" / name for name in (*TABLES, *[RECORDS] * operations.keep_records)}
-            | ({"state": next_state} if next_state else {}),
+            | self._ledger_folders(),
         )
         files = write_tables(staged, schema, writing, stats)
 
@@ -180,27 +198,65 @@ class _Night:
         (work / "run").write(MANIFEST, to_json(manifest))
         return manifest, files
 
-    def _score(self, sources: list[Source], work: Folder) -> tuple[Staged, pa.Schema, RunStats]:
-        request, spec = self._request, self.model.spec
-        log.info("Checking the ids of %s", request.incoming)
-        encoder = self.model.encoder
+    def _score(
+        self, request: Request, sources: list[Source], work: Folder
+    ) -> tuple[Staged, pa.Schema, RunStats]:
+        spec, encoder, operations, rules = self.model.spec, self.model.encoder, self._operations, self._rules
+        today, head = (request.run_date - date(1970, 1, 1)).days, self._ledger.head
         # The next model may want the columns that this one passed over.
-        unused, audited = ((), spec.audit_only) if self._operations.keep_records else (encoder.unused, ())
+        unused, extra = ((), spec.audit_only) if operations.keep_records else (encoder.unused, ())
+        merging, conditions, in_rules = None, rule_conditions(rules), []
+        if self._carries or self._request.vendor_files:
+            in_rules = rule_columns(conditions, [spec.id_column, *inputs_of(spec, rules), *extra], sources[0])
+            unused, extra = (), (*extra, *(name for name in in_rules if name != spec.id))
+            self.merged_columns = tuple(dict.fromkeys([*inputs_of(spec, rules), *extra]))
+            merging = Merging(encoder, self.merged_columns, self.changes.renamed)
+            self._warn_of_uncarried(
+                [*spec.free_columns, *set(in_rules).difference(spec.optional_columns, [spec.id_column])]
+            )
+
+        log.info("Checking the ids of %s", request.incoming)
         incoming = read_incoming(
-            sources[0], spec, self._rules, request.run_id, unused, encoder.categories, audited
+            sources[0], spec, rules, request.run_id, unused, encoder.categories, extra, not merging
         )
+        earlier = head.vendor_files if head else {}
+        vendors = VendorFiles.read(
+            self._spark, request.vendor_files, encoder, operations.text, earlier, today
+        )
+        self.files_read = vendors.files_read
         state = with_current_keys(self._state, work / "state") if self._state and spec.id else None
-        records, unmatched = with_orders(incoming, state, sources[1:])
+        answers = VendorAnswers(spec, today, max_ages(spec, rules))
+        known = Known(state, self._open_records, sources[1:], vendors.rows, answers, self.changes)
+        records, unmatched = with_known(incoming, known)
         if unmatched:
             self._warnings.append(
                 f"{unmatched:,} responses match no order in the ledger, and were passed over."
             )
+        if merging and conditions:
+            records = with_rule_answers(records, spec, conditions, in_rules)
 
         log.info("Scoring with version %s", self._version.name)
-        today = (request.run_date - date(1970, 1, 1)).days
-        scoring = Scoring(self.model, incoming.names, today, self._operations, self._rules, self.changes)
+        scoring = Scoring(
+            self.model, incoming.names, today, operations, rules, self.changes, merging, self._carries
+        )
         staged, stats = stage(records := with_tie_break_hashes(records), scoring.stage, work / "staged")
+        stats.rows.update({OPEN: 0} if self._carries else {})
         return staged, scoring.schema(to_arrow_schema(records.frame.schema)), stats
+
+    def _warn_of_uncarried(self, needed: Sequence[str]) -> None:
+        if not (self._open_records and self._ledger.head):
+            return
+        carried = set(map(name_key, self._ledger.head.open_columns))
+        if lacking := sorted(name for name in needed if name_key(name) not in carried):
+            self._warnings.append(
+                f"The carried records lack {listing(lacking)}, which nothing needed when they arrived. It counts as "
+                "empty for them, unless they are sent again."
+            )
+
+    def _ledger_folders(self) -> dict[str, Folder]:
+        if self._request.dry_run or not self.model.spec.id:
+            return {}
+        return {"state": self._ledger.next_state} | ({OPEN: self._ledger.next_open} if self._carries else {})
 
     def _limits(self, staged: Staged, stats: RunStats, spent_earlier: int) -> Limits:
         if (cap := self._operations.nightly_cap) is None:
@@ -209,7 +265,7 @@ class _Night:
 
 
 def _list_inputs(request: Request) -> dict[str, list[TableFile]]:
-    locations = request.incoming, *request.responses
+    locations = request.incoming, *request.responses, *(location for _, location in request.vendor_files)
     return {
         location: list_files(location) for location in locations if not location.startswith(CATALOG_PREFIX)
     }
@@ -223,15 +279,21 @@ def _open_inputs(spark: SparkSession, request: Request, columns: tuple[str, ...]
 
 
 def _fingerprints(spark: SparkSession, request: Request) -> dict[str, Any]:
+    vendor_files = [
+        {"product": p} | fingerprint(spark, location) for p, location in with_files(request.vendor_files)
+    ]
     return {
         "incoming": fingerprint(spark, request.incoming),
         "responses": [fingerprint(spark, location) for location in request.responses],
+        **({"vendor_files": vendor_files} if vendor_files else {}),
     }
 
 
 def _require_same_inputs(spark: SparkSession, request: Request, earlier: Manifest) -> None:
     def digests(inputs: dict[str, Any]) -> tuple[str, list[str]]:
-        return inputs["incoming"]["digest"], sorted(response["digest"] for response in inputs["responses"])
+        return inputs["incoming"]["digest"], sorted(
+            each["digest"] for each in (*inputs["responses"], *inputs.get("vendor_files", ()))
+        )
 
     if digests(_fingerprints(spark, request)) != digests(earlier["inputs"]):
         raise DataError(

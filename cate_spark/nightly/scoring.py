@@ -12,29 +12,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints, in_slices, scramble
+from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.features.cells import to_days
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells, Encoded, RowErrors
 from cate_spark.model import Model
-from cate_spark.model.decide import PROVISIONAL, Decisions, decide
+from cate_spark.model.decide import FINAL, PROVISIONAL, Decisions, decide
 from cate_spark.model.results import plan_columns, prediction_columns
+from cate_spark.nightly.carrying import Carrying
 from cate_spark.nightly.layout import (
     EVENT,
     LINE,
     RECORD,
     REJECT,
     RESPONSE,
+    SUPPLIED,
+    VENDOR_ANSWERS,
     read_responses,
 )
-from cate_spark.nightly.records import Columns, kept_inputs, planned
+from cate_spark.nightly.merging import Merged, Merging, credit_backups
+from cate_spark.nightly.records import Columns, kept_inputs, planned, with_settled_types
 from cate_spark.nightly.stats import RunStats, batch_stats
 from cate_spark.orders.processor import Delivery, OrderProcessor
 from cate_spark.orders.products import ProductChanges
+from cate_spark.orders.runs import OPEN
 from cate_spark.orders.state import ORDER, ORDERS, read_orders
 from cate_spark.orders.table import EVENTS
+from cate_spark.orders.vendor_answers import ANSWER, apply_answers
 from cate_spark.policy.plan_lines import EXPLORE, REQUIRED
 from cate_spark.policy.record_state import RecordState
-from cate_spark.policy.rules import apply_rules
-from cate_spark.spec import EXPLORE_SHARE, EXPLORED
+from cate_spark.policy.rules import apply_rules, max_ages
+from cate_spark.spec import EXPLORE_SHARE, EXPLORED, Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Operations, Rule
 
@@ -54,9 +61,11 @@ class Scoring:
     operations: Operations
     rules: dict[int, Rule]  # by product
     changes: ProductChanges
+    merging: Merging | None = None  # with vendor files or carried records
+    carries: bool = False
 
     def stage(self, batches: Iterator[pa.RecordBatch], stats: RunStats) -> Iterator[pa.RecordBatch]:
-        size = max(1, _BATCH_CELLS // max(len(self.model.prices), len(self.model.encoder.columns)))
+        size = max(1, _BATCH_CELLS // max(len(self.model.spec.orderable), len(self.model.encoder.columns)))
         for batch in in_slices(batches, size):
             yield pa.RecordBatch.from_pydict(self._stage_batch(batch, stats))
 
@@ -67,23 +76,29 @@ class Scoring:
 
     @cached_property
     def _processor(self) -> OrderProcessor:
-        max_age = np.full(len(self.model.prices), np.inf)
-        for product, rule in self.rules.items():
-            max_age[product] = rule.max_age_days or np.inf
+        max_age = max_ages(self.model.spec, self.rules)
         return OrderProcessor(
             self.today, self.operations.orders, self.model.prices, self.model.spec.rounds, max_age
         )
 
     def _stage_batch(self, arrow: pa.RecordBatch, stats: RunStats) -> dict[str, pa.Array]:
-        """A row for each incoming record, and for each absent one that has orders."""
-        size, processor = len(arrow), self._processor
-        batch, delivery, accepted, rejects = self._read(arrow, stats)
-        order_lists = self.changes.renaming(arrow["key"], _optional(arrow, ORDERS, ORDER))
-        order_table, names = read_orders(self.model.spec, order_lists)
-        responses = read_responses(order_table, _optional(arrow, "responses", RESPONSE))
+        """A row for each incoming or carried record, and for each absent one that has orders."""
+        size, spec, processor = len(arrow), self.model.spec, self._processor
+        order_lists = self.changes.renaming(arrow["key"], _optional(arrow, ORDERS, pa.list_(ORDER)))
+        order_table, names = read_orders(spec, order_lists)
+        responses = read_responses(order_table, _optional(arrow, "responses", pa.list_(RESPONSE)))
+        vendor_answers = _optional(arrow, VENDOR_ANSWERS, pa.list_(ANSWER))
+        dates = apply_answers(order_table, responses, vendor_answers)
+        stats.add_vendor_rows(spec, vendor_answers.flatten())
+
+        is_incoming, arrived = _flags(arrow["source"].is_valid()), _optional(arrow, "arrived", pa.date32())
+        carrying = Carrying.of(self.operations.orders, self.today, arrived, is_incoming)
+        is_present, merged = is_incoming | carrying.was_carried, self._merged(arrow)
+        merged = replace(merged, cells=credit_backups(spec, merged.cells, order_table, responses, size))
+        batch, delivery, accepted, rejects = self._read(arrow, merged, is_present, stats)
         self.changes.answer_overlapping(order_table, names, delivery, responses)
-        settled = processor.settle(order_table, responses, delivery)
-        state = processor.record_state(settled.order_table, settled.held)
+        settled = processor.settle(order_table, responses, delivery, dates)
+        state = processor.record_state(settled.order_table, settled.held, batch.price_levels)
         self.changes.block_overlapping(
             settled.order_table, names, state, self.today - processor.terms.review_days
         )
@@ -95,17 +110,18 @@ class Scoring:
         )
 
         records = np.flatnonzero(accepted)
-        if (settled.held != delivery.present).any():
-            batch = batch.holding(settled.held)
-        batch = replace(batch, held=state.held, no_hit=batch.no_hit | (state.held & ~settled.held))
+        fresh = _fresh(spec, batch, settled.held, is_stale=(settled.held != delivery.present).any())
+        # The ledger alone tells of a no-hit that came as a response.
+        batch = fresh.with_answers(spec, state.held, fresh.answered_no_hit | (state.held & ~settled.held))
+        scored = state
         if len(records) < size:
-            batch, state = batch.take(records), state.take(records)
-        decisions = decide(self.model, batch, state)
+            batch, scored = batch.take(records), state.take(records)
+        decisions = carrying.closing(decide(self.model, batch, scored), records)
         lines = replace(decisions.lines, record=records[decisions.lines.record])
-        orders = processor.orders_for(settled.order_table, lines, settled.held.shape, exploration)
+        orders = processor.orders_for(settled.order_table, lines, state, exploration)
         bill, priority = _bills(decisions, size, records)
         stats.add(batch_stats(self.model, batch, decisions, settled, bill, priority))
-        stats.rows["explored"] += int(state.explored.sum())
+        stats.rows["explored"] += int(scored.explored.sum())
         if ORDERS in arrow.schema.names:
             is_new = accepted & _flags(arrow[ORDERS].is_null())
             stats.sample_new_keys(arrow["key"], arrow["tie_break_hash"].to_numpy(), is_new, bill > 0)
@@ -114,9 +130,17 @@ class Scoring:
         plans, predictions = plan_columns(self.model, decisions), prediction_columns(self.model, decisions)
         kept = {}
         if self.operations.keep_records:
-            kept[RECORD] = self._kept(arrow, records, batch, state, decisions, predictions, exploration.share)
+            rows = self._kept(arrow, merged.cells, records, scored, decisions, predictions, exploration.share)
+            kept[RECORD] = rows.take(spread)
+        if self.carries:
+            is_open = np.zeros(size, bool)
+            is_open[records] = decisions.status != FINAL
+            kept[OPEN] = carrying.kept(spec, arrow["id"], merged, fresh, is_open, is_present & ~accepted)
+            stats.rows.update(
+                carried=int((is_present & ~is_incoming).sum()), open=size - kept[OPEN].null_count
+            )
         if explore:
-            predictions[EXPLORED] = pa.array(state.explored)
+            predictions[EXPLORED] = pa.array(scored.explored)
         events = pa.array(EVENTS).take(settled.events.state)
         return {
             "id": arrow["id"],
@@ -133,14 +157,14 @@ class Scoring:
             "priority": pa.array(priority, pa.int32()),
             "tie_break_hash": arrow["tie_break_hash"],
             "reject": rejects,
-            **{name: column.take(spread) for name, column in kept.items()},
+            **kept,
         }
 
     def _kept(
         self,
         arrow: pa.RecordBatch,
+        cells: Cells,
         records: Ints,
-        batch: Encoded,
         state: RecordState,
         decisions: Decisions,
         predictions: Columns,
@@ -151,7 +175,9 @@ class Scoring:
         def with_rules(start: RecordState) -> RecordState:
             return apply_rules(start, self.rules, lambda alias: _flags(arrow[alias])[records])
 
-        cells = {name: column.take(records) for name, column in self._cells(arrow).items()}
+        batch, cells = decisions.batch, {name: column.take(records) for name, column in cells.items()}
+        if self.merging:
+            cells = with_settled_types(self.model.encoder, cells, self.merging.names, len(records))
         waits = decisions.status == PROVISIONAL
         columns = {
             **kept_inputs(self.model.spec, cells, batch),
@@ -163,21 +189,26 @@ class Scoring:
         }
         return pa.StructArray.from_arrays(list(columns.values()), list(columns), mask=pa.array(waits))
 
-    def _cells(self, arrow: pa.RecordBatch) -> Cells:
-        return {name: arrow[f"c{index}"] for index, name in enumerate(self.names)}
+    def _merged(self, arrow: pa.RecordBatch) -> Merged:
+        cells = {name: arrow[f"c{index}"] for index, name in enumerate(self.names)}
+        if not self.merging:
+            return Merged(cells)
+        return self.merging.merge(
+            cells, *(_optional(arrow, name, CELL_MAP) for name in ("carried", SUPPLIED))
+        )
 
-    def _read(self, arrow: pa.RecordBatch, stats: RunStats) -> tuple[Encoded, Delivery, Flags, pa.Array]:
-        """The records, their data, which are accepted, and why the other incoming ones are not."""
-        cells = self._cells(arrow)
-        incoming = _flags(arrow["source"].is_valid())
-        row_errors = RowErrors(len(arrow))
-        row_errors.refused[:] = ~incoming
+    def _read(
+        self, arrow: pa.RecordBatch, merged: Merged, is_present: Flags, stats: RunStats
+    ) -> tuple[Encoded, Delivery, Flags, pa.Array]:
+        """The records, their data, which are accepted, and why the others that are present are not."""
+        cells, row_errors = merged.cells, RowErrors(len(arrow))
+        row_errors.refused[:] = ~is_present
         problems = arrow["problem"]
         for problem in problems.drop_null().unique().to_pylist():
             column = self.model.spec.id if problem in (EMPTY_ID, REPEATED_ID) else None
             row_errors.add(_flags(pc.equal(problems, problem)), column, problem)
         batch, _ = self.model.encoder.encode(cells, row_errors=row_errors)
-        as_of = self._dates(cells, batch.held, row_errors)
+        as_of = self._dates(cells, batch.answered, row_errors)
 
         accepted = ~row_errors.refused
         stats.add(
@@ -185,7 +216,7 @@ class Scoring:
                 rows=Counter(rejected=len(row_errors.reasons)), rejects=Counter(row_errors.reasons.values())
             )
         )
-        delivery = Delivery(batch.held & accepted, batch.no_hit, as_of)
+        delivery = Delivery(batch.answered & accepted, batch.answered_no_hit, as_of, merged.is_news)
         return batch, delivery, accepted, _rejects(row_errors, arrow["source"])
 
     def _dates(self, cells: Cells, held: Flags, row_errors: RowErrors) -> dict[int, np.ndarray]:
@@ -198,6 +229,16 @@ class Scoring:
                 )
                 dates[product] = np.floor(days)
         return dates
+
+
+def _fresh(spec: Spec, batch: Encoded, held: Flags, is_stale: bool) -> Encoded:
+    """The records with only what is `held`, which is [orderable, record]."""
+    fresh = batch.with_answers(spec, held, batch.answered_no_hit & held)
+    if not is_stale:
+        return fresh
+    return batch.holding(fresh.held & (batch.no_hit | ~fresh.no_hit)).with_answers(
+        spec, held, fresh.answered_no_hit
+    )
 
 
 def _bills(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
@@ -224,8 +265,8 @@ def _rejects(row_errors: RowErrors, sources: pa.Array) -> pa.Array:
     return pa.array(rows, REJECT).take(pa.array(position, mask=position < 0))
 
 
-def _optional(arrow: pa.RecordBatch, name: str, item: pa.DataType) -> pa.ListArray:
-    return arrow[name] if name in arrow.schema.names else pa.nulls(len(arrow), pa.list_(item))
+def _optional(arrow: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:
+    return arrow[name] if name in arrow.schema.names else pa.nulls(len(arrow), kind)
 
 
 def _flags(column: pa.Array) -> Flags:

@@ -19,9 +19,11 @@ from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import FINAL, STATUSES, Decisions
 from cate_spark.orders.processor import Settlement
 from cate_spark.orders.table import EVENTS, HIT
+from cate_spark.orders.vendor_answers import RESULTS
 from cate_spark.policy.objectives import predicted_classes
 from cate_spark.policy.objectives.disagreement import NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
+from cate_spark.spec import Spec
 
 PROBABILITY_BINS = 20
 _MOST_CAUSES = 100
@@ -30,7 +32,7 @@ _SAMPLED_KEYS = 1000
 
 @dataclass
 class RunStats:
-    # Records that were accepted, rejected, flagged, explored and kept, and how many are expected to be positive.
+    # Records that were accepted, rejected, flagged, explored, kept, carried and left open; and the expected positives.
     rows: Counter[str] = field(default_factory=Counter)
     probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
     statuses: Counter[str] = field(default_factory=Counter)
@@ -45,6 +47,9 @@ class RunStats:
     baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # by priority and bill
     events: Counter[str] = field(default_factory=Counter)
     amounts: Counter[str] = field(default_factory=Counter)  # by event
+
+    vendor_rows: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and result
+    vendor_faults: Counter[str] = field(default_factory=Counter)
 
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
     answered: Counter[str] = field(default_factory=Counter)  # by product: records that hold it
@@ -62,6 +67,7 @@ class RunStats:
         for name, counts in vars(other).items():
             getattr(self, name).update(counts)
         self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
+        self.vendor_faults = Counter(dict(self.vendor_faults.most_common(_MOST_CAUSES)))
         if other.new_keys:
             self.new_keys = Counter(dict(self.new_keys.most_common(_SAMPLED_KEYS)))
 
@@ -73,6 +79,18 @@ class RunStats:
         records = records[np.argsort(draws[records])[-_SAMPLED_KEYS:]]
         drawn = zip(keys.take(records).to_pylist(), draws[records].tolist(), strict=True)
         self.add(RunStats(Counter(first_orders=int((is_new & orders).sum())), new_keys=Counter(dict(drawn))))
+
+    def add_vendor_rows(self, spec: Spec, answers: pa.StructArray) -> None:
+        cases = answers.field("product").to_numpy() * len(RESULTS) + answers.field("result").to_numpy()
+        for case, count in zip(*np.unique(cases, return_counts=True), strict=True):
+            self.vendor_rows[spec.orderable[case // len(RESULTS)].name, RESULTS[case % len(RESULTS)]] += int(
+                count
+            )
+        self.vendor_faults.update(answers.field("fault").drop_null().to_pylist())
+
+    @property
+    def incoming(self) -> int:
+        return self.rows["accepted"] + self.rows["rejected"] - self.rows["carried"]
 
     def defer(self, orders: pa.Table) -> None:
         """Takes back orders, each with a product and a cost."""
@@ -98,7 +116,7 @@ class RunStats:
 def batch_stats(
     model: Model, batch: Encoded, decisions: Decisions, settled: Settlement, bill: Ints, priority: Ints
 ) -> RunStats:
-    names = [product.name for product in model.spec.products]
+    names = [product.name for product in model.spec.orderable]
     lines, is_order = decisions.lines, decisions.lines.is_order
     ordering = pa.table({"priority": priority, "bill": bill}).filter(bill > 0)
     baskets = ordering.group_by(["priority", "bill"], use_threads=False).aggregate([([], "count_all")])
@@ -114,8 +132,8 @@ def batch_stats(
         bins=Counter(dict(enumerate(batch.histogram().tolist()))),
     )
     stats.add(_decision_stats(model, decisions))
-    stats.answered.update(dict(zip(names, batch.held.sum(axis=1).tolist(), strict=True)))
-    stats.no_hits.update(dict(zip(names, batch.without_data.sum(axis=1).tolist(), strict=True)))
+    stats.answered.update(dict(zip(names, batch.held.sum(axis=1).tolist(), strict=False)))
+    stats.no_hits.update(dict(zip(names, batch.without_data.sum(axis=1).tolist(), strict=False)))
     cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
     for case, count in cases.items():
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count

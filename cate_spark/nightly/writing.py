@@ -34,6 +34,7 @@ class Writing:
         parts: dict[str, ParquetPartWriter] = defaultdict(lambda: ParquetPartWriter(self.scratch))
         for batch in batches:
             absent = pc.and_(batch["cluster"].is_null(), batch["reject"].is_null())
+            absent = pc.and_(absent, pc.greater(batch["settled"], 0))
             stats.respelled.update(self.similar_ids.among(batch["key"].filter(absent)))
             for name, table in self.outputs.tables(batch, self.limits.defers(batch), stats).items():
                 if name in self.folders and len(table):

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
@@ -18,7 +18,9 @@ from cate_spark.orders.products import Catalog
 from cate_spark.orders.runs import PublishedRun
 
 Digests = dict[str, str]  # the SHA-256 of each file, by name
-_NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state)")
+# By product and file name: the digest, and the days on which that name and that content were first read.
+FilesRead = dict[str, list[Any]]
+_NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Commit:
     runs_digest: str
     other_names: list[str]
     format: int = FORMAT
+    open: str | None = None  # the folder of the carried records, if there are any
+    open_files: Digests = field(default_factory=dict)
+    open_columns: list[str] = field(default_factory=list)
+    vendor_files: FilesRead = field(default_factory=dict)
 
     def includes(self, run: PublishedRun) -> bool:
         on_date = run.run_date == self.run_date and run.run_id in self.runs_on_date
@@ -102,7 +108,7 @@ class CommitLog:
         return self.folder.create(f"{commit.number:08d}.json", content.encode())
 
     def withdraw(self, commit: Commit) -> None:
-        for name in (f"{commit.number:08d}.json", commit.state, commit.work):
+        for name in (f"{commit.number:08d}.json", commit.state, commit.open, commit.work):
             if name and name.startswith(f"{commit.number:08d}"):
                 (self.folder / name).remove()
 
@@ -121,7 +127,7 @@ class CommitLog:
 
     def sweep(self, commit: Commit, previous: Commit | None) -> None:
         """Old states, and what dead or beaten runs left. The previous state stays, for a dry run or a rebuild."""
-        keep = {commit.state, previous and previous.state, f"{commit.number:08d}.published"}
+        keep = {commit.state, commit.open, previous and previous.state, f"{commit.number:08d}.published"}
         for number, kind, name in CommitLog(self.output)._entries:
             if kind != "json" and number <= commit.number and name not in keep:
                 (self.folder / name).remove()

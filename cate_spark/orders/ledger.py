@@ -10,17 +10,19 @@ from __future__ import annotations
 import logging
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any
 from urllib.parse import quote
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder
-from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
+from cate_spark.orders.commits import Commit, CommitLog, Digests, FilesRead, digest_of
 from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
 from cate_spark.orders.runs import (
     MANIFEST,
+    OPEN,
     REPORT,
     TABLES,
     Manifest,
@@ -59,6 +61,8 @@ class Ledger:
         self.work = self._log.folder / f"{self._name}.work"
         self.trial_work = self.output / "_trial" / f"_{self._name}.work"
         self.next_state = self._log.folder / f"{self._name}.state"
+        self.next_open = self._log.folder / f"{self._name}.open"
+        self.open_records = StoredState.open_records(self._log.folder, self.head) if self.head else None
 
     def run_folder(self, run_id: str, trial: bool = False) -> Folder:
         return (self.output / "_trial" if trial else self.output) / folder_name(run_id)
@@ -130,6 +134,8 @@ class Ledger:
             return None
         if fault := commit_fault(self._log, head, runs):
             raise self._log.refusal(fault)
+        if self.open_records and (fault := self.open_records.fault(None)):
+            raise self._log.refusal(fault)
         self._products = products_after(head, runs)
         return StoredState.of(self._log.folder, head)
 
@@ -142,9 +148,23 @@ class Ledger:
     def spent_on(self, run_date: str) -> int:
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
-    def commit(self, manifest: Manifest, files: TableFiles, products: Catalog) -> None:
+    def commit(
+        self,
+        manifest: Manifest,
+        files: TableFiles,
+        products: Catalog,
+        open_columns: Sequence[str] = (),
+        vendor_files: FilesRead | None = None,
+    ) -> None:
         """`work/run` holds the run's files and, if `files` has a state, `next_state` every record's orders."""
         commit = self._describe(manifest, files, products)
+        commit = replace(commit, vendor_files=vendor_files or (self.head.vendor_files if self.head else {}))
+        if manifest["rows"].get(OPEN):
+            commit = replace(
+                commit, open=f"{self._name}.open", open_files=files[OPEN], open_columns=list(open_columns)
+            )
+        elif self.head and OPEN not in files:  # a model with no id passes them on
+            commit = with_open_records(commit, self.head)
         self._require_no_rival()
         self.manifest(commit.run_id)  # refuses what has taken the folder's name since
         for folder in (self.work / "run", self.work, self._log.folder, self.output):
@@ -170,8 +190,8 @@ class Ledger:
         """Cleans up after a failure, unless it came after the commit."""
         if self._committed:
             return
-        self.next_state.remove()
-        self.work.remove()
+        for folder in (self.next_state, self.next_open, self.work):
+            folder.remove()
         # A run that wins removes its rivals' files, which then fail in ways that say nothing of the cause.
         self._require_no_rival()
 
@@ -192,7 +212,7 @@ class Ledger:
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
         tables = {
             f"{table}/{name}": digest
-            for table in sorted(files.keys() - {"state"})
+            for table in sorted(files.keys() - {"state", OPEN})
             for name, digest in files[table].items()
         }
         return Commit(
@@ -251,6 +271,10 @@ def commit_fault(commits: CommitLog, commit: Commit, runs: Mapping[str, Publishe
     if commit.format == 1 and own.spend() + own.spend("earlier_on_this_date") != commit.spent_on_date:
         return f"The run {commit.run_id!r} and its commit disagree on the spend"
     return state.fault(own.manifest) if state else None
+
+
+def with_open_records(commit: Commit, other: Commit) -> Commit:
+    return replace(commit, open=other.open, open_files=other.open_files, open_columns=other.open_columns)
 
 
 def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:

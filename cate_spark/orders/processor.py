@@ -21,7 +21,8 @@ from cate_spark.policy.record_state import (
 )
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Orders
-from cate_spark.spec.prices import NO_FEE, Prices
+from cate_spark.spec.prices import Prices
+from cate_spark.spec.quotes import NO_FEE
 
 _LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is remembered
 
@@ -33,6 +34,9 @@ class Delivery:
     present: Flags
     no_hit: Flags
     as_of: dict[int, Floats]  # by product, where the table gives dates; NaN for none
+    is_news: Flags | bool = (
+        True  # false of what was carried or is from a vendor's file, which answers no order here
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +63,13 @@ class OrderProcessor:
     rounds: int
     max_age: Floats  # [product], infinite where data never goes stale
 
-    def settle(self, table: OrderTable, responses: Ints, delivery: Delivery) -> Settlement:
-        """Applies the responses (an event per order, or NONE), then the delivered data, then the calendar."""
+    def settle(
+        self, table: OrderTable, responses: Ints, delivery: Delivery, dates: Floats | None = None
+    ) -> Settlement:
+        """Applies the responses (an event per order, or NONE), then the delivered data, then the calendar.
+
+        `dates` has, for each order, the date of the data that a vendor's file gave, or NaN.
+        """
         shape = delivery.present.shape
         current = self._current(table, shape[1])
         table, responses = table.take(current), responses[current]
@@ -69,27 +78,29 @@ class OrderProcessor:
             (responses >= NO_HIT) | ((responses == ERROR) & (table.state == ISSUED))
         )
         state, as_of = np.where(heard, responses, table.state), np.where(heard, self.today, table.as_of)
+        if dates is not None:
+            as_of = np.where(np.isnan(dates[current]), as_of, dates[current]).astype(np.int64)
         after = replace(table, state=state, as_of=as_of)
 
         held = self._fresh(after, delivery)
         latest = after.latest(shape)
-        delivered = latest[held & (latest != NONE)]
+        delivered = latest[held & delivery.is_news & (latest != NONE)]
         answers = delivered[state[delivered] < NO_HIT]
         state[answers] = np.where(delivery.no_hit[table.product[answers], table.record[answers]], NO_HIT, HIT)
         as_of[answers] = self.today
-        for product, dates in delivery.as_of.items():
+        for product, days in delivery.as_of.items():
             dated = delivered[
-                (table.product[delivered] == product) & ~np.isnan(dates[table.record[delivered]])
+                (table.product[delivered] == product) & ~np.isnan(days[table.record[delivered]])
             ]
-            as_of[dated] = dates[table.record[dated]]
+            as_of[dated] = days[table.record[dated]]
 
         state[(state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)] = EXPIRED
         after, amounts = _rebook(table, after)
         changed = state != table.state
         return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
 
-    def record_state(self, table: OrderTable, held: Flags) -> RecordState:
-        state = RecordState.fresh(held, self.prices, self.rounds)
+    def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
+        state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
         in_period = self._in_period(table)
 
         latest = table.latest(held.shape)
@@ -123,7 +134,7 @@ class OrderProcessor:
         fees = np.zeros((period.fee.max(initial=len(self.prices.fees)) + 1, held.shape[1]), np.int64)
         sharing = period.fee != NO_FEE
         np.maximum.at(fees, (period.fee[sharing], period.record[sharing]), period.fee_price[sharing])
-        np.subtract.at(state.money_left, period.record, period.price)
+        np.subtract.at(state.money_left, period.record, period.charge)
         state.money_left[:] -= fees.sum(axis=0)
         if isinstance(self.prices.budget.max_products, int):
             state.products_left[:] -= np.bincount(period.record, minlength=held.shape[1])
@@ -135,13 +146,13 @@ class OrderProcessor:
         """A retry is at today's prices, so any rise must fit the record's limits. `fees` has what is set aside."""
         retries = last.take(state.standing[last.product, last.record] == RETRY)
         for product in np.unique(retries.product):
-            failed, fee = retries.take(retries.product == product), self.prices.fee_of[product]
+            failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
             records, fee_rise = failed.record, np.zeros(len(failed), np.int64)
             if fee != NO_FEE:
                 fee_rise = (
                     np.maximum(self.prices.fees[fee] - fees[fee, records], 0) * ~state.fees_paid[fee, records]
                 )
-            rise = self.prices.price[product] - failed.price + fee_rise
+            rise = state.quotes.at(product, records)[0] - failed.price + fee_rise
             fits = (rise <= state.money_left[records]) & (state.products_left[records] >= 0)
             state.standing[product, records[~fits]] = INELIGIBLE
             state.money_left[records[fits]] -= np.maximum(rise[fits], 0)
@@ -156,9 +167,10 @@ class OrderProcessor:
         return Exploration(explored, shares)
 
     def orders_for(
-        self, table: OrderTable, lines: PlanLines, shape: tuple[int, ...], exploration: Exploration
+        self, table: OrderTable, lines: PlanLines, state: RecordState, exploration: Exploration
     ) -> OrderTable:
         """Each line's order: a new one, the next attempt, or else the one it waits on (attempt 0 if none)."""
+        shape = state.standing.shape
         latest = table.latest(shape)[lines.product, lines.record]
 
         def previous(values: Ints, none: int = 0) -> Ints:
@@ -173,9 +185,9 @@ class OrderProcessor:
         period[current.record], rounds[current.record] = current.period, current.round
         rounds[lines.record[(lines.standing == OPEN) & (lines.basis == POLICY)]] += 1
 
-        price, today = self.prices.price[lines.product], np.full(len(latest), self.today)
+        (price, fee), today = state.quotes.at(lines.product, lines.record), np.full(len(latest), self.today)
         # A shared fee has the price at which it is booked, by an earlier order or tonight.
-        fee, booked = self.prices.fee_of[lines.product], current.fee_booked > 0
+        booked = current.fee_booked > 0
         fees = np.zeros((current.fee.max(initial=len(self.prices.fees)) + 2, shape[1]), np.int64)
         fees[current.fee[booked], current.record[booked]] = current.fee_booked[booked]
         fee_booked = lines.cost - price
@@ -199,6 +211,8 @@ class OrderProcessor:
             fee_booked=fee_booked,
             explored=exploration.explored[lines.record],
             explore_share=exploration.share[lines.record],
+            no_hit_discount=np.maximum(price - self.prices.no_hit_price[lines.product], 0),
+            values_hash=np.zeros_like(price),
         )
 
     def _in_period(self, table: OrderTable) -> Flags:
@@ -214,7 +228,10 @@ class OrderProcessor:
         same_id = (table.serial == table.serial[latest]) & (table.fixed_id == table.fixed_id[latest])
         retried = (orders != latest) & same_id
         replaced = orders < table.latest(shape, table.is_answered)[table.product, table.record]
-        closed = table.is_answered | (self.today - table.issued > _LATE_ANSWER_DAYS)
+        # One that a vendor's file answered is remembered, so that its row is known if it is read again.
+        closed = (table.is_answered & (table.values_hash == 0)) | (
+            self.today - table.issued > _LATE_ANSWER_DAYS
+        )
         return ~retried & ~(replaced & closed & ~self._in_period(table))
 
     def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
@@ -247,7 +264,7 @@ class OrderProcessor:
 def _rebook(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
     """Each order's change in booked money. A shared fee stays booked while any order that names it is live."""
     change = after.is_live.astype(np.int64) - before.is_live
-    amounts = change * before.price
+    amounts: Ints = after.is_live * after.charge - before.is_live * before.charge
     sharing = np.flatnonzero(before.fee != NO_FEE)
     if not change[sharing].any():
         return after, amounts

@@ -29,10 +29,16 @@ Catalog = dict[str, Listing]  # by product
 
 
 def catalog_of(config: Mapping[str, Any]) -> Catalog:
-    """From a config in full, as a manifest has it."""
+    """From a config in full, as a manifest has it. A backup is known by the columns that it fills."""
+    products = config["products"]
+
+    def columns(name: str) -> list[str]:
+        if other := products[name].get("backs_up"):
+            return [f"Backup of {column}" for column in columns(other)]
+        return sorted(map(name_key, products[name]["columns"]))
+
     return {
-        name: {"columns": sorted(map(name_key, product["columns"])), "fee": product["fee"], "former": {}}
-        for name, product in config["products"].items()
+        name: {"columns": columns(name), "fee": each["fee"], "former": {}} for name, each in products.items()
     }
 
 

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cate_spark.errors import DataError
 from cate_spark.io.files import Folder
 from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
-from cate_spark.orders.ledger import commit_fault, folder_name, is_unpublished, products_after, publish
+from cate_spark.orders.ledger import (
+    commit_fault,
+    folder_name,
+    is_unpublished,
+    products_after,
+    publish,
+    with_open_records,
+)
 from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
 from cate_spark.orders.replay import Step, replay
 from cate_spark.orders.runs import (
     MANIFEST,
+    OPEN,
     REPORT,
     TABLES,
     UNREADABLE,
@@ -67,6 +75,7 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
     try:
         _require_none(gaps, allow_missing)
         commit = _describe(commits, base, runs, name, state, products, names, published)
+        commit = _with_what_no_run_publishes(commit, commits, published, warnings)
         if not commits.append(commit):
             raise DataError(f"Another run committed to {output} during the rebuild. Run it again.")
     except DataError:
@@ -96,6 +105,28 @@ def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
             f"Files of the run {commit.run_id!r} are lost. Its orders may have been sent, so they stay booked, "
             "and are retried if nobody answers."
         )
+
+
+def _with_what_no_run_publishes(
+    commit: Commit, commits: CommitLog, published: dict[str, PublishedRun], warnings: list[str]
+) -> Commit:
+    """The vendor files that were read, and the carried records if they are the last run's and intact."""
+    newest, last = next(commits.newest_first(), None), published.get(folder_name(commit.run_id))
+    if newest:
+        commit = replace(commit, vendor_files=newest.vendor_files)
+        carried = StoredState.open_records(commits.folder, newest)
+        if (
+            carried
+            and (newest.run_id, newest.run_number) == (commit.run_id, commit.run_number)
+            and not carried.fault(None)
+        ):
+            return with_open_records(commit, newest)
+    if (newest and newest.open) or (last and last.manifest and last.manifest["rows"].get(OPEN)):
+        warnings.append(
+            "The carried records are lost, as no run publishes their cells. Send the open applications again, "
+            "with their vendor files. Nothing will be ordered twice."
+        )
+    return commit
 
 
 def _newest_sound(commits: CommitLog, published: dict[str, PublishedRun]) -> Commit | None:

@@ -157,7 +157,8 @@ class _Records:
 
         cost, product = to_micros(plan["cost"]), step.config["products"].get(plan["product"], {})
         fee = product.get("fee")
-        price = min(cost, to_micros(product["price"])) if fee else cost
+        is_fee_paid = any(_is_live(o) and (o["period"], o["fee"]) == (period, fee) for o in orders.values())
+        price = cost if is_fee_paid or not fee else max(cost - to_micros(step.config["fees"][fee]), 0)
         serials = [order["serial"] for order in orders.values() if order["product"] == plan["product"]]
         order = {
             "product": plan["product"],
@@ -174,6 +175,7 @@ class _Records:
             "price": price,
             "fee": fee,
             "fee_booked": 0,
+            "no_hit_discount": max(price - to_micros(product.get("no_hit_price", price / UNIT)), 0),
             "explored": int(plan["basis"] == "explore" or bool(latest and latest["explored"])),
             "explore_share": latest["explore_share"] if latest else _explore_share(step.config),
         }
@@ -185,12 +187,12 @@ class _Records:
         if event["order_id"] not in self._key_of:
             return False
         order = self._by_key[self._key_of[event["order_id"]]][event["order_id"]]
-        was_live = _is_live(order)
+        before = _charge(order)
         if order["state"] < NO_HIT:
             order["state"] = EVENTS.index(event["event"])
             if order["state"] != EXPIRED:
                 order["as_of"] = date.fromisoformat(step.run.run_date)
-        self._book_fee(order, to_micros(event["amount"]) - (_is_live(order) - was_live) * order["price"])
+        self._book_fee(order, to_micros(event["amount"]) - (_charge(order) - before))
         return True
 
     def to_arrow(self) -> pa.Table:
@@ -223,6 +225,10 @@ class _Records:
 
 def _explore_share(config: Mapping[str, Any]) -> int:
     return round(UNIT * config["explore"]["share"]) if config.get("explore") else 0
+
+
+def _charge(order: Row) -> int:
+    return _is_live(order) * order["price"] - (order["state"] == NO_HIT) * (order["no_hit_discount"] or 0)
 
 
 def _is_live(order: Row) -> bool:

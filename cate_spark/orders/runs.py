@@ -19,6 +19,7 @@ from cate_spark.spec.money import to_micros
 MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
 RECORDS = "records"  # a fifth table, with `keep_records`
+OPEN = "open"  # the carried records, which like the state are kept under `_ledger/`
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
 

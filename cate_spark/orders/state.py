@@ -18,7 +18,13 @@ DATE, COUNT, MICROS = pa.date32(), pa.int32(), pa.int64()
 # What an order's id is made from. It stays in `fixed_id` once the record's key or the product's name changes.
 ORDER_KEY = [("product", pa.string()), ("serial", COUNT), ("opened", DATE), ("fixed_id", pa.string())]
 
-EXPLORATION = [("explored", pa.int8()), ("explore_share", COUNT)]  # null in format 1, which means zero
+# These are null in format 1, which means zero.
+SINCE_FORMAT_2 = [
+    ("explored", pa.int8()),
+    ("explore_share", COUNT),
+    ("no_hit_discount", MICROS),
+    ("values_hash", pa.int64()),
+]
 
 # Stored from night to night: a change here is a new ledger format.
 ORDER = pa.struct(
@@ -34,7 +40,7 @@ ORDER = pa.struct(
         ("fee", pa.string()),
         ("fee_price", MICROS),
         ("fee_booked", MICROS),
-        *EXPLORATION,
+        *SINCE_FORMAT_2,
     ]
 )
 ORDERS = "book"  # the stored name of a record's list of orders
@@ -55,7 +61,7 @@ class OrderNames:
             stored = orders.field(field).drop_null().unique()
             return pa.concat_arrays([pa.array(names, pa.string()), stored]).unique()
 
-        products = [product.name for product in spec.products]
+        products = [product.name for product in spec.orderable]
         return cls(extended(products, "product"), extended(list(spec.fees), "fee"), extended([], "fixed_id"))
 
     def to_arrow(

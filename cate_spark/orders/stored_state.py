@@ -13,7 +13,7 @@ from cate_spark.io.files import Folder
 from cate_spark.io.formats import FORMAT, migrate
 from cate_spark.orders.commits import Commit, Digests
 from cate_spark.orders.runs import UNREADABLE, Manifest, part_names, read_batches
-from cate_spark.orders.state import EXPLORATION, ORDERS, STATE, with_fields
+from cate_spark.orders.state import ORDERS, SINCE_FORMAT_2, STATE, with_fields
 from cate_spark.orders.table import HIT, ISSUED
 
 _PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
@@ -22,7 +22,7 @@ _PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
 def _from_format_1(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Its keys may also be spelled otherwise: see `replay.with_current_keys`."""
     size = len(batch[ORDERS].flatten())
-    added = {name: pa.nulls(size, kind) for name, kind in [("fixed_id", pa.string()), *EXPLORATION]}
+    added = {name: pa.nulls(size, kind) for name, kind in [("fixed_id", pa.string()), *SINCE_FORMAT_2]}
     return pa.RecordBatch.from_arrays([batch["key"], with_fields(batch[ORDERS], **added)], schema=STATE)
 
 
@@ -43,6 +43,10 @@ class StoredState:
         if commit.state_files:
             return cls(folder, commit.state_files)
         return cls(folder, dict.fromkeys(filter(_PART.fullmatch, folder.names()), ""), format=1)
+
+    @classmethod
+    def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
+        return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
     def batches(self, numbers: Iterable[int] | None = None) -> Iterator[pa.RecordBatch]:
         """Of all files, or of those with these numbers."""

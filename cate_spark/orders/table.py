@@ -41,6 +41,8 @@ class OrderTable:
     fee_booked: Ints  # one live order carries a fee for all that share it
     explored: Ints  # 1 if its record was chosen for exploration in that period
     explore_share: Ints  # the chance of that, in millionths
+    no_hit_discount: Ints  # of its price, what a no-hit releases
+    values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
 
     def __len__(self) -> int:
         return len(self.record)
@@ -60,6 +62,11 @@ class OrderTable:
     def is_live(self) -> Flags:
         """Whether its money is booked."""
         return self.is_answered | (self.state == ISSUED)
+
+    @property
+    def charge(self) -> Ints:
+        """Without its fee, if it is live."""
+        return self.price - self.no_hit_discount * (self.state == NO_HIT)
 
     def latest(self, shape: tuple[int, ...], among: Flags | bool = True) -> Ints:
         """[product, record]: the index of the latest order, or NONE."""

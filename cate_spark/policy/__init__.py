@@ -40,14 +40,16 @@ class Branch:
 
 @dataclass(frozen=True)
 class Node:
-    """A record takes branch i when i of the `edges` lie below its routing score, or its exposure.
+    """A record takes branch i when i of the `edges` lie below its routing score, its exposure, or its own price.
 
     The score is that of the free columns and the baskets on the path here, whatever else is held.
     """
 
     branches: tuple[Branch, ...]
-    router: Literal["everyone", "score", "exposure"] = "everyone"
+    router: Literal["everyone", "score", "exposure", "price"] = "everyone"
     edges: tuple[float, ...] = ()
+    product: int | None = None  # whose price routes
+    expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from cate_spark.arrays import Flags, Ints, run_starts
 from cate_spark.policy import FlatPolicy
 from cate_spark.policy.record_state import OPEN, PENDING, RETRY, RecordState
 from cate_spark.policy.routing import Route
-from cate_spark.spec.prices import NO_FEE, Prices
+from cate_spark.spec.quotes import NO_FEE
 
 # The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
 _REQUIRED, _EXPLORING, LAST = -2, -1, np.iinfo(np.int16).max
@@ -43,7 +43,7 @@ def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
     return places
 
 
-def plan_lines(prices: Prices, state: RecordState, places: Ints) -> PlanLines:
+def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
     place[exploring := state.exploring] = _EXPLORING
     place[state.required] = _REQUIRED
@@ -54,13 +54,12 @@ def plan_lines(prices: Prices, state: RecordState, places: Ints) -> PlanLines:
     position = np.arange(len(record))
     rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
     basis = np.where(state.required[product, record], REQUIRED, exploring[product, record] * EXPLORE)
-    lines = PlanLines(record, product, rank, state.standing[product, record], basis, prices.price[product])
+    (price, fee), fees = state.quotes.at(product, record), state.quotes.fees
+    lines = PlanLines(record, product, rank, state.standing[product, record], basis, price)
 
     # A fee falls on the first of a record's orders to name it.
-    liable = np.flatnonzero(lines.is_order & (prices.fee_of[product] != NO_FEE))
-    liable = liable[~state.fees_paid[prices.fee_of[product[liable]], record[liable]]]
-    _, first = np.unique(
-        record[liable] * len(prices.fees) + prices.fee_of[product[liable]], return_index=True
-    )
-    lines.cost[liable[first]] += prices.fee[product[liable[first]]]
+    liable = np.flatnonzero(lines.is_order & (fee != NO_FEE))
+    liable = liable[~state.fees_paid[fee[liable], record[liable]]]
+    _, first = np.unique(record[liable] * len(fees) + fee[liable], return_index=True)
+    lines.cost[liable[first]] += fees[fee[liable[first]]]
     return lines

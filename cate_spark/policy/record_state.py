@@ -8,6 +8,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Ints
 from cate_spark.spec.prices import Prices
+from cate_spark.spec.quotes import Quotes
 
 # Standings. The first five are also what a plan row says of a wanted product; a RETRY is an order too.
 OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)
@@ -18,6 +19,8 @@ _UNLIMITED = 2**62
 
 @dataclass(frozen=True, eq=False)
 class RecordState:
+    """Its products are the model's and then, if backups can be ordered, those."""
+
     standing: Ints  # [product, record]
     booked: Flags  # [product, record]: ordered in this review period
     required: Flags  # [product, record]
@@ -26,9 +29,10 @@ class RecordState:
     products_left: Ints
     rounds_left: Ints
     explored: Flags  # [record]: chosen at random to buy everything
+    quotes: Quotes
 
     @classmethod
-    def fresh(cls, held: Flags, prices: Prices, rounds: int) -> RecordState:
+    def fresh(cls, held: Flags, prices: Prices, rounds: int, price_levels: Ints | None = None) -> RecordState:
         """Records with no orders behind them, and no rules."""
         size, limit = held.shape[1], prices.budget.per_record
         return cls(
@@ -40,6 +44,7 @@ class RecordState:
             products_left=np.full(size, prices.max_products),
             rounds_left=np.full(size, rounds),
             explored=np.zeros(size, bool),
+            quotes=prices.quotes(price_levels).only(slice(len(held))),
         )
 
     @property
@@ -56,22 +61,25 @@ class RecordState:
         )
 
     def take(self, records: Ints) -> RecordState:
-        return RecordState(*(array.take(records, axis=-1) for array in vars(self).values()))
+        arrays = {name: each.take(records, axis=-1) for name, each in vars(self).items() if name != "quotes"}
+        return RecordState(**arrays, quotes=self.quotes.take(records))
 
-    def has_room(self, prices: Prices, new: Flags, records: Ints | slice = slice(None)) -> Flags:
+    def has_room(self, new: Flags, records: Ints | slice = slice(None)) -> Flags:
         """Whether the limits of each of these records allow its `new` [product, record] orders."""
         count = new.sum(axis=0)
-        affordable = prices.bill(new, self.fees_paid[:, records]) <= self.money_left[records]
+        affordable = (
+            self.quotes.take(records).bill(new, self.fees_paid[:, records]) <= self.money_left[records]
+        )
         return (count == 0) | (affordable & (count <= self.products_left[records]))
 
-    def after_ordering(self, prices: Prices, ordered: Flags, standing: int) -> RecordState:
+    def after_ordering(self, ordered: Flags, standing: int) -> RecordState:
         if not ordered.any():
             return self
         return replace(
             self,
             standing=np.where(ordered, np.int8(standing), self.standing),
-            fees_paid=self.fees_paid | prices.fees_due(ordered),
-            money_left=self.money_left - prices.bill(ordered, self.fees_paid),
+            fees_paid=self.fees_paid | self.quotes.fees_due(ordered),
+            money_left=self.money_left - self.quotes.bill(ordered, self.fees_paid),
             products_left=self.products_left - ordered.sum(axis=0),
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.policy import END, STOP, FlatPolicy
 from cate_spark.policy.record_state import HELD, OPEN, RecordState, is_blocked
-from cate_spark.spec.prices import Prices
+from cate_spark.spec.quotes import Quotes
 
 Scores = Callable[[Ints, Flags], Floats]  # the routing scores of some records, from just these products
 
@@ -28,19 +28,22 @@ class Route:
 
 def route(
     policy: FlatPolicy,
-    prices: Prices,
+    quotes: Quotes,
     segment: Ints,
     exposure: Floats,
     scores: Scores,
     state: RecordState | None,
 ) -> Route:
     """With no `state`, every record gets each of its first choices at once."""
-    path = np.zeros((len(prices), len(segment)), bool)
+    path = np.zeros((len(quotes.price), len(segment)), bool)
     taken = Route(path, np.full(len(segment), STOP), np.zeros_like(path), np.zeros(len(segment), bool), [])
     records = np.arange(len(segment))
     nodes = policy.roots[segment if len(policy.roots) > 1 else np.zeros_like(segment)]
     while len(records):
         position = exposure[records]
+        for number, node in enumerate(policy.nodes):
+            if node.product is not None and (here := nodes == number).any():
+                position[here] = quotes.at(node.product, records[here])[0]
         if (by_score := np.array([node.router == "score" for node in policy.nodes])[nodes]).any():
             position[by_score] = scores(records[by_score], path.take(records[by_score], axis=1))
         if (settled := np.isnan(position)).any():
@@ -53,7 +56,7 @@ def route(
         if state:
             standing = state.standing[policy.products].take(records, axis=1)
             _mark(taken.passed_over, policy.products, records, baskets & is_blocked(standing))
-            preferred, choices = choices, _choose(policy, prices, state, standing, records, branches)
+            preferred, choices = choices, _choose(policy, state, standing, records, branches)
             taken.deviated[records[choices != preferred]] = True
             baskets = policy.ranks.take(choices, axis=1) > 0
             halted = (baskets & (standing != HELD)).any(axis=0)
@@ -78,11 +81,9 @@ def _mark(flags: Flags, products: Ints, records: Ints, marks: Flags) -> None:
         flags[product, records[row]] = True
 
 
-def _choose(
-    policy: FlatPolicy, prices: Prices, state: RecordState, standing: Ints, records: Ints, branches: Ints
-) -> Ints:
+def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Ints, branches: Ints) -> Ints:
     """A choice already ordered in this review period wins; otherwise the first that is allowed."""
-    prices = replace(prices, price=prices.price[policy.products], fee_of=prices.fee_of[policy.products])
+    state = replace(state, quotes=state.quotes.only(policy.products))
     booked = state.booked[policy.products].take(records, axis=1)
     blocked, is_open = is_blocked(standing), standing == OPEN
     unordered = is_open | (blocked & ~booked)
@@ -106,7 +107,7 @@ def _choose(
         basket = policy.ranks.take(choice, axis=1) > 0
         new = basket & is_open.take(undecided, axis=1)
         allowed = ~(basket & blocked.take(undecided, axis=1)).any(axis=0)
-        allowed &= state.has_room(prices, new, records[undecided])
+        allowed &= state.has_room(new, records[undecided])
         allowed &= (state.rounds_left[records[undecided]] > 0) | ~new.any(axis=0)
         chosen[undecided[allowed]] = choice[allowed]
         undecided = undecided[~allowed]

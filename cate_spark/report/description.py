@@ -17,6 +17,7 @@ from cate_spark.policy import Plan as StoredPlan
 from cate_spark.report.agreement import Incumbent, describe_incumbent
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
+from cate_spark.spec import Product as StoredProduct
 from cate_spark.spec.money import UNIT
 
 _NOTABLE_SHARE = 0.02  # of the spend
@@ -79,6 +80,18 @@ class Product:
     required_for: Names
     history_share: float | None  # of the history's records, for which it was bought
     no_hit_rate: float  # in the history
+    price_by: dict[str, Any] | None
+    no_hit_price: float | None
+
+
+@dataclass(frozen=True)
+class Backup:
+    name: str
+    price: float
+    fee: str | None
+    price_by: dict[str, Any] | None
+    no_hit_price: float | None
+    backs_up: str
 
 
 @dataclass(frozen=True)
@@ -111,6 +124,11 @@ class Plan:
     picks: tuple[Pick, ...]
     steps: tuple[Step, ...]
     findings: dict[str, Any]
+
+    @property
+    def products(self) -> set[str]:
+        """Those that some first choice buys."""
+        return {name for step in self.steps for rule in step.rules for name in rule.buy}
 
     @property
     def is_one_basket(self) -> bool:
@@ -147,6 +165,7 @@ class Description:
     reasons: Reasons | None
     audits: tuple[Audit, ...]
     history_spend: float | None
+    backups: tuple[Backup, ...]
 
     @property
     def bought(self) -> list[Product]:
@@ -205,6 +224,7 @@ def describe(model: Model, card: ModelCard) -> Description:
         reasons=_reasons(model, card, decisions),
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
+        backups=tuple(Backup(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups),
     )
 
 
@@ -217,15 +237,25 @@ def _quality(found: StoredQuality) -> Quality:
 def _products(model: Model, card: ModelCard) -> Iterator[Product]:
     for index, product in enumerate(model.spec.products):
         yield Product(
-            name=product.name,
-            price=product.price / UNIT,
-            fee=product.fee,
+            **_terms(product),
             columns=product.columns,
             share=card.purchase_shares[index],
             required_for=product.required_for,
             history_share=card.past_purchases.shares[index] if card.past_purchases else None,
             no_hit_rate=float(model.no_hit_rates[index]),
         )
+
+
+def _terms(product: StoredProduct) -> dict[str, Any]:
+    by, no_hit = product.price_by, product.no_hit_price
+    return {
+        "name": product.name,
+        "price": product.price / UNIT,
+        "fee": product.fee,
+        "price_by": by
+        and {"column": by.column, "prices": {value: x / UNIT for value, x in by.prices.items()}},
+        "no_hit_price": None if no_hit is None else no_hit / UNIT,
+    }
 
 
 def _inputs(model: Model, card: ModelCard) -> Iterator[Input]:
@@ -259,7 +289,12 @@ def _reasons(model: Model, card: ModelCard, decisions: Names) -> Reasons | None:
 def _exploring(model: Model, card: ModelCard) -> Exploring | None:
     if not (share := card.explore_share):
         return None
-    extra = model.prices.cost(range(len(model.prices))) - card.quality["policy"].spend
+    everything = (
+        card.quality["everything"].spend
+        if model.prices.varies
+        else model.prices.cost(range(len(model.prices)))
+    )
+    extra = everything - card.quality["policy"].spend
     return Exploring(share, share * extra / UNIT)
 
 

@@ -20,7 +20,7 @@ _ACTIONS = {
     "deferred": "put off by the nightly cap",
     "ineligible": "not allowed for the record",
     "unavailable": "the vendor is out, or the retries are used up",
-    "missing": "bought, but absent from the incoming table",
+    "missing": "bought, but its data has not come",
 }
 _EVENTS = {
     "issued": "Orders issued",
@@ -68,7 +68,10 @@ def _orders(manifest: dict[str, Any]) -> list[Orders]:
 
 
 def _headline(manifest: dict[str, Any]) -> str:
-    rows, orders = manifest["rows"]["incoming"], manifest["actions"]["order"]
+    rows, orders = (
+        manifest["rows"]["incoming"] + manifest["rows"].get("carried", 0),
+        manifest["actions"]["order"],
+    )
     if not rows:
         return "No records came in"
     if not orders:

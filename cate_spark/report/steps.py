@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -24,7 +24,7 @@ class Rule:
     up_to: float | None
     share: float  # of the plan's records
     buy: Names
-    cost: float  # with the fees that no earlier step has paid
+    cost: float  # expected, with the fees that no earlier step has paid
     gain: float  # expected, for a record that takes this rule
     fallbacks: tuple[Names, ...]
     then: int | None
@@ -35,7 +35,9 @@ class Step:
     step: int
     round: int
     holding: Names
-    by: str | None  # what the rules' bands measure: "probability", "exposure", or an incumbent's "margin"
+    by: (
+        str | None
+    )  # what the rules' bands measure: "probability", "exposure", "price of NAME", or an incumbent's "margin"
     rules: tuple[Rule, ...]
 
     @property
@@ -73,7 +75,7 @@ def unrepaid_spend(plan: Plan, model: Model) -> float:
         exposure = arrival.most_exposure if model.spec.exposure else 1
         for branch in plan.nodes[index].branches:
             choice = _first_choice(branch)
-            if choice.gain * exposure < (cost := _cost(choice, arrival.held, model)):
+            if choice.gain * exposure < (cost := _cost(choice, arrival.held, plan.nodes[index], model)):
                 spend += branch.share * cost
     return spend
 
@@ -85,6 +87,8 @@ def _arrivals(plan: Plan) -> dict[int, _Arrival]:
     def visit(index: int, arrival: _Arrival) -> None:
         arrivals[index], node = arrival, plan.nodes[index]
         onward = [(branch, arrival.most_exposure) for branch in sorted(node.branches, key=lambda b: -b.share)]
+        if node.router == "price":
+            onward = [(branch, arrival.most_exposure) for branch in node.branches]
         if node.router == "exposure":
             onward = list(zip(node.branches, [*node.edges, arrival.most_exposure], strict=True))
         for branch, most_exposure in onward:
@@ -98,12 +102,15 @@ def _arrivals(plan: Plan) -> dict[int, _Arrival]:
 
 
 def _measure(node: Node, model: Model) -> str:
+    if node.product is not None:
+        return f"price of {model.spec.products[node.product].name}"
     return "exposure" if node.router == "exposure" else "margin" if model.spec.incumbent else "probability"
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[Rule, ...]:
     """One for each run of neighbouring branches that do the same."""
     edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
+    edges = [edge / UNIT for edge in edges] if node.router == "price" else edges
     bounds = [None, *edges, None]
 
     def action(band: int) -> object:
@@ -123,7 +130,7 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
                 up_to=bounds[bands[-1] + 1],
                 share=sum(shares),
                 buy=_names(choice.basket, model),
-                cost=_cost(choice, held, model),
+                cost=_cost(choice, held, node, model),
                 gain=float(np.average(gains, weights=shares if any(shares) else None)),
                 fallbacks=tuple(_names(spare.basket, model) for spare in busiest.choices[1:]),
                 then=None if choice.then is None else numbers[choice.then],
@@ -136,8 +143,9 @@ def _first_choice(branch: Branch) -> Choice:
     return branch.choices[0] if branch.choices else Choice((), 0.0)
 
 
-def _cost(choice: Choice, held: Basket, model: Model) -> float:
-    return (model.prices.cost(held + choice.basket) - model.prices.cost(held)) / UNIT
+def _cost(choice: Choice, held: Basket, node: Node, model: Model) -> float:
+    prices = replace(model.prices, expected=np.array(node.expected_prices or model.prices.expected))
+    return (prices.cost(held + choice.basket) - prices.cost(held)) / UNIT
 
 
 def _names(basket: Basket, model: Model) -> Names:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from cate_spark.report.agreement import Agreement, Incumbent
@@ -204,6 +205,20 @@ def settings(model: Description) -> dict[str, str]:
     )
 
 
+def vendor_terms(model: Description) -> Iterator[str]:
+    for backup in model.backups:
+        yield (
+            f"{backup.name} backs up {backup.backs_up}, for {price(backup.price)}: it is ordered after a no-hit or a "
+            "failure, and in an outage. Spend includes it for the history's no-hits."
+        )
+    for product in model.products + model.backups:
+        if by := product.price_by:
+            prices = listed((f"{value} {price(each)}" for value, each in by["prices"].items()), 8)
+            yield f"The price of {product.name} goes by {by['column']}: {prices}; otherwise {price(product.price)}."
+        if product.no_hit_price is not None:
+            yield f"A no-hit of {product.name} costs {price(product.no_hit_price)}."
+
+
 def sources(pick: Pick) -> str:
     """The columns that gave a product its gain."""
     if len(pick.columns) == 1:
@@ -218,7 +233,9 @@ def search_result(findings: dict[str, Any]) -> str:
 
 
 def basket_sentence(plan: Plan) -> str:
-    """What a plan of one basket does."""
+    """What a plan that has no rounds does."""
+    if not plan.is_one_basket:
+        return f"What is bought goes by the record's own prices, for {money(plan.spend)} on average."
     rule = plan.steps[0].rules[0]
     does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}."
     if not rule.buy:
@@ -266,9 +283,10 @@ def situation(step: Step, plan: Plan, model: Description) -> str:
         then = rule.then
         return then == step.step or (then is not None and any(map(leads_here, plan.steps[then - 1].rules)))
 
-    root = plan.steps[0]
-    tiers = filter(leads_here, root.rules) if root.by == "exposure" else ()
-    facts = [f"{measure(root, model)} {band(tier, root)}" for tier in tiers]
+    segmenting = (each for each in plan.steps if each.by not in (None, "probability", "margin"))
+    facts = [
+        f"{measure(each, model)} {band(r, each)}" for each in segmenting for r in each.rules if leads_here(r)
+    ]
     facts.append(f"{listed(step.holding, joint=' + ')} in hand" if step.holding else "nothing bought yet")
     return "; ".join(facts + ["no record of the history came this way"] * (not step.share))
 
@@ -291,11 +309,12 @@ def measure(step: Step, model: Description) -> str:
     """What the step's bands are bands of."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
-    return (step.by or "records").capitalize()
+    words = step.by or "records"
+    return words[0].upper() + words[1:]
 
 
 def band(rule: Rule, step: Step) -> str:
-    write = {"probability": percent, "margin": "{:+.2f}".format}.get(step.by or "", number)
+    write = {"probability": percent, "margin": "{:+.2f}".format, "exposure": number}.get(step.by or "", price)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"
     return (

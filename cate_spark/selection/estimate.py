@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.features.charges import charges
 from cate_spark.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
 from cate_spark.policy.required import with_required
 from cate_spark.policy.routing import Route, route
@@ -36,6 +37,8 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
     """
     policy = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat
     predictions, prices = losses.predictions, losses.prices
+    batch = predictions.sample.batch
+    quotes = prices.quotes(batch.price_levels).only(slice(len(prices)))
     segment = np.zeros(len(losses.shares), np.intp)
 
     def simulate(predict: Callable[[Basket], Floats]) -> tuple[float, float, Route]:
@@ -44,11 +47,11 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
         def scores(records: Ints, path: Flags) -> Floats:
             return losses.objective.routing_scores(outputs(records, path))
 
-        taken = route(policy, prices, segment, losses.exposure, scores, None)
+        taken = route(policy, quotes, segment, losses.exposure, scores, None)
         bought = (
             with_required(prices, losses.objective, outputs, taken.path)[0] if prices.reserved else taken.path
         )
-        return *_mean_and_ceiling(prices.bill(bought), losses.shares), taken
+        return *_mean_and_ceiling(charges(prices, batch, bought), losses.shares), taken
 
     out_of_fold, live = simulate(predictions.predict), simulate(predictions.predict_live)
     gain = sum(losses.saving(basket, records) for basket, records in by_basket(out_of_fold[2].path))

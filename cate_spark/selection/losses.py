@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
 from cate_spark.errors import ConfigError
+from cate_spark.features.charges import prices_for
 from cate_spark.features.sample import Sample
 from cate_spark.policy import Basket, by_basket
 from cate_spark.policy.objectives import objective_for
 from cate_spark.policy.required import with_required
+from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
@@ -58,8 +60,12 @@ class BasketLosses:
     """
 
     def __init__(self, spec: Spec, predictions: BasketPredictions) -> None:
-        self.objective, self.predictions, self.prices = objective_for(spec), predictions, Prices.of(spec)
         sample = predictions.sample
+        self.objective, self.predictions, self.prices = (
+            objective_for(spec),
+            predictions,
+            prices_for(spec, sample),
+        )
         self.shares = sample.weights / len(sample)
         self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
         self.exposure = sample.batch.exposure
@@ -83,14 +89,18 @@ class BasketLosses:
             self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
         return self._smoothed[key]
 
-    def bills(self, basket: Basket) -> Ints:
-        """[record]"""
-        return self.prices.bill(self._stopping(basket)[0])
+    def bills(self, basket: Basket, prices: Prices) -> Ints:
+        """[record], as expected at these prices."""
+        return prices.bill(self._stopping(basket)[0])
 
     def mean_bill(self, basket: Basket) -> float:
         if not self.prices.reserved:
             return self.prices.cost(basket)
-        return float(self.bills(basket) @ self.shares)
+        return float(self.bills(basket, self.prices) @ self.shares)
+
+    @cached_property
+    def segments(self) -> PriceSegments:
+        return PriceSegments.of(self.prices, self.predictions.sample.batch, self.shares)
 
     def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
         """The gain that a millionth of spend must bring, however much of the budget is left.

@@ -30,18 +30,23 @@ def read_incoming(
     unused: Collection[str] = (),
     categories: Collection[str] = (),
     extra: Collection[str] = (),
+    answer_rules: bool = True,
 ) -> Table:
     """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
     ids = [spec.id] if spec.id else []
     require_names([*ids, *spec.free_columns], source.columns, source.location)
-    dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
     pools = _signs_of_holding(source, spec, unused)
-    optional = [name for name in spec.optional_columns if name not in unused]
-    names = [*spec.free_columns, *optional, *chain(*pools), *dates, *extra]
+    names = dict.fromkeys(
+        [*(name for name in inputs_of(spec, rules) if name not in unused), *chain(*pools), *extra]
+    )
     # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
-    roles = text_roles([*spec.categorical, *categories], spec.exact_text)
+    roles = text_roles([*spec.categories, *categories], spec.exact_text)
     table = source.read(
-        [*names, *ids], verbatim=ids, conditions=rule_conditions(rules), pools=pools, roles=roles
+        [*names, *ids],
+        verbatim=ids,
+        conditions=rule_conditions(rules if answer_rules else {}),
+        pools=pools,
+        roles=roles,
     )
     if not spec.id:
         frame = _with_row_numbers(table.frame)
@@ -50,6 +55,12 @@ def read_incoming(
         f"c{len(table.names) - 1}", "id"
     )
     return _without_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
+
+
+def inputs_of(spec: Spec, rules: dict[int, Rule]) -> list[str]:
+    """The columns that scoring reads, besides the id."""
+    dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
+    return [*spec.free_columns, *spec.optional_columns, *dates]
 
 
 def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> list[list[str]]:

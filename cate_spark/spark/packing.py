@@ -19,7 +19,7 @@ from cate_spark.spark.batches import Batches
 _PACKED = (T.IntegralType, T.FloatType, T.DoubleType)
 
 
-def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str) -> DataFrame:
+def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
     """`work` gets the same batches as from `frame.mapInArrow`. The column names must need no quoting."""
     names = frame.columns
     by_type = defaultdict(list)

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
-from cate_spark.io.locations import digest, list_files
+from cate_spark.io.locations import digest, each_file, list_files
 from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches
@@ -47,7 +47,7 @@ class Table:
     def column(self, name: str) -> Column:
         return F.col(f"c{self.names.index(name)}")
 
-    def map(self, work: Callable[[Batches], Batches], schema: str) -> DataFrame:
+    def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
         """What `frame.mapInArrow` does, but sooner."""
         labels = self.frame.columns
         bypass = self.bypass.among(labels)
@@ -156,6 +156,14 @@ def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
         "bytes": sum(file.size for file in files),
         "digest": digest(files),
     }
+
+
+def file_digests(spark: SparkSession, location: str) -> dict[str, str]:
+    """By the `source` of its rows, a digest of each of a table's files."""
+    if location.startswith(CATALOG_PREFIX):
+        return {location.removeprefix(CATALOG_PREFIX): fingerprint(spark, location)["digest"]}
+    files = list_files(location)
+    return dict(each_file(lambda file: (file.name, digest([file])[:16]), files))
 
 
 def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _Frame:

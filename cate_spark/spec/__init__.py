@@ -25,12 +25,28 @@ _APPROVING_WORDS, _DECLINING_WORDS = ("approv", "accept"), ("declin", "reject", 
 
 
 @dataclass(frozen=True)
+class PriceBy:
+    """Prices by the value of one column. Any other value pays the product's own price."""
+
+    column: str
+    prices: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Product:
     name: str
     price: int
     columns: tuple[str, ...]
     fee: str | None = None
     required_for: tuple[str, ...] = ()  # labels of `bands`
+    price_by: PriceBy | None = None
+    no_hit_price: int | None = None
+    backs_up: str | None = None
+
+    @property
+    def prices(self) -> tuple[int, ...]:
+        """For each value under `price_by`, and then for all others."""
+        return *(self.price_by.prices.values() if self.price_by else ()), self.price
 
 
 @dataclass(frozen=True)
@@ -126,6 +142,33 @@ class Spec:
     random_sample: str | None = None
     reasons: Reasons | None = None
     monotone: dict[str, Literal["up", "down"]] = field(default_factory=dict)
+    backups: tuple[Product, ...] = ()  # they have no columns, and so no part in a policy
+
+    @property
+    def orderable(self) -> tuple[Product, ...]:
+        """The products, and then their backups. Orders, rules and statuses are numbered in this way."""
+        return self.products + self.backups
+
+    @property
+    def backup_chains(self) -> dict[int, tuple[int, ...]]:
+        """For each product that has any, its backups in the order in which they are tried."""
+        backup_of = {each.backs_up: number for number, each in enumerate(self.backups, len(self.products))}
+
+        def after(name: str) -> tuple[int, ...]:
+            backup = backup_of.get(name)
+            return () if backup is None else (backup, *after(self.orderable[backup].name))
+
+        return {number: after(p.name) for number, p in enumerate(self.products) if p.name in backup_of}
+
+    @property
+    def primary_of(self) -> list[int]:
+        """For each that is orderable, the product whose columns it fills."""
+        primaries = {backup: product for product, chain in self.backup_chains.items() for backup in chain}
+        return [primaries.get(number, number) for number in range(len(self.orderable))]
+
+    @property
+    def price_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each.price_by.column for each in self.orderable if each.price_by))
 
     @property
     def cutoff(self) -> float:
@@ -185,9 +228,8 @@ class Spec:
         by_table = (
             {name_key(v.name): v.is_category for v in self.scorecard.variables} if self.scorecard else {}
         )
-        return tuple(
-            name for name in self.named_columns if by_table.get(name_key(name), name in self.categorical)
-        )
+        listed = {*self.categorical, *set(self.price_columns).difference(self.observed, [self.exposure])}
+        return tuple(name for name in self.named_columns if by_table.get(name_key(name), name in listed))
 
     @property
     def id_column(self) -> str:
@@ -200,7 +242,7 @@ class Spec:
     @property
     def free_columns(self) -> tuple[str, ...]:
         """What every record must carry, besides its id."""
-        return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure])))
+        return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure, *self.price_columns])))
 
     @property
     def named_columns(self) -> tuple[str, ...]:
@@ -237,7 +279,7 @@ class Spec:
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
         """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""
         data = set(map(name_key, self.named_columns))
-        markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.products)}
+        markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.orderable)}
         return {index: name for index, name in markers.items() if name_key(name) not in data}
 
     def resolve(self, table_columns: Iterable[str]) -> Spec:
@@ -259,12 +301,20 @@ class Spec:
         def by_input(key: str, values: dict[str, Any]) -> dict[str, Any]:
             return {spell(key, name, of_inputs): value for name, value in values.items()}
 
+        free = {name_key(name): name for name in reversed(self.free_columns)}
+
+        def with_spelt_price_column(product: Product) -> Product:
+            by = product.price_by
+            return replace(product, price_by=replace(by, column=free[name_key(by.column)])) if by else product
+
+        of_all |= free
         return replace(
             self,
+            backups=tuple(map(with_spelt_price_column, self.backups)),
             reasons=self.reasons
             and replace(self.reasons, codes=by_input("reasons.codes", self.reasons.codes)),
             monotone=by_input("monotone", self.monotone),
-            products=products,
+            products=tuple(map(with_spelt_price_column, products)),
             other_columns_price=None,
             categorical=tuple(spell("categorical", name) for name in self.categorical),
             exact_text=tuple(spell("exact_text", name) for name in self.exact_text),
@@ -274,7 +324,7 @@ class Spec:
     def _other_products(self, table_columns: Iterable[str]) -> list[Product]:
         if self.other_columns_price is None:
             return []
-        named, products = set(map(name_key, self.named_columns)), [p.name for p in self.products]
+        named, products = set(map(name_key, self.named_columns)), [p.name for p in self.orderable]
         others = [column for column in table_columns if name_key(column) not in named]
         if PLANNED_PRODUCTS in others:  # a history that `collect` wrote
             others = [column for column in others if column not in (*KEPT_COLUMNS, *RUN_COLUMNS)]

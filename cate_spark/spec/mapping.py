@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from cate_spark.spec import EVERY_COLUMN, Spec
+from cate_spark.spec import EVERY_COLUMN, Product, Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Operations
 
@@ -16,7 +16,21 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
     def money(micros: Any) -> float | None:
         return None if micros is None else micros / UNIT
 
+    def product(p: Product) -> dict[str, Any]:
+        keys = {"price": money(p.price), "columns": list(p.columns), "fee": p.fee}
+        terms: dict[str, Any] = {
+            "no_hit_price": money(p.no_hit_price),
+            "backs_up": p.backs_up,
+            "price_by": None,
+        }
+        if by := p.price_by:
+            terms["price_by"] = {"column": by.column, "prices": {v: money(x) for v, x in by.prices.items()}}
+        return (
+            keys | {"required_for": list(p.required_for)} | {k: v for k, v in terms.items() if v is not None}
+        )
+
     mapping = dataclasses.asdict(spec)
+    del mapping["backups"]
     positive = list(mapping.pop("positive"))
     if spec.incumbent:
         del mapping["incumbent"]["points"]
@@ -26,15 +40,7 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
     mapping |= {
         "label": {"column": spec.label, "positive": positive} if spec.label else None,
         "fees": {name: money(fee) for name, fee in spec.fees.items()},
-        "products": {
-            p.name: {
-                "price": money(p.price),
-                "columns": list(p.columns),
-                "fee": p.fee,
-                "required_for": list(p.required_for),
-            }
-            for p in spec.products
-        },
+        "products": {each.name: product(each) for each in spec.orderable},
         "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},
         "selector": {"name": spec.selector.name, **spec.selector.options},
         "classifier": {"name": spec.classifier.name, **spec.classifier.options},

@@ -19,6 +19,7 @@ class Orders:
     review_days: int = 30
     pending_days: int = 7
     retries: int = 2
+    carry_open: bool = False
 
 
 @dataclass(frozen=True)

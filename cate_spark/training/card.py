@@ -13,6 +13,7 @@ import numpy as np
 from sklearn.metrics import auc, roc_curve
 
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
+from cate_spark.features.charges import charges
 from cate_spark.features.column import FREE
 from cate_spark.features.sample import Sample
 from cate_spark.libraries import library_versions
@@ -117,7 +118,7 @@ def _quality(model: Model, simulation: Simulation) -> Quality:
         ),
         strict=True,
     )
-    bills = simulation.estimates(lambda bought, _: model.prices.bill(bought))
+    bills = simulation.estimates(lambda bought, _: charges(model.prices, sample.batch, bought))
     losses = log_losses = simulation.estimates(lambda _, outputs: natural_log_losses(outputs, labels))
     if in_money:
         losses = simulation.estimates(lambda _, outputs: model.objective.losses(outputs, labels))

@@ -48,7 +48,7 @@ class _EffectiveCounts(Counts):
 
 
 def used_columns(encoder: Encoder) -> set[str]:
-    names = encoder.spec.label, encoder.spec.exposure, *encoder.status_columns.values()
+    names = encoder.spec.label, *encoder.spec.free_columns, *encoder.status_columns.values()
     return {*filter(None, names), *(column.name for column in encoder.columns)}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cate_spark.features.charges import charges
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.model.card import PastPurchases
@@ -18,7 +19,10 @@ def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
     if others := history.unlabelled_cells:
         size = len(next(iter(others.values())))
         parts.append((others, np.full(size, history.unlabelled / size)))
-    held = np.hstack([encoder.encode(cells, history=True)[0].held for cells, _ in parts])
+    prices, batches = Prices.of(history.spec), [encoder.encode(cells, history=True)[0] for cells, _ in parts]
+    held = np.hstack([batch.held for batch in batches])
     weights = np.concatenate([own for _, own in parts])
-    spend = np.average(Prices.of(history.spec).bill(held), weights=weights)
+    spend = np.average(
+        np.concatenate([charges(prices, batch, batch.held) for batch in batches]), weights=weights
+    )
     return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers import fit_for_plans
+from cate_spark.features.charges import prices_for
 from cate_spark.model import Model
 from cate_spark.model.card import Reference
 from cate_spark.model.decide import simulate, simulate_nights
@@ -19,6 +21,7 @@ from cate_spark.selection import select, selector_named
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses
+from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.selection.review import review
 from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
@@ -86,39 +89,60 @@ def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
 
 
 def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
-    pooled = _frontier(state, spec, POOLED)
-    is_split = selector_named(spec.selector.name).PER_CLUSTER and len(state.clustering) > 1
-    groups, frontiers = range(len(state.clustering)) if is_split else [POOLED], []
-    for group in groups:
-        frontier = _reviewed(state, spec, group, _frontier(state, spec, group) if is_split else pooled)
-        if not frontier.plans:
-            frontier = _reviewed(state, spec, POOLED, pooled)
-            frontier = replace(frontier, plans=tuple(replace(plan, pooled=True) for plan in frontier.plans))
-        frontiers.append(_with_required_spend(state, spec, group, frontier))
+    """A selector that works by cluster gets a plan for each price segment of each, from one shared budget."""
+    per_cluster, everyone = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
+    overall = prices_for(spec, everyone)
+    pooled = _frontier(state, spec, POOLED, overall)
+    groups = range(len(state.clustering)) if per_cluster and len(state.clustering) > 1 else [POOLED]
     sizes = [state.counts[group].class_sizes.sum().item() for group in groups]
-    return allocate(frontiers, sizes, spec.budget, pooled.unit)
+    segments = [PriceSegments([overall], [1.0])] * len(groups)
+    if per_cluster and overall.varies:
+        members = (everyone.take(state.members[group]) for group in groups)
+        segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
+
+    def frontier_of(group: int, prices: Prices) -> Frontier:
+        def proposed(group: int) -> Frontier:
+            own = pooled if group == POOLED and prices is overall else _frontier(state, spec, group, prices)
+            return _reviewed(state, spec, group, own)
+
+        if not (frontier := proposed(group)).plans:
+            frontier = proposed(POOLED)
+            frontier = replace(frontier, plans=tuple(replace(plan, pooled=True) for plan in frontier.plans))
+        return _with_required_spend(state, spec, group, frontier, prices)
+
+    frontiers = [
+        frontier_of(group, prices)
+        for group, own in zip(groups, segments, strict=True)
+        for prices in own.prices
+    ]
+    parts = [size * share for size, own in zip(sizes, segments, strict=True) for share in own.shares]
+    chosen = iter(allocate(frontiers, parts, spec.budget, pooled.unit).plans)
+    plans = tuple(own.join_plans(list(islice(chosen, len(own.prices)))) for own in segments)
+    return Policy(plans, tuple(size / sum(sizes) for size in sizes), pooled.unit)
 
 
-def _with_required_spend(state: TrainingState, spec: Spec, group: int, frontier: Frontier) -> Frontier:
+def _with_required_spend(
+    state: TrainingState, spec: Spec, group: int, frontier: Frontier, prices: Prices
+) -> Frontier:
     """A selector that picks one basket sees no decisions, and so not what `required_for` will add to it."""
-    if not Prices.of(spec).reserved:
+    if not prices.reserved:
         return frontier
     losses, members = BasketLosses(spec, state.out_of_fold(spec)), state.members[group]
 
     def priced(plan: Plan) -> Plan:
         if len(plan.nodes) > 1 or plan.nodes[0].edges:
             return plan
-        bills = losses.bills(plan.first_basket)[members]
+        bills = losses.bills(plan.first_basket, prices)[members]
         return replace(plan, spend=float(np.average(bills, weights=losses.shares[members]).round(3)))
 
     return replace(frontier, plans=tuple(map(priced, frontier.plans)))
 
 
-def _frontier(state: TrainingState, spec: Spec, group: int) -> Frontier:
-    """The executors' result if it was for this same spec; otherwise the selector runs here, on the counts."""
+def _frontier(state: TrainingState, spec: Spec, group: int, prices: Prices) -> Frontier:
+    """The executors' result if it was for these same prices; otherwise the selector runs here, on the counts."""
     findings = state.findings.setdefault(repr(spec.selector), {})
     frontier = state.frontiers.get(group) if spec == state.spec else None
-    if frontier is None:
+    if frontier is None or prices.varies:
         per_cluster, sample = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
         inputs = SelectorInput(
             spec=spec,
@@ -127,9 +151,9 @@ def _frontier(state: TrainingState, spec: Spec, group: int) -> Frontier:
             sample=group_sample(sample, state.members[group], spec) if per_cluster else sample,
             pooled=group == POOLED,
             out_of_fold=None if per_cluster else state.out_of_fold(spec),
-            findings=findings.get(group, {}),
+            findings=frontier.findings if frontier else findings.get(group, {}),
         )
-        frontier = select(spec.selector, inputs, Prices.of(spec))
+        frontier = select(spec.selector, inputs, prices)
     findings[group] = frontier.findings
     return frontier
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats
+from cate_spark.features.charges import charges
 from cate_spark.features.sample import Sample
 from cate_spark.policy.objectives import objective_for
 from cate_spark.spec import Spec
@@ -56,7 +57,7 @@ class Simulation:
 
     def treated(self, spec: Spec) -> Treated:
         return Treated(
-            bill=self.estimates(lambda bought, _: Prices.of(spec).bill(bought) / UNIT),
+            bill=self.estimates(lambda bought, _: charges(Prices.of(spec), self.sample.batch, bought) / UNIT),
             buys=self.estimates(lambda bought, _: bought.sum(axis=0) > 0),
             decision=objective_for(spec).decisions(self.outputs),
             weights=self.holder_weights,

@@ -75,7 +75,7 @@ class Record:
         state.required[[NAMES.index(name) for name in required]] = True
         decisions = decide(model, batch, state)
         lines, exploration = decisions.lines, processor.exploration(settled.order_table, np.ones(1), 0)
-        orders = processor.orders_for(settled.order_table, lines, (3, 1), exploration)
+        orders = processor.orders_for(settled.order_table, lines, state, exploration)
         self.order_table, self.status = (
             settled.order_table + orders.take(lines.is_order),
             STATUSES[decisions.status[0]],

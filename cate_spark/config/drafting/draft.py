@@ -73,6 +73,12 @@ def draft_config(
 
     products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
     priced = {column for product in products for column in product.columns}
+    by_columns = {product.price_by.column for product in products if product.price_by}
+    if taken := by_columns & {*priced, *roles.audit_only, *targets, roles.id}:
+        raise DataError(
+            f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
+            "Prices can go only by a column that every record has for free."
+        )
     room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
     free = [name for name in roles.inputs if name not in priced]
@@ -103,7 +109,7 @@ def draft_config(
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
     usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
-    products = [product for product in usable if product.columns and (product.price or product.fee)]
+    products = [product for product in usable if product.columns and (any(product.prices) or product.fee)]
     if dropped := sorted(prices.columns & set(roles.left_out)):
         roles.warnings.append(f"Priced, but left out for the reasons at the draft's end: {listing(dropped)}.")
     if not products:

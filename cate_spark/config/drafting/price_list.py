@@ -16,10 +16,10 @@ import pyarrow as pa
 from cate_spark.config.drafting.naming import words
 from cate_spark.config.schema import MAX_MONEY, MAX_PRODUCTS
 from cate_spark.errors import DataError, did_you_mean, listing
-from cate_spark.features.cells import MISSING_WORDS, guess_kind, to_numbers
+from cate_spark.features.cells import MISSING_WORDS, guess_kind, level_key, to_numbers
 from cate_spark.io.readers.headers import MAX_COLUMNS
 from cate_spark.io.readers.tables import read_head
-from cate_spark.spec import Product
+from cate_spark.spec import PriceBy, Product
 from cate_spark.spec.money import format_money, to_micros
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import TextFormat
@@ -40,6 +40,8 @@ _PRICE = {"price", "prices", "cost", "costs", "charge", "tariff", "rate", "amoun
 _DISCOUNTED = {"discounted", "marginal", "reduced"}
 _FEE = {"fee", "fees", "setup"}
 _GROUP = {"group", *_FEE}
+_NO_HIT = re.compile(r"\bno ?(hits?|match|record|file)\b")
+_ELSEWHERE = re.compile(r"|\*|(all )?others?( \w+)?|all|any|default|else(where)?|rest|standard")
 _SEPARATORS = re.compile(r"[,;|\n]")
 
 
@@ -62,6 +64,8 @@ class _Row:
     group: str  # the products of a group share one fee
     fee: int | None
     is_named: bool  # as a product, and not just by its columns
+    no_hit_price: int | None
+    values: tuple[str, ...]  # of the column that the price goes by; none for all others
 
 
 def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> PriceList:
@@ -81,7 +85,9 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
     owners: dict[str, str] = {}
     for own in by_product.values():
         name = own[0].product
-        price = _one_amount((row.price for row in own), f"{location}: the price of {name!r}")
+        price, price_by = _price_of(own, sheet, prices)
+        no_hits = [row.no_hit_price for row in own if row.no_hit_price is not None]
+        no_hit = _one_amount(no_hits, f"{location}: the no-hit price of {name!r}") if no_hits else None
         found = tuple(dict.fromkeys(spellings[c] for row in own for c in row.columns if c in spellings))
         for column in found:
             if owners.setdefault(column, name) != name:
@@ -95,7 +101,9 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
                 (row.fee for row in group), f"{location}: the shared fee of {fee!r}"
             )
         if found:
-            prices.products.append(Product(name, price, found, fee))
+            prices.products.append(product := Product(name, price, found, fee, (), price_by, no_hit))
+            if (no_hit or 0) > max(product.prices):
+                raise DataError(f"{location}: the no-hit price of {name!r} is above its full one.")
     # Merged cells leave this shape when they are saved as text.
     prices.warnings += [
         f"{location} names no product for {row.product!r}, so it is bought apart from {above.product!r} above it, "
@@ -113,6 +121,7 @@ class _Sheet:
 
     def __init__(self, table: pa.Table, location: str) -> None:
         self.table, self.location = table, location
+        self.price_column: str | None = None  # the table's, by whose value prices go
         self._taken: set[str] = set()
 
     def unused(self) -> list[str]:
@@ -156,6 +165,7 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
         return len(named & known), not _COLUMN.isdisjoint(words(heading))
 
     listed = map(split, sheet.texts(sheet.take(max(sheet.unused(), key=fit))))
+    no_hit = sheet.take(next((h for h in sheet.unused() if _NO_HIT.search(" ".join(words(h)))), None))
     discounted, fee = sheet.find(_DISCOUNTED), sheet.find(_FEE, "number")
     price = sheet.find(_PRICE, "number") or sheet.find(_PRICE)
     if not price:
@@ -167,12 +177,20 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
         )
     group = sheet.find(_GROUP if fee or discounted else _FEE)
     products = sheet.titles(sheet.find(_PRODUCT - {"name"}) or sheet.find(_PRODUCT))
+    spellings = {_bare(column): column for column in columns}
+    by = sheet.take(next((heading for heading in sheet.unused() if _bare(heading) in spellings), None))
+    sheet.price_column = by and spellings[_bare(by)]
 
     rows = []
-    amounts = map(sheet.amounts, (price, discounted, fee))
-    for names, product, shared, full, later, due in zip(
-        listed, products, sheet.titles(group), *amounts, strict=True
+    amounts = map(sheet.amounts, (price, discounted, fee, no_hit))
+    for names, product, shared, where, full, later, due, on_no_hit in zip(
+        listed, products, sheet.titles(group), sheet.texts(by), *amounts, strict=True
     ):
+        values = (
+            ()
+            if _ELSEWHERE.fullmatch(where.casefold())
+            else tuple(filter(None, map(str.strip, _SEPARATORS.split(where))))
+        )
         if shared and full is not None and later is not None:
             # The first of a group pays the full price, and the others the discounted one.
             if later > full:
@@ -181,8 +199,39 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
                 )
             full, due = later, full - later
         if name := product or " + ".join(names):
-            rows.append(_Row(name, names, full, shared or (f"{name} fee" if due else ""), due, bool(product)))
+            rows.append(
+                _Row(
+                    name,
+                    names,
+                    full,
+                    shared or (f"{name} fee" if due else ""),
+                    due,
+                    bool(product),
+                    on_no_hit,
+                    values,
+                )
+            )
     return rows
+
+
+def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[int, PriceBy | None]:
+    what, by_value = f"{sheet.location}: the price of {rows[0].product!r}", defaultdict(list)
+    for row in rows:
+        for value in row.values:
+            by_value[level_key(value)].append((value, row.price))
+    own = {
+        each[0][0]: _one_amount((x for _, x in each), f"{what} for {each[0][0]!r}")
+        for each in by_value.values()
+    }
+    elsewhere = [row.price for row in rows if not row.values and row.price is not None]
+    if own and not elsewhere:
+        elsewhere = [max(own.values())]
+        prices.warnings.append(
+            f"{what} is not given for other values of {sheet.price_column!r}, so they pay the highest."
+        )
+    price = _one_amount(elsewhere, what)
+    own = {value: amount for value, amount in own.items() if amount != price}
+    return price, PriceBy(sheet.price_column, own) if own and sheet.price_column else None
 
 
 def _match(

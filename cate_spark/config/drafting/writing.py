@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from cate_spark.config.drafting.draft import Draft
 from cate_spark.errors import listing
-from cate_spark.spec import Spec
+from cate_spark.spec import Product, Spec
 from cate_spark.spec.money import format_money
 from cate_spark.spec.operations import TextFormat
 
@@ -88,16 +88,26 @@ def _prices(draft: Draft) -> Iterator[str]:
     if not draft.has_prices:
         yield "# PLACEHOLDER: put your prices here. Columns that are sold together go under `products`, as in"
         yield "#   products: {bureau: {price: 1.85, columns: [score, months_since_late]}}"
-    alone = {p.name: p.price for p in spec.products if p.columns == (p.name,) and not p.fee}
+    alone = {p.name: p.price for p in spec.products if p == Product(p.name, p.price, (p.name,))}
     if bundles := [product for product in spec.products if product.name not in alone]:
         yield "products:  # one price buys all of a product's columns"
         for product in bundles:
-            columns = ", ".join(map(_name, product.columns))
-            fee = f", fee: {_name(product.fee)}" if product.fee else ""
-            yield f"  {_name(product.name)}: {{price: {_money(product.price)}, columns: [{columns}]{fee}}}"
+            yield f"  {_name(product.name)}: {{{', '.join(_product_keys(product))}}}"
     if alone:
         yield "costs:  # products of one column"
         yield from (f"  {_name(name)}: {_money(price)}" for name, price in alone.items())
+
+
+def _product_keys(product: Product) -> Iterator[str]:
+    yield f"price: {_money(product.price)}"
+    yield f"columns: [{', '.join(map(_name, product.columns))}]"
+    if product.fee:
+        yield f"fee: {_name(product.fee)}"
+    if product.no_hit_price is not None:
+        yield f"no_hit_price: {_money(product.no_hit_price)}"
+    if by := product.price_by:
+        prices = ", ".join(f"{_name(value)}: {_money(price)}" for value, price in by.prices.items())
+        yield f"price_by: {{column: {_name(by.column)}, prices: {{{prices}}}}}"
 
 
 def _readings(draft: Draft) -> Iterator[str]:

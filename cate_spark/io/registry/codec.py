@@ -28,6 +28,7 @@ _TYPES: dict[str, Any] = {
     "model": Model,
     "spec": spec.Spec,
     "product": spec.Product,
+    "price_by": spec.PriceBy,
     "budget": spec.Budget,
     "decision": spec.Decision,
     "bands": spec.Bands,

@@ -23,7 +23,9 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     assert out_of_fold is not None
     check(spec, out_of_fold.sample.classes)
     losses = BasketLosses(spec, out_of_fold)
-    candidates = candidate_baskets(BasketScorer(out_of_fold), prices, options.baskets)
+    candidates = candidate_baskets(
+        BasketScorer(out_of_fold), losses.segments.cheapest(prices), options.baskets
+    )
     price = losses.shadow_price(prices, candidates)
 
     fallbacks: Fallbacks = "any" if average is None else "no dearer"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from cate_spark.selection.waterfall.induction import Induction, Problem
 from cate_spark.selection.waterfall.pruning import pruned
 from cate_spark.selection.waterfall.rules import Fallbacks, Rules
 from cate_spark.selection.waterfall.tiers import exposure_tiers
+from cate_spark.spec.prices import Prices
 
 
 @dataclass(frozen=True)
@@ -43,36 +45,46 @@ class Planner:
         must_settle: bool = False,
     ) -> None:
         """With `must_settle`, a record goes on until it is settled, or holds the last candidate."""
-        self._losses, self._fallbacks, prices = losses, fallbacks, losses.prices
+        self._losses, self._fallbacks = losses, fallbacks
         self._edges = band_edges(losses.thresholds)
-        costs = np.array([prices.cost(basket) for basket in candidates])
-        self._dearest = max(costs.max(), 1)
-        required_costs = unfinished = None
-        if prices.reserved:
-            required_costs = (np.array(list(map(losses.bills, candidates))) - costs[:, None]) / self._dearest
-        if must_settle:
-            unfinished = np.zeros((len(candidates), len(self._edges) + 2))
-            unfinished[:-1, :-1] = np.inf
-        problem = Problem(
-            candidates=candidates,
-            costs=costs / self._dearest,
-            losses=np.array([losses.smoothed(basket) for basket in candidates]) / losses.objective.scale,
-            bands=np.array([band_of(losses.routing_scores(basket), self._edges) for basket in candidates]),
-            blending=blending(len(self._edges) + 1, losses.rarer_cases, options.smoothing),
-            rounds=rounds,
-            required_costs=required_costs,
-            unfinished=unfinished,
-        )
         self._tier_edges, tiers = exposure_tiers(losses.exposure, losses.shares, options.exposure_tiers)
-        self._tiers = [(Induction(problem, tier.weights), tier.exposure) for tier in tiers]
+        self._unit = max(*map(losses.prices.cost, candidates), 1)
+        basket_losses = np.array([losses.smoothed(basket) for basket in candidates]) / losses.objective.scale
+        bands = np.array([band_of(losses.routing_scores(basket), self._edges) for basket in candidates])
+        blend = blending(len(self._edges) + 1, losses.rarer_cases, options.smoothing)
+
+        def problem_at(prices: Prices) -> Problem:
+            allowed = [prices.allows(basket) or not basket for basket in candidates]
+            baskets, rows = list(compress(candidates, allowed)), slice(None) if all(allowed) else allowed
+            costs = np.array([prices.cost(basket) for basket in baskets]) / self._unit
+            required_costs = unfinished = None
+            if prices.reserved:
+                required_costs = (
+                    np.array([losses.bills(b, prices) for b in baskets]) / self._unit - costs[:, None]
+                )
+            if must_settle:
+                unfinished = np.zeros((len(baskets), len(self._edges) + 2))
+                unfinished[:-1, :-1] = np.inf
+            return Problem(
+                baskets, costs, basket_losses[rows], bands[rows], blend, rounds, required_costs, unfinished
+            )
+
+        # Every segment learns from all records, as a price does not change what data tells.
+        self._tiers_by_segment = [
+            [(Induction(problem, tier.weights), tier.exposure) for tier in tiers]
+            for problem in map(problem_at, losses.segments.prices)
+        ]
 
     def nodes_at(self, price: float) -> list[Node]:
         """`price` is the gain that a millionth of spend must bring."""
-        price *= self._dearest / self._losses.objective.scale
-        solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in self._tiers]
-        rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
-        rules.add_tiers(self._tier_edges, [pruned(each, self._losses.rarer_cases) for each in solutions])
-        return rules.nodes
+        price *= self._unit / self._losses.objective.scale
+        plans = []
+        for tiers in self._tiers_by_segment:
+            solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in tiers]
+            rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
+            rules.add_tiers(self._tier_edges, [pruned(each, self._losses.rarer_cases) for each in solutions])
+            plans.append(rules.nodes)
+        return self._losses.segments.join(plans)
 
     def plan_at(self, price: float) -> PlanEstimate:
         return estimate_plan(self.nodes_at(price), self._losses)

@@ -10,9 +10,7 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.selection.waterfall.induction import TIE, Moves, Solution
 
-_LINE_BILL = (
-    0.001  # a line must be worth this share of the dearest basket's price, on average over all records
-)
+_LINE_BILL = 0.001  # a line must be worth this share of the dearest basket's price, over all records
 _LINE_CASES = 0.3  # and the loss on this many cases of the rarer class, or chance could have made it
 _NEXT_STEP_LINES = 2  # what a purchase usually adds, if another round can follow it
 _ABSENT_WEIGHT = 1e-3  # of records that do not come this way; they only place the edges where nobody does

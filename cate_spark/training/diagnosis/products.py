@@ -59,7 +59,11 @@ def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[
 
 def _blanks(history: History, sample: Sample) -> Iterator[Finding]:
     spec, shares = history.spec, sample.batch.without_data.mean(axis=1)
-    statuses = {p: name for p, name in spec.marker_columns("status").items() if name not in history.cells}
+    statuses = {
+        p: name
+        for p, name in spec.marker_columns("status").items()
+        if name not in history.cells and p < len(shares)
+    }
     if blank := sorted((p for p in statuses if shares[p] > _NOTABLE_BLANKS), key=lambda p: -shares[p]):
         found = ", ".join(f"{spec.products[p].name!r} for {shares[p]:.0%}" for p in blank[:3])
         more = f", and {len(blank) - 3:,} more products for fewer" * (len(blank) > 3)

@@ -10,6 +10,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Ints
 from cate_spark.errors import DataError
+from cate_spark.features.charges import charges
 from cate_spark.features.groups import groups_of
 from cate_spark.features.history import History
 from cate_spark.features.label import UNLABELLED, Classes
@@ -52,9 +53,9 @@ class Comparison:
             ours=final.decision,
             decided_by=np.where(final.status == FINAL, final.decided_by, UNDECIDED),
             products=final.held.sum(axis=0),
-            bill=prices.bill(final.held),
+            bill=charges(prices, records.sample.batch, final.held),
             full_products=everything.sum(axis=0),
-            full_bill=prices.bill(everything),
+            full_bill=charges(prices, records.sample.batch, everything),
         )
 
     @classmethod

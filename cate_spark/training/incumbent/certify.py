@@ -17,6 +17,7 @@ from scipy.stats import beta
 
 from cate_spark.classifiers.score_regression import ScoreRegressions
 from cate_spark.errors import BudgetError
+from cate_spark.features.charges import prices_for
 from cate_spark.features.sample import Sample
 from cate_spark.model import Model
 from cate_spark.model.decide import FINAL, simulate
@@ -101,7 +102,7 @@ class _Plans:
     """The plans that the budgets allow. They know only the records that the regressions were fitted on."""
 
     def __init__(self, spec: Spec, regressions: ScoreRegressions) -> None:
-        self._spec, self._regressions, self._prices = spec, regressions, Prices.of(spec)
+        self._spec, self._regressions, self._prices = spec, regressions, prices_for(spec, regressions.sample)
         self._options = Options(**spec.selector.options)
         information = ScoreInformation(
             regressions.sample.batch, regressions.scores, regressions.bounds.needed

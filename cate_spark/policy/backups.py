@@ -1,0 +1,81 @@
+"""Backups. A policy knows only products, so each is shown as the source that has to deliver its columns now."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.policy.plan_lines import PlanLines
+from cate_spark.policy.record_state import (
+    HELD,
+    MISSING,
+    OPEN,
+    PENDING,
+    RETRY,
+    UNAVAILABLE,
+    RecordState,
+    is_blocked,
+)
+from cate_spark.spec.quotes import Quotes
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    state: RecordState  # of the products alone, with their sources' standings and prices
+    source: Ints | None = None  # [product, record]: the product itself, or one of its backups
+
+    @classmethod
+    def of(cls, state: RecordState, no_hit: Flags, chains: Mapping[int, tuple[int, ...]]) -> Sources:
+        """`no_hit` is [orderable, record]."""
+        count = len(no_hit) - sum(map(len, chains.values()))
+        if len(state.standing) == count:
+            return cls(state)
+        standing, booked = state.standing[:count].copy(), state.booked[:count].copy()
+        source = np.arange(count)[:, None].repeat(standing.shape[1], axis=1)
+        for product, chain in chains.items():
+            own, is_no_hit = standing[product], no_hit[product]
+            for backup in chain:
+                theirs = state.standing[backup]
+                has_hit, has_failed = (
+                    (own == HELD) & ~is_no_hit,
+                    ((own == HELD) & is_no_hit) | (own == UNAVAILABLE),
+                )
+                # In an outage before any order, the backup simply takes the product's place in its basket.
+                takes_place = (own == UNAVAILABLE) & ~booked[product] & (theirs == OPEN)
+                state, follows = _reserve(state, backup, has_failed & (theirs == OPEN) & ~takes_place)
+                has_begun = np.isin(theirs, (PENDING, MISSING, RETRY, HELD))
+                takes_over = (
+                    takes_place | follows | (has_begun & (has_failed | (own == OPEN) | is_blocked(own)))
+                )
+                takes_over |= ~has_hit & (theirs == HELD) & ~no_hit[backup]
+                own[takes_over] = np.where(follows, RETRY, theirs)[takes_over]
+                source[product, takes_over], is_no_hit = (
+                    backup,
+                    np.where(takes_over, no_hit[backup], is_no_hit),
+                )
+                booked[product] |= state.booked[backup]
+        quotes = Quotes(*state.quotes.at(source, np.arange(source.shape[1])), state.quotes.fees)
+        products = replace(
+            state, standing=standing, booked=booked, required=state.required[:count], quotes=quotes
+        )
+        return cls(products, source)
+
+    def addressed(self, lines: PlanLines) -> PlanLines:
+        """Each line under the name of its source. Like a retry, an order of a backup uses no round."""
+        if self.source is None:
+            return lines
+        source = self.source[lines.product, lines.record]
+        standing = np.where((source != lines.product) & lines.is_order, np.int8(RETRY), lines.standing)
+        return replace(lines, product=source, standing=standing)
+
+
+def _reserve(state: RecordState, backup: int, wanted: Flags) -> tuple[RecordState, Flags]:
+    """Sets room aside for the backup before the policy chooses anything. Also says where there was room."""
+    ordered = np.zeros_like(state.booked)
+    ordered[backup] = wanted
+    ordered[backup] &= state.has_room(ordered)
+    after = state.after_ordering(ordered, OPEN)
+    return replace(after, fees_paid=state.fees_paid), ordered[backup]
