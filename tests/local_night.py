@@ -10,12 +10,15 @@ from zlib import crc32
 
 import pyarrow as pa
 
+from cate_spark.features.encoder import RowErrors
 from cate_spark.features.ids import id_keys
 from cate_spark.io.files import to_json
 from cate_spark.io.formats import FORMAT
 from cate_spark.nightly import gates
-from cate_spark.nightly.layout import RESPONSE
+from cate_spark.nightly.carrying import CARRIED
+from cate_spark.nightly.layout import RESPONSE, SUPPLIED, VENDOR_ANSWERS
 from cate_spark.nightly.manifest import results
+from cate_spark.nightly.merging import Merging
 from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.stats import RunStats
@@ -25,8 +28,11 @@ from cate_spark.orders.ledger import Ledger, folder_name
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, REPORT, TABLES
 from cate_spark.orders.similar_ids import SimilarIds
-from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places
+from cate_spark.orders.state import ORDERS, STATE, all_order_ids, order_places, parents, places, read_orders
 from cate_spark.orders.table import EVENTS
+from cate_spark.orders.vendor_answers import VendorAnswers
+from cate_spark.orders.vendor_rows import ROW, TONIGHT, VendorRows
+from cate_spark.policy.rules import max_ages
 from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.money import to_micros
 from cate_spark.spec.operations import Operations
@@ -34,8 +40,10 @@ from tests.simulation import FIRST_DAY, TERMS, Offer, model_with, rows_of
 from tests.support import bundle_of, planted, spec_of, state_of
 
 
-def local_night(output, model, run_id, run_date, incoming, responses=(), operations=None, tasks=1):
-    """Returns the manifest. `responses` are tuples of order id, status and attempt."""
+def local_night(
+    output, model, run_id, run_date, incoming, responses=(), operations=None, tasks=1, vendor_rows=()
+):
+    """Returns the manifest. `responses` and `vendor_rows` are tuples of order id, status and attempt."""
     operations, ledger = operations or Operations(), Ledger(str(output))
     ledger.finish_interrupted(run_id)
     if earlier := ledger.manifest(run_id):
@@ -44,9 +52,17 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
     try:
         state, config = ledger.verify(), to_mapping(model.spec, operations)
         changes = ledger.product_changes(config)
-        records = _joined(incoming, state and with_current_keys(state, ledger.work / "state"), responses)
+        state = state and with_current_keys(state, ledger.work / "state")
+        records, merging = _joined(incoming, state, responses, ledger.open_records), None
         today, stats = (run_date - date(1970, 1, 1)).days, RunStats()
-        scoring = Scoring(model, tuple(incoming.column_names[1:]), today, operations, {}, changes)
+        if carries := operations.orders.carry_open:
+            records = _with_vendor_rows(records, vendor_rows, model, changes, today)
+            merging = Merging(
+                model.encoder, (*model.spec.free_columns, *model.spec.optional_columns), changes.renamed
+            )
+        scoring = Scoring(
+            model, tuple(incoming.column_names[1:]), today, operations, {}, changes, merging, carries
+        )
         [staged] = scoring.stage(iter([records]), stats)
 
         earlier = ledger.spent_on(run_date.isoformat())
@@ -57,7 +73,8 @@ def local_night(output, model, run_id, run_date, incoming, responses=(), operati
             SimilarIds(list(stats.new_keys)),
             ledger.work / "staged",
             {name: ledger.work / "run" / name for name in (*TABLES, *["records"] * operations.keep_records)}
-            | {"state": ledger.next_state},
+            | {"state": ledger.next_state}
+            | ({"open": ledger.next_open} if carries else {}),
         )
         size = -(-len(staged) // tasks)
         parts = [writing.write(task, [staged.slice(task * size, size)], stats) for task in range(tasks)]
@@ -140,7 +157,7 @@ def _trained(columns):
     return bundle_of(state_of(planted(300), Offer().config | {"products": products, "fees": {}})).model
 
 
-def _joined(incoming, state, responses):
+def _joined(incoming, state, responses, carried):
     stored = pa.Table.from_batches(state.batches() if state else [], STATE)
     stored_keys, orders = (column.combine_chunks() for column in stored.columns)
     record, answers, heard = parents(orders), defaultdict(list), defaultdict(list)
@@ -155,7 +172,10 @@ def _joined(incoming, state, responses):
     row_of = {key: row for row, key in enumerate(id_keys(ids).to_pylist())}
     stored_row_of = {key: row for row, key in enumerate(stored_keys.to_pylist())}
     assert len(stored_row_of) == len(stored), "the state has a record twice"
-    keys = list(row_of | stored_row_of)
+    open_records = {
+        row["key"]: row for batch in (carried.batches() if carried else ()) for row in batch.to_pylist()
+    }
+    keys = list(row_of | stored_row_of | open_records)
     rows, stored_rows = (
         pa.array([of.get(key) for key in keys], pa.int64()) for of in (row_of, stored_row_of)
     )
@@ -169,9 +189,40 @@ def _joined(incoming, state, responses):
             "key": pa.array(keys),
             ORDERS: orders.take(stored_rows),
             "responses": pa.array([heard[row] for row in stored_rows.to_pylist()], pa.list_(RESPONSE)),
+            **{
+                f.name: pa.array([open_records.get(key, {}).get(f.name) for key in keys], f.type)
+                for f in CARRIED
+            },
             "tie_break_hash": pa.array([crc32(key.encode()) for key in keys], pa.int64()),
         }
     )
+
+
+def _with_vendor_rows(records, answers, model, changes, today):
+    """Each row is in a file of its order's product, and every value of a hit is 0.5."""
+    keys, spec = records["key"], model.spec
+    order_lists = changes.renaming(keys, records[ORDERS])
+    table, _ = read_orders(spec, order_lists)
+    place_of = {row["order_id"]: row for row in order_places(keys, order_lists).to_pylist()}
+    rows = defaultdict(list)
+    for number, (order_id, status, attempt) in enumerate(answers):
+        if found := place_of.get(order_id):
+            product = table.product[table.record == keys.index(found["key"]).as_py()][found["place"]]
+            reader = VendorRows(model.encoder, int(product), {"file": (TONIGHT, TONIGHT)})
+            values, markers = (
+                dict.fromkeys(reader.columns, pa.array([0.5])),
+                {"status": [status], "attempt": [attempt]},
+            )
+            read = reader.read(
+                values, {n: pa.array(v) for n, v in markers.items()}, pa.array(["file"]), RowErrors(1)
+            )
+            rows[found["key"]].append(
+                pa.table(read).to_pylist()[0] | {"number": number, "place": found["place"]}
+            )
+    kind = pa.list_(pa.struct([*ROW, ("number", pa.int64()), ("place", pa.int32())]))
+    lists = pa.array([rows[key] for key in keys.to_pylist()], kind)
+    matched = VendorAnswers(spec, today, max_ages(spec, {})).match(table, lists)
+    return pa.record_batch([*records.columns, *matched], [*records.schema.names, VENDOR_ANSWERS, SUPPLIED])
 
 
 def _limits(staged, stats, money):

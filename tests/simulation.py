@@ -11,6 +11,7 @@ from itertools import count
 from unittest import mock
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
@@ -24,7 +25,13 @@ from tests.support import PLANTED, SIGNALS, bundle_of, planted, spec_of, state_o
 FIRST_DAY = date(2020, 1, 1)
 TERMS = Orders(review_days=12, pending_days=3, retries=1)
 PER_RECORD, CAP = Decimal("7.00"), Decimal("25.00")
-SHARING_THE_FEE = SIGNALS[1:]
+BACKUP, DEAR_AGE = "backup", 41
+BACKUP_PRICE, SURCHARGE, NO_HIT_PRICE = Decimal("1.20"), Decimal("0.45"), Decimal("0.25")
+SHARING_THE_FEE = [*SIGNALS[1:], BACKUP]
+
+
+def age_of(record):
+    return DEAR_AGE - record % 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,17 @@ class Offer:
     fee_name: str = "visit"
     fee: Decimal = Decimal("2.05")
     baskets: tuple = ((0, 1, 2), (0, 1), (2,))
+    has_terms: bool = False  # a backup for the first product, prices by age, and cheaper no-hits
+
+    @property
+    def columns(self):
+        """By product. The backup has none of its own, so a word stands for them."""
+        backup = {f"{self.names[0]}2": BACKUP} if self.has_terms else {}
+        return dict(zip(self.names, SIGNALS, strict=True)) | backup
+
+    def price(self, column, record):
+        listed = BACKUP_PRICE if column == BACKUP else self.prices[SIGNALS.index(column)]
+        return listed + SURCHARGE * (self.has_terms and age_of(record) == DEAR_AGE)
 
     @property
     def config(self):
@@ -44,6 +62,18 @@ class Offer:
             | ({"fee": self.fee_name} if column in SHARING_THE_FEE else {})
             for name, price, column in zip(self.names, self.prices, SIGNALS, strict=True)
         }
+        if self.has_terms:
+            products[f"{self.names[0]}2"] = {
+                "price": float(BACKUP_PRICE),
+                "backs_up": self.names[0],
+                "fee": self.fee_name,
+            }
+            for product in products.values():
+                dearer = {DEAR_AGE: round(product["price"] + float(SURCHARGE), 2)}
+                product |= {
+                    "no_hit_price": float(NO_HIT_PRICE),
+                    "price_by": {"column": "age", "prices": dearer},
+                }
         limits = {"budget": {"per_record": float(PER_RECORD)}, "rounds": 2, "clusters": 1}
         return (
             PLANTED | limits | {"costs": {}, "fees": {self.fee_name: float(self.fee)}, "products": products}
@@ -99,6 +129,7 @@ class Order:
     issued: int = 0
     period: int = 0
     price: Decimal = Decimal(0)
+    no_hit_price: Decimal = Decimal(0)
     failed: bool = True  # until it is sent
     answer: str | None = None
 
@@ -125,11 +156,18 @@ class Accounts:
             latest.answer = latest.answer or status
 
     def send(self, row, day, offer):
-        record, index = int(float(row["id"])), offer.names.index(row["product"])
+        record, column = int(float(row["id"])), offer.columns[row["product"]]
+        if column == BACKUP:
+            first = [other for other in self.of_record[record] if other.column == SIGNALS[0]]
+            has_failed = not first[-1].is_owed(day) and first[-1].attempt > TERMS.retries
+            is_retry = row["order_id"] in self.orders
+            assert is_retry or has_failed or any(other.answer == "no_hit" for other in first), (
+                "a needless backup"
+            )
         if day - self.periods.get(record, -999) >= TERMS.review_days:
             self.periods[record] = day
-        order = self.orders.setdefault(row["order_id"], Order(record, SIGNALS[index]))
-        assert (order.record, order.column) == (record, SIGNALS[index])
+        order = self.orders.setdefault(row["order_id"], Order(record, column))
+        assert (order.record, order.column) == (record, column)
         for other in self.of_record[record]:
             if other.column == order.column:
                 assert not other.is_owed(day), "ordered twice"
@@ -144,7 +182,8 @@ class Accounts:
         if fee:
             self.fees[place] = fee
         order.attempt, order.issued, order.period = row["attempt"], day, self.periods[record]
-        order.price, order.failed = offer.prices[index], False
+        order.price, order.failed = offer.price(column, record), False
+        order.no_hit_price = NO_HIT_PRICE if offer.has_terms else order.price
         assert row["cost"] == order.price + fee
         self.spent[day] += row["cost"]
         assert self.spent[day] <= CAP
@@ -153,7 +192,9 @@ class Accounts:
         bills = Counter()
         for record, orders in self.of_record.items():
             for order in orders:
-                bills[record, order.period] += order.price * order.is_owed(day)
+                bills[record, order.period] += (
+                    order.no_hit_price if order.answer == "no_hit" else order.price
+                ) * order.is_owed(day)
             bills.update({place: self.fees[place] for place in self._fees_owed(record, day)})
         assert self.booked == bills.total()
         assert max(bills.values(), default=0) <= PER_RECORD
@@ -166,11 +207,11 @@ class Accounts:
 class Simulation:
     """`score(offer, run_id, run_date, incoming, responses)` runs a night, and raises DataError if it is refused."""
 
-    def __init__(self, folder, score, seed, trouble=0.3):
+    def __init__(self, folder, score, seed, trouble=0.3, has_terms=False):
         self.output, self.backup = folder / "runs", folder / "backup"
         self.score, self.trouble = score, trouble
         self.rng, self.accounts, self.seen = random.Random(seed), Accounts(), Counter()
-        self.day, self.first_record, self.offers = 0, 100_000, [Offer()]
+        self.day, self.first_record, self.offers = 0, 100_000, [Offer(has_terms=has_terms)]
         self.due, self.data, self.unsent = [], {}, {}
         self.run_ids = (f"run-{number}" for number in count())
 
@@ -274,13 +315,13 @@ class Simulation:
         columns = {
             "id": [spell(r) for r in records],
             "income": [3e4] * len(records),
-            "age": [40.0] * len(records),
+            "age": [float(age_of(record)) for record in records],
         }
-        for name, column in zip(self.offers[-1].names, SIGNALS, strict=True):
+        for name, column in self.offers[-1].columns.items():
             statuses = [delivered.get((record, column)) for record in records]
-            columns[column] = pa.array(
-                [0.5 if status == "hit" else None for status in statuses], pa.float64()
-            )
+            values = pa.array([0.5 if status == "hit" else None for status in statuses], pa.float64())
+            filled = SIGNALS[0] if column == BACKUP else column
+            columns[filled] = pc.coalesce(columns.get(filled, values), values)
             columns[f"{name}_status"] = pa.array(statuses, pa.string())
         return pa.table(columns), responses, delivered
 
@@ -298,6 +339,7 @@ class Simulation:
             self.accounts.booked += sum(event["amount"] for event in events)
             self.accounts.check(day)
             self.seen.update([*(row["action"] for row in plans), *(event["event"] for event in events)])
+            self.seen[BACKUP] += sum(offer.columns[row["product"]] == BACKUP for row in plans)
         self.unsent.clear()
 
     def _answer(self, row):

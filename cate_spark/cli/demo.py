@@ -122,7 +122,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
 def _play_nights(
     spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
 ) -> tuple[_Result, dict[str, str]]:
-    """The applications come once, and each vendor's file the night after its orders. Also gives a line on each night."""
+    """The applications come once, and a vendor's file the night after its orders. Also gives a line on each night."""
     from cate_spark.nightly.run import Request, run_night
     from cate_spark.report import night_page
 

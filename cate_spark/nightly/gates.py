@@ -116,8 +116,8 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
         )
         yield (
             f"Data that was bought is missing from the incoming table, for {total:,} orders: {products}. "
-            f"Mend the join or the vendor file that supplies it, or raise gates.max_missing_share (now {gates.max_missing_share:g}) "
-            "to score without it. It will not be bought again."
+            f"Mend the join or the vendor file that supplies it, or raise gates.max_missing_share "
+            f"(now {gates.max_missing_share:g}) to score without it. It will not be bought again."
         )
 
 

@@ -17,7 +17,7 @@ from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.nightly.carrying import OPEN_RECORDS
 from cate_spark.nightly.layout import SUPPLIED, VENDOR_ANSWERS
 from cate_spark.orders.products import ProductChanges
-from cate_spark.orders.state import ORDERS, STATE, all_order_ids, parents, places, read_orders
+from cate_spark.orders.state import ORDERS, STATE, order_places, read_orders
 from cate_spark.orders.stored_state import StoredState
 from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT, NONE
 from cate_spark.orders.vendor_answers import ANSWER, VendorAnswers
@@ -170,9 +170,7 @@ def _order_ids(spark: SparkSession, state: StoredState) -> DataFrame:
 
     def identify(numbers: Batches) -> Batches:
         for batch in state.batches(number for task in numbers for number in task["id"].to_pylist()):
-            record, ids = parents(batch[ORDERS]), all_order_ids(batch["key"], batch[ORDERS])
-            place = pa.array(places(record), pa.int32())
-            yield pa.record_batch([batch["key"].take(record), place, ids], ["key", "place", "order_id"])
+            yield order_places(batch["key"], batch[ORDERS])
 
     files = spark.range(len(state.files), numPartitions=len(state.files))
     return files.mapInArrow(identify, "key string, place int, order_id string")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Ints
 from cate_spark.model.results import nest
-from cate_spark.orders.table import NONE, OrderTable
+from cate_spark.orders.table import ISSUED, NONE, OrderTable
 from cate_spark.spec import Spec
 
 DATE, COUNT, MICROS = pa.date32(), pa.int32(), pa.int64()
@@ -120,6 +120,17 @@ def order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
 def all_order_ids(keys: pa.Array, order_lists: pa.ListArray) -> pa.Array:
     """[order], of each record's list in turn."""
     return order_ids(keys.take(parents(order_lists)), order_lists.flatten())
+
+
+def order_places(keys: pa.Array, order_lists: pa.ListArray) -> pa.RecordBatch:
+    """Each order id once, with its record's key and the place of its latest attempt in that record's list."""
+    record, ids, orders = parents(order_lists), all_order_ids(keys, order_lists), order_lists.flatten()
+    is_pending = pc.equal(orders.field("state"), ISSUED)
+    retries = ids.filter(pc.and_(is_pending, pc.greater(orders.field("attempt"), 1)))
+    rows = pa.record_batch(
+        [keys.take(record), pa.array(places(record), COUNT), ids], ["key", "place", "order_id"]
+    )
+    return rows.filter(pc.or_(is_pending, pc.invert(pc.is_in(ids, retries)))) if len(retries) else rows
 
 
 def parents(lists: pa.ListArray) -> Ints:

@@ -227,7 +227,8 @@ def keys_of(section, prefix=""):
         inner = [field.annotation, *get_args(field.annotation)]
         if nested := next((kind for kind in inner if hasattr(kind, "model_fields")), None):
             yield from keys_of(
-                nested, {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{name}.")
+                nested,
+                {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{prefix}{name}."),
             )
         else:
             yield prefix + (field.alias or name)
@@ -242,5 +243,5 @@ def test_the_reference_has_every_key_and_every_options_default():
             wanted.append(f"| `{name}` | `{option}` | {shown} |")
     for section in ("orders", "gates"):
         defaults = vars(getattr(Operations(), section))
-        wanted += [f"| `{section}.{key}` | `{default}` |" for key, default in defaults.items()]
+        wanted += [f"| `{section}.{key}` | `{str(default).lower()}` |" for key, default in defaults.items()]
     assert [words for words in wanted if words not in reference] == []

@@ -1,13 +1,13 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 
 from cate_spark.cli import synthetic
 from cate_spark.config import load_config
-from cate_spark.features.encoder import Encoder
 
 EXAMPLE = Path(__file__).parents[2] / "conf" / "credit.yaml"
 NEEDS = {
@@ -50,13 +50,14 @@ def test_the_free_columns_tell_the_segments_apart(portfolio):
     )
 
 
-def test_an_incoming_table_holds_just_what_was_bought_and_no_hits_count(portfolio):
-    spec = load_config(str(EXAMPLE)).spec()
-    held = np.random.default_rng(0).random((len(spec.products), len(portfolio))) < 0.5
-    incoming = synthetic.as_incoming(portfolio, spec, held)
-    cells = {name: incoming[name].combine_chunks() for name in incoming.column_names}
-    batch, row_errors = Encoder.fit(spec, cells).encode(cells)
-    assert (batch.held == held).all()
-    assert batch.no_hit.any()
-    assert not row_errors.reasons
-    assert spec.label not in cells
+def test_a_vendor_answers_just_its_own_orders(portfolio):
+    spec, ids = load_config(str(EXAMPLE)).spec(), portfolio["application_id"].take([5, 2, 5])
+    orders = pa.table(
+        {"application_id": ids, "product": ["identity", "identity", "bureau"], "order_id": list("xyz")}
+    )
+    files = synthetic.vendor_files(portfolio, spec, orders)
+    assert set(files) == {"bureau", "identity"}
+    assert files["identity"].to_pydict() == {
+        "order_id": ["x", "y"],
+        "identity_risk": portfolio["identity_risk"].take([5, 2]).to_pylist(),
+    }

@@ -21,7 +21,7 @@ EVERYTHING = {"name": "fixed", "basket": "random"}
 
 def config(a=None, others=None, **keys):
     products = {"a": {"price": 5, "columns": "signal0"} | (a or {}), "b": {"price": 5, "columns": "signal1"}}
-    decision = {"false_negative": 100, "false_positive": 100}
+    decision = {"false_negative": 200, "false_positive": 200}
     return PLANTED | {"costs": {}, "products": products | (others or {}), "decision": decision} | keys
 
 
@@ -38,11 +38,11 @@ def played(bundle, new):
     batch = bundle.model.encoder.encode(cells_of(new), history=True)[0]
     final = simulate(bundle.model, batch)
     bills = final.held[0] * np.where(new.state.isin(["CA", "ny "]), 25, 5) + final.held[1] * 5
-    return final.held[0], bills, 100 * (final.decision != new.y)
+    return final.held[0], bills, 200 * (final.decision != new.y)
 
 
 def test_a_policy_that_knows_the_prices_beats_one_trained_on_their_mean(state):
-    new, keys = applicants(20_000, 1), {"selector": "waterfall", "rounds": 2}
+    new, keys = applicants(60_000, 1), {"selector": "waterfall", "rounds": 2}
     aware = played(bundle_of(state, spec_of(config({"price_by": BY_STATE}, **keys))), new)
     blind = played(bundle_of(state_of(applicants(6000), config({"price": 15}, **keys))), new)
     saved = (blind[1] + blind[2]) - (aware[1] + aware[2])
@@ -135,7 +135,7 @@ def test_the_terms_survive_a_stored_config_and_can_be_overridden():
     assert changed.products[0].price_by == PriceBy("state", {"CA": 4 * UNIT})
 
 
-def test_init_reads_prices_by_state_and_for_no_hits(tmp_path):
+def test_init_reads_prices_by_state_and_for_no_hits(tmp_path, capsys):
     applicants(500).to_csv(tmp_path / "history.csv", index=False)
     rows = [
         ("a", "signal0", "Other", 3.2, 0.75),
@@ -145,8 +145,9 @@ def test_init_reads_prices_by_state_and_for_no_hits(tmp_path):
     pd.DataFrame(rows, columns=["Product", "Columns", "State", "Price", "No-hit price"]).to_csv(
         tmp_path / "prices.csv", index=False
     )
-    argv = ["--history", tmp_path / "history.csv", "--label", "y", "--prices", tmp_path / "prices.csv"]
-    assert main(["init", *map(str, argv), "--output", str(tmp_path / "config.yaml")]) == 0
+    argv = [tmp_path / "history.csv", "--label", "y", "--prices", tmp_path / "prices.csv"]
+    assert main(["init", *map(str, argv)]) == 0
+    (tmp_path / "config.yaml").write_text(capsys.readouterr().out)
     a, b = load_config(str(tmp_path / "config.yaml")).spec().products
     assert (a.price, a.no_hit_price, a.price_by) == (
         3_200_000,
