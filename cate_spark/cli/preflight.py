@@ -21,7 +21,8 @@ from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
-from cate_spark.nightly.config_check import check_loop, differences, rules_by_product
+from cate_spark.nightly.config_check import check_loop, check_merging, differences, rules_by_product
+from cate_spark.nightly.vendor_files import VendorFiles, product_numbers, with_files
 from cate_spark.orders.ledger import Ledger
 from cate_spark.spark.batches import Batches, named_cells, read_parquet
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
@@ -78,6 +79,8 @@ class Preflight:
             self._run("history", self._read_history, self._spec, spark, paths.history)
         if paths.incoming:
             self._run("incoming", self._read_incoming, self._spec, spark, paths.incoming)
+        if paths.vendor_files and self._encoder:
+            self._run("vendors", self._read_vendor_files, self._encoder, spark)
         if paths.output:
             self._run("output", _probe_output, spark, paths.output)
 
@@ -159,6 +162,20 @@ class Preflight:
             commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
             raise DataError(f"{verdict}, and gates.max_reject_share is {gate:g}.{commonest}")
         return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
+
+    def _read_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
+        check_merging(encoder.spec, "A vendor file")
+        product_numbers(self._paths.vendor_locations, encoder.spec)
+        present = with_files(self._paths.vendor_locations)
+        rows = VendorFiles.read(spark, present, encoder, self._operations.text, {}, 0).rows
+        if rows is None:
+            raise _CheckWarning("no file matches paths.vendor_files yet")
+        faults = [row.fault for row in rows.select("fault").limit(_SAMPLE_ROWS).collect()]
+        if unreadable := list(filter(None, faults)):
+            raise _CheckWarning(
+                f"{len(unreadable):,} of the first {len(faults):,} rows cannot be read, such as {unreadable[0]}"
+            )
+        return f"the first {len(faults):,} rows can be read"
 
     def _causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
         causes = Counter(sample["problem"].drop_null().to_pylist())

@@ -78,8 +78,7 @@ def score(
         dry_run=dry_run,
         allow_future_date=allow_future_date,
         allow_similar_ids=allow_similar_ids,
-        vendor_files=list(map(_parse_vendor_file, vendor_file or ()))
-        or [(product, each) for product, own in settings.paths.vendor_files.items() for each in own],
+        vendor_files=list(map(_parse_vendor_file, vendor_file or ())) or settings.paths.vendor_locations,
     )
     with spark_work(verbose) as spark:
         outcome = run_night(spark, request, night_page)

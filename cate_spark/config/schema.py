@@ -208,6 +208,11 @@ class Paths(Section):
     incoming: Name | None = None
     responses: Annotated[list[Name], BeforeValidator(_as_list)] = []
     vendor_files: dict[Name, Annotated[list[Name], BeforeValidator(_as_list)]] = {}
+
+    @property
+    def vendor_locations(self) -> list[tuple[str, str]]:
+        return [(product, location) for product, own in self.vendor_files.items() for location in own]
+
     model: Name | None = None
     output: Name | None = None
 

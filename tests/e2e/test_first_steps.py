@@ -41,14 +41,13 @@ def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, c
     assert float(orders["cost"].sum()) / 3000 == pytest.approx(spend["Waterfall"], abs=0.005)
 
     truth = synthetic.credit_portfolio(3000, seed=1, first_id=4001).to_pandas()
-    final = pd.read_parquet(nights[-1] / "predictions").merge(truth, on="application_id")
-    assert set(final["status"]) == {"final"}
+    predictions = pd.concat(pd.read_parquet(night / "predictions") for night in nights)
+    final = predictions.query("status == 'final'").merge(truth, on="application_id")
+    assert sorted(final["application_id"]) == sorted(truth["application_id"])
     wrong = (final["prediction"] != final["defaulted"]) * np.where(final["defaulted"], 0.60, 0.12)
     assert (wrong * final["loan_amount"]).mean() == pytest.approx(loss["Waterfall"], abs=0.005)
 
-    assert (
-        cate_spark.load(folder / "model").plan(pd.read_parquet(folder / "incoming" / "night-3.parquet")).empty
-    )
+    assert cate_spark.load(folder / "model").plan(truth).empty
     assert main(shlex.split(re.search(r"^  inspect .*", printed, re.MULTILINE)[0])) == 0
 
 

@@ -28,6 +28,18 @@ VARIANTS = {
         "products": COMMON["products"]
         | {"noise0": {"price": 0.1, "columns": "noise0", "required_for": ["approve"]}},
     },
+    "vendors": {
+        "selector": "waterfall",
+        "classifier": {"trees": 12},
+        "reasons": {"top": 2, "codes": {"signal1": "R1"}},
+        "monotone": {"signal1": "up"},
+        "products": COMMON["products"]
+        | {
+            "signal1": COMMON["products"]["signal1"]
+            | {"price_by": {"column": "region", "prices": {"north": 30}}, "no_hit_price": 0.25},
+            "spare": {"price": 1, "backs_up": "signal1"},
+        },
+    },
     "paper": {"classifier": {"name": "svm", "rows": 100}, "fill": "mean"},
     "classes": {
         "label": "segment",
@@ -93,5 +105,5 @@ if __name__ == "__main__":
     points.unlink()
     write_answers("incumbent", model, records)
     where = "--incoming", "records.parquet", "--model", "models/waterfall", "--output", "runs"
-    loop = "--set", "explore=0.2", "--set", "keep_records=true"
+    loop = "--set", "explore=0.2", "--set", "keep_records=true", "--set", "orders.carry_open=true"
     main(["score", *where, *loop, "--run-id", "first", "--run-date", day(0)])

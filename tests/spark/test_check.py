@@ -82,3 +82,12 @@ def test_executors_with_other_libraries_warn(cate, monkeypatch):
     older = preflight.driver_versions() | {"numpy": "1.0"}
     monkeypatch.setattr(preflight, "executor_versions", lambda spark: [older])
     assert "numpy is 1.0 there" in cate("check")
+
+
+def test_vendor_files_are_read(cate, folder, sound_executors):
+    flags = "check", "--model", "model", "--set", "paths.vendor_files.signal0=v*.csv"
+    assert "no file matches" in cate(*flags)
+    (folder / "v1.csv").write_text("id,signal0\na,1\nb,1x\n")
+    assert "1 of the first 2 rows cannot be read" in cate(*flags)
+    (folder / "v1.csv").write_text("who,signal0\na,1\n")
+    assert "needs a column 'order_id'" in cate(*flags, expect=3)

@@ -16,6 +16,7 @@ import cate_spark
 from cate_spark import CateClassifier, CateModel
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.registry.packed import pack
+from tests.spark.nights import Nights, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 
 HISTORY = planted(900)
@@ -166,3 +167,17 @@ def test_bad_params_are_refused_in_the_command_lines_words(spark):
         quick(config={"decison": {}}).fit(spark.range(1))
     with pytest.raises(DataError, match="no column 'label'"):
         quick().fit(spark.range(1))
+
+
+def test_reasons_are_the_same_at_night_in_pandas_and_in_a_pipeline(cate, spark, tmp_path):
+    bundle, names = bundle_of(state_of(HISTORY, PLANTED | {"reasons": 2})), ["reason_1", "reason_2"]
+    folder = store(bundle, tmp_path / "model")
+    tables = (
+        cate_spark.load(folder).predict(NEW),
+        Nights(cate, folder, tmp_path).score(NEW).predictions,
+        CateModel(trained=pack(bundle)).transform(spark.createDataFrame(NEW)).toPandas(),
+    )
+    local, night, pipeline = (t.set_index("id").loc[NEW["id"], names].fillna("").to_numpy() for t in tables)
+    assert local.tolist() == night.tolist() == pipeline.tolist()
+    assert ((local[:, 0] != "") == (tables[0]["prediction"] == 1)).all()
+    assert 0 < (local[:, 0] != "").sum() < len(NEW)
