@@ -26,6 +26,7 @@ from cate_spark.spark.batches import Batches
 from cate_spark.spark.conditions import Condition, answer
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.internals import from_arrow_schema
+from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import slot
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spark.views import text_sql
@@ -129,7 +130,7 @@ def _vendor_answers(rows: DataFrame, known: Known) -> DataFrame:
             table, _ = read_orders(matcher.spec, changes.renaming(batch["key"], lists))
             yield pa.record_batch([batch["key"], *matcher.match(table, batch["rows"])], _VENDOR_ANSWERS.names)
 
-    return by_record.mapInArrow(match, from_arrow_schema(_VENDOR_ANSWERS))
+    return map_packed(by_record, match, from_arrow_schema(_VENDOR_ANSWERS))
 
 
 def _read_responses(source: Source) -> DataFrame:

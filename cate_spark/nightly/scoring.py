@@ -123,7 +123,7 @@ class Scoring:
         stats.add(batch_stats(self.model, batch, decisions, settled, bill, priority))
         stats.rows["explored"] += int(scored.explored.sum())
         if ORDERS in arrow.schema.names:
-            is_new = accepted & _flags(arrow[ORDERS].is_null())
+            is_new = accepted & (np.bincount(order_table.record, minlength=size) == 0)
             stats.sample_new_keys(arrow["key"], arrow["tie_break_hash"].to_numpy(), is_new, bill > 0)
 
         spread = pa.array(np.cumsum(accepted) - 1, mask=~accepted)

@@ -2,6 +2,8 @@
 
 Spark's Arrow writer works row by row, and pays for every field of every row. Numbers of one type therefore cross
 as one array a row, which about halves its time, and become columns again in the worker.
+
+For a run of null lists or maps, its time grows with the square of the run's length. So they cross as empty ones.
 """
 
 from __future__ import annotations
@@ -17,11 +19,12 @@ from pyspark.sql import types as T
 from cate_spark.spark.batches import Batches
 
 _PACKED = (T.IntegralType, T.FloatType, T.DoubleType)
+_EMPTY = {T.ArrayType: "array()", T.MapType: "map()"}
 
 
 def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-    """`work` gets the same batches as from `frame.mapInArrow`. The column names must need no quoting."""
-    names = frame.columns
+    """Like `frame.mapInArrow`, but a null list or map arrives empty. The column names must need no quoting."""
+    names, kinds = frame.columns, {field.name: type(field.dataType) for field in frame.schema}
     by_type = defaultdict(list)
     for field in frame.schema:
         by_type[field.dataType if isinstance(field.dataType, _PACKED) else field.name].append(field.name)
@@ -36,8 +39,12 @@ def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str
     def run(batches: Batches) -> Batches:
         return work(map(unpacked, batches))
 
-    packed = frame.selectExpr(*(f"array({', '.join(pack)})" if len(pack) > 1 else pack[0] for pack in packs))
-    return packed.toDF(*(pack[0] for pack in packs)).mapInArrow(run, schema)
+    def sql(pack: list[str]) -> str:
+        if empty := _EMPTY.get(kinds[pack[0]]):
+            return f"coalesce({pack[0]}, {empty})"
+        return f"array({', '.join(pack)})" if len(pack) > 1 else pack[0]
+
+    return frame.selectExpr(*map(sql, packs)).toDF(*(pack[0] for pack in packs)).mapInArrow(run, schema)
 
 
 def _columns(rows: pa.ListArray, width: int) -> list[pa.Array]:

@@ -20,8 +20,8 @@ def vendors(bench: Bench, rows: int) -> None:
     folder.mkdir()
     truth = spark.read.parquet(str(bench.portfolio.write(folder / "truth", rows // 10, _OPEN_ID)))
     truth.select("id", *spec.observed).write.parquet(str(folder / "first"))
-    # Half of the new records hold everything, as in the other cases, and so nearly a half stays open in its turn.
-    new = bench.portfolio.write(folder / "new", rows - rows // 10, _NEW_ID, 0.5)
+    # As many of the new records hold nothing, and stay open in their turn.
+    new = bench.portfolio.write(folder / "new", rows - rows // 10, _NEW_ID, 8 / 9)
     sides = {"joined": bench, "carried": replace(bench, keys={"orders": {"carry_open": True}})}
     for name, side in sides.items():
         side.verb(
@@ -52,7 +52,7 @@ def vendors(bench: Bench, rows: int) -> None:
             "one joined table": lambda: second_night("joined", "--incoming", folder / "all"),
             "carried records and vendor files": lambda: second_night("carried", "--incoming", new, *flags),
         },
-        laps=2,
+        laps=1,
     )
     tables = (
         spark.read.parquet(str(folder / f"{name}-runs" / str(run_date(2)) / "predictions")) for name in sides
