@@ -94,3 +94,15 @@ def test_rules_that_the_history_answers_are_applied_and_the_others_are_named(cat
     assert "never sees" not in page
     assert "This column is read by rules.<b>.required" in page
     assert "not valid Spark SQL" in cate("evaluate", *flags, "--set", "rules.a.eligible=age >", expect=2)
+
+
+def test_the_case_is_given_in_money_a_year(cate, tmp_path):
+    write_history(tmp_path, 1000, signal=4)
+    keys = [*SETTINGS, "decision={false_negative: 300, false_positive: 100}"]
+    flags = "--history", tmp_path / "history.csv", "--output", tmp_path, "--no-sweep", "--splits", 1
+    printed = cate("evaluate", *flags, "--records-per-year", 50_000, *(f"--set={key}" for key in keys))
+    spend = pd.read_csv(tmp_path / "results.csv").set_index("method")["spend"]
+    for text in (printed, html.unescape((tmp_path / "report.html").read_text())):
+        words = " ".join(text.split())
+        assert f"costs {spend['cate'] * 50_000:,.0f}, against {spend['everything'] * 50_000:,.0f}" in words
+        assert "Approval" in words
