@@ -208,13 +208,12 @@ class Paths(Section):
     incoming: Name | None = None
     responses: Annotated[list[Name], BeforeValidator(_as_list)] = []
     vendor_files: dict[Name, Annotated[list[Name], BeforeValidator(_as_list)]] = {}
+    model: Name | None = None
+    output: Name | None = None
 
     @property
     def vendor_locations(self) -> list[tuple[str, str]]:
         return [(product, location) for product, own in self.vendor_files.items() for location in own]
-
-    model: Name | None = None
-    output: Name | None = None
 
 
 class OrderSettings(Section):

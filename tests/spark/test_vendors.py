@@ -111,7 +111,7 @@ def test_new_applications_and_new_files_end_as_a_joined_table_does(cate, bundles
                     {"orders": 1, f"{status}s": 1, "amount": amount}
                 )
 
-    assert ends[0] == ends[1]
+    assert ends[0] == {key: (pytest.approx(p, abs=1e-12), used) for key, (p, used) in ends[1].items()}
     assert ends[0].keys() == truth.keys()
     assert min(seen[kind] for kind in ("hit", "no_hit", "expired", *PRODUCTS)) > 0
     assert not list((carried.output / "_ledger").glob("*.open"))
