@@ -1,9 +1,13 @@
 """Loose bounds, so that the package fits a managed platform's libraries. conf/*.lock has exact versions."""
 
+import os
 from pathlib import Path
 from runpy import run_path
 
 from setuptools import find_packages, setup
+
+# A managed platform brings its own PySpark, and may refuse a library that asks for one.
+PYSPARK = [] if os.environ.get("CATE_SPARK_WITHOUT_PYSPARK") else ["pyspark[sql]>=3.5"]
 
 setup(
     name="cate-spark",
@@ -23,7 +27,7 @@ setup(
         "pandas>=1.5,<3",  # PySpark does not support pandas 3
         "pyarrow>=14",
         "pydantic>=2.7",
-        "pyspark>=3.5",
+        *PYSPARK,
         "python-calamine>=0.3",
         "rich>=13",
         "ruamel.yaml>=0.18",

@@ -111,7 +111,8 @@ submit() {
 
   # In cluster mode the driver runs elsewhere, and spark-submit's log is all that there is to see.
   if [[ ! " ${flags[*]:-} " =~ (--deploy-mode|deployMode)[\ =]cluster ]]; then
-    export PYSPARK_DRIVER_PYTHON=$python
+    # Only this setting outranks a cluster's spark.pyspark.python. A later flag outranks it in turn.
+    flags=(--conf "spark.pyspark.driver.python=$python" ${flags[@]+"${flags[@]}"})
     if [[ " ${flags[*]:-} $* " == *" --verbose "* ]]; then
       filter_stderr '.^' # matches nothing
     else
@@ -141,6 +142,8 @@ case " $* " in
   " test "*) run_tests "${@:2}" ;;
   *" --help "* | *" -h "*) ;;
   " demo "* | " check "* | " train "* | " replan "* | " score "* | " evaluate "* | " monitor "* | " collect "* | " init "*"table:"*) submit "$@" ;;
+  *) ((${#flags[@]} == 0)) || submit "$@" ;; # they may be what reaches a URL
 esac
 install requirements.lock
+[[ -n ${SPARK_HOME:-} ]] || export SPARK_CONF_DIR=${SPARK_CONF_DIR:-$root/conf} # a URL starts Spark
 exec "$python" "$root/jobs/cate.py" "$@"

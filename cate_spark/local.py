@@ -21,6 +21,7 @@ from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
 from cate_spark.model.decide import decide
 from cate_spark.model.results import plan_columns, prediction_columns
+from cate_spark.spark.active import through_active_session
 from cate_spark.spec.names import match_names, require_names
 from cate_spark.spec.operations import TextFormat
 
@@ -55,12 +56,14 @@ def load(
     ConfigError
         If `config` is not valid.
     """
-    stored = ModelStore(model_dir).open(version)
+    with through_active_session():
+        stored = ModelStore(model_dir).open(version)
     if config is None:
         return LocalModel(stored.model(), stored.name)
     from cate_spark.config import Config, load_config  # slow to import, and scoring needs none of it
 
-    settings = Config(config) if isinstance(config, Mapping) else load_config(os.fspath(config))
+    with through_active_session():
+        settings = Config(config) if isinstance(config, Mapping) else load_config(os.fspath(config))
     return LocalModel(stored.model(), stored.name, settings.operations.text)
 
 
@@ -158,7 +161,8 @@ class LocalModel:
         if isinstance(frame, pd.DataFrame):
             return self._encode(frame, RowErrors(len(frame)), self._text.date_format)
         if isinstance(frame, str | os.PathLike):
-            return self._encode(*self._read_files(os.fspath(frame)), date_format=None)
+            with through_active_session():
+                return self._encode(*self._read_files(os.fspath(frame)), date_format=None)
         raise TypeError(f"Expected a pandas DataFrame or a path, not {type(frame).__name__}.")
 
     def _read_files(self, location: str) -> tuple[pd.DataFrame, RowErrors]:

@@ -26,6 +26,7 @@ from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
 from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
 from cate_spark.spark import frames
+from cate_spark.spark.active import through_active_session
 from cate_spark.spark.history import read_history
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
@@ -259,7 +260,8 @@ class CateModel(Model, _CateParams):
         version : str, optional
             A stored version's name.
         """
-        return cls(trained=pack(ModelStore(model_dir).open(version).bundle()))
+        with through_active_session():
+            return cls(trained=pack(ModelStore(model_dir).open(version).bundle()))
 
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
         """Stores this model as a version for `score` and `load`, and returns the version's name.
@@ -271,7 +273,8 @@ class CateModel(Model, _CateParams):
         promote : bool
             Whether this version becomes the live one.
         """
-        store = ModelStore(model_dir)
+        with through_active_session():
+            store = ModelStore(model_dir)
         if self.version not in store.versions():
             store.save(self._part("bundle"))
         if promote:

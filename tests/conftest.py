@@ -7,6 +7,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Tiny tables never repay the optimising compiler. Without it, the default code cache is too small for Spark.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=400m -XX:+UseSerialGC"
+MOUNTED = "viewfs://mounted/disk"  # the local disk, by a URL that only Spark can open
 
 
 @pytest.fixture(scope="session")
@@ -26,12 +27,19 @@ def spark(tmp_path_factory):
         .config("spark.driver.extraJavaOptions", QUICK_JVM)
         .config("spark.sql.codegen.cache.maxEntries", "2000")
         .config("spark.python.sql.dataFrameDebugging.enabled", "false")
+        .config("spark.hadoop.fs.viewfs.mounttable.mounted.link./disk", "file:///")
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .getOrCreate()
     )
     session.sparkContext.setLogLevel("OFF")
     yield session
     session.stop()
+
+
+@pytest.fixture(params=["", MOUNTED], ids=["direct", "through_spark"])
+def way(request):
+    """What to put before an absolute path, for each way of reaching files."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ from cate_spark.nightly.merging import Merging
 from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.stats import RunStats
-from cate_spark.nightly.writing import Writing
+from cate_spark.nightly.writing import Destination, Writing
 from cate_spark.orders.cap import Limits, fill
 from cate_spark.orders.ledger import Ledger, folder_name
 from cate_spark.orders.replay import with_current_keys
@@ -67,18 +67,22 @@ def local_night(
 
         earlier = ledger.spent_on(run_date.isoformat())
         cap = operations.nightly_cap
-        writing = Writing(
-            Outputs("id", run_id, run_date, "local"),
-            Limits({}) if cap is None else _limits(staged, stats, max(0, cap - earlier)),
-            SimilarIds(list(stats.new_keys)),
+        destination = Destination(
             ledger.work / "staged",
             {name: ledger.work / "run" / name for name in (*TABLES, *["records"] * operations.keep_records)}
             | {"state": ledger.next_state}
             | ({"open": ledger.next_open} if carries else {}),
         )
+        writing = Writing(
+            Outputs("id", run_id, run_date, "local"),
+            Limits({}) if cap is None else _limits(staged, stats, max(0, cap - earlier)),
+            SimilarIds(list(stats.new_keys)),
+            staged.schema,
+            tuple(destination.folders),
+        )
         size = -(-len(staged) // tasks)
-        parts = [writing.write(task, [staged.slice(task * size, size)], stats) for task in range(tasks)]
-        files = writing.complete(parts, staged.schema)
+        shares = [writing.tables([staged.slice(task * size, size)], stats) for task in range(tasks)]
+        files = destination.complete(map(destination.write, range(tasks), shares), writing.empty_tables())
         manifest = {
             "format": FORMAT,
             "run_id": run_id,

@@ -10,6 +10,7 @@ import typer
 
 from cate_spark.cli import check, demo, evaluate, init, inspect, loop, models, rebuild, score
 from cate_spark.cli.console import complain
+from cate_spark.cli.options import spark_on_demand
 from cate_spark.errors import CateError
 
 __all__ = ["main"]
@@ -42,8 +43,10 @@ for _verb in _VERBS:
 
 def main(argv: Sequence[object] | None = None) -> int:
     """Runs one verb. Returns 0 when done, 2 for bad usage or config, 3 for refused data, 1 for anything else."""
+    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     try:
-        _app([str(word) for word in (sys.argv[1:] if argv is None else argv)], prog_name="cate-spark")
+        with spark_on_demand(verbose="--verbose" in words):
+            _app(words, prog_name="cate-spark")
     except SystemExit as done:
         return int(done.code or 0)
     except CateError as error:

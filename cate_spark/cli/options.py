@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,8 +12,10 @@ from typer import Option
 from cate_spark.cli.console import progress
 from cate_spark.config import Config, load_config
 from cate_spark.errors import ConfigError
+from cate_spark.io.filesystems import reaching_through
 
 if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
     from pyspark.sql import SparkSession
 
 _TABLE = "a Parquet or text file, folder or glob, or table:catalog.name."
@@ -44,6 +47,25 @@ def path(config: Config, name: str, flag: str | None) -> str:
     if not (flag or configured):
         raise ConfigError(f"Give --{name}, or set paths.{name} in the config.")
     return flag or configured
+
+
+@contextmanager
+def spark_on_demand(verbose: bool) -> Iterator[None]:
+    """In here, the first URL starts Spark, which then stays for the verb's other work."""
+
+    @cache
+    def filesystem(scheme: str, authority: str) -> AbstractFileSystem | None:
+        from cate_spark.spark.hadoop import hadoop_filesystem
+        from cate_spark.spark.session import NoJavaError, active_session, spark_session
+
+        try:
+            spark = active_session() or sessions.enter_context(spark_session(verbose))
+        except NoJavaError:
+            return None
+        return hadoop_filesystem(spark, scheme, authority)
+
+    with ExitStack() as sessions, reaching_through(filesystem):
+        yield
 
 
 @contextmanager

@@ -22,10 +22,12 @@ from cate_spark.io.parquet_writer import ParquetPartWriter
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
 from cate_spark.nightly.config_check import check_loop, check_merging, differences, rules_by_product
+from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.vendor_files import VendorFiles, product_numbers, with_files
 from cate_spark.orders.ledger import Ledger
-from cate_spark.spark.batches import Batches, named_cells, read_parquet
+from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
+from cate_spark.spark.files import read_parquet
 from cate_spark.spark.history import read_history
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.tables import Source, open_table
@@ -83,6 +85,8 @@ class Preflight:
             self._run("vendors", self._read_vendor_files, self._encoder, spark)
         if paths.output:
             self._run("output", _probe_output, spark, paths.output)
+        if self._operations.publish:
+            self._run("publish", self._find_targets, spark)
 
     def _run(self, subject: str, check: Callable[..., str], *arguments: Any) -> bool:
         log.info("Checking the %s", subject)
@@ -177,6 +181,10 @@ class Preflight:
             )
         return f"the first {len(faults):,} rows can be read"
 
+    def _find_targets(self, spark: SparkSession) -> str:
+        check_targets(spark, self._operations.publish)
+        return f"{', '.join(self._operations.publish.values())} can take a run's rows, or be made"
+
     def _causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
         causes = Counter(sample["problem"].drop_null().to_pylist())
         if self._encoder:
@@ -218,7 +226,7 @@ def _nearest_existing(folder: Folder) -> Folder:
 
 
 def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
-    """As in a night: the executors' Python writes, the driver lists, and Spark reads the ledger's state."""
+    """As in a night: the executors write, the driver lists, and Spark reads the ledger's state."""
     url = table.url
 
     def write(batches: Batches) -> Batches:
@@ -229,13 +237,16 @@ def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
 
     row = spark.range(1, numPartitions=1)
     try:
-        row.mapInArrow(write, row.schema).collect()
+        if table.through_spark:
+            row.write.parquet(url)
+        else:
+            row.mapInArrow(write, row.schema).collect()
     except Exception as error:
         raise ConfigError(f"The executors cannot write to {output}: {first_cause(error)}") from None
     if not table.names():
         raise ConfigError(f"The driver cannot see what executors write to {output}. Choose shared storage.")
     try:
-        read_parquet(spark, url, row.schema).collect()
+        read_parquet(spark, [url], row.schema).collect()
     except Exception as error:
         raise ConfigError(f"Spark cannot read from {output}: {first_cause(error)}") from None
 

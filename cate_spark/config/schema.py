@@ -243,6 +243,14 @@ class ExploreSettings(Section):
     share: Share
 
 
+class PublishSettings(Section):
+    plans: Name | None = None
+    predictions: Name | None = None
+    rejects: Name | None = None
+    ledger: Name | None = None
+    records: Name | None = None
+
+
 class OperationSettings(Section):
     paths: Paths = Paths()
     encoding: Annotated[str, AfterValidator(check_encoding)] | None = None
@@ -255,6 +263,7 @@ class OperationSettings(Section):
     gates: GateSettings = GateSettings()
     explore: Annotated[ExploreSettings, _shorthand_for("share")] | None = None
     keep_records: bool = False
+    publish: PublishSettings = PublishSettings()
 
 
 TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial

@@ -76,6 +76,7 @@ def to_operations(settings: OperationSettings) -> Operations:
         gates=Gates(**settings.gates.given()),
         explore=Explore(settings.explore.share) if settings.explore else None,
         keep_records=settings.keep_records,
+        publish=_publish(settings),
     )
 
 
@@ -99,6 +100,13 @@ def _method(
     except pydantic.ValidationError as error:
         raise ConfigError("\n".join(explain(fault, schema, (key,)) for fault in error.errors())) from None
     return Method(name, {option: getattr(validated, option) for option in options})
+
+
+def _publish(settings: OperationSettings) -> dict[str, str]:
+    named = {table: name.removeprefix("table:").strip() for table, name in settings.publish if name}
+    if len({name.lower() for name in named.values()}) < len(named):
+        raise ConfigError("publish: two of the run's tables go to one catalog table. Give each its own.")
+    return named
 
 
 def _check_products(spec: Spec) -> None:

@@ -1,4 +1,4 @@
-"""A folder on any file system that fsspec reaches, with the few operations that commits are built from."""
+"""A folder on any file system, with the few operations that commits are built from."""
 
 from __future__ import annotations
 
@@ -8,25 +8,24 @@ import json
 import os
 import posixpath
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from cate_spark.errors import CateError, ConfigError
+from cate_spark.io import consensus
+from cate_spark.io.filesystems import READ_AHEAD, resolve
 
-from cate_spark.errors import ConfigError
+_SIZE = "{} bytes"  # stands for the digest of a file that Spark wrote, which would have to be fetched again
 
 
 class Folder:
     def __init__(self, location: object) -> None:
         self.location = str(location).rstrip("/") or "/"
-        try:
-            self._files, self._path = fsspec.url_to_fs(self.location)
-        except (ImportError, ValueError) as error:
-            raise ConfigError(f"Cannot reach {self.location}: {error}") from None
-        self.is_local = isinstance(self._files, LocalFileSystem)
+        address = resolve(self.location, ConfigError)
+        self._files, self._path, self.through_spark = address
+        self.is_local = address.is_local
 
     @classmethod
     def containing(cls, file: str) -> tuple[Folder, str]:
@@ -34,7 +33,9 @@ class Folder:
         return cls(folder or "."), name
 
     def __truediv__(self, name: str) -> Folder:
-        return Folder(posixpath.join(self.location, name))
+        inner = object.__new__(Folder)
+        vars(inner).update(vars(self), location=posixpath.join(self.location, name), _path=self._at(name))
+        return inner
 
     def __reduce__(self) -> tuple[type[Folder], tuple[str]]:
         """A worker has another working directory, and makes its own connection."""
@@ -81,9 +82,24 @@ class Folder:
         with ThreadPoolExecutor(8) as threads:
             return dict(threads.map(digest, names))
 
+    def sizes(self) -> dict[str, str]:
+        """Of the files here and below, each in place of its digest."""
+        self._files.invalidate_cache()
+        found = self._files.find(self._path, detail=True)
+        return {
+            posixpath.relpath(path, self._path): _SIZE.format(info["size"]) for path, info in found.items()
+        }
+
+    def changed(self, expected: Mapping[str, str]) -> list[str]:
+        """Those of these files that do not have their digest, or their size."""
+        hashed = [name for name, mark in expected.items() if not mark.endswith(_SIZE.format(""))]
+        found = (self.sizes() if len(hashed) < len(expected) else {}) | self.digests(hashed)
+        return sorted(name for name, mark in expected.items() if found.get(name) != mark)
+
     def open(self, name: str, mode: str) -> BinaryIO:
-        if mode != "rb":
-            self._files.makedirs(self._path, exist_ok=True)
+        if mode == "rb":
+            return self._files.open(self._at(name), mode, **({} if self.is_local else READ_AHEAD))
+        self._make()
         return self._files.open(self._at(name), mode)
 
     def read(self, name: str, most: int = -1) -> bytes:
@@ -96,7 +112,8 @@ class Folder:
     def write(self, name: str, data: bytes | str) -> None:
         """A reader sees the old content or the new, never a part."""
         if not self.is_local:
-            return self._put(name, data, "wb")
+            self._make()
+            return self._files.pipe_file(self._at(name), data.encode() if isinstance(data, str) else data)
         temporary = f".{name}.{uuid.uuid4().hex}"
         self._put(temporary, data, "wb")
         self.move(temporary, self, name)
@@ -104,10 +121,12 @@ class Folder:
 
     def create(self, name: str, data: bytes) -> bool:
         """False if the file is there with other data. Of several writers, each with its own, just one succeeds."""
+        if not self.is_local:
+            return consensus.create(self, name, data)
         try:
             self._put(name, data, "xb")
         except OSError as error:
-            # A client that loses the reply and sends the request again is told that its own file exists.
+            # An NFS client that loses the reply and sends the request again is told that its own file exists.
             if not (self.has(name) and self.read(name) == data):
                 if isinstance(error, FileExistsError):
                     return False
@@ -130,18 +149,32 @@ class Folder:
             os.close(descriptor)
 
     def move(self, name: str, target: Folder, new_name: str) -> None:
-        self._files.makedirs(posixpath.dirname(target._at(new_name)), exist_ok=True)
-        self._files.mv(self._at(name), target._at(new_name))
+        """A file, or a folder to a name that is free."""
+        target._make()
+        if not self._files.async_impl:
+            return self._files.mv(self._at(name), target._at(new_name), recursive=True)
+        # An object store can only copy. Its client does so for all files at once, but may not wait for the end.
+        source, copied = self / name, target / new_name
+        if not (sizes := source.sizes()):
+            raise FileNotFoundError(source.location)
+        sources, copies = (
+            [posixpath.normpath(each._at(file)) for file in sizes] for each in (source, copied)
+        )
+        self._files.copy(sources, copies)
+        if copied.changed(sizes):
+            raise OSError(f"The store has not finished copying {source}. Run again.")
+        source.remove()
 
     def move_to(self, target: Folder, names: Iterable[str]) -> None:
-        """Moves those of these files that are still here, so it can be repeated, or run twice at once."""
-        folders = set()
+        """Moves those of these files and folders that are still here, so it can be repeated, or run twice at once."""
         for name in names:
             with suppress(FileNotFoundError):
-                self.move(name, target, name)
-            folders.add(posixpath.dirname(name))
-        for folder in sorted(folders, reverse=True):
-            target.sync(folder)
+                if (target / name).is_folder():  # an earlier move was cut short
+                    (self / name).move_to(target / name, (self / name).names())
+                else:
+                    self.move(name, target, name)
+        with suppress(FileNotFoundError):
+            target.sync()
 
     def remove(self) -> None:
         """As far as it can: a rival run may be writing here, and will clean up after itself."""
@@ -156,11 +189,24 @@ class Folder:
         probe = posixpath.join(nearest, f".probe-{uuid.uuid4().hex}")
         try:
             self._files.pipe_file(probe, b"")
+            is_listed = self.is_local or posixpath.basename(probe) in self.names()
             self._files.rm_file(probe)
+        except CateError:
+            raise
         except OSError as error:
             raise ConfigError(
                 f"Cannot write to {self}: {error.strerror or error}. Choose another folder."
             ) from None
+        if not is_listed:
+            raise ConfigError(
+                f"{self} does not list a file that was just written to it, so two runs could both commit. Let the "
+                "job's role list this folder, or choose a store whose listings are consistent."
+            )
+
+    def _make(self) -> None:
+        """An object store has no folders, and its client would try to make the bucket."""
+        if not self._files.async_impl:
+            self._files.makedirs(self._path, exist_ok=True)
 
     def _put(self, name: str, data: bytes | str, mode: str) -> None:
         with self.open(name, mode) as stream:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from cate_spark.errors import DataError, NoFilesError
+from cate_spark.io.filesystems import READ_AHEAD, resolve
+from cate_spark.io.table_formats import refuse_managed_files
 
 PARQUET_MAGIC = b"PAR1"
-_HASHED_WHOLE_BYTES = 256 << 20
-_TRANSACTION_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_HASHED_WHOLE_BYTES, _FETCHED_WHOLE_BYTES = 256 << 20, 256 << 10
 
 T = TypeVar("T")
 Listing = dict[str, dict[str, Any]]  # what fsspec knows of each path
@@ -33,6 +34,8 @@ class TableFile:
     size: int
     etag: str | None = None
     written: str = ""  # differs once the file is written again or replaced
+    through_spark: bool = False  # so a worker's Python cannot open it, unless Spark hands it the `content`
+    content: bytes | None = field(default=None, repr=False)
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -44,10 +47,14 @@ class TableFile:
         }
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        filesystem, path = _resolve(self.url)
+    def open(self, read_ahead: bool = True) -> Iterator[IO[bytes]]:
+        if self.content is not None:
+            yield io.BytesIO(self.content)
+            return
+        address = resolve(self.url, DataError)
+        options = {} if address.is_local else READ_AHEAD if read_ahead else {"cache_type": "none"}
         try:
-            with filesystem.open(path, "rb") as stream:
+            with address.filesystem.open(address.path, "rb", **options) as stream:
                 yield stream
         except (FileNotFoundError, PermissionError) as error:
             raise DataError(
@@ -58,31 +65,27 @@ class TableFile:
 
 def list_files(location: str) -> list[TableFile]:
     """The files that hold data, by name. Like Spark, this passes over names that start with `_` or `.`."""
-    filesystem, path = _resolve(location)
+    filesystem, path, through_spark = address = resolve(location, DataError)
     try:
         root, found = _find(filesystem, path)
     except PermissionError as error:
         raise DataError(
             f"Cannot list {error.filename or location}: permission denied. Allow it to be read, or move it."
         ) from None
-    scheme = f"{location.partition('://')[0]}://" if "://" in location else "file://"
+    if address.is_local or "://" not in path:  # a web address is its own path, and has no folders
+        refuse_managed_files(location, filesystem, found)
+    # Some file systems leave the host out of their paths, so a URL keeps the location's own beginning.
+    beyond_root = path.removeprefix(root).count("/")
+    root_url = f"file://{root}" if address.is_local else location.rstrip("/").rsplit("/", beyond_root)[0]
     files = []
     for found_path, info in sorted(found.items()):
         name = found_path.removeprefix(root).lstrip("/")
-        if layer := next((_TRANSACTION_LOGS[f] for f in name.split("/") if f in _TRANSACTION_LOGS), None):
-            raise DataError(
-                f"{location} is a {layer} table, whose files include deleted rows. "
-                "Give it by its catalog name, as table:catalog.name."
-            )
         if found_path != path and _is_hidden_under(root, found_path):
             continue
         info = _link_target(filesystem, found_path) if info.get("islink") else info
         if info["size"]:
-            url, written = (
-                _root_url(location, scheme, root) + name,
-                f"{info.get('mtime')} {info.get('created')}",
-            )
-            files.append(TableFile(url, name, info["size"], info.get("ETag") or info.get("etag"), written))
+            etag, written = info.get("ETag") or info.get("etag"), f"{info.get('mtime')} {info.get('created')}"
+            files.append(TableFile(f"{root_url}/{name}", name, info["size"], etag, written, through_spark))
     if files:
         return files
     if found or filesystem.isdir(path):
@@ -110,7 +113,8 @@ def each_file(work: Callable[[TableFile], T], files: Sequence[TableFile]) -> lis
 
 def digest(files: Sequence[TableFile]) -> str:
     """Changes when a file is edited, added or removed, but not when it is touched or copied."""
-    small = sum(file.size for file in files) <= _HASHED_WHOLE_BYTES
+    most = _FETCHED_WHOLE_BYTES if any(file.through_spark for file in files) else _HASHED_WHOLE_BYTES
+    small = sum(file.size for file in files) <= most
     marks = each_file(_content_hash if small else _cheapest_mark, files)
     entries = [(file.name, file.size, mark) for file, mark in zip(files, marks, strict=True)]
     return hashlib.sha256(repr(entries).encode()).hexdigest()
@@ -128,25 +132,12 @@ def _content_hash(file: TableFile, start: int = 0) -> str:
 def _cheapest_mark(file: TableFile) -> str:
     if file.etag:
         return file.etag
-    with file.open() as stream:
+    with file.open(read_ahead=False) as stream:
         stream.seek(max(file.size - 8, 0))
         tail = stream.read()
     # A Parquet footer has the size and the range of every column chunk.
     footer = int.from_bytes(tail[:4], "little") + 8 if tail.endswith(PARQUET_MAGIC) else file.size
     return _content_hash(file, max(file.size - footer, 0))
-
-
-def _resolve(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    if "://" not in location or location.startswith("file://"):
-        path = re.sub("^file:(//)?(?=/)", "", location)
-        return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
-    try:
-        return fsspec.core.url_to_fs(location)
-    except (ImportError, ValueError) as error:
-        raise DataError(
-            f"Cannot reach {location}: {error}. Install the fsspec package for that file system, "
-            "or give the table by its catalog name, as table:catalog.name."
-        ) from None
 
 
 def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listing]:
@@ -201,15 +192,6 @@ def _link_target(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, 
         raise DataError(
             f"{path} is a link that cannot be followed: {error.strerror}. Restore its target, or remove the link."
         ) from None
-
-
-def _root_url(location: str, scheme: str, root: str) -> str:
-    """Some file systems drop the host from their paths (hdfs, abfss), so it is taken from the location."""
-    host = location.removeprefix(scheme).partition("/")[0] if location.startswith(scheme) else ""
-    folders = root.lstrip("/")
-    if folders.partition("/")[0] in (host, host.partition("@")[0]):
-        folders = folders.partition("/")[2]
-    return f"{scheme}{host}/{folders}/" if folders else f"{scheme}{host}/"
 
 
 def _is_hidden_under(root: str, path: str) -> bool:

@@ -13,6 +13,7 @@ from cate_spark.io.files import Folder
 from cate_spark.monitoring.outcomes import Outcomes
 from cate_spark.monitoring.runs import Runs, first_of_each_id
 from cate_spark.orders.runs import RECORDS
+from cate_spark.spark.files import spark_url
 from cate_spark.spark.tables import Source
 from cate_spark.spec import EXPLORED, Spec
 from cate_spark.spec.names import match_names
@@ -84,5 +85,5 @@ def collect(
     log.info("Writing the history")
     columns = {spec.id_column: "id", **labels, spec.label or "": "label"}
     columns = {name: label for name, label in columns.items() if label in records.columns}
-    records.select(*columns.values()).toDF(*columns).write.mode("append").parquet(output.url)
+    records.select(*columns.values()).toDF(*columns).write.mode("append").parquet(spark_url(output.url))
     return Collected(total, with_outcome, explored, tuple(notes))

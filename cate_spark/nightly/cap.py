@@ -32,7 +32,7 @@ def limits_within(money: int, staged: Staged, baskets: Mapping[Cell, int]) -> Li
 
 
 def _queue(staged: Staged) -> DataFrame:
-    def places(_: int, batches: Batches) -> Batches:
+    def places(batches: Batches) -> Batches:
         for batch in batches:
             yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
 

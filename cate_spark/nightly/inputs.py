@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -24,6 +23,7 @@ from cate_spark.orders.vendor_answers import ANSWER, VendorAnswers
 from cate_spark.orders.vendor_rows import ROW
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.conditions import Condition, answer
+from cate_spark.spark.files import read_parquet
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.packing import map_packed
@@ -101,10 +101,7 @@ def _side_by_side(frames: Sequence[DataFrame]) -> DataFrame:
 
 
 def _read_stored(spark: SparkSession, stored: StoredState, schema: pa.Schema) -> DataFrame:
-    """Whatever the cluster's own settings, a file that cannot be read is an error."""
-    reader = spark.read.options(ignoreCorruptFiles=False, ignoreMissingFiles=False)
-    pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", stored.folder.url)
-    return reader.schema(from_arrow_schema(schema)).parquet(pattern)
+    return read_parquet(spark, [stored.folder.url], from_arrow_schema(schema))
 
 
 def _vendor_answers(rows: DataFrame, known: Known) -> DataFrame:
@@ -167,11 +164,15 @@ def _match(
 
 
 def _order_ids(spark: SparkSession, state: StoredState) -> DataFrame:
-    """A task reads each file itself, which spares the orders a trip from the JVM."""
+    """Where it can, a task reads each file itself, which spares the orders a trip from the JVM."""
+    schema = "key string, place int, order_id string"
 
-    def identify(numbers: Batches) -> Batches:
-        for batch in state.batches(number for task in numbers for number in task["id"].to_pylist()):
-            yield order_places(batch["key"], batch[ORDERS])
+    def identify(batches: Batches) -> Batches:
+        return (order_places(batch["key"], batch[ORDERS]) for batch in batches)
 
-    files = spark.range(len(state.files), numPartitions=len(state.files))
-    return files.mapInArrow(identify, "key string, place int, order_id string")
+    def read(numbers: Batches) -> Batches:
+        return identify(state.batches(number for task in numbers for number in task["id"].to_pylist()))
+
+    if state.folder.through_spark:
+        return _read_stored(spark, state, STATE).mapInArrow(identify, schema)
+    return spark.range(len(state.files), numPartitions=len(state.files)).mapInArrow(read, schema)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Protocol
@@ -33,22 +34,24 @@ from cate_spark.nightly.inputs import RESPONSE_COLUMNS, Known, rule_columns, wit
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import Merging
 from cate_spark.nightly.outputs import Outputs
+from cate_spark.nightly.publishing import check_targets, copy_to_catalog, finish_copy
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.vendor_files import Locations, VendorFiles, product_numbers, with_files
-from cate_spark.nightly.writing import Writing, write_tables
+from cate_spark.nightly.writing import Destination, Writing
 from cate_spark.orders.cap import Limits
-from cate_spark.orders.commits import FilesRead
+from cate_spark.orders.commits import FilesRead, finish_commits
 from cate_spark.orders.ledger import Ledger, TableFiles
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, OPEN, RECORDS, REPORT, TABLES, Manifest
 from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.orders.vendor_answers import VendorAnswers
 from cate_spark.policy.rules import max_ages, rule_conditions
+from cate_spark.spark.catalog import CATALOG_PREFIX, pinned
 from cate_spark.spark.incoming import inputs_of, read_incoming
 from cate_spark.spark.internals import to_arrow_schema
-from cate_spark.spark.tables import CATALOG_PREFIX, Source, fingerprint, open_table
+from cate_spark.spark.tables import Source, fingerprint, open_table
 from cate_spark.spec import Spec
 from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.names import name_key
@@ -90,23 +93,30 @@ class Outcome:
 
 
 def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], str]) -> Outcome:
-    ledger = Ledger(request.output)
+    if not request.dry_run:
+        finish_commits(Folder(request.output))
+    ledger, request = Ledger(request.output), _at_snapshots(spark, request)
     folder = ledger.run_folder(request.run_id, trial=request.dry_run)
     if request.dry_run:
         work = ledger.trial_work
         try:
             manifest, _ = _Night(spark, request, ledger).prepare(work, page)
             folder.remove()
-            (work / "run").move_to(folder, sorted((work / "run").files(), key=MANIFEST.__eq__))
+            (work / "run").move_to(folder, sorted((work / "run").names(), key=MANIFEST.__eq__))
         finally:
             work.remove()
         return Outcome(folder, manifest)
 
     ledger.finish_interrupted(request.run_id)
+    targets = request.config.operations.publish
+    check_targets(spark, targets)
     if earlier := ledger.manifest(request.run_id):
         _require_same_inputs(spark, request, earlier)
+        copy_to_catalog(spark, folder, earlier, targets)
         return Outcome(folder, earlier, repeated=True)
     ledger.require_date(request.run_date, request.allow_future_date)
+    if targets and ledger.head:
+        finish_copy(spark, ledger.run_folder(ledger.head.run_id), targets)
     try:
         night = _Night(spark, request, ledger)
         manifest, files = night.prepare(ledger.work, page)
@@ -114,6 +124,7 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     except BaseException:
         ledger.abandon()
         raise
+    copy_to_catalog(spark, folder, manifest, targets)
     return Outcome(folder, manifest)
 
 
@@ -134,7 +145,7 @@ class _Night:
         self._rules: dict[int, Rule] = rules_by_product(self._operations.rules, configured, spec)
         for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
             folder.require_writable()
-        self._state = ledger.verify()
+        self._state, self._spent_earlier = ledger.verify(), ledger.spent_on(request.run_date.isoformat())
         self.changes = ledger.product_changes(to_mapping(spec))
         self._warnings += [*ledger.warnings(request.run_id), *self.changes.warnings()]
         self._open_records = ledger.open_records if spec.id else None
@@ -154,28 +165,17 @@ class _Night:
             for product, location in self._request.vendor_files
             if (product, location) not in request.vendor_files
         ]
-        watched = _list_inputs(request)
-        try:
+        with ExitStack() as cleanup:
+            # Also after a failure, which a file that changed would explain.
+            for location, listed in _list_inputs(request).items():
+                cleanup.callback(require_unchanged, location, listed)
             sources = _open_inputs(self._spark, request, model.spec.named_columns)
+            cleanup.enter_context(sources[0].unchanged([model.spec.id] if model.spec.id else []))
             inputs = _fingerprints(self._spark, request)
-            staged, schema, stats = self._score(request, sources, work)
-        finally:
-            # A file that changed also explains any failure to read it.
-            for location, listed in watched.items():
-                require_unchanged(location, listed)
-        gates.enforce_gates(stats, model, operations.gates)
-
-        log.info("Writing plans and predictions")
-        spent_earlier = self._ledger.spent_on(request.run_date.isoformat())
-        writing = Writing(
-            Outputs(model.spec.id_column, request.run_id, request.run_date, self._version.name),
-            self._limits(staged, stats, spent_earlier),
-            SimilarIds(list(stats.new_keys)),
-            work / "staged",
-            {name: work / "run" / name for name in (*TABLES, *[RECORDS] * operations.keep_records)}
-            | self._ledger_folders(),
-        )
-        files = write_tables(staged, schema, writing, stats)
+            staged, schema, stats = self._score(request, sources, work, cleanup)
+            gates.enforce_gates(stats, model, operations.gates)
+            log.info("Writing plans and predictions")
+            files = self._write(staged, schema, stats, work)
 
         card = self._version.card()
         self._warnings += gates.check_respelled_ids(stats, request.allow_similar_ids)
@@ -188,7 +188,7 @@ class _Night:
             "dry_run": request.dry_run,
             "model_version": self._version.name,
             "warnings": self._warnings,
-            **results(stats, model, operations, spent_earlier),
+            **results(stats, model, operations, self._spent_earlier),
             "drift": {name: round(index, 4) for name, index in drift(stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
@@ -199,7 +199,7 @@ class _Night:
         return manifest, files
 
     def _score(
-        self, request: Request, sources: list[Source], work: Folder
+        self, request: Request, sources: list[Source], work: Folder, cleanup: ExitStack
     ) -> tuple[Staged, pa.Schema, RunStats]:
         spec, encoder, operations, rules = self.model.spec, self.model.encoder, self._operations, self._rules
         today, head = (request.run_date - date(1970, 1, 1)).days, self._ledger.head
@@ -239,9 +239,24 @@ class _Night:
         scoring = Scoring(
             self.model, incoming.names, today, operations, rules, self.changes, merging, self._carries
         )
-        staged, stats = stage(records := with_tie_break_hashes(records), scoring.stage, work / "staged")
+        staged, stats = stage(
+            records := with_tie_break_hashes(records), scoring.stage, work / "staged", cleanup
+        )
         stats.rows.update({OPEN: 0} if self._carries else {})
         return staged, scoring.schema(to_arrow_schema(records.frame.schema)), stats
+
+    def _write(self, staged: Staged, schema: pa.Schema, stats: RunStats, work: Folder) -> TableFiles:
+        request, tables = self._request, (*TABLES, *[RECORDS] * self._operations.keep_records)
+        folders = {name: work / "run" / name for name in tables} | self._ledger_folders()
+        writing = Writing(
+            Outputs(self.model.spec.id_column, request.run_id, request.run_date, self._version.name),
+            self._limits(staged, stats),
+            SimilarIds(list(stats.new_keys)),
+            schema,
+            tuple(folders),
+        )
+        destination = Destination(work / "staged", folders)
+        return destination.complete(staged.write(writing, destination, stats), writing.empty_tables())
 
     def _warn_of_uncarried(self, needed: Sequence[str]) -> None:
         if not (self._open_records and self._ledger.head):
@@ -258,10 +273,19 @@ class _Night:
             return {}
         return {"state": self._ledger.next_state} | ({OPEN: self._ledger.next_open} if self._carries else {})
 
-    def _limits(self, staged: Staged, stats: RunStats, spent_earlier: int) -> Limits:
+    def _limits(self, staged: Staged, stats: RunStats) -> Limits:
         if (cap := self._operations.nightly_cap) is None:
             return Limits({})
-        return limits_within(max(0, cap - spent_earlier), staged, stats.baskets)
+        return limits_within(max(0, cap - self._spent_earlier), staged, stats.baskets)
+
+
+def _at_snapshots(spark: SparkSession, request: Request) -> Request:
+    return replace(
+        request,
+        incoming=pinned(spark, request.incoming),
+        responses=tuple(pinned(spark, location) for location in request.responses),
+        vendor_files=[(product, pinned(spark, location)) for product, location in request.vendor_files],
+    )
 
 
 def _list_inputs(request: Request) -> dict[str, list[TableFile]]:

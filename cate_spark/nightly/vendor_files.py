@@ -21,9 +21,10 @@ from cate_spark.io.readers.records import FOOTNOTE, TOTALS
 from cate_spark.orders.commits import FilesRead
 from cate_spark.orders.vendor_rows import AS_OF, ATTEMPT, ORDER_ID, ROW, STATUS, TONIGHT, VendorRows
 from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.catalog import CATALOG_PREFIX
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.internals import from_arrow_schema
-from cate_spark.spark.tables import CATALOG_PREFIX, Source, file_digests, open_table
+from cate_spark.spark.tables import Source, file_digests, open_table
 from cate_spark.spec import Spec
 from cate_spark.spec.names import match_names, name_key, require_names
 from cate_spark.spec.operations import TextFormat

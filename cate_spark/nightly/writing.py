@@ -1,10 +1,9 @@
-"""The night's second map: each staged file becomes one Parquet part of every table."""
+"""The night's second map: from staged batches to the rows of every table, and to their Parquet parts."""
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,12 +12,10 @@ import pyarrow.compute as pc
 from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
 from cate_spark.nightly.outputs import Outputs
-from cate_spark.nightly.staging import Staged
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.cap import Limits
 from cate_spark.orders.ledger import TableFiles
 from cate_spark.orders.similar_ids import SimilarIds
-from cate_spark.spark.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -26,45 +23,39 @@ class Writing:
     outputs: Outputs
     limits: Limits
     similar_ids: SimilarIds
-    scratch: Folder
-    folders: Mapping[str, Folder]  # of the tables to write
+    schema: pa.Schema  # of the staged table
+    names: tuple[str, ...]  # of the tables to write
 
-    def write(self, number: int, batches: Iterable[pa.RecordBatch], stats: RunStats) -> TableFiles:
-        """One task's parts. `stats` gets what the cap changed, and the absent records that new ids resemble."""
-        parts: dict[str, ParquetPartWriter] = defaultdict(lambda: ParquetPartWriter(self.scratch))
+    def tables(self, batches: Iterable[pa.RecordBatch], stats: RunStats) -> Iterator[tuple[str, pa.Table]]:
+        """`stats` gets what the cap changed, and the absent records that new ids resemble."""
         for batch in batches:
             absent = pc.and_(batch["cluster"].is_null(), batch["reject"].is_null())
             absent = pc.and_(absent, pc.greater(batch["settled"], 0))
             stats.respelled.update(self.similar_ids.among(batch["key"].filter(absent)))
-            for name, table in self.outputs.tables(batch, self.limits.defers(batch), stats).items():
-                if name in self.folders and len(table):
-                    parts[name].add(table)
+            tables = self.outputs.tables(batch, self.limits.defers(batch), stats)
+            yield from ((name, tables[name]) for name in self.names if len(tables[name]))
+
+    def empty_tables(self) -> dict[str, pa.Table]:
+        nobody = pa.RecordBatch.from_pylist([], self.schema)
+        return self.outputs.tables(nobody, self.limits.defers(nobody), RunStats())
+
+
+@dataclass(frozen=True)
+class Destination:
+    scratch: Folder
+    folders: Mapping[str, Folder]  # by table
+
+    def write(self, number: int, tables: Iterable[tuple[str, pa.Table]]) -> TableFiles:
+        """One task's parts."""
+        parts: dict[str, ParquetPartWriter] = defaultdict(lambda: ParquetPartWriter(self.scratch))
+        for name, rows in tables:
+            parts[name].add(rows)
         return {name: part.publish(self.folders[name], number) for name, part in parts.items()}
 
-    def complete(self, written: Iterable[TableFiles], schema: pa.Schema) -> TableFiles:
+    def complete(self, written: Iterable[TableFiles], empty: Mapping[str, pa.Table]) -> TableFiles:
         """All tasks' files. A table with no rows gets one too, to show its columns."""
         files: TableFiles = {name: {} for name in self.folders}
         for parts in written:
             for name, part in parts.items():
                 files[name] |= part
-        nobody = pa.RecordBatch.from_pylist([], schema)
-        for name, table in self.outputs.tables(nobody, self.limits.defers(nobody), RunStats()).items():
-            if name in files and not files[name]:
-                empty = ParquetPartWriter(self.scratch)
-                empty.add(table)
-                files[name] = empty.publish(self.folders[name], 0)
-        return files
-
-
-def write_tables(staged: Staged, schema: pa.Schema, writing: Writing, total: RunStats) -> TableFiles:
-    """Adds the tasks' statistics to `total`."""
-
-    def write(number: int, batches: Batches) -> Batches:
-        stats = RunStats()
-        files = writing.write(number, batches, stats)
-        yield pa.RecordBatch.from_pydict({"files": [json.dumps(files)], "stats": [stats.to_json()]})
-
-    receipts = staged.map(write, "files string, stats string").collect()
-    for receipt in receipts:
-        total.add(RunStats.from_json(receipt.stats))
-    return writing.complete((json.loads(receipt.files) for receipt in receipts), schema)
+        return files | self.write(0, ((name, empty[name]) for name in files if not files[name]))

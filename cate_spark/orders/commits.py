@@ -12,12 +12,13 @@ from itertools import takewhile
 from typing import Any
 
 from cate_spark.errors import DataError
+from cate_spark.io import consensus
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.formats import FORMAT, migrate, require_known_format
 from cate_spark.orders.products import Catalog
 from cate_spark.orders.runs import PublishedRun
 
-Digests = dict[str, str]  # the SHA-256 of each file, by name
+Digests = dict[str, str]  # the SHA-256 of each file, by name; of one that Spark wrote, its size
 # By product and file name: the digest, and the days on which that name and that content were first read.
 FilesRead = dict[str, list[Any]]
 _NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
@@ -63,6 +64,11 @@ _MIGRATIONS = {1: _from_format_1}
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def finish_commits(output: Folder) -> None:
+    """Off a local disk a commit takes several steps, and its run may have been killed between two."""
+    consensus.finish_all(output / "_ledger")
 
 
 class CommitLog:

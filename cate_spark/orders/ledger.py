@@ -1,7 +1,7 @@
 """The runs under one output folder, and how one is committed.
 
 A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with
-their digests. That leaves no lock behind after a crash. The run's files then move into place, the manifest last;
+their digests. That leaves no lock behind after a crash. The run's tables then move into place, the manifest last;
 if that is cut short, the next run finishes it.
 """
 
@@ -297,14 +297,13 @@ def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
 def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:
     """Moves the run's files into place, the manifest only if all others are there. Else says what is wrong."""
     source, target = commits.folder / f"{commit.work}/run", require_folder(commits.output, commit.run_id)
-    waiting = source.files()
-    source.move_to(target, [name for name in waiting if name != MANIFEST])
+    source.move_to(target, [name for name in source.names() if name != MANIFEST])
     expected = {name: digest for name, digest in commit.run_files.items() if name != MANIFEST}
     if lost := set(expected) - set(target.files()):
         return f"{target / min(lost)} is gone"
     if check_digests:
-        if changed := expected.items() - target.digests(expected).items():
-            return f"{target / min(changed)[0]} does not match its digest"
+        if changed := target.changed(expected):
+            return f"{target / changed[0]} does not match its digest"
         manifest = read_manifest(source) or read_manifest(target)
         if fault := table_fault(target, manifest) if manifest else f"its {MANIFEST} is gone or damaged":
             return fault

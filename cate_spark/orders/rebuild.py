@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from cate_spark.errors import DataError
 from cate_spark.io.files import Folder
-from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of
+from cate_spark.orders.commits import Commit, CommitLog, Digests, digest_of, finish_commits
 from cate_spark.orders.ledger import (
     commit_fault,
     folder_name,
@@ -46,7 +46,7 @@ class Rebuilt:
 
 
 def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
-    output = Folder(location)
+    finish_commits(output := Folder(location))
     warnings = list(_finish_or_withdraw(CommitLog(output)))
     names = set(part_names(output))
     commits, published = CommitLog(output), read_runs(output, names)
@@ -139,8 +139,8 @@ def _fault(run: PublishedRun, files: Digests) -> str | None:
     if fault := run.fault():
         return fault
     needed = {name: digest for name, digest in files.items() if name.startswith(("plans/", "ledger/"))}
-    if changed := needed.items() - run.folder.digests(filter(run.folder.has, needed)).items():
-        return f"{min(changed)[0]} does not match its digest"
+    if changed := [name for name in needed if not run.folder.has(name)] or run.folder.changed(needed):
+        return f"{min(changed)} does not match its digest"
     if not _is_readable(run):
         return "its rows cannot be read"
     amounts = (

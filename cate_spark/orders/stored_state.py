@@ -62,12 +62,11 @@ class StoredState:
         if not found or len(found) < len(self.files):
             return f"{self.folder / min(set(self.files) - set(found)) if found else self.folder} is gone"
         try:
-            digests = self.folder.digests(found)
+            if self.format == 1:
+                return self._fault_without_digests(self.folder.digests(found), manifest)
+            changed = self.folder.changed(self.files)
         except (FileNotFoundError, IsADirectoryError) as error:
             return f"{error.filename or self.folder} is gone"
-        if self.format == 1:
-            return self._fault_without_digests(digests, manifest)
-        changed = [name for name in found if digests[name] != self.files[name]]
         return f"{self.folder / changed[0]} does not match its digest" if changed else None
 
     def _fault_without_digests(self, found: Digests, manifest: Manifest | None) -> str | None:

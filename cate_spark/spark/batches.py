@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import types as T
 
 from cate_spark.spark.internals import from_arrow_schema
 
@@ -31,6 +29,18 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
 
 
-def read_parquet(spark: SparkSession, url: str, schema: T.StructType) -> DataFrame:
-    """A table of our own. With its schema given, no job is run to infer it."""
-    return spark.read.schema(schema).parquet(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", url))
+def to_bytes(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> bytes:
+    """Many rows as one value, which costs Spark next to nothing to carry."""
+    stream, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False),
+    )
+    with pa.ipc.new_stream(stream, rows.schema, options=options) as writer:
+        writer.write(rows)
+    return stream.getvalue().to_pybytes()
+
+
+def from_bytes(batches: Batches, column: str) -> Batches:
+    for batch in batches:
+        for value in batch[column]:
+            yield from pa.ipc.open_stream(value.as_buffer(), options=pa.ipc.IpcReadOptions(use_threads=False))

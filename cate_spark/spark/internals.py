@@ -5,13 +5,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 from pyspark import SparkContext
+from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type, to_arrow_schema, to_arrow_type
+from pyspark.sql.pandas.utils import require_minimum_pandas_version, require_minimum_pyarrow_version
 
 __all__ = [
     "from_arrow_schema",
     "from_arrow_type",
+    "hadoop_configuration",
     "has_context",
+    "java_cause",
+    "jvm_of",
+    "library_faults",
     "start_jvm",
     "to_arrow_schema",
     "to_arrow_type",
@@ -22,6 +31,35 @@ def has_context() -> bool:
     return SparkContext._active_spark_context is not None
 
 
-def start_jvm() -> None:
+def start_jvm() -> Any:
     """Starts the JVM, but no SparkContext in it."""
     SparkContext._ensure_initialized()
+    return SparkContext._jvm
+
+
+def jvm_of(spark: SparkSession) -> Any:
+    return spark._jvm
+
+
+def hadoop_configuration(spark: SparkSession) -> Any:
+    """As the session's own readers and writers get it, with what `spark.conf.set` has added."""
+    return spark._jsparkSession.sessionState().newHadoopConf()
+
+
+def java_cause(error: Any) -> str:
+    """The first line of the Java exception behind a Python one, as `class: message`."""
+    cause = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
+    if cause is None:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    while cause.getClass().getName().startswith("java.util.concurrent") and cause.getCause():
+        cause = cause.getCause()
+    return cause.toString().splitlines()[0]
+
+
+def library_faults() -> Iterator[str]:
+    """What PySpark would say of pandas and pyarrow, once a job came to use them."""
+    for require in (require_minimum_pandas_version, require_minimum_pyarrow_version):
+        try:
+            require()
+        except ImportError as error:
+            yield f"For this PySpark, {str(error).rpartition('] ')[2]}"

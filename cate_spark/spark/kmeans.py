@@ -24,7 +24,7 @@ def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> F
     points = points[:_MOST_POINTS]
     # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
     rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
-    frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features")).cache()
+    frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features"))
 
     def fit(start: int) -> KMeansModel:
         return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
@@ -32,10 +32,6 @@ def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> F
     def scatter(centres: Floats) -> float:
         return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
 
-    try:
-        with ThreadPoolExecutor(_STARTS) as pool:
-            # Over Connect, only the thread that has the session can ask a model for its centres.
-            found = [np.array(model.clusterCenters()) for model in pool.map(fit, range(_STARTS))]
-        return min(found, key=scatter)
-    finally:
-        frame.unpersist()
+    with ThreadPoolExecutor(_STARTS) as pool:
+        # Over Connect, only the thread that has the session can ask a model for its centres.
+        return min((np.array(model.clusterCenters()) for model in pool.map(fit, range(_STARTS))), key=scatter)

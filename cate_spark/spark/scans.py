@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 from urllib.parse import quote
@@ -19,11 +18,12 @@ from cate_spark.errors import DataError
 from cate_spark.io.readers.parquet import ParquetPart
 from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import locate, read_part, refuse_renamed_columns
+from cate_spark.spark.batches import Batches
+from cate_spark.spark.delivery import map_parts
+from cate_spark.spark.files import quoted, read_parquet
 from cate_spark.spark.internals import from_arrow_type, to_arrow_type
 from cate_spark.spark.views import FLOATS, text_sql
 
-TASK_BYTES = 64 << 20
-_BYTES_TO_OPEN_A_FILE = 1 << 20
 _BATCH_ROWS = 20_000
 
 SOURCE, ROW, PROBLEM = "__source", "__row", "__problem"
@@ -37,7 +37,7 @@ def slot(index: int) -> str:
 
 class Scan(NamedTuple):
     frame: DataFrame  # one slot for each name, then SOURCE, ROW and PROBLEM
-    addressed: Sequence[ParquetPart] = ()  # the files, if every row has its ROW in one
+    addressed: Sequence[ParquetPart] = ()  # the files, if every row has its ROW in one that a worker can open
     plain: Mapping[str, pa.DataType] = {}  # the names that Arrow reads just as Spark does
 
 
@@ -68,7 +68,7 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
             frame = _read_parquet(spark, group, layout)
         columns = map(_converted, map(slot, range(len(names))), layout.types, common)
         frames.append(frame.selectExpr(*columns, SOURCE, NO_ROW if layout.fields is None else ROW, PROBLEM))
-    has_rows = all(layout.fields is not None for layout in groups)
+    has_rows = all(layout.fields is not None for layout in groups) and not parts[0].file.through_spark
     plain = {
         name: to_arrow_type(kind)
         for index, (name, kind) in enumerate(zip(names, common, strict=True))
@@ -141,14 +141,10 @@ def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -
     assert layout.fields is not None
     stored = {field: kind for field, kind in zip(layout.fields, layout.types, strict=True) if field}
     stored.update(dict.fromkeys(layout.folders, T.StringType()))
-    reader = spark.read.schema(T.StructType([T.StructField(*item) for item in stored.items()]))
-    if layout.folders:
-        reader = reader.option("basePath", layout.base)
-    frame = reader.parquet(*(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", part.file.url) for part in parts))
+    schema = T.StructType([T.StructField(*item) for item in stored.items()])
+    frame = read_parquet(spark, (part.file.url for part in parts), schema, layout.base)
     # Not selectExpr, which takes a name's ${usd} for a variable.
-    columns = [
-        F.col("`" + field.replace("`", "``") + "`") if field else F.lit(None) for field in layout.fields
-    ]
+    columns = [F.col(quoted(field)) if field else F.lit(None) for field in layout.fields]
     return frame.select(
         *(column.alias(slot(index)) for index, column in enumerate(columns)),
         _file_name([part.file.name for part in parts], layout.depth).alias(SOURCE),
@@ -178,7 +174,6 @@ def _read_in_workers(
     names: Sequence[str],
     roles: Mapping[str, Role],
 ) -> DataFrame:
-    tasks = _tasks(parts)
     kinds = [T.StringType() if kind == T.NullType() else kind for kind in layout.types]
     fields = {
         **{slot(i): kind for i, kind in enumerate(kinds)},
@@ -187,29 +182,13 @@ def _read_in_workers(
     }
     labels, names, roles, most = list(fields), list(names), dict(roles), _BATCH_ROWS
 
-    def read(task_numbers: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for part in (part for batch in task_numbers for task in batch[0].to_pylist() for part in tasks[task]):
-            for columns, problems in read_part(part, names, roles):
-                columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
-                source = pa.repeat(part.file.name, len(problems))
-                yield from in_slices([pa.RecordBatch.from_arrays([*columns, source, problems], labels)], most)
+    def read(part: Part) -> Batches:
+        for columns, problems in read_part(part, names, roles):
+            columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
+            source = pa.repeat(part.file.name, len(problems))
+            yield from in_slices([pa.RecordBatch.from_arrays([*columns, source, problems], labels)], most)
 
-    schema = T.StructType([T.StructField(*item) for item in fields.items()])
-    return spark.range(0, len(tasks), 1, max(len(tasks), 1)).mapInArrow(read, schema)
-
-
-def _tasks(parts: Sequence[Part]) -> list[list[Part]]:
-    """Large files are shared between tasks, and small files share a task."""
-    tasks: list[list[Part]] = []
-    room = 0
-    for part in parts:
-        for stretch in part.split(TASK_BYTES):
-            if room < part.file.size:
-                tasks.append([])
-                room = TASK_BYTES
-            tasks[-1].append(stretch)
-            room -= part.file.size + _BYTES_TO_OPEN_A_FILE
-    return tasks
+    return map_parts(spark, parts, read, T.StructType([T.StructField(*item) for item in fields.items()]))
 
 
 def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import pyspark
@@ -15,6 +16,9 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from cate_spark.errors import CateError
+from cate_spark.io.filesystems import reaching_through
+from cate_spark.spark.compatibility import require_compatible, require_java
+from cate_spark.spark.hadoop import hadoop_filesystem
 from cate_spark.spark.internals import has_context, start_jvm
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.workers import unwrap_worker_errors
@@ -25,20 +29,25 @@ _QUIET_LOG = Path(__file__).with_name("log4j2.properties")
 _NOISE = re.compile(rb"incubator|netlib|sun\.misc\.Unsafe|default log level|sc\.setLogLevel")
 
 
+class NoJavaError(CateError):
+    """The JVM did not start."""
+
+
 @contextmanager
 def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
-    active = _active()
+    active = active_session()
     spark = active or _start(verbose)
     try:
+        require_compatible(spark)
         ship_package(spark)
-        with unwrap_worker_errors():
+        with unwrap_worker_errors(), reaching_through(cache(partial(hadoop_filesystem, spark))):
             yield spark
     finally:
         if not active:
             spark.stop()
 
 
-def _active() -> SparkSession | None:
+def active_session() -> SparkSession | None:
     with suppress(PySparkRuntimeError):
         return SparkSession.active()
     if "SPARK_REMOTE" not in os.environ and has_context():
@@ -65,12 +74,13 @@ def _launch_jvm(verbose: bool) -> None:
     os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # it yields to spark.driver.memory
     try:
         with nullcontext() if verbose or "PYSPARK_GATEWAY_PORT" in os.environ else _quiet_jvm():
-            start_jvm()
+            jvm = start_jvm()
     except PySparkRuntimeError:
-        raise CateError(
+        raise NoJavaError(
             "Spark did not start. It needs Java 17 or newer, on the PATH or at JAVA_HOME: "
             "`apt install default-jre-headless`, `brew install openjdk@17`, or https://adoptium.net."
         ) from None
+    require_java(jvm)
 
 
 def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
@@ -83,6 +93,8 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
         conf.set("spark.ui.showConsoleProgress", "false")
     conf.setIfMissing("spark.sql.codegen.cache.maxEntries", "1000")
     conf.setIfMissing("spark.python.sql.dataFrameDebugging.enabled", "false")
+    for kind in ("datetime", "int96"):  # or Spark 3.5 refuses a date such as 0001-01-01
+        conf.setIfMissing(f"spark.sql.parquet.{kind}RebaseModeInWrite", "CORRECTED")
     if re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "local")):
         conf.setIfMissing("spark.ui.enabled", "false")
         conf.setIfMissing("spark.sql.shuffle.partitions", str(max(8, 2 * (os.cpu_count() or 1))))

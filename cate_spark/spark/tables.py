@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -18,8 +18,9 @@ from cate_spark.errors import DataError
 from cate_spark.io.locations import digest, each_file, list_files
 from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import column_names, open_parts
-from cate_spark.spark.batches import Batches
+from cate_spark.spark.batches import Batches, to_bytes
 from cate_spark.spark.bypass import Bypass
+from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
 from cate_spark.spark.conditions import Condition, answer
 from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.packing import map_packed
@@ -28,7 +29,6 @@ from cate_spark.spark.views import any_filled_sql, from_date_format
 from cate_spark.spec.names import match_names
 from cate_spark.spec.operations import TextFormat
 
-CATALOG_PREFIX = "table:"
 _STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task
 
 
@@ -79,10 +79,7 @@ class Table:
 
 def _serialise(batches: Batches) -> Batches:
     for batch in batches:
-        stream = pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, batch.schema) as writer:
-            writer.write_batch(batch)
-        yield pa.RecordBatch.from_pydict({"stream": [stream.getvalue().to_pybytes()]})
+        yield pa.RecordBatch.from_pydict({"stream": [to_bytes(batch)]})
 
 
 class Source(ABC):
@@ -129,6 +126,10 @@ class Source(ABC):
         fields = {label: pa.field(name, plain[name]) for label, name in single.items() if name in plain}
         return Table(frame, present, Bypass.of(addressed, fields, pooled) if addressed else Bypass())
 
+    def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        """Refuses a catalog table that has no snapshots, if these columns change in here."""
+        return nullcontext()
+
     @abstractmethod
     def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan: ...
 
@@ -161,17 +162,14 @@ def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
 def file_digests(spark: SparkSession, location: str) -> dict[str, str]:
     """By the `source` of its rows, a digest of each of a table's files."""
     if location.startswith(CATALOG_PREFIX):
-        return {location.removeprefix(CATALOG_PREFIX): fingerprint(spark, location)["digest"]}
+        return {name_and_snapshot(location)[0]: fingerprint(spark, location)["digest"]}
     files = list_files(location)
     return dict(each_file(lambda file: (file.name, digest([file])[:16]), files))
 
 
 def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _Frame:
-    try:
-        return _Frame(spark.table(location.removeprefix(CATALOG_PREFIX).strip()), location, date_format)
-    except (AnalysisException, ParseException) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise DataError(f"Cannot open {location}: {reason}") from None
+    name, snapshot = name_and_snapshot(location := pinned(spark, location))
+    return _Frame(read_table(spark, location), CATALOG_PREFIX + name, date_format, snapshot)
 
 
 def from_frame(frame: DataFrame) -> Source:
@@ -189,23 +187,42 @@ class _Files(Source):
 
 
 class _Frame(Source):
-    def __init__(self, frame: DataFrame, location: str, date_format: str | None = None) -> None:
+    def __init__(
+        self, frame: DataFrame, location: str, date_format: str | None = None, snapshot: int | None = None
+    ) -> None:
         super().__init__(location, [name.strip() for name in frame.columns])
-        self._date_format = date_format
+        self._date_format, self._snapshot = date_format, snapshot
         self._types = [field.dataType for field in frame.schema]
         self._frame = frame.toDF(*(f"__in{index}" for index in range(len(self.columns))))
 
     def fingerprint(self) -> dict[str, Any]:
         """By content, in any order of rows: a view has no files, and a compacted table has new ones."""
+        facts = {
+            "location": self.location,
+            "files": None,
+            "bytes": None,
+            "digest": self._digest(self.columns),
+        }
+        return facts if self._snapshot is None else facts | {"snapshot": self._snapshot}
+
+    @contextmanager
+    def unchanged(self, names: Sequence[str]) -> Iterator[None]:
+        watched = list(match_names(names, self.columns).values()) if self._snapshot is None else []
+        before = watched and self._digest(watched)
+        yield
+        if watched and self._digest(watched) != before:
+            raise DataError(f"{self.location} changed during the run. Run again once it has been written.")
+
+    def _digest(self, names: Collection[str]) -> str:
         # The hash passes over nulls, so (1, null) and (null, 1) need telling apart.
         cells = [
             f"{name} IS NULL, " + (f"to_json({name})" if "map<" in kind.simpleString() else name)
-            for name, kind in zip(self._frame.columns, self._types, strict=True)
+            for name, kind, own in zip(self._frame.columns, self._types, self.columns, strict=True)
+            if own in names
         ]
         totals = self._frame.selectExpr("count(*)", f"sum(CAST(xxhash64({', '.join(cells)}) AS DECIMAL(38)))")
         content = repr((self.columns, [str(total) for total in totals.collect()[0]]))
-        content_digest = hashlib.sha256(content.encode()).hexdigest()
-        return {"location": self.location, "files": None, "bytes": None, "digest": content_digest}
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
         positions = {name: position for position, name in enumerate(self.columns)}

@@ -56,3 +56,4 @@ class Operations:
     gates: Gates = Gates()
     explore: Explore | None = None
     keep_records: bool = False
+    publish: dict[str, str] = field(default_factory=dict)  # a catalog name, by the run's table

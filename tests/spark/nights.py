@@ -60,6 +60,7 @@ class Nights:
     cate: object
     model: Path
     folder: Path
+    way: str = ""
 
     @property
     def output(self):
@@ -67,7 +68,8 @@ class Nights:
 
     def score(self, incoming, *overrides, on=0, run_id=None, responses=None, flags=(), expect=0):
         run_id = run_id or f"run-{next(_numbers)}"
-        argv = ["--incoming", self._path(incoming), "--model", self.model, "--output", self.output]
+        argv = ["--incoming", self._path(incoming), "--model", f"{self.way}{self.model}"]
+        argv += ["--output", f"{self.way}{self.output}"]
         argv += ["--run-id", run_id, "--run-date", day(on), *settings(overrides), *flags]
         if responses is not None:
             argv += ["--responses", self._path(responses)]
@@ -75,4 +77,6 @@ class Nights:
         return Run(self.output / ("_trial" if "--dry-run" in flags else "") / run_id, printed)
 
     def _path(self, table):
-        return table if isinstance(table, Path | str) else save(table, self.folder)
+        if isinstance(table, str):
+            return table
+        return f"{self.way}{table if isinstance(table, Path) else save(table, self.folder)}"

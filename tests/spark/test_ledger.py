@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from cate_spark.io.files import Folder
-from cate_spark.nightly import run as run_module
+from cate_spark.nightly.writing import Destination
 from cate_spark.orders.ledger import Ledger
 from tests.spark.nights import Nights, day, save, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
@@ -21,8 +21,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def nights(cate, model, tmp_path):
-    return Nights(cate, model, tmp_path)
+def nights(cate, model, tmp_path, way):
+    return Nights(cate, model, tmp_path, way)
 
 
 @pytest.fixture
@@ -118,14 +118,14 @@ def test_responses_that_make_no_sense_are_refused_or_counted(nights, order_table
 
 
 def test_of_two_runs_at_once_one_is_refused(nights, order_table, monkeypatch):
-    write_tables = run_module.write_tables
+    complete = Destination.complete
 
     def let_a_rival_in(*arguments):
-        monkeypatch.setattr(run_module, "write_tables", write_tables)
+        monkeypatch.setattr(Destination, "complete", complete)
         nights.score(order_table[FREE], run_id="rival")
-        return write_tables(*arguments)
+        return complete(*arguments)
 
-    monkeypatch.setattr(run_module, "write_tables", let_a_rival_in)
+    monkeypatch.setattr(Destination, "complete", let_a_rival_in)
     assert "Another run committed" in nights.score(order_table[FREE], run_id="slow", expect=3).printed
     assert sorted(path.name for path in nights.output.iterdir()) == ["_ledger", "rival"]
 
@@ -135,16 +135,16 @@ class Crash(BaseException):
 
 
 def test_after_a_crash_at_any_stage_the_rerun_equals_a_clean_run(
-    cate, model, order_table, tmp_path, monkeypatch
+    cate, model, order_table, tmp_path, monkeypatch, way
 ):
     incoming = save(order_table[FREE], tmp_path)
     clean = Nights(cate, model, tmp_path / "clean").score(incoming, run_id="night")
-    nights = Nights(cate, model, tmp_path / "crashing")
+    nights = Nights(cate, model, tmp_path / "crashing", way)
 
     def crash(*_, **__):
         raise Crash
 
-    for owner, stage in [(run_module, "write_tables"), (Folder, "create"), (Folder, "move_to")]:
+    for owner, stage in [(Destination, "complete"), (Folder, "create"), (Folder, "move_to")]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, stage, crash)
             patch.setattr(Ledger, "abandon", crash)

@@ -22,7 +22,7 @@ esac
 SPARK_SUBMIT = """
 printf '%s\\n' "$0" "$PWD" "$@"
 printf '%s\\n' 'WARNING: Using incubator modules: jdk.incubator.vector' "${TROUBLE:-}" >&2
-echo "driver=${PYSPARK_DRIVER_PYTHON:-} log=${LOG4J_CONFIGURATION_FILE:-}" >"$CALLS.env"
+echo "log=${LOG4J_CONFIGURATION_FILE:-}" >"$CALLS.env"
 exit "${EXIT:-0}"
 """
 
@@ -76,7 +76,8 @@ def test_flags_before_the_verb_go_to_spark_submit_and_the_rest_to_the_job(machin
     ours = ["train", "--history", "my data/*.csv", "--set", "label=$(x)", "--model", ""]
     code, out, _ = machine.run(*flags, *ours, EXIT=3)
     submit, job = machine.folder / "own spark/bin/spark-submit", machine.clone / "jobs/cate.py"
-    assert out == [str(submit), str(machine.cwd), *flags, str(job), *ours]
+    driver = f"spark.pyspark.driver.python={machine.clone}/.venv/bin/python"
+    assert out == [str(submit), str(machine.cwd), "--conf", driver, *flags, str(job), *ours]
     assert code == 3
 
 
@@ -105,8 +106,12 @@ def test_the_jvm_is_quiet_unless_asked_and_trouble_still_shows(machine):
 
 
 def test_cluster_mode_names_no_local_python_and_keeps_its_log(machine):
-    machine.run("--deploy-mode", "cluster", "score")
-    assert (machine.folder / "calls.env").read_text() == "driver= log=\n"
+    assert "--conf" not in machine.run("--deploy-mode", "cluster", "score")[1]
+    assert (machine.folder / "calls.env").read_text() == "log=\n"
+
+
+def test_flags_take_any_verb_through_spark_submit(machine):
+    assert machine.run("--jars", "s3.jar", "inspect")[1][0].endswith("spark-submit")
 
 
 def test_it_installs_once_and_again_for_a_new_lock_file(machine):

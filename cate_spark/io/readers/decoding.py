@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import webencodings
 
-from cate_spark.errors import ConfigError, DataError
+from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers.text_format import find_encoding
 from cate_spark.spec.operations import TextFormat
@@ -36,6 +36,8 @@ def decoded(
         ) from None
     except LookupError:
         raise ConfigError(f"`encoding`: {text.encoding!r} is unknown. Try utf-8 or windows-1252.") from None
+    except CateError:
+        raise
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.errors import DataError
+from cate_spark.errors import CateError, DataError
 from cate_spark.features.cells import has_value
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers import dates
@@ -143,7 +143,7 @@ def _columns(stored_schema: bytes, instants: frozenset[str]) -> tuple[tuple[str,
 @contextmanager
 def _parquet(file: TableFile, earlier_footer: str | None) -> Iterator[tuple[pq.ParquetFile, str]]:
     try:
-        with file.open() as stream:
+        with file.open(read_ahead=False) as stream:
             parquet = pq.ParquetFile(
                 stream, coerce_int96_timestamp_unit="us", buffer_size=_BUFFER_BYTES, pre_buffer=False
             )
@@ -152,6 +152,8 @@ def _parquet(file: TableFile, earlier_footer: str | None) -> Iterator[tuple[pq.P
             if earlier_footer not in (None, footer):
                 raise DataError(f"{file.name} changed during the run. Run again once it has been written.")
             yield parquet, footer
+    except CateError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise DataError(
             f"{file.name} is not a whole Parquet file: it is damaged, or still being written ({error})"

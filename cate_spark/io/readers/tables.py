@@ -150,9 +150,11 @@ def repeated_names(parts: Iterable[Part]) -> list[str]:
 
 
 def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> Part:
-    with file.open() as stream:
-        magic = stream.read(4)
-    if magic == PARQUET_MAGIC or file.name.lower().endswith(".parquet"):
+    magic = PARQUET_MAGIC
+    if not file.name.lower().endswith(".parquet"):
+        with file.open(read_ahead=False) as stream:
+            magic = stream.read(4)
+    if magic == PARQUET_MAGIC:
         return replace(open_parquet(file), date_format=text.date_format)
     if magic in _WORKBOOK_MAGICS:
         from cate_spark.io.readers.workbooks import (

@@ -1,0 +1,85 @@
+"""`publish`: copies a committed run's tables into catalog tables, once."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.io.files import Folder
+from cate_spark.orders.runs import Manifest, read_manifest
+from cate_spark.spark.catalog import first_line
+from cate_spark.spark.files import quoted, read_parquet
+
+Targets = Mapping[str, str]  # a catalog name, by the run's table
+_NAMESPACE = re.compile(r"(.+)\.(?:\w+|`(?:[^`]|``)+`)", re.S)
+
+log = logging.getLogger(__name__)
+
+
+def check_targets(spark: SparkSession, targets: Targets) -> None:
+    """Before the night's work. A table that is there must be one for runs; any other needs its namespace."""
+    for table, name in targets.items():
+        with _refused_as_config(table, name):
+            if not spark.catalog.tableExists(name):
+                if namespace := _NAMESPACE.fullmatch(name.strip()):
+                    spark.sql(f"SHOW TABLES IN {namespace[1]}").limit(1).collect()
+            elif not {"run_id", "run_date"} <= {column.lower() for column in spark.table(name).columns}:
+                raise ConfigError(
+                    f"publish.{table}: {name} lacks the column run_id or run_date, so it holds something else. "
+                    "Name a new table, which is then made."
+                )
+
+
+def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
+    """Of the run before, as far as it was meant for these same tables, in case nobody ran it again."""
+    if manifest := read_manifest(folder):
+        meant = manifest["config"].get("publish", {})
+        copy_to_catalog(spark, folder, manifest, dict(targets.items() & meant.items()))
+
+
+def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, targets: Targets) -> None:
+    for table, name in targets.items():
+        if table in manifest["rows"]:
+            with _refused_as_config(table, name, " The run is committed: mend this, and run it again."):
+                _copy(read_parquet(spark, [(folder / table).url]), manifest, manifest["rows"][table], name)
+
+
+def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
+    spark, run_id = rows.sparkSession, manifest["run_id"]
+    if not spark.catalog.tableExists(name):
+        rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
+    spark.catalog.refreshTable(name)
+    of_run = (F.col("run_id") == run_id) & (F.col("run_date") == manifest["run_date"])
+    if (copied := spark.table(name).where(of_run).count()) == count:
+        return
+    if copied > count:
+        raise DataError(
+            f"{name} has {copied:,} rows of the run {run_id!r}, which wrote {count:,}. Delete them, and run it again. "
+            "Give each --output tables of its own."
+        )
+    log.info("Publishing to %s", name)
+    known = {column.lower() for column in spark.table(name).columns}
+    if new := [
+        f"{quoted(f.name)} {f.dataType.simpleString()}" for f in rows.schema if f.name.lower() not in known
+    ]:
+        spark.sql(f"ALTER TABLE {name} ADD COLUMNS ({', '.join(new)})")
+    target, own = spark.table(name), {column.lower() for column in rows.columns}
+    rows = rows.select(*(F.col(quoted(c)) if c.lower() in own else F.lit(None) for c in target.columns))
+    if copied:  # a table without transactions may have got a part of them
+        rows = rows.exceptAll(target.where(of_run))
+    rows.write.insertInto(name)
+
+
+@contextmanager
+def _refused_as_config(table: str, name: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (AnalysisException, ParseException) as error:
+        raise ConfigError(f"publish.{table}: cannot write to {name}: {first_line(error)}{advice}") from None

@@ -1,0 +1,26 @@
+"""The file systems of the caller's SparkSession, for code that must also run where there is no PySpark."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager
+from functools import cache
+
+import fsspec
+
+from cate_spark.io.filesystems import reaching_through
+
+
+def through_active_session() -> AbstractContextManager[None]:
+    """In here, a URL goes through the active session if there is one. None is started."""
+    return reaching_through(cache(_filesystem))
+
+
+def _filesystem(scheme: str, authority: str) -> fsspec.AbstractFileSystem | None:
+    if "pyspark" not in sys.modules:
+        return None
+    from cate_spark.spark.hadoop import hadoop_filesystem
+    from cate_spark.spark.session import active_session
+
+    spark = active_session()
+    return hadoop_filesystem(spark, scheme, authority) if spark else None

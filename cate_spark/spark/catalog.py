@@ -1,0 +1,59 @@
+"""Tables that are given by their catalog name, and the one snapshot at which each is read."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+from pyspark.errors import AnalysisException, IllegalArgumentException, ParseException, PySparkException
+from pyspark.sql import DataFrame, SparkSession
+
+from cate_spark.errors import DataError
+
+CATALOG_PREFIX = "table:"
+_PINNED = re.compile(r"(.*?)(?:\s+VERSION\s+AS\s+OF\s+(\d+))?", re.I | re.S)
+
+
+def name_and_snapshot(location: str) -> tuple[str, int | None]:
+    found = _PINNED.fullmatch(location.removeprefix(CATALOG_PREFIX).strip())
+    assert found
+    return found[1], int(found[2]) if found[2] else None
+
+
+def pinned(spark: SparkSession, location: str) -> str:
+    """A Delta or Iceberg table's location with `VERSION AS OF` its current snapshot. Any other stays as it is."""
+    if not location.startswith(CATALOG_PREFIX) or name_and_snapshot(location)[1] is not None:
+        return location
+    read_table(spark, location)
+    # A view has no snapshots, and a name that gives a branch or a version takes no second one.
+    with suppress(PySparkException, DataError):
+        if (snapshot := _current_snapshot(spark, name_and_snapshot(location)[0])) is not None:
+            read_table(spark, at_snapshot := f"{location.rstrip()} VERSION AS OF {snapshot}")
+            return at_snapshot
+    return location
+
+
+def read_table(spark: SparkSession, location: str) -> DataFrame:
+    name, snapshot = name_and_snapshot(location)
+    try:
+        frame = spark.table(name)
+        frame.columns  # noqa: B018  Connect looks the name up only now. Once it has, it is a name and no other SQL
+        return frame if snapshot is None else spark.sql(f"SELECT * FROM {name} VERSION AS OF {snapshot}")
+    except (AnalysisException, ParseException, IllegalArgumentException) as error:
+        raise DataError(f"Cannot open {location}: {first_line(error)}") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[0]
+
+
+def _current_snapshot(spark: SparkSession, name: str) -> int | None:
+    facts = {row[0]: row[1] for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()}
+    match facts.get("Provider", "").lower():
+        case "delta":
+            return spark.sql(f"DESCRIBE HISTORY {name} LIMIT 1").collect()[0]["version"]
+        case "iceberg":
+            properties = {row[0]: row[1] for row in spark.sql(f"SHOW TBLPROPERTIES {name}").collect()}
+            current = properties.get("current-snapshot-id", "none")
+            return int(current) if current.isdigit() else None
+    return None

@@ -1,0 +1,63 @@
+"""Mixes of Java, Python, Spark and libraries that start well, and fail in the middle of a job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import pyspark
+from pyspark.sql import SparkSession
+
+from cate_spark.errors import ConfigError
+from cate_spark.spark.internals import jvm_of, library_faults
+from cate_spark.spark.shipping import is_connect
+
+_NEWEST_JAVA = {
+    (3, 5): 17,
+    (4, 0): 21,
+    (4, 1): 21,
+}  # by Spark; with a later Java, its Arrow or its Hadoop fails
+
+
+def require_java(jvm: Any) -> None:
+    if fault := java_fault(pyspark.__version__, jvm.System.getProperty("java.specification.version")):
+        raise ConfigError(fault)
+
+
+def require_compatible(spark: SparkSession) -> None:
+    if not is_connect(spark):
+        require_java(jvm_of(spark))
+    server = pyspark.__version__ if is_connect(spark) else spark.version
+    has_distutils = sys.version_info < (3, 12) or bool(find_spec("distutils"))
+    faults = list(python_faults(pyspark.__version__, server, has_distutils)) or [
+        f"{fault} Upgrade it with pip, for the executors too." for fault in library_faults()
+    ]
+    if faults:
+        raise ConfigError("\n".join(faults))
+
+
+def java_fault(spark: str, java: str) -> str | None:
+    newest = _NEWEST_JAVA.get(_minor(spark))
+    if newest is None or int(java.partition(".")[0]) <= newest:
+        return None
+    return (
+        f"Spark {spark} does not run on Java {java}. Install Java {newest} (`brew install openjdk@{newest}`, "
+        f"`apt install openjdk-{newest}-jre-headless` or https://adoptium.net) and set JAVA_HOME, or upgrade Spark."
+    )
+
+
+def python_faults(client: str, server: str, has_distutils: bool) -> Iterator[str]:
+    """`client` is PySpark's version, and `server` that of the JVM's Spark."""
+    if _minor(client) != (wanted := _minor(server)):
+        yield (
+            f"PySpark is {client}, but the Spark that it started is {server}. Run `pip install 'pyspark=={wanted}.*'`, "
+            "or unset SPARK_HOME."
+        )
+    if client.startswith("3.") and not has_distutils:
+        yield f"PySpark {client} imports distutils, which this Python lacks. Run `pip install setuptools`."
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
