@@ -14,11 +14,7 @@ from cate_spark.errors import ConfigError
 from cate_spark.spark.internals import jvm_of, library_faults
 from cate_spark.spark.shipping import is_connect
 
-_NEWEST_JAVA = {
-    (3, 5): 17,
-    (4, 0): 21,
-    (4, 1): 21,
-}  # by Spark; with a later Java, its Arrow or its Hadoop fails
+_NEWEST_JAVA = {"3.5": 17, "4.0": 21, "4.1": 21}  # by Spark; with a later one, its Arrow or Hadoop fails
 
 
 def require_java(jvm: Any) -> None:
