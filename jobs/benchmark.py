@@ -26,6 +26,7 @@ BESIDE_RIVALS = {
     scoring.score: 5_000_000,
 }
 DEFAULT_ROWS = BESIDE_RIVALS | {
+    scoring.storage: 2_000_000,
     scoring.incumbent: 5_000_000,
     scoring.reasons: 2_000_000,
     vendors.vendors: 10_000_000,

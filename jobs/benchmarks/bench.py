@@ -28,6 +28,7 @@ class Bench:
     portfolio: Portfolio
     model_name: str = "model"
     keys: dict[str, object] = field(default_factory=dict)  # on top of the portfolio's config
+    root: str = ""  # put before the paths of a night's tables
 
     def history(self, rows: int) -> Path:
         folder = self.folder / f"history-{rows}"
@@ -52,7 +53,8 @@ class Bench:
     def night(self, incoming: Path, number: int = 1) -> Path:
         """Night 1 starts a new ledger. Returns the run's folder."""
         runs = self.emptied("runs") if number == 1 else self.folder / "runs"
-        self.verb("score", "--incoming", incoming, "--output", runs, "--run-date", run_date(number))
+        places = "--incoming", f"{self.root}{incoming}", "--output", f"{self.root}{runs}"
+        self.verb("score", *places, "--run-date", run_date(number))
         return runs / str(run_date(number))
 
     def jobs_so_far(self) -> int:

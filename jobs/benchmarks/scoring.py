@@ -39,6 +39,17 @@ def score(bench: Bench, rows: int) -> None:
     ratio("score / copy, every order pending", second / copy)
 
 
+def storage(bench: Bench, rows: int) -> None:
+    """A night on a plain path, beside the same on a URL of that disk, which only Spark can open."""
+    bench.model()
+    bench.spark.conf.set("fs.viewfs.mounttable.benchmark.link./disk", "file:///")
+    sides = {"a plain path": bench, "a URL": replace(bench, root="viewfs://benchmark/disk")}
+    for side in sides.values():
+        side.night(bench.incoming(_WARM_UP_ROWS))
+    plain, url = race({name: partial(side.night, bench.incoming(rows)) for name, side in sides.items()})
+    ratio("a URL / a plain path", url / plain)
+
+
 def incumbent(bench: Bench, rows: int) -> None:
     """Nights with a points table of every column, beside those of a waterfall with boosted trees."""
     sides = {

@@ -47,7 +47,8 @@ class Driver:
         return self.answer()
 
     def answer(self):
-        assert (line := self.process.stdout.readline()), self._log.read_text()
+        line = self.process.stdout.readline()
+        assert line, self._log.read_text()
         return json.loads(line)
 
     def kill(self):
