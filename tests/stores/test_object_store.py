@@ -87,7 +87,7 @@ def three_nights(start, store, scratch, killed_at=()):
         ordered[["order_id", "signal0"]].to_csv(scratch / "answers.csv", index=False)
         answers = "--vendor-file", f"signal0={store.upload(scratch / 'answers.csv', f'answers-{night}.csv')}"
     driver.kill()
-    assert runs[2].manifest["events"]["hit"] > 100
+    assert (runs[2].ledger.event == "hit").sum() > 100
     return list(map(contents, runs))
 
 
