@@ -93,6 +93,9 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
         conf.set("spark.ui.showConsoleProgress", "false")
     conf.setIfMissing("spark.sql.codegen.cache.maxEntries", "1000")
     conf.setIfMissing("spark.python.sql.dataFrameDebugging.enabled", "false")
+    # Or the connector of Spark 3.5 asks S3 for the rest of a file, each time that it reads a column.
+    conf.setIfMissing("spark.hadoop.fs.s3a.experimental.input.fadvise", "random")
+    conf.setIfMissing("spark.hadoop.fs.s3a.readahead.range", "256K")
     for kind in ("datetime", "int96"):  # or Spark 3.5 refuses a date such as 0001-01-01
         conf.setIfMissing(f"spark.sql.parquet.{kind}RebaseModeInWrite", "CORRECTED")
     if re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "local")):

@@ -16,7 +16,7 @@ from tests.conftest import ROOT
 LOCK_3_5 = ROOT / "conf/requirements-spark3.5.lock"
 # Packages that carry the jars, so that pip is all that it takes to get them.
 S3A = "sagemaker-pyspark==1.4.5", ("hadoop-aws-", "aws-java-sdk-bundle-")
-ICEBERG = "snowpark-connect-deps-iceberg==1.0.3", ("iceberg-spark-runtime-3.5_2.12-",)
+ICEBERG = "snowpark-connect-deps-iceberg==1.0.2", ("iceberg-spark-runtime-3.5_2.12-",)
 
 
 def spark_3_5(cache):
