@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from scipy.optimize import minimize
@@ -21,13 +23,22 @@ _LINEAR_ROWS = 20_000  # enough for so simple a model
 _MOST_WEIGHT = 1.5
 
 
+@contextmanager
+def quiet_and_repeatable() -> Iterator[None]:
+    """Both settings are global, so whoever fits on several threads must hold them for all."""
+    # Sums that are split among threads round differently.
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        yield
+
+
 def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
     """[record, class]: each fold's trees, blended with a linear model, which is better at smooth trends."""
     by_trees = np.empty((len(whole.batch), len(whole.prior)))
     for fold, forest in enumerate(forests):
         inside = np.flatnonzero(data.sample.folds == fold)
         by_trees[inside] = whole.take(inside).logits(forest)
-    with threadpool_limits(1):  # sums that are split among threads round differently
+    with quiet_and_repeatable():
         return to_probabilities(_blend(whole, [by_trees, _linear_logits(data, len(whole.prior))]))
 
 
@@ -37,11 +48,9 @@ def _linear_logits(data: TrainingData, outputs: int) -> Floats:
     for fold in range(min(FOLDS, len(sample))):
         inside, outside = sample.folds == fold, data.outside(fold)[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)
-                model = LogisticRegression(C=0.3, max_iter=50).fit(
-                    points[outside], sample.labels[outside], sample.fitting_weights[outside]
-                )
+            model = LogisticRegression(C=0.3, max_iter=50).fit(
+                points[outside], sample.labels[outside], sample.fitting_weights[outside]
+            )
             logits[inside] = model.decision_function(points[inside]).reshape(-1, outputs)
     return logits
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from cate_spark.errors import BudgetError, ConfigError, listing
 from cate_spark.evaluation.case import business_case
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import baseline
+from cate_spark.evaluation.progress import Progress
 from cate_spark.evaluation.results import BusinessCase, Sweep
 from cate_spark.evaluation.rules import HistoryRules
 from cate_spark.evaluation.splits import split_history
@@ -36,8 +36,6 @@ METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything
 SWEEP: Sweep = "max_disagreement"
 
 _LIMITS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -97,14 +95,17 @@ def evaluate(
 ) -> IncumbentEvaluation:
     spec, splitting = history.spec, split_history(history, gates, experiment)
     results, configured, bundles = [], [], []
+    variants = list(_variants(spec, experiment))
+    progress = Progress(experiment.splits, ["fitting", *(f"testing {method}" for method, _, _ in variants)])
     for number, split in enumerate(splitting.splits):
-        log.info("Split %d of %d", number + 1, experiment.splits)
         training = history.where(split.trains)
-        bundles.append(bundle := incumbent.train(training, gates))
+        with progress.step(number, "fitting"):
+            bundles.append(bundle := incumbent.train(training, gates))
         test = ScoredRecords.of(history, bundle.model.encoder, split.tests)
         configured.append(_compared(bundle, history, test, rules))
-        for method, sweep, variant in _variants(spec, experiment):
-            with suppress(BudgetError):  # which leaves that point out
+        for method, sweep, variant in variants:
+            # A BudgetError leaves that point out.
+            with progress.step(number, f"testing {method}"), suppress(BudgetError):
                 compared = configured[-1]
                 if method == "everything":
                     compared = compared.buying_everything()

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
-from cate_spark.arrays import Ints
-from cate_spark.errors import BudgetError, ConfigError
+from cate_spark.errors import ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.case import business_case
-from cate_spark.evaluation.experiment import Experiment, stated_limit
+from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.headline import headline
-from cate_spark.evaluation.results import Evaluation, Result
+from cate_spark.evaluation.results import Evaluation
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.scoring import SimulationResult
-from cate_spark.evaluation.split_evaluator import SplitEvaluator
-from cate_spark.evaluation.splits import Split, split_history
+from cate_spark.evaluation.split_runs import run_splits
+from cate_spark.evaluation.splits import split_history
 from cate_spark.evaluation.summary import curves, summarise
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
@@ -29,10 +26,9 @@ from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
 from cate_spark.training.audit import Audited
-from cate_spark.training.card import calibration, describe
+from cate_spark.training.card import calibration
 from cate_spark.training.diagnosis import check_history
-from cate_spark.training.planning import plan
-from cate_spark.training.state import check_classes, fit_state
+from cate_spark.training.state import check_classes
 
 log = logging.getLogger(__name__)
 
@@ -53,27 +49,18 @@ def evaluate(
     _check_methods(history, experiment)
     diagnosis = check_history(history, Encoder.fit(spec, history.cells), gates)
     splitting = split_history(history, gates, experiment)
-    rivals = {"policy": spec, "nothing": methods.nothing(spec), "fixed": methods.best_fixed_basket(spec)}
-
-    results: list[Result] = []
-    simulations, tested = defaultdict(list), []
-    for number, split in enumerate(splitting.splits):
-        log.info("Split %d of %d", number + 1, experiment.splits)
-        evaluator, rows = _evaluator(history, gates, split, rules)
-        tested.append(rows)
-        results += _results(evaluator, number, experiment)
-        for name, rival in rivals.items():
-            simulations[name].append(evaluator.simulate(rival))
-        simulations["everything"].append(evaluator.simulate_everything())
-        if not number:
-            planned = plan(evaluator.state, spec)
-            card = describe(evaluator.state, planned)
-            basket = evaluator.model(rivals["fixed"]).policy.plans[0].first_basket
+    tested = run_splits(history, gates, splitting.splits, experiment, rules)
+    results = [result for split in tested for result in split.results]
+    assert tested[0].example
+    model, card, basket = tested[0].example
 
     log.info("Measuring the uncertainty")
-    rows = np.concatenate(tested)
+    rows = np.concatenate([split.rows for split in tested])
     identities = history.draws[rows]
-    pooled = {name: SimulationResult.joined(parts) for name, parts in simulations.items()}
+    pooled = {
+        name: SimulationResult.joined([split.simulations[name] for split in tested])
+        for name in tested[0].simulations
+    }
     policy = pooled["policy"]
     answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
     ways = policy.treated, pooled["everything"].treated
@@ -87,12 +74,12 @@ def evaluate(
         results=tuple(results),
         summaries=tuple(summarise(method, results, answer) for method in experiment.methods),
         curves=curves(results),
-        model=planned.model,
+        model=model,
         card=card,
         calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
         audits=audited.audits(history.audited(rows)),
         audit_rules={name: rules.reading(name) for name in spec.audit_only},
-        case=business_case(history, planned.model.encoder, audited, others, experiment),
+        case=business_case(history, model.encoder, audited, others, experiment),
         notes=tuple(dict.fromkeys([*_notes(history, experiment, rules), *diagnosis, *rules.notes])),
     )
 
@@ -109,31 +96,6 @@ def _check_methods(history: History, experiment: Experiment) -> None:
     for method in experiment.methods:
         for spec in methods.baseline(method).specs(history.spec):
             check_classes(spec, history.classes)
-
-
-def _evaluator(
-    history: History, gates: Gates, split: Split, rules: HistoryRules
-) -> tuple[SplitEvaluator, Ints]:
-    """Also where each test record is in the history's sample."""
-    state = fit_state(history.where(split.trains), gates)
-    test, rows = history.where(split.tests).sample(state.encoder)
-    rows = np.flatnonzero(split.tests(history.cells, history.draws))[rows]
-    answers = {alias: answer[rows] for alias, answer in history.answers.items()}
-    return SplitEvaluator(state, test, rules.applied, answers), rows
-
-
-def _results(evaluator: SplitEvaluator, split: int, experiment: Experiment) -> Iterator[Result]:
-    spec = evaluator.state.spec
-    for method in experiment.methods:
-        log.info("Split %d of %d: testing %s", split + 1, experiment.splits, method)
-        if not methods.baseline(method).takes_budget:
-            yield Result(method, split, "none", None, evaluator.score(method, spec.budget))
-            continue
-        for sweep, budget in experiment.budgets(spec):
-            with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
-                yield Result(
-                    method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget)
-                )
 
 
 def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Iterator[str]:

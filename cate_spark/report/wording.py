@@ -240,7 +240,7 @@ def basket_sentence(plan: Plan) -> str:
     does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}."
     if not rule.buy:
         does = "Buy nothing: no product that the budget allows adds enough to what is already known."
-    thin = " The cluster is too thin to learn from alone, so this plan comes from all records."
+    thin = " The picks come from all records, as the cluster alone is too thin to show better ones."
     return does + thin * plan.pooled
 
 

@@ -37,6 +37,7 @@ def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], averag
     It finds what a shared shadow price would, and also uses the money that such a price leaves over.
     """
     spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
+    options = list(map(_undominated, options))
     for plans, share in zip(options, shares, strict=True):
         spends = np.add.outer(spends, [share * plan.spend for plan in plans]).ravel()
         gains = np.add.outer(gains, [share * plan.gain for plan in plans]).ravel()
@@ -48,3 +49,12 @@ def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], averag
         spends, gains = spends[kept], gains[kept]
         chosen = np.column_stack([chosen[kept // len(plans)], kept % len(plans)])
     return tuple(plans[index] for plans, index in zip(options, chosen[-1], strict=True))
+
+
+def _undominated(plans: Sequence[Plan]) -> list[Plan]:
+    """From the cheapest up, each plan that gains more than all before it."""
+    kept: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: (plan.spend, -plan.gain)):
+        if not kept or plan.gain > kept[-1].gain:
+            kept.append(plan)
+    return kept

@@ -50,7 +50,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
         InformationScorer(inputs, options).offers, inputs.products, prices, options.price_weight
     )
     as_published = not options.significance or options.price_weight is not None
-    return frontier if options.review and not as_published else replace(frontier, challengers=())
+    return frontier if options.review and not as_published else replace(frontier, challengers=None)
 
 
 class InformationScorer:

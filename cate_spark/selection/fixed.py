@@ -73,4 +73,4 @@ def _best_candidate(inputs: SelectorInput, prices: Prices) -> Frontier:
 def _best_greedy(inputs: SelectorInput, prices: Prices) -> Frontier:
     assert inputs.out_of_fold is not None
     proposed = cate.select(inputs, prices, cate.Options())
-    return review(proposed, inputs.out_of_fold, np.arange(len(inputs.sample)), prices.budget)
+    return review(proposed, (), inputs.out_of_fold, np.arange(len(inputs.sample)), inputs.spec)

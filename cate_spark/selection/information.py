@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import binom, xlogy
+from scipy.special import xlogy
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.features.counts import Counts
@@ -71,12 +71,13 @@ def _excess(trials: Ints, share: Floats) -> Floats:
     trials, share = np.broadcast_arrays(trials, share)
     mean = trials * share
     excess = np.where(mean > 0, (1 - share) / 2, 0)
-    small = (mean > 0) & (mean < _LARGE_MEAN)
-    cases, case_of = np.unique(trials[small] + 1j * share[small], return_inverse=True)
-    counts = np.arange(2, _LARGEST_COUNT)
-    size, chance = cases.real[:, None], cases.imag[:, None]
-    exact = (
-        binom(size, counts) * chance**counts * (1 - chance) ** (size - counts).clip(0) @ xlogy(counts, counts)
-    )
-    excess[small] = exact[case_of] - xlogy(mean[small], mean[small])
+    small = (mean > 0) & (mean < _LARGE_MEAN) & (share < 1)
+    size, chance = trials[small], share[small]
+    # Each term of the binomial follows from the one before it.
+    odds, term = chance / (1 - chance), (1 - chance) ** size
+    exact = np.zeros_like(term)
+    for count in range(1, _LARGEST_COUNT):
+        term = term * odds * (size - count + 1).clip(0) / count
+        exact += term * (count * np.log(count))
+    excess[small] = exact - xlogy(mean[small], mean[small])
     return excess

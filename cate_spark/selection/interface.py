@@ -36,7 +36,7 @@ class Frontier:
 
     plans: tuple[Plan, ...]
     unit: str = "bits"  # of the gains
-    challengers: tuple[Plan, ...] = ()  # fixed baskets for `review` to try against the plans, out of fold
+    challengers: tuple[Plan, ...] | None = None  # more baskets for `review` to try; None asks for no review
     findings: dict[str, Any] = field(default_factory=dict)  # JSON; true at any price, and shown in reports
 
     @property

@@ -69,16 +69,19 @@ class BasketLosses:
         self.shares = sample.weights / len(sample)
         self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
         self.exposure = sample.batch.exposure
-        self.thresholds = self.objective.thresholds(float(self.shares @ sample.labels))
         self._smoothed: dict[frozenset[int], Floats] = {}
 
         self._outcome: Ints | Floats = sample.labels
         if sample.soft_labels is not None:
             self._outcome = sample.soft_labels
-        elif not spec.incumbent:
+        elif not spec.incumbent and sample.classes == 2:
             # The best prediction stands in for part of the label: it has the same mean, and far less noise.
             informed = sigmoid(predictions.predict(tuple(range(len(spec.products))))[:, 0])
             self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed
+
+    @cached_property
+    def thresholds(self) -> Floats:
+        return self.objective.thresholds(float(self.shares @ self.predictions.sample.labels))
 
     def routing_scores(self, basket: Basket) -> Floats:
         return self.objective.routing_scores(self.predictions.predict(basket))
@@ -88,6 +91,10 @@ class BasketLosses:
         if (key := frozenset(basket)) not in self._smoothed:
             self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
         return self._smoothed[key]
+
+    def observed(self, basket: Basket) -> Floats:
+        """[record]: likewise, but by the labels alone. These are noisier, and no classifier can flatter itself."""
+        return self.objective.smoothed_losses(self._stopping(basket)[1], self.predictions.sample.labels)
 
     def bills(self, basket: Basket, prices: Prices) -> Ints:
         """[record], as expected at these prices."""

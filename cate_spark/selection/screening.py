@@ -11,29 +11,39 @@ from cate_spark.features.column import FREE
 from cate_spark.features.sample import FOLDS, Sample
 from cate_spark.model.clustering import Clustering
 
-MOST_CLUSTERS = 12
-_SCREENING_ROWS = 30_000
+_CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+_SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000
+_LEAST_EVIDENCE = 5.0  # in nats: the clusters must make the held-out labels 150 times as likely
 _LEADING_COLUMNS = 3  # a cluster's worth is that of its best few columns
 _PRIOR_RECORDS = 20  # pull a bin's class shares towards its cluster's
 
 
 def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
-    """The fewest clusters within one standard error of the most held-out information."""
+    """Enough clusters to tell, on held-out records, both which columns help and how great the risk is."""
     sample = sample.at_most(_SCREENING_ROWS)
     points = space.points(sample.batch)
     codes = sample.batch.coarse_codes()[_priced(sample)]
-    most = min(MOST_CLUSTERS, len(np.unique(points, axis=0))) if points.shape[1] else 1
-    information = np.empty((most, FOLDS))
-    for count in range(1, most + 1):
+    distinct = len(np.unique(points[:_CENTRE_ROWS], axis=0)) if points.shape[1] else 1
+    counts = [count for count in _CLUSTER_COUNTS if count <= distinct]
+    of_columns, of_risk = np.empty((2, len(counts), FOLDS))
+    for row, count in enumerate(counts):
         clusters = np.zeros(len(sample), np.intp)
         if count > 1:
-            clusters = KMeans(count, n_init=2, random_state=seed).fit_predict(points)
-        by_fold = _tables(codes, sample.folds * count + clusters, FOLDS * count, sample)
+            clusters = KMeans(count, n_init=2, random_state=seed).fit(points[:_CENTRE_ROWS]).predict(points)
+        groups = sample.folds * count + clusters
+        by_fold = _tables(codes, groups, FOLDS * count, sample)
         by_fold = by_fold.reshape(len(codes), FOLDS, count, -1, sample.classes).swapaxes(0, 1)
-        information[count - 1] = [_held_out_information(by_fold.sum(axis=0) - fold, fold) for fold in by_fold]
-    means = information.mean(axis=1)
-    error = information[means.argmax()].std(ddof=1) / np.sqrt(FOLDS)
-    return int(np.argmax(means >= means.max() - error)) + 1
+        of_columns[row] = [_held_out_information(by_fold.sum(axis=0) - fold, fold) for fold in by_fold]
+        sizes = np.bincount(
+            groups * sample.classes + sample.labels, sample.evidence, FOLDS * count * sample.classes
+        )
+        sizes = sizes.reshape(FOLDS, count, -1)
+        of_risk[row] = [_held_out_risk(sizes.sum(axis=0) - fold, fold) for fold in sizes]
+    means = of_columns.mean(axis=1)
+    error = of_columns[means.argmax()].std(ddof=1) / np.sqrt(FOLDS)
+    gains = of_risk.sum(axis=1)
+    for_risk = gains.argmax() if gains.max() > _LEAST_EVIDENCE else 0
+    return counts[max(np.argmax(means >= means.max() - error), for_risk)]
 
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
@@ -80,3 +90,10 @@ def _held_out_information(train: Ints, test: Ints) -> float:
     leading = np.argsort(-scores, axis=0, kind="stable")[:_LEADING_COLUMNS]
     clear = np.take_along_axis(scores, leading, axis=0) > 3 + np.sqrt(2 * np.log(len(scores)))
     return float((np.take_along_axis(gains, leading, axis=0) * clear).sum() / max(test[0].sum(), 1))
+
+
+def _held_out_risk(train: np.ndarray, test: np.ndarray) -> float:
+    """Nats that knowing the cluster tells of all the held-out labels. Both tables are [cluster, class]."""
+    prior = (train.sum(axis=0) + 0.5) / (train.sum(axis=0) + 0.5).sum()
+    posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=1, keepdims=True) + _PRIOR_RECORDS)
+    return float(xlogy(test, posterior / prior).sum())

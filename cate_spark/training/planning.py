@@ -101,13 +101,14 @@ def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
         segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
 
     def frontier_of(group: int, prices: Prices) -> Frontier:
-        def proposed(group: int) -> Frontier:
-            own = pooled if group == POOLED and prices is overall else _frontier(state, spec, group, prices)
-            return _reviewed(state, spec, group, own)
-
-        if not (frontier := proposed(group)).plans:
-            frontier = proposed(POOLED)
-            frontier = replace(frontier, plans=tuple(replace(plan, pooled=True) for plan in frontier.plans))
+        own = pooled if prices is overall else _frontier(state, spec, POOLED, prices)
+        frontier = _reviewed(state, spec, POOLED, own, ())
+        if group != POOLED:
+            borrowed = tuple(replace(plan, pooled=True) for plan in frontier.plans)
+            own = _frontier(state, spec, group, prices)
+            frontier = _reviewed(
+                state, spec, group, own if own.plans else replace(frontier, plans=()), borrowed
+            )
         return _with_required_spend(state, spec, group, frontier, prices)
 
     frontiers = [
@@ -158,14 +159,17 @@ def _frontier(state: TrainingState, spec: Spec, group: int, prices: Prices) -> F
     return frontier
 
 
-def _reviewed(state: TrainingState, spec: Spec, group: int, frontier: Frontier) -> Frontier:
+def _reviewed(
+    state: TrainingState, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...]
+) -> Frontier:
     # The paper's fills are judged by a classifier that does not exist until the plans do.
-    if spec.fill != "missing":
-        return frontier
+    if spec.fill != "missing" or own.challengers is None:
+        return own if own.plans else replace(own, plans=pooled)
     # Every average budget has the same review, which matters when they are swept.
-    key = group, repr(spec.classifier), spec.budget.average is None, frontier.plans, frontier.challengers
+    budget = replace(spec.budget, average=None if spec.budget.average is None else 0)
+    key = group, repr(replace(spec, budget=budget)), own.plans, own.challengers, pooled
     if key not in state.reviews:
-        state.reviews[key] = review(frontier, state.out_of_fold(spec), state.members[group], spec.budget)
+        state.reviews[key] = review(own, pooled, state.out_of_fold(spec), state.members[group], spec)
     return state.reviews[key]
 
 

@@ -46,7 +46,7 @@ class Objective(Protocol):
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         """What acting on these outputs cost each record."""
 
-    def smoothed_losses(self, outputs: Floats, outcome: Floats) -> Floats:
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         """Losses to plan with, in which a near miss counts partly, so that chance moves them less."""
 
 

@@ -30,7 +30,7 @@ class BandLoss:
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         return np.mean([each.losses(outputs, outcome) for each in self._at_cutoffs], axis=0)
 
-    def smoothed_losses(self, outputs: Floats, outcome: Floats) -> Floats:
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         return np.mean([each.smoothed_losses(outputs, outcome) for each in self._at_cutoffs], axis=0)
 
     @cached_property

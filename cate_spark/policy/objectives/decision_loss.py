@@ -32,7 +32,7 @@ class DecisionLoss:
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         return self._losses(self.decisions(outputs), outcome)
 
-    def smoothed_losses(self, outputs: Floats, outcome: Floats) -> Floats:
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         return self._losses(sigmoid((outputs[:, 0] - self.thresholds()) / _SMOOTHING), outcome)
 
     def _losses(self, flagged: Floats, outcome: Ints | Floats) -> Floats:

@@ -44,7 +44,7 @@ class Disagreement:
             float
         )
 
-    def smoothed_losses(self, outputs: Floats, outcome: Floats) -> Floats:
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         from scipy.special import ndtr  # only training needs SciPy
 
         if self.is_exact:

@@ -30,7 +30,7 @@ class LogLoss:
         own = outputs[np.arange(len(outputs)), outcome.astype(np.intp)]
         return (np.logaddexp.reduce(outputs, axis=1) - own) * self.scale
 
-    def smoothed_losses(self, outputs: Floats, outcome: Floats) -> Floats:
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         return self.losses(outputs, outcome)
 
 
