@@ -15,13 +15,14 @@ from cate_spark.arrays import Floats
 from cate_spark.model.results import nest
 from cate_spark.spark.batches import distribute
 
-_MOST_POINTS = 50_000
+_POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
 _STARTS = 4
+_MANY_CENTRES = 8  # from here on they only divide the space, and one start is as good as another
 
 
 def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> Floats:
     """The best of several starts. There may be fewer centres than asked for."""
-    points = points[:_MOST_POINTS]
+    points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
     # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
     rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
     frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features"))
@@ -32,6 +33,7 @@ def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> F
     def scatter(centres: Floats) -> float:
         return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
 
+    starts = range(1 if count >= _MANY_CENTRES else _STARTS)
     with ThreadPoolExecutor(_STARTS) as pool:
         # Over Connect, only the thread that has the session can ask a model for its centres.
-        return min((np.array(model.clusterCenters()) for model in pool.map(fit, range(_STARTS))), key=scatter)
+        return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=scatter)

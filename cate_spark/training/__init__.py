@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def train(history: History, gates: Gates) -> ModelBundle:
     if history.spec.incumbent:
         return _with_notes_logged(incumbent.train(history, gates))
-    return finish(fit_state(history, gates), history.spec)
+    return finish(fit_state(history, gates, with_classifier=True), history.spec)
 
 
 def replan(history: History, stored: ModelBundle, gates: Gates) -> ModelBundle:

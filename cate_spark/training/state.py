@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from operator import add
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from cate_spark.arrays import Ints
 from cate_spark.classifiers import fit_for_any_basket
+from cate_spark.classifiers.teacher import quiet_and_repeatable
 from cate_spark.errors import ConfigError
 from cate_spark.features.counts import Counts
 from cate_spark.features.encoder import Cells, Encoder
@@ -95,7 +97,13 @@ class TrainingState:
         return ReplanCache(_digest(self.sample), counts, out_of_fold.fold_classifiers, out_of_fold.tables)
 
 
-def fit_state(history: History, gates: Gates) -> TrainingState:
+def fit_state(history: History, gates: Gates, with_classifier: bool = False) -> TrainingState:
+    """`with_classifier` fits that on a thread, while Spark clusters and counts. Otherwise it waits until needed."""
+    with quiet_and_repeatable(), ThreadPoolExecutor(1) as thread:
+        return _fit_state(history, gates, thread, with_classifier)
+
+
+def _fit_state(history: History, gates: Gates, thread: Executor, with_classifier: bool) -> TrainingState:
     spec = history.spec
     check_classes(spec, history.classes)
     encoder = Encoder.fit(spec, history.cells)
@@ -105,23 +113,24 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
     for note in notes:
         log.warning("%s", note)
     sample, rows = history.sample(encoder)
-    clustering = _cluster(history, sample)
+    cluster = cache(partial(_cluster, history, sample))
 
     if len(spec.priced_columns) > spec.max_columns:
-        kept = shortlist(sample, clustering.assign(sample.batch), spec.max_columns)
+        kept = shortlist(sample, cluster().assign(sample.batch), spec.max_columns)
         encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
         sample, rows = history.sample(encoder)
         notes.append(
             f"Of {len(spec.priced_columns):,} priced columns, the {spec.max_columns} most relevant in the sample "
             "were kept (max_columns)."
         )
+    _check_size(encoder, history.classes)
+    fitting = thread.submit(_fit_classifier, spec, sample) if with_classifier or sample.purchases else None
+    clustering = cluster()
     if isinstance(spec.clusters, int) and len(clustering) < spec.clusters:
         notes.append(
             f"The observed columns gave {len(clustering)} clusters, not the {spec.clusters} asked for."
         )
-    _check_size(encoder, history.classes)
-    fitted = {repr(spec.classifier): _fit_classifier(spec, sample)} if sample.purchases else {}
-    planning_sample = fitted[repr(spec.classifier)].sample if fitted else sample
+    planning_sample = fitting.result().sample if fitting and sample.purchases else sample
 
     log.info(
         "Counting %s, and selecting in %s",
@@ -165,7 +174,7 @@ def fit_state(history: History, gates: Gates) -> TrainingState:
         past_purchases=past_purchases(history, encoder),
         notes=tuple(notes),
         frontiers={group: frontier for group, (_, frontier) in groups.items() if frontier},
-        out_of_fold_by_classifier=fitted,
+        out_of_fold_by_classifier={repr(spec.classifier): fitting.result()} if fitting else {},
     )
 
 
