@@ -73,11 +73,11 @@ def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> li
 
 def _without_bad_ids(table: Table) -> Table:
     """Every row with an empty or repeated id gets a problem, and no key."""
-    # Nearly all ids are distinct, so counting them before the shuffle too would be wasted.
-    keys = table.frame.select("key").where(F.col("key").isNotNull()).repartition("key")
-    repeated = keys.groupBy("key").count().where(F.col("count") > 1)
+    keys = table.frame.select("key").where(F.col("key").isNotNull())
+    repeated = _repeated(keys)
     problem = F.when(F.col("key").isNull(), EMPTY_ID)
-    if count := repeated.count():
+    # Hashes are quicker to shuffle and count than ids, and on most nights show that no id repeats.
+    if count := _repeated(keys.select(F.xxhash64("key").alias("key"))).count():
         if count < _BROADCAST_IDS:
             table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
         else:
@@ -85,6 +85,11 @@ def _without_bad_ids(table: Table) -> Table:
         problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
     changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
     return table.with_frame(table.frame.withColumns(changes).drop("count"))
+
+
+def _repeated(keys: DataFrame) -> DataFrame:
+    # Nearly all are distinct, so counting them before the shuffle too would be wasted.
+    return keys.repartition("key").groupBy("key").count().where(F.col("count") > 1)
 
 
 def _with_row_numbers(frame: DataFrame) -> DataFrame:
