@@ -14,7 +14,7 @@ from tests.e2e.test_platforms import checkout, run  # noqa: F401
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
-FIRST_COMMANDS, DEMO_TABLE, OWN_DATA, CONFIG, PYTHON = (text for _, text in BLOCKS)
+DEMO_TABLE, FIRST_COMMANDS, OWN_DATA, CONFIG, PYTHON = (text for _, text in BLOCKS)
 
 
 def run_commands(lines, capsys, more_config=""):

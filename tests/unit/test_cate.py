@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
+from cate_spark.model.decide import simulate
 from cate_spark.policy import Plan
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.interface import Frontier
@@ -193,3 +194,26 @@ def test_an_average_budget_serves_some_clusters_and_not_others():
     state = state_of(planted(3000), PLANTED)
     poor = plan(state, spec_of(PLANTED | {"budget": {"average": 0.5}})).model
     assert baskets_of(poor) == [{"signal0"}, set(), set()]
+
+
+def graded(size, seed=0):
+    """One product helps everyone alike, but only a middling income leaves the decision in doubt."""
+    rng = np.random.default_rng(seed)
+    income, bureau = rng.normal(size=(2, size))
+    risk = 1 / (1 + np.exp(-2.5 * income - 1.5 * bureau))
+    return pd.DataFrame({"income": income, "bureau": bureau, "y": (rng.random(size) < risk).astype(int)})
+
+
+GRADED = {"label": "y", "observed": ["income"], "costs": {"bureau": 1}, "classifier": "logistic"}
+
+
+@pytest.mark.parametrize(("false_negative", "income_in_doubt"), [(100, 0.0), (1200, -1.0)])
+def test_an_average_budget_goes_to_the_clusters_near_the_cut_off(false_negative, income_in_doubt):
+    decision = {"false_negative": false_negative, "false_positive": 100}
+    state = state_of(graded(6000), GRADED | {"decision": decision, "budget": {"average": 0.35}})
+    assert len(state.clustering) >= 6
+    new = graded(4000, seed=1)
+    batch, _ = state.encoder.encode(cells_of(new), history=True)
+    bought = simulate(plan(state, state.spec).model, batch).held[0]
+    assert 0.25 < bought.mean() < 0.38
+    assert new.income[bought].median() == pytest.approx(income_in_doubt, abs=0.35)
