@@ -28,6 +28,7 @@ class Sample:
     row_weights: Floats | None = None  # [record]: from the config's `weight`, unless they are all equal
     purchases: Purchases | None = None  # if some records lack a product
     soft_labels: Floats | None = None  # [record]: where products were filled in, the outcome to plan with
+    is_drawn: Flags | None = None  # [record]: there too, whose label was drawn from a prediction
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -113,12 +114,13 @@ class Sample:
         return by_weights * max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
 
     def take(self, records: Ints) -> Sample:
-        ids, row_weights, soft_labels = (
-            None if each is None else each[records] for each in (self.ids, self.row_weights, self.soft_labels)
+        optional: tuple[np.ndarray | None, ...] = self.ids, self.row_weights, self.soft_labels, self.is_drawn
+        ids, row_weights, soft_labels, is_drawn = (
+            None if each is None else each[records] for each in optional
         )
         purchases = self.purchases and self.purchases.take(records)
         batch, labels = self.batch.take(records), self.labels[records]
-        return Sample(batch, labels, self.class_weights, ids, row_weights, purchases, soft_labels)
+        return Sample(batch, labels, self.class_weights, ids, row_weights, purchases, soft_labels, is_drawn)
 
     def unweighted(self) -> Sample:
         """Records kept in proportion to their weights, for a method that takes none."""

@@ -93,8 +93,10 @@ class BasketLosses:
         return self._smoothed[key]
 
     def observed(self, basket: Basket) -> Floats:
-        """[record]: likewise, but by the labels alone. These are noisier, and no classifier can flatter itself."""
-        return self.objective.smoothed_losses(self._stopping(basket)[1], self.predictions.sample.labels)
+        """[record]: likewise, but by real labels alone. These are noisier, and no classifier can flatter itself."""
+        sample = self.predictions.sample
+        losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
+        return losses if sample.is_drawn is None else losses * ~sample.is_drawn
 
     def bills(self, basket: Basket, prices: Prices) -> Ints:
         """[record], as expected at these prices."""

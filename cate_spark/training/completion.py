@@ -35,13 +35,15 @@ def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredicti
 
     trusted = batch.held & (sample.batch.held | purchases.random[:, None])
     expected = to_probabilities(_on(out_of_fold, batch).logits(trusted))
-    is_drawn = (trusted & ~sample.batch.held).any(axis=0)
+    is_drawn = (trusted & ~sample.batch.held).sum(axis=0) > 0
     # A label is drawn as the classes were sampled, since its class's weight then goes with it.
     chances = (expected / sample.class_weights).cumsum(axis=1)
     drawn = (chances < rng.random((len(sample), 1)) * chances[:, -1:]).sum(axis=1)
     labels = np.where(is_drawn, drawn, sample.labels)
     soft_labels = np.where(is_drawn, expected[:, -1], (expected[:, -1] + sample.labels) / 2)
-    sample = replace(sample, batch=batch, labels=labels, purchases=None, soft_labels=soft_labels)
+    sample = replace(
+        sample, batch=batch, labels=labels, purchases=None, soft_labels=soft_labels, is_drawn=is_drawn
+    )
     return replace(out_of_fold, sample=sample)
 
 
