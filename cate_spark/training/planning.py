@@ -101,8 +101,8 @@ def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
         segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
 
     def frontier_of(group: int, prices: Prices) -> Frontier:
-        own = pooled if prices is overall else _frontier(state, spec, POOLED, prices)
-        frontier = _reviewed(state, spec, POOLED, own, ())
+        proposed = pooled if prices is overall else _frontier(state, spec, POOLED, prices)
+        frontier = _reviewed(state, spec, POOLED, proposed, ())
         if group != POOLED:
             borrowed = tuple(replace(plan, pooled=True) for plan in frontier.plans)
             own = _frontier(state, spec, group, prices)
