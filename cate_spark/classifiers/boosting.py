@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _TEACHER_WEIGHT = 0.5  # beside the label's
 _FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
 _LEAF_RECORDS, _L2 = 20, 10.0
 _STUDENT_ROUNDS = 1.25  # per round of a fold's model
+_MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,11 @@ def fit(data: TrainingData, options: Options) -> Fitted:
     trainer = BoostingTrainer(data, options)
 
     teachers = early_stopping(
-        [trainer.unmasked(whole.take(outside)) for outside in outsides], [whole.take(i) for i in insides]
+        [trainer.unmasked(whole, outside) for outside in outsides],
+        [whole.take(inside[:_MOST_RECORDS]) for inside in insides],
     )
     if not data.masked:
-        return Fitted(join(list(trainer.unmasked(whole, _rounds(teachers[0])))))
+        return Fitted(join(list(trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0])))))
 
     softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
     held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
@@ -74,7 +77,7 @@ class BoostingTrainer:
         self._l2 = float(np.clip(size / 400, 1, _L2))
         self._seeds = np.random.SeedSequence(data.seed)
 
-    def unmasked(self, records: MaskedRecords, rounds: int | None = None) -> Iterator[Forest]:
+    def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
         settings = TreeSettings(
             leaves=min(15, self._leaves),
             learning_rate=0.6 * self._rate,
@@ -82,7 +85,14 @@ class BoostingTrainer:
             l2=1.0,
             split_features=0.5,
         )
-        return boost(self._features, lambda: records, rounds or self._rounds, settings, self.new_rng())
+        rng = self.new_rng()
+
+        def draw() -> MaskedRecords:
+            return whole.take(rng.choice(records, _MOST_RECORDS, replace=False))
+
+        same_records = cache(partial(whole.take, records))
+        each_stage = draw if len(records) > _MOST_RECORDS else same_records
+        return boost(self._features, each_stage, rounds or self._rounds, settings, rng)
 
     def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
         settings, rng = self._masked_settings(len(records)), self.new_rng()

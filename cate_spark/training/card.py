@@ -20,8 +20,8 @@ from cate_spark.libraries import library_versions
 from cate_spark.model import Model
 from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.selection.counting import POOLED
 from cate_spark.training.audit import Audited
-from cate_spark.training.counting import POOLED
 from cate_spark.training.diagnosis import untested_purchases
 from cate_spark.training.importance import inputs_of
 from cate_spark.training.planning import Planned, simulate_out_of_fold

@@ -19,13 +19,13 @@ from cate_spark.policy import Plan, Policy
 from cate_spark.policy.objectives.log_loss import LogLoss
 from cate_spark.selection import select, selector_named
 from cate_spark.selection.allocate import allocate
+from cate_spark.selection.counting import POOLED
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.selection.review import review
 from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
-from cate_spark.training.counting import POOLED
 from cate_spark.training.state import TrainingState, group_sample
 
 _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max_products: auto`

@@ -25,13 +25,13 @@ from cate_spark.model.card import ModelBundle, PastPurchases, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.selection import select, selector_named
+from cate_spark.selection.counting import POOLED, count_by_cluster, count_sample, effective_counts
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.screening import choose_cluster_count, shortlist
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
 from cate_spark.spec.prices import Prices
 from cate_spark.training.completion import completed
-from cate_spark.training.counting import POOLED, count_by_cluster, count_sample, effective_counts
 from cate_spark.training.diagnosis import check_history
 from cate_spark.training.past_purchases import past_purchases
 

@@ -22,13 +22,13 @@ from cate_spark.features.history import History
 from cate_spark.features.sample import Sample
 from cate_spark.model.clustering import Clustering
 from cate_spark.selection import select
+from cate_spark.selection.counting import POOLED, count_by_cluster, row_counter, used_columns
 from cate_spark.selection.interface import SelectorInput
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import open_table
 from cate_spark.spec.prices import Prices
-from cate_spark.training.counting import POOLED, count_by_cluster, row_counter, used_columns
 
 _PICKS = 10
 _AS_THE_RIVALS_PICK = (
