@@ -31,8 +31,10 @@ DEFAULT_ROWS = BESIDE_RIVALS | {
     scoring.reasons: 2_000_000,
     vendors.vendors: 10_000_000,
     scoring.growth: 10_000_000,
+    scoring.cores: 2_000_000,
     scoring.nights: 200_000,
     training.train: 1_000_000,
+    training.sample: 1_000_000,
     training.waterfall: 200_000,
 }
 CASES = {case.__name__: case for case in DEFAULT_ROWS}

@@ -44,15 +44,17 @@ class Options:
 def fit(data: TrainingData, options: Options) -> Fitted:
     sample = data.sample
     whole = MaskedRecords(
-        sample.batch, sample.batch.held, np.eye(sample.classes)[sample.labels], sample.row_weights
+        sample.batch.without_values(),
+        sample.batch.held,
+        np.eye(sample.classes)[sample.labels],
+        sample.row_weights,
     )
     insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     outsides = [data.outside(fold) for fold in range(FOLDS)]
     trainer = BoostingTrainer(data, options)
 
     teachers = early_stopping(
-        [trainer.unmasked(whole, outside) for outside in outsides],
-        [whole.take(inside[:_MOST_RECORDS]) for inside in insides],
+        [trainer.unmasked(whole, outside) for outside in outsides], [whole.take(i) for i in insides]
     )
     if not data.masked:
         return Fitted(join(list(trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0])))))

@@ -44,14 +44,15 @@ def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest])
 
 def _linear_logits(data: TrainingData, outputs: int) -> Floats:
     sample = data.sample
-    points, logits = NormalScores(sample.batch).of(sample.batch), np.zeros((len(sample), outputs))
+    scores, batch = NormalScores(sample.batch), sample.batch.without_values()
+    logits = np.zeros((len(sample), outputs))
     for fold in range(min(FOLDS, len(sample))):
-        inside, outside = sample.folds == fold, data.outside(fold)[:_LINEAR_ROWS]
+        inside, outside = np.flatnonzero(sample.folds == fold), data.outside(fold)[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
             model = LogisticRegression(C=0.3, max_iter=50).fit(
-                points[outside], sample.labels[outside], sample.fitting_weights[outside]
+                scores.of(batch.take(outside)), sample.labels[outside], sample.fitting_weights[outside]
             )
-            logits[inside] = model.decision_function(points[inside]).reshape(-1, outputs)
+            logits[inside] = model.decision_function(scores.of(batch.take(inside))).reshape(-1, outputs)
     return logits
 
 

@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 import cate_spark
 from benchmarks.bench import Bench, run_date
-from benchmarks.timing import race, ratio, require, timed
+from benchmarks.timing import Work, on_one_core, race, ratio, require, timed
 from benchmarks.usual_night import UsualNight
 
 _WARM_UP_ROWS = 250_000
@@ -105,6 +105,21 @@ def growth(bench: Bench, rows: int) -> None:
         print(f"    {bench.jobs_so_far() - jobs} Spark jobs, {written / 1e9:.2f} GB of tables")
     for night, ledger in _LEDGERS.items():
         ratio(f"ten times the rows / a tenth, {ledger}", seconds[rows, night] / seconds[rows // 10, night])
+
+
+def cores(bench: Bench, rows: int) -> None:
+    """A night and a Parquet copy, on all cores and with the same processes held to one. It needs Linux."""
+    bench.model()
+    bench.night(bench.incoming(_WARM_UP_ROWS))
+    _copy(bench.spark, bench.incoming(_WARM_UP_ROWS), bench.emptied("copy"))
+    incoming = bench.incoming(rows)
+    jobs: dict[str, Work] = {
+        "score": partial(bench.night, incoming),
+        "Parquet copy": lambda: _copy(bench.spark, incoming, bench.emptied("copy")),
+    }
+    for name, work in jobs.items():
+        on_one, on_all = race({f"{name}, one core": on_one_core()(work), f"{name}, all cores": work})
+        ratio(f"{name}, one core / all", on_one / on_all)
 
 
 def nights(bench: Bench, rows: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import threading
 import time
@@ -22,17 +23,39 @@ def race(sides: dict[str, Work], laps: int = 3) -> list[float]:
     """Each side's median seconds. The sides take turns, so that the machine's moods touch all alike."""
     seconds: dict[str, list[float]] = {label: [] for label in sides}
     peaks: dict[str, Counter[str]] = {label: Counter() for label in sides}
+    processor_seconds = dict.fromkeys(sides, 0.0)
     for _ in range(laps):
         for label, work in sides.items():
             with _watching(peaks[label]):
-                start = time.perf_counter()
+                start, used = time.perf_counter(), _processor_seconds()
                 work()
                 seconds[label].append(time.perf_counter() - start)
+                processor_seconds[label] += _processor_seconds() - used
     for label, times in seconds.items():
         memory = ", ".join(f"{name} {peak / 1e6:,.0f} MB" for name, peak in sorted(peaks[label].items()))
         spread = f"({min(times):.2f} to {max(times):.2f})" if laps > 1 else ""
-        print(f"  {label:<40}{statistics.median(times):8.2f} s {spread:<19} {memory}", flush=True)
+        busy = f"{processor_seconds[label] / sum(times):.1f} cores busy"
+        print(f"  {label:<40}{statistics.median(times):8.2f} s {spread:<19} {busy}, {memory}", flush=True)
     return [statistics.median(times) for times in seconds.values()]
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """Holds this process, the JVM and the workers to one core."""
+
+    def allow(cores: set[int]) -> None:
+        for process in _processes():
+            with contextlib.suppress(psutil.Error):
+                for thread in process.threads():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.sched_setaffinity(thread.id, cores)
+
+    every_core = os.sched_getaffinity(0)
+    allow({min(every_core)})
+    try:
+        yield
+    finally:
+        allow(every_core)
 
 
 def ratio(label: str, value: float) -> None:
@@ -44,6 +67,17 @@ def require(agreed: object, what: str) -> None:
         raise SystemExit(f"The sides disagree on {what}, so their times mean nothing.")
 
 
+def _processor_seconds() -> float:
+    """Of the whole machine, which should be doing nothing else."""
+    times = psutil.cpu_times()
+    return times.user + times.system
+
+
+def _processes() -> list[psutil.Process]:
+    driver = psutil.Process()
+    return [driver, *driver.children(recursive=True)]
+
+
 @contextlib.contextmanager
 def _watching(peaks: Counter[str]) -> Iterator[None]:
     """Keeps the largest resident memory of the Python driver, the JVM and any one Python worker."""
@@ -51,9 +85,9 @@ def _watching(peaks: Counter[str]) -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(0.5):
-            for process in (driver, *driver.children(recursive=True)):
+            for process in _processes():
                 with contextlib.suppress(psutil.Error):
-                    role = "driver" if process is driver else "JVM" if process.name() == "java" else "worker"
+                    role = "driver" if process == driver else "JVM" if process.name() == "java" else "worker"
                     peaks[role] = max(peaks[role], process.memory_info().rss)
 
     watcher = threading.Thread(target=watch)

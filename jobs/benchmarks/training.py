@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -24,6 +25,15 @@ def train(bench: Bench, rows: int) -> None:
     names = {model.encoder.columns[column].name for column in picked}
     print(f"picked {len(names)} columns, of which {len(names & bench.portfolio.signals)} carry signal")
     print("cluster shares:", *(f"{share:.2f}" for share in model.policy.shares))
+
+
+def sample(bench: Bench, rows: int) -> None:
+    """Training on a sample of a tenth of the rows, and on one of them all."""
+    own, seconds = replace(bench, model_name="sampled"), []
+    for size in (rows // 10, rows):
+        work = partial(own.verb, "train", "--history", bench.history(size), f"--set=sample_rows={size}")
+        seconds.append(timed(f"train on a sample of {size:,}", work))
+    ratio("ten times the sample / a tenth", seconds[1] / seconds[0])
 
 
 def waterfall(bench: Bench, rows: int) -> None:

@@ -145,6 +145,18 @@ def test_the_live_model_stays_within_its_size():
     assert len(forest.column) <= 7 * (2 * 4 - 1)
 
 
+def test_a_teacher_that_draws_its_records_for_each_stage_learns_as_much(monkeypatch):
+    frame = table(3000)
+
+    def loss():
+        out_of_fold = out_of_fold_of(frame, {"classifier": {"name": "boosting", "trees": 40}})
+        return log_loss(out_of_fold.sample.labels, sigmoid(out_of_fold.predict((0, 1, 2))[:, 0]))
+
+    from_all = loss()
+    monkeypatch.setattr(boosting, "_MOST_RECORDS", 1200)
+    assert 0 < abs(loss() - from_all) < 0.01
+
+
 def test_several_classes():
     out_of_fold = out_of_fold_of(table(1500, classes=3), {"classifier": {"name": "boosting", "trees": 20}})
     labels = out_of_fold.sample.labels
