@@ -1,14 +1,10 @@
-"""The public interface as a set of facts, one a line, so that a release's can be compared with today's.
-
-`python -m tests.interface > tests/golden/release-N/interface.txt` records a release.
-"""
+"""The public interface as a set of facts, so that a release's can be compared with today's."""
 
 import dataclasses
 import inspect
 import io
 import json
 import re
-import tempfile
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
@@ -182,10 +178,3 @@ def _json_facts(path, value, values=False):
 
 def facts(spark, folder):
     return {*python_facts(), *command_facts(), *config_facts(), *output_facts(folder), *spark_ml_facts(spark)}
-
-
-if __name__ == "__main__":
-    from cate_spark.spark.session import spark_session
-
-    with spark_session() as session, tempfile.TemporaryDirectory() as scratch:
-        print(*sorted(facts(session, Path(scratch))), sep="\n")
