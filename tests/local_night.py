@@ -25,6 +25,7 @@ from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.writing import Destination, Writing
 from cate_spark.orders.cap import Limits, fill
 from cate_spark.orders.ledger import Ledger, folder_name
+from cate_spark.orders.packing import pack_orders, unpack_orders
 from cate_spark.orders.replay import with_current_keys
 from cate_spark.orders.runs import MANIFEST, REPORT, TABLES
 from cate_spark.orders.similar_ids import SimilarIds
@@ -191,7 +192,7 @@ def _joined(incoming, state, responses, carried):
             "problem": pa.nulls(len(keys), pa.string()),
             "id": pa.concat_arrays([ids, absent]),
             "key": pa.array(keys),
-            ORDERS: orders.take(stored_rows),
+            ORDERS: pack_orders(orders).take(stored_rows),
             "responses": pa.array([heard[row] for row in stored_rows.to_pylist()], pa.list_(RESPONSE)),
             **{
                 f.name: pa.array([open_records.get(key, {}).get(f.name) for key in keys], f.type)
@@ -205,7 +206,7 @@ def _joined(incoming, state, responses, carried):
 def _with_vendor_rows(records, answers, model, changes, today):
     """Each row is in a file of its order's product, and every value of a hit is 0.5."""
     keys, spec = records["key"], model.spec
-    order_lists = changes.renaming(keys, records[ORDERS])
+    order_lists = changes.renaming(keys, unpack_orders(records))
     table, _ = read_orders(spec, order_lists)
     place_of = {row["order_id"]: row for row in order_places(keys, order_lists).to_pylist()}
     rows = defaultdict(list)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import StringType
+from pyspark.sql.types import StringType, StructType
 
 from cate_spark.errors import DataError
 from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.nightly.carrying import OPEN_RECORDS
 from cate_spark.nightly.layout import SUPPLIED, VENDOR_ANSWERS
+from cate_spark.orders.packing import PACKED_STATE, pack_orders, unpack_orders
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.state import ORDERS, STATE, order_places, read_orders
 from cate_spark.orders.stored_state import StoredState
@@ -53,7 +54,7 @@ def with_known(incoming: Table, known: Known) -> tuple[Table, int]:
     """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
     spark, state, kind = incoming.frame.sparkSession, known.state, incoming.frame.schema["id"].dataType
     answers, unmatched = _match(spark, state, known.responses) if known.responses else (None, 0)
-    frames = [_read_stored(spark, state, STATE)] if state else []
+    frames = [_packed_orders(spark, state)] if state else []
     frames += [] if answers is None else [answers]
     frames += [_read_stored(spark, known.open_records, OPEN_RECORDS)] if known.open_records else []
     frames += [] if known.vendor_rows is None else [_vendor_answers(known.vendor_rows, known)]
@@ -115,16 +116,11 @@ def _vendor_answers(rows: DataFrame, known: Known) -> DataFrame:
     row = F.struct(*ROW.names, "number", F.coalesce(place, F.lit(NONE)).alias("place"))
     by_record = rows.groupBy(key.alias("key")).agg(F.collect_list(row).alias("rows"))
     if state:
-        by_record = by_record.join(_read_stored(spark, state, STATE), "key", "left")
+        by_record = by_record.join(_packed_orders(spark, state), "key", "left")
 
     def match(batches: Batches) -> Batches:
         for batch in batches:
-            lists = (
-                batch[ORDERS]
-                if ORDERS in batch.schema.names
-                else pa.nulls(len(batch), STATE.field(ORDERS).type)
-            )
-            table, _ = read_orders(matcher.spec, changes.renaming(batch["key"], lists))
+            table, _ = read_orders(matcher.spec, changes.renaming(batch["key"], unpack_orders(batch)))
             yield pa.record_batch([batch["key"], *matcher.match(table, batch["rows"])], _VENDOR_ANSWERS.names)
 
     return map_packed(by_record, match, from_arrow_schema(_VENDOR_ANSWERS))
@@ -163,16 +159,31 @@ def _match(
     return by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses")), unmatched
 
 
-def _order_ids(spark: SparkSession, state: StoredState) -> DataFrame:
-    """Where it can, a task reads each file itself, which spares the orders a trip from the JVM."""
-    schema = "key string, place int, order_id string"
+def _packed_orders(spark: SparkSession, state: StoredState) -> DataFrame:
+    def pack(keys: pa.Array, order_lists: pa.ListArray) -> pa.RecordBatch:
+        return pa.record_batch([keys, pack_orders(order_lists)], PACKED_STATE.names)
 
-    def identify(batches: Batches) -> Batches:
-        return (order_places(batch["key"], batch[ORDERS]) for batch in batches)
+    return _map_state(spark, state, pack, from_arrow_schema(PACKED_STATE))
+
+
+def _order_ids(spark: SparkSession, state: StoredState) -> DataFrame:
+    return _map_state(spark, state, order_places, "key string, place int, order_id string")
+
+
+def _map_state(
+    spark: SparkSession,
+    state: StoredState,
+    work: Callable[[pa.Array, pa.ListArray], pa.RecordBatch],
+    schema: str | StructType,
+) -> DataFrame:
+    """Where it can, a task reads each file itself, which spares the orders a trip from the JVM."""
+
+    def run(batches: Batches) -> Batches:
+        return (work(batch["key"], batch[ORDERS]) for batch in batches)
 
     def read(numbers: Batches) -> Batches:
-        return identify(state.batches(number for task in numbers for number in task["id"].to_pylist()))
+        return run(state.batches(number for task in numbers for number in task["id"].to_pylist()))
 
     if state.folder.through_spark:
-        return _read_stored(spark, state, STATE).mapInArrow(identify, schema)
+        return _read_stored(spark, state, STATE).mapInArrow(run, schema)
     return spark.range(len(state.files), numPartitions=len(state.files)).mapInArrow(read, schema)

@@ -32,6 +32,7 @@ from cate_spark.nightly.layout import (
 from cate_spark.nightly.merging import Merged, Merging, credit_backups
 from cate_spark.nightly.records import Columns, kept_inputs, planned, with_settled_types
 from cate_spark.nightly.stats import RunStats, batch_stats
+from cate_spark.orders.packing import unpack_orders
 from cate_spark.orders.processor import Delivery, OrderProcessor
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.runs import OPEN
@@ -84,7 +85,7 @@ class Scoring:
     def _stage_batch(self, arrow: pa.RecordBatch, stats: RunStats) -> dict[str, pa.Array]:
         """A row for each incoming or carried record, and for each absent one that has orders."""
         size, spec, processor = len(arrow), self.model.spec, self._processor
-        order_lists = self.changes.renaming(arrow["key"], _optional(arrow, ORDERS, pa.list_(ORDER)))
+        order_lists = self.changes.renaming(arrow["key"], unpack_orders(arrow))
         order_table, names = read_orders(spec, order_lists)
         responses = read_responses(order_table, _optional(arrow, "responses", pa.list_(RESPONSE)))
         vendor_answers = _optional(arrow, VENDOR_ANSWERS, pa.list_(ANSWER))

@@ -20,6 +20,7 @@ MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
 RECORDS = "records"  # a fifth table, with `keep_records`
 OPEN = "open"  # the carried records, which like the state are kept under `_ledger/`
+_BATCH_ROWS = 8192  # so that a batch of order lists stays in the processor's cache
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
 
@@ -114,4 +115,4 @@ def part_names(table: Folder) -> list[str]:
 def read_batches(table: Folder, parts: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     for part in part_names(table) if parts is None else parts:
         with table.open(part, "rb") as stream:
-            yield from pq.ParquetFile(stream).iter_batches(use_threads=False)
+            yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False)
