@@ -105,9 +105,10 @@ def test_only_long_work_turns_to_numba_and_only_if_it_compiles(compiled, setting
     script = f"""import os, sys
 {setting}
 from cate_spark.model.trees.kernels import kernel_for
-print(kernel_for(10**8).__name__, bool(sys.modules.get('numba')), kernel_for(2 * 10**8).__name__)"""
+print(kernel_for(10**8).__name__, bool(sys.modules.get('numba')), kernel_for(2 * 10**8).__name__)
+print(bool(sys.modules.get('numba')))"""
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
-    assert printed.split() == ["LeafMasks", "False", last]
+    assert printed.split() == ["LeafMasks", "False", last, str(last == "LeafMoves")]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

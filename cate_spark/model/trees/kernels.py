@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +37,8 @@ kernel_for = _Chooser()
 
 @cache
 def compiled_kernel() -> KernelKind | None:
+    if os.environ.get("NUMBA_DISABLE_JIT") == "1":
+        return None  # before the import, which alone takes 50 MB
     try:
         from cate_spark.model.trees.leaf_moves import IS_COMPILED, LeafMoves
     except ImportError:
