@@ -80,7 +80,7 @@ def history_of(table, config, class_weights=None):
     spec = Config(config).training_spec().resolve(cells)
     classes, labels = ONE_CLASS, np.zeros(len(cells[spec.observed[0]]), int)
     if spec.target:
-        classes = Classes.fit(spec, cells[spec.label].unique())
+        classes = Classes.fit(spec, cells[spec.label])
         labels = classes.read(cells[spec.label])
     draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
     weights = np.ones(len(classes)) if class_weights is None else np.array(class_weights)

@@ -195,7 +195,7 @@ def _keep_scorecard(
 ) -> list[RenderableType]:
     """Trains a second model, around the lender's own scorecard. Gives what to print of it."""
     from cate_spark import training
-    from cate_spark.training.incumbent.records import full_scores
+    from cate_spark.model.score_estimator import full_scores
 
     log.info("Now keeping the lender's own scorecard")
     folder.write(_POINTS, synthetic.points_table())

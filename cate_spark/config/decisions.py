@@ -32,7 +32,20 @@ def to_bands(settings: SpecSettings) -> Bands | None:
         raise ConfigError(
             f"bands.cutoffs: must rise (they are {listing(cutoffs, 20)}). List the labels from the lowest score up."
         )
-    return Bands(labels, cutoffs)
+    bands = Bands(labels, cutoffs)
+    return _with_best(bands, settings.bands.best) if settings.bands.best else bands
+
+
+def _with_best(bands: Bands, name: str) -> Bands:
+    [best], first, last = band_labels("bands.best", [name], bands), bands.labels[0], bands.labels[-1]
+    if best not in (first, last):
+        raise ConfigError(f"bands.best: must be the first label or the last, {first!r} or {last!r}.")
+    if bands.best_by_name not in (None, best):
+        raise ConfigError(
+            f"bands.best: is {best!r}, but the names of the bands say that {bands.best_by_name!r} is the best. "
+            "Correct one or the other."
+        )
+    return replace(bands, best=best)
 
 
 def to_reasons(settings: SpecSettings, bands: Bands | None) -> Reasons | None:

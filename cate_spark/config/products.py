@@ -32,6 +32,7 @@ def to_product(name: str, given: ProductSettings, bands: Bands | None) -> Produc
         PriceBy(given.price_by.column, given.price_by.prices) if given.price_by else None,
         given.no_hit_price,
         given.backs_up,
+        given.blank,
     )
     if (given.no_hit_price or 0) > (most := max(product.prices)):
         raise ConfigError(

@@ -125,6 +125,7 @@ class Section(pydantic.BaseModel):
 class Label(Section):
     column: Name
     positive: Annotated[list[Annotated[Any, BeforeValidator(_label_value)]], BeforeValidator(_as_list)] = []
+    kind: Annotated[Literal["classes"], BeforeValidator(_keyword)] | None = None
 
 
 class PriceBySettings(Section):
@@ -140,6 +141,7 @@ class ProductSettings(Section):
     backs_up: Name | None = None
     fee: Name | None = None
     required_for: Names = []
+    blank: Annotated[Literal["no_hit", "not_bought"], BeforeValidator(_keyword)] | None = None
 
 
 class BudgetSettings(Section):
@@ -158,6 +160,7 @@ class DecisionSettings(Section):
 class BandSettings(Section):
     labels: Annotated[Names, Field(min_length=2, max_length=MAX_BANDS)]
     cutoffs: Annotated[list[Number], BeforeValidator(_as_list)]
+    best: Name | None = None
 
 
 class IncumbentSettings(Section):

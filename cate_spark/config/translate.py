@@ -34,6 +34,7 @@ def to_spec(settings: SpecSettings) -> Spec:
     spec = Spec(
         label=settings.label.column if settings.label else None,
         positive=tuple(settings.label.positive) if settings.label else (),
+        label_kind=settings.label.kind if settings.label else None,
         bands=bands,
         incumbent=Incumbent(**settings.incumbent.given()) if settings.incumbent else None,
         observed=tuple(settings.observed),

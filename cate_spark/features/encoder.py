@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,10 @@ class RowErrors:
     def __init__(self, size: int) -> None:
         self.refused = np.zeros(size, bool)
         self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause
+
+    def counted(self) -> Counter[tuple[str | None, str]]:
+        """How many records were refused for each column and cause, for manifests, pages and messages."""
+        return Counter(self.reasons.values())
 
     def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
         """With `cells`, the `{}` in `cause` stands for the refused value."""
@@ -220,7 +225,11 @@ class Encoder:
     def encode(
         self, cells: Cells, history: bool = False, row_errors: RowErrors | None = None
     ) -> tuple[Encoded, RowErrors]:
-        """Without a status column, history holds every product, and other records those that are filled."""
+        """Returns the records as numbers, and the reasons to refuse any of them.
+
+        Without a status column, a record holds the products that it has values of. In `history` it also holds a
+        wholly empty product, as a no-hit, unless that product's `blank` is `not_bought`.
+        """
         size = len(cells[self.columns[0].name])
         row_errors = row_errors or RowErrors(size)
         values = np.empty((len(self.columns), size))
@@ -232,8 +241,10 @@ class Encoder:
             with _naming(column.name):
                 values[index], unreadable[column] = column.read(cells[column.name])
 
-        shape = len(self.spec.products), size
-        filled = np.ones(shape, bool) if history else self._filled(cells, values, unreadable)
+        always_held = np.array([history and product.blank != "not_bought" for product in self.spec.products])
+        filled = np.repeat(always_held[:, None], size, axis=1)
+        if not always_held.all():
+            filled |= self._filled(cells, values, unreadable)
         answered, answered_no_hit = self._answers(cells, filled, row_errors)
         held, no_hit = _with_backups(self.spec, answered, answered_no_hit)
 

@@ -92,9 +92,17 @@ class History:
         """The `audit_only` columns that the history has, of these sampled rows."""
         return {name: self.cells[name].take(rows) for name in self.spec.audit_only if name in self.cells}
 
+    @property
+    def ineligible(self) -> Flags:
+        """[product, sampled row]: whether the product's `eligible` rule forbids buying it for that row."""
+        everyone = np.ones(len(self.labels), bool)
+        return ~np.array([self.answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
+
     def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
         """The sampled rows, with their weights and which of them are in the `random_sample`."""
         batch, row_errors = encoder.encode(self.cells, history=True)
+        if (ineligible := self.ineligible).any():  # an empty product that could not be bought is no no-hit
+            batch = batch.holding(~(ineligible & batch.without_data))
         weight, flag = self.spec.weight_column, self.spec.random_sample
         weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
         return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None

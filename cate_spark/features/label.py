@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,8 +33,8 @@ class Classes:
     exact: bool = False  # whether values are compared as exact text
 
     @classmethod
-    def fit(cls, spec: Spec, values: pa.Array) -> Classes:
-        """From the label's distinct values."""
+    def fit(cls, spec: Spec, values: pa.Array, counts: Sequence[int] | None = None) -> Classes:
+        """The classes among these values of the label. `counts` says how many rows have each, by default one."""
         exact = spec.label in spec.exact_text
         positive = tuple(level_key(value, exact) for value in spec.positive)
         found = label_spellings(values, positive, exact)

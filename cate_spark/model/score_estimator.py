@@ -90,6 +90,13 @@ class ScoreEstimator:
         return batch.column_points.T - reference
 
 
+def full_scores(encoder: Encoder, batch: Encoded) -> Floats:
+    """The incumbent's score of each record, or NaN where the record lacks a product that the score needs."""
+    bounds = ScoreBounds.of(encoder)
+    is_full = batch.held[bounds.needed].all(axis=0)
+    return np.where(is_full, bounds.outputs(batch, batch.held)[:, ESTIMATE], np.nan)
+
+
 def with_regression(outputs: Floats, predicted: Floats) -> Floats:
     """Adds a regression's two predictions to the outputs of the points in hand."""
     outputs[:, ESTIMATE] = np.clip(outputs[:, ESTIMATE] + predicted[:, 0], outputs[:, LOW], outputs[:, HIGH])

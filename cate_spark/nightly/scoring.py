@@ -212,11 +212,7 @@ class Scoring:
         as_of = self._dates(cells, batch.answered, row_errors)
 
         accepted = ~row_errors.refused
-        stats.add(
-            RunStats(
-                rows=Counter(rejected=len(row_errors.reasons)), rejects=Counter(row_errors.reasons.values())
-            )
-        )
+        stats.add(RunStats(rows=Counter(rejected=len(row_errors.reasons)), rejects=row_errors.counted()))
         delivery = Delivery(batch.answered & accepted, batch.answered_no_hit, as_of, merged.is_news)
         return batch, delivery, accepted, _rejects(row_errors, arrow["source"])
 

@@ -149,7 +149,7 @@ def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
         why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
         raise DataError(f"{location} has no rows to learn from{why}.")
     values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
-    classes = Classes.fit(spec, values) if spec.target else ONE_CLASS
+    classes = Classes.fit(spec, values, counts) if spec.target else ONE_CLASS
     sizes = np.bincount(classes.read(values) - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
     return _LabelCounts(classes, values, sizes[1:], int(sizes[0]), unreadable)
 

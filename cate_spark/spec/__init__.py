@@ -42,6 +42,7 @@ class Product:
     price_by: PriceBy | None = None
     no_hit_price: int | None = None
     backs_up: str | None = None
+    blank: Literal["no_hit", "not_bought"] | None = None  # what it means in history to be wholly empty
 
     @property
     def prices(self) -> tuple[int, ...]:
@@ -75,10 +76,21 @@ class Bands:
 
     labels: tuple[str, ...]
     cutoffs: tuple[float, ...]
+    best: str | None = None  # the first label or the last
 
     def of(self, scores: Floats) -> Ints:
         """A score on a cut-off takes the upper band."""
         return np.searchsorted(self.cutoffs, scores, side="right")
+
+    @property
+    def best_by_name(self) -> str | None:
+        """The best band, if a name such as `approve` or `decline` at one end shows it."""
+        first, last = self.labels[0], self.labels[-1]
+        for words, names_the_best in ((_DECLINING_WORDS, False), (_APPROVING_WORDS, True)):
+            first_is_named, last_is_named = (name_key(label).startswith(words) for label in (first, last))
+            if first_is_named != last_is_named:
+                return first if first_is_named == names_the_best else last
+        return None
 
 
 @dataclass(frozen=True)
@@ -96,7 +108,7 @@ class Incumbent:
 class Reasons:
     top: int = 4
     decisions: tuple[str, ...] = ()  # the config's `for`: labels of `bands`
-    codes: dict[str, str] = field(default_factory=dict)  # by column
+    codes: dict[str, str] = field(default_factory=dict)  # by column, or by product for its no-hit
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -143,6 +155,7 @@ class Spec:
     reasons: Reasons | None = None
     monotone: dict[str, Literal["up", "down"]] = field(default_factory=dict)
     backups: tuple[Product, ...] = ()  # they have no columns, and so no part in a policy
+    label_kind: Literal["classes"] | None = None  # None if the config does not say
 
     @property
     def orderable(self) -> tuple[Product, ...]:
@@ -175,16 +188,16 @@ class Spec:
         return self.decision.cutoff if self.decision else 0.5
 
     @property
+    def best_band(self) -> str | None:
+        """The best band, where the config or the bands' names say which it is."""
+        return (self.bands.best or self.bands.best_by_name) if self.bands else None
+
+    @property
     def higher_is_worse(self) -> bool:
-        """Told by the bands' names, or by the end that gets reasons. Failing those, points are good and risk is bad."""
-        labels = self.bands.labels if self.bands else ("", "")
-        explained = self.reasons.decisions if self.reasons else ()
-        signs = (
-            [name_key(label).startswith(_DECLINING_WORDS) for label in labels],
-            [not name_key(label).startswith(_APPROVING_WORDS) for label in labels],
-            [label in explained for label in labels],
-        )
-        return next((is_bad[-1] for is_bad in signs if is_bad[0] != is_bad[-1]), not self.incumbent)
+        """Whether a higher score is a worse one. Unless the bands say otherwise, points are good and risk is bad."""
+        if self.bands and self.best_band:
+            return self.best_band == self.bands.labels[0]
+        return not self.incumbent
 
     @property
     def worst_decision(self) -> int:
@@ -298,8 +311,8 @@ class Spec:
                 raise ConfigError(f"{key}: {name!r} is neither observed nor in a product.{hint}")
             return spellings[name_key(name)]
 
-        def by_input(key: str, values: dict[str, Any]) -> dict[str, Any]:
-            return {spell(key, name, of_inputs): value for name, value in values.items()}
+        def respelt(key: str, values: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
+            return {spell(key, name, spellings): value for name, value in values.items()}
 
         free = {name_key(name): name for name in reversed(self.free_columns)}
 
@@ -308,12 +321,13 @@ class Spec:
             return replace(product, price_by=replace(by, column=free[name_key(by.column)])) if by else product
 
         of_all |= free
+        of_reasons = {name_key(product.name): product.name for product in products} | of_inputs
         return replace(
             self,
             backups=tuple(map(with_spelt_price_column, self.backups)),
             reasons=self.reasons
-            and replace(self.reasons, codes=by_input("reasons.codes", self.reasons.codes)),
-            monotone=by_input("monotone", self.monotone),
+            and replace(self.reasons, codes=respelt("reasons.codes", self.reasons.codes, of_reasons)),
+            monotone=respelt("monotone", self.monotone, of_inputs),
             products=tuple(map(with_spelt_price_column, products)),
             other_columns_price=None,
             categorical=tuple(spell("categorical", name) for name in self.categorical),

@@ -21,6 +21,7 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
         terms: dict[str, Any] = {
             "no_hit_price": money(p.no_hit_price),
             "backs_up": p.backs_up,
+            "blank": p.blank,
             "price_by": None,
         }
         if by := p.price_by:
@@ -31,14 +32,18 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
 
     mapping = dataclasses.asdict(spec)
     del mapping["backups"]
-    positive = list(mapping.pop("positive"))
+    label = {
+        "column": spec.label,
+        "positive": list(mapping.pop("positive")),
+        "kind": mapping.pop("label_kind"),
+    }
     if spec.incumbent:
         del mapping["incumbent"]["points"]
     if spec.reasons:
         mapping["reasons"]["for"] = mapping["reasons"].pop("decisions")
     other_columns_price = mapping.pop("other_columns_price")
     mapping |= {
-        "label": {"column": spec.label, "positive": positive} if spec.label else None,
+        "label": label if spec.label else None,
         "fees": {name: money(fee) for name, fee in spec.fees.items()},
         "products": {each.name: product(each) for each in spec.orderable},
         "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},

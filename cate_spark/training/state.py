@@ -287,7 +287,7 @@ def _shape(spec: Spec) -> dict[str, object]:
         "random_sample",
         "monotone",
     )
-    products = [product.columns for product in spec.products]
+    products = [(product.columns, product.blank == "not_bought") for product in spec.products]
     others = {"label.positive": spec.positive, "products": products, "incumbent": spec.incumbent}
     return {key: getattr(spec, key) for key in keys} | others
 

@@ -15,11 +15,11 @@ from cate_spark.errors import ConfigError, DataError
 from cate_spark.features.encoder import Encoder
 from cate_spark.model.certified_path import BOUNDS, ESTIMATED, INCUMBENT
 from cate_spark.model.decide import FINAL, INCOMPLETE, simulate
+from cate_spark.model.score_estimator import full_scores
 from cate_spark.policy.record_state import INELIGIBLE, RecordState
 from cate_spark.report import model_page
 from cate_spark.spec.money import UNIT
 from cate_spark.training.incumbent.certify import fewest_records, upper_bound
-from cate_spark.training.incumbent.records import full_scores
 from tests.conftest import ROOT
 from tests.scorecards import (
     COLUMNS,

@@ -10,14 +10,14 @@ import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers.score_regression import ScoreRegressions
-from cate_spark.errors import listing
+from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.features.label import UNLABELLED, Classes
 from cate_spark.model import Model
 from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.decide import simulate_nights
-from cate_spark.model.score_estimator import ScoreBounds, ScoreEstimator
+from cate_spark.model.score_estimator import ScoreBounds, ScoreEstimator, full_scores
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy import Plan, Policy
 from cate_spark.selection.estimate import NOTHING
@@ -27,11 +27,9 @@ from cate_spark.training.card import discrimination, new_card
 from cate_spark.training.importance import inputs_of
 from cate_spark.training.incumbent.agreement import Comparison, agreement, audited, read_outcomes
 from cate_spark.training.incumbent.certify import certify, reachable_baskets
-from cate_spark.training.incumbent.records import ScoredRecords, fit_encoder, full_scores, set_aside
+from cate_spark.training.incumbent.records import ScoredRecords, check_scores, set_aside, shortlisted
 from cate_spark.training.past_purchases import past_purchases
 from cate_spark.training.reference import with_reference
-
-_SUSPECT_NO_HITS = 0.3  # a share of a product's records
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +39,9 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
     spec = history.spec
     assert spec.bands
     fitting, testing = set_aside(history)
-    encoder = fit_encoder(history, fitting, gates)
+    encoder = Encoder.fit(spec, history.where(fitting).cells)
+    limits = check_scores(history, encoder, gates)
+    encoder = shortlisted(history, encoder, fitting)
     fit = ScoredRecords.of(history, encoder, fitting)
     test = ScoredRecords.of(history, encoder, testing).one_per_id()
 
@@ -95,7 +95,7 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         },
         calibration=(),
         findings=({}, {}),
-        notes=(*history.notes, *certified.notes, *_notes(model)),
+        notes=(*history.notes, *limits, *certified.notes, *_notes(model)),
         certificate=certificate,
         inputs=inputs_of(model, usable.sample.batch),
         audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
@@ -134,13 +134,6 @@ def _rows(history: History, usable: ScoredRecords, bands: int) -> Rows:
 
 def _notes(model: Model) -> Iterator[str]:
     spec = model.spec
-    if often := [
-        p.name for p, rate in zip(spec.products, model.no_hit_rates, strict=True) if rate > _SUSPECT_NO_HITS
-    ]:
-        yield (
-            f"Over {_SUSPECT_NO_HITS:.0%} of the history has no data from {listing(often)}, and was scored as no-hits. "
-            "If that data was never bought, the certificate does not hold: train on records that got everything."
-        )
     if spec.classifier != Method("boosting") or spec.clusters not in ("auto", 1):
         yield "With an incumbent, `classifier` and `clusters` have no effect."
     if spec.weight:

@@ -126,7 +126,7 @@ def read_outcomes(history: History) -> Ints:
     if not spec.label or (cells := history.cells.get(spec.label)) is None:
         return unknown
     try:
-        classes = Classes.fit(spec, cells.unique())
+        classes = Classes.fit(spec, cells)
     except DataError as error:
         log.warning("No bad rates are shown. %s", error)
         return unknown

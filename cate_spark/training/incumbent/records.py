@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints, scramble
+from cate_spark.arrays import Ints, scramble
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Encoded, Encoder
+from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History, RowFilter
 from cate_spark.features.points import variables_by_column
 from cate_spark.features.sample import Sample
-from cate_spark.model.score_estimator import ScoreBounds
-from cate_spark.policy.objectives.disagreement import ESTIMATE
+from cate_spark.model.score_estimator import full_scores
 from cate_spark.selection.screening import shortlist
 from cate_spark.spec.operations import Gates
 from cate_spark.training.diagnosis import check_rejects
+from cate_spark.training.incumbent.coverage import check_coverage
+from cate_spark.training.incumbent.table_checks import check_points_table
 
 _SET_ASIDE = 0.4
 _SALT = 1000  # apart from those of `evaluate`'s splits
 _FEWEST_IDS = 5
-_SCORE_TOLERANCE = 0.5  # points: a column may hold the table's scores rounded
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +72,9 @@ def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
     return lambda _, draws: scramble(draws, _SALT) >= edge, lambda _, draws: scramble(draws, _SALT) < edge
 
 
-def fit_encoder(history: History, fitting: RowFilter, gates: Gates) -> Encoder:
-    """Fitted on its part of the history, and checked on all."""
-    spec, encoder = history.spec, Encoder.fit(history.spec, history.where(fitting).cells)
-    check_scores(history, encoder, gates)
+def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encoder:
+    """The encoder with at most `max_columns` priced columns, apart from the points table's own."""
+    spec = history.spec
     if len(spec.priced_columns) <= spec.max_columns:
         return encoder
     sample, variables = ScoredRecords.of(history, encoder, fitting).sample, variables_by_column(spec)
@@ -88,52 +84,11 @@ def fit_encoder(history: History, fitting: RowFilter, gates: Gates) -> Encoder:
     )
 
 
-def full_scores(encoder: Encoder, batch: Encoded) -> Floats:
-    """NaN for a record that has none."""
-    bounds = ScoreBounds.of(encoder)
-    return np.where(
-        batch.held[bounds.needed].all(axis=0), bounds.outputs(batch, batch.held)[:, ESTIMATE], np.nan
-    )
-
-
-def check_scores(history: History, encoder: Encoder, gates: Gates) -> None:
+def check_scores(history: History, encoder: Encoder, gates: Gates) -> list[str]:
+    """Refuses a history on which no certificate would hold, and otherwise returns its limits, as sentences."""
     check_rejects(history, encoder, gates)
-    batch = history.sample(encoder)[0].batch
-    _check_complete(history, encoder, batch, gates)
-    if encoder.points_table and batch.supplied_score is not None:
-        _check_table(
-            history, full_scores(encoder, replace(batch, supplied_score=None)), batch.supplied_score, gates
-        )
-
-
-def _check_complete(history: History, encoder: Encoder, batch: Encoded, gates: Gates) -> None:
-    """Records that were not given everything are no cross-section, and what is left without them is none either."""
-    spec, lacking = history.spec, ~batch.held & ScoreBounds.of(encoder).needed[:, None]
-    causes = {f"{p.name!r} was not bought": row for p, row in zip(spec.products, lacking, strict=True)}
-    if batch.points is None and batch.supplied_score is not None:
-        causes[f"{spec.score_column!r} is empty"] = np.isnan(batch.supplied_score)
-    incomplete = np.any(list(causes.values()), axis=0)
-    if incomplete.sum() > 1 and incomplete.mean() > gates.max_reject_share:
-        counts = "".join(f"  {cause} ({rows.sum():,})\n" for cause, rows in causes.items() if rows.any())
-        raise DataError(
-            f"{incomplete.mean():.1%} of the rows of {history.location} lack the incumbent's full score; "
-            f"gates.max_reject_share is {gates.max_reject_share:g}.\n{counts}The certificate needs records that got "
-            "everything: all of them, or a random share. Name that share's column in `random_sample`."
-        )
-
-
-def _check_table(history: History, computed: Floats, supplied: Floats, gates: Gates) -> None:
-    spec, differ = history.spec, np.abs(computed - supplied) > _SCORE_TOLERANCE
-    if not differ.any():
-        return
-    pairs = list(zip(computed[differ].tolist(), supplied[differ].tolist(), strict=True))[:3]
-    found = (
-        f"The points table does not reproduce {spec.score_column!r} for {differ.sum():,} of {len(differ):,} rows: "
-        f"it gives {', '.join(f'{ours:g} for {theirs:g}' for ours, theirs in pairs)}."
-    )
-    if differ.mean() > gates.max_reject_share:
-        raise DataError(f"{found} Check its base points, special_values and the decimals of its bins.")
-    log.warning("%s The column's score counts for those.", found)
+    check_points_table(history, encoder, gates)
+    return check_coverage(history, encoder, gates)
 
 
 def _digest(*arrays: np.ndarray) -> str:
