@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
@@ -143,6 +144,11 @@ def level_key(value: object, exact: bool = False) -> str:
 
 def is_missing_word(spelling: str) -> bool:
     return spelling.lower() in MISSING_WORDS
+
+
+def is_minus_sign(spelling: str, levels: Iterable[str]) -> bool:
+    """Whether this is a dash that means minus and not missing, because its column also has the level `+`."""
+    return bool(re.fullmatch("[-–—]+", spelling)) and any(set(level) == {"+"} for level in levels)
 
 
 def looks_like_a_date(spelling: str) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,13 +13,13 @@ import pyarrow as pa
 
 from cate_spark.arrays import Ints
 from cate_spark.errors import DataError, listing
-from cate_spark.features.cells import is_missing_word, level_key, to_levels, to_numbers
+from cate_spark.features.cells import is_minus_sign, is_missing_word, level_key, to_levels, to_numbers
 from cate_spark.spec import Spec
 
 UNLABELLED = -1
 MAX_CLASSES = 20
 
-_OPPOSITES = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"})
+_OPPOSITES = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"}, {"+", "-"})
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +58,21 @@ class Classes:
                 raise DataError(f"label.positive {listing(spec.positive)} is never in {spec.label!r}. {seen}")
             if set(found) <= set(positive):
                 raise DataError(f"label.positive covers every value of {spec.label!r}. {seen}")
-            if assumed := [found[key] for key in kept if key not in positive]:
+            if assumed := [
+                found[key] for key in kept if key not in positive and not is_minus_sign(key, found)
+            ]:
                 log.warning(
                     "The label's value %s is taken as a negative outcome. If it means unknown, empty those cells.",
                     listing(assumed),
                 )
             return cls(("0", "1"), positive, kept, exact)
-        advice = advice_on_counts(found)
+        if spec.label_kind is None and looks_like_counts(_sizes(values, counts, found, exact)):
+            raise DataError(
+                f"The label {spec.label!r} looks like a count, such as a number of claims. {seen} "
+                f"To predict the chance of one or more, set `label.positive: [{_counts_above_zero(found)}]`. "
+                "If its values are classes with no order, set `label.kind: classes`."
+            )
+        advice = "" if spec.label_kind else advice_on_counts(found)
         if len(found) == 2 or spec.decision:
             raise DataError(
                 f"Set label.positive to the value of {spec.label!r} that is to be predicted. {seen}{advice}"
@@ -73,8 +82,6 @@ class Classes:
                 f"The label {spec.label!r} has more than {MAX_CLASSES} classes. {seen} "
                 f"Group them, or set label.positive.{advice}"
             )
-        if advice:
-            log.warning("The label %r is learnt as %d unordered classes.%s", spec.label, len(found), advice)
         names = sorted(found, key=int) if all(map(_is_whole, found)) else found.values()
         return cls(tuple(names), (), kept, exact)
 
@@ -109,28 +116,68 @@ ONE_CLASS = Classes(("all",))  # of a history whose label is not learnt, and whi
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
     """Each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
 
-    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no. In `exact` text,
-    every spelling is one.
+    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no. `-` is one
+    beside `+`. In `exact` text, every spelling is one.
     """
     found = to_levels(cells, exact)
     spellings = dict(sorted(zip(found.keys, found.spellings, strict=True)))
     outcomes = {key for key in spellings if exact or key in positive or not is_missing_word(key)}
+    outcomes |= {key for key in spellings if is_minus_sign(key, [*spellings, *positive])}
     _, words = to_numbers(pa.array(list(outcomes), pa.string()))
     if words.any() and outcomes not in _OPPOSITES:
         outcomes |= {key for key in spellings if key.lower() == "none"}
     return {key: spelling for key, spelling in spellings.items() if key in outcomes}
 
 
+def looks_like_counts(sizes: Mapping[str, int]) -> bool:
+    """Whether a label seems to count events, given the number of rows that have each of its values.
+
+    Counts are whole numbers from 0. Either the last is open, as in `3+`, or they thin out towards the largest and
+    are spread about as widely as a Poisson count. Codes for classes of similar sizes do neither.
+    """
+    if not _are_whole_from_zero(sizes):
+        return False
+    if any(key.endswith("+") for key in sizes):
+        return True
+    numbers, rows = np.array([float(key) for key in sizes]), np.array(list(sizes.values()))
+    mean = np.average(numbers, weights=rows)
+    variance = np.average((numbers - mean) ** 2, weights=rows)  # of a Poisson count, it equals the mean
+    with_largest, even_size = rows[numbers.argmax()], rows.mean()
+    is_rare = with_largest < min(rows.sum() / 6, 0.75 * even_size)
+    is_beyond_chance = with_largest < even_size - 3 * np.sqrt(even_size)
+    return bool(1 in numbers and is_rare and is_beyond_chance and variance > 2 / 3 * mean)
+
+
 def advice_on_counts(keys: Collection[str]) -> str:
     """A sentence to append where the label may count events, or nothing."""
-    if len(keys) < 3 or "0" not in keys or not all(key.removesuffix("+").isdecimal() for key in keys):
+    if not _are_whole_from_zero(keys):
         return ""
-    counts = sorted(set(keys) - {"0"}, key=lambda key: int(key.removesuffix("+")))
-    events = ", ".join(counts[:MAX_CLASSES]) + ", ..." * (len(counts) > MAX_CLASSES)
     return (
-        " If it is a count, as of claims, counts cannot be predicted: "
-        f"set `label.positive: [{events}]` to predict one or more."
+        " If it is a count, such as a number of claims, "
+        f"set `label.positive: [{_counts_above_zero(keys)}]` to predict the chance of one or more."
     )
+
+
+def _sizes(
+    values: pa.Array, counts: Sequence[int] | None, outcomes: Collection[str], exact: bool
+) -> Counter[str]:
+    """The number of rows that have each outcome, however it is spelt."""
+    found = to_levels(values, exact)
+    by_spelling = np.bincount(found.indices + 1, counts, len(found.keys) + 1)[1:]
+    sizes: Counter[str] = Counter()
+    for key, size in zip(found.keys, by_spelling, strict=True):
+        if key in outcomes:
+            sizes[key] += int(size)
+    return sizes
+
+
+def _are_whole_from_zero(keys: Collection[str]) -> bool:
+    return len(keys) > 2 and "0" in keys and all(key.removesuffix("+").isdecimal() for key in keys)
+
+
+def _counts_above_zero(keys: Collection[str]) -> str:
+    counts = sorted(set(keys) - {"0"}, key=lambda key: int(key.removesuffix("+")))
+    return ", ".join(counts[:MAX_CLASSES]) + ", ..." * (len(counts) > MAX_CLASSES)
 
 
 def _is_whole(text: str) -> bool:

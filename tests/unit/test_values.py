@@ -61,13 +61,52 @@ def test_none_is_a_class_among_words(values, positive, expected):
     assert classes_of(values, positive).read(pa.array(values)).tolist() == expected
 
 
-def test_a_label_of_counts_still_trains_but_gets_advice(caplog):
-    assert len(classes_of([1, 2, 3])) == 3
+@pytest.mark.parametrize(
+    ("mean", "most"), [(0.1, 99), (0.4, 2), (0.4, 3), (1, 3), (1, 99), (2, 5), (2, 99), (4, 99)]
+)
+@pytest.mark.parametrize("spread", [0, 0.4])
+def test_a_label_of_counts_is_refused_until_the_config_says_what_it_is(mean, most, spread):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        claims = rng.poisson(mean * rng.lognormal(0, spread, 2000)).clip(0, most)
+        with pytest.raises(DataError, match=r"`label\.positive: \[1, 2.*`label\.kind: classes`"):
+            classes_of(claims)
+    claims = claims.clip(0, 9)
+    assert classes_of(claims, range(1, 10)).read(pa.array(claims)).tolist() == (claims > 0).tolist()
+    assert classes_of(claims, label={"column": "y", "kind": "classes"}).values.to_pylist() == sorted(
+        {*claims}
+    )
+
+
+def test_counts_are_judged_by_their_rows_in_every_spelling():
+    spec, values = spec_of(CONFIG), pa.array(["0", "0.0", "1", "2", "NA", None])
+    with pytest.raises(DataError, match="looks like a count"):
+        Classes.fit(spec, values, [400, 400, 150, 20, 900, 900])
+    assert len(Classes.fit(spec, values, [200, 200, 300, 300, 5, 5])) == 3
+    with pytest.raises(DataError, match=r"label\.positive: \[1, 2, 3\+\].*label\.kind"):
+        classes_of(["0", "1", "2", "3+"])
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [[25, 50, 25], [45, 33, 22], [15, 70, 15], [3, 5, 92], [25] * 4, [10, 20, 40, 20, 10], [10] * 10],
+)
+def test_codes_of_classes_are_not_taken_for_counts(shares, caplog):
+    for seed in range(10):
+        codes = np.random.default_rng(seed).choice(len(shares), 1000, p=np.array(shares) / 100)
+        assert len(classes_of(codes)) == len(shares)
+    assert len(classes_of([1] * 80 + [2] * 15 + [3] * 5)) == 3
     assert not caplog.text
-    assert classes_of(list(range(6))).values.to_pylist() == list(range(6))
-    assert "label.positive: [1, 2, 3, 4, 5]" in caplog.text
-    with pytest.raises(DataError, match=r"label\.positive: \[1, 2\]"):
-        classes_of([0, 1, 2], decision={"false_negative": 1, "false_positive": 1})
+
+
+def test_minus_is_a_class_beside_plus(caplog):
+    signs = pa.array(["+", "-", None])
+    assert classes_of(signs, ["+"]).read(signs).tolist() == [1, 0, UNLABELLED]
+    assert classes_of(signs, ["-"]).read(signs).tolist() == [0, 1, UNLABELLED]
+    assert len(classes_of(["++", "+", "0", "-", "--"])) == 5
+    assert not caplog.text
+    for labels, positive in (["+", "-", "?"], "+"), (["+", "-", "None"], "+"), (["bad", "good", "-"], "bad"):
+        assert classes_of(labels, [positive]).read(pa.array(labels)).tolist() == [1, 0, UNLABELLED]
 
 
 def test_exact_text_keeps_codes_apart():
