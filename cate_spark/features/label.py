@@ -144,7 +144,7 @@ def looks_like_counts(sizes: Mapping[str, int]) -> bool:
     variance = np.average((numbers - mean) ** 2, weights=rows)  # of a Poisson count, it equals the mean
     with_largest, even_size = rows[numbers.argmax()], rows.mean()
     is_rare = with_largest < min(rows.sum() / 6, 0.75 * even_size)
-    is_beyond_chance = with_largest < even_size - 3 * np.sqrt(even_size)
+    is_beyond_chance = with_largest < even_size - 3.5 * np.sqrt(even_size)
     return bool(1 in numbers and is_rare and is_beyond_chance and variance > 2 / 3 * mean)
 
 
