@@ -33,6 +33,7 @@ setup(
         "ruamel.yaml>=0.18",
         "scikit-learn>=1.7",
         "scipy>=1.9",
+        "sqlglot>=30",
         "threadpoolctl>=3.1",
         "typer>=0.16",
         "webencodings>=0.5",

@@ -14,6 +14,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from cate_spark.conditions import Condition
 from cate_spark.errors import DataError
 from cate_spark.io.locations import digest, each_file, list_files
 from cate_spark.io.readers.parts import Part, Role, may_hold_dates
@@ -21,7 +22,7 @@ from cate_spark.io.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches, to_bytes
 from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
-from cate_spark.spark.conditions import Condition, answer
+from cate_spark.spark.conditions import answer
 from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot

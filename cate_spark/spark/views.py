@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,39 +12,39 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.errors import DataError
-from cate_spark.features.cells import MISSING_WORDS, TYPOGRAPHIC, dates_in_doubt, to_days, to_numbers
+from cate_spark.conditions.views import NO_WORDS, SPACES, YES_WORDS, View, text_to_dates
+from cate_spark.features.cells import MISSING_WORDS, TYPOGRAPHIC, to_numbers
 from cate_spark.io.readers import dates
 
-# A flag is a number that may also be written yes or no. A level is text in lower case.
-# A datetime is a date that may also be anything that Spark's own date functions take, such as 2024-03.
-View = Literal["number", "flag", "truth", "date", "datetime", "level", "text", "own"]
-
 FLOATS = (T.FloatType, T.DoubleType)
+DATES = (T.DateType, T.TimestampType, T.TimestampNTZType)
 _BLANKS = r"[\t-\r\x1c-\x1f\x85\p{Z}]*+"
 _NO_VALUE = f"(?i)^{_BLANKS}(?:{'|'.join(map(re.escape, MISSING_WORDS))}){_BLANKS}$"
+_EPOCH, _MICROSECOND = "TIMESTAMP_NTZ '1970-01-01'", "INTERVAL '0.000001' SECOND"
 
 
 def view_of(column: str, kind: T.DataType, view: View) -> Column:
-    if view == "own" or not isinstance(kind, T.AtomicType):
-        return F.col(column)
-    text = F.expr(f"nullif(btrim({text_sql(column, kind)}, ' \t\r\n\u00a0'), '')")
+    """Returns the column in one of the views that `conditions/views.py` defines."""
+    if view == "filled":
+        return F.expr(any_filled_sql([column], {column: kind}))
+    if view == "own":
+        view = "text" if isinstance(kind, T.StringType) else "number" if isinstance(kind, FLOATS) else view
+    if view == "own" or not isinstance(kind, (T.AtomicType, T.NullType)):
+        return F.expr(column)
+    text = F.expr(f"nullif(btrim({text_sql(column, kind)}, '{SPACES}'), '')")
     if view in ("text", "level"):
         return text if view == "text" else F.translate(F.lower(text), *TYPOGRAPHIC)
-    if view in ("date", "datetime"):
-        if isinstance(kind, (T.DateType, T.TimestampType, T.TimestampNTZType)):
-            return F.col(column)
-        days = _apply(_days, text, T.DoubleType())
-        date = F.expr("TIMESTAMP_NTZ '1970-01-01'") + F.expr("INTERVAL 1 DAY") * days
-        return (
-            date
-            if view == "date"
-            else F.coalesce(F.expr(f"try_cast(string({column}) AS TIMESTAMP_NTZ)"), date)
-        )
+    if view in ("date", "period"):
+        if isinstance(kind, DATES):
+            return F.expr(_in_utc(column, kind))
+        if view == "date" and isinstance(kind, (T.NumericType, T.BooleanType)):
+            return F.expr("CAST(NULL AS TIMESTAMP_NTZ)")
+        microseconds = _apply(lambda cells: text_to_dates(cells, view), text, T.DoubleType())
+        return F.expr(_EPOCH) + F.expr(_MICROSECOND) * microseconds.cast("long")
     number = _number(column, kind, text)
     if view != "number" and isinstance(kind, T.StringType):
         word = F.lower(text)
-        number = F.when(word.isin("t", "y", "yes"), 1).when(word.isin("f", "n", "no"), 0).otherwise(number)
+        number = F.when(word.isin(*YES_WORDS), 1).when(word.isin(*NO_WORDS), 0).otherwise(number)
     return number != 0 if view == "truth" else number
 
 
@@ -59,7 +58,7 @@ def from_date_format(column: str, date_format: str) -> Column:
 def text_sql(column: str, kind: T.DataType) -> str:
     """Whole floats lose their ".0", so that an id or a code reads the same from every file."""
     if not isinstance(kind, FLOATS):
-        return f"CAST({column} AS STRING)"
+        return f"CAST({_in_utc(column, kind)} AS STRING)"
     return (
         f"CASE WHEN {column} = rint({column}) AND abs({column}) < 1e18 THEN string(bigint({column})) "
         f"WHEN NOT isnan({column}) THEN string({column}) END"
@@ -83,20 +82,16 @@ def _number(column: str, kind: T.DataType, text: Column) -> Column:
     if isinstance(kind, (T.IntegralType, T.DecimalType, T.BooleanType)):
         return F.expr(f"int({column})" if kind == T.BooleanType() else column)
     if isinstance(kind, FLOATS):
-        double = text.cast("double") if kind == T.FloatType() else F.col(column)  # 0.1f is 0.1
+        double = text.cast("double") if kind == T.FloatType() else F.expr(column)  # 0.1f is 0.1
         return F.when(F.abs(double) < float("inf"), double)
+    if isinstance(kind, DATES):
+        return F.expr("double(NULL)")
     return _apply(lambda cells: to_numbers(cells)[0], text, T.DoubleType())
 
 
-def _days(cells: pa.Array) -> np.ndarray:
-    """An odd cell is null, but a rule must not be false for everyone for want of a format."""
-    days, _ = to_days(cells)
-    if np.isnan(days).all() and (in_doubt := cells.filter(dates_in_doubt(cells))):
-        raise DataError(
-            f"A rule reads the date {in_doubt[0].as_py()!r}, whose format is not known. "
-            "State it, as in `date_format: DD/MM/YYYY`."
-        )
-    return days
+def _in_utc(column: str, kind: T.DataType) -> str:
+    """Spark would show a timestamp in the session's time zone, but a model reads it in UTC."""
+    return f"({_EPOCH} + {_MICROSECOND} * unix_micros({column}))" if kind == T.TimestampType() else column
 
 
 def _apply(read: Callable[[pa.Array], np.ndarray], text: Column, kind: T.DataType) -> Column:

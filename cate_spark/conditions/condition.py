@@ -1,0 +1,93 @@
+"""A user's condition, bound to the columns of a table.
+
+The modules that import sqlglot are loaded on first use, so that a worker with no condition never pays for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.conditions.views import Field, Records
+from cate_spark.errors import ConfigError, DataError, did_you_mean
+from cate_spark.spec.names import match_names
+
+if TYPE_CHECKING:
+    from cate_spark.conditions.terms import Term
+    from cate_spark.conditions.translation import SparkTable
+
+
+class Condition:
+    """A Spark SQL condition over a table whose column names are `columns`.
+
+    `names` are the columns that it reads, as the table spells them. `missing` are the names that it reads and
+    the table lacks. A condition with invalid syntax raises a ConfigError.
+    """
+
+    def __init__(self, sql: str, columns: Sequence[str]) -> None:
+        from cate_spark.conditions.syntax import parse
+
+        self.sql = sql
+        self._columns = tuple(columns)
+        fields = {parts: _find_field(parts, self._columns) for parts in parse(sql).mentions}
+        self._fields = tuple((parts, field) for parts, field in fields.items() if field)
+        self.names = list(dict.fromkeys(field.column for _, field in self._fields))
+        self.missing = [".".join(parts) for parts, field in fields.items() if not field]
+
+    def evaluate(self, cells: Mapping[str, pa.Array], size: int, exact: Collection[str]) -> np.ndarray:
+        """Returns whether the condition is true for each of `size` records, without Spark. Null is false.
+
+        `cells` has a column for each of `names`, and `exact` names the columns that equal only their own text.
+        A condition that needs Spark raises a ConfigError, even for no records.
+        """
+        self._require_columns([*self.missing, *(name for name in self.names if name not in cells)])
+        term = _without_spark(self.sql, self._fields, self._exact(exact))
+        with np.errstate(all="ignore"):
+            return term.compute(Records(cells, size)) == 1
+
+    def to_spark_sql(self, table: SparkTable, exact: Collection[str]) -> str:
+        """Returns the SQL that Spark runs for this condition, over the views that it asks `table` for."""
+        from cate_spark.conditions.translation import translate
+
+        self._require_columns(self.missing)
+        return translate(self.sql, dict(self._fields), self._exact(exact), table).sql
+
+    def _exact(self, exact: Collection[str]) -> frozenset[str]:
+        return frozenset(match_names(exact, self.names).values()) if exact else frozenset()
+
+    def _require_columns(self, absent: Sequence[str]) -> None:
+        if absent:
+            others = [name for name in self._columns if name not in absent]
+            hint = did_you_mean(absent[0], others) or " Text goes in 'quotes', odd names in `backticks`."
+            raise DataError(
+                f"The condition {self.sql!r} needs a column {absent[0]!r}, which the table lacks.{hint}"
+            )
+
+
+def _find_field(parts: tuple[str, ...], columns: Sequence[str]) -> Field | None:
+    """The column that `bureau.score` names: one with a dot in its name, or else the struct `bureau`."""
+    for count in range(len(parts), 0, -1):
+        name = ".".join(parts[:count])
+        if found := match_names([name], columns):
+            return Field(found[name], parts[count:])
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _without_spark(
+    sql: str, fields: tuple[tuple[tuple[str, ...], Field], ...], exact: frozenset[str]
+) -> Term:
+    from cate_spark.conditions.terms import NeedsSparkError
+    from cate_spark.conditions.translation import translate
+
+    try:
+        return translate(sql, dict(fields), exact, None)
+    except NeedsSparkError as part:
+        raise ConfigError(
+            f"The condition {sql!r} cannot run without Spark, because it uses {part}. If it is valid Spark SQL, "
+            "it still works in `score`. To use it here too, rewrite it with the functions in docs/conditions.md."
+        ) from None

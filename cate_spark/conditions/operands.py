@@ -1,0 +1,253 @@
+"""Operands, which can be read in several views, and the choice of the view in which two are compared.
+
+The choice depends on the condition alone. So a record's answer depends neither on its columns' types nor on
+the other records.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.conditions import functions, terms
+from cate_spark.conditions.terms import Kind, NeedsSparkError, Term, constant
+from cate_spark.conditions.views import NO_WORDS, YES_WORDS, View, text_to_dates, to_level
+from cate_spark.features.cells import PLAIN_NUMBER, dates_in_doubt, is_missing_word, to_days
+
+KINDS: dict[View, Kind] = {
+    **{"number": "number", "flag": "number", "truth": "truth", "filled": "truth"},
+    **{"date": "date", "period": "date", "text": "text", "level": "text"},
+}
+_MOST_DIGITS = 15  # that a double is sure to hold
+
+
+class UnreadableDateError(Exception):
+    """A literal that is meant as a date is none. The message is the literal."""
+
+
+class Literal(NamedTuple):
+    text: str
+    is_quoted: bool
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A part of a condition. `read` gives its term in a view, or raises NeedsSparkError if it has none.
+
+    `kind` is None for a column, a literal, or a choice among those, since what they meet decides their view.
+    """
+
+    read: Callable[[View], Term]
+    kind: Kind | None = None
+    literals: tuple[Literal, ...] = ()  # those that it may stand for
+    has_cells: bool = False
+    is_exact: bool = False  # whether it may stand for a column that equals only its own text
+
+
+def of_term(term: Term) -> Operand:
+    conversions: dict[tuple[Kind, Kind], Callable[[Term], Term]] = {
+        ("text", "number"): functions.text_to_number,
+        ("text", "date"): functions.text_to_date,
+        ("truth", "number"): functions.truth_to_number,
+    }
+
+    def read(view: View) -> Term:
+        if view == "filled":
+            return _filled(term)
+        if KINDS[view] == term.kind:
+            return functions.text_to_level(term) if view == "level" else term
+        if convert := conversions.get((term.kind, KINDS[view])):
+            return convert(term)
+        raise _mismatch(term.kind, view)
+
+    return Operand(read, term.kind)
+
+
+def of_column(view_of: Callable[[View], Term], is_exact: bool) -> Operand:
+    def read(view: View) -> Term:
+        return _filled(view_of("text")) if is_exact and view == "filled" else view_of(view)
+
+    return Operand(read, has_cells=True, is_exact=is_exact)
+
+
+def of_literal(literal: Literal) -> Operand:
+    text = literal.text
+
+    def read(view: View) -> Term:
+        kind, word = KINDS[view], text.strip().lower()
+        if kind == "text":
+            return constant(kind, to_level(text) if view == "level" else text)
+        if view == "filled":
+            return constant(kind, 1.0)
+        if is_missing_word(word):
+            return constant(kind, None)
+        if kind == "number" and re.fullmatch(PLAIN_NUMBER, word):
+            return constant(kind, float(word))
+        if kind == "truth" and word in ("true", *YES_WORDS, "false", *NO_WORDS):
+            return constant(kind, float(word in ("true", *YES_WORDS)))
+        if kind == "date" and literal.is_quoted:
+            cells = pa.array([text.strip()])
+            if not dates_in_doubt(cells)[0] and not np.isnan(moment := text_to_dates(cells, "period")[0]):
+                return constant(kind, moment)
+            if _is_meant_as_date(text):
+                raise UnreadableDateError(text)
+        raise _mismatch("text" if literal.is_quoted else "number", view)
+
+    return Operand(cache(read), literals=(literal,))
+
+
+NULL = Operand(lambda view: constant(KINDS[view], None))
+
+
+def choice(options: Sequence[Operand], combine: Callable[..., Term]) -> Operand:
+    """An operand that is one of the options for each record, such as `coalesce`. It passes its view on to them."""
+    if kind := _common_kind(options):
+        return of_term(combine(*(option.read(kind) for option in options)))
+    return Operand(
+        cache(lambda view: combine(*(option.read(view) for option in options))),
+        literals=tuple(literal for option in options for literal in option.literals),
+        has_cells=any(option.has_cells for option in options),
+        is_exact=any(option.is_exact for option in options),
+    )
+
+
+def plus_or_minus(left: Operand, right: Operand, is_minus: bool) -> Operand:
+    """A sum or difference of numbers, a date moved by a number of days, or the days between two dates."""
+    forms: list[tuple[Kind, View, View, Callable[[Term, Term], Term]]] = [
+        ("number", "number", "number", functions.add),
+        ("date", "date", "number", functions.days_later),
+        ("date", "number", "date", lambda days, date: functions.days_later(date, days)),
+    ]
+    if is_minus:
+        forms = [
+            ("number", "number", "number", functions.subtract),
+            ("number", "date", "date", functions.days_between),
+            (
+                "date",
+                "date",
+                "number",
+                lambda date, days: functions.days_later(date, functions.negative(days)),
+            ),
+        ]
+    found: dict[Kind, list[Term]] = {}
+    for kind, left_view, right_view, apply in forms:
+        with suppress(NeedsSparkError):
+            term = apply(left.read(left_view), right.read(right_view))
+            found.setdefault(kind, []).append(term)
+    results = {kind: terms.first_given(*each) for kind, each in found.items()}
+    if not results:
+        raise NeedsSparkError("+ or - on values that are neither numbers nor dates")
+    if len(results) == 1:
+        return of_term(*results.values())
+
+    def read(view: View) -> Term:
+        if view == "filled":
+            return terms.first_given(*map(_filled, results.values()))
+        if KINDS[view] not in results:
+            raise _mismatch("number", view)
+        return results[KINDS[view]]
+
+    return Operand(read, has_cells=True)
+
+
+def compare(symbol: str, left: Operand, right: Operand) -> Term:
+    if view := common_view([left, right], is_equality=symbol == "="):
+        return terms.compare(symbol, left.read(view), right.read(view))
+    # Nothing says what the cells are. They are compared as numbers or dates wherever both read as such.
+    ways = []
+    for way in (_as_numbers, _as_dates, _as_text):
+        with suppress(NeedsSparkError):
+            ways.append(way(symbol, left, right))
+    if not ways:
+        raise NeedsSparkError("a comparison of values of different types")
+    return terms.first_given(*ways)
+
+
+def equal_or_both_null(left: Operand, right: Operand) -> Term:
+    view = common_view([left, right], is_equality=True) or "filled"
+    both_null = terms.all_of(terms.is_absent(left.read(view)), terms.is_absent(right.read(view)))
+    return terms.first_given(compare("=", left, right), both_null)
+
+
+def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
+    """Returns the view in which these operands are compared, or None if only their cells can tell."""
+    kind, literals = _common_kind(operands), [each for operand in operands for each in operand.literals]
+    is_exact, has_numbers = (
+        any(each.is_exact for each in operands),
+        any(not each.is_quoted for each in literals),
+    )
+    if kind:
+        return kind
+    if is_exact and (is_equality or not literals):
+        return "text"
+    if not any(operand.has_cells for operand in operands):
+        return "number" if has_numbers else "text"
+    if not literals:
+        return None
+    texts = [literal.text for literal in literals]
+    if all(map(_is_meant_as_date, texts)):
+        return "date"
+    if not is_equality:
+        return "number" if has_numbers or all(re.fullmatch(PLAIN_NUMBER, text) for text in texts) else "text"
+    if set(texts) <= {"0", "1"}:
+        return "flag"
+    is_long_id = any(re.fullmatch(f"-?[0-9]{{{_MOST_DIGITS + 1},}}", text) for text in texts)
+    return "number" if all(re.fullmatch(PLAIN_NUMBER, text) for text in texts) and not is_long_id else "level"
+
+
+def _as_numbers(symbol: str, left: Operand, right: Operand) -> Term:
+    first, second = left.read("number"), right.read("number")
+    if symbol == "=":
+        with suppress(NeedsSparkError):  # long ids are left to the comparison as text, if there is one
+            left.read("level"), right.read("level")
+            first = functions.below(10.0**_MOST_DIGITS, first)
+    return terms.compare(symbol, first, second)
+
+
+def _as_dates(symbol: str, left: Operand, right: Operand) -> Term:
+    return terms.compare(symbol, left.read("date"), right.read("date"))
+
+
+def _as_text(symbol: str, left: Operand, right: Operand) -> Term:
+    """Any two values can be unequal, but a number or a date is neither before nor after a word."""
+    view: View = "level" if symbol == "=" else "text"
+    tests = [left.read("filled"), right.read("filled")]
+    for side in () if symbol == "=" else (left, right):
+        tests += [terms.is_absent(side.read("number")), terms.is_absent(side.read("date"))]
+        tests.append(terms.negation(functions.rlike(side.read("text"), "^[0-9]+[-/][0-9]+[-/][0-9]+")))
+    return terms.only_where(terms.all_of(*tests), terms.compare(symbol, left.read(view), right.read(view)))
+
+
+def _common_kind(operands: Sequence[Operand]) -> Kind | None:
+    kinds = {operand.kind for operand in operands}
+    by_precedence: tuple[Kind, ...] = ("date", "number", "truth", "text")
+    kind = next((kind for kind in by_precedence if kind in kinds), None)
+    has_numbers = any(not literal.is_quoted for operand in operands for literal in operand.literals)
+    return "number" if kind in ("truth", "text") and has_numbers else kind
+
+
+def _is_meant_as_date(text: str) -> bool:
+    if re.fullmatch(PLAIN_NUMBER, text):
+        return False
+    cells = pa.array([text])
+    return bool(
+        re.fullmatch(r"\d{4}-\d\d-\d\d([ T].*)?", text)
+        or dates_in_doubt(cells)[0]
+        or not np.isnan(to_days(cells)[0][0])
+    )
+
+
+def _filled(term: Term) -> Term:
+    return terms.only_where(terms.negation(terms.is_absent(term)), constant("truth", 1.0))
+
+
+def _mismatch(kind: Kind, view: View) -> NeedsSparkError:
+    nouns = {"number": "a number", "truth": "a truth value", "date": "a date", "text": "text"}
+    return NeedsSparkError(f"{nouns[kind]} in the place of {nouns[KINDS[view]]}")

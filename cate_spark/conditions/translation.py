@@ -1,0 +1,444 @@
+"""The translation of a condition's tree into one term.
+
+A part that has no term, such as a call of `soundex`, goes to Spark as the user wrote it, with only its columns
+and the conditions inside it translated. Without Spark, such a part raises NeedsSparkError.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn, Protocol
+
+from sqlglot import exp
+
+from cate_spark.conditions import functions, operands, terms
+from cate_spark.conditions.functions import FUNCTIONS, SPARK_VIEWS
+from cate_spark.conditions.operands import KINDS, Literal, Operand, UnreadableDateError, of_term
+from cate_spark.conditions.syntax import Edit, Node, Syntax, function_name, mention_of, parse
+from cate_spark.conditions.terms import SQL_TYPES, Kind, NeedsSparkError, Term, constant
+from cate_spark.conditions.views import Field, Records, View
+from cate_spark.errors import ConfigError
+
+_SYMBOLS: dict[type, str] = {exp.EQ: "=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
+_PREDICATES = (exp.Predicate, exp.Connector, exp.Not, exp.Escape, exp.RegexpLike)
+_WHOLE_TYPES = {"tinyint": 8, "smallint": 16, "int": 32, "bigint": 64}  # with their bits
+_CAST_FUNCTIONS = {*_WHOLE_TYPES, "double", "float", "boolean", "date", "timestamp", "string"}
+_MONTHS_IN = {"year": 12, "month": 1}
+_DAYS_IN = {"week": 7, "day": 1, "hour": 1 / 24, "minute": 1 / 1440, "second": 1 / 86_400}
+
+
+class SparkTable(Protocol):
+    """What a translation asks of the DataFrame that its SQL will run on."""
+
+    def view(self, field: Field, view: View) -> str:
+        """Returns the SQL for this view of the field."""
+
+    def kind_of(self, sql: str) -> Kind | None:
+        """Returns the kind of this expression, or None if it is invalid or no term can hold its values."""
+
+
+def translate(
+    sql: str, fields: Mapping[tuple[str, ...], Field], exact: Collection[str], table: SparkTable | None
+) -> Term:
+    """Returns the condition as a term. `fields` has what each name in it stands for."""
+    syntax = parse(sql)
+    translation = _Translation(syntax, fields, exact, table)
+    try:
+        operand = translation.operand(syntax.tree)
+        with suppress(NeedsSparkError):
+            return operand.read("truth")
+    except UnreadableDateError as date:
+        raise ConfigError(
+            f"The condition {sql!r} has '{date}', which is not a date with one meaning. Write it as in "
+            "'2024-01-31'. If it is a code, list its column under `exact_text`."
+        ) from None
+    raise not_a_condition(sql)
+
+
+def not_a_condition(sql: str) -> ConfigError:
+    return ConfigError(f"The condition {sql!r} is not true or false. Compare it with a value.")
+
+
+class _Translation:
+    def __init__(
+        self,
+        syntax: Syntax,
+        fields: Mapping[tuple[str, ...], Field],
+        exact: Collection[str],
+        table: SparkTable | None,
+    ) -> None:
+        self._syntax, self._fields, self._exact, self._table = syntax, fields, exact, table
+        self._operands: dict[int, Operand | NeedsSparkError] = {}  # by the node's id
+
+    def operand(self, node: Node) -> Operand:
+        if id(node) not in self._operands:
+            try:
+                self._operands[id(node)] = self._translated(node)
+            except NeedsSparkError as error:
+                self._operands[id(node)] = self._as_written(node) or error
+        if isinstance(found := self._operands[id(node)], NeedsSparkError):
+            raise found
+        return found
+
+    def _read(self, node: Node, view: View) -> Term:
+        return self.operand(node).read(view)
+
+    def _translated(self, node: Node) -> Operand:
+        if parts := mention_of(node):
+            field = self._fields[parts]
+            return operands.of_column(partial(self._view, field), field.column in self._exact)
+        if literal := _literal(node):
+            return operands.of_literal(literal)
+        if call := _call(node):
+            return self._function(*call)
+        match node:
+            case exp.Paren():
+                return self.operand(node.this)
+            case exp.Null():
+                return operands.NULL
+            case exp.Case():
+                return self._case(node)
+            case exp.Cast():
+                return self._cast(node.this, _type_name(node.to), node.to.expressions)
+            case exp.Add() | exp.Sub():
+                return self._plus_or_minus(node)
+        return of_term(
+            self._predicate(node) if isinstance(node, (*_PREDICATES, exp.Boolean)) else self._value(node)
+        )
+
+    def _view(self, field: Field, view: View) -> Term:
+        kind = KINDS[view]
+        sql = f"CAST({self._table.view(field, view)} AS {SQL_TYPES[kind]})" if self._table else ""
+        return Term(kind, sql, lambda records: records.view(field, view))
+
+    def _predicate(self, node: Node) -> Term:
+        term = self._affirmed(node)
+        return terms.negation(term) if node.args.get("negate") else term
+
+    def _affirmed(self, node: Node) -> Term:
+        """The term of a predicate, leaving out the NOT of a form such as `a NOT LIKE b`."""
+        match node:
+            case exp.Boolean():
+                return constant("truth", float(node.this))
+            case exp.And() | exp.Or():
+                parts: Iterable[Any] = node.flatten(unnest=False)
+                connect = terms.all_of if isinstance(node, exp.And) else terms.any_of
+                return connect(*(self._read(each, "truth") for each in parts))
+            case exp.Not():
+                return terms.negation(self._read(node.this, "truth"))
+            case exp.Is(expression=exp.Null()):
+                return terms.is_absent(self._read(node.this, "filled"))
+            case exp.Is(expression=exp.Boolean()):
+                test = terms.compare("=", self._read(node.this, "truth"), self._affirmed(node.expression))
+                return terms.first_given(test, constant("truth", 0.0))
+            case exp.EQ() | exp.LT() | exp.LTE() | exp.GT() | exp.GTE():
+                return self._compare(_SYMBOLS[type(node)], node.this, node.expression)
+            case exp.NEQ():
+                return terms.negation(self._compare("=", node.this, node.expression))
+            case exp.NullSafeEQ() | exp.NullSafeNEQ():
+                test = operands.equal_or_both_null(self.operand(node.this), self.operand(node.expression))
+                return test if isinstance(node, exp.NullSafeEQ) else terms.negation(test)
+            case exp.Between() if not node.args.get("symmetric"):
+                low, high = node.args["low"], node.args["high"]
+                return terms.all_of(self._compare(">=", node.this, low), self._compare("<=", node.this, high))
+            case exp.In() if node.expressions:
+                return self._in(node.this, node.expressions)
+            case exp.Like() | exp.ILike():
+                return self._like(node, "\\")
+            case exp.Escape(this=exp.Like() | exp.ILike()) if re.fullmatch("[^{}]", node.expression.name):
+                test = self._like(node.this, node.expression.name)
+                return terms.negation(test) if node.this.args.get("negate") else test
+            case exp.RegexpLike():
+                return functions.rlike(self._read(node.this, "text"), _string(node.expression, "RLIKE"))
+        raise _unknown(node)
+
+    def _value(self, node: Node) -> Term:
+        number = partial(self._read, view="number")
+        match node:
+            case exp.Neg():
+                return functions.negative(number(node.this))
+            case exp.Mul():
+                return functions.multiply(number(node.this), number(node.expression))
+            case exp.Div():
+                return functions.divide(number(node.this), number(node.expression))
+            case exp.IntDiv():
+                return functions.truncated(functions.divide(number(node.this), number(node.expression)))
+            case exp.Mod():
+                return self._remainder(node.this, node.expression)
+            case exp.Interval() if (interval := _interval(node)) and not interval[0]:
+                return constant("number", interval[1])  # so that it compares with the days between two dates
+        raise _unknown(node)
+
+    def _compare(self, symbol: str, left: Node, right: Node) -> Term:
+        return operands.compare(symbol, self.operand(left), self.operand(right))
+
+    def _in(self, node: Node, options: Sequence[Node]) -> Term:
+        subject, listed = self.operand(node), [self.operand(option) for option in options]
+        view = operands.common_view([subject, *listed], is_equality=True)
+        if view and all(_literal(option) or isinstance(option, exp.Null) for option in options):
+            return terms.is_among(subject.read(view), [option.read(view) for option in listed])
+        return terms.any_of(*(operands.compare("=", subject, option) for option in listed))
+
+    def _like(self, node: Node, escape: str) -> Term:
+        text, patterns = self._read(node.this, "text"), [node.expression]
+        if is_list := isinstance(node.expression, (exp.Any, exp.All)):
+            listed = node.expression.this
+            patterns = listed.expressions if isinstance(listed, exp.Tuple) else [listed.unnest()]
+        tests = [
+            functions.like(text, _string(each, "LIKE"), escape, isinstance(node, exp.ILike))
+            for each in patterns
+        ]
+        if is_list and (node.args.get("negate") or isinstance(node.parent, exp.Not)):
+            raise NeedsSparkError(
+                "NOT with LIKE ANY or LIKE ALL"
+            )  # the tree does not always say where NOT stood
+        return terms.all_of(*tests) if isinstance(node.expression, exp.All) else terms.any_of(*tests)
+
+    def _remainder(self, dividend: Node, divisor: Node) -> Term:
+        term = functions.remainder(self._read(dividend, "number"), self._read(divisor, "number"))
+        if mention_of(dividend) and 0 < (whole := _whole_number(divisor) or 0) < 10**15:
+            return terms.first_given(functions.long_remainder(self._read(dividend, "text"), whole), term)
+        return term
+
+    def _plus_or_minus(self, node: Node) -> Operand:
+        is_minus = isinstance(node, exp.Sub)
+        for date, step in [
+            (node.this, node.expression),
+            *([] if is_minus else [(node.expression, node.this)]),
+        ]:
+            if (interval := _interval(step)) and not _interval(date):
+                months, days = (constant("number", -count if is_minus else count) for count in interval)
+                if interval[0] or self.operand(date).kind != "number":
+                    return of_term(
+                        functions.days_later(functions.months_later(self._read(date, "date"), months), days)
+                    )
+        return operands.plus_or_minus(self.operand(node.this), self.operand(node.expression), is_minus)
+
+    def _case(self, node: exp.Case) -> Operand:
+        branches = node.args["ifs"]
+        tests = [
+            self._compare("=", node.this, branch.this) if node.this else self._read(branch.this, "truth")
+            for branch in branches
+        ]
+        results = [self.operand(branch.args["true"]) for branch in branches]
+        default = self.operand(node.args["default"]) if node.args.get("default") else operands.NULL
+        return _choice_by(tests, [*results, default])
+
+    def _cast(self, node: Node, name: str, parameters: Sequence[Node] = ()) -> Operand:
+        operand = self.operand(node)
+        if name in _WHOLE_TYPES:
+            return of_term(functions.truncated(operand.read("number"), name, _WHOLE_TYPES[name]))
+        if name == "decimal":
+            digits, decimals = [*(int(each.name) for each in parameters), *(10, 0)[len(parameters) :]][:2]
+            return of_term(
+                functions.below(
+                    10.0 ** (digits - decimals), functions.rounded(operand.read("number"), decimals)
+                )
+            )
+        if name == "boolean" and (operand.kind == "number" or _whole_number(node) is not None):
+            return of_term(functions.number_to_truth(operand.read("number")))
+        if name == "date":
+            return of_term(functions.start_of_day(operand.read("period")))
+        views: dict[str, View] = {
+            "double": "number",
+            "float": "number",
+            "boolean": "truth",
+            "timestamp": "period",
+            "string": "text",
+        }
+        if name not in views:
+            raise NeedsSparkError(f"a cast to {name.upper()}")
+        return of_term(operand.read(views[name]))
+
+    def _function(self, name: str, arguments: Sequence[Node]) -> Operand:
+        if function := FUNCTIONS.get((name, len(arguments))):
+            return of_term(function.apply(*map(self._read, arguments, function.views)))
+        match name, arguments:
+            case _, [value] if name in _CAST_FUNCTIONS:
+                return self._cast(value, name)
+            case ("coalesce", [_, *_]) | ("nvl" | "ifnull", [_, _]):
+                return operands.choice([self.operand(each) for each in arguments], terms.first_given)
+            case "least" | "greatest", [_, _, *_]:
+                return operands.choice(
+                    [self.operand(each) for each in arguments], partial(terms.extreme, name)
+                )
+            case "if", [test, then, otherwise]:
+                return _choice_by([self._read(test, "truth")], [self.operand(then), self.operand(otherwise)])
+            case "nullif", [value, other]:
+                return _choice_by([self._compare("=", value, other)], [operands.NULL, self.operand(value)])
+            case "isnull" | "isnotnull", [value]:
+                term = terms.is_absent(self._read(value, "filled"))
+                return of_term(term if name == "isnull" else terms.negation(term))
+            case "concat", [_, *_]:
+                return of_term(functions.concatenate(*(self._read(each, "text") for each in arguments)))
+            case "mod", [dividend, divisor]:
+                return of_term(self._remainder(dividend, divisor))
+            case "regexp_like", [text, pattern]:
+                return of_term(functions.rlike(self._read(text, "text"), _string(pattern, name)))
+            case "round", [value]:
+                return of_term(functions.rounded(self._read(value, "number"), 0))
+            case "round", [value, places] if (count := _whole_number(places)) is not None and abs(count) < 40:
+                return of_term(functions.rounded(self._read(value, "number"), count))
+            case "to_date" | "try_to_date" | "to_timestamp" | "try_to_timestamp", [text, date_format]:
+                term = self._date_in_format(self._read(text, "text"), _string(date_format, name))
+                return of_term(functions.start_of_day(term) if name.endswith("date") else term)
+        raise NeedsSparkError(f"the function {name}")
+
+    def _date_in_format(self, text: Term, date_format: str) -> Term:
+        try:
+            return functions.date_in_format(text, date_format)
+        except NeedsSparkError:
+            if not self._table:
+                raise
+        sql = f"CAST(try_to_timestamp({text.sql}, {terms.quoted(date_format)}) AS TIMESTAMP_NTZ)"
+        return terms.first_given(
+            Term("date", sql, _only_in_spark), functions.date_in_format(text, "yyyy-MM-dd")
+        )
+
+    # The parts that only Spark can run
+
+    def _as_written(self, node: Node) -> Operand | None:
+        if not self._table or not (span := self._syntax.span(node)):
+            return None
+        sql = f"({self._syntax.edited(span, list(self._edits_inside(node)))})"
+        if node is self._syntax.tree:
+            return of_term(Term("truth", sql, _only_in_spark))  # the caller has Spark check it
+        if kind := self._table.kind_of(sql):
+            return of_term(Term(kind, f"CAST({sql} AS {SQL_TYPES[kind]})", _only_in_spark, kind == "number"))
+        return None
+
+    def _edits_inside(self, node: Node) -> Iterator[Edit]:
+        assert self._table
+        for child in node.iter_expressions():
+            if parts := mention_of(child):
+                names = child.parts  # type: ignore[attr-defined]
+                sql = self._table.view(self._fields[parts], self._view_as_written(child))
+                yield Edit(names[0].meta["start"], names[-1].meta["end"] + 1, sql)
+            elif edit := self._translated_predicate(child):
+                yield edit
+            elif not isinstance(child, exp.Select):
+                yield from self._edits_inside(child)
+
+    def _translated_predicate(self, node: Node) -> Edit | None:
+        # In `a NOT LIKE ANY (...)`, the predicate under NOT has no stretch of the text to itself.
+        if isinstance(node, _PREDICATES) and (span := self._syntax.span(node)):
+            with suppress(NeedsSparkError):
+                return Edit(*span, self._read(node, "truth").sql)
+        return None
+
+    def _view_as_written(self, node: Node) -> View:
+        """The view that the place of a column calls for, in a part that goes to Spark as it was written."""
+        parent = node.parent
+        assert isinstance(parent, Node)
+        if call := _call(parent):
+            name, arguments = call
+            position = next(at for at, argument in enumerate(arguments) if argument is node)
+            function = FUNCTIONS.get((name, len(arguments)))
+            views = function.views if function else ("truth",) if name == "if" else SPARK_VIEWS.get(name, ())
+            if name in ("coalesce", "nvl", "ifnull", "least", "greatest"):
+                return self._view_as_written(parent) if parent.parent else "truth"
+            return views[position] if position < len(views) else "own"
+        match parent:
+            case exp.Paren():
+                return self._view_as_written(parent) if parent.parent else "truth"
+            case exp.Connector() | exp.Not():
+                return "truth"
+            case exp.If(parent=exp.Case(this=None)) if parent.this is node:
+                return "truth"
+            case exp.Mul() | exp.Div() | exp.IntDiv() | exp.Mod() | exp.Neg():
+                return "number"
+            case exp.Add() | exp.Sub() if any(
+                isinstance(each, exp.Interval) for each in parent.iter_expressions()
+            ):
+                return "date"
+            case exp.Add() | exp.Sub() | exp.Predicate() if any(
+                each.is_number for each in parent.iter_expressions()
+            ):
+                return "own" if isinstance(parent, (exp.Add, exp.Sub)) else "number"
+            case exp.Like() | exp.ILike() | exp.RegexpLike():
+                return "text"
+            case exp.Extract():
+                return "period"
+        return "own"
+
+
+def _choice_by(tests: Sequence[Term], options: Sequence[Operand]) -> Operand:
+    return operands.choice(options, lambda *results: terms.choose(tests, results))
+
+
+def _call(node: Node) -> tuple[str, list[Node]] | None:
+    """The name and the arguments, if the node is a function, in whichever syntax."""
+    if name := function_name(node):
+        return name, node.expressions
+    match node:
+        case exp.CurrentDate() | exp.CurrentTimestamp() if not node.this:
+            return "current_date" if isinstance(node, exp.CurrentDate) else "now", []
+        case exp.DPipe():
+            return "concat", [node.this, node.expression]
+        case exp.Substring():
+            return "substr", [node.args[key] for key in ("this", "start", "length") if node.args.get(key)]
+        case exp.Trim() if not node.expression:
+            return {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(node.args.get("position") or "", "trim"), [
+                node.this
+            ]
+        case exp.Extract() if (unit := node.name.lower()) in (
+            "year",
+            "quarter",
+            "month",
+            "day",
+            "hour",
+            "minute",
+        ):
+            return unit, [node.expression]
+    return None
+
+
+def _literal(node: Node) -> Literal | None:
+    if isinstance(node, exp.Literal):
+        return Literal(node.name, node.is_string)
+    if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal) and node.this.is_number:
+        return Literal(f"-{node.this.name}", False)
+    return None
+
+
+def _whole_number(node: Node) -> int | None:
+    literal = _literal(node)
+    return int(literal.text) if literal and re.fullmatch("-?[0-9]+", literal.text) else None
+
+
+def _string(node: Node, operator: str) -> str:
+    if not (isinstance(node, exp.Literal) and node.is_string):
+        raise NeedsSparkError(f"{operator} with a pattern that is not written in the condition")
+    return node.name
+
+
+def _interval(node: Node) -> tuple[float, float] | None:
+    """The months and the days of an interval literal."""
+    if isinstance(node, exp.Add):  # as in INTERVAL 1 YEAR 6 MONTHS
+        first, second = _interval(node.this), _interval(node.expression)
+        return (first[0] + second[0], first[1] + second[1]) if first and second else None
+    if not isinstance(node, exp.Interval) or (count := _whole_number(node.this)) is None:
+        return None
+    unit = node.text("unit").lower().removesuffix("s")
+    if unit not in _MONTHS_IN and unit not in _DAYS_IN:
+        return None
+    return float(count * _MONTHS_IN.get(unit, 0)), float(count * _DAYS_IN.get(unit, 0))
+
+
+def _type_name(data_type: exp.DataType) -> str:
+    name = data_type.this.name.lower()
+    return "timestamp" if name.startswith("timestamp") else "string" if name in ("text", "varchar") else name
+
+
+def _unknown(node: Node) -> NeedsSparkError:
+    if isinstance(node, exp.Func):
+        return NeedsSparkError(f"the function {node.sql_name().lower()}")
+    written = node.sql("spark", normalize_functions=False).replace("spark function ", "")
+    return NeedsSparkError(f"`{written}`")
+
+
+def _only_in_spark(records: Records) -> NoReturn:
+    raise AssertionError("A term that was translated for Spark is never computed.")
