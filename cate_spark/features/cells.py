@@ -282,6 +282,12 @@ def _number_key(digits: str) -> str:
     return "0" if key == "-0" else key
 
 
+def duration_in_days(durations: pa.Array) -> pa.Array:
+    """Durations as numbers of days, which are the same whatever unit they were stored in."""
+    microseconds = durations.cast(pa.duration("us"), safe=False).cast(pa.int64())
+    return pc.divide(microseconds.cast(pa.float64(), safe=False), _TICKS_A_DAY["us"])
+
+
 def _flat(cells: Cells) -> pa.Array:
     """One contiguous array of a simple type."""
     if pa.types.is_dictionary(cells.type):
@@ -291,6 +297,8 @@ def _flat(cells: Cells) -> pa.Array:
         raise DataError(f"Its type is {kind}, but only numbers, text, booleans and dates can be used.")
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if pa.types.is_duration(kind):
+        return duration_in_days(cells)
     return cells.cast(pa.large_string()) if str(kind) == "string_view" else cells
 
 

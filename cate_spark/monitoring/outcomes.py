@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.readers.parts import text_roles
+from cate_spark.io.readers.records import FOOTNOTE, TOTALS
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
@@ -43,7 +44,8 @@ class Outcomes:
         columns = {label: table.column(name) for label, name in wanted.items() if name in table.names}
         filled = {label: F.when(F.trim(c.cast("string")) != "", c) for label, c in columns.items()}
         label = _comparable(filled.get("label", F.lit(None)), spec.label in spec.exact_text)
-        by_id = table.frame.groupBy(id_key(table, spec.id).alias("key")).agg(
+        rows = table.frame.where(F.col("problem").isNull() | ~F.col("problem").isin(TOTALS, FOOTNOTE))
+        by_id = rows.groupBy(id_key(table, spec.id).alias("key")).agg(
             *(F.max(column).alias(_PREFIX + label) for label, column in filled.items()),
             (F.min(label) != F.max(label)).alias("conflicts"),
             F.min("problem").alias("problem"),

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from pyspark.errors import AnalysisException, ParseException
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -18,23 +17,38 @@ from cate_spark.spark.catalog import first_line
 from cate_spark.spark.files import quoted, read_parquet
 
 Targets = Mapping[str, str]  # a catalog name, by the run's table
-_NAMESPACE = re.compile(r"(.+)\.(?:\w+|`(?:[^`]|``)+`)", re.S)
 
 log = logging.getLogger(__name__)
 
 
 def check_targets(spark: SparkSession, targets: Targets) -> None:
-    """Before the night's work. A table that is there must be one for runs; any other needs its namespace."""
+    """Refuses any name that the copy would fail on. It runs before the night's work, while no order is booked."""
+    tables_by_name: dict[str, str] = {}
     for table, name in targets.items():
+        if (other := tables_by_name.setdefault(name.strip().replace("`", "").lower(), table)) != table:
+            raise ConfigError(
+                f"publish.{table}: {name} is publish.{other} too. Give each a table of its own."
+            )
         with _refused_as_config(table, name):
             if not spark.catalog.tableExists(name):
-                if namespace := _NAMESPACE.fullmatch(name.strip()):
-                    spark.sql(f"SHOW TABLES IN {namespace[1]}").limit(1).collect()
+                _try_to_create(spark, name)
+            elif spark.catalog.getTable(name).tableType in ("VIEW", "TEMPORARY"):
+                raise ConfigError(f"publish.{table}: {name} is a view. Name a new table, which is then made.")
             elif not {"run_id", "run_date"} <= {column.lower() for column in spark.table(name).columns}:
                 raise ConfigError(
                     f"publish.{table}: {name} lacks the column run_id or run_date, so it holds something else. "
                     "Name a new table, which is then made."
                 )
+
+
+def _try_to_create(spark: SparkSession, name: str) -> None:
+    """Makes an empty table and drops it. Each catalog has its own rules for names, and applies them only then."""
+    _create(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
+    spark.sql(f"DROP TABLE {name}")
+
+
+def _create(rows: DataFrame, name: str) -> None:
+    rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
 
 
 def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
@@ -54,7 +68,7 @@ def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, tar
 def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
     spark, run_id = rows.sparkSession, manifest["run_id"]
     if not spark.catalog.tableExists(name):
-        rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
+        _create(rows, name)
     spark.catalog.refreshTable(name)
     of_run = (F.col("run_id") == run_id) & (F.col("run_date") == manifest["run_date"])
     if (copied := spark.table(name).where(of_run).count()) == count:
@@ -81,5 +95,5 @@ def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
 def _refused_as_config(table: str, name: str, advice: str = "") -> Iterator[None]:
     try:
         yield
-    except (AnalysisException, ParseException) as error:
+    except PySparkException as error:
         raise ConfigError(f"publish.{table}: cannot write to {name}: {first_line(error)}{advice}") from None

@@ -7,11 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cate_spark.errors import DataError
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.monitoring.outcomes import Outcomes
+from cate_spark.nightly.publishing import check_targets
 from cate_spark.spark import delivery
 from cate_spark.spark.tables import fingerprint, from_frame, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec.operations import TextFormat
+from tests.support import PLANTED, spec_of
 
 
 def save(path, columns, **options):
@@ -197,3 +200,22 @@ def test_a_files_fingerprint_ignores_its_time(spark, tmp_path):
     os.utime(path, (0, 0))
     assert fingerprint(spark, str(path)) == before
     assert (before["location"], before["files"], before["bytes"]) == (str(path), 1, path.stat().st_size)
+
+
+@pytest.mark.parametrize("ending", ["Total,1,30", "Total,1", "Source: the loan book,,"])
+def test_outcomes_may_end_in_a_totals_line_or_a_note(spark, tmp_path, ending):
+    (tmp_path / "t.csv").write_text(f"id,y,amount\na,1,10\nb,0,20\n{ending}\n")
+    source = open_table(spark, str(tmp_path / "t.csv"), ["id", "y"], TextFormat())
+    outcomes = Outcomes.read(source, spec_of(PLANTED), {})
+    assert sorted(map(tuple, outcomes.frame.collect())) == [("a", "1"), ("b", "0")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["`night-plans`", "default.`night plans`", "night-plans", "nowhere.plans", "a.b.c.d", "a_view", "Scores"],
+)
+def test_a_name_that_cannot_be_published_to_is_refused_beforehand(spark, name):
+    spark.sql("SELECT '' AS run_id, current_date() AS run_date").createOrReplaceTempView("a_view")
+    with pytest.raises(ConfigError, match=r"publish\.plans"):
+        check_targets(spark, {"predictions": "`scores`", "plans": name})
+    assert not spark.catalog.tableExists("scores")

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import cate_spark
-from tests.spark.nights import Nights, save
+from tests.spark.nights import Nights, save, store
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 AMOUNT = "amount ${usd}"
 CONFIG = {
@@ -88,3 +89,35 @@ def test_every_form_of_a_night_gives_the_same_result(spark, cate, tmp_path, hist
     assert (
         "needs a column 'consent'" in nights.score(typed, "rules.bureau.eligible=consent", expect=3).printed
     )
+
+
+def test_a_duration_scores_alike_in_every_unit_and_entry_point(spark, cate, tmp_path):
+    def with_age(frame, unit):
+        return frame.assign(age=pd.to_timedelta(frame.age, "D").astype(f"timedelta64[{unit}]"))
+
+    config = PLANTED | {"observed": ["age"], "costs": {"signal0": 1}, "clusters": 1}
+    history = planted(400).assign(y=lambda frame: frame.y | (frame.age > 50))
+    nights = Nights(
+        cate, store(bundle_of(state_of(with_age(history, "ns"), config)), tmp_path / "m"), tmp_path
+    )
+    model, in_days = cate_spark.load(nights.model), planted(30, seed=1)[["id", "age"]]
+    expected = model.predict(in_days).set_index("id").probability.to_dict()
+    assert np.ptp(list(expected.values())) > 0.3
+
+    frame = spark.createDataFrame(with_age(in_days, "us"))
+    frame.write.parquet(str(tmp_path / "by spark"))
+    frame.createOrReplaceTempView("with_durations")
+    in_seconds = save(with_age(in_days, "s"), tmp_path)
+    results = [
+        *map(model.predict, [with_age(in_days, "ms"), in_seconds, tmp_path / "by spark"]),
+        *(
+            nights.score(incoming, flags=["--dry-run"]).predictions
+            for incoming in (in_seconds, tmp_path / "by spark", "table:with_durations")
+        ),
+        cate_spark.CateModel.from_folder(nights.model)
+        .transform(frame)
+        .toPandas()
+        .assign(probability=lambda scored: [vector[1] for vector in scored.probability]),
+    ]
+    for result in results:
+        assert result.set_index("id").probability.to_dict() == pytest.approx(expected)

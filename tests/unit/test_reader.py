@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 import shutil
+import struct
 import zipfile
 from xml.sax.saxutils import escape
 
@@ -256,6 +257,9 @@ def test_the_order_of_day_and_month_is_the_files_own(saved, cells, expected):
         ("id,x\n" + '1,"say \\"a, b\\" now"\n' * 2, "`escape: "),
         ('{"id": 1, "x": 2}\n' * 9000, "JSON"),
         (bytes(12) + b"\xc2\xea\x81\x60", "another program's own format"),
+        ("A11 6 A34 1169\nA12 48 A32 5951\nA14 12 A34 2096\n", "separated by spaces.*also has no header"),
+        ("   1   6   4 \n   2  48   2 \n   4  12   4 \n", "separated by spaces.*also has no header"),
+        ("a b c\n1 2 3\n4 5 6\n", "separated by spaces. Save it with commas, semicolons, tabs or pipes.$"),
         ("id^x\n1^2\n", "separated by carets"),
         ('"id","x"\n"1",7,2\n"2",8,3\n', "has 2 cells, but its rows have 3"),
         ('id,x\n1,"a\\""\n2,3\n', "`escape: "),
@@ -504,3 +508,44 @@ def test_a_stray_cell_in_an_opendocument_sheet(saved):
     assert head(spreadsheet(""), ["id"]) == {"id": ["a", "a"], "x": ["b", "b"]}
     with pytest.raises(DataError, match="reaches to CQ1048576"):
         head(spreadsheet(row(1, gap + cell("stray"))))
+
+
+def test_one_column_of_text_with_spaces_is_no_table_of_several(saved):
+    assert head(saved("name\nAnn B Lee\nBo C Day\nCy D Fox\n"))["name"][0] == "Ann B Lee"
+    assert head(saved("a b,c d e\n1 2,3 4 5\n1 2,3 4 5\n"))["a b"] == ["1 2"] * 2
+
+
+def test_a_totals_line_may_be_shorter_than_the_records(saved):
+    assert [row[-1] for row in read(saved("id,x,y\n1,2,3\n4,5,6\nTotal,7\n"), "id", "x")] == [
+        None,
+        None,
+        TOTALS,
+    ]
+
+
+def test_a_stray_cell_in_a_binary_workbook(saved):
+    def sheet(last_cell_type):
+        def record(kind, position, size):
+            length = [size] if size < 128 else [size % 128 + 128, size // 128]
+            return bytes([kind, *length]) + struct.pack("<I", position).ljust(size, b"\0")
+
+        records = (
+            record(0, 0, 17) + record(6, 0, 300) + record(0, 1048575, 17) + record(last_cell_type, 94, 16)
+        )
+        with zipfile.ZipFile(location := saved("", "t.xlsb"), "w") as archive:
+            archive.writestr("xl/worksheets/sheet1.bin", b"\x91\x01\x00" + records)
+        return location
+
+    number, blank = 5, 1
+    with pytest.raises(DataError, match="reaches to CQ1048576"):
+        head(sheet(number))
+    with pytest.raises(DataError, match="cannot be read as a workbook"):  # it is measured, and then opened
+        head(sheet(blank))
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_a_duration_is_in_days_whatever_its_unit(tmp_path, unit):
+    ages = pa.array([dt.timedelta(days=9000, hours=6), dt.timedelta(hours=-36), None], pa.duration(unit))
+    pq.write_table(pa.table({"age": ages}), tmp_path / "t.parquet")
+    assert head(tmp_path / "t.parquet") == {"age": [9000.25, -1.5, None]}
+    assert to_numbers(ages)[0][:2].tolist() == [9000.25, -1.5]

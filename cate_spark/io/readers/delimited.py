@@ -23,7 +23,7 @@ from cate_spark.io.readers import dates, decimals
 from cate_spark.io.readers.decoding import compression_of, decoded, not_text
 from cate_spark.io.readers.headers import HEAD_ROWS, find_header, fit, short_header
 from cate_spark.io.readers.parts import Block, Role, may_hold_dates
-from cate_spark.io.readers.records import sift
+from cate_spark.io.readers.records import TOTALS, is_totals_word, sift
 from cate_spark.io.readers.text_format import find_encoding
 from cate_spark.spec.operations import TextFormat
 
@@ -214,7 +214,9 @@ class TextPart:
     def _ragged_block(self, ragged: list[str], positions: Sequence[int]) -> Block:
         rows = [next(iter(_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
-            f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
+            TOTALS
+            if len(row) < len(self.names) and is_totals_word(row[0])
+            else f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
             + _escape_hint(text, self.text)
             for text, row in zip(ragged, rows, strict=True)
         ]
@@ -250,15 +252,27 @@ def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> T
 def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -> None:
     for delimiter, name in _OTHER_DELIMITERS.items():
         rows = [row for row in _rows(head, delimiter, TextFormat())[0] if row]
+        refusal = (
+            f"The columns of {where} are separated by {name}. Save it with commas, semicolons, tabs or pipes."
+        )
         if any(
-            len(below) >= len(row) > 1
-            and set(_DELIMITERS).isdisjoint("".join(row))
-            and fit([row], expected)[0]
+            len(below) >= len(row) > 1 and _is_undivided(row) and fit([row], expected)[0]
             for row, below in pairwise(rows)
         ):
-            raise DataError(
-                f"The columns of {where} are separated by {name}. Save it with commas, semicolons, tabs or pipes."
-            )
+            raise DataError(refusal)
+        # With no known name to go by, only the shape shows it: three cells or more, and as many in every row.
+        widths = {len(list(filter(None, row))) for row in rows}
+        if len(rows) > 2 and len(widths) == 1 and min(widths) > 2 and _is_undivided(rows[0]):
+            try:
+                find_header(rows, (), "It also")
+            except DataError as error:
+                raise DataError(f"{refusal} {error}") from None
+            raise DataError(refusal)
+
+
+def _is_undivided(row: Sequence[str]) -> bool:
+    """Whether the row has none of the delimiters that are read."""
+    return set(_DELIMITERS).isdisjoint("".join(row))
 
 
 def _escape_hint(rows: str, text: TextFormat) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cate_spark.errors import CateError, DataError
-from cate_spark.features.cells import has_value
+from cate_spark.features.cells import duration_in_days, has_value
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers import dates
 from cate_spark.io.readers.headers import MAX_COLUMNS
 from cate_spark.io.readers.parts import Block, Role, may_hold_dates
 
+_SPARK_SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
+_SPARK_DURATIONS = ("interval day", "interval hour", "interval minute", "interval second")
 _BLOCK_CELLS = 1_000_000
 _BUFFER_BYTES = 1 << 16
 _TRAILER_BYTES = 8  # after the footer
@@ -57,7 +60,7 @@ class ParquetPart:
         if pa.types.is_float16(kind):
             return pa.float32()
         if pa.types.is_duration(kind):
-            return pa.int64()
+            return pa.float64()  # of days
         return pa.string() if pa.types.is_time(kind) or str(kind) in ("large_string", "string_view") else kind
 
     def stored_type(self, position: int) -> pa.DataType:
@@ -74,10 +77,11 @@ class ParquetPart:
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
         kinds = [self.type_of(position) for position in positions]
+        stored = [self.stored_type(position) for position in positions]
         with _parquet(self.file, self.footer) as (parquet, _):
             groups, distinct = list(self.row_groups), list(dict.fromkeys(fields))
             for batch in parquet.iter_batches(rows, groups, distinct, use_threads=False) if groups else ():
-                columns = [as_type(batch[field], kind) for field, kind in zip(fields, kinds, strict=True)]
+                columns = list(map(_converted, map(batch.column, fields), stored, kinds))
                 for index, position in enumerate(positions):
                     if (
                         self.date_format
@@ -89,7 +93,11 @@ class ParquetPart:
 
     def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:
         """For each pool of positions, true where any is filled, and else null. It holds few columns at once."""
-        kinds = {self.schema.field(at).name: self.type_of(at) for pool in pools for at in pool}
+        types = {
+            self.schema.field(at).name: (self.stored_type(at), self.type_of(at))
+            for pool in pools
+            for at in pool
+        }
         named = [[self.schema.field(at).name for at in pool] for pool in pools]
 
         def pooled(group: int, rows: int, fields: list[str]) -> pa.Array:
@@ -98,7 +106,7 @@ class ParquetPart:
                 some = fields[start : start + step]
                 table = parquet.read_row_group(group, some, use_threads=False)
                 for field in some:
-                    filled |= has_value(as_type(table[field], kinds[field]))
+                    filled |= has_value(_converted(table[field], *types[field]))
             return pa.array(filled, mask=~filled)
 
         with _parquet(self.file, self.footer) as (parquet, _):
@@ -113,7 +121,8 @@ def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetP
     with _parquet(file, earlier_footer) as (parquet, footer):
         # INT96 is how Spark writes an instant, and it reads one back as nothing else.
         instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
-        names, schema = _columns(parquet.schema_arrow.remove_metadata().serialize().to_pybytes(), instants)
+        stored_schema = parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
+        names, schema = _columns(stored_schema, instants, _spark_intervals(parquet))
         row_groups = range(parquet.num_row_groups)
         first_rows = accumulate(
             (parquet.metadata.row_group(group).num_rows for group in row_groups), initial=0
@@ -130,11 +139,25 @@ def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
     return column if column.type == kind else column.cast(kind, safe=False)
 
 
+def _converted(column: pa.Array, stored: pa.DataType, kind: pa.DataType) -> pa.Array:
+    return duration_in_days(column.cast(stored)) if pa.types.is_duration(stored) else as_type(column, kind)
+
+
+def _spark_intervals(parquet: pq.ParquetFile) -> frozenset[str]:
+    """The durations that Spark wrote. They are plain microseconds, and only its own copy of the schema tells them."""
+    spark_schema = (parquet.metadata.metadata or {}).get(_SPARK_SCHEMA_KEY, b"")
+    fields = json.loads(spark_schema)["fields"] if b'"interval ' in spark_schema else ()
+    return frozenset(field["name"] for field in fields if str(field["type"]).startswith(_SPARK_DURATIONS))
+
+
 @lru_cache(maxsize=16)
-def _columns(stored_schema: bytes, instants: frozenset[str]) -> tuple[tuple[str, ...], pa.Schema]:
+def _columns(
+    stored_schema: bytes, instants: frozenset[str], intervals: frozenset[str]
+) -> tuple[tuple[str, ...], pa.Schema]:
     """Files share these, or thousands of wide ones would fill the driver's memory."""
+    types = dict.fromkeys(instants, pa.timestamp("us", "UTC")) | dict.fromkeys(intervals, pa.duration("us"))
     schema = pa.schema(
-        (field.name, pa.timestamp("us", "UTC") if field.name in instants else field.type)
+        (field.name, types.get(field.name, field.type))
         for field in pa.ipc.read_schema(pa.py_buffer(stored_schema))
     )
     return tuple("" if name.startswith("__index_level_") else name.strip() for name in schema.names), schema

@@ -41,6 +41,10 @@ def sift(
     return Block(columns, pa.array([problems.get(row) for row in range(len(columns[0]))], pa.string()))
 
 
+def is_totals_word(cell: str) -> bool:
+    return bool(re.match(_TOTALS_WORD, cell))
+
+
 def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
     blank = np.ones(len(columns[0]), bool)
     for column in columns:
@@ -75,7 +79,7 @@ def _footer(columns: list[pa.Array]) -> dict[int, str]:
         filled = [(position, cell) for position, cell in enumerate(_cells(columns, row)) if cell]
         position, first = filled[0]
         # "Total" may also be a category, as in a total loss, but then the records above have it too.
-        if re.match(_TOTALS_WORD, first) and not _is_level(columns[position], row):
+        if is_totals_word(first) and not _is_level(columns[position], row):
             problems[row] = TOTALS
         elif len(filled) == 1 and position == 0 and len(columns) > 1 and re.search(_PROSE, first):
             problems[row] = FOOTNOTE

@@ -17,6 +17,11 @@ MAX_SPARSE_SHEET_CELLS = 5_000_000  # where under one in a hundred is filled
 
 _XLSX_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
 _XLSX_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
+_XLSB_SHEET = re.compile(r"xl/worksheets/[^/]+\.bin")
+_XLSB_ROW, _XLSB_FILLED_CELLS = (
+    0,
+    {*range(2, 12), 62},
+)  # types of record, whose data starts with the row or column
 _ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)((?:[\s/][^>]*)?)>")
 _ODS_REPEATS = re.compile(rb'-repeated="([0-9]{1,9})"')
 
@@ -28,7 +33,7 @@ class _Extent(NamedTuple):
 
 
 def refuse_vast_sheets(file: TableFile) -> None:
-    """For .xlsx and .ods. A damaged file is left to calamine."""
+    """For .xlsx, .xlsb and .ods. A damaged file is left to calamine."""
     with (
         file.open() as stream,
         suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
@@ -49,6 +54,9 @@ def _extents(archive: zipfile.ZipFile) -> Iterator[_Extent]:
         if _XLSX_SHEET.fullmatch(name) or name == "content.xml":
             with archive.open(name) as xml:
                 yield from _ods_extents(xml) if name == "content.xml" else [_xlsx_extent(xml)]
+        elif _XLSB_SHEET.fullmatch(name):
+            with archive.open(name) as records:
+                yield _xlsb_extent(records)
 
 
 def _xlsx_extent(xml: IO[bytes]) -> _Extent:
@@ -57,6 +65,30 @@ def _xlsx_extent(xml: IO[bytes]) -> _Extent:
         letters.update(column for column, _ in addresses)
         rows, filled = max(rows, int(addresses[-1][1])), filled + len(addresses)
     return _Extent(rows, max(map(_column_number, letters)), filled)
+
+
+def _xlsb_extent(records: IO[bytes]) -> _Extent:
+    """A sheet is a series of records, each with a type, a length and its data. A row's record precedes its cells."""
+    row = rows = columns = filled = 0
+    while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
+        position = int.from_bytes(records.read(length)[:4], "little") + 1
+        if kind == _XLSB_ROW:
+            row = position
+        elif kind in _XLSB_FILLED_CELLS:
+            rows, columns, filled = max(rows, row), max(columns, position), filled + 1
+    return _Extent(rows, columns, filled)
+
+
+def _xlsb_number(records: IO[bytes]) -> int | None:
+    """The next type or length, which has seven bits in each of up to four bytes. It is None at the end."""
+    number = 0
+    for shift in range(0, 28, 7):
+        if not (byte := records.read(1)):
+            return None
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            break
+    return number
 
 
 def _ods_extents(xml: IO[bytes]) -> Iterator[_Extent]:
