@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Floats
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.features.cells import is_missing_word, level_key, to_levels
+from cate_spark.features.cells import is_missing_word, level_key, to_levels, to_numbers
 from cate_spark.features.column import FREE, Column
 from cate_spark.spec import Spec
 from cate_spark.spec.names import name_key
@@ -29,17 +29,28 @@ def variables_by_column(spec: Spec) -> dict[str, Variable]:
     return {inputs[name_key(each.name)]: each for each in variables}
 
 
+def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
+    """Whether these cells are categories to the variable. With bins such as `30-49`, only the cells can tell."""
+    if not variable.typed_ranges:
+        return variable.is_category
+    names = {level_key(value) for each in variable.bins for value in each.values}
+    found, (numbers, is_text) = to_levels(cells), to_numbers(cells)
+    is_name = np.array([*(key in names for key in found.keys), False])[found.indices]
+    return bool((is_name & is_text).sum() > (~is_name & ~np.isnan(numbers)).sum())
+
+
 class VariablePoints:
     """One variable's points. They are NaN for a value that no bin covers."""
 
     def __init__(self, variable: Variable, column: Column) -> None:
-        self.column, self._variable = column, variable
+        self.column, self.variable = column, variable
         self.least, self.most = (pick(each.points for each in variable.bins) for pick in (min, max))
-        self.missing = next((each.points for each in variable.bins if each.missing), np.nan)
+        self.bins = variable.bins if column.is_category else variable.number_bins
+        self.missing = next((each.points for each in self.bins if each.missing), np.nan)
 
     def of(self, cells: pa.Array, values: Floats) -> Floats:
         """`values` are the column's reading of these cells."""
-        if self._variable.is_category:
+        if self.column.is_category:
             found = to_levels(cells, self.column.exact)
             return np.array([*map(self._level_points, found.keys), self.missing])[found.indices]
         edges, by_interval = self._intervals
@@ -48,7 +59,7 @@ class VariablePoints:
         for edge in edges:
             places -= (values < edge).view(np.uint8)
         points = by_interval.take(places, mode="wrap")
-        for code, own in self._variable.special_codes.items():
+        for code, own in self.variable.special_codes.items():
             points[values == code] = own
         return points
 
@@ -59,13 +70,13 @@ class VariablePoints:
     @cached_property
     def _by_level(self) -> dict[str, float]:
         exact = self.column.exact
-        return {level_key(value, exact): each.points for each in self._variable.bins for value in each.values}
+        return {level_key(value, exact): each.points for each in self.bins for value in each.values}
 
     @cached_property
     def _intervals(self) -> tuple[Floats, Floats]:
         """Edges, and the points after each number of them. Only an empty value sorts after the last, infinity."""
-        starts = {each.range[0]: each.points for each in self._variable.bins if each.range}
-        edges = np.unique([np.inf, *(end for each in self._variable.bins for end in each.range or ())])
+        starts = {each.range[0]: each.points for each in self.bins if each.range}
+        edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])
         return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,20 +17,38 @@ class Bin:
 
 @dataclass(frozen=True)
 class Variable:
+    """One column's bins. The other fields describe how they were written, so they take no part in comparisons."""
+
     name: str
     bins: tuple[Bin, ...]  # no two of them hold the same value
+    # Bins such as `<30` and `30-49` are categories to a column that holds that text, and these ranges to numbers.
+    typed_ranges: tuple[Bin, ...] = field(default=(), compare=False)
+    # Why such bins cannot be read as ranges, if they cannot.
+    range_problem: str = field(default="", compare=False)
+    # The decimals to which OptBinning rounded the cut-offs. It is None in a table from any other source.
+    printed_decimals: int | None = field(default=None, compare=False)
+    # Whether a `Special` row had no codes, and nothing in the table proves that no record falls in it.
+    may_lack_codes: bool = field(default=False, compare=False)
+
+    @property
+    def number_bins(self) -> tuple[Bin, ...]:
+        """The bins by which a column of numbers is scored."""
+        return self.typed_ranges or self.bins
 
     @property
     def is_category(self) -> bool:
-        return all(each.range is None for each in self.bins)
+        return all(each.range is None for each in self.number_bins)
 
     @property
     def special_codes(self) -> dict[float, float]:
         """Their points, in a numeric variable."""
-        return {} if self.is_category else {float(code): b.points for b in self.bins for code in b.values}
+        return (
+            {} if self.is_category else {float(code): b.points for b in self.number_bins for code in b.values}
+        )
 
 
 @dataclass(frozen=True)
 class Scorecard:
     base_points: float
     variables: tuple[Variable, ...]
+    has_base_row: bool = field(default=True, compare=False)  # without one, the base points are 0

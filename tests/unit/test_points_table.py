@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -11,7 +12,7 @@ from cate_spark.features.cells import level_key
 from cate_spark.io.readers import points_table
 from cate_spark.io.readers.points_table import read_points_table
 from cate_spark.spec.operations import TextFormat
-from cate_spark.spec.scorecard import Bin
+from cate_spark.spec.scorecard import Bin, Variable
 
 DATA = Path(__file__).parents[1] / "data" / "scorecards"
 INF = math.inf
@@ -20,11 +21,12 @@ WHOLE_LINE = ("(-inf, 5.00)", "[5.00, inf)")
 
 def points_of(variable, value):
     """The reference scorer. None where no bin covers the value."""
+    bins = variable.bins if isinstance(value, str) else variable.number_bins
     if value is None or value != value:
-        found = [b for b in variable.bins if b.missing]
+        found = [b for b in bins if b.missing]
     else:
-        found = [b for b in variable.bins if level_key(value) in map(level_key, b.values)] or [
-            b for b in variable.bins if b.range and b.range[0] <= value < b.range[1]
+        found = [b for b in bins if level_key(value) in map(level_key, b.values)] or [
+            b for b in bins if b.range and b.range[0] <= value < b.range[1]
         ]
     assert len(found) <= 1
     return found[0].points if found else None
@@ -52,8 +54,10 @@ def variable(tmp_path):
     return variable
 
 
-@pytest.mark.parametrize("extension", ["csv", "xlsx"])
-@pytest.mark.parametrize("name", ["scorecardpy", "optbinning", "optbinning_named"])
+@pytest.mark.parametrize(
+    ("name", "extension"),
+    [*product(["scorecardpy", "optbinning", "optbinning_named"], ["csv", "xlsx"]), ("toad", "csv")],
+)
 def test_scores_equal_the_librarys_own(name, extension):
     codes_file = DATA / f"{name}-special_values.json"
     codes = json.loads(codes_file.read_text()) if codes_file.exists() else {}
@@ -94,6 +98,15 @@ def test_special_bins_in_use_need_their_codes(name):
         (["(0,1]", "more than 1", "none"], {"(0,1]": 1, "none": 3, None: None}),
         (["['a', 'b']", "c", "missing"], {"b": 1, "c": 2, None: 3}),
         (["partial", "Total"], {"total": 2}),
+        (["<30", "30-49", ">=50"], {29.9: 1, 30: 2, 49: 2, 49.5: None, 50: 3, "30-49": 2}),
+        (["0", "1 to 2", "3+", "N/A"], {0: 1, 2: 2, 3: 3, 7: 3, None: 4, "3+": 3}),
+        (["<=30", "30-50", "50 – 70", ">=70"], {30: 1, 31: 2, 50: None, 69: 3, 70: 4}),
+        (["-5--1", "0-10%", "11%-20%"], {-5: 1, -1: 1, 10: 2, 20: 3, 21: None}),
+        (["(-inf, 30)", "30-49", "[50, inf)"], {30: 2, 49: 2, 50: 3}),
+        (["<5", "<10", "10+"], {"<10": 2, 7: None}),
+        (["None", "1-2", "3+"], {"none": 1, "1-2": 2, 1: None}),
+        (["None", "[0, 12)", "[12, inf)"], {None: 1, 0: 2}),
+        (["A,B", "C"], {"A,B": 1, "A": None}),
     ],
 )
 def test_bins_hold_what_they_say(variable, bins, expected):
@@ -134,6 +147,7 @@ def test_special_bins_take_the_configs_codes(variable, bins, codes, expected):
         (["[’a’ ’b’]"], "curly"),
         (["a", ""], "blank"),
         (["[0, 1,000)"], "decimal"),
+        (["None", "[1, 3)", "[3, inf)"], "'None' of 'x' cannot be read: it may mean zero or an empty cell"),
         ([*WHOLE_LINE, "a", "b", "Missing"], "one code for each bin"),
     ],
 )
@@ -147,6 +161,15 @@ def test_the_config_settles_a_comma(variable):
     assert variable("[0; 1,000)", decimal=",").bins == (Bin(1, (0, 1)),)
     assert variable("[0; 1.000)", decimal=",").bins == (Bin(1, (0, 1000)),)
     assert variable("[0.0,1.125)", decimal=",").bins == (Bin(1, (0, 1.125)),)
+    assert variable("[0, 20.000)", decimal=",").bins == (Bin(1, (0, 20_000)),)
+    assert variable("[0, 1.020.000)", decimal=",").bins == (Bin(1, (0, 1_020_000)),)
+    assert variable("[0, 20.000)", "[20.000, 20.25)", decimal=",").bins[0] == Bin(1, (0, 20))
+    assert variable("0,5-20.000", decimal=",").number_bins[0].range[0] == 0.5
+    assert "decimal" in variable("<20.000", "20.000+").range_problem
+
+
+def test_reading_typed_ranges_leaves_a_stored_table_equal(variable):
+    assert variable("<30", "30+") == Variable("x", (Bin(1, values=("<30",)), Bin(2, values=("30+",))))
 
 
 def test_a_retyped_table(read):

@@ -16,6 +16,7 @@ JOINER = "%,%"  # scorecardpy's, between the parts of one bin
 
 _INFINITY = re.compile(r"([+-]?) ?(?:inf|infinity|∞)", re.IGNORECASE)
 _COMPARISON = re.compile(r"(<=|>=|[<>≤≥])(.+)")
+_DASH = re.compile(r"[-–—~]| to ", re.IGNORECASE)
 # What pandas prints around the list of an array's values.
 _PANDAS_ARRAY = re.compile(
     r"(?:<\w+>\s*|\w*Index\()?(\[.*?\])(?:\s*(?:Length: \d|Categories \(\d).*|,\s+dtype=.*)", re.DOTALL
@@ -24,6 +25,7 @@ _LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _ITEM = re.compile(rf"""(?:np\.\w+\()?({_LITERAL}|[^\s,'"()]+)\)?(?:\s*,\s*|\s+|$)""")
 _UNQUOTED = re.compile(rf"{PLAIN_NUMBER}|True|False|nan|None|<NA>")
 _NULLS = ("nan", "None", "<NA>")
+_LONGEST_RANGE = 60  # characters
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,11 @@ def read_labels(cell: str, decimal: str | None) -> list[Label]:
 
 
 def read_number(text: str, decimal: str | None, typed: bool = False) -> float | None:
-    """A point is a decimal point, as the libraries write it, except in a form that only a person types."""
+    """The number in this text, or None. `typed` says that a person wrote it, so that 1.500 may be 1500."""
     text = text.strip().replace("−", "-")
     if infinity := _INFINITY.fullmatch(text):
         return float(f"{infinity[1]}inf")
-    if not typed and re.fullmatch(PLAIN_NUMBER, text):
+    if not typed and decimal != "," and re.fullmatch(PLAIN_NUMBER, text):
         return float(text)
     cells = pa.array([text])
     readings = {".": cells, ",": decimals.with_points(cells)}
@@ -67,14 +69,25 @@ def read_number(text: str, decimal: str | None, typed: bool = False) -> float | 
 
 
 def read_comparison(text: str, decimal: str | None) -> tuple[float, float] | None:
-    """The range of a typed `< 25` or `>= 60`."""
-    found = _COMPARISON.fullmatch(text)
+    """The range of a typed `< 25`, `>= 60` or `60+`."""
+    found = _COMPARISON.fullmatch(f">={text[:-1]}" if text.endswith("+") else text)
     if not found or (end := read_number(found[2], decimal, typed=True)) is None:
         return None
     closed = found[1] not in ("<", ">")
     if found[1][0] in "<≤":
-        return _half_open(-math.inf, end, True, closed)
-    return _half_open(end, math.inf, closed, False)
+        return half_open(-math.inf, end, True, closed)
+    return half_open(end, math.inf, closed, False)
+
+
+def read_ends(text: str, decimal: str | None) -> tuple[float, float] | None:
+    """The two numbers of a typed `30-49` or `30 to 49`."""
+    for dash in _DASH.finditer(text) if len(text) <= _LONGEST_RANGE else ():
+        low, high = (
+            read_number(end, decimal, typed=True) for end in (text[: dash.start()], text[dash.end() :])
+        )
+        if low is not None and high is not None and low <= high:
+            return low, high
+    return None
 
 
 def _label(text: str, decimal: str | None) -> Label:
@@ -88,17 +101,17 @@ def _label(text: str, decimal: str | None) -> Label:
 
 
 def _interval(text: str, decimal: str | None) -> tuple[float, float] | None:
-    splits = (text[1:-1].split(separator) for separator in (";", ", ", ","))
+    splits = (text[1:-1].split(separator) for separator in (";", "~", ", ", ","))
     ends = next((ends for ends in splits if len(ends) > 1), [])
     if len(ends) != 2:
         return None
     low, high = (read_number(end, decimal, typed=";" in text) for end in ends)
     if low is None or high is None:
         return None
-    return _half_open(low, high, text[0] == "[", text[-1] == "]")
+    return half_open(low, high, text[0] == "[", text[-1] == "]")
 
 
-def _half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> tuple[float, float]:
+def half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> tuple[float, float]:
     return (
         low if holds_low or math.isinf(low) else math.nextafter(low, math.inf),
         math.nextafter(high, math.inf) if holds_high and math.isfinite(high) else high,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,10 +12,19 @@ from typing import NamedTuple
 
 from cate_spark.errors import ConfigError, listing
 from cate_spark.features.cells import MISSING_WORDS, level_key
-from cate_spark.io.readers.bin_labels import JOINER, Label, read_comparison, read_labels, read_number
+from cate_spark.io.readers.bin_labels import (
+    JOINER,
+    Label,
+    half_open,
+    read_comparison,
+    read_ends,
+    read_labels,
+    read_number,
+)
 from cate_spark.spec.scorecard import Bin, Variable
 
 _MISSING, _SPECIAL = "missing", "special"
+_OPTBINNING_INTERVAL = re.compile(r"(?:\(-inf|\[\S+), -?[0-9]+\.?([0-9]*)\)")
 
 
 class Row(NamedTuple):
@@ -33,31 +43,48 @@ def read_variable(
     for row in rows:
         with _reading(row):
             labels += [(row, label) for label in read_labels(row.bin, decimal)]
-    numeric = _is_numeric([label for _, label in labels])
-    # Beside scorecardpy's `missing`, a `Missing` is a category.
-    exact_missing = any(label.text == _MISSING for _, label in labels)
-    # OptBinning lists every category, and ends with the special bins and then Missing.
-    listed = any(label.levels is not None for _, label in labels) and (
-        rows[-1].bin == "Missing" or any(row.bin == "Special" for row in rows)
-    )
+    if _is_numeric([label for _, label in labels]):
+        variable = _variable(rows, _number_bins(labels, decimal), codes, neutral, numeric=True)
+        return replace(variable, printed_decimals=_printed_decimals(rows))
+    variable = _variable(rows, _category_bins(rows, labels), codes, neutral, numeric=False)
+    try:
+        if _are_typed_ranges([label for _, label in labels]):
+            ranges = _variable(rows, _number_bins(labels, decimal), codes, neutral, numeric=True)
+            return replace(variable, typed_ranges=ranges.bins)
+    except ConfigError as error:  # they may still be the names of categories
+        return replace(variable, range_problem=str(error))
+    return variable
 
-    bins, named = [], []
-    for row, label in labels:
-        with _reading(row):
-            if numeric:
-                found = _number_bin(label, row.points, decimal)
-            else:
-                found = _category_bin(label, row.points, exact_missing, listed)
-        if found is None:
-            named.append(row)
-        else:
-            bins.append((row, found))
+
+def _variable(
+    rows: Sequence[Row],
+    parts: Sequence[tuple[Row, Bin | None]],
+    codes: Sequence[float] | None,
+    neutral: float | None,
+    numeric: bool,
+) -> Variable:
+    """The variable that these parts make up. A part that is None is a word, which must name a special bin."""
+    bins = [(row, found) for row, found in parts if found is not None]
+    named = [row for row, found in parts if found is None]
     bins = _without_repeated_codes(bins) if numeric else bins
     _refuse_overlaps(bins)
     if named:
         _refuse_stray_words(named, bins, numeric)
         bins += _special_bins(named, bins, codes, neutral)
-    return Variable(rows[0].variable, _merged(bins, numeric))
+    may_lack_codes = codes is None and any(math.isnan(row.records) for row in named)
+    return Variable(rows[0].variable, _merged(bins, numeric), may_lack_codes=may_lack_codes)
+
+
+def _printed_decimals(rows: Sequence[Row]) -> int | None:
+    """The decimals of the cut-offs, if OptBinning wrote the rows: intervals, then special bins, then Missing."""
+    decimals = [len(found[1]) for row in rows if (found := _OPTBINNING_INTERVAL.fullmatch(row.bin))]
+    after_intervals = [row.bin for row in rows[len(decimals) + 1 :]]
+    has_special_rows = "Special" in after_intervals or "Missing" in after_intervals[1:]
+    return (
+        decimals[0]
+        if rows[0].bin.startswith("(-inf, ") and len(set(decimals)) == 1 and has_special_rows
+        else None
+    )
 
 
 @contextmanager
@@ -93,9 +120,59 @@ def _is_code(word: str) -> bool:
     return read_number(word, ".") is not None
 
 
-def _number_bin(label: Label, points: float, decimal: str | None) -> Bin | None:
+def _are_typed_ranges(labels: Sequence[Label]) -> bool:
+    """Whether some of these are ranges such as `<30` or `30-49`, and all the others could stand beside ranges."""
+    words = [
+        label.text
+        for label in labels
+        if label.range is None and label.text.lower() not in (_MISSING, _SPECIAL, *MISSING_WORDS)
+    ]
+
+    def is_range(word: str) -> bool:
+        return bool(read_comparison(word, ".") or read_ends(word, ".") or read_ends(word, ","))
+
+    return all(_is_code(word) or is_range(word) for word in words) and any(map(is_range, words))
+
+
+def _number_bins(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tuple[Row, Bin | None]]:
+    spans = _ranges(labels, decimal)
+    holds_zero = any(low <= 0 < high for low, high in filter(None, spans))
+    bins = []
+    for (row, label), span in zip(labels, spans, strict=True):
+        with _reading(row):
+            if (
+                label.text.lower() == "none"
+                and not holds_zero
+                and all(each.text != "0" for _, each in labels)
+            ):
+                raise ValueError(
+                    "it may mean zero or an empty cell. Write 0, `missing`, or 0%,%missing for both"
+                )
+            bins.append((row, _number_bin(label, span, row.points, decimal)))
+    return bins
+
+
+def _ranges(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tuple[float, float] | None]:
+    """Each label's range, or None. `30-49` holds both its ends, except one that another bin claims too."""
+    spans, dashed = [], {}
+    for index, (row, label) in enumerate(labels):
+        with _reading(row):
+            span = label.range or read_comparison(label.text, decimal)
+            if span is None and (ends := read_ends(label.text, decimal)):
+                span, dashed[index] = half_open(*ends, True, True), ends
+        spans.append(span)
+    claims = list(filter(None, spans))
+    for index, (low, high) in dashed.items():
+        holds_low, holds_high = (sum(a <= end < b for a, b in claims) == 1 for end in (low, high))
+        spans[index] = half_open(low, high, holds_low, holds_high)
+    return spans
+
+
+def _number_bin(
+    label: Label, span: tuple[float, float] | None, points: float, decimal: str | None
+) -> Bin | None:
     """None for a word that may name a special bin."""
-    if span := label.range or read_comparison(label.text, decimal):
+    if span:
         if span[0] >= span[1]:
             raise ValueError(
                 "it holds no number. Put the lower end first. "
@@ -107,6 +184,16 @@ def _number_bin(label: Label, points: float, decimal: str | None) -> Bin | None:
     numbers = [read_number(word, decimal) for word in filled]
     codes = tuple(_spelt(number) for number in numbers if number is not None)
     return Bin(points, values=codes, missing=len(filled) < len(words)) if None not in numbers else None
+
+
+def _category_bins(rows: Sequence[Row], labels: Sequence[tuple[Row, Label]]) -> list[tuple[Row, Bin | None]]:
+    # Beside scorecardpy's `missing`, a `Missing` is a category.
+    exact_missing = any(label.text == _MISSING for _, label in labels)
+    # OptBinning lists every category, and ends with the special bins and then Missing.
+    listed = any(label.levels is not None for _, label in labels) and (
+        rows[-1].bin == "Missing" or any(row.bin == "Special" for row in rows)
+    )
+    return [(row, _category_bin(label, row.points, exact_missing, listed)) for row, label in labels]
 
 
 def _category_bin(label: Label, points: float, exact_missing: bool, listed: bool) -> Bin | None:
@@ -178,9 +265,10 @@ def _special_bins(
     if codes is None:
         if len(named) == 1 and _looks_unused(named[0], bins, neutral):
             return []
+        order = ", one for each bin and in the table's order" if len(named) > 1 else ""
         raise ConfigError(
             f"It does not say which values of {name!r} score as {shown}. List them under `special_values` "
-            f"in the config, or {cure}. If there are none, list {name!r} there with []."
+            f"in the config{order}, or {cure}. If there are none, list {name!r} there with []."
         )
     taken = {level_key(value) for _, found in bins for value in found.values}
     free = tuple(code for code in map(_spelt, codes) if level_key(code) not in taken)

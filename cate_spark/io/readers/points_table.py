@@ -1,4 +1,4 @@
-"""A scorecard's points table, as scorecardpy and OptBinning write it or as a person types it."""
+"""A scorecard's points table, as scorecardpy, OptBinning and toad write it or as a person types it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.features.cells import MISSING_WORDS, to_numbers
+from cate_spark.io.readers.bin_labels import JOINER
 from cate_spark.io.readers.bins import Row, read_variable
 from cate_spark.io.readers.parts import Part
 from cate_spark.io.readers.records import FOOTNOTE, TOTALS
@@ -23,9 +24,16 @@ MAX_ROWS = 10_000
 MAX_CHARACTERS = 1_000_000
 MAX_POINTS = 1e9
 
-_HEADINGS = (("variable", "characteristic", "feature"), ("bin", "attribute"), ("points", "score"))
+_HEADINGS = (
+    ("variable", "characteristic", "feature", "name"),
+    ("bin", "attribute", "value"),
+    ("points", "score"),
+)
+_TOAD_HEADINGS = ["name", "value", "score"]
 _COUNT = "count"  # of the records in each bin, in OptBinning's detailed style
 _BASE = re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?")
+# A point in 0.5, 1.25 or 1000.0 cannot stand between thousands, as the one in 20.000 can.
+_DECIMAL_POINT = re.compile(r"(?:(?<![0-9.])0|[0-9]{4})\.[0-9]|[0-9]\.(?:[0-9]{1,2}|[0-9]{4,})(?![0-9])")
 
 
 def read_points_table(
@@ -35,13 +43,14 @@ def read_points_table(
     try:
         base_points, variables = _grouped(_rows(location, text))
         codes = {name_key(name): tuple(own) for name, own in special_values.items()}
-        neutral = _neutral_points([row for rows in variables.values() for row in rows])
+        every_row = [row for rows in variables.values() for row in rows]
+        neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
         return Scorecard(
-            base_points,
+            base_points or 0.0,
             tuple(
-                read_variable(rows, _codes(codes, key), neutral, text.decimal)
-                for key, rows in variables.items()
+                read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()
             ),
+            has_base_row=base_points is not None,
         )
     except CateError as error:
         raise ConfigError(f"The points table {location} cannot be used. {error}") from None
@@ -53,14 +62,20 @@ def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...
     return tuple(dict.fromkeys(codes.get(key, ()) + codes.get(EVERY_COLUMN, ())))
 
 
+def _decimal_mark(rows: Sequence[Row], configured: str | None) -> str | None:
+    """The decimal mark of the bins. The libraries write points, whatever mark the user's other files have."""
+    has_points = any(row.bin.startswith(("[", "(")) and _DECIMAL_POINT.search(row.bin) for row in rows)
+    return "." if configured == "," and has_points else configured
+
+
 def _neutral_points(rows: Sequence[Row]) -> float | None:
     """OptBinning gives the same points to all the Special and Missing bins that no record fell in."""
     counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
     return next((points for points, count in counts.most_common(1) if count > 1), None)
 
 
-def _grouped(rows: Iterator[Row]) -> tuple[float, dict[str, list[Row]]]:
-    """The base points, and each variable's rows. A blank variable is the one above."""
+def _grouped(rows: Iterator[Row]) -> tuple[float | None, dict[str, list[Row]]]:
+    """The base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
     variables: dict[str, list[Row]] = {}
     base: list[float] = []
     name = ""
@@ -89,7 +104,7 @@ def _grouped(rows: Iterator[Row]) -> tuple[float, dict[str, list[Row]]]:
         raise ConfigError(f"It has no bins for {listing(empty)}. Add them, or remove the row.")
     if not variables:
         raise ConfigError("It has no bins. Give one row for each, with its variable, bin and points.")
-    return sum(base, 0.0), variables
+    return base[0] if base else None, variables
 
 
 def _rows(location: str, text: TextFormat) -> Iterator[Row]:
@@ -115,7 +130,13 @@ def _rows_of(part: Part) -> Iterator[Row]:
                 raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
             # A variable or a category may be called "total", but a line of totals has no bin.
             if (problem is None or row.bin) and (row.variable or row.bin or row.written_points):
-                yield row
+                yield _from_toad(row) if names == _TOAD_HEADINGS else row
+
+
+def _from_toad(row: Row) -> Row:
+    """The row in scorecardpy's notation. toad joins categories with bare commas, and calls empty cells `nan`."""
+    parts = [row.bin] if row.bin.startswith(("[", "(")) else re.split(r"%,%|,(?! )", row.bin)
+    return row._replace(bin=JOINER.join("missing" if part == "nan" else part for part in parts))
 
 
 def _headings(part: Part) -> list[str]:

@@ -2,8 +2,9 @@
 
     python generate.py scorecardpy    # scorecardpy 0.1.9.7, with pandas 2.1
     python generate.py optbinning     # OptBinning 1.0.0, with pandas 3.1
+    python generate.py toad           # toad 0.1.7
 
-Both need openpyxl and pyarrow. The tests read the files, and never run this.
+All need openpyxl and pyarrow. The tests read the files, and never run this.
 """
 
 import json
@@ -99,9 +100,30 @@ def with_optbinning(name, codes, pandas_text, style, **options):
     (HERE / f"{name}-special_values.json").write_text(json.dumps({"enquiries": listed}) + "\n")
 
 
+def with_toad():
+    import toad
+
+    table, bad = applicants()
+    table["job"] = table["job"].replace(
+        "clerk, senior", "clerk"
+    )  # toad's export cannot hold a comma in a level
+    table["region"] = table["region"].astype(str)
+    combiner = toad.transform.Combiner().fit(table, bad, method="dt", n_bins=4, empty_separate=True)
+    transformer = toad.transform.WOETransformer()
+    woe = transformer.fit_transform(combiner.transform(table), bad)
+    card = toad.ScoreCard(combiner=combiner, transer=transformer).fit(woe, bad)
+    card.export(to_csv=HERE / "toad-points.csv", decimal=10)
+    cutoffs = {name: combiner[name][~np.isnan(combiner[name])] for name in ("age", "enquiries", "ratio")}
+    records = on_cutoffs(table, cutoffs)
+    records["score"] = card.predict(records)
+    records.to_parquet(HERE / "toad-records.parquet", index=False)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "scorecardpy":
         with_scorecardpy()
+    elif sys.argv[1] == "toad":
+        with_toad()
     else:
         named = {"no file": -9, "no trades": -8, "too old": -7}
         with_optbinning("optbinning", [-9, -8, -7], False, "summary")
