@@ -17,6 +17,7 @@ class Baseline:
     description: str
     specs: Callable[[Spec], list[Spec]]  # where there are several, their scores are averaged
     takes_budget: bool = True
+    is_papers: bool = False  # whether it is one of the CATE paper's methods
 
 
 def _selector(name: str, **overrides: Any) -> Callable[[Spec], list[Spec]]:
@@ -59,9 +60,11 @@ METHODS = {
         lambda spec: [_random(spec, draw) for draw in range(_RANDOM_DRAWS)],
     ),
     "fixed": Baseline("The best one basket for everyone", _selector("fixed")),
-    "kbest": Baseline("CATE's selector with a single cluster", _selector("cate", clusters=1)),
-    "cate": Baseline("One basket for each cluster", _selector("cate")),
-    "cate_i": Baseline("CATE, with the mean for what is not bought", _selector("cate", fill="mean")),
+    "kbest": Baseline("CATE's selector with a single cluster", _selector("cate", clusters=1), is_papers=True),
+    "cate": Baseline("One basket for each cluster", _selector("cate"), is_papers=True),
+    "cate_i": Baseline(
+        "CATE, with the mean for what is not bought", _selector("cate", fill="mean"), is_papers=True
+    ),
     ADAPT_LIN: Baseline("A linear gate between a cheap model and an SVM on everything", lambda spec: []),
     "ensemble": Baseline("One basket for each cluster, by a vote of five selectors", _selector("ensemble")),
     "borderline": Baseline("One basket, and a second near the cut-off", _selector("borderline", rounds=2)),

@@ -23,6 +23,7 @@ from cate_spark.model.scorers import Classifier, Linear
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
+from cate_spark.selection.payback import must_pay
 from cate_spark.spec import Budget, Spec
 from cate_spark.spec.operations import Rule
 from cate_spark.spec.prices import Prices
@@ -97,8 +98,9 @@ class SplitEvaluator:
 
 
 def _uses_masked_classifier(spec: Spec) -> bool:
-    """Under the paper's fills it predicts only for unfinished records, unless the selector consults it."""
-    blind = selector_named(spec.selector.name).PER_CLUSTER or spec.selector.options.get("basket") == "random"
+    """Under the paper's fills it predicts only for unfinished records, unless the planning consults it."""
+    by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
+    blind = by_counts or spec.selector.options.get("basket") == "random"
     return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
 
 

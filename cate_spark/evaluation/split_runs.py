@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,7 +25,9 @@ from cate_spark.features.history import History
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
 from cate_spark.policy import Basket
+from cate_spark.selection.payback import must_pay
 from cate_spark.spec.operations import Gates
+from cate_spark.spec.prices import Prices
 from cate_spark.training.card import describe
 from cate_spark.training.planning import plan
 from cate_spark.training.state import fit_state
@@ -98,10 +100,14 @@ def _evaluator(
 
 
 def _results(evaluator: SplitEvaluator, split: int, method: str, experiment: Experiment) -> Iterator[Result]:
-    spec = evaluator.state.spec
-    if not methods.baseline(method).takes_budget:
+    spec, baseline = evaluator.state.spec, methods.baseline(method)
+    if not baseline.takes_budget:
         yield Result(method, split, "none", None, evaluator.score(method, spec.budget))
         return
     for sweep, budget in experiment.budgets(spec):
+        limit = stated_limit(budget, sweep)
+        if experiment.random_prices and baseline.is_papers and must_pay(replace(spec, budget=budget)):
+            # The paper's prices are not money, so nothing can repay them. An average that never binds lifts that rule.
+            budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
         with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
-            yield Result(method, split, sweep, stated_limit(budget, sweep), evaluator.score(method, budget))
+            yield Result(method, split, sweep, limit, evaluator.score(method, budget))

@@ -34,7 +34,7 @@ class Options:
 def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     if options.basket == "random":
         basket = _random_basket(prices, np.random.default_rng([inputs.spec.seed, options.draw]))
-        return Frontier((Plan.fixed(basket, prices.cost(basket)),))
+        return Frontier((Plan.fixed(basket, prices.cost(basket)),), is_baseline=True)
     return _best_candidate(inputs, prices) if inputs.sample.classes == 2 else _best_greedy(inputs, prices)
 
 

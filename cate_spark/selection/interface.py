@@ -38,7 +38,13 @@ class Frontier:
     unit: str = "bits"  # of the gains
     challengers: tuple[Plan, ...] | None = None  # more baskets for `review` to try; None asks for no review
     findings: dict[str, Any] = field(default_factory=dict)  # JSON; true at any price, and shown in reports
+    is_baseline: bool = False  # its plans are there to be compared with, and stand even if they do not pay
 
     @property
     def best(self) -> Plan:
         return max(self.plans, key=lambda plan: (plan.gain, -plan.spend))
+
+
+def is_routed(plan: Plan) -> bool:
+    """Returns whether the plan does more than buy one basket for all of its records."""
+    return len(plan.nodes) > 1 or bool(plan.nodes[0].edges)

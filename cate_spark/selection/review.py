@@ -16,7 +16,6 @@ from cate_spark.policy import Plan
 from cate_spark.selection.interface import Frontier
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.spec import Spec
-from cate_spark.spec.money import UNIT
 
 _MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
 _CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the counts' choice
@@ -50,13 +49,9 @@ def review(
     if spec.budget.average is None:
         best = max(numbers, key=lambda number: lead(number, 0, _CLEAR_WIN))
         if pooled and baskets[best] != baskets[-1]:
-            # Where losses are money, what one plan costs more than the other counts against it.
-            dearer = (plans[-1].spend - plans[best].spend) / UNIT * (losses.objective.unit == "money")
             # In doubt, the plan with more records behind it stands, unless it buys more than the group's own.
-            asks_more = baskets[best] < baskets[-1] or dearer > 0
-            stands = (
-                lead(-1, best, _SLIGHT_WIN) > dearer if asks_more else lead(best, -1, _SLIGHT_WIN) <= -dearer
-            )
+            asks_more = baskets[best] < baskets[-1]
+            stands = lead(-1, best, _SLIGHT_WIN) > 0 if asks_more else lead(best, -1, _SLIGHT_WIN) <= 0
             best = -1 if stands else best
         return replace(own, plans=(plans[best],))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -20,8 +21,9 @@ from cate_spark.policy.objectives.log_loss import LogLoss
 from cate_spark.selection import select, selector_named
 from cate_spark.selection.allocate import allocate
 from cate_spark.selection.counting import POOLED
-from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.interface import Frontier, SelectorInput, is_routed
 from cate_spark.selection.losses import BasketLosses
+from cate_spark.selection.payback import must_pay, paying_frontier
 from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.selection.review import review
 from cate_spark.spec import Spec
@@ -100,14 +102,18 @@ def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
         members = (everyone.take(state.members[group]) for group in groups)
         segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
 
-    def frontier_of(group: int, prices: Prices) -> Frontier:
+    @cache
+    def pooled_at(prices: Prices) -> Frontier:
         proposed = pooled if prices is overall else _frontier(state, spec, POOLED, prices)
-        frontier = _reviewed(state, spec, POOLED, proposed, ())
+        return _reviewed(state, spec, POOLED, proposed, (), prices)
+
+    def frontier_of(group: int, prices: Prices) -> Frontier:
+        frontier = pooled_at(prices)
         if group != POOLED:
             borrowed = tuple(replace(plan, pooled=True) for plan in frontier.plans)
             own = _frontier(state, spec, group, prices)
             frontier = _reviewed(
-                state, spec, group, own if own.plans else replace(frontier, plans=()), borrowed
+                state, spec, group, own if own.plans else replace(frontier, plans=()), borrowed, prices
             )
         return _with_required_spend(state, spec, group, frontier, prices)
 
@@ -117,9 +123,10 @@ def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
         for prices in own.prices
     ]
     parts = [size * share for size, own in zip(sizes, segments, strict=True) for share in own.shares]
-    chosen = iter(allocate(frontiers, parts, spec.budget, pooled.unit).plans)
+    unit = frontiers[0].unit
+    chosen = iter(allocate(frontiers, parts, spec.budget, unit).plans)
     plans = tuple(own.join_plans(list(islice(chosen, len(own.prices)))) for own in segments)
-    return Policy(plans, tuple(size / sum(sizes) for size in sizes), pooled.unit)
+    return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
 
 
 def _with_required_spend(
@@ -131,7 +138,7 @@ def _with_required_spend(
     losses, members = BasketLosses(spec, state.out_of_fold(spec)), state.members[group]
 
     def priced(plan: Plan) -> Plan:
-        if len(plan.nodes) > 1 or plan.nodes[0].edges:
+        if is_routed(plan):
             return plan
         bills = losses.bills(plan.first_basket, prices)[members]
         return replace(plan, spend=float(np.average(bills, weights=losses.shares[members]).round(3)))
@@ -160,8 +167,12 @@ def _frontier(state: TrainingState, spec: Spec, group: int, prices: Prices) -> F
 
 
 def _reviewed(
-    state: TrainingState, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...]
+    state: TrainingState, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...], prices: Prices
 ) -> Frontier:
+    """The group's frontier, once out-of-fold predictions have judged the selector's plans and the `pooled` ones."""
+    out_of_fold, members = state.out_of_fold(spec), state.members[group]
+    if must_pay(spec) and not own.is_baseline:
+        return paying_frontier(own, pooled, out_of_fold, members, prices)
     # The paper's fills are judged by a classifier that does not exist until the plans do.
     if spec.fill != "missing" or own.challengers is None:
         return own if own.plans else replace(own, plans=pooled)
@@ -169,7 +180,7 @@ def _reviewed(
     budget = replace(spec.budget, average=None if spec.budget.average is None else 0)
     key = group, repr(replace(spec, budget=budget)), own.plans, own.challengers, pooled
     if key not in state.reviews:
-        state.reviews[key] = review(own, pooled, state.out_of_fold(spec), state.members[group], spec)
+        state.reviews[key] = review(own, pooled, out_of_fold, members, spec)
     return state.reviews[key]
 
 

@@ -75,8 +75,26 @@ def test_the_verdict_follows_the_planted_signal(signal, verdict, decision):
 def test_data_that_helps_but_costs_more_than_it_saves_is_not_worth_buying():
     history = history_of(portfolio(), decision={"false_negative": 1, "false_positive": 1})
     headline = evaluate(history, "cate").headline
-    assert headline.nothing.loss_saved.low > 0
+    assert headline.everything_over_nothing.loss_saved.low > 0
+    assert headline.policy.spend.value == 0
     assert headline.verdict == "buy_nothing"
+
+
+def test_the_baselines_and_the_papers_methods_at_its_prices_need_not_pay():
+    history = history_of(portfolio(), budget={}, decision={"false_negative": 0.01, "false_positive": 0.01})
+
+    def products(**options):
+        evaluation = evaluate(
+            history, "everything", "random", "kbest", "cate_i", sweeps=("max_products",), **options
+        )
+        return {(each.method, each.budget): each.scores.products for each in evaluation.results}
+
+    at_own_prices, at_random_prices = products(), products(random_prices=True)
+    assert [at_own_prices["random", limit] for limit in (1, 2, None)] == [1, 2, 3]
+    assert [at_random_prices["kbest", limit] for limit in (1, 2, None)] == [1, 2, 2]
+    assert at_own_prices["everything", None] == 3
+    assert at_own_prices["kbest", 2] == at_own_prices["cate_i", 2] == 0
+    assert at_random_prices["cate_i", 1] == 1
 
 
 def test_without_a_sweep_each_method_has_one_row_a_split():
