@@ -1,29 +1,31 @@
-"""A stored model on pandas frames and on files, with no JVM, ledger or rules."""
+"""A stored model on pandas frames and on files, under its rules, with no JVM and no ledger."""
 
 from __future__ import annotations
 
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cate_spark.features.encoder import Encoded, RowErrors
-from cate_spark.features.ids import reject_bad_ids
+from cate_spark.features.encoder import RowErrors
+from cate_spark.features.ids import id_keys, reject_bad_ids
 from cate_spark.io.readers import dates
 from cate_spark.io.readers.parts import text_roles
 from cate_spark.io.readers.tables import column_names, open_parts, read_whole
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
-from cate_spark.model.decide import decide
-from cate_spark.model.results import plan_columns, prediction_columns
+from cate_spark.model.decide import Decisions
+from cate_spark.model.results import prediction_columns
+from cate_spark.orders.cap import Limits, queue_of
+from cate_spark.orders.without_ledger import RuledModel
 from cate_spark.spark.active import through_active_session
 from cate_spark.spec.names import match_names, require_names
-from cate_spark.spec.operations import TextFormat
+from cate_spark.spec.operations import Operations
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
@@ -42,8 +44,9 @@ def load(
     version : str, optional
         The name of a stored version. Left out, the live one.
     config : dict, str or path, optional
-        A config, or its file. Only `encoding`, `decimal`, `date_format` and `escape` are used: they say how
-        files are read, and `date_format` applies to a frame's text too.
+        A config, or its file. Its `rules` and `budget.nightly` are laid over those that the version stores. Its
+        `encoding`, `decimal`, `date_format` and `escape` say how files are read, and `date_format` applies to a
+        frame's text too.
 
     Returns
     -------
@@ -54,17 +57,28 @@ def load(
     DataError
         If the folder has no such version, or it is damaged.
     ConfigError
-        If `config` is not valid.
+        If `config` is not valid, or would decide or order differently from the version.
     """
     with through_active_session():
-        stored = ModelStore(model_dir).open(version)
-    if config is None:
-        return LocalModel(stored.model(), stored.name)
-    from cate_spark.config import Config, load_config  # slow to import, and scoring needs none of it
+        if config is None:
+            stored = ModelStore(model_dir).open(version)
+            model = stored.model()
+            return LocalModel(model, stored.name, Operations(**vars(model.controls)))
+        from cate_spark.config import Config, load_config  # slow to import, and scoring needs none of it
 
-    with through_active_session():
         settings = Config(config) if isinstance(config, Mapping) else load_config(os.fspath(config))
-    return LocalModel(stored.model(), stored.name, settings.operations.text)
+        deployment = settings.deploy(ModelStore(model_dir), version)
+    for warning in deployment.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return LocalModel(deployment.model, deployment.version.name, deployment.operations)
+
+
+@dataclass(frozen=True, eq=False)
+class _DecidedRecords:
+    ids: pd.Series
+    row_errors: RowErrors
+    model: RuledModel
+    decisions: Decisions  # of the rows that were not refused
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,13 +99,13 @@ class LocalModel:
 
     _model: Model
     version: str
-    _text: TextFormat = field(default_factory=TextFormat)
+    _operations: Operations
 
     def __repr__(self) -> str:
         return f"LocalModel(version={self.version!r})"
 
     def plan(self, frame: Records) -> pd.DataFrame:
-        """Say what to buy for each record.
+        """Say what to buy for each record, under the rules. One call orders no more than `budget.nightly`.
 
         Parameters
         ----------
@@ -103,10 +117,15 @@ class LocalModel:
         DataFrame
             The columns of `plans/`: a row for each product that a record wants and does not hold.
         """
-        ids, batch = self._accept(frame)
-        decisions = decide(self._model, batch)
-        plans = self._table(ids.iloc[decisions.lines.record], plan_columns(self._model, decisions))
-        return plans.assign(order_id=None, attempt=np.int32(1), model_version=self.version)
+        records = self._accepted(frame)
+        decisions, deferred = records.decisions, np.zeros(len(records.ids), bool)
+        if (cap := self._operations.nightly_cap) is not None:
+            queue = queue_of(decisions, id_keys(pa.array(records.ids.astype("string[python]"))).fill_null(""))
+            deferred = Limits.of_queue(cap, queue).defers(queue)
+        plans = self._table(
+            records.ids.iloc[decisions.lines.record], records.model.plan_columns(decisions, deferred)
+        )
+        return plans.assign(model_version=self.version)
 
     def predict(self, frame: Records) -> pd.DataFrame:
         """Score each record from the data that it holds.
@@ -121,9 +140,9 @@ class LocalModel:
         DataFrame
             The columns of `predictions/`: a row for each accepted record, under the frame's index.
         """
-        ids, batch = self._accept(frame)
-        columns = prediction_columns(self._model, decide(self._model, batch))
-        return self._table(ids, columns).assign(model_version=self.version).set_axis(ids.index)
+        records = self._accepted(frame)
+        table = self._table(records.ids, prediction_columns(self._model, records.decisions))
+        return table.assign(model_version=self.version).set_axis(records.ids.index)
 
     def rejects(self, frame: Records) -> pd.DataFrame:
         """List the rows that `plan` and `predict` leave out.
@@ -138,67 +157,62 @@ class LocalModel:
         DataFrame
             Each such row's id, with the `column` at fault and the `cause`.
         """
-        ids, _, row_errors = self._read(frame)
-        records = sorted(row_errors.reasons)
-        reasons = pd.DataFrame(
-            [row_errors.reasons[record] for record in records], columns=["column", "cause"]
-        )
-        return self._table(ids.iloc[records], {}).join(reasons)
+        records = self._read(frame)
+        refused = dict(sorted(records.row_errors.reasons.items()))
+        reasons = pd.DataFrame(list(refused.values()), columns=["column", "cause"])
+        return self._table(records.ids.iloc[list(refused)], {}).join(reasons)
 
-    def _accept(self, frame: Records) -> tuple[pd.Series, Encoded]:
-        ids, batch, row_errors = self._read(frame)
-        if not row_errors.reasons:
-            return ids, batch
-        column, cause = next(iter(row_errors.reasons.values()))
-        message = f"Left out {len(row_errors.reasons):,} of {len(ids):,} rows; see rejects(). " + (
+    def _accepted(self, frame: Records) -> _DecidedRecords:
+        records = self._read(frame)
+        if not (reasons := records.row_errors.reasons):
+            return records
+        column, cause = next(iter(reasons.values()))
+        message = f"Left out {len(reasons):,} of {len(records.ids):,} rows; see rejects(). " + (
             f"{column}: {cause}" if column else cause
         )
         warnings.warn(message, stacklevel=3)
-        accepted = np.flatnonzero(~row_errors.refused)
-        return ids.iloc[accepted], batch.take(accepted)
+        return replace(records, ids=records.ids[~records.row_errors.refused])
 
-    def _read(self, frame: Records) -> tuple[pd.Series, Encoded, RowErrors]:
+    def _read(self, frame: Records) -> _DecidedRecords:
         if isinstance(frame, pd.DataFrame):
-            return self._encode(frame, RowErrors(len(frame)), self._text.date_format)
+            return self._decide(frame, RowErrors(len(frame)), self._operations.text.date_format)
         if isinstance(frame, str | os.PathLike):
             with through_active_session():
-                return self._encode(*self._read_files(os.fspath(frame)), date_format=None)
+                return self._decide(*self._read_files(os.fspath(frame)), date_format=None)
         raise TypeError(f"Expected a pandas DataFrame or a path, not {type(frame).__name__}.")
 
     def _read_files(self, location: str) -> tuple[pd.DataFrame, RowErrors]:
-        """The columns that the model needs, and the rows that are no records, such as a totals line."""
+        """The columns that the model and its rules need, and the rows that are no records, such as a totals line."""
         spec, encoder = self._model.spec, self._model.encoder
-        parts = open_parts(location, spec.named_columns, self._text)
+        parts = open_parts(location, spec.named_columns, self._operations.text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
         found = require_names([*ids, *spec.free_columns], present, location)
-        found |= match_names(spec.optional_columns, present)
+        found |= RuledModel(self._model, self._operations, present).inputs
+        names = list({spelling: name for name, spelling in found.items()}.values())
         roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text)
         roles.update(dict.fromkeys(ids, "id"))
-        table, problems = read_whole(parts, list(found), roles)
+        table, problems = read_whole(
+            parts, names, {own: roles[n] for n, own in match_names(roles, names).items()}
+        )
         row_errors = RowErrors(len(table))
         row_errors.add(problems.is_valid().to_numpy(), None, "")
         row_errors.reasons.update({row: (None, problems[row].as_py()) for row in row_errors.reasons})
         return table.to_pandas(integer_object_nulls=True), row_errors
 
-    def _encode(
-        self, frame: pd.DataFrame, row_errors: RowErrors, date_format: str | None
-    ) -> tuple[pd.Series, Encoded, RowErrors]:
-        spec, encoder = self._model.spec, self._model.encoder
-        frame = frame.rename(columns=str)
+    def _decide(self, frame: pd.DataFrame, row_errors: RowErrors, date_format: str | None) -> _DecidedRecords:
+        spec, frame = self._model.spec, frame.rename(columns=str)
         if spec.id and spec.id == frame.index.name and spec.id not in frame:
             frame = frame.assign(**{spec.id: frame.index})
         found = require_names(filter(None, [spec.id, *spec.free_columns]), frame.columns, "The frame")
-        found |= match_names(spec.optional_columns, frame.columns)
-        cells = {name: _to_arrow(frame[spelling]) for name, spelling in found.items()}
+        model = RuledModel(self._model, self._operations, list(frame.columns))
+        cells = {name: _to_arrow(frame[spelling]) for name, spelling in model.inputs.items()}
         for name, column in cells.items():
             if date_format and name not in spec.exact_text and "string" in str(column.type):
                 cells[name] = dates.from_format(column.cast(pa.string()), date_format)
-        batch, _ = encoder.encode(cells, row_errors=row_errors)
-        if not spec.id:
-            return frame.index.to_series(), batch, row_errors
-        ids = frame[found[spec.id]]
-        reject_bad_ids(pa.array(ids.astype("string[python]")), spec.id, row_errors)
-        return ids, batch, row_errors
+        ids = frame[found[spec.id]] if spec.id else frame.index.to_series()
+        if spec.id:
+            reject_bad_ids(pa.array(ids.astype("string[python]")), spec.id, row_errors)
+        return _DecidedRecords(ids, row_errors, model, model.decide(cells, row_errors))
 
     def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
         table = pd.DataFrame({name: column.to_pandas() for name, column in columns.items()})

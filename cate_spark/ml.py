@@ -20,17 +20,20 @@ from pyspark.sql import functions as F
 
 from cate_spark import training
 from cate_spark.config import Config, load_config
-from cate_spark.errors import ConfigError, did_you_mean
+from cate_spark.config.controls import stated_controls
+from cate_spark.errors import ConfigError, DataError, did_you_mean
+from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
 from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
 from cate_spark.spark import frames
 from cate_spark.spark.active import through_active_session
-from cate_spark.spark.history import read_history
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
 from cate_spark.spark.workers import unwrap_worker_errors
+from cate_spark.spec.operations import Operations
+from cate_spark.training import release
 
 Self = TypeVar("Self", bound="_CateParams")
 
@@ -207,13 +210,15 @@ class CateClassifier(Estimator, _CateParams):
 
     def _fit(self, dataset: DataFrame) -> CateModel:
         config = self._config()
-        spec, gates = config.training_spec(), config.operations.gates
+        spec = config.training_spec()
         self._is_strict()
         source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
+        spec = spec.resolve(source.columns)
+        operations = config.operations_for(spec)
         ship_package(dataset.sparkSession)
         with unwrap_worker_errors():
-            trained = training.train(read_history(source, spec), gates)
-        return self._copyValues(CateModel(trained=pack(trained)))
+            trained = training.train(read_under_rules(source, spec, operations.controls), operations.gates)
+        return self._copyValues(CateModel(trained=pack(release.with_controls(trained, operations.controls))))
 
     def _config(self) -> Config:
         given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
@@ -231,7 +236,7 @@ class CateClassifier(Estimator, _CateParams):
 
 
 class CateModel(Model, _CateParams):
-    """A fitted CateClassifier, or a version from a model folder. It has no ledger and no rules.
+    """A fitted CateClassifier, or a version from a model folder. It obeys its rules, and has no ledger.
 
     Parameters
     ----------
@@ -266,24 +271,39 @@ class CateModel(Model, _CateParams):
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
         """Stores this model as a version for `score` and `load`, and returns the version's name.
 
+        As with `train`, it inherits the rules, the cap and the `orders` that it lacks from the folder's live version.
+
         Parameters
         ----------
         model_dir : str or path
             The folder of model versions. It is made if need be.
         promote : bool
             Whether this version becomes the live one.
+
+        Raises
+        ------
+        DataError
+            If the version is clearly worse than the live one. It is then stored, and held back.
         """
         with through_active_session():
             store = ModelStore(model_dir)
+        objections = []
         if self.version not in store.versions():
-            store.save(self._part("bundle"))
+            bundle, live = self._part("bundle"), release.live_bundle(store)
+            spec, own = bundle.model.spec, stated_controls(bundle.model.controls)
+            operations = Config(own).operations_after(live.model if live else None, spec)
+            bundle = release.with_uses_counted(release.with_controls(bundle, operations.controls), store)
+            objections = release.objections(bundle, store, live, operations.gates)
+            store.save(bundle)
+        if promote and objections:
+            raise DataError(release.held_back(self.version, store, objections))
         if promote:
             store.promote(self.version)
         return self.version
 
     def to_local(self) -> LocalModel:
         """The same model for pandas frames, which needs no JVM."""
-        return LocalModel(self._part("model"), self.version)
+        return LocalModel(model := self._part("model"), self.version, Operations(**vars(model.controls)))
 
     @property
     def version(self) -> str:
@@ -298,17 +318,15 @@ class CateModel(Model, _CateParams):
     def plan(self, dataset: DataFrame) -> DataFrame:
         """The columns of `plans/`: a row for each product that a record wants and does not hold.
 
+        One call orders no more than `budget.nightly`. To find where that runs out, it scores the records at once.
+
         Parameters
         ----------
         dataset : DataFrame
             Records, with their free columns and whatever they hold.
         """
-        stamps = {
-            "order_id": F.lit(None).cast("string"),
-            "attempt": F.lit(1),
-            "model_version": F.lit(self.version),
-        }
-        return frames.plans(self._part("model"), dataset, self._is_strict()).withColumns(stamps)
+        plans = frames.plans(self._part("model"), dataset, self._is_strict())
+        return plans.withColumn("model_version", F.lit(self.version))
 
     def rejects(self, dataset: DataFrame) -> DataFrame:
         """The rows that `score` would reject, with the column and the cause.

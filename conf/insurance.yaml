@@ -31,7 +31,7 @@ decision:
 selector: waterfall               # the cheap reports first; a visit only where it could change the decision
 rounds: 2
 
-# These are read afresh each night, and need no new model.
+# A night's config may change these, with no new model.
 orders: {review_days: 60, pending_days: 14, retries: 1}
 rules:
   driving_record: {eligible: "has_licence", max_age_days: 180}

@@ -19,9 +19,10 @@ incumbent:
 bands:                            # from the lowest score up; a score on a cut-off takes the upper tier
   labels: [non_standard, standard, preferred]
   cutoffs: [480, 570]
+  best: preferred
 rounds: 3
 
-# These are read afresh each night, and need no new model.
+# A version stores the rules. A night's config may change them, with no new model.
 rules:
   driving_record: {max_age_days: 180}
 paths: {history: data/history, incoming: data/incoming, model: models/motor, output: runs/motor}

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 
 from cate_spark import training
+from cate_spark.config import Config
 from cate_spark.spec.operations import Gates
+from cate_spark.training.release import with_controls
 from tests.support import cells_of, history_of
 
 CUTS = [-1.2, -0.6, 0, 0.6, 1.2]
@@ -57,7 +59,9 @@ def config_of(points=None, limit=0.02, **keys):
 
 
 def trained(frame, config, stored=None):
-    return training.incumbent.train(history_of(frame, config), Gates(), stored)
+    history = history_of(frame, config)
+    controls = Config(config).operations_for(history.spec).controls
+    return with_controls(training.incumbent.train(history, Gates(), stored), controls)
 
 
 def encoded(model, frame, history=True):
@@ -68,3 +72,15 @@ def encoded(model, frame, history=True):
 
 def bands_of(frame, bands=TWO_BANDS):
     return np.digitize(frame["score"], bands["cutoffs"])
+
+
+def play(model, truth, supply_score=False, free=("id", "age", "home")):
+    """Delivers what a loaded model orders, until it orders nothing. Gives the predictions, and all the orders."""
+    table, orders = truth[list(free)].assign(debt=np.nan, cash=np.nan, rent=np.nan), []
+    while len(plans := model.plan(table).query("action == 'order'")):
+        orders.append(plans.assign(night=len(orders)))
+        for product, own in plans.groupby("product"):
+            table.loc[table.id.isin(own.id), COLUMNS[product]] = truth[COLUMNS[product]]
+    if supply_score:
+        table["score"] = truth.score.where(table.notna().all(axis=1))
+    return model.predict(table), pd.concat(orders)

@@ -8,10 +8,12 @@ import pyarrow as pa
 from sklearn.cluster import KMeans
 
 from cate_spark import training
+from cate_spark.conditions import Condition
 from cate_spark.config import Config
 from cate_spark.features.counts import Counter
 from cate_spark.features.history import History
 from cate_spark.features.label import ONE_CLASS, Classes
+from cate_spark.policy.rules import numbered_rules, rule_conditions
 from cate_spark.spec.operations import Gates
 
 SIGNALS = ["signal0", "signal1", "signal2"]
@@ -101,7 +103,12 @@ def history_of(table, config, class_weights=None):
         draws[has_label],
         weights,
     )
-    return replace(history, unlabelled_cells=others if unlabelled else {})
+    rules = numbered_rules(Config(config).operations_for(spec).rules, spec)
+    answers = {
+        alias: Condition(sql, list(cells)).evaluate(labelled, len(history.labels), spec.exact_text)
+        for alias, sql in rule_conditions(rules).items()
+    }
+    return replace(history, unlabelled_cells=others if unlabelled else {}, rules=rules, answers=answers)
 
 
 def state_of(table, config):

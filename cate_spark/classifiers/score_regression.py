@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,13 +31,13 @@ class _Means(MaskedRecords):
 
     @property
     def prior(self) -> Floats:
-        return self.targets.mean(axis=0)
+        return np.average(self.targets, axis=0, weights=self.weights)
 
     def loss(self, logits: Floats) -> float:
-        return float(((logits - self.targets) ** 2).sum())
+        return float(self._weighted((logits - self.targets) ** 2).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
-        return (logits + added - self.targets)[:, 0], np.ones(len(logits))
+        return self._weighted(logits + added - self.targets)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
 
 
 class _LogMeans(MaskedRecords):
@@ -45,13 +45,14 @@ class _LogMeans(MaskedRecords):
 
     @property
     def prior(self) -> Floats:
-        return np.log(self.targets.mean(axis=0))
+        return np.log(np.average(self.targets, axis=0, weights=self.weights))
 
     def loss(self, logits: Floats) -> float:
-        return float((logits + self.targets * np.exp(-logits)).sum())
+        return float(self._weighted(logits + self.targets * np.exp(-logits)).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
-        return 1 - (self.targets * np.exp(-logits - added))[:, 0], np.ones(len(logits))
+        slopes = 1 - self.targets * np.exp(-logits - added)
+        return self._weighted(slopes)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,7 @@ class ScoreRegressions:
     sample: Sample
     bounds: ScoreBounds
     seed: int
+    inputs: Flags  # [column]: those that an estimate may see
     fitted: dict[Basket, Regression] = field(default_factory=dict)
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions; kept for `replan`
     _outputs: dict[tuple[Basket, bool], Floats] = field(default_factory=dict)
@@ -96,11 +98,13 @@ class ScoreRegressions:
         if basket not in self.fitted:
             batch = self.sample.batch.holding(self._holding(basket))
             rest = self.scores - self.bounds.outputs(batch, batch.held)[:, ESTIMATE]
-            fit = _CrossFit(batch, self._folds, self.seed)
-            mean, means = fit.run(_Means(batch, batch.held, rest[:, None]), _MEAN)
+            # Trees leave out a column that is empty throughout.
+            seen = replace(batch, values=np.where(self.inputs[:, None], batch.values, np.nan), _codes=[])
+            fit, weights = _CrossFit(seen, self._folds, self.seed), self.sample.row_weights
+            mean, means = fit.run(_Means(batch, batch.held, rest[:, None], weights), _MEAN)
             errors = np.abs(rest - means)
             errors = (errors + _LEAST_ERROR * errors.mean() + 1e-6) * np.sqrt(np.pi / 2) / (1 + _LEAST_ERROR)
-            log_spread, log_spreads = fit.run(_LogMeans(batch, batch.held, errors[:, None]), _SPREAD)
+            log_spread, log_spreads = fit.run(_LogMeans(batch, batch.held, errors[:, None], weights), _SPREAD)
             self.fitted[basket] = Regression(basket, mean, log_spread)
             self.tables[str(basket)] = np.column_stack([means, log_spreads]).astype(np.float32)
         return self.fitted[basket]

@@ -25,6 +25,8 @@ from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.io.files import Folder
+from cate_spark.io.registry.folder import ModelStore
+from cate_spark.policy.rules import numbered_rules
 from cate_spark.report import case, validation
 from cate_spark.report.formats import money, percent, stated_percent
 
@@ -103,15 +105,18 @@ def evaluate(
     from cate_spark.evaluation import incumbent, run
     from cate_spark.evaluation.rules import rules_for_history
     from cate_spark.evaluation.summary import to_csv
-    from cate_spark.nightly.config_check import rules_by_product
     from cate_spark.spark.tables import open_table
+    from cate_spark.training.release import live_bundle
 
     if spec.incumbent:
         incumbent.check_experiment(experiment)
     with spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
-        rules = rules_for_history(source, spec, rules_by_product(operations.rules, spec, spec))
+        # The rules are those that `train` would store, and so include the live version's.
+        live = live_bundle(ModelStore(settings.paths.model)) if settings.paths.model else None
+        operations = settings.operations_after(live.model if live else None, spec)
+        rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
         records = run.read_for_evaluation(source, spec, experiment, rules)
         method = incumbent.evaluate if spec.incumbent else run.evaluate
         evaluation = method(records, operations.gates, experiment, rules)

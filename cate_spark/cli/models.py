@@ -20,6 +20,7 @@ from cate_spark.cli.options import (
     spark_work,
 )
 from cate_spark.config import Config
+from cate_spark.errors import DataError
 from cate_spark.io.registry.folder import ModelStore, Version
 from cate_spark.model.card import ModelBundle
 from cate_spark.report import model_page
@@ -39,10 +40,10 @@ def train(
     no_promote: NoPromote = False,
     verbose: Verbose = False,
 ) -> None:
-    """Fit and store a new model version, and make it the live one."""
+    """Fit and store a new model version, and make it the live one unless it is clearly worse."""
     settings = configure(config, overrides)
     store = ModelStore(path(settings, "model", model))
-    _release(store, _fit(settings, path(settings, "history", history), store, None, verbose), not no_promote)
+    _make_version(settings, path(settings, "history", history), store, None, not no_promote, verbose)
 
 
 def replan(
@@ -57,9 +58,7 @@ def replan(
     settings = configure(config, overrides)
     store = ModelStore(path(settings, "model", model))
     stored = store.open().bundle()
-    _release(
-        store, _fit(settings, path(settings, "history", history), store, stored, verbose), not no_promote
-    )
+    _make_version(settings, path(settings, "history", history), store, stored, not no_promote, verbose)
 
 
 def promote(
@@ -79,29 +78,45 @@ def save_with_card(store: ModelStore, bundle: ModelBundle) -> Version:
     return store.save(bundle, {CARD: model_page(bundle.model, bundle.card)})
 
 
-def _fit(
-    settings: Config, location: str, store: ModelStore, stored: ModelBundle | None, verbose: bool
-) -> ModelBundle:
+def _make_version(
+    settings: Config,
+    location: str,
+    store: ModelStore,
+    stored: ModelBundle | None,
+    goes_live: bool,
+    verbose: bool,
+) -> None:
+    """Trains a version, or replans the `stored` one, and stores the result."""
     from cate_spark import training
-    from cate_spark.spark.history import read_history
+    from cate_spark.evaluation.rules import read_under_rules
     from cate_spark.spark.tables import open_table
+    from cate_spark.training import release
 
-    spec, operations = settings.training_spec(stored.model.spec if stored else None), settings.operations
+    spec, text = settings.training_spec(stored.model.spec if stored else None), settings.operations.text
     store.folder.require_writable()
     with spark_work(verbose) as spark:
-        history = read_history(open_table(spark, location, spec.named_columns, operations.text), spec)
-        gates = operations.gates
+        live, source = (
+            stored or release.live_bundle(store),
+            open_table(spark, location, spec.named_columns, text),
+        )
+        spec = spec.resolve(source.columns)
+        operations = settings.operations_after(live.model if live else None, spec)
+        history, gates = read_under_rules(source, spec, operations.controls), operations.gates
         bundle = training.replan(history, stored, gates) if stored else training.train(history, gates)
+        bundle = release.with_uses_counted(release.with_controls(bundle, operations.controls), store)
+        objections = release.objections(bundle, store, live, gates, history)
     explore_share = operations.explore.share if operations.explore else None
-    return replace(bundle, card=replace(bundle.card, explore_share=explore_share))
+    bundle = replace(bundle, card=replace(bundle.card, explore_share=explore_share))
 
-
-def _release(store: ModelStore, bundle: ModelBundle, live: bool) -> None:
     version = save_with_card(store, bundle)
-    if live:
+    if is_live := goes_live and not objections:
         store.promote(version.name)
     say(
-        f"Version {version.name} is {'live' if live else 'stored, and not live'}.",
+        f"Version {version.name} is {'live' if is_live else 'stored, and not live'}.",
         facts(summary(describe(bundle.model, bundle.card))),
         f"The model's card: {version.folder / CARD}",
     )
+    if objections and goes_live:
+        raise DataError(release.held_back(version.name, store, objections))
+    if objections:
+        say(release.held_back(version.name, store, objections))

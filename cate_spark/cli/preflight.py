@@ -16,24 +16,24 @@ from pyspark.sql import SparkSession
 from cate_spark.config import Config
 from cate_spark.config.schema import Paths
 from cate_spark.errors import CateError, ConfigError, DataError
+from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.features.encoder import Encoder
 from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetPartWriter
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
-from cate_spark.nightly.config_check import check_loop, check_merging, differences, rules_by_product
+from cate_spark.nightly.config_check import check_loop, check_merging, require_ledger
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.vendor_files import VendorFiles, product_numbers, with_files
 from cate_spark.orders.ledger import Ledger
+from cate_spark.policy.rules import numbered_rules
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
 from cate_spark.spark.files import read_parquet
-from cate_spark.spark.history import read_history
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec import Spec
-from cate_spark.spec.operations import Rule
 from cate_spark.training.diagnosis import check_history
 from cate_spark.training.incumbent.records import check_scores
 from cate_spark.training.state import check_classes
@@ -69,8 +69,8 @@ class Preflight:
         is_wanted = config.document or config.overrides or paths.history or paths.incoming or self._model
         if is_wanted and not self._run("config", self._read_config):
             return False
-        if self._spec and self._model:
-            self._run("agreement", self._compare, self._spec, self._model)
+        if self._spec and self._model and paths.model:
+            self._run("agreement", self._compare, paths.model)
         return True
 
     def check_on(self, spark: SparkSession) -> None:
@@ -118,13 +118,22 @@ class Preflight:
         self._spec = spec = (self._config.training_spec if self._paths.history else self._config.spec)(stored)
         if spec.other_columns_price is not None:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
-        rules_by_product(self._operations.rules, spec, stored or spec)
-        check_loop(stored or spec, self._operations)
+        if not stored:  # or else the rules are checked against the model
+            self._operations = self._config.operations_for(spec)
+            check_loop(spec, self._operations)
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
 
-    def _compare(self, spec: Spec, model: Model) -> str:
-        if warnings := differences(spec, model.spec):
-            raise _CheckWarning(" ".join(warnings))
+    def _compare(self, location: str) -> str:
+        """Whether `score` would run this config with this model, after the latest run into the output folder."""
+        ledger = Ledger(self._paths.output) if self._paths.output else None
+        deployment = self._config.deploy(
+            ModelStore(location), None, ledger.latest_controls() if ledger else None
+        )
+        self._operations = deployment.operations
+        check_loop(deployment.model.spec, self._operations)
+        require_ledger(deployment.model.spec, self._operations, is_first_night=not (ledger and ledger.head))
+        if deployment.warnings:
+            raise _CheckWarning(" ".join(deployment.warnings))
         return "the config is the model's own"
 
     def _probe_executors(self, spark: SparkSession) -> str:
@@ -136,7 +145,9 @@ class Preflight:
         return f"Spark {spark.version}, " + ", ".join(f"{name} {version}" for name, version in ours.items())
 
     def _read_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
-        history = read_history(self._open(spark, location, spec), spec)
+        source = self._open(spark, location, spec)
+        spec = spec.resolve(source.columns)
+        history = read_under_rules(source, spec, self._config.operations_after(self._model, spec).controls)
         check_classes(history.spec, history.classes)
         encoder = Encoder.fit(history.spec, history.cells)
         self._encoder = self._encoder or encoder
@@ -151,9 +162,7 @@ class Preflight:
 
     def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
         spec = self._encoder.spec if self._encoder else configured
-        rules: dict[int, Rule] = {}
-        if spec.other_columns_price is None:
-            rules = rules_by_product(self._operations.rules, configured, spec)
+        rules = numbered_rules(self._operations.rules, spec)
         unused, categories = (self._encoder.unused, self._encoder.categories) if self._encoder else ((), ())
         table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused, categories)
         sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()

@@ -79,6 +79,7 @@ def score(
         allow_future_date=allow_future_date,
         allow_similar_ids=allow_similar_ids,
         vendor_files=list(map(_parse_vendor_file, vendor_file or ())) or settings.paths.vendor_locations,
+        is_dated_by_clock=run_id is None and run_date is None,
     )
     with spark_work(verbose) as spark:
         outcome = run_night(spark, request, night_page)
@@ -126,5 +127,7 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     if explore := manifest.get("explore"):
         bill = format_money(to_micros(explore["spend"]))
         yield f"  Explored {explore['records']:,} records, whose orders are {bill} of the bill"
+    if manifest["new_ledger"]:
+        yield "  Ledger   new: this output folder had no earlier run, so nothing counts as ordered before"
     yield f"  Files    {outcome.folder}"
     yield from (f"Warning: {warning}" for warning in manifest["warnings"])

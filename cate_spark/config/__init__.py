@@ -1,4 +1,4 @@
-"""YAML in; out come the Spec that a model stores and the Operations that each run reads afresh."""
+"""Turns a YAML config into the Spec that a model is learnt from, and the Operations under which it runs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from cate_spark.config.decisions import with_points_table
+from cate_spark.config import controls
+from cate_spark.config.decisions import check_direction, with_points_table
+from cate_spark.config.deployment import deploy
 from cate_spark.config.document import read_document
 from cate_spark.config.layers import apply_override, over_stored, with_stored_costs
 from cate_spark.config.schema import TARGET_KEYS, OperationSettings, Paths, SpecSettings, validate
 from cate_spark.config.translate import to_operations, to_spec
+from cate_spark.errors import ConfigError
+from cate_spark.io.registry.folder import Deployment, ModelStore
+from cate_spark.model import Model
+from cate_spark.policy.rules import numbered_rules
 from cate_spark.spec import Spec
 from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.operations import Operations
@@ -41,21 +47,66 @@ class Config:
             mapping = self._with_overrides(self.document)
         return to_spec(validate(SpecSettings, mapping))
 
-    def training_spec(self, stored: Spec | None = None) -> Spec:
-        """With the incumbent's points table: from the file, unless only the `stored` model names that."""
+    def spec_with_points(self, stored: Spec | None = None) -> Spec:
+        """The spec with its points table. That is read from its file, unless only the `stored` model names the file."""
         spec = self.spec(stored)
         now, before = spec.incumbent, stored and stored.incumbent
         if now and before and self.is_partial and now.scorecard == before.scorecard:
             return replace(spec, incumbent=replace(now, points=before.points))
         return with_points_table(spec, self.operations.text)
 
+    def training_spec(self, stored: Spec | None = None) -> Spec:
+        """The spec for a new version, which must say all that the version needs."""
+        check_direction(self.spec(stored))
+        return self.spec_with_points(stored)
+
     @property
     def operations(self) -> Operations:
-        return to_operations(validate(OperationSettings, self._with_overrides(self.document)))
+        """The config's own settings, with nothing inherited."""
+        return to_operations(self._operation_settings(controls.merged(self._layers)))
+
+    def operations_for(
+        self, spec: Spec, earlier: Mapping[str, Any] | None = None, others: Sequence[Spec] = ()
+    ) -> Operations:
+        """The settings for a model of this resolved spec, which inherits the controls of an `earlier` config in full.
+
+        The rules come under the spec's own product names. The config may name a product as any of `others` does.
+        """
+        own = self.operations  # which also validates the layers
+        if spec.id and not own.orders.ledger:
+            raise ConfigError(
+                "orders.ledger: false is for a model with no `id`. With one, the ledger is always kept, so that "
+                "nothing is paid for twice. Leave the key out."
+            )
+        sections = controls.inherited_by(spec, earlier, self._layers, others)
+        operations = to_operations(self._operation_settings(sections))
+        numbered_rules(operations.rules, spec)  # which refuses a rule that a backup cannot have
+        return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
+
+    def operations_after(self, live: Model | None, spec: Spec) -> Operations:
+        """The settings for a new version of this resolved spec, which inherits the controls of the `live` one."""
+        return self.operations_for(spec, to_mapping(live.spec, live.controls) if live else None)
+
+    def deploy(
+        self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
+    ) -> Deployment:
+        """The named version, or the live one, with this config laid over its controls, if the two agree.
+
+        `night_before` is the config, in full, of the latest run into the same output folder.
+        """
+        return deploy(self, store, name, night_before)
 
     @property
     def paths(self) -> Paths:
-        return validate(OperationSettings, self._with_overrides(self.document)).paths
+        return self._operation_settings(controls.merged(self._layers)).paths
+
+    @property
+    def _layers(self) -> list[Mapping[str, Any]]:
+        changes = (each for each in self.overrides if each.strip().startswith(controls.SECTIONS))
+        return [self.document, *(apply_override({}, each) for each in changes)]
+
+    def _operation_settings(self, sections: Mapping[str, Any]) -> OperationSettings:
+        return validate(OperationSettings, {**self._with_overrides(self.document), **sections})
 
     def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
         return reduce(apply_override, self.overrides, mapping)

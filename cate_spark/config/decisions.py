@@ -48,6 +48,18 @@ def _with_best(bands: Bands, name: str) -> Bands:
     return replace(bands, best=best)
 
 
+def to_incumbent(settings: SpecSettings, bands: Bands | None) -> Incumbent | None:
+    if not settings.incumbent:
+        return None
+    given = settings.incumbent.given()
+    if bands and isinstance(by_band := given.get("max_disagreement"), dict):
+        labels = band_labels("incumbent.max_disagreement", list(by_band), bands)
+        given["max_disagreement"] = dict.fromkeys(bands.labels, 0.0) | dict(
+            zip(labels, by_band.values(), strict=True)
+        )
+    return Incumbent(**given)
+
+
 def to_reasons(settings: SpecSettings, bands: Bands | None) -> Reasons | None:
     if not (given := settings.reasons):
         return None
@@ -89,6 +101,19 @@ def check_decisions(spec: Spec) -> None:
         )
 
 
+def check_direction(spec: Spec) -> None:
+    """Refuses an incumbent whose reasons or reports would have to guess whether a high score is good."""
+    if not (spec.incumbent and spec.bands) or spec.best_band:
+        return
+    for key in ("reasons", "audit_only", "label"):
+        if getattr(spec, key):
+            first, last = spec.bands.labels[0], spec.bands.labels[-1]
+            raise ConfigError(
+                f"bands.best: is needed with `{key}`, because the names of the bands do not show whether a high score "
+                f"is good. Add `best: {first}` or `best: {last}` under `bands`."
+            )
+
+
 def with_points_table(spec: Spec, text: TextFormat) -> Spec:
     if not (spec.incumbent and spec.incumbent.scorecard):
         return spec
@@ -118,7 +143,7 @@ def _check_incumbent(spec: Spec, incumbent: Incumbent) -> None:
             "incumbent: needs `bands`, which turn its score into decisions, such as "
             "`bands: {labels: [decline, approve], cutoffs: [600]}`."
         )
-    if not (incumbent.max_disagreement or incumbent.scorecard):
+    if not (incumbent.total_bound or incumbent.scorecard):
         raise ConfigError(
             "incumbent.max_disagreement: 0 needs incumbent.scorecard, as only a points table shows when no "
             "purchase could change a decision."

@@ -9,11 +9,13 @@ import webencodings
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 
+from cate_spark.config.controls import SECTIONS, require_value
 from cate_spark.errors import ConfigError
 from cate_spark.io.files import Folder
 
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # YAML's aliases can make a small file a vast document
+_BLANK = object()  # the value of a key that has none, as opposed to `null`
 
 
 def read_document(path: str) -> dict[str, Any]:
@@ -40,7 +42,9 @@ def parse(text: str, where: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
-        return _with_text_keys(yaml.load(text), iter(range(_MAX_VALUES)))
+        return _plain(yaml.load(text), iter(range(_MAX_VALUES)))
+    except ConfigError:
+        raise
     except (RecursionError, StopIteration):
         raise ConfigError(f"{where} is nested too deeply, or has over {_MAX_VALUES:,} values.") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
@@ -55,12 +59,20 @@ def parse(text: str, where: str) -> Any:
         ) from None
 
 
-def _with_text_keys(value: Any, allowance: Iterator[int]) -> Any:
-    """A column may be named 2024, which YAML reads as a number."""
+def _plain(value: Any, allowance: Iterator[int], path: tuple[str, ...] = ()) -> Any:
+    """The value with every key as text, since a column may be named 2024, and with None for what was left blank."""
     next(allowance)
     if isinstance(value, dict):
-        return {str(key): _with_text_keys(inner, allowance) for key, inner in value.items()}
-    return [_with_text_keys(inner, allowance) for inner in value] if isinstance(value, list) else value
+        # A section whose lines are all commented out has been left out.
+        given = {
+            key: inner for key, inner in value.items() if inner is not _BLANK or path or key not in SECTIONS
+        }
+        return {str(key): _plain(inner, allowance, (*path, str(key))) for key, inner in given.items()}
+    if value is _BLANK and path:
+        require_value(path)
+    if isinstance(value, list):
+        return [_plain(inner, allowance, path) for inner in value]
+    return None if value is _BLANK else value
 
 
 class _Constructor(SafeConstructor):
@@ -74,3 +86,4 @@ def _unless_respelt(construct: Callable[..., Any]) -> Callable[..., Any]:
 _Constructor.add_constructor("tag:yaml.org,2002:int", _unless_respelt(SafeConstructor.construct_yaml_int))
 _Constructor.add_constructor("tag:yaml.org,2002:float", _unless_respelt(SafeConstructor.construct_yaml_float))
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else _BLANK)

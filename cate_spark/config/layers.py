@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from cate_spark.config.controls import require_value
 from cate_spark.config.document import parse
 from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.spec import EVERY_COLUMN
@@ -14,7 +15,7 @@ from cate_spark.spec.names import name_key
 # Under these keys come the user's own names, which may hold dots.
 _NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
 _NAME_TO_SETTINGS = ("products", "rules")
-_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"))
+_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"), ("incumbent", "max_disagreement"))
 _SHORTHANDS = {
     "label": "column",
     "selector": "name",
@@ -63,6 +64,8 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
     dotted, equals, text = (part.strip() for part in override.partition("="))
     if not (equals and dotted):
         raise ConfigError(f"--set {override}: write it as dotted.key=VALUE, such as budget.per_record=3.")
+    if not text:
+        require_value(dotted.split("."))
     value = _value(text, f"--set {dotted}")
     top, _, rest = dotted.partition(".")
     if not rest:
@@ -86,7 +89,11 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
             )
         name = _spelling(owner, section)
         value = _section(top, section.get(name)) | {key: value}
-    return {**mapping, top: _with_entry(section, name, value, dotted)}
+    # A rule's null stays, as it has a stored rule to lift.
+    return {
+        **mapping,
+        top: section | {name: value} if top == "rules" else _with_entry(section, name, value, dotted),
+    }
 
 
 def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> dict[str, Any]:

@@ -163,10 +163,19 @@ class BandSettings(Section):
     best: Name | None = None
 
 
+def _bound_or_bounds(value: Any) -> float | dict[str, float]:
+    """Validates one form or the other, since a union's error would speak of both."""
+    bound: Any = Annotated[Number, Field(ge=0, le=0.5)]
+    if not isinstance(value, dict):
+        return pydantic.TypeAdapter(bound).validate_python(value)
+    given = {label: limit for label, limit in value.items() if limit is not None}
+    return pydantic.TypeAdapter(dict[Name, bound]).validate_python(given)
+
+
 class IncumbentSettings(Section):
     scorecard: Name | None = None
     score_column: Name | None = None
-    max_disagreement: Annotated[Number, Field(ge=0, le=0.5)] | None = None
+    max_disagreement: Annotated[Any, AfterValidator(_bound_or_bounds)] = None
     confidence: Annotated[Number, Field(ge=0.5, lt=1)] | None = None
 
 
@@ -224,6 +233,7 @@ class OrderSettings(Section):
     pending_days: Days | None = None
     retries: Annotated[Whole, Field(ge=0, le=100)] | None = None
     carry_open: bool | None = None
+    ledger: bool | None = None
 
 
 class RuleSettings(Section):

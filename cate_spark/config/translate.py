@@ -9,13 +9,13 @@ from typing import Any
 import pydantic
 
 from cate_spark.classifiers import CLASSIFIERS, learner_named
-from cate_spark.config.decisions import check_decisions, to_bands, to_reasons
+from cate_spark.config.decisions import check_decisions, to_bands, to_incumbent, to_reasons
 from cate_spark.config.products import backups_among, check_vendor_terms, to_product
 from cate_spark.config.schema import MAX_PRODUCTS, OperationSettings, SpecSettings, explain, unknown_key
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.model.results import reserved_names
 from cate_spark.selection import SELECTORS, selector_named
-from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Incumbent, Method, Product, Spec
+from cate_spark.spec import EVERY_COLUMN, Budget, Decision, Method, Product, Spec
 from cate_spark.spec.names import name_key
 from cate_spark.spec.operations import Explore, Gates, Operations, Orders, Rule, TextFormat
 
@@ -36,7 +36,7 @@ def to_spec(settings: SpecSettings) -> Spec:
         positive=tuple(settings.label.positive) if settings.label else (),
         label_kind=settings.label.kind if settings.label else None,
         bands=bands,
-        incumbent=Incumbent(**settings.incumbent.given()) if settings.incumbent else None,
+        incumbent=to_incumbent(settings, bands),
         observed=tuple(settings.observed),
         products=tuple(product for product in products if not product.backs_up),
         backups=backups_among(products),

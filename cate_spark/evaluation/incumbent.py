@@ -17,20 +17,26 @@ from cate_spark.evaluation.progress import Progress
 from cate_spark.evaluation.results import BusinessCase, Sweep
 from cate_spark.evaluation.rules import HistoryRules
 from cate_spark.evaluation.splits import split_history
+from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.model import Model
 from cate_spark.model.audit import Audit
 from cate_spark.model.card import Agreement, ModelBundle, ModelCard
 from cate_spark.model.certified_path import UNDECIDED
-from cate_spark.model.decide import empty_handed, simulate
-from cate_spark.policy.rules import apply_rules
+from cate_spark.model.decide import simulate
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Gates
 from cate_spark.training import incumbent
-from cate_spark.training.incumbent.agreement import Comparison, agreement, audited, read_outcomes
-from cate_spark.training.incumbent.certify import upper_bound
-from cate_spark.training.incumbent.records import ScoredRecords
+from cate_spark.training.incumbent.agreement import (
+    Comparison,
+    agreement,
+    audited,
+    read_outcomes,
+    start_under_rules,
+)
+from cate_spark.training.incumbent.confidence import upper_bound
+from cate_spark.training.incumbent.records import ScoredRecords, check_scores
 
 METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
 SWEEP: Sweep = "max_disagreement"
@@ -93,7 +99,9 @@ def check_experiment(experiment: Experiment) -> None:
 def evaluate(
     history: History, gates: Gates, experiment: Experiment, rules: HistoryRules
 ) -> IncumbentEvaluation:
-    spec, splitting = history.spec, split_history(history, gates, experiment)
+    spec = history.spec
+    limits = check_scores(history, Encoder.fit(spec, history.cells), gates)
+    splitting = split_history(history, gates, experiment)
     results, configured, bundles = [], [], []
     variants = list(_variants(spec, experiment))
     progress = Progress(experiment.splits, ["fitting", *(f"testing {method}" for method, _, _ in variants)])
@@ -102,7 +110,7 @@ def evaluate(
         with progress.step(number, "fitting"):
             bundles.append(bundle := incumbent.train(training, gates))
         test = ScoredRecords.of(history, bundle.model.encoder, split.tests)
-        configured.append(_compared(bundle, history, test, rules))
+        configured.append(_compared(bundle, history, test))
         for method, sweep, variant in variants:
             # A BudgetError leaves that point out.
             with progress.step(number, f"testing {method}"), suppress(BudgetError):
@@ -111,13 +119,12 @@ def evaluate(
                     compared = compared.buying_everything()
                 elif variant != spec:
                     bundle = incumbent.train(replace(training, spec=variant), gates, bundle)
-                    compared = _compared(bundle, history, test, rules)
+                    compared = _compared(bundle, history, test)
                 results.append(_row(method, number, sweep, variant, compared))
 
     pooled = Comparison.joined(configured)
     # Splits share records, so the interval counts each id once.
-    records = len(np.unique(history.draws[pooled.rows]))
-    differing = round(pooled.disagreement * records)
+    _, first = np.unique(history.draws[pooled.rows], return_index=True)
     outcomes = read_outcomes(history)
     tested = audited(history, pooled, outcomes)
     return IncumbentEvaluation(
@@ -127,16 +134,16 @@ def evaluate(
         audits=tested.audits(history.audited(pooled.rows)),
         audit_rules={name: rules.reading(name) for name in spec.audit_only},
         case=business_case(history, bundles[0].model.encoder, tested, {}, experiment),
-        records=records,
+        records=len(first),
         interval=(
-            1 - upper_bound(records - differing, records, 0.975),
-            upper_bound(differing, records, 0.975),
+            1 - upper_bound(~pooled.is_wrong[first], pooled.weights[first], 0.975),
+            upper_bound(pooled.is_wrong[first], pooled.weights[first], 0.975),
         ),
         options=tuple(_options(results)),
         results=tuple(results),
         model=bundles[0].model,
         card=bundles[0].card,
-        notes=tuple(dict.fromkeys([*history.notes, *bundles[0].card.notes, *rules.notes])),
+        notes=tuple(dict.fromkeys([*history.notes, *limits, *bundles[0].card.notes, *rules.notes])),
     )
 
 
@@ -152,11 +159,9 @@ def _variants(spec: Spec, experiment: Experiment) -> Iterator[tuple[str, Sweep, 
                 yield method, SWEEP, own.with_max_disagreement(limit)
 
 
-def _compared(bundle: ModelBundle, history: History, test: ScoredRecords, rules: HistoryRules) -> Comparison:
-    model, batch = bundle.model, test.sample.batch
-    start = empty_handed(model.spec, batch)
-    start = apply_rules(start, rules.applied, lambda alias: history.answers[alias][test.rows])
-    return Comparison.of(model, test, simulate(model, batch, start), start.required)
+def _compared(bundle: ModelBundle, history: History, test: ScoredRecords) -> Comparison:
+    start = start_under_rules(history, test)
+    return Comparison.of(bundle.model, test, start, simulate(bundle.model, test.sample.batch, start))
 
 
 def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: Comparison) -> Row:
@@ -165,11 +170,11 @@ def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: Comparison
         method,
         split,
         sweep,
-        spec.incumbent.max_disagreement,
-        spend=float(compared.bill.mean()) / UNIT,
-        products=float(compared.products.mean()),
-        disagreement=compared.disagreement,
-        incomplete=float((compared.decided_by == UNDECIDED).mean()),
+        spec.incumbent.total_bound,
+        spend=compared.mean(compared.bill) / UNIT,
+        products=compared.mean(compared.products),
+        disagreement=compared.mean(compared.is_wrong),
+        incomplete=compared.mean(compared.decided_by == UNDECIDED),
     )
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from cate_spark.conditions import Condition
 from cate_spark.errors import DataError, listing
-from cate_spark.spark.conditions import Condition
+from cate_spark.features.history import History
+from cate_spark.policy.rules import numbered_rules
+from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
 from cate_spark.spec.names import require_names
-from cate_spark.spec.operations import Rule
+from cate_spark.spec.operations import Controls, Rule
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,13 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
     if keys:
         notes.insert(0, f"Applied to the policy and its rivals alike: {', '.join(keys)}.")
     return HistoryRules(applied, conditions, tuple(notes))
+
+
+def read_under_rules(source: Source, spec: Spec, controls: Controls) -> History:
+    """The history, with the answers to those of the rules whose columns it has. The spec is resolved."""
+    return read_history(
+        source, spec, rules=rules_for_history(source, spec, numbered_rules(controls.rules, spec)).applied
+    )
 
 
 def _why_unanswered(source: Source, spec: Spec, sql: str) -> str | None:

@@ -20,7 +20,6 @@ from cate_spark.evaluation.splits import split_history
 from cate_spark.evaluation.summary import curves, summarise
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
-from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
@@ -39,7 +38,7 @@ def read_for_evaluation(
     """With the date of the split, and the answers to the rules."""
     extra = list(filter(None, [experiment.date_column]))
     spec = experiment.resolve(spec, source.columns)
-    return read_history(source, spec, extra, draws=True, conditions=rule_conditions(rules.applied))
+    return read_history(source, spec, extra, draws=True, rules=rules.applied)
 
 
 def evaluate(

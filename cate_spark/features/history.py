@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from cate_spark.features.label import Classes
 from cate_spark.features.purchases import find_purchases, read_flags, read_weights
 from cate_spark.features.sample import Sample
 from cate_spark.spec import KEPT_COLUMNS, Spec
+from cate_spark.spec.operations import Rule
 
 RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
 
@@ -58,7 +59,8 @@ class History:
     row_filter: RowFilter | None = None
     has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
     copies: int = 0  # rows left out as exact copies of another with the same id
-    answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition asked for
+    answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition of `rules`
+    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product: those that the table can answer
     unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
 
     @property
@@ -103,7 +105,7 @@ class History:
         batch, row_errors = encoder.encode(self.cells, history=True)
         if (ineligible := self.ineligible).any():  # an empty product that could not be bought is no no-hit
             batch = batch.holding(~(ineligible & batch.without_data))
-        weight, flag = self.spec.weight_column, self.spec.random_sample
+        weight, flag = self.spec.weight, self.spec.random_sample
         weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
         return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None
 

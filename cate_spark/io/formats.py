@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from cate_spark.errors import DataError
 
-FORMAT = 2
+FORMAT = 3
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from cate_spark.arrays import Flags, Floats, Ints
@@ -13,6 +13,7 @@ from cate_spark.model.scorers import Classifier
 from cate_spark.policy import Policy
 from cate_spark.policy.objectives import Objective, objective_for
 from cate_spark.spec import Spec
+from cate_spark.spec.operations import Controls
 from cate_spark.spec.prices import Prices
 
 
@@ -26,6 +27,8 @@ class Model:
     plan_classifier: Classifier | None  # under the paper's fills, for records that hold exactly their plan
     history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
     no_hit_rates: Floats  # [product], in history; zero where there were too few no-hits to learn from
+    controls: Controls = field(default_factory=Controls)
+    certificate_failed: bool = False  # once explored records have refuted it, no estimate decides
 
     @property
     def spec(self) -> Spec:

@@ -105,6 +105,7 @@ class Agreement:
     spend: float  # per record, in millionths
     full_bill: float  # what the incumbent spends by itself
     groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column
+    wrongly_given: tuple[float, ...]  # [band]: the weighted share of all records that we wrongly gave it
 
     @property
     def records(self) -> int:
@@ -121,6 +122,7 @@ class Certificate:
     is_exact: bool  # whether the policy cannot disagree at all, and so needed no test
     records_digest: str
     uses: int  # how many versions, this one included, were certified on those records
+    history_digest: str = ""  # of all the rows, so that another seed does not make them new
 
 
 @dataclass(frozen=True)

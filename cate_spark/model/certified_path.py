@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
 from cate_spark.model.score_estimator import ScoreBounds, ScoreEstimator
 from cate_spark.policy import STOP
 from cate_spark.policy.objectives.disagreement import ESTIMATE, HIGH, LOW, SPREAD, Disagreement
 from cate_spark.policy.plan_lines import LAST
-from cate_spark.policy.record_state import HELD, MISSING, OPEN, RecordState, is_blocked
+from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
 from cate_spark.policy.required import Outputs, with_required
 from cate_spark.policy.routing import Route
 from cate_spark.spec.prices import Prices
 
 DECIDED_BY = ("incumbent", "bounds", "estimate")
 INCUMBENT, BOUNDS, ESTIMATED, UNDECIDED = 0, 1, 2, -1
+
+_LEAST_SHORTFALL = 1e-6  # in points; anything less is rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,9 @@ def judge(
 
     stuck = (places != 0) & (is_blocked(state.standing) | (state.standing == MISSING))
     unfamiliar = model.unfamiliar_no_hits(batch) & seen & estimator.bounds.needed[:, None]
-    off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | (at_end & objective.is_exact)
+    untested = state.standing[list(estimator.untested_if_ineligible)] == INELIGIBLE
+    uncertified = at_end & _is_uncertified(model, batch, seen, estimated, outputs) | model.certificate_failed
+    off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | untested.any(axis=0) | uncertified
     settled = objective.is_settled(outputs)
     # A table that cannot score a no-hit leaves no score. A user's engine has only yet to supply one.
     unscorable = np.isnan(outputs[:, ESTIMATE]) & (model.spec.scorecard is not None)
@@ -58,8 +62,30 @@ def judge(
 
     places = places * ~settled
     if len(records := np.flatnonzero(off_path & ~settled)):
+        # A policy keeps a round for this. A record that began under another policy may have none left, and gets one.
+        state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
         places[:, records] = _all_it_still_can(model.prices, estimator.bounds, state.take(records))
     return Verdict(outputs, decided_by, places)
+
+
+def _is_uncertified(model: Model, batch: Encoded, seen: Flags, estimated: Floats, outputs: Floats) -> Flags:
+    """[record]: whether the certificate does not cover the decision that its estimate would give.
+
+    `estimated` is from the `seen` products alone, and `outputs` is the same within the bounds of all that is held.
+    """
+    spec, band = model.spec, model.objective.decisions(estimated)
+    uncertified = ~np.isin(band, spec.estimated_bands) | (band != model.objective.decisions(outputs))
+    if spec.explains_estimates:
+        uncertified |= np.isin(band, spec.explained_decisions) & ~_has_shortfall(model, batch, seen)
+    # What the decision requires comes first, and may yet change the estimate.
+    awaits_required = (model.prices.required_for[:, band] & ~seen).any(axis=0)
+    return uncertified & ~(awaits_required & bool(spec.bounds))
+
+
+def _has_shortfall(model: Model, batch: Encoded, seen: Flags) -> Flags:
+    """[record]: whether a variable that the estimate saw has worse points than the reference applicants have."""
+    gaps = model.classifier.contributions(batch, seen).T * (1 if model.spec.higher_is_worse else -1)
+    return np.count_nonzero((gaps > _LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
 
 
 def _all_it_still_can(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:

@@ -87,6 +87,7 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     status[lines.record[(lines.standing == MISSING) | (lines.basis == REQUIRED)]] = INCOMPLETE
     status[lines.record[lines.is_order | (lines.standing == PENDING)]] = PROVISIONAL
     gain = policy.gains[taken.halted_at] * batch.exposure
+    gain[undecided & (taken.halted_at == STOP)] = policy.gains.max()  # one more purchase will settle these
     return Decisions(
         cluster,
         final,

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
-from cate_spark.model.decide import FINAL, INCOMPLETE, STATUSES, Decisions
+from cate_spark.model.decide import FINAL, STATUSES, Decisions
 from cate_spark.model.reasons import reason_columns
 from cate_spark.policy.objectives import predicted_classes
 from cate_spark.policy.objectives.disagreement import ESTIMATE, NO_DECISION
@@ -43,7 +43,7 @@ def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array
     if not model.spec.incumbent:
         columns |= _own_risk(model, decisions)
     if bands := model.spec.bands:
-        unknown = (decisions.status == INCOMPLETE) | (decisions.decision == NO_DECISION)
+        unknown = (decisions.status != FINAL) | (decisions.decision == NO_DECISION)
         columns["decision"] = pa.array(bands.labels).take(pa.array(decisions.decision, mask=unknown))
     if decisions.decided_by is not None:
         decided_by = pa.array(decisions.decided_by, mask=decisions.status != FINAL)

@@ -69,6 +69,8 @@ class Regression:
 class ScoreEstimator:
     bounds: ScoreBounds
     regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
+    # The products that history lacked where a rule forbade them. No estimate was tested on such records.
+    untested_if_ineligible: tuple[int, ...] = ()
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
         """[record, output], as the objective Disagreement names them."""

@@ -11,6 +11,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructType
 
+from cate_spark.conditions import Condition
 from cate_spark.errors import DataError
 from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.nightly.carrying import OPEN_RECORDS
@@ -23,7 +24,7 @@ from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT, NONE
 from cate_spark.orders.vendor_answers import ANSWER, VendorAnswers
 from cate_spark.orders.vendor_rows import ROW
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.conditions import Condition, answer
+from cate_spark.spark.conditions import answer
 from cate_spark.spark.files import read_parquet
 from cate_spark.spark.ids import id_from_key
 from cate_spark.spark.internals import from_arrow_schema

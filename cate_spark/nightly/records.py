@@ -74,6 +74,9 @@ def planned(
         np.int8
     )
     start = with_rules(replace(empty_handed(model.spec, batch), standing=standing))
+    model = replace(
+        model, certificate_failed=False
+    )  # so that `monitor` still sees what the estimates would do
     alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
     is_explored = np.zeros(len(batch), bool)
     is_explored[explored] = True

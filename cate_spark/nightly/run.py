@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from typing import Any, Protocol
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from cate_spark.errors import DataError, listing
+from cate_spark.errors import CateError, DataError, listing
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.locations import TableFile, list_files, require_unchanged
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.io.registry.folder import Deployment, ModelStore
 from cate_spark.libraries import library_versions
-from cate_spark.model import Model
 from cate_spark.nightly import gates
-from cate_spark.nightly.cap import limits_within, with_tie_break_hashes
-from cate_spark.nightly.config_check import (
-    audit_columns_in_rules,
-    check_loop,
-    check_merging,
-    differences,
-    require_exact_bills,
-    rules_by_product,
-)
+from cate_spark.nightly.certificate_check import CertificateCheck, failure_notice
+from cate_spark.nightly.config_check import check_loop, check_merging, require_exact_bills, require_ledger
 from cate_spark.nightly.drift import drift
 from cate_spark.nightly.inputs import RESPONSE_COLUMNS, Known, rule_columns, with_known, with_rule_answers
 from cate_spark.nightly.manifest import results
@@ -44,18 +36,18 @@ from cate_spark.orders.cap import Limits
 from cate_spark.orders.commits import FilesRead, finish_commits
 from cate_spark.orders.ledger import Ledger, TableFiles
 from cate_spark.orders.replay import with_current_keys
-from cate_spark.orders.runs import MANIFEST, OPEN, RECORDS, REPORT, TABLES, Manifest
+from cate_spark.orders.runs import MANIFEST, OPEN, RECORDS, REPORT, TABLES, Manifest, read_manifest
 from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.orders.vendor_answers import VendorAnswers
-from cate_spark.policy.rules import max_ages, rule_conditions
+from cate_spark.policy.rules import max_ages, numbered_rules, rule_conditions
+from cate_spark.spark.cap import QUEUE, limits_within, queued, with_tie_break_hashes
 from cate_spark.spark.catalog import CATALOG_PREFIX, pinned
 from cate_spark.spark.incoming import inputs_of, read_incoming
 from cate_spark.spark.internals import to_arrow_schema
-from cate_spark.spark.tables import Source, fingerprint, open_table
-from cate_spark.spec import Spec
+from cate_spark.spark.tables import Source, Table, fingerprint, open_table
 from cate_spark.spec.mapping import to_mapping
 from cate_spark.spec.names import name_key
-from cate_spark.spec.operations import Operations, Rule
+from cate_spark.spec.operations import Operations
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +58,9 @@ class Settings(Protocol):
     @property
     def operations(self) -> Operations: ...
 
-    def spec(self, stored: Spec | None = None) -> Spec: ...
+    def deploy(
+        self, store: ModelStore, name: str | None, night_before: Mapping[str, Any] | None
+    ) -> Deployment: ...
 
 
 @dataclass(frozen=True)
@@ -83,6 +77,7 @@ class Request:
     allow_future_date: bool = False
     allow_similar_ids: bool = False
     vendor_files: Locations = ()
+    is_dated_by_clock: bool = False  # whether the user gave neither a run id nor a date
 
 
 @dataclass(frozen=True)
@@ -96,9 +91,8 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     if not request.dry_run:
         finish_commits(Folder(request.output))
     ledger, request = Ledger(request.output), _at_snapshots(spark, request)
-    folder = ledger.run_folder(request.run_id, trial=request.dry_run)
     if request.dry_run:
-        work = ledger.trial_work
+        folder, work = ledger.run_folder(request.run_id, trial=True), ledger.trial_work
         try:
             manifest, _ = _Night(spark, request, ledger).prepare(work, page)
             folder.remove()
@@ -108,10 +102,18 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
         return Outcome(folder, manifest)
 
     ledger.finish_interrupted(request.run_id)
-    targets = request.config.operations.publish
+    if retried := _retried_run(spark, request, ledger):
+        request = replace(request, run_id=retried)
+        ledger.finish_interrupted(retried)
+    folder, targets = ledger.run_folder(request.run_id), request.config.operations.publish
     check_targets(spark, targets)
     if earlier := ledger.manifest(request.run_id):
-        _require_same_inputs(spark, request, earlier)
+        if not (retried or _has_same_inputs(spark, request, earlier)):
+            raise DataError(
+                f"The run {request.run_id!r} is already committed, from other input than this. It is never "
+                "overwritten: give the new input a new --run-id."
+            )
+        _mark_failed_certificate(request.model, earlier)
         copy_to_catalog(spark, folder, earlier, targets)
         return Outcome(folder, earlier, repeated=True)
     ledger.require_date(request.run_date, request.allow_future_date)
@@ -124,6 +126,7 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
     except BaseException:
         ledger.abandon()
         raise
+    _mark_failed_certificate(request.model, manifest)
     copy_to_catalog(spark, folder, manifest, targets)
     return Outcome(folder, manifest)
 
@@ -131,18 +134,21 @@ def run_night(spark: SparkSession, request: Request, page: Callable[[Manifest], 
 class _Night:
     def __init__(self, spark: SparkSession, request: Request, ledger: Ledger) -> None:
         self._spark, self._request, self._ledger = spark, request, ledger
-        self._version = ModelStore(request.model).open(request.model_version)
-        self.model: Model = self._version.model()
-        self._operations: Operations = request.config.operations
-        spec, configured = self.model.spec, request.config.spec(self.model.spec)
+        deployment = request.config.deploy(
+            ModelStore(request.model), request.model_version, ledger.latest_controls()
+        )
+        self._version, self._operations = deployment.version, deployment.operations
+        self._check = CertificateCheck.stored(
+            ledger.head.certificates.get(self._version.name) if ledger.head else None
+        )
+        self.model = (
+            replace(deployment.model, certificate_failed=True) if self._check.failed else deployment.model
+        )
+        spec, self._warnings = self.model.spec, list(deployment.warnings)
         require_exact_bills(spec)
         check_loop(spec, self._operations)
-        audited = list({name_key(name): name for name in (*spec.audit_only, *configured.audit_only)}.values())
-        self._warnings = [
-            *differences(configured, spec),
-            *audit_columns_in_rules(self._operations.rules, audited),
-        ]
-        self._rules: dict[int, Rule] = rules_by_product(self._operations.rules, configured, spec)
+        require_ledger(spec, self._operations, is_first_night=not ledger.head)
+        self._rules = numbered_rules(self._operations.rules, spec)
         for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
             folder.require_writable()
         self._state, self._spent_earlier = ledger.verify(), ledger.spent_on(request.run_date.isoformat())
@@ -172,12 +178,26 @@ class _Night:
             sources = _open_inputs(self._spark, request, model.spec.named_columns)
             cleanup.enter_context(sources[0].unchanged([model.spec.id] if model.spec.id else []))
             inputs = _fingerprints(self._spark, request)
-            staged, schema, stats = self._score(request, sources, work, cleanup)
+            records, scoring = self._read(request, sources, work)
+            staged, stats = self._score(records, scoring, work / "staged", cleanup)
             gates.enforce_gates(stats, model, operations.gates)
+            check = self._check.after_night(
+                model.spec.bounds,
+                stats.rows["compared"],
+                {band: stats.rows[f"wrongly_given{band}"] for band in model.spec.estimated_bands},
+            )
+            if check.failed and not model.certificate_failed:
+                log.info("The certificate has failed, so scoring again without estimates")
+                (work / "staged").remove()
+                scoring = replace(scoring, model=(model := replace(model, certificate_failed=True)))
+                staged, stats = self._score(records, scoring, work / "staged", cleanup)
+            schema = scoring.schema(to_arrow_schema(records.frame.schema))
             log.info("Writing plans and predictions")
             files = self._write(staged, schema, stats, work)
 
         card = self._version.card()
+        if model.certificate_failed:
+            self._warnings.insert(0, failure_notice(self._version.name, check))
         self._warnings += gates.check_respelled_ids(stats, request.allow_similar_ids)
         self._warnings += gates.warnings(stats, model, card, operations.gates, self._ledger.head)
         manifest = {
@@ -187,8 +207,10 @@ class _Night:
             "run_number": None if request.dry_run else self._ledger.run_number,
             "dry_run": request.dry_run,
             "model_version": self._version.name,
+            "new_ledger": bool(model.spec.id) and not self._ledger.head,
             "warnings": self._warnings,
             **results(stats, model, operations, self._spent_earlier),
+            **({"certificate": asdict(check)} if check.records else {}),
             "drift": {name: round(index, 4) for name, index in drift(stats, model, card).items()},
             "inputs": inputs,
             "config": to_mapping(model.spec, operations),
@@ -198,9 +220,8 @@ class _Night:
         (work / "run").write(MANIFEST, to_json(manifest))
         return manifest, files
 
-    def _score(
-        self, request: Request, sources: list[Source], work: Folder, cleanup: ExitStack
-    ) -> tuple[Staged, pa.Schema, RunStats]:
+    def _read(self, request: Request, sources: list[Source], work: Folder) -> tuple[Table, Scoring]:
+        """Tonight's records with all that is known of them, and the step that scores them."""
         spec, encoder, operations, rules = self.model.spec, self.model.encoder, self._operations, self._rules
         today, head = (request.run_date - date(1970, 1, 1)).days, self._ledger.head
         # The next model may want the columns that this one passed over.
@@ -235,15 +256,18 @@ class _Night:
         if merging and conditions:
             records = with_rule_answers(records, spec, conditions, in_rules)
 
-        log.info("Scoring with version %s", self._version.name)
         scoring = Scoring(
             self.model, incoming.names, today, operations, rules, self.changes, merging, self._carries
         )
-        staged, stats = stage(
-            records := with_tie_break_hashes(records), scoring.stage, work / "staged", cleanup
-        )
+        return with_tie_break_hashes(records), scoring
+
+    def _score(
+        self, records: Table, scoring: Scoring, folder: Folder, cleanup: ExitStack
+    ) -> tuple[Staged, RunStats]:
+        log.info("Scoring with version %s", self._version.name)
+        staged, stats = stage(records, scoring.stage, folder, cleanup)
         stats.rows.update({OPEN: 0} if self._carries else {})
-        return staged, scoring.schema(to_arrow_schema(records.frame.schema)), stats
+        return staged, stats
 
     def _write(self, staged: Staged, schema: pa.Schema, stats: RunStats, work: Folder) -> TableFiles:
         request, tables = self._request, (*TABLES, *[RECORDS] * self._operations.keep_records)
@@ -276,7 +300,7 @@ class _Night:
     def _limits(self, staged: Staged, stats: RunStats) -> Limits:
         if (cap := self._operations.nightly_cap) is None:
             return Limits({})
-        return limits_within(max(0, cap - self._spent_earlier), staged, stats.baskets)
+        return limits_within(max(0, cap - self._spent_earlier), staged.map(queued, QUEUE), stats.baskets)
 
 
 def _at_snapshots(spark: SparkSession, request: Request) -> Request:
@@ -313,14 +337,29 @@ def _fingerprints(spark: SparkSession, request: Request) -> dict[str, Any]:
     }
 
 
-def _require_same_inputs(spark: SparkSession, request: Request, earlier: Manifest) -> None:
+def _has_same_inputs(spark: SparkSession, request: Request, earlier: Manifest) -> bool:
     def digests(inputs: dict[str, Any]) -> tuple[str, list[str]]:
         return inputs["incoming"]["digest"], sorted(
             each["digest"] for each in (*inputs["responses"], *inputs.get("vendor_files", ()))
         )
 
-    if digests(_fingerprints(spark, request)) != digests(earlier["inputs"]):
-        raise DataError(
-            f"The run {request.run_id!r} is already committed, from other input than this. It is never "
-            "overwritten: give the new input a new --run-id."
-        )
+    return digests(_fingerprints(spark, request)) == digests(earlier["inputs"])
+
+
+def _retried_run(spark: SparkSession, request: Request, ledger: Ledger) -> str | None:
+    """The id of the run that this one repeats. A job that is retried after midnight must not get a second cap."""
+    run_id = ledger.run_before_midnight(request.run_date) if request.is_dated_by_clock else None
+    earlier = read_manifest(ledger.run_folder(run_id)) if run_id else None
+    return run_id if earlier and _has_same_inputs(spark, request, earlier) else None
+
+
+def _mark_failed_certificate(model_folder: str, manifest: Manifest) -> None:
+    """Tells `load` and other output folders too. This one's ledger remembers the failure in any case."""
+    check, version = CertificateCheck.stored(manifest.get("certificate")), manifest["model_version"]
+    if check.failed:
+        try:
+            ModelStore(model_folder).mark_certificate_failed(version, failure_notice(version, check))
+        except (OSError, CateError):
+            log.warning(
+                "Cannot write to %s, so `load` will not learn that the certificate has failed.", model_folder
+            )

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints, in_slices, scramble
 from cate_spark.features.cell_maps import CELL_MAP
-from cate_spark.features.cells import to_days
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells, Encoded, RowErrors
 from cate_spark.model import Model
 from cate_spark.model.decide import FINAL, PROVISIONAL, Decisions, decide
 from cate_spark.model.results import plan_columns, prediction_columns
 from cate_spark.nightly.carrying import Carrying
+from cate_spark.nightly.certificate_check import compare_explored
 from cate_spark.nightly.layout import (
     EVENT,
     LINE,
@@ -32,23 +32,22 @@ from cate_spark.nightly.layout import (
 from cate_spark.nightly.merging import Merged, Merging, credit_backups
 from cate_spark.nightly.records import Columns, kept_inputs, planned, with_settled_types
 from cate_spark.nightly.stats import RunStats, batch_stats
+from cate_spark.orders.cap import bills_and_priorities
 from cate_spark.orders.packing import unpack_orders
 from cate_spark.orders.processor import Delivery, OrderProcessor
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.runs import OPEN
 from cate_spark.orders.state import ORDER, ORDERS, read_orders
-from cate_spark.orders.table import EVENTS
+from cate_spark.orders.table import COMPARED, EVENTS, OrderTable
 from cate_spark.orders.vendor_answers import ANSWER, apply_answers
-from cate_spark.policy.plan_lines import EXPLORE, REQUIRED
+from cate_spark.policy.freshness import read_dates, without_stale_data
 from cate_spark.policy.record_state import RecordState
 from cate_spark.policy.rules import apply_rules, max_ages
-from cate_spark.spec import EXPLORE_SHARE, EXPLORED, Spec
+from cate_spark.spec import EXPLORE_SHARE, EXPLORED
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Operations, Rule
 
 _BATCH_CELLS = 4_000_000  # records times products or columns
-_PRIORITY_STEPS = 64  # per doubling of the gain per money
-_BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
 _EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids' hashes
 
 
@@ -111,7 +110,9 @@ class Scoring:
         )
 
         records = np.flatnonzero(accepted)
-        fresh = _fresh(spec, batch, settled.held, is_stale=(settled.held != delivery.present).any())
+        fresh = without_stale_data(
+            spec, batch, settled.held, is_stale=(settled.held != delivery.present).any()
+        )
         # The ledger alone tells of a no-hit that came as a response.
         batch = fresh.with_answers(spec, state.held, fresh.answered_no_hit | (state.held & ~settled.held))
         scored = state
@@ -120,8 +121,10 @@ class Scoring:
         decisions = carrying.closing(decide(self.model, batch, scored), records)
         lines = replace(decisions.lines, record=records[decisions.lines.record])
         orders = processor.orders_for(settled.order_table, lines, state, exploration)
-        bill, priority = _bills(decisions, size, records)
+        bill, priority = bills_and_priorities(decisions, size, records)
         stats.add(batch_stats(self.model, batch, decisions, settled, bill, priority))
+        if spec.bounds and scored.explored.any():
+            self._test_certificate(decisions, scored.explored, records, settled.order_table, stats)
         stats.rows["explored"] += int(scored.explored.sum())
         if ORDERS in arrow.schema.names:
             is_new = accepted & (np.bincount(order_table.record, minlength=size) == 0)
@@ -160,6 +163,16 @@ class Scoring:
             "reject": rejects,
             **kept,
         }
+
+    def _test_certificate(
+        self, decisions: Decisions, explored: Flags, records: Ints, orders: OrderTable, stats: RunStats
+    ) -> None:
+        """Counts the explored records that have just got their full score, and marks them to count only once."""
+        is_new = explored & np.isin(records, orders.record[orders.explored == 1])
+        compared, wrong_bands = compare_explored(self.model, decisions, is_new)
+        orders.explored[np.isin(orders.record, records[compared]) & (orders.explored == 1)] = COMPARED
+        stats.rows["compared"] += len(compared)
+        stats.rows.update(f"wrongly_given{band}" for band in wrong_bands.tolist())
 
     def _kept(
         self,
@@ -209,48 +222,12 @@ class Scoring:
             column = self.model.spec.id if problem in (EMPTY_ID, REPEATED_ID) else None
             row_errors.add(_flags(pc.equal(problems, problem)), column, problem)
         batch, _ = self.model.encoder.encode(cells, row_errors=row_errors)
-        as_of = self._dates(cells, batch.answered, row_errors)
+        as_of = read_dates(self.model.spec, cells, batch.answered, row_errors) if self.rules else {}
 
         accepted = ~row_errors.refused
         stats.add(RunStats(rows=Counter(rejected=len(row_errors.reasons)), rejects=row_errors.counted()))
         delivery = Delivery(batch.answered & accepted, batch.answered_no_hit, as_of, merged.is_news)
         return batch, delivery, accepted, _rejects(row_errors, arrow["source"])
-
-    def _dates(self, cells: Cells, held: Flags, row_errors: RowErrors) -> dict[int, np.ndarray]:
-        dates = {}
-        for product, name in self.model.spec.marker_columns("as_of").items() if self.rules else ():
-            if name in cells:
-                days, unreadable = to_days(cells[name])
-                row_errors.add(
-                    unreadable & held[product], name, "{} is not a date like 2025-01-31", cells[name]
-                )
-                dates[product] = np.floor(days)
-        return dates
-
-
-def _fresh(spec: Spec, batch: Encoded, held: Flags, is_stale: bool) -> Encoded:
-    """The records with only what is `held`, which is [orderable, record]."""
-    fresh = batch.with_answers(spec, held, batch.answered_no_hit & held)
-    if not is_stale:
-        return fresh
-    return batch.holding(fresh.held & (batch.no_hit | ~fresh.no_hit)).with_answers(
-        spec, held, fresh.answered_no_hit
-    )
-
-
-def _bills(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
-    """What each record orders tonight, and its place in the queue under a cap."""
-    lines = decisions.lines
-    ordering = records[lines.record[lines.is_order]]
-    bill, gain = np.zeros(size, np.int64), np.zeros(size)
-    np.add.at(bill, ordering, lines.cost[lines.is_order])
-    gain[records] = decisions.gain
-    priority = np.round(_PRIORITY_STEPS * np.log2(np.maximum(gain / np.maximum(bill, 1), 1e-30))).astype(
-        np.int32
-    )
-    for basis in (EXPLORE, REQUIRED):
-        priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
-    return bill, priority
 
 
 def _rejects(row_errors: RowErrors, sources: pa.Array) -> pa.Array:

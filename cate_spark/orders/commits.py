@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
@@ -16,7 +16,7 @@ from cate_spark.io import consensus
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.formats import FORMAT, migrate, require_known_format
 from cate_spark.orders.products import Catalog
-from cate_spark.orders.runs import PublishedRun
+from cate_spark.orders.runs import Manifest, PublishedRun
 
 Digests = dict[str, str]  # the SHA-256 of each file, by name; of one that Spark wrote, its size
 # By product and file name: the digest, and the days on which that name and that content were first read.
@@ -47,6 +47,23 @@ class Commit:
     open_files: Digests = field(default_factory=dict)
     open_columns: list[str] = field(default_factory=list)
     vendor_files: FilesRead = field(default_factory=dict)
+    # Parts of the manifests, which are kept here too since a run's folder may be archived.
+    controls: dict[str, Any] = field(
+        default_factory=dict
+    )  # the run's `rules`, `budget`, `orders` and `products`
+    certificates: dict[str, Any] = field(
+        default_factory=dict
+    )  # by version: the latest check of its certificate
+    time: float = 0.0  # of the commit, in seconds since 1970
+
+    def remembering(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
+        """This commit with the controls and the certificates' checks that stand after these runs."""
+        controls, certificates = (earlier.controls, dict(earlier.certificates)) if earlier else ({}, {})
+        for manifest in manifests:
+            controls = {key: manifest["config"][key] for key in ("rules", "budget", "orders", "products")}
+            if check := manifest.get("certificate"):
+                certificates[manifest["model_version"]] = check
+        return replace(self, controls=controls, certificates=certificates)
 
     def includes(self, run: PublishedRun) -> bool:
         on_date = run.run_date == self.run_date and run.run_id in self.runs_on_date

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import logging
 import re
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 from urllib.parse import quote
 
@@ -39,6 +40,7 @@ from cate_spark.spec.money import to_micros
 TableFiles = dict[str, Digests]  # for each of its tables, and for "state" if the run has one
 _MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
+_RETRY_SECONDS = 6 * 3600  # a scheduler retries sooner than this, and the next night comes later
 _MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekdays
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,20 @@ class Ledger:
             )
         return manifest
 
+    def latest_controls(self) -> Mapping[str, Any] | None:
+        """The config keys that limited the latest run's orders. Before format 3, only its manifest had them."""
+        if not self.head or self.head.controls:
+            return self.head.controls if self.head else None
+        manifest = read_manifest(self.run_folder(self.head.run_id))
+        return manifest["config"] if manifest else None
+
+    def run_before_midnight(self, today: date) -> str | None:
+        """The id of the latest run, if it was named after yesterday and has only just been committed."""
+        yesterday, head = (today - timedelta(1)).isoformat(), self.head
+        if head and head.run_id == head.run_date == yesterday and time.time() - head.time < _RETRY_SECONDS:
+            return head.run_id
+        return None
+
     def require_date(self, run_date: date, allow_future: bool) -> None:
         latest = date.fromisoformat(self.head.run_date) if self.head else date.min
         if run_date < latest:
@@ -157,7 +173,7 @@ class Ledger:
         vendor_files: FilesRead | None = None,
     ) -> None:
         """`work/run` holds the run's files and, if `files` has a state, `next_state` every record's orders."""
-        commit = self._describe(manifest, files, products)
+        commit = self._describe(manifest, files, products).remembering(self.head, [manifest])
         commit = replace(commit, vendor_files=vendor_files or (self.head.vendor_files if self.head else {}))
         if manifest["rows"].get(OPEN):
             commit = replace(
@@ -232,6 +248,7 @@ class Ledger:
             products=products if state_files else self._products,
             runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
             other_names=sorted(other_names),
+            time=round(time.time()),
         )
 
     def _require_no_rival(self) -> None:

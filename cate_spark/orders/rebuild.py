@@ -75,6 +75,7 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
     try:
         _require_none(gaps, allow_missing)
         commit = _describe(commits, base, runs, name, state, products, names, published)
+        commit = commit.remembering(base, (run.manifest for run in runs if run.manifest))
         commit = _with_what_no_run_publishes(commit, commits, published, warnings)
         if not commits.append(commit):
             raise DataError(f"Another run committed to {output} during the rebuild. Run it again.")

@@ -26,7 +26,7 @@ from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.runs import PublishedRun, read_batches
 from cate_spark.orders.state import ORDERS, STATE, all_order_ids, with_fields
 from cate_spark.orders.stored_state import StoredState
-from cate_spark.orders.table import ERROR, EVENTS, EXPIRED, ISSUED, NO_HIT
+from cate_spark.orders.table import COMPARED, ERROR, EVENTS, EXPIRED, ISSUED, NO_HIT
 from cate_spark.spec.money import UNIT, to_micros
 
 _ROWS_PER_BUCKET = 500_000
@@ -160,6 +160,8 @@ class _Records:
         is_fee_paid = any(_is_live(o) and (o["period"], o["fee"]) == (period, fee) for o in orders.values())
         price = cost if is_fee_paid or not fee else max(cost - to_micros(step.config["fees"][fee]), 0)
         serials = [order["serial"] for order in orders.values() if order["product"] == plan["product"]]
+        # No run says which records have tested a certificate, and none may do so twice.
+        is_explored = plan["basis"] == "explore" or bool(latest and latest["explored"])
         order = {
             "product": plan["product"],
             "serial": before["serial"] if before else max(serials, default=0) + 1,
@@ -176,7 +178,7 @@ class _Records:
             "fee": fee,
             "fee_booked": 0,
             "no_hit_discount": max(price - to_micros(product.get("no_hit_price", price / UNIT)), 0),
-            "explored": int(plan["basis"] == "explore" or bool(latest and latest["explored"])),
+            "explored": is_explored * (COMPARED if step.config.get("incumbent") else 1),
             "explore_share": latest["explore_share"] if latest else _explore_share(step.config),
         }
         self._append(plan["key"], order)

@@ -13,6 +13,7 @@ EVENTS = ("issued", "expired", "error", "no_hit", "hit")
 ISSUED, EXPIRED, ERROR, NO_HIT, HIT = range(5)
 
 NONE = -1
+COMPARED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,9 @@ class OrderTable:
     fee: Ints
     fee_price: Ints
     fee_booked: Ints  # one live order carries a fee for all that share it
-    explored: Ints  # 1 if its record was chosen for exploration in that period
+    explored: (
+        Ints  # 1 if its record was explored in that period, and COMPARED once it has tested a certificate
+    )
     explore_share: Ints  # the chance of that, in millionths
     no_hit_discount: Ints  # of its price, what a no-hit releases
     values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first

@@ -3,13 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats
+from cate_spark.errors import ConfigError
 from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Rule
+
+
+def numbered_rules(rules: Mapping[str, Rule], spec: Spec) -> dict[int, Rule]:
+    """The rules by the number of their product. A backup also takes the rule of what it backs up."""
+    own = {number: rules[each.name] for number, each in enumerate(spec.orderable) if each.name in rules}
+    for product, chain in spec.backup_chains.items():
+        for earlier, backup in pairwise((product, *chain)):
+            if earlier in own or backup in own:
+                own[backup] = _inheriting(
+                    own.get(backup, Rule()), own.get(earlier, Rule()), spec.orderable[backup].name
+                )
+    return own
+
+
+def dated_columns(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
+    """The `<product>_as_of` columns of the products whose data can go stale."""
+    return [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
 
 
 def rule_conditions(rules: Mapping[int, Rule]) -> dict[str, str]:
@@ -42,3 +62,13 @@ def max_ages(spec: Spec, rules: Mapping[int, Rule]) -> Floats:
     for product, rule in rules.items():
         ages[product] = rule.max_age_days or np.inf
     return ages
+
+
+def _inheriting(rule: Rule, earlier: Rule, name: str) -> Rule:
+    if rule.required:
+        raise ConfigError(f"rules.{name}.required: a backup cannot be required. Require what it backs up.")
+    conditions = list(filter(None, [earlier.eligible, rule.eligible]))
+    eligible = (
+        " AND ".join(f"({each}\n)" for each in conditions) if conditions[1:] else next(iter(conditions), None)
+    )
+    return replace(rule, eligible=eligible, max_age_days=rule.max_age_days or earlier.max_age_days)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cate_spark.model import card
+from cate_spark.model import Model, card
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 
@@ -43,10 +43,11 @@ class Agreement:
     decided_by: dict[str, int]
     pairs: tuple[Pair, ...]  # by the incumbent's band, and then ours
     groups: dict[str, tuple[Group, ...]]  # by `audit_only` column
+    wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
 
     @property
     def disagreement(self) -> float:
-        return self.disagreements / max(self.records, 1)
+        return sum(self.wrongly_given.values())
 
     @property
     def saving(self) -> float:
@@ -58,20 +59,28 @@ class Agreement:
 class Incumbent:
     scorecard: str | None
     score_column: str | None
-    max_disagreement: float
+    max_disagreement: float  # for all decisions together
+    bounds: dict[str, float]  # by our decision, where the config gives each its own
+    never_estimated: tuple[str, ...]  # the decisions that only the bounds or the full score can give
+    certificate_failed: bool
     confidence: float
     never_disagrees: bool
     certificate_uses: int
     agreement: Agreement  # on the certificate's records
 
 
-def describe_incumbent(spec: Spec, certificate: card.Certificate | None) -> Incumbent | None:
-    if not ((given := spec.incumbent) and certificate):
+def describe_incumbent(model: Model, certificate: card.Certificate | None) -> Incumbent | None:
+    spec = model.spec
+    if not ((given := spec.incumbent) and spec.bands and certificate):
         return None
+    by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
     return Incumbent(
         given.scorecard,
         given.score_column,
-        given.max_disagreement,
+        given.total_bound,
+        {label: limit for label, limit in by_band.items() if limit},
+        tuple(label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands),
+        model.certificate_failed,
         given.confidence,
         certificate.is_exact,
         certificate.uses,
@@ -100,4 +109,5 @@ def describe_agreement(spec: Spec, counted: card.Agreement) -> Agreement:
             column: tuple(Group(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups)
             for column, groups in counted.groups.items()
         },
+        wrongly_given=dict(zip(labels, counted.wrongly_given, strict=True)),
     )

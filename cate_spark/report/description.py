@@ -216,7 +216,7 @@ def describe(model: Model, card: ModelCard) -> Description:
         gain_unit=model.policy.unit,
         notes=(*card.notes, *_cautions(model, card)),
         bands=asdict(spec.bands) if spec.bands else None,
-        incumbent=describe_incumbent(spec, card.certificate),
+        incumbent=describe_incumbent(model, card.certificate),
         exploring=_exploring(model, card),
         decisions=decisions,
         approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(classes) == 2),

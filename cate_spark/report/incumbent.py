@@ -19,7 +19,7 @@ def evaluation_answer(evaluation: IncumbentEvaluation) -> list[str]:
     """The headline, and then what the interval shows of the bound."""
     spec, (low, high) = evaluation.model.spec, evaluation.interval
     assert spec.incumbent
-    found, limit = describe_agreement(spec, evaluation.agreement), spec.incumbent.max_disagreement
+    found, limit = describe_agreement(spec, evaluation.agreement), spec.incumbent.total_bound
     tested = f"On {count(evaluation.records, 'test record')}, "
     if not limit and not found.disagreements:
         verdict = tested + "no decision differed from the incumbent's, and in this mode none can."
@@ -32,12 +32,13 @@ def evaluation_answer(evaluation: IncumbentEvaluation) -> list[str]:
         elif found.disagreement > limit:
             shows = "are above the bound of {}, though by no more than chance could explain"
         verdict = (
-            f"{tested}{percent(found.disagreement)} of the final decisions differed from the incumbent's (95% "
+            f"{tested}{percent(found.disagreement)} got a final decision other than the incumbent's (95% "
             f"interval {percent(low)} to {percent(high)}). These records {shows.format(stated_percent(limit))}."
         )
     return [
         f"{wording.saving(found)}.",
         verdict,
+        *wording.wrong_decisions(found, spec.incumbent.max_disagreement),
         *wording.incomplete(found),
         *case.sentences(evaluation.case),
     ]

@@ -40,26 +40,45 @@ def saving(agreement: Agreement) -> str:
 
 
 def promise(incumbent: Incumbent) -> str:
+    if incumbent.certificate_failed:
+        return (
+            "Explored records have shown that the certificate no longer holds, so this version now decides only by "
+            "bounds and full scores. Train again on recent applicants."
+        )
     if incumbent.never_disagrees:
         return "No decision can differ from the incumbent's."
-    return (
-        f"At most {stated_percent(incumbent.max_disagreement)} of final decisions differ from the incumbent's, "
-        f"at {stated_percent(incumbent.confidence)} confidence."
-    )
+    bounds = [
+        f"{stated_percent(limit)} wrongly get {label}" for label, limit in incumbent.bounds.items()
+    ] or [f"{stated_percent(incumbent.max_disagreement)} get a decision other than the incumbent's"]
+    confidence = stated_percent(incumbent.confidence)
+    sentence = f"Of all records, at most {' and at most '.join(bounds)}, at {confidence} confidence."
+    if never := " or ".join(incumbent.never_estimated):
+        sentence += f" Nobody wrongly gets {never}: a record with that estimate buys the rest of its data."
+    return sentence
 
 
 def certificate(incumbent: Incumbent) -> str:
-    found, uses = incumbent.agreement, incumbent.certificate_uses
+    found, others = incumbent.agreement, incumbent.certificate_uses - 1
     evidence = (
-        f"Of {count(found.records, 'record')} that were kept out of the fitting, {found.disagreements:,} "
-        f"differed ({percent(found.disagreement)})."
+        f"Of {count(found.records + found.incomplete, 'record')} that were kept out of the fitting, "
+        f"{found.disagreements:,} differed ({percent(found.disagreement)})."
     )
-    if uses == 1 or incumbent.never_disagrees:
-        return evidence + " They have been used once." * (not incumbent.never_disagrees)
+    if incumbent.never_disagrees:
+        return evidence
+    if not others:
+        return f"{evidence} These records have certified no other version."
     return (
-        f"{evidence} They have been used {uses} times: choosing among versions by their results weakens the "
-        "certificate, and new history restores it."
+        f"{evidence} These records have been used {others + 1} times to certify a version. Choosing among versions by "
+        "their results weakens the certificate, and new history restores it."
     )
+
+
+def wrong_decisions(agreement: Agreement, bounds: float | dict[str, float]) -> list[str]:
+    """A sentence for each decision that has a bound of its own."""
+    return [
+        f"{percent(agreement.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(limit)}."
+        for label, limit in (bounds.items() if isinstance(bounds, dict) else ())
+    ]
 
 
 def incomplete(agreement: Agreement) -> list[str]:

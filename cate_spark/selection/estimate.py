@@ -11,7 +11,6 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.features.charges import charges
 from cate_spark.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
-from cate_spark.policy.required import with_required
 from cate_spark.policy.routing import Route, route
 from cate_spark.selection.losses import BasketLosses, outputs_by_basket
 
@@ -48,9 +47,7 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
             return losses.objective.routing_scores(outputs(records, path))
 
         taken = route(policy, quotes, segment, losses.exposure, scores, None)
-        bought = (
-            with_required(prices, losses.objective, outputs, taken.path)[0] if prices.reserved else taken.path
-        )
+        bought = losses.final_holdings(predict, taken.path)[0] if losses.adds_purchases else taken.path
         return *_mean_and_ceiling(charges(prices, batch, bought), losses.shares), taken
 
     out_of_fold, live = simulate(predictions.predict), simulate(predictions.predict_live)

@@ -14,6 +14,7 @@ from cate_spark.features.charges import prices_for
 from cate_spark.features.sample import Sample
 from cate_spark.policy import Basket, by_basket
 from cate_spark.policy.objectives import objective_for
+from cate_spark.policy.objectives.disagreement import Disagreement
 from cate_spark.policy.required import with_required
 from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.spec import Spec
@@ -56,11 +57,12 @@ def outputs_by_basket(predict: Callable[[Basket], Floats], records: Ints, held: 
 class BasketLosses:
     """The objective's losses on the sample, out of fold, for each unit of exposure.
 
-    A record that stops on a basket is decided only once it holds what `required_for` asks of it too.
+    A record that stops on a basket is decided only once it holds what `required_for` asks of it too. With an
+    incumbent, a record whose band may not be estimated buys the `completion`, which is all that the full score needs.
     """
 
-    def __init__(self, spec: Spec, predictions: BasketPredictions) -> None:
-        sample = predictions.sample
+    def __init__(self, spec: Spec, predictions: BasketPredictions, completion: Basket = ()) -> None:
+        sample, self.completion = predictions.sample, completion
         self.objective, self.predictions, self.prices = (
             objective_for(spec),
             predictions,
@@ -102,8 +104,22 @@ class BasketLosses:
         """[record], as expected at these prices."""
         return prices.bill(self._stopping(basket)[0])
 
+    @property
+    def adds_purchases(self) -> bool:
+        """Whether a record may have to buy more after its plan has stopped."""
+        return bool(self.prices.reserved or self.completion)
+
+    def final_holdings(self, predict: Callable[[Basket], Floats], held: Flags) -> tuple[Flags, Floats]:
+        """What each record holds in the end if its plan stops on these [product, record], and its outputs then."""
+        finish = partial(with_required, self.prices, self.objective, partial(outputs_by_basket, predict))
+        held, outputs = finish(held)
+        if not (self.completion and isinstance(self.objective, Disagreement)):
+            return held, outputs
+        held[list(self.completion)] |= self.objective.needs_more_data(outputs)
+        return finish(held)
+
     def mean_bill(self, basket: Basket) -> float:
-        if not self.prices.reserved:
+        if not self.adds_purchases:
             return self.prices.cost(basket)
         return float(self.bills(basket, self.prices) @ self.shares)
 
@@ -133,6 +149,4 @@ class BasketLosses:
         """What each record holds in the end, and its outputs then."""
         held, predict = np.zeros_like(self.predictions.sample.batch.held), self.predictions.predict
         held[list(basket)] = True
-        if not self.prices.reserved:
-            return held, predict(basket)
-        return with_required(self.prices, self.objective, partial(outputs_by_basket, predict), held)
+        return self.final_holdings(predict, held) if self.adds_purchases else (held, predict(basket))

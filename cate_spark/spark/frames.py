@@ -1,4 +1,4 @@
-"""A model on Spark DataFrames, with no ledger or rules: what `local.py` is for pandas."""
+"""A model on Spark DataFrames, under its rules and with no ledger: what `local.py` is for pandas."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Cells, Encoded, RowErrors
+from cate_spark.features.encoder import Cells, RowErrors
 from cate_spark.model import Model
-from cate_spark.model.decide import decide
-from cate_spark.model.results import nest, plan_columns, prediction_columns
+from cate_spark.model.decide import Decisions
+from cate_spark.model.results import nest, prediction_columns
+from cate_spark.orders.cap import Limits, queue_of
+from cate_spark.orders.without_ledger import RuledModel
 from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.cap import QUEUE, limits_within, queued
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.shipping import ship_package
@@ -27,43 +30,56 @@ REJECTED = "rejected"
 
 def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
     """Every row, with its own columns as c0..cN and then its predictions. A refused row's are null."""
-    ship_package(frame.sparkSession)
-    spec = model.spec
-    found = require_names(spec.free_columns, frame.columns, "The DataFrame")
-    found |= match_names(spec.optional_columns, frame.columns)
-    positions = {name: frame.columns.index(spelling) for name, spelling in found.items()}
+    ruled = _ruled(model, frame)
+    positions = {name: list(ruled.columns).index(spelling) for name, spelling in ruled.inputs.items()}
     frame = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
     def predict(batches: Batches) -> Batches:
         for arrow in batches:
             cells = {name: arrow.column(position) for name, position in positions.items()}
-            batch, row_errors = _accept(model, cells, RowErrors(len(arrow)), strict)
+            decisions = _decide(ruled, cells, row_errors := RowErrors(len(arrow)), strict)
             spread = pa.array(np.cumsum(~row_errors.refused) - 1, mask=row_errors.refused)
-            added = {name: column.take(spread) for name, column in _predictions(model, batch).items()}
+            added = {name: column.take(spread) for name, column in _predictions(model, decisions).items()}
             added["status"] = added["status"].fill_null(REJECTED)
             yield pa.record_batch([*arrow.columns, *added.values()], [*arrow.schema.names, *added])
 
-    added = _schema(_predictions(model, _nobody(model)))
+    added = _schema(_predictions(model, _of_nobody(ruled)))
     return frame.mapInArrow(predict, T.StructType([*frame.schema, *added]))
 
 
 def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
-    """A row for each product that a record wants and does not hold."""
-    records, names = _records(model, frame)
+    """A row for each product that a record wants and does not hold. With a cap, the records are first queued."""
+    ruled = _ruled(model, frame)
+    records, names = _records(ruled, frame)
+    example = ruled.plan_columns(_of_nobody(ruled), np.zeros(0, bool))
+
+    def decided(arrow: pa.RecordBatch) -> tuple[pa.RecordBatch, Decisions]:
+        decisions = _decide(ruled, named_cells(arrow, names), row_errors := _problems(arrow), strict)
+        return arrow.select(["id", "key"]).filter(pa.array(~row_errors.refused)), decisions
+
+    def queue(batches: Batches) -> Batches:
+        return queued(queue_of(decisions, rows["key"]) for rows, decisions in map(decided, batches))
+
+    cap = model.controls.nightly_cap
+    limits = Limits({}) if cap is None else limits_within(cap, records.mapInArrow(queue, QUEUE))
 
     def plan(batches: Batches) -> Batches:
-        for arrow in batches:
-            batch, row_errors = _accept(model, named_cells(arrow, names), _problems(arrow), strict)
-            decisions = decide(model, batch)
-            ids = arrow["id"].filter(pa.array(~row_errors.refused)).take(decisions.lines.record)
-            yield pa.RecordBatch.from_pydict({"id": ids, **plan_columns(model, decisions)})
+        for rows, decisions in map(decided, batches):
+            deferred = (
+                limits.defers(queue_of(decisions, rows["key"]))
+                if limits.first_out
+                else np.zeros(len(rows), bool)
+            )
+            columns = ruled.plan_columns(decisions, deferred)
+            yield pa.RecordBatch.from_pydict({"id": rows["id"].take(decisions.lines.record), **columns})
 
-    return _map(records, plan, plan_columns(model, decide(model, _nobody(model))), model)
+    return _map(records, plan, example, model)
 
 
 def rejects(model: Model, frame: DataFrame) -> DataFrame:
     """The rows that `plans` refuses, with the column and the cause."""
-    records, names = _records(model, frame)
+    ruled = _ruled(model, frame)
+    records, names = _records(ruled, frame)
 
     def explain(reasons: Sequence[tuple[str | None, str]]) -> dict[str, pa.Array]:
         return {
@@ -73,17 +89,28 @@ def rejects(model: Model, frame: DataFrame) -> DataFrame:
 
     def refuse(batches: Batches) -> Batches:
         for arrow in batches:
-            _, row_errors = model.encoder.encode(named_cells(arrow, names), row_errors=_problems(arrow))
+            ruled.decide(named_cells(arrow, names), row_errors := _problems(arrow))
             ids = arrow["id"].take(pa.array(row_errors.reasons.keys(), pa.int64()))
             yield pa.RecordBatch.from_pydict({"id": ids, **explain(list(row_errors.reasons.values()))})
 
     return _map(records, refuse, explain([]), model)
 
 
-def _records(model: Model, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
+def _ruled(model: Model, frame: DataFrame) -> RuledModel:
     ship_package(frame.sparkSession)
-    table = read_incoming(from_frame(frame), model.spec, rules={}, run_id="", unused=model.encoder.unused)
-    return table.frame.drop("key", "source", "row"), table.names
+    columns = [name.strip() for name in frame.columns]
+    require_names(model.spec.free_columns, columns, "The DataFrame")
+    return RuledModel(model, model.controls, columns)
+
+
+def _records(ruled: RuledModel, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
+    model = ruled.model
+    in_rules = [name for condition in ruled.conditions.values() for name in condition.names]
+    unused = model.encoder.unused.difference(match_names(model.encoder.unused, in_rules))
+    table = read_incoming(
+        from_frame(frame), model.spec, ruled.rules, "", unused, extra=in_rules, answer_rules=False
+    )
+    return table.frame.drop("source", "row"), table.names
 
 
 def _map(
@@ -102,30 +129,29 @@ def _problems(arrow: pa.RecordBatch) -> RowErrors:
     return row_errors
 
 
-def _accept(model: Model, cells: Cells, row_errors: RowErrors, strict: bool) -> tuple[Encoded, RowErrors]:
-    batch, _ = model.encoder.encode(cells, row_errors=row_errors)
-    if not row_errors.reasons:
-        return batch, row_errors
-    if strict:
+def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
+    decisions = ruled.decide(cells, row_errors)
+    if strict and row_errors.reasons:
         column, cause = next(iter(row_errors.reasons.values()))
         raise DataError(
-            f"{column or model.spec.id}: {cause}. `rejects` lists such rows; correct them, or set "
+            f"{column or ruled.model.spec.id}: {cause}. `rejects` lists such rows; correct them, or set "
             "handle_invalid='keep'."
         )
-    return batch.take(np.flatnonzero(~row_errors.refused)), row_errors
+    return decisions
 
 
-def _predictions(model: Model, batch: Encoded) -> dict[str, pa.Array]:
+def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     """Those of predictions/, with every class's probability even if there are but two."""
-    decisions = decide(model, batch)
-    every_class = pa.nulls(len(batch), pa.list_(pa.float64()))
+    size = len(decisions.status)
+    every_class = pa.nulls(size, pa.list_(pa.float64()))
     if not model.spec.incumbent:
-        every_class = nest(pa.array(decisions.probabilities.ravel()), np.full(len(batch), len(model.classes)))
+        every_class = nest(pa.array(decisions.probabilities.ravel()), np.full(size, len(model.classes)))
     return prediction_columns(model, decisions) | {"probabilities": every_class}
 
 
-def _nobody(model: Model) -> Encoded:
-    return model.encoder.encode(dict.fromkeys(model.spec.free_columns, pa.nulls(0)))[0]
+def _of_nobody(ruled: RuledModel) -> Decisions:
+    """The decisions on no records. They show the columns' types, and refuse at once a rule that cannot be answered."""
+    return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
 
 
 def _schema(example: dict[str, pa.Array]) -> T.StructType:

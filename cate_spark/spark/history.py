@@ -21,12 +21,14 @@ from cate_spark.features.label import ONE_CLASS, UNLABELLED, Classes
 from cate_spark.features.purchases import NO_WORDS
 from cate_spark.features.sample import FOLDS, class_quotas
 from cate_spark.io.readers.parts import text_roles
+from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.spec.names import match_names, require_names
+from cate_spark.spec.operations import Rule
 
 DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
@@ -43,16 +45,16 @@ def read_history(
     spec: Spec,
     extra: Sequence[str] = (),
     draws: bool = False,
-    conditions: Mapping[str, str] | None = None,
+    rules: Mapping[int, Rule] = {},
 ) -> History:
     """Two passes: the label alone, then the sample. Ask for `draws` if the history is to be split.
 
     Ids are sampled whole, so the sample shows whether they repeat. Only then is the table shuffled, to drop copies.
     """
     log.info("Sampling %s", source.location)
-    spec, conditions = spec.resolve(source.columns), conditions or {}
+    spec, conditions = spec.resolve(source.columns), rule_conditions(rules)
     needed = [*filter(None, [spec.target]), *spec.free_columns, *spec.priced_columns, *extra]
-    needed += filter(None, [spec.score_column, spec.weight_column, spec.random_sample])
+    needed += filter(None, [spec.score_column, spec.weight, spec.random_sample])
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
     optional += [name for name in KEPT_COLUMNS if name in source.columns]
@@ -101,6 +103,7 @@ def read_history(
         has_ids=bool(id_name),
         copies=copies,
         answers={alias: sampled[alias].to_numpy() for alias in conditions},
+        rules=rules,
         unlabelled_cells=_cells(unlabelled, table) if len(unlabelled) else {},
     )
 

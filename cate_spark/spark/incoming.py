@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
 from cate_spark.io.readers.parts import text_roles
-from cate_spark.policy.rules import rule_conditions
+from cate_spark.policy.rules import dated_columns, rule_conditions
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import Spec
@@ -59,8 +59,7 @@ def read_incoming(
 
 def inputs_of(spec: Spec, rules: dict[int, Rule]) -> list[str]:
     """The columns that scoring reads, besides the id."""
-    dates = [name for p, name in spec.marker_columns("as_of").items() if p in rules and rules[p].max_age_days]
-    return [*spec.free_columns, *spec.optional_columns, *dates]
+    return [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, rules)]
 
 
 def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> list[list[str]]:

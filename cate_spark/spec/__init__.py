@@ -99,9 +99,25 @@ class Incumbent:
 
     scorecard: str | None = None  # where its points table was read from
     score_column: str | None = None
-    max_disagreement: float = 0.01
+    max_disagreement: float | dict[str, float] = (
+        0.01  # for all decisions together, or by the one that we give
+    )
     confidence: float = 0.95
     points: Scorecard | None = field(default=None, compare=False)  # read for training; a night needs no file
+
+    @property
+    def total_bound(self) -> float:
+        """The largest share of the records that may get a wrong decision of any kind."""
+        limit = self.max_disagreement
+        return round(sum(limit.values()), 12) if isinstance(limit, dict) else limit
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The largest share of all records that may wrongly get one of these bands."""
+
+    bands: tuple[int, ...]
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -281,13 +297,40 @@ class Spec:
         )
 
     @property
-    def weight_column(self) -> str | None:
-        """An incumbent's certificate counts each id once, whatever its weight."""
-        return None if self.incumbent else self.weight
+    def bounds(self) -> tuple[Bound, ...]:
+        """What an incumbent's certificate must show. A band that is in no bound is never given by estimate.
 
-    def with_max_disagreement(self, limit: float) -> Spec:
+        A single number leaves out the bands that get reasons, since an estimate's reasons may not be the table's.
+        """
+        if not (self.incumbent and self.bands):
+            return ()
+        limit, labels = self.incumbent.max_disagreement, self.bands.labels
+        if isinstance(limit, dict):
+            return tuple(
+                Bound((band,), limit[label]) for band, label in enumerate(labels) if limit.get(label)
+            )
+        with_reasons = self.explained_decisions if self.reasons else ()
+        bands = tuple(band for band in range(len(labels)) if band not in with_reasons)
+        return (Bound(bands, limit),) if limit and bands else ()
+
+    @property
+    def estimated_bands(self) -> tuple[int, ...]:
+        """The bands that an estimate of the incumbent's score may give."""
+        return tuple(band for bound in self.bounds for band in bound.bands)
+
+    @property
+    def explains_estimates(self) -> bool:
+        """Whether a decision that gets reasons may rest on an estimate."""
+        return bool(self.reasons) and not set(self.estimated_bands).isdisjoint(self.explained_decisions)
+
+    def with_max_disagreement(self, total: float) -> Spec:
+        """The same spec with another total bound. Bounds for each decision keep their proportions."""
         assert self.incumbent
-        return replace(self, incumbent=replace(self.incumbent, max_disagreement=limit))
+        given, before = self.incumbent.max_disagreement, self.incumbent.total_bound
+        if isinstance(given, dict) and before and total:
+            scaled = {label: limit * total / before for label, limit in given.items()}
+            return replace(self, incumbent=replace(self.incumbent, max_disagreement=scaled))
+        return replace(self, incumbent=replace(self.incumbent, max_disagreement=total))
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
         """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""

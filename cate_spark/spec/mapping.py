@@ -7,11 +7,11 @@ from typing import Any
 
 from cate_spark.spec import EVERY_COLUMN, Product, Spec
 from cate_spark.spec.money import UNIT
-from cate_spark.spec.operations import Operations
+from cate_spark.spec.operations import Controls
 
 
-def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, Any]:
-    """The config, in full, that gives this Spec."""
+def to_mapping(spec: Spec, operations: Controls | None = None) -> dict[str, Any]:
+    """The config, in full, that gives this Spec, and these Controls or Operations."""
 
     def money(micros: Any) -> float | None:
         return None if micros is None else micros / UNIT
@@ -54,5 +54,5 @@ def to_mapping(spec: Spec, operations: Operations | None = None) -> dict[str, An
     if operations:
         nightly = dataclasses.asdict(operations)
         mapping["budget"]["nightly"] = money(nightly.pop("nightly_cap"))
-        mapping |= nightly.pop("text") | nightly
+        mapping |= nightly.pop("text", {}) | nightly
     return mapping

@@ -1,8 +1,8 @@
-"""How a night is run: the settings that each run reads afresh, and that no model stores."""
+"""How a night is run. A model version stores the Controls, and each run reads the other settings afresh."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -20,6 +20,7 @@ class Orders:
     pending_days: int = 7
     retries: int = 2
     carry_open: bool = False
+    ledger: bool = True  # false lets a model with no id go on without one
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,28 @@ class Explore:
 
 
 @dataclass(frozen=True)
-class Operations:
-    """Everything that each run reads afresh."""
+class Controls:
+    """The settings that limit what may be ordered. A version stores them, so that no config can leave them out."""
 
-    text: TextFormat = TextFormat()
     nightly_cap: int | None = None
     orders: Orders = Orders()
-    rules: dict[str, Rule] = field(default_factory=dict)
+    rules: dict[str, Rule] = field(default_factory=dict)  # by product
+
+
+@dataclass(frozen=True)
+class Operations(Controls):
+    """All the settings of one run."""
+
+    text: TextFormat = TextFormat()
     gates: Gates = Gates()
     explore: Explore | None = None
     keep_records: bool = False
     publish: dict[str, str] = field(default_factory=dict)  # a catalog name, by the run's table
+
+    @property
+    def controls(self) -> Controls:
+        """The part that a version stores. An outage is tonight's alone, so `available` is left out."""
+        rules = {name: replace(rule, available=True) for name, rule in self.rules.items()}
+        return Controls(
+            self.nightly_cap, self.orders, {n: rule for n, rule in rules.items() if rule != Rule()}
+        )

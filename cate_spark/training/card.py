@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -81,7 +80,7 @@ def new_card(sample: Sample, bought_on: Ints, **fields: Any) -> ModelCard:
             batch.take(np.flatnonzero((bought_on == night).any(axis=0))).histogram(),
         ]
     return ModelCard(
-        version=f"{now:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}",
+        version=f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 16:04x}",  # so that names sort by age
         created=now.isoformat(timespec="seconds"),
         purchase_shares=tuple((bought @ sample.weights / len(sample)).tolist()),
         buyer_bins=sample.batch.holding(bought).histogram(),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from scipy.stats import binom, binomtest
+from scipy.stats import binomtest
 
 import cate_spark
 from cate_spark.config import Config
@@ -19,10 +19,8 @@ from cate_spark.model.score_estimator import full_scores
 from cate_spark.policy.record_state import INELIGIBLE, RecordState
 from cate_spark.report import model_page
 from cate_spark.spec.money import UNIT
-from cate_spark.training.incumbent.certify import fewest_records, upper_bound
 from tests.conftest import ROOT
 from tests.scorecards import (
-    COLUMNS,
     PRICES,
     THREE_BANDS,
     TWO_BANDS,
@@ -30,6 +28,7 @@ from tests.scorecards import (
     bands_of,
     config_of,
     encoded,
+    play,
     scores_of,
     trained,
     write_points,
@@ -53,18 +52,6 @@ def bundle(points):
 
 def local(bundle, folder):
     return cate_spark.load(store(bundle, folder / "model"))
-
-
-def play(model, truth, supply_score=False):
-    """Delivers what is ordered, until nothing is. Gives the predictions, and all the orders."""
-    table, orders = truth[["id", "age", "home"]].assign(debt=np.nan, cash=np.nan, rent=np.nan), []
-    while len(plans := model.plan(table).query("action == 'order'")):
-        orders.append(plans.assign(night=len(orders)))
-        for product, own in plans.groupby("product"):
-            table.loc[table.id.isin(own.id), COLUMNS[product]] = truth[COLUMNS[product]]
-    if supply_score:
-        table["score"] = truth.score.where(table.notna().all(axis=1))
-    return model.predict(table), pd.concat(orders)
 
 
 @pytest.mark.parametrize("library", ["scorecardpy", "optbinning", "optbinning_named"])
@@ -132,32 +119,6 @@ def test_a_column_of_scores_waits_for_the_engine_and_never_overrules_it(tmp_path
     assert (scored.incumbent_score[full] == overridden.score[full]).all()
     assert (scored.decision[full] == np.take(TWO_BANDS["labels"], bands_of(overridden))[full]).all()
     assert (scored.decision[~full] == waiting.decision[~full]).all()
-
-
-@pytest.mark.parametrize("bands", [TWO_BANDS, THREE_BANDS])
-@pytest.mark.parametrize("histories", [8, pytest.param(200, marks=pytest.mark.platform)])
-def test_the_bound_holds_in_95_of_100_histories(points, bands, histories):
-    """Each policy's true disagreement is measured on a large population."""
-    limit = 0.05
-    population, broken, spends = applicants(30_000, seed=10**6), 0, []
-    for seed in range(histories):
-        model = trained(
-            applicants(400, seed), config_of(points, limit, bands=bands, rounds=2, seed=seed)
-        ).model
-        final = simulate(model, encoded(model, population))
-        broken += (final.decision != bands_of(population, bands)).mean() > limit
-        spends.append(model.prices.bill(final.held).mean() / FULL_BILL)
-    print(f"broken in {broken} of {histories}; mean spend {np.mean(spends):.3f}")
-    assert broken <= binom.ppf(0.99, histories, 0.05)
-    assert np.mean(spends) < 0.85
-
-
-def test_the_upper_bound_is_the_exact_binomial_tests():
-    for wrong, records in [(0, 299), (3, 800), (40, 5000)]:
-        reference = binomtest(wrong, records, alternative="less").proportion_ci(0.95).high
-        assert upper_bound(wrong, records, 0.95) == pytest.approx(reference)
-    assert upper_bound(0, 299, 0.95) < 0.01 < upper_bound(0, 298, 0.95)
-    assert fewest_records(0.01, 0.95) == 299
 
 
 @pytest.mark.parametrize("size", [8, 150])
@@ -264,19 +225,24 @@ def test_a_variable_needs_a_source(points):
         trained(HISTORY, config_of(points, observed=["age"]))
 
 
-def test_the_card_opens_with_the_answer_and_counts_the_certificates_uses(points, bundle):
+def test_the_card_opens_with_the_answer(points, bundle):
     bad = np.random.default_rng(0).random(len(HISTORY)) < 0.2
     history = HISTORY.assign(bad=np.where(HISTORY.score >= 520, bad, None), sex="<b>")
     again = trained(history, config_of(points, label="bad", audit_only=["sex"]), bundle)
     found = again.card.certificate.agreement
-    assert (bundle.card.certificate.uses, again.card.certificate.uses) == (1, 2)
     assert found.records == 0.4 * len(HISTORY)
-    assert upper_bound(found.disagreements, found.records, 0.95) <= 0.02
+    assert binomtest(found.disagreements, found.records, 0.02, alternative="less").pvalue <= 0.05
     assert found.with_outcome == ((0, 0), found.decisions[1])
     (group,) = found.groups["sex"]
     assert (group.higher, group.lower) == (found.decisions[0][1], found.decisions[1][0])
     page = model_page(again.model, again.card)
-    for words in ("<h1>Cuts the data bill by", "At most 2% of", "used 2 times", "changed sides", "&lt;b&gt;"):
+    for words in (
+        "<h1>Cuts the data bill by",
+        "at most 2% get",
+        "no other version",
+        "changed sides",
+        "&lt;b&gt;",
+    ):
         assert words in page
 
 

@@ -21,7 +21,7 @@ from cate_spark.io.registry.migrations import MIGRATIONS
 from cate_spark.model import Model, audit, card, score_estimator, scorers
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.trees.forest import Forest
-from cate_spark.spec import scorecard
+from cate_spark.spec import operations, scorecard
 
 # These names and their classes' fields are the stored format: renaming either needs a migration.
 _TYPES: dict[str, Any] = {
@@ -38,6 +38,9 @@ _TYPES: dict[str, Any] = {
     "bin": scorecard.Bin,
     "reasons": spec.Reasons,
     "method": spec.Method,
+    "controls": operations.Controls,
+    "orders": operations.Orders,
+    "rule": operations.Rule,
     "encoder": Encoder,
     "column": Column,
     "classes": Classes,

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from cate_spark.errors import ConfigError, DataError, did_you_mean, listing
 from cate_spark.io.files import Folder
 from cate_spark.io.registry.version import INDEX, StoredBundle, to_files
+from cate_spark.model import Model
 from cate_spark.model.card import ModelBundle
+from cate_spark.spec.operations import Operations
 
 _POINTER = "LIVE"
+_ROLLED_BACK = "ROLLED_BACK"  # the names of newer versions that were live before this one, one to a line
+_FAILED = ".certificate-failed"  # the suffix of a mark beside a version, whose own files never change
 
 
 class ModelStore:
@@ -18,7 +23,11 @@ class ModelStore:
 
     def versions(self) -> list[str]:
         """Oldest first."""
-        names = [name for name in self.folder.names() if name != _POINTER]
+        names = [
+            name
+            for name in self.folder.names()
+            if name not in (_POINTER, _ROLLED_BACK) and not name.endswith(_FAILED)
+        ]
         return [name for name in names if (self.folder / name).has(INDEX)]
 
     def live_version(self) -> str | None:
@@ -36,13 +45,29 @@ class ModelStore:
 
     def promote(self, name: str) -> None:
         self.open(name).model()
+        if newer := [each for each in {*self.rolled_back(), self.live_version() or name} if each > name]:
+            self.folder.write(_ROLLED_BACK, "".join(f"{each}\n" for each in sorted(newer)))
+        elif self.folder.has(_ROLLED_BACK):
+            (self.folder / _ROLLED_BACK).remove()
         self.folder.write(_POINTER, f"{name}\n")
+
+    def rolled_back(self) -> list[str]:
+        """The newer versions that were live until `promote` went back to an older one."""
+        return (
+            self.folder.read(_ROLLED_BACK).decode(errors="replace").split()
+            if self.folder.has(_ROLLED_BACK)
+            else []
+        )
+
+    def mark_certificate_failed(self, name: str, notice: str) -> None:
+        """From now on, whoever opens this version gets a model that gives no estimates."""
+        self.folder.write(name + _FAILED, f"{notice}\n")
 
     def open(self, name: str | None = None) -> Version:
         """The named version, or the live one."""
         wanted = name or self.live_version()
         if wanted and (self.folder / wanted).has(INDEX):
-            return Version(self.folder / wanted, wanted)
+            return Version(self.folder / wanted, wanted, self.folder.has(wanted + _FAILED))
         versions = self.versions()[::-1]
         if not versions:
             raise ConfigError(f"There is no model in {self.folder}. Run `train`, or correct --model.")
@@ -53,9 +78,25 @@ class ModelStore:
 
 
 class Version(StoredBundle):
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: Folder, name: str, certificate_failed: bool = False) -> None:
         super().__init__(
             folder.read, f"The model {folder}", "Restore it, `promote` another version, or train again."
         )
         self.folder = folder
         self.name = name
+        self.certificate_failed = certificate_failed
+
+    def model(self) -> Model:
+        return (
+            replace(super().model(), certificate_failed=True) if self.certificate_failed else super().model()
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """A version, with the settings under which it is to run."""
+
+    version: Version
+    model: Model
+    operations: Operations
+    warnings: tuple[str, ...]

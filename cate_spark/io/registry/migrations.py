@@ -7,6 +7,7 @@ needs none.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,28 @@ def _model_from_1(fields: Fields) -> Fields:
     return fields | {"no_hit_rates": rates[:FREE]}
 
 
+def _agreement_from_2(fields: Fields) -> Fields:
+    """Every record had the same weight."""
+    decisions = np.array(fields["decisions"])
+    wrong = decisions.sum(axis=0) - decisions.diagonal()
+    return fields | {
+        "wrongly_given": tuple((wrong / max(decisions.sum() + fields["incomplete"], 1)).tolist())
+    }
+
+
+def _spec_from_2(fields: Fields) -> Fields:
+    """Where the bands' names did not show which end was the best, the end that got no reasons was."""
+    bands, reasons = fields.get("bands"), fields.get("reasons")
+    if not (bands and reasons) or bands.best_by_name:
+        return fields
+    ends = [label for label in (bands.labels[0], bands.labels[-1]) if label not in reasons.decisions]
+    return fields | {"bands": replace(bands, best=ends[0])} if len(ends) == 1 else fields
+
+
 # By the stored name of the type, and then by the format that is migrated from.
 MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
     "groundwork": {1: _replan_cache_from_1},
     "model": {1: _model_from_1},
+    "agreement": {2: _agreement_from_2},
+    "spec": {2: _spec_from_2},
 }

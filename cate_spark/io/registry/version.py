@@ -51,7 +51,7 @@ class StoredBundle:
         return self._part("card")
 
     def bundle(self) -> ModelBundle:
-        return ModelBundle(*map(self._part, PARTS))
+        return ModelBundle(self.model(), *map(self._part, PARTS[1:]))
 
     def _part(self, part: str) -> Any:
         try:

@@ -29,6 +29,8 @@ class Problem:
         None  # [basket, record]: what `required_for` adds if the record stops there
     )
     unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
+    # Whether the last round is kept for the largest basket, which a record may need wherever it stops.
+    reserves_last_round: bool = False
 
 
 class Induction:
@@ -101,6 +103,8 @@ class Solution:
             values, later = self.final_values(held), self.induction.options[held][1:]
             if rounds > 1 and len(later):
                 values[1:] = self.induction.means(held, [self._value(option, rounds - 1) for option in later])
+            elif self.induction.problem.reserves_last_round:
+                values[1:-1] = np.inf
             self._move_values[held, rounds] = values
         return self._move_values[held, rounds]
 

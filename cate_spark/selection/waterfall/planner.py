@@ -58,7 +58,7 @@ class Planner:
             baskets, rows = list(compress(candidates, allowed)), slice(None) if all(allowed) else allowed
             costs = np.array([prices.cost(basket) for basket in baskets]) / self._unit
             required_costs = unfinished = None
-            if prices.reserved:
+            if losses.adds_purchases:
                 required_costs = (
                     np.array([losses.bills(b, prices) for b in baskets]) / self._unit - costs[:, None]
                 )
@@ -66,7 +66,15 @@ class Planner:
                 unfinished = np.zeros((len(baskets), len(self._edges) + 2))
                 unfinished[:-1, :-1] = np.inf
             return Problem(
-                baskets, costs, basket_losses[rows], bands[rows], blend, rounds, required_costs, unfinished
+                baskets,
+                costs,
+                basket_losses[rows],
+                bands[rows],
+                blend,
+                rounds,
+                required_costs,
+                unfinished,
+                bool(losses.completion),
             )
 
         # Every segment learns from all records, as a price does not change what data tells.

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.classifiers.score_regression import ScoreRegressions
+from cate_spark.errors import listing
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.points import variables_by_column
 from cate_spark.model import Model
 from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
@@ -22,12 +24,25 @@ from cate_spark.model.scorers import Classifier
 from cate_spark.policy import Plan, Policy
 from cate_spark.selection.estimate import NOTHING
 from cate_spark.spec import Method, Spec
-from cate_spark.spec.operations import Gates
+from cate_spark.spec.operations import Gates, Rule
 from cate_spark.training.card import discrimination, new_card
 from cate_spark.training.importance import inputs_of
-from cate_spark.training.incumbent.agreement import Comparison, agreement, audited, read_outcomes
+from cate_spark.training.incumbent.agreement import (
+    Comparison,
+    agreement,
+    audited,
+    read_outcomes,
+    start_under_rules,
+)
 from cate_spark.training.incumbent.certify import certify, reachable_baskets
-from cate_spark.training.incumbent.records import ScoredRecords, check_scores, set_aside, shortlisted
+from cate_spark.training.incumbent.records import (
+    ScoredRecords,
+    check_scores,
+    history_digest,
+    set_aside,
+    shortlisted,
+    untested_if_ineligible,
+)
 from cate_spark.training.past_purchases import past_purchases
 from cate_spark.training.reference import with_reference
 
@@ -40,14 +55,19 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
     assert spec.bands
     fitting, testing = set_aside(history)
     encoder = Encoder.fit(spec, history.where(fitting).cells)
-    limits = check_scores(history, encoder, gates)
+    # A part of a history is a split, and `evaluate` has judged the whole.
+    limits = [] if history.row_filter else check_scores(history, encoder, gates)
     encoder = shortlisted(history, encoder, fitting)
-    fit = ScoredRecords.of(history, encoder, fitting)
+    fit = ScoredRecords.of(history, encoder, fitting).with_full_score()
     test = ScoredRecords.of(history, encoder, testing).one_per_id()
+    usable = ScoredRecords.of(history, encoder).with_full_score()
 
     log.info("Estimating the incumbent's score from each basket, on %s rows", f"{len(fit.sample):,}")
-    regressions = ScoreRegressions(fit.sample, ScoreBounds.of(encoder), spec.seed)
-    if stored and stored.replan_cache.sample_digest == fit.digest:
+    # Reasons name the table's variables, so an estimate that gets reasons may rest on nothing else.
+    variables = variables_by_column(spec)
+    inputs = np.array([column.name in variables or not spec.explains_estimates for column in encoder.columns])
+    regressions = ScoreRegressions(fit.sample, ScoreBounds.of(encoder), spec.seed, inputs)
+    if stored and stored.replan_cache.sample_digest == fit.digest(inputs):
         _restore(regressions, stored.replan_cache)
     blank = Model(
         encoder=encoder,
@@ -60,21 +80,26 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         no_hit_rates=fit.sample.no_hit_rates,
     )
 
+    blank, reference = with_reference(blank, usable.sample)
+    untested = untested_if_ineligible(history, encoder)
+
     def model_for(plan: Plan) -> Model:
         estimator = regressions.estimator(reachable_baskets(plan, blank.prices))
-        return replace(
-            blank, policy=Policy((plan,), (1.0,), blank.objective.unit), classifier=_classifier(estimator)
-        )
+        classifier = replace(blank.classifier, scorer=replace(estimator, untested_if_ineligible=untested))
+        return replace(blank, policy=Policy((plan,), (1.0,), blank.objective.unit), classifier=classifier)
 
-    certified = certify(spec, regressions, model_for, test.sample)
-    usable = ScoredRecords.of(history, encoder)
-    model, reference = with_reference(certified.model, usable.sample)
-    final, bought_on = simulate_nights(model, test.sample.batch)
-    before, digest = stored.card.certificate if stored else None, test.ids_digest(history)
-    uses = before.uses if before and before.records_digest == digest else 0
-    compared = Comparison.of(model, test, final)
+    certified = certify(spec, regressions, model_for, test.with_full_score().sample)
+    model, start = certified.model, start_under_rules(history, test)
+    final, bought_on = simulate_nights(model, test.sample.batch, start)
+    compared = Comparison.of(model, test, start, final)
     outcomes = read_outcomes(history)
-    certificate = Certificate(agreement(history, compared, outcomes), certified.is_exact, digest, uses + 1)
+    certificate = Certificate(
+        agreement(history, compared, outcomes),
+        certified.is_exact,
+        test.ids_digest(history),
+        1,
+        history_digest(history),
+    )
 
     rows = _rows(history, usable, len(spec.bands.labels))
     card = new_card(
@@ -85,17 +110,20 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         clusters=(ClusterProfile(rows.by_class, ()),),
         quality={
             "nothing": Quality(0.0),
-            "policy": _quality(spec, certificate.agreement.spend, final.outputs[:, 0], outcomes[test.rows]),
+            "policy": _quality(
+                spec, certificate.agreement.spend, final.outputs[:, 0], outcomes[test.rows], compared.weights
+            ),
             "everything": _quality(
                 spec,
                 certificate.agreement.full_bill,
                 full_scores(encoder, test.sample.batch),
                 outcomes[test.rows],
+                compared.weights,
             ),
         },
         calibration=(),
         findings=({}, {}),
-        notes=(*history.notes, *limits, *certified.notes, *_notes(model)),
+        notes=(*history.notes, *limits, *certified.notes, *_notes(spec, untested, history.rules)),
         certificate=certificate,
         inputs=inputs_of(model, usable.sample.batch),
         audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
@@ -103,14 +131,18 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         past_purchases=past_purchases(history, encoder),
     )
     every_regression = _classifier(regressions.estimator(regressions.fitted))
-    return ModelBundle(model, card, ReplanCache(fit.digest, (), (every_regression,), regressions.tables))
+    return ModelBundle(
+        model, card, ReplanCache(fit.digest(inputs), (), (every_regression,), regressions.tables)
+    )
 
 
-def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints) -> Quality:
+def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: Floats) -> Quality:
     known = (outcomes != UNLABELLED) & ~np.isnan(scores)
     if len(np.unique(outcomes[known])) < 2:
         return Quality(spend)
-    auc, ks = discrimination(outcomes[known] == 1, scores[known] * (1 if spec.higher_is_worse else -1))
+    auc, ks = discrimination(
+        outcomes[known] == 1, scores[known] * (1 if spec.higher_is_worse else -1), weights[known]
+    )
     return Quality(spend, auc, ks=ks)
 
 
@@ -132,9 +164,11 @@ def _rows(history: History, usable: ScoredRecords, bands: int) -> Rows:
     return Rows(tuple(by_band.tolist()), 0, left_out, len(usable.sample))
 
 
-def _notes(model: Model) -> Iterator[str]:
-    spec = model.spec
+def _notes(spec: Spec, untested: tuple[int, ...], rules: Mapping[int, Rule]) -> Iterator[str]:
     if spec.classifier != Method("boosting") or spec.clusters not in ("auto", 1):
         yield "With an incumbent, `classifier` and `clusters` have no effect."
-    if spec.weight:
-        yield "With an incumbent, `weight` has no effect: the certificate counts each id once."
+    if names := [spec.products[product].name for product in untested if product in rules]:
+        yield (
+            f"The history lacks {listing(names)} for ineligible records, so no estimate could be tested on them. "
+            "Such a record is decided only where the missing points cannot change its band."
+        )

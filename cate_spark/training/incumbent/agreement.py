@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.errors import DataError
 from cate_spark.features.charges import charges
 from cate_spark.features.groups import groups_of
@@ -17,8 +17,11 @@ from cate_spark.features.label import UNLABELLED, Classes
 from cate_spark.model import Model
 from cate_spark.model.card import Agreement, GroupAgreement
 from cate_spark.model.certified_path import DECIDED_BY, INCUMBENT, UNDECIDED
-from cate_spark.model.decide import FINAL, Decisions
+from cate_spark.model.decide import FINAL, Decisions, empty_handed
 from cate_spark.model.score_estimator import ScoreBounds
+from cate_spark.policy.objectives.disagreement import NO_DECISION
+from cate_spark.policy.record_state import RecordState, is_blocked
+from cate_spark.policy.rules import apply_rules
 from cate_spark.spec.money import UNIT
 from cate_spark.training.audit import Audited, Treated
 from cate_spark.training.incumbent.records import ScoredRecords
@@ -31,7 +34,8 @@ class Comparison:
     """Each array has an entry for each record."""
 
     rows: Ints  # in the history's sample
-    theirs: Ints  # the band
+    weights: Floats
+    theirs: Ints  # the band, or NO_DECISION where a rule kept the incumbent from deciding
     ours: Ints
     decided_by: Ints  # UNDECIDED where the record is incomplete
     products: Ints  # how many were bought
@@ -40,18 +44,21 @@ class Comparison:
     full_bill: Ints
 
     @classmethod
-    def of(
-        cls, model: Model, records: ScoredRecords, final: Decisions, required: Flags | bool = False
-    ) -> Comparison:
-        """`required` is what rules make each record buy."""
+    def of(cls, model: Model, records: ScoredRecords, start: RecordState, final: Decisions) -> Comparison:
+        """The comparison of the `final` decisions. `start` is the records' state under the rules, before buying."""
         assert final.decided_by is not None
-        prices, theirs = model.prices, records.sample.labels
-        everything = ScoreBounds.of(model.encoder).needed[:, None] | prices.required_for[:, theirs] | required
+        prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
+        # Without a full score a record is final only by the bounds, which cannot be wrong.
+        theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
+        wanted = ScoreBounds.of(model.encoder).needed[:, None] | start.required
+        wanted |= prices.required_for[:, theirs] & (theirs != NO_DECISION)
+        everything = wanted & ~is_blocked(start.standing)
         return cls(
             rows=records.rows,
+            weights=records.sample.weights,
             theirs=theirs,
             ours=final.decision,
-            decided_by=np.where(final.status == FINAL, final.decided_by, UNDECIDED),
+            decided_by=np.where(is_final, final.decided_by, UNDECIDED),
             products=final.held.sum(axis=0),
             bill=charges(prices, records.sample.batch, final.held),
             full_products=everything.sum(axis=0),
@@ -63,16 +70,24 @@ class Comparison:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def buying_everything(self) -> Comparison:
-        decided_by = np.full_like(self.decided_by, INCUMBENT)
+        decided_by = np.where(self.theirs == NO_DECISION, UNDECIDED, INCUMBENT)
         return replace(
             self, ours=self.theirs, decided_by=decided_by, products=self.full_products, bill=self.full_bill
         )
 
     @property
-    def disagreement(self) -> float:
-        """Among the final decisions."""
-        is_final = self.decided_by != UNDECIDED
-        return float((is_final & (self.ours != self.theirs)).sum() / max(is_final.sum(), 1))
+    def is_wrong(self) -> Flags:
+        """Whether each record got a final decision other than the incumbent's."""
+        return (self.decided_by != UNDECIDED) & (self.ours != self.theirs)
+
+    def mean(self, values: np.ndarray) -> float:
+        return float(np.average(values, weights=self.weights))
+
+
+def start_under_rules(history: History, records: ScoredRecords) -> RecordState:
+    """The state of these records before anything is bought, with the history's rules applied."""
+    start = empty_handed(history.spec, records.sample.batch)
+    return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 
 def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreement:
@@ -87,7 +102,7 @@ def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreeme
     def group(name: str, members: Flags) -> GroupAgreement:
         moves, spend = (
             (compared.ours - compared.theirs)[members & is_final],
-            float(compared.bill[members].mean()),
+            float(np.average(compared.bill[members], weights=compared.weights[members])),
         )
         return GroupAgreement(name, len(moves), spend, int((moves > 0).sum()), int((moves < 0).sum()))
 
@@ -97,8 +112,11 @@ def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreeme
         positive=table(outcomes[compared.rows] == 1) if has_outcomes else None,
         incomplete=int((~is_final).sum()),
         decided_by={name: int((compared.decided_by == code).sum()) for code, name in enumerate(DECIDED_BY)},
-        spend=float(compared.bill.mean()),
-        full_bill=float(compared.full_bill.mean()),
+        spend=compared.mean(compared.bill),
+        full_bill=compared.mean(compared.full_bill),
+        wrongly_given=tuple(
+            compared.mean(compared.is_wrong & (compared.ours == band)) for band in range(bands)
+        ),
         groups={
             name: tuple(group(*each) for each in groups_of(spec, name, cells))
             for name, cells in history.audited(compared.rows).items()
@@ -107,17 +125,18 @@ def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreeme
 
 
 def audited(history: History, compared: Comparison, outcomes: Ints) -> Audited:
-    ones = np.ones(len(compared.rows))
     ways = (
         Treated(
             each.bill / UNIT,
             np.sign(each.products),
             np.where(each.decided_by == UNDECIDED, -1, each.ours),
-            ones,
+            compared.weights,
         )
         for each in (compared, compared.buying_everything())
     )
-    return Audited(history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], ones, *ways)
+    return Audited(
+        history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], compared.weights, *ways
+    )
 
 
 def read_outcomes(history: History) -> Ints:

@@ -2,6 +2,7 @@
 
 This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The policies, dearest first, are chosen
 without those records, and the walk stops at the first that fails. So all the tests together err no more than one.
+A policy passes only if it passes the test of every bound, so several bounds cost no confidence either.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from scipy.stats import beta
 
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.classifiers.score_regression import ScoreRegressions
-from cate_spark.errors import BudgetError
+from cate_spark.errors import BudgetError, listing
 from cate_spark.features.charges import prices_for
 from cate_spark.features.sample import Sample
 from cate_spark.model import Model
@@ -27,16 +28,16 @@ from cate_spark.selection.estimate import PlanEstimate, estimate_plan
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.score_information import ScoreInformation
 from cate_spark.selection.waterfall.planner import Options, Planner
-from cate_spark.spec import Incumbent, Spec
+from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
+from cate_spark.training.incumbent.confidence import fewest_records, upper_bound
 
 # Shadow prices, in disagreement for the full bill.
 _LADDER = np.geomspace(1e-5, 10, 150)
 _FIRST_PRICE = 0.2  # of max_disagreement; a lower price buys nearly everything
 _LEAST_SAVING = 0.002  # of the full bill, from one policy to the next
-_AMPLE_DISAGREEMENTS = (
-    10  # where the bound allows fewer on the certificate's records, more records would save much
-)
+_AMPLE_DISAGREEMENTS = 10  # where a bound allows fewer on the test records, more records would save much
+_USUAL_LIMIT = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -51,37 +52,36 @@ class Certified:
 def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
 ) -> Certified:
+    """The cheapest certified policy. It is tested without `rules`, which can only take estimates away."""
     assert spec.incumbent
-    limit, confidence = spec.incumbent.max_disagreement, spec.incumbent.confidence
-    plans = _Plans(spec, regressions)
+    plans, confidence = _Plans(spec, regressions), spec.incumbent.confidence
     exact = plans.exact()
-    best, bound = exact, 1.0
-    if not exact or len(test) >= fewest_records(limit, confidence):
+    # The weights of both parts are relative to the mean of their own part.
+    heaviest = max(test.weights.max(), regressions.sample.weights.max())
+    # With no exact plan, this finds the least bound that the budgets would allow.
+    bounds = spec.bounds or spec.with_max_disagreement(_USUAL_LIMIT).bounds
+
+    def certifiable(is_wrong: Flags, bands: Ints) -> Floats:
+        """[bound]: the least limit that the test records would pass."""
+        wrong_in = (is_wrong & np.isin(bands, bound.bands) for bound in bounds)
+        return np.array([upper_bound(wrong, test.weights, confidence, heaviest) for wrong in wrong_in])
+
+    limits = np.array([bound.limit if spec.bounds else 0 for bound in bounds])
+    best, least = exact, None
+    if not exact or (spec.bounds and (certifiable(np.zeros(len(test), bool), test.labels) <= limits).all()):
         log.info("Certifying on %s records that were set aside", f"{len(test):,}")
         for plan in plans.dearest_first():
             final = simulate(model_for(plan), test.batch)
-            differs = (final.decision != test.labels)[final.status == FINAL]
-            if (bound := upper_bound(int(differs.sum()), len(differs), confidence)) > limit:
+            least = certifiable((final.decision != test.labels) & (final.status == FINAL), final.decision)
+            if (least > limits).any():
                 break
             if not best or plan.spend < best.spend:
                 best = plan
     if not best:
-        raise BudgetError(_ruled_out(spec.incumbent, bound, len(test)))
-    return Certified(model_for(best), best is exact, tuple(_notes(spec.incumbent, best is exact, len(test))))
-
-
-def upper_bound(disagreements: int, records: int, confidence: float) -> float:
-    """Clopper and Pearson's. It is within a limit just when the exact binomial test rejects that limit."""
-    return (
-        1.0
-        if disagreements == records
-        else float(beta.ppf(confidence, disagreements + 1, records - disagreements))
+        raise BudgetError(_ruled_out(spec, least, len(test)))
+    return Certified(
+        model_for(best), best is exact, tuple(_notes(spec, best is exact, test.weights / heaviest))
     )
-
-
-def fewest_records(limit: float, confidence: float) -> float:
-    """On fewer, even a policy that never disagrees fails the test."""
-    return math.ceil(math.log(1 - confidence) / math.log1p(-limit)) if limit else math.inf
 
 
 def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
@@ -115,17 +115,26 @@ class _Plans:
         """The cheapest that never disagrees. With no points table, that is to buy everything."""
         if not self._prices.allows(self._everything):
             return None
-        if self._spec.scorecard:
-            estimate = self._planner(0.0).plan_at(1 / self._full_bill)
+        spec = self._spec.with_max_disagreement(0.0)
+        if spec.scorecard:
+            estimate = self._planner(spec).plan_at(1 / self._full_bill)
         else:
-            estimate = estimate_plan(Plan.fixed(self._everything, 0, 1).nodes, self._losses(0.0))
+            estimate = estimate_plan(
+                Plan.fixed(self._everything, 0, 1).nodes, BasketLosses(spec, self._regressions)
+            )
         return estimate.plan if self._fits(estimate) else None
 
     def dearest_first(self) -> Iterator[Plan]:
-        assert self._spec.incumbent
-        limit = self._spec.incumbent.max_disagreement
-        planner, spend = self._planner(limit or Incumbent.max_disagreement), math.inf
-        for price in _LADDER[np.searchsorted(_LADDER, _FIRST_PRICE * limit) :]:
+        spec = self._spec if self._spec.bounds else self._spec.with_max_disagreement(_USUAL_LIMIT)
+        assert spec.bands
+        has_every_band = len(spec.estimated_bands) == len(spec.bands.labels)
+        can_complete = self._prices.allows(self._everything)
+        if not (spec.bounds and (has_every_band or can_complete)):
+            return
+        completes = can_complete and (spec.explains_estimates or not has_every_band)
+        planner, spend = self._planner(spec, self._everything if completes else ()), math.inf
+        first_price = _FIRST_PRICE * max((bound.limit for bound in self._spec.bounds), default=0)
+        for price in _LADDER[np.searchsorted(_LADDER, first_price) :]:
             estimate = planner.plan_at(price / self._full_bill)
             if self._fits(estimate) and estimate.plan.spend < spend - _LEAST_SAVING * self._full_bill:
                 spend = estimate.plan.spend
@@ -134,48 +143,63 @@ class _Plans:
     def _fits(self, estimate: PlanEstimate) -> bool:
         return estimate.fits(self._prices.budget.average)
 
-    def _losses(self, limit: float) -> BasketLosses:
-        return BasketLosses(self._spec.with_max_disagreement(limit), self._regressions)
-
-    def _planner(self, limit: float) -> Planner:
+    def _planner(self, spec: Spec, completion: Basket = ()) -> Planner:
+        losses = BasketLosses(spec, self._regressions, completion)
         # A fallback would be a path that was never certified.
-        return Planner(
-            self._losses(limit), self._candidates, self._spec.rounds, self._options, "none", not limit
-        )
+        return Planner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
 
 
-def _notes(incumbent: Incumbent, is_exact: bool, records: int) -> Iterator[str]:
-    limit = incumbent.max_disagreement
-    if not limit or (not is_exact and records * limit >= _AMPLE_DISAGREEMENTS):
+def _notes(spec: Spec, is_exact: bool, weights: Floats) -> Iterator[str]:
+    """`weights` are the test records', as shares of the heaviest."""
+    assert spec.incumbent
+    if not spec.bounds:
         return
-    fewest = fewest_records(limit, incumbent.confidence)
+    limit, records = min(bound.limit for bound in spec.bounds), len(weights)
     if is_exact:
         buys = (
-            "stops only where no purchase could change the decision"
-            if incumbent.scorecard
-            else "buys everything"
+            "stops only where no purchase could change the decision" if spec.scorecard else "buys everything"
         )
+        fewest = math.ceil(fewest_records(limit, spec.incumbent.confidence) / weights.mean())
         why = (
             f"the test needs {fewest:,} or more" if records < fewest else "no cheaper policy passed the test"
         )
         yield f"This policy {buys}: {records:,} records were set aside to certify {_percent(limit)}, and {why}."
-    if records * limit < _AMPLE_DISAGREEMENTS:
+    if weights.sum() * limit < _AMPLE_DISAGREEMENTS:
         yield (
             f"With {records:,} records to certify on, the policy has to be cautious. More history, or a higher "
             "incumbent.max_disagreement, would lower the bill."
         )
 
 
-def _ruled_out(incumbent: Incumbent, least: float, records: int) -> str:
-    refusal = f"The budgets rule out a disagreement of at most {_percent(incumbent.max_disagreement)}."
-    if least == 1:
+def _ruled_out(spec: Spec, least: Floats | None, records: int) -> str:
+    """`least` has, for each bound, the least limit that the dearest affordable policy could be certified for."""
+    assert spec.incumbent
+    assert spec.bands
+    refusal = f"The budgets rule out a disagreement of at most {_percent(spec.incumbent.total_bound)}."
+    if least is None:
+        if never := [
+            label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands
+        ]:
+            return (
+                f"{refusal} No estimate may give {listing(never)}, and the budgets do not pay for the full scores. "
+                "Raise them, or give each band a bound of its own in incumbent.max_disagreement."
+            )
         return f"{refusal} They leave no policy at all, as required_for costs more. Raise them."
-    digits = 1 - math.floor(math.log10(least))
+    setting = f"{_rounded_up(least.max()):g}"
+    if spec.bounds and isinstance(spec.incumbent.max_disagreement, dict):
+        pairs = zip(spec.bounds, least, strict=True)
+        by_band = (f"{spec.bands.labels[b.bands[0]]}: {max(b.limit, _rounded_up(own)):g}" for b, own in pairs)
+        setting = f"{{{', '.join(by_band)}}}"
     return (
         f"{refusal} The least that can be certified within them, on {records:,} records, is "
-        f"{_percent(rounded := math.ceil(least * 10**digits) / 10**digits)}. Raise the budgets, or set "
-        f"incumbent.max_disagreement to {rounded:g}."
+        f"{_percent(_rounded_up(least.sum()))}. Raise the budgets, or set incumbent.max_disagreement to {setting}."
     )
+
+
+def _rounded_up(share: float) -> float:
+    """To two significant digits."""
+    digits = 1 - math.floor(math.log10(share))
+    return math.ceil(share * 10**digits) / 10**digits
 
 
 def _percent(share: float) -> str:

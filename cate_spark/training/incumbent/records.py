@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.arrays import Ints, scramble
+from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.errors import DataError
+from cate_spark.features.cells import to_levels
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History, RowFilter
 from cate_spark.features.points import variables_by_column
 from cate_spark.features.sample import Sample
-from cate_spark.model.score_estimator import full_scores
+from cate_spark.model.score_estimator import ScoreBounds, full_scores
+from cate_spark.policy.objectives.disagreement import NO_DECISION
 from cate_spark.selection.screening import shortlist
 from cate_spark.spec.operations import Gates
 from cate_spark.training.diagnosis import check_rejects
@@ -27,40 +30,76 @@ _FEWEST_IDS = 5
 
 @dataclass(frozen=True, eq=False)
 class ScoredRecords:
-    """The records of a history that have a full score. Their labels are the incumbent's bands."""
+    """Records of a history, labelled with the incumbent's bands.
+
+    A record that a rule kept from a product has no full score, and so has the label NO_DECISION.
+    """
 
     sample: Sample
     rows: Ints  # where each is in the history's sample
 
     @classmethod
     def of(cls, history: History, encoder: Encoder, part: RowFilter | None = None) -> ScoredRecords:
+        """The records of this part, but for those that lack a full score with no rule to explain it."""
         assert history.spec.bands
         sample, rows = (history.where(part) if part else history).sample(encoder)
         if part:
             rows = np.flatnonzero(part(history.cells, history.draws))[rows]
-        scores = full_scores(encoder, sample.batch)
-        if not len(kept := np.flatnonzero(~np.isnan(scores))):
+        scores, lacking = full_scores(encoder, sample.batch), _lacking(encoder, sample)
+        if np.isnan(scores).all():
             raise DataError(
                 f"Too few rows of {history.location} have the incumbent's full score. Give more history."
             )
-        bands, weights = history.spec.bands.of(scores), np.ones(len(history.spec.bands.labels))
-        return cls(replace(sample, labels=bands, class_weights=weights).take(kept), rows[kept])
+        is_explained = lacking.any(axis=0) & (lacking <= history.ineligible[:, rows]).all(axis=0)
+        bands = np.where(np.isnan(scores), NO_DECISION, history.spec.bands.of(scores))
+        labelled = replace(sample, labels=bands, class_weights=np.ones(len(history.spec.bands.labels)))
+        return cls(labelled, rows).take(np.flatnonzero((bands != NO_DECISION) | is_explained))
+
+    def take(self, records: Ints) -> ScoredRecords:
+        return ScoredRecords(self.sample.take(records), self.rows[records])
+
+    def with_full_score(self) -> ScoredRecords:
+        return self.take(np.flatnonzero(self.sample.labels != NO_DECISION))
 
     def one_per_id(self) -> ScoredRecords:
         """The sample is in a random order, so each id's first row is a uniform draw."""
-        first = np.unique(self.sample.groups)
-        return ScoredRecords(self.sample.take(first), self.rows[first])
+        return self.take(np.unique(self.sample.groups))
 
-    @property
-    def digest(self) -> str:
-        """Of all that the regressions depend on."""
+    def digest(self, inputs: Flags) -> str:
+        """A digest of all that the regressions depend on, if they see these [column]."""
         batch = self.sample.batch
         owners = np.array([(column.product, column.is_category) for column in batch.columns])
-        scores = (each for each in (batch.points, batch.supplied_score) if each is not None)
-        return _digest(owners, batch.codes, batch.without_data, self.sample.groups, *scores)
+        optional = (
+            batch.points,
+            batch.supplied_score,
+            self.sample.row_weights,
+            None if inputs.all() else inputs,
+        )
+        given = (each for each in optional if each is not None)
+        return _digest(owners, batch.codes, batch.without_data, self.sample.groups, *given)
 
     def ids_digest(self, history: History) -> str:
         return _digest(np.sort(history.draws[self.rows]))
+
+
+def history_digest(history: History) -> str:
+    """A digest that is the same for the same records, whatever their order and the seed."""
+    spec, hashes = history.spec, np.zeros(len(history.labels))
+    for name in [spec.id] if spec.id and spec.id in history.cells else sorted(spec.observed):
+        levels = to_levels(history.cells[name])
+        of_levels = np.array([*(zlib.crc32(key.encode()) for key in levels.keys), -1])
+        hashes = scramble(hashes.view(np.int64) ^ of_levels[levels.indices], 0)
+    return _digest(np.sort(hashes))
+
+
+def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...]:
+    """The products that history lacks for ineligible records. Where it cannot tell who was eligible, any may not be."""
+    sample, rows = history.sample(encoder)
+    is_unknown = np.array(
+        [f"eligible{product}" not in history.answers for product in range(len(sample.batch.held))]
+    )
+    kept_out = _lacking(encoder, sample) & (history.ineligible[:, rows] | is_unknown[:, None])
+    return tuple(np.flatnonzero(kept_out.any(axis=1)).tolist())
 
 
 def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
@@ -77,7 +116,10 @@ def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encod
     spec = history.spec
     if len(spec.priced_columns) <= spec.max_columns:
         return encoder
-    sample, variables = ScoredRecords.of(history, encoder, fitting).sample, variables_by_column(spec)
+    sample, variables = (
+        ScoredRecords.of(history, encoder, fitting).with_full_score().sample,
+        variables_by_column(spec),
+    )
     kept = set(shortlist(sample, np.zeros(len(sample), np.intp), spec.max_columns).tolist())
     return replace(
         encoder, columns=tuple(c for i, c in enumerate(encoder.columns) if i in kept or c.name in variables)
@@ -89,6 +131,11 @@ def check_scores(history: History, encoder: Encoder, gates: Gates) -> list[str]:
     check_rejects(history, encoder, gates)
     check_points_table(history, encoder, gates)
     return check_coverage(history, encoder, gates)
+
+
+def _lacking(encoder: Encoder, sample: Sample) -> Flags:
+    """[product, record]: what the full score needs, and the record does not hold."""
+    return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held
 
 
 def _digest(*arrays: np.ndarray) -> str:

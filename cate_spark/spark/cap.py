@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark.nightly.staging import Staged
-from cate_spark.orders.cap import Cell, Limits, fill
+from cate_spark.orders.cap import Cell, Limits
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.tables import Table
+
+QUEUE = "priority int, bill long, tie_break_hash long"
 
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
 
@@ -23,20 +24,19 @@ def with_tie_break_hashes(records: Table) -> Table:
     return records.with_frame(records.frame.withColumn("tie_break_hash", F.xxhash64("key")))
 
 
-def limits_within(money: int, staged: Staged, baskets: Mapping[Cell, int]) -> Limits:
-    short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
-    split = {cell: count for cell, count in short.items() if count}
-    return Limits(
-        dict.fromkeys(short, -(2**63)) | (_first_hashes_out(_queue(staged), split) if split else {})
-    )
+def limits_within(money: int, queue: DataFrame, baskets: Mapping[Cell, int] | None = None) -> Limits:
+    """The limits for a frame of the QUEUE's columns. `baskets` spares a pass, if its cells are counted already."""
+    if baskets is None:
+        baskets = {
+            (priority, bill): n for priority, bill, n in queue.groupBy("priority", "bill").count().collect()
+        }
+    return Limits.within(money, baskets, partial(_first_hashes_out, queue))
 
 
-def _queue(staged: Staged) -> DataFrame:
-    def places(batches: Batches) -> Batches:
-        for batch in batches:
-            yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
-
-    return staged.map(places, "priority int, bill long, tie_break_hash long")
+def queued(batches: Batches) -> Batches:
+    """The QUEUE's columns, of the records that order anything."""
+    for batch in batches:
+        yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
 
 
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:

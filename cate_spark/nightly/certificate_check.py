@@ -1,0 +1,82 @@
+"""The certificate's check on explored records, which is valid however often it is looked at.
+
+The evidence is a mixture of likelihood ratios: of several rates above the bound against the bound itself, from each
+night on which the rate may have risen. While the bound holds, the chance that such a mixture ever reaches 20 is at
+most one in 20 (Ville's inequality).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Ints, logit, sigmoid
+from cate_spark.model import Model
+from cate_spark.model.decide import FINAL, Decisions, simulate
+from cate_spark.model.score_estimator import full_scores
+from cate_spark.spec import Bound
+
+_FAILING_EVIDENCE = 20
+_ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the bound's
+_LIKELY_START = 20  # half of the prior is on a rise before the bound has allowed this many wrong decisions
+_NO_EVIDENCE = -700.0  # a logarithm that JSON can hold
+
+
+@dataclass(frozen=True)
+class CertificateCheck:
+    """All the evidence on one version so far. A manifest and the ledger store these fields."""
+
+    records: int = 0  # explored, and compared with the incumbent
+    differed: int = 0
+    failed: bool = False
+    log_evidence: Sequence[Sequence[float]] = ()  # [bound, rate]
+
+    def after_night(
+        self, bounds: Sequence[Bound], records: int, wrongly_given: Mapping[int, int]
+    ) -> CertificateCheck:
+        """The check with a night's compared `records` added. `wrongly_given` counts the wrong ones by our band."""
+        if not records:
+            return self
+        limits = np.array([[bound.limit] for bound in bounds])
+        wrong = np.array([[sum(wrongly_given.get(band, 0) for band in bound.bands)] for bound in bounds])
+        rates = sigmoid(logit(limits) + np.log(_ODDS_RATIOS))
+        log_ratios = wrong * np.log(rates / limits) + (records - wrong) * np.log((1 - rates) / (1 - limits))
+        later = [1 / (1 + seen * limits / _LIKELY_START) for seen in (self.records, self.records + records)]
+        earlier = np.array(self.log_evidence or _NO_EVIDENCE)
+        logs = (np.logaddexp(earlier, np.log(later[0] - later[1])) + log_ratios).clip(
+            _NO_EVIDENCE, -_NO_EVIDENCE
+        )
+        failed = self.failed or bool(np.exp(logs).mean() >= _FAILING_EVIDENCE)
+        differed = self.differed + int(wrong.sum())
+        return CertificateCheck(self.records + records, differed, failed, logs.round(9).tolist())
+
+    @classmethod
+    def stored(cls, fields: Mapping[str, Any] | None) -> CertificateCheck:
+        return cls(**fields or {})
+
+
+def compare_explored(model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
+    """Which of the `is_new` explored records now have a full score, and the bands that the policy alone wrongly gives.
+
+    Each is played from nothing and without rules, as the certificate's own records were.
+    """
+    assert model.spec.bands
+    records = np.flatnonzero(is_new)
+    scores = full_scores(model.encoder, decisions.batch.take(records))
+    records, scores = records[~np.isnan(scores)], scores[~np.isnan(scores)]
+    alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
+    return records, alone.decision[(alone.status == FINAL) & (alone.decision != model.spec.bands.of(scores))]
+
+
+def failure_notice(version: str, check: CertificateCheck) -> str:
+    """What a night says while its version may not estimate."""
+    evidence = (
+        f": {check.differed:,} of {check.records:,} would have got another decision" if check.failed else ""
+    )
+    return (
+        f"The certificate of version {version} has failed on explored records{evidence}. The version now decides only "
+        "by bounds and full scores, and so buys more. Train again on recent applicants."
+    )
