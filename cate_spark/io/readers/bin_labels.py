@@ -52,7 +52,8 @@ def read_number(text: str, decimal: str | None, typed: bool = False) -> float | 
     text = text.strip().replace("−", "-")
     if infinity := _INFINITY.fullmatch(text):
         return float(f"{infinity[1]}inf")
-    if not typed and decimal != "," and re.fullmatch(PLAIN_NUMBER, text):
+    is_unambiguous = "." not in text or not (typed or decimal == ",")
+    if is_unambiguous and re.fullmatch(PLAIN_NUMBER, text):
         return float(text)
     cells = pa.array([text])
     readings = {".": cells, ",": decimals.with_points(cells)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -161,9 +162,9 @@ def _ranges(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tu
             if span is None and (ends := read_ends(label.text, decimal)):
                 span, dashed[index] = half_open(*ends, True, True), ends
         spans.append(span)
-    claims = list(filter(None, spans))
+    starts, stops = (sorted(span[side] for span in spans if span) for side in (0, 1))
     for index, (low, high) in dashed.items():
-        holds_low, holds_high = (sum(a <= end < b for a, b in claims) == 1 for end in (low, high))
+        holds_low, holds_high = (bisect(starts, end) - bisect(stops, end) == 1 for end in (low, high))
         spans[index] = half_open(low, high, holds_low, holds_high)
     return spans
 
