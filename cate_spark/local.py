@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cate_spark.errors import DataError
+from cate_spark.features.cells import is_missing_word
+from cate_spark.features.column import OTHER
 from cate_spark.features.encoder import RowErrors
 from cate_spark.features.ids import id_keys, reject_bad_ids
 from cate_spark.io.readers import dates
@@ -28,6 +32,8 @@ from cate_spark.spec.names import match_names, require_names
 from cate_spark.spec.operations import Operations
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
+
+_BY_CHANCE = 1e-4  # the chance that a frame lacks a level of the history, below which it was lost
 
 
 def load(
@@ -88,8 +94,8 @@ class LocalModel:
     Rows that `score` would reject are left out with a warning, and `rejects` lists them. If the model has no id
     column, the frame's index, or the row's number in the files, is given back as `record_id`.
 
-    Give a file by its path, so that it is read as `score` reads it. By default, `pandas.read_csv` turns the
-    levels `None` and `NA` into blanks, and `042` into 42.
+    Give a file by its path, so that it is read as `score` reads it. A frame is refused if `pandas.read_csv` seems
+    to have turned a level such as `None` into blanks, or `042` into 42.
 
     Attributes
     ----------
@@ -175,6 +181,7 @@ class LocalModel:
 
     def _read(self, frame: Records) -> _DecidedRecords:
         if isinstance(frame, pd.DataFrame):
+            _require_unconverted(self._model, frame.rename(columns=str))
             return self._decide(frame, RowErrors(len(frame)), self._operations.text.date_format)
         if isinstance(frame, str | os.PathLike):
             with through_active_session():
@@ -218,6 +225,36 @@ class LocalModel:
         table = pd.DataFrame({name: column.to_pandas() for name, column in columns.items()})
         table.insert(0, self._model.spec.id_column, ids.reset_index(drop=True))
         return table
+
+
+def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
+    """Refuses a frame in which `pandas.read_csv` has turned a level such as None into blanks, or 042 into 42."""
+    found, start = match_names(model.encoder.categories, frame.columns), 0
+    for column in model.encoder.columns:
+        counts, start = model.history_bins[start : start + column.coarse_bins], start + column.coarse_bins
+        if column.name not in found or not (filled := (cells := frame[found[column.name]]).count()):
+            continue
+        if column.exact and cells.dtype.kind in "iuf":
+            lost = [level for level in column.levels if re.fullmatch(r"0\d+|\d+\.\d*0", level)]
+        else:
+            shares = zip(column.levels, counts[OTHER + 1 :] / max(counts.sum(), 1), strict=False)
+            due = [
+                level
+                for level, share in shares
+                if is_missing_word(level) and (1 - share) ** filled < _BY_CHANCE
+            ]
+            lost = (
+                due
+                if due
+                and filled < len(cells)
+                and not cells.astype(str)[cells.notna()].map(is_missing_word).any()
+                else []
+            )
+        if lost:
+            raise DataError(
+                f"The column {column.name!r} seems to have lost its level {lost[0]!r}, as happens in "
+                "pandas.read_csv. Give the file's path instead, or read it with dtype=str and keep_default_na=False."
+            )
 
 
 def _to_arrow(column: pd.Series) -> pa.Array:

@@ -36,6 +36,8 @@ def test_a_stored_model_opens_whole_and_answers_as_it_did(folder):
     model, records = cate_spark.load(folder), pd.read_parquet(folder.parents[1] / "records.parquet")
     for name, table in {"plans": model.plan(records), "predictions": model.predict(records)}.items():
         expected = pd.read_parquet(folder.parents[1] / "answers" / f"{folder.name}-{name}.parquet")
+        if "decision" in expected:  # format 2 also gave one to a record that still waited for data
+            expected["decision"] = expected.decision.where(expected.status == "final", None)
         pd.testing.assert_frame_equal(table[list(expected)], expected, atol=1e-9, rtol=0)
 
 

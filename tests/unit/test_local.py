@@ -53,3 +53,13 @@ def test_a_date_format_holds_for_a_frame(trained):
 def test_a_file_with_no_rows_gives_no_rows(trained, tmp_path):
     (tmp_path / "t.csv").write_text("id,damage,code,opened,amount\n")
     assert cate_spark.load(trained[0]).plan(tmp_path / "t.csv").empty
+
+
+def test_a_frame_that_read_csv_has_changed_is_refused_and_a_few_true_blanks_are_not(trained, tmp_path):
+    model, records = cate_spark.load(trained[0]), trained[1]
+    records.to_csv(path := tmp_path / "tonight.csv", index=False)
+    for options, level in [({"dtype": str}, "None"), ({"keep_default_na": False}, "042")]:
+        with pytest.raises(cate_spark.DataError, match=f"lost its level '{level}'"):
+            model.predict(pd.read_csv(path, **options))
+    assert len(model.predict(pd.read_csv(path, dtype=str, keep_default_na=False))) == len(records)
+    assert len(model.predict(records[records.damage != "None"][:10])) == 10
