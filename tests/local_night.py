@@ -62,7 +62,7 @@ def local_night(
                 model.encoder, (*model.spec.free_columns, *model.spec.optional_columns), changes.renamed
             )
         scoring = Scoring(
-            model, tuple(incoming.column_names[1:]), today, operations, {}, changes, merging, carries
+            model, tuple(incoming.column_names[1:]), today, operations, {}, changes, merging, carries, True
         )
         [staged] = scoring.stage(iter([records]), stats)
 
@@ -167,7 +167,7 @@ def _joined(incoming, state, responses, carried):
     stored_keys, orders = (column.combine_chunks() for column in stored.columns)
     record, answers, heard = parents(orders), defaultdict(list), defaultdict(list)
     for order_id, status, attempt in responses:
-        answers[order_id].append((EVENTS.index(status), attempt))
+        answers[order_id].append((EVENTS.index(status), attempt, TONIGHT))
     for row, place, order_id in zip(
         record, places(record), all_order_ids(stored_keys, orders).to_pylist(), strict=True
     ):

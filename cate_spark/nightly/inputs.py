@@ -15,12 +15,12 @@ from cate_spark.conditions import Condition
 from cate_spark.errors import DataError
 from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.nightly.carrying import OPEN_RECORDS
-from cate_spark.nightly.layout import SUPPLIED, VENDOR_ANSWERS
+from cate_spark.nightly.layout import RESPONSE, SUPPLIED, VENDOR_ANSWERS
 from cate_spark.orders.packing import PACKED_STATE, pack_orders, unpack_orders
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.state import ORDERS, STATE, order_places, read_orders
 from cate_spark.orders.stored_state import StoredState
-from cate_spark.orders.table import ERROR, EVENTS, HIT, NO_HIT, NONE
+from cate_spark.orders.table import NONE
 from cate_spark.orders.vendor_answers import ANSWER, VendorAnswers
 from cate_spark.orders.vendor_rows import ROW
 from cate_spark.spark.batches import Batches
@@ -33,9 +33,8 @@ from cate_spark.spark.scans import slot
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spark.views import text_sql
 from cate_spark.spec import Spec
-from cate_spark.spec.names import name_key, require_names
+from cate_spark.spec.names import name_key
 
-RESPONSE_COLUMNS = ("order_id", "status")
 _VENDOR_ANSWERS = pa.schema([("key", pa.string()), (VENDOR_ANSWERS, pa.list_(ANSWER)), (SUPPLIED, CELL_MAP)])
 
 
@@ -45,7 +44,7 @@ class Known:
 
     state: StoredState | None
     open_records: StoredState | None
-    responses: Sequence[Source]
+    responses: DataFrame | None
     vendor_rows: DataFrame | None
     vendor_answers: VendorAnswers
     changes: ProductChanges
@@ -54,7 +53,7 @@ class Known:
 def with_known(incoming: Table, known: Known) -> tuple[Table, int]:
     """Records with orders come along even if absent tonight. Also counts the responses that match no order."""
     spark, state, kind = incoming.frame.sparkSession, known.state, incoming.frame.schema["id"].dataType
-    answers, unmatched = _match(spark, state, known.responses) if known.responses else (None, 0)
+    answers, unmatched = (None, 0) if known.responses is None else _match(spark, state, known.responses)
     frames = [_packed_orders(spark, state)] if state else []
     frames += [] if answers is None else [answers]
     frames += [_read_stored(spark, known.open_records, OPEN_RECORDS)] if known.open_records else []
@@ -127,26 +126,10 @@ def _vendor_answers(rows: DataFrame, known: Known) -> DataFrame:
     return map_packed(by_record, match, from_arrow_schema(_VENDOR_ANSWERS))
 
 
-def _read_responses(source: Source) -> DataFrame:
-    require_names(RESPONSE_COLUMNS, source.columns, source.location)
-    table = source.read([*RESPONSE_COLUMNS, "attempt"], verbatim=["order_id"])
-    identifier, status = (F.lower(F.trim(table.column(name).cast("string"))) for name in RESPONSE_COLUMNS)
-    event = F.coalesce(*(F.when(status == EVENTS[code], code) for code in (HIT, NO_HIT, ERROR)))
-    attempt = F.expr("try_cast(try_cast(c2 AS DOUBLE) AS INT)") if "attempt" in table.names else F.lit(0)
-    unknown = F.when(event.isNull(), F.format_string("the status '%s' is not hit, no_hit or error", status))
-    return table.frame.select(
-        identifier.alias("order_id"),
-        event.alias("event"),
-        F.coalesce(attempt, F.lit(0)).alias("attempt"),
-        F.concat(F.lit(f"{source.location}: "), F.coalesce("problem", unknown)).alias("fault"),
-    )
-
-
 def _match(
-    spark: SparkSession, state: StoredState | None, sources: Sequence[Source]
+    spark: SparkSession, state: StoredState | None, responses: DataFrame
 ) -> tuple[DataFrame | None, int]:
     """Each record's responses, and the number that match no order."""
-    responses = reduce(lambda a, b: a.union(b), map(_read_responses, sources))
     if state is None:
         matched = responses.withColumn("key", F.lit(None))
     else:
@@ -157,7 +140,7 @@ def _match(
     if state is None:
         return None, unmatched
     by_record = matched.where(F.col("key").isNotNull()).groupBy("key")
-    return by_record.agg(F.collect_set(F.struct("place", "event", "attempt")).alias("responses")), unmatched
+    return by_record.agg(F.collect_set(F.struct(*RESPONSE.names)).alias("responses")), unmatched
 
 
 def _packed_orders(spark: SparkSession, state: StoredState) -> DataFrame:

@@ -13,9 +13,8 @@ LINE = pa.struct(
     [*ORDER_KEY, ("attempt", COUNT), ("cost", MICROS), ("action", pa.string()), ("basis", pa.string())]
 )
 EVENT = pa.struct([*ORDER_KEY, ("event", pa.string()), ("amount", MICROS)])
-RESPONSE = pa.struct(
-    [("place", COUNT), ("event", COUNT), ("attempt", COUNT)]
-)  # its place in the record's orders
+# `place` is the order's among its record's. `first_read` is the day on which a file of that name was first read.
+RESPONSE = pa.struct([("place", COUNT), ("event", COUNT), ("attempt", COUNT), ("first_read", COUNT)])
 REJECT = pa.struct([("source_file", pa.string()), ("column", pa.string()), ("cause", pa.string())])
 
 
@@ -32,10 +31,11 @@ def prediction_names(staged: pa.Schema) -> list[str]:
 def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
     """[order]: the event that tonight's responses report, or NONE."""
     flat = responses.flatten()
-    place, event, attempt = (flat.field(name).to_numpy() for name in ("place", "event", "attempt"))
+    place, event, attempt, first_read = (flat.field(name).to_numpy() for name in RESPONSE.names)
     orders = np.searchsorted(order_table.record, parents(responses)) + place
-    # An error that names an earlier attempt is old news.
-    news = (event != ERROR) | (attempt == 0) | (attempt >= order_table.attempt[orders])
+    # An error is old if it names an earlier attempt, or names none and is in a file that was there before the retry.
+    predates_retry = (order_table.attempt[orders] > 1) & (first_read <= order_table.issued[orders])
+    news = (event != ERROR) | np.where(attempt > 0, attempt >= order_table.attempt[orders], ~predates_retry)
     events = np.full(len(order_table), NONE)
     np.maximum.at(events, orders[news], event[news])
     return events

@@ -22,11 +22,12 @@ from cate_spark.nightly import gates
 from cate_spark.nightly.certificate_check import CertificateCheck, failure_notice
 from cate_spark.nightly.config_check import check_loop, check_merging, require_exact_bills, require_ledger
 from cate_spark.nightly.drift import drift
-from cate_spark.nightly.inputs import RESPONSE_COLUMNS, Known, rule_columns, with_known, with_rule_answers
+from cate_spark.nightly.inputs import Known, rule_columns, with_known, with_rule_answers
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import Merging
 from cate_spark.nightly.outputs import Outputs
 from cate_spark.nightly.publishing import check_targets, copy_to_catalog, finish_copy
+from cate_spark.nightly.responses import RESPONSE_COLUMNS, read_response_tables
 from cate_spark.nightly.scoring import Scoring
 from cate_spark.nightly.staging import Staged, stage
 from cate_spark.nightly.stats import RunStats
@@ -244,10 +245,11 @@ class _Night:
         vendors = VendorFiles.read(
             self._spark, request.vendor_files, encoder, operations.text, earlier, today
         )
-        self.files_read = vendors.files_read
+        responses, responses_read = read_response_tables(sources[1:], earlier, today)
+        self.files_read = vendors.files_read | responses_read
         state = with_current_keys(self._state, work / "state") if self._state and spec.id else None
         answers = VendorAnswers(spec, today, max_ages(spec, rules))
-        known = Known(state, self._open_records, sources[1:], vendors.rows, answers, self.changes)
+        known = Known(state, self._open_records, responses, vendors.rows, answers, self.changes)
         records, unmatched = with_known(incoming, known)
         if unmatched:
             self._warnings.append(
@@ -257,7 +259,15 @@ class _Night:
             records = with_rule_answers(records, spec, conditions, in_rules)
 
         scoring = Scoring(
-            self.model, incoming.names, today, operations, rules, self.changes, merging, self._carries
+            self.model,
+            incoming.names,
+            today,
+            operations,
+            rules,
+            self.changes,
+            merging,
+            self._carries,
+            bool(request.responses),
         )
         return with_tie_break_hashes(records), scoring
 

@@ -63,6 +63,7 @@ class Scoring:
     changes: ProductChanges
     merging: Merging | None = None  # with vendor files or carried records
     carries: bool = False
+    has_responses: bool = False
 
     def stage(self, batches: Iterator[pa.RecordBatch], stats: RunStats) -> Iterator[pa.RecordBatch]:
         size = max(1, _BATCH_CELLS // max(len(self.model.spec.orderable), len(self.model.encoder.columns)))
@@ -97,6 +98,8 @@ class Scoring:
         merged = replace(merged, cells=credit_backups(spec, merged.cells, order_table, responses, size))
         batch, delivery, accepted, rejects = self._read(arrow, merged, is_present, stats)
         self.changes.answer_overlapping(order_table, names, delivery, responses)
+        if not self.has_responses:
+            processor.answer_undated(order_table, delivery, responses)
         settled = processor.settle(order_table, responses, delivery, dates)
         state = processor.record_state(settled.order_table, settled.held, batch.price_levels)
         self.changes.block_overlapping(

@@ -99,6 +99,21 @@ class OrderProcessor:
         changed = state != table.state
         return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
 
+    def answer_undated(self, table: OrderTable, delivery: Delivery, responses: Ints) -> None:
+        """Adds to the `responses` an answer for each order that would expire while the table has undated data for it.
+
+        With no dates and no responses, new data cannot be told from the stale, and a retry would buy it a second time.
+        """
+        undated = delivery.present & delivery.is_news
+        for product, days in delivery.as_of.items():
+            undated[product] &= np.isnan(days)
+        is_due = (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
+        orders = np.flatnonzero(is_due & (responses == NONE) & (table.product < len(undated)))
+        orders = orders[undated[table.product[orders], table.record[orders]]]
+        responses[orders] = np.where(
+            delivery.no_hit[table.product[orders], table.record[orders]], NO_HIT, HIT
+        )
+
     def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
         state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
         in_period = self._in_period(table)

@@ -150,10 +150,11 @@ def test_the_certificate_checks_itself_and_stops_the_estimates(cate, train, nigh
     assert "used 2 times" in " ".join(train(config, history=history).split())
     exploring, free = ("explore=0.5", "keep_records=true"), ["id", "age", "home", "consent"]
 
-    def two_nights(seed, on, more_debt=0.0):
+    def two_nights(seed, on, has_changed=False):
         """The records come with nothing, and then with all that was ordered for them."""
         truth = scorecards.applicants(1000, seed).assign(consent=np.arange(1000) % 25 > 0)
-        truth["debt"] += more_debt * (truth.age > 0)
+        if has_changed:  # the bank's data now goes against all the rest
+            truth["cash"] = truth["rent"] = np.where(truth.score < 520, 1.5, -1.5)
         orders, table = nights.score(truth[free], *exploring, on=on).orders, truth[free].copy()
         for product, column in scorecards.COLUMNS.items():
             table[column] = truth[column].where(truth.id.isin(orders.id[orders["product"] == product]))
@@ -171,7 +172,7 @@ def test_the_certificate_checks_itself_and_stops_the_estimates(cate, train, nigh
     cate("collect", "--runs", nights.output, "--output", tmp_path / "collected")
     train(config, "random_sample=explored", history=str(tmp_path / "collected"), flags=["--no-promote"])
 
-    failed, table = two_nights(seed=2, on=3, more_debt=4)
+    failed, table = two_nights(seed=2, on=3, has_changed=True)
     assert failed.manifest["certificate"]["failed"]
     assert "has failed on explored records" in failed.printed
     assert "estimate" not in set(failed.predictions.decided_by)
@@ -187,3 +188,23 @@ def test_the_certificate_checks_itself_and_stops_the_estimates(cate, train, nigh
     cate("rebuild", "--output", nights.output)
     assert not nights.score(table, on=5).manifest["decided_by"]["estimate"]
     assert "has since failed" in train(config, history=history, verb="replan", expect=3)
+
+
+def test_an_error_that_is_read_again_does_not_fail_the_retry(bundle, nights):
+    store(bundle, nights.model)
+    errors = nights.score(TONIGHT[:5]).orders[["order_id"]].assign(status="error")
+    answers = save(errors, nights.folder)
+    assert nights.score(TONIGHT[:5], on=1, responses=answers).orders.attempt.tolist() == [2] * 5
+    assert set(nights.score(TONIGHT[:5], on=2, responses=answers).plans.action) == {"pending"}
+    assert nights.score(TONIGHT[:5], on=3, responses=errors).orders.attempt.tolist() == [3] * 5  # a new file
+
+
+def test_stale_data_with_no_date_is_bought_once(bundle, nights):
+    store(bundle, nights.model)
+    rule, holding = "rules.bureau.max_age_days=40", planted(300, seed=1)[:5].drop(columns="y")
+    nights.score(TONIGHT[:5], rule)
+    nights.score(holding, rule, on=1)
+    assert len(nights.score(holding, rule, on=45).orders) == 5
+    timed_out = nights.score(holding, rule, on=52)
+    assert timed_out.plans.empty
+    assert timed_out.ledger.event.tolist() == ["hit"] * 5
