@@ -1,28 +1,31 @@
-"""Why a record got an adverse decision: the columns on which it fell furthest short of those who only just passed."""
+"""Why a record got an adverse decision: where it fell furthest short of the applicants who only just passed."""
 
 from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
 from cate_spark.model.decide import FINAL, Decisions
+from cate_spark.model.score_estimator import ScoreEstimator
 
 _NO_REASON = -1
 _DECIMALS = 7  # so that equal shortfalls tie, and then go in the config's order
 
 
 def reason_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    """Returns the columns `reason_1`, `reason_2` and so on, which are null where a record has no such reason."""
     spec, reasons = model.spec, model.spec.reasons
     assert reasons
-    texts = pa.array([reasons.codes.get(c.name, c.name) for c in model.encoder.columns]).dictionary_encode()
+    texts = pa.array(_texts(model)).dictionary_encode()
     ranked = np.full((reasons.top, len(decisions.status)), _NO_REASON, np.int16)
     records = np.flatnonzero(
         (decisions.status == FINAL) & np.isin(decisions.decision, spec.explained_decisions)
     )
     if len(records):
-        ranked[:, records] = _heaviest(
+        ranked[:, records] = _ranking(
             shortfalls(model, decisions, records), texts.indices.to_numpy(), reasons.top
         )
     columns = (texts.dictionary.take(pa.array(row, mask=row == _NO_REASON)) for row in ranked)
@@ -30,24 +33,63 @@ def reason_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
 
 
 def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
-    """[record, column]: how much each counted against the record; minus infinity where it may not be named."""
+    """Returns how much each factor counted against each record, as [record, factor].
+
+    The factors are the columns, and then the no-hit of each product. One that a record does not have counts zero.
+    """
     batch, shown = decisions.batch.take(records), decisions.shown.take(records, axis=1)
     contributions = np.empty((len(records), len(batch.columns)))
     for as_planned, classifier in enumerate([model.classifier, model.plan_classifier]):
         if classifier and len(own := np.flatnonzero(decisions.as_planned[records] == as_planned)):
             part = batch if len(own) == len(batch) else batch.take(own)
             contributions[own] = classifier.contributions(part, shown.take(own, axis=1))
-    has_data = batch.visible(shown & ~batch.without_data).T & ~np.isnan(contributions)
-    against = contributions if model.spec.higher_is_worse else -contributions
-    return np.where(has_data, against.round(_DECIMALS), -np.inf)
+    of_columns = np.where(batch.visible(shown & ~batch.without_data).T, contributions, 0)
+    of_no_hits = _no_hit_contributions(model, batch, shown & batch.without_data, contributions)
+    factors = np.nan_to_num(np.hstack([of_columns, of_no_hits]), copy=False)
+    return factors if model.spec.higher_is_worse else -factors
 
 
-def _heaviest(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
-    """[rank, record]. Columns that share a code give it once. The first reason is given even if it is no shortfall."""
-    ranked, records = np.full((top, len(shortfalls)), _NO_REASON), np.arange(len(shortfalls))
+def _no_hit_contributions(model: Model, batch: Encoded, no_hits: Flags, contributions: Floats) -> Floats:
+    """Returns what all of a product's columns add together where it is a no-hit, as [record, product]."""
+    products = np.array([column.product for column in batch.columns])
+    scorer, reference, totals = model.classifier.scorer, model.classifier.reference, np.zeros(no_hits.shape)
+    assert reference is not None
+    for product in np.flatnonzero(no_hits.any(axis=1)):
+        records, columns = no_hits[product], products == product
+        if isinstance(scorer, ScoreEstimator):
+            totals[product, records] = scorer.bounds.no_hit[product] - reference[columns].sum()
+        else:
+            totals[product, records] = contributions[np.ix_(records, columns)].sum(axis=1)
+    return totals.T
+
+
+def _texts(model: Model) -> list[str]:
+    """Returns the wording of each factor.
+
+    Where a product has the name of a column, a code under that name describes the column's values. It would be
+    false of a no-hit, which then keeps the product's name.
+    """
+    spec = model.spec
+    assert spec.reasons
+    codes, inputs = spec.reasons.codes, {*spec.observed, *spec.priced_columns}
+    return [
+        *(codes.get(column.name, column.name) for column in model.encoder.columns),
+        *(each.name if each.name in inputs else codes.get(each.name, each.name) for each in spec.products),
+    ]
+
+
+def _ranking(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
+    """Returns each record's reasons as [rank, record], by the sum of the shortfalls of the factors that share one."""
+    totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(_DECIMALS)
+    # Where the other factors of every reason make up for its shortfalls, the largest single shortfall is named.
+    offset = np.flatnonzero(totals.max(axis=1) <= 0)
+    totals[offset, reason_of[shortfalls[offset].argmax(axis=1)]] = (
+        shortfalls[offset].max(axis=1).round(_DECIMALS)
+    )
+
+    ranked, records = np.empty((top, len(totals)), np.intp), np.arange(len(totals))
     for rank in range(top):
-        column = shortfalls.argmax(axis=1)
-        counts = shortfalls[records, column] > (0 if rank else -np.inf)
-        ranked[rank, counts] = reason_of[column[counts]]
-        shortfalls[reason_of[column, None] == reason_of] = -np.inf
+        reason = totals.argmax(axis=1)
+        ranked[rank] = np.where(totals[records, reason] > 0, reason, _NO_REASON)
+        totals[records, reason] = 0
     return ranked

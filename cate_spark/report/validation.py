@@ -39,8 +39,8 @@ def reasons(model: Description) -> str:
         f"A final {' or '.join(decision(name, model) for name in given.decisions)} gets up to "
         f"{count(given.top, 'reason')}: the columns that count most against the record, beside applicants who only "
         f"just passed. Those are {count(given.reference_records, 'record')} of the history, with "
-        f"{'scores' if model.incumbent else 'probabilities'} from {low} to {high}. Data that was not bought, or "
-        "that came back as a no-hit, is never a reason."
+        f"{'scores' if model.incumbent else 'probabilities'} from {low} to {high}. A no-hit that counted "
+        "against the record is one reason, for its product. Data that was not bought is never a reason."
     )
 
 

@@ -10,12 +10,15 @@ import pytest
 import cate_spark
 from cate_spark.errors import ConfigError
 from cate_spark.features.column import NOT_BOUGHT
+from cate_spark.model.decide import decide
+from cate_spark.model.reasons import shortfalls
 from cate_spark.model.trees.forest import LEAF
+from cate_spark.training.reference import full_scores, just_passed
 from tests import scorecards
-from tests.scorecards import CUTS, HOMES, WEIGHTS, applicants
+from tests.scorecards import CUTS, HOMES, MISSING, WEIGHTS, applicants
 from tests.spark.nights import store
 from tests.support import PLANTED, SIGNALS, bundle_of, cells_of, planted, spec_of, state_of
-from tests.tree_shap import first_reason_agreement, shap_values
+from tests.tree_shap import shap_values
 
 REASONS = [f"reason_{rank}" for rank in (1, 2, 3)]
 OWN = PLANTED | {"reasons": 3, "decision": {"false_negative": 100, "false_positive": 100}}
@@ -40,16 +43,99 @@ def test_a_points_table_gives_the_reasons_of_a_hand_calculation(tmp_path):
     )
     reference = bundle.card.reference
     assert reference.lowest_score == 520
-    just_passed = history[history.score.between(520, reference.highest_score)]
-    assert 0.1 <= len(just_passed) / (history.score >= 520).sum() < 0.15
+    reference_rows = history[history.score.between(520, reference.highest_score)]
+    assert 0.1 <= len(reference_rows) / (history.score >= 520).sum() < 0.15
 
     found = cate_spark.load(store(bundle, tmp_path / "model")).predict(new)
-    shortfalls = points_of(just_passed).mean() - points_of(new)
-    for row, own in shortfalls.rename(columns={"debt": "R12 Too much debt"}).iterrows():
+    gaps = points_of(reference_rows).mean() - points_of(new)
+    for row, own in gaps.rename(columns={"debt": "R12 Too much debt"}).iterrows():
         expected = list(own[own > 0].sort_values(ascending=False).index[:3])
         is_declined = found.decision[row] == "decline"
         assert list(found.loc[row, REASONS].dropna()) == (expected if is_declined else [])
     assert 50 < found.reason_1.notna().sum() < 350
+
+
+def with_no_hits(frame, share, seed):
+    frame["debt"] = frame.debt.mask(np.random.default_rng(seed).random(len(frame)) < share)
+    return frame.assign(score=scorecards.scores_of(frame))
+
+
+def test_no_hits_and_shared_codes_of_a_points_table_are_those_of_a_hand_calculation(tmp_path):
+    codes = {"Bureau": "R01 No file", "cash": "R2 Money", "rent": "R2 Money"}
+    history, new = with_no_hits(applicants(3000), 0.1, 0), with_no_hits(applicants(600, seed=1), 0.3, 1)
+    config = scorecards.config_of(scorecards.write_points(tmp_path), reasons={"top": 3, "codes": codes})
+    bundle = scorecards.trained(history, config)
+    new["bureau_status"] = np.where(new.debt.isna(), "no_hit", "hit")
+    found = cate_spark.load(store(bundle, tmp_path / "model")).predict(new.drop(columns="score"))
+
+    def points(frame):
+        return points_of(frame).assign(debt=lambda table: table.debt.mask(frame.debt.isna(), MISSING["debt"]))
+
+    gaps = points(history[history.score.between(520, bundle.card.reference.highest_score)]).mean() - points(
+        new
+    )
+    gaps["R2 Money"] = gaps.pop("cash") + gaps.pop("rent")
+    gaps["R01 No file"], gaps["debt"] = gaps.debt * new.debt.isna(), gaps.debt * new.debt.notna()
+    for row, own in gaps[found.decision == "decline"].iterrows():
+        expected = own[own > 0].sort_values(ascending=False).index[:3]
+        assert list(found.loc[row, REASONS].dropna()) == list(expected)
+
+
+@pytest.mark.parametrize("best", ["high", "low"])
+def test_a_record_in_the_best_bin_of_all_else_is_told_only_of_its_no_hit(tmp_path, best):
+    sign, rng = (1 if best == "high" else -1), np.random.default_rng(0)
+    rows = [("basepoints", "", 0), ("debt", "missing", -100)]
+    for name in ("age", "debt", "cash"):
+        rows += [(name, "[-inf,0)", -10), (name, "[0,inf)", 10)]
+    table = pd.DataFrame(rows, columns=["variable", "bin", "points"])
+    table.assign(points=sign * table.points).to_csv(tmp_path / "points.csv", index=False)
+    history = applicants(3000).assign(debt=lambda frame: frame.debt.mask(rng.random(3000) < 0.1))
+    bands = {"labels": ["fail", "pass"][::sign], "cutoffs": [0], "best": "pass"}
+    config = scorecards.config_of(str(tmp_path / "points.csv"), reasons=3, bands=bands)
+    model = cate_spark.load(store(scorecards.trained(history, config), tmp_path / "model"))
+
+    new = applicants(2).assign(age=1, cash=1, debt=[np.nan, 1], bureau_status=["no_hit", "hit"])
+    found = model.predict(new.drop(columns="score"))
+    assert found.decision.tolist() == ["fail", "pass"]
+    assert [list(row.dropna()) for _, row in found[REASONS].iterrows()] == [["bureau"], []]
+
+
+@pytest.mark.parametrize("classifier", ["logistic", {"name": "boosting", "trees": 30}])
+@pytest.mark.parametrize(
+    ("offer", "reason"),
+    [
+        ({"products": {"bureau": {"price": 1, "columns": ["a", "b"], "blank": "no_hit"}}}, "R01 No file"),
+        ({"products": {"a": {"price": 1, "columns": ["a", "b"], "blank": "no_hit"}}}, "a"),
+    ],
+)
+def test_our_own_models_give_one_reason_for_a_no_hit(classifier, offer, reason, tmp_path):
+    rng = np.random.default_rng(0)
+    history = pd.DataFrame(rng.normal(size=(2000, 3)), columns=["free", "a", "b"])
+    no_hit = rng.random(2000) < 0.15
+    history["y"] = (
+        np.where(no_hit, 6, history.a + history.b) + history.free + rng.logistic(size=2000) > 1
+    ) * 1
+    history.loc[no_hit, ["a", "b"]] = np.nan
+    [product] = offer["products"]
+    codes = {product: "R01 No file", "a": "R2 Too high"}
+    config = {"label": "y", "observed": "free", "clusters": 1, "classifier": classifier} | offer
+    bundle = bundle_of(state_of(history, config | {"reasons": {"top": 3, "codes": codes}}))
+    new = pd.DataFrame({"free": [-1.5], "a": np.nan, "b": np.nan, f"{product}_status": "no_hit"})
+    found = cate_spark.load(store(bundle, tmp_path)).predict(new)
+    assert list(found.loc[0, REASONS].dropna()) == [reason]
+
+
+def test_no_reason_is_given_without_a_shortfall(tmp_path):
+    """Whoever lacks the product is flagged here, however good the free column is."""
+    rng = np.random.default_rng(0)
+    history = pd.DataFrame({"free": rng.normal(size=2000), "a": rng.normal(size=2000)})
+    history["y"] = (3 + 0.5 * history.free + 4 * history.a + rng.logistic(size=2000) > 0) * 1
+    config = {"label": "y", "observed": "free", "costs": {"a": 5}, "budget": {"per_record": 1}, "clusters": 1}
+    config["costs"]["noise"], history["noise"] = 1, rng.normal(size=2000)
+    bundle = bundle_of(state_of(history, config | {"classifier": "logistic", "reasons": 1}))
+    found = cate_spark.load(store(bundle, tmp_path)).predict(pd.DataFrame({"free": [-1, 1]}))
+    assert found.prediction.tolist() == [1, 1]
+    assert found.reason_1.fillna("").tolist() == ["", "free"]
 
 
 def test_the_reference_for_trees_is_the_shapley_value_by_its_definition(boosted):
@@ -81,8 +167,12 @@ def test_the_reference_for_trees_is_the_shapley_value_by_its_definition(boosted)
 
 def test_the_first_reason_of_trees_is_nearly_always_treeshaps(boosted):
     state, bundle = boosted
-    batch = bundle.model.encoder.encode(cells_of(planted(600, seed=1)))[0]
-    assert first_reason_agreement(bundle.model, state.sample, batch, 100) >= 0.85
+    model, batch = bundle.model, bundle.model.encoder.encode(cells_of(planted(600, seed=1)))[0]
+    decisions = decide(model, batch)
+    records = np.flatnonzero(decisions.decision == 1)[:100]
+    reference = state.sample.batch.codes[:, just_passed(model.spec, full_scores(model, state.sample))]
+    exact = shap_values(model.classifier.scorer, batch.take(records).codes, reference)
+    assert (shortfalls(model, decisions, records).argmax(axis=1) == exact.argmax(axis=1)).mean() >= 0.85
 
 
 @pytest.mark.parametrize("keys", [{}, {"classifier": "logistic"}, {"classifier": "logistic", "fill": "mean"}])
@@ -99,7 +189,8 @@ def test_only_final_flagged_records_get_reasons_and_only_for_data_that_they_hold
 
     is_explained = (found.status == "final") & (found.prediction == 1)
     assert is_explained.sum() > 50
-    assert (found.reason_1.notna() == is_explained).all()
+    assert not found.reason_1[~is_explained].any()
+    assert found.reason_1[is_explained].notna().mean() > 0.9
     for row, own in statuses.iterrows():
         hits, named = list(own.index[own == "hit"]), list(found.loc[row, REASONS].dropna())
         assert found.products_hit[row] == ",".join(hits)
