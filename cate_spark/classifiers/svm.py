@@ -1,11 +1,17 @@
-"""An RBF support vector machine, calibrated by Platt's method on held-out margins."""
+"""An RBF support vector machine, calibrated by Platt's method on held-out margins.
+
+Its support vectors are training records, which no model may store. So each machine is replaced by the nearest one
+whose vectors are synthetic points, drawn from only the mean and the covariance of the records.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 
 from cate_spark.arrays import Floats, Ints
@@ -16,6 +22,8 @@ from cate_spark.model.scorers import Kernel, Linear, Scorer
 
 _CALIBRATION_FOLDS = 3
 _MOST_COPIES = 3
+_MOST_VECTORS, _VECTORS_PER_POINT = 1000, 4
+_RIDGE = 1e-8  # which keeps the synthetic points' kernel matrix invertible
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,37 @@ class Options:
         require_positive(self, "l2", "gamma")
         if self.rows < 100:
             raise ValueError("rows must be 100 or more")
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """A machine on synthetic points. Its fields have the names and the shapes of those of a fitted SVC."""
+
+    gamma: float
+    support_vectors_: Floats
+    dual_coef_: Floats
+    intercept_: Floats
+
+    def decision_function(self, points: Floats) -> Floats:
+        return rbf_kernel(points, self.support_vectors_, self.gamma) @ self.dual_coef_[0] + self.intercept_
+
+
+class SyntheticBasis:
+    """Points from the normal distribution that has the mean and the covariance of the training points."""
+
+    def __init__(self, points: Floats, gamma: float, seed: int) -> None:
+        mean = points.mean(axis=0)
+        _, spreads, axes = np.linalg.svd((points - mean) / np.sqrt(len(points)), full_matrices=False)
+        size = min(_MOST_VECTORS, _VECTORS_PER_POINT * len(points))
+        # Multiplying by the axes on both sides makes the points independent of the signs that the SVD chose.
+        draws = np.random.default_rng(seed).normal(size=(size, len(mean)))
+        self._vectors, self._gamma = mean + (draws @ axes.T * spreads) @ axes, gamma
+        self._factor = cho_factor(rbf_kernel(self._vectors, gamma=gamma) + _RIDGE * np.eye(size))
+
+    def projection(self, fitted: SVC) -> Machine:
+        """Returns the machine on these points whose margin is nearest to that of `fitted`, in the kernel's norm."""
+        margins = rbf_kernel(self._vectors, fitted.support_vectors_, self._gamma) @ fitted.dual_coef_.T
+        return Machine(self._gamma, self._vectors, cho_solve(self._factor, margins).T, fitted.intercept_)
 
 
 def fit(data: TrainingData, options: Options) -> Fitted:
@@ -50,11 +89,15 @@ def _fit_one(data: TrainingData, options: Options) -> Scorer:
     penalty = options.l2 * len(records) / len(sample)
     machine = SVC(C=1 / penalty, gamma=gamma, class_weight="balanced" if options.balanced else None)
 
-    def machines(rows: Ints) -> list[SVC]:
+    basis = SyntheticBasis(points, gamma, data.seed)
+
+    def machines(rows: Ints) -> list[Machine]:
         """One machine for two classes; otherwise one for each class against the rest."""
         targets = [1] if sample.classes == 2 else range(sample.classes)
         return [
-            SVC(**machine.get_params()).fit(points[rows], labels[rows] == target, weights[rows])
+            basis.projection(
+                SVC(**machine.get_params()).fit(points[rows], labels[rows] == target, weights[rows])
+            )
             for target in targets
         ]
 
@@ -76,7 +119,7 @@ def _fit_one(data: TrainingData, options: Options) -> Scorer:
 
 
 def to_kernel(
-    voters: list[list[SVC]],
+    voters: list[list[Machine]],
     calibration: LogisticRegression,
     design: DesignMatrix,
     shift: Floats | float = 0.0,
