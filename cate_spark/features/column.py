@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,14 @@ import pyarrow as pa
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.features.bucketizer import Bucketizer
 from cate_spark.features.cells import guess_kind, is_missing_word, level_key, to_days, to_levels, to_numbers
+from cate_spark.features.privacy import (
+    FEWEST_IN_MODEL,
+    FEWEST_IN_REPORT,
+    count_people,
+    inner_range,
+    round_edges,
+    rounded,
+)
 
 FREE = -1  # the product of an observed column
 
@@ -37,6 +44,8 @@ class Column:
     edges: Floats = field(default_factory=lambda: np.empty(0))
     coarse_edges: Floats = field(default_factory=lambda: np.empty(0))
     exact: bool = False  # whether levels are compared as exact text
+    rare_levels: tuple[str, ...] = ()  # the levels that too few people share for a report to name them
+    limits: tuple[float, float] = (-np.inf, np.inf)  # round numbers, beyond which a quantity is an outlier
 
     @classmethod
     def fit(
@@ -48,21 +57,29 @@ class Column:
         specials: tuple[float, ...],
         exact: bool = False,
         numeric: bool = False,
+        people: Ints | None = None,
+        named_levels: Collection[str] = (),
     ) -> Column:
+        """Learns a column's levels or bins, none of which gives away the value of a few people.
+
+        The rows that share a number in `people` are one person. The `named_levels` are kept however rare they are.
+        """
         kind = "number" if numeric else "category" if categorical or exact else guess_kind(cells)
         if kind == "category":
-            return cls(name, product, kind, levels=_common_levels(cells, exact), exact=exact)
-        values, _ = cls(name, product, kind, specials=specials).read(cells)
-        distinct, counts = np.unique(
-            values[~np.isnan(values) & ~np.isin(values, specials)], return_counts=True
-        )
-        return cls(
-            name,
-            product,
-            kind,
-            specials=specials,
-            edges=_quantile_edges(distinct, counts, FINE_BINS),
-            coarse_edges=_quantile_edges(distinct, counts, COARSE_BINS),
+            levels, rare_levels = _common_levels(cells, exact, people, named_levels)
+            return cls(name, product, kind, levels=levels, exact=exact, rare_levels=rare_levels)
+        column = cls(name, product, kind, specials=specials, limits=(0.0, 0.0))
+        values, _ = column.read(cells)
+        is_quantity = column.is_quantity(values)
+        values = values[is_quantity]
+        if not (inner := inner_range(values, None if people is None else people[is_quantity])):
+            return column
+        distinct, counts = np.unique(values, return_counts=True)
+        return replace(
+            column,
+            edges=_quantile_edges(distinct, counts, FINE_BINS, inner),
+            coarse_edges=_quantile_edges(distinct, counts, COARSE_BINS, inner),
+            limits=_limits(values, inner),
         )
 
     @property
@@ -125,6 +142,11 @@ class Column:
     def is_quantity(self, values: Floats) -> Flags:
         return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)
 
+    def with_rare_levels_pooled(self, values: Floats) -> Floats:
+        """Returns the values as a report may name them, with OTHER for each of the rare levels."""
+        rare = [OTHER + 1 + self.levels.index(level) for level in self.rare_levels]
+        return np.where(np.isin(values, rare), OTHER, values)
+
     def describe(self, value: float) -> str:
         """One value in the column's own units."""
         if np.isnan(value):
@@ -176,25 +198,52 @@ def products_of(columns: Iterable[Column]) -> list[int]:
     return sorted({column.product for column in columns} - {FREE})
 
 
-def _common_levels(cells: pa.Array, exact: bool) -> tuple[str, ...]:
+def _common_levels(
+    cells: pa.Array, exact: bool, people: Ints | None, named: Collection[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the levels that a model may store, the commonest first, and those of them that no report may name."""
     found = to_levels(cells, exact)
-    counts = np.bincount(found.indices[found.indices >= 0], minlength=len(found.keys))
-    totals: Counter[str] = Counter()
     spelling: dict[str, str] = {}
-    for key, written, count in zip(found.keys, found.spellings, counts, strict=True):
-        totals[key] += int(count)
+    for key, written in zip(found.keys, found.spellings, strict=True):
         spelling[key] = min(spelling.get(key, written), written)
-    ranked = sorted(+totals, key=lambda key: (-totals[key], key))
-    return tuple(spelling[key] for key in ranked[:FINE_LEVELS])
+    code_of = {key: code for code, key in enumerate(spelling)}
+    is_filled = found.indices >= 0
+    codes = np.array([code_of[key] for key in found.keys], np.intp)[found.indices[is_filled]]
+    rows = np.bincount(codes, minlength=len(spelling))
+    holders = count_people(codes, None if people is None else people[is_filled], len(spelling))
+    named_keys = {level_key(level, exact) for level in named}
+
+    def is_allowed(key: str, fewest: int) -> bool:
+        # A word such as None says nothing of a person, and decides whether a product was delivered.
+        return holders[code_of[key]] >= fewest or key in named_keys or is_missing_word(key)
+
+    kept = [key for key in spelling if is_allowed(key, FEWEST_IN_MODEL)]
+    kept = sorted(kept, key=lambda key: (-rows[code_of[key]], key))[:FINE_LEVELS]
+    rare = [key for key in kept if not is_allowed(key, FEWEST_IN_REPORT)]
+    return tuple(spelling[key] for key in kept), tuple(spelling[key] for key in rare)
 
 
-def _quantile_edges(distinct: Floats, counts: np.ndarray, bins: int) -> Floats:
-    between = distinct[:-1] / 2 + distinct[1:] / 2
-    if len(distinct) <= bins:
-        return between
-    # A value that fills several bins by itself (zero, often) counts as one, leaving the others for the rest.
-    mass = counts.astype(float)
-    for _ in range(10):
-        mass = np.minimum(mass, mass.sum() / bins)
-    middles = (np.cumsum(mass) - mass / 2) / mass.sum()
-    return between[np.diff(np.floor(middles * bins)) > 0]
+def _quantile_edges(distinct: Floats, counts: np.ndarray, bins: int, inner: tuple[float, float]) -> Floats:
+    """Returns the edges of bins of about equal size. None cuts off the few values outside the `inner` range."""
+    is_edge = (distinct[:-1] >= inner[0]) & (distinct[1:] <= inner[1])
+    if len(distinct) > bins:
+        # A value that fills several bins by itself (zero, often) counts as one, leaving the others for the rest.
+        mass = counts.astype(float)
+        for _ in range(10):
+            mass = np.minimum(mass, mass.sum() / bins)
+        middles = (np.cumsum(mass) - mass / 2) / mass.sum()
+        is_edge &= np.diff(np.floor(middles * bins)) > 0
+    return round_edges(distinct[:-1][is_edge], distinct[1:][is_edge])
+
+
+def _limits(values: Floats, inner: tuple[float, float]) -> tuple[float, float]:
+    """Returns round bounds that hold a column's ordinary values, and do not depend on its few most extreme ones."""
+    low, high = sorted(inner)
+    middle = float(np.clip(np.median(values), low, high))
+
+    def limit(end: float, extreme: float) -> float:
+        if end == extreme:  # enough people share it
+            return end
+        return float(rounded(end + (end - middle), abs(end - middle) / 5 or abs(end) / 1000))
+
+    return limit(low, values.min()), limit(high, values.max())

@@ -33,7 +33,7 @@ class DesignMatrix:
         for index in columns:
             values = batch.values[index, visible[index]]
             is_quantity = batch.columns[index].is_quantity(values)
-            if scaling := _robust_scaling(values[is_quantity]):
+            if scaling := _robust_scaling(values[is_quantity], batch.columns[index].limits):
                 numbers.append(index)
                 scalings.append(scaling)
             levels, counts = np.unique(values[~is_quantity], return_counts=True)
@@ -78,12 +78,12 @@ class DesignMatrix:
         return features.T
 
 
-def _robust_scaling(values: Floats) -> tuple[float, float, float, float] | None:
+def _robust_scaling(values: Floats, limits: tuple[float, float]) -> tuple[float, float, float, float] | None:
     """Bounds, mean and standard deviation that one sentinel cannot move; nothing for a constant."""
     if not len(values) or values.min() == values.max():
         return None
     median = np.median(values)
     reach = _FENCE * np.median(np.abs(values[values != median] - median))
-    low, high = max(values.min(), median - reach), min(values.max(), median + reach)
+    low, high = np.clip([median - reach, median + reach], *limits)
     clipped = np.clip(values, low, high)
-    return low, high, clipped.mean(), clipped.std()
+    return (low, high, clipped.mean(), clipped.std()) if np.ptp(clipped) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from cate_spark.features.cells import (
 )
 from cate_spark.features.column import EMPTY, FREE, Column, products_of
 from cate_spark.features.points import PointsTable, variables_by_column
+from cate_spark.features.privacy import person_numbers, without_row_text
 from cate_spark.spec import EVERY_COLUMN, Spec
 
 Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column names
@@ -38,6 +40,7 @@ _UNREADABLE = {
     "number": "{} is not a number",
     "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
 }
+_CELLS_TO_FIND_DATES = 1000
 _UNCOVERED = "no bin of the points table covers {}"
 _NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
 
@@ -49,11 +52,15 @@ class RowErrors:
 
     def __init__(self, size: int) -> None:
         self.refused = np.zeros(size, bool)
-        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause
+        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause with the cell's value
+        self._counts: Counter[tuple[str | None, str]] = Counter()
 
     def counted(self) -> Counter[tuple[str | None, str]]:
-        """How many records were refused for each column and cause, for manifests, pages and messages."""
-        return Counter(self.reasons.values())
+        """Returns how many records were refused for each column and cause, with no cell's value in any cause.
+
+        These may go into a manifest, a card or a page, as `reasons` may not.
+        """
+        return +self._counts
 
     def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
         """With `cells`, the `{}` in `cause` stands for the refused value."""
@@ -61,6 +68,9 @@ class RowErrors:
             return
         records = np.flatnonzero(bad & ~self.refused)
         self.refused[records] = True
+        self._counts[column, without_row_text(cause) if cells is None else _without_value(cause)] += len(
+            records
+        )
         values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
         for record, value in zip(records.tolist(), values, strict=True):
             self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
@@ -193,16 +203,28 @@ class Encoder:
         owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
         everywhere = spec.special_values.get(EVERY_COLUMN, ())
         columns, variables = [], variables_by_column(spec)
+        people = person_numbers(cells[spec.id]) if spec.id and spec.id in cells else None
         for name, product in owners.items():
             specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
             categorical, exact = name in spec.categorical, name in spec.exact_text
+            named = [
+                v
+                for p in spec.orderable
+                if p.price_by and p.price_by.column == name
+                for v in p.price_by.prices
+            ]
             if variable := variables.get(name):  # its bins outrank the config
+                named += [value for each in variable.bins for value in each.values]
                 categorical, specials = variable.is_category, tuple(sorted(variable.special_codes))
             numeric = name in variables and not categorical
             with _naming(name):
-                columns.append(Column.fit(name, product, cells[name], categorical, specials, exact, numeric))
-            if not (categorical or exact):
-                _warn_of_dates(columns[-1])
+                columns.append(
+                    Column.fit(
+                        name, product, cells[name], categorical, specials, exact, numeric, people, named
+                    )
+                )
+            if columns[-1].is_category and not (categorical or exact):
+                _warn_of_dates(name, cells[name])
         return cls(spec, tuple(columns))
 
     @cached_property
@@ -349,13 +371,19 @@ def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Fl
     return held, held & ~has_hit
 
 
-def _warn_of_dates(column: Column) -> None:
-    dates = list(filter(looks_like_a_date, column.levels))
-    if len(dates) > 0.8 * len(column.levels):
+def _without_value(cause: str) -> str:
+    """Returns a cause with words in place of its `{}`. In `the weight {} is`, the noun serves by itself."""
+    return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
+
+
+def _warn_of_dates(name: str, cells: pa.Array) -> None:
+    levels = to_levels(cells.drop_null()[:_CELLS_TO_FIND_DATES]).spellings
+    dates = list(filter(looks_like_a_date, levels))
+    if len(dates) > 0.8 * len(levels):
         log.warning(
             "%r holds what look like dates, such as %r, and is learnt as a category. "
             "Set `date_format` to read them as dates, or list the column under `categorical`.",
-            column.name,
+            name,
             dates[0],
         )
 

@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cate_spark.spec import Spec
+
+
+def bad_class(spec: Spec) -> int:
+    """Returns the class that a bad rate counts: the positive one, unless our own probability of it is good news."""
+    return int(spec.higher_is_worse or bool(spec.incumbent))
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -40,4 +47,5 @@ class Group:
 class Audit:
     column: str
     groups: tuple[Group, ...]
-    benchmark: str | None  # the sizeable group that is most often approved with everything bought
+    benchmark: str | None  # the sizeable, identifiable group most often approved with everything bought
+    withheld: int = 0  # records in no group, as even pooled they are too few to show

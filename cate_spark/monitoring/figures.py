@@ -17,11 +17,11 @@ _CALIBRATION_BINS = 10
 
 
 def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
-    """`sums` has the rows of one cell. Without probabilities, a higher score is taken for a higher risk."""
+    """Returns the figures of one month, version and group, from its rows of the sums."""
     total, first = sums[list(SUMS)].sum(), sums.iloc[0]
     by_decision = sums.groupby("decision")[["records", "outcomes", "bads"]].sum()
-    scored = sums[(sums["score_bin"] >= 0) & (sums["outcomes"] > 0)]
-    by_score = scored.groupby("score_bin")[["outcomes", "bads", "probability"]].sum()
+    scored = sums[(sums["risk_bin"] >= 0) & (sums["outcomes"] > 0)]
+    by_score = scored.groupby("risk_bin")[["outcomes", "bads", "probability"]].sum()
     bads, goods = by_score["bads"].to_numpy(), (by_score["outcomes"] - by_score["bads"]).to_numpy()
     can_rank, can_calibrate = bads.any() and goods.any(), has_probabilities and len(by_score) > 0
     return Figures(
@@ -63,7 +63,7 @@ def mean(total: float, squares: float, count: float) -> Interval | None:
 
 
 def auc(bads: Floats, goods: Floats) -> Interval:
-    """From counts by rising score, with DeLong's variance."""
+    """From counts by rising risk, with DeLong's variance."""
     bads_at, goods_at = bads / bads.sum(), goods / goods.sum()
     goods_below, bads_above = goods_at.cumsum() - goods_at / 2, 1 - bads_at.cumsum() + bads_at / 2
     area = bads_at @ goods_below

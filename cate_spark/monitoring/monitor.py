@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +18,12 @@ from cate_spark.errors import DataError, listing
 from cate_spark.features.cells import level_key
 from cate_spark.features.groups import Grouping
 from cate_spark.features.label import Classes, label_spellings
+from cate_spark.features.privacy import FEWEST_IN_REPORT
 from cate_spark.monitoring import sums
 from cate_spark.monitoring.figures import figures_of, share
 from cate_spark.monitoring.invoices import invoices
 from cate_spark.monitoring.outcomes import Outcomes
-from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, Monitoring
+from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Monitoring
 from cate_spark.monitoring.runs import Runs, first_of_each_id
 from cate_spark.orders.runs import RECORDS
 from cate_spark.spark.batches import Batches
@@ -70,31 +71,59 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     )
 
     log.info("Summing the decisions by month, version and group")
-    summing = sums.Summing(runs.specs, _score_edges(finals), _groupings(records, spec, audited), classes)
+    specs = {version: _with_best_band(own, spec) for version, own in runs.specs.items()}
+    summing = sums.Summing(specs, _score_edges(finals), _groupings(records, spec, audited), classes)
     cells = _figures(records.drop("key", "sequence"), summing)
     if not cells:
         raise DataError(f"No prediction in {runs.location} is final yet. Run `monitor` after the next night.")
     totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
     notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
-    versions = list(runs.specs)
-    places = {
-        name: place
-        for place, name in enumerate(
-            [EVERYONE, *(n for g in summing.groupings.values() for n in g.all_labels)]
+    notes += _notes_on_withheld(cells, summing)
+    if classes and (undirected := [version for version in totals if not _has_direction(specs[version])]):
+        notes.append(
+            f"There is no AUC for version {listing(undirected)}, whose bands do not show whether a higher score "
+            "is better. Name the best band, as in --set bands.best=pass."
         )
-    }
+    versions = list(specs)
+    labels = [grouping.label(group) for grouping in summing.groupings.values() for group in grouping.groups]
+    places = {label: place for place, label in enumerate([EVERYONE, *labels])}
     cells.sort(key=lambda cell: (cell.month, versions.index(cell.model_version), places[cell.group]))
     return Monitoring(
         location=runs.location,
-        specs=runs.specs,
+        specs=specs,
         cells=tuple(
-            _completed(cell, totals[cell.model_version], runs.specs[cell.model_version]) for cell in cells
+            _completed(cell, totals[cell.model_version], specs[cell.model_version]) for cell in cells
         ),
         runs=len(runs.published),
         bill=sum(run.spend("ledger_change") for run in runs.published) / UNIT,
         notes=tuple(notes),
         invoices=invoices(spark, runs),
     )
+
+
+def _with_best_band(own: Spec, given: Spec) -> Spec:
+    """Returns a version's spec, with today's `bands.best` if it has the same bands and did not name the best."""
+    if own.bands and given.bands and not own.best_band and own.bands.labels == given.bands.labels:
+        return replace(own, bands=replace(own.bands, best=given.bands.best))
+    return own
+
+
+def _has_direction(spec: Spec) -> bool:
+    """Whether it is known if a higher score means more risk or less."""
+    return not spec.incumbent or bool(spec.best_band)
+
+
+def _notes_on_withheld(cells: Sequence[Figures], summing: sums.Summing) -> Iterator[str]:
+    """Yields a sentence for each audited column whose monthly groups leave out some records."""
+    monthly = [cell for cell in cells if cell.month != EVERY_MONTH]
+    everyone = sum(cell.records for cell in monthly if cell.group == EVERYONE)
+    for grouping in summing.groupings.values():
+        labels = set(map(grouping.label, grouping.groups))
+        if withheld := everyone - sum(cell.records for cell in monthly if cell.group in labels):
+            yield (
+                f"The monthly figures by {grouping.column.name!r} leave out {withheld:,} of the {everyone:,} "
+                f"records, whose groups have fewer than {FEWEST_IN_REPORT} records in that month, even when pooled."
+            )
 
 
 def _has_several_classes(runs: Runs) -> bool:
@@ -187,21 +216,19 @@ def _groupings(records: DataFrame, spec: Spec, audited: Mapping[str, str]) -> di
 
 
 def _figures(records: DataFrame, summing: sums.Summing) -> list[Figures]:
-    def run(cell: pd.DataFrame) -> pd.DataFrame:
-        has_probabilities = not summing.specs[cell["model_version"].iloc[0]].incumbent
-        return pd.DataFrame({"figures": [pickle.dumps(figures_of(cell, has_probabilities))]})
+    def run(column: pd.DataFrame) -> pd.DataFrame:
+        has_probabilities = not summing.specs[column["model_version"].iloc[0]].incumbent
+        figures = [figures_of(cell, has_probabilities) for cell in summing.cells(column)]
+        return pd.DataFrame({"figures": [pickle.dumps(figures)]})
 
     partial = records.mapInArrow(summing.of, from_arrow_schema(sums.SCHEMA))
     partial = partial.withColumn("month", F.explode(F.array("month", F.lit(EVERY_MONTH))))
     summed = partial.groupBy(*sums.KEYS).agg(*(F.sum(name).alias(name) for name in sums.SUMS))
-    cells = summed.groupBy("month", "model_version", "group").applyInPandas(run, "figures binary")
-    return [pickle.loads(row.figures) for row in cells.collect()]
+    cells = summed.groupBy("month", "model_version", "column").applyInPandas(run, "figures binary")
+    return [figures for row in cells.collect() for figures in pickle.loads(row.figures)]
 
 
 def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
-    """With what only the version's whole record shows: its possible decisions, and the direction of its score."""
+    """Returns the cell with a share for each decision of its version, and with no AUC of unknown direction."""
     absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
-    auc = cell.auc_roc
-    if spec.incumbent and auc and total.auc_roc and total.auc_roc.value < 0.5:  # more points, less risk
-        auc = Interval(1 - auc.value, 1 - auc.high, 1 - auc.low)
-    return replace(cell, shares=absent | cell.shares, auc_roc=auc)
+    return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if _has_direction(spec) else None)

@@ -1,4 +1,4 @@
-"""Final decisions reduced to sums that can be added up, by month, version, group, decision and score. No Spark."""
+"""Final decisions reduced to sums that can be added up, by month, version, group, decision and risk. No Spark."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Floats, logit
 from cate_spark.features.cells import to_numbers
-from cate_spark.features.groups import Grouping
+from cate_spark.features.groups import OTHER_GROUP, Grouping
 from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.privacy import FEWEST_IN_REPORT
+from cate_spark.model.audit import bad_class
 from cate_spark.monitoring.results import AWAITING_SCORE, EVERYONE
 from cate_spark.policy.objectives import objective_for
 from cate_spark.spec import Spec
 
-KEYS = ("month", "model_version", "group", "decision", "score_bin")
+KEYS = ("month", "model_version", "column", "group", "decision", "risk_bin")
 SUMS = (
     "records",
     "matched",  # to a row of the outcomes
@@ -29,7 +31,7 @@ SUMS = (
     "differing",
     "outcomes",
     "bads",
-    "probability",  # of the records that have an outcome
+    "probability",  # of the bad class, among the records that have an outcome
     "losses",  # how many records have a known loss
     "loss",
     "loss_squared",
@@ -55,10 +57,23 @@ class Summing:
             for version in batch["model_version"].unique().to_pylist():
                 own = batch.filter(pc.equal(batch["model_version"], version))
                 terms = self._terms(own, version)
-                groups = [grouping.labels(own[label]) for label, grouping in self.groupings.items()]
-                for group in (EVERYONE, *groups):
-                    sums = terms.assign(group=group).groupby(list(KEYS), as_index=False).sum()
+                groups = {label: grouping.of(own[label]) for label, grouping in self.groupings.items()}
+                for column, group in {EVERYONE: EVERYONE, **groups}.items():
+                    sums = terms.assign(column=column, group=group).groupby(list(KEYS), as_index=False).sum()
                     yield pa.RecordBatch.from_pandas(sums, SCHEMA, preserve_index=False)
+
+    def cells(self, sums: pd.DataFrame) -> Iterator[pd.DataFrame]:
+        """Yields the sums of each group that may be shown, from those of one month, version and column.
+
+        The groups of too few records are pooled, and the pool is left out if it has too few as well.
+        """
+        if not (grouping := self.groupings.get(sums["column"].iloc[0])):
+            yield sums
+            return
+        is_small = sums.groupby("group")["records"].transform("sum") < FEWEST_IN_REPORT
+        for group, own in sums.groupby(sums["group"].mask(is_small, OTHER_GROUP)):
+            if own["records"].sum() >= FEWEST_IN_REPORT:
+                yield own.assign(group=grouping.label(group))
 
     def _terms(self, batch: pa.RecordBatch, version: str) -> pd.DataFrame:
         """What each record adds to the sums. NaN adds nothing."""
@@ -94,15 +109,18 @@ class Summing:
             "compared": compared,
             "differing": compared & pd.notna(planned) & (planned != decision),
             "outcomes": known,
-            "bads": label == 1,
-            "probability": score * known * (not spec.incumbent),
+            "bads": label == bad_class(spec),
+            "probability": (score if spec.higher_is_worse else 1 - score) * known * (not spec.incumbent),
             "losses": ~np.isnan(loss),
             "loss": loss,
             "loss_squared": loss**2,
         }
+        score_bin, last_bin = np.searchsorted(self.edges[version], score), len(self.edges[version])
         return pd.DataFrame(terms, dtype=float).assign(
             month=texts("month"),
             model_version=version,
             decision=np.where(pd.isna(decision), AWAITING_SCORE, decision),
-            score_bin=np.where(np.isnan(score), -1, np.searchsorted(self.edges[version], score)),
+            risk_bin=np.where(
+                np.isnan(score), -1, score_bin if spec.higher_is_worse else last_bin - score_bin
+            ),
         )

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints, effective_size
 from cate_spark.features.encoder import Cells
-from cate_spark.features.groups import groups_of
+from cate_spark.features.groups import Grouping
 from cate_spark.features.label import UNLABELLED
-from cate_spark.model.audit import Audit, Estimate, Group, Treatment
+from cate_spark.model.audit import Audit, Estimate, Group, Treatment, bad_class
 from cate_spark.spec import Spec
 
 _Z = 1.959964  # for 95%
@@ -50,22 +50,29 @@ class Audited:
     def bad_rate(self, way: Treated) -> float | None:
         """The share of the bad class among the approved records that have an outcome."""
         weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
-        bad = int(self.spec.higher_is_worse or bool(self.spec.incumbent))
         return (
-            float(np.average(self.labels == bad, weights=weights))
+            float(np.average(self.labels == bad_class(self.spec), weights=weights))
             if self.classes == 2 and weights.any()
             else None
         )
 
     def _audit(self, column: str, cells: pa.Array) -> Audit:
-        groups = dict(groups_of(self.spec, column, cells))
-        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * len(cells))
+        grouping = Grouping.fit(self.spec, column, cells, self.ids)
+        groups = dict(grouping.members(cells, self.ids))
+        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * self._people(np.ones(len(cells), bool)))
         rates = {
-            n: self._approvals(self.everything, own).value for n, own in groups.items() if own.sum() >= least
+            name: self._approvals(self.everything, own).value
+            for name, own in groups.items()
+            if grouping.is_identifiable(name) and self._people(own) >= least
         }
         benchmark = max(rates, key=rates.__getitem__) if rates and self.classes == 2 else None
         compared = (None if benchmark in (None, name) else groups[benchmark or ""] for name in groups)
-        return Audit(column, tuple(map(self._group, groups, groups.values(), compared)), benchmark)
+        is_shown = np.any([np.zeros(len(cells), bool), *groups.values()], axis=0)
+        shown = tuple(map(self._group, groups, groups.values(), compared))
+        return Audit(column, shown, benchmark, withheld=self._people(~is_shown))
+
+    def _people(self, members: Flags) -> int:
+        return len(np.unique(self.ids[members]))
 
     def _group(self, name: str, members: Flags, benchmark: Flags | None) -> Group:
         weights, spec = self.weights * members, self.spec
@@ -86,7 +93,7 @@ class Audited:
         outcomes = np.bincount(self.labels[known], weights[known], self.classes)
         return Group(
             name=name,
-            records=len(np.unique(self.ids[members])),
+            records=self._people(members),
             share=float(weights.sum() / self.weights.sum()),
             buying_rate=float(np.average(self.policy.buys, weights=weights)),
             actual_rates=tuple((outcomes / outcomes.sum()).tolist()) if outcomes.any() else (),

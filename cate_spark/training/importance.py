@@ -49,7 +49,9 @@ def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float |
         return None, None
     changes, received = changes[:, 0], np.roll(values, 1)
     if column.is_category:
-        levels, level_of, sizes = np.unique(received, return_inverse=True, return_counts=True)
+        levels, level_of, sizes = np.unique(
+            column.with_rare_levels_pooled(received), return_inverse=True, return_counts=True
+        )
         means = np.where(
             sizes >= _COMMON_LEVEL * len(values), np.bincount(level_of, changes) / sizes, -np.inf
         )

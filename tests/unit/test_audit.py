@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from cate_spark.training.audit import Audited, Treated
 from tests.support import PLANTED, spec_of
@@ -39,3 +40,62 @@ def test_copies_of_an_id_do_not_narrow_them():
     once, thrice = (audit(np.random.default_rng(1), copies=copies) for copies in (1, 3))
     assert np.allclose(list(vars(once.policy.ratio).values()), list(vars(thrice.policy.ratio).values()))
     assert np.isclose(once.ratio_change.low, thrice.ratio_change.low)
+
+
+def audit_of(values, approval_rates=None, ids=None, spec=SPEC):
+    """Each value's records are approved at its own rate, or else at one half."""
+    size = len(values)
+    rates = np.array([(approval_rates or {}).get(value, 0.5) for value in values])
+    declined, ones = np.random.default_rng(0).random(size) > rates, np.ones(size)
+    way, ids = (
+        Treated(ones, ones, declined.astype(int), ones),
+        np.arange(size) if ids is None else np.array(ids),
+    )
+    return Audited(spec, 2, ids % 2, ids, ones, way, way).audits({"sex": pa.array(values)})[0]
+
+
+def sizes_of(audit):
+    return {group.name: group.records for group in audit.groups}
+
+
+@pytest.mark.parametrize(
+    "favoured",
+    [[None] * 200, ["Other"] * 200, ["Unknown"] * 200, ["NA"] * 200, [f"x{n}" for n in range(200)]],
+)
+def test_the_benchmark_is_an_identifiable_group(favoured):
+    rates = dict.fromkeys(favoured, 1) | {"M": 0.7}
+    assert audit_of(["F", "M"] * 300 + favoured, rates).benchmark == "M"
+
+
+def test_a_special_value_is_no_benchmark_and_a_rare_code_joins_no_other_code():
+    spec = spec_of(PLANTED | {"audit_only": ["sex"], "special_values": {"sex": [-9]}})
+    found = audit_of([1, 2, -9] * 200 + [7], {-9: 1, 2: 0.7}, spec=spec)
+    assert (found.benchmark, sizes_of(found), found.withheld) == ("2", {"-9": 200, "1": 200, "2": 200}, 1)
+
+
+def test_groups_of_under_20_people_are_pooled_and_a_pool_of_under_20_is_only_counted():
+    common = ["F"] * 100 + ["M"] * 20
+    pooled = audit_of(common + ["a"] * 19 + ["other"] * 3 + [None] * 2)
+    assert (sizes_of(pooled), pooled.withheld) == ({"F": 100, "M": 20, "other": 24}, 0)
+    one_person = audit_of(common + ["a"] * 50, ids=[*range(120), *[120] * 50])
+    assert (sizes_of(one_person), one_person.withheld) == ({"F": 100, "M": 20}, 1)
+    assert audit_of(["F", "M"] * 5).groups == ()
+
+
+def test_small_ranges_join_their_neighbours_and_the_outer_ones_are_open():
+    assert sizes_of(audit_of([*range(1, 96), 7_654_321])) == {
+        "up to 24": 24,
+        "25 to 48": 24,
+        "49 to 72": 24,
+        "73 and over": 24,
+    }
+
+
+@pytest.mark.parametrize(("best", "benchmark"), [("pass", "M"), ("fail", "F")])
+def test_approval_follows_the_best_band(best, benchmark):
+    bands = {"labels": ["pass", "fail"], "cutoffs": [0.5], "best": best}
+    spec = spec_of(
+        PLANTED
+        | {"audit_only": ["sex"], "bands": bands, "decision": {"false_negative": 1, "false_positive": 1}}
+    )
+    assert audit_of(["F", "M"] * 300, {"M": 0.8, "F": 0.3}, spec=spec).benchmark == benchmark

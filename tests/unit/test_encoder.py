@@ -30,7 +30,7 @@ def encode(config=CONFIG, history=False, **columns):
 
 @pytest.mark.parametrize("tonight", [[7, None, 9], [7.0, float("nan"), 9.5], [" 7", "", "new"]])
 def test_a_category_code_is_one_level_however_it_is_typed(tonight):
-    column = column_of([7, 7, 8], categorical=True)
+    column = column_of([7, 7, 8] * 5, categorical=True)
     assert column.fine_codes(column.read(pa.array(tonight))[0]).tolist() == [OTHER + 1, EMPTY, OTHER]
 
 

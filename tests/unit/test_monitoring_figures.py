@@ -1,10 +1,15 @@
-"""The intervals of `monitor` cover the truth as often as they say."""
+"""The intervals of `monitor` cover the truth as often as they say, and its small groups are pooled."""
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy.stats import norm
 
+from cate_spark.features.groups import Grouping
 from cate_spark.monitoring.figures import auc, ks, mean, share
+from cate_spark.monitoring.sums import Summing
+from tests.support import PLANTED, spec_of
 
 
 def test_the_intervals_of_auc_and_ks_cover_the_truth():
@@ -21,3 +26,15 @@ def test_a_single_record_has_a_value_and_no_interval():
     for figure in (mean(1, 1, 1), auc(np.array([0, 1]), np.array([5, 0]))):
         assert figure.value == 1
         assert np.isnan([figure.low, figure.high]).all()
+
+
+def test_a_months_small_groups_are_pooled_and_a_small_pool_is_left_out():
+    grouping = Grouping.fit(spec_of(PLANTED), "sex", pa.array(["F", "M", "X", "Y"] * 20))
+    summing = Summing({}, {}, {"group0": grouping}, None)
+
+    def shown(**sizes):
+        sums = pd.DataFrame({"column": "group0", "group": list(sizes), "records": list(sizes.values())})
+        return {cell["group"].iloc[0]: cell["records"].sum() for cell in summing.cells(sums)}
+
+    assert shown(F=20, M=19, X=1) == {"sex=F": 20, "sex=other": 20}
+    assert shown(F=20, M=30, X=10, Y=9) == {"sex=F": 20, "sex=M": 30}

@@ -1,0 +1,78 @@
+"""The rules that keep one person's values out of models, manifests and reports."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Floats, Ints
+
+FEWEST_IN_MODEL = 5  # people who must share a level or a value before a model stores it
+FEWEST_IN_REPORT = 20  # and before a report shows it
+
+_QUOTED_ROW = re.compile(r"the row starting .* has (?=\d)", re.DOTALL)
+_QUOTED_CELL = re.compile(r"(?<=: ).* is not ", re.DOTALL)
+
+
+def person_numbers(ids: pa.Array) -> Ints:
+    """Returns a number for each row, which the rows of one id share."""
+    return np.asarray(pc.index_in(ids, pc.unique(ids)))
+
+
+def count_people(codes: Ints, people: Ints | None, size: int = 0) -> Ints:
+    """Returns how many people have each code. `people` tells whose each row is; without it, each is another's."""
+    if people is not None:
+        order = np.lexsort((people, codes))
+        codes, people = codes[order], people[order]
+        is_first = np.ones(len(codes), bool)
+        is_first[1:] = (codes[1:] != codes[:-1]) | (people[1:] != people[:-1])
+        codes = codes[is_first]
+    return np.bincount(codes, minlength=size)
+
+
+def inner_range(values: Floats, people: Ints | None) -> tuple[float, float] | None:
+    """Returns the values of the fifth person from the bottom and from the top, or None if there are not five."""
+    order, ends = np.argsort(values), []
+    for rows in (order, order[::-1]):
+        if people is not None:
+            rows = rows[np.sort(np.unique(people[rows], return_index=True)[1])]
+        if len(rows) < FEWEST_IN_MODEL:
+            return None
+        ends.append(float(values[rows[FEWEST_IN_MODEL - 1]]))
+    return ends[0], ends[1]
+
+
+def rounded(values: Floats | float, precision: Floats | float) -> Floats:
+    """Returns the values rounded to the largest power of ten that is no more than `precision`."""
+    with np.errstate(all="ignore"):
+        step = 10.0 ** np.floor(np.log10(precision))
+        multiples = np.round(values / step)
+        # Dividing by 10 gives the nearest double to 0.3, and multiplying by 0.1 does not.
+        result = np.where(step < 1, multiples / np.round(1 / step), multiples * step) + 0.0
+    return np.where(np.isfinite(result), result, values)
+
+
+def round_edges(lower: Floats, upper: Floats) -> Floats:
+    """Returns a round number near the middle of each pair of values. The exact middle would give one away."""
+    return rounded(lower / 2 + upper / 2, upper / 2 - lower / 2)
+
+
+def reportable(value: float, values: Floats) -> float:
+    """Returns one of a column's `values` as a report may show it: rounded, unless many records share it."""
+    if np.count_nonzero(values == value) >= FEWEST_IN_REPORT:
+        return value
+    low, high = np.quantile(np.unique(values), [0.25, 0.75], method="nearest")
+    return float(rounded(value, (high - low) / 10))
+
+
+def without_row_text(problem: str) -> str:
+    """Returns a reader's reason to refuse a row, without the start of the row that it may quote."""
+    return _QUOTED_ROW.sub("the row has ", problem)
+
+
+def without_cell_text(fault: str) -> str:
+    """Returns the fault of a vendor's row, such as `score: '12x' is not a number`, without what it quotes."""
+    return _QUOTED_CELL.sub("the value is not ", without_row_text(fault))
