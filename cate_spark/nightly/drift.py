@@ -11,6 +11,7 @@ from cate_spark.errors import listing
 from cate_spark.features.column import EMPTY, FREE, Column, products_of
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
+from cate_spark.nightly.scale import scale_factor
 from cate_spark.nightly.stats import RunStats
 from cate_spark.spec.operations import Gates
 
@@ -49,7 +50,7 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     Those who buy a product are no cross-section of history, nor are those who return for another round. So
     tonight is compared with the closest mix of history and its buyers in each round.
     """
-    tonight, indices = np.array([stats.bins[index] for index in range(len(model.history_bins))], float), {}
+    tonight, indices = _tonights_bins(stats, model), {}
     baselines = _baselines(model, card)
     for column, span in spans(model):
         counts, usual = tonight[span], baselines[:, span].astype(float)
@@ -61,6 +62,23 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
         if counts.sum() >= FEWEST_FOR_DRIFT and len(usual := usual[usual.any(axis=1)]):
             indices[column.name] = min(psi(counts, each) for each in (*usual, _closest_mix(counts, usual)))
     return dict(sorted(indices.items(), key=lambda item: -item[1]))
+
+
+def changes_of_scale(stats: RunStats, model: Model, card: ModelCard | None) -> dict[str, float]:
+    """Returns the columns that have changed their unit, each with the factor from history's values to tonight's."""
+    sizes: dict[str, dict[int, int]] = {}
+    for (name, size), count in stats.sizes.items():
+        sizes.setdefault(name, {})[size] = count
+    tonight, factors = _tonights_bins(stats, model), {}
+    baselines = _baselines(model, card) if card else model.history_bins[None]
+    for column, span in spans(model):
+        is_cross_section = column.product == FREE and not stats.answered.total()
+        usual = baselines[:1, span] if is_cross_section else baselines[:, span]
+        if column.name in sizes and (
+            factor := scale_factor(column, sizes[column.name], tonight[span], usual)
+        ):
+            factors[column.name] = factor
+    return factors
 
 
 def psi(counts: Floats, baseline: Floats) -> float:
@@ -76,6 +94,10 @@ def spans(model: Model) -> Iterator[tuple[Column, slice]]:
     for column in model.encoder.columns:
         yield column, slice(start, start + column.coarse_bins)
         start += column.coarse_bins
+
+
+def _tonights_bins(stats: RunStats, model: Model) -> Floats:
+    return np.array([stats.bins[index] for index in range(len(model.history_bins))], float)
 
 
 def _baselines(model: Model, card: ModelCard) -> Ints:

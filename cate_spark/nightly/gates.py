@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
 from collections.abc import Iterator
 
 from cate_spark.errors import DataError, listing
 from cate_spark.features.column import EMPTY
+from cate_spark.features.privacy import without_cell_text
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
-from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, drift_warnings, spans
+from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, changes_of_scale, drift_warnings, spans
 from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.commits import Commit
 from cate_spark.orders.vendor_answers import RESULTS
@@ -19,11 +22,13 @@ _FEWEST_RECORDS = 20  # on which a feed or a product is judged
 _BY_CHANCE = 1e-6
 _MANY_RESPELLED = 10
 
+log = logging.getLogger(__name__)
 
-def enforce_gates(stats: RunStats, model: Model, gates: Gates) -> None:
+
+def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard | None = None) -> None:
     failures = [*_rejects(stats, gates), *_missing(stats, gates), *_unreadable_vendor_rows(stats, gates)]
     if gates.dead_feeds == "fail":
-        failures += _dead_feeds(stats, model)
+        failures += _dead_feeds(stats, model, card)
     if failures:
         raise DataError("\n".join([*failures, "Nothing was ordered or published."]))
 
@@ -35,22 +40,23 @@ def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
     examples = ", ".join(f"{new!r} for {old!r}" for new, old in list(alike.items())[:3])
     found = (
         f"{len(alike):,} of {len(stats.new_keys):,} new ids that were checked look like another spelling of an "
-        f"id in the ledger: {examples}."
+        "id in the ledger"
     )
     sampled = len(stats.new_keys)
     estimate = len(alike) * max(1, stats.rows["first_orders"] / sampled)
     if not allowed and len(alike) > 1 and estimate >= min(_MANY_RESPELLED, sampled / 2):
         raise DataError(
-            f"{found} Their data would be bought again, so nothing was ordered or published. Export the ids as "
-            "on earlier nights, or give --allow-similar-ids if these really are other records."
+            f"{found}: {examples}. Their data would be bought again, so nothing was ordered or published. "
+            "Export the ids as on earlier nights, or give --allow-similar-ids if these really are other records."
         )
-    yield f"{found} They were scored as other records."
+    log.warning("Ids that look respelled: %s.", examples)  # the manifest and the page hold no ids
+    yield f"{found}. They were scored as other records."
 
 
 def warnings(
     stats: RunStats, model: Model, card: ModelCard, gates: Gates, previous: Commit | None
 ) -> Iterator[str]:
-    yield from _dead_feeds(stats, model)
+    yield from _dead_feeds(stats, model, card)
     yield from drift_warnings(stats, model, card, gates)
 
     rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
@@ -74,7 +80,7 @@ def _rejects(stats: RunStats, gates: Gates) -> Iterator[str]:
             f"{rejected:,} of {rows:,} rows ({rejected / rows:.1%}) were rejected, and gates.max_reject_share "
             f"is {gates.max_reject_share:g}. Correct the data, or raise the gate. Most often:"
         )
-        for (column, cause), count in stats.rejects.most_common(3):
+        for (column, cause), count in (stats.rejected_values or stats.rejects).most_common(3):
             yield f"  {column}: {cause} ({count:,})" if column else f"  {cause} ({count:,})"
 
 
@@ -85,23 +91,26 @@ def _unreadable_vendor_rows(stats: RunStats, gates: Gates) -> Iterator[str]:
             yield (
                 f"{count:,} of {rows:,} rows in the vendor files of {product!r} cannot be read, and "
                 f"gates.max_reject_share is {gates.max_reject_share:g}. Correct them, or raise the gate. "
-                f"Most often: {_commonest_faults(stats)}."
+                f"Most often: {_commonest(stats.vendor_faults)}."
             )
 
 
 def _vendor_warnings(stats: RunStats) -> Iterator[str]:
+    faults: Counter[str] = Counter()
+    for fault, count in stats.vendor_faults.items():
+        faults[without_cell_text(fault)] += count
     consequences = {
         "conflicting": "differ from an earlier answer, which stands",
         "unknown": "match no order of that product, and were passed over",
-        "unreadable": f"cannot be read, so their orders stay open ({_commonest_faults(stats)})",
+        "unreadable": f"cannot be read, so their orders stay open ({_commonest(faults)})",
     }
     for (product, result), count in sorted(stats.vendor_rows.items()):
         if result in consequences:
             yield f"{product!r} sent rows that {consequences[result]}: {count:,} in all."
 
 
-def _commonest_faults(stats: RunStats) -> str:
-    return "; ".join(fault for fault, _ in stats.vendor_faults.most_common(3))
+def _commonest(faults: Counter[str]) -> str:
+    return "; ".join(fault for fault, _ in faults.most_common(3))
 
 
 def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
@@ -121,7 +130,7 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
         )
 
 
-def _dead_feeds(stats: RunStats, model: Model) -> Iterator[str]:
+def _dead_feeds(stats: RunStats, model: Model, card: ModelCard | None) -> Iterator[str]:
     dead = []
     for column, span in spans(model):
         bins, holders = model.history_bins[span], stats.holders[column.name]
@@ -132,4 +141,11 @@ def _dead_feeds(stats: RunStats, model: Model) -> Iterator[str]:
         yield (
             f"Dead feed: {listing(dead)} had values in the history, and tonight none at all. "
             "Mend the feed; gates.dead_feeds=warn scores without it."
+        )
+    for name, factor in changes_of_scale(stats, model, card).items():
+        times = float(f"{max(factor, 1 / factor):.2g}")
+        yield (
+            f"Dead feed: {name!r} has changed its scale. Tonight's values are about {times:,g} times as "
+            f"{'large' if factor > 1 else 'small'} as the history's. Send them in the history's unit, or train on "
+            "history in the new one; gates.dead_feeds=warn scores them as they are."
         )

@@ -17,6 +17,7 @@ from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import FINAL, STATUSES, Decisions
+from cate_spark.nightly.scale import size_classes
 from cate_spark.orders.processor import Settlement
 from cate_spark.orders.table import EVENTS, HIT
 from cate_spark.orders.vendor_answers import RESULTS
@@ -40,6 +41,8 @@ class RunStats:
     decided_by: Counter[str] = field(default_factory=Counter)
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
+    # The same, with each cell's value in its cause. Only an error on the terminal may quote these.
+    rejected_values: Counter[tuple[str | None, str]] = field(default_factory=Counter)
 
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
     spend: Counter[str] = field(default_factory=Counter)  # by product
@@ -49,7 +52,7 @@ class RunStats:
     amounts: Counter[str] = field(default_factory=Counter)  # by event
 
     vendor_rows: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and result
-    vendor_faults: Counter[str] = field(default_factory=Counter)
+    vendor_faults: Counter[str] = field(default_factory=Counter)  # which also quote the cells
 
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
     answered: Counter[str] = field(default_factory=Counter)  # by product: records that hold it
@@ -58,6 +61,7 @@ class RunStats:
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
     other_levels: Counter[str] = field(default_factory=Counter)
     bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
+    sizes: Counter[tuple[str, int]] = field(default_factory=Counter)  # numbers, by column and size class
 
     # A sample of the keys that have no orders, with their draws. `rows["first_orders"]` of them all order tonight.
     new_keys: Counter[str] = field(default_factory=Counter)
@@ -67,6 +71,7 @@ class RunStats:
         for name, counts in vars(other).items():
             getattr(self, name).update(counts)
         self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
+        self.rejected_values = Counter(dict(self.rejected_values.most_common(_MOST_CAUSES)))
         self.vendor_faults = Counter(dict(self.vendor_faults.most_common(_MOST_CAUSES)))
         if other.new_keys:
             self.new_keys = Counter(dict(self.new_keys.most_common(_SAMPLED_KEYS)))
@@ -143,6 +148,8 @@ def batch_stats(
         stats.filled[column.name] = int(np.count_nonzero(values == values))
         if column.is_category:
             stats.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
+        elif column.kind == "number" and stats.filled[column.name]:
+            stats.sizes.update({(column.name, size): n for size, n in size_classes(column, values).items()})
     return stats
 
 

@@ -48,3 +48,16 @@ def test_a_changed_no_hit_rate_is_named_as_such(cate, model, tmp_path):
     warnings = warnings_of_nights(Nights(cate, model, tmp_path), applicants(3000, 1, 0.4), 2)
     assert "The no-hit rate of 'signal" in warnings
     assert "Drift" not in warnings
+
+
+def test_a_change_of_scale_stops_the_night_and_a_rise_does_not(cate, model, tmp_path):
+    nights, new = Nights(cate, model, tmp_path), applicants(400, 2, 0)[["id", "income", "age", "signal0"]]
+    in_new_units = new.assign(income=new.income * 1000, signal0=new.signal0 / 100)
+    printed = nights.score(in_new_units, expect=3).printed
+    assert "'income' has changed its scale" in printed
+    assert "'signal0' has changed its scale" in printed
+    assert not [path for path in nights.output.rglob("*") if path.is_file()]
+
+    warned = nights.score(in_new_units, "gates.dead_feeds=warn", flags=["--dry-run"])
+    assert "times as large as the history's" in " ".join(warned.manifest["warnings"])
+    assert "scale" not in " ".join(nights.score(new.assign(income=new.income * 1.05)).manifest["warnings"])

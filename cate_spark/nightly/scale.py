@@ -1,0 +1,113 @@
+"""Whether a column of numbers has changed its unit, as from dollars to cents, judged by rounded quantiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cate_spark.arrays import Floats
+from cate_spark.features.column import Column
+
+# A number's size class is its sign, its exponent and three more bits, so that each class is about 9% wide.
+_DROPPED_BITS = 49
+_CLASS_WIDTH = np.log(1.125)  # at the most
+
+_FEWEST_VALUES = 20  # other than zero, both tonight and in history
+_LEAST_FACTOR = 7  # at the middle quantile. Monthly for yearly is 12
+_LEAST_FACTOR_AT_ENDS = 3
+_FAR = 4  # times beyond the outermost bin edge of history
+_LEAST_DISTANCE = 0.5  # between two distributions, on Kolmogorov and Smirnov's scale from 0 to 1
+_BY_CHANCE = 1e-6
+_DAYS_IN_YEAR = 366
+
+
+def size_classes(column: Column, values: Floats) -> dict[int, int]:
+    """Returns how many of the values are in each size class. Empty cells, zeros and special codes are in none."""
+
+    def class_of(numbers: Floats) -> np.ndarray:
+        return (numbers.view(np.uint64) >> np.uint64(_DROPPED_BITS)).view(np.int64)
+
+    counts = np.bincount(class_of(values))
+    for special in column.specials:
+        if found := np.count_nonzero(values == special):
+            counts[class_of(np.array([special], float))] -= found
+    classes = np.flatnonzero(counts != 0)
+    bounds = _bounds(classes)
+    classes = classes[np.isfinite(bounds) & (bounds != 0)]
+    return dict(zip(classes.tolist(), counts[classes].tolist(), strict=True))
+
+
+def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselines: Floats) -> float | None:
+    """Returns the factor by which tonight's values differ from history's, if only a change of unit explains them.
+
+    `sizes` and `bins` count tonight's values by size class and by coarse bin. `baselines` is [baseline, coarse bin]:
+    all of history, and then each part of it that tonight's records may resemble instead.
+    """
+    counts = np.vstack([bins, baselines])[:, 1 + len(column.specials) :]
+    edges, fine_edges = column.coarse_edges, column.edges
+    values, weights = _bounds(np.array(list(sizes), np.int64)), np.array(list(sizes.values()), float)
+    if counts[1, :-1][edges < 0].sum() > counts[1, 1:][edges > 0].sum():  # mostly negative, so mirror it
+        counts, edges, fine_edges, values = counts[:, ::-1], -edges[::-1], -fine_edges[::-1], -values
+    order = np.argsort(values)[np.sort(values) > 0]
+    values, weights = values[order], weights[order]
+
+    counts = counts[np.r_[True, True, counts[2:].any(axis=1)]]
+    first = int(np.searchsorted(edges, 0))  # the bin that holds zero
+    above = counts[:, ::-1].cumsum(axis=1)[:, ::-1][:, first + 1 :]  # each edge from zero up
+    edges, fine_edges = edges[first:], fine_edges[fine_edges > 0]
+    if len(edges) < 2 or min(weights.sum(), above[1, 0]) < _FEWEST_VALUES:
+        return None
+
+    # History does not say how many of the values in zero's bin are positive, but a new unit leaves that share alone.
+    most = above[1, 0] + min(counts[1, first], counts[1, first + 1 :].max())
+    positives = np.clip(weights.sum() / counts[0].sum() * counts[1].sum(), above[1, 0], most)
+    ranks = 1 - above[1] / positives
+    is_inner = (ranks >= 0.1) & (ranks <= 0.9) & (edges > 0)
+    if is_inner.sum() < 2:
+        return None
+
+    def quantiles(of: Floats) -> Floats:
+        return values[np.searchsorted(weights.cumsum(), of * weights.sum())]
+
+    usual, tonight = edges[is_inner], quantiles(ranks[is_inner])
+    shifts = np.log(tonight / usual) + _CLASS_WIDTH / 2
+    shift = float(np.median(shifts))
+    if abs(shift) < np.log(_LEAST_FACTOR) or (shifts * np.sign(shift)).min() < np.log(_LEAST_FACTOR_AT_ENDS):
+        return None
+
+    distances = _distances(above / counts.sum(axis=1, keepdims=True))
+    records = 1 / (1 / weights.sum() + 1 / above[1, 0])
+    if distances[0] < max(_LEAST_DISTANCE, np.sqrt(np.log(2 / _BY_CHANCE) / (2 * records))):
+        return None
+
+    usual_spread, spread = np.log(usual[-1] / usual[0]), np.log(tonight[-1] / tonight[0])
+    if _could_be_calendar(values, fine_edges) and (shift < 0 or spread < np.log(2)):
+        return None
+    # Far outside history's range, only a batch of one small value, which its lowest bin may hold, is no new unit.
+    is_constant = not spread and usual_spread > 2 * _CLASS_WIDTH
+    middle = np.median(tonight)
+    is_far = middle > fine_edges[-1] * _FAR or (middle < fine_edges[0] / _FAR and not is_constant)
+    # Within that range, tonight may be a part of history. Such a part is narrower, or is one of the baselines.
+    keeps_shape = len(usual) > 2 and abs(spread - usual_spread) <= usual_spread / 2 + 2 * _CLASS_WIDTH
+    return float(np.exp(shift)) if is_far or (keeps_shape and distances.min() >= _LEAST_DISTANCE) else None
+
+
+def _bounds(classes: np.ndarray) -> Floats:
+    """Returns the number nearest to zero in each size class."""
+    return (classes.astype(np.uint64) << np.uint64(_DROPPED_BITS)).view(np.float64)
+
+
+def _distances(shares_above: Floats) -> Floats:
+    """Returns each baseline's largest gap from tonight, from the shares above each edge, with tonight's first.
+
+    It is relative to the share above the first edge, so that the zeros of a mostly empty column do not hide it.
+    """
+    tonight, baselines = shares_above[0], shares_above[1:]
+    return np.abs(baselines - tonight).max(axis=1) / np.maximum(baselines[:, 0], tonight[0]).clip(1e-12)
+
+
+def _could_be_calendar(values: Floats, fine_edges: Floats) -> bool:
+    """Whether these may be numbers of months, weeks or days, which start again from 1 by themselves."""
+    is_small = max(values[-1], fine_edges[-1]) <= _DAYS_IN_YEAR and fine_edges[0] >= 0.5
+    return bool(is_small and not (values % 1).any())
