@@ -31,7 +31,7 @@ def test_no_verb_writes_a_planted_value(cate, tmp_path):
         2,
         "--no-sweep",
         "--methods",
-        "policy",
+        "cate",
     )
 
     nights, keys = Nights(cate, shown / "model", tmp_path), ("--config", tmp_path / "config.json")
