@@ -1,5 +1,7 @@
 """A new version is held back when it is clearly worse or dearer than the live one, and ordinary changes go live."""
 
+from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +54,41 @@ def test_partly_shuffled_labels_are_held_back(live):
     assert "predicts clearly worse" in verdict(version(shuffled(ROWS, 0.4)), live)
 
 
+def test_a_far_smaller_history_must_show_that_it_is_not_much_worse():
+    live = version(classifier="boosting")
+    reasons = [verdict(version(planted(137, seed), classifier="boosting"), live) for seed in range(1, 6)]
+    assert sum("predicts" in reason for reason in reasons) >= 3
+    assert any("too few rows" in reason and "137 rows" in reason for reason in reasons)
+    assert not verdict(version(planted(1500, 1), classifier="boosting"), live)
+
+
+def test_a_selector_that_buys_the_wrong_things_for_as_much_is_held_back():
+    live, new = (version(selector=name, budget={"per_record": 1}) for name in ("cate", "fixed"))
+    assert "with what its policy buys" in verdict(new, live)
+    assert not verdict(live, new)
+
+
+def test_rows_that_repeat_an_id_do_not_pass_for_more_evidence():
+    def trained(seed):
+        people = planted(150, seed)
+        history = history_of(people.loc[people.index.repeat(20)], PLANTED | {"budget": {"average": 1}})
+        history = replace(history, has_ids=True, draws=history.draws[::20].repeat(20))
+        return training.train(history, Gates()), history
+
+    pairs = list(permutations(map(trained, range(4)), 2))
+    assert any(reasons_to_hold_back(new, live, Gates()) for (new, _), (live, _) in pairs)
+    assert not any(reasons_to_hold_back(new, live, Gates(), history) for (new, history), (live, _) in pairs)
+
+
+def test_a_plan_that_differs_by_chance_goes_live_but_a_lost_budget_on_as_few_rows_does_not():
+    versions = [version(planted(300, seed), selector="waterfall", rounds=2) for seed in range(5)]
+    bills = [each.model.policy.spend for each in versions]
+    assert max(bills) > 1.5 * min(bills)
+    assert not any(verdict(new, live) for new, live in permutations(versions, 2))
+    capped = version(planted(300, 9), selector="waterfall", rounds=2, budget={"average": 0.5})
+    assert all("gates.max_change" in verdict(new, capped) for new in versions)
+
+
 def test_several_classes_are_judged_too():
     def three_classes(seed):
         frame = planted(2000, seed)
@@ -83,7 +120,9 @@ def test_any_budget_of_its_own_goes_live_and_a_lost_one_does_not(live):
 
 def test_a_modest_price_rise_goes_live_and_a_steep_one_does_not(live):
     assert not verdict(version(costs=priced(1.3)), live)
+    assert not verdict(version(planted(3000, 1), costs=priced(1.3)), live)
     assert "gates.max_change" in verdict(version(costs=priced(3)), live)
+    assert "gates.max_change" in verdict(version(planted(3000, 1), costs=priced(3)), live)
 
 
 def test_a_trifling_rise_from_next_to_nothing_goes_live():
