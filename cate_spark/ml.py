@@ -32,7 +32,7 @@ from cate_spark.spark.active import through_active_session
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
 from cate_spark.spark.workers import unwrap_worker_errors
-from cate_spark.spec.operations import Operations
+from cate_spark.spec.operations import Gates, Operations
 from cate_spark.training import release
 
 Self = TypeVar("Self", bound="_CateParams")
@@ -287,17 +287,14 @@ class CateModel(Model, _CateParams):
         """
         with through_active_session():
             store = ModelStore(model_dir)
-        objections = []
+        bundle, live = self._part("bundle"), release.live_bundle(store)
         if self.version not in store.versions():
-            bundle, live = self._part("bundle"), release.live_bundle(store)
-            spec, own = bundle.model.spec, stated_controls(bundle.model.controls)
-            operations = Config(own).operations_after(live.model if live else None, spec)
-            bundle = release.with_uses_counted(release.with_controls(bundle, operations.controls), store)
-            objections = release.objections(bundle, store, live, operations.gates)
-            store.save(bundle)
-        if promote and objections:
-            raise DataError(release.held_back(self.version, store, objections))
-        if promote:
+            own = Config(stated_controls(bundle.model.controls))
+            controls = own.operations_after(live.model if live else None, bundle.model.spec).controls
+            store.save(release.with_uses_counted(release.with_controls(bundle, controls), store))
+        if promote and store.live_version() != self.version:
+            if objections := release.objections(bundle, store, live, Gates()):
+                raise DataError(release.held_back(self.version, store, objections))
             store.promote(self.version)
         return self.version
 

@@ -166,6 +166,9 @@ class Description:
     audits: tuple[Audit, ...]
     history_spend: float | None
     backups: tuple[Backup, ...]
+    rules: dict[str, dict[str, Any]]  # by product, the keys that are set
+    nightly_cap: float | None
+    orders: dict[str, Any]
 
     @property
     def bought(self) -> list[Product]:
@@ -181,7 +184,7 @@ class Description:
 
 def describe(model: Model, card: ModelCard) -> Description:
     spec, rows, classes = model.spec, card.rows, model.classes.names
-    counted, past = sum(rows.by_class), card.past_purchases
+    counted, past, controls = sum(rows.by_class), card.past_purchases, model.controls
     decisions = spec.bands.labels if spec.bands else classes
     return Description(
         version=card.version,
@@ -225,6 +228,12 @@ def describe(model: Model, card: ModelCard) -> Description:
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
         backups=tuple(Backup(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups),
+        rules={
+            name: {key: value for key, value in asdict(rule).items() if value and key != "available"}
+            for name, rule in controls.rules.items()
+        },
+        nightly_cap=None if controls.nightly_cap is None else controls.nightly_cap / UNIT,
+        orders=asdict(controls.orders),
     )
 
 

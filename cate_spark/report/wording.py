@@ -59,9 +59,11 @@ def promise(incumbent: Incumbent) -> str:
 
 def certificate(incumbent: Incumbent) -> str:
     found, others = incumbent.agreement, incumbent.certificate_uses - 1
+    records = found.records + found.incomplete
+    by_weight = " by weight" * (not math.isclose(found.disagreement * records, found.disagreements))
     evidence = (
-        f"Of {count(found.records + found.incomplete, 'record')} that were kept out of the fitting, "
-        f"{found.disagreements:,} differed ({percent(found.disagreement)})."
+        f"Of {count(records, 'record')} that were kept out of the fitting, "
+        f"{found.disagreements:,} differed ({percent(found.disagreement)}{by_weight})."
     )
     if incumbent.never_disagrees:
         return evidence
@@ -171,7 +173,21 @@ def limits(model: Description) -> str:
         "max_products": lambda n: f"at most {count(n, 'product')}" if n != "auto" else "the fewest products",
         "average": lambda limit: f"at most {price(limit)} a record on average",
     }
-    return "; ".join(wordings[key](limit) for key, limit in model.budget.items()) or "none"
+    nightly = [] if model.nightly_cap is None else [f"at most {price(model.nightly_cap)} a night"]
+    return "; ".join([*(wordings[key](limit) for key, limit in model.budget.items()), *nightly]) or "none"
+
+
+def rules(model: Description) -> dict[str, str]:
+    """The stored rules under one heading, or nothing if there are none."""
+    wordings = {
+        "eligible": "{} may be bought only where {}",
+        "required": "{} must be bought where {}",
+        "max_age_days": "{} goes stale after {} days",
+    }
+    sentences = [
+        wordings[key].format(name, value) for name, rule in model.rules.items() for key, value in rule.items()
+    ]
+    return {"Rules": "; ".join(sentences)} if sentences else {}
 
 
 def decision_costs(model: Description) -> str:
@@ -210,6 +226,7 @@ def settings(model: Description) -> dict[str, str]:
             "Bands": bands(model),
             "Its decisions": class_mix(model.classes, model),
             "Budget": limits(model),
+            **rules(model),
         }
     return (
         origin
@@ -221,6 +238,7 @@ def settings(model: Description) -> dict[str, str]:
             "Decision": decision_costs(model),
         }
         | ({"Bands": bands(model)} if model.bands else {})
+        | rules(model)
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cate_spark
+from cate_spark.cli import main
 from cate_spark.config import Config, load_config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.registry.folder import ModelStore
@@ -254,3 +255,10 @@ def test_load_orders_stale_data_again(models):
     days = [date.today() - timedelta(age) for age in (90, 91)]
     records = planted(2).assign(consent=True, bureau_as_of=days)
     assert cate_spark.load(models.folder).predict(records).products_used.tolist() == ["bureau,bank", "bank"]
+
+
+def test_inspect_shows_what_a_version_stores(models, capsys):
+    assert main(["inspect", "--model", models.folder]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "at most 100.00 a night" in printed
+    assert "bureau may be bought only where consent; bureau goes stale after 90 days" in printed
