@@ -11,6 +11,7 @@ import pyspark
 from pyspark.sql import SparkSession
 
 from cate_spark.errors import ConfigError
+from cate_spark.requirements import version_faults
 from cate_spark.spark.internals import jvm_of, library_faults
 from cate_spark.spark.shipping import is_connect
 
@@ -27,7 +28,7 @@ def require_compatible(spark: SparkSession) -> None:
         require_java(jvm_of(spark))
     server = pyspark.__version__ if is_connect(spark) else spark.version
     has_distutils = sys.version_info < (3, 12) or bool(find_spec("distutils"))
-    faults = list(python_faults(pyspark.__version__, server, has_distutils)) or [
+    faults = [*python_faults(pyspark.__version__, server, has_distutils), *version_faults()] or [
         f"{fault} Upgrade it with pip, for the executors too." for fault in library_faults()
     ]
     if faults:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from cate_spark.requirements import LOWEST_VERSIONS
 from tests.conftest import ROOT
 
 LOCK_3_5 = ROOT / "conf/requirements-spark3.5.lock"
@@ -28,6 +29,21 @@ def spark_3_5(cache):
 
     digest = hashlib.sha256(LOCK_3_5.read_bytes()).hexdigest()[:8]
     return _once(cache, f"spark-3.5-{digest}", install) / "bin/python"
+
+
+def lowest_versions(cache):
+    """The Python of an environment with the oldest version of each library that setup.py allows."""
+    pins = [f"{name}=={version}" for name, version in LOWEST_VERSIONS.items()]
+
+    def install(folder):
+        _run(sys.executable, "-m", "venv", folder)
+        wheels = "--only-binary", ":all:", "--no-binary", "pyspark"
+        _run(folder / "bin/python", "-m", "pip", "install", *wheels, *pins, may_skip=False)
+
+    if sys.version_info >= (3, 12):
+        pytest.skip("the oldest NumPy and pandas have no wheels for Python 3.12 or newer")
+    digest = hashlib.sha256(" ".join(pins).encode()).hexdigest()[:8]
+    return _once(cache, f"lowest-{digest}", install) / "bin/python"
 
 
 def jars(cache, requirement, prefixes):
@@ -74,8 +90,9 @@ def _once(cache, name, install):
     return folder
 
 
-def _run(*command):
+def _run(*command, may_skip=True):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=variables)
     if done.returncode:
-        pytest.skip(f"`{' '.join(map(str, command))}` failed: {(done.stdout + done.stderr)[-500:]}")
+        stop = pytest.skip if may_skip else pytest.fail
+        stop(f"`{' '.join(map(str, command))}` failed: {(done.stdout + done.stderr)[-500:]}")

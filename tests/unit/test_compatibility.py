@@ -1,7 +1,14 @@
+import re
+import sys
+from importlib import metadata
+
 import pytest
 
+from cate_spark.requirements import LOWEST_VERSIONS, version_faults
 from cate_spark.spark.compatibility import java_fault, python_faults
 from cate_spark.spark.files import spark_url
+from tests.conftest import ROOT
+from tests.unit.test_layers import MODULES, imports_of
 
 
 @pytest.mark.parametrize(
@@ -18,6 +25,31 @@ def test_pyspark_must_suit_both_its_python_and_its_spark():
     assert not list(python_faults("4.3.0", "4.3.0", has_distutils=False))
     assert "setuptools" in next(python_faults("3.5.1", "3.5.1", has_distutils=False))
     assert "pyspark==3.5.*" in next(python_faults("4.3.0", "3.5.1", has_distutils=True))
+
+
+@pytest.mark.parametrize(
+    ("version", "is_refused"),
+    [("14.0.1", True), ("9.0.0", True), ("17.0.0", False), ("100.0.0.dev1+own", False)],
+)
+def test_a_library_below_its_bound_is_named(tmp_path, monkeypatch, version, is_refused):
+    (folder := tmp_path / f"pyarrow-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: pyarrow\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    start = f"pyarrow {version} is installed, but cate_spark needs 17 or newer"
+    assert [fault.startswith(start) for fault in version_faults()] == [True] * is_refused
+
+
+def test_every_library_that_is_imported_has_a_bound_and_is_locked():
+    def key(name):
+        return re.sub("[-_.]", "-", name.lower())
+
+    packages = {name.split(".")[0] for path in MODULES for name in imports_of(path)}
+    packages -= {*sys.stdlib_module_names, "cate_spark", "numba", "py4j"}  # an extra, and a part of PySpark
+    distributions = metadata.packages_distributions()
+    bounded = set(map(key, LOWEST_VERSIONS))
+    assert {key(distributions.get(package, [package])[0]) for package in packages} - bounded == set()
+    for lock in ROOT.glob("conf/*.lock"):
+        assert bounded <= set(re.findall(r"^([\w-]+)==", lock.read_text(), re.M)), lock.name
 
 
 def test_on_databricks_spark_is_not_given_a_volume_as_a_local_file(monkeypatch):

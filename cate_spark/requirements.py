@@ -1,0 +1,51 @@
+"""The oldest version of each library that the package runs on.
+
+setup.py reads this file without the package, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from importlib import metadata
+
+# Each is a release that exists, because tests/stores/test_versions.py installs exactly these.
+LOWEST_VERSIONS = {
+    "fsspec": "2024.12",
+    "jinja2": "3.1",
+    "joblib": "1.2",
+    "lightgbm": "4.1",
+    "numpy": "1.23.2",
+    "pandas": "1.5",
+    "pyarrow": "17",  # 14 and 15 crash the process, and before 17 a filter takes no NumPy mask
+    "pydantic": "2.7",
+    "pyspark": "3.5",
+    "python-calamine": "0.4",  # the first that reports merged cells
+    "rich": "13",
+    "ruamel.yaml": "0.18",
+    "scikit-learn": "1.7",
+    "scipy": "1.9.2",
+    "sqlglot": "30.37",  # earlier ones bind some operators in another order than Spark does
+    "threadpoolctl": "3.1",
+    "typer": "0.16",
+    "webencodings": "0.5.1",
+    "xxhash": "3.2",
+}
+
+
+def version_faults() -> Iterator[str]:
+    """Yields a message for each installed library that is too old, as on a platform that brings its own."""
+    for name, lowest in LOWEST_VERSIONS.items():
+        try:
+            installed = metadata.version(name)
+        except metadata.PackageNotFoundError:  # a cluster puts PySpark on the path without installing it
+            continue
+        if _release(installed) < _release(lowest):
+            yield (
+                f"{name} {installed} is installed, but cate_spark needs {lowest} or newer. "
+                f"Run `pip install '{name}>={lowest}'`, for the executors too."
+            )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]+", version)]
