@@ -23,7 +23,7 @@ from cate_spark.features.cells import PLAIN_NUMBER, dates_in_doubt, is_missing_w
 
 KINDS: dict[View, Kind] = {
     **{"number": "number", "flag": "number", "truth": "truth", "filled": "truth"},
-    **{"date": "date", "period": "date", "text": "text", "level": "text"},
+    **{"date": "date", "period": "date", "text": "text", "level": "text", "id": "text"},
 }
 _MOST_DIGITS = 15  # that a double is sure to hold
 
@@ -72,6 +72,8 @@ def of_term(term: Term) -> Operand:
 
 def of_column(view_of: Callable[[View], Term], is_exact: bool) -> Operand:
     def read(view: View) -> Term:
+        if view == "id":
+            return terms.only_where(view_of("filled"), view_of("text"))
         return _filled(view_of("text")) if is_exact and view == "filled" else view_of(view)
 
     return Operand(read, has_cells=True, is_exact=is_exact)
@@ -88,7 +90,7 @@ def of_literal(literal: Literal) -> Operand:
             return constant(kind, 1.0)
         if is_missing_word(word):
             return constant(kind, None)
-        if kind == "number" and re.fullmatch(PLAIN_NUMBER, word):
+        if kind == "number" and re.fullmatch(PLAIN_NUMBER, word) and np.isfinite(float(word)):
             return constant(kind, float(word))
         if kind == "truth" and word in ("true", *YES_WORDS, "false", *NO_WORDS):
             return constant(kind, float(word in ("true", *YES_WORDS)))
@@ -198,8 +200,9 @@ def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
         return "number" if has_numbers or all(re.fullmatch(PLAIN_NUMBER, text) for text in texts) else "text"
     if set(texts) <= {"0", "1"}:
         return "flag"
-    is_long_id = any(re.fullmatch(f"-?[0-9]{{{_MOST_DIGITS + 1},}}", text) for text in texts)
-    return "number" if all(re.fullmatch(PLAIN_NUMBER, text) for text in texts) and not is_long_id else "level"
+    if not all(re.fullmatch(PLAIN_NUMBER, text) for text in texts):
+        return "level"
+    return "id" if any(re.fullmatch(f"-?[0-9]{{{_MOST_DIGITS + 1},}}", text) for text in texts) else "number"
 
 
 def _as_numbers(symbol: str, left: Operand, right: Operand) -> Term:

@@ -74,12 +74,14 @@ def quoted(text: str) -> str:
 
 def constant(kind: Kind, value: float | str | None) -> Term:
     if value is None:
-        sql = "NULL"
+        sql = f"CAST(NULL AS {SQL_TYPES[kind]})"
+    elif isinstance(value, str):
+        sql = quoted(value)
     elif kind == "date":
-        sql = quoted(str(np.datetime64(int(value), "us")))
+        sql = f"TIMESTAMP_NTZ '{np.datetime64(int(value), 'us')}'"
     else:
-        sql = quoted(str(bool(value) if kind == "truth" else value))
-    return Term(kind, f"CAST({sql} AS {SQL_TYPES[kind]})", lambda records: _filled(records.size, kind, value))
+        sql = str(bool(value)) if kind == "truth" else f"({value}D)"
+    return Term(kind, sql, lambda records: _filled(records.size, kind, value))
 
 
 def is_null(values: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ from cate_spark.errors import ConfigError
 
 _SYMBOLS: dict[type, str] = {exp.EQ: "=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
 _PREDICATES = (exp.Predicate, exp.Connector, exp.Not, exp.Escape, exp.RegexpLike)
+_ARITHMETIC = (exp.Mul, exp.Div, exp.IntDiv, exp.Mod, exp.Neg)
 _WHOLE_TYPES = {"tinyint": 8, "smallint": 16, "int": 32, "bigint": 64}  # with their bits
 _CAST_FUNCTIONS = {*_WHOLE_TYPES, "double", "float", "boolean", "date", "timestamp", "string"}
 _MONTHS_IN = {"year": 12, "month": 1}
@@ -36,8 +37,14 @@ class SparkTable(Protocol):
     def view(self, field: Field, view: View) -> str:
         """Returns the SQL for this view of the field."""
 
+    def is_nested(self, field: Field) -> bool:
+        """Returns whether the field holds arrays, maps or structs."""
+
     def kind_of(self, sql: str) -> Kind | None:
         """Returns the kind of this expression, or None if it is invalid or no term can hold its values."""
+
+    def is_condition(self, sql: str) -> bool:
+        """Returns whether this expression is true or false. It raises Spark's own error if it is invalid."""
 
 
 def translate(
@@ -55,11 +62,10 @@ def translate(
             f"The condition {sql!r} has '{date}', which is not a date with one meaning. Write it as in "
             "'2024-01-31'. If it is a code, list its column under `exact_text`."
         ) from None
-    raise not_a_condition(sql)
-
-
-def not_a_condition(sql: str) -> ConfigError:
-    return ConfigError(f"The condition {sql!r} is not true or false. Compare it with a value.")
+    except NeedsSparkError:
+        if not table:
+            raise
+    raise ConfigError(f"The condition {sql!r} is not true or false. Compare it with a value.")
 
 
 class _Translation:
@@ -111,6 +117,8 @@ class _Translation:
 
     def _view(self, field: Field, view: View) -> Term:
         kind = KINDS[view]
+        if self._table and view != "filled" and self._table.is_nested(field):
+            raise NeedsSparkError(f"the nested column {field.column!r}")
         sql = f"CAST({self._table.view(field, view)} AS {SQL_TYPES[kind]})" if self._table else ""
         return Term(kind, sql, lambda records: records.view(field, view))
 
@@ -184,18 +192,16 @@ class _Translation:
 
     def _like(self, node: Node, escape: str) -> Term:
         text, patterns = self._read(node.this, "text"), [node.expression]
-        if is_list := isinstance(node.expression, (exp.Any, exp.All)):
+        if isinstance(node.expression, (exp.Any, exp.All)):
             listed = node.expression.this
             patterns = listed.expressions if isinstance(listed, exp.Tuple) else [listed.unnest()]
         tests = [
             functions.like(text, _string(each, "LIKE"), escape, isinstance(node, exp.ILike))
             for each in patterns
         ]
-        if is_list and (node.args.get("negate") or isinstance(node.parent, exp.Not)):
-            raise NeedsSparkError(
-                "NOT with LIKE ANY or LIKE ALL"
-            )  # the tree does not always say where NOT stood
-        return terms.all_of(*tests) if isinstance(node.expression, exp.All) else terms.any_of(*tests)
+        # The caller negates the result, and `a NOT LIKE ANY (...)` means `NOT a LIKE ALL (...)`.
+        is_all = isinstance(node.expression, exp.All) != bool(node.args.get("negate"))
+        return terms.all_of(*tests) if is_all else terms.any_of(*tests)
 
     def _remainder(self, dividend: Node, divisor: Node) -> Term:
         term = functions.remainder(self._read(dividend, "number"), self._read(divisor, "number"))
@@ -272,6 +278,8 @@ class _Translation:
             case "isnull" | "isnotnull", [value]:
                 term = terms.is_absent(self._read(value, "filled"))
                 return of_term(term if name == "isnull" else terms.negation(term))
+            case "isnan", [value]:  # a NaN is read as null
+                return of_term(terms.is_absent(self._read(value, "number")))
             case "concat", [_, *_]:
                 return of_term(functions.concatenate(*(self._read(each, "text") for each in arguments)))
             case "mod", [dividend, divisor]:
@@ -293,10 +301,8 @@ class _Translation:
         except NeedsSparkError:
             if not self._table:
                 raise
-        sql = f"CAST(try_to_timestamp({text.sql}, {terms.quoted(date_format)}) AS TIMESTAMP_NTZ)"
-        return terms.first_given(
-            Term("date", sql, _only_in_spark), functions.date_in_format(text, "yyyy-MM-dd")
-        )
+        own = _spark_term("date", f"try_to_timestamp({text.sql}, {terms.quoted(date_format)})")
+        return terms.first_given(own, functions.date_in_format(text, "yyyy-MM-dd"))
 
     # The parts that only Spark can run
 
@@ -305,10 +311,10 @@ class _Translation:
             return None
         sql = f"({self._syntax.edited(span, list(self._edits_inside(node)))})"
         if node is self._syntax.tree:
-            return of_term(Term("truth", sql, _only_in_spark))  # the caller has Spark check it
-        if kind := self._table.kind_of(sql):
-            return of_term(Term(kind, f"CAST({sql} AS {SQL_TYPES[kind]})", _only_in_spark, kind == "number"))
-        return None
+            kind: Kind | None = "truth" if self._table.is_condition(sql) else None
+        else:
+            kind = self._table.kind_of(sql)
+        return of_term(_spark_term(kind, sql)) if kind else None
 
     def _edits_inside(self, node: Node) -> Iterator[Edit]:
         assert self._table
@@ -323,7 +329,6 @@ class _Translation:
                 yield from self._edits_inside(child)
 
     def _translated_predicate(self, node: Node) -> Edit | None:
-        # In `a NOT LIKE ANY (...)`, the predicate under NOT has no stretch of the text to itself.
         if isinstance(node, _PREDICATES) and (span := self._syntax.span(node)):
             with suppress(NeedsSparkError):
                 return Edit(*span, self._read(node, "truth").sql)
@@ -341,6 +346,7 @@ class _Translation:
             if name in ("coalesce", "nvl", "ifnull", "least", "greatest"):
                 return self._view_as_written(parent) if parent.parent else "truth"
             return views[position] if position < len(views) else "own"
+        beside = list(parent.iter_expressions())
         match parent:
             case exp.Paren():
                 return self._view_as_written(parent) if parent.parent else "truth"
@@ -348,16 +354,12 @@ class _Translation:
                 return "truth"
             case exp.If(parent=exp.Case(this=None)) if parent.this is node:
                 return "truth"
-            case exp.Mul() | exp.Div() | exp.IntDiv() | exp.Mod() | exp.Neg():
+            case _ if isinstance(parent, _ARITHMETIC):
                 return "number"
-            case exp.Add() | exp.Sub() if any(
-                isinstance(each, exp.Interval) for each in parent.iter_expressions()
-            ):
+            case exp.Add() | exp.Sub() if any(isinstance(each, exp.Interval) for each in beside):
                 return "date"
-            case exp.Add() | exp.Sub() | exp.Predicate() if any(
-                each.is_number for each in parent.iter_expressions()
-            ):
-                return "own" if isinstance(parent, (exp.Add, exp.Sub)) else "number"
+            case exp.Predicate() if any(each.is_number or isinstance(each, _ARITHMETIC) for each in beside):
+                return "number"
             case exp.Like() | exp.ILike() | exp.RegexpLike():
                 return "text"
             case exp.Extract():
@@ -440,5 +442,13 @@ def _unknown(node: Node) -> NeedsSparkError:
     return NeedsSparkError(f"`{written}`")
 
 
-def _only_in_spark(records: Records) -> NoReturn:
-    raise AssertionError("A term that was translated for Spark is never computed.")
+def _spark_term(kind: Kind, sql: str) -> Term:
+    """The term of SQL that only Spark can run. Where it fails on a cell it is null, as it is without ANSI mode."""
+
+    def compute(records: Records) -> NoReturn:
+        raise AssertionError("A condition that was translated for Spark is never computed here.")
+
+    # Spark has no try(), but try_to_binary turns any error below it into null.
+    tried = f"string(try_to_binary(string({sql}), 'utf-8'))"
+    value = f"try_cast({tried} AS {SQL_TYPES[kind]})"
+    return Term(kind, f"nanvl({value}, NULL)" if kind == "number" else value, compute, kind == "number")

@@ -19,6 +19,7 @@ from cate_spark.features.cells import (
     PLAIN_NUMBER,
     TYPOGRAPHIC,
     dates_in_doubt,
+    duration_in_days,
     has_value,
     to_days,
     to_numbers,
@@ -33,6 +34,7 @@ View = Literal[
     "period",  # a date that may also be a year or a month, such as 2024-03, which stands for its first day
     "text",  # without surrounding spaces
     "level",  # text in lower case
+    "id",  # text where the cell is filled, for whole numbers with more digits than a double holds
     "filled",  # true where the cell has a value, and else null
     "own",  # the column's own type, for the functions that only Spark has
 ]
@@ -83,7 +85,7 @@ class Records:
                         f"A rule reads the field {name!r} of {field.column!r}, which has no such field."
                     )
                 cells = pc.struct_field(cells, [present.index(found[name])])
-        return cells
+        return duration_in_days(cells) if pa.types.is_duration(cells.type) else cells
 
 
 def to_level(text: str) -> str:

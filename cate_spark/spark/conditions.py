@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pyspark.errors import AnalysisException, ParseException
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
 from cate_spark.conditions import Condition
 from cate_spark.conditions.views import Field, View
 from cate_spark.errors import ConfigError
-from cate_spark.spark.views import DATES, FLOATS, view_of
+from cate_spark.spark.views import DATES, FLOATS, SCALARS, view_of
 
 if TYPE_CHECKING:
     from cate_spark.conditions.terms import Kind
@@ -43,22 +43,12 @@ def answer(
     """
     table, answers = _Views(frame, slots), []
     for condition in conditions:
-        with _unlogged(), _faults_of(condition, table):
+        with _faults_of(condition, table):
             sql = _without_variables(condition.to_spark_sql(table, exact))
-            if [each.dataType for each in table.frame().selectExpr(sql).schema] not in (
-                [T.BooleanType()],
-                [T.NullType()],
-            ):
-                raise ConfigError(
-                    f"The condition {condition.sql!r} is not true or false. Compare it with a value."
-                )
-            _ = table.frame().where(f"boolean({sql})").columns  # refuses aggregates and windows
-        # A function that went to Spark as written may fail on a cell. Spark has no try(), but try_to_binary
-        # turns any error below it into null.
-        tried = f"string(try_to_binary(string({sql}), 'utf-8')) <=> 'true'"
-        # Spark works out a repeated part beforehand, where it can fail, unless it is in a branch. This one always runs.
+        # Spark works out a repeated part beforehand, where the part's errors are not caught, unless it is in a
+        # branch. This branch always runs.
         always = next((f"hash({slots[name]} IS NULL) <> 0" for name in condition.names), "true")
-        answers.append(f"if({always}, {tried}, NULL) <=> true")
+        answers.append(f"if({always}, {sql}, NULL) <=> true")
     return table.frame(), answers
 
 
@@ -66,35 +56,50 @@ class _Views:
     """A frame that gains a column for each view that a translation asks for."""
 
     def __init__(self, frame: DataFrame, slots: Mapping[str, str]) -> None:
-        self._frame, self._slots = frame, slots
+        self._source, self._frame, self._slots = frame, frame, slots
         self._labels: dict[tuple[Field, View], str] = {}
-        self._added = 0
+        self._pending: dict[str, Column] = {}  # the views that are not yet in the frame
 
     def view(self, field: Field, view: View) -> str:
-        return self._labels.setdefault((field, view), f"__view{len(self._labels)}")
+        if (field, view) not in self._labels:
+            label = self._labels[field, view] = f"__view{len(self._labels)}"
+            self._pending[label] = view_of(*self._column_and_type(field), view)
+        return self._labels[field, view]
+
+    def is_nested(self, field: Field) -> bool:
+        return not isinstance(self._column_and_type(field)[1], SCALARS)
 
     def kind_of(self, sql: str) -> Kind | None:
-        frame = self.frame()
         try:
-            found = frame.selectExpr(_without_variables(sql)).schema[0].dataType
+            found = self._type_of(sql)
         except (ParseException, AnalysisException):
             return None
         return next((kind for kind, types in _KINDS.items() if isinstance(found, types)), None)
 
+    def is_condition(self, sql: str) -> bool:
+        return self._type_of(sql) in (T.BooleanType(), T.NullType())
+
     def frame(self) -> DataFrame:
-        views = {}
-        for (field, view), label in list(self._labels.items())[self._added :]:
-            path = "".join(".`{}`".format(name.replace("`", "``")) for name in field.path)
-            column = self._slots[field.column] + path
-            views[label] = view_of(column, self._frame.selectExpr(column).schema[0].dataType, view)
-        if views:
-            self._frame, self._added = self._frame.withColumns(views), len(self._labels)
+        if self._pending:
+            self._frame, self._pending = self._frame.withColumns(self._pending), {}
         return self._frame
 
     def in_users_names(self, message: str) -> str:
         names = {slot: name for name, slot in self._slots.items()}
         names |= {label: ".".join([field.column, *field.path]) for (field, _), label in self._labels.items()}
         return re.sub(r"__\w+", lambda label: names.get(label[0], label[0]), message)
+
+    def _column_and_type(self, field: Field) -> tuple[str, T.DataType]:
+        column = self._slots[field.column]
+        if not field.path:
+            return column, self._source.schema[column].dataType
+        column += "".join(".`{}`".format(name.replace("`", "``")) for name in field.path)
+        return column, self._source.selectExpr(column).schema[0].dataType
+
+    def _type_of(self, sql: str) -> T.DataType:
+        sql = _without_variables(sql)
+        _ = self.frame().where(f"{sql} IS NULL").columns  # refuses aggregates and windows
+        return self.frame().selectExpr(sql).schema[0].dataType
 
 
 def _without_variables(sql: str) -> str:
@@ -105,7 +110,8 @@ def _without_variables(sql: str) -> str:
 @contextmanager
 def _faults_of(condition: Condition, table: _Views) -> Iterator[None]:
     try:
-        yield
+        with _unlogged():
+            yield
     except (ParseException, AnalysisException) as error:
         reason = re.split(r" SQLSTATE|; line|\(line| Did you mean|\n", str(error).strip())[0]
         raise ConfigError(

@@ -18,6 +18,7 @@ from cate_spark.io.readers import dates
 
 FLOATS = (T.FloatType, T.DoubleType)
 DATES = (T.DateType, T.TimestampType, T.TimestampNTZType)
+SCALARS = (T.AtomicType, T.NullType, T.DayTimeIntervalType)
 _BLANKS = r"[\t-\r\x1c-\x1f\x85\p{Z}]*+"
 _NO_VALUE = f"(?i)^{_BLANKS}(?:{'|'.join(map(re.escape, MISSING_WORDS))}){_BLANKS}$"
 _EPOCH, _MICROSECOND = "TIMESTAMP_NTZ '1970-01-01'", "INTERVAL '0.000001' SECOND"
@@ -27,9 +28,12 @@ def view_of(column: str, kind: T.DataType, view: View) -> Column:
     """Returns the column in one of the views that `conditions/views.py` defines."""
     if view == "filled":
         return F.expr(any_filled_sql([column], {column: kind}))
+    if view != "own" and isinstance(kind, T.DayTimeIntervalType):  # a duration is a number of days
+        seconds = f"CAST(CAST({column} AS INTERVAL DAY TO SECOND) AS DECIMAL(24, 6))"
+        column, kind = f"(double({seconds} * 1000000) / 86400e6)", T.DoubleType()
     if view == "own":
         view = "text" if isinstance(kind, T.StringType) else "number" if isinstance(kind, FLOATS) else view
-    if view == "own" or not isinstance(kind, (T.AtomicType, T.NullType)):
+    if view == "own" or not isinstance(kind, SCALARS):
         return F.expr(column)
     text = F.expr(f"nullif(btrim({text_sql(column, kind)}, '{SPACES}'), '')")
     if view in ("text", "level"):

@@ -1,62 +1,38 @@
 import datetime as dt
 import logging
+import random
+from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyspark.sql import functions as F
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.spark.tables import from_frame, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
 from cate_spark.spec.operations import TextFormat
+from tests.conditions import EXACT, TEXT, TRUE_FOR, TYPED, random_condition, random_tables, without_spark
 
-TYPED = {
-    "id": [1, 2, 3, 4],
-    "consent": [True, False, None, True],
-    "flag": [1, 0, None, 0],
-    "amount": [25000.5, 9000.0, float("nan"), -300.0],
-    "Credit Limit": [100000, 800, 5, 0],
-    "state": ["CA", "NY", None, "CA"],
-    "zip": ["02134", "10001", None, "94105"],
-    "opened": [dt.date(2024, 1, 31), dt.date(2023, 6, 1), None, dt.date(2024, 3, 1)],
-}
-TEXT = """id,consent,flag,amount,Credit Limit,state,zip,opened
-1,TRUE,1.0,"$25,000.50",100000,CA,02134,31.01.2024
-2,no,0,9000,800,NY,10001,2023-06-01
-3,,NA,12x,5,,,soon
-4, Y,0,(300),0, ca ,94105,2024/03/01
-"""
-TRUE_FOR = {
-    "consent": [1, 4],
-    "NOT consent": [2],
-    "(flag) OR (consent AND amount < 0)": [1, 4],
-    "consent = 1 AND flag <> true": [4],
-    "NOT coalesce(consent, false)": [2, 3],
-    "amount > 25000": [1],
-    "25000 >= AMOUNT -- the amount's limit": [2, 4],
-    "amount BETWEEN 0 AND `credit limit`": [1],
-    "amount / `Credit Limit` > 1 OR id = 4": [2, 4],
-    "1 / (id - 1) > 0.4": [2, 3],
-    "state <> 'CA'": [2],
-    "state NOT IN ('NY', \"TX\") AND zip LIKE '02%'": [1],
-    "state IS NULL AND 'state' = 'state'": [3],
-    "substr(zip, 1, 1) = '0'": [1],
-    "opened >= '2024-01-31'": [1, 4],
-    "opened < DATE '2024-03-01' - INTERVAL 60 DAYS": [2],
-    "to_date(opened) >= DATE '2024-01-31'": [1, 4],
-    "year(opened) = 2024 AND datediff('2024-02-01', opened) = 1": [1],
-    "1 / (id - 1) > 0.4 AND 1 / (id - 1) < 0.9": [3],
-    "months_between(date_add(opened, 1), opened) > 0": [1, 2, 4],
-    "true": [1, 2, 3, 4],
-}
+
+@pytest.fixture
+def configure(spark):
+    """Changes settings under spark.sql for one test."""
+    before = {}
+
+    def change(name, value):
+        before.setdefault(name, spark.conf.get(f"spark.sql.{name}"))
+        spark.conf.set(f"spark.sql.{name}", value)
+
+    yield change
+    for name, value in before.items():
+        spark.conf.set(f"spark.sql.{name}", value)
 
 
 @pytest.fixture(params=["true", "false"])
-def ansi_on_or_off(spark, request):
-    before = spark.conf.get("spark.sql.ansi.enabled")
-    spark.conf.set("spark.sql.ansi.enabled", request.param)
-    yield
-    spark.conf.set("spark.sql.ansi.enabled", before)
+def ansi_on_or_off(configure, request):
+    configure("ansi.enabled", request.param)
 
 
 def test_conditions_agree_on_text_and_parquet(spark, tmp_path, ansi_on_or_off):
@@ -85,6 +61,9 @@ def test_dotted_names_and_struct_fields(spark):
         ("amount >", ConfigError, "not valid Spark SQL"),
         ("amount + 1", ConfigError, "not true or false"),
         ("max(amount) > 1", ConfigError, "not valid Spark SQL"),
+        ("sound_ex(amount) = 'a'", ConfigError, "sound_ex"),
+        ("soundex(amount)", ConfigError, "not true or false"),
+        ("amount.cents > 1", ConfigError, "not valid Spark SQL"),
         ("amout > 1", DataError, "Did you mean 'amount'"),
         ("source = 'web'", DataError, "needs a column 'source'"),
     ],
@@ -140,3 +119,140 @@ def test_a_rule_may_state_the_format_of_dates_that_the_reader_rewrites(
     for date_format in (None, "DD/MM/YYYY"):
         source = open_table(spark, str(tmp_path / "t.csv"), ["id"], TextFormat(date_format=date_format))
         assert true_for(source, expected) == expected
+
+
+def as_frame(spark, table, path):
+    pq.write_table(table, path)
+    return spark.read.parquet(str(path))
+
+
+def with_spark(frame, conditions):
+    aliases = {f"rule{number}": sql for number, sql in enumerate(conditions)}
+    table = from_frame(frame).read([], conditions=aliases, roles=dict.fromkeys(EXACT, "exact"))
+    return np.array(table.frame.select(*aliases).collect()).T
+
+
+@pytest.mark.parametrize(("is_text", "ansi"), [(False, "true"), (True, "false")])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.platform) for n in range(1, 5))])
+def test_random_conditions_mean_the_same_with_and_without_spark(
+    spark, configure, tmp_path, seed, is_text, ansi
+):
+    configure("ansi.enabled", ansi if seed % 2 == 0 else str(ansi == "false"))
+    configure("session.timeZone", "America/New_York")
+    rng = random.Random(2 * seed + is_text)
+    table = random_tables(rng, 100)[is_text]
+    conditions = [random_condition(rng) for _ in range(120)]
+    frame = as_frame(spark, table, tmp_path / "t.parquet")
+    if not is_text:  # Spark reads Arrow's durations from Parquet as whole numbers
+        frame = frame.withColumn("tenure", F.expr("tenure * INTERVAL '0.000001' SECOND"))
+    answers = with_spark(frame, conditions)
+    pairs = zip(conditions, answers, strict=True)
+    assert [sql for sql, answer in pairs if (answer != without_spark(sql, table)).any()] == []
+    assert (answers.any(axis=1) & ~answers.all(axis=1)).mean() > 0.5
+
+
+AS_SPARK_READS_THEM = r"""
+    income * 0.35 >= rent
+    income * 0.1 + income * 0.2 = income * 0.3
+    rent / income > 0.3 OR debts - 1 * 2 - 1 < 0
+    NOT rent / debts > 100 AND debts IS NOT NULL
+    income div 7 % 3 = 1 OR -debts % 2 = -1
+    round(rent / 8, 2) IN (0.13, 43.75, NULL) OR floor(-rent) = -1
+    (debts NOT IN (0, NULL)) IS NULL
+    debts + income % 3 * 2 = 4
+    debts = income IS NULL OR debts > 1 IS TRUE
+    NOT debts > 1 IN (true)
+    name NOT LIKE ANY ('a%', '%b')
+    NOT name LIKE ANY ('a%', '%b')
+    debts NOT BETWEEN 1 AND 2 AND rent <=> 350 OR debts <=> NULL
+    CASE debts WHEN 0 THEN 1 WHEN 1 THEN 0 END = 1
+    greatest(debts, 1) + coalesce(nullif(debts, 0), 5) > 4
+    CAST(rent / 3 AS INT) = 116 OR CAST(rent AS DECIMAL(3, 1)) > 0.5
+    name NOT LIKE '%\_%' AND name NOT LIKE 'a!%' ESCAPE '!'
+    name LIKE ALL ('a%', '%b') OR name = 'o\'hara' OR name RLIKE r'^\w\\.$'
+    substr(name, -2) || 'x' = 'rax' OR substring(name FROM 2 FOR 1) = '\u005f'
+    trim(LEADING FROM concat(' ', name)) = name AND right(name, 0) = ''
+    name > 'a_' AND substr(name, 0, 2) <> 'an'
+    born + INTERVAL 18 YEARS <= applied
+    applied - INTERVAL 1 YEAR 6 MONTHS > born
+    applied - INTERVAL 18 YEARS + INTERVAL 1 DAY > born
+    applied - INTERVAL '1' DAY + 1 = applied
+    applied - born > INTERVAL 6574 DAYS
+    born + 6575 > applied
+    months_between(applied, born) >= 216
+    add_months(born, 216) = last_day(applied)
+    datediff(applied, born) / 365.25 >= 18 AND dayofweek(applied) <> 5
+    year(current_date) > year(born) AND current_timestamp() > applied
+    id = 1234567890123456789 OR id % 10 = 7
+    id <> other_id
+""".strip().splitlines()
+ONLY_IN_SPARK = r"""
+    soundex(name) = 'A500' OR 1 / debts > 0.6
+    initcap(name) = 'Ann' AND rent > debts
+    exists(tags, tag -> tag = name OR length(TAG) > debts + 3)
+    array_contains(tags, '${x}') OR tags[0] = 'o\'hara'
+    tags = array('ann') OR size(concat(tags, tags)) = 4
+    abs(xxhash64(id)) % 2 = 1
+    date_trunc('year', applied) - INTERVAL 17 YEARS > born
+    date_format(born, 'MMM') = 'Feb' -- a comment's end
+    timestampdiff(YEAR, born, applied) >= 18
+    born + INTERVAL '18-1' YEAR TO MONTH > applied
+    log2(rent / debts) > 8 OR income = 3
+    name RLIKE r'^\p{Lower}+$'
+    CAST(year(born) AS STRING) LIKE '%6'
+    to_date('28 Feb 2006', 'dd MMM yyyy') = born
+    pmod(-debts, 3) = 1 AND lpad(name, 5, '0') = '00ann'
+    debts IN (SELECT id FROM range(2))
+""".strip().splitlines()
+
+
+@pytest.fixture(scope="module")
+def applicants():
+    rng = random.Random(0)
+    values = {
+        "income": [1000, 3, 700, 1100, 0],
+        "rent": [Decimal("350.00"), Decimal("1.00"), Decimal("245.00"), Decimal("385.00")],
+        "debts": [0, 1, 2, 5],
+        "name": ["ann", "o'hara", "a_b", "a%", "a\\b"],
+        "born": [dt.date(2006, 2, 28), dt.date(2006, 3, 1), dt.date(2004, 2, 29), dt.date(2022, 9, 1)],
+        "applied": [dt.date(2024, 2, 28), dt.date(2024, 2, 29), dt.date(2022, 2, 28), dt.date(2024, 3, 1)],
+        "id": [1234567890123456789, 1234567890123456788, 1234567890123456787],
+        "other_id": [1234567890123456789, 5],
+        "tags": [["ann"], ["${x}", "b"], ["o'hara"]],
+    }
+    return pa.table({name: rng.choices([*each, None], k=300) for name, each in values.items()})
+
+
+def test_clean_typed_columns_give_the_answers_of_spark_itself(spark, configure, tmp_path, applicants):
+    frame, conditions = (
+        as_frame(spark, applicants, tmp_path / "t.parquet"),
+        AS_SPARK_READS_THEM + ONLY_IN_SPARK,
+    )
+    configure("ansi.enabled", "true")
+    answers = dict(zip(conditions, with_spark(frame, conditions), strict=True))
+    configure("ansi.enabled", "false")
+    configure("variable.substitute", "false")
+    expected = np.array(frame.selectExpr(*(f"({sql}\n) <=> true" for sql in conditions)).collect()).T
+    for sql, own in zip(conditions, expected, strict=True):
+        assert 0 < own.sum() < len(own), sql
+        assert (answers[sql] == own).all(), sql
+        if sql in AS_SPARK_READS_THEM:
+            assert (without_spark(sql, applicants) == own).all(), sql
+        else:
+            with pytest.raises(ConfigError, match="still works in `score`"):
+                without_spark(sql, applicants)
+
+
+def test_beside_a_function_that_only_spark_has_columns_are_read_as_everywhere(
+    spark, tmp_path, ansi_on_or_off
+):
+    (tmp_path / "t.csv").write_text(TEXT)
+    expected = {
+        "soundex(state) IS NOT NULL AND state = 'ca' AND consent": [1, 4],
+        "log2(amount) > 14 OR weekofyear(opened) = 22": [1, 2],
+        "log2(1024) * 100 < amount": [1, 2],
+        "size(split(if(amount > `Credit Limit`, 'a b', 'a'), ' ')) = 2": [2],
+        "initcap('o''hara') = concat('O', \"'\", 'hara') AND flag": [1],
+        "make_date(2024, 1, 30) < opened": [1, 4],
+    }
+    assert true_for(open_table(spark, str(tmp_path / "t.csv"), ["id"], TextFormat()), expected) == expected
