@@ -11,7 +11,7 @@ from cate_spark.errors import listing
 from cate_spark.features.column import EMPTY, FREE, Column, products_of
 from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
-from cate_spark.nightly.scale import scale_factor
+from cate_spark.nightly.scale import scale_factor, sizes_by_column
 from cate_spark.nightly.stats import RunStats
 from cate_spark.spec.operations import Gates
 
@@ -66,17 +66,12 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
 
 def changes_of_scale(stats: RunStats, model: Model, card: ModelCard | None) -> dict[str, float]:
     """Returns the columns that have changed their unit, each with the factor from history's values to tonight's."""
-    sizes: dict[str, dict[int, int]] = {}
-    for (name, size), count in stats.sizes.items():
-        sizes.setdefault(name, {})[size] = count
-    tonight, factors = _tonights_bins(stats, model), {}
+    sizes, tonight, factors = sizes_by_column(stats.sizes), _tonights_bins(stats, model), {}
     baselines = _baselines(model, card) if card else model.history_bins[None]
-    for column, span in spans(model):
+    for place, (column, span) in enumerate(spans(model)):
         is_cross_section = column.product == FREE and not stats.answered.total()
         usual = baselines[:1, span] if is_cross_section else baselines[:, span]
-        if column.name in sizes and (
-            factor := scale_factor(column, sizes[column.name], tonight[span], usual)
-        ):
+        if place in sizes and (factor := scale_factor(column, sizes[place], tonight[span], usual)):
             factors[column.name] = factor
     return factors
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from cate_spark.features.column import Column
 
 # A number's size class is its sign, its exponent and three more bits, so that each class is about 9% wide.
 _DROPPED_BITS = 49
+_CLASSES = 1 << 64 - _DROPPED_BITS
 _CLASS_WIDTH = np.log(1.125)  # at the most
 
+_SAMPLED_VALUES = 500  # of each column in each batch
 _FEWEST_VALUES = 20  # other than zero, both tonight and in history
 _LEAST_FACTOR = 7  # at the middle quantile. Monthly for yearly is 12
 _LEAST_FACTOR_AT_ENDS = 3
@@ -22,20 +25,32 @@ _BY_CHANCE = 1e-6
 _DAYS_IN_YEAR = 366
 
 
-def size_classes(column: Column, values: Floats) -> dict[int, int]:
-    """Returns how many of the values are in each size class. Empty cells, zeros and special codes are in none."""
+def count_sizes(columns: Sequence[Column], values: Floats, filled: Sequence[int]) -> Counter[int]:
+    """Returns how many numbers each column has in each size class, under a key that joins the two.
 
-    def class_of(numbers: Floats) -> np.ndarray:
-        return (numbers.view(np.uint64) >> np.uint64(_DROPPED_BITS)).view(np.int64)
+    Empty cells, zeros and special codes are in no class. Where many of a column's cells are `filled`, an evenly
+    spaced sample stands for them.
+    """
+    sizes: dict[int, int] = {}
+    for place, (column, own, count) in enumerate(zip(columns, values, filled, strict=True)):
+        if column.kind == "number" and count:
+            step = max(1, count // _SAMPLED_VALUES)
+            sample = own[::step].copy()
+            is_counted = np.abs(sample) > 0
+            for special in column.specials:
+                is_counted &= sample != special
+            classes = (sample[is_counted].view(np.uint64) >> np.uint64(_DROPPED_BITS)).astype(np.int64)
+            keys, counts = np.unique(place * _CLASSES + classes, return_counts=True)
+            sizes.update(zip(keys.tolist(), (counts * step).tolist(), strict=True))
+    return Counter(sizes)
 
-    counts = np.bincount(class_of(values))
-    for special in column.specials:
-        if found := np.count_nonzero(values == special):
-            counts[class_of(np.array([special], float))] -= found
-    classes = np.flatnonzero(counts != 0)
-    bounds = _bounds(classes)
-    classes = classes[np.isfinite(bounds) & (bounds != 0)]
-    return dict(zip(classes.tolist(), counts[classes].tolist(), strict=True))
+
+def sizes_by_column(sizes: Mapping[int, int]) -> dict[int, dict[int, int]]:
+    """Returns the counts of `count_sizes` by the column's place, and then by size class."""
+    by_column: dict[int, dict[int, int]] = {}
+    for key, count in sizes.items():
+        by_column.setdefault(key // _CLASSES, {})[key % _CLASSES] = count
+    return by_column
 
 
 def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselines: Floats) -> float | None:

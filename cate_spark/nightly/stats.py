@@ -17,7 +17,7 @@ from cate_spark.features.encoder import Encoded
 from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import FINAL, STATUSES, Decisions
-from cate_spark.nightly.scale import size_classes
+from cate_spark.nightly.scale import count_sizes
 from cate_spark.orders.processor import Settlement
 from cate_spark.orders.table import EVENTS, HIT
 from cate_spark.orders.vendor_answers import RESULTS
@@ -61,7 +61,7 @@ class RunStats:
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
     other_levels: Counter[str] = field(default_factory=Counter)
     bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
-    sizes: Counter[tuple[str, int]] = field(default_factory=Counter)  # numbers, by column and size class
+    sizes: Counter[int] = field(default_factory=Counter)  # numbers, by column and size class
 
     # A sample of the keys that have no orders, with their draws. `rows["first_orders"]` of them all order tonight.
     new_keys: Counter[str] = field(default_factory=Counter)
@@ -148,8 +148,7 @@ def batch_stats(
         stats.filled[column.name] = int(np.count_nonzero(values == values))
         if column.is_category:
             stats.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
-        elif column.kind == "number" and stats.filled[column.name]:
-            stats.sizes.update({(column.name, size): n for size, n in size_classes(column, values).items()})
+    stats.sizes = count_sizes(batch.columns, batch.values, [stats.filled[c.name] for c in batch.columns])
     return stats
 
 

@@ -10,7 +10,7 @@ import pytest
 from cate_spark.features.column import FREE, Column
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.nightly.drift import changes_of_scale
-from cate_spark.nightly.scale import scale_factor, size_classes
+from cate_spark.nightly.scale import count_sizes, scale_factor
 from cate_spark.nightly.stats import RunStats
 from tests.support import cells_of
 
@@ -34,7 +34,7 @@ DRAWS = {
 def factor(history, tonight, *parts):
     column = Column.fit("x", FREE, pa.array(history), False, SPECIALS)
     counts = [column.coarse_counts(np.asarray(each, float), len(each)) for each in (tonight, history, *parts)]
-    sizes = size_classes(column, np.asarray(tonight, float))
+    sizes = count_sizes([column], np.array([tonight], float), [len(tonight)])
     return scale_factor(column, sizes, counts[0], np.array(counts[1:]))
 
 
@@ -42,7 +42,7 @@ def factor(history, tonight, *parts):
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_new_unit_is_found_with_its_factor(name, times):
     rng = np.random.default_rng(0)
-    assert factor(DRAWS[name](rng, 5000), DRAWS[name](rng, 1500) * times) == pytest.approx(times, rel=0.4)
+    assert factor(DRAWS[name](rng, 5000), DRAWS[name](rng, 4000) * times) == pytest.approx(times, rel=0.4)
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -108,8 +108,7 @@ def test_released_models_know_their_scale(release, name):
     def changes(frame):
         batch, stats = bundle.model.encoder.encode(cells_of(frame))[0], RunStats()
         stats.bins.update(dict(enumerate(batch.histogram().tolist())))
-        for column, values in zip(batch.columns, batch.values, strict=True):
-            stats.sizes.update({(column.name, size): n for size, n in size_classes(column, values).items()})
+        stats.sizes = count_sizes(batch.columns, batch.values, [len(batch)] * len(batch.columns))
         return list(changes_of_scale(RunStats.from_json(stats.to_json()), bundle.model, bundle.card))
 
     assert changes(records) == []
