@@ -15,9 +15,9 @@ from cate_spark.features.encoder import Cells, Encoded, RowErrors
 from cate_spark.spec import EXPLORE_SHARE, PLANNED_PRODUCTS, Spec
 
 FEWEST_HOLDERS = 20  # a product with fewer teaches nothing
+FULL_COVERAGE = 0.98  # the rest is taken for vendors' errors
 NO_WORDS = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
 
-_FULL_COVERAGE = 0.98  # the rest is taken for vendors' errors
 _FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 _YES_WORDS = {"1", "yes", "y", "t"}
 
@@ -53,7 +53,7 @@ def find_purchases(
 ) -> Purchases | None:
     """None if practically every record holds everything."""
     held = batch.held
-    partial = held @ weights < _FULL_COVERAGE * weights.sum()
+    partial = held @ weights < FULL_COVERAGE * weights.sum()
     if not partial.any():
         return None
     if explored is None or not explored.any():

@@ -11,7 +11,7 @@ from cate_spark.errors import DataError
 from cate_spark.features.encoder import Encoder
 from cate_spark.spec.operations import Gates
 from cate_spark.training.incumbent.coverage import check_coverage
-from tests.scorecards import THREE_BANDS, applicants, config_of, write_points
+from tests.scorecards import THREE_BANDS, applicants, config_of, scores_of, write_points
 from tests.support import history_of
 
 HISTORY = applicants(3000)
@@ -158,3 +158,18 @@ def test_a_label_that_contradicts_the_direction_is_refused(points):
     for wrong in {"slope": 1}, {"slope": -1, "positive": 0}, {"slope": -1, "labels": ("pass", "fail")}:
         with pytest.raises(DataError, match=r"contradicts.*`bands\.best`.*`label\.positive`"):
             notes(**wrong)
+
+
+def test_products_that_the_richest_never_had_are_refused_until_blank_says_why(points):
+    def notes(is_blank, meaning=None):
+        frame = HISTORY.assign(debt=HISTORY.debt.mask(is_blank))
+        config = config_of(points)
+        config["products"]["bureau"]["blank"] = meaning
+        return notes_on(frame.assign(score=scores_of(frame)), config)
+
+    is_rich = HISTORY.age > HISTORY.age.quantile(0.72)
+    with pytest.raises(DataError, match=r"(?s)empty for 28%.*`products\.bureau\.blank`"):
+        notes(is_rich)
+    with pytest.raises(DataError, match=r"(?s)'bureau' was not bought.*`random_sample`"):
+        notes(is_rich, "not_bought")
+    assert notes(is_rich, "no_hit") == notes(DRAWS < 0.3) == []

@@ -1,8 +1,11 @@
 """History that was bought selectively ends in a refusal, or in the model that full history would give."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from scipy.special import expit
 
 from cate_spark import training
@@ -45,8 +48,8 @@ def bought(frame, share=0.0, **planned):
     return frame.assign(explored=explored, planned_products=names) if share else frame
 
 
-def notes_on(frame, config=CONFIG, **gates):
-    history = history_of(frame, config)
+def notes_on(frame, config=CONFIG, answers=None, **gates):
+    history = replace(history_of(frame, config), answers=answers or {})
     return " ".join(check_history(history, Encoder.fit(history.spec, history.cells), Gates(**gates)))
 
 
@@ -104,9 +107,63 @@ def test_harmless_histories_trip_no_gate(seed):
     assert "only for records that a rule chose" in notes_on(two_steps)
 
 
-def test_blanks_without_a_status_column_get_a_warning():
-    frame = applicants(2000)
-    assert "'dear_status'" in notes_on(frame.assign(dear=frame.dear.where(frame.free > 0)))
+def with_blank(meaning, name="noise"):
+    costs = {other: price for other, price in CONFIG["costs"].items() if other != name}
+    return CONFIG | {"costs": costs, "products": {name: {"price": 1, "columns": [name], "blank": meaning}}}
+
+
+def test_a_product_pulled_on_a_hunch_and_blank_otherwise_is_refused_until_blank_says_why():
+    frame = applicants(4000, hunch=1.5)
+    frame["noise"] = frame.noise.where(frame.hunch > 0.5)
+    with pytest.raises(DataError, match=r"(?s)differ from the rest in 'y'.*`products\.noise\.blank`"):
+        notes_on(frame)
+    assert notes_on(frame, with_blank("no_hit")) == ""
+    assert "taken as bought" in notes_on(frame, selective_history="warn")
+    with pytest.raises(DataError, match="Who holds 'noise' predicts 'y'"):
+        notes_on(frame, with_blank("not_bought"))
+
+
+@pytest.mark.parametrize("teller", ["free", "cheap"])
+def test_the_lines_that_the_refusal_gives_settle_the_blanks_of_costs(teller):
+    frame = applicants(2000).drop(columns=["hunch", "draw"]).rename(columns={"dear": "no: 1"})
+    frame.loc[frame[teller] > 0.6, ["no: 1", "noise"]] = np.nan
+    config = CONFIG | {"costs": {"*": 1250.5}}
+    with pytest.raises(DataError, match=f"differ from the rest in '{teller}'") as refusal:
+        notes_on(frame, config)
+    lines = yaml.safe_load("\n".join(str(refusal.value).splitlines()[2:-1]))
+    assert {name: each["price"] for name, each in lines["products"].items()} == {
+        "no: 1": 1250.5,
+        "noise": 1250.5,
+    }
+    assert notes_on(frame, config | lines) == ""
+
+
+def test_blanks_outside_a_random_sample_need_the_key():
+    frame = applicants(3000).assign(explored=lambda frame: frame.draw < 0.1)
+    frame["noise"] = frame.noise.where(frame.explored)
+    with pytest.raises(DataError, match="differ from the rest in 'explored'"):
+        notes_on(frame, EXPLORED)
+    assert "A random sample of" in notes_on(frame, with_blank("not_bought") | {"random_sample": "explored"})
+
+
+@pytest.mark.parametrize("size", [200, 3000, 30_000])
+def test_blanks_that_are_few_or_like_the_rest_need_no_key(size):
+    for seed in range(5):
+        frame = applicants(size, seed)
+        no_hit = frame.draw < 0.3
+        assert notes_on(frame.assign(dear=frame.dear.mask(no_hit), noise=frame.noise.mask(no_hit))) == ""
+        assert notes_on(frame.assign(dear=frame.dear.mask(frame.free > 2.1), noise=np.nan)) == ""
+
+
+def test_records_that_a_rule_kept_from_a_product_are_explained():
+    frame = applicants(4000, hunch=1.5)
+    consents = (frame.hunch < 0.5).to_numpy()
+    answers = {"eligible2": consents}
+    assert notes_on(frame.assign(noise=frame.noise.where(consents)), answers=answers) == ""
+    assert notes_on(bought(frame, noise=consents), answers=answers) == ""
+    assert "a rule chose" in notes_on(bought(frame, noise=consents & (frame.free > 0)), answers=answers)
+    with pytest.raises(DataError, match="Who holds 'noise' predicts 'y'"):
+        notes_on(bought(frame, noise=frame.hunch < -0.5), answers=answers)
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

@@ -9,13 +9,12 @@ import numpy as np
 from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.errors import listing
 from cate_spark.features.history import History
-from cate_spark.features.purchases import FEWEST_HOLDERS, Purchases
+from cate_spark.features.purchases import FEWEST_HOLDERS, FULL_COVERAGE, Purchases
 from cate_spark.features.sample import Sample
 from cate_spark.spec import EXPLORED, PLANNED_PRODUCTS, Spec
 from cate_spark.training.diagnosis.finding import Finding
 from cate_spark.training.diagnosis.unrecorded import LEAST_EXPLAINED, unrecorded_knowledge
 
-_NOTABLE_BLANKS = 0.02  # a share of the records
 _NOTABLE_BUYERS = 0.01
 _FEWEST_CASES = 50  # of the rarest class, in a random sample
 _MOST_TESTS = 8
@@ -24,20 +23,23 @@ _EXPLORE = (
 )
 
 
-def missing_products(history: History, sample: Sample) -> Iterator[Finding]:
-    yield from _blanks(history, sample)
+def missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[Finding]:
+    """The findings on products that some records lack. `rows` says where each record is in the history."""
     if not (purchases := sample.purchases):
         return
     spec, holders = history.spec, sample.batch.held.sum(axis=1)
+    # A record that an `eligible` rule kept from a product will not get it at night either.
+    could_hold = sample.batch.held | ~history.ineligible[:, rows]
+    is_unexplained = sample.batch.held @ sample.weights < FULL_COVERAGE * (could_hold @ sample.weights)
     if (never := purchases.partial & (holders < FEWEST_HOLDERS)).any():
         yield Finding(
             f"The history holds {_names(spec, never)} for next to no records, so it cannot tell what that is worth, "
             f"and it is not bought. {_EXPLORE}"
         )
-    if purchases.random.any():
+    if (purchases.random & is_unexplained).any():
         yield _random_part(history, sample, purchases)
-    if (chosen := purchases.partial & ~purchases.random & ~never).any():
-        yield from _chosen(history, sample, chosen)
+    if (chosen := purchases.partial & is_unexplained & ~purchases.random & ~never).any():
+        yield from _chosen(history, sample, chosen, could_hold)
 
 
 def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[str]:
@@ -55,23 +57,6 @@ def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[
                     f"Round {night} buys {_names(spec, basket)} for {buyers.mean():.0%} of the records, but history "
                     f"holds that for only {held:.0%} of them. The figures count no gain for the others."
                 )
-
-
-def _blanks(history: History, sample: Sample) -> Iterator[Finding]:
-    spec, shares = history.spec, sample.batch.without_data.mean(axis=1)
-    statuses = {
-        p: name
-        for p, name in spec.marker_columns("status").items()
-        if name not in history.cells and p < len(shares)
-    }
-    if blank := sorted((p for p in statuses if shares[p] > _NOTABLE_BLANKS), key=lambda p: -shares[p]):
-        found = ", ".join(f"{spec.products[p].name!r} for {shares[p]:.0%}" for p in blank[:3])
-        more = f", and {len(blank) - 3:,} more products for fewer" * (len(blank) > 3)
-        yield Finding(
-            f"Some products are wholly empty: {found} of the records{more}. That counts as bought, with no data "
-            f"returned. If it was not bought, add a column such as {statuses[blank[0]]!r} that is `hit` where it "
-            "was, and empty elsewhere."
-        )
 
 
 def _random_part(history: History, sample: Sample, purchases: Purchases) -> Finding:
@@ -94,7 +79,7 @@ def _random_part(history: History, sample: Sample, purchases: Purchases) -> Find
     return Finding(text)
 
 
-def _chosen(history: History, sample: Sample, chosen: Flags) -> Iterator[Finding]:
+def _chosen(history: History, sample: Sample, chosen: Flags, could_hold: Flags) -> Iterator[Finding]:
     spec, held = history.spec, sample.batch.held
     way_out = _EXPLORE
     if not spec.random_sample and EXPLORED in history.cells:
@@ -102,9 +87,11 @@ def _chosen(history: History, sample: Sample, chosen: Flags) -> Iterator[Finding
     # Our own runs choose by the record alone.
     groups = np.unique(held[chosen & (PLANNED_PRODUCTS not in history.cells)], axis=0)
     for holders in sorted(groups, key=np.sum, reverse=True)[:_MOST_TESTS]:
-        if explained := unrecorded_knowledge(sample, holders):
+        products = (held == holders).all(axis=1)
+        eligible = np.flatnonzero(could_hold[products & chosen].all(axis=0))
+        if explained := unrecorded_knowledge(sample.take(eligible), holders[eligible]):
             yield Finding(
-                f"Who holds {_names(spec, (held == holders).all(axis=1))} predicts {spec.label!r} beyond all that was "
+                f"Who holds {_names(spec, products)} predicts {spec.label!r} beyond all that was "
                 f"recorded before: it explains {explained:.1%} of the remaining variance, and the limit is "
                 f"{LEAST_EXPLAINED:.0%}. Whoever chose them knew something that is not in the table, and a model would "
                 "credit that to the product. Add what they knew to `observed`, or buy everything for a random share "

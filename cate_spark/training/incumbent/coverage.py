@@ -15,6 +15,7 @@ from cate_spark.features.sample import Sample
 from cate_spark.model.score_estimator import ScoreBounds, full_scores
 from cate_spark.spec import EXPLORED, PLANNED_PRODUCTS, Spec
 from cate_spark.spec.operations import Gates
+from cate_spark.training.diagnosis import check_blanks
 from cate_spark.training.incumbent.truncation import find_truncation
 
 _TESTED_ROWS = 20_000
@@ -24,15 +25,17 @@ _ALL_APPLICANTS = "Give the past applicants whatever their decision was: all of 
 def check_coverage(history: History, encoder: Encoder, gates: Gates) -> list[str]:
     """Refuses a history that leaves out a kind of applicant, and otherwise returns its limits, as sentences."""
     sample, rows = history.sample(encoder)
+    outcomes = _outcomes(history)[rows]
+    notes = check_blanks(history, sample, rows, outcomes, gates)
     _check_complete(history, encoder, sample, rows, gates)
     scores = full_scores(encoder, sample.batch)
     if not len(scored := np.flatnonzero(~np.isnan(scores))):
-        return []
+        return notes
     _check_both_sides(history, scores[scored])
-    _check_direction(history, scores[scored], rows[scored])
+    _check_direction(history, scores[scored], outcomes[scored])
     # The sample is in a random order, so the first row of each id is a uniform draw, and so are the first ids.
     tested = np.intersect1d(scored, sample.groups)[:_TESTED_ROWS]
-    return _check_not_cut_short(history, encoder, sample.take(tested), scores[tested], gates)
+    return notes + _check_not_cut_short(history, encoder, sample.take(tested), scores[tested], gates)
 
 
 def _check_complete(history: History, encoder: Encoder, sample: Sample, rows: Ints, gates: Gates) -> None:
@@ -108,19 +111,24 @@ def _check_both_sides(history: History, scores: Floats) -> None:
     )
 
 
-def _check_direction(history: History, scores: Floats, rows: Ints) -> None:
-    """Refuses a label by which the end of the scores that the config calls the best is clearly the worst."""
-    spec = history.spec
-    assert spec.bands
+def _outcomes(history: History) -> Ints:
+    """[sampled row]: 1 for the bad outcome and 0 for the good one, where the history has a label that says so."""
+    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
     if not spec.label or spec.label not in history.cells:
-        return
+        return unknown
     try:
         classes = Classes.fit(spec, history.cells[spec.label])
     except DataError:
-        return  # beside an incumbent, a label that cannot be read stops nothing
-    outcomes = classes.read(history.cells[spec.label])[rows]
+        return unknown  # beside an incumbent, a label that cannot be used stops nothing
+    return classes.read(history.cells[spec.label]) if len(classes) == 2 else unknown
+
+
+def _check_direction(history: History, scores: Floats, outcomes: Ints) -> None:
+    """Refuses a label by which the end of the scores that the config calls the best is clearly the worst."""
+    spec = history.spec
+    assert spec.bands
     known = outcomes != UNLABELLED
-    direction = score_direction(scores[known], outcomes[known] == 1) if len(classes) == 2 else None
+    direction = score_direction(scores[known], outcomes[known] == 1)
     if direction and direction.higher_is_worse != spec.higher_is_worse:
         best, worst = (spec.bands.labels[end] for end in ((0, -1) if spec.higher_is_worse else (-1, 0)))
         raise DataError(
