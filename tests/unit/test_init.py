@@ -7,13 +7,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from scipy.special import expit
 
 from cate_spark.cli import main
 from cate_spark.config import load_config
 from cate_spark.config.drafting.naming import is_protected
 from cate_spark.config.drafting.specials import special_codes
+from cate_spark.features.encoder import Encoder
 from cate_spark.spec import Product, Spec
-from cate_spark.spec.operations import Operations
+from cate_spark.spec.operations import Gates, Operations
+from cate_spark.training.diagnosis import check_history
+from cate_spark.training.incumbent.records import check_scores
+from tests.scorecards import applicants, write_points
+from tests.support import history_of
 from tests.unit.test_reader import workbook
 
 ROWS = 400
@@ -47,7 +53,9 @@ def init(tmp_path, capsys):
         if prices is not None:
             (tmp_path / "prices.csv").write_text(prices, encoding="utf-8")
             flags += ("--prices", tmp_path / "prices.csv")
-        drafted = Drafted(main(["init", data, "--label", label, *flags]), *capsys.readouterr())
+        drafted = Drafted(
+            main(["init", data, *(["--label", label] if label else []), *flags]), *capsys.readouterr()
+        )
         if not drafted.code:
             (tmp_path / "draft.yaml").write_text(drafted.text, encoding="utf-8")
             config = load_config(str(tmp_path / "draft.yaml"))
@@ -352,10 +360,65 @@ def test_merged_cells_of_a_price_workbook_give_one_product_or_a_message(init, tm
     assert "If cells are merged" in drafted(["", "late", ""], "C2:C3").errors
 
 
-def test_a_label_of_counts_gets_advice(init):
-    assert "label.positive: [1, 2, 3+]" in init(loans(bad=["0", "1", "2", "3+"] * (ROWS // 4))).errors
+def limits_of(drafted, frame):
+    """What `train` says of this history under the draft. It raises where `train` would refuse."""
+    history = history_of(frame, yaml.safe_load(drafted.text))
+    check = check_scores if history.spec.incumbent else check_history
+    return check(history, Encoder.fit(history.spec, history.cells), Gates())
+
+
+@pytest.mark.parametrize(
+    ("values", "positive", "kind"),
+    [
+        (["0", "1", "2", "3+"], (1, 2, "3+"), None),
+        ([0] * 30 + [1] * 7 + [2, 2, 3], (1, 2, 3), None),
+        ([0, 1, 2, 3], (), "classes"),
+        (["a", "b", "c", "c"], (), None),
+    ],
+)
+def test_a_label_that_may_be_a_count_is_drafted_so_that_it_trains(init, values, positive, kind):
+    drafted = init(frame := loans(bad=values * (ROWS // len(values))))
+    assert (drafted.spec.positive, drafted.spec.label_kind) == (positive, kind)
+    assert ("a count" in " ".join(drafted.errors.split())) == bool(positive or kind)
+    assert limits_of(drafted, frame) == []
+
+
+def test_a_count_with_too_many_values_gets_advice(init):
     assert "If it is a count" in init(loans(bad=np.arange(ROWS) % 40)).errors
-    assert "label.positive: [1, 2, 3]" in init(loans(bad=np.arange(ROWS) % 4)).errors
+
+
+def test_blank_is_drafted_where_train_would_ask_for_it(init):
+    frame, at_random = loans(), np.random.default_rng(1).random(ROWS) < 0.3
+    is_rich = frame.limit > 55
+    frame = frame.assign(late=frame.late.mask(is_rich), ldl=frame.ldl.mask(at_random))
+    frame = frame.assign(hdl=frame.hdl.mask(is_rich), hdl_status=np.where(is_rich, "no_hit", "hit"))
+    drafted = init(frame)
+    assert {p.name: p.blank for p in drafted.spec.products if p.blank} == {"late": "no_hit"}
+    assert "not_bought" in drafted.errors
+    assert limits_of(drafted, frame) == []
+
+
+@pytest.mark.parametrize("source", ["table", "column"])
+@pytest.mark.parametrize("higher_is_worse", [False, True])
+@pytest.mark.parametrize("cutoffs", [[], [490, 540], [490, 510, 540]])
+def test_the_bands_run_the_way_that_the_label_shows(init, tmp_path, source, higher_is_worse, cutoffs):
+    frame = applicants(600)
+    risk = expit((frame.score - 520) / (20 if higher_is_worse else -20) - 1)
+    frame["bad"] = np.random.default_rng(0).binomial(1, risk)
+    flags = ["--scorecard", write_points(tmp_path)] if source == "table" else ["--score-column", "score"]
+    drafted = init(frame, *flags, *(f"--cutoff={each}" for each in cutoffs))
+    bands = drafted.spec.bands
+    assert drafted.spec.best_band == bands.labels[0 if higher_is_worse else -1]
+    assert (bands.best is None) == ("approve" in bands.labels)
+    assert limits_of(drafted, frame) == []
+
+
+def test_without_a_label_a_probability_is_taken_as_risk_and_the_draft_says_so(init):
+    frame = applicants(600).assign(score=lambda frame: expit((300 - frame.score) / 30))
+    drafted = init(frame, "--score-column", "score", label=None)
+    assert drafted.spec.bands.labels == ("approve", "decline")
+    assert "taken as worse" in " ".join(drafted.errors.split())
+    assert limits_of(drafted, frame) == []
 
 
 def test_the_date_format_and_escape_go_into_the_draft(init):

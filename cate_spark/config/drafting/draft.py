@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
+from cate_spark.arrays import Floats
 from cate_spark.config.drafting.incumbent import Given, draft_bands, read_variables, use_variables
 from cate_spark.config.drafting.label import Label, read_label
 from cate_spark.config.drafting.price_list import PriceList, read_price_list
 from cate_spark.config.drafting.roles import Roles, assign_roles
 from cate_spark.config.schema import MAX_OBSERVED, MAX_PRODUCTS
 from cate_spark.errors import DataError, listing
+from cate_spark.features.blanks import ambiguous_blanks
+from cate_spark.features.encoder import Encoder
+from cate_spark.features.label import UNLABELLED
+from cate_spark.model.score_estimator import full_scores
 from cate_spark.spec import Incumbent, Product, Spec
 from cate_spark.spec.money import UNIT, format_money
-from cate_spark.spec.names import name_key, require_names
+from cate_spark.spec.names import match_names, name_key, require_names
 from cate_spark.spec.operations import TextFormat
 
 _MOST_PLACEHOLDER_OBSERVED = 10
+_BLANKS_MARGIN = 0.8  # `train` may sample other rows of a long table, so a near miss gets `blank` too
 _COLUMNS_SQUARED_BY_CLASSES = 120_000  # as many as `train` can count in pairs, if all have the most bins
 
 
@@ -89,8 +96,7 @@ def draft_config(
     spec = Spec(
         id=roles.id,
         label=label_name,
-        incumbent=Incumbent(given.scorecard, given.score_column) if given else None,
-        bands=draft_bands(given, points, table, cautions) if given else None,
+        incumbent=Incumbent(given.scorecard, given.score_column, points=points) if given else None,
         observed=tuple(observed),
         products=tuple(_clear_of_markers(products, roles)),
         fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
@@ -99,12 +105,45 @@ def draft_config(
         audit_only=tuple(roles.audit_only),
         max_columns=max_columns,
     )
+    scores = np.empty(0)
+    if len(table):
+        spec, scores = _with_blanks_and_scores(spec, table, label, cautions)
+    if given:
+        spec = replace(spec, bands=draft_bands(given, points, scores, label, cautions))
     perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
     if label and label.is_guess:
         cautions.append(f"Check the label. {label.reason}")
     warnings = (*cautions, *prices.warnings, *roles.warnings)
     left_out = roles.left_out | dict.fromkeys(roles.markers, "serves the product that it is named after")
     return Draft(spec, text, location, len(table), label, bool(price_list), perhaps_codes, left_out, warnings)
+
+
+def _with_blanks_and_scores(
+    spec: Spec, table: pa.Table, label: Label | None, warnings: list[str]
+) -> tuple[Spec, Floats]:
+    """Reads the rows as `train` will. Returns the spec with each `blank` that it needs, and the incumbent's scores."""
+    names = match_names([*spec.named_columns, *spec.marker_columns("status").values()], table.column_names)
+    cells = {name: table[spelling].combine_chunks() for name, spelling in names.items()}
+    encoder = Encoder.fit(spec, cells)
+    batch, row_errors = encoder.encode(cells, history=True)
+    is_read = ~row_errors.refused
+    scores = np.where(is_read, full_scores(encoder, batch), np.nan) if spec.incumbent else np.empty(0)
+    if label and spec.target:
+        is_read &= label.classes != UNLABELLED
+    rows = np.flatnonzero(is_read)
+    outcomes = {label.name: label.classes[rows]} if label else {}
+    found = ambiguous_blanks(spec, cells, batch.take(rows), np.ones(len(rows)), outcomes, _BLANKS_MARGIN)
+    products = list(spec.products)
+    for each in found:
+        products[each.product] = replace(products[each.product], blank="no_hit")
+    if found:
+        warnings.append(
+            f"Some products are wholly empty for many records that are unlike the rest: "
+            f"{listing(products[each.product].name for each in found)}. The draft GUESSES `blank: no_hit`, which "
+            "means that they were bought and returned no data. For any that was not bought for those records, "
+            "change it to `blank: not_bought`, or the model will be wrong."
+        )
+    return replace(spec, products=tuple(products)), scores
 
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:

@@ -12,7 +12,13 @@ from cate_spark.arrays import Codes, Floats, Ints
 from cate_spark.config.drafting.naming import words
 from cate_spark.errors import DataError, listing
 from cate_spark.features.cells import to_levels
-from cate_spark.features.label import MAX_CLASSES, UNLABELLED, advice_on_counts, label_spellings
+from cate_spark.features.label import (
+    MAX_CLASSES,
+    UNLABELLED,
+    advice_on_counts,
+    label_spellings,
+    looks_like_counts,
+)
 
 _EVENTS = {
     "bad",
@@ -34,10 +40,11 @@ _FEWEST_OF_A_CLASS = 10  # on which a column's strength is judged
 @dataclass(frozen=True, eq=False)
 class Label:
     name: str
-    positive: str | None  # None where there are several classes
+    positive: tuple[str, ...]  # empty where there are several classes
+    needs_kind: bool  # whether it takes `kind: classes`, as its classes could be mistaken for counts
     reason: str
     is_guess: bool
-    classes: Ints  # [record]
+    classes: Ints  # [record]; with `positive`, 1 is any of those
 
     @property
     def class_count(self) -> int:
@@ -74,29 +81,39 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
     classes = np.array([*numbers, UNLABELLED])[found.indices]
     sizes = Counter({key: int((classes == number).sum()) for number, key in enumerate(keys)})
     mix = ", ".join(f"{spellings[key]!r} ({size / sizes.total():.1%})" for key, size in sizes.most_common())
-    positive, why = _positive(sizes)
-    is_guess = set(keys) != {"0", "1"}
+    positive, why = _positive(sizes, is_whole_table)
+    if positive:
+        classes = np.where(classes == UNLABELLED, UNLABELLED, np.isin(keys, positive)[classes])
     return Label(
-        name, positive and spellings[positive], f"It holds {mix or 'nothing'}. {why}", is_guess, classes
+        name,
+        positive=tuple(spellings.get(key, key) for key in positive),
+        needs_kind=not positive and bool(advice_on_counts(keys)),
+        reason=f"It holds {mix or 'nothing'}. {why}",
+        is_guess=set(keys) != {"0", "1"},
+        classes=classes,
     )
 
 
-def _positive(sizes: Counter[str]) -> tuple[str | None, str]:
+def _positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str], str]:
+    """The values to predict, and a sentence on how they were chosen."""
     if len(sizes) < 2:
-        return None, "Later rows must hold the other classes. Unless they are 0 and 1, set label.positive."
-    if len(sizes) > 2:
-        return (
-            None,
-            "Each is a class of its own."
-            + (advice_on_counts(sizes) or " For two classes, list the adverse values under label.positive."),
+        return [], "Later rows must hold the other classes. Unless they are 0 and 1, set label.positive."
+    if looks_like_counts(sizes):
+        unseen = [] if is_whole_table else map(str, range(1, MAX_CLASSES + 1))  # later rows may hold those
+        return sorted({*sizes, *unseen} - {"0"}, key=lambda key: (int(key.removesuffix("+")), key)), (
+            "It looks like a count, so `positive` is every value above 0, to predict the chance of one or more. "
+            "If its values are classes with no order, put `kind: classes` in place of `positive`."
         )
+    if len(sizes) > 2:
+        advice = advice_on_counts(sizes) or " For two classes, list the adverse values under label.positive."
+        return [], f"Each is a class of its own.{advice}"
     if set(sizes) in ({"0", "1"}, {"-1", "1"}):
-        return "1", "By convention, `positive` is the 1."
+        return ["1"], "By convention, `positive` is the 1."
     events = [key for key in sizes if _EVENTS & set(words(key)) and not _NEGATIONS & set(words(key))]
     events = events or [key for key in sizes if "none" in sizes and key != "none"]
     if len(events) == 1:
-        return events[0], "`positive` is guessed from its wording."
-    return min(reversed(sizes), key=sizes.__getitem__), "`positive` is guessed to be the rarer one."
+        return events, "`positive` is guessed from its wording."
+    return [min(reversed(sizes), key=sizes.__getitem__)], "`positive` is guessed to be the rarer one."
 
 
 def _auc(learnt: Ints, tested: Ints, target: int) -> float:

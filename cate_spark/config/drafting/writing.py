@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from cate_spark.config.drafting.draft import Draft
+from cate_spark.config.drafting.label import Label
 from cate_spark.errors import listing
 from cate_spark.spec import Product, Spec
 from cate_spark.spec.money import format_money
@@ -52,14 +53,20 @@ def _records(draft: Draft) -> Iterator[str]:
             "No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
         )
     if label:
-        positive = label.positive
-        if positive and not re.fullmatch(r"0|-?[1-9][0-9]*", positive):
-            positive = _name(positive)
-        yield f"label: {{column: {_name(label.name)}{f', positive: {positive}' if positive else ''}}}"
+        yield f"label: {{{', '.join(_label_keys(label))}}}"
         yield _comment(label.reason)
     if spec.audit_only:
         yield _names("audit_only", spec.audit_only)
         yield _comment("Likely protected attributes: reported on, and never inputs.")
+
+
+def _label_keys(label: Label) -> Iterator[str]:
+    yield f"column: {_name(label.name)}"
+    values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _name(each) for each in label.positive]
+    if values:
+        yield f"positive: {values[0]}" if len(values) == 1 else f"positive: [{', '.join(values)}]"
+    if label.needs_kind:
+        yield "kind: classes"
 
 
 def _incumbent(spec: Spec) -> Iterator[str]:
@@ -73,6 +80,8 @@ def _incumbent(spec: Spec) -> Iterator[str]:
     yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
     yield f"  labels: [{', '.join(spec.bands.labels)}]"
     yield f"  cutoffs: [{', '.join(f'{cutoff:.15g}' for cutoff in spec.bands.cutoffs)}]"
+    if spec.bands.best:
+        yield f"  best: {spec.bands.best}"
     yield "rounds: 3  # how often one record may go to vendors: more rounds save more, and take longer"
 
 
@@ -105,6 +114,8 @@ def _product_keys(product: Product) -> Iterator[str]:
         yield f"fee: {_name(product.fee)}"
     if product.no_hit_price is not None:
         yield f"no_hit_price: {_money(product.no_hit_price)}"
+    if product.blank:
+        yield f"blank: {product.blank}"
     if by := product.price_by:
         prices = ", ".join(f"{_name(value)}: {_money(price)}" for value, price in by.prices.items())
         yield f"price_by: {{column: {_name(by.column)}, prices: {{{prices}}}}}"
