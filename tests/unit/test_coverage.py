@@ -137,7 +137,7 @@ def test_scores_on_other_scales_pass(scores):
 
 
 @pytest.mark.parametrize("with_table", [True, False])
-def test_lumpy_scores_pass_with_the_cutoff_in_any_gap_or_beside_any_lump(with_table, tmp_path):
+def test_lumpy_scores_pass_with_the_cutoff_in_any_gap_unless_they_are_cut_short(with_table, tmp_path):
     bins = {"age": [0, 7, 11], "debt": [90, 80, 0], "cash": [0, 3, 25]}
     edges = ["[-inf,-1)", "[-1,1)", "[1,inf)"]
     rows = [(name, *each) for name, points in bins.items() for each in zip(edges, points, strict=True)]
@@ -146,6 +146,9 @@ def test_lumpy_scores_pass_with_the_cutoff_in_any_gap_or_beside_any_lump(with_ta
     table = str(tmp_path / "few.csv") if with_table else None
     for cutoff in np.unique(scores)[1:]:
         assert notes_on(HISTORY.assign(score=scores), config_of(table, bands=cut_at(cutoff))) == []
+    booked = HISTORY.assign(score=scores)[(scores >= 90) | (DRAWS < 0.02)]
+    with pytest.raises(DataError, match="cut short"):
+        notes_on(booked, config_of(table, bands=cut_at(90)))
 
 
 def test_a_label_that_contradicts_the_direction_is_refused(points):

@@ -18,7 +18,7 @@ from cate_spark.spec.operations import Gates
 from cate_spark.training.diagnosis import check_blanks
 from cate_spark.training.incumbent.truncation import find_truncation
 
-_TESTED_ROWS = 20_000
+_TESTED_ROWS, _ROWS_FOR_FINE_BINS = 20_000, 2_000
 _ALL_APPLICANTS = "Give the past applicants whatever their decision was: all of them, or a random share."
 
 
@@ -150,9 +150,8 @@ def _check_not_cut_short(
     if encoder.points_table and batch.column_points is not None:
         points = np.nan_to_num(batch.column_points[list(encoder.points_table.variables)])
     lowest_is_worst = _lowest_is_worst(spec, scores, sample.weights)
-    cut = find_truncation(
-        scores, sample.weights, points, batch.coarse_codes(), spec.bands.cutoffs, lowest_is_worst
-    )
+    codes = batch.codes if len(batch) >= _ROWS_FOR_FINE_BINS else batch.coarse_codes()
+    cut = find_truncation(scores, sample.weights, points, codes, spec.bands.cutoffs, lowest_is_worst)
     if not cut:
         return []
     found = (

@@ -37,6 +37,7 @@ class _Strictness:
 
 _AT_A_CUTOFF = _Strictness(0.33, 3e-4)
 _ELSEWHERE = _Strictness(0.2, 1e-5)  # for the further tries, each of which is another chance of a false alarm
+_AMONG_LUMPS = _Strictness(0.12, 1e-5)
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,16 @@ class _Side:
             return False
         is_next = (self._distinct >= value) & (self._distinct < value + _SHORT_MOVE)
         heap = float(_HEAP * np.median(self._counts[is_next]) + 2)
-        if self._is_natural_end(value, heap) or (not self._has_exact_points and self._is_lumpy(value, heap)):
+        if self._is_natural_end(value, heap):
             return False
 
-        threshold = value - self._spacing / 2  # since scores may have been rounded
+        threshold, longest = value - self._spacing / 2, _SHORT_MOVE  # scores may have been rounded
+        if not self._has_exact_points and self._is_lumpy(value, heap):
+            # Fitted points blur the lumps, so only a gross lack at a cut-off counts, in moves of any length.
+            if strictness != _AT_A_CUTOFF:
+                return False
+            lower = self._distinct[self._distinct < value]
+            threshold, longest, strictness = (value + lower.max(initial=-np.inf)) / 2, np.inf, _AMONG_LUMPS
         is_above = self.values >= threshold
         crosses = (self.values + self._moves >= threshold) != is_above
         # Swaps scatter a heap of identical records, such as thin files, and none gathers it again.
@@ -129,7 +136,7 @@ class _Side:
         crossings = crosses.sum(axis=0) * weights
         if crossings[~is_above].sum() >= _MOST_KEPT_OVERALL * crossings[is_above].sum():
             return False
-        crossings = (crosses & (abs(self._moves) < _SHORT_MOVE)).sum(axis=0) * weights
+        crossings = (crosses & (abs(self._moves) < longest)).sum(axis=0) * weights
         out, back = crossings[is_above].sum(), crossings[~is_above].sum()
         if back >= strictness.most_kept * out:
             return False
