@@ -14,7 +14,7 @@ LOWEST_VERSIONS = {
     "fsspec": "2024.12",
     "jinja2": "3.1",
     "joblib": "1.2",
-    "lightgbm": "4.1",
+    "lightgbm": "4.5",  # earlier ones fill standard output with their log
     "numpy": "1.23.2",
     "pandas": "1.5",
     "pyarrow": "17",  # 14 and 15 crash the process, and before 17 a filter takes no NumPy mask

@@ -120,7 +120,8 @@ GRAMMAR = {
         "coalesce({n}, {n}) ; nullif({n}, {n}) ; if({b}, {n}, NULL) ; CASE WHEN {b} THEN {n} ELSE {n} END ; "
         "CASE {t} WHEN {s} THEN {n} WHEN {s} THEN {n} END ; CAST({n} AS INT) ; CAST({n} AS DECIMAL(6, 1)) ; "
         "double({n}) ; int({b}) ; length({t}) ; instr({t}, {s}) ; {part}({d}) % 7 ; extract(YEAR FROM {d}) - 2022 ; "
-        "datediff({d}, {d}) ; months_between({d}, {d}) ; ({d} - {d}) ; account % 10 ; double(substr(mixed, 1, 2))",
+        "datediff({d}, {d}) ; months_between({d}, {d}) ; ({d} - {d}) ; account % 10 ; "
+        "bigint(seen) % 7 ; double(substr(mixed, 1, 2))",
     ),
     "t": (
         "state ; town ; code ; mixed ; {s}",

@@ -271,6 +271,9 @@ def now() -> Term:
 
 
 start_of_day = operation("date", "CAST(date({0}) AS TIMESTAMP_NTZ)", lambda x: _days(x) * MICROSECONDS_A_DAY)
+unix_seconds = operation(
+    "number", "double(CAST({0} - TIMESTAMP_NTZ '1970-01-01' AS DECIMAL(24, 6)))", lambda x: x / 1e6
+)
 days_between = _arithmetic(
     "double(CAST({0} - {1} AS DECIMAL(24, 6))) / 86400", lambda a, b: (a - b) / 1e6 / 86_400
 )

@@ -235,6 +235,10 @@ class _Translation:
 
     def _cast(self, node: Node, name: str, parameters: Sequence[Node] = ()) -> Operand:
         operand = self.operand(node)
+        if name in ("bigint", "double") and (mention_of(node) or operand.kind == "date"):
+            # As such a number, a timestamp is its seconds since 1970.
+            number = [] if operand.kind else [operand.read("number")]
+            operand = of_term(terms.first_given(*number, functions.unix_seconds(operand.read("date"))))
         if name in _WHOLE_TYPES:
             return of_term(functions.truncated(operand.read("number"), name, _WHOLE_TYPES[name]))
         if name == "decimal":

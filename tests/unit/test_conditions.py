@@ -117,6 +117,7 @@ def test_the_types_that_pandas_and_parquet_give():
     assert answers("a = 'ca'", a=pa.array(["CA", None]).dictionary_encode()) == [True, False]
     assert answers("a > current_date - 1", a=pa.array([today, None], pa.timestamp("ns"))) == [True, False]
     assert answers("a IS NULL AND coalesce(a > 1, a = 'x', year(a) > 1, a, true)", a=pa.nulls(1)) == [True]
+    assert answers("CAST(a AS LONG) = 60", a=pa.array([60, 61], pa.timestamp("s", "UTC"))) == [True, False]
     assert answers("a.State = 'ca'", a=[{"state": "CA"}, None]) == [True, False]
     assert answers("a LIKE '12345678.5' OR a LIKE '7'", a=[7.0, 7.5]) == [True, False]
     with pytest.raises(DataError, match="no such field"):
