@@ -25,7 +25,7 @@ from cate_spark.features.cells import (
     to_numbers,
 )
 from cate_spark.features.column import EMPTY, FREE, Column, products_of
-from cate_spark.features.points import PointsTable, variables_by_column
+from cate_spark.features.points import PointsTable, is_scored_by_level, variables_by_column
 from cate_spark.features.privacy import person_numbers, without_row_text
 from cate_spark.spec import EVERY_COLUMN, Spec
 
@@ -215,7 +215,8 @@ class Encoder:
             ]
             if variable := variables.get(name):  # its bins outrank the config
                 named += [value for each in variable.bins for value in each.values]
-                categorical, specials = variable.is_category, tuple(sorted(variable.special_codes))
+                categorical = is_scored_by_level(variable, cells[name])
+                specials = () if categorical else tuple(sorted(variable.special_codes))
             numeric = name in variables and not categorical
             with _naming(name):
                 columns.append(

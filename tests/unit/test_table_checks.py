@@ -187,3 +187,8 @@ def test_the_cells_tell_whether_typed_ranges_are_categories(tmp_path, cells, by_
 def test_the_table_is_blamed_for_values_that_it_does_not_cover(scores, bins, x, advice):
     with pytest.raises(DataError, match=f"No bin of the points table covers 'x'.*{advice}"):
         scores({label: 10 * n for n, label in enumerate(bins)}, x)
+
+
+def test_typed_ranges_score_a_column_that_holds_their_text(scores):
+    bins, band = {"<30": 0, "30-49": 10, ">=50": 20}, np.digitize(AGES, [30, 50])
+    assert scores(bins, np.array(list(bins))[band]) == expected(10 * band)
