@@ -128,8 +128,8 @@ def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encod
 
 def check_scores(history: History, encoder: Encoder, gates: Gates) -> list[str]:
     """Refuses a history on which no certificate would hold, and otherwise returns its limits, as sentences."""
-    check_rejects(history, encoder, gates)
     check_points_table(history, encoder, gates)
+    check_rejects(history, encoder, gates)
     return check_coverage(history, encoder, gates)
 
 
