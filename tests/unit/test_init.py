@@ -12,8 +12,8 @@ from scipy.special import expit
 from cate_spark.cli import main
 from cate_spark.config import load_config
 from cate_spark.config.drafting.naming import is_protected
-from cate_spark.config.drafting.specials import special_codes
 from cate_spark.features.encoder import Encoder
+from cate_spark.features.special_codes import special_codes
 from cate_spark.spec import Product, Spec
 from cate_spark.spec.operations import Gates, Operations
 from cate_spark.training.diagnosis import check_history

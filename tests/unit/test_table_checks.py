@@ -192,3 +192,12 @@ def test_the_table_is_blamed_for_values_that_it_does_not_cover(scores, bins, x, 
 def test_typed_ranges_score_a_column_that_holds_their_text(scores):
     bins, band = {"<30": 0, "30-49": 10, ">=50": 20}, np.digitize(AGES, [30, 50])
     assert scores(bins, np.array(list(bins))[band]) == expected(10 * band)
+
+
+def test_a_special_row_needs_its_codes_where_the_history_seems_to_have_some(scores):
+    bins, ages = optbinning("26.50"), np.where(RATIOS < 0.1, -9, AGES)
+    with pytest.raises(DataError, match=r"special_values: \{x: \[-9\]\}"):
+        scores(bins, ages)
+    by_range = np.where(ages < 26.5, 5, 30)
+    assert scores(bins, ages, special_values={"x": [-9]}) == expected(np.where(ages == -9, 12, by_range))
+    assert scores(bins, ages, special_values={"x": []}) == expected(by_range)

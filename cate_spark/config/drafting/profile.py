@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Codes, Flags, Floats
 from cate_spark.config.drafting import naming
 from cate_spark.config.drafting.label import Label
-from cate_spark.config.drafting.specials import special_codes
 from cate_spark.features.cells import guess_kind, is_filled, to_days, to_levels, to_numbers
 from cate_spark.features.column import FREE, Column
+from cate_spark.features.special_codes import special_codes
 
 _FEWEST_ROWS = 20  # for values that all differ to be no accident
 _MOST_REPEATED_IDS = 0.002

@@ -19,6 +19,7 @@ from cate_spark.features.cells import guess_kind, has_value
 from cate_spark.features.encoder import Encoded, Encoder
 from cate_spark.features.history import History
 from cate_spark.features.points import VariablePoints
+from cate_spark.features.special_codes import special_codes
 from cate_spark.model.score_estimator import full_scores
 from cate_spark.spec import Bands
 from cate_spark.spec.operations import Gates
@@ -74,6 +75,7 @@ def check_points_table(history: History, encoder: Encoder, gates: Gates) -> None
         _check_not_relativities(table)
         _check_base_points(table, bands, scores[~np.isnan(scores)])
         for column in columns:
+            _check_special_codes(column)
             _check_unit(column)
             if _is_near_rounded_cutoff(column).any():
                 raise DataError(f"{_rounding_message(column)} {_OR_PROVE_IT}")
@@ -172,6 +174,15 @@ def _check_cutoffs_are_reached(table: Scorecard, bands: Bands) -> None:
 
 def _cutoffs_outside(bands: Bands, least: float, most: float) -> list[float]:
     return [cutoff for cutoff in bands.cutoffs if not least < cutoff <= most]
+
+
+def _check_special_codes(column: _ScoredColumn) -> None:
+    if column.points.variable.may_lack_codes and (codes := list(special_codes(column.quantities))):
+        raise DataError(
+            f"The points table has a `Special` row for {column.name!r} but does not say which values fall in it, "
+            f"and the history holds {codes}, which look like special codes. List the codes, as in "
+            f"`special_values: {{{column.name}: {codes}}}`, or give an empty list if there are none."
+        )
 
 
 def _check_unit(column: _ScoredColumn) -> None:
