@@ -11,7 +11,15 @@ import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.features.bucketizer import Bucketizer
-from cate_spark.features.cells import guess_kind, is_missing_word, level_key, to_days, to_levels, to_numbers
+from cate_spark.features.cells import (
+    guess_kind,
+    is_minus_sign,
+    is_missing_word,
+    level_key,
+    to_days,
+    to_levels,
+    to_numbers,
+)
 from cate_spark.features.privacy import (
     FEWEST_IN_MODEL,
     FEWEST_IN_REPORT,
@@ -167,7 +175,11 @@ class Column:
     def _null_codes(self) -> list[int]:
         # Where history has None, it is an answer, as in None, Minor and Serious.
         levels = {} if self.exact else self._level_codes
-        return [code for key, code in levels.items() if is_missing_word(key) and key != "none"]
+        return [
+            code
+            for key, code in levels.items()
+            if is_missing_word(key) and key != "none" and not is_minus_sign(key, levels)
+        ]
 
     def _level_code(self, key: str) -> float:
         """In a priced column, an NA that history never had is a blank, and not a new level."""

@@ -40,9 +40,9 @@ def test_words_for_missing_do_not_hold_a_product(history, shortlisted):
     assert not (errors.reasons)
 
 
-@pytest.mark.parametrize(("level", "config"), [("None", {}), ("NA", {"exact_text": ["b"]})])
+@pytest.mark.parametrize(("level", "config"), [("None", {}), ("-", {}), ("NA", {"exact_text": ["b"]})])
 def test_a_level_that_is_an_answer_holds_its_product(level, config):
-    encoder = Encoder.fit(spec_of(CONFIG | config), arrays(b=[level, "Minor"]))
+    encoder = Encoder.fit(spec_of(CONFIG | config), arrays(b=[level, "+"]))
     assert encoder.encode(arrays(a=["", ""], b=[level, "NULL"]))[0].held.tolist() == [[True, False]]
 
 
