@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -43,8 +42,6 @@ _UNREADABLE = {
 _CELLS_TO_FIND_DATES = 1000
 _UNCOVERED = "no bin of the points table covers {}"
 _NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
-
-log = logging.getLogger(__name__)
 
 
 class RowErrors:
@@ -219,13 +216,12 @@ class Encoder:
                 specials = () if categorical else tuple(sorted(variable.special_codes))
             numeric = name in variables and not categorical
             with _naming(name):
-                columns.append(
-                    Column.fit(
-                        name, product, cells[name], categorical, specials, exact, numeric, people, named
-                    )
+                column = Column.fit(
+                    name, product, cells[name], categorical, specials, exact, numeric, people, named
                 )
-            if columns[-1].is_category and not (categorical or exact):
-                _warn_of_dates(name, cells[name])
+            if column.is_category and not (categorical or exact):
+                _refuse_unread_dates(name, cells[name])
+            columns.append(column)
         return cls(spec, tuple(columns))
 
     @cached_property
@@ -377,15 +373,13 @@ def _without_value(cause: str) -> str:
     return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
 
 
-def _warn_of_dates(name: str, cells: pa.Array) -> None:
+def _refuse_unread_dates(name: str, cells: pa.Array) -> None:
     levels = to_levels(cells.drop_null()[:_CELLS_TO_FIND_DATES]).spellings
     dates = list(filter(looks_like_a_date, levels))
     if len(dates) > 0.8 * len(levels):
-        log.warning(
-            "%r holds what look like dates, such as %r, and is learnt as a category. "
-            "Set `date_format` to read them as dates, or list the column under `categorical`.",
-            name,
-            dates[0],
+        raise DataError(
+            f"{name!r} holds what look like dates, such as {dates[0]!r}, in a format that is not known. "
+            "Set `date_format` to read them as dates, or list the column under `categorical`."
         )
 
 

@@ -155,11 +155,13 @@ def test_dates_as_other_programs_write_them(cell):
     "cell",
     ["02MAR23", "Dec-2011", "31.01.24", "2023-03", "02-MAR-23 12.00.00 AM", "2 März 2023", "20230302T1010"],
 )
-def test_dates_that_are_learnt_as_a_category_get_a_warning(cell, caplog):
-    Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]}), arrays(a=["market 12"], b=[cell]))
-    assert not caplog.text
-    Encoder.fit(spec_of(CONFIG), arrays(b=[cell]))
-    assert "`date_format`" in caplog.text
+def test_dates_are_not_learnt_as_a_category_unless_the_config_says_so(cell):
+    encoder = Encoder.fit(
+        spec_of(CONFIG | {"categorical": ["b"]}), arrays(a=["market 12"] * 30, b=[cell] * 30)
+    )
+    assert encoder.categories == ("a", "b")
+    with pytest.raises(DataError, match="`date_format`"):
+        Encoder.fit(spec_of(CONFIG), arrays(b=[cell] * 30))
 
 
 def test_a_date_in_doubt_names_the_key():
