@@ -5,10 +5,7 @@ from math import factorial
 import numpy as np
 
 from cate_spark.features.column import NOT_BOUGHT
-from cate_spark.model.decide import decide
-from cate_spark.model.reasons import shortfalls
 from cate_spark.model.trees.forest import LEAF
-from cate_spark.training.reference import full_scores, just_passed
 
 # WEIGHT[a, b]: the share of orders in which one of a columns comes last of them, and before all of b others.
 WEIGHT = np.array(
@@ -50,14 +47,3 @@ def shap_values(forest, codes, reference):
         )
         values[:, list(allowed)] += by_case.sum(axis=1)[case_of.ravel()]
     return values
-
-
-def first_reason_agreement(model, sample, batch, most=400):
-    """The share of flagged records whose first reason is TreeSHAP's, when they hold what `batch` does."""
-    decisions = decide(model, batch)
-    records = np.flatnonzero(decisions.decision == 1)[:most]
-    ours, flagged = shortfalls(model, decisions, records), batch.take(records)
-    reference = sample.batch.codes[:, just_passed(model.spec, full_scores(model, sample))]
-    codes = np.where(flagged.visible(flagged.held), flagged.codes, NOT_BOUGHT)
-    exact = np.where(np.isinf(ours), -np.inf, shap_values(model.classifier.scorer, codes, reference))
-    return (ours.argmax(axis=1) == exact.argmax(axis=1)).mean()

@@ -10,6 +10,7 @@ from cate_spark.arrays import Floats, Ints
 from cate_spark.features.column import FREE
 from cate_spark.features.design_matrix import DesignMatrix
 from cate_spark.features.encoder import Encoded
+from cate_spark.features.privacy import FEWEST_IN_MODEL
 
 MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
 
@@ -41,7 +42,9 @@ class Clustering:
         return closeness.round(9).argmax(axis=1)
 
     def around(self, centres: Floats, batch: Encoded) -> Clustering:
-        """These centres, less any that no record is nearest to, numbered from the largest cluster down."""
+        """Returns these centres, the largest cluster first, without any that would be the mean of a few records."""
         centres = np.unique(centres.round(9), axis=0)
         sizes = np.bincount(Clustering(self.design, centres).assign(batch), minlength=len(centres))
-        return Clustering(self.design, centres[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]])
+        kept = centres[sizes >= min(FEWEST_IN_MODEL, sizes.max())]
+        sizes = np.bincount(Clustering(self.design, kept).assign(batch), minlength=len(kept))
+        return Clustering(self.design, kept[np.argsort(-sizes, kind="stable")])

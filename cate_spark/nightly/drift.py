@@ -64,10 +64,10 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     return dict(sorted(indices.items(), key=lambda item: -item[1]))
 
 
-def changes_of_scale(stats: RunStats, model: Model, card: ModelCard | None) -> dict[str, float]:
+def changes_of_scale(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     """Returns the columns that have changed their unit, each with the factor from history's values to tonight's."""
     sizes, tonight, factors = sizes_by_column(stats.sizes), _tonights_bins(stats, model), {}
-    baselines = _baselines(model, card) if card else model.history_bins[None]
+    baselines = _baselines(model, card)
     for place, (column, span) in enumerate(spans(model)):
         is_cross_section = column.product == FREE and not stats.answered.total()
         usual = baselines[:1, span] if is_cross_section else baselines[:, span]

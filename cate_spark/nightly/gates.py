@@ -25,7 +25,7 @@ _MANY_RESPELLED = 10
 log = logging.getLogger(__name__)
 
 
-def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard | None = None) -> None:
+def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard) -> None:
     failures = [*_rejects(stats, gates), *_missing(stats, gates), *_unreadable_vendor_rows(stats, gates)]
     if gates.dead_feeds == "fail":
         failures += _dead_feeds(stats, model, card)
@@ -80,7 +80,7 @@ def _rejects(stats: RunStats, gates: Gates) -> Iterator[str]:
             f"{rejected:,} of {rows:,} rows ({rejected / rows:.1%}) were rejected, and gates.max_reject_share "
             f"is {gates.max_reject_share:g}. Correct the data, or raise the gate. Most often:"
         )
-        for (column, cause), count in (stats.rejected_values or stats.rejects).most_common(3):
+        for (column, cause), count in stats.rejected_values.most_common(3):
             yield f"  {column}: {cause} ({count:,})" if column else f"  {cause} ({count:,})"
 
 
@@ -130,7 +130,7 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
         )
 
 
-def _dead_feeds(stats: RunStats, model: Model, card: ModelCard | None) -> Iterator[str]:
+def _dead_feeds(stats: RunStats, model: Model, card: ModelCard) -> Iterator[str]:
     dead = []
     for column, span in spans(model):
         bins, holders = model.history_bins[span], stats.holders[column.name]

@@ -181,7 +181,8 @@ class _Night:
             inputs = _fingerprints(self._spark, request)
             records, scoring = self._read(request, sources, work)
             staged, stats = self._score(records, scoring, work / "staged", cleanup)
-            gates.enforce_gates(stats, model, operations.gates)
+            card = self._version.card()
+            gates.enforce_gates(stats, model, operations.gates, card)
             check = self._check.after_night(
                 model.spec.bounds,
                 stats.rows["compared"],
@@ -196,7 +197,6 @@ class _Night:
             log.info("Writing plans and predictions")
             files = self._write(staged, schema, stats, work)
 
-        card = self._version.card()
         if model.certificate_failed:
             self._warnings.insert(0, failure_notice(self._version.name, check))
         self._warnings += gates.check_respelled_ids(stats, request.allow_similar_ids)

@@ -229,6 +229,7 @@ class Scoring:
 
         accepted = ~row_errors.refused
         stats.add(RunStats(rows=Counter(rejected=len(row_errors.reasons)), rejects=row_errors.counted()))
+        stats.add(RunStats(rejected_values=Counter(row_errors.reasons.values())))
         delivery = Delivery(batch.answered & accepted, batch.answered_no_hit, as_of, merged.is_news)
         return batch, delivery, accepted, _rejects(row_errors, arrow["source"])
 

@@ -150,7 +150,9 @@ def test_ids_in_disguise_are_found_among_many_new_ones_and_one_alone_only_warns(
     output.night("first", [f"{number:09}" for number in NUMBERS])
     with pytest.raises(DataError, match="another spelling"):
         output.night("second", [*NUMBERS, *range(8000)], on=1)
-    assert "'100000' for '000100000'" in output.night("second", [100_000, 1, 2], on=1).warnings
+    warnings = output.night("second", [100_000, 1, 2], on=1).warnings
+    assert "another spelling" in warnings
+    assert "100000" not in warnings
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_minus_is_a_class_beside_plus(caplog):
 def test_exact_text_keeps_codes_apart():
     codes = ["250.1", "250.10", "042", "42", "v1", "V1"]
     for config, levels in ({}, 3), ({"exact_text": ["b"], "categorical": ["b"]}, 6):
-        encoder = Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]} | config), arrays(b=codes))
+        encoder = Encoder.fit(spec_of(CONFIG | {"categorical": ["b"]} | config), arrays(b=codes * 5))
         assert len(set(encoder.encode(arrays(b=codes))[0].values[2])) == levels
     assert encoder.encode(arrays(b=["0042"]))[0].values[2] == OTHER
     assert classes_of(["01", "1", "2"], exact_text=["y"]).values.to_pylist() == ["01", "1", "2"]
@@ -131,7 +131,7 @@ def test_a_float32_is_the_number_that_was_written():
 
 @pytest.mark.parametrize("special", [-999.99, 99999.999, 999999999.0])
 def test_a_special_value_is_one_in_any_type(special):
-    singles = pa.array([special, 1, 2], pa.float32())
+    singles = pa.array([special, 1, 2] * 5, pa.float32())
     column = Column.fit("x", FREE, singles, False, (special,))
     assert column.edges.tolist() == [1.5]
     widened = [singles.cast(pa.float64())] if special % 1 else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats
+from cate_spark.features.privacy import FEWEST_IN_MODEL, FEWEST_IN_REPORT, round_edges
 
 _BORROWED_RECORDS = 3000  # the other tiers together count as so many of a tier's own, at most
 
@@ -22,9 +23,13 @@ def exposure_tiers(exposure: Floats, shares: Floats, count: int) -> tuple[Floats
     order = np.argsort(exposure, kind="stable")
     mass = np.cumsum((np.sqrt(exposure) * shares)[order])
     edges = np.unique(exposure[order][np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)])
-    if len(levels := np.unique(exposure)) <= count:
-        edges = levels
-    edges = edges[edges < exposure.max()]
+    levels, sizes = np.unique(exposure, return_counts=True)
+    places = np.arange(len(levels)) if len(levels) <= count else np.searchsorted(levels, edges)
+    # The card shows the edges, so none cuts off a few records, or is an exposure that only a few have.
+    below = np.cumsum(sizes)[places]
+    places = places[np.minimum(below, len(exposure) - below) >= FEWEST_IN_MODEL]
+    is_common = sizes[places] >= FEWEST_IN_REPORT
+    edges = np.where(is_common, levels[places], round_edges(levels[places], levels[places + 1]))
 
     tier_of, tiers = np.searchsorted(edges, exposure), []
     for tier in range(len(edges) + 1):

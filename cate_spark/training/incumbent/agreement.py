@@ -118,7 +118,7 @@ def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreeme
             compared.mean(compared.is_wrong & (compared.ours == band)) for band in range(bands)
         ),
         groups={
-            name: tuple(group(*each) for each in groups_of(spec, name, cells))
+            name: tuple(group(*each) for each in groups_of(spec, name, cells, history.draws[compared.rows]))
             for name, cells in history.audited(compared.rows).items()
         },
     )
