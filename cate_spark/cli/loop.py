@@ -15,7 +15,6 @@ from cate_spark.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.csv_writer import csv_text
 from cate_spark.io.files import Folder
-from cate_spark.nightly.certificate_check import CertificateCheck, failure_notice
 from cate_spark.spec import Spec
 
 if TYPE_CHECKING:
@@ -92,9 +91,10 @@ def monitor(
     write_monitoring(found, folder)
     say(_table(found), *answer(found), *found.notes, *(f"Warning: {warning}" for warning in warnings(found)))
     say(f"Wrote results.csv, invoices.csv and report.html in {folder}")
-    latest = published.published[-1].manifest
-    if (check := CertificateCheck.stored(latest.get("certificate"))).failed:
-        raise DataError(failure_notice(latest["model_version"], check))
+    if found.has_failed(latest := [*found.specs][-1]):
+        raise DataError(
+            f"The certificate of version {latest}, which the latest run used, has failed. Train again."
+        )
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:

@@ -32,10 +32,10 @@ from cate_spark.training.incumbent.agreement import (
     Comparison,
     agreement,
     audited,
-    read_outcomes,
     start_under_rules,
 )
 from cate_spark.training.incumbent.confidence import upper_bound
+from cate_spark.training.incumbent.outcomes import read_outcomes
 from cate_spark.training.incumbent.records import ScoredRecords, check_scores
 
 METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
@@ -125,7 +125,7 @@ def evaluate(
     pooled = Comparison.joined(configured)
     # Splits share records, so the interval counts each id once.
     _, first = np.unique(history.draws[pooled.rows], return_index=True)
-    outcomes = read_outcomes(history)
+    outcomes = read_outcomes(history).labels
     tested = audited(history, pooled, outcomes)
     return IncumbentEvaluation(
         history=history.location,

@@ -19,6 +19,7 @@ from cate_spark.features.cells import level_key
 from cate_spark.features.groups import Grouping
 from cate_spark.features.label import Classes, label_spellings
 from cate_spark.features.privacy import FEWEST_IN_REPORT
+from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.monitoring import sums
 from cate_spark.monitoring.figures import figures_of, share
 from cate_spark.monitoring.invoices import invoices
@@ -98,6 +99,11 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
         bill=sum(run.spend("ledger_change") for run in runs.published) / UNIT,
         notes=tuple(notes),
         invoices=invoices(spark, runs),
+        stopped=frozenset(
+            run.manifest["model_version"]
+            for run in runs.published
+            if CertificateCheck.stored(run.manifest.get("certificate")).failed
+        ),
     )
 
 

@@ -9,7 +9,8 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from cate_spark.model.card import CalibrationBin
-from cate_spark.spec import Spec
+from cate_spark.model.certificate_check import CertificateCheck
+from cate_spark.spec import Bound, Spec
 
 EVERYONE, EVERY_MONTH = "all", "all"
 AWAITING_SCORE = "awaiting_score"  # in place of a decision that the user's engine has yet to make
@@ -76,6 +77,7 @@ class Monitoring:
     bill: float  # the ledger's, for all records
     notes: tuple[str, ...]
     invoices: tuple[Invoice, ...] = ()
+    stopped: frozenset[str] = frozenset()  # the versions whose estimates a night has stopped
 
     @property
     def monthly(self) -> list[Figures]:
@@ -94,7 +96,23 @@ class Monitoring:
 
     def bound(self, cell: Figures) -> float | None:
         incumbent = self.specs[cell.model_version].incumbent
-        return incumbent.max_disagreement if incumbent else None
+        return incumbent.total_bound if incumbent else None
+
+    def has_failed(self, version: str) -> bool:
+        """Whether explored records have refuted the version's certificate.
+
+        The nights' test is also run on these months, which may have scores that only the outcomes supplied.
+        """
+        check = CertificateCheck()
+        for cell in self.monthly if self.specs[version].bounds else ():
+            if (
+                cell.model_version == version
+                and cell.disagreement
+                and 0 < (limit := self.bound(cell) or 0) < 1
+            ):
+                differed = round(cell.disagreement.value * cell.compared)
+                check = check.after_night([Bound((0,), limit)], cell.compared, {0: differed})
+        return check.failed or version in self.stopped
 
     def certificate(self, cell: Figures) -> Literal["holds", "broken", "unclear"] | None:
         """It speaks of everyone, and so says nothing of one group."""

@@ -23,7 +23,8 @@ def read_response_tables(
     sources: Sequence[Source], earlier: FilesRead, today: int
 ) -> tuple[DataFrame | None, FilesRead]:
     """The rows of all the tables, and the day on which each of their files was first read, for the ledger to keep."""
-    frames, files_read = [], {}
+    frames: list[DataFrame] = []
+    files_read: FilesRead = {}
     for source in sources:
         rows, prefix = _rows(source), f"{_PREFIX}{source.location}/"
         files = [

@@ -18,8 +18,8 @@ from cate_spark.io.formats import FORMAT
 from cate_spark.io.locations import TableFile, list_files, require_unchanged
 from cate_spark.io.registry.folder import Deployment, ModelStore
 from cate_spark.libraries import library_versions
+from cate_spark.model.certificate_check import CertificateCheck, failure_notice
 from cate_spark.nightly import gates
-from cate_spark.nightly.certificate_check import CertificateCheck, failure_notice
 from cate_spark.nightly.config_check import check_loop, check_merging, require_exact_bills, require_ledger
 from cate_spark.nightly.drift import drift
 from cate_spark.nightly.inputs import Known, rule_columns, with_known, with_rule_answers
@@ -183,11 +183,7 @@ class _Night:
             staged, stats = self._score(records, scoring, work / "staged", cleanup)
             card = self._version.card()
             gates.enforce_gates(stats, model, operations.gates, card)
-            check = self._check.after_night(
-                model.spec.bounds,
-                stats.rows["compared"],
-                {band: stats.rows[f"wrongly_given{band}"] for band in model.spec.estimated_bands},
-            )
+            check = self._check.after_night(model.spec.bounds, stats.rows["compared"], stats.wrongly_given)
             if check.failed and not model.certificate_failed:
                 log.info("The certificate has failed, so scoring again without estimates")
                 (work / "staged").remove()

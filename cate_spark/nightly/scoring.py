@@ -15,10 +15,10 @@ from cate_spark.arrays import Flags, Ints, in_slices, scramble
 from cate_spark.features.cell_maps import CELL_MAP
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells, Encoded, RowErrors
 from cate_spark.model import Model
+from cate_spark.model.certificate_check import compare_explored
 from cate_spark.model.decide import FINAL, PROVISIONAL, Decisions, decide
 from cate_spark.model.results import plan_columns, prediction_columns
 from cate_spark.nightly.carrying import Carrying
-from cate_spark.nightly.certificate_check import compare_explored
 from cate_spark.nightly.layout import (
     EVENT,
     LINE,
@@ -175,7 +175,7 @@ class Scoring:
         compared, wrong_bands = compare_explored(self.model, decisions, is_new)
         orders.explored[np.isin(orders.record, records[compared]) & (orders.explored == 1)] = COMPARED
         stats.rows["compared"] += len(compared)
-        stats.rows.update(f"wrongly_given{band}" for band in wrong_bands.tolist())
+        stats.wrongly_given.update(wrong_bands.tolist())
 
     def _kept(
         self,

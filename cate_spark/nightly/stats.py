@@ -39,6 +39,9 @@ class RunStats:
     statuses: Counter[str] = field(default_factory=Counter)
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
     decided_by: Counter[str] = field(default_factory=Counter)
+    wrongly_given: Counter[int] = field(
+        default_factory=Counter
+    )  # by band, among `rows["compared"]` explored records
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
     # The same, with each cell's value in its cause. Only an error on the terminal may quote these.

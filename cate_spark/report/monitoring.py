@@ -103,7 +103,7 @@ def answer(found: Monitoring) -> Iterator[str]:
         yield f"Only {percent(outcomes / records)} have an outcome."
         yield "The bad rate, AUC, KS and loss speak of those alone."
     latest = found.totals[-1]
-    if found.bound(latest) is None or _broken(found, latest.model_version):
+    if found.bound(latest) is None or found.has_failed(latest.model_version):
         return
     if not latest.disagreement:
         yield "The certificate cannot be checked, as no explored record was kept. Set `explore` and `keep_records`."
@@ -114,23 +114,20 @@ def answer(found: Monitoring) -> Iterator[str]:
 
 
 def warnings(found: Monitoring) -> Iterator[str]:
-    for total in found.totals:
-        if broken := _broken(found, total.model_version):
-            months = [cell.month for cell in broken if cell.month != EVERY_MONTH]
-            cell = broken[len(months) - 1]
-            when = f"In {cell.month}" if months else "Over all months"
+    for version in found.specs:
+        broken = [c for c in found.monthly if c.model_version == version and found.certificate(c) == "broken"]
+        evidence = "".join(f"In {cell.month}, {_disagreement(found, cell)}. " for cell in broken[-1:])
+        evidence += f"It was also above the bound in {listed(c.month for c in broken[:-1])}. " * bool(
+            broken[:-1]
+        )
+        if found.has_failed(version):
+            stopped = "The nights now decide only by bounds and full scores. " * (version in found.stopped)
             yield (
-                f"The certificate of version {total.model_version} no longer holds. "
-                f"{when}, {_disagreement(found, cell)}. "
-                + (f"It was also broken in {listed(months[:-1])}. " if months[:-1] else "")
-                + "Run `collect`, and train on the new history."
+                f"The certificate of version {version} no longer holds. {evidence}{stopped}"
+                "Run `collect`, and train on the new history."
             )
-
-
-def _broken(found: Monitoring, version: str) -> list[Figures]:
-    return [
-        cell for cell in found.cells if cell.model_version == version and found.certificate(cell) == "broken"
-    ]
+        elif broken:
+            yield f"The certificate of version {version} is in doubt. {evidence}Over many months, that may yet be chance."
 
 
 def _disagreement(found: Monitoring, cell: Figures) -> str:
@@ -144,7 +141,7 @@ def _disagreement(found: Monitoring, cell: Figures) -> str:
 
 
 def _headline(found: Monitoring) -> str:
-    if _broken(found, found.totals[-1].model_version):
+    if found.has_failed(found.totals[-1].model_version):
         return "The certificate no longer holds"
     records, months = sum(cell.records for cell in found.totals), {cell.month for cell in found.monthly}
     return f"{count(records, 'decision')} in {count(len(months), 'month')}"

@@ -182,6 +182,8 @@ def restore_state(history: History, stored: ModelBundle, gates: Gates) -> Traini
     """The state behind a stored version or, if it no longer holds, what has changed."""
     spec, model, replan_cache = history.spec, stored.model, stored.replan_cache
     check_classes(spec, history.classes)
+    if not replan_cache.sample_digest:
+        return "The way of training changed"
     if changed := [key for key, value in _shape(spec).items() if value != _shape(model.spec)[key]]:
         return f"The config's {', '.join(changed)} changed"
     encoder = replace(model.encoder, spec=spec)
@@ -301,7 +303,7 @@ def _digest(sample: Sample) -> str:
         digest.update(sample.folds.astype(np.int64).tobytes())
     if sample.row_weights is not None:
         digest.update(sample.row_weights.tobytes())
-    if sample.purchases:  # a model of release 1 learnt from such history in another way
+    if sample.purchases:
         digest.update(sample.purchases.planned.tobytes())
         digest.update(sample.basket_weights(sample.batch.held).astype(np.float32).tobytes())
     return digest.hexdigest()

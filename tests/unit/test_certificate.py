@@ -10,9 +10,9 @@ import cate_spark
 from cate_spark.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.registry.folder import ModelStore
+from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.certified_path import ESTIMATED
 from cate_spark.model.decide import FINAL, empty_handed, simulate
-from cate_spark.nightly.certificate_check import CertificateCheck
 from cate_spark.policy.record_state import HELD, INELIGIBLE
 from cate_spark.report import model_page
 from cate_spark.spec import Bound

@@ -36,6 +36,11 @@ def _model_from_1(fields: Fields) -> Fields:
     return fields | {"no_hit_rates": rates[:FREE]}
 
 
+def _replan_cache_from_2(fields: Fields) -> Fields:
+    """Its encoder may name rare levels, which a new version must not store. With no digest, `replan` trains in full."""
+    return fields | {"sample_digest": ""}
+
+
 def _agreement_from_2(fields: Fields) -> Fields:
     """Every record had the same weight."""
     decisions = np.array(fields["decisions"])
@@ -56,7 +61,7 @@ def _spec_from_2(fields: Fields) -> Fields:
 
 # By the stored name of the type, and then by the format that is migrated from.
 MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
-    "groundwork": {1: _replan_cache_from_1},
+    "groundwork": {1: _replan_cache_from_1, 2: _replan_cache_from_2},
     "model": {1: _model_from_1},
     "agreement": {2: _agreement_from_2},
     "spec": {2: _spec_from_2},

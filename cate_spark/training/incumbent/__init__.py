@@ -31,10 +31,10 @@ from cate_spark.training.incumbent.agreement import (
     Comparison,
     agreement,
     audited,
-    read_outcomes,
     start_under_rules,
 )
 from cate_spark.training.incumbent.certify import certify, reachable_baskets
+from cate_spark.training.incumbent.outcomes import read_outcomes
 from cate_spark.training.incumbent.records import (
     ScoredRecords,
     check_scores,
@@ -92,7 +92,7 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
     model, start = certified.model, start_under_rules(history, test)
     final, bought_on = simulate_nights(model, test.sample.batch, start)
     compared = Comparison.of(model, test, start, final)
-    outcomes = read_outcomes(history)
+    outcomes, on_outcomes = read_outcomes(history)
     certificate = Certificate(
         agreement(history, compared, outcomes),
         certified.is_exact,
@@ -123,7 +123,13 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
         },
         calibration=(),
         findings=({}, {}),
-        notes=(*history.notes, *limits, *certified.notes, *_notes(spec, untested, history.rules)),
+        notes=(
+            *history.notes,
+            *limits,
+            *certified.notes,
+            *on_outcomes,
+            *_notes(spec, untested, history.rules),
+        ),
         certificate=certificate,
         inputs=inputs_of(model, usable.sample.batch),
         audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),

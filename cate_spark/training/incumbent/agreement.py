@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.errors import DataError
 from cate_spark.features.charges import charges
 from cate_spark.features.groups import groups_of
 from cate_spark.features.history import History
-from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.label import UNLABELLED
 from cate_spark.model import Model
 from cate_spark.model.card import Agreement, GroupAgreement
 from cate_spark.model.certified_path import DECIDED_BY, INCUMBENT, UNDECIDED
@@ -25,8 +23,6 @@ from cate_spark.policy.rules import apply_rules
 from cate_spark.spec.money import UNIT
 from cate_spark.training.audit import Audited, Treated
 from cate_spark.training.incumbent.records import ScoredRecords
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,21 +133,3 @@ def audited(history: History, compared: Comparison, outcomes: Ints) -> Audited:
     return Audited(
         history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], compared.weights, *ways
     )
-
-
-def read_outcomes(history: History) -> Ints:
-    """Of the sampled rows. They only inform the reports, so a label that cannot be used stops nothing."""
-    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
-    if not spec.label or (cells := history.cells.get(spec.label)) is None:
-        return unknown
-    try:
-        classes = Classes.fit(spec, cells)
-    except DataError as error:
-        log.warning("No bad rates are shown. %s", error)
-        return unknown
-    if len(classes) > 2:
-        log.warning(
-            "No bad rates are shown, as %r has %d classes. Set label.positive.", spec.label, len(classes)
-        )
-        return unknown
-    return classes.read(cells)

@@ -9,13 +9,14 @@ from cate_spark.errors import DataError, listing
 from cate_spark.features.direction import score_direction
 from cate_spark.features.encoder import Encoder, RowErrors
 from cate_spark.features.history import History
-from cate_spark.features.label import UNLABELLED, Classes
+from cate_spark.features.label import UNLABELLED
 from cate_spark.features.purchases import read_flags
 from cate_spark.features.sample import Sample
 from cate_spark.model.score_estimator import ScoreBounds, full_scores
 from cate_spark.spec import EXPLORED, PLANNED_PRODUCTS, Spec
 from cate_spark.spec.operations import Gates
 from cate_spark.training.diagnosis import check_blanks
+from cate_spark.training.incumbent.outcomes import read_outcomes
 from cate_spark.training.incumbent.truncation import find_truncation
 
 _TESTED_ROWS, _ROWS_FOR_FINE_BINS = 20_000, 2_000
@@ -25,7 +26,7 @@ _ALL_APPLICANTS = "Give the past applicants whatever their decision was: all of 
 def check_coverage(history: History, encoder: Encoder, gates: Gates) -> list[str]:
     """Refuses a history that leaves out a kind of applicant, and otherwise returns its limits, as sentences."""
     sample, rows = history.sample(encoder)
-    outcomes = _outcomes(history)[rows]
+    outcomes = read_outcomes(history).labels[rows]
     notes = check_blanks(history, sample, rows, outcomes, gates)
     _check_complete(history, encoder, sample, rows, gates)
     scores = full_scores(encoder, sample.batch)
@@ -109,18 +110,6 @@ def _check_both_sides(history: History, scores: Floats) -> None:
         f"booked loans, cannot show what those applicants need. {_ALL_APPLICANTS} If this is all of them, check "
         "`bands.cutoffs`."
     )
-
-
-def _outcomes(history: History) -> Ints:
-    """[sampled row]: 1 for the bad outcome and 0 for the good one, where the history has a label that says so."""
-    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
-    if not spec.label or spec.label not in history.cells:
-        return unknown
-    try:
-        classes = Classes.fit(spec, history.cells[spec.label])
-    except DataError:
-        return unknown  # beside an incumbent, a label that cannot be used stops nothing
-    return classes.read(history.cells[spec.label]) if len(classes) == 2 else unknown
 
 
 def _check_direction(history: History, scores: Floats, outcomes: Ints) -> None:
