@@ -117,10 +117,22 @@ class _Payback:
             before = basket
             for product in reversed(before):
                 rest = tuple(other for other in basket if other != product)
-                if self._net(rest) >= self._net(basket):
+                if self._net(rest) >= self._net(basket) or self._labels_prefer(rest, basket):
                     basket = rest
             if basket == before:
                 return basket if self._net(basket) > 0 else ()
+
+    def _labels_prefer(self, rest: Basket, basket: Basket) -> bool:
+        """Whether the smaller basket has the better net saving by real labels alone, by over a standard error.
+
+        The usual losses trust the classifier in part, so a product that it wrongly relies on can seem to pay.
+        """
+        losses = self._losses
+        if losses.predictions.sample.is_drawn is not None:  # then only some records have a real label
+            return False
+        saved = (losses.observed(rest) - losses.observed(basket)) * losses.shares * losses.exposure
+        most_saved = saved.sum() + saved.std() * np.sqrt(len(saved))
+        return bool(most_saved < (self._bill(basket) - self._bill(rest)) / UNIT)
 
     def _net(self, basket: Basket) -> float:
         return self._gain(basket) - (self._bill(basket) - self._least_bill) / UNIT

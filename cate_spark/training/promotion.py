@@ -91,6 +91,8 @@ def _worse_predictions(new: ModelBundle, live: ModelBundle, design_effect: float
 
 def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | None:
     """The reason, if the new version's expected bill is clearly higher with nothing to justify it."""
+    if live.model.certificate_failed:  # it has stopped estimating, and so no longer spends what it planned
+        return None
     spec, live_spec = new.model.spec, live.model.spec
     bill, live_bill = new.model.policy.spend, live.model.policy.spend
     rise, full_bill = bill - live_bill, _full_bill(new)

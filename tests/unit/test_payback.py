@@ -136,3 +136,15 @@ def test_each_cluster_keeps_the_product_that_pays_there():
         state.spec, decision=replace(state.spec.decision, false_negative=1, false_positive=1)
     )
     assert baskets_of(plan(state, cheap_errors).model) == [set()] * 3
+
+
+@pytest.mark.parametrize("size", [3000, 4000])
+def test_a_cheap_product_that_the_classifier_wrongly_trusts_in_a_cluster_is_not_bought_there(size):
+    costs = dict(zip(SIGNALS, [1.85, 0.7, 3.1], strict=True))
+    decision = {"false_negative": 30, "false_positive": 20}
+    state = state_of(planted(size), PLANTED | {"costs": costs, "decision": decision})
+    assert ["signal1" in basket for basket in baskets_of(plan(state, state.spec).model)] == [
+        False,
+        True,
+        False,
+    ]

@@ -148,6 +148,7 @@ def test_an_incumbent_on_too_few_rows_is_held_back_and_a_fresh_sample_is_not(has
     assert not verdict(fresh, live)
     assert "137 rows, and the live one on 6,000" in verdict(few, live, max_change=10)
     assert not verdict(live, few)
+    assert not verdict(few, replace(live, model=replace(live.model, certificate_failed=True)))
 
 
 def test_an_incumbent_and_our_own_model_may_replace_each_other(live):
