@@ -87,6 +87,7 @@ def test_a_no_hit_that_history_never_had_scores_as_not_bought(state, tmp_path):
 
     history = planted(3000)
     history.loc[(history.y == 1) & (history.index % 4 == 0), "signal0"] = np.nan
+    history["signal0_status"] = np.where(history.signal0.isna(), "no_hit", "hit")
     taught = cate_spark.load(store(bundle_of(state_of(history, CONFIG)), tmp_path / "b"))
     risks = (
         taught.predict(frame).probability.mean() for frame in (free.assign(signal0_status="no_hit"), free)
