@@ -182,7 +182,7 @@ def test_audits_bin_numbers_and_show_who_is_bought_for():
     columns["y"] = np.where(columns["segment"], columns["y"], portfolio(signal="none")["y"][::-1])
     age, region = evaluate(history_of(columns), "cate").audits
     assert len(age.groups) == 8
-    assert age.groups[0].name.startswith("18 to ")
+    assert age.groups[0].name.startswith("up to ")
     assert sum(group.share for group in age.groups) == pytest.approx(1)
     assert {group.name: round(group.policy.spend, 9) for group in region.groups} == {"=1+1": 1, "north": 0}
 
