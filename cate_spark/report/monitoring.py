@@ -127,7 +127,7 @@ def warnings(found: Monitoring) -> Iterator[str]:
                 "Run `collect`, and train on the new history."
             )
         elif broken:
-            yield f"The certificate of version {version} is in doubt. {evidence}Over many months, that may yet be chance."
+            yield f"The certificate of version {version} is in doubt. {evidence}That may yet be chance."
 
 
 def _disagreement(found: Monitoring, cell: Figures) -> str:

@@ -184,7 +184,7 @@ def test_a_shifted_population_breaks_the_certificate(cate, tmp_path, given):
     everyone["bad"] = (everyone.score + np.random.default_rng(0).normal(0, 20, 4000) < 500).astype(int)
     outcomes = save(everyone[["id", "score", "bad", "sex"]], tmp_path)
     argv = "--runs", nights.output, "--outcomes", outcomes, "--set", "label=bad", "--set", "audit_only=[sex]"
-    assert "no longer holds. In 2025-04" in cate("monitor", *argv, "--output", tmp_path)
+    assert "no longer holds. In 2025-04" in cate("monitor", *argv, "--output", tmp_path, expect=3)
     results = pd.read_csv(tmp_path / "results.csv")
     assert results.group.value_counts().to_dict() == {"all": 2, "sex=F": 2, "sex=M": 2}
     march, april = results.query("group == 'all'").itertuples()
