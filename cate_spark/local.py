@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cate_spark.errors import DataError
+from cate_spark.errors import ConfigError, DataError
 from cate_spark.features.cells import is_missing_word
 from cate_spark.features.column import OTHER
 from cate_spark.features.encoder import RowErrors
@@ -27,6 +27,7 @@ from cate_spark.model.decide import Decisions
 from cate_spark.model.results import prediction_columns
 from cate_spark.orders.cap import Limits, queue_of
 from cate_spark.orders.without_ledger import RuledModel
+from cate_spark.requirements import version_faults
 from cate_spark.spark.active import through_active_session
 from cate_spark.spec.names import match_names, require_names
 from cate_spark.spec.operations import Operations
@@ -65,6 +66,8 @@ def load(
     ConfigError
         If `config` is not valid, or would decide or order differently from the version.
     """
+    if faults := list(version_faults()):
+        raise ConfigError("\n".join(faults))
     with through_active_session():
         if config is None:
             stored = ModelStore(model_dir).open(version)

@@ -6,7 +6,8 @@ setup.py reads this file without the package, so it imports only the standard li
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib import metadata
 
 # Each is a release that exists, because tests/stores/test_versions.py installs exactly these.
@@ -33,18 +34,24 @@ LOWEST_VERSIONS = {
 }
 
 
-def version_faults() -> Iterator[str]:
-    """Yields a message for each installed library that is too old, as on a platform that brings its own."""
-    for name, lowest in LOWEST_VERSIONS.items():
-        try:
-            installed = metadata.version(name)
-        except metadata.PackageNotFoundError:  # a cluster puts PySpark on the path without installing it
-            continue
-        if _release(installed) < _release(lowest):
+def version_faults(versions: Mapping[str, str] | None = None) -> Iterator[str]:
+    """Yields a message for each library that is too old, among these `versions` or else among those installed."""
+    for name, installed in (versions or _installed()).items():
+        if _release(installed) < _release(lowest := LOWEST_VERSIONS.get(name, "")):
             yield (
                 f"{name} {installed} is installed, but cate_spark needs {lowest} or newer. "
                 f"Run `pip install '{name}>={lowest}'`, for the executors too."
             )
+
+
+def _installed() -> dict[str, str]:
+    versions = {}
+    for name in LOWEST_VERSIONS:
+        with suppress(
+            metadata.PackageNotFoundError
+        ):  # a cluster puts PySpark on the path without installing it
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def _release(version: str) -> list[int]:

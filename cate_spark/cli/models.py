@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -107,16 +108,22 @@ def _make_version(
         objections = release.objections(bundle, store, live, gates, history)
     explore_share = operations.explore.share if operations.explore else None
     bundle = replace(bundle, card=replace(bundle.card, explore_share=explore_share))
+    _release(store, bundle, goes_live, objections)
+
+
+def _release(store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()) -> None:
+    """Stores the version, makes it the live one if that is wanted and nothing speaks against it, and says so."""
+    from cate_spark.training.release import held_back
 
     version = save_with_card(store, bundle)
-    if is_live := goes_live and not objections:
+    if is_live := live and not objections:
         store.promote(version.name)
     say(
         f"Version {version.name} is {'live' if is_live else 'stored, and not live'}.",
         facts(summary(describe(bundle.model, bundle.card))),
         f"The model's card: {version.folder / CARD}",
     )
-    if objections and goes_live:
-        raise DataError(release.held_back(version.name, store, objections))
+    if objections and live:
+        raise DataError(held_back(version.name, store, objections))
     if objections:
-        say(release.held_back(version.name, store, objections))
+        say(held_back(version.name, store, objections))

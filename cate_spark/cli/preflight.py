@@ -27,6 +27,7 @@ from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.vendor_files import VendorFiles, product_numbers, with_files
 from cate_spark.orders.ledger import Ledger
 from cate_spark.policy.rules import numbered_rules
+from cate_spark.requirements import version_faults
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
 from cate_spark.spark.files import read_parquet
@@ -138,6 +139,8 @@ class Preflight:
 
     def _probe_executors(self, spark: SparkSession) -> str:
         ours, theirs = driver_versions(), executor_versions(spark)
+        if faults := sorted({fault for found in theirs for fault in version_faults(found)}):
+            raise ConfigError(f"On the executors, {' '.join(faults)}")
         unlike = {(name, found[name]) for found in theirs for name in ours if found[name] != ours[name]}
         if unlike:
             pairs = (f"{name} is {version} there and {ours[name]} here" for name, version in sorted(unlike))

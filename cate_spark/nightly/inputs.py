@@ -140,7 +140,7 @@ def _match(
     if state is None:
         return None, unmatched
     by_record = matched.where(F.col("key").isNotNull()).groupBy("key")
-    return by_record.agg(F.collect_set(F.struct(*RESPONSE.names)).alias("responses")), unmatched
+    return by_record.agg(F.collect_set(F.struct(*pa.schema(RESPONSE).names)).alias("responses")), unmatched
 
 
 def _packed_orders(spark: SparkSession, state: StoredState) -> DataFrame:

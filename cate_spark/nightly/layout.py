@@ -31,7 +31,7 @@ def prediction_names(staged: pa.Schema) -> list[str]:
 def read_responses(order_table: OrderTable, responses: pa.ListArray) -> Ints:
     """[order]: the event that tonight's responses report, or NONE."""
     flat = responses.flatten()
-    place, event, attempt, first_read = (flat.field(name).to_numpy() for name in RESPONSE.names)
+    place, event, attempt, first_read = (flat.field(name).to_numpy() for name in pa.schema(RESPONSE).names)
     orders = np.searchsorted(order_table.record, parents(responses)) + place
     # An error is old if it names an earlier attempt, or names none and is in a file that was there before the retry.
     predates_retry = (order_table.attempt[orders] > 1) & (first_read <= order_table.issued[orders])

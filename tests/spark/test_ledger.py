@@ -12,7 +12,7 @@ from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 
 FREE = ["id", "income", "age"]
 PRICES = {"signal0": 1.85, "signal1": 0.7, "signal2": 3.1}
-CONFIG = PLANTED | {"costs": PRICES, "decision": {"false_negative": 30, "false_positive": 20}}
+CONFIG = PLANTED | {"costs": PRICES, "decision": {"false_negative": 90, "false_positive": 60}}
 
 
 @pytest.fixture(scope="module")

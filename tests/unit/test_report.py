@@ -163,7 +163,7 @@ def test_several_classes_are_shown_by_name():
 
 
 def test_a_policy_that_costs_more_than_it_saves_says_so():
-    bundle, _ = train(decision={"false_negative": 1, "false_positive": 1})
+    bundle, _ = train(decision={"false_negative": 1, "false_positive": 1}, budget={"average": 10})
     assert "This policy does not pay for itself" in card_page(bundle).text
 
 
