@@ -15,6 +15,7 @@ from cate_spark.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.csv_writer import csv_text
 from cate_spark.io.files import Folder
+from cate_spark.io.registry.folder import ModelStore
 from cate_spark.spec import Spec
 
 if TYPE_CHECKING:
@@ -92,9 +93,10 @@ def monitor(
     say(_table(found), *answer(found), *found.notes, *(f"Warning: {warning}" for warning in warnings(found)))
     say(f"Wrote results.csv, invoices.csv and report.html in {folder}")
     if found.has_failed(latest := [*found.specs][-1]):
-        raise DataError(
-            f"The certificate of version {latest}, which the latest run used, has failed. Train again."
-        )
+        notice = f"The certificate of version {latest}, which the latest run used, has failed. Train again."
+        if settings.paths.model and latest in (store := ModelStore(settings.paths.model)).versions():
+            store.mark_certificate_failed(latest, notice)
+        raise DataError(notice)
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from cate_spark.errors import CateError, DataError, listing
+from cate_spark.errors import DataError, listing
 from cate_spark.io.files import Folder, to_json
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.locations import TableFile, list_files, require_unchanged
@@ -363,9 +363,4 @@ def _mark_failed_certificate(model_folder: str, manifest: Manifest) -> None:
     """Tells `load` and other output folders too. This one's ledger remembers the failure in any case."""
     check, version = CertificateCheck.stored(manifest.get("certificate")), manifest["model_version"]
     if check.failed:
-        try:
-            ModelStore(model_folder).mark_certificate_failed(version, failure_notice(version, check))
-        except (OSError, CateError):
-            log.warning(
-                "Cannot write to %s, so `load` will not learn that the certificate has failed.", model_folder
-            )
+        ModelStore(model_folder).mark_certificate_failed(version, failure_notice(version, check))

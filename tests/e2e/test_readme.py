@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -56,6 +57,7 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
     assert Path("evaluation/report.html").exists()
 
     Path("small.yaml").write_text(CONFIG, encoding="utf-8")
+    shutil.rmtree("model")
     quick = ["--set", "classifier=logistic", "--set", "clusters=1"]
     assert (
         main(["train", "--config", "small.yaml", "--history", "loans.csv", "--model", "model", *quick]) == 0

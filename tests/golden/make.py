@@ -7,7 +7,9 @@ import numpy as np
 
 import cate_spark
 from cate_spark.cli import main
+from cate_spark.config import Config
 from cate_spark.io.formats import FORMAT
+from cate_spark.training.release import with_controls
 from tests import scorecards
 from tests.spark.nights import day, store
 from tests.support import PLANTED, bundle_of, planted, state_of
@@ -40,6 +42,12 @@ VARIANTS = {
             "spare": {"price": 1, "backs_up": "signal1"},
         },
     },
+    "controls": {
+        "classifier": "logistic",
+        "rules": {"signal1": {"eligible": "region = 'north'", "max_age_days": 90}},
+        "budget": {"nightly": 8},
+        "orders": {"retries": 1},
+    },
     "paper": {"classifier": {"name": "svm", "rows": 100}, "fill": "mean"},
     "classes": {
         "label": "segment",
@@ -55,7 +63,7 @@ INCUMBENT = {
     "label": "y",
     "observed": ["age", "region"],
     "costs": {"signal0": 1, "signal1": 2},
-    "incumbent": {"scorecard": "points.csv", "max_disagreement": 0.05},
+    "incumbent": {"scorecard": "points.csv", "max_disagreement": {"approve": 0.02, "decline": 0.05}},
     "bands": {"labels": ["decline", "approve"], "cutoffs": [500]},
     "rounds": 2,
 }
@@ -90,9 +98,9 @@ if __name__ == "__main__":
     records.loc[::2, "signal0"] = records.loc[::3, ["signal1", "signal2"]] = np.nan
     records.to_parquet("records.parquet")
     for name, variant in VARIANTS.items():
-        model = cate_spark.load(
-            store(bundle_of(state_of(table(1200, seed=0), COMMON | variant)), f"models/{name}")
-        )
+        bundle = bundle_of(state_of(table(1200, seed=0), COMMON | variant))
+        controls = Config(variant).operations_for(bundle.model.spec).controls
+        model = cate_spark.load(store(with_controls(bundle, controls), f"models/{name}"))
         write_answers(name, model, records)
     history = table(1200, seed=0).assign(explored=np.arange(1200) % 4 == 0)
     history["signal0_status"] = np.where(history.explored | (history.age < 32), "hit", "")

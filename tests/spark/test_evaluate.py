@@ -81,7 +81,7 @@ def test_rules_that_the_history_answers_are_applied_and_the_others_are_named(cat
     assert spend["everything"] == 2
     page = html.unescape((tmp_path / "report.html").read_text())
     for words in (
-        "alike: rules.<b>.required, rules.a.available.",
+        "alike: rules.a.available, rules.<b>.required.",
         "rules.<b>.eligible was not applied",
         "needs a column 'consent'",
         "'age' is audit_only, but bears on what is bought",

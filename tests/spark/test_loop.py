@@ -184,7 +184,9 @@ def test_a_shifted_population_breaks_the_certificate(cate, tmp_path, given):
     everyone["bad"] = (everyone.score + np.random.default_rng(0).normal(0, 20, 4000) < 500).astype(int)
     outcomes = save(everyone[["id", "score", "bad", "sex"]], tmp_path)
     argv = "--runs", nights.output, "--outcomes", outcomes, "--set", "label=bad", "--set", "audit_only=[sex]"
-    assert "no longer holds. In 2025-04" in cate("monitor", *argv, "--output", tmp_path, expect=3)
+    assert "no longer holds. In 2025-04" in cate(
+        "monitor", *argv, "--set", f"paths.model={nights.model}", "--output", tmp_path, expect=3
+    )
     results = pd.read_csv(tmp_path / "results.csv")
     assert results.group.value_counts().to_dict() == {"all": 2, "sex=F": 2, "sex=M": 2}
     march, april = results.query("group == 'all'").itertuples()
@@ -216,7 +218,7 @@ def test_exploring_obeys_rules_and_limits_comes_first_under_a_cap_and_outlasts_a
     explored = incoming.merge(first.predictions.query("explored")[["id"]]).set_index("id")
     assert first.orders.groupby("id").size()[explored.index].tolist() == (5 + (explored.age > 45)).tolist()
     assert first.manifest["actions"]["deferred"] > 0
-    second = nights.score(incoming, "explore.share=0", rule, on=1)
+    second = nights.score(incoming, "explore.share=0", "budget.nightly=null", rule, on=1)
     assert set(second.predictions.query("explored").id) == set(explored.index)
 
     limited = store(
@@ -232,7 +234,7 @@ def test_runs_with_no_id_and_several_classes_are_monitored(cate, tmp_path):
     config = PLANTED | {"id": None, "label": "segment", "clusters": 1}
     nights = Nights(cate, store(bundle_of(state_of(planted(600), config)), tmp_path / "model"), tmp_path)
     for night in range(2):
-        nights.score(planted(100, night + 1), on=night)
+        nights.score(planted(100, night + 1), "orders.ledger=false", on=night)
     cate("monitor", "--runs", nights.output, "--output", tmp_path)
     [row] = pd.read_csv(tmp_path / "results.csv").itertuples()
     assert (row.records, row.share_0 + row.share_1 + row.share_2) == pytest.approx((200, 1))

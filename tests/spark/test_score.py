@@ -250,7 +250,7 @@ def test_awkward_names_and_types_and_three_classes_with_no_id(cate, tmp_path):
     nights = Nights(cate, tmp_path / "m", tmp_path)
     first = nights.score(table.select(observed), flags=["--config", config])
     assert set(first.plans["product"]) == {"bureau.score"}
-    final = nights.score(history).predictions.sort_values("record_id")
+    final = nights.score(history, "orders.ledger=false").predictions.sort_values("record_id")
     assert final.record_id.tolist() == list(range(900))
     assert (final.prediction.to_numpy() == table["prediction"].to_numpy(zero_copy_only=False)).mean() > 0.75
     probabilities = np.stack(final.probabilities)

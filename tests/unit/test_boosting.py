@@ -18,7 +18,12 @@ from cate_spark.model.trees.forest import join
 from tests.support import cells_of, state_of
 
 PRICED = ["amount", "colour", "gappy"]
-CONFIG = {"label": "y", "observed": ["age"], "costs": dict.fromkeys(PRICED, 1), "clusters": 1}
+CONFIG = {
+    "label": {"column": "y", "kind": "classes"},
+    "observed": ["age"],
+    "products": {name: {"price": 1, "columns": name, "blank": "no_hit"} for name in PRICED},
+    "clusters": 1,
+}
 QUICK = {"classifier": {"name": "boosting", "trees": 10}}
 BASKETS = [basket for size in range(4) for basket in combinations(range(3), size)]
 

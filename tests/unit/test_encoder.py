@@ -120,7 +120,13 @@ def test_zero_no_hit_and_not_bought_are_three_states():
     rate = np.select([score == 0, score == 1], [0.1, 0.4], 0.9)
     history = pd.DataFrame({"free": rng.integers(0, 2, 1500), "a": score, "y": (rng.random(1500) < rate) * 1})
     state = state_of(
-        history, {"label": "y", "observed": "free", "costs": {"a": 1}, "classifier": {"trees": 40}}
+        history,
+        {
+            "label": "y",
+            "observed": "free",
+            "products": {"a": {"price": 1, "columns": "a", "blank": "no_hit"}},
+            "classifier": {"trees": 40},
+        },
     )
     model = plan(state, state.spec).model
     tonight = pd.DataFrame({"free": 1, "a": [0, None, None], "a_status": ["hit", "no_hit", None]})

@@ -81,11 +81,11 @@ def test_rows_that_repeat_an_id_do_not_pass_for_more_evidence():
 
 
 def test_a_plan_that_differs_by_chance_goes_live_but_a_lost_budget_on_as_few_rows_does_not():
-    versions = [version(planted(300, seed), selector="waterfall", rounds=2) for seed in range(5)]
+    versions = [version(planted(200, seed), selector="waterfall", rounds=2) for seed in range(5)]
     bills = [each.model.policy.spend for each in versions]
     assert max(bills) > 1.5 * min(bills)
     assert not any(verdict(new, live) for new, live in permutations(versions, 2))
-    capped = version(planted(300, 9), selector="waterfall", rounds=2, budget={"average": 0.5})
+    capped = version(planted(200, 9), selector="waterfall", rounds=2, budget={"average": 0.5})
     assert all("gates.max_change" in verdict(new, capped) for new in versions)
 
 

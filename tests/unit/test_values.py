@@ -42,7 +42,7 @@ def test_words_for_missing_do_not_hold_a_product(history, shortlisted):
 
 @pytest.mark.parametrize(("level", "config"), [("None", {}), ("-", {}), ("NA", {"exact_text": ["b"]})])
 def test_a_level_that_is_an_answer_holds_its_product(level, config):
-    encoder = Encoder.fit(spec_of(CONFIG | config), arrays(b=[level, "+"]))
+    encoder = Encoder.fit(spec_of(CONFIG | config), arrays(b=[level, "+"] * 5))
     assert encoder.encode(arrays(a=["", ""], b=[level, "NULL"]))[0].held.tolist() == [[True, False]]
 
 

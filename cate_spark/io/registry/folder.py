@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cate_spark.errors import ConfigError, DataError, did_you_mean, listing
+from cate_spark.errors import CateError, ConfigError, DataError, did_you_mean, listing
 from cate_spark.io.files import Folder
 from cate_spark.io.registry.version import INDEX, StoredBundle, to_files
 from cate_spark.model import Model
@@ -15,6 +16,8 @@ from cate_spark.spec.operations import Operations
 _POINTER = "LIVE"
 _ROLLED_BACK = "ROLLED_BACK"  # the names of newer versions that were live before this one, one to a line
 _FAILED = ".certificate-failed"  # the suffix of a mark beside a version, whose own files never change
+
+log = logging.getLogger(__name__)
 
 
 class ModelStore:
@@ -61,7 +64,12 @@ class ModelStore:
 
     def mark_certificate_failed(self, name: str, notice: str) -> None:
         """From now on, whoever opens this version gets a model that gives no estimates."""
-        self.folder.write(name + _FAILED, f"{notice}\n")
+        try:
+            self.folder.write(name + _FAILED, f"{notice}\n")
+        except (OSError, CateError):  # a job may have only the right to read its models
+            log.warning(
+                "Cannot write to %s, so `load` will not learn that the certificate has failed.", self.folder
+            )
 
     def open(self, name: str | None = None) -> Version:
         """The named version, or the live one."""
