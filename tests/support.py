@@ -105,10 +105,16 @@ def history_of(table, config, class_weights=None):
     )
     rules = numbered_rules(Config(config).operations_for(spec).rules, spec)
     answers = {
-        alias: Condition(sql, list(cells)).evaluate(labelled, len(history.labels), spec.exact_text)
+        alias: Condition(sql, list(cells)).evaluate(cells, len(labels), spec.exact_text)
         for alias, sql in rule_conditions(rules).items()
     }
-    return replace(history, unlabelled_cells=others if unlabelled else {}, rules=rules, answers=answers)
+    return replace(
+        history,
+        rules=rules,
+        answers={alias: own[has_label] for alias, own in answers.items()},
+        unlabelled_cells=others if unlabelled else {},
+        unlabelled_answers={alias: own[~has_label] for alias, own in answers.items()},
+    )
 
 
 def state_of(table, config):

@@ -83,9 +83,10 @@ def _require_agreement(found: Differences, version: str, is_chosen: bool) -> Non
 
 def _require_controls(tonight: Operations, carried_on: Operations) -> None:
     if keys := list(dropped_controls(tonight, carried_on)):
+        them, lifts = "them" if keys[1:] else "it", " ".join(f"--set {key}=null" for key in keys)
         raise ConfigError(
-            f"The night before had {', '.join(keys)}, and neither the version nor tonight's config has it, so nothing "
-            f"was ordered. Put it in the config, or lift it on purpose with --set {keys[0]}=null."
+            f"The night before had {' and '.join(keys)}, and neither the version nor tonight's config has {them}, so "
+            f"nothing was ordered. Put {them} in the config, or lift {them} on purpose with {lifts}."
         )
 
 

@@ -62,6 +62,7 @@ class History:
     answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition of `rules`
     rules: Mapping[int, Rule] = field(default_factory=dict)  # by product: those that the table can answer
     unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
+    unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # of that sample
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -97,17 +98,31 @@ class History:
     @property
     def ineligible(self) -> Flags:
         """[product, sampled row]: whether the product's `eligible` rule forbids buying it for that row."""
-        everyone = np.ones(len(self.labels), bool)
-        return ~np.array([self.answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
+        return self._ineligible(self.answers, len(self.labels))
 
     def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
         """The sampled rows, with their weights and which of them are in the `random_sample`."""
-        batch, row_errors = encoder.encode(self.cells, history=True)
-        if (ineligible := self.ineligible).any():  # an empty product that could not be bought is no no-hit
-            batch = batch.holding(~(ineligible & batch.without_data))
+        batch, row_errors = self._encode(encoder, self.cells, self.answers)
         weight, flag = self.spec.weight, self.spec.random_sample
         weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
         return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None
+
+    def encode_unlabelled(self, encoder: Encoder) -> tuple[Encoded, RowErrors]:
+        """The sample of the rows that have no label."""
+        return self._encode(encoder, self.unlabelled_cells, self.unlabelled_answers)
+
+    def _encode(
+        self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
+    ) -> tuple[Encoded, RowErrors]:
+        batch, row_errors = encoder.encode(cells, history=True)
+        # An empty product that could not be bought is not a no-hit.
+        if (ineligible := self._ineligible(answers, len(batch))).any():
+            batch = batch.holding(~(ineligible & batch.without_data))
+        return batch, row_errors
+
+    def _ineligible(self, answers: Mapping[str, Flags], rows: int) -> Flags:
+        everyone = np.ones(rows, bool)
+        return ~np.array([answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
 
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
         """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""

@@ -298,11 +298,13 @@ def fallbacks(rule: Rule, most: int = 3) -> str:
 def reading_rules(model: Description) -> str:
     if model.incumbent:
         stop = " A record also stops as soon as no points still to buy could change its decision."
+        never = " or ".join(model.incumbent.never_estimated)
+        rest = f" Where a step says to decide and the estimate is {never}, the record first buys the rest of its data."
         return (
             "Start at step 1. The margin is how far the estimated score lies above the nearest cut-off, in standard "
             f"deviations of the estimate's error.{stop * bool(model.incumbent.scorecard)} The gain is how much a "
             "purchase is expected to lower the chance of a decision that is not the incumbent's."
-        )
+        ) + rest * bool(never)
     saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
     exposure = model.decision and model.decision["exposure"]
     unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"

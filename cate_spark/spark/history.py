@@ -105,6 +105,7 @@ def read_history(
         answers={alias: sampled[alias].to_numpy() for alias in conditions},
         rules=rules,
         unlabelled_cells=_cells(unlabelled, table) if len(unlabelled) else {},
+        unlabelled_answers={alias: unlabelled[alias].to_numpy() for alias in conditions},
     )
 
 

@@ -12,14 +12,14 @@ from cate_spark.spec.prices import Prices
 
 
 def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
-    """Each row counts once, whatever its `weight`. Without a status column, a product was bought for every row."""
+    """Each row counts once, whatever its `weight`. Without a status column, every eligible row bought a product."""
     if history.spec.incumbent and history.spec.random_sample:  # then no other row was read
         return None
-    parts = [(history.cells, history.class_weights[history.labels])]
-    if others := history.unlabelled_cells:
-        size = len(next(iter(others.values())))
-        parts.append((others, np.full(size, history.unlabelled / size)))
-    prices, batches = Prices.of(history.spec), [encoder.encode(cells, history=True)[0] for cells, _ in parts]
+    parts = [(history.encode(encoder)[0], history.class_weights[history.labels])]
+    if history.unlabelled_cells:
+        others = history.encode_unlabelled(encoder)[0]
+        parts.append((others, np.full(len(others), history.unlabelled / len(others))))
+    prices, batches = Prices.of(history.spec), [batch for batch, _ in parts]
     held = np.hstack([batch.held for batch in batches])
     weights = np.concatenate([own for _, own in parts])
     spend = np.average(

@@ -338,3 +338,9 @@ def test_a_record_that_still_waits_for_data_has_no_decision(bundle, tmp_path):
     predictions = cate_spark.load(store(bundle, tmp_path)).predict(NEW.drop(columns=list(COLUMNS.values())))
     assert set(predictions.status) == {"final", "provisional"}
     assert (predictions.decision.isna() == (predictions.status == "provisional")).all()
+
+
+def test_the_history_is_not_charged_for_a_product_that_its_rule_forbade(points):
+    history = without_their_bureau(with_refusals(HISTORY, 0.1))
+    past = trained(history, config_of(points, **CONSENT)).card.past_purchases
+    assert past.spend / UNIT == pytest.approx(FULL_BILL - PRICES["bureau"] * (~history.consent).mean())

@@ -143,7 +143,7 @@ def test_a_night_may_not_lose_the_cap_or_a_consent_rule_of_the_night_before(stat
         spec := spec_of(RENAMED),
         Config(CONTROLS | {"rules": {"credit_file": {"eligible": "consent"}}}).operations_for(spec),
     )
-    with pytest.raises(ConfigError, match=r"had budget\.nightly, rules\.bureau\.eligible"):
+    with pytest.raises(ConfigError, match=r"--set budget\.nightly=null --set rules\.bureau\.eligible=null"):
         Config({}).deploy(models, None, night_before)
     with pytest.raises(ConfigError, match=r"--set rules\.bureau\.eligible=null"):
         Config({"budget": {"nightly": 5}}).deploy(models, None, night_before)

@@ -34,7 +34,7 @@ def missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Iter
     share = history.unlabelled / (history.unlabelled + history.class_weights[history.labels].sum())
     if not history.unlabelled_cells or share < _LEAST_SHARE:
         return
-    others, row_errors = encoder.encode(history.unlabelled_cells, history=True)
+    others, row_errors = history.encode_unlabelled(encoder)
     if len(others := others.take(np.flatnonzero(~row_errors.refused))) < _FEWEST_UNLABELLED:
         return
     # As the classes really are, and not as they were sampled.
