@@ -237,6 +237,13 @@ def test_records_that_look_alike_still_get_the_best_basket_that_the_average_allo
     assert held.all(axis=1).tolist() == held.any(axis=1).tolist() == [False, True, False]
 
 
+def test_a_budget_below_the_first_line_that_pruning_keeps_is_still_used():
+    loss, bill = outcome(fit(size=4000, budget={"average": 0.1}), size=100_000)
+    idle_loss, _ = outcome(fit(size=4000, budget={"average": 0}), size=100_000)
+    assert 0.05 < bill <= 0.1
+    assert loss + bill < idle_loss
+
+
 def test_a_rare_class_that_was_sampled_densely_keeps_its_products_on_the_menu():
     state, _ = studied(SLOPES, 6000, None)
     sample = replace(state.sample, class_weights=np.array([500.0, 1.0]))

@@ -16,6 +16,7 @@ SAMPLE_ROWS = 0
 
 _HIGHEST_MULTIPLE = 1e6  # of the lowest shadow price
 _BISECTIONS = 13
+_LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
 
 
 def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
@@ -37,15 +38,19 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     # the baskets in between, but a plan that keeps every single record within the average does.
     affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
     even = Planner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
-    return Frontier((NOTHING, even, _bisect(planner, price, average)), losses.objective.unit)
+    plans = [NOTHING, even, _bisect(planner, price, average)]
+    # The bill also leaps where pruning drops a whole line, though a narrower one would be worth buying.
+    if plans[-1].spend < (average or 0) / 2:
+        plans.append(_bisect(planner, price, average, _LIGHT_PRUNING))
+    return Frontier(tuple(plans), losses.objective.unit)
 
 
-def _bisect(planner: Planner, too_low: float, average: int | None) -> Plan:
+def _bisect(planner: Planner, too_low: float, average: int | None, pruning: float = 1.0) -> Plan:
     """The plan at the lowest shadow price that keeps the average."""
     best, high_enough = NOTHING, too_low * _HIGHEST_MULTIPLE
     for _ in range(_BISECTIONS):
         middle = (too_low * high_enough) ** 0.5
-        if (estimate := planner.plan_at(middle)).fits(average):
+        if (estimate := planner.plan_at(middle, pruning)).fits(average):
             best, high_enough = estimate.plan, middle
         else:
             too_low = middle

@@ -83,16 +83,18 @@ class Planner:
             for problem in map(problem_at, losses.segments.prices)
         ]
 
-    def nodes_at(self, price: float) -> list[Node]:
-        """`price` is the gain that a millionth of spend must bring."""
+    def nodes_at(self, price: float, pruning: float = 1.0) -> list[Node]:
+        """`price` is the gain that a millionth of spend must bring. With less `pruning`, smaller gains earn a rule."""
         price *= self._unit / self._losses.objective.scale
         plans = []
         for tiers in self._tiers_by_segment:
             solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in tiers]
             rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
-            rules.add_tiers(self._tier_edges, [pruned(each, self._losses.rarer_cases) for each in solutions])
+            rules.add_tiers(
+                self._tier_edges, [pruned(each, self._losses.rarer_cases, pruning) for each in solutions]
+            )
             plans.append(rules.nodes)
         return self._losses.segments.join(plans)
 
-    def plan_at(self, price: float) -> PlanEstimate:
-        return estimate_plan(self.nodes_at(price), self._losses)
+    def plan_at(self, price: float, pruning: float = 1.0) -> PlanEstimate:
+        return estimate_plan(self.nodes_at(price, pruning), self._losses)

@@ -16,10 +16,11 @@ _NEXT_STEP_LINES = 2  # what a purchase usually adds, if another round can follo
 _ABSENT_WEIGHT = 1e-3  # of records that do not come this way; they only place the edges where nobody does
 
 
-def pruned(solution: Solution, rarer_cases: int) -> Solution:
+def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solution:
+    """The `strength` multiplies the price of a line."""
     induction, problem = solution.induction, solution.induction.problem
     least_loss = float((problem.losses[-1] * induction.weights).sum())
-    line_cost = _LINE_BILL * solution.price + _LINE_CASES * least_loss / max(rarer_cases, 1)
+    line_cost = strength * (_LINE_BILL * solution.price + _LINE_CASES * least_loss / max(rarer_cases, 1))
     moves: Moves = {}
     arrivals = {0: induction.weights}
     for rounds in range(problem.rounds, 0, -1):
