@@ -127,6 +127,7 @@ def test_small_points_are_no_relativities(scores, points):
         (["[0, 20.000)", "[20.000, inf)"], INCOMES),
         (["<0.3", "[0.3, 0.7)", ">=0.7"], (100 * RATIOS).round()),
         (["<30", "[30, 70)", ">=70"], RATIOS),
+        (["<30", "[30, 70)", ">=70"], np.where(RATIOS > 0.995, 900, RATIOS)),
         (["<40", ">=40"], RATIOS),
         (["<24000", "[24000, 48000)", ">=48000"], INCOMES / 12),
     ],
@@ -145,6 +146,8 @@ def test_bins_in_another_unit_are_refused(scores, bins, x):
         ([1], INCOMES * (RATIOS > 0.3)),
         ([1, 3], AGES * 0),
         ([0], INCOMES),
+        ([50, 80], np.where(RATIOS > 0.99, 95, 15 * RATIOS)),  # a fraud score
+        ([7, 30], np.where(RATIOS > 0.99, 3, 20 * AGES)),  # an account's age in days
     ],
 )
 def test_bins_that_few_records_fall_in_pass(scores, cutoffs, x):

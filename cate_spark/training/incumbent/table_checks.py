@@ -196,9 +196,16 @@ def _check_unit(column: _ScoredColumn) -> None:
     has_idle_bin = any(((low <= quantities) & (quantities < high)).mean() < 0.01 for low, high in ranges)
     # A single cut-off may be a limit that hardly anyone reaches, so it takes more to doubt it.
     far = 5 if len(cutoffs) > 1 else 20
-    are_above = (sizes >= cutoffs.max()).mean() > 0.98 and median > far * cutoffs.max()
-    are_below = (sizes < cutoffs.min()).mean() > 0.98 and far * median < cutoffs.min()
-    if has_idle_bin and (are_above or (are_below and (len(cutoffs) > 1 or median < 1))):
+    above, below = (sizes >= cutoffs.max()).mean(), (sizes < cutoffs.min()).mean()
+    are_above = above > 0.98 and median > far * cutoffs.max()
+    are_below = below > 0.98 and far * median < cutoffs.min() and (len(cutoffs) > 1 or median < 1)
+    # Bins for something rare, such as fraud or a new account, are far from most values too, but some reach them all.
+    is_rare_event = (
+        min(above, below) >= 0.001
+        and median < 100 * cutoffs.max()
+        and not (median < 1 < cutoffs.min() or cutoffs.max() < 1 < median)  # fractions against percentages
+    )
+    if has_idle_bin and (are_above or are_below) and not is_rare_event:
         raise DataError(
             f"The bins of {column.name!r} in the points table do not fit the history. They are cut at "
             f"{', '.join(f'{low:g}' for low, _ in ranges[1:])}, but its values are around {median:.2g}, so nearly "
