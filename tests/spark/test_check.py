@@ -79,9 +79,9 @@ def test_storage_that_cannot_commit_is_refused(cate, folder, sound_executors, mo
 
 
 def test_executors_with_other_libraries_warn(cate, monkeypatch):
-    older = preflight.driver_versions() | {"numpy": "1.0"}
+    older = preflight.driver_versions() | {"numpy": "1.24.0"}
     monkeypatch.setattr(preflight, "executor_versions", lambda spark: [older])
-    assert "numpy is 1.0 there" in cate("check")
+    assert "numpy is 1.24.0 there" in cate("check")
 
 
 def test_vendor_files_are_read(cate, folder, sound_executors):
