@@ -248,7 +248,7 @@ class Ledger:
             products=products if state_files else self._products,
             runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
             other_names=sorted(other_names),
-            time=round(time.time()),
+            time=int(time.time()),
         )
 
     def _require_no_rival(self) -> None:
