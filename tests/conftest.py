@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from cate_spark.nightly.platform import MIN_BUCKETS_KEY
+
 ROOT = Path(__file__).parents[1]
 # Tiny tables never repay the optimising compiler. Without it, the default code cache is too small for Spark.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=400m -XX:+UseSerialGC"
@@ -36,9 +38,19 @@ def spark(tmp_path_factory):
     session.stop()
 
 
-@pytest.fixture(params=["", MOUNTED], ids=["direct", "through_spark"])
+@pytest.fixture
+def on_executors(spark):
+    """Makes even the smallest night run as Spark jobs, in two buckets."""
+    spark.conf.set(MIN_BUCKETS_KEY, "2")
+    yield
+    spark.conf.unset(MIN_BUCKETS_KEY)
+
+
+@pytest.fixture(params=["", MOUNTED], ids=["driver_on_a_path", "executors_on_a_url"])
 def way(request):
-    """What to put before an absolute path, for each way of reaching files."""
+    """What to put before an absolute path. The two cases differ in every way in which a night can be run."""
+    if request.param:
+        request.getfixturevalue("on_executors")
     return request.param
 
 

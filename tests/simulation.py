@@ -13,6 +13,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from cate_spark.errors import DataError
@@ -32,6 +33,11 @@ SHARING_THE_FEE = [*SIGNALS[1:], BACKUP]
 
 def age_of(record):
     return DEAR_AGE - record % 2
+
+
+def consents(record):
+    """To the third product, where a rule asks for that."""
+    return record % 5 > 0
 
 
 @dataclass(frozen=True)
@@ -207,12 +213,12 @@ class Accounts:
 class Simulation:
     """`score(offer, run_id, run_date, incoming, responses)` runs a night, and raises DataError if it is refused."""
 
-    def __init__(self, folder, score, seed, trouble=0.3, has_terms=False):
+    def __init__(self, folder, score, seed, trouble=0.3, has_terms=False, has_consent=False):
         self.output, self.backup = folder / "runs", folder / "backup"
-        self.score, self.trouble = score, trouble
+        self.score, self.trouble, self.has_consent = score, trouble, has_consent
         self.rng, self.accounts, self.seen = random.Random(seed), Accounts(), Counter()
         self.day, self.first_record, self.offers = 0, 100_000, [Offer(has_terms=has_terms)]
-        self.due, self.data, self.unsent = [], {}, {}
+        self.due, self.data, self.unsent, self.files = [], {}, {}, {}
         self.run_ids = (f"run-{number}" for number in count())
 
     def night(self):
@@ -227,9 +233,11 @@ class Simulation:
         is_damaged = rng.random() < self.trouble and self._damage()
 
         run_id, inputs = next(self.run_ids), self._inputs()
+        if self.has_consent and not is_damaged and rng.random() < self.trouble / 2:
+            self._send_unreadable_table(run_id, *inputs[:2])
         if rng.random() < self.trouble / 2:
             self.seen["crash"] += 1
-            with suppress(DataError), crashing(after=rng.randrange(32)):
+            with suppress(DataError), crashing(after=rng.randrange(48)):
                 self._score(run_id, *inputs)
             if rng.random() < 0.2 and not (self.output / run_id / "manifest.json").exists():
                 shutil.rmtree(self.output / run_id, ignore_errors=True)
@@ -250,6 +258,14 @@ class Simulation:
     def _score(self, run_id, incoming, responses, delivered):
         self.unsent[run_id] = self.day, self.offers[-1], responses, delivered
         self.score(self.offers[-1], run_id, FIRST_DAY + timedelta(self.day), incoming, responses)
+
+    def _send_unreadable_table(self, run_id, incoming, responses):
+        """The gate must stop it. The accounts hear nothing of it, so they would show whatever it booked."""
+        unreadable = incoming.set_column(1, "income", pa.repeat("12x", len(incoming)))
+        with pytest.raises(DataError, match=r"max_reject_share|cate-spark rebuild"):
+            self.score(self.offers[-1], run_id, FIRST_DAY + timedelta(self.day), unreadable, responses)
+        assert not (self.output / run_id).exists()
+        self.seen["gate"] += 1
 
     def _change_model(self):
         rng, offer = self.rng, self.offers[-1]
@@ -316,6 +332,7 @@ class Simulation:
             "id": [spell(r) for r in records],
             "income": [3e4] * len(records),
             "age": [float(age_of(record)) for record in records],
+            "consent": [consents(record) for record in records],
         }
         for name, column in self.offers[-1].columns.items():
             statuses = [delivered.get((record, column)) for record in records]
@@ -333,6 +350,13 @@ class Simulation:
             plans, events = (rows_of(self.output / run_id / table) for table in ("plans", "ledger"))
             self.accounts.hear(responses, delivered)
             for row in plans:
+                if (
+                    self.has_consent
+                    and row["product"] == offer.names[2]
+                    and not consents(int(float(row["id"])))
+                ):
+                    assert row["action"] == "ineligible"
+                    self.seen["no consent"] += 1
                 if row["action"] == "order":
                     self.accounts.send(row, day, offer)
                     self._answer(row)
@@ -344,6 +368,9 @@ class Simulation:
 
     def _answer(self, row):
         status = self.rng.choices(["hit", "no_hit", "error", None], [4, 1, 3, 2])[0]
+        if status in ("hit", "no_hit"):  # a vendor either has a file on a person or has none
+            order = self.accounts.orders[row["order_id"]]
+            status = self.files.setdefault((order.record, order.column), status)
         if status:
             self.due.append(
                 (self.day + self.rng.choice([1, 1, 2, 6]), row["order_id"], status, row["attempt"])

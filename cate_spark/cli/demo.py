@@ -123,6 +123,7 @@ def _play_nights(
     spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
 ) -> tuple[_Result, dict[str, str]]:
     """The applications come once, and a vendor's file the night after its orders. Also gives a line on each night."""
+    from cate_spark.nightly.platform import Platform
     from cate_spark.nightly.run import Request, run_night
     from cate_spark.report import night_page
 
@@ -137,7 +138,7 @@ def _play_nights(
         request = Request(
             config, incoming, str(model), str(folder / _RUNS), name, day, vendor_files=vendor_files
         )
-        run = run_night(spark, request, night_page)
+        run = run_night(Platform.of(spark), request, night_page)
         orders, predictions = (
             _read(run.folder / "plans").filter(pc.field("action") == "order"),
             _read(run.folder / "predictions"),

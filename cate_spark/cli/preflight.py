@@ -19,18 +19,20 @@ from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.features.encoder import Encoder
 from cate_spark.io.files import Folder
-from cate_spark.io.parquet_writer import ParquetPartWriter
+from cate_spark.io.locations import PARQUET_MAGIC
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
+from cate_spark.nightly.answer_tables import AnswerTables, product_numbers, with_files
 from cate_spark.nightly.config_check import check_loop, check_merging, require_ledger
+from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
-from cate_spark.nightly.vendor_files import VendorFiles, product_numbers, with_files
+from cate_spark.nightly.receipts import StoredBuckets, with_receipt
+from cate_spark.nightly.stats import RunStats
 from cate_spark.orders.ledger import Ledger
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.requirements import version_faults
-from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.batches import named_cells
 from cate_spark.spark.executors import driver_versions, executor_versions, first_cause
-from cate_spark.spark.files import read_parquet
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.spark.workers import unwrap_worker_errors
@@ -183,10 +185,17 @@ class Preflight:
         check_merging(encoder.spec, "A vendor file")
         product_numbers(self._paths.vendor_locations, encoder.spec)
         present = with_files(self._paths.vendor_locations)
-        rows = VendorFiles.read(spark, present, encoder, self._operations.text, {}, 0).rows
-        if rows is None:
+        if not present:
             raise _CheckWarning("no file matches paths.vendor_files yet")
-        faults = [row.fault for row in rows.select("fault").limit(_SAMPLE_ROWS).collect()]
+        tables = AnswerTables.open(
+            Platform.of(spark), (), present, encoder, self._operations.text, {}, 0
+        ).tables
+        faults = [
+            fault
+            for each in tables
+            for rows in each.table.head(each.selection, _SAMPLE_ROWS)
+            for fault in each.reader.read(rows)["fault"].to_pylist()
+        ]
         if unreadable := list(filter(None, faults)):
             raise _CheckWarning(
                 f"{len(unreadable):,} of the first {len(faults):,} rows cannot be read, such as {unreadable[0]}"
@@ -237,30 +246,17 @@ def _nearest_existing(folder: Folder) -> Folder:
     return Folder(next(filter(Path.exists, [path, *path.parents])))
 
 
-def _require_shared(spark: SparkSession, table: Folder, output: Folder) -> None:
-    """As in a night: the executors write, the driver lists, and Spark reads the ledger's state."""
-    url = table.url
-
-    def write(batches: Batches) -> Batches:
-        part = ParquetPartWriter(Folder(url))
-        part.add(pa.Table.from_batches(list(batches)))
-        part.publish(Folder(url), 0)
-        yield from ()
-
-    row = spark.range(1, numPartitions=1)
+def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None:
+    """As in a night, the executors store a file of every possible byte, and it must read back exactly."""
+    runner = Platform.of(spark).runner(output, needs_spark=True)
+    files = {"probe": bytes(range(256)) + PARQUET_MAGIC}
+    blobs = runner.shuffle([], 1, lambda bucket, _: with_receipt(bucket, files, RunStats()))
     try:
-        if table.through_spark:
-            row.write.parquet(url)
-        else:
-            row.mapInArrow(write, row.schema).collect()
+        StoredBuckets.store(runner, blobs, 1, folder)
+    except ConfigError:
+        raise
     except Exception as error:
         raise ConfigError(f"The executors cannot write to {output}: {first_cause(error)}") from None
-    if not table.names():
-        raise ConfigError(f"The driver cannot see what executors write to {output}. Choose shared storage.")
-    try:
-        read_parquet(spark, [url], row.schema).collect()
-    except Exception as error:
-        raise ConfigError(f"Spark cannot read from {output}: {first_cause(error)}") from None
 
 
 def _require_exclusive_create(probe: Folder, output: Folder) -> None:

@@ -62,6 +62,7 @@ def score(
     vendor_file: VendorFile = None,
 ) -> None:
     """The nightly job: plan what to buy for each record, and predict from what is in hand."""
+    from cate_spark.nightly.platform import Platform
     from cate_spark.nightly.run import Request, run_night
     from cate_spark.report import night_page
 
@@ -82,7 +83,7 @@ def score(
         is_dated_by_clock=run_id is None and run_date is None,
     )
     with spark_work(verbose) as spark:
-        outcome = run_night(spark, request, night_page)
+        outcome = run_night(Platform.of(spark), request, night_page)
     say(*_summary(outcome))
 
 

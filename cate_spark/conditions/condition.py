@@ -49,6 +49,15 @@ class Condition:
         with np.errstate(all="ignore"):
             return term.compute(Records(cells, size)) == 1
 
+    def needs_spark(self, exact: Collection[str]) -> bool:
+        """Returns whether `evaluate` would refuse it. A column that the table lacks is refused here."""
+        self._require_columns(self.missing)
+        try:
+            _without_spark(self.sql, self._fields, self._exact(exact))
+        except ConfigError:
+            return True
+        return False
+
     def to_spark_sql(self, table: SparkTable, exact: Collection[str]) -> str:
         """Returns the SQL that Spark runs for this condition, over the views that it asks `table` for."""
         from cate_spark.conditions.translation import translate

@@ -136,6 +136,19 @@ def to_text(cells: Cells) -> pa.Array:
     return pc.if_else(is_filled(cells), _text(cells).cast(pa.string()), None)
 
 
+def exact_text(cells: Cells) -> pa.Array:
+    """The cells as text that is the same from every file: whole floats and whole seconds have no fraction."""
+    cells = _flat(cells)
+    if pa.types.is_timestamp(cells.type):
+        return pc.replace_substring_regex(_text(cells), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
+    if not pa.types.is_floating(cells.type):
+        return cells.cast(pa.string())
+    values = _doubles(cells)
+    is_whole = (values == np.rint(values)) & (np.abs(values) < 1e18)
+    whole = pa.array(np.where(is_whole, values, 0).astype(np.int64), mask=~is_whole).cast(pa.string())
+    return pc.coalesce(whole, pc.if_else(is_whole | np.isnan(values), None, cells).cast(pa.string()))
+
+
 def level_key(value: object, exact: bool = False) -> str:
     """The key that `to_levels` gives to a cell holding this value."""
     spelling = "" if value is None else str(value).strip()

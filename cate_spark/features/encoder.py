@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.errors import DataError
@@ -51,6 +52,15 @@ class RowErrors:
         self.refused = np.zeros(size, bool)
         self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause with the cell's value
         self._counts: Counter[tuple[str | None, str]] = Counter()
+
+    @classmethod
+    def of_problems(cls, problems: pa.Array, id_column: str | None = None) -> RowErrors:
+        """Returns the errors that a reader found. `problems` is null for a sound row."""
+        row_errors = cls(len(problems))
+        for problem in problems.drop_null().unique().to_pylist():
+            rows = pc.equal(problems, problem).fill_null(False).to_numpy(zero_copy_only=False)
+            row_errors.add(rows, id_column if problem in (EMPTY_ID, REPEATED_ID) else None, problem)
+        return row_errors
 
     def counted(self) -> Counter[tuple[str | None, str]]:
         """Returns how many records were refused for each column and cause, with no cell's value in any cause.

@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 from cate_spark.errors import CateError, ConfigError
 from cate_spark.io import consensus
 from cate_spark.io.filesystems import READ_AHEAD, resolve
+from cate_spark.io.locations import TableFile
 
-_SIZE = "{} bytes"  # stands for the digest of a file that Spark wrote, which would have to be fetched again
+_SIZE = "{} bytes"  # format 2 stored this in place of the digest of a file at a URL
 
 
 class Folder:
@@ -68,6 +69,19 @@ class Folder:
         """Those in subfolders too, by their relative paths."""
         self._files.invalidate_cache()
         return [posixpath.relpath(path, self._path) for path in self._files.find(self._path)]
+
+    def table_files(self) -> list[TableFile]:
+        """Returns the files directly in this folder, in the form in which a runner takes them."""
+        self._files.invalidate_cache()
+        listed = self._files.ls(self._path, detail=True)
+        followed = (self._files.info(info["name"]) if info.get("islink") else info for info in listed)
+        sizes = sorted(
+            (posixpath.basename(info["name"]), info["size"]) for info in followed if info["type"] == "file"
+        )
+        return [
+            TableFile(f"{self.url}/{name}", name, size, through_spark=self.through_spark)
+            for name, size in sizes
+        ]
 
     def digests(self, names: Iterable[str]) -> dict[str, str]:
         """Each file's SHA-256, several at a time."""
@@ -215,6 +229,11 @@ class Folder:
 
     def _at(self, name: str) -> str:
         return posixpath.join(self._path, name)
+
+
+def has_digest(content: Any, digest: str) -> bool:
+    """Returns whether these bytes have the digest that a commit lists for their file."""
+    return digest in (_SIZE.format(len(content)), hashlib.sha256(content).hexdigest())
 
 
 def to_json(value: Any) -> str:

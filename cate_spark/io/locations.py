@@ -15,6 +15,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
 import fsspec
+import pyarrow as pa
 
 from cate_spark.errors import DataError, NoFilesError
 from cate_spark.io.filesystems import READ_AHEAD, resolve
@@ -35,7 +36,7 @@ class TableFile:
     etag: str | None = None
     written: str = ""  # differs once the file is written again or replaced
     through_spark: bool = False  # so a worker's Python cannot open it, unless Spark hands it the `content`
-    content: bytes | None = field(default=None, repr=False)
+    content: pa.Buffer | None = field(default=None, repr=False, compare=False)
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -46,10 +47,16 @@ class TableFile:
             for key, value in pairs
         }
 
+    def read(self) -> pa.Buffer:
+        if self.content is not None:
+            return self.content
+        with self.open(read_ahead=False) as stream:
+            return pa.py_buffer(stream.read())
+
     @contextmanager
     def open(self, read_ahead: bool = True) -> Iterator[IO[bytes]]:
         if self.content is not None:
-            yield io.BytesIO(self.content)
+            yield io.BytesIO(self.content) if read_ahead else pa.BufferReader(self.content)
             return
         address = resolve(self.url, DataError)
         options = {} if address.is_local else READ_AHEAD if read_ahead else {"cache_type": "none"}
@@ -95,7 +102,7 @@ def list_files(location: str) -> list[TableFile]:
 
 
 def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:
-    """Spark reads a table more than once, so ids that were checked in one reading could repeat in the next."""
+    """Refuses files that have changed since they were `listed`, since a run may then have read only a part of them."""
     try:
         changed = set(listed) - set(list_files(location))
     except DataError:
@@ -109,6 +116,13 @@ def each_file(work: Callable[[TableFile], T], files: Sequence[TableFile]) -> lis
     """Several at a time, because an object store answers slowly."""
     with ThreadPoolExecutor(8) as threads:
         return list(threads.map(work, files))
+
+
+def fingerprint_files(location: str) -> dict[str, Any]:
+    """Returns the `location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
+    files = list_files(location)
+    size = sum(file.size for file in files)
+    return {"location": location, "files": len(files), "bytes": size, "digest": digest(files)}
 
 
 def digest(files: Sequence[TableFile]) -> str:

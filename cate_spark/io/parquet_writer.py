@@ -1,69 +1,53 @@
-"""One file of a Parquet table, written by one task."""
+"""One file of a Parquet table, encoded in memory."""
 
 from __future__ import annotations
-
-import hashlib
-import io
-import uuid
-from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.io.files import Folder
+from cate_spark.spec import RUN_COLUMNS
 
 _ROW_GROUP_BYTES = 8 << 20
-_DICTIONARY_BYTES = 16 << 10  # so that a column of ids soon gives up on its dictionary
+_DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on its dictionary
+_RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
 
 
-class ParquetPartWriter:
-    """It is written elsewhere and moved in under its number, so a repeated task replaces its own file."""
+class ParquetEncoder:
+    """Encodes tables of one schema as one file. A table is never split between row groups."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self._name = folder, f"{uuid.uuid4().hex}.parquet"
-        self._stream = _DigestingStream(folder.open(self._name, "wb"))
-        self._writer: pq.ParquetWriter | None = None
-        self._waiting: list[pa.Table] = []
-        self._waiting_bytes = 0
+    def __init__(self, schema: pa.Schema) -> None:
+        self._sink, self._waiting, self._waiting_bytes = pa.BufferOutputStream(), list[pa.Table](), 0
+        self.rows = 0
+        # The first column is a record's id or key. Records are spread by a hash, so statistics would prune nothing.
+        is_flat = not any(pa.types.is_nested(kind) for kind in schema.types)
+        self._writer = pq.ParquetWriter(
+            self._sink,
+            schema,
+            use_dictionary=[name for name in schema.names[1:] if name not in _RANDOM_COLUMNS],
+            compression={n: "none" if n in _RANDOM_COLUMNS else "snappy" for n in schema.names}
+            if is_flat
+            else "snappy",
+            write_statistics=[name for name in schema.names if name in RUN_COLUMNS],
+            dictionary_pagesize_limit=_DICTIONARY_BYTES,
+            store_decimal_as_integer=True,
+            store_schema=False,
+        )
 
     def add(self, rows: pa.Table) -> None:
+        self.rows += len(rows)
+        self._waiting += [rows] if len(rows) else []
+        self._waiting_bytes += rows.get_total_buffer_size()
         if self._waiting_bytes > _ROW_GROUP_BYTES:
             self._flush()
-        self._waiting.append(rows)
-        self._waiting_bytes += rows.nbytes
 
-    def publish(self, table: Folder, number: int) -> dict[str, str]:
-        """Returns the file's name and digest. It must have been given rows, if only none."""
-        self._flush().close()
-        self._stream.close()
-        self._folder.sync(self._name)
-        name = f"part-{number:05d}.parquet"
-        self._folder.move(self._name, table, name)
-        table.sync()
-        return {name: self._stream.content.hexdigest()}
+    def finish(self) -> pa.Buffer:
+        """Returns the file's content."""
+        self._flush()
+        self._writer.close()
+        return self._sink.getvalue()
 
-    def _flush(self) -> pq.ParquetWriter:
-        rows, self._waiting, self._waiting_bytes = pa.concat_tables(self._waiting), [], 0
-        self._writer = self._writer or pq.ParquetWriter(
-            self._stream, rows.schema, store_schema=False, dictionary_pagesize_limit=_DICTIONARY_BYTES
-        )
-        self._writer.write_table(rows)
-        return self._writer
-
-
-class _DigestingStream(io.RawIOBase):
-    """Digests the bytes on their way, so that the file need not be read back."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.content = stream, hashlib.sha256()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.content.update(data)
-        return self._stream.write(data)
-
-    def close(self) -> None:
-        super().close()
-        self._stream.close()
+    def _flush(self) -> None:
+        if self._waiting:
+            rows = pa.concat_tables(self._waiting)
+            self._writer.write_table(rows, row_group_size=len(rows))
+        self._waiting, self._waiting_bytes = [], 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,21 +35,35 @@ def reserved_names(spec: Spec) -> frozenset[str]:
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    return {name: decoded(column) for name, column in coded_prediction_columns(model, decisions).items()}
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def coded(codes: Ints | pa.Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
+    """Returns the names that these codes stand for, as a dictionary array, which is far quicker to write."""
+    return pa.DictionaryArray.from_arrays(codes, pa.array(names, pa.string()), safe=False)
+
+
+def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    """Returns the columns of `predictions/`, with most of the text as dictionary arrays."""
     columns = {
         "cluster": pa.array(decisions.cluster, pa.int32()),
         "probability": pa.nulls(len(decisions.status), pa.float64()),
         "prediction": pa.nulls(len(decisions.status), pa.int32()),
-        "status": pa.array(STATUSES).take(decisions.status),
+        "status": coded(decisions.status.astype(np.int8), STATUSES),
         "products_used": _joined_names(product_names(model), decisions.answered),
     }
     if not model.spec.incumbent:
         columns |= _own_risk(model, decisions)
     if bands := model.spec.bands:
         unknown = (decisions.status != FINAL) | (decisions.decision == NO_DECISION)
-        columns["decision"] = pa.array(bands.labels).take(pa.array(decisions.decision, mask=unknown))
+        columns["decision"] = coded(pa.array(decisions.decision.astype(np.int32), mask=unknown), bands.labels)
     if decisions.decided_by is not None:
-        decided_by = pa.array(decisions.decided_by, mask=decisions.status != FINAL)
-        columns["decided_by"] = pa.array(DECIDED_BY).take(decided_by)
+        decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=decisions.status != FINAL)
+        columns["decided_by"] = coded(decided_by, DECIDED_BY)
         columns["incumbent_score"] = pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True)
     if model.spec.reasons:
         columns |= reason_columns(model, decisions)
@@ -97,6 +113,5 @@ def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
     names = pc.if_else(pc.match_substring_regex(names, '[,"]'), quoted, names)
     # Few patterns of holdings occur, so each is spelled out once.
     patterns, pattern_of = distinct_columns(held)
-    return pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",").take(
-        pattern_of
-    )
+    spelled = pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",")
+    return coded(pattern_of, spelled)

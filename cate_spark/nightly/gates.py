@@ -13,8 +13,8 @@ from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
 from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, changes_of_scale, drift_warnings, spans
 from cate_spark.nightly.stats import RunStats
+from cate_spark.orders.answer_matching import RESULTS
 from cate_spark.orders.commits import Commit
-from cate_spark.orders.vendor_answers import RESULTS
 from cate_spark.spec.money import format_money
 from cate_spark.spec.operations import Gates
 
@@ -61,6 +61,8 @@ def warnings(
 
     rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
     yield from _vendor_warnings(stats)
+    if unmatched := stats.rows["unmatched_responses"]:
+        yield f"{unmatched:,} responses match no order in the ledger, and were passed over."
     if not stats.incoming:
         yield "The incoming table is empty."
     elif previous and previous.rows and abs(stats.incoming / previous.rows - 1) > gates.max_change:

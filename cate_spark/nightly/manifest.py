@@ -8,9 +8,9 @@ from cate_spark.model import Model
 from cate_spark.model.certified_path import DECIDED_BY
 from cate_spark.model.decide import STATUSES
 from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
+from cate_spark.orders.answer_matching import RESULTS
 from cate_spark.orders.runs import RECORDS
 from cate_spark.orders.table import EVENTS
-from cate_spark.orders.vendor_answers import RESULTS
 from cate_spark.spec.money import to_decimal
 from cate_spark.spec.operations import Operations
 

@@ -1,4 +1,8 @@
-"""The published tables and the ledger's next state, each a projection of a staged batch. It has no Spark."""
+"""From the step's result to the rows of a run's tables and of the ledger's next state.
+
+That takes two stages, since the cap can be filled only once every record is scored. The **draft** has the rows as
+if there were no cap. `RunTables.finish` takes back the orders that the cap defers, and gives the rows their last form.
+"""
 
 from __future__ import annotations
 
@@ -9,113 +13,180 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags
-from cate_spark.model.results import nest
-from cate_spark.nightly.layout import RECORD, prediction_names
+from cate_spark.features.cell_tables import flat
+from cate_spark.model.decide import FINAL
+from cate_spark.model.results import coded, coded_prediction_columns
+from cate_spark.nightly.records import kept_records
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.runs import OPEN, RECORDS, TABLES
-from cate_spark.orders.state import ORDERS, order_ids, parents, places
-from cate_spark.spec import RUN_COLUMNS
+from cate_spark.nightly.step import RecordStep, StepResult
+from cate_spark.orders.cap import Limits, bills_and_priorities
+from cate_spark.orders.open_records import OPEN
+from cate_spark.orders.order_ids import ids_to_arrow, ids_to_numpy, to_hex
+from cate_spark.orders.runs import RECORDS, TABLES
+from cate_spark.orders.state import STATE, state_rows
+from cate_spark.orders.table import EVENTS, ISSUED, NONE
+from cate_spark.policy.plan_lines import BASES, EXPLORE
+from cate_spark.policy.record_state import ACTIONS, RETRY
+from cate_spark.policy.record_state import OPEN as ORDER
+from cate_spark.spec import EXPLORED, RUN_COLUMNS
 from cate_spark.spec.money import to_money_array
+
+Tables = dict[str, pa.Table]  # by name
+
+QUEUE = "queue"  # a draft's table of each record's place in the cap's queue
+ABSENT = "absent"  # a table of the keys that have orders and are not scored tonight, which is not published
+_DEFERRED = RETRY  # a plan calls a retry an order, which leaves its code free
+_PLAN_ACTIONS = (*ACTIONS[:_DEFERRED], "deferred")
+_BUYER = "buyer"  # in a draft, the record that places this order tonight, or NONE
+
+
+def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
+    facts, decisions, scored, orders = (
+        result.facts,
+        result.decisions,
+        result.scored,
+        result.settlement.order_table,
+    )
+    bill, priority = bills_and_priorities(decisions, len(facts), scored)
+    ids = facts.ids if len(scored) == len(facts) else facts.ids.take(scored)
+    predictions = coded_prediction_columns(step.model, decisions)
+    explored = {EXPLORED: pa.array(result.state.explored)} if step.operations.explore else {}
+    has_orders = np.bincount(orders.record, minlength=len(facts)) > 0
+    tables = {
+        QUEUE: pa.table({"priority": priority, "bill": bill, "tie_break_hash": facts.hashes}),
+        "plans": _plans(result),
+        "predictions": pa.table({"id": ids, **predictions, **explored}),
+        "rejects": _rejects(result),
+        "ledger": _events(result),
+        STATE: _state(result),
+        ABSENT: pa.table({"key": facts.keys.take(np.flatnonzero(has_orders & ~result.is_present))}),
+    }
+    if step.operations.keep_records:
+        tables[RECORDS] = kept_records(step, result, predictions)
+    if carries:
+        is_open = np.zeros(len(facts), bool)
+        is_open[scored] = decisions.status != FINAL
+        is_rejected = result.is_present & result.row_errors.refused
+        tables[OPEN] = result.carry.rows_to_carry(
+            step.model.spec, facts, result.merged, result.fresh, is_open, is_rejected
+        )
+    return tables
 
 
 @dataclass(frozen=True)
-class Outputs:
+class RunTables:
+    """The tables that a run writes, and the values with which each published row ends."""
+
+    names: tuple[str, ...]
     id_column: str
     run_id: str
     run_date: date
     model_version: str
 
-    def tables(self, staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> dict[str, pa.Table]:
-        """The run's tables, and those that the ledger keeps. `stats` gets the correction for deferred baskets."""
-        plans = _plans(staged, deferred, stats)
-        tables = plans, _predictions(staged), _flattened(staged, "reject"), _ledger(staged, plans)
-        published = dict(zip(TABLES, tables, strict=True))
-        if RECORD in staged.schema.names:
-            published[RECORDS] = _flattened(staged, RECORD)
-            stats.rows[RECORDS] += len(published[RECORDS])
-        kept = {"state": _state(staged, deferred)}
-        if OPEN in staged.schema.names:
-            kept[OPEN] = _flattened(staged, OPEN, "key")
-        return {name: self._stamped(table) for name, table in published.items()} | kept
+    def finish(self, draft: Tables, limits: Limits, stats: RunStats) -> Tables:
+        """Returns the tables under the cap's limits. `stats` gets the corrections for the deferred orders."""
+        is_deferred = np.append(limits.defers(draft[QUEUE]), False)  # the last is for NONE
+        plans, state = _finished_plans(draft["plans"], is_deferred, stats), draft[STATE]
+        if is_deferred.any():
+            state = state.filter(~is_deferred[state[_BUYER].to_numpy()])
+        tables = draft | {
+            "plans": plans,
+            "ledger": _ledger(draft["ledger"], plans),
+            STATE: state.drop_columns(_BUYER),
+        }
+        stats.rows.update({name: len(tables[name]) for name in (RECORDS, OPEN) if name in tables})
+        return {
+            name: self._stamped(tables[name]) if name in (*TABLES, RECORDS) else tables[name]
+            for name in self.names
+        }
 
     def _stamped(self, table: pa.Table) -> pa.Table:
-        table = table.rename_columns([self.id_column, *table.column_names[1:]])
-        for name in RUN_COLUMNS:
-            table = table.append_column(name, _constant(getattr(self, name), len(table)))
-        return table
-
-
-def _plans(staged: pa.RecordBatch, deferred: Flags, stats: RunStats) -> pa.Table:
-    lines, record = staged["lines"].flatten(), parents(staged["lines"])
-    product, cost, action = lines.field("product"), lines.field("cost").to_numpy(), lines.field("action")
-    waits = deferred[record] & pc.equal(action, "order").to_numpy(zero_copy_only=False)
-    if waits.any():
-        action = pc.if_else(waits, "deferred", action)
-        stats.defer(pa.table({"product": product, "cost": cost}).filter(waits))
-    explores = pc.and_(pc.equal(lines.field("basis"), "explore"), pc.equal(action, "order"))
-    if explores.true_count:
-        stats.explore.update(
-            orders=explores.true_count, spend=sum(cost[explores.to_numpy(zero_copy_only=False)].tolist())
+        size, values = len(table), (getattr(self, name) for name in RUN_COLUMNS)
+        stamps = (
+            coded(np.zeros(size, np.int8), [v]) if isinstance(v, str) else pa.repeat(v, size) for v in values
         )
-    attempt = lines.field("attempt").to_numpy() - waits
+        return pa.table([*table.columns, *stamps], [self.id_column, *table.column_names[1:], *RUN_COLUMNS])
+
+
+def _plans(result: StepResult) -> pa.Table:
+    lines, orders, facts = result.decisions.lines, result.line_orders, result.facts
     return pa.table(
         {
-            "id": staged["id"].take(record),
-            "cluster": staged["cluster"].take(record),
-            "product": product,
-            "rank": pa.array(places(record) + 1, pa.int32()),
-            "cost": to_money_array(cost),
-            "action": action,
-            "basis": lines.field("basis"),
-            "order_id": order_ids(staged["key"].take(pa.array(record, mask=attempt <= 0)), lines),
-            "attempt": attempt,
+            "id": facts.ids.take(orders.record),
+            "cluster": result.decisions.cluster.astype(np.int32).take(lines.record),
+            "product": facts.order_names.of_products(lines.product),
+            "rank": lines.rank.astype(np.int32),
+            "cost": lines.cost,
+            "action": np.where(lines.is_order, ORDER, lines.standing).astype(np.int8),
+            "basis": lines.basis.astype(np.int8),
+            "order_id": ids_to_arrow(orders.order_id),
+            "attempt": orders.attempt.astype(np.int32),
+            _BUYER: np.where(lines.is_order, orders.record, NONE).astype(np.int32),
         }
     )
 
 
-def _predictions(staged: pa.RecordBatch) -> pa.Table:
-    names = ["id", *prediction_names(staged.schema)]
-    return pa.Table.from_batches([staged]).select(names).filter(staged["cluster"].is_valid())
+def _finished_plans(draft: pa.Table, is_deferred: np.ndarray, stats: RunStats) -> pa.Table:
+    cost, action, basis, attempt = (draft[name].to_numpy() for name in ("cost", "action", "basis", "attempt"))
+    if (waits := is_deferred[draft[_BUYER].to_numpy()]).any():
+        action, attempt = np.where(waits, np.int8(_DEFERRED), action), attempt - waits
+        stats.defer(flat(draft["product"]).filter(waits), cost[waits])
+    if (explores := (basis == EXPLORE) & (action == ORDER)).any():
+        stats.explore.update(orders=int(explores.sum()), spend=sum(cost[explores].tolist()))
+    columns = dict(zip(draft.column_names, draft.columns, strict=True)) | {
+        "cost": to_money_array(cost),
+        "action": coded(action, _PLAN_ACTIONS),
+        "basis": coded(basis, BASES),
+        "order_id": to_hex(ids_to_arrow(ids_to_numpy(flat(draft["order_id"])), attempt > 0)),
+        "attempt": attempt,
+    }
+    return pa.table(columns).drop_columns(_BUYER)
 
 
-def _flattened(staged: pa.RecordBatch, name: str, first: str = "id") -> pa.Table:
-    """The id and the fields of a struct column, where that is not null."""
-    structs = staged[name]
-    columns = {field.name: structs.field(field.name) for field in structs.type}
-    return pa.Table.from_arrays([staged[first], *columns.values()], [first, *columns]).filter(
-        structs.is_valid()
-    )
-
-
-def _ledger(staged: pa.RecordBatch, plans: pa.Table) -> pa.Table:
-    events, record = staged["events"].flatten(), parents(staged["events"])
-    settled = pa.table(
+def _events(result: StepResult) -> pa.Table:
+    events, facts = result.settlement.events, result.facts
+    return pa.table(
         {
-            "id": staged["id"].take(record),
-            "product": events.field("product"),
-            "order_id": order_ids(staged["key"].take(record), events),
-            "event": events.field("event"),
-            "amount": to_money_array(events.field("amount").to_numpy()),
+            "id": facts.ids.take(events.record),
+            "product": facts.order_names.of_products(events.product),
+            "order_id": ids_to_arrow(events.order_id),
+            "event": events.state.astype(np.int8),
+            "amount": result.settlement.amounts,
         }
     )
-    orders = plans.select(["id", "product", "order_id", "cost"]).filter(pc.equal(plans["action"], "order"))
-    issued = orders.add_column(3, "event", pa.repeat("issued", len(orders)))
-    return pa.concat_tables([settled, issued.rename_columns(settled.column_names)])
 
 
-def _state(staged: pa.RecordBatch, deferred: Flags) -> pa.Table:
-    order_lists = staged[ORDERS]
-    if deferred.any():
-        record = parents(order_lists)
-        stands = ~deferred[record] | (places(record) < staged["settled"].to_numpy()[record])
-        standing = order_lists.flatten().filter(pa.array(stands))
-        order_lists = nest(standing, np.bincount(record[stands], minlength=len(staged)))
-    return pa.table({"key": staged["key"], ORDERS: order_lists}).filter(
-        pc.greater(order_lists.value_lengths(), 0)
+def _ledger(events: pa.Table, plans: pa.Table) -> pa.Table:
+    """Returns the events of earlier orders, and then an event for each of tonight's."""
+    orders = plans.select(["id", "product", "order_id", "cost"])
+    if (is_order := pc.equal(flat(plans["action"]).indices, ORDER)).true_count < len(plans):
+        orders = orders.filter(is_order)
+    issued = orders.add_column(3, "event", coded(np.full(len(orders), ISSUED, np.int8), EVENTS))
+    settled = [
+        *events.columns[:2],
+        to_hex(flat(events["order_id"])),
+        coded(events["event"].to_numpy(), EVENTS),
+        to_money_array(events["amount"].to_numpy()),
+    ]
+    return pa.concat_tables(
+        [pa.table(settled, events.column_names), issued.rename_columns(events.column_names)]
     )
 
 
-def _constant(value: object, rows: int) -> pa.Array:
-    """As a dictionary, so that the Parquet writer need not look each row up in its own."""
-    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), pa.array([value]))
+def _state(result: StepResult) -> pa.Table:
+    """Returns the earlier orders, and then tonight's. Reading the state puts each record's together again."""
+    facts, tonights = result.facts, result.line_orders.take(result.decisions.lines.is_order)
+    earlier = result.settlement.order_table
+    parts = (earlier, np.full(len(earlier), NONE, np.int32)), (tonights, tonights.record.astype(np.int32))
+    return pa.concat_tables(
+        state_rows(orders, facts.order_names, facts.keys).append_column(_BUYER, pa.array(buyers))
+        for orders, buyers in parts
+    )
+
+
+def _rejects(result: StepResult) -> pa.Table:
+    reasons, facts = result.row_errors.reasons, result.facts
+    records = np.array(sorted(reasons), np.intp)
+    columns, causes = (pa.array([reasons[r][part] for r in records.tolist()], pa.string()) for part in (0, 1))
+    files = facts.source_files.take(records).cast(pa.string())
+    return pa.table({"id": facts.ids.take(records), "source_file": files, "column": columns, "cause": causes})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +12,36 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Ints
 from cate_spark.features.cells import to_numbers, to_text
 from cate_spark.features.encoder import Cells, Encoded, Encoder
-from cate_spark.model import Model
-from cate_spark.model.decide import empty_handed, simulate
-from cate_spark.model.results import prediction_columns
-from cate_spark.policy.record_state import HELD, OPEN, RecordState
-from cate_spark.spec import PLANNED_DECISION, PLANNED_PRODUCTS, Spec
+from cate_spark.model.decide import PROVISIONAL, empty_handed, simulate
+from cate_spark.model.results import decoded, prediction_columns
+from cate_spark.nightly.step import RecordStep, StepResult
+from cate_spark.policy.record_state import HELD, OPEN
+from cate_spark.policy.rules import apply_rules
+from cate_spark.spec import EXPLORE_SHARE, EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS, Spec
+from cate_spark.spec.money import UNIT
 
 Columns = dict[str, pa.Array]
 
 
-def kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
+def kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> pa.Table:
+    """Returns a row for each record that was scored and is not provisional."""
+    scored, decisions, model = result.scored, result.decisions, step.model
+    cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
+    if step.merger:
+        cells = _with_settled_types(model.encoder, cells, step.merger.names, len(scored))
+    is_kept = decisions.status != PROVISIONAL
+    columns = {
+        **_kept_inputs(model.spec, cells, decisions.batch),
+        EXPLORED: pa.array(result.state.explored),
+        EXPLORE_SHARE: pa.array(result.exploration.share[scored] / UNIT),
+        **_planned(step, result, predictions, np.flatnonzero(result.state.explored & is_kept)),
+    }
+    return pa.table(
+        [result.facts.ids.take(scored), *columns.values()], [model.spec.id_column, *columns]
+    ).filter(is_kept)
+
+
+def _kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
     """Every input has its column, and every product its status, whatever the incoming table had."""
 
     def column(name: str, shown: Flags | None = None) -> pa.Array:
@@ -42,30 +62,25 @@ def kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
     return columns | {name: cells[name] for name in others if name in cells}
 
 
-def with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
-    """Merged cells are typed in one batch and text in the next. So numbers become doubles, and all else text."""
+def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
+    """Returns numbers as doubles and all else as text, since merged cells differ in type from batch to batch."""
     numbers = {encoder.spec.exposure, *(column.name for column in encoder.columns if column.kind == "number")}
     own = {name: cells.get(name, pa.nulls(size)) for name in names}
     return {
         name: pa.array(to_numbers(column)[0], from_pandas=True) if name in numbers else to_text(column)
         for name, column in own.items()
+        if not pa.types.is_nested(column.type)
     }
 
 
-def planned(
-    model: Model,
-    batch: Encoded,
-    state: RecordState,
-    predictions: Columns,
-    explored: Ints,
-    with_rules: Callable[[RecordState], RecordState],
-) -> Columns:
+def _planned(step: RecordStep, result: StepResult, predictions: Columns, explored: Ints) -> Columns:
     """As `predictions` has it, except that the `explored` records are played again without their purchases."""
+    model, batch, state = step.model, result.decisions.batch, result.state
     sources = {
         PLANNED_PRODUCTS: "products_used",
         PLANNED_DECISION: "decision" if model.spec.bands else "prediction",
     }
-    columns = {name: predictions[source] for name, source in sources.items()}
+    columns = {name: decoded(predictions[source]) for name, source in sources.items()}
     if not len(explored):
         return columns
     bought = np.zeros_like(batch.held)
@@ -73,10 +88,10 @@ def planned(
     standing = np.where(batch.held, np.where(bought, OPEN, HELD), state.standing[: len(bought)]).astype(
         np.int8
     )
-    start = with_rules(replace(empty_handed(model.spec, batch), standing=standing))
-    model = replace(
-        model, certificate_failed=False
-    )  # so that `monitor` still sees what the estimates would do
+    start = replace(empty_handed(model.spec, batch), standing=standing)
+    start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
+    # So that `monitor` still sees what the estimates would do.
+    model = replace(model, certificate_failed=False)
     alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
     is_explored = np.zeros(len(batch), bool)
     is_explored[explored] = True

@@ -7,16 +7,15 @@ cells are wholly in or wholly out.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
 
 from cate_spark.arrays import Flags, Ints
+from cate_spark.features.ids import key_hashes
 from cate_spark.model.decide import Decisions
 from cate_spark.policy.plan_lines import EXPLORE, REQUIRED
 
@@ -27,7 +26,6 @@ FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
 
 _PRIORITY_STEPS = 64  # per doubling of the gain per money
 _BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
-_SPARK_SEED = 42  # of its `xxhash64`
 _LOWEST_HASH = -(2**63)
 
 
@@ -47,15 +45,35 @@ def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tupl
 
 
 def queue_of(decisions: Decisions, keys: pa.Array) -> pa.RecordBatch:
-    """Each record's `priority`, `bill` and `tie_break_hash`. The hash is the one that Spark gives the same key."""
+    """Returns each record's `priority`, `bill` and `tie_break_hash`."""
     bill, priority = bills_and_priorities(decisions, len(keys), np.arange(len(keys)))
-    hashes = [xxhash.xxh64_intdigest(key, _SPARK_SEED) for key in keys.cast(pa.binary()).to_pylist()]
-    columns = {
-        "priority": priority,
-        "bill": bill,
-        "tie_break_hash": np.array(hashes, np.uint64).view(np.int64),
-    }
-    return pa.RecordBatch.from_pydict(columns)
+    return pa.RecordBatch.from_pydict(
+        {"priority": priority, "bill": bill, "tie_break_hash": key_hashes(keys)}
+    )
+
+
+def count_baskets(queue: pa.RecordBatch | pa.Table) -> Counter[Cell]:
+    """Returns how many records of the queue are in each cell. Those that order nothing are in none."""
+    cells, cell_of = _cells(queue)
+    counts = np.bincount(cell_of, minlength=len(cells)).tolist()
+    return Counter({cell: count for cell, count in zip(cells, counts, strict=True) if cell[1]})
+
+
+def share_out(money: int, baskets: Sequence[Mapping[Cell, int]]) -> list[dict[Cell, int]]:
+    """Returns, for each bucket, how many records the money reaches in each cell that it does not wholly serve.
+
+    `baskets` counts each bucket's records by cell. The buckets are rising ranges of the hash that breaks ties, so
+    they are served one after another.
+    """
+    total: Counter[Cell] = Counter()
+    for own in baskets:
+        total.update(own)
+    left = {cell: count for cell, count in fill(total, money).items() if count < total[cell]}
+    quotas = []
+    for own in baskets:
+        quotas.append({cell: left[cell] for cell, count in own.items() if left.get(cell, count) < count})
+        left |= {cell: max(left[cell] - own[cell], 0) for cell in own if cell in left}
+    return quotas
 
 
 def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
@@ -82,24 +100,39 @@ class Limits:
 
     @classmethod
     def of_queue(cls, money: int, queue: pa.RecordBatch) -> Limits:
-        """The limits for a queue that is in memory."""
-        hashes = defaultdict(list)
-        for priority, bill, tie_break_hash in zip(*queue.to_pydict().values(), strict=True):
-            if bill:
-                hashes[priority, bill].append(tie_break_hash)
-        sizes = {cell: len(own) for cell, own in hashes.items()}
-        return cls.within(
-            money, sizes, lambda funded: {cell: sorted(hashes[cell])[n] for cell, n in funded.items()}
-        )
+        """The limits for a whole queue that is in memory."""
+        return cls.of_quotas(share_out(money, [count_baskets(queue)])[0], queue)
 
-    def defers(self, staged: pa.RecordBatch) -> Flags:
-        deferred = np.zeros(len(staged), bool)
-        if self.first_out:
-            records = np.flatnonzero(staged["bill"].to_numpy())
-            queue = np.column_stack([staged[name].to_numpy()[records] for name in ("priority", "bill")])
-            cells, cell_of = np.unique(queue, axis=0, return_inverse=True)
-            limits = [self.first_out.get((priority, bill)) for priority, bill in cells.tolist()]
-            first_out = pa.array(limits, pa.int64()).take(cell_of.ravel())
-            is_out = pc.greater_equal(staged["tie_break_hash"].take(records), first_out).fill_null(False)
-            deferred[records] = is_out.to_numpy(zero_copy_only=False)
-        return deferred
+    @classmethod
+    def of_quotas(cls, quotas: Mapping[Cell, int], queue: pa.RecordBatch | pa.Table) -> Limits:
+        """The limits that serve only so many of the queue's records in each of these cells."""
+        first_out = dict.fromkeys(quotas, _LOWEST_HASH)
+        priorities, bills, hashes = (
+            np.asarray(queue[name]) for name in ("priority", "bill", "tie_break_hash")
+        )
+        for (priority, bill), count in quotas.items():
+            if count:
+                own = hashes[(priorities == priority) & (bills == bill)]
+                first_out[priority, bill] = int(np.partition(own, count)[count])
+        return cls(first_out)
+
+    def defers(self, queue: pa.RecordBatch | pa.Table) -> Flags:
+        """Returns whether each record of the queue is beyond these limits."""
+        if not self.first_out:
+            return np.zeros(len(queue), bool)
+        cells, cell_of = _cells(queue)
+        is_limited = np.array([cell in self.first_out for cell in cells], bool)
+        first_out = np.array([self.first_out.get(cell, 0) for cell in cells], np.int64)
+        return is_limited[cell_of] & (np.asarray(queue["tie_break_hash"]) >= first_out[cell_of])
+
+
+def _cells(queue: pa.RecordBatch | pa.Table) -> tuple[list[Cell], Ints]:
+    """Returns the distinct cells of the queue, and which of them each record is in."""
+    priorities, bills = (np.asarray(queue[name]) for name in ("priority", "bill"))
+    distinct_bills = pa.array(bills).dictionary_encode()
+    found = pa.array(
+        priorities.astype(np.int64) << 32 | distinct_bills.indices.to_numpy()
+    ).dictionary_encode()
+    amounts = distinct_bills.dictionary.to_pylist()
+    cells = [(cell >> 32, amounts[cell & 0xFFFFFFFF]) for cell in found.dictionary.to_pylist()]
+    return cells, found.indices.to_numpy()

@@ -18,7 +18,7 @@ from cate_spark.io.formats import FORMAT, migrate, require_known_format
 from cate_spark.orders.products import Catalog
 from cate_spark.orders.runs import Manifest, PublishedRun
 
-Digests = dict[str, str]  # the SHA-256 of each file, by name; of one that Spark wrote, its size
+Digests = dict[str, str]  # the SHA-256 of each file, by name
 # By product and file name: the digest, and the days on which that name and that content were first read.
 FilesRead = dict[str, list[Any]]
 _NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
@@ -81,6 +81,13 @@ _MIGRATIONS = {1: _from_format_1}
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def untrusted_ledger(cause: str, output: str) -> DataError:
+    return DataError(
+        f"{cause}. The ledger cannot be trusted to prevent a second purchase, so nothing was ordered. "
+        f"Repair it from the published runs: cate-spark rebuild --output {output}"
+    )
 
 
 def finish_commits(output: Folder) -> None:
@@ -156,10 +163,7 @@ class CommitLog:
                 (self.folder / name).remove()
 
     def refusal(self, cause: str) -> DataError:
-        return DataError(
-            f"{cause}. The ledger cannot be trusted to prevent a second purchase, so nothing was ordered. "
-            f"Repair it from the published runs: cate-spark rebuild --output {self.output}"
-        )
+        return untrusted_ledger(cause, str(self.output))
 
     def _numbers(self, wanted: str) -> list[int]:
         return [number for number, kind, _ in self._entries if kind == wanted]

@@ -20,10 +20,10 @@ from urllib.parse import quote
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder
 from cate_spark.orders.commits import Commit, CommitLog, Digests, FilesRead, digest_of
+from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
 from cate_spark.orders.runs import (
     MANIFEST,
-    OPEN,
     REPORT,
     TABLES,
     Manifest,
@@ -34,10 +34,11 @@ from cate_spark.orders.runs import (
     read_runs,
     table_fault,
 )
+from cate_spark.orders.state import STATE
 from cate_spark.orders.stored_state import StoredState
 from cate_spark.spec.money import to_micros
 
-TableFiles = dict[str, Digests]  # for each of its tables, and for "state" if the run has one
+TableFiles = dict[str, Digests]  # for each of its tables, and for the STATE if the run has one
 _MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
 _RETRY_SECONDS = 6 * 3600  # a scheduler retries sooner than this, and the next night comes later
@@ -138,8 +139,11 @@ class Ledger:
                 "give --allow-future-date."
             )
 
-    def verify(self) -> StoredState | None:
-        """The state of all orders, once it and the published runs are found to agree with the latest commit."""
+    def verify(self, check_digests: bool = True) -> StoredState | None:
+        """Returns the state of all orders, once it and the published runs are found to agree with the latest commit.
+
+        A night leaves the digests to the workers that read the files.
+        """
         head, runs = self.head, self._runs_to_check()
         if ahead := [run for run in in_sequence(runs.values()) if not (head and head.includes(run))]:
             raise self._log.refusal(
@@ -148,9 +152,9 @@ class Ledger:
             )
         if not head:
             return None
-        if fault := commit_fault(self._log, head, runs):
+        if fault := commit_fault(self._log, head, runs, check_digests):
             raise self._log.refusal(fault)
-        if self.open_records and (fault := self.open_records.fault(None)):
+        if self.open_records and (fault := self.open_records.fault(None, check_digests)):
             raise self._log.refusal(fault)
         self._products = products_after(head, runs)
         return StoredState.of(self._log.folder, head)
@@ -223,12 +227,12 @@ class Ledger:
 
     def _describe(self, manifest: Manifest, files: TableFiles, products: Catalog) -> Commit:
         head, run_id, run_date = self.head, manifest["run_id"], manifest["run_date"]
-        state, state_files = f"{self._name}.state", files.get("state")
+        state, state_files = f"{self._name}.state", files.get(STATE)
         earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
         tables = {
             f"{table}/{name}": digest
-            for table in sorted(files.keys() - {"state", OPEN})
+            for table in sorted(files.keys() - {STATE, OPEN})
             for name, digest in files[table].items()
         }
         return Commit(
@@ -280,14 +284,16 @@ def require_folder(output: Folder, run_id: str) -> Folder:
     return folder
 
 
-def commit_fault(commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun]) -> str | None:
+def commit_fault(
+    commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun], check_digests: bool = True
+) -> str | None:
     """Why this commit and its state cannot be trusted. Format 1 has no digests, so its run has to vouch for it."""
     own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
     if not (own and own.manifest and own.run_date == commit.run_date):
-        return state.fault(None) if state else None
+        return state.fault(None, check_digests) if state else None
     if commit.format == 1 and own.spend() + own.spend("earlier_on_this_date") != commit.spent_on_date:
         return f"The run {commit.run_id!r} and its commit disagree on the spend"
-    return state.fault(own.manifest) if state else None
+    return state.fault(own.manifest, check_digests) if state else None
 
 
 def with_open_records(commit: Commit, other: Commit) -> Commit:

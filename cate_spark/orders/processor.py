@@ -1,13 +1,24 @@
-"""How answers and time change the orders of a batch, and what they leave each record free to order."""
+"""How a night's answers and the calendar settle a batch's orders, and what those leave each record free to order."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.orders.table import ERROR, EXPIRED, HIT, ISSUED, NO_HIT, NONE, OrderTable
+from cate_spark.orders.lifecycle import (
+    Answers,
+    Purchases,
+    apply_answers,
+    book,
+    in_review_period,
+    issue,
+    of_latest,
+)
+from cate_spark.orders.order_ids import new_order_ids
+from cate_spark.orders.table import EXPIRED, HIT, ISSUED, NO_HIT, NONE, OrderTable
 from cate_spark.policy.plan_lines import POLICY, PlanLines
 from cate_spark.policy.record_state import (
     HELD,
@@ -34,9 +45,11 @@ class Delivery:
     present: Flags
     no_hit: Flags
     as_of: dict[int, Floats]  # by product, where the table gives dates; NaN for none
-    is_news: Flags | bool = (
-        True  # false of what was carried or is from a vendor's file, which answers no order here
-    )
+    # This is false for what was carried or comes from a vendor's file, since the table then answers no order.
+    is_news: Flags | bool = True
+
+    def events(self, products: Ints, records: Ints) -> Ints:
+        return np.where(self.no_hit[products, records], NO_HIT, HIT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,56 +76,31 @@ class OrderProcessor:
     rounds: int
     max_age: Floats  # [product], infinite where data never goes stale
 
-    def settle(
-        self, table: OrderTable, responses: Ints, delivery: Delivery, dates: Floats | None = None
-    ) -> Settlement:
-        """Applies the responses (an event per order, or NONE), then the delivered data, then the calendar.
-
-        `dates` has, for each order, the date of the data that a vendor's file gave, or NaN.
-        """
-        shape = delivery.present.shape
-        current = self._current(table, shape[1])
-        table, responses = table.take(current), responses[current]
-
-        heard = ~table.is_answered & (
-            (responses >= NO_HIT) | ((responses == ERROR) & (table.state == ISSUED))
-        )
-        state, as_of = np.where(heard, responses, table.state), np.where(heard, self.today, table.as_of)
-        if dates is not None:
-            as_of = np.where(np.isnan(dates[current]), as_of, dates[current]).astype(np.int64)
-        after = replace(table, state=state, as_of=as_of)
-
+    def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
+        """Applies the answers of responses and vendor files, then those of the incoming table, then the calendar."""
+        is_current = self._current(table)
+        table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
         held = self._fresh(after, delivery)
-        latest = after.latest(shape)
-        delivered = latest[held & delivery.is_news & (latest != NONE)]
-        answers = delivered[state[delivered] < NO_HIT]
-        state[answers] = np.where(delivery.no_hit[table.product[answers], table.record[answers]], NO_HIT, HIT)
-        as_of[answers] = self.today
-        for product, days in delivery.as_of.items():
-            dated = delivered[
-                (table.product[delivered] == product) & ~np.isnan(days[table.record[delivered]])
-            ]
-            as_of[dated] = days[table.record[dated]]
-
-        state[(state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)] = EXPIRED
-        after, amounts = _rebook(table, after)
-        changed = state != table.state
+        after = apply_answers(after, _delivered(after, held, delivery), self.today)
+        after = apply_answers(
+            after, Answers.undated(np.flatnonzero(self._is_due(after)), EXPIRED), self.today
+        )
+        after, amounts = book(table, after)
+        changed = after.state != table.state
         return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
 
-    def answer_undated(self, table: OrderTable, delivery: Delivery, responses: Ints) -> None:
-        """Adds to the `responses` an answer for each order that would expire while the table has undated data for it.
+    def undated_answers(self, table: OrderTable, delivery: Delivery, others: Answers) -> Answers:
+        """Returns an answer for each order that would expire while the incoming table has undated data for it.
 
         With no dates and no responses, new data cannot be told from the stale, and a retry would buy it a second time.
         """
         undated = delivery.present & delivery.is_news
         for product, days in delivery.as_of.items():
             undated[product] &= np.isnan(days)
-        is_due = (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
-        orders = np.flatnonzero(is_due & (responses == NONE) & (table.product < len(undated)))
+        is_unanswered = others.event_by_order(len(table)) == NONE
+        orders = np.flatnonzero(self._is_due(table) & is_unanswered & (table.product < len(undated)))
         orders = orders[undated[table.product[orders], table.record[orders]]]
-        responses[orders] = np.where(
-            delivery.no_hit[table.product[orders], table.record[orders]], NO_HIT, HIT
-        )
+        return Answers.undated(orders, delivery.events(table.product[orders], table.record[orders]))
 
     def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
         state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
@@ -125,7 +113,9 @@ class OrderProcessor:
                 held.shape, (table.state == ISSUED) | (self._days_stale(table) <= 0) & table.is_answered
             )
             latest = np.where(stands == NONE, latest, stands)
-        last = table.take(latest[(latest != NONE) & ~held])
+        is_last = np.zeros(len(table), bool)
+        is_last[latest[(latest != NONE) & ~held]] = True
+        last = table.take(is_last)
         is_fresh = self.today - last.as_of <= self.max_age[last.product]
         state.standing[last.product, last.record] = np.select(
             [
@@ -182,72 +172,54 @@ class OrderProcessor:
         return Exploration(explored, shares)
 
     def orders_for(
-        self, table: OrderTable, lines: PlanLines, state: RecordState, exploration: Exploration
+        self,
+        table: OrderTable,
+        lines: PlanLines,
+        state: RecordState,
+        exploration: Exploration,
+        keys: pa.Array,
+        product_names: pa.Array,
     ) -> OrderTable:
-        """Each line's order: a new one, the next attempt, or else the one it waits on (attempt 0 if none)."""
-        shape = state.standing.shape
-        latest = table.latest(shape)[lines.product, lines.record]
-
-        def previous(values: Ints, none: int = 0) -> Ints:
-            return np.append(values, none)[latest]
-
-        is_order = lines.is_order
-        resumes = (latest != NONE) & ~previous(table.is_answered).astype(bool)
-        is_new = is_order & ~(resumes & (previous(table.attempt) <= self.terms.retries))
-
-        period, rounds = np.full(shape[1], self.today), np.zeros(shape[1], np.int64)
-        current = table.take(self._in_period(table))
-        period[current.record], rounds[current.record] = current.period, current.round
-        rounds[lines.record[(lines.standing == OPEN) & (lines.basis == POLICY)]] += 1
-
-        (price, fee), today = state.quotes.at(lines.product, lines.record), np.full(len(latest), self.today)
-        # A shared fee has the price at which it is booked, by an earlier order or tonight.
-        booked = current.fee_booked > 0
-        fees = np.zeros((current.fee.max(initial=len(self.prices.fees)) + 2, shape[1]), np.int64)
-        fees[current.fee[booked], current.record[booked]] = current.fee_booked[booked]
-        fee_booked = lines.cost - price
-        fees[fee[fee_booked > 0], lines.record[fee_booked > 0]] = fee_booked[fee_booked > 0]
-
-        return OrderTable(
-            record=lines.record,
-            product=lines.product,
-            serial=previous(table.serial) + is_new,
-            opened=np.where(is_new, today, previous(table.opened)),
-            fixed_id=np.where(is_new, NONE, previous(table.fixed_id, NONE)),
-            attempt=np.where(is_new, 1, previous(table.attempt) + is_order),
-            issued=today,
-            state=np.full(len(latest), ISSUED),
-            as_of=today,
-            period=period[lines.record],
-            round=rounds[lines.record],
+        """Returns each line's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none)."""
+        latest = table.latest(state.standing.shape)[lines.product, lines.record]
+        is_retry = of_latest(~table.is_answered & (table.attempt <= self.terms.retries), latest)
+        price, fee = state.quotes.at(lines.product, lines.record)
+        wanted = Purchases(
+            lines.record,
+            lines.product,
+            is_order=lines.is_order,
+            is_new=lines.is_order & ~is_retry,
+            uses_round=(lines.standing == OPEN) & (lines.basis == POLICY),
             price=price,
+            cost=lines.cost,
             fee=fee,
-            fee_price=fees[fee, lines.record],
-            fee_booked=fee_booked,
-            explored=exploration.explored[lines.record],
-            explore_share=exploration.share[lines.record],
             no_hit_discount=np.maximum(price - self.prices.no_hit_price[lines.product], 0),
-            values_hash=np.zeros_like(price),
+            explored=exploration.explored[lines.record].astype(np.int8),
+            explore_share=exploration.share[lines.record],
         )
+        new = np.flatnonzero(wanted.is_new)
+        products = pa.DictionaryArray.from_arrays(lines.product[new], product_names)
+        serials, days = of_latest(table.serial, latest[new]) + 1, np.full(len(new), self.today)
+        ids = new_order_ids(keys.take(lines.record[new]), products, serials, days)
+        return issue(table, wanted, latest, ids, self.today, self.terms.review_days)
 
     def _in_period(self, table: OrderTable) -> Flags:
-        """Whether each order is of its record's latest period, and that is still running."""
-        newest = np.zeros(table.record.max(initial=0) + 1, np.int64)
-        np.maximum.at(newest, table.record, table.period)
-        return (table.period == newest[table.record]) & (self.today - table.period < self.terms.review_days)
+        return in_review_period(table, self.today, self.terms.review_days)
 
-    def _current(self, table: OrderTable, records: int) -> Flags:
-        """Leaves out attempts that were retried, and orders that a later answer has made history."""
-        shape, orders = (table.product.max(initial=0) + 1, records), np.arange(len(table))
-        latest = table.latest(shape)[table.product, table.record]
-        same_id = (table.serial == table.serial[latest]) & (table.fixed_id == table.fixed_id[latest])
-        retried = (orders != latest) & same_id
-        replaced = orders < table.latest(shape, table.is_answered)[table.product, table.record]
+    def _is_due(self, table: OrderTable) -> Flags:
+        """Whether each order expires unless it is answered tonight."""
+        return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
+
+    def _current(self, table: OrderTable) -> Flags:
+        """Whether each order still matters, as opposed to those that a later answer has made history."""
+        if (in_period := self._in_period(table)).all():
+            return in_period
+        replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
         # One that a vendor's file answered is remembered, so that its row is known if it is read again.
         closed = (table.is_answered & (table.values_hash == 0)) | (
             self.today - table.issued > _LATE_ANSWER_DAYS
         )
-        return ~retried & ~(replaced & closed & ~self._in_period(table))
+        return in_period | ~(replaced & closed)
 
     def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
         """Without the orders that can prevent no purchase: those that failed, or whose data went stale, long ago."""
@@ -276,27 +248,11 @@ class OrderProcessor:
         return held
 
 
-def _rebook(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
-    """Each order's change in booked money. A shared fee stays booked while any order that names it is live."""
-    change = after.is_live.astype(np.int64) - before.is_live
-    amounts: Ints = after.is_live * after.charge - before.is_live * before.charge
-    sharing = np.flatnonzero(before.fee != NO_FEE)
-    if not change[sharing].any():
-        return after, amounts
-
-    keys = np.array([before.record[sharing], before.period[sharing], before.fee[sharing]])
-    group = np.unique(np.ravel_multi_index(tuple(keys), keys.max(axis=1) + 1), return_inverse=True)[1]
-    was_booked = np.zeros(group.max() + 1, np.int64)
-    np.add.at(was_booked, group, before.fee_booked[sharing])
-
-    def one_of_each_group(chosen: Flags) -> tuple[Ints, Ints]:
-        groups, first = np.unique(group[chosen[sharing]], return_index=True)
-        return groups, sharing[chosen[sharing]][first]
-
-    groups, carriers = one_of_each_group(after.is_live)
-    now_booked, fee_booked = np.zeros_like(was_booked), np.zeros_like(before.fee_booked)
-    now_booked[groups] = np.where(was_booked[groups] > 0, was_booked[groups], before.fee_price[carriers])
-    fee_booked[carriers] = now_booked[groups]
-    groups, movers = one_of_each_group(change != 0)
-    amounts[movers] += (now_booked - was_booked)[groups]
-    return replace(after, fee_booked=fee_booked), amounts
+def _delivered(table: OrderTable, held: Flags, delivery: Delivery) -> Answers:
+    """Returns the answers that the incoming table gives: each product that it holds answers the latest order of it."""
+    latest = table.latest(held.shape)
+    orders = latest[held & delivery.is_news & (latest != NONE)]
+    products, records, as_of = table.product[orders], table.record[orders], np.full(len(orders), np.nan)
+    for product, days in delivery.as_of.items():
+        as_of[products == product] = days[records[products == product]]
+    return Answers(orders, delivery.events(products, records), as_of)

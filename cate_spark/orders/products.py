@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags
+from cate_spark.orders.lifecycle import Answers
 from cate_spark.orders.processor import Delivery
-from cate_spark.orders.state import OrderNames, all_order_ids, with_fields
+from cate_spark.orders.state import OrderNames
 from cate_spark.orders.table import HIT, ISSUED, NO_HIT, OrderTable
 from cate_spark.policy.record_state import MISSING, PENDING, RecordState
 from cate_spark.spec.names import name_key
@@ -94,26 +93,15 @@ class ProductChanges:
             pairs = ", ".join(f"{old!r} is now {new!r}" for old, new in list(self.renamed.items())[:10])
             yield f"Going by their columns, products were renamed: {pairs}. Their orders carry on, under the same ids."
 
-    def renaming(self, keys: pa.Array, order_lists: pa.ListArray) -> pa.ListArray:
-        """The orders under tonight's names. Their ids stay as they were."""
-        if not (self.renamed or self.renamed_fees):
-            return order_lists
-        orders = order_lists.flatten()
-        product = _translated(orders.field("product"), self.renamed)
-        is_renamed = pc.not_equal(product, orders.field("product"))
-        fixed_id = pc.if_else(is_renamed, all_order_ids(keys, order_lists), orders.field("fixed_id"))
-        fee = _translated(orders.field("fee"), self.renamed_fees)
-        return with_fields(order_lists, product=product, fixed_id=fixed_id, fee=fee)
-
-    def answer_overlapping(
-        self, table: OrderTable, names: OrderNames, delivery: Delivery, responses: Ints
-    ) -> None:
-        """An order of a split or merged product is answered once all that have its columns are delivered."""
-        for orders, heirs in self._overlapping(table, names):
-            records = table.record[orders]
-            events = np.where(delivery.no_hit[heirs][:, records].all(axis=0), NO_HIT, HIT)
-            delivered = delivery.present[heirs][:, records].all(axis=0) & (table.state[orders] == ISSUED)
-            responses[orders] = np.where(delivered, events, responses[orders])
+    def overlapping_answers(
+        self, table: OrderTable, names: OrderNames, delivery: Delivery
+    ) -> Iterator[Answers]:
+        """An order of a split or merged product is answered once all that now have its columns are delivered."""
+        for is_old, heirs in self._overlapping(table, names):
+            orders = np.flatnonzero(is_old & (table.state == ISSUED))
+            orders = orders[delivery.present[heirs][:, table.record[orders]].all(axis=0)]
+            is_no_hit = delivery.no_hit[heirs][:, table.record[orders]].all(axis=0)
+            yield Answers.undated(orders, np.where(is_no_hit, NO_HIT, HIT))
 
     def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
         """Nor are its columns ordered again while it is pending, or after a hit in a period begun after `since`."""
@@ -140,10 +128,5 @@ class ProductChanges:
 
 
 def _number(names: OrderNames, product: str) -> int:
-    """-1, which no order has, if neither the model nor these orders know it."""
-    return names.product.index(product).as_py()
-
-
-def _translated(names: pa.Array, changes: Mapping[str, str]) -> pa.Array:
-    old, new = (pa.array(list(side), pa.string()) for side in (changes.keys(), changes.values()))
-    return pc.coalesce(new.take(pc.index_in(names, old)), names)
+    """Returns the product's number, or -1, which no order has, if neither the model nor these orders know it."""
+    return names.products.index(product) if product in names.products else -1

@@ -17,11 +17,11 @@ from cate_spark.orders.ledger import (
     publish,
     with_open_records,
 )
+from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.products import Catalog, ProductChanges, catalog_of
-from cate_spark.orders.replay import Step, replay
+from cate_spark.orders.replay import ReplayedRun, replay
 from cate_spark.orders.runs import (
     MANIFEST,
-    OPEN,
     REPORT,
     TABLES,
     UNREADABLE,
@@ -187,7 +187,7 @@ def _require_none(gaps: list[str], allowed: bool) -> None:
 
 def _steps(
     base: Commit | None, runs: list[PublishedRun], published: dict[str, PublishedRun]
-) -> tuple[list[Step], Catalog]:
+) -> tuple[list[ReplayedRun], Catalog]:
     """A run that has lost its manifest is taken to have had the config of the latest one before it."""
     intact = [run for run in in_sequence(published.values()) if run.manifest]
     products, previous_date = (products_after(base, published), base.run_date) if base else ({}, "")
@@ -200,7 +200,7 @@ def _steps(
             known = {} if run.manifest.get("format") == 1 else products
             changes = ProductChanges.between(known, catalog_of(config), previous_date)
             products = changes.catalog if known else products | changes.catalog
-            steps.append(Step(run, config, changes))
+            steps.append(ReplayedRun(run, config, changes))
         previous_date = run.run_date
     return steps, products
 

@@ -1,237 +1,238 @@
 """Makes a state from an earlier one and the `plans/` and `ledger/` of the runs after it.
 
-It is for repairs, and needs no Spark: the records are spread over local files, and replayed a file at a time.
+It is for repairs, and needs no Spark: the rows are spread over local files by the bucket of their key, and each
+bucket's runs are played through the orders' own state machine.
 """
 
 from __future__ import annotations
 
-import pickle
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from zlib import crc32
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.features.ids import id_keys
+from cate_spark.arrays import Flags, Ints
+from cate_spark.features.cell_tables import flat
+from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
+from cate_spark.io.blobs import Blob, from_stream, scatter, to_stream, unpack
 from cate_spark.io.files import Folder
-from cate_spark.io.parquet_writer import ParquetPartWriter
-from cate_spark.orders.commits import Digests
+from cate_spark.io.parquet_writer import ParquetEncoder
+from cate_spark.orders.lifecycle import (
+    Answers,
+    Purchases,
+    apply_answers,
+    book,
+    in_review_period,
+    issue,
+    of_latest,
+    without_retried_attempts,
+)
+from cate_spark.orders.order_ids import find_ids, from_hex, ids_to_arrow, ids_to_numpy
 from cate_spark.orders.products import ProductChanges
 from cate_spark.orders.runs import PublishedRun, read_batches
-from cate_spark.orders.state import ORDERS, STATE, all_order_ids, with_fields
-from cate_spark.orders.stored_state import StoredState
-from cate_spark.orders.table import COMPARED, ERROR, EVENTS, EXPIRED, ISSUED, NO_HIT
-from cate_spark.spec.money import UNIT, to_micros
+from cate_spark.orders.state import (
+    STATE,
+    STATE_SCHEMA,
+    OrderNames,
+    in_order_of_issue,
+    numbered,
+    read_orders,
+    state_rows,
+)
+from cate_spark.orders.stored_state import StoredState, bucket_file_name
+from cate_spark.orders.table import COMPARED, EVENTS, NONE
+from cate_spark.spec.money import UNIT, from_money_array, to_micros
+from cate_spark.spec.quotes import NO_FEE
 
 _ROWS_PER_BUCKET = 500_000
-_STORED = -1  # the step of the earlier state's rows
 
-Row = dict[str, Any]  # an order is one too, with the fields of ORDER and always its `fixed_id`
+Events = Mapping[int, pa.Table]  # rows of `ledger/`, by the number of their run
 
 
 @dataclass(frozen=True)
-class Step:
+class ReplayedRun:
     run: PublishedRun
     config: Mapping[str, Any]
     changes: ProductChanges
 
-
-def with_current_keys(state: StoredState, scratch: Folder) -> StoredState:
-    """Format 1 kept 7.0 in text apart from 7. A state with such keys is rewritten, its orders keeping their ids."""
-    if state.format > 1 or all(id_keys(batch["key"]).equals(batch["key"]) for batch in state.batches()):
-        return state
-    return replay(state, [], scratch)[0]
+    @property
+    def day(self) -> int:
+        return (date.fromisoformat(self.run.run_date) - date(1970, 1, 1)).days
 
 
-def replay(state: StoredState | None, steps: Sequence[Step], target: Folder) -> tuple[StoredState, int]:
-    """Also counts the events of orders that neither the state nor the runs have issued."""
-    rows = sum(map(len, state.batches())) if state else 0
-    rows += sum(len(batch) for step in steps for batch in read_batches(step.run.folder / "ledger"))
+def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folder) -> tuple[StoredState, int]:
+    """Returns the new state, and the number of events of orders that neither the old state nor the runs issued."""
+    rows = sum(map(len, state.tables())) if state else 0
+    rows += sum(len(batch) for each in runs for batch in read_batches(each.run.folder / "ledger"))
     with TemporaryDirectory() as scratch:
         buckets = [Path(scratch, str(number)) for number in range(rows // _ROWS_PER_BUCKET + 1)]
-        _spread(_rows(state, steps), buckets)
-        files, strays = _write(buckets, steps, {}, target)
+        for bucket in buckets:
+            bucket.mkdir()
+        for number, blob in enumerate(_blobs(state, runs, len(buckets))):
+            (buckets[blob.bucket] / f"{number:09d}-{blob.label}").write_bytes(to_stream(unpack([blob])[0]))
+        stored, strays = _write(buckets, runs, {}, target)
         if strays and len(buckets) > 1:
             # An absent record's id is published in that night's type, which may not hold it.
-            files, strays = _write(buckets, steps, strays, target)
-    return StoredState(target, files), sum(map(len, strays.values()))
+            stored, strays = _write(buckets, runs, strays, target)
+    return stored, sum(map(len, strays.values()))
 
 
-def _rows(state: StoredState | None, steps: Sequence[Step]) -> Iterator[tuple[int, pa.Table]]:
-    """Each with its step, and a `key`. As on the night, a run's events come before its orders."""
-    for batch in state.batches() if state else ():
-        orders = with_fields(batch[ORDERS], fixed_id=all_order_ids(batch["key"], batch[ORDERS]))
-        yield _STORED, pa.table({"key": id_keys(batch["key"]), ORDERS: orders})
-    for number, step in enumerate(steps):
-        for table, wanted, columns in (
-            ("ledger", pc.field("event") != "issued", ["order_id", "event", "amount"]),
-            ("plans", pc.field("action") == "order", ["order_id", "product", "cost", "basis", "attempt"]),
-        ):
-            for batch in read_batches(step.run.folder / table):
-                rows = pa.Table.from_batches([batch]).filter(wanted)
-                yield number, rows.select(columns).append_column("key", id_keys(rows[0].combine_chunks()))
+def _blobs(state: StoredState | None, runs: Sequence[ReplayedRun], buckets: int) -> Iterator[Blob]:
+    def spread(label: str, tables: Iterator[pa.Table]) -> Iterator[Blob]:
+        keyed = ((table, key_hashes(flat(table["key"]).fill_null(""))) for table in tables)
+        return scatter(label, ((table, hash_buckets(hashes, buckets)) for table, hashes in keyed))
 
+    def published(table: Folder, wanted: pc.Expression, columns: list[str]) -> Iterator[pa.Table]:
+        for batch in read_batches(table):
+            rows = pa.Table.from_batches([batch]).filter(wanted)
+            ids = {"key": id_keys(flat(rows[0])), "order_id": from_hex(flat(rows["order_id"]))}
+            yield pa.table(ids | {name: rows[name] for name in columns})
 
-def _spread(tables: Iterator[tuple[int, pa.Table]], buckets: Sequence[Path]) -> None:
-    for bucket in buckets:
-        bucket.touch()
-    for step, table in tables:
-        rows = defaultdict(list)
-        for row in table.to_pylist():
-            rows[crc32((row["key"] or "").encode()) % len(buckets)].append(row)
-        for number, own in rows.items():
-            with buckets[number].open("ab") as stream:
-                pickle.dump((step, own), stream)
+    yield from spread(STATE, state.tables()) if state else ()
+    for number, folder in enumerate(each.run.folder for each in runs):
+        yield from spread(
+            f"events{number}", published(folder / "ledger", pc.field("event") != "issued", ["event"])
+        )
+        columns = ["product", "cost", "basis", "attempt"]
+        yield from spread(
+            f"orders{number}", published(folder / "plans", pc.field("action") == "order", columns)
+        )
 
 
 def _write(
-    buckets: Sequence[Path], steps: Sequence[Step], offered: Mapping[int, list[Row]], target: Folder
-) -> tuple[Digests, dict[int, list[Row]]]:
-    """`offered` has, by step, events to try in every bucket. Returns those that no bucket had an order for."""
-    files: Digests = {}
-    strays: dict[tuple[int, str], Row] = {}
-    matched = set()
+    buckets: Sequence[Path], runs: Sequence[ReplayedRun], offered: Events, target: Folder
+) -> tuple[StoredState, Events]:
+    """Replays every bucket, and tries the `offered` events in each. Returns too the events that match no order."""
+    files, strays, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
     for number, bucket in enumerate(buckets):
-        by_step: dict[int, list[Row]] = defaultdict(list)
-        records = _Records()
-        with bucket.open("rb") as stream:
-            while stream.peek(1):
-                step, rows = pickle.load(stream)
-                by_step[step] += rows
-        for row in by_step[_STORED]:
-            records.add_stored(row["key"], row[ORDERS])
-        for index, step in enumerate(steps):
-            records.rename(step.changes)
-            matched |= {
-                (index, row["order_id"]) for row in offered.get(index, ()) if records.settle(row, step)
-            }
-            for row in by_step[index]:
-                if "event" not in row:
-                    records.issue(row, step)
-                elif not records.settle(row, step):
-                    strays[index, row["order_id"]] = row
-        part = ParquetPartWriter(target)
-        part.add(records.to_arrow())
-        files |= part.publish(target, number)
-    unmatched = defaultdict(list)
-    for place in strays.keys() - matched:
-        unmatched[place[0]].append(strays[place])
-    return files, unmatched
+        tables = _read_bucket(bucket)
+        orders = _BucketOrders(tables)
+        for index, run in enumerate(runs):
+            orders.rename(run.changes)
+            # As on the night, a run's events come before its orders.
+            if events := tables.get(f"events{index}"):
+                strays[index].append(events.filter(~orders.settle(events, run.day)))
+            if events := offered.get(index):
+                matched[index] += flat(events["order_id"]).filter(orders.settle(events, run.day)).to_pylist()
+            if plans := tables.get(f"orders{index}"):
+                orders.issue(plans, run)
+        name, content = bucket_file_name(number, len(buckets)), orders.to_parquet()
+        target.write(name, content)
+        files[name] = hashlib.sha256(content).hexdigest()
+    left = {index: pa.concat_tables(own) for index, own in strays.items()}
+    left = {
+        n: own.filter(~pc.field("order_id").isin(pa.array(matched[n], own["order_id"].type)))
+        for n, own in left.items()
+    }
+    return StoredState(target, files), {index: own for index, own in left.items() if own}
 
 
-class _Records:
-    def __init__(self) -> None:
-        self._by_key: dict[str, dict[str, Row]] = defaultdict(dict)  # each record's orders by id, as issued
-        self._key_of: dict[str, str] = {}  # by order id
+def _read_bucket(folder: Path) -> dict[str, pa.Table]:
+    tables = defaultdict(list)
+    for file in sorted(folder.iterdir()):
+        tables[file.name.partition("-")[2]].append(from_stream(file.read_bytes()))
+    return {label: pa.concat_tables(own) for label, own in tables.items()}
 
-    def add_stored(self, key: str, orders: list[Row]) -> None:
-        merged = sorted([*self._by_key[key].values(), *orders], key=lambda order: order["issued"])
-        self._by_key[key] = {}
-        for order in merged:
-            self._append(key, order)
+
+class _BucketOrders:
+    """The orders of one bucket's records, as the runs are played one after another."""
+
+    def __init__(self, tables: Mapping[str, pa.Table]) -> None:
+        state = tables.get(STATE, STATE_SCHEMA.empty_table())
+        keys = [flat(table["key"]) for table in (state, *tables.values())]
+        self._keys = pa.concat_arrays(keys).drop_null().unique()
+        orders, self._names = read_orders(state, self._records(state), OrderNames((), ()), {}, {})
+        self._orders = without_retried_attempts(orders.take(in_order_of_issue(orders)))
 
     def rename(self, changes: ProductChanges) -> None:
-        for orders in self._by_key.values() if changes.renamed or changes.renamed_fees else ():
-            for order in orders.values():
-                order["product"] = changes.renamed.get(order["product"], order["product"])
-                order["fee"] = changes.renamed_fees.get(order["fee"], order["fee"])
+        if changes.renamed or changes.renamed_fees:
+            rows, record = state_rows(self._orders, self._names, self._keys), self._orders.record
+            self._orders, self._names = read_orders(
+                rows, record, OrderNames((), ()), changes.renamed, changes.renamed_fees
+            )
 
-    def issue(self, plan: Row, step: Step) -> None:
-        today, orders = date.fromisoformat(step.run.run_date), self._by_key[plan["key"]]
-        latest = next(reversed(orders.values()), None)
-        if latest and (today - latest["period"]).days >= step.config["orders"]["review_days"]:
-            latest = None
-        period = latest["period"] if latest else today
-        before = orders.get(plan["order_id"])
-        is_retry = before is not None and before["period"] == period
-        rounds, round_of = (latest["round"], latest.get("round_of")) if latest else (0, None)
-        # All of a night's new orders share one round.
-        if plan["basis"] == "policy" and not is_retry and round_of is not step:
-            rounds, round_of = rounds + 1, step
+    def settle(self, events: pa.Table, today: int) -> Flags:
+        """Applies a run's events, and returns which of them are of a known order."""
+        orders = find_ids(flat(events["order_id"]), ids_to_arrow(self._orders.order_id))
+        codes, is_known = pc.index_in(events["event"], pa.array(EVENTS)).to_numpy(), orders != NONE
+        answered = apply_answers(self._orders, Answers.undated(orders[is_known], codes[is_known]), today)
+        self._orders, _ = book(self._orders, answered)
+        return is_known
 
-        cost, product = to_micros(plan["cost"]), step.config["products"].get(plan["product"], {})
-        fee = product.get("fee")
-        is_fee_paid = any(_is_live(o) and (o["period"], o["fee"]) == (period, fee) for o in orders.values())
-        price = cost if is_fee_paid or not fee else max(cost - to_micros(step.config["fees"][fee]), 0)
-        serials = [order["serial"] for order in orders.values() if order["product"] == plan["product"]]
-        # No run says which records have tested a certificate, and none may do so twice.
-        is_explored = plan["basis"] == "explore" or bool(latest and latest["explored"])
-        order = {
-            "product": plan["product"],
-            "serial": before["serial"] if before else max(serials, default=0) + 1,
-            "opened": before["opened"] if before else today,
-            "fixed_id": plan["order_id"],
-            "attempt": plan["attempt"],
-            "issued": today,
-            "state": ISSUED,
-            "as_of": today,
-            "period": period,
-            "round": rounds,
-            "round_of": round_of,
-            "price": price,
-            "fee": fee,
-            "fee_booked": 0,
-            "no_hit_discount": max(price - to_micros(product.get("no_hit_price", price / UNIT)), 0),
-            "explored": is_explored * (COMPARED if step.config.get("incumbent") else 1),
-            "explore_share": latest["explore_share"] if latest else _explore_share(step.config),
-        }
-        self._append(plan["key"], order)
-        order["fee_price"] = self._book_fee(order, cost - price)
-
-    def settle(self, event: Row, step: Step) -> bool:
-        """False if the order is unknown."""
-        if event["order_id"] not in self._key_of:
-            return False
-        order = self._by_key[self._key_of[event["order_id"]]][event["order_id"]]
-        before = _charge(order)
-        if order["state"] < NO_HIT:
-            order["state"] = EVENTS.index(event["event"])
-            if order["state"] != EXPIRED:
-                order["as_of"] = date.fromisoformat(step.run.run_date)
-        self._book_fee(order, to_micros(event["amount"]) - (_charge(order) - before))
-        return True
-
-    def to_arrow(self) -> pa.Table:
-        keys = pa.array(list(self._by_key), pa.string())
-        lists = pa.array(
-            [list(orders.values()) for orders in self._by_key.values()], STATE.field(ORDERS).type
+    def issue(self, plans: pa.Table, run: ReplayedRun) -> None:
+        """Adds a run's orders, with the ids and attempts that it published."""
+        plans = plans.take(np.argsort(self._records(plans), kind="stable"))
+        record, table, config = self._records(plans), self._orders, run.config
+        product, products = numbered(plans["product"], self._names.products, {})
+        listings = [config["products"].get(name, {}) for name in products]
+        fee_of, fees = numbered(
+            pa.chunked_array([[each.get("fee") for each in listings]], pa.string()), self._names.fees, {}
         )
-        ids = lists.flatten().field("fixed_id")
-        derived = all_order_ids(keys, with_fields(lists, fixed_id=pa.nulls(len(ids), pa.string())))
-        lists = with_fields(lists, fixed_id=pc.if_else(pc.equal(ids, derived), None, ids))
-        return pa.Table.from_arrays([keys, lists], schema=STATE)
+        self._names = OrderNames(products, fees)
 
-    def _append(self, key: str, order: Row) -> None:
-        """It replaces an earlier attempt."""
-        self._by_key[key].pop(order["fixed_id"], None)
-        self._by_key[key][order["fixed_id"]], self._key_of[order["fixed_id"]] = order, key
+        latest, ids = (
+            table.latest((len(products), len(self._keys)))[product, record],
+            ids_to_numpy(flat(plans["order_id"])),
+        )
+        is_new = (latest == NONE) | (of_latest(table.order_id, latest) != ids)
+        in_period = in_review_period(table, run.day, config["orders"]["review_days"])
+        cost, fee = from_money_array(flat(plans["cost"])), fee_of[product]
+        fee_prices = np.array([*(to_micros(config.get("fees", {}).get(name, 0)) for name in fees), 0])
+        price = np.maximum(cost - fee_prices[fee] * self._brings_fee_due(record, fee, in_period), 0)
+        no_hit_prices = np.array([to_micros(each.get("no_hit_price", -1)) for each in listings])[product]
+        basis = flat(plans["basis"]).to_numpy(zero_copy_only=False)
+        explored, share = self._exploration(record, basis == "explore", in_period, config)
+        wanted = Purchases(
+            record,
+            product,
+            is_order=np.ones(len(record), bool),
+            is_new=is_new,
+            uses_round=(basis == "policy") & (is_new | ~of_latest(in_period, latest)),
+            price=price,
+            cost=cost,
+            fee=fee,
+            no_hit_discount=np.where(no_hit_prices < 0, 0, np.maximum(price - no_hit_prices, 0)),
+            explored=explored,
+            explore_share=share,
+        )
+        issued = issue(table, wanted, latest, ids[is_new], run.day, config["orders"]["review_days"])
+        self._orders = without_retried_attempts(table + replace(issued, attempt=plans["attempt"].to_numpy()))
 
-    def _book_fee(self, order: Row, change: int) -> int:
-        """One live order carries the fee for all that share it. Returns the amount."""
-        if not order["fee"]:
-            return 0
-        orders = self._by_key[self._key_of[order["fixed_id"]]].values()
-        sharing = [o for o in orders if (o["period"], o["fee"]) == (order["period"], order["fee"])]
-        total = change + sum(other["fee_booked"] for other in sharing)
-        carrier = next(filter(_is_live, sharing), order)
-        for other in sharing:
-            other["fee_booked"] = total if other is carrier else 0
-        return total
+    def to_parquet(self) -> bytes:
+        rows = state_rows(self._orders, self._names, self._keys)
+        encoder = ParquetEncoder(rows.schema)
+        encoder.add(rows)
+        return encoder.finish().to_pybytes()
 
+    def _records(self, rows: pa.Table) -> Ints:
+        return pc.index_in(flat(rows["key"]), self._keys).to_numpy().astype(np.intp)
 
-def _explore_share(config: Mapping[str, Any]) -> int:
-    return round(UNIT * config["explore"]["share"]) if config.get("explore") else 0
+    def _brings_fee_due(self, record: Ints, fee: Ints, in_period: Flags) -> Flags:
+        """Returns whether each new order is its record's first to name a fee that no live order has paid."""
+        live = self._orders.take(in_period & self._orders.is_live)
+        cases = record << 20 | (fee + 1)
+        is_first = np.zeros(len(record), bool)
+        is_first[np.unique(cases, return_index=True)[1]] = True
+        return is_first & (fee != NO_FEE) & ~np.isin(cases, live.record << 20 | (live.fee + 1))
 
-
-def _charge(order: Row) -> int:
-    return _is_live(order) * order["price"] - (order["state"] == NO_HIT) * (order["no_hit_discount"] or 0)
-
-
-def _is_live(order: Row) -> bool:
-    return order["state"] not in (EXPIRED, ERROR)
+    def _exploration(
+        self, record: Ints, explores: Flags, in_period: Flags, config: Mapping[str, Any]
+    ) -> tuple[Ints, Ints]:
+        """Returns each new order's `explored` and `explore_share`, which its record keeps through its review period."""
+        current = self._orders.take(in_period)
+        explored = np.zeros(len(self._keys), bool)
+        explored[record[explores]] = explored[current.record[current.explored > 0]] = True
+        share = np.full(
+            len(self._keys), round(UNIT * config["explore"]["share"]) if config.get("explore") else 0
+        )
+        share[current.record] = current.explore_share
+        # No run says which records have tested a certificate, and none may do so twice.
+        return explored[record] * (COMPARED if config.get("incumbent") else 1), share[record]

@@ -19,7 +19,6 @@ from cate_spark.spec.money import to_micros
 MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
 RECORDS = "records"  # a fifth table, with `keep_records`
-OPEN = "open"  # the carried records, which like the state are kept under `_ledger/`
 _BATCH_ROWS = 8192  # so that a batch of order lists stays in the processor's cache
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}

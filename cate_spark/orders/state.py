@@ -1,143 +1,133 @@
-"""The ledger's state as it is stored: a row for each record, with its orders as a list."""
+"""The ledger's state as it is stored: a Parquet table with a row for each order.
+
+All of a record's rows are in one row group, in the order of their issue.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import md5
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Ints
-from cate_spark.model.results import nest
-from cate_spark.orders.table import ISSUED, NONE, OrderTable
-from cate_spark.spec import Spec
+from cate_spark.orders.order_ids import ORDER_ID_TYPE, ids_to_arrow, ids_to_numpy
+from cate_spark.orders.table import NONE, OrderTable
 
-DATE, COUNT, MICROS = pa.date32(), pa.int32(), pa.int64()
-# What an order's id is made from. It stays in `fixed_id` once the record's key or the product's name changes.
-ORDER_KEY = [("product", pa.string()), ("serial", COUNT), ("opened", DATE), ("fixed_id", pa.string())]
+STATE = "state"  # the name of this table among a night's files
 
-# These are null in format 1, which means zero.
-SINCE_FORMAT_2 = [
-    ("explored", pa.int8()),
-    ("explore_share", COUNT),
-    ("no_hit_discount", MICROS),
-    ("values_hash", pa.int64()),
-]
-
-# Stored from night to night: a change here is a new ledger format.
-ORDER = pa.struct(
+_DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
+_NUMBERS = {
+    "serial": _COUNT,
+    "opened": _DATE,
+    "attempt": _COUNT,
+    "issued": _DATE,
+    "state": pa.int8(),
+    "as_of": _DATE,
+    "period": _DATE,
+    "round": pa.int8(),
+    "price": _MICROS,
+    "fee_price": _MICROS,
+    "fee_booked": _MICROS,
+    "explored": pa.int8(),
+    "explore_share": _COUNT,
+    "no_hit_discount": _MICROS,
+    "values_hash": pa.int64(),
+}
+# Stored from night to night: a change here is a new ledger format. OrderTable says what each column means.
+STATE_SCHEMA = pa.schema(
     [
-        *ORDER_KEY,
-        ("attempt", COUNT),
-        ("issued", DATE),
-        ("state", pa.int8()),
-        ("as_of", DATE),
-        ("period", DATE),
-        ("round", pa.int8()),
-        ("price", MICROS),
-        ("fee", pa.string()),
-        ("fee_price", MICROS),
-        ("fee_booked", MICROS),
-        *SINCE_FORMAT_2,
+        pa.field("key", pa.string(), nullable=False),
+        pa.field("order_id", ORDER_ID_TYPE, nullable=False),
+        pa.field("product", pa.string(), nullable=False),
+        pa.field("fee", pa.string()),
+        *(pa.field(name, kind, nullable=False) for name, kind in _NUMBERS.items()),
     ]
 )
-ORDERS = "book"  # the stored name of a record's list of orders
-STATE = pa.schema([("key", pa.string()), (ORDERS, pa.list_(ORDER))])
+NAME_COLUMNS = ("product", "fee")  # which are quicker to read and write as dictionaries
 
 
 @dataclass(frozen=True)
 class OrderNames:
-    """The text behind an OrderTable's numbers: the model's names, then any that only the ledger knows."""
+    """The names of the products and fees that an OrderTable refers to by number."""
 
-    product: pa.Array
-    fee: pa.Array
-    fixed_id: pa.Array
+    products: tuple[str, ...]
+    fees: tuple[str, ...]
 
-    @classmethod
-    def of(cls, spec: Spec, orders: pa.StructArray) -> OrderNames:
-        def extended(names: list[str], field: str) -> pa.Array:
-            stored = orders.field(field).drop_null().unique()
-            return pa.concat_arrays([pa.array(names, pa.string()), stored]).unique()
-
-        products = [product.name for product in spec.orderable]
-        return cls(extended(products, "product"), extended(list(spec.fees), "fee"), extended([], "fixed_id"))
-
-    def to_arrow(
-        self, order_table: OrderTable, kind: pa.StructType, records: int, **others: pa.Array
-    ) -> pa.ListArray:
-        """Each record's orders as a list of structs, of the table's own fields and these others."""
-        fields = []
-        for field in kind:
-            values = others[field.name] if field.name in others else getattr(order_table, field.name)
-            if field.name in vars(self):
-                values = getattr(self, field.name).take(pa.array(values, mask=values < 0))
-            elif isinstance(values, np.ndarray):
-                values = pa.array(values.astype(f"int{field.type.bit_width}")).view(field.type)
-            fields.append(values)
-        structs = pa.StructArray.from_arrays(fields, fields=list(kind))
-        return nest(structs, np.bincount(order_table.record, minlength=records))
+    def of_products(self, numbers: Ints) -> pa.DictionaryArray:
+        return _named(numbers, self.products)
 
 
-def read_orders(spec: Spec, order_lists: pa.ListArray) -> tuple[OrderTable, OrderNames]:
-    orders = order_lists.flatten()
-    names = OrderNames.of(spec, orders)
-    fields = {}
-    for field in ORDER:
-        values = orders.field(field.name)
-        if field.name in vars(names):
-            values = pc.index_in(values, getattr(names, field.name)).fill_null(NONE)
-        elif values.null_count:
-            values = values.fill_null(0)
-        fields[field.name] = values.to_numpy(zero_copy_only=False).astype(np.int64)
-    return OrderTable(record=parents(order_lists), **fields), names
+def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Table:
+    """Returns the orders as rows of the state. `keys` has the key of each record."""
+    columns = {
+        "key": keys.take(orders.record),
+        "order_id": ids_to_arrow(orders.order_id),
+        "product": names.of_products(orders.product),
+        "fee": _named(orders.fee, names.fees),
+    }
+    for name, kind in _NUMBERS.items():
+        columns[name] = pa.array(getattr(orders, name).astype(f"int{kind.bit_width}", copy=False)).view(kind)
+    schema = pa.schema(field.with_type(columns[field.name].type) for field in STATE_SCHEMA)
+    return pa.Table.from_pydict(columns, schema)
 
 
-def with_fields(order_lists: pa.ListArray, **changed: pa.Array) -> pa.ListArray:
-    """The same lists, with these fields of their orders replaced or added."""
-    orders = order_lists.flatten()
-    fields = [changed[field.name] if field.name in changed else orders.field(field.name) for field in ORDER]
-    sizes = order_lists.value_lengths().fill_null(0).to_numpy()
-    return nest(pa.StructArray.from_arrays(fields, fields=list(ORDER)), sizes)
+def record_runs(rows: pa.Table) -> tuple[pa.Array, Ints]:
+    """Returns the key and the length of each run of the state's rows that have one key."""
+    keys = rows["key"].combine_chunks()
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
+    starts = np.flatnonzero(is_first)
+    return keys.take(starts), np.diff(starts, append=len(keys))
 
 
-def order_ids(keys: pa.Array, orders: pa.StructArray) -> pa.Array:
-    """The same for every attempt and every rerun, and they tell a vendor nothing. Null where the key is."""
-    parts = (keys, *(orders.field(name) for name in ("product", "serial", "opened")))
-    texts = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in parts), "\x1f")
-    start, digests = md5(usedforsecurity=False), []
-    for text in texts.drop_null().cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
-        digest = start.copy()  # quicker than a new one
-        digest.update(text)
-        digests.append(digest.digest())
-    ids = np.frombuffer(b"".join(digests).hex().encode(), f"S{2 * start.digest_size}")
-    derived = pc.replace_with_mask(texts, texts.is_valid(), pa.array(ids, pa.string()))
-    fixed = orders.field("fixed_id")
-    return derived if fixed.null_count == len(fixed) else pc.coalesce(fixed, derived)
+def read_orders(
+    rows: pa.Table,
+    record: Ints,
+    known: OrderNames,
+    renamed_products: Mapping[str, str],
+    renamed_fees: Mapping[str, str],
+) -> tuple[OrderTable, OrderNames]:
+    """Returns the state's rows as orders of these records, and the `known` names followed by any others.
+
+    The orders are in the order of the rows. See `in_order_of_issue`.
+    """
+    product, products = numbered(rows["product"], known.products, renamed_products)
+    fee, fees = numbered(rows["fee"], known.fees, renamed_fees)
+    numbers = {
+        name: rows[name].combine_chunks().view(f"int{kind.bit_width}").to_numpy()
+        for name, kind in _NUMBERS.items()
+    }
+    order_id = ids_to_numpy(rows["order_id"].combine_chunks())
+    orders = OrderTable(record=record, product=product, fee=fee, order_id=order_id, **numbers)
+    return orders, OrderNames(products, fees)
 
 
-def all_order_ids(keys: pa.Array, order_lists: pa.ListArray) -> pa.Array:
-    """[order], of each record's list in turn."""
-    return order_ids(keys.take(parents(order_lists)), order_lists.flatten())
+def in_order_of_issue(orders: OrderTable) -> Ints:
+    """Returns the indices that sort the orders by record, and each record's by their issue."""
+    order = np.argsort(orders.record, kind="stable")
+    # Format 1 kept 7.0 in text apart from 7, so two of its records can turn out to be one.
+    if ((np.diff(orders.issued.take(order)) < 0) & (np.diff(orders.record.take(order)) == 0)).any():
+        return np.lexsort((orders.issued, orders.record))
+    return order
 
 
-def order_places(keys: pa.Array, order_lists: pa.ListArray) -> pa.RecordBatch:
-    """Each order id once, with its record's key and the place of its latest attempt in that record's list."""
-    record, ids, orders = parents(order_lists), all_order_ids(keys, order_lists), order_lists.flatten()
-    is_pending = pc.equal(orders.field("state"), ISSUED)
-    retries = ids.filter(pc.and_(is_pending, pc.greater(orders.field("attempt"), 1)))
-    rows = pa.record_batch(
-        [keys.take(record), pa.array(places(record), COUNT), ids], ["key", "place", "order_id"]
-    )
-    return rows.filter(pc.or_(is_pending, pc.invert(pc.is_in(ids, retries)))) if len(retries) else rows
+def _named(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
+    is_none = numbers == NONE
+    indices = pa.array(numbers.astype(np.int32, copy=False), mask=is_none if is_none.any() else None)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()), safe=False)
 
 
-def parents(lists: pa.ListArray) -> Ints:
-    """The row of each item."""
-    return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
-
-
-def places(record: Ints) -> Ints:
-    """Each item's place among its record's, from zero."""
-    return np.arange(len(record)) - np.searchsorted(record, record)
+def numbered(
+    column: pa.ChunkedArray, known: Sequence[str], renamed: Mapping[str, str]
+) -> tuple[Ints, tuple[str, ...]]:
+    """Returns each cell's number, or NONE for a null, and the names that those numbers stand for."""
+    numbers, chunks = {name: number for number, name in enumerate(known)}, [np.zeros(0, np.int32)]
+    for chunk in column.dictionary_encode().chunks:
+        own = [
+            numbers.setdefault(renamed.get(name, name), len(numbers)) for name in chunk.dictionary.to_pylist()
+        ]
+        chunks.append(np.array([*own, NONE], np.int32).take(chunk.indices.fill_null(NONE).to_numpy()))
+    return np.concatenate(chunks), tuple(numbers)

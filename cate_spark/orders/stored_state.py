@@ -1,36 +1,51 @@
-"""The files of one state, and whether they are the ones that were committed."""
+"""The files of the ledger's state or of its carried records: their names, their digests and their rows."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from cate_spark.io.files import Folder
-from cate_spark.io.formats import FORMAT, migrate
+from cate_spark.io.formats import FORMAT
 from cate_spark.orders.commits import Commit, Digests
-from cate_spark.orders.runs import UNREADABLE, Manifest, part_names, read_batches
-from cate_spark.orders.state import ORDERS, SINCE_FORMAT_2, STATE, with_fields
+from cate_spark.orders.migrations import is_outdated, migrate_rows
+from cate_spark.orders.runs import UNREADABLE, Manifest, part_names
 from cate_spark.orders.table import HIT, ISSUED
 
-_PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
+_FORMAT_1_PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
+_BUCKET_PART = re.compile(r"part-(\d+)-of-(\d+)\.parquet")
+_MIGRATED_ROWS = 32_768
 
 
-def _from_format_1(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Its keys may also be spelled otherwise: see `replay.with_current_keys`."""
-    size = len(batch[ORDERS].flatten())
-    added = {name: pa.nulls(size, kind) for name, kind in [("fixed_id", pa.string()), *SINCE_FORMAT_2]}
-    return pa.RecordBatch.from_arrays([batch["key"], with_fields(batch[ORDERS], **added)], schema=STATE)
+def bucket_file_name(bucket: int, buckets: int) -> str:
+    """Returns the name of a bucket's file, which is how the ledger records its number of buckets."""
+    return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
 
 
-_MIGRATIONS = {1: _from_format_1}
+def bucket_of_file(name: str) -> tuple[int, int]:
+    """Returns the bucket and the number of buckets. Both are zero for a file of format 1 or 2, which had none."""
+    found = _BUCKET_PART.fullmatch(name)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
+    """Yields the rows of a file of any format in today's layout, never splitting a record's rows."""
+    parquet = pq.ParquetFile(file)
+    if is_outdated(parquet.schema_arrow):
+        return map(migrate_rows, parquet.iter_batches(_MIGRATED_ROWS, use_threads=False))
+    return (parquet.read_row_group(group, use_threads=False) for group in range(parquet.num_row_groups))
 
 
 @dataclass(frozen=True)
 class StoredState:
+    """A committed folder under `_ledger/`, with the files that its commit names."""
+
     folder: Folder
     files: Digests
     format: int = FORMAT
@@ -42,20 +57,24 @@ class StoredState:
         folder = ledger / commit.state
         if commit.state_files:
             return cls(folder, commit.state_files)
-        return cls(folder, dict.fromkeys(filter(_PART.fullmatch, folder.names()), ""), format=1)
+        return cls(folder, dict.fromkeys(filter(_FORMAT_1_PART.fullmatch, folder.names()), ""), format=1)
 
     @classmethod
     def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
         return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
-    def batches(self, numbers: Iterable[int] | None = None) -> Iterator[pa.RecordBatch]:
-        """Of all files, or of those with these numbers."""
-        names = list(self.files)
-        for batch in read_batches(self.folder, names if numbers is None else [names[n] for n in numbers]):
-            yield migrate(batch, self.format, _MIGRATIONS)
+    @property
+    def buckets(self) -> int:
+        return max((bucket_of_file(name)[1] for name in self.files), default=0)
 
-    def fault(self, manifest: Manifest | None) -> str | None:
-        """`manifest` is that of the run that wrote it, if that can be had."""
+    def tables(self) -> Iterator[pa.Table]:
+        """Yields all of its rows, in this process."""
+        for name in self.files:
+            with self.folder.open(name, "rb") as stream:
+                yield from read_rows(stream)
+
+    def fault(self, manifest: Manifest | None, check_digests: bool = True) -> str | None:
+        """Returns what is wrong with its files. `manifest` is that of the run that wrote them, if it can be had."""
         found = part_names(self.folder)
         if stray := set(found) - set(self.files):
             return f"{self.folder / min(stray)} was not written by any run"
@@ -64,7 +83,7 @@ class StoredState:
         try:
             if self.format == 1:
                 return self._fault_without_digests(self.folder.digests(found), manifest)
-            changed = self.folder.changed(self.files)
+            changed = self.folder.changed(self.files) if check_digests else []
         except (FileNotFoundError, IsADirectoryError) as error:
             return f"{error.filename or self.folder} is gone"
         return f"{self.folder / changed[0]} does not match its digest" if changed else None
@@ -74,9 +93,9 @@ class StoredState:
             return f"{self.folder} has two copies of one file"
         counts = dict.fromkeys((ISSUED, HIT), 0)
         try:
-            for batch in self.batches():
+            for table in self.tables():
                 for state in counts:
-                    counts[state] += pc.equal(batch[ORDERS].flatten().field("state"), state).true_count
+                    counts[state] += pc.equal(table["state"].combine_chunks(), state).true_count
         except (*UNREADABLE, KeyError):
             return f"A file of {self.folder} cannot be read"
         if manifest and manifest["config"]["id"]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints
+from cate_spark.orders.order_ids import ORDER_ID_DTYPE
 
 # An order's state is its latest event. A later one in this list overrules an earlier one on the same night.
 EVENTS = ("issued", "expired", "error", "no_hit", "hit")
@@ -20,16 +21,15 @@ COMPARED = 2
 class OrderTable:
     """One element per order, each record's in the order of issue. Dates are days since 1970.
 
-    Products and fees are the model's, followed by any that only an earlier model knew.
+    Products and fees are numbered as in the model, followed by any that only an earlier model knew. No array is
+    ever changed in place.
     """
 
     record: Ints
     product: Ints
-    serial: Ints  # counts the record's orders of this product; with `opened`, it makes the order id
+    order_id: np.ndarray  # the same for every attempt
+    serial: Ints  # counts the record's orders of this product
     opened: Ints  # the date of the first attempt
-    fixed_id: (
-        Ints  # stands for its id, if the record's key or the product's name has changed since; else NONE
-    )
     attempt: Ints
     issued: Ints  # the date of the latest attempt
     state: Ints
@@ -47,15 +47,27 @@ class OrderTable:
     no_hit_discount: Ints  # of its price, what a no-hit releases
     values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
 
+    @classmethod
+    def empty(cls) -> OrderTable:
+        kinds = {field.name: np.dtype(np.int64) for field in fields(cls)} | {"order_id": ORDER_ID_DTYPE}
+        return cls(**{name: np.zeros(0, kind) for name, kind in kinds.items()})
+
     def __len__(self) -> int:
         return len(self.record)
 
-    def __add__(self, other: OrderTable) -> OrderTable:
-        joined = OrderTable(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, later: OrderTable) -> OrderTable:
+        """Returns the orders of both tables, with each record's `later` ones last."""
+        if not (len(self) and len(later)):
+            return self if len(self) else later
+        joined = OrderTable(*map(np.concatenate, zip(vars(self).values(), vars(later).values(), strict=True)))
         return joined.take(np.argsort(joined.record, kind="stable"))
 
     def take(self, orders: Ints | Flags) -> OrderTable:
-        return OrderTable(*(array[orders] for array in vars(self).values()))
+        if orders.dtype == bool:
+            if orders.all():
+                return self
+            orders = np.flatnonzero(orders)
+        return OrderTable(*(array.take(orders) for array in vars(self).values()))
 
     @property
     def is_answered(self) -> Flags:
@@ -68,12 +80,17 @@ class OrderTable:
 
     @property
     def charge(self) -> Ints:
-        """Without its fee, if it is live."""
+        """What it costs while it is live, without its fee."""
         return self.price - self.no_hit_discount * (self.state == NO_HIT)
 
     def latest(self, shape: tuple[int, ...], among: Flags | bool = True) -> Ints:
-        """[product, record]: the index of the latest order, or NONE."""
-        latest = np.full(shape, NONE, np.int32)
+        """Returns [product, record]: the index of the latest order, or NONE."""
+        latest = np.full(shape[0] * shape[1], NONE, np.int32)
         orders = np.flatnonzero(among & (self.product < shape[0]))
-        latest[self.product[orders], self.record[orders]] = orders
-        return latest
+        latest[(self.product.astype(np.intp) * shape[1] + self.record).take(orders)] = orders
+        return latest.reshape(shape)
+
+    def latest_of_product(self, among: Flags | bool = True) -> Ints:
+        """Returns [order]: the index of its record's latest order of the same product, or NONE."""
+        shape = int(self.product.max(initial=0)) + 1, int(self.record.max(initial=0)) + 1
+        return self.latest(shape, among)[self.product, self.record]

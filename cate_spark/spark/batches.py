@@ -27,20 +27,3 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
             yield from table.to_batches(10_000)
 
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
-
-
-def to_bytes(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> bytes:
-    """Many rows as one value, which costs Spark next to nothing to carry."""
-    stream, options = (
-        pa.BufferOutputStream(),
-        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False),
-    )
-    with pa.ipc.new_stream(stream, rows.schema, options=options) as writer:
-        writer.write(rows)
-    return stream.getvalue().to_pybytes()
-
-
-def from_bytes(batches: Batches, column: str) -> Batches:
-    for batch in batches:
-        for value in batch[column]:
-            yield from pa.ipc.open_stream(value.as_buffer(), options=pa.ipc.IpcReadOptions(use_threads=False))

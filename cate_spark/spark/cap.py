@@ -13,23 +13,17 @@ from pyspark.sql import functions as F
 
 from cate_spark.orders.cap import Cell, Limits
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.tables import Table
 
 QUEUE = "priority int, bill long, tie_break_hash long"
 
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
 
 
-def with_tie_break_hashes(records: Table) -> Table:
-    return records.with_frame(records.frame.withColumn("tie_break_hash", F.xxhash64("key")))
-
-
-def limits_within(money: int, queue: DataFrame, baskets: Mapping[Cell, int] | None = None) -> Limits:
-    """The limits for a frame of the QUEUE's columns. `baskets` spares a pass, if its cells are counted already."""
-    if baskets is None:
-        baskets = {
-            (priority, bill): n for priority, bill, n in queue.groupBy("priority", "bill").count().collect()
-        }
+def limits_within(money: int, queue: DataFrame) -> Limits:
+    """The limits for a frame of the QUEUE's columns."""
+    baskets = {
+        (priority, bill): n for priority, bill, n in queue.groupBy("priority", "bill").count().collect()
+    }
     return Limits.within(money, baskets, partial(_first_hashes_out, queue))
 
 

@@ -14,7 +14,17 @@ from pyspark.sql import functions as F
 from cate_spark.errors import ConfigError
 from cate_spark.spark.shipping import is_connect
 
-_MODULES = ("cate_spark", "numpy", "pandas", "pyarrow", "sklearn", "fsspec", "webencodings", "xxhash")
+_MODULES = (
+    "cate_spark",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "sklearn",
+    "fsspec",
+    "webencodings",
+    "xxhash",
+    "sqlglot",
+)
 _MOST_TASKS, _CONNECT_TASKS = 200, 4
 
 

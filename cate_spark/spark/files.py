@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import types as T
 
+from cate_spark.io.locations import TableFile
+
 _STRICT = {"ignoreCorruptFiles": "false", "ignoreMissingFiles": "false"}
 # For files that Spark did not write, and that so have Arrow's calendar. Spark 3.5 would refuse a date before 1582.
 _CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
@@ -24,6 +26,11 @@ def read_parquet(
 
 def read_whole_files(spark: SparkSession, urls: Iterable[str]) -> DataFrame:
     return _reader(spark).format("binaryFile").load(list(map(_pattern, urls))).select("path", "content")
+
+
+def can_name(file: TableFile) -> bool:
+    """Returns whether Spark can be given the file. Hadoop hides some names, and cannot parse a colon."""
+    return not file.name.rpartition("/")[2].startswith(("_", ".")) and ":" not in file.url.split("/", 3)[-1]
 
 
 def quoted(column: str) -> str:

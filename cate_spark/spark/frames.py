@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
@@ -54,7 +53,9 @@ def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
     example = ruled.plan_columns(_of_nobody(ruled), np.zeros(0, bool))
 
     def decided(arrow: pa.RecordBatch) -> tuple[pa.RecordBatch, Decisions]:
-        decisions = _decide(ruled, named_cells(arrow, names), row_errors := _problems(arrow), strict)
+        decisions = _decide(
+            ruled, named_cells(arrow, names), row_errors := RowErrors.of_problems(arrow["problem"]), strict
+        )
         return arrow.select(["id", "key"]).filter(pa.array(~row_errors.refused)), decisions
 
     def queue(batches: Batches) -> Batches:
@@ -89,7 +90,7 @@ def rejects(model: Model, frame: DataFrame) -> DataFrame:
 
     def refuse(batches: Batches) -> Batches:
         for arrow in batches:
-            ruled.decide(named_cells(arrow, names), row_errors := _problems(arrow))
+            ruled.decide(named_cells(arrow, names), row_errors := RowErrors.of_problems(arrow["problem"]))
             ids = arrow["id"].take(pa.array(row_errors.reasons.keys(), pa.int64()))
             yield pa.RecordBatch.from_pydict({"id": ids, **explain(list(row_errors.reasons.values()))})
 
@@ -118,15 +119,6 @@ def _map(
 ) -> DataFrame:
     schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_schema(example)])
     return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
-
-
-def _problems(arrow: pa.RecordBatch) -> RowErrors:
-    """The rows with an empty or a repeated id."""
-    row_errors = RowErrors(len(arrow))
-    for problem in arrow["problem"].drop_null().unique().to_pylist():
-        affected = pc.equal(arrow["problem"], problem).fill_null(False)
-        row_errors.add(affected.to_numpy(zero_copy_only=False), None, problem)
-    return row_errors
 
 
 def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:

@@ -30,12 +30,3 @@ def id_key(table: Table, name: str) -> Column:
     whole = F.when(text.cast("double") % 1 == 0, text.cast("decimal(38,0)").cast("string")).otherwise(text)
     is_filled = ~F.isnan(column) if isinstance(kind, T.FractionalType) else text != ""
     return F.when(is_fraction, whole).when(is_filled, text)
-
-
-def id_from_key(key: str, kind: T.DataType) -> Column:
-    """For a record that is absent tonight, and known by its key alone."""
-    return (
-        F.unhex(key)
-        if isinstance(kind, T.BinaryType)
-        else F.expr(f"try_cast({key} AS {kind.simpleString()})")
-    )

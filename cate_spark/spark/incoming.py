@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import accumulate, chain
+from itertools import accumulate
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
-from cate_spark.io.readers.parts import text_roles
-from cate_spark.policy.rules import dated_columns, rule_conditions
+from cate_spark.orders.incoming_columns import incoming_request
+from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.ids import id_key
 from cate_spark.spark.tables import Source, Table
 from cate_spark.spec import Spec
-from cate_spark.spec.names import match_names, require_names
+from cate_spark.spec.names import require_names
 from cate_spark.spec.operations import Rule
 
 _BROADCAST_IDS = 1_000_000
@@ -35,39 +35,17 @@ def read_incoming(
     """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
     ids = [spec.id] if spec.id else []
     require_names([*ids, *spec.free_columns], source.columns, source.location)
-    pools = _signs_of_holding(source, spec, unused)
-    names = dict.fromkeys(
-        [*(name for name in inputs_of(spec, rules) if name not in unused), *chain(*pools), *extra]
-    )
-    # The id comes last, so that it can go by its own name without leaving a gap in c0..cN.
-    roles = text_roles([*spec.categories, *categories], spec.exact_text)
-    table = source.read(
-        [*names, *ids],
-        verbatim=ids,
-        conditions=rule_conditions(rules if answer_rules else {}),
-        pools=pools,
-        roles=roles,
-    )
+    request = incoming_request(source.columns, spec, rules, unused, categories, extra)
+    conditions = rule_conditions(rules if answer_rules else {})
+    table = source.read(request.names, conditions=conditions, pools=request.pools, roles=request.roles)
     if not spec.id:
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
+    # The id is the last column, so it can go by its own name without leaving a gap in c0..cN.
     frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(
         f"c{len(table.names) - 1}", "id"
     )
     return _without_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
-
-
-def inputs_of(spec: Spec, rules: dict[int, Rule]) -> list[str]:
-    """The columns that scoring reads, besides the id."""
-    return [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, rules)]
-
-
-def _signs_of_holding(source: Source, spec: Spec, unused: Collection[str]) -> list[list[str]]:
-    """By product, the columns that only show who holds it. A status column makes them needless."""
-    statuses = spec.marker_columns("status")
-    present = match_names(statuses.values(), source.columns)
-    untold = (product for index, product in enumerate(spec.products) if statuses.get(index) not in present)
-    return [[name for name in product.columns if name in unused] for product in untold]
 
 
 def _without_bad_ids(table: Table) -> Table:

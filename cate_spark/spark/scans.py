@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 from urllib.parse import quote
@@ -20,7 +20,7 @@ from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import locate, read_part, refuse_renamed_columns
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.delivery import map_parts
-from cate_spark.spark.files import quoted, read_parquet
+from cate_spark.spark.files import can_name, quoted, read_parquet
 from cate_spark.spark.internals import from_arrow_type, to_arrow_type
 from cate_spark.spark.views import FLOATS, text_sql
 
@@ -78,10 +78,15 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
     return Scan(reduce(lambda above, below: above.union(below), frames), addressed, plain)
 
 
+def spark_can_read(part: Part, names: Sequence[str], roles: Mapping[str, Role]) -> bool:
+    """Returns whether Spark's own reader gives these columns of the part their right values."""
+    return _layout(part, names, roles).fields is not None
+
+
 def _layout(part: Part, names: Sequence[str], roles: Mapping[str, Role]) -> _Layout:
     places = locate(part, names)
     types = tuple(_spark_type(part, place) for place in places)
-    if not isinstance(part, ParquetPart) or not _spark_can_read(part, places):
+    if not isinstance(part, ParquetPart) or not _is_plain_parquet(part, places):
         return _Layout(types)
     texts = (name for name, kind in zip(names, types, strict=True) if kind == T.StringType())
     if part.date_format and any(may_hold_dates(roles.get(name)) for name in texts):
@@ -112,10 +117,10 @@ def _spark_type(part: Part, place: int | str | None) -> T.DataType:
         ) from None
 
 
-def _spark_can_read(part: ParquetPart, places: Sequence[int | str | None]) -> bool:
-    *folders, file_name = part.file.name.split("/")
-    if file_name.startswith(("_", ".")) or ":" in part.file.url.split("/", 3)[-1]:
-        return False  # Hadoop hides the one and cannot parse the other
+def _is_plain_parquet(part: ParquetPart, places: Sequence[int | str | None]) -> bool:
+    if not can_name(part.file):
+        return False
+    folders = part.file.name.split("/")[:-1]
     keys = part.file.partitions
     spellings = Counter(name.lower() for name in [*part.schema.names, *keys, "_metadata"])
     if any(isinstance(place, str) for place in places):
@@ -182,8 +187,9 @@ def _read_in_workers(
     }
     labels, names, roles, most = list(fields), list(names), dict(roles), _BATCH_ROWS
 
-    def read(part: Part) -> Batches:
-        for columns, problems in read_part(part, names, roles):
+    def read(numbered: Iterator[tuple[int, Part]]) -> Batches:
+        blocks = ((part, block) for _, part in numbered for block in read_part(part, names, roles))
+        for part, (columns, problems) in blocks:
             columns = [pa.nulls(len(c), pa.string()) if c.type == pa.null() else c for c in columns]
             source = pa.repeat(part.file.name, len(problems))
             yield from in_slices([pa.RecordBatch.from_arrays([*columns, source, problems], labels)], most)

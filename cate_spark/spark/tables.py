@@ -16,10 +16,11 @@ from pyspark.sql import types as T
 
 from cate_spark.conditions import Condition
 from cate_spark.errors import DataError
-from cate_spark.io.locations import digest, each_file, list_files
+from cate_spark.io.blobs import to_stream
+from cate_spark.io.locations import fingerprint_files
 from cate_spark.io.readers.parts import Part, Role, may_hold_dates
 from cate_spark.io.readers.tables import column_names, open_parts
-from cate_spark.spark.batches import Batches, to_bytes
+from cate_spark.spark.batches import Batches
 from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
 from cate_spark.spark.conditions import answer
@@ -80,7 +81,7 @@ class Table:
 
 def _serialise(batches: Batches) -> Batches:
     for batch in batches:
-        yield pa.RecordBatch.from_pydict({"stream": [to_bytes(batch)]})
+        yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})
 
 
 class Source(ABC):
@@ -151,21 +152,11 @@ def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
     """`location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
     if location.startswith(CATALOG_PREFIX):
         return _catalog_table(spark, location).fingerprint()
-    files = list_files(location)
-    return {
-        "location": location,
-        "files": len(files),
-        "bytes": sum(file.size for file in files),
-        "digest": digest(files),
-    }
+    return fingerprint_files(location)
 
 
-def file_digests(spark: SparkSession, location: str) -> dict[str, str]:
-    """By the `source` of its rows, a digest of each of a table's files."""
-    if location.startswith(CATALOG_PREFIX):
-        return {name_and_snapshot(location)[0]: fingerprint(spark, location)["digest"]}
-    files = list_files(location)
-    return dict(each_file(lambda file: (file.name, digest([file])[:16]), files))
+def from_parts(spark: SparkSession, location: str, parts: Sequence[Part]) -> Source:
+    return _Files(spark, location, parts)
 
 
 def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _Frame:

@@ -27,6 +27,11 @@ def to_money_array(micros: Ints) -> pa.Array:
     return pa.Array.from_buffers(MONEY_TYPE, len(words), [None, pa.py_buffer(words)])
 
 
+def from_money_array(amounts: pa.Array) -> Ints:
+    words = np.frombuffer(amounts.cast(MONEY_TYPE).buffers()[1], np.int64)
+    return words[2 * amounts.offset :: 2][: len(amounts)]
+
+
 def format_money(micros: float) -> str:
     """Exact amounts keep every decimal that they need; estimates (floats) are rounded."""
     if isinstance(micros, float):

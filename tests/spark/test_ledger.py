@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from cate_spark.io.files import Folder
-from cate_spark.nightly.writing import Destination
+from cate_spark.nightly.receipts import StoredBuckets
 from cate_spark.orders.ledger import Ledger
 from tests.spark.nights import Nights, day, save, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
@@ -118,14 +118,14 @@ def test_responses_that_make_no_sense_are_refused_or_counted(nights, order_table
 
 
 def test_of_two_runs_at_once_one_is_refused(nights, order_table, monkeypatch):
-    complete = Destination.complete
+    complete = StoredBuckets.move_to
 
     def let_a_rival_in(*arguments):
-        monkeypatch.setattr(Destination, "complete", complete)
+        monkeypatch.setattr(StoredBuckets, "move_to", complete)
         nights.score(order_table[FREE], run_id="rival")
         return complete(*arguments)
 
-    monkeypatch.setattr(Destination, "complete", let_a_rival_in)
+    monkeypatch.setattr(StoredBuckets, "move_to", let_a_rival_in)
     assert "Another run committed" in nights.score(order_table[FREE], run_id="slow", expect=3).printed
     assert sorted(path.name for path in nights.output.iterdir()) == ["_ledger", "rival"]
 
@@ -144,7 +144,7 @@ def test_after_a_crash_at_any_stage_the_rerun_equals_a_clean_run(
     def crash(*_, **__):
         raise Crash
 
-    for owner, stage in [(Destination, "complete"), (Folder, "create"), (Folder, "move_to")]:
+    for owner, stage in [(StoredBuckets, "move_to"), (Folder, "create"), (Folder, "move_to")]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, stage, crash)
             patch.setattr(Ledger, "abandon", crash)

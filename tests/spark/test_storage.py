@@ -12,7 +12,7 @@ import cate_spark
 from cate_spark.errors import DataError
 from cate_spark.io import consensus
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.nightly.writing import Destination
+from cate_spark.nightly.receipts import StoredBuckets
 from cate_spark.spark import delivery
 from tests.conftest import MOUNTED
 from tests.spark.nights import Nights, save, store
@@ -142,14 +142,14 @@ def test_a_cluster_that_passes_over_damaged_files_does_not_for_us(cate, spark, m
 
 
 def test_a_catalog_table_that_changes_during_the_run_is_refused(cate, spark, model, tmp_path, monkeypatch):
-    records, complete = spark.createDataFrame(planted(5)[FREE]), Destination.complete
+    records, complete = spark.createDataFrame(planted(5)[FREE]), StoredBuckets.move_to
     records.write.saveAsTable("growing")
 
     def append(*arguments):
         records.write.insertInto("growing")
         return complete(*arguments)
 
-    monkeypatch.setattr(Destination, "complete", append)
+    monkeypatch.setattr(StoredBuckets, "move_to", append)
     assert "changed during the run" in Nights(cate, model, tmp_path).score("table:growing", expect=3).printed
 
 

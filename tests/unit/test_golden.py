@@ -14,7 +14,7 @@ from cate_spark.cli import main
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.report import model_page
-from tests.local_night import local_night
+from tests.nights import night_in_process
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 MODELS = sorted(GOLDEN.glob("format-*/models/*"))
@@ -51,5 +51,12 @@ def test_a_stored_ledger_still_knows_its_orders(folder, tmp_path):
         folder / "records.parquet", columns=["id", *model.spec.observed, *model.spec.priced_columns]
     )
     ordered = len(pd.read_parquet(runs / "first/plans"))
-    manifest = local_night(runs, model, "second", date(2025, 3, 2), records)
+    manifest = night_in_process(
+        runs,
+        model,
+        ModelStore(folder / "models/waterfall").open().card(),
+        "second",
+        date(2025, 3, 2),
+        records,
+    )
     assert Counter(manifest["actions"]) == Counter(pending=ordered)

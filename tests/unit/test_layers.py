@@ -69,7 +69,7 @@ def test_no_private_module_of_a_library_is_imported():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("cate_spark.nightly.scoring, cate_spark.local", "pyspark sklearn lightgbm pydantic sqlglot"),
+        ("cate_spark.nightly.bucket_work, cate_spark.local", "pyspark sklearn lightgbm pydantic sqlglot"),
         (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), "cate_spark.training"]), "pyspark"),
     ],
     ids=["scoring", "training"],

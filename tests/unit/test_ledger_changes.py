@@ -11,7 +11,7 @@ from cate_spark.errors import DataError
 from cate_spark.nightly.config_check import require_exact_bills
 from cate_spark.orders.rebuild import rebuild_ledger
 from cate_spark.orders.similar_ids import SimilarIds
-from tests.local_night import Output
+from tests.nights import Output
 from tests.simulation import Offer
 from tests.support import PLANTED, spec_of
 

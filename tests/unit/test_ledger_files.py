@@ -19,7 +19,7 @@ from cate_spark.errors import ConfigError, DataError
 from cate_spark.io.files import Folder
 from cate_spark.orders.ledger import Ledger
 from cate_spark.orders.runs import PublishedRun
-from tests.local_night import Output
+from tests.nights import Output
 from tests.simulation import crashing
 
 BASKET = Decimal("6.70")  # all that one record orders
@@ -77,7 +77,7 @@ def linked_to_nothing(file):
 )
 def test_a_damaged_ledger_is_refused_and_the_rebuild_forgets_nothing(output, rebuild, pattern, harm):
     output.night("a", [1, 2], cap=30)
-    output.night("b", [1, 2, 3, 4], cap=30, tasks=2)
+    output.night("b", [1, 2, 3, 4], cap=30, buckets=2)
     harm(max(output.ledger.glob(pattern)))
     with pytest.raises(DataError, match="cate-spark rebuild --output"):
         output.night("c", range(1, 7), cap=30)

@@ -13,7 +13,7 @@ import pytest
 from cate_spark.errors import DataError
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.orders.rebuild import rebuild_ledger
-from tests.local_night import Output, local_night
+from tests.nights import Output, night_in_process
 from tests.simulation import rows_of
 from tests.support import SIGNALS
 from tests.unit.test_ledger_files import copied, edited, emptied, halved
@@ -35,7 +35,8 @@ def model():
 
 
 def night(output, model, run_id="second", records=RECORDS, responses=()):
-    local_night(output.folder, model, run_id, date(2025, 3, 1), records, responses)
+    card = ModelStore(GOLDEN / "models/waterfall").open().card()
+    night_in_process(output.folder, model, card, run_id, date(2025, 3, 1), records, responses)
     return output.run(run_id)
 
 

@@ -1,15 +1,17 @@
 """One record's orders from night to night, under a policy written by hand."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from cate_spark.model.decide import STATUSES, decide
 from cate_spark.orders.cap import fill
+from cate_spark.orders.lifecycle import Answers, without_retried_attempts
 from cate_spark.orders.processor import Delivery, OrderProcessor
-from cate_spark.orders.table import EVENTS, NONE, OrderTable
+from cate_spark.orders.table import EVENTS, OrderTable
 from cate_spark.policy import Branch, Choice, Node, Plan, Policy
 from cate_spark.policy.record_state import ACTIONS, UNAVAILABLE
 from cate_spark.spec.money import UNIT
@@ -44,7 +46,7 @@ def anyone(*choices):
 
 class Record:
     def __init__(self, base, *nodes, max_age=np.inf, **config):
-        self.order_table = OrderTable(*(np.zeros(0, np.int64) for _ in fields(OrderTable)))
+        self.order_table = OrderTable.empty()
         self.base, self.config, self.max_age, self.booked = base, config, max_age, 0
         self.adopt(*nodes)
 
@@ -59,23 +61,20 @@ class Record:
         processor = OrderProcessor(
             today, Orders(30, 7, 1), model.prices, model.spec.rounds, np.full(3, self.max_age)
         )
-        heard = np.array(
-            [
-                EVENTS.index((responses or {}).get(NAMES[p], "issued")) or NONE
-                for p in self.order_table.product
-            ]
-        )
+        self.order_table = without_retried_attempts(self.order_table)
+        statuses = [(responses or {}).get(NAMES[product], "issued") for product in self.order_table.product]
+        heard = Answers.undated(np.arange(len(statuses)), np.array(list(map(EVENTS.index, statuses)), int))
         dates = {NAMES.index(name): np.array([float(day)]) for name, day in (as_of or {}).items()}
-        settled = processor.settle(
-            self.order_table, heard.astype(int), Delivery(batch.held, batch.no_hit, dates)
-        )
+        settled = processor.settle(self.order_table, heard, Delivery(batch.held, batch.no_hit, dates))
         state = processor.record_state(settled.order_table, settled.held)
         for name in out:
             state.forbid(NAMES.index(name), True, UNAVAILABLE)
         state.required[[NAMES.index(name) for name in required]] = True
         decisions = decide(model, batch, state)
         lines, exploration = decisions.lines, processor.exploration(settled.order_table, np.ones(1), 0)
-        orders = processor.orders_for(settled.order_table, lines, state, exploration)
+        orders = processor.orders_for(
+            settled.order_table, lines, state, exploration, pa.array(["key"]), pa.array(NAMES)
+        )
         self.order_table, self.status = (
             settled.order_table + orders.take(lines.is_order),
             STATUSES[decisions.status[0]],

@@ -15,12 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cate_spark.arrays import Floats
 from cate_spark.errors import CateError, DataError
 from cate_spark.features.cells import duration_in_days, has_value
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers import dates
 from cate_spark.io.readers.headers import MAX_COLUMNS
 from cate_spark.io.readers.parts import Block, Role, may_hold_dates
+from cate_spark.spec.names import name_key
 
 _SPARK_SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_DURATIONS = ("interval day", "interval hour", "interval minute", "interval second")
@@ -30,7 +32,7 @@ _TRAILER_BYTES = 8  # after the footer
 _PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ParquetPart:
     file: TableFile
     names: tuple[str, ...]
@@ -38,6 +40,7 @@ class ParquetPart:
     row_groups: range
     first_rows: tuple[int, ...]  # of each row group in the file, and then the number of rows
     footer: str  # a digest, by which later readers know that it is still the same file
+    column_shares: Floats  # of its bytes, going by its first row group
     date_format: str | None = None  # of dates that are stored as text
 
     @property
@@ -45,6 +48,11 @@ class ParquetPart:
         """About what a reader holds of it: a buffer, a page and a dictionary."""
         rows = max((end - start for start, end in pairwise(self.first_rows)), default=0)
         return _BUFFER_BYTES + 2 * min(8 * rows, _PAGE_BYTES)
+
+    def share_of_bytes(self, names: Sequence[str]) -> float:
+        """Returns about how much of the file these columns take."""
+        wanted = set(map(name_key, names))
+        return float(self.column_shares[[name_key(name) in wanted for name in self.names]].sum())
 
     def type_of(self, position: int) -> pa.DataType:
         """The nearest type that Spark has too."""
@@ -105,8 +113,8 @@ class ParquetPart:
             for start in range(0, len(fields), step):
                 some = fields[start : start + step]
                 table = parquet.read_row_group(group, some, use_threads=False)
-                for field in some:
-                    filled |= has_value(_converted(table[field], *types[field]))
+                for name in some:
+                    filled |= has_value(_converted(table[name], *types[name]))
             return pa.array(filled, mask=~filled)
 
         with _parquet(self.file, self.footer) as (parquet, _):
@@ -127,11 +135,12 @@ def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetP
         first_rows = accumulate(
             (parquet.metadata.row_group(group).num_rows for group in row_groups), initial=0
         )
+        shares = _column_shares(parquet, schema)
     if len(schema) > MAX_COLUMNS:
         raise DataError(
             f"{file.name} has {len(schema):,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer."
         )
-    return ParquetPart(file, names, schema, row_groups, tuple(first_rows), footer)
+    return ParquetPart(file, names, schema, row_groups, tuple(first_rows), footer, shares)
 
 
 def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -141,6 +150,13 @@ def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def _converted(column: pa.Array, stored: pa.DataType, kind: pa.DataType) -> pa.Array:
     return duration_in_days(column.cast(stored)) if pa.types.is_duration(stored) else as_type(column, kind)
+
+
+def _column_shares(parquet: pq.ParquetFile, schema: pa.Schema) -> Floats:
+    sizes = np.ones(len(schema), np.float32)
+    if parquet.num_row_groups and (group := parquet.metadata.row_group(0)).num_columns == len(schema):
+        sizes += [group.column(position).total_compressed_size for position in range(len(schema))]
+    return sizes / max(sizes.sum(), 1)
 
 
 def _spark_intervals(parquet: pq.ParquetFile) -> frozenset[str]:

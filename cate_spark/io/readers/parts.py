@@ -14,8 +14,12 @@ from cate_spark.io.locations import TableFile
 Role = Literal["id", "exact", "category"]
 
 
-def text_roles(categories: Iterable[str], exact: Iterable[str]) -> dict[str, Role]:
-    return {**dict.fromkeys(categories, "category"), **dict.fromkeys(exact, "exact")}
+def text_roles(categories: Iterable[str], exact: Iterable[str], ids: Iterable[str] = ()) -> dict[str, Role]:
+    return {
+        **dict.fromkeys(categories, "category"),
+        **dict.fromkeys(exact, "exact"),
+        **dict.fromkeys(ids, "id"),
+    }
 
 
 def may_hold_dates(role: Role | None) -> bool:

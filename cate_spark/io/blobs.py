@@ -1,0 +1,111 @@
+"""Blobs: many rows as one value, which is how a night's rows travel between workers.
+
+Spark pays for every field of every row that it handles, and that costs more than scoring them. A blob is one row
+to Spark, however many it holds.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Ints
+
+_CHUNK_BYTES = (
+    64 << 20
+)  # a worker holds so much before it cuts it into blobs, so that they do not get too small
+_NARROWER = {pa.int64(): pa.int32(), pa.float64(): pa.float32()}
+_TRIED_CELLS = 256
+
+
+class Blob(NamedTuple):
+    bucket: int
+    label: str  # says which table the rows are of
+    data: bytes | pa.Buffer
+    schema: bytes = b""  # of the Arrow batch in `data`. It is empty if `data` is a whole file
+
+
+Blobs = Iterator[Blob]
+
+
+def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]], narrow: bool = False) -> Blobs:
+    """Yields the rows as blobs. Each table comes with the bucket of each of its rows, whose order is kept.
+
+    With `narrow`, a column of 64-bit numbers travels in 32 bits where that is exact, and the reader must cast it back.
+    """
+    waiting: list[pa.Table] = []
+    buckets: list[Ints] = []
+    size = 0
+    for table, bucket in tables:
+        if waiting and (size > _CHUNK_BYTES or table.schema != waiting[0].schema):
+            yield from _cut(label, waiting, np.concatenate(buckets), narrow)
+            buckets, size = [], 0
+        waiting.append(table)
+        buckets.append(bucket)
+        size += table.get_total_buffer_size()
+    if waiting:
+        del table
+        yield from _cut(label, waiting, np.concatenate(buckets), narrow)
+
+
+def to_blob(bucket: int, label: str, table: pa.Table) -> Blobs:
+    """Yields the table as one blob, unless it has no rows."""
+    return scatter(label, [(table, np.full(len(table), bucket))])
+
+
+def unpack(blobs: Iterable[Blob]) -> list[pa.Table]:
+    """Returns the blobs' rows, as one table for each schema among them."""
+    by_schema = defaultdict(list)
+    for blob in blobs:
+        by_schema[blob.schema].append(blob.data)
+    tables = []
+    for serialised, contents in by_schema.items():
+        schema = pa.ipc.read_schema(pa.py_buffer(serialised))
+        tables.append(pa.Table.from_batches([pa.ipc.read_record_batch(data, schema) for data in contents]))
+    return tables
+
+
+def to_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
+    """Returns the rows as an Arrow stream, which has their schema in it."""
+    sink, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False),
+    )
+    with pa.ipc.new_stream(sink, rows.schema, options=options) as writer:
+        writer.write(rows)
+    return sink.getvalue()
+
+
+def from_stream(data: bytes | pa.Buffer) -> pa.Table:
+    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+def _cut(label: str, tables: list[pa.Table], buckets: Ints, narrow: bool) -> Blobs:
+    """Empties `tables` column by column, so that their rows are never held twice."""
+    fields, columns = list(tables[0].schema), pa.concat_tables(tables).columns
+    tables.clear()
+    sizes = np.bincount(buckets)
+    order = pa.array(np.argsort(buckets.astype(np.min_scalar_type(len(sizes))), kind="stable"))
+    for index, field in enumerate(fields):
+        column = columns[index].combine_chunks()
+        columns[index] = (_narrowed(column) if narrow else column).take(order)
+        fields[index] = field.with_type(columns[index].type)
+    batch = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
+    schema, ends = batch.schema.serialize().to_pybytes(), np.cumsum(sizes)
+    for bucket in np.flatnonzero(sizes).tolist():
+        yield Blob(
+            bucket, label, batch.slice(ends[bucket] - sizes[bucket], sizes[bucket]).serialize(), schema
+        )
+
+
+def _narrowed(column: pa.Array) -> pa.Array:
+    if kind := _NARROWER.get(column.type):
+        for cells in (column[:_TRIED_CELLS], column):
+            if not (narrowed := cells.cast(kind, safe=False)).cast(column.type).equals(cells):
+                return column
+        return narrowed
+    return column

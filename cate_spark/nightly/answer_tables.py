@@ -1,0 +1,167 @@
+"""A night's responses and vendor files: which there are, what is read of them, and when each was first seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from glob import has_magic
+
+import numpy as np
+
+from cate_spark.arrays import Ints
+from cate_spark.errors import ConfigError, DataError, NoFilesError, did_you_mean, listing
+from cate_spark.features.encoder import Encoder
+from cate_spark.io.locations import list_files
+from cate_spark.io.readers.file_table import InputTable
+from cate_spark.io.readers.parts import text_roles
+from cate_spark.io.readers.selection import ColumnRequest, Selection
+from cate_spark.nightly.platform import Platform
+from cate_spark.orders.answer_rows import AS_OF, ATTEMPT, ORDER_ID, STATUS, TONIGHT, AnswerReader
+from cate_spark.orders.commits import FilesRead
+from cate_spark.orders.table import NONE
+from cate_spark.spark.catalog import CATALOG_PREFIX
+from cate_spark.spec import Spec
+from cate_spark.spec.names import match_names, name_key, require_names
+from cate_spark.spec.operations import TextFormat
+
+_REMEMBERED_DAYS = 365  # of a file that is no longer read
+_RESPONSES = "/responses/"  # begins these files' names in the ledger, where a vendor's begin with its product
+
+VendorLocations = Sequence[tuple[str, str]]  # a product's name, and a table of its vendor's
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerTable:
+    table: InputTable
+    selection: Selection
+    reader: AnswerReader
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerTables:
+    tables: Sequence[AnswerTable]
+    _vendor_files_read: FilesRead  # tonight's and earlier ones
+    _response_files: dict[
+        int, tuple[str, int]
+    ]  # by `file`: its name in the ledger, and when it was first read
+
+    @classmethod
+    def open(
+        cls,
+        platform: Platform,
+        responses: Sequence[str],
+        vendor_files: VendorLocations,
+        encoder: Encoder,
+        text: TextFormat,
+        earlier: FilesRead,
+        today: int,
+    ) -> AnswerTables:
+        spec, numbers = encoder.spec, product_numbers(vendor_files, encoder.spec)
+        sources = [(NONE, location) for location in responses]
+        sources += [(numbers[product], location) for product, location in vendor_files]
+        opened = [
+            platform.open_table(location, (ORDER_ID, STATUS, *_data_columns(spec, product)), text)
+            for product, location in sources
+        ]
+        names = sorted((name, number) for number, table in enumerate(opened) for name in table.file_names)
+        rank = {file: place for place, file in enumerate(names)}
+
+        files_read = {name: known for name, known in earlier.items() if today - known[2] <= _REMEMBERED_DAYS}
+        tables, response_files = [], {}
+        for number, ((product, _), table) in enumerate(zip(sources, opened, strict=True)):
+            files = []
+            digests = [""] * len(table.file_names) if product == NONE else table.file_digests()
+            for file, digest in zip(table.file_names, digests, strict=True):
+                name = (
+                    f"{_RESPONSES}{_shown(table)}/{file}"
+                    if product == NONE
+                    else f"{spec.orderable[product].name}/{file}"
+                )
+                known_digest, name_read, content_read = earlier.get(name, (None, TONIGHT, TONIGHT))
+                days = name_read, content_read if digest and digest == known_digest else TONIGHT
+                files.append((*days, rank[file, number]))
+                if product == NONE:
+                    response_files[rank[file, number]] = name, min(name_read, today)
+                else:
+                    files_read[name] = [digest, *(min(day, today) for day in days)]
+            tables.append(_answer_table(table, encoder, product, np.array(files, np.int32).T))
+        return cls(tables, files_read, response_files)
+
+    @property
+    def have_order_ids(self) -> bool:
+        return any(ORDER_ID in each.selection.types for each in self.tables)
+
+    def files_read(self, files_with_errors: Sequence[int], today: int) -> FilesRead:
+        """Returns the files that the ledger is to remember. Of responses, it needs only those that report errors."""
+        responses = (self._response_files[file] for file in files_with_errors)
+        return self._vendor_files_read | {name: ["", first_read, today] for name, first_read in responses}
+
+
+def with_files(locations: VendorLocations) -> list[tuple[str, str]]:
+    """Returns those that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
+
+    def has_files(location: str) -> bool:
+        try:
+            return (
+                location.startswith(CATALOG_PREFIX) or not has_magic(location) or bool(list_files(location))
+            )
+        except NoFilesError:
+            return False
+
+    return [(product, location) for product, location in locations if has_files(location)]
+
+
+def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
+    """Returns the number of each product that is named, and refuses a name that the model does not know."""
+    numbers = {name_key(product.name): number for number, product in enumerate(spec.orderable)}
+    for name, location in locations:
+        if name_key(name) not in numbers:
+            hint = did_you_mean(name, (product.name for product in spec.orderable))
+            raise ConfigError(
+                f"The vendor file {location} is for {name!r}, and the model has no such product.{hint}"
+            )
+    return {name: numbers[name_key(name)] for name, _ in locations}
+
+
+def _shown(table: InputTable) -> str:
+    """Returns the table's location without its snapshot, which changes from night to night."""
+    return (
+        CATALOG_PREFIX + table.file_names[0] if table.location.startswith(CATALOG_PREFIX) else table.location
+    )
+
+
+def _data_columns(spec: Spec, product: int) -> tuple[str, ...]:
+    """Returns the id and the product's columns, or nothing for responses."""
+    return () if product == NONE else (spec.id_column, *spec.products[spec.primary_of[product]].columns)
+
+
+def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints) -> AnswerTable:
+    spec = encoder.spec
+    if product == NONE:
+        require_names([ORDER_ID, STATUS], table.columns, table.location)
+        ids, columns, markers = (
+            [ORDER_ID],
+            [],
+            {name: name for name in match_names([STATUS, ATTEMPT], table.columns)},
+        )
+    else:
+        _, *columns = _data_columns(spec, product)
+        require_names(columns, table.columns, table.location)
+        if not (ids := list(match_names([ORDER_ID, spec.id_column], table.columns))):
+            raise DataError(
+                f"{table.location} needs a column {ORDER_ID!r} or {spec.id_column!r}, to say whom each row is for. "
+                f"Its columns are {listing(table.columns, 20)}."
+            )
+        markers = dict(_markers(table, spec.orderable[product].name, columns))
+    roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text, ids)
+    selection = table.select(ColumnRequest([*ids, *columns, *markers.values()], roles))
+    return AnswerTable(table, selection, AnswerReader(encoder, product, markers, files))
+
+
+def _markers(table: InputTable, product: str, columns: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """`bureau_status` serves too, and has to where `status` is one of the product's columns."""
+    data = set(map(name_key, columns))
+    for marker in (STATUS, AS_OF, ATTEMPT):
+        names = (name for name in (f"{product}_{marker}", marker) if name_key(name) not in data)
+        if found := match_names(names, table.columns):
+            yield marker, next(iter(found))

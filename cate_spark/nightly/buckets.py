@@ -1,0 +1,232 @@
+"""Buckets of ids: how many a night has, and the join that turns one bucket's blobs into facts about its records."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import ceil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.features.cell_tables import cells_of, flat, stack
+from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells
+from cate_spark.features.ids import ids_from_keys, key_hashes
+from cate_spark.io.blobs import Blob, unpack
+from cate_spark.io.runner import CONDITIONS
+from cate_spark.nightly.answer_routing import ANSWERS
+from cate_spark.nightly.incoming import INCOMING, IncomingRows
+from cate_spark.orders.answer_rows import ANSWER_SCHEMA, ORDER_ID
+from cate_spark.orders.lifecycle import of_latest, without_retried_attempts
+from cate_spark.orders.open_records import OPEN, OPEN_SCHEMA
+from cate_spark.orders.order_ids import find_ids, ids_to_arrow
+from cate_spark.orders.products import ProductChanges
+from cate_spark.orders.state import (
+    NAME_COLUMNS,
+    STATE,
+    STATE_SCHEMA,
+    OrderNames,
+    in_order_of_issue,
+    read_orders,
+    record_runs,
+)
+from cate_spark.orders.table import NONE, OrderTable
+
+BUCKET_BYTES = 128 << 20  # of a worker's memory, for one bucket's rows and its finished files
+_MOST_SPLITS = 4  # into which a full bucket is cut to keep idle cores busy
+
+
+def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
+    """Returns the number of buckets for a night whose rows need `load` bytes, where the ledger has `current`.
+
+    The ledger keeps its number while that is near enough, since a change means decoding all of it.
+    """
+    needed = max(ceil(load / BUCKET_BYTES), least)
+    if needed == 1:
+        return 1
+    wanted = max(needed, min(cores, ceil(_MOST_SPLITS * load / BUCKET_BYTES)))
+    return current if max(0.8 * wanted, least) <= current <= 2 * wanted else wanted
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """All that is known tonight of a batch of records. A record may be incoming, carried, or only have orders."""
+
+    ids: pa.Array
+    keys: pa.Array  # null if the id is empty or repeated
+    hashes: Ints  # of the keys, for the records that are incoming or carried
+    incoming: Cells  # null for the others
+    source_files: pa.Array  # the file of each incoming record, and null for the others
+    problems: pa.Array  # why an incoming row is no record, or null
+    carried: Cells  # without the columns that none of them has
+    arrived: pa.Array  # the day on which each carried record first came, and null for the others
+    orders: OrderTable
+    order_names: OrderNames
+    answers: pa.Table  # of ANSWER_SCHEMA, by record and then in the order of their files
+    answer_records: Ints  # [answer]: whom it is for, or NONE
+    answer_orders: Ints  # [answer]: the order whose id it gives, or NONE
+    spark_conditions: dict[str, Flags]  # the answers to the conditions that only Spark can evaluate
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+
+class Bucket:
+    """One bucket's tables, joined by key. The incoming rows are its first records, and the ledger's others follow."""
+
+    def __init__(
+        self, blobs: list[Blob], layout: IncomingRows, names: OrderNames, changes: ProductChanges
+    ) -> None:
+        tables = _tables(blobs)
+        self._layout, self._schema = layout, layout.schema
+        self._incoming = pa.concat_tables(
+            tables.pop(INCOMING, [self._schema.empty_table()]), promote_options="permissive"
+        )
+        self._carried = stack(tables.pop(OPEN, [OPEN_SCHEMA.empty_table()]))
+        self._conditions = stack(tables.pop(CONDITIONS, [pa.table({"key": pa.nulls(0, pa.string())})]))
+        state = stack(tables.pop(STATE, [STATE_SCHEMA.empty_table()]))
+        answers = stack(tables.pop(ANSWERS, [ANSWER_SCHEMA.empty_table()]))
+
+        self._ids = flat(self._incoming["id"]).cast(self._schema.field("id").type)
+        state_keys, run_lengths = record_runs(state)
+        index = _KeyIndex(layout.keys(self._ids), [flat(self._carried["key"]), state_keys])
+        self._keys, self._id_problems = index.keys, index.problems
+        carried_records, state_records = index.known_records
+        self._carried_row = _rows_by_record(carried_records, len(self._keys))
+        self._condition_row = _rows_by_record(index.find(flat(self._conditions["key"])), len(self._keys))
+
+        record = np.repeat(state_records, run_lengths)
+        self._orders, self._names = read_orders(state, record, names, changes.renamed, changes.renamed_fees)
+        self._order_rows = in_order_of_issue(self._orders)
+        self._order_records = record.take(self._order_rows)
+
+        named_orders = find_ids(flat(answers[ORDER_ID]), state["order_id"])
+        record = np.where(
+            named_orders == NONE, index.find(flat(answers["key"])), of_latest(record, named_orders)
+        )
+        self._answer_rows = np.lexsort((answers["position"].to_numpy(), answers["file"].to_numpy(), record))
+        self._answers, self._answer_records = answers.combine_chunks(), record.take(self._answer_rows)
+
+    def batches(self, most_records: int) -> Iterator[Facts]:
+        """Yields all of its records, and at least one batch. No batch mixes incoming records with others."""
+        incoming, everyone = len(self._incoming), len(self._keys)
+        cuts = [*_cuts(0, incoming, most_records), *_cuts(incoming, everyone, most_records)] or [0]
+        return (self._facts(start, stop) for start, stop in pairwise([*cuts, everyone]))
+
+    def _facts(self, start: int, stop: int) -> Facts:
+        keys, size = self._keys[start:stop], stop - start
+        carried = _taken(self._carried, self._carried_row[start:stop], OPEN_SCHEMA.names)
+        if start < len(self._incoming):
+            rows = self._incoming.slice(start, size).cast(self._schema)
+            ids, hashes = self._ids[start:stop], rows["hash"].to_numpy()
+            problems = pc.coalesce(flat(rows["problem"]), self._id_problems[start:stop])
+        else:
+            rows = pa.Table.from_arrays(
+                [pa.nulls(size, kind) for kind in self._schema.types], schema=self._schema
+            )
+            ids, hashes, problems = (
+                ids_from_keys(keys, self._ids.type),
+                np.zeros(size, np.int64),
+                flat(rows["problem"]),
+            )
+            ids = pc.coalesce(flat(carried["id"]), ids) if ids.type == pa.string() else ids
+            was_carried = np.flatnonzero(self._carried_row[start:stop] != NONE)
+            hashes[was_carried] = key_hashes(keys.take(was_carried))
+
+        orders = self._orders.take(
+            self._order_rows[slice(*np.searchsorted(self._order_records, [start, stop]))]
+        )
+        orders = without_retried_attempts(replace(orders, record=orders.record - start))
+        # The answers that match no record go with the first batch, to be counted.
+        span = slice(*np.searchsorted(self._answer_records, [start or NONE, stop]))
+        answers = self._answers.take(self._answer_rows[span])
+        conditions = _taken(self._conditions, self._condition_row[start:stop], self._conditions.column_names)
+        return Facts(
+            ids=ids,
+            keys=keys,
+            hashes=hashes,
+            incoming=cells_of(rows),
+            source_files=pa.DictionaryArray.from_arrays(
+                flat(rows["file"]), self._layout.file_names, safe=False
+            ),
+            problems=problems,
+            carried={name: cells for name, cells in cells_of(carried).items() if cells.null_count < size},
+            arrived=flat(carried["arrived"]),
+            orders=orders,
+            order_names=self._names,
+            answers=answers,
+            answer_records=self._answer_records[span] - start,
+            answer_orders=find_ids(flat(answers[ORDER_ID]), ids_to_arrow(orders.order_id)),
+            spark_conditions={
+                name: conditions[name].fill_null(False).to_numpy() for name in conditions.column_names[1:]
+            },
+        )
+
+
+class _KeyIndex:
+    """Numbers a bucket's records: each incoming row, and then each of the `known` keys that no sound row has."""
+
+    def __init__(self, incoming: pa.Array, known: list[pa.Array]) -> None:
+        found = pa.concat_arrays([incoming, *known]).dictionary_encode()
+        self._distinct = found.dictionary
+        codes, *known_codes = np.split(
+            found.indices.fill_null(NONE).to_numpy(), np.cumsum([len(incoming), *map(len, known[:-1])])
+        )
+        is_empty, is_repeated = codes == NONE, np.bincount(codes + 1)[codes + 1] > 1
+        is_sound = ~is_empty & ~is_repeated
+        self.problems = pa.array([REPEATED_ID, EMPTY_ID]).take(
+            pa.array(is_empty.view(np.int8), mask=is_sound)
+        )
+
+        self._record = np.full(len(self._distinct) + 1, NONE)  # by code, and last for a null
+        self._record[codes[is_sound]] = np.flatnonzero(is_sound)
+        is_known = np.zeros(len(self._record), bool)
+        is_known[np.concatenate(known_codes)] = True
+        others = np.flatnonzero(is_known & (self._record == NONE))
+        self._record[others] = len(incoming) + np.arange(len(others))
+        sound_keys = incoming if is_sound.all() else pc.if_else(is_sound, incoming, None)
+        self.keys = pa.concat_arrays([sound_keys, self._distinct.take(others)])
+        self.known_records = [self._record.take(own) for own in known_codes]
+
+    def find(self, keys: pa.Array) -> Ints:
+        """Returns the record of each key, or NONE."""
+        if keys.null_count == len(keys):
+            return np.full(len(keys), NONE)
+        return self._record.take(pc.index_in(keys, self._distinct).fill_null(NONE).to_numpy())
+
+
+def _tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:
+    """Returns the blobs' rows by label, and empties the list, so that a file's bytes go once it is decoded."""
+    tables, by_label = defaultdict(list), defaultdict(list)
+    for blob in blobs:
+        if blob.schema:
+            by_label[blob.label].append(blob)
+        elif len(blob.data):
+            names = NAME_COLUMNS if blob.label == STATE else None
+            file = pq.ParquetFile(pa.BufferReader(blob.data), read_dictionary=names)
+            tables[blob.label].append(file.read(use_threads=False))
+    blobs.clear()
+    return dict(tables) | {label: unpack(own) for label, own in by_label.items()}
+
+
+def _rows_by_record(records: Ints, size: int) -> Ints:
+    rows = np.full(size + 1, NONE)  # the last takes the rows that are for no record
+    rows[records] = np.arange(len(records))
+    return rows[:-1]
+
+
+def _taken(table: pa.Table, rows: Ints, at_least: list[str]) -> pa.Table:
+    """Returns these rows, with nulls for NONE. If all are NONE, it has only the columns `at_least`."""
+    if (rows == NONE).all():
+        return pa.table({name: pa.nulls(len(rows), table[name].type) for name in at_least})
+    return table.take(pa.array(rows, mask=rows == NONE))
+
+
+def _cuts(start: int, stop: int, most: int) -> range:
+    """Returns the starts of about equal batches."""
+    return range(start, stop, ceil((stop - start) / ceil((stop - start) / most)) if stop > start else 1)

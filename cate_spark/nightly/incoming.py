@@ -1,0 +1,84 @@
+"""Tonight's incoming rows: which columns a night reads of them, and how they are sent to their buckets."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Ints, scramble
+from cate_spark.features.cell_tables import with_cells
+from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
+from cate_spark.io.blobs import Blob, Blobs, scatter
+from cate_spark.io.readers.file_table import InputTable
+from cate_spark.io.readers.selection import POSITION_BITS, Rows, Selection
+from cate_spark.io.runner import Runner
+
+INCOMING = "incoming"  # the label of their blobs
+
+
+@dataclass(frozen=True, eq=False)
+class IncomingRows:
+    """The layout of the incoming table, as the workers need it."""
+
+    selection: Selection
+    file_names: Sequence[str]
+    id_column: str | None  # without one, a record's id is its row's number
+    run_id: str
+    first_numbers: Mapping[int, int] | None = None  # of each stretch of the table, if rows are numbered
+
+    @property
+    def schema(self) -> pa.Schema:
+        """That of the rows in a bucket. `hash` is of the key, and `file` is a place in `file_names`."""
+        types = dict(self.selection.types)
+        own = {"id": types.pop(self.id_column or "", pa.int64()), "hash": pa.int64(), "file": pa.int32()}
+        table = pa.schema(own | {"problem": pa.string()}).empty_table()
+        return with_cells(table, {name: pa.nulls(0, kind) for name, kind in types.items()}).schema
+
+    def keys(self, ids: pa.Array) -> pa.Array:
+        """Returns the keys of these ids. A row's number is a record only within its run."""
+        keys = id_keys(ids)
+        return keys if self.id_column else pc.binary_join_element_wise(self.run_id, keys, "\x1f")
+
+    def with_row_numbers(self, runner: Runner, table: InputTable) -> IncomingRows:
+        """Counts the rows of each stretch, so that they can be numbered from zero in the order of reading."""
+        counted = runner.collect(runner.scan(table, self.selection, _count_rows))
+        sizes = dict(sorted((blob.bucket, int(blob.label)) for blob in counted))
+        return replace(
+            self, first_numbers=dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        )
+
+    def to_buckets(self, blocks: Iterator[Rows], buckets: int) -> Blobs:
+        tables = map(self._table, blocks)
+        return scatter(
+            INCOMING, ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in tables), True
+        )
+
+    def _table(self, rows: Rows) -> pa.Table:
+        cells = dict(rows.cells)
+        ids = cells.pop(self.id_column) if self.id_column else pa.array(self._numbers(rows))
+        keys = self.keys(ids)
+        hashes = key_hashes(keys.fill_null(""))
+        if keys.null_count:  # rows with no id go anywhere, or a table of them would fill one bucket
+            empty = np.flatnonzero(keys.is_null().to_numpy(zero_copy_only=False))
+            hashes[empty] = (scramble(rows.position + empty, 0) - 0.5) * 2.0**63 * 2
+        return with_cells(
+            pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": rows.problems}), cells
+        )
+
+    def _numbers(self, rows: Rows) -> Ints:
+        assert self.first_numbers is not None
+        stretch, offset = divmod(rows.position, 1 << POSITION_BITS)
+        return self.first_numbers[stretch] + offset + np.arange(len(rows))
+
+
+def _count_rows(blocks: Iterator[Rows]) -> Blobs:
+    sizes: Counter[int] = Counter()
+    for rows in blocks:
+        sizes[rows.position >> POSITION_BITS] += len(rows)
+    return (Blob(stretch, str(size), b"") for stretch, size in sizes.items())

@@ -1,0 +1,65 @@
+"""What a night needs of its surroundings: its tables, and something to run its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+
+from cate_spark.errors import ConfigError
+from cate_spark.io.files import Folder
+from cate_spark.io.locations import fingerprint_files
+from cate_spark.io.readers.file_table import FileTable, InputTable
+from cate_spark.io.runner import LocalRunner, Runner
+from cate_spark.spark.catalog import CATALOG_PREFIX, pinned
+from cate_spark.spark.row_reader import CatalogTable
+from cate_spark.spark.runner import SparkRunner
+from cate_spark.spark.shipping import is_connect
+from cate_spark.spark.tables import fingerprint
+from cate_spark.spec.operations import TextFormat
+
+MIN_BUCKETS_KEY = "spark.cate_spark.minBuckets"
+
+
+@dataclass(frozen=True)
+class Platform:
+    """With no Spark, every table must be files, and all buckets are worked on in this process."""
+
+    spark: SparkSession | None = None
+    min_buckets: int = 1
+    cores: int = 1
+
+    @classmethod
+    def of(cls, spark: SparkSession) -> Platform:
+        setting = "1"
+        with suppress(PySparkException):  # serverless Spark refuses even to look up an unknown key
+            setting = spark.conf.get(MIN_BUCKETS_KEY, None) or setting
+        if not (setting.isdecimal() and int(setting)):
+            raise ConfigError(f"{MIN_BUCKETS_KEY} is {setting!r}. Set it to a whole number from 1.")
+        return cls(spark, int(setting), 1 if is_connect(spark) else spark.sparkContext.defaultParallelism)
+
+    def pinned(self, location: str) -> str:
+        """Returns the location, at its current snapshot if it is a catalog table that has snapshots."""
+        return pinned(self.spark, location) if self.spark else location
+
+    def fingerprint(self, location: str) -> dict[str, Any]:
+        return fingerprint(self.spark, location) if self.spark else fingerprint_files(location)
+
+    def open_table(self, location: str, expected: Sequence[str], text: TextFormat) -> InputTable:
+        if self.spark and location.startswith(CATALOG_PREFIX):
+            return CatalogTable(self.spark, location, text)
+        return FileTable(location, expected, text)
+
+    def runner(self, output: Folder, needs_spark: bool) -> Runner:
+        if not (self.spark and needs_spark):
+            return LocalRunner()
+        if not (output.is_local or output.through_spark or is_connect(self.spark)):
+            raise ConfigError(
+                f"Spark writes a night's tables, and has no connector for {output}. Add the store's connector to "
+                "Spark: see docs/platforms.md."
+            )
+        return SparkRunner(self.spark)

@@ -1,0 +1,114 @@
+"""Receipts: how a worker tells the driver which files it made of a bucket, and what it counted there.
+
+A receipt is stored beside the files, and names each by its digest. So the driver takes only files that were stored
+exactly, and passes over whatever a failed or repeated task left behind.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from cate_spark.errors import CateError
+from cate_spark.io.blobs import Blob, Blobs
+from cate_spark.io.files import Folder
+from cate_spark.io.locations import PARQUET_MAGIC, TableFile
+from cate_spark.io.runner import RECEIPT_MARK, Dataset, Runner
+from cate_spark.nightly.stats import RunStats
+from cate_spark.orders.cap import Cell
+from cate_spark.orders.commits import Digests
+from cate_spark.orders.open_records import OPEN
+from cate_spark.orders.state import STATE
+from cate_spark.orders.stored_state import bucket_file_name
+
+
+def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
+    """Yields a bucket's files, which go by the name of their table, and then their receipt."""
+    yield from (Blob(bucket, table, content) for table, content in files.items())
+    digests = {table: hashlib.sha256(content).hexdigest() for table, content in files.items()}
+    receipt = json.dumps({"bucket": bucket, "files": digests, "stats": stats.to_lists()})
+    yield Blob(bucket, "receipt", RECEIPT_MARK + zlib.compress(receipt.encode(), 1) + PARQUET_MAGIC)
+
+
+class BucketFile(NamedTuple):
+    table: str
+    bucket: int
+    name: str  # under which it was stored
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBuckets:
+    """The files of every bucket in a scratch folder, with the sum of their statistics."""
+
+    folder: Folder
+    files: list[BucketFile]
+    stats: RunStats
+    baskets: list[Counter[Cell]]  # of each bucket, for the cap
+
+    @classmethod
+    def store(cls, runner: Runner, blobs: Dataset, buckets: int, folder: Folder) -> StoredBuckets:
+        stored, names = runner.store(blobs, folder), dict[str, list[str]]()
+        for file in stored:
+            names.setdefault(file.digest, []).append(file.name)
+        files, total, baskets = [], RunStats(), {}
+        for receipt in filter(None, (_read(file.receipt) for file in stored if file.receipt)):
+            bucket, digests = receipt["bucket"], receipt["files"]
+            if bucket not in baskets and all(names.get(digest) for digest in digests.values()):
+                files += [
+                    BucketFile(table, bucket, names[digest].pop(), digest)
+                    for table, digest in digests.items()
+                ]
+                stats = RunStats.from_lists(receipt["stats"])
+                baskets[bucket], stats.baskets = stats.baskets, Counter()
+                total.add(stats)
+        if len(baskets) < buckets:
+            raise CateError(
+                f"{buckets - len(baskets):,} of tonight's {buckets:,} buckets did not reach {folder} as they were "
+                "written, so nothing was ordered. Run again, and see that every executor writes to the same storage."
+            )
+        return cls(folder, sorted(files), total, [baskets[bucket] for bucket in range(buckets)])
+
+    def table_files(self, table: str) -> dict[TableFile, int]:
+        """Returns the files of one table, each with its bucket."""
+        buckets = {file.name: file.bucket for file in self.files if file.table == table}
+        return {file: buckets[file.name] for file in self.folder.table_files() if file.name in buckets}
+
+    def move_to(self, folders: Mapping[str, Folder]) -> dict[str, Digests]:
+        """Moves the files of these tables to their folders, and returns their new names with their digests."""
+
+        def new_name(file: BucketFile) -> str:
+            is_ledgers = file.table in (STATE, OPEN)
+            return (
+                bucket_file_name(file.bucket, len(self.baskets))
+                if is_ledgers
+                else f"part-{file.bucket:05d}.parquet"
+            )
+
+        def move(file: BucketFile) -> None:
+            self.folder.sync(file.name)
+            self.folder.move(file.name, folders[file.table], new_name(file))
+
+        files = [file for file in self.files if file.table in folders]
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(move, files))
+        for table in {file.table for file in files}:
+            folders[table].sync()
+        return {
+            table: {new_name(file): file.digest for file in files if file.table == table} for table in folders
+        }
+
+
+def _read(content: bytes) -> dict | None:
+    with suppress(zlib.error):  # a task died while it wrote this
+        return json.loads(zlib.decompress(content[len(RECEIPT_MARK) : -len(PARQUET_MAGIC)]))
+    return None

@@ -1,0 +1,192 @@
+"""The night's one step for each record. Its facts go in; its orders, its result and its new state come out.
+
+The step is a pure function. It works on a batch at a time for speed, but no record's outcome depends on another's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Ints, scramble
+from cate_spark.features.encoder import Cells, Encoded, RowErrors
+from cate_spark.model import Model
+from cate_spark.model.certificate_check import compare_explored
+from cate_spark.model.decide import Decisions, decide
+from cate_spark.nightly.buckets import Facts
+from cate_spark.nightly.carrying import CarryStatus
+from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells
+from cate_spark.nightly.rules import RuleConditions
+from cate_spark.orders.answer_matching import AnswerMatcher, Match
+from cate_spark.orders.processor import Delivery, Exploration, OrderProcessor, Settlement
+from cate_spark.orders.products import ProductChanges
+from cate_spark.orders.table import COMPARED, OrderTable
+from cate_spark.policy.freshness import read_dates, without_stale_data
+from cate_spark.policy.record_state import RecordState
+from cate_spark.policy.rules import apply_rules, max_ages
+from cate_spark.spec.operations import Operations, Rule
+
+_EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids' hashes
+
+
+@dataclass(frozen=True, eq=False)
+class StepResult:
+    """What became of a batch of records. `decisions` and `state` are only of those that were `scored`."""
+
+    facts: Facts
+    match: Match
+    merged: MergedCells
+    carry: CarryStatus
+    is_present: Flags  # incoming or carried
+    row_errors: RowErrors
+    rule_answers: Mapping[str, Flags]  # by the condition's alias
+    fresh: Encoded  # every record, without its stale data
+    scored: Ints  # the records that are present and were not rejected
+    state: RecordState
+    exploration: Exploration
+    decisions: Decisions
+    settlement: Settlement
+    line_orders: OrderTable  # the order of each of the decisions' lines, as if there were no cap
+    compared: int  # how many explored records have just tested the certificate
+    wrongly_given: Ints  # and the bands that the policy alone would wrongly have given them
+
+
+@dataclass(frozen=True, eq=False)
+class RecordStep:
+    model: Model
+    today: int
+    operations: Operations
+    rules: Mapping[int, Rule]  # by product
+    conditions: RuleConditions
+    changes: ProductChanges
+    merger: CellMerger | None  # with vendor files or carried records
+    has_responses: bool
+
+    def run(self, facts: Facts) -> StepResult:
+        spec, processor = self.model.spec, self._processor
+        is_incoming = facts.source_files.is_valid().to_numpy(zero_copy_only=False)
+        carry = CarryStatus.of(self.operations.orders, self.today, facts.arrived, is_incoming)
+        is_present = is_incoming | carry.was_carried
+
+        match, merged = self.gather(facts)
+        batch, delivery, row_errors = self._encode(facts, merged, is_present)
+        settlement = self._settle(facts, match, delivery)
+        orders, held = settlement.order_table, settlement.held
+
+        rule_answers = (
+            self.conditions.evaluate(self.rule_cells(facts, merged), len(facts)) | facts.spark_conditions
+        )
+        state, exploration = self._record_state(facts, settlement, batch, rule_answers)
+        fresh = without_stale_data(spec, batch, held, is_stale=(held != delivery.present).any())
+        # The ledger alone tells of a no-hit that came as a response.
+        batch = fresh.with_answers(spec, state.held, fresh.answered_no_hit | (state.held & ~held))
+
+        scored, scored_state = np.flatnonzero(~row_errors.refused), state
+        if len(scored) < len(facts):
+            batch, scored_state = batch.take(scored), state.take(scored)
+        decisions = carry.close_overdue(decide(self.model, batch, scored_state), scored)
+
+        lines = replace(decisions.lines, record=scored[decisions.lines.record])
+        product_names = pa.array(facts.order_names.products)
+        line_orders = processor.orders_for(orders, lines, state, exploration, facts.keys, product_names)
+        orders, compared, wrongly_given = self._test_certificate(
+            orders, decisions, scored, scored_state.explored
+        )
+        return StepResult(
+            facts=facts,
+            match=match,
+            merged=merged,
+            carry=carry,
+            is_present=is_present,
+            row_errors=row_errors,
+            rule_answers=rule_answers,
+            fresh=fresh,
+            scored=scored,
+            state=scored_state,
+            exploration=exploration,
+            decisions=decisions,
+            settlement=replace(settlement, order_table=orders),
+            line_orders=line_orders,
+            compared=compared,
+            wrongly_given=wrongly_given,
+        )
+
+    def gather(self, facts: Facts) -> tuple[Match, MergedCells]:
+        """Matches the answers to their orders, and gives each record its cells from every source."""
+        spec, size = self.model.spec, len(facts)
+        match = self._matcher.match(
+            facts.orders, facts.answers, facts.answer_records, facts.answer_orders, size
+        )
+        merged = MergedCells(facts.incoming)
+        if self.merger:
+            merged = self.merger.merge(
+                facts.incoming, facts.carried, supplied_cells(spec, facts.answers, match, size)
+            )
+        return match, replace(
+            merged, cells=credit_backups(spec, merged.cells, match.orders, match.answers, size)
+        )
+
+    def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:
+        """Returns the cells that a condition may read."""
+        return {**merged.cells, self.model.spec.id: facts.ids} if self.model.spec.id else merged.cells
+
+    @cached_property
+    def _processor(self) -> OrderProcessor:
+        model = self.model
+        max_age = max_ages(model.spec, self.rules)
+        return OrderProcessor(self.today, self.operations.orders, model.prices, model.spec.rounds, max_age)
+
+    @cached_property
+    def _matcher(self) -> AnswerMatcher:
+        return AnswerMatcher(self.model.spec, self.today, self._processor.max_age)
+
+    def _encode(
+        self, facts: Facts, merged: MergedCells, is_present: Flags
+    ) -> tuple[Encoded, Delivery, RowErrors]:
+        """Returns the records as numbers, the data that they hold, and which of them cannot be scored."""
+        row_errors = RowErrors.of_problems(facts.problems, self.model.spec.id)
+        row_errors.refused |= ~is_present
+        batch, _ = self.model.encoder.encode(merged.cells, row_errors=row_errors)
+        as_of = read_dates(self.model.spec, merged.cells, batch.answered, row_errors) if self.rules else {}
+        delivery = Delivery(
+            batch.answered & ~row_errors.refused, batch.answered_no_hit, as_of, merged.is_news
+        )
+        return batch, delivery, row_errors
+
+    def _settle(self, facts: Facts, match: Match, delivery: Delivery) -> Settlement:
+        overlapping = self.changes.overlapping_answers(match.orders, facts.order_names, delivery)
+        answers = reduce(add, overlapping, match.answers)
+        if not self.has_responses:
+            answers += self._processor.undated_answers(match.orders, delivery, answers)
+        return self._processor.settle(match.orders, answers, delivery)
+
+    def _record_state(
+        self, facts: Facts, settlement: Settlement, batch: Encoded, rule_answers: Mapping[str, Flags]
+    ) -> tuple[RecordState, Exploration]:
+        """Returns what each record is free to order, given its earlier orders and the rules."""
+        processor, orders, explore = self._processor, settlement.order_table, self.operations.explore
+        state = processor.record_state(orders, settlement.held, batch.price_levels)
+        self.changes.block_overlapping(
+            orders, facts.order_names, state, self.today - processor.terms.review_days
+        )
+        draws = scramble(facts.hashes, _EXPLORE_SALT + self.model.spec.seed)
+        exploration = processor.exploration(orders, draws, explore.share if explore else 0)
+        state = replace(state, explored=exploration.explored)
+        return apply_rules(state, self.rules, rule_answers.__getitem__), exploration
+
+    def _test_certificate(
+        self, orders: OrderTable, decisions: Decisions, scored: Ints, explored: Flags
+    ) -> tuple[OrderTable, int, Ints]:
+        """Compares the explored records that have just got their full score, and marks them to count only once."""
+        if not (self.model.spec.bounds and explored.any()):
+            return orders, 0, scored[:0]
+        is_untested = orders.explored == 1
+        is_new = explored & np.isin(scored, orders.record[is_untested])
+        compared, wrongly_given = compare_explored(self.model, decisions, is_new)
+        marks = np.where(is_untested & np.isin(orders.record, scored[compared]), COMPARED, orders.explored)
+        return replace(orders, explored=marks), len(compared), wrongly_given

@@ -1,0 +1,89 @@
+"""A night's tables that Spark reads row by row: catalog tables, and Parquet files too large to hand over whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from cate_spark.io.readers.selection import POSITION_BITS, ColumnRequest, Rows, Selection
+from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.spark.catalog import name_and_snapshot
+from cate_spark.spark.internals import to_arrow_type
+from cate_spark.spark.packing import map_packed
+from cate_spark.spark.tables import Source, Table, fingerprint, open_table
+from cate_spark.spec.operations import TextFormat
+
+_FIRST_STRETCH = 1 << 20  # after those of any files that are handed over
+
+
+class CatalogTable:
+    """An `InputTable` that is given by its catalog name."""
+
+    def __init__(self, spark: SparkSession, location: str, text: TextFormat) -> None:
+        self._spark, self.location = spark, location
+        self.source = open_table(spark, location, (), text)
+        self.columns = self.source.columns
+        self.file_names: Sequence[str] = [name_and_snapshot(location)[0]]
+
+    def select(self, request: ColumnRequest) -> Selection:
+        request = request.among(self.columns)
+        fields = self.source.read(request.single_names, roles=request.roles).frame.schema
+        return Selection.of(
+            request, (to_arrow_type(fields[n].dataType) for n in range(len(request.single_names)))
+        )
+
+    def estimated_rows(self) -> int:
+        return self.source.read([]).frame.count()
+
+    def head(self, selection: Selection, rows: int) -> Iterator[Rows]:
+        table = _read(self.source, selection)
+        batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
+        return _rows(batches, table.names, self.file_names, selection)
+
+    def file_digests(self) -> list[str]:
+        return [fingerprint(self._spark, self.location)["digest"]]
+
+    def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        return self.source.unchanged(names)
+
+
+def map_rows(
+    source: Source,
+    file_names: Sequence[str],
+    selection: Selection,
+    work: Callable[[Iterator[Rows]], Batches],
+    schema: str,
+) -> DataFrame:
+    """Returns what `work` makes of each partition's rows."""
+    table = _read(source, selection)
+    names = table.names
+    return map_packed(table.frame, lambda batches: work(_rows(batches, names, file_names, selection)), schema)
+
+
+def _read(source: Source, selection: Selection) -> Table:
+    request = selection.request
+    table = source.read(request.names, pools=request.pools, roles=request.roles)
+    return table.with_frame(
+        table.frame.drop("row").withColumn("stretch", F.spark_partition_id() + _FIRST_STRETCH)
+    )
+
+
+def _rows(
+    batches: Iterable[pa.RecordBatch], names: Sequence[str], file_names: Sequence[str], selection: Selection
+) -> Iterator[Rows]:
+    rows_before: Counter[int] = Counter()
+    known_files = pa.array(file_names, pa.string())
+    for batch in filter(len, batches):
+        stretch, cells = (
+            batch["stretch"][0].as_py(),
+            selection.conformed(named_cells(batch, names), len(batch)),
+        )
+        files = pc.index_in(batch["source"], known_files).to_numpy()
+        yield Rows(cells, batch["problem"], files, (stretch << POSITION_BITS) + rows_before[stretch])
+        rows_before[stretch] += len(batch)
