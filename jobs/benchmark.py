@@ -12,9 +12,9 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import scoring, selection, training, trees, vendors
+from benchmarks import launcher, scoring, selection, training, trees, vendors
 from benchmarks.bench import Bench
-from benchmarks.portfolio import Portfolio
+from benchmarks.portfolio import Narrow, Wide
 
 from cate_spark.spark.session import spark_session
 
@@ -26,10 +26,11 @@ BESIDE_RIVALS = {
     scoring.score: 5_000_000,
 }
 DEFAULT_ROWS = BESIDE_RIVALS | {
-    scoring.storage: 2_000_000,
+    scoring.cap: 5_000_000,
     scoring.incumbent: 5_000_000,
     scoring.reasons: 2_000_000,
-    vendors.vendors: 10_000_000,
+    vendors.vendors: 5_000_000,
+    launcher.launcher: 20_000,
     scoring.growth: 10_000_000,
     scoring.cores: 2_000_000,
     scoring.nights: 200_000,
@@ -47,9 +48,16 @@ def main() -> None:
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, the first five")
     parser.add_argument("--rows", type=int, help="in place of each case's own number")
-    parser.add_argument("--products", type=int, default=Portfolio.products)
-    parser.add_argument("--priced-columns", type=int, default=Portfolio.priced_columns)
-    parser.add_argument("--largest-segment", type=float, default=Portfolio.largest_segment)
+    parser.add_argument(
+        "--table",
+        choices=["wide", "narrow"],
+        default="wide",
+        help="wide, the default, has 60 columns and string ids; narrow has 23 and whole-number ids",
+    )
+    shape = parser.add_argument_group("the shape of the wide table")
+    shape.add_argument("--products", type=int, default=Wide.products)
+    shape.add_argument("--priced-columns", type=int, default=Wide.priced_columns)
+    shape.add_argument("--largest-segment", type=float, default=Wide.largest_segment)
     parser.add_argument(
         "--folder", type=Path, help="keeps the tables and the model, for the same portfolio's next run"
     )
@@ -57,9 +65,17 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()!r}; choose from {', '.join(CASES)}")
 
-    portfolio = Portfolio(arguments.products, arguments.priced_columns, arguments.largest_segment)
+    wide = Wide(arguments.products, arguments.priced_columns, arguments.largest_segment)
+    if arguments.table == "narrow" and wide != Wide():
+        parser.error("--products, --priced-columns and --largest-segment shape only the wide table")
+
     with tempfile.TemporaryDirectory() as scratch, spark_session() as spark:
-        bench = Bench(spark, (arguments.folder or Path(scratch)).resolve(), portfolio)
+        folder = (arguments.folder or Path(scratch)).resolve()
+        bench = (
+            Bench(spark, folder, wide)
+            if arguments.table == "wide"
+            else Bench(spark, folder / "narrow", Narrow())
+        )
         bench.folder.mkdir(parents=True, exist_ok=True)
         for case in [CASES[name] for name in arguments.cases] or BESIDE_RIVALS:
             rows = arguments.rows or DEFAULT_ROWS[case]

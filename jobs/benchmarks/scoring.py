@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,7 +14,7 @@ from pyspark.sql import SparkSession
 
 import cate_spark
 from benchmarks.bench import Bench, run_date
-from benchmarks.timing import Work, on_one_core, race, ratio, require, timed
+from benchmarks.timing import Prepared, Work, on_one_core, race, ratio, require, timed, untimed
 from benchmarks.usual_night import UsualNight
 
 _WARM_UP_ROWS = 250_000
@@ -21,33 +22,58 @@ _LEDGERS = {1: "empty ledger", 2: "every order pending"}  # by night
 
 
 def score(bench: Bench, rows: int) -> None:
-    """Two nights beside a Parquet copy of the input, and the first beside MLlib with LightGBM."""
-    incoming, usual = bench.incoming(rows), UsualNight(bench.spark, bench.model(), run_date(1))
-    bench.night(bench.incoming(_WARM_UP_ROWS))
-    usual.run(bench.incoming(_WARM_UP_ROWS), bench.emptied("usual"))
-    first, second, copy, rival = race(
-        {
-            "score, empty ledger": lambda: bench.night(incoming),
-            "score, every order pending": lambda: bench.night(incoming, 2),
-            "Parquet copy": lambda: _copy(bench.spark, incoming, bench.emptied("copy")),
-            "MLlib and LightGBM": lambda: usual.run(incoming, bench.emptied("usual")),
-        }
-    )
-    _require_same_tables(bench.spark, bench.folder / "runs" / str(run_date(1)), bench.folder / "usual")
-    ratio("MLlib and LightGBM / score", rival / first)
-    ratio("score / copy, empty ledger", first / copy)
-    ratio("score / copy, every order pending", second / copy)
-
-
-def storage(bench: Bench, rows: int) -> None:
-    """A night on a plain path, beside the same on a URL of that disk, which only Spark can open."""
-    bench.model()
+    """Two nights beside a Parquet copy, and the first beside MLlib with LightGBM, on a path and on a URL."""
+    incoming, warm_up = bench.incoming(rows), bench.incoming(min(rows, _WARM_UP_ROWS))
+    usual = UsualNight(bench.spark, bench.model(), run_date(1))
+    # Only Spark can open this URL, though it leads to the same disk.
     bench.spark.conf.set("fs.viewfs.mounttable.benchmark.link./disk", "file:///")
-    sides = {"a plain path": bench, "a URL": replace(bench, root="viewfs://benchmark/disk")}
-    for side in sides.values():
-        side.night(bench.incoming(_WARM_UP_ROWS))
-    plain, url = race({name: partial(side.night, bench.incoming(rows)) for name, side in sides.items()})
-    ratio("a URL / a plain path", url / plain)
+    stores = {"path": bench, "URL": replace(bench, root="viewfs://benchmark/disk", output_name="runs-url")}
+
+    def turns(table: Path) -> dict[str, Work | Prepared]:
+        sides: dict[str, Work | Prepared] = {}
+        for store, side in stores.items():
+            sides[f"score, {_LEDGERS[1]}, {store}"] = side.first_night(table)
+            sides[f"score, {_LEDGERS[2]}, {store}"] = partial(side.night, table, 2)
+            sides[f"Parquet copy, {store}"] = side.copy(table)
+        return sides
+
+    untimed(*turns(warm_up).values())
+    sides = turns(incoming)
+    seconds = dict(zip(sides, race(sides), strict=True))
+    # The rival comes last, or its import of LightGBM would count towards the memory of our workers.
+    usual.run(str(warm_up), str(bench.emptied("usual")))
+    for store, side in stores.items():
+        rival = partial(usual.run, side.location(incoming), side.location(bench.emptied("usual")))
+        seconds[f"rival, {store}"] = timed(f"MLlib and LightGBM, {store}", rival)
+        _require_same_tables(bench.spark, side.run_folder(1), bench.folder / "usual")
+    for store in stores:
+        first, pending = (seconds[f"score, {ledger}, {store}"] for ledger in _LEDGERS.values())
+        ratio(f"score / copy, {_LEDGERS[1]}, {store}", first / seconds[f"Parquet copy, {store}"])
+        ratio(f"score / copy, {_LEDGERS[2]}, {store}", pending / seconds[f"Parquet copy, {store}"])
+        ratio(f"MLlib and LightGBM / score, {store}", seconds[f"rival, {store}"] / first)
+
+
+def cap(bench: Bench, rows: int) -> None:
+    """A first night under a cap of half its bill, beside the same night with no cap and a Parquet copy."""
+    bench.model()
+    incoming, warm_up = bench.incoming(rows), bench.incoming(min(rows, _WARM_UP_ROWS))
+
+    def turns(table: Path) -> dict[str, Prepared]:
+        half = _bill(bench.night(table)) / 2
+        return {
+            "score, no cap": bench.first_night(table),
+            "score, capped at half the bill": bench.first_night(table, f"--set=budget.nightly={half:.2f}"),
+            "Parquet copy": bench.copy(table),
+        }
+
+    untimed(*turns(warm_up).values())
+    sides = turns(incoming)
+    whole_bill = _bill(bench.run_folder(1))
+    uncapped, capped, copy = race(sides)
+    print(f"  the capped night spent {_bill(bench.run_folder(1)):,.2f} of {whole_bill:,.2f}")
+    ratio("score / copy, no cap", uncapped / copy)
+    ratio("score / copy, capped", capped / copy)
+    ratio("copies that the cap adds", (capped - uncapped) / copy)
 
 
 def incumbent(bench: Bench, rows: int) -> None:
@@ -66,7 +92,7 @@ def incumbent(bench: Bench, rows: int) -> None:
         print(f"  {name}: {manifest['actions']['order'] / _WARM_UP_ROWS:.2f} orders a record")
     nights = {"with nothing to order": bench.history(rows), "each with its own orders": bench.incoming(rows)}
     for kind, incoming in nights.items():
-        trees, points = race({name: partial(side.night, incoming) for name, side in sides.items()})
+        trees, points = race({name: side.first_night(incoming) for name, side in sides.items()})
         ratio(f"an incumbent / boosted trees, {kind}", points / trees)
 
 
@@ -85,24 +111,26 @@ def reasons(bench: Bench, rows: int) -> None:
         run = side.night(bench.history(_WARM_UP_ROWS))
     unexplained = pq.read_table(run / "predictions")["reason_1"].null_count
     print(f"  {1 - unexplained / _WARM_UP_ROWS:.0%} of the records get reasons")
-    without, with_reasons = race({name: partial(side.night, incoming) for name, side in sides.items()})
+    without, with_reasons = race({name: side.first_night(incoming) for name, side in sides.items()})
     ratio("four reasons / none", with_reasons / without)
 
 
 def growth(bench: Bench, rows: int) -> None:
-    """Two nights of a tenth of the rows, then two of them all."""
+    """Two nights of a tenth of the rows, then two of them all. Only one ledger is on disk at a time."""
     bench.model()
     for night in _LEDGERS:
-        bench.night(bench.incoming(_WARM_UP_ROWS), night)
+        bench.night(bench.incoming(min(rows, _WARM_UP_ROWS)), night)
     seconds = {}
     for size, (night, ledger) in product((rows // 10, rows), _LEDGERS.items()):
         incoming, jobs = bench.incoming(size), bench.jobs_so_far()
-        seconds[size, night] = timed(f"{size:,} rows, {ledger}", partial(bench.night, incoming, night))
-        run = bench.folder / "runs" / str(run_date(night))
+        work = bench.first_night(incoming) if night == 1 else partial(bench.night, incoming, night)
+        seconds[size, night] = timed(f"{size:,} rows, {ledger}", work)
+        run = bench.run_folder(night)
         predictions = pq.ParquetDataset(run / "predictions")
         require(sum(file.count_rows() for file in predictions.fragments) == size, "the number of rows")
         written = sum(file.stat().st_size for file in run.rglob("*.parquet"))
         print(f"    {bench.jobs_so_far() - jobs} Spark jobs, {written / 1e9:.2f} GB of tables")
+    bench.emptied(bench.output_name)
     for night, ledger in _LEDGERS.items():
         ratio(f"ten times the rows / a tenth, {ledger}", seconds[rows, night] / seconds[rows // 10, night])
 
@@ -111,14 +139,11 @@ def cores(bench: Bench, rows: int) -> None:
     """A night and a Parquet copy, on all cores and with the same processes held to one. It needs Linux."""
     bench.model()
     bench.night(bench.incoming(_WARM_UP_ROWS))
-    _copy(bench.spark, bench.incoming(_WARM_UP_ROWS), bench.emptied("copy"))
+    untimed(bench.copy(bench.incoming(_WARM_UP_ROWS)))
     incoming = bench.incoming(rows)
-    jobs: dict[str, Work] = {
-        "score": partial(bench.night, incoming),
-        "Parquet copy": lambda: _copy(bench.spark, incoming, bench.emptied("copy")),
-    }
-    for name, work in jobs.items():
-        on_one, on_all = race({f"{name}, one core": on_one_core()(work), f"{name}, all cores": work})
+    for name, side in {"score": bench.first_night(incoming), "Parquet copy": bench.copy(incoming)}.items():
+        held = replace(side, work=on_one_core()(side.work))
+        on_one, on_all = race({f"{name}, one core": held, f"{name}, all cores": side})
         ratio(f"{name}, one core / all", on_one / on_all)
 
 
@@ -130,8 +155,8 @@ def nights(bench: Bench, rows: int) -> None:
     ratio("night 30 / night 3", seconds[29] / seconds[2])
 
 
-def _copy(spark: SparkSession, source: Path, target: Path) -> None:
-    spark.read.parquet(str(source)).write.parquet(str(target))
+def _bill(run: Path) -> Decimal:
+    return Decimal(json.loads((run / "manifest.json").read_text())["spend"]["total"])
 
 
 def _require_same_tables(spark: SparkSession, *runs: Path) -> None:

@@ -8,24 +8,40 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import psutil
 
 Work = Callable[[], object]
 
 
-def timed(label: str, work: Work) -> float:
+@dataclass(frozen=True)
+class Prepared:
+    """Before each lap of `work`, a race runs `prepare` with the clock stopped."""
+
+    prepare: Work
+    work: Work
+
+
+def timed(label: str, work: Work | Prepared) -> float:
     return race({label: work}, laps=1)[0]
 
 
-def race(sides: dict[str, Work], laps: int = 3) -> list[float]:
+def untimed(*sides: Work | Prepared) -> None:
+    """Runs each side once, so that the JVM and the workers are warm when a race starts."""
+    for side in sides:
+        _prepare(side)()
+
+
+def race(sides: Mapping[str, Work | Prepared], laps: int = 3) -> list[float]:
     """Each side's median seconds. The sides take turns, so that the machine's moods touch all alike."""
     seconds: dict[str, list[float]] = {label: [] for label in sides}
     peaks: dict[str, Counter[str]] = {label: Counter() for label in sides}
     processor_seconds = dict.fromkeys(sides, 0.0)
     for _ in range(laps):
-        for label, work in sides.items():
+        for label, side in sides.items():
+            work = _prepare(side)
             with _watching(peaks[label]):
                 start, used = time.perf_counter(), _processor_seconds()
                 work()
@@ -35,7 +51,7 @@ def race(sides: dict[str, Work], laps: int = 3) -> list[float]:
         memory = ", ".join(f"{name} {peak / 1e6:,.0f} MB" for name, peak in sorted(peaks[label].items()))
         spread = f"({min(times):.2f} to {max(times):.2f})" if laps > 1 else ""
         busy = f"{processor_seconds[label] / sum(times):.1f} cores busy"
-        print(f"  {label:<40}{statistics.median(times):8.2f} s {spread:<19} {busy}, {memory}", flush=True)
+        print(f"  {label:<44}{statistics.median(times):8.2f} s {spread:<19} {busy}, {memory}", flush=True)
     return [statistics.median(times) for times in seconds.values()]
 
 
@@ -65,6 +81,14 @@ def ratio(label: str, value: float) -> None:
 def require(agreed: object, what: str) -> None:
     if not agreed:
         raise SystemExit(f"The sides disagree on {what}, so their times mean nothing.")
+
+
+def _prepare(side: Work | Prepared) -> Work:
+    """Runs the side's preparation, if it has one, and returns its work."""
+    if not isinstance(side, Prepared):
+        return side
+    side.prepare()
+    return side.work
 
 
 def _processor_seconds() -> float:

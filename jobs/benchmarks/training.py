@@ -49,7 +49,7 @@ def waterfall(bench: Bench, rows: int) -> None:
 def _spend(bench: Bench, table: pa.Table) -> float:
     """Per record, when every order is answered."""
     model, truth = cate_spark.load(bench.folder / "model"), table.to_pandas()
-    truth[[f"product{index}_status" for index in range(bench.portfolio.products)]] = None
+    truth[[f"{product.name}_status" for product in bench.model().spec.products]] = None
     total = 0.0
     while len(plans := model.plan(truth)):
         total += float(plans.cost.sum())

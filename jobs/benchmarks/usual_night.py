@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import reduce
 from operator import or_
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,12 +31,12 @@ class UsualNight:
         self._spark, self._model, self._day = spark, model, day
         self._trees, self._with_clusters = lightgbm_text(model), cluster_assigner(spark, model)
 
-    def run(self, incoming: Path, output: Path) -> Ints:
+    def run(self, incoming: str, output: str) -> Ints:
         """Returns the histograms, laid out as `Model.history_bins`."""
         spark, model = self._spark, self._model
         adding: AddingAccumulatorParam[Any] = AddingAccumulatorParam(0)
         histograms = spark.sparkContext.accumulator(np.zeros_like(model.history_bins), adding)
-        records = self._with_clusters(self._checked(spark.read.parquet(str(incoming))))
+        records = self._with_clusters(self._checked(spark.read.parquet(incoming)))
         held = [
             F.when(reduce(or_, (F.col(name).isNotNull() for name in product.columns)), product.name)
             for product in model.spec.products
@@ -50,14 +49,14 @@ class UsualNight:
             self._probability(histograms).alias("probability"),
             F.concat_ws(",", *held).alias("products_used"),
             F.array_compact(self._wanted(held)).alias("wanted"),
-        ).write.parquet(str(output / "staged"))
+        ).write.parquet(f"{output}/staged")
 
-        staged = spark.read.parquet(str(output / "staged"))
+        staged = spark.read.parquet(f"{output}/staged")
         if staged.where(F.col("cause").isNotNull()).count() > 0.01 * staged.count():
             raise SystemExit("Too many rejects")
         tables = self._tables(staged)
         with ThreadPoolExecutor(len(tables)) as pool:
-            list(pool.map(lambda name: tables[name].write.parquet(str(output / name)), tables))
+            list(pool.map(lambda name: tables[name].write.parquet(f"{output}/{name}"), tables))
         return histograms.value
 
     def _checked(self, records: DataFrame) -> DataFrame:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import shutil
 from dataclasses import replace
+from functools import partial
 
 from pyspark.sql import functions as F
 
 from benchmarks.bench import Bench, run_date
-from benchmarks.timing import race, ratio, require
+from benchmarks.timing import Prepared, race, ratio, require
 
 _OPEN_ID, _NEW_ID = 2 * 10**11, 3 * 10**11
 
@@ -42,17 +43,19 @@ def vendors(bench: Bench, rows: int) -> None:
     shutil.copytree(new, folder / "all")
     bought.withColumns(shown).drop("bought").write.mode("append").parquet(str(folder / "all"))
 
-    def second_night(name: str, *arguments: object) -> None:
-        shutil.rmtree(runs := folder / f"{name}-runs", ignore_errors=True)
-        shutil.copytree(folder / name, runs)
-        sides[name].verb("score", "--output", runs, "--run-date", run_date(2), *arguments)
+    def second_night(name: str, *arguments: object) -> Prepared:
+        runs = folder / f"{name}-runs"
+        return Prepared(
+            partial(bench.restore, folder / name, f"{folder.name}/{runs.name}"),
+            partial(sides[name].verb, "score", "--output", runs, "--run-date", run_date(2), *arguments),
+        )
 
-    joined, carried = race(
+    joined, carried, copy = race(
         {
-            "one joined table": lambda: second_night("joined", "--incoming", folder / "all"),
-            "carried records and vendor files": lambda: second_night("carried", "--incoming", new, *flags),
-        },
-        laps=1,
+            "one joined table": second_night("joined", "--incoming", folder / "all"),
+            "carried records and vendor files": second_night("carried", "--incoming", new, *flags),
+            "Parquet copy of the joined table": bench.copy(folder / "all"),
+        }
     )
     tables = (
         spark.read.parquet(str(folder / f"{name}-runs" / str(run_date(2)) / "predictions")) for name in sides
@@ -60,3 +63,5 @@ def vendors(bench: Bench, rows: int) -> None:
     ours, theirs = (table.selectExpr("count(*)", "bit_xor(xxhash64(*))").first() for table in tables)
     require(ours == theirs, "the predictions")
     ratio("carried / joined", carried / joined)
+    ratio("joined / copy", joined / copy)
+    ratio("copies that vendor files with carrying add", (carried - joined) / copy)
