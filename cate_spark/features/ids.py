@@ -57,6 +57,11 @@ def key_hashes(keys: pa.Array) -> Ints:
     return np.fromiter(hashes, np.uint64, len(keys)).view(np.int64)
 
 
+def content_hash(content: bytes | pa.Buffer) -> int:
+    """Returns what Spark's `xxhash64` gives these bytes."""
+    return int.from_bytes(xxhash.xxh64_digest(content, _HASH_SEED), "big", signed=True)
+
+
 def hash_buckets(hashes: Ints, buckets: int) -> Ints:
     """Returns the bucket of each hash. Buckets are equal ranges in rising order, which the nightly cap relies on."""
     return ((hashes >> 32) + (1 << 31)) * buckets >> 32

@@ -15,10 +15,8 @@ import pyarrow as pa
 
 from cate_spark.arrays import Ints
 
-_CHUNK_BYTES = (
-    64 << 20
-)  # a worker holds so much before it cuts it into blobs, so that they do not get too small
-_NARROWER = {pa.int64(): pa.int32(), pa.float64(): pa.float32()}
+# A worker holds so much before it cuts it into blobs, so that they do not get too small.
+_CHUNK_BYTES = 64 << 20
 _TRIED_CELLS = 256
 
 
@@ -35,7 +33,7 @@ Blobs = Iterator[Blob]
 def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]], narrow: bool = False) -> Blobs:
     """Yields the rows as blobs. Each table comes with the bucket of each of its rows, whose order is kept.
 
-    With `narrow`, a column of 64-bit numbers travels in 32 bits where that is exact, and the reader must cast it back.
+    With `narrow`, 64-bit numbers travel in fewer bits where that is exact. `unpack_narrow` reads such blobs.
     """
     waiting: list[pa.Table] = []
     buckets: list[Ints] = []
@@ -69,6 +67,14 @@ def unpack(blobs: Iterable[Blob]) -> list[pa.Table]:
     return tables
 
 
+def unpack_narrow(blobs: Iterable[Blob], schema: pa.Schema) -> pa.Table:
+    """Returns the rows of blobs that were made with `narrow`, as one table that must still be cast to `schema`."""
+    tables = unpack(blobs) or [schema.empty_table()]
+    kinds = zip(schema, zip(*(table.schema.types for table in tables), strict=True), strict=True)
+    common = pa.schema(field.with_type(own[0]) if len(set(own)) == 1 else field for field, own in kinds)
+    return pa.concat_tables(table.cast(common) for table in tables)
+
+
 def to_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
     """Returns the rows as an Arrow stream, which has their schema in it."""
     sink, options = (
@@ -89,10 +95,9 @@ def _cut(label: str, tables: list[pa.Table], buckets: Ints, narrow: bool) -> Blo
     fields, columns = list(tables[0].schema), pa.concat_tables(tables).columns
     tables.clear()
     sizes = np.bincount(buckets)
-    order = pa.array(np.argsort(buckets.astype(np.min_scalar_type(len(sizes))), kind="stable"))
+    order = np.argsort(buckets.astype(np.min_scalar_type(len(sizes))), kind="stable")
     for index, field in enumerate(fields):
-        column = columns[index].combine_chunks()
-        columns[index] = (_narrowed(column) if narrow else column).take(order)
+        columns[index] = _reordered(columns[index].combine_chunks(), order, narrow)
         fields[index] = field.with_type(columns[index].type)
     batch = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
     schema, ends = batch.schema.serialize().to_pybytes(), np.cumsum(sizes)
@@ -102,10 +107,34 @@ def _cut(label: str, tables: list[pa.Table], buckets: Ints, narrow: bool) -> Blo
         )
 
 
-def _narrowed(column: pa.Array) -> pa.Array:
-    if kind := _NARROWER.get(column.type):
-        for cells in (column[:_TRIED_CELLS], column):
-            if not (narrowed := cells.cast(kind, safe=False)).cast(column.type).equals(cells):
-                return column
-        return narrowed
-    return column
+def _reordered(column: pa.Array, order: Ints, narrow: bool) -> pa.Array:
+    """Numbers are moved by NumPy, which is several times as fast as Arrow where some are null."""
+    if column.null_count == len(column):
+        return column
+    if not (pa.types.is_signed_integer(column.type) or column.type == pa.float64()):
+        return column.take(order)
+    values = np.frombuffer(column.buffers()[1], column.type.to_pandas_dtype(), column.offset + len(column))[
+        column.offset :
+    ]
+    values = (_narrowed(values) if narrow and values.itemsize == 8 else values).take(order)
+    validity = None
+    if column.null_count:
+        is_valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+        validity = pa.py_buffer(np.packbits(is_valid[column.offset :].take(order), bitorder="little"))
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)]
+    )
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    """Returns the numbers in the smallest type that gives every one back to the last bit."""
+
+    def are_kept(some: np.ndarray, narrowed: np.ndarray) -> bool:
+        return bool((narrowed.astype(some.dtype).view(np.int64) == some.view(np.int64)).all())
+
+    tried = values[:_TRIED_CELLS]
+    with np.errstate(all="ignore"):
+        for kind in (np.int8, np.int32, *[np.float32] * (values.dtype == float)):
+            if are_kept(tried, tried.astype(kind)) and are_kept(values, narrowed := values.astype(kind)):
+                return narrowed
+    return values

@@ -15,7 +15,8 @@ _RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor 
 class ParquetEncoder:
     """Encodes tables of one schema as one file. A table is never split between row groups."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, is_published: bool = True) -> None:
+        """In a table that is not published, numbers get no dictionary, which is quicker and a little larger."""
         self._sink, self._waiting, self._waiting_bytes = pa.BufferOutputStream(), list[pa.Table](), 0
         self.rows = 0
         # The first column is a record's id or key. Records are spread by a hash, so statistics would prune nothing.
@@ -23,7 +24,12 @@ class ParquetEncoder:
         self._writer = pq.ParquetWriter(
             self._sink,
             schema,
-            use_dictionary=[name for name in schema.names[1:] if name not in _RANDOM_COLUMNS],
+            use_dictionary=[
+                field.name
+                for field in list(schema)[1:]
+                if field.name not in _RANDOM_COLUMNS
+                and (is_published or not pa.types.is_primitive(field.type))
+            ],
             compression={n: "none" if n in _RANDOM_COLUMNS else "snappy" for n in schema.names}
             if is_flat
             else "snappy",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from cate_spark.conditions import Condition
+from cate_spark.features.ids import content_hash
 from cate_spark.io.blobs import Blob, Blobs
 from cate_spark.io.files import Folder
 from cate_spark.io.locations import TableFile
@@ -27,7 +27,7 @@ BucketWork = Callable[[int, list[Blob]], Blobs]
 
 class StoredFile(NamedTuple):
     name: str
-    digest: str  # the SHA-256 of what the store holds
+    checksum: int  # the `content_hash` of what the store holds
     receipt: bytes | None  # its content, if that starts with RECEIPT_MARK
 
 
@@ -83,7 +83,7 @@ class LocalRunner:
         stored = []
         for number, content in enumerate(bytes(blob.data) for blob in blobs):
             receipt = content if content.startswith(RECEIPT_MARK) else None
-            stored.append(StoredFile(f"part-{number}", hashlib.sha256(content).hexdigest(), receipt))
+            stored.append(StoredFile(f"part-{number}", content_hash(content), receipt))
             with folder.open(stored[-1].name, "wb") as stream:
                 stream.write(content)
         return stored

@@ -37,9 +37,11 @@ class Clustering:
     def assign(self, batch: Encoded) -> Ints:
         if len(self) == 1:
             return np.zeros(len(batch), np.intp)
-        closeness = self.points(batch) @ self.centres.T - (self.centres**2).sum(axis=1) / 2
+        closeness = self.points(batch) @ self.centres.T
+        closeness -= (self.centres**2).sum(axis=1) / 2
         # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
-        return closeness.round(9).argmax(axis=1)
+        closeness *= 1e9
+        return np.rint(closeness, out=closeness).argmax(axis=1)
 
     def around(self, centres: Floats, batch: Encoded) -> Clustering:
         """Returns these centres, the largest cluster first, without any that would be the mean of a few records."""

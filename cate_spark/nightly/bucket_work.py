@@ -24,7 +24,7 @@ from cate_spark.nightly.step import RecordStep
 from cate_spark.nightly.step_stats import step_stats
 from cate_spark.orders.cap import Cell, Limits, count_baskets
 from cate_spark.orders.open_records import OPEN
-from cate_spark.orders.state import OrderNames
+from cate_spark.orders.state import STATE, OrderNames
 
 DRAFT = "draft"  # under a cap, the one file of a bucket until the cap is filled
 
@@ -119,9 +119,12 @@ def _encode(
             if name == OPEN:  # whose columns and types differ from batch to batch
                 open_records.append(rows)
             else:
-                (encoders.get(name) or encoders.setdefault(name, ParquetEncoder(rows.schema))).add(rows)
+                (
+                    encoders.get(name)
+                    or encoders.setdefault(name, ParquetEncoder(rows.schema, name != STATE))
+                ).add(rows)
     if open_records:
-        encoders[OPEN] = ParquetEncoder((rows := stack(open_records)).schema)
+        encoders[OPEN] = ParquetEncoder((rows := stack(open_records)).schema, is_published=False)
         encoders[OPEN].add(rows)
     files = {name: encoder.finish() for name, encoder in encoders.items()}
     return {

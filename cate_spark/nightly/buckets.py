@@ -17,7 +17,7 @@ from cate_spark.arrays import Flags, Ints
 from cate_spark.features.cell_tables import cells_of, flat, stack
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells
 from cate_spark.features.ids import ids_from_keys, key_hashes
-from cate_spark.io.blobs import Blob, unpack
+from cate_spark.io.blobs import Blob, unpack, unpack_narrow
 from cate_spark.io.runner import CONDITIONS
 from cate_spark.nightly.answer_routing import ANSWERS
 from cate_spark.nightly.incoming import INCOMING, IncomingRows
@@ -37,7 +37,7 @@ from cate_spark.orders.state import (
 )
 from cate_spark.orders.table import NONE, OrderTable
 
-BUCKET_BYTES = 128 << 20  # of a worker's memory, for one bucket's rows and its finished files
+BUCKET_BYTES = 112 << 20  # of a worker's memory, for one bucket's rows and its finished files
 _MOST_SPLITS = 4  # into which a full bucket is cut to keep idle cores busy
 
 
@@ -82,11 +82,9 @@ class Bucket:
     def __init__(
         self, blobs: list[Blob], layout: IncomingRows, names: OrderNames, changes: ProductChanges
     ) -> None:
-        tables = _tables(blobs)
         self._layout, self._schema = layout, layout.schema
-        self._incoming = pa.concat_tables(
-            tables.pop(INCOMING, [self._schema.empty_table()]), promote_options="permissive"
-        )
+        self._incoming = unpack_narrow((blob for blob in blobs if blob.label == INCOMING), self._schema)
+        tables = _other_tables(blobs)
         self._carried = stack(tables.pop(OPEN, [OPEN_SCHEMA.empty_table()]))
         self._conditions = stack(tables.pop(CONDITIONS, [pa.table({"key": pa.nulls(0, pa.string())})]))
         state = stack(tables.pop(STATE, [STATE_SCHEMA.empty_table()]))
@@ -200,10 +198,10 @@ class _KeyIndex:
         return self._record.take(pc.index_in(keys, self._distinct).fill_null(NONE).to_numpy())
 
 
-def _tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:
-    """Returns the blobs' rows by label, and empties the list, so that a file's bytes go once it is decoded."""
+def _other_tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:
+    """Returns the rows of all but the incoming table, by label. It empties the list, which frees the files' bytes."""
     tables, by_label = defaultdict(list), defaultdict(list)
-    for blob in blobs:
+    for blob in (blob for blob in blobs if blob.label != INCOMING):
         if blob.schema:
             by_label[blob.label].append(blob)
         elif len(blob.data):

@@ -1,6 +1,6 @@
 """Receipts: how a worker tells the driver which files it made of a bucket, and what it counted there.
 
-A receipt is stored beside the files, and names each by its digest. So the driver takes only files that were stored
+A receipt is stored beside the files, and names each by its checksum. So the driver takes only files that were stored
 exactly, and passes over whatever a failed or repeated task left behind.
 """
 
@@ -19,6 +19,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from cate_spark.errors import CateError
+from cate_spark.features.ids import content_hash
 from cate_spark.io.blobs import Blob, Blobs
 from cate_spark.io.files import Folder
 from cate_spark.io.locations import PARQUET_MAGIC, TableFile
@@ -34,8 +35,8 @@ from cate_spark.orders.stored_state import bucket_file_name
 def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
     """Yields a bucket's files, which go by the name of their table, and then their receipt."""
     yield from (Blob(bucket, table, content) for table, content in files.items())
-    digests = {table: hashlib.sha256(content).hexdigest() for table, content in files.items()}
-    receipt = json.dumps({"bucket": bucket, "files": digests, "stats": stats.to_lists()})
+    marks = {table: (content_hash(own), hashlib.sha256(own).hexdigest()) for table, own in files.items()}
+    receipt = json.dumps({"bucket": bucket, "files": marks, "stats": stats.to_lists()})
     yield Blob(bucket, "receipt", RECEIPT_MARK + zlib.compress(receipt.encode(), 1) + PARQUET_MAGIC)
 
 
@@ -43,7 +44,7 @@ class BucketFile(NamedTuple):
     table: str
     bucket: int
     name: str  # under which it was stored
-    digest: str
+    digest: str  # its SHA-256, for the commit
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +58,16 @@ class StoredBuckets:
 
     @classmethod
     def store(cls, runner: Runner, blobs: Dataset, buckets: int, folder: Folder) -> StoredBuckets:
-        stored, names = runner.store(blobs, folder), dict[str, list[str]]()
+        stored, names = runner.store(blobs, folder), dict[int, list[str]]()
         for file in stored:
-            names.setdefault(file.digest, []).append(file.name)
+            names.setdefault(file.checksum, []).append(file.name)
         files, total, baskets = [], RunStats(), {}
         for receipt in filter(None, (_read(file.receipt) for file in stored if file.receipt)):
-            bucket, digests = receipt["bucket"], receipt["files"]
-            if bucket not in baskets and all(names.get(digest) for digest in digests.values()):
+            bucket, marks = receipt["bucket"], receipt["files"]
+            if bucket not in baskets and all(names.get(checksum) for checksum, _ in marks.values()):
                 files += [
-                    BucketFile(table, bucket, names[digest].pop(), digest)
-                    for table, digest in digests.items()
+                    BucketFile(table, bucket, names[checksum].pop(), digest)
+                    for table, (checksum, digest) in marks.items()
                 ]
                 stats = RunStats.from_lists(receipt["stats"])
                 baskets[bucket], stats.baskets = stats.baskets, Counter()

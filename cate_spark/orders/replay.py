@@ -208,7 +208,7 @@ class _BucketOrders:
 
     def to_parquet(self) -> bytes:
         rows = state_rows(self._orders, self._names, self._keys)
-        encoder = ParquetEncoder(rows.schema)
+        encoder = ParquetEncoder(rows.schema, is_published=False)
         encoder.add(rows)
         return encoder.finish().to_pybytes()
 

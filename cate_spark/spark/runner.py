@@ -119,7 +119,7 @@ class SparkRunner:
         """Spark has no writer of bytes, but its text writer does not check that a string is text.
 
         It ends each value with the line separator, so that is set to the four bytes with which every blob ends.
-        The digests are of the files as Spark reads them back.
+        The checksums are of the files as Spark reads them back.
         """
         values = blobs.selectExpr(f"string(substring(data, 1, length(data) - {len(PARQUET_MAGIC)}))")
         # The second algorithm renames each file once less. What a failed task leaves behind has no receipt.
@@ -132,10 +132,10 @@ class SparkRunner:
         receipt = F.when(
             F.substring("content", 1, len(RECEIPT_MARK)) == F.lit(RECEIPT_MARK), F.col("content")
         )
-        found = read_whole_files(self._spark, [folder.url]).select("path", F.sha2("content", 256), receipt)
+        found = read_whole_files(self._spark, [folder.url]).select("path", F.xxhash64("content"), receipt)
         return [
-            StoredFile(path.rpartition("/")[2], digest, None if content is None else bytes(content))
-            for path, digest, content in found.collect()
+            StoredFile(path.rpartition("/")[2], checksum, None if content is None else bytes(content))
+            for path, checksum, content in found.collect()
         ]
 
     def collect(self, blobs: DataFrame) -> list[Blob]:
@@ -187,4 +187,4 @@ def _batch(blobs: Sequence[Blob]) -> pa.RecordBatch:
         data,
         pa.array(schemas, pa.binary()),
     )
-    return pa.RecordBatch.from_arrays(columns, Blob._fields)
+    return pa.RecordBatch.from_arrays(list(columns), list(Blob._fields))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.features.column import FREE, NOT_BOUGHT
@@ -17,6 +18,8 @@ from cate_spark.model.trees.leaf_masks import Splits
 
 LEAF = -1
 MAX_LEAVES = 32
+
+_MOST_CODES_IN_A_WORD, _FEWEST_FOR_TWINS = 8, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,15 +41,16 @@ class Forest:
         return cls(node, node + LEAF, np.zeros((1, 32), np.uint8), node, node, np.zeros(1), value)
 
     def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
+        twin = self._twins(batch, held)
+        scored = np.flatnonzero(twin == np.arange(len(batch)))
         # Records that hold the same products share blocks, so that a block can skip what none of them holds.
-        order = np.lexsort(np.packbits(held, axis=0))
-        codes = self._shown_codes(batch, held, order)
-        kernel = kernel or kernel_for(len(batch) * len(self.roots))
+        scored = scored[np.lexsort(np.packbits(held.take(scored, axis=1), axis=0))]
+        kernel = kernel or kernel_for(len(scored) * len(self.roots))
         if kernel not in self._kernels:
             self._kernels[kernel] = kernel(*self._regrown(), len(self.baseline))
         logits = np.empty((len(batch), len(self.baseline)))
-        logits[order] = self._kernels[kernel].sums(codes).T + self.baseline
-        return logits
+        logits[scored] = self._kernels[kernel].sums(self._shown_codes(batch, held, scored)).T + self.baseline
+        return logits.take(twin, axis=0)
 
     def summarise(self, batch: Encoded, weights: Floats) -> Floats:
         """[column, code]: its share."""
@@ -65,6 +69,26 @@ class Forest:
     def __getstate__(self) -> dict[str, object]:
         """Without what is derived, because an executor may lack the driver's numba."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _twins(self, batch: Encoded, held: Flags) -> Ints:
+        """Returns, for each record, one that the trees cannot tell from it. Only such records need be scored.
+
+        Records that hold nothing differ only in their free columns, and often there are few of those.
+        """
+        twin, free = (
+            np.arange(len(batch)),
+            [c for c in self._used_columns if batch.columns[c].product == FREE],
+        )
+        bare = np.flatnonzero(~held.any(axis=0))
+        if len(free) <= _MOST_CODES_IN_A_WORD and len(bare) >= _FEWEST_FOR_TWINS:
+            words = np.zeros(len(bare), np.uint64)
+            for column in free:
+                words = words << np.uint64(8) | batch.codes[column].take(bare)
+            pattern_of = pa.array(words).dictionary_encode().indices.to_numpy()
+            example = np.empty(pattern_of.max() + 1, np.intp)
+            example[pattern_of] = bare
+            twin[bare] = example.take(pattern_of)
+        return twin
 
     def _shown_codes(self, batch: Encoded, held: Flags, records: Ints) -> Codes:
         """[used column, record]"""
