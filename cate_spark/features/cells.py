@@ -340,8 +340,10 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
 
 
 def _doubles(cells: pa.Array) -> np.ndarray:
+    if cells.null_count == len(cells):
+        return np.full(len(cells), np.nan)
     doubles = cells.cast(pa.float64(), safe=False)
-    if doubles.null_count in (0, len(doubles)):
+    if not doubles.null_count:
         return doubles.to_numpy(zero_copy_only=False)
     # Setting every bit of a null makes it NaN. Arrow's own conversion branches, and takes six times as long.
     validity, data = doubles.buffers()

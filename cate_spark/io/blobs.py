@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Flags, Ints
+from cate_spark.io.narrowing import concat_narrow, take_narrow, validity
 
 # A worker holds so much before it cuts it into blobs, so that they do not get too small.
 _CHUNK_BYTES = 64 << 20
-_TRIED_CELLS = 256
+_SPARSE_SHARE = 0.2  # of nulls in a column
 
 
 class Blob(NamedTuple):
@@ -33,7 +34,7 @@ Blobs = Iterator[Blob]
 def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]], narrow: bool = False) -> Blobs:
     """Yields the rows as blobs. Each table comes with the bucket of each of its rows, whose order is kept.
 
-    With `narrow`, 64-bit numbers travel in fewer bits where that is exact. `unpack_narrow` reads such blobs.
+    With `narrow` they travel in fewer bytes, in any order, and `unpack_narrow` reads them.
     """
     waiting: list[pa.Table] = []
     buckets: list[Ints] = []
@@ -67,12 +68,13 @@ def unpack(blobs: Iterable[Blob]) -> list[pa.Table]:
     return tables
 
 
-def unpack_narrow(blobs: Iterable[Blob], schema: pa.Schema) -> pa.Table:
-    """Returns the rows of blobs that were made with `narrow`, as one table that must still be cast to `schema`."""
-    tables = unpack(blobs) or [schema.empty_table()]
-    kinds = zip(schema, zip(*(table.schema.types for table in tables), strict=True), strict=True)
-    common = pa.schema(field.with_type(own[0]) if len(set(own)) == 1 else field for field, own in kinds)
-    return pa.concat_tables(table.cast(common) for table in tables)
+def unpack_narrow(blobs: Iterable[Blob], schema: pa.Schema) -> list[pa.Table]:
+    """Returns the rows of narrow blobs as one or two tables, of which `narrowing.widen` can restore any slice."""
+    tables = unpack(blobs)
+    groups = (
+        [table for table in tables if bool(table.schema.metadata) == is_bare] for is_bare in (True, False)
+    )
+    return [concat_narrow(group, schema) for group in groups if group]
 
 
 def to_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
@@ -92,49 +94,36 @@ def from_stream(data: bytes | pa.Buffer) -> pa.Table:
 
 def _cut(label: str, tables: list[pa.Table], buckets: Ints, narrow: bool) -> Blobs:
     """Empties `tables` column by column, so that their rows are never held twice."""
-    fields, columns = list(tables[0].schema), pa.concat_tables(tables).columns
+    schema, columns = tables[0].schema, pa.concat_tables(tables).columns
     tables.clear()
-    sizes = np.bincount(buckets)
-    order = np.argsort(buckets.astype(np.min_scalar_type(len(sizes))), kind="stable")
-    for index, field in enumerate(fields):
-        columns[index] = _reordered(columns[index].combine_chunks(), order, narrow)
-        fields[index] = field.with_type(columns[index].type)
-    batch = pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
-    schema, ends = batch.schema.serialize().to_pybytes(), np.cumsum(sizes)
-    for bucket in np.flatnonzero(sizes).tolist():
-        yield Blob(
-            bucket, label, batch.slice(ends[bucket] - sizes[bucket], sizes[bucket]).serialize(), schema
+    order = np.argsort(buckets.astype(np.min_scalar_type(buckets.max(initial=0))), kind="stable")
+    groups = {False: order}
+    if narrow:
+        # Records that hold nothing travel apart, so that their priced columns take no room at all.
+        is_bare = _lack_sparse_columns(columns, len(order)).take(order)
+        groups = {bare: rows for bare in (True, False) if len(rows := order[is_bare == bare])}
+    taken: dict[bool, list[tuple[pa.Field, pa.Array]]] = {bare: [] for bare in groups}
+    for field in schema:
+        column = columns.pop(0).combine_chunks()
+        for bare, rows in groups.items():
+            taken[bare].append(take_narrow(field, column, rows) if narrow else (field, column.take(rows)))
+    for bare, rows in groups.items():
+        fields, arrays = zip(*taken.pop(bare), strict=True)
+        batch = pa.RecordBatch.from_arrays(
+            list(arrays), schema=pa.schema(fields, {"bare": ""} if bare else None)
         )
+        serialised, sizes = batch.schema.serialize().to_pybytes(), np.bincount(buckets.take(rows))
+        for bucket, end in enumerate(np.cumsum(sizes).tolist()):
+            if sizes[bucket]:
+                yield Blob(
+                    bucket, label, batch.slice(end - sizes[bucket], sizes[bucket]).serialize(), serialised
+                )
 
 
-def _reordered(column: pa.Array, order: Ints, narrow: bool) -> pa.Array:
-    """Numbers are moved by NumPy, which is several times as fast as Arrow where some are null."""
-    if column.null_count == len(column):
-        return column
-    if not (pa.types.is_signed_integer(column.type) or column.type == pa.float64()):
-        return column.take(order)
-    values = np.frombuffer(column.buffers()[1], column.type.to_pandas_dtype(), column.offset + len(column))[
-        column.offset :
-    ]
-    values = (_narrowed(values) if narrow and values.itemsize == 8 else values).take(order)
-    validity = None
-    if column.null_count:
-        is_valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
-        validity = pa.py_buffer(np.packbits(is_valid[column.offset :].take(order), bitorder="little"))
-    return pa.Array.from_buffers(
-        pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)]
-    )
-
-
-def _narrowed(values: np.ndarray) -> np.ndarray:
-    """Returns the numbers in the smallest type that gives every one back to the last bit."""
-
-    def are_kept(some: np.ndarray, narrowed: np.ndarray) -> bool:
-        return bool((narrowed.astype(some.dtype).view(np.int64) == some.view(np.int64)).all())
-
-    tried = values[:_TRIED_CELLS]
-    with np.errstate(all="ignore"):
-        for kind in (np.int8, np.int32, *[np.float32] * (values.dtype == float)):
-            if are_kept(tried, tried.astype(kind)) and are_kept(values, narrowed := values.astype(kind)):
-                return narrowed
-    return values
+def _lack_sparse_columns(columns: list[pa.ChunkedArray], size: int) -> Flags:
+    """Returns whether each row is null in all the columns that have many nulls."""
+    has_any = np.zeros(size, bool)
+    for column in columns:
+        if _SPARSE_SHARE * size < column.null_count < size:
+            has_any |= np.concatenate([validity(chunk) for chunk in column.chunks])
+    return ~has_any

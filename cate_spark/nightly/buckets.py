@@ -18,6 +18,7 @@ from cate_spark.features.cell_tables import cells_of, flat, stack
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells
 from cate_spark.features.ids import ids_from_keys, key_hashes
 from cate_spark.io.blobs import Blob, unpack, unpack_narrow
+from cate_spark.io.narrowing import widen
 from cate_spark.io.runner import CONDITIONS
 from cate_spark.nightly.answer_routing import ANSWERS
 from cate_spark.nightly.incoming import INCOMING, IncomingRows
@@ -90,7 +91,9 @@ class Bucket:
         state = stack(tables.pop(STATE, [STATE_SCHEMA.empty_table()]))
         answers = stack(tables.pop(ANSWERS, [ANSWER_SCHEMA.empty_table()]))
 
-        self._ids = flat(self._incoming["id"]).cast(self._schema.field("id").type)
+        id_schema = pa.schema([self._schema.field("id")])
+        ids = [widen(table.select(["id"]), id_schema) for table in self._incoming]
+        self._ids = flat(pa.concat_tables([id_schema.empty_table(), *ids])["id"])
         state_keys, run_lengths = record_runs(state)
         index = _KeyIndex(layout.keys(self._ids), [flat(self._carried["key"]), state_keys])
         self._keys, self._id_problems = index.keys, index.problems
@@ -112,15 +115,19 @@ class Bucket:
 
     def batches(self, most_records: int) -> Iterator[Facts]:
         """Yields all of its records, and at least one batch. No batch mixes incoming records with others."""
-        incoming, everyone = len(self._incoming), len(self._keys)
-        cuts = [*_cuts(0, incoming, most_records), *_cuts(incoming, everyone, most_records)] or [0]
-        return (self._facts(start, stop) for start, stop in pairwise([*cuts, everyone]))
+        start = 0
+        for table in self._incoming:
+            for first, stop in _spans(0, len(table), most_records):
+                yield self._facts(start + first, start + stop, table[first:stop])
+            start += len(table)
+        for first, stop in _spans(start, len(self._keys), most_records) if len(self._keys) else [(0, 0)]:
+            yield self._facts(first, stop, None)
 
-    def _facts(self, start: int, stop: int) -> Facts:
+    def _facts(self, start: int, stop: int, incoming: pa.Table | None) -> Facts:
         keys, size = self._keys[start:stop], stop - start
         carried = _taken(self._carried, self._carried_row[start:stop], OPEN_SCHEMA.names)
-        if start < len(self._incoming):
-            rows = self._incoming.slice(start, size).cast(self._schema)
+        if incoming is not None:
+            rows = widen(incoming, self._schema)
             ids, hashes = self._ids[start:stop], rows["hash"].to_numpy()
             problems = pc.coalesce(flat(rows["problem"]), self._id_problems[start:stop])
         else:
@@ -225,6 +232,6 @@ def _taken(table: pa.Table, rows: Ints, at_least: list[str]) -> pa.Table:
     return table.take(pa.array(rows, mask=rows == NONE))
 
 
-def _cuts(start: int, stop: int, most: int) -> range:
-    """Returns the starts of about equal batches."""
-    return range(start, stop, ceil((stop - start) / ceil((stop - start) / most)) if stop > start else 1)
+def _spans(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and the stop of about equal batches."""
+    return pairwise(np.linspace(start, stop, ceil((stop - start) / most) + 1).round().astype(int).tolist())
