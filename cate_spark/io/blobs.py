@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Flags, Ints
-from cate_spark.io.narrowing import concat_narrow, take_narrow, validity
+from cate_spark.arrays import Ints
+from cate_spark.io.narrowing import join_narrow, narrow
 
-# A worker holds so much before it cuts it into blobs, so that they do not get too small.
-_CHUNK_BYTES = 64 << 20
-_SPARSE_SHARE = 0.2  # of nulls in a column
+_CHUNK_BYTES = 32 << 20  # a worker cuts so much at once into blobs, so that they do not get too small
+_NARROWED_BYTES = 6 << 20  # and narrows so much at once
+
+_BUCKET = "bucket of the row"
 
 
 class Blob(NamedTuple):
@@ -31,24 +33,25 @@ class Blob(NamedTuple):
 Blobs = Iterator[Blob]
 
 
-def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]], narrow: bool = False) -> Blobs:
-    """Yields the rows as blobs. Each table comes with the bucket of each of its rows, whose order is kept.
+def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]]) -> Blobs:
+    """Yields the rows as blobs. Each table comes with the bucket of each of its rows.
 
-    With `narrow` they travel in fewer bytes, in any order, and `unpack_narrow` reads them.
+    The rows that one table has for one bucket stay together, and in their order.
     """
-    waiting: list[pa.Table] = []
-    buckets: list[Ints] = []
-    size = 0
-    for table, bucket in tables:
-        if waiting and (size > _CHUNK_BYTES or table.schema != waiting[0].schema):
-            yield from _cut(label, waiting, np.concatenate(buckets), narrow)
-            buckets, size = [], 0
-        waiting.append(table)
-        buckets.append(bucket)
-        size += table.get_total_buffer_size()
-    if waiting:
-        del table
-        yield from _cut(label, waiting, np.concatenate(buckets), narrow)
+    for _, alike in groupby(map(_with_buckets, tables), lambda table: table.schema):
+        for chunk in _chunks(alike, _CHUNK_BYTES):
+            yield from _cut(label, pa.concat_tables(chunk))
+
+
+def scatter_narrow(label: str, tables: Iterable[tuple[pa.Table, Ints]], schema: pa.Schema) -> Blobs:
+    """Like `scatter` for tables of one schema, but in fewer bytes and in any order. `narrowing` restores the rows."""
+    schema, wide = (
+        schema.append(pa.field(_BUCKET, pa.int32())),
+        _chunks(map(_with_buckets, tables), _NARROWED_BYTES),
+    )
+    for chunk in _chunks((table for each in wide for table in narrow(pa.concat_tables(each))), _CHUNK_BYTES):
+        for table in join_narrow(chunk, schema):
+            yield from _cut(label, table)
 
 
 def to_blob(bucket: int, label: str, table: pa.Table) -> Blobs:
@@ -68,15 +71,6 @@ def unpack(blobs: Iterable[Blob]) -> list[pa.Table]:
     return tables
 
 
-def unpack_narrow(blobs: Iterable[Blob], schema: pa.Schema) -> list[pa.Table]:
-    """Returns the rows of narrow blobs as one or two tables, of which `narrowing.widen` can restore any slice."""
-    tables = unpack(blobs)
-    groups = (
-        [table for table in tables if bool(table.schema.metadata) == is_bare] for is_bare in (True, False)
-    )
-    return [concat_narrow(group, schema) for group in groups if group]
-
-
 def to_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
     """Returns the rows as an Arrow stream, which has their schema in it."""
     sink, options = (
@@ -92,38 +86,33 @@ def from_stream(data: bytes | pa.Buffer) -> pa.Table:
     return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
-def _cut(label: str, tables: list[pa.Table], buckets: Ints, narrow: bool) -> Blobs:
-    """Empties `tables` column by column, so that their rows are never held twice."""
-    schema, columns = tables[0].schema, pa.concat_tables(tables).columns
-    tables.clear()
-    order = np.argsort(buckets.astype(np.min_scalar_type(buckets.max(initial=0))), kind="stable")
-    groups = {False: order}
-    if narrow:
-        # Records that hold nothing travel apart, so that their priced columns take no room at all.
-        is_bare = _lack_sparse_columns(columns, len(order)).take(order)
-        groups = {bare: rows for bare in (True, False) if len(rows := order[is_bare == bare])}
-    taken: dict[bool, list[tuple[pa.Field, pa.Array]]] = {bare: [] for bare in groups}
-    for field in schema:
-        column = columns.pop(0).combine_chunks()
-        for bare, rows in groups.items():
-            taken[bare].append(take_narrow(field, column, rows) if narrow else (field, column.take(rows)))
-    for bare, rows in groups.items():
-        fields, arrays = zip(*taken.pop(bare), strict=True)
-        batch = pa.RecordBatch.from_arrays(
-            list(arrays), schema=pa.schema(fields, {"bare": ""} if bare else None)
-        )
-        serialised, sizes = batch.schema.serialize().to_pybytes(), np.bincount(buckets.take(rows))
-        for bucket, end in enumerate(np.cumsum(sizes).tolist()):
-            if sizes[bucket]:
-                yield Blob(
-                    bucket, label, batch.slice(end - sizes[bucket], sizes[bucket]).serialize(), serialised
-                )
+def _with_buckets(rows: tuple[pa.Table, Ints]) -> pa.Table:
+    return rows[0].append_column(_BUCKET, pa.array(rows[1].astype(np.int32)))
 
 
-def _lack_sparse_columns(columns: list[pa.ChunkedArray], size: int) -> Flags:
-    """Returns whether each row is null in all the columns that have many nulls."""
-    has_any = np.zeros(size, bool)
-    for column in columns:
-        if _SPARSE_SHARE * size < column.null_count < size:
-            has_any |= np.concatenate([validity(chunk) for chunk in column.chunks])
-    return ~has_any
+def _chunks(tables: Iterable[pa.Table], most_bytes: int) -> Iterator[list[pa.Table]]:
+    """Yields the tables in lists of about this size. Each list is emptied when the next is asked for."""
+    chunk, size = [], 0
+    for table in tables:
+        chunk.append(table)
+        if (size := size + table.get_total_buffer_size()) >= most_bytes:
+            yield chunk
+            chunk.clear()
+            size = 0
+    if chunk:
+        yield chunk
+
+
+def _cut(label: str, table: pa.Table) -> Blobs:
+    if not len(table):
+        return
+    buckets = table[_BUCKET].to_numpy()
+    sizes, order = (
+        np.bincount(buckets),
+        np.argsort(buckets.astype(np.min_scalar_type(buckets.max())), kind="stable"),
+    )
+    [batch] = table.drop_columns(_BUCKET).take(order).combine_chunks().to_batches()
+    schema = batch.schema.serialize().to_pybytes()
+    for bucket, (end, size) in enumerate(zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True)):
+        if size:
+            yield Blob(bucket, label, batch.slice(end - size, size).serialize(), schema)

@@ -5,7 +5,8 @@ Spark copies, compresses and checksums every byte several times, so a byte saved
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -13,22 +14,33 @@ import pyarrow as pa
 from cate_spark.arrays import Flags, Ints
 
 _IN_CENTS = {b"in": b"cents"}  # the metadata of a field that holds a hundred times its values
+_BARE = {b"rows": b"bare"}  # and of a table whose rows lack all of the sparse columns
+_SPARSE_SHARE = 0.2  # of nulls in a column
 _TRIED_CELLS = 256
 
 
-def take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Field, pa.Array]:
-    """Returns these rows of a column in the smallest type that holds them exactly, and a field that describes it."""
-    is_valid = validity(column).take(rows) if column.null_count else None
-    if is_valid is not None and not is_valid.any():
-        return field.with_type(pa.null()), pa.nulls(len(rows))
-    if not (pa.types.is_signed_integer(column.type) or column.type == pa.float64()):
-        return field, column.take(rows)
-    values, in_cents = _narrowed(_values(column).take(rows))
-    bits = (
-        None if is_valid is None or is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+def narrow(table: pa.Table) -> Iterator[pa.Table]:
+    """Yields the rows with each column in the smallest type that holds it exactly.
+
+    Records that hold nothing come as a table of their own, in which the priced columns take no room at all.
+    """
+    columns, has_any = [column.combine_chunks() for column in table.columns], np.zeros(len(table), bool)
+    for column in columns:
+        if _SPARSE_SHARE * len(table) < column.null_count < len(table):
+            has_any |= _validity(column)
+    for rows, metadata in ((np.flatnonzero(~has_any), _BARE), (np.flatnonzero(has_any), None)):
+        if len(rows):
+            fields, arrays = zip(*map(_take_narrow, table.schema, columns, repeat(rows)), strict=True)
+            yield pa.Table.from_arrays(list(arrays), schema=pa.schema(fields, metadata))
+
+
+def join_narrow(tables: Sequence[pa.Table], schema: pa.Schema) -> list[pa.Table]:
+    """Returns the rows of narrow tables as at most two. Only a column that differs among them is widened."""
+    groups = (
+        [table for table in tables if (table.schema.metadata == _BARE) == is_bare]
+        for is_bare in (True, False)
     )
-    narrow = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(rows), [bits, pa.py_buffer(values)])
-    return pa.field(field.name, narrow.type, metadata=_IN_CENTS if in_cents else None), narrow
+    return [_concatenated(group, schema) for group in groups if group]
 
 
 def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -36,8 +48,22 @@ def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(list(map(_widened, table.columns, table.schema, schema.types)), schema=schema)
 
 
-def concat_narrow(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
-    """Returns the rows of all these narrow tables. Only a column that differs among them is widened."""
+def _take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Field, pa.Array]:
+    is_valid = _validity(column).take(rows) if column.null_count else None
+    if is_valid is not None and not is_valid.any():
+        return pa.field(field.name, pa.null()), pa.nulls(len(rows))
+    is_whole = len(rows) == len(column)
+    if not (pa.types.is_signed_integer(column.type) or column.type == pa.float64()):
+        return field, column if is_whole else column.take(rows)
+    values, in_cents = _narrowed(_values(column) if is_whole else _values(column).take(rows))
+    bits = (
+        None if is_valid is None or is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    )
+    cells = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(rows), [bits, pa.py_buffer(values)])
+    return pa.field(field.name, cells.type, metadata=_IN_CENTS if in_cents else None), cells
+
+
+def _concatenated(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
     fields, columns = [], []
     for index, wide in enumerate(schema):
         own = [(table.column(index), table.field(index)) for table in tables]
@@ -47,10 +73,10 @@ def concat_narrow(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
             field, chunks = wide, [_widened(column, field, wide.type) for column, field in own]
         fields.append(field)
         columns.append(pa.chunked_array(chunks, field.type))
-    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields, tables[0].schema.metadata))
 
 
-def validity(column: pa.Array) -> Flags:
+def _validity(column: pa.Array) -> Flags:
     if column.null_count in (0, len(column)):
         return np.full(len(column), not column.null_count)
     bits = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
@@ -67,9 +93,9 @@ def _narrowed(values: np.ndarray) -> tuple[np.ndarray, bool]:
     """Returns the numbers in the first type that gives every one back, and whether they are then in cents."""
 
     def stored(some: np.ndarray, kind: type, in_cents: bool) -> np.ndarray | None:
-        narrow = (np.rint(some * 100) if in_cents else some).astype(kind)
-        restored = narrow / 100 if in_cents else narrow.astype(some.dtype)
-        return narrow if restored.tobytes() == some.tobytes() else None
+        small = (np.rint(some * 100) if in_cents else some).astype(kind)
+        restored = small / 100 if in_cents else small.astype(some.dtype)
+        return small if restored.tobytes() == some.tobytes() else None
 
     forms = [(kind, False) for kind in (np.int8, np.int16, np.int32) if kind(0).itemsize < values.itemsize]
     if values.dtype == float:
@@ -78,9 +104,9 @@ def _narrowed(values: np.ndarray) -> tuple[np.ndarray, bool]:
         for form in forms:
             if (
                 stored(values[:_TRIED_CELLS], *form) is not None
-                and (narrow := stored(values, *form)) is not None
+                and (small := stored(values, *form)) is not None
             ):
-                return narrow, form[1]
+                return small, form[1]
     return values, False
 
 

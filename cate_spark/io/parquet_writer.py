@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cate_spark.spec import RUN_COLUMNS
 
-_ROW_GROUP_BYTES = 8 << 20
+_ROW_GROUP_BYTES = 4 << 20
 _DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on its dictionary
 _RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
 
@@ -17,7 +19,7 @@ class ParquetEncoder:
 
     def __init__(self, schema: pa.Schema, is_published: bool = True) -> None:
         """In a table that is not published, numbers get no dictionary, which is quicker and a little larger."""
-        self._sink, self._waiting, self._waiting_bytes = pa.BufferOutputStream(), list[pa.Table](), 0
+        self._sink, self._waiting, self._waiting_bytes = io.BytesIO(), list[pa.Table](), 0
         self.rows = 0
         # The first column is a record's id or key. Records are spread by a hash, so statistics would prune nothing.
         is_flat = not any(pa.types.is_nested(kind) for kind in schema.types)
@@ -50,7 +52,7 @@ class ParquetEncoder:
         """Returns the file's content."""
         self._flush()
         self._writer.close()
-        return self._sink.getvalue()
+        return pa.py_buffer(self._sink.getbuffer())
 
     def _flush(self) -> None:
         if self._waiting:

@@ -17,8 +17,8 @@ from cate_spark.arrays import Flags, Ints
 from cate_spark.features.cell_tables import cells_of, flat, stack
 from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells
 from cate_spark.features.ids import ids_from_keys, key_hashes
-from cate_spark.io.blobs import Blob, unpack, unpack_narrow
-from cate_spark.io.narrowing import widen
+from cate_spark.io.blobs import Blob, unpack
+from cate_spark.io.narrowing import join_narrow, widen
 from cate_spark.io.runner import CONDITIONS
 from cate_spark.nightly.answer_routing import ANSWERS
 from cate_spark.nightly.incoming import INCOMING, IncomingRows
@@ -38,8 +38,8 @@ from cate_spark.orders.state import (
 )
 from cate_spark.orders.table import NONE, OrderTable
 
-BUCKET_BYTES = 112 << 20  # of a worker's memory, for one bucket's rows and its finished files
-_MOST_SPLITS = 4  # into which a full bucket is cut to keep idle cores busy
+BUCKET_BYTES = 176 << 20  # of a worker's memory, for one bucket's rows and its finished files
+_MOST_SPLITS = 8  # into which a full bucket is cut to keep idle cores busy
 
 
 def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
@@ -84,7 +84,7 @@ class Bucket:
         self, blobs: list[Blob], layout: IncomingRows, names: OrderNames, changes: ProductChanges
     ) -> None:
         self._layout, self._schema = layout, layout.schema
-        self._incoming = unpack_narrow((blob for blob in blobs if blob.label == INCOMING), self._schema)
+        self._incoming = join_narrow(unpack(blob for blob in blobs if blob.label == INCOMING), self._schema)
         tables = _other_tables(blobs)
         self._carried = stack(tables.pop(OPEN, [OPEN_SCHEMA.empty_table()]))
         self._conditions = stack(tables.pop(CONDITIONS, [pa.table({"key": pa.nulls(0, pa.string())})]))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Ints, scramble
 from cate_spark.features.cell_tables import with_cells
 from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
-from cate_spark.io.blobs import Blob, Blobs, scatter
+from cate_spark.io.blobs import Blob, Blobs, scatter_narrow
 from cate_spark.io.readers.file_table import InputTable
 from cate_spark.io.readers.selection import POSITION_BITS, Rows, Selection
 from cate_spark.io.runner import Runner
@@ -54,10 +54,8 @@ class IncomingRows:
         )
 
     def to_buckets(self, blocks: Iterator[Rows], buckets: int) -> Blobs:
-        tables = map(self._table, blocks)
-        return scatter(
-            INCOMING, ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in tables), True
-        )
+        tables = ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in map(self._table, blocks))
+        return scatter_narrow(INCOMING, tables, self.schema)
 
     def _table(self, rows: Rows) -> pa.Table:
         cells = dict(rows.cells)

@@ -253,7 +253,8 @@ class _Night:
         ledger = {
             name: LedgerFiles.of(name, each, str(self._ledger.output)) for name, each in self._stored.items()
         }
-        return NightInputs(incoming, layout, answers, ledger), columns
+        orders_a_record = self._model.policy.spend / max(self._model.prices.price.mean(), 1)
+        return NightInputs(incoming, layout, answers, ledger, max(orders_a_record, 1)), columns
 
     def _worker(self, inputs: NightInputs, columns: NightColumns, tables: tuple[str, ...]) -> BucketWorker:
         model, request = self._model, self._request

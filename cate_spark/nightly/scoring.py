@@ -32,8 +32,8 @@ from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.orders.state import STATE
 from cate_spark.orders.stored_state import bucket_of_file
 
-# Roughly what a worker holds: for a cell, for a record's own orders and results, and for a byte of the ledger's files.
-_CELL_BYTES, _RECORD_BYTES, _LEDGER_EXPANSION = 8, 400, 6
+# Roughly the bytes that a worker holds for a cell, for a record's results, for an order, and for a byte of a file.
+_CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES, _LEDGER_EXPANSION = 8, 100, 200, 8
 _OLD_LEDGER_EXPANSION = 40  # formats 1 and 2 stored no order ids
 
 
@@ -43,6 +43,7 @@ class NightInputs:
     layout: IncomingRows
     answers: AnswerTables
     ledger: Mapping[str, LedgerFiles]  # the STATE and the OPEN records, where there are any
+    orders_a_record: float  # as the model expects
 
     @property
     def tables(self) -> list[InputTable]:
@@ -66,9 +67,8 @@ class NightInputs:
             each.table.estimated_rows() * (len(each.selection.types) + 10) for each in self.answers.tables
         )
         # Tonight's records are often those that have the orders, so the two are not added up.
-        return (
-            cells * _CELL_BYTES + max(rows * _RECORD_BYTES, state * expansion) + carried * _LEDGER_EXPANSION
-        )
+        orders = max(rows * self.orders_a_record * _ORDER_BYTES, state * expansion)
+        return int(cells * _CELL_BYTES + rows * _RECORD_BYTES + orders + carried * _LEDGER_EXPANSION)
 
 
 class NightScorer:

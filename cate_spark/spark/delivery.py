@@ -20,7 +20,9 @@ from cate_spark.spark.batches import Batches
 from cate_spark.spark.files import can_name, read_whole_files, spark_url
 
 TASK_BYTES = 64 << 20
-HANDED_BYTES = 160 << 20  # beyond which a file is read in stretches, if there is a way to
+HANDED_BYTES = (
+    176 << 20
+)  # of a worker's memory, beyond which a file is read in stretches, if there is a way to
 MOST_HANDED_BYTES = 256 << 20  # the JVM and the worker each hold a few copies
 _BYTES_TO_OPEN_A_FILE = 1 << 20
 
@@ -41,6 +43,7 @@ def map_files(
         for batch in batches:
             for url, content in zip(batch["path"].to_pylist(), batch["content"], strict=True):
                 yield replace(by_path[path_of(url)], content=content.as_buffer())
+            del batch, content
 
     frame = read_whole_files(spark, (file.url for file in files))
     return frame.mapInArrow(lambda batches: work(with_content(batches)), schema)

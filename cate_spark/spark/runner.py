@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
 import numpy as np
@@ -149,7 +150,8 @@ def _is_read_by_rows(part: Part, selection: Selection) -> bool:
     if not isinstance(part, ParquetPart) or part.file.size <= _ALWAYS_HANDED_BYTES:
         return False
     names, roles = selection.request.names, selection.request.roles
-    is_costly = part.file.size > delivery.HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
+    memory = part.file.size + min(len(names) * part.bytes_to_read_a_column, 2 * part.file.size)
+    is_costly = memory > delivery.HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
     return is_costly and spark_can_read(part, names, roles)
 
 
@@ -164,16 +166,29 @@ def _blobs(batches: Batches) -> Blobs:
 
 
 def _batches(blobs: Blobs) -> Batches:
+    """Computes a task's blobs, and yields them to Spark."""
     waiting, size = [], 0
-    for blob in blobs:
-        waiting.append(blob)
-        if (size := size + len(blob.data)) >= _BATCH_BYTES:
+    with _sharing_memory_with_numpy():
+        for blob in blobs:
+            waiting.append(blob)
+            if (size := size + len(blob.data)) >= _BATCH_BYTES:
+                yield _batch(waiting)
+                waiting, size = [], 0
+        if waiting:
             yield _batch(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield _batch(waiting)
-    # Spark reuses the worker, and its next task needs this memory for NumPy.
-    pa.default_memory_pool().release_unused()
+
+
+@contextmanager
+def _sharing_memory_with_numpy() -> Iterator[None]:
+    """In here Arrow uses the system's allocator. Its own keeps what NumPy could use, which costs a worker 100 MB."""
+    earlier = pa.default_memory_pool()
+    earlier.release_unused()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.system_memory_pool().release_unused()
+        pa.set_memory_pool(earlier)
 
 
 def _batch(blobs: Sequence[Blob]) -> pa.RecordBatch:

@@ -183,8 +183,9 @@ def _columns(
 def _parquet(file: TableFile, earlier_footer: str | None) -> Iterator[tuple[pq.ParquetFile, str]]:
     try:
         with file.open(read_ahead=False) as stream:
+            buffer = _BUFFER_BYTES if file.content is None else 0  # content in memory is read where it lies
             parquet = pq.ParquetFile(
-                stream, coerce_int96_timestamp_unit="us", buffer_size=_BUFFER_BYTES, pre_buffer=False
+                stream, coerce_int96_timestamp_unit="us", buffer_size=buffer, pre_buffer=False
             )
             stream.seek(-parquet.metadata.serialized_size - _TRAILER_BYTES, os.SEEK_END)
             footer = hashlib.sha256(stream.read()).hexdigest()
