@@ -50,8 +50,11 @@ def scatter_narrow(label: str, tables: Iterable[tuple[pa.Table, Ints]], schema: 
         _chunks(map(_with_buckets, tables), _NARROWED_BYTES),
     )
     for chunk in _chunks((table for each in wide for table in narrow(pa.concat_tables(each))), _CHUNK_BYTES):
-        for table in join_narrow(chunk, schema):
-            yield from _cut(label, table)
+        joined = join_narrow(chunk, schema)
+        chunk.clear()
+        while joined:
+            yield from _cut(label, joined.pop())
+        pa.default_memory_pool().release_unused()
 
 
 def to_blob(bucket: int, label: str, table: pa.Table) -> Blobs:

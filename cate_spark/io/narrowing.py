@@ -17,6 +17,7 @@ _IN_CENTS = {b"in": b"cents"}  # the metadata of a field that holds a hundred ti
 _BARE = {b"rows": b"bare"}  # and of a table whose rows lack all of the sparse columns
 _SPARSE_SHARE = 0.2  # of nulls in a column
 _TRIED_CELLS = 256
+_WHOLE_TYPES = (np.int8, np.int16, np.int32)
 
 
 def narrow(table: pa.Table) -> Iterator[pa.Table]:
@@ -93,11 +94,11 @@ def _narrowed(values: np.ndarray) -> tuple[np.ndarray, bool]:
     """Returns the numbers in the first type that gives every one back, and whether they are then in cents."""
 
     def stored(some: np.ndarray, kind: type, in_cents: bool) -> np.ndarray | None:
-        small = (np.rint(some * 100) if in_cents else some).astype(kind)
+        small: np.ndarray = (np.rint(some * 100) if in_cents else some).astype(kind)
         restored = small / 100 if in_cents else small.astype(some.dtype)
         return small if restored.tobytes() == some.tobytes() else None
 
-    forms = [(kind, False) for kind in (np.int8, np.int16, np.int32) if kind(0).itemsize < values.itemsize]
+    forms: list[tuple[type, bool]] = [(kind, False) for kind in _WHOLE_TYPES if np.dtype(kind) < values.dtype]
     if values.dtype == float:
         forms += [(np.int32, True), (np.float32, False)]
     with np.errstate(all="ignore"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,16 +17,14 @@ from cate_spark.io.runner import CONDITIONS
 from cate_spark.nightly.buckets import Bucket, Facts
 from cate_spark.nightly.incoming import IncomingRows
 from cate_spark.nightly.ledger_files import FILE_READ
-from cate_spark.nightly.outputs import ABSENT, QUEUE, RunTables, Tables, draft_tables
-from cate_spark.nightly.receipts import with_receipt
+from cate_spark.nightly.outputs import ABSENT, CAPPED_TABLES, QUEUE, RunTables, Tables, draft_tables
+from cate_spark.nightly.receipts import DRAFT, with_receipt
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep
 from cate_spark.nightly.step_stats import step_stats
 from cate_spark.orders.cap import Cell, Limits, count_baskets
 from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.state import STATE, OrderNames
-
-DRAFT = "draft"  # under a cap, the one file of a bucket until the cap is filled
 
 _BATCH_CELLS = 2_000_000  # records times products or columns
 _MOST_BATCH_RECORDS = 65_536
@@ -41,13 +39,21 @@ class BucketWorker:
     has_ledger: bool  # whether earlier nights left any orders
 
     def score(self, bucket: int, blobs: list[Blob]) -> Blobs:
-        """Yields the bucket's finished files or, under a cap, its draft. A receipt follows."""
-        stats = RunStats()
+        """Yields the bucket's files and their receipt. The tables that a cap can change wait in a draft."""
+        stats, files, drafts = RunStats(), _BucketFiles(bucket), []
         stats.rows["ledger_files"] = sum(blob.label == FILE_READ for blob in blobs)
-        drafts = (self._draft(facts, stats) for facts in self._batches(blobs))
-        if self.step.operations.nightly_cap is None:
-            return with_receipt(bucket, _encode(self.tables, bucket, drafts, Limits({}), stats), stats)
-        return with_receipt(bucket, {DRAFT: _pack(drafts)}, stats)
+        for facts in self._batches(blobs):
+            draft = self._draft(facts, stats)
+            files.add(self.tables.finish_uncapped(draft, stats))
+            if self.step.operations.nightly_cap is None:
+                files.add(self.tables.finish_capped(draft, Limits({}), stats))
+            else:
+                stats.baskets.update(count_baskets(draft[QUEUE]))
+                drafts.append({name: to_stream(draft[name], "lz4").to_pybytes() for name in CAPPED_TABLES})
+        contents = files.finish()
+        if drafts:
+            contents[DRAFT] = b"".join([to_stream(pa.Table.from_pylist(drafts)), PARQUET_MAGIC])
+        return with_receipt(bucket, contents, stats)
 
     @property
     def condition_schema(self) -> pa.Schema:
@@ -83,11 +89,8 @@ class BucketWorker:
 
     def _draft(self, facts: Facts, stats: RunStats) -> Tables:
         result = self.step.run(facts)
-        draft = draft_tables(self.step, result, self.carries)
         stats.add(step_stats(self.step.model, result, samples_new_keys=self.has_ledger))
-        if self.step.operations.nightly_cap is not None:
-            stats.baskets.update(count_baskets(draft[QUEUE]))
-        return draft
+        return draft_tables(self.step, result, self.carries)
 
 
 def finish_drafts(
@@ -95,38 +98,41 @@ def finish_drafts(
 ) -> Blobs:
     """Yields the finished files of each draft. `quotas` has its bucket and its share of the cap, by its file's name."""
     for file in files:
-        (bucket, own), packed, stats = quotas[file.name], from_stream(file.read()).to_pylist(), RunStats()
-        queue = pa.concat_tables(from_stream(draft[QUEUE]) for draft in packed)
-        drafts = ({name: from_stream(content) for name, content in draft.items()} for draft in packed)
-        yield from with_receipt(
-            bucket, _encode(tables, bucket, drafts, Limits.of_quotas(own, queue), stats), stats
+        (bucket, own), drafts, stats = quotas[file.name], from_stream(file.read()), RunStats()
+        queue = pa.concat_tables(from_stream(each.as_buffer()) for each in drafts[QUEUE])
+        limits, finished = Limits.of_quotas(own, queue), _BucketFiles(bucket)
+        for batch in range(len(drafts)):
+            draft = {name: from_stream(drafts[name][batch].as_buffer()) for name in CAPPED_TABLES}
+            finished.add(tables.finish_capped(draft, limits, stats))
+        yield from with_receipt(bucket, finished.finish(), stats)
+
+
+class _BucketFiles:
+    """Encodes a bucket's rows, batch by batch, as one Parquet file for each table."""
+
+    def __init__(self, bucket: int) -> None:
+        self._bucket, self._encoders, self._open_records = (
+            bucket,
+            dict[str, ParquetEncoder](),
+            list[pa.Table](),
         )
 
-
-def _pack(drafts: Iterable[Tables]) -> bytes:
-    """Returns a row for each batch, with each of its tables as one compressed value."""
-    rows = [{name: to_stream(table, "lz4").to_pybytes() for name, table in draft.items()} for draft in drafts]
-    return b"".join([to_stream(pa.Table.from_pylist(rows)), PARQUET_MAGIC])
-
-
-def _encode(
-    tables: RunTables, bucket: int, drafts: Iterable[Tables], limits: Limits, stats: RunStats
-) -> dict[str, pa.Buffer]:
-    """Returns the Parquet file of each table that has rows. The first bucket's show their columns even with none."""
-    encoders, open_records = dict[str, ParquetEncoder](), []
-    for draft in drafts:
-        for name, rows in tables.finish(draft, limits, stats).items():
+    def add(self, tables: Tables) -> None:
+        for name, rows in tables.items():
             if name == OPEN:  # whose columns and types differ from batch to batch
-                open_records.append(rows)
+                self._open_records.append(rows)
             else:
-                (
-                    encoders.get(name)
-                    or encoders.setdefault(name, ParquetEncoder(rows.schema, name != STATE))
-                ).add(rows)
-    if open_records:
-        encoders[OPEN] = ParquetEncoder((rows := stack(open_records)).schema, is_published=False)
-        encoders[OPEN].add(rows)
-    files = {name: encoder.finish() for name, encoder in encoders.items()}
-    return {
-        n: file for n, file in files.items() if encoders[n].rows or (bucket == 0 and n not in (OPEN, ABSENT))
-    }
+                self._encode(name, rows)
+
+    def finish(self) -> dict[str, pa.Buffer | bytes]:
+        """Returns the file of each table that has rows. The first bucket's show their columns even with none."""
+        if self._open_records:
+            self._encode(OPEN, stack(self._open_records))
+        files = {name: encoder.finish() for name, encoder in self._encoders.items()}
+        always = set(files) - {OPEN, ABSENT} if self._bucket == 0 else ()
+        return {name: file for name, file in files.items() if self._encoders[name].rows or name in always}
+
+    def _encode(self, name: str, rows: pa.Table) -> None:
+        if name not in self._encoders:
+            self._encoders[name] = ParquetEncoder(rows.schema, is_published=name not in (STATE, OPEN))
+        self._encoders[name].add(rows)

@@ -1,7 +1,7 @@
 """From the step's result to the rows of a run's tables and of the ledger's next state.
 
 That takes two stages, since the cap can be filled only once every record is scored. The **draft** has the rows as
-if there were no cap. `RunTables.finish` takes back the orders that the cap defers, and gives the rows their last form.
+if there were no cap. `RunTables` then takes back the orders that the cap defers, and gives the rows their last form.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ Tables = dict[str, pa.Table]  # by name
 
 QUEUE = "queue"  # a draft's table of each record's place in the cap's queue
 ABSENT = "absent"  # a table of the keys that have orders and are not scored tonight, which is not published
+CAPPED_TABLES = (QUEUE, "plans", "ledger", STATE)  # those of a draft that a cap can change, or needs
 _DEFERRED = RETRY  # a plan calls a retry an order, which leaves its code free
 _PLAN_ACTIONS = (*ACTIONS[:_DEFERRED], "deferred")
 _BUYER = "buyer"  # in a draft, the record that places this order tonight, or NONE
@@ -83,22 +84,23 @@ class RunTables:
     run_date: date
     model_version: str
 
-    def finish(self, draft: Tables, limits: Limits, stats: RunStats) -> Tables:
-        """Returns the tables under the cap's limits. `stats` gets the corrections for the deferred orders."""
+    def finish_uncapped(self, draft: Tables, stats: RunStats) -> Tables:
+        """Returns the tables that no cap changes."""
+        stats.rows.update({name: len(draft[name]) for name in (RECORDS, OPEN) if name in draft})
+        return self._published({name: table for name, table in draft.items() if name not in CAPPED_TABLES})
+
+    def finish_capped(self, draft: Tables, limits: Limits, stats: RunStats) -> Tables:
+        """Returns the other tables, under the cap's limits. `stats` gets the corrections for the deferred orders."""
         is_deferred = np.append(limits.defers(draft[QUEUE]), False)  # the last is for NONE
         plans, state = _finished_plans(draft["plans"], is_deferred, stats), draft[STATE]
         if is_deferred.any():
             state = state.filter(~is_deferred[state[_BUYER].to_numpy()])
-        tables = draft | {
-            "plans": plans,
-            "ledger": _ledger(draft["ledger"], plans),
-            STATE: state.drop_columns(_BUYER),
-        }
-        stats.rows.update({name: len(tables[name]) for name in (RECORDS, OPEN) if name in tables})
-        return {
-            name: self._stamped(tables[name]) if name in (*TABLES, RECORDS) else tables[name]
-            for name in self.names
-        }
+        ledger = _ledger(draft["ledger"], plans)
+        return self._published({"plans": plans, "ledger": ledger, STATE: state.drop_columns(_BUYER)})
+
+    def _published(self, tables: Tables) -> Tables:
+        wanted = {name: table for name, table in tables.items() if name in self.names}
+        return wanted | {name: self._stamped(wanted[name]) for name in (*TABLES, RECORDS) if name in wanted}
 
     def _stamped(self, table: pa.Table) -> pa.Table:
         size, values = len(table), (getattr(self, name) for name in RUN_COLUMNS)

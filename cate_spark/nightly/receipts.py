@@ -31,11 +31,16 @@ from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.state import STATE
 from cate_spark.orders.stored_state import bucket_file_name
 
+DRAFT = "draft"  # the name of a bucket's file that waits for the cap to be filled, and is never committed
+
 
 def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
     """Yields a bucket's files, which go by the name of their table, and then their receipt."""
     yield from (Blob(bucket, table, content) for table, content in files.items())
-    marks = {table: (content_hash(own), hashlib.sha256(own).hexdigest()) for table, own in files.items()}
+    marks = {
+        table: (content_hash(content), "" if table == DRAFT else hashlib.sha256(content).hexdigest())
+        for table, content in files.items()
+    }
     receipt = json.dumps({"bucket": bucket, "files": marks, "stats": stats.to_lists()})
     yield Blob(bucket, "receipt", RECEIPT_MARK + zlib.compress(receipt.encode(), 1) + PARQUET_MAGIC)
 
@@ -43,15 +48,15 @@ def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: Run
 class BucketFile(NamedTuple):
     table: str
     bucket: int
+    folder: Folder
     name: str  # under which it was stored
     digest: str  # its SHA-256, for the commit
 
 
 @dataclass(frozen=True, eq=False)
 class StoredBuckets:
-    """The files of every bucket in a scratch folder, with the sum of their statistics."""
+    """The files of every bucket, which lie in scratch folders, with the sum of their statistics."""
 
-    folder: Folder
     files: list[BucketFile]
     stats: RunStats
     baskets: list[Counter[Cell]]  # of each bucket, for the cap
@@ -66,7 +71,7 @@ class StoredBuckets:
             bucket, marks = receipt["bucket"], receipt["files"]
             if bucket not in baskets and all(names.get(checksum) for checksum, _ in marks.values()):
                 files += [
-                    BucketFile(table, bucket, names[checksum].pop(), digest)
+                    BucketFile(table, bucket, folder, names[checksum].pop(), digest)
                     for table, (checksum, digest) in marks.items()
                 ]
                 stats = RunStats.from_lists(receipt["stats"])
@@ -77,12 +82,14 @@ class StoredBuckets:
                 f"{buckets - len(baskets):,} of tonight's {buckets:,} buckets did not reach {folder} as they were "
                 "written, so nothing was ordered. Run again, and see that every executor writes to the same storage."
             )
-        return cls(folder, sorted(files), total, [baskets[bucket] for bucket in range(buckets)])
+        return cls(files, total, [baskets[bucket] for bucket in range(buckets)])
 
     def table_files(self, table: str) -> dict[TableFile, int]:
         """Returns the files of one table, each with its bucket."""
-        buckets = {file.name: file.bucket for file in self.files if file.table == table}
-        return {file: buckets[file.name] for file in self.folder.table_files() if file.name in buckets}
+        if not (own := [file for file in self.files if file.table == table]):
+            return {}
+        listed = {file.name: file for file in own[0].folder.table_files()}
+        return {listed[file.name]: file.bucket for file in own}
 
     def move_to(self, folders: Mapping[str, Folder]) -> dict[str, Digests]:
         """Moves the files of these tables to their folders, and returns their new names with their digests."""
@@ -96,10 +103,10 @@ class StoredBuckets:
             )
 
         def move(file: BucketFile) -> None:
-            self.folder.sync(file.name)
-            self.folder.move(file.name, folders[file.table], new_name(file))
+            file.folder.sync(file.name)
+            file.folder.move(file.name, folders[file.table], new_name(file))
 
-        files = [file for file in self.files if file.table in folders]
+        files = sorted(file for file in self.files if file.table in folders)
         with ThreadPoolExecutor(16) as threads:
             list(threads.map(move, files))
         for table in {file.table for file in files}:

@@ -19,13 +19,13 @@ from cate_spark.io.readers.file_table import FileTable, InputTable
 from cate_spark.io.runner import Dataset, Runner
 from cate_spark.nightly.answer_routing import answers_to_buckets, to_their_records
 from cate_spark.nightly.answer_tables import AnswerTables
-from cate_spark.nightly.bucket_work import DRAFT, BucketWorker, finish_drafts
+from cate_spark.nightly.bucket_work import BucketWorker, finish_drafts
 from cate_spark.nightly.buckets import choose_buckets
 from cate_spark.nightly.incoming import IncomingRows
 from cate_spark.nightly.ledger_files import LedgerFiles
 from cate_spark.nightly.outputs import ABSENT
 from cate_spark.nightly.platform import Platform
-from cate_spark.nightly.receipts import StoredBuckets
+from cate_spark.nightly.receipts import DRAFT, StoredBuckets
 from cate_spark.orders.cap import share_out
 from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.similar_ids import SimilarIds
@@ -110,7 +110,7 @@ class NightScorer:
         work = partial(finish_drafts, tables=worker.tables, quotas=by_name)
         finished = self._store(self._runner.read_files(list(files), work))
         drafts.stats.add(finished.stats)
-        return replace(finished, stats=drafts.stats)
+        return replace(drafts, files=drafts.files + finished.files)
 
     def respelled_ids(self, stored: StoredBuckets) -> list[tuple[str, str]]:
         """Returns pairs of a sampled new key, and a key of the ledger that is absent tonight and looks like it."""

@@ -6,6 +6,10 @@ from pyspark.sql import SparkSession
 
 if __name__ == "__main__":
     source, target = sys.argv[1:]
-    spark = SparkSession.builder.getOrCreate()
+    spark = (
+        SparkSession.builder.config("spark.ui.enabled", "false")
+        .config("spark.driver.host", "127.0.0.1")
+        .getOrCreate()
+    )
     spark.read.parquet(source).write.parquet(target)
     spark.stop()

@@ -17,7 +17,7 @@ from benchmarks.bench import Bench, run_date
 from benchmarks.timing import Prepared, Work, on_one_core, race, ratio, require, timed, untimed
 from benchmarks.usual_night import UsualNight
 
-_WARM_UP_ROWS = 250_000
+_WARM_UP_ROWS = 500_000  # more than one bucket, so that Spark's part of a night is warmed up too
 _LEDGERS = {1: "empty ledger", 2: "every order pending"}  # by night
 
 
