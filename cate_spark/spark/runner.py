@@ -34,7 +34,7 @@ from cate_spark.spark.scans import slot, spark_can_read
 from cate_spark.spark.tables import from_parts
 
 _BLOBS = "bucket int, label string, data binary, schema binary"
-_BATCH_BYTES, _KEPT_BYTES = 4 << 20, 30 << 20
+_BATCH_BYTES = 4 << 20
 _LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
 _ALWAYS_HANDED_BYTES = 1 << 20
 
@@ -184,8 +184,6 @@ def _sharing_memory_with_numpy() -> Iterator[None]:
     earlier = pa.default_memory_pool()
     earlier.release_unused()
     pa.set_memory_pool(pa.system_memory_pool())
-    # Once glibc has freed so large a block, it stops handing each batch's memory back to the kernel.
-    np.empty(_KEPT_BYTES, np.uint8)
     try:
         yield
     finally:

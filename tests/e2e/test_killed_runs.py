@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from cate_spark.nightly.platform import MIN_BUCKETS_KEY
 from tests.conftest import ROOT
 from tests.spark.nights import Nights, Run, day, save, store
 from tests.spark.test_ledger import FREE, tables
@@ -18,8 +19,8 @@ pytestmark = pytest.mark.platform
 
 # Each stage of `score`, known by what it has put on the disk.
 STAGES = [
-    "_ledger/*.work/staged/*.arrows",
-    "_ledger/*.work/staged/*.parquet",
+    "_ledger/*.work/scratch/0/_temporary",
+    "_ledger/*.work/scratch/1/part-*",
     "_ledger/*.work/run/plans",
     "_ledger/*.work/run/report.html",
     "_ledger/*.json",
@@ -46,7 +47,9 @@ def night(cate, tmp_path):
             "--run-date",
             day(0),
         ]
-        environment = os.environ | ({"PYSPARK_SUBMIT_ARGS": f"{submit} pyspark-shell"} if submit else {})
+        environment = os.environ | {
+            "PYSPARK_SUBMIT_ARGS": f"{submit} --conf {MIN_BUCKETS_KEY}=4 pyspark-shell"
+        }
         command = [sys.executable, "-m", "cate_spark", "score", "--set", cap, *map(str, argv)]
         return subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
 
@@ -75,7 +78,7 @@ def test_a_lost_executor_changes_nothing(night, tmp_path):
     start, clean = night
     output = tmp_path / "cluster"
     process = start(output, submit="--master local-cluster[2,1,1024]")
-    wait_for(process, output, "_ledger/*.work/staged/*.arrows")
+    wait_for(process, output, STAGES[0])
     children = psutil.Process(process.pid).children(recursive=True)
     executors = [child for child in children if "CoarseGrainedExecutorBackend" in " ".join(child.cmdline())]
     max(

@@ -189,7 +189,12 @@ def test_an_install_from_git_gives_the_same_plans_over_connect(checkout, local_d
     client = new_environment(tmp_path / "client", f"git+{checkout.as_uri()}") / "cate-spark"
     port = free_port()
     settings = ["connect.grpc.binding.address=127.0.0.1", f"connect.grpc.binding.port={port}"]
-    settings += ["ui.enabled=false", "sql.shuffle.partitions=4", "driver.memory=2g"]
+    settings += [
+        "ui.enabled=false",
+        "sql.shuffle.partitions=4",
+        "driver.memory=2g",
+        "cate_spark.minBuckets=3",
+    ]
     with server(
         *(SPARK_BIN / "spark-submit", "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"),
         *(f"--conf=spark.{setting}" for setting in settings),
@@ -222,6 +227,7 @@ def test_a_standalone_cluster_with_a_shipped_environment_gives_the_same_plans(ch
             )
         plans, _ = demo_plans(
             *(checkout / "spark-submit.sh", "--master", url, "--archives", "environment.tar.gz#environment"),
+            "--conf=spark.cate_spark.minBuckets=3",
             cwd=tmp_path,
             PYSPARK_PYTHON="./environment/bin/python",
             SPARK_LOCAL_IP="127.0.0.1",

@@ -48,13 +48,13 @@ def test_respelled_ids_in_a_csv_are_the_same_records_or_are_refused(nights):
 
 @pytest.mark.parametrize("ids", [[1, 2, 1, 2], [1, 1]], ids=["appended", "replaced"])
 def test_a_csv_that_changes_during_the_run_is_refused(nights, ids):
-    stage = run_module.stage
+    scorer = run_module.NightScorer
 
     def change_first(*arguments):
         csv(nights, ids)
-        return stage(*arguments)
+        return scorer(*arguments)
 
-    with mock.patch.object(run_module, "stage", change_first):
+    with mock.patch.object(run_module, "NightScorer", change_first):
         run = nights.score(csv(nights, [1, 2]), expect=3)
     assert "tonight.csv changed during the run" in run.printed
     assert not [path for path in nights.output.rglob("*") if path.is_file()]

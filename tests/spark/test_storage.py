@@ -12,7 +12,8 @@ import cate_spark
 from cate_spark.errors import DataError
 from cate_spark.io import consensus
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.nightly.receipts import StoredBuckets
+from cate_spark.nightly.platform import MIN_BUCKETS_KEY
+from cate_spark.nightly.scoring import NightScorer
 from cate_spark.spark import delivery
 from tests.conftest import MOUNTED
 from tests.spark.nights import Nights, save, store
@@ -32,16 +33,19 @@ def contents(folder):
     return table.schema.remove_metadata(), sorted(table.to_pylist(), key=str)
 
 
-def test_both_ways_write_the_same_tables_and_carry_on_each_others_ledger(cate, model, tmp_path):
+def test_the_driver_and_the_executors_write_the_same_tables_as_the_buckets_change(
+    cate, spark, model, tmp_path, on_executors
+):
     truth, keys = planted(300, seed=1), ("orders.carry_open=true", "keep_records=true", "budget.nightly=400")
     truth.loc[7, "id"] = None
     runs = []
-    for name, ways in {"direct": ["", "", ""], "mixed": [MOUNTED, MOUNTED, ""]}.items():
+    for name, ways in {"direct": ["", "", "", ""], "mixed": [MOUNTED, MOUNTED, "", ""]}.items():
         (folder := tmp_path / name).mkdir()
         truth[[*FREE, "segment"]].to_parquet(folder / "new.parquet")
         (folder / "none.csv.gz").write_bytes(gzip.compress(b"id;income;age\n"))
         flags, own = [], []
         for night, way in enumerate(ways):
+            spark.conf.set(MIN_BUCKETS_KEY, 1 if name == "direct" else (2, 2, 5, 1)[night])
             incoming = folder / ("none.csv.gz" if night else "new.parquet")
             own.append(
                 Nights(cate, model, folder, way).score(
@@ -61,7 +65,7 @@ def test_both_ways_write_the_same_tables_and_carry_on_each_others_ledger(cate, m
 
     output = f"{MOUNTED}{runs[1][0].folder.parent}"
     shutil.rmtree(runs[1][0].folder.parent / "_ledger")
-    assert "Runs replayed  3" in cate("rebuild", "--output", output)
+    assert "Runs replayed  4" in cate("rebuild", "--output", output)
     cate("monitor", "--runs", output, "--output", f"{MOUNTED}{tmp_path}/monitor")
     assert pd.read_csv(tmp_path / "monitor/invoices.csv").orders.sum() == sum(
         len(run.orders) for run in runs[0]
@@ -94,7 +98,7 @@ def test_a_location_that_cannot_be_reached_is_no_local_folder(cate, model, tmp_p
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_text_file_past_the_limit_is_refused(cate, model, tmp_path, monkeypatch):
+def test_a_text_file_past_the_limit_is_refused(cate, model, tmp_path, monkeypatch, on_executors):
     monkeypatch.setattr(delivery, "MOST_HANDED_BYTES", 10)
     planted(3)[FREE].to_csv(tmp_path / "new.csv")
     assert "Split it" in Nights(cate, model, tmp_path, MOUNTED).score(tmp_path / "new.csv", expect=3).printed
@@ -131,7 +135,7 @@ def test_a_run_that_was_killed_within_its_commit_is_finished_by_the_next(cate, m
     assert "does not match" in nights.score(incoming, on=2, expect=3).printed
 
 
-def test_a_cluster_that_passes_over_damaged_files_does_not_for_us(cate, spark, model, tmp_path):
+def test_a_cluster_that_passes_over_damaged_files_does_not_for_us(cate, spark, model, tmp_path, on_executors):
     path = save(planted(2000, seed=1)[FREE], tmp_path)
     path.write_bytes(b"PAR1" + b"\xff" * 100 + path.read_bytes()[104:])
     spark.conf.set("spark.sql.files.ignoreCorruptFiles", "true")
@@ -142,14 +146,14 @@ def test_a_cluster_that_passes_over_damaged_files_does_not_for_us(cate, spark, m
 
 
 def test_a_catalog_table_that_changes_during_the_run_is_refused(cate, spark, model, tmp_path, monkeypatch):
-    records, complete = spark.createDataFrame(planted(5)[FREE]), StoredBuckets.move_to
+    records, score = spark.createDataFrame(planted(5)[FREE]), NightScorer.score
     records.write.saveAsTable("growing")
 
     def append(*arguments):
         records.write.insertInto("growing")
-        return complete(*arguments)
+        return score(*arguments)
 
-    monkeypatch.setattr(StoredBuckets, "move_to", append)
+    monkeypatch.setattr(NightScorer, "score", append)
     assert "changed during the run" in Nights(cate, model, tmp_path).score("table:growing", expect=3).printed
 
 

@@ -136,6 +136,7 @@ def test_text_files_are_aligned_by_name(spark, tmp_path):
 
 def test_one_large_text_file_is_shared_between_tasks(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, "TASK_BYTES", 10_000)
+    monkeypatch.setattr(delivery, "HANDED_BYTES", 10_000)
     (tmp_path / "t.csv").write_text("id,x\n" + "".join(f"{n},{n}.5\n" for n in range(3000)))
     frame = read(spark, tmp_path, ["id", "x"]).frame.selectExpr("*", "spark_partition_id() AS task")
     found = frame.collect()

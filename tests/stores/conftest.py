@@ -41,6 +41,7 @@ def new_driver(tmp_path):
         environment(SPARK_LOCAL_IP="127.0.0.1", AWS_EC2_METADATA_DISABLED="true"),
     )
     common = {"master": "local[2]", "sql.shuffle.partitions": 2, "driver.extraJavaOptions": QUICK_JVM}
+    common["cate_spark.minBuckets"] = 2  # or these small nights would not leave the driver
 
     def start(python, settings):
         driver = Driver(python, common | settings, tmp_path / f"driver-{next(numbers)}", variables)
