@@ -47,11 +47,11 @@ class IncomingRows:
 
     def with_row_numbers(self, runner: Runner, table: InputTable) -> IncomingRows:
         """Counts the rows of each stretch, so that they can be numbered from zero in the order of reading."""
-        counted = runner.collect(runner.scan(table, self.selection, _count_rows))
-        sizes = dict(sorted((blob.bucket, int(blob.label)) for blob in counted))
-        return replace(
-            self, first_numbers=dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        )
+        sizes: Counter[int] = Counter()
+        for blob in runner.collect(runner.scan(table, self.selection, _count_rows)):
+            sizes[blob.bucket] += int(blob.label)
+        starts = accumulate((sizes[stretch] for stretch in sorted(sizes)), initial=0)
+        return replace(self, first_numbers=dict(zip(sorted(sizes), starts, strict=False)))
 
     def to_buckets(self, blocks: Iterator[Rows], buckets: int) -> Blobs:
         tables = ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in map(self._table, blocks))
@@ -76,6 +76,7 @@ class IncomingRows:
 
 
 def _count_rows(blocks: Iterator[Rows]) -> Blobs:
+    """Yields an empty blob for each stretch, with the stretch as its bucket and the count as its label."""
     sizes: Counter[int] = Counter()
     for rows in blocks:
         sizes[rows.position >> POSITION_BITS] += len(rows)

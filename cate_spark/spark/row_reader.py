@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -69,21 +68,15 @@ def map_rows(
 def _read(source: Source, selection: Selection) -> Table:
     request = selection.request
     table = source.read(request.names, pools=request.pools, roles=request.roles)
-    return table.with_frame(
-        table.frame.drop("row").withColumn("stretch", F.spark_partition_id() + _FIRST_STRETCH)
-    )
+    position = F.monotonically_increasing_id() + (_FIRST_STRETCH << POSITION_BITS)
+    return table.with_frame(table.frame.withColumn("row", position))
 
 
 def _rows(
     batches: Iterable[pa.RecordBatch], names: Sequence[str], file_names: Sequence[str], selection: Selection
 ) -> Iterator[Rows]:
-    rows_before: Counter[int] = Counter()
     known_files = pa.array(file_names, pa.string())
     for batch in filter(len, batches):
-        stretch, cells = (
-            batch["stretch"][0].as_py(),
-            selection.conformed(named_cells(batch, names), len(batch)),
-        )
+        cells = selection.conformed(named_cells(batch, names), len(batch))
         files = pc.index_in(batch["source"], known_files).to_numpy()
-        yield Rows(cells, batch["problem"], files, (stretch << POSITION_BITS) + rows_before[stretch])
-        rows_before[stretch] += len(batch)
+        yield Rows(cells, batch["problem"], files, batch["row"][0].as_py())

@@ -201,9 +201,13 @@ class _Frame(Source):
     def unchanged(self, names: Sequence[str]) -> Iterator[None]:
         watched = list(match_names(names, self.columns).values()) if self._snapshot is None else []
         before = watched and self._digest(watched)
-        yield
-        if watched and self._digest(watched) != before:
-            raise DataError(f"{self.location} changed during the run. Run again once it has been written.")
+        try:
+            yield
+        finally:  # also after a failure, which a table that changed would explain
+            if watched and self._digest(watched) != before:
+                raise DataError(
+                    f"{self.location} changed during the run. Run again once it has been written."
+                )
 
     def _digest(self, names: Collection[str]) -> str:
         # The hash passes over nulls, so (1, null) and (null, 1) need telling apart.

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pandas as pd
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -29,7 +30,12 @@ def model(tmp_path_factory):
 
 
 def contents(folder):
+    """The last bits of a linear model's probability depend on the batch that a record is in."""
     table = pq.read_table(folder)
+    if "probability" in table.column_names:
+        table = table.drop_columns("probability").append_column(
+            "probability", pc.round(table["probability"], 10)
+        )
     return table.schema.remove_metadata(), sorted(table.to_pylist(), key=str)
 
 

@@ -47,7 +47,7 @@ def folder_store(folder, way):
 def contents(run):
     frames = (getattr(run, name) for name in ("plans", "predictions", "rejects", "ledger"))
     return [
-        sorted(f.drop(columns="model_version", errors="ignore").to_csv(index=False).splitlines())
+        sorted(f.drop(columns="model_version", errors="ignore").round(10).to_csv(index=False).splitlines())
         for f in frames
     ]
 

@@ -15,7 +15,8 @@ from cate_spark.io.readers.parts import Block, Part, Role
 from cate_spark.io.readers.tables import read_part, read_pools
 from cate_spark.spec.names import match_names
 
-POSITION_BITS = 36  # the lowest of a position, which count the rows of one stretch of a table
+# The lowest bits of a position count the rows of one stretch of a table, as in `monotonically_increasing_id`.
+POSITION_BITS = 33
 
 
 @dataclass(frozen=True, eq=False)
