@@ -1,1 +1,1 @@
-"""The nightly job. Only `run` and the modules that it names need Spark; workers import `scoring` alone."""
+"""The nightly job. `run` reads from top to bottom, `scoring` moves the data, and `step` decides each record."""

@@ -34,7 +34,9 @@ def answers_to_buckets(blocks: Iterator[Rows], reader: AnswerReader, location: s
             raise DataError(
                 f"{location}: {faults[0]}. Correct that row of the responses; nothing was booked."
             )
-        keys, bucket = flat(answers["key"]), id_buckets(flat(answers[ORDER_ID]), buckets)
+        keys, ids = flat(answers["key"]), flat(answers[ORDER_ID])
+        anywhere = answers["position"].to_numpy() % buckets
+        bucket = np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_buckets(ids, buckets), anywhere)
         bucket[keys.is_valid().to_numpy(zero_copy_only=False)] = hash_buckets(
             key_hashes(keys.drop_null()), buckets
         )

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Ints, scramble
+from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.features.cell_tables import with_cells
+from cate_spark.features.encoder import REPEATED_ID
 from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.io.blobs import Blob, Blobs, scatter_narrow
 from cate_spark.io.readers.file_table import InputTable
@@ -20,6 +21,8 @@ from cate_spark.io.readers.selection import POSITION_BITS, Rows, Selection
 from cate_spark.io.runner import Runner
 
 INCOMING = "incoming"  # the label of their blobs
+
+_SAMPLED_HASHES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,18 +64,31 @@ class IncomingRows:
         cells = dict(rows.cells)
         ids = cells.pop(self.id_column) if self.id_column else pa.array(self._numbers(rows))
         keys = self.keys(ids)
-        hashes = key_hashes(keys.fill_null(""))
-        if keys.null_count:  # rows with no id go anywhere, or a table of them would fill one bucket
-            empty = np.flatnonzero(keys.is_null().to_numpy(zero_copy_only=False))
-            hashes[empty] = (scramble(rows.position + empty, 0) - 0.5) * 2.0**63 * 2
+        hashes, problems = key_hashes(keys.fill_null("")), rows.problems
+        # Rows that are sure to be rejected go anywhere, or a broken export would put all of its rows in one bucket.
+        is_surplus = _surplus_copies(keys, hashes)
+        strays = np.flatnonzero(is_surplus | keys.is_null().to_numpy(zero_copy_only=False))
+        hashes[strays] = (scramble(rows.position + strays, 0) - 0.5) * 2.0**64
+        if is_surplus.any():
+            problems = pc.coalesce(problems, pc.if_else(is_surplus, REPEATED_ID, None))
         return with_cells(
-            pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": rows.problems}), cells
+            pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": problems}), cells
         )
 
     def _numbers(self, rows: Rows) -> Ints:
         assert self.first_numbers is not None
         stretch, offset = divmod(rows.position, 1 << POSITION_BITS)
         return self.first_numbers[stretch] + offset + np.arange(len(rows))
+
+
+def _surplus_copies(keys: pa.Array, hashes: Ints) -> Flags:
+    """Returns the rows that have a key's third or later copy, if so many repeat that a sample shows it."""
+    is_surplus, sample = np.zeros(len(keys), bool), hashes[:: len(hashes) // _SAMPLED_HASHES + 1]
+    if len(np.unique(sample)) < len(sample):
+        codes = keys.dictionary_encode().indices.fill_null(-1).to_numpy()
+        order = np.argsort(codes, kind="stable")
+        is_surplus[order[2:]] = (codes[order[2:]] == codes[order[:-2]]) & (codes[order[2:]] >= 0)
+    return is_surplus
 
 
 def _count_rows(blocks: Iterator[Rows]) -> Blobs:

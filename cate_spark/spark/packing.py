@@ -2,8 +2,6 @@
 
 Spark's Arrow writer works row by row, and pays for every field of every row. Numbers of one type therefore cross
 as one array a row, which about halves its time, and become columns again in the worker.
-
-For a run of null lists or maps, its time grows with the square of the run's length. So they cross as empty ones.
 """
 
 from __future__ import annotations
@@ -19,13 +17,11 @@ from pyspark.sql import types as T
 from cate_spark.spark.batches import Batches
 
 _PACKED = (T.IntegralType, T.FloatType, T.DoubleType)
-_EMPTY = {T.ArrayType: "array()", T.MapType: "map()"}
 
 
 def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-    """Like `frame.mapInArrow`, but a null list or map arrives empty. The column names must need no quoting."""
-    names, kinds = frame.columns, {field.name: type(field.dataType) for field in frame.schema}
-    by_type = defaultdict(list)
+    """Returns what `frame.mapInArrow` does. The column names must need no quoting."""
+    names, by_type = frame.columns, defaultdict(list)
     for field in frame.schema:
         by_type[field.dataType if isinstance(field.dataType, _PACKED) else field.name].append(field.name)
     packs = list(by_type.values())
@@ -40,8 +36,6 @@ def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str
         return work(map(unpacked, batches))
 
     def sql(pack: list[str]) -> str:
-        if empty := _EMPTY.get(kinds[pack[0]]):
-            return f"coalesce({pack[0]}, {empty})"
         return f"array({', '.join(pack)})" if len(pack) > 1 else pack[0]
 
     return frame.selectExpr(*map(sql, packs)).toDF(*(pack[0] for pack in packs)).mapInArrow(run, schema)

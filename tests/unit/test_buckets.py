@@ -70,6 +70,15 @@ def test_a_rebuild_gives_the_state_that_the_nights_did(tmp_path):
     assert orders() == expected
 
 
+def test_the_copies_of_one_id_are_all_rejected_and_fill_no_single_bucket(tmp_path):
+    output = Output(tmp_path)
+    output.night("first", [7], buckets=4)
+    run = output.night("second", [7] * 300 + list(range(8, 40_000)), on=1, cap=1, buckets=4)
+    assert run.manifest["reject_causes"] == [{"column": "id", "cause": "the id is repeated", "rows": 300}]
+    assert len(list((tmp_path / "second/rejects").iterdir())) == 4
+    assert output.keys() >= {"7"}
+
+
 def test_respelled_ids_are_found_in_other_buckets(tmp_path):
     Output(tmp_path).night("first", [f"00{n}" for n in range(100, 130)], buckets=5)
     with pytest.raises(DataError, match="30 of 30 new ids"):
