@@ -29,6 +29,9 @@ FILE_READ = (
     "file read"  # the label of an empty blob for each file, by which the driver knows that none was skipped
 )
 
+# From a file's bytes to a worker's. Formats 1 and 2 stored no order ids, so their files are far smaller.
+_EXPANSION, _OLD_EXPANSION = 8, 40
+
 
 @dataclass(frozen=True, eq=False)
 class LedgerFiles:
@@ -50,6 +53,16 @@ class LedgerFiles:
         if empty := stored.files.keys() - found.keys():
             raise untrusted_ledger(f"{stored.folder / min(empty)} does not match its digest", output)
         return cls(label, [found[name] for name in stored.files], stored.files, str(stored.folder), output)
+
+    @property
+    def buckets(self) -> int:
+        """The number of buckets that the files are in, or 0 if they are of format 1 or 2."""
+        return bucket_of_file(self.files[0].name)[1]
+
+    @property
+    def decoded_bytes(self) -> int:
+        """Roughly what the workers need to hold all of their rows."""
+        return sum(file.size for file in self.files) * (_EXPANSION if self.buckets else _OLD_EXPANSION)
 
     def to_buckets(self, files: Iterator[TableFile], buckets: int) -> Blobs:
         for file in files:

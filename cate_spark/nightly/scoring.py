@@ -26,15 +26,14 @@ from cate_spark.nightly.ledger_files import LedgerFiles
 from cate_spark.nightly.outputs import ABSENT
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.receipts import DRAFT, StoredBuckets
+from cate_spark.orders.answer_rows import ANSWER_SCHEMA
 from cate_spark.orders.cap import share_out
 from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.similar_ids import SimilarIds
 from cate_spark.orders.state import STATE
-from cate_spark.orders.stored_state import bucket_of_file
 
-# Roughly the bytes that a worker holds for a cell, for a record's results, for an order, and for a byte of a file.
-_CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES, _LEDGER_EXPANSION = 8, 100, 200, 8
-_OLD_LEDGER_EXPANSION = 40  # formats 1 and 2 stored no order ids
+# Roughly the bytes that a worker holds for a cell, for a record's results, and for an order.
+_CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES = 8, 100, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,24 +50,18 @@ class NightInputs:
 
     @property
     def ledger_buckets(self) -> int:
-        return bucket_of_file(self.ledger[STATE].files[0].name)[1] if STATE in self.ledger else 0
+        return self.ledger[STATE].buckets if STATE in self.ledger else 0
 
     def load(self) -> int:
         """Returns about how many bytes the workers need for all buckets together."""
-        rows, expansion = (
-            self.incoming.estimated_rows(),
-            _LEDGER_EXPANSION if self.ledger_buckets else _OLD_LEDGER_EXPANSION,
-        )
-        state, carried = (
-            sum(f.size for f in self.ledger[n].files) if n in self.ledger else 0 for n in (STATE, OPEN)
-        )
+        rows = self.incoming.estimated_rows()
         cells = rows * len(self.layout.selection.types)
-        cells += sum(
-            each.table.estimated_rows() * (len(each.selection.types) + 10) for each in self.answers.tables
-        )
+        for each in self.answers.tables:
+            cells += each.table.estimated_rows() * (len(each.selection.types) + len(ANSWER_SCHEMA))
+        stored = {name: each.decoded_bytes for name, each in self.ledger.items()}
         # Tonight's records are often those that have the orders, so the two are not added up.
-        orders = max(rows * self.orders_a_record * _ORDER_BYTES, state * expansion)
-        return int(cells * _CELL_BYTES + rows * _RECORD_BYTES + orders + carried * _LEDGER_EXPANSION)
+        orders = max(rows * self.orders_a_record * _ORDER_BYTES, stored.get(STATE, 0))
+        return int(cells * _CELL_BYTES + rows * _RECORD_BYTES + orders + stored.get(OPEN, 0))
 
 
 class NightScorer:

@@ -63,10 +63,6 @@ class StoredState:
     def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
         return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
-    @property
-    def buckets(self) -> int:
-        return max((bucket_of_file(name)[1] for name in self.files), default=0)
-
     def tables(self) -> Iterator[pa.Table]:
         """Yields all of its rows, in this process."""
         for name in self.files:

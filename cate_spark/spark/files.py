@@ -30,7 +30,10 @@ def read_whole_files(spark: SparkSession, urls: Iterable[str]) -> DataFrame:
 
 def can_name(file: TableFile) -> bool:
     """Returns whether Spark can be given the file. Hadoop hides some names, and cannot parse a colon."""
-    return not file.name.rpartition("/")[2].startswith(("_", ".")) and ":" not in file.url.split("/", 3)[-1]
+    name = file.name.rpartition("/")[2]
+    return not (
+        name.startswith(("_", ".")) or name.endswith("._COPYING_") or ":" in file.url.split("/", 3)[-1]
+    )
 
 
 def quoted(column: str) -> str:
