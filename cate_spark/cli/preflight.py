@@ -19,15 +19,13 @@ from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.features.encoder import Encoder
 from cate_spark.io.files import Folder
-from cate_spark.io.locations import PARQUET_MAGIC
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model import Model
 from cate_spark.nightly.answer_tables import AnswerTables, product_numbers, with_files
 from cate_spark.nightly.config_check import check_loop, check_merging, require_ledger
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
-from cate_spark.nightly.receipts import StoredBuckets, with_receipt
-from cate_spark.nightly.stats import RunStats
+from cate_spark.nightly.receipts import StoredBuckets, probe_file
 from cate_spark.orders.ledger import Ledger
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.requirements import version_faults
@@ -247,10 +245,9 @@ def _nearest_existing(folder: Folder) -> Folder:
 
 
 def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None:
-    """As in a night, the executors store a file of every possible byte, and it must read back exactly."""
+    """As in a night, the executors store a file, and it must read back exactly."""
     runner = Platform.of(spark).runner(output, needs_spark=True)
-    files = {"probe": bytes(range(256)) + PARQUET_MAGIC}
-    blobs = runner.shuffle([], 1, lambda bucket, _: with_receipt(bucket, files, RunStats()))
+    blobs = runner.shuffle([], 1, probe_file)
     try:
         StoredBuckets.store(runner, blobs, 1, folder)
     except ConfigError:

@@ -13,6 +13,7 @@ from cate_spark.features.encoder import Encoded
 from cate_spark.features.privacy import FEWEST_IN_MODEL
 
 MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
+_BLOCK_RECORDS = 2048  # whose distances stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +38,14 @@ class Clustering:
     def assign(self, batch: Encoded) -> Ints:
         if len(self) == 1:
             return np.zeros(len(batch), np.intp)
-        closeness = self.points(batch) @ self.centres.T
-        closeness -= (self.centres**2).sum(axis=1) / 2
-        # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
-        closeness *= 1e9
-        return np.rint(closeness, out=closeness).argmax(axis=1)
+        points, clusters = self.points(batch), np.empty(len(batch), np.intp)
+        for start in range(0, len(batch), _BLOCK_RECORDS):
+            closeness = (
+                points[start : start + _BLOCK_RECORDS] @ self.centres.T - (self.centres**2).sum(axis=1) / 2
+            )
+            # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
+            clusters[start : start + _BLOCK_RECORDS] = np.rint(closeness * 1e9).argmax(axis=1)
+        return clusters
 
     def around(self, centres: Floats, batch: Encoded) -> Clustering:
         """Returns these centres, the largest cluster first, without any that would be the mean of a few records."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Flags, Ints
 from cate_spark.errors import DataError
 from cate_spark.features.cell_tables import flat
 from cate_spark.features.ids import hash_buckets, key_hashes
@@ -25,8 +25,10 @@ from cate_spark.orders.table import NONE
 ANSWERS = "answers"  # the label of their blobs
 
 
-def answers_to_buckets(blocks: Iterator[Rows], reader: AnswerReader, location: str, buckets: int) -> Blobs:
-    """Yields each answer in the bucket of its order id if it gives one, and else in that of its record."""
+def answers_to_buckets(
+    blocks: Iterator[Rows], reader: AnswerReader, location: str, buckets: int, by_order_id: bool
+) -> Blobs:
+    """Yields each answer in the bucket of its order id, or else in that of the record that it names."""
 
     def with_buckets(rows: Rows) -> tuple[pa.Table, Ints]:
         answers = reader.read(rows)
@@ -34,26 +36,37 @@ def answers_to_buckets(blocks: Iterator[Rows], reader: AnswerReader, location: s
             raise DataError(
                 f"{location}: {faults[0]}. Correct that row of the responses; nothing was booked."
             )
-        keys, ids = flat(answers["key"]), flat(answers[ORDER_ID])
-        anywhere = answers["position"].to_numpy() % buckets
-        bucket = np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_buckets(ids, buckets), anywhere)
-        bucket[keys.is_valid().to_numpy(zero_copy_only=False)] = hash_buckets(
-            key_hashes(keys.drop_null()), buckets
-        )
-        return answers, bucket
+        if not by_order_id:
+            return answers, _key_buckets(answers, buckets)
+        ids = flat(answers[ORDER_ID])
+        return answers, np.where(_is_valid(ids), id_buckets(ids, buckets), _any_buckets(answers, buckets))
 
     return scatter(ANSWERS, map(with_buckets, blocks))
 
 
-def to_their_records(bucket: int, blobs: list[Blob]) -> Blobs:
-    """Sends each answer that names a known order on to the bucket of that order's record. The others stay."""
+def to_their_records(_: int, blobs: list[Blob], buckets: int) -> Blobs:
+    """Sends answers on from the bucket of their order ids to the `buckets` of the records that they are for."""
     answers = unpack(blob for blob in blobs if blob.label == ANSWERS)
-    directories = unpack(blob for blob in blobs if blob.label == DIRECTORY)
     if not answers:
         return iter(())
     wanted = pa.concat_arrays([flat(table[ORDER_ID]) for table in answers])
-    targets = np.full(len(wanted), bucket)
-    for directory in directories:
+    targets = np.concatenate([_key_buckets(table, buckets) for table in answers])
+    for directory in unpack(blob for blob in blobs if blob.label == DIRECTORY):
         found = find_ids(wanted, directory[ORDER_ID])
         targets[found != NONE] = directory["bucket"].to_numpy()[found[found != NONE]]
     return scatter(ANSWERS, zip(answers, np.split(targets, np.cumsum(list(map(len, answers)))), strict=False))
+
+
+def _key_buckets(answers: pa.Table, buckets: int) -> Ints:
+    keys, targets = flat(answers["key"]), _any_buckets(answers, buckets)
+    targets[_is_valid(keys)] = hash_buckets(key_hashes(keys.drop_null()), buckets)
+    return targets
+
+
+def _any_buckets(answers: pa.Table, buckets: int) -> Ints:
+    """Returns an even spread, for the rows that are for nobody and need only be counted."""
+    return answers["position"].to_numpy() % buckets
+
+
+def _is_valid(cells: pa.Array) -> Flags:
+    return cells.is_valid().to_numpy(zero_copy_only=False)

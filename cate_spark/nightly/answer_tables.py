@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from glob import has_magic
 
 import numpy as np
@@ -16,7 +17,15 @@ from cate_spark.io.readers.file_table import InputTable
 from cate_spark.io.readers.parts import text_roles
 from cate_spark.io.readers.selection import ColumnRequest, Selection
 from cate_spark.nightly.platform import Platform
-from cate_spark.orders.answer_rows import AS_OF, ATTEMPT, ORDER_ID, STATUS, TONIGHT, AnswerReader
+from cate_spark.orders.answer_rows import (
+    ANSWER_SCHEMA,
+    AS_OF,
+    ATTEMPT,
+    ORDER_ID,
+    STATUS,
+    TONIGHT,
+    AnswerReader,
+)
 from cate_spark.orders.commits import FilesRead
 from cate_spark.orders.table import NONE
 from cate_spark.spark.catalog import CATALOG_PREFIX
@@ -35,6 +44,10 @@ class AnswerTable:
     table: InputTable
     selection: Selection
     reader: AnswerReader
+
+    @cached_property
+    def estimated_cells(self) -> int:
+        return self.table.estimated_rows() * (len(self.selection.types) + len(ANSWER_SCHEMA))
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,8 +73,8 @@ class LedgerFiles:
                 yield from scatter(self.label, _with_buckets(content, buckets))
             yield Blob(0, FILE_READ, b"")
 
-    def directory(self, files: Iterator[TableFile], buckets: int) -> Blobs:
-        """Yields each order's id and bucket, in the bucket of that id."""
+    def directory(self, files: Iterator[TableFile], buckets: int, id_ranges: int) -> Blobs:
+        """Yields each order's id and its record's bucket, in the one of the `id_ranges` that the id falls in."""
 
         def entries(file: TableFile) -> Iterator[tuple[pa.Table, Ints]]:
             content, (bucket, of) = self._content(file), bucket_of_file(file.name)
@@ -88,7 +88,7 @@ class LedgerFiles:
             for file in files
             for rows, bucket in entries(file)
         )
-        return scatter(DIRECTORY, ((each, id_buckets(flat(each["order_id"]), buckets)) for each in tables))
+        return scatter(DIRECTORY, ((each, id_buckets(flat(each["order_id"]), id_ranges)) for each in tables))
 
     def _content(self, file: TableFile) -> pa.Buffer:
         content, digest = file.read(), self.digests[file.name]

@@ -45,6 +45,11 @@ def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: Run
     yield Blob(bucket, "receipt", RECEIPT_MARK + zlib.compress(receipt.encode(), 1) + PARQUET_MAGIC)
 
 
+def probe_file(bucket: int, _: list[Blob]) -> Blobs:
+    """Yields a file that has every possible byte, with which `check` tries a store."""
+    return with_receipt(bucket, {"probe": bytes(range(256)) + PARQUET_MAGIC}, RunStats())
+
+
 class BucketFile(NamedTuple):
     table: str
     bucket: int

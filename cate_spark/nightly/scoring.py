@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,7 +27,6 @@ from cate_spark.nightly.ledger_files import LedgerFiles
 from cate_spark.nightly.outputs import ABSENT
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.receipts import DRAFT, StoredBuckets
-from cate_spark.orders.answer_rows import ANSWER_SCHEMA
 from cate_spark.orders.cap import share_out
 from cate_spark.orders.open_records import OPEN
 from cate_spark.orders.similar_ids import SimilarIds
@@ -34,6 +34,7 @@ from cate_spark.orders.state import STATE
 
 # Roughly the bytes that a worker holds for a cell, for a record's results, and for an order.
 _CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES = 8, 100, 200
+_DIRECTORY_SHARE = 0.25  # of the memory that the whole state needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +56,15 @@ class NightInputs:
     def load(self) -> int:
         """Returns about how many bytes the workers need for all buckets together."""
         rows = self.incoming.estimated_rows()
-        cells = rows * len(self.layout.selection.types)
-        for each in self.answers.tables:
-            cells += each.table.estimated_rows() * (len(each.selection.types) + len(ANSWER_SCHEMA))
         stored = {name: each.decoded_bytes for name, each in self.ledger.items()}
         # Tonight's records are often those that have the orders, so the two are not added up.
         orders = max(rows * self.orders_a_record * _ORDER_BYTES, stored.get(STATE, 0))
-        return int(cells * _CELL_BYTES + rows * _RECORD_BYTES + orders + stored.get(OPEN, 0))
+        incoming = rows * (len(self.layout.selection.types) * _CELL_BYTES + _RECORD_BYTES)
+        return int(incoming + orders + stored.get(OPEN, 0) + self.answer_load())
+
+    def answer_load(self) -> int:
+        """Returns the part of the `load` that the responses and the vendor files make up."""
+        return _CELL_BYTES * sum(each.estimated_cells for each in self.answers.tables)
 
 
 class NightScorer:
@@ -71,6 +74,7 @@ class NightScorer:
         self, platform: Platform, inputs: NightInputs, has_spark_conditions: bool, scratch: Folder
     ) -> None:
         self._inputs, self._folders = inputs, (scratch / str(number) for number in count())
+        self._platform = platform
         self._buckets = choose_buckets(
             inputs.load(), inputs.ledger_buckets, platform.min_buckets, platform.cores
         )
@@ -127,21 +131,22 @@ class NightScorer:
             yield self._runner.read_files(each.files, partial(each.to_buckets, buckets=self._buckets))
 
     def _answers(self) -> Sequence[Dataset]:
-        runner, buckets, tables = self._runner, self._buckets, self._inputs.answers
-        answers = [
-            runner.scan(
-                each.table,
-                each.selection,
-                partial(
-                    answers_to_buckets, reader=each.reader, location=each.table.location, buckets=buckets
-                ),
-            )
-            for each in tables.tables
-        ]
-        if not (tables.have_order_ids and (state := self._inputs.ledger.get(STATE)) and buckets > 1):
-            return answers
-        directory = runner.read_files(state.files, partial(state.directory, buckets=buckets))
-        return [runner.shuffle([*answers, directory], buckets, to_their_records)]
+        runner, buckets, state = self._runner, self._buckets, self._inputs.ledger.get(STATE)
+
+        def spread(**how: Any) -> Iterator[Dataset]:
+            for each in self._inputs.answers.tables:
+                work = partial(answers_to_buckets, reader=each.reader, location=each.table.location, **how)
+                yield runner.scan(each.table, each.selection, work)
+
+        if not (state and buckets > 1 and self._inputs.answers.have_order_ids):
+            return list(spread(buckets=buckets, by_order_id=False))
+        load = self._inputs.answer_load() + state.decoded_bytes * _DIRECTORY_SHARE
+        ranges = choose_buckets(load, 0, self._platform.min_buckets, self._platform.cores)
+        directory = runner.read_files(
+            state.files, partial(state.directory, buckets=buckets, id_ranges=ranges)
+        )
+        inputs = [*spread(buckets=ranges, by_order_id=True), directory]
+        return [runner.shuffle(inputs, ranges, partial(to_their_records, buckets=buckets))]
 
 
 def _respelled(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:

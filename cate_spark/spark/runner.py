@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -75,8 +76,10 @@ class SparkRunner:
         return delivery.map_files(self._spark, files, lambda handed: _batches(work(handed)), _BLOBS)
 
     def shuffle(self, inputs: Sequence[DataFrame], buckets: int, work: BucketWork) -> DataFrame:
+        pickled = pickle.dumps(work)
+
         def run(batches: Batches) -> Batches:
-            by_bucket = defaultdict(list)
+            work, by_bucket = _unpickled(pickled), defaultdict(list)
             for blob in _blobs(batches):
                 by_bucket[blob.bucket].append(blob)
             del blob
@@ -153,6 +156,12 @@ def _is_read_by_rows(part: Part, selection: Selection) -> bool:
     memory = part.file.size + min(len(names) * part.bytes_to_read_a_column, 2 * part.file.size)
     is_costly = memory > delivery.HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
     return is_costly and spark_can_read(part, names, roles)
+
+
+@lru_cache(maxsize=1)
+def _unpickled(work: bytes) -> BucketWork:
+    """A worker keeps it from task to task, since a model takes a tenth of a second to derive its tables."""
+    return pickle.loads(work)
 
 
 def _union(frames: Sequence[DataFrame]) -> DataFrame:
