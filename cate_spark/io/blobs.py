@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Ints
-from cate_spark.io.narrowing import join_narrow, narrow
+from cate_spark.io.narrowing import join_narrow, narrow, take
 
 _CHUNK_BYTES = 32 << 20  # a worker cuts so much at once into blobs, so that they do not get too small
 _NARROWED_BYTES = 6 << 20  # and narrows so much at once
@@ -114,7 +114,8 @@ def _cut(label: str, table: pa.Table) -> Blobs:
         np.bincount(buckets),
         np.argsort(buckets.astype(np.min_scalar_type(buckets.max())), kind="stable"),
     )
-    [batch] = table.drop_columns(_BUCKET).take(order).combine_chunks().to_batches()
+    table = table.drop_columns(_BUCKET)
+    batch = pa.RecordBatch.from_arrays([take(column, order) for column in table.columns], schema=table.schema)
     schema = batch.schema.serialize().to_pybytes()
     for bucket, (end, size) in enumerate(zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True)):
         if size:

@@ -49,6 +49,14 @@ def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(list(map(_widened, table.columns, table.schema, schema.types)), schema=schema)
 
 
+def take(column: pa.ChunkedArray, rows: Ints) -> pa.Array:
+    """Returns these rows of a column. For plain numbers, NumPy does that several times as fast as Arrow."""
+    cells = column.combine_chunks()
+    if cells.null_count or not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+        return cells.take(rows)
+    return pa.array(_values(cells).take(rows))
+
+
 def _take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Field, pa.Array]:
     is_valid = _validity(column).take(rows) if column.null_count else None
     if is_valid is not None and not is_valid.any():

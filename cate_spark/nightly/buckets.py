@@ -91,11 +91,13 @@ class Bucket:
         state = stack(tables.pop(STATE, [STATE_SCHEMA.empty_table()]))
         answers = stack(tables.pop(ANSWERS, [ANSWER_SCHEMA.empty_table()]))
 
-        id_schema = pa.schema([self._schema.field("id")])
-        ids = [widen(table.select(["id"]), id_schema) for table in self._incoming]
-        self._ids = flat(pa.concat_tables([id_schema.empty_table(), *ids])["id"])
+        own = pa.schema(map(self._schema.field, ["id", "hash", "problem"]))
+        ids = pa.concat_tables(
+            [own.empty_table(), *(widen(table.select(own.names), own) for table in self._incoming)]
+        )
+        self._ids = flat(ids["id"])
         state_keys, run_lengths = record_runs(state)
-        index = _KeyIndex(layout.keys(self._ids), [flat(self._carried["key"]), state_keys])
+        index = _KeyIndex(layout.keys(self._ids), ids, [flat(self._carried["key"]), state_keys])
         self._keys, self._id_problems = index.keys, index.problems
         carried_records, state_records = index.known_records
         self._carried_row = _rows_by_record(carried_records, len(self._keys))
@@ -176,33 +178,46 @@ class Bucket:
 class _KeyIndex:
     """Numbers a bucket's records: each incoming row, and then each of the `known` keys that no sound row has."""
 
-    def __init__(self, incoming: pa.Array, known: list[pa.Array]) -> None:
-        found = pa.concat_arrays([incoming, *known]).dictionary_encode()
-        self._distinct = found.dictionary
-        codes, *known_codes = np.split(
-            found.indices.fill_null(NONE).to_numpy(), np.cumsum([len(incoming), *map(len, known[:-1])])
-        )
-        is_empty, is_repeated = codes == NONE, np.bincount(codes + 1)[codes + 1] > 1
-        is_sound = ~is_empty & ~is_repeated
+    def __init__(self, incoming: pa.Array, rows: pa.Table, known: list[pa.Array]) -> None:
+        """`rows` has the `hash` and the `problem` of each of the `incoming` keys."""
+        is_surplus = pc.equal(rows["problem"], REPEATED_ID).fill_null(False).to_numpy()
+        is_empty = incoming.is_null().to_numpy(zero_copy_only=False)
+        is_sound = ~is_empty & ~is_surplus & ~_is_repeated(incoming, rows["hash"].to_numpy())
         self.problems = pa.array([REPEATED_ID, EMPTY_ID]).take(
             pa.array(is_empty.view(np.int8), mask=is_sound)
         )
+        incoming = incoming if is_sound.all() else pc.if_else(is_sound, incoming, None)
 
-        self._record = np.full(len(self._distinct) + 1, NONE)  # by code, and last for a null
-        self._record[codes[is_sound]] = np.flatnonzero(is_sound)
-        is_known = np.zeros(len(self._record), bool)
-        is_known[np.concatenate(known_codes)] = True
-        others = np.flatnonzero(is_known & (self._record == NONE))
-        self._record[others] = len(incoming) + np.arange(len(others))
-        sound_keys = incoming if is_sound.all() else pc.if_else(is_sound, incoming, None)
-        self.keys = pa.concat_arrays([sound_keys, self._distinct.take(others)])
-        self.known_records = [self._record.take(own) for own in known_codes]
+        found = pa.concat_arrays(known).dictionary_encode()
+        record = np.full(
+            len(found.dictionary) + 1, NONE
+        )  # by known key. The last takes the rows that are new
+        if len(found):
+            record[pc.index_in(incoming, found.dictionary).fill_null(NONE).to_numpy()] = np.arange(
+                len(incoming)
+            )
+        others = np.flatnonzero(record[:-1] == NONE)
+        record[others] = len(incoming) + np.arange(len(others))
+        self.keys = pa.concat_arrays([incoming, found.dictionary.take(others)])
+        self.known_records = np.split(
+            record.take(found.indices.to_numpy()), np.cumsum(list(map(len, known[:-1])))
+        )
 
     def find(self, keys: pa.Array) -> Ints:
         """Returns the record of each key, or NONE."""
         if keys.null_count == len(keys):
             return np.full(len(keys), NONE)
-        return self._record.take(pc.index_in(keys, self._distinct).fill_null(NONE).to_numpy())
+        return pc.index_in(keys, self.keys, skip_nulls=True).fill_null(NONE).to_numpy()
+
+
+def _is_repeated(keys: pa.Array, hashes: Ints) -> Flags:
+    """Returns whether each key occurs twice. On most nights the hashes show at once that none does."""
+    ordered, is_repeated = np.sort(hashes), np.zeros(len(keys), bool)
+    if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
+        suspects = np.flatnonzero(np.isin(hashes, shared))
+        codes = keys.take(suspects).dictionary_encode(null_encoding="encode").indices.to_numpy()
+        is_repeated[suspects] = np.bincount(codes)[codes] > 1
+    return is_repeated
 
 
 def _other_tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:

@@ -111,7 +111,9 @@ def _watching(peaks: Counter[str]) -> Iterator[None]:
         while not done.wait(0.5):
             for process in _processes():
                 with contextlib.suppress(psutil.Error):
-                    role = "driver" if process == driver else "JVM" if process.name() == "java" else "worker"
+                    # A process that the JVM is starting has the JVM's memory, under the name of one of its threads.
+                    is_python = process.name().startswith("python")
+                    role = "driver" if process == driver else "worker" if is_python else "JVM"
                     peaks[role] = max(peaks[role], process.memory_info().rss)
 
     watcher = threading.Thread(target=watch)
