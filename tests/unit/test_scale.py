@@ -109,7 +109,7 @@ def test_released_models_know_their_scale(release, name):
         batch, stats = bundle.model.encoder.encode(cells_of(frame))[0], RunStats()
         stats.bins.update(dict(enumerate(batch.histogram().tolist())))
         stats.sizes = count_sizes(batch.columns, batch.values, [len(batch)] * len(batch.columns))
-        return list(changes_of_scale(RunStats.from_json(stats.to_json()), bundle.model, bundle.card))
+        return list(changes_of_scale(RunStats.from_lists(stats.to_lists()), bundle.model, bundle.card))
 
     assert changes(records) == []
     assert changes(records.assign(**{name: records[name] * 1000})) == [name]
