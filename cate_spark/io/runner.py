@@ -14,13 +14,13 @@ from cate_spark.io.blobs import Blob, Blobs
 from cate_spark.io.files import Folder
 from cate_spark.io.locations import TableFile
 from cate_spark.io.readers.file_table import FileTable, InputTable
-from cate_spark.io.readers.selection import Rows, Selection
+from cate_spark.io.readers.selection import RowBlock, Selection
 
 RECEIPT_MARK = b"RCPT"  # a stored file that starts with this is handed back to the driver
 CONDITIONS = "conditions"  # the label of the blobs that `answer_conditions` returns
 
 Dataset = Any  # blobs that a runner holds, or knows how to compute. Only that runner can use them
-RowsWork = Callable[[Iterator[Rows]], Blobs]
+RowsWork = Callable[[Iterator[RowBlock]], Blobs]
 FilesWork = Callable[[Iterator[TableFile]], Blobs]
 BucketWork = Callable[[int, list[Blob]], Blobs]
 

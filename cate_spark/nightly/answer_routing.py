@@ -16,7 +16,7 @@ from cate_spark.errors import DataError
 from cate_spark.features.cell_tables import flat
 from cate_spark.features.ids import hash_buckets, key_hashes
 from cate_spark.io.blobs import Blob, Blobs, scatter, unpack
-from cate_spark.io.readers.selection import Rows
+from cate_spark.io.readers.selection import RowBlock
 from cate_spark.nightly.ledger_files import DIRECTORY
 from cate_spark.orders.answer_rows import ORDER_ID, AnswerReader
 from cate_spark.orders.order_ids import find_ids, id_buckets
@@ -26,11 +26,11 @@ ANSWERS = "answers"  # the label of their blobs
 
 
 def answers_to_buckets(
-    blocks: Iterator[Rows], reader: AnswerReader, location: str, buckets: int, by_order_id: bool
+    blocks: Iterator[RowBlock], reader: AnswerReader, location: str, buckets: int, by_order_id: bool
 ) -> Blobs:
     """Yields each answer in the bucket of its order id, or else in that of the record that it names."""
 
-    def with_buckets(rows: Rows) -> tuple[pa.Table, Ints]:
+    def with_buckets(rows: RowBlock) -> tuple[pa.Table, Ints]:
         answers = reader.read(rows)
         if reader.product == NONE and (faults := answers["fault"].drop_null()):
             raise DataError(

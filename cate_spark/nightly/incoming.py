@@ -17,7 +17,7 @@ from cate_spark.features.encoder import REPEATED_ID
 from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.io.blobs import Blob, Blobs, scatter_narrow
 from cate_spark.io.readers.file_table import InputTable
-from cate_spark.io.readers.selection import POSITION_BITS, Rows, Selection
+from cate_spark.io.readers.selection import POSITION_BITS, RowBlock, Selection
 from cate_spark.io.runner import Runner
 
 INCOMING = "incoming"  # the label of their blobs
@@ -56,11 +56,11 @@ class IncomingRows:
         starts = accumulate((sizes[stretch] for stretch in sorted(sizes)), initial=0)
         return replace(self, first_numbers=dict(zip(sorted(sizes), starts, strict=False)))
 
-    def to_buckets(self, blocks: Iterator[Rows], buckets: int) -> Blobs:
+    def to_buckets(self, blocks: Iterator[RowBlock], buckets: int) -> Blobs:
         tables = ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in map(self._table, blocks))
         return scatter_narrow(INCOMING, tables, self.schema)
 
-    def _table(self, rows: Rows) -> pa.Table:
+    def _table(self, rows: RowBlock) -> pa.Table:
         cells = dict(rows.cells)
         ids = cells.pop(self.id_column) if self.id_column else pa.array(self._numbers(rows))
         keys = self.keys(ids)
@@ -75,7 +75,7 @@ class IncomingRows:
             pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": problems}), cells
         )
 
-    def _numbers(self, rows: Rows) -> Ints:
+    def _numbers(self, rows: RowBlock) -> Ints:
         assert self.first_numbers is not None
         stretch, offset = divmod(rows.position, 1 << POSITION_BITS)
         return self.first_numbers[stretch] + offset + np.arange(len(rows))
@@ -91,7 +91,7 @@ def _surplus_copies(keys: pa.Array, hashes: Ints) -> Flags:
     return is_surplus
 
 
-def _count_rows(blocks: Iterator[Rows]) -> Blobs:
+def _count_rows(blocks: Iterator[RowBlock]) -> Blobs:
     """Yields an empty blob for each stretch, with the stretch as its bucket and the count as its label."""
     sizes: Counter[int] = Counter()
     for rows in blocks:

@@ -25,7 +25,7 @@ from cate_spark.features.cells import (
 from cate_spark.features.encoder import Cells, Encoder, RowErrors
 from cate_spark.features.ids import id_keys
 from cate_spark.io.readers.records import FOOTNOTE, TOTALS
-from cate_spark.io.readers.selection import Rows
+from cate_spark.io.readers.selection import RowBlock
 from cate_spark.orders.order_ids import ORDER_ID_TYPE, from_hex
 from cate_spark.orders.table import ERROR, HIT, NO_HIT, NONE
 
@@ -63,7 +63,7 @@ class AnswerReader:
     markers: Mapping[str, str]  # the table's column for each of STATUS, AS_OF and ATTEMPT that it has
     files: Ints  # [3, file of the table]: its `name_read`, `content_read` and `file`
 
-    def read(self, rows: Rows) -> pa.Table:
+    def read(self, rows: RowBlock) -> pa.Table:
         """Returns the rows as answers, without any line of totals or footnotes."""
         size, spec, row_errors = len(rows), self.encoder.spec, RowErrors.of_problems(rows.problems)
         nothing = pa.nulls(size, pa.string())

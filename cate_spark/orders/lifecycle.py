@@ -39,7 +39,7 @@ class Answers:
 
 
 @dataclass(frozen=True, eq=False)
-class Purchases:
+class OrderRequests:
     """Products that records want tonight, one element for each, in the order of the records."""
 
     record: Ints
@@ -96,7 +96,7 @@ def book(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
 
 
 def issue(
-    table: OrderTable, wanted: Purchases, latest: Ints, new_ids: np.ndarray, today: int, review_days: int
+    table: OrderTable, wanted: OrderRequests, latest: Ints, new_ids: np.ndarray, today: int, review_days: int
 ) -> OrderTable:
     """Returns each purchase's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none).
 

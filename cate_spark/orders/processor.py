@@ -10,7 +10,7 @@ import pyarrow as pa
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.orders.lifecycle import (
     Answers,
-    Purchases,
+    OrderRequests,
     apply_answers,
     book,
     in_review_period,
@@ -184,7 +184,7 @@ class OrderProcessor:
         latest = table.latest(state.standing.shape)[lines.product, lines.record]
         is_retry = of_latest(~table.is_answered & (table.attempt <= self.terms.retries), latest)
         price, fee = state.quotes.at(lines.product, lines.record)
-        wanted = Purchases(
+        wanted = OrderRequests(
             lines.record,
             lines.product,
             is_order=lines.is_order,

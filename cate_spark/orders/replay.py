@@ -27,7 +27,7 @@ from cate_spark.io.files import Folder
 from cate_spark.io.parquet_writer import ParquetEncoder
 from cate_spark.orders.lifecycle import (
     Answers,
-    Purchases,
+    OrderRequests,
     apply_answers,
     book,
     in_review_period,
@@ -190,7 +190,7 @@ class _BucketOrders:
         no_hit_prices = np.array([to_micros(each.get("no_hit_price", -1)) for each in listings])[product]
         basis = flat(plans["basis"]).to_numpy(zero_copy_only=False)
         explored, share = self._exploration(record, basis == "explore", in_period, config)
-        wanted = Purchases(
+        wanted = OrderRequests(
             record,
             product,
             is_order=np.ones(len(record), bool),

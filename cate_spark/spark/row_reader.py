@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from cate_spark.io.readers.selection import POSITION_BITS, ColumnRequest, Rows, Selection
+from cate_spark.io.readers.selection import POSITION_BITS, ColumnRequest, RowBlock, Selection
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.internals import to_arrow_type
@@ -40,7 +40,7 @@ class CatalogTable:
     def estimated_rows(self) -> int:
         return self.source.read([]).frame.count()
 
-    def head(self, selection: Selection, rows: int) -> Iterator[Rows]:
+    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
         table = _read(self.source, selection)
         batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
         return _rows(batches, table.names, self.file_names, selection)
@@ -56,7 +56,7 @@ def map_rows(
     source: Source,
     file_names: Sequence[str],
     selection: Selection,
-    work: Callable[[Iterator[Rows]], Batches],
+    work: Callable[[Iterator[RowBlock]], Batches],
     schema: str,
 ) -> DataFrame:
     """Returns what `work` makes of each partition's rows."""
@@ -74,9 +74,9 @@ def _read(source: Source, selection: Selection) -> Table:
 
 def _rows(
     batches: Iterable[pa.RecordBatch], names: Sequence[str], file_names: Sequence[str], selection: Selection
-) -> Iterator[Rows]:
+) -> Iterator[RowBlock]:
     known_files = pa.array(file_names, pa.string())
     for batch in filter(len, batches):
         cells = selection.conformed(named_cells(batch, names), len(batch))
         files = pc.index_in(batch["source"], known_files).to_numpy()
-        yield Rows(cells, batch["problem"], files, batch["row"][0].as_py())
+        yield RowBlock(cells, batch["problem"], files, batch["row"][0].as_py())

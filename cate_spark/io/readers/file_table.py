@@ -11,7 +11,7 @@ import pyarrow as pa
 from cate_spark.io.locations import digest, each_file, require_unchanged
 from cate_spark.io.readers.parquet import ParquetPart
 from cate_spark.io.readers.parts import Part
-from cate_spark.io.readers.selection import ColumnRequest, Rows, Selection, common_type
+from cate_spark.io.readers.selection import ColumnRequest, RowBlock, Selection, common_type
 from cate_spark.io.readers.tables import column_names, locate, open_parts, refuse_renamed_columns
 from cate_spark.spec.operations import TextFormat
 
@@ -27,7 +27,7 @@ class InputTable(Protocol):
 
     def estimated_rows(self) -> int: ...
 
-    def head(self, selection: Selection, rows: int) -> Iterator[Rows]:
+    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
         """Yields about so many rows from its start, in this process."""
 
     def file_digests(self) -> list[str]:
@@ -57,12 +57,12 @@ class FileTable:
     def estimated_rows(self) -> int:
         return sum(map(_estimated_rows, self.parts))
 
-    def read(self, selection: Selection) -> Iterator[Rows]:
+    def read(self, selection: Selection) -> Iterator[RowBlock]:
         """Yields all of its rows, in this process."""
         for number, part in enumerate(self.parts):
             yield from selection.read(part, number, number)
 
-    def head(self, selection: Selection, rows: int) -> Iterator[Rows]:
+    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
         for block in self.read(selection):
             yield block
             if (rows := rows - len(block)) <= 0:

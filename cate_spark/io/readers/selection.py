@@ -20,7 +20,7 @@ POSITION_BITS = 33
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowBlock:
     """Consecutive rows of a table."""
 
     cells: dict[str, pa.Array]
@@ -71,12 +71,12 @@ class Selection:
         types = dict(zip(request.single_names, single_types, strict=True))
         return cls(request, types | {pool[0]: pa.bool_() for pool in request.pools})
 
-    def read(self, part: Part, file: int, stretch: int) -> Iterator[Rows]:
+    def read(self, part: Part, file: int, stretch: int) -> Iterator[RowBlock]:
         """Yields the rows of a part, which is this stretch of the table and lies in this one of its files."""
         position = stretch << POSITION_BITS
         for columns, problems in self._blocks(part):
             cells = self.conformed(dict(zip(self.types, columns, strict=True)), len(problems))
-            yield Rows(cells, problems, np.full(len(problems), file, np.int32), position)
+            yield RowBlock(cells, problems, np.full(len(problems), file, np.int32), position)
             position += len(problems)
 
     def conformed(self, cells: Mapping[str, pa.Array], size: int) -> dict[str, pa.Array]:
