@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Ints
+from cate_spark.features.cell_tables import flat
 
 _IN_CENTS = {b"in": b"cents"}  # the metadata of a field that holds a hundred times its values
 _BARE = {b"rows": b"bare"}  # and of a table whose rows lack all of the sparse columns
@@ -25,7 +26,7 @@ def narrow(table: pa.Table) -> Iterator[pa.Table]:
 
     Records that hold nothing come as a table of their own, in which the priced columns take no room at all.
     """
-    columns, has_any = [column.combine_chunks() for column in table.columns], np.zeros(len(table), bool)
+    columns, has_any = list(map(flat, table.columns)), np.zeros(len(table), bool)
     for column in columns:
         if _SPARSE_SHARE * len(table) < column.null_count < len(table):
             has_any |= _validity(column)
@@ -51,7 +52,7 @@ def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def take(column: pa.ChunkedArray, rows: Ints) -> pa.Array:
     """Returns these rows of a column. For plain numbers, NumPy does that several times as fast as Arrow."""
-    cells = column.combine_chunks()
+    cells = flat(column)
     if cells.null_count or not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
         return cells.take(rows)
     return pa.array(_values(cells).take(rows))
@@ -122,7 +123,7 @@ def _narrowed(values: np.ndarray) -> tuple[np.ndarray, bool]:
 def _widened(column: pa.ChunkedArray, field: pa.Field, kind: pa.DataType) -> pa.Array:
     if field.type == pa.null():
         return pa.nulls(len(column), kind)
-    cells = column.combine_chunks()
+    cells = flat(column)
     if field.metadata != _IN_CENTS:
         return cells if cells.type == kind else cells.cast(kind, safe=False)
     bits = cells.is_valid().buffers()[1] if cells.null_count else None

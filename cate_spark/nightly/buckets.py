@@ -38,8 +38,8 @@ from cate_spark.orders.state import (
 )
 from cate_spark.orders.table import NONE, OrderTable
 
-BUCKET_BYTES = 176 << 20  # of a worker's memory, for one bucket's rows and its finished files
-_MOST_SPLITS = 8  # into which a full bucket is cut to keep idle cores busy
+BUCKET_BYTES = 256 << 20  # of a worker's memory, for one bucket's rows and its finished files
+_MOST_SPLITS = 12  # into which a full bucket is cut to keep idle cores busy
 
 
 def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
@@ -51,6 +51,8 @@ def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
     if needed == 1:
         return 1
     wanted = max(needed, min(cores, ceil(_MOST_SPLITS * load / BUCKET_BYTES)))
+    if wanted > cores:  # so that the last round of tasks leaves no core idle
+        wanted = ceil(wanted / cores) * cores
     return current if max(0.8 * wanted, least) <= current <= 2 * wanted else wanted
 
 

@@ -171,7 +171,7 @@ def test_a_cap_shared_out_over_buckets_equals_one_queue_of_records(seed):
         (11.5, 10, 2, 10),
         (20, 10, 2, 20),
         (6, 10, 2, 10),
-        (3, 10, 2, 3),
+        (3, 10, 2, 4),
         (3, 0, 16, 16),
     ],
 )
