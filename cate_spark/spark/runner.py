@@ -196,7 +196,6 @@ def _sharing_memory_with_numpy() -> Iterator[None]:
     try:
         yield
     finally:
-        pa.system_memory_pool().release_unused()
         pa.set_memory_pool(earlier)
 
 
