@@ -17,7 +17,7 @@ import pyarrow as pa
 from cate_spark.arrays import Ints
 from cate_spark.io.narrowing import join_narrow, narrow, take
 
-_CHUNK_BYTES = 32 << 20  # a worker cuts so much at once into blobs, so that they do not get too small
+_CHUNK_BYTES = 20 << 20  # a worker cuts so much at once into blobs, so that they do not get too small
 _NARROWED_BYTES = 6 << 20  # and narrows so much at once
 
 _BUCKET = "bucket of the row"

@@ -52,7 +52,9 @@ class BucketWorker:
                 drafts.append({name: to_stream(draft[name], "lz4").to_pybytes() for name in CAPPED_TABLES})
         contents = files.finish()
         if drafts:
-            contents[DRAFT] = b"".join([to_stream(pa.Table.from_pylist(drafts)), PARQUET_MAGIC])
+            packed = pa.Table.from_pylist(drafts)
+            drafts.clear()
+            contents[DRAFT] = b"".join([to_stream(packed), PARQUET_MAGIC])
         return with_receipt(bucket, contents, stats)
 
     @property

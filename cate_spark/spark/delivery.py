@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 import fsspec
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
@@ -44,6 +45,7 @@ def map_files(
             for url, content in zip(batch["path"].to_pylist(), batch["content"], strict=True):
                 yield replace(by_path[path_of(url)], content=content.as_buffer())
             del batch, content
+            pa.default_memory_pool().release_unused()  # or the next file would come on top of this one's memory
 
     frame = read_whole_files(spark, (file.url for file in files))
     return frame.mapInArrow(lambda batches: work(with_content(batches)), schema)
