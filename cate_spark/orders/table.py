@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.orders.order_ids import ORDER_ID_DTYPE
 
 # An order's state is its latest event. A later one in this list overrules an earlier one on the same night.
 EVENTS = ("issued", "expired", "error", "no_hit", "hit")
@@ -46,11 +45,6 @@ class OrderTable:
     explore_share: Ints  # the chance of that, in millionths
     no_hit_discount: Ints  # of its price, what a no-hit releases
     values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
-
-    @classmethod
-    def empty(cls) -> OrderTable:
-        kinds = {field.name: np.dtype(np.int64) for field in fields(cls)} | {"order_id": ORDER_ID_DTYPE}
-        return cls(**{name: np.zeros(0, kind) for name, kind in kinds.items()})
 
     def __len__(self) -> int:
         return len(self.record)

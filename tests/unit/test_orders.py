@@ -11,7 +11,8 @@ from cate_spark.model.decide import STATUSES, decide
 from cate_spark.orders.cap import fill
 from cate_spark.orders.lifecycle import Answers, without_retried_attempts
 from cate_spark.orders.processor import Delivery, OrderProcessor
-from cate_spark.orders.table import EVENTS, OrderTable
+from cate_spark.orders.state import STATE_SCHEMA, OrderNames, read_orders
+from cate_spark.orders.table import EVENTS
 from cate_spark.policy import Branch, Choice, Node, Plan, Policy
 from cate_spark.policy.record_state import ACTIONS, UNAVAILABLE
 from cate_spark.spec.money import UNIT
@@ -46,7 +47,9 @@ def anyone(*choices):
 
 class Record:
     def __init__(self, base, *nodes, max_age=np.inf, **config):
-        self.order_table = OrderTable.empty()
+        self.order_table = read_orders(
+            STATE_SCHEMA.empty_table(), np.zeros(0, int), OrderNames((), ()), {}, {}
+        )[0]
         self.base, self.config, self.max_age, self.booked = base, config, max_age, 0
         self.adopt(*nodes)
 
