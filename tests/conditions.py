@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 
 TYPED = {
     "id": [1, 2, 3, 4],

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 
 from cate_spark.io.registry.folder import Deployment
 from cate_spark.nightly.platform import Platform
-from cate_spark.nightly.run import Request, run_night
+from cate_spark.nightly.run import NightRequest
+from cate_spark.nightly.run import run_night
 from cate_spark.orders.ledger import folder_name
 from cate_spark.orders.runs import MANIFEST
 from cate_spark.spec.money import to_micros
@@ -46,7 +47,7 @@ def night_in_process(
             return path
 
         columns = dict(zip(["order_id", "status", "attempt"], zip(*responses, strict=True), strict=False))
-        request = Request(
+        request = NightRequest(
             config,
             saved("incoming", incoming),
             folder,

@@ -8,9 +8,9 @@ import pyarrow as pa
 from sklearn.cluster import KMeans
 
 from cate_spark import training
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.config import Config
-from cate_spark.features.counts import Counter
+from cate_spark.features.counts import PairCounter
 from cate_spark.features.history import History
 from cate_spark.features.label import ONE_CLASS, Classes
 from cate_spark.policy.rules import numbered_rules, rule_conditions
@@ -52,7 +52,7 @@ def cells_of(frame):
 
 
 def counts_of(sample, clusters=None):
-    counter = Counter([column.coarse_bins for column in sample.batch.columns], sample.classes)
+    counter = PairCounter([column.coarse_bins for column in sample.batch.columns], sample.classes)
     clusters = np.zeros(len(sample), int) if clusters is None else clusters
     counter.add(sample.batch.coarse_codes(), clusters, sample.labels)
     return dict(counter.drain())

@@ -30,7 +30,7 @@ _MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, eac
 
 
 @dataclass(frozen=True)
-class Options:
+class BoostingOptions:
     trees: int = 300
     leaves: int = 31
     learning_rate: float = 0.2
@@ -41,7 +41,10 @@ class Options:
             raise ValueError(f"leaves must be from 2 to {MAX_LEAVES}")
 
 
-def fit(data: TrainingData, options: Options) -> Fitted:
+Options = BoostingOptions
+
+
+def fit(data: TrainingData, options: BoostingOptions) -> Fitted:
     sample = data.sample
     whole = MaskedRecords(
         sample.batch.without_values(),
@@ -68,7 +71,7 @@ def fit(data: TrainingData, options: Options) -> Fitted:
 class BoostingTrainer:
     """The three kinds of model, each as its stages."""
 
-    def __init__(self, data: TrainingData, options: Options) -> None:
+    def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
         self._features = Features(data.sample.batch, data.masked, data.directions)
         self._rate = options.learning_rate
         # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.

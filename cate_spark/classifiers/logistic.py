@@ -19,7 +19,7 @@ _MOST_COPIES = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class LogisticOptions:
     l2: float = 1.0
     balanced: bool = False
 
@@ -27,11 +27,14 @@ class Options:
         require_positive(self, "l2")
 
 
-def fit(data: TrainingData, options: Options) -> Fitted:
+Options = LogisticOptions
+
+
+def fit(data: TrainingData, options: LogisticOptions) -> Fitted:
     return data.cross_fit(lambda part: _fit_one(part, options))
 
 
-def _fit_one(data: TrainingData, options: Options) -> Linear:
+def _fit_one(data: TrainingData, options: LogisticOptions) -> Linear:
     design, points, records = data.points(int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES)))
     labels, weights = data.sample.labels[records], data.sample.evidence[records]
     prior = prior_logits(labels, weights)

@@ -27,7 +27,7 @@ _RIDGE = 1e-8  # which keeps the synthetic points' kernel matrix invertible
 
 
 @dataclass(frozen=True)
-class Options:
+class SvmOptions:
     l2: float = 0.1  # the inverse of scikit-learn's C
     gamma: float | None = None  # by default, one over the points' total variance
     balanced: bool = False
@@ -37,6 +37,9 @@ class Options:
         require_positive(self, "l2", "gamma")
         if self.rows < 100:
             raise ValueError("rows must be 100 or more")
+
+
+Options = SvmOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +73,11 @@ class SyntheticBasis:
         return Machine(self._gamma, self._vectors, cho_solve(self._factor, margins).T, fitted.intercept_)
 
 
-def fit(data: TrainingData, options: Options) -> Fitted:
+def fit(data: TrainingData, options: SvmOptions) -> Fitted:
     return data.cross_fit(lambda part: _fit_one(part, options))
 
 
-def _fit_one(data: TrainingData, options: Options) -> Scorer:
+def _fit_one(data: TrainingData, options: SvmOptions) -> Scorer:
     sample = data.sample.at_most(options.rows)
     design, points, records = replace(data, sample=sample).points(
         min(options.rows // len(sample), _MOST_COPIES)

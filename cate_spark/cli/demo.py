@@ -124,8 +124,9 @@ def _play_nights(
 ) -> tuple[_Result, dict[str, str]]:
     """The applications come once, and a vendor's file the night after its orders. Also gives a line on each night."""
     from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import Request, run_night
-    from cate_spark.report import night_page
+    from cate_spark.nightly.run import NightRequest
+    from cate_spark.nightly.run import run_night
+    from cate_spark.report.night import night_page
 
     spec, lines, config = config.spec(), {}, config.overridden("orders.carry_open=true")
     ids, products = applications[spec.id_column], pa.array([product.name for product in spec.products])
@@ -135,7 +136,7 @@ def _play_nights(
         name, day = f"night-{number}", _FIRST_NIGHT + timedelta(number - 1)
         log.info("Night %d", number)
         incoming = _write(folder / _INCOMING, f"{name}.parquet", new if number == 1 else new[:0])
-        request = Request(
+        request = NightRequest(
             config, incoming, str(model), str(folder / _RUNS), name, day, vendor_files=vendor_files
         )
         run = run_night(Platform.of(spark), request, night_page)

@@ -129,7 +129,8 @@ def evaluate(
 
 def _show(evaluation: Evaluation) -> str:
     """Prints the answer, and returns the page."""
-    from cate_spark.report import evaluation_page, verdict
+    from cate_spark.report.evaluation import evaluation_page
+    from cate_spark.report import verdict
 
     say(
         _table(evaluation),

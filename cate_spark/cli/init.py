@@ -11,7 +11,9 @@ from typer import Argument, Option
 
 from cate_spark.cli.console import progress
 from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
-from cate_spark.config.drafting import Given, draft_config, to_yaml
+from cate_spark.config.drafting.incumbent import Given
+from cate_spark.config.drafting.draft import draft_config
+from cate_spark.config.drafting.writing import to_yaml
 from cate_spark.config.drafting.incumbent import read_variables
 from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.io.readers.tables import column_names, open_parts, read_head, repeated_names

@@ -18,7 +18,10 @@ from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overri
 from cate_spark.io.files import to_json
 from cate_spark.io.registry.folder import ModelStore
 from cate_spark.report import validation, wording
-from cate_spark.report.description import Cluster, Description, Plan, describe
+from cate_spark.report.description import ClusterDescription
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.description import PlanDescription
+from cate_spark.report.description import describe
 from cate_spark.report.formats import listed, money, percent, price, score
 
 CARD = "report.html"
@@ -60,7 +63,7 @@ def facts(lines: Mapping[str, str]) -> Padding:
     return _indented(table)
 
 
-def _validation(model: Description) -> Iterator[RenderableType]:
+def _validation(model: ModelDescription) -> Iterator[RenderableType]:
     yield from map(_paragraph, validation.impact(model.audits))
     if model.inputs:
         yield _heading("The most important inputs")
@@ -85,7 +88,7 @@ def _validation(model: Description) -> Iterator[RenderableType]:
         yield from ("", _paragraph(validation.reasons(model)))
 
 
-def _policy(model: Description) -> Iterator[RenderableType]:
+def _policy(model: ModelDescription) -> Iterator[RenderableType]:
     shared = model.plans[0] if len(model.plans) == 1 else None
     if len(model.clusters) > 1:
         for cluster in model.clusters:
@@ -102,7 +105,7 @@ def _policy(model: Description) -> Iterator[RenderableType]:
         yield from ("", Text(" ".join(legend), "dim"))
 
 
-def _cluster(cluster: Cluster, model: Description) -> Iterator[RenderableType]:
+def _cluster(cluster: ClusterDescription, model: ModelDescription) -> Iterator[RenderableType]:
     mix = wording.class_mix(cluster.classes, model)
     yield _heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
     yield _table(
@@ -111,7 +114,7 @@ def _cluster(cluster: Cluster, model: Description) -> Iterator[RenderableType]:
     )
 
 
-def _basket(plan: Plan) -> Iterator[RenderableType]:
+def _basket(plan: PlanDescription) -> Iterator[RenderableType]:
     rule = plan.steps[0].rules[0]
     yield _paragraph(wording.basket_sentence(plan))
     if plan.picks:
@@ -125,7 +128,7 @@ def _basket(plan: Plan) -> Iterator[RenderableType]:
         yield _paragraph(f"If a product cannot be had, buy instead: {wording.fallbacks(rule)}.")
 
 
-def _rules(plan: Plan, model: Description) -> Iterator[RenderableType]:
+def _rules(plan: PlanDescription, model: ModelDescription) -> Iterator[RenderableType]:
     yield _paragraph(f"{wording.reading_rules(model)} Shares and spend are over all records.")
     for step in plan.steps:
         rows: list[Sequence[RenderableType]] = []
@@ -141,7 +144,7 @@ def _rules(plan: Plan, model: Description) -> Iterator[RenderableType]:
         yield _table([wording.measure(step, model), "Buy", "Then", "Share", "Gain", "Cost", "Spend"], rows)
 
 
-def _votes(model: Description) -> Iterator[RenderableType]:
+def _votes(model: ModelDescription) -> Iterator[RenderableType]:
     for plan in model.searches:
         found = plan.findings
         rows = [

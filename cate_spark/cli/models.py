@@ -24,7 +24,7 @@ from cate_spark.config import Config
 from cate_spark.errors import DataError
 from cate_spark.io.registry.folder import ModelStore, Version
 from cate_spark.model.card import ModelBundle
-from cate_spark.report import model_page
+from cate_spark.report.model import model_page
 from cate_spark.report.description import describe
 from cate_spark.report.wording import summary
 

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     verdict: str  # ok, warning or failed
     subject: str
     detail: str
@@ -53,7 +53,7 @@ class Finding:
 
 class Preflight:
     def __init__(self, config: Config, paths: Paths) -> None:
-        self.findings: list[Finding] = []
+        self.findings: list[CheckResult] = []
         self.errors: list[CateError] = []
         self._config, self._paths, self._operations = config, paths, config.operations
         self._spec: Spec | None = None
@@ -93,11 +93,11 @@ class Preflight:
         log.info("Checking the %s", subject)
         try:
             with unwrap_worker_errors():
-                self.findings.append(Finding("ok", subject, check(*arguments)))
+                self.findings.append(CheckResult("ok", subject, check(*arguments)))
         except _CheckWarning as doubt:
-            self.findings.append(Finding("warning", subject, str(doubt)))
+            self.findings.append(CheckResult("warning", subject, str(doubt)))
         except CateError as error:
-            self.findings.append(Finding("failed", subject, str(error).splitlines()[0]))
+            self.findings.append(CheckResult("failed", subject, str(error).splitlines()[0]))
             self.errors.append(error)
             return False
         return True

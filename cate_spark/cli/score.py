@@ -25,7 +25,7 @@ from cate_spark.errors import ConfigError
 from cate_spark.spec.money import format_money, to_micros
 
 if TYPE_CHECKING:
-    from cate_spark.nightly.run import Outcome
+    from cate_spark.nightly.run import NightOutcome
 
 RunId = Annotated[str | None, Option(metavar="ID", help="Names the run's folder. By default, the run date.")]
 RunDate = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="By default, today.")]
@@ -63,11 +63,12 @@ def score(
 ) -> None:
     """The nightly job: plan what to buy for each record, and predict from what is in hand."""
     from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import Request, run_night
-    from cate_spark.report import night_page
+    from cate_spark.nightly.run import NightRequest
+    from cate_spark.nightly.run import run_night
+    from cate_spark.report.night import night_page
 
     settings, day = configure(config, overrides), _parse_date(run_date)
-    request = Request(
+    request = NightRequest(
         config=settings,
         incoming=path(settings, "incoming", incoming),
         model=path(settings, "model", model),
@@ -103,7 +104,7 @@ def _parse_date(text: str | None) -> date:
         raise ConfigError(f"--run-date {text}: write it as YYYY-MM-DD, such as 2025-01-31.") from None
 
 
-def _summary(outcome: Outcome) -> Iterator[str]:
+def _summary(outcome: NightOutcome) -> Iterator[str]:
     manifest = outcome.manifest
     if outcome.repeated:
         yield f"The run {manifest['run_id']!r} is already committed, so nothing was written: {outcome.folder}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.config.controls import Layer, dropped_controls
 from cate_spark.config.differences import Differences, differences
 from cate_spark.errors import CateError, ConfigError

@@ -122,7 +122,7 @@ class Section(pydantic.BaseModel):
         return {name: getattr(self, name) for name in self.model_fields_set if name in names or not names}
 
 
-class Label(Section):
+class LabelSettings(Section):
     column: Name
     positive: Annotated[list[Annotated[Any, BeforeValidator(_label_value)]], BeforeValidator(_as_list)] = []
     kind: Annotated[Literal["classes"], BeforeValidator(_keyword)] | None = None
@@ -187,7 +187,7 @@ class ReasonSettings(Section):
 
 class SpecSettings(Section):
     id: Name | None = None
-    label: Annotated[Label, _shorthand_for("column")] | None = None
+    label: Annotated[LabelSettings, _shorthand_for("column")] | None = None
     incumbent: IncumbentSettings | None = None
     bands: BandSettings | None = None
     observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]

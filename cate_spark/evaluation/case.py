@@ -11,12 +11,13 @@ from cate_spark.evaluation.results import BusinessCase, Way
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import History
 from cate_spark.spec.money import UNIT
-from cate_spark.training.audit import Audited, Treated
+from cate_spark.training.audit import AuditedRecords
+from cate_spark.training.audit import TreatedRecords
 from cate_spark.training.past_purchases import past_purchases
 
 
 def business_case(
-    history: History, encoder: Encoder, tested: Audited, rivals: Mapping[str, Treated], experiment: Experiment
+    history: History, encoder: Encoder, tested: AuditedRecords, rivals: Mapping[str, TreatedRecords], experiment: Experiment
 ) -> BusinessCase:
     past = past_purchases(history, encoder)
     return BusinessCase(

@@ -28,12 +28,10 @@ from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.operations import Gates
 from cate_spark.training import incumbent
-from cate_spark.training.incumbent.agreement import (
-    Comparison,
-    agreement,
-    audited,
-    start_under_rules,
-)
+from cate_spark.training.incumbent.agreement import DecisionComparison
+from cate_spark.training.incumbent.agreement import agreement
+from cate_spark.training.incumbent.agreement import audited
+from cate_spark.training.incumbent.agreement import start_under_rules
 from cate_spark.training.incumbent.confidence import upper_bound
 from cate_spark.training.incumbent.outcomes import read_outcomes
 from cate_spark.training.incumbent.records import ScoredRecords, check_scores
@@ -45,7 +43,7 @@ _LIMITS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
 
 @dataclass(frozen=True)
-class Row:
+class AgreementResult:
     """Of results.csv. Money is in whole units."""
 
     method: str
@@ -59,7 +57,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Option:
+class BoundSummary:
     """What a method does under one bound, as the mean over the splits. Money is in whole units."""
 
     method: str
@@ -78,8 +76,8 @@ class IncumbentEvaluation:
     case: BusinessCase
     records: int  # distinct ids among those tested
     interval: tuple[float, float]  # of the disagreement, at 95%
-    options: tuple[Option, ...]
-    results: tuple[Row, ...]
+    options: tuple[BoundSummary, ...]
+    results: tuple[AgreementResult, ...]
     model: Model  # of the first split
     card: ModelCard
     notes: tuple[str, ...]
@@ -122,7 +120,7 @@ def evaluate(
                     compared = _compared(bundle, history, test)
                 results.append(_row(method, number, sweep, variant, compared))
 
-    pooled = Comparison.joined(configured)
+    pooled = DecisionComparison.joined(configured)
     # Splits share records, so the interval counts each id once.
     _, first = np.unique(history.draws[pooled.rows], return_index=True)
     outcomes = read_outcomes(history).labels
@@ -159,14 +157,14 @@ def _variants(spec: Spec, experiment: Experiment) -> Iterator[tuple[str, Sweep, 
                 yield method, SWEEP, own.with_max_disagreement(limit)
 
 
-def _compared(bundle: ModelBundle, history: History, test: ScoredRecords) -> Comparison:
+def _compared(bundle: ModelBundle, history: History, test: ScoredRecords) -> DecisionComparison:
     start = start_under_rules(history, test)
-    return Comparison.of(bundle.model, test, start, simulate(bundle.model, test.sample.batch, start))
+    return DecisionComparison.of(bundle.model, test, start, simulate(bundle.model, test.sample.batch, start))
 
 
-def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: Comparison) -> Row:
+def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: DecisionComparison) -> AgreementResult:
     assert spec.incumbent
-    return Row(
+    return AgreementResult(
         method,
         split,
         sweep,
@@ -178,10 +176,10 @@ def _row(method: str, split: int, sweep: Sweep, spec: Spec, compared: Comparison
     )
 
 
-def _options(rows: list[Row]) -> Iterator[Option]:
-    found: dict[tuple[str, float], dict[int, Row]] = defaultdict(dict)
+def _options(rows: list[AgreementResult]) -> Iterator[BoundSummary]:
+    found: dict[tuple[str, float], dict[int, AgreementResult]] = defaultdict(dict)
     for row in rows:
         found[row.method, row.max_disagreement][row.split] = row
     for (method, limit), by_split in sorted(found.items()):
         spend, disagreement = np.mean([(row.spend, row.disagreement) for row in by_split.values()], axis=0)
-        yield Option(method, limit, float(spend), float(disagreement))
+        yield BoundSummary(method, limit, float(spend), float(disagreement))

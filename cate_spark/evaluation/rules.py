@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.errors import DataError, listing
 from cate_spark.features.history import History
 from cate_spark.policy.rules import numbered_rules

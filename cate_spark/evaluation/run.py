@@ -24,7 +24,7 @@ from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.spec import Spec
 from cate_spark.spec.operations import Gates
-from cate_spark.training.audit import Audited
+from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.card import calibration
 from cate_spark.training.diagnosis import check_history
 from cate_spark.training.state import check_classes
@@ -63,7 +63,7 @@ def evaluate(
     policy = pooled["policy"]
     answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
     ways = policy.treated, pooled["everything"].treated
-    audited = Audited(spec, len(history.classes), policy.labels, identities, policy.weights, *ways)
+    audited = AuditedRecords(spec, len(history.classes), policy.labels, identities, policy.weights, *ways)
     others = {name: pooled[name].treated for name in ("fixed", "nothing")}
     return Evaluation(
         history=history.location,

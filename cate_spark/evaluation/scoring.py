@@ -12,7 +12,7 @@ from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.evaluation.results import Scores
 from cate_spark.policy.objectives import objective_for, predicted_classes
 from cate_spark.spec import Spec
-from cate_spark.training.audit import Treated
+from cate_spark.training.audit import TreatedRecords
 from cate_spark.training.card import calibration, natural_log_losses
 from cate_spark.training.simulation import Simulation
 
@@ -60,8 +60,8 @@ class SimulationResult:
         return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
 
     @property
-    def treated(self) -> Treated:
-        return Treated(self.bill, self.buys, self.decision, self.holder_weights)
+    def treated(self) -> TreatedRecords:
+        return TreatedRecords(self.bill, self.buys, self.decision, self.holder_weights)
 
     @property
     def loss(self) -> Floats:

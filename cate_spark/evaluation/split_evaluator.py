@@ -28,7 +28,8 @@ from cate_spark.spec import Budget, Spec
 from cate_spark.spec.operations import Rule
 from cate_spark.spec.prices import Prices
 from cate_spark.training.planning import plan
-from cate_spark.training.simulation import Outcome, Simulation
+from cate_spark.training.simulation import FinalHoldings
+from cate_spark.training.simulation import Simulation
 from cate_spark.training.state import TrainingState
 
 
@@ -76,7 +77,7 @@ class SplitEvaluator:
     def _simulate(self, spec: Spec, start: RecordState) -> SimulationResult:
         model = self.model(spec)
 
-        def play(records: Sample) -> Outcome:
+        def play(records: Sample) -> FinalHoldings:
             final = simulate(model, records.batch, start)
             return final.held, final.outputs
 
@@ -128,7 +129,7 @@ class _Gated:
             )
             self._gates.append((gate, round(bill), round(products, 9)))
 
-    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> Outcome:
+    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
         budget, allowed = spec.budget, ~is_blocked(start.standing)
         points = self._design.points(test.batch, test.batch.held & allowed)
         money = min(

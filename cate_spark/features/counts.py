@@ -65,7 +65,7 @@ def _widened(cells: np.ndarray) -> np.ndarray:
     return cells if cells.dtype.kind == "f" else cells.astype(np.int64)
 
 
-class Counter:
+class PairCounter:
     """Turns a stream of binned records into one Counts per cluster.
 
     Neighbouring columns are packed into one code, so that a single `bincount` counts several pairs of

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from cate_spark.features.encoder import Encoded
 
-_MOST_INDICATORS = 16  # per column
+_MOST_RANK_INDICATORS = 16  # per column
 
 
 class NormalScores:
@@ -20,7 +20,7 @@ class NormalScores:
         for index, (column, shown) in enumerate(zip(batch.columns, self._shown(batch), strict=True)):
             counts = np.bincount(batch.codes[index, shown], minlength=256)
             is_level = (np.arange(256) <= len(column.specials)) | column.is_category
-            levels = np.argsort(-counts * is_level, kind="stable")[:_MOST_INDICATORS]
+            levels = np.argsort(-counts * is_level, kind="stable")[:_MOST_RANK_INDICATORS]
             for level in levels[is_level[levels] & (counts[levels] > 0)]:
                 mean = held_only * counts[level] / counts.sum()
                 self._features.append((index, (np.arange(256) == level) - mean))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.features.ids import content_hash
 from cate_spark.io.blobs import Blob, Blobs
 from cate_spark.io.files import Folder

@@ -32,7 +32,7 @@ class Treatment:
 
 
 @dataclass(frozen=True)
-class Group:
+class AuditGroup:
     name: str
     records: int
     share: float
@@ -46,6 +46,6 @@ class Group:
 @dataclass(frozen=True)
 class Audit:
     column: str
-    groups: tuple[Group, ...]
+    groups: tuple[AuditGroup, ...]
     benchmark: str | None  # the sizeable, identifiable group most often approved with everything bought
     withheld: int = 0  # records in no group, as even pooled they are too few to show

@@ -15,7 +15,8 @@ from cate_spark.features.encoder import Cells, Encoded, Encoder
 from cate_spark.model.decide import PROVISIONAL, empty_handed, simulate
 from cate_spark.model.results import decoded, prediction_columns
 from cate_spark.nightly.step import RecordStep, StepResult
-from cate_spark.policy.record_state import HELD, OPEN
+from cate_spark.policy.record_state import HELD
+from cate_spark.policy.record_state import OPEN as ORDER
 from cate_spark.policy.rules import apply_rules
 from cate_spark.spec import EXPLORE_SHARE, EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS, Spec
 from cate_spark.spec.money import UNIT
@@ -85,7 +86,7 @@ def _planned(step: RecordStep, result: StepResult, predictions: Columns, explore
         return columns
     bought = np.zeros_like(batch.held)
     np.logical_or.at(bought, model.spec.primary_of, state.booked)
-    standing = np.where(batch.held, np.where(bought, OPEN, HELD), state.standing[: len(bought)]).astype(
+    standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)]).astype(
         np.int8
     )
     start = replace(empty_handed(model.spec, batch), standing=standing)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from cate_spark.arrays import Flags
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.features.encoder import Cells
 from cate_spark.policy.rules import rule_conditions
 from cate_spark.spec.names import match_names

@@ -44,7 +44,7 @@ from cate_spark.spec.operations import Operations
 log = logging.getLogger(__name__)
 
 
-class Settings(Protocol):
+class NightSettings(Protocol):
     """Tonight's config."""
 
     @property
@@ -56,8 +56,8 @@ class Settings(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
-    config: Settings
+class NightRequest:
+    config: NightSettings
     incoming: str
     model: str
     output: str
@@ -73,7 +73,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class NightOutcome:
     folder: Folder
     manifest: Manifest
     repeated: bool = False
@@ -89,7 +89,7 @@ class _PreparedRun:
     files_read: FilesRead
 
 
-def run_night(platform: Platform, request: Request, page: Callable[[Manifest], str]) -> Outcome:
+def run_night(platform: Platform, request: NightRequest, page: Callable[[Manifest], str]) -> NightOutcome:
     """Scores and commits a night, unless it is committed already. `page` renders its report."""
     if not request.dry_run:
         finish_commits(Folder(request.output))
@@ -122,12 +122,12 @@ def run_night(platform: Platform, request: Request, page: Callable[[Manifest], s
     _mark_failed_certificate(request.model, manifest)
     if spark:
         copy_to_catalog(spark, folder, manifest, targets)
-    return Outcome(folder, manifest, repeated=bool(earlier))
+    return NightOutcome(folder, manifest, repeated=bool(earlier))
 
 
 def _dry_run(
-    platform: Platform, request: Request, ledger: Ledger, page: Callable[[Manifest], str]
-) -> Outcome:
+    platform: Platform, request: NightRequest, ledger: Ledger, page: Callable[[Manifest], str]
+) -> NightOutcome:
     folder, work = ledger.run_folder(request.run_id, trial=True), ledger.trial_work
     try:
         manifest = _Night(platform, request, ledger).prepare(work, page).manifest
@@ -135,11 +135,11 @@ def _dry_run(
         (work / "run").move_to(folder, sorted((work / "run").names(), key=MANIFEST.__eq__))
     finally:
         work.remove()
-    return Outcome(folder, manifest)
+    return NightOutcome(folder, manifest)
 
 
 def _score_and_commit(
-    platform: Platform, request: Request, ledger: Ledger, page: Callable[[Manifest], str]
+    platform: Platform, request: NightRequest, ledger: Ledger, page: Callable[[Manifest], str]
 ) -> Manifest:
     try:
         night = _Night(platform, request, ledger)
@@ -154,7 +154,7 @@ def _score_and_commit(
 class _Night:
     """A night whose version, config and ledger have been found to agree."""
 
-    def __init__(self, platform: Platform, request: Request, ledger: Ledger) -> None:
+    def __init__(self, platform: Platform, request: NightRequest, ledger: Ledger) -> None:
         self._platform, self._request, self._ledger = platform, request, ledger
         self._today = (request.run_date - date(1970, 1, 1)).days
         deployment = request.config.deploy(
@@ -315,7 +315,7 @@ class _Night:
         }
 
 
-def _at_snapshots(platform: Platform, request: Request) -> Request:
+def _at_snapshots(platform: Platform, request: NightRequest) -> NightRequest:
     return replace(
         request,
         incoming=platform.pinned(request.incoming),
@@ -324,7 +324,7 @@ def _at_snapshots(platform: Platform, request: Request) -> Request:
     )
 
 
-def _fingerprints(platform: Platform, request: Request) -> dict[str, Any]:
+def _fingerprints(platform: Platform, request: NightRequest) -> dict[str, Any]:
     vendor_files = [
         {"product": product} | platform.fingerprint(location)
         for product, location in with_files(request.vendor_files)
@@ -336,7 +336,7 @@ def _fingerprints(platform: Platform, request: Request) -> dict[str, Any]:
     }
 
 
-def _has_same_inputs(platform: Platform, request: Request, earlier: Manifest) -> bool:
+def _has_same_inputs(platform: Platform, request: NightRequest, earlier: Manifest) -> bool:
     def digests(inputs: dict[str, Any]) -> tuple[str, list[str]]:
         return inputs["incoming"]["digest"], sorted(
             each["digest"] for each in (*inputs["responses"], *inputs.get("vendor_files", ()))
@@ -345,7 +345,7 @@ def _has_same_inputs(platform: Platform, request: Request, earlier: Manifest) ->
     return digests(_fingerprints(platform, request)) == digests(earlier["inputs"])
 
 
-def _retried_run(platform: Platform, request: Request, ledger: Ledger) -> str | None:
+def _retried_run(platform: Platform, request: NightRequest, ledger: Ledger) -> str | None:
     """The id of the run that this one repeats. A job that is retried after midnight must not get a second cap."""
     run_id = ledger.run_before_midnight(request.run_date) if request.is_dated_by_clock else None
     earlier = read_manifest(ledger.run_folder(run_id)) if run_id else None

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.features.encoder import Cells, RowErrors
 from cate_spark.model import Model
 from cate_spark.model.decide import Decisions, decide

@@ -10,7 +10,7 @@ from cate_spark.spec.money import UNIT
 
 
 @dataclass(frozen=True)
-class Pair:
+class DecisionPair:
     """The records to which the incumbent gives one decision, and we give another or the same."""
 
     incumbent: str
@@ -21,7 +21,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupDescription:
     name: str
     records: int
     spend: float
@@ -34,15 +34,15 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Agreement:
+class AgreementDescription:
     records: int  # with a final decision
     disagreements: int
     incomplete: int
     spend: float
     full_bill: float
     decided_by: dict[str, int]
-    pairs: tuple[Pair, ...]  # by the incumbent's band, and then ours
-    groups: dict[str, tuple[Group, ...]]  # by `audit_only` column
+    pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
+    groups: dict[str, tuple[GroupDescription, ...]]  # by `audit_only` column
     wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
 
     @property
@@ -56,7 +56,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Incumbent:
+class IncumbentDescription:
     scorecard: str | None
     score_column: str | None
     max_disagreement: float  # for all decisions together
@@ -66,15 +66,15 @@ class Incumbent:
     confidence: float
     never_disagrees: bool
     certificate_uses: int
-    agreement: Agreement  # on the certificate's records
+    agreement: AgreementDescription  # on the certificate's records
 
 
-def describe_incumbent(model: Model, certificate: card.Certificate | None) -> Incumbent | None:
+def describe_incumbent(model: Model, certificate: card.Certificate | None) -> IncumbentDescription | None:
     spec = model.spec
     if not ((given := spec.incumbent) and spec.bands and certificate):
         return None
     by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
-    return Incumbent(
+    return IncumbentDescription(
         given.scorecard,
         given.score_column,
         given.total_bound,
@@ -88,16 +88,16 @@ def describe_incumbent(model: Model, certificate: card.Certificate | None) -> In
     )
 
 
-def describe_agreement(spec: Spec, counted: card.Agreement) -> Agreement:
+def describe_agreement(spec: Spec, counted: card.Agreement) -> AgreementDescription:
     assert spec.bands
     labels = spec.bands.labels
 
-    def pair(theirs: int, ours: int) -> Pair:
+    def pair(theirs: int, ours: int) -> DecisionPair:
         known = counted.with_outcome[theirs][ours] if counted.with_outcome else None
         bad_rate = counted.positive[theirs][ours] / known if known and counted.positive else None
-        return Pair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
+        return DecisionPair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
 
-    return Agreement(
+    return AgreementDescription(
         records=counted.records,
         disagreements=counted.disagreements,
         incomplete=counted.incomplete,
@@ -106,7 +106,7 @@ def describe_agreement(spec: Spec, counted: card.Agreement) -> Agreement:
         decided_by=counted.decided_by,
         pairs=tuple(pair(theirs, ours) for theirs in range(len(labels)) for ours in range(len(labels))),
         groups={
-            column: tuple(Group(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups)
+            column: tuple(GroupDescription(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups)
             for column, groups in counted.groups.items()
         },
         wrongly_given=dict(zip(labels, counted.wrongly_given, strict=True)),

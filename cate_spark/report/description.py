@@ -12,12 +12,13 @@ from typing import Any
 from cate_spark.model import Model
 from cate_spark.model.audit import Audit
 from cate_spark.model.card import ModelCard
-from cate_spark.model.card import Quality as StoredQuality
-from cate_spark.policy import Plan as StoredPlan
-from cate_spark.report.agreement import Incumbent, describe_incumbent
+from cate_spark.model.card import QualityDescription as StoredQuality
+from cate_spark.policy import PlanDescription as StoredPlan
+from cate_spark.report.agreement import IncumbentDescription
+from cate_spark.report.agreement import describe_incumbent
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
-from cate_spark.spec import Product as StoredProduct
+from cate_spark.spec import ProductDescription as StoredProduct
 from cate_spark.spec.money import UNIT
 
 _NOTABLE_SHARE = 0.02  # of the spend
@@ -25,7 +26,7 @@ _CLEAR_TREND = 0.5  # three quarters of a column's effect goes one way
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowCounts:
     counted: int
     sampled: int
     unlabelled: int
@@ -33,7 +34,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Quality:
+class QualityDescription:
     spend: float
     auc: float | None  # with an incumbent, None unless the history has outcomes
     log_loss: float | None
@@ -44,7 +45,7 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputDescription:
     column: str
     product: str | None  # None if it is observed
     importance: float  # a share of the whole
@@ -57,7 +58,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Reasons:
+class ReasonsDescription:
     top: int
     decisions: Names
     reference_records: int
@@ -65,13 +66,13 @@ class Reasons:
 
 
 @dataclass(frozen=True)
-class Exploring:
+class ExplorationDescription:
     share: float
     spend: float  # on top of the policy's, averaged over all records
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductDescription:
     name: str
     price: float
     fee: str | None
@@ -85,7 +86,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Backup:
+class BackupDescription:
     name: str
     price: float
     fee: str | None
@@ -95,33 +96,33 @@ class Backup:
 
 
 @dataclass(frozen=True)
-class Trait:
+class TraitDescription:
     column: str
     typical: str
     overall: str
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterDescription:
     cluster: int
     share: float
     classes: dict[str, int]
-    traits: tuple[Trait, ...]  # the most distinctive first
+    traits: tuple[TraitDescription, ...]  # the most distinctive first
 
 
 @dataclass(frozen=True)
-class Pick:
+class PickDescription:
     product: str
     gain: float
     columns: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanDescription:
     cluster: int | None  # None where one plan serves every record
     pooled: bool
     spend: float
-    picks: tuple[Pick, ...]
+    picks: tuple[PickDescription, ...]
     steps: tuple[Step, ...]
     findings: dict[str, Any]
 
@@ -136,64 +137,64 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelDescription:
     version: str
     created: str
     history: str
     label: str | None
     positive: Names  # empty with several classes
     classes: dict[str, int]
-    rows: Rows
+    rows: RowCounts
     selector: str
     classifier: str
     fill: str
     budget: dict[str, Any]  # the limits that are set
     decision: dict[str, Any] | None
-    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    quality: dict[str, QualityDescription]  # of buying "nothing", by the "policy", and "everything"
     fees: dict[str, float]
-    products: tuple[Product, ...]
-    clusters: tuple[Cluster, ...]
-    plans: tuple[Plan, ...]
+    products: tuple[ProductDescription, ...]
+    clusters: tuple[ClusterDescription, ...]
+    plans: tuple[PlanDescription, ...]
     gain_unit: str  # "bits", "money" (per unit of exposure, where there is one), or "disagreement"
     notes: tuple[str, ...]
     bands: dict[str, Any] | None
-    incumbent: Incumbent | None
-    exploring: Exploring | None
+    incumbent: IncumbentDescription | None
+    exploring: ExplorationDescription | None
     decisions: Names  # the bands or, without them, the classes
     approvals: Names  # those of them that count as approval; empty with several classes
-    inputs: tuple[Input, ...]  # the most important first
-    reasons: Reasons | None
+    inputs: tuple[InputDescription, ...]  # the most important first
+    reasons: ReasonsDescription | None
     audits: tuple[Audit, ...]
     history_spend: float | None
-    backups: tuple[Backup, ...]
+    backups: tuple[BackupDescription, ...]
     rules: dict[str, dict[str, Any]]  # by product, the keys that are set
     nightly_cap: float | None
     orders: dict[str, Any]
 
     @property
-    def bought(self) -> list[Product]:
+    def bought(self) -> list[ProductDescription]:
         """The most often bought first."""
         return sorted((each for each in self.products if each.share), key=lambda each: -each.share)
 
     @property
-    def searches(self) -> list[Plan]:
+    def searches(self) -> list[PlanDescription]:
         """The plans that the ensemble voted on. Those that were pooled share one vote."""
         by_group = {None if plan.pooled else plan.cluster: plan for plan in self.plans}
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
 
 
-def describe(model: Model, card: ModelCard) -> Description:
+def describe(model: Model, card: ModelCard) -> ModelDescription:
     spec, rows, classes = model.spec, card.rows, model.classes.names
     counted, past, controls = sum(rows.by_class), card.past_purchases, model.controls
     decisions = spec.bands.labels if spec.bands else classes
-    return Description(
+    return ModelDescription(
         version=card.version,
         created=card.created,
         history=card.history,
         label=spec.label,
         positive=tuple(map(str, spec.positive)) or model.classes.positive,
         classes=dict(zip(classes, rows.by_class, strict=True)),
-        rows=Rows(counted, rows.sampled, rows.unlabelled, rows.rejected),
+        rows=RowCounts(counted, rows.sampled, rows.unlabelled, rows.rejected),
         selector=spec.selector.name,
         classifier=spec.classifier.name,
         fill=spec.fill,
@@ -207,11 +208,11 @@ def describe(model: Model, card: ModelCard) -> Description:
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
         products=tuple(_products(model, card)),
         clusters=tuple(
-            Cluster(
+            ClusterDescription(
                 cluster=number,
                 share=sum(profile.by_class) / counted,
                 classes=dict(zip(classes, profile.by_class, strict=True)),
-                traits=tuple(Trait(each.column, each.typical, each.overall) for each in profile.traits),
+                traits=tuple(TraitDescription(each.column, each.typical, each.overall) for each in profile.traits),
             )
             for number, profile in enumerate(card.clusters)
         ),
@@ -227,7 +228,7 @@ def describe(model: Model, card: ModelCard) -> Description:
         reasons=_reasons(model, card, decisions),
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
-        backups=tuple(Backup(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups),
+        backups=tuple(BackupDescription(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups),
         rules={
             name: {key: value for key, value in asdict(rule).items() if value and key != "available"}
             for name, rule in controls.rules.items()
@@ -237,15 +238,15 @@ def describe(model: Model, card: ModelCard) -> Description:
     )
 
 
-def _quality(found: StoredQuality) -> Quality:
+def _quality(found: StoredQuality) -> QualityDescription:
     gini = None if found.auc is None else 2 * found.auc - 1
     losses = found.log_loss, found.decision_loss, found.loss_error
-    return Quality(found.spend / UNIT, found.auc, *losses, gini, found.ks)
+    return QualityDescription(found.spend / UNIT, found.auc, *losses, gini, found.ks)
 
 
-def _products(model: Model, card: ModelCard) -> Iterator[Product]:
+def _products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
     for index, product in enumerate(model.spec.products):
-        yield Product(
+        yield ProductDescription(
             **_terms(product),
             columns=product.columns,
             share=card.purchase_shares[index],
@@ -267,11 +268,11 @@ def _terms(product: StoredProduct) -> dict[str, Any]:
     }
 
 
-def _inputs(model: Model, card: ModelCard) -> Iterator[Input]:
+def _inputs(model: Model, card: ModelCard) -> Iterator[InputDescription]:
     spec = model.spec
     owners = {column: product.name for product in spec.products for column in product.columns}
     for each in card.inputs:
-        yield Input(
+        yield InputDescription(
             column=each.column,
             product=owners.get(each.column),
             importance=each.importance,
@@ -288,14 +289,14 @@ def _direction(trend: float) -> str:
     return "mostly " * (abs(trend) < 1 - 1e-9) + ("up" if trend > 0 else "down")
 
 
-def _reasons(model: Model, card: ModelCard, decisions: Names) -> Reasons | None:
+def _reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescription | None:
     if not ((reasons := model.spec.reasons) and (found := card.reference)):
         return None
     explained = tuple(decisions[each] for each in model.spec.explained_decisions)
-    return Reasons(reasons.top, explained, found.records, (found.lowest_score, found.highest_score))
+    return ReasonsDescription(reasons.top, explained, found.records, (found.lowest_score, found.highest_score))
 
 
-def _exploring(model: Model, card: ModelCard) -> Exploring | None:
+def _exploring(model: Model, card: ModelCard) -> ExplorationDescription | None:
     if not (share := card.explore_share):
         return None
     everything = (
@@ -304,7 +305,7 @@ def _exploring(model: Model, card: ModelCard) -> Exploring | None:
         else model.prices.cost(range(len(model.prices)))
     )
     extra = everything - card.quality["policy"].spend
-    return Exploring(share, share * extra / UNIT)
+    return ExplorationDescription(share, share * extra / UNIT)
 
 
 def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
@@ -328,11 +329,11 @@ def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
             )
 
 
-def _plans(model: Model, card: ModelCard) -> Iterator[Plan]:
+def _plans(model: Model, card: ModelCard) -> Iterator[PlanDescription]:
     plans = model.policy.plans
     for number, plan in enumerate(plans):
         is_own = len(plans) > 1 and not plan.pooled
-        yield Plan(
+        yield PlanDescription(
             cluster=number if len(plans) > 1 else None,
             pooled=plan.pooled,
             spend=plan.spend / UNIT,
@@ -342,7 +343,7 @@ def _plans(model: Model, card: ModelCard) -> Iterator[Plan]:
         )
 
 
-def _picks(plan: StoredPlan, model: Model) -> Iterator[Pick]:
+def _picks(plan: StoredPlan, model: Model) -> Iterator[PickDescription]:
     for pick in plan.picks:
         columns = {model.encoder.columns[column].name: gain for column, gain in pick.columns}
-        yield Pick(model.spec.products[pick.product].name, pick.gain, columns)
+        yield PickDescription(model.spec.products[pick.product].name, pick.gain, columns)

@@ -22,7 +22,7 @@ _START: Key = (0, frozenset())
 
 
 @dataclass
-class Block:
+class FlowBlock:
     label: str
     buys: bool
     share: float = 0.0
@@ -58,7 +58,7 @@ class Flow:
     rounds: dict[int, float]  # where each column stands
     column_width: float
     height: float
-    blocks: list[Block]
+    blocks: list[FlowBlock]
     ribbons: list[Ribbon]
 
 
@@ -85,16 +85,16 @@ def flow_of(steps: Sequence[Step]) -> Flow:
     return Flow(rounds, column_width, max(bottoms.values()), list(blocks.values()), ribbons)
 
 
-def _blocks_and_links(steps: Sequence[Step]) -> tuple[dict[Key, Block], dict[tuple[Key, Key], float]]:
+def _blocks_and_links(steps: Sequence[Step]) -> tuple[dict[Key, FlowBlock], dict[tuple[Key, Key], float]]:
     """Each round's purchases, and the share of the records that pass from one to the next."""
     common, last_round = _common_baskets(steps), max(s.round for s in steps if s.share)
-    blocks = {_START: Block("", buys=False, share=1.0)}
+    blocks = {_START: FlowBlock("", buys=False, share=1.0)}
     links: dict[tuple[Key, Key], float] = defaultdict(float)
     sources: dict[int, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
     sources[1][_START] = 1.0
 
     def pass_on(source: Key, key: Key, label: str, share: float, cost: float) -> None:
-        block = blocks.setdefault(key, Block(label, buys=key[1] != frozenset()))
+        block = blocks.setdefault(key, FlowBlock(label, buys=key[1] != frozenset()))
         block.share += share
         block.spend += share * cost
         links[source, key] += share

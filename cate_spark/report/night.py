@@ -31,7 +31,7 @@ _EVENTS = {
 }
 
 
-class Orders(NamedTuple):
+class ProductOrders(NamedTuple):
     product: str
     bill: Decimal
     actions: dict[str, int]
@@ -52,18 +52,18 @@ def night_page(manifest: dict[str, Any]) -> str:
     )
 
 
-def _orders(manifest: dict[str, Any]) -> list[Orders]:
+def _orders(manifest: dict[str, Any]) -> list[ProductOrders]:
     """By product, the largest bill first, with any long tail as one line."""
     bills = manifest["spend"]["by_product"]
     lines = [
-        Orders(name, Decimal(bills[name]), each) for name, each in manifest["actions_by_product"].items()
+        ProductOrders(name, Decimal(bills[name]), each) for name, each in manifest["actions_by_product"].items()
     ]
     lines.sort(key=lambda line: -line.bill)
     tail = lines[_MOST_PRODUCTS:]
     if len(tail) < 2:
         return lines
     actions = {action: sum(line.actions[action] for line in tail) for action in _ACTIONS}
-    others = Orders(count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions)
+    others = ProductOrders(count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions)
     return [*lines[:_MOST_PRODUCTS], others]
 
 

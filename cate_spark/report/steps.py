@@ -17,7 +17,7 @@ Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
+class StepRule:
     """For a record in this band, `buy`; `then` go to that step, or decide."""
 
     above: float | None
@@ -38,7 +38,7 @@ class Step:
     by: (
         str | None
     )  # what the rules' bands measure: "probability", "exposure", "price of NAME", or an incumbent's "margin"
-    rules: tuple[Rule, ...]
+    rules: tuple[StepRule, ...]
 
     @property
     def share(self) -> float:
@@ -107,7 +107,7 @@ def _measure(node: Node, model: Model) -> str:
     return "exposure" if node.router == "exposure" else "margin" if model.spec.incumbent else "probability"
 
 
-def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[Rule, ...]:
+def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[StepRule, ...]:
     """One for each run of neighbouring branches that do the same."""
     edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
     edges = [edge / UNIT for edge in edges] if node.router == "price" else edges
@@ -125,7 +125,7 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
         choice = _first_choice(busiest)
         gains, shares = [_first_choice(b).gain for b in branches], [b.share for b in branches]
         rules.append(
-            Rule(
+            StepRule(
                 above=bounds[bands[0]],
                 up_to=bounds[bands[-1] + 1],
                 share=sum(shares),

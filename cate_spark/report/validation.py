@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from cate_spark.model.audit import Audit, Estimate, Group
-from cate_spark.report.description import Description, Input
+from cate_spark.model.audit import Audit
+from cate_spark.model.audit import Estimate
+from cate_spark.model.audit import AuditGroup
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.description import InputDescription
 from cate_spark.report.formats import ABSENT, count, listed, money, number, percent, score
 from cate_spark.report.wording import outcome
 
@@ -13,25 +16,25 @@ FOUR_FIFTHS = 0.8
 _NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
 
 
-def decision(name: str, model: Description) -> str:
+def decision(name: str, model: ModelDescription) -> str:
     return name if model.bands else f"prediction {name}"
 
 
-def approved(model: Description) -> str:
+def approved(model: ModelDescription) -> str:
     """What counts as an approval."""
     if model.bands:
         return " or ".join(model.approvals)
     return f"not predicted to have {outcome(model)}"
 
 
-def direction(each: Input) -> str:
+def direction(each: InputDescription) -> str:
     if each.highest_level:
         return f"highest for {each.highest_level}"
     words = (each.direction or ABSENT).replace("up", "rises").replace("down", "falls")
     return words + " (monotone)" * each.monotone
 
 
-def reasons(model: Description) -> str:
+def reasons(model: ModelDescription) -> str:
     assert model.reasons
     given, write = model.reasons, number if model.incumbent else percent
     low, high = map(write, given.reference_scores)
@@ -54,7 +57,7 @@ def ratio(value: float, signed: bool = False) -> str:
     return "+" * (signed and round(value, 2) > 0) + score(value, 2)
 
 
-def loses_by_saving(group: Group) -> bool:
+def loses_by_saving(group: AuditGroup) -> bool:
     change = group.ratio_change
     return bool(change and change.high < 0 and change.value <= -_NOTABLE_CHANGE)
 
@@ -75,7 +78,7 @@ def impact(audits: Sequence[Audit]) -> Iterator[str]:
         yield f"The ratio is clearly below four fifths for {listed(low, 4)}."
 
 
-def history_limits(model: Description) -> Iterator[str]:
+def history_limits(model: ModelDescription) -> Iterator[str]:
     rows = model.rows
     if rows.unlabelled:
         share = rows.unlabelled / (rows.unlabelled + rows.counted)

@@ -6,10 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from cate_spark.report.agreement import Agreement, Incumbent
-from cate_spark.report.description import Description, Pick, Plan
+from cate_spark.report.agreement import AgreementDescription
+from cate_spark.report.agreement import IncumbentDescription
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.description import PickDescription
+from cate_spark.report.description import PlanDescription
 from cate_spark.report.formats import count, listed, money, number, percent, price, score, stated_percent
-from cate_spark.report.steps import Rule, Step
+from cate_spark.report.steps import StepRule
+from cate_spark.report.steps import Step
 
 BASE_SELECTORS = {
     "information_gain": "Information gain",
@@ -30,7 +34,7 @@ DECIDED_BY = {
 }
 
 
-def saving(agreement: Agreement) -> str:
+def saving(agreement: AgreementDescription) -> str:
     bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
     return (
         f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
@@ -39,7 +43,7 @@ def saving(agreement: Agreement) -> str:
     )
 
 
-def promise(incumbent: Incumbent) -> str:
+def promise(incumbent: IncumbentDescription) -> str:
     if incumbent.certificate_failed:
         return (
             "Explored records have shown that the certificate no longer holds, so this version now decides only by "
@@ -57,7 +61,7 @@ def promise(incumbent: Incumbent) -> str:
     return sentence
 
 
-def certificate(incumbent: Incumbent) -> str:
+def certificate(incumbent: IncumbentDescription) -> str:
     found, others = incumbent.agreement, incumbent.certificate_uses - 1
     records = found.records + found.incomplete
     by_weight = " by weight" * (not math.isclose(found.disagreement * records, found.disagreements))
@@ -75,7 +79,7 @@ def certificate(incumbent: Incumbent) -> str:
     )
 
 
-def wrong_decisions(agreement: Agreement, bounds: float | dict[str, float]) -> list[str]:
+def wrong_decisions(agreement: AgreementDescription, bounds: float | dict[str, float]) -> list[str]:
     """A sentence for each decision that has a bound of its own."""
     return [
         f"{percent(agreement.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(limit)}."
@@ -83,7 +87,7 @@ def wrong_decisions(agreement: Agreement, bounds: float | dict[str, float]) -> l
     ]
 
 
-def incomplete(agreement: Agreement) -> list[str]:
+def incomplete(agreement: AgreementDescription) -> list[str]:
     if not agreement.incomplete:
         return []
     share = agreement.incomplete / (agreement.incomplete + agreement.records)
@@ -92,14 +96,14 @@ def incomplete(agreement: Agreement) -> list[str]:
     ]
 
 
-def bands(model: Description) -> str:
+def bands(model: ModelDescription) -> str:
     assert model.bands
     write = number if model.incumbent else percent
     (first, *labels), cutoffs = model.bands["labels"], list(map(write, model.bands["cutoffs"]))
     return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
 
 
-def headline(model: Description) -> str:
+def headline(model: ModelDescription) -> str:
     if model.incumbent:
         return saving(model.incumbent.agreement)
     spend, everything = (model.quality[name].spend for name in ("policy", "everything"))
@@ -108,7 +112,7 @@ def headline(model: Description) -> str:
     return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
 
 
-def summary(model: Description) -> dict[str, str]:
+def summary(model: ModelDescription) -> dict[str, str]:
     """A few lines, each under its heading."""
     policy, everything = model.quality["policy"], model.quality["everything"]
     bought = listed((f"{each.name} ({percent(each.share)})" for each in model.bought), most=6)
@@ -142,22 +146,22 @@ def summary(model: Description) -> dict[str, str]:
     return lines | exploring(model)
 
 
-def exploring(model: Description) -> dict[str, str]:
+def exploring(model: ModelDescription) -> dict[str, str]:
     if not (extra := model.exploring):
         return {}
     share = stated_percent(extra.share)
     return {"Exploring": f"adds {money(extra.spend)} a record, to buy everything for a random {share}"}
 
 
-def _rows(model: Description) -> str:
+def _rows(model: ModelDescription) -> str:
     return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(model.rows).items() if counted)
 
 
-def outcome(model: Description) -> str:
+def outcome(model: ModelDescription) -> str:
     return f"{model.label} = {' or '.join(model.positive)}" if model.positive else str(model.label)
 
 
-def class_mix(classes: dict[str, int], model: Description) -> str:
+def class_mix(classes: dict[str, int], model: ModelDescription) -> str:
     total = max(sum(classes.values()), 1)
     if model.incumbent:
         return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
@@ -167,7 +171,7 @@ def class_mix(classes: dict[str, int], model: Description) -> str:
     return f"{model.label}: " + listed((f"{name} {percent(classes[name] / total)}" for name in commonest), 4)
 
 
-def limits(model: Description) -> str:
+def limits(model: ModelDescription) -> str:
     wordings = {
         "per_record": lambda limit: f"at most {price(limit)} for any record",
         "max_products": lambda n: f"at most {count(n, 'product')}" if n != "auto" else "the fewest products",
@@ -177,7 +181,7 @@ def limits(model: Description) -> str:
     return "; ".join([*(wordings[key](limit) for key, limit in model.budget.items()), *nightly]) or "none"
 
 
-def rules(model: Description) -> dict[str, str]:
+def rules(model: ModelDescription) -> dict[str, str]:
     """The stored rules under one heading, or nothing if there are none."""
     wordings = {
         "eligible": "{} may be bought only where {}",
@@ -190,7 +194,7 @@ def rules(model: Description) -> dict[str, str]:
     return {"Rules": "; ".join(sentences)} if sentences else {}
 
 
-def decision_costs(model: Description) -> str:
+def decision_costs(model: ModelDescription) -> str:
     if not (decision := model.decision):
         return "the cut-off is 50%" if model.positive else "the likeliest class is predicted"
     unit = f" per unit of {decision['exposure']}" if decision["exposure"] else ""
@@ -200,7 +204,7 @@ def decision_costs(model: Description) -> str:
     )
 
 
-def sampling(model: Description) -> str:
+def sampling(model: ModelDescription) -> str:
     rows = model.rows
     if model.incumbent:
         return (
@@ -217,7 +221,7 @@ def sampling(model: Description) -> str:
     )
 
 
-def settings(model: Description) -> dict[str, str]:
+def settings(model: ModelDescription) -> dict[str, str]:
     origin = {"Trained": model.created.replace("T", " ").replace("+00:00", " UTC"), "History": model.history}
     if incumbent := model.incumbent:
         sources = {"the points table": incumbent.scorecard, "the column": incumbent.score_column}
@@ -242,7 +246,7 @@ def settings(model: Description) -> dict[str, str]:
     )
 
 
-def vendor_terms(model: Description) -> Iterator[str]:
+def vendor_terms(model: ModelDescription) -> Iterator[str]:
     for backup in model.backups:
         yield (
             f"{backup.name} backs up {backup.backs_up}, for {price(backup.price)}: it is ordered after a no-hit or a "
@@ -256,7 +260,7 @@ def vendor_terms(model: Description) -> Iterator[str]:
             yield f"A no-hit of {product.name} costs {price(product.no_hit_price)}."
 
 
-def sources(pick: Pick) -> str:
+def sources(pick: PickDescription) -> str:
     """The columns that gave a product its gain."""
     if len(pick.columns) == 1:
         return next(iter(pick.columns))
@@ -269,7 +273,7 @@ def search_result(findings: dict[str, Any]) -> str:
     return f"fitness {score(findings['fitness'])} at {parameters}"
 
 
-def basket_sentence(plan: Plan) -> str:
+def basket_sentence(plan: PlanDescription) -> str:
     """What a plan that has no rounds does."""
     if not plan.is_one_basket:
         return f"What is bought goes by the record's own prices, for {money(plan.spend)} on average."
@@ -281,7 +285,7 @@ def basket_sentence(plan: Plan) -> str:
     return does + thin * plan.pooled
 
 
-def fallbacks(rule: Rule, most: int = 3) -> str:
+def fallbacks(rule: StepRule, most: int = 3) -> str:
     """The first few, each in full or as a change to the first choice, whichever is shorter."""
 
     def spare(basket: tuple[str, ...]) -> str:
@@ -295,7 +299,7 @@ def fallbacks(rule: Rule, most: int = 3) -> str:
     return "; ".join(map(spare, rule.fallbacks[:most])) + f" (or {count(others, 'other')})" * (others > 0)
 
 
-def reading_rules(model: Description) -> str:
+def reading_rules(model: ModelDescription) -> str:
     if model.incumbent:
         stop = " A record also stops as soon as no points still to buy could change its decision."
         never = " or ".join(model.incumbent.never_estimated)
@@ -315,10 +319,10 @@ def reading_rules(model: Description) -> str:
     )
 
 
-def situation(step: Step, plan: Plan, model: Description) -> str:
+def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str:
     """Which records come to this step."""
 
-    def leads_here(rule: Rule) -> bool:
+    def leads_here(rule: StepRule) -> bool:
         then = rule.then
         return then == step.step or (then is not None and any(map(leads_here, plan.steps[then - 1].rules)))
 
@@ -330,13 +334,13 @@ def situation(step: Step, plan: Plan, model: Description) -> str:
     return "; ".join(facts + ["no record of the history came this way"] * (not step.share))
 
 
-def gain(rule: Rule, model: Description) -> str:
+def gain(rule: StepRule, model: ModelDescription) -> str:
     if model.gain_unit == "money":
         return money(rule.gain * _exposure_unit(model), beside=rule.cost)
     return percent(rule.gain) if model.incumbent else score(rule.gain, 4)
 
 
-def _exposure_unit(model: Description) -> int:
+def _exposure_unit(model: ModelDescription) -> int:
     """A round amount of exposure, large enough that what it stands to gain reads as money."""
     if not (model.decision and model.decision["exposure"]):
         return 1
@@ -344,7 +348,7 @@ def _exposure_unit(model: Description) -> int:
     return 10 ** max(0, math.ceil(math.log10(100 / both_costs)))
 
 
-def measure(step: Step, model: Description) -> str:
+def measure(step: Step, model: ModelDescription) -> str:
     """What the step's bands are bands of."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
@@ -352,7 +356,7 @@ def measure(step: Step, model: Description) -> str:
     return words[0].upper() + words[1:]
 
 
-def band(rule: Rule, step: Step) -> str:
+def band(rule: StepRule, step: Step) -> str:
     write = {"probability": percent, "margin": "{:+.2f}".format, "exposure": number}.get(step.by or "", price)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"

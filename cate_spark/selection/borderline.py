@@ -24,15 +24,18 @@ _WIDTHS = 20  # tried for each pair of baskets, in equal shares of the records
 
 
 @dataclass(frozen=True)
-class Options:
+class BorderlineOptions:
     baskets: int = 128
 
     def __post_init__(self) -> None:
         require_candidate_count(self.baskets)
 
 
+Options = BorderlineOptions
+
+
 @dataclass(frozen=True)
-class Rule:
+class BorderlineRule:
     first: Basket
     second: Basket  # only what it adds to the first
     width: float  # either side of the cut-off, in log odds
@@ -55,7 +58,7 @@ class Rule:
         return [start, near] if self.first else [near]
 
 
-def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) -> Frontier:
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     check(spec, out_of_fold.sample.classes)
@@ -74,12 +77,12 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
 
 
-def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Iterator[Rule]:
+def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Iterator[BorderlineRule]:
     """This first basket alone, and followed by each larger candidate at each width."""
     shares, exposure_shares = losses.shares, losses.shares * losses.exposure
     saved = losses.smoothed(()) - losses.smoothed(first)
     first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ exposure_shares), prices.cost(first)
-    yield Rule(first, (), 0, first_gain, 0, gain, cost)
+    yield BorderlineRule(first, (), 0, first_gain, 0, gain, cost)
 
     margins = np.abs(losses.routing_scores(first)[:, None] - losses.thresholds).min(axis=1)
     widths = np.unique(np.quantile(margins, np.arange(1, _WIDTHS) / _WIDTHS))
@@ -105,6 +108,6 @@ def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices
             )
             for width, share, per_unit, more in sums:
                 if per_unit > 0:
-                    yield Rule(
+                    yield BorderlineRule(
                         first, second, width, first_gain, per_unit / share, gain + more, cost + extra * share
                     )

@@ -26,7 +26,7 @@ _ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
-class Options:
+class CateOptions:
     redundancy: Literal["mean", "sum"] = "mean"
     significance: bool = True
     review: bool = True
@@ -42,7 +42,10 @@ class Options:
                 raise ValueError(f"{name} must be zero or more")
 
 
-def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+Options = CateOptions
+
+
+def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Frontier:
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
@@ -56,7 +59,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
 class InformationScorer:
     """Scores columns, and through them products, against the columns known so far."""
 
-    def __init__(self, inputs: SelectorInput, options: Options) -> None:
+    def __init__(self, inputs: SelectorInput, options: CateOptions) -> None:
         self._options = options
         self._information = Information(inputs.counts)
         self._columns_of: dict[int, list[int]] = {}

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.features.counts import Counter, Counts
+from cate_spark.features.counts import PairCounter
+from cate_spark.features.counts import Counts
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.history import CountRows, History, Result, Rows
 from cate_spark.features.label import UNLABELLED
@@ -29,7 +30,7 @@ def count_by_cluster(
 
 def count_sample(sample: Sample, clustering: Clustering) -> Iterator[tuple[int, Counts]]:
     """The counts of each cluster and of POOLED, by the sample's weights."""
-    counter = Counter([column.coarse_bins for column in sample.batch.columns], sample.classes)
+    counter = PairCounter([column.coarse_bins for column in sample.batch.columns], sample.classes)
     counter.add(sample.batch.coarse_codes(), clustering.assign(sample.batch), sample.labels, sample.weights)
     return _drain(counter)
 
@@ -58,7 +59,7 @@ def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> C
     assert label
 
     def count(rows: Rows) -> Iterator[tuple[int, Counts]]:
-        counter = Counter([column.coarse_bins for column in encoder.columns], len(classes))
+        counter = PairCounter([column.coarse_bins for column in encoder.columns], len(classes))
         for cells, draws in rows:
             batch, row_errors = encoder.encode(cells, history=True)
             labels = classes.read(cells[label])
@@ -75,7 +76,7 @@ def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> C
     return count
 
 
-def _drain(counter: Counter) -> Iterator[tuple[int, Counts]]:
+def _drain(counter: PairCounter) -> Iterator[tuple[int, Counts]]:
     pooled = None
     for cluster, counts in counter.drain():
         pooled = pooled + counts if pooled else counts

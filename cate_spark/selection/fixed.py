@@ -22,7 +22,7 @@ _CANDIDATES = 128
 
 
 @dataclass(frozen=True)
-class Options:
+class FixedBasketOptions:
     basket: Literal["best", "random"] = "best"
     draw: int = 0  # which random basket
 
@@ -31,7 +31,10 @@ class Options:
             raise ValueError("draw must be zero or more")
 
 
-def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+Options = FixedBasketOptions
+
+
+def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -> Frontier:
     if options.basket == "random":
         basket = _random_basket(prices, np.random.default_rng([inputs.spec.seed, options.draw]))
         return Frontier((Plan.fixed(basket, prices.cost(basket)),), is_baseline=True)

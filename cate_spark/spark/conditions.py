@@ -16,7 +16,7 @@ from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.conditions.views import Field, View
 from cate_spark.errors import ConfigError
 from cate_spark.spark.views import DATES, FLOATS, SCALARS, view_of

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.errors import ConfigError
 from cate_spark.features.cell_tables import cell_names
 from cate_spark.io.blobs import Blob, Blobs, scatter, unpack

@@ -14,7 +14,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.errors import DataError
 from cate_spark.io.blobs import to_stream
 from cate_spark.io.locations import fingerprint_files

@@ -12,7 +12,11 @@ from cate_spark.arrays import Flags, Floats, Ints, effective_size
 from cate_spark.features.encoder import Cells
 from cate_spark.features.groups import Grouping
 from cate_spark.features.label import UNLABELLED
-from cate_spark.model.audit import Audit, Estimate, Group, Treatment, bad_class
+from cate_spark.model.audit import Audit
+from cate_spark.model.audit import Estimate
+from cate_spark.model.audit import AuditGroup
+from cate_spark.model.audit import Treatment
+from cate_spark.model.audit import bad_class
 from cate_spark.spec import Spec
 
 _Z = 1.959964  # for 95%
@@ -20,7 +24,7 @@ _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by
 
 
 @dataclass(frozen=True, eq=False)
-class Treated:
+class TreatedRecords:
     """What one way of buying did to each record."""
 
     bill: Floats  # in whole units
@@ -30,7 +34,7 @@ class Treated:
 
 
 @dataclass(frozen=True, eq=False)
-class Audited:
+class AuditedRecords:
     """Records that were decided both by the policy and with everything bought."""
 
     spec: Spec
@@ -38,16 +42,16 @@ class Audited:
     labels: Ints
     ids: Ints  # the rows of one id count as one draw
     weights: Floats
-    policy: Treated
-    everything: Treated
+    policy: TreatedRecords
+    everything: TreatedRecords
 
     def audits(self, cells: Cells) -> tuple[Audit, ...]:
         return tuple(self._audit(name, column) for name, column in cells.items())
 
-    def approval_rate(self, way: Treated) -> float | None:
+    def approval_rate(self, way: TreatedRecords) -> float | None:
         return self._approvals(way, np.ones(len(self.ids), bool)).value if self.classes == 2 else None
 
-    def bad_rate(self, way: Treated) -> float | None:
+    def bad_rate(self, way: TreatedRecords) -> float | None:
         """The share of the bad class among the approved records that have an outcome."""
         weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
         return (
@@ -74,7 +78,7 @@ class Audited:
     def _people(self, members: Flags) -> int:
         return len(np.unique(self.ids[members]))
 
-    def _group(self, name: str, members: Flags, benchmark: Flags | None) -> Group:
+    def _group(self, name: str, members: Flags, benchmark: Flags | None) -> AuditGroup:
         weights, spec = self.weights * members, self.spec
         ways, ratios = [], []
         for way in (self.policy, self.everything):
@@ -91,7 +95,7 @@ class Audited:
             )
         known = self.labels != UNLABELLED
         outcomes = np.bincount(self.labels[known], weights[known], self.classes)
-        return Group(
+        return AuditGroup(
             name=name,
             records=self._people(members),
             share=float(weights.sum() / self.weights.sum()),
@@ -102,7 +106,7 @@ class Audited:
             ratio_change=ratios[0].less(ratios[1]) if ratios[0] and ratios[1] else None,
         )
 
-    def _approvals(self, way: Treated, members: Flags) -> _Rate:
+    def _approvals(self, way: TreatedRecords, members: Flags) -> _Rate:
         weights = (way.weights if way.weights[members].any() else self.weights) * members
         shares, approved = weights / weights.sum(), np.isin(way.decision, self.spec.approvals)
         value = min(float(approved @ shares), 1.0)

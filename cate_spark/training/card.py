@@ -20,7 +20,7 @@ from cate_spark.model import Model
 from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.selection.counting import POOLED
-from cate_spark.training.audit import Audited
+from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.diagnosis import untested_purchases
 from cate_spark.training.importance import inputs_of
 from cate_spark.training.planning import Planned, simulate_out_of_fold
@@ -140,9 +140,9 @@ def discrimination(is_positive: Flags, scores: Floats, weights: Floats | None = 
     return float(auc(false_rates, true_rates)), float(np.abs(true_rates - false_rates).max())
 
 
-def _audited(model: Model, policy: Simulation, everything: Simulation) -> Audited:
+def _audited(model: Model, policy: Simulation, everything: Simulation) -> AuditedRecords:
     sample, ways = policy.sample, (each.treated(model.spec) for each in (policy, everything))
-    return Audited(model.spec, sample.classes, sample.labels, sample.groups, sample.weights, *ways)
+    return AuditedRecords(model.spec, sample.classes, sample.labels, sample.groups, sample.weights, *ways)
 
 
 def natural_log_losses(outputs: Floats, labels: Ints) -> Floats:

@@ -15,9 +15,9 @@ from cate_spark.policy.objectives import objective_for
 from cate_spark.spec import Spec
 from cate_spark.spec.money import UNIT
 from cate_spark.spec.prices import Prices
-from cate_spark.training.audit import Treated
+from cate_spark.training.audit import TreatedRecords
 
-Outcome = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs
+FinalHoldings = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +27,10 @@ class Simulation:
     sample: Sample
     bought: Flags
     outputs: Floats
-    without_chance: Outcome | None = None  # had history bought nothing at random
+    without_chance: FinalHoldings | None = None  # had history bought nothing at random
 
     @classmethod
-    def of(cls, sample: Sample, play: Callable[[Sample], Outcome]) -> Simulation:
+    def of(cls, sample: Sample, play: Callable[[Sample], FinalHoldings]) -> Simulation:
         if not (sample.purchases and sample.purchases.random.any()):
             return cls(sample, *play(sample))
         planned = replace(sample, batch=sample.batch.holding(sample.purchases.planned))
@@ -55,8 +55,8 @@ class Simulation:
         known = measure(*self.without_chance)
         return known + self.sample.purchases.weights(self.bought, self.sample.batch.held) * (values - known)
 
-    def treated(self, spec: Spec) -> Treated:
-        return Treated(
+    def treated(self, spec: Spec) -> TreatedRecords:
+        return TreatedRecords(
             bill=self.estimates(lambda bought, _: charges(Prices.of(spec), self.sample.batch, bought) / UNIT),
             buys=self.estimates(lambda bought, _: bought.sum(axis=0) > 0),
             decision=objective_for(spec).decisions(self.outputs),

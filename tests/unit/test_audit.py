@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.training.audit import Audited, Treated
+from cate_spark.training.audit import AuditedRecords
+from cate_spark.training.audit import TreatedRecords
 from tests.support import PLANTED, spec_of
 
 SPEC = spec_of(PLANTED | {"audit_only": ["sex"]})
@@ -17,10 +18,10 @@ def audit(rng, size=600, copies=1):
 
     def way(rate_of_women):
         declined = draw > np.where(is_woman, rate_of_women, 0.8)
-        return Treated(ones, ones, declined.astype(int).repeat(copies), ones)
+        return TreatedRecords(ones, ones, declined.astype(int).repeat(copies), ones)
 
     ids, sex = np.arange(size).repeat(copies), pa.array(np.where(is_woman, "F", "M").repeat(copies))
-    [found] = Audited(SPEC, 2, ids % 2, ids, ones, way(0.54), way(0.6)).audits({"sex": sex})
+    [found] = AuditedRecords(SPEC, 2, ids % 2, ids, ones, way(0.54), way(0.6)).audits({"sex": sex})
     assert found.benchmark == "M"
     return next(group for group in found.groups if group.name == "F")
 
@@ -48,10 +49,10 @@ def audit_of(values, approval_rates=None, ids=None, spec=SPEC):
     rates = np.array([(approval_rates or {}).get(value, 0.5) for value in values])
     declined, ones = np.random.default_rng(0).random(size) > rates, np.ones(size)
     way, ids = (
-        Treated(ones, ones, declined.astype(int), ones),
+        TreatedRecords(ones, ones, declined.astype(int), ones),
         np.arange(size) if ids is None else np.array(ids),
     )
-    return Audited(spec, 2, ids % 2, ids, ones, way, way).audits({"sex": pa.array(values)})[0]
+    return AuditedRecords(spec, 2, ids % 2, ids, ones, way, way).audits({"sex": pa.array(values)})[0]
 
 
 def sizes_of(audit):

@@ -14,7 +14,7 @@ from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.certified_path import ESTIMATED
 from cate_spark.model.decide import FINAL, empty_handed, simulate
 from cate_spark.policy.record_state import HELD, INELIGIBLE
-from cate_spark.report import model_page
+from cate_spark.report.model import model_page
 from cate_spark.spec import Bound
 from cate_spark.spec.money import UNIT
 from cate_spark.training import release

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.conditions import Condition
+from cate_spark.conditions.condition import Condition
 from cate_spark.errors import ConfigError, DataError
 from tests.conditions import TEXT, TRUE_FOR, TYPED, random_condition, random_tables, without_spark
 

@@ -11,7 +11,9 @@ from cate_spark.selection.ensemble import base_selectors, search
 from cate_spark.selection.ensemble.accuracy import PUBLISHED_PANEL, Panel, SubsetScorer, accuracy, auc
 from cate_spark.selection.ensemble.base_selectors import Subset
 from cate_spark.selection.ensemble.samples import draw_samples, stratified_parts
-from cate_spark.selection.ensemble.table import Table, quantile_bins, standardise
+from cate_spark.selection.ensemble.table import SelectionTable
+from cate_spark.selection.ensemble.table import quantile_bins
+from cate_spark.selection.ensemble.table import standardise
 from cate_spark.selection.ensemble.vote import Parameters, Vote, acc_scores, feat_scores
 
 
@@ -54,7 +56,7 @@ def test_selectors_that_tie_have_an_equal_say():
 def test_information_gain_and_mrmr_match_a_literal_reference(seed, classes):
     values, labels = tangled(seed, classes)
     values[::7, 2] = np.nan
-    table = Table(values, labels)
+    table = SelectionTable(values, labels)
     bins = table.bins.T
     relevance = [bits(column, labels) for column in bins]
     assert table.relevance == pytest.approx(relevance)
@@ -74,12 +76,12 @@ def test_pearson_matches_scipy(classes):
     expected = [
         sum(each.mean() * abs(pearsonr(column, 1.0 * each)[0]) for each in members) for column in values.T
     ]
-    assert base_selectors.correlations(Table(values, labels)) == pytest.approx(expected)
+    assert base_selectors.correlations(SelectionTable(values, labels)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_cfs_finds_the_best_merit_of_all_subsets(seed):
-    table = Table(*tangled(seed, width=6))
+    table = SelectionTable(*tangled(seed, width=6))
     columns = [*table.bins.T, table.labels]
     uncertainty = np.array([[normalized_mutual_info_score(a, b) for a in columns] for b in columns])
     subsets = [list(subset) for size in range(1, 7) for subset in combinations(range(6), size)]
@@ -92,8 +94,8 @@ def test_one_r_counts_correct_rows_or_weighs_the_classes_equally():
     rows = np.arange(100)
     sure_of_few, wide_net = rows >= 98, rows >= 70  # accuracy 0.92 and 0.90; balanced, 0.60 and 0.89
     values = np.column_stack([rows % 2, sure_of_few, wide_net]).astype(float)
-    assert base_selectors.one_r(Table(values, labels), 1).columns == (1,)
-    assert base_selectors.one_r(Table(values, labels, balanced=True), 1).columns == (2,)
+    assert base_selectors.one_r(SelectionTable(values, labels), 1).columns == (1,)
+    assert base_selectors.one_r(SelectionTable(values, labels, balanced=True), 1).columns == (2,)
 
 
 def test_bins_are_even_and_keep_rare_flags_and_missing_values_apart():

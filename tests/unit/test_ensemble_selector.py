@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.features.counts import Counter
+from cate_spark.features.counts import PairCounter
 from cate_spark.features.encoder import Encoder
 from cate_spark.features.sample import Sample
 from cate_spark.selection import select
@@ -38,7 +38,7 @@ def inputs_for(logit, rows=900, pooled=False):
     cells = {name: pa.array(values) for name, values in table.items()}
     encoder = Encoder.fit(SPEC, cells)
     batch, _ = encoder.encode(cells, history=True)
-    counter = Counter([column.coarse_bins for column in encoder.columns], classes=2)
+    counter = PairCounter([column.coarse_bins for column in encoder.columns], classes=2)
     counter.add(batch.coarse_codes(), np.zeros(rows, np.intp), labels)
     [(_, counts)] = counter.drain()
     return SelectorInput(SPEC, encoder.columns, counts, Sample(batch, labels, np.ones(2)), pooled)

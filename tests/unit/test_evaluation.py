@@ -15,7 +15,7 @@ from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.evaluation.summary import to_csv
 from cate_spark.model.decide import simulate
-from cate_spark.report import evaluation_page
+from cate_spark.report.evaluation import evaluation_page
 from cate_spark.report.verdict import warnings
 from cate_spark.spec.operations import Gates, Rule
 from cate_spark.training import fit_state

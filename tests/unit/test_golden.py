@@ -13,7 +13,7 @@ import cate_spark
 from cate_spark.cli import main
 from cate_spark.io.formats import FORMAT
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.report import model_page
+from cate_spark.report.model import model_page
 from tests.nights import night_in_process
 
 GOLDEN = Path(__file__).parents[1] / "golden"

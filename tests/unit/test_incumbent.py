@@ -17,7 +17,7 @@ from cate_spark.model.certified_path import BOUNDS, ESTIMATED, INCUMBENT
 from cate_spark.model.decide import FINAL, INCOMPLETE, simulate
 from cate_spark.model.score_estimator import full_scores
 from cate_spark.policy.record_state import INELIGIBLE, RecordState
-from cate_spark.report import model_page
+from cate_spark.report.model import model_page
 from cate_spark.spec.money import UNIT
 from tests.conftest import ROOT
 from tests.scorecards import (

@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import mutual_info_score
 
-from cate_spark.features.counts import Counter, Counts
+from cate_spark.features.counts import PairCounter
+from cate_spark.features.counts import Counts
 from cate_spark.selection.information import Information
 
 
 def counted(codes, labels, bins, classes):
-    counter = Counter(bins, classes)
+    counter = PairCounter(bins, classes)
     counter.add(codes.astype(np.uint8), np.zeros(len(labels), int), labels)
     return dict(counter.drain())[0]
 
@@ -28,7 +29,7 @@ def test_counts_equal_a_plain_tally_however_the_rows_arrive(seed):
     bins = rng.integers(2, 42, 7)
     codes = rng.integers(0, bins[:, None], (7, 600)).astype(np.uint8)
     clusters, labels = rng.integers(0, 3, 600), rng.integers(0, 3, 600)
-    counter, partials = Counter(bins, 3), []
+    counter, partials = PairCounter(bins, 3), []
     for step, part in enumerate(np.array_split(np.arange(600), 5)):
         counter.add(codes[:, part], clusters[part], labels[part])
         if step % 2 == 0:

@@ -15,7 +15,7 @@ from cate_spark.features.column import FREE, OTHER, Column
 from cate_spark.features.encoder import Encoder, RowErrors
 from cate_spark.features.privacy import round_edges, without_cell_text
 from cate_spark.io.registry.folder import ModelStore
-from cate_spark.report import model_page
+from cate_spark.report.model import model_page
 from cate_spark.spec.operations import Gates
 from cate_spark.training import fit_state
 from cate_spark.training.traits import trait_of

@@ -23,7 +23,10 @@ from cate_spark.model.decide import simulate
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.stats import RunStats
 from cate_spark.policy import Branch, Choice, Node, Plan, Policy
-from cate_spark.report import evaluation_page, formats, model_page, night_page
+from cate_spark.report.evaluation import evaluation_page
+from cate_spark.report import formats
+from cate_spark.report.model import model_page
+from cate_spark.report.night import night_page
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.flow import flow_of

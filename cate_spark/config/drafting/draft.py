@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from cate_spark.arrays import Floats
 from cate_spark.config.drafting.incumbent import Given, draft_bands, read_variables, use_variables
-from cate_spark.config.drafting.label import Label, read_label
+from cate_spark.config.drafting.label import LabelGuess
+from cate_spark.config.drafting.label import read_label
 from cate_spark.config.drafting.price_list import PriceList, read_price_list
 from cate_spark.config.drafting.roles import Roles, assign_roles
 from cate_spark.config.schema import MAX_OBSERVED, MAX_PRODUCTS
@@ -34,7 +35,7 @@ class Draft:
     text: TextFormat
     location: str
     rows: int  # that it was drafted from
-    label: Label | None
+    label: LabelGuess | None
     has_prices: bool
     perhaps_codes: tuple[str, ...]
     left_out: dict[str, str]  # with the reason
@@ -119,7 +120,7 @@ def draft_config(
 
 
 def _with_blanks_and_scores(
-    spec: Spec, table: pa.Table, label: Label | None, warnings: list[str]
+    spec: Spec, table: pa.Table, label: LabelGuess | None, warnings: list[str]
 ) -> tuple[Spec, Floats]:
     """Reads the rows as `train` will. Returns the spec with each `blank` that it needs, and the incumbent's scores."""
     names = match_names([*spec.named_columns, *spec.marker_columns("status").values()], table.column_names)

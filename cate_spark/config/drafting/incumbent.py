@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Floats
 from cate_spark.config.drafting import naming
-from cate_spark.config.drafting.label import Label
+from cate_spark.config.drafting.label import LabelGuess
 from cate_spark.config.drafting.profile import Profile
 from cate_spark.config.drafting.roles import Roles
 from cate_spark.errors import CateError, listing
@@ -59,7 +59,7 @@ def use_variables(roles: Roles, names: Sequence[str]) -> None:
 
 
 def draft_bands(
-    given: Given, points: Scorecard | None, scores: Floats, label: Label | None, warnings: list[str]
+    given: Given, points: Scorecard | None, scores: Floats, label: LabelGuess | None, warnings: list[str]
 ) -> Bands:
     """The bands, from the lowest score up. `scores` has one for each row of the table, or NaN where it has none."""
     cutoffs = sorted(set(given.cutoffs))
@@ -85,7 +85,7 @@ def _placeholder_cutoff(points: Scorecard | None, scores: Floats) -> float:
 
 
 def _higher_is_worse(
-    points: Scorecard | None, scores: Floats, label: Label | None, has_named_bands: bool, warnings: list[str]
+    points: Scorecard | None, scores: Floats, label: LabelGuess | None, has_named_bands: bool, warnings: list[str]
 ) -> bool:
     """The direction that the label shows. Failing that, points are taken as good, and a probability as bad."""
     remedy = "reverse `bands.labels`" if has_named_bands else "set `bands.best` to the band at the other end"

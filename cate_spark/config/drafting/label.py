@@ -38,7 +38,7 @@ _FEWEST_OF_A_CLASS = 10  # on which a column's strength is judged
 
 
 @dataclass(frozen=True, eq=False)
-class Label:
+class LabelGuess:
     name: str
     positive: tuple[str, ...]  # empty where there are several classes
     needs_kind: bool  # whether it takes `kind: classes`, as its classes could be mistaken for counts
@@ -65,7 +65,7 @@ class Label:
         )
 
 
-def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
+def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
     found = to_levels(cells)
     spellings = label_spellings(cells)
     keys = sorted(spellings)
@@ -84,7 +84,7 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> Label:
     positive, why = _positive(sizes, is_whole_table)
     if positive:
         classes = np.where(classes == UNLABELLED, UNLABELLED, np.isin(keys, positive)[classes])
-    return Label(
+    return LabelGuess(
         name,
         positive=tuple(spellings.get(key, key) for key in positive),
         needs_kind=not positive and bool(advice_on_counts(keys)),

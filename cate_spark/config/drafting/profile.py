@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Codes, Flags, Floats
 from cate_spark.config.drafting import naming
-from cate_spark.config.drafting.label import Label
+from cate_spark.config.drafting.label import LabelGuess
 from cate_spark.features.cells import guess_kind, is_filled, to_days, to_levels, to_numbers
 from cate_spark.features.column import FREE, Column
 from cate_spark.features.special_codes import special_codes
@@ -122,7 +122,7 @@ class Profile:
         column = Column.fit(self.name, FREE, self.cells, self.is_code, self.specials)
         return column.coarse_codes(column.read(self.cells)[0])
 
-    def strength(self, label: Label, as_category: bool) -> float:
+    def strength(self, label: LabelGuess, as_category: bool) -> float:
         column = Column.fit(self.name, FREE, self.cells, as_category, self.specials)
         values = column.read(self.cells)[0] if column.is_category else self.values
         return max(label.strength(column.fine_codes(values)), label.strength(column.coarse_codes(values)))

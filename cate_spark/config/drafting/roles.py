@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.config.drafting import naming
-from cate_spark.config.drafting.label import Label
+from cate_spark.config.drafting.label import LabelGuess
 from cate_spark.config.drafting.profile import Profile
 from cate_spark.config.drafting.proxies import proxy_warnings
 from cate_spark.errors import DataError, listing
@@ -40,7 +40,7 @@ class Roles:
 
 
 def assign_roles(
-    table: pa.Table, label: Label | None, priced: Collection[str], targets: Collection[str]
+    table: pa.Table, label: LabelGuess | None, priced: Collection[str], targets: Collection[str]
 ) -> Roles:
     """`targets` are the label and the incumbent's score, which have their roles already."""
     roles = Roles()
@@ -131,7 +131,7 @@ def _spare_rows(roles: Roles, rows: int) -> None:
         )
 
 
-def _find_leaks(roles: Roles, label: Label, priced: Collection[str]) -> None:
+def _find_leaks(roles: Roles, label: LabelGuess, priced: Collection[str]) -> None:
     roles.strengths = {name: p.strength(label, name in roles.categorical) for name, p in roles.inputs.items()}
     certain = [name for name, auc in roles.strengths.items() if auc >= _CERTAIN_LEAK]
     if certain and len(roles.inputs) - len(certain) >= 2:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from cate_spark.config.drafting.draft import Draft
-from cate_spark.config.drafting.label import Label
+from cate_spark.config.drafting.label import LabelGuess
 from cate_spark.errors import listing
 from cate_spark.spec import Product, Spec
 from cate_spark.spec.money import format_money
@@ -60,7 +60,7 @@ def _records(draft: Draft) -> Iterator[str]:
         yield _comment("Likely protected attributes: reported on, and never inputs.")
 
 
-def _label_keys(label: Label) -> Iterator[str]:
+def _label_keys(label: LabelGuess) -> Iterator[str]:
     yield f"column: {_name(label.name)}"
     values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _name(each) for each in label.positive]
     if values:

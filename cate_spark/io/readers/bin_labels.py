@@ -29,7 +29,7 @@ _LONGEST_RANGE = 60  # characters
 
 
 @dataclass(frozen=True)
-class Label:
+class BinLabel:
     """One part of a bin. `[1, 2]` is both a range and a list, until the variable's other bins tell."""
 
     text: str
@@ -37,10 +37,10 @@ class Label:
     levels: tuple[str | None, ...] | None = None  # None among them stands for empty cells
 
 
-def read_labels(cell: str, decimal: str | None) -> list[Label]:
+def read_labels(cell: str, decimal: str | None) -> list[BinLabel]:
     """Raises ValueError with the reason."""
     if array := _PANDAS_ARRAY.fullmatch(cell):
-        return [Label(cell, levels=_levels(array[1][1:-1].strip(), escaped=False))]
+        return [BinLabel(cell, levels=_levels(array[1][1:-1].strip(), escaped=False))]
     parts = [part.strip() for part in cell.split(JOINER)]
     if not all(parts):
         raise ValueError("it is blank, or a part of it is. For empty cells, write `missing`")
@@ -91,14 +91,14 @@ def read_ends(text: str, decimal: str | None) -> tuple[float, float] | None:
     return None
 
 
-def _label(text: str, decimal: str | None) -> Label:
+def _label(text: str, decimal: str | None) -> BinLabel:
     inside = text[1:-1].strip()
     span = _interval(text, decimal) if text[0] in "[(]" and text[-1] in "])[" else None
     if text[0] + text[-1] == "[]" and not (span and any(map(math.isinf, span))):
-        return Label(text, span, _levels(inside, escaped=True))
+        return BinLabel(text, span, _levels(inside, escaped=True))
     if span is None and re.match(r"""\[\s*(?:['"]|[-+]?(?:[0-9]|inf))[^\]]*$|<\w+Array>""", text):
         raise ValueError("it is no whole interval or list. Write one like [18, 25) or ['rent', 'own']")
-    return Label(text, span)
+    return BinLabel(text, span)
 
 
 def _interval(text: str, decimal: str | None) -> tuple[float, float] | None:

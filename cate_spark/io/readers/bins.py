@@ -13,22 +13,20 @@ from typing import NamedTuple
 
 from cate_spark.errors import ConfigError, listing
 from cate_spark.features.cells import MISSING_WORDS, level_key
-from cate_spark.io.readers.bin_labels import (
-    JOINER,
-    Label,
-    half_open,
-    read_comparison,
-    read_ends,
-    read_labels,
-    read_number,
-)
+from cate_spark.io.readers.bin_labels import JOINER
+from cate_spark.io.readers.bin_labels import BinLabel
+from cate_spark.io.readers.bin_labels import half_open
+from cate_spark.io.readers.bin_labels import read_comparison
+from cate_spark.io.readers.bin_labels import read_ends
+from cate_spark.io.readers.bin_labels import read_labels
+from cate_spark.io.readers.bin_labels import read_number
 from cate_spark.spec.scorecard import Bin, Variable
 
 _MISSING, _SPECIAL = "missing", "special"
 _OPTBINNING_INTERVAL = re.compile(r"(?:\(-inf|\[\S+), -?[0-9]+\.?([0-9]*)\)")
 
 
-class Row(NamedTuple):
+class PointsRow(NamedTuple):
     variable: str
     bin: str
     written_points: str
@@ -37,7 +35,7 @@ class Row(NamedTuple):
 
 
 def read_variable(
-    rows: Sequence[Row], codes: Sequence[float] | None, neutral: float | None, decimal: str | None
+    rows: Sequence[PointsRow], codes: Sequence[float] | None, neutral: float | None, decimal: str | None
 ) -> Variable:
     """`codes` is None if the config has none. `neutral` is the points of a bin that no record fell in."""
     labels = []
@@ -58,8 +56,8 @@ def read_variable(
 
 
 def _variable(
-    rows: Sequence[Row],
-    parts: Sequence[tuple[Row, Bin | None]],
+    rows: Sequence[PointsRow],
+    parts: Sequence[tuple[PointsRow, Bin | None]],
     codes: Sequence[float] | None,
     neutral: float | None,
     numeric: bool,
@@ -76,7 +74,7 @@ def _variable(
     return Variable(rows[0].variable, _merged(bins, numeric), may_lack_codes=may_lack_codes)
 
 
-def _printed_decimals(rows: Sequence[Row]) -> int | None:
+def _printed_decimals(rows: Sequence[PointsRow]) -> int | None:
     """The decimals of the cut-offs, if OptBinning wrote the rows: intervals, then special bins, then Missing."""
     decimals = [len(found[1]) for row in rows if (found := _OPTBINNING_INTERVAL.fullmatch(row.bin))]
     after_intervals = [row.bin for row in rows[len(decimals) + 1 :]]
@@ -89,18 +87,18 @@ def _printed_decimals(rows: Sequence[Row]) -> int | None:
 
 
 @contextmanager
-def _reading(row: Row) -> Iterator[None]:
+def _reading(row: PointsRow) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ConfigError(f"The bin {_shown(row)} of {row.variable!r} cannot be read: {error}.") from None
 
 
-def _shown(row: Row) -> str:
+def _shown(row: PointsRow) -> str:
     return repr(row.bin if len(row.bin) <= 80 else f"{row.bin[:77]}...")
 
 
-def _is_numeric(labels: Sequence[Label]) -> bool:
+def _is_numeric(labels: Sequence[BinLabel]) -> bool:
     ranges = [label.range for label in labels if label.range]
     if any(math.isinf(end) for span in ranges for end in span):
         return True
@@ -121,7 +119,7 @@ def _is_code(word: str) -> bool:
     return read_number(word, ".") is not None
 
 
-def _are_typed_ranges(labels: Sequence[Label]) -> bool:
+def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
     """Whether some of these are ranges such as `<30` or `30-49`, and all the others could stand beside ranges."""
     words = [
         label.text
@@ -135,7 +133,7 @@ def _are_typed_ranges(labels: Sequence[Label]) -> bool:
     return all(_is_code(word) or is_range(word) for word in words) and any(map(is_range, words))
 
 
-def _number_bins(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tuple[Row, Bin | None]]:
+def _number_bins(labels: Sequence[tuple[PointsRow, BinLabel]], decimal: str | None) -> list[tuple[PointsRow, Bin | None]]:
     spans = _ranges(labels, decimal)
     holds_zero = any(low <= 0 < high for low, high in filter(None, spans))
     bins = []
@@ -153,7 +151,7 @@ def _number_bins(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> li
     return bins
 
 
-def _ranges(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tuple[float, float] | None]:
+def _ranges(labels: Sequence[tuple[PointsRow, BinLabel]], decimal: str | None) -> list[tuple[float, float] | None]:
     """Each label's range, or None. `30-49` holds both its ends, except one that another bin claims too."""
     spans, dashed = [], {}
     for index, (row, label) in enumerate(labels):
@@ -170,7 +168,7 @@ def _ranges(labels: Sequence[tuple[Row, Label]], decimal: str | None) -> list[tu
 
 
 def _number_bin(
-    label: Label, span: tuple[float, float] | None, points: float, decimal: str | None
+    label: BinLabel, span: tuple[float, float] | None, points: float, decimal: str | None
 ) -> Bin | None:
     """None for a word that may name a special bin."""
     if span:
@@ -187,7 +185,7 @@ def _number_bin(
     return Bin(points, values=codes, missing=len(filled) < len(words)) if None not in numbers else None
 
 
-def _category_bins(rows: Sequence[Row], labels: Sequence[tuple[Row, Label]]) -> list[tuple[Row, Bin | None]]:
+def _category_bins(rows: Sequence[PointsRow], labels: Sequence[tuple[PointsRow, BinLabel]]) -> list[tuple[PointsRow, Bin | None]]:
     # Beside scorecardpy's `missing`, a `Missing` is a category.
     exact_missing = any(label.text == _MISSING for _, label in labels)
     # OptBinning lists every category, and ends with the special bins and then Missing.
@@ -197,7 +195,7 @@ def _category_bins(rows: Sequence[Row], labels: Sequence[tuple[Row, Label]]) -> 
     return [(row, _category_bin(label, row.points, exact_missing, listed)) for row, label in labels]
 
 
-def _category_bin(label: Label, points: float, exact_missing: bool, listed: bool) -> Bin | None:
+def _category_bin(label: BinLabel, points: float, exact_missing: bool, listed: bool) -> Bin | None:
     """None for a word among OptBinning's lists, which names a special bin."""
     if label.levels is not None:
         values = tuple(level.strip() for level in label.levels if level and level.strip())
@@ -211,19 +209,19 @@ def _spelt(code: float) -> str:
     return repr(float(code)).removesuffix(".0")
 
 
-def _without_repeated_codes(bins: list[tuple[Row, Bin]]) -> list[tuple[Row, Bin]]:
+def _without_repeated_codes(bins: list[tuple[PointsRow, Bin]]) -> list[tuple[PointsRow, Bin]]:
     """Asked for `-9%,%missing`, scorecardpy keeps that label for empty cells, and adds a row `-9.0`."""
     alone = {row.bin for row, _ in bins}
 
-    def has_own_row(row: Row, found: Bin) -> bool:
+    def has_own_row(row: PointsRow, found: Bin) -> bool:
         with_missing = _MISSING in row.bin.split(JOINER)
         return with_missing and any(repr(float(code)) in alone for code in found.values)
 
     return [(row, found) for row, found in bins if not has_own_row(row, found)]
 
 
-def _refuse_overlaps(bins: Sequence[tuple[Row, Bin]]) -> None:
-    def overlap(first: Row, second: Row, what: str) -> ConfigError:
+def _refuse_overlaps(bins: Sequence[tuple[PointsRow, Bin]]) -> None:
+    def overlap(first: PointsRow, second: PointsRow, what: str) -> ConfigError:
         return ConfigError(
             f"The bins {_shown(first)} and {_shown(second)} of {first.variable!r} overlap: "
             f"both hold {what}. Change one of them."
@@ -233,7 +231,7 @@ def _refuse_overlaps(bins: Sequence[tuple[Row, Bin]]) -> None:
     for ((_, high), first), ((low, _), second) in pairwise(ranges):
         if low < high:
             raise overlap(first, second, f"numbers from {low:.15g}")
-    holders: dict[str | None, Row] = {}
+    holders: dict[str | None, PointsRow] = {}
     for row, found in bins:
         for value in (*found.values, *[None] * found.missing):
             holder = holders.setdefault(None if value is None else level_key(value), row)
@@ -241,7 +239,7 @@ def _refuse_overlaps(bins: Sequence[tuple[Row, Bin]]) -> None:
                 raise overlap(holder, row, "empty cells" if value is None else repr(value))
 
 
-def _refuse_stray_words(named: Sequence[Row], bins: Sequence[tuple[Row, Bin]], numeric: bool) -> None:
+def _refuse_stray_words(named: Sequence[PointsRow], bins: Sequence[tuple[PointsRow, Bin]], numeric: bool) -> None:
     """OptBinning's intervals cover every number. Where some are left out, a word is a mistyped interval."""
     ends = [
         -math.inf,
@@ -256,11 +254,11 @@ def _refuse_stray_words(named: Sequence[Row], bins: Sequence[tuple[Row, Bin]], n
 
 
 def _special_bins(
-    named: Sequence[Row],
-    bins: Sequence[tuple[Row, Bin]],
+    named: Sequence[PointsRow],
+    bins: Sequence[tuple[PointsRow, Bin]],
     codes: Sequence[float] | None,
     neutral: float | None,
-) -> list[tuple[Row, Bin]]:
+) -> list[tuple[PointsRow, Bin]]:
     name, shown = named[0].variable, listing(row.bin for row in named)
     cure = f"write the codes in place of each name, like -9{JOINER}-8 or ['unknown']"
     if codes is None:
@@ -285,7 +283,7 @@ def _special_bins(
     return [(row, Bin(row.points, values=(code,))) for row, code in zip(named, free, strict=True)]
 
 
-def _looks_unused(row: Row, bins: Sequence[tuple[Row, Bin]], neutral: float | None) -> bool:
+def _looks_unused(row: PointsRow, bins: Sequence[tuple[PointsRow, Bin]], neutral: float | None) -> bool:
     """OptBinning writes a Special row even for a variable that has no special codes."""
     if row.bin.lower() != _SPECIAL:
         return False
@@ -294,7 +292,7 @@ def _looks_unused(row: Row, bins: Sequence[tuple[Row, Bin]], neutral: float | No
     return round(row.points, 6) in (0, neutral, *(round(b.points, 6) for _, b in bins if b.missing))
 
 
-def _merged(bins: Sequence[tuple[Row, Bin]], numeric: bool) -> tuple[Bin, ...]:
+def _merged(bins: Sequence[tuple[PointsRow, Bin]], numeric: bool) -> tuple[Bin, ...]:
     """One bin for each row, or for each range of a row that has several."""
     parts: dict[str, list[Bin]] = {}
     for row, found in bins:

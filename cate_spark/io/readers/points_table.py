@@ -11,7 +11,8 @@ import pyarrow as pa
 from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.features.cells import MISSING_WORDS, to_numbers
 from cate_spark.io.readers.bin_labels import JOINER
-from cate_spark.io.readers.bins import Row, read_variable
+from cate_spark.io.readers.bins import PointsRow
+from cate_spark.io.readers.bins import read_variable
 from cate_spark.io.readers.parts import Part
 from cate_spark.io.readers.records import FOOTNOTE, TOTALS
 from cate_spark.io.readers.tables import open_parts, read_part
@@ -62,21 +63,21 @@ def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...
     return tuple(dict.fromkeys(codes.get(key, ()) + codes.get(EVERY_COLUMN, ())))
 
 
-def _decimal_mark(rows: Sequence[Row], configured: str | None) -> str | None:
+def _decimal_mark(rows: Sequence[PointsRow], configured: str | None) -> str | None:
     """The decimal mark of the bins. The libraries write points, whatever mark the user's other files have."""
     has_points = any(row.bin.startswith(("[", "(")) and _DECIMAL_POINT.search(row.bin) for row in rows)
     return "." if configured == "," and has_points else configured
 
 
-def _neutral_points(rows: Sequence[Row]) -> float | None:
+def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
     """OptBinning gives the same points to all the Special and Missing bins that no record fell in."""
     counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
     return next((points for points, count in counts.most_common(1) if count > 1), None)
 
 
-def _grouped(rows: Iterator[Row]) -> tuple[float | None, dict[str, list[Row]]]:
+def _grouped(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
     """The base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
-    variables: dict[str, list[Row]] = {}
+    variables: dict[str, list[PointsRow]] = {}
     base: list[float] = []
     name = ""
     for row in rows:
@@ -107,7 +108,7 @@ def _grouped(rows: Iterator[Row]) -> tuple[float | None, dict[str, list[Row]]]:
     return base[0] if base else None, variables
 
 
-def _rows(location: str, text: TextFormat) -> Iterator[Row]:
+def _rows(location: str, text: TextFormat) -> Iterator[PointsRow]:
     expected = [name for names in _HEADINGS for name in names]
     count = characters = 0
     for part in open_parts(location, expected, text):
@@ -121,11 +122,11 @@ def _rows(location: str, text: TextFormat) -> Iterator[Row]:
             yield row
 
 
-def _rows_of(part: Part) -> Iterator[Row]:
+def _rows_of(part: Part) -> Iterator[PointsRow]:
     names = _headings(part)
     for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
         cells = zip(*map(_texts, columns[:3]), *map(_numbers, columns[2:]), strict=True)
-        for row, problem in zip(map(Row._make, cells), problems.to_pylist(), strict=True):
+        for row, problem in zip(map(PointsRow._make, cells), problems.to_pylist(), strict=True):
             if problem not in (None, TOTALS, FOOTNOTE):
                 raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
             # A variable or a category may be called "total", but a line of totals has no bin.
@@ -133,7 +134,7 @@ def _rows_of(part: Part) -> Iterator[Row]:
                 yield _from_toad(row) if names == _TOAD_HEADINGS else row
 
 
-def _from_toad(row: Row) -> Row:
+def _from_toad(row: PointsRow) -> PointsRow:
     """The row in scorecardpy's notation. toad joins categories with bare commas, and calls empty cells `nan`."""
     parts = [row.bin] if row.bin.startswith(("[", "(")) else re.split(r"%,%|,(?! )", row.bin)
     return row._replace(bin=JOINER.join("missing" if part == "nan" else part for part in parts))

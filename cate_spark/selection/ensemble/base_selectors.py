@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cate_spark.selection.ensemble.table import Table
+from cate_spark.selection.ensemble.table import SelectionTable
 
 _CFS_PATIENCE = 5  # expansions in a row that find nothing better
 
@@ -23,11 +23,11 @@ def top(scores: np.ndarray, size: int) -> tuple[int, ...]:
     return tuple(np.argsort(-scores.round(12), kind="stable")[:size].tolist())
 
 
-def information_gain(table: Table, size: int) -> Subset:
+def information_gain(table: SelectionTable, size: int) -> Subset:
     return Subset(top(table.relevance, size))
 
 
-def correlations(table: Table) -> np.ndarray:
+def correlations(table: SelectionTable) -> np.ndarray:
     """Pearson's |r| with each class against the rest, averaged by the classes' shares."""
     members = np.eye(table.labels.max() + 1)[table.labels]
     shares = members.mean(axis=0)
@@ -35,11 +35,11 @@ def correlations(table: Table) -> np.ndarray:
     return np.abs(covariances / members.std(axis=0)) @ shares
 
 
-def pearson(table: Table, size: int) -> Subset:
+def pearson(table: SelectionTable, size: int) -> Subset:
     return Subset(top(correlations(table), size))
 
 
-def mrmr(table: Table, size: int) -> Subset:
+def mrmr(table: SelectionTable, size: int) -> Subset:
     """Greedily, by relevance less the mean information shared with the columns already chosen."""
     chosen: list[int] = []
     shared = np.zeros_like(table.relevance)
@@ -52,13 +52,13 @@ def mrmr(table: Table, size: int) -> Subset:
     return Subset(tuple(chosen))
 
 
-def one_r(table: Table, size: int) -> Subset:
+def one_r(table: SelectionTable, size: int) -> Subset:
     """By the accuracy of predicting each bin's commonest class."""
     counts = table.class_counts / np.bincount(table.labels) if table.balanced else table.class_counts
     return Subset(top(counts.max(axis=2).sum(axis=1), size))
 
 
-def cfs(table: Table, size: int) -> Subset:
+def cfs(table: SelectionTable, size: int) -> Subset:
     """Best-first forward search for columns that follow the label and not each other."""
     best: tuple[int, ...] = ()
     best_merit, stale = -1.0, 0
@@ -79,7 +79,7 @@ def cfs(table: Table, size: int) -> Subset:
     return Subset(best, ranked=False)
 
 
-def _merits_with_one_more(table: Table, columns: tuple[int, ...]) -> np.ndarray:
+def _merits_with_one_more(table: SelectionTable, columns: tuple[int, ...]) -> np.ndarray:
     """Hall's merit of `columns` and each other column: Σ relevance / √(size + 2 Σ redundancy of pairs)."""
     held = list(columns)
     relevance = _symmetric_uncertainty(table, table.relevance, table.label_entropy)
@@ -92,11 +92,11 @@ def _merits_with_one_more(table: Table, columns: tuple[int, ...]) -> np.ndarray:
     return merits
 
 
-def _symmetric_uncertainty(table: Table, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
+def _symmetric_uncertainty(table: SelectionTable, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
     return 2 * information / np.maximum(table.entropies + entropy, 1e-12)
 
 
-BASE_SELECTORS: dict[str, Callable[[Table, int], Subset]] = {
+BASE_SELECTORS: dict[str, Callable[[SelectionTable, int], Subset]] = {
     "information_gain": information_gain,
     "pearson": pearson,
     "mrmr": mrmr,

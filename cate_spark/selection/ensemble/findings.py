@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from cate_spark.selection.ensemble.base_selectors import BASE_SELECTORS
-from cate_spark.selection.ensemble.method import Outcome
-from cate_spark.selection.ensemble.settings import Settings
+from cate_spark.selection.ensemble.method import EnsembleOutcome
+from cate_spark.selection.ensemble.settings import EnsembleSettings
 
 
 class BaseSelector(TypedDict):
@@ -22,7 +22,7 @@ class Effect(TypedDict):
     size: float  # columns kept, averaged over the draws of the samples
 
 
-class Generation(TypedDict):
+class GenerationSummary(TypedDict):
     best: float
     mean: float
 
@@ -36,12 +36,12 @@ class Findings(TypedDict):
     theta: float
     fitness: float  # on the third sample; the search maximised it, so it flatters
     effects: dict[str, list[Effect]]  # "theta", "tau" and "psi", each varied alone, by rising value
-    generations: list[Generation]  # empty after a greedy search
+    generations: list[GenerationSummary]  # empty after a greedy search
     scores: dict[str, float]  # the overall score of each column that some selector chose, best first
     kept: list[str]  # best first
 
 
-def describe(outcome: Outcome, names: Sequence[str], settings: Settings) -> Findings:
+def describe(outcome: EnsembleOutcome, names: Sequence[str], settings: EnsembleSettings) -> Findings:
     best, effects, generations = outcome.searched
     nominated = {column for subset in outcome.subsets for column in subset.columns}
     by_score = sorted(nominated, key=lambda column: (-outcome.scores[column], column))
@@ -69,7 +69,7 @@ def describe(outcome: Outcome, names: Sequence[str], settings: Settings) -> Find
             ]
             for name, trials in effects.items()
         },
-        generations=[Generation(best=each.best, mean=each.mean) for each in generations],
+        generations=[GenerationSummary(best=each.best, mean=each.mean) for each in generations],
         scores={names[column]: float(outcome.scores[column]) for column in by_score},
         kept=[names[column] for column in outcome.kept],
     )

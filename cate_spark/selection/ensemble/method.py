@@ -12,13 +12,13 @@ from cate_spark.selection.ensemble import search
 from cate_spark.selection.ensemble.accuracy import SubsetScorer
 from cate_spark.selection.ensemble.base_selectors import BASE_SELECTORS, Subset, top
 from cate_spark.selection.ensemble.samples import draw_samples
-from cate_spark.selection.ensemble.settings import Settings
-from cate_spark.selection.ensemble.table import Table
+from cate_spark.selection.ensemble.settings import EnsembleSettings
+from cate_spark.selection.ensemble.table import SelectionTable
 from cate_spark.selection.ensemble.vote import Parameters, Vote
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EnsembleOutcome:
     subsets: list[Subset]  # in the order of BASE_SELECTORS
     accuracies: np.ndarray
     all_columns: float
@@ -30,11 +30,11 @@ class Outcome:
 def run_ensemble(
     values: np.ndarray,
     labels: np.ndarray,
-    settings: Settings,
+    settings: EnsembleSettings,
     seed: int,
     free: np.ndarray | None = None,
     n_jobs: int | None = None,
-) -> Outcome:
+) -> EnsembleOutcome:
     """Choose among the columns of `values`. Labels count from 0, and the classifiers always see `free`."""
     rng = np.random.default_rng(seed)
     width = values.shape[1]
@@ -66,17 +66,17 @@ def run_ensemble(
     scores = Vote(subsets, accuracies, all_columns, width).scores(searched.best.parameters)
     nominated = len({column for subset in subsets for column in subset.columns})
     kept = top(scores, min(max(math.ceil(searched.best.size), 1), nominated))
-    return Outcome(subsets, accuracies, all_columns, searched, scores, kept)
+    return EnsembleOutcome(subsets, accuracies, all_columns, searched, scores, kept)
 
 
-def _base_subsets(values: np.ndarray, labels: np.ndarray, settings: Settings) -> list[Subset]:
-    table = Table(values, labels, settings.balanced)
+def _base_subsets(values: np.ndarray, labels: np.ndarray, settings: EnsembleSettings) -> list[Subset]:
+    table = SelectionTable(values, labels, settings.balanced)
     size = settings.subset_size or math.ceil(2 * math.sqrt(values.shape[1]))
     return [select(table, size) for select in BASE_SELECTORS.values()]
 
 
 def _search(
-    votes: Sequence[Vote], scorer: SubsetScorer, settings: Settings, rng: np.random.Generator
+    votes: Sequence[Vote], scorer: SubsetScorer, settings: EnsembleSettings, rng: np.random.Generator
 ) -> search.Result:
     def evaluate(genomes: Sequence[Parameters]) -> list[search.Trial]:
         kept = [[vote.kept(genome) for vote in votes] for genome in genomes]

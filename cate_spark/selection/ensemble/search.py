@@ -31,7 +31,7 @@ class Generation(NamedTuple):
     mean: float
 
 
-class Result(NamedTuple):
+class SearchResult(NamedTuple):
     best: Trial
     effects: dict[str, list[Trial]]  # the trials along each parameter's grid, in the last pass
     generations: list[Generation]
@@ -46,8 +46,8 @@ def fittest(trials: Sequence[Trial]) -> Trial:
     return max(trials, key=lambda trial: (trial.fitness, -trial.size))
 
 
-def greedy(evaluate: Evaluate) -> Result:
-    return Result(*_parameter_wise(evaluate, Parameters(), GREEDY_GRIDS), generations=[])
+def greedy(evaluate: Evaluate) -> SearchResult:
+    return SearchResult(*_parameter_wise(evaluate, Parameters(), GREEDY_GRIDS), generations=[])
 
 
 def _parameter_wise(
@@ -80,7 +80,7 @@ def genetic(
     population: int,
     generations: int,
     rng: np.random.Generator,
-) -> Result:
+) -> SearchResult:
     """Evolve `start` among random genomes, then vary each parameter of the fittest, which always survives."""
 
     def mutate(genome: Parameters, rate: float) -> Parameters:
@@ -104,7 +104,7 @@ def genetic(
         children = [_cross(genomes[mother], genomes[father], rng) for mother, father in couples]
         genomes = [best.parameters, *(mutate(child, MUTATION) for child in children)]
     grids = _wide_grids(thresholds(best.parameters))
-    return Result(*_parameter_wise(evaluate, best.parameters, grids), history)
+    return SearchResult(*_parameter_wise(evaluate, best.parameters, grids), history)
 
 
 def _roulette(fitness: np.ndarray, couples: int, rng: np.random.Generator) -> np.ndarray:

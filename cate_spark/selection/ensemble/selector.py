@@ -13,7 +13,8 @@ from cate_spark.selection import cate
 from cate_spark.selection.ensemble.findings import Findings, describe
 from cate_spark.selection.ensemble.method import run_ensemble
 from cate_spark.selection.ensemble.samples import can_be_sampled
-from cate_spark.selection.ensemble.settings import Settings, settings_for
+from cate_spark.selection.ensemble.settings import EnsembleSettings
+from cate_spark.selection.ensemble.settings import settings_for
 from cate_spark.selection.ensemble.table import varies
 from cate_spark.selection.greedy import greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
@@ -27,7 +28,7 @@ _PRIOR_RECORDS = 20  # pull a thin level's rate towards the group's
 
 
 @dataclass(frozen=True)
-class Options:
+class EnsembleOptions:
     preset: Literal["default", "published"] = "default"
     search: Literal["genetic", "greedy"] = "genetic"
     subset_size: int | None = None
@@ -36,11 +37,14 @@ class Options:
     def __post_init__(self) -> None:
         self.settings()
 
-    def settings(self) -> Settings:
+    def settings(self) -> EnsembleSettings:
         return settings_for(self.preset, self.search, self.subset_size)
 
 
-def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+Options = EnsembleOptions
+
+
+def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> Frontier:
     """The frontier's findings are `Findings`, or empty where there was nothing to search."""
     labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
@@ -69,7 +73,7 @@ def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
     return replace(greedy_frontier(offers, inputs.products, prices), findings=dict(findings or {}))
 
 
-def _search(inputs: SelectorInput, owners: np.ndarray, options: Options) -> Findings | None:
+def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions) -> Findings | None:
     values = np.column_stack([_as_numbers(inputs, index) for index in range(len(owners))])
     labels = np.unique(inputs.sample.labels, return_inverse=True)[1]
     priced = np.flatnonzero(varies(values) & (owners != FREE))

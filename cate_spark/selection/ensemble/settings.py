@@ -10,7 +10,7 @@ from cate_spark.selection.ensemble.accuracy import LIGHT_PANEL, PUBLISHED_PANEL,
 
 
 @dataclass(frozen=True)
-class Settings:
+class EnsembleSettings:
     panel: Panel
     population: int
     generations: int
@@ -23,7 +23,7 @@ class Settings:
 
 
 PRESETS = {
-    "default": Settings(
+    "default": EnsembleSettings(
         LIGHT_PANEL,
         population=20,
         generations=8,
@@ -32,7 +32,7 @@ PRESETS = {
         balanced=True,
         refit=True,
     ),
-    "published": Settings(
+    "published": EnsembleSettings(
         PUBLISHED_PANEL,
         population=50,
         generations=25,
@@ -45,7 +45,7 @@ PRESETS = {
 SEARCHES = ("genetic", "greedy")
 
 
-def settings_for(preset: str, search: str, subset_size: int | None) -> Settings:
+def settings_for(preset: str, search: str, subset_size: int | None) -> EnsembleSettings:
     for name, value, known in (("preset", preset, tuple(PRESETS)), ("search", search, SEARCHES)):
         if value not in known:
             raise ConfigError(f"The ensemble has no {name} {value!r}. Choose one of {listing(known)}.")

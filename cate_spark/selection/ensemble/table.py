@@ -42,7 +42,7 @@ def entropy(counts: np.ndarray) -> np.ndarray:
     return entr(counts / counts.sum(axis=-1, keepdims=True)).sum(axis=-1) / np.log(2)
 
 
-class Table:
+class SelectionTable:
     def __init__(self, values: np.ndarray, labels: np.ndarray, balanced: bool = False) -> None:
         self.numbers = standardise(values)
         self.bins = quantile_bins(values)

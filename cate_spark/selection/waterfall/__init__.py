@@ -2,6 +2,6 @@
 
 from cate_spark.selection.losses import check
 from cate_spark.selection.waterfall.method import PER_CLUSTER, SAMPLE_ROWS, select
-from cate_spark.selection.waterfall.planner import Options
+from cate_spark.selection.waterfall.planner import WaterfallOptions
 
 __all__ = ["PER_CLUSTER", "SAMPLE_ROWS", "Options", "check", "select"]

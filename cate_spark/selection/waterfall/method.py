@@ -7,10 +7,12 @@ from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.estimate import NOTHING
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses, check
-from cate_spark.selection.waterfall.planner import Options, Planner
+from cate_spark.selection.waterfall.planner import WaterfallOptions
+from cate_spark.selection.waterfall.planner import Planner
 from cate_spark.selection.waterfall.rules import Fallbacks
 from cate_spark.spec.prices import Prices
 
+Options = WaterfallOptions
 PER_CLUSTER = False
 SAMPLE_ROWS = 0
 
@@ -19,7 +21,7 @@ _BISECTIONS = 13
 _LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
 
 
-def select(inputs: SelectorInput, prices: Prices, options: Options) -> Frontier:
+def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> Frontier:
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     check(spec, out_of_fold.sample.classes)

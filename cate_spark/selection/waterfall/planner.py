@@ -21,7 +21,7 @@ from cate_spark.spec.prices import Prices
 
 
 @dataclass(frozen=True)
-class Options:
+class WaterfallOptions:
     baskets: int = 128
     smoothing: float = 1.0
     exposure_tiers: int = 5
@@ -40,7 +40,7 @@ class Planner:
         losses: BasketLosses,
         candidates: Sequence[Basket],
         rounds: int,
-        options: Options,
+        options: WaterfallOptions,
         fallbacks: Fallbacks,
         must_settle: bool = False,
     ) -> None:

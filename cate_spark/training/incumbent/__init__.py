@@ -27,12 +27,10 @@ from cate_spark.spec import Method, Spec
 from cate_spark.spec.operations import Gates, Rule
 from cate_spark.training.card import discrimination, new_card
 from cate_spark.training.importance import inputs_of
-from cate_spark.training.incumbent.agreement import (
-    Comparison,
-    agreement,
-    audited,
-    start_under_rules,
-)
+from cate_spark.training.incumbent.agreement import DecisionComparison
+from cate_spark.training.incumbent.agreement import agreement
+from cate_spark.training.incumbent.agreement import audited
+from cate_spark.training.incumbent.agreement import start_under_rules
 from cate_spark.training.incumbent.certify import certify, reachable_baskets
 from cate_spark.training.incumbent.outcomes import read_outcomes
 from cate_spark.training.incumbent.records import (
@@ -91,7 +89,7 @@ def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> 
     certified = certify(spec, regressions, model_for, test.with_full_score().sample)
     model, start = certified.model, start_under_rules(history, test)
     final, bought_on = simulate_nights(model, test.sample.batch, start)
-    compared = Comparison.of(model, test, start, final)
+    compared = DecisionComparison.of(model, test, start, final)
     outcomes, on_outcomes = read_outcomes(history)
     certificate = Certificate(
         agreement(history, compared, outcomes),

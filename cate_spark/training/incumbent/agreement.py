@@ -21,12 +21,13 @@ from cate_spark.policy.objectives.disagreement import NO_DECISION
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.policy.rules import apply_rules
 from cate_spark.spec.money import UNIT
-from cate_spark.training.audit import Audited, Treated
+from cate_spark.training.audit import AuditedRecords
+from cate_spark.training.audit import TreatedRecords
 from cate_spark.training.incumbent.records import ScoredRecords
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class DecisionComparison:
     """Each array has an entry for each record."""
 
     rows: Ints  # in the history's sample
@@ -40,7 +41,7 @@ class Comparison:
     full_bill: Ints
 
     @classmethod
-    def of(cls, model: Model, records: ScoredRecords, start: RecordState, final: Decisions) -> Comparison:
+    def of(cls, model: Model, records: ScoredRecords, start: RecordState, final: Decisions) -> DecisionComparison:
         """The comparison of the `final` decisions. `start` is the records' state under the rules, before buying."""
         assert final.decided_by is not None
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
@@ -62,10 +63,10 @@ class Comparison:
         )
 
     @classmethod
-    def joined(cls, parts: Sequence[Comparison]) -> Comparison:
+    def joined(cls, parts: Sequence[DecisionComparison]) -> DecisionComparison:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def buying_everything(self) -> Comparison:
+    def buying_everything(self) -> DecisionComparison:
         decided_by = np.where(self.theirs == NO_DECISION, UNDECIDED, INCUMBENT)
         return replace(
             self, ours=self.theirs, decided_by=decided_by, products=self.full_products, bill=self.full_bill
@@ -86,7 +87,7 @@ def start_under_rules(history: History, records: ScoredRecords) -> RecordState:
     return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 
-def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreement:
+def agreement(history: History, compared: DecisionComparison, outcomes: Ints) -> Agreement:
     spec, is_final = history.spec, compared.decided_by != UNDECIDED
     assert spec.bands
     bands, has_outcomes = len(spec.bands.labels), (outcomes != UNLABELLED).any()
@@ -120,9 +121,9 @@ def agreement(history: History, compared: Comparison, outcomes: Ints) -> Agreeme
     )
 
 
-def audited(history: History, compared: Comparison, outcomes: Ints) -> Audited:
+def audited(history: History, compared: DecisionComparison, outcomes: Ints) -> AuditedRecords:
     ways = (
-        Treated(
+        TreatedRecords(
             each.bill / UNIT,
             np.sign(each.products),
             np.where(each.decided_by == UNDECIDED, -1, each.ours),
@@ -130,6 +131,6 @@ def audited(history: History, compared: Comparison, outcomes: Ints) -> Audited:
         )
         for each in (compared, compared.buying_everything())
     )
-    return Audited(
+    return AuditedRecords(
         history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], compared.weights, *ways
     )

@@ -27,7 +27,8 @@ from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.estimate import PlanEstimate, estimate_plan
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.score_information import ScoreInformation
-from cate_spark.selection.waterfall.planner import Options, Planner
+from cate_spark.selection.waterfall.planner import WaterfallOptions
+from cate_spark.selection.waterfall.planner import Planner
 from cate_spark.spec import Spec
 from cate_spark.spec.prices import Prices
 from cate_spark.training.incumbent.confidence import fewest_records, upper_bound
@@ -103,7 +104,7 @@ class _Plans:
 
     def __init__(self, spec: Spec, regressions: ScoreRegressions) -> None:
         self._spec, self._regressions, self._prices = spec, regressions, prices_for(spec, regressions.sample)
-        self._options = Options(**spec.selector.options)
+        self._options = WaterfallOptions(**spec.selector.options)
         information = ScoreInformation(
             regressions.sample.batch, regressions.scores, regressions.bounds.needed
         )
