@@ -13,24 +13,24 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cate_spark.config.names import match_names, require_names
+from cate_spark.config.operations import Operations
+from cate_spark.data.cells import is_missing_word
+from cate_spark.data.column import OTHER
+from cate_spark.data.encoder import RowErrors
+from cate_spark.data.ids import id_keys, reject_bad_ids
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.features.cells import is_missing_word
-from cate_spark.features.column import OTHER
-from cate_spark.features.encoder import RowErrors
-from cate_spark.features.ids import id_keys, reject_bad_ids
-from cate_spark.io.readers import dates
-from cate_spark.io.readers.parts import text_roles
-from cate_spark.io.readers.tables import column_names, open_parts, read_whole
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.model import Model
+from cate_spark.ledger.cap import Limits, queue_of
+from cate_spark.ledger.without_ledger import RuledModel
 from cate_spark.model.decide import Decisions
+from cate_spark.model.model import Model
 from cate_spark.model.results import prediction_columns
-from cate_spark.orders.cap import Limits, queue_of
-from cate_spark.orders.without_ledger import RuledModel
+from cate_spark.readers import dates
+from cate_spark.readers.parts import text_roles
+from cate_spark.readers.tables import column_names, open_parts, read_whole
+from cate_spark.registry.store import ModelStore
 from cate_spark.requirements import version_faults
 from cate_spark.spark.active import through_active_session
-from cate_spark.spec.names import match_names, require_names
-from cate_spark.spec.operations import Operations
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
@@ -73,7 +73,7 @@ def load(
             stored = ModelStore(model_dir).open(version)
             model = stored.model()
             return LocalModel(model, stored.name, Operations(**vars(model.controls)))
-        from cate_spark.config import Config, load_config  # slow to import, and scoring needs none of it
+        from cate_spark.config_file.config import Config, load_config
 
         settings = Config(config) if isinstance(config, Mapping) else load_config(os.fspath(config))
         deployment = settings.deploy(ModelStore(model_dir), version)

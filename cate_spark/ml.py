@@ -18,22 +18,21 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark import training
-from cate_spark.config import Config, load_config
-from cate_spark.config.controls import stated_controls
+from cate_spark.config.operations import Gates, Operations
+from cate_spark.config_file.config import Config, load_config
+from cate_spark.config_file.controls import stated_controls
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.evaluation.rules import read_under_rules
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.io.registry.packed import pack, unpack
 from cate_spark.local import LocalModel
 from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
+from cate_spark.registry.store import ModelStore
+from cate_spark.registry.version_files import pack, unpack
 from cate_spark.spark import frames
 from cate_spark.spark.active import through_active_session
+from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
-from cate_spark.spark.workers import unwrap_worker_errors
-from cate_spark.spec.operations import Gates, Operations
-from cate_spark.training import release
+from cate_spark.training import pipeline, promotion
 
 Self = TypeVar("Self", bound="_CateParams")
 
@@ -217,8 +216,10 @@ class CateClassifier(Estimator, _CateParams):
         operations = config.operations_for(spec)
         ship_package(dataset.sparkSession)
         with unwrap_worker_errors():
-            trained = training.train(read_under_rules(source, spec, operations.controls), operations.gates)
-        return self._copyValues(CateModel(trained=pack(release.with_controls(trained, operations.controls))))
+            trained = pipeline.train(read_under_rules(source, spec, operations.controls), operations.gates)
+        return self._copyValues(
+            CateModel(trained=pack(promotion.with_controls(trained, operations.controls)))
+        )
 
     def _config(self) -> Config:
         given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
@@ -287,14 +288,14 @@ class CateModel(Model, _CateParams):
         """
         with through_active_session():
             store = ModelStore(model_dir)
-        bundle, live = self._part("bundle"), release.live_bundle(store)
+        bundle, live = self._part("bundle"), promotion.live_bundle(store)
         if self.version not in store.versions():
             own = Config(stated_controls(bundle.model.controls))
             controls = own.operations_after(live.model if live else None, bundle.model.spec).controls
-            store.save(release.with_uses_counted(release.with_controls(bundle, controls), store))
+            store.save(promotion.with_uses_counted(promotion.with_controls(bundle, controls), store))
         if promote and store.live_version() != self.version:
-            if objections := release.objections(bundle, store, live, Gates()):
-                raise DataError(release.held_back(self.version, store, objections))
+            if objections := promotion.objections(bundle, store, live, Gates()):
+                raise DataError(promotion.held_back(self.version, store, objections))
             store.promote(self.version)
         return self.version
 

@@ -20,21 +20,21 @@ import pyarrow as pa
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
-from cate_spark import training
 from cate_spark.arrays import Flags, Floats, logit
-from cate_spark.config import load_config
-from cate_spark.features.encoder import Encoded, Encoder
-from cate_spark.features.label import Classes
-from cate_spark.features.ranks import NormalScores
-from cate_spark.model import Model
+from cate_spark.config.operations import Gates, TextFormat
+from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Budget, Method, Spec
+from cate_spark.config_file.config import load_config
+from cate_spark.data.design_matrix import NormalScores
+from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.label import Classes
+from cate_spark.data.prices import Prices
 from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
+from cate_spark.model.model import Model
 from cate_spark.spark.history import read_history
 from cate_spark.spark.session import spark_session
 from cate_spark.spark.tables import open_table
-from cate_spark.spec import EXPLORED, PLANNED_PRODUCTS, Budget, Method, Spec
-from cate_spark.spec.operations import Gates, TextFormat
-from cate_spark.spec.prices import Prices
+from cate_spark.training import pipeline
 
 Train = Callable[[pd.DataFrame, Spec], ModelBundle]
 
@@ -143,7 +143,7 @@ def main() -> None:
             with tempfile.NamedTemporaryFile(suffix=".parquet", dir=scratch) as file:
                 frame.to_parquet(file.name, index=False)
                 source = open_table(spark, file.name, spec.named_columns, TextFormat())
-                return training.train(read_history(source, spec), Gates())
+                return pipeline.train(read_history(source, spec), Gates())
 
         runs = [(path, split) for path in arguments.configs for split in range(arguments.splits)]
         summarise([row for path, split in runs for row in compare(path, train, split, arguments.explore)])

@@ -12,14 +12,13 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.io.registry.folder import Deployment
+from cate_spark.config.money import to_micros
+from cate_spark.config.operations import Gates, Operations
+from cate_spark.ledger.ledger import folder_name
+from cate_spark.ledger.runs import MANIFEST
 from cate_spark.nightly.platform import Platform
-from cate_spark.nightly.run import NightRequest
-from cate_spark.nightly.run import run_night
-from cate_spark.orders.ledger import folder_name
-from cate_spark.orders.runs import MANIFEST
-from cate_spark.spec.money import to_micros
-from cate_spark.spec.operations import Gates, Operations
+from cate_spark.nightly.run import NightRequest, run_night
+from cate_spark.registry.store import Deployment
 from tests.simulation import FIRST_DAY, TERMS, Offer, model_with, rows_of
 from tests.support import bundle_of, planted, spec_of, state_of
 

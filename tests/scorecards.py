@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from cate_spark import training
-from cate_spark.config import Config
-from cate_spark.spec.operations import Gates
-from cate_spark.training.release import with_controls
+from cate_spark.config.operations import Gates
+from cate_spark.config_file.config import Config
+from cate_spark.training import pipeline
+from cate_spark.training.promotion import with_controls
 from tests.support import cells_of, history_of
 
 CUTS = [-1.2, -0.6, 0, 0.6, 1.2]
@@ -61,7 +61,7 @@ def config_of(points=None, limit=0.02, **keys):
 def trained(frame, config, stored=None):
     history = history_of(frame, config)
     controls = Config(config).operations_for(history.spec).controls
-    return with_controls(training.incumbent.train(history, Gates(), stored), controls)
+    return with_controls(pipeline.incumbent.train(history, Gates(), stored), controls)
 
 
 def encoded(model, frame, history=True):

@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from cate_spark.config.operations import Orders
 from cate_spark.errors import DataError
-from cate_spark.orders.ledger import Ledger
-from cate_spark.orders.rebuild import rebuild_ledger
-from cate_spark.policy import Branch, Choice, Node, Plan, Policy
-from cate_spark.spec.operations import Orders
+from cate_spark.ledger.ledger import Ledger
+from cate_spark.ledger.rebuild import rebuild_ledger
+from cate_spark.policy.policy import Branch, Choice, Node, Plan, Policy
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, spec_of, state_of
 
 FIRST_DAY = date(2020, 1, 1)

@@ -7,14 +7,14 @@ import pandas as pd
 import pyarrow as pa
 from sklearn.cluster import KMeans
 
-from cate_spark import training
 from cate_spark.conditions.condition import Condition
-from cate_spark.config import Config
-from cate_spark.features.counts import PairCounter
-from cate_spark.features.history import History
-from cate_spark.features.label import ONE_CLASS, Classes
+from cate_spark.config.operations import Gates
+from cate_spark.config_file.config import Config
+from cate_spark.data.counts import PairCounter
+from cate_spark.data.history import History
+from cate_spark.data.label import ONE_CLASS, Classes
 from cate_spark.policy.rules import numbered_rules, rule_conditions
-from cate_spark.spec.operations import Gates
+from cate_spark.training import pipeline
 
 SIGNALS = ["signal0", "signal1", "signal2"]
 NOISE = ["noise0", "noise1", "noise2"]
@@ -118,11 +118,11 @@ def history_of(table, config, class_weights=None):
 
 
 def state_of(table, config):
-    return training.fit_state(history_of(table, config), Gates())
+    return pipeline.fit_state(history_of(table, config), Gates())
 
 
 def bundle_of(state, spec=None):
-    return training.finish(state, spec or state.spec)
+    return pipeline.finish(state, spec or state.spec)
 
 
 def baskets_of(model):

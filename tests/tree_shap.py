@@ -4,7 +4,7 @@ from math import factorial
 
 import numpy as np
 
-from cate_spark.features.column import NOT_BOUGHT
+from cate_spark.data.column import NOT_BOUGHT
 from cate_spark.model.trees.forest import LEAF
 
 # WEIGHT[a, b]: the share of orders in which one of a columns comes last of them, and before all of b others.

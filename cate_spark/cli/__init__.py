@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import check, demo, evaluate, init, inspect, loop, models, rebuild, score
+from cate_spark.cli import check, demo, evaluate, init, inspect, monitor, score, train
+from cate_spark.cli import score as rebuild
 from cate_spark.cli.console import complain
 from cate_spark.cli.options import spark_on_demand
 from cate_spark.errors import CateError
@@ -27,15 +28,15 @@ _VERBS = (
     demo.demo,
     init.init,
     check.check,
-    models.train,
-    models.replan,
+    train.train,
+    train.replan,
     score.score,
     rebuild.rebuild,
-    models.promote,
+    train.promote,
     inspect.inspect,
     evaluate.evaluate,
-    loop.monitor,
-    loop.collect,
+    monitor.monitor,
+    monitor.collect,
 )
 for _verb in _VERBS:
     _app.command()(_verb)

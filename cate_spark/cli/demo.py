@@ -21,27 +21,27 @@ from rich.text import Text
 from typer import Option
 
 from cate_spark.arrays import Flags, Floats, logit
-from cate_spark.cli import synthetic
+from cate_spark.cli import demo_portfolio
 from cate_spark.cli.console import say
 from cate_spark.cli.inspect import CARD, facts
-from cate_spark.cli.loop import read_runs, write_monitoring
-from cate_spark.cli.models import save_with_card
+from cate_spark.cli.monitor import read_runs, write_monitoring
 from cate_spark.cli.options import Verbose, spark_work
-from cate_spark.config import Config, load_config
-from cate_spark.features.encoder import Encoded
-from cate_spark.io.files import Folder
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.model import Model
+from cate_spark.cli.train import save_with_card
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import EXPLORED, Spec
+from cate_spark.config_file.config import Config, load_config
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.prices import Prices
 from cate_spark.model.decide import simulate
+from cate_spark.model.model import Model
 from cate_spark.policy.objectives import objective_for
-from cate_spark.spec import EXPLORED, Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
+from cate_spark.registry.store import ModelStore
+from cate_spark.storage.folder import Folder
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from cate_spark.features.history import History
+    from cate_spark.data.history import History
     from cate_spark.spark.tables import Source
 
 HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
@@ -73,9 +73,9 @@ def demo(
     """Train on a made-up credit portfolio, play its nights through, and show the saving."""
     Folder(output).require_writable()
     folder = _empty_folder(Folder(output))
-    folder.write(_CONFIG, synthetic.CONFIG + _WATERFALL)
-    _write(folder, _HISTORY, synthetic.credit_portfolio(HISTORY_ROWS, seed=0))
-    applications = synthetic.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
+    folder.write(_CONFIG, demo_portfolio.CONFIG + _WATERFALL)
+    _write(folder, _HISTORY, demo_portfolio.credit_portfolio(HISTORY_ROWS, seed=0))
+    applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
     config = load_config(str(folder / _CONFIG))
     with spark_work(verbose) as spark:
         rivals = _train(spark, config, folder)
@@ -96,25 +96,25 @@ def _empty_folder(output: Folder) -> Folder:
 
 def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
     """Stores CATE, then the waterfall as the live version. Gives back the waterfall's rivals."""
-    from cate_spark import training
     from cate_spark.evaluation import methods
+    from cate_spark.training import pipeline
     from cate_spark.training.state import restore_state
 
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
     history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
-    cate = training.train(history, operations.gates)
+    cate = pipeline.train(history, operations.gates)
     log.info("Replanning as a waterfall of two rounds")
-    waterfall = training.replan(replace(history, spec=config.spec()), cate, operations.gates)
+    waterfall = pipeline.replan(replace(history, spec=config.spec()), cate, operations.gates)
     store = ModelStore(folder / _MODEL)
     save_with_card(store, cate)
     store.promote(save_with_card(store, waterfall).name)
 
     state = restore_state(history, waterfall, operations.gates)
-    assert isinstance(state, training.TrainingState)
+    assert isinstance(state, pipeline.TrainingState)
     return {
-        "Buy nothing": training.plan(state, methods.nothing(spec)).model,
-        _EVERYTHING: training.plan(state, methods.everything(spec)).model,
-        _FIXED: training.plan(state, methods.best_fixed_basket(spec)).model,
+        "Buy nothing": pipeline.plan(state, methods.nothing(spec)).model,
+        _EVERYTHING: pipeline.plan(state, methods.everything(spec)).model,
+        _FIXED: pipeline.plan(state, methods.best_fixed_basket(spec)).model,
         _CATE: cate.model,
     }
 
@@ -124,8 +124,7 @@ def _play_nights(
 ) -> tuple[_Result, dict[str, str]]:
     """The applications come once, and a vendor's file the night after its orders. Also gives a line on each night."""
     from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import NightRequest
-    from cate_spark.nightly.run import run_night
+    from cate_spark.nightly.run import NightRequest, run_night
     from cate_spark.report.night import night_page
 
     spec, lines, config = config.spec(), {}, config.overridden("orders.carry_open=true")
@@ -150,7 +149,7 @@ def _play_nights(
         lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions become final"
         vendor_files = [
             (product, _write(folder / _VENDORS / product, f"{name}.parquet", answers))
-            for product, answers in synthetic.vendor_files(applications, spec, orders).items()
+            for product, answers in demo_portfolio.vendor_files(applications, spec, orders).items()
         ]
         if not vendor_files:
             break
@@ -159,14 +158,14 @@ def _play_nights(
 
 def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table) -> list[RenderableType]:
     """Explores on more applications, and trains on their purchases alone. Gives what to print of it."""
-    from cate_spark import training
     from cate_spark.monitoring.collect import collect
     from cate_spark.monitoring.monitor import monitor
+    from cate_spark.training import pipeline
 
     log.info("Now exploring, to learn from our own purchases")
     folder, live = demo / _LOOP, ModelStore(demo / _MODEL).open().model()
     config = config.overridden(f"explore.share={_EXPLORED_SHARE}", "keep_records=true")
-    applications = synthetic.credit_portfolio(NEW_ROWS, seed=2, first_id=HISTORY_ROWS + NEW_ROWS + 1)
+    applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=2, first_id=HISTORY_ROWS + NEW_ROWS + 1)
     exploring, _ = _play_nights(spark, config, folder, demo / _MODEL, applications)
     runs, spec = read_runs(config, str(folder / _RUNS))
     _write(folder, _OUTCOMES, applications.select([spec.id_column, spec.label, *spec.audit_only]))
@@ -174,7 +173,7 @@ def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.T
     write_monitoring(monitor(spark, runs, spec, outcomes), folder / _MONITORING)
     collected = collect(spark, runs, spec, outcomes, folder / _COLLECTED)
     history = _history(spark, folder / _COLLECTED, config.overridden(f"random_sample={EXPLORED}"))
-    bundle, store = training.train(history, config.operations.gates), ModelStore(folder / _MODEL)
+    bundle, store = pipeline.train(history, config.operations.gates), ModelStore(folder / _MODEL)
     store.promote(save_with_card(store, bundle).name)
 
     prices = live.prices
@@ -196,14 +195,14 @@ def _keep_scorecard(
     spark: SparkSession, folder: Folder, history: Folder, applications: pa.Table
 ) -> list[RenderableType]:
     """Trains a second model, around the lender's own scorecard. Gives what to print of it."""
-    from cate_spark import training
-    from cate_spark.model.score_estimator import full_scores
+    from cate_spark.targets.scorecard.estimator import full_scores
+    from cate_spark.training import pipeline
 
     log.info("Now keeping the lender's own scorecard")
-    folder.write(_POINTS, synthetic.points_table())
-    folder.write(_CONFIG, synthetic.incumbent_config(str(folder / _POINTS)))
+    folder.write(_POINTS, demo_portfolio.points_table())
+    folder.write(_CONFIG, demo_portfolio.incumbent_config(str(folder / _POINTS)))
     config = load_config(str(folder / _CONFIG))
-    bundle = training.train(_history(spark, history, config), config.operations.gates)
+    bundle = pipeline.train(_history(spark, history, config), config.operations.gates)
     spec, store = bundle.model.spec, ModelStore(folder / _MODEL)
     store.promote(save_with_card(store, bundle).name)
 
@@ -275,8 +274,8 @@ def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> 
 
 
 def _buyers(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
-    table = _table(["Product"], list(synthetic.SEGMENTS))
-    members = [pc.equal(applications["segment"], segment).to_numpy() for segment in synthetic.SEGMENTS]
+    table = _table(["Product"], list(demo_portfolio.SEGMENTS))
+    members = [pc.equal(applications["segment"], segment).to_numpy() for segment in demo_portfolio.SEGMENTS]
     for index, product in enumerate(spec.products):
         shares = [[results[name].bought[index, rows].mean() for name in (_CATE, _LIVE)] for rows in members]
         table.add_row(product.name, *(f"{cate:.0%} / {waterfall:4.0%}" for cate, waterfall in shares))

@@ -24,14 +24,14 @@ from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS, default_methods
 from cate_spark.evaluation.results import Evaluation
-from cate_spark.io.files import Folder
-from cate_spark.io.registry.folder import ModelStore
 from cate_spark.policy.rules import numbered_rules
+from cate_spark.registry.store import ModelStore
 from cate_spark.report import case, validation
 from cate_spark.report.formats import money, percent, stated_percent
+from cate_spark.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from cate_spark.evaluation.incumbent import IncumbentEvaluation
+    from cate_spark.targets.scorecard.evaluation import IncumbentEvaluation
 
 Methods = Annotated[
     str | None,
@@ -102,14 +102,14 @@ def evaluate(
     location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
     folder.require_writable()
 
-    from cate_spark.evaluation import incumbent, run
+    from cate_spark.evaluation import run
     from cate_spark.evaluation.rules import rules_for_history
-    from cate_spark.evaluation.summary import to_csv
     from cate_spark.spark.tables import open_table
-    from cate_spark.training.release import live_bundle
+    from cate_spark.targets.classes.summary import to_csv
+    from cate_spark.training.promotion import live_bundle
 
     if spec.incumbent:
-        incumbent.check_experiment(experiment)
+        report.check_experiment(experiment)
     with spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
@@ -118,7 +118,7 @@ def evaluate(
         operations = settings.operations_after(live.model if live else None, spec)
         rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
         records = run.read_for_evaluation(source, spec, experiment, rules)
-        method = incumbent.evaluate if spec.incumbent else run.evaluate
+        method = report.evaluate if spec.incumbent else run.evaluate
         evaluation = method(records, operations.gates, experiment, rules)
     folder.write("results.csv", to_csv(evaluation.results))
     say(evaluation.splitting, *evaluation.notes)
@@ -129,8 +129,8 @@ def evaluate(
 
 def _show(evaluation: Evaluation) -> str:
     """Prints the answer, and returns the page."""
-    from cate_spark.report.evaluation import evaluation_page
     from cate_spark.report import verdict
+    from cate_spark.targets.classes.report import evaluation_page
 
     say(
         _table(evaluation),
@@ -145,7 +145,7 @@ def _show(evaluation: Evaluation) -> str:
 
 
 def _show_agreement(evaluation: IncumbentEvaluation) -> str:
-    from cate_spark.report import incumbent
+    from cate_spark.targets.scorecard import report
 
     table = Table("Method", box=box.SIMPLE_HEAD)
     for heading in ("Bound", "Disagreement", "Spend"):
@@ -155,8 +155,8 @@ def _show_agreement(evaluation: IncumbentEvaluation) -> str:
             each.method, stated_percent(each.max_disagreement), percent(each.disagreement), money(each.spend)
         )
     say(table, _case_table(case.table(evaluation.case)))
-    say(*incumbent.evaluation_answer(evaluation), *validation.impact(evaluation.audits))
-    return incumbent.evaluation_page(evaluation)
+    say(*report.evaluation_answer(evaluation), *validation.impact(evaluation.audits))
+    return report.evaluation_page(evaluation)
 
 
 def _volume(text: str) -> int:

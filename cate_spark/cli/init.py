@@ -10,14 +10,13 @@ import pyarrow as pa
 from typer import Argument, Option
 
 from cate_spark.cli.console import progress
+from cate_spark.cli.drafting.draft import draft_config
+from cate_spark.cli.drafting.draft_yaml import to_yaml
+from cate_spark.cli.drafting.incumbent import Given, read_variables
 from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
-from cate_spark.config.drafting.incumbent import Given
-from cate_spark.config.drafting.draft import draft_config
-from cate_spark.config.drafting.writing import to_yaml
-from cate_spark.config.drafting.incumbent import read_variables
+from cate_spark.config.operations import TextFormat
 from cate_spark.errors import CateError, ConfigError, listing
-from cate_spark.io.readers.tables import column_names, open_parts, read_head, repeated_names
-from cate_spark.spec.operations import TextFormat
+from cate_spark.readers.tables import column_names, open_parts, read_head, repeated_names
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
 _REPEATED = "Columns with a repeated name are left out: {}. Give each a name of its own to use it."

@@ -15,14 +15,11 @@ from typer import Option
 
 from cate_spark.cli.console import say
 from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overrides, configure, path
-from cate_spark.io.files import to_json
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.registry.store import ModelStore
 from cate_spark.report import validation, wording
-from cate_spark.report.description import ClusterDescription
-from cate_spark.report.description import ModelDescription
-from cate_spark.report.description import PlanDescription
-from cate_spark.report.description import describe
+from cate_spark.report.description import ClusterDescription, ModelDescription, PlanDescription, describe
 from cate_spark.report.formats import listed, money, percent, price, score
+from cate_spark.storage.folder import to_json
 
 CARD = "report.html"
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from cate_spark.cli.console import progress
-from cate_spark.config import Config, load_config
+from cate_spark.config_file.config import Config, load_config
 from cate_spark.errors import ConfigError
-from cate_spark.io.filesystems import reaching_through
+from cate_spark.storage.filesystems import reaching_through
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem

@@ -1,4 +1,7 @@
-"""The nightly job's verb."""
+"""The verb that repairs a ledger.
+
+The nightly job's verb.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ from cate_spark.cli.options import (
     path,
     spark_work,
 )
+from cate_spark.config.money import format_money, to_micros
 from cate_spark.errors import ConfigError
-from cate_spark.spec.money import format_money, to_micros
 
 if TYPE_CHECKING:
     from cate_spark.nightly.run import NightOutcome
@@ -63,8 +66,7 @@ def score(
 ) -> None:
     """The nightly job: plan what to buy for each record, and predict from what is in hand."""
     from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import NightRequest
-    from cate_spark.nightly.run import run_night
+    from cate_spark.nightly.run import NightRequest, run_night
     from cate_spark.report.night import night_page
 
     settings, day = configure(config, overrides), _parse_date(run_date)
@@ -133,3 +135,27 @@ def _summary(outcome: NightOutcome) -> Iterator[str]:
         yield "  Ledger   new: this output folder had no earlier run, so nothing counts as ordered before"
     yield f"  Files    {outcome.folder}"
     yield from (f"Warning: {warning}" for warning in manifest["warnings"])
+
+
+AllowMissingRuns = Annotated[
+    bool, Option("--allow-missing-runs", help="Go on without lost runs. Their orders may be placed again.")
+]
+
+
+def rebuild(
+    output: OutputFolder = None,
+    allow_missing_runs: AllowMissingRuns = False,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Repair a damaged, lost or restored ledger from the published runs."""
+    from cate_spark.ledger.rebuild import rebuild_ledger
+
+    location = path(configure(config, overrides), "output", output)
+    rebuilt = rebuild_ledger(location, allow_missing_runs)
+    say(
+        f"Rebuilt the ledger in {location}",
+        f"  Began with     {f'the state after the run {rebuilt.start!r}' if rebuilt.start else 'no orders'}",
+        f"  Runs replayed  {len(rebuilt.replayed):,}",
+        *(f"Warning: {warning}" for warning in rebuilt.warnings),
+    )

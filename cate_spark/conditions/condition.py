@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.conditions.views import Field, Records
+from cate_spark.config.names import match_names
 from cate_spark.errors import ConfigError, DataError, did_you_mean
-from cate_spark.spec.names import match_names
 
 if TYPE_CHECKING:
     from cate_spark.conditions.terms import Term

@@ -19,7 +19,7 @@ import pyarrow as pa
 from cate_spark.conditions import functions, terms
 from cate_spark.conditions.terms import Kind, NeedsSparkError, Term, constant
 from cate_spark.conditions.views import NO_WORDS, YES_WORDS, View, text_to_dates, to_level
-from cate_spark.features.cells import PLAIN_NUMBER, dates_in_doubt, is_missing_word, to_days
+from cate_spark.data.cells import PLAIN_NUMBER, dates_in_doubt, is_missing_word, to_days
 
 KINDS: dict[View, Kind] = {
     **{"number": "number", "flag": "number", "truth": "truth", "filled": "truth"},

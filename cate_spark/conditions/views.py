@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.errors import DataError
-from cate_spark.features.cells import (
+from cate_spark.config.names import match_names
+from cate_spark.data.cells import (
     PLAIN_NUMBER,
     TYPOGRAPHIC,
     dates_in_doubt,
@@ -24,7 +24,7 @@ from cate_spark.features.cells import (
     to_days,
     to_numbers,
 )
-from cate_spark.spec.names import match_names
+from cate_spark.errors import DataError
 
 View = Literal[
     "number",

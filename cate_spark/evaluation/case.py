@@ -6,18 +6,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from cate_spark.config.money import UNIT
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.results import BusinessCase, Way
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.history import History
-from cate_spark.spec.money import UNIT
-from cate_spark.training.audit import AuditedRecords
-from cate_spark.training.audit import TreatedRecords
-from cate_spark.training.past_purchases import past_purchases
+from cate_spark.training.audit import AuditedRecords, TreatedRecords
+from cate_spark.training.card import past_purchases
 
 
 def business_case(
-    history: History, encoder: Encoder, tested: AuditedRecords, rivals: Mapping[str, TreatedRecords], experiment: Experiment
+    history: History,
+    encoder: Encoder,
+    tested: AuditedRecords,
+    rivals: Mapping[str, TreatedRecords],
+    experiment: Experiment,
 ) -> BusinessCase:
     past = past_purchases(history, encoder)
     return BusinessCase(

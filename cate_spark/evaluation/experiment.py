@@ -8,14 +8,14 @@ from typing import get_args
 
 import numpy as np
 
+from cate_spark.config.money import UNIT
+from cate_spark.config.names import name_key
+from cate_spark.config.spec import Budget, Product, Spec
+from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.evaluation.methods import METHODS
 from cate_spark.evaluation.results import Sweep
 from cate_spark.selection import SELECTORS
-from cate_spark.spec import Budget, Product, Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.names import name_key
-from cate_spark.spec.prices import Prices
 
 MOST_SPLITS = 100
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.evaluation.results import Comparison, Headline, Outcome, Pair, Verdict
-from cate_spark.evaluation.scoring import SimulationResult
-from cate_spark.model.audit import Estimate
+from cate_spark.model.card import Estimate
+from cate_spark.targets.classes.metrics import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9

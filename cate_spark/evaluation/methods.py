@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cate_spark.spec import Budget, Method, Spec
+from cate_spark.config.spec import Budget, Method, Spec
 
 ADAPT_LIN = "adapt_lin"
 _RANDOM_DRAWS = 10

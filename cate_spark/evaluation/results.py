@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from cate_spark.model import Model
-from cate_spark.model.audit import Audit, Estimate
-from cate_spark.model.card import CalibrationBin, ModelCard
+from cate_spark.model.card import Audit, CalibrationBin, Estimate, ModelCard
+from cate_spark.model.model import Model
 
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]

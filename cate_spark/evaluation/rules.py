@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from cate_spark.conditions.condition import Condition
+from cate_spark.config.names import require_names
+from cate_spark.config.operations import Controls, Rule
+from cate_spark.config.spec import Spec
+from cate_spark.data.history import History
 from cate_spark.errors import DataError, listing
-from cate_spark.features.history import History
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
-from cate_spark.spec import Spec
-from cate_spark.spec.names import require_names
-from cate_spark.spec.operations import Controls, Rule
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cate_spark.config.operations import Gates
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.case import business_case
@@ -14,16 +18,12 @@ from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.headline import headline
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
-from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.evaluation.split_runs import run_splits
 from cate_spark.evaluation.splits import split_history
-from cate_spark.evaluation.summary import curves, summarise
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.history import History
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
-from cate_spark.spec import Spec
-from cate_spark.spec.operations import Gates
+from cate_spark.targets.classes.metrics import SimulationResult
+from cate_spark.targets.classes.summary import curves, summarise
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.card import calibration
 from cate_spark.training.diagnosis import check_history

@@ -1,36 +1,85 @@
-"""Every method on every split, with the splits side by side."""
+"""Every method on every split, with the splits side by side.
+
+How far an evaluation has come, and how long the rest will take.
+"""
 
 from __future__ import annotations
 
+import logging
+import math
 import os
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cate_spark.arrays import Ints
-from cate_spark.classifiers.teacher import quiet_and_repeatable
+from cate_spark.config.operations import Gates
+from cate_spark.data.history import History
+from cate_spark.data.prices import Prices
 from cate_spark.errors import BudgetError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.experiment import Experiment, stated_limit
-from cate_spark.evaluation.progress import Progress
 from cate_spark.evaluation.results import Result
 from cate_spark.evaluation.rules import HistoryRules
-from cate_spark.evaluation.scoring import SimulationResult
-from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import Split
-from cate_spark.features.history import History
-from cate_spark.model import Model
+from cate_spark.learners.teacher import quiet_and_repeatable
 from cate_spark.model.card import ModelCard
-from cate_spark.policy import Basket
-from cate_spark.selection.payback import must_pay
-from cate_spark.spec.operations import Gates
-from cate_spark.spec.prices import Prices
+from cate_spark.model.model import Model
+from cate_spark.policy.policy import Basket
+from cate_spark.selection.review import must_pay
+from cate_spark.targets.classes.evaluation import SplitEvaluator
+from cate_spark.targets.classes.metrics import SimulationResult
 from cate_spark.training.card import describe
 from cate_spark.training.planning import plan
 from cate_spark.training.state import fit_state
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """Every split takes the same steps. So once each has been timed, the share of the work that is done is known."""
+
+    def __init__(
+        self, splits: int, steps: Sequence[str], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._splits, self._steps, self._clock = splits, steps, clock
+        self._started, self._lock = clock(), threading.Lock()
+        self._done: Counter[str] = Counter()
+        self._seconds = dict.fromkeys(steps, 0.0)
+        self._cancelled = False
+
+    @contextmanager
+    def step(self, split: int, name: str) -> Iterator[None]:
+        if self._cancelled:
+            raise InterruptedError
+        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())
+        started = self._clock()
+        yield
+        with self._lock:
+            self._done[name] += 1
+            self._seconds[name] += self._clock() - started
+
+    def cancel(self) -> None:
+        """Ends the splits on other threads, at their next step."""
+        self._cancelled = True
+
+    def _time_left(self) -> str:
+        with self._lock:
+            means = {name: self._seconds[name] / count for name, count in self._done.items()}
+            done = sum(self._seconds.values())
+        if not done:
+            return ""
+        usual = sum(means.values()) / len(means)  # stands in for the steps that no split has finished
+        whole = self._splits * sum(means.get(name, usual) for name in self._steps)
+        seconds = round((self._clock() - self._started) * (whole / done - 1))
+        return f" (about {math.ceil(seconds / 60)} min left)" if seconds > 60 else " (under a minute left)"
+
 
 _COUNTING, _FITTING = "counting", "fitting the policy and its rivals"
 _SIDE_BY_SIDE_CELLS = 40_000_000  # of all the samples in work, which bounds the driver's memory

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.config.operations import Gates
+from cate_spark.data.cells import guess_kind, to_days, to_numbers
+from cate_spark.data.encoder import Cells
+from cate_spark.data.history import History, RowFilter
 from cate_spark.errors import DataError
 from cate_spark.evaluation.experiment import Experiment
-from cate_spark.features.cells import guess_kind, to_days, to_numbers
-from cate_spark.features.encoder import Cells
-from cate_spark.features.history import History, RowFilter
-from cate_spark.spec.operations import Gates
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints, logit, sigmoid
-from cate_spark.model import Model
+from cate_spark.config.spec import Bound
 from cate_spark.model.decide import FINAL, Decisions, simulate
-from cate_spark.model.score_estimator import full_scores
-from cate_spark.spec import Bound
+from cate_spark.model.model import Model
+from cate_spark.targets.scorecard.estimator import full_scores
 
 _FAILING_EVIDENCE = 20
 _ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the bound's

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.features.column import FREE
-from cate_spark.features.design_matrix import DesignMatrix
-from cate_spark.features.encoder import Encoded
-from cate_spark.features.privacy import FEWEST_IN_MODEL
+from cate_spark.data.column import FREE
+from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.privacy import FEWEST_IN_MODEL
 
 MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
 _BLOCK_RECORDS = 2048  # whose distances stay in the processor's cache

@@ -8,14 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
-from cate_spark.features.encoder import Encoded
-from cate_spark.model import Model
-from cate_spark.model.certified_path import UNDECIDED, judge
-from cate_spark.model.score_estimator import ScoreEstimator
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.prices import Prices
+from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
-from cate_spark.policy import STOP
 from cate_spark.policy.backups import Sources
-from cate_spark.policy.plan_lines import POLICY, REQUIRED, PlanLines, plan_lines, wanted_places
+from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import (
     HELD,
     INELIGIBLE,
@@ -25,9 +24,9 @@ from cate_spark.policy.record_state import (
     RETRY,
     RecordState,
 )
-from cate_spark.policy.routing import Route, route
-from cate_spark.spec import Spec
-from cate_spark.spec.prices import Prices
+from cate_spark.policy.routing import POLICY, REQUIRED, PlanLines, Route, plan_lines, route, wanted_places
+from cate_spark.targets.scorecard.estimator import ScoreEstimator
+from cate_spark.targets.scorecard.scoring import UNDECIDED, judge
 
 STATUSES = ("final", "incomplete", "provisional")
 FINAL, INCOMPLETE, PROVISIONAL = range(3)

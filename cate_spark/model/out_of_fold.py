@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.features.encoder import Encoded
-from cate_spark.features.sample import Sample
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.sample import Sample
 from cate_spark.model.scorers import Classifier
 
 

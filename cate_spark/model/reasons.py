@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.features.encoder import Encoded
-from cate_spark.model import Model
+from cate_spark.data.encoder import Encoded
 from cate_spark.model.decide import FINAL, Decisions
-from cate_spark.model.score_estimator import ScoreEstimator
+from cate_spark.model.model import Model
+from cate_spark.targets.scorecard.estimator import ScoreEstimator
 
 _NO_REASON = -1
 _DECIMALS = 7  # so that equal shortfalls tie, and then go in the config's order

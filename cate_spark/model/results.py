@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints, distinct_columns
-from cate_spark.model import Model
-from cate_spark.model.certified_path import DECIDED_BY
+from cate_spark.config.money import to_money_array
+from cate_spark.config.spec import Spec
 from cate_spark.model.decide import FINAL, STATUSES, Decisions
+from cate_spark.model.model import Model
 from cate_spark.model.reasons import reason_columns
 from cate_spark.policy.objectives import predicted_classes
-from cate_spark.policy.objectives.disagreement import ESTIMATE, NO_DECISION
-from cate_spark.policy.plan_lines import BASES
 from cate_spark.policy.record_state import ACTIONS
-from cate_spark.spec import Spec
-from cate_spark.spec.money import to_money_array
+from cate_spark.policy.routing import BASES
+from cate_spark.targets.scorecard.objective import ESTIMATE, NO_DECISION
+from cate_spark.targets.scorecard.scoring import DECIDED_BY
 
 # The columns that share a table with the id, which therefore cannot be its name.
 RESERVED_NAMES = frozenset(

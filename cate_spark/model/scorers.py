@@ -8,8 +8,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, distinct_columns
-from cate_spark.features.design_matrix import DesignMatrix
-from cate_spark.features.encoder import Encoded
+from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.encoder import Encoded
 
 _KERNEL_BLOCK = 512  # records at a time
 

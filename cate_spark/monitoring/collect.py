@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pyspark.sql import Column, SparkSession, Window
 from pyspark.sql import functions as F
 
+from cate_spark.config.names import match_names
+from cate_spark.config.spec import EXPLORED, Spec
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.files import Folder
+from cate_spark.ledger.runs import RECORDS
 from cate_spark.monitoring.outcomes import Outcomes
 from cate_spark.monitoring.runs import Runs, first_of_each_id
-from cate_spark.orders.runs import RECORDS
 from cate_spark.spark.files import spark_url
 from cate_spark.spark.tables import Source
-from cate_spark.spec import EXPLORED, Spec
-from cate_spark.spec.names import match_names
+from cate_spark.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""Follows each id's first final decision through the runs. Only figures come back to the driver."""
+"""Follows each id's first final decision through the runs. Only figures come back to the driver.
+
+What each vendor should invoice, by the month in which an order was first issued.
+"""
 
 from __future__ import annotations
 
@@ -14,25 +17,43 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.arrays import Floats
+from cate_spark.config.money import UNIT
+from cate_spark.config.names import match_names
+from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, Spec
+from cate_spark.data.cells import level_key
+from cate_spark.data.groups import Grouping
+from cate_spark.data.label import Classes, label_spellings
+from cate_spark.data.privacy import FEWEST_IN_REPORT
 from cate_spark.errors import DataError, listing
-from cate_spark.features.cells import level_key
-from cate_spark.features.groups import Grouping
-from cate_spark.features.label import Classes, label_spellings
-from cate_spark.features.privacy import FEWEST_IN_REPORT
+from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
-from cate_spark.monitoring import sums
+from cate_spark.monitoring import figures as sums
 from cate_spark.monitoring.figures import figures_of, share
-from cate_spark.monitoring.invoices import invoices
 from cate_spark.monitoring.outcomes import Outcomes
-from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Monitoring
+from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, Monitoring
 from cate_spark.monitoring.runs import Runs, first_of_each_id
-from cate_spark.orders.runs import RECORDS
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source
-from cate_spark.spec import EXPLORED, PLANNED_DECISION, Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.names import match_names
+
+
+def invoices(spark: SparkSession, runs: Runs) -> tuple[Invoice, ...]:
+    """An order counts once, however many attempts it took."""
+    columns = "order_id", "product", "event", "amount", "run_date"
+    events = runs.stack(runs.open(spark, "ledger"), {name: name for name in columns})
+    # Of one run's events, an order's issue is the last.
+    place = 2 * F.col("sequence") + (F.col("event") == "issued").cast("int")
+    orders = events.groupBy("order_id").agg(
+        F.substring(F.min("run_date").cast("string"), 1, 7).alias("month"),
+        F.min_by("product", place).alias("product"),
+        F.max_by("event", place).alias("event"),
+        F.sum("amount").alias("amount"),
+    )
+    outcomes = ["hit"], ["no_hit"], ["error", "expired"], ["issued"]
+    counts = (F.count_if(F.col("event").isin(each)) for each in outcomes)
+    rows = orders.groupBy("month", "product").agg(F.count("order_id"), *counts, F.sum("amount")).collect()
+    return tuple(Invoice(*row) for row in sorted(rows))
+
 
 _SCORE_BINS = 2_000
 _ROWS_TO_FIND_GROUPS = 100_000

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from cate_spark.config.names import match_names, require_names
+from cate_spark.config.spec import Spec
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.readers.parts import text_roles
-from cate_spark.io.readers.records import FOOTNOTE, TOTALS
-from cate_spark.spark.ids import id_key
-from cate_spark.spark.tables import Source
-from cate_spark.spec import Spec
-from cate_spark.spec.names import match_names, require_names
+from cate_spark.readers.layout import FOOTNOTE, TOTALS
+from cate_spark.readers.parts import text_roles
+from cate_spark.spark.tables import Source, id_key
 
 _PREFIX = "outcome_"
 

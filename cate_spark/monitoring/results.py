@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
+from cate_spark.config.spec import Bound, Spec
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.certificate_check import CertificateCheck
-from cate_spark.spec import Bound, Spec
 
 EVERYONE, EVERY_MONTH = "all", "all"
 AWAITING_SCORE = "awaiting_score"  # in place of a decision that the user's engine has yet to make

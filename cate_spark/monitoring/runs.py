@@ -11,13 +11,12 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
+from cate_spark.config.spec import GENERATED_ID, RUN_COLUMNS, Spec
 from cate_spark.errors import DataError
-from cate_spark.io.files import Folder
-from cate_spark.orders.runs import MANIFEST, PublishedRun, in_sequence, read_runs, table_fault
+from cate_spark.ledger.runs import MANIFEST, PublishedRun, in_sequence, read_runs, table_fault
 from cate_spark.spark.batches import distribute
-from cate_spark.spark.ids import id_key
-from cate_spark.spark.tables import Source, open_folders
-from cate_spark.spec import GENERATED_ID, RUN_COLUMNS, Spec
+from cate_spark.spark.tables import Source, id_key, open_folders
+from cate_spark.storage.folder import Folder
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.features.cell_tables import stack, with_cells
-from cate_spark.features.cells import exact_text
-from cate_spark.io.blobs import Blob, Blobs, from_stream, scatter, to_stream
-from cate_spark.io.locations import PARQUET_MAGIC, TableFile
-from cate_spark.io.parquet_writer import ParquetEncoder
-from cate_spark.io.runner import CONDITIONS
+from cate_spark.data.cell_tables import stack, with_cells
+from cate_spark.data.cells import exact_text
+from cate_spark.ledger.cap import Cell, Limits, count_baskets
+from cate_spark.ledger.runner import CONDITIONS
+from cate_spark.ledger.state import OPEN, STATE, OrderNames
 from cate_spark.nightly.buckets import Bucket, Facts
 from cate_spark.nightly.incoming import IncomingRows
 from cate_spark.nightly.ledger_files import FILE_READ
@@ -22,9 +21,9 @@ from cate_spark.nightly.receipts import DRAFT, with_receipt
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep
 from cate_spark.nightly.step_stats import step_stats
-from cate_spark.orders.cap import Cell, Limits, count_baskets
-from cate_spark.orders.open_records import OPEN
-from cate_spark.orders.state import STATE, OrderNames
+from cate_spark.storage.blobs import Blob, Blobs, from_stream, scatter, to_stream
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
+from cate_spark.storage.writers import ParquetEncoder
 
 _BATCH_CELLS = 2_000_000  # records times products or columns
 _MOST_BATCH_RECORDS = 65_536

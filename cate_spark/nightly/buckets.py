@@ -14,21 +14,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.features.cell_tables import cells_of, flat, stack
-from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID, Cells
-from cate_spark.features.ids import ids_from_keys, key_hashes
-from cate_spark.io.blobs import Blob, unpack
-from cate_spark.io.narrowing import join_narrow, widen
-from cate_spark.io.runner import CONDITIONS
-from cate_spark.nightly.answer_routing import ANSWERS
-from cate_spark.nightly.incoming import INCOMING, IncomingRows
-from cate_spark.orders.answer_rows import ANSWER_SCHEMA, ORDER_ID
-from cate_spark.orders.lifecycle import of_latest, without_retried_attempts
-from cate_spark.orders.open_records import OPEN, OPEN_SCHEMA
-from cate_spark.orders.order_ids import find_ids, ids_to_arrow
-from cate_spark.orders.products import ProductChanges
-from cate_spark.orders.state import (
+from cate_spark.data.cell_tables import cells_of, flat, stack
+from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, Cells
+from cate_spark.data.ids import ids_from_keys, key_hashes
+from cate_spark.ledger.answers import ANSWER_SCHEMA, ORDER_ID
+from cate_spark.ledger.order_ids import find_ids, ids_to_arrow
+from cate_spark.ledger.orders import NONE, OrderTable, of_latest, without_retried_attempts
+from cate_spark.ledger.products import ProductChanges
+from cate_spark.ledger.runner import CONDITIONS
+from cate_spark.ledger.state import (
     NAME_COLUMNS,
+    OPEN,
+    OPEN_SCHEMA,
     STATE,
     STATE_SCHEMA,
     OrderNames,
@@ -36,7 +33,9 @@ from cate_spark.orders.state import (
     read_orders,
     record_runs,
 )
-from cate_spark.orders.table import NONE, OrderTable
+from cate_spark.nightly.answer_tables import ANSWERS
+from cate_spark.nightly.incoming import INCOMING, IncomingRows
+from cate_spark.storage.blobs import Blob, join_narrow, unpack, widen
 
 BUCKET_BYTES = 256 << 20  # of a worker's memory, for one bucket's rows and its finished files
 _MOST_SPLITS = 12  # into which a full bucket is cut to keep idle cores busy

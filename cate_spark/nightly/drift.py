@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
+from cate_spark.config.operations import Gates
+from cate_spark.data.column import EMPTY, FREE, Column, products_of
 from cate_spark.errors import listing
-from cate_spark.features.column import EMPTY, FREE, Column, products_of
-from cate_spark.model import Model
 from cate_spark.model.card import ModelCard
+from cate_spark.model.model import Model
 from cate_spark.nightly.scale import scale_factor, sizes_by_column
 from cate_spark.nightly.stats import RunStats
-from cate_spark.spec.operations import Gates
 
 FEWEST_FOR_DRIFT = 100
 

@@ -1,9 +1,14 @@
-"""Tonight's incoming rows: which columns a night reads of them, and how they are sent to their buckets."""
+"""Tonight's incoming rows: which columns a night reads of them, and how they are sent to their buckets.
+
+Which columns of the incoming table a night reads.
+
+The conditions of tonight's rules, bound to the columns that the night reads.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -12,13 +17,111 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Flags, Ints, scramble
-from cate_spark.features.cell_tables import with_cells
-from cate_spark.features.encoder import REPEATED_ID
-from cate_spark.features.ids import hash_buckets, id_keys, key_hashes
-from cate_spark.io.blobs import Blob, Blobs, scatter_narrow
-from cate_spark.io.readers.file_table import InputTable
-from cate_spark.io.readers.selection import POSITION_BITS, RowBlock, Selection
-from cate_spark.io.runner import Runner
+from cate_spark.conditions.condition import Condition
+from cate_spark.config.names import match_names, name_key, require_names
+from cate_spark.config.operations import Rule
+from cate_spark.config.spec import Spec
+from cate_spark.data.cell_tables import with_cells
+from cate_spark.data.encoder import REPEATED_ID, Cells, Encoder
+from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
+from cate_spark.errors import listing
+from cate_spark.ledger.runner import Runner
+from cate_spark.model.incoming_columns import incoming_request, inputs_of
+from cate_spark.policy.rules import rule_conditions
+from cate_spark.readers.file_table import POSITION_BITS, InputTable, RowBlock, Selection
+from cate_spark.storage.blobs import Blob, Blobs, scatter_narrow
+
+
+@dataclass(frozen=True, eq=False)
+class RuleConditions:
+    """The step evaluates the conditions itself, but for those that use SQL which only Spark has."""
+
+    own: Mapping[str, Condition]  # by alias
+    by_spark: Mapping[str, Condition]
+    exact: Collection[str]  # the columns that equal only their own text
+
+    @classmethod
+    def of(
+        cls, rules: Mapping[int, Rule], columns: Sequence[str], exact_text: Collection[str]
+    ) -> RuleConditions:
+        """Refuses a condition that reads a column which is not among these."""
+        conditions = {alias: Condition(sql, columns) for alias, sql in rule_conditions(rules).items()}
+        exact = set(match_names(exact_text, columns).values())
+        by_spark = {alias: each for alias, each in conditions.items() if each.needs_spark(exact)}
+        return cls(
+            {alias: each for alias, each in conditions.items() if alias not in by_spark}, by_spark, exact
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that any of them reads."""
+        return _names([*self.own.values(), *self.by_spark.values()])
+
+    @property
+    def names_for_spark(self) -> list[str]:
+        return _names(self.by_spark.values())
+
+    def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
+        """Leaves to Spark the conditions that read a column of lists, maps or structs."""
+        nested = {name for name, kind in types.items() if pa.types.is_nested(kind)}
+        moved = {alias: each for alias, each in self.own.items() if nested.intersection(each.names)}
+        own = {alias: each for alias, each in self.own.items() if alias not in moved}
+        return RuleConditions(own, {**self.by_spark, **moved}, self.exact)
+
+    def evaluate(self, cells: Cells, size: int) -> dict[str, Flags]:
+        """Returns the answers to its `own` conditions. A column that `cells` lacks is empty."""
+        cells = {name: cells[name] if name in cells else pa.nulls(size, pa.string()) for name in self.names}
+        return {alias: condition.evaluate(cells, size, self.exact) for alias, condition in self.own.items()}
+
+
+def _names(conditions: Collection[Condition]) -> list[str]:
+    return list(dict.fromkeys(name for condition in conditions for name in condition.names))
+
+
+@dataclass(frozen=True, eq=False)
+class NightColumns:
+    selection: Selection
+    conditions: RuleConditions
+    merged: (
+        tuple[str, ...] | None
+    )  # with vendor files or carried records, every column that a record may have
+
+    @classmethod
+    def of(
+        cls, table: InputTable, encoder: Encoder, rules: Mapping[int, Rule], keeps_records: bool, merges: bool
+    ) -> NightColumns:
+        spec = encoder.spec
+        ids = [spec.id] if spec.id else []
+        require_names([*ids, *spec.free_columns], table.columns, table.location)
+        extra = spec.audit_only if keeps_records else ()
+        # A rule may read a column that only a vendor's file or an earlier night brings.
+        inputs = [*ids, *inputs_of(spec, rules), *extra]
+        available = inputs if merges else list(match_names(inputs, table.columns))
+        own_keys = set(map(name_key, available))
+        others = [name for name in table.columns if name_key(name) not in own_keys]
+        conditions = RuleConditions.of(rules, list(dict.fromkeys([*available, *others])), spec.exact_text)
+        extra = (*extra, *(name for name in conditions.names if name != spec.id))
+
+        # Kept and carried records have every column, since the next model may want those that this one passed over.
+        unused = frozenset() if keeps_records or merges else encoder.unused.difference(conditions.names)
+        selection = table.select(
+            incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
+        )
+        merged = tuple(dict.fromkeys([*inputs_of(spec, rules), *extra])) if merges else None
+        return cls(selection, conditions.with_nested_for_spark(selection.types), merged)
+
+    def uncarried_warnings(self, spec: Spec, carried_columns: Sequence[str]) -> Iterator[str]:
+        needed = {
+            *spec.free_columns,
+            *set(self.conditions.names).difference(spec.optional_columns, [spec.id_column]),
+        }
+        carried = set(map(name_key, carried_columns))
+        if lacking := sorted(name for name in needed if name_key(name) not in carried):
+            yield (
+                f"The carried records lack {listing(lacking)}, which nothing needed when they arrived. It counts as "
+                "empty for them, unless they are sent again."
+            )
+
 
 INCOMING = "incoming"  # the label of their blobs
 

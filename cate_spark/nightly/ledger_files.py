@@ -14,15 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cate_spark.arrays import Ints
-from cate_spark.features.cell_tables import flat
-from cate_spark.features.ids import hash_buckets, key_hashes
-from cate_spark.io.blobs import Blob, Blobs, scatter
-from cate_spark.io.files import has_digest
-from cate_spark.io.locations import TableFile
-from cate_spark.orders.commits import Digests, untrusted_ledger
-from cate_spark.orders.order_ids import id_buckets
-from cate_spark.orders.state import record_runs
-from cate_spark.orders.stored_state import StoredState, bucket_of_file, read_rows
+from cate_spark.data.cell_tables import flat
+from cate_spark.data.ids import hash_buckets, key_hashes
+from cate_spark.ledger.commits import Digests, untrusted_ledger
+from cate_spark.ledger.order_ids import id_buckets
+from cate_spark.ledger.state import record_runs
+from cate_spark.ledger.stored_state import StoredState, bucket_of_file, read_rows
+from cate_spark.storage.blobs import Blob, Blobs, scatter
+from cate_spark.storage.folder import has_digest
+from cate_spark.storage.locations import TableFile
 
 DIRECTORY = "directory"  # the label of blobs that say which bucket each order id is in
 FILE_READ = (

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from cate_spark.model import Model
-from cate_spark.model.certified_path import DECIDED_BY
+from cate_spark.config.money import to_decimal
+from cate_spark.config.operations import Operations
+from cate_spark.ledger.answers import RESULTS
+from cate_spark.ledger.orders import EVENTS
+from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.decide import STATUSES
+from cate_spark.model.model import Model
 from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
-from cate_spark.orders.answer_matching import RESULTS
-from cate_spark.orders.runs import RECORDS
-from cate_spark.orders.table import EVENTS
-from cate_spark.spec.money import to_decimal
-from cate_spark.spec.operations import Operations
+from cate_spark.targets.scorecard.scoring import DECIDED_BY
 
 ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 

@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.features import encoder as statuses
-from cate_spark.features.cell_tables import cells_of, has_content, overlay
-from cate_spark.features.cells import has_value, is_filled
-from cate_spark.features.encoder import Cells, Encoder, read_status
-from cate_spark.orders.answer_matching import Match
-from cate_spark.orders.lifecycle import Answers
-from cate_spark.orders.table import EVENTS, HIT, NO_HIT, NONE, OrderTable
-from cate_spark.spec import Spec
-from cate_spark.spec.names import name_key
+from cate_spark.config.names import name_key
+from cate_spark.config.spec import Spec
+from cate_spark.data import encoder as statuses
+from cate_spark.data.cell_tables import cells_of, has_content, overlay
+from cate_spark.data.cells import has_value, is_filled
+from cate_spark.data.encoder import Cells, Encoder, read_status
+from cate_spark.ledger.answers import Match
+from cate_spark.ledger.orders import EVENTS, HIT, NO_HIT, NONE, Answers, OrderTable
 
 
 @dataclass(frozen=True, eq=False)

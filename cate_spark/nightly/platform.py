@@ -10,17 +10,17 @@ from typing import Any
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
+from cate_spark.config.operations import TextFormat
 from cate_spark.errors import ConfigError
-from cate_spark.io.files import Folder
-from cate_spark.io.locations import fingerprint_files
-from cate_spark.io.readers.file_table import FileTable, InputTable
-from cate_spark.io.runner import LocalRunner, Runner
+from cate_spark.ledger.runner import LocalRunner, Runner
+from cate_spark.readers.file_table import FileTable, InputTable
 from cate_spark.spark.catalog import CATALOG_PREFIX, pinned
 from cate_spark.spark.row_reader import CatalogTable
 from cate_spark.spark.runner import SparkRunner
 from cate_spark.spark.shipping import is_connect
 from cate_spark.spark.tables import fingerprint
-from cate_spark.spec.operations import TextFormat
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.locations import fingerprint_files
 
 MIN_BUCKETS_KEY = "spark.cate_spark.minBuckets"
 

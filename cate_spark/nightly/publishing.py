@@ -11,10 +11,10 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.files import Folder
-from cate_spark.orders.runs import Manifest, read_manifest
+from cate_spark.ledger.runs import Manifest, read_manifest
 from cate_spark.spark.catalog import first_line
 from cate_spark.spark.files import quoted, read_parquet
+from cate_spark.storage.folder import Folder
 
 Targets = Mapping[str, str]  # a catalog name, by the run's table
 

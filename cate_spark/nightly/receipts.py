@@ -18,18 +18,17 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from cate_spark.data.ids import content_hash
 from cate_spark.errors import CateError
-from cate_spark.features.ids import content_hash
-from cate_spark.io.blobs import Blob, Blobs
-from cate_spark.io.files import Folder
-from cate_spark.io.locations import PARQUET_MAGIC, TableFile
-from cate_spark.io.runner import RECEIPT_MARK, Dataset, Runner
+from cate_spark.ledger.cap import Cell
+from cate_spark.ledger.commits import Digests
+from cate_spark.ledger.runner import RECEIPT_MARK, Dataset, Runner
+from cate_spark.ledger.state import OPEN, STATE
+from cate_spark.ledger.stored_state import bucket_file_name
 from cate_spark.nightly.stats import RunStats
-from cate_spark.orders.cap import Cell
-from cate_spark.orders.commits import Digests
-from cate_spark.orders.open_records import OPEN
-from cate_spark.orders.state import STATE
-from cate_spark.orders.stored_state import bucket_file_name
+from cate_spark.storage.blobs import Blob, Blobs
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 
 DRAFT = "draft"  # the name of a bucket's file that waits for the cap to be filled, and is never committed
 

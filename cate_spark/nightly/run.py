@@ -9,19 +9,21 @@ from dataclasses import asdict, dataclass, replace
 from datetime import date
 from typing import Any, Protocol
 
+from cate_spark.config.mapping import to_mapping
+from cate_spark.config.operations import Operations
 from cate_spark.errors import DataError
-from cate_spark.io.files import Folder, to_json
-from cate_spark.io.formats import FORMAT
-from cate_spark.io.registry.folder import Deployment, ModelStore
+from cate_spark.ledger.commits import FilesRead, finish_commits
+from cate_spark.ledger.ledger import Ledger, TableFiles
+from cate_spark.ledger.runs import MANIFEST, RECORDS, REPORT, TABLES, Manifest, read_manifest
+from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.libraries import library_versions
 from cate_spark.model.certificate_check import CertificateCheck, failure_notice
 from cate_spark.nightly import gates
 from cate_spark.nightly.answer_tables import AnswerTables, VendorLocations, product_numbers, with_files
 from cate_spark.nightly.bucket_work import BucketWorker
-from cate_spark.nightly.columns import NightColumns
-from cate_spark.nightly.config_check import check_loop, check_merging, require_exact_bills, require_ledger
 from cate_spark.nightly.drift import drift
-from cate_spark.nightly.incoming import IncomingRows
+from cate_spark.nightly.gates import check_loop, check_merging, require_exact_bills, require_ledger
+from cate_spark.nightly.incoming import IncomingRows, NightColumns
 from cate_spark.nightly.ledger_files import LedgerFiles
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import CellMerger
@@ -32,14 +34,10 @@ from cate_spark.nightly.receipts import StoredBuckets
 from cate_spark.nightly.scoring import NightInputs, NightScorer
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep
-from cate_spark.orders.commits import FilesRead, finish_commits
-from cate_spark.orders.ledger import Ledger, TableFiles
-from cate_spark.orders.open_records import OPEN
-from cate_spark.orders.runs import MANIFEST, RECORDS, REPORT, TABLES, Manifest, read_manifest
-from cate_spark.orders.state import STATE
 from cate_spark.policy.rules import numbered_rules
-from cate_spark.spec.mapping import to_mapping
-from cate_spark.spec.operations import Operations
+from cate_spark.registry.store import Deployment, ModelStore
+from cate_spark.storage.folder import Folder, to_json
+from cate_spark.storage.formats import FORMAT
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cate_spark.arrays import Floats
-from cate_spark.features.column import Column
+from cate_spark.data.column import Column
 
 # A number's size class is its sign, its exponent and three more bits, so that each class is about 9% wide.
 _DROPPED_BITS = 49

@@ -11,15 +11,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cate_spark.data.cell_tables import flat
 from cate_spark.errors import CateError
-from cate_spark.features.cell_tables import flat
-from cate_spark.io.blobs import Blobs, to_blob, unpack
-from cate_spark.io.files import Folder
-from cate_spark.io.locations import TableFile
-from cate_spark.io.readers.file_table import FileTable, InputTable
-from cate_spark.io.runner import Dataset, Runner
-from cate_spark.nightly.answer_routing import answers_to_buckets, to_their_records
-from cate_spark.nightly.answer_tables import AnswerTables
+from cate_spark.ledger.cap import share_out
+from cate_spark.ledger.runner import Dataset, Runner
+from cate_spark.ledger.similar_ids import SimilarIds
+from cate_spark.ledger.state import OPEN, STATE
+from cate_spark.nightly.answer_tables import AnswerTables, answers_to_buckets, to_their_records
 from cate_spark.nightly.bucket_work import BucketWorker, finish_drafts
 from cate_spark.nightly.buckets import choose_buckets
 from cate_spark.nightly.incoming import IncomingRows
@@ -27,10 +25,10 @@ from cate_spark.nightly.ledger_files import LedgerFiles
 from cate_spark.nightly.outputs import ABSENT
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.receipts import DRAFT, StoredBuckets
-from cate_spark.orders.cap import share_out
-from cate_spark.orders.open_records import OPEN
-from cate_spark.orders.similar_ids import SimilarIds
-from cate_spark.orders.state import STATE
+from cate_spark.readers.file_table import FileTable, InputTable
+from cate_spark.storage.blobs import Blobs, to_blob, unpack
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.locations import TableFile
 
 # Roughly the bytes that a worker holds for a cell, for a record's results, and for an order.
 _CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES = 8, 100, 200

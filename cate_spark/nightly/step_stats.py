@@ -7,20 +7,20 @@ from collections import Counter
 import numpy as np
 
 from cate_spark.arrays import Ints
-from cate_spark.features.column import FREE, OTHER
-from cate_spark.features.encoder import Encoded
-from cate_spark.model import Model
-from cate_spark.model.certified_path import DECIDED_BY
+from cate_spark.data.column import FREE, OTHER
+from cate_spark.data.encoder import Encoded
+from cate_spark.ledger.answers import RESULTS, UNKNOWN
+from cate_spark.ledger.orders import ERROR, EVENTS, HIT, NONE
+from cate_spark.ledger.processor import Settlement
 from cate_spark.model.decide import FINAL, STATUSES, Decisions
+from cate_spark.model.model import Model
 from cate_spark.nightly.scale import count_sizes
 from cate_spark.nightly.stats import PROBABILITY_BINS, SAMPLED_KEYS, RunStats, totals
 from cate_spark.nightly.step import StepResult
-from cate_spark.orders.answer_matching import RESULTS, UNKNOWN
-from cate_spark.orders.processor import Settlement
-from cate_spark.orders.table import ERROR, EVENTS, HIT, NONE
 from cate_spark.policy.objectives import predicted_classes
-from cate_spark.policy.objectives.disagreement import NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
+from cate_spark.targets.scorecard.objective import NO_DECISION
+from cate_spark.targets.scorecard.scoring import DECIDED_BY
 
 
 def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.policy.plan_lines import PlanLines
+from cate_spark.data.prices import Quotes
 from cate_spark.policy.record_state import (
     HELD,
     MISSING,
@@ -19,7 +19,7 @@ from cate_spark.policy.record_state import (
     RecordState,
     is_blocked,
 )
-from cate_spark.spec.quotes import Quotes
+from cate_spark.policy.routing import PlanLines
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.spec.prices import Prices
-from cate_spark.spec.quotes import Quotes
+from cate_spark.data.prices import Prices, Quotes
 
 # Standings. The first five are also what a plan row says of a wanted product; a RETRY is an order too.
 OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)

@@ -1,4 +1,9 @@
-"""Takes records through a policy's nodes. Planning and every kind of scoring share this one traversal."""
+"""What each record wants and does not hold, as the rows of its plan.
+
+`required_for`: a record that stops must hold what its decision requires, and is then scored again.
+
+Takes records through a policy's nodes. Planning and every kind of scoring share this one traversal.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.policy import END, STOP, FlatPolicy
-from cate_spark.policy.record_state import HELD, OPEN, RecordState, is_blocked
-from cate_spark.spec.quotes import Quotes
+from cate_spark.arrays import Flags, Floats, Ints, run_starts
+from cate_spark.data.prices import NO_FEE, Prices, Quotes
+from cate_spark.policy.objectives import Objective
+from cate_spark.policy.policy import END, STOP, FlatPolicy
+from cate_spark.policy.record_state import HELD, OPEN, PENDING, RETRY, RecordState, is_blocked
 
 Scores = Callable[[Ints, Flags], Floats]  # the routing scores of some records, from just these products
 
@@ -112,3 +118,78 @@ def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Int
         chosen[undecided[allowed]] = choice[allowed]
         undecided = undecided[~allowed]
     return chosen
+
+
+Outputs = Callable[[Ints, Flags], Floats]  # of some records, from just these products
+
+
+def with_required(
+    prices: Prices, objective: Objective, outputs_of: Outputs, basket: Flags, available: Flags | bool = True
+) -> tuple[Flags, Floats]:
+    """Each record's [product, record] basket once its decision requires nothing more, and its outputs then.
+
+    A record takes no step for which it would need a product that is not `available`.
+    """
+    basket, records = basket.copy(), np.arange(basket.shape[1])
+    outputs = outputs_of(records, basket)
+    while prices.reserved:
+        lacking = prices.required_for[:, objective.decisions(outputs)] & ~basket
+        records = np.flatnonzero(lacking.any(axis=0) & ((lacking & available) == lacking).all(axis=0))
+        if not len(records):
+            break
+        basket[:, records] |= lacking[:, records]
+        outputs[records] = outputs_of(records, basket[:, records])
+    return basket, outputs
+
+
+# The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
+_REQUIRED, _EXPLORING, LAST = -2, -1, np.iinfo(np.int16).max
+
+BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serves the last first
+POLICY, EXPLORE, REQUIRED = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class PlanLines:
+    """One per record and product that is wanted but not held, ordered by record and rank."""
+
+    record: Ints
+    product: Ints
+    rank: Ints
+    standing: Ints
+    basis: Ints
+    cost: Ints
+
+    @property
+    def is_order(self) -> Flags:
+        return (self.standing == OPEN) | (self.standing == RETRY)
+
+
+def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
+    """[product, record]: the place of each product that the policy wants next, from 1, and 0 for the others."""
+    places = taken.passed_over * np.int16(LAST)
+    ranks = policy.ranks.take(taken.halted_at, axis=1)
+    places[policy.products] = np.where(ranks > 0, ranks, places[policy.products])
+    return places
+
+
+def plan_lines(state: RecordState, places: Ints) -> PlanLines:
+    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
+    place[exploring := state.exploring] = _EXPLORING
+    place[state.required] = _REQUIRED
+    product, record = np.nonzero((place != 0) & ~state.held)
+    order = np.argsort((record << 17) + place[product, record], kind="stable")
+    product, record = product[order], record[order]
+
+    position = np.arange(len(record))
+    rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
+    basis = np.where(state.required[product, record], REQUIRED, exploring[product, record] * EXPLORE)
+    (price, fee), fees = state.quotes.at(product, record), state.quotes.fees
+    lines = PlanLines(record, product, rank, state.standing[product, record], basis, price)
+
+    # A fee falls on the first of a record's orders to name it.
+    liable = np.flatnonzero(lines.is_order & (fee != NO_FEE))
+    liable = liable[~state.fees_paid[fee[liable], record[liable]]]
+    _, first = np.unique(record[liable] * len(fees) + fee[liable], return_index=True)
+    lines.cost[liable[first]] += fees[fee[liable[first]]]
+    return lines

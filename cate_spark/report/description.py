@@ -1,6 +1,8 @@
 """A model in its user's own names and units, for the terminal, JSON and HTML alike.
 
 These fields are the keys of `inspect --json`, so they are public. Money is in whole units, per record.
+
+Our decisions against an incumbent's, in the user's names and units. These fields are keys of `inspect --json`.
 """
 
 from __future__ import annotations
@@ -9,17 +11,123 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from cate_spark.model import Model
-from cate_spark.model.audit import Audit
-from cate_spark.model.card import ModelCard
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import ProductDescription as StoredProduct
+from cate_spark.config.spec import Spec
+from cate_spark.model import card
+from cate_spark.model.card import Audit, ModelCard
 from cate_spark.model.card import QualityDescription as StoredQuality
-from cate_spark.policy import PlanDescription as StoredPlan
-from cate_spark.report.agreement import IncumbentDescription
-from cate_spark.report.agreement import describe_incumbent
+from cate_spark.model.model import Model
+from cate_spark.policy.policy import PlanDescription as StoredPlan
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
-from cate_spark.spec import ProductDescription as StoredProduct
-from cate_spark.spec.money import UNIT
+
+
+@dataclass(frozen=True)
+class DecisionPair:
+    """The records to which the incumbent gives one decision, and we give another or the same."""
+
+    incumbent: str
+    ours: str
+    records: int
+    with_outcome: int | None
+    bad_rate: float | None  # the share of positive labels among those
+
+
+@dataclass(frozen=True)
+class GroupDescription:
+    name: str
+    records: int
+    spend: float
+    higher: int  # records that we put in a higher band than the incumbent does
+    lower: int
+
+    @property
+    def disagreement(self) -> float | None:
+        return (self.higher + self.lower) / self.records if self.records else None
+
+
+@dataclass(frozen=True)
+class AgreementDescription:
+    records: int  # with a final decision
+    disagreements: int
+    incomplete: int
+    spend: float
+    full_bill: float
+    decided_by: dict[str, int]
+    pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
+    groups: dict[str, tuple[GroupDescription, ...]]  # by `audit_only` column
+    wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
+
+    @property
+    def disagreement(self) -> float:
+        return sum(self.wrongly_given.values())
+
+    @property
+    def saving(self) -> float:
+        """As a share of the full bill."""
+        return 1 - self.spend / self.full_bill if self.full_bill else 0.0
+
+
+@dataclass(frozen=True)
+class IncumbentDescription:
+    scorecard: str | None
+    score_column: str | None
+    max_disagreement: float  # for all decisions together
+    bounds: dict[str, float]  # by our decision, where the config gives each its own
+    never_estimated: tuple[str, ...]  # the decisions that only the bounds or the full score can give
+    certificate_failed: bool
+    confidence: float
+    never_disagrees: bool
+    certificate_uses: int
+    agreement: AgreementDescription  # on the certificate's records
+
+
+def describe_incumbent(model: Model, certificate: card.Certificate | None) -> IncumbentDescription | None:
+    spec = model.spec
+    if not ((given := spec.incumbent) and spec.bands and certificate):
+        return None
+    by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
+    return IncumbentDescription(
+        given.scorecard,
+        given.score_column,
+        given.total_bound,
+        {label: limit for label, limit in by_band.items() if limit},
+        tuple(label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands),
+        model.certificate_failed,
+        given.confidence,
+        certificate.is_exact,
+        certificate.uses,
+        describe_agreement(spec, certificate.agreement),
+    )
+
+
+def describe_agreement(spec: Spec, counted: card.Agreement) -> AgreementDescription:
+    assert spec.bands
+    labels = spec.bands.labels
+
+    def pair(theirs: int, ours: int) -> DecisionPair:
+        known = counted.with_outcome[theirs][ours] if counted.with_outcome else None
+        bad_rate = counted.positive[theirs][ours] / known if known and counted.positive else None
+        return DecisionPair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
+
+    return AgreementDescription(
+        records=counted.records,
+        disagreements=counted.disagreements,
+        incomplete=counted.incomplete,
+        spend=counted.spend / UNIT,
+        full_bill=counted.full_bill / UNIT,
+        decided_by=counted.decided_by,
+        pairs=tuple(pair(theirs, ours) for theirs in range(len(labels)) for ours in range(len(labels))),
+        groups={
+            column: tuple(
+                GroupDescription(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups
+            )
+            for column, groups in counted.groups.items()
+        },
+        wrongly_given=dict(zip(labels, counted.wrongly_given, strict=True)),
+    )
+
 
 _NOTABLE_SHARE = 0.02  # of the spend
 _CLEAR_TREND = 0.5  # three quarters of a column's effect goes one way
@@ -212,7 +320,9 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
                 cluster=number,
                 share=sum(profile.by_class) / counted,
                 classes=dict(zip(classes, profile.by_class, strict=True)),
-                traits=tuple(TraitDescription(each.column, each.typical, each.overall) for each in profile.traits),
+                traits=tuple(
+                    TraitDescription(each.column, each.typical, each.overall) for each in profile.traits
+                ),
             )
             for number, profile in enumerate(card.clusters)
         ),
@@ -228,7 +338,9 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         reasons=_reasons(model, card, decisions),
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
-        backups=tuple(BackupDescription(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups),
+        backups=tuple(
+            BackupDescription(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups
+        ),
         rules={
             name: {key: value for key, value in asdict(rule).items() if value and key != "available"}
             for name, rule in controls.rules.items()
@@ -293,7 +405,9 @@ def _reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescript
     if not ((reasons := model.spec.reasons) and (found := card.reference)):
         return None
     explained = tuple(decisions[each] for each in model.spec.explained_decisions)
-    return ReasonsDescription(reasons.top, explained, found.records, (found.lowest_score, found.highest_score))
+    return ReasonsDescription(
+        reasons.top, explained, found.records, (found.lowest_score, found.highest_score)
+    )
 
 
 def _exploring(model: Model, card: ModelCard) -> ExplorationDescription | None:

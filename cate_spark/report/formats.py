@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from decimal import Decimal
 
-from cate_spark.spec.money import format_money, to_micros
+from cate_spark.config.money import format_money, to_micros
 
 ABSENT = "–"
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, Monitoring
 from cate_spark.report.charts import Chart, Series, calibration_chart, trend_chart
 from cate_spark.report.formats import ABSENT, count, listed, money, percent, score, stated_percent
-from cate_spark.report.render import render
+from cate_spark.report.pages import render
 
 _LATEST_VERSIONS = 4  # in the calibration chart, and the tables by group and decision
 _COLOURS = 8

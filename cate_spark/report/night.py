@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from cate_spark.report.formats import count, price
-from cate_spark.report.render import render
+from cate_spark.report.pages import render
 
 _MOST_PRODUCTS = 15
 _STATUSES = {
@@ -56,14 +56,17 @@ def _orders(manifest: dict[str, Any]) -> list[ProductOrders]:
     """By product, the largest bill first, with any long tail as one line."""
     bills = manifest["spend"]["by_product"]
     lines = [
-        ProductOrders(name, Decimal(bills[name]), each) for name, each in manifest["actions_by_product"].items()
+        ProductOrders(name, Decimal(bills[name]), each)
+        for name, each in manifest["actions_by_product"].items()
     ]
     lines.sort(key=lambda line: -line.bill)
     tail = lines[_MOST_PRODUCTS:]
     if len(tail) < 2:
         return lines
     actions = {action: sum(line.actions[action] for line in tail) for action in _ACTIONS}
-    others = ProductOrders(count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions)
+    others = ProductOrders(
+        count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions
+    )
     return [*lines[:_MOST_PRODUCTS], others]
 
 

@@ -9,9 +9,9 @@ from itertools import groupby
 import numpy as np
 
 from cate_spark.arrays import sigmoid
-from cate_spark.model import Model
-from cate_spark.policy import Basket, Branch, Choice, Node, Plan
-from cate_spark.spec.money import UNIT
+from cate_spark.config.money import UNIT
+from cate_spark.model.model import Model
+from cate_spark.policy.policy import Basket, Branch, Choice, Node, Plan
 
 Names = tuple[str, ...]
 

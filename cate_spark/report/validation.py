@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from cate_spark.model.audit import Audit
-from cate_spark.model.audit import Estimate
-from cate_spark.model.audit import AuditGroup
-from cate_spark.report.description import ModelDescription
-from cate_spark.report.description import InputDescription
+from cate_spark.model.card import Audit, AuditGroup, Estimate
+from cate_spark.report.description import InputDescription, ModelDescription
 from cate_spark.report.formats import ABSENT, count, listed, money, number, percent, score
 from cate_spark.report.wording import outcome
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from cate_spark.config.money import UNIT
 from cate_spark.report.formats import listed, money, percent, score
-from cate_spark.spec.money import UNIT
 
 if TYPE_CHECKING:
     from cate_spark.evaluation.results import Comparison, Evaluation, Headline
-    from cate_spark.model.audit import Estimate
+    from cate_spark.model.card import Estimate
 
 _OVERSPEND = 1.05  # times `budget.average`, beyond which it is pointed out
 _NAMES = {

@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from cate_spark.report.agreement import AgreementDescription
-from cate_spark.report.agreement import IncumbentDescription
-from cate_spark.report.description import ModelDescription
-from cate_spark.report.description import PickDescription
-from cate_spark.report.description import PlanDescription
+from cate_spark.report.description import (
+    AgreementDescription,
+    IncumbentDescription,
+    ModelDescription,
+    PickDescription,
+    PlanDescription,
+)
 from cate_spark.report.formats import count, listed, money, number, percent, price, score, stated_percent
-from cate_spark.report.steps import StepRule
-from cate_spark.report.steps import Step
+from cate_spark.report.steps import Step, StepRule
 
 BASE_SELECTORS = {
     "information_gain": "Information gain",

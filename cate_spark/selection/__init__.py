@@ -5,14 +5,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, Protocol, cast
 
+from cate_spark.config.spec import Method
+from cate_spark.data.prices import Prices
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.spec import Method
-from cate_spark.spec.prices import Prices
 
 SELECTORS = {
     "cate": "cate_spark.selection.cate",
     "ensemble": "cate_spark.selection.ensemble.selector",
-    "waterfall": "cate_spark.selection.waterfall",
+    "waterfall": "cate_spark.selection.waterfall.selector",
     "borderline": "cate_spark.selection.borderline",
     "fixed": "cate_spark.selection.fixed",
 }

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats
-from cate_spark.policy import Basket, Branch, Choice, Node
+from cate_spark.data.prices import Prices
+from cate_spark.policy.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
-from cate_spark.selection.estimate import NOTHING, estimate_plan
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.selection.losses import BasketLosses, check
-from cate_spark.spec.prices import Prices
+from cate_spark.selection.losses import NOTHING, BasketLosses, check, estimate_plan
 
 __all__ = ["PER_CLUSTER", "SAMPLE_ROWS", "Options", "check", "select"]
 
@@ -77,7 +76,9 @@ def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) ->
     return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
 
 
-def _rules(first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Iterator[BorderlineRule]:
+def _rules(
+    first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices
+) -> Iterator[BorderlineRule]:
     """This first basket alone, and followed by each larger candidate at each width."""
     shares, exposure_shares = losses.shares, losses.shares * losses.exposure
     saved = losses.smoothed(()) - losses.smoothed(first)

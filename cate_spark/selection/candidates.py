@@ -7,11 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from cate_spark.features.column import products_of
+from cate_spark.data.column import products_of
+from cate_spark.data.prices import Prices
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Basket, Pick
-from cate_spark.policy.objectives.log_loss import LogLoss
-from cate_spark.selection.search import (
+from cate_spark.policy.objectives import LogLoss
+from cate_spark.policy.policy import Basket, Pick
+from cate_spark.selection.greedy import (
     Picks,
     basket_of,
     by_gain,
@@ -19,7 +20,6 @@ from cate_spark.selection.search import (
     every_basket,
     greedy_stages,
 )
-from cate_spark.spec.prices import Prices
 
 _SCORING_ROWS = 25_000
 _ODDS = 50  # per product tried: how much likelier a product must make the held-out labels

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.features.counts import PairCounter
-from cate_spark.features.counts import Counts
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.history import CountRows, History, Result, Rows
-from cate_spark.features.label import UNLABELLED
-from cate_spark.features.sample import Sample
+from cate_spark.data.counts import Counts, PairCounter
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import CountRows, History, Result, Rows
+from cate_spark.data.label import UNLABELLED
+from cate_spark.data.sample import Sample
 from cate_spark.model.clustering import Clustering
 
 POOLED = -1  # the group of all clusters together

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from cate_spark.policy import Basket, Plan
+from cate_spark.data.prices import Prices
+from cate_spark.policy.policy import Basket, Plan
 from cate_spark.selection import cate
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.review import review
-from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = False
 SAMPLE_ROWS = 0

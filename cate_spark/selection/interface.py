@@ -1,16 +1,24 @@
-"""What goes into a selector, and what comes out."""
+"""One plan for each group, from their frontiers.
+
+What goes into a selector, and what comes out.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cate_spark.features.column import Column, products_of
-from cate_spark.features.counts import Counts
-from cate_spark.features.sample import Sample
+import numpy as np
+
+from cate_spark.config.money import format_money
+from cate_spark.config.spec import Budget, Spec
+from cate_spark.data.column import Column, products_of
+from cate_spark.data.counts import Counts
+from cate_spark.data.sample import Sample
+from cate_spark.errors import BudgetError
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Plan
-from cate_spark.spec import Spec
+from cate_spark.policy.policy import Plan, Policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,3 +56,51 @@ class Frontier:
 def is_routed(plan: Plan) -> bool:
     """Returns whether the plan does more than buy one basket for all of its records."""
     return len(plan.nodes) > 1 or bool(plan.nodes[0].edges)
+
+
+_SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
+
+
+def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budget, unit: str) -> Policy:
+    """The plans with the most gain whose mean spend is within `budget.average`."""
+    shares = tuple(size / sum(sizes) for size in sizes)
+    if budget.average is None:
+        plans = tuple(frontier.best for frontier in frontiers)
+    else:
+        least = np.dot(shares, [min(plan.spend for plan in frontier.plans) for frontier in frontiers])
+        if least > budget.average:
+            raise BudgetError(
+                f"budget.average is {format_money(budget.average)}, but the products that have required_for cost "
+                f"{format_money(least)} a record by themselves. Raise the budget."
+            )
+        plans = _knapsack([frontier.plans for frontier in frontiers], shares, budget.average)
+    return Policy(plans, shares, unit)
+
+
+def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
+    """A multiple-choice knapsack, by merging the groups' frontiers one at a time.
+
+    It finds what a shared shadow price would, and also uses the money that such a price leaves over.
+    """
+    spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
+    options = list(map(_undominated, options))
+    for plans, share in zip(options, shares, strict=True):
+        spends = np.add.outer(spends, [share * plan.spend for plan in plans]).ravel()
+        gains = np.add.outer(gains, [share * plan.gain for plan in plans]).ravel()
+        steps = np.ceil((spends / max(average, 1)).round(12) * _SPEND_STEPS)
+        order = np.lexsort((spends, -gains, steps))
+        order = order[steps[order] <= (_SPEND_STEPS if average else 0)]
+        best_before = np.maximum.accumulate(np.append(-np.inf, gains[order]))[:-1]
+        kept = order[gains[order] > best_before]
+        spends, gains = spends[kept], gains[kept]
+        chosen = np.column_stack([chosen[kept // len(plans)], kept % len(plans)])
+    return tuple(plans[index] for plans, index in zip(options, chosen[-1], strict=True))
+
+
+def _undominated(plans: Sequence[Plan]) -> list[Plan]:
+    """From the cheapest up, each plan that gains more than all before it."""
+    kept: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: (plan.spend, -plan.gain)):
+        if not kept or plan.gain > kept[-1].gain:
+            kept.append(plan)
+    return kept

@@ -1,25 +1,29 @@
-"""What each sampled record stands to lose if it is decided on a given basket."""
+"""Simulates a plan's first choices on the sample, to estimate what it will gain and spend.
+
+What each sampled record stands to lose if it is decided on a given basket.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Spec
+from cate_spark.data.charges import charges, prices_for
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.features.charges import prices_for
-from cate_spark.features.sample import Sample
-from cate_spark.policy import Basket, by_basket
 from cate_spark.policy.objectives import objective_for
-from cate_spark.policy.objectives.disagreement import Disagreement
-from cate_spark.policy.required import with_required
+from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
+from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
-from cate_spark.spec import Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
+from cate_spark.targets.scorecard.objective import Disagreement
 
 _LABEL_WEIGHT = 0.5
 _LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
@@ -150,3 +154,62 @@ class BasketLosses:
         held, predict = np.zeros_like(self.predictions.sample.batch.held), self.predictions.predict
         held[list(basket)] = True
         return self.final_holdings(predict, held) if self.adds_purchases else (held, predict(basket))
+
+
+NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
+
+_CAUTION = 2.0  # standard errors of the mean bill
+
+
+@dataclass(frozen=True)
+class PlanEstimate:
+    plan: Plan
+    ceiling: float  # what the mean bill of new records is unlikely to pass
+
+    def fits(self, average: int | None) -> bool:
+        return average is None or self.ceiling <= average
+
+
+def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
+    """The gain is measured out of fold, and the bill is the higher of two estimates.
+
+    The live classifier has seen the sample, so is surer of it than of new records. The folds' classifiers
+    have not, but their scores are not quite those that will do the routing.
+    """
+    policy = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat
+    predictions, prices = losses.predictions, losses.prices
+    batch = predictions.sample.batch
+    quotes = prices.quotes(batch.price_levels).only(slice(len(prices)))
+    segment = np.zeros(len(losses.shares), np.intp)
+
+    def simulate(predict: Callable[[Basket], Floats]) -> tuple[float, float, Route]:
+        outputs = partial(outputs_by_basket, predict)
+
+        def scores(records: Ints, path: Flags) -> Floats:
+            return losses.objective.routing_scores(outputs(records, path))
+
+        taken = route(policy, quotes, segment, losses.exposure, scores, None)
+        bought = losses.final_holdings(predict, taken.path)[0] if losses.adds_purchases else taken.path
+        return *_mean_and_ceiling(charges(prices, batch, bought), losses.shares), taken
+
+    out_of_fold, live = simulate(predictions.predict), simulate(predictions.predict_live)
+    gain = sum(losses.saving(basket, records) for basket, records in by_basket(out_of_fold[2].path))
+    spend, ceiling, taken = max(out_of_fold, live, key=lambda estimate: estimate[0])
+    return PlanEstimate(Plan(with_shares(policy, taken, losses.shares), spend, gain), ceiling)
+
+
+def with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node, ...]:
+    """The nodes, each branch with the share of the records that took it."""
+    records, branches = map(np.concatenate, zip(*taken.visits, strict=True))
+    totals = iter(np.bincount(branches, shares[records], policy.choices.shape[1]).tolist())
+    return tuple(
+        replace(node, branches=tuple(replace(branch, share=next(totals)) for branch in node.branches))
+        for node in policy.nodes
+    )
+
+
+def _mean_and_ceiling(bills: Ints, shares: Floats) -> tuple[float, float]:
+    # Taken from the largest bill, so that one basket for everyone costs exactly its price.
+    mean = bills.max() - float(((bills.max() - bills) * shares).sum())
+    error = np.sqrt((((bills - mean) * shares) ** 2).sum())
+    return float(mean), float(min(mean + _CAUTION * error, bills.max()))

@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from cate_spark.arrays import Floats
-from cate_spark.features.charges import prices_among
-from cate_spark.features.encoder import Encoded
-from cate_spark.policy import Branch, Choice, Node, Plan
-from cate_spark.spec.prices import Prices
+from cate_spark.data.charges import prices_among
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.prices import Prices
+from cate_spark.policy.policy import Branch, Choice, Node, Plan
 
 _MOST_SEGMENTS = 8
 _LEAST_VARIANCE = 0.002  # of the log price, that a split must explain: two halves 9% apart

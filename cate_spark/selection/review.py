@@ -1,4 +1,9 @@
-"""Measures a group's plans and their challengers by the objective, with the classifier that will use the data.
+"""The rule that a purchase must pay for itself, which holds with `decision` and no `budget.average`.
+
+Every selector's frontier passes through it. A basket pays if the decision loss that it saves, out of fold, is more
+than it adds to the bill, and a product pays if its basket does better with it than without it.
+
+Measures a group's plans and their challengers by the objective, with the classifier that will use the data.
 
 Information summed over pairs of columns counts a product of five similar columns nearly five times, and knows
 nothing of cut-offs. So the counts propose baskets, and out-of-fold predictions settle between them.
@@ -10,12 +15,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Floats, Ints
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Spec
+from cate_spark.data.prices import Prices
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Plan
-from cate_spark.selection.interface import Frontier
-from cate_spark.selection.losses import BasketLosses
-from cate_spark.spec import Spec
+from cate_spark.policy.policy import Basket, Branch, Choice, Plan
+from cate_spark.selection.greedy import useful_choices
+from cate_spark.selection.interface import Frontier, is_routed
+from cate_spark.selection.losses import NOTHING, BasketLosses, estimate_plan
 
 _MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
 _CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the counts' choice
@@ -70,3 +78,132 @@ def _entrants(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
         return (*frontier.plans, *challengers)
     champion = frontier.best
     return (champion, *(plan for plan in challengers if set(plan.first_basket) - set(champion.first_basket)))
+
+
+_MOST_PAYBACK_SCORINGS = 2_000_000  # records times baskets, for all groups together
+_FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
+
+
+def must_pay(spec: Spec) -> bool:
+    """Returns whether money is all there is to go by: losses have a price, and no budget says how much to spend."""
+    return spec.decision is not None and spec.budget.average is None
+
+
+def paying_frontier(
+    own: Frontier,
+    pooled: tuple[Plan, ...],
+    out_of_fold: OutOfFoldPredictions,
+    records: Ints,
+    prices: Prices,
+) -> Frontier:
+    """Returns a frontier of one plan: of a group's proposals, the one that saves most after its bill.
+
+    The plans are measured on the group's `records` of the sample. What does not pay is left out of the winner, which
+    may therefore buy nothing. The `pooled` plan, of all records, has more evidence behind it, and so it stands unless
+    the group's own leads by a standard error. A selector that asks for no review takes it only if it has no plans.
+    """
+    if own.plans and own.challengers is None:
+        pooled = ()
+    proposals = (*own.plans, *(own.challengers or ()), *pooled)
+    payback = _Payback(BasketLosses(prices.spec, _scored_part(out_of_fold, records, proposals)), prices)
+    # A product that does not pay can hide one that does, so the selector's own favourite is tried as well.
+    starts = [max(proposals, key=payback.net_saving), *([own.best] if own.plans else [])]
+    best = max(map(payback.paying_part, starts), key=payback.net_saving)
+    for rival in map(payback.paying_part, pooled):
+        if payback.is_within_error(rival.first_basket, best.first_basket):
+            best = rival
+    return replace(own, plans=(best,), unit="money", challengers=None)
+
+
+def _scored_part(
+    out_of_fold: OutOfFoldPredictions, records: Ints, plans: tuple[Plan, ...]
+) -> OutOfFoldPredictions:
+    """The predictions for a group's records, or for the first of them if there are many baskets to score."""
+    if any(map(is_routed, plans)) and len(records) == len(out_of_fold.sample):
+        return out_of_fold  # the selector has scored its baskets on these already
+    baskets = len(plans) + max(len(plan.first_basket) for plan in plans) ** 2
+    share = max(_MOST_PAYBACK_SCORINGS / baskets, _FEWEST_RECORDS) / len(out_of_fold.sample)
+    return out_of_fold.take(records[: max(2, round(share * len(records)))])
+
+
+class _Payback:
+    """Measures baskets and plans by their net saving: the decision loss saved per record, less the added bill."""
+
+    def __init__(self, losses: BasketLosses, prices: Prices) -> None:
+        self._losses, self._prices = losses, prices
+        self._routed: dict[Plan, Plan] = {}
+        self._least_bill = self._bill(())  # what `required_for` costs by itself
+
+    def net_saving(self, plan: Plan) -> float:
+        """Returns the plan's net saving."""
+        if not is_routed(plan):
+            return self._net(plan.first_basket)
+        if plan not in self._routed:
+            self._routed[plan] = estimate_plan(plan.nodes, self._losses).plan
+        return self._routed[plan].gain - (self._routed[plan].spend - self._least_bill) / UNIT
+
+    def paying_part(self, plan: Plan) -> Plan:
+        """Returns the plan without the products that do not pay, in its first basket and in its fallbacks.
+
+        A plan that routes records weighs each step as it is made, and so is kept or dropped as a whole.
+        """
+        if is_routed(plan):
+            return plan if self.net_saving(plan) > 0 else NOTHING
+        if not (first := self._paying_basket(plan.first_basket)):
+            return replace(NOTHING, pooled=plan.pooled)
+        (node,) = plan.nodes
+        fallbacks = (self._paying_basket(choice.basket) for choice in node.branches[0].choices[1:])
+        choices = useful_choices(
+            Choice(basket, max(float(self._saved(basket) @ self._losses.shares), 0.0))
+            for basket in (first, *sorted(fallbacks, key=self._net, reverse=True))
+        )
+        return replace(
+            plan,
+            nodes=(replace(node, branches=(Branch(choices),)),),
+            spend=self._bill(first),
+            gain=self._gain(first),
+            picks=tuple(pick for pick in plan.picks if pick.product in first),
+        )
+
+    def is_within_error(self, basket: Basket, better: Basket) -> bool:
+        """Returns whether the better basket's lead in net saving is less than its standard error."""
+        leads = (self._saved(better) - self._saved(basket)) * self._losses.shares * self._losses.exposure
+        return bool(self._net(better) - self._net(basket) < leads.std() * np.sqrt(len(leads)))
+
+    def _paying_basket(self, basket: Basket) -> Basket:
+        """The basket once every product that does not pay is dropped, the least useful first."""
+        while True:
+            before = basket
+            for product in reversed(before):
+                rest = tuple(other for other in basket if other != product)
+                if self._net(rest) >= self._net(basket) or self._labels_prefer(rest, basket):
+                    basket = rest
+            if basket == before:
+                return basket if self._net(basket) > 0 else ()
+
+    def _labels_prefer(self, rest: Basket, basket: Basket) -> bool:
+        """Whether the smaller basket has the better net saving by real labels alone, by over a standard error.
+
+        The usual losses trust the classifier in part, so a product that it wrongly relies on can seem to pay.
+        """
+        losses = self._losses
+        if losses.predictions.sample.is_drawn is not None:  # then only some records have a real label
+            return False
+        saved = (losses.observed(rest) - losses.observed(basket)) * losses.shares * losses.exposure
+        most_saved = saved.sum() + saved.std() * np.sqrt(len(saved))
+        return bool(most_saved < (self._bill(basket) - self._bill(rest)) / UNIT)
+
+    def _net(self, basket: Basket) -> float:
+        return self._gain(basket) - (self._bill(basket) - self._least_bill) / UNIT
+
+    def _gain(self, basket: Basket) -> float:
+        return float(self._saved(basket) @ (self._losses.shares * self._losses.exposure))
+
+    def _saved(self, basket: Basket) -> Floats:
+        """The loss that the basket saves each record, for each unit of its exposure."""
+        return self._losses.smoothed(()) - self._losses.smoothed(basket)
+
+    def _bill(self, basket: Basket) -> float:
+        if not self._prices.reserved:
+            return self._prices.cost(basket)
+        return float(self._losses.bills(basket, self._prices) @ self._losses.shares)

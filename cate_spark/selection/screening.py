@@ -7,8 +7,8 @@ from scipy.special import xlogy
 from sklearn.cluster import KMeans
 
 from cate_spark.arrays import Codes, Floats, Ints
-from cate_spark.features.column import FREE
-from cate_spark.features.sample import FOLDS, Sample
+from cate_spark.data.column import FREE
+from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.clustering import Clustering
 
 _CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)

@@ -8,7 +8,7 @@ from functools import cache
 
 import fsspec
 
-from cate_spark.io.filesystems import reaching_through
+from cate_spark.storage.filesystems import reaching_through
 
 
 def through_active_session() -> AbstractContextManager[None]:

@@ -13,9 +13,8 @@ from functools import partial
 import pyarrow as pa
 
 from cate_spark.arrays import in_slices
-from cate_spark.io.readers.cursor import Cursor, Files
-from cate_spark.io.readers.parquet import ParquetPart
-from cate_spark.io.readers.tables import read_part, read_pools
+from cate_spark.readers.parquet import Cursor, Files, ParquetPart
+from cate_spark.readers.tables import read_part, read_pools
 from cate_spark.spark.batches import Batches
 
 _BATCH_CELLS = 1_200_000

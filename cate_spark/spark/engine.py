@@ -1,9 +1,13 @@
-"""Training's work on the cluster. Rows become counts in one Arrow pass; a pandas UDF then takes each cluster."""
+"""Training's work on the cluster. Rows become counts in one Arrow pass; a pandas UDF then takes each cluster.
+
+Cluster centres from MLlib.
+"""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import reduce
 from itertools import starmap
@@ -12,15 +16,41 @@ from operator import add
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.ml.clustering import KMeans, KMeansModel
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.arrays import Floats
-from cate_spark.features.counts import Counts
-from cate_spark.features.history import CountRows, Result
+from cate_spark.data.counts import Counts
+from cate_spark.data.history import CountRows, Result
+from cate_spark.model.results import nest
 from cate_spark.spark.batches import Batches, distribute, named_cells
-from cate_spark.spark.kmeans import fit_centres
 from cate_spark.spark.tables import Table
+
+_POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
+_STARTS = 4
+_MANY_CENTRES = 8  # from here on they only divide the space, and one start is as good as another
+
+
+def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> Floats:
+    """The best of several starts. There may be fewer centres than asked for."""
+    points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
+    # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
+    rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
+    frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features"))
+
+    def fit(start: int) -> KMeansModel:
+        return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
+
+    def scatter(centres: Floats) -> float:
+        return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
+
+    starts = range(1 if count >= _MANY_CENTRES else _STARTS)
+    with ThreadPoolExecutor(_STARTS) as pool:
+        # Over Connect, only the thread that has the session can ask a model for its centres.
+        return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=scatter)
+
 
 _SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
 _PARTIAL = "cluster int, counts binary"

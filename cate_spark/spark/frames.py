@@ -1,28 +1,77 @@
-"""A model on Spark DataFrames, under its rules and with no ledger: what `local.py` is for pandas."""
+"""A model on Spark DataFrames, under its rules and with no ledger: what `local.py` is for pandas.
+
+Finds, on the cluster, the record at which the nightly cap's money runs out.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from cate_spark.config.names import match_names, require_names
+from cate_spark.data.encoder import Cells, RowErrors
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Cells, RowErrors
-from cate_spark.model import Model
+from cate_spark.ledger.cap import Cell, Limits, queue_of
+from cate_spark.ledger.without_ledger import RuledModel
 from cate_spark.model.decide import Decisions
+from cate_spark.model.model import Model
 from cate_spark.model.results import nest, prediction_columns
-from cate_spark.orders.cap import Limits, queue_of
-from cate_spark.orders.without_ledger import RuledModel
 from cate_spark.spark.batches import Batches, named_cells
-from cate_spark.spark.cap import QUEUE, limits_within, queued
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
-from cate_spark.spec.names import match_names, require_names
+
+QUEUE = "priority int, bill long, tie_break_hash long"
+
+_BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
+
+
+def limits_within(money: int, queue: DataFrame) -> Limits:
+    """The limits for a frame of the QUEUE's columns."""
+    baskets = {
+        (priority, bill): n for priority, bill, n in queue.groupBy("priority", "bill").count().collect()
+    }
+    return Limits.within(money, baskets, partial(_first_hashes_out, queue))
+
+
+def queued(batches: Batches) -> Batches:
+    """The QUEUE's columns, of the records that order anything."""
+    for batch in batches:
+        yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
+
+
+def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
+    """For each split cell, the lowest hash that is not served: first its bucket, then itself."""
+    bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
+    sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
+    left, boundary = dict(funded), {}
+    for priority, bill, number, size in sorted(sizes.collect()):
+        cell = priority, bill
+        if cell not in boundary and size > left[cell]:
+            boundary[cell] = number
+        elif cell not in boundary:
+            left[cell] -= size
+
+    on_boundary = reduce(or_, (_in_cell(cell) & (bucket == number) for cell, number in boundary.items()))
+    hashes = defaultdict(list)
+    for priority, bill, tie_break_hash in queue.where(on_boundary).collect():
+        hashes[priority, bill].append(tie_break_hash)
+    return {cell: sorted(hashes[cell])[left[cell]] for cell in funded}
+
+
+def _in_cell(cell: Cell) -> Column:
+    return (F.col("priority") == cell[0]) & (F.col("bill") == cell[1])
+
 
 REJECTED = "rejected"
 

@@ -14,21 +14,20 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from cate_spark.arrays import Ints
+from cate_spark.config.names import match_names, require_names
+from cate_spark.config.operations import Rule
+from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
+from cate_spark.data.encoder import EMPTY_ID
+from cate_spark.data.history import History
+from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes
+from cate_spark.data.purchases import NO_WORDS
+from cate_spark.data.sample import FOLDS, class_quotas
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import EMPTY_ID
-from cate_spark.features.history import History
-from cate_spark.features.label import ONE_CLASS, UNLABELLED, Classes
-from cate_spark.features.purchases import NO_WORDS
-from cate_spark.features.sample import FOLDS, class_quotas
-from cate_spark.io.readers.parts import text_roles
 from cate_spark.policy.rules import rule_conditions
+from cate_spark.readers.parts import text_roles
 from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
-from cate_spark.spark.ids import id_key
-from cate_spark.spark.tables import Source, Table
-from cate_spark.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
-from cate_spark.spec.names import match_names, require_names
-from cate_spark.spec.operations import Rule
+from cate_spark.spark.tables import Source, Table, id_key
 
 DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000

@@ -9,14 +9,13 @@ from itertools import accumulate
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from cate_spark.features.encoder import EMPTY_ID, REPEATED_ID
-from cate_spark.orders.incoming_columns import incoming_request
+from cate_spark.config.names import require_names
+from cate_spark.config.operations import Rule
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID
+from cate_spark.model.incoming_columns import incoming_request
 from cate_spark.policy.rules import rule_conditions
-from cate_spark.spark.ids import id_key
-from cate_spark.spark.tables import Source, Table
-from cate_spark.spec import Spec
-from cate_spark.spec.names import require_names
-from cate_spark.spec.operations import Rule
+from cate_spark.spark.tables import Source, Table, id_key
 
 _BROADCAST_IDS = 1_000_000
 _ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id

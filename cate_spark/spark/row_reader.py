@@ -10,13 +10,12 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from cate_spark.io.readers.selection import POSITION_BITS, ColumnRequest, RowBlock, Selection
-from cate_spark.spark.batches import Batches, named_cells
+from cate_spark.config.operations import TextFormat
+from cate_spark.readers.file_table import POSITION_BITS, ColumnRequest, RowBlock, Selection
+from cate_spark.spark.batches import Batches, map_packed, named_cells
 from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.internals import to_arrow_type
-from cate_spark.spark.packing import map_packed
 from cate_spark.spark.tables import Source, Table, fingerprint, open_table
-from cate_spark.spec.operations import TextFormat
 
 _FIRST_STRETCH = 1 << 20  # after those of any files that are handed over
 

@@ -1,4 +1,11 @@
-"""The runner that does a night's operations on a Spark cluster, where a dataset is a DataFrame of blobs."""
+"""The runner that does a night's operations on a Spark cluster, where a dataset is a DataFrame of blobs.
+
+Gives each bucket a partition of its own.
+
+`repartition` places a row by the hash of a column, so it would give some tasks three buckets and others none. Here
+each bucket is stood for by a number that Spark's hash sends to that bucket's partition. If Spark ever hashed in
+another way, the rows of a bucket would still stay together.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +20,48 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from cate_spark.arrays import Ints
 from cate_spark.conditions.condition import Condition
+from cate_spark.data.cell_tables import cell_names
 from cate_spark.errors import ConfigError
-from cate_spark.features.cell_tables import cell_names
-from cate_spark.io.blobs import Blob, Blobs, scatter, unpack
-from cate_spark.io.files import Folder
-from cate_spark.io.locations import PARQUET_MAGIC, TableFile
-from cate_spark.io.readers.file_table import FileTable, InputTable
-from cate_spark.io.readers.parquet import ParquetPart
-from cate_spark.io.readers.parts import Part
-from cate_spark.io.readers.selection import Selection
-from cate_spark.io.runner import CONDITIONS, RECEIPT_MARK, BucketWork, FilesWork, RowsWork, StoredFile
-from cate_spark.spark import delivery
+from cate_spark.ledger.runner import CONDITIONS, RECEIPT_MARK, BucketWork, FilesWork, RowsWork, StoredFile
+from cate_spark.readers.file_table import FileTable, InputTable, Selection
+from cate_spark.readers.parquet import ParquetPart
+from cate_spark.readers.parts import Part
+from cate_spark.spark import files as delivery
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.conditions import answer
 from cate_spark.spark.files import read_whole_files, spark_url
 from cate_spark.spark.internals import from_arrow_schema, to_arrow_schema
-from cate_spark.spark.partitioning import one_bucket_a_partition
 from cate_spark.spark.row_reader import CatalogTable, map_rows
 from cate_spark.spark.scans import slot, spark_can_read
 from cate_spark.spark.tables import from_parts
+from cate_spark.storage.blobs import Blob, Blobs, scatter, unpack
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
+
+_SEED = 42
+_TRIES_A_BUCKET = 40  # so that no partition is left without a number
+
+
+def one_bucket_a_partition(blobs: DataFrame, buckets: int) -> DataFrame:
+    candidates, chosen = np.arange(_TRIES_A_BUCKET * buckets), np.zeros(buckets, int)
+    chosen[spark_hash(candidates) % buckets] = candidates
+    return blobs.repartition(buckets, F.expr(f"array({', '.join(map(str, chosen))})[bucket]"))
+
+
+def spark_hash(numbers: Ints) -> Ints:
+    """Returns Spark's `hash` of 32-bit integers, which is MurmurHash3."""
+
+    def rotated(words: Ints, bits: int) -> Ints:
+        return words << bits | words >> 32 - bits
+
+    mixed = rotated(numbers.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+    mixed = (rotated(mixed ^ _SEED, 13) * 5 + np.uint32(0xE6546B64)) ^ 4
+    mixed = (mixed ^ mixed >> 16) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE35)
+    return (mixed ^ mixed >> 16).view(np.int32)
+
 
 _BLOBS = "bucket int, label string, data binary, schema binary"
 _BATCH_BYTES = 4 << 20

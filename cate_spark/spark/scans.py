@@ -15,14 +15,13 @@ from pyspark.sql import types as T
 
 from cate_spark.arrays import in_slices
 from cate_spark.errors import DataError
-from cate_spark.io.readers.parquet import ParquetPart
-from cate_spark.io.readers.parts import Part, Role, may_hold_dates
-from cate_spark.io.readers.tables import locate, read_part, refuse_renamed_columns
+from cate_spark.readers.parquet import ParquetPart
+from cate_spark.readers.parts import Part, Role, may_hold_dates
+from cate_spark.readers.tables import locate, read_part, refuse_renamed_columns
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.delivery import map_parts
-from cate_spark.spark.files import can_name, quoted, read_parquet
+from cate_spark.spark.conditions import FLOATS, text_sql
+from cate_spark.spark.files import can_name, map_parts, quoted, read_parquet
 from cate_spark.spark.internals import from_arrow_type, to_arrow_type
-from cate_spark.spark.views import FLOATS, text_sql
 
 _BATCH_ROWS = 20_000
 

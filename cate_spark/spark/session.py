@@ -16,12 +16,12 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from cate_spark.errors import CateError
-from cate_spark.io.filesystems import reaching_through
+from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.compatibility import require_compatible, require_java
 from cate_spark.spark.hadoop import hadoop_filesystem
 from cate_spark.spark.internals import has_context, start_jvm
 from cate_spark.spark.shipping import ship_package
-from cate_spark.spark.workers import unwrap_worker_errors
+from cate_spark.storage.filesystems import reaching_through
 
 _DRIVER_MEMORY = "4g"
 _QUIET_LOG = Path(__file__).with_name("log4j2.properties")

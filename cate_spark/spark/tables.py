@@ -1,4 +1,7 @@
-"""A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs."""
+"""The keys of ids, as Spark columns.
+
+A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import pyarrow as pa
@@ -15,21 +20,20 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from cate_spark.conditions.condition import Condition
+from cate_spark.config.names import match_names
+from cate_spark.config.operations import TextFormat
+from cate_spark.data.ids import AS_FRACTION, FRACTION_MARKS
 from cate_spark.errors import DataError
-from cate_spark.io.blobs import to_stream
-from cate_spark.io.locations import fingerprint_files
-from cate_spark.io.readers.parts import Part, Role, may_hold_dates
-from cate_spark.io.readers.tables import column_names, open_parts
-from cate_spark.spark.batches import Batches
+from cate_spark.readers.parts import Part, Role, may_hold_dates
+from cate_spark.readers.tables import column_names, open_parts
+from cate_spark.spark.batches import Batches, map_packed
 from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
-from cate_spark.spark.conditions import answer
+from cate_spark.spark.conditions import answer, any_filled_sql, from_date_format
 from cate_spark.spark.internals import to_arrow_schema
-from cate_spark.spark.packing import map_packed
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
-from cate_spark.spark.views import any_filled_sql, from_date_format
-from cate_spark.spec.names import match_names
-from cate_spark.spec.operations import TextFormat
+from cate_spark.storage.blobs import to_stream
+from cate_spark.storage.locations import fingerprint_files
 
 _STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task
 
@@ -236,3 +240,22 @@ class _Frame(Source):
             ]
             frame = frame.withColumns({text: from_date_format(text, self._date_format) for text in texts})
         return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))))
+
+
+def id_type(table: Table, name: str) -> T.DataType:
+    return table.frame.schema[table.names.index(name)].dataType
+
+
+def id_key(table: Table, name: str) -> Column:
+    """The rule of `features.ids`, applied in the JVM so that ids are joined with no trip through Python."""
+    column, kind = table.column(name), id_type(table, name)
+    if isinstance(kind, T.BinaryType):
+        return F.hex(column)
+    text = F.trim(column.cast("string"))
+    if isinstance(kind, T.IntegralType):
+        return text
+    # The marks spare plain ids the pattern.
+    is_fraction = reduce(or_, map(text.contains, FRACTION_MARKS)) & text.rlike(AS_FRACTION)
+    whole = F.when(text.cast("double") % 1 == 0, text.cast("decimal(38,0)").cast("string")).otherwise(text)
+    is_filled = ~F.isnan(column) if isinstance(kind, T.FractionalType) else text != ""
+    return F.when(is_fraction, whole).when(is_filled, text)

@@ -9,15 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints, effective_size
-from cate_spark.features.encoder import Cells
-from cate_spark.features.groups import Grouping
-from cate_spark.features.label import UNLABELLED
-from cate_spark.model.audit import Audit
-from cate_spark.model.audit import Estimate
-from cate_spark.model.audit import AuditGroup
-from cate_spark.model.audit import Treatment
-from cate_spark.model.audit import bad_class
-from cate_spark.spec import Spec
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Cells
+from cate_spark.data.groups import Grouping
+from cate_spark.data.label import UNLABELLED
+from cate_spark.model.card import Audit, AuditGroup, Estimate, Treatment, bad_class
 
 _Z = 1.959964  # for 95%
 _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by chance

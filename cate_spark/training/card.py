@@ -1,4 +1,7 @@
-"""The model's card: its clusters in their own units, and how well it does out of fold."""
+"""The model's card: its clusters in their own units, and how well it does out of fold.
+
+What the history itself bought.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +15,42 @@ import numpy as np
 from sklearn.metrics import auc, roc_curve
 
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
-from cate_spark.features.charges import charges
-from cate_spark.features.column import FREE
-from cate_spark.features.sample import Sample
+from cate_spark.data.charges import charges
+from cate_spark.data.column import FREE
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.libraries import library_versions
-from cate_spark.model import Model
-from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, Quality
+from cate_spark.model.card import CalibrationBin, ClusterProfile, ModelCard, PastPurchases, Quality
+from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.selection.counting import POOLED
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.diagnosis import untested_purchases
-from cate_spark.training.importance import inputs_of
+from cate_spark.training.explanations import inputs_of
 from cate_spark.training.planning import Planned, simulate_out_of_fold
 from cate_spark.training.simulation import Simulation, standard_error
 from cate_spark.training.state import TrainingState
 from cate_spark.training.traits import trait_of
+
+
+def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
+    """Each row counts once, whatever its `weight`. Without a status column, every eligible row bought a product."""
+    if history.spec.incumbent and history.spec.random_sample:  # then no other row was read
+        return None
+    parts = [(history.encode(encoder)[0], history.class_weights[history.labels])]
+    if history.unlabelled_cells:
+        others = history.encode_unlabelled(encoder)[0]
+        parts.append((others, np.full(len(others), history.unlabelled / len(others))))
+    prices, batches = Prices.of(history.spec), [batch for batch, _ in parts]
+    held = np.hstack([batch.held for batch in batches])
+    weights = np.concatenate([own for _, own in parts])
+    spend = np.average(
+        np.concatenate([charges(prices, batch, batch.held) for batch in batches]), weights=weights
+    )
+    return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))
+
 
 _CALIBRATION_BINS = 10
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
-from cate_spark.features.column import products_of
-from cate_spark.features.encoder import Encoded
-from cate_spark.features.purchases import FEWEST_HOLDERS
+from cate_spark.data.column import products_of
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.purchases import FEWEST_HOLDERS
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy.objectives.log_loss import LogLoss
+from cate_spark.policy.objectives import LogLoss
 
 _NEAREST = 10
 _TESTED_HOLDERS = 10_000

@@ -10,24 +10,22 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.classifiers import fit_for_plans
-from cate_spark.features.charges import prices_for
-from cate_spark.model import Model
+from cate_spark.config.spec import Spec
+from cate_spark.data.charges import prices_for
+from cate_spark.data.prices import Prices
+from cate_spark.learners.fitting import fit_for_plans
 from cate_spark.model.card import Reference
 from cate_spark.model.decide import simulate, simulate_nights
+from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy import Plan, Policy
-from cate_spark.policy.objectives.log_loss import LogLoss
+from cate_spark.policy.objectives import LogLoss
+from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection import select, selector_named
-from cate_spark.selection.allocate import allocate
 from cate_spark.selection.counting import POOLED
-from cate_spark.selection.interface import Frontier, SelectorInput, is_routed
+from cate_spark.selection.interface import Frontier, SelectorInput, allocate, is_routed
 from cate_spark.selection.losses import BasketLosses
-from cate_spark.selection.payback import must_pay, paying_frontier
 from cate_spark.selection.price_segments import PriceSegments
-from cate_spark.selection.review import review
-from cate_spark.spec import Spec
-from cate_spark.spec.prices import Prices
+from cate_spark.selection.review import must_pay, paying_frontier, review
 from cate_spark.training.state import TrainingState, group_sample
 
 _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max_products: auto`

@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats
-from cate_spark.features.charges import charges
-from cate_spark.features.sample import Sample
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Spec
+from cate_spark.data.charges import charges
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.policy.objectives import objective_for
-from cate_spark.spec import Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
 from cate_spark.training.audit import TreatedRecords
 
 FinalHoldings = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs

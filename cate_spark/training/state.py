@@ -13,14 +13,17 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Ints
-from cate_spark.classifiers import fit_for_any_basket
-from cate_spark.classifiers.teacher import quiet_and_repeatable
+from cate_spark.config.operations import Gates
+from cate_spark.config.spec import Spec
+from cate_spark.data.counts import Counts
+from cate_spark.data.encoder import Cells, Encoder
+from cate_spark.data.history import History
+from cate_spark.data.label import Classes
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.features.counts import Counts
-from cate_spark.features.encoder import Cells, Encoder
-from cate_spark.features.history import History
-from cate_spark.features.label import Classes
-from cate_spark.features.sample import Sample
+from cate_spark.learners.fitting import fit_for_any_basket
+from cate_spark.learners.teacher import quiet_and_repeatable
 from cate_spark.model.card import ModelBundle, PastPurchases, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
@@ -28,12 +31,9 @@ from cate_spark.selection import select, selector_named
 from cate_spark.selection.counting import POOLED, count_by_cluster, count_sample, effective_counts
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.screening import choose_cluster_count, shortlist
-from cate_spark.spec import Spec
-from cate_spark.spec.operations import Gates
-from cate_spark.spec.prices import Prices
+from cate_spark.training.card import past_purchases
 from cate_spark.training.completion import completed
 from cate_spark.training.diagnosis import check_history
-from cate_spark.training.past_purchases import past_purchases
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 

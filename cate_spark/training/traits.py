@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from cate_spark.arrays import Floats
-from cate_spark.features.column import Column
-from cate_spark.features.privacy import FEWEST_IN_REPORT, reportable
+from cate_spark.data.column import Column
+from cate_spark.data.privacy import FEWEST_IN_REPORT, reportable
 from cate_spark.model.card import Trait
 
 _TOO_FEW = "too few records to show"

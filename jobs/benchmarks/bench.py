@@ -16,8 +16,8 @@ from pyspark.sql import SparkSession
 from benchmarks.portfolio import Portfolio
 from benchmarks.timing import Prepared
 from cate_spark.cli import main as cate
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.model import Model
+from cate_spark.model.model import Model
+from cate_spark.registry.store import ModelStore
 
 SMALL_HISTORY = 100_000  # fills the default sample, so the trees are as large as on any longer one
 _FIRST_INCOMING_ID = 10**11

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from cate_spark.features.column import NOT_BOUGHT, Column
-from cate_spark.model import Model
+from cate_spark.data.column import NOT_BOUGHT, Column
+from cate_spark.model.model import Model
 from cate_spark.model.trees.forest import LEAF, Forest
 
 _NAN_IS_MISSING, _MISSING_GOES_LEFT = 8, 2  # bits of a split's decision_type

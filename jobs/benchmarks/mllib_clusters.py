@@ -10,8 +10,8 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from cate_spark.model import Model
 from cate_spark.model.clustering import MOST_DEVIATIONS
+from cate_spark.model.model import Model
 
 
 def cluster_assigner(spark: SparkSession, model: Model) -> Callable[[DataFrame], DataFrame]:

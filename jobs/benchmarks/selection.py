@@ -14,12 +14,13 @@ from sklearn.metrics import mutual_info_score
 from benchmarks.bench import Bench
 from benchmarks.mllib_clusters import cluster_assigner
 from benchmarks.timing import race, ratio, require, timed
-from cate_spark.config import Config
-from cate_spark.features.column import FREE
-from cate_spark.features.counts import Counts
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.history import History
-from cate_spark.features.sample import Sample
+from cate_spark.config_file.config import Config
+from cate_spark.data.column import FREE
+from cate_spark.data.counts import Counts
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.model.clustering import Clustering
 from cate_spark.selection import select
 from cate_spark.selection.counting import POOLED, count_by_cluster, row_counter, used_columns
@@ -28,7 +29,6 @@ from cate_spark.spark.batches import Batches
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import open_table
-from cate_spark.spec.prices import Prices
 
 _PICKS = 10
 _AS_THE_RIVALS_PICK = (

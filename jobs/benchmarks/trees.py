@@ -12,8 +12,7 @@ from benchmarks.bench import Bench
 from benchmarks.lightgbm_trees import lightgbm_text
 from benchmarks.timing import Work, race, ratio, require
 from cate_spark.arrays import Floats
-from cate_spark.model.trees.forest import Forest
-from cate_spark.model.trees.kernels import KernelKind, compiled_kernel
+from cate_spark.model.trees.forest import Forest, KernelKind, compiled_kernel
 from cate_spark.model.trees.leaf_masks import LeafMasks
 
 _BATCH_ROWS = 32_768

@@ -22,8 +22,8 @@ from pyspark.sql import functions as F
 from benchmarks.lightgbm_trees import lightgbm_text
 from benchmarks.mllib_clusters import cluster_assigner
 from cate_spark.arrays import Ints
-from cate_spark.model import Model
-from cate_spark.spec.money import to_decimal
+from cate_spark.config.money import to_decimal
+from cate_spark.model.model import Model
 
 
 class UsualNight:

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 import cate_spark
-from cate_spark.cli import demo, main, synthetic
-from cate_spark.config import load_config
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.label import Classes
-from cate_spark.io.files import Folder
-from cate_spark.io.readers.tables import read_head
+from cate_spark.cli import demo, demo_portfolio, main
+from cate_spark.config_file.config import load_config
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.label import Classes
+from cate_spark.readers.tables import read_head
+from cate_spark.storage.folder import Folder
 
 QUICK = ("--set", "classifier=logistic", "--set", "clusters=1")
 
@@ -40,7 +40,7 @@ def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, c
     assert "social_score" not in set(orders["product"])
     assert float(orders["cost"].sum()) / 3000 == pytest.approx(spend["Waterfall"], abs=0.005)
 
-    truth = synthetic.credit_portfolio(3000, seed=1, first_id=4001).to_pandas()
+    truth = demo_portfolio.credit_portfolio(3000, seed=1, first_id=4001).to_pandas()
     predictions = pd.concat(pd.read_parquet(night / "predictions") for night in nights)
     final = predictions.query("status == 'final'").merge(truth, on="application_id")
     assert sorted(final["application_id"]) == sorted(truth["application_id"])
@@ -63,7 +63,9 @@ def test_the_demo_keeps_clear_of_a_folder_in_use(tmp_path):
 
 def test_an_export_goes_through_init_train_and_score_unedited(spark, tmp_path, capsys):
     export, config, model = tmp_path / "export.csv", tmp_path / "config.yaml", tmp_path / "model"
-    frame = synthetic.credit_portfolio(1000).to_pandas().rename(columns={"loan_amount": "Prêt: montant #1"})
+    frame = (
+        demo_portfolio.credit_portfolio(1000).to_pandas().rename(columns={"loan_amount": "Prêt: montant #1"})
+    )
     frame["defaulted"] += 1
     export.write_text("Loans, 2024\n\n" + frame.to_csv(sep=";", decimal=","), encoding="cp1252")
 
@@ -78,7 +80,7 @@ def test_an_export_goes_through_init_train_and_score_unedited(spark, tmp_path, c
 
 
 def test_a_catalog_table_gets_the_same_draft_as_its_file(spark, tmp_path, capsys):
-    synthetic.credit_portfolio(500).to_pandas().to_parquet(tmp_path / "loans.parquet")
+    demo_portfolio.credit_portfolio(500).to_pandas().to_parquet(tmp_path / "loans.parquet")
     spark.read.parquet(str(tmp_path / "loans.parquet")).createOrReplaceTempView("loans_to_draft")
     drafts = []
     for location in (tmp_path / "loans.parquet", "table:loans_to_draft"):

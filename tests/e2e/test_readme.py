@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from cate_spark.cli import main, synthetic
+from cate_spark.cli import demo_portfolio, main
 from tests import scorecards
 from tests.conftest import ROOT
 from tests.e2e.test_platforms import checkout, run  # noqa: F401
@@ -45,7 +45,7 @@ def test_the_walk_through_on_ones_own_data(spark, tmp_path, monkeypatch, capsys)
         ["employment", "years_of_credit", "loan_amount"],
         ["bureau_score", "card_utilisation", "late_rent_payments"],
     )
-    loans = synthetic.credit_portfolio(1200).to_pandas()[["application_id", *free, *priced, "defaulted"]]
+    loans = demo_portfolio.credit_portfolio(1200).to_pandas()[["application_id", *free, *priced, "defaulted"]]
     loans["employment"] = loans["employment"].replace(loans["employment"].mode()[0], "None")
     loans.to_csv("loans.csv", index=False)
     loans[["application_id", *free]].head(50).to_csv("tonight.csv", index=False)

@@ -7,9 +7,9 @@ import numpy as np
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.config import Config
-from cate_spark.io.formats import FORMAT
-from cate_spark.training.release import with_controls
+from cate_spark.config_file.config import Config
+from cate_spark.storage.formats import FORMAT
+from cate_spark.training.promotion import with_controls
 from tests import scorecards
 from tests.spark.nights import day, store
 from tests.support import PLANTED, bundle_of, planted, state_of

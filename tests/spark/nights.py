@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.registry.store import ModelStore
 
 FIRST_DAY = date(2025, 3, 1)
 _numbers = count()

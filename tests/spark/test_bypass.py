@@ -11,8 +11,8 @@ import pytest
 from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
+from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.bypass import Bypass
-from cate_spark.spark.workers import unwrap_worker_errors
 from tests.spark.test_tables import read, save
 
 

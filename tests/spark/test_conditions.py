@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import functions as F
 
+from cate_spark.config.operations import TextFormat
 from cate_spark.errors import ConfigError, DataError
+from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.tables import from_frame, open_table
-from cate_spark.spark.workers import unwrap_worker_errors
-from cate_spark.spec.operations import TextFormat
 from tests.conditions import EXACT, TEXT, TRUE_FOR, TYPED, random_condition, random_tables, without_spark
 
 

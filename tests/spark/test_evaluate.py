@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 
 from cate_spark.cli import main
-from cate_spark.config import load_config
+from cate_spark.config.operations import Gates, TextFormat
+from cate_spark.config_file.config import load_config
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.run import evaluate, read_for_evaluation
 from cate_spark.spark.tables import open_table
-from cate_spark.spec.operations import Gates, TextFormat
 
 SETTINGS = ["label=y", "observed=x", 'costs={"*": 1}', "audit_only=age", "clusters=1", "classifier=logistic"]
 

@@ -5,10 +5,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from cate_spark.features.encoder import RowErrors
-from cate_spark.features.ids import id_keys, reject_bad_ids
-from cate_spark.spark.ids import id_key
-from cate_spark.spark.tables import from_frame
+from cate_spark.data.encoder import RowErrors
+from cate_spark.data.ids import id_keys, reject_bad_ids
+from cate_spark.spark.tables import from_frame, id_key
 
 SPELLINGS = ["100000", " 100000.0", "100000.", "1e+05", "1.0E5", "1.000000000000000000e+05"]
 AS_TYPED = ["007", "007.0", "12e4", "1.10", "1.5e+00", "a.0", "1e+99", "7.0\n", "E-1"]

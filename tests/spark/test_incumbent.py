@@ -10,8 +10,8 @@ from pyspark.ml import PipelineModel
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.model.certified_path import ESTIMATED
 from cate_spark.model.decide import simulate
+from cate_spark.targets.scorecard.scoring import ESTIMATED
 from tests.scorecards import (
     COLUMNS,
     PRICES,

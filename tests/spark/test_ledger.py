@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cate_spark.io.files import Folder
+from cate_spark.ledger.ledger import Ledger
 from cate_spark.nightly.receipts import StoredBuckets
-from cate_spark.orders.ledger import Ledger
+from cate_spark.storage.folder import Folder
 from tests.spark.nights import Nights, day, save, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 

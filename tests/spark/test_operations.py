@@ -11,8 +11,8 @@ import pytest
 
 from cate_spark.cli import main
 from cate_spark.errors import DataError
-from cate_spark.io.files import Folder
 from cate_spark.nightly import run as run_module
+from cate_spark.storage.folder import Folder
 from tests.simulation import CAP, TERMS, Offer, Simulation, trained_bundle
 from tests.spark.nights import FIRST_DAY, Nights, save, settings, store
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.spark.batches import distribute
-from cate_spark.spark.packing import map_packed
+from cate_spark.spark.batches import distribute, map_packed
 
 
 def test_packed_columns_arrive_exactly_as_plain_ones(spark):

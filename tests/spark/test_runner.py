@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 import cate_spark
-from cate_spark.features.ids import content_hash, key_hashes
+from cate_spark.data.ids import content_hash, key_hashes
 from cate_spark.nightly.platform import MIN_BUCKETS_KEY
-from cate_spark.spark import delivery, runner
-from cate_spark.spark.partitioning import one_bucket_a_partition
+from cate_spark.spark import files, runner
+from cate_spark.spark.runner import one_bucket_a_partition
 from tests.spark.nights import Nights, store
 from tests.spark.test_storage import contents
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, spec_of, state_of
@@ -68,8 +68,8 @@ def test_files_give_the_same_night_handed_over_read_by_rows_or_opened(
 
     handed = night(folder)
     monkeypatch.setattr(runner, "_ALWAYS_HANDED_BYTES", 0)
-    monkeypatch.setattr(delivery, "HANDED_BYTES", 0)
-    monkeypatch.setattr(delivery, "TASK_BYTES", 8000)
+    monkeypatch.setattr(files, "HANDED_BYTES", 0)
+    monkeypatch.setattr(files, "TASK_BYTES", 8000)
     assert night(folder) == handed
     spark.conf.unset(MIN_BUCKETS_KEY)
     assert night(folder) == handed

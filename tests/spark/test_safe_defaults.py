@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import cate_spark
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.orders import ledger
+from cate_spark.ledger import ledger
+from cate_spark.registry.store import ModelStore
 from tests import scorecards
 from tests.spark.nights import Nights, save, settings, store
 from tests.support import bundle_of, planted, state_of

@@ -11,11 +11,11 @@ import pytest
 
 import cate_spark
 from cate_spark.errors import DataError
-from cate_spark.io import consensus
-from cate_spark.io.registry.folder import ModelStore
 from cate_spark.nightly.platform import MIN_BUCKETS_KEY
 from cate_spark.nightly.scoring import NightScorer
-from cate_spark.spark import delivery
+from cate_spark.registry.store import ModelStore
+from cate_spark.spark import files
+from cate_spark.storage import consensus
 from tests.conftest import MOUNTED
 from tests.spark.nights import Nights, save, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
@@ -105,7 +105,7 @@ def test_a_location_that_cannot_be_reached_is_no_local_folder(cate, model, tmp_p
 
 
 def test_a_text_file_past_the_limit_is_refused(cate, model, tmp_path, monkeypatch, on_executors):
-    monkeypatch.setattr(delivery, "MOST_HANDED_BYTES", 10)
+    monkeypatch.setattr(files, "MOST_HANDED_BYTES", 10)
     planted(3)[FREE].to_csv(tmp_path / "new.csv")
     assert "Split it" in Nights(cate, model, tmp_path, MOUNTED).score(tmp_path / "new.csv", expect=3).printed
 

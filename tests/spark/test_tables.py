@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cate_spark.config.operations import TextFormat
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.monitoring.outcomes import Outcomes
 from cate_spark.nightly.publishing import check_targets
-from cate_spark.spark import delivery
+from cate_spark.spark import files
+from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.tables import fingerprint, from_frame, open_table
-from cate_spark.spark.workers import unwrap_worker_errors
-from cate_spark.spec.operations import TextFormat
 from tests.support import PLANTED, spec_of
 
 
@@ -135,8 +135,8 @@ def test_text_files_are_aligned_by_name(spark, tmp_path):
 
 
 def test_one_large_text_file_is_shared_between_tasks(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(delivery, "TASK_BYTES", 10_000)
-    monkeypatch.setattr(delivery, "HANDED_BYTES", 10_000)
+    monkeypatch.setattr(files, "TASK_BYTES", 10_000)
+    monkeypatch.setattr(files, "HANDED_BYTES", 10_000)
     (tmp_path / "t.csv").write_text("id,x\n" + "".join(f"{n},{n}.5\n" for n in range(3000)))
     frame = read(spark, tmp_path, ["id", "x"]).frame.selectExpr("*", "spark_partition_id() AS task")
     found = frame.collect()

@@ -7,7 +7,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.registry.store import ModelStore
 from tests.spark.nights import Nights, day, save, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, spec_of, state_of
 

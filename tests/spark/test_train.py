@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import cate_spark
-from cate_spark.config import Config
+from cate_spark.config_file.config import Config
+from cate_spark.data.encoder import Encoder
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Encoder
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.registry.store import ModelStore
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import from_frame
 from tests.spark.nights import save, settings

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from cate_spark.errors import DataError
-from cate_spark.evaluation import adapt_lin
-from cate_spark.evaluation.adapt_lin import fit_gates
+from cate_spark.targets.classes import adapt_lin
+from cate_spark.targets.classes.adapt_lin import fit_gates
 
 OWNER = np.array([-1, 0, 1, 1, 2])
 PRICES = np.array([1.0, 8.0, 1.0])

@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.training.audit import AuditedRecords
-from cate_spark.training.audit import TreatedRecords
+from cate_spark.training.audit import AuditedRecords, TreatedRecords
 from tests.support import PLANTED, spec_of
 
 SPEC = spec_of(PLANTED | {"audit_only": ["sex"]})

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.features.cell_tables import in_one_type
-from cate_spark.io import blobs
-from cate_spark.io.narrowing import join_narrow, widen
+from cate_spark.data.cell_tables import in_one_type
+from cate_spark.storage import blobs
+from cate_spark.storage.blobs import join_narrow, widen
 
 ODD_DOUBLES = [-0.0, np.nan, np.inf, 2.0**31, 0.1 + 0.2, 1e-320, 21474836.48, float(np.float32(0.1))]
 ODD_INTEGERS = [128, -129, 2**15, 2**31, -(2**63), 2**53 + 1]

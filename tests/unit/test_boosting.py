@@ -10,10 +10,10 @@ from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
 
 from cate_spark.arrays import sigmoid, to_probabilities
-from cate_spark.classifiers import boosting, fit_for_any_basket, fit_for_plans
-from cate_spark.classifiers.stages import MaskedRecords, boost
-from cate_spark.classifiers.trees import Features, TreeSettings
 from cate_spark.errors import CateError
+from cate_spark.learners import boosting
+from cate_spark.learners.fitting import fit_for_any_basket, fit_for_plans
+from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost
 from cate_spark.model.trees.forest import join
 from tests.support import cells_of, state_of
 

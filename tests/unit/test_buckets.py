@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cate_spark.data.ids import hash_buckets
 from cate_spark.errors import CateError, DataError
-from cate_spark.features.ids import hash_buckets
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.io.runner import LocalRunner
+from cate_spark.ledger.cap import Limits, count_baskets, share_out
+from cate_spark.ledger.rebuild import rebuild_ledger
+from cate_spark.ledger.runner import LocalRunner
 from cate_spark.nightly import bucket_work
 from cate_spark.nightly.buckets import BUCKET_BYTES, choose_buckets
-from cate_spark.orders.cap import Limits, count_baskets, share_out
-from cate_spark.orders.rebuild import rebuild_ledger
+from cate_spark.registry.store import ModelStore
 from tests.nights import Output, night_in_process
 from tests.simulation import rows_of
 

@@ -6,13 +6,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
+from cate_spark.config.spec import Budget
 from cate_spark.model.decide import simulate
-from cate_spark.policy import Plan
-from cate_spark.selection.allocate import allocate
-from cate_spark.selection.interface import Frontier
+from cate_spark.policy.policy import Plan
+from cate_spark.selection.interface import Frontier, allocate
 from cate_spark.selection.screening import choose_cluster_count
-from cate_spark.spec import Budget
-from cate_spark.training import plan
+from cate_spark.training.pipeline import plan
 from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, planted, spec_of, state_of
 
 

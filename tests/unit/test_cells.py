@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
+from cate_spark.config.names import match_names, require_names
+from cate_spark.data.cells import guess_kind, is_filled, level_key, to_days, to_levels, to_numbers
 from cate_spark.errors import DataError
-from cate_spark.features.cells import guess_kind, is_filled, level_key, to_days, to_levels, to_numbers
-from cate_spark.spec.names import match_names, require_names
 
 NAN = float("nan")
 

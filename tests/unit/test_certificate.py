@@ -7,18 +7,18 @@ import pytest
 from scipy.stats import binom, binomtest
 
 import cate_spark
-from cate_spark.config import Config
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Bound
+from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model.certificate_check import CertificateCheck
-from cate_spark.model.certified_path import ESTIMATED
 from cate_spark.model.decide import FINAL, empty_handed, simulate
 from cate_spark.policy.record_state import HELD, INELIGIBLE
-from cate_spark.report.model import model_page
-from cate_spark.spec import Bound
-from cate_spark.spec.money import UNIT
-from cate_spark.training import release
-from cate_spark.training.incumbent.confidence import fewest_records, upper_bound
+from cate_spark.registry.store import ModelStore
+from cate_spark.report.pages import model_page
+from cate_spark.targets.scorecard.certify import fewest_records, upper_bound
+from cate_spark.targets.scorecard.scoring import ESTIMATED
+from cate_spark.training import promotion
 from tests.scorecards import (
     COLUMNS,
     CUTS,
@@ -243,7 +243,7 @@ def test_the_count_of_uses_goes_on_for_the_same_rows_in_any_order_and_under_any_
     models, uses = ModelStore(tmp_path), []
     again = trained(HISTORY[::-1].reset_index(drop=True), config_of(points, 0, seed=1))
     for new in (bundle, again, trained(applicants(300, seed=5), config_of(points, 0))):
-        models.save(counted := release.with_uses_counted(new, models))
+        models.save(counted := promotion.with_uses_counted(new, models))
         uses.append(counted.card.certificate.uses)
     assert uses == [1, 2, 1]
 
@@ -320,7 +320,7 @@ def test_a_version_whose_certificate_has_failed_decides_only_beyond_doubt(bundle
     assert set(predictions.decided_by) <= {"incumbent", "bounds"}
     assert models.versions() == [bundle.card.version]
     assert "no longer holds" in model_page(models.open().model(), bundle.card)
-    [objection] = release.objections(bundle, models, None, Config({}).operations.gates)
+    [objection] = promotion.objections(bundle, models, None, Config({}).operations.gates)
     assert "has since failed" in objection
 
 

@@ -5,13 +5,13 @@ from typing import get_args
 
 import pytest
 
-from cate_spark.classifiers import CLASSIFIERS
-from cate_spark.config import Config, load_config, to_mapping
-from cate_spark.config.schema import OperationSettings, SpecSettings
+from cate_spark.config.operations import Operations, Rule
+from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
+from cate_spark.config_file.config import Config, load_config, to_mapping
+from cate_spark.config_file.schema import OperationSettings, SpecSettings
 from cate_spark.errors import ConfigError
+from cate_spark.learners.fitting import CLASSIFIERS
 from cate_spark.selection import SELECTORS
-from cate_spark.spec import Budget, Decision, Method, Product, Spec
-from cate_spark.spec.operations import Operations, Rule
 
 ROOT = Path(__file__).parents[2]
 BASE = """\

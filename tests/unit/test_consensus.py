@@ -9,8 +9,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from cate_spark.errors import ConfigError
-from cate_spark.io import consensus
-from cate_spark.io.files import Folder
+from cate_spark.storage import consensus
+from cate_spark.storage.folder import Folder
 
 
 class Killed(BaseException):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cate_spark.classifiers import CLASSIFIERS
-from cate_spark.io.registry import codec
+from cate_spark.learners.fitting import CLASSIFIERS
 from cate_spark.model.decide import FINAL, decide, simulate
 from cate_spark.policy.record_state import RecordState
+from cate_spark.registry import codec
 from cate_spark.selection import SELECTORS
-from cate_spark.training import plan
+from cate_spark.training.pipeline import plan
 from tests.support import PLANTED, cells_of, planted, state_of
 
 CONFIG = PLANTED | {

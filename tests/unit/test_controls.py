@@ -9,13 +9,13 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.config import Config, load_config
+from cate_spark.config.mapping import to_mapping
+from cate_spark.config.money import UNIT
+from cate_spark.config.operations import Controls, Orders, Rule
+from cate_spark.config_file.config import Config, load_config
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.spec.mapping import to_mapping
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.operations import Controls, Orders, Rule
-from cate_spark.training.release import with_controls
+from cate_spark.registry.store import ModelStore
+from cate_spark.training.promotion import with_controls
 from tests import scorecards
 from tests.spark.nights import store
 from tests.support import bundle_of, planted, spec_of, state_of

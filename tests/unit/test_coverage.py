@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+from cate_spark.config.operations import Gates
+from cate_spark.data.encoder import Encoder
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Encoder
-from cate_spark.spec.operations import Gates
-from cate_spark.training.incumbent.coverage import check_coverage
+from cate_spark.targets.scorecard.coverage import check_coverage
 from tests.scorecards import THREE_BANDS, applicants, config_of, scores_of, write_points
 from tests.support import history_of
 

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cate_spark.config.operations import TextFormat
 from cate_spark.errors import DataError
-from cate_spark.io.readers import parquet
-from cate_spark.io.readers.cursor import Cursor
-from cate_spark.io.readers.tables import open_parts, read_part
-from cate_spark.spec.operations import TextFormat
+from cate_spark.readers import parquet
+from cate_spark.readers.parquet import Cursor
+from cate_spark.readers.tables import open_parts, read_part
 
 SCHEMA = pa.schema({"x": pa.float64(), "word": pa.string()})
 GROUPS = {"a.parquet": [300], "b.parquet": [70, 0, 1, 129, 100], "c.parquet": [0, 50, 0]}

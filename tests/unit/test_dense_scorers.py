@@ -4,11 +4,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 
 from cate_spark.arrays import to_probabilities
-from cate_spark.classifiers import fit_for_any_basket, fit_for_plans
-from cate_spark.classifiers.logistic import to_linear
-from cate_spark.classifiers.svm import to_kernel
-from cate_spark.classifiers.training_data import TrainingData
-from cate_spark.features.sample import class_quotas
+from cate_spark.data.sample import class_quotas
+from cate_spark.learners.fitting import fit_for_any_basket, fit_for_plans
+from cate_spark.learners.logistic import to_linear
+from cate_spark.learners.svm import to_kernel
+from cate_spark.learners.training_data import TrainingData
 from tests.support import PLANTED, planted, spec_of, state_of
 
 

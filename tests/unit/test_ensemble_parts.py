@@ -10,11 +10,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from cate_spark.selection.ensemble import base_selectors, search
 from cate_spark.selection.ensemble.accuracy import PUBLISHED_PANEL, Panel, SubsetScorer, accuracy, auc
 from cate_spark.selection.ensemble.base_selectors import Subset
-from cate_spark.selection.ensemble.samples import draw_samples, stratified_parts
-from cate_spark.selection.ensemble.table import SelectionTable
-from cate_spark.selection.ensemble.table import quantile_bins
-from cate_spark.selection.ensemble.table import standardise
-from cate_spark.selection.ensemble.vote import Parameters, Vote, acc_scores, feat_scores
+from cate_spark.selection.ensemble.search import Parameters, Vote, acc_scores, feat_scores
+from cate_spark.selection.ensemble.table import (
+    SelectionTable,
+    draw_samples,
+    quantile_bins,
+    standardise,
+    stratified_parts,
+)
 
 
 def tangled(seed, classes=2, width=8):

@@ -5,15 +5,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cate_spark.features.counts import PairCounter
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.sample import Sample
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Budget, Method, Product, Spec
+from cate_spark.data.counts import PairCounter
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.selection import select
 from cate_spark.selection.ensemble import selector
 from cate_spark.selection.interface import SelectorInput
-from cate_spark.spec import Budget, Method, Product, Spec
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
 
 PRICES = {"a": 3, "b": 1, "region": 1, "arrears": 1, "copy_of_age": 1, "empty": 1} | {
     f"noise{n}": 1 for n in range(8)

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.selection.ensemble.accuracy import light_classifiers
-from cate_spark.selection.ensemble.settings import PRESETS
+from cate_spark.selection.ensemble.method import PRESETS
 from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
 
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cate_spark.config.operations import Gates, Rule
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.rules import HistoryRules
-from cate_spark.evaluation.split_evaluator import SplitEvaluator
 from cate_spark.evaluation.splits import out_of_time, stratified
-from cate_spark.evaluation.summary import to_csv
 from cate_spark.model.decide import simulate
-from cate_spark.report.evaluation import evaluation_page
 from cate_spark.report.verdict import warnings
-from cate_spark.spec.operations import Gates, Rule
-from cate_spark.training import fit_state
+from cate_spark.targets.classes.evaluation import SplitEvaluator
+from cate_spark.targets.classes.report import evaluation_page
+from cate_spark.targets.classes.summary import to_csv
+from cate_spark.training.pipeline import fit_state
 from cate_spark.training.planning import plan
 from tests import support
 

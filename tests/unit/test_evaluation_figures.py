@@ -3,7 +3,7 @@ import pytest
 
 from cate_spark.cli import main
 from cate_spark.evaluation.headline import resampled_means
-from cate_spark.evaluation.scoring import SimulationResult, score
+from cate_spark.targets.classes.metrics import SimulationResult, score
 
 
 def test_scores_match_a_worked_example_with_weights():

@@ -11,9 +11,9 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.io.formats import FORMAT
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.report.model import model_page
+from cate_spark.registry.store import ModelStore
+from cate_spark.report.pages import model_page
+from cate_spark.storage.formats import FORMAT
 from tests.nights import night_in_process
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -10,15 +10,15 @@ import yaml
 from scipy.stats import binomtest
 
 import cate_spark
-from cate_spark.config import Config
+from cate_spark.config.money import UNIT
+from cate_spark.config_file.config import Config
+from cate_spark.data.encoder import Encoder
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.features.encoder import Encoder
-from cate_spark.model.certified_path import BOUNDS, ESTIMATED, INCUMBENT
 from cate_spark.model.decide import FINAL, INCOMPLETE, simulate
-from cate_spark.model.score_estimator import full_scores
 from cate_spark.policy.record_state import INELIGIBLE, RecordState
-from cate_spark.report.model import model_page
-from cate_spark.spec.money import UNIT
+from cate_spark.report.pages import model_page
+from cate_spark.targets.scorecard.estimator import full_scores
+from cate_spark.targets.scorecard.scoring import BOUNDS, ESTIMATED, INCUMBENT
 from tests.conftest import ROOT
 from tests.scorecards import (
     PRICES,

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import mutual_info_score
 
-from cate_spark.features.counts import PairCounter
-from cate_spark.features.counts import Counts
-from cate_spark.selection.information import Information
+from cate_spark.data.counts import Counts, PairCounter
+from cate_spark.selection.cate import Information
 
 
 def counted(codes, labels, bins, classes):

@@ -10,14 +10,14 @@ import yaml
 from scipy.special import expit
 
 from cate_spark.cli import main
-from cate_spark.config import load_config
-from cate_spark.config.drafting.naming import is_protected
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.special_codes import special_codes
-from cate_spark.spec import Product, Spec
-from cate_spark.spec.operations import Gates, Operations
+from cate_spark.cli.drafting.naming import is_protected
+from cate_spark.config.operations import Gates, Operations
+from cate_spark.config.spec import Product, Spec
+from cate_spark.config_file.config import load_config
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.special_codes import special_codes
+from cate_spark.targets.scorecard.records import check_scores
 from cate_spark.training.diagnosis import check_history
-from cate_spark.training.incumbent.records import check_scores
 from tests.scorecards import applicants, write_points
 from tests.support import history_of
 from tests.unit.test_reader import workbook

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cate_spark.features.bucketizer import Bucketizer
-from cate_spark.features.column import FREE, NOT_BOUGHT, Column
-from cate_spark.features.encoder import Encoded
-from cate_spark.model.trees import kernels as tree_kernels
+from cate_spark.data.column import FREE, NOT_BOUGHT, Bucketizer, Column
+from cate_spark.data.encoder import Encoded
+from cate_spark.model.trees import forest as tree_kernels
 from cate_spark.model.trees.forest import LEAF, Forest
 from cate_spark.model.trees.leaf_masks import LeafMasks
 

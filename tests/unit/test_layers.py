@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cate_spark.classifiers import CLASSIFIERS
+from cate_spark.learners.fitting import CLASSIFIERS
 from cate_spark.selection import SELECTORS
 from tests.conftest import ROOT
 
@@ -70,7 +70,7 @@ def test_no_private_module_of_a_library_is_imported():
     ("modules", "unwanted"),
     [
         ("cate_spark.nightly.bucket_work, cate_spark.local", "pyspark sklearn lightgbm pydantic sqlglot"),
-        (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), "cate_spark.training"]), "pyspark"),
+        (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), "cate_spark.training.pipeline"]), "pyspark"),
     ],
     ids=["scoring", "training"],
 )

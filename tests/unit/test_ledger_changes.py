@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from cate_spark.errors import DataError
-from cate_spark.nightly.config_check import require_exact_bills
-from cate_spark.orders.rebuild import rebuild_ledger
-from cate_spark.orders.similar_ids import SimilarIds
+from cate_spark.ledger.rebuild import rebuild_ledger
+from cate_spark.ledger.similar_ids import SimilarIds
+from cate_spark.nightly.gates import require_exact_bills
 from tests.nights import Output
 from tests.simulation import Offer
 from tests.support import PLANTED, spec_of

@@ -16,9 +16,9 @@ import pytest
 
 from cate_spark.cli import main
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.files import Folder
-from cate_spark.orders.ledger import Ledger
-from cate_spark.orders.runs import PublishedRun
+from cate_spark.ledger.ledger import Ledger
+from cate_spark.ledger.runs import PublishedRun
+from cate_spark.storage.folder import Folder
 from tests.nights import Output
 from tests.simulation import crashing
 
@@ -89,7 +89,7 @@ def test_a_damaged_ledger_is_refused_and_the_rebuild_forgets_nothing(output, reb
 
 @pytest.mark.parametrize("always_read", [0, 100])
 def test_a_restored_backup_is_behind_the_published_runs(output, rebuild, tmp_path, monkeypatch, always_read):
-    monkeypatch.setattr("cate_spark.orders.ledger._MOST_RUNS_ALWAYS_READ", always_read)
+    monkeypatch.setattr("cate_spark.ledger.ledger._MOST_RUNS_ALWAYS_READ", always_read)
     output.night("a", [1])
     shutil.copytree(output.ledger, tmp_path / "backup")
     output.night("b", [1, 2], on=1, cap=10)
@@ -116,7 +116,7 @@ def test_a_restored_backup_is_behind_a_run_that_took_an_old_name(output, tmp_pat
 
 
 def test_a_long_history_is_not_read_every_night(output, monkeypatch):
-    monkeypatch.setattr("cate_spark.orders.ledger._MOST_RUNS_ALWAYS_READ", 0)
+    monkeypatch.setattr("cate_spark.ledger.ledger._MOST_RUNS_ALWAYS_READ", 0)
     for run_id in "abc":
         output.night(run_id, [1])
     with mock.patch.object(PublishedRun, "read", wraps=PublishedRun.read) as read:
@@ -160,7 +160,7 @@ def test_copies_of_runs_and_other_files_in_the_output_are_harmless(output, rebui
 
 
 def test_a_rebuild_in_parts_finds_the_orders_of_events_that_have_no_id(output, rebuild, monkeypatch):
-    monkeypatch.setattr("cate_spark.orders.replay._ROWS_PER_BUCKET", 10)
+    monkeypatch.setattr("cate_spark.ledger.replay._ROWS_PER_BUCKET", 10)
     hits = [(row["order_id"], "hit", 1) for row in output.night("a", range(8)).orders]
     output.night("b", [], on=1, responses=hits)
     # As when an absent record's id does not fit that night's type.

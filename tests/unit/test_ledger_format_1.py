@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from cate_spark.errors import DataError
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.orders.rebuild import rebuild_ledger
+from cate_spark.ledger.rebuild import rebuild_ledger
+from cate_spark.registry.store import ModelStore
 from tests.nights import Output, night_in_process
 from tests.simulation import rows_of
 from tests.support import SIGNALS

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from cate_spark.errors import DataError
-from cate_spark.io.locations import list_files, require_unchanged
+from cate_spark.storage.locations import list_files, require_unchanged
 
 
 @pytest.fixture

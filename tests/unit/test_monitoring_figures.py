@@ -6,9 +6,8 @@ import pyarrow as pa
 import pytest
 from scipy.stats import norm
 
-from cate_spark.features.groups import Grouping
-from cate_spark.monitoring.figures import auc, ks, mean, share
-from cate_spark.monitoring.sums import Summing
+from cate_spark.data.groups import Grouping
+from cate_spark.monitoring.figures import Summing, auc, ks, mean, share
 from tests.support import PLANTED, spec_of
 
 

@@ -6,8 +6,7 @@ from hashlib import md5
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.orders.md5 import md5_digests
-from cate_spark.orders.order_ids import find_ids, from_hex, ids_to_arrow, new_order_ids, to_hex
+from cate_spark.ledger.order_ids import find_ids, from_hex, ids_to_arrow, md5_digests, new_order_ids, to_hex
 
 
 def test_the_digests_are_md5_at_every_length():

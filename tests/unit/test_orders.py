@@ -7,17 +7,16 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from cate_spark.config.money import UNIT
+from cate_spark.config.operations import Orders
+from cate_spark.ledger.cap import fill
+from cate_spark.ledger.orders import EVENTS, Answers, without_retried_attempts
+from cate_spark.ledger.processor import Delivery, OrderProcessor
+from cate_spark.ledger.state import STATE_SCHEMA, OrderNames, read_orders
 from cate_spark.model.decide import STATUSES, decide
-from cate_spark.orders.cap import fill
-from cate_spark.orders.lifecycle import Answers, without_retried_attempts
-from cate_spark.orders.processor import Delivery, OrderProcessor
-from cate_spark.orders.state import STATE_SCHEMA, OrderNames, read_orders
-from cate_spark.orders.table import EVENTS
-from cate_spark.policy import Branch, Choice, Node, Plan, Policy
+from cate_spark.policy.policy import Branch, Choice, Node, Plan, Policy
 from cate_spark.policy.record_state import ACTIONS, UNAVAILABLE
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.operations import Orders
-from cate_spark.training import plan
+from cate_spark.training.pipeline import plan
 from tests.support import cells_of, spec_of, state_of
 
 NAMES = "abc"

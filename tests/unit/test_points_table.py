@@ -7,12 +7,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from cate_spark.config.operations import TextFormat
+from cate_spark.config.scorecard import Bin, Variable
+from cate_spark.data.cells import level_key
 from cate_spark.errors import ConfigError
-from cate_spark.features.cells import level_key
-from cate_spark.io.readers import points_table
-from cate_spark.io.readers.points_table import read_points_table
-from cate_spark.spec.operations import TextFormat
-from cate_spark.spec.scorecard import Bin, Variable
+from cate_spark.readers import points_table
+from cate_spark.readers.points_table import read_points_table
 
 DATA = Path(__file__).parents[1] / "data" / "scorecards"
 INF = math.inf

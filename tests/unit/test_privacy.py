@@ -11,13 +11,13 @@ import pyarrow as pa
 import pytest
 
 import cate_spark
-from cate_spark.features.column import FREE, OTHER, Column
-from cate_spark.features.encoder import Encoder, RowErrors
-from cate_spark.features.privacy import round_edges, without_cell_text
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.report.model import model_page
-from cate_spark.spec.operations import Gates
-from cate_spark.training import fit_state
+from cate_spark.config.operations import Gates
+from cate_spark.data.column import FREE, OTHER, Column
+from cate_spark.data.encoder import Encoder, RowErrors
+from cate_spark.data.privacy import round_edges, without_cell_text
+from cate_spark.registry.store import ModelStore
+from cate_spark.report.pages import model_page
+from cate_spark.training.pipeline import fit_state
 from cate_spark.training.traits import trait_of
 from tests import scorecards
 from tests.spark.nights import store

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cate_spark import training
-from cate_spark.io.registry.folder import ModelStore
-from cate_spark.spec.operations import Gates
+from cate_spark.config.operations import Gates
+from cate_spark.registry.store import ModelStore
+from cate_spark.training import pipeline
 from cate_spark.training.promotion import reasons_to_hold_back
 from tests import scorecards
 from tests.support import NOISE, PLANTED, SIGNALS, history_of, planted
@@ -20,7 +20,7 @@ ROWS = planted(3000)
 
 
 def version(frame=ROWS, **keys):
-    return training.train(history_of(frame, PLANTED | keys), Gates())
+    return pipeline.train(history_of(frame, PLANTED | keys), Gates())
 
 
 def verdict(new, live, **gates):
@@ -73,7 +73,7 @@ def test_rows_that_repeat_an_id_do_not_pass_for_more_evidence():
         people = planted(150, seed)
         history = history_of(people.loc[people.index.repeat(20)], PLANTED | {"budget": {"average": 1}})
         history = replace(history, has_ids=True, draws=history.draws[::20].repeat(20))
-        return training.train(history, Gates()), history
+        return pipeline.train(history, Gates()), history
 
     pairs = list(permutations(map(trained, range(4)), 2))
     assert any(reasons_to_hold_back(new, live, Gates()) for (new, _), (live, _) in pairs)

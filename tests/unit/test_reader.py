@@ -14,15 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cate_spark.config import Config
+from cate_spark.config.operations import TextFormat
+from cate_spark.config_file.config import Config
+from cate_spark.data.cells import to_days, to_numbers
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.features.cells import to_days, to_numbers
-from cate_spark.io import locations
-from cate_spark.io.locations import digest, list_files
-from cate_spark.io.readers import delimited, workbooks
-from cate_spark.io.readers.records import FOOTNOTE, TOTALS
-from cate_spark.io.readers.tables import open_parts, read_head, read_part
-from cate_spark.spec.operations import TextFormat
+from cate_spark.readers import delimited, workbooks
+from cate_spark.readers.layout import FOOTNOTE, TOTALS
+from cate_spark.readers.tables import open_parts, read_head, read_part
+from cate_spark.storage import locations
+from cate_spark.storage.locations import digest, list_files
 
 
 @pytest.fixture

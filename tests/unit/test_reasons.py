@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import cate_spark
+from cate_spark.data.column import NOT_BOUGHT
 from cate_spark.errors import ConfigError
-from cate_spark.features.column import NOT_BOUGHT
 from cate_spark.model.decide import decide
 from cate_spark.model.reasons import shortfalls
 from cate_spark.model.trees.forest import LEAF
-from cate_spark.training.reference import full_scores, just_passed
+from cate_spark.training.explanations import full_scores, just_passed
 from tests import scorecards
 from tests.scorecards import CUTS, HOMES, MISSING, WEIGHTS, applicants
 from tests.spark.nights import store

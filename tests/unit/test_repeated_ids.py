@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cate_spark import training
+from cate_spark.config.operations import Gates
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.sample import FOLDS
 from cate_spark.evaluation.splits import out_of_time, stratified
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.sample import FOLDS
-from cate_spark.spec.operations import Gates
+from cate_spark.training import pipeline
 from cate_spark.training.state import restore_state
 from tests import support
 
@@ -64,19 +64,19 @@ def test_the_design_effect_runs_from_one_to_the_rows_of_an_id():
 
 def test_snapshots_do_not_make_noise_significant():
     history = snapshots(300, 12)
-    bundle = training.train(history, Gates())
+    bundle = pipeline.train(history, Gates())
     assert support.baskets_of(bundle.model) == [{"signal"}]
     assert sum(bundle.card.rows.by_class) == 3600
     assert "The 3,600 sampled rows belong to 300 ids" in bundle.card.notes[0]
 
-    unaware = training.train(replace(history, has_ids=False), Gates())
+    unaware = pipeline.train(replace(history, has_ids=False), Gates())
     assert support.baskets_of(unaware.model)[0] > {"signal"}
     assert restore_state(history, unaware, Gates()) == "The history changed"  # its folds cut through ids
 
 
 def test_ids_that_do_not_repeat_change_neither_the_folds_nor_the_digest():
     history = snapshots(months=1, changing=0.1)
-    state = restore_state(history, training.train(replace(history, has_ids=False), Gates()), Gates())
+    state = restore_state(history, pipeline.train(replace(history, has_ids=False), Gates()), Gates())
     for label in (0, 1):
         folds = state.sample.folds[state.sample.labels == label]
         first = (state.sample.labels < label).sum()

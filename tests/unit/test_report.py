@@ -12,28 +12,28 @@ import numpy as np
 import pytest
 
 from cate_spark.cli import main
-from cate_spark.cli.models import _release, save_with_card
-from cate_spark.config import to_mapping
+from cate_spark.cli.train import _release, save_with_card
+from cate_spark.config.operations import Gates, Operations
+from cate_spark.config_file.config import to_mapping
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.results import Estimate
-from cate_spark.io.registry.folder import ModelStore
 from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.stats import RunStats
-from cate_spark.policy import Branch, Choice, Node, Plan, Policy
-from cate_spark.report.evaluation import evaluation_page
+from cate_spark.policy.policy import Branch, Choice, Node, Plan, Policy
+from cate_spark.registry.store import ModelStore
 from cate_spark.report import formats
-from cate_spark.report.model import model_page
-from cate_spark.report.night import night_page
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.flow import flow_of
+from cate_spark.report.night import night_page
+from cate_spark.report.pages import model_page
 from cate_spark.report.verdict import answer, explanation
-from cate_spark.spec.operations import Gates, Operations
-from cate_spark.training import describe as card_of
-from cate_spark.training import fit_state, plan
+from cate_spark.targets.classes.report import evaluation_page
+from cate_spark.training.pipeline import describe as card_of
+from cate_spark.training.pipeline import fit_state, plan
 from tests.unit.test_evaluation import history_of
 
 NAMES = ["<script>", "=1+1", "[red]", "$a$"]

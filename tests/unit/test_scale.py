@@ -7,11 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cate_spark.features.column import FREE, Column
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.data.column import FREE, Column
 from cate_spark.nightly.drift import changes_of_scale
 from cate_spark.nightly.scale import count_sizes, scale_factor
 from cate_spark.nightly.stats import RunStats
+from cate_spark.registry.store import ModelStore
 from tests.support import cells_of
 
 GOLDEN = Path(__file__).parents[1] / "golden"

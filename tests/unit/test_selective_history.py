@@ -8,11 +8,11 @@ import pytest
 import yaml
 from scipy.special import expit
 
-from cate_spark import training
+from cate_spark.config.operations import Gates
+from cate_spark.data.encoder import Encoder
 from cate_spark.errors import DataError
-from cate_spark.features.encoder import Encoder
 from cate_spark.model.decide import simulate
-from cate_spark.spec.operations import Gates
+from cate_spark.training import pipeline
 from cate_spark.training.diagnosis import check_history
 from tests.support import cells_of, history_of
 
@@ -54,7 +54,7 @@ def notes_on(frame, config=CONFIG, answers=None, **gates):
 
 
 def trained(frame, config=CONFIG):
-    return training.train(history_of(frame, config), Gates())
+    return pipeline.train(history_of(frame, config), Gates())
 
 
 def shares(bundle):

@@ -10,8 +10,8 @@ from unittest import mock
 
 import pyarrow as pa
 
-from cate_spark.spec.money import to_micros
-from cate_spark.spec.operations import Gates, Operations, Rule
+from cate_spark.config.money import to_micros
+from cate_spark.config.operations import Gates, Operations, Rule
 from tests.nights import night_in_process
 from tests.simulation import BACKUP, CAP, TERMS, Simulation, trained_bundle
 from tests.support import SIGNALS

@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import cate_spark
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.io.registry.folder import ModelStore
+from cate_spark.registry.store import ModelStore
 from tests.support import PLANTED, bundle_of, planted, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -6,8 +6,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 
-from cate_spark.cli import synthetic
-from cate_spark.config import load_config
+from cate_spark.cli import demo_portfolio
+from cate_spark.config_file.config import load_config
 
 EXAMPLE = Path(__file__).parents[2] / "conf" / "credit.yaml"
 NEEDS = {
@@ -19,17 +19,20 @@ NEEDS = {
 
 @pytest.fixture(scope="module")
 def portfolio():
-    return synthetic.credit_portfolio(20_000)
+    return demo_portfolio.credit_portfolio(20_000)
 
 
 def test_the_example_config_is_the_generators(portfolio):
-    assert EXAMPLE.read_text() == synthetic.CONFIG
+    assert EXAMPLE.read_text() == demo_portfolio.CONFIG
     assert set(load_config(str(EXAMPLE)).spec().named_columns) <= set(portfolio.column_names)
 
 
 def test_a_seed_gives_one_portfolio_and_ids_never_repeat():
-    first, later = synthetic.credit_portfolio(50), synthetic.credit_portfolio(50, seed=1, first_id=51)
-    assert first == synthetic.credit_portfolio(50)
+    first, later = (
+        demo_portfolio.credit_portfolio(50),
+        demo_portfolio.credit_portfolio(50, seed=1, first_id=51),
+    )
+    assert first == demo_portfolio.credit_portfolio(50)
     assert first["loan_amount"] != later["loan_amount"]
     assert len({*first["application_id"].to_pylist(), *later["application_id"].to_pylist()}) == 100
 
@@ -55,7 +58,7 @@ def test_a_vendor_answers_just_its_own_orders(portfolio):
     orders = pa.table(
         {"application_id": ids, "product": ["identity", "identity", "bureau"], "order_id": list("xyz")}
     )
-    files = synthetic.vendor_files(portfolio, spec, orders)
+    files = demo_portfolio.vendor_files(portfolio, spec, orders)
     assert set(files) == {"bureau", "identity"}
     assert files["identity"].to_pydict() == {
         "order_id": ["x", "y"],

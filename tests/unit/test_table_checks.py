@@ -5,13 +5,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from cate_spark.config.operations import Gates, TextFormat
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.points import is_scored_by_level
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.points import is_scored_by_level
-from cate_spark.io.readers.points_table import read_points_table
-from cate_spark.model.score_estimator import full_scores
-from cate_spark.spec.operations import Gates, TextFormat
-from cate_spark.training.incumbent.table_checks import check_points_table
+from cate_spark.readers.points_table import read_points_table
+from cate_spark.targets.scorecard.estimator import full_scores
+from cate_spark.targets.scorecard.table_checks import check_points_table
 from tests.support import history_of
 
 RNG = np.random.default_rng(0)

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from cate_spark.data.cells import level_key, to_numbers
+from cate_spark.data.column import EMPTY, FREE, OTHER, Column
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.errors import DataError
-from cate_spark.features.cells import level_key, to_numbers
-from cate_spark.features.column import EMPTY, FREE, OTHER, Column
-from cate_spark.features.encoder import Encoder
-from cate_spark.features.label import UNLABELLED, Classes
 from tests.support import spec_of
 
 CONFIG = {"label": "y", "observed": "free", "products": {"bureau": {"price": 1, "columns": ["a", "b"]}}}

@@ -6,12 +6,12 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.config import Config, load_config, to_mapping
+from cate_spark.config.money import UNIT
+from cate_spark.config.spec import PriceBy
+from cate_spark.config_file.config import Config, load_config, to_mapping
+from cate_spark.data.charges import charges
 from cate_spark.errors import ConfigError
-from cate_spark.features.charges import charges
 from cate_spark.model.decide import simulate
-from cate_spark.spec import PriceBy
-from cate_spark.spec.money import UNIT
 from tests.spark.nights import store
 from tests.support import PLANTED, bundle_of, cells_of, planted, spec_of, state_of
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cate_spark.evaluation.headline import headline
-from cate_spark.evaluation.scoring import SimulationResult
 from cate_spark.report.verdict import answer, explanation
+from cate_spark.targets.classes.metrics import SimulationResult
 
 
 def verdict_on(size=400, in_money=True, **ways):

@@ -8,19 +8,18 @@ import pandas as pd
 import pytest
 
 from cate_spark.arrays import sigmoid
+from cate_spark.config.money import UNIT
+from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
-from cate_spark.model import Model
 from cate_spark.model.decide import FINAL, decide, simulate
+from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.record_state import UNAVAILABLE, RecordState
 from cate_spark.selection import select, selector_named, waterfall
-from cate_spark.selection.allocate import allocate
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets
-from cate_spark.selection.interface import SelectorInput
-from cate_spark.spec.money import UNIT
-from cate_spark.spec.prices import Prices
-from cate_spark.training import plan
+from cate_spark.selection.interface import SelectorInput, allocate
+from cate_spark.training.pipeline import plan
 from tests.support import PLANTED, cells_of, planted, spec_of, state_of
 
 SELECTORS = ["waterfall", "borderline"]

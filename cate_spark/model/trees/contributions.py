@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints, distinct_columns
-from cate_spark.features.column import NOT_BOUGHT
+from cate_spark.data.column import NOT_BOUGHT
 from cate_spark.model.trees.leaf_masks import LeafMasks, Splits
 
 _CACHED_CELLS = 16_000_000  # of all baskets' tables together

@@ -1,20 +1,59 @@
-"""Boosted trees: stored as nodes, and scored as sequences of splits."""
+"""Boosted trees: stored as nodes, and scored as sequences of splits.
+
+The two ways to add up trees, which agree to the last bit, and the choice between them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
-from cate_spark.features.column import FREE, NOT_BOUGHT
-from cate_spark.features.encoder import Encoded
+from cate_spark.data.column import FREE, NOT_BOUGHT
+from cate_spark.data.encoder import Encoded
 from cate_spark.model.trees.contributions import LeafContributions
-from cate_spark.model.trees.kernels import KernelKind, TreeKernel, kernel_for
-from cate_spark.model.trees.leaf_masks import Splits
+from cate_spark.model.trees.leaf_masks import LeafMasks, Splits
+
+_WORTH_COMPILING = 200_000_000  # records times trees; NumPy takes as long over them as numba does to start
+
+
+class TreeKernel(Protocol):
+    def sums(self, codes: Codes) -> Floats:
+        """[output, record], from codes [column, record]."""
+
+
+KernelKind = Callable[[Splits, Floats, int], TreeKernel]
+
+
+@dataclass
+class _Chooser:
+    work_so_far: int = 0
+
+    def __call__(self, work: int) -> KernelKind:
+        """A process turns to numba, if it is installed, only once it has done enough to expect much more."""
+        self.work_so_far += work
+        return (self.work_so_far > _WORTH_COMPILING and compiled_kernel()) or LeafMasks
+
+
+kernel_for = _Chooser()
+
+
+@cache
+def compiled_kernel() -> KernelKind | None:
+    if os.environ.get("NUMBA_DISABLE_JIT") == "1":
+        return None  # before the import, which alone takes 50 MB
+    try:
+        from cate_spark.model.trees.leaf_moves import IS_COMPILED, LeafMoves
+    except ImportError:
+        return None
+    return LeafMoves if IS_COMPILED else None
+
 
 LEAF = -1
 MAX_LEAVES = 32

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
-from cate_spark.features.column import NOT_BOUGHT
+from cate_spark.data.column import NOT_BOUGHT
 
 _BLOCK_RECORDS, _BLOCK_TREES = 4096, 64  # a block's masks stay in the processor's cache
 _EVERYONE = 0xFF

@@ -16,8 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.utils.parallel import Parallel, delayed
 
-from cate_spark.selection.ensemble.samples import stratified_parts
-from cate_spark.selection.ensemble.table import normal_scores, standardise
+from cate_spark.selection.ensemble.table import normal_scores, standardise, stratified_parts
 
 _NEIGHBOURS = 15
 

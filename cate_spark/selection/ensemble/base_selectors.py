@@ -92,7 +92,9 @@ def _merits_with_one_more(table: SelectionTable, columns: tuple[int, ...]) -> np
     return merits
 
 
-def _symmetric_uncertainty(table: SelectionTable, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
+def _symmetric_uncertainty(
+    table: SelectionTable, information: np.ndarray, entropy: float | np.ndarray
+) -> np.ndarray:
     return 2 * information / np.maximum(table.entropies + entropy, 1e-12)
 
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from cate_spark.selection.ensemble.base_selectors import BASE_SELECTORS
-from cate_spark.selection.ensemble.method import EnsembleOutcome
-from cate_spark.selection.ensemble.settings import EnsembleSettings
+from cate_spark.selection.ensemble.method import EnsembleOutcome, EnsembleSettings
 
 
 class BaseSelector(TypedDict):

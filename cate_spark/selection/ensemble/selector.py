@@ -7,19 +7,15 @@ from typing import Literal, cast
 
 import numpy as np
 
-from cate_spark.features.column import FREE
-from cate_spark.policy import Pick
+from cate_spark.data.column import FREE
+from cate_spark.data.prices import Prices
+from cate_spark.policy.policy import Pick
 from cate_spark.selection import cate
 from cate_spark.selection.ensemble.findings import Findings, describe
-from cate_spark.selection.ensemble.method import run_ensemble
-from cate_spark.selection.ensemble.samples import can_be_sampled
-from cate_spark.selection.ensemble.settings import EnsembleSettings
-from cate_spark.selection.ensemble.settings import settings_for
-from cate_spark.selection.ensemble.table import varies
-from cate_spark.selection.greedy import greedy_frontier
+from cate_spark.selection.ensemble.method import EnsembleSettings, run_ensemble, settings_for
+from cate_spark.selection.ensemble.table import can_be_sampled, varies
+from cate_spark.selection.greedy import Picks, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.selection.search import Picks
-from cate_spark.spec.prices import Prices
 
 PER_CLUSTER = True
 SAMPLE_ROWS = 6000

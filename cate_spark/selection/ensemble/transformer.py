@@ -12,10 +12,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cate_spark.errors import DataError, listing
 from cate_spark.selection.ensemble.findings import describe
-from cate_spark.selection.ensemble.method import run_ensemble
-from cate_spark.selection.ensemble.samples import can_be_sampled
-from cate_spark.selection.ensemble.settings import settings_for
-from cate_spark.selection.ensemble.table import varies
+from cate_spark.selection.ensemble.method import run_ensemble, settings_for
+from cate_spark.selection.ensemble.table import can_be_sampled, varies
 
 
 class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.policy import Basket
+from cate_spark.policy.policy import Basket
 
 Moves = dict[tuple[int, int], Ints]  # by the basket in hand and the rounds left
 

@@ -1,4 +1,9 @@
-"""The best plan from one set of candidate baskets, at any shadow price."""
+"""The best plan from one set of candidate baskets, at any shadow price.
+
+Tiers of exposure. The more a record puts at stake, the more data it is worth.
+
+Bands of the score, narrowest around the cut-off, and how far each borrows from its neighbours.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +13,74 @@ from itertools import compress
 
 import numpy as np
 
-from cate_spark.policy import Basket, Node
+from cate_spark.arrays import Floats, Ints
+from cate_spark.data.prices import Prices
+from cate_spark.data.privacy import FEWEST_IN_MODEL, FEWEST_IN_REPORT, round_edges
+from cate_spark.policy.policy import Basket, Node
 from cate_spark.selection.candidates import require_candidate_count
-from cate_spark.selection.estimate import PlanEstimate, estimate_plan
-from cate_spark.selection.losses import BasketLosses
-from cate_spark.selection.waterfall.bands import band_edges, band_of, blending
+from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
 from cate_spark.selection.waterfall.induction import Induction, Problem
-from cate_spark.selection.waterfall.pruning import pruned
-from cate_spark.selection.waterfall.rules import Fallbacks, Rules
-from cate_spark.selection.waterfall.tiers import exposure_tiers
-from cate_spark.spec.prices import Prices
+from cate_spark.selection.waterfall.rules import Fallbacks, Rules, pruned
+
+_OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the edges from a threshold, in log odds
+
+_USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # so many bands are blended when the rarer class has so many records
+
+
+def band_edges(thresholds: Floats) -> Floats:
+    """Each threshold has the edges that are nearer to it than to any other."""
+    edges = thresholds[:, None] + _OFFSETS
+    nearest = np.abs(edges[:, :, None] - thresholds).argmin(axis=2)
+    return edges[nearest == np.arange(len(thresholds))[:, None]]
+
+
+def band_of(scores: Floats, edges: Floats) -> Ints:
+    """Settled records, whose scores are NaN, have a band of their own after all the others."""
+    return (np.searchsorted(edges, scores) + np.isnan(scores)).astype(np.min_scalar_type(len(edges) + 1))
+
+
+def blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
+    """[band, band]: how much each band's records count towards another's mean.
+
+    Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
+    """
+    width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
+    weights = np.eye(bands + 1)  # the settled borrow nothing, and lend nothing
+    if width:
+        distances = np.subtract.outer(np.arange(bands), np.arange(bands))
+        weights[:-1, :-1] = np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
+    return weights
+
+
+_BORROWED_RECORDS = 3000  # the other tiers together count as so many of a tier's own, at most
+
+
+@dataclass(frozen=True, eq=False)
+class Tier:
+    exposure: float  # the mean
+    weights: Floats  # [record]: how much each says about this tier
+
+
+def exposure_tiers(exposure: Floats, shares: Floats, count: int) -> tuple[Floats, list[Tier]]:
+    """The edges and the tiers. Equal shares of the exposures' roots give large ones narrower tiers."""
+    order = np.argsort(exposure, kind="stable")
+    mass = np.cumsum((np.sqrt(exposure) * shares)[order])
+    edges = np.unique(exposure[order][np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)])
+    levels, sizes = np.unique(exposure, return_counts=True)
+    places = np.arange(len(levels)) if len(levels) <= count else np.searchsorted(levels, edges)
+    # The card shows the edges, so none cuts off a few records, or is an exposure that only a few have.
+    below = np.cumsum(sizes)[places]
+    places = places[np.minimum(below, len(exposure) - below) >= FEWEST_IN_MODEL]
+    is_common = sizes[places] >= FEWEST_IN_REPORT
+    edges = np.where(is_common, levels[places], round_edges(levels[places], levels[places + 1]))
+
+    tier_of, tiers = np.searchsorted(edges, exposure), []
+    for tier in range(len(edges) + 1):
+        own = tier_of == tier
+        borrowed = min(1, _BORROWED_RECORDS / max((~own).sum(), 1))
+        mean = float(np.average(exposure[own], weights=shares[own]))
+        tiers.append(Tier(mean, shares * np.where(own, 1, borrowed)))
+    return edges, tiers
 
 
 @dataclass(frozen=True)

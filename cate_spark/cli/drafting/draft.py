@@ -1,0 +1,207 @@
+"""Puts the guesses together as a config that `train` accepts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Floats
+from cate_spark.cli.drafting.incumbent import Given, draft_bands, read_variables, use_variables
+from cate_spark.cli.drafting.label import LabelGuess, read_label
+from cate_spark.cli.drafting.price_list import PriceList, read_price_list
+from cate_spark.cli.drafting.roles import Roles, assign_roles
+from cate_spark.config.money import UNIT, format_money
+from cate_spark.config.names import match_names, name_key, require_names
+from cate_spark.config.operations import TextFormat
+from cate_spark.config.spec import Incumbent, Product, Spec
+from cate_spark.config_file.schema import MAX_OBSERVED, MAX_PRODUCTS
+from cate_spark.data.blanks import ambiguous_blanks
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.label import UNLABELLED
+from cate_spark.errors import DataError, listing
+from cate_spark.targets.scorecard.estimator import full_scores
+
+_MOST_PLACEHOLDER_OBSERVED = 10
+_BLANKS_MARGIN = 0.8  # `train` may sample other rows of a long table, so a near miss gets `blank` too
+_COLUMNS_SQUARED_BY_CLASSES = 120_000  # as many as `train` can count in pairs, if all have the most bins
+
+
+@dataclass(frozen=True)
+class Draft:
+    spec: Spec
+    text: TextFormat
+    location: str
+    rows: int  # that it was drafted from
+    label: LabelGuess | None
+    has_prices: bool
+    perhaps_codes: tuple[str, ...]
+    left_out: dict[str, str]  # with the reason
+    warnings: tuple[str, ...]
+
+
+def draft_config(
+    table: pa.Table,
+    location: str,
+    label_name: str | None,
+    price_list: str | None,
+    text: TextFormat,
+    is_whole: bool,
+    given: Given | None = None,
+) -> Draft:
+    """`table` has the first rows of `location`, or all of them if it `is_whole`. Beside a scorecard it may be empty."""
+
+    def spelt(name: str | None) -> str | None:
+        return name and require_names([name.strip()], table.column_names, location)[name.strip()]
+
+    label_name, cautions, points, variables = spelt(label_name), list[str](), None, []
+    if not len(table) and (table.num_columns or not (given and given.scorecard)):
+        raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
+    label = read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
+    if given:
+        given = replace(given, score_column=spelt(given.score_column))
+    if given and given.scorecard:
+        points = read_variables(given.scorecard, text, cautions)
+        variables = [each.name for each in points.variables]
+        if table.num_columns:
+            variables = list(require_names(variables, table.column_names, location).values())
+    prices = read_price_list(price_list, text, table.column_names or variables) if price_list else PriceList()
+    targets = list(filter(None, [label_name, given.score_column if given else None]))
+    roles = assign_roles(table, None if given else label, prices.columns, targets)
+    if points:
+        use_variables(roles, variables)
+    if len(roles.inputs) < 2:
+        reasons = roles.left_out | dict.fromkeys(roles.audit_only, "likely a protected attribute")
+        raise DataError(
+            f"{location} needs two usable columns besides the label, one free and one to buy, and has "
+            f"{len(roles.inputs)}." + "".join(f"\n  {name!r}: {reasons[name]}" for name in list(reasons)[:10])
+        )
+
+    products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
+    priced = {column for product in products for column in product.columns}
+    by_columns = {product.price_by.column for product in products if product.price_by}
+    if taken := by_columns & {*priced, *roles.audit_only, *targets, roles.id}:
+        raise DataError(
+            f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
+            "Prices can go only by a column that every record has for free."
+        )
+    room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
+    max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
+    free = [name for name in roles.inputs if name not in priced]
+    observed = _strongest(free, min(MAX_OBSERVED, room - min(len(priced), max_columns)), roles)
+
+    categorical = [name for name in roles.inputs if name in roles.categorical]
+    numbers = {name: p for name, p in roles.inputs.items() if name not in categorical}
+    spec = Spec(
+        id=roles.id,
+        label=label_name,
+        incumbent=Incumbent(given.scorecard, given.score_column, points=points) if given else None,
+        observed=tuple(observed),
+        products=tuple(_clear_of_markers(products, roles)),
+        fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
+        categorical=tuple(categorical),
+        special_values={name: profile.specials for name, profile in numbers.items() if profile.specials},
+        audit_only=tuple(roles.audit_only),
+        max_columns=max_columns,
+    )
+    scores = np.empty(0)
+    if len(table):
+        spec, scores = _with_blanks_and_scores(spec, table, label, cautions)
+    if given:
+        spec = replace(spec, bands=draft_bands(given, points, scores, label, cautions))
+    perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
+    if label and label.is_guess:
+        cautions.append(f"Check the label. {label.reason}")
+    warnings = (*cautions, *prices.warnings, *roles.warnings)
+    left_out = roles.left_out | dict.fromkeys(roles.markers, "serves the product that it is named after")
+    return Draft(spec, text, location, len(table), label, bool(price_list), perhaps_codes, left_out, warnings)
+
+
+def _with_blanks_and_scores(
+    spec: Spec, table: pa.Table, label: LabelGuess | None, warnings: list[str]
+) -> tuple[Spec, Floats]:
+    """Reads the rows as `train` will. Returns the spec with each `blank` that it needs, and the incumbent's scores."""
+    names = match_names([*spec.named_columns, *spec.marker_columns("status").values()], table.column_names)
+    cells = {name: table[spelling].combine_chunks() for name, spelling in names.items()}
+    encoder = Encoder.fit(spec, cells)
+    batch, row_errors = encoder.encode(cells, history=True)
+    is_read = ~row_errors.refused
+    scores = np.where(is_read, full_scores(encoder, batch), np.nan) if spec.incumbent else np.empty(0)
+    if label and spec.target:
+        is_read &= label.classes != UNLABELLED
+    rows = np.flatnonzero(is_read)
+    outcomes = {label.name: label.classes[rows]} if label else {}
+    found = ambiguous_blanks(spec, cells, batch.take(rows), np.ones(len(rows)), outcomes, _BLANKS_MARGIN)
+    products = list(spec.products)
+    for each in found:
+        products[each.product] = replace(products[each.product], blank="no_hit")
+    if found:
+        warnings.append(
+            f"Some products are wholly empty for many records that are unlike the rest: "
+            f"{listing(products[each.product].name for each in found)}. The draft GUESSES `blank: no_hit`, which "
+            "means that they were bought and returned no data. For any that was not bought for those records, "
+            "change it to `blank: not_bought`, or the model will be wrong."
+        )
+    return replace(spec, products=tuple(products)), scores
+
+
+def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
+    usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
+    products = [product for product in usable if product.columns and (any(product.prices) or product.fee)]
+    if dropped := sorted(prices.columns & set(roles.left_out)):
+        roles.warnings.append(f"Priced, but left out for the reasons at the draft's end: {listing(dropped)}.")
+    if not products:
+        raise DataError(
+            "The price list puts a price on no column that can be an input, so there is nothing to buy."
+        )
+    if sum(len(product.columns) for product in products) < len(roles.inputs):
+        return products
+
+    def cost(product: Product) -> int:
+        return product.price + prices.fees.get(product.fee or "", 0)
+
+    if len(products) == 1:
+        raise DataError("The price list sells every column as one product. Leave the free columns out of it.")
+    least = min(map(cost, products))
+    cheapest = [product for product in products if cost(product) == least]
+    cheapest = cheapest if len(cheapest) < len(products) else _first_third(cheapest)
+    roles.warnings.append(
+        f"Every column has a price, but a model needs some for free. The cheapest, at {format_money(least)}, "
+        f"are taken as observed: {listing(product.name for product in cheapest)}."
+    )
+    return [product for product in products if product.name not in {free.name for free in cheapest}]
+
+
+def _placeholder_products(roles: Roles) -> list[Product]:
+    roles.warnings.append(
+        "The prices, and which columns are free, are PLACEHOLDERS. Edit them, or give --prices FILE."
+    )
+    products = [Product(name, UNIT, (name,)) for name in roles.inputs]
+    for_sale = products[len(_first_third(products)) :]
+    kept = set(_strongest([product.name for product in for_sale], MAX_PRODUCTS, roles))
+    return [product for product in for_sale if product.name in kept]
+
+
+def _first_third(products: list[Product]) -> list[Product]:
+    """An export tends to begin with what the applicant says, and to end with what was looked up."""
+    return products[: min(max(1, len(products) // 3), _MOST_PLACEHOLDER_OBSERVED)]
+
+
+def _strongest(names: list[str], most: int, roles: Roles) -> list[str]:
+    surplus = sorted(names, key=roles.strengths.__getitem__, reverse=True)[most:]
+    for name in surplus:
+        roles.leave_out(name, f"past the limit of {most:,} such columns, and among the weakest")
+    if surplus:
+        roles.warnings.append(f"The table is too wide, so its {len(surplus):,} weakest columns are left out.")
+    return [name for name in names if name in roles.inputs]
+
+
+def _clear_of_markers(products: list[Product], roles: Roles) -> list[Product]:
+    """A left-out `loan_status` would be taken to say whether a product `loan` was bought."""
+    left_out = set(map(name_key, roles.left_out))
+
+    def clashes(name: str) -> bool:
+        return any(name_key(f"{name}_{suffix}") in left_out for suffix in ("status", "as_of"))
+
+    return [replace(p, name=f"{p.name} data") if clashes(p.name) else p for p in products]

@@ -1,0 +1,285 @@
+"""A price list as a vendor or a buyer writes it: a row for each column, or for each product."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.cli.drafting.naming import words
+from cate_spark.config.money import format_money, to_micros
+from cate_spark.config.names import name_key
+from cate_spark.config.operations import TextFormat
+from cate_spark.config.spec import PriceBy, Product
+from cate_spark.config_file.schema import MAX_MONEY, MAX_PRODUCTS
+from cate_spark.data.cells import MISSING_WORDS, guess_kind, level_key, to_numbers
+from cate_spark.errors import DataError, did_you_mean, listing
+from cate_spark.readers.layout import MAX_COLUMNS
+from cate_spark.readers.tables import read_head
+
+_COLUMN = {
+    "column",
+    "columns",
+    "feature",
+    "features",
+    "field",
+    "fields",
+    "variable",
+    "variables",
+    "attribute",
+}
+_PRODUCT = {"product", "bundle", "package", "panel", "report", "service", "item", "test", "source", "name"}
+_PRICE = {"price", "prices", "cost", "costs", "charge", "tariff", "rate", "amount", "usd", "eur", "gbp"}
+_DISCOUNTED = {"discounted", "marginal", "reduced"}
+_FEE = {"fee", "fees", "setup"}
+_GROUP = {"group", *_FEE}
+_NO_HIT = re.compile(r"\bno ?(hits?|match|record|file)\b")
+_ELSEWHERE = re.compile(r"|\*|(all )?others?( \w+)?|all|any|default|else(where)?|rest|standard")
+_SEPARATORS = re.compile(r"[,;|\n]")
+
+
+@dataclass
+class PriceList:
+    products: list[Product] = field(default_factory=list)
+    fees: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> set[str]:
+        return {column for product in self.products for column in product.columns}
+
+
+@dataclass(frozen=True)
+class _Row:
+    product: str
+    columns: tuple[str, ...]
+    price: int | None
+    group: str  # the products of a group share one fee
+    fee: int | None
+    is_named: bool  # as a product, and not just by its columns
+    no_hit_price: int | None
+    values: tuple[str, ...]  # of the column that the price goes by; none for all others
+
+
+def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> PriceList:
+    """Its products, made of the table's `columns`."""
+    sheet = _Sheet(read_head(location, text, MAX_COLUMNS + 1), location)
+    if not 0 < len(sheet.table) <= MAX_COLUMNS:
+        raise DataError(f"{location} must have from 1 to {MAX_COLUMNS:,} rows of prices.")
+    rows, prices = _read_rows(sheet, columns), PriceList()
+    spellings = _match(dict.fromkeys(name for row in rows for name in row.columns), columns, location, prices)
+    by_product, by_group = defaultdict(list), defaultdict(list)
+    for row in rows:
+        by_product[_title(row.product)].append(row)
+        by_group[_title(row.group)].append(row)
+    if len(by_product) > MAX_PRODUCTS:
+        raise DataError(f"{location} has {len(by_product):,} products, and the limit is {MAX_PRODUCTS:,}.")
+
+    owners: dict[str, str] = {}
+    for own in by_product.values():
+        name = own[0].product
+        price, price_by = _price_of(own, sheet, prices)
+        no_hits = [row.no_hit_price for row in own if row.no_hit_price is not None]
+        no_hit = _one_amount(no_hits, f"{location}: the no-hit price of {name!r}") if no_hits else None
+        found = tuple(dict.fromkeys(spellings[c] for row in own for c in row.columns if c in spellings))
+        for column in found:
+            if owners.setdefault(column, name) != name:
+                raise DataError(
+                    f"{location}: {column!r} is in both {owners[column]!r} and {name!r}. Keep one."
+                )
+        fee = None
+        if group := next((by_group[_title(row.group)] for row in own if row.group), None):
+            fee = group[0].group
+            prices.fees[fee] = _one_amount(
+                (row.fee for row in group), f"{location}: the shared fee of {fee!r}"
+            )
+        if found:
+            prices.products.append(product := Product(name, price, found, fee, (), price_by, no_hit))
+            if (no_hit or 0) > max(product.prices):
+                raise DataError(f"{location}: the no-hit price of {name!r} is above its full one.")
+    # Merged cells leave this shape when they are saved as text.
+    prices.warnings += [
+        f"{location} names no product for {row.product!r}, so it is bought apart from {above.product!r} above it, "
+        "at the same price again. If they are one product, name it on each row."
+        for above, row in pairwise(rows)
+        if above.is_named and not row.is_named and row.price and row.price == above.price
+    ]
+    if unused := sheet.unused():
+        prices.warnings.append(f"These headings of {location} were not used: {listing(unused)}.")
+    return prices
+
+
+class _Sheet:
+    """Hands out each column of the list once, by the words of its heading."""
+
+    def __init__(self, table: pa.Table, location: str) -> None:
+        self.table, self.location = table, location
+        self.price_column: str | None = None  # the table's, by whose value prices go
+        self._taken: set[str] = set()
+
+    def unused(self) -> list[str]:
+        return [heading for heading in self.table.column_names if heading not in self._taken]
+
+    def take(self, heading: str | None) -> str | None:
+        self._taken.update([heading] if heading else [])
+        return heading
+
+    def find(self, synonyms: Collection[str], kind: str | None = None) -> str | None:
+        named = [heading for heading in self.unused() if set(words(heading)) & set(synonyms)]
+        return self.take(next((h for h in named if kind in (None, guess_kind(self.table[h]))), None))
+
+    def texts(self, heading: str | None) -> list[str]:
+        cells = self.table[heading].to_pylist() if heading else [None] * len(self.table)
+        return ["" if cell is None else str(cell).strip() for cell in cells]
+
+    def titles(self, heading: str | None) -> list[str]:
+        return ["" if text.casefold() in MISSING_WORDS else text for text in self.texts(heading)]
+
+    def amounts(self, heading: str | None) -> list[int | None]:
+        texts = ["0" if text.casefold() == "free" else text for text in self.texts(heading)]
+        values, unreadable = to_numbers(pa.array(texts))
+        if (bad := unreadable | (values < 0) | (values >= MAX_MONEY)).any():
+            raise DataError(
+                f"{self.location}: {texts[bad.argmax()]!r} under {heading!r} is not an amount of zero or more. "
+                "Write it as 1.85 or $1.85."
+            )
+        return [None if np.isnan(value) else to_micros(value) for value in values]
+
+
+def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
+    known = set(map(_bare, columns))
+
+    def split(cell: str) -> tuple[str, ...]:
+        names = [cell] if _bare(cell) in known else _SEPARATORS.split(cell)
+        return tuple(filter(None, map(str.strip, names)))
+
+    def fit(heading: str) -> tuple[int, bool]:
+        named = {_bare(name) for cell in sheet.texts(heading) for name in split(cell)}
+        return len(named & known), not _COLUMN.isdisjoint(words(heading))
+
+    listed = map(split, sheet.texts(sheet.take(max(sheet.unused(), key=fit))))
+    no_hit = sheet.take(next((h for h in sheet.unused() if _NO_HIT.search(" ".join(words(h)))), None))
+    discounted, fee = sheet.find(_DISCOUNTED), sheet.find(_FEE, "number")
+    price = sheet.find(_PRICE, "number") or sheet.find(_PRICE)
+    if not price:
+        price, fee = fee or sheet.find(_FEE), None
+    if not price:
+        raise DataError(
+            f"{sheet.location} has no heading such as `price` or `cost`. Its headings are "
+            f"{listing(sheet.table.column_names)}."
+        )
+    group = sheet.find(_GROUP if fee or discounted else _FEE)
+    products = sheet.titles(sheet.find(_PRODUCT - {"name"}) or sheet.find(_PRODUCT))
+    spellings = {_bare(column): column for column in columns}
+    by = sheet.take(next((heading for heading in sheet.unused() if _bare(heading) in spellings), None))
+    sheet.price_column = by and spellings[_bare(by)]
+
+    rows = []
+    amounts = map(sheet.amounts, (price, discounted, fee, no_hit))
+    for names, product, shared, where, full, later, due, on_no_hit in zip(
+        listed, products, sheet.titles(group), sheet.texts(by), *amounts, strict=True
+    ):
+        values = (
+            ()
+            if _ELSEWHERE.fullmatch(where.casefold())
+            else tuple(filter(None, map(str.strip, _SEPARATORS.split(where))))
+        )
+        if shared and full is not None and later is not None:
+            # The first of a group pays the full price, and the others the discounted one.
+            if later > full:
+                raise DataError(
+                    f"{sheet.location}: the discounted price of {listing(names)} is above its full one."
+                )
+            full, due = later, full - later
+        if name := product or " + ".join(names):
+            rows.append(
+                _Row(
+                    name,
+                    names,
+                    full,
+                    shared or (f"{name} fee" if due else ""),
+                    due,
+                    bool(product),
+                    on_no_hit,
+                    values,
+                )
+            )
+    return rows
+
+
+def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[int, PriceBy | None]:
+    what, by_value = f"{sheet.location}: the price of {rows[0].product!r}", defaultdict(list)
+    for row in rows:
+        for value in row.values:
+            by_value[level_key(value)].append((value, row.price))
+    own = {
+        each[0][0]: _one_amount((x for _, x in each), f"{what} for {each[0][0]!r}")
+        for each in by_value.values()
+    }
+    elsewhere = [row.price for row in rows if not row.values and row.price is not None]
+    if own and not elsewhere:
+        elsewhere = [max(own.values())]
+        prices.warnings.append(
+            f"{what} is not given for other values of {sheet.price_column!r}, so they pay the highest."
+        )
+    price = _one_amount(elsewhere, what)
+    own = {value: amount for value, amount in own.items() if amount != price}
+    return price, PriceBy(sheet.price_column, own) if own and sheet.price_column else None
+
+
+def _match(
+    listed: Collection[str], columns: Sequence[str], location: str, prices: PriceList
+) -> dict[str, str]:
+    """The table's spelling of each listed name that it has, or nearly has."""
+    if not listed:
+        raise DataError(f"{location} names no columns. List them under a heading `column`.")
+    spelt = {_bare(column): column for column in reversed(columns)} | {column: column for column in columns}
+    found = {name: column for name in listed if (column := spelt.get(name) or spelt.get(_bare(name)))}
+    spare = {_bare(column): column for column in set(columns) - set(found.values())}
+    for name in [name for name in listed if name not in found][:100]:
+        for nearest in difflib.get_close_matches(_bare(name), spare, n=1, cutoff=0.8):
+            found[name] = spare.pop(nearest)
+            prices.warnings.append(
+                f"{location} lists {name!r}, which the table lacks. Its nearest match, {found[name]!r}, took its price."
+            )
+    if unknown := [name for name in listed if name not in found]:
+        lacking = f"{location} lists {listing(unknown)}, which the table lacks."
+        lacking += did_you_mean(unknown[0], spare.values())
+        if not found:
+            raise DataError(
+                f"{lacking} Name the table's columns under a heading `column`: {listing(columns)}."
+            )
+        prices.warnings.append(lacking)
+    return found
+
+
+def _one_amount(amounts: Iterable[int | None], what: str) -> int:
+    """It may stand on each of its rows, or on one of them."""
+    given = sorted({amount for amount in amounts if amount is not None})
+    if not given:
+        raise DataError(
+            f"{what} is not given. Write its amount, or 0. "
+            "If cells are merged over several rows, name the product on each row."
+        )
+    if len(given) > 1:
+        raise DataError(
+            f"{what} is both {format_money(given[0])} and {format_money(given[1])}. Give it one amount."
+        )
+    return given[0]
+
+
+def _title(name: str) -> str:
+    """What a product's or a fee's name is compared by, as it is typed again on each row."""
+    return name_key(unicodedata.normalize("NFKC", name)).rstrip(".")
+
+
+def _bare(name: str) -> str:
+    """`Debt Ratio`, `debt_ratio` and `DebtRatio` are one name here."""
+    return re.sub(r"[\s_.-]+", "", name_key(name))

@@ -1,0 +1,128 @@
+"""The verbs that make model versions, and choose the live one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cate_spark.cli.console import say
+from cate_spark.cli.inspect import CARD, facts
+from cate_spark.cli.options import (
+    ConfigFile,
+    HistoryTable,
+    ModelFolder,
+    Overrides,
+    Verbose,
+    configure,
+    path,
+    spark_work,
+)
+from cate_spark.config_file.config import Config
+from cate_spark.errors import DataError
+from cate_spark.model.card import ModelBundle
+from cate_spark.registry.store import ModelStore, Version
+from cate_spark.report.description import describe
+from cate_spark.report.pages import model_page
+from cate_spark.report.wording import summary
+
+NoPromote = Annotated[
+    bool, Option("--no-promote", help="Store the version, and leave the live one as it is.")
+]
+
+
+def train(
+    history: HistoryTable = None,
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    no_promote: NoPromote = False,
+    verbose: Verbose = False,
+) -> None:
+    """Fit and store a new model version, and make it the live one unless it is clearly worse."""
+    settings = configure(config, overrides)
+    store = ModelStore(path(settings, "model", model))
+    _make_version(settings, path(settings, "history", history), store, None, not no_promote, verbose)
+
+
+def replan(
+    history: HistoryTable = None,
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    no_promote: NoPromote = False,
+    verbose: Verbose = False,
+) -> None:
+    """Make a version for new prices or budgets, from the live one's clusters, counts and classifier."""
+    settings = configure(config, overrides)
+    store = ModelStore(path(settings, "model", model))
+    stored = store.open().bundle()
+    _make_version(settings, path(settings, "history", history), store, stored, not no_promote, verbose)
+
+
+def promote(
+    version: Annotated[str, Argument(help="A stored version.")],
+    model: ModelFolder = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a stored version the live one. This is also the rollback."""
+    store = ModelStore(path(configure(config, overrides), "model", model))
+    before = store.live_version()
+    store.promote(version)
+    say(f"Version {version} is live" + (f", in place of {before}." if before not in (None, version) else "."))
+
+
+def save_with_card(store: ModelStore, bundle: ModelBundle) -> Version:
+    return store.save(bundle, {CARD: model_page(bundle.model, bundle.card)})
+
+
+def _make_version(
+    settings: Config,
+    location: str,
+    store: ModelStore,
+    stored: ModelBundle | None,
+    goes_live: bool,
+    verbose: bool,
+) -> None:
+    """Trains a version, or replans the `stored` one, and stores the result."""
+    from cate_spark.evaluation.rules import read_under_rules
+    from cate_spark.spark.tables import open_table
+    from cate_spark.training import pipeline, promotion
+
+    spec, text = settings.training_spec(stored.model.spec if stored else None), settings.operations.text
+    store.folder.require_writable()
+    with spark_work(verbose) as spark:
+        live, source = (
+            stored or promotion.live_bundle(store),
+            open_table(spark, location, spec.named_columns, text),
+        )
+        spec = spec.resolve(source.columns)
+        operations = settings.operations_after(live.model if live else None, spec)
+        history, gates = read_under_rules(source, spec, operations.controls), operations.gates
+        bundle = pipeline.replan(history, stored, gates) if stored else pipeline.train(history, gates)
+        bundle = promotion.with_uses_counted(promotion.with_controls(bundle, operations.controls), store)
+        objections = promotion.objections(bundle, store, live, gates, history)
+    explore_share = operations.explore.share if operations.explore else None
+    bundle = replace(bundle, card=replace(bundle.card, explore_share=explore_share))
+    _release(store, bundle, goes_live, objections)
+
+
+def _release(store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()) -> None:
+    """Stores the version, makes it the live one if that is wanted and nothing speaks against it, and says so."""
+    from cate_spark.training.promotion import held_back
+
+    version = save_with_card(store, bundle)
+    if is_live := live and not objections:
+        store.promote(version.name)
+    say(
+        f"Version {version.name} is {'live' if is_live else 'stored, and not live'}.",
+        facts(summary(describe(bundle.model, bundle.card))),
+        f"The model's card: {version.folder / CARD}",
+    )
+    if objections and live:
+        raise DataError(held_back(version.name, store, objections))
+    if objections:
+        say(held_back(version.name, store, objections))

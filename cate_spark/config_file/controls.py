@@ -1,0 +1,145 @@
+"""How `rules`, `budget.nightly` and `orders` pass from a stored version, through the config, to a run.
+
+Each of those is a layer of config keys. A key that an upper layer leaves out keeps its value from below, and only
+`null` lifts it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from cate_spark.config.mapping import to_mapping
+from cate_spark.config.money import to_decimal
+from cate_spark.config.names import name_key
+from cate_spark.config.operations import Controls, Operations, Orders, Rule
+from cate_spark.config.spec import Spec
+from cate_spark.errors import ConfigError, did_you_mean, listing
+from cate_spark.ledger.products import Catalog, catalog_of
+
+Layer = Mapping[str, Any]
+
+SECTIONS = ("rules", "budget", "orders")
+
+
+def merged(layers: Sequence[Layer]) -> dict[str, Any]:
+    """The control sections of these layers as one. The layers run from the bottom up."""
+    sections: dict[str, Any] = {}
+    for layer in layers:
+        sections = _laid_over(sections, {key: layer[key] for key in SECTIONS if key in layer})
+    if isinstance(rules := sections.get("rules"), dict):
+        sections["rules"] = {name: rule for name, rule in rules.items() if rule is not None}
+    return sections
+
+
+def inherited_by(
+    spec: Spec, earlier: Layer | None, layers: Sequence[Layer], others: Sequence[Spec]
+) -> dict[str, Any]:
+    """The control sections for a model of this spec, with each rule under the name of that model's product.
+
+    `earlier` is the config, in full, that the `layers` inherit from. They may name a product as any of `others` does.
+    """
+    own, before = catalog_of(to_mapping(spec)), catalog_of(earlier) if earlier else {}
+    catalogs = [*(catalog_of(to_mapping(other)) for other in others), own, before]
+    stored = [_renamed(_without_outages(earlier), [before], own)] if earlier else []
+    sections = merged([*stored, *(_renamed(layer, catalogs, own) for layer in layers)])
+    rules = sections.get("rules") or {}
+    _check_replacements(rules, before, own)
+    return sections | {"rules": {name: rule for name, rule in rules.items() if name in own}}
+
+
+def stated_controls(controls: Controls) -> dict[str, Any]:
+    """The config keys that give these controls. A key that has its default is left out, and so can be inherited."""
+
+    def changed(values: object, defaults: object) -> dict[str, Any]:
+        return {key: value for key, value in vars(values).items() if value != getattr(defaults, key)}
+
+    return {
+        "rules": {name: changed(rule, Rule()) for name, rule in controls.rules.items()},
+        "budget": {} if controls.nightly_cap is None else {"nightly": to_decimal(controls.nightly_cap)},
+        "orders": changed(controls.orders, Orders()),
+    }
+
+
+def dropped_controls(tonight: Operations, carried_on: Operations) -> Iterator[str]:
+    """The keys that would limit tonight's orders if the night before's settings were `carried_on`, and do not."""
+    if tonight.nightly_cap is None and carried_on.nightly_cap is not None:
+        yield "budget.nightly"
+    for name, rule in carried_on.rules.items():
+        if rule.eligible and not (name in tonight.rules and tonight.rules[name].eligible):
+            yield f"rules.{name}.eligible"
+
+
+def require_value(path: Sequence[str]) -> None:
+    """Refuses a control key that was left blank. YAML reads that as `null`, which would lift it unasked."""
+    if path[0] in SECTIONS and (path[0] != "budget" or path[-1] in ("budget", "nightly")):
+        raise ConfigError(
+            f"{'.'.join(path)}: has no value. Give it one, leave it out to keep the version's, "
+            "or write null to lift it."
+        )
+
+
+def _laid_over(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    spellings = {name_key(key): key for key in below}
+    changed = {spellings.get(name_key(key), key): value for key, value in above.items()}
+    return below | {key: _laid_over(below.get(key), value) for key, value in changed.items()}
+
+
+def _without_outages(config: Layer) -> Layer:
+    rules = {name: {**rule, "available": None} for name, rule in config["rules"].items()}
+    return {"rules": rules, "budget": {"nightly": config["budget"]["nightly"]}, "orders": config["orders"]}
+
+
+def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Layer:
+    """The layer with each rule on the target's products that have its product's columns, as the ledger follows them."""
+    if not isinstance(layer.get("rules"), dict):
+        return layer
+    owners = {column: name for name, product in target.items() for column in product["columns"]}
+    spellings = {name_key(name): name for name in target}
+    columns = {
+        name_key(name): each["columns"] for catalog in reversed(catalogs) for name, each in catalog.items()
+    }
+    rules = defaultdict(list)
+    for name, rule in layer["rules"].items():
+        if name_key(name) not in columns and rule is not None:
+            hint = did_you_mean(name, [known for catalog in catalogs for known in catalog])
+            raise ConfigError(f"rules.{name}: there is no product of that name.{hint}")
+        heirs = {owners[column] for column in columns.get(name_key(name), ()) if column in owners}
+        for heir in sorted(heirs) or [spellings.get(name_key(name), name)]:
+            rules[heir].append(rule)
+    return {
+        **layer,
+        "rules": {name: own[0] if len(own) == 1 else _combined(own) for name, own in rules.items()},
+    }
+
+
+def _combined(rules: list[Layer | None]) -> Layer | None:
+    """One rule for products that were merged. It keeps the strictest part of each."""
+
+    def joined(word: str) -> Any:
+        return lambda parts: (
+            parts[0] if len(parts) == 1 else f" {word} ".join(f"({part}\n)" for part in parts)
+        )
+
+    strictest = {"eligible": joined("AND"), "required": joined("OR"), "max_age_days": min, "available": min}
+    given, combined = [rule for rule in rules if rule is not None], {}
+    for key, combine in strictest.items():
+        if stated := [rule[key] for rule in given if key in rule]:
+            values = list(dict.fromkeys(value for value in stated if value is not None))
+            combined[key] = combine(values) if values else None
+    return combined if given else None
+
+
+def _check_replacements(rules: Layer, before: Catalog, own: Catalog) -> None:
+    """Refuses to drop an `eligible` rule with its product, if a new product may be the same under other names."""
+    known = {column for product in before.values() for column in product["columns"]}
+    with_rule = {name for name, rule in rules.items() if rule.get("eligible")}
+    new = [name for name, each in own.items() if known.isdisjoint(each["columns"]) and name not in with_rule]
+    if new and (gone := sorted(with_rule.intersection(before).difference(own))):
+        raise ConfigError(
+            f"The product {gone[0]!r} had an `eligible` rule and is gone, while {listing(new)} is new and has none. "
+            f"If that is the same data, give it the rule. If it is not, say so with --set rules.{gone[0]}=null."
+        )

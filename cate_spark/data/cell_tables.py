@@ -1,0 +1,91 @@
+"""Users' cells beside our own columns in one Arrow table, and the joining of cells that came in different types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Flags
+from cate_spark.data.cells import is_filled, to_numbers, to_text
+from cate_spark.data.encoder import Cells
+
+_PREFIX = "cell:"  # before a user's column name, which could otherwise be one of ours
+
+
+def with_cells(table: pa.Table, cells: Cells) -> pa.Table:
+    fields = [*table.schema, *(pa.field(_PREFIX + name, column.type) for name, column in cells.items())]
+    return pa.Table.from_arrays([*table.columns, *cells.values()], schema=pa.schema(fields))
+
+
+def cells_of(table: pa.Table) -> dict[str, pa.Array]:
+    """Returns the columns that `with_cells` added, by their users' names."""
+    columns = zip(table.column_names, table.columns, strict=True)
+    return {name.removeprefix(_PREFIX): flat(column) for name, column in columns if name.startswith(_PREFIX)}
+
+
+def cell_names(schema: pa.Schema) -> list[str]:
+    return [name.removeprefix(_PREFIX) for name in schema.names if name.startswith(_PREFIX)]
+
+
+def flat(column: pa.ChunkedArray) -> pa.Array:
+    """Returns the column as one array, with no copy if it has one chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def stack(tables: Sequence[pa.Table]) -> pa.Table:
+    """Returns the rows of all these tables, which need not have the same columns, or the same types in them."""
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    columns = {}
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        parts = [
+            flat(table[name]) if name in table.schema.names else pa.nulls(len(table)) for table in tables
+        ]
+        columns[name] = pa.chunked_array(in_one_type(parts))
+    return pa.table(columns)
+
+
+def overlay(where: Flags, new: pa.Array | None, old: pa.Array | None, is_quantity: bool = False) -> pa.Array:
+    """Returns the `new` cells for the records `where`, and the `old` for the others. None stands for all nulls."""
+    new, old = (pa.nulls(len(where)) if cells is None else cells for cells in (new, old))
+    if where.all() or not where.any():
+        return new if where.any() else old
+    return pc.if_else(where, *in_one_type([new, old], is_quantity))
+
+
+def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[pa.Array]:
+    """Returns the columns in a type that keeps the meaning of every cell: their own, doubles, or else text.
+
+    Text becomes doubles only in a column of quantities, as elsewhere 007 may be a code.
+    """
+    filled = [column for column in columns if column.null_count < len(column)]
+    kinds = {column.type for column in filled or columns if column.type != pa.null()} or {pa.null()}
+    if len(kinds) == 1 or not filled:
+        kind = min(kinds, key=str)
+        return [column if column.type == kind else pa.nulls(len(column), kind) for column in columns]
+    if all(_is_number(kind) or (is_quantity and kind == pa.string()) for kind in kinds):
+        with suppress(pa.ArrowInvalid):  # a word, or a whole number that no double holds
+            return [_doubles(column) for column in columns]
+    return [to_text(column) for column in columns]
+
+
+def has_content(cells: pa.Array) -> Flags:
+    """Returns `is_filled`, also for the lists and structs that only a rule can read."""
+    return (
+        cells.is_valid().to_numpy(zero_copy_only=False)
+        if pa.types.is_nested(cells.type)
+        else is_filled(cells)
+    )
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _doubles(column: pa.Array) -> pa.Array:
+    if column.type == pa.float32():
+        return pa.array(to_numbers(column)[0], from_pandas=True)
+    return column.cast(pa.float64())

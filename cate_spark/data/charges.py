@@ -1,0 +1,53 @@
+"""What records of history are charged in the end: their own prices, less for a no-hit, and more for its backups."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.prices import Prices, Quotes
+from cate_spark.data.sample import Sample
+
+
+def charges(prices: Prices, batch: Encoded, bought: Flags) -> Ints:
+    """Each record's bill for these [product, record] purchases."""
+    if not prices.varies:
+        return prices.bill(bought)
+    quotes, ordered = _orders(prices, batch)
+    return quotes.bill(ordered & bought[prices.spec.primary_of])
+
+
+def prices_for(spec: Spec, sample: Sample) -> Prices:
+    """What to plan with for the whole sample."""
+    return prices_among(Prices.of(spec), sample.batch, sample.weights)
+
+
+def prices_among(prices: Prices, batch: Encoded, weights: Floats) -> Prices:
+    """The dearest that these records book for each product, and the mean that they are charged."""
+    if not (prices.varies and weights.any()):
+        return prices
+    quotes, ordered = _orders(prices, batch)
+    amounts = quotes.price.astype(float)
+    amounts[len(prices) :] += np.append(quotes.fees, 0)[quotes.fee_of[len(prices) :]]
+    expected = np.bincount(prices.spec.primary_of, np.average(amounts * ordered, axis=1, weights=weights))
+    booked = prices.quotes(batch.price_levels).only(slice(len(prices))).take(np.flatnonzero(weights))
+    return replace(prices, price=booked.price.max(axis=1), expected=expected.round().astype(np.int64))
+
+
+def _orders(prices: Prices, batch: Encoded) -> tuple[Quotes, Flags]:
+    """[orderable, record], had every product been bought: what each would charge, and whether it would be ordered.
+
+    A backup that history says nothing of is taken to have a hit.
+    """
+    quotes, no_hit = prices.quotes(batch.price_levels), batch.answered_no_hit.copy()
+    no_hit[: len(prices)] |= batch.without_data
+    ordered = np.ones_like(no_hit)
+    for product, chain in prices.spec.backup_chains.items():
+        for earlier, backup in zip((product, *chain), chain, strict=False):
+            ordered[backup] = ordered[earlier] & no_hit[earlier]
+    price = np.where(no_hit, np.minimum(quotes.price, prices.no_hit_price[:, None]), quotes.price)
+    return replace(quotes, price=price), ordered

@@ -1,0 +1,123 @@
+"""Records as points for a linear model: quantities by their rank, so that no outlier matters.
+
+Records as points: standardised numbers and indicators, for KMeans, logistic regression and the SVM.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.data.encoder import Encoded
+
+_MOST_INDICATORS = 30  # per column
+_FENCE = 20  # typical deviations from the median, beyond which a value is clipped
+
+
+@dataclass(frozen=True, eq=False)
+class DesignMatrix:
+    numbers: Ints  # the columns that hold quantities, with the next four arrays to standardise them
+    low: Floats
+    high: Floats
+    mean: Floats
+    scale: Floats
+    indicated: Ints  # a column and a value (a level, a special code, or NaN for empty) per indicator
+    indicated_value: Floats
+    flagged: Ints  # the products that get a "held" flag
+
+    @classmethod
+    def fit(cls, batch: Encoded, columns: Iterable[int], flagged: Iterable[int] = ()) -> DesignMatrix:
+        numbers, scalings = [], []
+        indicators: list[tuple[int, float]] = []
+        visible = batch.visible(batch.held)
+        for index in columns:
+            values = batch.values[index, visible[index]]
+            is_quantity = batch.columns[index].is_quantity(values)
+            if scaling := _robust_scaling(values[is_quantity], batch.columns[index].limits):
+                numbers.append(index)
+                scalings.append(scaling)
+            levels, counts = np.unique(values[~is_quantity], return_counts=True)
+            common = levels[np.argsort(-counts, kind="stable")[:_MOST_INDICATORS]]
+            indicators += [(index, level) for level in common]
+        low, high, mean, scale = np.array(scalings).reshape(-1, 4).T
+        indicated, indicated_value = np.array(indicators).reshape(-1, 2).T
+        return cls(
+            np.array(numbers, np.intp),
+            low,
+            high,
+            mean,
+            scale,
+            indicated.astype(np.intp),
+            indicated_value,
+            np.array(list(flagged), np.intp),
+        )
+
+    @property
+    def width(self) -> int:
+        return len(self.numbers) + len(self.indicated) + len(self.flagged)
+
+    @property
+    def columns(self) -> Ints:
+        """The column behind each feature, up to the flags."""
+        return np.concatenate([self.numbers, self.indicated])
+
+    def points(self, batch: Encoded, held: Flags) -> Floats:
+        """[record, feature]. Whatever is not a held quantity stands at its column's mean."""
+        visible = batch.visible(held)
+        features = np.empty((self.width, len(batch)))
+        for row, index in enumerate(self.numbers):
+            values = batch.values[index]
+            scaled = (np.clip(values, self.low[row], self.high[row]) - self.mean[row]) / self.scale[row]
+            features[row] = np.where(batch.columns[index].is_quantity(values) & visible[index], scaled, 0)
+        for row, (index, value) in enumerate(
+            zip(self.indicated, self.indicated_value, strict=True), len(self.numbers)
+        ):
+            values = batch.values[index]
+            features[row] = (np.isnan(values) if np.isnan(value) else values == value) & visible[index]
+        features[self.width - len(self.flagged) :] = held[self.flagged]
+        return features.T
+
+
+def _robust_scaling(values: Floats, limits: tuple[float, float]) -> tuple[float, float, float, float] | None:
+    """Bounds, mean and standard deviation that one sentinel cannot move; nothing for a constant."""
+    if not len(values) or values.min() == values.max():
+        return None
+    median = np.median(values)
+    reach = _FENCE * np.median(np.abs(values[values != median] - median))
+    low, high = np.clip([median - reach, median + reach], *limits)
+    clipped = np.clip(values, low, high)
+    return (low, high, clipped.mean(), clipped.std()) if np.ptp(clipped) else None
+
+
+_MOST_RANK_INDICATORS = 16  # per column
+
+
+class NormalScores:
+    """Each quantity's normal score, and indicators for levels, special codes and empty cells."""
+
+    def __init__(self, batch: Encoded, held_only: bool = False) -> None:
+        """With `held_only`, what a record does not hold is average, and so says nothing of it."""
+        self._held_only = held_only
+        self._features: list[tuple[int, np.ndarray]] = []  # a column, and the feature's value by its code
+        for index, (column, shown) in enumerate(zip(batch.columns, self._shown(batch), strict=True)):
+            counts = np.bincount(batch.codes[index, shown], minlength=256)
+            is_level = (np.arange(256) <= len(column.specials)) | column.is_category
+            levels = np.argsort(-counts * is_level, kind="stable")[:_MOST_RANK_INDICATORS]
+            for level in levels[is_level[levels] & (counts[levels] > 0)]:
+                mean = held_only * counts[level] / counts.sum()
+                self._features.append((index, (np.arange(256) == level) - mean))
+            if (counts := counts * ~is_level).any():
+                ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
+                self._features.append((index, np.where(is_level, 0, ndtri(ranks.clip(0.005, 0.995)))))
+
+    def of(self, batch: Encoded) -> np.ndarray:
+        """[record, feature]"""
+        shown = self._shown(batch)
+        return np.array([values[batch.codes[c]] * shown[c] for c, values in self._features], np.float32).T
+
+    def _shown(self, batch: Encoded) -> np.ndarray:
+        return batch.visible(batch.held) | (not self._held_only)

@@ -1,0 +1,407 @@
+"""Arrow columns in, numbers out. Training, evaluation and every kind of scoring share this one path."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.config.spec import EVERY_COLUMN, Spec
+from cate_spark.data.cells import (
+    MISSING_WORDS,
+    has_value,
+    is_filled,
+    level_key,
+    looks_like_a_date,
+    to_levels,
+    to_numbers,
+)
+from cate_spark.data.column import EMPTY, FREE, Column, products_of
+from cate_spark.data.points import PointsTable, is_scored_by_level, variables_by_column
+from cate_spark.data.privacy import person_numbers, without_row_text
+from cate_spark.errors import DataError
+
+Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column names
+
+EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
+
+UNANSWERED, HIT, NO_HIT, _UNKNOWN = range(4)
+_NO_STATUS = set(MISSING_WORDS) - {"none"}  # which could as well mean a no-hit
+_STATUSES = {"hit": HIT, "no_hit": NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], UNANSWERED)
+_UNREADABLE = {
+    "number": "{} is not a number",
+    "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
+}
+_CELLS_TO_FIND_DATES = 1000
+_UNCOVERED = "no bin of the points table covers {}"
+_NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
+
+
+class RowErrors:
+    """The first reason to refuse each record of a batch."""
+
+    def __init__(self, size: int) -> None:
+        self.refused = np.zeros(size, bool)
+        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause with the cell's value
+        self._counts: Counter[tuple[str | None, str]] = Counter()
+
+    @classmethod
+    def of_problems(cls, problems: pa.Array, id_column: str | None = None) -> RowErrors:
+        """Returns the errors that a reader found. `problems` is null for a sound row."""
+        row_errors = cls(len(problems))
+        for problem in problems.drop_null().unique().to_pylist():
+            rows = pc.equal(problems, problem).fill_null(False).to_numpy(zero_copy_only=False)
+            row_errors.add(rows, id_column if problem in (EMPTY_ID, REPEATED_ID) else None, problem)
+        return row_errors
+
+    def counted(self) -> Counter[tuple[str | None, str]]:
+        """Returns how many records were refused for each column and cause, with no cell's value in any cause.
+
+        These may go into a manifest, a card or a page, as `reasons` may not.
+        """
+        return +self._counts
+
+    def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
+        """With `cells`, the `{}` in `cause` stands for the refused value."""
+        if not bad.any():
+            return
+        records = np.flatnonzero(bad & ~self.refused)
+        self.refused[records] = True
+        self._counts[column, without_row_text(cause) if cells is None else _without_value(cause)] += len(
+            records
+        )
+        values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
+        for record, value in zip(records.tolist(), values, strict=True):
+            self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A batch of records as numbers."""
+
+    columns: tuple[Column, ...]
+    values: Floats  # [column, record]; NaN where empty or not held
+    held: Flags  # [product, record]
+    no_hit: Flags  # [product, record]
+    exposure: Floats  # [record]; one without `decision.exposure`
+    points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
+    supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
+    column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
+    price_levels: Ints | None = None  # [orderable with `price_by`, record]: the place of its price there
+    answers: Ints | None = None  # [orderable, record], only where there are backups
+    _codes: list[Codes] = field(default_factory=list, repr=False)
+
+    @property
+    def answered(self) -> Flags:
+        """[orderable, record]. `held` is true of a product that it or any of its backups has answered."""
+        return self.held if self.answers is None else self.answers != UNANSWERED
+
+    @property
+    def answered_no_hit(self) -> Flags:
+        """[orderable, record]. `no_hit` is true of a product only if none of its backups has a hit."""
+        return self.no_hit if self.answers is None else self.answers == NO_HIT
+
+    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> Encoded:
+        """Both are [orderable, record]."""
+        if not spec.backups:
+            return replace(self, held=answered, no_hit=no_hit)
+        held, any_no_hit = _with_backups(spec, answered, no_hit)
+        answers = (answered * np.where(no_hit, NO_HIT, HIT)).astype(np.int8)
+        return replace(self, held=held, no_hit=any_no_hit, answers=answers)
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def codes(self) -> Codes:
+        """[column, record] fine bins, computed once and passed on by `take`."""
+        if not self._codes:
+            codes = np.full(self.values.shape, EMPTY, np.uint8)
+            for index, column in enumerate(self.columns):
+                holders = self._holders[column.product]
+                codes[index][holders] = column.fine_codes(self.values[index][holders])
+            self._codes.append(codes)
+        return self._codes[0]
+
+    @cached_property
+    def _holders(self) -> list[Ints | slice]:
+        """By product, and last for FREE. Most records hold few products, and only theirs need bins."""
+        return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
+
+    @cached_property
+    def without_data(self) -> Flags:
+        """[product, record]: a no-hit, whether a status says so or all the product's cells are empty."""
+        blank = np.zeros_like(self.held)
+        products = products_of(self.columns)
+        blank[products] = self.held[products]
+        for column, values in zip(self.columns, self.values, strict=True):
+            if column.product != FREE and (row := blank[column.product]).any():
+                row &= values != values
+        return blank | self.no_hit
+
+    def coarse_codes(self) -> Codes:
+        return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
+
+    def histogram(self) -> Ints:
+        """Coarse bin counts of all columns side by side, each among the records that hold it."""
+        holders = [*np.count_nonzero(self.held, axis=1), len(self)]
+        columns = zip(self.columns, self.values, strict=True)
+        return np.concatenate(
+            [column.coarse_counts(values, holders[column.product]) for column, values in columns]
+        )
+
+    def visible(self, held: Flags) -> Flags:
+        """[column, record]: which values a record shows when it holds just these products."""
+        with_free = np.vstack([held, np.ones(len(self), bool)])
+        return with_free[[column.product for column in self.columns]]
+
+    def without_values(self) -> Encoded:
+        """For trees, which read only the codes. Copies of it take a ninth of the memory."""
+        return replace(self, values=self.values[:0], _codes=[self.codes])
+
+    def take(self, records: Ints | slice) -> Encoded:
+        def pick(array: np.ndarray) -> np.ndarray:
+            return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
+
+        values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
+        optional = self.points, self.supplied_score, self.column_points, self.price_levels, self.answers
+        points, score, by_column, levels, answers = (
+            None if each is None else pick(each) for each in optional
+        )
+        codes = list(map(pick, self._codes))
+        return Encoded(
+            self.columns, values, held, no_hit, exposure, points, score, by_column, levels, answers, codes
+        )
+
+    def with_column_of(self, index: int, donors: Ints) -> Encoded:
+        """The same records, each with its donor's value in one column."""
+        values, codes = self.values.copy(), self.codes.copy()
+        values[index], codes[index] = values[index, donors], codes[index, donors]
+        return replace(self, values=values, _codes=[codes])
+
+    def holding(self, held: Flags) -> Encoded:
+        """The same records with only these products in hand."""
+        held = held & self.held
+        values = np.where(self.visible(held), self.values, np.nan)
+        return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
+
+    def filled(self, held: Flags, fill: Floats) -> Encoded:
+        """The same records with `fill[column]` for whatever is not in `held`, as if all were held."""
+        values = np.where(self.visible(held), self.values, fill[:, None])
+        return replace(self, values=values, held=np.ones_like(held), _codes=[])
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    spec: Spec
+    columns: tuple[Column, ...]  # the observed ones first; a wide table keeps only a shortlist of the priced
+
+    @classmethod
+    def fit(cls, spec: Spec, cells: Cells) -> Encoder:
+        owners = dict.fromkeys(spec.observed, FREE)
+        owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
+        everywhere = spec.special_values.get(EVERY_COLUMN, ())
+        columns, variables = [], variables_by_column(spec)
+        people = person_numbers(cells[spec.id]) if spec.id and spec.id in cells else None
+        for name, product in owners.items():
+            specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
+            categorical, exact = name in spec.categorical, name in spec.exact_text
+            named = [
+                v
+                for p in spec.orderable
+                if p.price_by and p.price_by.column == name
+                for v in p.price_by.prices
+            ]
+            if variable := variables.get(name):  # its bins outrank the config
+                named += [value for each in variable.bins for value in each.values]
+                categorical = is_scored_by_level(variable, cells[name])
+                specials = () if categorical else tuple(sorted(variable.special_codes))
+            numeric = name in variables and not categorical
+            with _naming(name):
+                column = Column.fit(
+                    name, product, cells[name], categorical, specials, exact, numeric, people, named
+                )
+            if column.is_category and not (categorical or exact):
+                _refuse_unread_dates(name, cells[name])
+            columns.append(column)
+        return cls(spec, tuple(columns))
+
+    @cached_property
+    def status_columns(self) -> dict[int, str]:
+        return self.spec.marker_columns("status")
+
+    @cached_property
+    def unused(self) -> frozenset[str]:
+        """The priced columns that missed the shortlist."""
+        return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
+
+    @cached_property
+    def points_table(self) -> PointsTable | None:
+        return PointsTable(self.spec, self.columns) if self.spec.scorecard else None
+
+    @cached_property
+    def categories(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.is_category)
+
+    def encode(
+        self, cells: Cells, history: bool = False, row_errors: RowErrors | None = None
+    ) -> tuple[Encoded, RowErrors]:
+        """Returns the records as numbers, and the reasons to refuse any of them.
+
+        Without a status column, a record holds the products that it has values of. In `history` it also holds a
+        wholly empty product, as a no-hit, unless that product's `blank` is `not_bought`.
+        """
+        size = len(cells[self.columns[0].name])
+        row_errors = row_errors or RowErrors(size)
+        values = np.empty((len(self.columns), size))
+        unreadable = {}
+        for index, column in enumerate(self.columns):
+            if column.name not in cells:
+                values[index] = np.nan
+                continue
+            with _naming(column.name):
+                values[index], unreadable[column] = column.read(cells[column.name])
+
+        always_held = np.array([history and product.blank != "not_bought" for product in self.spec.products])
+        filled = np.repeat(always_held[:, None], size, axis=1)
+        if not always_held.all():
+            filled |= self._filled(cells, values, unreadable)
+        answered, answered_no_hit = self._answers(cells, filled, row_errors)
+        held, no_hit = _with_backups(self.spec, answered, answered_no_hit)
+
+        for index, column in enumerate(self.columns):
+            shown = True if column.product == FREE else held[column.product]
+            if column in unreadable and not column.is_category:
+                cause = _UNREADABLE[column.kind]
+                row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
+            if column.is_category or self.status_columns.get(column.product) in cells:
+                values[index] = np.where(shown, values[index], np.nan)
+        exposure, levels = self._exposure(cells, row_errors), self._price_levels(cells)
+        batch = Encoded(self.columns, values, held, no_hit, exposure, price_levels=levels)
+        batch = batch.with_answers(self.spec, answered, answered_no_hit)
+        if self.points_table:
+            batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
+        if self.spec.incumbent:
+            batch = replace(batch, supplied_score=self._supplied_score(cells, row_errors))
+        return batch, row_errors
+
+    def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
+        """[orderable, record]: which have answered, and which of those with a no-hit."""
+        answered = np.vstack([filled, np.zeros((len(self.spec.backups), filled.shape[1]), bool)])
+        no_hit = np.zeros_like(answered)
+        for product, name in self.status_columns.items():
+            if name in cells:
+                status = read_status(cells[name])
+                row_errors.add(status == _UNKNOWN, name, "{} is not hit, no_hit or error", cells[name])
+                answered[product], no_hit[product] = status != UNANSWERED, status == NO_HIT
+        for product, chain in self.spec.backup_chains.items():
+            if self.status_columns.get(product) not in cells:  # then a backup's hit explains the filled cells
+                answered[product] &= ~(answered & ~no_hit)[list(chain)].any(axis=0)
+        return answered, no_hit
+
+    def _price_levels(self, cells: Cells) -> Ints | None:
+        rows = []
+        for by in filter(None, (product.price_by for product in self.spec.orderable)):
+            exact = by.column in self.spec.exact_text
+            with _naming(by.column):
+                found = to_levels(cells[by.column], exact)
+            places = {level_key(value, exact): place for place, value in enumerate(by.prices)}
+            rows.append(np.array([*(places.get(key, -1) for key in found.keys), -1], np.int32)[found.indices])
+        return np.array(rows) if rows else None
+
+    def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
+        filled = {
+            column.name: column.is_delivered(row) | unreadable[column]
+            for column, row in zip(self.columns, values, strict=True)
+            if column.product != FREE and column in unreadable
+        }
+        held = np.zeros((len(self.spec.products), values.shape[1]), bool)
+        for index, product in enumerate(self.spec.products):
+            for name in product.columns:
+                if name in cells:
+                    held[index] |= filled[name] if name in filled else has_value(cells[name])
+        return held
+
+    def _with_points(self, cells: Cells, batch: Encoded, row_errors: RowErrors, by_column: bool) -> Encoded:
+        """Of a product that returned no data, they mean nothing: the table's `no_hit` points stand for them."""
+        table = self.points_table
+        assert table
+        points = np.zeros((len(batch.held) + 1, len(batch)))
+        column_points = np.full(batch.values.shape, np.nan) if by_column else None
+        points[FREE] = table.base_points
+        with_data = np.vstack([batch.held & ~batch.without_data, np.ones(len(batch), bool)])
+        for index, variable in table.variables.items():
+            name, product = variable.column.name, variable.column.product
+            if with_data[product].any():
+                own = cells[name] if name in cells else pa.nulls(len(batch))
+                points[product] += (added := variable.of(own, batch.values[index]))
+                if column_points is not None:
+                    column_points[index] = added
+                if (uncovered := np.isnan(added) & with_data[product]).any():
+                    row_errors.add(uncovered & ~is_filled(own), name, _NO_MISSING_BIN)
+                    row_errors.add(uncovered, name, _UNCOVERED, own)
+        return replace(batch, points=points, column_points=column_points)
+
+    def _supplied_score(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
+        if not (name := self.spec.score_column) or name not in cells:
+            return None
+        with _naming(name):
+            scores, unreadable = to_numbers(cells[name])
+        row_errors.add(unreadable, name, _UNREADABLE["number"], cells[name])
+        return scores
+
+    def _exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
+        name = self.spec.exposure
+        if name is None:
+            return np.ones(len(row_errors.refused))
+        with _naming(name):
+            exposure, _ = to_numbers(cells[name])
+        row_errors.add(~(exposure >= 0), name, "the exposure {} is not a number of zero or more", cells[name])
+        return exposure
+
+
+def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Flags]:
+    """From [orderable, record] to [product, record]."""
+    held, has_hit = (each[: len(spec.products)].copy() for each in (answered, answered & ~no_hit))
+    for product, chain in spec.backup_chains.items():
+        for backup in chain:
+            held[product] |= answered[backup]
+            has_hit[product] |= answered[backup] & ~no_hit[backup]
+    return held, held & ~has_hit
+
+
+def _without_value(cause: str) -> str:
+    """Returns a cause with words in place of its `{}`. In `the weight {} is`, the noun serves by itself."""
+    return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
+
+
+def _refuse_unread_dates(name: str, cells: pa.Array) -> None:
+    levels = to_levels(cells.drop_null()[:_CELLS_TO_FIND_DATES]).spellings
+    dates = list(filter(looks_like_a_date, levels))
+    if len(dates) > 0.8 * len(levels):
+        raise DataError(
+            f"{name!r} holds what look like dates, such as {dates[0]!r}, in a format that is not known. "
+            "Set `date_format` to read them as dates, or list the column under `categorical`."
+        )
+
+
+def read_status(cells: pa.Array) -> Ints:
+    found = to_levels(cells)
+    statuses = [*(_STATUSES.get(key, _UNKNOWN) for key in found.keys), UNANSWERED]
+    return np.array(statuses, np.int8)[found.indices]
+
+
+@contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Column {column!r}: {error}") from None

@@ -1,0 +1,159 @@
+"""History as training sees it: a bounded sample in memory, and an engine that reaches every row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.config.operations import Rule
+from cate_spark.config.spec import KEPT_COLUMNS, Spec
+from cate_spark.data.counts import Counts
+from cate_spark.data.encoder import Cells, Encoded, Encoder, RowErrors
+from cate_spark.data.label import Classes
+from cate_spark.data.purchases import find_purchases, read_flags, read_weights
+from cate_spark.data.sample import Sample
+from cate_spark.errors import DataError
+
+RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
+
+
+Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws if those were asked for
+CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # partial counts, by group
+Result = TypeVar("Result")
+
+
+class Engine(Protocol):
+    """The steps of training that run on a cluster."""
+
+    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
+        """KMeans centres. There may be fewer than were asked for."""
+
+    def count_by_group(
+        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """Counts every readable row, adds up each group's partial counts, and runs `work` on each total."""
+
+    def run_by_group(
+        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """The same, for counts that the driver has made."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    spec: Spec  # with "*" resolved
+    location: str
+    engine: Engine
+    classes: Classes
+    unlabelled: int
+    unreadable: dict[str, int]  # rows left out, by cause
+
+    cells: Cells  # of the sample
+    labels: Ints
+    draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
+    class_weights: Floats
+    row_filter: RowFilter | None = None
+    has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
+    copies: int = 0  # rows left out as exact copies of another with the same id
+    answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition of `rules`
+    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product: those that the table can answer
+    unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
+    unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # of that sample
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What became of repeated ids, as sentences."""
+        notes = []
+        if self.copies:
+            what = "row was an exact copy" if self.copies == 1 else "rows were exact copies"
+            notes.append(f"{self.copies:,} {what} of another row with the same id, and so left out.")
+        if self.has_ids and (ids := len(np.unique(self.draws))) < len(self.draws):
+            notes.append(
+                f"The {len(self.draws):,} sampled rows belong to {ids:,} ids. "
+                "Rows of one id share a fold and a split."
+            )
+        return tuple(notes)
+
+    def where(self, row_filter: RowFilter) -> History:
+        """A part of this history, such as the training side of a split. Workers apply the same filter."""
+        kept = np.flatnonzero(row_filter(self.cells, self.draws))
+        cells = {name: column.take(kept) for name, column in self.cells.items()}
+        return replace(
+            self,
+            cells=cells,
+            labels=self.labels[kept],
+            draws=self.draws[kept],
+            row_filter=row_filter,
+            answers={alias: answer[kept] for alias, answer in self.answers.items()},
+        )
+
+    def audited(self, rows: Ints) -> Cells:
+        """The `audit_only` columns that the history has, of these sampled rows."""
+        return {name: self.cells[name].take(rows) for name in self.spec.audit_only if name in self.cells}
+
+    @property
+    def ineligible(self) -> Flags:
+        """[product, sampled row]: whether the product's `eligible` rule forbids buying it for that row."""
+        return self._ineligible(self.answers, len(self.labels))
+
+    def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
+        """The sampled rows, with their weights and which of them are in the `random_sample`."""
+        batch, row_errors = self._encode(encoder, self.cells, self.answers)
+        weight, flag = self.spec.weight, self.spec.random_sample
+        weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
+        return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None
+
+    def encode_unlabelled(self, encoder: Encoder) -> tuple[Encoded, RowErrors]:
+        """The sample of the rows that have no label."""
+        return self._encode(encoder, self.unlabelled_cells, self.unlabelled_answers)
+
+    def _encode(
+        self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
+    ) -> tuple[Encoded, RowErrors]:
+        batch, row_errors = encoder.encode(cells, history=True)
+        # An empty product that could not be bought is not a no-hit.
+        if (ineligible := self._ineligible(answers, len(batch))).any():
+            batch = batch.holding(~(ineligible & batch.without_data))
+        return batch, row_errors
+
+    def _ineligible(self, answers: Mapping[str, Flags], rows: int) -> Flags:
+        everyone = np.ones(rows, bool)
+        return ~np.array([answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
+
+    def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
+        """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
+        batch, row_errors, weights, explored = self.encode(encoder)
+        hashes = scramble(self.labels, 0)
+        for values in (*batch.values, *batch.held, batch.exposure):
+            bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
+            hashes = scramble(hashes.view(np.int64) ^ bits, 0)
+        rows = np.flatnonzero(~row_errors.refused & (weights > 0))
+        if weightless := set(self.labels[~row_errors.refused]) - set(self.labels[rows]):
+            raise DataError(
+                f"The weight {self.spec.weight!r} is zero for every row of the class "
+                f"{self.classes.names[min(weightless)]!r}. Give those rows a weight above zero."
+            )
+        rows = rows[np.lexsort((weights[rows], hashes[rows]))]
+        rows = np.random.default_rng(self.spec.seed).permutation(rows)
+
+        ids = self.draws[rows] if self.has_ids else None
+        sample = Sample(
+            batch.take(rows), self.labels[rows], self.class_weights, ids, _relative(weights[rows])
+        )
+        if self.spec.incumbent or sample.batch.held.all():
+            return sample, rows
+        logged = {name: self.cells[name].take(rows) for name in KEPT_COLUMNS if name in self.cells}
+        explored = None if explored is None else explored[rows]
+        purchases = find_purchases(self.spec, logged, sample.batch, sample.labels, sample.weights, explored)
+        return replace(sample, purchases=purchases), rows
+
+
+def _relative(weights: Floats) -> Floats | None:
+    """Rounded, so that the unit of the weights cannot change even the last bit of a result."""
+    if not len(weights) or not np.ptp(weights):
+        return None
+    return (weights / weights.mean()).astype(np.float32).astype(float)

@@ -1,0 +1,86 @@
+"""What makes two ids the same record, and the hash by which a record is put in a bucket and in the cap's queue."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from decimal import ROUND_HALF_UP, Decimal
+from itertools import repeat
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from cate_spark.arrays import Ints
+from cate_spark.data.cells import exact_text
+from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, RowErrors
+
+# How programs write a whole number that they hold as a fraction: 7.0, 1e+05, 1.0E10, 0E-10. Each has one of
+# FRACTION_MARKS. A code such as 12e4 does not match, and nor does one with a leading zero.
+AS_FRACTION = r"^(-?(0|[1-9]\d{0,37})\.0*|-?[1-9](\.\d+[eE]\+?|[eE]\+)[0-2]?\d|0E-\d\d?)\z"
+FRACTION_MARKS = (".", "+", "E-")
+
+_HASH_SEED = 42  # that of Spark's `xxhash64`. The ledger's buckets and who is explored both depend on it
+
+
+def id_keys(ids: pa.Array) -> pa.Array:
+    """Returns each id as text, null where it is empty. 7, 7.0, "7" and "7.0" are one record; "007" is another."""
+    if pa.types.is_integer(ids.type):
+        return ids.cast(pa.string())
+    if pa.types.is_binary(ids.type) or pa.types.is_large_binary(ids.type):
+        return pa.array([None if id_ is None else id_.hex().upper() for id_ in ids.to_pylist()], pa.string())
+    text = exact_text(ids)
+    # One search through all the bytes spares most tables the slower work on each id.
+    content = (text.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    if b" " in content:
+        text = pc.utf8_trim(text, " ")
+    if any(mark.encode() in content for mark in FRACTION_MARKS):
+        fractions = pc.match_substring_regex(text, AS_FRACTION).fill_null(False)
+        whole = pa.array(map(_whole, text.filter(fractions).to_pylist()), pa.string())
+        text = pc.replace_with_mask(text, fractions, whole)
+    is_empty = pc.equal(pc.binary_length(text), 0)
+    return pc.if_else(is_empty, None, text) if is_empty.true_count else text
+
+
+def ids_from_keys(keys: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Returns the ids of records that are known by their keys alone. One that this type cannot hold is null."""
+    if kind != pa.binary():
+        with suppress(pa.ArrowException):
+            return keys.cast(kind)
+    return pa.array([_id_from_key(key, kind) for key in keys.to_pylist()], kind)
+
+
+def key_hashes(keys: pa.Array) -> Ints:
+    """Returns the signed 64-bit hash that Spark's `xxhash64` gives each key. No key may be null."""
+    contents = keys.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+    hashes = map(xxhash.xxh64_intdigest, contents, repeat(_HASH_SEED))
+    return np.fromiter(hashes, np.uint64, len(keys)).view(np.int64)
+
+
+def content_hash(content: bytes | pa.Buffer) -> int:
+    """Returns what Spark's `xxhash64` gives these bytes."""
+    return int.from_bytes(xxhash.xxh64_digest(content, _HASH_SEED), "big", signed=True)
+
+
+def hash_buckets(hashes: Ints, buckets: int) -> Ints:
+    """Returns the bucket of each hash. Buckets are equal ranges in rising order, which the nightly cap relies on."""
+    return ((hashes >> 32) + (1 << 31)) * buckets >> 32
+
+
+def reject_bad_ids(ids: pa.Array, column: str, row_errors: RowErrors) -> None:
+    """Refuses every row whose id is empty, and every copy of a repeated one."""
+    keys = id_keys(ids)
+    counts = keys.drop_null().value_counts()
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    for rows, cause in ((keys.is_null(), EMPTY_ID), (pc.is_in(keys, repeated), REPEATED_ID)):
+        row_errors.add(rows.to_numpy(zero_copy_only=False), column, cause)
+
+
+def _whole(text: str) -> str:
+    return str(int(Decimal(text).to_integral_value(ROUND_HALF_UP))) if float(text).is_integer() else text
+
+
+def _id_from_key(key: str | None, kind: pa.DataType) -> object:
+    with suppress(pa.ArrowException, ValueError):
+        return bytes.fromhex(key) if key and kind == pa.binary() else pa.scalar(key).cast(kind).as_py()
+    return None

@@ -1,0 +1,98 @@
+"""The points that an incumbent's table gives to records, added up by product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Floats
+from cate_spark.config.names import name_key
+from cate_spark.config.scorecard import Variable
+from cate_spark.config.spec import Spec
+from cate_spark.data.cells import is_missing_word, level_key, to_levels, to_numbers
+from cate_spark.data.column import FREE, Column
+from cate_spark.errors import ConfigError, did_you_mean, listing
+
+
+def variables_by_column(spec: Spec) -> dict[str, Variable]:
+    """The table's variables, under the config's spelling of their names."""
+    inputs = {name_key(name): name for name in (*spec.observed, *spec.priced_columns)}
+    variables = spec.scorecard.variables if spec.scorecard else ()
+    if unknown := [each.name for each in variables if name_key(each.name) not in inputs]:
+        raise ConfigError(
+            f"incumbent.scorecard: the config does not say where to get {listing(unknown)}."
+            f"{did_you_mean(unknown[0], inputs.values())} List each variable under `observed` or in a product."
+        )
+    return {inputs[name_key(each.name)]: each for each in variables}
+
+
+def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
+    """Whether these cells are categories to the variable. With bins such as `30-49`, only the cells can tell."""
+    if not variable.typed_ranges:
+        return variable.is_category
+    names = {level_key(value) for each in variable.bins for value in each.values}
+    found, (numbers, is_text) = to_levels(cells), to_numbers(cells)
+    is_name = np.array([*(key in names for key in found.keys), False])[found.indices]
+    return bool((is_name & is_text).sum() > (~is_name & ~np.isnan(numbers)).sum())
+
+
+class VariablePoints:
+    """One variable's points. They are NaN for a value that no bin covers."""
+
+    def __init__(self, variable: Variable, column: Column) -> None:
+        self.column, self.variable = column, variable
+        self.least, self.most = (pick(each.points for each in variable.bins) for pick in (min, max))
+        self.bins = variable.bins if column.is_category else variable.number_bins
+        self.missing = next((each.points for each in self.bins if each.missing), np.nan)
+
+    def of(self, cells: pa.Array, values: Floats) -> Floats:
+        """`values` are the column's reading of these cells."""
+        if self.column.is_category:
+            found = to_levels(cells, self.column.exact)
+            return np.array([*map(self._level_points, found.keys), self.missing])[found.indices]
+        edges, by_interval = self._intervals
+        # Several times as fast as a binary search, at a scorecard's few bins. NaN is below no edge.
+        places = np.full(len(values), len(edges), np.min_scalar_type(len(edges)))
+        for edge in edges:
+            places -= (values < edge).view(np.uint8)
+        points = by_interval.take(places, mode="wrap")
+        for code, own in self.variable.special_codes.items():
+            points[values == code] = own
+        return points
+
+    def _level_points(self, key: str) -> float:
+        is_empty = is_missing_word(key) or key.lower() == "missing"
+        return self._by_level.get(key, self.missing if is_empty else np.nan)
+
+    @cached_property
+    def _by_level(self) -> dict[str, float]:
+        exact = self.column.exact
+        return {level_key(value, exact): each.points for each in self.bins for value in each.values}
+
+    @cached_property
+    def _intervals(self) -> tuple[Floats, Floats]:
+        """Edges, and the points after each number of them. Only an empty value sorts after the last, infinity."""
+        starts = {each.range[0]: each.points for each in self.bins if each.range}
+        edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])
+        return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
+
+
+class PointsTable:
+    """By product: whether the score needs it, the least and the most that it can add, and what a no-hit adds."""
+
+    def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
+        assert spec.scorecard
+        self.base_points, variables = spec.scorecard.base_points, variables_by_column(spec)
+        self.variables = {
+            index: VariablePoints(variables[column.name], column)
+            for index, column in enumerate(columns)
+            if column.name in variables
+        }
+        totals = np.zeros((len(spec.products) + 1, 4))
+        for each in self.variables.values():
+            totals[each.column.product] += 1, each.least, each.most, each.missing
+        counts, self.least, self.most, self.no_hit = totals[:FREE].T
+        self.needed = counts > 0

@@ -1,0 +1,164 @@
+"""The bounded sample of history on which everything but the counts is fitted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, effective_size
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.purchases import Purchases
+
+FOLDS = 5
+FEWEST_NO_HITS = 10
+
+_CERTAIN_QUANTILE = 0.98  # of the weights; a few huge ones must not thin out all the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Labelled records in a random but repeatable order, so that any first n are a sample too."""
+
+    batch: Encoded
+    labels: Ints
+    class_weights: Floats  # records of history that one sampled record of each class stands for
+    ids: Ints | None = None  # [record]: a hash of its id, if the history has ids
+    row_weights: Floats | None = None  # [record]: from the config's `weight`, unless they are all equal
+    purchases: Purchases | None = None  # if some records lack a product
+    soft_labels: Floats | None = None  # [record]: where products were filled in, the outcome to plan with
+    is_drawn: Flags | None = None  # [record]: there too, whose label was drawn from a prediction
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_weights)
+
+    @property
+    def weights(self) -> Floats:
+        """[record], with a mean of one: how much of the population each stands for."""
+        weights = self.class_weights[self.labels] * self.fitting_weights
+        return weights / weights.mean()
+
+    @property
+    def fitting_weights(self) -> Floats:
+        """[record], with a mean of one. A classifier learns the classes as sampled, and `offset` corrects that."""
+        return np.ones(len(self)) if self.row_weights is None else self.row_weights / self.row_weights.mean()
+
+    @property
+    def is_adjusted(self) -> bool:
+        """Whether plain counts of the history's rows would mislead."""
+        return self.row_weights is not None or self.purchases is not None
+
+    @property
+    def evidence(self) -> Floats:
+        """[record]: the fitting weights, scaled to add up to the effective sample size, for tests of significance."""
+        weights = self.fitting_weights
+        return weights if self.row_weights is None else weights * (effective_size(weights) / len(self))
+
+    def basket_weights(self, baskets: Flags) -> Floats:
+        """[record]: `weights`, for an estimate that needs each record to hold its basket of [product, record]."""
+        return self.weights * (self.purchases.weights(baskets, self.batch.held) if self.purchases else 1)
+
+    @property
+    def offset(self) -> Floats:
+        """What to add to logits learnt on this sample to make them hold for the whole history."""
+        logs = np.log(self.class_weights)
+        return logs[1:] - logs[0] if self.classes == 2 else logs - logs.mean()
+
+    @property
+    def no_hit_rates(self) -> Floats:
+        """[product], among those who hold it. A handful of no-hits teach a model nothing, and count as none."""
+        no_hits, holders = self.batch.without_data, self.batch.held @ self.weights
+        return no_hits @ self.weights / holders.clip(1) * (no_hits.sum(axis=1) >= FEWEST_NO_HITS)
+
+    @cached_property
+    def groups(self) -> Ints:
+        """[record]: the position of the first record with the same id. With no ids, its own."""
+        if self.ids is None:
+            return np.arange(len(self))
+        _, first, id_of = np.unique(self.ids, return_index=True, return_inverse=True)
+        return first[id_of]
+
+    @property
+    def has_repeated_ids(self) -> bool:
+        return bool((self.groups != np.arange(len(self))).any())
+
+    @cached_property
+    def folds(self) -> Ints:
+        """[record]: stratified folds. The records of one id share a fold, and go by their rarest class."""
+        sizes = np.bincount(self.labels)
+        rarest_first = np.argsort(sizes[self.labels], kind="stable")
+        groups, rarest = np.unique(self.groups[rarest_first], return_index=True)
+        folds = np.empty(len(self), np.intp)
+        folds[groups] = _stratified_folds(self.labels[rarest_first[rarest]])
+        folds = folds[self.groups]
+        # Every fit must see every class, so a class that has only one id is spread by record.
+        for label in np.flatnonzero(sizes > 1):
+            if not np.ptp(folds[members := self.labels == label]):
+                folds[members] = np.arange(sizes[label]) % FOLDS
+        return folds
+
+    @cached_property
+    def design_effect(self) -> float:
+        """How many records say as much of the label as one independent record: 1, unless ids repeat or weights vary."""
+        by_weights = len(self) / effective_size(self.fitting_weights)
+        if not self.has_repeated_ids:
+            return by_weights
+        indicators = np.eye(self.classes)[self.labels].T
+        residuals = indicators - indicators.mean(axis=1, keepdims=True)
+        by_id = np.array([np.bincount(self.groups, each) for each in residuals])
+        return by_weights * max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
+
+    def take(self, records: Ints) -> Sample:
+        optional: tuple[np.ndarray | None, ...] = self.ids, self.row_weights, self.soft_labels, self.is_drawn
+        ids, row_weights, soft_labels, is_drawn = (
+            None if each is None else each[records] for each in optional
+        )
+        purchases = self.purchases and self.purchases.take(records)
+        batch, labels = self.batch.take(records), self.labels[records]
+        return Sample(batch, labels, self.class_weights, ids, row_weights, purchases, soft_labels, is_drawn)
+
+    def unweighted(self) -> Sample:
+        """Records kept in proportion to their weights, for a method that takes none."""
+        if self.row_weights is None or not len(self):
+            return self
+        chances = (self.row_weights / np.quantile(self.row_weights, _CERTAIN_QUANTILE)).clip(max=1)
+        kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(chances)), prepend=0))
+        return replace(self.take(kept), row_weights=None)
+
+    def one_per_id(self) -> Sample:
+        """Each id's first record, which is a uniform draw from its sampled records."""
+        return self.take(np.unique(self.groups)) if self.has_repeated_ids else self
+
+    def at_most(self, size: int) -> Sample:
+        """A smaller sample, stratified in the same way."""
+        if len(self) <= size:
+            return self
+        sizes = np.bincount(self.labels, minlength=self.classes)
+        quotas = class_quotas(sizes, size)
+        kept = [np.flatnonzero(self.labels == label)[:quota] for label, quota in enumerate(quotas)]
+        # Interleaved evenly, so that the first n of them are stratified too.
+        turns = np.concatenate([np.linspace(0, 1, len(members), endpoint=False) for members in kept])
+        records = np.concatenate(kept)[np.argsort(turns, kind="stable")]
+        weights = self.class_weights * np.maximum(sizes, 1) / np.maximum(quotas, 1)
+        return replace(self.take(records), class_weights=weights)
+
+
+def _stratified_folds(labels: Ints) -> Ints:
+    folds = np.empty(len(labels), np.intp)
+    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
+    return folds
+
+
+def class_quotas(sizes: Ints, bound: int) -> Ints:
+    """In proportion, but for rare classes: each may fill a third of an equal share."""
+    if sizes.sum() <= bound:
+        return sizes
+    floor = np.minimum(sizes, bound // (3 * len(sizes)))
+    raised = sizes * (bound / sizes.sum()) < floor
+    rest = np.floor(sizes * ((bound - floor[raised].sum()) / sizes[~raised].sum()))
+    return np.where(raised, floor, rest).astype(np.int64)

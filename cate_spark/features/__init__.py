@@ -1,1 +1,0 @@
-"""From cells to numbers: columns, bins, the label, and the training sample."""

@@ -1,1 +1,0 @@
-"""Tables as users save them: Parquet, delimited text and workbooks."""

@@ -1,1 +1,0 @@
-"""Stored models: their format, its migrations, and the folder of versions."""

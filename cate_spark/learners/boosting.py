@@ -1,0 +1,140 @@
+"""Boosted trees that are valid for any partial record.
+
+This is distillation, twice. A teacher model that sees every column gives soft labels. One model per fold learns
+them from records with products hidden at random, and the model that goes live learns from those models' mean too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from cate_spark.arrays import Ints, to_probabilities
+from cate_spark.data.sample import FOLDS
+from cate_spark.learners.teacher import soft_labels
+from cate_spark.learners.training_data import Fitted, TrainingData, masked_copies, require_positive
+from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost, early_stopping
+from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
+
+SUPPORTS = ("monotone", "reasons")
+
+_TEACHER_WEIGHT = 0.5  # beside the label's
+_FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
+_LEAF_RECORDS, _L2 = 20, 10.0
+_STUDENT_ROUNDS = 1.25  # per round of a fold's model
+_MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
+
+
+@dataclass(frozen=True)
+class BoostingOptions:
+    trees: int = 300
+    leaves: int = 31
+    learning_rate: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_positive(self, "trees", "learning_rate")
+        if not 2 <= self.leaves <= MAX_LEAVES:
+            raise ValueError(f"leaves must be from 2 to {MAX_LEAVES}")
+
+
+Options = BoostingOptions
+
+
+def fit(data: TrainingData, options: BoostingOptions) -> Fitted:
+    sample = data.sample
+    whole = MaskedRecords(
+        sample.batch.without_values(),
+        sample.batch.held,
+        np.eye(sample.classes)[sample.labels],
+        sample.row_weights,
+    )
+    insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
+    outsides = [data.outside(fold) for fold in range(FOLDS)]
+    trainer = BoostingTrainer(data, options)
+
+    teachers = early_stopping(
+        [trainer.unmasked(whole, outside) for outside in outsides], [whole.take(i) for i in insides]
+    )
+    if not data.masked:
+        return Fitted(join(list(trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0])))))
+
+    softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
+    held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
+    folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
+    return Fitted(join(list(trainer.student(softened, folds))), tuple(folds))
+
+
+class BoostingTrainer:
+    """The three kinds of model, each as its stages."""
+
+    def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
+        self._features = Features(data.sample.batch, data.masked, data.directions)
+        self._rate = options.learning_rate
+        # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
+        size = len(data.sample)
+        self._rounds = min(options.trees, 30 + size // 16)
+        self._leaves = min(options.leaves, max(6, size // 160))
+        self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
+        self._l2 = float(np.clip(size / 400, 1, _L2))
+        self._seeds = np.random.SeedSequence(data.seed)
+
+    def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
+        settings = TreeSettings(
+            leaves=min(15, self._leaves),
+            learning_rate=0.6 * self._rate,
+            leaf_rows=self._leaf_records,
+            l2=1.0,
+            split_features=0.5,
+        )
+        rng = self.new_rng()
+
+        def draw() -> MaskedRecords:
+            return whole.take(rng.choice(records, _MOST_RECORDS, replace=False))
+
+        same_records = cache(partial(whole.take, records))
+        each_stage = draw if len(records) > _MOST_RECORDS else same_records
+        return boost(self._features, each_stage, rounds or self._rounds, settings, rng)
+
+    def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
+        settings, rng = self._masked_settings(len(records)), self.new_rng()
+        return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
+
+    def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
+        rng = self.new_rng()
+
+        def draw() -> MaskedRecords:
+            drawn = _masked_pairs(whole, np.arange(len(whole.batch)), rng)
+            predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
+            return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
+
+        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
+        settings = self._masked_settings(len(whole.batch))
+        return boost(self._features, draw, rounds, settings, rng)
+
+    def new_rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seeds.spawn(1)[0])
+
+    def _masked_settings(self, records: int) -> TreeSettings:
+        copies = 2 * _pairs(records) / records
+        leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
+        return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
+
+
+def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
+    """Copies of these records in pairs, under opposite masks."""
+    copies = np.tile(np.resize(rng.permutation(records), _pairs(len(records))), 2)
+    copies, shown = masked_copies(whole.batch, copies, rng)
+    return replace(whole.take(copies), shown=shown)
+
+
+def _pairs(records: int) -> int:
+    """In one draw. A tiny table cannot repay many, and a large one has records to spare for the next draw."""
+    per_record = int(np.clip(records // 1500, 1, 3))
+    return min(per_record * records, int(np.clip(2 * records // 3, 16_000, 40_000)))
+
+
+def _rounds(forest: Forest) -> int:
+    return len(forest.roots) // len(forest.baseline)

@@ -1,0 +1,148 @@
+"""Classifiers: fitted on the sample, and handed on as plain arrays. One module a method.
+
+Corrects a classifier for who held each basket in history, so that holding a product says nothing by itself.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from importlib import import_module
+from itertools import product
+from typing import Any, Protocol, cast
+
+import numpy as np
+from scipy.optimize import minimize
+
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_size, to_probabilities
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.sample import Sample
+from cate_spark.learners.training_data import Fitted, TrainingData
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.model.scorers import BasketCalibration, Classifier
+
+_MOST_BASKETS = 128
+_MOST_HOLDERS = 10_000  # of one basket
+_RIDGE = 20.0  # towards no change
+_LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, always holds
+
+
+def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
+    """Each basket gets an intercept and a slope from its holders, weighted to stand for everyone."""
+    sample = out_of_fold.sample
+    if not (sample.purchases and sample.purchases.random.any()):
+        return out_of_fold
+    baskets, held = _baskets(sample.batch.held), sample.batch.held
+    fits = np.array([_fits(out_of_fold, basket) for basket in baskets]).swapaxes(0, 1)
+    distances = 1.01 - held.mean(axis=1)
+    live, *folds = (
+        replace(each, calibration=BasketCalibration(baskets, distances, 1 + own[:, :1], own[:, 1:]))
+        for each, own in zip((out_of_fold.classifier, *out_of_fold.fold_classifiers), fits, strict=True)
+    )
+    return OutOfFoldPredictions(sample, out_of_fold.folds, live, tuple(folds))
+
+
+def _baskets(held: Flags) -> Flags:
+    """[basket, product]: all of them if they are few; otherwise the common holdings, and single products."""
+    if 2 ** len(held) <= _MOST_BASKETS:
+        return np.array(list(product([False, True], repeat=len(held))))
+    patterns, pattern_of = distinct_columns(held)
+    common = patterns[np.argsort(-np.bincount(pattern_of), kind="stable")[: _MOST_BASKETS // 2]]
+    nothing, singles = np.zeros(len(held), bool), np.eye(len(held), dtype=bool)
+    return np.unique(np.vstack([nothing, ~nothing, common, singles])[:_MOST_BASKETS], axis=0)
+
+
+def _fits(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
+    """On all its holders, and then without each fold, so that the card's figures stay out of fold."""
+    sample, holding = out_of_fold.sample, out_of_fold.holding(np.flatnonzero(basket).tolist())
+    weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)
+    holders, weights = _thinned(weights)
+    logits = out_of_fold.take(holders).logits(holding[:, holders])
+    targets = np.eye(sample.classes)[sample.labels[holders]]
+    parts = (out_of_fold.folds[holders] != fold for fold in range(-1, len(out_of_fold.fold_classifiers)))
+    return [_fit_correction(logits[part], targets[part], weights[part]) for part in parts]
+
+
+def _fit_correction(logits: Floats, targets: Floats, weights: Floats) -> Floats:
+    """The change of slope, and then the intercepts."""
+    if not len(weights):
+        return np.zeros(1 + logits.shape[1])
+    weights = weights * (effective_size(weights) / weights.sum())
+
+    def loss(change: Floats) -> tuple[float, Floats]:
+        probabilities = to_probabilities((1 + change[0]) * logits + change[1:])
+        errors = ((probabilities - targets) * weights[:, None])[:, -logits.shape[1] :]
+        value = -(weights * np.log((probabilities * targets).sum(axis=1).clip(1e-300))).sum()
+        gradient = np.append((errors * logits).sum(), errors.sum(axis=0))
+        return value + _RIDGE / 2 * (change**2).sum(), gradient + _RIDGE * change
+
+    bounds = [(_LEAST_SLOPE - 1, None), *[(None, None)] * logits.shape[1]]
+    return minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds).x
+
+
+def _thinned(weights: Floats) -> tuple[Ints, Floats]:
+    """A bounded number of the records and their new weights. The heaviest all stay, as they bring the most noise."""
+    least = weights.sum() / _MOST_HOLDERS if np.count_nonzero(weights) > _MOST_HOLDERS else 1e-300
+    kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(np.minimum(weights, least) / least)), prepend=0))
+    return kept, np.maximum(weights[kept], least)
+
+
+CLASSIFIERS = {
+    "boosting": "cate_spark.learners.boosting",
+    "logistic": "cate_spark.learners.logistic",
+    "svm": "cate_spark.learners.svm",
+}
+
+
+class Learner(Protocol):
+    """What a classifier's module defines."""
+
+    Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
+    # It may also list, in SUPPORTS, the keys "monotone" and "reasons". For reasons, its scorer is Explainable.
+
+    def fit(self, data: TrainingData, options: Any) -> Fitted: ...
+
+
+def learner_named(name: str) -> Learner:
+    return cast(Learner, import_module(CLASSIFIERS[name]))
+
+
+def supports(name: str, key: str) -> bool:
+    return key in getattr(learner_named(name), "SUPPORTS", ())
+
+
+def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+    """One classifier for every partial record, and one without each fold. No price or budget enters."""
+    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
+    live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
+    return recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
+
+
+def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
+    """The paper's classifier: each record shows what its plan buys, and a fill for the rest."""
+    bought = bought & sample.batch.held
+    fill = _fill(sample.batch.holding(bought), spec.fill)
+    filled = Sample(
+        sample.batch.filled(bought, fill), sample.labels, sample.class_weights, None, sample.row_weights
+    )
+    return Classifier(
+        _fit(spec, TrainingData(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill
+    )
+
+
+def _fit(spec: Spec, data: TrainingData) -> Fitted:
+    learner = learner_named(spec.classifier.name)
+    return learner.fit(data, learner.Options(**spec.classifier.options))
+
+
+def _fill(acquired: Encoded, fill: str) -> Floats:
+    """A raw zero, or the mean or mode of what was bought. A category's zero is no level at all."""
+    fills = []
+    for column, values in zip(acquired.columns, acquired.values, strict=True):
+        if column.is_category:
+            levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+            fills.append(levels[counts.argmax()] if fill == "mean" and len(levels) else np.nan)
+        else:
+            quantities = values[column.is_quantity(values)]
+            fills.append(quantities.mean() if fill == "mean" and len(quantities) else 0.0)
+    return np.array(fills)

@@ -1,0 +1,312 @@
+"""Which order each response and each row of a vendor's file answers, and whose values stand.
+
+The one table of answers, and the reading of responses and vendor files into it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from zlib import crc32
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.config.spec import Spec
+from cate_spark.data.cell_tables import with_cells
+from cate_spark.data.cells import (
+    has_value,
+    is_filled,
+    is_missing_word,
+    to_days,
+    to_levels,
+    to_numbers,
+    to_text,
+)
+from cate_spark.data.encoder import Cells, Encoder, RowErrors
+from cate_spark.data.ids import id_keys
+from cate_spark.ledger.order_ids import ORDER_ID_TYPE, from_hex
+from cate_spark.ledger.orders import ERROR, HIT, ISSUED, NO_HIT, NONE, Answers, OrderTable, of_latest
+from cate_spark.readers.file_table import RowBlock
+from cate_spark.readers.layout import FOOTNOTE, TOTALS
+
+ORDER_ID, STATUS, AS_OF, ATTEMPT = "order_id", "status", "as_of", "attempt"
+COLUMN_BITS = 12  # the lowest of a values hash, which stand for the product's columns
+TONIGHT = np.iinfo(np.int32).max  # in place of the day on which a file was first read
+_EVENTS = {"hit": HIT, "nohit": NO_HIT, "error": ERROR}
+_UNKNOWN = -2
+
+# A vendor's row also has its product's cells. A response has none, and no product.
+ANSWER_SCHEMA = pa.schema(
+    [
+        (ORDER_ID, ORDER_ID_TYPE),
+        ("key", pa.string()),  # only if the row gives no order id
+        ("product", pa.int32()),  # among the orderable, or NONE
+        ("event", pa.int8()),
+        (AS_OF, pa.float64()),
+        (ATTEMPT, pa.int32()),  # or 0
+        ("values_hash", pa.int64()),
+        ("name_read", pa.int32()),  # the day on which a file of its name was first read
+        ("content_read", pa.int32()),  # and the day on which it was first read with this content
+        ("file", pa.int32()),  # among tonight's files of answers, in the order of their names
+        ("position", pa.int64()),  # rises through its file
+        ("fault", pa.string()),  # why it cannot be read
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerReader:
+    """Reads one table of responses, or of one product's vendor."""
+
+    encoder: Encoder
+    product: int  # NONE for responses
+    markers: Mapping[str, str]  # the table's column for each of STATUS, AS_OF and ATTEMPT that it has
+    files: Ints  # [3, file of the table]: its `name_read`, `content_read` and `file`
+
+    def read(self, rows: RowBlock) -> pa.Table:
+        """Returns the rows as answers, without any line of totals or footnotes."""
+        size, spec, row_errors = len(rows), self.encoder.spec, RowErrors.of_problems(rows.problems)
+        nothing = pa.nulls(size, pa.string())
+        order_ids, keys = rows.cells.get(ORDER_ID, nothing), id_keys(rows.cells.get(spec.id_column, nothing))
+        names_order = is_filled(order_ids)
+        markers = {marker: rows.cells[name] for marker, name in self.markers.items()}
+        values: Cells = {}
+        if self.product != NONE:
+            row_errors.add(~names_order & ~is_filled(keys), None, "it names no order or record")
+            values = {name: rows.cells[name] for name in spec.products[spec.primary_of[self.product]].columns}
+
+        event = self._events(values, markers.get(STATUS), row_errors)
+        days, unreadable = to_days(markers.get(AS_OF, pa.nulls(size, pa.date32())))
+        row_errors.add(unreadable, AS_OF, "{} is not a date like 2025-01-31", markers.get(AS_OF))
+        attempt = np.nan_to_num(to_numbers(markers.get(ATTEMPT, pa.nulls(size, pa.int32())))[0])
+        cells = {name: self._typed(name, own, event == HIT) for name, own in values.items()}
+        columns = [
+            from_hex(order_ids),
+            pc.if_else(names_order, None, keys),
+            np.full(size, self.product),
+            event,
+            np.floor(days),
+            attempt.clip(0, TONIGHT).astype(np.int32),
+            _hashes(cells, event) if cells else np.zeros(size, np.int64),
+            *self.files[:, rows.files],
+            rows.position + np.arange(size),
+            _faults(row_errors),
+        ]
+        table = with_cells(pa.Table.from_arrays(columns, schema=ANSWER_SCHEMA), cells)
+        is_remark = pc.is_in(rows.problems, pa.array([TOTALS, FOOTNOTE]))
+        return table.filter(pc.invert(is_remark)) if is_remark.true_count else table
+
+    def _events(self, values: Cells, statuses: pa.Array | None, row_errors: RowErrors) -> Ints:
+        """Returns each row's event. Where a vendor's row has no status, it is a hit if it has any value."""
+        event = np.where(self._has_data(values, row_errors), HIT, NO_HIT) if values else _UNKNOWN
+        if statuses is None:
+            return np.asarray(event)
+        stated = _stated_events(statuses)
+        event = np.where(stated == NONE, event, stated)
+        row_errors.add(event == _UNKNOWN, STATUS, "{} is not hit, no_hit or error", statuses)
+        return event
+
+    def _has_data(self, values: Cells, row_errors: RowErrors) -> Flags:
+        has_data = np.any([has_value(own) for own in values.values()], axis=0)
+        for column in (column for column in self.encoder.columns if column.name in values):
+            read, unreadable = column.read(values[column.name])
+            has_data |= column.is_delivered(read)
+            if not column.is_category:
+                row_errors.add(unreadable, column.name, f"{{}} is not a {column.kind}", values[column.name])
+        return has_data
+
+    def _typed(self, name: str, cells: pa.Array, is_hit: Flags) -> pa.Array:
+        """Returns the cells of the hits: as doubles in a column that the model reads as numbers, and else as text."""
+        if not any(column.name == name and column.kind == "number" for column in self.encoder.columns):
+            return pc.if_else(is_hit, to_text(cells), None)
+        numbers, _ = to_numbers(to_text(cells) if cells.type == pa.float32() else cells)
+        return pa.array(numbers, mask=~is_hit | np.isnan(numbers))
+
+
+def _stated_events(statuses: pa.Array) -> Ints:
+    """`No hit` and `NO-HIT` are no_hit. An empty cell says nothing."""
+    found = to_levels(statuses)
+    events = (
+        NONE if is_missing_word(key) else _EVENTS.get("".join(filter(str.isalpha, key)), _UNKNOWN)
+        for key in found.keys
+    )
+    return np.array([*events, NONE])[found.indices]
+
+
+def _faults(row_errors: RowErrors) -> pa.Array:
+    causes = [": ".join(filter(None, why)) for _, why in sorted(row_errors.reasons.items())]
+    places = pa.array(np.cumsum(row_errors.refused) - 1, mask=~row_errors.refused)
+    return pa.array(causes, pa.string()).take(places)
+
+
+def _hashes(cells: Cells, event: Ints) -> Ints:
+    """Returns a hash of each row's event and cells, which is above zero. 7, 7.0 and "7" hash alike."""
+    hashes = event.astype(np.int64)
+    for name in sorted(cells):
+        numbers, is_text = to_numbers(cells[name])
+        bits = np.nan_to_num(numbers + 0.0, nan=np.pi).view(np.int64)
+        if is_text.any():
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells[name].filter(is_text)))
+            bits[is_text] = pd.util.hash_array(words.to_numpy(zero_copy_only=False)).view(np.int64)
+        hashes = scramble(hashes ^ bits, 0).view(np.int64)
+    mixed = (scramble(hashes, 1) * 2**48).astype(np.int64) + 1
+    return mixed << COLUMN_BITS | crc32(repr(sorted(cells)).encode()) % (1 << COLUMN_BITS)
+
+
+RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable")
+ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """What a batch's rows of answers come to."""
+
+    orders: OrderTable  # unchanged, but for the hashes of the rows that answer them
+    answers: Answers
+    results: Ints  # [row], as in RESULTS
+    supplying_rows: Ints  # those whose cells stand
+    supplied_records: Ints  # and the record of each
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """The rows that name a known order, with the numbers of ANSWER_SCHEMA."""
+
+    row: Ints
+    record: Ints
+    order: Ints
+    by_record: Flags  # whether the row gave a record's id, and no order id
+    product: Ints
+    event: Ints
+    as_of: Floats
+    attempt: Ints
+    values_hash: Ints
+    name_read: Ints
+    content_read: Ints
+
+    def take(self, rows: Flags) -> _Rows:
+        return _Rows(*(array[rows] for array in vars(self).values()))
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerMatcher:
+    spec: Spec
+    today: int
+    max_age: Floats  # [orderable]
+
+    def match(self, table: OrderTable, answers: pa.Table, record: Ints, order: Ints, size: int) -> Match:
+        """Matches rows of ANSWER_SCHEMA, in the order of their files, to the orders of `size` records.
+
+        `record` is whom each row is for, and `order` is the one whose id it gives. Either may be NONE.
+        """
+        if not len(answers):
+            return Match(table, Answers.undated(order, NONE), order, order, order)
+        shape = len(self.max_age), size
+        numbers = (answers[field.name].to_numpy() for field in fields(_Rows)[4:])
+        rows = _Rows(np.arange(len(answers)), record, order, order == NONE, *numbers)
+        is_readable = answers["fault"].is_null().to_numpy()
+        results = np.where(is_readable, UNKNOWN, UNREADABLE)
+
+        rows = rows.take(is_readable & (record != NONE))
+        responses = rows.take((rows.product == NONE) & ~rows.by_record)
+        results[responses.row] = ANSWERED
+        responses = responses.take((responses.event != ERROR) | ~_is_old_error(table, responses))
+
+        rows = rows.take(rows.product != NONE)
+        rows = replace(
+            rows, order=np.where(rows.by_record, table.latest(shape)[rows.product, rows.record], rows.order)
+        )
+        rows = rows.take((rows.order != NONE) & (of_latest(table.product, rows.order) == rows.product))
+        results[rows.row], speaks, after = self._apply(table, rows, shape)
+
+        rows = rows.take(speaks)
+        is_current = after.latest(shape, after.is_answered)[rows.product, rows.record] == rows.order
+        supplying = rows.take(is_current & ((after.values_hash > 0) & self._is_fresh(after))[rows.order])
+        heard = Answers(rows.order, rows.event, np.where(rows.event == ERROR, np.nan, rows.as_of))
+        heard += Answers.undated(responses.order, responses.event)
+        return Match(
+            replace(table, values_hash=after.values_hash), heard, results, supplying.row, supplying.record
+        )
+
+    def _apply(self, table: OrderTable, row: _Rows, shape: tuple[int, int]) -> tuple[Ints, Flags, OrderTable]:
+        """Returns each vendor's row's result, whether it is the one that speaks for its order, and the orders then."""
+        order = table.take(row.order)
+        is_old = np.where(
+            row.event == ERROR, _is_old_error(table, row), self._is_old_answer(table, row, shape)
+        )
+        # A hash of other columns, by an earlier model, says nothing of this row.
+        comparable = (order.values_hash != 0) & (
+            (np.abs(order.values_hash) ^ row.values_hash) % (1 << COLUMN_BITS) == 0
+        )
+        agrees = (order.state == row.event) & (~comparable | (np.abs(order.values_hash) == row.values_hash))
+        may_answer = (row.event >= NO_HIT) & (~order.is_answered | agrees)
+        candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
+        # A hit outranks the others.
+        candidates = candidates[np.argsort(-row.event[candidates], kind="stable")]
+        first = candidates[np.unique(row.order[candidates], return_index=True)[1]]
+        answers = first[row.event[first] != ERROR]
+
+        state, as_of, hashes = table.state.copy(), table.as_of.copy(), table.values_hash.copy()
+        state[row.order[first]] = row.event[first]
+        dates = np.where(np.isnan(row.as_of), np.where(order.is_answered, order.as_of, self.today), row.as_of)
+        as_of[row.order[answers]] = dates[answers]
+        signed_hashes = np.where(order.values_hash < 0, -row.values_hash, row.values_hash)
+        hashes[row.order[answers]] = signed_hashes[answers]
+        after = replace(table, state=state, as_of=as_of, values_hash=hashes)
+        second = self._second_hits(table, after, shape)
+        hashes[second] = -np.abs(hashes[second])
+
+        is_repeat = is_old | (row.event == ERROR) | (np.abs(hashes[row.order]) == row.values_hash)
+        result, speaks = np.where(is_repeat, REPEATED, CONFLICTING), np.zeros(len(is_repeat), bool)
+        news, speaks[first] = first[order.values_hash[first] == 0], True
+        result[news] = np.select(
+            [row.event == ERROR, second[row.order], ~order.is_live], [FAILED, CONFLICTING, LATE], ANSWERED
+        )[news]
+        return result, speaks, after
+
+    def _is_old_answer(self, table: OrderTable, row: _Rows, shape: tuple[int, int]) -> Flags:
+        """Returns whether a row that gives no order id speaks of an earlier order. In doubt, it does."""
+        if not row.by_record.any():
+            return row.by_record
+        order = table.take(row.order)
+        is_earlier = table.is_answered & (table.latest_of_product() != np.arange(len(table)))
+        earlier = table.latest(shape, is_earlier)[row.product, row.record]
+        was_given = np.isin(_identities(row), _identities(table.take(is_earlier)))
+        is_old = row.as_of <= np.append(table.as_of, np.nan)[earlier]
+        is_old |= was_given & np.isnan(row.as_of) & (row.name_read <= order.opened)
+        is_old |= (row.content_read <= order.opened) | (self.today - row.as_of > self.max_age[row.product])
+        return is_old & row.by_record & (np.abs(order.values_hash) != row.values_hash)
+
+    def _second_hits(self, before: OrderTable, after: OrderTable, shape: tuple[int, int]) -> Flags:
+        """Returns [order]: tonight's hits for columns that a product or its backup has filled already."""
+        second, is_new = np.zeros(len(after), bool), np.append(~before.is_answered, False)
+        hits = after.latest(shape, (after.state == HIT) & (after.values_hash >= 0) & self._is_fresh(after))
+        for product, chain in self.spec.backup_chains.items():
+            members = hits[[product, *chain]]
+            is_filled = ((members != NONE) & ~is_new[members]).any(axis=0)
+            for orders in members:
+                second[orders[is_new[orders] & is_filled]] = True
+                is_filled |= orders != NONE
+        return second
+
+    def _is_fresh(self, table: OrderTable) -> Flags:
+        max_age = np.append(self.max_age, np.inf)[table.product.clip(max=len(self.max_age))]
+        return self.today - table.as_of <= max_age
+
+
+def _is_old_error(table: OrderTable, row: _Rows) -> Flags:
+    """Returns whether each row, if it is an error, is one of an earlier attempt. In doubt, it is."""
+    attempt, issued = table.attempt[row.order], table.issued[row.order]
+    has_past = (attempt > 1) | (row.by_record & (table.serial[row.order] > 1))
+    is_old = (row.content_read <= issued) | (row.as_of < issued)
+    is_old |= has_past & np.isnan(row.as_of) & (row.name_read <= issued)
+    return np.where(row.attempt > 0, row.attempt < attempt, is_old)
+
+
+def _identities(rows: OrderTable | _Rows) -> Floats:
+    whose = scramble(rows.record.astype(np.int64) << 20 | rows.product, 0).view(np.int64)
+    return scramble(whose ^ np.abs(rows.values_hash), 0)

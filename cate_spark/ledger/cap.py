@@ -1,0 +1,138 @@
+"""Fills the nightly cap exactly as a queue would, without sorting the records or collecting them.
+
+The queue is by priority, then the cheaper basket, then a hash of the id. A basket that does not fit is
+deferred whole, and the queue goes on. Records of one priority and bill form a cell, and all but a few
+cells are wholly in or wholly out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.data.ids import key_hashes
+from cate_spark.model.decide import Decisions
+from cate_spark.policy.routing import EXPLORE, REQUIRED
+
+Cell = tuple[int, int]  # priority, bill
+# From the number of records that each split cell can serve, to the lowest hash that it cannot.
+FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
+
+
+_PRIORITY_STEPS = 64  # per doubling of the gain per money
+_BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
+_LOWEST_HASH = -(2**63)
+
+
+def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
+    """What each record orders tonight, and its place in the queue. `decisions` are of these `records`."""
+    lines = decisions.lines
+    ordering = records[lines.record[lines.is_order]]
+    bill, gain = np.zeros(size, np.int64), np.zeros(size)
+    np.add.at(bill, ordering, lines.cost[lines.is_order])
+    gain[records] = decisions.gain
+    priority = np.round(_PRIORITY_STEPS * np.log2(np.maximum(gain / np.maximum(bill, 1), 1e-30))).astype(
+        np.int32
+    )
+    for basis in (EXPLORE, REQUIRED):
+        priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
+    return bill, priority
+
+
+def queue_of(decisions: Decisions, keys: pa.Array) -> pa.RecordBatch:
+    """Returns each record's `priority`, `bill` and `tie_break_hash`."""
+    bill, priority = bills_and_priorities(decisions, len(keys), np.arange(len(keys)))
+    return pa.RecordBatch.from_pydict(
+        {"priority": priority, "bill": bill, "tie_break_hash": key_hashes(keys)}
+    )
+
+
+def count_baskets(queue: pa.RecordBatch | pa.Table) -> Counter[Cell]:
+    """Returns how many records of the queue are in each cell. Those that order nothing are in none."""
+    cells, cell_of = _cells(queue)
+    counts = np.bincount(cell_of, minlength=len(cells)).tolist()
+    return Counter({cell: count for cell, count in zip(cells, counts, strict=True) if cell[1]})
+
+
+def share_out(money: int, baskets: Sequence[Mapping[Cell, int]]) -> list[dict[Cell, int]]:
+    """Returns, for each bucket, how many records the money reaches in each cell that it does not wholly serve.
+
+    `baskets` counts each bucket's records by cell. The buckets are rising ranges of the hash that breaks ties, so
+    they are served one after another.
+    """
+    total: Counter[Cell] = Counter()
+    for own in baskets:
+        total.update(own)
+    left = {cell: count for cell, count in fill(total, money).items() if count < total[cell]}
+    quotas = []
+    for own in baskets:
+        quotas.append({cell: left[cell] for cell, count in own.items() if left.get(cell, count) < count})
+        left |= {cell: max(left[cell] - own[cell], 0) for cell in own if cell in left}
+    return quotas
+
+
+def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
+    """How many of each cell's records the money reaches."""
+    funded = {}
+    for priority, bill in sorted(baskets, key=lambda cell: (-cell[0], cell[1])):
+        funded[priority, bill] = min(baskets[priority, bill], money // bill)
+        money -= funded[priority, bill] * bill
+    return funded
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each cell that is not wholly in, the lowest hash that is left out."""
+
+    first_out: Mapping[Cell, int]
+
+    @classmethod
+    def within(cls, money: int, baskets: Mapping[Cell, int], first_hashes_out: FirstHashesOut) -> Limits:
+        """The limits at which the money runs out. `baskets` counts the records of each cell."""
+        short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
+        split = {cell: count for cell, count in short.items() if count}
+        return cls(dict.fromkeys(short, _LOWEST_HASH) | (first_hashes_out(split) if split else {}))
+
+    @classmethod
+    def of_queue(cls, money: int, queue: pa.RecordBatch) -> Limits:
+        """The limits for a whole queue that is in memory."""
+        return cls.of_quotas(share_out(money, [count_baskets(queue)])[0], queue)
+
+    @classmethod
+    def of_quotas(cls, quotas: Mapping[Cell, int], queue: pa.RecordBatch | pa.Table) -> Limits:
+        """The limits that serve only so many of the queue's records in each of these cells."""
+        first_out = dict.fromkeys(quotas, _LOWEST_HASH)
+        priorities, bills, hashes = (
+            np.asarray(queue[name]) for name in ("priority", "bill", "tie_break_hash")
+        )
+        for (priority, bill), count in quotas.items():
+            if count:
+                own = hashes[(priorities == priority) & (bills == bill)]
+                first_out[priority, bill] = int(np.partition(own, count)[count])
+        return cls(first_out)
+
+    def defers(self, queue: pa.RecordBatch | pa.Table) -> Flags:
+        """Returns whether each record of the queue is beyond these limits."""
+        if not self.first_out:
+            return np.zeros(len(queue), bool)
+        cells, cell_of = _cells(queue)
+        is_limited = np.array([cell in self.first_out for cell in cells], bool)
+        first_out = np.array([self.first_out.get(cell, 0) for cell in cells], np.int64)
+        return is_limited[cell_of] & (np.asarray(queue["tie_break_hash"]) >= first_out[cell_of])
+
+
+def _cells(queue: pa.RecordBatch | pa.Table) -> tuple[list[Cell], Ints]:
+    """Returns the distinct cells of the queue, and which of them each record is in."""
+    priorities, bills = (np.asarray(queue[name]) for name in ("priority", "bill"))
+    distinct_bills = pa.array(bills).dictionary_encode()
+    found = pa.array(
+        priorities.astype(np.int64) << 32 | distinct_bills.indices.to_numpy()
+    ).dictionary_encode()
+    amounts = distinct_bills.dictionary.to_pylist()
+    cells = [(cell >> 32, amounts[cell & 0xFFFFFFFF]) for cell in found.dictionary.to_pylist()]
+    return cells, found.indices.to_numpy()

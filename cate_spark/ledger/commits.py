@@ -1,0 +1,181 @@
+"""The numbered files under `_ledger/`. Creating the next one commits a run, and of two rivals only one can."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+from cate_spark.errors import DataError
+from cate_spark.ledger.products import Catalog
+from cate_spark.ledger.runs import Manifest, PublishedRun
+from cate_spark.storage import consensus
+from cate_spark.storage.folder import Folder, to_json
+from cate_spark.storage.formats import FORMAT, migrate, require_known_format
+
+Digests = dict[str, str]  # the SHA-256 of each file, by name
+# By product and file name: the digest, and the days on which that name and that content were first read.
+FilesRead = dict[str, list[Any]]
+_NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
+
+
+@dataclass(frozen=True)
+class Commit:
+    number: int  # as in its file's name
+    run_id: str
+    run_date: str
+    run_number: int  # how many runs the ledger has booked
+    rows: int
+    spend: int  # in millionths
+    spent_on_date: int  # by this run and the earlier ones of its date
+    runs_on_date: list[str]  # their ids
+    work: str | None  # the folder that its files wait in; a rebuild has none
+    run_files: Digests
+    state: str | None  # the folder of every record's orders, if there are any
+    state_files: Digests
+    products: Catalog
+    # The output folder's entries: a digest of the runs' names, and the names of the rest.
+    runs_digest: str
+    other_names: list[str]
+    format: int = FORMAT
+    open: str | None = None  # the folder of the carried records, if there are any
+    open_files: Digests = field(default_factory=dict)
+    open_columns: list[str] = field(default_factory=list)
+    vendor_files: FilesRead = field(default_factory=dict)
+    # Parts of the manifests, which are kept here too since a run's folder may be archived.
+    controls: dict[str, Any] = field(
+        default_factory=dict
+    )  # the run's `rules`, `budget`, `orders` and `products`
+    certificates: dict[str, Any] = field(
+        default_factory=dict
+    )  # by version: the latest check of its certificate
+    time: float = 0.0  # of the commit, in seconds since 1970
+
+    def remembering(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
+        """This commit with the controls and the certificates' checks that stand after these runs."""
+        controls, certificates = (earlier.controls, dict(earlier.certificates)) if earlier else ({}, {})
+        for manifest in manifests:
+            controls = {key: manifest["config"][key] for key in ("rules", "budget", "orders", "products")}
+            if check := manifest.get("certificate"):
+                certificates[manifest["model_version"]] = check
+        return replace(self, controls=controls, certificates=certificates)
+
+    def includes(self, run: PublishedRun) -> bool:
+        on_date = run.run_date == self.run_date and run.run_id in self.runs_on_date
+        return (on_date or run.run_date < self.run_date) and (run.number or 0) <= self.run_number
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It names no files, products or folders. `Ledger.verify` makes up for that."""
+    unknown = {"run_files": {}, "state_files": {}, "products": {}, "runs_digest": "", "other_names": []}
+    return fields | unknown | {"run_number": fields["number"], "runs_on_date": [fields["run_id"]]}
+
+
+_MIGRATIONS = {1: _from_format_1}
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def untrusted_ledger(cause: str, output: str) -> DataError:
+    return DataError(
+        f"{cause}. The ledger cannot be trusted to prevent a second purchase, so nothing was ordered. "
+        f"Repair it from the published runs: cate-spark rebuild --output {output}"
+    )
+
+
+def finish_commits(output: Folder) -> None:
+    """Off a local disk a commit takes several steps, and its run may have been killed between two."""
+    consensus.finish_all(output / "_ledger")
+
+
+class CommitLog:
+    """The folder as it was when listed."""
+
+    def __init__(self, output: Folder) -> None:
+        self.output, self.folder = output, output / "_ledger"
+        self._entries = [(int(m[1]), m[2], m[0]) for m in map(_NAME.fullmatch, self.folder.names()) if m]
+        self.last_published = max(self._numbers("published"), default=0)
+        self.next_number = max([self.last_published, *self._numbers("json")]) + 1
+
+    def newest_first(self) -> Iterator[Commit]:
+        """Those that are intact."""
+        return filter(None, map(self._read, reversed(self._numbers("json"))))
+
+    def head(self) -> Commit | None:
+        """The latest commit. A file that a crash or a full disk left unfinished committed nothing."""
+        head = next(self.newest_first(), None)
+        names, written = {name for _, _, name in self._entries}, self._numbers("json")
+        # Format 1 has no receipts, but a state outlives its work folder only if its run was published.
+        published = [
+            number
+            for number, kind, name in self._entries
+            if kind == "published"
+            or (kind == "state" and number in written and name.replace(".state", ".work") not in names)
+        ]
+        if max(published, default=0) > (head.number if head else 0):
+            raise self.refusal(f"{self.folder}/{max(published):08d}.json is gone or damaged")
+        return self.with_runs_on_date(head) if head else None
+
+    def with_runs_on_date(self, commit: Commit) -> Commit:
+        """In format 1, only the earlier commits name them."""
+        if commit.format > 1:
+            return commit
+        earlier = (other for other in self.newest_first() if other.number <= commit.number)
+        same_date = takewhile(lambda other: other.run_date == commit.run_date, earlier)
+        return replace(commit, runs_on_date=[other.run_id for other in same_date])
+
+    def append(self, commit: Commit) -> bool:
+        """False if a rival has taken its number."""
+        fields = asdict(commit)
+        content = to_json(fields | {"sha256": digest_of(fields)})
+        return self.folder.create(f"{commit.number:08d}.json", content.encode())
+
+    def withdraw(self, commit: Commit) -> None:
+        for name in (f"{commit.number:08d}.json", commit.state, commit.open, commit.work):
+            if name and name.startswith(f"{commit.number:08d}"):
+                (self.folder / name).remove()
+
+    def write_receipt(self, commit: Commit, unsent: bool) -> None:
+        """Says that its run is published. `unsent` if nobody has been told so."""
+        receipt = {"run_id": commit.run_id, "run_number": commit.run_number, "unsent": unsent}
+        self.folder.write(f"{commit.number:08d}.published", to_json(receipt))
+        self.last_published = commit.number
+
+    def receipt(self) -> dict[str, Any]:
+        """The latest, or nothing if it cannot be read."""
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            receipt = self.folder.read_json(f"{self.last_published:08d}.published")
+            return {key: receipt[key] for key in ("run_id", "run_number", "unsent")}
+        return {}
+
+    def sweep(self, commit: Commit, previous: Commit | None) -> None:
+        """Old states, and what dead or beaten runs left. The previous state stays, for a dry run or a rebuild."""
+        keep = {commit.state, commit.open, previous and previous.state, f"{commit.number:08d}.published"}
+        for number, kind, name in CommitLog(self.output)._entries:
+            if kind != "json" and number <= commit.number and name not in keep:
+                (self.folder / name).remove()
+
+    def refusal(self, cause: str) -> DataError:
+        return untrusted_ledger(cause, str(self.output))
+
+    def _numbers(self, wanted: str) -> list[int]:
+        return [number for number, kind, _ in self._entries if kind == wanted]
+
+    def _read(self, number: int) -> Commit | None:
+        try:
+            fields = self.folder.read_json(f"{number:08d}.json")
+            require_known_format(fields["format"], f"The ledger {self.folder}")
+            checksum = fields.pop("sha256", None)
+            is_unsigned = fields["format"] == 1 and not checksum
+            if not (is_unsigned or (checksum == digest_of(fields) and fields["number"] == number)):
+                return None
+            return Commit(**migrate(fields | {"number": number}, fields["format"], _MIGRATIONS))
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            return None

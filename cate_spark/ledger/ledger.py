@@ -1,0 +1,334 @@
+"""The runs under one output folder, and how one is committed.
+
+A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with
+their digests. That leaves no lock behind after a crash. The run's tables then move into place, the manifest last;
+if that is cut short, the next run finishes it.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date, timedelta
+from typing import Any
+from urllib.parse import quote
+
+from cate_spark.config.money import to_micros
+from cate_spark.errors import ConfigError, DataError
+from cate_spark.ledger.commits import Commit, CommitLog, Digests, FilesRead, digest_of
+from cate_spark.ledger.products import Catalog, ProductChanges, catalog_of
+from cate_spark.ledger.runs import (
+    MANIFEST,
+    REPORT,
+    TABLES,
+    Manifest,
+    PublishedRun,
+    in_sequence,
+    part_names,
+    read_manifest,
+    read_runs,
+    table_fault,
+)
+from cate_spark.ledger.state import OPEN, STATE
+from cate_spark.ledger.stored_state import StoredState
+from cate_spark.storage.folder import Folder
+
+TableFiles = dict[str, Digests]  # for each of its tables, and for the STATE if the run has one
+_MAX_FOLDER_NAME = 200
+_MAX_DAYS_AHEAD = 31
+_RETRY_SECONDS = 6 * 3600  # a scheduler retries sooner than this, and the next night comes later
+_MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekdays
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    """An output folder as it stood when this run began."""
+
+    def __init__(self, location: str) -> None:
+        self.output = Folder(location)
+        # Listed before the commits, so that a rival's run is never seen without its commit.
+        self._names = set(part_names(self.output))
+        self._other_names: set[str] = set()
+        self._log = CommitLog(self.output)
+        self.head = self._log.head()
+        self._products: Catalog = {}
+        self.run_number = self.head.run_number + 1 if self.head else 1
+        self._name = f"{self._log.next_number:08d}-{uuid.uuid4().hex[:12]}"
+        self._committed = False
+        self.work = self._log.folder / f"{self._name}.work"
+        self.trial_work = self.output / "_trial" / f"_{self._name}.work"
+        self.next_state = self._log.folder / f"{self._name}.state"
+        self.next_open = self._log.folder / f"{self._name}.open"
+        self.open_records = StoredState.open_records(self._log.folder, self.head) if self.head else None
+
+    def run_folder(self, run_id: str, trial: bool = False) -> Folder:
+        return (self.output / "_trial" if trial else self.output) / folder_name(run_id)
+
+    def finish_interrupted(self, run_id: str) -> None:
+        """Publishes the latest run if it was committed but not moved into place. `run_id` is this run's."""
+        if self.head and is_unpublished(self._log, self.head):
+            if fault := publish(self._log, self.head):
+                raise self._log.refusal(
+                    f"The run {self.head.run_id!r} was cut short after its commit, and {fault}"
+                )
+            self._log.write_receipt(self.head, unsent=self.head.run_id != run_id)
+            self._names.add(folder_name(self.head.run_id))
+            log.warning(
+                "The run %r was cut short after its commit, and has now been published.", self.head.run_id
+            )
+        elif self.head and self.head.run_id == run_id and self._log.receipt().get("unsent"):
+            self._log.write_receipt(self.head, unsent=False)
+
+    def warnings(self, run_id: str) -> Iterator[str]:
+        """For the manifest of this run."""
+        if (receipt := self._log.receipt()).get("unsent"):
+            yield (
+                f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its "
+                f"orders are booked: send them too, from {self.run_folder(receipt['run_id'])}."
+            )
+        if self.head and run_id in self.head.runs_on_date and not self.run_folder(run_id).has(MANIFEST):
+            yield (
+                f"An earlier run {run_id!r} was committed, and its folder is gone. Its orders stay booked, and "
+                "are not listed as orders again. Any that were never sent are retried once they expire."
+            )
+
+    def manifest(self, run_id: str) -> Manifest | None:
+        """That of the published run of this id, or None if its folder is free."""
+        folder = require_folder(self.output, run_id)
+        if not any(map(folder.has, (MANIFEST, *TABLES))):
+            return None
+        manifest = read_manifest(folder)
+        if fault := table_fault(folder, manifest) if manifest else f"{MANIFEST} is gone or damaged":
+            raise DataError(
+                f"The run in {folder} is incomplete: {fault}. What it ordered stays booked, and it is never "
+                "overwritten. Restore the folder from a backup, or go on under a new --run-id."
+            )
+        return manifest
+
+    def latest_controls(self) -> Mapping[str, Any] | None:
+        """The config keys that limited the latest run's orders. Before format 3, only its manifest had them."""
+        if not self.head or self.head.controls:
+            return self.head.controls if self.head else None
+        manifest = read_manifest(self.run_folder(self.head.run_id))
+        return manifest["config"] if manifest else None
+
+    def run_before_midnight(self, today: date) -> str | None:
+        """The id of the latest run, if it was named after yesterday and has only just been committed."""
+        yesterday, head = (today - timedelta(1)).isoformat(), self.head
+        if head and head.run_id == head.run_date == yesterday and time.time() - head.time < _RETRY_SECONDS:
+            return head.run_id
+        return None
+
+    def require_date(self, run_date: date, allow_future: bool) -> None:
+        latest = date.fromisoformat(self.head.run_date) if self.head else date.min
+        if run_date < latest:
+            raise DataError(
+                f"The ledger in {self.output} has reached {latest}, so it cannot book {run_date}. "
+                "Use a later --run-date, or --dry-run."
+            )
+        if (run_date - max(latest, date.today())).days > _MAX_DAYS_AHEAD and not allow_future:
+            raise ConfigError(
+                f"--run-date {run_date} is over {_MAX_DAYS_AHEAD} days past both today and the latest run. Pending "
+                "orders would expire and be sent again, and no earlier date could follow. Correct the date, or "
+                "give --allow-future-date."
+            )
+
+    def verify(self, check_digests: bool = True) -> StoredState | None:
+        """Returns the state of all orders, once it and the published runs are found to agree with the latest commit.
+
+        A night leaves the digests to the workers that read the files.
+        """
+        head, runs = self.head, self._runs_to_check()
+        if ahead := [run for run in in_sequence(runs.values()) if not (head and head.includes(run))]:
+            raise self._log.refusal(
+                f"The published run {ahead[0].run_id!r} of {ahead[0].run_date} is ahead of the ledger, which "
+                + (f"ends with {head.run_id!r}" if head else "is empty or gone")
+            )
+        if not head:
+            return None
+        if fault := commit_fault(self._log, head, runs, check_digests):
+            raise self._log.refusal(fault)
+        if self.open_records and (fault := self.open_records.fault(None, check_digests)):
+            raise self._log.refusal(fault)
+        self._products = products_after(head, runs)
+        return StoredState.of(self._log.folder, head)
+
+    def product_changes(self, config: Mapping[str, Any]) -> ProductChanges:
+        """From the verified ledger's products to those of this config."""
+        return ProductChanges.between(
+            self._products, catalog_of(config), self.head.run_date if self.head else ""
+        )
+
+    def spent_on(self, run_date: str) -> int:
+        return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
+
+    def commit(
+        self,
+        manifest: Manifest,
+        files: TableFiles,
+        products: Catalog,
+        open_columns: Sequence[str] = (),
+        vendor_files: FilesRead | None = None,
+    ) -> None:
+        """`work/run` holds the run's files and, if `files` has a state, `next_state` every record's orders."""
+        commit = self._describe(manifest, files, products).remembering(self.head, [manifest])
+        commit = replace(commit, vendor_files=vendor_files or (self.head.vendor_files if self.head else {}))
+        if manifest["rows"].get(OPEN):
+            commit = replace(
+                commit, open=f"{self._name}.open", open_files=files[OPEN], open_columns=list(open_columns)
+            )
+        elif self.head and OPEN not in files:  # a model with no id passes them on
+            commit = with_open_records(commit, self.head)
+        self._require_no_rival()
+        self.manifest(commit.run_id)  # refuses what has taken the folder's name since
+        for folder in (self.work / "run", self.work, self._log.folder, self.output):
+            folder.sync()
+        # If the create itself fails, nobody knows whether it took, and the files have to stay.
+        self._committed = True
+        try:
+            self._committed = self._log.append(commit)
+        except OSError:
+            # On a disk we do know, and if it is full the retry needs the room.
+            self._committed = not self.output.is_local or commit == next(
+                CommitLog(self.output).newest_first(), None
+            )
+            raise
+        if not self._committed:
+            raise self._overtaken()
+        if fault := publish(self._log, commit, check_digests=False):
+            raise self._log.refusal(f"The run {commit.run_id!r} was committed, but {fault}")
+        self._log.write_receipt(commit, unsent=False)
+        self._log.sweep(commit, self.head)
+
+    def abandon(self) -> None:
+        """Cleans up after a failure, unless it came after the commit."""
+        if self._committed:
+            return
+        for folder in (self.next_state, self.next_open, self.work):
+            folder.remove()
+        # A run that wins removes its rivals' files, which then fail in ways that say nothing of the cause.
+        self._require_no_rival()
+
+    def _runs_to_check(self) -> dict[str, PublishedRun]:
+        """Of many runs, the manifests need not be read if their folders are those that the latest commit saw."""
+        names, head = self._names, self.head
+        is_long = len(names) > _MOST_RUNS_ALWAYS_READ
+        if head and is_long and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
+            names = names & {*head.other_names, folder_name(head.run_id)}
+        runs = read_runs(self.output, names)
+        self._other_names = names - set(runs)
+        return runs
+
+    def _describe(self, manifest: Manifest, files: TableFiles, products: Catalog) -> Commit:
+        head, run_id, run_date = self.head, manifest["run_id"], manifest["run_date"]
+        state, state_files = f"{self._name}.state", files.get(STATE)
+        earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
+        other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
+        tables = {
+            f"{table}/{name}": digest
+            for table in sorted(files.keys() - {STATE, OPEN})
+            for name, digest in files[table].items()
+        }
+        return Commit(
+            number=self._log.next_number,
+            run_id=run_id,
+            run_date=run_date,
+            run_number=self.run_number,
+            rows=manifest["rows"]["incoming"],
+            spend=spend,
+            spent_on_date=spend + self.spent_on(run_date),
+            runs_on_date=[*(head.runs_on_date if head and head.run_date == run_date else ()), run_id],
+            work=f"{self._name}.work",
+            run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
+            # A model with no id has no orders to keep, and passes on those of the models before it.
+            state=state if state_files else earlier_state,
+            state_files=state_files or earlier_files,
+            products=products if state_files else self._products,
+            runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
+            other_names=sorted(other_names),
+            time=int(time.time()),
+        )
+
+    def _require_no_rival(self) -> None:
+        if CommitLog(self.output).head() != self.head:
+            raise self._overtaken()
+
+    def _overtaken(self) -> DataError:
+        return DataError(
+            f"Another run committed to {self.output} while this one was working, so this one ordered and "
+            "published nothing. Run it again if it is still needed."
+        )
+
+
+def folder_name(run_id: str) -> str:
+    # Spark and pandas pass over names that start with `_` or `.`, and ours are among them.
+    name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
+    if not 0 < len(name) <= _MAX_FOLDER_NAME:
+        raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
+    return name
+
+
+def require_folder(output: Folder, run_id: str) -> Folder:
+    """The run's folder, which need not exist but must be possible."""
+    folder = output / folder_name(run_id)
+    if not folder.is_folder() and folder_name(run_id) in output.names():
+        raise DataError(f"{folder} is in the way of the run's folder. Move it, or use another --run-id.")
+    if folder.has() and not folder.has(MANIFEST):
+        folder.require_writable()
+    return folder
+
+
+def commit_fault(
+    commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun], check_digests: bool = True
+) -> str | None:
+    """Why this commit and its state cannot be trusted. Format 1 has no digests, so its run has to vouch for it."""
+    own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
+    if not (own and own.manifest and own.run_date == commit.run_date):
+        return state.fault(None, check_digests) if state else None
+    if commit.format == 1 and own.spend() + own.spend("earlier_on_this_date") != commit.spent_on_date:
+        return f"The run {commit.run_id!r} and its commit disagree on the spend"
+    return state.fault(own.manifest, check_digests) if state else None
+
+
+def with_open_records(commit: Commit, other: Commit) -> Commit:
+    return replace(commit, open=other.open, open_files=other.open_files, open_columns=other.open_columns)
+
+
+def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:
+    """Format 1 lists none and followed no renaming, so there it is every name that a run has used."""
+    if commit.format > 1:
+        return commit.products
+    earlier = in_sequence(run for run in runs.values() if run.manifest and commit.includes(run))
+    return {name: product for run in earlier for name, product in catalog_of(run.manifest["config"]).items()}
+
+
+def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
+    if commit.format == 1:
+        return (commits.folder / f"{commit.work}/run").has(MANIFEST)
+    if commit.work is None or commits.last_published >= commit.number:
+        return False
+    # A run that finished has swept its work folder away, so only its receipt is lost.
+    return commits.folder.has(commit.work) or not (commits.output / folder_name(commit.run_id)).has(MANIFEST)
+
+
+def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:
+    """Moves the run's files into place, the manifest only if all others are there. Else says what is wrong."""
+    source, target = commits.folder / f"{commit.work}/run", require_folder(commits.output, commit.run_id)
+    source.move_to(target, [name for name in source.names() if name != MANIFEST])
+    expected = {name: digest for name, digest in commit.run_files.items() if name != MANIFEST}
+    if lost := set(expected) - set(target.files()):
+        return f"{target / min(lost)} is gone"
+    if check_digests:
+        if changed := target.changed(expected):
+            return f"{target / changed[0]} does not match its digest"
+        manifest = read_manifest(source) or read_manifest(target)
+        if fault := table_fault(target, manifest) if manifest else f"its {MANIFEST} is gone or damaged":
+            return fault
+    source.move_to(target, [MANIFEST])
+    commits.output.sync()
+    return None

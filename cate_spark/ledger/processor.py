@@ -1,0 +1,262 @@
+"""How a night's answers and the calendar settle a batch's orders, and what those leave each record free to order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.config.money import UNIT
+from cate_spark.config.operations import Orders
+from cate_spark.data.prices import NO_FEE, Prices
+from cate_spark.ledger.order_ids import new_order_ids
+from cate_spark.ledger.orders import (
+    EXPIRED,
+    HIT,
+    ISSUED,
+    NO_HIT,
+    NONE,
+    Answers,
+    OrderRequests,
+    OrderTable,
+    apply_answers,
+    book,
+    in_review_period,
+    issue,
+    of_latest,
+)
+from cate_spark.policy.record_state import (
+    HELD,
+    INELIGIBLE,
+    MISSING,
+    OPEN,
+    PENDING,
+    RETRY,
+    UNAVAILABLE,
+    RecordState,
+)
+from cate_spark.policy.routing import POLICY, PlanLines
+
+_LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is remembered
+
+
+@dataclass(frozen=True, eq=False)
+class Delivery:
+    """What tonight's incoming table shows of each [product, record]."""
+
+    present: Flags
+    no_hit: Flags
+    as_of: dict[int, Floats]  # by product, where the table gives dates; NaN for none
+    # This is false for what was carried or comes from a vendor's file, since the table then answers no order.
+    is_news: Flags | bool = True
+
+    def events(self, products: Ints, records: Ints) -> Ints:
+        return np.where(self.no_hit[products, records], NO_HIT, HIT)
+
+
+@dataclass(frozen=True, eq=False)
+class Settlement:
+    order_table: OrderTable
+    events: OrderTable  # the orders whose state changed tonight
+    amounts: Ints  # [event], signed
+    held: Flags  # [product, record]: the delivered data that is not stale
+
+
+@dataclass(frozen=True, eq=False)
+class Exploration:
+    explored: Flags  # [record]
+    share: Ints  # its chance of that, in millionths
+
+
+@dataclass(frozen=True, eq=False)
+class OrderProcessor:
+    """Applies one night's answers and new orders."""
+
+    today: int
+    terms: Orders
+    prices: Prices
+    rounds: int
+    max_age: Floats  # [product], infinite where data never goes stale
+
+    def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
+        """Applies the answers of responses and vendor files, then those of the incoming table, then the calendar."""
+        is_current = self._current(table)
+        table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
+        held = self._fresh(after, delivery)
+        after = apply_answers(after, _delivered(after, held, delivery), self.today)
+        after = apply_answers(
+            after, Answers.undated(np.flatnonzero(self._is_due(after)), EXPIRED), self.today
+        )
+        after, amounts = book(table, after)
+        changed = after.state != table.state
+        return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
+
+    def undated_answers(self, table: OrderTable, delivery: Delivery, others: Answers) -> Answers:
+        """Returns an answer for each order that would expire while the incoming table has undated data for it.
+
+        With no dates and no responses, new data cannot be told from the stale, and a retry would buy it a second time.
+        """
+        undated = delivery.present & delivery.is_news
+        for product, days in delivery.as_of.items():
+            undated[product] &= np.isnan(days)
+        is_unanswered = others.event_by_order(len(table)) == NONE
+        orders = np.flatnonzero(self._is_due(table) & is_unanswered & (table.product < len(undated)))
+        orders = orders[undated[table.product[orders], table.record[orders]]]
+        return Answers.undated(orders, delivery.events(table.product[orders], table.record[orders]))
+
+    def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
+        state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
+        in_period = self._in_period(table)
+
+        latest = table.latest(held.shape)
+        if not table.is_live.all():
+            # A failed order is not tried again if an earlier one has been answered, or still may be.
+            stands = table.latest(
+                held.shape, (table.state == ISSUED) | (self._days_stale(table) <= 0) & table.is_answered
+            )
+            latest = np.where(stands == NONE, latest, stands)
+        is_last = np.zeros(len(table), bool)
+        is_last[latest[(latest != NONE) & ~held]] = True
+        last = table.take(is_last)
+        is_fresh = self.today - last.as_of <= self.max_age[last.product]
+        state.standing[last.product, last.record] = np.select(
+            [
+                last.state == ISSUED,
+                last.is_answered & ~is_fresh,
+                last.state == HIT,
+                last.state == NO_HIT,
+                ~self._in_period(last),
+                last.attempt <= self.terms.retries,
+            ],
+            [PENDING, OPEN, MISSING, HELD, OPEN, RETRY],
+            UNAVAILABLE,
+        )
+
+        # An order that failed keeps its place under the record's limits, as it may yet be answered late.
+        period = table.take(in_period)
+        known = period.product < len(held)
+        state.booked[period.product[known], period.record[known]] = True
+        paid = period.is_live & (period.fee != NO_FEE) & (period.fee < len(self.prices.fees))
+        state.fees_paid[period.fee[paid], period.record[paid]] = True
+        fees = np.zeros((period.fee.max(initial=len(self.prices.fees)) + 1, held.shape[1]), np.int64)
+        sharing = period.fee != NO_FEE
+        np.maximum.at(fees, (period.fee[sharing], period.record[sharing]), period.fee_price[sharing])
+        np.subtract.at(state.money_left, period.record, period.charge)
+        state.money_left[:] -= fees.sum(axis=0)
+        if isinstance(self.prices.budget.max_products, int):
+            state.products_left[:] -= np.bincount(period.record, minlength=held.shape[1])
+        state.rounds_left[period.record] = self.rounds - period.round
+        self._reserve_retries(state, last, fees)
+        return state
+
+    def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
+        """A retry is at today's prices, so any rise must fit the record's limits. `fees` has what is set aside."""
+        retries = last.take(state.standing[last.product, last.record] == RETRY)
+        for product in np.unique(retries.product):
+            failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
+            records, fee_rise = failed.record, np.zeros(len(failed), np.int64)
+            if fee != NO_FEE:
+                fee_rise = (
+                    np.maximum(self.prices.fees[fee] - fees[fee, records], 0) * ~state.fees_paid[fee, records]
+                )
+            rise = state.quotes.at(product, records)[0] - failed.price + fee_rise
+            fits = (rise <= state.money_left[records]) & (state.products_left[records] >= 0)
+            state.standing[product, records[~fits]] = INELIGIBLE
+            state.money_left[records[fits]] -= np.maximum(rise[fits], 0)
+            fees[fee, records[fits]] += fee_rise[fits]
+
+    def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
+        """A record keeps the choice under which its review period began. Any other is explored if its draw is low."""
+        shares = np.full(len(draws), round(UNIT * share))
+        explored, in_period = draws * UNIT < shares, self._in_period(table)
+        records = table.record[in_period]  # of a record's orders, the latest is written last
+        explored[records], shares[records] = table.explored[in_period], table.explore_share[in_period]
+        return Exploration(explored, shares)
+
+    def orders_for(
+        self,
+        table: OrderTable,
+        lines: PlanLines,
+        state: RecordState,
+        exploration: Exploration,
+        keys: pa.Array,
+        product_names: pa.Array,
+    ) -> OrderTable:
+        """Returns each line's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none)."""
+        latest = table.latest(state.standing.shape)[lines.product, lines.record]
+        is_retry = of_latest(~table.is_answered & (table.attempt <= self.terms.retries), latest)
+        price, fee = state.quotes.at(lines.product, lines.record)
+        wanted = OrderRequests(
+            lines.record,
+            lines.product,
+            is_order=lines.is_order,
+            is_new=lines.is_order & ~is_retry,
+            uses_round=(lines.standing == OPEN) & (lines.basis == POLICY),
+            price=price,
+            cost=lines.cost,
+            fee=fee,
+            no_hit_discount=np.maximum(price - self.prices.no_hit_price[lines.product], 0),
+            explored=exploration.explored[lines.record].astype(np.int8),
+            explore_share=exploration.share[lines.record],
+        )
+        new = np.flatnonzero(wanted.is_new)
+        products = pa.DictionaryArray.from_arrays(lines.product[new], product_names)
+        serials, days = of_latest(table.serial, latest[new]) + 1, np.full(len(new), self.today)
+        ids = new_order_ids(keys.take(lines.record[new]), products, serials, days)
+        return issue(table, wanted, latest, ids, self.today, self.terms.review_days)
+
+    def _in_period(self, table: OrderTable) -> Flags:
+        return in_review_period(table, self.today, self.terms.review_days)
+
+    def _is_due(self, table: OrderTable) -> Flags:
+        """Whether each order expires unless it is answered tonight."""
+        return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
+
+    def _current(self, table: OrderTable) -> Flags:
+        """Whether each order still matters, as opposed to those that a later answer has made history."""
+        if (in_period := self._in_period(table)).all():
+            return in_period
+        replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
+        # One that a vendor's file answered is remembered, so that its row is known if it is read again.
+        closed = (table.is_answered & (table.values_hash == 0)) | (
+            self.today - table.issued > _LATE_ANSWER_DAYS
+        )
+        return in_period | ~(replaced & closed)
+
+    def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
+        """Without the orders that can prevent no purchase: those that failed, or whose data went stale, long ago."""
+        old = self.today - table.issued > _LATE_ANSWER_DAYS
+        if not old.any():
+            return table
+        stale = table.is_answered & (self._days_stale(table) > _LATE_ANSWER_DAYS)
+        # While the incoming table still has the data, its order may be all that says how old that is.
+        stale[stale] = ~delivery.present[table.product[stale], table.record[stale]]
+        return table.take(~(old & (stale | ~table.is_live) & ~self._in_period(table)))
+
+    def _days_stale(self, table: OrderTable) -> Floats:
+        max_age = np.append(self.max_age, np.inf)[np.minimum(table.product, len(self.max_age))]
+        return self.today - table.as_of - max_age
+
+    def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
+        """Data is as old as the table says, or else as the ledger says. Of unknown age, it counts as fresh."""
+        held = delivery.present.copy()
+        ageing = np.flatnonzero(np.isfinite(self.max_age)).tolist()
+        answers = table.latest(held.shape, table.is_answered) if len(ageing) else held
+        for product in ageing:
+            dates = np.append(table.as_of, np.nan)[answers[product]]
+            if product in delivery.as_of:
+                dates = np.where(np.isnan(delivery.as_of[product]), dates, delivery.as_of[product])
+            held[product] &= ~(self.today - dates > self.max_age[product])
+        return held
+
+
+def _delivered(table: OrderTable, held: Flags, delivery: Delivery) -> Answers:
+    """Returns the answers that the incoming table gives: each product that it holds answers the latest order of it."""
+    latest = table.latest(held.shape)
+    orders = latest[held & delivery.is_news & (latest != NONE)]
+    products, records, as_of = table.product[orders], table.record[orders], np.full(len(orders), np.nan)
+    for product, days in delivery.as_of.items():
+        as_of[products == product] = days[records[products == product]]
+    return Answers(orders, delivery.events(products, records), as_of)

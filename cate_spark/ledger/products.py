@@ -1,0 +1,131 @@
+"""Follows the ledger's products from one model to the next. They are known by their columns, not their names."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+
+from cate_spark.arrays import Flags
+from cate_spark.config.names import name_key
+from cate_spark.ledger.orders import HIT, ISSUED, NO_HIT, Answers, OrderTable
+from cate_spark.ledger.processor import Delivery
+from cate_spark.ledger.state import OrderNames
+from cate_spark.policy.record_state import MISSING, PENDING, RecordState
+
+
+class Listing(TypedDict):
+    columns: list[str]
+    fee: str | None
+    former: dict[str, str]  # columns that it no longer has, each with the last run date on which it did
+
+
+Catalog = dict[str, Listing]  # by product
+
+
+def catalog_of(config: Mapping[str, Any]) -> Catalog:
+    """From a config in full, as a manifest has it. A backup is known by the columns that it fills."""
+    products = config["products"]
+
+    def columns(name: str) -> list[str]:
+        if other := products[name].get("backs_up"):
+            return [f"Backup of {column}" for column in columns(other)]
+        return sorted(map(name_key, products[name]["columns"]))
+
+    return {
+        name: {"columns": columns(name), "fee": each["fee"], "former": {}} for name, each in products.items()
+    }
+
+
+@dataclass(frozen=True)
+class ProductChanges:
+    catalog: Catalog  # tonight's products, and earlier ones that may still have orders
+    renamed: dict[str, str]
+    renamed_fees: dict[str, str]
+    overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
+    moved: dict[
+        tuple[str, str], int
+    ]  # by a product and one that took a column from it: the last day it had it
+
+    @classmethod
+    def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
+        """`known` is as of the run on `previous_date`."""
+        owner = {column: name for name, product in current.items() for column in product["columns"]}
+        heirs = {old: sorted({owner[c] for c in known[old]["columns"] if c in owner}) for old in known}
+        kept = {old for old in known if old in current and (old in heirs[old] or not heirs[old])}
+        candidates = defaultdict(list)
+        for old in known:
+            if len(heirs[old]) == 1 and heirs[old][0] not in kept:
+                candidates[heirs[old][0]].append(old)
+        renamed = {}
+        for new, olds in candidates.items():
+            olds = [old for old in olds if known[old]["columns"] == current[new]["columns"]] or olds
+            if len(olds) == 1:
+                renamed[olds[0]] = new
+
+        fees = {product["fee"] for product in current.values()}
+        pairs = (
+            (known[old]["fee"], current[renamed.get(old, old)]["fee"]) for old in sorted({*kept, *renamed})
+        )
+        retired = {old: known[old] for old in known if old not in kept and old not in renamed}
+        catalog, moved = retired | current, {}
+        for old in sorted({*kept, *renamed}):
+            name = renamed.get(old, old)
+            had = known[old]["former"] | dict.fromkeys(known[old]["columns"], previous_date)
+            former = {column: last for column, last in had.items() if owner.get(column) != name}
+            catalog[name] = current[name] | {"former": former}
+            for column in sorted(former.keys() & owner, key=former.__getitem__):
+                moved[name, owner[column]] = int(np.datetime64(former[column], "D").astype(int))
+        return cls(
+            catalog,
+            renamed,
+            {old: new for old, new in pairs if old and new and old not in fees},
+            {old: heirs[old] for old in retired if heirs[old]},
+            moved,
+        )
+
+    def warnings(self) -> Iterator[str]:
+        if self.renamed:
+            pairs = ", ".join(f"{old!r} is now {new!r}" for old, new in list(self.renamed.items())[:10])
+            yield f"Going by their columns, products were renamed: {pairs}. Their orders carry on, under the same ids."
+
+    def overlapping_answers(
+        self, table: OrderTable, names: OrderNames, delivery: Delivery
+    ) -> Iterator[Answers]:
+        """An order of a split or merged product is answered once all that now have its columns are delivered."""
+        for is_old, heirs in self._overlapping(table, names):
+            orders = np.flatnonzero(is_old & (table.state == ISSUED))
+            orders = orders[delivery.present[heirs][:, table.record[orders]].all(axis=0)]
+            is_no_hit = delivery.no_hit[heirs][:, table.record[orders]].all(axis=0)
+            yield Answers.undated(orders, np.where(is_no_hit, NO_HIT, HIT))
+
+    def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
+        """Nor are its columns ordered again while it is pending, or after a hit in a period begun after `since`."""
+        for orders, heirs in [*self._overlapping(table, names), *self._before_moves(table, names)]:
+            blocking = {
+                PENDING: table.state == ISSUED,
+                MISSING: (table.state == HIT) & (table.period > since),
+            }
+            for standing, blocks in blocking.items():
+                records = np.bincount(table.record[orders & blocks], minlength=len(state.money_left)) > 0
+                for heir in heirs:
+                    state.forbid(heir, records, standing)
+
+    def _overlapping(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
+        for old, heirs in self.overlaps.items():
+            yield table.product == _number(names, old), [_number(names, heir) for heir in heirs]
+
+    def _before_moves(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
+        for (product, heir), last_day in self.moved.items():
+            yield (
+                (table.product == _number(names, product)) & (table.issued <= last_day),
+                [_number(names, heir)],
+            )
+
+
+def _number(names: OrderNames, product: str) -> int:
+    """Returns the product's number, or -1, which no order has, if neither the model nor these orders know it."""
+    return names.products.index(product) if product in names.products else -1

@@ -1,0 +1,91 @@
+"""The few operations on blobs from which a night is built, and a runner that does them all in this process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from cate_spark.conditions.condition import Condition
+from cate_spark.data.ids import content_hash
+from cate_spark.readers.file_table import FileTable, InputTable, RowBlock, Selection
+from cate_spark.storage.blobs import Blob, Blobs
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.locations import TableFile
+
+RECEIPT_MARK = b"RCPT"  # a stored file that starts with this is handed back to the driver
+CONDITIONS = "conditions"  # the label of the blobs that `answer_conditions` returns
+
+Dataset = Any  # blobs that a runner holds, or knows how to compute. Only that runner can use them
+RowsWork = Callable[[Iterator[RowBlock]], Blobs]
+FilesWork = Callable[[Iterator[TableFile]], Blobs]
+BucketWork = Callable[[int, list[Blob]], Blobs]
+
+
+class StoredFile(NamedTuple):
+    name: str
+    checksum: int  # the `content_hash` of what the store holds
+    receipt: bytes | None  # its content, if that starts with RECEIPT_MARK
+
+
+class Runner(Protocol):
+    """Runs work on shares of the data. A piece of work must be free of side effects, as it may be run again."""
+
+    def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> Dataset:
+        """Returns what `work` makes of the table's rows."""
+
+    def read_files(self, files: Sequence[TableFile], work: FilesWork) -> Dataset:
+        """Returns what `work` makes of these files."""
+
+    def shuffle(self, inputs: Sequence[Dataset], buckets: int, work: BucketWork) -> Dataset:
+        """Returns what `work` makes of each bucket's blobs, even of none. It may empty the list that it gets."""
+
+    def answer_conditions(
+        self, blobs: Dataset, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
+    ) -> Dataset:
+        """Returns, in the same buckets, each row's `key` and Spark's answer to each condition on its cells."""
+
+    def store(self, blobs: Dataset, folder: Folder) -> list[StoredFile]:
+        """Stores each blob's data, which must end as a Parquet file does, as a file in a new folder."""
+
+    def collect(self, blobs: Dataset) -> list[Blob]: ...
+
+
+class LocalRunner:
+    """Holds all blobs in this process. It suits a night so small that Spark's jobs would take longer to start."""
+
+    def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> list[Blob]:
+        assert isinstance(table, FileTable), "only Spark can read a catalog table"
+        return list(work(table.read(selection)))
+
+    def read_files(self, files: Sequence[TableFile], work: FilesWork) -> list[Blob]:
+        return list(work(iter(files)))
+
+    def shuffle(self, inputs: Sequence[list[Blob]], buckets: int, work: BucketWork) -> list[Blob]:
+        by_bucket = defaultdict(list)
+        for blob in (blob for blobs in inputs for blob in blobs):
+            by_bucket[blob.bucket].append(blob)
+        return [blob for bucket in range(buckets) for blob in work(bucket, by_bucket[bucket])]
+
+    def answer_conditions(
+        self,
+        blobs: list[Blob],
+        schema: pa.Schema,
+        conditions: Mapping[str, Condition],
+        exact: Collection[str],
+    ) -> list[Blob]:
+        raise NotImplementedError("only Spark can answer these conditions")
+
+    def store(self, blobs: list[Blob], folder: Folder) -> list[StoredFile]:
+        stored = []
+        for number, content in enumerate(bytes(blob.data) for blob in blobs):
+            receipt = content if content.startswith(RECEIPT_MARK) else None
+            stored.append(StoredFile(f"part-{number}", content_hash(content), receipt))
+            with folder.open(stored[-1].name, "wb") as stream:
+                stream.write(content)
+        return stored
+
+    def collect(self, blobs: list[Blob]) -> list[Blob]:
+        return blobs

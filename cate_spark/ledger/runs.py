@@ -1,0 +1,117 @@
+"""The run folders under an output folder, as far as they can be read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cate_spark.config.money import to_micros
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.formats import require_known_format
+
+MANIFEST, REPORT = "manifest.json", "report.html"
+TABLES = ("plans", "predictions", "rejects", "ledger")
+RECORDS = "records"  # a fifth table, with `keep_records`
+_BATCH_ROWS = 8192  # so that a batch of order lists stays in the processor's cache
+UNREADABLE = (OSError, pa.ArrowException)
+_MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PublishedRun:
+    folder: Folder
+    run_id: str
+    run_date: str
+    manifest: Manifest  # empty if it is gone or damaged
+
+    @classmethod
+    def read(cls, folder: Folder) -> PublishedRun | None:
+        """None if the folder shows no sign of having booked anything."""
+        if manifest := read_manifest(folder):
+            run = cls(folder, manifest["run_id"], manifest["run_date"], manifest)
+            return None if manifest["dry_run"] else run
+        with suppress(*UNREADABLE, KeyError):
+            for batch in read_batches(folder / "ledger"):
+                return cls(folder, batch["run_id"][0].as_py(), str(batch["run_date"][0]), {})
+        return None
+
+    @property
+    def number(self) -> int | None:
+        """Its place among the ledger's runs, from 1. Format 1 has none."""
+        return self.manifest.get("run_number")
+
+    def spend(self, key: str = "total") -> int:
+        return to_micros(self.manifest["spend"][key]) if self.manifest else 0
+
+    def fault(self) -> str | None:
+        """What is wrong with its files, going by the manifest."""
+        return table_fault(self.folder, self.manifest) if self.manifest else f"{MANIFEST} is gone or damaged"
+
+
+def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
+    """Those of these folders that are runs."""
+    with ThreadPoolExecutor(8) as threads:
+        runs = threads.map(lambda name: (name, PublishedRun.read(output / name)), sorted(names))
+        return {name: run for name, run in runs if run}
+
+
+def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
+    """Each once, however many copies it has. On one date, runs with no number follow the spend before them."""
+    runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copy has the longer name
+    intact = {(run.run_id, run.run_date) for run in runs if run.manifest}
+    distinct = {
+        (run.run_id, run.run_date, run.number): run
+        for run in runs
+        if run.manifest or (run.run_id, run.run_date) not in intact
+    }
+    return sorted(
+        distinct.values(),
+        key=lambda r: (r.run_date, not r.manifest, r.number or 0, r.spend("earlier_on_this_date"), r.spend()),
+    )
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    try:
+        manifest = folder.read_json(MANIFEST) if folder.has(MANIFEST) else None
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return None
+    if not (isinstance(manifest, dict) and manifest.keys() >= _MANIFEST_KEYS):
+        return None
+    require_known_format(manifest["format"], f"The run {folder}")
+    return manifest
+
+
+def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
+    for name in tables:
+        table, rows, expected = folder / name, 0, manifest["rows"][name]
+        if not (parts := part_names(table)):
+            return f"{name}/ is gone"
+        for part in parts:
+            try:
+                with table.open(part, "rb") as stream:
+                    rows += pq.read_metadata(stream).num_rows
+            except UNREADABLE:
+                return f"{name}/{part} cannot be read"
+        if rows != expected:
+            return f"{name}/ has {rows:,} rows, and the manifest says {expected:,}"
+    return None
+
+
+def part_names(table: Folder) -> list[str]:
+    """As Spark would list them."""
+    return [name for name in table.names() if not name.startswith(("_", "."))]
+
+
+def read_batches(table: Folder, parts: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    for part in part_names(table) if parts is None else parts:
+        with table.open(part, "rb") as stream:
+            yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False)

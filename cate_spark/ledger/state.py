@@ -1,0 +1,149 @@
+"""The ledger's state as it is stored: a Parquet table with a row for each order.
+
+All of a record's rows are in one row group, in the order of their issue.
+
+The carried records as they are stored: a Parquet table with each record's key, id, day of arrival and cells.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.arrays import Ints
+from cate_spark.data.cell_tables import with_cells
+from cate_spark.data.encoder import Cells
+from cate_spark.ledger.order_ids import ORDER_ID_TYPE, ids_to_arrow, ids_to_numpy
+from cate_spark.ledger.orders import NONE, OrderTable
+
+OPEN = "open"  # the name of this table among a night's files
+
+# Stored from night to night: a change here is a new ledger format. The cells follow, each in its own type.
+OPEN_SCHEMA = pa.schema([("key", pa.string()), ("id", pa.string()), ("arrived", pa.date32())])
+
+
+def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells) -> pa.Table:
+    """Returns the rows for these records. An id is kept only if it is text, since its key gives back any other."""
+    ids = ids if ids.type == pa.string() else pa.nulls(len(ids), pa.string())
+    return with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
+
+
+STATE = "state"  # the name of this table among a night's files
+
+_DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
+_NUMBERS = {
+    "serial": _COUNT,
+    "opened": _DATE,
+    "attempt": _COUNT,
+    "issued": _DATE,
+    "state": pa.int8(),
+    "as_of": _DATE,
+    "period": _DATE,
+    "round": pa.int8(),
+    "price": _MICROS,
+    "fee_price": _MICROS,
+    "fee_booked": _MICROS,
+    "explored": pa.int8(),
+    "explore_share": _COUNT,
+    "no_hit_discount": _MICROS,
+    "values_hash": pa.int64(),
+}
+# Stored from night to night: a change here is a new ledger format. OrderTable says what each column means.
+STATE_SCHEMA = pa.schema(
+    [
+        pa.field("key", pa.string(), nullable=False),
+        pa.field("order_id", ORDER_ID_TYPE, nullable=False),
+        pa.field("product", pa.string(), nullable=False),
+        pa.field("fee", pa.string()),
+        *(pa.field(name, kind, nullable=False) for name, kind in _NUMBERS.items()),
+    ]
+)
+NAME_COLUMNS = ("product", "fee")  # which are quicker to read and write as dictionaries
+
+
+@dataclass(frozen=True)
+class OrderNames:
+    """The names of the products and fees that an OrderTable refers to by number."""
+
+    products: tuple[str, ...]
+    fees: tuple[str, ...]
+
+    def of_products(self, numbers: Ints) -> pa.DictionaryArray:
+        return _named(numbers, self.products)
+
+
+def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Table:
+    """Returns the orders as rows of the state. `keys` has the key of each record."""
+    columns = {
+        "key": keys.take(orders.record),
+        "order_id": ids_to_arrow(orders.order_id),
+        "product": names.of_products(orders.product),
+        "fee": _named(orders.fee, names.fees),
+    }
+    for name, kind in _NUMBERS.items():
+        columns[name] = pa.array(getattr(orders, name).astype(f"int{kind.bit_width}", copy=False)).view(kind)
+    schema = pa.schema(field.with_type(columns[field.name].type) for field in STATE_SCHEMA)
+    return pa.Table.from_pydict(columns, schema)
+
+
+def record_runs(rows: pa.Table) -> tuple[pa.Array, Ints]:
+    """Returns the key and the length of each run of the state's rows that have one key."""
+    keys = rows["key"].combine_chunks()
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
+    starts = np.flatnonzero(is_first)
+    return keys.take(starts), np.diff(starts, append=len(keys))
+
+
+def read_orders(
+    rows: pa.Table,
+    record: Ints,
+    known: OrderNames,
+    renamed_products: Mapping[str, str],
+    renamed_fees: Mapping[str, str],
+) -> tuple[OrderTable, OrderNames]:
+    """Returns the state's rows as orders of these records, and the `known` names followed by any others.
+
+    The orders are in the order of the rows. See `in_order_of_issue`.
+    """
+    product, products = numbered(rows["product"], known.products, renamed_products)
+    fee, fees = numbered(rows["fee"], known.fees, renamed_fees)
+    numbers = {
+        name: rows[name].combine_chunks().view(f"int{kind.bit_width}").to_numpy()
+        for name, kind in _NUMBERS.items()
+    }
+    order_id = ids_to_numpy(rows["order_id"].combine_chunks())
+    orders = OrderTable(record=record, product=product, fee=fee, order_id=order_id, **numbers)
+    return orders, OrderNames(products, fees)
+
+
+def in_order_of_issue(orders: OrderTable) -> Ints:
+    """Returns the indices that sort the orders by record, and each record's by their issue."""
+    order = np.argsort(orders.record, kind="stable")
+    # Format 1 kept 7.0 in text apart from 7, so two of its records can turn out to be one.
+    if ((np.diff(orders.issued.take(order)) < 0) & (np.diff(orders.record.take(order)) == 0)).any():
+        return np.lexsort((orders.issued, orders.record))
+    return order
+
+
+def _named(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
+    is_none = numbers == NONE
+    indices = pa.array(numbers.astype(np.int32, copy=False), mask=is_none if is_none.any() else None)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()), safe=False)
+
+
+def numbered(
+    column: pa.ChunkedArray, known: Sequence[str], renamed: Mapping[str, str]
+) -> tuple[Ints, tuple[str, ...]]:
+    """Returns each cell's number, or NONE for a null, and the names that those numbers stand for."""
+    numbers, chunks = {name: number for number, name in enumerate(known)}, [np.zeros(0, np.int32)]
+    for chunk in column.dictionary_encode().chunks:
+        own = [
+            numbers.setdefault(renamed.get(name, name), len(numbers)) for name in chunk.dictionary.to_pylist()
+        ]
+        chunks.append(np.array([*own, NONE], np.int32).take(chunk.indices.fill_null(NONE).to_numpy()))
+    return np.concatenate(chunks), tuple(numbers)

@@ -1,0 +1,151 @@
+"""The files of the ledger's state or of its carried records: their names, their digests and their rows.
+
+Turns the ledger's files of formats 1 and 2 into the tables of today.
+
+Their state has a row for each record, with its orders as a list, and without their ids. Their carried records have
+all cells as one map from a column's name to text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cate_spark.data.ids import id_keys
+from cate_spark.ledger.commits import Commit, Digests
+from cate_spark.ledger.order_ids import from_hex, ids_to_arrow, new_order_ids
+from cate_spark.ledger.orders import HIT, ISSUED
+from cate_spark.ledger.runs import UNREADABLE, Manifest, part_names
+from cate_spark.ledger.state import STATE_SCHEMA, open_rows
+from cate_spark.storage.folder import Folder
+from cate_spark.storage.formats import FORMAT
+
+_ORDER_LISTS, _CELL_MAPS = "book", "carried"
+_MAP_ENTRIES = pa.list_(pa.struct([pa.field("key", pa.string(), nullable=False), ("value", pa.string())]))
+
+
+def is_outdated(schema: pa.Schema) -> bool:
+    return _ORDER_LISTS in schema.names or _CELL_MAPS in schema.names
+
+
+def migrate_rows(batch: pa.RecordBatch) -> pa.Table:
+    """Returns the rows of an outdated file of the state, or of the carried records, in today's layout."""
+    return _state(batch) if _ORDER_LISTS in batch.schema.names else _open_records(batch)
+
+
+def _state(batch: pa.RecordBatch) -> pa.Table:
+    orders, record = batch[_ORDER_LISTS].flatten(), pc.list_parent_indices(batch[_ORDER_LISTS])
+    stored = {field.name: orders.field(field.name) for field in orders.type}
+    serials, days = stored["serial"].to_numpy(), stored["opened"].view(pa.int32()).to_numpy()
+    ids = new_order_ids(batch["key"].take(record), stored["product"].dictionary_encode(), serials, days)
+    # An order whose key or product had been renamed kept its id in `fixed_id`.
+    fixed_ids = from_hex(stored.get("fixed_id", pa.nulls(len(orders))))
+    # Format 1 kept 7.0 in text apart from 7, and lacked some numbers, which were zero.
+    stored |= {
+        "key": id_keys(batch["key"]).take(record),
+        "order_id": pc.coalesce(fixed_ids, ids_to_arrow(ids)),
+    }
+    columns = [stored.get(field.name, pa.nulls(len(orders), field.type)) for field in STATE_SCHEMA]
+    columns = [column.fill_null(0) if pa.types.is_integer(column.type) else column for column in columns]
+    return pa.Table.from_arrays(columns, schema=STATE_SCHEMA)
+
+
+def _open_records(batch: pa.RecordBatch) -> pa.Table:
+    entries = batch[_CELL_MAPS].cast(_MAP_ENTRIES)
+    record, (names, texts) = pc.list_parent_indices(entries).to_numpy(), entries.flatten().flatten()
+    names = names.dictionary_encode()
+    places = np.full((len(names.dictionary), len(batch)), -1, np.int32)
+    places[names.indices.to_numpy(), record] = np.arange(len(record))
+    columns = (texts.take(pa.array(own, mask=own < 0)) for own in places)
+    cells = dict(zip(names.dictionary.to_pylist(), columns, strict=True))
+    return open_rows(batch["key"], batch["carried_id"], batch["arrived"], cells)
+
+
+_FORMAT_1_PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
+_BUCKET_PART = re.compile(r"part-(\d+)-of-(\d+)\.parquet")
+_MIGRATED_ROWS = 32_768
+
+
+def bucket_file_name(bucket: int, buckets: int) -> str:
+    """Returns the name of a bucket's file, which is how the ledger records its number of buckets."""
+    return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
+
+
+def bucket_of_file(name: str) -> tuple[int, int]:
+    """Returns the bucket and the number of buckets. Both are zero for a file of format 1 or 2, which had none."""
+    found = _BUCKET_PART.fullmatch(name)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
+    """Yields the rows of a file of any format in today's layout, never splitting a record's rows."""
+    parquet = pq.ParquetFile(file)
+    if is_outdated(parquet.schema_arrow):
+        return map(migrate_rows, parquet.iter_batches(_MIGRATED_ROWS, use_threads=False))
+    return (parquet.read_row_group(group, use_threads=False) for group in range(parquet.num_row_groups))
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """A committed folder under `_ledger/`, with the files that its commit names."""
+
+    folder: Folder
+    files: Digests
+    format: int = FORMAT
+
+    @classmethod
+    def of(cls, ledger: Folder, commit: Commit) -> StoredState | None:
+        if not commit.state:
+            return None
+        folder = ledger / commit.state
+        if commit.state_files:
+            return cls(folder, commit.state_files)
+        return cls(folder, dict.fromkeys(filter(_FORMAT_1_PART.fullmatch, folder.names()), ""), format=1)
+
+    @classmethod
+    def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
+        return cls(ledger / commit.open, commit.open_files) if commit.open else None
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Yields all of its rows, in this process."""
+        for name in self.files:
+            with self.folder.open(name, "rb") as stream:
+                yield from read_rows(stream)
+
+    def fault(self, manifest: Manifest | None, check_digests: bool = True) -> str | None:
+        """Returns what is wrong with its files. `manifest` is that of the run that wrote them, if it can be had."""
+        found = part_names(self.folder)
+        if stray := set(found) - set(self.files):
+            return f"{self.folder / min(stray)} was not written by any run"
+        if not found or len(found) < len(self.files):
+            return f"{self.folder / min(set(self.files) - set(found)) if found else self.folder} is gone"
+        try:
+            if self.format == 1:
+                return self._fault_without_digests(self.folder.digests(found), manifest)
+            changed = self.folder.changed(self.files) if check_digests else []
+        except (FileNotFoundError, IsADirectoryError) as error:
+            return f"{error.filename or self.folder} is gone"
+        return f"{self.folder / changed[0]} does not match its digest" if changed else None
+
+    def _fault_without_digests(self, found: Digests, manifest: Manifest | None) -> str | None:
+        if len(set(found.values())) < len(found):
+            return f"{self.folder} has two copies of one file"
+        counts = dict.fromkeys((ISSUED, HIT), 0)
+        try:
+            for table in self.tables():
+                for state in counts:
+                    counts[state] += pc.equal(table["state"].combine_chunks(), state).true_count
+        except (*UNREADABLE, KeyError):
+            return f"A file of {self.folder} cannot be read"
+        if manifest and manifest["config"]["id"]:
+            actions = manifest["actions"]
+            if counts[ISSUED] < actions["order"] + actions["pending"] or counts[HIT] < actions["missing"]:
+                return f"{self.folder} lacks orders that the run {manifest['run_id']!r} shows"
+        return None

@@ -1,0 +1,159 @@
+"""A policy says what to buy for whom. Every selector produces this one shape, and `decide` replays it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
+
+Basket = tuple[int, ...]  # products, the most useful first
+
+
+def by_basket(held: Flags) -> Iterator[tuple[Basket, Ints]]:
+    """Each set of products that occurs in a [product, record] table, with the records that hold just that."""
+    patterns, pattern_of = distinct_columns(held)
+    for number, pattern in enumerate(patterns):
+        yield tuple(np.flatnonzero(pattern).tolist()), np.flatnonzero(pattern_of == number)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Buy this basket; once it is held, go on to node `then` of the same plan, or stop."""
+
+    basket: Basket
+    gain: float  # expected, in the policy's unit, per record (per unit of exposure, where there is one)
+    then: int | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Later choices serve when an earlier one is not allowed. After the last comes "stop"."""
+
+    choices: tuple[Choice, ...] = ()
+    share: float = 1.0  # of the plan's training records that came this way
+
+
+@dataclass(frozen=True)
+class Node:
+    """A record takes branch i when i of the `edges` lie below its routing score, its exposure, or its own price.
+
+    The score is that of the free columns and the baskets on the path here, whatever else is held.
+    """
+
+    branches: tuple[Branch, ...]
+    router: Literal["everyone", "score", "exposure", "price"] = "everyone"
+    edges: tuple[float, ...] = ()
+    product: int | None = None  # whose price routes
+    expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Why a product is in a basket: its gain when it was picked, and the columns that gave it."""
+
+    product: int
+    gain: float
+    columns: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: tuple[Node, ...]  # the root first
+    spend: float  # expected, per record, in millionths
+    gain: float
+    picks: tuple[Pick, ...] = ()
+    pooled: bool = False  # learnt from all clusters together
+
+    @classmethod
+    def fixed(cls, basket: Basket, spend: float, gain: float = 0.0) -> Plan:
+        """The same basket for everyone."""
+        return cls((Node((Branch((Choice(basket, gain),)),)),), spend, gain)
+
+    @property
+    def first_basket(self) -> Basket:
+        """What is bought first, in a plan whose root has one branch."""
+        choices = self.nodes[0].branches[0].choices
+        return choices[0].basket if choices else ()
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One plan per cluster, or a single plan for all of them."""
+
+    plans: tuple[Plan, ...]
+    shares: tuple[float, ...]  # of the training records, per plan
+    unit: str = "bits"  # of the gains
+
+    @property
+    def spend(self) -> float:
+        return float(np.dot(self.shares, [plan.spend for plan in self.plans]))
+
+    @property
+    def gain(self) -> float:
+        return float(np.dot(self.shares, [plan.gain for plan in self.plans]))
+
+    def plan_of(self, cluster: int) -> Plan:
+        return self.plans[cluster if len(self.plans) > 1 else 0]
+
+    @cached_property
+    def flat(self) -> FlatPolicy:
+        return FlatPolicy.of(self)
+
+
+STOP = 0  # the choice that ends every branch
+END = -1  # the node after it
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPolicy:
+    """The same policy as arrays, with nodes, branches and choices numbered across all plans."""
+
+    nodes: tuple[Node, ...]
+    roots: Ints  # [plan]
+    first_branch: Ints  # [node]
+    choices: Ints  # [preference, branch], padded with STOP
+    products: Ints  # those that some choice buys
+    ranks: Ints  # [one of `products`, choice]: its place in the basket from 1, or 0
+    gains: Floats  # [choice]
+    then: Ints  # [choice]
+
+    @classmethod
+    def of(cls, policy: Policy) -> FlatPolicy:
+        nodes: list[Node] = []
+        branches: list[range] = []
+        roots, first_branch = [], []
+        choices, then = [Choice((), 0.0)], [END]
+        for plan in policy.plans:
+            roots.append(len(nodes))
+            nodes += plan.nodes
+            for node in plan.nodes:
+                first_branch.append(len(branches))
+                for branch in node.branches:
+                    branches.append(range(len(choices), len(choices) + len(branch.choices)))
+                    choices += branch.choices
+                    then += [END if c.then is None else roots[-1] + c.then for c in branch.choices]
+
+        padded = np.full((max(map(len, branches)) + 1, len(branches)), STOP)
+        for index, numbers in enumerate(branches):
+            padded[: len(numbers), index] = numbers
+        products = sorted({product for choice in choices for product in choice.basket})
+        row_of = {product: row for row, product in enumerate(products)}
+        ranks = np.zeros((len(products), len(choices)), np.int16)
+        for index, choice in enumerate(choices):
+            for rank, product in enumerate(choice.basket, 1):
+                ranks[row_of[product], index] = rank
+        return cls(
+            nodes=tuple(nodes),
+            roots=np.array(roots),
+            first_branch=np.array(first_branch),
+            choices=padded,
+            products=np.array(products, np.intp),
+            ranks=ranks,
+            gains=np.array([choice.gain for choice in choices]),
+            then=np.array(then),
+        )

@@ -1,0 +1,94 @@
+"""Decimal commas: telling a file's convention from its cells, and rewriting them with points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cate_spark.data.cells import has_value, to_numbers
+
+_CELLS_A_COLUMN = 500
+_FEWEST_WORDS = 3  # fewer may be slips in a column of numbers
+_STRAY_POINT = " (a decimal point among decimal commas)"
+
+
+def has_marked_numbers(cells: pa.Array) -> bool:
+    """Whether the decimal mark bears on this column: it has a point or a comma, and is not mostly words."""
+    if not (_has(cells, b".") or _has(cells, b",")):
+        return False
+    sample = cells.drop_null()[:_CELLS_A_COLUMN]
+    numbers = np.logical_or(*_readings(sample))
+    return bool((has_value(sample) & ~numbers).sum() < max(numbers.sum() + 1, _FEWEST_WORDS))
+
+
+def find_mark(columns: Iterable[pa.Array]) -> str | None:
+    """The decimal mark that most numbers show, or None where they could be read either way."""
+    marked = [_marked(column)[:_CELLS_A_COLUMN] for column in columns]
+    cells = pa.concat_arrays([pa.array([], pa.string()), *marked])
+    with_point, with_comma = _readings(cells)
+    points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
+    # One or two slips of the finger must not decide how a column full of 1,200s is read.
+    if points == commas or max(points, commas) < min(3, (with_point & with_comma).sum() / 20):
+        return None
+    return "." if points > commas else ","
+
+
+def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
+    """A number that cannot be read until the mark is known."""
+    for cells in map(_marked, columns):
+        if len(cells) and len(numbers := pc.filter(cells, np.logical_or(*_readings(cells)))):
+            return numbers[0].as_py()
+    return None
+
+
+def with_points(cells: pa.Array) -> pa.Array:
+    """A decimal-comma column with its numbers rewritten. One with a decimal point becomes unreadable."""
+    if not _has(cells, b"."):
+        if not _has(cells, b","):
+            return cells
+        pointed = pc.replace_substring(cells, ",", ".")
+        is_number = _is_number(pointed)
+        return (
+            pointed
+            if is_number.sum() + cells.null_count == len(cells)
+            else pc.if_else(is_number, pointed, cells)
+        )
+    swapped = _swap_marks(cells)
+    is_number = _is_number(swapped)
+    rewritten = pc.if_else(is_number, swapped, cells)
+    stray = _is_number(pc.if_else(is_number, pa.scalar(None, pa.string()), cells))
+    if not stray.any():
+        return rewritten
+    return pc.if_else(stray, pc.binary_join_element_wise(cells, _STRAY_POINT, ""), rewritten)
+
+
+def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells are numbers with a decimal point, and which with a decimal comma."""
+    with_point, with_comma = _is_number(cells), _is_number(_swap_marks(cells))
+    dollars = pc.match_substring_regex(cells, r"[$£][0-9]").to_numpy(zero_copy_only=False)
+    return with_point, with_comma & ~(with_point & dollars)
+
+
+def _marked(cells: pa.Array) -> pa.Array:
+    if not (_has(cells, b".") or _has(cells, b",")):
+        return cells[:0]
+    return cells.filter(pc.match_substring_regex(cells, "[.,]"))
+
+
+def _has(cells: pa.Array, mark: bytes) -> bool:
+    """Searches all the column's characters at once, which is far quicker than cell by cell."""
+    characters = cells.buffers()[2]
+    return characters is not None and mark in characters.to_pybytes()
+
+
+def _swap_marks(cells: pa.Array) -> pa.Array:
+    for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
+        cells = pc.replace_substring(cells, old, new)
+    return cells
+
+
+def _is_number(cells: pa.Array) -> np.ndarray:
+    return ~np.isnan(to_numbers(cells)[0])

@@ -1,0 +1,157 @@
+"""A scorecard's points table, as scorecardpy, OptBinning and toad write it or as a person types it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from cate_spark.config.names import name_key
+from cate_spark.config.operations import TextFormat
+from cate_spark.config.scorecard import Scorecard
+from cate_spark.config.spec import EVERY_COLUMN
+from cate_spark.data.cells import MISSING_WORDS, to_numbers
+from cate_spark.errors import CateError, ConfigError, listing
+from cate_spark.readers.layout import FOOTNOTE, TOTALS
+from cate_spark.readers.parts import Part
+from cate_spark.readers.points_bins import JOINER, PointsRow, read_variable
+from cate_spark.readers.tables import open_parts, read_part
+
+MAX_ROWS = 10_000
+MAX_CHARACTERS = 1_000_000
+MAX_POINTS = 1e9
+
+_HEADINGS = (
+    ("variable", "characteristic", "feature", "name"),
+    ("bin", "attribute", "value"),
+    ("points", "score"),
+)
+_TOAD_HEADINGS = ["name", "value", "score"]
+_COUNT = "count"  # of the records in each bin, in OptBinning's detailed style
+_BASE = re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?")
+# A point in 0.5, 1.25 or 1000.0 cannot stand between thousands, as the one in 20.000 can.
+_DECIMAL_POINT = re.compile(r"(?:(?<![0-9.])0|[0-9]{4})\.[0-9]|[0-9]\.(?:[0-9]{1,2}|[0-9]{4,})(?![0-9])")
+
+
+def read_points_table(
+    location: str, text: TextFormat, special_values: Mapping[str, Sequence[float]]
+) -> Scorecard:
+    """`special_values` gives the codes of OptBinning's special bins, by variable or for all as "*"."""
+    try:
+        base_points, variables = _grouped(_rows(location, text))
+        codes = {name_key(name): tuple(own) for name, own in special_values.items()}
+        every_row = [row for rows in variables.values() for row in rows]
+        neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
+        return Scorecard(
+            base_points or 0.0,
+            tuple(
+                read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()
+            ),
+            has_base_row=base_points is not None,
+        )
+    except CateError as error:
+        raise ConfigError(f"The points table {location} cannot be used. {error}") from None
+
+
+def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...] | None:
+    if key not in codes and EVERY_COLUMN not in codes:
+        return None
+    return tuple(dict.fromkeys(codes.get(key, ()) + codes.get(EVERY_COLUMN, ())))
+
+
+def _decimal_mark(rows: Sequence[PointsRow], configured: str | None) -> str | None:
+    """The decimal mark of the bins. The libraries write points, whatever mark the user's other files have."""
+    has_points = any(row.bin.startswith(("[", "(")) and _DECIMAL_POINT.search(row.bin) for row in rows)
+    return "." if configured == "," and has_points else configured
+
+
+def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
+    """OptBinning gives the same points to all the Special and Missing bins that no record fell in."""
+    counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
+    return next((points for points, count in counts.most_common(1) if count > 1), None)
+
+
+def _grouped(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
+    """The base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
+    variables: dict[str, list[PointsRow]] = {}
+    base: list[float] = []
+    name = ""
+    for row in rows:
+        name = row.variable or name
+        is_base = _BASE.fullmatch(name_key(name)) and (
+            row.bin.lower() in MISSING_WORDS or _BASE.fullmatch(name_key(row.bin))
+        )
+        if not name:
+            raise ConfigError(f"The bin {row.bin!r} has no variable. Name it in that row.")
+        if not is_base and not row.bin and not row.written_points:  # a name on a line of its own
+            variables.setdefault(name_key(name), [])
+        elif not abs(row.points) <= MAX_POINTS:
+            raise ConfigError(
+                f"The points of {name!r}, bin {row.bin!r}, are {row.written_points!r}. "
+                f"Give a number between -{MAX_POINTS:,.0f} and {MAX_POINTS:,.0f}."
+            )
+        elif is_base:
+            base.append(row.points)
+            name = ""
+        else:
+            variables.setdefault(name_key(name), []).append(row._replace(variable=name))
+    if len(base) > 1:
+        raise ConfigError(f"It has {len(base)} rows of base points: {listing(base)}. Keep one.")
+    if empty := [key for key, own in variables.items() if not own]:
+        raise ConfigError(f"It has no bins for {listing(empty)}. Add them, or remove the row.")
+    if not variables:
+        raise ConfigError("It has no bins. Give one row for each, with its variable, bin and points.")
+    return base[0] if base else None, variables
+
+
+def _rows(location: str, text: TextFormat) -> Iterator[PointsRow]:
+    expected = [name for names in _HEADINGS for name in names]
+    count = characters = 0
+    for part in open_parts(location, expected, text):
+        for row in _rows_of(part):
+            count, characters = count + 1, characters + len(row.bin)
+            if count > MAX_ROWS or characters > MAX_CHARACTERS:
+                raise ConfigError(
+                    f"It passes the limit of {MAX_ROWS:,} rows, or of {MAX_CHARACTERS:,} characters in "
+                    "all its bins. Check that it is the scorecard, with one row for each bin."
+                )
+            yield row
+
+
+def _rows_of(part: Part) -> Iterator[PointsRow]:
+    names = _headings(part)
+    for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
+        cells = zip(*map(_texts, columns[:3]), *map(_numbers, columns[2:]), strict=True)
+        for row, problem in zip(map(PointsRow._make, cells), problems.to_pylist(), strict=True):
+            if problem not in (None, TOTALS, FOOTNOTE):
+                raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
+            # A variable or a category may be called "total", but a line of totals has no bin.
+            if (problem is None or row.bin) and (row.variable or row.bin or row.written_points):
+                yield _from_toad(row) if names == _TOAD_HEADINGS else row
+
+
+def _from_toad(row: PointsRow) -> PointsRow:
+    """The row in scorecardpy's notation. toad joins categories with bare commas, and calls empty cells `nan`."""
+    parts = [row.bin] if row.bin.startswith(("[", "(")) else re.split(r"%,%|,(?! )", row.bin)
+    return row._replace(bin=JOINER.join("missing" if part == "nan" else part for part in parts))
+
+
+def _headings(part: Part) -> list[str]:
+    keys = set(map(name_key, part.names))
+    found = [next((name for name in names if name in keys), "") for names in _HEADINGS]
+    if absent := [names[0] for names, name in zip(_HEADINGS, found, strict=True) if not name]:
+        raise ConfigError(
+            f"It needs the headings variable, bin and points, and lacks {listing(absent)}. "
+            f"Its headings are {listing(filter(None, part.names), 20)}."
+        )
+    return found
+
+
+def _texts(column: pa.Array) -> list[str]:
+    return ["" if cell is None else str(cell).strip() for cell in column.to_pylist()]
+
+
+def _numbers(column: pa.Array) -> list[float]:
+    return to_numbers(column)[0].tolist()

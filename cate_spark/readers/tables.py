@@ -1,0 +1,188 @@
+"""The one reader of history, incoming records, responses and price lists, whatever they were saved as."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+
+import pyarrow as pa
+
+from cate_spark.config.names import match_names, name_key
+from cate_spark.config.operations import TextFormat
+from cate_spark.data.cells import has_value
+from cate_spark.errors import DataError, listing
+from cate_spark.readers.delimited import open_text
+from cate_spark.readers.layout import FOOTNOTE, TOTALS
+from cate_spark.readers.parquet import ParquetPart, open_parquet
+from cate_spark.readers.parts import Block, Part, Role
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile, each_file, list_files
+
+_WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_OTHER_FORMATS = {
+    **{".sas7bdat": "SAS", ".xpt": "SAS", ".dta": "Stata", ".sav": "SPSS", ".rds": "R", ".rdata": "R"},
+    **{".orc": "ORC", ".avro": "Avro", ".feather": "Arrow", ".arrow": "Arrow", ".h5": "HDF5", ".pdf": "PDF"},
+    **{".pkl": "pickle", ".pickle": "pickle", ".sqlite": "SQLite", ".accdb": "Access", ".mdb": "Access"},
+}
+
+log = logging.getLogger(__name__)
+
+
+def open_parts(location: str, expected: Collection[str], text: TextFormat) -> list[Part]:
+    """Each file's layout, from its footer or its first lines."""
+    return each_file(lambda file: _open_part(file, expected, text), list_files(location))
+
+
+def column_names(parts: Iterable[Part]) -> tuple[str, ...]:
+    """The names in any part, each as the first part to have it spells it."""
+    names: dict[str, None] = {}
+    for own in dict.fromkeys(map(_own_names, parts)):
+        known = set(map(name_key, names))
+        names.update(dict.fromkeys(name for name in own if name_key(name) not in known))
+    return tuple(names)
+
+
+def locate(part: Part, names: Sequence[str]) -> list[int | str | None]:
+    """For each name, its position in the file, the key of its partition folder, or None."""
+    try:
+        spellings = match_names(names, _own_names(part))
+    except DataError as error:
+        raise DataError(f"{part.file.name}: {error}") from None
+    places: dict[str | None, int | str] = {key: key for key in part.file.partitions}
+    places.update({name: position for position, name in enumerate(part.names)})
+    return [places.get(spellings.get(name)) for name in names]
+
+
+def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
+    """A file may lack a column, but a typed header with a name of its own may only be misspelt."""
+    layouts = {_own_names(part): part for part in parts}
+    keys = {own: set(map(name_key, own)) for own in layouts}
+    for own, part in layouts.items():
+        if isinstance(part, ParquetPart):
+            continue
+        for name in (name for name in names if name_key(name) not in keys[own]):
+            beside = set().union(*(others for others in keys.values() if name_key(name) in others))
+            if beside and (strangers := [column for column in own if name_key(column) not in beside]):
+                raise DataError(
+                    f"{part.file.name} lacks the column {name!r}, which other files have, and has "
+                    f"{listing(strangers, 5)} instead. Give it one name in all files, or add it empty."
+                )
+
+
+def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) -> Iterator[Block]:
+    """The named columns, block by block. One that the part lacks is null text."""
+    places = locate(part, names)
+    positions = [place for place in places if isinstance(place, int)]
+    by_position = {
+        at: roles[n] for n, at in zip(names, places, strict=True) if n in roles and isinstance(at, int)
+    }
+    for columns, problems in part.blocks(positions, by_position):
+        if len(problems):
+            stored = dict(zip(positions, columns, strict=True))
+            yield Block(
+                [stored[at] if isinstance(at, int) else _constant(part, at, len(problems)) for at in places],
+                problems,
+            )
+
+
+def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Block]:
+    """A column for each pool of names: true where any of them is filled, and else null."""
+    names = [name for pool in pools for name in pool]
+    place_of = dict(zip(names, locate(part, names), strict=True))
+    places = [[place_of[name] for name in pool] for pool in pools]
+    folders = {key for key in part.file.partitions if has_value(_constant(part, key, 1)).all()}
+    for columns, problems in part.any_filled([[at for at in own if isinstance(at, int)] for own in places]):
+        yield Block(
+            [
+                column.fill_null(True) if folders.intersection(own) else column
+                for own, column in zip(places, columns, strict=True)
+            ],
+            problems,
+        )
+
+
+def read_head(
+    location: str, text: TextFormat, rows: int, expected: Collection[str] = (), skip_ragged: bool = False
+) -> pa.Table:
+    """The first records of a table, without Spark. Totals and footnotes are left out.
+
+    So are columns that share a name, unless it is expected. That is refused, and so is a ragged row.
+    With `skip_ragged`, such rows only get a warning.
+    """
+    parts = open_parts(location, expected, text)
+    repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
+    names = [name for name in column_names(parts) if name_key(name) not in repeated]
+    refuse_renamed_columns(parts, names)
+    chunks: list[list[pa.Array]] = [[] for _ in names]
+    faults: list[str] = []
+    blocks = ((part.file, block) for part in parts for block in read_part(part, names))
+    for file, (columns, problems) in blocks:
+        for fault in (p for p in problems.drop_null().to_pylist() if p not in (TOTALS, FOOTNOTE)):
+            faults.append(f"In {file.name}, {fault}.")
+        if faults and not skip_ragged:
+            raise DataError(f"{faults[0]} Quote any cell that holds the delimiter.")
+        for own, column in zip(chunks, columns, strict=True):
+            own.append(column.filter(problems.is_null())[:rows])
+        rows -= problems.null_count
+        if rows <= 0:
+            break
+    if faults:
+        log.warning("%s Rows that were left out: %s.", faults[0], f"{len(faults):,}")
+    return pa.table([_joined(own) for own in chunks], names=names)
+
+
+def read_whole(
+    parts: Sequence[Part], names: Sequence[str], roles: Mapping[str, Role]
+) -> tuple[pa.Table, pa.ChunkedArray]:
+    """The named columns of a table that fits in memory, and for each row null or why it is no record."""
+    refuse_renamed_columns(parts, names)
+    blocks = [block for part in parts for block in read_part(part, names, roles)]
+    table = pa.table([_joined([block.columns[at] for block in blocks]) for at in range(len(names))], names)
+    return table, pa.chunked_array([block.problems for block in blocks], pa.string())
+
+
+def repeated_names(parts: Iterable[Part]) -> list[str]:
+    """The names that some file gives to several columns."""
+    counts = (Counter(own) for own in dict.fromkeys(map(_own_names, parts)))
+    return list(dict.fromkeys(name for own in counts for name, count in own.items() if count > 1))
+
+
+def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> Part:
+    magic = PARQUET_MAGIC
+    if not file.name.lower().endswith(".parquet"):
+        with file.open(read_ahead=False) as stream:
+            magic = stream.read(4)
+    if magic == PARQUET_MAGIC:
+        return replace(open_parquet(file), date_format=text.date_format)
+    if magic in _WORKBOOK_MAGICS:
+        from cate_spark.readers.workbooks import open_workbook
+
+        return open_workbook(file, expected, text)
+    if other := _OTHER_FORMATS.get(PurePath(file.name.lower().removesuffix(".gz")).suffix):
+        raise DataError(
+            f"{file.name} is in the {other} format, which is not read. Export it as Parquet or CSV."
+        )
+    return open_text(file, expected, text)
+
+
+def _constant(part: Part, partition: str | None, rows: int) -> pa.Array:
+    return pa.repeat(pa.scalar(part.file.partitions[partition] if partition else None, pa.string()), rows)
+
+
+def _own_names(part: Part) -> tuple[str, ...]:
+    folders = [key for key in part.file.partitions if name_key(key) not in map(name_key, part.names)]
+    return (*filter(None, part.names), *folders)
+
+
+def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
+    kinds = {chunk.type for chunk in chunks if chunk.null_count < len(chunk)} or {c.type for c in chunks}
+    kind = kinds.pop() if len(kinds) == 1 else pa.string()
+    return pa.chunked_array(
+        [
+            chunk.cast(kind) if chunk.null_count < len(chunk) else pa.nulls(len(chunk), kind)
+            for chunk in chunks
+        ],
+        kind,
+    )

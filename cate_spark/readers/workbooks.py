@@ -1,0 +1,251 @@
+"""Excel and OpenDocument workbooks, for price lists and small tables.
+
+How far a workbook's sheets reach, found before any is loaded, since calamine holds the whole rectangle.
+"""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from cate_spark.config.operations import TextFormat
+from cate_spark.data.cells import to_numbers
+from cate_spark.errors import DataError, listing
+from cate_spark.readers import dates, decimals
+from cate_spark.readers.layout import HEAD_ROWS, find_header, fit, sift
+from cate_spark.readers.parts import Block, Role, may_hold_dates
+from cate_spark.storage.locations import TableFile
+
+MAX_SHEET_CELLS = 25_000_000
+MAX_SPARSE_SHEET_CELLS = 5_000_000  # where under one in a hundred is filled
+
+_XLSX_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
+_XLSX_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
+_XLSB_SHEET = re.compile(r"xl/worksheets/[^/]+\.bin")
+_XLSB_ROW, _XLSB_FILLED_CELLS = (
+    0,
+    {*range(2, 12), 62},
+)  # types of record, whose data starts with the row or column
+_ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)((?:[\s/][^>]*)?)>")
+_ODS_REPEATS = re.compile(rb'-repeated="([0-9]{1,9})"')
+
+
+class _Extent(NamedTuple):
+    rows: int
+    columns: int
+    filled: int
+
+
+def refuse_vast_sheets(file: TableFile) -> None:
+    """For .xlsx, .xlsb and .ods. A damaged file is left to calamine."""
+    with (
+        file.open() as stream,
+        suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
+        zipfile.ZipFile(stream) as archive,
+    ):
+        for rows, columns, filled in _extents(archive):
+            limit = MAX_SHEET_CELLS if 100 * filled >= rows * columns else MAX_SPARSE_SHEET_CELLS
+            if rows * columns > limit:
+                raise DataError(
+                    f"{file.name} has a sheet that reaches to {_letters(columns)}{rows}, past the limit of {limit:,} "
+                    "cells, empty or not. Delete any stray cell "
+                    "far from the table (Ctrl+End finds it), or save the table as CSV or Parquet."
+                )
+
+
+def _extents(archive: zipfile.ZipFile) -> Iterator[_Extent]:
+    for name in archive.namelist():
+        if _XLSX_SHEET.fullmatch(name) or name == "content.xml":
+            with archive.open(name) as xml:
+                yield from _ods_extents(xml) if name == "content.xml" else [_xlsx_extent(xml)]
+        elif _XLSB_SHEET.fullmatch(name):
+            with archive.open(name) as records:
+                yield _xlsb_extent(records)
+
+
+def _xlsx_extent(xml: IO[bytes]) -> _Extent:
+    letters, rows, filled = {b""}, 0, 0
+    for addresses in filter(None, map(_XLSX_FILLED_CELL.findall, _chunks(xml))):
+        letters.update(column for column, _ in addresses)
+        rows, filled = max(rows, int(addresses[-1][1])), filled + len(addresses)
+    return _Extent(rows, max(map(_column_number, letters)), filled)
+
+
+def _xlsb_extent(records: IO[bytes]) -> _Extent:
+    """A sheet is a series of records, each with a type, a length and its data. A row's record precedes its cells."""
+    row = rows = columns = filled = 0
+    while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
+        position = int.from_bytes(records.read(length)[:4], "little") + 1
+        if kind == _XLSB_ROW:
+            row = position
+        elif kind in _XLSB_FILLED_CELLS:
+            rows, columns, filled = max(rows, row), max(columns, position), filled + 1
+    return _Extent(rows, columns, filled)
+
+
+def _xlsb_number(records: IO[bytes]) -> int | None:
+    """The next type or length, which has seven bits in each of up to four bytes. It is None at the end."""
+    number = 0
+    for shift in range(0, 28, 7):
+        if not (byte := records.read(1)):
+            return None
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            break
+    return number
+
+
+def _ods_extents(xml: IO[bytes]) -> Iterator[_Extent]:
+    """Cells have no addresses here: a row or a cell says how often it repeats."""
+    extent, row, column, height = _Extent(0, 0, 0), 0, 0, 1
+    for tag, attributes in (found for chunk in _chunks(xml) for found in _ODS_TAG.findall(chunk)):
+        count = int(repeats[1]) if (repeats := _ODS_REPEATS.search(attributes)) else 1
+        if tag == b"table":
+            yield extent
+            extent, row = _Extent(0, 0, 0), 0
+        elif tag == b"table-row":
+            row, column, height = row + count, 0, count
+        else:
+            column += count
+            if b"value-type" in attributes:
+                extent = _Extent(row, max(extent.columns, column), extent.filled + count * height)
+    yield extent
+
+
+def _chunks(xml: IO[bytes]) -> Iterator[bytes]:
+    """Pieces that end between tags."""
+    rest = b""
+    while chunk := xml.read(1 << 20):
+        end = chunk.rfind(b">") + 1
+        yield rest + chunk[:end]
+        rest = chunk[end:]
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def _letters(number: int) -> str:
+    return _letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
+
+
+MAX_WORKBOOK_BYTES = 50_000_000
+_BLOCK_CELLS = 500_000
+
+
+@dataclass(frozen=True)
+class SheetPart:
+    file: TableFile
+    names: tuple[str, ...]
+    text: TextFormat
+    sheet: str
+    skip: int  # rows before the first record
+
+    def type_of(self, position: int) -> pa.DataType:
+        return pa.string()
+
+    def split(self, size: int) -> list[SheetPart]:
+        return [self]
+
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
+        with _workbook(self.file) as workbook:
+            rows = _unmerged(workbook.get_sheet_by_name(self.sheet), self.skip)
+        size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
+        block = list(islice(rows, size))
+        while block:
+            following = list(islice(rows, size))
+            cells = list(zip(*block, strict=True))
+            columns = [_texts(column, ".") for column in cells]
+            numbers = {at for at in positions if at not in roles and decimals.has_marked_numbers(columns[at])}
+            # Only numbers that were typed as text have a decimal mark of their own.
+            typed_as_text = ([cell for cell in cells[at] if isinstance(cell, str)] for at in numbers)
+            mark = mark or decimals.find_mark(pa.array(column, pa.string()) for column in typed_as_text)
+            for at in set(positions):
+                if self.text.date_format and may_hold_dates(roles.get(at)):
+                    columns[at] = dates.from_format(columns[at], self.text.date_format)
+                if mark == "," and at in numbers:
+                    columns[at] = decimals.with_points(_texts(cells[at], mark))
+            columns, problems = sift(columns, self.names, roles, not following, self.file.name)
+            yield Block([columns[at] for at in positions], problems)
+            block = following
+
+
+def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) -> SheetPart:
+    """The visible sheet that has most of the expected names or, if none has any, most cells."""
+    if file.size > MAX_WORKBOOK_BYTES:
+        raise DataError(
+            f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
+            f"{MAX_WORKBOOK_BYTES / 1e6:.0f} MB. Save it as CSV or Parquet."
+        )
+    refuse_vast_sheets(file)
+    heads, sizes = {}, {}
+    with _workbook(file) as workbook:
+        for about in workbook.sheets_metadata:
+            if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
+                sheet = workbook.get_sheet_by_name(about.name)
+                heads[about.name], sizes[about.name] = _head(sheet), sheet.height * sheet.width
+    matches = {name: fit(rows, expected)[0] for name, rows in heads.items()}
+    best = max(heads, key=lambda name: (matches[name], sizes[name]), default="")
+    header = find_header(heads.get(best, []), expected, file.name)
+    rivals = [name for name in heads if matches[name] == matches[best] > 1]
+    if len(rivals) > 1:
+        raise DataError(
+            f"{file.name} has the table's columns on several sheets: {listing(rivals)}. "
+            "Hide all but one, or save each as a file of its own, in one folder."
+        )
+    return SheetPart(file, header.names, text, best, header.start)
+
+
+def _unmerged(sheet: CalamineSheet, skip: int) -> Iterator[list]:
+    """The records, with a name that is merged over several rows on each. An amount must count only once."""
+    left = sheet.start[1] if sheet.start else 0
+    bottoms = {(top, column - left): bottom for (top, column), (bottom, _) in sheet.merged_cell_ranges or ()}
+    columns = {column for _, column in bottoms if 0 <= column < sheet.width}
+    carried: dict[int, tuple[int, object]] = {}  # column -> last row, name
+    for number, row in islice(enumerate(sheet.iter_rows()), skip, None):
+        for column in columns if any(cell != "" for cell in row) else ():
+            if (number, column) in bottoms and _is_name(row[column]):
+                carried[column] = bottoms[number, column], row[column]
+            elif column in carried and number <= carried[column][0]:
+                row[column] = carried[column][1]  # type: ignore[call-overload]
+        yield row
+
+
+def _is_name(cell: object) -> bool:
+    return bool(to_numbers(pa.array([str(cell).replace(",", "")]))[1][0])
+
+
+@contextmanager
+def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
+    try:
+        with file.open() as stream:
+            yield CalamineWorkbook.from_filelike(stream)
+    except CalamineError as error:
+        raise DataError(
+            f"{file.name} cannot be read as a workbook ({error}). "
+            "If it is a zip archive, unpack it; if it has a password, save it without."
+        ) from None
+
+
+def _head(sheet: CalamineSheet) -> list[list[str]]:
+    rows = islice(sheet.iter_rows(), HEAD_ROWS) if sheet.height else ()
+    return [[_text(cell, ".") for cell in row] for row in rows]
+
+
+def _texts(cells: Sequence[object], mark: str) -> pa.Array:
+    return pa.array([_text(cell, mark) or None for cell in cells], pa.string())
+
+
+def _text(cell: object, mark: str) -> str:
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0").replace(".", mark)
+    return str(cell)

@@ -1,0 +1,194 @@
+"""Dataclasses as JSON and plain arrays. Only the types named here can come out of a file, and no code.
+
+How the objects of an older model format become today's. Stored files are never rewritten.
+
+A migration gets an object's fields, with those that are objects already migrated. A new field that has a default
+needs none.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cate_spark.config import operations, scorecard, spec
+from cate_spark.data.column import EMPTY, FREE, Column
+from cate_spark.data.counts import Counts
+from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.label import Classes
+from cate_spark.data.sample import FEWEST_NO_HITS
+from cate_spark.model import card, scorers
+from cate_spark.model import card as audit
+from cate_spark.model.clustering import Clustering
+from cate_spark.model.model import Model
+from cate_spark.model.trees.forest import Forest
+from cate_spark.policy import policy
+from cate_spark.storage.formats import FORMAT, migrate
+from cate_spark.targets.scorecard import estimator
+
+Fields = dict[str, Any]
+
+
+def _replan_cache_from_1(fields: Fields) -> Fields:
+    tables = fields.pop("validation_tables")
+    return fields | {
+        "prediction_tables": {key.replace("surprise:", "log_loss:"): tables[key] for key in tables}
+    }
+
+
+def _model_from_1(fields: Fields) -> Fields:
+    """A product had at most as many no-hits as its fullest column had empty cells."""
+    encoder, bins, start = fields["encoder"], fields["history_bins"], 0
+    rates = np.ones(len(encoder.spec.products) + 1)
+    for column in encoder.columns:
+        own, start = bins[start : start + column.coarse_bins], start + column.coarse_bins
+        rate = own[EMPTY] / own.sum() if own[EMPTY] >= FEWEST_NO_HITS else 0
+        rates[column.product] = min(rates[column.product], rate)
+    return fields | {"no_hit_rates": rates[:FREE]}
+
+
+def _replan_cache_from_2(fields: Fields) -> Fields:
+    """Its encoder may name rare levels, which a new version must not store. With no digest, `replan` trains in full."""
+    return fields | {"sample_digest": ""}
+
+
+def _agreement_from_2(fields: Fields) -> Fields:
+    """Every record had the same weight."""
+    decisions = np.array(fields["decisions"])
+    wrong = decisions.sum(axis=0) - decisions.diagonal()
+    return fields | {
+        "wrongly_given": tuple((wrong / max(decisions.sum() + fields["incomplete"], 1)).tolist())
+    }
+
+
+def _spec_from_2(fields: Fields) -> Fields:
+    """Where the bands' names did not show which end was the best, the end that got no reasons was."""
+    bands, reasons = fields.get("bands"), fields.get("reasons")
+    if not (bands and reasons) or bands.best_by_name:
+        return fields
+    ends = [label for label in (bands.labels[0], bands.labels[-1]) if label not in reasons.decisions]
+    return fields | {"bands": replace(bands, best=ends[0])} if len(ends) == 1 else fields
+
+
+# By the stored name of the type, and then by the format that is migrated from.
+MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
+    "groundwork": {1: _replan_cache_from_1, 2: _replan_cache_from_2},
+    "model": {1: _model_from_1},
+    "agreement": {2: _agreement_from_2},
+    "spec": {2: _spec_from_2},
+}
+
+
+# These names and their classes' fields are the stored format: renaming either needs a migration.
+_TYPES: dict[str, Any] = {
+    "model": Model,
+    "spec": spec.Spec,
+    "product": spec.Product,
+    "price_by": spec.PriceBy,
+    "budget": spec.Budget,
+    "decision": spec.Decision,
+    "bands": spec.Bands,
+    "incumbent": spec.Incumbent,
+    "scorecard": scorecard.Scorecard,
+    "variable": scorecard.Variable,
+    "bin": scorecard.Bin,
+    "reasons": spec.Reasons,
+    "method": spec.Method,
+    "controls": operations.Controls,
+    "orders": operations.Orders,
+    "rule": operations.Rule,
+    "encoder": Encoder,
+    "column": Column,
+    "classes": Classes,
+    "design": DesignMatrix,
+    "clustering": Clustering,
+    "policy": policy.Policy,
+    "plan": policy.Plan,
+    "node": policy.Node,
+    "branch": policy.Branch,
+    "choice": policy.Choice,
+    "pick": policy.Pick,
+    "classifier": scorers.Classifier,
+    "basket_calibration": scorers.BasketCalibration,
+    "linear": scorers.Linear,
+    "kernel": scorers.Kernel,
+    "forest": Forest,
+    "score_estimator": estimator.ScoreEstimator,
+    "score_bounds": estimator.ScoreBounds,
+    "regression": estimator.Regression,
+    "card": card.ModelCard,
+    "rows": card.Rows,
+    "trait": card.Trait,
+    "cluster": card.ClusterProfile,
+    "quality": card.Quality,
+    "calibration": card.CalibrationBin,
+    "certificate": card.Certificate,
+    "agreement": card.Agreement,
+    "group_agreement": card.GroupAgreement,
+    "input": card.Input,
+    "reference": card.Reference,
+    "past_purchases": card.PastPurchases,
+    "audit": audit.Audit,
+    "audit_group": audit.Group,
+    "treatment": audit.Treatment,
+    "estimate": audit.Estimate,
+    "groundwork": card.ReplanCache,
+    "counts": Counts,
+}
+_NAMES = {kind: name for name, kind in _TYPES.items()}
+
+
+def encode(value: Any) -> tuple[bytes, bytes]:
+    """A JSON document, and the .npz of the arrays that it refers to."""
+    arrays: list[np.ndarray] = []
+    document = json.dumps(_to_json(value, arrays), ensure_ascii=False, separators=(",", ":"))
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for index, array in enumerate(arrays):
+            member = io.BytesIO()
+            np.save(member, array, allow_pickle=False)
+            # Unlike np.savez, this leaves out the time, so that equal models are equal bytes.
+            archive.writestr(zipfile.ZipInfo(f"{index}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED, 1)
+    return document.encode(), buffer.getvalue()
+
+
+def decode(document: bytes, arrays: bytes, stored_format: int = FORMAT) -> Any:
+    return _from_json(json.loads(document), np.load(io.BytesIO(arrays), allow_pickle=False), stored_format)
+
+
+def _to_json(value: Any, arrays: list[np.ndarray]) -> Any:
+    if type(value) in _NAMES:
+        fields = [field.name for field in dataclasses.fields(value) if field.init]
+        return {"type": _NAMES[type(value)]} | {
+            name: _to_json(getattr(value, name), arrays) for name in fields
+        }
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return {"type": "array", "index": len(arrays) - 1}
+    if isinstance(value, dict):
+        return {"type": "map", "items": {key: _to_json(inner, arrays) for key, inner in value.items()}}
+    if isinstance(value, tuple | list):
+        return [_to_json(inner, arrays) for inner in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _from_json(value: Any, arrays: Any, stored_format: int) -> Any:
+    if isinstance(value, list):
+        return tuple(_from_json(inner, arrays, stored_format) for inner in value)
+    if not isinstance(value, dict):
+        return value
+    kind = value.pop("type")
+    if kind == "array":
+        return arrays[str(value["index"])]
+    if kind == "map":
+        return {key: _from_json(inner, arrays, stored_format) for key, inner in value["items"].items()}
+    fields = {name: _from_json(inner, arrays, stored_format) for name, inner in value.items()}
+    return _TYPES[kind](**migrate(fields, stored_format, MIGRATIONS.get(kind, {})))

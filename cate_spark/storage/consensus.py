@@ -1,0 +1,65 @@
+"""Creating a file exclusively, on a store that has no such operation or whose client cannot be trusted with it.
+
+Rivals agree on the content first, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and Ellen, SPAA
+2011). All that this asks of a store is that a listing shows every file that was written before it began. Any write
+can be repeated, so a lost reply does no harm. Anyone can finish the rounds, so a killed writer leaves no lock.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from itertools import count
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cate_spark.storage.folder import Folder
+
+_CLAIMS = ".claims"  # after the file's name: the folder in which its rivals meet
+
+
+def create(folder: Folder, name: str, data: bytes) -> bool:
+    """Whether the file has this data in the end."""
+    if not folder.has(name):
+        claims, own = folder / f"{name}{_CLAIMS}", hashlib.sha256(data).hexdigest()[:32]
+        claims.write(f"content-{own}", data)
+        _finish(folder, name, own)
+    return folder.read(name) == data
+
+
+def finish_all(folder: Folder) -> None:
+    """Creates each file whose writers were killed on the way."""
+    for claims in (name for name in folder.names() if name.endswith(_CLAIMS)):
+        if contents := _listed(folder / claims, "content-"):
+            _finish(folder, claims.removesuffix(_CLAIMS), min(contents))
+        elif folder.has(claims.removesuffix(_CLAIMS)):
+            (folder / claims).remove()
+
+
+def _finish(folder: Folder, name: str, content: str) -> None:
+    claims = folder / f"{name}{_CLAIMS}"
+    # Claims are removed only once the file is there. While it is not, the agreement has seen them all.
+    with suppress(FileNotFoundError):
+        if not folder.has(name):
+            data = claims.read(f"content-{_agree(claims, content)}")
+            if not folder.has(name):
+                folder.write(name, data)
+    if folder.has(name):
+        claims.remove()
+
+
+def _agree(claims: Folder, content: str) -> str:
+    """Whoever sees no rival in a round has proposed before any rival looks, so all carry its content onward."""
+    for number in count():
+        claims.write(f"{number}-wanted-{content}", b"")
+        if proposed := _listed(claims, f"{number}-proposed-"):
+            content = min(proposed)
+        else:
+            claims.write(f"{number}-proposed-{content}", b"")
+        if _listed(claims, f"{number}-wanted-") == {content}:
+            break
+    return content
+
+
+def _listed(claims: Folder, prefix: str) -> set[str]:
+    return {name.removeprefix(prefix) for name in claims.names() if name.startswith(prefix)}

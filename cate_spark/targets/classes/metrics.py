@@ -1,0 +1,104 @@
+"""How one way of buying did on a split's test records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
+
+from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.config.spec import Spec
+from cate_spark.evaluation.results import Scores
+from cate_spark.policy.objectives import objective_for, predicted_classes
+from cate_spark.training.audit import TreatedRecords
+from cate_spark.training.card import calibration, natural_log_losses
+from cate_spark.training.simulation import Simulation
+
+
+@dataclass(frozen=True, eq=False)
+class SimulationResult:
+    """Each array has one entry per test record."""
+
+    labels: Ints
+    weights: Floats  # for the bill, the products and the losses
+    holder_weights: Floats  # for the probabilities and predictions
+    probabilities: Floats
+    prediction: Ints
+    decision: Ints
+    products: Floats
+    buys: Floats  # whether it buys anything
+    bill: Floats
+    log_loss: Floats
+    decision_loss: Floats | None
+
+    @classmethod
+    def of(cls, spec: Spec, simulation: Simulation) -> SimulationResult:
+        test, objective, decision_loss = simulation.sample, objective_for(spec), None
+        if objective.unit == "money":
+            decision_loss = simulation.estimates(lambda _, outputs: objective.losses(outputs, test.labels))
+            decision_loss *= test.batch.exposure
+        treated = simulation.treated(spec)
+        return cls(
+            labels=test.labels,
+            weights=test.weights,
+            holder_weights=simulation.holder_weights,
+            probabilities=to_probabilities(simulation.outputs),
+            prediction=predicted_classes(spec, simulation.outputs),
+            products=simulation.estimates(lambda bought, _: bought.sum(axis=0)),
+            decision=treated.decision,
+            buys=treated.buys,
+            bill=treated.bill,
+            log_loss=simulation.estimates(lambda _, outputs: natural_log_losses(outputs, test.labels)),
+            decision_loss=decision_loss,
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[SimulationResult]) -> SimulationResult:
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
+
+    @property
+    def treated(self) -> TreatedRecords:
+        return TreatedRecords(self.bill, self.buys, self.decision, self.holder_weights)
+
+    @property
+    def loss(self) -> Floats:
+        return self.log_loss if self.decision_loss is None else self.decision_loss
+
+
+def score(simulated: SimulationResult) -> Scores:
+    labels, weights, probabilities = simulated.labels, simulated.holder_weights, simulated.probabilities
+    classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
+
+    def mean(values: np.ndarray) -> float:
+        return float(np.average(values, weights=simulated.weights))
+
+    def area(metric: Callable[..., float]) -> float:
+        return float(
+            np.mean([metric(labels == c, probabilities[:, c], sample_weight=weights) for c in classes])
+        )
+
+    precision, recall, f1, _ = precision_recall_fscore_support(
+        labels, simulated.prediction, labels=classes, average="macro", sample_weight=weights, zero_division=0
+    )
+    bins = calibration(probabilities, labels, weights)
+    return Scores(
+        accuracy=float(np.average(simulated.prediction == labels, weights=weights)),
+        recall=float(recall),
+        precision=float(precision),
+        f1=float(f1),
+        auc_roc=area(roc_auc_score),
+        auc_pr=area(average_precision_score),
+        log_loss=mean(simulated.log_loss),
+        calibration_error=sum(each.share * abs(each.predicted - each.observed) for each in bins),
+        spend=mean(simulated.bill),
+        products=mean(simulated.products),
+        decision_loss=None if simulated.decision_loss is None else mean(simulated.decision_loss),
+    )
+
+
+def combine(scores: Sequence[Scores], statistic: Callable[..., float] = np.mean) -> Scores:
+    columns = zip(*map(astuple, scores), strict=True)
+    return Scores(*(None if None in column else float(statistic(column)) for column in columns))  # type: ignore[arg-type]

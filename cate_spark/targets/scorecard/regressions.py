@@ -1,0 +1,152 @@
+"""Boosted regressions of the incumbent's full score, one for each basket, fitted when first asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.sample import Sample
+from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost, early_stopping
+from cate_spark.model.trees.forest import Forest, join
+from cate_spark.policy.policy import Basket
+from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, with_regression
+from cate_spark.targets.scorecard.objective import ESTIMATE
+
+_FOLDS = 3
+_FEWEST_RECORDS = 60  # for any tree
+_MOST_TREES = 150
+_MEAN = TreeSettings(leaves=12, learning_rate=0.2, leaf_rows=20, l2=10.0)
+_SPREAD = TreeSettings(leaves=6, learning_rate=0.2, leaf_rows=100, l2=50.0)
+_LEAST_ERROR = 0.1  # of the mean one, so that no record is ever thought certain
+
+
+class _Means(MaskedRecords):
+    """Squared loss, with the numbers to learn in `targets`."""
+
+    @property
+    def prior(self) -> Floats:
+        return np.average(self.targets, axis=0, weights=self.weights)
+
+    def loss(self, logits: Floats) -> float:
+        return float(self._weighted((logits - self.targets) ** 2).sum())
+
+    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
+        return self._weighted(logits + added - self.targets)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
+
+
+class _LogMeans(MaskedRecords):
+    """The log of the mean of positive numbers, under the gamma distribution's loss."""
+
+    @property
+    def prior(self) -> Floats:
+        return np.log(np.average(self.targets, axis=0, weights=self.weights))
+
+    def loss(self, logits: Floats) -> float:
+        return float(self._weighted(logits + self.targets * np.exp(-logits)).sum())
+
+    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
+        slopes = 1 - self.targets * np.exp(-logits - added)
+        return self._weighted(slopes)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreRegressions:
+    """The records that they are fitted on hold all that the full score needs."""
+
+    sample: Sample
+    bounds: ScoreBounds
+    seed: int
+    inputs: Flags  # [column]: those that an estimate may see
+    fitted: dict[Basket, Regression] = field(default_factory=dict)
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions; kept for `replan`
+    _outputs: dict[tuple[Basket, bool], Floats] = field(default_factory=dict)
+
+    @cached_property
+    def scores(self) -> Floats:
+        return self.bounds.outputs(self.sample.batch, self.sample.batch.held)[:, ESTIMATE]
+
+    def predict(self, basket: Basket) -> Floats:
+        return self._predict(basket, live=False)
+
+    def predict_live(self, basket: Basket) -> Floats:
+        return self._predict(basket, live=True)
+
+    def estimator(self, baskets: Iterable[Basket]) -> ScoreEstimator:
+        wanted = sorted({self._needed(basket) for basket in baskets} - {self._full})
+        return ScoreEstimator(self.bounds, tuple(map(self._regression, wanted)))
+
+    def _predict(self, basket: Basket, live: bool) -> Floats:
+        basket = self._needed(basket)
+        if (basket, live) not in self._outputs:
+            batch, held = self.sample.batch, self._holding(basket)
+            outputs = self.bounds.outputs(batch, batch.held if basket == self._full else held)
+            if basket != self._full:
+                regression = self._regression(basket)
+                with_regression(
+                    outputs, regression.predict(batch, held) if live else self.tables[str(basket)]
+                )
+            self._outputs[basket, live] = outputs
+        return self._outputs[basket, live]
+
+    def _regression(self, basket: Basket) -> Regression:
+        if basket not in self.fitted:
+            batch = self.sample.batch.holding(self._holding(basket))
+            rest = self.scores - self.bounds.outputs(batch, batch.held)[:, ESTIMATE]
+            # Trees leave out a column that is empty throughout.
+            seen = replace(batch, values=np.where(self.inputs[:, None], batch.values, np.nan), _codes=[])
+            fit, weights = _CrossFit(seen, self._folds, self.seed), self.sample.row_weights
+            mean, means = fit.run(_Means(batch, batch.held, rest[:, None], weights), _MEAN)
+            errors = np.abs(rest - means)
+            errors = (errors + _LEAST_ERROR * errors.mean() + 1e-6) * np.sqrt(np.pi / 2) / (1 + _LEAST_ERROR)
+            log_spread, log_spreads = fit.run(_LogMeans(batch, batch.held, errors[:, None], weights), _SPREAD)
+            self.fitted[basket] = Regression(basket, mean, log_spread)
+            self.tables[str(basket)] = np.column_stack([means, log_spreads]).astype(np.float32)
+        return self.fitted[basket]
+
+    @cached_property
+    def _folds(self) -> Ints:
+        """The sample is in a random order. Rows of one id share a fold."""
+        return np.unique(self.sample.groups, return_inverse=True)[1] % _FOLDS
+
+    @cached_property
+    def _full(self) -> Basket:
+        return tuple(np.flatnonzero(self.bounds.needed).tolist())
+
+    def _needed(self, basket: Basket) -> Basket:
+        return tuple(product for product in self._full if product in basket)
+
+    def _holding(self, basket: Basket) -> Flags:
+        held = np.zeros_like(self.sample.batch.held)
+        held[list(basket)] = True
+        return held
+
+
+class _CrossFit:
+    def __init__(self, batch: Encoded, folds: Ints, seed: int) -> None:
+        self._features, self._folds = Features(batch, flags=False), folds
+        self._seeds = np.random.SeedSequence(seed)
+
+    def run(self, records: MaskedRecords, settings: TreeSettings) -> tuple[Forest, Floats]:
+        """A forest of all the records, with as many trees as served the folds; and the folds' own predictions."""
+
+        def stages(part: MaskedRecords, trees: int = _MOST_TREES) -> Iterator[Forest]:
+            return boost(
+                self._features, lambda: part, trees, settings, np.random.default_rng(self._seeds.spawn(1)[0])
+            )
+
+        if len(self._folds) < _FEWEST_RECORDS or self._folds.max() < _FOLDS - 1:
+            return Forest.constant(records.prior), np.full(len(self._folds), records.prior[0])
+        insides = [np.flatnonzero(self._folds == fold) for fold in range(_FOLDS)]
+        held_out = list(map(records.take, insides))
+        forests = early_stopping(
+            [stages(records.take(np.flatnonzero(self._folds != fold))) for fold in range(_FOLDS)], held_out
+        )
+        predicted = np.empty(len(self._folds))
+        for inside, part, forest in zip(insides, held_out, forests, strict=True):
+            predicted[inside] = part.logits(forest)[:, 0]
+        return join(list(stages(records, len(forests[0].roots)))), predicted

@@ -1,0 +1,106 @@
+"""How much each input matters, and in which direction, measured by giving each record another's value of it.
+
+The reference applicants for `reasons`: those who only just passed. A model keeps only averages of them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.config.spec import Spec
+from cate_spark.data.column import Column
+from cate_spark.data.encoder import Encoded
+from cate_spark.data.sample import Sample
+from cate_spark.model.card import Input, Reference
+from cate_spark.model.model import Model
+
+_NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
+_OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
+
+
+def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
+    if not model.spec.reasons:
+        return replace(model, classifier=replace(model.classifier, reference=None)), None
+    batch, scores = sample.batch, full_scores(model, sample)
+    chosen = just_passed(model.spec, scores)
+    weights = batch.visible(batch.held) * sample.weights * np.where(chosen, 1, _OTHERS_WEIGHT)
+    weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
+    model = replace(
+        model,
+        classifier=model.classifier.with_reference(batch, weights),
+        plan_classifier=model.plan_classifier and model.plan_classifier.with_reference(batch, weights),
+    )
+    return model, Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
+
+
+def full_scores(model: Model, sample: Sample) -> Floats:
+    """The incumbent's score, or else our probability, from all that each record holds."""
+    outputs = model.classifier.logits(sample.batch, sample.batch.held)[:, 0]
+    return outputs if model.spec.incumbent else sigmoid(outputs)
+
+
+def just_passed(spec: Spec, scores: Floats) -> Flags:
+    """To pass is to do better than every decision that gets reasons. If nobody did, the best stand in."""
+    cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
+    if spec.higher_is_worse:
+        merits, passed = -scores, scores < cutoffs[max(min(explained) - 1, 0)]
+    else:
+        merits, passed = scores, scores >= cutoffs[min(max(explained), len(cutoffs) - 1)]
+    if not passed.any():
+        merits, passed = -merits, ~passed
+    nearest = np.sort(merits[passed])[: max(_FEWEST, int(np.ceil(_NEAREST_SHARE * passed.sum())))]
+    return passed & (merits <= nearest[-1])
+
+
+_MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
+_COMMON_LEVEL = 0.02  # of the records
+
+
+def inputs_of(model: Model, sample: Encoded) -> tuple[Input, ...]:
+    """The sample is in a random order. An incumbent without a points table shows no inputs."""
+    if model.spec.incumbent and not model.spec.scorecard:
+        return ()
+    batch = sample.take(slice(min(_MOST_RECORDS, max(200, _MOST_SWAPS // len(sample.columns)))))
+    with_data, effects = batch.visible(batch.held & ~batch.without_data), {}
+    scores = None if model.spec.incumbent else model.classifier.logits(batch, batch.held)
+    for index, column in enumerate(batch.columns):
+        donors = np.arange(len(batch))
+        holders = np.flatnonzero(with_data[index])
+        donors[holders] = np.roll(holders, 1)
+        changes = _changes(model, batch, scores, index, donors)[holders]
+        if len(holders) and not np.isnan(changes).all():
+            effects[column] = batch.values[index, holders], np.nan_to_num(changes)
+    sizes = {column: float(np.abs(changes).mean()) for column, (_, changes) in effects.items()}
+    total = sum(sizes.values()) or 1.0
+    return tuple(
+        Input(column.name, sizes[column] / total, *_direction(column, *effects[column]))
+        for column in sorted(sizes, key=lambda column: -sizes[column])
+    )
+
+
+def _changes(model: Model, batch: Encoded, scores: Floats | None, index: int, donors: Ints) -> Floats:
+    """[record, output]"""
+    if batch.column_points is not None:
+        return (batch.column_points[index, donors] - batch.column_points[index])[:, None]
+    assert scores is not None
+    return model.classifier.logits(batch.with_column_of(index, donors), batch.held) - scores
+
+
+def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:
+    if changes.shape[1] > 1 or not changes.any():
+        return None, None
+    changes, received = changes[:, 0], np.roll(values, 1)
+    if column.is_category:
+        levels, level_of, sizes = np.unique(
+            column.with_rare_levels_pooled(received), return_inverse=True, return_counts=True
+        )
+        means = np.where(
+            sizes >= _COMMON_LEVEL * len(values), np.bincount(level_of, changes) / sizes, -np.inf
+        )
+        return None, column.describe(levels[means.argmax()])
+    ordered = column.is_quantity(values) & column.is_quantity(received)
+    moves = (changes * np.sign(received - values))[ordered]
+    return (float(moves.sum() / np.abs(moves).sum()) if moves.any() else None), None
