@@ -18,7 +18,9 @@ setup(
     version=run_path(str(PACKAGE / "__init__.py"))["__version__"],
     description="Learn which data is worth buying for whom, and plan the purchases in a nightly Spark job.",
     packages=find_packages(include=["cate_spark", "cate_spark.*"]),
-    package_data={"cate_spark": ["py.typed", "report/templates/*", "spark/log4j2.properties"]},
+    package_data={
+        "cate_spark": ["py.typed", "report/templates/*", "targets/*/templates/*", "spark/log4j2.properties"]
+    },
     include_package_data=False,
     entry_points={"console_scripts": ["cate-spark = cate_spark.cli:main"]},
     python_requires=">=3.10",

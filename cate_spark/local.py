@@ -22,8 +22,7 @@ from cate_spark.data.ids import id_keys, reject_bad_ids
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.cap import Limits, queue_of
 from cate_spark.ledger.without_ledger import RuledModel
-from cate_spark.model.decide import Decisions
-from cate_spark.model.model import Model
+from cate_spark.model.model import Decisions, Model
 from cate_spark.model.results import prediction_columns
 from cate_spark.readers import dates
 from cate_spark.readers.parts import text_roles

@@ -31,6 +31,7 @@ from cate_spark.data.prices import Prices
 from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import Model
+from cate_spark.model.target import objective_for
 from cate_spark.spark.history import read_history
 from cate_spark.spark.session import spark_session
 from cate_spark.spark.tables import open_table
@@ -89,7 +90,7 @@ def compare(path: Path, train: Train, split: int, share: float) -> Iterator[dict
 
     def loss(model: Model, outputs: Callable[[Encoded], Floats]) -> float:
         batch = model.encoder.encode(_cells(test), history=True)[0]
-        return float((model.objective.losses(outputs(batch), labels) * batch.exposure).mean())
+        return float((objective_for(model.spec).losses(outputs(batch), labels) * batch.exposure).mean())
 
     def row(rule: str, bundle: ModelBundle) -> dict[str, object]:
         tested = loss(bundle.model, lambda batch: simulate(bundle.model, batch).outputs)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import cate_spark
 from cate_spark.cli import main
 from cate_spark.config_file.schema import OperationSettings, SpecSettings
-from cate_spark.learners.fitting import CLASSIFIERS
+from cate_spark.learners import CLASSIFIERS
 from cate_spark.selection import SELECTORS
 
 GOLDEN_MODELS = Path(__file__).parent / "golden" / "format-1" / "models"

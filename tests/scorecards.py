@@ -61,7 +61,7 @@ def config_of(points=None, limit=0.02, **keys):
 def trained(frame, config, stored=None):
     history = history_of(frame, config)
     controls = Config(config).operations_for(history.spec).controls
-    return with_controls(pipeline.incumbent.train(history, Gates(), stored), controls)
+    return with_controls(pipeline.train(history, Gates(), stored), controls)
 
 
 def encoded(model, frame, history=True):

@@ -15,6 +15,7 @@ from cate_spark.data.history import History
 from cate_spark.data.label import ONE_CLASS, Classes
 from cate_spark.policy.rules import numbered_rules, rule_conditions
 from cate_spark.training import pipeline
+from cate_spark.training.trainer import trainer_for
 
 SIGNALS = ["signal0", "signal1", "signal2"]
 NOISE = ["noise0", "noise1", "noise2"]
@@ -81,7 +82,7 @@ def history_of(table, config, class_weights=None):
     cells = cells_of(table)
     spec = Config(config).training_spec().resolve(cells)
     classes, labels = ONE_CLASS, np.zeros(len(cells[spec.observed[0]]), int)
-    if spec.target:
+    if spec.learnt_label:
         classes = Classes.fit(spec, cells[spec.label])
         labels = classes.read(cells[spec.label])
     draws = np.random.default_rng(1).integers(-(2**62), 2**62, len(labels))
@@ -119,6 +120,10 @@ def history_of(table, config, class_weights=None):
 
 def state_of(table, config):
     return pipeline.fit_state(history_of(table, config), Gates())
+
+
+def plan(state, spec):
+    return trainer_for(spec).plan(state, spec)
 
 
 def bundle_of(state, spec=None):

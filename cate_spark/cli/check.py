@@ -49,9 +49,7 @@ from cate_spark.spark.compatibility import driver_versions, executor_versions, f
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
-from cate_spark.targets.scorecard.records import check_scores
-from cate_spark.training.diagnosis import check_history
-from cate_spark.training.state import check_classes
+from cate_spark.training.trainer import trainer_for
 
 _SAMPLE_ROWS = 10_000
 
@@ -165,13 +163,13 @@ class Preflight:
         source = self._open(spark, location, spec)
         spec = spec.resolve(source.columns)
         history = read_under_rules(source, spec, self._config.operations_after(self._model, spec).controls)
-        check_classes(history.spec, history.classes)
-        encoder = Encoder.fit(history.spec, history.cells)
+        trainer = trainer_for(spec)
+        encoder = trainer.fit_encoder(history)
         self._encoder = self._encoder or encoder
-        limits = (check_scores if spec.incumbent else check_history)(history, encoder, self._operations.gates)
+        limits = trainer.check_history(history, encoder, self._operations.gates)
         rows = round(history.class_weights[history.labels].sum())
         left_out = history.unlabelled + sum(history.unreadable.values())
-        kind = "rows" if spec.incumbent else f"labelled rows in {len(history.classes)} classes"
+        kind = f"labelled rows in {len(history.classes)} classes" if len(history.classes) > 1 else "rows"
         found = f"{rows:,} {kind}; {left_out:,} left out"
         if limits:
             raise _CheckWarning(" ".join([f"{found}.", *limits]))

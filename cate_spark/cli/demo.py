@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +35,7 @@ from cate_spark.data.encoder import Encoded
 from cate_spark.data.prices import Prices
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import Model
-from cate_spark.policy.objectives import objective_for
+from cate_spark.model.target import objective_for
 from cate_spark.registry.store import ModelStore
 from cate_spark.storage.folder import Folder
 
@@ -98,23 +99,23 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     """Stores CATE, then the waterfall as the live version. Gives back the waterfall's rivals."""
     from cate_spark.evaluation import methods
     from cate_spark.training import pipeline
-    from cate_spark.training.state import restore_state
+    from cate_spark.training.trainer import trainer_for
 
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
     history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
-    cate = pipeline.train(history, operations.gates)
+    state = pipeline.fit_state(history, operations.gates)
+    cate = pipeline.finish(state, spec)
     log.info("Replanning as a waterfall of two rounds")
-    waterfall = pipeline.replan(replace(history, spec=config.spec()), cate, operations.gates)
+    waterfall = pipeline.train(replace(history, spec=config.spec()), operations.gates, cate)
     store = ModelStore(folder / _MODEL)
     save_with_card(store, cate)
     store.promote(save_with_card(store, waterfall).name)
 
-    state = restore_state(history, waterfall, operations.gates)
-    assert isinstance(state, pipeline.TrainingState)
+    plan = partial(trainer_for(spec).plan, state)
     return {
-        "Buy nothing": pipeline.plan(state, methods.nothing(spec)).model,
-        _EVERYTHING: pipeline.plan(state, methods.everything(spec)).model,
-        _FIXED: pipeline.plan(state, methods.best_fixed_basket(spec)).model,
+        "Buy nothing": plan(methods.nothing(spec)).model,
+        _EVERYTHING: plan(methods.everything(spec)).model,
+        _FIXED: plan(methods.best_fixed_basket(spec)).model,
         _CATE: cate.model,
     }
 

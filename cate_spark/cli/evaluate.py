@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from rich import box
 from rich.table import Column, Table
@@ -22,16 +22,11 @@ from cate_spark.cli.options import (
 )
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
-from cate_spark.evaluation.methods import METHODS, default_methods
-from cate_spark.evaluation.results import Evaluation
+from cate_spark.evaluation.methods import METHODS
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.registry.store import ModelStore
-from cate_spark.report import case, validation
-from cate_spark.report.formats import money, percent, stated_percent
+from cate_spark.report.presenter import TextTable, presenter_for
 from cate_spark.storage.folder import Folder
-
-if TYPE_CHECKING:
-    from cate_spark.targets.scorecard.evaluation import IncumbentEvaluation
 
 Methods = Annotated[
     str | None,
@@ -89,10 +84,17 @@ def evaluate(
     spec, operations = settings.training_spec(), settings.operations
     if no_sweep and sweep is not None:
         raise ConfigError("Give --sweep or --no-sweep, not both.")
-    default_sweeps = ("max_disagreement",) if spec.incumbent else Experiment.sweeps
+    from cate_spark.evaluation import run
+    from cate_spark.evaluation.evaluator import evaluator_for
+    from cate_spark.evaluation.rules import rules_for_history
+    from cate_spark.report.pages import evaluation_page
+    from cate_spark.spark.tables import open_table
+    from cate_spark.training.promotion import live_bundle
+
+    evaluator = evaluator_for(spec)
     experiment = Experiment(
-        methods=_names("--methods", methods) or default_methods(spec),
-        sweeps=() if no_sweep else _names("--sweep", sweep) or default_sweeps,
+        methods=_names("--methods", methods) or evaluator.default_methods(spec),
+        sweeps=() if no_sweep else _names("--sweep", sweep) or evaluator.default_sweeps,
         splits=splits if splits is not None else 1 if out_of_time else Experiment.splits,
         test_share=test_share,
         date_column=out_of_time,
@@ -101,15 +103,7 @@ def evaluate(
     )
     location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
     folder.require_writable()
-
-    from cate_spark.evaluation import run
-    from cate_spark.evaluation.rules import rules_for_history
-    from cate_spark.spark.tables import open_table
-    from cate_spark.targets.classes.summary import to_csv
-    from cate_spark.training.promotion import live_bundle
-
-    if spec.incumbent:
-        report.check_experiment(experiment)
+    evaluator.check_experiment(experiment)
     with spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
@@ -118,45 +112,14 @@ def evaluate(
         operations = settings.operations_after(live.model if live else None, spec)
         rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
         records = run.read_for_evaluation(source, spec, experiment, rules)
-        method = report.evaluate if spec.incumbent else run.evaluate
-        evaluation = method(records, operations.gates, experiment, rules)
-    folder.write("results.csv", to_csv(evaluation.results))
+        evaluation = run.evaluate(records, operations.gates, experiment, rules)
+
+    folder.write("results.csv", evaluation.to_csv())
+    summary = presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation)
     say(evaluation.splitting, *evaluation.notes)
-    page = _show(evaluation) if isinstance(evaluation, Evaluation) else _show_agreement(evaluation)
-    folder.write("report.html", page)
+    say(*(_drawn(part) if isinstance(part, TextTable) else part for part in summary))
+    folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
-
-
-def _show(evaluation: Evaluation) -> str:
-    """Prints the answer, and returns the page."""
-    from cate_spark.report import verdict
-    from cate_spark.targets.classes.report import evaluation_page
-
-    say(
-        _table(evaluation),
-        _case_table(case.table(evaluation.case, evaluation.headline)),
-        f"{verdict.answer(evaluation.headline)}.",
-        *verdict.explanation(evaluation.headline),
-        *case.sentences(evaluation.case, evaluation.headline),
-        *validation.impact(evaluation.audits),
-    )
-    say(*(f"Warning: {warning}" for warning in verdict.warnings(evaluation)))
-    return evaluation_page(evaluation)
-
-
-def _show_agreement(evaluation: IncumbentEvaluation) -> str:
-    from cate_spark.targets.scorecard import report
-
-    table = Table("Method", box=box.SIMPLE_HEAD)
-    for heading in ("Bound", "Disagreement", "Spend"):
-        table.add_column(heading, justify="right")
-    for each in evaluation.options:
-        table.add_row(
-            each.method, stated_percent(each.max_disagreement), percent(each.disagreement), money(each.spend)
-        )
-    say(table, _case_table(case.table(evaluation.case)))
-    say(*report.evaluation_answer(evaluation), *validation.impact(evaluation.audits))
-    return report.evaluation_page(evaluation)
 
 
 def _volume(text: str) -> int:
@@ -167,15 +130,13 @@ def _volume(text: str) -> int:
     return int(re.sub(r"\D", "", text))
 
 
-def _case_table(rows: list[list[str]]) -> Table:
-    table = Table(
-        rows[0][0],
-        *(Column(heading, justify="right", overflow="fold") for heading in rows[0][1:]),
-        box=box.SIMPLE_HEAD,
-    )
-    for row in rows[1:]:
-        table.add_row(*row)
-    return table
+def _drawn(table: TextTable) -> Table:
+    (first, *headings), *rows = table.rows
+    columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
+    drawn = Table(first, *columns, box=box.SIMPLE_HEAD, caption=table.caption)
+    for row in rows:
+        drawn.add_row(*row)
+    return drawn
 
 
 def _names(flag: str, text: str | None) -> tuple[Any, ...]:
@@ -183,21 +144,3 @@ def _names(flag: str, text: str | None) -> tuple[Any, ...]:
     if text is not None and not names:
         raise ConfigError(f"{flag} is empty. Give names with commas between them, or leave the flag out.")
     return names
-
-
-def _table(evaluation: Evaluation) -> Table:
-    measure = evaluation.headline.measure
-    table = Table("Method", box=box.SIMPLE_HEAD)
-    for heading in ("Accuracy", "AUC", measure.replace("_", " ").capitalize(), "Spend", "Products"):
-        table.add_column(heading, justify="right")
-    if evaluation.curves:
-        table.add_column("Bill for 90%", justify="right")
-        table.caption = "Bill for 90%: the share of the full bill that keeps 90% of what everything is worth."
-    for summary in evaluation.summaries:
-        mean, share = summary.mean, summary.bill_share
-        cells = [f"{x:,.3f}" for x in (mean.accuracy, mean.auc_roc, getattr(mean, measure), mean.spend)]
-        cells.append(f"{mean.products:.1f}")
-        if evaluation.curves:
-            cells.append("-" if share is None else f"{share:.1%}")
-        table.add_row(summary.method, *cells)
-    return table

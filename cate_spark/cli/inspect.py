@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich import box
 from rich.console import RenderableType
@@ -17,8 +17,9 @@ from cate_spark.cli.console import say
 from cate_spark.cli.options import ConfigFile, ModelFolder, ModelVersion, Overrides, configure, path
 from cate_spark.registry.store import ModelStore
 from cate_spark.report import validation, wording
-from cate_spark.report.description import ClusterDescription, ModelDescription, PlanDescription, describe
+from cate_spark.report.description import ClusterDescription, ModelDescription, PlanDescription
 from cate_spark.report.formats import listed, money, percent, price, score
+from cate_spark.report.presenter import Presenter, presenter_for
 from cate_spark.storage.folder import to_json
 
 CARD = "report.html"
@@ -37,15 +38,16 @@ def inspect(
     """Show a model's clusters and plans, and why each product was picked."""
     store = ModelStore(path(configure(config, overrides), "model", model))
     version = store.open(model_version)
-    described = describe(version.model(), version.card())
+    words = presenter_for(version.model(), version.card())
+    described = words.model
     versions, live = store.versions(), store.live_version()
     if as_json:
         print(to_json(asdict(described) | {"live": live, "versions": versions}), end="")
         return
     say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
-    say(facts(wording.summary(described) | wording.settings(described)))
-    say(*map(_paragraph, [wording.sampling(described), *wording.vendor_terms(described), *described.notes]))
-    say(*_validation(described), *_policy(described), *_votes(described))
+    say(facts(words.summary() | words.settings()))
+    say(*map(_paragraph, [words.sampling(), *wording.vendor_terms(described), *described.notes]))
+    say(*_validation(words), *_policy(words), *_votes(described))
     say(_heading("Stored versions, newest first"))
     names = [name + " (live)" * (name == live) for name in reversed(versions)]
     say(_paragraph(listed(names, _MOST_VERSIONS, "\n")))
@@ -60,17 +62,13 @@ def facts(lines: Mapping[str, str]) -> Padding:
     return _indented(table)
 
 
-def _validation(model: ModelDescription) -> Iterator[RenderableType]:
+def _validation(words: Presenter[Any]) -> Iterator[RenderableType]:
+    model = words.model
     yield from map(_paragraph, validation.impact(model.audits))
     if model.inputs:
         yield _heading("The most important inputs")
         yield _table(
-            [
-                "Column",
-                "From",
-                "Importance",
-                f"As it rises, the {'score' if model.incumbent else 'probability'}",
-            ],
+            ["Column", "From", "Importance", f"As it rises, the {words.score_name}"],
             (
                 (
                     each.column,
@@ -82,28 +80,29 @@ def _validation(model: ModelDescription) -> Iterator[RenderableType]:
             ),
         )
     if model.reasons:
-        yield from ("", _paragraph(validation.reasons(model)))
+        yield from ("", _paragraph(words.reasons()))
 
 
-def _policy(model: ModelDescription) -> Iterator[RenderableType]:
+def _policy(words: Presenter[Any]) -> Iterator[RenderableType]:
+    model = words.model
     shared = model.plans[0] if len(model.plans) == 1 else None
     if len(model.clusters) > 1:
         for cluster in model.clusters:
-            yield from _cluster(cluster, model)
+            yield from _cluster(cluster, words)
             if not shared:
                 plan = model.plans[cluster.cluster]
-                yield from ("", *(_basket(plan) if plan.is_one_basket else _rules(plan, model)))
+                yield from ("", *(_basket(plan) if plan.is_one_basket else _rules(plan, words)))
     if shared:
         yield _heading("The plan for every record")
-        yield from _basket(shared) if shared.is_one_basket else _rules(shared, model)
+        yield from _basket(shared) if shared.is_one_basket else _rules(shared, words)
     legend = [wording.TRAITS] * (len(model.clusters) > 1)
     legend += [wording.GAINS] * any(plan.picks for plan in model.plans)
     if legend:
         yield from ("", Text(" ".join(legend), "dim"))
 
 
-def _cluster(cluster: ClusterDescription, model: ModelDescription) -> Iterator[RenderableType]:
-    mix = wording.class_mix(cluster.classes, model)
+def _cluster(cluster: ClusterDescription, words: Presenter[Any]) -> Iterator[RenderableType]:
+    mix = words.class_mix(cluster.classes)
     yield _heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
     yield _table(
         ["Observed column", "This cluster", "All records"],
@@ -125,8 +124,8 @@ def _basket(plan: PlanDescription) -> Iterator[RenderableType]:
         yield _paragraph(f"If a product cannot be had, buy instead: {wording.fallbacks(rule)}.")
 
 
-def _rules(plan: PlanDescription, model: ModelDescription) -> Iterator[RenderableType]:
-    yield _paragraph(f"{wording.reading_rules(model)} Shares and spend are over all records.")
+def _rules(plan: PlanDescription, words: Presenter[Any]) -> Iterator[RenderableType]:
+    yield _paragraph(f"{words.reading_rules()} Shares and spend are over all records.")
     for step in plan.steps:
         rows: list[Sequence[RenderableType]] = []
         for rule in step.rules:
@@ -135,10 +134,12 @@ def _rules(plan: PlanDescription, model: ModelDescription) -> Iterator[Renderabl
                 buy.append(f"\nor else {wording.fallbacks(rule, 1)}", "dim")
             then = f"step {rule.then}" if rule.then else "decide"
             spend = money(rule.share * rule.cost, beside=plan.spend)
-            bill = (wording.gain(rule, model), price(rule.cost), spend) if rule.buy else ()
+            bill = (words.gain(rule), price(rule.cost), spend) if rule.buy else ()
             rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
-        yield _heading(f"Step {step.step}", wording.situation(step, plan, model))
-        yield _table([wording.measure(step, model), "Buy", "Then", "Share", "Gain", "Cost", "Spend"], rows)
+        yield _heading(f"Step {step.step}", wording.situation(step, plan, words.model))
+        yield _table(
+            [wording.measure(step, words.model), "Buy", "Then", "Share", "Gain", "Cost", "Spend"], rows
+        )
 
 
 def _votes(model: ModelDescription) -> Iterator[RenderableType]:

@@ -24,9 +24,8 @@ from cate_spark.config_file.config import Config
 from cate_spark.errors import DataError
 from cate_spark.model.card import ModelBundle
 from cate_spark.registry.store import ModelStore, Version
-from cate_spark.report.description import describe
 from cate_spark.report.pages import model_page
-from cate_spark.report.wording import summary
+from cate_spark.report.presenter import presenter_for
 
 NoPromote = Annotated[
     bool, Option("--no-promote", help="Store the version, and leave the live one as it is.")
@@ -102,7 +101,7 @@ def _make_version(
         spec = spec.resolve(source.columns)
         operations = settings.operations_after(live.model if live else None, spec)
         history, gates = read_under_rules(source, spec, operations.controls), operations.gates
-        bundle = pipeline.replan(history, stored, gates) if stored else pipeline.train(history, gates)
+        bundle = pipeline.train(history, gates, stored)
         bundle = promotion.with_uses_counted(promotion.with_controls(bundle, operations.controls), store)
         objections = promotion.objections(bundle, store, live, gates, history)
     explore_share = operations.explore.share if operations.explore else None
@@ -119,7 +118,7 @@ def _release(store: ModelStore, bundle: ModelBundle, live: bool, objections: Seq
         store.promote(version.name)
     say(
         f"Version {version.name} is {'live' if is_live else 'stored, and not live'}.",
-        facts(summary(describe(bundle.model, bundle.card))),
+        facts(presenter_for(bundle.model, bundle.card).summary()),
         f"The model's card: {version.folder / CARD}",
     )
     if objections and live:

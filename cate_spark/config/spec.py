@@ -239,9 +239,29 @@ class Spec:
         return self.decision.exposure if self.decision and not self.incumbent else None
 
     @property
-    def target(self) -> str | None:
-        """The label, if the model learns it. Beside an incumbent, it only informs the reports."""
+    def learnt_label(self) -> str | None:
+        """The label's column, if the model learns it. Beside an incumbent, the label only informs the reports."""
         return None if self.incumbent else self.label
+
+    @property
+    def sole_training_sample(self) -> str | None:
+        """The `random_sample` column, if training reads no other rows. A certificate needs a uniform sample."""
+        return self.random_sample if self.incumbent else None
+
+    @property
+    def has_direction(self) -> bool:
+        """Whether it is known if a higher score means more risk or less."""
+        return not self.incumbent or bool(self.best_band)
+
+    @property
+    def bad_class(self) -> int:
+        """The class that a bad rate counts: the positive one, unless our own probability of it is good news."""
+        return int(self.higher_is_worse or bool(self.incumbent))
+
+    @property
+    def disagreement_bound(self) -> float | None:
+        """The largest share of the records that may get a decision other than the incumbent's, if there is one."""
+        return self.incumbent.total_bound if self.incumbent else None
 
     @property
     def score_column(self) -> str | None:
@@ -331,6 +351,21 @@ class Spec:
             scaled = {label: limit * total / before for label, limit in given.items()}
             return replace(self, incumbent=replace(self.incumbent, max_disagreement=scaled))
         return replace(self, incumbent=replace(self.incumbent, max_disagreement=total))
+
+    def fitting_keys(self) -> dict[str, object]:
+        """Returns the values of the config keys on which fitting depends. If one changes, `replan` trains in full."""
+        keys = "label observed categorical exact_text special_values clusters seed sample_rows max_columns"
+        keys += " weight random_sample monotone"
+        products = [(product.columns, product.blank == "not_bought") for product in self.products]
+        others = {"label.positive": self.positive, "products": products, "incumbent": self.incumbent}
+        return {key: getattr(self, key) for key in keys.split()} | others
+
+    def spending_terms(self) -> tuple[object, ...]:
+        """Returns the settings, other than prices, that give a version a reason to spend more or less."""
+        products = {frozenset(map(name_key, each.columns)): each.required_for for each in self.products}
+        incumbent = self.incumbent and (self.bounds, self.incumbent.confidence, self.scorecard)
+        goal = self.learnt_label, self.positive, self.decision, self.bands and self.bands.cutoffs, incumbent
+        return goal, set(self.observed), products, self.budget, self.rounds
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
         """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""

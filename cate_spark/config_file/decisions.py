@@ -13,7 +13,7 @@ from cate_spark.config.spec import Bands, Incumbent, Reasons, Spec
 from cate_spark.config_file.schema import SpecSettings
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.learners.fitting import CLASSIFIERS, supports
+from cate_spark.model.target import target_for
 from cate_spark.readers.points_table import read_points_table
 
 
@@ -80,18 +80,7 @@ def band_labels(key: str, names: Sequence[str], bands: Bands | None) -> tuple[st
 
 
 def check_decisions(spec: Spec) -> None:
-    if spec.incumbent:
-        _check_incumbent(spec, spec.incumbent)
-    elif spec.bands and not spec.decision:
-        raise ConfigError(
-            "bands: needs `decision`, whose costs say what a wrong band loses; or else `incumbent`."
-        )
-    elif spec.bands and not 0 < spec.bands.cutoffs[0] <= spec.bands.cutoffs[-1] < 1:
-        raise ConfigError(
-            "bands.cutoffs: without `incumbent` they cut the probability, so each must be between 0 and 1."
-        )
-    if not spec.incumbent:
-        _check_classifier(spec)
+    target_for(spec).check_spec()
     prices = Prices.of(spec)
     if prices.reserved and not prices.allows(()):
         names = listing(spec.products[product].name for product in sorted(prices.reserved))
@@ -119,48 +108,3 @@ def with_points_table(spec: Spec, text: TextFormat) -> Spec:
         return spec
     points = read_points_table(spec.incumbent.scorecard, text, spec.special_values)
     return replace(spec, incumbent=replace(spec.incumbent, points=points))
-
-
-def _check_classifier(spec: Spec) -> None:
-    for key in ("reasons", "monotone"):
-        if getattr(spec, key) and not supports(spec.classifier.name, key):
-            able = " or ".join(name for name in CLASSIFIERS if supports(name, key))
-            raise ConfigError(f"{key}: needs classifier: {able} (it is {spec.classifier.name}).")
-    if spec.monotone and spec.fill != "missing":
-        raise ConfigError(
-            f"monotone: cannot be combined with fill: {spec.fill}, under which a change in one column can hand a "
-            "record to a second classifier. Leave `fill` out."
-        )
-
-
-def _check_incumbent(spec: Spec, incumbent: Incumbent) -> None:
-    if not (incumbent.scorecard or incumbent.score_column):
-        raise ConfigError(
-            "incumbent: needs `scorecard`, a points table; or `score_column`, a history column of its scores."
-        )
-    if not spec.bands:
-        raise ConfigError(
-            "incumbent: needs `bands`, which turn its score into decisions, such as "
-            "`bands: {labels: [decline, approve], cutoffs: [600]}`."
-        )
-    if not (incumbent.total_bound or incumbent.scorecard):
-        raise ConfigError(
-            "incumbent.max_disagreement: 0 needs incumbent.scorecard, as only a points table shows when no "
-            "purchase could change a decision."
-        )
-    if spec.reasons and not incumbent.scorecard:
-        raise ConfigError(
-            "reasons: needs incumbent.scorecard, as a column of scores does not show what went into them. "
-            "Give the points table, or take the reasons from your own engine."
-        )
-    unusable = {
-        "monotone": bool(spec.monotone),
-        "selector": spec.selector.name != "waterfall",
-        "fill": spec.fill != "missing",
-        "budget.max_products: auto": spec.budget.max_products == "auto",
-    }
-    for key in filter(unusable.get, unusable):
-        raise ConfigError(
-            f"{key} cannot be combined with `incumbent`, which always plans a waterfall around its own score. "
-            "Leave it out."
-        )

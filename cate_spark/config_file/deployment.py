@@ -61,7 +61,7 @@ def _terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
     incumbent, reasons = spec.incumbent, spec.reasons
     terms: dict[str, object] = {
         "id": _names([spec.id]),
-        "label": spec.target and (name_key(spec.target), set(map(level_key, spec.positive))),
+        "label": spec.learnt_label and (name_key(spec.learnt_label), set(map(level_key, spec.positive))),
         "observed": _names(spec.observed),
         "categorical": _names(spec.categorical),
         "exact_text": _names(spec.exact_text),

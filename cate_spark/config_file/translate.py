@@ -27,7 +27,7 @@ from cate_spark.config_file.schema import (
 )
 from cate_spark.data.cells import level_key
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.learners.fitting import CLASSIFIERS, learner_named
+from cate_spark.learners import CLASSIFIERS, learner_named
 from cate_spark.model.results import reserved_names
 from cate_spark.selection import SELECTORS, selector_named
 

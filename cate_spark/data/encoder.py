@@ -289,9 +289,7 @@ class Encoder:
         batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
-        if self.spec.incumbent:
-            batch = replace(batch, supplied_score=self._supplied_score(cells, row_errors))
-        return batch, row_errors
+        return replace(batch, supplied_score=self._supplied_score(cells, row_errors)), row_errors
 
     def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
         """[orderable, record]: which have answered, and which of those with a no-hit."""

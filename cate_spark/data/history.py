@@ -140,11 +140,10 @@ class History:
         rows = rows[np.lexsort((weights[rows], hashes[rows]))]
         rows = np.random.default_rng(self.spec.seed).permutation(rows)
 
-        ids = self.draws[rows] if self.has_ids else None
-        sample = Sample(
-            batch.take(rows), self.labels[rows], self.class_weights, ids, _relative(weights[rows])
-        )
-        if self.spec.incumbent or sample.batch.held.all():
+        sample = Sample.of(batch.take(rows), self.labels[rows], self.class_weights)
+        ids = self.draws[rows] if self.has_ids else sample.ids
+        sample = replace(sample, ids=ids, row_weights=_relative(weights[rows]))
+        if not self.spec.learnt_label:  # who bought what can bias only a model that learns from outcomes
             return sample, rows
         logged = {name: self.cells[name].take(rows) for name in KEPT_COLUMNS if name in self.cells}
         explored = None if explored is None else explored[rows]
@@ -152,8 +151,8 @@ class History:
         return replace(sample, purchases=purchases), rows
 
 
-def _relative(weights: Floats) -> Floats | None:
-    """Rounded, so that the unit of the weights cannot change even the last bit of a result."""
+def _relative(weights: Floats) -> Floats:
+    """Returns the weights over their mean. They are rounded, so that their unit cannot change any result."""
     if not len(weights) or not np.ptp(weights):
-        return None
+        return np.ones(len(weights))
     return (weights / weights.mean()).astype(np.float32).astype(float)

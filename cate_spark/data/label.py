@@ -206,3 +206,8 @@ def score_direction(scores: Floats, is_bad: Flags) -> Direction | None:
     if abs(auc - 0.5) < max(_LEAST_AUC - 0.5, _STANDARD_ERRORS * error):
         return None
     return Direction(auc > 0.5, max(auc, 1 - auc))
+
+
+def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], rows: int) -> Ints:
+    """Returns the class of each row. If the model learns no label, all rows are of one class."""
+    return classes.read(cells[spec.learnt_label]) if spec.learnt_label else np.zeros(rows, np.intp)

@@ -24,7 +24,7 @@ _YES_WORDS = {"1", "yes", "y", "t"}
 
 @dataclass(frozen=True, eq=False)
 class Purchases:
-    """Of a history in which some records lack a product."""
+    """Which products some records of a history lack, and which of those were bought by chance."""
 
     partial: Flags  # [product]: those that a notable share of the records lacks
     random: Flags  # [product]: those of them that were bought by chance, for a known share of the records
@@ -32,6 +32,16 @@ class Purchases:
     explored: (
         Floats | None
     )  # [record]: with a `random_sample`, how many records it stands for; zero outside it
+
+    @classmethod
+    def complete(cls, held: Flags) -> Purchases:
+        """Returns the purchases of a history in which practically every record holds everything."""
+        return cls(np.zeros(len(held), bool), np.zeros(len(held), bool), held, None)
+
+    @property
+    def is_selective(self) -> bool:
+        """Whether a notable share of the records lacks some product."""
+        return bool(self.partial.any())
 
     def take(self, records: Ints) -> Purchases:
         explored = None if self.explored is None else self.explored[records]
@@ -50,12 +60,12 @@ class Purchases:
 
 def find_purchases(
     spec: Spec, cells: Cells, batch: Encoded, labels: Ints, weights: Floats, explored: Flags | None
-) -> Purchases | None:
-    """None if practically every record holds everything."""
+) -> Purchases:
+    """Returns why the records hold what they do. `explored` marks the records of the `random_sample`."""
     held = batch.held
     partial = held @ weights < FULL_COVERAGE * weights.sum()
     if not partial.any():
-        return None
+        return Purchases.complete(held)
     if explored is None or not explored.any():
         random = partial & (held.sum(axis=1) >= FEWEST_HOLDERS)
         codes, shown = batch.coarse_codes(), batch.visible(held)

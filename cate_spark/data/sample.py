@@ -24,11 +24,19 @@ class Sample:
     batch: Encoded
     labels: Ints
     class_weights: Floats  # records of history that one sampled record of each class stands for
-    ids: Ints | None = None  # [record]: a hash of its id, if the history has ids
-    row_weights: Floats | None = None  # [record]: from the config's `weight`, unless they are all equal
-    purchases: Purchases | None = None  # if some records lack a product
-    soft_labels: Floats | None = None  # [record]: where products were filled in, the outcome to plan with
-    is_drawn: Flags | None = None  # [record]: there too, whose label was drawn from a prediction
+    ids: Ints  # [record]: a hash of its id or, where the history has no ids, a number of its own
+    row_weights: Floats  # [record]: from the config's `weight`, or ones
+    purchases: Purchases
+    is_drawn: Flags  # [record]: whether its label was drawn from a prediction, after products were filled in
+
+    @classmethod
+    def of(cls, batch: Encoded, labels: Ints, class_weights: Floats) -> Sample:
+        """Returns a sample of independent records of equal weight, which hold their products for no special reason."""
+        size = len(labels)
+        purchases = Purchases.complete(batch.held)
+        return cls(
+            batch, labels, class_weights, np.arange(size), np.ones(size), purchases, np.zeros(size, bool)
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,22 +54,26 @@ class Sample:
     @property
     def fitting_weights(self) -> Floats:
         """[record], with a mean of one. A classifier learns the classes as sampled, and `offset` corrects that."""
-        return np.ones(len(self)) if self.row_weights is None else self.row_weights / self.row_weights.mean()
+        return self.row_weights / self.row_weights.mean()
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool((self.row_weights != 1).any())
 
     @property
     def is_adjusted(self) -> bool:
         """Whether plain counts of the history's rows would mislead."""
-        return self.row_weights is not None or self.purchases is not None
+        return self.is_weighted or self.purchases.is_selective
 
     @property
     def evidence(self) -> Floats:
         """[record]: the fitting weights, scaled to add up to the effective sample size, for tests of significance."""
         weights = self.fitting_weights
-        return weights if self.row_weights is None else weights * (effective_size(weights) / len(self))
+        return weights * (effective_size(weights) / len(self))
 
     def basket_weights(self, baskets: Flags) -> Floats:
         """[record]: `weights`, for an estimate that needs each record to hold its basket of [product, record]."""
-        return self.weights * (self.purchases.weights(baskets, self.batch.held) if self.purchases else 1)
+        return self.weights * self.purchases.weights(baskets, self.batch.held)
 
     @property
     def offset(self) -> Floats:
@@ -78,8 +90,6 @@ class Sample:
     @cached_property
     def groups(self) -> Ints:
         """[record]: the position of the first record with the same id. With no ids, its own."""
-        if self.ids is None:
-            return np.arange(len(self))
         _, first, id_of = np.unique(self.ids, return_index=True, return_inverse=True)
         return first[id_of]
 
@@ -114,21 +124,23 @@ class Sample:
         return by_weights * max(1.0, float((by_id**2).sum() / (residuals**2).sum()))
 
     def take(self, records: Ints) -> Sample:
-        optional: tuple[np.ndarray | None, ...] = self.ids, self.row_weights, self.soft_labels, self.is_drawn
-        ids, row_weights, soft_labels, is_drawn = (
-            None if each is None else each[records] for each in optional
+        return Sample(
+            self.batch.take(records),
+            self.labels[records],
+            self.class_weights,
+            self.ids[records],
+            self.row_weights[records],
+            self.purchases.take(records),
+            self.is_drawn[records],
         )
-        purchases = self.purchases and self.purchases.take(records)
-        batch, labels = self.batch.take(records), self.labels[records]
-        return Sample(batch, labels, self.class_weights, ids, row_weights, purchases, soft_labels, is_drawn)
 
     def unweighted(self) -> Sample:
         """Records kept in proportion to their weights, for a method that takes none."""
-        if self.row_weights is None or not len(self):
+        if not self.is_weighted:
             return self
         chances = (self.row_weights / np.quantile(self.row_weights, _CERTAIN_QUANTILE)).clip(max=1)
         kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(chances)), prepend=0))
-        return replace(self.take(kept), row_weights=None)
+        return replace(self.take(kept), row_weights=np.ones(len(kept)))
 
     def one_per_id(self) -> Sample:
         """Each id's first record, which is a uniform draw from its sampled records."""

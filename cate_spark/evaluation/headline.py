@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import ceil, floor, log10
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.evaluation.results import Comparison, Headline, Outcome, Pair, Verdict
 from cate_spark.model.card import Estimate
-from cate_spark.targets.classes.metrics import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9
@@ -24,8 +23,22 @@ _POWER_FACTOR = 2  # (2.80 / 1.96)²: from an even chance of a clear result to f
 _GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
 
 
+class RecordCosts(Protocol):
+    """What one way of buying cost each test record."""
+
+    @property
+    def weights(self) -> Floats: ...
+    @property
+    def bill(self) -> Floats: ...
+    @property
+    def loss(self) -> Floats: ...
+    @property
+    def decision_loss(self) -> Floats | None:
+        """The loss in money, where the config prices wrong decisions."""
+
+
 def headline(
-    simulations: Mapping[str, SimulationResult], identities: Ints, basket: tuple[str, ...], seed: int
+    simulations: Mapping[str, RecordCosts], identities: Ints, basket: tuple[str, ...], seed: int
 ) -> Headline:
     """`simulations` holds "policy", "nothing", "everything" and "fixed", each over all splits' test records."""
     policy = simulations["policy"]

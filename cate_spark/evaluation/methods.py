@@ -78,9 +78,3 @@ METHODS = {
 def baseline(name: str) -> Baseline:
     """A selector with no entry above is a method all the same."""
     return METHODS.get(name) or Baseline(f"The {name} selector", _selector(name))
-
-
-def default_methods(spec: Spec) -> tuple[str, ...]:
-    if spec.incumbent:
-        return "waterfall", "everything"
-    return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))

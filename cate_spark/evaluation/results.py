@@ -6,69 +6,16 @@ Intervals of means come from a paired bootstrap over those records.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, Literal, TypeVar
 
-from cate_spark.model.card import Audit, CalibrationBin, Estimate, ModelCard
+from cate_spark.model.card import Audit, Estimate, ModelCard
 from cate_spark.model.model import Model
+from cate_spark.storage.writers import csv_text
 
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
 Pair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
-
-
-@dataclass(frozen=True)
-class Scores:
-    """With several classes, recall, precision, F1 and the areas are means of each class against the rest."""
-
-    accuracy: float
-    recall: float
-    precision: float
-    f1: float
-    auc_roc: float
-    auc_pr: float
-    log_loss: float
-    calibration_error: float
-    spend: float
-    products: float  # bought per record
-    decision_loss: float | None  # None without `decision`
-
-
-@dataclass(frozen=True)
-class Result:
-    """One row of results.csv."""
-
-    method: str
-    split: int
-    sweep: Sweep  # "none": at the configured budgets
-    budget: float | None  # the swept limit; under "none", the first set of average, per_record, max_products
-    scores: Scores
-
-
-@dataclass(frozen=True)
-class Point:
-    budget: float | None
-    scores: Scores  # the mean over splits
-
-
-@dataclass(frozen=True)
-class Curve:
-    """One method along one sweep."""
-
-    method: str
-    sweep: Sweep
-    points: tuple[Point, ...]  # by rising budget
-
-
-@dataclass(frozen=True)
-class Summary:
-    """One method at the configured budgets."""
-
-    method: str
-    description: str
-    mean: Scores  # over splits
-    deviation: Scores  # between splits; zeros if there is one
-    bill_share: float | None  # of the full bill, to keep 90% of what everything is worth; None if unknown
 
 
 @dataclass(frozen=True)
@@ -128,19 +75,28 @@ class BusinessCase:
     records_per_year: int | None
 
 
+Findings = TypeVar("Findings")
+
+
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class Evaluation(Generic[Findings]):
+    """All that an evaluation found. `findings` holds the figures that only this target has."""
+
     history: str  # its location
     splitting: str  # how the records were split, as a sentence
     splits: int
-    headline: Headline
-    results: tuple[Result, ...]
-    summaries: tuple[Summary, ...]  # in the order that the methods were asked for
-    curves: tuple[Curve, ...]  # empty without a sweep
-    model: Model  # the configured policy, as trained in the first split
-    card: ModelCard  # of that model; unlike all else here, its figures are out of fold
-    calibration: tuple[CalibrationBin, ...]  # of the configured policy
-    audits: tuple[Audit, ...]  # one per `audit_only` column
-    audit_rules: dict[str, tuple[str, ...]]  # the config keys of the rules that read each
+    results: tuple[Any, ...]  # the rows of results.csv, as dataclasses
+    findings: Findings
+    model: Model  # the configured policy, as it was trained in the first split
+    card: ModelCard  # that model's card, whose figures, unlike all others here, are not the test records'
+    audits: tuple[Audit, ...]  # one for each `audit_only` column
+    audit_rules: dict[str, tuple[str, ...]]  # for each such column, the config keys of the rules that read it
     case: BusinessCase
-    notes: tuple[str, ...]  # on sampling and the like, as sentences
+    notes: tuple[str, ...]
+
+    def to_csv(self) -> str:
+        """Returns the text of results.csv, in which each of a row's `scores` has a column of its own."""
+        rows = list(map(asdict, self.results))
+        for row in rows:
+            row |= row.pop("scores", {})
+        return csv_text(rows)

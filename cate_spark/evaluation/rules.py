@@ -26,6 +26,12 @@ class HistoryRules:
         """The keys of the rules that read this column."""
         return tuple(key for key, sql in self.conditions.items() if Condition(sql, [column]).names)
 
+    def audit_notes(self, spec: Spec) -> Iterator[str]:
+        """Yields a sentence for each `audit_only` column that has a say in what is bought, through a rule."""
+        for name in spec.audit_only:
+            if keys := self.reading(name):
+                yield f"{name!r} is audit_only, but bears on what is bought, through {', '.join(keys)}."
+
 
 NO_RULES = HistoryRules()
 

@@ -1,41 +1,56 @@
-"""An evaluation from end to end. Spark counts each split once, and every method and budget shares that."""
+"""An evaluation from top to bottom: check the history, split it, test every method on every split, and pool them."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from cate_spark.arrays import Ints
+from cate_spark.config.money import UNIT
 from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History
-from cate_spark.errors import ConfigError
-from cate_spark.evaluation import methods
-from cate_spark.evaluation.case import business_case
+from cate_spark.evaluation.evaluator import Evaluator, PooledTests, evaluator_for
 from cate_spark.evaluation.experiment import Experiment
-from cate_spark.evaluation.headline import headline
-from cate_spark.evaluation.results import Evaluation
+from cate_spark.evaluation.progress import Progress
+from cate_spark.evaluation.results import BusinessCase, Evaluation, Way
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
-from cate_spark.evaluation.split_runs import run_splits
-from cate_spark.evaluation.splits import split_history
+from cate_spark.evaluation.splits import Split, split_history
+from cate_spark.learners.teacher import quiet_and_repeatable
+from cate_spark.model.card import ModelCard
+from cate_spark.model.model import Model
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
-from cate_spark.targets.classes.metrics import SimulationResult
-from cate_spark.targets.classes.summary import curves, summarise
-from cate_spark.training.audit import AuditedRecords
-from cate_spark.training.card import calibration
-from cate_spark.training.diagnosis import check_history
-from cate_spark.training.state import check_classes
+from cate_spark.training.card import new_card, past_purchases
+from cate_spark.training.trainer import TrainingState, trainer_for
+
+_READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
+_SIDE_BY_SIDE_CELLS = (
+    40_000_000  # in all the samples that are in work at once, which bounds the driver's memory
+)
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class _TestedSplit:
+    rows: Ints  # where each test record is in the history's sample
+    play: Any
+    results: list[Any]
+    example: tuple[Model, ModelCard] | None  # only the first split's model is shown
 
 
 def read_for_evaluation(
     source: Source, spec: Spec, experiment: Experiment, rules: HistoryRules = NO_RULES
 ) -> History:
-    """With the date of the split, and the answers to the rules."""
+    """Returns the history, with the column that dates its splits and with the answers to the rules."""
     extra = list(filter(None, [experiment.date_column]))
     spec = experiment.resolve(spec, source.columns)
     return read_history(source, spec, extra, draws=True, rules=rules.applied)
@@ -43,78 +58,87 @@ def read_for_evaluation(
 
 def evaluate(
     history: History, gates: Gates, experiment: Experiment, rules: HistoryRules = NO_RULES
-) -> Evaluation:
+) -> Evaluation[Any]:
+    """Returns how the configured policy and the experiment's methods do on records that they were not trained on."""
     spec = history.spec
-    _check_methods(history, experiment)
-    diagnosis = check_history(history, Encoder.fit(spec, history.cells), gates)
+    evaluator = evaluator_for(spec)(history, experiment)
+    evaluator.check_experiment(experiment)
+    limits = trainer_for(spec).check_history(history, Encoder.fit(spec, history.cells), gates)
     splitting = split_history(history, gates, experiment)
-    tested = run_splits(history, gates, splitting.splits, experiment, rules)
-    results = [result for split in tested for result in split.results]
-    assert tested[0].example
-    model, card, basket = tested[0].example
+    tested = _test_splits(evaluator, splitting.splits)
 
     log.info("Measuring the uncertainty")
+    assert tested[0].example
+    model, card = tested[0].example
     rows = np.concatenate([split.rows for split in tested])
-    identities = history.draws[rows]
-    pooled = {
-        name: SimulationResult.joined([split.simulations[name] for split in tested])
-        for name in tested[0].simulations
-    }
-    policy = pooled["policy"]
-    answer = headline(pooled, identities, tuple(spec.products[p].name for p in basket), spec.seed)
-    ways = policy.treated, pooled["everything"].treated
-    audited = AuditedRecords(spec, len(history.classes), policy.labels, identities, policy.weights, *ways)
-    others = {name: pooled[name].treated for name in ("fixed", "nothing")}
+    results = tuple(result for split in tested for result in split.results)
+    pooled = evaluator.pool([split.play for split in tested], rows, results, card)
     return Evaluation(
         history=history.location,
         splitting=splitting.description,
         splits=experiment.splits,
-        headline=answer,
-        results=tuple(results),
-        summaries=tuple(summarise(method, results, answer) for method in experiment.methods),
-        curves=curves(results),
+        results=results,
+        findings=pooled.findings,
         model=model,
         card=card,
-        calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
-        audits=audited.audits(history.audited(rows)),
+        audits=pooled.audited.audits(history.audited(rows)),
         audit_rules={name: rules.reading(name) for name in spec.audit_only},
-        case=business_case(history, model.encoder, audited, others, experiment),
-        notes=tuple(dict.fromkeys([*_notes(history, experiment, rules), *diagnosis, *rules.notes])),
+        case=_business_case(history, model.encoder, pooled, experiment),
+        notes=tuple(
+            dict.fromkeys([*pooled.notes, *history.notes, *limits, *rules.audit_notes(spec), *rules.notes])
+        ),
     )
 
 
-def _check_methods(history: History, experiment: Experiment) -> None:
-    """Before any long work."""
-    if "max_disagreement" in experiment.sweeps:
-        raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
-    if methods.ADAPT_LIN in experiment.methods and len(history.classes) > 2:
-        raise ConfigError(
-            f"adapt_lin needs a label with two classes, but {history.spec.label!r} has "
-            f"{len(history.classes)}. Leave it out of --methods, or set label.positive."
-        )
-    for method in experiment.methods:
-        for spec in methods.baseline(method).specs(history.spec):
-            check_classes(spec, history.classes)
+def _test_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> list[_TestedSplit]:
+    """Spark reads one split after another, while threads plan and test those before it."""
+    history, methods = evaluator.history, evaluator.experiment.methods
+    progress = Progress(len(splits), [_READING, _FITTING, *(f"testing {method}" for method in methods)])
+
+    def test(number: int, state: TrainingState, fitted: Any) -> _TestedSplit:
+        results: list[Any] = []
+        example = None
+        with progress.step(number, _FITTING):
+            policy = evaluator.test_policy(fitted, is_shown=number == 0)
+            if number == 0:
+                measured = trainer_for(state.spec).measure(state, policy.planned)
+                example = policy.planned.model, new_card(state, policy.planned, measured)
+        for method in methods:
+            with progress.step(number, f"testing {method}"):
+                results += evaluator.test_method(fitted, policy, number, method)
+        return _TestedSplit(policy.rows, policy.play, results, example)
+
+    fitting_in_memory = _SIDE_BY_SIDE_CELLS // (len(history.labels) * len(history.cells))
+    at_once = max(1, min(os.cpu_count() or 1, fitting_in_memory))
+    futures: list[Future[_TestedSplit]] = []
+    with quiet_and_repeatable(), ThreadPoolExecutor(at_once) as threads:
+        try:
+            for number, split in enumerate(splits):
+                if number >= at_once:
+                    futures[number - at_once].result()
+                with progress.step(number, _READING):
+                    state, fitted = evaluator.fit_split(split)
+                futures.append(threads.submit(test, number, state, fitted))
+            return [future.result() for future in futures]
+        finally:
+            progress.cancel()
 
 
-def _notes(history: History, experiment: Experiment, rules: HistoryRules) -> Iterator[str]:
-    sampled, total = len(history.labels), round(history.class_weights[history.labels].sum())
-    if sampled < total:
-        yield (
-            f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
-            "(sample_rows). Figures are weighted to the whole."
-        )
-    yield from history.notes
-    if history.unlabelled:
-        yield f"{history.unlabelled:,} records have no label, and were left out."
-    if unreadable := sum(history.unreadable.values()):
-        yield f"{unreadable:,} rows could not be read, and were left out."
-    for name in history.spec.audit_only:
-        if name not in history.cells:
-            yield f"The history has no column {name!r}, so its groups are not reported."
-        if keys := rules.reading(name):
-            yield f"{name!r} is audit_only, but bears on what is bought, through {', '.join(keys)}."
-    if experiment.random_prices:
-        yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
-    if methods.ADAPT_LIN in experiment.methods:
-        yield "adapt_lin keeps each limit only on average: a record that passes its gate buys everything."
+def _business_case(
+    history: History, encoder: Encoder, pooled: PooledTests[Any], experiment: Experiment
+) -> BusinessCase:
+    """Returns what each way of buying spends, whom it approves, and how those records turn out."""
+    tested, past = pooled.audited, past_purchases(history, encoder)
+    ways = {"policy": tested.policy, "everything": tested.everything, **pooled.rivals}
+    return BusinessCase(
+        ways={
+            name: Way(
+                float(np.average(way.bill, weights=tested.weights)),
+                tested.approval_rate(way),
+                tested.bad_rate(way),
+            )
+            for name, way in ways.items()
+        },
+        history_spend=past.spend / UNIT if past else None,
+        records_per_year=experiment.records_per_year,
+    )

@@ -11,6 +11,7 @@ from cate_spark.config.operations import Gates
 from cate_spark.data.cells import guess_kind, to_days, to_numbers
 from cate_spark.data.encoder import Cells
 from cate_spark.data.history import History, RowFilter
+from cate_spark.data.label import read_labels
 from cate_spark.errors import DataError
 from cate_spark.evaluation.experiment import Experiment
 
@@ -36,7 +37,7 @@ def split_history(history: History, gates: Gates, experiment: Experiment) -> Spl
 def stratified(history: History, count: int, test_share: float) -> Splitting:
     splits = tuple(_stratified(history, number, test_share) for number in range(count))
     _check_classes(history, splits, "Change --test-share, or give more history.")
-    kind = "stratified" if history.spec.target else "random"
+    kind = "stratified" if len(history.classes) > 1 else "random"
     what = f"One {kind} split" if count == 1 else f"{count} {kind} splits, each"
     return Splitting(splits, f"{what} with {test_share:.0%} of the records held out for testing.")
 
@@ -98,7 +99,7 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
 
     An id with rows of several classes has one threshold for them all.
     """
-    classes, label = history.classes, history.spec.target
+    spec, classes = history.spec, history.classes  # workers get these, and not the history
     uniform = scramble(history.draws, number)
     thresholds = np.zeros(len(classes))
     for index in range(len(classes)):
@@ -110,7 +111,7 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
 
     def tests(cells: Cells, draws: Ints) -> Flags:
         threshold = np.where(
-            np.isin(draws, mixed), test_share, thresholds[classes.read(cells[label]) if label else 0]
+            np.isin(draws, mixed), test_share, thresholds[read_labels(spec, classes, cells, len(draws))]
         )
         return scramble(draws, number) < threshold
 
@@ -128,8 +129,8 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 
 
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
-    label = history.spec.target
-    for split in splits if label else ():
+    label = history.spec.label
+    for split in splits if len(history.classes) > 1 else ():
         trained = np.unique(history.labels[split.trains(history.cells, history.draws)])
         if len(trained) < len(history.classes):
             raise DataError(f"A split has no training record of one class of {label!r}. {fix}")

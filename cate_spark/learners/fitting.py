@@ -6,9 +6,7 @@ Corrects a classifier for who held each basket in history, so that holding a pro
 from __future__ import annotations
 
 from dataclasses import replace
-from importlib import import_module
 from itertools import product
-from typing import Any, Protocol, cast
 
 import numpy as np
 from scipy.optimize import minimize
@@ -17,6 +15,7 @@ from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_s
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.sample import Sample
+from cate_spark.learners import learner_named
 from cate_spark.learners.training_data import Fitted, TrainingData
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import BasketCalibration, Classifier
@@ -30,7 +29,7 @@ _LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, 
 def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
     """Each basket gets an intercept and a slope from its holders, weighted to stand for everyone."""
     sample = out_of_fold.sample
-    if not (sample.purchases and sample.purchases.random.any()):
+    if not sample.purchases.random.any():
         return out_of_fold
     baskets, held = _baskets(sample.batch.held), sample.batch.held
     fits = np.array([_fits(out_of_fold, basket) for basket in baskets]).swapaxes(0, 1)
@@ -87,30 +86,6 @@ def _thinned(weights: Floats) -> tuple[Ints, Floats]:
     return kept, np.maximum(weights[kept], least)
 
 
-CLASSIFIERS = {
-    "boosting": "cate_spark.learners.boosting",
-    "logistic": "cate_spark.learners.logistic",
-    "svm": "cate_spark.learners.svm",
-}
-
-
-class Learner(Protocol):
-    """What a classifier's module defines."""
-
-    Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
-    # It may also list, in SUPPORTS, the keys "monotone" and "reasons". For reasons, its scorer is Explainable.
-
-    def fit(self, data: TrainingData, options: Any) -> Fitted: ...
-
-
-def learner_named(name: str) -> Learner:
-    return cast(Learner, import_module(CLASSIFIERS[name]))
-
-
-def supports(name: str, key: str) -> bool:
-    return key in getattr(learner_named(name), "SUPPORTS", ())
-
-
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     """One classifier for every partial record, and one without each fold. No price or budget enters."""
     fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
@@ -122,9 +97,8 @@ def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
     """The paper's classifier: each record shows what its plan buys, and a fill for the rest."""
     bought = bought & sample.batch.held
     fill = _fill(sample.batch.holding(bought), spec.fill)
-    filled = Sample(
-        sample.batch.filled(bought, fill), sample.labels, sample.class_weights, None, sample.row_weights
-    )
+    filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
+    filled = replace(filled, row_weights=sample.row_weights)
     return Classifier(
         _fit(spec, TrainingData(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill
     )

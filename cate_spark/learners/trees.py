@@ -221,7 +221,7 @@ class MaskedRecords:
     batch: Encoded
     shown: Flags  # [product, record]
     targets: Floats  # [record, class]: the probabilities to learn
-    weights: Floats | None = None  # [record]
+    weights: Floats  # [record]
 
     @property
     def prior(self) -> Floats:
@@ -229,8 +229,9 @@ class MaskedRecords:
         return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
 
     def take(self, records: Ints) -> MaskedRecords:
-        weights = None if self.weights is None else self.weights[records]
-        return type(self)(self.batch.take(records), self.shown[:, records], self.targets[records], weights)
+        return type(self)(
+            self.batch.take(records), self.shown[:, records], self.targets[records], self.weights[records]
+        )
 
     def towards(self, probabilities: Floats, weight: float) -> MaskedRecords:
         return replace(self, targets=weight * probabilities + (1 - weight) * self.targets)
@@ -249,7 +250,7 @@ class MaskedRecords:
         return self._weighted(first).squeeze(), self._weighted(second).squeeze()
 
     def _weighted(self, values: Floats) -> Floats:
-        return values if self.weights is None else values * self.weights[:, None]
+        return values * self.weights[:, None]
 
 
 def boost(

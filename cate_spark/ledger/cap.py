@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.ids import key_hashes
-from cate_spark.model.decide import Decisions
+from cate_spark.model.model import Decisions
 from cate_spark.policy.routing import EXPLORE, REQUIRED
 
 Cell = tuple[int, int]  # priority, bill

@@ -9,15 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cate_spark.arrays import Ints
-from cate_spark.config.spec import Spec
 from cate_spark.data.counts import Counts
 from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
-
-
-def bad_class(spec: Spec) -> int:
-    """Returns the class that a bad rate counts: the positive one, unless our own probability of it is good news."""
-    return int(spec.higher_is_worse or bool(spec.incumbent))
 
 
 @dataclass(frozen=True)

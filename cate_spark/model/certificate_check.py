@@ -8,16 +8,13 @@ most one in 20 (Ville's inequality).
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Ints, logit, sigmoid
+from cate_spark.arrays import logit, sigmoid
 from cate_spark.config.spec import Bound
-from cate_spark.model.decide import FINAL, Decisions, simulate
-from cate_spark.model.model import Model
-from cate_spark.targets.scorecard.estimator import full_scores
 
 _FAILING_EVIDENCE = 20
 _ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the bound's
@@ -56,19 +53,6 @@ class CertificateCheck:
     @classmethod
     def stored(cls, fields: Mapping[str, Any] | None) -> CertificateCheck:
         return cls(**fields or {})
-
-
-def compare_explored(model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-    """Which of the `is_new` explored records now have a full score, and the bands that the policy alone wrongly gives.
-
-    Each is played from nothing and without rules, as the certificate's own records were.
-    """
-    assert model.spec.bands
-    records = np.flatnonzero(is_new)
-    scores = full_scores(model.encoder, decisions.batch.take(records))
-    records, scores = records[~np.isnan(scores)], scores[~np.isnan(scores)]
-    alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
-    return records, alone.decision[(alone.status == FINAL) & (alone.decision != model.spec.bands.of(scores))]
 
 
 def failure_notice(version: str, check: CertificateCheck) -> str:

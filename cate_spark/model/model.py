@@ -1,11 +1,11 @@
-"""A trained model: all that scoring needs, and nothing else."""
+"""A trained model, which holds all that scoring needs and nothing else, and the decisions that it makes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.config.operations import Controls
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoded, Encoder
@@ -13,12 +13,18 @@ from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.scorers import Classifier
-from cate_spark.policy.objectives import Objective, objective_for
 from cate_spark.policy.policy import Policy
+from cate_spark.policy.routing import PlanLines
+
+STATUSES = ("final", "incomplete", "provisional")
+FINAL, INCOMPLETE, PROVISIONAL = range(3)
+UNDECIDED = -1  # in `Decisions.decided_by`, for a record whose data cannot support a decision
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A policy that says what to buy, and a predictor that scores a record on whatever it holds."""
+
     encoder: Encoder
     classes: Classes  # with an incumbent, its bands
     clustering: Clustering
@@ -35,13 +41,32 @@ class Model:
         return self.encoder.spec
 
     @cached_property
-    def objective(self) -> Objective:
-        return objective_for(self.spec)
-
-    @cached_property
     def prices(self) -> Prices:
         return Prices.of(self.spec)
 
     def unfamiliar_no_hits(self, batch: Encoded) -> Flags:
         """[product, record]: no-hits of a product that had none in history, so that the model cannot read them."""
         return batch.without_data & (self.no_hit_rates == 0)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Decisions:
+    """What a model makes of a batch of records: what each still wants to buy, and its score on what it holds."""
+
+    cluster: Ints  # [record]
+    outputs: Floats  # [record, output]
+    decision: Ints  # [record]: the band or, without `bands`, the class
+    decided_by: Ints  # [record]: the target's code for what the decision rests on, or UNDECIDED
+    status: Ints  # [record]: an index into STATUSES
+    gain: Floats  # [record]: the gain that is expected of what the record wants next
+    held: Flags  # [product, record]
+    answered: Flags  # [orderable, record]
+    lines: PlanLines
+    batch: Encoded
+    shown: Flags  # [product, record]: the products that `outputs` rest on
+    as_planned: Flags  # [record]: whether the model's `plan_classifier` gave the outputs
+
+    @cached_property
+    def probabilities(self) -> Floats:
+        """The outputs as probabilities, [record, class], for a target whose outputs are logits."""
+        return to_probabilities(self.outputs)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints, sigmoid
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.sample import Sample
 from cate_spark.model.scorers import Classifier
+
+_LABEL_WEIGHT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,9 @@ class OutOfFoldPredictions:
     classifier: Classifier  # the one that goes live
     fold_classifiers: tuple[Classifier, ...]  # each blind to its own fold of the sample
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # stored with the model, for `replan`
+    filled_in_outcomes: Floats | None = (
+        None  # [record]: the outcomes to plan with, where products were filled in
+    )
 
     def logits(self, held: Flags) -> Floats:
         """[record, output] if each record held these [product, record], as far as history has them."""
@@ -30,9 +35,21 @@ class OutOfFoldPredictions:
         return logits
 
     def take(self, records: Ints) -> OutOfFoldPredictions:
-        return OutOfFoldPredictions(
-            self.sample.take(records), self.folds[records], self.classifier, self.fold_classifiers
-        )
+        outcomes = None if self.filled_in_outcomes is None else self.filled_in_outcomes[records]
+        sample, folds = self.sample.take(records), self.folds[records]
+        return replace(self, sample=sample, folds=folds, tables={}, filled_in_outcomes=outcomes)
+
+    def planning_outcomes(self) -> Ints | Floats:
+        """Returns each record's outcome to plan with.
+
+        With two classes, the best prediction stands in for part of the label: it has the same mean, and far less noise.
+        """
+        if self.filled_in_outcomes is not None:
+            return self.filled_in_outcomes
+        if self.sample.classes > 2:
+            return self.sample.labels
+        informed = sigmoid(self.predict(range(len(self.sample.batch.held)))[:, 0])
+        return _LABEL_WEIGHT * self.sample.labels + (1 - _LABEL_WEIGHT) * informed
 
     def predict(self, basket: Collection[int]) -> Floats:
         """[record, output] if every record held this basket. Remembered, at half precision."""

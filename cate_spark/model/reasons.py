@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.data.encoder import Encoded
-from cate_spark.model.decide import FINAL, Decisions
-from cate_spark.model.model import Model
-from cate_spark.targets.scorecard.estimator import ScoreEstimator
+from cate_spark.model.model import FINAL, Decisions, Model
+from cate_spark.model.target import target_for
 
 _NO_REASON = -1
 _DECIMALS = 7  # so that equal shortfalls tie, and then go in the config's order
@@ -52,14 +51,10 @@ def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
 def _no_hit_contributions(model: Model, batch: Encoded, no_hits: Flags, contributions: Floats) -> Floats:
     """Returns what all of a product's columns add together where it is a no-hit, as [record, product]."""
     products = np.array([column.product for column in batch.columns])
-    scorer, reference, totals = model.classifier.scorer, model.classifier.reference, np.zeros(no_hits.shape)
-    assert reference is not None
-    for product in np.flatnonzero(no_hits.any(axis=1)):
-        records, columns = no_hits[product], products == product
-        if isinstance(scorer, ScoreEstimator):
-            totals[product, records] = scorer.bounds.no_hit[product] - reference[columns].sum()
-        else:
-            totals[product, records] = contributions[np.ix_(records, columns)].sum(axis=1)
+    target, totals = target_for(model.spec), np.zeros(no_hits.shape)
+    for product in np.flatnonzero(no_hits.any(axis=1)).tolist():
+        of_columns = contributions[np.ix_(no_hits[product], products == product)]
+        totals[product, no_hits[product]] = target.no_hit_contribution(model, product, of_columns)
     return totals.T
 
 

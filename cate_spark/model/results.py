@@ -11,14 +11,12 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Ints, distinct_columns
 from cate_spark.config.money import to_money_array
 from cate_spark.config.spec import Spec
-from cate_spark.model.decide import FINAL, STATUSES, Decisions
-from cate_spark.model.model import Model
+from cate_spark.model.model import FINAL, STATUSES, Decisions, Model
 from cate_spark.model.reasons import reason_columns
-from cate_spark.policy.objectives import predicted_classes
+from cate_spark.model.target import target_for
+from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
 from cate_spark.policy.routing import BASES
-from cate_spark.targets.scorecard.objective import ESTIMATE, NO_DECISION
-from cate_spark.targets.scorecard.scoring import DECIDED_BY
 
 # The columns that share a table with the id, which therefore cannot be its name.
 RESERVED_NAMES = frozenset(
@@ -56,15 +54,10 @@ def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa
         "status": coded(decisions.status.astype(np.int8), STATUSES),
         "products_used": _joined_names(product_names(model), decisions.answered),
     }
-    if not model.spec.incumbent:
-        columns |= _own_risk(model, decisions)
     if bands := model.spec.bands:
         unknown = (decisions.status != FINAL) | (decisions.decision == NO_DECISION)
         columns["decision"] = coded(pa.array(decisions.decision.astype(np.int32), mask=unknown), bands.labels)
-    if decisions.decided_by is not None:
-        decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=decisions.status != FINAL)
-        columns["decided_by"] = coded(decided_by, DECIDED_BY)
-        columns["incumbent_score"] = pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True)
+    columns |= target_for(model.spec).prediction_columns(model, decisions)
     if model.spec.reasons:
         columns |= reason_columns(model, decisions)
         batch, count = decisions.batch, len(decisions.answered)
@@ -95,16 +88,10 @@ def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), items)
 
 
-def _own_risk(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    probabilities, binary = decisions.probabilities, len(model.classes) == 2
-    columns = {
-        "probability": pa.array(probabilities[:, 1] if binary else probabilities.max(axis=1)),
-        "prediction": model.classes.values.take(predicted_classes(model.spec, decisions.outputs)),
-    }
-    if not binary:
-        sizes = np.full(len(probabilities), len(model.classes))
-        columns["probabilities"] = nest(pa.array(probabilities.ravel()), sizes)
-    return columns
+def probability_lists(decisions: Decisions) -> pa.ListArray:
+    """Returns a list for each record, with the probability of every class."""
+    records, classes = decisions.probabilities.shape
+    return nest(pa.array(decisions.probabilities.ravel()), np.full(records, classes))
 
 
 def _joined_names(names: pa.Array, held: Flags) -> pa.Array:

@@ -34,7 +34,7 @@ def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) ->
         raise DataError(
             f"No run in {runs.location} kept its records. Set `keep_records: true`, and collect after the next nights."
         )
-    if not (has_outcomes or spec.incumbent):
+    if spec.learnt_label and not has_outcomes:
         raise ConfigError(f"Give --outcomes: a table of {spec.id_column!r} and {spec.label!r}.")
     if output.has() and (output.names() or not output.is_folder()):
         raise ConfigError(

@@ -20,9 +20,9 @@ from cate_spark.data.cells import to_numbers
 from cate_spark.data.groups import OTHER_GROUP, Grouping
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.privacy import FEWEST_IN_REPORT
-from cate_spark.model.card import CalibrationBin, bad_class
+from cate_spark.model.card import CalibrationBin
+from cate_spark.model.target import target_for
 from cate_spark.monitoring.results import AWAITING_SCORE, EVERYONE, Figures, Interval
-from cate_spark.policy.objectives import objective_for
 
 KEYS = ("month", "model_version", "column", "group", "decision", "risk_bin")
 SUMS = (
@@ -101,9 +101,10 @@ class Summing:
 
         label = self.classes.read(batch["label"]) if self.classes else np.full(len(batch), UNLABELLED)
         known, loss = label != UNLABELLED, np.full(len(batch), np.nan)
-        if spec.decision and not spec.incumbent:
+        target = target_for(spec)
+        if target.objective.unit == "money":
             exposure = numbers("exposure") if spec.exposure else 1.0
-            loss[known] = (objective_for(spec).losses(logit(score)[:, None], label) * exposure)[known]
+            loss[known] = (target.objective.losses(logit(score)[:, None], label) * exposure)[known]
         terms = {
             "records": np.ones(len(batch)),
             "matched": numbers("has_outcome_row"),
@@ -113,8 +114,8 @@ class Summing:
             "compared": compared,
             "differing": compared & pd.notna(planned) & (planned != decision),
             "outcomes": known,
-            "bads": label == bad_class(spec),
-            "probability": (score if spec.higher_is_worse else 1 - score) * known * (not spec.incumbent),
+            "bads": label == spec.bad_class,
+            "probability": (score if spec.higher_is_worse else 1 - score) * known * target.has_probabilities,
             "losses": ~np.isnan(loss),
             "loss": loss,
             "loss_squared": loss**2,

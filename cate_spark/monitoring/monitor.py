@@ -27,6 +27,7 @@ from cate_spark.data.privacy import FEWEST_IN_REPORT
 from cate_spark.errors import DataError, listing
 from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
+from cate_spark.model.target import target_for
 from cate_spark.monitoring import figures as sums
 from cate_spark.monitoring.figures import figures_of, share
 from cate_spark.monitoring.outcomes import Outcomes
@@ -101,7 +102,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
     notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
     notes += _notes_on_withheld(cells, summing)
-    if classes and (undirected := [version for version in totals if not _has_direction(specs[version])]):
+    if classes and (undirected := [version for version in totals if not specs[version].has_direction]):
         notes.append(
             f"There is no AUC for version {listing(undirected)}, whose bands do not show whether a higher score "
             "is better. Name the best band, as in --set bands.best=pass."
@@ -133,11 +134,6 @@ def _with_best_band(own: Spec, given: Spec) -> Spec:
     if own.bands and given.bands and not own.best_band and own.bands.labels == given.bands.labels:
         return replace(own, bands=replace(own.bands, best=given.bands.best))
     return own
-
-
-def _has_direction(spec: Spec) -> bool:
-    """Whether it is known if a higher score means more risk or less."""
-    return not spec.incumbent or bool(spec.best_band)
 
 
 def _notes_on_withheld(cells: Sequence[Figures], summing: sums.Summing) -> Iterator[str]:
@@ -244,7 +240,7 @@ def _groupings(records: DataFrame, spec: Spec, audited: Mapping[str, str]) -> di
 
 def _figures(records: DataFrame, summing: sums.Summing) -> list[Figures]:
     def run(column: pd.DataFrame) -> pd.DataFrame:
-        has_probabilities = not summing.specs[column["model_version"].iloc[0]].incumbent
+        has_probabilities = target_for(summing.specs[column["model_version"].iloc[0]]).has_probabilities
         figures = [figures_of(cell, has_probabilities) for cell in summing.cells(column)]
         return pd.DataFrame({"figures": [pickle.dumps(figures)]})
 
@@ -258,4 +254,4 @@ def _figures(records: DataFrame, summing: sums.Summing) -> list[Figures]:
 def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
     """Returns the cell with a share for each decision of its version, and with no AUC of unknown direction."""
     absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
-    return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if _has_direction(spec) else None)
+    return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if spec.has_direction else None)

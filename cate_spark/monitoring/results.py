@@ -95,8 +95,7 @@ class Monitoring:
         return list(dict.fromkeys([*banded, *sorted({name for cell in self.totals for name in cell.shares})]))
 
     def bound(self, cell: Figures) -> float | None:
-        incumbent = self.specs[cell.model_version].incumbent
-        return incumbent.total_bound if incumbent else None
+        return self.specs[cell.model_version].disagreement_bound
 
     def has_failed(self, version: str) -> bool:
         """Whether explored records have refuted the version's certificate.

@@ -12,6 +12,7 @@ from cate_spark.data.column import EMPTY, FREE, Column, products_of
 from cate_spark.errors import listing
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
+from cate_spark.model.target import target_for
 from cate_spark.nightly.scale import scale_factor, sizes_by_column
 from cate_spark.nightly.stats import RunStats
 
@@ -29,11 +30,7 @@ def drift_warnings(stats: RunStats, model: Model, card: ModelCard, gates: Gates)
         name, usual = model.spec.products[product].name, model.no_hit_rates[product]
         no_hits, holders = stats.no_hits[name], stats.answered[name]
         if no_hits and not usual:
-            outcome = "They are scored as not bought. Train on history with no-hits to learn what they mean."
-            if model.spec.incumbent:
-                outcome = (
-                    "The certificate does not cover them, so only the full score or the bounds decide them."
-                )
+            outcome = target_for(model.spec).unfamiliar_no_hit_notice
             yield f"{name!r} has no-hits tonight ({no_hits:,} of {holders:,}), and too few in history. {outcome}"
         elif holders >= FEWEST_FOR_DRIFT:
             rate, rates = no_hits / holders, _no_hit_rates(model, card, product)

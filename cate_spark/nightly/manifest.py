@@ -9,10 +9,9 @@ from cate_spark.config.operations import Operations
 from cate_spark.ledger.answers import RESULTS
 from cate_spark.ledger.orders import EVENTS
 from cate_spark.ledger.runs import RECORDS
-from cate_spark.model.decide import STATUSES
-from cate_spark.model.model import Model
-from cate_spark.nightly.stats import PROBABILITY_BINS, RunStats
-from cate_spark.targets.scorecard.scoring import DECIDED_BY
+from cate_spark.model.model import STATUSES, Model
+from cate_spark.model.target import target_for
+from cate_spark.nightly.stats import RunStats
 
 ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 
@@ -66,18 +65,9 @@ def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
     decisions = (
         {"decisions": {label: stats.decisions[label] for label in spec.bands.labels}} if spec.bands else {}
     )
-    if spec.incumbent:
-        return {
-            "probability": None,
-            **decisions,
-            "decided_by": {name: stats.decided_by[name] for name in DECIDED_BY},
-        }
-    probability = {
-        "mean": round(float(stats.rows["expected"]) / accepted, 9) if accepted else None,
-        "histogram": [stats.probability[index] for index in range(PROBABILITY_BINS)],
-        "predicted_positive": stats.rows["flagged"] if len(model.classes) == 2 else None,
-    }
-    return {"probability": probability, **decisions}
+    return {"probability": None, **decisions} | target_for(spec).summarise_predictions(
+        model, stats.predictions, accepted
+    )
 
 
 def _vendor_rows(stats: RunStats) -> dict[str, dict[str, int]]:

@@ -34,7 +34,8 @@ from cate_spark.ledger.order_ids import ids_to_arrow, ids_to_numpy, to_hex
 from cate_spark.ledger.orders import EVENTS, ISSUED, NONE
 from cate_spark.ledger.runs import RECORDS, TABLES
 from cate_spark.ledger.state import OPEN, STATE, state_rows
-from cate_spark.model.decide import FINAL, PROVISIONAL, empty_handed, simulate
+from cate_spark.model.decide import empty_handed, simulate
+from cate_spark.model.model import FINAL, PROVISIONAL
 from cate_spark.model.results import coded, coded_prediction_columns, decoded, prediction_columns
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep, StepResult

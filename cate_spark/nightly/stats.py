@@ -12,20 +12,18 @@ import pyarrow as pa
 
 from cate_spark.arrays import Ints
 
-PROBABILITY_BINS = 20
 _MOST_CAUSES = 100
 SAMPLED_KEYS = 1000
 
 
 @dataclass
 class RunStats:
-    # Records that were accepted, rejected, flagged, explored, kept, carried and left open; the expected positives;
+    # Records that were accepted, rejected, explored, kept, carried and left open;
     # the responses that match no order; and the ledger's files that were read.
     rows: Counter[str] = field(default_factory=Counter)
-    probability: Counter[int] = field(default_factory=Counter)  # records by twentieth
+    predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
-    decided_by: Counter[str] = field(default_factory=Counter)
     wrongly_given: Counter[int] = field(
         default_factory=Counter
     )  # by band, among `rows["compared"]` explored records

@@ -25,9 +25,9 @@ from cate_spark.ledger.orders import COMPARED, OrderTable
 from cate_spark.ledger.processor import Delivery, Exploration, OrderProcessor, Settlement
 from cate_spark.ledger.products import ProductChanges
 from cate_spark.ledger.state import open_rows
-from cate_spark.model.certificate_check import compare_explored
-from cate_spark.model.decide import FINAL, INCOMPLETE, Decisions, decide
-from cate_spark.model.model import Model
+from cate_spark.model.decide import decide
+from cate_spark.model.model import FINAL, INCOMPLETE, Decisions, Model
+from cate_spark.model.target import target_for
 from cate_spark.nightly.buckets import Facts
 from cate_spark.nightly.incoming import RuleConditions
 from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells
@@ -263,6 +263,6 @@ class RecordStep:
             return orders, 0, scored[:0]
         is_untested = orders.explored == 1
         is_new = explored & np.isin(scored, orders.record[is_untested])
-        compared, wrongly_given = compare_explored(self.model, decisions, is_new)
+        compared, wrongly_given = target_for(self.model.spec).compare_explored(self.model, decisions, is_new)
         marks = np.where(is_untested & np.isin(orders.record, scored[compared]), COMPARED, orders.explored)
         return replace(orders, explored=marks), len(compared), wrongly_given

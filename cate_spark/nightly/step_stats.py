@@ -12,15 +12,13 @@ from cate_spark.data.encoder import Encoded
 from cate_spark.ledger.answers import RESULTS, UNKNOWN
 from cate_spark.ledger.orders import ERROR, EVENTS, HIT, NONE
 from cate_spark.ledger.processor import Settlement
-from cate_spark.model.decide import FINAL, STATUSES, Decisions
-from cate_spark.model.model import Model
+from cate_spark.model.model import FINAL, STATUSES, Decisions, Model
+from cate_spark.model.target import target_for
 from cate_spark.nightly.scale import count_sizes
-from cate_spark.nightly.stats import PROBABILITY_BINS, SAMPLED_KEYS, RunStats, totals
+from cate_spark.nightly.stats import SAMPLED_KEYS, RunStats, totals
 from cate_spark.nightly.step import StepResult
-from cate_spark.policy.objectives import predicted_classes
+from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import ACTIONS
-from cate_spark.targets.scorecard.objective import NO_DECISION
-from cate_spark.targets.scorecard.scoring import DECIDED_BY
 
 
 def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:
@@ -51,15 +49,7 @@ def _count_decisions(stats: RunStats, model: Model, decisions: Decisions) -> Non
         stats.decisions = totals(
             bands.labels, decisions.decision[is_final & (decisions.decision != NO_DECISION)]
         )
-    if decisions.decided_by is not None:
-        stats.decided_by = totals(DECIDED_BY, decisions.decided_by[is_final])
-        return
-    binary = len(model.classes) == 2
-    probability = decisions.probabilities[:, 1] if binary else decisions.probabilities.max(axis=1)
-    twentieths = np.minimum(probability * PROBABILITY_BINS, PROBABILITY_BINS - 1).astype(np.intp)
-    flagged = int(predicted_classes(model.spec, decisions.outputs).sum()) if binary else 0
-    stats.rows.update(expected=probability.sum(), flagged=flagged)
-    stats.probability = totals(range(PROBABILITY_BINS), twentieths)
+    stats.predictions = target_for(model.spec).count_predictions(model, decisions)
 
 
 def _count_orders(stats: RunStats, model: Model, result: StepResult) -> None:

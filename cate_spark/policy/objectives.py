@@ -1,80 +1,61 @@
-"""The money lost on wrong bands of our own probability: the mean of the decision losses at their cut-offs.
+"""Objectives, which say what a policy is trying to get right, and the three that judge a probability.
 
-The money lost on wrong decisions.
-
-Good probabilities, whatever is then done with them.
-
-Objectives: what a policy is trying to get right. One module for each.
-
-Backward induction, `decide` and `evaluate` know an objective by this protocol alone.
+In every method, `outputs` holds a model's outputs for one basket, as [record, output]. An `outcome` is each record's
+true class or, with two classes, any probability of the second one.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
-from typing import Protocol
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints, logit, sigmoid, to_probabilities
-from cate_spark.config.spec import Bands, Spec
+from cate_spark.arrays import Flags, Floats, Ints, logit, sigmoid, to_probabilities
+from cate_spark.config.spec import Bands
 
-# The first whose `for_spec(spec)` returns an objective is the model's.
-OBJECTIVES = (
-    "cate_spark.targets.scorecard.objective",
-    "cate_spark.policy.objectives",
-    "cate_spark.policy.objectives",
-    "cate_spark.policy.objectives",
-)
+NO_DECISION = -1  # the decision of a record whose score cannot be computed, or has yet to be supplied
+_SMOOTHING = 0.15  # in log odds
 
 
-class Objective(Protocol):
-    """`outputs` is a model's [record, output] for one basket. Losses are in `unit`, for each unit of exposure.
+class Objective(ABC):
+    """Turns a model's outputs into a routing score, a decision and a loss. Planning and scoring know only this."""
 
-    An `outcome` is a class, or for two classes any probability of the second. An incumbent's classes are its bands.
-    """
-
-    @property
-    def unit(self) -> str: ...
-
-    @property
-    def scale(self) -> float:
-        """The size of a typical loss. Planning divides by it, so that the currency cannot matter."""
+    unit: str  # the unit of the losses, which are counted for each unit of exposure
+    scale: float  # the size of a typical loss; planning divides by it, so that the currency cannot matter
+    routing_name = "probability"  # what reports call the routing score
 
     def routing_scores(self, outputs: Floats) -> Floats:
-        """What the nodes of a policy compare with their edges; NaN where no purchase can change the decision."""
+        """Returns the scores that a policy's nodes compare with their edges, or NaN where no purchase can matter."""
+        return outputs[:, 0]
 
+    @abstractmethod
     def thresholds(self, mean_outcome: float) -> Floats:
-        """The routing scores at which a decision is most in doubt, in rising order."""
+        """Returns the routing scores at which a decision is most in doubt, in rising order."""
 
+    @abstractmethod
     def decisions(self, outputs: Floats) -> Ints:
-        """The band, if there are `bands`, and otherwise the predicted class."""
+        """Returns each record's band if the config has `bands`, and otherwise its predicted class."""
 
+    @abstractmethod
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        """What acting on these outputs cost each record."""
+        """Returns what acting on these outputs cost each record."""
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        """Losses to plan with, in which a near miss counts partly, so that chance moves them less."""
+        """Returns the losses to plan with. A near miss may count partly in them, so that chance moves them less."""
+        return self.losses(outputs, outcome)
+
+    def needs_more_data(self, outputs: Floats) -> Flags:
+        """Returns which records may not be decided on these outputs, and so must buy the rest of their data."""
+        return np.zeros(len(outputs), bool)
 
 
-def objective_for(spec: Spec) -> Objective:
-    return next(filter(None, (import_module(module).for_spec(spec) for module in OBJECTIVES)))
+class LogLoss(Objective):
+    """The log loss, which asks for good probabilities whatever is then done with them."""
 
-
-def predicted_classes(spec: Spec, outputs: Floats) -> Ints:
-    """The column `prediction`, which `bands` do not change."""
-    return objective_for(replace(spec, bands=None)).decisions(outputs)
-
-
-@dataclass(frozen=True)
-class LogLoss:
     unit = "bits"
     scale = 1 / np.log(2)
-
-    def routing_scores(self, outputs: Floats) -> Floats:
-        return outputs[:, 0]
 
     def thresholds(self, mean_outcome: float) -> Floats:
         return logit(np.array([mean_outcome])).round(9)
@@ -88,27 +69,18 @@ class LogLoss:
         own = outputs[np.arange(len(outputs)), outcome.astype(np.intp)]
         return (np.logaddexp.reduce(outputs, axis=1) - own) * self.scale
 
-    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        return self.losses(outputs, outcome)
 
+@dataclass
+class DecisionLoss(Objective):
+    """The money that is lost on wrong decisions at one cut-off.
 
-def for_spec(spec: Spec) -> LogLoss:
-    return LogLoss()
-
-
-_SMOOTHING = 0.15  # in log odds
-
-
-@dataclass(frozen=True)
-class DecisionLoss:
-    """A cut-off t is optimal when a false positive costs `scale` × t, and a false negative the rest of `scale`."""
+    A false positive costs `scale` times the cut-off, and a false negative the rest of `scale`. Those are the costs
+    under which that cut-off is the best one.
+    """
 
     cutoff: float
     scale: float
     unit = "money"
-
-    def routing_scores(self, outputs: Floats) -> Floats:
-        return outputs[:, 0]
 
     def thresholds(self, mean_outcome: float = 0.0) -> Floats:
         return logit(np.array([self.cutoff])).round(9)
@@ -127,20 +99,13 @@ class DecisionLoss:
         return self.scale * (self.cutoff * false_positive + (1 - self.cutoff) * false_negative)
 
 
-def for_spec(spec: Spec) -> DecisionLoss | None:
-    if not (costs := spec.decision):
-        return None
-    return DecisionLoss(costs.cutoff, costs.false_positive + costs.false_negative)
+@dataclass
+class BandLoss(Objective):
+    """The money that is lost on wrong bands of a probability: the mean of the decision losses at their cut-offs."""
 
-
-@dataclass(frozen=True)
-class BandLoss:
     bands: Bands
     scale: float
     unit = "money"
-
-    def routing_scores(self, outputs: Floats) -> Floats:
-        return outputs[:, 0]
 
     def thresholds(self, mean_outcome: float) -> Floats:
         return np.concatenate([each.thresholds() for each in self._at_cutoffs])
@@ -157,9 +122,3 @@ class BandLoss:
     @cached_property
     def _at_cutoffs(self) -> list[DecisionLoss]:
         return [DecisionLoss(cutoff, self.scale) for cutoff in self.bands.cutoffs]
-
-
-def for_spec(spec: Spec) -> BandLoss | None:
-    if not (spec.bands and (costs := spec.decision)):
-        return None
-    return BandLoss(spec.bands, costs.false_positive + costs.false_negative)

@@ -29,10 +29,10 @@ from cate_spark.model import card, scorers
 from cate_spark.model import card as audit
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.model import Model
+from cate_spark.model.target import target_classes
 from cate_spark.model.trees.forest import Forest
 from cate_spark.policy import policy
 from cate_spark.storage.formats import FORMAT, migrate
-from cate_spark.targets.scorecard import estimator
 
 Fields = dict[str, Any]
 
@@ -121,9 +121,6 @@ _TYPES: dict[str, Any] = {
     "linear": scorers.Linear,
     "kernel": scorers.Kernel,
     "forest": Forest,
-    "score_estimator": estimator.ScoreEstimator,
-    "score_bounds": estimator.ScoreBounds,
-    "regression": estimator.Regression,
     "card": card.ModelCard,
     "rows": card.Rows,
     "trait": card.Trait,
@@ -137,12 +134,13 @@ _TYPES: dict[str, Any] = {
     "reference": card.Reference,
     "past_purchases": card.PastPurchases,
     "audit": audit.Audit,
-    "audit_group": audit.Group,
+    "audit_group": card.AuditGroup,
     "treatment": audit.Treatment,
     "estimate": audit.Estimate,
     "groundwork": card.ReplanCache,
     "counts": Counts,
 }
+_TYPES |= {name: kind for target in target_classes().values() for name, kind in target.stored_types.items()}
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 
 

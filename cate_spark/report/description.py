@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import ProductDescription as StoredProduct
+from cate_spark.config.spec import Product as StoredProduct
 from cate_spark.config.spec import Spec
 from cate_spark.model import card
 from cate_spark.model.card import Audit, ModelCard
-from cate_spark.model.card import QualityDescription as StoredQuality
+from cate_spark.model.card import Quality as StoredQuality
 from cate_spark.model.model import Model
-from cate_spark.policy.policy import PlanDescription as StoredPlan
+from cate_spark.policy.policy import Plan as StoredPlan
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
 

@@ -1,30 +1,45 @@
-"""A model's card.
-
-Fills the templates. Everything that goes into one is escaped.
-"""
+"""The pages, which are filled from templates. Everything that goes into a template is escaped."""
 
 from __future__ import annotations
 
 from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
+from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
+from cate_spark.model.target import TARGETS, target_name
 from cate_spark.report import case, flow, formats, validation, wording
-from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
-from cate_spark.report.description import describe
+from cate_spark.report.presenter import presenter_for
+
+
+def model_page(model: Model, card: ModelCard) -> str:
+    """Returns a model's card, as HTML."""
+    words = presenter_for(model, card)
+    page = _environment(TARGETS[target_name(model.spec)]).get_template("card.html")
+    return page.render(words.card_context(), words=words, model=words.model, libraries=card.libraries)
+
+
+def evaluation_page(evaluation: Evaluation[Any]) -> str:
+    """Returns the page that says what a policy is worth, as HTML."""
+    words = presenter_for(evaluation.model, evaluation.card)
+    page = _environment(TARGETS[target_name(evaluation.model.spec)]).get_template("findings.html")
+    return page.render(
+        words.findings_context(evaluation), words=words, model=words.model, evaluation=evaluation
+    )
 
 
 def render(template: str, **context: Any) -> str:
+    """Returns a page that is the same for every target."""
     return _environment().get_template(template).render(context)
 
 
 @cache
-def _environment() -> Environment:
+def _environment(*target_packages: str) -> Environment:
     environment = Environment(
-        loader=PackageLoader(__package__),
+        loader=ChoiceLoader([PackageLoader(package) for package in (*target_packages, __package__)]),
         autoescape=True,
         undefined=StrictUndefined,
         lstrip_blocks=True,
@@ -42,44 +57,3 @@ def _environment() -> Environment:
         listed=formats.listed,
     )
     return environment
-
-
-_PARAMETERS = {
-    "psi": "ψ, penalty on weak selectors",
-    "tau": "τ, weight of strong vetoes",
-    "theta": "θ, score to be kept",
-}
-_SMALL = 230, 180
-
-
-def model_page(model: Model, card: ModelCard) -> str:
-    if model.spec.incumbent:
-        return render("incumbent_model.html", model=describe(model, card), libraries=card.libraries)
-    curve = Series("This policy", [(each.predicted, each.observed) for each in card.calibration], "c0")
-    return render(
-        "model.html",
-        model=describe(model, card),
-        calibration=calibration_chart([curve]),
-        bins=card.calibration,
-        search_charts=_search_charts,
-        libraries=card.libraries,
-    )
-
-
-def _search_charts(findings: dict[str, Any]) -> list[Chart]:
-    """The ensemble's fitness against each parameter, and against the generations of a genetic search."""
-    charts = []
-    for name, title in _PARAMETERS.items():
-        trials = findings["effects"][name]
-        effect = Series("Varied alone", [(each["value"], each["fitness"]) for each in trials], "c0")
-        chosen = Series("Chosen", [(findings[name], findings["fitness"])], "c1")
-        sizes = sorted(round(each["size"]) for each in trials)
-        kept = " to ".join(dict.fromkeys(map(str, sizes[:1] + sizes[-1:])))
-        charts.append(line_chart([effect, chosen], title, f"Fitness (columns kept: {kept})", _SMALL))
-    if generations := list(enumerate(findings["generations"], 1)):
-        progress = [
-            Series(kind, [(number, each[kind]) for number, each in generations], style)
-            for kind, style in (("best", "c0"), ("mean", "guide"))
-        ]
-        charts.append(line_chart(progress, "Generation", "Best and mean fitness", _SMALL))
-    return charts

@@ -11,6 +11,7 @@ import numpy as np
 from cate_spark.arrays import sigmoid
 from cate_spark.config.money import UNIT
 from cate_spark.model.model import Model
+from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Basket, Branch, Choice, Node, Plan
 
 Names = tuple[str, ...]
@@ -104,7 +105,7 @@ def _arrivals(plan: Plan) -> dict[int, _Arrival]:
 def _measure(node: Node, model: Model) -> str:
     if node.product is not None:
         return f"price of {model.spec.products[node.product].name}"
-    return "exposure" if node.router == "exposure" else "margin" if model.spec.incumbent else "probability"
+    return "exposure" if node.router == "exposure" else objective_for(model.spec).routing_name
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[StepRule, ...]:

@@ -6,15 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from cate_spark.model.card import Audit, AuditGroup, Estimate
 from cate_spark.report.description import InputDescription, ModelDescription
-from cate_spark.report.formats import ABSENT, count, listed, money, number, percent, score
+from cate_spark.report.formats import ABSENT, count, listed, money, percent, score
 from cate_spark.report.wording import outcome
 
 FOUR_FIFTHS = 0.8
 _NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
-
-
-def decision(name: str, model: ModelDescription) -> str:
-    return name if model.bands else f"prediction {name}"
 
 
 def approved(model: ModelDescription) -> str:
@@ -29,19 +25,6 @@ def direction(each: InputDescription) -> str:
         return f"highest for {each.highest_level}"
     words = (each.direction or ABSENT).replace("up", "rises").replace("down", "falls")
     return words + " (monotone)" * each.monotone
-
-
-def reasons(model: ModelDescription) -> str:
-    assert model.reasons
-    given, write = model.reasons, number if model.incumbent else percent
-    low, high = map(write, given.reference_scores)
-    return (
-        f"A final {' or '.join(decision(name, model) for name in given.decisions)} gets up to "
-        f"{count(given.top, 'reason')}: the columns that count most against the record, beside applicants who only "
-        f"just passed. Those are {count(given.reference_records, 'record')} of the history, with "
-        f"{'scores' if model.incumbent else 'probabilities'} from {low} to {high}. A no-hit that counted "
-        "against the record is one reason, for its product. Data that was not bought is never a reason."
-    )
 
 
 def interval(estimate: Estimate | None, signed: bool = False) -> str:

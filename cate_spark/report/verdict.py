@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cate_spark.config.money import UNIT
-from cate_spark.report.formats import listed, money, percent, score
+from cate_spark.report.formats import listed, money, score
 
 if TYPE_CHECKING:
-    from cate_spark.evaluation.results import Comparison, Evaluation, Headline
+    from cate_spark.evaluation.results import Comparison, Headline
     from cate_spark.model.card import Estimate
 
-_OVERSPEND = 1.05  # times `budget.average`, beyond which it is pointed out
 _NAMES = {
     "policy": "the policy",
     "fixed": "one fixed basket",
@@ -80,29 +78,6 @@ def explanation(headline: Headline) -> list[str]:
     ]
 
 
-def warnings(evaluation: Evaluation) -> Iterator[str]:
-    """Where the test records cost well over `budget.average`, which only the training records were held to."""
-    spec, spend = evaluation.model.spec, evaluation.headline.policy.spend
-    if spec.budget.average is None:
-        return
-    average = spec.budget.average / UNIT
-    limit = f"budget.average of {money(average)}"
-    if spend.value > _OVERSPEND * average:
-        excess = f"{percent(spend.value / average - 1)} " if average else ""
-        yield (
-            f"On the test records the policy spends {money(spend.value)} a record{_interval(spend, money)}, "
-            f"{excess}above the {limit}. That budget is met on the training records, before any rules. "
-            "Lower it, or set budget.per_record or budget.nightly, which are hard limits."
-        )
-    if others := [
-        f"{summary.method} ({money(summary.mean.spend)})"
-        for summary in evaluation.summaries
-        if summary.method not in ("observed", "everything", spec.selector.name)
-        and summary.mean.spend > _OVERSPEND * average
-    ]:
-        yield f"Test spend is above the {limit} for {', '.join(others)}."
-
-
 def _what_would_tell(headline: Headline) -> str:
     if headline.records_needed is None:
         return "The estimate is so near the line that no likely number of records would tell."
@@ -140,10 +115,12 @@ def _difference(
     if estimate.low == estimate.high == 0:
         return level
     if estimate.high < 0:
-        return behind.format(write(-estimate.value)) + _interval(estimate, write, -1)
-    return (ahead if estimate.low > 0 else unclear).format(write(estimate.value)) + _interval(estimate, write)
+        return behind.format(write(-estimate.value)) + interval_phrase(estimate, write, -1)
+    return (ahead if estimate.low > 0 else unclear).format(write(estimate.value)) + interval_phrase(
+        estimate, write
+    )
 
 
-def _interval(estimate: Estimate, write: Callable[[float], str], sign: int = 1) -> str:
+def interval_phrase(estimate: Estimate, write: Callable[[float], str], sign: int = 1) -> str:
     low, high = map(write, sorted([sign * estimate.low, sign * estimate.high]))
     return f" (95% interval {low} to {high})" if low != high else ""

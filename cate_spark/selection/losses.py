@@ -12,20 +12,18 @@ from typing import Protocol
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
 from cate_spark.data.charges import charges, prices_for
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.policy.objectives import objective_for
+from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
 from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
-from cate_spark.targets.scorecard.objective import Disagreement
 
-_LABEL_WEIGHT = 0.5
 _LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
 
 
@@ -42,6 +40,9 @@ class BasketPredictions(Protocol):
 
     @property
     def sample(self) -> Sample: ...
+
+    def planning_outcomes(self) -> Ints | Floats:
+        """Returns each record's outcome to plan with, which may be less noisy than its label."""
 
     def predict(self, basket: Basket) -> Floats:
         """Out of fold."""
@@ -77,13 +78,7 @@ class BasketLosses:
         self.exposure = sample.batch.exposure
         self._smoothed: dict[frozenset[int], Floats] = {}
 
-        self._outcome: Ints | Floats = sample.labels
-        if sample.soft_labels is not None:
-            self._outcome = sample.soft_labels
-        elif not spec.incumbent and sample.classes == 2:
-            # The best prediction stands in for part of the label: it has the same mean, and far less noise.
-            informed = sigmoid(predictions.predict(tuple(range(len(spec.products))))[:, 0])
-            self._outcome = _LABEL_WEIGHT * sample.labels + (1 - _LABEL_WEIGHT) * informed
+        self._outcome = predictions.planning_outcomes()
 
     @cached_property
     def thresholds(self) -> Floats:
@@ -102,7 +97,7 @@ class BasketLosses:
         """[record]: likewise, but by real labels alone. These are noisier, and no classifier can flatter itself."""
         sample = self.predictions.sample
         losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
-        return losses if sample.is_drawn is None else losses * ~sample.is_drawn
+        return losses * ~sample.is_drawn
 
     def bills(self, basket: Basket, prices: Prices) -> Ints:
         """[record], as expected at these prices."""
@@ -117,7 +112,7 @@ class BasketLosses:
         """What each record holds in the end if its plan stops on these [product, record], and its outputs then."""
         finish = partial(with_required, self.prices, self.objective, partial(outputs_by_basket, predict))
         held, outputs = finish(held)
-        if not (self.completion and isinstance(self.objective, Disagreement)):
+        if not self.completion:
             return held, outputs
         held[list(self.completion)] |= self.objective.needs_more_data(outputs)
         return finish(held)

@@ -187,7 +187,7 @@ class _Payback:
         The usual losses trust the classifier in part, so a product that it wrongly relies on can seem to pay.
         """
         losses = self._losses
-        if losses.predictions.sample.is_drawn is not None:  # then only some records have a real label
+        if losses.predictions.sample.is_drawn.any():  # then only some records have a real label
             return False
         saved = (losses.observed(rest) - losses.observed(basket)) * losses.shares * losses.exposure
         most_saved = saved.sum() + saved.std() * np.sqrt(len(saved))

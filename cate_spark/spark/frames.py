@@ -22,9 +22,9 @@ from cate_spark.data.encoder import Cells, RowErrors
 from cate_spark.errors import DataError
 from cate_spark.ledger.cap import Cell, Limits, queue_of
 from cate_spark.ledger.without_ledger import RuledModel
-from cate_spark.model.decide import Decisions
-from cate_spark.model.model import Model
-from cate_spark.model.results import nest, prediction_columns
+from cate_spark.model.model import Decisions, Model
+from cate_spark.model.results import prediction_columns, probability_lists
+from cate_spark.model.target import target_for
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.incoming import read_incoming
 from cate_spark.spark.internals import from_arrow_schema
@@ -183,10 +183,9 @@ def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool
 
 def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     """Those of predictions/, with every class's probability even if there are but two."""
-    size = len(decisions.status)
-    every_class = pa.nulls(size, pa.list_(pa.float64()))
-    if not model.spec.incumbent:
-        every_class = nest(pa.array(decisions.probabilities.ravel()), np.full(size, len(model.classes)))
+    every_class = pa.nulls(len(decisions.status), pa.list_(pa.float64()))
+    if target_for(model.spec).has_probabilities:
+        every_class = probability_lists(decisions)
     return prediction_columns(model, decisions) | {"probabilities": every_class}
 
 

@@ -19,7 +19,7 @@ from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.data.encoder import EMPTY_ID
 from cate_spark.data.history import History
-from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes
+from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes, read_labels
 from cate_spark.data.purchases import NO_WORDS
 from cate_spark.data.sample import FOLDS, class_quotas
 from cate_spark.errors import DataError
@@ -52,7 +52,7 @@ def read_history(
     """
     log.info("Sampling %s", source.location)
     spec, conditions = spec.resolve(source.columns), rule_conditions(rules)
-    needed = [*filter(None, [spec.target]), *spec.free_columns, *spec.priced_columns, *extra]
+    needed = [*filter(None, [spec.learnt_label]), *spec.free_columns, *spec.priced_columns, *extra]
     needed += filter(None, [spec.score_column, spec.weight, spec.random_sample])
     require_names(needed, source.columns, source.location)
     optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
@@ -67,14 +67,14 @@ def read_history(
         no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
 
-    if spec.incumbent and spec.random_sample:
-        table = _only_the_random_sample(table, spec.random_sample)
+    if spec.sole_training_sample:
+        table = _only_the_random_sample(table, spec.sole_training_sample)
 
     counted = _count_labels(table, spec, source.location)
     unreadable, copies = counted.unreadable, 0
     table = table.with_frame(table.frame.where(F.col("problem").isNull()))
     bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
-    draws = draws or bool(id_name or spec.incumbent)
+    draws = draws or bool(id_name or not spec.learnt_label)
     sampled, labels, unlabelled = _sample(table, spec, counted, bound, draws)
     # A sample that falls short has missed a few ids that hold many of the rows.
     if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
@@ -133,7 +133,7 @@ class _LabelCounts:
 
 
 def _label(table: Table, spec: Spec) -> Column:
-    return table.column(spec.target).cast("string") if spec.target else F.lit(ONE_CLASS.names[0])
+    return table.column(spec.learnt_label).cast("string") if spec.learnt_label else F.lit(ONE_CLASS.names[0])
 
 
 def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
@@ -152,7 +152,7 @@ def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
         why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
         raise DataError(f"{location} has no rows to learn from{why}.")
     values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
-    classes = Classes.fit(spec, values, counts) if spec.target else ONE_CLASS
+    classes = Classes.fit(spec, values, counts) if spec.learnt_label else ONE_CLASS
     sizes = np.bincount(classes.read(values) - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
     return _LabelCounts(classes, values, sizes[1:], int(sizes[0]), unreadable)
 
@@ -175,9 +175,9 @@ def _sample(
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
     drawn = table.with_frame(frame).collect()
-    labels = np.zeros(len(drawn), np.intp)
-    if spec.target:
-        labels = counted.classes.read(drawn.column(f"c{table.names.index(spec.target)}"))
+    labels = read_labels(
+        spec, counted.classes, dict(zip(table.names, drawn.columns, strict=False)), len(drawn)
+    )
     draw = drawn["draw"].to_numpy()
     by_draw, parts = np.argsort(draw, kind="stable"), []
     for index, quota in enumerate(quotas):

@@ -13,7 +13,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Cells
 from cate_spark.data.groups import Grouping
 from cate_spark.data.label import UNLABELLED
-from cate_spark.model.card import Audit, AuditGroup, Estimate, Treatment, bad_class
+from cate_spark.model.card import Audit, AuditGroup, Estimate, Treatment
 
 _Z = 1.959964  # for 95%
 _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by chance
@@ -51,7 +51,7 @@ class AuditedRecords:
         """The share of the bad class among the approved records that have an outcome."""
         weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
         return (
-            float(np.average(self.labels == bad_class(self.spec), weights=weights))
+            float(np.average(self.labels == self.spec.bad_class, weights=weights))
             if self.classes == 2 and weights.any()
             else None
         )

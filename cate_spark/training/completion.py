@@ -9,7 +9,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.data.column import products_of
 from cate_spark.data.encoder import Encoded
-from cate_spark.data.purchases import FEWEST_HOLDERS
+from cate_spark.data.purchases import FEWEST_HOLDERS, Purchases
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.objectives import LogLoss
 
@@ -26,7 +26,7 @@ def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredicti
     such a product gains nothing for those who never had it, and costs its full price.
     """
     sample, rng = out_of_fold.sample, np.random.default_rng(seed)
-    if not (purchases := sample.purchases):
+    if not (purchases := sample.purchases).is_selective:
         return out_of_fold
     useful = np.zeros(len(sample.batch.held), bool)
     for product in products_of(sample.batch.columns):
@@ -42,9 +42,9 @@ def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredicti
     labels = np.where(is_drawn, drawn, sample.labels)
     soft_labels = np.where(is_drawn, expected[:, -1], (expected[:, -1] + sample.labels) / 2)
     sample = replace(
-        sample, batch=batch, labels=labels, purchases=None, soft_labels=soft_labels, is_drawn=is_drawn
+        sample, batch=batch, labels=labels, purchases=Purchases.complete(batch.held), is_drawn=is_drawn
     )
-    return replace(out_of_fold, sample=sample)
+    return replace(out_of_fold, sample=sample, filled_in_outcomes=soft_labels)
 
 
 def _tells_something(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:

@@ -240,7 +240,7 @@ def _screened_on_bought_data(labelled: Sample, others: Encoded) -> str | None:
 
 LEAST_EXPLAINED = 0.01  # of the variance of the label that the recorded columns leave
 
-_STANDARD_ERRORS = 4.5
+_UNRECORDED_STANDARD_ERRORS = 4.5
 _ROWS = 15_000
 
 
@@ -259,7 +259,7 @@ def unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
     of_label, of_holding = _errors(points[:, np.ptp(points, axis=0) > 0], targets, sample.folds[rows] % 3).T
     products = of_label * of_holding
     explained = products.sum() ** 2 / max((of_label**2).sum() * (of_holding**2).sum(), 1e-12)
-    is_clear = abs(products.sum()) > _STANDARD_ERRORS * np.sqrt((products**2).sum())
+    is_clear = abs(products.sum()) > _UNRECORDED_STANDARD_ERRORS * np.sqrt((products**2).sum())
     return float(explained) if is_clear and explained > LEAST_EXPLAINED else None
 
 
@@ -290,7 +290,7 @@ _EXPLORE = (
 
 def missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[Finding]:
     """The findings on products that some records lack. `rows` says where each record is in the history."""
-    if not (purchases := sample.purchases):
+    if not (purchases := sample.purchases).is_selective:
         return
     spec, holders = history.spec, sample.batch.held.sum(axis=1)
     # A record that an `eligible` rule kept from a product will not get it at night either.
@@ -309,7 +309,7 @@ def missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[F
 
 def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[str]:
     """The baskets that a policy buys mostly for records that never held them, with no random sample to go by."""
-    if not (purchases := sample.purchases):
+    if not (purchases := sample.purchases).is_selective:
         return
     lacking = ~sample.batch.held & (purchases.partial & ~purchases.random)[:, None]
     for night in range(1, bought_on.max(initial=0) + 1):

@@ -5,17 +5,19 @@ The reference applicants for `reasons`: those who only just passed. A model keep
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import Column
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.sample import Sample
 from cate_spark.model.card import Input, Reference
 from cate_spark.model.model import Model
+from cate_spark.model.target import target_for
 
 _NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
 _OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
@@ -24,7 +26,8 @@ _OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applica
 def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
     if not model.spec.reasons:
         return replace(model, classifier=replace(model.classifier, reference=None)), None
-    batch, scores = sample.batch, full_scores(model, sample)
+    batch = sample.batch
+    scores = target_for(model.spec).scores(model.classifier.logits(batch, batch.held))
     chosen = just_passed(model.spec, scores)
     weights = batch.visible(batch.held) * sample.weights * np.where(chosen, 1, _OTHERS_WEIGHT)
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
@@ -34,12 +37,6 @@ def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | Non
         plan_classifier=model.plan_classifier and model.plan_classifier.with_reference(batch, weights),
     )
     return model, Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
-
-
-def full_scores(model: Model, sample: Sample) -> Floats:
-    """The incumbent's score, or else our probability, from all that each record holds."""
-    outputs = model.classifier.logits(sample.batch, sample.batch.held)[:, 0]
-    return outputs if model.spec.incumbent else sigmoid(outputs)
 
 
 def just_passed(spec: Spec, scores: Floats) -> Flags:
@@ -59,18 +56,25 @@ _MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
 _COMMON_LEVEL = 0.02  # of the records
 
 
-def inputs_of(model: Model, sample: Encoded) -> tuple[Input, ...]:
-    """The sample is in a random order. An incumbent without a points table shows no inputs."""
-    if model.spec.incumbent and not model.spec.scorecard:
-        return ()
+SwapEffect = Callable[
+    [int, Ints], Floats
+]  # from a column and each record's donor, to [record, output] changes
+
+
+def measure_inputs(sample: Encoded, effects_on: Callable[[Encoded], SwapEffect]) -> tuple[Input, ...]:
+    """Returns how much each column matters, the most important first.
+
+    The first records of the sample each get another record's value of one column, and `effects_on` those records says
+    how far that moves their outputs.
+    """
     batch = sample.take(slice(min(_MOST_RECORDS, max(200, _MOST_SWAPS // len(sample.columns)))))
     with_data, effects = batch.visible(batch.held & ~batch.without_data), {}
-    scores = None if model.spec.incumbent else model.classifier.logits(batch, batch.held)
+    swap_effect = effects_on(batch)
     for index, column in enumerate(batch.columns):
         donors = np.arange(len(batch))
         holders = np.flatnonzero(with_data[index])
         donors[holders] = np.roll(holders, 1)
-        changes = _changes(model, batch, scores, index, donors)[holders]
+        changes = swap_effect(index, donors)[holders]
         if len(holders) and not np.isnan(changes).all():
             effects[column] = batch.values[index, holders], np.nan_to_num(changes)
     sizes = {column: float(np.abs(changes).mean()) for column, (_, changes) in effects.items()}
@@ -79,14 +83,6 @@ def inputs_of(model: Model, sample: Encoded) -> tuple[Input, ...]:
         Input(column.name, sizes[column] / total, *_direction(column, *effects[column]))
         for column in sorted(sizes, key=lambda column: -sizes[column])
     )
-
-
-def _changes(model: Model, batch: Encoded, scores: Floats | None, index: int, donors: Ints) -> Floats:
-    """[record, output]"""
-    if batch.column_points is not None:
-        return (batch.column_points[index, donors] - batch.column_points[index])[:, None]
-    assert scores is not None
-    return model.classifier.logits(batch.with_column_of(index, donors), batch.held) - scores
 
 
 def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:

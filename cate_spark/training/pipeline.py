@@ -1,54 +1,49 @@
-"""From labelled history to a model: sample, encoder, centres, counts, classifier, selector, allocation."""
+"""Training from top to bottom: check the history, fit, plan, measure, and pack the result as a version.
+
+Each step is the target's own, and none changes what an earlier one returned.
+"""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
 from cate_spark.data.history import History
 from cate_spark.model.card import ModelBundle
-from cate_spark.targets.scorecard import training
-from cate_spark.training.card import describe
-from cate_spark.training.explanations import with_reference
-from cate_spark.training.planning import plan
-from cate_spark.training.state import TrainingState, fit_state, restore_state
-
-__all__ = ["TrainingState", "finish", "fit_state", "plan", "replan", "train"]
+from cate_spark.training.card import new_card
+from cate_spark.training.trainer import TrainingState, trainer_for
 
 log = logging.getLogger(__name__)
 
 
-def train(history: History, gates: Gates) -> ModelBundle:
-    if history.spec.incumbent:
-        return _with_notes_logged(training.train(history, gates))
-    return finish(fit_state(history, gates, with_classifier=True), history.spec)
+def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
+    """Returns a new model version. To replan, give the `stored` version, whose work is reused where it still holds."""
+    return finish(fit_state(history, gates, stored), history.spec)
 
 
-def replan(history: History, stored: ModelBundle, gates: Gates) -> ModelBundle:
-    """Like `train`, but with as much of the stored version's work as still holds."""
-    if history.spec.incumbent:
-        return _with_notes_logged(training.train(history, gates, stored))
-    state = restore_state(history, stored, gates)
-    if isinstance(state, str):
-        log.warning("%s since version %s, so this is a full training.", state, stored.card.version)
-        return train(history, gates)
-    note = f"Replanned from version {stored.card.version}, on its clusters and counts."
-    return finish(replace(state, notes=(*state.notes, note)), history.spec)
+def fit_state(history: History, gates: Gates, stored: ModelBundle | None = None) -> TrainingState:
+    """Checks the history, and returns all that can be learnt of it without prices."""
+    trainer = trainer_for(history.spec)
+    encoder = trainer.fit_encoder(history)
+    limits = (*history.notes, *trainer.check_history(history, encoder, gates))
+    _warn(limits)
+    state = trainer.fit(history, encoder, stored)
+    return replace(state, notes=(*limits, *state.notes))
 
 
 def finish(state: TrainingState, spec: Spec) -> ModelBundle:
-    """The steps that depend on prices and budgets."""
-    state.out_of_fold(spec)
+    """Returns a version for this spec, which may differ from the state's in its prices, limits and selector."""
+    trainer = trainer_for(spec)
     log.info("Planning what to buy")
-    planned = plan(state, spec)
-    model, reference = with_reference(planned.model, state.sample)
-    planned = replace(planned, model=model, reference=reference)
-    return ModelBundle(model, describe(state, planned), state.replan_cache(spec))
+    planned = trainer.plan(state, spec)
+    measured = trainer.measure(state, planned)
+    _warn((*planned.warnings, *measured.warnings))
+    return ModelBundle(planned.model, new_card(state, planned, measured), trainer.replan_cache(state, spec))
 
 
-def _with_notes_logged(bundle: ModelBundle) -> ModelBundle:
-    for note in bundle.card.notes:
-        log.warning("%s", note)
-    return bundle
+def _warn(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        log.warning("%s", sentence)

@@ -1,11 +1,10 @@
-"""From a TrainingState, prices and budgets to a model. It needs no Spark."""
+"""The planning for a model that learns from outcomes: from a clustered state, prices and budgets to a policy."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -14,53 +13,175 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.charges import prices_for
 from cate_spark.data.prices import Prices
 from cate_spark.learners.fitting import fit_for_plans
-from cate_spark.model.card import Reference
 from cate_spark.model.decide import simulate, simulate_nights
 from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.objectives import LogLoss
 from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection import select, selector_named
-from cate_spark.selection.counting import POOLED
+from cate_spark.selection.counting import POOLED, effective_counts
 from cate_spark.selection.interface import Frontier, SelectorInput, allocate, is_routed
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.price_segments import PriceSegments
 from cate_spark.selection.review import must_pay, paying_frontier, review
-from cate_spark.training.state import TrainingState, group_sample
+from cate_spark.training.clusters import ClusteredState, group_sample
+from cate_spark.training.trainer import PlannedModel
 
 _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max_products: auto`
 
 
-@dataclass(frozen=True, eq=False)
-class Planned:
-    model: Model
-    findings: tuple[dict[str, Any], ...]  # for each cluster, then for POOLED
-    notes: tuple[str, ...] = ()
-    reference: Reference | None = None  # once the model can give reasons
+class PolicyPlanner:
+    """Plans models from one state. It remembers the selectors' findings and the reviews, which later plans reuse."""
 
+    def __init__(self, state: ClusteredState) -> None:
+        self._state = state
+        self._findings = {repr(state.spec.selector): dict(state.findings)}  # by selector, and then by group
+        self._reviews: dict[tuple, Frontier] = {}
 
-def plan(state: TrainingState, spec: Spec) -> Planned:
-    """`spec` may differ from the state's in prices, budgets, selector, classifier, fill and rounds."""
-    policy, notes = _choose_policy(state, spec), []
-    if spec.budget.max_products == "auto":
-        limit, policy = _fewest_products(state, spec, policy)
-        notes.append(f"max_products: auto chose {limit}, the fewest within one standard error of the best.")
-    found = state.findings.get(repr(spec.selector), {})
-    findings = tuple(found.get(group, {}) for group in [*range(len(state.clustering)), POOLED])
-    return Planned(with_policy(state, spec, policy), findings, tuple(notes))
+    def plan(self, spec: Spec) -> PlannedModel:
+        """Returns a spec's model. The spec may differ from the state's in prices, limits, selector, fill and rounds."""
+        state = self._state
+        assert spec.classifier == state.spec.classifier
+        policy, notes = self._choose_policy(spec), []
+        if spec.budget.max_products == "auto":
+            limit, policy = self._fewest_products(spec, policy)
+            notes.append(
+                f"max_products: auto chose {limit}, the fewest within one standard error of the best."
+            )
+        model = self._model(spec, policy)
+        if spec.fill != "missing":  # the paper's fills refit the classifier to what this policy buys
+            bought = simulate(model, state.planning_sample.batch).held
+            model = replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
+        found = self._findings[repr(spec.selector)]
+        findings = tuple(found.get(group, {}) for group in [*range(len(state.clustering)), POOLED])
+        return PlannedModel(model, findings, notes=tuple(notes))
 
+    def _model(self, spec: Spec, policy: Policy) -> Model:
+        state = self._state
+        return Model(
+            encoder=replace(state.encoder, spec=spec),
+            classes=state.history.classes,
+            clustering=state.clustering,
+            policy=policy,
+            classifier=state.out_of_fold().classifier,
+            plan_classifier=None,
+            history_bins=state.history_bins,
+            no_hit_rates=state.sample.no_hit_rates,
+        )
 
-def with_policy(state: TrainingState, spec: Spec, policy: Policy) -> Model:
-    """Under the paper's fills, the classifier is refitted to what this policy buys."""
-    model = _masked_model(state, spec, policy)
-    if spec.fill == "missing":
-        return model
-    bought = simulate(model, state.planning_sample.batch).held
-    return replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
+    def _choose_policy(self, spec: Spec) -> Policy:
+        """Returns the best policy. A selector that works by cluster plans each price segment of each cluster."""
+        state, per_cluster = self._state, selector_named(spec.selector.name).PER_CLUSTER
+        overall = prices_for(spec, state.planning_sample)
+        pooled = self._proposals(spec, POOLED, overall)
+        groups = range(len(state.clustering)) if per_cluster and len(state.clustering) > 1 else [POOLED]
+        sizes = [state.counts[group].class_sizes.sum().item() for group in groups]
+        segments = [PriceSegments([overall], [1.0])] * len(groups)
+        if per_cluster and overall.varies:
+            members = (state.planning_sample.take(state.members[group]) for group in groups)
+            segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
+
+        @cache
+        def pooled_at(prices: Prices) -> Frontier:
+            proposed = pooled if prices is overall else self._proposals(spec, POOLED, prices)
+            return self._reviewed(spec, POOLED, proposed, (), prices)
+
+        def frontier_of(group: int, prices: Prices) -> Frontier:
+            frontier = pooled_at(prices)
+            if group != POOLED:
+                borrowed = tuple(replace(plan, pooled=True) for plan in frontier.plans)
+                own = self._proposals(spec, group, prices)
+                own = own if own.plans else replace(frontier, plans=())
+                frontier = self._reviewed(spec, group, own, borrowed, prices)
+            return self._with_required_spend(spec, group, frontier, prices)
+
+        frontiers = [
+            frontier_of(group, prices)
+            for group, own in zip(groups, segments, strict=True)
+            for prices in own.prices
+        ]
+        parts = [size * share for size, own in zip(sizes, segments, strict=True) for share in own.shares]
+        unit = frontiers[0].unit
+        chosen = iter(allocate(frontiers, parts, spec.budget, unit).plans)
+        plans = tuple(own.join_plans(list(islice(chosen, len(own.prices)))) for own in segments)
+        return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
+
+    def _proposals(self, spec: Spec, group: int, prices: Prices) -> Frontier:
+        """Returns the selector's plans for a group. The executors' result serves if it was for these same prices."""
+        state, findings = self._state, self._findings.setdefault(repr(spec.selector), {})
+        frontier = state.frontiers.get(group) if spec == state.spec else None
+        if frontier is None or prices.varies:
+            per_cluster, sample = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
+            inputs = SelectorInput(
+                spec=spec,
+                columns=state.encoder.columns,
+                counts=effective_counts(state.counts[group], state.sample.design_effect),
+                sample=group_sample(sample, state.members[group], spec) if per_cluster else sample,
+                pooled=group == POOLED,
+                out_of_fold=None if per_cluster else state.out_of_fold(),
+                findings=findings.get(group, {}),
+            )
+            frontier = select(spec.selector, inputs, prices)
+        findings[group] = frontier.findings
+        return frontier
+
+    def _reviewed(
+        self, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...], prices: Prices
+    ) -> Frontier:
+        """Returns a group's plans once out-of-fold predictions have judged its `own` and the `pooled` ones."""
+        out_of_fold, members = self._state.out_of_fold(), self._state.members[group]
+        if must_pay(spec) and not own.is_baseline:
+            return paying_frontier(own, pooled, out_of_fold, members, prices)
+        # The paper's fills are judged by a classifier that does not exist until the plans do.
+        if spec.fill != "missing" or own.challengers is None:
+            return own if own.plans else replace(own, plans=pooled)
+        # Every average budget has the same review, which matters when they are swept.
+        budget = replace(spec.budget, average=None if spec.budget.average is None else 0)
+        key = group, repr(replace(spec, budget=budget)), own.plans, own.challengers, pooled
+        if key not in self._reviews:
+            self._reviews[key] = review(own, pooled, out_of_fold, members, spec)
+        return self._reviews[key]
+
+    def _with_required_spend(self, spec: Spec, group: int, frontier: Frontier, prices: Prices) -> Frontier:
+        """Returns the plans with what `required_for` adds to their spend, which a selector of one basket cannot see."""
+        if not prices.reserved:
+            return frontier
+        losses, members = BasketLosses(spec, self._state.out_of_fold()), self._state.members[group]
+
+        def priced(plan: Plan) -> Plan:
+            if is_routed(plan):
+                return plan
+            bills = losses.bills(plan.first_basket, prices)[members]
+            return replace(plan, spend=float(np.average(bills, weights=losses.shares[members]).round(3)))
+
+        return replace(frontier, plans=tuple(map(priced, frontier.plans)))
+
+    def _fewest_products(self, spec: Spec, unlimited: Policy) -> tuple[int, Policy]:
+        """Returns the lowest limit on products whose loss is within a standard error of the best, and its policy."""
+        out_of_fold = self._state.out_of_fold()
+        sample = out_of_fold.sample
+
+        def losses(policy: Policy) -> tuple[int, Floats]:
+            bought_on, outputs = simulate_out_of_fold(self._model(spec, policy), out_of_fold)
+            return int((bought_on > 0).sum(axis=0).max()), LogLoss().losses(
+                outputs, sample.labels
+            ) * sample.weights
+
+        most, unlimited_losses = losses(unlimited)
+        policies = {
+            limit: self._choose_policy(replace(spec, budget=replace(spec.budget, max_products=limit)))
+            for limit in _PRODUCT_LIMITS
+            if limit < most
+        }
+        by_limit = {limit: losses(policy)[1] for limit, policy in policies.items()} | {most: unlimited_losses}
+        best = min(by_limit.values(), key=np.mean)
+        good_enough = best.mean() + best.std() / np.sqrt(len(best))
+        limit = min(limit for limit, loss in by_limit.items() if loss.mean() <= good_enough)
+        return limit, policies.get(limit, unlimited)
 
 
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
-    """The night on which each sampled record would buy each product, and its final outputs, out of fold."""
+    """Returns the night on which each sampled record would buy each product, and its final outputs, out of fold."""
     sample = out_of_fold.sample
     bought_on, outputs = (
         np.empty_like(sample.batch.held, np.int8),
@@ -73,133 +194,3 @@ def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tup
         )
         outputs[records] = final.outputs
     return bought_on, outputs
-
-
-def _masked_model(state: TrainingState, spec: Spec, policy: Policy) -> Model:
-    return Model(
-        encoder=replace(state.encoder, spec=spec),
-        classes=state.classes,
-        clustering=state.clustering,
-        policy=policy,
-        classifier=state.out_of_fold(spec).classifier,
-        plan_classifier=None,
-        history_bins=state.history_bins,
-        no_hit_rates=state.sample.no_hit_rates,
-    )
-
-
-def _choose_policy(state: TrainingState, spec: Spec) -> Policy:
-    """A selector that works by cluster gets a plan for each price segment of each, from one shared budget."""
-    per_cluster, everyone = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
-    overall = prices_for(spec, everyone)
-    pooled = _frontier(state, spec, POOLED, overall)
-    groups = range(len(state.clustering)) if per_cluster and len(state.clustering) > 1 else [POOLED]
-    sizes = [state.counts[group].class_sizes.sum().item() for group in groups]
-    segments = [PriceSegments([overall], [1.0])] * len(groups)
-    if per_cluster and overall.varies:
-        members = (everyone.take(state.members[group]) for group in groups)
-        segments = [PriceSegments.of(overall, each.batch, each.weights) for each in members]
-
-    @cache
-    def pooled_at(prices: Prices) -> Frontier:
-        proposed = pooled if prices is overall else _frontier(state, spec, POOLED, prices)
-        return _reviewed(state, spec, POOLED, proposed, (), prices)
-
-    def frontier_of(group: int, prices: Prices) -> Frontier:
-        frontier = pooled_at(prices)
-        if group != POOLED:
-            borrowed = tuple(replace(plan, pooled=True) for plan in frontier.plans)
-            own = _frontier(state, spec, group, prices)
-            frontier = _reviewed(
-                state, spec, group, own if own.plans else replace(frontier, plans=()), borrowed, prices
-            )
-        return _with_required_spend(state, spec, group, frontier, prices)
-
-    frontiers = [
-        frontier_of(group, prices)
-        for group, own in zip(groups, segments, strict=True)
-        for prices in own.prices
-    ]
-    parts = [size * share for size, own in zip(sizes, segments, strict=True) for share in own.shares]
-    unit = frontiers[0].unit
-    chosen = iter(allocate(frontiers, parts, spec.budget, unit).plans)
-    plans = tuple(own.join_plans(list(islice(chosen, len(own.prices)))) for own in segments)
-    return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
-
-
-def _with_required_spend(
-    state: TrainingState, spec: Spec, group: int, frontier: Frontier, prices: Prices
-) -> Frontier:
-    """A selector that picks one basket sees no decisions, and so not what `required_for` will add to it."""
-    if not prices.reserved:
-        return frontier
-    losses, members = BasketLosses(spec, state.out_of_fold(spec)), state.members[group]
-
-    def priced(plan: Plan) -> Plan:
-        if is_routed(plan):
-            return plan
-        bills = losses.bills(plan.first_basket, prices)[members]
-        return replace(plan, spend=float(np.average(bills, weights=losses.shares[members]).round(3)))
-
-    return replace(frontier, plans=tuple(map(priced, frontier.plans)))
-
-
-def _frontier(state: TrainingState, spec: Spec, group: int, prices: Prices) -> Frontier:
-    """The executors' result if it was for these same prices; otherwise the selector runs here, on the counts."""
-    findings = state.findings.setdefault(repr(spec.selector), {})
-    frontier = state.frontiers.get(group) if spec == state.spec else None
-    if frontier is None or prices.varies:
-        per_cluster, sample = selector_named(spec.selector.name).PER_CLUSTER, state.planning_sample
-        inputs = SelectorInput(
-            spec=spec,
-            columns=state.encoder.columns,
-            counts=state.selector_counts(group),
-            sample=group_sample(sample, state.members[group], spec) if per_cluster else sample,
-            pooled=group == POOLED,
-            out_of_fold=None if per_cluster else state.out_of_fold(spec),
-            findings=frontier.findings if frontier else findings.get(group, {}),
-        )
-        frontier = select(spec.selector, inputs, prices)
-    findings[group] = frontier.findings
-    return frontier
-
-
-def _reviewed(
-    state: TrainingState, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...], prices: Prices
-) -> Frontier:
-    """The group's frontier, once out-of-fold predictions have judged the selector's plans and the `pooled` ones."""
-    out_of_fold, members = state.out_of_fold(spec), state.members[group]
-    if must_pay(spec) and not own.is_baseline:
-        return paying_frontier(own, pooled, out_of_fold, members, prices)
-    # The paper's fills are judged by a classifier that does not exist until the plans do.
-    if spec.fill != "missing" or own.challengers is None:
-        return own if own.plans else replace(own, plans=pooled)
-    # Every average budget has the same review, which matters when they are swept.
-    budget = replace(spec.budget, average=None if spec.budget.average is None else 0)
-    key = group, repr(replace(spec, budget=budget)), own.plans, own.challengers, pooled
-    if key not in state.reviews:
-        state.reviews[key] = review(own, pooled, out_of_fold, members, spec)
-    return state.reviews[key]
-
-
-def _fewest_products(state: TrainingState, spec: Spec, unlimited: Policy) -> tuple[int, Policy]:
-    out_of_fold = state.out_of_fold(spec)
-    sample = out_of_fold.sample
-
-    def losses(policy: Policy) -> tuple[int, Floats]:
-        bought_on, outputs = simulate_out_of_fold(_masked_model(state, spec, policy), out_of_fold)
-        return int((bought_on > 0).sum(axis=0).max()), LogLoss().losses(
-            outputs, sample.labels
-        ) * sample.weights
-
-    most, unlimited_losses = losses(unlimited)
-    policies = {
-        limit: _choose_policy(state, replace(spec, budget=replace(spec.budget, max_products=limit)))
-        for limit in _PRODUCT_LIMITS
-        if limit < most
-    }
-    by_limit = {limit: losses(policy)[1] for limit, policy in policies.items()} | {most: unlimited_losses}
-    best = min(by_limit.values(), key=np.mean)
-    good_enough = best.mean() + best.std() / np.sqrt(len(best))
-    limit = min(limit for limit, loss in by_limit.items() if loss.mean() <= good_enough)
-    return limit, policies.get(limit, unlimited)

@@ -14,7 +14,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.charges import charges
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
-from cate_spark.policy.objectives import objective_for
+from cate_spark.model.target import objective_for
 from cate_spark.training.audit import TreatedRecords
 
 FinalHoldings = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs
@@ -31,7 +31,7 @@ class Simulation:
 
     @classmethod
     def of(cls, sample: Sample, play: Callable[[Sample], FinalHoldings]) -> Simulation:
-        if not (sample.purchases and sample.purchases.random.any()):
+        if not sample.purchases.random.any():
             return cls(sample, *play(sample))
         planned = replace(sample, batch=sample.batch.holding(sample.purchases.planned))
         return cls(sample, *play(sample), play(planned))
@@ -50,7 +50,7 @@ class Simulation:
         from the few who got them, which is far more precise than scaling up their whole values.
         """
         values = measure(self.bought, self.outputs).astype(float)
-        if not (self.without_chance and self.sample.purchases):
+        if not self.without_chance:
             return values
         known = measure(*self.without_chance)
         return known + self.sample.purchases.weights(self.bought, self.sample.batch.held) * (values - known)

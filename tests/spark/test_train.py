@@ -85,13 +85,13 @@ def test_counts_cover_every_labelled_row_and_the_rest_are_counted(train):
 
 
 def test_replan_reuses_the_training_state_while_it_holds(train, monkeypatch, cate, tmp_path):
-    from cate_spark.training import state as state
+    from cate_spark.training import clusters
 
     history = planted(1500)
     first = train(history, "clusters=1")
     fitted, counted = (
-        spy(monkeypatch, state, "fit_for_any_basket"),
-        spy(monkeypatch, state, "count_by_cluster"),
+        spy(monkeypatch, clusters, "fit_for_any_basket"),
+        spy(monkeypatch, clusters, "count_by_cluster"),
     )
     second = train(history, "clusters=1", "budget.per_record=1", verb="replan")
     assert (baskets_of(first.model), baskets_of(second.model)) == ([set(SIGNALS)], [{"signal0"}])

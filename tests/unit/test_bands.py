@@ -10,8 +10,9 @@ import cate_spark
 from cate_spark.arrays import logit
 from cate_spark.config.money import UNIT
 from cate_spark.errors import DataError
-from cate_spark.model.decide import INCOMPLETE, simulate
-from cate_spark.policy.objectives import objective_for
+from cate_spark.model.decide import simulate
+from cate_spark.model.model import INCOMPLETE
+from cate_spark.model.target import objective_for
 from cate_spark.policy.record_state import UNAVAILABLE, RecordState
 from tests.spark.nights import store
 from tests.support import PLANTED, SIGNALS, bundle_of, cells_of, planted, spec_of, state_of

@@ -54,7 +54,9 @@ def test_the_forest_equals_lightgbms_own_boosting(classes):
     sample = state_of(table(2500, classes), CONFIG).sample
     batch, shown = sample.batch, np.random.default_rng(0).random(sample.batch.held.shape) < 0.7
     features = Features(batch, flags=False)
-    seen = MaskedRecords(batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]])
+    seen = MaskedRecords(
+        batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]], np.ones(2000)
+    )
     settings = TreeSettings(leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
     # A new object for each stage makes it score the earlier ones afresh, as it does with new masks.
     stages = boost(features, lambda: seen.take(np.arange(2000)), 12, settings, np.random.default_rng(0))

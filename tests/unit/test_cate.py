@@ -11,8 +11,7 @@ from cate_spark.model.decide import simulate
 from cate_spark.policy.policy import Plan
 from cate_spark.selection.interface import Frontier, allocate
 from cate_spark.selection.screening import choose_cluster_count
-from cate_spark.training.pipeline import plan
-from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, planted, spec_of, state_of
+from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, plan, planted, spec_of, state_of
 
 
 def baskets(frame, config):

@@ -12,7 +12,8 @@ from cate_spark.config.spec import Bound
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.model.certificate_check import CertificateCheck
-from cate_spark.model.decide import FINAL, empty_handed, simulate
+from cate_spark.model.decide import empty_handed, simulate
+from cate_spark.model.model import FINAL
 from cate_spark.policy.record_state import HELD, INELIGIBLE
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.pages import model_page

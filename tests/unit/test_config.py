@@ -10,7 +10,7 @@ from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
 from cate_spark.config_file.config import Config, load_config, to_mapping
 from cate_spark.config_file.schema import OperationSettings, SpecSettings
 from cate_spark.errors import ConfigError
-from cate_spark.learners.fitting import CLASSIFIERS
+from cate_spark.learners import CLASSIFIERS
 from cate_spark.selection import SELECTORS
 
 ROOT = Path(__file__).parents[2]

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cate_spark.learners.fitting import CLASSIFIERS
-from cate_spark.model.decide import FINAL, decide, simulate
+from cate_spark.learners import CLASSIFIERS
+from cate_spark.model.decide import decide, simulate
+from cate_spark.model.model import FINAL
 from cate_spark.policy.record_state import RecordState
 from cate_spark.registry import codec
 from cate_spark.selection import SELECTORS
-from cate_spark.training.pipeline import plan
-from tests.support import PLANTED, cells_of, planted, state_of
+from tests.support import PLANTED, cells_of, plan, planted, state_of
 
 CONFIG = PLANTED | {
     "costs": {"signal0": 1.5, "noise0": 0.2},

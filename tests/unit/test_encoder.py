@@ -10,8 +10,7 @@ from cate_spark.data.column import EMPTY, OTHER, Column
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.model.decide import decide
-from cate_spark.training.pipeline import plan
-from tests.support import cells_of, spec_of, state_of
+from tests.support import cells_of, plan, spec_of, state_of
 
 CONFIG = {"label": "y", "observed": "free", "products": {"bureau": {"price": 1, "columns": ["a", "b"]}}}
 

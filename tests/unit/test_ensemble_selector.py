@@ -41,7 +41,7 @@ def inputs_for(logit, rows=900, pooled=False):
     counter = PairCounter([column.coarse_bins for column in encoder.columns], classes=2)
     counter.add(batch.coarse_codes(), np.zeros(rows, np.intp), labels)
     [(_, counts)] = counter.drain()
-    return SelectorInput(SPEC, encoder.columns, counts, Sample(batch, labels, np.ones(2)), pooled)
+    return SelectorInput(SPEC, encoder.columns, counts, Sample.of(batch, labels, np.ones(2)), pooled)
 
 
 def prices(**limits):

@@ -11,16 +11,14 @@ from cate_spark.config.operations import Gates, Rule
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
-from cate_spark.evaluation.rules import HistoryRules
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.model.decide import simulate
-from cate_spark.report.verdict import warnings
-from cate_spark.targets.classes.evaluation import SplitEvaluator
-from cate_spark.targets.classes.report import evaluation_page
-from cate_spark.targets.classes.summary import to_csv
+from cate_spark.report.pages import evaluation_page
+from cate_spark.targets.classes.evaluation import SplitSimulator
+from cate_spark.targets.classes.report import overspend_warnings
 from cate_spark.training.pipeline import fit_state
-from cate_spark.training.planning import plan
 from tests import support
+from tests.support import plan
 
 CONFIG = {
     "label": "y",
@@ -65,7 +63,7 @@ def evaluate(history, *methods, sweeps=(), splits=1, **others):
     [("by segment", "policy"), ("one product", "fixed_basket"), ("none", "buy_nothing")],
 )
 def test_the_verdict_follows_the_planted_signal(signal, verdict, decision):
-    headline = evaluate(history_of(portfolio(signal=signal), decision=decision), "cate").headline
+    headline = evaluate(history_of(portfolio(signal=signal), decision=decision), "cate").findings.headline
     assert headline.verdict == verdict
     assert headline.everything.spend_saved.value == pytest.approx(2.4 if signal == "none" else 1.4)
     if signal == "one product":
@@ -74,7 +72,7 @@ def test_the_verdict_follows_the_planted_signal(signal, verdict, decision):
 
 def test_data_that_helps_but_costs_more_than_it_saves_is_not_worth_buying():
     history = history_of(portfolio(), decision={"false_negative": 1, "false_positive": 1})
-    headline = evaluate(history, "cate").headline
+    headline = evaluate(history, "cate").findings.headline
     assert headline.everything_over_nothing.loss_saved.low > 0
     assert headline.policy.spend.value == 0
     assert headline.verdict == "buy_nothing"
@@ -100,14 +98,14 @@ def test_the_baselines_and_the_papers_methods_at_its_prices_need_not_pay():
 def test_without_a_sweep_each_method_has_one_row_a_split():
     methods = "observed", "everything", "random", "kbest", "cate", "cate_i", "borderline", "waterfall_2"
     evaluation = evaluate(history_of(portfolio(1200)), *methods, splits=2)
-    rows = list(csv.DictReader(io.StringIO(to_csv(evaluation.results))))
+    rows = list(csv.DictReader(io.StringIO(evaluation.to_csv())))
     assert [(row["method"], row["split"]) for row in rows] == [(m, s) for s in "01" for m in methods]
     row = {row["method"]: row for row in rows}
     assert (row["observed"]["spend"], row["everything"]["spend"], row["cate"]["budget"]) == ("0", "2.4", "1")
     assert float(row["cate"]["accuracy"]) > float(row["kbest"]["accuracy"]) + 0.05
     assert 0.4 < float(row["random"]["spend"]) < 1
     assert row["cate"]["decision_loss"] == ""
-    assert evaluation.headline.records < 2 * 240
+    assert evaluation.findings.headline.records < 2 * 240
 
 
 def test_swept_methods_keep_every_budget():
@@ -119,7 +117,7 @@ def test_swept_methods_keep_every_budget():
     for result in swept:
         used = result.scores.products if result.sweep == "max_products" else result.scores.spend
         assert used <= result.budget + 1e-9
-    assert 0.5 < evaluation.summaries[-1].bill_share <= 2.3 / 2.7
+    assert 0.5 < evaluation.findings.summaries[-1].bill_share <= 2.3 / 2.7
 
 
 def _with_fee():
@@ -132,8 +130,11 @@ def _with_fee():
 def test_the_papers_fills_predict_as_a_trained_model_does(fill):
     history = history_of(portfolio(400), fill=fill)
     state = fit_state(history, Gates())
-    simulated = SplitEvaluator(state, state.sample).simulate(history.spec)
-    assert not state.out_of_fold_by_classifier
+    never_fitted = replace(
+        state, out_of_fold=lambda: pytest.fail("The classifier for any basket is not needed.")
+    )
+    simulator = SplitSimulator(never_fitted, state.sample, state.sample_rows, history)
+    simulated = simulator.simulate(simulator.plan(history.spec).model)
     bundle = simulate(plan(state, history.spec).model, state.sample.batch)
     assert np.array_equal(simulated.probabilities, bundle.probabilities)
 
@@ -151,8 +152,8 @@ def test_test_records_change_nothing_that_is_fitted():
 
 def test_a_class_that_was_sampled_densely_is_weighted_back():
     evaluation = evaluate(history_of(portfolio(1000, "none"), class_weights=[9.0, 1.0]), "observed")
-    assert evaluation.summaries[0].mean.accuracy == pytest.approx(0.9, abs=0.02)
-    assert sum(b.share * b.observed for b in evaluation.calibration) == pytest.approx(0.1, abs=0.02)
+    assert evaluation.findings.summaries[0].mean.accuracy == pytest.approx(0.9, abs=0.02)
+    assert sum(b.share * b.observed for b in evaluation.findings.calibration) == pytest.approx(0.1, abs=0.02)
     assert "A sample of 1,000" in evaluation.notes[0]
 
 
@@ -162,9 +163,9 @@ def test_several_classes():
         columns | {"y": np.array(["low", "mid", "high"])[np.digitize(columns["a"], [-0.5, 0.5])]}
     )
     evaluation = evaluate(history, "observed", "fixed", "cate")
-    observed, fixed, cate = (summary.mean for summary in evaluation.summaries)
+    observed, fixed, cate = (summary.mean for summary in evaluation.findings.summaries)
     assert observed.auc_roc < 0.6 < 0.9 < min(fixed.f1, cate.auc_pr)
-    assert evaluation.headline.verdict == "fixed_basket"
+    assert evaluation.findings.headline.verdict == "fixed_basket"
     for method in ("adapt_lin", "waterfall"):
         with pytest.raises(ConfigError, match="two classes"):
             evaluate(history, method)
@@ -172,7 +173,7 @@ def test_several_classes():
 
 def test_adapt_lin_spends_up_to_the_budget():
     history = history_of(portfolio(400, "one product"), budget={"average": 1.2})
-    scores = evaluate(history, "adapt_lin").summaries[0].mean
+    scores = evaluate(history, "adapt_lin").findings.summaries[0].mean
     assert 0.5 < scores.spend < 1.3
     assert scores.auc_roc > 0.85
 
@@ -228,19 +229,20 @@ def test_rules_bind_the_policy_and_every_rival(fill):
     history = replace(history, answers={"eligible0": nobody, "required2": ~nobody})
     applied = {0: Rule(eligible="consent"), 1: Rule(available=False), 2: Rule(required="true")}
     methods = "observed", "fixed", "cate", "everything", *["adapt_lin"] * (fill == "missing")
-    evaluation = run.evaluate(history, Gates(), Experiment(methods, (), 1), HistoryRules(applied))
+    evaluation = evaluate(replace(history, rules=applied), *methods)
 
-    assert [summary.mean.spend for summary in evaluation.summaries] == pytest.approx([0.4] * len(methods))
-    assert max(summary.mean.auc_roc for summary in evaluation.summaries) < 0.65
-    assert evaluation.headline.fixed.rival.spend.value == pytest.approx(0.4)
+    assert [summary.mean.spend for summary in evaluation.findings.summaries] == pytest.approx(
+        [0.4] * len(methods)
+    )
+    assert max(summary.mean.auc_roc for summary in evaluation.findings.summaries) < 0.65
+    assert evaluation.findings.headline.fixed.rival.spend.value == pytest.approx(0.4)
     assert "spends 0.40 a record, 100% above the budget.average of 0.20" in evaluation_page(evaluation)
 
 
 def test_everything_is_all_that_the_rules_allow():
-    rules = HistoryRules({0: Rule(available=False)})
-    evaluation = run.evaluate(history_of(portfolio(400)), Gates(), Experiment(("everything",), (), 1), rules)
-    assert evaluation.summaries[0].mean.spend == pytest.approx(1.4)
-    assert evaluation.headline.everything.rival.spend.value == pytest.approx(1.4)
+    evaluation = evaluate(replace(history_of(portfolio(400)), rules={0: Rule(available=False)}), "everything")
+    assert evaluation.findings.summaries[0].mean.spend == pytest.approx(1.4)
+    assert evaluation.findings.headline.everything.rival.spend.value == pytest.approx(1.4)
 
 
 def test_spend_that_drifts_above_the_average_budget_is_pointed_out():
@@ -248,5 +250,7 @@ def test_spend_that_drifts_above_the_average_budget_is_pointed_out():
     columns["segment"] = np.arange(2000) % 4 // 3 | (np.arange(2000) >= 1600)
     columns["y"] = np.where(columns["segment"], columns["y"], columns["y"][::-1])
     history = history_of(columns, budget={"average": 0.3})
-    assert "above the budget.average of 0.30" in next(warnings(evaluate(history, "cate", date_column="day")))
-    assert not list(warnings(evaluate(history_of(columns, budget={"average": 0.5}), "cate")))
+    assert "above the budget.average of 0.30" in next(
+        overspend_warnings(evaluate(history, "cate", date_column="day"))
+    )
+    assert not list(overspend_warnings(evaluate(history_of(columns, budget={"average": 0.5}), "cate")))

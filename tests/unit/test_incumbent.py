@@ -14,7 +14,8 @@ from cate_spark.config.money import UNIT
 from cate_spark.config_file.config import Config
 from cate_spark.data.encoder import Encoder
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.model.decide import FINAL, INCOMPLETE, simulate
+from cate_spark.model.decide import simulate
+from cate_spark.model.model import FINAL, INCOMPLETE
 from cate_spark.policy.record_state import INELIGIBLE, RecordState
 from cate_spark.report.pages import model_page
 from cate_spark.targets.scorecard.estimator import full_scores

@@ -16,8 +16,7 @@ from cate_spark.config.spec import Product, Spec
 from cate_spark.config_file.config import load_config
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.special_codes import special_codes
-from cate_spark.targets.scorecard.records import check_scores
-from cate_spark.training.diagnosis import check_history
+from cate_spark.training.trainer import trainer_for
 from tests.scorecards import applicants, write_points
 from tests.support import history_of
 from tests.unit.test_reader import workbook
@@ -363,7 +362,7 @@ def test_merged_cells_of_a_price_workbook_give_one_product_or_a_message(init, tm
 def limits_of(drafted, frame):
     """What `train` says of this history under the draft. It raises where `train` would refuse."""
     history = history_of(frame, yaml.safe_load(drafted.text))
-    check = check_scores if history.spec.incumbent else check_history
+    check = trainer_for(history.spec).check_history
     return check(history, Encoder.fit(history.spec, history.cells), Gates())
 
 

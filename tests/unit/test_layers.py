@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cate_spark.learners.fitting import CLASSIFIERS
+from cate_spark.learners import CLASSIFIERS
 from cate_spark.selection import SELECTORS
 from tests.conftest import ROOT
 

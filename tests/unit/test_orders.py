@@ -13,11 +13,11 @@ from cate_spark.ledger.cap import fill
 from cate_spark.ledger.orders import EVENTS, Answers, without_retried_attempts
 from cate_spark.ledger.processor import Delivery, OrderProcessor
 from cate_spark.ledger.state import STATE_SCHEMA, OrderNames, read_orders
-from cate_spark.model.decide import STATUSES, decide
+from cate_spark.model.decide import decide
+from cate_spark.model.model import STATUSES
 from cate_spark.policy.policy import Branch, Choice, Node, Plan, Policy
 from cate_spark.policy.record_state import ACTIONS, UNAVAILABLE
-from cate_spark.training.pipeline import plan
-from tests.support import cells_of, spec_of, state_of
+from tests.support import cells_of, plan, spec_of, state_of
 
 NAMES = "abc"
 A, B, C = range(3)

@@ -10,8 +10,7 @@ import pytest
 from cate_spark.config.money import UNIT
 from cate_spark.model.decide import simulate
 from cate_spark.selection import SELECTORS
-from cate_spark.training.pipeline import plan
-from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, planted, spec_of, state_of
+from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, plan, planted, spec_of, state_of
 
 # A wrong decision costs 30. Knowing `strong` saves about 7 a record, `weak` under 1, and `dear` about 3.
 PRODUCTS = {

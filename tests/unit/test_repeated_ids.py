@@ -10,7 +10,7 @@ from cate_spark.data.encoder import Encoder
 from cate_spark.data.sample import FOLDS
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.training import pipeline
-from cate_spark.training.state import restore_state
+from cate_spark.training.clusters import OutdatedFitError, restore_clusters
 from tests import support
 
 NOISE = [f"noise{number}" for number in range(6)]
@@ -71,12 +71,13 @@ def test_snapshots_do_not_make_noise_significant():
 
     unaware = pipeline.train(replace(history, has_ids=False), Gates())
     assert support.baskets_of(unaware.model)[0] > {"signal"}
-    assert restore_state(history, unaware, Gates()) == "The history changed"  # its folds cut through ids
+    with pytest.raises(OutdatedFitError, match="The history changed"):  # its folds cut through ids
+        restore_clusters(history, unaware)
 
 
 def test_ids_that_do_not_repeat_change_neither_the_folds_nor_the_digest():
     history = snapshots(months=1, changing=0.1)
-    state = restore_state(history, pipeline.train(replace(history, has_ids=False), Gates()), Gates())
+    state = restore_clusters(history, pipeline.train(replace(history, has_ids=False), Gates()))
     for label in (0, 1):
         folds = state.sample.folds[state.sample.labels == label]
         first = (state.sample.labels < label).sum()

@@ -18,7 +18,6 @@ from cate_spark.config_file.config import to_mapping
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.results import Estimate
-from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.stats import RunStats
@@ -29,11 +28,9 @@ from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import describe
 from cate_spark.report.flow import flow_of
 from cate_spark.report.night import night_page
-from cate_spark.report.pages import model_page
+from cate_spark.report.pages import evaluation_page, model_page
 from cate_spark.report.verdict import answer, explanation
-from cate_spark.targets.classes.report import evaluation_page
-from cate_spark.training.pipeline import describe as card_of
-from cate_spark.training.pipeline import fit_state, plan
+from cate_spark.training.pipeline import finish, fit_state
 from tests.unit.test_evaluation import history_of
 
 NAMES = ["<script>", "=1+1", "[red]", "$a$"]
@@ -75,11 +72,7 @@ def portfolio(signal="by segment", size=1200):
 
 def train(signal="by segment", **overrides):
     state = fit_state(history_of(portfolio(signal), CONFIG, **overrides), Gates())
-    state.rows = replace(state.rows, by_class=tuple(map(int, state.rows.by_class)))
-    planned = plan(state, state.spec)
-    return ModelBundle(
-        planned.model, card_of(state, planned), state.replan_cache(state.spec)
-    ), state.sample.batch
+    return finish(state, state.spec), state.sample.batch
 
 
 @pytest.fixture(scope="module")
@@ -314,7 +307,7 @@ def evaluate(monkeypatch, signal, sweeps=(), **overrides):
 
 def test_the_evaluation_opens_with_money_and_its_interval(monkeypatch):
     evaluation = evaluate(monkeypatch, "by segment", ("per_record",), decision=DECISION)
-    headline, sure = evaluation.headline, Estimate(1.25, 0.5, 2.0)
+    headline, sure = evaluation.findings.headline, Estimate(1.25, 0.5, 2.0)
     ahead = replace(
         headline, verdict="policy", unclear=None, everything=replace(headline.everything, saving=sure)
     )
@@ -364,8 +357,9 @@ def night(bundle, stats, cap=None, **others):
 
 def test_the_night_shows_its_exact_bill_and_what_needs_attention(cate):
     stats = RunStats()
-    stats.rows.update(accepted=2000, rejected=3, expected=500, flagged=400)
-    stats.probability[5] = stats.statuses["provisional"] = stats.clusters[0] = 2000
+    stats.rows.update(accepted=2000, rejected=3)
+    stats.predictions.update(probability=500, positive=400)
+    stats.predictions[5] = stats.statuses["provisional"] = stats.clusters[0] = 2000
     stats.lines.update({("<script>", "order"): 1200, ("[red]", "deferred"): 800})
     stats.spend["<script>"] = 1_500_000_001
     stats.events["expired"], stats.amounts["expired"] = 2, -1_500_000

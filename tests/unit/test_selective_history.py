@@ -12,6 +12,7 @@ from cate_spark.config.operations import Gates
 from cate_spark.data.encoder import Encoder
 from cate_spark.errors import DataError
 from cate_spark.model.decide import simulate
+from cate_spark.model.target import objective_for
 from cate_spark.training import pipeline
 from cate_spark.training.diagnosis import check_history
 from tests.support import cells_of, history_of
@@ -64,7 +65,7 @@ def shares(bundle):
 def played(model, frame):
     """The decisions, and their mean loss."""
     final = simulate(model, model.encoder.encode(cells_of(frame), history=True)[0])
-    return final, model.objective.losses(final.outputs, frame.y.to_numpy()).mean()
+    return final, objective_for(model.spec).losses(final.outputs, frame.y.to_numpy()).mean()
 
 
 def total_cost(model, frame):

@@ -11,16 +11,15 @@ from cate_spark.arrays import sigmoid
 from cate_spark.config.money import UNIT
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
-from cate_spark.model.decide import FINAL, decide, simulate
-from cate_spark.model.model import Model
+from cate_spark.model.decide import decide, simulate
+from cate_spark.model.model import FINAL, Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.record_state import UNAVAILABLE, RecordState
 from cate_spark.selection import select, selector_named, waterfall
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.interface import SelectorInput, allocate
-from cate_spark.training.pipeline import plan
-from tests.support import PLANTED, cells_of, planted, spec_of, state_of
+from tests.support import PLANTED, cells_of, plan, planted, spec_of, state_of
 
 SELECTORS = ["waterfall", "borderline"]
 SLOPES = (1.4, 1.0, 0.8, 0.6, 0.0)  # of the products; the last is noise
@@ -71,7 +70,7 @@ def fit(slopes=SLOPES, size=6000, **settings):
     encoder = replace(state.encoder, spec=spec)
     return Model(
         encoder,
-        state.classes,
+        state.history.classes,
         state.clustering,
         policy,
         out_of_fold.classifier,

@@ -128,7 +128,7 @@ def _with_blanks_and_scores(
     batch, row_errors = encoder.encode(cells, history=True)
     is_read = ~row_errors.refused
     scores = np.where(is_read, full_scores(encoder, batch), np.nan) if spec.incumbent else np.empty(0)
-    if label and spec.target:
+    if label and spec.learnt_label:
         is_read &= label.classes != UNLABELLED
     rows = np.flatnonzero(is_read)
     outcomes = {label.name: label.classes[rows]} if label else {}

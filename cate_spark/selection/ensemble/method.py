@@ -72,7 +72,7 @@ class EnsembleOutcome:
     subsets: list[Subset]  # in the order of BASE_SELECTORS
     accuracies: np.ndarray
     all_columns: float
-    searched: search.Result
+    searched: search.SearchResult
     scores: np.ndarray
     kept: tuple[int, ...]  # best first
 
@@ -127,7 +127,7 @@ def _base_subsets(values: np.ndarray, labels: np.ndarray, settings: EnsembleSett
 
 def _search(
     votes: Sequence[Vote], scorer: SubsetScorer, settings: EnsembleSettings, rng: np.random.Generator
-) -> search.Result:
+) -> search.SearchResult:
     def evaluate(genomes: Sequence[Parameters]) -> list[search.Trial]:
         kept = [[vote.kept(genome) for vote in votes] for genome in genomes]
         sizes = [float(np.mean([len(subset) for subset in each])) for each in kept]

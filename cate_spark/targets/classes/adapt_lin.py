@@ -15,7 +15,15 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_val_predict, train_test_split
 from sklearn.svm import SVC
 
+from cate_spark.arrays import logit
+from cate_spark.config.spec import Spec
+from cate_spark.data.charges import prices_for
+from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
+from cate_spark.policy.record_state import RecordState, is_blocked
+from cate_spark.training.simulation import FinalHoldings
 
 SVM_ROWS = 2000
 GATE_ROWS = 3000
@@ -189,3 +197,34 @@ class _Problem:
         norms = np.sqrt(self.members @ (weights**2).sum(axis=1))
         lost = np.minimum(1, self.step * strength * self.penalties / np.maximum(norms, 1e-12))
         return weights * (1 - lost @ self.members)[:, None]
+
+
+class GatedBuyer:
+    """ADAPT-LIN as a way of buying. A record past its gate buys everything, so limits are kept only on average."""
+
+    def __init__(self, spec: Spec, sample: Sample) -> None:
+        batch, prices = sample.batch, prices_for(spec, sample)
+        self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
+        self._offset = sample.offset
+        owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
+        points = self._design.points(batch, batch.held)
+        self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
+        for gate in fit_gates(points, sample.labels, owners, prices.expected + prices.fee, spec.seed):
+            bought = gate.bought(points).T
+            bill, products = (
+                np.average(x, weights=sample.weights) for x in (prices.bill(bought), bought.sum(0))
+            )
+            self._gates.append((gate, round(bill), round(products, 9)))
+
+    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
+        budget, allowed = spec.budget, ~is_blocked(start.standing)
+        points = self._design.points(test.batch, test.batch.held & allowed)
+        money = min(
+            (limit for limit in (budget.average, budget.per_record) if limit is not None), default=np.inf
+        )
+        most = Prices.of(spec).max_products
+        within = [gate for gate, bill, products in self._gates if bill <= money and products <= most]
+        gate = within[-1] if within else self._gates[0][0]
+        bought = (gate.bought(points).T | start.required) & allowed
+        probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
+        return bought, logit(probability)[:, None] + self._offset

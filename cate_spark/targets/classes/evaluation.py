@@ -1,89 +1,117 @@
-"""One split: any method is planned on its training side, and simulated on its test side."""
+"""The evaluation of a model that predicts classes, against buying nothing, everything, and one fixed basket."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from cate_spark.arrays import Flags, logit
-from cate_spark.config.operations import Rule
+from cate_spark.arrays import Ints
 from cate_spark.config.spec import Budget, Spec
-from cate_spark.data.charges import prices_for
 from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
-from cate_spark.evaluation.methods import ADAPT_LIN, baseline, everything
-from cate_spark.evaluation.results import Scores
+from cate_spark.errors import BudgetError, ConfigError
+from cate_spark.evaluation import methods
+from cate_spark.evaluation.evaluator import Evaluator, PolicyTest, PooledTests
+from cate_spark.evaluation.experiment import Experiment, stated_limit
+from cate_spark.evaluation.headline import headline
+from cate_spark.evaluation.results import Headline
+from cate_spark.evaluation.splits import Split
+from cate_spark.model.card import CalibrationBin, ModelCard
 from cate_spark.model.decide import empty_handed, simulate
 from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier, Linear
+from cate_spark.policy.policy import Basket
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
 from cate_spark.selection.review import must_pay
-from cate_spark.targets.classes.adapt_lin import Gate, fit_gates
-from cate_spark.targets.classes.metrics import SimulationResult, combine, score
-from cate_spark.training.planning import plan
+from cate_spark.targets.classes.adapt_lin import GatedBuyer
+from cate_spark.targets.classes.metrics import Scores, SimulationResult, calibration, combine, score
+from cate_spark.targets.classes.summary import Curve, Result, Summary, curves, summarise
+from cate_spark.targets.classes.training import check_classes
+from cate_spark.training.audit import AuditedRecords
+from cate_spark.training.clusters import ClusteredState, fit_clusters
+from cate_spark.training.planning import PolicyPlanner
 from cate_spark.training.simulation import FinalHoldings, Simulation
-from cate_spark.training.state import TrainingState
+from cate_spark.training.trainer import PlannedModel
 
 
-class SplitEvaluator:
-    def __init__(
-        self,
-        state: TrainingState,
-        test: Sample,
-        rules: Mapping[int, Rule] | None = None,
-        answers: Mapping[str, Flags] | None = None,
-    ) -> None:
-        """`answers` are the test records', to the conditions of the `rules`."""
-        self.state, self.test = state, test
-        self._rules, self._answers = rules or {}, answers or {}
+@dataclass(frozen=True)
+class ClassesFindings:
+    """What an evaluation of a classifier found, beyond what every evaluation does."""
 
-    def model(self, spec: Spec) -> Model:
-        """It is good for final predictions only."""
-        state = self.state.unclustered() if spec.clusters == 1 else self.state
-        if not (self._rules or Prices.of(spec).reserved) and not _uses_masked_classifier(spec):
-            state = replace(
-                state, out_of_fold_by_classifier={repr(spec.classifier): _blank(state.planning_sample)}
-            )
-        return plan(state, spec).model
+    headline: Headline
+    summaries: tuple[Summary, ...]  # in the order in which the methods were asked for
+    curves: tuple[Curve, ...]  # empty without a sweep
+    calibration: tuple[CalibrationBin, ...]  # of the configured policy
 
-    def simulate(self, spec: Spec, budget: Budget | None = None) -> SimulationResult:
-        """By the same policy, scorer and rules as at night. `budget` is the one under test: the config's by default."""
-        return self._simulate(spec, self._start(spec, budget or self.state.spec.budget))
+
+@dataclass(frozen=True, eq=False)
+class RivalPlays:
+    """How the policy and its three plain rivals did on one split's test records."""
+
+    ways: dict[str, SimulationResult]  # "policy", "nothing", "fixed" and "everything"
+    fixed_basket: Basket
+
+
+class SplitSimulator:
+    """Plans any method on one split's training records, and plays it on that split's test records."""
+
+    def __init__(self, state: ClusteredState, test: Sample, rows: Ints, history: History) -> None:
+        """`rows` says where each test record is in the `history`, which has the rules and the answers to them."""
+        self.state, self.test, self.rows, self._rules = state, test, rows, history.rules
+        self._answers = {alias: answer[rows] for alias, answer in history.answers.items()}
+        self._planners: dict[tuple[bool, bool], PolicyPlanner] = {}
+
+    def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
+        """Returns the spec's model. Unless `for_any_basket` is set, it may be good for final predictions only."""
+        for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _uses_masked_classifier(spec))
+        if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
+            state = self.state.unclustered() if spec.clusters == 1 else self.state
+            if not for_any_basket:
+                state = replace(state, out_of_fold=cache(partial(_blank, state.planning_sample)))
+            self._planners[key] = PolicyPlanner(state)
+        return self._planners[key].plan(spec)
+
+    def simulate(self, model: Model, budget: Budget | None = None) -> SimulationResult:
+        """Plays a model under the rules, as a night would. `budget` is the one under test, by default the config's."""
+        return self._simulate(model, self._start(model.spec, budget or self.state.spec.budget))
 
     def simulate_everything(self) -> SimulationResult:
-        """All that the rules allow. As a mere basket it would be dropped whole, were one product forbidden."""
-        spec = everything(self.state.spec)
+        """Buys all that the rules allow. As a mere basket it would be dropped whole, were one product forbidden."""
+        spec = methods.everything(self.state.spec)
         start = self._start(spec, spec.budget)
         start.required[:, is_blocked(start.standing).any(axis=0)] = True
-        return self._simulate(spec, start)
+        return self._simulate(self.plan(spec).model, start)
 
     def score(self, method: str, budget: Budget) -> Scores:
+        """Returns a method's scores on the test records, under this budget."""
         spec = replace(self.state.spec, budget=budget)
         if method == "everything":
             return score(self.simulate_everything())
-        if method == ADAPT_LIN:
+        if method == methods.ADAPT_LIN:
             gated = partial(self._gated.simulate, spec, self._start(spec, budget))
             return score(SimulationResult.of(spec, Simulation.of(self.test, gated)))
-        return combine([score(self.simulate(each, budget)) for each in baseline(method).specs(spec)])
+        models = (self.plan(each).model for each in methods.baseline(method).specs(spec))
+        return combine([score(self.simulate(model, budget)) for model in models])
 
-    def _simulate(self, spec: Spec, start: RecordState) -> SimulationResult:
-        model = self.model(spec)
-
+    def _simulate(self, model: Model, start: RecordState) -> SimulationResult:
         def play(records: Sample) -> FinalHoldings:
             final = simulate(model, records.batch, start)
             return final.held, final.outputs
 
-        return SimulationResult.of(spec, Simulation.of(self.test, play))
+        return SimulationResult.of(model.spec, Simulation.of(self.test, play))
 
     def _start(self, spec: Spec, budget: Budget) -> RecordState:
-        """A rival that plans under tighter limits, such as buying nothing, still has room for what is required."""
+        """Returns the test records' first state. Even a rival that buys nothing has room for what is required."""
         own, tested = (empty_handed(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
         start = replace(
             own,
@@ -93,50 +121,133 @@ class SplitEvaluator:
         return apply_rules(start, self._rules, self._answers.__getitem__)
 
     @cached_property
-    def _gated(self) -> _Gated:
-        return _Gated(self.state.spec, self.state.planning_sample.unweighted())
+    def _gated(self) -> GatedBuyer:
+        return GatedBuyer(self.state.spec, self.state.planning_sample.unweighted())
+
+
+class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
+    """Spark counts each split once, and every method and budget shares those counts."""
+
+    default_sweeps = ("average", "max_products")
+
+    def __init__(self, history: History, experiment: Experiment) -> None:
+        """Raises a ConfigError, before any long work, if a method cannot work with the label's classes."""
+        super().__init__(history, experiment)
+        if methods.ADAPT_LIN in experiment.methods and len(history.classes) > 2:
+            raise ConfigError(
+                f"adapt_lin needs a label with two classes, but {history.spec.label!r} has "
+                f"{len(history.classes)}. Leave it out of --methods, or set label.positive."
+            )
+        for method in experiment.methods:
+            for spec in methods.baseline(method).specs(history.spec):
+                check_classes(spec, history.classes)
+
+    @staticmethod
+    def default_methods(spec: Spec) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))
+
+    @staticmethod
+    def check_experiment(experiment: Experiment) -> None:
+        if "max_disagreement" in experiment.sweeps:
+            raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
+
+    def fit_split(self, split: Split) -> tuple[ClusteredState, SplitSimulator]:
+        history, training = self.history, self.history.where(split.trains)
+        state = fit_clusters(training, Encoder.fit(history.spec, training.cells), with_classifier=False)
+        test, rows = history.where(split.tests).sample(state.encoder)
+        rows = np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+        return state, SplitSimulator(state, test, rows, history)
+
+    def test_policy(self, fitted: SplitSimulator, is_shown: bool) -> PolicyTest[RivalPlays]:
+        spec = self.history.spec
+        policy, fixed = (
+            fitted.plan(spec, for_any_basket=is_shown),
+            fitted.plan(methods.best_fixed_basket(spec)).model,
+        )
+        ways = {
+            "policy": fitted.simulate(policy.model),
+            "nothing": fitted.simulate(fitted.plan(methods.nothing(spec)).model),
+            "fixed": fitted.simulate(fixed),
+            "everything": fitted.simulate_everything(),
+        }
+        return PolicyTest(policy, fitted.rows, RivalPlays(ways, fixed.policy.plans[0].first_basket))
+
+    def test_method(
+        self, fitted: SplitSimulator, policy: PolicyTest[RivalPlays], split: int, method: str
+    ) -> Iterator[Result]:
+        spec, baseline = self.history.spec, methods.baseline(method)
+        if not baseline.takes_budget:
+            yield Result(method, split, "none", None, fitted.score(method, spec.budget))
+            return
+        for sweep, budget in self.experiment.budgets(spec):
+            limit = stated_limit(budget, sweep)
+            if (
+                self.experiment.random_prices
+                and baseline.is_papers
+                and must_pay(replace(spec, budget=budget))
+            ):
+                # The paper's prices are not money, so nothing can repay them. An average that never binds lifts that.
+                budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
+            with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
+                yield Result(method, split, sweep, limit, fitted.score(method, budget))
+
+    def pool(
+        self, plays: Sequence[RivalPlays], rows: Ints, results: Sequence[Result], card: ModelCard
+    ) -> PooledTests[ClassesFindings]:
+        spec, ids = self.history.spec, self.history.draws[rows]
+        ways = {name: SimulationResult.joined([play.ways[name] for play in plays]) for name in plays[0].ways}
+        policy, basket = (
+            ways["policy"],
+            tuple(spec.products[product].name for product in plays[0].fixed_basket),
+        )
+        answer = headline(ways, ids, basket, spec.seed)
+        treated = policy.treated, ways["everything"].treated
+        return PooledTests(
+            ClassesFindings(
+                headline=answer,
+                summaries=tuple(summarise(method, results, answer) for method in self.experiment.methods),
+                curves=curves(results),
+                calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
+            ),
+            AuditedRecords(spec, len(self.history.classes), policy.labels, ids, policy.weights, *treated),
+            rivals={name: ways[name].treated for name in ("fixed", "nothing")},
+            notes=tuple(_notes(self.history, self.experiment)),
+        )
+
+
+EVALUATOR = ClassesEvaluator
 
 
 def _uses_masked_classifier(spec: Spec) -> bool:
-    """Under the paper's fills it predicts only for unfinished records, unless the planning consults it."""
+    """Returns whether a plan needs the classifier for any basket. The paper's fills may do without it."""
     by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
     blind = by_counts or spec.selector.options.get("basket") == "random"
     return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
 
 
 def _blank(sample: Sample) -> OutOfFoldPredictions:
-    """Stands in for a masked classifier that nothing would use, and that can take longer than all else."""
+    """Returns a constant in place of a classifier that nothing would use, and that can take longest to fit."""
     zeros = np.zeros(len(sample.offset))
     scorer = Linear(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
     return OutOfFoldPredictions(sample, sample.folds, Classifier(scorer, zeros), ())
 
 
-class _Gated:
-    """ADAPT-LIN is no policy. A record past its gate buys everything, so it keeps limits on average."""
-
-    def __init__(self, spec: Spec, sample: Sample) -> None:
-        batch, prices = sample.batch, prices_for(spec, sample)
-        self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
-        self._offset = sample.offset
-        owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
-        points = self._design.points(batch, batch.held)
-        self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
-        for gate in fit_gates(points, sample.labels, owners, prices.expected + prices.fee, spec.seed):
-            bought = gate.bought(points).T
-            bill, products = (
-                np.average(x, weights=sample.weights) for x in (prices.bill(bought), bought.sum(0))
-            )
-            self._gates.append((gate, round(bill), round(products, 9)))
-
-    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
-        budget, allowed = spec.budget, ~is_blocked(start.standing)
-        points = self._design.points(test.batch, test.batch.held & allowed)
-        money = min(
-            (limit for limit in (budget.average, budget.per_record) if limit is not None), default=np.inf
+def _notes(history: History, experiment: Experiment) -> Iterator[str]:
+    """Yields the sentences that say which records were tested, and at which prices."""
+    sampled, total = len(history.labels), round(history.class_weights[history.labels].sum())
+    if sampled < total:
+        yield (
+            f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
+            "(sample_rows). Figures are weighted to the whole."
         )
-        most = Prices.of(spec).max_products
-        within = [gate for gate, bill, products in self._gates if bill <= money and products <= most]
-        gate = within[-1] if within else self._gates[0][0]
-        bought = (gate.bought(points).T | start.required) & allowed
-        probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
-        return bought, logit(probability)[:, None] + self._offset
+    if history.unlabelled:
+        yield f"{history.unlabelled:,} records have no label, and were left out."
+    if unreadable := sum(history.unreadable.values()):
+        yield f"{unreadable:,} rows could not be read, and were left out."
+    for name in history.spec.audit_only:
+        if name not in history.cells:
+            yield f"The history has no column {name!r}, so its groups are not reported."
+    if experiment.random_prices:
+        yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
+    if methods.ADAPT_LIN in experiment.methods:
+        yield "adapt_lin keeps each limit only on average: a record that passes its gate buys everything."

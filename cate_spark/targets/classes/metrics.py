@@ -10,11 +10,30 @@ from sklearn.metrics import average_precision_score, precision_recall_fscore_sup
 
 from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.config.spec import Spec
-from cate_spark.evaluation.results import Scores
-from cate_spark.policy.objectives import objective_for, predicted_classes
+from cate_spark.model.card import CalibrationBin
+from cate_spark.model.target import objective_for
+from cate_spark.targets.classes.scoring import predicted_classes
 from cate_spark.training.audit import TreatedRecords
-from cate_spark.training.card import calibration, natural_log_losses
 from cate_spark.training.simulation import Simulation
+
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True)
+class Scores:
+    """With several classes, recall, precision, F1 and the areas are means of each class against the rest."""
+
+    accuracy: float
+    recall: float
+    precision: float
+    f1: float
+    auc_roc: float
+    auc_pr: float
+    log_loss: float
+    calibration_error: float
+    spend: float
+    products: float  # bought per record
+    decision_loss: float | None  # None without `decision`
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,3 +121,27 @@ def score(simulated: SimulationResult) -> Scores:
 def combine(scores: Sequence[Scores], statistic: Callable[..., float] = np.mean) -> Scores:
     columns = zip(*map(astuple, scores), strict=True)
     return Scores(*(None if None in column else float(statistic(column)) for column in columns))  # type: ignore[arg-type]
+
+
+def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[CalibrationBin, ...]:
+    """Returns the predicted and the observed rate in each tenth of the records, by rising probability.
+
+    The probability is that of the positive class or, with several classes, of the predicted one.
+    """
+    counted = weights > 0
+    probabilities, labels, weights = probabilities[counted], labels[counted], weights[counted]
+    shown = np.ones_like(labels) if probabilities.shape[1] == 2 else probabilities.argmax(axis=1)
+    predicted = probabilities[np.arange(len(labels)), shown]
+    parts = np.array_split(np.argsort(predicted, kind="stable"), min(_CALIBRATION_BINS, len(labels)))
+    return tuple(
+        CalibrationBin(
+            predicted=float(np.average(predicted[part], weights=weights[part])),
+            observed=float(np.average(labels[part] == shown[part], weights=weights[part])),
+            share=float(weights[part].sum() / weights.sum()),
+        )
+        for part in parts
+    )
+
+
+def natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
+    return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))

@@ -1,17 +1,23 @@
-"""The page that says what a policy is worth."""
+"""The words and the charts that describe a model that predicts classes, and its evaluation."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from cate_spark.config.money import UNIT
+from cate_spark.evaluation.results import Evaluation
+from cate_spark.model.card import CalibrationBin
+from cate_spark.report import case, validation, verdict, wording
 from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
-from cate_spark.report.description import describe
-from cate_spark.report.pages import render
-from cate_spark.report.verdict import answer, explanation, warnings
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.formats import count, listed, money, number, percent, price, score
+from cate_spark.report.presenter import Presenter, TextTable
+from cate_spark.report.steps import StepRule
 
-if TYPE_CHECKING:
-    from cate_spark.evaluation.results import Evaluation
+if TYPE_CHECKING:  # `inspect` need not load what evaluates
+    from cate_spark.targets.classes.evaluation import ClassesFindings
 
 _SWEEPS = {
     "none": "At the configured budgets",
@@ -28,35 +34,221 @@ _TITLES = {
 }
 _COLOURS = 8
 _EXTREMES = {"observed": "ink", "everything": "idle"}
+_OVERSPEND = 1.05  # test spend above this multiple of `budget.average` is pointed out
+_PARAMETERS = {
+    "psi": "ψ, penalty on weak selectors",
+    "tau": "τ, weight of strong vetoes",
+    "theta": "θ, score to be kept",
+}
+_SMALL = 230, 180
 
 
-def evaluation_page(evaluation: Evaluation) -> str:
-    sweeps = dict.fromkeys(curve.sweep for curve in evaluation.curves) or ["none"]
-    bins = [(each.predicted, each.observed) for each in evaluation.calibration]
-    return render(
-        "evaluation.html",
-        evaluation=evaluation,
-        answer=answer(evaluation.headline),
-        explanation=explanation(evaluation.headline),
-        warnings=list(warnings(evaluation)),
-        sweeps={_SWEEPS[sweep]: _charts(evaluation, sweep) for sweep in sweeps},
-        model=describe(evaluation.model, evaluation.card),
-        calibration=calibration_chart([Series("This policy", bins, "c0")]),
+class ClassesPresenter(Presenter["ClassesFindings"]):
+    """Describes a model by what it spends and how well it predicts, beside buying nothing and buying everything."""
+
+    score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
+    spend_caveat = ": the more cautious of two estimates"
+
+    def write_score(self, value: float) -> str:
+        return percent(value)
+
+    def headline(self) -> str:
+        spend, everything = (self.model.quality[name].spend for name in ("policy", "everything"))
+        if not self.model.bought:
+            return "Buys nothing, and decides on the observed columns alone"
+        return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
+
+    def summary(self) -> dict[str, str]:
+        model = self.model
+        policy, everything = model.quality["policy"], model.quality["everything"]
+        comparison = "{policy} out of fold; {nothing} with nothing bought, {everything} with everything"
+        lines = {
+            "Rows": self._rows(),
+            "Clusters": str(len(model.clusters)),
+            "Buys": wording.purchases(model),
+            "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
+            "AUC": comparison.format_map({name: score(each.auc) for name, each in model.quality.items()}),
+        }
+        if policy.ks is not None:
+            lines["Gini and KS"] = f"{score(policy.gini)} and {score(policy.ks)}"
+        if model.decision:
+            losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
+            if policy.loss_error is not None:
+                losses["policy"] += f" ± {money(policy.loss_error, policy.decision_loss)}"
+            lines["Decision loss"] = comparison.format_map(losses)
+        return lines | wording.exploring(model)
+
+    def method(self) -> dict[str, str]:
+        model = self.model
+        return {
+            "Label": self.class_mix(model.classes),
+            "Rows": self._rows(),
+            "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
+            "Budget": wording.limits(model),
+            "Decision": _decision_costs(model),
+        } | ({"Bands": self.bands()} if model.bands else {})
+
+    def sampling(self) -> str:
+        rows = self.model.rows
+        limit = "The model knows only records like those that have an outcome in this history."
+        if rows.sampled >= rows.counted:
+            return (
+                f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}. {limit}"
+            )
+        return (
+            f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) gave the bins, "
+            "cluster centres, the classifier, any comparison of baskets and the out-of-fold figures. The clusters' "
+            f"sizes and the information gains count every row, unless rows have weights or lack products. {limit}"
+        )
+
+    def class_mix(self, classes: dict[str, int]) -> str:
+        total = max(sum(classes.values()), 1)
+        if self.model.positive:
+            return f"{percent(classes['1'] / total)} with {wording.outcome(self.model)}"
+        commonest = sorted(classes, key=lambda name: -classes[name])
+        return f"{self.model.label}: " + listed(
+            (f"{name} {percent(classes[name] / total)}" for name in commonest), 4
+        )
+
+    def reading_rules(self) -> str:
+        model = self.model
+        saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
+        exposure = model.decision and model.decision["exposure"]
+        unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
+        return (
+            f"Start at step 1. The probability is that of {wording.outcome(model)}, given what is in hand. "
+            f"To decide is to stop buying and predict: {self.bands() if model.bands else _decision_costs(model)}. "
+            f"The gain is the {saved} that a purchase is expected to save, {unit}."
+        )
+
+    def gain(self, rule: StepRule) -> str:
+        if self.model.gain_unit == "money":
+            return money(rule.gain * _exposure_unit(self.model), beside=rule.cost)
+        return score(rule.gain, 4)
+
+    def card_context(self) -> dict[str, Any]:
+        bins = self.card.calibration
+        return {"calibration": _calibration_chart(bins), "bins": bins, "search_charts": _search_charts}
+
+    def findings_context(self, evaluation: Evaluation[ClassesFindings]) -> dict[str, Any]:
+        found = evaluation.findings
+        sweeps = dict.fromkeys(curve.sweep for curve in found.curves) or ["none"]
+        return {
+            "found": found,
+            "headline": found.headline,
+            "answer": verdict.answer(found.headline),
+            "explanation": verdict.explanation(found.headline),
+            "warnings": list(overspend_warnings(evaluation)),
+            "sweeps": {_SWEEPS[sweep]: _sweep_charts(evaluation, sweep) for sweep in sweeps},
+            "calibration": _calibration_chart(found.calibration),
+        }
+
+    def evaluation_summary(self, evaluation: Evaluation[ClassesFindings]) -> Iterator[str | TextTable]:
+        headline = evaluation.findings.headline
+        yield _methods_table(evaluation.findings)
+        yield TextTable(case.table(evaluation.case, headline))
+        yield f"{verdict.answer(headline)}."
+        yield from verdict.explanation(headline)
+        yield from case.sentences(evaluation.case, headline)
+        yield from validation.impact(evaluation.audits)
+        yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
+
+    def _rows(self) -> str:
+        return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(self.model.rows).items() if counted)
+
+
+PRESENTER = ClassesPresenter
+
+
+def overspend_warnings(evaluation: Evaluation[ClassesFindings]) -> Iterator[str]:
+    """Yields a warning if the test records cost well over `budget.average`, which only training was held to."""
+    spec, spend = evaluation.model.spec, evaluation.findings.headline.policy.spend
+    if spec.budget.average is None:
+        return
+    average = spec.budget.average / UNIT
+    limit = f"budget.average of {money(average)}"
+    if spend.value > _OVERSPEND * average:
+        excess = f"{percent(spend.value / average - 1)} " if average else ""
+        yield (
+            f"On the test records the policy spends {money(spend.value)} a record"
+            f"{verdict.interval_phrase(spend, money)}, {excess}above the {limit}. That budget is met on the training "
+            "records, before any rules. Lower it, or set budget.per_record or budget.nightly, which are hard "
+            "limits."
+        )
+    if others := [
+        f"{summary.method} ({money(summary.mean.spend)})"
+        for summary in evaluation.findings.summaries
+        if summary.method not in ("observed", "everything", spec.selector.name)
+        and summary.mean.spend > _OVERSPEND * average
+    ]:
+        yield f"Test spend is above the {limit} for {', '.join(others)}."
+
+
+def _decision_costs(model: ModelDescription) -> str:
+    """Returns a phrase on what wrong decisions cost, and on the cut-off that follows."""
+    if not (decision := model.decision):
+        return "the cut-off is 50%" if model.positive else "the likeliest class is predicted"
+    unit = f" per unit of {decision['exposure']}" if decision["exposure"] else ""
+    return (
+        f"a false negative costs {number(decision['false_negative'])} and a false positive "
+        f"{number(decision['false_positive'])}{unit}, so the cut-off is {percent(decision['cutoff'])}"
     )
 
 
-def _charts(evaluation: Evaluation, sweep: str) -> list[Chart]:
+def _exposure_unit(model: ModelDescription) -> int:
+    """Returns a round amount of exposure, large enough that what it stands to gain reads as money."""
+    if not (model.decision and model.decision["exposure"]):
+        return 1
+    both_costs = model.decision["false_negative"] + model.decision["false_positive"]
+    return 10 ** max(0, math.ceil(math.log10(100 / both_costs)))
+
+
+def _methods_table(found: ClassesFindings) -> TextTable:
+    measure = found.headline.measure
+    rows = [
+        [
+            "Method",
+            "Accuracy",
+            "AUC",
+            measure.replace("_", " ").capitalize(),
+            "Spend",
+            "Products",
+            "Bill for 90%",
+        ]
+    ]
+    for summary in found.summaries:
+        mean, share = summary.mean, summary.bill_share
+        figures = [f"{x:,.3f}" for x in (mean.accuracy, mean.auc_roc, getattr(mean, measure), mean.spend)]
+        rows.append(
+            [summary.method, *figures, f"{mean.products:.1f}", "-" if share is None else f"{share:.1%}"]
+        )
+    if not found.curves:  # only a sweep shows the last column
+        return TextTable([row[:-1] for row in rows])
+    return TextTable(
+        rows, "Bill for 90%: the share of the full bill that keeps 90% of what everything is worth."
+    )
+
+
+def _calibration_chart(bins: tuple[CalibrationBin, ...]) -> Chart:
+    return calibration_chart(
+        [Series("This policy", [(each.predicted, each.observed) for each in bins], "c0")]
+    )
+
+
+def _sweep_charts(evaluation: Evaluation[ClassesFindings], sweep: str) -> list[Chart]:
     x = "products" if sweep == "max_products" else "spend"
     return [
         line_chart(_series(evaluation, sweep, x, y), _TITLES[x], _TITLES[y], least_span=0.1)
-        for y in (evaluation.headline.measure, "auc_roc")
+        for y in (evaluation.findings.headline.measure, "auc_roc")
     ]
 
 
-def _series(evaluation: Evaluation, sweep: str, x: str, y: str) -> Iterator[Series]:
-    """A method that was not swept is one dot. Buying everything is a level, lest it stretch the axis."""
-    scores = {summary.method: [summary.mean] for summary in evaluation.summaries}
-    scores |= {c.method: [point.scores for point in c.points] for c in evaluation.curves if c.sweep == sweep}
+def _series(evaluation: Evaluation[ClassesFindings], sweep: str, x: str, y: str) -> Iterator[Series]:
+    """Yields each method's line. One that was not swept is a dot, and buying everything is a level line."""
+    scores = {summary.method: [summary.mean] for summary in evaluation.findings.summaries}
+    scores |= {
+        c.method: [point.scores for point in c.points] for c in evaluation.findings.curves if c.sweep == sweep
+    }
     points = {method: [(getattr(s, x), getattr(s, y)) for s in each] for method, each in scores.items()}
     if "everything" in points and sweep != "none":
         level = points.pop("everything")[0][1]
@@ -68,3 +260,22 @@ def _series(evaluation: Evaluation, sweep: str, x: str, y: str) -> Iterator[Seri
     styles = {method: f"c{index % _COLOURS}" for index, method in enumerate(rivals)} | _EXTREMES
     for method, each in points.items():
         yield Series(method, sorted(each), styles[method])
+
+
+def _search_charts(findings: dict[str, Any]) -> list[Chart]:
+    """Returns charts of the ensemble's fitness against each parameter, and over a genetic search's generations."""
+    charts = []
+    for name, title in _PARAMETERS.items():
+        trials = findings["effects"][name]
+        effect = Series("Varied alone", [(each["value"], each["fitness"]) for each in trials], "c0")
+        chosen = Series("Chosen", [(findings[name], findings["fitness"])], "c1")
+        sizes = sorted(round(each["size"]) for each in trials)
+        kept = " to ".join(dict.fromkeys(map(str, sizes[:1] + sizes[-1:])))
+        charts.append(line_chart([effect, chosen], title, f"Fitness (columns kept: {kept})", _SMALL))
+    if generations := list(enumerate(findings["generations"], 1)):
+        progress = [
+            Series(kind, [(number, each[kind]) for number, each in generations], style)
+            for kind, style in (("best", "c0"), ("mean", "guide"))
+        ]
+        charts.append(line_chart(progress, "Generation", "Best and mean fitness", _SMALL))
+    return charts

@@ -4,18 +4,53 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from cate_spark.evaluation.methods import baseline
-from cate_spark.evaluation.results import Curve, Headline, Point, Result, Scores, Summary, Sweep
-from cate_spark.storage.writers import csv_text
-from cate_spark.targets.classes.metrics import combine
+from cate_spark.evaluation.results import Headline, Sweep
+from cate_spark.targets.classes.metrics import Scores, combine
 
 WORTH_KEPT = 0.9
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row of results.csv."""
+
+    method: str
+    split: int
+    sweep: Sweep  # "none": at the configured budgets
+    budget: float | None  # the swept limit; under "none", the first set of average, per_record, max_products
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Point:
+    budget: float | None
+    scores: Scores  # the mean over splits
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One method along one sweep."""
+
+    method: str
+    sweep: Sweep
+    points: tuple[Point, ...]  # by rising budget
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One method at the configured budgets."""
+
+    method: str
+    description: str
+    mean: Scores  # over splits
+    deviation: Scores  # between splits; zeros if there is one
+    bill_share: float | None  # of the full bill, to keep 90% of what everything is worth; None if unknown
 
 
 def curves(results: Sequence[Result]) -> tuple[Curve, ...]:
@@ -59,11 +94,3 @@ def bill_share(curve: Curve, headline: Headline) -> float | None:
                 float(np.interp(WORTH_KEPT, [kept, next_kept], [spend, next_spend])) / everything.spend.value
             )
     return None
-
-
-def to_csv(results: Sequence[Any]) -> str:
-    """Of dataclasses, with their `scores` as columns too."""
-    rows = list(map(asdict, results))
-    for row in rows:
-        row |= row.pop("scores", {})
-    return csv_text(rows)

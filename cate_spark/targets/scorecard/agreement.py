@@ -9,19 +9,20 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT
+from cate_spark.config.spec import Spec
 from cate_spark.data.charges import charges
 from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED
 from cate_spark.model.card import Agreement, GroupAgreement
-from cate_spark.model.decide import FINAL, Decisions, empty_handed
-from cate_spark.model.model import Model
+from cate_spark.model.decide import empty_handed
+from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
+from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.policy.rules import apply_rules
 from cate_spark.targets.scorecard.estimator import ScoreBounds
-from cate_spark.targets.scorecard.objective import NO_DECISION
 from cate_spark.targets.scorecard.records import ScoredRecords
-from cate_spark.targets.scorecard.scoring import DECIDED_BY, INCUMBENT, UNDECIDED
+from cate_spark.targets.scorecard.scoring import DECIDED_BY, INCUMBENT
 from cate_spark.training.audit import AuditedRecords, TreatedRecords
 
 
@@ -44,7 +45,6 @@ class DecisionComparison:
         cls, model: Model, records: ScoredRecords, start: RecordState, final: Decisions
     ) -> DecisionComparison:
         """The comparison of the `final` decisions. `start` is the records' state under the rules, before buying."""
-        assert final.decided_by is not None
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
         # Without a full score a record is final only by the bounds, which cannot be wrong.
         theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
@@ -82,9 +82,9 @@ class DecisionComparison:
         return float(np.average(values, weights=self.weights))
 
 
-def start_under_rules(history: History, records: ScoredRecords) -> RecordState:
+def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> RecordState:
     """The state of these records before anything is bought, with the history's rules applied."""
-    start = empty_handed(history.spec, records.sample.batch)
+    start = empty_handed(spec, records.sample.batch)
     return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 

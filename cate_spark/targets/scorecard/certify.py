@@ -14,7 +14,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -29,13 +28,14 @@ from cate_spark.data.encoder import Encoded
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import BudgetError, listing
-from cate_spark.model.decide import FINAL, simulate
-from cate_spark.model.model import Model
+from cate_spark.model.decide import simulate
+from cate_spark.model.model import FINAL, Model
 from cate_spark.policy.policy import Basket, Plan
 from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
 from cate_spark.selection.waterfall.planner import Planner, WaterfallOptions
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
+from cate_spark.training.trainer import PlannedModel
 
 _ROWS = 10_000
 _RIDGE = 1e-3
@@ -96,16 +96,9 @@ _USUAL_LIMIT = 0.01
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Certified:
-    model: Model
-    is_exact: bool
-    notes: tuple[str, ...]
-
-
 def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
-) -> Certified:
+) -> PlannedModel:
     """The cheapest certified policy. It is tested without `rules`, which can only take estimates away."""
     assert spec.incumbent
     plans, confidence = _Plans(spec, regressions), spec.incumbent.confidence
@@ -133,9 +126,8 @@ def certify(
                 best = plan
     if not best:
         raise BudgetError(_ruled_out(spec, least, len(test)))
-    return Certified(
-        model_for(best), best is exact, tuple(_notes(spec, best is exact, test.weights / heaviest))
-    )
+    notes = tuple(_notes(spec, best is exact, test.weights / heaviest))
+    return PlannedModel(model_for(best), is_exact=best is exact, warnings=notes)
 
 
 def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:

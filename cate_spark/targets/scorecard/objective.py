@@ -8,21 +8,23 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.config.spec import Bands, Bound, Spec
+from cate_spark.config.spec import Bands, Bound
+from cate_spark.policy.objectives import NO_DECISION, Objective
 
 # The outputs: an estimate of the full score, its standard deviation, and the least and most that the score can be.
 ESTIMATE, SPREAD, LOW, HIGH = range(4)
-NO_DECISION = -1  # where the score is NaN, as it cannot be computed or has yet to be supplied
-
 _OBSERVED_WEIGHT = 0.5  # of a record's own disagreement, beside the normal tail's
 
 
-@dataclass(frozen=True)
-class Disagreement:
+@dataclass
+class Disagreement(Objective):
+    """The loss of giving a record a band other than the incumbent's. The true classes are the incumbent's bands."""
+
     bands: Bands
     bounds: tuple[Bound, ...]
     unit = "disagreement"
     scale = 1.0
+    routing_name = "margin"
 
     @property
     def is_exact(self) -> bool:
@@ -73,9 +75,3 @@ class Disagreement:
         tails = ndtr((edges[band] - estimates) / spreads) + ndtr((estimates - edges[band + 1]) / spreads)
         chances = _OBSERVED_WEIGHT * (band != outcome) + (1 - _OBSERVED_WEIGHT) * tails
         return np.where(self.is_settled(outputs), 0, chances * self.band_costs[band])
-
-
-def for_spec(spec: Spec) -> Disagreement | None:
-    if not (spec.incumbent and spec.bands):
-        return None
-    return Disagreement(spec.bands, spec.bounds)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cate_spark.arrays import Flags, Ints, scramble
-from cate_spark.config.operations import Gates
 from cate_spark.data.cells import to_levels
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History, RowFilter
@@ -21,12 +20,9 @@ from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
+from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.selection.screening import shortlist
-from cate_spark.targets.scorecard.coverage import check_coverage
 from cate_spark.targets.scorecard.estimator import ScoreBounds, full_scores
-from cate_spark.targets.scorecard.objective import NO_DECISION
-from cate_spark.targets.scorecard.table_checks import check_points_table
-from cate_spark.training.diagnosis import check_rejects
 
 _SET_ASIDE = 0.4
 _SALT = 1000  # apart from those of `evaluate`'s splits
@@ -77,7 +73,7 @@ class ScoredRecords:
         optional = (
             batch.points,
             batch.supplied_score,
-            self.sample.row_weights,
+            self.sample.row_weights if self.sample.is_weighted else None,
             None if inputs.all() else inputs,
         )
         given = (each for each in optional if each is not None)
@@ -129,13 +125,6 @@ def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encod
     return replace(
         encoder, columns=tuple(c for i, c in enumerate(encoder.columns) if i in kept or c.name in variables)
     )
-
-
-def check_scores(history: History, encoder: Encoder, gates: Gates) -> list[str]:
-    """Refuses a history on which no certificate would hold, and otherwise returns its limits, as sentences."""
-    check_points_table(history, encoder, gates)
-    check_rejects(history, encoder, gates)
-    return check_coverage(history, encoder, gates)
 
 
 def _lacking(encoder: Encoder, sample: Sample) -> Flags:

@@ -70,6 +70,9 @@ class ScoreRegressions:
     def scores(self) -> Floats:
         return self.bounds.outputs(self.sample.batch, self.sample.batch.held)[:, ESTIMATE]
 
+    def planning_outcomes(self) -> Ints:
+        return self.sample.labels
+
     def predict(self, basket: Basket) -> Floats:
         return self._predict(basket, live=False)
 

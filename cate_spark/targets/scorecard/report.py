@@ -1,25 +1,201 @@
-"""The evaluation of a policy around an incumbent, in words and as a page."""
+"""The words and the charts that describe a model that keeps an incumbent's decisions, and its evaluation."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from cate_spark.report import case, wording
+from cate_spark.evaluation.results import Evaluation
+from cate_spark.report import case, validation, wording
 from cate_spark.report.charts import Series, line_chart
-from cate_spark.report.description import describe, describe_agreement
-from cate_spark.report.formats import count, percent, stated_percent
-from cate_spark.report.pages import render
+from cate_spark.report.description import AgreementDescription, IncumbentDescription, describe_agreement
+from cate_spark.report.formats import count, money, number, percent, stated_percent
+from cate_spark.report.presenter import Presenter, TextTable
+from cate_spark.report.steps import StepRule
 
-if TYPE_CHECKING:
-    from cate_spark.targets.scorecard.evaluation import IncumbentEvaluation
+if TYPE_CHECKING:  # `inspect` need not load what evaluates
+    from cate_spark.targets.scorecard.evaluation import ScorecardFindings
 
 
-def evaluation_answer(evaluation: IncumbentEvaluation) -> list[str]:
-    """The headline, and then what the interval shows of the bound."""
-    spec, (low, high) = evaluation.model.spec, evaluation.interval
+class ScorecardPresenter(Presenter["ScorecardFindings"]):
+    """Describes a model by what it saves, and by how often its decisions may differ from the incumbent's."""
+
+    score_name, score_plural, effect_unit = "score", "scores", "points"
+    spend_caveat = ", on the records that the rules were fitted on"
+
+    @property
+    def incumbent(self) -> IncumbentDescription:
+        assert self.model.incumbent
+        return self.model.incumbent
+
+    def write_score(self, value: float) -> str:
+        return number(value)
+
+    def headline(self) -> str:
+        return saving(self.incumbent.agreement)
+
+    def summary(self) -> dict[str, str]:
+        return {
+            "Result": self.headline(),
+            "Bound": promise(self.incumbent),
+            "Certificate": " ".join([certificate(self.incumbent), *incomplete(self.incumbent.agreement)]),
+            "Buys": wording.purchases(self.model),
+        } | wording.exploring(self.model)
+
+    def method(self) -> dict[str, str]:
+        sources = {"the points table": self.incumbent.scorecard, "the column": self.incumbent.score_column}
+        return {
+            "Incumbent": " and ".join(f"{kind} {name}" for kind, name in sources.items() if name),
+            "Bands": self.bands(),
+            "Its decisions": self.class_mix(self.model.classes),
+            "Budget": wording.limits(self.model),
+        }
+
+    def sampling(self) -> str:
+        return (
+            f"Training read a uniform sample of up to sample_rows rows, and could use {self.model.rows.sampled:,}. "
+            "Some were set aside for the certificate, and the estimates and rules were fitted on the others."
+        )
+
+    def class_mix(self, classes: dict[str, int]) -> str:
+        total = max(sum(classes.values()), 1)
+        return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
+
+    def reading_rules(self) -> str:
+        stop = " A record also stops as soon as no points still to buy could change its decision."
+        never = " or ".join(self.incumbent.never_estimated)
+        rest = f" Where a step says to decide and the estimate is {never}, the record first buys the rest of its data."
+        return (
+            "Start at step 1. The margin is how far the estimated score lies above the nearest cut-off, in standard "
+            f"deviations of the estimate's error.{stop if self.incumbent.scorecard else ''} The gain is how much a "
+            "purchase is expected to lower the chance of a decision that is not the incumbent's."
+        ) + (rest if never else "")
+
+    def gain(self, rule: StepRule) -> str:
+        return percent(rule.gain)
+
+    def card_context(self) -> dict[str, Any]:
+        agreement = self.incumbent.agreement
+        lead = f"{promise(self.incumbent)} {certificate(self.incumbent)}"
+        return {"agreement": agreement, "lead": lead, "incomplete": incomplete(agreement)}
+
+    def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
+        options = evaluation.findings.options
+        agreement = describe_agreement(evaluation.model.spec, evaluation.findings.agreement)
+        methods = sorted(dict.fromkeys(option.method for option in options), key="everything".__eq__)
+        curves = [
+            Series(
+                method,
+                [
+                    (o.max_disagreement, o.spend / (agreement.full_bill or 1))
+                    for o in options
+                    if o.method == method
+                ],
+                "idle" if method == "everything" else f"c{colour}",
+            )
+            for colour, method in enumerate(methods)
+        ]
+        chart = line_chart(curves, "Certified bound on disagreement", "Share of the full bill", style="%")
+        return {
+            "headline": None,
+            "answer": _answer(evaluation),
+            "agreement": agreement,
+            "options": options,
+            "chart": chart,
+        }
+
+    def evaluation_summary(self, evaluation: Evaluation[ScorecardFindings]) -> Iterator[str | TextTable]:
+        rows = [
+            [
+                each.method,
+                stated_percent(each.max_disagreement),
+                percent(each.disagreement),
+                money(each.spend),
+            ]
+            for each in evaluation.findings.options
+        ]
+        yield TextTable([["Method", "Bound", "Disagreement", "Spend"], *rows])
+        yield TextTable(case.table(evaluation.case))
+        yield from _answer(evaluation)
+        yield from validation.impact(evaluation.audits)
+
+
+PRESENTER = ScorecardPresenter
+
+
+def saving(agreement: AgreementDescription) -> str:
+    """Returns a heading on how far the policy cuts the bill."""
+    bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
+    return (
+        f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
+        if agreement.saving >= 0.005
+        else f"Saves nothing: {bills}"
+    )
+
+
+def promise(incumbent: IncumbentDescription) -> str:
+    """Returns the sentences that say what the certificate promises."""
+    if incumbent.certificate_failed:
+        return (
+            "Explored records have shown that the certificate no longer holds, so this version now decides only by "
+            "bounds and full scores. Train again on recent applicants."
+        )
+    if incumbent.never_disagrees:
+        return "No decision can differ from the incumbent's."
+    bounds = [
+        f"{stated_percent(limit)} wrongly get {label}" for label, limit in incumbent.bounds.items()
+    ] or [f"{stated_percent(incumbent.max_disagreement)} get a decision other than the incumbent's"]
+    confidence = stated_percent(incumbent.confidence)
+    sentence = f"Of all records, at most {' and at most '.join(bounds)}, at {confidence} confidence."
+    if never := " or ".join(incumbent.never_estimated):
+        sentence += f" Nobody wrongly gets {never}: a record with that estimate buys the rest of its data."
+    return sentence
+
+
+def certificate(incumbent: IncumbentDescription) -> str:
+    """Returns the sentences that say what the certificate rests on."""
+    found, others = incumbent.agreement, incumbent.certificate_uses - 1
+    records = found.records + found.incomplete
+    by_weight = " by weight" * (not math.isclose(found.disagreement * records, found.disagreements))
+    evidence = (
+        f"Of {count(records, 'record')} that were kept out of the fitting, "
+        f"{found.disagreements:,} differed ({percent(found.disagreement)}{by_weight})."
+    )
+    if incumbent.never_disagrees:
+        return evidence
+    if not others:
+        return f"{evidence} These records have certified no other version."
+    return (
+        f"{evidence} These records have been used {others + 1} times to certify a version. Choosing among versions by "
+        "their results weakens the certificate, and new history restores it."
+    )
+
+
+def wrong_decisions(agreement: AgreementDescription, bounds: float | dict[str, float]) -> list[str]:
+    """Returns a sentence for each decision that has a bound of its own."""
+    return [
+        f"{percent(agreement.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(limit)}."
+        for label, limit in (bounds.items() if isinstance(bounds, dict) else ())
+    ]
+
+
+def incomplete(agreement: AgreementDescription) -> list[str]:
+    """Returns a sentence on the records that got no decision, if there are any."""
+    if not agreement.incomplete:
+        return []
+    share = agreement.incomplete / (agreement.incomplete + agreement.records)
+    return [
+        f"{percent(share)} of the records ended incomplete, with no decision: a rule, a limit or a no-hit stopped them."
+    ]
+
+
+def _answer(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
+    """Returns the saving, and then paragraphs on what the test records show of the bound."""
+    spec, (low, high) = evaluation.model.spec, evaluation.findings.interval
     assert spec.incumbent
-    found, limit = describe_agreement(spec, evaluation.agreement), spec.incumbent.total_bound
-    tested = f"On {count(evaluation.records, 'test record')}, "
+    found, limit = describe_agreement(spec, evaluation.findings.agreement), spec.incumbent.total_bound
+    tested = f"On {count(evaluation.findings.records, 'test record')}, "
     if not limit and not found.disagreements:
         verdict = tested + "no decision differed from the incumbent's, and in this mode none can."
     else:
@@ -35,34 +211,9 @@ def evaluation_answer(evaluation: IncumbentEvaluation) -> list[str]:
             f"interval {percent(low)} to {percent(high)}). These records {shows.format(stated_percent(limit))}."
         )
     return [
-        f"{wording.saving(found)}.",
+        f"{saving(found)}.",
         verdict,
-        *wording.wrong_decisions(found, spec.incumbent.max_disagreement),
-        *wording.incomplete(found),
+        *wrong_decisions(found, spec.incumbent.max_disagreement),
+        *incomplete(found),
         *case.sentences(evaluation.case),
     ]
-
-
-def evaluation_page(evaluation: IncumbentEvaluation) -> str:
-    methods = dict.fromkeys(option.method for option in evaluation.options)
-    bill = describe_agreement(evaluation.model.spec, evaluation.agreement)
-    curves = [
-        Series(
-            method,
-            [
-                (o.max_disagreement, o.spend / (bill.full_bill or 1))
-                for o in evaluation.options
-                if o.method == method
-            ],
-            "idle" if method == "everything" else f"c{number}",
-        )
-        for number, method in enumerate(sorted(methods, key="everything".__eq__))
-    ]
-    return render(
-        "incumbent_evaluation.html",
-        evaluation=evaluation,
-        answer=evaluation_answer(evaluation),
-        agreement=bill,
-        chart=line_chart(curves, "Certified bound on disagreement", "Share of the full bill", style="%"),
-        model=describe(evaluation.model, evaluation.card),
-    )

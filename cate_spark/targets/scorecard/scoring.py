@@ -1,95 +1,202 @@
-"""With an incumbent, a record is final on the certified path, by the bounds or by its full score, and never else."""
+"""The scoring of a model that keeps an incumbent's decisions.
+
+A record is final only in one of three ways: by the incumbent's full score, by bounds that show that no purchase could
+change its band, or by an estimate at the end of the path that was certified.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.prices import Prices
-from cate_spark.model.model import Model
+from cate_spark.errors import ConfigError
+from cate_spark.model.decide import simulate
+from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
+from cate_spark.model.results import coded
+from cate_spark.model.target import Conclusion, OutputCache, Target
 from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
-from cate_spark.policy.routing import LAST, Outputs, Route, with_required
-from cate_spark.targets.scorecard.estimator import ScoreBounds, ScoreEstimator
+from cate_spark.policy.routing import LAST, Route, wanted_places, with_required
+from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, full_scores
 from cate_spark.targets.scorecard.objective import ESTIMATE, HIGH, LOW, SPREAD, Disagreement
 
 DECIDED_BY = ("incumbent", "bounds", "estimate")
-INCUMBENT, BOUNDS, ESTIMATED, UNDECIDED = 0, 1, 2, -1
-
+INCUMBENT, BOUNDS, ESTIMATED = range(3)
 _LEAST_SHORTFALL = 1e-6  # in points; anything less is rounding
 
 
-@dataclass(frozen=True, eq=False)
-class Verdict:
-    outputs: Floats
-    decided_by: Ints  # what the decision would rest on, were nothing more to come
-    places: Ints  # [product, record], of what is still wanted
+class ScorecardTarget(Target):
+    """The user's approved model makes the decisions, and we only learn when its result is already clear."""
 
-
-def judge(
-    model: Model, batch: Encoded, state: RecordState, taken: Route, places: Ints, outputs_of: Outputs
-) -> Verdict:
-    """The estimate sees only the path, as it did when it was certified. The bounds see all that is held."""
-    objective, estimator, held = model.objective, model.classifier.scorer, state.held
-    assert isinstance(objective, Disagreement)
-    assert isinstance(estimator, ScoreEstimator)
-    at_end = (taken.halted_at == STOP) & ~taken.deviated
-    seen, estimated = with_required(model.prices, objective, outputs_of, taken.path, held & at_end)
-    outputs = estimator.bounds.outputs(batch, held)
-    # An estimate can be NaN only beside NaN bounds, or where the bounds are the supplied score.
-    outputs[:, ESTIMATE] = np.clip(np.nan_to_num(estimated[:, ESTIMATE]), outputs[:, LOW], outputs[:, HIGH])
-    outputs[:, SPREAD] = estimated[:, SPREAD]
-    is_full = np.all(held[estimator.bounds.needed], axis=0)
-
-    stuck = (places != 0) & (is_blocked(state.standing) | (state.standing == MISSING))
-    unfamiliar = model.unfamiliar_no_hits(batch) & seen & estimator.bounds.needed[:, None]
-    untested = state.standing[list(estimator.untested_if_ineligible)] == INELIGIBLE
-    uncertified = at_end & _is_uncertified(model, batch, seen, estimated, outputs) | model.certificate_failed
-    off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | untested.any(axis=0) | uncertified
-    settled = objective.is_settled(outputs)
-    # A table that cannot score a no-hit leaves no score. A user's engine has only yet to supply one.
-    unscorable = np.isnan(outputs[:, ESTIMATE]) & (model.spec.scorecard is not None)
-    decided_by = np.select(
-        [unscorable, is_full, settled, at_end & ~off_path],
-        [UNDECIDED, INCUMBENT, BOUNDS, ESTIMATED],
-        UNDECIDED,
+    stored_types: ClassVar[Mapping[str, type]] = {
+        "score_estimator": ScoreEstimator,
+        "score_bounds": ScoreBounds,
+        "regression": Regression,
+    }
+    has_probabilities = False
+    unfamiliar_no_hit_notice = (
+        "The certificate does not cover them, so only the full score or the bounds decide them."
     )
 
-    places = places * ~settled
-    if len(records := np.flatnonzero(off_path & ~settled)):
-        # A policy keeps a round for this. A record that began under another policy may have none left, and gets one.
-        state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
-        places[:, records] = _all_it_still_can(model.prices, estimator.bounds, state.take(records))
-    return Verdict(outputs, decided_by, places)
+    @staticmethod
+    def applies_to(spec: Spec) -> bool:
+        return spec.incumbent is not None
+
+    def check_spec(self) -> None:
+        spec, incumbent = self.spec, self.spec.incumbent
+        assert incumbent
+        if not (incumbent.scorecard or incumbent.score_column):
+            raise ConfigError(
+                "incumbent: needs `scorecard`, a points table; or `score_column`, a history column of its scores."
+            )
+        if not spec.bands:
+            raise ConfigError(
+                "incumbent: needs `bands`, which turn its score into decisions, such as "
+                "`bands: {labels: [decline, approve], cutoffs: [600]}`."
+            )
+        if not (incumbent.total_bound or incumbent.scorecard):
+            raise ConfigError(
+                "incumbent.max_disagreement: 0 needs incumbent.scorecard, as only a points table shows when no "
+                "purchase could change a decision."
+            )
+        if spec.reasons and not incumbent.scorecard:
+            raise ConfigError(
+                "reasons: needs incumbent.scorecard, as a column of scores does not show what went into them. "
+                "Give the points table, or take the reasons from your own engine."
+            )
+        unusable = {
+            "monotone": bool(spec.monotone),
+            "selector": spec.selector.name != "waterfall",
+            "fill": spec.fill != "missing",
+            "budget.max_products: auto": spec.budget.max_products == "auto",
+        }
+        for key in filter(unusable.get, unusable):
+            raise ConfigError(
+                f"{key} cannot be combined with `incumbent`, which always plans a waterfall around its own score. "
+                "Leave it out."
+            )
+
+    @property
+    def objective(self) -> Disagreement:
+        assert self.spec.bands
+        return Disagreement(self.spec.bands, self.spec.bounds)
+
+    def scores(self, outputs: Floats) -> Floats:
+        return outputs[:, ESTIMATE]
+
+    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+        # A record that has the full score needs no estimates, and so is shown all that it holds.
+        has_full_score = held[estimator_of(model).bounds.needed].all(axis=0)
+        return OutputCache(model, batch, batch.held, held & has_full_score)
+
+    def conclude(
+        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+    ) -> Conclusion:
+        """The estimate sees only the path, as it did when it was certified. The bounds see all that is held."""
+        objective, estimator, held = self.objective, estimator_of(model), state.held
+        at_end = (taken.halted_at == STOP) & ~taken.deviated
+        seen, estimated = with_required(model.prices, objective, outputs.of, taken.path, held & at_end)
+        final = estimator.bounds.outputs(batch, held)
+        # An estimate can be NaN only beside NaN bounds, or where the bounds are the supplied score.
+        final[:, ESTIMATE] = np.clip(np.nan_to_num(estimated[:, ESTIMATE]), final[:, LOW], final[:, HIGH])
+        final[:, SPREAD] = estimated[:, SPREAD]
+
+        places = wanted_places(model.policy.flat, taken)
+        is_full = np.all(held[estimator.bounds.needed], axis=0)
+        stuck = (places != 0) & (is_blocked(state.standing) | (state.standing == MISSING))
+        unfamiliar = model.unfamiliar_no_hits(batch) & seen & estimator.bounds.needed[:, None]
+        untested = state.standing[list(estimator.untested_if_ineligible)] == INELIGIBLE
+        uncertified = (
+            at_end & self._is_uncertified(model, batch, seen, estimated, final) | model.certificate_failed
+        )
+        off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | untested.any(axis=0) | uncertified
+        settled = objective.is_settled(final)
+        # A table that cannot score a no-hit leaves no score. A user's engine has only yet to supply one.
+        unscorable = np.isnan(final[:, ESTIMATE]) & (self.spec.scorecard is not None)
+        decided_by = np.select(
+            [unscorable, is_full, settled, at_end & ~off_path],
+            [UNDECIDED, INCUMBENT, BOUNDS, ESTIMATED],
+            UNDECIDED,
+        )
+
+        places = places * ~settled
+        if len(records := np.flatnonzero(off_path & ~settled)):
+            # A policy keeps a round for this. A record that began under another may have none left, and gets one.
+            state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
+            places[:, records] = _places_to_complete(model.prices, estimator.bounds, state.take(records))
+        return Conclusion(final, decided_by, places)
+
+    def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+        decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=decisions.status != FINAL)
+        return {
+            "decided_by": coded(decided_by, DECIDED_BY),
+            "incumbent_score": pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True),
+        }
+
+    def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
+        counts = np.bincount(decisions.decided_by[decisions.status == FINAL], minlength=len(DECIDED_BY))
+        return Counter(dict(zip(DECIDED_BY, counts.tolist(), strict=True)))
+
+    def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
+        return {"decided_by": {name: sums[name] for name in DECIDED_BY}}
+
+    def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> float:
+        """A no-hit gets the points of its variables' missing bins, whatever its cells hold."""
+        assert model.classifier.reference is not None
+        columns = [column.product == product for column in model.encoder.columns]
+        return estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
+
+    def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
+        """Each record with a full score is played from nothing and without rules, as the certificate's own were."""
+        records = np.flatnonzero(is_new)
+        scores = full_scores(model.encoder, decisions.batch.take(records))
+        records, bands = records[~np.isnan(scores)], self.objective.bands.of(scores[~np.isnan(scores)])
+        alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
+        return records, alone.decision[(alone.status == FINAL) & (alone.decision != bands)]
+
+    def _is_uncertified(
+        self, model: Model, batch: Encoded, seen: Flags, estimated: Floats, final: Floats
+    ) -> Flags:
+        """Returns which records' estimates would give a decision that the certificate does not cover.
+
+        `estimated` is from the `seen` products alone, and `final` is the same within the bounds of all that is held.
+        """
+        spec, band = self.spec, self.objective.decisions(estimated)
+        uncertified = ~np.isin(band, spec.estimated_bands) | (band != self.objective.decisions(final))
+        if spec.explains_estimates:
+            uncertified |= np.isin(band, spec.explained_decisions) & ~_has_shortfall(model, batch, seen)
+        # What the decision requires comes first, and may yet change the estimate.
+        awaits_required = (model.prices.required_for[:, band] & ~seen).any(axis=0)
+        return uncertified & ~(awaits_required & bool(spec.bounds))
 
 
-def _is_uncertified(model: Model, batch: Encoded, seen: Flags, estimated: Floats, outputs: Floats) -> Flags:
-    """[record]: whether the certificate does not cover the decision that its estimate would give.
+TARGET = ScorecardTarget
 
-    `estimated` is from the `seen` products alone, and `outputs` is the same within the bounds of all that is held.
-    """
-    spec, band = model.spec, model.objective.decisions(estimated)
-    uncertified = ~np.isin(band, spec.estimated_bands) | (band != model.objective.decisions(outputs))
-    if spec.explains_estimates:
-        uncertified |= np.isin(band, spec.explained_decisions) & ~_has_shortfall(model, batch, seen)
-    # What the decision requires comes first, and may yet change the estimate.
-    awaits_required = (model.prices.required_for[:, band] & ~seen).any(axis=0)
-    return uncertified & ~(awaits_required & bool(spec.bounds))
+
+def estimator_of(model: Model) -> ScoreEstimator:
+    assert isinstance(model.classifier.scorer, ScoreEstimator)
+    return model.classifier.scorer
 
 
 def _has_shortfall(model: Model, batch: Encoded, seen: Flags) -> Flags:
-    """[record]: whether a variable that the estimate saw has worse points than the reference applicants have."""
+    """Returns which records have worse points than the reference applicants in a variable that the estimate saw."""
     gaps = model.classifier.contributions(batch, seen).T * (1 if model.spec.higher_is_worse else -1)
     return np.count_nonzero((gaps > _LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
 
 
-def _all_it_still_can(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:
-    """Places for the needed products that the limits allow, the most points for the money first.
+def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:
+    """Returns the order in which to buy what the full score needs and the limits allow, the best value first.
 
-    One that cannot be had is listed too, so that the plan shows why the record is incomplete.
+    A product that cannot be had is listed too, so that the plan shows why the record is incomplete.
     """
     places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(LAST)
     new = state.standing == OPEN

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.operations import Gates, Rule
 from cate_spark.config.spec import Method, Spec
-from cate_spark.data.encoder import Encoder
+from cate_spark.data.encoder import Encoded, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
 from cate_spark.errors import listing
-from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
+from cate_spark.model.card import (
+    Certificate,
+    ClusterProfile,
+    ModelBundle,
+    Quality,
+    ReplanCache,
+    Rows,
+)
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.decide import simulate_nights
 from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
+from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection.losses import NOTHING
 from cate_spark.targets.scorecard.agreement import DecisionComparison, agreement, audited, start_under_rules
 from cate_spark.targets.scorecard.certify import certify, reachable_baskets
+from cate_spark.targets.scorecard.coverage import check_coverage
 from cate_spark.targets.scorecard.estimator import ScoreBounds, ScoreEstimator, full_scores
 from cate_spark.targets.scorecard.records import (
     ScoredRecords,
-    check_scores,
     history_digest,
     read_outcomes,
     set_aside,
@@ -36,106 +45,148 @@ from cate_spark.targets.scorecard.records import (
     untested_if_ineligible,
 )
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
-from cate_spark.training.card import discrimination, new_card, past_purchases
-from cate_spark.training.explanations import inputs_of, with_reference
+from cate_spark.targets.scorecard.table_checks import check_points_table
+from cate_spark.training.card import discrimination
+from cate_spark.training.diagnosis import check_rejects
+from cate_spark.training.explanations import SwapEffect, measure_inputs, with_reference
+from cate_spark.training.trainer import Measurements, PlannedModel, Trainer, TrainingState
 
 log = logging.getLogger(__name__)
 
 
-def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
-    """With a `stored` version, its regressions are kept if they were fitted on the same records."""
-    spec = history.spec
-    assert spec.bands
-    fitting, testing = set_aside(history)
-    encoder = Encoder.fit(spec, history.where(fitting).cells)
-    # A part of a history is a split, and `evaluate` has judged the whole.
-    limits = [] if history.row_filter else check_scores(history, encoder, gates)
-    encoder = shortlisted(history, encoder, fitting)
-    fit = ScoredRecords.of(history, encoder, fitting).with_full_score()
-    test = ScoredRecords.of(history, encoder, testing).one_per_id()
-    usable = ScoredRecords.of(history, encoder).with_full_score()
+@dataclass(frozen=True, eq=False)
+class ScorecardState(TrainingState):
+    """A history in two parts, one to fit on and one to certify on. `sample` has every record with a full score."""
 
-    log.info("Estimating the incumbent's score from each basket, on %s rows", f"{len(fit.sample):,}")
-    # Reasons name the table's variables, so an estimate that gets reasons may rest on nothing else.
-    variables = variables_by_column(spec)
-    inputs = np.array([column.name in variables or not spec.explains_estimates for column in encoder.columns])
-    regressions = ScoreRegressions(fit.sample, ScoreBounds.of(encoder), spec.seed, inputs)
-    if stored and stored.replan_cache.sample_digest == fit.digest(inputs):
-        _restore(regressions, stored.replan_cache)
-    blank = Model(
-        encoder=encoder,
-        classes=Classes(spec.bands.labels),
-        clustering=Clustering.single(fit.sample.batch),
-        policy=Policy((NOTHING,), (1.0,)),
-        classifier=_classifier(regressions.estimator(())),
-        plan_classifier=None,
-        history_bins=fit.sample.batch.histogram(),
-        no_hit_rates=fit.sample.no_hit_rates,
-    )
+    fitting: ScoredRecords
+    testing: ScoredRecords  # one row of each id that was set aside
+    untested_if_ineligible: tuple[int, ...]  # the products that history lacks for ineligible records
+    # The argument says whether estimates may see only the points table's variables.
+    regressions: Callable[[bool], ScoreRegressions]
 
-    blank, reference = with_reference(blank, usable.sample)
-    untested = untested_if_ineligible(history, encoder)
 
-    def model_for(plan: Plan) -> Model:
-        estimator = regressions.estimator(reachable_baskets(plan, blank.prices))
-        classifier = replace(blank.classifier, scorer=replace(estimator, untested_if_ineligible=untested))
-        return replace(blank, policy=Policy((plan,), (1.0,), blank.objective.unit), classifier=classifier)
+class ScorecardTrainer(Trainer[ScorecardState]):
+    """Estimates the incumbent's full score from each basket, and accepts the cheapest policy that it can certify."""
 
-    certified = certify(spec, regressions, model_for, test.with_full_score().sample)
-    model, start = certified.model, start_under_rules(history, test)
-    final, bought_on = simulate_nights(model, test.sample.batch, start)
-    compared = DecisionComparison.of(model, test, start, final)
-    outcomes, on_outcomes = read_outcomes(history)
-    certificate = Certificate(
-        agreement(history, compared, outcomes),
-        certified.is_exact,
-        test.ids_digest(history),
-        1,
-        history_digest(history),
-    )
+    def fit_encoder(self, history: History) -> Encoder:
+        return Encoder.fit(history.spec, history.where(set_aside(history)[0]).cells)
 
-    rows = _rows(history, usable, len(spec.bands.labels))
-    card = new_card(
-        test.sample,
-        bought_on,
-        history=history.location,
-        rows=rows,
-        clusters=(ClusterProfile(rows.by_class, ()),),
-        quality={
-            "nothing": Quality(0.0),
-            "policy": _quality(
-                spec, certificate.agreement.spend, final.outputs[:, 0], outcomes[test.rows], compared.weights
+    def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
+        check_points_table(history, encoder, gates)
+        check_rejects(history, encoder, gates)
+        return check_coverage(history, encoder, gates)
+
+    def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> ScorecardState:
+        spec, (is_fitting, is_testing) = history.spec, set_aside(history)
+        encoder = shortlisted(history, encoder, is_fitting)
+        fitting = ScoredRecords.of(history, encoder, is_fitting).with_full_score()
+        testing = ScoredRecords.of(history, encoder, is_testing).one_per_id()
+        usable = ScoredRecords.of(history, encoder).with_full_score()
+        log.info("Estimating the incumbent's score from each basket, on %s rows", f"{len(fitting.sample):,}")
+
+        @cache
+        def regressions(only_variables: bool) -> ScoreRegressions:
+            variables = variables_by_column(spec)
+            inputs = np.array([column.name in variables or not only_variables for column in encoder.columns])
+            found = ScoreRegressions(fitting.sample, ScoreBounds.of(encoder), spec.seed, inputs)
+            if stored and stored.replan_cache.sample_digest == fitting.digest(inputs):
+                return _with_stored_fits(found, stored.replan_cache)
+            return found
+
+        return ScorecardState(
+            history=history,
+            encoder=encoder,
+            sample=usable.sample,
+            rows=_count_rows(history, usable),
+            notes=(),
+            fitting=fitting,
+            testing=testing,
+            untested_if_ineligible=untested_if_ineligible(history, encoder),
+            regressions=regressions,
+        )
+
+    def plan(self, state: ScorecardState, spec: Spec) -> PlannedModel:
+        assert spec.bands
+        # Reasons name the table's variables, so an estimate that gets reasons may rest on nothing else.
+        regressions, sample = state.regressions(spec.explains_estimates), state.fitting.sample
+        blank = Model(
+            encoder=replace(state.encoder, spec=spec),
+            classes=Classes(spec.bands.labels),
+            clustering=Clustering.single(sample.batch),
+            policy=Policy((NOTHING,), (1.0,)),
+            classifier=_predictor(regressions.estimator(())),
+            plan_classifier=None,
+            history_bins=sample.batch.histogram(),
+            no_hit_rates=sample.no_hit_rates,
+        )
+        blank, reference = with_reference(blank, state.sample)
+
+        def model_for(plan: Plan) -> Model:
+            estimator = regressions.estimator(reachable_baskets(plan, blank.prices))
+            estimator = replace(estimator, untested_if_ineligible=state.untested_if_ineligible)
+            policy = Policy((plan,), (1.0,), objective_for(spec).unit)
+            return replace(blank, policy=policy, classifier=replace(blank.classifier, scorer=estimator))
+
+        certified = certify(spec, regressions, model_for, state.testing.with_full_score().sample)
+        return replace(certified, reference=reference)
+
+    def measure(self, state: ScorecardState, planned: PlannedModel) -> Measurements:
+        """The figures are those of the records that were set aside, played under the history's rules."""
+        model, spec, history, test = planned.model, planned.model.spec, state.history, state.testing
+        start = start_under_rules(spec, history, test)
+        final, bought_on = simulate_nights(model, test.sample.batch, start)
+        compared = DecisionComparison.of(model, test, start, final)
+        outcomes, outcome_notes = read_outcomes(history)
+        agreed = agreement(history, compared, outcomes)
+        ranking = partial(_quality, spec, outcomes=outcomes[test.rows], weights=compared.weights)
+        return Measurements(
+            sample=test.sample,
+            bought_on=bought_on,
+            clusters=(ClusterProfile(state.rows.by_class, ()),),
+            quality={
+                "nothing": Quality(0.0),
+                "policy": ranking(agreed.spend, final.outputs[:, 0]),
+                "everything": ranking(agreed.full_bill, full_scores(model.encoder, test.sample.batch)),
+            },
+            # A column of scores does not show what went into them.
+            inputs=measure_inputs(state.sample.batch, _effects_on_points) if spec.scorecard else (),
+            audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
+            warnings=(*outcome_notes, *_notes(spec, state.untested_if_ineligible, history.rules)),
+            certificate=Certificate(
+                agreed, planned.is_exact, test.ids_digest(history), 1, history_digest(history)
             ),
-            "everything": _quality(
-                spec,
-                certificate.agreement.full_bill,
-                full_scores(encoder, test.sample.batch),
-                outcomes[test.rows],
-                compared.weights,
-            ),
-        },
-        calibration=(),
-        findings=({}, {}),
-        notes=(
-            *history.notes,
-            *limits,
-            *certified.notes,
-            *on_outcomes,
-            *_notes(spec, untested, history.rules),
-        ),
-        certificate=certificate,
-        inputs=inputs_of(model, usable.sample.batch),
-        audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
-        reference=reference,
-        past_purchases=past_purchases(history, encoder),
-    )
-    every_regression = _classifier(regressions.estimator(regressions.fitted))
-    return ModelBundle(
-        model, card, ReplanCache(fit.digest(inputs), (), (every_regression,), regressions.tables)
-    )
+        )
+
+    def replan_cache(self, state: ScorecardState, spec: Spec) -> ReplanCache:
+        regressions = state.regressions(spec.explains_estimates)
+        every_regression = _predictor(regressions.estimator(regressions.fitted))
+        return ReplanCache(
+            state.fitting.digest(regressions.inputs), (), (every_regression,), regressions.tables
+        )
+
+
+TRAINER = ScorecardTrainer
+
+
+def _predictor(estimator: ScoreEstimator) -> Classifier:
+    return Classifier(estimator, offset=np.zeros(4))
+
+
+def _with_stored_fits(regressions: ScoreRegressions, stored: ReplanCache) -> ScoreRegressions:
+    estimator = stored.fold_classifiers[0].scorer
+    assert isinstance(estimator, ScoreEstimator)
+    fitted = {each.basket: each for each in estimator.regressions}
+    return replace(regressions, fitted=fitted, tables=dict(stored.prediction_tables))
+
+
+def _effects_on_points(batch: Encoded) -> SwapEffect:
+    points = batch.column_points
+    assert points is not None
+    return lambda column, donors: (points[column, donors] - points[column])[:, None]
 
 
 def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: Floats) -> Quality:
+    """Returns the spend, with how well these scores rank the records that have an outcome, if any do."""
     known = (outcomes != UNLABELLED) & ~np.isnan(scores)
     if len(np.unique(outcomes[known])) < 2:
         return Quality(spend)
@@ -145,20 +196,9 @@ def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: 
     return Quality(spend, auc, ks=ks)
 
 
-def _classifier(estimator: ScoreEstimator) -> Classifier:
-    return Classifier(estimator, offset=np.zeros(4))
-
-
-def _restore(regressions: ScoreRegressions, cache: ReplanCache) -> None:
-    estimator = cache.fold_classifiers[0].scorer
-    assert isinstance(estimator, ScoreEstimator)
-    regressions.fitted.update({each.basket: each for each in estimator.regressions})
-    regressions.tables.update(cache.prediction_tables)
-
-
-def _rows(history: History, usable: ScoredRecords, bands: int) -> Rows:
-    """Of the sample: an incumbent's training reads no other rows."""
-    by_band = np.bincount(usable.sample.labels, minlength=bands)
+def _count_rows(history: History, usable: ScoredRecords) -> Rows:
+    """Returns the counts of the sample's rows, since an incumbent's training reads no others."""
+    by_band = np.bincount(usable.sample.labels, minlength=usable.sample.classes)
     left_out = len(history.labels) - len(usable.sample) + sum(history.unreadable.values())
     return Rows(tuple(by_band.tolist()), 0, left_out, len(usable.sample))
 

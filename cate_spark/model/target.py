@@ -1,0 +1,162 @@
+"""Targets, which own what a model predicts, and the part of a target that scores records.
+
+A target is a package with four modules. Each defines one class, whose base class says what it must do:
+
+    scoring.py     TARGET      a `Target`, defined here
+    training.py    TRAINER     a `training.trainer.Trainer`
+    evaluation.py  EVALUATOR   an `evaluation.evaluator.Evaluator`
+    report.py      PRESENTER   a `report.presenter.Presenter`
+
+They are imported only when they are needed, so that a worker that scores loads nothing of training.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoded
+from cate_spark.model.model import Decisions, Model
+from cate_spark.model.scorers import Classifier
+from cate_spark.policy.objectives import Objective
+from cate_spark.policy.record_state import RecordState
+from cate_spark.policy.routing import Route
+
+# A config's target is the first of these that applies to it.
+TARGETS = {
+    "scorecard": "cate_spark.targets.scorecard",
+    "classes": "cate_spark.targets.classes",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Conclusion:
+    """What a target makes of records that have gone as far through the policy as they can."""
+
+    outputs: Floats  # [record, output]
+    decided_by: Ints  # [record]: what the decision would rest on, were nothing more to come
+    places: Ints  # [product, record]: the order in which products are still wanted, or zero
+
+
+class OutputCache:
+    """A model's outputs for a batch of records. Each record's latest are kept, and are not computed twice."""
+
+    def __init__(self, model: Model, batch: Encoded, readable: Flags, always_shown: Flags) -> None:
+        """The model sees only `readable` products, and sees those `always_shown` even where they are not asked for."""
+        self._model, self._batch, self._always_shown = model, batch, always_shown
+        self.readable = readable & batch.held  # a simulation may buy what the history lacks
+        self.as_planned = np.zeros(len(batch), bool)
+        self._latest = np.empty((len(batch), len(model.classifier.offset)))
+        self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
+
+    def of(self, records: Ints, products: Flags) -> Floats:
+        """Returns the outputs of these records from these products, which are given as [product, record]."""
+        shown = (products | self._always_shown.take(records, axis=1)) & self.readable.take(records, axis=1)
+        stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
+        self._score(self._model.classifier, records[stale], shown.compress(stale, axis=1))
+        return self._latest[records]
+
+    def use_plan_classifier(self, classifier: Classifier, as_planned: Flags, held: Flags) -> None:
+        """Scores the records that hold exactly their plan with the classifier that was fitted to such records."""
+        self.as_planned, records = as_planned, np.flatnonzero(as_planned)
+        self._score(classifier, records, (held & self.readable).take(records, axis=1))
+
+    def _score(self, classifier: Classifier, records: Ints, shown: Flags) -> None:
+        if len(records):
+            batch = self._batch if len(records) == len(self._batch) else self._batch.take(records)
+            self._latest[records], self._is_scored[records] = classifier.logits(batch, shown), True
+            self._latest_from[:, records] = shown
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """How the records of one kind of model are concluded, and which columns and figures a night gives for them."""
+
+    spec: Spec
+
+    stored_types: ClassVar[Mapping[str, type]] = {}  # its own dataclasses in a model, by their stored names
+    has_probabilities: ClassVar[bool]
+    unfamiliar_no_hit_notice: ClassVar[str]  # says what becomes of no-hits that the history had too few of
+
+    @staticmethod
+    @abstractmethod
+    def applies_to(spec: Spec) -> bool:
+        """Returns whether the config asks for this target."""
+
+    @abstractmethod
+    def check_spec(self) -> None:
+        """Raises a ConfigError if the config has a key that this target cannot honour, or lacks one that it needs."""
+
+    @property
+    @abstractmethod
+    def objective(self) -> Objective:
+        """The objective by which policies are planned, and records are routed and decided."""
+
+    @abstractmethod
+    def scores(self, outputs: Floats) -> Floats:
+        """Returns each record's score on the scale that the config's cut-offs use."""
+
+    @abstractmethod
+    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+        """Returns the source of the model's outputs for records that hold these products."""
+
+    @abstractmethod
+    def conclude(
+        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+    ) -> Conclusion:
+        """Returns the final outputs of records that have `taken` this route, and what they still want."""
+
+    @abstractmethod
+    def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+        """Returns the target's own columns of `predictions`."""
+
+    @abstractmethod
+    def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
+        """Returns sums over a batch, which a night adds up and hands to `summarise_predictions`."""
+
+    @abstractmethod
+    def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
+        """Returns the target's own entries of a night's manifest."""
+
+    def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> Floats | float:
+        """Returns how far a no-hit moved the score, given the contributions of its columns as [record, column]."""
+        return of_columns.sum(axis=1)
+
+    def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
+        """Returns the newly explored records that can test a certificate, and the bands that were wrongly given."""
+        return np.empty(0, np.intp), np.empty(0, np.intp)
+
+
+@cache
+def target_classes() -> dict[str, type[Target]]:
+    """Returns the scoring class of every target, by the target's name."""
+    return {name: import_module(f"{package}.scoring").TARGET for name, package in TARGETS.items()}
+
+
+def target_name(spec: Spec) -> str:
+    """Returns the name of the target that a config asks for."""
+    return next(name for name, target in target_classes().items() if target.applies_to(spec))
+
+
+def target_module(spec: Spec, module: str) -> ModuleType:
+    """Returns one of the four modules of the config's target."""
+    return import_module(f"{TARGETS[target_name(spec)]}.{module}")
+
+
+def target_for(spec: Spec) -> Target:
+    return target_classes()[target_name(spec)](spec)
+
+
+def objective_for(spec: Spec) -> Objective:
+    return target_for(spec).objective

@@ -1,0 +1,116 @@
+"""The sentences and the parts of pages that each target words in its own way."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple
+
+from cate_spark.evaluation.results import Evaluation, Findings
+from cate_spark.model.card import ModelCard
+from cate_spark.model.model import Model
+from cate_spark.model.target import target_module
+from cate_spark.report import wording
+from cate_spark.report.description import ModelDescription, describe
+from cate_spark.report.formats import count
+from cate_spark.report.steps import StepRule
+
+
+class TextTable(NamedTuple):
+    """A table for the terminal. Its first row has the headings, and every column but the first holds figures."""
+
+    rows: Sequence[Sequence[str]]
+    caption: str | None = None
+
+
+@dataclass(frozen=True)
+class Presenter(ABC, Generic[Findings]):
+    """Describes one model, and its evaluation, for the terminal and for the pages.
+
+    The target's package also has `templates/card.html` and `templates/findings.html`. They fill the blocks of the
+    shared `model.html` and `evaluation.html`, and know this object as `words`.
+    """
+
+    model: ModelDescription
+    card: ModelCard
+
+    score_name: ClassVar[str]  # what a record's score is called
+    score_plural: ClassVar[str]
+    effect_unit: ClassVar[str]  # what an input's importance is measured in
+    spend_caveat: ClassVar[str]  # ends a sentence on a plan's spend, where that differs from the card's
+
+    @abstractmethod
+    def write_score(self, value: float) -> str:
+        """Returns a score or a cut-off as text."""
+
+    @abstractmethod
+    def headline(self) -> str:
+        """Returns the heading of the model's card."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, str]:
+        """Returns the few lines that `train` prints, each under its heading."""
+
+    @abstractmethod
+    def method(self) -> dict[str, str]:
+        """Returns the lines that say what was predicted and within which limits, each under its heading."""
+
+    @abstractmethod
+    def sampling(self) -> str:
+        """Returns a paragraph on which rows of the history were used for what."""
+
+    @abstractmethod
+    def class_mix(self, classes: dict[str, int]) -> str:
+        """Returns a phrase on how some records divide among the classes."""
+
+    @abstractmethod
+    def reading_rules(self) -> str:
+        """Returns a paragraph on how to follow a waterfall's steps."""
+
+    @abstractmethod
+    def gain(self, rule: StepRule) -> str:
+        """Returns a purchase's expected gain, in the unit that `reading_rules` names."""
+
+    def card_context(self) -> dict[str, Any]:
+        """Returns the values that the target's `card.html` needs."""
+        return {}
+
+    @abstractmethod
+    def findings_context(self, evaluation: Evaluation[Findings]) -> dict[str, Any]:
+        """Returns the values that the target's `findings.html` needs."""
+
+    @abstractmethod
+    def evaluation_summary(self, evaluation: Evaluation[Findings]) -> Iterator[str | TextTable]:
+        """Yields the tables and the paragraphs that `evaluate` prints."""
+
+    def settings(self) -> dict[str, str]:
+        """Returns the lines that say how the model was made, each under its heading."""
+        trained = self.model.created.replace("T", " ").replace("+00:00", " UTC")
+        return {"Trained": trained, "History": self.model.history} | self.method() | wording.rules(self.model)
+
+    def bands(self) -> str:
+        """Returns a phrase that names each band with its cut-off."""
+        assert self.model.bands
+        (first, *labels), cutoffs = (
+            self.model.bands["labels"],
+            list(map(self.write_score, self.model.bands["cutoffs"])),
+        )
+        return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
+
+    def reasons(self) -> str:
+        """Returns a paragraph on who gets reasons, and whom they are compared with."""
+        assert self.model.reasons
+        given = self.model.reasons
+        low, high = map(self.write_score, given.reference_scores)
+        return (
+            f"A final {' or '.join(wording.decision(name, self.model) for name in given.decisions)} gets up to "
+            f"{count(given.top, 'reason')}: the columns that count most against the record, beside applicants who only "
+            f"just passed. Those are {count(given.reference_records, 'record')} of the history, with "
+            f"{self.score_plural} from {low} to {high}. A no-hit that counted "
+            "against the record is one reason, for its product. Data that was not bought is never a reason."
+        )
+
+
+def presenter_for(model: Model, card: ModelCard) -> Presenter[Any]:
+    return target_module(model.spec, "report").PRESENTER(describe(model, card), card)

@@ -1,0 +1,124 @@
+"""The scoring of a model that predicts classes: its objective, its probabilities, and their summary for a night."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoded
+from cate_spark.errors import ConfigError
+from cate_spark.learners import CLASSIFIERS, supports
+from cate_spark.model.model import Decisions, Model
+from cate_spark.model.results import probability_lists
+from cate_spark.model.target import Conclusion, OutputCache, Target
+from cate_spark.policy.objectives import BandLoss, DecisionLoss, LogLoss, Objective
+from cate_spark.policy.policy import STOP
+from cate_spark.policy.record_state import RecordState
+from cate_spark.policy.routing import Route, wanted_places
+
+_HISTOGRAM_BINS = 20
+
+
+class ClassesTarget(Target):
+    """Our own classifier gives each record a probability, from whatever the record holds."""
+
+    has_probabilities = True
+    unfamiliar_no_hit_notice = (
+        "They are scored as not bought. Train on history with no-hits to learn what they mean."
+    )
+
+    @staticmethod
+    def applies_to(spec: Spec) -> bool:
+        return True
+
+    def check_spec(self) -> None:
+        spec = self.spec
+        if spec.bands and not spec.decision:
+            raise ConfigError(
+                "bands: needs `decision`, whose costs say what a wrong band loses; or else `incumbent`."
+            )
+        if spec.bands and not 0 < spec.bands.cutoffs[0] <= spec.bands.cutoffs[-1] < 1:
+            raise ConfigError(
+                "bands.cutoffs: without `incumbent` they cut the probability, so each must be between 0 and 1."
+            )
+        for key in ("reasons", "monotone"):
+            if getattr(spec, key) and not supports(spec.classifier.name, key):
+                able = " or ".join(name for name in CLASSIFIERS if supports(name, key))
+                raise ConfigError(f"{key}: needs classifier: {able} (it is {spec.classifier.name}).")
+        if spec.monotone and spec.fill != "missing":
+            raise ConfigError(
+                f"monotone: cannot be combined with fill: {spec.fill}, under which a change in one column can hand a "
+                "record to a second classifier. Leave `fill` out."
+            )
+
+    @property
+    def objective(self) -> Objective:
+        if not (costs := self.spec.decision):
+            return LogLoss()
+        scale = costs.false_positive + costs.false_negative
+        return BandLoss(self.spec.bands, scale) if self.spec.bands else DecisionLoss(costs.cutoff, scale)
+
+    def scores(self, outputs: Floats) -> Floats:
+        return sigmoid(outputs[:, 0])
+
+    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+        # A no-hit that the classifier never learnt would look like news to it.
+        return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
+
+    def conclude(
+        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+    ) -> Conclusion:
+        """Every record is scored on all that it holds, and wants only what the policy's route wants."""
+        if model.plan_classifier:
+            as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
+            as_planned &= ~taken.passed_over.any(axis=0)
+            outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)
+        final = outputs.of(np.arange(len(batch)), state.held)
+        return Conclusion(final, np.zeros(len(batch), np.int8), wanted_places(model.policy.flat, taken))
+
+    def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+        columns = {
+            "probability": pa.array(_shown_probability(decisions)),
+            "prediction": model.classes.values.take(predicted_classes(self.spec, decisions.outputs)),
+        }
+        if len(model.classes) > 2:
+            columns["probabilities"] = probability_lists(decisions)
+        return columns
+
+    def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
+        probability = _shown_probability(decisions)
+        bins = np.minimum(probability * _HISTOGRAM_BINS, _HISTOGRAM_BINS - 1).astype(np.intp)
+        sums: Counter[Any] = Counter(dict(enumerate(np.bincount(bins).tolist())))
+        sums["probability"] = probability.sum()
+        if len(model.classes) == 2:
+            sums["positive"] = int(predicted_classes(self.spec, decisions.outputs).sum())
+        return sums
+
+    def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
+        return {
+            "probability": {
+                "mean": round(float(sums["probability"]) / records, 9) if records else None,
+                "histogram": [sums[index] for index in range(_HISTOGRAM_BINS)],
+                "predicted_positive": sums["positive"] if len(model.classes) == 2 else None,
+            }
+        }
+
+
+TARGET = ClassesTarget
+
+
+def predicted_classes(spec: Spec, outputs: Floats) -> Ints:
+    """Returns the classes of the column `prediction`, which `bands` do not change."""
+    return ClassesTarget(replace(spec, bands=None)).objective.decisions(outputs)
+
+
+def _shown_probability(decisions: Decisions) -> Floats:
+    """Returns the probability of the positive class or, with several classes, of the likeliest one."""
+    probabilities = decisions.probabilities
+    return probabilities[:, 1] if probabilities.shape[1] == 2 else probabilities.max(axis=1)

@@ -1,0 +1,268 @@
+"""The fitting for a model that learns from outcomes: its clusters, their counts, and a classifier for any basket."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from cate_spark.arrays import Ints
+from cate_spark.config.spec import Spec
+from cate_spark.data.counts import Counts
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
+from cate_spark.data.label import Classes
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
+from cate_spark.errors import ConfigError
+from cate_spark.learners.fitting import fit_for_any_basket
+from cate_spark.learners.teacher import quiet_and_repeatable
+from cate_spark.model.card import ModelBundle, ReplanCache, Rows
+from cate_spark.model.clustering import Clustering
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.selection import select, selector_named
+from cate_spark.selection.counting import POOLED, count_by_cluster, count_sample, effective_counts
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.screening import choose_cluster_count, shortlist
+from cate_spark.training.completion import completed
+from cate_spark.training.trainer import TrainingState
+
+_MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class ClusteredState(TrainingState):
+    """A history that has been clustered and counted. A group is a cluster, or POOLED for all records together."""
+
+    sample_rows: Ints  # where each record of `sample` is in the history's cells
+    planning_sample: Sample  # the records of `sample`, with what history did not buy filled in
+    clustering: Clustering
+    counts: Mapping[int, Counts]  # by group
+    frontiers: Mapping[
+        int, Frontier
+    ]  # by group: the selector's plans for `spec`, where the executors made them
+    findings: Mapping[
+        int, dict[str, Any]
+    ]  # by group: what the selector of `spec` found, which holds at any price
+    # Fitting the classifier is the longest step, and some plans never consult it. So it is fitted on the first call.
+    out_of_fold: Callable[[], OutOfFoldPredictions]
+
+    @cached_property
+    def members(self) -> dict[int, Ints]:
+        """The positions in the sample of each group's records."""
+        return _members(self.clustering, self.sample)
+
+    @cached_property
+    def history_bins(self) -> Ints:
+        """The history's count of records in each bin of each column, which is the baseline for drift."""
+        if self.sample.is_adjusted:
+            return self.sample.unweighted().batch.histogram()
+        return self.counts[POOLED].singles.sum(axis=0)
+
+    def unclustered(self) -> ClusteredState:
+        """Returns the same records as one cluster, with the same classifier."""
+        if len(self.clustering) == 1:
+            return self
+        counts = dict.fromkeys([0, POOLED], self.counts[POOLED])
+        return replace(self, clustering=Clustering.single(self.sample.batch), counts=counts, frontiers={})
+
+    def replan_cache(self) -> ReplanCache:
+        out_of_fold = self.out_of_fold()
+        counts = tuple(Counts.from_bytes(self.counts[c].to_bytes()) for c in range(len(self.clustering)))
+        return ReplanCache(_digest(self.sample), counts, out_of_fold.fold_classifiers, out_of_fold.tables)
+
+
+class OutdatedFitError(Exception):
+    """A stored version's work does not hold for this history and config. The message says what has changed."""
+
+
+def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> ClusteredState:
+    """Clusters and counts a history. `with_classifier` fits the classifier meanwhile, on a thread of the driver."""
+    spec, notes = history.spec, []
+    with quiet_and_repeatable(), ThreadPoolExecutor(1) as thread:
+        sample, rows = history.sample(encoder)
+        cluster = cache(partial(_cluster, history, sample))
+        if len(spec.priced_columns) > spec.max_columns:
+            kept = shortlist(sample, cluster().assign(sample.batch), spec.max_columns)
+            encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
+            sample, rows = history.sample(encoder)
+            notes.append(
+                f"Of {len(spec.priced_columns):,} priced columns, the {spec.max_columns} most relevant in the sample "
+                "were kept (max_columns)."
+            )
+        _check_size(encoder, history.classes)
+
+        out_of_fold: Callable[[], OutOfFoldPredictions] = cache(partial(_fit_classifier, spec, sample))
+        if with_classifier or sample.purchases.is_selective:
+            out_of_fold = thread.submit(out_of_fold).result
+        clustering = cluster()
+        if isinstance(spec.clusters, int) and len(clustering) < spec.clusters:
+            notes.append(
+                f"The observed columns gave {len(clustering)} clusters, not the {spec.clusters} asked for."
+            )
+        planning_sample = out_of_fold().sample if sample.purchases.is_selective else sample
+        groups = _count_and_select(history, encoder, clustering, sample, planning_sample)
+
+    counts = {group: total for group, (total, _) in groups.items()}
+    frontiers = {group: frontier for group, (_, frontier) in groups.items() if frontier}
+    return ClusteredState(
+        history=history,
+        encoder=encoder,
+        sample=sample,
+        rows=_count_rows(history, encoder, sample, counts[POOLED]),
+        notes=tuple(notes),
+        sample_rows=rows,
+        planning_sample=planning_sample,
+        clustering=clustering,
+        counts=counts,
+        frontiers=frontiers,
+        findings={group: frontier.findings for group, frontier in frontiers.items()},
+        out_of_fold=out_of_fold,
+    )
+
+
+def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
+    """Returns the state behind a stored version, or raises OutdatedFitError if it no longer holds."""
+    spec, model, kept = history.spec, stored.model, stored.replan_cache
+    if not kept.sample_digest:
+        raise OutdatedFitError("The way of training changed")
+    before = model.spec.fitting_keys()
+    if changed := [key for key, value in spec.fitting_keys().items() if value != before[key]]:
+        raise OutdatedFitError(f"The config's {', '.join(changed)} changed")
+    encoder = replace(model.encoder, spec=spec)
+    sample, rows = history.sample(encoder)
+    if _digest(sample) != kept.sample_digest:
+        raise OutdatedFitError("The history changed")
+
+    if spec.classifier == model.spec.classifier:
+        tables = dict(kept.prediction_tables)
+        predictions = OutOfFoldPredictions(
+            sample, sample.folds, model.classifier, kept.fold_classifiers, tables
+        )
+        predictions = completed(predictions, spec.seed)
+    else:
+        predictions = _fit_classifier(spec, sample)
+    groups = [*range(len(kept.counts)), POOLED]
+    findings = dict(zip(groups, stored.card.findings, strict=True))
+    return ClusteredState(
+        history=replace(history, classes=model.classes),
+        encoder=encoder,
+        sample=sample,
+        rows=stored.card.rows,
+        notes=(f"Replanned from version {stored.card.version}, on its clusters and counts.",),
+        sample_rows=rows,
+        planning_sample=predictions.sample,
+        clustering=model.clustering,
+        counts=dict(zip(groups, [*kept.counts, reduce(add, kept.counts)], strict=True)),
+        frontiers={},
+        findings=findings if spec.selector == model.spec.selector else {},
+        out_of_fold=lambda: predictions,
+    )
+
+
+def _count_and_select(
+    history: History, encoder: Encoder, clustering: Clustering, sample: Sample, planning_sample: Sample
+) -> dict[int, tuple[Counts, Frontier | None]]:
+    """Returns each group's counts, and its plans if the selector is one that runs on the executors."""
+    log.info(
+        "Counting %s, and selecting in %s",
+        "the sample" if sample.is_adjusted else "every row",
+        "1 cluster" if len(clustering) == 1 else f"{len(clustering)} clusters",
+    )
+    # The executors get these plain values, and neither the history nor the whole sample.
+    spec, prices, columns, design_effect = (
+        history.spec,
+        Prices.of(history.spec),
+        encoder.columns,
+        sample.design_effect,
+    )
+    samples = {g: group_sample(planning_sample, own, spec) for g, own in _members(clustering, sample).items()}
+    # A single cluster is the pooled group, and is not worked on twice.
+    working = set(samples if len(clustering) > 1 else [POOLED])
+    working = working if selector_named(spec.selector.name).PER_CLUSTER else set()
+
+    def select_in(group: int, counts: Counts) -> Frontier | None:
+        inputs = SelectorInput(
+            spec, columns, effective_counts(counts, design_effect), samples[group], pooled=group == POOLED
+        )
+        return select(spec.selector, inputs, prices) if group in working else None
+
+    if sample.is_adjusted:
+        return history.engine.run_by_group(count_sample(planning_sample, clustering), select_in)
+    return count_by_cluster(history, encoder, clustering, select_in)
+
+
+def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Counts) -> Rows:
+    """Returns how many rows of the history were used, and how many were not."""
+    by_class = pooled.class_sizes
+    if sample.is_adjusted:  # then only the sample was counted
+        readable = history.labels[~history.encode(encoder)[1].refused]
+        by_class = (np.bincount(readable) * history.class_weights).round().astype(int)
+    # The size of a part of the history, such as a split, is only estimated, so its shortfall shows nothing.
+    expected = round(history.class_weights[history.labels].sum())
+    rejected = sum(history.unreadable.values()) + (
+        0 if history.row_filter else expected - int(by_class.sum())
+    )
+    return Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample))
+
+
+def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
+    """Returns the records that the selector gets of one group. Each id has one row, as selectors split them."""
+    most = selector_named(spec.selector.name).SAMPLE_ROWS
+    return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
+
+
+def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+    log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
+    return completed(fit_for_any_basket(spec, sample), spec.seed)
+
+
+def _cluster(history: History, sample: Sample) -> Clustering:
+    spec, single = history.spec, Clustering.single(sample.batch)
+    log.info("Clustering the observed columns")
+    count = choose_cluster_count(sample, single, spec.seed) if spec.clusters == "auto" else spec.clusters
+    points = single.points(sample.batch)
+    if count == 1 or not np.ptp(points, axis=0).any():
+        return single
+    return single.around(history.engine.fit_centres(points, count, spec.seed), sample.batch)
+
+
+def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
+    clusters = clustering.assign(sample.batch)
+    return {c: np.flatnonzero(clusters == c) for c in range(len(clustering))} | {
+        POOLED: np.arange(len(sample))
+    }
+
+
+def _check_size(encoder: Encoder, classes: Classes) -> None:
+    bins = sum(column.coarse_bins for column in encoder.columns)
+    if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
+        raise ConfigError(
+            f"{len(encoder.columns)} columns and {len(classes)} classes are too many to count in pairs. "
+            "Lower max_columns, or observe fewer columns."
+        )
+
+
+def _digest(sample: Sample) -> str:
+    """Returns a digest of all that the fitting read from the sample. Stored versions hold it, so it must not change."""
+    digest = hashlib.sha256()
+    values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
+    for array in (values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights):
+        digest.update(array.tobytes())
+    if sample.has_repeated_ids:  # only then do the ids bear on the folds
+        digest.update(sample.folds.astype(np.int64).tobytes())
+    if sample.is_weighted:
+        digest.update(sample.row_weights.tobytes())
+    if sample.purchases.is_selective:
+        digest.update(sample.purchases.planned.tobytes())
+        digest.update(sample.basket_weights(sample.batch.held).astype(np.float32).tobytes())
+    return digest.hexdigest()
