@@ -24,10 +24,10 @@ from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.config.operations import Gates, TextFormat
 from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Budget, Method, Spec
 from cate_spark.config_file.config import load_config
-from cate_spark.data.design_matrix import NormalScores
 from cate_spark.data.encoder import Encoded, Encoder
 from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
+from cate_spark.data.ranks import NormalScores
 from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import Model

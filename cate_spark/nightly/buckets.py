@@ -33,7 +33,7 @@ from cate_spark.ledger.state import (
     read_orders,
     record_runs,
 )
-from cate_spark.nightly.answer_tables import ANSWERS
+from cate_spark.nightly.answer_routing import ANSWERS
 from cate_spark.nightly.incoming import INCOMING, IncomingRows
 from cate_spark.storage.blobs import Blob, join_narrow, unpack, widen
 

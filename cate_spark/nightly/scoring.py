@@ -17,7 +17,8 @@ from cate_spark.ledger.cap import share_out
 from cate_spark.ledger.runner import Dataset, Runner
 from cate_spark.ledger.similar_ids import SimilarIds
 from cate_spark.ledger.state import OPEN, STATE
-from cate_spark.nightly.answer_tables import AnswerTables, answers_to_buckets, to_their_records
+from cate_spark.nightly.answer_routing import answers_to_buckets, to_their_records
+from cate_spark.nightly.answer_tables import AnswerTables
 from cate_spark.nightly.bucket_work import BucketWorker, finish_drafts
 from cate_spark.nightly.buckets import choose_buckets
 from cate_spark.nightly.incoming import IncomingRows

@@ -33,10 +33,10 @@ from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS,
 from cate_spark.data.blanks import ambiguous_blanks
 from cate_spark.data.cells import to_levels
 from cate_spark.data.column import FREE
-from cate_spark.data.design_matrix import NormalScores
 from cate_spark.data.encoder import Encoded, Encoder, RowErrors
 from cate_spark.data.history import History
 from cate_spark.data.purchases import FEWEST_HOLDERS, FULL_COVERAGE, Purchases, read_flags, related_column
+from cate_spark.data.ranks import NormalScores
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError, listing
 from cate_spark.training.traits import trait_of

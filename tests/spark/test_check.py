@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cate_spark.cli import check
+from cate_spark.cli import preflight
 from cate_spark.registry.store import ModelStore
 from cate_spark.storage.folder import Folder
 from tests.support import PLANTED, bundle_of, planted, state_of
@@ -26,7 +26,7 @@ def folder(tmp_path, bundle, monkeypatch):
 
 @pytest.fixture
 def sound_executors(monkeypatch):
-    monkeypatch.setattr(check, "executor_versions", lambda spark: [check.driver_versions()])
+    monkeypatch.setattr(preflight, "executor_versions", lambda spark: [preflight.driver_versions()])
 
 
 def verdicts(printed):
@@ -79,8 +79,8 @@ def test_storage_that_cannot_commit_is_refused(cate, folder, sound_executors, mo
 
 
 def test_executors_with_other_libraries_warn(cate, monkeypatch):
-    older = check.driver_versions() | {"numpy": "1.24.0"}
-    monkeypatch.setattr(check, "executor_versions", lambda spark: [older])
+    older = preflight.driver_versions() | {"numpy": "1.24.0"}
+    monkeypatch.setattr(preflight, "executor_versions", lambda spark: [older])
     assert "numpy is 1.24.0 there" in cate("check")
 
 

@@ -8,12 +8,13 @@ import pandas as pd
 import pytest
 
 import cate_spark
+from cate_spark.arrays import sigmoid
 from cate_spark.data.column import NOT_BOUGHT
 from cate_spark.errors import ConfigError
 from cate_spark.model.decide import decide
 from cate_spark.model.reasons import shortfalls
 from cate_spark.model.trees.forest import LEAF
-from cate_spark.training.explanations import full_scores, just_passed
+from cate_spark.training.explanations import just_passed
 from tests import scorecards
 from tests.scorecards import CUTS, HOMES, MISSING, WEIGHTS, applicants
 from tests.spark.nights import store
@@ -22,11 +23,12 @@ from tests.tree_shap import shap_values
 
 REASONS = [f"reason_{rank}" for rank in (1, 2, 3)]
 OWN = PLANTED | {"reasons": 3, "decision": {"false_negative": 100, "false_positive": 100}}
+BOOSTED = OWN | {"classifier": {"name": "boosting", "trees": 40}}
 
 
 @pytest.fixture(scope="module")
 def boosted():
-    state = state_of(planted(3000), OWN | {"classifier": {"name": "boosting", "trees": 40}})
+    state = state_of(planted(3000), BOOSTED)
     return state, bundle_of(state)
 
 
@@ -170,14 +172,19 @@ def test_the_first_reason_of_trees_is_nearly_always_treeshaps(boosted):
     model, batch = bundle.model, bundle.model.encoder.encode(cells_of(planted(600, seed=1)))[0]
     decisions = decide(model, batch)
     records = np.flatnonzero(decisions.decision == 1)[:100]
-    reference = state.sample.batch.codes[:, just_passed(model.spec, full_scores(model, state.sample))]
+    reference = state.sample.batch.codes[
+        :,
+        just_passed(
+            model.spec, sigmoid(model.classifier.logits(state.sample.batch, state.sample.batch.held)[:, 0])
+        ),
+    ]
     exact = shap_values(model.classifier.scorer, batch.take(records).codes, reference)
     assert (shortfalls(model, decisions, records).argmax(axis=1) == exact.argmax(axis=1)).mean() >= 0.85
 
 
 @pytest.mark.parametrize("keys", [{}, {"classifier": "logistic"}, {"classifier": "logistic", "fill": "mean"}])
 def test_only_final_flagged_records_get_reasons_and_only_for_data_that_they_hold(boosted, keys, tmp_path):
-    bundle = bundle_of(boosted[0], replace(spec_of(OWN | keys)) if keys else None)
+    bundle = bundle_of(state_of(planted(3000), OWN | keys)) if keys else boosted[1]
     new, rng = planted(900, seed=2), np.random.default_rng(0)
     statuses = pd.DataFrame(
         {name: rng.choice(["hit", "no_hit", ""], len(new), p=[0.7, 0.1, 0.2]) for name in SIGNALS}
@@ -201,7 +208,7 @@ def test_only_final_flagged_records_get_reasons_and_only_for_data_that_they_hold
 
 
 def test_columns_with_one_code_give_it_once(boosted, tmp_path):
-    spec = spec_of(OWN | {"reasons": {"top": 3, "codes": dict.fromkeys(SIGNALS, "Credit file")}})
+    spec = spec_of(BOOSTED | {"reasons": {"top": 3, "codes": dict.fromkeys(SIGNALS, "Credit file")}})
     found = cate_spark.load(store(bundle_of(boosted[0], spec), tmp_path)).predict(planted(300, seed=3))
     assert (found[REASONS] == "Credit file").sum(axis=1).max() == 1
 

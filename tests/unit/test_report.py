@@ -311,7 +311,7 @@ def test_the_evaluation_opens_with_money_and_its_interval(monkeypatch):
     ahead = replace(
         headline, verdict="policy", unclear=None, everything=replace(headline.everything, saving=sure)
     )
-    page = Page(evaluation_page(replace(evaluation, headline=ahead)))
+    page = Page(evaluation_page(replace(evaluation, findings=replace(evaluation.findings, headline=ahead))))
     assert page.headline == "The policy saves 1.25 a record against buying everything"
     for words in ("(95% interval 0.50 to 2.00)", "As the budget per record rises", "<img src=x>", *NAMES):
         assert words in page.text

@@ -16,9 +16,10 @@ from cate_spark.model.model import FINAL, Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.record_state import UNAVAILABLE, RecordState
-from cate_spark.selection import select, selector_named, waterfall
+from cate_spark.selection import select, selector_named
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets
 from cate_spark.selection.interface import SelectorInput, allocate
+from cate_spark.selection.waterfall.planner import WaterfallOptions
 from tests.support import PLANTED, cells_of, plan, planted, spec_of, state_of
 
 SELECTORS = ["waterfall", "borderline"]
@@ -272,4 +273,4 @@ def test_several_classes_are_pointed_to_cate(selector):
 @pytest.mark.parametrize("option", [{"baskets": 2}, {"smoothing": -1}, {"exposure_tiers": 0}])
 def test_options_out_of_range_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
-        waterfall.Options(**option)
+        WaterfallOptions(**option)

@@ -1,0 +1,265 @@
+"""The checks behind `check`. They run the code that `train` and `score` run, and keep none of its results."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from cate_spark.config.spec import Spec
+from cate_spark.config_file.config import Config
+from cate_spark.config_file.schema import Paths
+from cate_spark.data.encoder import Encoder
+from cate_spark.errors import CateError, ConfigError, DataError
+from cate_spark.evaluation.rules import read_under_rules
+from cate_spark.ledger.ledger import Ledger
+from cate_spark.model.model import Model
+from cate_spark.nightly.answer_tables import AnswerTables, product_numbers, with_files
+from cate_spark.nightly.gates import check_loop, check_merging, require_ledger
+from cate_spark.nightly.platform import Platform
+from cate_spark.nightly.publishing import check_targets
+from cate_spark.nightly.receipts import StoredBuckets, probe_file
+from cate_spark.policy.rules import numbered_rules
+from cate_spark.registry.store import ModelStore
+from cate_spark.requirements import version_faults
+from cate_spark.spark.batches import named_cells, unwrap_worker_errors
+from cate_spark.spark.compatibility import driver_versions, executor_versions, first_cause
+from cate_spark.spark.incoming import read_incoming
+from cate_spark.spark.tables import Source, open_table
+from cate_spark.storage.folder import Folder
+from cate_spark.training.trainer import trainer_for
+
+_SAMPLE_ROWS = 10_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    verdict: str  # ok, warning or failed
+    subject: str
+    detail: str
+
+
+class Preflight:
+    def __init__(self, config: Config, paths: Paths) -> None:
+        self.findings: list[CheckResult] = []
+        self.errors: list[CateError] = []
+        self._config, self._paths, self._operations = config, paths, config.operations
+        self._spec: Spec | None = None
+        self._model: Model | None = None
+        self._encoder: Encoder | None = None  # the model's, or else one fitted on the history
+
+    def check_settings(self) -> bool:
+        """All that needs no Spark. False if the other checks have nothing sound to go on."""
+        config, paths = self._config, self._paths
+        if paths.model and not self._run("model", self._open_model, paths.model):
+            if not config.is_partial:
+                self._run("config", self._read_config)
+            return False
+        is_wanted = config.document or config.overrides or paths.history or paths.incoming or self._model
+        if is_wanted and not self._run("config", self._read_config):
+            return False
+        if self._spec and self._model and paths.model:
+            self._run("agreement", self._compare, paths.model)
+        return True
+
+    def check_on(self, spark: SparkSession) -> None:
+        paths = self._paths
+        if not self._run("executors", self._probe_executors, spark):
+            return
+        if paths.history:
+            self._run("history", self._read_history, self._spec, spark, paths.history)
+        if paths.incoming:
+            self._run("incoming", self._read_incoming, self._spec, spark, paths.incoming)
+        if paths.vendor_files and self._encoder:
+            self._run("vendors", self._read_vendor_files, self._encoder, spark)
+        if paths.output:
+            self._run("output", _probe_output, spark, paths.output)
+        if self._operations.publish:
+            self._run("publish", self._find_targets, spark)
+
+    def _run(self, subject: str, check: Callable[..., str], *arguments: Any) -> bool:
+        log.info("Checking the %s", subject)
+        try:
+            with unwrap_worker_errors():
+                self.findings.append(CheckResult("ok", subject, check(*arguments)))
+        except _CheckWarning as doubt:
+            self.findings.append(CheckResult("warning", subject, str(doubt)))
+        except CateError as error:
+            self.findings.append(CheckResult("failed", subject, str(error).splitlines()[0]))
+            self.errors.append(error)
+            return False
+        return True
+
+    def _open_model(self, location: str) -> str:
+        """With a history, the folder is to be trained into: it must be writable, and may be empty."""
+        store = ModelStore(location)
+        if self._paths.history:
+            store.folder.require_writable()
+            if not store.live_version():
+                return f"{store.folder} is writable, and has no live version yet"
+        version = store.open()
+        self._model = version.bundle().model
+        self._encoder = self._model.encoder
+        return f"version {version.name} is live and intact"
+
+    def _read_config(self) -> str:
+        stored = self._model.spec if self._model else None
+        self._spec = spec = (self._config.training_spec if self._paths.history else self._config.spec)(stored)
+        if spec.other_columns_price is not None:
+            return f"observed columns: {len(spec.observed)}; every other column has a price"
+        if not stored:  # or else the rules are checked against the model
+            self._operations = self._config.operations_for(spec)
+            check_loop(spec, self._operations)
+        return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
+
+    def _compare(self, location: str) -> str:
+        """Whether `score` would run this config with this model, after the latest run into the output folder."""
+        ledger = Ledger(self._paths.output) if self._paths.output else None
+        deployment = self._config.deploy(
+            ModelStore(location), None, ledger.latest_controls() if ledger else None
+        )
+        self._operations = deployment.operations
+        check_loop(deployment.model.spec, self._operations)
+        require_ledger(deployment.model.spec, self._operations, is_first_night=not (ledger and ledger.head))
+        if deployment.warnings:
+            raise _CheckWarning(" ".join(deployment.warnings))
+        return "the config is the model's own"
+
+    def _probe_executors(self, spark: SparkSession) -> str:
+        ours, theirs = driver_versions(), executor_versions(spark)
+        if faults := sorted({fault for found in theirs for fault in version_faults(found)}):
+            raise ConfigError(f"On the executors, {' '.join(faults)}")
+        unlike = {(name, found[name]) for found in theirs for name in ours if found[name] != ours[name]}
+        if unlike:
+            pairs = (f"{name} is {version} there and {ours[name]} here" for name, version in sorted(unlike))
+            raise _CheckWarning(f"{'; '.join(pairs)}. Ship one environment: see docs/platforms.md.")
+        return f"Spark {spark.version}, " + ", ".join(f"{name} {version}" for name, version in ours.items())
+
+    def _read_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
+        source = self._open(spark, location, spec)
+        spec = spec.resolve(source.columns)
+        history = read_under_rules(source, spec, self._config.operations_after(self._model, spec).controls)
+        trainer = trainer_for(spec)
+        encoder = trainer.fit_encoder(history)
+        self._encoder = self._encoder or encoder
+        limits = trainer.check_history(history, encoder, self._operations.gates)
+        rows = round(history.class_weights[history.labels].sum())
+        left_out = history.unlabelled + sum(history.unreadable.values())
+        kind = f"labelled rows in {len(history.classes)} classes" if len(history.classes) > 1 else "rows"
+        found = f"{rows:,} {kind}; {left_out:,} left out"
+        if limits:
+            raise _CheckWarning(" ".join([f"{found}.", *limits]))
+        return found
+
+    def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
+        spec = self._encoder.spec if self._encoder else configured
+        rules = numbered_rules(self._operations.rules, spec)
+        unused, categories = (self._encoder.unused, self._encoder.categories) if self._encoder else ((), ())
+        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused, categories)
+        sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
+        if not len(sample):
+            raise _CheckWarning(f"{location} has the right columns, and no rows")
+        causes = self._causes(sample.combine_chunks().to_batches()[0], table.names)
+        gate = self._operations.gates.max_reject_share
+        verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
+        if causes.total() / len(sample) > gate:
+            commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
+            raise DataError(f"{verdict}, and gates.max_reject_share is {gate:g}.{commonest}")
+        return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
+
+    def _read_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
+        check_merging(encoder.spec, "A vendor file")
+        product_numbers(self._paths.vendor_locations, encoder.spec)
+        present = with_files(self._paths.vendor_locations)
+        if not present:
+            raise _CheckWarning("no file matches paths.vendor_files yet")
+        tables = AnswerTables.open(
+            Platform.of(spark), (), present, encoder, self._operations.text, {}, 0
+        ).tables
+        faults = [
+            fault
+            for each in tables
+            for rows in each.table.head(each.selection, _SAMPLE_ROWS)
+            for fault in each.reader.read(rows)["fault"].to_pylist()
+        ]
+        if unreadable := list(filter(None, faults)):
+            raise _CheckWarning(
+                f"{len(unreadable):,} of the first {len(faults):,} rows cannot be read, such as {unreadable[0]}"
+            )
+        return f"the first {len(faults):,} rows can be read"
+
+    def _find_targets(self, spark: SparkSession) -> str:
+        check_targets(spark, self._operations.publish)
+        return f"{', '.join(self._operations.publish.values())} can take a run's rows, or be made"
+
+    def _causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
+        causes = Counter(sample["problem"].drop_null().to_pylist())
+        if self._encoder:
+            _, row_errors = self._encoder.encode(
+                named_cells(sample.filter(sample["problem"].is_null()), names)
+            )
+            causes.update(f"{column}: {cause}" for column, cause in row_errors.reasons.values())
+        return causes
+
+    def _open(self, spark: SparkSession, location: str, spec: Spec) -> Source:
+        return open_table(spark, location, spec.named_columns, self._operations.text)
+
+
+class _CheckWarning(Exception):
+    """A check passed, with something to say."""
+
+
+def _probe_output(spark: SparkSession, location: str) -> str:
+    output = Folder(location)
+    output.require_writable()
+    ledger = Ledger(location)
+    ledger.verify()
+    probe = _nearest_existing(output) / f"_check-{uuid.uuid4().hex}"
+    try:
+        _require_shared(spark, probe / "table", output)
+        _require_exclusive_create(probe, output)
+    finally:
+        probe.remove()
+    reached = f"; its ledger has reached {ledger.head.run_date}" if ledger.head else ""
+    return f"{output} is shared with the executors, and has exclusive create{reached}"
+
+
+def _nearest_existing(folder: Folder) -> Folder:
+    """So that a probe makes no folders. Object stores have none."""
+    if not folder.url.startswith("file://"):
+        return folder
+    path = Path(folder.url.removeprefix("file://"))
+    return Folder(next(filter(Path.exists, [path, *path.parents])))
+
+
+def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None:
+    """As in a night, the executors store a file, and it must read back exactly."""
+    runner = Platform.of(spark).runner(output, needs_spark=True)
+    blobs = runner.shuffle([], 1, probe_file)
+    try:
+        StoredBuckets.store(runner, blobs, 1, folder)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The executors cannot write to {output}: {first_cause(error)}") from None
+
+
+def _require_exclusive_create(probe: Folder, output: Folder) -> None:
+    try:
+        is_exclusive = probe.create("commit", b"first") and not probe.create("commit", b"second")
+    except (OSError, ValueError, NotImplementedError):
+        is_exclusive = False
+    if not is_exclusive:
+        raise ConfigError(
+            f"{output} lacks exclusive create, on which a run's commit rests. Choose other storage: see "
+            "docs/platforms.md."
+        )
