@@ -1,13 +1,16 @@
 """Imports point down the list in docs/architecture.md, and the mathematics loads no Spark."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from cate_spark.learners import CLASSIFIERS
+from cate_spark.model.target import TARGETS
 from cate_spark.selection import SELECTORS
 from tests.conftest import ROOT
 
@@ -54,6 +57,41 @@ def test_imports_point_down():
     assert {(a, b) for a, b in edges - SIDEWAYS if a != b and levels[a] >= levels[b]} == set()
 
 
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_import_goes_in_a_circle():
+    modules = set(map(module_of, MODULES))
+    graph = {
+        module_of(path): {name if name in modules else name.rpartition(".")[0] for name in imports_of(path)}
+        & modules
+        for path in MODULES
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in MODULES)
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_few_conditions_outside_targets_and_config_ask_which_target_it_is():
+    """A condition counts if it reads one of the keys or properties that tell the targets apart."""
+    telling = re.compile(
+        r"""(\.|get\(['"])(incumbent|scorecard|learnt_label|sole_training_sample|has_probabilities)\b"""
+    )
+    found = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in MODULES
+        if package_of(path) not in ("targets", "config")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.If | ast.IfExp) and telling.search(ast.unparse(node.test))
+    ]
+    assert len(found) <= 15, found
+
+
 def test_nothing_below_the_spark_package_imports_pyspark():
     levels = documented_levels()
     below = [path for path in MODULES if levels[package_of(path)] > levels["spark"]]
@@ -66,11 +104,18 @@ def test_no_private_module_of_a_library_is_imported():
     assert found == {"internals.py"}
 
 
+def parts_of_targets(module):
+    return [f"{package}.{module}" for package in TARGETS.values()]
+
+
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("cate_spark.nightly.bucket_work, cate_spark.local", "pyspark sklearn lightgbm pydantic sqlglot"),
-        (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), "cate_spark.training.pipeline"]), "pyspark"),
+        (
+            ", ".join(["cate_spark.nightly.bucket_work, cate_spark.local", *parts_of_targets("scoring")]),
+            "pyspark sklearn lightgbm pydantic sqlglot",
+        ),
+        (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), *parts_of_targets("training")]), "pyspark"),
     ],
     ids=["scoring", "training"],
 )

@@ -1,0 +1,152 @@
+"""What every registered target must do. A new one brings its example in tests/targets/, and needs no change here."""
+
+import csv
+import io
+from dataclasses import replace
+from datetime import date
+from importlib import import_module
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import cate_spark
+from cate_spark.cli import main
+from cate_spark.config.operations import Gates
+from cate_spark.evaluation.evaluator import evaluator_for
+from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.run import evaluate
+from cate_spark.model.decide import decide, simulate
+from cate_spark.model.model import FINAL
+from cate_spark.model.target import TARGETS, target_for, target_name
+from cate_spark.policy.record_state import RecordState
+from cate_spark.registry import codec
+from cate_spark.report.pages import evaluation_page, model_page
+from cate_spark.report.presenter import presenter_for
+from cate_spark.training.pipeline import finish, fit_state, train
+from cate_spark.training.promotion import reasons_to_hold_back
+from tests.conftest import store
+from tests.nights import night_in_process
+from tests.support import cells_of, history_of
+from tests.unit.test_report import Page
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def example(name):
+    return import_module(f"tests.targets.{name}")
+
+
+@pytest.fixture(scope="module")
+def history(example, tmp_path_factory):
+    return history_of(example.records(2500, 0), example.config(tmp_path_factory.mktemp("example")))
+
+
+@pytest.fixture(scope="module")
+def bundle(history):
+    return train(history, Gates())
+
+
+@pytest.fixture(scope="module")
+def new_records(example):
+    return example.records(1000, 1)
+
+
+@pytest.fixture(scope="module")
+def batch(bundle, new_records):
+    return bundle.model.encoder.encode(cells_of(new_records), history=True)[0]
+
+
+def test_its_example_asks_for_it(name, history):
+    assert target_name(history.spec) == name
+
+
+def test_every_record_ends_final_for_the_bill_on_the_card(bundle, batch):
+    final, quality = simulate(bundle.model, batch), bundle.card.quality
+    assert (final.status == FINAL).all()
+    assert 0 < quality["policy"].spend < quality["everything"].spend
+    assert bundle.model.prices.bill(final.held).mean() == pytest.approx(quality["policy"].spend, rel=0.15)
+
+
+def test_buying_brings_its_scores_closer_to_those_with_everything(bundle, batch):
+    model = bundle.model
+    before, after, full = (
+        target_for(model.spec).scores(decisions.outputs)
+        for decisions in (
+            decide(model, batch.holding(np.zeros_like(batch.held))),
+            simulate(model, batch),
+            decide(model, batch),
+        )
+    )
+    assert np.abs(after - full).mean() < 0.8 * np.abs(before - full).mean()
+
+
+def test_it_is_blind_to_what_is_not_held(bundle, batch, new_records):
+    model, rng = bundle.model, np.random.default_rng(0)
+    held = rng.random(batch.held.shape) < 0.5
+    altered = new_records.copy()
+    for product, holds in zip(model.spec.products, held, strict=True):
+        for column in product.columns:
+            altered[column] = altered[column].where(holds, rng.permutation(altered[column]))
+    seen, blind = (
+        decide(model, records, RecordState.fresh(held, model.prices, model.spec.rounds))
+        for records in (batch, model.encoder.encode(cells_of(altered), history=True)[0])
+    )
+    np.testing.assert_array_equal(seen.outputs, blind.outputs)
+    np.testing.assert_equal(vars(seen.lines), vars(blind.lines))
+
+
+def test_training_replanning_and_storage_all_give_the_same_model(history, bundle, batch):
+    stored = codec.encode(bundle.model)
+    assert codec.encode(train(history, Gates(), bundle).model) == stored
+    np.testing.assert_array_equal(
+        simulate(codec.decode(*stored), batch).outputs, simulate(bundle.model, batch).outputs
+    )
+
+
+def test_a_plan_leaves_the_state_as_it_was_for_the_next(history, bundle):
+    spec, state = history.spec, fit_state(history, Gates())
+    finish(
+        state,
+        replace(spec, products=tuple(replace(each, price=3 * each.price + 1) for each in spec.products)),
+    )
+    again = finish(state, spec)
+    assert codec.encode(again.model) == codec.encode(bundle.model)
+    assert reasons_to_hold_back(again, bundle, Gates(), history) == []
+
+
+def test_a_night_and_load_give_the_same_tables(bundle, new_records, tmp_path):
+    spec = bundle.model.spec
+    incoming = new_records[["id", *spec.observed, *spec.priced_columns]].copy()
+    incoming.loc[::2, list(spec.priced_columns)] = None
+    manifest = night_in_process(
+        tmp_path / "runs", bundle.model, bundle.card, "first", date(2025, 3, 1), pa.table(incoming)
+    )
+    loaded = cate_spark.load(store(bundle, tmp_path / "model")).predict(incoming)
+    night = pd.read_parquet(tmp_path / "runs/first/predictions").set_index("id").loc[loaded.id].reset_index()
+    pd.testing.assert_frame_equal(night[list(loaded)].astype(str), loaded.astype(str))
+    assert {key: n for key, n in manifest["statuses"].items() if n} == loaded.status.value_counts().to_dict()
+
+
+def test_the_card_and_inspect_describe_it(bundle, tmp_path, capsys):
+    words = presenter_for(bundle.model, bundle.card)
+    assert Page(model_page(bundle.model, bundle.card)).headline == words.headline()
+    assert main(["inspect", "--model", store(bundle, tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(heading in printed for heading in words.summary() | words.settings())
+
+
+def test_it_is_evaluated_by_its_default_methods(history, bundle):
+    methods = evaluator_for(history.spec).default_methods(history.spec)
+    evaluation = evaluate(history, Gates(), Experiment(methods, sweeps=(), splits=1))
+    rows = list(csv.DictReader(io.StringIO(evaluation.to_csv())))
+    assert tuple(row["method"] for row in rows) == methods
+    ways = evaluation.case.ways
+    assert 0 < ways["policy"].spend < ways["everything"].spend
+    assert "The business case" in Page(evaluation_page(evaluation)).text
+    assert list(presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation))
