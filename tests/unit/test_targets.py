@@ -26,8 +26,8 @@ from cate_spark.report.pages import evaluation_page, model_page
 from cate_spark.report.presenter import presenter_for
 from cate_spark.training.pipeline import finish, fit_state, train
 from cate_spark.training.promotion import reasons_to_hold_back
-from tests.conftest import store
 from tests.nights import night_in_process
+from tests.spark.nights import store
 from tests.support import cells_of, history_of
 from tests.unit.test_report import Page
 
