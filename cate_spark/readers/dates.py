@@ -1,4 +1,7 @@
-"""Dates such as 03/04/2024, rewritten with the year first: by `date_format`, or by the order that a file shows."""
+"""The rewriting of text dates such as 03/04/2024 with the year first.
+
+The config's `date_format` says how they are written. Without one, a day above 12 shows the order of day and month.
+"""
 
 from __future__ import annotations
 
@@ -11,53 +14,40 @@ import pyarrow.compute as pc
 
 from cate_spark.data.cells import PLAIN_NUMBER
 
-DAY_FIRST, MONTH_FIRST = r"\3-\2-\1\4", r"\3-\1-\2\4"
-
 _DATE = r"^\s*([0-9]{1,2})[-/]([0-9]{1,2})[-/]([0-9]{4})(\s.*)?$"
+_DAY_FIRST, _MONTH_FIRST = r"\3-\2-\1\4", r"\3-\1-\2\4"  # the two orders, as replacements for _DATE
 _ABOVE_TWELVE = "(?:1[3-9]|2[0-9]|3[01])"
 _PROOFS = {
-    DAY_FIRST: rf"^\s*{_ABOVE_TWELVE}[-/][0-9]{{1,2}}[-/][0-9]{{4}}",
-    MONTH_FIRST: rf"^\s*[0-9]{{1,2}}[-/]{_ABOVE_TWELVE}[-/][0-9]{{4}}",
+    _DAY_FIRST: rf"^\s*{_ABOVE_TWELVE}[-/][0-9]{{1,2}}[-/][0-9]{{4}}",
+    _MONTH_FIRST: rf"^\s*[0-9]{{1,2}}[-/]{_ABOVE_TWELVE}[-/][0-9]{{4}}",
 }
 _CELLS_TO_LOOK_AT = 16
 
-# As Excel, Java and SQL spell them, in any letter case. MM is minutes once the hour has been named.
-_DIRECTIVES = {
-    **{
-        "yyyy": "%Y",
-        "yy": "%y",
-        "mmmm": "%B",
-        "month": "%B",
-        "mmm": "%b",
-        "mon": "%b",
-        "mm": "%m",
-        "mi": "%M",
-    },
-    **{"m": "%m", "dd": "%d", "d": "%d", "hh24": "%H", "hh": "%H", "h": "%H", "sss": "%f", "ss": "%S"},
-    **{"am/pm": "%p", "am": "%p", "pm": "%p", "a": "%p"},
-}
+# The words of a format as Excel, Java and SQL spell them, each before any that it starts with.
+_DIRECTIVES = {"yyyy": "%Y", "yy": "%y", "dd": "%d", "d": "%d"}
+_DIRECTIVES |= {"mmmm": "%B", "month": "%B", "mmm": "%b", "mon": "%b", "mm": "%m", "mi": "%M", "m": "%m"}
+_DIRECTIVES |= {"hh24": "%H", "hh": "%H", "h": "%H", "sss": "%f", "ss": "%S"}
+_DIRECTIVES |= dict.fromkeys(["am/pm", "am", "pm", "a"], "%p")
 _SHAPES = {"%Y": "[0-9]{4}", "%y": "[0-9]{2}", "%f": "[0-9]+", "%j": "[0-9]{3}", "%z": "(?:z|[-+][0-9:]+)"}
 _SHAPES |= dict.fromkeys(["%a", "%A", "%b", "%B", "%p", "%Z"], "[a-z]+")
 
 
 def to_strptime(date_format: str) -> str:
-    """`DD/MM/YYYY` as `%d/%m/%Y`, which may also be given."""
+    """Returns a format such as `DD/MM/YYYY`, in any letter case, as `%d/%m/%Y`. The latter may also be given."""
     if "%" in date_format:
         return date_format.strip()
     pattern = re.sub("|".join(_DIRECTIVES), lambda word: _DIRECTIVES[word[0]], date_format.strip().lower())
-    pattern = re.sub(r"(%H\W?)%m", r"\1%M", pattern).replace("'", "")
+    pattern = re.sub(r"(%H\W?)%m", r"\1%M", pattern).replace("'", "")  # MM after the hour is minutes
     return pattern.replace("%H", "%I") if "%p" in pattern else pattern
 
 
 def from_format(cells: pa.Array, date_format: str) -> pa.Array:
-    """Text with its dates of this format rewritten. A time may follow a format that has none."""
+    """Returns the cells with their dates of this format rewritten. A time may follow a format that has none."""
     pattern = to_strptime(date_format)
     # Where the parts run together, only their widths tell them apart.
     digits = "[0-9]{2}" if re.search("%[dmyY]%[dmyY]", pattern) else "[0-9]{1,2}"
-    shape = "".join(
-        _SHAPES.get(piece, digits) if piece[0] == "%" else re.escape(piece)
-        for piece in re.findall("%.|.", pattern)
-    )
+    pieces = re.findall("%.|.", pattern)
+    shape = "".join(_SHAPES.get(piece, digits) if piece[0] == "%" else re.escape(piece) for piece in pieces)
     whole = rf"(?i)^\s*({shape})([t :][0-9]{{1,2}}:.*)?\s*$"
     written = pc.unique(cells.filter(pc.match_substring_regex(cells, whole)))
     if not len(written):
@@ -71,12 +61,13 @@ def from_format(cells: pa.Array, date_format: str) -> pa.Array:
 
 
 def has_dates(cells: pa.Array) -> bool:
+    """Returns whether any of a column's first cells looks like 03/04/2024."""
     sample = cells[:_CELLS_TO_LOOK_AT].drop_null() or cells.drop_null()[:_CELLS_TO_LOOK_AT]
     return bool(re.search(_DATE, "\n".join(sample.to_pylist()), re.MULTILINE))
 
 
 def find_order(columns: Sequence[pa.Array]) -> str | None:
-    """None if the cells show neither order or both. They then stay as they are, which is unreadable."""
+    """Returns the order of day and month, or None if the cells show neither or both. Dates then stay unreadable."""
     shown = [
         order
         for order, proof in _PROOFS.items()
@@ -86,6 +77,7 @@ def find_order(columns: Sequence[pa.Array]) -> str | None:
 
 
 def from_order(cells: pa.Array, order: str) -> pa.Array:
+    """Returns the cells with their dates rewritten, given the order from `find_order`."""
     return pc.replace_substring_regex(cells, _DATE, order)
 
 

@@ -1,4 +1,4 @@
-"""Decimal commas: telling a file's convention from its cells, and rewriting them with points."""
+"""The detection of a file's decimal mark, a point or a comma, and the rewriting of decimal commas as points."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _STRAY_POINT = " (a decimal point among decimal commas)"
 
 
 def has_marked_numbers(cells: pa.Array) -> bool:
-    """Whether the decimal mark bears on this column: it has a point or a comma, and is not mostly words."""
-    if not (_has(cells, b".") or _has(cells, b",")):
+    """Returns whether the decimal mark matters to a column: it has a point or a comma, and is not mostly words."""
+    if not _has(cells, b".,"):
         return False
     sample = cells.drop_null()[:_CELLS_A_COLUMN]
     numbers = np.logical_or(*_readings(sample))
@@ -25,8 +25,8 @@ def has_marked_numbers(cells: pa.Array) -> bool:
 
 
 def find_mark(columns: Iterable[pa.Array]) -> str | None:
-    """The decimal mark that most numbers show, or None where they could be read either way."""
-    marked = [_marked(column)[:_CELLS_A_COLUMN] for column in columns]
+    """Returns the decimal mark that most numbers show, or None if they could be read either way."""
+    marked = [_cells_with_marks(column)[:_CELLS_A_COLUMN] for column in columns]
     cells = pa.concat_arrays([pa.array([], pa.string()), *marked])
     with_point, with_comma = _readings(cells)
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
@@ -37,25 +37,22 @@ def find_mark(columns: Iterable[pa.Array]) -> str | None:
 
 
 def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
-    """A number that cannot be read until the mark is known."""
-    for cells in map(_marked, columns):
+    """Returns a number that cannot be read until the mark is known, or None if there is none."""
+    for cells in map(_cells_with_marks, columns):
         if len(cells) and len(numbers := pc.filter(cells, np.logical_or(*_readings(cells)))):
             return numbers[0].as_py()
     return None
 
 
 def with_points(cells: pa.Array) -> pa.Array:
-    """A decimal-comma column with its numbers rewritten. One with a decimal point becomes unreadable."""
+    """Returns a decimal-comma column with its numbers rewritten. A number with a decimal point becomes unreadable."""
     if not _has(cells, b"."):
         if not _has(cells, b","):
             return cells
         pointed = pc.replace_substring(cells, ",", ".")
         is_number = _is_number(pointed)
-        return (
-            pointed
-            if is_number.sum() + cells.null_count == len(cells)
-            else pc.if_else(is_number, pointed, cells)
-        )
+        are_all_numbers = is_number.sum() + cells.null_count == len(cells)
+        return pointed if are_all_numbers else pc.if_else(is_number, pointed, cells)
     swapped = _swap_marks(cells)
     is_number = _is_number(swapped)
     rewritten = pc.if_else(is_number, swapped, cells)
@@ -66,22 +63,22 @@ def with_points(cells: pa.Array) -> pa.Array:
 
 
 def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells are numbers with a decimal point, and which with a decimal comma."""
+    """Returns two masks: of the cells that are numbers if the decimal mark is a point, and if it is a comma."""
     with_point, with_comma = _is_number(cells), _is_number(_swap_marks(cells))
     dollars = pc.match_substring_regex(cells, r"[$£][0-9]").to_numpy(zero_copy_only=False)
     return with_point, with_comma & ~(with_point & dollars)
 
 
-def _marked(cells: pa.Array) -> pa.Array:
-    if not (_has(cells, b".") or _has(cells, b",")):
+def _cells_with_marks(cells: pa.Array) -> pa.Array:
+    if not _has(cells, b".,"):
         return cells[:0]
     return cells.filter(pc.match_substring_regex(cells, "[.,]"))
 
 
-def _has(cells: pa.Array, mark: bytes) -> bool:
-    """Searches all the column's characters at once, which is far quicker than cell by cell."""
+def _has(cells: pa.Array, marks: bytes) -> bool:
+    """Returns whether any mark occurs. Searching the column's buffer is far quicker than going cell by cell."""
     characters = cells.buffers()[2]
-    return characters is not None and mark in characters.to_pybytes()
+    return characters is not None and any(mark in characters.to_pybytes() for mark in marks)
 
 
 def _swap_marks(cells: pa.Array) -> pa.Array:

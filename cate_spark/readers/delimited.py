@@ -1,6 +1,7 @@
-"""Delimited text, read as strings in blocks of bounded size.
+"""The reader of delimited text, such as CSV, which may be compressed and in any encoding.
 
-A file's bytes as text, decompressed and decoded block by block.
+It finds the delimiter and the header in the first lines, and reads cells as strings in blocks of bounded size. Dates
+and decimal commas are rewritten on the way. A ragged row is one with more or fewer cells than the header.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ import io
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,60 +28,10 @@ import webencodings
 from cate_spark.config.operations import TextFormat
 from cate_spark.data.cells import is_filled
 from cate_spark.errors import CateError, ConfigError, DataError
-from cate_spark.readers import dates, decimals
-from cate_spark.readers.layout import HEAD_ROWS, TOTALS, find_header, fit, is_totals_word, short_header, sift
-from cate_spark.readers.parts import Block, Role, may_hold_dates
+from cate_spark.readers import dates, decimals, layout
+from cate_spark.readers.parts import Block, Part, Role, may_hold_dates
 from cate_spark.readers.text_format import find_encoding
 from cate_spark.storage.locations import TableFile
-
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma}
-_COMPRESSIONS |= {b"BZh%d" % level: bz2 for level in range(1, 10)}
-
-
-def decoded(
-    file: TableFile, text: TextFormat, block: int, start: int = 0, stop: int | None = None
-) -> Iterator[str]:
-    try:
-        chunks = _bytes(file, start, stop, block)
-        yield from webencodings.iter_decode(chunks, find_encoding(text.encoding), errors="strict")[0]
-    except UnicodeDecodeError as error:
-        if b"\0" in error.object[:1000]:
-            raise not_text(file, text) from None
-        nearby = bytes(error.object[max(error.start - 20, 0) : error.end + 10])
-        raise DataError(
-            f"{file.name} is not {text.encoding} text, near {nearby!r}. "
-            "Set `encoding` in the config to the file's own, such as `encoding: windows-1252`."
-        ) from None
-    except LookupError:
-        raise ConfigError(f"`encoding`: {text.encoding!r} is unknown. Try utf-8 or windows-1252.") from None
-    except CateError:
-        raise
-    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
-
-
-def not_text(file: TableFile, text: TextFormat) -> DataError:
-    return DataError(
-        f"{file.name} is not Parquet, Excel or {text.encoding} text. If it is an archive, unpack it; if it is "
-        "another program's own format, export it as Parquet or CSV. "
-        "If it is UTF-16 with no byte-order mark, set `encoding: utf-16le` in the config."
-    )
-
-
-def _bytes(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:
-    with file.open() as raw:
-        compression = compression_of(raw)
-        raw.seek(start)
-        stream = compression.open(raw) if compression else raw
-        while chunk := stream.read(block if stop is None else min(block, stop - stream.tell())):
-            yield chunk
-
-
-def compression_of(stream: IO[bytes]) -> Any:
-    stream.seek(0)
-    first = stream.read(8)
-    return next((module for magic, module in _COMPRESSIONS.items() if first.startswith(magic)), None)
-
 
 BLOCK_BYTES = 4 << 20
 MAX_ROW_CHARACTERS = 4_000_000
@@ -87,15 +39,41 @@ MAX_ROW_CHARACTERS = 4_000_000
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also stand in numbers and prose
 _OTHER_DELIMITERS = {" ": "spaces", ":": "colons", "^": "carets", "~": "tildes", "\x01": "Ctrl-A"}
 _ASCII_LIKE = ("utf-8", "windows-", "iso-8859")  # decoding can start after any line feed
-_PROOF_LINES = 20
+_PROOF_LINES = 20  # so many lines after a cut must be whole records
 _GARBLED = r'(?s)\\.*"$'  # "5\" disk", read with no escape, is 5\ disk"
 _ESCAPE_HINT = r""" (if \" is a quote inside a cell, set `escape: '\'`)"""
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma}
+_COMPRESSIONS |= {b"BZh%d" % level: bz2 for level in range(1, 10)}
+
+
+def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> TextPart:
+    """Returns a text file as a part. Its delimiter is the one that best shows the `expected` column names."""
+    if text.escape and (text.escape.isalnum() or not "!" <= text.escape <= "~" or text.escape in _DELIMITERS):
+        raise ConfigError(f"`escape`: must be a sign such as '\\', and no delimiter (it is {text.escape!r}).")
+    head = _first_lines(file, text)
+    splits = {delimiter: _first_rows(head, delimiter, text) for delimiter in _DELIMITERS}
+    matches = {each: layout.count_expected_names(rows, expected) for each, (rows, _) in splits.items()}
+    alike = {each: _rows_of_one_width(rows) for each, (rows, _) in splits.items()}
+    delimiter = max(splits, key=lambda each: (matches[each], alike[each]))
+    if matches[delimiter] == matches[","] and not alike[delimiter]:
+        delimiter = ","  # a table of one column
+    if not matches[delimiter]:
+        _refuse_other_delimiters(head, expected, file.name)
+    rows, ends = splits[delimiter]
+    try:
+        header = layout.find_header(rows, expected, file.name)
+    except DataError as error:
+        raise DataError(f"{str(error).removesuffix('.')}{_escape_hint(head, text)}.") from None
+    starts = [0, *ends]
+    header_line = head[starts[header.line] : ends[header.line]]
+    padded = header_line.count(f"{delimiter} ") >= len(header.names) - 1 > 0
+    return TextPart(file, header.names, text, delimiter, padded, starts[header.start], header.cells)
 
 
 @dataclass(frozen=True)
-class TextPart:
-    file: TableFile
-    names: tuple[str, ...]
+class TextPart(Part):
+    """A text file whose delimiter and header are known, or a stretch of one."""
+
     text: TextFormat
     delimiter: str
     padded: bool  # whether spaces follow each delimiter
@@ -104,51 +82,40 @@ class TextPart:
     start: int = 0  # this stretch of the file, in bytes
     stop: int | None = None
 
-    def type_of(self, position: int) -> pa.DataType:
-        return pa.string()
-
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
-        mark, date_order = self.text.decimal, None
+        mark, date_order = self.text.decimal, None  # once a block shows them, they hold for the rest
         datable = [at for at in dict.fromkeys(positions) if may_hold_dates(roles.get(at))]
-        for columns, ragged, is_last, escaped in self._parsed():
-            columns, problems = sift(columns, self.names, roles, is_last, self.file.name)
-            if any((is_filled(c) & ~is_filled(problems)).any() for c in columns[self.header_cells :]):
-                raise short_header(self.file.name, self.header_cells, len(self.names))
-            for at in positions if escaped else ():
-                garbled = pc.match_substring_regex(columns[at], _GARBLED).fill_null(False)
-                problems = pc.if_else(
-                    garbled, f"the quotes in {self.names[at]!r} are amiss{_ESCAPE_HINT}", problems
-                )
+        quantities = [at for at in datable if at not in roles]
+        for (columns, problems), ragged in self._blocks_as_written(positions, roles):
             if self.text.date_format:
                 for at in datable:
                     columns[at] = dates.from_format(columns[at], self.text.date_format)
             elif dated := [at for at in datable if dates.has_dates(columns[at])]:
                 date_order = date_order or dates.find_order([columns[at] for at in dated])
-                for at in dated if date_order else ():
-                    columns[at] = dates.from_order(columns[at], str(date_order))
+                if date_order:
+                    for at in dated:
+                        columns[at] = dates.from_order(columns[at], date_order)
             if mark != ".":
-                numbers = [
-                    at for at in datable if at not in roles and decimals.has_marked_numbers(columns[at])
-                ]
+                numbers = [at for at in quantities if decimals.has_marked_numbers(columns[at])]
                 mark = mark or self._decimal_mark([columns[at] for at in numbers])
-                for at in numbers if mark == "," else ():
-                    columns[at] = decimals.with_points(columns[at])
+                if mark == ",":
+                    for at in numbers:
+                        columns[at] = decimals.with_points(columns[at])
             yield Block([columns[position] for position in positions], problems)
             if ragged:
                 yield self._ragged_block(ragged, positions)
 
     def split(self, size: int) -> list[TextPart]:
-        """Cuts only where whole records follow. Should one fall inside quotes, the stretch before refuses."""
+        """Cuts only where whole records follow. Should a cut fall inside quotes, the stretch before it raises."""
         if self.file.size < 2 * size or len(self.names) < 2:
             return [self]
         with self.file.open() as stream:
             # A byte-order mark overrides `encoding`, and only the first stretch would see it.
             encoding = webencodings.decode(stream.read(3), find_encoding(self.text.encoding))[1].name
-            if compression_of(stream) or not encoding.startswith(_ASCII_LIKE):
+            if _compression_of(stream) or not encoding.startswith(_ASCII_LIKE):
                 return [self]
-            found = {
-                self._record_start(stream, near) for near in range(size, self.file.size - size // 2, size)
-            }
+            targets = range(size, self.file.size - size // 2, size)
+            found = {self._record_start(stream, near) for near in targets}
         cuts = sorted(cut for cut in found if cut and cut > 4 * self.skip)
         text = replace(self.text, encoding=encoding)
         return [
@@ -157,16 +124,19 @@ class TextPart:
         ]
 
     def _record_start(self, stream: IO[bytes], near: int) -> int | None:
+        """Returns the offset of the next line after `near`, or None unless whole records follow from there."""
         stream.seek(near)
         rest_of_line, *lines = stream.read(1 << 20).split(b"\n", _PROOF_LINES + 1)
-        rows = [_rows(line.decode("latin-1"), self.delimiter, self.text)[0] for line in lines[:-1]]
+        rows = [_first_rows(line.decode("latin-1"), self.delimiter, self.text)[0] for line in lines[:-1]]
         whole = [len(row) == 1 and len(row[0]) == len(self.names) for row in rows]
         return near + len(rest_of_line) + 1 if len(whole) > 1 and all(whole) else None
 
-    def _parsed(self) -> Iterator[tuple[list[pa.Array], list[str], bool, bool]]:
-        """For each block: its columns, its ragged rows, whether it ends the file, and whether it needs `escape`."""
+    def _blocks_as_written(
+        self, positions: Sequence[int], roles: Mapping[int, Role]
+    ) -> Iterator[tuple[Block, list[str]]]:
+        """Yields each block with all of its columns and no cell rewritten, and the text of its ragged rows."""
         unfinished, skip = "", self.skip
-        chunks = decoded(self.file, self.text, BLOCK_BYTES, self.start, self.stop)
+        chunks = _decoded_chunks(self.file, self.text, BLOCK_BYTES, self.start, self.stop)
         for chunk, following in pairwise(chain(chunks, [None])):
             assert chunk is not None
             text, skip = unfinished + chunk[skip:], max(skip - len(chunk), 0)
@@ -183,10 +153,18 @@ class TextPart:
                     f"{runaway[:60]!r}. Close it, or write it twice inside a quoted cell"
                     f"{_escape_hint(runaway, self.text)}."
                 )
-            yield columns, ragged, not following and self.stop is None, self._needs_escape(text)
+            is_last = not following and self.stop is None
+            columns, problems = layout.sift_rows(columns, self.names, roles, is_last, self.file.name)
+            if any((is_filled(c) & ~is_filled(problems)).any() for c in columns[self.header_cells :]):
+                raise layout.short_header_error(self.file.name, self.header_cells, len(self.names))
+            if self._needs_escape(text):
+                for at in positions:
+                    garbled = pc.match_substring_regex(columns[at], _GARBLED).fill_null(False)
+                    problem = f"the quotes in {self.names[at]!r} are amiss{_ESCAPE_HINT}"
+                    problems = pc.if_else(garbled, problem, problems)
+            yield Block(columns, problems), ragged
 
-    def _parse(self, text: str) -> tuple[list[pa.Array], list[str], str]:
-        """The columns of the whole rows, the ragged rows, and the row that the text breaks off in."""
+    def _parse(self, text: str) -> _ParsedText:
         # Inside quotes or out, this ending makes the last row too wide, so Arrow hands it back as text.
         ending = 'x"' + self.delimiter * len(self.names)
         if self.padded:
@@ -220,19 +198,16 @@ class TextPart:
         unfinished = ragged.pop().removesuffix(ending)
         ragged = [row for row in ragged if row.strip(f' \t"\x1a{self.delimiter}')]
         columns = [column.combine_chunks() for column in table.columns]
-        return list(map(_unpadded, columns)) if self.padded else columns, ragged, unfinished
+        return _ParsedText(list(map(_unpadded, columns)) if self.padded else columns, ragged, unfinished)
 
     def _runaway_quote(self, text: str, rows: int) -> str | None:
-        """The row whose stray quote would silently swallow the rows up to the next quote."""
+        """Returns the row, if any, whose stray quote would silently swallow the rows up to the next quote."""
         if '"' not in text or text.count("\n") <= rows:
             return None
         lines = io.StringIO(text, newline="").readlines()
+        escape = _escape(self.text)
         reader = csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            escapechar=_escape(self.text),
-            skipinitialspace=self.padded,
-            strict=True,
+            lines, delimiter=self.delimiter, escapechar=escape, skipinitialspace=self.padded, strict=True
         )
         while (first := reader.line_num) < len(lines):
             try:
@@ -245,14 +220,14 @@ class TextPart:
         return None
 
     def _needs_escape(self, text: str) -> bool:
-        """Whether a quoted cell goes on after a \\", which no writer that doubles its quotes would let it."""
+        """Returns whether a quoted cell goes on after a \\", which no writer that doubles its quotes would allow."""
         if self.text.escape or '\\"' not in text:
             return False
         end = rf"{self.delimiter}\r\n"
         return bool(re.search(rf'(?<![^{end}])"(?![{end}])[^"]*\\"[^"{end}]', text))
 
     def _decimal_mark(self, columns: list[pa.Array]) -> str | None:
-        """None for as long as it makes no difference."""
+        """Returns the decimal mark of these columns, or None for as long as it makes no difference."""
         cell = decimals.doubtful_cell(columns)
         if cell is None:
             return None
@@ -266,51 +241,35 @@ class TextPart:
         )
 
     def _ragged_block(self, ragged: list[str], positions: Sequence[int]) -> Block:
-        rows = [next(iter(_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
+        rows = [next(iter(_first_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
-            TOTALS
-            if len(row) < len(self.names) and is_totals_word(row[0])
+            layout.TOTALS
+            if len(row) < len(self.names) and layout.is_totals_word(row[0])
             else f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
             + _escape_hint(text, self.text)
             for text, row in zip(ragged, rows, strict=True)
         ]
         # Only the first cell is surely in its own column.
-        first, unknown = (
-            pa.array([row[0] or None for row in rows], pa.string()),
-            pa.nulls(len(rows), pa.string()),
-        )
+        first = pa.array([row[0] or None for row in rows], pa.string())
+        unknown = pa.nulls(len(rows), pa.string())
         return Block([unknown if position else first for position in positions], pa.array(problems))
 
 
-def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> TextPart:
-    if text.escape and (text.escape.isalnum() or not "!" <= text.escape <= "~" or text.escape in _DELIMITERS):
-        raise ConfigError(f"`escape`: must be a sign such as '\\', and no delimiter (it is {text.escape!r}).")
-    head = _head(file, text)
-    splits = {delimiter: _rows(head, delimiter, text) for delimiter in _DELIMITERS}
-    fits = {delimiter: fit(rows, expected) for delimiter, (rows, _) in splits.items()}
-    delimiter = max(fits, key=fits.__getitem__)
-    if fits[delimiter] == fits[","] and not fits[","][1]:
-        delimiter = ","  # a table of one column
-    if not fits[delimiter][0]:
-        _refuse_other_delimiters(head, expected, file.name)
-    rows, ends = splits[delimiter]
-    try:
-        header = find_header(rows, expected, file.name)
-    except DataError as error:
-        raise DataError(f"{str(error).removesuffix('.')}{_escape_hint(head, text)}.") from None
-    header_line = head[[0, *ends][header.line] : ends[header.line]]
-    padded = header_line.count(f"{delimiter} ") >= len(header.names) - 1 > 0
-    return TextPart(file, header.names, text, delimiter, padded, ends[header.start - 1], header.cells)
+class _ParsedText(NamedTuple):
+    columns: list[pa.Array]  # of the whole rows
+    ragged: list[str]
+    unfinished: str  # the row that the text breaks off in
 
 
 def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -> None:
+    """Raises DataError if the first lines are split by a sign that is not read, such as a space."""
     for delimiter, name in _OTHER_DELIMITERS.items():
-        rows = [row for row in _rows(head, delimiter, TextFormat())[0] if row]
+        rows = [row for row in _first_rows(head, delimiter, TextFormat())[0] if row]
         refusal = (
             f"The columns of {where} are separated by {name}. Save it with commas, semicolons, tabs or pipes."
         )
         if any(
-            len(below) >= len(row) > 1 and _is_undivided(row) and fit([row], expected)[0]
+            len(below) >= len(row) > 1 and _is_undivided(row) and layout.count_expected_names([row], expected)
             for row, below in pairwise(rows)
         ):
             raise DataError(refusal)
@@ -318,14 +277,19 @@ def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -
         widths = {len(list(filter(None, row))) for row in rows}
         if len(rows) > 2 and len(widths) == 1 and min(widths) > 2 and _is_undivided(rows[0]):
             try:
-                find_header(rows, (), "It also")
+                layout.find_header(rows, (), "It also")
             except DataError as error:
                 raise DataError(f"{refusal} {error}") from None
             raise DataError(refusal)
 
 
+def _rows_of_one_width(rows: layout.Rows) -> int:
+    """Returns how many rows have the commonest width above one."""
+    return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+
+
 def _is_undivided(row: Sequence[str]) -> bool:
-    """Whether the row has none of the delimiters that are read."""
+    """Returns whether the row has none of the delimiters that are read."""
     return set(_DELIMITERS).isdisjoint("".join(row))
 
 
@@ -334,12 +298,12 @@ def _escape_hint(rows: str, text: TextFormat) -> str:
 
 
 def _escape(text: TextFormat) -> str | None:
-    """A quote always escapes a quote."""
+    """Returns the escape character for a parser. A quote is not given as one, since it always escapes a quote."""
     return None if text.escape == '"' else text.escape
 
 
 def _with_lone_escapes_doubled(text: str, escape: str, delimiter: str) -> str:
-    """Arrow drops every escape, but Spark writes the one in C:\\temp as it is."""
+    """Doubles each escape that escapes nothing. Arrow would drop it, but Spark writes C:\\temp as it is."""
     sign = re.escape(escape)
     return re.sub(f'({sign}["{sign}{delimiter}])|({sign})(?=.)', r"\1\2\2", text, flags=re.DOTALL)
 
@@ -349,12 +313,13 @@ def _unpadded(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(cells, ""), pa.scalar(None, pa.string()), cells)
 
 
-def _head(file: TableFile, text: TextFormat) -> str:
+def _first_lines(file: TableFile, text: TextFormat) -> str:
+    """Returns enough whole lines to find the header in. Raises DataError if they are not delimited text."""
     head = ""
-    for chunk in decoded(file, text, block=1 << 18):
+    for chunk in _decoded_chunks(file, text, block=1 << 18):
         head += chunk
         if 4 * head[:1000].count("\0") > len(head[:1000]):
-            raise not_text(file, text)
+            raise _not_text_error(file, text)
         if re.match(r'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html|table)', head, re.IGNORECASE):
             raise DataError(f"{file.name} is JSON, XML or HTML. Save it as Parquet, delimited text or Excel.")
         whole_lines = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
@@ -362,20 +327,66 @@ def _head(file: TableFile, text: TextFormat) -> str:
             raise DataError(
                 f"{file.name} has a row of over {MAX_ROW_CHARACTERS:,} characters, which is the limit."
             )
-        if len(head) > MAX_ROW_CHARACTERS or (len(head) > 1 << 16 and whole_lines.count("\n") > HEAD_ROWS):
+        has_enough_rows = len(head) > 1 << 16 and whole_lines.count("\n") > layout.HEAD_ROWS
+        if has_enough_rows or len(head) > MAX_ROW_CHARACTERS:
             return whole_lines
     return head
 
 
-def _rows(text: str, delimiter: str, text_format: TextFormat) -> tuple[list[list[str]], list[int]]:
-    """The first rows, and the offset at which each ends."""
+def _first_rows(text: str, delimiter: str, text_format: TextFormat) -> tuple[list[list[str]], list[int]]:
+    """Returns the first rows as lists of cells, and the offset at which each ends."""
     lines = io.StringIO(text.replace("\0", " "), newline="")
+    escape = _escape(text_format)
     rows, ends = [], []
     with suppress(csv.Error):  # a very long cell ends the sample
-        reader = csv.reader(
-            lines, delimiter=delimiter, escapechar=_escape(text_format), skipinitialspace=True
-        )
-        for row in islice(reader, HEAD_ROWS):
+        reader = csv.reader(lines, delimiter=delimiter, escapechar=escape, skipinitialspace=True)
+        for row in islice(reader, layout.HEAD_ROWS):
             rows.append(row)
             ends.append(lines.tell())
     return rows, ends
+
+
+def _decoded_chunks(
+    file: TableFile, text: TextFormat, block: int, start: int = 0, stop: int | None = None
+) -> Iterator[str]:
+    try:
+        chunks = _byte_chunks(file, start, stop, block)
+        yield from webencodings.iter_decode(chunks, find_encoding(text.encoding), errors="strict")[0]
+    except UnicodeDecodeError as error:
+        if b"\0" in error.object[:1000]:
+            raise _not_text_error(file, text) from None
+        nearby = bytes(error.object[max(error.start - 20, 0) : error.end + 10])
+        raise DataError(
+            f"{file.name} is not {text.encoding} text, near {nearby!r}. "
+            "Set `encoding` in the config to the file's own, such as `encoding: windows-1252`."
+        ) from None
+    except LookupError:
+        raise ConfigError(f"`encoding`: {text.encoding!r} is unknown. Try utf-8 or windows-1252.") from None
+    except CateError:
+        raise
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def _byte_chunks(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:
+    with file.open() as raw:
+        compression = _compression_of(raw)
+        raw.seek(start)
+        stream = compression.open(raw) if compression else raw
+        while chunk := stream.read(block if stop is None else min(block, stop - stream.tell())):
+            yield chunk
+
+
+def _compression_of(stream: IO[bytes]) -> Any:
+    """Returns the module that decompresses the stream, such as `gzip`, or None."""
+    stream.seek(0)
+    first = stream.read(8)
+    return next((module for magic, module in _COMPRESSIONS.items() if first.startswith(magic)), None)
+
+
+def _not_text_error(file: TableFile, text: TextFormat) -> DataError:
+    return DataError(
+        f"{file.name} is not Parquet, Excel or {text.encoding} text. If it is an archive, unpack it; if it is "
+        "another program's own format, export it as Parquet or CSV. "
+        "If it is UTF-16 with no byte-order mark, set `encoding: utf-16le` in the config."
+    )

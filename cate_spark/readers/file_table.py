@@ -1,6 +1,7 @@
-"""What a night needs of a table that it reads, and such a table as files.
+"""The interface through which the nightly job reads a table, and its implementation for a table of files.
 
-Some columns of a table, each in one type whatever its files have, and the reading of them block by block.
+A job asks for columns with a `ColumnRequest`. The table answers with a `Selection`, which gives each column one type,
+whatever its files have, and reads it in `RowBlock`s. A stretch is a piece of a table that one task reads.
 """
 
 from __future__ import annotations
@@ -17,20 +18,14 @@ from cate_spark.arrays import Ints
 from cate_spark.config.names import match_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.data.cells import exact_text, has_value
+from cate_spark.readers import tables
 from cate_spark.readers.parquet import ParquetPart, as_type
 from cate_spark.readers.parts import Block, Part, Role
-from cate_spark.readers.tables import (
-    column_names,
-    locate,
-    open_parts,
-    read_part,
-    read_pools,
-    refuse_renamed_columns,
-)
-from cate_spark.storage.locations import digest, each_file, require_unchanged
+from cate_spark.storage.locations import digest_files, map_in_threads, require_unchanged
 
 # The lowest bits of a position count the rows of one stretch of a table, as in `monotonically_increasing_id`.
 POSITION_BITS = 33
+_TEXT_BYTES_A_CELL, _PACKED_BYTES_A_CELL = 3, 1  # on the low side, so that the estimate of the rows is high
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +33,9 @@ class RowBlock:
     """Consecutive rows of a table."""
 
     cells: dict[str, pa.Array]
-    problems: pa.Array  # for each row, null or why it is no record
-    files: Ints  # for each row, the place of its file among the table's
-    position: (
-        int  # of the first row: the number of its stretch of the table, and then its number in that stretch
-    )
+    problems: pa.Array  # for each row, null or why it is not a record
+    files: Ints  # for each row, the index of its file among the table's
+    position: int  # of the first row: the number of its stretch, and in the low bits its number in that
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -52,11 +45,11 @@ class RowBlock:
 class ColumnRequest:
     """The columns that a job wants of a table, by the config's names.
 
-    Each of `pools` is some of the names. Its first alone is kept: true where any of them has a value, else null.
+    A pool is some of the names, read as one flag under the first of them: true where any has a value, and else null.
     """
 
     names: Sequence[str]
-    roles: Mapping[str, Role]  # of the columns that are no quantities
+    roles: Mapping[str, Role]  # of the columns that are not quantities
     pools: Sequence[Sequence[str]] = ()
 
     def among(self, columns: Sequence[str]) -> ColumnRequest:
@@ -82,11 +75,12 @@ class Selection:
 
     @classmethod
     def of(cls, request: ColumnRequest, single_types: Iterable[pa.DataType]) -> Selection:
+        """Returns the selection in which the request's `single_names` have these types."""
         types = dict(zip(request.single_names, single_types, strict=True))
         return cls(request, types | {pool[0]: pa.bool_() for pool in request.pools})
 
     def read(self, part: Part, file: int, stretch: int) -> Iterator[RowBlock]:
-        """Yields the rows of a part, which is this stretch of the table and lies in this one of its files."""
+        """Yields the rows of a part, given the indexes of its file and of its stretch in the table."""
         position = stretch << POSITION_BITS
         for columns, problems in self._blocks(part):
             cells = self.conformed(dict(zip(self.types, columns, strict=True)), len(problems))
@@ -101,79 +95,57 @@ class Selection:
         singles, pools, roles = self.request.single_names, self.request.pools, self.request.roles
         if pools and isinstance(part, ParquetPart):
             # The pools may hold thousands of columns, so they are read first, a few columns at a time.
-            blocks = [block.columns for block in read_pools(part, pools)]
+            blocks = [block.columns for block in tables.read_pools(part, pools)]
             flags, start = [pa.concat_arrays(pool) for pool in zip(*blocks, strict=True)], 0
-            for columns, problems in read_part(part, singles, roles):
+            for columns, problems in tables.read_part(part, singles, roles):
                 yield Block([*columns, *(pool.slice(start, len(problems)) for pool in flags)], problems)
                 start += len(problems)
             return
-        for columns, problems in read_part(part, self.request.names, roles):
+        for columns, problems in tables.read_part(part, self.request.names, roles):
             cells = dict(zip(self.request.names, columns, strict=True))
             filled = (np.any([has_value(cells[name]) for name in pool], axis=0) for pool in pools)
-            yield Block(
-                [*map(cells.get, singles), *(pa.array(pool, mask=~pool) for pool in filled)], problems
-            )
-
-
-def common_type(kinds: Iterable[pa.DataType], role: Role | None) -> pa.DataType:
-    """Returns the type in which a column is read whose files have it in these."""
-    found = {pa.binary() if "binary" in str(kind) and not kind.num_fields else kind for kind in kinds} - {
-        pa.null()
-    }
-    if len(found) <= 1:
-        return found.pop() if found else pa.string()
-    if all(map(pa.types.is_integer, found)):
-        return pa.int64()
-    are_numbers = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in found)
-    return pa.float64() if are_numbers and role not in ("id", "exact") else pa.string()
-
-
-def _converted(cells: pa.Array | None, kind: pa.DataType, size: int) -> pa.Array:
-    if cells is not None and cells.type == kind:
-        return cells
-    if cells is None or cells.null_count == size:
-        return pa.nulls(size, kind)
-    return exact_text(cells) if kind == pa.string() else as_type(cells, kind)
-
-
-_TEXT_BYTES_A_CELL, _PACKED_BYTES_A_CELL = 3, 1  # on the low side, so that the estimate of the rows is high
+            flags = [pa.array(pool, mask=~pool) for pool in filled]
+            yield Block([*map(cells.get, singles), *flags], problems)
 
 
 class InputTable(Protocol):
+    """A table that the nightly job reads, whether from files or from a catalog."""
+
     location: str
     columns: tuple[str, ...]
     file_names: Sequence[str]  # what a rejected row names as its source
 
-    def select(self, request: ColumnRequest) -> Selection: ...
+    def select(self, request: ColumnRequest) -> Selection:
+        """Returns the requested columns that the table has, with their types."""
 
     def estimated_rows(self) -> int: ...
 
     def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
-        """Yields about so many rows from its start, in this process."""
+        """Yields about so many rows from the table's start, in this process."""
 
     def file_digests(self) -> list[str]:
         """Returns a short digest for each of `file_names`."""
 
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
-        """Refuses the table if it changes in here. It may watch only these columns."""
+        """Returns a context that raises DataError if the table changes in it. It may watch only these columns."""
 
 
 class FileTable:
-    """A file, folder or glob whose layouts have been read. The `expected` names show which line is a header."""
+    """An `InputTable` that is a file, a folder or a glob. The `expected` names show which line is a header."""
 
     def __init__(self, location: str, expected: Collection[str], text: TextFormat) -> None:
         self.location = location
-        self.parts = open_parts(location, expected, text)
-        self.columns = column_names(self.parts)
+        self.parts = tables.open_parts(location, expected, text)
+        self.columns = tables.column_names(self.parts)
         self.file_names: Sequence[str] = [part.file.name for part in self.parts]
 
     def select(self, request: ColumnRequest) -> Selection:
         request = request.among(self.columns)
-        refuse_renamed_columns(self.parts, request.names)
+        tables.refuse_renamed_columns(self.parts, request.names)
         names = request.single_names
-        layouts = {tuple(_type_at(part, place) for place in locate(part, names)) for part in self.parts}
+        layouts = {_types_in(part, names) for part in self.parts}
         kinds = zip(names, zip(*layouts, strict=True), strict=True)
-        return Selection.of(request, (common_type(own, request.roles.get(name)) for name, own in kinds))
+        return Selection.of(request, (_common_type(own, request.roles.get(name)) for name, own in kinds))
 
     def estimated_rows(self) -> int:
         return sum(map(_estimated_rows, self.parts))
@@ -190,7 +162,7 @@ class FileTable:
                 return
 
     def file_digests(self) -> list[str]:
-        return each_file(lambda file: digest([file])[:16], [part.file for part in self.parts])
+        return map_in_threads(lambda file: digest_files([file])[:16], [part.file for part in self.parts])
 
     @contextmanager
     def unchanged(self, names: Sequence[str]) -> Iterator[None]:
@@ -200,10 +172,32 @@ class FileTable:
             require_unchanged(self.location, [part.file for part in self.parts])
 
 
-def _type_at(part: Part, place: int | str | None) -> pa.DataType:
-    if isinstance(place, int):
-        return part.type_of(place)
-    return pa.null() if place is None else pa.string()
+def _types_in(part: Part, names: Sequence[str]) -> tuple[pa.DataType, ...]:
+    """Returns each column's type in this part: text if it is a partition folder, and null if it is absent."""
+    return tuple(
+        part.type_of(place) if isinstance(place, int) else pa.null() if place is None else pa.string()
+        for place in tables.locate(part, names)
+    )
+
+
+def _common_type(kinds: Iterable[pa.DataType], role: Role | None) -> pa.DataType:
+    """Returns the one type in which a column is read, given the types that it has in the table's files."""
+    found = {pa.binary() if "binary" in str(kind) and not kind.num_fields else kind for kind in kinds}
+    found.discard(pa.null())
+    if len(found) <= 1:
+        return found.pop() if found else pa.string()
+    if all(map(pa.types.is_integer, found)):
+        return pa.int64()
+    are_numbers = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in found)
+    return pa.float64() if are_numbers and role not in ("id", "exact") else pa.string()
+
+
+def _converted(cells: pa.Array | None, kind: pa.DataType, size: int) -> pa.Array:
+    if cells is not None and cells.type == kind:
+        return cells
+    if cells is None or cells.null_count == size:
+        return pa.nulls(size, kind)
+    return exact_text(cells) if kind == pa.string() else as_type(cells, kind)
 
 
 def _estimated_rows(part: Part) -> int:

@@ -1,6 +1,7 @@
-"""Finding the column names among the first rows of a text file or a sheet.
+"""The layout of a text file or a sheet: which row is the header, and which rows are not records.
 
-Telling the records of a text file or a sheet from its blank rows, totals and footnotes.
+Exports often have titles above the header, units below it, blank rows, repeated headers, totals and footnotes.
+The `expected` names are those of the columns that the caller is looking for, and `where` names the file in messages.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from cate_spark.data.cells import is_filled, to_numbers
 from cate_spark.errors import DataError, listing
 from cate_spark.readers.parts import Block, Role
 
+HEAD_ROWS = 200  # in which the header is looked for
+MAX_COLUMNS = 20_000
+# Two reasons why a row is not a record. Callers pass over such rows, and do not count them as faults.
 TOTALS = "it is a totals line"
 FOOTNOTE = "it is a note below the table"
 
@@ -29,114 +33,27 @@ _TOTALS_WORD = (
 _PROSE = r"\S: |(?:\S+ +){3}\S"
 _FOOTER_ROWS = 10
 
-
-def sift(
-    columns: list[pa.Array], names: Sequence[str], roles: Mapping[int, Role], is_last: bool, where: str
-) -> Block:
-    """All columns of some rows, without the blank rows and repeats of the header."""
-    dropped = _blank_rows(columns) | _header_rows(columns, names, where)
-    if dropped.any():
-        kept = pa.array(~dropped)
-        columns = [column.filter(kept) for column in columns]
-    problems = _footer(columns) if is_last else {}
-    for position in (position for position, role in roles.items() if role == "id"):
-        problems.update(dict.fromkeys(_rows_where(_says_total(columns[position])), TOTALS))
-    if not problems:
-        return Block(columns, pa.nulls(len(columns[0]), pa.string()))
-    return Block(columns, pa.array([problems.get(row) for row in range(len(columns[0]))], pa.string()))
-
-
-def is_totals_word(cell: str) -> bool:
-    return bool(re.match(_TOTALS_WORD, cell))
-
-
-def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
-    blank = np.ones(len(columns[0]), bool)
-    for column in columns:
-        blank &= ~is_filled(column)
-        if not blank.any():
-            break
-    return blank
-
-
-def _header_rows(columns: list[pa.Array], names: Sequence[str], where: str) -> np.ndarray:
-    """Files that were joined end to end repeat their header."""
-    keys = [name_key(name) for name in names]
-    repeats = np.zeros(len(columns[0]), bool)
-    spellings = pa.array([mark + name for name in names if name for mark in ("", "\ufeff")], pa.string())
-    if len(spellings) <= 2:
-        return repeats
-    first_named = next(column for column, name in zip(columns, names, strict=True) if name)
-    for row in _rows_where(pc.is_in(first_named, spellings)):
-        found = [name_key(cell.lstrip("\ufeff")) for cell in _cells(columns, row)]
-        repeats[row] = found == keys
-        if found != keys and sorted(found) == sorted(keys):
-            raise DataError(
-                f"{where} has a second header, with the columns in another order. "
-                "Save each table as a file of its own, in one folder."
-            )
-    return repeats
-
-
-def _footer(columns: list[pa.Array]) -> dict[int, str]:
-    problems = {}
-    for row in reversed(range(len(columns[0]))[-_FOOTER_ROWS:]):
-        filled = [(position, cell) for position, cell in enumerate(_cells(columns, row)) if cell]
-        position, first = filled[0]
-        # "Total" may also be a category, as in a total loss, but then the records above have it too.
-        if is_totals_word(first) and not _is_level(columns[position], row):
-            problems[row] = TOTALS
-        elif len(filled) == 1 and position == 0 and len(columns) > 1 and re.search(_PROSE, first):
-            problems[row] = FOOTNOTE
-        else:
-            break
-    return problems
-
-
-def _is_level(column: pa.Array, row: int) -> bool:
-    return bool(pc.any(pc.equal(column[:row], column[row])).as_py())
-
-
-def _says_total(column: pa.Array) -> pa.Array:
-    return pc.match_substring_regex(column, _TOTALS_WORD)
-
-
-def _rows_where(flags: pa.Array) -> list[int]:
-    return pc.indices_nonzero(flags).to_pylist()
-
-
-def _cells(columns: list[pa.Array], row: int) -> list[str]:
-    return [(column[row].as_py() or "").strip() for column in columns]
-
-
-HEAD_ROWS = 200
-MAX_COLUMNS = 20_000
-
 Rows = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Header:
+    """A table's column names, and where they stand among its first rows."""
+
     names: tuple[str, ...]  # one for each cell of a record; empty for an unnamed column
     line: int  # the row that has them
     start: int  # the row of the first record
-    cells: int  # in that row; the names beyond stand for a delimiter that ends each record
-
-
-def fit(rows: Rows, expected: Collection[str]) -> tuple[int, int]:
-    """How well this way to split a file works: the expected names in one row, then the rows of one width."""
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    return max(_matches(rows, expected), default=0), max(widths.values(), default=0)
+    cells: int  # in the header; any further names stand for a delimiter that ends each record
 
 
 def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
+    """Returns the row with most expected names or, if none has any, the one that looks most like a header."""
     filled = [index for index, row in enumerate(rows) if _last_filled(row)]
     if not filled:
         raise DataError(f"{where} is blank. Even a table with no rows needs a header.")
     widths = Counter(len(rows[index]) for index in filled)
     width = max(widths, key=lambda width: (width > 1, widths[width], width))
-    if width > MAX_COLUMNS:
-        raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer.")
+    refuse_too_many_columns(width, where)
 
     numbers, words = _numbers_and_words(rows, width)
     number_columns = 2 * numbers.sum(axis=0) > np.maximum(words.sum(axis=0), 1)
@@ -165,11 +82,42 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
     records = [rows[index] for index in filled if index >= start]
     names = _names(rows[line], records, width)
     if len(names) < width and len(records) > 1 and not any(len(record) == len(names) for record in records):
-        raise short_header(where, len(names), width)
+        raise short_header_error(where, len(names), width)
     return Header(names, line, start, len(rows[line]))
 
 
-def short_header(where: str, cells: int, width: int) -> DataError:
+def sift_rows(
+    columns: list[pa.Array], names: Sequence[str], roles: Mapping[int, Role], is_last: bool, where: str
+) -> Block:
+    """Returns a block without blank rows and repeated headers. Totals and footnotes stay, marked as problems."""
+    dropped = _blank_rows(columns) | _header_rows(columns, names, where)
+    if dropped.any():
+        kept = pa.array(~dropped)
+        columns = [column.filter(kept) for column in columns]
+    problems = _footer_problems(columns) if is_last else {}
+    for ids in (columns[position] for position, role in roles.items() if role == "id"):
+        totals = pc.indices_nonzero(pc.match_substring_regex(ids, _TOTALS_WORD))
+        problems.update(dict.fromkeys(totals.to_pylist(), TOTALS))
+    if not problems:
+        return Block(columns, pa.nulls(len(columns[0]), pa.string()))
+    return Block(columns, pa.array([problems.get(row) for row in range(len(columns[0]))], pa.string()))
+
+
+def count_expected_names(rows: Rows, expected: Collection[str]) -> int:
+    """Returns the most of the expected names that any one row has."""
+    return max(_matches(rows, expected), default=0)
+
+
+def is_totals_word(cell: str) -> bool:
+    return bool(re.match(_TOTALS_WORD, cell))
+
+
+def refuse_too_many_columns(width: int, where: str) -> None:
+    if width > MAX_COLUMNS:
+        raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Export fewer.")
+
+
+def short_header_error(where: str, cells: int, width: int) -> DataError:
     return DataError(
         f"The header of {where} has {cells} cells, but its rows have {width}. Name every column. "
         "If the first holds row names, as R writes them, add a name for it at the start of the header."
@@ -177,12 +125,13 @@ def short_header(where: str, cells: int, width: int) -> DataError:
 
 
 def _matches(rows: Rows, expected: Collection[str]) -> list[int]:
+    """Returns how many of the expected names each row has."""
     keys = {name_key(name) for name in expected}
     return [len(keys.intersection(map(name_key, row))) if keys else 0 for row in rows]
 
 
 def _numbers_and_words(rows: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells hold a number, with either decimal mark, and which hold other text."""
+    """Returns two masks of shape (rows, width): of the numbers, with either decimal mark, and of other text."""
     cells = [cell.replace(",", "") for row in rows for cell in [*row, *[""] * width][:width]]
     values, words = to_numbers(pa.array(cells, pa.string()))
     return ~np.isnan(values).reshape(-1, width), words.reshape(-1, width)
@@ -195,7 +144,7 @@ def _distinct_names(row: Sequence[str], numbers: np.ndarray) -> int:
 def _is_subheading(
     row: Sequence[str], numbers: np.ndarray, words: np.ndarray, number_columns: np.ndarray
 ) -> bool:
-    """A row of descriptions under the names, or of units that stand over the number columns alone."""
+    """Returns whether a row has descriptions of the columns, or units that stand over the number columns alone."""
     if len(row) != len(words) or numbers.any() or any(re.search("[0-9]", cell[:2]) for cell in row):
         return False
     if words[~number_columns].any():
@@ -204,7 +153,7 @@ def _is_subheading(
 
 
 def _names(header: Sequence[str], records: Rows, width: int) -> tuple[str, ...]:
-    """Some programs end the header, or else every record, with one more delimiter."""
+    """Returns the header's names, with empty ones added if every record ends in a delimiter that the header lacks."""
     names = [cell.strip() for cell in header]
     extra_cells = [_last_filled(row) > len(names) for row in records if len(row) == width]
     if extra_cells and not any(extra_cells) and _last_filled(names) <= width:
@@ -213,4 +162,54 @@ def _names(header: Sequence[str], records: Rows, width: int) -> tuple[str, ...]:
 
 
 def _last_filled(row: Sequence[str]) -> int:
+    """Returns the row's length without the blank cells at its end."""
     return next((length for length in range(len(row), 0, -1) if row[length - 1].strip()), 0)
+
+
+def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
+    blank = np.ones(len(columns[0]), bool)
+    for column in columns:
+        blank &= ~is_filled(column)
+        if not blank.any():
+            break
+    return blank
+
+
+def _header_rows(columns: list[pa.Array], names: Sequence[str], where: str) -> np.ndarray:
+    """Returns a mask of the rows that repeat the header, as files that were joined end to end do."""
+    keys = [name_key(name) for name in names]
+    repeats = np.zeros(len(columns[0]), bool)
+    spellings = pa.array([mark + name for name in names if name for mark in ("", "\ufeff")], pa.string())
+    if len(spellings) <= 2:
+        return repeats
+    first_named = next(column for column, name in zip(columns, names, strict=True) if name)
+    for row in pc.indices_nonzero(pc.is_in(first_named, spellings)).to_pylist():
+        found = [name_key(cell.lstrip("\ufeff")) for cell in _cells(columns, row)]
+        repeats[row] = found == keys
+        if found != keys and sorted(found) == sorted(keys):
+            raise DataError(
+                f"{where} has a second header, with the columns in another order. "
+                "Save each table as a file of its own, in one folder."
+            )
+    return repeats
+
+
+def _footer_problems(columns: list[pa.Array]) -> dict[int, str]:
+    """Returns TOTALS or FOOTNOTE for each such row at the end of the table, by its number."""
+    problems = {}
+    for row in reversed(range(len(columns[0]))[-_FOOTER_ROWS:]):
+        filled = [(position, cell) for position, cell in enumerate(_cells(columns, row)) if cell]
+        position, first = filled[0]
+        column = columns[position]
+        # "Total" may also be a category, as in a total loss, but then the records above have it too.
+        if is_totals_word(first) and not pc.any(pc.equal(column[:row], column[row])).as_py():
+            problems[row] = TOTALS
+        elif len(filled) == 1 and position == 0 and len(columns) > 1 and re.search(_PROSE, first):
+            problems[row] = FOOTNOTE
+        else:
+            break
+    return problems
+
+
+def _cells(columns: list[pa.Array], row: int) -> list[str]:
+    return [(column[row].as_py() or "").strip() for column in columns]

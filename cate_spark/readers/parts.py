@@ -1,49 +1,55 @@
-"""What every kind of file offers to the reader."""
+"""The interface that the readers of Parquet, text and workbooks share: a part, and the blocks of rows in it.
+
+A column's role is what the config says of it, if it is not a quantity: an id, text that must stay exactly as written,
+or a category. A decimal comma is rewritten in none of these, and a date only in a category.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
 from cate_spark.storage.locations import TableFile
 
-# What the config says of a column that is no quantity. A decimal mark touches none of these, and a date's format
-# only a category.
 Role = Literal["id", "exact", "category"]
 
 
+class Block(NamedTuple):
+    """Some rows of a part, column by column."""
+
+    columns: list[pa.Array]
+    problems: pa.Array  # for each row, null or why it is not a record, as in "it is a totals line"
+
+
+@dataclass(frozen=True, eq=False)
+class Part(ABC):
+    """One file of a table, or a stretch of one. It is small, and travels to a worker."""
+
+    file: TableFile
+    names: tuple[str, ...]  # of its columns: trimmed, in the file's order, and empty for an unnamed one
+
+    @abstractmethod
+    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
+        """Yields the columns at these positions, block by block. The roles are by position too."""
+
+    def type_of(self, position: int) -> pa.DataType:
+        """Returns the type in which a column is read."""
+        return pa.string()
+
+    def split(self, size: int) -> Sequence[Part]:
+        """Returns stretches of about `size` bytes for several workers, or the whole if it cannot be split."""
+        return [self]
+
+
 def text_roles(categories: Iterable[str], exact: Iterable[str], ids: Iterable[str] = ()) -> dict[str, Role]:
-    return {
-        **dict.fromkeys(categories, "category"),
-        **dict.fromkeys(exact, "exact"),
-        **dict.fromkeys(ids, "id"),
-    }
+    """Returns the role of each of these columns. One that is named twice gets the later role."""
+    by_role: dict[Role, Iterable[str]] = {"category": categories, "exact": exact, "id": ids}
+    return {name: role for role, names in by_role.items() for name in names}
 
 
 def may_hold_dates(role: Role | None) -> bool:
     return role not in ("id", "exact")
-
-
-class Block(NamedTuple):
-    columns: list[pa.Array]
-    problems: pa.Array  # for each row, null or why it is no record
-
-
-class Part(Protocol):
-    """One file of a table, or a stretch of one. It is small, and travels to a worker."""
-
-    @property
-    def file(self) -> TableFile: ...
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Trimmed, in the file's order; empty for an unnamed column."""
-
-    def type_of(self, position: int) -> pa.DataType: ...
-
-    def split(self, size: int) -> Sequence[Part]:
-        """Stretches of about `size` bytes, for several workers."""
-
-    def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]: ...

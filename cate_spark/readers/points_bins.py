@@ -1,173 +1,43 @@
-"""One variable's bins, from its rows of a points table. What a label means depends on those beside it.
+"""The bins of one scorecard variable, from its rows of a points table.
 
-What one cell of a points table's bin column says: intervals, lists of categories and plain words.
+What a row's label means depends on those beside it. A special code is a value such as -9 that stands for a status and
+not for an amount. OptBinning prints only a word, such as `Special`, for the bin of such codes, so the config must list
+them. Throughout, `decimal` is the table's decimal mark, or None if it is not known.
 """
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from cate_spark.config.scorecard import Bin, Variable
-from cate_spark.data.cells import MISSING_WORDS, PLAIN_NUMBER, level_key, to_numbers
+from cate_spark.data.cells import MISSING_WORDS, level_key
 from cate_spark.errors import ConfigError, listing
-from cate_spark.readers import decimals
-
-JOINER = "%,%"  # scorecardpy's, between the parts of one bin
-
-_INFINITY = re.compile(r"([+-]?) ?(?:inf|infinity|∞)", re.IGNORECASE)
-_COMPARISON = re.compile(r"(<=|>=|[<>≤≥])(.+)")
-_DASH = re.compile(r"[-–—~]| to ", re.IGNORECASE)
-# What pandas prints around the list of an array's values.
-_PANDAS_ARRAY = re.compile(
-    r"(?:<\w+>\s*|\w*Index\()?(\[.*?\])(?:\s*(?:Length: \d|Categories \(\d).*|,\s+dtype=.*)", re.DOTALL
+from cate_spark.readers.bin_labels import (
+    JOINER,
+    BinLabel,
+    Range,
+    half_open,
+    read_comparison,
+    read_ends,
+    read_labels,
+    read_number,
 )
-_LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_ITEM = re.compile(rf"""(?:np\.\w+\()?({_LITERAL}|[^\s,'"()]+)\)?(?:\s*,\s*|\s+|$)""")
-_UNQUOTED = re.compile(rf"{PLAIN_NUMBER}|True|False|nan|None|<NA>")
-_NULLS = ("nan", "None", "<NA>")
-_LONGEST_RANGE = 60  # characters
-
-
-@dataclass(frozen=True)
-class BinLabel:
-    """One part of a bin. `[1, 2]` is both a range and a list, until the variable's other bins tell."""
-
-    text: str
-    range: tuple[float, float] | None = None
-    levels: tuple[str | None, ...] | None = None  # None among them stands for empty cells
-
-
-def read_labels(cell: str, decimal: str | None) -> list[BinLabel]:
-    """Raises ValueError with the reason."""
-    if array := _PANDAS_ARRAY.fullmatch(cell):
-        return [BinLabel(cell, levels=_levels(array[1][1:-1].strip(), escaped=False))]
-    parts = [part.strip() for part in cell.split(JOINER)]
-    if not all(parts):
-        raise ValueError("it is blank, or a part of it is. For empty cells, write `missing`")
-    return [_label(part, decimal) for part in parts]
-
-
-def read_number(text: str, decimal: str | None, typed: bool = False) -> float | None:
-    """The number in this text, or None. `typed` says that a person wrote it, so that 1.500 may be 1500."""
-    text = text.strip().replace("−", "-")
-    if infinity := _INFINITY.fullmatch(text):
-        return float(f"{infinity[1]}inf")
-    is_unambiguous = "." not in text or not (typed or decimal == ",")
-    if is_unambiguous and re.fullmatch(PLAIN_NUMBER, text):
-        return float(text)
-    cells = pa.array([text])
-    readings = {".": cells, ",": decimals.with_points(cells)}
-    numbers = {mark: float(to_numbers(cells)[0][0]) for mark, cells in readings.items()}
-    numbers = {mark: number for mark, number in numbers.items() if not math.isnan(number)}
-    if len(set(numbers.values())) > 1:
-        if decimal is None:
-            raise ValueError(
-                f"the mark in {text!r} may stand for thousands or for decimals. "
-                'Set `decimal: "."` or `decimal: ","` in the config'
-            )
-        return numbers[decimal]
-    return next(iter(numbers.values()), None)
-
-
-def read_comparison(text: str, decimal: str | None) -> tuple[float, float] | None:
-    """The range of a typed `< 25`, `>= 60` or `60+`."""
-    found = _COMPARISON.fullmatch(f">={text[:-1]}" if text.endswith("+") else text)
-    if not found or (end := read_number(found[2], decimal, typed=True)) is None:
-        return None
-    closed = found[1] not in ("<", ">")
-    if found[1][0] in "<≤":
-        return half_open(-math.inf, end, True, closed)
-    return half_open(end, math.inf, closed, False)
-
-
-def read_ends(text: str, decimal: str | None) -> tuple[float, float] | None:
-    """The two numbers of a typed `30-49` or `30 to 49`."""
-    for dash in _DASH.finditer(text) if len(text) <= _LONGEST_RANGE else ():
-        low, high = (
-            read_number(end, decimal, typed=True) for end in (text[: dash.start()], text[dash.end() :])
-        )
-        if low is not None and high is not None and low <= high:
-            return low, high
-    return None
-
-
-def _label(text: str, decimal: str | None) -> BinLabel:
-    inside = text[1:-1].strip()
-    span = _interval(text, decimal) if text[0] in "[(]" and text[-1] in "])[" else None
-    if text[0] + text[-1] == "[]" and not (span and any(map(math.isinf, span))):
-        return BinLabel(text, span, _levels(inside, escaped=True))
-    if span is None and re.match(r"""\[\s*(?:['"]|[-+]?(?:[0-9]|inf))[^\]]*$|<\w+Array>""", text):
-        raise ValueError("it is no whole interval or list. Write one like [18, 25) or ['rent', 'own']")
-    return BinLabel(text, span)
-
-
-def _interval(text: str, decimal: str | None) -> tuple[float, float] | None:
-    splits = (text[1:-1].split(separator) for separator in (";", "~", ", ", ","))
-    ends = next((ends for ends in splits if len(ends) > 1), [])
-    if len(ends) != 2:
-        return None
-    low, high = (read_number(end, decimal, typed=";" in text) for end in ends)
-    if low is None or high is None:
-        return None
-    return half_open(low, high, text[0] == "[", text[-1] == "]")
-
-
-def half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> tuple[float, float]:
-    return (
-        low if holds_low or math.isinf(low) else math.nextafter(low, math.inf),
-        math.nextafter(high, math.inf) if holds_high and math.isfinite(high) else high,
-    )
-
-
-def _levels(inside: str, escaped: bool) -> tuple[str | None, ...]:
-    """NumPy and Python escape the quotes inside a level, and pandas does not."""
-    items = _items(inside)
-    if re.search(r"(?:^|[\s,])\.\.\.(?:[\s,]|$)", inside) and (items is None or "..." in items):
-        raise ValueError("`...` hides some of its categories. Export each bin as a list, with `map(list)`")
-    if not escaped and len(inside) > 1 and inside[0] == inside[-1] == "'":
-        return tuple(re.split(r"',\s+'", inside[1:-1]))
-    if items is not None and all(item[0] in "'\"" or _UNQUOTED.fullmatch(item) for item in items):
-        return tuple(map(_level, items))
-    levels = tuple(item.strip() for item in inside.split(","))
-    if any(level.startswith(tuple("'\"‘’“”„")) for level in levels):
-        raise ValueError("its quotes are curly, or do not pair up. Write a list like ['rent', 'own']")
-    return levels
-
-
-def _items(inside: str) -> list[str] | None:
-    items, position = [], 0
-    while position < len(inside):
-        if not (found := _ITEM.match(inside, position)):
-            return None
-        items.append(found[1])
-        position = found.end()
-    return items
-
-
-def _level(item: str) -> str | None:
-    if item[0] not in "'\"":
-        return None if item in _NULLS else item
-    try:
-        return ast.literal_eval(item)
-    except SyntaxError:
-        raise ValueError(f"{item} has a stray backslash. Write it twice") from None
-
 
 _MISSING, _SPECIAL = "missing", "special"
+_RESERVED_WORDS = (_MISSING, _SPECIAL, *MISSING_WORDS)
 _OPTBINNING_INTERVAL = re.compile(r"(?:\(-inf|\[\S+), -?[0-9]+\.?([0-9]*)\)")
 
 
 class PointsRow(NamedTuple):
+    """One row of a points table."""
+
     variable: str
     bin: str
     written_points: str
@@ -175,60 +45,59 @@ class PointsRow(NamedTuple):
     records: float  # how many fell in the bin; NaN if the table does not say
 
 
+_RowLabel = tuple[PointsRow, BinLabel]
+_RowBin = tuple[PointsRow, Bin]
+_RowBinOrWord = tuple[PointsRow, Bin | None]  # None stands for a word, which must name a special bin
+
+
 def read_variable(
     rows: Sequence[PointsRow], codes: Sequence[float] | None, neutral: float | None, decimal: str | None
 ) -> Variable:
-    """`codes` is None if the config has none. `neutral` is the points of a bin that no record fell in."""
+    """Returns the variable that these rows describe. Raises ConfigError if a bin is unreadable, or two overlap.
+
+    `codes` are its special codes, or None if the config has none. `neutral` is the points of a bin with no records.
+    """
+
+    def variable_of(parts: Sequence[_RowBinOrWord], numeric: bool) -> Variable:
+        bins = [(row, found) for row, found in parts if found is not None]
+        named = [row for row, found in parts if found is None]
+        bins = _without_repeated_codes(bins) if numeric else bins
+        _refuse_overlaps(bins)
+        if named:
+            _refuse_stray_words(named, bins, numeric)
+            bins += _special_bins(named, bins, codes, neutral)
+        may_lack_codes = codes is None and any(math.isnan(row.records) for row in named)
+        return Variable(rows[0].variable, _merged(bins, numeric), may_lack_codes=may_lack_codes)
+
     labels = []
     for row in rows:
         with _reading(row):
             labels += [(row, label) for label in read_labels(row.bin, decimal)]
     if _is_numeric([label for _, label in labels]):
-        variable = _variable(rows, _number_bins(labels, decimal), codes, neutral, numeric=True)
+        variable = variable_of(_number_bins(labels, decimal), numeric=True)
         return replace(variable, printed_decimals=_printed_decimals(rows))
-    variable = _variable(rows, _category_bins(rows, labels), codes, neutral, numeric=False)
+    variable = variable_of(_category_bins(rows, labels), numeric=False)
     try:
         if _are_typed_ranges([label for _, label in labels]):
-            ranges = _variable(rows, _number_bins(labels, decimal), codes, neutral, numeric=True)
+            ranges = variable_of(_number_bins(labels, decimal), numeric=True)
             return replace(variable, typed_ranges=ranges.bins)
     except ConfigError as error:  # they may still be the names of categories
         return replace(variable, range_problem=str(error))
     return variable
 
 
-def _variable(
-    rows: Sequence[PointsRow],
-    parts: Sequence[tuple[PointsRow, Bin | None]],
-    codes: Sequence[float] | None,
-    neutral: float | None,
-    numeric: bool,
-) -> Variable:
-    """The variable that these parts make up. A part that is None is a word, which must name a special bin."""
-    bins = [(row, found) for row, found in parts if found is not None]
-    named = [row for row, found in parts if found is None]
-    bins = _without_repeated_codes(bins) if numeric else bins
-    _refuse_overlaps(bins)
-    if named:
-        _refuse_stray_words(named, bins, numeric)
-        bins += _special_bins(named, bins, codes, neutral)
-    may_lack_codes = codes is None and any(math.isnan(row.records) for row in named)
-    return Variable(rows[0].variable, _merged(bins, numeric), may_lack_codes=may_lack_codes)
-
-
 def _printed_decimals(rows: Sequence[PointsRow]) -> int | None:
-    """The decimals of the cut-offs, if OptBinning wrote the rows: intervals, then special bins, then Missing."""
+    """Returns the decimals of the cut-offs if OptBinning wrote the rows: intervals, special bins, then Missing."""
     decimals = [len(found[1]) for row in rows if (found := _OPTBINNING_INTERVAL.fullmatch(row.bin))]
     after_intervals = [row.bin for row in rows[len(decimals) + 1 :]]
     has_special_rows = "Special" in after_intervals or "Missing" in after_intervals[1:]
-    return (
-        decimals[0]
-        if rows[0].bin.startswith("(-inf, ") and len(set(decimals)) == 1 and has_special_rows
-        else None
-    )
+    is_optbinning = rows[0].bin.startswith("(-inf, ") and len(set(decimals)) == 1 and has_special_rows
+    return decimals[0] if is_optbinning else None
 
 
 @contextmanager
 def _reading(row: PointsRow) -> Iterator[None]:
+    """Turns a ValueError into a ConfigError that names the row."""
     try:
         yield
     except ValueError as error:
@@ -240,6 +109,7 @@ def _shown(row: PointsRow) -> str:
 
 
 def _is_numeric(labels: Sequence[BinLabel]) -> bool:
+    """Returns whether these are the labels of a numeric variable, and not of a categorical one."""
     ranges = [label.range for label in labels if label.range]
     if any(math.isinf(end) for span in ranges for end in span):
         return True
@@ -250,10 +120,7 @@ def _is_numeric(labels: Sequence[BinLabel]) -> bool:
         if has_lists or not ranges or _SPECIAL in map(str.lower, words):
             return False
     # Among names such as "more than 5", "(0,1]" is one more name.
-    return all(
-        word.lower() in (_MISSING, _SPECIAL, *MISSING_WORDS) or word[0] in "<>≤≥[(" or _is_code(word)
-        for word in words
-    )
+    return all(word.lower() in _RESERVED_WORDS or word[0] in "<>≤≥[(" or _is_code(word) for word in words)
 
 
 def _is_code(word: str) -> bool:
@@ -261,12 +128,9 @@ def _is_code(word: str) -> bool:
 
 
 def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
-    """Whether some of these are ranges such as `<30` or `30-49`, and all the others could stand beside ranges."""
-    words = [
-        label.text
-        for label in labels
-        if label.range is None and label.text.lower() not in (_MISSING, _SPECIAL, *MISSING_WORDS)
-    ]
+    """Returns whether some labels are ranges such as `<30` or `30-49`, and the others could stand beside ranges."""
+    texts = [label.text for label in labels if label.range is None]
+    words = [text for text in texts if text.lower() not in _RESERVED_WORDS]
 
     def is_range(word: str) -> bool:
         return bool(read_comparison(word, ".") or read_ends(word, ".") or read_ends(word, ","))
@@ -274,19 +138,14 @@ def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
     return all(_is_code(word) or is_range(word) for word in words) and any(map(is_range, words))
 
 
-def _number_bins(
-    labels: Sequence[tuple[PointsRow, BinLabel]], decimal: str | None
-) -> list[tuple[PointsRow, Bin | None]]:
+def _number_bins(labels: Sequence[_RowLabel], decimal: str | None) -> list[_RowBinOrWord]:
     spans = _ranges(labels, decimal)
     holds_zero = any(low <= 0 < high for low, high in filter(None, spans))
+    holds_zero |= any(label.text == "0" for _, label in labels)
     bins = []
     for (row, label), span in zip(labels, spans, strict=True):
         with _reading(row):
-            if (
-                label.text.lower() == "none"
-                and not holds_zero
-                and all(each.text != "0" for _, each in labels)
-            ):
+            if label.text.lower() == "none" and not holds_zero:
                 raise ValueError(
                     "it may mean zero or an empty cell. Write 0, `missing`, or 0%,%missing for both"
                 )
@@ -294,10 +153,8 @@ def _number_bins(
     return bins
 
 
-def _ranges(
-    labels: Sequence[tuple[PointsRow, BinLabel]], decimal: str | None
-) -> list[tuple[float, float] | None]:
-    """Each label's range, or None. `30-49` holds both its ends, except one that another bin claims too."""
+def _ranges(labels: Sequence[_RowLabel], decimal: str | None) -> list[Range | None]:
+    """Returns each label's range, or None. `30-49` holds both its ends, except one that another bin claims too."""
     spans, dashed = [], {}
     for index, (row, label) in enumerate(labels):
         with _reading(row):
@@ -312,10 +169,8 @@ def _ranges(
     return spans
 
 
-def _number_bin(
-    label: BinLabel, span: tuple[float, float] | None, points: float, decimal: str | None
-) -> Bin | None:
-    """None for a word that may name a special bin."""
+def _number_bin(label: BinLabel, span: Range | None, points: float, decimal: str | None) -> Bin | None:
+    """Returns a label's bin in a numeric variable, or None for a word that may name a special bin."""
     if span:
         if span[0] >= span[1]:
             raise ValueError(
@@ -326,13 +181,11 @@ def _number_bin(
     words = (label.text,) if label.levels is None else label.levels
     filled = [word for word in words if word and word.lower() not in (_MISSING, *MISSING_WORDS)]
     numbers = [read_number(word, decimal) for word in filled]
-    codes = tuple(_spelt(number) for number in numbers if number is not None)
+    codes = tuple(_code_text(number) for number in numbers if number is not None)
     return Bin(points, values=codes, missing=len(filled) < len(words)) if None not in numbers else None
 
 
-def _category_bins(
-    rows: Sequence[PointsRow], labels: Sequence[tuple[PointsRow, BinLabel]]
-) -> list[tuple[PointsRow, Bin | None]]:
+def _category_bins(rows: Sequence[PointsRow], labels: Sequence[_RowLabel]) -> list[_RowBinOrWord]:
     # Beside scorecardpy's `missing`, a `Missing` is a category.
     exact_missing = any(label.text == _MISSING for _, label in labels)
     # OptBinning lists every category, and ends with the special bins and then Missing.
@@ -343,7 +196,7 @@ def _category_bins(
 
 
 def _category_bin(label: BinLabel, points: float, exact_missing: bool, listed: bool) -> Bin | None:
-    """None for a word among OptBinning's lists, which names a special bin."""
+    """Returns a label's bin in a categorical variable, or None for a word among OptBinning's lists."""
     if label.levels is not None:
         values = tuple(level.strip() for level in label.levels if level and level.strip())
         return Bin(points, values=values, missing=len(values) < len(label.levels))
@@ -352,12 +205,12 @@ def _category_bin(label: BinLabel, points: float, exact_missing: bool, listed: b
     return None if listed else Bin(points, values=(label.text,))
 
 
-def _spelt(code: float) -> str:
+def _code_text(code: float) -> str:
     return repr(float(code)).removesuffix(".0")
 
 
-def _without_repeated_codes(bins: list[tuple[PointsRow, Bin]]) -> list[tuple[PointsRow, Bin]]:
-    """Asked for `-9%,%missing`, scorecardpy keeps that label for empty cells, and adds a row `-9.0`."""
+def _without_repeated_codes(bins: list[_RowBin]) -> list[_RowBin]:
+    """Returns the bins without those that scorecardpy repeats: beside `-9%,%missing` it adds a row `-9.0`."""
     alone = {row.bin for row, _ in bins}
 
     def has_own_row(row: PointsRow, found: Bin) -> bool:
@@ -367,7 +220,7 @@ def _without_repeated_codes(bins: list[tuple[PointsRow, Bin]]) -> list[tuple[Poi
     return [(row, found) for row, found in bins if not has_own_row(row, found)]
 
 
-def _refuse_overlaps(bins: Sequence[tuple[PointsRow, Bin]]) -> None:
+def _refuse_overlaps(bins: Sequence[_RowBin]) -> None:
     def overlap(first: PointsRow, second: PointsRow, what: str) -> ConfigError:
         return ConfigError(
             f"The bins {_shown(first)} and {_shown(second)} of {first.variable!r} overlap: "
@@ -386,15 +239,10 @@ def _refuse_overlaps(bins: Sequence[tuple[PointsRow, Bin]]) -> None:
                 raise overlap(holder, row, "empty cells" if value is None else repr(value))
 
 
-def _refuse_stray_words(
-    named: Sequence[PointsRow], bins: Sequence[tuple[PointsRow, Bin]], numeric: bool
-) -> None:
-    """OptBinning's intervals cover every number. Where some are left out, a word is a mistyped interval."""
-    ends = [
-        -math.inf,
-        *(end for span in sorted(b.range for _, b in bins if b.range) for end in span),
-        math.inf,
-    ]
+def _refuse_stray_words(named: Sequence[PointsRow], bins: Sequence[_RowBin], numeric: bool) -> None:
+    """Raises ConfigError for a word that must be a mistyped interval, since OptBinning's leave no number out."""
+    ranges = sorted(found.range for _, found in bins if found.range)
+    ends = [-math.inf, *(end for span in ranges for end in span), math.inf]
     complete = not numeric or ends[::2] == ends[1::2]
     for row in named:
         if row.bin.lower() != _SPECIAL and (not complete or JOINER in row.bin or row.bin[0] in "[(]"):
@@ -404,10 +252,11 @@ def _refuse_stray_words(
 
 def _special_bins(
     named: Sequence[PointsRow],
-    bins: Sequence[tuple[PointsRow, Bin]],
+    bins: Sequence[_RowBin],
     codes: Sequence[float] | None,
     neutral: float | None,
-) -> list[tuple[PointsRow, Bin]]:
+) -> list[_RowBin]:
+    """Returns the bins of the `named` rows, such as `Special`, each with its codes from the config."""
     name, shown = named[0].variable, listing(row.bin for row in named)
     cure = f"write the codes in place of each name, like -9{JOINER}-8 or ['unknown']"
     if codes is None:
@@ -419,7 +268,7 @@ def _special_bins(
             f"in the config{order}, or {cure}. If there are none, list {name!r} there with []."
         )
     taken = {level_key(value) for _, found in bins for value in found.values}
-    free = tuple(code for code in map(_spelt, codes) if level_key(code) not in taken)
+    free = tuple(code for code in map(_code_text, codes) if level_key(code) not in taken)
     if not free:
         return []
     if len({row.points for row in named}) == 1:
@@ -432,8 +281,8 @@ def _special_bins(
     return [(row, Bin(row.points, values=(code,))) for row, code in zip(named, free, strict=True)]
 
 
-def _looks_unused(row: PointsRow, bins: Sequence[tuple[PointsRow, Bin]], neutral: float | None) -> bool:
-    """OptBinning writes a Special row even for a variable that has no special codes."""
+def _looks_unused(row: PointsRow, bins: Sequence[_RowBin], neutral: float | None) -> bool:
+    """Returns whether this is the Special row that OptBinning writes even for a variable with no special codes."""
     if row.bin.lower() != _SPECIAL:
         return False
     if not math.isnan(row.records):
@@ -441,8 +290,8 @@ def _looks_unused(row: PointsRow, bins: Sequence[tuple[PointsRow, Bin]], neutral
     return round(row.points, 6) in (0, neutral, *(round(b.points, 6) for _, b in bins if b.missing))
 
 
-def _merged(bins: Sequence[tuple[PointsRow, Bin]], numeric: bool) -> tuple[Bin, ...]:
-    """One bin for each row, or for each range of a row that has several."""
+def _merged(bins: Sequence[_RowBin], numeric: bool) -> tuple[Bin, ...]:
+    """Returns one bin for each row, or for each range of a row that has several."""
     parts: dict[str, list[Bin]] = {}
     for row, found in bins:
         parts.setdefault(row.bin, []).append(found)

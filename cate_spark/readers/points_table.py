@@ -1,4 +1,7 @@
-"""A scorecard's points table, as scorecardpy, OptBinning and toad write it or as a person types it."""
+"""The reader of a scorecard's points table, as scorecardpy, OptBinning and toad write it or as a person types it.
+
+Each row has a variable, one of its bins, and that bin's points. `points_bins` turns a variable's rows into its bins.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,17 @@ from cate_spark.config.scorecard import Scorecard
 from cate_spark.config.spec import EVERY_COLUMN
 from cate_spark.data.cells import MISSING_WORDS, to_numbers
 from cate_spark.errors import CateError, ConfigError, listing
+from cate_spark.readers.bin_labels import JOINER
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 from cate_spark.readers.parts import Part
-from cate_spark.readers.points_bins import JOINER, PointsRow, read_variable
+from cate_spark.readers.points_bins import PointsRow, read_variable
 from cate_spark.readers.tables import open_parts, read_part
 
 MAX_ROWS = 10_000
 MAX_CHARACTERS = 1_000_000
 MAX_POINTS = 1e9
 
-_HEADINGS = (
+_HEADINGS = (  # the names that each of the three columns may have
     ("variable", "characteristic", "feature", "name"),
     ("bin", "attribute", "value"),
     ("points", "score"),
@@ -38,43 +42,42 @@ _DECIMAL_POINT = re.compile(r"(?:(?<![0-9.])0|[0-9]{4})\.[0-9]|[0-9]\.(?:[0-9]{1
 def read_points_table(
     location: str, text: TextFormat, special_values: Mapping[str, Sequence[float]]
 ) -> Scorecard:
-    """`special_values` gives the codes of OptBinning's special bins, by variable or for all as "*"."""
+    """Returns the scorecard in a points table. Raises ConfigError, with the reason, if it cannot be used.
+
+    `special_values` gives the codes, such as -9, that OptBinning's special bins hold: by variable, or for all as "*".
+    """
     try:
-        base_points, variables = _grouped(_rows(location, text))
+        base_points, variables = _base_and_variables(_rows(location, text))
         codes = {name_key(name): tuple(own) for name, own in special_values.items()}
         every_row = [row for rows in variables.values() for row in rows]
         neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
-        return Scorecard(
-            base_points or 0.0,
-            tuple(
-                read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()
-            ),
-            has_base_row=base_points is not None,
-        )
+        read = [read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()]
+        return Scorecard(base_points or 0.0, tuple(read), has_base_row=base_points is not None)
     except CateError as error:
         raise ConfigError(f"The points table {location} cannot be used. {error}") from None
 
 
 def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...] | None:
+    """Returns a variable's special codes, or None if the config does not mention it."""
     if key not in codes and EVERY_COLUMN not in codes:
         return None
     return tuple(dict.fromkeys(codes.get(key, ()) + codes.get(EVERY_COLUMN, ())))
 
 
 def _decimal_mark(rows: Sequence[PointsRow], configured: str | None) -> str | None:
-    """The decimal mark of the bins. The libraries write points, whatever mark the user's other files have."""
+    """Returns the bins' decimal mark. The libraries write a point, whatever mark the user's other files have."""
     has_points = any(row.bin.startswith(("[", "(")) and _DECIMAL_POINT.search(row.bin) for row in rows)
     return "." if configured == "," and has_points else configured
 
 
 def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
-    """OptBinning gives the same points to all the Special and Missing bins that no record fell in."""
+    """Returns the points, if any, that OptBinning gave to all the Special and Missing bins that no record fell in."""
     counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
     return next((points for points, count in counts.most_common(1) if count > 1), None)
 
 
-def _grouped(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
-    """The base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
+def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
+    """Returns the base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
     variables: dict[str, list[PointsRow]] = {}
     base: list[float] = []
     name = ""
@@ -123,7 +126,8 @@ def _rows(location: str, text: TextFormat) -> Iterator[PointsRow]:
 def _rows_of(part: Part) -> Iterator[PointsRow]:
     names = _headings(part)
     for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
-        cells = zip(*map(_texts, columns[:3]), *map(_numbers, columns[2:]), strict=True)
+        numbers = (to_numbers(column)[0].tolist() for column in columns[2:])
+        cells = zip(*map(_texts, columns[:3]), *numbers, strict=True)
         for row, problem in zip(map(PointsRow._make, cells), problems.to_pylist(), strict=True):
             if problem not in (None, TOTALS, FOOTNOTE):
                 raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
@@ -133,12 +137,13 @@ def _rows_of(part: Part) -> Iterator[PointsRow]:
 
 
 def _from_toad(row: PointsRow) -> PointsRow:
-    """The row in scorecardpy's notation. toad joins categories with bare commas, and calls empty cells `nan`."""
+    """Returns the row in scorecardpy's notation. toad joins categories with bare commas, and calls nulls `nan`."""
     parts = [row.bin] if row.bin.startswith(("[", "(")) else re.split(r"%,%|,(?! )", row.bin)
     return row._replace(bin=JOINER.join("missing" if part == "nan" else part for part in parts))
 
 
 def _headings(part: Part) -> list[str]:
+    """Returns the names that this file gives to the columns of variables, bins and points."""
     keys = set(map(name_key, part.names))
     found = [next((name for name in names if name in keys), "") for names in _HEADINGS]
     if absent := [names[0] for names, name in zip(_HEADINGS, found, strict=True) if not name]:
@@ -151,7 +156,3 @@ def _headings(part: Part) -> list[str]:
 
 def _texts(column: pa.Array) -> list[str]:
     return ["" if cell is None else str(cell).strip() for cell in column.to_pylist()]
-
-
-def _numbers(column: pa.Array) -> list[float]:
-    return to_numbers(column)[0].tolist()

@@ -1,4 +1,8 @@
-"""The one reader of history, incoming records, responses and price lists, whatever they were saved as."""
+"""The one reader of history, incoming records, responses and price lists, whatever they were saved as.
+
+A table is opened as parts, one for each file, which are read in blocks of rows. A partition folder such as `state=CA`
+counts as a column. A row's problem is null, or says why the row is not a record.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from cate_spark.readers.delimited import open_text
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 from cate_spark.readers.parquet import ParquetPart, open_parquet
 from cate_spark.readers.parts import Block, Part, Role
-from cate_spark.storage.locations import PARQUET_MAGIC, TableFile, each_file, list_files
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile, list_files, map_in_threads
 
 _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _OTHER_FORMATS = {
@@ -31,12 +35,12 @@ log = logging.getLogger(__name__)
 
 
 def open_parts(location: str, expected: Collection[str], text: TextFormat) -> list[Part]:
-    """Each file's layout, from its footer or its first lines."""
-    return each_file(lambda file: _open_part(file, expected, text), list_files(location))
+    """Returns a part for each file of a table. The `expected` column names help to find a header."""
+    return map_in_threads(lambda file: _open_part(file, expected, text), list_files(location))
 
 
 def column_names(parts: Iterable[Part]) -> tuple[str, ...]:
-    """The names in any part, each as the first part to have it spells it."""
+    """Returns the names in any part, each as the first part to have it spells it."""
     names: dict[str, None] = {}
     for own in dict.fromkeys(map(_own_names, parts)):
         known = set(map(name_key, names))
@@ -45,7 +49,7 @@ def column_names(parts: Iterable[Part]) -> tuple[str, ...]:
 
 
 def locate(part: Part, names: Sequence[str]) -> list[int | str | None]:
-    """For each name, its position in the file, the key of its partition folder, or None."""
+    """Returns, for each name, its position in the file, or the key of its partition folder, or None."""
     try:
         spellings = match_names(names, _own_names(part))
     except DataError as error:
@@ -56,7 +60,7 @@ def locate(part: Part, names: Sequence[str]) -> list[int | str | None]:
 
 
 def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
-    """A file may lack a column, but a typed header with a name of its own may only be misspelt."""
+    """Raises DataError if a text file or a sheet lacks a column and has another instead, which may be a misspelling."""
     layouts = {_own_names(part): part for part in parts}
     keys = {own: set(map(name_key, own)) for own in layouts}
     for own, part in layouts.items():
@@ -72,44 +76,38 @@ def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
 
 
 def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) -> Iterator[Block]:
-    """The named columns, block by block. One that the part lacks is null text."""
+    """Yields the named columns, block by block. One that the part lacks is null text."""
     places = locate(part, names)
     positions = [place for place in places if isinstance(place, int)]
-    by_position = {
-        at: roles[n] for n, at in zip(names, places, strict=True) if n in roles and isinstance(at, int)
-    }
-    for columns, problems in part.blocks(positions, by_position):
-        if len(problems):
+    stored_names = {name: at for name, at in zip(names, places, strict=True) if isinstance(at, int)}
+    role_at = {at: roles[name] for name, at in stored_names.items() if name in roles}
+    for columns, problems in part.blocks(positions, role_at):
+        if rows := len(problems):
             stored = dict(zip(positions, columns, strict=True))
-            yield Block(
-                [stored[at] if isinstance(at, int) else _constant(part, at, len(problems)) for at in places],
-                problems,
-            )
+            columns = [stored[at] if isinstance(at, int) else _constant(part, at, rows) for at in places]
+            yield Block(columns, problems)
 
 
 def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Block]:
-    """A column for each pool of names: true where any of them is filled, and else null."""
+    """Yields a column for each pool, which is a list of names: true where any of them has a value, else null."""
     names = [name for pool in pools for name in pool]
     place_of = dict(zip(names, locate(part, names), strict=True))
     places = [[place_of[name] for name in pool] for pool in pools]
     folders = {key for key in part.file.partitions if has_value(_constant(part, key, 1)).all()}
-    for columns, problems in part.any_filled([[at for at in own if isinstance(at, int)] for own in places]):
-        yield Block(
-            [
-                column.fill_null(True) if folders.intersection(own) else column
-                for own, column in zip(places, columns, strict=True)
-            ],
-            problems,
-        )
+    always_filled = [index for index, own in enumerate(places) if folders.intersection(own)]
+    for block in part.any_filled([[at for at in own if isinstance(at, int)] for own in places]):
+        for index in always_filled:
+            block.columns[index] = block.columns[index].fill_null(True)
+        yield block
 
 
 def read_head(
     location: str, text: TextFormat, rows: int, expected: Collection[str] = (), skip_ragged: bool = False
 ) -> pa.Table:
-    """The first records of a table, without Spark. Totals and footnotes are left out.
+    """Returns the first records of a table, without totals, footnotes, or columns that share a name.
 
-    So are columns that share a name, unless it is expected. That is refused, and so is a ragged row.
-    With `skip_ragged`, such rows only get a warning.
+    Raises DataError if an `expected` name is shared, or if a row has the wrong number of cells. With `skip_ragged`,
+    such rows are left out with a warning.
     """
     parts = open_parts(location, expected, text)
     repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
@@ -136,7 +134,7 @@ def read_head(
 def read_whole(
     parts: Sequence[Part], names: Sequence[str], roles: Mapping[str, Role]
 ) -> tuple[pa.Table, pa.ChunkedArray]:
-    """The named columns of a table that fits in memory, and for each row null or why it is no record."""
+    """Returns the named columns of a table that fits in memory, and each row's problem."""
     refuse_renamed_columns(parts, names)
     blocks = [block for part in parts for block in read_part(part, names, roles)]
     table = pa.table([_joined([block.columns[at] for block in blocks]) for at in range(len(names))], names)
@@ -144,7 +142,7 @@ def read_whole(
 
 
 def repeated_names(parts: Iterable[Part]) -> list[str]:
-    """The names that some file gives to several columns."""
+    """Returns the names that some file gives to several columns."""
     counts = (Counter(own) for own in dict.fromkeys(map(_own_names, parts)))
     return list(dict.fromkeys(name for own in counts for name, count in own.items() if count > 1))
 
@@ -168,6 +166,7 @@ def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> 
 
 
 def _constant(part: Part, partition: str | None, rows: int) -> pa.Array:
+    """Returns a column that repeats a partition folder's value, or null."""
     return pa.repeat(pa.scalar(part.file.partitions[partition] if partition else None, pa.string()), rows)
 
 
@@ -177,12 +176,8 @@ def _own_names(part: Part) -> tuple[str, ...]:
 
 
 def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
+    """Returns the chunks as one column, which is text if those that have values differ in type."""
     kinds = {chunk.type for chunk in chunks if chunk.null_count < len(chunk)} or {c.type for c in chunks}
     kind = kinds.pop() if len(kinds) == 1 else pa.string()
-    return pa.chunked_array(
-        [
-            chunk.cast(kind) if chunk.null_count < len(chunk) else pa.nulls(len(chunk), kind)
-            for chunk in chunks
-        ],
-        kind,
-    )
+    chunks = [c.cast(kind) if c.null_count < len(c) else pa.nulls(len(c), kind) for c in chunks]
+    return pa.chunked_array(chunks, kind)

@@ -1,4 +1,4 @@
-"""The values that the config's text-format keys may take. Each check raises ValueError with the rule."""
+"""The checks of the config keys `encoding` and `date_format`, and the look-up of an encoding by its name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cate_spark.readers.dates import to_strptime
 
 
 def find_encoding(label: str) -> webencodings.Encoding:
-    """By its name on the web or in Python. Any other raises LookupError."""
+    """Returns the encoding that has this name on the web or in Python. Raises LookupError if none has."""
     if encoding := webencodings.lookup(label):
         return encoding
     "".encode(label)  # refuses codecs that are not of text, such as base64
@@ -21,6 +21,7 @@ def find_encoding(label: str) -> webencodings.Encoding:
 
 
 def check_encoding(label: str) -> str:
+    """Returns the label if it names an encoding, and otherwise raises ValueError with the rule."""
     try:
         find_encoding(label)
     except (LookupError, ValueError):
@@ -29,16 +30,14 @@ def check_encoding(label: str) -> str:
 
 
 def check_date_format(date_format: str) -> str:
+    """Returns the format if dates can be read by it, and otherwise raises ValueError with the rule."""
     pattern, example = to_strptime(date_format), datetime(2024, 11, 30, tzinfo=timezone.utc)
     try:
         read = datetime.strptime(example.strftime(pattern), pattern)
     except (ValueError, re.error):
         read = datetime.min
     unknown_letters = re.search("[a-su-y]", re.sub("%.", "", pattern)) and "%" not in date_format
-    if (
-        unknown_letters
-        or re.search("%[^YyfjzaAbBpZdmHIMS]", pattern)
-        or (read.year, read.month) != (2024, 11)
-    ):
+    unknown_directive = re.search("%[^YyfjzaAbBpZdmHIMS]", pattern)
+    if unknown_letters or unknown_directive or (read.year, read.month) != (2024, 11):
         raise ValueError("must show where the year, month and day stand, as in DD/MM/YYYY or %d/%m/%Y")
     return date_format

@@ -1,6 +1,6 @@
-"""Excel and OpenDocument workbooks, for price lists and small tables.
+"""The reader of Excel and OpenDocument workbooks, for price lists and small tables.
 
-How far a workbook's sheets reach, found before any is loaded, since calamine holds the whole rectangle.
+calamine loads a sheet's whole rectangle, empty cells too. So each sheet's extent is first measured in the raw file.
 """
 
 from __future__ import annotations
@@ -21,144 +21,61 @@ from cate_spark.config.operations import TextFormat
 from cate_spark.data.cells import to_numbers
 from cate_spark.errors import DataError, listing
 from cate_spark.readers import dates, decimals
-from cate_spark.readers.layout import HEAD_ROWS, find_header, fit, sift
-from cate_spark.readers.parts import Block, Role, may_hold_dates
+from cate_spark.readers.layout import HEAD_ROWS, count_expected_names, find_header, sift_rows
+from cate_spark.readers.parts import Block, Part, Role, may_hold_dates
 from cate_spark.storage.locations import TableFile
 
+MAX_WORKBOOK_BYTES = 50_000_000
 MAX_SHEET_CELLS = 25_000_000
 MAX_SPARSE_SHEET_CELLS = 5_000_000  # where under one in a hundred is filled
 
+_BLOCK_CELLS = 500_000
 _XLSX_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
 _XLSX_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
 _XLSB_SHEET = re.compile(r"xl/worksheets/[^/]+\.bin")
-_XLSB_ROW, _XLSB_FILLED_CELLS = (
-    0,
-    {*range(2, 12), 62},
-)  # types of record, whose data starts with the row or column
+_XLSB_ROW = 0  # the type of a record whose data starts with a row's number
+_XLSB_FILLED_CELLS = {*range(2, 12), 62}  # the types of those whose data starts with a column's
 _ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)((?:[\s/][^>]*)?)>")
 _ODS_REPEATS = re.compile(rb'-repeated="([0-9]{1,9})"')
 
 
-class _Extent(NamedTuple):
-    rows: int
-    columns: int
-    filled: int
-
-
-def refuse_vast_sheets(file: TableFile) -> None:
-    """For .xlsx, .xlsb and .ods. A damaged file is left to calamine."""
-    with (
-        file.open() as stream,
-        suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
-        zipfile.ZipFile(stream) as archive,
-    ):
-        for rows, columns, filled in _extents(archive):
-            limit = MAX_SHEET_CELLS if 100 * filled >= rows * columns else MAX_SPARSE_SHEET_CELLS
-            if rows * columns > limit:
-                raise DataError(
-                    f"{file.name} has a sheet that reaches to {_letters(columns)}{rows}, past the limit of {limit:,} "
-                    "cells, empty or not. Delete any stray cell "
-                    "far from the table (Ctrl+End finds it), or save the table as CSV or Parquet."
-                )
-
-
-def _extents(archive: zipfile.ZipFile) -> Iterator[_Extent]:
-    for name in archive.namelist():
-        if _XLSX_SHEET.fullmatch(name) or name == "content.xml":
-            with archive.open(name) as xml:
-                yield from _ods_extents(xml) if name == "content.xml" else [_xlsx_extent(xml)]
-        elif _XLSB_SHEET.fullmatch(name):
-            with archive.open(name) as records:
-                yield _xlsb_extent(records)
-
-
-def _xlsx_extent(xml: IO[bytes]) -> _Extent:
-    letters, rows, filled = {b""}, 0, 0
-    for addresses in filter(None, map(_XLSX_FILLED_CELL.findall, _chunks(xml))):
-        letters.update(column for column, _ in addresses)
-        rows, filled = max(rows, int(addresses[-1][1])), filled + len(addresses)
-    return _Extent(rows, max(map(_column_number, letters)), filled)
-
-
-def _xlsb_extent(records: IO[bytes]) -> _Extent:
-    """A sheet is a series of records, each with a type, a length and its data. A row's record precedes its cells."""
-    row = rows = columns = filled = 0
-    while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
-        position = int.from_bytes(records.read(length)[:4], "little") + 1
-        if kind == _XLSB_ROW:
-            row = position
-        elif kind in _XLSB_FILLED_CELLS:
-            rows, columns, filled = max(rows, row), max(columns, position), filled + 1
-    return _Extent(rows, columns, filled)
-
-
-def _xlsb_number(records: IO[bytes]) -> int | None:
-    """The next type or length, which has seven bits in each of up to four bytes. It is None at the end."""
-    number = 0
-    for shift in range(0, 28, 7):
-        if not (byte := records.read(1)):
-            return None
-        number |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            break
-    return number
-
-
-def _ods_extents(xml: IO[bytes]) -> Iterator[_Extent]:
-    """Cells have no addresses here: a row or a cell says how often it repeats."""
-    extent, row, column, height = _Extent(0, 0, 0), 0, 0, 1
-    for tag, attributes in (found for chunk in _chunks(xml) for found in _ODS_TAG.findall(chunk)):
-        count = int(repeats[1]) if (repeats := _ODS_REPEATS.search(attributes)) else 1
-        if tag == b"table":
-            yield extent
-            extent, row = _Extent(0, 0, 0), 0
-        elif tag == b"table-row":
-            row, column, height = row + count, 0, count
-        else:
-            column += count
-            if b"value-type" in attributes:
-                extent = _Extent(row, max(extent.columns, column), extent.filled + count * height)
-    yield extent
-
-
-def _chunks(xml: IO[bytes]) -> Iterator[bytes]:
-    """Pieces that end between tags."""
-    rest = b""
-    while chunk := xml.read(1 << 20):
-        end = chunk.rfind(b">") + 1
-        yield rest + chunk[:end]
-        rest = chunk[end:]
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
-
-
-def _letters(number: int) -> str:
-    return _letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
-
-
-MAX_WORKBOOK_BYTES = 50_000_000
-_BLOCK_CELLS = 500_000
+def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) -> SheetPart:
+    """Returns the visible sheet that has most of the `expected` column names or, if none has any, most cells."""
+    if file.size > MAX_WORKBOOK_BYTES:
+        raise DataError(
+            f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
+            f"{MAX_WORKBOOK_BYTES / 1e6:.0f} MB. Save it as CSV or Parquet."
+        )
+    _refuse_vast_sheets(file)
+    heads, sizes = {}, {}
+    with _workbook(file) as workbook:
+        for about in workbook.sheets_metadata:
+            if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
+                sheet = workbook.get_sheet_by_name(about.name)
+                heads[about.name], sizes[about.name] = _first_rows(sheet), sheet.height * sheet.width
+    matches = {name: count_expected_names(rows, expected) for name, rows in heads.items()}
+    best = max(heads, key=lambda name: (matches[name], sizes[name]), default="")
+    header = find_header(heads.get(best, []), expected, file.name)
+    rivals = [name for name in heads if matches[name] == matches[best] > 1]
+    if len(rivals) > 1:
+        raise DataError(
+            f"{file.name} has the table's columns on several sheets: {listing(rivals)}. "
+            "Hide all but one, or save each as a file of its own, in one folder."
+        )
+    return SheetPart(file, header.names, text, best, header.start)
 
 
 @dataclass(frozen=True)
-class SheetPart:
-    file: TableFile
-    names: tuple[str, ...]
+class SheetPart(Part):
+    """The sheet of a workbook that holds the table. Its cells are read as text."""
+
     text: TextFormat
     sheet: str
     skip: int  # rows before the first record
 
-    def type_of(self, position: int) -> pa.DataType:
-        return pa.string()
-
-    def split(self, size: int) -> list[SheetPart]:
-        return [self]
-
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         with _workbook(self.file) as workbook:
-            rows = _unmerged(workbook.get_sheet_by_name(self.sheet), self.skip)
+            rows = _unmerged_rows(workbook.get_sheet_by_name(self.sheet), self.skip)
         size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
         block = list(islice(rows, size))
         while block:
@@ -174,39 +91,30 @@ class SheetPart:
                     columns[at] = dates.from_format(columns[at], self.text.date_format)
                 if mark == "," and at in numbers:
                     columns[at] = decimals.with_points(_texts(cells[at], mark))
-            columns, problems = sift(columns, self.names, roles, not following, self.file.name)
+            columns, problems = sift_rows(columns, self.names, roles, not following, self.file.name)
             yield Block([columns[at] for at in positions], problems)
             block = following
 
 
-def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) -> SheetPart:
-    """The visible sheet that has most of the expected names or, if none has any, most cells."""
-    if file.size > MAX_WORKBOOK_BYTES:
+@contextmanager
+def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
+    try:
+        with file.open() as stream:
+            yield CalamineWorkbook.from_filelike(stream)
+    except CalamineError as error:
         raise DataError(
-            f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
-            f"{MAX_WORKBOOK_BYTES / 1e6:.0f} MB. Save it as CSV or Parquet."
-        )
-    refuse_vast_sheets(file)
-    heads, sizes = {}, {}
-    with _workbook(file) as workbook:
-        for about in workbook.sheets_metadata:
-            if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
-                sheet = workbook.get_sheet_by_name(about.name)
-                heads[about.name], sizes[about.name] = _head(sheet), sheet.height * sheet.width
-    matches = {name: fit(rows, expected)[0] for name, rows in heads.items()}
-    best = max(heads, key=lambda name: (matches[name], sizes[name]), default="")
-    header = find_header(heads.get(best, []), expected, file.name)
-    rivals = [name for name in heads if matches[name] == matches[best] > 1]
-    if len(rivals) > 1:
-        raise DataError(
-            f"{file.name} has the table's columns on several sheets: {listing(rivals)}. "
-            "Hide all but one, or save each as a file of its own, in one folder."
-        )
-    return SheetPart(file, header.names, text, best, header.start)
+            f"{file.name} cannot be read as a workbook ({error}). "
+            "If it is a zip archive, unpack it; if it has a password, save it without."
+        ) from None
 
 
-def _unmerged(sheet: CalamineSheet, skip: int) -> Iterator[list]:
-    """The records, with a name that is merged over several rows on each. An amount must count only once."""
+def _first_rows(sheet: CalamineSheet) -> list[list[str]]:
+    rows = islice(sheet.iter_rows(), HEAD_ROWS) if sheet.height else ()
+    return [[_text(cell, ".") for cell in row] for row in rows]
+
+
+def _unmerged_rows(sheet: CalamineSheet, skip: int) -> Iterator[list]:
+    """Yields the rows, repeating a name that is merged over several. A merged amount must count only once."""
     left = sheet.start[1] if sheet.start else 0
     bottoms = {(top, column - left): bottom for (top, column), (bottom, _) in sheet.merged_cell_ranges or ()}
     columns = {column for _, column in bottoms if 0 <= column < sheet.width}
@@ -224,23 +132,6 @@ def _is_name(cell: object) -> bool:
     return bool(to_numbers(pa.array([str(cell).replace(",", "")]))[1][0])
 
 
-@contextmanager
-def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
-    try:
-        with file.open() as stream:
-            yield CalamineWorkbook.from_filelike(stream)
-    except CalamineError as error:
-        raise DataError(
-            f"{file.name} cannot be read as a workbook ({error}). "
-            "If it is a zip archive, unpack it; if it has a password, save it without."
-        ) from None
-
-
-def _head(sheet: CalamineSheet) -> list[list[str]]:
-    rows = islice(sheet.iter_rows(), HEAD_ROWS) if sheet.height else ()
-    return [[_text(cell, ".") for cell in row] for row in rows]
-
-
 def _texts(cells: Sequence[object], mark: str) -> pa.Array:
     return pa.array([_text(cell, mark) or None for cell in cells], pa.string())
 
@@ -249,3 +140,107 @@ def _text(cell: object, mark: str) -> str:
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0").replace(".", mark)
     return str(cell)
+
+
+class _Extent(NamedTuple):
+    """The last row and the last column of a sheet that have a filled cell, and the number of such cells."""
+
+    rows: int
+    columns: int
+    filled: int
+
+
+def _refuse_vast_sheets(file: TableFile) -> None:
+    """Raises DataError if an .xlsx, .xlsb or .ods sheet is too large to load. A damaged file is left to calamine."""
+    with (
+        file.open() as stream,
+        suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
+        zipfile.ZipFile(stream) as archive,
+    ):
+        for rows, columns, filled in _extents(archive):
+            limit = MAX_SHEET_CELLS if 100 * filled >= rows * columns else MAX_SPARSE_SHEET_CELLS
+            if rows * columns > limit:
+                raise DataError(
+                    f"{file.name} has a sheet that reaches to {_letters(columns)}{rows}, past the limit of {limit:,} "
+                    "cells, empty or not. Delete any stray cell "
+                    "far from the table (Ctrl+End finds it), or save the table as CSV or Parquet."
+                )
+
+
+def _extents(archive: zipfile.ZipFile) -> Iterator[_Extent]:
+    for name in archive.namelist():
+        if _XLSX_SHEET.fullmatch(name):
+            with archive.open(name) as xml:
+                yield _xlsx_extent(xml)
+        elif _XLSB_SHEET.fullmatch(name):
+            with archive.open(name) as records:
+                yield _xlsb_extent(records)
+        elif name == "content.xml":
+            with archive.open(name) as xml:
+                yield from _ods_extents(xml)
+
+
+def _xlsx_extent(xml: IO[bytes]) -> _Extent:
+    letters, rows, filled = {b""}, 0, 0
+    for addresses in filter(None, map(_XLSX_FILLED_CELL.findall, _chunks(xml))):
+        letters.update(column for column, _ in addresses)
+        rows, filled = max(rows, int(addresses[-1][1])), filled + len(addresses)
+    return _Extent(rows, max(map(_column_number, letters)), filled)
+
+
+def _xlsb_extent(records: IO[bytes]) -> _Extent:
+    """Measures a series of records, each with a type, a length and its data. A row's record precedes its cells."""
+    row = rows = columns = filled = 0
+    while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
+        position = int.from_bytes(records.read(length)[:4], "little") + 1
+        if kind == _XLSB_ROW:
+            row = position
+        elif kind in _XLSB_FILLED_CELLS:
+            rows, columns, filled = max(rows, row), max(columns, position), filled + 1
+    return _Extent(rows, columns, filled)
+
+
+def _xlsb_number(records: IO[bytes]) -> int | None:
+    """Returns the next type or length, which has seven bits in each of up to four bytes, or None at the end."""
+    number = 0
+    for shift in range(0, 28, 7):
+        if not (byte := records.read(1)):
+            return None
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            break
+    return number
+
+
+def _ods_extents(xml: IO[bytes]) -> Iterator[_Extent]:
+    """Yields each sheet's extent. Cells have no addresses here: a row or a cell says how often it repeats."""
+    extent, row, column, height = _Extent(0, 0, 0), 0, 0, 1
+    for tag, attributes in (found for chunk in _chunks(xml) for found in _ODS_TAG.findall(chunk)):
+        count = int(repeats[1]) if (repeats := _ODS_REPEATS.search(attributes)) else 1
+        if tag == b"table":
+            yield extent
+            extent, row = _Extent(0, 0, 0), 0
+        elif tag == b"table-row":
+            row, column, height = row + count, 0, count
+        else:
+            column += count
+            if b"value-type" in attributes:
+                extent = _Extent(row, max(extent.columns, column), extent.filled + count * height)
+    yield extent
+
+
+def _chunks(xml: IO[bytes]) -> Iterator[bytes]:
+    """Yields the XML in pieces that end between tags."""
+    rest = b""
+    while chunk := xml.read(1 << 20):
+        end = chunk.rfind(b">") + 1
+        yield rest + chunk[:end]
+        rest = chunk[end:]
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def _letters(number: int) -> str:
+    return _letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""

@@ -1,1 +1,1 @@
-"""Files on any file system, and the exclusive creation of a file on which commits are built."""
+"""Files and folders on any file system, the encodings in which rows are stored or sent, and the format number."""

@@ -1,8 +1,9 @@
-"""Creating a file exclusively, on a store that has no such operation or whose client cannot be trusted with it.
+"""A protocol that creates a file exclusively, on a store that has no such operation or cannot be trusted with it.
 
-Rivals agree on the content first, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and Ellen, SPAA
-2011). All that this asks of a store is that a listing shows every file that was written before it began. Any write
-can be repeated, so a lost reply does no harm. Anyone can finish the rounds, so a killed writer leaves no lock.
+Rival writers first agree on the content, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and Ellen,
+SPAA 2011). Their messages are the files of a folder of claims. All that this asks of a store is that a listing shows
+every file that was written before it began. Any write can be repeated, so a lost reply does no harm. Anyone can finish
+the rounds, so a killed writer leaves no lock.
 """
 
 from __future__ import annotations
@@ -10,16 +11,24 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from itertools import count
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from cate_spark.storage.folder import Folder
+from typing import Protocol
 
 _CLAIMS = ".claims"  # after the file's name: the folder in which its rivals meet
 
 
-def create(folder: Folder, name: str, data: bytes) -> bool:
-    """Whether the file has this data in the end."""
+class FolderLike(Protocol):
+    """The operations of `storage.folder.Folder` that this module uses."""
+
+    def __truediv__(self, name: str) -> FolderLike: ...
+    def has(self, name: str) -> bool: ...
+    def names(self) -> list[str]: ...
+    def read(self, name: str) -> bytes: ...
+    def write(self, name: str, data: bytes) -> None: ...
+    def remove(self) -> None: ...
+
+
+def create(folder: FolderLike, name: str, data: bytes) -> bool:
+    """Creates the file unless a rival does, and returns whether it has this data in the end."""
     if not folder.has(name):
         claims, own = folder / f"{name}{_CLAIMS}", hashlib.sha256(data).hexdigest()[:32]
         claims.write(f"content-{own}", data)
@@ -27,7 +36,7 @@ def create(folder: Folder, name: str, data: bytes) -> bool:
     return folder.read(name) == data
 
 
-def finish_all(folder: Folder) -> None:
+def finish_all(folder: FolderLike) -> None:
     """Creates each file whose writers were killed on the way."""
     for claims in (name for name in folder.names() if name.endswith(_CLAIMS)):
         if contents := _listed(folder / claims, "content-"):
@@ -36,7 +45,8 @@ def finish_all(folder: Folder) -> None:
             (folder / claims).remove()
 
 
-def _finish(folder: Folder, name: str, content: str) -> None:
+def _finish(folder: FolderLike, name: str, content: str) -> None:
+    """Writes the file with the agreed content, having proposed the one with this digest, and removes the claims."""
     claims = folder / f"{name}{_CLAIMS}"
     # Claims are removed only once the file is there. While it is not, the agreement has seen them all.
     with suppress(FileNotFoundError):
@@ -48,8 +58,11 @@ def _finish(folder: Folder, name: str, content: str) -> None:
         claims.remove()
 
 
-def _agree(claims: Folder, content: str) -> str:
-    """Whoever sees no rival in a round has proposed before any rival looks, so all carry its content onward."""
+def _agree(claims: FolderLike, content: str) -> str:
+    """Returns the digest of the content on which all rivals agree.
+
+    Whoever sees no rival in a round has proposed before any rival looks, so all carry its content onward.
+    """
     for number in count():
         claims.write(f"{number}-wanted-{content}", b"")
         if proposed := _listed(claims, f"{number}-proposed-"):
@@ -61,5 +74,6 @@ def _agree(claims: Folder, content: str) -> str:
     return content
 
 
-def _listed(claims: Folder, prefix: str) -> set[str]:
+def _listed(claims: FolderLike, prefix: str) -> set[str]:
+    """Returns the rest of each name that starts with this prefix."""
     return {name.removeprefix(prefix) for name in claims.names() if name.startswith(prefix)}

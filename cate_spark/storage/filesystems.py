@@ -1,4 +1,4 @@
-"""Which file system a location is on.
+"""The choice of a file system for a location, which is a path or a URL.
 
 A path is on the local disk. A URL goes through Spark's own Hadoop connectors, with their settings and credentials,
 wherever there is a Spark that knows its scheme. Failing that it goes through fsspec.
@@ -18,19 +18,16 @@ from fsspec.implementations.local import LocalFileSystem
 from cate_spark.errors import CateError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.S)
-_NOT_FOR_HADOOP = (
-    "http",
-    "https",
-    "ftp",
-    "sftp",
-)  # it has connectors for these, but they cannot list or seek
+_NOT_FOR_HADOOP = ("http", "https", "ftp", "sftp")  # its connectors for these cannot list or seek
 READ_AHEAD = {"block_size": 1 << 20}  # the clients' own is up to 50 MiB
 
 SparkFileSystems = Callable[[str, str], fsspec.AbstractFileSystem | None]  # by scheme and authority
 _spark_filesystems: list[SparkFileSystems] = []
 
 
-class Address(NamedTuple):
+class ResolvedLocation(NamedTuple):
+    """A location as a file system, and a path on it."""
+
     filesystem: fsspec.AbstractFileSystem
     path: str
     through_spark: bool = False  # so only the driver's Python can open it, and a worker's cannot
@@ -42,6 +39,7 @@ class Address(NamedTuple):
 
 @contextmanager
 def reaching_through(filesystems: SparkFileSystems) -> Iterator[None]:
+    """Lets `resolve` use a Spark session's file systems until the context ends."""
     _spark_filesystems.append(filesystems)
     try:
         yield
@@ -49,19 +47,22 @@ def reaching_through(filesystems: SparkFileSystems) -> Iterator[None]:
         _spark_filesystems.remove(filesystems)
 
 
-def resolve(location: str, refusal: type[CateError]) -> Address:
+def resolve(location: str, refusal: type[CateError]) -> ResolvedLocation:
+    """Returns the file system and the path of a location. Raises `refusal` if nothing can reach it."""
     url = _URL.fullmatch(location)
     if not url or url[1] == "file":
         path = re.sub("^file:(//)?(?=/)", "", location)
-        return Address(LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
+        return ResolvedLocation(LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
     scheme, authority, path = url.groups()
     for filesystems in () if scheme in _NOT_FOR_HADOOP else _spark_filesystems:
         if filesystem := filesystems(scheme, authority or ""):
-            return Address(filesystem, re.sub("/+", "/", path).rstrip("/") or "/", through_spark=True)
+            return ResolvedLocation(
+                filesystem, re.sub("/+", "/", path).rstrip("/") or "/", through_spark=True
+            )
     try:
         if authority is None:  # fsspec would take it for the name of a local folder
             raise ValueError(f"it needs {scheme}://")
-        return Address(*fsspec.url_to_fs(location))
+        return ResolvedLocation(*fsspec.url_to_fs(location))
     except (ImportError, ValueError, OSError) as error:
         raise refusal(
             f"Cannot reach {location}. No Spark here has a connector for {scheme}, and fsspec cannot open it either "
@@ -70,6 +71,6 @@ def resolve(location: str, refusal: type[CateError]) -> Address:
 
 
 def path_of(url: str) -> str:
-    """Without its scheme and authority, which Hadoop may spell in its own way."""
+    """Returns a URL's path, without the scheme and authority, which Hadoop may spell in its own way."""
     parts = _URL.fullmatch(url)
     return re.sub("/+", "/", parts[3] if parts else url)

@@ -1,4 +1,4 @@
-"""A folder on any file system, with the few operations that commits are built from."""
+"""A folder on any file system, with the atomic writes, moves and digests by which models and runs are stored."""
 
 from __future__ import annotations
 
@@ -9,19 +9,20 @@ import os
 import posixpath
 import uuid
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 from cate_spark.errors import CateError, ConfigError
 from cate_spark.storage import consensus
 from cate_spark.storage.filesystems import READ_AHEAD, resolve
-from cate_spark.storage.locations import TableFile
+from cate_spark.storage.locations import TableFile, map_in_threads, sha256_of
 
 _SIZE = "{} bytes"  # format 2 stored this in place of the digest of a file at a URL
 
 
 class Folder:
+    """A path or a URL that need not exist yet. `folder / name` is a folder or a file inside it."""
+
     def __init__(self, location: object) -> None:
         self.location = str(location).rstrip("/") or "/"
         address = resolve(self.location, ConfigError)
@@ -30,6 +31,7 @@ class Folder:
 
     @classmethod
     def containing(cls, file: str) -> tuple[Folder, str]:
+        """Returns the folder that a file is in, and the file's name."""
         folder, name = posixpath.split(str(file))
         return cls(folder or "."), name
 
@@ -39,7 +41,7 @@ class Folder:
         return inner
 
     def __reduce__(self) -> tuple[type[Folder], tuple[str]]:
-        """A worker has another working directory, and makes its own connection."""
+        """Pickles only the URL, since a worker has another working directory and makes its own connection."""
         return Folder, (self.url,)
 
     def __str__(self) -> str:
@@ -47,10 +49,11 @@ class Folder:
 
     @property
     def url(self) -> str:
-        """Absolute and with a scheme, or Spark would resolve it against its own defaults."""
+        """The absolute location with its scheme, without which Spark would resolve it against its own defaults."""
         return f"file://{self._path}" if self.is_local else self.location
 
     def has(self, name: str = "") -> bool:
+        """Returns whether this file or subfolder exists or, given no name, whether the folder does."""
         self._files.invalidate_cache()
         return self._files.exists(self._at(name))
 
@@ -58,6 +61,7 @@ class Folder:
         return self._files.isdir(self._path)
 
     def names(self) -> list[str]:
+        """Returns the sorted names of the files and subfolders. A folder that does not exist has none."""
         self._files.invalidate_cache()
         try:
             paths = self._files.ls(self._path, detail=False)
@@ -66,46 +70,38 @@ class Folder:
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
     def files(self) -> list[str]:
-        """Those in subfolders too, by their relative paths."""
+        """Returns the relative paths of all files, including those in subfolders."""
         self._files.invalidate_cache()
         return [posixpath.relpath(path, self._path) for path in self._files.find(self._path)]
 
     def table_files(self) -> list[TableFile]:
-        """Returns the files directly in this folder, in the form in which a runner takes them."""
+        """Returns the files directly in this folder, by name, in the form that can be sent to a worker."""
         self._files.invalidate_cache()
         listed = self._files.ls(self._path, detail=True)
         followed = (self._files.info(info["name"]) if info.get("islink") else info for info in listed)
-        sizes = sorted(
-            (posixpath.basename(info["name"]), info["size"]) for info in followed if info["type"] == "file"
-        )
+        sizes = {posixpath.basename(f["name"]): f["size"] for f in followed if f["type"] == "file"}
         return [
             TableFile(f"{self.url}/{name}", name, size, through_spark=self.through_spark)
-            for name, size in sizes
+            for name, size in sorted(sizes.items())
         ]
 
     def digests(self, names: Iterable[str]) -> dict[str, str]:
-        """Each file's SHA-256, several at a time."""
+        """Returns the SHA-256 of each of these files, by name."""
 
         def digest(name: str) -> tuple[str, str]:
-            content = hashlib.sha256()
             with self.open(name, "rb") as stream:
-                while block := stream.read(1 << 20):
-                    content.update(block)
-            return name, content.hexdigest()
+                return name, sha256_of(stream)
 
-        with ThreadPoolExecutor(8) as threads:
-            return dict(threads.map(digest, names))
+        return dict(map_in_threads(digest, names))
 
     def sizes(self) -> dict[str, str]:
-        """Of the files here and below, each in place of its digest."""
+        """Returns the size of each file here and below by its relative path, as text that can stand for a digest."""
         self._files.invalidate_cache()
-        found = self._files.find(self._path, detail=True)
-        return {
-            posixpath.relpath(path, self._path): _SIZE.format(info["size"]) for path, info in found.items()
-        }
+        found = self._files.find(self._path, detail=True).items()
+        return {posixpath.relpath(path, self._path): _SIZE.format(info["size"]) for path, info in found}
 
     def changed(self, expected: Mapping[str, str]) -> list[str]:
-        """Those of these files that do not have their digest, or their size."""
+        """Returns the names of the files that lack the digest, or the size, that `expected` gives them."""
         hashed = [name for name, mark in expected.items() if not mark.endswith(_SIZE.format(""))]
         found = (self.sizes() if len(hashed) < len(expected) else {}) | self.digests(hashed)
         return sorted(name for name, mark in expected.items() if found.get(name) != mark)
@@ -124,17 +120,18 @@ class Folder:
         return json.loads(self.read(name))
 
     def write(self, name: str, data: bytes | str) -> None:
-        """A reader sees the old content or the new, never a part."""
+        """Writes a file atomically: a reader sees the old content or the new, never a part."""
+        data = data.encode() if isinstance(data, str) else data
         if not self.is_local:
             self._make()
-            return self._files.pipe_file(self._at(name), data.encode() if isinstance(data, str) else data)
+            return self._files.pipe_file(self._at(name), data)
         temporary = f".{name}.{uuid.uuid4().hex}"
         self._put(temporary, data, "wb")
         self.move(temporary, self, name)
         self.sync()
 
     def create(self, name: str, data: bytes) -> bool:
-        """False if the file is there with other data. Of several writers, each with its own, just one succeeds."""
+        """Creates a file exclusively, and returns False if it exists with other data. Of rivals, just one wins."""
         if not self.is_local:
             return consensus.create(self, name, data)
         try:
@@ -163,19 +160,17 @@ class Folder:
             os.close(descriptor)
 
     def move(self, name: str, target: Folder, new_name: str) -> None:
-        """A file, or a folder to a name that is free."""
+        """Moves a file, or moves a subfolder to a name that is free."""
         target._make()
         if not self._files.async_impl:
             return self._files.mv(self._at(name), target._at(new_name), recursive=True)
         # An object store can only copy. Its client does so for all files at once, but may not wait for the end.
-        source, copied = self / name, target / new_name
+        source, destination = self / name, target / new_name
         if not (sizes := source.sizes()):
             raise FileNotFoundError(source.location)
-        sources, copies = (
-            [posixpath.normpath(each._at(file)) for file in sizes] for each in (source, copied)
-        )
-        self._files.copy(sources, copies)
-        if copied.changed(sizes):
+        originals = [posixpath.normpath(source._at(file)) for file in sizes]
+        self._files.copy(originals, [posixpath.normpath(destination._at(file)) for file in sizes])
+        if destination.changed(sizes):
             raise OSError(f"The store has not finished copying {source}. Run again.")
         source.remove()
 
@@ -191,12 +186,12 @@ class Folder:
             target.sync()
 
     def remove(self) -> None:
-        """As far as it can: a rival run may be writing here, and will clean up after itself."""
+        """Removes as much as it can. A rival run may be writing here, and will clean up after itself."""
         with suppress(OSError):
             self._files.rm(self._path, recursive=True)
 
     def require_writable(self) -> None:
-        """Finds out before any long work, and leaves nothing behind."""
+        """Raises ConfigError unless a file can be written here and is listed at once. It leaves nothing behind."""
         nearest = self._path
         while self.is_local and not self._files.exists(nearest):
             nearest = posixpath.dirname(nearest) or "/"
@@ -218,13 +213,13 @@ class Folder:
             )
 
     def _make(self) -> None:
-        """An object store has no folders, and its client would try to make the bucket."""
+        """Makes the folder, except on an object store, which has none and whose client would try to make the bucket."""
         if not self._files.async_impl:
             self._files.makedirs(self._path, exist_ok=True)
 
-    def _put(self, name: str, data: bytes | str, mode: str) -> None:
+    def _put(self, name: str, data: bytes, mode: str) -> None:
         with self.open(name, mode) as stream:
-            stream.write(data.encode() if isinstance(data, str) else data)
+            stream.write(data)
         self.sync(name)
 
     def _at(self, name: str) -> str:
@@ -237,4 +232,5 @@ def has_digest(content: Any, digest: str) -> bool:
 
 
 def to_json(value: Any) -> str:
+    """Returns the value as indented JSON, with anything that JSON has no type for as text."""
     return json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"

@@ -1,4 +1,4 @@
-"""The format number that models, ledgers and runs share, and the walk from an older format to the current one."""
+"""The format number that stored models, ledgers and runs share, and the migration of an older format to it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def require_known_format(found: int, what: str) -> None:
+    """Raises DataError if `what`, such as a model, is stored in a newer format than this release reads."""
     if found > FORMAT:
         raise DataError(
             f"{what} has format {found}, from a newer cate_spark; this one reads up to {FORMAT}. Upgrade it."
@@ -20,7 +21,7 @@ def require_known_format(found: int, what: str) -> None:
 
 
 def migrate(value: T, found: int, migrations: Mapping[int, Callable[[T], T]]) -> T:
-    """`migrations[n]` turns format n into format n + 1. A format that changed nothing here needs no entry."""
+    """Returns a value of format `found` in the current one. `migrations[n]`, if there is one, turns n into n + 1."""
     for number in range(found, FORMAT):
         if number in migrations:
             value = migrations[number](value)

@@ -1,6 +1,6 @@
-"""From a file, folder or glob to the files of a table, and a digest of them.
+"""The listing of a table's files from its location, which is a file, a folder or a glob, and their digests.
 
-Folders whose files are not the table: a log says which of them count, and which rows were deleted.
+A managed table (Delta, Hudi, Iceberg) is refused: only its log says which files count, and which rows were deleted.
 """
 
 from __future__ import annotations
@@ -25,6 +25,10 @@ import pyarrow as pa
 from cate_spark.errors import DataError, NoFilesError
 from cate_spark.storage.filesystems import READ_AHEAD, resolve
 
+PARQUET_MAGIC = b"PAR1"  # the first and the last bytes of a Parquet file
+
+# A table up to this size is hashed whole. The second limit is for files that come through Spark.
+_HASHED_WHOLE_BYTES, _FETCHED_WHOLE_BYTES = 256 << 20, 256 << 10
 _LOGS = {
     "_delta_log": "a Delta table",
     ".hoodie": "a Hudi table",
@@ -32,48 +36,20 @@ _LOGS = {
 }
 _ICEBERG_FOLDER, _ICEBERG_FILES = "metadata", (".metadata.json", ".metadata.json.gz")
 
-
-def refuse_managed_files(location: str, filesystem: fsspec.AbstractFileSystem, paths: Iterable[str]) -> None:
-    """A partition's folder, a glob or one file may lie at any depth below the log."""
-    folders = sorted({str(folder) for path in paths for folder in PurePosixPath(path).parents} - {"."})
-    with ThreadPoolExecutor(8) as threads:
-        kinds = list(threads.map(partial(_managed_as, filesystem), folders))
-    for folder, kind in zip(folders, kinds, strict=True):
-        if kind:
-            raise DataError(
-                f"{location} has files of {kind}, in {folder}. They may hold rows that were deleted or never "
-                "committed. Give the table by its catalog name, as table:catalog.name."
-            )
-
-
-def _managed_as(filesystem: fsspec.AbstractFileSystem, folder: str) -> str | None:
-    # A role may be limited to a prefix, and see nothing above it.
-    with suppress(PermissionError, FileNotFoundError):
-        for log, kind in _LOGS.items():
-            if filesystem.isdir(posixpath.join(folder, log)):
-                return kind
-        if filesystem.isdir(metadata := posixpath.join(folder, _ICEBERG_FOLDER)) and any(
-            path.endswith(_ICEBERG_FILES) for path in filesystem.ls(metadata, detail=False)
-        ):
-            return "an Iceberg table"
-    return None
-
-
-PARQUET_MAGIC = b"PAR1"
-_HASHED_WHOLE_BYTES, _FETCHED_WHOLE_BYTES = 256 << 20, 256 << 10
-
 T = TypeVar("T")
 Listing = dict[str, dict[str, Any]]  # what fsspec knows of each path
 
 
 @dataclass(frozen=True)
 class TableFile:
+    """One file of a table, as it was when it was listed. It is small, and travels to a worker."""
+
     url: str  # absolute, and never a pattern
     name: str  # relative to the table's location
     size: int
     etag: str | None = None
     written: str = ""  # differs once the file is written again or replaced
-    through_spark: bool = False  # so a worker's Python cannot open it, unless Spark hands it the `content`
+    through_spark: bool = False  # if so, a worker cannot open it, and Spark must hand over the `content`
     content: pa.Buffer | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -93,6 +69,7 @@ class TableFile:
 
     @contextmanager
     def open(self, read_ahead: bool = True) -> Iterator[IO[bytes]]:
+        """Opens the file to read. Without `read_ahead`, a remote store is asked only for the bytes that are read."""
         if self.content is not None:
             yield io.BytesIO(self.content) if read_ahead else pa.BufferReader(self.content)
             return
@@ -109,7 +86,7 @@ class TableFile:
 
 
 def list_files(location: str) -> list[TableFile]:
-    """The files that hold data, by name. Like Spark, this passes over names that start with `_` or `.`."""
+    """Returns a table's files that have data, by name. Like Spark, it passes over names that start with `_` or `.`."""
     filesystem, path, through_spark = address = resolve(location, DataError)
     try:
         root, found = _find(filesystem, path)
@@ -118,7 +95,7 @@ def list_files(location: str) -> list[TableFile]:
             f"Cannot list {error.filename or location}: permission denied. Allow it to be read, or move it."
         ) from None
     if address.is_local or "://" not in path:  # a web address is its own path, and has no folders
-        refuse_managed_files(location, filesystem, found)
+        _refuse_managed_files(location, filesystem, found)
     # Some file systems leave the host out of their paths, so a URL keeps the location's own beginning.
     beyond_root = path.removeprefix(root).count("/")
     root_url = f"file://{root}" if address.is_local else location.rstrip("/").rsplit("/", beyond_root)[0]
@@ -140,7 +117,7 @@ def list_files(location: str) -> list[TableFile]:
 
 
 def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:
-    """Refuses files that have changed since they were `listed`, since a run may then have read only a part of them."""
+    """Raises DataError if a file has changed since it was `listed`, since a run may have read only a part of it."""
     try:
         changed = set(listed) - set(list_files(location))
     except DataError:
@@ -150,38 +127,44 @@ def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:
         raise DataError(f"{name} changed during the run. Run again once it has been written.")
 
 
-def each_file(work: Callable[[TableFile], T], files: Sequence[TableFile]) -> list[T]:
-    """Several at a time, because an object store answers slowly."""
-    with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(work, files))
-
-
 def fingerprint_files(location: str) -> dict[str, Any]:
     """Returns the `location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
     files = list_files(location)
     size = sum(file.size for file in files)
-    return {"location": location, "files": len(files), "bytes": size, "digest": digest(files)}
+    return {"location": location, "files": len(files), "bytes": size, "digest": digest_files(files)}
 
 
-def digest(files: Sequence[TableFile]) -> str:
-    """Changes when a file is edited, added or removed, but not when it is touched or copied."""
+def digest_files(files: Sequence[TableFile]) -> str:
+    """Returns a digest that changes when a file is edited, added or removed, but not when it is touched or copied."""
     most = _FETCHED_WHOLE_BYTES if any(file.through_spark for file in files) else _HASHED_WHOLE_BYTES
     small = sum(file.size for file in files) <= most
-    marks = each_file(_content_hash if small else _cheapest_mark, files)
-    entries = [(file.name, file.size, mark) for file, mark in zip(files, marks, strict=True)]
+    digests = map_in_threads(_content_hash if small else _cheap_digest, files)
+    entries = [(file.name, file.size, digest) for file, digest in zip(files, digests, strict=True)]
     return hashlib.sha256(repr(entries).encode()).hexdigest()
 
 
-def _content_hash(file: TableFile, start: int = 0) -> str:
+def map_in_threads(work: Callable[[Any], T], items: Iterable[object]) -> list[T]:
+    """Returns the result for each item. Several run at a time, because an object store answers slowly."""
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(work, items))
+
+
+def sha256_of(stream: IO[bytes]) -> str:
+    """Returns the hexadecimal SHA-256 of the rest of a stream."""
     content = hashlib.sha256()
-    with file.open() as stream:
-        stream.seek(start)
-        while block := stream.read(1 << 20):
-            content.update(block)
+    while block := stream.read(1 << 20):
+        content.update(block)
     return content.hexdigest()
 
 
-def _cheapest_mark(file: TableFile) -> str:
+def _content_hash(file: TableFile, start: int = 0) -> str:
+    with file.open() as stream:
+        stream.seek(start)
+        return sha256_of(stream)
+
+
+def _cheap_digest(file: TableFile) -> str:
+    """Returns the file's ETag, or else a hash of its Parquet footer, or else a hash of all of it."""
     if file.etag:
         return file.etag
     with file.open(read_ahead=False) as stream:
@@ -193,7 +176,7 @@ def _cheapest_mark(file: TableFile) -> str:
 
 
 def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listing]:
-    """The folder that names are relative to, and all files. A path that exists is never a pattern."""
+    """Returns the folder that names are relative to, and all files. A path that exists is never a pattern."""
     if filesystem.isfile(path):
         return path.rpartition("/")[0], {path: filesystem.info(path)}
     if filesystem.isdir(path):
@@ -247,8 +230,31 @@ def _link_target(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, 
 
 
 def _is_hidden_under(root: str, path: str) -> bool:
-    return any(map(_is_hidden, path.removeprefix(root).split("/")))
+    names = path.removeprefix(root).split("/")
+    return any(name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) for name in names)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+def _refuse_managed_files(location: str, filesystem: fsspec.AbstractFileSystem, paths: Iterable[str]) -> None:
+    """Raises DataError if a path lies below a managed table's log, at any depth."""
+    folders = sorted({str(folder) for path in paths for folder in PurePosixPath(path).parents} - {"."})
+    kinds = map_in_threads(partial(_managed_kind, filesystem), folders)
+    for folder, kind in zip(folders, kinds, strict=True):
+        if kind:
+            raise DataError(
+                f"{location} has files of {kind}, in {folder}. They may hold rows that were deleted or never "
+                "committed. Give the table by its catalog name, as table:catalog.name."
+            )
+
+
+def _managed_kind(filesystem: fsspec.AbstractFileSystem, folder: str) -> str | None:
+    """Returns the kind of managed table whose log is in this folder, or None."""
+    # A role may be limited to a prefix, and see nothing above it.
+    with suppress(PermissionError, FileNotFoundError):
+        for log, kind in _LOGS.items():
+            if filesystem.isdir(posixpath.join(folder, log)):
+                return kind
+        if filesystem.isdir(metadata := posixpath.join(folder, _ICEBERG_FOLDER)) and any(
+            path.endswith(_ICEBERG_FILES) for path in filesystem.ls(metadata, detail=False)
+        ):
+            return "an Iceberg table"
+    return None

@@ -1,7 +1,4 @@
-"""One file of a Parquet table, encoded in memory.
-
-Rows of results as CSV that is safe to open in a spreadsheet.
-"""
+"""The encoders of output files: Parquet in memory, and CSV that is safe to open in a spreadsheet."""
 
 from __future__ import annotations
 
@@ -16,55 +13,31 @@ import pyarrow.parquet as pq
 
 from cate_spark.config.spec import RUN_COLUMNS
 
+_ROW_GROUP_BYTES = 4 << 20
+_DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on its dictionary
+_RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 Cell = str | float | Decimal | None
 
 
-def csv_text(rows: Sequence[Mapping[str, Cell]], header: Sequence[str] = ()) -> str:
-    """The first row's keys are the header, unless one is given."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(map(_cell, row) for row in ([header] if header else rows[:1]))
-    writer.writerows(map(_cell, row.values()) for row in rows)
-    return text.getvalue()
-
-
-def _cell(value: Cell) -> str | None:
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    return None if value is None else np.format_float_positional(value, 6, trim="-")
-
-
-_ROW_GROUP_BYTES = 4 << 20
-_DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on its dictionary
-_RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
-
-
 class ParquetEncoder:
-    """Encodes tables of one schema as one file. A table is never split between row groups."""
+    """An encoder of tables of one schema as one Parquet file. A table is never split between row groups."""
 
     def __init__(self, schema: pa.Schema, is_published: bool = True) -> None:
         """In a table that is not published, numbers get no dictionary, which is quicker and a little larger."""
         self._sink, self._waiting, self._waiting_bytes = io.BytesIO(), list[pa.Table](), 0
         self.rows = 0
-        # The first column is a record's id or key. Records are spread by a hash, so statistics would prune nothing.
-        is_flat = not any(pa.types.is_nested(kind) for kind in schema.types)
+        # The first column is a record's id or key, which never repeats enough for a dictionary.
+        repetitive = [field for field in list(schema)[1:] if field.name not in _RANDOM_COLUMNS]
+        compressions = {name: "none" if name in _RANDOM_COLUMNS else "snappy" for name in schema.names}
         self._writer = pq.ParquetWriter(
             self._sink,
             schema,
-            use_dictionary=[
-                field.name
-                for field in list(schema)[1:]
-                if field.name not in _RANDOM_COLUMNS
-                and (is_published or not pa.types.is_primitive(field.type))
-            ],
-            compression={n: "none" if n in _RANDOM_COLUMNS else "snappy" for n in schema.names}
-            if is_flat
-            else "snappy",
+            use_dictionary=[f.name for f in repetitive if is_published or not pa.types.is_primitive(f.type)],
+            compression="snappy" if any(map(pa.types.is_nested, schema.types)) else compressions,
+            # Records are spread by a hash, so statistics of their own columns would prune nothing.
             write_statistics=[name for name in schema.names if name in RUN_COLUMNS],
             dictionary_pagesize_limit=_DICTIONARY_BYTES,
             store_decimal_as_integer=True,
@@ -89,3 +62,21 @@ class ParquetEncoder:
             rows = pa.concat_tables(self._waiting)
             self._writer.write_table(rows, row_group_size=len(rows))
         self._waiting, self._waiting_bytes = [], 0
+
+
+def csv_text(rows: Sequence[Mapping[str, Cell]], header: Sequence[str] = ()) -> str:
+    """Returns the rows as CSV. The first row's keys are the header, unless one is given."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(map(_cell, row) for row in ([header] if header else rows[:1]))
+    writer.writerows(map(_cell, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Cell) -> str | None:
+    """Returns a cell's text, with no exponent. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return None if value is None else np.format_float_positional(value, 6, trim="-")

@@ -22,7 +22,7 @@ from cate_spark.readers import delimited, workbooks
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 from cate_spark.readers.tables import open_parts, read_head, read_part
 from cate_spark.storage import locations
-from cate_spark.storage.locations import digest, list_files
+from cate_spark.storage.locations import digest_files, list_files
 
 
 @pytest.fixture
@@ -425,7 +425,7 @@ def test_other_file_systems():
 @pytest.mark.parametrize("hashed_whole", [0, 1 << 20])
 def test_a_digest_changes_with_an_edit_and_not_with_a_copy(saved, tmp_path, monkeypatch, hashed_whole):
     def current(folder):
-        return digest(list_files(str(tmp_path / folder)))
+        return digest_files(list_files(str(tmp_path / folder)))
 
     monkeypatch.setattr(locations, "_HASHED_WHOLE_BYTES", hashed_whole)
     saved("id\n1\n", "first/a.csv")
