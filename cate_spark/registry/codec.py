@@ -1,9 +1,8 @@
-"""Dataclasses as JSON and plain arrays. Only the types named here can come out of a file, and no code.
+"""The stored format of a model: its dataclasses as JSON and plain arrays, and the migrations of older formats.
 
-How the objects of an older model format become today's. Stored files are never rewritten.
-
-A migration gets an object's fields, with those that are objects already migrated. A new field that has a default
-needs none.
+Only the types named here can come out of a file, and no code. Stored files are never rewritten: a migration runs on
+reading. It gets an object's fields, of which any objects are already migrated, and returns them in the next format.
+A new field that has a default needs none.
 """
 
 from __future__ import annotations
@@ -26,7 +25,6 @@ from cate_spark.data.encoder import Encoder
 from cate_spark.data.label import Classes
 from cate_spark.data.sample import FEWEST_NO_HITS
 from cate_spark.model import card, scorers
-from cate_spark.model import card as audit
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_classes
@@ -35,56 +33,6 @@ from cate_spark.policy import policy
 from cate_spark.storage.formats import FORMAT, migrate
 
 Fields = dict[str, Any]
-
-
-def _replan_cache_from_1(fields: Fields) -> Fields:
-    tables = fields.pop("validation_tables")
-    return fields | {
-        "prediction_tables": {key.replace("surprise:", "log_loss:"): tables[key] for key in tables}
-    }
-
-
-def _model_from_1(fields: Fields) -> Fields:
-    """A product had at most as many no-hits as its fullest column had empty cells."""
-    encoder, bins, start = fields["encoder"], fields["history_bins"], 0
-    rates = np.ones(len(encoder.spec.products) + 1)
-    for column in encoder.columns:
-        own, start = bins[start : start + column.coarse_bins], start + column.coarse_bins
-        rate = own[EMPTY] / own.sum() if own[EMPTY] >= FEWEST_NO_HITS else 0
-        rates[column.product] = min(rates[column.product], rate)
-    return fields | {"no_hit_rates": rates[:FREE]}
-
-
-def _replan_cache_from_2(fields: Fields) -> Fields:
-    """Its encoder may name rare levels, which a new version must not store. With no digest, `replan` trains in full."""
-    return fields | {"sample_digest": ""}
-
-
-def _agreement_from_2(fields: Fields) -> Fields:
-    """Every record had the same weight."""
-    decisions = np.array(fields["decisions"])
-    wrong = decisions.sum(axis=0) - decisions.diagonal()
-    return fields | {
-        "wrongly_given": tuple((wrong / max(decisions.sum() + fields["incomplete"], 1)).tolist())
-    }
-
-
-def _spec_from_2(fields: Fields) -> Fields:
-    """Where the bands' names did not show which end was the best, the end that got no reasons was."""
-    bands, reasons = fields.get("bands"), fields.get("reasons")
-    if not (bands and reasons) or bands.best_by_name:
-        return fields
-    ends = [label for label in (bands.labels[0], bands.labels[-1]) if label not in reasons.decisions]
-    return fields | {"bands": replace(bands, best=ends[0])} if len(ends) == 1 else fields
-
-
-# By the stored name of the type, and then by the format that is migrated from.
-MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
-    "groundwork": {1: _replan_cache_from_1, 2: _replan_cache_from_2},
-    "model": {1: _model_from_1},
-    "agreement": {2: _agreement_from_2},
-    "spec": {2: _spec_from_2},
-}
 
 
 # These names and their classes' fields are the stored format: renaming either needs a migration.
@@ -133,10 +81,10 @@ _TYPES: dict[str, Any] = {
     "input": card.Input,
     "reference": card.Reference,
     "past_purchases": card.PastPurchases,
-    "audit": audit.Audit,
+    "audit": card.Audit,
     "audit_group": card.AuditGroup,
-    "treatment": audit.Treatment,
-    "estimate": audit.Estimate,
+    "treatment": card.Treatment,
+    "estimate": card.Estimate,
     "groundwork": card.ReplanCache,
     "counts": Counts,
 }
@@ -145,7 +93,7 @@ _NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
 def encode(value: Any) -> tuple[bytes, bytes]:
-    """A JSON document, and the .npz of the arrays that it refers to."""
+    """Returns a value as a JSON document, and the .npz file of the arrays that the document refers to."""
     arrays: list[np.ndarray] = []
     document = json.dumps(_to_json(value, arrays), ensure_ascii=False, separators=(",", ":"))
     buffer = io.BytesIO()
@@ -159,15 +107,15 @@ def encode(value: Any) -> tuple[bytes, bytes]:
 
 
 def decode(document: bytes, arrays: bytes, stored_format: int = FORMAT) -> Any:
+    """Returns the value that `encode` stored, migrated from `stored_format` to the current format."""
     return _from_json(json.loads(document), np.load(io.BytesIO(arrays), allow_pickle=False), stored_format)
 
 
 def _to_json(value: Any, arrays: list[np.ndarray]) -> Any:
+    """Returns the value in JSON's types. Each array is appended to `arrays`, and stands as its index there."""
     if type(value) in _NAMES:
-        fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return {"type": _NAMES[type(value)]} | {
-            name: _to_json(getattr(value, name), arrays) for name in fields
-        }
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        return {"type": _NAMES[type(value)]} | {name: _to_json(own, arrays) for name, own in fields.items()}
     if isinstance(value, np.ndarray):
         arrays.append(value)
         return {"type": "array", "index": len(arrays) - 1}
@@ -189,4 +137,52 @@ def _from_json(value: Any, arrays: Any, stored_format: int) -> Any:
     if kind == "map":
         return {key: _from_json(inner, arrays, stored_format) for key, inner in value["items"].items()}
     fields = {name: _from_json(inner, arrays, stored_format) for name, inner in value.items()}
-    return _TYPES[kind](**migrate(fields, stored_format, MIGRATIONS.get(kind, {})))
+    return _TYPES[kind](**migrate(fields, stored_format, _MIGRATIONS.get(kind, {})))
+
+
+def _replan_cache_from_1(fields: Fields) -> Fields:
+    tables = fields.pop("validation_tables")
+    renamed = {key.replace("surprise:", "log_loss:"): table for key, table in tables.items()}
+    return fields | {"prediction_tables": renamed}
+
+
+def _model_from_1(fields: Fields) -> Fields:
+    """Adds each product's rate of no-hits, or orders that found nothing: its fullest column's rate of empty cells."""
+    encoder, bins, start = fields["encoder"], fields["history_bins"], 0
+    rates = np.ones(len(encoder.spec.products) + 1)
+    for column in encoder.columns:
+        own, start = bins[start : start + column.coarse_bins], start + column.coarse_bins
+        rate = own[EMPTY] / own.sum() if own[EMPTY] >= FEWEST_NO_HITS else 0
+        rates[column.product] = min(rates[column.product], rate)
+    return fields | {"no_hit_rates": rates[:FREE]}
+
+
+def _replan_cache_from_2(fields: Fields) -> Fields:
+    """Drops the digest, so `replan` trains in full: the old encoder may name rare levels, which must not be stored."""
+    return fields | {"sample_digest": ""}
+
+
+def _agreement_from_2(fields: Fields) -> Fields:
+    """Adds the share of records wrongly given each decision. Every record had the same weight."""
+    decisions = np.array(fields["decisions"])
+    wrong = decisions.sum(axis=0) - decisions.diagonal()
+    records = max(decisions.sum() + fields["incomplete"], 1)
+    return fields | {"wrongly_given": tuple((wrong / records).tolist())}
+
+
+def _spec_from_2(fields: Fields) -> Fields:
+    """Sets the best band, where the bands' names do not show it, to the end that got no reasons."""
+    bands, reasons = fields.get("bands"), fields.get("reasons")
+    if not (bands and reasons) or bands.best_by_name:
+        return fields
+    ends = [label for label in (bands.labels[0], bands.labels[-1]) if label not in reasons.decisions]
+    return fields | {"bands": replace(bands, best=ends[0])} if len(ends) == 1 else fields
+
+
+# By the stored name of the type, and then by the format that is migrated from.
+_MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
+    "groundwork": {1: _replan_cache_from_1, 2: _replan_cache_from_2},
+    "model": {1: _model_from_1},
+    "agreement": {2: _agreement_from_2},
+    "spec": {2: _spec_from_2},
+}

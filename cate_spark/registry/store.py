@@ -1,4 +1,4 @@
-"""A folder of immutable model versions, and a pointer to the live one."""
+"""The model folder: a subfolder for each immutable version, and a pointer to the live one, which is what scores."""
 
 from __future__ import annotations
 
@@ -21,25 +21,22 @@ log = logging.getLogger(__name__)
 
 
 class ModelStore:
+    """The versions in one model folder."""
+
     def __init__(self, location: object) -> None:
         self.folder = Folder(location)
 
     def versions(self) -> list[str]:
-        """Oldest first."""
-        names = [
-            name
-            for name in self.folder.names()
-            if name not in (_POINTER, _ROLLED_BACK) and not name.endswith(_FAILED)
-        ]
-        return [name for name in names if (self.folder / name).has(INDEX)]
+        """Returns the names of the versions that were saved whole, oldest first."""
+        names = [name for name in self.folder.names() if name not in (_POINTER, _ROLLED_BACK)]
+        return [name for name in names if not name.endswith(_FAILED) and (self.folder / name).has(INDEX)]
 
     def live_version(self) -> str | None:
-        if not self.folder.has(_POINTER):
-            return None
-        return self.folder.read(_POINTER).decode(errors="replace").strip()
+        """Returns the name of the live version, or None if none was ever promoted."""
+        return self._text(_POINTER)
 
     def save(self, bundle: ModelBundle, pages: Mapping[str, str] | None = None) -> Version:
-        """Stores a new version, with any `pages` for people to read, and leaves the pointer alone."""
+        """Stores and returns a new version, with any `pages` for people to read. It does not become live."""
         folder = self.folder / bundle.card.version
         files: dict[str, bytes | str] = {**(pages or {}), **to_files(bundle)}
         for name, data in files.items():
@@ -47,6 +44,7 @@ class ModelStore:
         return Version(folder, bundle.card.version)
 
     def promote(self, name: str) -> None:
+        """Makes a version live once its model has been seen to load, and records any that this rolls back."""
         self.open(name).model()
         if newer := [each for each in {*self.rolled_back(), self.live_version() or name} if each > name]:
             self.folder.write(_ROLLED_BACK, "".join(f"{each}\n" for each in sorted(newer)))
@@ -55,15 +53,11 @@ class ModelStore:
         self.folder.write(_POINTER, f"{name}\n")
 
     def rolled_back(self) -> list[str]:
-        """The newer versions that were live until `promote` went back to an older one."""
-        return (
-            self.folder.read(_ROLLED_BACK).decode(errors="replace").split()
-            if self.folder.has(_ROLLED_BACK)
-            else []
-        )
+        """Returns the newer versions that were live until `promote` went back to an older one."""
+        return (self._text(_ROLLED_BACK) or "").split()
 
     def mark_certificate_failed(self, name: str, notice: str) -> None:
-        """From now on, whoever opens this version gets a model that gives no estimates."""
+        """Marks a version whose agreement with the incumbent broke its bound, so that it gives no more estimates."""
         try:
             self.folder.write(name + _FAILED, f"{notice}\n")
         except (OSError, CateError):  # a job may have only the right to read its models
@@ -72,7 +66,7 @@ class ModelStore:
             )
 
     def open(self, name: str | None = None) -> Version:
-        """The named version, or the live one."""
+        """Returns the named version, or else the live one."""
         wanted = name or self.live_version()
         if wanted and (self.folder / wanted).has(INDEX):
             return Version(self.folder / wanted, wanted, self.folder.has(wanted + _FAILED))
@@ -84,20 +78,23 @@ class ModelStore:
             raise ConfigError(f"{self.folder} has no version {name!r}.{did_you_mean(name, versions)} {known}")
         raise DataError(f"No version in {self.folder} is live. {known} Run `promote` with one of them.")
 
+    def _text(self, name: str) -> str | None:
+        return self.folder.read(name).decode(errors="replace").strip() if self.folder.has(name) else None
+
 
 class Version(StoredBundle):
+    """One version in a model folder, whose files are read on demand."""
+
     def __init__(self, folder: Folder, name: str, certificate_failed: bool = False) -> None:
-        super().__init__(
-            folder.read, f"The model {folder}", "Restore it, `promote` another version, or train again."
-        )
+        repair = "Restore it, `promote` another version, or train again."
+        super().__init__(folder.read, f"The model {folder}", repair)
         self.folder = folder
         self.name = name
         self.certificate_failed = certificate_failed
 
     def model(self) -> Model:
-        return (
-            replace(super().model(), certificate_failed=True) if self.certificate_failed else super().model()
-        )
+        model = super().model()
+        return replace(model, certificate_failed=True) if self.certificate_failed else model
 
 
 @dataclass(frozen=True, eq=False)

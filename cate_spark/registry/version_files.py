@@ -1,6 +1,7 @@
-"""The files of a model version as one JSON text, which a pyspark.ml Param can hold.
+"""The checksummed files of one model version, and the reading of them.
 
-One model version as checksummed files. A model folder and a saved CateModel hold these same files.
+A version's bundle has three parts: the model, its card, and the cache from which `replan` works. Each is a JSON file
+and an .npz. A model folder holds them as files, and a saved CateModel as one text, which a pyspark.ml Param can hold.
 """
 
 from __future__ import annotations
@@ -20,29 +21,13 @@ from cate_spark.storage.folder import to_json
 from cate_spark.storage.formats import FORMAT, migrate, require_known_format
 
 INDEX = "version.json"  # the format and the checksums; a version without one never finished
-PARTS = ("model", "card", "groundwork")  # the stored names of ModelBundle's fields
-
-
-def to_files(bundle: ModelBundle) -> dict[str, bytes]:
-    """In the order in which to write them."""
-    files = {}
-    for part, value in zip(PARTS, vars(bundle).values(), strict=True):
-        files[f"{part}.json"], files[f"{part}.npz"] = codec.encode(value)
-    return with_index(files, FORMAT)
-
-
-def with_index(files: dict[str, bytes], stored_format: int) -> dict[str, bytes]:
-    checksums = {name: checksum(data) for name, data in files.items()}
-    return files | {INDEX: to_json({"format": stored_format, "sha256": checksums}).encode()}
-
-
-def checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+_PARTS = ("model", "card", "groundwork")  # the stored names of ModelBundle's fields
+_SUBJECT, _REPAIR = "The saved CateModel", "Restore it, or fit it again."
 
 
 @dataclass(eq=False)
 class StoredBundle:
-    """Reads each part only when it is asked for."""
+    """A bundle in storage. Each part is read, and checked against its checksums, only when it is asked for."""
 
     read: Callable[[str], bytes]  # a file, by name
     subject: str  # for messages, such as "The model /models/v1"
@@ -55,7 +40,7 @@ class StoredBundle:
         return self._part("card")
 
     def bundle(self) -> ModelBundle:
-        return ModelBundle(self.model(), *map(self._part, PARTS[1:]))
+        return ModelBundle(self.model(), *map(self._part, _PARTS[1:]))
 
     def _part(self, part: str) -> Any:
         try:
@@ -72,7 +57,7 @@ class StoredBundle:
             data = self.read(name)
         except (FileNotFoundError, KeyError):
             raise self._damaged(f"{name} is gone") from None
-        if checksum(data) != expected:
+        if _checksum(data) != expected:
             raise self._damaged(f"{name} does not match its checksum")
         return data
 
@@ -80,14 +65,21 @@ class StoredBundle:
         return DataError(f"{self.subject} is damaged: {how}. {self.repair}")
 
 
-_SUBJECT, _REPAIR = "The saved CateModel", "Restore it, or fit it again."
+def to_files(bundle: ModelBundle) -> dict[str, bytes]:
+    """Returns a bundle's files by name, in the order in which to write them: the index comes last."""
+    files = {}
+    for part, value in zip(_PARTS, vars(bundle).values(), strict=True):
+        files[f"{part}.json"], files[f"{part}.npz"] = codec.encode(value)
+    return _with_index(files, FORMAT)
 
 
 def pack(bundle: ModelBundle) -> str:
+    """Returns a bundle's files as one JSON text."""
     return json.dumps({"format": FORMAT, "files": _as_text(to_files(bundle))})
 
 
 def unpack(text: str) -> StoredBundle:
+    """Returns the bundle in a text from `pack`. Raises DataError if it is damaged, or of a newer format."""
     try:
         packed = json.loads(text)
         require_known_format(packed["format"], _SUBJECT)
@@ -100,16 +92,25 @@ def unpack(text: str) -> StoredBundle:
     return StoredBundle(files.__getitem__, _SUBJECT, _REPAIR)
 
 
+def _with_index(files: dict[str, bytes], stored_format: int) -> dict[str, bytes]:
+    checksums = {name: _checksum(data) for name, data in files.items()}
+    return files | {INDEX: to_json({"format": stored_format, "sha256": checksums}).encode()}
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def _as_text(files: dict[str, bytes]) -> dict[str, str]:
     return {name: b64encode(data).decode() for name, data in files.items()}
 
 
 def _from_format_1(packed: dict[str, Any]) -> dict[str, Any]:
-    """It had one checksum for the two files of each part."""
+    """Returns a packed bundle of format 1, which had one checksum for the two files of each part, as files."""
     files: dict[str, bytes] = {}
-    for part in PARTS:
+    for part in _PARTS:
         document, arrays = packed[part]["json"].encode(), b64decode(packed[part]["npz"])
-        if checksum(document + arrays) != packed[part]["sha256"]:
+        if _checksum(document + arrays) != packed[part]["sha256"]:
             raise ValueError(part)
         files |= {f"{part}.json": document, f"{part}.npz": arrays}
-    return {"files": _as_text(with_index(files, 1))}
+    return {"files": _as_text(_with_index(files, 1))}
