@@ -1,12 +1,14 @@
-"""Which order each response and each row of a vendor's file answers, and whose values stand.
+"""The answers to orders: a reader that puts them in one typed table, and a matcher that finds each one's order.
 
-The one table of answers, and the reading of responses and vendor files into it.
+An answer is a hit (the vendor found data), a no-hit (it has none) or an error. It is a row either of the responses,
+which give only an order's status, or of a vendor's file, which also has the product's data cells.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -29,29 +31,33 @@ from cate_spark.data.cells import (
 from cate_spark.data.encoder import Cells, Encoder, RowErrors
 from cate_spark.data.ids import id_keys
 from cate_spark.ledger.order_ids import ORDER_ID_TYPE, from_hex
-from cate_spark.ledger.orders import ERROR, HIT, ISSUED, NO_HIT, NONE, Answers, OrderTable, of_latest
+from cate_spark.ledger.orders import ERROR, HIT, ISSUED, NO_HIT, NONE, Answers, OrderTable, take_or_zero
 from cate_spark.readers.file_table import RowBlock
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 
 ORDER_ID, STATUS, AS_OF, ATTEMPT = "order_id", "status", "as_of", "attempt"
-COLUMN_BITS = 12  # the lowest of a values hash, which stand for the product's columns
+_COLUMN_BITS = 12  # so many low bits of a `values_hash` identify the columns that were hashed
 TONIGHT = np.iinfo(np.int32).max  # in place of the day on which a file was first read
 _EVENTS = {"hit": HIT, "nohit": NO_HIT, "error": ERROR}
-_UNKNOWN = -2
+_BAD_STATUS = -2  # in place of an event
+
+# What matching can make of a row.
+RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable")
+ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
 
 # A vendor's row also has its product's cells. A response has none, and no product.
 ANSWER_SCHEMA = pa.schema(
     [
         (ORDER_ID, ORDER_ID_TYPE),
         ("key", pa.string()),  # only if the row gives no order id
-        ("product", pa.int32()),  # among the orderable, or NONE
+        ("product", pa.int32()),  # its index in `spec.orderable`, or NONE
         ("event", pa.int8()),
         (AS_OF, pa.float64()),
-        (ATTEMPT, pa.int32()),  # or 0
+        (ATTEMPT, pa.int32()),  # 0 if the row gives none
         ("values_hash", pa.int64()),
         ("name_read", pa.int32()),  # the day on which a file of its name was first read
         ("content_read", pa.int32()),  # and the day on which it was first read with this content
-        ("file", pa.int32()),  # among tonight's files of answers, in the order of their names
+        ("file", pa.int32()),  # its index among tonight's files of answers, sorted by name
         ("position", pa.int64()),  # rises through its file
         ("fault", pa.string()),  # why it cannot be read
     ]
@@ -60,12 +66,12 @@ ANSWER_SCHEMA = pa.schema(
 
 @dataclass(frozen=True, eq=False)
 class AnswerReader:
-    """Reads one table of responses, or of one product's vendor."""
+    """A reader of one table of responses, or of one product's vendor files, into rows of ANSWER_SCHEMA."""
 
     encoder: Encoder
     product: int  # NONE for responses
     markers: Mapping[str, str]  # the table's column for each of STATUS, AS_OF and ATTEMPT that it has
-    files: Ints  # [3, file of the table]: its `name_read`, `content_read` and `file`
+    files: Ints  # three rows (`name_read`, `content_read` and `file`), with a column for each of the table's files
 
     def read(self, rows: RowBlock) -> pa.Table:
         """Returns the rows as answers, without any line of totals or footnotes."""
@@ -102,12 +108,12 @@ class AnswerReader:
 
     def _events(self, values: Cells, statuses: pa.Array | None, row_errors: RowErrors) -> Ints:
         """Returns each row's event. Where a vendor's row has no status, it is a hit if it has any value."""
-        event = np.where(self._has_data(values, row_errors), HIT, NO_HIT) if values else _UNKNOWN
+        event = np.where(self._has_data(values, row_errors), HIT, NO_HIT) if values else _BAD_STATUS
         if statuses is None:
             return np.asarray(event)
         stated = _stated_events(statuses)
         event = np.where(stated == NONE, event, stated)
-        row_errors.add(event == _UNKNOWN, STATUS, "{} is not hit, no_hit or error", statuses)
+        row_errors.add(event == _BAD_STATUS, STATUS, "{} is not hit, no_hit or error", statuses)
         return event
 
     def _has_data(self, values: Cells, row_errors: RowErrors) -> Flags:
@@ -127,54 +133,20 @@ class AnswerReader:
         return pa.array(numbers, mask=~is_hit | np.isnan(numbers))
 
 
-def _stated_events(statuses: pa.Array) -> Ints:
-    """`No hit` and `NO-HIT` are no_hit. An empty cell says nothing."""
-    found = to_levels(statuses)
-    events = (
-        NONE if is_missing_word(key) else _EVENTS.get("".join(filter(str.isalpha, key)), _UNKNOWN)
-        for key in found.keys
-    )
-    return np.array([*events, NONE])[found.indices]
-
-
-def _faults(row_errors: RowErrors) -> pa.Array:
-    causes = [": ".join(filter(None, why)) for _, why in sorted(row_errors.reasons.items())]
-    places = pa.array(np.cumsum(row_errors.refused) - 1, mask=~row_errors.refused)
-    return pa.array(causes, pa.string()).take(places)
-
-
-def _hashes(cells: Cells, event: Ints) -> Ints:
-    """Returns a hash of each row's event and cells, which is above zero. 7, 7.0 and "7" hash alike."""
-    hashes = event.astype(np.int64)
-    for name in sorted(cells):
-        numbers, is_text = to_numbers(cells[name])
-        bits = np.nan_to_num(numbers + 0.0, nan=np.pi).view(np.int64)
-        if is_text.any():
-            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells[name].filter(is_text)))
-            bits[is_text] = pd.util.hash_array(words.to_numpy(zero_copy_only=False)).view(np.int64)
-        hashes = scramble(hashes ^ bits, 0).view(np.int64)
-    mixed = (scramble(hashes, 1) * 2**48).astype(np.int64) + 1
-    return mixed << COLUMN_BITS | crc32(repr(sorted(cells)).encode()) % (1 << COLUMN_BITS)
-
-
-RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable")
-ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
-
-
 @dataclass(frozen=True, eq=False)
 class Match:
-    """What a batch's rows of answers come to."""
+    """The result of matching a batch's rows of answers to its orders."""
 
     orders: OrderTable  # unchanged, but for the hashes of the rows that answer them
     answers: Answers
-    results: Ints  # [row], as in RESULTS
-    supplying_rows: Ints  # those whose cells stand
+    results: Ints  # for each row, an index into RESULTS
+    supplying_rows: Ints  # the vendors' rows whose cells are to be scored
     supplied_records: Ints  # and the record of each
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows:
-    """The rows that name a known order, with the numbers of ANSWER_SCHEMA."""
+class _AnswerRows:
+    """Rows of ANSWER_SCHEMA as NumPy arrays, each with the record and the order that it is for."""
 
     row: Ints
     record: Ints
@@ -188,15 +160,23 @@ class _Rows:
     name_read: Ints
     content_read: Ints
 
-    def take(self, rows: Flags) -> _Rows:
-        return _Rows(*(array[rows] for array in vars(self).values()))
+    def take(self, rows: Flags) -> _AnswerRows:
+        return _AnswerRows(*(array[rows] for array in vars(self).values()))
+
+
+class _VendorOutcome(NamedTuple):
+    results: Ints  # for each vendor's row, an index into RESULTS
+    is_chosen: Flags  # whether it is the one row that counts for its order
+    orders: OrderTable  # after the chosen rows
 
 
 @dataclass(frozen=True, eq=False)
 class AnswerMatcher:
+    """A matcher of tonight's answers to orders, which passes over those that are repeated or out of date."""
+
     spec: Spec
     today: int
-    max_age: Floats  # [orderable]
+    max_age: Floats  # for each product that can be ordered, the days for which its data stays fresh
 
     def match(self, table: OrderTable, answers: pa.Table, record: Ints, order: Ints, size: int) -> Match:
         """Matches rows of ANSWER_SCHEMA, in the order of their files, to the orders of `size` records.
@@ -206,8 +186,8 @@ class AnswerMatcher:
         if not len(answers):
             return Match(table, Answers.undated(order, NONE), order, order, order)
         shape = len(self.max_age), size
-        numbers = (answers[field.name].to_numpy() for field in fields(_Rows)[4:])
-        rows = _Rows(np.arange(len(answers)), record, order, order == NONE, *numbers)
+        numbers = (answers[field.name].to_numpy() for field in fields(_AnswerRows)[4:])
+        rows = _AnswerRows(np.arange(len(answers)), record, order, order == NONE, *numbers)
         is_readable = answers["fault"].is_null().to_numpy()
         results = np.where(is_readable, UNKNOWN, UNREADABLE)
 
@@ -217,31 +197,26 @@ class AnswerMatcher:
         responses = responses.take((responses.event != ERROR) | ~_is_old_error(table, responses))
 
         rows = rows.take(rows.product != NONE)
-        rows = replace(
-            rows, order=np.where(rows.by_record, table.latest(shape)[rows.product, rows.record], rows.order)
-        )
-        rows = rows.take((rows.order != NONE) & (of_latest(table.product, rows.order) == rows.product))
-        results[rows.row], speaks, after = self._apply(table, rows, shape)
+        latest = table.latest(shape)[rows.product, rows.record]
+        rows = replace(rows, order=np.where(rows.by_record, latest, rows.order))
+        rows = rows.take((rows.order != NONE) & (take_or_zero(table.product, rows.order) == rows.product))
+        results[rows.row], is_chosen, after = self._apply(table, rows, shape)
 
-        rows = rows.take(speaks)
+        rows = rows.take(is_chosen)
         is_current = after.latest(shape, after.is_answered)[rows.product, rows.record] == rows.order
         supplying = rows.take(is_current & ((after.values_hash > 0) & self._is_fresh(after))[rows.order])
-        heard = Answers(rows.order, rows.event, np.where(rows.event == ERROR, np.nan, rows.as_of))
-        heard += Answers.undated(responses.order, responses.event)
-        return Match(
-            replace(table, values_hash=after.values_hash), heard, results, supplying.row, supplying.record
-        )
+        reported = Answers(rows.order, rows.event, np.where(rows.event == ERROR, np.nan, rows.as_of))
+        reported += Answers.undated(responses.order, responses.event)
+        orders = replace(table, values_hash=after.values_hash)
+        return Match(orders, reported, results, supplying.row, supplying.record)
 
-    def _apply(self, table: OrderTable, row: _Rows, shape: tuple[int, int]) -> tuple[Ints, Flags, OrderTable]:
-        """Returns each vendor's row's result, whether it is the one that speaks for its order, and the orders then."""
-        order = table.take(row.order)
-        is_old = np.where(
-            row.event == ERROR, _is_old_error(table, row), self._is_old_answer(table, row, shape)
-        )
+    def _apply(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> _VendorOutcome:
+        """Applies the vendors' rows to the orders. At most one row counts for each order."""
+        order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
+        is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
         # A hash of other columns, by an earlier model, says nothing of this row.
-        comparable = (order.values_hash != 0) & (
-            (np.abs(order.values_hash) ^ row.values_hash) % (1 << COLUMN_BITS) == 0
-        )
+        has_same_columns = (np.abs(order.values_hash) ^ row.values_hash) % (1 << _COLUMN_BITS) == 0
+        comparable = (order.values_hash != 0) & has_same_columns
         agrees = (order.state == row.event) & (~comparable | (np.abs(order.values_hash) == row.values_hash))
         may_answer = (row.event >= NO_HIT) & (~order.is_answered | agrees)
         candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
@@ -261,15 +236,14 @@ class AnswerMatcher:
         hashes[second] = -np.abs(hashes[second])
 
         is_repeat = is_old | (row.event == ERROR) | (np.abs(hashes[row.order]) == row.values_hash)
-        result, speaks = np.where(is_repeat, REPEATED, CONFLICTING), np.zeros(len(is_repeat), bool)
-        news, speaks[first] = first[order.values_hash[first] == 0], True
-        result[news] = np.select(
-            [row.event == ERROR, second[row.order], ~order.is_live], [FAILED, CONFLICTING, LATE], ANSWERED
-        )[news]
-        return result, speaks, after
+        result, is_chosen = np.where(is_repeat, REPEATED, CONFLICTING), np.zeros(len(is_repeat), bool)
+        news, is_chosen[first] = first[order.values_hash[first] == 0], True
+        cases = [row.event == ERROR, second[row.order], ~order.is_live]
+        result[news] = np.select(cases, [FAILED, CONFLICTING, LATE], ANSWERED)[news]
+        return _VendorOutcome(result, is_chosen, after)
 
-    def _is_old_answer(self, table: OrderTable, row: _Rows, shape: tuple[int, int]) -> Flags:
-        """Returns whether a row that gives no order id speaks of an earlier order. In doubt, it does."""
+    def _is_old_answer(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> Flags:
+        """Returns whether each row that gives no order id answers an earlier order. In doubt, it does."""
         if not row.by_record.any():
             return row.by_record
         order = table.take(row.order)
@@ -282,7 +256,7 @@ class AnswerMatcher:
         return is_old & row.by_record & (np.abs(order.values_hash) != row.values_hash)
 
     def _second_hits(self, before: OrderTable, after: OrderTable, shape: tuple[int, int]) -> Flags:
-        """Returns [order]: tonight's hits for columns that a product or its backup has filled already."""
+        """Returns whether each order is a new hit for columns that a product or its backup has filled already."""
         second, is_new = np.zeros(len(after), bool), np.append(~before.is_answered, False)
         hits = after.latest(shape, (after.state == HIT) & (after.values_hash >= 0) & self._is_fresh(after))
         for product, chain in self.spec.backup_chains.items():
@@ -294,11 +268,39 @@ class AnswerMatcher:
         return second
 
     def _is_fresh(self, table: OrderTable) -> Flags:
-        max_age = np.append(self.max_age, np.inf)[table.product.clip(max=len(self.max_age))]
-        return self.today - table.as_of <= max_age
+        return table.days_stale(self.today, self.max_age) <= 0
 
 
-def _is_old_error(table: OrderTable, row: _Rows) -> Flags:
+def _stated_events(statuses: pa.Array) -> Ints:
+    """Returns the event that each status spells, or NONE for an empty cell. `No hit` and `NO-HIT` are no_hit."""
+    found = to_levels(statuses)
+    events = [_EVENTS.get("".join(filter(str.isalpha, key)), _BAD_STATUS) for key in found.keys]
+    events = [NONE if is_missing_word(key) else event for key, event in zip(found.keys, events, strict=True)]
+    return np.array([*events, NONE])[found.indices]
+
+
+def _faults(row_errors: RowErrors) -> pa.Array:
+    """Returns the reason why each row cannot be read, or null."""
+    causes = [": ".join(filter(None, why)) for _, why in sorted(row_errors.reasons.items())]
+    places = pa.array(np.cumsum(row_errors.refused) - 1, mask=~row_errors.refused)
+    return pa.array(causes, pa.string()).take(places)
+
+
+def _hashes(cells: Cells, event: Ints) -> Ints:
+    """Returns a hash of each row's event and cells, which is above zero. 7, 7.0 and "7" hash alike."""
+    hashes = event.astype(np.int64)
+    for name in sorted(cells):
+        numbers, is_text = to_numbers(cells[name])
+        bits = np.nan_to_num(numbers + 0.0, nan=np.pi).view(np.int64)
+        if is_text.any():
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells[name].filter(is_text)))
+            bits[is_text] = pd.util.hash_array(words.to_numpy(zero_copy_only=False)).view(np.int64)
+        hashes = scramble(hashes ^ bits, 0).view(np.int64)
+    mixed = (scramble(hashes, 1) * 2**48).astype(np.int64) + 1
+    return mixed << _COLUMN_BITS | crc32(repr(sorted(cells)).encode()) % (1 << _COLUMN_BITS)
+
+
+def _is_old_error(table: OrderTable, row: _AnswerRows) -> Flags:
     """Returns whether each row, if it is an error, is one of an earlier attempt. In doubt, it is."""
     attempt, issued = table.attempt[row.order], table.issued[row.order]
     has_past = (attempt > 1) | (row.by_record & (table.serial[row.order] > 1))
@@ -307,6 +309,7 @@ def _is_old_error(table: OrderTable, row: _Rows) -> Flags:
     return np.where(row.attempt > 0, row.attempt < attempt, is_old)
 
 
-def _identities(rows: OrderTable | _Rows) -> Floats:
+def _identities(rows: OrderTable | _AnswerRows) -> Floats:
+    """Returns a hash of each row's record, product and values."""
     whose = scramble(rows.record.astype(np.int64) << 20 | rows.product, 0).view(np.int64)
     return scramble(whose ^ np.abs(rows.values_hash), 0)

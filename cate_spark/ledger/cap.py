@@ -1,8 +1,8 @@
-"""Fills the nightly cap exactly as a queue would, without sorting the records or collecting them.
+"""The nightly cap on spend: which records' orders it pays for, and which it defers to a later night.
 
-The queue is by priority, then the cheaper basket, then a hash of the id. A basket that does not fit is
-deferred whole, and the queue goes on. Records of one priority and bill form a cell, and all but a few
-cells are wholly in or wholly out.
+A record's basket is all that it orders tonight, and its bill is their cost. Records queue by priority, then by the
+lower bill, then by a hash of the id. A basket that does not fit is deferred whole, and the queue goes on. The queue is
+never sorted: records of one priority and bill form a cell, and all but a few cells are wholly in or wholly out.
 """
 
 from __future__ import annotations
@@ -23,22 +23,60 @@ Cell = tuple[int, int]  # priority, bill
 # From the number of records that each split cell can serve, to the lowest hash that it cannot.
 FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
 
-
 _PRIORITY_STEPS = 64  # per doubling of the gain per money
 _BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
 _LOWEST_HASH = -(2**63)
+_QUEUE_COLUMNS = ["priority", "bill", "tie_break_hash"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Where the cap cuts the queue: for each cell that is not wholly in, the lowest hash that is left out."""
+
+    first_out: Mapping[Cell, int]
+
+    @classmethod
+    def within(cls, money: int, baskets: Mapping[Cell, int], first_hashes_out: FirstHashesOut) -> Limits:
+        """Returns the limits at which the money runs out. `baskets` counts the records of each cell."""
+        short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
+        split = {cell: count for cell, count in short.items() if count}
+        return cls(dict.fromkeys(short, _LOWEST_HASH) | (first_hashes_out(split) if split else {}))
+
+    @classmethod
+    def of_queue(cls, money: int, queue: pa.RecordBatch) -> Limits:
+        """Returns the limits at which the money runs out, for a whole queue that is in memory."""
+        return cls.of_quotas(share_out(money, [count_baskets(queue)])[0], queue)
+
+    @classmethod
+    def of_quotas(cls, quotas: Mapping[Cell, int], queue: pa.RecordBatch | pa.Table) -> Limits:
+        """Returns the limits that serve only so many of the queue's records in each of these cells."""
+        first_out = dict.fromkeys(quotas, _LOWEST_HASH)
+        priorities, bills, hashes = (np.asarray(queue[name]) for name in _QUEUE_COLUMNS)
+        for (priority, bill), count in quotas.items():
+            if count:
+                own = hashes[(priorities == priority) & (bills == bill)]
+                first_out[priority, bill] = int(np.partition(own, count)[count])
+        return cls(first_out)
+
+    def defers(self, queue: pa.RecordBatch | pa.Table) -> Flags:
+        """Returns whether each record of the queue is beyond these limits."""
+        if not self.first_out:
+            return np.zeros(len(queue), bool)
+        cells, cell_of = _cells(queue)
+        is_limited = np.array([cell in self.first_out for cell in cells], bool)
+        first_out = np.array([self.first_out.get(cell, 0) for cell in cells], np.int64)
+        return is_limited[cell_of] & (np.asarray(queue["tie_break_hash"]) >= first_out[cell_of])
 
 
 def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
-    """What each record orders tonight, and its place in the queue. `decisions` are of these `records`."""
+    """Returns the bill and the priority of each of `size` records. `decisions` are only of these `records`."""
     lines = decisions.lines
     ordering = records[lines.record[lines.is_order]]
     bill, gain = np.zeros(size, np.int64), np.zeros(size)
     np.add.at(bill, ordering, lines.cost[lines.is_order])
     gain[records] = decisions.gain
-    priority = np.round(_PRIORITY_STEPS * np.log2(np.maximum(gain / np.maximum(bill, 1), 1e-30))).astype(
-        np.int32
-    )
+    gain_per_money = np.maximum(gain / np.maximum(bill, 1), 1e-30)
+    priority = np.round(_PRIORITY_STEPS * np.log2(gain_per_money)).astype(np.int32)
     for basis in (EXPLORE, REQUIRED):
         priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
     return bill, priority
@@ -47,9 +85,7 @@ def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tupl
 def queue_of(decisions: Decisions, keys: pa.Array) -> pa.RecordBatch:
     """Returns each record's `priority`, `bill` and `tie_break_hash`."""
     bill, priority = bills_and_priorities(decisions, len(keys), np.arange(len(keys)))
-    return pa.RecordBatch.from_pydict(
-        {"priority": priority, "bill": bill, "tie_break_hash": key_hashes(keys)}
-    )
+    return pa.record_batch([priority, bill, key_hashes(keys)], _QUEUE_COLUMNS)
 
 
 def count_baskets(queue: pa.RecordBatch | pa.Table) -> Counter[Cell]:
@@ -77,7 +113,7 @@ def share_out(money: int, baskets: Sequence[Mapping[Cell, int]]) -> list[dict[Ce
 
 
 def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
-    """How many of each cell's records the money reaches."""
+    """Returns how many of each cell's records the money pays for. `baskets` counts the records of each cell."""
     funded = {}
     for priority, bill in sorted(baskets, key=lambda cell: (-cell[0], cell[1])):
         funded[priority, bill] = min(baskets[priority, bill], money // bill)
@@ -85,54 +121,12 @@ def fill(baskets: Mapping[Cell, int], money: int) -> dict[Cell, int]:
     return funded
 
 
-@dataclass(frozen=True)
-class Limits:
-    """For each cell that is not wholly in, the lowest hash that is left out."""
-
-    first_out: Mapping[Cell, int]
-
-    @classmethod
-    def within(cls, money: int, baskets: Mapping[Cell, int], first_hashes_out: FirstHashesOut) -> Limits:
-        """The limits at which the money runs out. `baskets` counts the records of each cell."""
-        short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
-        split = {cell: count for cell, count in short.items() if count}
-        return cls(dict.fromkeys(short, _LOWEST_HASH) | (first_hashes_out(split) if split else {}))
-
-    @classmethod
-    def of_queue(cls, money: int, queue: pa.RecordBatch) -> Limits:
-        """The limits for a whole queue that is in memory."""
-        return cls.of_quotas(share_out(money, [count_baskets(queue)])[0], queue)
-
-    @classmethod
-    def of_quotas(cls, quotas: Mapping[Cell, int], queue: pa.RecordBatch | pa.Table) -> Limits:
-        """The limits that serve only so many of the queue's records in each of these cells."""
-        first_out = dict.fromkeys(quotas, _LOWEST_HASH)
-        priorities, bills, hashes = (
-            np.asarray(queue[name]) for name in ("priority", "bill", "tie_break_hash")
-        )
-        for (priority, bill), count in quotas.items():
-            if count:
-                own = hashes[(priorities == priority) & (bills == bill)]
-                first_out[priority, bill] = int(np.partition(own, count)[count])
-        return cls(first_out)
-
-    def defers(self, queue: pa.RecordBatch | pa.Table) -> Flags:
-        """Returns whether each record of the queue is beyond these limits."""
-        if not self.first_out:
-            return np.zeros(len(queue), bool)
-        cells, cell_of = _cells(queue)
-        is_limited = np.array([cell in self.first_out for cell in cells], bool)
-        first_out = np.array([self.first_out.get(cell, 0) for cell in cells], np.int64)
-        return is_limited[cell_of] & (np.asarray(queue["tie_break_hash"]) >= first_out[cell_of])
-
-
 def _cells(queue: pa.RecordBatch | pa.Table) -> tuple[list[Cell], Ints]:
     """Returns the distinct cells of the queue, and which of them each record is in."""
     priorities, bills = (np.asarray(queue[name]) for name in ("priority", "bill"))
     distinct_bills = pa.array(bills).dictionary_encode()
-    found = pa.array(
-        priorities.astype(np.int64) << 32 | distinct_bills.indices.to_numpy()
-    ).dictionary_encode()
+    packed = priorities.astype(np.int64) << 32 | distinct_bills.indices.to_numpy()
+    found = pa.array(packed).dictionary_encode()
     amounts = distinct_bills.dictionary.to_pylist()
     cells = [(cell >> 32, amounts[cell & 0xFFFFFFFF]) for cell in found.dictionary.to_pylist()]
     return cells, found.indices.to_numpy()

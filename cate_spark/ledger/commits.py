@@ -1,4 +1,8 @@
-"""The numbered files under `_ledger/`. Creating the next one commits a run, and of two rivals only one can."""
+"""The commit log: the numbered JSON files under `_ledger/`, each of which commits one run of the nightly job.
+
+Creating the next file commits a run, and of two runs at once only one can. A `.published` receipt follows when the
+run's tables are in place. Beside them lie the folders of the orders (`.state`) and of the carried records (`.open`).
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,14 @@ from cate_spark.storage.formats import FORMAT, migrate, require_known_format
 Digests = dict[str, str]  # the SHA-256 of each file, by name
 # By product and file name: the digest, and the days on which that name and that content were first read.
 FilesRead = dict[str, list[Any]]
+_CONTROL_KEYS = ("rules", "budget", "orders", "products")  # of the config
 _NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
 
 
 @dataclass(frozen=True)
 class Commit:
+    """The content of one commit file: a run's spend, and the names and digests of the files that it wrote."""
+
     number: int  # as in its file's name
     run_id: str
     run_date: str
@@ -48,55 +55,27 @@ class Commit:
     open_columns: list[str] = field(default_factory=list)
     vendor_files: FilesRead = field(default_factory=dict)
     # Parts of the manifests, which are kept here too since a run's folder may be archived.
-    controls: dict[str, Any] = field(
-        default_factory=dict
-    )  # the run's `rules`, `budget`, `orders` and `products`
-    certificates: dict[str, Any] = field(
-        default_factory=dict
-    )  # by version: the latest check of its certificate
+    controls: dict[str, Any] = field(default_factory=dict)  # the run's _CONTROL_KEYS
+    certificates: dict[str, Any] = field(default_factory=dict)  # each version's latest check
     time: float = 0.0  # of the commit, in seconds since 1970
 
-    def remembering(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
-        """This commit with the controls and the certificates' checks that stand after these runs."""
+    def after_runs(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
+        """Returns this commit with the controls and the certificates' checks that hold after these runs."""
         controls, certificates = (earlier.controls, dict(earlier.certificates)) if earlier else ({}, {})
         for manifest in manifests:
-            controls = {key: manifest["config"][key] for key in ("rules", "budget", "orders", "products")}
+            controls = {key: manifest["config"][key] for key in _CONTROL_KEYS}
             if check := manifest.get("certificate"):
                 certificates[manifest["model_version"]] = check
         return replace(self, controls=controls, certificates=certificates)
 
     def includes(self, run: PublishedRun) -> bool:
+        """Returns whether the ledger had booked this run by the time of this commit."""
         on_date = run.run_date == self.run_date and run.run_id in self.runs_on_date
         return (on_date or run.run_date < self.run_date) and (run.number or 0) <= self.run_number
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It names no files, products or folders. `Ledger.verify` makes up for that."""
-    unknown = {"run_files": {}, "state_files": {}, "products": {}, "runs_digest": "", "other_names": []}
-    return fields | unknown | {"run_number": fields["number"], "runs_on_date": [fields["run_id"]]}
-
-
-_MIGRATIONS = {1: _from_format_1}
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def untrusted_ledger(cause: str, output: str) -> DataError:
-    return DataError(
-        f"{cause}. The ledger cannot be trusted to prevent a second purchase, so nothing was ordered. "
-        f"Repair it from the published runs: cate-spark rebuild --output {output}"
-    )
-
-
-def finish_commits(output: Folder) -> None:
-    """Off a local disk a commit takes several steps, and its run may have been killed between two."""
-    consensus.finish_all(output / "_ledger")
-
-
 class CommitLog:
-    """The folder as it was when listed."""
+    """The commits and receipts in `_ledger/`, as they were when this object listed the folder."""
 
     def __init__(self, output: Folder) -> None:
         self.output, self.folder = output, output / "_ledger"
@@ -105,11 +84,14 @@ class CommitLog:
         self.next_number = max([self.last_published, *self._numbers("json")]) + 1
 
     def newest_first(self) -> Iterator[Commit]:
-        """Those that are intact."""
+        """Yields the commits that are intact."""
         return filter(None, map(self._read, reversed(self._numbers("json"))))
 
     def head(self) -> Commit | None:
-        """The latest commit. A file that a crash or a full disk left unfinished committed nothing."""
+        """Returns the latest intact commit, and raises DataError if a later one was published and then lost.
+
+        A file that a crash or a full disk left unfinished committed nothing.
+        """
         head = next(self.newest_first(), None)
         names, written = {name for _, _, name in self._entries}, self._numbers("json")
         # Format 1 has no receipts, but a state outlives its work folder only if its run was published.
@@ -124,7 +106,7 @@ class CommitLog:
         return self.with_runs_on_date(head) if head else None
 
     def with_runs_on_date(self, commit: Commit) -> Commit:
-        """In format 1, only the earlier commits name them."""
+        """Returns the commit with the ids of all runs of its date, which in format 1 only the earlier commits name."""
         if commit.format > 1:
             return commit
         earlier = (other for other in self.newest_first() if other.number <= commit.number)
@@ -132,31 +114,32 @@ class CommitLog:
         return replace(commit, runs_on_date=[other.run_id for other in same_date])
 
     def append(self, commit: Commit) -> bool:
-        """False if a rival has taken its number."""
+        """Creates the commit's file. Returns False if another run has taken its number."""
         fields = asdict(commit)
         content = to_json(fields | {"sha256": digest_of(fields)})
         return self.folder.create(f"{commit.number:08d}.json", content.encode())
 
     def withdraw(self, commit: Commit) -> None:
+        """Removes a commit that was never published, and the folders that it made."""
         for name in (f"{commit.number:08d}.json", commit.state, commit.open, commit.work):
             if name and name.startswith(f"{commit.number:08d}"):
                 (self.folder / name).remove()
 
     def write_receipt(self, commit: Commit, unsent: bool) -> None:
-        """Says that its run is published. `unsent` if nobody has been told so."""
+        """Records that the commit's run is published. It is `unsent` if nobody has been told to send its orders."""
         receipt = {"run_id": commit.run_id, "run_number": commit.run_number, "unsent": unsent}
         self.folder.write(f"{commit.number:08d}.published", to_json(receipt))
         self.last_published = commit.number
 
     def receipt(self) -> dict[str, Any]:
-        """The latest, or nothing if it cannot be read."""
+        """Returns the latest receipt, which is empty if it cannot be read."""
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             receipt = self.folder.read_json(f"{self.last_published:08d}.published")
             return {key: receipt[key] for key in ("run_id", "run_number", "unsent")}
         return {}
 
     def sweep(self, commit: Commit, previous: Commit | None) -> None:
-        """Old states, and what dead or beaten runs left. The previous state stays, for a dry run or a rebuild."""
+        """Removes old states and what failed runs left. The previous state stays, for a dry run or a rebuild."""
         keep = {commit.state, commit.open, previous and previous.state, f"{commit.number:08d}.published"}
         for number, kind, name in CommitLog(self.output)._entries:
             if kind != "json" and number <= commit.number and name not in keep:
@@ -179,3 +162,29 @@ class CommitLog:
             return Commit(**migrate(fields | {"number": number}, fields["format"], _MIGRATIONS))
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             return None
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def untrusted_ledger(cause: str, output: str) -> DataError:
+    """Returns the error that refuses a damaged ledger, and says how to repair it."""
+    return DataError(
+        f"{cause}. The ledger cannot be trusted to prevent a second purchase, so nothing was ordered. "
+        f"Repair it from the published runs: cate-spark rebuild --output {output}"
+    )
+
+
+def finish_commits(output: Folder) -> None:
+    """Finishes any commit whose run was killed halfway. Off a local disk, a commit takes several steps."""
+    consensus.finish_all(output / "_ledger")
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the files, products and folders that format 1 does not name. `Ledger.verify` makes up for them."""
+    unknown = {"run_files": {}, "state_files": {}, "products": {}, "runs_digest": "", "other_names": []}
+    return fields | unknown | {"run_number": fields["number"], "runs_on_date": [fields["run_id"]]}
+
+
+_MIGRATIONS = {1: _from_format_1}

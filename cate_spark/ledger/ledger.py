@@ -1,8 +1,8 @@
-"""The runs under one output folder, and how one is committed.
+"""The ledger of an output folder: the record of every order, which keeps a night from buying anything twice.
 
 A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with
-their digests. That leaves no lock behind after a crash. The run's tables then move into place, the manifest last;
-if that is cut short, the next run finishes it.
+their digests. That leaves no lock behind after a crash. The run is then published: its tables move into place, the
+manifest last. If that is cut short, the next run finishes it. The state is the table of all orders after a commit.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any
 from urllib.parse import quote
@@ -46,8 +46,19 @@ _MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekday
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose files are written, and what its commit is to record."""
+
+    manifest: Manifest
+    files: TableFiles
+    products: Catalog
+    open_columns: Sequence[str]  # those of the carried records
+    files_read: FilesRead
+
+
 class Ledger:
-    """An output folder as it stood when this run began."""
+    """An output folder as it stood when this run began, with the means to verify it and to commit the run."""
 
     def __init__(self, location: str) -> None:
         self.output = Folder(location)
@@ -55,7 +66,7 @@ class Ledger:
         self._names = set(part_names(self.output))
         self._other_names: set[str] = set()
         self._log = CommitLog(self.output)
-        self.head = self._log.head()
+        self.head = self._log.head()  # the latest commit
         self._products: Catalog = {}
         self.run_number = self.head.run_number + 1 if self.head else 1
         self._name = f"{self._log.next_number:08d}-{uuid.uuid4().hex[:12]}"
@@ -71,21 +82,21 @@ class Ledger:
 
     def finish_interrupted(self, run_id: str) -> None:
         """Publishes the latest run if it was committed but not moved into place. `run_id` is this run's."""
-        if self.head and is_unpublished(self._log, self.head):
-            if fault := publish(self._log, self.head):
+        if not (head := self.head):
+            return
+        if is_unpublished(self._log, head):
+            if fault := publish(self._log, head):
                 raise self._log.refusal(
-                    f"The run {self.head.run_id!r} was cut short after its commit, and {fault}"
+                    f"The run {head.run_id!r} was cut short after its commit, and {fault}"
                 )
-            self._log.write_receipt(self.head, unsent=self.head.run_id != run_id)
-            self._names.add(folder_name(self.head.run_id))
-            log.warning(
-                "The run %r was cut short after its commit, and has now been published.", self.head.run_id
-            )
-        elif self.head and self.head.run_id == run_id and self._log.receipt().get("unsent"):
-            self._log.write_receipt(self.head, unsent=False)
+            self._log.write_receipt(head, unsent=head.run_id != run_id)
+            self._names.add(folder_name(head.run_id))
+            log.warning("The run %r was cut short after its commit, and has now been published.", head.run_id)
+        elif head.run_id == run_id and self._log.receipt().get("unsent"):
+            self._log.write_receipt(head, unsent=False)
 
     def warnings(self, run_id: str) -> Iterator[str]:
-        """For the manifest of this run."""
+        """Yields warnings, for this run's manifest, of earlier orders that may never have been sent."""
         if (receipt := self._log.receipt()).get("unsent"):
             yield (
                 f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its "
@@ -98,8 +109,8 @@ class Ledger:
             )
 
     def manifest(self, run_id: str) -> Manifest | None:
-        """That of the published run of this id, or None if its folder is free."""
-        folder = require_folder(self.output, run_id)
+        """Returns the manifest of the published run of this id, or None if there is none. Raises if it is damaged."""
+        folder = _require_folder(self.output, run_id)
         if not any(map(folder.has, (MANIFEST, *TABLES))):
             return None
         manifest = read_manifest(folder)
@@ -111,20 +122,21 @@ class Ledger:
         return manifest
 
     def latest_controls(self) -> Mapping[str, Any] | None:
-        """The config keys that limited the latest run's orders. Before format 3, only its manifest had them."""
+        """Returns the config keys that limited the latest run's orders. Before format 3, only its manifest had them."""
         if not self.head or self.head.controls:
             return self.head.controls if self.head else None
         manifest = read_manifest(self.run_folder(self.head.run_id))
         return manifest["config"] if manifest else None
 
     def run_before_midnight(self, today: date) -> str | None:
-        """The id of the latest run, if it was named after yesterday and has only just been committed."""
+        """Returns the id of the latest run, if it was named after yesterday and has only just been committed."""
         yesterday, head = (today - timedelta(1)).isoformat(), self.head
         if head and head.run_id == head.run_date == yesterday and time.time() - head.time < _RETRY_SECONDS:
             return head.run_id
         return None
 
     def require_date(self, run_date: date, allow_future: bool) -> None:
+        """Raises if the date is before the latest run's, or so far ahead that it is probably a mistake."""
         latest = date.fromisoformat(self.head.run_date) if self.head else date.min
         if run_date < latest:
             raise DataError(
@@ -159,30 +171,21 @@ class Ledger:
         return StoredState.of(self._log.folder, head)
 
     def product_changes(self, config: Mapping[str, Any]) -> ProductChanges:
-        """From the verified ledger's products to those of this config."""
-        return ProductChanges.between(
-            self._products, catalog_of(config), self.head.run_date if self.head else ""
-        )
+        """Returns how this config's products differ from the ledger's. Call `verify` first."""
+        previous_date = self.head.run_date if self.head else ""
+        return ProductChanges.between(self._products, catalog_of(config), previous_date)
 
     def spent_on(self, run_date: str) -> int:
+        """Returns what the committed runs of this date have spent, in millionths."""
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
-    def commit(
-        self,
-        manifest: Manifest,
-        files: TableFiles,
-        products: Catalog,
-        open_columns: Sequence[str] = (),
-        vendor_files: FilesRead | None = None,
-    ) -> None:
-        """`work/run` holds the run's files and, if `files` has a state, `next_state` every record's orders."""
-        commit = self._describe(manifest, files, products).remembering(self.head, [manifest])
-        commit = replace(commit, vendor_files=vendor_files or (self.head.vendor_files if self.head else {}))
-        if manifest["rows"].get(OPEN):
-            commit = replace(
-                commit, open=f"{self._name}.open", open_files=files[OPEN], open_columns=list(open_columns)
-            )
-        elif self.head and OPEN not in files:  # a model with no id passes them on
+    def commit(self, run: PreparedRun) -> None:
+        """Commits and publishes a run whose files are in `work/run`, `next_state` and `next_open`."""
+        commit = self._new_commit(run).after_runs(self.head, [run.manifest])
+        if run.manifest["rows"].get(OPEN):
+            name, columns = f"{self._name}.open", list(run.open_columns)
+            commit = replace(commit, open=name, open_files=run.files[OPEN], open_columns=columns)
+        elif self.head and OPEN not in run.files:  # a model with no id passes them on
             commit = with_open_records(commit, self.head)
         self._require_no_rival()
         self.manifest(commit.run_id)  # refuses what has taken the folder's name since
@@ -194,9 +197,8 @@ class Ledger:
             self._committed = self._log.append(commit)
         except OSError:
             # On a disk we do know, and if it is full the retry needs the room.
-            self._committed = not self.output.is_local or commit == next(
-                CommitLog(self.output).newest_first(), None
-            )
+            if self.output.is_local:
+                self._committed = commit == next(CommitLog(self.output).newest_first(), None)
             raise
         if not self._committed:
             raise self._overtaken()
@@ -215,7 +217,7 @@ class Ledger:
         self._require_no_rival()
 
     def _runs_to_check(self) -> dict[str, PublishedRun]:
-        """Of many runs, the manifests need not be read if their folders are those that the latest commit saw."""
+        """Returns the published runs by folder. Of many, it skips those whose folders the latest commit saw."""
         names, head = self._names, self.head
         is_long = len(names) > _MOST_RUNS_ALWAYS_READ
         if head and is_long and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
@@ -224,8 +226,9 @@ class Ledger:
         self._other_names = names - set(runs)
         return runs
 
-    def _describe(self, manifest: Manifest, files: TableFiles, products: Catalog) -> Commit:
-        head, run_id, run_date = self.head, manifest["run_id"], manifest["run_date"]
+    def _new_commit(self, run: PreparedRun) -> Commit:
+        head, manifest, files = self.head, run.manifest, run.files
+        run_id, run_date = manifest["run_id"], manifest["run_date"]
         state, state_files = f"{self._name}.state", files.get(STATE)
         earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
@@ -248,9 +251,10 @@ class Ledger:
             # A model with no id has no orders to keep, and passes on those of the models before it.
             state=state if state_files else earlier_state,
             state_files=state_files or earlier_files,
-            products=products if state_files else self._products,
+            products=run.products if state_files else self._products,
             runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
             other_names=sorted(other_names),
+            vendor_files=run.files_read or (head.vendor_files if head else {}),
             time=int(time.time()),
         )
 
@@ -266,15 +270,15 @@ class Ledger:
 
 
 def folder_name(run_id: str) -> str:
-    # Spark and pandas pass over names that start with `_` or `.`, and ours are among them.
+    """Returns a run's folder name. It never starts with `_` or `.`, as Spark and pandas pass over such names."""
     name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
     if not 0 < len(name) <= _MAX_FOLDER_NAME:
         raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
     return name
 
 
-def require_folder(output: Folder, run_id: str) -> Folder:
-    """The run's folder, which need not exist but must be possible."""
+def _require_folder(output: Folder, run_id: str) -> Folder:
+    """Returns the run's folder, which need not exist. Raises if it could not be made or written to."""
     folder = output / folder_name(run_id)
     if not folder.is_folder() and folder_name(run_id) in output.names():
         raise DataError(f"{folder} is in the way of the run's folder. Move it, or use another --run-id.")
@@ -286,7 +290,7 @@ def require_folder(output: Folder, run_id: str) -> Folder:
 def commit_fault(
     commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun], check_digests: bool = True
 ) -> str | None:
-    """Why this commit and its state cannot be trusted. Format 1 has no digests, so its run has to vouch for it."""
+    """Returns why this commit and its state cannot be trusted, or None. Format 1 is checked against its run."""
     own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
     if not (own and own.manifest and own.run_date == commit.run_date):
         return state.fault(None, check_digests) if state else None
@@ -296,11 +300,12 @@ def commit_fault(
 
 
 def with_open_records(commit: Commit, other: Commit) -> Commit:
+    """Returns the commit with the `other` one's carried records, which are those kept for the next night."""
     return replace(commit, open=other.open, open_files=other.open_files, open_columns=other.open_columns)
 
 
 def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:
-    """Format 1 lists none and followed no renaming, so there it is every name that a run has used."""
+    """Returns the products as of this commit. Format 1 lists none, so there it is every one that a run has used."""
     if commit.format > 1:
         return commit.products
     earlier = in_sequence(run for run in runs.values() if run.manifest and commit.includes(run))
@@ -308,6 +313,7 @@ def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:
 
 
 def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
+    """Returns whether the commit's run has yet to be moved into place."""
     if commit.format == 1:
         return (commits.folder / f"{commit.work}/run").has(MANIFEST)
     if commit.work is None or commits.last_published >= commit.number:
@@ -317,8 +323,8 @@ def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
 
 
 def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:
-    """Moves the run's files into place, the manifest only if all others are there. Else says what is wrong."""
-    source, target = commits.folder / f"{commit.work}/run", require_folder(commits.output, commit.run_id)
+    """Moves the run's files into place, the manifest only if all others are there. Returns what is wrong, or None."""
+    source, target = commits.folder / f"{commit.work}/run", _require_folder(commits.output, commit.run_id)
     source.move_to(target, [name for name in source.names() if name != MANIFEST])
     expected = {name: digest for name, digest in commit.run_files.items() if name != MANIFEST}
     if lost := set(expected) - set(target.files()):

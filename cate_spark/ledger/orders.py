@@ -1,15 +1,17 @@
-"""The state machine of an order: how it is issued, answered, failed and booked. A night and `rebuild` both use it.
+"""The table of orders, and the state machine that issues, answers and books them. A night and `rebuild` both use it.
 
 issued ──> error, expired ──> issued again, as the next attempt
    │             │
-   └─────────────┴──> no_hit, hit, which are final
+   └─────────────┴──> no_hit (the vendor has no data), hit (it sent data), which are final
 
-The orders of a batch of records, as one array for each field.
+An order buys one product for one record. Its money is booked, or counted as spent, unless it has failed. A record's
+limits on money and on rounds of ordering hold for a review period, which begins with its first order.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from datetime import date
 
 import numpy as np
 
@@ -20,16 +22,16 @@ from cate_spark.data.prices import NO_FEE
 EVENTS = ("issued", "expired", "error", "no_hit", "hit")
 ISSUED, EXPIRED, ERROR, NO_HIT, HIT = range(5)
 
-NONE = -1
-COMPARED = 2
+NONE = -1  # in place of an index
+COMPARED = 2  # as an order's `explored`: its record has been used to test the model's certificate
 
 
 @dataclass(frozen=True, eq=False)
 class OrderTable:
-    """One element per order, each record's in the order of issue. Dates are days since 1970.
+    """A batch's orders, with one array element for each, and each record's in the order of issue.
 
-    Products and fees are numbered as in the model, followed by any that only an earlier model knew. No array is
-    ever changed in place.
+    Dates are days since 1970, and money is in millionths. Products and fees are numbered as in the model, followed by
+    any that only an earlier model knew. No array is ever changed in place.
     """
 
     record: Ints
@@ -47,9 +49,7 @@ class OrderTable:
     fee: Ints
     fee_price: Ints
     fee_booked: Ints  # one live order carries a fee for all that share it
-    explored: (
-        Ints  # 1 if its record was explored in that period, and COMPARED once it has tested a certificate
-    )
+    explored: Ints  # 1 or COMPARED if its record was chosen at random to buy everything in that period
     explore_share: Ints  # the chance of that, in millionths
     no_hit_discount: Ints  # of its price, what a no-hit releases
     values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
@@ -77,30 +77,53 @@ class OrderTable:
 
     @property
     def is_live(self) -> Flags:
-        """Whether its money is booked."""
+        """Whether each order's money is booked: it is answered, or still awaited."""
         return self.is_answered | (self.state == ISSUED)
 
     @property
     def charge(self) -> Ints:
-        """What it costs while it is live, without its fee."""
+        """What each order costs while it is live, without its fee."""
         return self.price - self.no_hit_discount * (self.state == NO_HIT)
 
     def latest(self, shape: tuple[int, ...], among: Flags | bool = True) -> Ints:
-        """Returns [product, record]: the index of the latest order, or NONE."""
+        """Returns the index of the latest order `among` these, or NONE, in an array of `shape` [product, record]."""
         latest = np.full(shape[0] * shape[1], NONE, np.int32)
         orders = np.flatnonzero(among & (self.product < shape[0]))
         latest[(self.product.astype(np.intp) * shape[1] + self.record).take(orders)] = orders
         return latest.reshape(shape)
 
     def latest_of_product(self, among: Flags | bool = True) -> Ints:
-        """Returns [order]: the index of its record's latest order of the same product, or NONE."""
+        """Returns, for each order, the index of its record's latest order of the same product, or NONE."""
         shape = int(self.product.max(initial=0)) + 1, int(self.record.max(initial=0)) + 1
         return self.latest(shape, among)[self.product, self.record]
+
+    def days_stale(self, today: int, max_age: Floats) -> Floats:
+        """Returns by how many days each order's data is older than its product's `max_age`, if that has one."""
+        return today - self.as_of - np.append(max_age, np.inf)[np.minimum(self.product, len(max_age))]
+
+    def in_review_period(self, today: int, review_days: int) -> Flags:
+        """Returns whether each order is of its record's latest review period, and that period is still running."""
+        is_running = today - self.period < review_days
+        if not len(self) or self.period.min() == self.period.max():
+            return is_running
+        newest = np.zeros(self.record.max() + 1, self.period.dtype)
+        np.maximum.at(newest, self.record, self.period)
+        return (self.period == newest[self.record]) & is_running
+
+    def without_retried_attempts(self) -> OrderTable:
+        """Returns the latest attempt of each order, so that no order id occurs twice."""
+        if not (self.attempt > 1).any():
+            return self
+        latest, ids = self.latest_of_product(), self.order_id
+        earlier = np.flatnonzero(latest != np.arange(len(self)))
+        is_kept = np.ones(len(self), bool)
+        is_kept[earlier] = ids[earlier] != ids[latest[earlier]]
+        return self.take(is_kept)
 
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """What is reported of some orders, whether by responses, vendor files, the incoming table or the calendar."""
+    """The events that are reported of some orders, by responses, vendor files, the incoming table or expiry."""
 
     order: Ints  # an index into the OrderTable; several answers may name one order
     event: Ints
@@ -108,13 +131,14 @@ class Answers:
 
     @classmethod
     def undated(cls, orders: Ints, events: Ints | int) -> Answers:
+        """Returns answers with these events for these orders, which give no date for their data."""
         return cls(orders, np.broadcast_to(events, len(orders)), np.full(len(orders), np.nan))
 
     def __add__(self, other: Answers) -> Answers:
         return Answers(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def event_by_order(self, orders: int) -> Ints:
-        """Returns [order]: the event that overrules the others, or NONE if no answer names that order."""
+        """Returns, for each of so many orders, the event that overrules the others, or NONE if no answer names it."""
         events = np.full(orders, NONE, np.int8)
         np.maximum.at(events, self.order, self.event.astype(np.int8))
         return events
@@ -122,7 +146,7 @@ class Answers:
 
 @dataclass(frozen=True, eq=False)
 class OrderRequests:
-    """Products that records want tonight, one element for each, in the order of the records."""
+    """The products that records want tonight, with one array element for each, in the order of the records."""
 
     record: Ints
     product: Ints
@@ -180,12 +204,12 @@ def book(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
 def issue(
     table: OrderTable, wanted: OrderRequests, latest: Ints, new_ids: np.ndarray, today: int, review_days: int
 ) -> OrderTable:
-    """Returns each purchase's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none).
+    """Returns each request's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none).
 
-    `latest` is the record's latest order of each purchase's product, or NONE. `new_ids` are those of the new orders.
+    `latest` is the record's latest order of each request's product, or NONE. `new_ids` are those of the new orders.
     """
     size, records = len(wanted.record), max(table.record.max(initial=0), wanted.record.max(initial=0)) + 1
-    current = table.take(in_review_period(table, today, review_days))
+    current = table.take(table.in_review_period(today, review_days))
     period, rounds = np.full(records, today, np.int32), np.zeros(records, np.int8)
     period[current.record], rounds[current.record] = current.period, current.round
     rounds[wanted.record[wanted.uses_round]] += 1  # all of a night's new orders share one round
@@ -196,15 +220,15 @@ def issue(
     fees[current.fee[is_booked], current.record[is_booked]] = current.fee_booked[is_booked]
     fees[wanted.fee[fee_booked > 0], wanted.record[fee_booked > 0]] = fee_booked[fee_booked > 0]
 
-    order_id, tonight = of_latest(table.order_id, latest), np.full(size, today, np.int32)
+    order_id, tonight = take_or_zero(table.order_id, latest), np.full(size, today, np.int32)
     order_id[wanted.is_new] = new_ids
     return OrderTable(
         record=wanted.record,
         product=wanted.product,
         order_id=order_id,
-        serial=of_latest(table.serial, latest) + wanted.is_new,
-        opened=np.where(wanted.is_new, tonight, of_latest(table.opened, latest)),
-        attempt=np.where(wanted.is_new, 1, of_latest(table.attempt, latest) + wanted.is_order),
+        serial=take_or_zero(table.serial, latest) + wanted.is_new,
+        opened=np.where(wanted.is_new, tonight, take_or_zero(table.opened, latest)),
+        attempt=np.where(wanted.is_new, 1, take_or_zero(table.attempt, latest) + wanted.is_order),
         issued=tonight,
         state=np.full(size, ISSUED, np.int8),
         as_of=tonight,
@@ -221,27 +245,11 @@ def issue(
     )
 
 
-def of_latest(values: np.ndarray, latest: Ints) -> np.ndarray:
-    """Returns a field's value for each of these orders, and zero for NONE."""
-    return np.concatenate([values, np.zeros(1, values.dtype)]).take(latest)
+def take_or_zero(values: np.ndarray, indices: Ints) -> np.ndarray:
+    """Returns the values at these indices, and zero where an index is NONE."""
+    return np.concatenate([values, np.zeros(1, values.dtype)]).take(indices)
 
 
-def in_review_period(table: OrderTable, today: int, review_days: int) -> Flags:
-    """Returns whether each order is of its record's latest review period, and that period is still running."""
-    is_running = today - table.period < review_days
-    if not len(table) or table.period.min() == table.period.max():
-        return is_running
-    newest = np.zeros(table.record.max() + 1, table.period.dtype)
-    np.maximum.at(newest, table.record, table.period)
-    return (table.period == newest[table.record]) & is_running
-
-
-def without_retried_attempts(table: OrderTable) -> OrderTable:
-    """Returns the latest attempt of each order, so that no order id occurs twice."""
-    if not (table.attempt > 1).any():
-        return table
-    latest, ids = table.latest_of_product(), table.order_id
-    earlier = np.flatnonzero(latest != np.arange(len(table)))
-    is_kept = np.ones(len(table), bool)
-    is_kept[earlier] = ids[earlier] != ids[latest[earlier]]
-    return table.take(is_kept)
+def day_number(day: date) -> int:
+    """Returns the date as orders have it, in days since 1970."""
+    return (day - date(1970, 1, 1)).days

@@ -1,4 +1,8 @@
-"""How a night's answers and the calendar settle a batch's orders, and what those leave each record free to order."""
+"""One night's work on a batch's orders: settling the earlier ones, finding what may be ordered, and issuing new ones.
+
+To settle is to apply tonight's answers and expiries, and book their money. A record's standing with a product says
+whether it holds the data, awaits it, or may order it. Its limits count over a review period of `review_days`.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +27,8 @@ from cate_spark.ledger.orders import (
     OrderTable,
     apply_answers,
     book,
-    in_review_period,
     issue,
-    of_latest,
+    take_or_zero,
 )
 from cate_spark.policy.record_state import (
     HELD,
@@ -44,7 +47,7 @@ _LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is rememb
 
 @dataclass(frozen=True, eq=False)
 class Delivery:
-    """What tonight's incoming table shows of each [product, record]."""
+    """The purchased data that tonight's incoming table shows, in arrays of shape [product, record]."""
 
     present: Flags
     no_hit: Flags
@@ -53,42 +56,46 @@ class Delivery:
     is_news: Flags | bool = True
 
     def events(self, products: Ints, records: Ints) -> Ints:
+        """Returns HIT or NO_HIT for each of these pairs of a product and a record."""
         return np.where(self.no_hit[products, records], NO_HIT, HIT)
 
 
 @dataclass(frozen=True, eq=False)
 class Settlement:
+    """A batch's orders after tonight's answers and expiries, with the changes in booked money."""
+
     order_table: OrderTable
     events: OrderTable  # the orders whose state changed tonight
-    amounts: Ints  # [event], signed
+    amounts: Ints  # the change in booked money for each of those events
     held: Flags  # [product, record]: the delivered data that is not stale
 
 
 @dataclass(frozen=True, eq=False)
 class Exploration:
-    explored: Flags  # [record]
-    share: Ints  # its chance of that, in millionths
+    """Which records were chosen at random to buy every product."""
+
+    explored: Flags
+    share: Ints  # each record's chance of that, in millionths
 
 
 @dataclass(frozen=True, eq=False)
 class OrderProcessor:
-    """Applies one night's answers and new orders."""
+    """The rules by which orders are settled and issued on one date, under one model's prices."""
 
     today: int
-    terms: Orders
+    terms: Orders  # the config's `orders`
     prices: Prices
     rounds: int
-    max_age: Floats  # [product], infinite where data never goes stale
+    max_age: Floats  # the days for which each product's data stays fresh, which may be infinite
 
     def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
-        """Applies the answers of responses and vendor files, then those of the incoming table, then the calendar."""
+        """Returns the orders after these `answers`, then those of the incoming table, and then tonight's expiries."""
         is_current = self._current(table)
         table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
         held = self._fresh(after, delivery)
         after = apply_answers(after, _delivered(after, held, delivery), self.today)
-        after = apply_answers(
-            after, Answers.undated(np.flatnonzero(self._is_due(after)), EXPIRED), self.today
-        )
+        expiries = Answers.undated(np.flatnonzero(self._is_due(after)), EXPIRED)
+        after = apply_answers(after, expiries, self.today)
         after, amounts = book(table, after)
         changed = after.state != table.state
         return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
@@ -107,35 +114,31 @@ class OrderProcessor:
         return Answers.undated(orders, delivery.events(table.product[orders], table.record[orders]))
 
     def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
+        """Returns each record's standing with each product, and what its orders have left of its limits."""
         state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
-        in_period = self._in_period(table)
-
         latest = table.latest(held.shape)
         if not table.is_live.all():
             # A failed order is not tried again if an earlier one has been answered, or still may be.
-            stands = table.latest(
-                held.shape, (table.state == ISSUED) | (self._days_stale(table) <= 0) & table.is_answered
-            )
-            latest = np.where(stands == NONE, latest, stands)
+            has_fresh_answer = table.is_answered & (table.days_stale(self.today, self.max_age) <= 0)
+            earlier = table.latest(held.shape, (table.state == ISSUED) | has_fresh_answer)
+            latest = np.where(earlier == NONE, latest, earlier)
         is_last = np.zeros(len(table), bool)
         is_last[latest[(latest != NONE) & ~held]] = True
         last = table.take(is_last)
         is_fresh = self.today - last.as_of <= self.max_age[last.product]
-        state.standing[last.product, last.record] = np.select(
-            [
-                last.state == ISSUED,
-                last.is_answered & ~is_fresh,
-                last.state == HIT,
-                last.state == NO_HIT,
-                ~self._in_period(last),
-                last.attempt <= self.terms.retries,
-            ],
-            [PENDING, OPEN, MISSING, HELD, OPEN, RETRY],
-            UNAVAILABLE,
-        )
+        cases = [  # the first that holds decides
+            (last.state == ISSUED, PENDING),
+            (last.is_answered & ~is_fresh, OPEN),
+            (last.state == HIT, MISSING),
+            (last.state == NO_HIT, HELD),
+            (~self._in_period(last), OPEN),
+            (last.attempt <= self.terms.retries, RETRY),
+        ]
+        conditions, standings = zip(*cases, strict=True)
+        state.standing[last.product, last.record] = np.select(conditions, standings, UNAVAILABLE)
 
         # An order that failed keeps its place under the record's limits, as it may yet be answered late.
-        period = table.take(in_period)
+        period = table.take(self._in_period(table))
         known = period.product < len(held)
         state.booked[period.product[known], period.record[known]] = True
         paid = period.is_live & (period.fee != NO_FEE) & (period.fee < len(self.prices.fees))
@@ -152,15 +155,14 @@ class OrderProcessor:
         return state
 
     def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
-        """A retry is at today's prices, so any rise must fit the record's limits. `fees` has what is set aside."""
+        """Sets aside any rise in a retry's price, or forbids it if that does not fit. `fees` are those set aside."""
         retries = last.take(state.standing[last.product, last.record] == RETRY)
         for product in np.unique(retries.product):
             failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
             records, fee_rise = failed.record, np.zeros(len(failed), np.int64)
             if fee != NO_FEE:
-                fee_rise = (
-                    np.maximum(self.prices.fees[fee] - fees[fee, records], 0) * ~state.fees_paid[fee, records]
-                )
+                is_unpaid = ~state.fees_paid[fee, records]
+                fee_rise = np.maximum(self.prices.fees[fee] - fees[fee, records], 0) * is_unpaid
             rise = state.quotes.at(product, records)[0] - failed.price + fee_rise
             fits = (rise <= state.money_left[records]) & (state.products_left[records] >= 0)
             state.standing[product, records[~fits]] = INELIGIBLE
@@ -168,7 +170,7 @@ class OrderProcessor:
             fees[fee, records[fits]] += fee_rise[fits]
 
     def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
-        """A record keeps the choice under which its review period began. Any other is explored if its draw is low."""
+        """Returns who is explored: as when its review period began, or else if its draw is below `share`."""
         shares = np.full(len(draws), round(UNIT * share))
         explored, in_period = draws * UNIT < shares, self._in_period(table)
         records = table.record[in_period]  # of a record's orders, the latest is written last
@@ -186,7 +188,7 @@ class OrderProcessor:
     ) -> OrderTable:
         """Returns each line's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none)."""
         latest = table.latest(state.standing.shape)[lines.product, lines.record]
-        is_retry = of_latest(~table.is_answered & (table.attempt <= self.terms.retries), latest)
+        is_retry = take_or_zero(~table.is_answered & (table.attempt <= self.terms.retries), latest)
         price, fee = state.quotes.at(lines.product, lines.record)
         wanted = OrderRequests(
             lines.record,
@@ -203,44 +205,39 @@ class OrderProcessor:
         )
         new = np.flatnonzero(wanted.is_new)
         products = pa.DictionaryArray.from_arrays(lines.product[new], product_names)
-        serials, days = of_latest(table.serial, latest[new]) + 1, np.full(len(new), self.today)
+        serials, days = take_or_zero(table.serial, latest[new]) + 1, np.full(len(new), self.today)
         ids = new_order_ids(keys.take(lines.record[new]), products, serials, days)
         return issue(table, wanted, latest, ids, self.today, self.terms.review_days)
 
     def _in_period(self, table: OrderTable) -> Flags:
-        return in_review_period(table, self.today, self.terms.review_days)
+        return table.in_review_period(self.today, self.terms.review_days)
 
     def _is_due(self, table: OrderTable) -> Flags:
-        """Whether each order expires unless it is answered tonight."""
+        """Returns whether each order expires unless it is answered tonight."""
         return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
 
     def _current(self, table: OrderTable) -> Flags:
-        """Whether each order still matters, as opposed to those that a later answer has made history."""
+        """Returns whether each order still matters, as opposed to those that a later answer has replaced."""
         if (in_period := self._in_period(table)).all():
             return in_period
         replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
         # One that a vendor's file answered is remembered, so that its row is known if it is read again.
-        closed = (table.is_answered & (table.values_hash == 0)) | (
-            self.today - table.issued > _LATE_ANSWER_DAYS
-        )
+        is_old = self.today - table.issued > _LATE_ANSWER_DAYS
+        closed = (table.is_answered & (table.values_hash == 0)) | is_old
         return in_period | ~(replaced & closed)
 
     def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
-        """Without the orders that can prevent no purchase: those that failed, or whose data went stale, long ago."""
+        """Returns the orders without those that can prevent no purchase, as they failed or went stale long ago."""
         old = self.today - table.issued > _LATE_ANSWER_DAYS
         if not old.any():
             return table
-        stale = table.is_answered & (self._days_stale(table) > _LATE_ANSWER_DAYS)
+        stale = table.is_answered & (table.days_stale(self.today, self.max_age) > _LATE_ANSWER_DAYS)
         # While the incoming table still has the data, its order may be all that says how old that is.
         stale[stale] = ~delivery.present[table.product[stale], table.record[stale]]
         return table.take(~(old & (stale | ~table.is_live) & ~self._in_period(table)))
 
-    def _days_stale(self, table: OrderTable) -> Floats:
-        max_age = np.append(self.max_age, np.inf)[np.minimum(table.product, len(self.max_age))]
-        return self.today - table.as_of - max_age
-
     def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
-        """Data is as old as the table says, or else as the ledger says. Of unknown age, it counts as fresh."""
+        """Returns which delivered data is fresh, by the table's date or else the ledger's. With neither, it is."""
         held = delivery.present.copy()
         ageing = np.flatnonzero(np.isfinite(self.max_age)).tolist()
         answers = table.latest(held.shape, table.is_answered) if len(ageing) else held

@@ -1,4 +1,8 @@
-"""Follows the ledger's products from one model to the next. They are known by their columns, not their names."""
+"""The ledger's catalog of products, and the changes to it when a new model renames, splits or merges them.
+
+A product is known by its columns, not its name, so that such a change never buys the same data again. The heirs of an
+earlier product are the current ones that have any of its columns.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,17 @@ from cate_spark.ledger.state import OrderNames
 from cate_spark.policy.record_state import MISSING, PENDING, RecordState
 
 
-class Listing(TypedDict):
+class CatalogEntry(TypedDict):
     columns: list[str]
-    fee: str | None
+    fee: str | None  # the name of the fee that it shares with other products
     former: dict[str, str]  # columns that it no longer has, each with the last run date on which it did
 
 
-Catalog = dict[str, Listing]  # by product
+Catalog = dict[str, CatalogEntry]  # by product
 
 
 def catalog_of(config: Mapping[str, Any]) -> Catalog:
-    """From a config in full, as a manifest has it. A backup is known by the columns that it fills."""
+    """Returns the products of a full config, as a manifest has it. A backup is known by the columns that it fills."""
     products = config["products"]
 
     def columns(name: str) -> list[str]:
@@ -42,50 +46,36 @@ def catalog_of(config: Mapping[str, Any]) -> Catalog:
 
 @dataclass(frozen=True)
 class ProductChanges:
+    """How tonight's products differ from the ledger's, and what that means for their earlier orders."""
+
     catalog: Catalog  # tonight's products, and earlier ones that may still have orders
-    renamed: dict[str, str]
+    renamed: dict[str, str]  # the new name, by the old
     renamed_fees: dict[str, str]
     overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
-    moved: dict[
-        tuple[str, str], int
-    ]  # by a product and one that took a column from it: the last day it had it
+    moved: dict[tuple[str, str], int]  # by a product and one that took its column: the last day it had that
 
     @classmethod
     def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
-        """`known` is as of the run on `previous_date`."""
+        """Returns the changes from the `known` catalog, as of the run on `previous_date`, to the `current` one."""
         owner = {column: name for name, product in current.items() for column in product["columns"]}
         heirs = {old: sorted({owner[c] for c in known[old]["columns"] if c in owner}) for old in known}
         kept = {old for old in known if old in current and (old in heirs[old] or not heirs[old])}
-        candidates = defaultdict(list)
-        for old in known:
-            if len(heirs[old]) == 1 and heirs[old][0] not in kept:
-                candidates[heirs[old][0]].append(old)
-        renamed = {}
-        for new, olds in candidates.items():
-            olds = [old for old in olds if known[old]["columns"] == current[new]["columns"]] or olds
-            if len(olds) == 1:
-                renamed[olds[0]] = new
+        renamed = _renamed(known, current, heirs, kept)
+        new_names = {old: renamed.get(old, old) for old in sorted({*kept, *renamed})}
 
         fees = {product["fee"] for product in current.values()}
-        pairs = (
-            (known[old]["fee"], current[renamed.get(old, old)]["fee"]) for old in sorted({*kept, *renamed})
-        )
-        retired = {old: known[old] for old in known if old not in kept and old not in renamed}
+        fee_pairs = ((known[old]["fee"], current[new]["fee"]) for old, new in new_names.items())
+        renamed_fees = {old: new for old, new in fee_pairs if old and new and old not in fees}
+        retired = {old: known[old] for old in known if old not in new_names}
         catalog, moved = retired | current, {}
-        for old in sorted({*kept, *renamed}):
-            name = renamed.get(old, old)
+        for old, name in new_names.items():
             had = known[old]["former"] | dict.fromkeys(known[old]["columns"], previous_date)
             former = {column: last for column, last in had.items() if owner.get(column) != name}
             catalog[name] = current[name] | {"former": former}
             for column in sorted(former.keys() & owner, key=former.__getitem__):
                 moved[name, owner[column]] = int(np.datetime64(former[column], "D").astype(int))
-        return cls(
-            catalog,
-            renamed,
-            {old: new for old, new in pairs if old and new and old not in fees},
-            {old: heirs[old] for old in retired if heirs[old]},
-            moved,
-        )
+        overlaps = {old: heirs[old] for old in retired if heirs[old]}
+        return cls(catalog, renamed, renamed_fees, overlaps, moved)
 
     def warnings(self) -> Iterator[str]:
         if self.renamed:
@@ -95,7 +85,7 @@ class ProductChanges:
     def overlapping_answers(
         self, table: OrderTable, names: OrderNames, delivery: Delivery
     ) -> Iterator[Answers]:
-        """An order of a split or merged product is answered once all that now have its columns are delivered."""
+        """Yields an answer for each order of a split or merged product whose heirs are all in the incoming table."""
         for is_old, heirs in self._overlapping(table, names):
             orders = np.flatnonzero(is_old & (table.state == ISSUED))
             orders = orders[delivery.present[heirs][:, table.record[orders]].all(axis=0)]
@@ -103,29 +93,38 @@ class ProductChanges:
             yield Answers.undated(orders, np.where(is_no_hit, NO_HIT, HIT))
 
     def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
-        """Nor are its columns ordered again while it is pending, or after a hit in a period begun after `since`."""
-        for orders, heirs in [*self._overlapping(table, names), *self._before_moves(table, names)]:
-            blocking = {
-                PENDING: table.state == ISSUED,
-                MISSING: (table.state == HIT) & (table.period > since),
-            }
+        """Forbids an heir in `state` while the earlier order is pending, or hit in a period begun after `since`."""
+        overlapping = list(self._overlapping(table, names))
+        for (product, new_owner), last_day in self.moved.items():
+            had_column = (table.product == _number(names, product)) & (table.issued <= last_day)
+            overlapping.append((had_column, [_number(names, new_owner)]))
+        for orders, heirs in overlapping:
+            is_recent_hit = (table.state == HIT) & (table.period > since)
+            blocking = {PENDING: table.state == ISSUED, MISSING: is_recent_hit}
             for standing, blocks in blocking.items():
                 records = np.bincount(table.record[orders & blocks], minlength=len(state.money_left)) > 0
                 for heir in heirs:
                     state.forbid(heir, records, standing)
 
     def _overlapping(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
+        """Yields, for each split or merged product, which orders are of it, and the numbers of its heirs."""
         for old, heirs in self.overlaps.items():
             yield table.product == _number(names, old), [_number(names, heir) for heir in heirs]
-
-    def _before_moves(self, table: OrderTable, names: OrderNames) -> Iterator[tuple[Flags, list[int]]]:
-        for (product, heir), last_day in self.moved.items():
-            yield (
-                (table.product == _number(names, product)) & (table.issued <= last_day),
-                [_number(names, heir)],
-            )
 
 
 def _number(names: OrderNames, product: str) -> int:
     """Returns the product's number, or -1, which no order has, if neither the model nor these orders know it."""
     return names.products.index(product) if product in names.products else -1
+
+
+def _renamed(known: Catalog, current: Catalog, heirs: dict[str, list[str]], kept: set[str]) -> dict[str, str]:
+    """Returns each renamed product's new name: that of its only heir, if no other product has as good a claim."""
+    candidates, renamed = defaultdict(list), {}
+    for old in known:
+        if len(heirs[old]) == 1 and heirs[old][0] not in kept:
+            candidates[heirs[old][0]].append(old)
+    for new, olds in candidates.items():
+        olds = [old for old in olds if known[old]["columns"] == current[new]["columns"]] or olds
+        if len(olds) == 1:
+            renamed[olds[0]] = new
+    return renamed

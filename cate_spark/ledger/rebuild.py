@@ -1,4 +1,8 @@
-"""Repairs a ledger: takes its newest sound state, if it has one, and replays the published runs after that."""
+"""The `rebuild` command's repair of a damaged or lost ledger, which is the record of every order.
+
+It takes the newest commit whose state (its table of orders) is sound, if there is one, and replays the published runs
+after that. A gap is a run that is missing or damaged, so that what it ordered might be ordered again.
+"""
 
 from __future__ import annotations
 
@@ -39,22 +43,21 @@ _UNKNOWN_CONFIG = {"id": True, "products": {}, "orders": vars(Orders())}
 
 
 @dataclass(frozen=True)
-class Rebuilt:
+class RebuildResult:
     start: str | None  # the run whose state it began with
-    replayed: list[str]
+    replayed: list[str]  # the ids of the runs after that
     warnings: list[str]
 
 
-def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
+def rebuild_ledger(location: str, allow_missing: bool = False) -> RebuildResult:
+    """Commits a new state to the output folder. Raises DataError if there are gaps, unless `allow_missing`."""
     finish_commits(output := Folder(location))
     warnings = list(_finish_or_withdraw(CommitLog(output)))
-    names = set(part_names(output))
-    commits, published = CommitLog(output), read_runs(output, names)
-    base = _newest_sound(commits, published)
-    runs = in_sequence(run for run in published.values() if not (base and base.includes(run)))
+    history = _RunHistory(output)
+    commits, base, runs = history.commits, history.base, history.runs
     if not (base or runs):
         if warnings and not commits.last_published and not any(commits.newest_first()):
-            return Rebuilt(None, [], warnings)  # the only run was withdrawn
+            return RebuildResult(None, [], warnings)  # the only run was withdrawn
         raise DataError(
             f"{output} has no sound ledger and no published run. Check --output, or restore a backup."
         )
@@ -62,21 +65,18 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
     run_files = {(c.run_id, c.run_number): c.run_files for c in commits.newest_first() if c.work}
     faults = {run.run_id: _fault(run, run_files.get((run.run_id, run.number or 0), {})) for run in runs}
     gaps = [f"The run {run_id!r} is incomplete: {fault}." for run_id, fault in faults.items() if fault]
-    gaps += _missing_runs(commits, base, runs)
-    _require_none(gaps, allow_missing)
+    gaps += history.missing_runs()
+    _require_no_gaps(gaps, allow_missing)
 
-    readable = [run for run in runs if not faults[run.run_id] or _is_readable(run)]
-    steps, products = _steps(base, readable, published)
+    steps, products = history.steps([run for run in runs if not faults[run.run_id] or _is_readable(run)])
     name = f"{commits.next_number:08d}-{uuid.uuid4().hex[:12]}.state"
     start = StoredState.of(commits.folder, base) if base else None
-    state, strays = replay(start, steps, commits.folder / name)
-    if strays:
-        gaps.append(f"{strays:,} events are of orders that no run here has issued.")
+    state, unmatched = replay(start, steps, commits.folder / name)
+    if unmatched:
+        gaps.append(f"{unmatched:,} events are of orders that no run here has issued.")
     try:
-        _require_none(gaps, allow_missing)
-        commit = _describe(commits, base, runs, name, state, products, names, published)
-        commit = commit.remembering(base, (run.manifest for run in runs if run.manifest))
-        commit = _with_what_no_run_publishes(commit, commits, published, warnings)
+        _require_no_gaps(gaps, allow_missing)
+        commit = history.with_unpublished_parts(history.new_commit(name, state.files, products), warnings)
         if not commits.append(commit):
             raise DataError(f"Another run committed to {output} during the rebuild. Run it again.")
     except DataError:
@@ -84,10 +84,102 @@ def rebuild_ledger(location: str, allow_missing: bool = False) -> Rebuilt:
         raise
     receipt = commits.receipt()
     commits.write_receipt(commit, unsent=bool(receipt.get("unsent")) and receipt["run_id"] == commit.run_id)
-    return Rebuilt(base.run_id if base else None, [step.run.run_id for step in steps], [*warnings, *gaps])
+    return RebuildResult(base.run_id if base else None, [step.run.run_id for step in steps], warnings + gaps)
+
+
+class _RunHistory:
+    """What is left in an output folder: its newest sound commit as the `base`, and the published `runs` after that."""
+
+    def __init__(self, output: Folder) -> None:
+        self._names = set(part_names(output))
+        self.commits, self._published = CommitLog(output), read_runs(output, self._names)
+        sound = (c for c in self.commits.newest_first() if not commit_fault(self.commits, c, self._published))
+        self.base = base = next(map(self.commits.with_runs_on_date, sound), None)
+        self.runs = in_sequence(run for run in self._published.values() if not (base and base.includes(run)))
+
+    def missing_runs(self) -> Iterator[str]:
+        """Yields a message for each run that a commit names and is gone, and for each other gap in the numbers."""
+        commits, base = self.commits, self.base
+        found = {run.run_id for run in self.runs} | ({base.run_id} if base else set())
+        start = base.number if base else 0
+        named = {c.run_number: c.run_id for c in commits.newest_first() if c.work and c.number > start}
+        if commits.last_published > start and (receipt := commits.receipt()):
+            named[receipt["run_number"]] = receipt["run_id"]
+        yield from (f"The run {named[n]!r} is missing." for n in sorted(named) if named[n] not in found)
+
+        previous: int | None = base.run_number if base else 0
+        for run in self.runs:
+            if run.number and previous is not None and set(range(previous + 1, run.number)) - set(named):
+                yield f"Of the runs before {run.run_id!r}, {run.number - previous - 1:,} are missing."
+            previous = run.number
+
+    def steps(self, runs: list[PublishedRun]) -> tuple[list[ReplayedRun], Catalog]:
+        """Returns these runs with their configs, and the products after the last."""
+        intact = [run for run in in_sequence(self._published.values()) if run.manifest]
+        base, steps = self.base, []
+        products, previous_date = (products_after(base, self._published), base.run_date) if base else ({}, "")
+        for run in runs:
+            # A run that has lost its manifest is taken to have had the config of the latest one before it.
+            nearest = [*(r for r in intact if r.run_date <= run.run_date), *([run] if run.manifest else [])]
+            config = nearest[-1].manifest["config"] if nearest else _UNKNOWN_CONFIG
+            if config["id"]:
+                known = {} if run.manifest.get("format") == 1 else products  # format 1 followed no renaming
+                changes = ProductChanges.between(known, catalog_of(config), previous_date)
+                products = changes.catalog if known else products | changes.catalog
+                steps.append(ReplayedRun(run, config, changes))
+            previous_date = run.run_date
+        return steps, products
+
+    def new_commit(self, state: str, state_files: Digests, products: Catalog) -> Commit:
+        """Returns the commit of the rebuilt state, which stands in for that of the last run."""
+        run_id, run_date, rows, spend, spent, on_date = "", "", 0, 0, 0, []
+        if base := self.base:
+            run_id, run_date, rows, spend = base.run_id, base.run_date, base.rows, base.spend
+            spent, on_date = base.spent_on_date, base.runs_on_date
+        for run in self.runs:
+            if run.run_date > run_date:
+                run_date, spent, on_date = run.run_date, 0, []
+            run_id, rows = run.run_id, run.manifest["rows"]["incoming"] if run.manifest else 0
+            spend = run.spend() if run.manifest else _issued_amount(run)
+            spent, on_date = max(spent, run.spend("earlier_on_this_date")) + spend, [*on_date, run_id]
+        counted = (base.run_number if base else 0) + len(self.runs)
+        return Commit(
+            number=self.commits.next_number,
+            run_id=run_id,
+            run_date=run_date,
+            run_number=max([counted, *(run.number or 0 for run in self.runs)]),
+            rows=rows,
+            spend=spend,
+            spent_on_date=spent,
+            runs_on_date=on_date,
+            work=None,
+            run_files={},
+            state=state,
+            state_files=state_files,
+            products=products,
+            runs_digest=digest_of(sorted(self._published)),
+            other_names=sorted(self._names - set(self._published)),
+        ).after_runs(base, (run.manifest for run in self.runs if run.manifest))
+
+    def with_unpublished_parts(self, commit: Commit, warnings: list[str]) -> Commit:
+        """Returns the commit with the list of vendor files read, and the last run's carried records if intact."""
+        last_run = self._published.get(folder_name(commit.run_id))
+        if newest := next(self.commits.newest_first(), None):
+            commit = replace(commit, vendor_files=newest.vendor_files)
+            carried = StoredState.open_records(self.commits.folder, newest)
+            is_same_run = (newest.run_id, newest.run_number) == (commit.run_id, commit.run_number)
+            if carried and is_same_run and not carried.fault(None):
+                return with_open_records(commit, newest)
+        if (newest and newest.open) or (last_run and last_run.manifest.get("rows", {}).get(OPEN)):
+            warnings.append(
+                "The carried records are lost, as no run publishes their cells. Send the open applications again, "
+                "with their vendor files. Nothing will be ordered twice."
+            )
+        return commit
 
 
 def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
+    """Publishes the latest commit's run if that was cut short, or else withdraws it. Yields what it did."""
     commit = next(commits.newest_first(), None)
     if not (commit and commit.number > commits.last_published and is_unpublished(commits, commit)):
         return
@@ -108,35 +200,8 @@ def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
         )
 
 
-def _with_what_no_run_publishes(
-    commit: Commit, commits: CommitLog, published: dict[str, PublishedRun], warnings: list[str]
-) -> Commit:
-    """The vendor files that were read, and the carried records if they are the last run's and intact."""
-    newest, last = next(commits.newest_first(), None), published.get(folder_name(commit.run_id))
-    if newest:
-        commit = replace(commit, vendor_files=newest.vendor_files)
-        carried = StoredState.open_records(commits.folder, newest)
-        if (
-            carried
-            and (newest.run_id, newest.run_number) == (commit.run_id, commit.run_number)
-            and not carried.fault(None)
-        ):
-            return with_open_records(commit, newest)
-    if (newest and newest.open) or (last and last.manifest and last.manifest["rows"].get(OPEN)):
-        warnings.append(
-            "The carried records are lost, as no run publishes their cells. Send the open applications again, "
-            "with their vendor files. Nothing will be ordered twice."
-        )
-    return commit
-
-
-def _newest_sound(commits: CommitLog, published: dict[str, PublishedRun]) -> Commit | None:
-    sound = (commit for commit in commits.newest_first() if not commit_fault(commits, commit, published))
-    return next(map(commits.with_runs_on_date, sound), None)
-
-
 def _fault(run: PublishedRun, files: Digests) -> str | None:
-    """By its manifest and, if the ledger still has them, by its digests."""
+    """Returns what is wrong with a run, by its manifest and by any digests that the ledger still has, or None."""
     if fault := run.fault():
         return fault
     needed = {name: digest for name, digest in files.items() if name.startswith(("plans/", "ledger/"))}
@@ -144,9 +209,7 @@ def _fault(run: PublishedRun, files: Digests) -> str | None:
         return f"{min(changed)} does not match its digest"
     if not _is_readable(run):
         return "its rows cannot be read"
-    amounts = (
-        amount for batch in read_batches(run.folder / "ledger") for amount in batch["amount"].to_pylist()
-    )
+    amounts = (sum(batch["amount"].to_pylist()) for batch in read_batches(run.folder / "ledger"))
     if to_micros(sum(amounts)) != run.spend("ledger_change"):
         return "ledger/ does not sum as its manifest says"
     return None
@@ -160,23 +223,7 @@ def _is_readable(run: PublishedRun) -> bool:
     return True
 
 
-def _missing_runs(commits: CommitLog, base: Commit | None, runs: list[PublishedRun]) -> Iterator[str]:
-    """By the commits that name them, and else by the gaps in the runs' numbers."""
-    found = {run.run_id for run in runs} | ({base.run_id} if base else set())
-    start = base.number if base else 0
-    named = {c.run_number: c.run_id for c in commits.newest_first() if c.work and c.number > start}
-    if commits.last_published > start and (receipt := commits.receipt()):
-        named[receipt["run_number"]] = receipt["run_id"]
-    yield from (f"The run {named[n]!r} is missing." for n in sorted(named) if named[n] not in found)
-
-    previous: int | None = base.run_number if base else 0
-    for run in runs:
-        if run.number and previous is not None and set(range(previous + 1, run.number)) - set(named):
-            yield f"Of the runs before {run.run_id!r}, {run.number - previous - 1:,} are missing."
-        previous = run.number
-
-
-def _require_none(gaps: list[str], allowed: bool) -> None:
+def _require_no_gaps(gaps: list[str], allowed: bool) -> None:
     if gaps and not allowed:
         advice = (
             "Restore those folders, or a later backup of _ledger/, and run this again. --allow-missing-runs goes on "
@@ -185,68 +232,7 @@ def _require_none(gaps: list[str], allowed: bool) -> None:
         raise DataError("\n".join([*gaps[:10], advice]))
 
 
-def _steps(
-    base: Commit | None, runs: list[PublishedRun], published: dict[str, PublishedRun]
-) -> tuple[list[ReplayedRun], Catalog]:
-    """A run that has lost its manifest is taken to have had the config of the latest one before it."""
-    intact = [run for run in in_sequence(published.values()) if run.manifest]
-    products, previous_date = (products_after(base, published), base.run_date) if base else ({}, "")
-    steps = []
-    for run in runs:
-        nearest = [*(r for r in intact if r.run_date <= run.run_date), *([run] if run.manifest else [])]
-        config = nearest[-1].manifest["config"] if nearest else _UNKNOWN_CONFIG
-        if config["id"]:
-            # Format 1 followed no renaming.
-            known = {} if run.manifest.get("format") == 1 else products
-            changes = ProductChanges.between(known, catalog_of(config), previous_date)
-            products = changes.catalog if known else products | changes.catalog
-            steps.append(ReplayedRun(run, config, changes))
-        previous_date = run.run_date
-    return steps, products
-
-
-def _describe(
-    commits: CommitLog,
-    base: Commit | None,
-    runs: list[PublishedRun],
-    name: str,
-    state: StoredState,
-    products: Catalog,
-    names: set[str],
-    published: dict[str, PublishedRun],
-) -> Commit:
-    run_id, run_date, rows, spend, spent, on_date = "", "", 0, 0, 0, []
-    if base:
-        run_id, run_date, rows, spend = base.run_id, base.run_date, base.rows, base.spend
-        spent, on_date = base.spent_on_date, base.runs_on_date
-    for run in runs:
-        if run.run_date > run_date:
-            run_date, spent, on_date = run.run_date, 0, []
-        run_id, rows = run.run_id, run.manifest["rows"]["incoming"] if run.manifest else 0
-        spend = run.spend() if run.manifest else _issued(run)
-        spent, on_date = max(spent, run.spend("earlier_on_this_date")) + spend, [*on_date, run_id]
-    counted = (base.run_number if base else 0) + len(runs)
-    return Commit(
-        number=commits.next_number,
-        run_id=run_id,
-        run_date=run_date,
-        run_number=max([counted, *(run.number or 0 for run in runs)]),
-        rows=rows,
-        spend=spend,
-        spent_on_date=spent,
-        runs_on_date=on_date,
-        work=None,
-        run_files={},
-        state=name,
-        state_files=state.files,
-        products=products,
-        runs_digest=digest_of(sorted(published)),
-        other_names=sorted(names - set(published)),
-    )
-
-
-def _issued(run: PublishedRun) -> int:
+def _issued_amount(run: PublishedRun) -> int:
     batches = read_batches(run.folder / "ledger") if _is_readable(run) else ()
-    return sum(
-        to_micros(row["amount"]) for batch in batches for row in batch.to_pylist() if row["event"] == "issued"
-    )
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return sum(to_micros(row["amount"]) for row in rows if row["event"] == "issued")

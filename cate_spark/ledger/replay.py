@@ -1,7 +1,7 @@
-"""Makes a state from an earlier one and the `plans/` and `ledger/` of the runs after it.
+"""The replay behind `rebuild`: a new state (the table of all orders) from an earlier one and the runs after it.
 
-It is for repairs, and needs no Spark: the rows are spread over local files by the bucket of their key, and each
-bucket's runs are played through the orders' own state machine.
+Each run's `plans/` gives its orders, and its `ledger/` their events. Their rows are spread over local files in buckets,
+which are ranges of the hash of a record's key. Each bucket is then played through the orders' state machine.
 """
 
 from __future__ import annotations
@@ -33,10 +33,9 @@ from cate_spark.ledger.orders import (
     OrderRequests,
     apply_answers,
     book,
-    in_review_period,
+    day_number,
     issue,
-    of_latest,
-    without_retried_attempts,
+    take_or_zero,
 )
 from cate_spark.ledger.products import ProductChanges
 from cate_spark.ledger.runs import PublishedRun, read_batches
@@ -61,13 +60,15 @@ Events = Mapping[int, pa.Table]  # rows of `ledger/`, by the number of their run
 
 @dataclass(frozen=True)
 class ReplayedRun:
+    """A published run, with the config that it ran under and the changes of products that it brought."""
+
     run: PublishedRun
     config: Mapping[str, Any]
     changes: ProductChanges
 
     @property
     def day(self) -> int:
-        return (date.fromisoformat(self.run.run_date) - date(1970, 1, 1)).days
+        return day_number(date.fromisoformat(self.run.run_date))
 
 
 def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folder) -> tuple[StoredState, int]:
@@ -80,14 +81,16 @@ def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folde
             bucket.mkdir()
         for number, blob in enumerate(_blobs(state, runs, len(buckets))):
             (buckets[blob.bucket] / f"{number:09d}-{blob.label}").write_bytes(to_stream(unpack([blob])[0]))
-        stored, strays = _write(buckets, runs, {}, target)
-        if strays and len(buckets) > 1:
+        stored, unmatched = _write(buckets, runs, {}, target)
+        if unmatched and len(buckets) > 1:
             # An absent record's id is published in that night's type, which may not hold it.
-            stored, strays = _write(buckets, runs, strays, target)
-    return stored, sum(map(len, strays.values()))
+            stored, unmatched = _write(buckets, runs, unmatched, target)
+    return stored, sum(map(len, unmatched.values()))
 
 
 def _blobs(state: StoredState | None, runs: Sequence[ReplayedRun], buckets: int) -> Iterator[Blob]:
+    """Yields the rows of the state, and each run's events and orders, cut up by bucket and labelled."""
+
     def spread(label: str, tables: Iterator[pa.Table]) -> Iterator[Blob]:
         keyed = ((table, key_hashes(flat(table["key"]).fill_null(""))) for table in tables)
         return scatter(label, ((table, hash_buckets(hashes, buckets)) for table, hashes in keyed))
@@ -100,20 +103,18 @@ def _blobs(state: StoredState | None, runs: Sequence[ReplayedRun], buckets: int)
 
     yield from spread(STATE, state.tables()) if state else ()
     for number, folder in enumerate(each.run.folder for each in runs):
-        yield from spread(
-            f"events{number}", published(folder / "ledger", pc.field("event") != "issued", ["event"])
-        )
+        events = published(folder / "ledger", pc.field("event") != "issued", ["event"])
+        yield from spread(f"events{number}", events)
         columns = ["product", "cost", "basis", "attempt"]
-        yield from spread(
-            f"orders{number}", published(folder / "plans", pc.field("action") == "order", columns)
-        )
+        orders = published(folder / "plans", pc.field("action") == "order", columns)
+        yield from spread(f"orders{number}", orders)
 
 
 def _write(
-    buckets: Sequence[Path], runs: Sequence[ReplayedRun], offered: Events, target: Folder
+    buckets: Sequence[Path], runs: Sequence[ReplayedRun], extra: Events, target: Folder
 ) -> tuple[StoredState, Events]:
-    """Replays every bucket, and tries the `offered` events in each. Returns too the events that match no order."""
-    files, strays, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
+    """Replays every bucket, trying the `extra` events in each. Returns the state, and the events with no order."""
+    files, unmatched, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
     for number, bucket in enumerate(buckets):
         tables = _read_bucket(bucket)
         orders = _BucketOrders(tables)
@@ -121,20 +122,19 @@ def _write(
             orders.rename(run.changes)
             # As on the night, a run's events come before its orders.
             if events := tables.get(f"events{index}"):
-                strays[index].append(events.filter(~orders.settle(events, run.day)))
-            if events := offered.get(index):
+                unmatched[index].append(events.filter(~orders.settle(events, run.day)))
+            if events := extra.get(index):
                 matched[index] += flat(events["order_id"]).filter(orders.settle(events, run.day)).to_pylist()
             if plans := tables.get(f"orders{index}"):
                 orders.issue(plans, run)
         name, content = bucket_file_name(number, len(buckets)), orders.to_parquet()
         target.write(name, content)
         files[name] = hashlib.sha256(content).hexdigest()
-    left = {index: pa.concat_tables(own) for index, own in strays.items()}
-    left = {
-        n: own.filter(~pc.field("order_id").isin(pa.array(matched[n], own["order_id"].type)))
-        for n, own in left.items()
-    }
-    return StoredState(target, files), {index: own for index, own in left.items() if own}
+    left = {}
+    for index, tables_of_run in unmatched.items():
+        rows = pa.concat_tables(tables_of_run)
+        left[index] = rows.filter(~pc.field("order_id").isin(pa.array(matched[index], rows["order_id"].type)))
+    return StoredState(target, files), {index: rows for index, rows in left.items() if rows}
 
 
 def _read_bucket(folder: Path) -> dict[str, pa.Table]:
@@ -151,15 +151,15 @@ class _BucketOrders:
         state = tables.get(STATE, STATE_SCHEMA.empty_table())
         keys = [flat(table["key"]) for table in (state, *tables.values())]
         self._keys = pa.concat_arrays(keys).drop_null().unique()
-        orders, self._names = read_orders(state, self._records(state), OrderNames((), ()), {}, {})
-        self._orders = without_retried_attempts(orders.take(in_order_of_issue(orders)))
+        orders, self._names = read_orders(state, self._records(state), OrderNames(), {}, {})
+        self._orders = orders.take(in_order_of_issue(orders)).without_retried_attempts()
 
     def rename(self, changes: ProductChanges) -> None:
-        if changes.renamed or changes.renamed_fees:
-            rows, record = state_rows(self._orders, self._names, self._keys), self._orders.record
-            self._orders, self._names = read_orders(
-                rows, record, OrderNames((), ()), changes.renamed, changes.renamed_fees
-            )
+        """Gives the orders the names that a run has for their products and fees."""
+        products, fees = changes.renamed, changes.renamed_fees
+        if products or fees:
+            rows = state_rows(self._orders, self._names, self._keys)
+            self._orders, self._names = read_orders(rows, self._orders.record, OrderNames(), products, fees)
 
     def settle(self, events: pa.Table, today: int) -> Flags:
         """Applies a run's events, and returns which of them are of a known order."""
@@ -175,17 +175,14 @@ class _BucketOrders:
         record, table, config = self._records(plans), self._orders, run.config
         product, products = numbered(plans["product"], self._names.products, {})
         listings = [config["products"].get(name, {}) for name in products]
-        fee_of, fees = numbered(
-            pa.chunked_array([[each.get("fee") for each in listings]], pa.string()), self._names.fees, {}
-        )
+        fee_names = pa.chunked_array([[each.get("fee") for each in listings]], pa.string())
+        fee_of, fees = numbered(fee_names, self._names.fees, {})
         self._names = OrderNames(products, fees)
 
-        latest, ids = (
-            table.latest((len(products), len(self._keys)))[product, record],
-            ids_to_numpy(flat(plans["order_id"])),
-        )
-        is_new = (latest == NONE) | (of_latest(table.order_id, latest) != ids)
-        in_period = in_review_period(table, run.day, config["orders"]["review_days"])
+        latest = table.latest((len(products), len(self._keys)))[product, record]
+        ids = ids_to_numpy(flat(plans["order_id"]))
+        is_new = (latest == NONE) | (take_or_zero(table.order_id, latest) != ids)
+        in_period = table.in_review_period(run.day, config["orders"]["review_days"])
         cost, fee = from_money_array(flat(plans["cost"])), fee_of[product]
         fee_prices = np.array([*(to_micros(config.get("fees", {}).get(name, 0)) for name in fees), 0])
         price = np.maximum(cost - fee_prices[fee] * self._brings_fee_due(record, fee, in_period), 0)
@@ -197,7 +194,7 @@ class _BucketOrders:
             product,
             is_order=np.ones(len(record), bool),
             is_new=is_new,
-            uses_round=(basis == "policy") & (is_new | ~of_latest(in_period, latest)),
+            uses_round=(basis == "policy") & (is_new | ~take_or_zero(in_period, latest)),
             price=price,
             cost=cost,
             fee=fee,
@@ -206,7 +203,8 @@ class _BucketOrders:
             explore_share=share,
         )
         issued = issue(table, wanted, latest, ids[is_new], run.day, config["orders"]["review_days"])
-        self._orders = without_retried_attempts(table + replace(issued, attempt=plans["attempt"].to_numpy()))
+        issued = replace(issued, attempt=plans["attempt"].to_numpy())
+        self._orders = (table + issued).without_retried_attempts()
 
     def to_parquet(self) -> bytes:
         rows = state_rows(self._orders, self._names, self._keys)
@@ -232,9 +230,8 @@ class _BucketOrders:
         current = self._orders.take(in_period)
         explored = np.zeros(len(self._keys), bool)
         explored[record[explores]] = explored[current.record[current.explored > 0]] = True
-        share = np.full(
-            len(self._keys), round(UNIT * config["explore"]["share"]) if config.get("explore") else 0
-        )
+        tonights_share = config["explore"]["share"] if config.get("explore") else 0
+        share = np.full(len(self._keys), round(UNIT * tonights_share))
         share[current.record] = current.explore_share
         # No run says which records have tested a certificate, and none may do so twice.
         return explored[record] * (COMPARED if config.get("incumbent") else 1), share[record]

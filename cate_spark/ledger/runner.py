@@ -1,4 +1,7 @@
-"""The few operations on blobs from which a night is built, and a runner that does them all in this process."""
+"""The `Runner` protocol, which is all that a night asks of Spark, and a runner that needs no Spark.
+
+A runner moves blobs. A blob is many rows packed as one value, addressed to a bucket: a range of the hash of the id.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class StoredFile(NamedTuple):
 
 
 class Runner(Protocol):
-    """Runs work on shares of the data. A piece of work must be free of side effects, as it may be run again."""
+    """An executor of work on shares of the data. The work must have no side effects, as it may be run again."""
 
     def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> Dataset:
         """Returns what `work` makes of the table's rows."""
@@ -50,11 +53,12 @@ class Runner(Protocol):
     def store(self, blobs: Dataset, folder: Folder) -> list[StoredFile]:
         """Stores each blob's data, which must end as a Parquet file does, as a file in a new folder."""
 
-    def collect(self, blobs: Dataset) -> list[Blob]: ...
+    def collect(self, blobs: Dataset) -> list[Blob]:
+        """Returns the blobs to the driver."""
 
 
 class LocalRunner:
-    """Holds all blobs in this process. It suits a night so small that Spark's jobs would take longer to start."""
+    """A runner that holds all blobs in this process, for a night so small that Spark would take longer to start."""
 
     def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> list[Blob]:
         assert isinstance(table, FileTable), "only Spark can read a catalog table"
@@ -70,12 +74,8 @@ class LocalRunner:
         return [blob for bucket in range(buckets) for blob in work(bucket, by_bucket[bucket])]
 
     def answer_conditions(
-        self,
-        blobs: list[Blob],
-        schema: pa.Schema,
-        conditions: Mapping[str, Condition],
-        exact: Collection[str],
-    ) -> list[Blob]:
+        self, blobs: Dataset, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
+    ) -> Dataset:
         raise NotImplementedError("only Spark can answer these conditions")
 
     def store(self, blobs: list[Blob], folder: Folder) -> list[StoredFile]:

@@ -1,4 +1,4 @@
-"""The run folders under an output folder, as far as they can be read."""
+"""The published runs of an output folder: reading their manifests and tables, and checking that they are whole."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ Manifest = dict[str, Any]
 
 @dataclass(frozen=True)
 class PublishedRun:
+    """The folder of one run of the nightly job, with its manifest."""
+
     folder: Folder
     run_id: str
     run_date: str
@@ -35,7 +37,7 @@ class PublishedRun:
 
     @classmethod
     def read(cls, folder: Folder) -> PublishedRun | None:
-        """None if the folder shows no sign of having booked anything."""
+        """Returns the run in this folder, or None if the folder shows no sign of having booked anything."""
         if manifest := read_manifest(folder):
             run = cls(folder, manifest["run_id"], manifest["run_date"], manifest)
             return None if manifest["dry_run"] else run
@@ -46,26 +48,27 @@ class PublishedRun:
 
     @property
     def number(self) -> int | None:
-        """Its place among the ledger's runs, from 1. Format 1 has none."""
+        """Its position among the ledger's runs, from 1. Format 1 has none."""
         return self.manifest.get("run_number")
 
     def spend(self, key: str = "total") -> int:
+        """Returns one of the manifest's amounts in millionths, or 0 without a manifest."""
         return to_micros(self.manifest["spend"][key]) if self.manifest else 0
 
     def fault(self) -> str | None:
-        """What is wrong with its files, going by the manifest."""
+        """Returns what is wrong with its files, going by the manifest, or None."""
         return table_fault(self.folder, self.manifest) if self.manifest else f"{MANIFEST} is gone or damaged"
 
 
 def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
-    """Those of these folders that are runs."""
+    """Returns the runs among these folders, by folder name."""
     with ThreadPoolExecutor(8) as threads:
         runs = threads.map(lambda name: (name, PublishedRun.read(output / name)), sorted(names))
         return {name: run for name, run in runs if run}
 
 
 def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
-    """Each once, however many copies it has. On one date, runs with no number follow the spend before them."""
+    """Returns the runs in order, without copies. On one date, runs with no number go by the spend before them."""
     runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copy has the longer name
     intact = {(run.run_id, run.run_date) for run in runs if run.manifest}
     distinct = {
@@ -80,6 +83,7 @@ def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
+    """Returns the folder's manifest, or None if it is gone or damaged."""
     try:
         manifest = folder.read_json(MANIFEST) if folder.has(MANIFEST) else None
     except (json.JSONDecodeError, UnicodeDecodeError):
@@ -91,6 +95,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
+    """Returns how one of these tables is gone, unreadable or of another length than the manifest says, or None."""
     for name in tables:
         table, rows, expected = folder / name, 0, manifest["rows"][name]
         if not (parts := part_names(table)):
@@ -107,11 +112,11 @@ def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABL
 
 
 def part_names(table: Folder) -> list[str]:
-    """As Spark would list them."""
+    """Returns the names in a folder that Spark would list."""
     return [name for name in table.names() if not name.startswith(("_", "."))]
 
 
-def read_batches(table: Folder, parts: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    for part in part_names(table) if parts is None else parts:
+def read_batches(table: Folder) -> Iterator[pa.RecordBatch]:
+    for part in part_names(table):
         with table.open(part, "rb") as stream:
             yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False)

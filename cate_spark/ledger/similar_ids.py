@@ -1,4 +1,7 @@
-"""Finds ids that are probably another spelling of the ledger's, such as 7 for 007 or A-12 for a12."""
+"""A search for new ids that are probably another spelling of the ledger's, such as 7 for 007 or A-12 for a12.
+
+Such a record would count as new, and its data would be bought again. A key is an id as text.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ class SimilarIds:
         self._rounded = rounded if all(map(_may_be_from_a_float, long)) else []
 
     def among(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
-        """Pairs of a new key and one of these that it resembles."""
+        """Yields pairs of a new key and one of these `keys` that it resembles."""
         if self._by_core and len(keys):
             yield from self._written_otherwise(keys)
             yield from self._rounded_from(keys) if self._rounded else ()
@@ -41,9 +44,8 @@ class SimilarIds:
         plain = _plain(keys)
         core = _core(plain)
         near = pc.is_in(core, pa.array(list(self._by_core)))
-        for old, old_text, shared in zip(
-            *(a.filter(near).to_pylist() for a in (keys, plain, core)), strict=True
-        ):
+        candidates = (column.filter(near).to_pylist() for column in (keys, plain, core))
+        for old, old_text, shared in zip(*candidates, strict=True):
             for new, text in self._by_core[shared]:
                 # One may have letters before or after the other. But A12 is not B12, nor 01f4 1f4a.
                 is_wrapped = len(new) != len(old) and (text in old_text or old_text in text)
@@ -51,7 +53,7 @@ class SimilarIds:
                     yield new, old
 
     def _rounded_from(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
-        """Long numbers that have lost their last digits, in a float or to zeros."""
+        """Yields the pairs in which the new key is a long number that has lost its last digits."""
         keys = keys.filter(pc.ascii_is_decimal(keys))
         numbers = keys.cast(pa.float64()).to_numpy()
         order = np.argsort(numbers)
@@ -64,7 +66,7 @@ class SimilarIds:
 
 
 def _plain(keys: pa.Array) -> pa.Array:
-    """In lower case, without punctuation, padding zeros or a fraction of zero."""
+    """Returns the keys in lower case, without punctuation, padding zeros or a fraction of zero."""
     text = pc.utf8_lower(keys)
     if not pc.all(pc.ascii_is_alnum(text)).as_py():
         text = pc.replace_substring_regex(text, r"[.,]00?$|[^\pL\pN]+", "")
@@ -72,13 +74,13 @@ def _plain(keys: pa.Array) -> pa.Array:
 
 
 def _core(plain: pa.Array) -> pa.Array:
-    """Without the letters at either end, unless they are all that it has."""
+    """Returns the keys without the letters at either end, unless a key has nothing else."""
     core = pc.ascii_trim(plain, ascii_lowercase)
     return pc.if_else(pc.equal(core, ""), plain, core)
 
 
 def _grouped_otherwise(*keys: str) -> bool:
-    """As are 1-23 and 12-3."""
+    """Returns whether two keys group their digits differently, as 1-23 and 12-3 do."""
     first, second = ([digits.lstrip("0") for digits in re.findall(r"\d+", key)] for key in keys)
     return first != second and all(map(_DIGITS_APART.search, keys))
 

@@ -1,8 +1,7 @@
-"""The ledger's state as it is stored: a Parquet table with a row for each order.
+"""The layouts of the ledger's two Parquet tables, and the conversion of orders to and from their rows.
 
-All of a record's rows are in one row group, in the order of their issue.
-
-The carried records as they are stored: a Parquet table with each record's key, id, day of arrival and cells.
+The state has a row for each order. All of a record's rows are in one row group, in the order of their issue. The
+open table has the carried records: those that are not final yet, and are kept with their cells for the next night.
 """
 
 from __future__ import annotations
@@ -20,19 +19,10 @@ from cate_spark.data.encoder import Cells
 from cate_spark.ledger.order_ids import ORDER_ID_TYPE, ids_to_arrow, ids_to_numpy
 from cate_spark.ledger.orders import NONE, OrderTable
 
-OPEN = "open"  # the name of this table among a night's files
+STATE, OPEN = "state", "open"  # the names of the two tables among a night's files
 
 # Stored from night to night: a change here is a new ledger format. The cells follow, each in its own type.
 OPEN_SCHEMA = pa.schema([("key", pa.string()), ("id", pa.string()), ("arrived", pa.date32())])
-
-
-def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells) -> pa.Table:
-    """Returns the rows for these records. An id is kept only if it is text, since its key gives back any other."""
-    ids = ids if ids.type == pa.string() else pa.nulls(len(ids), pa.string())
-    return with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
-
-
-STATE = "state"  # the name of this table among a night's files
 
 _DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
 _NUMBERS = {
@@ -69,8 +59,8 @@ NAME_COLUMNS = ("product", "fee")  # which are quicker to read and write as dict
 class OrderNames:
     """The names of the products and fees that an OrderTable refers to by number."""
 
-    products: tuple[str, ...]
-    fees: tuple[str, ...]
+    products: tuple[str, ...] = ()
+    fees: tuple[str, ...] = ()
 
     def of_products(self, numbers: Ints) -> pa.DictionaryArray:
         return _named(numbers, self.products)
@@ -88,6 +78,12 @@ def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Tabl
         columns[name] = pa.array(getattr(orders, name).astype(f"int{kind.bit_width}", copy=False)).view(kind)
     schema = pa.schema(field.with_type(columns[field.name].type) for field in STATE_SCHEMA)
     return pa.Table.from_pydict(columns, schema)
+
+
+def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells) -> pa.Table:
+    """Returns rows of the open table. An id is kept only if it is text, since its key gives back any other."""
+    ids = ids if ids.type == pa.string() else pa.nulls(len(ids), pa.string())
+    return with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
 
 
 def record_runs(rows: pa.Table) -> tuple[pa.Array, Ints]:
@@ -130,20 +126,19 @@ def in_order_of_issue(orders: OrderTable) -> Ints:
     return order
 
 
-def _named(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
-    is_none = numbers == NONE
-    indices = pa.array(numbers.astype(np.int32, copy=False), mask=is_none if is_none.any() else None)
-    return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()), safe=False)
-
-
 def numbered(
     column: pa.ChunkedArray, known: Sequence[str], renamed: Mapping[str, str]
 ) -> tuple[Ints, tuple[str, ...]]:
     """Returns each cell's number, or NONE for a null, and the names that those numbers stand for."""
     numbers, chunks = {name: number for number, name in enumerate(known)}, [np.zeros(0, np.int32)]
     for chunk in column.dictionary_encode().chunks:
-        own = [
-            numbers.setdefault(renamed.get(name, name), len(numbers)) for name in chunk.dictionary.to_pylist()
-        ]
+        names = (renamed.get(name, name) for name in chunk.dictionary.to_pylist())
+        own = [numbers.setdefault(name, len(numbers)) for name in names]
         chunks.append(np.array([*own, NONE], np.int32).take(chunk.indices.fill_null(NONE).to_numpy()))
     return np.concatenate(chunks), tuple(numbers)
+
+
+def _named(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
+    is_none = numbers == NONE
+    indices = pa.array(numbers.astype(np.int32, copy=False), mask=is_none if is_none.any() else None)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()), safe=False)

@@ -1,9 +1,8 @@
-"""The files of the ledger's state or of its carried records: their names, their digests and their rows.
+"""The files of the ledger's state (its orders) or of its carried records: their names, their digests and their rows.
 
-Turns the ledger's files of formats 1 and 2 into the tables of today.
-
-Their state has a row for each record, with its orders as a list, and without their ids. Their carried records have
-all cells as one map from a column's name to text.
+There is one file for each bucket, which is a range of the hash of the id. Files of formats 1 and 2 are migrated as
+they are read. Their state has a row for each record, with its orders as a list and without their ids, and their
+carried records have all cells as one map from a column's name to text.
 """
 
 from __future__ import annotations
@@ -27,69 +26,12 @@ from cate_spark.ledger.state import STATE_SCHEMA, open_rows
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.formats import FORMAT
 
-_ORDER_LISTS, _CELL_MAPS = "book", "carried"
+_ORDER_LISTS, _CELL_MAPS = "book", "carried"  # the columns that mark a file of format 1 or 2
 _MAP_ENTRIES = pa.list_(pa.struct([pa.field("key", pa.string(), nullable=False), ("value", pa.string())]))
-
-
-def is_outdated(schema: pa.Schema) -> bool:
-    return _ORDER_LISTS in schema.names or _CELL_MAPS in schema.names
-
-
-def migrate_rows(batch: pa.RecordBatch) -> pa.Table:
-    """Returns the rows of an outdated file of the state, or of the carried records, in today's layout."""
-    return _state(batch) if _ORDER_LISTS in batch.schema.names else _open_records(batch)
-
-
-def _state(batch: pa.RecordBatch) -> pa.Table:
-    orders, record = batch[_ORDER_LISTS].flatten(), pc.list_parent_indices(batch[_ORDER_LISTS])
-    stored = {field.name: orders.field(field.name) for field in orders.type}
-    serials, days = stored["serial"].to_numpy(), stored["opened"].view(pa.int32()).to_numpy()
-    ids = new_order_ids(batch["key"].take(record), stored["product"].dictionary_encode(), serials, days)
-    # An order whose key or product had been renamed kept its id in `fixed_id`.
-    fixed_ids = from_hex(stored.get("fixed_id", pa.nulls(len(orders))))
-    # Format 1 kept 7.0 in text apart from 7, and lacked some numbers, which were zero.
-    stored |= {
-        "key": id_keys(batch["key"]).take(record),
-        "order_id": pc.coalesce(fixed_ids, ids_to_arrow(ids)),
-    }
-    columns = [stored.get(field.name, pa.nulls(len(orders), field.type)) for field in STATE_SCHEMA]
-    columns = [column.fill_null(0) if pa.types.is_integer(column.type) else column for column in columns]
-    return pa.Table.from_arrays(columns, schema=STATE_SCHEMA)
-
-
-def _open_records(batch: pa.RecordBatch) -> pa.Table:
-    entries = batch[_CELL_MAPS].cast(_MAP_ENTRIES)
-    record, (names, texts) = pc.list_parent_indices(entries).to_numpy(), entries.flatten().flatten()
-    names = names.dictionary_encode()
-    places = np.full((len(names.dictionary), len(batch)), -1, np.int32)
-    places[names.indices.to_numpy(), record] = np.arange(len(record))
-    columns = (texts.take(pa.array(own, mask=own < 0)) for own in places)
-    cells = dict(zip(names.dictionary.to_pylist(), columns, strict=True))
-    return open_rows(batch["key"], batch["carried_id"], batch["arrived"], cells)
-
 
 _FORMAT_1_PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
 _BUCKET_PART = re.compile(r"part-(\d+)-of-(\d+)\.parquet")
 _MIGRATED_ROWS = 32_768
-
-
-def bucket_file_name(bucket: int, buckets: int) -> str:
-    """Returns the name of a bucket's file, which is how the ledger records its number of buckets."""
-    return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
-
-
-def bucket_of_file(name: str) -> tuple[int, int]:
-    """Returns the bucket and the number of buckets. Both are zero for a file of format 1 or 2, which had none."""
-    found = _BUCKET_PART.fullmatch(name)
-    return (int(found[1]), int(found[2])) if found else (0, 0)
-
-
-def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
-    """Yields the rows of a file of any format in today's layout, never splitting a record's rows."""
-    parquet = pq.ParquetFile(file)
-    if is_outdated(parquet.schema_arrow):
-        return map(migrate_rows, parquet.iter_batches(_MIGRATED_ROWS, use_threads=False))
-    return (parquet.read_row_group(group, use_threads=False) for group in range(parquet.num_row_groups))
 
 
 @dataclass(frozen=True)
@@ -102,6 +44,7 @@ class StoredState:
 
     @classmethod
     def of(cls, ledger: Folder, commit: Commit) -> StoredState | None:
+        """Returns the folder of the commit's orders, if it has any."""
         if not commit.state:
             return None
         folder = ledger / commit.state
@@ -111,6 +54,7 @@ class StoredState:
 
     @classmethod
     def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
+        """Returns the folder of the commit's carried records, if it has any."""
         return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
     def tables(self) -> Iterator[pa.Table]:
@@ -149,3 +93,49 @@ class StoredState:
             if counts[ISSUED] < actions["order"] + actions["pending"] or counts[HIT] < actions["missing"]:
                 return f"{self.folder} lacks orders that the run {manifest['run_id']!r} shows"
         return None
+
+
+def bucket_file_name(bucket: int, buckets: int) -> str:
+    """Returns the name of a bucket's file, which is how the ledger records its number of buckets."""
+    return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
+
+
+def bucket_of_file(name: str) -> tuple[int, int]:
+    """Returns the bucket and the number of buckets. Both are zero for a file of format 1 or 2, which had none."""
+    found = _BUCKET_PART.fullmatch(name)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
+    """Yields the rows of a file of any format in today's layout, never splitting a record's rows."""
+    parquet = pq.ParquetFile(file)
+    for old_column, migrate in ((_ORDER_LISTS, _migrate_state), (_CELL_MAPS, _migrate_open_records)):
+        if old_column in parquet.schema_arrow.names:
+            return map(migrate, parquet.iter_batches(_MIGRATED_ROWS, use_threads=False))
+    return (parquet.read_row_group(group, use_threads=False) for group in range(parquet.num_row_groups))
+
+
+def _migrate_state(batch: pa.RecordBatch) -> pa.Table:
+    orders, record = batch[_ORDER_LISTS].flatten(), pc.list_parent_indices(batch[_ORDER_LISTS])
+    stored = {field.name: orders.field(field.name) for field in orders.type}
+    serials, days = stored["serial"].to_numpy(), stored["opened"].view(pa.int32()).to_numpy()
+    ids = new_order_ids(batch["key"].take(record), stored["product"].dictionary_encode(), serials, days)
+    # An order whose key or product had been renamed kept its id in `fixed_id`.
+    fixed_ids = from_hex(stored.get("fixed_id", pa.nulls(len(orders))))
+    # Format 1 kept 7.0 in text apart from 7, and lacked some numbers, which were zero.
+    stored["key"] = id_keys(batch["key"]).take(record)
+    stored["order_id"] = pc.coalesce(fixed_ids, ids_to_arrow(ids))
+    columns = [stored.get(field.name, pa.nulls(len(orders), field.type)) for field in STATE_SCHEMA]
+    columns = [column.fill_null(0) if pa.types.is_integer(column.type) else column for column in columns]
+    return pa.Table.from_arrays(columns, schema=STATE_SCHEMA)
+
+
+def _migrate_open_records(batch: pa.RecordBatch) -> pa.Table:
+    entries = batch[_CELL_MAPS].cast(_MAP_ENTRIES)
+    record, (names, texts) = pc.list_parent_indices(entries).to_numpy(), entries.flatten().flatten()
+    names = names.dictionary_encode()
+    places = np.full((len(names.dictionary), len(batch)), -1, np.int32)
+    places[names.indices.to_numpy(), record] = np.arange(len(record))
+    columns = (texts.take(pa.array(own, mask=own < 0)) for own in places)
+    cells = dict(zip(names.dictionary.to_pylist(), columns, strict=True))
+    return open_rows(batch["key"], batch["carried_id"], batch["arrived"], cells)

@@ -1,4 +1,7 @@
-"""Decides records that have no ledger behind them, under a version's rules. `load` and CateModel share this."""
+"""A model with its rules, for deciding records that have no earlier orders. `load` and CateModel share it.
+
+The rules are those of the config, which say for whom a product may or must be bought, and when its data is stale.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from cate_spark.conditions.condition import Condition
 from cate_spark.config.names import match_names
 from cate_spark.config.operations import Controls, Rule
 from cate_spark.data.encoder import Cells, RowErrors
+from cate_spark.ledger.orders import day_number
 from cate_spark.model.decide import decide
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.results import plan_columns
@@ -57,12 +61,12 @@ class RuledModel:
         return in_rules | match_names(own, self.columns)
 
     def decide(self, cells: Cells, row_errors: RowErrors) -> Decisions:
-        """The decisions on the records that can be read. `row_errors` gets the reasons to refuse the others."""
+        """Returns the decisions on the records that can be read, and adds why the others cannot to `row_errors`."""
         spec, size = self.model.spec, len(row_errors.refused)
         batch, _ = self.model.encoder.encode(cells, row_errors=row_errors)
         held, limits = batch.answered.copy(), max_ages(spec, self.rules)
         for product, days in read_dates(spec, cells, held, row_errors).items():
-            held[product] &= ~((self.today - date(1970, 1, 1)).days - days > limits[product])
+            held[product] &= ~(day_number(self.today) - days > limits[product])
         batch = without_stale_data(spec, batch, held, is_stale=bool((held != batch.answered).any()))
 
         exact = set(match_names(spec.exact_text, self.columns).values())
@@ -76,7 +80,7 @@ class RuledModel:
         return decide(self.model, batch, state)
 
     def plan_columns(self, decisions: Decisions, deferred: Flags) -> dict[str, pa.Array]:
-        """The columns of `plans/` between the id and the version. The cap has `deferred` some [record]."""
+        """Returns the columns of `plans/` between the id and the version. `deferred` flags the records over the cap."""
         lines, columns = decisions.lines, plan_columns(self.model, decisions)
         waits = deferred[lines.record] & lines.is_order
         return columns | {

@@ -10,7 +10,7 @@ import pytest
 from cate_spark.config.money import UNIT
 from cate_spark.config.operations import Orders
 from cate_spark.ledger.cap import fill
-from cate_spark.ledger.orders import EVENTS, Answers, without_retried_attempts
+from cate_spark.ledger.orders import EVENTS, Answers
 from cate_spark.ledger.processor import Delivery, OrderProcessor
 from cate_spark.ledger.state import STATE_SCHEMA, OrderNames, read_orders
 from cate_spark.model.decide import decide
@@ -46,9 +46,7 @@ def anyone(*choices):
 
 class Record:
     def __init__(self, base, *nodes, max_age=np.inf, **config):
-        self.order_table = read_orders(
-            STATE_SCHEMA.empty_table(), np.zeros(0, int), OrderNames((), ()), {}, {}
-        )[0]
+        self.order_table = read_orders(STATE_SCHEMA.empty_table(), np.zeros(0, int), OrderNames(), {}, {})[0]
         self.base, self.config, self.max_age, self.booked = base, config, max_age, 0
         self.adopt(*nodes)
 
@@ -63,7 +61,7 @@ class Record:
         processor = OrderProcessor(
             today, Orders(30, 7, 1), model.prices, model.spec.rounds, np.full(3, self.max_age)
         )
-        self.order_table = without_retried_attempts(self.order_table)
+        self.order_table = self.order_table.without_retried_attempts()
         statuses = [(responses or {}).get(NAMES[product], "issued") for product in self.order_table.product]
         heard = Answers.undated(np.arange(len(statuses)), np.array(list(map(EVENTS.index, statuses)), int))
         dates = {NAMES.index(name): np.array([float(day)]) for name, day in (as_of or {}).items()}
