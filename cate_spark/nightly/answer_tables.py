@@ -1,4 +1,8 @@
-"""A night's responses and vendor files: which there are, what is read of them, and when each was first seen."""
+"""A night's tables of answers to orders: which there are, what is read of them, and when each file was first seen.
+
+Responses give only an order's status, and a vendor's files also bring one product's data. The day on which a file was
+first read tells an old file that is still lying there from a new answer.
+"""
 
 from __future__ import annotations
 
@@ -32,22 +36,20 @@ VendorLocations = Sequence[tuple[str, str]]  # a product's name, and a table of 
 
 @dataclass(frozen=True, eq=False)
 class AnswerTable:
+    """One table of responses or of a vendor's files, with the columns to read and the reader of its rows."""
+
     table: InputTable
     selection: Selection
     reader: AnswerReader
 
-    @cached_property
-    def estimated_cells(self) -> int:
-        return self.table.estimated_rows() * (len(self.selection.types) + len(ANSWER_SCHEMA))
-
 
 @dataclass(frozen=True, eq=False)
 class AnswerTables:
+    """All of a night's tables of answers, and what the ledger is to remember of their files."""
+
     tables: Sequence[AnswerTable]
     _vendor_files_read: FilesRead  # tonight's and earlier ones
-    _response_files: dict[
-        int, tuple[str, int]
-    ]  # by `file`: its name in the ledger, and when it was first read
+    _response_files: dict[int, tuple[str, int]]  # by `file`: its name in the ledger, and the day first read
 
     @classmethod
     def open(
@@ -60,6 +62,7 @@ class AnswerTables:
         earlier: FilesRead,
         today: int,
     ) -> AnswerTables:
+        """Opens the tables, and checks their columns. `earlier` has the files that the ledger remembers."""
         spec, numbers = encoder.spec, product_numbers(vendor_files, encoder.spec)
         sources = [(NONE, location) for location in responses]
         sources += [(numbers[product], location) for product, location in vendor_files]
@@ -74,13 +77,12 @@ class AnswerTables:
         tables, response_files = [], {}
         for number, ((product, _), table) in enumerate(zip(sources, opened, strict=True)):
             files = []
-            digests = [""] * len(table.file_names) if product == NONE else table.file_digests()
+            if product == NONE:
+                prefix, digests = _RESPONSES + _stable_location(table), [""] * len(table.file_names)
+            else:
+                prefix, digests = spec.orderable[product].name, table.file_digests()
             for file, digest in zip(table.file_names, digests, strict=True):
-                name = (
-                    f"{_RESPONSES}{_shown(table)}/{file}"
-                    if product == NONE
-                    else f"{spec.orderable[product].name}/{file}"
-                )
+                name = f"{prefix}/{file}"
                 known_digest, name_read, content_read = earlier.get(name, (None, TONIGHT, TONIGHT))
                 days = name_read, content_read if digest and digest == known_digest else TONIGHT
                 files.append((*days, rank[file, number]))
@@ -90,6 +92,12 @@ class AnswerTables:
                     files_read[name] = [digest, *(min(day, today) for day in days)]
             tables.append(_answer_table(table, encoder, product, np.array(files, np.int32).T))
         return cls(tables, files_read, response_files)
+
+    @cached_property
+    def estimated_cells(self) -> int:
+        """About how many cells the tables have once they are read, from which a night estimates its memory."""
+        sizes = ((each.table.estimated_rows(), len(each.selection.types)) for each in self.tables)
+        return sum(rows * (columns + len(ANSWER_SCHEMA)) for rows, columns in sizes)
 
     @property
     def have_order_ids(self) -> bool:
@@ -102,17 +110,8 @@ class AnswerTables:
 
 
 def with_files(locations: VendorLocations) -> list[tuple[str, str]]:
-    """Returns those that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
-
-    def has_files(location: str) -> bool:
-        try:
-            return (
-                location.startswith(CATALOG_PREFIX) or not has_magic(location) or bool(list_files(location))
-            )
-        except NoFilesError:
-            return False
-
-    return [(product, location) for product, location in locations if has_files(location)]
+    """Returns the locations that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
+    return [(product, location) for product, location in locations if _has_files(location)]
 
 
 def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
@@ -127,11 +126,17 @@ def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
     return {name: numbers[name_key(name)] for name, _ in locations}
 
 
-def _shown(table: InputTable) -> str:
+def _has_files(location: str) -> bool:
+    try:
+        return location.startswith(CATALOG_PREFIX) or not has_magic(location) or bool(list_files(location))
+    except NoFilesError:
+        return False
+
+
+def _stable_location(table: InputTable) -> str:
     """Returns the table's location without its snapshot, which changes from night to night."""
-    return (
-        CATALOG_PREFIX + table.file_names[0] if table.location.startswith(CATALOG_PREFIX) else table.location
-    )
+    is_in_catalog = table.location.startswith(CATALOG_PREFIX)
+    return CATALOG_PREFIX + table.file_names[0] if is_in_catalog else table.location
 
 
 def _data_columns(spec: Spec, product: int) -> tuple[str, ...]:
@@ -143,11 +148,8 @@ def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints
     spec = encoder.spec
     if product == NONE:
         require_names([ORDER_ID, STATUS], table.columns, table.location)
-        ids, columns, markers = (
-            [ORDER_ID],
-            [],
-            {name: name for name in match_names([STATUS, ATTEMPT], table.columns)},
-        )
+        ids, columns = [ORDER_ID], list[str]()
+        markers = {name: name for name in match_names([STATUS, ATTEMPT], table.columns)}
     else:
         _, *columns = _data_columns(spec, product)
         require_names(columns, table.columns, table.location)
@@ -163,7 +165,10 @@ def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints
 
 
 def _markers(table: InputTable, product: str, columns: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """`bureau_status` serves too, and has to where `status` is one of the product's columns."""
+    """Yields the table's column for each of STATUS, AS_OF and ATTEMPT that it has.
+
+    A name such as `bureau_status` serves too, and has to where `status` is one of the product's data columns.
+    """
     data = set(map(name_key, columns))
     for marker in (STATUS, AS_OF, ATTEMPT):
         names = (name for name in (f"{product}_{marker}", marker) if name_key(name) not in data)

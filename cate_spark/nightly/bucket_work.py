@@ -1,4 +1,8 @@
-"""What a worker does with one bucket: join its blobs, run the step on each batch, and encode its files."""
+"""A worker's task for one bucket of a night: join its rows, score them in batches, and encode its Parquet files.
+
+A bucket is a range of the hash of the id, and its rows arrive as blobs, which pack many rows in one value. Under a
+nightly cap on spend, the tables that the cap can change are stored as a draft, which a second task finishes.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,12 @@ from cate_spark.ledger.cap import Cell, Limits, count_baskets
 from cate_spark.ledger.runner import CONDITIONS
 from cate_spark.ledger.state import OPEN, STATE, OrderNames
 from cate_spark.nightly.buckets import Bucket, Facts
-from cate_spark.nightly.incoming import IncomingRows
-from cate_spark.nightly.ledger_files import FILE_READ
+from cate_spark.nightly.incoming import IncomingLayout
 from cate_spark.nightly.outputs import ABSENT, CAPPED_TABLES, QUEUE, RunTables, Tables, draft_tables
+from cate_spark.nightly.partitioning import FILE_READ
 from cate_spark.nightly.receipts import DRAFT, with_receipt
-from cate_spark.nightly.stats import RunStats
+from cate_spark.nightly.stats import RunStats, step_stats
 from cate_spark.nightly.step import RecordStep
-from cate_spark.nightly.step_stats import step_stats
 from cate_spark.storage.blobs import Blob, Blobs, from_stream, scatter, to_stream
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 from cate_spark.storage.writers import ParquetEncoder
@@ -31,10 +34,12 @@ _MOST_BATCH_RECORDS = 65_536
 
 @dataclass(frozen=True, eq=False)
 class BucketWorker:
-    layout: IncomingRows
+    """All that a worker needs to score any of tonight's buckets."""
+
+    layout: IncomingLayout
     step: RecordStep
     tables: RunTables
-    carries: bool
+    carries: bool  # whether records that are not final are kept for the next night
     has_ledger: bool  # whether earlier nights left any orders
 
     def score(self, bucket: int, blobs: list[Blob]) -> Blobs:
@@ -58,13 +63,12 @@ class BucketWorker:
 
     @property
     def condition_schema(self) -> pa.Schema:
-        """That of `condition_inputs`. Merged cells may have any type, so they are all made text."""
+        """The schema of `condition_inputs`. Merged cells may have any type, so they are all made text."""
         types = dict(self.layout.selection.types)
         if self.step.merger:
             types = {name: kind for name, kind in types.items() if pa.types.is_nested(kind)}
-        cells = {
-            name: pa.nulls(0, types.get(name, pa.string())) for name in self.step.conditions.names_for_spark
-        }
+        names = self.step.conditions.names_for_spark
+        cells = {name: pa.nulls(0, types.get(name, pa.string())) for name in names}
         return with_cells(pa.table({"key": pa.nulls(0, pa.string())}), cells).schema
 
     def condition_inputs(self, bucket: int, blobs: list[Blob]) -> Blobs:
@@ -72,7 +76,7 @@ class BucketWorker:
         names, schema = self.step.conditions.names_for_spark, self.condition_schema
 
         def inputs(facts: Facts) -> tuple[pa.Table, np.ndarray]:
-            cells = self.step.rule_cells(facts, self.step.gather(facts)[1])
+            cells = self.step.rule_cells(facts, self.step.match_and_merge(facts)[1])
             columns = (cells.get(name, pa.nulls(len(facts))) for name in names)
             columns = (
                 exact_text(column) if kind == pa.string() else column.cast(kind)
@@ -109,14 +113,12 @@ def finish_drafts(
 
 
 class _BucketFiles:
-    """Encodes a bucket's rows, batch by batch, as one Parquet file for each table."""
+    """An encoder of a bucket's rows, batch by batch, as one Parquet file for each table."""
 
     def __init__(self, bucket: int) -> None:
-        self._bucket, self._encoders, self._open_records = (
-            bucket,
-            dict[str, ParquetEncoder](),
-            list[pa.Table](),
-        )
+        self._bucket = bucket
+        self._encoders: dict[str, ParquetEncoder] = {}
+        self._open_records: list[pa.Table] = []
 
     def add(self, tables: Tables) -> None:
         for name, rows in tables.items():

@@ -1,4 +1,9 @@
-"""Buckets of ids: how many a night has, and the join that turns one bucket's blobs into facts about its records."""
+"""Buckets of records: how many a night has, and the join that turns one bucket's rows into facts about its records.
+
+A bucket is a range of the hash of a record's key, which is its id as text. Its rows arrive as blobs, which pack many
+rows in one value. They come from the incoming table, the ledger's orders, the answers to those orders, and the carried
+records: those that an earlier night kept because they were not final.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, Cells
 from cate_spark.data.ids import ids_from_keys, key_hashes
 from cate_spark.ledger.answers import ANSWER_SCHEMA, ORDER_ID
 from cate_spark.ledger.order_ids import find_ids, ids_to_arrow
-from cate_spark.ledger.orders import NONE, OrderTable, of_latest, without_retried_attempts
+from cate_spark.ledger.orders import NONE, OrderTable, take_or_zero
 from cate_spark.ledger.products import ProductChanges
 from cate_spark.ledger.runner import CONDITIONS
 from cate_spark.ledger.state import (
@@ -33,12 +38,18 @@ from cate_spark.ledger.state import (
     read_orders,
     record_runs,
 )
-from cate_spark.nightly.answer_routing import ANSWERS
-from cate_spark.nightly.incoming import INCOMING, IncomingRows
+from cate_spark.nightly.incoming import INCOMING, IncomingLayout
+from cate_spark.nightly.partitioning import ANSWERS
 from cate_spark.storage.blobs import Blob, join_narrow, unpack, widen
 
 BUCKET_BYTES = 256 << 20  # of a worker's memory, for one bucket's rows and its finished files
 _MOST_SPLITS = 12  # into which a full bucket is cut to keep idle cores busy
+_EMPTY_TABLES = {
+    OPEN: OPEN_SCHEMA.empty_table(),
+    STATE: STATE_SCHEMA.empty_table(),
+    ANSWERS: ANSWER_SCHEMA.empty_table(),
+    CONDITIONS: pa.table({"key": pa.nulls(0, pa.string())}),
+}
 
 
 def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
@@ -70,8 +81,8 @@ class Facts:
     orders: OrderTable
     order_names: OrderNames
     answers: pa.Table  # of ANSWER_SCHEMA, by record and then in the order of their files
-    answer_records: Ints  # [answer]: whom it is for, or NONE
-    answer_orders: Ints  # [answer]: the order whose id it gives, or NONE
+    answer_records: Ints  # the record that each answer is for, or NONE
+    answer_orders: Ints  # the order whose id each answer gives, or NONE
     spark_conditions: dict[str, Flags]  # the answers to the conditions that only Spark can evaluate
 
     def __len__(self) -> int:
@@ -82,39 +93,25 @@ class Bucket:
     """One bucket's tables, joined by key. The incoming rows are its first records, and the ledger's others follow."""
 
     def __init__(
-        self, blobs: list[Blob], layout: IncomingRows, names: OrderNames, changes: ProductChanges
+        self, blobs: list[Blob], layout: IncomingLayout, names: OrderNames, changes: ProductChanges
     ) -> None:
         self._layout, self._schema = layout, layout.schema
         self._incoming = join_narrow(unpack(blob for blob in blobs if blob.label == INCOMING), self._schema)
         tables = _other_tables(blobs)
-        self._carried = stack(tables.pop(OPEN, [OPEN_SCHEMA.empty_table()]))
-        self._conditions = stack(tables.pop(CONDITIONS, [pa.table({"key": pa.nulls(0, pa.string())})]))
-        state = stack(tables.pop(STATE, [STATE_SCHEMA.empty_table()]))
-        answers = stack(tables.pop(ANSWERS, [ANSWER_SCHEMA.empty_table()]))
+        state, self._carried, self._conditions = tables[STATE], tables[OPEN], tables[CONDITIONS]
 
-        own = pa.schema(map(self._schema.field, ["id", "hash", "problem"]))
-        ids = pa.concat_tables(
-            [own.empty_table(), *(widen(table.select(own.names), own) for table in self._incoming)]
-        )
+        # Every key of any table becomes a numbered record.
+        ids, (state_keys, orders_per_key) = self._incoming_ids(), record_runs(state)
         self._ids = flat(ids["id"])
-        state_keys, run_lengths = record_runs(state)
         index = _KeyIndex(layout.keys(self._ids), ids, [flat(self._carried["key"]), state_keys])
         self._keys, self._id_problems = index.keys, index.problems
         carried_records, state_records = index.known_records
+
+        # The tables stay in the order in which they came, each with an index from the records to its rows.
         self._carried_row = _rows_by_record(carried_records, len(self._keys))
         self._condition_row = _rows_by_record(index.find(flat(self._conditions["key"])), len(self._keys))
-
-        record = np.repeat(state_records, run_lengths)
-        self._orders, self._names = read_orders(state, record, names, changes.renamed, changes.renamed_fees)
-        self._order_rows = in_order_of_issue(self._orders)
-        self._order_records = record.take(self._order_rows)
-
-        named_orders = find_ids(flat(answers[ORDER_ID]), state["order_id"])
-        record = np.where(
-            named_orders == NONE, index.find(flat(answers["key"])), of_latest(record, named_orders)
-        )
-        self._answer_rows = np.lexsort((answers["position"].to_numpy(), answers["file"].to_numpy(), record))
-        self._answers, self._answer_records = answers.combine_chunks(), record.take(self._answer_rows)
+        self._index_orders(state, np.repeat(state_records, orders_per_key), names, changes)
+        self._index_answers(tables[ANSWERS], state["order_id"], index)
 
     def batches(self, most_records: int) -> Iterator[Facts]:
         """Yields all of its records, and at least one batch. No batch mixes incoming records with others."""
@@ -126,42 +123,56 @@ class Bucket:
         for first, stop in _spans(start, len(self._keys), most_records) if len(self._keys) else [(0, 0)]:
             yield self._facts(first, stop, None)
 
+    def _incoming_ids(self) -> pa.Table:
+        """Returns the `id`, `hash` and `problem` of every incoming row."""
+        schema = pa.schema(map(self._schema.field, ["id", "hash", "problem"]))
+        tables = (widen(table.select(schema.names), schema) for table in self._incoming)
+        return pa.concat_tables([schema.empty_table(), *tables])
+
+    def _index_orders(
+        self, state: pa.Table, record: Ints, names: OrderNames, changes: ProductChanges
+    ) -> None:
+        self._orders, self._names = read_orders(state, record, names, changes.renamed, changes.renamed_fees)
+        self._order_rows = in_order_of_issue(self._orders)
+        self._order_records = record.take(self._order_rows)
+
+    def _index_answers(self, answers: pa.Table, order_ids: pa.ChunkedArray, index: _KeyIndex) -> None:
+        """Finds each answer's record by the order id that it gives, or else by its key."""
+        order, by_key = find_ids(flat(answers[ORDER_ID]), order_ids), index.find(flat(answers["key"]))
+        record = np.where(order == NONE, by_key, take_or_zero(self._orders.record, order))
+        self._answer_rows = np.lexsort((answers["position"].to_numpy(), answers["file"].to_numpy(), record))
+        self._answers, self._answer_records = answers.combine_chunks(), record.take(self._answer_rows)
+
     def _facts(self, start: int, stop: int, incoming: pa.Table | None) -> Facts:
-        keys, size = self._keys[start:stop], stop - start
+        keys, size, schema = self._keys[start:stop], stop - start, self._schema
         carried = _taken(self._carried, self._carried_row[start:stop], OPEN_SCHEMA.names)
         if incoming is not None:
-            rows = widen(incoming, self._schema)
+            rows = widen(incoming, schema)
             ids, hashes = self._ids[start:stop], rows["hash"].to_numpy()
             problems = pc.coalesce(flat(rows["problem"]), self._id_problems[start:stop])
         else:
-            rows = pa.Table.from_arrays(
-                [pa.nulls(size, kind) for kind in self._schema.types], schema=self._schema
-            )
-            ids, hashes, problems = (
-                ids_from_keys(keys, self._ids.type),
-                np.zeros(size, np.int64),
-                flat(rows["problem"]),
-            )
+            rows = pa.Table.from_arrays([pa.nulls(size, kind) for kind in schema.types], schema=schema)
+            ids, problems = ids_from_keys(keys, self._ids.type), flat(rows["problem"])
             ids = pc.coalesce(flat(carried["id"]), ids) if ids.type == pa.string() else ids
+            hashes = np.zeros(size, np.int64)
             was_carried = np.flatnonzero(self._carried_row[start:stop] != NONE)
             hashes[was_carried] = key_hashes(keys.take(was_carried))
+        source_files = pa.DictionaryArray.from_arrays(flat(rows["file"]), self._layout.file_names, safe=False)
 
-        orders = self._orders.take(
-            self._order_rows[slice(*np.searchsorted(self._order_records, [start, stop]))]
-        )
-        orders = without_retried_attempts(replace(orders, record=orders.record - start))
+        span = slice(*np.searchsorted(self._order_records, [start, stop]))
+        orders = self._orders.take(self._order_rows[span])
+        orders = replace(orders, record=orders.record - start).without_retried_attempts()
         # The answers that match no record go with the first batch, to be counted.
         span = slice(*np.searchsorted(self._answer_records, [start or NONE, stop]))
         answers = self._answers.take(self._answer_rows[span])
         conditions = _taken(self._conditions, self._condition_row[start:stop], self._conditions.column_names)
+        aliases = conditions.column_names[1:]
         return Facts(
             ids=ids,
             keys=keys,
             hashes=hashes,
             incoming=cells_of(rows),
-            source_files=pa.DictionaryArray.from_arrays(
-                flat(rows["file"]), self._layout.file_names, safe=False
-            ),
+            source_files=source_files,
             problems=problems,
             carried={name: cells for name, cells in cells_of(carried).items() if cells.null_count < size},
             arrived=flat(carried["arrived"]),
@@ -170,39 +181,32 @@ class Bucket:
             answers=answers,
             answer_records=self._answer_records[span] - start,
             answer_orders=find_ids(flat(answers[ORDER_ID]), ids_to_arrow(orders.order_id)),
-            spark_conditions={
-                name: conditions[name].fill_null(False).to_numpy() for name in conditions.column_names[1:]
-            },
+            spark_conditions={name: conditions[name].fill_null(False).to_numpy() for name in aliases},
         )
 
 
 class _KeyIndex:
-    """Numbers a bucket's records: each incoming row, and then each of the `known` keys that no sound row has."""
+    """The numbering of a bucket's records: each incoming row, then each `known` key that no valid row has."""
 
     def __init__(self, incoming: pa.Array, rows: pa.Table, known: list[pa.Array]) -> None:
         """`rows` has the `hash` and the `problem` of each of the `incoming` keys."""
         is_surplus = pc.equal(rows["problem"], REPEATED_ID).fill_null(False).to_numpy()
         is_empty = incoming.is_null().to_numpy(zero_copy_only=False)
-        is_sound = ~is_empty & ~is_surplus & ~_is_repeated(incoming, rows["hash"].to_numpy())
-        self.problems = pa.array([REPEATED_ID, EMPTY_ID]).take(
-            pa.array(is_empty.view(np.int8), mask=is_sound)
-        )
-        incoming = incoming if is_sound.all() else pc.if_else(is_sound, incoming, None)
+        is_valid = ~is_empty & ~is_surplus & ~_is_repeated(incoming, rows["hash"].to_numpy())
+        which_problem = pa.array(is_empty.view(np.int8), mask=is_valid)
+        self.problems = pa.array([REPEATED_ID, EMPTY_ID]).take(which_problem)
+        incoming = incoming if is_valid.all() else pc.if_else(is_valid, incoming, None)
 
         found = pa.concat_arrays(known).dictionary_encode()
-        record = np.full(
-            len(found.dictionary) + 1, NONE
-        )  # by known key. The last takes the rows that are new
+        record = np.full(len(found.dictionary) + 1, NONE)  # by known key. The last takes the new rows
         if len(found):
-            record[pc.index_in(incoming, found.dictionary).fill_null(NONE).to_numpy()] = np.arange(
-                len(incoming)
-            )
+            known_key = pc.index_in(incoming, found.dictionary).fill_null(NONE).to_numpy()
+            record[known_key] = np.arange(len(incoming))
         others = np.flatnonzero(record[:-1] == NONE)
         record[others] = len(incoming) + np.arange(len(others))
         self.keys = pa.concat_arrays([incoming, found.dictionary.take(others)])
-        self.known_records = np.split(
-            record.take(found.indices.to_numpy()), np.cumsum(list(map(len, known[:-1])))
-        )
+        ends = np.cumsum(list(map(len, known[:-1])))
+        self.known_records = np.split(record.take(found.indices.to_numpy()), ends)  # for each array of keys
 
     def find(self, keys: pa.Array) -> Ints:
         """Returns the record of each key, or NONE."""
@@ -221,7 +225,7 @@ def _is_repeated(keys: pa.Array, hashes: Ints) -> Flags:
     return is_repeated
 
 
-def _other_tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:
+def _other_tables(blobs: list[Blob]) -> dict[str, pa.Table]:
     """Returns the rows of all but the incoming table, by label. It empties the list, which frees the files' bytes."""
     tables, by_label = defaultdict(list), defaultdict(list)
     for blob in (blob for blob in blobs if blob.label != INCOMING):
@@ -232,10 +236,12 @@ def _other_tables(blobs: list[Blob]) -> dict[str, list[pa.Table]]:
             file = pq.ParquetFile(pa.BufferReader(blob.data), read_dictionary=names)
             tables[blob.label].append(file.read(use_threads=False))
     blobs.clear()
-    return dict(tables) | {label: unpack(own) for label, own in by_label.items()}
+    tables.update({label: unpack(own) for label, own in by_label.items()})
+    return {label: stack(tables.pop(label, [empty])) for label, empty in _EMPTY_TABLES.items()}
 
 
 def _rows_by_record(records: Ints, size: int) -> Ints:
+    """Returns the row of each of `size` records, or NONE, given the record of each row."""
     rows = np.full(size + 1, NONE)  # the last takes the rows that are for no record
     rows[records] = np.arange(len(records))
     return rows[:-1]

@@ -1,6 +1,7 @@
-"""Checks of a scored night, before anything of it is published. Some stop it; the others warn.
+"""The checks that can refuse a night, and the warnings that it gives.
 
-Checks that a model can be run under tonight's settings.
+Before scoring, they ask whether the model can run under tonight's config. After it, and before anything is published,
+the gates read the night's statistics for rejected rows, missing data and dead feeds (columns gone empty or rescaled).
 """
 
 from __future__ import annotations
@@ -21,14 +22,20 @@ from cate_spark.ledger.answers import RESULTS
 from cate_spark.ledger.commits import Commit
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
-from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, changes_of_scale, drift_warnings, spans
+from cate_spark.nightly.drift import FEWEST_FOR_DRIFT, bin_spans, changes_of_scale, drift_warnings
 from cate_spark.nightly.stats import RunStats
 
 _MOST_PER_RECORD = 4 * 10**12 * UNIT
 
+_FEWEST_RECORDS = 20  # on which a feed or a product is judged
+_BY_CHANCE = 1e-6
+_MANY_RESPELLED = 10
+
+log = logging.getLogger(__name__)
+
 
 def require_exact_bills(spec: Spec) -> None:
-    """One record's bill is summed in 64 bits."""
+    """Raises DataError if one record's bill could overflow the 64 bits in which it is summed."""
     total = sum(max(product.prices) for product in spec.orderable) + sum(spec.fees.values())
     if total >= _MOST_PER_RECORD:
         raise DataError(
@@ -38,7 +45,7 @@ def require_exact_bills(spec: Spec) -> None:
 
 
 def check_loop(spec: Spec, operations: Operations) -> None:
-    """Whether `explore`, `carry_open` and `keep_records` can be used with this model."""
+    """Raises ConfigError if `explore`, `carry_open` or `keep_records` is set and cannot be used with this model."""
     prices, everything = Prices.of(spec), range(len(spec.products))
     if operations.explore and operations.explore.share and not prices.allows(everything):
         raise ConfigError(
@@ -61,7 +68,7 @@ def check_loop(spec: Spec, operations: Operations) -> None:
 
 
 def check_merging(spec: Spec, what: str) -> None:
-    """Whether a record's cells can come from more than tonight's table."""
+    """Raises ConfigError if a record's cells cannot come from more than tonight's table, as `what` needs."""
     if not spec.id:
         raise ConfigError(
             f"{what} needs a model with an `id`, by which a record is followed from night to night."
@@ -74,7 +81,7 @@ def check_merging(spec: Spec, what: str) -> None:
 
 
 def require_ledger(spec: Spec, operations: Operations, is_first_night: bool) -> None:
-    """Refuses a second night that could not tell its records from those that were ordered for before."""
+    """Raises ConfigError on a later night of a model with no id, which would order for the same records again."""
     if not (spec.id or is_first_night) and operations.orders.ledger:
         raise ConfigError(
             "This output folder has an earlier run, and the model has no `id`, so whatever that run ordered would be "
@@ -83,14 +90,8 @@ def require_ledger(spec: Spec, operations: Operations, is_first_night: bool) -> 
         )
 
 
-_FEWEST_RECORDS = 20  # on which a feed or a product is judged
-_BY_CHANCE = 1e-6
-_MANY_RESPELLED = 10
-
-log = logging.getLogger(__name__)
-
-
 def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard) -> None:
+    """Raises DataError, with every reason, if the night's statistics fail a gate."""
     failures = [*_rejects(stats, gates), *_missing(stats, gates), *_unreadable_vendor_rows(stats, gates)]
     if gates.dead_feeds == "fail":
         failures += _dead_feeds(stats, model, card)
@@ -99,7 +100,7 @@ def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard) 
 
 
 def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
-    """Refuses a night on which many of the ledger's ids are absent, and new ids look like them. A few only warn."""
+    """Raises DataError if many new ids look like ids of the ledger that are absent. Yields a warning for a few."""
     if not (alike := dict(sorted(stats.respelled.keys()))):
         return
     examples = ", ".join(f"{new!r} for {old!r}" for new, old in list(alike.items())[:3])
@@ -121,6 +122,7 @@ def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
 def warnings(
     stats: RunStats, model: Model, card: ModelCard, gates: Gates, previous: Commit | None
 ) -> Iterator[str]:
+    """Yields the warnings on a night that has passed its gates. `previous` is the commit of the run before."""
     yield from _dead_feeds(stats, model, card)
     yield from drift_warnings(stats, model, card, gates)
 
@@ -187,9 +189,8 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
     shares = {product: count / (count + stats.hits[product]) for product, count in missing.items()}
     worst = max([overall, *(shares[product] for product in missing if missing[product] >= _FEWEST_RECORDS)])
     if worst > gates.max_missing_share:
-        products = ", ".join(
-            f"{name!r} ({shares[name]:.0%})" for name in sorted(shares, key=shares.__getitem__)[:-6:-1]
-        )
+        worst_first = sorted(shares, key=shares.__getitem__)[::-1]
+        products = ", ".join(f"{name!r} ({shares[name]:.0%})" for name in worst_first[:5])
         yield (
             f"Data that was bought is missing from the incoming table, for {total:,} orders: {products}. "
             f"Mend the join or the vendor file that supplies it, or raise gates.max_missing_share "
@@ -199,7 +200,7 @@ def _missing(stats: RunStats, gates: Gates) -> Iterator[str]:
 
 def _dead_feeds(stats: RunStats, model: Model, card: ModelCard) -> Iterator[str]:
     dead = []
-    for column, span in spans(model):
+    for column, span in bin_spans(model):
         bins, holders = model.history_bins[span], stats.holders[column.name]
         is_empty = holders >= _FEWEST_RECORDS and not stats.filled[column.name]
         if is_empty and (bins[EMPTY] / bins.sum()) ** holders < _BY_CHANCE:

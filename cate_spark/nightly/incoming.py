@@ -1,8 +1,7 @@
-"""Tonight's incoming rows: which columns a night reads of them, and how they are sent to their buckets.
+"""Tonight's incoming table: the columns that a night reads, the rules' conditions on them, and the layout of its rows.
 
-Which columns of the incoming table a night reads.
-
-The conditions of tonight's rules, bound to the columns that the night reads.
+The rows are sent to buckets, which are ranges of the hash of a record's key (its id as text). They travel as blobs,
+which pack many rows in one value. A stretch is a part of the table that one task reads.
 """
 
 from __future__ import annotations
@@ -31,65 +30,24 @@ from cate_spark.policy.rules import rule_conditions
 from cate_spark.readers.file_table import POSITION_BITS, InputTable, RowBlock, Selection
 from cate_spark.storage.blobs import Blob, Blobs, scatter_narrow
 
+INCOMING = "incoming"  # the label of the incoming rows' blobs
 
-@dataclass(frozen=True, eq=False)
-class RuleConditions:
-    """The step evaluates the conditions itself, but for those that use SQL which only Spark has."""
-
-    own: Mapping[str, Condition]  # by alias
-    by_spark: Mapping[str, Condition]
-    exact: Collection[str]  # the columns that equal only their own text
-
-    @classmethod
-    def of(
-        cls, rules: Mapping[int, Rule], columns: Sequence[str], exact_text: Collection[str]
-    ) -> RuleConditions:
-        """Refuses a condition that reads a column which is not among these."""
-        conditions = {alias: Condition(sql, columns) for alias, sql in rule_conditions(rules).items()}
-        exact = set(match_names(exact_text, columns).values())
-        by_spark = {alias: each for alias, each in conditions.items() if each.needs_spark(exact)}
-        return cls(
-            {alias: each for alias, each in conditions.items() if alias not in by_spark}, by_spark, exact
-        )
-
-    @property
-    def names(self) -> list[str]:
-        """The columns that any of them reads."""
-        return _names([*self.own.values(), *self.by_spark.values()])
-
-    @property
-    def names_for_spark(self) -> list[str]:
-        return _names(self.by_spark.values())
-
-    def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
-        """Leaves to Spark the conditions that read a column of lists, maps or structs."""
-        nested = {name for name, kind in types.items() if pa.types.is_nested(kind)}
-        moved = {alias: each for alias, each in self.own.items() if nested.intersection(each.names)}
-        own = {alias: each for alias, each in self.own.items() if alias not in moved}
-        return RuleConditions(own, {**self.by_spark, **moved}, self.exact)
-
-    def evaluate(self, cells: Cells, size: int) -> dict[str, Flags]:
-        """Returns the answers to its `own` conditions. A column that `cells` lacks is empty."""
-        cells = {name: cells[name] if name in cells else pa.nulls(size, pa.string()) for name in self.names}
-        return {alias: condition.evaluate(cells, size, self.exact) for alias, condition in self.own.items()}
-
-
-def _names(conditions: Collection[Condition]) -> list[str]:
-    return list(dict.fromkeys(name for condition in conditions for name in condition.names))
+_SAMPLED_HASHES = 256
 
 
 @dataclass(frozen=True, eq=False)
 class NightColumns:
+    """The columns that a night reads of the incoming table, and the conditions that its rules put on them."""
+
     selection: Selection
     conditions: RuleConditions
-    merged: (
-        tuple[str, ...] | None
-    )  # with vendor files or carried records, every column that a record may have
+    merged: tuple[str, ...] | None  # with vendor files or carried records, all that a record may have
 
     @classmethod
     def of(
         cls, table: InputTable, encoder: Encoder, rules: Mapping[int, Rule], keeps_records: bool, merges: bool
     ) -> NightColumns:
+        """Chooses the columns. A night `merges` if cells may also come from vendor files or earlier nights."""
         spec = encoder.spec
         ids = [spec.id] if spec.id else []
         require_names([*ids, *spec.free_columns], table.columns, table.location)
@@ -104,17 +62,15 @@ class NightColumns:
 
         # Kept and carried records have every column, since the next model may want those that this one passed over.
         unused = frozenset() if keeps_records or merges else encoder.unused.difference(conditions.names)
-        selection = table.select(
-            incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
-        )
+        request = incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
+        selection = table.select(request)
         merged = tuple(dict.fromkeys([*inputs_of(spec, rules), *extra])) if merges else None
         return cls(selection, conditions.with_nested_for_spark(selection.types), merged)
 
     def uncarried_warnings(self, spec: Spec, carried_columns: Sequence[str]) -> Iterator[str]:
-        needed = {
-            *spec.free_columns,
-            *set(self.conditions.names).difference(spec.optional_columns, [spec.id_column]),
-        }
+        """Yields a warning if the records kept from earlier nights lack a column that tonight needs."""
+        in_rules = set(self.conditions.names).difference(spec.optional_columns, [spec.id_column])
+        needed = {*spec.free_columns, *in_rules}
         carried = set(map(name_key, carried_columns))
         if lacking := sorted(name for name in needed if name_key(name) not in carried):
             yield (
@@ -123,13 +79,49 @@ class NightColumns:
             )
 
 
-INCOMING = "incoming"  # the label of their blobs
+@dataclass(frozen=True, eq=False)
+class RuleConditions:
+    """The SQL conditions of the config's rules: those that a worker evaluates, and those that only Spark can."""
 
-_SAMPLED_HASHES = 256
+    own: Mapping[str, Condition]  # by alias
+    by_spark: Mapping[str, Condition]
+    exact: Collection[str]  # the columns that equal only their own text
+
+    @classmethod
+    def of(
+        cls, rules: Mapping[int, Rule], columns: Sequence[str], exact_text: Collection[str]
+    ) -> RuleConditions:
+        """Parses the rules' conditions, and refuses one that reads a column which is not among these."""
+        conditions = {alias: Condition(sql, columns) for alias, sql in rule_conditions(rules).items()}
+        exact = set(match_names(exact_text, columns).values())
+        by_spark = {alias: each for alias, each in conditions.items() if each.needs_spark(exact)}
+        own = {alias: each for alias, each in conditions.items() if alias not in by_spark}
+        return cls(own, by_spark, exact)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that any of them reads."""
+        return _names([*self.own.values(), *self.by_spark.values()])
+
+    @property
+    def names_for_spark(self) -> list[str]:
+        return _names(self.by_spark.values())
+
+    def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
+        """Returns these conditions, with those that read a column of lists, maps or structs left to Spark."""
+        nested = {name for name, kind in types.items() if pa.types.is_nested(kind)}
+        moved = {alias: each for alias, each in self.own.items() if nested.intersection(each.names)}
+        own = {alias: each for alias, each in self.own.items() if alias not in moved}
+        return RuleConditions(own, {**self.by_spark, **moved}, self.exact)
+
+    def evaluate(self, cells: Cells, size: int) -> dict[str, Flags]:
+        """Returns the answers to its `own` conditions. A column that `cells` lacks is empty."""
+        cells = {name: cells[name] if name in cells else pa.nulls(size, pa.string()) for name in self.names}
+        return {alias: condition.evaluate(cells, size, self.exact) for alias, condition in self.own.items()}
 
 
 @dataclass(frozen=True, eq=False)
-class IncomingRows:
+class IncomingLayout:
     """The layout of the incoming table, as the workers need it."""
 
     selection: Selection
@@ -140,7 +132,7 @@ class IncomingRows:
 
     @property
     def schema(self) -> pa.Schema:
-        """That of the rows in a bucket. `hash` is of the key, and `file` is a place in `file_names`."""
+        """The schema of the rows in a bucket. `hash` is of the key, and `file` is an index into `file_names`."""
         types = dict(self.selection.types)
         own = {"id": types.pop(self.id_column or "", pa.int64()), "hash": pa.int64(), "file": pa.int32()}
         table = pa.schema(own | {"problem": pa.string()}).empty_table()
@@ -151,8 +143,8 @@ class IncomingRows:
         keys = id_keys(ids)
         return keys if self.id_column else pc.binary_join_element_wise(self.run_id, keys, "\x1f")
 
-    def with_row_numbers(self, runner: Runner, table: InputTable) -> IncomingRows:
-        """Counts the rows of each stretch, so that they can be numbered from zero in the order of reading."""
+    def with_row_numbers(self, runner: Runner, table: InputTable) -> IncomingLayout:
+        """Returns a layout that numbers the rows from zero in the order of reading. It counts each stretch first."""
         sizes: Counter[int] = Counter()
         for blob in runner.collect(runner.scan(table, self.selection, _count_rows)):
             sizes[blob.bucket] += int(blob.label)
@@ -160,6 +152,7 @@ class IncomingRows:
         return replace(self, first_numbers=dict(zip(sorted(sizes), starts, strict=False)))
 
     def to_buckets(self, blocks: Iterator[RowBlock], buckets: int) -> Blobs:
+        """Yields the rows as blobs for this number of buckets."""
         tables = ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in map(self._table, blocks))
         return scatter_narrow(INCOMING, tables, self.schema)
 
@@ -170,18 +163,21 @@ class IncomingRows:
         hashes, problems = key_hashes(keys.fill_null("")), rows.problems
         # Rows that are sure to be rejected go anywhere, or a broken export would put all of its rows in one bucket.
         is_surplus = _surplus_copies(keys, hashes)
-        strays = np.flatnonzero(is_surplus | keys.is_null().to_numpy(zero_copy_only=False))
-        hashes[strays] = (scramble(rows.position + strays, 0) - 0.5) * 2.0**64
+        rejected = np.flatnonzero(is_surplus | keys.is_null().to_numpy(zero_copy_only=False))
+        hashes[rejected] = (scramble(rows.position + rejected, 0) - 0.5) * 2.0**64
         if is_surplus.any():
             problems = pc.coalesce(problems, pc.if_else(is_surplus, REPEATED_ID, None))
-        return with_cells(
-            pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": problems}), cells
-        )
+        own = pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": problems})
+        return with_cells(own, cells)
 
     def _numbers(self, rows: RowBlock) -> Ints:
         assert self.first_numbers is not None
         stretch, offset = divmod(rows.position, 1 << POSITION_BITS)
         return self.first_numbers[stretch] + offset + np.arange(len(rows))
+
+
+def _names(conditions: Collection[Condition]) -> list[str]:
+    return list(dict.fromkeys(name for condition in conditions for name in condition.names))
 
 
 def _surplus_copies(keys: pa.Array, hashes: Ints) -> Flags:

@@ -1,4 +1,4 @@
-"""What a night did, as JSON. Money is text with six decimals, so that it stays exact."""
+"""The figures of a night's `manifest.json`, from its statistics. Money is text with six decimals, to stay exact."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from cate_spark.model.model import STATUSES, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.stats import RunStats
 
-ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
+_ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 
 
 def results(stats: RunStats, model: Model, operations: Operations, spent_earlier: int) -> dict[str, Any]:
-    """The part of the manifest that the records decide."""
+    """Returns the manifest's counts and sums. `spent_earlier` is by the earlier runs of this date, in millionths."""
     accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
     lines, cap = +stats.lines, operations.nightly_cap
     wanted = {product for product, _ in lines}
     products = [product.name for product in model.spec.orderable if product.name in wanted]
-    actions = {action: sum(lines[product, action] for product in products) for action in ACTIONS}
+    actions = {action: sum(lines[product, action] for product in products) for action in _ACTIONS}
     events = {event: stats.events[event] for event in EVENTS} | {"issued": actions["order"]}
     amounts = {event: stats.amounts[event] for event in EVENTS} | {"issued": spend}
     return {
@@ -45,7 +45,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
         },
         "actions": actions,
         "actions_by_product": {
-            product: {action: lines[product, action] for action in ACTIONS} for product in products
+            product: {action: lines[product, action] for action in _ACTIONS} for product in products
         },
         "statuses": {status: stats.statuses[status] for status in STATUSES},
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
@@ -61,28 +61,21 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
 
 
 def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
-    spec, accepted = model.spec, stats.rows["accepted"]
-    decisions = (
-        {"decisions": {label: stats.decisions[label] for label in spec.bands.labels}} if spec.bands else {}
-    )
-    return {"probability": None, **decisions} | target_for(spec).summarise_predictions(
-        model, stats.predictions, accepted
-    )
+    summary: dict[str, Any] = {"probability": None}
+    if bands := model.spec.bands:
+        summary["decisions"] = {label: stats.decisions[label] for label in bands.labels}
+    target = target_for(model.spec)
+    return summary | target.summarise_predictions(model, stats.predictions, stats.rows["accepted"])
 
 
 def _vendor_rows(stats: RunStats) -> dict[str, dict[str, int]]:
     products = sorted({product for product, _ in stats.vendor_rows})
-    return {
-        product: {result: stats.vendor_rows[product, result] for result in RESULTS} for product in products
-    }
+    return {name: {result: stats.vendor_rows[name, result] for result in RESULTS} for name in products}
 
 
 def _exploration(stats: RunStats) -> dict[str, Any]:
-    return {
-        "records": stats.rows["explored"],
-        "orders": stats.explore["orders"],
-        "spend": _money(stats.explore["spend"]),
-    }
+    orders, spend = stats.explore["orders"], stats.explore["spend"]
+    return {"records": stats.rows["explored"], "orders": orders, "spend": _money(spend)}
 
 
 def _money(micros: int) -> str:

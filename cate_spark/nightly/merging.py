@@ -1,4 +1,8 @@
-"""A record's cells from all that is known of it: what was carried, tonight's table, and the vendors' files."""
+"""The merging of a record's cells from three sources: an earlier night, tonight's table, and the vendors' files.
+
+Carried cells are those kept from an earlier night, and supplied cells are those from a vendor's file. A backup is a
+product that fills the same columns as its primary product, and is bought when that one fails.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +26,23 @@ from cate_spark.ledger.orders import EVENTS, HIT, NO_HIT, NONE, Answers, OrderTa
 
 @dataclass(frozen=True, eq=False)
 class MergedCells:
+    """A batch's cells from all sources, by column."""
+
     cells: Cells
-    is_news: Flags | bool = True  # [orderable, record]: whether tonight's table is what says that it is held
+    is_news: Flags | bool = True  # by [product, record]: whether tonight's table is the source of the data
     without_incoming: Cells | None = None  # what a record keeps if its incoming row is rejected
 
 
 @dataclass(frozen=True, eq=False)
 class CellMerger:
+    """The rules by which one source's cells replace another's, for one model's columns."""
+
     encoder: Encoder
     names: tuple[str, ...]  # every column that scoring or a rule reads, whether or not tonight's table has it
-    renamed: Mapping[str, str]  # products
+    renamed: Mapping[str, str]  # each renamed product's new name, by its old one
 
     def merge(self, incoming: Cells, carried: Cells, supplied: Cells) -> MergedCells:
-        """An incoming value replaces a carried one, though a null never does, and a vendor's row replaces both."""
+        """Returns the cells in which an incoming value (not a null) replaces a carried one, and a vendor's both."""
         if not (carried or supplied):
             return MergedCells(incoming)
         carried, answered = self._with_current_names(carried), self.encoder.encode(incoming)[0].answered
@@ -49,9 +57,8 @@ class CellMerger:
                 own = incoming[name] if name in incoming else pa.repeat("hit", size)
                 cells[name] = overlay(answered[product], own, carried.get(name))
                 is_news[product] = answered[product] & ~is_filled(supplied.get(name, pa.nulls(size)))
-        return MergedCells(
-            self._with_supplied(cells, supplied), is_news, self._with_supplied(carried, supplied)
-        )
+        without_incoming = self._with_supplied(carried, supplied)
+        return MergedCells(self._with_supplied(cells, supplied), is_news, without_incoming)
 
     @cached_property
     def _quantities(self) -> set[str]:
@@ -59,7 +66,7 @@ class CellMerger:
         return set(self.encoder.spec.priced_columns).union(self.encoder.spec.observed) - others
 
     def _replaces(self, name: str, cells: pa.Array, answered: Flags) -> Flags:
-        """A word such as `None` is a level of a category, unless its whole product is empty."""
+        """Returns which incoming cells replace carried ones. `None` is a category's level if its product has data."""
         column = next((each for each in self.encoder.columns if each.name == name and each.is_category), None)
         if not column:
             return has_content(cells) if pa.types.is_nested(cells.type) else has_value(cells)
@@ -69,12 +76,11 @@ class CellMerger:
         ends = "status", "as_of"
         renamed = {f"{old}_{end}": f"{new}_{end}" for old, new in self.renamed.items() for end in ends}
         spellings = {name_key(name): name for name in self.names}
-        return {
-            spellings.get(name_key(new := renamed.get(name, name)), new): own for name, own in cells.items()
-        }
+        columns = ((renamed.get(name, name), own) for name, own in cells.items())
+        return {spellings.get(name_key(name), name): own for name, own in columns}
 
     def _with_supplied(self, older: Cells, supplied: Cells) -> Cells:
-        """A vendor's row replaces all of its product's cells, even with nulls. The ledger then has their date."""
+        """Returns the cells in which a vendor's row replaces all of its product's, even with nulls."""
         spec, cells = self.encoder.spec, dict(older)
         status_columns, dates = spec.marker_columns("status"), spec.marker_columns("as_of")
 
@@ -87,22 +93,20 @@ class CellMerger:
             status = supplied[status_columns[product]]
             put(status_columns[product], is_filled(status), status)
             if dates.get(product) in cells:
-                put(dates[product], is_filled(status), None)
+                put(dates[product], is_filled(status), None)  # the ledger has the new date
         for product in {spec.primary_of[each] for each in products}:
             names = [status_columns[each] for each in (product, *spec.backup_chains.get(product, ()))]
-            theirs, all_ = (
-                np.array([read_status(own[n]) for n in names if n in own]) for own in (supplied, cells)
-            )
-            replaced = (theirs == statuses.HIT).any(axis=0) | (
-                theirs.any(axis=0) & ~(all_ == statuses.HIT).any(axis=0)
-            )
+            new = np.array([read_status(supplied[name]) for name in names if name in supplied])
+            known = np.array([read_status(cells[name]) for name in names if name in cells])
+            is_new_hit, has_hit = (new == statuses.HIT).any(axis=0), (known == statuses.HIT).any(axis=0)
+            replaced = is_new_hit | (new.any(axis=0) & ~has_hit)
             for name in spec.products[product].columns:
                 put(name, replaced, supplied.get(name))
         return cells
 
 
 def supplied_cells(spec: Spec, answers: pa.Table, match: Match, size: int) -> Cells:
-    """Returns each record's cells from the vendors' rows that stand, with the status of each product that has one."""
+    """Returns each record's cells from the vendors' rows that `match` chose, with each such product's status."""
     if not len(rows := match.supplying_rows):
         return {}
     products, events = (answers[name].to_numpy()[rows] for name in ("product", "event"))
@@ -123,7 +127,7 @@ def supplied_cells(spec: Spec, answers: pa.Table, match: Match, size: int) -> Ce
 
 
 def credit_backups(spec: Spec, cells: Cells, table: OrderTable, answers: Answers, size: int) -> Cells:
-    """Filled cells that no status explains are a backup's, if its order is the one that they would answer."""
+    """Returns the cells with a hit as a backup's status, where data that no status explains would answer its order."""
     if not (spec.backups and (table.product >= len(spec.products)).any()):
         return cells
     cells, names, nothing = dict(cells), spec.marker_columns("status"), pa.nulls(size, pa.string())
@@ -135,15 +139,15 @@ def credit_backups(spec: Spec, cells: Cells, table: OrderTable, answers: Answers
     for product, chain in spec.backup_chains.items():
         members = [product, *chain]
         stated = np.array([read_status(cells.get(names[each], nothing)) for each in members])
-        unexplained = np.any(
-            [has_value(cells.get(name, nothing)) for name in spec.products[product].columns], axis=0
-        )
-        unexplained &= ~(stated == statuses.HIT).any(axis=0)
+        values = (cells.get(name, nothing) for name in spec.products[product].columns)
+        unexplained = np.any(list(map(has_value, values)), axis=0) & ~(stated == statuses.HIT).any(axis=0)
+        claimant = claims[members].argmax(axis=0)
         for place, backup in enumerate(chain, 1):
-            theirs = (
-                unexplained
-                & (claims[members].argmax(axis=0) == place)
-                & (stated[place] == statuses.UNANSWERED)
-            )
+            theirs = unexplained & (claimant == place) & (stated[place] == statuses.UNANSWERED)
             cells[names[backup]] = overlay(theirs, pa.repeat("hit", size), cells.get(names[backup]))
     return cells
+
+
+def status_cells(is_answered: Flags, is_no_hit: Flags) -> pa.Array:
+    """Returns one product's status column: `hit` or `no_hit` for each record that has an answer, and else null."""
+    return pa.array(["hit", "no_hit"]).take(pa.array(is_no_hit.view(np.int8), mask=~is_answered))

@@ -1,9 +1,7 @@
-"""From the step's result to the rows of a run's tables and of the ledger's next state.
+"""The rows of a run's tables and of the ledger's next state, made from the result of scoring one batch.
 
-That takes two stages, since the cap can be filled only once every record is scored. The **draft** has the rows as
-if there were no cap. `RunTables` then takes back the orders that the cap defers, and gives the rows their last form.
-
-The table `records/`: each record's inputs as they were scored, and what the policy alone would have done.
+That takes two stages, since the nightly cap on spend can be filled only once every record is scored. The draft has the
+rows as if there were no cap. `RunTables` then takes back the orders that the cap defers, and finishes the rows.
 """
 
 from __future__ import annotations
@@ -35,96 +33,17 @@ from cate_spark.ledger.orders import EVENTS, ISSUED, NONE
 from cate_spark.ledger.runs import RECORDS, TABLES
 from cate_spark.ledger.state import OPEN, STATE, state_rows
 from cate_spark.model.decide import empty_handed, simulate
-from cate_spark.model.model import FINAL, PROVISIONAL
+from cate_spark.model.model import PROVISIONAL
 from cate_spark.model.results import coded, coded_prediction_columns, decoded, prediction_columns
+from cate_spark.nightly.merging import status_cells
 from cate_spark.nightly.stats import RunStats
-from cate_spark.nightly.step import RecordStep, StepResult
+from cate_spark.nightly.step import RecordStep, StepResult, rows_to_carry
 from cate_spark.policy.record_state import ACTIONS, HELD, RETRY
 from cate_spark.policy.record_state import OPEN as ORDER
 from cate_spark.policy.routing import BASES, EXPLORE
 from cate_spark.policy.rules import apply_rules
 
 Columns = dict[str, pa.Array]
-
-
-def kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> pa.Table:
-    """Returns a row for each record that was scored and is not provisional."""
-    scored, decisions, model = result.scored, result.decisions, step.model
-    cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
-    if step.merger:
-        cells = _with_settled_types(model.encoder, cells, step.merger.names, len(scored))
-    is_kept = decisions.status != PROVISIONAL
-    columns = {
-        **_kept_inputs(model.spec, cells, decisions.batch),
-        EXPLORED: pa.array(result.state.explored),
-        EXPLORE_SHARE: pa.array(result.exploration.share[scored] / UNIT),
-        **_planned(step, result, predictions, np.flatnonzero(result.state.explored & is_kept)),
-    }
-    return pa.table(
-        [result.facts.ids.take(scored), *columns.values()], [model.spec.id_column, *columns]
-    ).filter(is_kept)
-
-
-def _kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
-    """Every input has its column, and every product its status, whatever the incoming table had."""
-
-    def column(name: str, shown: Flags | None = None) -> pa.Array:
-        own = cells.get(name, pa.nulls(len(batch), pa.string()))
-        return own if shown is None else pc.if_else(shown, own, pa.scalar(None, own.type))
-
-    columns = {name: column(name) for name in spec.free_columns}
-    statuses, no_hit = (
-        spec.marker_columns("status"),
-        batch.answered_no_hit | batch.without_data[spec.primary_of],
-    )
-    for index, product in enumerate(spec.orderable):
-        columns |= {name: column(name, batch.held[index]) for name in product.columns}
-        if index in statuses:
-            answers = pa.array(no_hit[index].view(np.int8), mask=~batch.answered[index])
-            columns[statuses[index]] = pa.array(["hit", "no_hit"]).take(answers)
-    others = filter(None, [spec.score_column, *spec.audit_only])
-    return columns | {name: cells[name] for name in others if name in cells}
-
-
-def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
-    """Returns numbers as doubles and all else as text, since merged cells differ in type from batch to batch."""
-    numbers = {encoder.spec.exposure, *(column.name for column in encoder.columns if column.kind == "number")}
-    own = {name: cells.get(name, pa.nulls(size)) for name in names}
-    return {
-        name: pa.array(to_numbers(column)[0], from_pandas=True) if name in numbers else to_text(column)
-        for name, column in own.items()
-        if not pa.types.is_nested(column.type)
-    }
-
-
-def _planned(step: RecordStep, result: StepResult, predictions: Columns, explored: Ints) -> Columns:
-    """As `predictions` has it, except that the `explored` records are played again without their purchases."""
-    model, batch, state = step.model, result.decisions.batch, result.state
-    sources = {
-        PLANNED_PRODUCTS: "products_used",
-        PLANNED_DECISION: "decision" if model.spec.bands else "prediction",
-    }
-    columns = {name: decoded(predictions[source]) for name, source in sources.items()}
-    if not len(explored):
-        return columns
-    bought = np.zeros_like(batch.held)
-    np.logical_or.at(bought, model.spec.primary_of, state.booked)
-    standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)]).astype(
-        np.int8
-    )
-    start = replace(empty_handed(model.spec, batch), standing=standing)
-    start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
-    # So that `monitor` still sees what the estimates would do.
-    model = replace(model, certificate_failed=False)
-    alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
-    is_explored = np.zeros(len(batch), bool)
-    is_explored[explored] = True
-    return {
-        name: pc.replace_with_mask(columns[name], pa.array(is_explored), alone[source])
-        for name, source in sources.items()
-    }
-
-
 Tables = dict[str, pa.Table]  # by name
 
 QUEUE = "queue"  # a draft's table of each record's place in the cap's queue
@@ -136,17 +55,13 @@ _BUYER = "buyer"  # in a draft, the record that places this order tonight, or NO
 
 
 def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
-    facts, decisions, scored, orders = (
-        result.facts,
-        result.decisions,
-        result.scored,
-        result.settlement.order_table,
-    )
+    """Returns a batch's tables as if there were no cap. If the night `carries`, they include the open records."""
+    facts, decisions, scored = result.facts, result.decisions, result.scored
     bill, priority = bills_and_priorities(decisions, len(facts), scored)
     ids = facts.ids if len(scored) == len(facts) else facts.ids.take(scored)
     predictions = coded_prediction_columns(step.model, decisions)
     explored = {EXPLORED: pa.array(result.state.explored)} if step.operations.explore else {}
-    has_orders = np.bincount(orders.record, minlength=len(facts)) > 0
+    has_orders = np.bincount(result.settlement.order_table.record, minlength=len(facts)) > 0
     tables = {
         QUEUE: pa.table({"priority": priority, "bill": bill, "tie_break_hash": facts.hashes}),
         "plans": _plans(result),
@@ -157,20 +72,15 @@ def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
         ABSENT: pa.table({"key": facts.keys.take(np.flatnonzero(has_orders & ~result.is_present))}),
     }
     if step.operations.keep_records:
-        tables[RECORDS] = kept_records(step, result, predictions)
+        tables[RECORDS] = _kept_records(step, result, predictions)
     if carries:
-        is_open = np.zeros(len(facts), bool)
-        is_open[scored] = decisions.status != FINAL
-        is_rejected = result.is_present & result.row_errors.refused
-        tables[OPEN] = result.carry.rows_to_carry(
-            step.model.spec, facts, result.merged, result.fresh, is_open, is_rejected
-        )
+        tables[OPEN] = rows_to_carry(step.model.spec, result)
     return tables
 
 
 @dataclass(frozen=True)
 class RunTables:
-    """The tables that a run writes, and the values with which each published row ends."""
+    """The names of the tables that a run writes, and the values with which each published row ends."""
 
     names: tuple[str, ...]
     id_column: str
@@ -197,10 +107,10 @@ class RunTables:
         return wanted | {name: self._stamped(wanted[name]) for name in (*TABLES, RECORDS) if name in wanted}
 
     def _stamped(self, table: pa.Table) -> pa.Table:
+        """Returns the table with its id column under the user's name, and with the RUN_COLUMNS at its end."""
         size, values = len(table), (getattr(self, name) for name in RUN_COLUMNS)
-        stamps = (
-            coded(np.zeros(size, np.int8), [v]) if isinstance(v, str) else pa.repeat(v, size) for v in values
-        )
+        zeros = np.zeros(size, np.int8)
+        stamps = (coded(zeros, [v]) if isinstance(v, str) else pa.repeat(v, size) for v in values)
         return pa.table([*table.columns, *stamps], [self.id_column, *table.column_names[1:], *RUN_COLUMNS])
 
 
@@ -264,9 +174,8 @@ def _ledger(events: pa.Table, plans: pa.Table) -> pa.Table:
         coded(events["event"].to_numpy(), EVENTS),
         to_money_array(events["amount"].to_numpy()),
     ]
-    return pa.concat_tables(
-        [pa.table(settled, events.column_names), issued.rename_columns(events.column_names)]
-    )
+    names = events.column_names
+    return pa.concat_tables([pa.table(settled, names), issued.rename_columns(names)])
 
 
 def _state(result: StepResult) -> pa.Table:
@@ -286,3 +195,73 @@ def _rejects(result: StepResult) -> pa.Table:
     columns, causes = (pa.array([reasons[r][part] for r in records.tolist()], pa.string()) for part in (0, 1))
     files = facts.source_files.take(records).cast(pa.string())
     return pa.table({"id": facts.ids.take(records), "source_file": files, "column": columns, "cause": causes})
+
+
+def _kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> pa.Table:
+    """Returns the rows of `records/`: the inputs of each record that is not provisional, and the policy's plan."""
+    scored, decisions, model = result.scored, result.decisions, step.model
+    cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
+    if step.merger:
+        cells = _with_settled_types(model.encoder, cells, step.merger.names, len(scored))
+    is_kept = decisions.status != PROVISIONAL
+    columns = {
+        **_kept_inputs(model.spec, cells, decisions.batch),
+        EXPLORED: pa.array(result.state.explored),
+        EXPLORE_SHARE: pa.array(result.exploration.share[scored] / UNIT),
+        **_planned(step, result, predictions, np.flatnonzero(result.state.explored & is_kept)),
+    }
+    ids = result.facts.ids.take(scored)
+    return pa.table([ids, *columns.values()], [model.spec.id_column, *columns]).filter(is_kept)
+
+
+def _kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
+    """Returns a column for every input and a status for every product, whatever the incoming table had."""
+
+    def column(name: str, shown: Flags | None = None) -> pa.Array:
+        own = cells.get(name, pa.nulls(len(batch), pa.string()))
+        return own if shown is None else pc.if_else(shown, own, pa.scalar(None, own.type))
+
+    columns = {name: column(name) for name in spec.free_columns}
+    statuses = spec.marker_columns("status")
+    no_hit = batch.answered_no_hit | batch.without_data[spec.primary_of]
+    for index, product in enumerate(spec.orderable):
+        columns |= {name: column(name, batch.held[index]) for name in product.columns}
+        if index in statuses:
+            columns[statuses[index]] = status_cells(batch.answered[index], no_hit[index])
+    others = filter(None, [spec.score_column, *spec.audit_only])
+    return columns | {name: cells[name] for name in others if name in cells}
+
+
+def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
+    """Returns numbers as doubles and all else as text, since merged cells differ in type from batch to batch."""
+    numbers = {encoder.spec.exposure, *(column.name for column in encoder.columns if column.kind == "number")}
+    own = {name: cells.get(name, pa.nulls(size)) for name in names}
+    return {
+        name: pa.array(to_numbers(column)[0], from_pandas=True) if name in numbers else to_text(column)
+        for name, column in own.items()
+        if not pa.types.is_nested(column.type)
+    }
+
+
+def _planned(step: RecordStep, result: StepResult, predictions: Columns, explored: Ints) -> Columns:
+    """Returns the products and decision of the policy alone. `explored` records are decided again for that."""
+    model, batch, state = step.model, result.decisions.batch, result.state
+    decision = "decision" if model.spec.bands else "prediction"
+    sources = {PLANNED_PRODUCTS: "products_used", PLANNED_DECISION: decision}
+    columns = {name: decoded(predictions[source]) for name, source in sources.items()}
+    if not len(explored):
+        return columns
+    bought = np.zeros_like(batch.held)
+    np.logical_or.at(bought, model.spec.primary_of, state.booked)
+    standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)])
+    start = replace(empty_handed(model.spec, batch), standing=standing.astype(np.int8))
+    start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
+    # So that `monitor` still sees what the estimates would do.
+    model = replace(model, certificate_failed=False)
+    alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
+    is_explored = np.zeros(len(batch), bool)
+    is_explored[explored] = True
+    return {
+        name: pc.replace_with_mask(columns[name], pa.array(is_explored), alone[source])
+        for name, source in sources.items()
+    }

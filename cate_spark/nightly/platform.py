@@ -1,4 +1,7 @@
-"""What a night needs of its surroundings: its tables, and something to run its steps."""
+"""`Platform`, through which a night opens its input tables and gets a runner for its work, with or without Spark.
+
+A night splits its records into buckets by the hash of their ids, and a runner works on those buckets.
+"""
 
 from __future__ import annotations
 
@@ -27,14 +30,18 @@ MIN_BUCKETS_KEY = "spark.cate_spark.minBuckets"
 
 @dataclass(frozen=True)
 class Platform:
-    """With no Spark, every table must be files, and all buckets are worked on in this process."""
+    """The Spark session that a night runs on, and the settings that decide how many buckets it has.
+
+    Without a session, every table must be files, and all buckets are worked on in this process.
+    """
 
     spark: SparkSession | None = None
     min_buckets: int = 1
-    cores: int = 1
+    cores: int = 1  # of the whole cluster
 
     @classmethod
     def of(cls, spark: SparkSession) -> Platform:
+        """Returns the platform of this session. Spark Connect does not tell its number of cores."""
         setting = "1"
         with suppress(PySparkException):  # serverless Spark refuses even to look up an unknown key
             setting = spark.conf.get(MIN_BUCKETS_KEY, None) or setting
@@ -47,14 +54,17 @@ class Platform:
         return pinned(self.spark, location) if self.spark else location
 
     def fingerprint(self, location: str) -> dict[str, Any]:
+        """Returns what a manifest records of an input, by which a repeated run is recognised."""
         return fingerprint(self.spark, location) if self.spark else fingerprint_files(location)
 
     def open_table(self, location: str, expected: Sequence[str], text: TextFormat) -> InputTable:
+        """Returns the catalog table or the files at this location. The `expected` names identify a file's header."""
         if self.spark and location.startswith(CATALOG_PREFIX):
             return CatalogTable(self.spark, location, text)
         return FileTable(location, expected, text)
 
     def runner(self, output: Folder, needs_spark: bool) -> Runner:
+        """Returns a runner that writes to `output`: on Spark if that is needed, and else in this process."""
         if not (self.spark and needs_spark):
             return LocalRunner()
         if not (output.is_local or output.through_spark or is_connect(self.spark)):

@@ -1,4 +1,4 @@
-"""`publish`: copies a committed run's tables into catalog tables, once."""
+"""The config key `publish`: the copying of a committed run's tables into Spark catalog tables, exactly once."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def check_targets(spark: SparkSession, targets: Targets) -> None:
-    """Refuses any name that the copy would fail on. It runs before the night's work, while no order is booked."""
+    """Raises ConfigError for a name that the copy would fail on. Call it before any order is booked."""
     tables_by_name: dict[str, str] = {}
     for table, name in targets.items():
         if (other := tables_by_name.setdefault(name.strip().replace("`", "").lower(), table)) != table:
@@ -41,28 +41,19 @@ def check_targets(spark: SparkSession, targets: Targets) -> None:
                 )
 
 
-def _try_to_create(spark: SparkSession, name: str) -> None:
-    """Makes an empty table and drops it. Each catalog has its own rules for names, and applies them only then."""
-    _create(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
-    spark.sql(f"DROP TABLE {name}")
-
-
-def _create(rows: DataFrame, name: str) -> None:
-    rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
-
-
-def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
-    """Of the run before, as far as it was meant for these same tables, in case nobody ran it again."""
-    if manifest := read_manifest(folder):
-        meant = manifest["config"].get("publish", {})
-        copy_to_catalog(spark, folder, manifest, dict(targets.items() & meant.items()))
-
-
 def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, targets: Targets) -> None:
+    """Appends the run's rows to each target table, except for those that are there already."""
     for table, name in targets.items():
         if table in manifest["rows"]:
             with _refused_as_config(table, name, " The run is committed: mend this, and run it again."):
                 _copy(read_parquet(spark, [(folder / table).url]), manifest, manifest["rows"][table], name)
+
+
+def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
+    """Finishes copying an earlier run, which may have been cut short, to those `targets` that it had too."""
+    if manifest := read_manifest(folder):
+        meant = manifest["config"].get("publish", {})
+        copy_to_catalog(spark, folder, manifest, dict(targets.items() & meant.items()))
 
 
 def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
@@ -80,15 +71,24 @@ def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
         )
     log.info("Publishing to %s", name)
     known = {column.lower() for column in spark.table(name).columns}
-    if new := [
-        f"{quoted(f.name)} {f.dataType.simpleString()}" for f in rows.schema if f.name.lower() not in known
-    ]:
+    added = (field for field in rows.schema if field.name.lower() not in known)
+    if new := [f"{quoted(field.name)} {field.dataType.simpleString()}" for field in added]:
         spark.sql(f"ALTER TABLE {name} ADD COLUMNS ({', '.join(new)})")
     target, own = spark.table(name), {column.lower() for column in rows.columns}
     rows = rows.select(*(F.col(quoted(c)) if c.lower() in own else F.lit(None) for c in target.columns))
     if copied:  # a table without transactions may have got a part of them
         rows = rows.exceptAll(target.where(of_run))
     rows.write.insertInto(name)
+
+
+def _try_to_create(spark: SparkSession, name: str) -> None:
+    """Makes an empty table and drops it. Each catalog has its own rules for names, and applies them only then."""
+    _create(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
+    spark.sql(f"DROP TABLE {name}")
+
+
+def _create(rows: DataFrame, name: str) -> None:
+    rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
 
 
 @contextmanager

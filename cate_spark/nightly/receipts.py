@@ -1,4 +1,4 @@
-"""Receipts: how a worker tells the driver which files it made of a bucket, and what it counted there.
+"""Receipts: how a worker tells the driver which files it made of a bucket of records, and what it counted there.
 
 A receipt is stored beside the files, and names each by its checksum. So the driver takes only files that were stored
 exactly, and passes over whatever a failed or repeated task left behind.
@@ -49,7 +49,7 @@ def probe_file(bucket: int, _: list[Blob]) -> Blobs:
     return with_receipt(bucket, {"probe": bytes(range(256)) + PARQUET_MAGIC}, RunStats())
 
 
-class BucketFile(NamedTuple):
+class _BucketFile(NamedTuple):
     table: str
     bucket: int
     folder: Folder
@@ -61,21 +61,22 @@ class BucketFile(NamedTuple):
 class StoredBuckets:
     """The files of every bucket, which lie in scratch folders, with the sum of their statistics."""
 
-    files: list[BucketFile]
+    files: list[_BucketFile]
     stats: RunStats
-    baskets: list[Counter[Cell]]  # of each bucket, for the cap
+    baskets: list[Counter[Cell]]  # for the cap: each bucket's count of records by priority and bill
 
     @classmethod
     def store(cls, runner: Runner, blobs: Dataset, buckets: int, folder: Folder) -> StoredBuckets:
+        """Stores the blobs as files in `folder`. Raises CateError unless every bucket's files arrive intact."""
         stored, names = runner.store(blobs, folder), dict[int, list[str]]()
         for file in stored:
             names.setdefault(file.checksum, []).append(file.name)
         files, total, baskets = [], RunStats(), {}
-        for receipt in filter(None, (_read(file.receipt) for file in stored if file.receipt)):
+        for receipt in filter(None, (_parse_receipt(file.receipt) for file in stored if file.receipt)):
             bucket, marks = receipt["bucket"], receipt["files"]
             if bucket not in baskets and all(names.get(checksum) for checksum, _ in marks.values()):
                 files += [
-                    BucketFile(table, bucket, folder, names[checksum].pop(), digest)
+                    _BucketFile(table, bucket, folder, names[checksum].pop(), digest)
                     for table, (checksum, digest) in marks.items()
                 ]
                 stats = RunStats.from_lists(receipt["stats"])
@@ -98,15 +99,12 @@ class StoredBuckets:
     def move_to(self, folders: Mapping[str, Folder]) -> dict[str, Digests]:
         """Moves the files of these tables to their folders, and returns their new names with their digests."""
 
-        def new_name(file: BucketFile) -> str:
-            is_ledgers = file.table in (STATE, OPEN)
-            return (
-                bucket_file_name(file.bucket, len(self.baskets))
-                if is_ledgers
-                else f"part-{file.bucket:05d}.parquet"
-            )
+        def new_name(file: _BucketFile) -> str:
+            if file.table in (STATE, OPEN):
+                return bucket_file_name(file.bucket, len(self.baskets))
+            return f"part-{file.bucket:05d}.parquet"
 
-        def move(file: BucketFile) -> None:
+        def move(file: _BucketFile) -> None:
             file.folder.sync(file.name)
             file.folder.move(file.name, folders[file.table], new_name(file))
 
@@ -115,12 +113,10 @@ class StoredBuckets:
             list(threads.map(move, files))
         for table in {file.table for file in files}:
             folders[table].sync()
-        return {
-            table: {new_name(file): file.digest for file in files if file.table == table} for table in folders
-        }
+        return {name: {new_name(f): f.digest for f in files if f.table == name} for name in folders}
 
 
-def _read(content: bytes) -> dict | None:
+def _parse_receipt(content: bytes) -> dict | None:
     with suppress(zlib.error):  # a task died while it wrote this
         return json.loads(zlib.decompress(content[len(RECEIPT_MARK) : -len(PARQUET_MAGIC)]))
     return None

@@ -1,4 +1,8 @@
-"""One night, from top to bottom: open the ledger and the inputs, score, pass the gates, fill the cap, and commit."""
+"""The nightly job, from top to bottom: open the ledger and the inputs, score, pass the gates, fill the cap, and commit.
+
+The ledger records every order, so that nothing is bought twice. The gates are checks that can refuse a night, and the
+cap limits its spend. A certificate is a model's bound on its wrong decisions, which each night tests.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,9 @@ from typing import Any, Protocol
 from cate_spark.config.mapping import to_mapping
 from cate_spark.config.operations import Operations
 from cate_spark.errors import DataError
-from cate_spark.ledger.commits import FilesRead, finish_commits
-from cate_spark.ledger.ledger import Ledger, TableFiles
+from cate_spark.ledger.commits import finish_commits
+from cate_spark.ledger.ledger import Ledger, PreparedRun
+from cate_spark.ledger.orders import day_number
 from cate_spark.ledger.runs import MANIFEST, RECORDS, REPORT, TABLES, Manifest, read_manifest
 from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.libraries import library_versions
@@ -23,11 +28,11 @@ from cate_spark.nightly.answer_tables import AnswerTables, VendorLocations, prod
 from cate_spark.nightly.bucket_work import BucketWorker
 from cate_spark.nightly.drift import drift
 from cate_spark.nightly.gates import check_loop, check_merging, require_exact_bills, require_ledger
-from cate_spark.nightly.incoming import IncomingRows, NightColumns
-from cate_spark.nightly.ledger_files import LedgerFiles
+from cate_spark.nightly.incoming import IncomingLayout, NightColumns
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import CellMerger
 from cate_spark.nightly.outputs import ABSENT, RunTables
+from cate_spark.nightly.partitioning import LedgerFiles
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets, copy_to_catalog, finish_copy
 from cate_spark.nightly.receipts import StoredBuckets
@@ -39,11 +44,13 @@ from cate_spark.registry.store import Deployment, ModelStore
 from cate_spark.storage.folder import Folder, to_json
 from cate_spark.storage.formats import FORMAT
 
+Renderer = Callable[[Manifest], str]  # of a run's report, as HTML
+
 log = logging.getLogger(__name__)
 
 
 class NightSettings(Protocol):
-    """Tonight's config."""
+    """Tonight's config, which `deploy` lays over a stored version of the model."""
 
     @property
     def operations(self) -> Operations: ...
@@ -55,6 +62,8 @@ class NightSettings(Protocol):
 
 @dataclass(frozen=True)
 class NightRequest:
+    """The arguments of `score`. `incoming`, `model` and `output` are locations."""
+
     config: NightSettings
     incoming: str
     model: str
@@ -74,20 +83,10 @@ class NightRequest:
 class NightOutcome:
     folder: Folder
     manifest: Manifest
-    repeated: bool = False
+    repeated: bool = False  # whether the run had been committed before, so that nothing was scored
 
 
-@dataclass(frozen=True)
-class _PreparedRun:
-    """A run whose files are written, and what its commit is to record."""
-
-    manifest: Manifest
-    files: TableFiles
-    open_columns: tuple[str, ...]
-    files_read: FilesRead
-
-
-def run_night(platform: Platform, request: NightRequest, page: Callable[[Manifest], str]) -> NightOutcome:
+def run_night(platform: Platform, request: NightRequest, page: Renderer) -> NightOutcome:
     """Scores and commits a night, unless it is committed already. `page` renders its report."""
     if not request.dry_run:
         finish_commits(Folder(request.output))
@@ -99,11 +98,8 @@ def run_night(platform: Platform, request: NightRequest, page: Callable[[Manifes
     if retried := _retried_run(platform, request, ledger):
         request = replace(request, run_id=retried)
         ledger.finish_interrupted(retried)
-    folder, spark, targets = (
-        ledger.run_folder(request.run_id),
-        platform.spark,
-        request.config.operations.publish,
-    )
+    spark, targets = platform.spark, request.config.operations.publish
+    folder = ledger.run_folder(request.run_id)
     if spark:
         check_targets(spark, targets)
     if earlier := ledger.manifest(request.run_id):
@@ -123,9 +119,7 @@ def run_night(platform: Platform, request: NightRequest, page: Callable[[Manifes
     return NightOutcome(folder, manifest, repeated=bool(earlier))
 
 
-def _dry_run(
-    platform: Platform, request: NightRequest, ledger: Ledger, page: Callable[[Manifest], str]
-) -> NightOutcome:
+def _dry_run(platform: Platform, request: NightRequest, ledger: Ledger, page: Renderer) -> NightOutcome:
     folder, work = ledger.run_folder(request.run_id, trial=True), ledger.trial_work
     try:
         manifest = _Night(platform, request, ledger).prepare(work, page).manifest
@@ -136,13 +130,10 @@ def _dry_run(
     return NightOutcome(folder, manifest)
 
 
-def _score_and_commit(
-    platform: Platform, request: NightRequest, ledger: Ledger, page: Callable[[Manifest], str]
-) -> Manifest:
+def _score_and_commit(platform: Platform, request: NightRequest, ledger: Ledger, page: Renderer) -> Manifest:
     try:
-        night = _Night(platform, request, ledger)
-        run = night.prepare(ledger.work, page)
-        ledger.commit(run.manifest, run.files, night.changes.catalog, run.open_columns, run.files_read)
+        run = _Night(platform, request, ledger).prepare(ledger.work, page)
+        ledger.commit(run)
     except BaseException:
         ledger.abandon()
         raise
@@ -154,18 +145,13 @@ class _Night:
 
     def __init__(self, platform: Platform, request: NightRequest, ledger: Ledger) -> None:
         self._platform, self._request, self._ledger = platform, request, ledger
-        self._today = (request.run_date - date(1970, 1, 1)).days
-        deployment = request.config.deploy(
-            ModelStore(request.model), request.model_version, ledger.latest_controls()
-        )
-        self._version, self._operations, self._model = (
-            deployment.version,
-            deployment.operations,
-            deployment.model,
-        )
-        self._check = CertificateCheck.stored(
-            ledger.head.certificates.get(self._version.name) if ledger.head else None
-        )
+        self._today = day_number(request.run_date)
+        store = ModelStore(request.model)
+        deployment = request.config.deploy(store, request.model_version, ledger.latest_controls())
+        self._version, self._model = deployment.version, deployment.model
+        self._operations = deployment.operations
+        certificates = ledger.head.certificates if ledger.head else {}
+        self._check = CertificateCheck.stored(certificates.get(self._version.name))
         if self._check.failed:
             self._model = replace(self._model, certificate_failed=True)
         spec = self._model.spec
@@ -179,24 +165,24 @@ class _Night:
         stored = {STATE: ledger.verify(check_digests=not spec.id), OPEN: ledger.open_records}
         self._stored = {name: each for name, each in stored.items() if each and spec.id}
         self._spent_earlier = ledger.spent_on(request.run_date.isoformat())
-        self.changes = ledger.product_changes(to_mapping(spec))
-        self._warnings = [*deployment.warnings, *ledger.warnings(request.run_id), *self.changes.warnings()]
+        self._changes = ledger.product_changes(to_mapping(spec))
+        self._warnings = [*deployment.warnings, *ledger.warnings(request.run_id), *self._changes.warnings()]
         self._carries = self._operations.orders.carry_open or OPEN in self._stored
         if request.vendor_files:
             check_merging(spec, "A vendor file")
             product_numbers(request.vendor_files, spec)
 
-    def prepare(self, work: Folder, page: Callable[[Manifest], str]) -> _PreparedRun:
+    def prepare(self, work: Folder, page: Renderer) -> PreparedRun:
         """Leaves the run's files in `work/run`, and what the ledger keeps in its next folders."""
         folders, scratch = self._table_folders(work), work / "scratch"
-        inputs, columns = self._open_inputs()
+        inputs = self._open_inputs()
         with ExitStack() as watches:
             for table in inputs.tables:
                 is_watched = table is inputs.incoming and self._model.spec.id
                 watches.enter_context(table.unchanged([self._model.spec.id_column] if is_watched else []))
             fingerprints = _fingerprints(self._platform, self._request)
-            scorer = NightScorer(self._platform, inputs, bool(columns.conditions.by_spark), scratch)
-            worker = self._worker(inputs, columns, (*folders, ABSENT))
+            scorer = NightScorer(self._platform, inputs, scratch)
+            worker = self._worker(inputs, (*folders, ABSENT))
             stored, check = self._score_through_gates(scorer, worker)
             if (cap := self._operations.nightly_cap) is not None:
                 log.info("Filling the cap")
@@ -211,27 +197,21 @@ class _Night:
         (work / "run").write(REPORT, page(manifest))
         (work / "run").write(MANIFEST, to_json(manifest))
         files_read = inputs.answers.files_read(sorted(stats.files_with_errors), self._today)
-        return _PreparedRun(manifest, files, columns.merged or (), files_read)
+        return PreparedRun(manifest, files, self._changes.catalog, inputs.columns.merged or (), files_read)
 
     def _table_folders(self, work: Folder) -> dict[str, Folder]:
-        folders = {
-            name: work / "run" / name for name in (*TABLES, *[RECORDS] * self._operations.keep_records)
-        }
-        if self._request.dry_run or not self._model.spec.id:
-            return folders
-        return (
-            folders
-            | {STATE: self._ledger.next_state}
-            | ({OPEN: self._ledger.next_open} if self._carries else {})
-        )
+        """Returns the folder of each table that tonight writes."""
+        names = (*TABLES, RECORDS) if self._operations.keep_records else TABLES
+        folders = {name: work / "run" / name for name in names}
+        if self._model.spec.id and not self._request.dry_run:
+            folders[STATE] = self._ledger.next_state
+            if self._carries:
+                folders[OPEN] = self._ledger.next_open
+        return folders
 
-    def _open_inputs(self) -> tuple[NightInputs, NightColumns]:
-        request, encoder, text, head = (
-            self._request,
-            self._model.encoder,
-            self._operations.text,
-            self._ledger.head,
-        )
+    def _open_inputs(self) -> NightInputs:
+        request, head = self._request, self._ledger.head
+        encoder, text = self._model.encoder, self._operations.text
         vendor_files = with_files(request.vendor_files)
         self._warnings += [
             f"No file matches {location}, the vendor files of {product!r}."
@@ -243,34 +223,31 @@ class _Night:
         columns = NightColumns.of(incoming, encoder, self._rules, self._operations.keep_records, merges)
         if head and OPEN in self._stored:
             self._warnings += columns.uncarried_warnings(encoder.spec, head.open_columns)
-        layout = IncomingRows(columns.selection, incoming.file_names, encoder.spec.id, request.run_id)
+        layout = IncomingLayout(columns.selection, incoming.file_names, encoder.spec.id, request.run_id)
         earlier = head.vendor_files if head else {}
         answers = AnswerTables.open(
             self._platform, request.responses, vendor_files, encoder, text, earlier, self._today
         )
-        ledger = {
-            name: LedgerFiles.of(name, each, str(self._ledger.output)) for name, each in self._stored.items()
-        }
-        orders_a_record = self._model.policy.spend / max(self._model.prices.price.mean(), 1)
-        return NightInputs(incoming, layout, answers, ledger, max(orders_a_record, 1)), columns
+        output = str(self._ledger.output)
+        ledger_files = {name: LedgerFiles.of(name, each, output) for name, each in self._stored.items()}
+        orders_per_record = self._model.policy.spend / max(self._model.prices.price.mean(), 1)
+        return NightInputs(incoming, columns, layout, answers, ledger_files, max(orders_per_record, 1))
 
-    def _worker(self, inputs: NightInputs, columns: NightColumns, tables: tuple[str, ...]) -> BucketWorker:
-        model, request = self._model, self._request
+    def _worker(self, inputs: NightInputs, tables: tuple[str, ...]) -> BucketWorker:
+        model, request, columns = self._model, self._request, inputs.columns
+        merger = CellMerger(model.encoder, columns.merged, self._changes.renamed) if columns.merged else None
         step = RecordStep(
             model,
             self._today,
             self._operations,
             self._rules,
             columns.conditions,
-            self.changes,
-            merger=CellMerger(model.encoder, columns.merged, self.changes.renamed)
-            if columns.merged
-            else None,
+            self._changes,
+            merger,
             has_responses=bool(request.responses),
         )
-        run_tables = RunTables(
-            tables, model.spec.id_column, request.run_id, request.run_date, self._version.name
-        )
+        id_column, version = model.spec.id_column, self._version.name
+        run_tables = RunTables(tables, id_column, request.run_id, request.run_date, version)
         return BucketWorker(inputs.layout, step, run_tables, self._carries, has_ledger=STATE in self._stored)
 
     def _score_through_gates(
@@ -291,6 +268,7 @@ class _Night:
     def _manifest(self, stats: RunStats, check: CertificateCheck, fingerprints: dict[str, Any]) -> Manifest:
         model, operations, request, card = self._model, self._operations, self._request, self._version.card()
         notices = [failure_notice(self._version.name, check)] if model.certificate_failed else []
+        warnings = gates.warnings(stats, model, card, operations.gates, self._ledger.head)
         return {
             "format": FORMAT,
             "run_id": request.run_id,
@@ -299,11 +277,7 @@ class _Night:
             "dry_run": request.dry_run,
             "model_version": self._version.name,
             "new_ledger": bool(model.spec.id) and not self._ledger.head,
-            "warnings": [
-                *notices,
-                *self._warnings,
-                *gates.warnings(stats, model, card, operations.gates, self._ledger.head),
-            ],
+            "warnings": [*notices, *self._warnings, *warnings],
             **results(stats, model, operations, self._spent_earlier),
             **({"certificate": asdict(check)} if check.records else {}),
             "drift": {name: round(index, 4) for name, index in drift(stats, model, card).items()},
@@ -314,6 +288,7 @@ class _Night:
 
 
 def _at_snapshots(platform: Platform, request: NightRequest) -> NightRequest:
+    """Returns the request with each catalog table pinned to its current snapshot."""
     return replace(
         request,
         incoming=platform.pinned(request.incoming),
@@ -323,6 +298,7 @@ def _at_snapshots(platform: Platform, request: NightRequest) -> NightRequest:
 
 
 def _fingerprints(platform: Platform, request: NightRequest) -> dict[str, Any]:
+    """Returns the manifest's `inputs`, which identify the content of every table that the night reads."""
     vendor_files = [
         {"product": product} | platform.fingerprint(location)
         for product, location in with_files(request.vendor_files)
@@ -336,22 +312,21 @@ def _fingerprints(platform: Platform, request: NightRequest) -> dict[str, Any]:
 
 def _has_same_inputs(platform: Platform, request: NightRequest, earlier: Manifest) -> bool:
     def digests(inputs: dict[str, Any]) -> tuple[str, list[str]]:
-        return inputs["incoming"]["digest"], sorted(
-            each["digest"] for each in (*inputs["responses"], *inputs.get("vendor_files", ()))
-        )
+        answers = [*inputs["responses"], *inputs.get("vendor_files", ())]
+        return inputs["incoming"]["digest"], sorted(each["digest"] for each in answers)
 
     return digests(_fingerprints(platform, request)) == digests(earlier["inputs"])
 
 
 def _retried_run(platform: Platform, request: NightRequest, ledger: Ledger) -> str | None:
-    """The id of the run that this one repeats. A job that is retried after midnight must not get a second cap."""
+    """Returns the id of the run that this one repeats, if any. A retry after midnight must not get a second cap."""
     run_id = ledger.run_before_midnight(request.run_date) if request.is_dated_by_clock else None
     earlier = read_manifest(ledger.run_folder(run_id)) if run_id else None
     return run_id if earlier and _has_same_inputs(platform, request, earlier) else None
 
 
 def _mark_failed_certificate(model_folder: str, manifest: Manifest) -> None:
-    """Tells `load` and other output folders too. This one's ledger remembers the failure in any case."""
+    """Records a failed certificate in the model's folder, so that `load` and other output folders know of it too."""
     check, version = CertificateCheck.stored(manifest.get("certificate")), manifest["model_version"]
     if check.failed:
         ModelStore(model_folder).mark_certificate_failed(version, failure_notice(version, check))

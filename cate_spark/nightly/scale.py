@@ -1,4 +1,8 @@
-"""Whether a column of numbers has changed its unit, as from dollars to cents, judged by rounded quantiles."""
+"""A test of whether a column of numbers has changed its unit, as from dollars to cents.
+
+Tonight's values are counted in size classes, which are narrow bins on a logarithmic scale and add up across workers.
+Their quantiles are then compared with the edges of the column's bins in the training history.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +50,7 @@ def count_sizes(columns: Sequence[Column], values: Floats, filled: Sequence[int]
 
 
 def sizes_by_column(sizes: Mapping[int, int]) -> dict[int, dict[int, int]]:
-    """Returns the counts of `count_sizes` by the column's place, and then by size class."""
+    """Returns the counts of `count_sizes` by the column's index, and then by size class."""
     by_column: dict[int, dict[int, int]] = {}
     for key, count in sizes.items():
         by_column.setdefault(key // _CLASSES, {})[key % _CLASSES] = count
@@ -56,8 +60,8 @@ def sizes_by_column(sizes: Mapping[int, int]) -> dict[int, dict[int, int]]:
 def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselines: Floats) -> float | None:
     """Returns the factor by which tonight's values differ from history's, if only a change of unit explains them.
 
-    `sizes` and `bins` count tonight's values by size class and by coarse bin. `baselines` is [baseline, coarse bin]:
-    all of history, and then each part of it that tonight's records may resemble instead.
+    `sizes` and `bins` count tonight's values by size class and by coarse bin. `baselines` has a row of such bins
+    for all of history, and then one for each part of it that tonight's records may resemble instead.
     """
     counts = np.vstack([bins, baselines])[:, 1 + len(column.specials) :]
     edges, fine_edges = column.coarse_edges, column.edges
@@ -123,6 +127,6 @@ def _distances(shares_above: Floats) -> Floats:
 
 
 def _could_be_calendar(values: Floats, fine_edges: Floats) -> bool:
-    """Whether these may be numbers of months, weeks or days, which start again from 1 by themselves."""
+    """Returns whether these may be numbers of months, weeks or days, which start again from 1 by themselves."""
     is_small = max(values[-1], fine_edges[-1]) <= _DAYS_IN_YEAR and fine_edges[0] >= 0.5
     return bool(is_small and not (values % 1).any())

@@ -1,4 +1,8 @@
-"""A night's flow of data: every table goes to its buckets, each bucket is scored, and its files are stored."""
+"""A night's flow of data: every input goes to its buckets, each bucket is scored, and its files are stored.
+
+A bucket is a range of the hash of the id, small enough for one worker's memory. Rows travel to it as blobs, which
+pack many rows in one value. A runner moves the blobs, on Spark or in this process.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,15 @@ import pyarrow.parquet as pq
 from cate_spark.data.cell_tables import flat
 from cate_spark.errors import CateError
 from cate_spark.ledger.cap import share_out
-from cate_spark.ledger.runner import Dataset, Runner
+from cate_spark.ledger.runner import Dataset
 from cate_spark.ledger.similar_ids import SimilarIds
 from cate_spark.ledger.state import OPEN, STATE
-from cate_spark.nightly.answer_routing import answers_to_buckets, to_their_records
 from cate_spark.nightly.answer_tables import AnswerTables
 from cate_spark.nightly.bucket_work import BucketWorker, finish_drafts
 from cate_spark.nightly.buckets import choose_buckets
-from cate_spark.nightly.incoming import IncomingRows
-from cate_spark.nightly.ledger_files import LedgerFiles
+from cate_spark.nightly.incoming import IncomingLayout, NightColumns
 from cate_spark.nightly.outputs import ABSENT
+from cate_spark.nightly.partitioning import LedgerFiles, answers_to_buckets, forward_answers
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.receipts import DRAFT, StoredBuckets
 from cate_spark.readers.file_table import FileTable, InputTable
@@ -38,64 +41,53 @@ _DIRECTORY_SHARE = 0.25  # of the memory that the whole state needs
 
 @dataclass(frozen=True, eq=False)
 class NightInputs:
-    incoming: InputTable
-    layout: IncomingRows
-    answers: AnswerTables
-    ledger: Mapping[str, LedgerFiles]  # the STATE and the OPEN records, where there are any
-    orders_a_record: float  # as the model expects
+    """Everything that a night reads, opened but not yet read."""
+
+    incoming: InputTable  # tonight's records
+    columns: NightColumns  # which of its columns are read
+    layout: IncomingLayout  # how its rows reach the workers
+    answers: AnswerTables  # the responses and the vendor files
+    ledger_files: Mapping[str, LedgerFiles]  # of the orders (STATE) and the carried records (OPEN), if any
+    orders_per_record: float  # as the model expects
 
     @property
     def tables(self) -> list[InputTable]:
+        """The user's tables: the incoming one, and then those of answers."""
         return [self.incoming, *(each.table for each in self.answers.tables)]
 
-    @property
-    def ledger_buckets(self) -> int:
-        return self.ledger[STATE].buckets if STATE in self.ledger else 0
-
-    def load(self) -> int:
-        """Returns about how many bytes the workers need for all buckets together."""
+    def estimated_bytes(self) -> int:
+        """Returns about how much memory the workers need for all buckets together."""
         rows = self.incoming.estimated_rows()
-        stored = {name: each.decoded_bytes for name, each in self.ledger.items()}
+        stored = {name: each.decoded_bytes for name, each in self.ledger_files.items()}
         # Tonight's records are often those that have the orders, so the two are not added up.
-        orders = max(rows * self.orders_a_record * _ORDER_BYTES, stored.get(STATE, 0))
+        orders = max(rows * self.orders_per_record * _ORDER_BYTES, stored.get(STATE, 0))
         incoming = rows * (len(self.layout.selection.types) * _CELL_BYTES + _RECORD_BYTES)
-        return int(incoming + orders + stored.get(OPEN, 0) + self.answer_load())
-
-    def answer_load(self) -> int:
-        """Returns the part of the `load` that the responses and the vendor files make up."""
-        return _CELL_BYTES * sum(each.estimated_cells for each in self.answers.tables)
+        return int(incoming + orders + stored.get(OPEN, 0) + self.answers.estimated_cells * _CELL_BYTES)
 
 
 class NightScorer:
-    """Scores a night's inputs into files under a scratch folder."""
+    """The jobs that turn a night's inputs into files under a scratch folder."""
 
-    def __init__(
-        self, platform: Platform, inputs: NightInputs, has_spark_conditions: bool, scratch: Folder
-    ) -> None:
+    def __init__(self, platform: Platform, inputs: NightInputs, scratch: Folder) -> None:
         self._inputs, self._folders = inputs, (scratch / str(number) for number in count())
-        self._platform = platform
-        self._buckets = choose_buckets(
-            inputs.load(), inputs.ledger_buckets, platform.min_buckets, platform.cores
-        )
+        self._choose_buckets = partial(choose_buckets, least=platform.min_buckets, cores=platform.cores)
+        self._state = state = inputs.ledger_files.get(STATE)
+        self._buckets = self._choose_buckets(inputs.estimated_bytes(), state.buckets if state else 0)
         has_catalog_table = not all(isinstance(table, FileTable) for table in inputs.tables)
-        self._runner: Runner = platform.runner(
-            scratch, self._buckets > 1 or has_catalog_table or has_spark_conditions
-        )
-        self._blobs = [self._incoming(), *self._ledger(), *self._answers()]
+        needs_spark = self._buckets > 1 or has_catalog_table or bool(inputs.columns.conditions.by_spark)
+        self._runner = platform.runner(scratch, needs_spark)
+        self._blobs = [self._incoming_blobs(), *self._ledger_blobs(), *self._answer_blobs()]
 
     def score(self, worker: BucketWorker) -> StoredBuckets:
         """Returns each bucket's finished files or, under a cap, its draft."""
         runner, blobs, conditions = self._runner, self._blobs, worker.step.conditions
         if conditions.by_spark:
             cells = runner.shuffle(blobs, self._buckets, worker.condition_inputs)
-            blobs = [
-                *blobs,
-                runner.answer_conditions(
-                    cells, worker.condition_schema, conditions.by_spark, conditions.exact
-                ),
-            ]
+            schema = worker.condition_schema
+            blobs = [*blobs, runner.answer_conditions(cells, schema, conditions.by_spark, conditions.exact)]
         stored = self._store(runner.shuffle(blobs, self._buckets, worker.score))
-        if stored.stats.rows["ledger_files"] != sum(len(each.files) for each in self._inputs.ledger.values()):
+        expected = sum(len(each.files) for each in self._inputs.ledger_files.values())
+        if stored.stats.rows["ledger_files"] != expected:
             raise CateError("Spark passed over a file of the ledger, so nothing was ordered. Run again.")
         return stored
 
@@ -119,33 +111,32 @@ class NightScorer:
     def _store(self, blobs: Dataset) -> StoredBuckets:
         return StoredBuckets.store(self._runner, blobs, self._buckets, next(self._folders))
 
-    def _incoming(self) -> Dataset:
+    def _incoming_blobs(self) -> Dataset:
         table, layout = self._inputs.incoming, self._inputs.layout
         if not layout.id_column:
             layout = layout.with_row_numbers(self._runner, table)
         return self._runner.scan(table, layout.selection, partial(layout.to_buckets, buckets=self._buckets))
 
-    def _ledger(self) -> Iterator[Dataset]:
-        for each in self._inputs.ledger.values():
+    def _ledger_blobs(self) -> Iterator[Dataset]:
+        for each in self._inputs.ledger_files.values():
             yield self._runner.read_files(each.files, partial(each.to_buckets, buckets=self._buckets))
 
-    def _answers(self) -> Sequence[Dataset]:
-        runner, buckets, state = self._runner, self._buckets, self._inputs.ledger.get(STATE)
+    def _answer_blobs(self) -> Sequence[Dataset]:
+        """Returns the answers in their records' buckets. Those with order ids go by way of a directory of the ids."""
+        runner, buckets, state, answers = self._runner, self._buckets, self._state, self._inputs.answers
 
         def spread(**how: Any) -> Iterator[Dataset]:
-            for each in self._inputs.answers.tables:
+            for each in answers.tables:
                 work = partial(answers_to_buckets, reader=each.reader, location=each.table.location, **how)
                 yield runner.scan(each.table, each.selection, work)
 
-        if not (state and buckets > 1 and self._inputs.answers.have_order_ids):
+        if not (state and buckets > 1 and answers.have_order_ids):
             return list(spread(buckets=buckets, by_order_id=False))
-        load = self._inputs.answer_load() + state.decoded_bytes * _DIRECTORY_SHARE
-        ranges = choose_buckets(load, 0, self._platform.min_buckets, self._platform.cores)
-        directory = runner.read_files(
-            state.files, partial(state.directory, buckets=buckets, id_ranges=ranges)
-        )
-        inputs = [*spread(buckets=ranges, by_order_id=True), directory]
-        return [runner.shuffle(inputs, ranges, partial(to_their_records, buckets=buckets))]
+        load = answers.estimated_cells * _CELL_BYTES + state.decoded_bytes * _DIRECTORY_SHARE
+        ranges = self._choose_buckets(load, 0)
+        directory = partial(state.directory, buckets=buckets, id_ranges=ranges)
+        inputs = [*spread(buckets=ranges, by_order_id=True), runner.read_files(state.files, directory)]
+        return [runner.shuffle(inputs, ranges, partial(forward_answers, buckets=buckets))]
 
 
 def _respelled(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:

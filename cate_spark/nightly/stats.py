@@ -1,4 +1,7 @@
-"""A night's statistics, in a form that adds up across batches and tasks."""
+"""A night's statistics, which its gates and its manifest read, and the counting of them in each batch of records.
+
+Every field is a Counter, so that the statistics add up across batches and tasks.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +14,33 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Ints
+from cate_spark.data.column import FREE, OTHER
+from cate_spark.data.encoder import Encoded
+from cate_spark.ledger.answers import RESULTS, UNKNOWN
+from cate_spark.ledger.orders import ERROR, EVENTS, HIT, NONE
+from cate_spark.ledger.processor import Settlement
+from cate_spark.model.model import FINAL, STATUSES, Decisions, Model
+from cate_spark.model.target import target_for
+from cate_spark.nightly.scale import count_sizes
+from cate_spark.nightly.step import StepResult
+from cate_spark.policy.objectives import NO_DECISION
+from cate_spark.policy.record_state import ACTIONS
 
 _MOST_CAUSES = 100
-SAMPLED_KEYS = 1000
+_SAMPLED_KEYS = 1000
 
 
 @dataclass
 class RunStats:
+    """The counts and sums of some or all of a night's records. Money is in millionths."""
+
     # Records that were accepted, rejected, explored, kept, carried and left open;
     # the responses that match no order; and the ledger's files that were read.
     rows: Counter[str] = field(default_factory=Counter)
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
-    wrongly_given: Counter[int] = field(
-        default_factory=Counter
-    )  # by band, among `rows["compared"]` explored records
+    wrongly_given: Counter[int] = field(default_factory=Counter)  # by band, among the "compared" rows
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
     # The same, with each cell's value in its cause. Only an error on the terminal may quote these.
@@ -57,28 +71,30 @@ class RunStats:
     respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # by new key and the ledger's
 
     def add(self, other: RunStats) -> None:
+        """Adds the other's counts to these, keeping only the commonest causes and a sample of the new keys."""
         for name, counts in vars(other).items():
             getattr(self, name).update(counts)
         self.rejects = Counter(dict(self.rejects.most_common(_MOST_CAUSES)))
         self.rejected_values = Counter(dict(self.rejected_values.most_common(_MOST_CAUSES)))
         self.vendor_faults = Counter(dict(self.vendor_faults.most_common(_MOST_CAUSES)))
         if other.new_keys:
-            self.new_keys = Counter(dict(self.new_keys.most_common(SAMPLED_KEYS)))
+            self.new_keys = Counter(dict(self.new_keys.most_common(_SAMPLED_KEYS)))
 
     @property
     def incoming(self) -> int:
+        """The number of rows in the incoming table."""
         return self.rows["accepted"] + self.rows["rejected"] - self.rows["carried"]
 
     def defer(self, products: pa.DictionaryArray, costs: Ints) -> None:
-        """Takes back orders of these products."""
+        """Counts orders of these products as deferred by the cap, and takes back their costs."""
         names, codes = products.dictionary.to_pylist(), products.indices.to_numpy()
-        for name, count in totals(names, codes).items():
+        for name, count in _totals(names, codes).items():
             self.lines[name, "order"] -= count
             self.lines[name, "deferred"] += count
-        self.spend.subtract(totals(names, codes, costs))
+        self.spend.subtract(_totals(names, codes, costs))
 
     def to_lists(self) -> dict[str, list[Any]]:
-        """Returns it in a form that JSON can hold."""
+        """Returns the statistics in a form that JSON can hold."""
         return {name: list(counts.items()) for name, counts in vars(self).items()}
 
     @classmethod
@@ -90,8 +106,29 @@ class RunStats:
         return cls(**counters)
 
 
-def totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Counter[Any]:
-    """How often each name's code occurs, or the exact sum of its amounts."""
+def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:
+    """Returns the statistics of one scored batch. New keys are sampled for the check on respelled ids."""
+    stats, row_errors = RunStats(), result.row_errors
+    stats.rows.update(
+        accepted=len(result.scored),
+        rejected=len(row_errors.reasons),
+        carried=int(result.is_present.sum()) - (len(result.facts) - result.facts.source_files.null_count),
+        explored=int(result.state.explored.sum()),
+        compared=result.compared,
+    )
+    stats.rejects, stats.rejected_values = row_errors.counted(), Counter(row_errors.reasons.values())
+    stats.wrongly_given.update(result.wrongly_given.tolist())
+    _count_decisions(stats, model, result.decisions)
+    _count_orders(stats, model, result)
+    _count_cells(stats, model, result.decisions.batch)
+    _count_answers(stats, model, result)
+    if samples_new_keys:
+        _sample_new_keys(stats, result)
+    return stats
+
+
+def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Counter[Any]:
+    """Returns, by name, how often its index occurs in `codes`, or the exact sum of its `amounts`."""
     counts = np.bincount(codes, minlength=len(names))
     found = np.flatnonzero(counts).tolist()
     if amounts is None:
@@ -101,3 +138,75 @@ def totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> Co
     np.add.at(high, codes, amounts >> 32)
     np.add.at(low, codes, amounts & 0xFFFFFFFF)
     return Counter({names[code]: (int(high[code]) << 32) + int(low[code]) for code in found})
+
+
+def _count_decisions(stats: RunStats, model: Model, decisions: Decisions) -> None:
+    stats.statuses = _totals(STATUSES, decisions.status)
+    stats.clusters = _totals(range(len(model.clustering)), decisions.cluster)
+    if bands := model.spec.bands:
+        is_decided = (decisions.status == FINAL) & (decisions.decision != NO_DECISION)
+        stats.decisions = _totals(bands.labels, decisions.decision[is_decided])
+    stats.predictions = target_for(model.spec).count_predictions(model, decisions)
+
+
+def _count_orders(stats: RunStats, model: Model, result: StepResult) -> None:
+    names = [product.name for product in model.spec.orderable]
+    lines, settlement = result.decisions.lines, result.settlement
+    stats.spend = _totals(names, lines.product[lines.is_order], lines.cost[lines.is_order])
+    stats.events = _totals(EVENTS, settlement.events.state)
+    stats.amounts = _totals(EVENTS, settlement.events.state, settlement.amounts)
+    stats.hits = _totals(names, _hits_in_hand(settlement))
+    cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
+    for case, count in cases.items():
+        stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
+
+
+def _count_cells(stats: RunStats, model: Model, batch: Encoded) -> None:
+    for product, held, is_empty in zip(model.spec.products, batch.held, batch.without_data, strict=True):
+        stats.answered[product.name] = int(np.count_nonzero(held))
+        stats.no_hits[product.name] = int(np.count_nonzero(is_empty))
+    holders = [np.count_nonzero(row) for row in batch.held & ~batch.no_hit]
+    for column, values in zip(batch.columns, batch.values, strict=True):
+        stats.holders[column.name] = len(batch) if column.product == FREE else int(holders[column.product])
+        stats.filled[column.name] = int(np.count_nonzero(values == values))
+        if column.is_category:
+            stats.other_levels[column.name] = int(np.count_nonzero(values == OTHER))
+    stats.bins = Counter(dict(enumerate(batch.histogram().tolist())))
+    stats.sizes = count_sizes(batch.columns, batch.values, [stats.filled[c.name] for c in batch.columns])
+
+
+def _count_answers(stats: RunStats, model: Model, result: StepResult) -> None:
+    answers, results = result.facts.answers, result.match.results
+    product, event, file = (answers[name].to_numpy() for name in ("product", "event", "file"))
+    is_response = product == NONE
+    stats.rows["unmatched_responses"] = int((is_response & (results == UNKNOWN)).sum())
+    stats.files_with_errors.update(np.unique(file[is_response & (event == ERROR)]).tolist())
+    cases = [(each.name, outcome) for each in model.spec.orderable for outcome in RESULTS]
+    stats.vendor_rows = _totals(cases, (product * len(RESULTS) + results)[~is_response])
+    stats.vendor_faults.update(answers["fault"].drop_null().to_pylist())
+
+
+def _sample_new_keys(stats: RunStats, result: StepResult) -> None:
+    """Samples the records that have no earlier order. Those that order tonight come first, as they could pay twice."""
+    facts = result.facts
+    is_new, orders = ~result.row_errors.refused, np.zeros(len(facts), bool)
+    is_new[facts.orders.record] = False
+    orders[result.line_orders.record[result.decisions.lines.is_order]] = True
+    stats.rows["first_orders"] = int((is_new & orders).sum())
+    # The hash's highest bits say which bucket it is in, so the draw is made of the lowest.
+    records = np.flatnonzero(is_new)
+    draws = (facts.hashes[records] & 0xFFFFFFFFFF) + (orders[records].astype(np.int64) << 40)
+    if len(draws) > _SAMPLED_KEYS:
+        highest = np.argpartition(draws, -_SAMPLED_KEYS)[-_SAMPLED_KEYS:]
+        records, draws = records[highest], draws[highest]
+    stats.new_keys = Counter(dict(zip(facts.keys.take(records).to_pylist(), draws.tolist(), strict=True)))
+
+
+def _hits_in_hand(settlement: Settlement) -> Ints:
+    """Returns the product of each order that was a hit and whose data its record holds."""
+    orders, held = settlement.order_table, settlement.held
+    if not (orders.state == HIT).any():
+        return orders.product[:0]
+    latest = orders.latest(held.shape)[held]
+    latest = latest[latest != NONE]
+    return orders.product[latest[orders.state[latest] == HIT]]

@@ -1,8 +1,8 @@
-"""The night's one step for each record. Its facts go in; its orders, its result and its new state come out.
+"""The step that a night takes for each record: its facts go in, and its decision, orders and new state come out.
 
 The step is a pure function. It works on a batch at a time for speed, but no record's outcome depends on another's.
-
-`orders.carry_open`: the records that are not final, kept with their cells until the next night.
+With `orders.carry_open`, a record that is not final is carried: it is kept with its cells until the next night. An
+explored record is one chosen at random to buy everything, which tests the model's certificate (its bound on errors).
 """
 
 from __future__ import annotations
@@ -30,89 +30,17 @@ from cate_spark.model.model import FINAL, INCOMPLETE, Decisions, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.buckets import Facts
 from cate_spark.nightly.incoming import RuleConditions
-from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells
+from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, status_cells, supplied_cells
 from cate_spark.policy.record_state import RecordState
 from cate_spark.policy.routing import PlanLines
 from cate_spark.policy.rules import apply_rules, max_ages, read_dates, without_stale_data
-
-
-@dataclass(frozen=True, eq=False)
-class CarryStatus:
-    """Where each record of a batch stands with being carried.
-
-    With the key switched off, nobody new is carried, and the others are until they close.
-    """
-
-    terms: Orders
-    was_carried: Flags
-    arrived: Ints
-    is_due: Flags  # to be written once more, and dropped
-
-    @classmethod
-    def of(cls, terms: Orders, today: int, arrived: pa.Array, is_incoming: Flags) -> CarryStatus:
-        """A record that is sent again once its time is up arrives anew."""
-        days = arrived.view(pa.int32()).fill_null(today).to_numpy()
-        is_over = today - days >= terms.review_days
-        was_carried = arrived.is_valid().to_numpy(zero_copy_only=False)
-        return cls(terms, was_carried, np.where(is_over, today, days), is_over & ~is_incoming)
-
-    def close_overdue(self, decisions: Decisions, records: Ints) -> Decisions:
-        """Returns the `decisions` of these `records`, in which those whose time is up order nothing more."""
-        ends = self.is_due[records] & (decisions.status != FINAL)
-        if not ends.any():
-            return decisions
-        lines = PlanLines(*(each[~ends[decisions.lines.record]] for each in vars(decisions.lines).values()))
-        return replace(decisions, status=np.where(ends, np.int8(INCOMPLETE), decisions.status), lines=lines)
-
-    def rows_to_carry(
-        self,
-        spec: Spec,
-        facts: Facts,
-        merged: MergedCells,
-        batch: Encoded,
-        is_open: Flags,
-        is_rejected: Flags,
-    ) -> pa.Table:
-        """Returns the records that stay open. `batch` says what each has that is not stale."""
-
-        def rows(records: Ints, cells: Cells) -> pa.Table:
-            arrived = pa.array(self.arrived[records], pa.int32()).view(pa.date32())
-            filled = {name: column for name, column in cells.items() if column.null_count < len(records)}
-            return open_rows(facts.keys.take(records), facts.ids.take(records), arrived, filled)
-
-        staying = np.flatnonzero(is_open & ~self.is_due & (self.was_carried | self.terms.carry_open))
-        tables = [rows(staying, _held(spec, _take(merged.cells, staying), batch, staying))]
-        if len(unchanged := np.flatnonzero(is_rejected & ~self.is_due & self.was_carried)):
-            tables.append(rows(unchanged, _take(merged.without_incoming or {}, unchanged)))
-        return stack(tables)
-
-
-def _take(cells: Cells, records: Ints) -> dict[str, pa.Array]:
-    return {name: column.take(records) for name, column in cells.items()}
-
-
-def _held(spec: Spec, cells: dict[str, pa.Array], batch: Encoded, records: Ints) -> Cells:
-    """Returns the cells of these records with a status for each product that is held, and no cell of any other."""
-    answered, no_hit, has_data = (
-        flags.take(records, axis=1)
-        for flags in (batch.answered, batch.answered_no_hit, batch.held & ~batch.no_hit)
-    )
-    shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}
-    shown |= {name: answered[product] for product, name in spec.marker_columns("as_of").items()}
-    for name in shown.keys() & cells:
-        cells[name] = overlay(shown[name], cells[name], None)
-    for product, name in spec.marker_columns("status").items():
-        answers = pa.array(no_hit[product].view(np.int8), mask=~answered[product])
-        cells[name] = pa.array(["hit", "no_hit"]).take(answers)
-    return cells
-
 
 _EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids' hashes
 
 
 @dataclass(frozen=True, eq=False)
 class StepResult:
-    """What became of a batch of records. `decisions` and `state` are only of those that were `scored`."""
+    """The outcome of the step for a batch of records. `decisions` and `state` are only of those that were `scored`."""
 
     facts: Facts
     match: Match
@@ -134,6 +62,8 @@ class StepResult:
 
 @dataclass(frozen=True, eq=False)
 class RecordStep:
+    """The step, with the model and the settings of one night."""
+
     model: Model
     today: int
     operations: Operations
@@ -144,19 +74,21 @@ class RecordStep:
     has_responses: bool
 
     def run(self, facts: Facts) -> StepResult:
+        """Settles a batch's earlier orders, scores its records, and returns their decisions and new orders."""
         spec, processor = self.model.spec, self._processor
         is_incoming = facts.source_files.is_valid().to_numpy(zero_copy_only=False)
         carry = CarryStatus.of(self.operations.orders, self.today, facts.arrived, is_incoming)
         is_present = is_incoming | carry.was_carried
 
-        match, merged = self.gather(facts)
-        batch, delivery, row_errors = self._encode(facts, merged, is_present)
+        match, merged = self.match_and_merge(facts)
+        row_errors = RowErrors.of_problems(facts.problems, spec.id)
+        row_errors.refused |= ~is_present
+        batch, delivery = self._encode(merged, row_errors)
         settlement = self._settle(facts, match, delivery)
         orders, held = settlement.order_table, settlement.held
 
-        rule_answers = (
-            self.conditions.evaluate(self.rule_cells(facts, merged), len(facts)) | facts.spark_conditions
-        )
+        rule_answers = self.conditions.evaluate(self.rule_cells(facts, merged), len(facts))
+        rule_answers |= facts.spark_conditions
         state, exploration = self._record_state(facts, settlement, batch, rule_answers)
         fresh = without_stale_data(spec, batch, held, is_stale=(held != delivery.present).any())
         # The ledger alone tells of a no-hit that came as a response.
@@ -170,9 +102,10 @@ class RecordStep:
         lines = replace(decisions.lines, record=scored[decisions.lines.record])
         product_names = pa.array(facts.order_names.products)
         line_orders = processor.orders_for(orders, lines, state, exploration, facts.keys, product_names)
-        orders, compared, wrongly_given = self._test_certificate(
-            orders, decisions, scored, scored_state.explored
-        )
+        compared, wrongly_given = self._test_certificate(orders, decisions, scored, scored_state.explored)
+        if len(compared):  # each record tests the certificate only once
+            is_compared = (orders.explored == 1) & np.isin(orders.record, compared)
+            orders = replace(orders, explored=np.where(is_compared, COMPARED, orders.explored))
         return StepResult(
             facts=facts,
             match=match,
@@ -188,24 +121,21 @@ class RecordStep:
             decisions=decisions,
             settlement=replace(settlement, order_table=orders),
             line_orders=line_orders,
-            compared=compared,
+            compared=len(compared),
             wrongly_given=wrongly_given,
         )
 
-    def gather(self, facts: Facts) -> tuple[Match, MergedCells]:
-        """Matches the answers to their orders, and gives each record its cells from every source."""
-        spec, size = self.model.spec, len(facts)
-        match = self._matcher.match(
-            facts.orders, facts.answers, facts.answer_records, facts.answer_orders, size
-        )
+    def match_and_merge(self, facts: Facts) -> tuple[Match, MergedCells]:
+        """Returns the answers matched to their orders, and each record's cells from every source."""
+        spec, size, answers = self.model.spec, len(facts), facts.answers
+        matcher = AnswerMatcher(spec, self.today, self._processor.max_age)
+        match = matcher.match(facts.orders, answers, facts.answer_records, facts.answer_orders, size)
         merged = MergedCells(facts.incoming)
         if self.merger:
-            merged = self.merger.merge(
-                facts.incoming, facts.carried, supplied_cells(spec, facts.answers, match, size)
-            )
-        return match, replace(
-            merged, cells=credit_backups(spec, merged.cells, match.orders, match.answers, size)
-        )
+            supplied = supplied_cells(spec, answers, match, size)
+            merged = self.merger.merge(facts.incoming, facts.carried, supplied)
+        cells = credit_backups(spec, merged.cells, match.orders, match.answers, size)
+        return match, replace(merged, cells=cells)
 
     def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:
         """Returns the cells that a condition may read."""
@@ -217,22 +147,12 @@ class RecordStep:
         max_age = max_ages(model.spec, self.rules)
         return OrderProcessor(self.today, self.operations.orders, model.prices, model.spec.rounds, max_age)
 
-    @cached_property
-    def _matcher(self) -> AnswerMatcher:
-        return AnswerMatcher(self.model.spec, self.today, self._processor.max_age)
-
-    def _encode(
-        self, facts: Facts, merged: MergedCells, is_present: Flags
-    ) -> tuple[Encoded, Delivery, RowErrors]:
-        """Returns the records as numbers, the data that they hold, and which of them cannot be scored."""
-        row_errors = RowErrors.of_problems(facts.problems, self.model.spec.id)
-        row_errors.refused |= ~is_present
+    def _encode(self, merged: MergedCells, row_errors: RowErrors) -> tuple[Encoded, Delivery]:
+        """Returns the records as numbers, and the purchased data that they hold. It adds to `row_errors`."""
         batch, _ = self.model.encoder.encode(merged.cells, row_errors=row_errors)
         as_of = read_dates(self.model.spec, merged.cells, batch.answered, row_errors) if self.rules else {}
-        delivery = Delivery(
-            batch.answered & ~row_errors.refused, batch.answered_no_hit, as_of, merged.is_news
-        )
-        return batch, delivery, row_errors
+        present = batch.answered & ~row_errors.refused
+        return batch, Delivery(present, batch.answered_no_hit, as_of, merged.is_news)
 
     def _settle(self, facts: Facts, match: Match, delivery: Delivery) -> Settlement:
         overlapping = self.changes.overlapping_answers(match.orders, facts.order_names, delivery)
@@ -247,9 +167,8 @@ class RecordStep:
         """Returns what each record is free to order, given its earlier orders and the rules."""
         processor, orders, explore = self._processor, settlement.order_table, self.operations.explore
         state = processor.record_state(orders, settlement.held, batch.price_levels)
-        self.changes.block_overlapping(
-            orders, facts.order_names, state, self.today - processor.terms.review_days
-        )
+        since = self.today - processor.terms.review_days
+        self.changes.block_overlapping(orders, facts.order_names, state, since)
         draws = scramble(facts.hashes, _EXPLORE_SALT + self.model.spec.seed)
         exploration = processor.exploration(orders, draws, explore.share if explore else 0)
         state = replace(state, explored=exploration.explored)
@@ -257,12 +176,71 @@ class RecordStep:
 
     def _test_certificate(
         self, orders: OrderTable, decisions: Decisions, scored: Ints, explored: Flags
-    ) -> tuple[OrderTable, int, Ints]:
-        """Compares the explored records that have just got their full score, and marks them to count only once."""
+    ) -> tuple[Ints, Ints]:
+        """Returns the explored records that have just got their full score, and the bands wrongly given to them."""
         if not (self.model.spec.bounds and explored.any()):
-            return orders, 0, scored[:0]
-        is_untested = orders.explored == 1
-        is_new = explored & np.isin(scored, orders.record[is_untested])
+            return scored[:0], scored[:0]
+        is_new = explored & np.isin(scored, orders.record[orders.explored == 1])
         compared, wrongly_given = target_for(self.model.spec).compare_explored(self.model, decisions, is_new)
-        marks = np.where(is_untested & np.isin(orders.record, scored[compared]), COMPARED, orders.explored)
-        return replace(orders, explored=marks), len(compared), wrongly_given
+        return scored[compared], wrongly_given
+
+
+@dataclass(frozen=True, eq=False)
+class CarryStatus:
+    """Which records of a batch were carried, and since when. With `carry_open` off, they stay until they close."""
+
+    terms: Orders
+    was_carried: Flags
+    arrived: Ints
+    is_due: Flags  # to be written once more, and dropped
+
+    @classmethod
+    def of(cls, terms: Orders, today: int, arrived: pa.Array, is_incoming: Flags) -> CarryStatus:
+        """Returns the status on this day. A record that is sent again once its time is up arrives anew."""
+        days = arrived.view(pa.int32()).fill_null(today).to_numpy()
+        is_over = today - days >= terms.review_days
+        was_carried = arrived.is_valid().to_numpy(zero_copy_only=False)
+        return cls(terms, was_carried, np.where(is_over, today, days), is_over & ~is_incoming)
+
+    def close_overdue(self, decisions: Decisions, records: Ints) -> Decisions:
+        """Returns the `decisions` of these `records`, in which those whose time is up order nothing more."""
+        ends = self.is_due[records] & (decisions.status != FINAL)
+        if not ends.any():
+            return decisions
+        lines = PlanLines(*(each[~ends[decisions.lines.record]] for each in vars(decisions.lines).values()))
+        return replace(decisions, status=np.where(ends, np.int8(INCOMPLETE), decisions.status), lines=lines)
+
+
+def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
+    """Returns the records that stay open, with their cells. One whose incoming row was rejected keeps its old ones."""
+    facts, carry, merged = result.facts, result.carry, result.merged
+
+    def rows(records: Ints, cells: Cells) -> pa.Table:
+        arrived = pa.array(carry.arrived[records], pa.int32()).view(pa.date32())
+        filled = {name: column for name, column in cells.items() if column.null_count < len(records)}
+        return open_rows(facts.keys.take(records), facts.ids.take(records), arrived, filled)
+
+    is_open = np.zeros(len(facts), bool)
+    is_open[result.scored] = result.decisions.status != FINAL
+    staying = np.flatnonzero(is_open & ~carry.is_due & (carry.was_carried | carry.terms.carry_open))
+    tables = [rows(staying, _held(spec, _take(merged.cells, staying), result.fresh, staying))]
+    if len(unchanged := np.flatnonzero(result.row_errors.refused & ~carry.is_due & carry.was_carried)):
+        tables.append(rows(unchanged, _take(merged.without_incoming or {}, unchanged)))
+    return stack(tables)
+
+
+def _held(spec: Spec, cells: dict[str, pa.Array], batch: Encoded, records: Ints) -> Cells:
+    """Returns the cells of these records with a status for each product that is held, and no cell of any other."""
+    answered, no_hit = batch.answered.take(records, axis=1), batch.answered_no_hit.take(records, axis=1)
+    has_data = (batch.held & ~batch.no_hit).take(records, axis=1)
+    shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}
+    shown |= {name: answered[product] for product, name in spec.marker_columns("as_of").items()}
+    for name in shown.keys() & cells:
+        cells[name] = overlay(shown[name], cells[name], None)
+    for product, name in spec.marker_columns("status").items():
+        cells[name] = status_cells(answered[product], no_hit[product])
+    return cells
+
+
+def _take(cells: Cells, records: Ints) -> dict[str, pa.Array]:
+    return {name: column.take(records) for name, column in cells.items()}

@@ -1,0 +1,161 @@
+"""The work that sends the ledger's files and tonight's answers to the buckets of their records.
+
+A bucket is a range of the hash of the id, and rows travel to it as blobs, which pack many rows in one value. A file of
+the ledger that already is one of tonight's buckets goes there whole. Any other is decoded and spread by its keys,
+which is how a ledger changes its number of buckets, and how one of an earlier format is migrated.
+
+Answers are the rows of responses and vendor files. An order id says nothing of its record, so answers that give one
+first meet a directory of the ledger's order ids, in a range of those ids, and are sent on from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cate_spark.arrays import Flags, Ints
+from cate_spark.data.cell_tables import flat
+from cate_spark.data.ids import hash_buckets, key_hashes
+from cate_spark.errors import DataError
+from cate_spark.ledger.answers import ORDER_ID, AnswerReader
+from cate_spark.ledger.commits import Digests, untrusted_ledger
+from cate_spark.ledger.order_ids import find_ids, id_buckets
+from cate_spark.ledger.orders import NONE
+from cate_spark.ledger.state import record_runs
+from cate_spark.ledger.stored_state import StoredState, bucket_of_file, read_rows
+from cate_spark.readers.file_table import RowBlock
+from cate_spark.storage.blobs import Blob, Blobs, scatter, unpack
+from cate_spark.storage.folder import has_digest
+from cate_spark.storage.locations import TableFile
+
+# Labels of blobs.
+ANSWERS = "answers"
+FILE_READ = "file read"  # an empty blob for each file, by which the driver knows that none was skipped
+_DIRECTORY = "directory"  # rows that say which bucket each order id is in
+
+# A worker's bytes of memory for each byte of a file. Formats 1 and 2 stored no order ids, so their files are smaller.
+_EXPANSION, _OLD_EXPANSION = 8, 40
+
+
+@dataclass(frozen=True, eq=False)
+class LedgerFiles:
+    """The files of one folder under `_ledger/`. The workers check their digests, as they have to read them anyway."""
+
+    label: str
+    files: list[TableFile]
+    digests: Digests  # empty for format 1, which has none
+    folder: str
+    output: str  # the output folder, for error messages
+
+    @classmethod
+    def of(cls, label: str, stored: StoredState, output: str) -> LedgerFiles:
+        """Lists the stored files, and raises DataError if one is gone or empty. `label` is that of their blobs."""
+        try:
+            found = {file.name: file for file in stored.folder.table_files() if file.size}
+        except FileNotFoundError as error:
+            raise untrusted_ledger(f"{error.filename or stored.folder} is gone", output) from None
+        # Spark would pass over an empty file.
+        if empty := stored.files.keys() - found.keys():
+            raise untrusted_ledger(f"{stored.folder / min(empty)} does not match its digest", output)
+        return cls(label, [found[name] for name in stored.files], stored.files, str(stored.folder), output)
+
+    @property
+    def buckets(self) -> int:
+        """The number of buckets that the files are in, or 0 if they are of format 1 or 2."""
+        return bucket_of_file(self.files[0].name)[1]
+
+    @property
+    def decoded_bytes(self) -> int:
+        """Roughly what the workers need to hold all of their rows."""
+        return sum(file.size for file in self.files) * (_EXPANSION if self.buckets else _OLD_EXPANSION)
+
+    def to_buckets(self, files: Iterator[TableFile], buckets: int) -> Blobs:
+        """Yields the files' rows as blobs for this number of buckets."""
+        for file in files:
+            content, (bucket, of) = self._content(file), bucket_of_file(file.name)
+            if of == buckets:
+                yield Blob(bucket, self.label, content)
+            else:
+                yield from scatter(self.label, _with_buckets(content, buckets))
+            yield Blob(0, FILE_READ, b"")
+
+    def directory(self, files: Iterator[TableFile], buckets: int, id_ranges: int) -> Blobs:
+        """Yields each order's id and its record's bucket, in the one of the `id_ranges` that the id falls in."""
+
+        def entries(file: TableFile) -> Iterator[tuple[pa.Table, Ints]]:
+            content, (bucket, of) = self._content(file), bucket_of_file(file.name)
+            if of != buckets:
+                return _with_buckets(content, buckets)
+            ids = pq.ParquetFile(pa.BufferReader(content)).read(["order_id"], use_threads=False)
+            return iter([(ids, np.full(len(ids), bucket))])
+
+        tables = (
+            pa.table({"order_id": rows["order_id"], "bucket": bucket.astype(np.int32)})
+            for file in files
+            for rows, bucket in entries(file)
+        )
+        return scatter(_DIRECTORY, ((each, id_buckets(flat(each["order_id"]), id_ranges)) for each in tables))
+
+    def _content(self, file: TableFile) -> pa.Buffer:
+        content, digest = file.read(), self.digests[file.name]
+        if digest and not has_digest(content, digest):
+            raise untrusted_ledger(f"{self.folder}/{file.name} does not match its digest", self.output)
+        return content
+
+
+def _with_buckets(content: pa.Buffer, buckets: int) -> Iterator[tuple[pa.Table, Ints]]:
+    """Yields a ledger file's rows, each table with the bucket of each row."""
+    for rows in read_rows(pa.BufferReader(content)):
+        keys, lengths = record_runs(rows)
+        yield rows, np.repeat(hash_buckets(key_hashes(keys), buckets), lengths)
+
+
+def answers_to_buckets(
+    blocks: Iterator[RowBlock], reader: AnswerReader, location: str, buckets: int, by_order_id: bool
+) -> Blobs:
+    """Yields each answer in the bucket of its order id, or else in that of the record that it names."""
+
+    def with_buckets(rows: RowBlock) -> tuple[pa.Table, Ints]:
+        answers = reader.read(rows)
+        if reader.product == NONE and (faults := answers["fault"].drop_null()):
+            raise DataError(
+                f"{location}: {faults[0]}. Correct that row of the responses; nothing was booked."
+            )
+        if not by_order_id:
+            return answers, _key_buckets(answers, buckets)
+        ids = flat(answers[ORDER_ID])
+        return answers, np.where(_is_valid(ids), id_buckets(ids, buckets), _any_buckets(answers, buckets))
+
+    return scatter(ANSWERS, map(with_buckets, blocks))
+
+
+def forward_answers(_id_range: int, blobs: list[Blob], buckets: int) -> Blobs:
+    """Yields the answers of one range of order ids, each in its record's bucket, of which there are `buckets`."""
+    answers = unpack(blob for blob in blobs if blob.label == ANSWERS)
+    if not answers:
+        return iter(())
+    wanted = pa.concat_arrays([flat(table[ORDER_ID]) for table in answers])
+    targets = np.concatenate([_key_buckets(table, buckets) for table in answers])
+    for directory in unpack(blob for blob in blobs if blob.label == _DIRECTORY):
+        found = find_ids(wanted, directory[ORDER_ID])
+        targets[found != NONE] = directory["bucket"].to_numpy()[found[found != NONE]]
+    return scatter(ANSWERS, zip(answers, np.split(targets, np.cumsum(list(map(len, answers)))), strict=False))
+
+
+def _key_buckets(answers: pa.Table, buckets: int) -> Ints:
+    keys, targets = flat(answers["key"]), _any_buckets(answers, buckets)
+    targets[_is_valid(keys)] = hash_buckets(key_hashes(keys.drop_null()), buckets)
+    return targets
+
+
+def _any_buckets(answers: pa.Table, buckets: int) -> Ints:
+    """Returns an even spread, for the rows that are for nobody and need only be counted."""
+    return answers["position"].to_numpy() % buckets
+
+
+def _is_valid(cells: pa.Array) -> Flags:
+    return cells.is_valid().to_numpy(zero_copy_only=False)
