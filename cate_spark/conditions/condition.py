@@ -1,4 +1,4 @@
-"""A user's condition, bound to the columns of a table.
+"""The `Condition` class: the Spark SQL condition of a rule, such as `age >= 18`, bound to a table's columns.
 
 The modules that import sqlglot are loaded on first use, so that a worker with no condition never pays for it.
 """
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.conditions.views import Field, Records
+from cate_spark.conditions.views import Field, Mention, Records
 from cate_spark.config.names import match_names
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 
@@ -45,27 +45,27 @@ class Condition:
         A condition that needs Spark raises a ConfigError, even for no records.
         """
         self._require_columns([*self.missing, *(name for name in self.names if name not in cells)])
-        term = _without_spark(self.sql, self._fields, self._exact(exact))
+        term = _numpy_term(self.sql, self._fields, self._exact_names(exact))
         with np.errstate(all="ignore"):
             return term.compute(Records(cells, size)) == 1
 
     def needs_spark(self, exact: Collection[str]) -> bool:
-        """Returns whether `evaluate` would refuse it. A column that the table lacks is refused here."""
+        """Returns whether only Spark can evaluate the condition. Raises a DataError if a column is missing."""
         self._require_columns(self.missing)
         try:
-            _without_spark(self.sql, self._fields, self._exact(exact))
+            _numpy_term(self.sql, self._fields, self._exact_names(exact))
         except ConfigError:
             return True
         return False
 
     def to_spark_sql(self, table: SparkTable, exact: Collection[str]) -> str:
-        """Returns the SQL that Spark runs for this condition, over the views that it asks `table` for."""
+        """Returns the SQL that Spark runs for this condition. `table` supplies the SQL that reads each column."""
         from cate_spark.conditions.translation import translate
 
         self._require_columns(self.missing)
-        return translate(self.sql, dict(self._fields), self._exact(exact), table).sql
+        return translate(self.sql, dict(self._fields), self._exact_names(exact), table).sql
 
-    def _exact(self, exact: Collection[str]) -> frozenset[str]:
+    def _exact_names(self, exact: Collection[str]) -> frozenset[str]:
         return frozenset(match_names(exact, self.names).values()) if exact else frozenset()
 
     def _require_columns(self, absent: Sequence[str]) -> None:
@@ -77,8 +77,8 @@ class Condition:
             )
 
 
-def _find_field(parts: tuple[str, ...], columns: Sequence[str]) -> Field | None:
-    """The column that `bureau.score` names: one with a dot in its name, or else the struct `bureau`."""
+def _find_field(parts: Mention, columns: Sequence[str]) -> Field | None:
+    """Returns what `bureau.score` names: a column with a dot in its name, or else a field of the struct `bureau`."""
     for count in range(len(parts), 0, -1):
         name = ".".join(parts[:count])
         if found := match_names([name], columns):
@@ -87,9 +87,8 @@ def _find_field(parts: tuple[str, ...], columns: Sequence[str]) -> Field | None:
 
 
 @lru_cache(maxsize=1024)
-def _without_spark(
-    sql: str, fields: tuple[tuple[tuple[str, ...], Field], ...], exact: frozenset[str]
-) -> Term:
+def _numpy_term(sql: str, fields: tuple[tuple[Mention, Field], ...], exact: frozenset[str]) -> Term:
+    """Returns the condition's translation for NumPy. Raises a ConfigError if a part of it needs Spark."""
     from cate_spark.conditions.terms import NeedsSparkError
     from cate_spark.conditions.translation import translate
 

@@ -1,7 +1,8 @@
-"""Operands, which can be read in several views, and the choice of the view in which two are compared.
+"""The operands of a condition, and the rules that say whether two are compared as numbers, dates or text.
 
-The choice depends on the condition alone. So a record's answer depends neither on its columns' types nor on
-the other records.
+An operand, such as a column or a literal, can be read in several such views. Each reading is a term: an expression
+in both SQL and NumPy. The view depends on the condition alone, so a record's answer depends neither on its columns'
+types nor on the other records.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.conditions import functions, terms
-from cate_spark.conditions.terms import Kind, NeedsSparkError, Term, constant
+from cate_spark.conditions.terms import Kind, NeedsSparkError, Operation, Term, constant
 from cate_spark.conditions.views import NO_WORDS, YES_WORDS, View, text_to_dates, to_level
 from cate_spark.data.cells import PLAIN_NUMBER, dates_in_doubt, is_missing_word, to_days
 
@@ -26,10 +27,26 @@ KINDS: dict[View, Kind] = {
     **{"date": "date", "period": "date", "text": "text", "level": "text", "id": "text"},
 }
 _MOST_DIGITS = 15  # that a double is sure to hold
+_CONVERSIONS: dict[tuple[Kind, Kind], Operation] = {
+    ("text", "number"): functions.text_to_number,
+    ("text", "date"): functions.text_to_date,
+    ("truth", "number"): functions.truth_to_number,
+}
+# The meanings that + and - can have: the view of each side, and the operation.
+_SUMS: list[tuple[View, View, Operation]] = [
+    ("number", "number", functions.add),
+    ("date", "number", functions.days_later),
+    ("number", "date", lambda days, date: functions.days_later(date, days)),
+]
+_DIFFERENCES: list[tuple[View, View, Operation]] = [
+    ("number", "number", functions.subtract),
+    ("date", "date", functions.days_between),
+    ("date", "number", functions.days_earlier),
+]
 
 
 class UnreadableDateError(Exception):
-    """A literal that is meant as a date is none. The message is the literal."""
+    """Raised for a literal that looks like a date, but is no date or could be two. The message is the literal."""
 
 
 class Literal(NamedTuple):
@@ -47,23 +64,19 @@ class Operand:
     read: Callable[[View], Term]
     kind: Kind | None = None
     literals: tuple[Literal, ...] = ()  # those that it may stand for
-    has_cells: bool = False
+    has_cells: bool = False  # whether its value may come from a column
     is_exact: bool = False  # whether it may stand for a column that equals only its own text
 
 
 def of_term(term: Term) -> Operand:
-    conversions: dict[tuple[Kind, Kind], Callable[[Term], Term]] = {
-        ("text", "number"): functions.text_to_number,
-        ("text", "date"): functions.text_to_date,
-        ("truth", "number"): functions.truth_to_number,
-    }
+    """Returns an operand of the term's kind. Text can also be read as a number or a date, and a truth as a number."""
 
     def read(view: View) -> Term:
         if view == "filled":
-            return _filled(term)
+            return _true_if_filled(term)
         if KINDS[view] == term.kind:
             return functions.text_to_level(term) if view == "level" else term
-        if convert := conversions.get((term.kind, KINDS[view])):
+        if convert := _CONVERSIONS.get((term.kind, KINDS[view])):
             return convert(term)
         raise _mismatch(term.kind, view)
 
@@ -71,15 +84,18 @@ def of_term(term: Term) -> Operand:
 
 
 def of_column(view_of: Callable[[View], Term], is_exact: bool) -> Operand:
+    """Returns the operand for a column. `view_of` gives the column's term in a view."""
+
     def read(view: View) -> Term:
         if view == "id":
             return terms.only_where(view_of("filled"), view_of("text"))
-        return _filled(view_of("text")) if is_exact and view == "filled" else view_of(view)
+        return _true_if_filled(view_of("text")) if is_exact and view == "filled" else view_of(view)
 
     return Operand(read, has_cells=True, is_exact=is_exact)
 
 
 def of_literal(literal: Literal) -> Operand:
+    """Returns the operand for a literal, which can be read in each view that its text fits."""
     text = literal.text
 
     def read(view: View) -> Term:
@@ -108,8 +124,8 @@ def of_literal(literal: Literal) -> Operand:
 NULL = Operand(lambda view: constant(KINDS[view], None))
 
 
-def choice(options: Sequence[Operand], combine: Callable[..., Term]) -> Operand:
-    """An operand that is one of the options for each record, such as `coalesce`. It passes its view on to them."""
+def choice(options: Sequence[Operand], combine: Operation) -> Operand:
+    """Returns an operand that is one of the options for each record, as in `coalesce`. They are read in its view."""
     if kind := _common_kind(options):
         return of_term(combine(*(option.read(kind) for option in options)))
     return Operand(
@@ -121,29 +137,13 @@ def choice(options: Sequence[Operand], combine: Callable[..., Term]) -> Operand:
 
 
 def plus_or_minus(left: Operand, right: Operand, is_minus: bool) -> Operand:
-    """A sum or difference of numbers, a date moved by a number of days, or the days between two dates."""
-    forms: list[tuple[Kind, View, View, Callable[[Term, Term], Term]]] = [
-        ("number", "number", "number", functions.add),
-        ("date", "date", "number", functions.days_later),
-        ("date", "number", "date", lambda days, date: functions.days_later(date, days)),
-    ]
-    if is_minus:
-        forms = [
-            ("number", "number", "number", functions.subtract),
-            ("number", "date", "date", functions.days_between),
-            (
-                "date",
-                "date",
-                "number",
-                lambda date, days: functions.days_later(date, functions.negative(days)),
-            ),
-        ]
+    """Returns a sum or difference of numbers, a date moved by a number of days, or the days between two dates."""
     found: dict[Kind, list[Term]] = {}
-    for kind, left_view, right_view, apply in forms:
+    for left_view, right_view, apply in _DIFFERENCES if is_minus else _SUMS:
         with suppress(NeedsSparkError):
             term = apply(left.read(left_view), right.read(right_view))
-            found.setdefault(kind, []).append(term)
-    results = {kind: terms.first_given(*each) for kind, each in found.items()}
+            found.setdefault(term.kind, []).append(term)
+    results = {kind: terms.coalesce(*each) for kind, each in found.items()}
     if not results:
         raise NeedsSparkError("+ or - on values that are neither numbers nor dates")
     if len(results) == 1:
@@ -151,7 +151,7 @@ def plus_or_minus(left: Operand, right: Operand, is_minus: bool) -> Operand:
 
     def read(view: View) -> Term:
         if view == "filled":
-            return terms.first_given(*map(_filled, results.values()))
+            return terms.coalesce(*map(_true_if_filled, results.values()))
         if KINDS[view] not in results:
             raise _mismatch("number", view)
         return results[KINDS[view]]
@@ -160,6 +160,7 @@ def plus_or_minus(left: Operand, right: Operand, is_minus: bool) -> Operand:
 
 
 def compare(symbol: str, left: Operand, right: Operand) -> Term:
+    """Returns the term of `left <symbol> right`, with both sides read in one view."""
     if view := common_view([left, right], is_equality=symbol == "="):
         return terms.compare(symbol, left.read(view), right.read(view))
     # Nothing says what the cells are. They are compared as numbers or dates wherever both read as such.
@@ -169,25 +170,23 @@ def compare(symbol: str, left: Operand, right: Operand) -> Term:
             ways.append(way(symbol, left, right))
     if not ways:
         raise NeedsSparkError("a comparison of values of different types")
-    return terms.first_given(*ways)
+    return terms.coalesce(*ways)
 
 
 def equal_or_both_null(left: Operand, right: Operand) -> Term:
+    """Returns the term of `left <=> right`, which is never null."""
     view = common_view([left, right], is_equality=True) or "filled"
-    both_null = terms.all_of(terms.is_absent(left.read(view)), terms.is_absent(right.read(view)))
-    return terms.first_given(compare("=", left, right), both_null)
+    both_null = terms.all_of(terms.is_null(left.read(view)), terms.is_null(right.read(view)))
+    return terms.coalesce(compare("=", left, right), both_null)
 
 
 def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
     """Returns the view in which these operands are compared, or None if only their cells can tell."""
-    kind, literals = _common_kind(operands), [each for operand in operands for each in operand.literals]
-    is_exact, has_numbers = (
-        any(each.is_exact for each in operands),
-        any(not each.is_quoted for each in literals),
-    )
-    if kind:
+    if kind := _common_kind(operands):
         return kind
-    if is_exact and (is_equality or not literals):
+    literals = [literal for operand in operands for literal in operand.literals]
+    has_numbers = any(not literal.is_quoted for literal in literals)
+    if any(operand.is_exact for operand in operands) and (is_equality or not literals):
         return "text"
     if not any(operand.has_cells for operand in operands):
         return "number" if has_numbers else "text"
@@ -196,11 +195,12 @@ def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
     texts = [literal.text for literal in literals]
     if all(map(_is_meant_as_date, texts)):
         return "date"
+    are_numbers = all(re.fullmatch(PLAIN_NUMBER, text) for text in texts)
     if not is_equality:
-        return "number" if has_numbers or all(re.fullmatch(PLAIN_NUMBER, text) for text in texts) else "text"
+        return "number" if has_numbers or are_numbers else "text"
     if set(texts) <= {"0", "1"}:
         return "flag"
-    if not all(re.fullmatch(PLAIN_NUMBER, text) for text in texts):
+    if not are_numbers:
         return "level"
     return "id" if any(re.fullmatch(f"-?[0-9]{{{_MOST_DIGITS + 1},}}", text) for text in texts) else "number"
 
@@ -219,16 +219,17 @@ def _as_dates(symbol: str, left: Operand, right: Operand) -> Term:
 
 
 def _as_text(symbol: str, left: Operand, right: Operand) -> Term:
-    """Any two values can be unequal, but a number or a date is neither before nor after a word."""
+    """Returns the comparison as text. Any two values can be unequal, but a number or a date has no order with words."""
     view: View = "level" if symbol == "=" else "text"
     tests = [left.read("filled"), right.read("filled")]
     for side in () if symbol == "=" else (left, right):
-        tests += [terms.is_absent(side.read("number")), terms.is_absent(side.read("date"))]
+        tests += [terms.is_null(side.read("number")), terms.is_null(side.read("date"))]
         tests.append(terms.negation(functions.rlike(side.read("text"), "^[0-9]+[-/][0-9]+[-/][0-9]+")))
     return terms.only_where(terms.all_of(*tests), terms.compare(symbol, left.read(view), right.read(view)))
 
 
 def _common_kind(operands: Sequence[Operand]) -> Kind | None:
+    """Returns the kind in which the operands are compared, or None if none of them has a kind of its own."""
     kinds = {operand.kind for operand in operands}
     by_precedence: tuple[Kind, ...] = ("date", "number", "truth", "text")
     kind = next((kind for kind in by_precedence if kind in kinds), None)
@@ -239,16 +240,12 @@ def _common_kind(operands: Sequence[Operand]) -> Kind | None:
 def _is_meant_as_date(text: str) -> bool:
     if re.fullmatch(PLAIN_NUMBER, text):
         return False
-    cells = pa.array([text])
-    return bool(
-        re.fullmatch(r"\d{4}-\d\d-\d\d([ T].*)?", text)
-        or dates_in_doubt(cells)[0]
-        or not np.isnan(to_days(cells)[0][0])
-    )
+    cells, is_iso = pa.array([text]), re.fullmatch(r"\d{4}-\d\d-\d\d([ T].*)?", text)
+    return bool(is_iso or dates_in_doubt(cells)[0] or not np.isnan(to_days(cells)[0][0]))
 
 
-def _filled(term: Term) -> Term:
-    return terms.only_where(terms.negation(terms.is_absent(term)), constant("truth", 1.0))
+def _true_if_filled(term: Term) -> Term:
+    return terms.only_where(terms.negation(terms.is_null(term)), constant("truth", 1.0))
 
 
 def _mismatch(kind: Kind, view: View) -> NeedsSparkError:

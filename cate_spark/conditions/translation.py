@@ -1,6 +1,7 @@
-"""The translation of a condition's tree into one term.
+"""The translation of a condition's parsed tree into one term: an expression in both Spark SQL and NumPy.
 
-A part that has no term, such as a call of `soundex`, goes to Spark as the user wrote it, with only its columns
+Each node becomes an operand, which gives a term once it is read in a view: as a number, a date, text and so on.
+A part that has no NumPy form, such as a call of `soundex`, goes to Spark as the user wrote it, with only its columns
 and the conditions inside it translated. Without Spark, such a part raises NeedsSparkError.
 """
 
@@ -10,7 +11,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from sqlglot import exp
 
@@ -19,20 +20,30 @@ from cate_spark.conditions.functions import FUNCTIONS, SPARK_VIEWS
 from cate_spark.conditions.operands import KINDS, Literal, Operand, UnreadableDateError, of_term
 from cate_spark.conditions.syntax import Edit, Node, Syntax, function_name, mention_of, parse
 from cate_spark.conditions.terms import SQL_TYPES, Kind, NeedsSparkError, Term, constant
-from cate_spark.conditions.views import Field, Records, View
+from cate_spark.conditions.views import Field, Mention, Records, View
 from cate_spark.errors import ConfigError
+
+Fields = Mapping[Mention, Field]  # the column that each name in a condition stands for
 
 _SYMBOLS: dict[type, str] = {exp.EQ: "=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
 _PREDICATES = (exp.Predicate, exp.Connector, exp.Not, exp.Escape, exp.RegexpLike)
 _ARITHMETIC = (exp.Mul, exp.Div, exp.IntDiv, exp.Mod, exp.Neg)
 _WHOLE_TYPES = {"tinyint": 8, "smallint": 16, "int": 32, "bigint": 64}  # with their bits
-_CAST_FUNCTIONS = {*_WHOLE_TYPES, "double", "float", "boolean", "date", "timestamp", "string"}
+_CAST_VIEWS: dict[str, View] = {
+    "double": "number",
+    "float": "number",
+    "boolean": "truth",
+    "timestamp": "period",
+    "string": "text",
+}
+_CAST_FUNCTIONS = {*_WHOLE_TYPES, *_CAST_VIEWS, "date"}
+_EXTRACT_UNITS = ("year", "quarter", "month", "day", "hour", "minute")
 _MONTHS_IN = {"year": 12, "month": 1}
 _DAYS_IN = {"week": 7, "day": 1, "hour": 1 / 24, "minute": 1 / 1440, "second": 1 / 86_400}
 
 
 class SparkTable(Protocol):
-    """What a translation asks of the DataFrame that its SQL will run on."""
+    """The DataFrame on which a translation's SQL will run, as far as the translation needs to know it."""
 
     def view(self, field: Field, view: View) -> str:
         """Returns the SQL for this view of the field."""
@@ -47,14 +58,12 @@ class SparkTable(Protocol):
         """Returns whether this expression is true or false. It raises Spark's own error if it is invalid."""
 
 
-def translate(
-    sql: str, fields: Mapping[tuple[str, ...], Field], exact: Collection[str], table: SparkTable | None
-) -> Term:
-    """Returns the condition as a term. `fields` has what each name in it stands for."""
+def translate(sql: str, fields: Fields, exact: Collection[str], table: SparkTable | None) -> Term:
+    """Returns the condition as a term. With no `table` it is for NumPy, and with one its SQL is for that table."""
     syntax = parse(sql)
-    translation = _Translation(syntax, fields, exact, table)
+    translator = _Translator(syntax, fields, exact, table)
     try:
-        operand = translation.operand(syntax.tree)
+        operand = translator.operand(syntax.tree)
         with suppress(NeedsSparkError):
             return operand.read("truth")
     except UnreadableDateError as date:
@@ -68,23 +77,20 @@ def translate(
     raise ConfigError(f"The condition {sql!r} is not true or false. Compare it with a value.")
 
 
-class _Translation:
+class _Translator:
     def __init__(
-        self,
-        syntax: Syntax,
-        fields: Mapping[tuple[str, ...], Field],
-        exact: Collection[str],
-        table: SparkTable | None,
+        self, syntax: Syntax, fields: Fields, exact: Collection[str], table: SparkTable | None
     ) -> None:
         self._syntax, self._fields, self._exact, self._table = syntax, fields, exact, table
         self._operands: dict[int, Operand | NeedsSparkError] = {}  # by the node's id
 
     def operand(self, node: Node) -> Operand:
+        """Returns the node as an operand. Raises NeedsSparkError if it cannot be translated or left to Spark."""
         if id(node) not in self._operands:
             try:
-                self._operands[id(node)] = self._translated(node)
+                self._operands[id(node)] = self._translate(node)
             except NeedsSparkError as error:
-                self._operands[id(node)] = self._as_written(node) or error
+                self._operands[id(node)] = self._left_to_spark(node) or error
         if isinstance(found := self._operands[id(node)], NeedsSparkError):
             raise found
         return found
@@ -92,7 +98,7 @@ class _Translation:
     def _read(self, node: Node, view: View) -> Term:
         return self.operand(node).read(view)
 
-    def _translated(self, node: Node) -> Operand:
+    def _translate(self, node: Node) -> Operand:
         if parts := mention_of(node):
             field = self._fields[parts]
             return operands.of_column(partial(self._view, field), field.column in self._exact)
@@ -111,9 +117,8 @@ class _Translation:
                 return self._cast(node.this, _type_name(node.to), node.to.expressions)
             case exp.Add() | exp.Sub():
                 return self._plus_or_minus(node)
-        return of_term(
-            self._predicate(node) if isinstance(node, (*_PREDICATES, exp.Boolean)) else self._value(node)
-        )
+        is_predicate = isinstance(node, (*_PREDICATES, exp.Boolean))
+        return of_term(self._predicate(node) if is_predicate else self._arithmetic(node))
 
     def _view(self, field: Field, view: View) -> Term:
         kind = KINDS[view]
@@ -123,11 +128,11 @@ class _Translation:
         return Term(kind, sql, lambda records: records.view(field, view))
 
     def _predicate(self, node: Node) -> Term:
-        term = self._affirmed(node)
+        term = self._plain_predicate(node)
         return terms.negation(term) if node.args.get("negate") else term
 
-    def _affirmed(self, node: Node) -> Term:
-        """The term of a predicate, leaving out the NOT of a form such as `a NOT LIKE b`."""
+    def _plain_predicate(self, node: Node) -> Term:
+        """Returns the term of a predicate, leaving out the NOT of a form such as `a NOT LIKE b`."""
         match node:
             case exp.Boolean():
                 return constant("truth", float(node.this))
@@ -138,10 +143,12 @@ class _Translation:
             case exp.Not():
                 return terms.negation(self._read(node.this, "truth"))
             case exp.Is(expression=exp.Null()):
-                return terms.is_absent(self._read(node.this, "filled"))
+                return terms.is_null(self._read(node.this, "filled"))
             case exp.Is(expression=exp.Boolean()):
-                test = terms.compare("=", self._read(node.this, "truth"), self._affirmed(node.expression))
-                return terms.first_given(test, constant("truth", 0.0))
+                test = terms.compare(
+                    "=", self._read(node.this, "truth"), self._plain_predicate(node.expression)
+                )
+                return terms.coalesce(test, constant("truth", 0.0))
             case exp.EQ() | exp.LT() | exp.LTE() | exp.GT() | exp.GTE():
                 return self._compare(_SYMBOLS[type(node)], node.this, node.expression)
             case exp.NEQ():
@@ -160,10 +167,10 @@ class _Translation:
                 test = self._like(node.this, node.expression.name)
                 return terms.negation(test) if node.this.args.get("negate") else test
             case exp.RegexpLike():
-                return functions.rlike(self._read(node.this, "text"), _string(node.expression, "RLIKE"))
-        raise _unknown(node)
+                return functions.rlike(self._read(node.this, "text"), _pattern(node.expression, "RLIKE"))
+        raise _needs_spark(node)
 
-    def _value(self, node: Node) -> Term:
+    def _arithmetic(self, node: Node) -> Term:
         number = partial(self._read, view="number")
         match node:
             case exp.Neg():
@@ -176,9 +183,9 @@ class _Translation:
                 return functions.truncated(functions.divide(number(node.this), number(node.expression)))
             case exp.Mod():
                 return self._remainder(node.this, node.expression)
-            case exp.Interval() if (interval := _interval(node)) and not interval[0]:
-                return constant("number", interval[1])  # so that it compares with the days between two dates
-        raise _unknown(node)
+            case exp.Interval() if (interval := _interval(node)) and not interval.months:
+                return constant("number", interval.days)  # to compare with the days between two dates
+        raise _needs_spark(node)
 
     def _compare(self, symbol: str, left: Node, right: Node) -> Term:
         return operands.compare(symbol, self.operand(left), self.operand(right))
@@ -187,7 +194,7 @@ class _Translation:
         subject, listed = self.operand(node), [self.operand(option) for option in options]
         view = operands.common_view([subject, *listed], is_equality=True)
         if view and all(_literal(option) or isinstance(option, exp.Null) for option in options):
-            return terms.is_among(subject.read(view), [option.read(view) for option in listed])
+            return terms.is_in(subject.read(view), [option.read(view) for option in listed])
         return terms.any_of(*(operands.compare("=", subject, option) for option in listed))
 
     def _like(self, node: Node, escape: str) -> Term:
@@ -195,10 +202,8 @@ class _Translation:
         if isinstance(node.expression, (exp.Any, exp.All)):
             listed = node.expression.this
             patterns = listed.expressions if isinstance(listed, exp.Tuple) else [listed.unnest()]
-        tests = [
-            functions.like(text, _string(each, "LIKE"), escape, isinstance(node, exp.ILike))
-            for each in patterns
-        ]
+        ignores_case = isinstance(node, exp.ILike)
+        tests = [functions.like(text, _pattern(each, "LIKE"), escape, ignores_case) for each in patterns]
         # The caller negates the result, and `a NOT LIKE ANY (...)` means `NOT a LIKE ALL (...)`.
         is_all = isinstance(node.expression, exp.All) != bool(node.args.get("negate"))
         return terms.all_of(*tests) if is_all else terms.any_of(*tests)
@@ -206,21 +211,18 @@ class _Translation:
     def _remainder(self, dividend: Node, divisor: Node) -> Term:
         term = functions.remainder(self._read(dividend, "number"), self._read(divisor, "number"))
         if mention_of(dividend) and 0 < (whole := _whole_number(divisor) or 0) < 10**15:
-            return terms.first_given(functions.long_remainder(self._read(dividend, "text"), whole), term)
+            return terms.coalesce(functions.long_remainder(self._read(dividend, "text"), whole), term)
         return term
 
     def _plus_or_minus(self, node: Node) -> Operand:
-        is_minus = isinstance(node, exp.Sub)
-        for date, step in [
-            (node.this, node.expression),
-            *([] if is_minus else [(node.expression, node.this)]),
-        ]:
-            if (interval := _interval(step)) and not _interval(date):
-                months, days = (constant("number", -count if is_minus else count) for count in interval)
-                if interval[0] or self.operand(date).kind != "number":
-                    return of_term(
-                        functions.days_later(functions.months_later(self._read(date, "date"), months), days)
-                    )
+        start, step, is_minus = node.this, node.expression, isinstance(node, exp.Sub)
+        if not is_minus and _interval(start):  # as in INTERVAL 1 DAY + opened
+            start, step = step, start
+        interval = None if _interval(start) else _interval(step)
+        if interval and (interval.months or self.operand(start).kind != "number"):
+            months, days = (constant("number", -count if is_minus else count) for count in interval)
+            moved_by_months = functions.months_later(self._read(start, "date"), months)
+            return of_term(functions.days_later(moved_by_months, days))
         return operands.plus_or_minus(self.operand(node.this), self.operand(node.expression), is_minus)
 
     def _case(self, node: exp.Case) -> Operand:
@@ -238,30 +240,21 @@ class _Translation:
         if name in ("bigint", "double") and (mention_of(node) or operand.kind == "date"):
             # As such a number, a timestamp is its seconds since 1970.
             number = [] if operand.kind else [operand.read("number")]
-            operand = of_term(terms.first_given(*number, functions.unix_seconds(operand.read("date"))))
+            operand = of_term(terms.coalesce(*number, functions.unix_seconds(operand.read("date"))))
         if name in _WHOLE_TYPES:
             return of_term(functions.truncated(operand.read("number"), name, _WHOLE_TYPES[name]))
         if name == "decimal":
-            digits, decimals = [*(int(each.name) for each in parameters), *(10, 0)[len(parameters) :]][:2]
-            return of_term(
-                functions.below(
-                    10.0 ** (digits - decimals), functions.rounded(operand.read("number"), decimals)
-                )
-            )
+            digits = int(parameters[0].name) if parameters else 10
+            decimals = int(parameters[1].name) if len(parameters) > 1 else 0
+            rounded = functions.rounded(operand.read("number"), decimals)
+            return of_term(functions.below(10.0 ** (digits - decimals), rounded))
         if name == "boolean" and (operand.kind == "number" or _whole_number(node) is not None):
             return of_term(functions.number_to_truth(operand.read("number")))
         if name == "date":
             return of_term(functions.start_of_day(operand.read("period")))
-        views: dict[str, View] = {
-            "double": "number",
-            "float": "number",
-            "boolean": "truth",
-            "timestamp": "period",
-            "string": "text",
-        }
-        if name not in views:
+        if name not in _CAST_VIEWS:
             raise NeedsSparkError(f"a cast to {name.upper()}")
-        return of_term(operand.read(views[name]))
+        return of_term(operand.read(_CAST_VIEWS[name]))
 
     def _function(self, name: str, arguments: Sequence[Node]) -> Operand:
         if function := FUNCTIONS.get((name, len(arguments))):
@@ -270,32 +263,30 @@ class _Translation:
             case _, [value] if name in _CAST_FUNCTIONS:
                 return self._cast(value, name)
             case ("coalesce", [_, *_]) | ("nvl" | "ifnull", [_, _]):
-                return operands.choice([self.operand(each) for each in arguments], terms.first_given)
+                return operands.choice(list(map(self.operand, arguments)), terms.coalesce)
             case "least" | "greatest", [_, _, *_]:
-                return operands.choice(
-                    [self.operand(each) for each in arguments], partial(terms.extreme, name)
-                )
+                return operands.choice(list(map(self.operand, arguments)), partial(terms.extreme, name))
             case "if", [test, then, otherwise]:
                 return _choice_by([self._read(test, "truth")], [self.operand(then), self.operand(otherwise)])
             case "nullif", [value, other]:
                 return _choice_by([self._compare("=", value, other)], [operands.NULL, self.operand(value)])
             case "isnull" | "isnotnull", [value]:
-                term = terms.is_absent(self._read(value, "filled"))
+                term = terms.is_null(self._read(value, "filled"))
                 return of_term(term if name == "isnull" else terms.negation(term))
             case "isnan", [value]:  # a NaN is read as null
-                return of_term(terms.is_absent(self._read(value, "number")))
+                return of_term(terms.is_null(self._read(value, "number")))
             case "concat", [_, *_]:
                 return of_term(functions.concatenate(*(self._read(each, "text") for each in arguments)))
             case "mod", [dividend, divisor]:
                 return of_term(self._remainder(dividend, divisor))
             case "regexp_like", [text, pattern]:
-                return of_term(functions.rlike(self._read(text, "text"), _string(pattern, name)))
+                return of_term(functions.rlike(self._read(text, "text"), _pattern(pattern, name)))
             case "round", [value]:
                 return of_term(functions.rounded(self._read(value, "number"), 0))
             case "round", [value, places] if (count := _whole_number(places)) is not None and abs(count) < 40:
                 return of_term(functions.rounded(self._read(value, "number"), count))
             case "to_date" | "try_to_date" | "to_timestamp" | "try_to_timestamp", [text, date_format]:
-                term = self._date_in_format(self._read(text, "text"), _string(date_format, name))
+                term = self._date_in_format(self._read(text, "text"), _pattern(date_format, name))
                 return of_term(functions.start_of_day(term) if name.endswith("date") else term)
         raise NeedsSparkError(f"the function {name}")
 
@@ -306,11 +297,12 @@ class _Translation:
             if not self._table:
                 raise
         own = _spark_term("date", f"try_to_timestamp({text.sql}, {terms.quoted(date_format)})")
-        return terms.first_given(own, functions.date_in_format(text, "yyyy-MM-dd"))
+        return terms.coalesce(own, functions.date_in_format(text, "yyyy-MM-dd"))
 
     # The parts that only Spark can run
 
-    def _as_written(self, node: Node) -> Operand | None:
+    def _left_to_spark(self, node: Node) -> Operand | None:
+        """Returns the node as SQL in the user's own words, or None if there is no Spark or no term can hold it."""
         if not self._table or not (span := self._syntax.span(node)):
             return None
         sql = f"({self._syntax.edited(span, list(self._edits_inside(node)))})"
@@ -321,39 +313,38 @@ class _Translation:
         return of_term(_spark_term(kind, sql)) if kind else None
 
     def _edits_inside(self, node: Node) -> Iterator[Edit]:
+        """Yields the edits that put translated SQL in the place of the columns and conditions inside the node."""
         assert self._table
         for child in node.iter_expressions():
             if parts := mention_of(child):
                 names = child.parts  # type: ignore[attr-defined]
-                sql = self._table.view(self._fields[parts], self._view_as_written(child))
+                sql = self._table.view(self._fields[parts], self._view_for_spark(child))
                 yield Edit(names[0].meta["start"], names[-1].meta["end"] + 1, sql)
-            elif edit := self._translated_predicate(child):
+            elif edit := self._predicate_edit(child):
                 yield edit
             elif not isinstance(child, exp.Select):
                 yield from self._edits_inside(child)
 
-    def _translated_predicate(self, node: Node) -> Edit | None:
+    def _predicate_edit(self, node: Node) -> Edit | None:
         if isinstance(node, _PREDICATES) and (span := self._syntax.span(node)):
             with suppress(NeedsSparkError):
                 return Edit(*span, self._read(node, "truth").sql)
         return None
 
-    def _view_as_written(self, node: Node) -> View:
-        """The view that the place of a column calls for, in a part that goes to Spark as it was written."""
+    def _view_for_spark(self, node: Node) -> View:
+        """Returns the view in which to read a column inside a part that is left to Spark, judging by its context."""
         parent = node.parent
         assert isinstance(parent, Node)
-        if call := _call(parent):
-            name, arguments = call
+        name, arguments = _call(parent) or ("", [])
+        if isinstance(parent, exp.Paren) or name in ("coalesce", "nvl", "ifnull", "least", "greatest"):
+            return self._view_for_spark(parent) if parent.parent else "truth"
+        if name:
             position = next(at for at, argument in enumerate(arguments) if argument is node)
             function = FUNCTIONS.get((name, len(arguments)))
-            views = function.views if function else ("truth",) if name == "if" else SPARK_VIEWS.get(name, ())
-            if name in ("coalesce", "nvl", "ifnull", "least", "greatest"):
-                return self._view_as_written(parent) if parent.parent else "truth"
+            views = function.views if function else SPARK_VIEWS.get(name, ())
             return views[position] if position < len(views) else "own"
         beside = list(parent.iter_expressions())
         match parent:
-            case exp.Paren():
-                return self._view_as_written(parent) if parent.parent else "truth"
             case exp.Connector() | exp.Not():
                 return "truth"
             case exp.If(parent=exp.Case(this=None)) if parent.this is node:
@@ -372,11 +363,11 @@ class _Translation:
 
 
 def _choice_by(tests: Sequence[Term], options: Sequence[Operand]) -> Operand:
-    return operands.choice(options, lambda *results: terms.choose(tests, results))
+    return operands.choice(options, lambda *results: terms.case_when(tests, results))
 
 
 def _call(node: Node) -> tuple[str, list[Node]] | None:
-    """The name and the arguments, if the node is a function, in whichever syntax."""
+    """Returns the name and the arguments if the node is a function call, in whichever syntax, and otherwise None."""
     if name := function_name(node):
         return name, node.expressions
     match node:
@@ -387,17 +378,9 @@ def _call(node: Node) -> tuple[str, list[Node]] | None:
         case exp.Substring():
             return "substr", [node.args[key] for key in ("this", "start", "length") if node.args.get(key)]
         case exp.Trim() if not node.expression:
-            return {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(node.args.get("position") or "", "trim"), [
-                node.this
-            ]
-        case exp.Extract() if (unit := node.name.lower()) in (
-            "year",
-            "quarter",
-            "month",
-            "day",
-            "hour",
-            "minute",
-        ):
+            side = node.args.get("position") or ""
+            return {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(side, "trim"), [node.this]
+        case exp.Extract() if (unit := node.name.lower()) in _EXTRACT_UNITS:
             return unit, [node.expression]
     return None
 
@@ -415,23 +398,28 @@ def _whole_number(node: Node) -> int | None:
     return int(literal.text) if literal and re.fullmatch("-?[0-9]+", literal.text) else None
 
 
-def _string(node: Node, operator: str) -> str:
+def _pattern(node: Node, operator: str) -> str:
     if not (isinstance(node, exp.Literal) and node.is_string):
         raise NeedsSparkError(f"{operator} with a pattern that is not written in the condition")
     return node.name
 
 
-def _interval(node: Node) -> tuple[float, float] | None:
-    """The months and the days of an interval literal."""
+class _Interval(NamedTuple):
+    months: float
+    days: float
+
+
+def _interval(node: Node) -> _Interval | None:
+    """Returns the length of an interval literal, or None if the node is none."""
     if isinstance(node, exp.Add):  # as in INTERVAL 1 YEAR 6 MONTHS
         first, second = _interval(node.this), _interval(node.expression)
-        return (first[0] + second[0], first[1] + second[1]) if first and second else None
+        return _Interval(first.months + second.months, first.days + second.days) if first and second else None
     if not isinstance(node, exp.Interval) or (count := _whole_number(node.this)) is None:
         return None
     unit = node.text("unit").lower().removesuffix("s")
     if unit not in _MONTHS_IN and unit not in _DAYS_IN:
         return None
-    return float(count * _MONTHS_IN.get(unit, 0)), float(count * _DAYS_IN.get(unit, 0))
+    return _Interval(float(count * _MONTHS_IN.get(unit, 0)), float(count * _DAYS_IN.get(unit, 0)))
 
 
 def _type_name(data_type: exp.DataType) -> str:
@@ -439,7 +427,7 @@ def _type_name(data_type: exp.DataType) -> str:
     return "timestamp" if name.startswith("timestamp") else "string" if name in ("text", "varchar") else name
 
 
-def _unknown(node: Node) -> NeedsSparkError:
+def _needs_spark(node: Node) -> NeedsSparkError:
     if isinstance(node, exp.Func):
         return NeedsSparkError(f"the function {node.sql_name().lower()}")
     written = node.sql("spark", normalize_functions=False).replace("spark function ", "")
@@ -447,7 +435,7 @@ def _unknown(node: Node) -> NeedsSparkError:
 
 
 def _spark_term(kind: Kind, sql: str) -> Term:
-    """The term of SQL that only Spark can run. Where it fails on a cell it is null, as it is without ANSI mode."""
+    """Returns a term for SQL that only Spark can run. Where it fails on a cell it is null, as without ANSI mode."""
 
     def compute(records: Records) -> NoReturn:
         raise AssertionError("A condition that was translated for Spark is never computed here.")

@@ -1,6 +1,7 @@
-"""The views of a column: its cells read as numbers, dates or text, alike whether they came typed or as text.
+"""The views of a column, computed with NumPy. `spark/conditions.py` has the same views in SQL.
 
-`spark/views.py` has the same views in SQL.
+A view is one way for a rule's condition to read a column's cells: as numbers, as dates, as text and so on. It gives
+the same values whether the cells came typed or as text.
 """
 
 from __future__ import annotations
@@ -38,11 +39,13 @@ View = Literal[
     "filled",  # true where the cell has a value, and else null
     "own",  # the column's own type, for the functions that only Spark has
 ]
+Mention = tuple[str, ...]  # a name in a condition, split at its dots
 
 SPACES = " \t\r\n\u00a0"
 YES_WORDS, NO_WORDS = ("t", "y", "yes"), ("f", "n", "no")
 MICROSECONDS_A_DAY = 86_400e6
 _PLAIN_FORMS = str.maketrans(*TYPOGRAPHIC)
+_NUMBER_TESTS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
 
 
 class Field(NamedTuple):
@@ -65,8 +68,9 @@ class Records:
         self._views: dict[tuple[Field, View], np.ndarray] = {}
 
     def view(self, field: Field, view: View) -> np.ndarray:
+        """Returns the field's value for each record, in this view."""
         if (field, view) not in self._views:
-            self._views[field, view] = _read(self._cells_of(field), view, field.column)
+            self._views[field, view] = _compute_view(self._cells_of(field), view, field.column)
         return self._views[field, view]
 
     def _cells_of(self, field: Field) -> pa.Array:
@@ -89,6 +93,7 @@ class Records:
 
 
 def to_level(text: str) -> str:
+    """Returns the text as categories are compared: in lower case, with plain spaces and apostrophes."""
     return text.lower().translate(_PLAIN_FORMS)
 
 
@@ -113,7 +118,7 @@ def text_to_dates(text: pa.Array, view: View) -> np.ndarray:
     return np.rint(days * (MICROSECONDS_A_DAY / step)) * step
 
 
-def _read(cells: pa.Array, view: View, column: str) -> np.ndarray:
+def _compute_view(cells: pa.Array, view: View, column: str) -> np.ndarray:
     kind = cells.type
     if view == "filled":
         is_filled = cells.is_valid().to_numpy(False) if pa.types.is_nested(kind) else has_value(cells)
@@ -121,36 +126,34 @@ def _read(cells: pa.Array, view: View, column: str) -> np.ndarray:
     if pa.types.is_nested(kind):
         raise DataError(f"A rule reads {column!r} as one value, but its type is {kind}.")
     if view in ("text", "level"):
-        return _text(cells, view)
+        return _text_view(cells, view)
     is_date = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
-    is_number = any(
-        test(kind)
-        for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    )
+    is_number = any(test(kind) for test in _NUMBER_TESTS)
     if view in ("date", "period"):
         if is_date:
-            return _microseconds(cells).view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False)
+            return _utc_timestamps(cells).view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False)
         if is_number and view == "date":
             return np.full(len(cells), np.nan)
-        return text_to_dates(pa.array(_text(cells, "text"), pa.string()), view)
+        return text_to_dates(pa.array(_text_view(cells, "text"), pa.string()), view)
     if is_date:
         return np.full(len(cells), np.nan)
     numbers, _ = to_numbers(cells.cast(pa.string()) if pa.types.is_float32(kind) else cells)  # 0.1f is 0.1
     if view != "number" and not is_number:
-        words = _text(cells, "level")
+        words = _text_view(cells, "level")
         for value, spellings in ((1.0, YES_WORDS), (0.0, NO_WORDS)):
             numbers = np.where(np.any([words == spelling for spelling in spellings], axis=0), value, numbers)
     return np.abs(np.sign(numbers)) if view == "truth" else numbers
 
 
-def _microseconds(cells: pa.Array) -> pa.Array:
+def _utc_timestamps(cells: pa.Array) -> pa.Array:
     in_utc = cells.view(pa.timestamp(cells.type.unit)) if pa.types.is_timestamp(cells.type) else cells
     return in_utc.cast(pa.timestamp("us"), safe=False)
 
 
-def _text(cells: pa.Array, view: View) -> np.ndarray:
+def _text_view(cells: pa.Array, view: View) -> np.ndarray:
+    """Returns the cells in the view "text" or "level". An empty cell is None."""
     if pa.types.is_timestamp(cells.type):
-        cells = _microseconds(cells)
+        cells = _utc_timestamps(cells)
     elif not (pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)):
         cells = cells.cast(pa.large_string())
     encoded = cells.dictionary_encode()
@@ -159,13 +162,12 @@ def _text(cells: pa.Array, view: View) -> np.ndarray:
     texts = [_as_spark_writes(value).strip(SPACES) for value in values]
     if view == "level":
         texts = [to_level(text) for text in texts]
-    return np.array([*(text or None for text in texts), None], object)[
-        encoded.indices.fill_null(-1).to_numpy()
-    ]
+    by_index = np.array([*(text or None for text in texts), None], object)
+    return by_index[encoded.indices.fill_null(-1).to_numpy()]
 
 
 def _as_spark_writes(value: str | Decimal | datetime | np.floating) -> str:
-    """The text of `spark.views.text_sql` for one cell."""
+    """Returns the text that `spark.conditions.text_sql` gives for one cell."""
     if isinstance(value, str):
         return value
     if isinstance(value, Decimal):
