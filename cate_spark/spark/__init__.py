@@ -1,1 +1,1 @@
-"""Table mechanics on Spark. Everything but KMeans uses the DataFrame API alone, and runs over Connect."""
+"""The session, table input, training and scoring on Spark or Spark Connect. All but KMeans use only DataFrames."""

@@ -12,7 +12,7 @@ from cate_spark.storage.filesystems import reaching_through
 
 
 def through_active_session() -> AbstractContextManager[None]:
-    """In here, a URL goes through the active session if there is one. None is started."""
+    """Returns a context in which URLs are opened through the active Spark session, if any. It starts none."""
     return reaching_through(cache(_filesystem))
 
 

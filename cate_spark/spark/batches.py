@@ -1,11 +1,6 @@
-"""A faster `mapInArrow` for wide tables.
+"""Helpers for Python code that runs on Spark's workers: Arrow batches in and out, and its errors back.
 
-Spark's Arrow writer works row by row, and pays for every field of every row. Numbers of one type therefore cross
-as one array a row, which about halves its time, and become columns again in the worker.
-
-Arrow batches into and out of Spark, in ways that hold on Spark 3.5, Spark 4 and Connect alike.
-
-Refusals that are raised inside Spark's workers.
+They work alike on Spark 3.5, Spark 4 and Spark Connect.
 """
 
 from __future__ import annotations
@@ -14,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -23,45 +19,26 @@ from pyspark.sql import types as T
 from cate_spark import errors
 from cate_spark.spark.internals import from_arrow_schema
 
+Batches = Iterator[pa.RecordBatch]
+
 # The message runs to a blank line, or to where the JVM's part of the trace begins.
-_REFUSAL = re.compile(
+_OUR_ERROR = re.compile(
     r"^\s*cate_spark\.errors\.(CateError|ConfigError|DataError): (.*?)(?=\n\s*\n|\n\s+at |\s*\Z)", re.S | re.M
 )
 _UNREADABLE_FILE = re.compile(
     r"(?:Encountered error while reading file|Could not read footer for file:?) (\S+?)\.?\s"
 )
-
-
-@contextmanager
-def unwrap_worker_errors() -> Iterator[None]:
-    """On the driver, turns a worker's long trace back into the refusal that caused it."""
-    try:
-        yield
-    except errors.CateError:
-        raise
-    except Exception as error:
-        trace = str(error)
-        if refusals := _REFUSAL.findall(trace):
-            kind, message = refusals[-1]
-            raise getattr(errors, kind)(message) from None
-        if unreadable := _UNREADABLE_FILE.search(trace):
-            raise errors.DataError(
-                f"Spark could not read {unreadable[1]}. It is damaged, or it changed during the run."
-            ) from error
-        raise
-
-
-Batches = Iterator[pa.RecordBatch]
+_PACKED_TYPES = (T.IntegralType, T.FloatType, T.DoubleType)
 
 
 def named_cells(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:
-    """A Table's columns by the names that the config gives them, but for any that were dropped."""
+    """Returns the batch's columns c0, c1 and so on under these `names`, leaving out any that the batch lacks."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     return {name: columns[f"c{index}"] for index, name in enumerate(names) if f"c{index}" in columns}
 
 
 def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
-    """A bounded table as one partition, in its own order."""
+    """Returns a small Arrow table as a DataFrame of one partition, with its rows in order."""
 
     def emit(one_row: Batches) -> Batches:
         # A worker that leaves its input unread is not reused.
@@ -71,32 +48,36 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
 
 
-_PACKED = (T.IntegralType, T.FloatType, T.DoubleType)
+def union(frames: Sequence[DataFrame]) -> DataFrame:
+    return reduce(lambda above, below: above.union(below), frames)
 
 
 def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-    """Returns what `frame.mapInArrow` does. The column names must need no quoting."""
+    """Returns what `frame.mapInArrow` does, but sooner for a wide table. The column names must need no quoting.
+
+    Spark's Arrow writer pays for every field of every row. So numbers of one type cross as one array a row, which
+    about halves its time, and become columns again in the worker.
+    """
     names, by_type = frame.columns, defaultdict(list)
     for field in frame.schema:
-        by_type[field.dataType if isinstance(field.dataType, _PACKED) else field.name].append(field.name)
+        by_type[field.dataType if isinstance(field.dataType, _PACKED_TYPES) else field.name].append(
+            field.name
+        )
     packs = list(by_type.values())
 
     def unpacked(batch: pa.RecordBatch) -> pa.RecordBatch:
         columns: dict[str, pa.Array] = {}
         for pack, cells in zip(packs, batch.columns, strict=True):
-            columns.update(zip(pack, _columns(cells, len(pack)) if len(pack) > 1 else [cells], strict=True))
+            columns.update(zip(pack, _unpack(cells, len(pack)) if len(pack) > 1 else [cells], strict=True))
         return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
 
-    def run(batches: Batches) -> Batches:
-        return work(map(unpacked, batches))
-
-    def sql(pack: list[str]) -> str:
-        return f"array({', '.join(pack)})" if len(pack) > 1 else pack[0]
-
-    return frame.selectExpr(*map(sql, packs)).toDF(*(pack[0] for pack in packs)).mapInArrow(run, schema)
+    sql = [f"array({', '.join(pack)})" if len(pack) > 1 else pack[0] for pack in packs]
+    packed = frame.selectExpr(*sql).toDF(*(pack[0] for pack in packs))
+    return packed.mapInArrow(lambda batches: work(map(unpacked, batches)), schema)
 
 
-def _columns(rows: pa.ListArray, width: int) -> list[pa.Array]:
+def _unpack(rows: pa.ListArray, width: int) -> list[pa.Array]:
+    """Returns a column for each position in these arrays, which all have `width` numbers."""
     flat, shape = rows.flatten(), (len(rows), width)
     values = np.frombuffer(flat.buffers()[1], f"u{flat.type.bit_width // 8}", flat.offset + len(flat))
     valid = flat.is_valid().to_numpy(zero_copy_only=False).reshape(shape).T.copy()
@@ -105,3 +86,22 @@ def _columns(rows: pa.ListArray, width: int) -> list[pa.Array]:
         pa.Array.from_buffers(flat.type, len(rows), [pa.py_buffer(bits), pa.py_buffer(column)])
         for bits, column in zip(*buffers, strict=True)
     ]
+
+
+@contextmanager
+def unwrap_worker_errors() -> Iterator[None]:
+    """Turns a worker's long trace, on the driver, back into the CateError that caused it."""
+    try:
+        yield
+    except errors.CateError:
+        raise
+    except Exception as error:
+        trace = str(error)
+        if ours := _OUR_ERROR.findall(trace):
+            kind, message = ours[-1]
+            raise getattr(errors, kind)(message) from None
+        if unreadable := _UNREADABLE_FILE.search(trace):
+            raise errors.DataError(
+                f"Spark could not read {unreadable[1]}. It is damaged, or it changed during the run."
+            ) from error
+        raise

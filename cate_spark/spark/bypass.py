@@ -1,7 +1,7 @@
-"""The columns of a Parquet table that go round the JVM.
+"""The `Bypass`: the columns of a Parquet table that Python workers read from the files, and not through the JVM.
 
-To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Spark
-filters, joins and shuffles each row's address, and the worker reads the cells there from the file itself.
+To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Spark only
+filters, joins and shuffles each row's address, which is its file and its number there, and the worker reads the cells.
 """
 
 from __future__ import annotations
@@ -23,9 +23,11 @@ _READER_BYTES = 160 << 20
 
 @dataclass(frozen=True)
 class Bypass:
+    """The columns that workers read for themselves, by their labels in the DataFrame. By default there are none."""
+
     files: Files = field(default_factory=dict)
-    columns: Mapping[str, pa.Field] = field(default_factory=dict)  # by their labels in the frame
-    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # likewise
+    columns: Mapping[str, pa.Field] = field(default_factory=dict)
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each is read as one "any filled" flag
     most_columns: int = 0  # that fit in a worker's memory at once; pools need next to none
 
     @classmethod
@@ -41,16 +43,17 @@ class Bypass:
 
     @property
     def width(self) -> int:
-        """How many of the files' columns it spares Spark."""
+        """The number of the files' columns that Spark need not read."""
         return len(self.columns) + sum(map(len, self.pools.values()))
 
     def among(self, labels: Collection[str]) -> Bypass:
+        """Returns the bypass for only these labels, with no more columns than fit in a worker's memory."""
         kept = [label for label in labels if label in self.columns][: self.most_columns]
         pools = {label: pool for label, pool in self.pools.items() if label in labels}
         return replace(self, columns={label: self.columns[label] for label in kept}, pools=pools)
 
     def restore(self, batches: Batches, labels: list[str]) -> Batches:
-        """The columns in `labels`, from batches that have the others, and the address in `source` and `row`."""
+        """Yields batches of all `labels`, adding the bypassed columns at the addresses in `source` and `row`."""
         cursors = list(self._cursors())
         for batch in in_slices(batches, max(1, _BATCH_CELLS // len(labels))):
             taken = [column for cursor in cursors for column in cursor.take(batch["source"], batch["row"])]

@@ -1,4 +1,4 @@
-"""Tables that are given by their catalog name, and the one snapshot at which each is read."""
+"""Catalog tables, whose locations read `table:db.name`, and the pinning of each to one snapshot for a run."""
 
 from __future__ import annotations
 
@@ -11,33 +11,38 @@ from pyspark.sql import DataFrame, SparkSession
 from cate_spark.errors import DataError
 
 CATALOG_PREFIX = "table:"
-_PINNED = re.compile(r"(.*?)(?:\s+VERSION\s+AS\s+OF\s+(\d+))?", re.I | re.S)
+_NAME_AND_VERSION = re.compile(r"(.*?)(?:\s+VERSION\s+AS\s+OF\s+(\d+))?", re.I | re.S)
 
 
 def name_and_snapshot(location: str) -> tuple[str, int | None]:
-    found = _PINNED.fullmatch(location.removeprefix(CATALOG_PREFIX).strip())
+    """Returns the table's name, and the number after `VERSION AS OF` if the location has one."""
+    found = _NAME_AND_VERSION.fullmatch(location.removeprefix(CATALOG_PREFIX).strip())
     assert found
     return found[1], int(found[2]) if found[2] else None
 
 
 def pinned(spark: SparkSession, location: str) -> str:
-    """A Delta or Iceberg table's location with `VERSION AS OF` its current snapshot. Any other stays as it is."""
-    if not location.startswith(CATALOG_PREFIX) or name_and_snapshot(location)[1] is not None:
+    """Returns a Delta or Iceberg table's location with `VERSION AS OF` its current snapshot, and any other as it is."""
+    name, snapshot = name_and_snapshot(location)
+    if not location.startswith(CATALOG_PREFIX) or snapshot is not None:
         return location
-    read_table(spark, location)
+    read_table(spark, location)  # raises if it cannot be opened
     # A view has no snapshots, and a name that gives a branch or a version takes no second one.
     with suppress(PySparkException, DataError):
-        if (snapshot := _current_snapshot(spark, name_and_snapshot(location)[0])) is not None:
+        if (snapshot := _current_snapshot(spark, name)) is not None:
             read_table(spark, at_snapshot := f"{location.rstrip()} VERSION AS OF {snapshot}")
             return at_snapshot
     return location
 
 
 def read_table(spark: SparkSession, location: str) -> DataFrame:
+    """Returns the catalog table at this location. Raises a DataError if it cannot be opened."""
     name, snapshot = name_and_snapshot(location)
     try:
         frame = spark.table(name)
-        frame.columns  # noqa: B018  Connect looks the name up only now. Once it has, it is a name and no other SQL
+        _ = (
+            frame.columns
+        )  # Connect looks the name up only now, which shows that it is a name and no other SQL
         return frame if snapshot is None else spark.sql(f"SELECT * FROM {name} VERSION AS OF {snapshot}")
     except (AnalysisException, ParseException, IllegalArgumentException) as error:
         raise DataError(f"Cannot open {location}: {first_line(error)}") from None

@@ -1,6 +1,6 @@
-"""Mixes of Java, Python, Spark and libraries that start well, and fail in the middle of a job.
+"""Checks of the versions of Java, Python, Spark and the libraries, on the driver and on the executors.
 
-What the executors' Python has, found out with no need for any of it.
+They catch the mixes that start well, and then fail in the middle of a job.
 """
 
 from __future__ import annotations
@@ -23,26 +23,61 @@ from cate_spark.requirements import version_faults
 from cate_spark.spark.internals import jvm_of, library_faults
 from cate_spark.spark.shipping import is_connect
 
-_MODULES = (
-    "cate_spark",
-    "numpy",
-    "pandas",
-    "pyarrow",
-    "sklearn",
-    "fsspec",
-    "webencodings",
-    "xxhash",
-    "sqlglot",
-)
+_LIBRARIES = ("numpy", "pandas", "pyarrow", "sklearn", "fsspec", "webencodings", "xxhash", "sqlglot")
 _MOST_TASKS, _CONNECT_TASKS = 200, 4
+_NEWEST_JAVA = {"3.5": 17, "4.0": 21, "4.1": 21}  # by Spark; with a later one, its Arrow or Hadoop fails
+
+
+def require_compatible(spark: SparkSession) -> None:
+    """Raises a ConfigError if the driver's Java, PySpark or libraries do not suit each other or this package."""
+    if not is_connect(spark):
+        require_java(jvm_of(spark))
+    server = pyspark.__version__ if is_connect(spark) else spark.version
+    has_distutils = sys.version_info < (3, 12) or bool(find_spec("distutils"))
+    faults = [*python_faults(pyspark.__version__, server, has_distutils), *version_faults()]
+    faults = faults or [f"{fault} Upgrade it with pip, for the executors too." for fault in library_faults()]
+    if faults:
+        raise ConfigError("\n".join(faults))
+
+
+def require_java(jvm: Any) -> None:
+    if fault := java_fault(pyspark.__version__, jvm.System.getProperty("java.specification.version")):
+        raise ConfigError(fault)
+
+
+def java_fault(spark: str, java: str) -> str | None:
+    """Returns a message if this version of Spark does not run on this version of Java, and otherwise None."""
+    newest = _NEWEST_JAVA.get(_minor(spark))
+    if newest is None or int(java.partition(".")[0]) <= newest:
+        return None
+    return (
+        f"Spark {spark} does not run on Java {java}. Install Java {newest} (`brew install openjdk@{newest}`, "
+        f"`apt install openjdk-{newest}-jre-headless` or https://adoptium.net) and set JAVA_HOME, or upgrade Spark."
+    )
+
+
+def python_faults(client: str, server: str, has_distutils: bool) -> Iterator[str]:
+    """Yields a message for each reason why PySpark, of version `client`, cannot work with the JVM's Spark, `server`."""
+    if _minor(client) != (wanted := _minor(server)):
+        yield (
+            f"PySpark is {client}, but the Spark that it started is {server}. Run `pip install 'pyspark=={wanted}.*'`, "
+            "or unset SPARK_HOME."
+        )
+    if client.startswith("3.") and not has_distutils:
+        yield f"PySpark {client} imports distutils, which this Python lacks. Run `pip install setuptools`."
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 def driver_versions() -> dict[str, str]:
+    """Returns the versions of Python, of this package and of its libraries in this process, by name."""
     return json.loads(_reporter()())
 
 
 def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
-    """Each different answer of the executors that took a task."""
+    """Returns each distinct set of such versions among the executors. Raises a ConfigError if one lacks a library."""
     tasks = _CONNECT_TASKS if is_connect(spark) else min(spark.sparkContext.defaultParallelism, _MOST_TASKS)
     report = F.udf(_reporter(), "string", useArrow=False).asNondeterministic()
     try:
@@ -56,7 +91,7 @@ def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
 
 
 def first_cause(error: Exception) -> str:
-    """The line of a long trace that says what went wrong."""
+    """Returns the line of a long trace that says what went wrong."""
     causes = re.findall(r"^(?:Caused by)?:? ?(?:[\w.]+\.)?\w+(?:Error|Exception): (.+)", str(error), re.M)
     return (causes[-1] if causes else str(error).strip().partition("\n")[0])[:300]
 
@@ -64,53 +99,8 @@ def first_cause(error: Exception) -> str:
 def _reporter() -> Callable[[], str]:
     # A nested function is pickled whole, and so runs where this package cannot be imported.
     def report() -> str:
-        modules = {name: import_module(name) for name in _MODULES}
+        modules = {name: import_module(name) for name in ("cate_spark", *_LIBRARIES)}
         versions = {name: getattr(module, "__version__", None) for name, module in modules.items()}
         return json.dumps({"python": platform.python_version()} | {k: v for k, v in versions.items() if v})
 
     return report
-
-
-_NEWEST_JAVA = {"3.5": 17, "4.0": 21, "4.1": 21}  # by Spark; with a later one, its Arrow or Hadoop fails
-
-
-def require_java(jvm: Any) -> None:
-    if fault := java_fault(pyspark.__version__, jvm.System.getProperty("java.specification.version")):
-        raise ConfigError(fault)
-
-
-def require_compatible(spark: SparkSession) -> None:
-    if not is_connect(spark):
-        require_java(jvm_of(spark))
-    server = pyspark.__version__ if is_connect(spark) else spark.version
-    has_distutils = sys.version_info < (3, 12) or bool(find_spec("distutils"))
-    faults = [*python_faults(pyspark.__version__, server, has_distutils), *version_faults()] or [
-        f"{fault} Upgrade it with pip, for the executors too." for fault in library_faults()
-    ]
-    if faults:
-        raise ConfigError("\n".join(faults))
-
-
-def java_fault(spark: str, java: str) -> str | None:
-    newest = _NEWEST_JAVA.get(_minor(spark))
-    if newest is None or int(java.partition(".")[0]) <= newest:
-        return None
-    return (
-        f"Spark {spark} does not run on Java {java}. Install Java {newest} (`brew install openjdk@{newest}`, "
-        f"`apt install openjdk-{newest}-jre-headless` or https://adoptium.net) and set JAVA_HOME, or upgrade Spark."
-    )
-
-
-def python_faults(client: str, server: str, has_distutils: bool) -> Iterator[str]:
-    """`client` is PySpark's version, and `server` that of the JVM's Spark."""
-    if _minor(client) != (wanted := _minor(server)):
-        yield (
-            f"PySpark is {client}, but the Spark that it started is {server}. Run `pip install 'pyspark=={wanted}.*'`, "
-            "or unset SPARK_HOME."
-        )
-    if client.startswith("3.") and not has_distutils:
-        yield f"PySpark {client} imports distutils, which this Python lacks. Run `pip install setuptools`."
-
-
-def _minor(version: str) -> str:
-    return ".".join(version.split(".")[:2])

@@ -1,6 +1,7 @@
-"""Training's work on the cluster. Rows become counts in one Arrow pass; a pandas UDF then takes each cluster.
+"""The `SparkEngine`: the steps of training that run on the cluster, which are KMeans and counting the history.
 
-Cluster centres from MLlib.
+A group is one KMeans cluster of records, or all of them pooled, and its counts are its contingency tables. One Arrow
+pass turns the rows into partial counts, and a pandas UDF adds up each group's. No worker ever holds a group's rows.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.ml.clustering import KMeans, KMeansModel
 from pyspark.ml.functions import array_to_vector
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from cate_spark.arrays import Floats
@@ -28,74 +29,69 @@ from cate_spark.model.results import nest
 from cate_spark.spark.batches import Batches, distribute, named_cells
 from cate_spark.spark.tables import Table
 
+GroupResults = dict[int, tuple[Counts, Result]]  # each group's total counts, and what `work` made of them
+
 _POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
 _STARTS = 4
 _MANY_CENTRES = 8  # from here on they only divide the space, and one start is as good as another
-
-
-def fit_centres(spark: SparkSession, points: Floats, count: int, seed: int) -> Floats:
-    """The best of several starts. There may be fewer centres than asked for."""
-    points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
-    # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
-    rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
-    frame = distribute(spark, rows).select(array_to_vector(F.col("point")).alias("features"))
-
-    def fit(start: int) -> KMeansModel:
-        return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
-
-    def scatter(centres: Floats) -> float:
-        return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
-
-    starts = range(1 if count >= _MANY_CENTRES else _STARTS)
-    with ThreadPoolExecutor(_STARTS) as pool:
-        # Over Connect, only the thread that has the session can ask a model for its centres.
-        return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=scatter)
-
-
 _SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
-_PARTIAL = "cluster int, counts binary"
+_COUNTS_SCHEMA = "cluster int, counts binary"
 
 
 @dataclass(frozen=True)
 class SparkEngine:
+    """The `Engine` of a history that Spark reads."""
+
     table: Table  # the history's rows without a `problem`
-    with_draws: Callable[[Table], Table]
+    add_draws: Callable[[Table], Table]  # adds `draw`, the hash by which rows are sampled and split
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
-        return fit_centres(self.table.frame.sparkSession, points, count, seed)
+        """Returns the KMeans centres from the best of several starts. There may be fewer than `count`."""
+        points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
+        # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
+        rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
+        vectors = array_to_vector(F.col("point")).alias("features")
+        frame = distribute(self.table.frame.sparkSession, rows).select(vectors)
+
+        def fit(start: int) -> KMeansModel:
+            return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
+
+        def inertia(centres: Floats) -> float:
+            return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
+
+        starts = range(1 if count >= _MANY_CENTRES else _STARTS)
+        with ThreadPoolExecutor(_STARTS) as pool:
+            # Over Connect, only the thread that has the session can ask a model for its centres.
+            return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=inertia)
 
     def count_by_group(
         self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
-    ) -> dict[int, tuple[Counts, Result]]:
-        """No worker ever holds a group's rows."""
+    ) -> GroupResults[Result]:
         return _run_per_group(self.partial_counts(count, columns, draws), work)
 
     def run_by_group(
         self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
-    ) -> dict[int, tuple[Counts, Result]]:
+    ) -> GroupResults[Result]:
         table = pa.Table.from_batches(starmap(_as_row, counts))
         return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
 
     def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
-        table, names = self.with_draws(self.table) if draws else self.table, self.table.names
+        """Returns what `count` makes of each task's rows, as a frame of a group's number and its counts in bytes."""
+        table, names = self.add_draws(self.table) if draws else self.table, self.table.names
         unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
 
         def run(batches: Batches) -> Batches:
             rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
             return starmap(_as_row, count(rows))
 
-        return table.with_frame(table.frame.drop(*unused)).map(run, _PARTIAL)
+        return table.with_frame(table.frame.drop(*unused)).map(run, _COUNTS_SCHEMA)
 
 
 def _as_row(group: int, counts: Counts) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pydict(
-        {"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]}
-    )
+    return pa.record_batch({"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]})
 
 
-def _run_per_group(
-    partials: DataFrame, work: Callable[[int, Counts], Result]
-) -> dict[int, tuple[Counts, Result]]:
+def _run_per_group(partials: DataFrame, work: Callable[[int, Counts], Result]) -> GroupResults[Result]:
     def merge(group: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame({"cluster": group["cluster"][:1], "counts": [_total(group).to_bytes()]})
 
@@ -105,8 +101,8 @@ def _run_per_group(
         return pd.DataFrame({"cluster": [cluster], "counts": [counts.to_bytes()], "result": [result]})
 
     sliced = partials.withColumn("slice", F.spark_partition_id() % _SLICES)
-    merged = sliced.groupBy("cluster", "slice").applyInPandas(merge, _PARTIAL)
-    rows = merged.groupBy("cluster").applyInPandas(run, f"{_PARTIAL}, result binary").collect()
+    merged = sliced.groupBy("cluster", "slice").applyInPandas(merge, _COUNTS_SCHEMA)
+    rows = merged.groupBy("cluster").applyInPandas(run, f"{_COUNTS_SCHEMA}, result binary").collect()
     return {row.cluster: (Counts.from_bytes(row.counts), pickle.loads(row.result)) for row in rows}
 
 

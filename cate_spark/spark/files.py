@@ -1,6 +1,8 @@
-"""Gets files to the workers that parse them. Spark reads each whole, with its own credentials, and hands it over.
+"""The ways in which a table's files reach Spark's workers.
 
-Spark's own readers, set so that a file is read whole or the job fails, whatever the cluster's settings.
+Spark parses a Parquet file itself, or else it hands a file over: it reads it whole, with its own credentials, and
+gives the bytes to the Python worker that parses them. Workers open a file that is too large for that themselves,
+each reading one part. Whatever the cluster's settings, a damaged or missing file fails the job.
 """
 
 from __future__ import annotations
@@ -9,74 +11,44 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import fsspec
 import pyarrow as pa
-from pyspark.sql import DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from cate_spark.errors import DataError
 from cate_spark.readers.parquet import ParquetPart
 from cate_spark.readers.parts import Part
-from cate_spark.spark.batches import Batches
+from cate_spark.spark.batches import Batches, union
 from cate_spark.storage.filesystems import path_of
 from cate_spark.storage.locations import TableFile
 
 _STRICT = {"ignoreCorruptFiles": "false", "ignoreMissingFiles": "false"}
 # For files that Spark did not write, and that so have Arrow's calendar. Spark 3.5 would refuse a date before 1582.
 _CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
+TASK_BYTES = 64 << 20
+HANDED_BYTES = 176 << 20  # of a worker's memory, beyond which a file is read in parts, if it can be
+MOST_HANDED_BYTES = 256 << 20  # the JVM and the worker each hold a few copies
+_BYTES_TO_OPEN_A_FILE = 1 << 20
+
+NumberedPart = tuple[int, Part]  # a file or a stretch of one, with a number that rises through the table
+PartsWork = Callable[[Iterator[NumberedPart]], Batches]  # what a task does with its parts
 
 
 def read_parquet(
     spark: SparkSession, urls: Iterable[str], schema: T.StructType | None = None, base: str = ""
 ) -> DataFrame:
-    """With a schema given, no job is run to infer it. Folders below `base` give columns."""
-    reader = _reader(spark).options(**_CALENDAR, **({"basePath": spark_url(base)} if base else {}))
-    return (reader if schema is None else reader.schema(schema)).parquet(*map(_pattern, urls))
+    """Returns the files as a DataFrame. A `schema` saves a job, and partition folders below `base` become columns."""
+    reader = spark.read.options(**_STRICT, **_CALENDAR, **({"basePath": spark_url(base)} if base else {}))
+    return (reader if schema is None else reader.schema(schema)).parquet(*map(_escape_glob, urls))
 
 
 def read_whole_files(spark: SparkSession, urls: Iterable[str]) -> DataFrame:
-    return _reader(spark).format("binaryFile").load(list(map(_pattern, urls))).select("path", "content")
-
-
-def can_name(file: TableFile) -> bool:
-    """Returns whether Spark can be given the file. Hadoop hides some names, and cannot parse a colon."""
-    name = file.name.rpartition("/")[2]
-    return not (
-        name.startswith(("_", ".")) or name.endswith("._COPYING_") or ":" in file.url.split("/", 3)[-1]
-    )
-
-
-def quoted(column: str) -> str:
-    return "`" + column.replace("`", "``") + "`"
-
-
-def spark_url(url: str) -> str:
-    """Databricks shows its storage to Python as local folders, which its Spark may not read as such."""
-    if "DATABRICKS_RUNTIME_VERSION" in os.environ:
-        return re.sub("^file://(/dbfs(?=/)|(?=/Volumes/))", "dbfs:", url)
-    return url
-
-
-def _reader(spark: SparkSession) -> DataFrameReader:
-    return spark.read.options(**_STRICT)
-
-
-def _pattern(url: str) -> str:
-    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", spark_url(url))
-
-
-TASK_BYTES = 64 << 20
-HANDED_BYTES = (
-    176 << 20
-)  # of a worker's memory, beyond which a file is read in stretches, if there is a way to
-MOST_HANDED_BYTES = 256 << 20  # the JVM and the worker each hold a few copies
-_BYTES_TO_OPEN_A_FILE = 1 << 20
-
-# It gets one task's parts. Each has a number, and the numbers rise through the table.
-PartsWork = Callable[[Iterator[tuple[int, Part]]], Batches]
+    """Returns a DataFrame with the `path` and the `content` of each file."""
+    reader = spark.read.options(**_STRICT).format("binaryFile")
+    return reader.load(list(map(_escape_glob, urls))).select("path", "content")
 
 
 def map_files(
@@ -115,15 +87,15 @@ def map_parts(
     def of_tasks(numbers: Batches) -> Batches:
         return work(each for batch in numbers for task in batch[0].to_pylist() for each in tasks[task])
 
-    frames = (
-        [map_files(spark, [part.file for _, part in handed.values()], of_files, schema)] if handed else []
-    )
+    handed_files = [part.file for _, part in handed.values()]
+    frames = [map_files(spark, handed_files, of_files, schema)] if handed else []
     if tasks or not handed:
         frames.append(spark.range(0, len(tasks), 1, max(len(tasks), 1)).mapInArrow(of_tasks, schema))
-    return reduce(lambda above, below: above.union(below), frames)
+    return union(frames)
 
 
 def _is_handed(part: Part) -> bool:
+    """Returns whether Spark hands the part's file over. Raises a DataError if the workers cannot open it either."""
     file = part.file
     if not (file.through_spark or file.url.startswith("file:") or isinstance(part, ParquetPart)):
         return False  # such as a web address
@@ -141,9 +113,9 @@ def _is_handed(part: Part) -> bool:
     return False
 
 
-def _tasks(stretches: Sequence[tuple[int, Part]]) -> list[list[tuple[int, Part]]]:
-    """Gives each stretch of a large file a task of its own, and lets small files share one."""
-    tasks: list[list[tuple[int, Part]]] = []
+def _tasks(stretches: Sequence[NumberedPart]) -> list[list[NumberedPart]]:
+    """Returns the parts for each task. A stretch of a large file has a task of its own, and small files share one."""
+    tasks: list[list[NumberedPart]] = []
     room = 0
     for number, part in stretches:
         if room < part.file.size:
@@ -152,3 +124,26 @@ def _tasks(stretches: Sequence[tuple[int, Part]]) -> list[list[tuple[int, Part]]
         tasks[-1].append((number, part))
         room -= part.file.size + _BYTES_TO_OPEN_A_FILE
     return tasks
+
+
+def can_name(file: TableFile) -> bool:
+    """Returns whether Spark can be given the file. Hadoop hides some names, and cannot parse a colon."""
+    name = file.name.rpartition("/")[2]
+    is_hidden = name.startswith(("_", ".")) or name.endswith("._COPYING_")
+    return not is_hidden and ":" not in file.url.split("/", 3)[-1]
+
+
+def quoted(column: str) -> str:
+    return "`" + column.replace("`", "``") + "`"
+
+
+def spark_url(url: str) -> str:
+    """Returns the URL as Spark needs it. On Databricks, some of Python's local folders are `dbfs:` to Spark."""
+    if "DATABRICKS_RUNTIME_VERSION" in os.environ:
+        return re.sub("^file://(/dbfs(?=/)|(?=/Volumes/))", "dbfs:", url)
+    return url
+
+
+def _escape_glob(url: str) -> str:
+    """Returns the URL for Spark's readers, which would otherwise take its * or [ for a pattern."""
+    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", spark_url(url))

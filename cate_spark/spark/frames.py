@@ -1,6 +1,7 @@
-"""A model on Spark DataFrames, under its rules and with no ledger: what `local.py` is for pandas.
+"""A model's predictions, purchase plans and rejected rows for a Spark DataFrame, as `CateModel` returns them.
 
-Finds, on the cluster, the record at which the nightly cap's money runs out.
+The model's rules and its nightly cap on spending hold, but there is no ledger of earlier orders. `local.py` does the
+same for pandas. With `strict`, a row that cannot be read raises a DataError.
 """
 
 from __future__ import annotations
@@ -31,27 +32,146 @@ from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame
 
-QUEUE = "priority int, bill long, tie_break_hash long"
-
+_REJECTED = "rejected"
+_QUEUE_SCHEMA = "priority int, bill long, tie_break_hash long"
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
 
 
-def limits_within(money: int, queue: DataFrame) -> Limits:
-    """The limits for a frame of the QUEUE's columns."""
-    baskets = {
-        (priority, bill): n for priority, bill, n in queue.groupBy("priority", "bill").count().collect()
-    }
-    return Limits.within(money, baskets, partial(_first_hashes_out, queue))
+def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
+    """Returns every row, with its own columns as c0..cN and then its predictions, which are null if it is rejected."""
+    ruled = _with_rules(model, frame)
+    positions = {name: list(ruled.columns).index(spelling) for name, spelling in ruled.inputs.items()}
+    frame = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+
+    def predict(batches: Batches) -> Batches:
+        for arrow in batches:
+            cells = {name: arrow.column(position) for name, position in positions.items()}
+            decisions = _decide(ruled, cells, row_errors := RowErrors(len(arrow)), strict)
+            sources = pa.array(np.cumsum(~row_errors.refused) - 1, mask=row_errors.refused)
+            added = {name: column.take(sources) for name, column in _predictions(model, decisions).items()}
+            added["status"] = added["status"].fill_null(_REJECTED)
+            yield pa.record_batch([*arrow.columns, *added.values()], [*arrow.schema.names, *added])
+
+    added = _schema(_predictions(model, _empty_decisions(ruled)))
+    return frame.mapInArrow(predict, T.StructType([*frame.schema, *added]))
 
 
-def queued(batches: Batches) -> Batches:
-    """The QUEUE's columns, of the records that order anything."""
-    for batch in batches:
-        yield batch.select(["priority", "bill", "tie_break_hash"]).filter(pc.greater(batch["bill"], 0))
+def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
+    """Returns a row for each product that the model wants for a record, and that the record does not hold."""
+    ruled = _with_rules(model, frame)
+    records, names = _records(ruled, frame)
+    example = ruled.plan_columns(_empty_decisions(ruled), np.zeros(0, bool))
+
+    def decided(arrow: pa.RecordBatch) -> tuple[pa.RecordBatch, Decisions]:
+        row_errors = RowErrors.of_problems(arrow["problem"])
+        decisions = _decide(ruled, named_cells(arrow, names), row_errors, strict)
+        return arrow.select(["id", "key"]).filter(pa.array(~row_errors.refused)), decisions
+
+    def buyers(batches: Batches) -> Batches:
+        for rows, decisions in map(decided, batches):
+            queue = queue_of(decisions, rows["key"])
+            yield queue.filter(pc.greater(queue["bill"], 0))
+
+    cap = model.controls.nightly_cap
+    limits = Limits({}) if cap is None else _cap_limits(cap, records.mapInArrow(buyers, _QUEUE_SCHEMA))
+
+    def plan(batches: Batches) -> Batches:
+        for rows, decisions in map(decided, batches):
+            deferred = np.zeros(len(rows), bool)
+            if limits.first_out:
+                deferred = limits.defers(queue_of(decisions, rows["key"]))
+            columns = ruled.plan_columns(decisions, deferred)
+            yield pa.RecordBatch.from_pydict({"id": rows["id"].take(decisions.lines.record), **columns})
+
+    return _map_with_id(records, plan, example, model)
+
+
+def rejects(model: Model, frame: DataFrame) -> DataFrame:
+    """Returns the id of each row that `plans` rejects, with the column at fault and the cause."""
+    ruled = _with_rules(model, frame)
+    records, names = _records(ruled, frame)
+
+    def explain(reasons: Sequence[tuple[str | None, str]]) -> dict[str, pa.Array]:
+        return {
+            "column": pa.array([column or model.spec.id for column, _ in reasons], pa.string()),
+            "cause": pa.array([cause for _, cause in reasons], pa.string()),
+        }
+
+    def refuse(batches: Batches) -> Batches:
+        for arrow in batches:
+            ruled.decide(named_cells(arrow, names), row_errors := RowErrors.of_problems(arrow["problem"]))
+            ids = arrow["id"].take(pa.array(row_errors.reasons.keys(), pa.int64()))
+            yield pa.RecordBatch.from_pydict({"id": ids, **explain(list(row_errors.reasons.values()))})
+
+    return _map_with_id(records, refuse, explain([]), model)
+
+
+def _with_rules(model: Model, frame: DataFrame) -> RuledModel:
+    ship_package(frame.sparkSession)
+    columns = [name.strip() for name in frame.columns]
+    require_names(model.spec.free_columns, columns, "The DataFrame")
+    return RuledModel(model, model.controls, columns)
+
+
+def _records(ruled: RuledModel, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
+    """Returns a frame of `id`, `key`, `problem` and the model's columns as c0..cN, and the names of those columns."""
+    model = ruled.model
+    in_rules = [name for condition in ruled.conditions.values() for name in condition.names]
+    unused = model.encoder.unused.difference(match_names(model.encoder.unused, in_rules))
+    table = read_incoming(
+        from_frame(frame), model.spec, ruled.rules, "", unused, extra=in_rules, answer_rules=False
+    )
+    return table.frame.drop("source", "row"), table.names
+
+
+def _map_with_id(
+    records: DataFrame, work: Callable[[Batches], Batches], example: dict[str, pa.Array], model: Model
+) -> DataFrame:
+    """Returns what `work` makes of the records: the id column, and then columns of the `example`'s types."""
+    schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_schema(example)])
+    return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
+
+
+def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
+    decisions = ruled.decide(cells, row_errors)
+    if strict and row_errors.reasons:
+        column, cause = next(iter(row_errors.reasons.values()))
+        raise DataError(
+            f"{column or ruled.model.spec.id}: {cause}. `rejects` lists such rows; correct them, or set "
+            "handle_invalid='keep'."
+        )
+    return decisions
+
+
+def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    """Returns the columns of the predictions table, with every class's probability even if there are only two."""
+    every_class = pa.nulls(len(decisions.status), pa.list_(pa.float64()))
+    if target_for(model.spec).has_probabilities:
+        every_class = probability_lists(decisions)
+    return prediction_columns(model, decisions) | {"probabilities": every_class}
+
+
+def _empty_decisions(ruled: RuledModel) -> Decisions:
+    """Returns the decisions on no records. They show the columns' types, and refuse at once a rule that cannot run."""
+    return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
+
+
+def _schema(example: dict[str, pa.Array]) -> T.StructType:
+    return from_arrow_schema(pa.schema({name: column.type for name, column in example.items()}))
+
+
+def _cap_limits(money: int, queue: DataFrame) -> Limits:
+    """Returns where the cap's money runs out in the queue of buyers, without sorting or collecting the queue.
+
+    The queue goes by priority, then by bill, then by a hash of the id. A cell is the records of one priority and bill.
+    """
+    cells = queue.groupBy("priority", "bill").count().collect()
+    sizes = {(priority, bill): size for priority, bill, size in cells}
+    return Limits.within(money, sizes, partial(_first_hashes_out, queue))
 
 
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
-    """For each split cell, the lowest hash that is not served: first its bucket, then itself."""
+    """Returns the lowest hash left out in each partly funded cell. Its top bits, or bucket, are found first."""
     bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
     sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}
@@ -71,128 +191,3 @@ def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell
 
 def _in_cell(cell: Cell) -> Column:
     return (F.col("priority") == cell[0]) & (F.col("bill") == cell[1])
-
-
-REJECTED = "rejected"
-
-
-def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
-    """Every row, with its own columns as c0..cN and then its predictions. A refused row's are null."""
-    ruled = _ruled(model, frame)
-    positions = {name: list(ruled.columns).index(spelling) for name, spelling in ruled.inputs.items()}
-    frame = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
-
-    def predict(batches: Batches) -> Batches:
-        for arrow in batches:
-            cells = {name: arrow.column(position) for name, position in positions.items()}
-            decisions = _decide(ruled, cells, row_errors := RowErrors(len(arrow)), strict)
-            spread = pa.array(np.cumsum(~row_errors.refused) - 1, mask=row_errors.refused)
-            added = {name: column.take(spread) for name, column in _predictions(model, decisions).items()}
-            added["status"] = added["status"].fill_null(REJECTED)
-            yield pa.record_batch([*arrow.columns, *added.values()], [*arrow.schema.names, *added])
-
-    added = _schema(_predictions(model, _of_nobody(ruled)))
-    return frame.mapInArrow(predict, T.StructType([*frame.schema, *added]))
-
-
-def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
-    """A row for each product that a record wants and does not hold. With a cap, the records are first queued."""
-    ruled = _ruled(model, frame)
-    records, names = _records(ruled, frame)
-    example = ruled.plan_columns(_of_nobody(ruled), np.zeros(0, bool))
-
-    def decided(arrow: pa.RecordBatch) -> tuple[pa.RecordBatch, Decisions]:
-        decisions = _decide(
-            ruled, named_cells(arrow, names), row_errors := RowErrors.of_problems(arrow["problem"]), strict
-        )
-        return arrow.select(["id", "key"]).filter(pa.array(~row_errors.refused)), decisions
-
-    def queue(batches: Batches) -> Batches:
-        return queued(queue_of(decisions, rows["key"]) for rows, decisions in map(decided, batches))
-
-    cap = model.controls.nightly_cap
-    limits = Limits({}) if cap is None else limits_within(cap, records.mapInArrow(queue, QUEUE))
-
-    def plan(batches: Batches) -> Batches:
-        for rows, decisions in map(decided, batches):
-            deferred = (
-                limits.defers(queue_of(decisions, rows["key"]))
-                if limits.first_out
-                else np.zeros(len(rows), bool)
-            )
-            columns = ruled.plan_columns(decisions, deferred)
-            yield pa.RecordBatch.from_pydict({"id": rows["id"].take(decisions.lines.record), **columns})
-
-    return _map(records, plan, example, model)
-
-
-def rejects(model: Model, frame: DataFrame) -> DataFrame:
-    """The rows that `plans` refuses, with the column and the cause."""
-    ruled = _ruled(model, frame)
-    records, names = _records(ruled, frame)
-
-    def explain(reasons: Sequence[tuple[str | None, str]]) -> dict[str, pa.Array]:
-        return {
-            "column": pa.array([column or model.spec.id for column, _ in reasons], pa.string()),
-            "cause": pa.array([cause for _, cause in reasons], pa.string()),
-        }
-
-    def refuse(batches: Batches) -> Batches:
-        for arrow in batches:
-            ruled.decide(named_cells(arrow, names), row_errors := RowErrors.of_problems(arrow["problem"]))
-            ids = arrow["id"].take(pa.array(row_errors.reasons.keys(), pa.int64()))
-            yield pa.RecordBatch.from_pydict({"id": ids, **explain(list(row_errors.reasons.values()))})
-
-    return _map(records, refuse, explain([]), model)
-
-
-def _ruled(model: Model, frame: DataFrame) -> RuledModel:
-    ship_package(frame.sparkSession)
-    columns = [name.strip() for name in frame.columns]
-    require_names(model.spec.free_columns, columns, "The DataFrame")
-    return RuledModel(model, model.controls, columns)
-
-
-def _records(ruled: RuledModel, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
-    model = ruled.model
-    in_rules = [name for condition in ruled.conditions.values() for name in condition.names]
-    unused = model.encoder.unused.difference(match_names(model.encoder.unused, in_rules))
-    table = read_incoming(
-        from_frame(frame), model.spec, ruled.rules, "", unused, extra=in_rules, answer_rules=False
-    )
-    return table.frame.drop("source", "row"), table.names
-
-
-def _map(
-    records: DataFrame, work: Callable[[Batches], Batches], example: dict[str, pa.Array], model: Model
-) -> DataFrame:
-    schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_schema(example)])
-    return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
-
-
-def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
-    decisions = ruled.decide(cells, row_errors)
-    if strict and row_errors.reasons:
-        column, cause = next(iter(row_errors.reasons.values()))
-        raise DataError(
-            f"{column or ruled.model.spec.id}: {cause}. `rejects` lists such rows; correct them, or set "
-            "handle_invalid='keep'."
-        )
-    return decisions
-
-
-def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    """Those of predictions/, with every class's probability even if there are but two."""
-    every_class = pa.nulls(len(decisions.status), pa.list_(pa.float64()))
-    if target_for(model.spec).has_probabilities:
-        every_class = probability_lists(decisions)
-    return prediction_columns(model, decisions) | {"probabilities": every_class}
-
-
-def _of_nobody(ruled: RuledModel) -> Decisions:
-    """The decisions on no records. They show the columns' types, and refuse at once a rule that cannot be answered."""
-    return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
-
-
-def _schema(example: dict[str, pa.Array]) -> T.StructType:
-    return from_arrow_schema(pa.schema({name: column.type for name, column in example.items()}))

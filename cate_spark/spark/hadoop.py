@@ -1,4 +1,4 @@
-"""Spark's own file systems, with its settings and credentials, as the driver's Python needs them.
+"""An fsspec file system over Spark's Hadoop connectors, so that the driver reaches a URL with Spark's credentials.
 
 Only listings, footers and small files come this way. Spark itself reads and writes the tables.
 """
@@ -22,7 +22,7 @@ from cate_spark.errors import CateError, ConfigError
 from cate_spark.spark.internals import hadoop_configuration, java_cause, jvm_of
 from cate_spark.spark.shipping import is_connect
 
-# Here a file shows before it is whole. In an object store it does not, and a rename is a copy.
+# In these stores a file shows before it is whole. In an object store it does not, and a rename is a copy.
 _WRITTEN_IN_PLACE = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "abfs", "abfss", "ofs", "o3fs")
 _REFUSALS = ("AccessDenied", "AccessControl", "NoAuth", "UnknownStore", "IllegalArgument", "Credential")
 _EXACT_READS = {"fs.option.openfile.read.policy": "random", "fs.s3a.experimental.input.fadvise": "random"}
@@ -37,7 +37,7 @@ class StorageRefusal(ConfigError, PermissionError):
 
 
 def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> HadoopFileSystem | None:
-    """None if this Spark has no connector for the scheme, or is at the other end of Spark Connect."""
+    """Returns the file system for a URL, or None over Spark Connect or if Spark has no connector for the scheme."""
     if is_connect(spark):
         return None
     settings = hadoop_configuration(spark)
@@ -49,7 +49,7 @@ def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> Hadoo
 
 
 class HadoopFileSystem(fsspec.AbstractFileSystem):
-    """Unlike its base class, it never takes a failure for a file that is not there."""
+    """One store, such as an S3 bucket. Unlike its base class, it never takes a failure for a missing file."""
 
     cachable, root_marker = False, "/"
 
@@ -64,7 +64,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         with self._errors(path):
-            return _described(path, self._files.getFileStatus(self._path(path)))
+            return _info(path, self._files.getFileStatus(self._path(path)))
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         with self._errors(path):
@@ -72,7 +72,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
             paths = [posixpath.join(path, status.getPath().getName()) for status in statuses]
             if len(paths) == 1 and paths[0].endswith(f"/{posixpath.basename(path)}") and self.isfile(path):
                 paths = [path]
-            return list(map(_described, paths, statuses)) if detail else paths
+            return list(map(_info, paths, statuses)) if detail else paths
 
     def walk(self, path: str, *arguments: Any, **options: Any) -> Iterator[Any]:
         def unless_gone(error: OSError) -> None:
@@ -94,7 +94,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
             return self._files.isFile(self._path(path))
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        """Creating a file makes its folders, and `mv` makes its own."""
+        """Does nothing, since creating a file makes its folders, and `mv` makes its own."""
 
     def mv(self, path1: str, path2: str, *_: Any, **__: Any) -> None:
         with self._errors(path1):
@@ -113,7 +113,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
         self.rm(path)
 
     def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
-        """A reader sees the old content or the new, never a part."""
+        """Writes the file so that a reader sees the old content or the new, and never a part."""
         folder, name = posixpath.split(path)
         first = posixpath.join(folder, f".{name}.{uuid.uuid4().hex}") if self._renames and value else path
         with self.open(first, "wb") as stream:
@@ -123,12 +123,11 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
                 self._replace(first, path)
 
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **options: Any) -> _File:
-        return _File(
-            self, path, mode, block_size or "default", cache_type=options.get("cache_type", "readahead")
-        )
+        cache_type = options.get("cache_type", "readahead")
+        return _File(self, path, mode, block_size or "default", cache_type=cache_type)
 
     def _replace(self, source: str, target: str) -> None:
-        """Of Hadoop's two interfaces, only this one can rename over a file."""
+        """Renames a file over another, which Hadoop's FileContext can do and its FileSystem cannot."""
         overwrite = self._hadoop.Options.Rename.OVERWRITE
         options = self._new_array(overwrite.getClass(), 1)
         options[0] = overwrite
@@ -143,6 +142,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
 
     @contextmanager
     def _errors(self, path: str) -> Iterator[None]:
+        """Turns a Java exception into a FileNotFoundError, a StorageRefusal or a StorageError."""
         try:
             yield
         except (Py4JJavaError, PySparkException) as error:
@@ -189,7 +189,7 @@ class _File(AbstractBufferedFile):
                 stream.close()
 
 
-def _described(path: str, status: Any) -> dict[str, Any]:
+def _info(path: str, status: Any) -> dict[str, Any]:
     if status.isDirectory():
         return {"name": path, "type": "directory", "size": 0}
     info = {"name": path, "type": "file", "size": status.getLen(), "mtime": status.getModificationTime()}

@@ -1,8 +1,13 @@
-"""Reads a history table: counts its classes, and draws a bounded stratified sample to the driver."""
+"""The reading of a training table into a `History`: its class counts, and a bounded stratified sample.
+
+Each row has a draw, which is a hash of its id or else of its values. The sample is the rows of each class with the
+lowest draws, so it does not depend on the order or the partitioning of the table.
+"""
 
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +34,7 @@ from cate_spark.spark.batches import named_cells
 from cate_spark.spark.engine import SparkEngine
 from cate_spark.spark.tables import Source, Table, id_key
 
-DEFAULT_SAMPLE_ROWS = 100_000
+_DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
@@ -40,13 +45,9 @@ log = logging.getLogger(__name__)
 
 
 def read_history(
-    source: Source,
-    spec: Spec,
-    extra: Sequence[str] = (),
-    draws: bool = False,
-    rules: Mapping[int, Rule] = {},
+    source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False, rules: Mapping[int, Rule] = {}
 ) -> History:
-    """Two passes: the label alone, then the sample. Ask for `draws` if the history is to be split.
+    """Returns the history, after one pass for the label and one for the sample. Ask for `draws` if it is to be split.
 
     Ids are sampled whole, so the sample shows whether they repeat. Only then is the table shuffled, to drop copies.
     """
@@ -54,58 +55,61 @@ def read_history(
     spec, conditions = spec.resolve(source.columns), rule_conditions(rules)
     needed = [*filter(None, [spec.learnt_label]), *spec.free_columns, *spec.priced_columns, *extra]
     needed += filter(None, [spec.score_column, spec.weight, spec.random_sample])
-    require_names(needed, source.columns, source.location)
-    optional = [*filter(None, [spec.id]), *spec.marker_columns("status").values()]
-    optional += [name for name in KEPT_COLUMNS if name in source.columns]
-    optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for the card
-    roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
-    table = source.read(
-        list(dict.fromkeys([*needed, *optional])), optional[: bool(spec.id)], conditions, roles=roles
-    )
+    table = _read_columns(source, spec, needed, conditions)
     id_name = spec.id if spec.id in table.names else None
     if id_name:
         no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
-
     if spec.sole_training_sample:
         table = _only_the_random_sample(table, spec.sole_training_sample)
 
-    counted = _count_labels(table, spec, source.location)
-    unreadable, copies = counted.unreadable, 0
+    counts = _count_labels(table, spec, source.location)
+    unreadable, copies = counts.unreadable, 0
     table = table.with_frame(table.frame.where(F.col("problem").isNull()))
-    bound = spec.sample_rows or min(DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
-    draws = draws or bool(id_name or not spec.learnt_label)
-    sampled, labels, unlabelled = _sample(table, spec, counted, bound, draws)
+    bound = spec.sample_rows or min(_DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
+    # With one class there is no label to learn, and training itself splits the sample by its draws.
+    draws = draws or bool(id_name) or len(counts.classes) == 1
+    sample = _draw_sample(table, spec, counts, bound, draws)
     # A sample that falls short has missed a few ids that hold many of the rows.
-    if id_name and (_repeats(sampled) or len(labels) < class_quotas(counted.sizes, bound).sum()):
+    if id_name and (sample.has_repeats or len(sample.rows) < class_quotas(counts.sizes, bound).sum()):
         log.info("Ids repeat, so looking for exact copies")
         distinct = _without_copies(table, id_name, spec.audit_only)
-        recounted = _count_labels(distinct, spec, source.location)
-        if copies := counted.rows - recounted.rows:
-            table, counted = distinct, recounted
-            sampled, labels, unlabelled = _sample(table, spec, counted, bound, draws)
-        _check_ids(sampled, labels, counted, id_name)
+        recounts = _count_labels(distinct, spec, source.location)
+        if copies := counts.readable - recounts.readable:
+            table, counts = distinct, recounts
+            sample = _draw_sample(table, spec, counts, bound, draws)
+        _require_enough_ids(sample, counts.classes, id_name)
 
+    readable = table.with_frame(table.frame.drop("problem", *conditions))
     return History(
         spec=spec,
         location=source.location,
-        engine=SparkEngine(
-            table.with_frame(table.frame.drop("problem", *conditions)), partial(with_draws, spec=spec)
-        ),
-        classes=counted.classes,
-        unlabelled=counted.unlabelled,
+        engine=SparkEngine(readable, partial(_with_draws, spec=spec)),
+        classes=counts.classes,
+        unlabelled=counts.unlabelled,
         unreadable=unreadable,
-        cells=_cells(sampled, table),
-        labels=labels,
-        draws=sampled["draw"].to_numpy().astype(np.int64),
-        class_weights=counted.sizes / np.bincount(labels, minlength=len(counted.sizes)).clip(1),
+        cells=_cells(sample.rows, table),
+        labels=sample.labels,
+        draws=sample.rows["draw"].to_numpy().astype(np.int64),
+        class_weights=counts.sizes / np.bincount(sample.labels, minlength=len(counts.sizes)).clip(1),
         has_ids=bool(id_name),
         copies=copies,
-        answers={alias: sampled[alias].to_numpy() for alias in conditions},
+        answers={alias: sample.rows[alias].to_numpy() for alias in conditions},
         rules=rules,
-        unlabelled_cells=_cells(unlabelled, table) if len(unlabelled) else {},
-        unlabelled_answers={alias: unlabelled[alias].to_numpy() for alias in conditions},
+        unlabelled_cells=_cells(sample.unlabelled, table) if len(sample.unlabelled) else {},
+        unlabelled_answers={alias: sample.unlabelled[alias].to_numpy() for alias in conditions},
     )
+
+
+def _read_columns(source: Source, spec: Spec, needed: Sequence[str], conditions: Mapping[str, str]) -> Table:
+    """Returns the `needed` columns, and those that are of use if the table has them, such as the id."""
+    require_names(needed, source.columns, source.location)
+    ids = [spec.id] if spec.id else []
+    optional = [*ids, *spec.marker_columns("status").values()]
+    optional += [name for name in KEPT_COLUMNS if name in source.columns]
+    optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for the card
+    roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
+    return source.read(list(dict.fromkeys([*needed, *optional])), ids, conditions, roles=roles)
 
 
 def _cells(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
@@ -113,105 +117,111 @@ def _cells(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
 
 
 def _only_the_random_sample(table: Table, name: str) -> Table:
-    """Values that mean neither yes nor no stay, so that their rows are rejected and counted."""
+    """Returns the rows that this column does not mark as no. Unclear values stay, to be rejected and counted."""
     word = F.lower(F.trim(table.column(name).cast("string")))
     return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *NO_WORDS)))
 
 
 @dataclass(frozen=True, eq=False)
 class _LabelCounts:
+    label: Column  # as text
+    values: pa.Array  # the label's distinct values
     classes: Classes
-    values: pa.Array  # the label's distinct values, as text
-    sizes: Ints  # [class]
+    sizes: Ints  # the number of rows in each class
     unlabelled: int
-    unreadable: dict[str, int]  # by cause
+    unreadable: dict[str, int]  # the number of rows, by cause
 
     @property
-    def rows(self) -> int:
-        """The readable ones."""
+    def readable(self) -> int:
         return int(self.sizes.sum()) + self.unlabelled
 
 
-def _label(table: Table, spec: Spec) -> Column:
-    return table.column(spec.learnt_label).cast("string") if spec.learnt_label else F.lit(ONE_CLASS.names[0])
-
-
 def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
-    groups = table.frame.groupBy(_label(table, spec), F.substring("problem", 1, 200))
-    counted = groups.count().limit(_MOST_LABEL_VALUES + 1).collect()
-    if len(counted) > _MOST_LABEL_VALUES:
+    """Returns the classes and their sizes. If the model learns no label, all rows are of one class."""
+    name = spec.learnt_label
+    label = table.column(name).cast("string") if name else F.lit(ONE_CLASS.names[0])
+    groups = table.frame.groupBy(label, F.substring("problem", 1, 200)).count()
+    found = groups.limit(_MOST_LABEL_VALUES + 1).collect()
+    if len(found) > _MOST_LABEL_VALUES:
         raise DataError(
             f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes."
         )
-    unreadable: dict[str, int] = {}
-    for _, problem, count in counted:
+    readable: Counter[str | None] = Counter()
+    unreadable: Counter[str] = Counter()
+    for value, problem, count in found:
         if problem:
-            unreadable[problem] = unreadable.get(problem, 0) + count
-    readable = [(value, count) for value, problem, count in counted if not problem]
+            unreadable[problem] += count
+        else:
+            readable[value] += count
     if not readable:
-        why = f": {max(unreadable, key=unreadable.__getitem__)}" if unreadable else ""
+        why = f": {unreadable.most_common(1)[0][0]}" if unreadable else ""
         raise DataError(f"{location} has no rows to learn from{why}.")
-    values, counts = pa.array([value for value, _ in readable], pa.string()), [count for _, count in readable]
-    classes = Classes.fit(spec, values, counts) if spec.learnt_label else ONE_CLASS
+    values, counts = pa.array(list(readable), pa.string()), list(readable.values())
+    classes = Classes.fit(spec, values, counts) if name else ONE_CLASS
     sizes = np.bincount(classes.read(values) - UNLABELLED, counts, len(classes) + 1).astype(np.int64)
-    return _LabelCounts(classes, values, sizes[1:], int(sizes[0]), unreadable)
+    return _LabelCounts(label, values, classes, sizes[1:], int(sizes[0]), dict(unreadable))
 
 
-def _sample(
-    table: Table, spec: Spec, counted: _LabelCounts, bound: int, draws: bool
-) -> tuple[pa.Table, Ints, pa.Table]:
-    """Of each class, the rows with the lowest draws; their classes; and some rows without a label."""
-    quotas, is_large = class_quotas(counted.sizes, bound), counted.sizes.sum() > bound
-    is_large |= counted.unlabelled > _UNLABELLED_ROWS
+@dataclass(frozen=True, eq=False)
+class _SampleRows:
+    rows: pa.Table
+    labels: Ints  # the class of each of `rows`
+    unlabelled: pa.Table  # a sample of the rows that have no label
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether two of the rows have the same draw, and so the same id."""
+        return len(self.rows["draw"].unique()) < len(self.rows)
+
+
+def _draw_sample(table: Table, spec: Spec, counts: _LabelCounts, bound: int, draws: bool) -> _SampleRows:
+    """Returns about `bound` rows: of each class, those with the lowest draws."""
+    quotas, is_large = class_quotas(counts.sizes, bound), counts.sizes.sum() > bound
+    is_large |= counts.unlabelled > _UNLABELLED_ROWS
     table = table.with_frame(table.frame.drop("problem"))
-    frame = with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
+    frame = _with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
     if is_large:
         # A little more than each quota, which the driver then meets.
-        label, class_of = _label(table, spec), counted.classes.read(counted.values)
-        chance = F.lit(_UNLABELLED_ROWS / max(counted.unlabelled, 1))
-        for index, (size, quota) in enumerate(zip(counted.sizes, quotas, strict=True)):
-            members = counted.values.filter(pa.array(class_of == index)).to_pylist()
-            chance = F.when(label.isin(members), (quota + 6 * quota**0.5 + 6) / size).otherwise(chance)
+        class_of = counts.classes.read(counts.values)
+        chance = F.lit(_UNLABELLED_ROWS / max(counts.unlabelled, 1))
+        for index, (size, quota) in enumerate(zip(counts.sizes, quotas, strict=True)):
+            members = counts.values.filter(pa.array(class_of == index)).to_pylist()
+            share = (quota + 6 * quota**0.5 + 6) / size
+            chance = F.when(counts.label.isin(members), share).otherwise(chance)
         frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
 
     drawn = table.with_frame(frame).collect()
-    labels = read_labels(
-        spec, counted.classes, dict(zip(table.names, drawn.columns, strict=False)), len(drawn)
-    )
+    cells = dict(zip(table.names, drawn.columns, strict=False))
+    labels = read_labels(spec, counts.classes, cells, len(drawn))
     draw = drawn["draw"].to_numpy()
     by_draw, parts = np.argsort(draw, kind="stable"), []
     for index, quota in enumerate(quotas):
         own = by_draw[labels[by_draw] == index]
         parts.append(own[np.isin(draw[own], draw[own[:quota]])])  # the quota does not cut through an id
     kept = np.concatenate(parts)
-    return drawn.take(kept), labels[kept], drawn.filter(labels == UNLABELLED)
-
-
-def _repeats(sampled: pa.Table) -> bool:
-    return len(sampled["draw"].unique()) < len(sampled)
+    return _SampleRows(drawn.take(kept), labels[kept], drawn.filter(labels == UNLABELLED))
 
 
 def _without_copies(table: Table, id_name: str, audited: Sequence[str]) -> Table:
-    """A copy has the same id, and the same value in every other column that the model reads."""
+    """Returns the table without rows that repeat another's id and its values in every column that the model reads."""
     ignored = "source", "row", *(f"c{i}" for i, name in enumerate(table.names) if name in (id_name, *audited))
     frame = table.frame.withColumn("key", id_key(table, id_name))
-    distinct = table.with_shuffled(
-        frame.dropDuplicates([c for c in frame.columns if c not in ignored]), "key"
-    )
+    compared = [label for label in frame.columns if label not in ignored]
+    distinct = table.with_shuffled(frame.dropDuplicates(compared), "key")
     return distinct.with_frame(distinct.frame.drop("key"))
 
 
-def _check_ids(sampled: pa.Table, labels: Ints, counted: _LabelCounts, id_name: str) -> None:
-    too_few = _repeats(sampled) and len(sampled["draw"].unique()) < _FEWEST_IDS
-    if too_few or len(np.unique(labels)) < len(counted.classes):
+def _require_enough_ids(sample: _SampleRows, classes: Classes, id_name: str) -> None:
+    too_few = sample.has_repeats and len(sample.rows["draw"].unique()) < _FEWEST_IDS
+    if too_few or len(np.unique(sample.labels)) < len(classes):
         raise DataError(
             f"The id {id_name!r} has too few distinct values to learn from, as the rows of one id are sampled "
             "and tested together. Set `id` to the column that names the customer or the record."
         )
 
 
-def with_draws(table: Table, spec: Spec) -> Table:
-    """Adds `draw`: a hash of the id, or else of the row's values and its place among equal rows."""
+def _with_draws(table: Table, spec: Spec) -> Table:
+    """Returns the table with `draw`: a hash of the id, or else of the row's values and its rank among equal rows."""
     if spec.id and spec.id in table.names:
         draw = F.xxhash64(id_key(table, spec.id), F.lit(spec.seed))
         return table.with_frame(table.frame.withColumn("draw", draw))
@@ -222,13 +232,10 @@ def with_draws(table: Table, spec: Spec) -> Table:
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
         text = F.lower(F.trim(F.col(field.name).cast("string")))
-        number = (
-            F.expr(f"try_cast({field.name} AS DOUBLE)")
-            if is_number or field.dataType == T.StringType()
-            else F.lit(None)
-        )
+        may_be_number = is_number or field.dataType == T.StringType()
+        number = F.expr(f"try_cast({field.name} AS DOUBLE)") if may_be_number else F.lit(None)
         hashed.append(F.coalesce(number, F.lit(float("nan"))))
         hashed += [] if is_number else [F.when(number.isNull() & (text != ""), text)]
-    place = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
+    rank = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
     frame = table.frame.withColumn("draw", F.xxhash64(*hashed))
-    return table.with_shuffled(frame.withColumn("draw", F.xxhash64("draw", place, F.lit(spec.seed))), "draw")
+    return table.with_shuffled(frame.withColumn("draw", F.xxhash64("draw", rank, F.lit(spec.seed))), "draw")

@@ -1,4 +1,4 @@
-"""Records to be scored: the columns that a model needs, with each id checked and each rule answered."""
+"""The reading of the records to be scored into a DataFrame: the model's columns, with each id checked."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def read_incoming(
     extra: Collection[str] = (),
     answer_rules: bool = True,
 ) -> Table:
-    """Adds `id` and its `key`, and `eligible<product>` and `required<product>` where there are such rules."""
+    """Returns the model's columns and the `extra` ones, with `id` and its `key`, which is the id in a standard form.
+
+    With `answer_rules`, each rule adds a boolean: `eligible<product>` or `required<product>`.
+    """
     ids = [spec.id] if spec.id else []
     require_names([*ids, *spec.free_columns], source.columns, source.location)
     request = incoming_request(source.columns, spec, rules, unused, categories, extra)
@@ -41,14 +44,13 @@ def read_incoming(
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
     # The id is the last column, so it can go by its own name without leaving a gap in c0..cN.
-    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(
-        f"c{len(table.names) - 1}", "id"
-    )
-    return _without_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
+    id_label = f"c{len(table.names) - 1}"
+    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(id_label, "id")
+    return _flag_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
 
 
-def _without_bad_ids(table: Table) -> Table:
-    """Every row with an empty or repeated id gets a problem, and no key."""
+def _flag_bad_ids(table: Table) -> Table:
+    """Returns the table with a `problem`, and no key, in every row whose id is empty or repeated."""
     keys = table.frame.select("key").where(F.col("key").isNotNull())
     repeated = _repeated(keys)
     problem = F.when(F.col("key").isNull(), EMPTY_ID)
@@ -69,7 +71,7 @@ def _repeated(keys: DataFrame) -> DataFrame:
 
 
 def _with_row_numbers(frame: DataFrame) -> DataFrame:
-    """From zero, in the order of reading, which for one file is the order of its rows."""
+    """Returns the frame with an `id` from zero in the order of reading, which for one file is the order of its rows."""
     sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
     starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
     start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]

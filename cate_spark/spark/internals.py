@@ -13,18 +13,8 @@ from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type, to_arrow_schema, to_arrow_type
 from pyspark.sql.pandas.utils import require_minimum_pandas_version, require_minimum_pyarrow_version
 
-__all__ = [
-    "from_arrow_schema",
-    "from_arrow_type",
-    "hadoop_configuration",
-    "has_context",
-    "java_cause",
-    "jvm_of",
-    "library_faults",
-    "start_jvm",
-    "to_arrow_schema",
-    "to_arrow_type",
-]
+# The conversions between the types of Arrow and of Spark are passed on as they are.
+__all__ = ["from_arrow_schema", "from_arrow_type", "to_arrow_schema", "to_arrow_type"]
 
 
 def has_context() -> bool:
@@ -32,7 +22,7 @@ def has_context() -> bool:
 
 
 def start_jvm() -> Any:
-    """Starts the JVM, but no SparkContext in it."""
+    """Starts the JVM, with no SparkContext in it, and returns it."""
     SparkContext._ensure_initialized()
     return SparkContext._jvm
 
@@ -42,12 +32,12 @@ def jvm_of(spark: SparkSession) -> Any:
 
 
 def hadoop_configuration(spark: SparkSession) -> Any:
-    """As the session's own readers and writers get it, with what `spark.conf.set` has added."""
+    """Returns the Hadoop settings that the session's own readers and writers get, with those of `spark.conf.set`."""
     return spark._jsparkSession.sessionState().newHadoopConf()
 
 
 def java_cause(error: Any) -> str:
-    """The first line of the Java exception behind a Python one, as `class: message`."""
+    """Returns the first line of the Java exception behind a Python one, as `class: message`."""
     cause = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
     if cause is None:
         return f"{type(error).__name__}: {error}".splitlines()[0]
@@ -57,7 +47,7 @@ def java_cause(error: Any) -> str:
 
 
 def library_faults() -> Iterator[str]:
-    """What PySpark would say of pandas and pyarrow, once a job came to use them."""
+    """Yields PySpark's complaint if pandas or pyarrow is missing or too old, before a job comes to need them."""
     for require in (require_minimum_pandas_version, require_minimum_pyarrow_version):
         try:
             require()

@@ -1,9 +1,13 @@
-"""A night's tables that Spark reads row by row: catalog tables, and Parquet files too large to hand over whole."""
+"""The reading of a nightly run's tables through Spark's own reader, row by row.
+
+That is the way for catalog tables, and for Parquet files that are too large to hand to a Python worker whole.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +21,7 @@ from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.internals import to_arrow_type
 from cate_spark.spark.tables import Source, Table, fingerprint, open_table
 
-_FIRST_STRETCH = 1 << 20  # after those of any files that are handed over
+_FIRST_STRETCH = 1 << 20  # so that these rows' positions come after those in the files that workers parse
 
 
 class CatalogTable:
@@ -31,10 +35,9 @@ class CatalogTable:
 
     def select(self, request: ColumnRequest) -> Selection:
         request = request.among(self.columns)
-        fields = self.source.read(request.single_names, roles=request.roles).frame.schema
-        return Selection.of(
-            request, (to_arrow_type(fields[n].dataType) for n in range(len(request.single_names)))
-        )
+        fields = self.source.read(request.single_names, roles=request.roles).frame.schema.fields
+        types = (to_arrow_type(field.dataType) for field in fields[: len(request.single_names)])
+        return Selection.of(request, types)
 
     def estimated_rows(self) -> int:
         return self.source.read([]).frame.count()
@@ -42,7 +45,7 @@ class CatalogTable:
     def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
         table = _read(self.source, selection)
         batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
-        return _rows(batches, table.names, self.file_names, selection)
+        return _row_blocks(batches, table.names, self.file_names, selection)
 
     def file_digests(self) -> list[str]:
         return [fingerprint(self._spark, self.location)["digest"]]
@@ -58,20 +61,21 @@ def map_rows(
     work: Callable[[Iterator[RowBlock]], Batches],
     schema: str,
 ) -> DataFrame:
-    """Returns what `work` makes of each partition's rows."""
+    """Returns the frame that `work` makes of each partition's rows, which it gets in blocks of the selected columns."""
     table = _read(source, selection)
-    names = table.names
-    return map_packed(table.frame, lambda batches: work(_rows(batches, names, file_names, selection)), schema)
+    to_blocks = partial(_row_blocks, names=table.names, file_names=file_names, selection=selection)
+    return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
 
 
 def _read(source: Source, selection: Selection) -> Table:
+    """Returns the selected columns, with each row's position in the whole table as `row`."""
     request = selection.request
     table = source.read(request.names, pools=request.pools, roles=request.roles)
     position = F.monotonically_increasing_id() + (_FIRST_STRETCH << POSITION_BITS)
     return table.with_frame(table.frame.withColumn("row", position))
 
 
-def _rows(
+def _row_blocks(
     batches: Iterable[pa.RecordBatch], names: Sequence[str], file_names: Sequence[str], selection: Selection
 ) -> Iterator[RowBlock]:
     known_files = pa.array(file_names, pa.string())

@@ -1,10 +1,7 @@
-"""The runner that does a night's operations on a Spark cluster, where a dataset is a DataFrame of blobs.
+"""The `SparkRunner`, which does the operations of a nightly run on a cluster: read, shuffle, store and collect.
 
-Gives each bucket a partition of its own.
-
-`repartition` places a row by the hash of a column, so it would give some tasks three buckets and others none. Here
-each bucket is stood for by a number that Spark's hash sends to that bucket's partition. If Spark ever hashed in
-another way, the rows of a bucket would still stay together.
+Its DataFrames hold blobs. A blob is many records as one binary value, which is far cheaper for Spark than their rows.
+Each blob belongs to a bucket, which is a range of the hash of the records' ids, and one task works on each bucket.
 """
 
 from __future__ import annotations
@@ -13,7 +10,8 @@ import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, reduce
+from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -25,104 +23,80 @@ from cate_spark.conditions.condition import Condition
 from cate_spark.data.cell_tables import cell_names
 from cate_spark.errors import ConfigError
 from cate_spark.ledger.runner import CONDITIONS, RECEIPT_MARK, BucketWork, FilesWork, RowsWork, StoredFile
-from cate_spark.readers.file_table import FileTable, InputTable, Selection
+from cate_spark.readers.file_table import FileTable, InputTable, RowBlock, Selection
 from cate_spark.readers.parquet import ParquetPart
 from cate_spark.readers.parts import Part
-from cate_spark.spark import files as delivery
-from cate_spark.spark.batches import Batches
-from cate_spark.spark.conditions import answer
-from cate_spark.spark.files import read_whole_files, spark_url
+from cate_spark.spark.batches import Batches, union
+from cate_spark.spark.conditions import answer_conditions
+from cate_spark.spark.files import (
+    HANDED_BYTES,
+    NumberedPart,
+    map_files,
+    map_parts,
+    read_whole_files,
+    spark_url,
+)
 from cate_spark.spark.internals import from_arrow_schema, to_arrow_schema
 from cate_spark.spark.row_reader import CatalogTable, map_rows
 from cate_spark.spark.scans import slot, spark_can_read
-from cate_spark.spark.tables import from_parts
+from cate_spark.spark.tables import FileSource
 from cate_spark.storage.blobs import Blob, Blobs, scatter, unpack
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 
-_SEED = 42
+_SPARK_HASH_SEED = 42
 _TRIES_A_BUCKET = 40  # so that no partition is left without a number
-
-
-def one_bucket_a_partition(blobs: DataFrame, buckets: int) -> DataFrame:
-    candidates, chosen = np.arange(_TRIES_A_BUCKET * buckets), np.zeros(buckets, int)
-    chosen[spark_hash(candidates) % buckets] = candidates
-    return blobs.repartition(buckets, F.expr(f"array({', '.join(map(str, chosen))})[bucket]"))
-
-
-def spark_hash(numbers: Ints) -> Ints:
-    """Returns Spark's `hash` of 32-bit integers, which is MurmurHash3."""
-
-    def rotated(words: Ints, bits: int) -> Ints:
-        return words << bits | words >> 32 - bits
-
-    mixed = rotated(numbers.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
-    mixed = (rotated(mixed ^ _SEED, 13) * 5 + np.uint32(0xE6546B64)) ^ 4
-    mixed = (mixed ^ mixed >> 16) * np.uint32(0x85EBCA6B)
-    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE35)
-    return (mixed ^ mixed >> 16).view(np.int32)
-
-
-_BLOBS = "bucket int, label string, data binary, schema binary"
+_BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
 _BATCH_BYTES = 4 << 20
 _LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
 _ALWAYS_HANDED_BYTES = 1 << 20
 
 
 class SparkRunner:
-    """See `Runner`. Spark reads and writes every file, and never sees a row of a Parquet file that it hands over."""
+    """The `Runner` for a cluster. Spark reads and writes every file, but most files are parsed by Python workers."""
 
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
 
     def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> DataFrame:
+        def of_rows(rows: Iterator[RowBlock]) -> Batches:
+            return _to_batches(work(rows))
+
         if isinstance(table, CatalogTable):
-            return map_rows(
-                table.source, table.file_names, selection, lambda rows: _batches(work(rows)), _BLOBS
-            )
+            return map_rows(table.source, table.file_names, selection, of_rows, _BLOB_SCHEMA)
         assert isinstance(table, FileTable)
         file_of = {name: number for number, name in enumerate(table.file_names)}
         by_rows = {part.file.name: part for part in table.parts if _is_read_by_rows(part, selection)}
         whole = [part for part in table.parts if part.file.name not in by_rows]
 
-        def of_parts(parts: Iterator[tuple[int, Part]]) -> Batches:
-            rows = (
-                each
-                for number, part in parts
-                for each in selection.read(part, file_of[part.file.name], number)
-            )
-            return _batches(work(rows))
+        def of_parts(parts: Iterator[NumberedPart]) -> Batches:
+            blocks = (selection.read(part, file_of[part.file.name], number) for number, part in parts)
+            return of_rows(chain.from_iterable(blocks))
 
-        frames = [delivery.map_parts(self._spark, whole, of_parts, _BLOBS)] if whole else []
+        frames = [map_parts(self._spark, whole, of_parts, _BLOB_SCHEMA)] if whole else []
         if by_rows:
-            source = from_parts(self._spark, table.location, list(by_rows.values()))
-            frames.append(
-                map_rows(source, table.file_names, selection, lambda rows: _batches(work(rows)), _BLOBS)
-            )
-        return _union(frames)
+            source = FileSource(self._spark, table.location, list(by_rows.values()))
+            frames.append(map_rows(source, table.file_names, selection, of_rows, _BLOB_SCHEMA))
+        return union(frames)
 
     def read_files(self, files: Sequence[TableFile], work: FilesWork) -> DataFrame:
-        return delivery.map_files(self._spark, files, lambda handed: _batches(work(handed)), _BLOBS)
+        return map_files(self._spark, files, lambda handed: _to_batches(work(handed)), _BLOB_SCHEMA)
 
     def shuffle(self, inputs: Sequence[DataFrame], buckets: int, work: BucketWork) -> DataFrame:
         pickled = pickle.dumps(work)
 
         def run(batches: Batches) -> Batches:
             work, by_bucket = _unpickled(pickled), defaultdict(list)
-            for blob in _blobs(batches):
+            for blob in _to_blobs(batches):
                 by_bucket[blob.bucket].append(blob)
-            del blob
-            return _batches(
-                blob for bucket in list(by_bucket) for blob in work(bucket, by_bucket.pop(bucket))
-            )
+            del blob  # or the last one would stay in memory
+            results = (work(bucket, by_bucket.pop(bucket)) for bucket in list(by_bucket))
+            return _to_batches(chain.from_iterable(results))
 
         # A blob with no label makes sure that each bucket is worked on.
-        empty = (
-            self._spark.range(0, buckets, 1, 1)
-            .selectExpr("int(id)", "''", "binary('')", "binary('')")
-            .toDF(*Blob._fields)
-        )
-        return one_bucket_a_partition(_union([*inputs, empty]), buckets).mapInArrow(run, _BLOBS)
+        numbers = self._spark.range(0, buckets, 1, 1)
+        empty = numbers.selectExpr("int(id)", "''", "binary('')", "binary('')").toDF(*Blob._fields)
+        return one_bucket_a_partition(union([*inputs, empty]), buckets).mapInArrow(run, _BLOB_SCHEMA)
 
     def answer_conditions(
         self, blobs: DataFrame, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
@@ -133,38 +107,37 @@ class SparkRunner:
         in_arrow = to_arrow_schema(in_spark)
 
         def rows(batches: Batches) -> Batches:
-            for blob in _blobs(batches):
+            for blob in _to_blobs(batches):
                 [table] = unpack([blob])
                 columns = [np.full(len(table), blob.bucket, np.int32), *table.columns]
                 yield from pa.table(columns, labels).cast(in_arrow).to_batches()
 
         def of_answers(batches: Batches) -> Batches:
             tables = (pa.Table.from_batches([batch]) for batch in batches)
-            return _batches(
-                scatter(CONDITIONS, ((t.drop_columns("bucket"), t["bucket"].to_numpy()) for t in tables))
-            )
+            with_buckets = ((table.drop_columns("bucket"), table["bucket"].to_numpy()) for table in tables)
+            return _to_batches(scatter(CONDITIONS, with_buckets))
 
-        viewed, answers = answer(blobs.mapInArrow(rows, in_spark), list(conditions.values()), slots, exact)
+        records = blobs.mapInArrow(rows, in_spark)
+        viewed, answers = answer_conditions(records, list(conditions.values()), slots, exact)
         answered = viewed.selectExpr("bucket", "key", *answers).toDF("bucket", "key", *conditions)
-        return answered.mapInArrow(of_answers, _BLOBS)
+        return answered.mapInArrow(of_answers, _BLOB_SCHEMA)
 
     def store(self, blobs: DataFrame, folder: Folder) -> list[StoredFile]:
-        """Spark has no writer of bytes, but its text writer does not check that a string is text.
+        """Writes each blob as a file, and returns the files with their checksums as Spark reads them back.
 
-        It ends each value with the line separator, so that is set to the four bytes with which every blob ends.
-        The checksums are of the files as Spark reads them back.
+        Spark has no writer of bytes, but its text writer does not check that a string is text. It ends each value with
+        the line separator, so that is set to the four bytes with which every blob ends.
         """
         values = blobs.selectExpr(f"string(substring(data, 1, length(data) - {len(PARQUET_MAGIC)}))")
-        # The second algorithm renames each file once less. What a failed task leaves behind has no receipt.
+        # The second algorithm renames each file once less. No receipt names what a failed task leaves behind.
         options = {"maxRecordsPerFile": "1", "mapreduce.fileoutputcommitter.algorithm.version": "2"}
         values.write.options(**options).text(spark_url(folder.url), "none", PARQUET_MAGIC.decode())
         if not folder.names():
             raise ConfigError(
                 f"The driver cannot see what executors write to {folder}. Choose shared storage."
             )
-        receipt = F.when(
-            F.substring("content", 1, len(RECEIPT_MARK)) == F.lit(RECEIPT_MARK), F.col("content")
-        )
+        is_receipt = F.substring("content", 1, len(RECEIPT_MARK)) == F.lit(RECEIPT_MARK)
+        receipt = F.when(is_receipt, F.col("content"))
         found = read_whole_files(self._spark, [folder.url]).select("path", F.xxhash64("content"), receipt)
         return [
             StoredFile(path.rpartition("/")[2], checksum, None if content is None else bytes(content))
@@ -172,53 +145,71 @@ class SparkRunner:
         ]
 
     def collect(self, blobs: DataFrame) -> list[Blob]:
-        return [
-            Blob(bucket, label, bytes(data), bytes(schema)) for bucket, label, data, schema in blobs.collect()
-        ]
+        return [Blob(row.bucket, row.label, bytes(row.data), bytes(row.schema)) for row in blobs.collect()]
+
+
+def one_bucket_a_partition(blobs: DataFrame, buckets: int) -> DataFrame:
+    """Returns the blobs with each bucket in a partition of its own.
+
+    `repartition` goes by a hash, and would give some tasks three buckets and others none. So each bucket is stood for
+    by a number that hashes to its partition. If Spark's hash ever changed, a bucket's rows would still stay together.
+    """
+    candidates, chosen = np.arange(_TRIES_A_BUCKET * buckets), np.zeros(buckets, int)
+    chosen[_spark_hash(candidates) % buckets] = candidates
+    return blobs.repartition(buckets, F.expr(f"array({', '.join(map(str, chosen))})[bucket]"))
+
+
+def _spark_hash(numbers: Ints) -> Ints:
+    """Returns Spark's `hash` of 32-bit integers, which is MurmurHash3."""
+
+    def rotated(words: Ints, bits: int) -> Ints:
+        return words << bits | words >> 32 - bits
+
+    mixed = rotated(numbers.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+    mixed = (rotated(mixed ^ _SPARK_HASH_SEED, 13) * 5 + np.uint32(0xE6546B64)) ^ 4
+    mixed = (mixed ^ mixed >> 16) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE35)
+    return (mixed ^ mixed >> 16).view(np.int32)
 
 
 def _is_read_by_rows(part: Part, selection: Selection) -> bool:
-    """Whether a file is better split and pruned by Spark's Parquet reader than handed to a worker whole."""
+    """Returns whether a file is better split and pruned by Spark's Parquet reader than handed to a worker whole."""
     if not isinstance(part, ParquetPart) or part.file.size <= _ALWAYS_HANDED_BYTES:
         return False
     names, roles = selection.request.names, selection.request.roles
     memory = part.file.size + min(len(names) * part.bytes_to_read_a_column, 2 * part.file.size)
-    is_costly = memory > delivery.HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
+    is_costly = memory > HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
     return is_costly and spark_can_read(part, names, roles)
 
 
 @lru_cache(maxsize=1)
 def _unpickled(work: bytes) -> BucketWork:
-    """A worker keeps it from task to task, since a model takes a tenth of a second to derive its tables."""
+    """Returns the work, which a worker keeps between tasks: a model takes 0.1 seconds to derive its tables."""
     return pickle.loads(work)
 
 
-def _union(frames: Sequence[DataFrame]) -> DataFrame:
-    return reduce(lambda above, below: above.union(below), frames)
-
-
-def _blobs(batches: Batches) -> Blobs:
+def _to_blobs(batches: Batches) -> Blobs:
     for batch in batches:
         buckets, labels, schemas = (batch[name].to_pylist() for name in ("bucket", "label", "schema"))
         yield from map(Blob, buckets, labels, (value.as_buffer() for value in batch["data"]), schemas)
 
 
-def _batches(blobs: Blobs) -> Batches:
-    """Computes a task's blobs, and yields them to Spark."""
+def _to_batches(blobs: Blobs) -> Batches:
+    """Yields a task's blobs, as they are computed, in Arrow batches of a few megabytes."""
     waiting, size = [], 0
     with _sharing_memory_with_numpy():
         for blob in blobs:
             waiting.append(blob)
             if (size := size + len(blob.data)) >= _BATCH_BYTES:
-                yield _batch(waiting)
+                yield _to_batch(waiting)
                 waiting, size = [], 0
         if waiting:
-            yield _batch(waiting)
+            yield _to_batch(waiting)
 
 
 @contextmanager
 def _sharing_memory_with_numpy() -> Iterator[None]:
-    """In here Arrow uses the system's allocator. Its own keeps what NumPy could use, which costs a worker 100 MB."""
+    """Makes Arrow use the system's allocator. Its own keeps what NumPy could use, which costs a worker 100 MB."""
     earlier = pa.default_memory_pool()
     earlier.release_unused()
     pa.set_memory_pool(pa.system_memory_pool())
@@ -228,15 +219,10 @@ def _sharing_memory_with_numpy() -> Iterator[None]:
         pa.set_memory_pool(earlier)
 
 
-def _batch(blobs: Sequence[Blob]) -> pa.RecordBatch:
+def _to_batch(blobs: Sequence[Blob]) -> pa.RecordBatch:
     buckets, labels, contents, schemas = zip(*blobs, strict=True)
     offsets = np.cumsum([0, *map(len, contents)], dtype=np.int32)
     joined = pa.py_buffer(b"".join(contents) if contents[1:] else contents[0])
     data = pa.Array.from_buffers(pa.binary(), len(blobs), [None, pa.py_buffer(offsets), joined])
-    columns = (
-        pa.array(buckets, pa.int32()),
-        pa.array(labels, pa.string()),
-        data,
-        pa.array(schemas, pa.binary()),
-    )
-    return pa.RecordBatch.from_arrays(list(columns), list(Blob._fields))
+    schema = pa.schema(zip(Blob._fields, [pa.int32(), pa.string(), pa.binary(), pa.binary()], strict=True))
+    return pa.record_batch([buckets, labels, data, schemas], schema=schema)

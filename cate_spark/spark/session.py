@@ -1,4 +1,4 @@
-"""The caller's SparkSession if there is one, untouched; otherwise one of our own."""
+"""The SparkSession of a job: the caller's if there is one, with its settings untouched, or else a new one."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class NoJavaError(CateError):
 
 @contextmanager
 def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
+    """Yields a session whose workers have this package, and through which URLs are opened. Stops it if it is new."""
     active = active_session()
     spark = active or _start(verbose)
     try:
@@ -48,6 +49,7 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
 
 
 def active_session() -> SparkSession | None:
+    """Returns the session that is already running, or None."""
     with suppress(PySparkRuntimeError):
         return SparkSession.active()
     if "SPARK_REMOTE" not in os.environ and has_context():
@@ -70,7 +72,7 @@ def _start(verbose: bool) -> SparkSession:
 
 
 def _launch_jvm(verbose: bool) -> None:
-    """Started ahead of the session, so that a SparkConf shows what spark-submit and spark-defaults.conf set."""
+    """Starts the JVM ahead of the session, so that a SparkConf shows what spark-submit and spark-defaults.conf set."""
     os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # it yields to spark.driver.memory
     try:
         with nullcontext() if verbose or "PYSPARK_GATEWAY_PORT" in os.environ else _quiet_jvm():
@@ -108,8 +110,8 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
 
 @contextmanager
 def _quiet_jvm() -> Iterator[None]:
-    """A JVM started in here logs only trouble, and writes to standard error through a filter."""
-    environment, stderr = dict(os.environ), os.dup(2)
+    """Makes a JVM that is started in this context log only trouble, and filters what it writes to standard error."""
+    has_log_settings, stderr = "LOG4J_CONFIGURATION_FILE" in os.environ, os.dup(2)
     reading, writing = os.pipe()
     threading.Thread(target=_relay, args=(reading, os.dup(2)), daemon=True).start()
     os.environ.setdefault("LOG4J_CONFIGURATION_FILE", _QUIET_LOG.as_uri())
@@ -120,7 +122,7 @@ def _quiet_jvm() -> Iterator[None]:
         os.dup2(stderr, 2)
         os.close(stderr)
         os.close(writing)
-        if "LOG4J_CONFIGURATION_FILE" not in environment:
+        if not has_log_settings:
             del os.environ["LOG4J_CONFIGURATION_FILE"]
 
 

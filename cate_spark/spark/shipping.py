@@ -1,4 +1,4 @@
-"""Sends this package to a session's workers, so that they run the driver's code, installed there or not."""
+"""The shipping of this package to a session's workers, so that they run the driver's code, installed or not."""
 
 from __future__ import annotations
 
@@ -14,26 +14,27 @@ from weakref import WeakSet
 from pyspark.sql import SparkSession
 
 _PACKAGE = Path(__file__).parents[1]
-_served: WeakSet[object] = WeakSet()
+_shipped_to: WeakSet[object] = WeakSet()
 _lock = threading.Lock()  # CrossValidator fits in threads
 
 
 def ship_package(spark: SparkSession) -> None:
-    """Changes no setting, and does its work once for each cluster connection."""
+    """Sends the package to the workers as a zip file, once for each connection to a cluster. Changes no setting."""
     if not _PACKAGE.is_dir():  # we came in an archive, through --py-files
         return
     connection = spark if is_connect(spark) else spark.sparkContext
     with _lock:
-        if connection in _served:
+        if connection in _shipped_to:
             return
         if is_connect(spark):
             spark.addArtifacts(_archive(), pyfile=True)
         else:
             spark.sparkContext.addPyFile(_archive())
-        _served.add(connection)
+        _shipped_to.add(connection)
 
 
 def is_connect(spark: SparkSession) -> bool:
+    """Returns whether the session is a client of Spark Connect, which has no JVM or SparkContext of its own."""
     return ".connect." in type(spark).__module__
 
 

@@ -1,6 +1,6 @@
-"""The keys of ids, as Spark columns.
+"""A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs.
 
-A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs.
+`open_table` returns a `Source`, which knows the table's column names. Its `read` returns a `Table` of some of them.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from cate_spark.readers.tables import column_names, open_parts
 from cate_spark.spark.batches import Batches, map_packed
 from cate_spark.spark.bypass import Bypass
 from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
-from cate_spark.spark.conditions import answer, any_filled_sql, from_date_format
+from cate_spark.spark.conditions import answer_conditions, any_filled_sql, from_date_format
 from cate_spark.spark.internals import to_arrow_schema
 from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
 from cate_spark.storage.blobs import to_stream
@@ -40,10 +40,11 @@ _STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task
 
 @dataclass(frozen=True)
 class Table:
-    """`frame` has c0..cN in the order of `names`, `source`, `row`, `problem`, and a boolean for each condition.
+    """Some columns of a user's table, in a DataFrame under the labels c0..cN, in the order of their `names`.
 
-    Callers may filter and join it, and add and drop columns. c0..cN and the address, which is `source` and `row`,
-    must keep their values.
+    The frame also has `source` and `row`, which are a row's file and its number there; `problem`, which is null or why
+    the row cannot be read; and a boolean for each condition. Callers may filter and join it, and add and drop columns.
+    But c0..cN, `source` and `row` must keep their values, as workers read the `bypass` columns from the files.
     """
 
     frame: DataFrame
@@ -54,7 +55,7 @@ class Table:
         return F.col(f"c{self.names.index(name)}")
 
     def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-        """What `frame.mapInArrow` does, but sooner."""
+        """Returns what `frame.mapInArrow` does, but sooner, since most cells need not pass through the JVM."""
         labels = self.frame.columns
         bypass = self.bypass.among(labels)
 
@@ -64,17 +65,17 @@ class Table:
         return map_packed(self.frame.drop(*bypass.labels), restored if bypass.labels else work, schema)
 
     def collect(self) -> pa.Table:
-        """A bounded table on the driver, with every value exact."""
+        """Returns the whole table on the driver, with every value exact. It must be small enough."""
         streams = [bytes(row.stream) for row in self.map(_serialise, "stream binary").collect()]
         tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
         return pa.concat_tables(tables) if tables else to_arrow_schema(self.frame.schema).empty_table()
 
     def with_frame(self, frame: DataFrame) -> Table:
-        """For a frame whose rows have kept their order."""
+        """Returns the table with another frame, whose rows must have kept their order."""
         return replace(self, frame=frame)
 
     def with_shuffled(self, frame: DataFrame, by: str) -> Table:
-        """For a frame that was shuffled by this column. Rows that have no address stay spread by it."""
+        """Returns the table with a frame that was shuffled `by` this column. Rows with no `row` stay spread by it."""
         # A bypass needs a second shuffle, back to the files' order. That pays only if few columns take part.
         bypass = self.bypass.among(frame.columns)
         if bypass.width <= len(self.names) - len(bypass.labels):
@@ -83,12 +84,9 @@ class Table:
         return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
 
 
-def _serialise(batches: Batches) -> Batches:
-    for batch in batches:
-        yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})
-
-
 class Source(ABC):
+    """An open table, of files or in a catalog. Its `columns` are known, and none of its rows has been read."""
+
     def __init__(self, location: str, columns: Sequence[str]) -> None:
         self.location = location
         self.columns = tuple(columns)
@@ -101,7 +99,7 @@ class Source(ABC):
         pools: Sequence[Sequence[str]] = (),
         roles: Mapping[str, Role] = {},
     ) -> Table:
-        """Those of `names` that the table has. `conditions` gives each alias SQL over any columns.
+        """Returns those of `names` that the table has, and a boolean column for each alias and SQL in `conditions`.
 
         Each of `pools` is some of the names. Its first alone is kept: true where any of them has a value, else null.
         `verbatim` names the ids, and `roles` the other columns that are no quantities.
@@ -120,20 +118,20 @@ class Source(ABC):
         slots = {name: slot(index) for index, name in enumerate(needed)}
         roles = {**roles, **dict.fromkeys(verbatim, "id")}
         roles = {spelling: roles[name] for name, spelling in match_names(roles, needed).items()}
-        frame, addressed, plain = self._scan(needed, roles)
+        frame, parts, types = self._scan(needed, roles)
         exact = {name for name, role in roles.items() if role == "exact"}
-        frame, answers = answer(frame, list(parsed.values()), slots, exact)
+        frame, answers = answer_conditions(frame, list(parsed.values()), slots, exact)
 
         kinds = {field.name: field.dataType for field in frame.schema}
         sql = {label: slots[name] for label, name in single.items()}
         sql |= {label: any_filled_sql([slots[n] for n in pool], kinds) for label, pool in pooled.items()}
         frame = frame.selectExpr(*(sql[label] for label in labels.values()), SOURCE, ROW, PROBLEM, *answers)
         frame = frame.toDF(*labels.values(), "source", "row", "problem", *parsed)
-        fields = {label: pa.field(name, plain[name]) for label, name in single.items() if name in plain}
-        return Table(frame, present, Bypass.of(addressed, fields, pooled) if addressed else Bypass())
+        fields = {label: pa.field(name, types[name]) for label, name in single.items() if name in types}
+        return Table(frame, present, Bypass.of(parts, fields, pooled) if parts else Bypass())
 
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
-        """Refuses a catalog table that has no snapshots, if these columns change in here."""
+        """Returns a context that raises a DataError if these columns change meanwhile. Only catalog tables check."""
         return nullcontext()
 
     @abstractmethod
@@ -141,38 +139,38 @@ class Source(ABC):
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
-    """A file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
+    """Opens a file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
     if not location.startswith(CATALOG_PREFIX):
-        return _Files(spark, location, open_parts(location, expected, text))
+        return FileSource(spark, location, open_parts(location, expected, text))
     return _catalog_table(spark, location, text.date_format)
 
 
 def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
-    """Several Parquet tables as one. Their files' names repeat, so use only the `frame` of what is read."""
-    return _Files(spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())])
+    """Opens several Parquet tables as one. Their files' names repeat, so use only the `frame` of what is read."""
+    return FileSource(
+        spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())]
+    )
+
+
+def from_frame(frame: DataFrame) -> Source:
+    return _FrameSource(frame, "DataFrame")
 
 
 def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
-    """`location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
+    """Returns the table's `location`, `files` and `bytes`, and a `digest` that stays equal while it is unchanged."""
     if location.startswith(CATALOG_PREFIX):
         return _catalog_table(spark, location).fingerprint()
     return fingerprint_files(location)
 
 
-def from_parts(spark: SparkSession, location: str, parts: Sequence[Part]) -> Source:
-    return _Files(spark, location, parts)
-
-
-def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _Frame:
+def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _FrameSource:
     name, snapshot = name_and_snapshot(location := pinned(spark, location))
-    return _Frame(read_table(spark, location), CATALOG_PREFIX + name, date_format, snapshot)
+    return _FrameSource(read_table(spark, location), CATALOG_PREFIX + name, date_format, snapshot)
 
 
-def from_frame(frame: DataFrame) -> Source:
-    return _Frame(frame, "DataFrame")
+class FileSource(Source):
+    """A table that is stored as files."""
 
-
-class _Files(Source):
     def __init__(self, spark: SparkSession, location: str, parts: Sequence[Part]) -> None:
         super().__init__(location, column_names(parts))
         self._spark = spark
@@ -182,7 +180,9 @@ class _Files(Source):
         return scan(self._spark, self._parts, names, roles)
 
 
-class _Frame(Source):
+class _FrameSource(Source):
+    """A catalog table, or a DataFrame that the caller made."""
+
     def __init__(
         self, frame: DataFrame, location: str, date_format: str | None = None, snapshot: int | None = None
     ) -> None:
@@ -192,13 +192,9 @@ class _Frame(Source):
         self._frame = frame.toDF(*(f"__in{index}" for index in range(len(self.columns))))
 
     def fingerprint(self) -> dict[str, Any]:
-        """By content, in any order of rows: a view has no files, and a compacted table has new ones."""
-        facts = {
-            "location": self.location,
-            "files": None,
-            "bytes": None,
-            "digest": self._digest(self.columns),
-        }
+        """Returns a fingerprint of the rows, in any order: a view has no files, and a compacted table has new ones."""
+        digest = self._digest(self.columns)
+        facts: dict[str, Any] = {"location": self.location, "files": None, "bytes": None, "digest": digest}
         return facts if self._snapshot is None else facts | {"snapshot": self._snapshot}
 
     @contextmanager
@@ -226,29 +222,23 @@ class _Frame(Source):
 
     def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
         positions = {name: position for position, name in enumerate(self.columns)}
-        columns = [
-            "CAST(NULL AS STRING)" if self._types[position] == T.NullType() else f"__in{position}"
-            for position in map(positions.__getitem__, names)
-        ]
-        slots = (f"{column} AS {slot(index)}" for index, column in enumerate(columns))
-        frame = self._frame.selectExpr(*slots, NO_ROW, NO_PROBLEM)
-        if self._date_format:
-            texts = [
-                slot(index)
-                for index, name in enumerate(names)
-                if self._types[positions[name]] == T.StringType() and may_hold_dates(roles.get(name))
-            ]
-            frame = frame.withColumns({text: from_date_format(text, self._date_format) for text in texts})
-        return Scan(frame.withColumn(SOURCE, F.lit(self.location.removeprefix(CATALOG_PREFIX))))
-
-
-def id_type(table: Table, name: str) -> T.DataType:
-    return table.frame.schema[table.names.index(name)].dataType
+        columns, dates = [], {}
+        for index, name in enumerate(names):
+            label, kind = slot(index), self._types[positions[name]]
+            cells = "CAST(NULL AS STRING)" if kind == T.NullType() else f"__in{positions[name]}"
+            columns.append(f"{cells} AS {label}")
+            if self._date_format and kind == T.StringType() and may_hold_dates(roles.get(name)):
+                dates[label] = from_date_format(label, self._date_format)
+        frame = self._frame.selectExpr(*columns, NO_ROW, NO_PROBLEM)
+        return Scan(frame.withColumns({**dates, SOURCE: F.lit(self.location.removeprefix(CATALOG_PREFIX))}))
 
 
 def id_key(table: Table, name: str) -> Column:
-    """The rule of `features.ids`, applied in the JVM so that ids are joined with no trip through Python."""
-    column, kind = table.column(name), id_type(table, name)
+    """Returns the key by which ids are matched, in which 7, 7.0 and " 7" are equal, and an empty id is null.
+
+    It is the rule of `data/ids.py`, applied in the JVM so that ids are joined with no trip through Python.
+    """
+    column, kind = table.column(name), table.frame.schema[table.names.index(name)].dataType
     if isinstance(kind, T.BinaryType):
         return F.hex(column)
     text = F.trim(column.cast("string"))
@@ -259,3 +249,8 @@ def id_key(table: Table, name: str) -> Column:
     whole = F.when(text.cast("double") % 1 == 0, text.cast("decimal(38,0)").cast("string")).otherwise(text)
     is_filled = ~F.isnan(column) if isinstance(kind, T.FractionalType) else text != ""
     return F.when(is_fraction, whole).when(is_filled, text)
+
+
+def _serialise(batches: Batches) -> Batches:
+    for batch in batches:
+        yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})
