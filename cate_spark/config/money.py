@@ -1,4 +1,4 @@
-"""Money is a whole number of millionths, so that sums and comparisons are exact."""
+"""Conversions of money, which is held as whole millionths ("micros") so that sums and comparisons are exact."""
 
 from __future__ import annotations
 
@@ -22,18 +22,20 @@ def to_decimal(micros: float) -> Decimal:
 
 
 def to_money_array(micros: Ints) -> pa.Array:
+    """Returns the amounts as Arrow decimals, whose 128 bits are the micros with their sign extended."""
     low_words = micros.astype(np.int64)
     words = np.column_stack([low_words, low_words >> 63])
     return pa.Array.from_buffers(MONEY_TYPE, len(words), [None, pa.py_buffer(words)])
 
 
 def from_money_array(amounts: pa.Array) -> Ints:
+    """Returns Arrow amounts as micros."""
     words = np.frombuffer(amounts.cast(MONEY_TYPE).buffers()[1], np.int64)
     return words[2 * amounts.offset :: 2][: len(amounts)]
 
 
 def format_money(micros: float) -> str:
-    """Exact amounts keep every decimal that they need; estimates (floats) are rounded."""
+    """Returns the amount as text. An exact one keeps every decimal that it needs; an estimate (a float) is rounded."""
     if isinstance(micros, float):
         return f"{micros / UNIT:,.{4 if 0 < abs(micros) < UNIT / 10 else 2}f}"
     whole, fraction = f"{to_decimal(micros):,.6f}".split(".")

@@ -1,4 +1,4 @@
-"""Column names match whatever their letter case and surrounding spaces."""
+"""The matching of names, such as columns', whatever their letter case and spacing."""
 
 from __future__ import annotations
 
@@ -12,12 +12,21 @@ _MOST_NAMED = 10
 
 
 def name_key(name: str) -> str:
+    """Returns the form in which names are compared."""
     # A header cell may be wrapped over lines, or spaced with no-break spaces.
     return " ".join(unicodedata.normalize("NFC", name.casefold()).split())
 
 
+def name_keys(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(map(name_key, names))
+
+
+def by_name_key(names: Iterable[str]) -> dict[str, str]:
+    return {name_key(name): name for name in names}
+
+
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
-    """Each wanted name that is present, with its spelling there. An exact match wins."""
+    """Returns each wanted name that is present, with its spelling there. An exact match wins."""
     spellings = defaultdict(list)
     for name in present:
         spellings[name_key(name)].append(name)
@@ -35,7 +44,7 @@ def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]
 
 
 def require_names(wanted: Iterable[str], present: Iterable[str], where: str) -> dict[str, str]:
-    """Like `match_names`, but refuses a table that lacks any. `where` names the table."""
+    """Returns what `match_names` does, or raises DataError if a name is absent. `where` names the table."""
     wanted, present = list(dict.fromkeys(wanted)), list(present)
     matched = match_names(wanted, present)
     absent = [name for name in wanted if name not in matched]

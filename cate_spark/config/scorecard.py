@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Bin:
-    """It holds a range of numbers, some exact values, empty cells, or any mix of the three."""
+    """One row of a points table, which holds a range of numbers, some exact values, empty cells, or a mix of those."""
 
     points: float
     range: tuple[float, float] | None = None  # from the first, included, up to the second, left out
@@ -41,14 +41,15 @@ class Variable:
 
     @property
     def special_codes(self) -> dict[float, float]:
-        """Their points, in a numeric variable."""
-        return (
-            {} if self.is_category else {float(code): b.points for b in self.number_bins for code in b.values}
-        )
+        """The points of each exact value, such as -9, in a numeric variable."""
+        bins = () if self.is_category else self.number_bins
+        return {float(code): each.points for each in bins for code in each.values}
 
 
 @dataclass(frozen=True)
 class Scorecard:
+    """A points table. A record's score is the base points plus those of its bin in each variable."""
+
     base_points: float
     variables: tuple[Variable, ...]
     has_base_row: bool = field(default=True, compare=False)  # without one, the base points are 0
