@@ -100,7 +100,7 @@ def config_facts():
 
 def _keys(annotation, prefix):
     for name, field in getattr(annotation, "model_fields", {}).items():
-        yield prefix + name
+        yield prefix + {"for": "decisions"}.get(name, name)  # as the releases recorded `reasons.for`
         yield from _keys(field.annotation, f"{prefix}{name}.")
     for inner in get_args(annotation):
         yield from _keys(inner, prefix)

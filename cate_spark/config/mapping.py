@@ -1,58 +1,54 @@
-"""A Spec and its Operations as the config that gives them."""
+"""The way back from a Spec and its Operations to a config that gives them, which is what a manifest records."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+from dataclasses import is_dataclass, replace
+from typing import Any, get_args
 
+from cate_spark.config.keys import keys_of, split_annotation
 from cate_spark.config.money import UNIT
-from cate_spark.config.operations import Controls
-from cate_spark.config.spec import EVERY_COLUMN, Product, Spec
+from cate_spark.config.operations import Controls, Operations
+from cate_spark.config.spec import EVERY_COLUMN, Method, Product, Spec
 
 
 def to_mapping(spec: Spec, operations: Controls | None = None) -> dict[str, Any]:
-    """The config, in full, that gives this Spec, and these Controls or Operations."""
-
-    def money(micros: Any) -> float | None:
-        return None if micros is None else micros / UNIT
-
-    def product(p: Product) -> dict[str, Any]:
-        keys = {"price": money(p.price), "columns": list(p.columns), "fee": p.fee}
-        terms: dict[str, Any] = {
-            "no_hit_price": money(p.no_hit_price),
-            "backs_up": p.backs_up,
-            "blank": p.blank,
-            "price_by": None,
-        }
-        if by := p.price_by:
-            terms["price_by"] = {"column": by.column, "prices": {v: money(x) for v, x in by.prices.items()}}
-        return (
-            keys | {"required_for": list(p.required_for)} | {k: v for k, v in terms.items() if v is not None}
-        )
-
-    mapping = dataclasses.asdict(spec)
-    del mapping["backups"]
-    label = {
-        "column": spec.label,
-        "positive": list(mapping.pop("positive")),
-        "kind": mapping.pop("label_kind"),
-    }
-    if spec.incumbent:
-        del mapping["incumbent"]["points"]
+    """Returns the config, with every default written out, that gives this Spec and these Controls or Operations."""
+    text = operations.text if isinstance(operations, Operations) else None
+    mapping = _with_keys({}, replace(spec, products=()))
+    mapping["label"] = mapping["label"] if spec.label else None
+    mapping["products"] = {product.name: _product(product) for product in spec.orderable}
     if spec.reasons:
-        mapping["reasons"]["for"] = mapping["reasons"].pop("decisions")
-    other_columns_price = mapping.pop("other_columns_price")
-    mapping |= {
-        "label": label if spec.label else None,
-        "fees": {name: money(fee) for name, fee in spec.fees.items()},
-        "products": {each.name: product(each) for each in spec.orderable},
-        "costs": {} if other_columns_price is None else {EVERY_COLUMN: money(other_columns_price)},
-        "selector": {"name": spec.selector.name, **spec.selector.options},
-        "classifier": {"name": spec.classifier.name, **spec.classifier.options},
-    }
-    mapping["budget"] |= {"per_record": money(spec.budget.per_record), "average": money(spec.budget.average)}
-    if operations:
-        nightly = dataclasses.asdict(operations)
-        mapping["budget"]["nightly"] = money(nightly.pop("nightly_cap"))
-        mapping |= nightly.pop("text", {}) | nightly
+        mapping["reasons"]["for"] = mapping["reasons"].pop("for")  # which manifests list last
+    price = spec.other_columns_price
+    mapping["costs"] = {} if price is None else {EVERY_COLUMN: price / UNIT}
+    for section in filter(None, [text, operations]):
+        _with_keys(mapping, section)
     return mapping
+
+
+def _product(product: Product) -> dict[str, Any]:
+    """Returns a product's keys, without those of the vendor's terms that it does not have."""
+    keys = _with_keys({}, product)
+    terms = {name: keys.pop(name) for name in ("no_hit_price", "backs_up", "blank", "price_by")}
+    return keys | {name: value for name, value in terms.items() if value is not None}
+
+
+def _with_keys(mapping: dict[str, Any], section: Any) -> dict[str, Any]:
+    """Adds the keys of a dataclass instance to the mapping, and returns that."""
+    for key in keys_of(section.__class__):
+        parent = mapping.setdefault(key.section, {}) if key.section else mapping
+        parent[key.name] = _as_written(getattr(section, key.field), key.annotation)
+    return mapping
+
+
+def _as_written(value: Any, annotation: Any) -> Any:
+    kind, markers = split_annotation(annotation)
+    if isinstance(value, Method):
+        return {"name": value.name, **value.options}
+    if is_dataclass(value):
+        return _with_keys({}, value)
+    if isinstance(value, dict):
+        return {name: _as_written(inner, get_args(kind)[-1]) for name, inner in value.items()}
+    if isinstance(value, tuple | list):
+        return [_as_written(inner, get_args(kind)[0]) for inner in value]
+    return value / UNIT if "money" in markers and value is not None else value

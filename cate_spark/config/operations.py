@@ -1,74 +1,92 @@
-"""How a night is run. A model version stores the Controls, and each run reads the other settings afresh."""
+"""The settings of a nightly run. A model version stores the Controls, and each run reads the others afresh.
+
+Each field declares a config key, as config/keys.py explains.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from cate_spark.config.keys import NO_KEY, At, Money, Range
+
+Days = Annotated[int, Range(ge=1, le=36_500)]
+Share = Annotated[float, Range(ge=0, le=1)]
+Positive = Annotated[float, Range(gt=0)]
 
 
 @dataclass(frozen=True)
 class TextFormat:
-    encoding: str = "utf-8"
-    decimal: str | None = None
-    date_format: str | None = None
-    escape: str | None = None
+    """How text tables are written. A config has these keys at its top level."""
+
+    encoding: Annotated[str, "encoding"] = "utf-8"  # The encoding of a file with no byte-order mark.
+    decimal: Annotated[str | None, "decimal mark"] = None  # Without it, each file's numbers show the mark.
+    date_format: Annotated[str | None, "date format"] = None  # How dates are written, such as DD/MM/YYYY.
+    escape: Annotated[str | None, "character"] = None  # The sign before a quote or delimiter inside a cell.
 
 
 @dataclass(frozen=True)
 class Orders:
-    review_days: int = 30
-    pending_days: int = 7
-    retries: int = 2
-    carry_open: bool = False
-    ledger: bool = True  # false lets a model with no id go on without one
+    """How orders to vendors are followed from night to night."""
+
+    review_days: Days = 30  # The period over which a record's limits, rounds and fees count.
+    pending_days: Days = 7  # How long an order waits for its answer.
+    retries: Annotated[int, Range(ge=0, le=100)] = 2  # How often a failed or expired order is repeated.
+    carry_open: bool = False  # Whether records that are not final are kept, and scored each night.
+    ledger: bool = True  # False lets a model with no id run night after night with no ledger of its orders.
 
 
 @dataclass(frozen=True)
 class Rule:
-    eligible: str | None = None
-    required: str | None = None
-    max_age_days: int | None = None
-    available: bool = True
+    """The business rules for buying one product."""
+
+    eligible: Annotated[str | None, "sql"] = None  # The condition under which it may be bought.
+    required: Annotated[str | None, "sql"] = None  # The condition under which it must be bought.
+    max_age_days: Days | None = None  # Older data counts as not held.
+    available: bool = True  # It is false during a vendor's outage.
 
 
 @dataclass(frozen=True)
 class Gates:
-    max_reject_share: float = 0.01
-    max_missing_share: float = 0.2
-    dead_feeds: Literal["fail", "warn"] = "fail"
-    max_drift: float = 0.25
-    max_change: float = 0.5
-    selective_history: Literal["fail", "warn"] = "fail"
+    """The limits of the data-quality checks."""
+
+    max_reject_share: Share = 0.01  # A larger share of rejected rows fails the run.
+    max_missing_share: Share = 0.2  # A larger share of bought data that is absent fails the run.
+    dead_feeds: Literal["fail", "warn"] = "fail"  # What to do if a column turns empty or changes its unit.
+    max_drift: Positive = 0.25  # A column with a higher population stability index gives a warning.
+    max_change: Positive = 0.5  # A larger relative change in volume, or rise in spend, gives a warning.
+    selective_history: Literal["fail", "warn"] = "fail"  # What to do if past purchases bias the history.
 
 
 @dataclass(frozen=True)
 class Explore:
-    share: float  # of the records, which buy everything
+    """The random purchases that give later training an unbiased sample."""
+
+    share: Share  # The share of the records that buy everything.
 
 
 @dataclass(frozen=True)
 class Controls:
     """The settings that limit what may be ordered. A version stores them, so that no config can leave them out."""
 
-    nightly_cap: int | None = None
+    nightly_cap: Annotated[Money | None, At("budget.nightly")] = None  # The most to order on one date.
     orders: Orders = Orders()
-    rules: dict[str, Rule] = field(default_factory=dict)  # by product
+    rules: dict[str, Rule] = field(default_factory=dict)  # Each product's rule.
 
 
 @dataclass(frozen=True)
 class Operations(Controls):
     """All the settings of one run."""
 
-    text: TextFormat = TextFormat()
+    text: Annotated[TextFormat, NO_KEY] = TextFormat()
     gates: Gates = Gates()
     explore: Explore | None = None
-    keep_records: bool = False
-    publish: dict[str, str] = field(default_factory=dict)  # a catalog name, by the run's table
+    keep_records: bool = False  # Whether a run also writes its records, for `collect` and `monitor`.
+    publish: dict[str, str] = field(default_factory=dict)  # The catalog table for each of the run's tables.
 
     @property
     def controls(self) -> Controls:
         """The part that a version stores. An outage is tonight's alone, so `available` is left out."""
         rules = {name: replace(rule, available=True) for name, rule in self.rules.items()}
-        return Controls(
-            self.nightly_cap, self.orders, {n: rule for n, rule in rules.items() if rule != Rule()}
-        )
+        rules = {name: rule for name, rule in rules.items() if rule != Rule()}
+        return Controls(self.nightly_cap, self.orders, rules)

@@ -1,18 +1,25 @@
-"""What a model is asked to learn. All money is in millionths."""
+"""The Spec, which is the part of a config that a model is trained on and stores, and its sections.
+
+Each field declares a config key, as config/keys.py explains. A product is a set of columns that are bought together,
+and a no-hit is a vendor's answer that it has no data on a record. Bands are the decisions into which a score is cut.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.config.names import name_key
+from cate_spark.config.keys import DECIDES, NO_KEY, REFITS, SPENDS, WARNS, At, Money, Range, values_marked
+from cate_spark.config.names import by_name_key, name_key, name_keys
 from cate_spark.config.scorecard import Scorecard
 from cate_spark.errors import ConfigError, did_you_mean
 
+MAX_PRODUCTS = 10_000
+MAX_OBSERVED = 200
 EVERY_COLUMN = "*"
 GENERATED_ID = "record_id"
 # What `keep_records` adds to a record's inputs.
@@ -23,63 +30,72 @@ RUN_COLUMNS = ("run_id", "run_date", "model_version")  # every table of a run en
 
 _APPROVING_WORDS, _DECLINING_WORDS = ("approv", "accept"), ("declin", "reject", "deny", "denied", "refus")
 
+Names = tuple[str, ...]
+CountOrAuto = int | Literal["auto"]
+SpecialValues = Annotated[tuple[float, ...], Range(max_length=32)]
+
 
 @dataclass(frozen=True)
 class PriceBy:
-    """Prices by the value of one column. Any other value pays the product's own price."""
+    """A product's prices by the value of one free column. Any other value pays the product's own price."""
 
     column: str
-    prices: dict[str, int]
+    prices: Annotated[dict[Annotated[str, "cell"], Money], Range(max_length=50_000)]
 
 
 @dataclass(frozen=True)
 class Product:
-    name: str
-    price: int
-    columns: tuple[str, ...]
-    fee: str | None = None
-    required_for: tuple[str, ...] = ()  # labels of `bands`
+    """Something that can be ordered from a vendor."""
+
+    name: Annotated[str, NO_KEY]
+    price: Money  # What one record pays for all of the columns.
+    columns: Annotated[Names, REFITS]
+    fee: Annotated[str | None, DECIDES] = None  # The name of a shared fee.
+    required_for: Annotated[Names, SPENDS] = ()  # The bands that no record gets without this product.
     price_by: PriceBy | None = None
-    no_hit_price: int | None = None
-    backs_up: str | None = None
-    blank: Literal["no_hit", "not_bought"] | None = None  # what it means in history to be wholly empty
+    no_hit_price: Money | None = None  # What a no-hit costs, if less than the price.
+    backs_up: str | None = None  # The product whose columns this one fills when that one cannot.
+    blank: Literal["no_hit", "not_bought"] | None = None  # What it means in history to be wholly empty.
 
     @property
     def prices(self) -> tuple[int, ...]:
-        """For each value under `price_by`, and then for all others."""
+        """The price for each value under `price_by`, and then the price for all other values."""
         return *(self.price_by.prices.values() if self.price_by else ()), self.price
 
 
 @dataclass(frozen=True)
 class Budget:
-    per_record: int | None = None
-    max_products: int | Literal["auto"] | None = None
-    average: int | None = None
+    """The limits on spending, for any one record and on average over all of them."""
+
+    per_record: Annotated[Money | None, DECIDES] = None  # The most that one record may cost, fees included.
+    max_products: Annotated[CountOrAuto | None, Range(ge=0, le=MAX_PRODUCTS), DECIDES] = None
+    average: Annotated[Money | None, DECIDES] = None  # The ceiling on the expected bill per record.
 
 
 @dataclass(frozen=True)
 class Decision:
     """What a wrong decision costs, in whole money, or in money per unit of `exposure`."""
 
-    false_negative: float
-    false_positive: float
-    exposure: str | None = None
+    false_negative: Annotated[float, Range(gt=0)]  # The cost of predicting 0 for a positive record.
+    false_positive: Annotated[float, Range(gt=0)]  # The cost of predicting 1 for any other.
+    exposure: str | None = None  # A free column, such as the loan's amount.
 
     @property
     def cutoff(self) -> float:
+        """The probability above which it is cheaper to predict 1."""
         return self.false_positive / (self.false_positive + self.false_negative)
 
 
 @dataclass(frozen=True)
 class Bands:
-    """Decisions or rate tiers, by rising score."""
+    """The decisions or rate tiers into which a score is cut, from the lowest score up."""
 
-    labels: tuple[str, ...]
-    cutoffs: tuple[float, ...]
-    best: str | None = None  # the first label or the last
+    labels: Annotated[Names, Range(min_length=2, max_length=20)]
+    cutoffs: Annotated[tuple[float, ...], SPENDS]  # There is one between each two labels.
+    best: str | None = None  # The best band, which is the first or the last.
 
     def of(self, scores: Floats) -> Ints:
-        """A score on a cut-off takes the upper band."""
+        """Returns the number of each score's band. A score on a cut-off takes the upper band."""
         return np.searchsorted(self.cutoffs, scores, side="right")
 
     @property
@@ -97,13 +113,13 @@ class Bands:
 class Incumbent:
     """The user's approved model, which keeps making the decisions."""
 
-    scorecard: str | None = None  # where its points table was read from
-    score_column: str | None = None
-    max_disagreement: float | dict[str, float] = (
-        0.01  # for all decisions together, or by the one that we give
-    )
-    confidence: float = 0.95
-    points: Scorecard | None = field(default=None, compare=False)  # read for training; a night needs no file
+    scorecard: str | None = None  # The file of its points table.
+    score_column: str | None = None  # The column of its scores with everything bought.
+    # The share of all records that may get another decision than its own: in total, or for each decision that we give.
+    max_disagreement: Annotated[float | dict[str, float], Range(ge=0, le=0.5), DECIDES] = 0.01
+    confidence: Annotated[float, Range(ge=0.5, lt=1), DECIDES, SPENDS] = 0.95  # The bound's confidence.
+    # The points table, which is read for training, so that a night needs no file.
+    points: Annotated[Scorecard | None, NO_KEY] = field(default=None, compare=False)
 
     @property
     def total_bound(self) -> float:
@@ -122,9 +138,11 @@ class Bound:
 
 @dataclass(frozen=True)
 class Reasons:
-    top: int = 4
-    decisions: tuple[str, ...] = ()  # the config's `for`: labels of `bands`
-    codes: dict[str, str] = field(default_factory=dict)  # by column, or by product for its no-hit
+    """The reason codes that come with a decision."""
+
+    top: Annotated[int, Range(ge=1, le=20)] = 4  # How many reasons a record may get.
+    decisions: Annotated[Names, At("for")] = ()  # The bands that get reasons, if not just the worst.
+    codes: dict[str, str] = field(default_factory=dict)  # The text for a column, or for a product's no-hit.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -141,37 +159,41 @@ class Method:
 
 @dataclass(frozen=True)
 class Spec:
-    """Everything that is frozen in a model."""
+    """The settings that a model is trained on. Only `train` and `replan` can change them."""
 
-    label: str | None  # only an incumbent can do without
-    observed: tuple[str, ...]
+    label: Annotated[str | None, At("label.column")]  # The outcome. Only an incumbent can do without.
+    # The columns that every record has for free.
+    observed: Annotated[Names, Range(min_length=1, max_length=MAX_OBSERVED), REFITS, DECIDES]
     products: tuple[Product, ...]
-    id: str | None = None
-    positive: tuple[Any, ...] = ()
-    categorical: tuple[str, ...] = ()
-    exact_text: tuple[str, ...] = ()
-    special_values: dict[str, tuple[float, ...]] = field(default_factory=dict)
-    audit_only: tuple[str, ...] = ()
-    fees: dict[str, int] = field(default_factory=dict)
-    other_columns_price: int | None = None
-    budget: Budget = Budget()
-    decision: Decision | None = None
-    clusters: int | Literal["auto"] = "auto"
-    selector: Method = field(default_factory=lambda: Method("cate"))
-    classifier: Method = field(default_factory=lambda: Method("boosting"))
-    fill: Literal["missing", "zero", "mean"] = "missing"
-    rounds: int = 1
-    seed: int = 0
-    sample_rows: int | None = None
-    max_columns: int = 100
+    id: Annotated[str | None, DECIDES] = None  # The column that identifies a record.
+    # The label's values whose probability is predicted.
+    positive: Annotated[tuple[Annotated[Any, "label value"], ...], At("label.positive"), REFITS, SPENDS] = ()
+    categorical: Annotated[Names, REFITS, DECIDES] = ()  # The columns of numbers that are codes.
+    exact_text: Annotated[Names, REFITS, DECIDES] = ()  # The categories in which `042` and `42` differ.
+    # For each column, the numbers that are codes and not quantities.
+    special_values: Annotated[dict[str, SpecialValues], REFITS] = field(default_factory=dict)
+    audit_only: Annotated[Names, WARNS] = ()  # The columns that are reported on, and may not be inputs.
+    fees: dict[str, Money] = field(default_factory=dict)  # Each is paid once for all products that name it.
+    other_columns_price: Annotated[Money | None, NO_KEY] = None  # It comes from `costs: {"*": price}`.
+    budget: Annotated[Budget, SPENDS] = Budget()
+    decision: Annotated[Decision | None, SPENDS] = None
+    clusters: Annotated[CountOrAuto, Range(ge=1, le=64), REFITS, WARNS] = "auto"
+    selector: Annotated[Method, WARNS] = field(default_factory=lambda: Method("cate"))
+    classifier: Annotated[Method, WARNS] = field(default_factory=lambda: Method("boosting"))
+    fill: Annotated[Literal["missing", "zero", "mean"], WARNS] = "missing"  # What stands for unbought data.
+    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # How often a record may go to vendors.
+    seed: Annotated[int, Range(ge=0, lt=2**31), REFITS, WARNS] = 0  # The seed of every sample and fit.
+    sample_rows: Annotated[int | None, Range(ge=100, le=2_000_000), REFITS, WARNS] = None  # Rows to fit on.
+    max_columns: Annotated[int, Range(ge=1, le=300), REFITS, WARNS] = 100  # The most priced columns to keep.
     bands: Bands | None = None
-    incumbent: Incumbent | None = None
-    weight: str | None = None
-    random_sample: str | None = None
+    incumbent: Annotated[Incumbent | None, REFITS] = None
+    weight: Annotated[str | None, REFITS, WARNS] = None  # The history's column of row weights.
+    random_sample: Annotated[str | None, REFITS, WARNS] = None  # The column that marks rows bought at random.
     reasons: Reasons | None = None
-    monotone: dict[str, Literal["up", "down"]] = field(default_factory=dict)
-    backups: tuple[Product, ...] = ()  # they have no columns, and so no part in a policy
-    label_kind: Literal["classes"] | None = None  # None if the config does not say
+    # Which way the probability may move as each column rises.
+    monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
+    backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, and so no part in a policy.
+    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # What whole numbers stand for.
 
     @property
     def orderable(self) -> tuple[Product, ...]:
@@ -180,7 +202,7 @@ class Spec:
 
     @property
     def backup_chains(self) -> dict[int, tuple[int, ...]]:
-        """For each product that has any, its backups in the order in which they are tried."""
+        """The numbers of each product's backups, in the order in which they are tried, by the product's number."""
         backup_of = {each.backs_up: number for number, each in enumerate(self.backups, len(self.products))}
 
         def after(name: str) -> tuple[int, ...]:
@@ -191,12 +213,13 @@ class Spec:
 
     @property
     def primary_of(self) -> list[int]:
-        """For each that is orderable, the product whose columns it fills."""
+        """For each entry of `orderable`, the number of the product whose columns it fills."""
         primaries = {backup: product for product, chain in self.backup_chains.items() for backup in chain}
         return [primaries.get(number, number) for number in range(len(self.orderable))]
 
     @property
     def price_columns(self) -> tuple[str, ...]:
+        """The columns on which some product's price depends."""
         return tuple(dict.fromkeys(each.price_by.column for each in self.orderable if each.price_by))
 
     @property
@@ -217,7 +240,7 @@ class Spec:
 
     @property
     def worst_decision(self) -> int:
-        """A band or, without `bands`, the prediction 1."""
+        """The number of the worst band or, without `bands`, the worse of the predictions 0 and 1."""
         return (len(self.bands.cutoffs) if self.bands else 1) * self.higher_is_worse
 
     @property
@@ -229,7 +252,7 @@ class Spec:
 
     @property
     def explained_decisions(self) -> tuple[int, ...]:
-        """Those that get `reasons`."""
+        """The numbers of the decisions that get reason codes."""
         if self.bands and self.reasons and self.reasons.decisions:
             return tuple(map(self.bands.labels.index, self.reasons.decisions))
         return (self.worst_decision,)
@@ -274,9 +297,8 @@ class Spec:
     @property
     def categories(self) -> tuple[str, ...]:
         """The columns that are categories whatever they hold. A points table outranks `categorical`."""
-        by_table = (
-            {name_key(v.name): v.is_category for v in self.scorecard.variables} if self.scorecard else {}
-        )
+        variables = self.scorecard.variables if self.scorecard else ()
+        by_table = {name_key(variable.name): variable.is_category for variable in variables}
         listed = {*self.categorical, *set(self.price_columns).difference(self.observed, [self.exposure])}
         return tuple(name for name in self.named_columns if by_table.get(name_key(name), name in listed))
 
@@ -290,35 +312,25 @@ class Spec:
 
     @property
     def free_columns(self) -> tuple[str, ...]:
-        """What every record must carry, besides its id."""
+        """The columns that every record must carry, besides its id."""
         return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure, *self.price_columns])))
 
     @property
     def named_columns(self) -> tuple[str, ...]:
-        names = [
-            self.id,
-            self.label,
-            *self.free_columns,
-            *self.priced_columns,
-            *self.audit_only,
-            self.score_column,
-            self.weight,
-            self.random_sample,
-        ]
-        return tuple(dict.fromkeys(filter(None, names)))
+        """Every column to which the config gives a role."""
+        inputs = *self.free_columns, *self.priced_columns
+        others = *self.audit_only, self.score_column, self.weight, self.random_sample
+        return tuple(dict.fromkeys(filter(None, [self.id, self.label, *inputs, *others])))
 
     @property
     def optional_columns(self) -> tuple[str, ...]:
-        """What an incoming record may hold, beside its free columns."""
-        return (
-            *self.priced_columns,
-            *self.marker_columns("status").values(),
-            *filter(None, [self.score_column]),
-        )
+        """The columns that an incoming record may hold, besides its free columns."""
+        statuses = self.marker_columns("status").values()
+        return *self.priced_columns, *statuses, *filter(None, [self.score_column])
 
     @property
     def bounds(self) -> tuple[Bound, ...]:
-        """What an incumbent's certificate must show. A band that is in no bound is never given by estimate.
+        """The bounds that an incumbent's certificate must meet. A band in no bound is never given by estimate.
 
         A single number leaves out the bands that get reasons, since an estimate's reasons may not be the table's.
         """
@@ -344,7 +356,7 @@ class Spec:
         return bool(self.reasons) and not set(self.estimated_bands).isdisjoint(self.explained_decisions)
 
     def with_max_disagreement(self, total: float) -> Spec:
-        """The same spec with another total bound. Bounds for each decision keep their proportions."""
+        """Returns the same spec with another total bound. Bounds for each decision keep their proportions."""
         assert self.incumbent
         given, before = self.incumbent.max_disagreement, self.incumbent.total_bound
         if isinstance(given, dict) and before and total:
@@ -354,36 +366,33 @@ class Spec:
 
     def fitting_keys(self) -> dict[str, object]:
         """Returns the values of the config keys on which fitting depends. If one changes, `replan` trains in full."""
-        keys = "label observed categorical exact_text special_values clusters seed sample_rows max_columns"
-        keys += " weight random_sample monotone"
-        products = [(product.columns, product.blank == "not_bought") for product in self.products]
-        others = {"label.positive": self.positive, "products": products, "incumbent": self.incumbent}
-        return {key: getattr(self, key) for key in keys.split()} | others
+        products = [(values_marked(REFITS, Product, p), p.blank == "not_bought") for p in self.products]
+        return {"label": self.label, **values_marked(REFITS, Spec, self), "products": products}
 
     def spending_terms(self) -> tuple[object, ...]:
         """Returns the settings, other than prices, that give a version a reason to spend more or less."""
-        products = {frozenset(map(name_key, each.columns)): each.required_for for each in self.products}
-        incumbent = self.incumbent and (self.bounds, self.incumbent.confidence, self.scorecard)
-        goal = self.learnt_label, self.positive, self.decision, self.bands and self.bands.cutoffs, incumbent
-        return goal, set(self.observed), products, self.budget, self.rounds
+        products = {name_keys(each.columns): values_marked(SPENDS, Product, each) for each in self.products}
+        goal = self.learnt_label, self.bounds, self.scorecard
+        return goal, set(self.observed), products, values_marked(SPENDS, Spec, self)
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
-        """Each product's `<product>_status` or `<product>_as_of` column, unless that name is data."""
-        data = set(map(name_key, self.named_columns))
+        """Returns each product's `<product>_status` or `<product>_as_of` column, unless that name has another role."""
+        data = name_keys(self.named_columns)
         markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.orderable)}
         return {index: name for index, name in markers.items() if name_key(name) not in data}
 
     def resolve(self, table_columns: Iterable[str]) -> Spec:
-        """Turns `costs: {"*": price}` into products, and spells each input's name one way throughout."""
+        """Returns the spec with `costs: {"*": price}` turned into products, and each name spelt one way throughout."""
         products = (*self.products, *self._other_products(table_columns))
         if not products:
             raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')
         inputs = [*self.observed, *(column for product in products for column in product.columns)]
         others = [*self.audit_only, self.label or "", EVERY_COLUMN]
-        of_inputs = {name_key(name): name for name in inputs}
-        of_all = of_inputs | {name_key(name): name for name in others}
+        of_inputs, free = by_name_key(inputs), by_name_key(reversed(self.free_columns))
+        of_all = of_inputs | by_name_key(others) | free
+        of_reasons = by_name_key(product.name for product in products) | of_inputs
 
-        def spell(key: str, name: str, spellings: dict[str, str] = of_all) -> str:
+        def spell(key: str, name: str, spellings: dict[str, str]) -> str:
             if name_key(name) not in spellings:
                 hint = did_you_mean(name, inputs)
                 raise ConfigError(f"{key}: {name!r} is neither observed nor in a product.{hint}")
@@ -392,14 +401,10 @@ class Spec:
         def respelt(key: str, values: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
             return {spell(key, name, spellings): value for name, value in values.items()}
 
-        free = {name_key(name): name for name in reversed(self.free_columns)}
-
         def with_spelt_price_column(product: Product) -> Product:
             by = product.price_by
             return replace(product, price_by=replace(by, column=free[name_key(by.column)])) if by else product
 
-        of_all |= free
-        of_reasons = {name_key(product.name): product.name for product in products} | of_inputs
         return replace(
             self,
             backups=tuple(map(with_spelt_price_column, self.backups)),
@@ -408,15 +413,16 @@ class Spec:
             monotone=respelt("monotone", self.monotone, of_inputs),
             products=tuple(map(with_spelt_price_column, products)),
             other_columns_price=None,
-            categorical=tuple(spell("categorical", name) for name in self.categorical),
-            exact_text=tuple(spell("exact_text", name) for name in self.exact_text),
-            special_values={spell("special_values", n): codes for n, codes in self.special_values.items()},
+            categorical=tuple(spell("categorical", name, of_all) for name in self.categorical),
+            exact_text=tuple(spell("exact_text", name, of_all) for name in self.exact_text),
+            special_values=respelt("special_values", self.special_values, of_all),
         )
 
     def _other_products(self, table_columns: Iterable[str]) -> list[Product]:
+        """Returns a product for each column that `costs: {"*": price}` prices."""
         if self.other_columns_price is None:
             return []
-        named, products = set(map(name_key, self.named_columns)), [p.name for p in self.orderable]
+        named, products = name_keys(self.named_columns), [p.name for p in self.orderable]
         others = [column for column in table_columns if name_key(column) not in named]
         if PLANNED_PRODUCTS in others:  # a history that `collect` wrote
             others = [column for column in others if column not in (*KEPT_COLUMNS, *RUN_COLUMNS)]

@@ -1,8 +1,13 @@
-"""Turns a YAML config into the Spec that a model is learnt from, and the Operations under which it runs."""
+"""The Config class: a config file, and the Spec, Operations and Deployment that come from it.
+
+A partial config has neither `label` nor `incumbent`, and takes what it leaves out from a stored model. Controls are the
+rules, nightly cap and `orders` that a version stores. A resolved spec is one that `Spec.resolve` has returned.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -11,17 +16,16 @@ from cate_spark.config.mapping import to_mapping
 from cate_spark.config.operations import Operations
 from cate_spark.config.spec import Spec
 from cate_spark.config_file import controls
-from cate_spark.config_file.decisions import check_direction, with_points_table
-from cate_spark.config_file.deployment import deploy
+from cate_spark.config_file.differences import differences
 from cate_spark.config_file.layers import apply_override, over_stored, read_document, with_stored_costs
-from cate_spark.config_file.schema import TARGET_KEYS, OperationSettings, Paths, SpecSettings, validate
-from cate_spark.config_file.translate import to_operations, to_spec
-from cate_spark.errors import ConfigError
+from cate_spark.config_file.schema import TARGET_KEYS, OperationSettings, Paths, validate
+from cate_spark.config_file.translate import check_direction, to_operations, to_spec
+from cate_spark.errors import CateError, ConfigError
 from cate_spark.model.model import Model
 from cate_spark.policy.rules import numbered_rules
+from cate_spark.readers.points_table import read_points_table
 from cate_spark.registry.store import Deployment, ModelStore
-
-__all__ = ["Config", "load_config", "to_mapping"]
+from cate_spark.storage.locations import list_files
 
 
 @dataclass(frozen=True)
@@ -39,23 +43,26 @@ class Config:
         return Config(self.document, (*self.overrides, *overrides))
 
     def spec(self, stored: Spec | None = None) -> Spec:
-        """What a partial config leaves out comes from the `stored` model's."""
+        """Returns the spec, without its points table. What a partial config leaves out comes from the `stored` one."""
         if stored and self.is_partial:
-            mapping = with_stored_costs(self._with_overrides(over_stored(to_mapping(stored), self.document)))
-        else:
-            mapping = self._with_overrides(self.document)
-        return to_spec(validate(SpecSettings, mapping))
+            laid_over = self._with_overrides(over_stored(to_mapping(stored), self.document))
+            return to_spec(with_stored_costs(laid_over))
+        return to_spec(self._with_overrides(self.document))
 
     def spec_with_points(self, stored: Spec | None = None) -> Spec:
-        """The spec with its points table. That is read from its file, unless only the `stored` model names the file."""
+        """Returns the spec with its points table, read from its file unless only the `stored` spec names the file."""
         spec = self.spec(stored)
         now, before = spec.incumbent, stored and stored.incumbent
         if now and before and self.is_partial and now.scorecard == before.scorecard:
             return replace(spec, incumbent=replace(now, points=before.points))
-        return with_points_table(spec, self.operations.text)
+        text = self.operations.text
+        if not (now and now.scorecard):
+            return spec
+        points = read_points_table(now.scorecard, text, spec.special_values)
+        return replace(spec, incumbent=replace(now, points=points))
 
     def training_spec(self, stored: Spec | None = None) -> Spec:
-        """The spec for a new version, which must say all that the version needs."""
+        """Returns the spec for a new version, with its points table, and with a known direction of its score."""
         check_direction(self.spec(stored))
         return self.spec_with_points(stored)
 
@@ -67,7 +74,7 @@ class Config:
     def operations_for(
         self, spec: Spec, earlier: Mapping[str, Any] | None = None, others: Sequence[Spec] = ()
     ) -> Operations:
-        """The settings for a model of this resolved spec, which inherits the controls of an `earlier` config in full.
+        """Returns the settings for a model of this resolved spec, inheriting controls from an `earlier` full config.
 
         The rules come under the spec's own product names. The config may name a product as any of `others` does.
         """
@@ -83,28 +90,61 @@ class Config:
         return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
 
     def operations_after(self, live: Model | None, spec: Spec) -> Operations:
-        """The settings for a new version of this resolved spec, which inherits the controls of the `live` one."""
+        """Returns the settings for a new version of this resolved spec, which inherits the `live` one's controls."""
         return self.operations_for(spec, to_mapping(live.spec, live.controls) if live else None)
 
     def deploy(
         self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
     ) -> Deployment:
-        """The named version, or the live one, with this config laid over its controls, if the two agree.
+        """Returns the named version, or the live one, with this config laid over its controls, if the two agree.
 
         `night_before` is the config, in full, of the latest run into the same output folder.
         """
-        return deploy(self, store, name, night_before)
+        version = store.open(name)
+        model = version.model()
+        spec, configured = model.spec, self._spec_to_compare(model.spec)
+        replaced = list(_rolled_back_from(store))
+        found = differences(configured, spec)
+        found.require_agreement(version.name, is_chosen=bool(name) or any(map(self._decides_as, replaced)))
+
+        others = [configured.resolve(spec.priced_columns), spec, *replaced]
+        operations = self.operations_for(spec, to_mapping(spec, model.controls), others)
+        if night_before:
+            controls.require_controls(operations, self.operations_for(spec, night_before, others))
+        warnings = list(controls.audit_warnings(operations, [*spec.audit_only, *configured.audit_only]))
+        if keys := ", ".join([*found.decisions, *found.training]):
+            warnings.insert(0, f"The config differs from the model in {keys}. The model's own values apply.")
+        return Deployment(version, model, operations, tuple(warnings))
 
     @property
     def paths(self) -> Paths:
         return self._operation_settings(controls.merged(self._layers)).paths
 
+    def _spec_to_compare(self, stored: Spec) -> Spec:
+        """Returns the spec, with its points table if that file is here. A run needs only the model's copy."""
+        spec = self.spec(stored)
+        is_inherited = self.is_partial and spec.incumbent == stored.incumbent
+        if is_inherited or not (spec.incumbent and spec.incumbent.scorecard):
+            return spec
+        try:
+            list_files(spec.incumbent.scorecard)
+        except CateError:
+            return spec
+        return self.spec_with_points(stored)
+
+    def _decides_as(self, stored: Spec) -> bool:
+        try:
+            return not differences(self._spec_to_compare(stored), stored).decisions
+        except ConfigError:
+            return False
+
     @property
     def _layers(self) -> list[Mapping[str, Any]]:
+        """The file's keys, and then those of each override that sets a control."""
         changes = (each for each in self.overrides if each.strip().startswith(controls.SECTIONS))
         return [self.document, *(apply_override({}, each) for each in changes)]
 
-    def _operation_settings(self, sections: Mapping[str, Any]) -> OperationSettings:
+    def _operation_settings(self, sections: Mapping[str, Any]) -> Any:
         return validate(OperationSettings, {**self._with_overrides(self.document), **sections})
 
     def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -113,3 +153,10 @@ class Config:
 
 def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
     return Config(read_document(path) if path else {}, tuple(overrides))
+
+
+def _rolled_back_from(store: ModelStore) -> Iterator[Spec]:
+    """Yields the spec of each version that was live until a rollback."""
+    for name in store.rolled_back():
+        with suppress(CateError):  # it has been deleted, or is damaged
+            yield store.open(name).model().spec

@@ -1,18 +1,20 @@
-"""How `rules`, `budget.nightly` and `orders` pass from a stored version, through the config, to a run.
+"""The inheritance of the controls, which are `rules`, `budget.nightly` and `orders`.
 
-Each of those is a layer of config keys. A key that an upper layer leaves out keeps its value from below, and only
-`null` lifts it.
+A run's controls come from layers of config keys: the stored version's, the config file's, and each `--set`. A key that
+an upper layer leaves out keeps its value from below, and only `null` lifts it. A catalog gives each product's columns.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from cate_spark.conditions.condition import Condition
 from cate_spark.config.mapping import to_mapping
 from cate_spark.config.money import to_decimal
-from cate_spark.config.names import name_key
+from cate_spark.config.names import by_name_key, name_key
 from cate_spark.config.operations import Controls, Operations, Orders, Rule
 from cate_spark.config.spec import Spec
 from cate_spark.errors import ConfigError, did_you_mean, listing
@@ -24,7 +26,7 @@ SECTIONS = ("rules", "budget", "orders")
 
 
 def merged(layers: Sequence[Layer]) -> dict[str, Any]:
-    """The control sections of these layers as one. The layers run from the bottom up."""
+    """Returns the control sections of these layers as one. The layers run from the bottom up."""
     sections: dict[str, Any] = {}
     for layer in layers:
         sections = _laid_over(sections, {key: layer[key] for key in SECTIONS if key in layer})
@@ -36,7 +38,7 @@ def merged(layers: Sequence[Layer]) -> dict[str, Any]:
 def inherited_by(
     spec: Spec, earlier: Layer | None, layers: Sequence[Layer], others: Sequence[Spec]
 ) -> dict[str, Any]:
-    """The control sections for a model of this spec, with each rule under the name of that model's product.
+    """Returns the control sections for a model of this spec, with each rule under the name of that model's product.
 
     `earlier` is the config, in full, that the `layers` inherit from. They may name a product as any of `others` does.
     """
@@ -50,7 +52,7 @@ def inherited_by(
 
 
 def stated_controls(controls: Controls) -> dict[str, Any]:
-    """The config keys that give these controls. A key that has its default is left out, and so can be inherited."""
+    """Returns the config keys that give these controls. One with its default is left out, and so can be inherited."""
 
     def changed(values: object, defaults: object) -> dict[str, Any]:
         return {key: value for key, value in vars(values).items() if value != getattr(defaults, key)}
@@ -62,17 +64,34 @@ def stated_controls(controls: Controls) -> dict[str, Any]:
     }
 
 
-def dropped_controls(tonight: Operations, carried_on: Operations) -> Iterator[str]:
-    """The keys that would limit tonight's orders if the night before's settings were `carried_on`, and do not."""
-    if tonight.nightly_cap is None and carried_on.nightly_cap is not None:
-        yield "budget.nightly"
-    for name, rule in carried_on.rules.items():
-        if rule.eligible and not (name in tonight.rules and tonight.rules[name].eligible):
-            yield f"rules.{name}.eligible"
+def require_controls(tonight: Operations, night_before: Operations) -> None:
+    """Raises ConfigError if tonight lacks the cap or an `eligible` rule that the night before would pass on."""
+    keys = ["budget.nightly"] if tonight.nightly_cap is None and night_before.nightly_cap is not None else []
+    for name, rule in night_before.rules.items():
+        if rule.eligible and not tonight.rules.get(name, Rule()).eligible:
+            keys.append(f"rules.{name}.eligible")
+    if keys:
+        them, lifts = "them" if keys[1:] else "it", " ".join(f"--set {key}=null" for key in keys)
+        raise ConfigError(
+            f"The night before had {' and '.join(keys)}, and neither the version nor tonight's config has {them}, so "
+            f"nothing was ordered. Put {them} in the config, or lift {them} on purpose with {lifts}."
+        )
+
+
+def audit_warnings(operations: Operations, audit_only: Sequence[str]) -> Iterator[str]:
+    """Yields a warning for each audit_only column that a rule reads, as it should have no say in what is bought."""
+    columns = list(by_name_key(audit_only).values())
+    for product, rule in operations.rules.items():
+        for key, sql in (("eligible", rule.eligible), ("required", rule.required)):
+            for column in Condition(sql, columns).names if sql else ():
+                yield (
+                    f"rules.{product}.{key} reads {column!r}, which is audit_only. The model never sees that "
+                    "column, but through this rule it decides what is bought."
+                )
 
 
 def require_value(path: Sequence[str]) -> None:
-    """Refuses a control key that was left blank. YAML reads that as `null`, which would lift it unasked."""
+    """Raises ConfigError if this blank key is a control. YAML reads a blank as `null`, which would lift it unasked."""
     if path[0] in SECTIONS and (path[0] != "budget" or path[-1] in ("budget", "nightly")):
         raise ConfigError(
             f"{'.'.join(path)}: has no value. Give it one, leave it out to keep the version's, "
@@ -83,7 +102,7 @@ def require_value(path: Sequence[str]) -> None:
 def _laid_over(below: Any, above: Any) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
-    spellings = {name_key(key): key for key in below}
+    spellings = by_name_key(below)
     changed = {spellings.get(name_key(key), key): value for key, value in above.items()}
     return below | {key: _laid_over(below.get(key), value) for key, value in changed.items()}
 
@@ -94,11 +113,11 @@ def _without_outages(config: Layer) -> Layer:
 
 
 def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Layer:
-    """The layer with each rule on the target's products that have its product's columns, as the ledger follows them."""
+    """Returns the layer with each rule moved to the target's products that now have its product's columns."""
     if not isinstance(layer.get("rules"), dict):
         return layer
     owners = {column: name for name, product in target.items() for column in product["columns"]}
-    spellings = {name_key(name): name for name in target}
+    spellings = by_name_key(target)
     columns = {
         name_key(name): each["columns"] for catalog in reversed(catalogs) for name, each in catalog.items()
     }
@@ -110,27 +129,25 @@ def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Laye
         heirs = {owners[column] for column in columns.get(name_key(name), ()) if column in owners}
         for heir in sorted(heirs) or [spellings.get(name_key(name), name)]:
             rules[heir].append(rule)
-    return {
-        **layer,
-        "rules": {name: own[0] if len(own) == 1 else _combined(own) for name, own in rules.items()},
-    }
+    moved = {name: own[0] if len(own) == 1 else _combined(own) for name, own in rules.items()}
+    return {**layer, "rules": moved}
 
 
 def _combined(rules: list[Layer | None]) -> Layer | None:
-    """One rule for products that were merged. It keeps the strictest part of each."""
-
-    def joined(word: str) -> Any:
-        return lambda parts: (
-            parts[0] if len(parts) == 1 else f" {word} ".join(f"({part}\n)" for part in parts)
-        )
-
-    strictest = {"eligible": joined("AND"), "required": joined("OR"), "max_age_days": min, "available": min}
+    """Returns one rule for products that were merged, with the strictest part of each."""
+    all_of, any_of = partial(_joined, "AND"), partial(_joined, "OR")
+    strictest: Layer = {"eligible": all_of, "required": any_of, "max_age_days": min, "available": min}
     given, combined = [rule for rule in rules if rule is not None], {}
     for key, combine in strictest.items():
         if stated := [rule[key] for rule in given if key in rule]:
             values = list(dict.fromkeys(value for value in stated if value is not None))
             combined[key] = combine(values) if values else None
     return combined if given else None
+
+
+def _joined(operator: str, conditions: list[str]) -> str:
+    """Returns SQL conditions as one. Each bracket closes on a new line, in case its condition ends in a comment."""
+    return f" {operator} ".join(f"({each}\n)" for each in conditions) if conditions[1:] else conditions[0]
 
 
 def _check_replacements(rules: Layer, before: Catalog, own: Catalog) -> None:

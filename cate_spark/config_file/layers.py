@@ -1,6 +1,6 @@
-"""A config's layers, from the bottom up: a stored model's, the file, and each `--set dotted.key=VALUE`.
+"""A config as nested dicts: its reading from YAML 1.2, in which every name keeps its spelling, and its layering.
 
-Config text as nested dicts: YAML 1.2, in which every name keeps its spelling.
+The layers, from the bottom up, are a stored model's config, the file, and each `--set dotted.key=VALUE`.
 """
 
 from __future__ import annotations
@@ -16,21 +16,27 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from cate_spark.config.names import name_key
 from cate_spark.config.spec import EVERY_COLUMN
 from cate_spark.config_file.controls import SECTIONS, require_value
+from cate_spark.config_file.schema import written_out
 from cate_spark.errors import ConfigError, did_you_mean
 from cate_spark.storage.folder import Folder
 
-MAX_CONFIG_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # YAML's aliases can make a small file a vast document
 _BLANK = object()  # the value of a key that has none, as opposed to `null`
+# Under these keys come the user's own names, which may hold dots.
+_NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
+_NAME_TO_SETTINGS = ("products", "rules")
+_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"), ("incumbent", "max_disagreement"))
 
 
 def read_document(path: str) -> dict[str, Any]:
+    """Returns the keys and values of a YAML file, or raises ConfigError."""
     folder, name = Folder.containing(path)
     try:
-        data = folder.read(name, most=MAX_CONFIG_BYTES + 1)
+        data = folder.read(name, most=_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror or 'no such file'}.") from None
-    if len(data) > MAX_CONFIG_BYTES:
+    if len(data) > _MAX_BYTES:
         raise ConfigError(
             f'{path} is over the 1 MiB limit for a config. `costs: {{"*": 1}}` prices many columns.'
         )
@@ -38,13 +44,13 @@ def read_document(path: str) -> dict[str, Any]:
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-    document = parse(text.replace("\N{NO-BREAK SPACE}", " "), path)  # as pasted from a web page
+    document = _parse(text.replace("\N{NO-BREAK SPACE}", " "), path)  # as pasted from a web page
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path} must hold keys and values, such as `label: defaulted`.")
     return document or {}
 
 
-def parse(text: str, where: str) -> Any:
+def _parse(text: str, where: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -66,7 +72,7 @@ def parse(text: str, where: str) -> Any:
 
 
 def _plain(value: Any, allowance: Iterator[int], path: tuple[str, ...] = ()) -> Any:
-    """The value with every key as text, since a column may be named 2024, and with None for what was left blank."""
+    """Returns the value with every key as text, since a column may be named 2024, and with None for a blank."""
     next(allowance)
     if isinstance(value, dict):
         # A section whose lines are all commented out has been left out.
@@ -82,10 +88,11 @@ def _plain(value: Any, allowance: Iterator[int], path: tuple[str, ...] = ()) -> 
 
 
 class _Constructor(SafeConstructor):
-    """`007` and `2024.10` stay text, since they may be names. The schema reads them where it wants a number."""
+    """A reader of YAML values that keeps `007` and `2024.10` as text, since they may be names."""
 
 
 def _unless_respelt(construct: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a constructor that gives the text itself where its number would be printed differently."""
     return lambda self, node: value if str(value := construct(self, node)) == node.value else node.value
 
 
@@ -95,37 +102,21 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 _Constructor.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else _BLANK)
 
 
-# Under these keys come the user's own names, which may hold dots.
-_NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
-_NAME_TO_SETTINGS = ("products", "rules")
-_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"), ("incumbent", "max_disagreement"))
-_SHORTHANDS = {
-    "label": "column",
-    "selector": "name",
-    "classifier": "name",
-    "explore": "share",
-    "reasons": "top",
-}
-
-
 def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections are merged key by key, except that another method takes none of the stored one's options."""
+    """Returns the two configs merged key by key, except that another method takes none of the stored one's options."""
     merged = dict(stored)
     for written, value in partial.items():
         key = _spelling(written, stored)
         below = stored.get(key)
         if isinstance(value, dict) and isinstance(below, dict):
-            is_another_method = key in ("selector", "classifier") and value.get("name") not in (
-                None,
-                below.get("name"),
-            )
-            value = value if is_another_method else over_stored(below, value)
+            is_renamed = value.get("name") not in (None, below.get("name"))
+            value = value if is_renamed and key in ("selector", "classifier") else over_stored(below, value)
         merged[key] = value
     return merged
 
 
 def with_stored_costs(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A model stores `costs` as products, so there a cost is a new price for the product of that column."""
+    """Returns the config with each cost as the new price of its column's product, which is how a model stores it."""
     products, costs = mapping.get("products"), mapping.get("costs")
     if not (isinstance(products, dict) and isinstance(costs, dict)):
         return mapping
@@ -144,6 +135,7 @@ def with_stored_costs(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
+    """Returns the config with one `dotted.key=VALUE` set."""
     dotted, equals, text = (part.strip() for part in override.partition("="))
     if not (equals and dotted):
         raise ConfigError(f"--set {override}: write it as dotted.key=VALUE, such as budget.per_record=3.")
@@ -172,15 +164,13 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
             )
         name = _spelling(owner, section)
         value = _section(top, section.get(name)) | {key: value}
-    # A rule's null stays, as it has a stored rule to lift.
-    return {
-        **mapping,
-        top: section | {name: value} if top == "rules" else _with_entry(section, name, value, dotted),
-    }
+    if top == "rules":  # A rule's null stays, as it has a stored rule to lift.
+        return {**mapping, top: section | {name: value}}
+    return {**mapping, top: _with_entry(section, name, value, dotted)}
 
 
 def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> dict[str, Any]:
-    """A null removes it."""
+    """Returns the section with this entry set, or removed if the value is null."""
     name = _spelling(name, section)
     if value is not None:
         return section | {name: value}
@@ -190,9 +180,9 @@ def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> 
 
 
 def _value(text: str, where: str) -> Any:
-    """The shell has taken the quotes off a value such as "," and so what YAML cannot read is text."""
+    """Returns an override's value. What YAML cannot read is text, as the shell takes the quotes off a value."""
     try:
-        return parse(text, where)
+        return _parse(text, where)
     except ConfigError:
         if text.startswith(tuple("[{\"'")):
             raise
@@ -200,13 +190,12 @@ def _value(text: str, where: str) -> Any:
 
 
 def _section(key: str, value: Any) -> dict[str, Any]:
-    """With its shorthand, such as `selector: cate`, written out."""
-    if isinstance(value, dict):
-        return value
-    return {_SHORTHANDS[key]: value} if key in _SHORTHANDS and value is not None else {}
+    """Returns a key's value as a section, which is empty if the value is of another kind."""
+    section = written_out(key, value)
+    return section if isinstance(section, dict) else {}
 
 
 def _spelling(name: str, section: Mapping[str, Any]) -> str:
-    return (
-        name if name in section else next((key for key in section if name_key(key) == name_key(name)), name)
-    )
+    """Returns the name as the section spells it, or as it is if the section lacks it."""
+    alike = (key for key in section if name_key(key) == name_key(name))
+    return name if name in section else next(alike, name)

@@ -1,27 +1,33 @@
-"""The config's keys and what each may hold. Defaults live with the dataclasses in spec/."""
+"""The validation of a config, and the messages for what it finds.
+
+Its pydantic classes, the settings, are derived from the fields of Spec and Operations (see config/keys.py). Only keys
+that a config writes in another shape than their field are spelt out here.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from cate_spark.config.keys import Range, keys_of, split_annotation
 from cate_spark.config.money import to_micros
+from cate_spark.config.operations import Operations, TextFormat
+from cate_spark.config.spec import MAX_OBSERVED as MAX_OBSERVED
+from cate_spark.config.spec import MAX_PRODUCTS, Budget, CountOrAuto, Method, Names, Product, Spec
 from cate_spark.data.cells import PLAIN_NUMBER
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.readers.text_format import check_date_format, check_encoding
 
-MAX_PRODUCTS = 10_000
-MAX_OBSERVED = 200
-MAX_CLUSTERS = 64
-MAX_BANDS = 20
-MAX_REASONS = 20
-MAX_PRICES = 50_000  # of one product
 MAX_MONEY = 10**11
+TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial
+# The key that a lone value sets in each of these sections: `label: y` is short for `label: {column: y}`.
+_SHORTHANDS = dict(label="column", selector="name", classifier="name", explore="share", reasons="top")  # noqa: C408
 
 
 def _money(value: Any) -> int:
@@ -39,10 +45,6 @@ def _name(value: Any) -> str:
     if isinstance(value, dict | list | bool) or value is None or not str(value).strip():
         raise ValueError("must be a name; put it in quotes if it holds punctuation")
     return str(value).strip()
-
-
-def _value_name(value: Any) -> str:
-    return _name(str(value).lower() if isinstance(value, bool) else value)
 
 
 def _as_list(value: Any) -> Any:
@@ -71,228 +73,163 @@ def _keyword(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _auto_or_count(least: int, most: int) -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if _keyword(value) == "auto":
-            return "auto"
-        if not (str(value).isdecimal() and least <= int(value) <= most):
-            raise ValueError(f"must be auto, or a whole number from {least} to {most:,}")
-        return int(value)
-
-    return BeforeValidator(check)
-
-
-def _shorthand_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
-
-
-def _condition(value: Any) -> Any:
+def _boolean_as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-Money = Annotated[int, BeforeValidator(_money)]
+def _count_or_auto(value: Any, limits: Any) -> int | str:
+    if _keyword(value) == "auto":
+        return "auto"
+    if not (str(value).isdecimal() and limits.ge <= int(value) <= limits.le):
+        raise ValueError(f"must be auto, or a whole number from {limits.ge} to {limits.le:,}")
+    return int(value)
+
+
+def _number_or_numbers(value: Any, limits: Range) -> float | dict[str, float]:
+    """Validates one form or the other, since a union's error would speak of both."""
+    number = _validator(Annotated[float, limits])
+    if not isinstance(value, dict):
+        return pydantic.TypeAdapter(number).validate_python(value)
+    given = {name: each for name, each in value.items() if each is not None}
+    return pydantic.TypeAdapter(dict[Name, number]).validate_python(given)  # type: ignore[valid-type]
+
+
 Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(_as_names)]
-Whole = Annotated[int, BeforeValidator(_no_boolean)]
-Number = Annotated[pydantic.FiniteFloat, BeforeValidator(_no_boolean)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Positive = Annotated[Number, Field(gt=0)]
-Days = Annotated[Whole, Field(ge=1, le=36_500)]
-FailOrWarn = Annotated[Literal["fail", "warn"], BeforeValidator(_keyword)]
-Condition = Annotated[str, BeforeValidator(_condition), Field(min_length=1)]
+Money = Annotated[int, BeforeValidator(_money)]
+Locations = Annotated[list[Name], BeforeValidator(_as_list)]
+# The pydantic type for a single value, by its field's text marker, or else by its field's type.
+_VALIDATORS: dict[Any, Any] = {
+    str: Name,
+    int: Annotated[int, BeforeValidator(_no_boolean)],
+    float: Annotated[pydantic.FiniteFloat, BeforeValidator(_no_boolean)],
+    bool: bool,
+    Method: dict[str, Any],  # translate.py checks the options, which depend on the name
+    "money": Money,
+    "cell": Annotated[Name, BeforeValidator(_boolean_as_text)],
+    "label value": Annotated[Any, BeforeValidator(_label_value)],
+    "sql": Annotated[str, BeforeValidator(_boolean_as_text), Field(min_length=1)],
+    "encoding": Annotated[str, AfterValidator(check_encoding)],
+    "date format": Annotated[str, AfterValidator(check_date_format)],
+    "decimal mark": Literal[".", ","],
+    "character": Annotated[str, Field(min_length=1, max_length=1)],
+}
 
 
 class Section(pydantic.BaseModel):
+    """The base of all settings. It refuses unknown keys, and takes `key: null` as leaving a known one out."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, keys: Any) -> Any:
-        """`key: null` is the same as leaving a known key out."""
         if not isinstance(keys, dict):
             return keys
-        return {key: value for key, value in keys.items() if value is not None or key not in cls.key_names()}
-
-    @classmethod
-    def key_names(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
-    def given(self, *names: str) -> dict[str, Any]:
-        """The keys that were set, of `names` or of all."""
-        return {name: getattr(self, name) for name in self.model_fields_set if name in names or not names}
-
-
-class LabelSettings(Section):
-    column: Name
-    positive: Annotated[list[Annotated[Any, BeforeValidator(_label_value)]], BeforeValidator(_as_list)] = []
-    kind: Annotated[Literal["classes"], BeforeValidator(_keyword)] | None = None
-
-
-class PriceBySettings(Section):
-    column: Name
-    prices: Annotated[dict[Annotated[str, BeforeValidator(_value_name)], Money], Field(max_length=MAX_PRICES)]
-
-
-class ProductSettings(Section):
-    price: Money
-    columns: Names = []
-    price_by: PriceBySettings | None = None
-    no_hit_price: Money | None = None
-    backs_up: Name | None = None
-    fee: Name | None = None
-    required_for: Names = []
-    blank: Annotated[Literal["no_hit", "not_bought"], BeforeValidator(_keyword)] | None = None
-
-
-class BudgetSettings(Section):
-    per_record: Money | None = None
-    max_products: Annotated[Any, _auto_or_count(0, MAX_PRODUCTS)] = None
-    average: Money | None = None
-    nightly: Money | None = None
-
-
-class DecisionSettings(Section):
-    false_negative: Positive
-    false_positive: Positive
-    exposure: Name | None = None
-
-
-class BandSettings(Section):
-    labels: Annotated[Names, Field(min_length=2, max_length=MAX_BANDS)]
-    cutoffs: Annotated[list[Number], BeforeValidator(_as_list)]
-    best: Name | None = None
-
-
-def _bound_or_bounds(value: Any) -> float | dict[str, float]:
-    """Validates one form or the other, since a union's error would speak of both."""
-    bound: Any = Annotated[Number, Field(ge=0, le=0.5)]
-    if not isinstance(value, dict):
-        return pydantic.TypeAdapter(bound).validate_python(value)
-    given = {label: limit for label, limit in value.items() if limit is not None}
-    return pydantic.TypeAdapter(dict[Name, bound]).validate_python(given)
-
-
-class IncumbentSettings(Section):
-    scorecard: Name | None = None
-    score_column: Name | None = None
-    max_disagreement: Annotated[Any, AfterValidator(_bound_or_bounds)] = None
-    confidence: Annotated[Number, Field(ge=0.5, lt=1)] | None = None
-
-
-class ReasonSettings(Section):
-    top: Annotated[Whole, Field(ge=1, le=MAX_REASONS)] | None = None
-    decisions: Names = Field([], alias="for")
-    codes: dict[Name, Name] = {}
-
-
-class SpecSettings(Section):
-    id: Name | None = None
-    label: Annotated[LabelSettings, _shorthand_for("column")] | None = None
-    incumbent: IncumbentSettings | None = None
-    bands: BandSettings | None = None
-    observed: Annotated[Names, Field(min_length=1, max_length=MAX_OBSERVED)]
-    categorical: Names = []
-    exact_text: Names = []
-    special_values: dict[Name, Annotated[list[Number], BeforeValidator(_as_list), Field(max_length=32)]] = {}
-    audit_only: Names = []
-    fees: dict[Name, Money] = {}
-    products: Annotated[dict[Name, ProductSettings], Field(max_length=MAX_PRODUCTS)] = {}
-    costs: Annotated[dict[Name, Money], Field(max_length=MAX_PRODUCTS)] = {}
-    budget: BudgetSettings = BudgetSettings()
-    decision: DecisionSettings | None = None
-    exposure: Name | None = None
-    clusters: Annotated[Any, _auto_or_count(1, MAX_CLUSTERS)] = None
-    selector: Annotated[dict[str, Any], _shorthand_for("name")] = {}
-    classifier: Annotated[dict[str, Any], _shorthand_for("name")] = {}
-    fill: Annotated[Literal["missing", "zero", "mean"], BeforeValidator(_keyword)] | None = None
-    rounds: Annotated[Whole, Field(ge=1, le=3)] | None = None
-    seed: Annotated[Whole, Field(ge=0, lt=2**31)] | None = None
-    sample_rows: Annotated[Whole, Field(ge=100, le=2_000_000)] | None = None
-    max_columns: Annotated[Whole, Field(ge=1, le=300)] | None = None
-    weight: Name | None = None
-    random_sample: Name | None = None
-    reasons: Annotated[ReasonSettings, _shorthand_for("top")] | None = None
-    monotone: dict[Name, Annotated[Literal["up", "down"], BeforeValidator(_keyword)]] = {}
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
 
 
 class Paths(Section):
+    """The locations that stand in for the command line's flags. No model or manifest stores them."""
+
     history: Name | None = None
     incoming: Name | None = None
-    responses: Annotated[list[Name], BeforeValidator(_as_list)] = []
-    vendor_files: dict[Name, Annotated[list[Name], BeforeValidator(_as_list)]] = {}
+    responses: Locations = []
+    vendor_files: dict[Name, Locations] = {}
     model: Name | None = None
     output: Name | None = None
 
     @property
     def vendor_locations(self) -> list[tuple[str, str]]:
+        """Each vendor file, as its product and its location."""
         return [(product, location) for product, own in self.vendor_files.items() for location in own]
 
 
-class OrderSettings(Section):
-    review_days: Days | None = None
-    pending_days: Days | None = None
-    retries: Annotated[Whole, Field(ge=0, le=100)] | None = None
-    carry_open: bool | None = None
-    ledger: bool | None = None
+def build(section: Any, settings: Any, **reshaped: Any) -> Any:
+    """Returns the dataclass that validated settings describe, with defaults for the rest. `reshaped` fields win."""
+    given = {}
+    for key in keys_of(section):
+        value = getattr(getattr(settings, key.section) if key.section else settings, key.name, None)
+        if value is not None or key.is_required:
+            given[key.field] = value
+    return section(**given | reshaped)
 
 
-class RuleSettings(Section):
-    eligible: Condition | None = None
-    required: Condition | None = None
-    max_age_days: Days | None = None
-    available: bool | None = None
+def _validator(annotation: Any) -> Any:
+    """Returns the pydantic type that checks what a config says for a field, and turns it into the field's value."""
+    kind, markers = split_annotation(annotation)
+    origin, arguments = get_origin(kind), get_args(kind)
+    limits = next((marker for marker in markers if isinstance(marker, Range)), Range())
+    within = Field(**vars(limits))
+    if single := _VALIDATORS.get(next((marker for marker in markers if isinstance(marker, str)), kind)):
+        return Annotated[single, within]
+    if kind == CountOrAuto:
+        return Annotated[Any, AfterValidator(lambda value: _count_or_auto(value, limits))]
+    if kind == float | dict[str, float]:
+        return Annotated[Any, AfterValidator(lambda value: _number_or_numbers(value, limits))]
+    if origin is Literal:
+        return Annotated[kind, BeforeValidator(_keyword)]
+    if origin is dict:
+        return Annotated[origin[tuple(map(_validator, arguments))], within]
+    if origin is tuple:
+        items: Any = list[_validator(arguments[0])]  # type: ignore[misc]
+        as_list = _as_names if kind == Names else _as_list
+        return Annotated[items, BeforeValidator(as_list), within, AfterValidator(tuple)]
+    assert is_dataclass(kind), f"A config key cannot be of the type {annotation}."
+    return Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]
 
 
-class GateSettings(Section):
-    max_reject_share: Share | None = None
-    max_missing_share: Share | None = None
-    dead_feeds: FailOrWarn | None = None
-    max_drift: Positive | None = None
-    max_change: Positive | None = None
-    selective_history: FailOrWarn | None = None
+def _fields(section: Any, under: str = "") -> dict[str, Any]:
+    """Returns the pydantic fields for a dataclass's own keys, or for those that it puts `under` a section."""
+    keys = (key for key in keys_of(section) if key.section == under)
+    return {key.name: (_validator(key.annotation), ... if key.is_required else None) for key in keys}
 
 
-class ExploreSettings(Section):
-    share: Share
+def _settings(fields: dict[str, Any], first: str = "", **reshaped: Any) -> Any:
+    """Returns a Section of these fields and of optional `reshaped` ones. Messages list the `first` keys first."""
+    fields = dict.fromkeys(first.split()) | fields | {name: (kind, None) for name, kind in reshaped.items()}
+    return pydantic.create_model("Settings", __base__=Section, **fields)
 
 
-class PublishSettings(Section):
-    plans: Name | None = None
-    predictions: Name | None = None
-    rejects: Name | None = None
-    ledger: Name | None = None
-    records: Name | None = None
+def written_out(key: str, value: Any) -> Any:
+    """Returns a top-level key's value with any shorthand, such as `selector: cate`, expanded to a section."""
+    return {_SHORTHANDS[key]: value} if key in _SHORTHANDS and not isinstance(value, dict | None) else value
 
 
-class OperationSettings(Section):
-    paths: Paths = Paths()
-    encoding: Annotated[str, AfterValidator(check_encoding)] | None = None
-    decimal: Literal[".", ","] | None = None
-    date_format: Annotated[str, AfterValidator(check_date_format)] | None = None
-    escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    budget: BudgetSettings = BudgetSettings()
-    orders: OrderSettings = OrderSettings()
-    rules: dict[Name, RuleSettings] = {}
-    gates: GateSettings = GateSettings()
-    explore: Annotated[ExploreSettings, _shorthand_for("share")] | None = None
-    keep_records: bool = False
-    publish: PublishSettings = PublishSettings()
-
-
-TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial
-Settings = TypeVar("Settings", SpecSettings, OperationSettings)
+_BudgetSettings = _settings(_fields(Budget) | _fields(Operations, under="budget"))
+_ProductSettings: Any = _settings(
+    _fields(Product),
+    first="price columns price_by no_hit_price backs_up",
+    columns=_validator(Names),  # optional, as a backup has none
+)
+SpecSettings = _settings(
+    _fields(Spec),
+    first="id label incumbent bands observed categorical exact_text special_values audit_only fees products costs "
+    "budget decision exposure",
+    label=_settings(_fields(Spec, under="label")),
+    products=Annotated[dict[Name, _ProductSettings], Field(max_length=MAX_PRODUCTS)],
+    costs=Annotated[dict[Name, Money], Field(max_length=MAX_PRODUCTS)],
+    budget=_BudgetSettings,
+    exposure=Name,
+)
+OperationSettings = _settings(
+    {"paths": (Paths, Paths()), **_fields(TextFormat), **_fields(Operations)},
+    first="paths encoding decimal date_format escape budget",
+    budget=_BudgetSettings,
+    publish=_settings({}, plans=Name, predictions=Name, rejects=Name, ledger=Name, records=Name),
+)
 _TOP_LEVEL_KEYS = [*SpecSettings.model_fields, *OperationSettings.model_fields]
 
 
-def validate(settings: type[Settings], mapping: Mapping[str, Any]) -> Settings:
-    """One half of a config. Every fault is listed at once."""
+def validate(settings: Any, mapping: Mapping[str, Any]) -> Any:
+    """Returns the config's SpecSettings or its OperationSettings, or raises ConfigError with up to ten faults."""
     faults = [unknown_key((key,), _TOP_LEVEL_KEYS) for key in mapping if key not in _TOP_LEVEL_KEYS]
     if settings is SpecSettings and all(mapping.get(key) is None for key in TARGET_KEYS):
         faults.append(
             "The config lacks the key label, or else incumbent. Give --config FILE; `init` drafts one."
         )
+    own = {key: written_out(key, value) for key, value in mapping.items() if key in settings.model_fields}
     try:
-        validated = settings.model_validate({k: v for k, v in mapping.items() if k in settings.model_fields})
+        validated = settings.model_validate(own)
     except pydantic.ValidationError as error:
         faults += [explain(fault, settings) for fault in error.errors()]
     if faults:
@@ -301,10 +238,11 @@ def validate(settings: type[Settings], mapping: Mapping[str, Any]) -> Settings:
 
 
 def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) -> str:
+    """Returns the message for a fault that pydantic found in `root`, a section that lies at the keys `prefix`."""
     path = (*prefix, *fault["loc"])
     key = ".".join(map(str, path))
     if fault["type"] == "extra_forbidden":
-        return unknown_key(path, _section_at(root, fault["loc"][:-1]).key_names())
+        return unknown_key(path, _keys_at(root, fault["loc"][:-1]))
     if fault["type"] == "missing":
         advice = ""
         if path[0] == "products" and len(path) == 3:
@@ -323,6 +261,7 @@ def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) 
 
 
 def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
+    """Returns the message for a key that is not among the `known` ones, with the likeliest fix."""
     key = str(path[-1])
     hint = _slip(key) or _home_of(key) or did_you_mean(key, known)
     hint = hint or f" The keys here are {listing(dict.fromkeys(known), 30)}."
@@ -330,28 +269,24 @@ def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
 
 
 def _slip(key: str) -> str:
-    """Between braces, YAML reads `1,85` as two entries, and `price:1` as one key."""
+    """Returns a hint, or nothing. Between braces, YAML reads `1,85` as two entries, and `price:1` as one key."""
     if re.fullmatch(r"[0-9.]+", key):
         return " If it is the end of an amount, write that with no commas, as in 1200.85."
     return " Put a space after the colon." if ":" in key else ""
 
 
 def _home_of(key: str) -> str:
-    """For a key that is known, but at another level."""
+    """Returns a hint on where a key belongs, if it is known at another level."""
     for settings in (SpecSettings, OperationSettings):
         for name in settings.model_fields:
-            if key in getattr(_section_at(settings, (name,)), "model_fields", ()):
+            if key in _keys_at(settings, (name,)):
                 return f" It belongs under `{name}`, indented."
     return " It belongs at the top level, with no indent." if key in _TOP_LEVEL_KEYS else ""
 
 
-def _section_at(annotation: Any, path: tuple[Any, ...]) -> type[Section]:
-    """The section that a path of keys leads to, through optional values and mappings of names."""
-    for key in path:
-        is_section = hasattr(annotation, "model_fields")
-        annotation = annotation.model_fields[key].annotation if is_section else get_args(annotation)[1]
-        if type(None) in get_args(annotation):
-            annotation = get_args(annotation)[0]
-        if get_origin(annotation) is Annotated:
-            annotation = get_args(annotation)[0]
-    return annotation
+def _keys_at(kind: Any, path: tuple[Any, ...]) -> list[str]:
+    """Returns the keys of the section to which a path leads, through lists and mappings, if it leads to one."""
+    for step in path:
+        inner = kind.model_fields[step].annotation if hasattr(kind, "model_fields") else get_args(kind)[-1]
+        kind, _ = split_annotation(inner)
+    return list(getattr(kind, "model_fields", ()))

@@ -1,57 +1,146 @@
-"""Validated settings to a Spec and Operations, with the checks that span several keys.
+"""The translation of a config into a Spec and Operations, with the checks that span several keys.
 
-The products of a config, their prices and their backups, with the checks that span several of them.
+`schema.build` fills the ordinary fields. This file handles keys that a config writes in another shape than their field.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import pydantic
 
 from cate_spark.config.money import format_money
-from cate_spark.config.names import name_key
-from cate_spark.config.operations import Explore, Gates, Operations, Orders, Rule, TextFormat
-from cate_spark.config.spec import EVERY_COLUMN, Bands, Budget, Decision, Method, PriceBy, Product, Spec
-from cate_spark.config_file.decisions import band_labels, check_decisions, to_bands, to_incumbent, to_reasons
-from cate_spark.config_file.schema import (
-    MAX_PRODUCTS,
-    OperationSettings,
-    ProductSettings,
-    SpecSettings,
-    explain,
-    unknown_key,
-)
+from cate_spark.config.names import by_name_key, name_key, name_keys
+from cate_spark.config.operations import Operations, TextFormat
+from cate_spark.config.spec import EVERY_COLUMN, MAX_PRODUCTS, Bands, Budget, Incumbent, Method, Product, Spec
+from cate_spark.config_file.schema import SpecSettings, build, explain, unknown_key, validate
 from cate_spark.data.cells import level_key
+from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.learners import CLASSIFIERS, learner_named
 from cate_spark.model.results import reserved_names
+from cate_spark.model.target import target_for
 from cate_spark.selection import SELECTORS, selector_named
 
 
-def to_product(name: str, given: ProductSettings, bands: Bands | None) -> Product:
+def to_spec(mapping: Mapping[str, Any]) -> Spec:
+    """Returns the Spec that a config describes, or raises ConfigError."""
+    settings = validate(SpecSettings, mapping)
+    bands, costs = settings.bands and _checked_bands(settings.bands), dict(settings.costs or {})
+    other_columns_price = costs.pop(EVERY_COLUMN, None)
+    products = [_product(name, given, bands) for name, given in (settings.products or {}).items()]
+    products += [Product(column, price, (column,)) for column, price in costs.items()]
+    if not products and other_columns_price is None:
+        raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
+    decision, reasons = settings.decision, settings.reasons
+    if settings.exposure and not decision:
+        raise ConfigError("exposure needs `decision`, whose costs are then per unit of that column.")
+    default_selector = "waterfall" if settings.incumbent else "cate"
+    spec = build(
+        Spec,
+        settings,
+        bands=bands,
+        incumbent=settings.incumbent and _with_bound_for_each_band(settings.incumbent, bands),
+        products=tuple(product for product in products if not product.backs_up),
+        backups=_backups_among(products),
+        other_columns_price=other_columns_price,
+        budget=build(Budget, settings.budget),
+        decision=replace(decision, exposure=settings.exposure) if settings.exposure else decision,
+        selector=_method("selector", settings.selector, default_selector, SELECTORS, selector_named),
+        classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
+        reasons=reasons and replace(reasons, decisions=_band_labels("reasons.for", reasons.decisions, bands)),
+    )
+    _check_products(spec)
+    _check_roles(spec)
+    _check_vendor_terms(spec)
+    target_for(spec).check_spec()
+    _check_room_for_required(spec)
+    return spec if other_columns_price is not None else spec.resolve(())
+
+
+def to_operations(settings: Any) -> Operations:
+    """Returns the Operations that validated OperationSettings describe."""
+    publish = {table: name.removeprefix("table:").strip() for table, name in settings.publish or () if name}
+    if len({name.lower() for name in publish.values()}) < len(publish):
+        raise ConfigError("publish: two of the run's tables go to one catalog table. Give each its own.")
+    return build(Operations, settings, text=build(TextFormat, settings), publish=publish)
+
+
+def check_direction(spec: Spec) -> None:
+    """Raises ConfigError if an incumbent's reasons or reports would have to guess whether a high score is good."""
+    if not (spec.incumbent and spec.bands) or spec.best_band:
+        return
+    for key in ("reasons", "audit_only", "label"):
+        if getattr(spec, key):
+            first, last = spec.bands.labels[0], spec.bands.labels[-1]
+            raise ConfigError(
+                f"bands.best: is needed with `{key}`, because the names of the bands do not show whether a high score "
+                f"is good. Add `best: {first}` or `best: {last}` under `bands`."
+            )
+
+
+def _checked_bands(bands: Bands) -> Bands:
+    """Returns the bands with `best` spelt as its label is, or raises ConfigError if they are inconsistent."""
+    labels, cutoffs = bands.labels, bands.cutoffs
+    if len(name_keys(labels)) < len(labels):
+        raise ConfigError(f"bands.labels: each must differ from the others (they are {listing(labels, 20)}).")
+    if len(cutoffs) != len(labels) - 1:
+        raise ConfigError(
+            f"bands: there is one cut-off between each two labels, so {len(labels)} labels need {len(labels) - 1} "
+            f"(there are {len(cutoffs)})."
+        )
+    if any(lower >= upper for lower, upper in pairwise(cutoffs)):
+        raise ConfigError(
+            f"bands.cutoffs: must rise (they are {listing(cutoffs, 20)}). List the labels from the lowest score up."
+        )
+    if not bands.best:
+        return bands
+    [best], first, last = _band_labels("bands.best", [bands.best], bands), labels[0], labels[-1]
+    if best not in (first, last):
+        raise ConfigError(f"bands.best: must be the first label or the last, {first!r} or {last!r}.")
+    if bands.best_by_name not in (None, best):
+        raise ConfigError(
+            f"bands.best: is {best!r}, but the names of the bands say that {bands.best_by_name!r} is the best. "
+            "Correct one or the other."
+        )
+    return replace(bands, best=best)
+
+
+def _with_bound_for_each_band(incumbent: Incumbent, bands: Bands | None) -> Incumbent:
+    """Returns the incumbent with a bound of 0 for each band that a `max_disagreement` by band leaves out."""
+    if not (bands and isinstance(by_band := incumbent.max_disagreement, dict)):
+        return incumbent
+    labels = _band_labels("incumbent.max_disagreement", list(by_band), bands)
+    given = dict(zip(labels, by_band.values(), strict=True))
+    return replace(incumbent, max_disagreement=dict.fromkeys(bands.labels, 0.0) | given)
+
+
+def _band_labels(key: str, names: Sequence[str], bands: Bands | None) -> tuple[str, ...]:
+    """Returns the names as `bands.labels` spells them, or raises ConfigError for one that is not there."""
+    labels = by_name_key(bands.labels if bands else ())
+    for name in names:
+        if name_key(name) not in labels:
+            hint = did_you_mean(name, bands.labels) if bands else " Add `bands`, which names the decisions."
+            raise ConfigError(f"{key}: {name!r} is not one of bands.labels.{hint}")
+    return tuple(labels[name_key(name)] for name in names)
+
+
+def _product(name: str, given: Any, bands: Bands | None) -> Product:
     key = f"products.{name}"
-    if given.backs_up and (own := "columns" if given.columns else "required_for" * bool(given.required_for)):
-        raise ConfigError(f"{key}.{own}: a backup takes that from {given.backs_up!r}. Leave it out.")
+    for own in ("columns", "required_for"):
+        if given.backs_up and getattr(given, own):
+            raise ConfigError(f"{key}.{own}: a backup takes that from {given.backs_up!r}. Leave it out.")
     if not (given.backs_up or given.columns):
         raise ConfigError(
             f"{key}.columns: must name a column or more. A product that is new, or misspelt, needs both price and "
             "columns, unless it `backs_up` another."
         )
-    product = Product(
-        name,
-        given.price,
-        tuple(given.columns),
-        given.fee,
-        band_labels(f"{key}.required_for", given.required_for, bands),
-        PriceBy(given.price_by.column, given.price_by.prices) if given.price_by else None,
-        given.no_hit_price,
-        given.backs_up,
-        given.blank,
-    )
+    required_for = _band_labels(f"{key}.required_for", given.required_for or (), bands)
+    product = build(Product, given, name=name, columns=given.columns or (), required_for=required_for)
     if (given.no_hit_price or 0) > (most := max(product.prices)):
         raise ConfigError(
             f"{key}.no_hit_price: must be at most the price, {format_money(most)}, which is what an order books."
@@ -59,9 +148,9 @@ def to_product(name: str, given: ProductSettings, bands: Bands | None) -> Produc
     return product
 
 
-def backups_among(products: Sequence[Product]) -> tuple[Product, ...]:
-    """Each with the name of what it backs up as that is spelt."""
-    names, backups = {name_key(product.name): product.name for product in products}, dict[str, Product]()
+def _backups_among(products: Sequence[Product]) -> tuple[Product, ...]:
+    """Returns the products that back up another, each with the other's name as that product spells it."""
+    names, backups = by_name_key(product.name for product in products), dict[str, Product]()
     for product in products:
         if not product.backs_up:
             continue
@@ -78,91 +167,11 @@ def backups_among(products: Sequence[Product]) -> tuple[Product, ...]:
     return tuple(backups.values())
 
 
-def check_vendor_terms(spec: Spec) -> None:
-    statuses = spec.marker_columns("status")
-    for number, (product, primary) in enumerate(zip(spec.orderable, spec.primary_of, strict=True)):
-        if primary >= len(spec.products):
-            raise ConfigError(f"products.{product.name}.backs_up: must lead to a product that has columns.")
-        if product.backs_up and not {number, primary} <= statuses.keys():
-            raise ConfigError(
-                f"products.{product.name}.backs_up: both products need a status column, and the name of one is "
-                "taken by an input. Rename that product."
-            )
-        if by := product.price_by:
-            seen: dict[str, str] = {}
-            for value in by.prices:
-                if (first := seen.setdefault(level_key(value, by.column in spec.exact_text), value)) != value:
-                    raise ConfigError(
-                        f"products.{product.name}.price_by.prices: {first!r} and {value!r} are one value. Keep one, "
-                        f"or list {by.column!r} under exact_text."
-                    )
-
-
-def to_spec(settings: SpecSettings) -> Spec:
-    bands, costs = to_bands(settings), dict(settings.costs)
-    other_columns_price = costs.pop(EVERY_COLUMN, None)
-    products = [to_product(name, given, bands) for name, given in settings.products.items()]
-    products += [Product(column, price, (column,)) for column, price in costs.items()]
-    if not products and other_columns_price is None:
-        raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
-    if settings.exposure and not settings.decision:
-        raise ConfigError("exposure needs `decision`, whose costs are then per unit of that column.")
-    exposure: dict[str, Any] = {"exposure": settings.exposure} if settings.exposure else {}
-
-    spec = Spec(
-        label=settings.label.column if settings.label else None,
-        positive=tuple(settings.label.positive) if settings.label else (),
-        label_kind=settings.label.kind if settings.label else None,
-        bands=bands,
-        incumbent=to_incumbent(settings, bands),
-        observed=tuple(settings.observed),
-        products=tuple(product for product in products if not product.backs_up),
-        backups=backups_among(products),
-        categorical=tuple(settings.categorical),
-        exact_text=tuple(settings.exact_text),
-        special_values={name: tuple(codes) for name, codes in settings.special_values.items()},
-        audit_only=tuple(settings.audit_only),
-        other_columns_price=other_columns_price,
-        budget=Budget(**settings.budget.given("per_record", "max_products", "average")),
-        decision=Decision(**settings.decision.given() | exposure) if settings.decision else None,
-        selector=_method(
-            "selector",
-            settings.selector,
-            "waterfall" if settings.incumbent else "cate",
-            SELECTORS,
-            selector_named,
-        ),
-        classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
-        **settings.given("id", "fees", "clusters", "fill", "rounds", "seed", "sample_rows", "max_columns"),
-        weight=settings.weight,
-        random_sample=settings.random_sample,
-        reasons=to_reasons(settings, bands),
-        monotone=settings.monotone,
-    )
-    _check_products(spec)
-    _check_roles(spec)
-    check_vendor_terms(spec)
-    check_decisions(spec)
-    return spec if other_columns_price is not None else spec.resolve(())
-
-
-def to_operations(settings: OperationSettings) -> Operations:
-    return Operations(
-        text=TextFormat(**settings.given("encoding", "decimal", "date_format", "escape")),
-        nightly_cap=settings.budget.nightly,
-        orders=Orders(**settings.orders.given()),
-        rules={product: Rule(**rule.given()) for product, rule in settings.rules.items()},
-        gates=Gates(**settings.gates.given()),
-        explore=Explore(settings.explore.share) if settings.explore else None,
-        keep_records=settings.keep_records,
-        publish=_publish(settings),
-    )
-
-
 def _method(
-    key: str, settings: dict[str, Any], default: str, names: Collection[str], module: Callable[[str], Any]
+    key: str, settings: Any, default: str, names: Collection[str], module: Callable[[str], Any]
 ) -> Method:
-    options = {option: value for option, value in settings.items() if value is not None}
+    """Returns the selector or classifier that a key names, with its options checked against that module's `Options`."""
+    options = {option: value for option, value in (settings or {}).items() if value is not None}
     name = str(options.pop("name", default)).lower()
     if name not in names:
         raise ConfigError(
@@ -179,13 +188,6 @@ def _method(
     except pydantic.ValidationError as error:
         raise ConfigError("\n".join(explain(fault, schema, (key,)) for fault in error.errors())) from None
     return Method(name, {option: getattr(validated, option) for option in options})
-
-
-def _publish(settings: OperationSettings) -> dict[str, str]:
-    named = {table: name.removeprefix("table:").strip() for table, name in settings.publish if name}
-    if len({name.lower() for name in named.values()}) < len(named):
-        raise ConfigError("publish: two of the run's tables go to one catalog table. Give each its own.")
-    return named
 
 
 def _check_products(spec: Spec) -> None:
@@ -222,7 +224,38 @@ def _check_roles(spec: Spec) -> None:
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 
 
+def _check_vendor_terms(spec: Spec) -> None:
+    statuses = spec.marker_columns("status")
+    for number, (product, primary) in enumerate(zip(spec.orderable, spec.primary_of, strict=True)):
+        if primary >= len(spec.products):
+            raise ConfigError(f"products.{product.name}.backs_up: must lead to a product that has columns.")
+        if product.backs_up and not {number, primary} <= statuses.keys():
+            raise ConfigError(
+                f"products.{product.name}.backs_up: both products need a status column, and the name of one is "
+                "taken by an input. Rename that product."
+            )
+        if by := product.price_by:
+            seen: dict[str, str] = {}
+            for value in by.prices:
+                if (first := seen.setdefault(level_key(value, by.column in spec.exact_text), value)) != value:
+                    raise ConfigError(
+                        f"products.{product.name}.price_by.prices: {first!r} and {value!r} are one value. Keep one, "
+                        f"or list {by.column!r} under exact_text."
+                    )
+
+
+def _check_room_for_required(spec: Spec) -> None:
+    prices = Prices.of(spec)
+    if prices.reserved and not prices.allows(()):
+        names = listing(spec.products[product].name for product in sorted(prices.reserved))
+        raise ConfigError(
+            f"budget: the per-record limits leave no room for the products that have required_for ({names}, "
+            f"for {format_money(prices.cost(prices.reserved))}). Raise budget.per_record or budget.max_products."
+        )
+
+
 def _refuse_repeats(roles: Iterable[tuple[str, str]]) -> None:
+    """Raises ConfigError if a name comes twice among these pairs of a name and its role."""
     seen: dict[str, str] = {}
     for name, role in roles:
         if earlier := seen.get(name_key(name)):

@@ -1,13 +1,19 @@
 import json
+import re
+import runpy
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, Literal, get_args
 
 import pytest
 
+from cate_spark.config.keys import DECIDES, REFITS, At, Money, Range
 from cate_spark.config.operations import Operations, Rule
 from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
+from cate_spark.config_file import schema
 from cate_spark.config_file.config import Config, load_config, to_mapping
+from cate_spark.config_file.differences import differences
 from cate_spark.config_file.schema import OperationSettings, SpecSettings
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS
@@ -89,6 +95,8 @@ def test_money_is_exact(load, typed, micros):
         (BASE + "budget: {per_recrod: 3}", "budget.per_recrod. Did you mean 'per_record'?"),
         (BASE + "budget:\nnightly: 3", "belongs under `budget`"),
         (BASE + "budget:\n  seed: 3", "top level"),
+        (BASE + "for: decline", "belongs under `reasons`"),
+        (BASE + "reasons: {decisions: decline}", "The keys here are 'top', 'for', 'codes'."),
         (BASE + "budget: 3", "budget: must hold keys and values"),
         (BASE + "budget: {nightly: 25,000}", "no commas"),
         (BASE + "budget:\n  nightly: 25,000", "no currency sign or commas"),
@@ -223,15 +231,69 @@ def test_the_examples_are_valid_and_survive_the_manifest(file):
 
 
 def keys_of(section, prefix=""):
-    for name, field in section.model_fields.items():
-        inner = [field.annotation, *get_args(field.annotation)]
-        if nested := next((kind for kind in inner if hasattr(kind, "model_fields")), None):
-            yield from keys_of(
-                nested,
-                {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{prefix}{name}."),
-            )
+    for name, each in section.model_fields.items():
+        if nested := section_in(each.annotation):
+            step = {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{name}.")
+            yield from keys_of(nested, prefix + step)
         else:
-            yield prefix + (field.alias or name)
+            yield prefix + name
+
+
+def section_in(annotation):
+    if hasattr(annotation, "model_fields"):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+@dataclass(frozen=True)
+class Pricing:
+    margin: Annotated[float, Range(ge=0, lt=1), DECIDES]
+    floor: Money | None = None
+    regions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LaterSpec(Spec):
+    years: Annotated[str | None, At("label.years"), REFITS] = None
+    rounding: Annotated[Literal["up", "down"], DECIDES] = "up"
+    pricing: Pricing | None = None
+    tiers: tuple[Pricing, ...] = ()
+
+
+@pytest.fixture
+def later(load, monkeypatch):
+    """Reads configs with the package's own code, as it would be if Spec had LaterSpec's fields."""
+    monkeypatch.setattr("cate_spark.config.spec.Spec", LaterSpec)
+    derived = runpy.run_path(schema.__file__)
+    for name in ("SpecSettings", "validate"):
+        monkeypatch.setattr(f"cate_spark.config_file.translate.{name}", derived[name])
+    for module in ("translate", "differences"):
+        monkeypatch.setattr(f"cate_spark.config_file.{module}.Spec", LaterSpec)
+    return lambda *overrides: load(BASE, *overrides).spec()
+
+
+def test_a_new_key_needs_only_its_field(later):
+    pricing = "pricing={margin: 0.1, floor: 2.5, regions: north}"
+    plain, spec = later(), later("label.years=term", "rounding=Down", pricing, "tiers=[{margin: 0}]")
+    values = {"pricing": Pricing(0.1, 2_500_000, ("north",)), "tiers": (Pricing(0),)}
+    assert spec == replace(plain, years="term", rounding="down", **values)
+    assert Config(json.loads(json.dumps(to_mapping(spec)))).spec() == spec
+    assert differences(spec, plain).decisions == ["rounding", "pricing.margin"]
+    assert spec.fitting_keys() == plain.fitting_keys() | {"label.years": "term"}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("pricing.margin=1", "pricing.margin: must be less than 1"),
+        ("pricing.floor=1", "lacks the key pricing.margin"),
+        ("tiers=[{margin: 0, flor: 1}]", "tiers.0.flor. Did you mean 'floor'?"),
+        ("years=term", "belongs under `label`"),
+    ],
+)
+def test_a_new_key_has_its_hints(later, override, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        later(override)
 
 
 def test_the_reference_has_every_key_and_every_options_default():

@@ -1,0 +1,95 @@
+"""The markers with which a dataclass's field declares a config key, and the functions that read them.
+
+Each field of `Spec` and `Operations` is a key, and its comment describes it. Its type says what the key may hold: a
+`str` is a name, a `Literal` a choice, a tuple a list, and a dataclass a section of further keys. Validation, the hints
+in errors, the mapping back to a config and the effects of a change all follow from that one declaration:
+
+    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # How often a record may go to vendors.
+
+A marker that is text, such as "money", names a way to write the value, of those in config_file/schema.py.
+"""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from functools import cache
+from types import NoneType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+
+# What follows if a key of the Spec differs from a stored version's. A section may be marked whole or key by key, and
+# a list of sections only whole. Spec and config_file/differences.py compare a few keys in ways of their own.
+REFITS = object()  # `replan` trains in full
+DECIDES = object()  # the version would decide or order otherwise, so a run refuses the config
+WARNS = object()  # the key bears only on training and reports, so a run goes on with a warning
+SPENDS = object()  # a new version has a reason to spend more or less than the live one
+
+NO_KEY = object()  # The field is derived, or config/mapping.py and config_file/translate.py reshape it.
+Money = Annotated[int, "money"]  # in millionths
+
+
+@dataclass(frozen=True)
+class Range:
+    """The limits of a number, or of the length of a list or a mapping."""
+
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+    min_length: int | None = None
+    max_length: int | None = None
+
+
+@dataclass(frozen=True)
+class At:
+    """Where a config has the key, if not under its field's name: as `name`, or as `section.name`."""
+
+    path: str
+
+
+class Key(NamedTuple):
+    """One config key, as a field declares it."""
+
+    field: str
+    section: str  # empty, unless `At` moves the key into one
+    name: str
+    annotation: Any
+    is_required: bool
+
+
+@cache
+def keys_of(section: type) -> tuple[Key, ...]:
+    """Returns the keys that a dataclass declares, in the order of its fields."""
+    annotations, keys = get_type_hints(section, include_extras=True), []
+    for field in fields(section):
+        _, markers = split_annotation(annotations[field.name])
+        path = next((marker.path for marker in markers if isinstance(marker, At)), field.name)
+        parent, _, name = path.rpartition(".")
+        is_required = field.default is MISSING and field.default_factory is MISSING
+        if NO_KEY not in markers:
+            keys.append(Key(field.name, parent, name, annotations[field.name], is_required))
+    return tuple(keys)
+
+
+@cache
+def split_annotation(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Returns an annotation's type, without any `| None`, and its markers."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        kind, markers = split_annotation(arguments[0])
+        return kind, (*markers, *arguments[1:])
+    if NoneType in arguments:
+        return split_annotation(Union[tuple(each for each in arguments if each is not NoneType)])  # noqa: UP007
+    return annotation, ()
+
+
+def values_marked(marker: object, section: Any, values: Any) -> dict[str, Any]:
+    """Returns the values of the keys with this marker, by dotted key. `values` is a `section` instance, or None."""
+    found = {}
+    for key in keys_of(section):
+        kind, markers = split_annotation(key.annotation)
+        path, value = f"{key.section}.{key.name}".lstrip("."), values and getattr(values, key.field)
+        if marker in markers:
+            found[path] = value
+        elif is_dataclass(kind):
+            found |= {f"{path}.{name}": inner for name, inner in values_marked(marker, kind, value).items()}
+    return found
