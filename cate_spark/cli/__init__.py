@@ -1,4 +1,4 @@
-"""The command line. `./spark-submit.sh`, `cate-spark` and `main(argv)` are this one interface."""
+"""The command line: its list of verbs (subcommands), and `main`, which `./spark-submit.sh` and `cate-spark` call."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import check, demo, evaluate, init, inspect, monitor, score, train
-from cate_spark.cli import score as rebuild
+from cate_spark.cli import evaluate, first_steps, inspect, monitor, score, train
 from cate_spark.cli.console import complain
 from cate_spark.cli.options import spark_on_demand
 from cate_spark.errors import CateError
@@ -25,13 +24,13 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _VERBS = (
-    demo.demo,
-    init.init,
-    check.check,
+    first_steps.demo,
+    first_steps.init,
+    first_steps.check,
     train.train,
     train.replan,
     score.score,
-    rebuild.rebuild,
+    score.rebuild,
     train.promote,
     inspect.inspect,
     evaluate.evaluate,
@@ -43,7 +42,7 @@ for _verb in _VERBS:
 
 
 def main(argv: Sequence[object] | None = None) -> int:
-    """Runs one verb. Returns 0 when done, 2 for bad usage or config, 3 for refused data, 1 for anything else."""
+    """Runs one verb, and returns 0 when done, 2 for bad usage or config, 3 for refused data, 1 for anything else."""
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     try:
         with spark_on_demand(verbose="--verbose" in words):

@@ -1,17 +1,23 @@
-"""Results go to standard output, and progress to standard error. Users' text stays text in both."""
+"""The terminal output of the verbs: results on standard output, and progress and errors on standard error.
+
+Text from users' data is printed as text. It is never read as markup, and cannot send codes to the terminal.
+"""
 
 from __future__ import annotations
 
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from rich import box
 from rich.console import Console, ConsoleOptions, RenderableType
+from rich.padding import Padding
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.segment import Segment
+from rich.table import Column, Table
 from rich.text import Text
 
 _LOG_WIDTH = 120  # off a terminal
@@ -20,18 +26,37 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\
 
 
 def printable(text: str) -> str:
-    """With each character that a terminal would act on spelt out, as JSON spells it."""
+    """Returns the text with each character that a terminal would act on escaped, as JSON escapes it."""
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(*things: RenderableType) -> None:
+    """Prints each text or table to standard output."""
     console = _console()
     for thing in things:
         console.print(thing, soft_wrap=isinstance(thing, str))
 
 
 def complain(message: str) -> None:
+    """Prints an error to standard error."""
     _console(stderr=True).print(message, style="red", soft_wrap=True)
+
+
+def facts(lines: Mapping[str, str]) -> Padding:
+    """Returns an indented grid with a row for each heading and its text."""
+    table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for line in lines.items():
+        table.add_row(*line)
+    return Padding.indent(table, 2)
+
+
+def figures_table(names: Iterable[str], figures: Iterable[str], rows: Iterable[Iterable[str]] = ()) -> Table:
+    """Returns a table whose left-aligned columns are headed by `names`, and right-aligned ones by `figures`."""
+    columns = (Column(heading, justify="right", overflow="fold") for heading in figures)
+    table = Table(*names, *columns, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
 @contextmanager
@@ -61,6 +86,8 @@ def progress() -> Iterator[None]:
 
 
 class _ProgressHandler(logging.Handler):
+    """A log handler that prints warnings, and shows other messages on the spinner or as timed lines."""
+
     def __init__(self, spinner: Progress) -> None:
         super().__init__()
         self._spinner = spinner
@@ -78,7 +105,7 @@ class _ProgressHandler(logging.Handler):
 
 
 class _TextConsole(Console):
-    """Makes all text printable before it is laid out, however deep in a table it sits."""
+    """A console that makes all text printable before it is laid out, however deep in a table it sits."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)

@@ -1,4 +1,8 @@
-"""The whole product in one command, on a made-up portfolio whose vendors we play ourselves."""
+"""The demo, which trains, scores, monitors and retrains on a made-up credit portfolio, and prints the costs.
+
+It compares CATE, which buys one basket of products for each cluster of applicants, with a waterfall, which buys in
+rounds and stops when more data would not pay. The demo itself answers the orders, in place of the vendors.
+"""
 
 from __future__ import annotations
 
@@ -9,107 +13,114 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Annotated
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from rich import box
+from pyspark.sql import SparkSession
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
-from typer import Option
 
 from cate_spark.arrays import Flags, Floats, logit
-from cate_spark.cli import demo_portfolio
-from cate_spark.cli.console import say
-from cate_spark.cli.inspect import CARD, facts
+from cate_spark.cli import demo_portfolio, options
+from cate_spark.cli.console import facts, figures_table, say
+from cate_spark.cli.inspect import CARD
 from cate_spark.cli.monitor import read_runs, write_monitoring
-from cate_spark.cli.options import Verbose, spark_work
 from cate_spark.cli.train import save_with_card
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import EXPLORED, Spec
 from cate_spark.config_file.config import Config, load_config
 from cate_spark.data.encoder import Encoded
+from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
+from cate_spark.evaluation import methods
+from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import Model
 from cate_spark.model.target import objective_for
+from cate_spark.monitoring.collect import collect
+from cate_spark.monitoring.monitor import monitor
+from cate_spark.nightly.platform import Platform
+from cate_spark.nightly.run import NightRequest, run_night
 from cate_spark.registry.store import ModelStore
+from cate_spark.report.night import night_page
+from cate_spark.spark.history import read_history
+from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from cate_spark.data.history import History
-    from cate_spark.spark.tables import Source
+from cate_spark.targets.scorecard.estimator import full_scores
+from cate_spark.training import pipeline
+from cate_spark.training.trainer import trainer_for
 
 HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
 
+# The names of its files and folders.
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
-_WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
-_SCORECARD, _POINTS = "scorecard", "points.csv"
+_SCORECARD, _POINTS, _VENDORS = "scorecard", "points.csv", "vendors"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
-_VENDORS = "vendors"
+
 _EXPLORED_SHARE = 0.05
 _FIRST_NIGHT = date(2025, 1, 6)
-_EVERYTHING, _FIXED, _CATE, _LIVE = "Buy everything", "One fixed basket", "CATE", "Waterfall"
+_EVERYTHING, _FIXED, _CATE, _WATERFALL = "Buy everything", "One fixed basket", "CATE", "Waterfall"
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Result:
-    """What one way of buying did for the new applications."""
+class _Purchases:
+    """What one policy bought for the new applications, and what it then predicted."""
 
-    bought: Flags  # [product, record]
-    probability: Floats
+    bought: Flags  # a row for each product, and a column for each application
+    probability: Floats  # of default
 
 
-def demo(
-    output: Annotated[str, Option("--output", metavar="DIR", help="Where the files go.")] = "cate-demo",
-    verbose: Verbose = False,
-) -> None:
-    """Train on a made-up credit portfolio, play its nights through, and show the saving."""
+class _Costs(NamedTuple):
+    """The mean costs of one application."""
+
+    spend: float
+    decision_loss: float
+    total: float
+
+
+def run_demo(output: str, verbose: bool) -> None:
+    """Runs the whole demo, with its files in `output`, and prints its results."""
     Folder(output).require_writable()
     folder = _empty_folder(Folder(output))
-    folder.write(_CONFIG, demo_portfolio.CONFIG + _WATERFALL)
+    folder.write(_CONFIG, demo_portfolio.CONFIG + demo_portfolio.WATERFALL)
     _write(folder, _HISTORY, demo_portfolio.credit_portfolio(HISTORY_ROWS, seed=0))
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
     config = load_config(str(folder / _CONFIG))
-    with spark_work(verbose) as spark:
+    with options.spark_work(verbose) as spark:
         rivals = _train(spark, config, folder)
         live, nights = _play_nights(spark, config, folder, folder / _MODEL, applications)
-        loop = _close_loop(spark, config, folder, applications)
+        loop = _explore_and_retrain(spark, config, folder, applications)
         kept = _keep_scorecard(spark, folder / _SCORECARD, folder / _HISTORY, applications)
-    results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_LIVE: live}
-    say(*_saving(results, config.spec(), applications), *_buyers(results, config.spec(), applications))
+    results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_WATERFALL: live}
+    spec = config.spec()
+    say(*_costs_section({name: _costs(result, spec, applications) for name, result in results.items()}))
+    say(*_buyers_section(results[_CATE].bought, live.bought, spec, applications))
     say(Text("The waterfall's nights", "bold"), facts(nights), *loop, *kept, *_next_steps(folder))
 
 
 def _empty_folder(output: Folder) -> Folder:
-    """The demo deletes and overwrites nothing, so in a folder that is in use it takes a new subfolder."""
+    """Returns `output` if it is empty, and otherwise a new subfolder, so that the demo overwrites nothing."""
     if not output.names():
         return output
     return next(output / name for number in count(2) if not output.has(name := f"demo-{number}"))
 
 
 def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
-    """Stores CATE, then the waterfall as the live version. Gives back the waterfall's rivals."""
-    from cate_spark.evaluation import methods
-    from cate_spark.training import pipeline
-    from cate_spark.training.trainer import trainer_for
-
+    """Stores CATE, and then the waterfall as the live version. Returns the models to compare it with, by name."""
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
     history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
     state = pipeline.fit_state(history, operations.gates)
     cate = pipeline.finish(state, spec)
     log.info("Replanning as a waterfall of two rounds")
     waterfall = pipeline.train(replace(history, spec=config.spec()), operations.gates, cate)
-    store = ModelStore(folder / _MODEL)
-    save_with_card(store, cate)
-    store.promote(save_with_card(store, waterfall).name)
+    save_with_card(ModelStore(folder / _MODEL), cate)
+    _store_as_live(waterfall, folder)
 
     plan = partial(trainer_for(spec).plan, state)
     return {
@@ -122,16 +133,17 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
 
 def _play_nights(
     spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
-) -> tuple[_Result, dict[str, str]]:
-    """The applications come once, and a vendor's file the night after its orders. Also gives a line on each night."""
-    from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import NightRequest, run_night
-    from cate_spark.report.night import night_page
+) -> tuple[_Purchases, dict[str, str]]:
+    """Runs `score` nightly until nothing is ordered. Returns the purchases, and a line to print for each night.
 
-    spec, lines, config = config.spec(), {}, config.overridden("orders.carry_open=true")
+    The applications come on the first night, and each vendor's file on the night after its orders.
+    """
+    config, lines = config.overridden("orders.carry_open=true"), {}
+    spec = config.spec()
     ids, products = applications[spec.id_column], pa.array([product.name for product in spec.products])
     held, probability = np.zeros((len(products), len(ids)), bool), np.empty(len(ids))
-    new, vendor_files = applications.select([spec.id_column, *spec.free_columns]), list[tuple[str, str]]()
+    new = applications.select([spec.id_column, *spec.free_columns])
+    vendor_files: list[tuple[str, str]] = []
     for number in range(1, spec.rounds + 2):
         name, day = f"night-{number}", _FIRST_NIGHT + timedelta(number - 1)
         log.info("Night %d", number)
@@ -140,12 +152,10 @@ def _play_nights(
             config, incoming, str(model), str(folder / _RUNS), name, day, vendor_files=vendor_files
         )
         run = run_night(Platform.of(spark), request, night_page)
-        orders, predictions = (
-            _read(run.folder / "plans").filter(pc.field("action") == "order"),
-            _read(run.folder / "predictions"),
-        )
-        held[_places(orders["product"], products), _places(orders[spec.id_column], ids)] = True
-        probability[_places(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
+        orders = _read(run.folder / "plans").filter(pc.field("action") == "order")
+        predictions = _read(run.folder / "predictions")
+        held[_positions(orders["product"], products), _positions(orders[spec.id_column], ids)] = True
+        probability[_positions(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
         bill, final = float(run.manifest["spend"]["total"]), run.manifest["statuses"]["final"]
         lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions become final"
         vendor_files = [
@@ -154,15 +164,13 @@ def _play_nights(
         ]
         if not vendor_files:
             break
-    return _Result(held, probability), lines
+    return _Purchases(held, probability), lines
 
 
-def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table) -> list[RenderableType]:
-    """Explores on more applications, and trains on their purchases alone. Gives what to print of it."""
-    from cate_spark.monitoring.collect import collect
-    from cate_spark.monitoring.monitor import monitor
-    from cate_spark.training import pipeline
-
+def _explore_and_retrain(
+    spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table
+) -> list[RenderableType]:
+    """Scores more applications, of which a few buy everything, and retrains on that data. Returns what to print."""
     log.info("Now exploring, to learn from our own purchases")
     folder, live = demo / _LOOP, ModelStore(demo / _MODEL).open().model()
     config = config.overridden(f"explore.share={_EXPLORED_SHARE}", "keep_records=true")
@@ -174,51 +182,40 @@ def _close_loop(spark: SparkSession, config: Config, demo: Folder, earlier: pa.T
     write_monitoring(monitor(spark, runs, spec, outcomes), folder / _MONITORING)
     collected = collect(spark, runs, spec, outcomes, folder / _COLLECTED)
     history = _history(spark, folder / _COLLECTED, config.overridden(f"random_sample={EXPLORED}"))
-    bundle, store = pipeline.train(history, config.operations.gates), ModelStore(folder / _MODEL)
-    store.promote(save_with_card(store, bundle).name)
+    retrained = _store_as_live(pipeline.train(history, config.operations.gates), folder)
 
     prices = live.prices
     extra = (prices.bill(exploring.bought) - prices.bill(_simulate(live, applications).bought)).mean() / UNIT
-    table = _table(["Learnt from"], ["Spend", "Decision loss", "Total"])
-    for name, model in {"Full history": live, "Its own purchases": bundle.model}.items():
-        spend, loss = _costs(_simulate(model, earlier), spec, earlier)
-        table.add_row(name, *(f"{amount:.2f}" for amount in (spend, loss, spend + loss)))
+    models = {"Full history": live, "Its own purchases": retrained}
+    costs = {name: _costs(_simulate(model, earlier), spec, earlier) for name, model in models.items()}
     return [
         Text("\nLearning from its own purchases", "bold"),
         f"Of {collected.records:,} more applications, a random {collected.explored:,} bought everything, "
         f"which added {extra:.2f} to the mean spend.",
         "`collect` joined them all with their outcomes, and a new waterfall learnt from that alone.",
-        table,
+        _cost_table("Learnt from", costs),
     ]
 
 
 def _keep_scorecard(
     spark: SparkSession, folder: Folder, history: Folder, applications: pa.Table
 ) -> list[RenderableType]:
-    """Trains a second model, around the lender's own scorecard. Gives what to print of it."""
-    from cate_spark.targets.scorecard.estimator import full_scores
-    from cate_spark.training import pipeline
-
+    """Trains a second model, in which the lender's own scorecard still decides. Returns what to print."""
     log.info("Now keeping the lender's own scorecard")
     folder.write(_POINTS, demo_portfolio.points_table())
     folder.write(_CONFIG, demo_portfolio.incumbent_config(str(folder / _POINTS)))
     config = load_config(str(folder / _CONFIG))
     bundle = pipeline.train(_history(spark, history, config), config.operations.gates)
-    spec, store = bundle.model.spec, ModelStore(folder / _MODEL)
-    store.promote(save_with_card(store, bundle).name)
+    model = _store_as_live(bundle, folder)
 
-    model, batch = bundle.model, _encoded(bundle.model, applications)
+    batch = _encoded(model, applications)
     final = simulate(model, batch)
-    assert spec.bands
-    differing = (final.decision != spec.bands.of(full_scores(model.encoder, batch))).mean()
-    table = _table(["The scorecard decides"], ["Spend", "Decisions that differ"])
-    table.add_row(_EVERYTHING, f"{model.prices.bill(batch.held).mean() / UNIT:.2f}", "0.00%")
-    table.add_row(
-        "Buy what matters",
-        f"{model.prices.bill(final.held).mean() / UNIT:.2f}",
-        f"{differing:.2%}",
-        style="bold",
-    )
+    assert model.spec.bands
+    differing = (final.decision != model.spec.bands.of(full_scores(model.encoder, batch))).mean()
+    full_spend, spend = (model.prices.bill(held).mean() / UNIT for held in (batch.held, final.held))
+    table = figures_table(["The scorecard decides"], ["Spend", "Decisions that differ"])
+    table.add_row(_EVERYTHING, f"{full_spend:.2f}", "0.00%")
+    table.add_row("Buy what matters", f"{spend:.2f}", f"{differing:.2%}", style="bold")
     return [
         Text("\nKeeping the lender's own scorecard", "bold"),
         "This needs no outcomes. It is certified that at most 1% of the decisions differ.",
@@ -226,16 +223,18 @@ def _keep_scorecard(
     ]
 
 
-def _open(spark: SparkSession, table: Folder, config: Config) -> Source:
-    from cate_spark.spark.tables import open_table
-
-    return open_table(spark, str(table), config.spec().named_columns, config.operations.text)
+def _store_as_live(bundle: ModelBundle, folder: Folder) -> Model:
+    store = ModelStore(folder / _MODEL)
+    store.promote(save_with_card(store, bundle).name)
+    return bundle.model
 
 
 def _history(spark: SparkSession, table: Folder, config: Config) -> History:
-    from cate_spark.spark.history import read_history
-
     return read_history(_open(spark, table, config), config.training_spec())
+
+
+def _open(spark: SparkSession, table: Folder, config: Config) -> Source:
+    return open_table(spark, str(table), config.spec().named_columns, config.operations.text)
 
 
 def _encoded(model: Model, applications: pa.Table) -> Encoded:
@@ -243,43 +242,49 @@ def _encoded(model: Model, applications: pa.Table) -> Encoded:
     return model.encoder.encode(cells, history=True)[0]
 
 
-def _simulate(model: Model, applications: pa.Table) -> _Result:
+def _simulate(model: Model, applications: pa.Table) -> _Purchases:
+    """Returns what the model would buy and predict, without running its nights."""
     final = simulate(model, _encoded(model, applications))
-    return _Result(final.held, final.probabilities[:, 1])
+    return _Purchases(final.held, final.probabilities[:, 1])
 
 
-def _costs(result: _Result, spec: Spec, applications: pa.Table) -> tuple[float, float]:
-    """The mean spend, and the mean decision loss."""
+def _costs(result: _Purchases, spec: Spec, applications: pa.Table) -> _Costs:
     labels, exposure = applications[spec.label].to_numpy(), applications[spec.exposure].to_numpy()
     losses = objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure
-    return Prices.of(spec).bill(result.bought).mean() / UNIT, losses.mean()
+    spend, loss = Prices.of(spec).bill(result.bought).mean() / UNIT, losses.mean()
+    return _Costs(spend, loss, spend + loss)
 
 
-def _saving(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
-    table, spends, totals = _table(["Policy"], ["Spend", "Decision loss", "Total"]), {}, {}
-    for name, result in results.items():
-        spends[name], loss = _costs(result, spec, applications)
-        totals[name] = spends[name] + loss
-        amounts = (f"{amount:.2f}" for amount in (spends[name], loss, totals[name]))
-        table.add_row(name, *amounts, style="bold" if name == _LIVE else None)
+def _cost_table(heading: str, costs: dict[str, _Costs]) -> Table:
+    table = figures_table([heading], ["Spend", "Decision loss", "Total"])
+    for name, amounts in costs.items():
+        style = "bold" if name == _WATERFALL else None
+        table.add_row(name, *(f"{each:.2f}" for each in amounts), style=style)
+    return table
 
+
+def _costs_section(costs: dict[str, _Costs]) -> Iterator[RenderableType]:
     yield Text("\nCost per application", "bold")
     yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
     yield "Spend is on data; decision loss is on bad loans made and good ones declined."
-    yield table
+    yield _cost_table("Policy", costs)
     for rival, words in {_EVERYTHING: "buying everything", _FIXED: "the best fixed basket"}.items():
-        yield (
-            f"Against {words}, the waterfall spends {1 - spends[_LIVE] / spends[rival]:.0%} less "
-            f"and saves {totals[rival] - totals[_LIVE]:.2f} in all."
-        )
+        less = 1 - costs[_WATERFALL].spend / costs[rival].spend
+        saving = costs[rival].total - costs[_WATERFALL].total
+        yield f"Against {words}, the waterfall spends {less:.0%} less and saves {saving:.2f} in all."
 
 
-def _buyers(results: dict[str, _Result], spec: Spec, applications: pa.Table) -> Iterator[RenderableType]:
-    table = _table(["Product"], list(demo_portfolio.SEGMENTS))
+def _buyers_section(
+    cate: Flags, waterfall: Flags, spec: Spec, applications: pa.Table
+) -> Iterator[RenderableType]:
+    """Yields a table of the share of each segment that buys each product, under the two policies."""
+    table = figures_table(["Product"], demo_portfolio.SEGMENTS)
     members = [pc.equal(applications["segment"], segment).to_numpy() for segment in demo_portfolio.SEGMENTS]
     for index, product in enumerate(spec.products):
-        shares = [[results[name].bought[index, rows].mean() for name in (_CATE, _LIVE)] for rows in members]
-        table.add_row(product.name, *(f"{cate:.0%} / {waterfall:4.0%}" for cate, waterfall in shares))
+        shares = (
+            f"{cate[index, rows].mean():.0%} / {waterfall[index, rows].mean():4.0%}" for rows in members
+        )
+        table.add_row(product.name, *shares)
     yield Text("\nWho buys what", "bold")
     yield "The share of each segment, under CATE / the waterfall. Neither was told the segments."
     yield table
@@ -301,18 +306,12 @@ def _next_steps(folder: Folder) -> Iterator[RenderableType]:
     yield f"  evaluate {inputs} --output {at('evaluation')}"
 
 
-def _table(names: list[str], numbers: list[str]) -> Table:
-    table = Table(*names, box=box.SIMPLE_HEAD)
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    return table
-
-
-def _places(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def _positions(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return pc.index_in(values, among).to_numpy()
 
 
 def _write(folder: Folder, name: str, table: pa.Table) -> str:
+    """Writes the table as a Parquet file, and returns its location."""
     stream = pa.BufferOutputStream()
     pq.write_table(table, stream)
     folder.write(name, stream.getvalue().to_pybytes())

@@ -1,6 +1,7 @@
-"""A made-up portfolio of small loans, in which three kinds of applicant need three kinds of data.
+"""The demo's made-up data: a portfolio of small loans, its configs, a scorecard and the vendors' files.
 
-The bureau knows the established, a bank feed the self-employed, and the landlord those with a thin file.
+Three segments of applicants need three kinds of data. The bureau predicts default for the established, a bank feed
+for the self-employed, and the rent history for those with a thin file.
 The identity check catches a few frauds among all of them, and the social score is noise.
 """
 
@@ -16,10 +17,10 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
 from cate_spark.config.spec import Spec
 
-ESTABLISHED, THIN_FILE, SELF_EMPLOYED = range(3)
+_ESTABLISHED, _THIN_FILE, _SELF_EMPLOYED = range(3)
 SEGMENTS = ("established", "thin file", "self-employed")
 
-PRODUCTS = """\
+_PRODUCTS = """\
 # A lender of small instalment loans. The portfolio and its prices are made up.
 id: application_id
 label: {column: defaulted, positive: 1}
@@ -40,9 +41,7 @@ products:
   identity: {price: 0.80, columns: [identity_risk]}
   social_score: {price: 2.50, columns: [social_rank]}
 """
-CONFIG = (
-    PRODUCTS
-    + """
+CONFIG = f"""{_PRODUCTS}
 budget:
   per_record: 16.00           # never exceeded; exploring needs room for everything
 decision:
@@ -50,9 +49,9 @@ decision:
   false_negative: 0.60        # lent, and not repaid
   false_positive: 0.12        # the margin on a good loan that was declined
 
-classifier: {name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}   # a small one, for a small table
+classifier: {{name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}}   # a small one, for a small table
 """
-)
+WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
 
 _NEVER_LATE = -7
 _BASE_POINTS = 600
@@ -70,7 +69,7 @@ _NUMBER_POINTS: dict[str, tuple[list[float], list[int]]] = {
     "identity_risk": ([50, 80], [4, -40, -110]),
     "social_rank": ([50], [-2, 2]),
 }
-_OTHER_POINTS = {
+_OTHER_POINTS = {  # of categories, special values and blanks
     "employment": {"salaried": 20, "student": 0, "self-employed": -5},
     "phone_plan": {"contract": 3, "prepaid": -6},
     "bureau_score": {"missing": -10},
@@ -80,7 +79,8 @@ _OTHER_POINTS = {
 
 
 def incumbent_config(points_file: str) -> str:
-    return f"""{PRODUCTS}
+    """Returns the YAML config under which the scorecard in `points_file` keeps making the decisions."""
+    return f"""{_PRODUCTS}
 incumbent:
   scorecard: {json.dumps(points_file, ensure_ascii=False)}
   max_disagreement: 0.01      # certified at 95% confidence
@@ -90,7 +90,7 @@ rounds: 3
 
 
 def points_table() -> str:
-    """As CSV, in the form that scorecardpy writes."""
+    """Returns the lender's scorecard as CSV text, in the form that scorecardpy writes."""
     bins = {name: dict(others) for name, others in _OTHER_POINTS.items()}
     for name, (cuts, points) in _NUMBER_POINTS.items():
         intervals = (f"[{low},{high})" for low, high in pairwise([-np.inf, *cuts, np.inf]))
@@ -100,10 +100,10 @@ def points_table() -> str:
 
 
 def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
-    """Applications with every product bought and the outcome known. `segment` is not in the config."""
+    """Returns applications with every product bought and the outcome known. `segment` is not in the config."""
     rng = np.random.default_rng(seed)
     segment = rng.choice(len(SEGMENTS), rows, p=[0.45, 0.30, 0.25])
-    # What each product sees a noisy picture of. More is worse.
+    # The hidden risk factors, of which each product's columns are a noisy measure.
     debts, cash, overstating, rent, stability = rng.standard_normal((5, rows))
     fraud = rng.random(rows) < 0.02
 
@@ -115,14 +115,14 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
             "application_id": pc.binary_join_element_wise("APP", numbers, "-"),
             **_application(rng, segment, stability),
             **_bureau(rng, debts, found=rng.random(rows) < np.choose(segment, [0.99, 0.35, 0.95])),
-            "income_volatility": (0.25 * np.exp(0.5 * _blurred(rng, cash, 0.35))).round(3),
+            "income_volatility": (0.25 * np.exp(0.5 * rng.normal(cash, 0.35))).round(3),
             "overdraft_days": rng.poisson(3 * np.exp(0.7 * cash)).clip(0, 90),
-            "verified_income_share": (0.9 * np.exp(-0.15 * _blurred(rng, overstating, 0.2))).round(2),
+            "verified_income_share": (0.9 * np.exp(-0.15 * rng.normal(overstating, 0.2))).round(2),
             "late_rent_payments": rng.binomial(24, sigmoid(1.3 * rent - 1.8)),
-            "phone_plan": _either(_blurred(rng, rent, 1.0) > 0.6, "prepaid", "contract"),
+            "phone_plan": pc.if_else(rng.normal(rent, 1.0) > 0.6, "prepaid", "contract"),
             "identity_risk": (100 * sigmoid(rng.normal(5.0 * fraud - 2.5, 0.8))).round().astype(int),
             "social_rank": rng.integers(1, 101, rows),
-            "sex": _either(rng.random(rows) < 0.5, "F", "M"),
+            "sex": pc.if_else(rng.random(rows) < 0.5, "F", "M"),
             "segment": pa.array(SEGMENTS).take(segment),
             "defaulted": defaulted.astype(np.int32),
         }
@@ -130,7 +130,7 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
 
 
 def vendor_files(portfolio: pa.Table, spec: Spec, orders: pa.Table) -> dict[str, pa.Table]:
-    """By product, its vendor's answers to these rows of `plans/`. A row with no values is a no-hit."""
+    """Returns each product's answers to these rows of `plans/`. A row with no values is a no-hit: nothing on file."""
     files = {}
     for product in spec.products:
         if len(own := orders.filter(pc.field("product") == product.name)):
@@ -140,10 +140,11 @@ def vendor_files(portfolio: pa.Table, spec: Spec, orders: pa.Table) -> dict[str,
 
 
 def _application(rng: np.random.Generator, segment: Ints, stability: Floats) -> dict[str, object]:
+    """Returns the free columns, which are on the application form."""
     rows = len(segment)
-    is_student = (segment == THIN_FILE) & (rng.random(rows) < 0.3)
-    employment = np.where(segment == SELF_EMPLOYED, 2, is_student)
-    years_of_credit = np.where(segment == THIN_FILE, rng.uniform(0, 2, rows), 4 + rng.gamma(6, 1.5, rows))
+    is_student = (segment == _THIN_FILE) & (rng.random(rows) < 0.3)
+    employment = np.where(segment == _SELF_EMPLOYED, 2, is_student)
+    years_of_credit = np.where(segment == _THIN_FILE, rng.uniform(0, 2, rows), 4 + rng.gamma(6, 1.5, rows))
     income = np.choose(segment, [58_000, 29_000, 51_000]) * rng.lognormal(0, 0.3, rows)
     amount = np.choose(segment, [500, 250, 900]) * rng.lognormal(0, 0.8, rows)
     return {
@@ -156,20 +157,13 @@ def _application(rng: np.random.Generator, segment: Ints, stability: Floats) -> 
 
 
 def _bureau(rng: np.random.Generator, debts: Floats, found: Flags) -> dict[str, object]:
-    was_late = _blurred(rng, debts, 0.8) > 0
-    months_since_late = (24 * np.exp(-0.6 * _blurred(rng, debts, 1.0))).clip(1, 84)
+    """Returns the credit bureau's columns, which are empty for the applicants whom it has not `found`."""
+    was_late = rng.normal(debts, 0.8) > 0
+    months_since_late = (24 * np.exp(-0.6 * rng.normal(debts, 1.0))).clip(1, 84)
     columns = {
-        "bureau_score": (690 - 55 * _blurred(rng, debts, 0.3)).clip(300, 850).astype(int),
+        "bureau_score": (690 - 55 * rng.normal(debts, 0.3)).clip(300, 850).astype(int),
         "months_since_late": np.where(was_late, months_since_late, _NEVER_LATE).astype(int),
-        "card_utilisation": sigmoid(_blurred(rng, debts, 0.8) - 0.6).round(2),
+        "card_utilisation": sigmoid(rng.normal(debts, 0.8) - 0.6).round(2),
     }
     answers = {name: pa.array(values, mask=~found) for name, values in columns.items()}
-    return {"bureau_status": _either(found, "hit", "no_hit"), **answers}
-
-
-def _blurred(rng: np.random.Generator, truth: Floats, noise: float) -> Floats:
-    return rng.normal(truth, noise)
-
-
-def _either(flags: Flags, yes: str, no: str) -> pa.Array:
-    return pc.if_else(flags, yes, no)
+    return {"bureau_status": pc.if_else(found, "hit", "no_hit"), **answers}

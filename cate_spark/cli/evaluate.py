@@ -1,25 +1,15 @@
-"""The verb that shows what a policy is worth."""
+"""The `evaluate` verb, which compares ways of buying data by their spend and accuracy on held-out records."""
 
 from __future__ import annotations
 
 import re
 from typing import Annotated, Any
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 from typer import Option
 
-from cate_spark.cli.console import say
-from cate_spark.cli.options import (
-    ConfigFile,
-    HistoryTable,
-    OutputFolder,
-    Overrides,
-    Verbose,
-    configure,
-    path,
-    spark_work,
-)
+from cate_spark.cli import options
+from cate_spark.cli.console import figures_table, say
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS
@@ -28,59 +18,41 @@ from cate_spark.registry.store import ModelStore
 from cate_spark.report.presenter import TextTable, presenter_for
 from cate_spark.storage.folder import Folder
 
-Methods = Annotated[
-    str | None,
-    Option(
-        "--methods",
-        metavar="A,B",
-        help=f"Any of {', '.join(METHODS)}. By default observed, fixed, your selector and everything.",
-    ),
-]
-Splits = Annotated[
-    int | None, Option("--splits", metavar="N", help="How many splits: by default 3, or 1 out of time.")
-]
-Sweeps = Annotated[
-    str | None,
-    Option(
-        "--sweep",
-        metavar="A,B",
-        help="The budgets to vary: average, per_record or max_products. By default average and max_products. "
-        "With an incumbent, max_disagreement.",
-    ),
-]
-NoSweep = Annotated[bool, Option("--no-sweep", help="Test at the configured budgets only.")]
-TestShare = Annotated[
-    float, Option("--test-share", metavar="SHARE", help="The share of the records that is held out.")
-]
-DateColumn = Annotated[
-    str | None, Option("--out-of-time", metavar="COLUMN", help="Test on the latest records by this date.")
-]
-RandomPrices = Annotated[
-    bool, Option("--random-prices", help="Price each product at random between 0 and 1, as the paper does.")
-]
-RecordsPerYear = Annotated[
-    str | None,
-    Option("--records-per-year", metavar="N", help="Also state the case in money a year, at this volume."),
-]
+_METHODS_HELP = f"Any of {', '.join(METHODS)}. By default observed, fixed, your selector and everything."
+_SWEEP_HELP = (
+    "The budgets to vary: average, per_record or max_products. By default average and max_products. "
+    "With an incumbent, max_disagreement."
+)
 
 
 def evaluate(
-    history: HistoryTable = None,
-    output: OutputFolder = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
-    methods: Methods = None,
-    splits: Splits = None,
-    sweep: Sweeps = None,
-    no_sweep: NoSweep = False,
-    test_share: TestShare = Experiment.test_share,
-    out_of_time: DateColumn = None,
-    random_prices: RandomPrices = False,
-    records_per_year: RecordsPerYear = None,
-    verbose: Verbose = False,
+    history: options.HistoryTable = None,
+    output: options.OutputFolder = None,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
+    methods: Annotated[str | None, Option(metavar="A,B", help=_METHODS_HELP)] = None,
+    splits: Annotated[
+        int | None, Option(metavar="N", help="How many splits: by default 3, or 1 out of time.")
+    ] = None,
+    sweep: Annotated[str | None, Option(metavar="A,B", help=_SWEEP_HELP)] = None,
+    no_sweep: Annotated[bool, Option("--no-sweep", help="Test at the configured budgets only.")] = False,
+    test_share: Annotated[
+        float, Option(metavar="SHARE", help="The share of the records that is held out.")
+    ] = Experiment.test_share,
+    out_of_time: Annotated[
+        str | None, Option(metavar="COLUMN", help="Test on the latest records by this date.")
+    ] = None,
+    random_prices: Annotated[
+        bool,
+        Option("--random-prices", help="Price each product at random between 0 and 1, as the paper does."),
+    ] = False,
+    records_per_year: Annotated[
+        str | None, Option(metavar="N", help="Also state the case in money a year, at this volume.")
+    ] = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Compare methods on held-out records, and write results.csv and report.html."""
-    settings = configure(config, overrides)
+    settings = options.read_config(config, overrides)
     spec, operations = settings.training_spec(), settings.operations
     if no_sweep and sweep is not None:
         raise ConfigError("Give --sweep or --no-sweep, not both.")
@@ -92,19 +64,21 @@ def evaluate(
     from cate_spark.training.promotion import live_bundle
 
     evaluator = evaluator_for(spec)
+    default_splits = 1 if out_of_time else Experiment.splits
     experiment = Experiment(
-        methods=_names("--methods", methods) or evaluator.default_methods(spec),
-        sweeps=() if no_sweep else _names("--sweep", sweep) or evaluator.default_sweeps,
-        splits=splits if splits is not None else 1 if out_of_time else Experiment.splits,
+        methods=_parse_names("--methods", methods) or evaluator.default_methods(spec),
+        sweeps=() if no_sweep else _parse_names("--sweep", sweep) or evaluator.default_sweeps,
+        splits=default_splits if splits is None else splits,
         test_share=test_share,
         date_column=out_of_time,
         random_prices=random_prices,
-        records_per_year=None if records_per_year is None else _volume(records_per_year),
+        records_per_year=None if records_per_year is None else _parse_volume(records_per_year),
     )
-    location, folder = path(settings, "history", history), Folder(path(settings, "output", output))
+    location = options.required_path(settings, "history", history)
+    folder = Folder(options.required_path(settings, "output", output))
     folder.require_writable()
     evaluator.check_experiment(experiment)
-    with spark_work(verbose) as spark:
+    with options.spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
         # The rules are those that `train` would store, and so include the live version's.
@@ -117,12 +91,13 @@ def evaluate(
     folder.write("results.csv", evaluation.to_csv())
     summary = presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation)
     say(evaluation.splitting, *evaluation.notes)
-    say(*(_drawn(part) if isinstance(part, TextTable) else part for part in summary))
+    say(*(_to_rich(part) if isinstance(part, TextTable) else part for part in summary))
     folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
 
 
-def _volume(text: str) -> int:
+def _parse_volume(text: str) -> int:
+    """Returns the whole number in --records-per-year, which may have separators between its thousands."""
     if not re.fullmatch(r"[1-9]\d{0,11}|[1-9]\d{0,2}([,_ ]\d{3}){1,3}", text.strip()):
         raise ConfigError(
             f"--records-per-year must be a whole number above zero, such as 250000 (it is {text!r})."
@@ -130,16 +105,15 @@ def _volume(text: str) -> int:
     return int(re.sub(r"\D", "", text))
 
 
-def _drawn(table: TextTable) -> Table:
-    (first, *headings), *rows = table.rows
-    columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
-    drawn = Table(first, *columns, box=box.SIMPLE_HEAD, caption=table.caption)
-    for row in rows:
-        drawn.add_row(*row)
+def _to_rich(table: TextTable) -> Table:
+    headings, *rows = table.rows
+    drawn = figures_table(headings[:1], headings[1:], rows)
+    drawn.caption = table.caption
     return drawn
 
 
-def _names(flag: str, text: str | None) -> tuple[Any, ...]:
+def _parse_names(flag: str, text: str | None) -> tuple[Any, ...]:
+    """Returns the distinct names in a flag's comma-separated value, or none if the flag was left out."""
     names = tuple(dict.fromkeys((text or "").lower().replace("-", "_").replace(",", " ").split()))
     if text is not None and not names:
         raise ConfigError(f"{flag} is empty. Give names with commas between them, or leave the flag out.")

@@ -1,96 +1,92 @@
-"""The verbs that learn from the published runs."""
+"""The `collect` and `monitor` verbs, which join the runs of `score` with the outcomes that became known later.
+
+An explored record is one that was drawn at random to buy every product, whatever the policy would have bought.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated
 
-from rich import box
 from rich.table import Table
 from typer import Option
 
-from cate_spark.cli.console import say
-from cate_spark.cli.inspect import facts
-from cate_spark.cli.options import ConfigFile, Overrides, Verbose, configure, spark_work
+from cate_spark.cli import options
+from cate_spark.cli.console import facts, figures_table, say
 from cate_spark.config.spec import Spec
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
+from cate_spark.monitoring.results import Invoice, Monitoring
 from cate_spark.registry.store import ModelStore
+from cate_spark.report.monitoring import answer, measures, monitoring_page, warnings
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.writers import csv_text
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from cate_spark.monitoring.results import Monitoring
     from cate_spark.monitoring.runs import Runs
     from cate_spark.spark.tables import Source
 
 RunsFolder = Annotated[
-    str | None,
-    Option("--runs", metavar="DIR", help="The folder that `score` writes to; by default paths.output."),
+    str | None, Option(metavar="DIR", help="The folder that `score` writes to; by default paths.output.")
 ]
 OutcomesTable = Annotated[
-    str | None,
-    Option("--outcomes", metavar="TABLE", help="The id and the label of records whose outcome is known."),
+    str | None, Option(metavar="TABLE", help="The id and the label of records whose outcome is known.")
 ]
 
 _LATEST_MONTHS = 12
+_HOW_TO_TRAIN = "Train on it with `random_sample: explored`."
+_NONE_EXPLORED = (
+    "No record was explored, so it says little of the products that the policy did not buy. Set `explore`."
+)
 
 
 def collect(
-    output: Annotated[str, Option("--output", metavar="DIR", help="A new folder, for the history.")],
+    output: Annotated[str, Option(metavar="DIR", help="A new folder, for the history.")],
     runs: RunsFolder = None,
     outcomes: OutcomesTable = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
-    verbose: Verbose = False,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Join the runs' kept records with their outcomes, into a history to train on."""
     from cate_spark.monitoring import collect as collecting
 
-    settings, folder = configure(config, overrides), Folder(output)
+    settings, folder = options.read_config(config, overrides), Folder(output)
     published, spec = read_runs(settings, runs)
     collecting.check_request(published, spec, bool(outcomes), folder)
-    with spark_work(verbose) as spark:
-        found = collecting.collect(spark, published, spec, _open(spark, outcomes, spec, settings), folder)
+    with options.spark_work(verbose) as spark:
+        outcome_table = _open_outcomes(spark, outcomes, spec, settings)
+        found = collecting.collect(spark, published, spec, outcome_table, folder)
     counts = {"Records": found.records, "With an outcome": found.with_outcome, "Explored": found.explored}
-    say(
-        f"Wrote a history to {folder}",
-        facts({name: f"{count:,}" for name, count in counts.items()}),
-        *found.notes,
-    )
-    if found.explored:
-        say("Train on it with `random_sample: explored`.")
-    else:
-        say(
-            "No record was explored, so it says little of the products that the policy did not buy. Set `explore`."
-        )
+    say(f"Wrote a history to {folder}", facts({name: f"{count:,}" for name, count in counts.items()}))
+    say(*found.notes, _HOW_TO_TRAIN if found.explored else _NONE_EXPLORED)
 
 
 def monitor(
-    output: Annotated[str, Option("--output", metavar="DIR", help="Where the tables and report.html go.")],
+    output: Annotated[str, Option(metavar="DIR", help="Where the tables and report.html go.")],
     runs: RunsFolder = None,
     outcomes: OutcomesTable = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
-    verbose: Verbose = False,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Report spend, decisions and performance by month, model version and group."""
     from cate_spark.ledger.runs import MANIFEST
     from cate_spark.monitoring import monitor as monitoring
-    from cate_spark.report.monitoring import answer, warnings
 
-    settings, folder = configure(config, overrides), Folder(output)
+    settings, folder = options.read_config(config, overrides), Folder(output)
     published, spec = read_runs(settings, runs)
     if folder.has(MANIFEST):
         raise ConfigError(
             f"{folder} is a run, whose own report would be overwritten. Choose another --output."
         )
     folder.require_writable()
-    with spark_work(verbose) as spark:
-        found = monitoring.monitor(spark, published, spec, _open(spark, outcomes, spec, settings))
+    with options.spark_work(verbose) as spark:
+        found = monitoring.monitor(spark, published, spec, _open_outcomes(spark, outcomes, spec, settings))
     write_monitoring(found, folder)
-    say(_table(found), *answer(found), *found.notes, *(f"Warning: {warning}" for warning in warnings(found)))
+    say(_monthly_table(found), *answer(found), *found.notes)
+    say(*(f"Warning: {warning}" for warning in warnings(found)))
     say(f"Wrote results.csv, invoices.csv and report.html in {folder}")
     if found.has_failed(latest := [*found.specs][-1]):
         notice = f"The certificate of version {latest}, which the latest run used, has failed. Train again."
@@ -100,7 +96,7 @@ def monitor(
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
-    """Also the spec that names the label and the groups. What the config leaves out comes from the latest run."""
+    """Returns the published runs, and the config's spec, with what it leaves out taken from the latest run."""
     from cate_spark.monitoring.runs import Runs
 
     if not (location := flag or settings.paths.output):
@@ -110,29 +106,23 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
 
 
 def write_monitoring(found: Monitoring, folder: Folder) -> None:
-    from cate_spark.monitoring.results import Invoice
-    from cate_spark.report.monitoring import monitoring_page
-
+    """Writes results.csv, invoices.csv and report.html."""
     folder.write("results.csv", csv_text(found.rows()))
     folder.write("invoices.csv", csv_text([each._asdict() for each in found.invoices], Invoice._fields))
     folder.write("report.html", monitoring_page(found))
 
 
-def _open(spark: SparkSession, location: str | None, spec: Spec, settings: Config) -> Source | None:
+def _open_outcomes(spark: SparkSession, location: str | None, spec: Spec, settings: Config) -> Source | None:
     from cate_spark.spark.tables import open_table
 
     return open_table(spark, location, spec.named_columns, settings.operations.text) if location else None
 
 
-def _table(found: Monitoring) -> Table:
-    from cate_spark.report.monitoring import measures
+def _monthly_table(found: Monitoring) -> Table:
 
     shown = [each for each in measures(found) if each.in_terminal]
-    table = Table("Month", "Version", box=box.SIMPLE_HEAD)
-    for heading in ("Records", *(each.title for each in shown)):
-        table.add_column(heading, justify="right")
-    for cell in found.monthly[-_LATEST_MONTHS:]:
-        table.add_row(
-            cell.month, cell.model_version, f"{cell.records:,}", *(each.value(cell) for each in shown)
-        )
-    return table
+    rows = (
+        [cell.month, cell.model_version, f"{cell.records:,}", *(each.value(cell) for each in shown)]
+        for cell in found.monthly[-_LATEST_MONTHS:]
+    )
+    return figures_table(["Month", "Version"], ["Records", *(each.title for each in shown)], rows)

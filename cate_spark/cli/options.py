@@ -1,4 +1,4 @@
-"""The flags that several verbs share, and the setting in which a verb does Spark work."""
+"""The command-line flags that several verbs share, and the config, paths and Spark session that they lead to."""
 
 from __future__ import annotations
 
@@ -37,12 +37,13 @@ OutputFolder = Annotated[str | None, Option("--output", metavar="DIR", help="Whe
 Verbose = Annotated[bool, Option("--verbose", help="Show Spark's own log.")]
 
 
-def configure(file: str | None, overrides: list[str] | None) -> Config:
+def read_config(file: str | None, overrides: list[str] | None) -> Config:
+    """Returns the config that --config and --set give. Either may be absent."""
     return load_config(file, overrides or ())
 
 
-def path(config: Config, name: str, flag: str | None) -> str:
-    """The flag's value, or else `paths.<name>` from the config."""
+def required_path(config: Config, name: str, flag: str | None) -> str:
+    """Returns the flag's value, or else `paths.<name>` from the config. Raises ConfigError if neither is set."""
     configured = getattr(config.paths, name)
     if not (flag or configured):
         raise ConfigError(f"Give --{name}, or set paths.{name} in the config.")
@@ -51,7 +52,10 @@ def path(config: Config, name: str, flag: str | None) -> str:
 
 @contextmanager
 def spark_on_demand(verbose: bool) -> Iterator[None]:
-    """In here, the first URL starts Spark, which then stays for the verb's other work."""
+    """Makes the first URL that is opened inside it start Spark, whose Hadoop then reads that storage.
+
+    The session stays for the verb's other work.
+    """
 
     @cache
     def filesystem(scheme: str, authority: str) -> AbstractFileSystem | None:
@@ -70,6 +74,7 @@ def spark_on_demand(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def spark_work(verbose: bool) -> Iterator[SparkSession]:
+    """Yields a Spark session, and shows the progress of the work that is done with it."""
     # Imported late, like all that needs Spark or scikit-learn, so that `--help` and `inspect` are quick.
     from cate_spark.spark.session import spark_session
 

@@ -1,4 +1,7 @@
-"""The checks behind `check`. They run the code that `train` and `score` run, and keep none of its results."""
+"""The checks of the `check` verb, on the config, model, executors, input tables and output storage.
+
+They run the code that `train` and `score` run, and keep none of its results.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +43,14 @@ _SAMPLE_ROWS = 10_000
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    verdict: str  # ok, warning or failed
-    subject: str
-    detail: str
-
-
 class Preflight:
+    """One run of the checks, which collects a line to print for each and the errors of those that failed.
+
+    Each check is a method that returns what it found, or raises _CheckWarning or a CateError.
+    """
+
     def __init__(self, config: Config, paths: Paths) -> None:
-        self.findings: list[CheckResult] = []
+        self.lines: list[str] = []  # for each check: ok, warning or failed, its subject, and what it found
         self.errors: list[CateError] = []
         self._config, self._paths, self._operations = config, paths, config.operations
         self._spec: Spec | None = None
@@ -58,7 +58,7 @@ class Preflight:
         self._encoder: Encoder | None = None  # the model's, or else one fitted on the history
 
     def check_settings(self) -> bool:
-        """All that needs no Spark. False if the other checks have nothing sound to go on."""
+        """Runs the checks that need no Spark. Returns False if the others have no sound model or config to go on."""
         config, paths = self._config, self._paths
         if paths.model and not self._run("model", self._open_model, paths.model):
             if not config.is_partial:
@@ -68,10 +68,11 @@ class Preflight:
         if is_wanted and not self._run("config", self._read_config):
             return False
         if self._spec and self._model and paths.model:
-            self._run("agreement", self._compare, paths.model)
+            self._run("agreement", self._check_agreement, paths.model)
         return True
 
     def check_on(self, spark: SparkSession) -> None:
+        """Runs the checks that need Spark: of the executors, and then of each path that was given."""
         paths = self._paths
         if not self._run("executors", self._probe_executors, spark):
             return
@@ -84,23 +85,24 @@ class Preflight:
         if paths.output:
             self._run("output", _probe_output, spark, paths.output)
         if self._operations.publish:
-            self._run("publish", self._find_targets, spark)
+            self._run("publish", self._check_publish_tables, spark)
 
     def _run(self, subject: str, check: Callable[..., str], *arguments: Any) -> bool:
+        """Runs one check and records its line. Returns False if it failed."""
         log.info("Checking the %s", subject)
         try:
             with unwrap_worker_errors():
-                self.findings.append(CheckResult("ok", subject, check(*arguments)))
+                verdict, detail = "ok", check(*arguments)
         except _CheckWarning as doubt:
-            self.findings.append(CheckResult("warning", subject, str(doubt)))
+            verdict, detail = "warning", str(doubt)
         except CateError as error:
-            self.findings.append(CheckResult("failed", subject, str(error).splitlines()[0]))
+            verdict, detail = "failed", str(error).splitlines()[0]
             self.errors.append(error)
-            return False
-        return True
+        self.lines.append(f"{verdict:<8}{subject:<11}{detail}")
+        return verdict != "failed"
 
     def _open_model(self, location: str) -> str:
-        """With a history, the folder is to be trained into: it must be writable, and may be empty."""
+        """Loads the live version. With a history to train on, the folder must be writable, and may be empty."""
         store = ModelStore(location)
         if self._paths.history:
             store.folder.require_writable()
@@ -113,7 +115,8 @@ class Preflight:
 
     def _read_config(self) -> str:
         stored = self._model.spec if self._model else None
-        self._spec = spec = (self._config.training_spec if self._paths.history else self._config.spec)(stored)
+        spec = self._config.training_spec(stored) if self._paths.history else self._config.spec(stored)
+        self._spec = spec
         if spec.other_columns_price is not None:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
         if not stored:  # or else the rules are checked against the model
@@ -121,12 +124,11 @@ class Preflight:
             check_loop(spec, self._operations)
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
 
-    def _compare(self, location: str) -> str:
-        """Whether `score` would run this config with this model, after the latest run into the output folder."""
+    def _check_agreement(self, location: str) -> str:
+        """Checks that `score` would run this config with this model, after the output folder's latest run."""
         ledger = Ledger(self._paths.output) if self._paths.output else None
-        deployment = self._config.deploy(
-            ModelStore(location), None, ledger.latest_controls() if ledger else None
-        )
+        night_before = ledger.latest_controls() if ledger else None
+        deployment = self._config.deploy(ModelStore(location), None, night_before)
         self._operations = deployment.operations
         check_loop(deployment.model.spec, self._operations)
         require_ledger(deployment.model.spec, self._operations, is_first_night=not (ledger and ledger.head))
@@ -168,7 +170,7 @@ class Preflight:
         sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
         if not len(sample):
             raise _CheckWarning(f"{location} has the right columns, and no rows")
-        causes = self._causes(sample.combine_chunks().to_batches()[0], table.names)
+        causes = self._reject_causes(sample.combine_chunks().to_batches()[0], table.names)
         gate = self._operations.gates.max_reject_share
         verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
         if causes.total() / len(sample) > gate:
@@ -182,12 +184,10 @@ class Preflight:
         present = with_files(self._paths.vendor_locations)
         if not present:
             raise _CheckWarning("no file matches paths.vendor_files yet")
-        tables = AnswerTables.open(
-            Platform.of(spark), (), present, encoder, self._operations.text, {}, 0
-        ).tables
+        answers = AnswerTables.open(Platform.of(spark), (), present, encoder, self._operations.text, {}, 0)
         faults = [
             fault
-            for each in tables
+            for each in answers.tables
             for rows in each.table.head(each.selection, _SAMPLE_ROWS)
             for fault in each.reader.read(rows)["fault"].to_pylist()
         ]
@@ -197,16 +197,16 @@ class Preflight:
             )
         return f"the first {len(faults):,} rows can be read"
 
-    def _find_targets(self, spark: SparkSession) -> str:
+    def _check_publish_tables(self, spark: SparkSession) -> str:
         check_targets(spark, self._operations.publish)
         return f"{', '.join(self._operations.publish.values())} can take a run's rows, or be made"
 
-    def _causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
+    def _reject_causes(self, sample: pa.RecordBatch, names: tuple[str, ...]) -> Counter[str]:
+        """Returns how many of the sample's rows would be rejected, by cause."""
         causes = Counter(sample["problem"].drop_null().to_pylist())
         if self._encoder:
-            _, row_errors = self._encoder.encode(
-                named_cells(sample.filter(sample["problem"].is_null()), names)
-            )
+            readable = sample.filter(sample["problem"].is_null())
+            _, row_errors = self._encoder.encode(named_cells(readable, names))
             causes.update(f"{column}: {cause}" for column, cause in row_errors.reasons.values())
         return causes
 
@@ -215,10 +215,11 @@ class Preflight:
 
 
 class _CheckWarning(Exception):
-    """A check passed, with something to say."""
+    """The warning of a check that passed."""
 
 
 def _probe_output(spark: SparkSession, location: str) -> str:
+    """Checks that a night could write and commit a run here, and that the ledger of earlier orders is intact."""
     output = Folder(location)
     output.require_writable()
     ledger = Ledger(location)
@@ -234,7 +235,7 @@ def _probe_output(spark: SparkSession, location: str) -> str:
 
 
 def _nearest_existing(folder: Folder) -> Folder:
-    """So that a probe makes no folders. Object stores have none."""
+    """Returns the folder or its nearest existing parent, so that a probe makes no folders. Object stores have none."""
     if not folder.url.startswith("file://"):
         return folder
     path = Path(folder.url.removeprefix("file://"))
@@ -242,7 +243,7 @@ def _nearest_existing(folder: Folder) -> Folder:
 
 
 def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None:
-    """As in a night, the executors store a file, and it must read back exactly."""
+    """Raises ConfigError unless the executors can store a file that reads back exactly, as they must in a night."""
     runner = Platform.of(spark).runner(output, needs_spark=True)
     blobs = runner.shuffle([], 1, probe_file)
     try:
@@ -254,6 +255,7 @@ def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None
 
 
 def _require_exclusive_create(probe: Folder, output: Folder) -> None:
+    """Raises ConfigError unless creating a file fails when the file already exists."""
     try:
         is_exclusive = probe.create("commit", b"first") and not probe.create("commit", b"second")
     except (OSError, ValueError, NotImplementedError):

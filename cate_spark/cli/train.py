@@ -1,4 +1,4 @@
-"""The verbs that make model versions, and choose the live one."""
+"""The `train`, `replan` and `promote` verbs, which store model versions and choose the live one that `score` uses."""
 
 from __future__ import annotations
 
@@ -8,18 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cate_spark.cli.console import say
-from cate_spark.cli.inspect import CARD, facts
-from cate_spark.cli.options import (
-    ConfigFile,
-    HistoryTable,
-    ModelFolder,
-    Overrides,
-    Verbose,
-    configure,
-    path,
-    spark_work,
-)
+from cate_spark.cli import options
+from cate_spark.cli.console import facts, say
+from cate_spark.cli.inspect import CARD
 from cate_spark.config_file.config import Config
 from cate_spark.errors import DataError
 from cate_spark.model.card import ModelBundle
@@ -33,54 +24,54 @@ NoPromote = Annotated[
 
 
 def train(
-    history: HistoryTable = None,
-    model: ModelFolder = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
+    history: options.HistoryTable = None,
+    model: options.ModelFolder = None,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
     no_promote: NoPromote = False,
-    verbose: Verbose = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Fit and store a new model version, and make it the live one unless it is clearly worse."""
-    settings = configure(config, overrides)
-    store = ModelStore(path(settings, "model", model))
-    _make_version(settings, path(settings, "history", history), store, None, not no_promote, verbose)
+    settings = options.read_config(config, overrides)
+    store = ModelStore(options.required_path(settings, "model", model))
+    _make_version(settings, history, store, None, not no_promote, verbose)
 
 
 def replan(
-    history: HistoryTable = None,
-    model: ModelFolder = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
+    history: options.HistoryTable = None,
+    model: options.ModelFolder = None,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
     no_promote: NoPromote = False,
-    verbose: Verbose = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Make a version for new prices or budgets, from the live one's clusters, counts and classifier."""
-    settings = configure(config, overrides)
-    store = ModelStore(path(settings, "model", model))
-    stored = store.open().bundle()
-    _make_version(settings, path(settings, "history", history), store, stored, not no_promote, verbose)
+    settings = options.read_config(config, overrides)
+    store = ModelStore(options.required_path(settings, "model", model))
+    _make_version(settings, history, store, store.open().bundle(), not no_promote, verbose)
 
 
 def promote(
     version: Annotated[str, Argument(help="A stored version.")],
-    model: ModelFolder = None,
-    config: ConfigFile = None,
-    overrides: Overrides = None,
+    model: options.ModelFolder = None,
+    config: options.ConfigFile = None,
+    overrides: options.Overrides = None,
 ) -> None:
     """Make a stored version the live one. This is also the rollback."""
-    store = ModelStore(path(configure(config, overrides), "model", model))
+    store = ModelStore(options.required_path(options.read_config(config, overrides), "model", model))
     before = store.live_version()
     store.promote(version)
     say(f"Version {version} is live" + (f", in place of {before}." if before not in (None, version) else "."))
 
 
 def save_with_card(store: ModelStore, bundle: ModelBundle) -> Version:
+    """Stores the model as a new version, with the HTML page that describes it, and returns that version."""
     return store.save(bundle, {CARD: model_page(bundle.model, bundle.card)})
 
 
 def _make_version(
     settings: Config,
-    location: str,
+    history_flag: str | None,
     store: ModelStore,
     stored: ModelBundle | None,
     goes_live: bool,
@@ -91,13 +82,12 @@ def _make_version(
     from cate_spark.spark.tables import open_table
     from cate_spark.training import pipeline, promotion
 
+    location = options.required_path(settings, "history", history_flag)
     spec, text = settings.training_spec(stored.model.spec if stored else None), settings.operations.text
     store.folder.require_writable()
-    with spark_work(verbose) as spark:
-        live, source = (
-            stored or promotion.live_bundle(store),
-            open_table(spark, location, spec.named_columns, text),
-        )
+    with options.spark_work(verbose) as spark:
+        live = stored or promotion.live_bundle(store)
+        source = open_table(spark, location, spec.named_columns, text)
         spec = spec.resolve(source.columns)
         operations = settings.operations_after(live.model if live else None, spec)
         history, gates = read_under_rules(source, spec, operations.controls), operations.gates
@@ -110,7 +100,7 @@ def _make_version(
 
 
 def _release(store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()) -> None:
-    """Stores the version, makes it the live one if that is wanted and nothing speaks against it, and says so."""
+    """Stores the version and prints its summary. If `live`, it goes live, or raises DataError for any `objections`."""
     from cate_spark.training.promotion import held_back
 
     version = save_with_card(store, bundle)

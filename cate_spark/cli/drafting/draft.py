@@ -1,14 +1,18 @@
-"""Puts the guesses together as a config that `train` accepts."""
+"""The draft config that `init` makes for a table: guesses at its label, columns and prices, in a form that trains.
+
+Observed columns are free on every record. The other inputs are sold in products, each of one or more columns.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Floats
-from cate_spark.cli.drafting.incumbent import Given, draft_bands, read_variables, use_variables
+from cate_spark.cli.drafting.incumbent import draft_bands, read_scorecard, use_variables
 from cate_spark.cli.drafting.label import LabelGuess, read_label
 from cate_spark.cli.drafting.price_list import PriceList, read_price_list
 from cate_spark.cli.drafting.roles import Roles, assign_roles
@@ -30,14 +34,16 @@ _COLUMNS_SQUARED_BY_CLASSES = 120_000  # as many as `train` can count in pairs, 
 
 @dataclass(frozen=True)
 class Draft:
+    """A guessed config, with what its YAML comments tell the user."""
+
     spec: Spec
     text: TextFormat
     location: str
-    rows: int  # that it was drafted from
+    rows: int  # how many rows of `location` it was drafted from
     label: LabelGuess | None
-    has_prices: bool
-    perhaps_codes: tuple[str, ...]
-    left_out: dict[str, str]  # with the reason
+    has_prices: bool  # or else its prices are placeholders
+    perhaps_codes: tuple[str, ...]  # columns of a few whole numbers, which are read as quantities
+    left_out: dict[str, str]  # the reason for each column
     warnings: tuple[str, ...]
 
 
@@ -48,27 +54,33 @@ def draft_config(
     price_list: str | None,
     text: TextFormat,
     is_whole: bool,
-    given: Given | None = None,
+    incumbent: Incumbent | None,
+    cutoffs: Sequence[float],
 ) -> Draft:
-    """`table` has the first rows of `location`, or all of them if it `is_whole`. Beside a scorecard it may be empty."""
+    """Returns a draft for `location`. Raises DataError if the table or the price list leaves nothing to learn or buy.
+
+    `table` has its first rows, or all of them if it `is_whole`. Beside a scorecard it may be empty.
+    """
 
     def spelt(name: str | None) -> str | None:
         return name and require_names([name.strip()], table.column_names, location)[name.strip()]
 
-    label_name, cautions, points, variables = spelt(label_name), list[str](), None, []
-    if not len(table) and (table.num_columns or not (given and given.scorecard)):
+    label_name = spelt(label_name)
+    if not len(table) and (table.num_columns or not (incumbent and incumbent.scorecard)):
         raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
     label = read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
-    if given:
-        given = replace(given, score_column=spelt(given.score_column))
-    if given and given.scorecard:
-        points = read_variables(given.scorecard, text, cautions)
+    cautions: list[str] = []
+    points, variables = None, []
+    if incumbent:
+        incumbent = replace(incumbent, score_column=spelt(incumbent.score_column))
+    if incumbent and incumbent.scorecard:
+        points = read_scorecard(incumbent.scorecard, text, cautions)
         variables = [each.name for each in points.variables]
         if table.num_columns:
             variables = list(require_names(variables, table.column_names, location).values())
     prices = read_price_list(price_list, text, table.column_names or variables) if price_list else PriceList()
-    targets = list(filter(None, [label_name, given.score_column if given else None]))
-    roles = assign_roles(table, None if given else label, prices.columns, targets)
+    targets = list(filter(None, [label_name, incumbent.score_column if incumbent else None]))
+    roles = assign_roles(table, None if incumbent else label, prices.columns, targets)
     if points:
         use_variables(roles, variables)
     if len(roles.inputs) < 2:
@@ -86,31 +98,32 @@ def draft_config(
             f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
             "Prices can go only by a column that every record has for free."
         )
+    # Training counts the columns in pairs, which limits how many the free and the priced ones can be together.
     room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
     free = [name for name in roles.inputs if name not in priced]
-    observed = _strongest(free, min(MAX_OBSERVED, room - min(len(priced), max_columns)), roles)
+    observed = _keep_strongest(free, min(MAX_OBSERVED, room - min(len(priced), max_columns)), roles)
 
     categorical = [name for name in roles.inputs if name in roles.categorical]
     numbers = {name: p for name, p in roles.inputs.items() if name not in categorical}
     spec = Spec(
         id=roles.id,
         label=label_name,
-        incumbent=Incumbent(given.scorecard, given.score_column, points=points) if given else None,
+        incumbent=replace(incumbent, points=points) if incumbent else None,
         observed=tuple(observed),
-        products=tuple(_clear_of_markers(products, roles)),
+        products=tuple(_rename_clashing(products, roles)),
         fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
         categorical=tuple(categorical),
-        special_values={name: profile.specials for name, profile in numbers.items() if profile.specials},
+        special_values={name: p.special_values for name, p in numbers.items() if p.special_values},
         audit_only=tuple(roles.audit_only),
         max_columns=max_columns,
     )
     scores = np.empty(0)
     if len(table):
         spec, scores = _with_blanks_and_scores(spec, table, label, cautions)
-    if given:
-        spec = replace(spec, bands=draft_bands(given, points, scores, label, cautions))
-    perhaps_codes = tuple(name for name, p in numbers.items() if p.is_whole and 2 < p.distinct <= 6)
+    if incumbent:
+        spec = replace(spec, bands=draft_bands(cutoffs, points, scores, label, cautions))
+    perhaps_codes = tuple(name for name, p in numbers.items() if p.is_integer and 2 < p.distinct <= 6)
     if label and label.is_guess:
         cautions.append(f"Check the label. {label.reason}")
     warnings = (*cautions, *prices.warnings, *roles.warnings)
@@ -121,7 +134,10 @@ def draft_config(
 def _with_blanks_and_scores(
     spec: Spec, table: pa.Table, label: LabelGuess | None, warnings: list[str]
 ) -> tuple[Spec, Floats]:
-    """Reads the rows as `train` will. Returns the spec with each `blank` that it needs, and the incumbent's scores."""
+    """Returns the spec with `blank` set on each product that `train` would ask it of, and the incumbent's scores.
+
+    `blank` says whether a product whose columns are all empty was not bought, or was bought and had no data.
+    """
     names = match_names([*spec.named_columns, *spec.marker_columns("status").values()], table.column_names)
     cells = {name: table[spelling].combine_chunks() for name, spelling in names.items()}
     encoder = Encoder.fit(spec, cells)
@@ -147,6 +163,7 @@ def _with_blanks_and_scores(
 
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
+    """Returns the price list's products that can be inputs. If no column is free, the cheapest are left as free."""
     usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
     products = [product for product in usable if product.columns and (any(product.prices) or product.fee)]
     if dropped := sorted(prices.columns & set(roles.left_out)):
@@ -158,13 +175,11 @@ def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
     if sum(len(product.columns) for product in products) < len(roles.inputs):
         return products
 
-    def cost(product: Product) -> int:
-        return product.price + prices.fees.get(product.fee or "", 0)
-
     if len(products) == 1:
         raise DataError("The price list sells every column as one product. Leave the free columns out of it.")
-    least = min(map(cost, products))
-    cheapest = [product for product in products if cost(product) == least]
+    costs = [product.price + prices.fees.get(product.fee or "", 0) for product in products]
+    least = min(costs)
+    cheapest = [product for product, cost in zip(products, costs, strict=True) if cost == least]
     cheapest = cheapest if len(cheapest) < len(products) else _first_third(cheapest)
     roles.warnings.append(
         f"Every column has a price, but a model needs some for free. The cheapest, at {format_money(least)}, "
@@ -174,31 +189,32 @@ def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
 
 
 def _placeholder_products(roles: Roles) -> list[Product]:
+    """Returns a product at a price of 1 for each input but the first few, which are left as free."""
     roles.warnings.append(
         "The prices, and which columns are free, are PLACEHOLDERS. Edit them, or give --prices FILE."
     )
     products = [Product(name, UNIT, (name,)) for name in roles.inputs]
     for_sale = products[len(_first_third(products)) :]
-    kept = set(_strongest([product.name for product in for_sale], MAX_PRODUCTS, roles))
+    kept = set(_keep_strongest([product.name for product in for_sale], MAX_PRODUCTS, roles))
     return [product for product in for_sale if product.name in kept]
 
 
 def _first_third(products: list[Product]) -> list[Product]:
-    """An export tends to begin with what the applicant says, and to end with what was looked up."""
+    """Returns those to take as free: an export tends to begin with what the applicant says, and end with look-ups."""
     return products[: min(max(1, len(products) // 3), _MOST_PLACEHOLDER_OBSERVED)]
 
 
-def _strongest(names: list[str], most: int, roles: Roles) -> list[str]:
-    surplus = sorted(names, key=roles.strengths.__getitem__, reverse=True)[most:]
-    for name in surplus:
-        roles.leave_out(name, f"past the limit of {most:,} such columns, and among the weakest")
+def _keep_strongest(names: list[str], most: int, roles: Roles) -> list[str]:
+    """Returns at most `most` of these columns, and leaves out the rest, which have the lowest AUC."""
+    surplus = sorted(names, key=roles.aucs.__getitem__, reverse=True)[most:]
     if surplus:
+        roles.leave_out(surplus, f"past the limit of {most:,} such columns, and among the weakest")
         roles.warnings.append(f"The table is too wide, so its {len(surplus):,} weakest columns are left out.")
     return [name for name in names if name in roles.inputs]
 
 
-def _clear_of_markers(products: list[Product], roles: Roles) -> list[Product]:
-    """A left-out `loan_status` would be taken to say whether a product `loan` was bought."""
+def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
+    """Returns the products, renaming any such as `loan` whose status a left-out `loan_status` would be taken for."""
     left_out = set(map(name_key, roles.left_out))
 
     def clashes(name: str) -> bool:

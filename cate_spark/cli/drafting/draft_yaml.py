@@ -1,4 +1,4 @@
-"""A draft as commented YAML, in which any name stays that name."""
+"""The YAML text of a draft config, with comments that explain its guesses. Each section is a generator of lines."""
 
 from __future__ import annotations
 
@@ -26,12 +26,13 @@ _LIMITS = """\
 
 
 def to_yaml(draft: Draft) -> str:
+    """Returns the draft as a config file, with a blank line between its sections."""
     sections = (
         _opening(draft),
-        _records(draft),
+        _id_and_label(draft),
         _incumbent(draft.spec),
         _prices(draft),
-        _readings(draft),
+        _column_formats(draft),
         [] if draft.spec.incumbent else [_LIMITS],
         _left_out(draft),
     )
@@ -44,25 +45,23 @@ def _opening(draft: Draft) -> Iterator[str]:
     yield from (_comment(f"WARNING: {warning}") for warning in draft.warnings)
 
 
-def _records(draft: Draft) -> Iterator[str]:
+def _id_and_label(draft: Draft) -> Iterator[str]:
     spec, label = draft.spec, draft.label
     if spec.id:
-        yield f"id: {_name(spec.id)}"
+        yield f"id: {_quoted(spec.id)}"
     else:
-        yield _comment(
-            "No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
-        )
+        yield "# No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
     if label:
         yield f"label: {{{', '.join(_label_keys(label))}}}"
         yield _comment(label.reason)
     if spec.audit_only:
-        yield _names("audit_only", spec.audit_only)
-        yield _comment("Likely protected attributes: reported on, and never inputs.")
+        yield _wrapped_list("audit_only", spec.audit_only)
+        yield "# Likely protected attributes: reported on, and never inputs."
 
 
 def _label_keys(label: LabelGuess) -> Iterator[str]:
-    yield f"column: {_name(label.name)}"
-    values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _name(each) for each in label.positive]
+    yield f"column: {_quoted(label.name)}"
+    values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _quoted(each) for each in label.positive]
     if values:
         yield f"positive: {values[0]}" if len(values) == 1 else f"positive: [{', '.join(values)}]"
     if label.needs_kind:
@@ -75,7 +74,7 @@ def _incumbent(spec: Spec) -> Iterator[str]:
     yield "incumbent:  # your approved model, which keeps making the decisions"
     for key in ("scorecard", "score_column"):
         if value := getattr(spec.incumbent, key):
-            yield f"  {key}: {_name(value)}"
+            yield f"  {key}: {_quoted(value)}"
     yield f"  max_disagreement: {spec.incumbent.max_disagreement}  # the share of decisions that may differ"
     yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
     yield f"  labels: [{', '.join(spec.bands.labels)}]"
@@ -87,13 +86,11 @@ def _incumbent(spec: Spec) -> Iterator[str]:
 
 def _prices(draft: Draft) -> Iterator[str]:
     spec = draft.spec
-    yield _comment(
-        "Free on every record." if draft.has_prices else "PLACEHOLDER: list what you have for free."
-    )
-    yield _names("observed", spec.observed)
+    yield "# Free on every record." if draft.has_prices else "# PLACEHOLDER: list what you have for free."
+    yield _wrapped_list("observed", spec.observed)
     if spec.fees:
         yield "fees:  # each is paid once by a record that buys any product naming it"
-        yield from (f"  {_name(name)}: {_money(fee)}" for name, fee in spec.fees.items())
+        yield from (f"  {_quoted(name)}: {_money(fee)}" for name, fee in spec.fees.items())
     if not draft.has_prices:
         yield "# PLACEHOLDER: put your prices here. Columns that are sold together go under `products`, as in"
         yield "#   products: {bureau: {price: 1.85, columns: [score, months_since_late]}}"
@@ -101,45 +98,44 @@ def _prices(draft: Draft) -> Iterator[str]:
     if bundles := [product for product in spec.products if product.name not in alone]:
         yield "products:  # one price buys all of a product's columns"
         for product in bundles:
-            yield f"  {_name(product.name)}: {{{', '.join(_product_keys(product))}}}"
+            yield f"  {_quoted(product.name)}: {{{', '.join(_product_keys(product))}}}"
     if alone:
         yield "costs:  # products of one column"
-        yield from (f"  {_name(name)}: {_money(price)}" for name, price in alone.items())
+        yield from (f"  {_quoted(name)}: {_money(price)}" for name, price in alone.items())
 
 
 def _product_keys(product: Product) -> Iterator[str]:
     yield f"price: {_money(product.price)}"
-    yield f"columns: [{', '.join(map(_name, product.columns))}]"
+    yield f"columns: [{', '.join(map(_quoted, product.columns))}]"
     if product.fee:
-        yield f"fee: {_name(product.fee)}"
+        yield f"fee: {_quoted(product.fee)}"
     if product.no_hit_price is not None:
         yield f"no_hit_price: {_money(product.no_hit_price)}"
     if product.blank:
         yield f"blank: {product.blank}"
     if by := product.price_by:
-        prices = ", ".join(f"{_name(value)}: {_money(price)}" for value, price in by.prices.items())
-        yield f"price_by: {{column: {_name(by.column)}, prices: {{{prices}}}}}"
+        prices = ", ".join(f"{_quoted(value)}: {_money(price)}" for value, price in by.prices.items())
+        yield f"price_by: {{column: {_quoted(by.column)}, prices: {{{prices}}}}}"
 
 
-def _readings(draft: Draft) -> Iterator[str]:
+def _column_formats(draft: Draft) -> Iterator[str]:
     spec, text = draft.spec, draft.text
     if spec.categorical:
-        yield _comment("Numbers that are codes, not quantities. Text columns need no listing.")
-        yield _names("categorical", spec.categorical)
+        yield "# Numbers that are codes, not quantities. Text columns need no listing."
+        yield _wrapped_list("categorical", spec.categorical)
     if draft.perhaps_codes:
-        yield _comment(
-            f"Read as quantities; list any codes under `categorical`: {listing(draft.perhaps_codes, 20)}."
-        )
+        columns = listing(draft.perhaps_codes, 20)
+        yield _comment(f"Read as quantities; list any codes under `categorical`: {columns}.")
     if spec.special_values:
         yield 'special_values:  # these sit apart from their column, and so look like codes for "no answer"'
-        yield from (f"  {_name(name)}: {list(codes)}" for name, codes in spec.special_values.items())
+        yield from (f"  {_quoted(name)}: {list(codes)}" for name, codes in spec.special_values.items())
     if spec.max_columns != Spec.max_columns:
         yield f"max_columns: {spec.max_columns}  # the most relevant priced columns are kept"
     if text.encoding != TextFormat.encoding:
-        yield f"encoding: {_name(text.encoding)}"
+        yield f"encoding: {_quoted(text.encoding)}"
     for key in ("decimal", "date_format", "escape"):
         if value := getattr(text, key):
-            yield f"{key}: {_name(value)}"
+            yield f"{key}: {_quoted(value)}"
 
 
 def _left_out(draft: Draft) -> Iterator[str]:
@@ -149,16 +145,18 @@ def _left_out(draft: Draft) -> Iterator[str]:
     yield from (_comment(f"Left out ({reason}): {listing(names, 40)}") for reason, names in by_reason.items())
 
 
-def _names(key: str, names: Iterable[str]) -> str:
+def _wrapped_list(key: str, names: Iterable[str]) -> str:
+    """Returns `key: [a, b, ...]`, on as many lines as it needs."""
     lines = [f"{key}: ["]
-    for name in map(_name, names):
+    for name in map(_quoted, names):
         if len(lines[-1]) + len(name) >= _WIDTH:
             lines.append("  ")
         lines[-1] += f"{name}, "
     return "\n".join(map(str.rstrip, lines)).removesuffix(",") + "]"
 
 
-def _name(name: str) -> str:
+def _quoted(name: str) -> str:
+    """Returns the name as YAML, in quotes wherever a parser could read it as anything but that text."""
     if _PLAIN.fullmatch(name) and name.lower() not in _KEYWORDS and not name.startswith("_"):
         return name
     return _printable(json.dumps(name, ensure_ascii=False))

@@ -1,9 +1,12 @@
-"""The part of a draft that keeps the user's approved model: its variables, and its bands."""
+"""The part of a draft config that keeps the incumbent, which is the user's own approved model.
+
+The incumbent is a scorecard (a table of points) or a column of past scores. Its bands are the decisions, such as
+decline and approve, into which cut-offs divide its scores.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -20,20 +23,11 @@ from cate_spark.data.label import UNLABELLED, score_direction
 from cate_spark.errors import CateError, listing
 from cate_spark.readers.points_table import read_points_table
 
-_LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}
+_LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by the number of cut-offs
 
 
-@dataclass(frozen=True)
-class Given:
-    """What the user said of the incumbent."""
-
-    scorecard: str | None
-    score_column: str | None
-    cutoffs: Sequence[float]
-
-
-def read_variables(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
-    """A table whose special bins lack their codes can be drafted from, though not yet trained on."""
+def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
+    """Returns the points table. If its special bins lack their codes, which `train` needs, it only adds a warning."""
     points = read_points_table(location, text, {EVERY_COLUMN: ()})
     try:
         read_points_table(location, text, {})
@@ -43,11 +37,10 @@ def read_variables(location: str, text: TextFormat, warnings: list[str]) -> Scor
 
 
 def use_variables(roles: Roles, names: Sequence[str]) -> None:
-    """The scorecard's variables are the inputs, whatever they look like, and no other column is."""
-    for name in [name for name in roles.inputs if name not in names]:
-        roles.leave_out(name, "not in the scorecard")
+    """Makes the scorecard's variables the only inputs, whatever roles were guessed for them."""
+    roles.leave_out([name for name in roles.inputs if name not in names], "not in the scorecard")
     roles.inputs = {name: Profile.of(name, pa.nulls(0)) for name in names}
-    roles.strengths, roles.categorical = dict.fromkeys(names, 0.5), []
+    roles.aucs, roles.categorical = dict.fromkeys(names, 0.5), []
     roles.left_out = {name: why for name, why in roles.left_out.items() if name not in names}
     roles.audit_only = [name for name in roles.audit_only if name not in names]
     roles.warnings = []  # they were about other inputs
@@ -58,10 +51,14 @@ def use_variables(roles: Roles, names: Sequence[str]) -> None:
 
 
 def draft_bands(
-    given: Given, points: Scorecard | None, scores: Floats, label: LabelGuess | None, warnings: list[str]
+    stated: Sequence[float],
+    points: Scorecard | None,
+    scores: Floats,
+    label: LabelGuess | None,
+    warnings: list[str],
 ) -> Bands:
-    """The bands, from the lowest score up. `scores` has one for each row of the table, or NaN where it has none."""
-    cutoffs = sorted(set(given.cutoffs))
+    """Returns the bands at the `stated` cut-offs, from the lowest score up. `scores` has each row's score, or NaN."""
+    cutoffs = sorted(set(stated))
     if not cutoffs:
         warnings.append("The cut-off under `bands` is a PLACEHOLDER. Edit it, or give --cutoff SCORE.")
         cutoffs = [_placeholder_cutoff(points, scores[~np.isnan(scores)])]
@@ -73,7 +70,7 @@ def draft_bands(
 
 
 def _placeholder_cutoff(points: Scorecard | None, scores: Floats) -> float:
-    """A score in the middle. `train` needs records on both sides of it."""
+    """Returns a score in the middle, since `train` needs records on both sides of a cut-off."""
     if len(distinct := np.unique(scores)) > 1:
         median = float(f"{np.median(scores):.4g}")
         return median if distinct[0] < median <= distinct[-1] else float(distinct[:2].mean())
@@ -90,7 +87,7 @@ def _higher_is_worse(
     has_named_bands: bool,
     warnings: list[str],
 ) -> bool:
-    """The direction that the label shows. Failing that, points are taken as good, and a probability as bad."""
+    """Returns whether the label shows a higher score to be worse. Failing that, only a probability is taken to be."""
     remedy = "reverse `bands.labels`" if has_named_bands else "set `bands.best` to the band at the other end"
     if label and label.positive:
         known = ~np.isnan(scores) & (label.classes != UNLABELLED)

@@ -1,4 +1,4 @@
-"""Which of the label's values is the one to predict, and how well one column alone predicts it."""
+"""The guess at which of a label's values is the one to predict, and the AUC with which one column predicts it."""
 
 from __future__ import annotations
 
@@ -21,37 +21,29 @@ from cate_spark.data.label import (
 from cate_spark.errors import DataError, listing
 
 _EVENTS = {
-    "bad",
-    "default",
-    "defaulted",
-    "delinquent",
-    "charged",
-    "fraud",
-    "claim",
-    "yes",
-    "y",
-    "t",
-    "positive",
-}
+    "bad", "default", "defaulted", "delinquent", "charged", "fraud", "claim", "yes", "y", "t", "positive",
+}  # fmt: skip
 _NEGATIONS = {"no", "non", "none", "not"}
-_FEWEST_OF_A_CLASS = 10  # on which a column's strength is judged
+_FEWEST_OF_A_CLASS = 10  # records, for a class to count in a column's AUC
 
 
 @dataclass(frozen=True, eq=False)
 class LabelGuess:
+    """A label column as a draft config will read it."""
+
     name: str
     positive: tuple[str, ...]  # empty where there are several classes
     needs_kind: bool  # whether it takes `kind: classes`, as its classes could be mistaken for counts
-    reason: str
-    is_guess: bool
-    classes: Ints  # [record]; with `positive`, 1 is any of those
+    reason: str  # the sentences that tell the user what it holds, and how `positive` was chosen
+    is_guess: bool  # whether it holds anything but 0 and 1, so that the user should check it
+    classes: Ints  # each record's class, or UNLABELLED; with `positive`, 1 stands for any of those values
 
     @property
     def class_count(self) -> int:
         return max(2, int(self.classes.max()) + 1)
 
-    def strength(self, bins: Codes) -> float:
-        """A binned column's AUC on records that its bins' rates were not taken from; a mean over classes."""
+    def auc(self, bins: Codes) -> float:
+        """Returns a binned column's mean AUC over the classes. Each half of the records is scored by the other."""
         labelled = self.classes != UNLABELLED
         classes, half = self.classes[labelled], np.arange(labelled.sum()) % 2
         shape = 2, self.class_count, int(bins.max()) + 1
@@ -60,12 +52,12 @@ class LabelGuess:
         judged = np.flatnonzero(tables.sum(axis=2).min(axis=0) >= _FEWEST_OF_A_CLASS / 2).tolist()
         if len(judged) < 2:
             return 0.5
-        return float(
-            np.mean([_auc(learnt, tested, c) for learnt, tested in (tables, tables[::-1]) for c in judged])
-        )
+        aucs = [_held_out_auc(learnt, tested, c) for learnt, tested in (tables, tables[::-1]) for c in judged]
+        return float(np.mean(aucs))
 
 
 def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
+    """Returns the guess for this label column. Raises DataError if it has too many classes, or too few."""
     found = to_levels(cells)
     spellings = label_spellings(cells)
     keys = sorted(spellings)
@@ -81,7 +73,7 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
     classes = np.array([*numbers, UNLABELLED])[found.indices]
     sizes = Counter({key: int((classes == number).sum()) for number, key in enumerate(keys)})
     mix = ", ".join(f"{spellings[key]!r} ({size / sizes.total():.1%})" for key, size in sizes.most_common())
-    positive, why = _positive(sizes, is_whole_table)
+    positive, why = _guess_positive(sizes, is_whole_table)
     if positive:
         classes = np.where(classes == UNLABELLED, UNLABELLED, np.isin(keys, positive)[classes])
     return LabelGuess(
@@ -94,13 +86,14 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
     )
 
 
-def _positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str], str]:
-    """The values to predict, and a sentence on how they were chosen."""
+def _guess_positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str], str]:
+    """Returns the values to predict, given each value's count, and a sentence on how they were chosen."""
     if len(sizes) < 2:
         return [], "Later rows must hold the other classes. Unless they are 0 and 1, set label.positive."
     if looks_like_counts(sizes):
         unseen = [] if is_whole_table else map(str, range(1, MAX_CLASSES + 1))  # later rows may hold those
-        return sorted({*sizes, *unseen} - {"0"}, key=lambda key: (int(key.removesuffix("+")), key)), (
+        above_zero = sorted({*sizes, *unseen} - {"0"}, key=lambda key: (int(key.removesuffix("+")), key))
+        return above_zero, (
             "It looks like a count, so `positive` is every value above 0, to predict the chance of one or more. "
             "If its values are classes with no order, put `kind: classes` in place of `positive`."
         )
@@ -116,8 +109,8 @@ def _positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str], str
     return [min(reversed(sizes), key=sizes.__getitem__)], "`positive` is guessed to be the rarer one."
 
 
-def _auc(learnt: Ints, tested: Ints, target: int) -> float:
-    """Both are [class, bin] counts."""
+def _held_out_auc(learnt: Ints, tested: Ints, target: int) -> float:
+    """Returns the `target` class's AUC in `tested`, ranking bins by `learnt`. Both count records by class and bin."""
     prior = learnt[target].sum() / learnt.sum()
     rates: Floats = (learnt[target] + prior) / (learnt.sum(axis=0) + 1)
     ranks = np.unique(rates, return_inverse=True)[1]

@@ -1,4 +1,8 @@
-"""A price list as a vendor or a buyer writes it: a row for each column, or for each product."""
+"""The reader of the price list that `init --prices` takes, which has a row for each column or for each product.
+
+A product is some columns that are sold together. A fee is paid once by a record that buys any product of its group.
+A no-hit price is charged when the vendor has no data. Headings are recognised by their words, in any order.
+"""
 
 from __future__ import annotations
 
@@ -24,17 +28,10 @@ from cate_spark.errors import DataError, did_you_mean, listing
 from cate_spark.readers.layout import MAX_COLUMNS
 from cate_spark.readers.tables import read_head
 
+# The words by which each heading of a price list is recognised.
 _COLUMN = {
-    "column",
-    "columns",
-    "feature",
-    "features",
-    "field",
-    "fields",
-    "variable",
-    "variables",
-    "attribute",
-}
+    "column", "columns", "feature", "features", "field", "fields", "variable", "variables", "attribute",
+}  # fmt: skip
 _PRODUCT = {"product", "bundle", "package", "panel", "report", "service", "item", "test", "source", "name"}
 _PRICE = {"price", "prices", "cost", "costs", "charge", "tariff", "rate", "amount", "usd", "eur", "gbp"}
 _DISCOUNTED = {"discounted", "marginal", "reduced"}
@@ -47,38 +44,45 @@ _SEPARATORS = re.compile(r"[,;|\n]")
 
 @dataclass
 class PriceList:
+    """The products and fees of a price list, with the warnings from reading it. Amounts are in millionths."""
+
     products: list[Product] = field(default_factory=list)
     fees: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @property
     def columns(self) -> set[str]:
+        """The table's columns that are in any product."""
         return {column for product in self.products for column in product.columns}
 
 
 @dataclass(frozen=True)
 class _Row:
+    """One row of a price list."""
+
     product: str
     columns: tuple[str, ...]
     price: int | None
     group: str  # the products of a group share one fee
     fee: int | None
-    is_named: bool  # as a product, and not just by its columns
+    is_named: bool  # whether the row names its product, which is otherwise named after its columns
     no_hit_price: int | None
-    values: tuple[str, ...]  # of the column that the price goes by; none for all others
+    values: tuple[str, ...]  # of the column that prices vary by, such as states; empty for all other values
 
 
 def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> PriceList:
-    """Its products, made of the table's `columns`."""
+    """Returns the list's products, made of the table's `columns`. Raises DataError if a price is in doubt."""
     sheet = _Sheet(read_head(location, text, MAX_COLUMNS + 1), location)
     if not 0 < len(sheet.table) <= MAX_COLUMNS:
         raise DataError(f"{location} must have from 1 to {MAX_COLUMNS:,} rows of prices.")
     rows, prices = _read_rows(sheet, columns), PriceList()
-    spellings = _match(dict.fromkeys(name for row in rows for name in row.columns), columns, location, prices)
+    spellings = _match_columns(
+        dict.fromkeys(name for row in rows for name in row.columns), columns, location, prices
+    )
     by_product, by_group = defaultdict(list), defaultdict(list)
     for row in rows:
-        by_product[_title(row.product)].append(row)
-        by_group[_title(row.group)].append(row)
+        by_product[_title_key(row.product)].append(row)
+        by_group[_title_key(row.group)].append(row)
     if len(by_product) > MAX_PRODUCTS:
         raise DataError(f"{location} has {len(by_product):,} products, and the limit is {MAX_PRODUCTS:,}.")
 
@@ -95,11 +99,10 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
                     f"{location}: {column!r} is in both {owners[column]!r} and {name!r}. Keep one."
                 )
         fee = None
-        if group := next((by_group[_title(row.group)] for row in own if row.group), None):
+        if group := next((by_group[_title_key(row.group)] for row in own if row.group), None):
             fee = group[0].group
-            prices.fees[fee] = _one_amount(
-                (row.fee for row in group), f"{location}: the shared fee of {fee!r}"
-            )
+            what = f"{location}: the shared fee of {fee!r}"
+            prices.fees[fee] = _one_amount([row.fee for row in group], what)
         if found:
             prices.products.append(product := Product(name, price, found, fee, (), price_by, no_hit))
             if (no_hit or 0) > max(product.prices):
@@ -117,21 +120,23 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
 
 
 class _Sheet:
-    """Hands out each column of the list once, by the words of its heading."""
+    """A price list's cells, and which of its headings have been given a meaning."""
 
     def __init__(self, table: pa.Table, location: str) -> None:
         self.table, self.location = table, location
-        self.price_column: str | None = None  # the table's, by whose value prices go
+        self.price_column: str | None = None  # the table's column that prices vary by, such as the state
         self._taken: set[str] = set()
 
     def unused(self) -> list[str]:
         return [heading for heading in self.table.column_names if heading not in self._taken]
 
     def take(self, heading: str | None) -> str | None:
+        """Marks the heading as used, and returns it."""
         self._taken.update([heading] if heading else [])
         return heading
 
     def find(self, synonyms: Collection[str], kind: str | None = None) -> str | None:
+        """Takes and returns the first unused heading that has one of these words, and cells of any given `kind`."""
         named = [heading for heading in self.unused() if set(words(heading)) & set(synonyms)]
         return self.take(next((h for h in named if kind in (None, guess_kind(self.table[h]))), None))
 
@@ -140,6 +145,7 @@ class _Sheet:
         return ["" if cell is None else str(cell).strip() for cell in cells]
 
     def titles(self, heading: str | None) -> list[str]:
+        """Returns the cells under a heading as names, in which a word such as "n/a" is no name."""
         return ["" if text.casefold() in MISSING_WORDS else text for text in self.texts(heading)]
 
     def amounts(self, heading: str | None) -> list[int | None]:
@@ -154,17 +160,17 @@ class _Sheet:
 
 
 def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
-    known = set(map(_bare, columns))
+    """Works out what each heading means, and returns the rows that name a product or a column."""
+    spellings = {_column_key(column): column for column in columns}
 
-    def split(cell: str) -> tuple[str, ...]:
-        names = [cell] if _bare(cell) in known else _SEPARATORS.split(cell)
-        return tuple(filter(None, map(str.strip, names)))
+    def names_in(cell: str) -> tuple[str, ...]:
+        return (cell,) if cell and _column_key(cell) in spellings else _split(cell)
 
-    def fit(heading: str) -> tuple[int, bool]:
-        named = {_bare(name) for cell in sheet.texts(heading) for name in split(cell)}
-        return len(named & known), not _COLUMN.isdisjoint(words(heading))
+    def likeness_to_columns(heading: str) -> tuple[int, bool]:
+        named = {_column_key(name) for cell in sheet.texts(heading) for name in names_in(cell)}
+        return len(named & spellings.keys()), not _COLUMN.isdisjoint(words(heading))
 
-    listed = map(split, sheet.texts(sheet.take(max(sheet.unused(), key=fit))))
+    listed = map(names_in, sheet.texts(sheet.take(max(sheet.unused(), key=likeness_to_columns))))
     no_hit = sheet.take(next((h for h in sheet.unused() if _NO_HIT.search(" ".join(words(h)))), None))
     discounted, fee = sheet.find(_DISCOUNTED), sheet.find(_FEE, "number")
     price = sheet.find(_PRICE, "number") or sheet.find(_PRICE)
@@ -177,52 +183,37 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
         )
     group = sheet.find(_GROUP if fee or discounted else _FEE)
     products = sheet.titles(sheet.find(_PRODUCT - {"name"}) or sheet.find(_PRODUCT))
-    spellings = {_bare(column): column for column in columns}
-    by = sheet.take(next((heading for heading in sheet.unused() if _bare(heading) in spellings), None))
-    sheet.price_column = by and spellings[_bare(by)]
+    by = sheet.take(next((heading for heading in sheet.unused() if _column_key(heading) in spellings), None))
+    sheet.price_column = by and spellings[_column_key(by)]
 
     rows = []
     amounts = map(sheet.amounts, (price, discounted, fee, no_hit))
-    for names, product, shared, where, full, later, due, on_no_hit in zip(
+    for names, product, shared, where, full, reduced, due, on_no_hit in zip(
         listed, products, sheet.titles(group), sheet.texts(by), *amounts, strict=True
     ):
-        values = (
-            ()
-            if _ELSEWHERE.fullmatch(where.casefold())
-            else tuple(filter(None, map(str.strip, _SEPARATORS.split(where))))
-        )
-        if shared and full is not None and later is not None:
+        values = () if _ELSEWHERE.fullmatch(where.casefold()) else _split(where)
+        if shared and full is not None and reduced is not None:
             # The first of a group pays the full price, and the others the discounted one.
-            if later > full:
+            if reduced > full:
                 raise DataError(
                     f"{sheet.location}: the discounted price of {listing(names)} is above its full one."
                 )
-            full, due = later, full - later
+            full, due = reduced, full - reduced
         if name := product or " + ".join(names):
-            rows.append(
-                _Row(
-                    name,
-                    names,
-                    full,
-                    shared or (f"{name} fee" if due else ""),
-                    due,
-                    bool(product),
-                    on_no_hit,
-                    values,
-                )
-            )
+            fee_name = shared or (f"{name} fee" if due else "")
+            rows.append(_Row(name, names, full, fee_name, due, bool(product), on_no_hit, values))
     return rows
 
 
 def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[int, PriceBy | None]:
-    what, by_value = f"{sheet.location}: the price of {rows[0].product!r}", defaultdict(list)
+    """Returns one product's usual price, and any other prices that it has for some values of a column."""
+    what = f"{sheet.location}: the price of {rows[0].product!r}"
+    spellings: dict[str, str] = {}
+    by_value = defaultdict(list)
     for row in rows:
         for value in row.values:
-            by_value[level_key(value)].append((value, row.price))
-    own = {
-        each[0][0]: _one_amount((x for _, x in each), f"{what} for {each[0][0]!r}")
-        for each in by_value.values()
-    }
+            by_value[spellings.setdefault(level_key(value), value)].append(row.price)
+    own = {value: _one_amount(amounts, f"{what} for {value!r}") for value, amounts in by_value.items()}
     elsewhere = [row.price for row in rows if not row.values and row.price is not None]
     if own and not elsewhere:
         elsewhere = [max(own.values())]
@@ -234,17 +225,19 @@ def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[i
     return price, PriceBy(sheet.price_column, own) if own and sheet.price_column else None
 
 
-def _match(
+def _match_columns(
     listed: Collection[str], columns: Sequence[str], location: str, prices: PriceList
 ) -> dict[str, str]:
-    """The table's spelling of each listed name that it has, or nearly has."""
+    """Returns the table's spelling of each listed name that it has, or nearly has. Warns of the others."""
     if not listed:
         raise DataError(f"{location} names no columns. List them under a heading `column`.")
-    spelt = {_bare(column): column for column in reversed(columns)} | {column: column for column in columns}
-    found = {name: column for name in listed if (column := spelt.get(name) or spelt.get(_bare(name)))}
-    spare = {_bare(column): column for column in set(columns) - set(found.values())}
+    spelt = {_column_key(column): column for column in reversed(columns)} | {
+        column: column for column in columns
+    }
+    found = {name: column for name in listed if (column := spelt.get(name) or spelt.get(_column_key(name)))}
+    spare = {_column_key(column): column for column in set(columns) - set(found.values())}
     for name in [name for name in listed if name not in found][:100]:
-        for nearest in difflib.get_close_matches(_bare(name), spare, n=1, cutoff=0.8):
+        for nearest in difflib.get_close_matches(_column_key(name), spare, n=1, cutoff=0.8):
             found[name] = spare.pop(nearest)
             prices.warnings.append(
                 f"{location} lists {name!r}, which the table lacks. Its nearest match, {found[name]!r}, took its price."
@@ -261,7 +254,7 @@ def _match(
 
 
 def _one_amount(amounts: Iterable[int | None], what: str) -> int:
-    """It may stand on each of its rows, or on one of them."""
+    """Returns the one amount that some rows give, on each or on one. Raises DataError if there is none, or two."""
     given = sorted({amount for amount in amounts if amount is not None})
     if not given:
         raise DataError(
@@ -275,11 +268,15 @@ def _one_amount(amounts: Iterable[int | None], what: str) -> int:
     return given[0]
 
 
-def _title(name: str) -> str:
-    """What a product's or a fee's name is compared by, as it is typed again on each row."""
+def _split(cell: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, _SEPARATORS.split(cell))))
+
+
+def _title_key(name: str) -> str:
+    """Returns what a product's or a fee's name is compared by, since it is typed again on each row."""
     return name_key(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 
-def _bare(name: str) -> str:
-    """`Debt Ratio`, `debt_ratio` and `DebtRatio` are one name here."""
+def _column_key(name: str) -> str:
+    """Returns what a column's name is compared by, so that `Debt Ratio`, `debt_ratio` and `DebtRatio` are one."""
     return re.sub(r"[\s_.-]+", "", name_key(name))
