@@ -1,1 +1,1 @@
-"""What the published runs and their outcomes add up to: a new history, and a report on the decisions."""
+"""The work of `collect` and `monitor`, which join the nightly runs with outcomes into a history or a report."""

@@ -1,4 +1,4 @@
-"""Kept records and their outcomes, joined into a history that `train` reads as it is."""
+"""The work of `collect`: it joins the records that the nightly runs kept with their outcomes, for `train` to read."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Collected:
+class HistorySummary:
+    """The counts of a written history, and notes for the user. Explored records bought everything, at random."""
+
     records: int
     with_outcome: int
     explored: int
@@ -30,6 +32,7 @@ class Collected:
 
 
 def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) -> None:
+    """Raises if no run kept its records, the outcomes are needed and absent, or `output` cannot take a new history."""
     if not runs.having(RECORDS):
         raise DataError(
             f"No run in {runs.location} kept its records. Set `keep_records: true`, and collect after the next nights."
@@ -45,16 +48,18 @@ def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) ->
 
 def collect(
     spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None, output: Folder
-) -> Collected:
+) -> HistorySummary:
+    """Writes a Parquet history to `output`, with each id's first kept record and its outcome. Returns its counts."""
     log.info("Reading the records of %d runs", len(runs.having(RECORDS)))
     source = runs.open(spark, RECORDS)
     from_outcomes = list(filter(None, [spec.weight, spec.score_column, *spec.audit_only]))
     own = [name for name in source.columns if name not in runs.id_names]
     own += [name for name in from_outcomes if not match_names([name], own)]
-    labels = {name: f"v{index}" for index, name in enumerate(own)}
-    kept = {label: name for name, label in labels.items() if name in source.columns}
+    # Users' column names may clash with ours or need quoting, so they are restored only for writing.
+    aliases = {name: f"v{index}" for index, name in enumerate(own)}
+    kept = {alias: name for name, alias in aliases.items() if name in source.columns}
     records = runs.stack(source, kept)
-    if (score := labels.get(spec.score_column or "")) in kept:
+    if (score := aliases.get(spec.score_column or "")) in kept:
         # A user's engine supplies its score only after the night on which the record was first kept.
         nights = Window.partitionBy("key").orderBy("sequence")
         first_score = F.first(score, ignorenulls=True).over(nights.rowsBetween(0, Window.unboundedFollowing))
@@ -67,23 +72,22 @@ def collect(
     outcomes = None
     if outcome_table:
         spellings = match_names(from_outcomes, own)
-        outcomes = Outcomes.read(
-            outcome_table, spec, {labels[spellings[name]]: name for name in from_outcomes}
-        )
+        optional = {aliases[spellings[name]]: name for name in from_outcomes}
+        outcomes = Outcomes.read(outcome_table, spec, optional)
         records = outcomes.joined_to(records)
 
-    def count(label: str) -> Column:
-        return F.count(label if label in records.columns else F.lit(None))
+    def count(alias: str) -> Column:
+        return F.count(alias if alias in records.columns else F.lit(None))
 
     total, matched, with_outcome, explored = records.agg(
-        F.count("key"), count("has_outcome_row"), count("label"), F.count_if(labels[EXPLORED])
+        F.count("key"), count("has_outcome_row"), count("label"), F.count_if(aliases[EXPLORED])
     ).collect()[0]
     if not total:
         raise DataError(f"The runs in {runs.location} have kept no record yet, as all still wait for data.")
     notes += outcomes.notes_on_matching(matched) if outcomes else []
 
     log.info("Writing the history")
-    columns = {spec.id_column: "id", **labels, spec.label or "": "label"}
-    columns = {name: label for name, label in columns.items() if label in records.columns}
+    columns = {spec.id_column: "id", **aliases, spec.label or "": "label"}
+    columns = {name: alias for name, alias in columns.items() if alias in records.columns}
     records.select(*columns.values()).toDF(*columns).write.mode("append").parquet(spark_url(output.url))
-    return Collected(total, with_outcome, explored, tuple(notes))
+    return HistorySummary(total, with_outcome, explored, tuple(notes))

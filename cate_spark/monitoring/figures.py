@@ -1,6 +1,7 @@
-"""The figures of one month, version and group, each with its 95% interval, from that cell's sums. No Spark.
+"""The arithmetic of `monitor`, which Spark's workers run on Arrow batches and pandas frames.
 
-Final decisions reduced to sums that can be added up, by month, version, group, decision and risk. No Spark.
+`Aggregator` reduces final decisions to sums by month, model version, group, decision and risk, which Spark can add up.
+`figures_of` turns one group's sums into its spend, bad rate, AUC, KS and so on, each with a 95% interval.
 """
 
 from __future__ import annotations
@@ -24,6 +25,11 @@ from cate_spark.model.card import CalibrationBin
 from cate_spark.model.target import target_for
 from cate_spark.monitoring.results import AWAITING_SCORE, EVERYONE, Figures, Interval
 
+_Z = 1.959964  # the normal quantile that leaves _TAIL on each side
+_TAIL = 0.025
+_CALIBRATION_BINS = 10
+
+# `column` is the audited column that `group` belongs to. `risk_bin` rises with the risk, and is -1 with no score.
 KEYS = ("month", "model_version", "column", "group", "decision", "risk_bin")
 SUMS = (
     "records",
@@ -41,32 +47,31 @@ SUMS = (
     "loss_squared",
 )
 SCHEMA = pa.schema(
-    [
-        *((key, pa.string()) for key in KEYS[:-1]),
-        (KEYS[-1], pa.int64()),
-        *((name, pa.float64()) for name in SUMS),
-    ]
+    dict.fromkeys(KEYS, pa.string()) | {"risk_bin": pa.int64()} | dict.fromkeys(SUMS, pa.float64())
 )
 
 
 @dataclass(frozen=True)
-class Summing:
+class Aggregator:
+    """The reduction of records to SUMS by KEYS, with what a worker must know to do it."""
+
     specs: Mapping[str, Spec]  # by version
     edges: Mapping[str, Floats]  # of each version's score bins
-    groupings: Mapping[str, Grouping]  # by the label of their column
+    groupings: Mapping[str, Grouping]  # by the alias of their column
     classes: Classes | None  # None if there are no outcomes to judge by
 
-    def of(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def partial_sums(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Yields the sums of each batch of records, once for everyone and once by the groups of each audited column."""
         for batch in batches:
             for version in batch["model_version"].unique().to_pylist():
                 own = batch.filter(pc.equal(batch["model_version"], version))
                 terms = self._terms(own, version)
-                groups = {label: grouping.of(own[label]) for label, grouping in self.groupings.items()}
+                groups = {alias: grouping.of(own[alias]) for alias, grouping in self.groupings.items()}
                 for column, group in {EVERYONE: EVERYONE, **groups}.items():
                     sums = terms.assign(column=column, group=group).groupby(list(KEYS), as_index=False).sum()
                     yield pa.RecordBatch.from_pandas(sums, SCHEMA, preserve_index=False)
 
-    def cells(self, sums: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    def reportable_groups(self, sums: pd.DataFrame) -> Iterator[pd.DataFrame]:
         """Yields the sums of each group that may be shown, from those of one month, version and column.
 
         The groups of too few records are pooled, and the pool is left out if it has too few as well.
@@ -80,7 +85,7 @@ class Summing:
                 yield own.assign(group=grouping.label(group))
 
     def _terms(self, batch: pa.RecordBatch, version: str) -> pd.DataFrame:
-        """What each record adds to the sums. NaN adds nothing."""
+        """Returns a row for each record, with its keys and what it adds to each sum. NaN adds nothing."""
 
         def numbers(name: str) -> Floats:
             return to_numbers(batch[name])[0]
@@ -90,13 +95,12 @@ class Summing:
 
         spec, spend, explored = self.specs[version], numbers("spend"), numbers("explored") == 1
         score, decision, planned = numbers("score"), texts("decision"), texts("planned_decision")
-        if spec.bands and spec.score_column:
+        if spec.bands and spec.score_column:  # the user's engine may have supplied its score after the night
             supplied = numbers("engine_score")
             awaited = pd.isna(decision) & ~np.isnan(supplied)
             score = np.where(awaited, supplied, score)
-            decision = np.where(
-                awaited, np.array(spec.bands.labels, object)[spec.bands.of(supplied)], decision
-            )
+            bands = np.array(spec.bands.labels, object)[spec.bands.of(supplied)]
+            decision = np.where(awaited, bands, decision)
         compared = explored & pd.notna(decision) & np.isin(texts("decided_by"), ("incumbent", "bounds"))
 
         label = self.classes.read(batch["label"]) if self.classes else np.full(len(batch), UNLABELLED)
@@ -121,19 +125,13 @@ class Summing:
             "loss_squared": loss**2,
         }
         score_bin, last_bin = np.searchsorted(self.edges[version], score), len(self.edges[version])
+        risk_bin = score_bin if spec.higher_is_worse else last_bin - score_bin
         return pd.DataFrame(terms, dtype=float).assign(
             month=texts("month"),
             model_version=version,
             decision=np.where(pd.isna(decision), AWAITING_SCORE, decision),
-            risk_bin=np.where(
-                np.isnan(score), -1, score_bin if spec.higher_is_worse else last_bin - score_bin
-            ),
+            risk_bin=np.where(np.isnan(score), -1, risk_bin),
         )
-
-
-_Z = 1.959964
-_TAIL = 0.025
-_CALIBRATION_BINS = 10
 
 
 def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
@@ -166,7 +164,7 @@ def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
 
 
 def share(part: float, whole: float) -> Interval | None:
-    """With Clopper and Pearson's interval."""
+    """Returns `part / whole` with Clopper and Pearson's interval, or None if `whole` is 0."""
     if not whole:
         return None
     low = betaincinv(part, whole - part + 1, _TAIL) if part else 0.0
@@ -175,43 +173,43 @@ def share(part: float, whole: float) -> Interval | None:
 
 
 def mean(total: float, squares: float, count: float) -> Interval | None:
-    """Of amounts that are never negative."""
+    """Returns the mean of non-negative amounts from their sum and their sum of squares, or None if there are none."""
     if not count:
         return None
     variance = max(squares - total**2 / count, 0) / (count - 1) if count > 1 else np.nan
-    return _normal(total / count, variance / count, most=np.inf)
+    return _normal_interval(total / count, variance / count, most=np.inf)
 
 
 def auc(bads: Floats, goods: Floats) -> Interval:
-    """From counts by rising risk, with DeLong's variance."""
+    """Returns the AUC, with DeLong's variance, from the counts of bad and good records in bins of rising risk."""
     bads_at, goods_at = bads / bads.sum(), goods / goods.sum()
     goods_below, bads_above = goods_at.cumsum() - goods_at / 2, 1 - bads_at.cumsum() + bads_at / 2
     area = bads_at @ goods_below
     if min(bads.sum(), goods.sum()) < 2:
-        return _normal(area, np.nan)
+        return _normal_interval(area, np.nan)
     of_bads, of_goods = bads_at @ (goods_below - area) ** 2, goods_at @ (bads_above - area) ** 2
-    return _normal(area, of_bads / (bads.sum() - 1) + of_goods / (goods.sum() - 1))
+    return _normal_interval(area, of_bads / (bads.sum() - 1) + of_goods / (goods.sum() - 1))
 
 
 def ks(bads: Floats, goods: Floats) -> Interval:
-    """The interval is that of the gap at the score where it is widest."""
+    """Returns the Kolmogorov-Smirnov statistic from the same counts as `auc`, with the interval of the widest gap."""
     bads_below, goods_below = bads.cumsum() / bads.sum(), goods.cumsum() / goods.sum()
     widest = np.abs(goods_below - bads_below).argmax()
     bad, good = bads_below[widest], goods_below[widest]
     variance = bad * (1 - bad) / bads.sum() + good * (1 - good) / goods.sum()
-    return _normal(abs(good - bad), variance if min(bads.sum(), goods.sum()) > 1 else np.nan)
+    return _normal_interval(abs(good - bad), variance if min(bads.sum(), goods.sum()) > 1 else np.nan)
 
 
-def _normal(value: float, variance: float, most: float = 1.0) -> Interval:
+def _normal_interval(value: float, variance: float, most: float = 1.0) -> Interval:
     margin = _Z * np.sqrt(variance)
     return Interval(float(value), *np.clip([value - margin, value + margin], 0, most).tolist())
 
 
 def _calibration(by_score: pd.DataFrame) -> tuple[CalibrationBin, ...]:
+    """Returns the predicted and the observed bad rate in each tenth of the records, by rising risk."""
     sizes = by_score["outcomes"]
-    tenths = by_score.groupby(
-        ((sizes.cumsum() - sizes / 2) * _CALIBRATION_BINS // sizes.sum()).to_numpy()
-    ).sum()
+    tenth = (sizes.cumsum() - sizes / 2) * _CALIBRATION_BINS // sizes.sum()
+    tenths = by_score.groupby(tenth.to_numpy()).sum()
     return tuple(
         CalibrationBin(row.probability / row.outcomes, row.bads / row.outcomes, row.outcomes / sizes.sum())
         for row in tenths.itertuples()

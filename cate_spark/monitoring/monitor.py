@@ -1,6 +1,7 @@
-"""Follows each id's first final decision through the runs. Only figures come back to the driver.
+"""The Spark job of `monitor`, which reports spend, decisions and performance by month, model version and group.
 
-What each vendor should invoice, by the month in which an order was first issued.
+It takes each id's first final decision in the nightly runs, and joins on its spend and its outcome. Groups are those
+of the audited columns, such as sex. The workers reduce all that to figures, and only those reach the driver.
 """
 
 from __future__ import annotations
@@ -28,33 +29,13 @@ from cate_spark.errors import DataError, listing
 from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.target import target_for
-from cate_spark.monitoring import figures as sums
-from cate_spark.monitoring.figures import figures_of, share
+from cate_spark.monitoring.figures import KEYS, SCHEMA, SUMS, Aggregator, figures_of, share
 from cate_spark.monitoring.outcomes import Outcomes
 from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, Monitoring
 from cate_spark.monitoring.runs import Runs, first_of_each_id
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source
-
-
-def invoices(spark: SparkSession, runs: Runs) -> tuple[Invoice, ...]:
-    """An order counts once, however many attempts it took."""
-    columns = "order_id", "product", "event", "amount", "run_date"
-    events = runs.stack(runs.open(spark, "ledger"), {name: name for name in columns})
-    # Of one run's events, an order's issue is the last.
-    place = 2 * F.col("sequence") + (F.col("event") == "issued").cast("int")
-    orders = events.groupBy("order_id").agg(
-        F.substring(F.min("run_date").cast("string"), 1, 7).alias("month"),
-        F.min_by("product", place).alias("product"),
-        F.max_by("event", place).alias("event"),
-        F.sum("amount").alias("amount"),
-    )
-    outcomes = ["hit"], ["no_hit"], ["error", "expired"], ["issued"]
-    counts = (F.count_if(F.col("event").isin(each)) for each in outcomes)
-    rows = orders.groupBy("month", "product").agg(F.count("order_id"), *counts, F.sum("amount")).collect()
-    return tuple(Invoice(*row) for row in sorted(rows))
-
 
 _SCORE_BINS = 2_000
 _ROWS_TO_FIND_GROUPS = 100_000
@@ -65,10 +46,12 @@ log = logging.getLogger(__name__)
 
 
 def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None) -> Monitoring:
+    """Returns the figures and the vendors' invoices of these runs. Raises DataError if no prediction is final yet."""
     log.info("Reading %d runs", len(runs.published))
+    # The user's columns go by aliases of our own: each of these maps an alias to the column's name.
     audited = {f"group{index}": name for index, name in enumerate(spec.audit_only)}
     named = {"exposure": spec.exposure, "engine_score": spec.score_column}
-    wanted = audited | {label: name for label, name in named.items() if name}
+    wanted = audited | {alias: name for alias, name in named.items() if name}
     finals = _final_predictions(spark, runs)
     # A final prediction that still awaits the engine's score gives way to a later one that has it.
     records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
@@ -78,49 +61,48 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
 
     notes = [
         f"There are no figures by {name!r}, which neither the kept records nor the outcomes hold."
-        for label, name in audited.items()
-        if label not in records.columns
+        for alias, name in audited.items()
+        if alias not in records.columns
     ]
-    audited = {label: name for label, name in audited.items() if label in records.columns}
+    audited = {alias: name for alias, name in audited.items() if alias in records.columns}
     classes = None
-    if outcomes and "label" in outcomes.labels:
+    if outcomes and "label" in outcomes.aliases:
         if _has_several_classes(runs):
             notes.append("The label has more than two classes, so there is no bad rate, AUC or loss.")
         elif (classes := _classes(outcomes, spec)) and spec.exposure and "exposure" not in records.columns:
             notes.append(f"There is no decision loss: add the exposure {spec.exposure!r} to the outcomes.")
     optional = (*named, EXPLORED, PLANNED_DECISION, "label", "has_outcome_row")
-    records = records.withColumns(
-        {n: F.lit(None).cast("string") for n in optional if n not in records.columns}
-    )
+    absent = [alias for alias in optional if alias not in records.columns]
+    records = records.withColumns(dict.fromkeys(absent, F.lit(None).cast("string")))
 
     log.info("Summing the decisions by month, version and group")
     specs = {version: _with_best_band(own, spec) for version, own in runs.specs.items()}
-    summing = sums.Summing(specs, _score_edges(finals), _groupings(records, spec, audited), classes)
-    cells = _figures(records.drop("key", "sequence"), summing)
+    groupings = _groupings(records, spec, audited)
+    aggregator = Aggregator(specs, _score_edges(finals), groupings, classes)
+    cells = _figures(records.drop("key", "sequence"), aggregator)
     if not cells:
         raise DataError(f"No prediction in {runs.location} is final yet. Run `monitor` after the next night.")
     totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
     notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
-    notes += _notes_on_withheld(cells, summing)
+    notes += _notes_on_withheld(cells, aggregator)
     if classes and (undirected := [version for version in totals if not specs[version].has_direction]):
         notes.append(
             f"There is no AUC for version {listing(undirected)}, whose bands do not show whether a higher score "
             "is better. Name the best band, as in --set bands.best=pass."
         )
     versions = list(specs)
-    labels = [grouping.label(group) for grouping in summing.groupings.values() for group in grouping.groups]
+    labels = [grouping.label(group) for grouping in groupings.values() for group in grouping.groups]
     places = {label: place for place, label in enumerate([EVERYONE, *labels])}
     cells.sort(key=lambda cell: (cell.month, versions.index(cell.model_version), places[cell.group]))
+    cells = [_completed(cell, totals[cell.model_version], specs[cell.model_version]) for cell in cells]
     return Monitoring(
         location=runs.location,
         specs=specs,
-        cells=tuple(
-            _completed(cell, totals[cell.model_version], specs[cell.model_version]) for cell in cells
-        ),
+        cells=tuple(cells),
         runs=len(runs.published),
         bill=sum(run.spend("ledger_change") for run in runs.published) / UNIT,
         notes=tuple(notes),
-        invoices=invoices(spark, runs),
+        invoices=_invoices(spark, runs),
         stopped=frozenset(
             run.manifest["model_version"]
             for run in runs.published
@@ -136,11 +118,11 @@ def _with_best_band(own: Spec, given: Spec) -> Spec:
     return own
 
 
-def _notes_on_withheld(cells: Sequence[Figures], summing: sums.Summing) -> Iterator[str]:
+def _notes_on_withheld(cells: Sequence[Figures], aggregator: Aggregator) -> Iterator[str]:
     """Yields a sentence for each audited column whose monthly groups leave out some records."""
     monthly = [cell for cell in cells if cell.month != EVERY_MONTH]
     everyone = sum(cell.records for cell in monthly if cell.group == EVERYONE)
-    for grouping in summing.groupings.values():
+    for grouping in aggregator.groupings.values():
         labels = set(map(grouping.label, grouping.groups))
         if withheld := everyone - sum(cell.records for cell in monthly if cell.group in labels):
             yield (
@@ -155,6 +137,7 @@ def _has_several_classes(runs: Runs) -> bool:
 
 
 def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
+    """Returns the final predictions of all runs, each with its month, version, score and decision."""
     frame = runs.stack(runs.open(spark, "predictions"), {name: name for name in _PREDICTIONS.split()})
     predicted = F.col("prediction").cast("string")
     if not _has_several_classes(runs):
@@ -171,30 +154,31 @@ def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
 
 
 def _with_spend(records: DataFrame, spark: SparkSession, runs: Runs) -> DataFrame:
-    """What the ledger had booked for each id by the run of its decision."""
+    """Returns the records with `spend`: what the ledger had booked for each id by the run of its decision."""
     events = runs.stack(runs.open(spark, "ledger"), {"amount": "amount"}).where(F.col("amount") != 0)
     by_id = events.groupBy("key").agg(F.collect_list(F.struct("sequence", "amount")).alias("events"))
     so_far = F.filter("events", lambda event: event["sequence"] <= F.col("sequence"))
     spend = F.aggregate(so_far, F.lit(0.0), lambda total, event: total + event["amount"].cast("double"))
-    return (
-        records.join(by_id, "key", "left").withColumn("spend", F.coalesce(spend, F.lit(0.0))).drop("events")
-    )
+    joined = records.join(by_id, "key", "left")
+    return joined.withColumn("spend", F.coalesce(spend, F.lit(0.0))).drop("events")
 
 
 def _with_kept_columns(
     records: DataFrame, spark: SparkSession, runs: Runs, wanted: Mapping[str, str]
 ) -> DataFrame:
+    """Returns the records with whether each was explored, and the `wanted` columns, if the runs kept them."""
     if not runs.having(RECORDS):
         return records
     source = runs.open(spark, RECORDS)
     found = match_names(wanted.values(), source.columns)
-    labels = {label: name for label, name in wanted.items() if name in found}
-    kept = runs.stack(source, labels | {name: name for name in (EXPLORED, PLANNED_DECISION)}).drop("id")
+    aliases = {alias: name for alias, name in wanted.items() if name in found}
+    kept = runs.stack(source, aliases | {name: name for name in (EXPLORED, PLANNED_DECISION)}).drop("id")
     return records.join(kept, ["key", "sequence"], "left")
 
 
 def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
-    distinct = outcomes.frame.select(outcomes.column("label").cast("string")).distinct()
+    """Returns how to read the outcomes' label. Raises DataError if the config must say which value is bad."""
+    distinct = outcomes.frame.select(outcomes.label.cast("string")).distinct()
     values = pa.array([row[0] for row in distinct.limit(_MOST_LABEL_VALUES).collect()], pa.string())
     exact = spec.label in spec.exact_text
     positive = tuple(level_key(value, exact) for value in spec.positive) or ("1",)
@@ -209,44 +193,42 @@ def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
 
 
 def _score_edges(finals: DataFrame) -> dict[str, Floats]:
-    """Each version's quantiles, so that its bins suit its own scale."""
+    """Returns the edges of each version's score bins, which are its own quantiles so that they suit its scale."""
     quantiles = F.percentile_approx("score", (np.arange(1, _SCORE_BINS) / _SCORE_BINS).tolist())
-    return {
-        version: np.unique(edges or [])
-        for version, edges in finals.groupBy("model_version").agg(quantiles).collect()
-    }
+    rows = finals.groupBy("model_version").agg(quantiles).collect()
+    return {version: np.unique(edges or []) for version, edges in rows}
 
 
 def _groupings(records: DataFrame, spec: Spec, audited: Mapping[str, str]) -> dict[str, Grouping]:
-    """One worker finds the groups, in a sample that only the ids decide."""
+    """Returns the groups of each audited column. One worker finds them, in a sample that only the ids decide."""
 
     def fit(batches: Batches) -> Batches:
         if sample := list(batches):
             table = pa.Table.from_batches(sample)
             found = {
-                label: Grouping.fit(spec, name, table[label].combine_chunks())
-                for label, name in audited.items()
+                alias: Grouping.fit(spec, name, table[alias].combine_chunks())
+                for alias, name in audited.items()
             }
             yield pa.RecordBatch.from_pydict({"found": [pickle.dumps(found)]})
 
     if not audited:
         return {}
-    sample = (
-        records.select(F.xxhash64("key").alias("draw"), *audited).orderBy("draw").limit(_ROWS_TO_FIND_GROUPS)
-    )
-    rows = sample.coalesce(1).mapInArrow(fit, "found binary").collect()
+    shuffled = records.select(F.xxhash64("key").alias("draw"), *audited).orderBy("draw")
+    rows = shuffled.limit(_ROWS_TO_FIND_GROUPS).coalesce(1).mapInArrow(fit, "found binary").collect()
     return pickle.loads(rows[0].found) if rows else {}
 
 
-def _figures(records: DataFrame, summing: sums.Summing) -> list[Figures]:
+def _figures(records: DataFrame, aggregator: Aggregator) -> list[Figures]:
+    """Returns the figures of each version and group, for each month and over all months."""
+
     def run(column: pd.DataFrame) -> pd.DataFrame:
-        has_probabilities = target_for(summing.specs[column["model_version"].iloc[0]]).has_probabilities
-        figures = [figures_of(cell, has_probabilities) for cell in summing.cells(column)]
+        has_probabilities = target_for(aggregator.specs[column["model_version"].iloc[0]]).has_probabilities
+        figures = [figures_of(cell, has_probabilities) for cell in aggregator.reportable_groups(column)]
         return pd.DataFrame({"figures": [pickle.dumps(figures)]})
 
-    partial = records.mapInArrow(summing.of, from_arrow_schema(sums.SCHEMA))
+    partial = records.mapInArrow(aggregator.partial_sums, from_arrow_schema(SCHEMA))
     partial = partial.withColumn("month", F.explode(F.array("month", F.lit(EVERY_MONTH))))
-    summed = partial.groupBy(*sums.KEYS).agg(*(F.sum(name).alias(name) for name in sums.SUMS))
+    summed = partial.groupBy(*KEYS).agg(*(F.sum(name).alias(name) for name in SUMS))
     cells = summed.groupBy("month", "model_version", "column").applyInPandas(run, "figures binary")
     return [figures for row in cells.collect() for figures in pickle.loads(row.figures)]
 
@@ -255,3 +237,21 @@ def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
     """Returns the cell with a share for each decision of its version, and with no AUC of unknown direction."""
     absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
     return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if spec.has_direction else None)
+
+
+def _invoices(spark: SparkSession, runs: Runs) -> tuple[Invoice, ...]:
+    """Returns each product's orders by the month of their first issue. An order counts once, however often tried."""
+    columns = "order_id", "product", "event", "amount", "run_date"
+    events = runs.stack(runs.open(spark, "ledger"), {name: name for name in columns})
+    # Of one run's events, an order's issue is the last.
+    place = 2 * F.col("sequence") + (F.col("event") == "issued").cast("int")
+    orders = events.groupBy("order_id").agg(
+        F.substring(F.min("run_date").cast("string"), 1, 7).alias("month"),
+        F.min_by("product", place).alias("product"),
+        F.max_by("event", place).alias("event"),
+        F.sum("amount").alias("amount"),
+    )
+    outcomes = ["hit"], ["no_hit"], ["error", "expired"], ["issued"]
+    counts = (F.count_if(F.col("event").isin(each)) for each in outcomes)
+    rows = orders.groupBy("month", "product").agg(F.count("order_id"), *counts, F.sum("amount")).collect()
+    return tuple(Invoice(*row) for row in sorted(rows))

@@ -1,4 +1,8 @@
-"""What `monitor` finds, and the rows of its results.csv."""
+"""The results of `monitor`: figures by month, model version and group, and what each vendor should invoice.
+
+Where the user's own model (the incumbent) decides, a version's certificate bounds the share of decisions that may
+differ from those on full data. Explored records, which are drawn at random to buy everything, test that bound.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,15 @@ AWAITING_SCORE = "awaiting_score"  # in place of a decision that the user's engi
 
 
 class Interval(NamedTuple):
+    """An estimate and its 95% confidence interval."""
+
     value: float
     low: float  # NaN, like `high`, where there are too few records to tell
     high: float
 
 
 class Invoice(NamedTuple):
-    """A row of invoices.csv."""
+    """The orders of one product that were first issued in one month, and their cost: a row of invoices.csv."""
 
     month: str
     product: str
@@ -37,14 +43,17 @@ class Invoice(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
-    """Each id counts once, in the month and under the version of its first final prediction."""
+    """The spend, decisions and performance of one group of records, in one month and under one model version.
+
+    Each id counts once, in the month and under the version of its first final prediction.
+    """
 
     month: str
     model_version: str
     group: str
     records: int
     matched: int  # records that have a row in the outcomes
-    outcomes: int
+    outcomes: int  # records whose label is known
     explored: int
     compared: int  # explored records whose decision by the incumbent is known
     spend: Interval | None  # per record, in whole money
@@ -55,66 +64,70 @@ class Figures:
     ks: Interval | None
     calibration: tuple[CalibrationBin, ...]
     decision_loss: Interval | None
-    disagreement: Interval | None
+    disagreement: (
+        Interval | None
+    )  # the share of `compared` that the policy alone would have decided otherwise
 
     @property
     def mean_probability(self) -> float | None:
-        """Of the records that have an outcome."""
+        """The mean predicted probability of a bad outcome, among the records that have an outcome."""
         return sum(each.predicted * each.share for each in self.calibration) if self.calibration else None
 
     @property
     def calibration_error(self) -> float | None:
+        """The mean gap between the predicted and the observed bad rate, over the calibration bins."""
         gaps = [abs(each.predicted - each.observed) * each.share for each in self.calibration]
         return sum(gaps) if gaps else None
 
 
 @dataclass(frozen=True)
 class Monitoring:
+    """All that `monitor` finds in the runs under one output folder."""
+
     location: str
     specs: Mapping[str, Spec]  # by version, the most recently used last
     cells: tuple[Figures, ...]  # by month, version and group; then each version and group over EVERY_MONTH
-    runs: int
+    runs: int  # how many
     bill: float  # the ledger's, for all records
     notes: tuple[str, ...]
-    invoices: tuple[Invoice, ...] = ()
-    stopped: frozenset[str] = frozenset()  # the versions whose estimates a night has stopped
+    invoices: tuple[Invoice, ...]
+    stopped: frozenset[str]  # the versions whose certificate failed a night's own check
 
     @property
     def monthly(self) -> list[Figures]:
-        """Of everyone."""
+        """The monthly figures for the whole portfolio, without the rows for groups."""
         return [cell for cell in self.cells if cell.group == EVERYONE and cell.month != EVERY_MONTH]
 
     @property
     def totals(self) -> list[Figures]:
-        """Of everyone, for each version."""
+        """Each version's figures for the whole portfolio, over all months."""
         return [cell for cell in self.cells if cell.group == EVERYONE and cell.month == EVERY_MONTH]
 
     @property
     def decisions(self) -> list[str]:
+        """The names of all decisions: the bands in their order, and then any others."""
         banded = [label for spec in self.specs.values() if spec.bands for label in spec.bands.labels]
         return list(dict.fromkeys([*banded, *sorted({name for cell in self.totals for name in cell.shares})]))
 
     def bound(self, cell: Figures) -> float | None:
+        """Returns the share of differing decisions that the cell's version is certified to stay within, if any."""
         return self.specs[cell.model_version].disagreement_bound
 
     def has_failed(self, version: str) -> bool:
-        """Whether explored records have refuted the version's certificate.
+        """Returns whether explored records have refuted the version's certificate.
 
         The nights' test is also run on these months, which may have scores that only the outcomes supplied.
         """
-        check = CertificateCheck()
-        for cell in self.monthly if self.specs[version].bounds else ():
-            if (
-                cell.model_version == version
-                and cell.disagreement
-                and 0 < (limit := self.bound(cell) or 0) < 1
-            ):
-                differed = round(cell.disagreement.value * cell.compared)
-                check = check.after_night([Bound((0,), limit)], cell.compared, {0: differed})
+        check, spec = CertificateCheck(), self.specs[version]
+        if spec.bounds and 0 < (limit := spec.disagreement_bound or 0) < 1:
+            for cell in self.monthly:
+                if cell.model_version == version and cell.disagreement:
+                    differed = round(cell.disagreement.value * cell.compared)
+                    check = check.after_night([Bound((0,), limit)], cell.compared, {0: differed})
         return check.failed or version in self.stopped
 
     def certificate(self, cell: Figures) -> Literal["holds", "broken", "unclear"] | None:
-        """It speaks of everyone, and so says nothing of one group."""
+        """Returns where the cell's disagreement lies against the bound. It is None for a group, which has no bound."""
         if (bound := self.bound(cell)) is None or not cell.disagreement or cell.group != EVERYONE:
             return None
         if cell.disagreement.low > bound:
@@ -122,6 +135,7 @@ class Monitoring:
         return "holds" if cell.disagreement.high <= bound or not bound else "unclear"
 
     def rows(self) -> list[dict[str, str | float | None]]:
+        """Returns the rows of results.csv: one for each month, version and group."""
         decisions = self.decisions
         return [
             {
@@ -148,6 +162,7 @@ class Monitoring:
 
 
 def _columns(figures: Mapping[str, Interval | None]) -> dict[str, float | None]:
+    """Returns three columns for each figure: its value, `_low` and `_high`."""
     return {
         name + end: figure[place] if figure and not math.isnan(figure[place]) else None
         for name, figure in figures.items()

@@ -1,4 +1,4 @@
-"""The runs under an output folder, with each of their tables stacked as one DataFrame."""
+"""The runs that `score` has published under an output folder, and their tables stacked into DataFrames."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from cate_spark.storage.folder import Folder
 
 @dataclass(frozen=True)
 class Runs:
+    """The published runs of one output folder, and the spec of each model version that they used."""
+
     location: str
     published: Sequence[PublishedRun]  # the oldest first
     specs: Mapping[str, Spec]  # by model version, the most recently used last
 
     @classmethod
     def read(cls, location: str, spec_of: Callable[[Mapping[str, Any]], Spec]) -> Runs:
-        """Dry runs are left out. `spec_of` reads the config that a manifest holds."""
+        """Returns the folder's runs, without dry runs. `spec_of` reads the config that a run's manifest holds."""
         folder = Folder(location)
         runs = in_sequence(read_runs(folder, (n for n in folder.names() if n[0] not in "_.")).values())
         if not runs:
@@ -43,26 +45,31 @@ class Runs:
 
     @property
     def latest_spec(self) -> Spec:
+        """The spec of the version that the latest run used."""
         return [*self.specs.values()][-1]
 
     @cached_property
     def id_names(self) -> list[str]:
-        """A later model may call the id by another name."""
+        """The names that the id column has had, the latest first, since a later model may rename it."""
         return list(dict.fromkeys(spec.id_column for spec in reversed([*self.specs.values()])))
 
     def having(self, table: str) -> list[PublishedRun]:
+        """Returns the runs that wrote this table."""
         return [run for run in self.published if table in run.manifest["rows"]]
 
     def open(self, spark: SparkSession, table: str) -> Source:
-        """That table of every run that wrote it."""
+        """Returns this table of all runs as one source. Raises DataError if a run's files are damaged."""
         for run in self.having(table):
             if fault := table_fault(run.folder, run.manifest, [table]):
                 raise _damaged(run, fault)
         return open_folders(spark, self.location, [str(run.folder / table) for run in self.having(table)])
 
-    def stack(self, source: Source, labels: Mapping[str, str]) -> DataFrame:
-        """`id`, its `key`, the run's `sequence`, and each named column under its label: null if no run has it."""
-        names = list(dict.fromkeys([*self.id_names, *RUN_COLUMNS, *labels.values()]))
+    def stack(self, source: Source, aliases: Mapping[str, str]) -> DataFrame:
+        """Returns the rows of all runs, with each named column under its alias. It is null if no run has it.
+
+        Each row also has its `id`, a `key` by which ids are compared, and its run's `sequence`, counted from 0.
+        """
+        names = list(dict.fromkeys([*self.id_names, *RUN_COLUMNS, *aliases.values()]))
         table = source.read(names, verbatim=self.id_names)
         id_names, run_id = [name for name in self.id_names if name in table.names], table.column("run_id")
         keys = [id_key(table, name) for name in id_names]
@@ -74,17 +81,17 @@ class Runs:
             F.coalesce(*keys).alias("key"),
             run_id.alias("run"),
             *(
-                (table.column(name) if name in table.names else F.lit(None).cast("string")).alias(label)
-                for label, name in labels.items()
+                (table.column(name) if name in table.names else F.lit(None).cast("string")).alias(alias)
+                for alias, name in aliases.items()
             ),
         )
-        order = pa.table(
-            {"run": [run.run_id for run in self.published], "sequence": range(len(self.published))}
-        )
+        run_ids = [run.run_id for run in self.published]
+        order = pa.table({"run": run_ids, "sequence": range(len(run_ids))})
         return frame.join(F.broadcast(distribute(frame.sparkSession, order)), "run").drop("run")
 
 
 def first_of_each_id(frame: DataFrame, *before_sequence: Column) -> DataFrame:
+    """Returns each id's first row, in the order of `before_sequence` and then of the runs."""
     place = F.row_number().over(Window.partitionBy("key").orderBy(*before_sequence, "sequence"))
     return frame.withColumn("place", place).where("place = 1").drop("place")
 

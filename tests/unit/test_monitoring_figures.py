@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import norm
 
 from cate_spark.data.groups import Grouping
-from cate_spark.monitoring.figures import Summing, auc, ks, mean, share
+from cate_spark.monitoring.figures import Aggregator, auc, ks, mean, share
 from tests.support import PLANTED, spec_of
 
 
@@ -29,11 +29,11 @@ def test_a_single_record_has_a_value_and_no_interval():
 
 def test_a_months_small_groups_are_pooled_and_a_small_pool_is_left_out():
     grouping = Grouping.fit(spec_of(PLANTED), "sex", pa.array(["F", "M", "X", "Y"] * 20))
-    summing = Summing({}, {}, {"group0": grouping}, None)
+    aggregator = Aggregator({}, {}, {"group0": grouping}, None)
 
     def shown(**sizes):
         sums = pd.DataFrame({"column": "group0", "group": list(sizes), "records": list(sizes.values())})
-        return {cell["group"].iloc[0]: cell["records"].sum() for cell in summing.cells(sums)}
+        return {cell["group"].iloc[0]: cell["records"].sum() for cell in aggregator.reportable_groups(sums)}
 
     assert shown(F=20, M=19, X=1) == {"sex=F": 20, "sex=other": 20}
     assert shown(F=20, M=30, X=10, Y=9) == {"sex=F": 20, "sex=M": 30}
