@@ -5,8 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from cate_spark.errors import CateError, ConfigError, DataError
+
 if TYPE_CHECKING:
-    from cate_spark.errors import CateError, ConfigError, DataError
     from cate_spark.local import LocalModel, load
     from cate_spark.ml import CateClassifier, CateModel
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
@@ -23,13 +24,10 @@ __all__ = [
     "load",
 ]
 
-# Lazy, or every scoring worker would import scikit-learn, and `load` would import Spark.
-_HOMES = {
+# Imported on first use, or every scoring worker would import scikit-learn, and `load` would import Spark.
+_LAZY_MODULES = {
     "CateClassifier": "cate_spark.ml",
-    "CateError": "cate_spark.errors",
     "CateModel": "cate_spark.ml",
-    "ConfigError": "cate_spark.errors",
-    "DataError": "cate_spark.errors",
     "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",
     "LocalModel": "cate_spark.local",
     "load": "cate_spark.local",
@@ -37,6 +35,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'cate_spark' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_MODULES[name]), name)

@@ -1,3 +1,5 @@
+"""The entry point of `python -m cate_spark`."""
+
 import sys
 
 from cate_spark.cli import main

@@ -1,4 +1,4 @@
-"""Array types, and the small vector idioms that several modules share."""
+"""The names of the package's NumPy array types, and small array functions that several modules share."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def logit(probabilities: Floats) -> Floats:
 
 
 def to_probabilities(logits: Floats) -> Floats:
-    """[record, class] from [record, output]. Two classes have one output, the log odds of the second."""
+    """Returns a row of class probabilities for each row of logits. Two classes have one logit, that of the second."""
     if logits.shape[1] == 1:
         return sigmoid(np.hstack([-logits, logits]))
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -33,7 +33,7 @@ def to_probabilities(logits: Floats) -> Floats:
 
 
 def run_starts(*sorted_keys: Ints) -> Flags:
-    """Marks the first element of each run of equal keys."""
+    """Returns flags that are true at the first element of each run of equal keys."""
     starts = np.zeros(len(sorted_keys[0]), bool)
     starts[:1] = True
     for key in sorted_keys:
@@ -42,7 +42,7 @@ def run_starts(*sorted_keys: Ints) -> Flags:
 
 
 def distinct_columns(flags: Flags) -> tuple[Flags, Ints]:
-    """The distinct columns of a [flag, record] table as rows, and which of them each record has."""
+    """Returns the distinct columns of a (flags, records) array as rows, and the index of each record's row."""
     packed = np.zeros(((len(flags) + 7) // 8, flags.shape[1]), np.uint8)
     for bit in range(8):  # `np.packbits` is slow along this axis
         rows = flags[bit::8].view(np.uint8)
@@ -58,14 +58,14 @@ def distinct_columns(flags: Flags) -> tuple[Flags, Ints]:
 
 
 def in_slices(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
-    """Each batch in about equal slices, none of them empty."""
+    """Yields each batch in about equal slices of at most `most_rows` rows, none of them empty."""
     for batch in filter(len, batches):
         size = ceil(len(batch) / ceil(len(batch) / most_rows))
         yield from (batch.slice(start, size) for start in range(0, len(batch), size))
 
 
 def scramble(values: Ints, salt: int) -> Floats:
-    """A repeatable uniform number in [0, 1) for each 64-bit value (the SplitMix64 finaliser)."""
+    """Returns a repeatable uniform number in [0, 1) for each 64-bit value, by the SplitMix64 finaliser."""
     mixed = values.astype(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -73,5 +73,5 @@ def scramble(values: Ints, salt: int) -> Floats:
 
 
 def effective_size(weights: Floats) -> float:
-    """Kish's: the number of equally weighted records whose mean would be as precise."""
+    """Returns Kish's effective sample size: how many equally weighted records would give as precise a mean."""
     return float(weights.sum() ** 2 / max((weights**2).sum(), 1e-300))

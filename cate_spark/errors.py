@@ -1,4 +1,7 @@
-"""Refusals that a user can act on. Each names its cause and the fix, and is shown without a stack trace."""
+"""The errors that a user can act on, and two helpers for their messages.
+
+Each message names its cause and the fix, and the command line shows it without a stack trace.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from itertools import islice
 
 
 class CateError(ValueError):
-    """The base of every refusal. `exit_code` is what the command line returns for it."""
+    """The base of these errors. `exit_code` is what the command line returns for it."""
 
     exit_code = 1
 
@@ -34,12 +37,13 @@ class BudgetError(DataError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no name is close."""
+    """Returns a sentence that suggests the closest known name, to append to a message, or "" if none is close."""
     spellings = {candidate.casefold(): candidate for candidate in known}
     closest = difflib.get_close_matches(name.casefold(), spellings, n=1)
     return f" Did you mean {spellings[closest[0]]!r}?" if closest else ""
 
 
 def listing(values: Iterable[object], most: int = 10) -> str:
+    """Returns the first `most` values, quoted and separated by commas, and then "..." if there are more."""
     shown = [repr(value) for value in islice(values, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")

@@ -1,4 +1,4 @@
-"""Which versions did the work, for the model's card and the night's manifest."""
+"""The versions of the libraries in use, which a model's card and a nightly run's manifest record."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from cate_spark import __version__
 
 
 def library_versions() -> dict[str, str]:
+    """Returns the versions of this package, of Python, and of each main library that has been imported."""
     # Read from the modules: on a cluster, pyspark is on the path but is no installed distribution.
     names = ("pyspark", "numpy", "pandas", "pyarrow", "sklearn", "lightgbm")
     loaded = {name: sys.modules[name].__version__ for name in names if name in sys.modules}

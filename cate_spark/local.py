@@ -1,4 +1,7 @@
-"""A stored model on pandas frames and on files, under its rules, with no JVM and no ledger."""
+"""`load` and `LocalModel`, which plan purchases and predict for pandas frames and files, with no JVM.
+
+The model's rules apply as in `score`. There is no ledger, so a call knows nothing of what earlier calls ordered.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cate_spark.arrays import Ints
 from cate_spark.config.names import match_names, require_names
 from cate_spark.config.operations import Operations
 from cate_spark.data.cells import is_missing_word
-from cate_spark.data.column import OTHER
+from cate_spark.data.column import OTHER, Column
 from cate_spark.data.encoder import RowErrors
 from cate_spark.data.ids import id_keys, reject_bad_ids
 from cate_spark.errors import ConfigError, DataError
@@ -33,7 +37,7 @@ from cate_spark.spark.active import through_active_session
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
-_BY_CHANCE = 1e-4  # the chance that a frame lacks a level of the history, below which it was lost
+_BY_CHANCE = 1e-4  # a level counts as lost if a frame is less likely than this to lack it by chance
 
 
 def load(
@@ -41,7 +45,7 @@ def load(
     version: str | None = None,
     config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> LocalModel:
-    """Open a stored model, to score records in this process.
+    """Returns a stored model, which scores records in this process.
 
     Parameters
     ----------
@@ -83,6 +87,8 @@ def load(
 
 @dataclass(frozen=True, eq=False)
 class _DecidedRecords:
+    """The records of one call, and the model's decisions on them."""
+
     ids: pd.Series
     row_errors: RowErrors
     model: RuledModel
@@ -113,7 +119,7 @@ class LocalModel:
         return f"LocalModel(version={self.version!r})"
 
     def plan(self, frame: Records) -> pd.DataFrame:
-        """Say what to buy for each record, under the rules. One call orders no more than `budget.nightly`.
+        """Returns what to buy for each record, under the rules. One call orders no more than `budget.nightly`.
 
         Parameters
         ----------
@@ -125,18 +131,17 @@ class LocalModel:
         DataFrame
             The columns of `plans/`: a row for each product that a record wants and does not hold.
         """
-        records = self._accepted(frame)
+        records = self._decide_accepted(frame)
         decisions, deferred = records.decisions, np.zeros(len(records.ids), bool)
         if (cap := self._operations.nightly_cap) is not None:
             queue = queue_of(decisions, id_keys(pa.array(records.ids.astype("string[python]"))).fill_null(""))
             deferred = Limits.of_queue(cap, queue).defers(queue)
-        plans = self._table(
-            records.ids.iloc[decisions.lines.record], records.model.plan_columns(decisions, deferred)
-        )
+        columns = records.model.plan_columns(decisions, deferred)
+        plans = self._table(records.ids.iloc[decisions.lines.record], columns)
         return plans.assign(model_version=self.version)
 
     def predict(self, frame: Records) -> pd.DataFrame:
-        """Score each record from the data that it holds.
+        """Returns a prediction for each record, from the data that it holds.
 
         Parameters
         ----------
@@ -148,12 +153,12 @@ class LocalModel:
         DataFrame
             The columns of `predictions/`: a row for each accepted record, under the frame's index.
         """
-        records = self._accepted(frame)
+        records = self._decide_accepted(frame)
         table = self._table(records.ids, prediction_columns(self._model, records.decisions))
         return table.assign(model_version=self.version).set_axis(records.ids.index)
 
     def rejects(self, frame: Records) -> pd.DataFrame:
-        """List the rows that `plan` and `predict` leave out.
+        """Returns the rows that `plan` and `predict` leave out.
 
         Parameters
         ----------
@@ -165,23 +170,23 @@ class LocalModel:
         DataFrame
             Each such row's id, with the `column` at fault and the `cause`.
         """
-        records = self._read(frame)
+        records = self._decide_all(frame)
         refused = dict(sorted(records.row_errors.reasons.items()))
         reasons = pd.DataFrame(list(refused.values()), columns=["column", "cause"])
         return self._table(records.ids.iloc[list(refused)], {}).join(reasons)
 
-    def _accepted(self, frame: Records) -> _DecidedRecords:
-        records = self._read(frame)
+    def _decide_accepted(self, frame: Records) -> _DecidedRecords:
+        """Returns the decisions with only the accepted rows' ids, and warns if any row was rejected."""
+        records = self._decide_all(frame)
         if not (reasons := records.row_errors.reasons):
             return records
         column, cause = next(iter(reasons.values()))
-        message = f"Left out {len(reasons):,} of {len(records.ids):,} rows; see rejects(). " + (
-            f"{column}: {cause}" if column else cause
-        )
+        example = f"{column}: {cause}" if column else cause
+        message = f"Left out {len(reasons):,} of {len(records.ids):,} rows; see rejects(). {example}"
         warnings.warn(message, stacklevel=3)
         return replace(records, ids=records.ids[~records.row_errors.refused])
 
-    def _read(self, frame: Records) -> _DecidedRecords:
+    def _decide_all(self, frame: Records) -> _DecidedRecords:
         if isinstance(frame, pd.DataFrame):
             _require_unconverted(self._model, frame.rename(columns=str))
             return self._decide(frame, RowErrors(len(frame)), self._operations.text.date_format)
@@ -191,7 +196,7 @@ class LocalModel:
         raise TypeError(f"Expected a pandas DataFrame or a path, not {type(frame).__name__}.")
 
     def _read_files(self, location: str) -> tuple[pd.DataFrame, RowErrors]:
-        """The columns that the model and its rules need, and the rows that are no records, such as a totals line."""
+        """Returns the columns that the model and its rules need, and the rows that are no records, such as totals."""
         spec, encoder = self._model.spec, self._model.encoder
         parts = open_parts(location, spec.named_columns, self._operations.text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
@@ -200,9 +205,8 @@ class LocalModel:
         names = list({spelling: name for name, spelling in found.items()}.values())
         roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text)
         roles.update(dict.fromkeys(ids, "id"))
-        table, problems = read_whole(
-            parts, names, {own: roles[n] for n, own in match_names(roles, names).items()}
-        )
+        read_roles = {own: roles[name] for name, own in match_names(roles, names).items()}
+        table, problems = read_whole(parts, names, read_roles)
         row_errors = RowErrors(len(table))
         row_errors.add(problems.is_valid().to_numpy(), None, "")
         row_errors.reasons.update({row: (None, problems[row].as_py()) for row in row_errors.reasons})
@@ -230,33 +234,29 @@ class LocalModel:
 
 
 def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
-    """Refuses a frame in which `pandas.read_csv` has turned a level such as None into blanks, or 042 into 42."""
+    """Raises DataError if `pandas.read_csv` has turned a level such as None into blanks, or 042 into 42."""
     found, start = match_names(model.encoder.categories, frame.columns), 0
     for column in model.encoder.columns:
-        counts, start = model.history_bins[start : start + column.coarse_bins], start + column.coarse_bins
-        if column.name not in found or not (filled := (cells := frame[found[column.name]]).count()):
-            continue
-        if column.exact and cells.dtype.kind in "iuf":
-            lost = [level for level in column.levels if re.fullmatch(r"0\d+|\d+\.\d*0", level)]
-        else:
-            shares = zip(column.levels, counts[OTHER + 1 :] / max(counts.sum(), 1), strict=False)
-            due = [
-                level
-                for level, share in shares
-                if is_missing_word(level) and (1 - share) ** filled < _BY_CHANCE
-            ]
-            lost = (
-                due
-                if due
-                and filled < len(cells)
-                and not cells.astype(str)[cells.notna()].map(is_missing_word).any()
-                else []
-            )
-        if lost:
+        counts = model.history_bins[start : start + column.coarse_bins]
+        start += column.coarse_bins
+        if column.name in found and (lost := _lost_levels(column, counts, frame[found[column.name]])):
             raise DataError(
                 f"The column {column.name!r} seems to have lost its level {lost[0]!r}, as happens in "
                 "pandas.read_csv. Give the file's path instead, or read it with dtype=str and keep_default_na=False."
             )
+
+
+def _lost_levels(column: Column, counts: Ints, cells: pd.Series) -> list[str]:
+    """Returns the column's levels that pandas seems to have converted. `counts` has the history's rows in each bin."""
+    if not (filled := cells.count()):
+        return []
+    if column.exact and cells.dtype.kind in "iuf":
+        return [level for level in column.levels if re.fullmatch(r"0\d+|\d+\.\d*0", level)]
+    shares = zip(column.levels, counts[OTHER + 1 :] / max(counts.sum(), 1), strict=False)
+    due = [level for level, share in shares if is_missing_word(level) and (1 - share) ** filled < _BY_CHANCE]
+    if due and filled < len(cells) and not cells.astype(str)[cells.notna()].map(is_missing_word).any():
+        return due
+    return []
 
 
 def _to_arrow(column: pd.Series) -> pa.Array:

@@ -1,4 +1,7 @@
-"""A pyspark.ml Estimator and Model. Saved pipelines hold this module's path, so the classes never move."""
+"""The pyspark.ml interface: the Estimator `CateClassifier`, and the `CateModel` that it fits.
+
+Saved pipelines hold this module's path, so the classes never move.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ from cate_spark.training import pipeline, promotion
 
 Self = TypeVar("Self", bound="_CateParams")
 
-_OUTPUT_COLUMNS = {
+_OUTPUT_COLUMNS = {  # the default value of each parameter that names an output column
     "raw_prediction_col": "rawPrediction",
     "probability_col": "probability",
     "prediction_col": "prediction",
@@ -48,7 +51,7 @@ _OUTPUT_COLUMNS = {
     "incumbent_score_col": "incumbent_score",
     "products_hit_col": PRODUCTS_HIT,
 }
-_CONFIG_KEYS = {
+_CONFIG_KEYS = {  # the config key that each parameter sets
     "id_col": "id",
     "label_col": "label.column",
     "positive": "label.positive",
@@ -56,32 +59,20 @@ _CONFIG_KEYS = {
     "categorical_cols": "categorical",
     "budget": "budget.per_record",
     "max_products": "budget.max_products",
-} | {
-    key: key
-    for key in (
-        "costs",
-        "products",
-        "clusters",
-        "selector",
-        "classifier",
-        "fill",
-        "rounds",
-        "seed",
-        "bands",
-        "incumbent",
-        "reasons",
-        "monotone",
-    )
 }
+_PARAMS_NAMED_AS_KEYS = (
+    "costs", "products", "clusters", "selector", "classifier", "fill", "rounds", "seed", "bands", "incumbent",
+    "reasons", "monotone",
+)  # fmt: skip
 _FOLD_COLUMN = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")  # tuning leaves it in the data
 
 
 def _param(name: str, doc: str) -> Param:
-    return Param(Params._dummy(), name, doc, typeConverter=_plain)
+    return Param(Params._dummy(), name, doc, typeConverter=_to_json_value)
 
 
-def _plain(value: Any) -> Any:
-    """Params are saved as JSON."""
+def _to_json_value(value: Any) -> Any:
+    """Returns a parameter's value in plain Python types, because Params are saved as JSON."""
 
     def simplify(inner: Any) -> Any:
         if isinstance(inner, np.generic | np.ndarray | pd.Index):
@@ -94,7 +85,7 @@ def _plain(value: Any) -> Any:
 
 
 class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
-    """What the estimator hands on to its model. An output column named "" is left out."""
+    """The parameters that the estimator hands on to its model. An output column named "" is left out."""
 
     raw_prediction_col = _param("raw_prediction_col", "output: the same vector as probability_col")
     probability_col = _param("probability_col", "output: a vector of each class's probability")
@@ -125,6 +116,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
         return self._set(**params)
 
     def _is_strict(self) -> bool:
+        """Returns whether a row that cannot be read stops the job."""
         choice = self.getOrDefault(self.handle_invalid)
         if choice not in ("error", "keep"):
             raise ConfigError(f"handle_invalid must be 'error' or 'keep' (it is {choice!r}).")
@@ -132,7 +124,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
 
 
 class CateClassifier(Estimator, _CateParams):
-    """Learns whom to buy what for, and a classifier for partial records, exactly as `train` does.
+    """An Estimator that learns which data to buy for whom, and a classifier for partial records, as `train` does.
 
     >>> CateClassifier(observed_cols=["age"], costs={"income": 4}, label_col="y", budget=5).fit(history)
 
@@ -179,9 +171,9 @@ class CateClassifier(Estimator, _CateParams):
     raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
         The names of the columns that `transform` adds. A column named "" is left out.
     decision_col, decided_by_col, incumbent_score_col : str
-        Likewise, for the columns that `bands` and `incumbent` add.
+        The names of the columns that `bands` and `incumbent` add.
     products_hit_col, reason_prefix : str
-        Likewise for `reasons`, whose columns are the prefix and then 1, 2 and so on.
+        The names of the columns that `reasons` adds. A reason's is the prefix and then its rank: 1, 2 and so on.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -210,24 +202,25 @@ class CateClassifier(Estimator, _CateParams):
     def _fit(self, dataset: DataFrame) -> CateModel:
         config = self._config()
         spec = config.training_spec()
-        self._is_strict()
+        self._is_strict()  # refuses a bad `handle_invalid` before the training, not after
         source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
         spec = spec.resolve(source.columns)
         operations = config.operations_for(spec)
         ship_package(dataset.sparkSession)
         with unwrap_worker_errors():
             trained = pipeline.train(read_under_rules(source, spec, operations.controls), operations.gates)
-        return self._copyValues(
-            CateModel(trained=pack(promotion.with_controls(trained, operations.controls)))
-        )
+        model = CateModel(trained=pack(promotion.with_controls(trained, operations.controls)))
+        return self._copyValues(model)
 
     def _config(self) -> Config:
+        """Returns the `config` parameter, with the other parameters as its overrides."""
         given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
         base = given.get("config", {})
         document = load_config(base).document if isinstance(base, str) else base
         if not isinstance(document, dict):
             raise ConfigError(f"config must be a dict of config keys, or a file's path (it is {base!r:.60}).")
         values = {key: given[name] for name, key in _CONFIG_KEYS.items() if name in given}
+        values |= {name: given[name] for name in _PARAMS_NAMED_AS_KEYS if name in given}
         if isinstance(given.get("budget"), dict):
             budgets = values.pop("budget.per_record")
             values = {f"budget.{key}": value for key, value in budgets.items()} | values
@@ -246,9 +239,9 @@ class CateModel(Model, _CateParams):
     raw_prediction_col, probability_col, prediction_col, cluster_col, status_col, products_used_col : str
         The names of the columns that `transform` adds. A column named "" is left out.
     decision_col, decided_by_col, incumbent_score_col : str
-        Likewise, for the columns that `bands` and `incumbent` add.
+        The names of the columns that `bands` and `incumbent` add.
     products_hit_col, reason_prefix : str
-        Likewise for `reasons`, whose columns are the prefix and then 1, 2 and so on.
+        The names of the columns that `reasons` adds. A reason's is the prefix and then its rank: 1, 2 and so on.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -257,7 +250,7 @@ class CateModel(Model, _CateParams):
 
     @classmethod
     def from_folder(cls, model_dir: object, version: str | None = None) -> CateModel:
-        """The live version of a folder that `train` or `to_folder` wrote, or the one named.
+        """Returns the live version of a folder that `train` or `to_folder` wrote, or the one named.
 
         Parameters
         ----------
@@ -300,8 +293,9 @@ class CateModel(Model, _CateParams):
         return self.version
 
     def to_local(self) -> LocalModel:
-        """The same model for pandas frames, which needs no JVM."""
-        return LocalModel(model := self._part("model"), self.version, Operations(**vars(model.controls)))
+        """Returns the same model for pandas frames, which needs no JVM."""
+        model = self._part("model")
+        return LocalModel(model, self.version, Operations(**vars(model.controls)))
 
     @property
     def version(self) -> str:
@@ -310,11 +304,11 @@ class CateModel(Model, _CateParams):
 
     @property
     def classes(self) -> list[Any]:
-        """In the order of the probability vector. With an incumbent, its bands."""
+        """The classes, in the order of the probability vector. With an incumbent, they are its bands."""
         return self._part("model").classes.values.to_pylist()
 
     def plan(self, dataset: DataFrame) -> DataFrame:
-        """The columns of `plans/`: a row for each product that a record wants and does not hold.
+        """Returns the columns of `plans/`: a row for each product that a record wants and does not hold.
 
         One call orders no more than `budget.nightly`. To find where that runs out, it scores the records at once.
 
@@ -327,7 +321,7 @@ class CateModel(Model, _CateParams):
         return plans.withColumn("model_version", F.lit(self.version))
 
     def rejects(self, dataset: DataFrame) -> DataFrame:
-        """The rows that `score` would reject, with the column and the cause.
+        """Returns the rows that `score` would reject, with the column and the cause.
 
         Parameters
         ----------
@@ -351,7 +345,7 @@ class CateModel(Model, _CateParams):
         return scored.select(*own, *added)
 
     def _output_names(self, present: list[str], lacking: set[str]) -> dict[str, str]:
-        """By their default names. `lacking` are the columns that this model does not give."""
+        """Returns the chosen name of each output column by its default name, except those this model is `lacking`."""
         wanted = [(key, c, self.getOrDefault(key)) for key, c in _OUTPUT_COLUMNS.items() if c not in lacking]
         if (reasons := self._part("model").spec.reasons) and (prefix := self.getOrDefault("reason_prefix")):
             wanted += [("reason_prefix", c, f"{prefix}{rank}") for rank, c in enumerate(reasons.columns, 1)]
@@ -366,6 +360,7 @@ class CateModel(Model, _CateParams):
         return {column: name for _, column, name in wanted if name}
 
     def _part(self, name: str) -> Any:
+        """Returns the "model", the "card" or the whole "bundle" that the `trained` parameter holds."""
         if not self.isSet(self.trained):
             raise ConfigError("This CateModel is empty. Get one from `fit`, `load` or `from_folder`.")
         return _unpack_once(self.getOrDefault(self.trained), name)

@@ -37,7 +37,7 @@ LOWEST_VERSIONS = {
 def version_faults(versions: Mapping[str, str] | None = None) -> Iterator[str]:
     """Yields a message for each library that is too old, among these `versions` or else among those installed."""
     for name, installed in (versions or _installed()).items():
-        if _release(installed) < _release(lowest := LOWEST_VERSIONS.get(name, "")):
+        if _version_numbers(installed) < _version_numbers(lowest := LOWEST_VERSIONS.get(name, "")):
             yield (
                 f"{name} {installed} is installed, but cate_spark needs {lowest} or newer. "
                 f"Run `pip install '{name}>={lowest}'`, for the executors too."
@@ -47,12 +47,11 @@ def version_faults(versions: Mapping[str, str] | None = None) -> Iterator[str]:
 def _installed() -> dict[str, str]:
     versions = {}
     for name in LOWEST_VERSIONS:
-        with suppress(
-            metadata.PackageNotFoundError
-        ):  # a cluster puts PySpark on the path without installing it
+        # A cluster puts PySpark on the path without installing it.
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
 
 
-def _release(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall("[0-9]+", version)]
