@@ -1,4 +1,8 @@
-"""Finds the products whose empty cells could mean either that they returned no data or that they were not bought."""
+"""The search for products whose empty cells in a history are ambiguous.
+
+A product is a set of columns that are bought together. Where all of them are empty, either it was bought and returned
+no data (a no-hit), or it was never bought. That matters if such records are many, and unlike the rest.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +11,22 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from scipy.special import chdtrc
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import EMPTY, FREE
 from cate_spark.data.encoder import Encoded
+from cate_spark.data.purchases import FALSE_ALARMS, pearson_test
 
 _LEAST_SHARE = 0.05  # of the records, for the blank ones to be many
 _LEAST_DISTANCE = 0.15  # the total variation distance between them and the rest, over the bins of one column
 _LEAST_LOG_ODDS = np.log(1.5)  # for a class of the label, which may be too rare to move that distance
-_FALSE_ALARMS = 0.001
 _PRICED_COLUMNS = 100  # that are compared, besides the free ones
 
 
 @dataclass(frozen=True)
 class Blanks:
-    """The records for which one product is wholly empty, where they are many and unlike the rest."""
+    """A product that is wholly empty for a large `share` of the records, which are unlike the rest."""
 
     product: int
     share: float
@@ -38,20 +41,16 @@ def ambiguous_blanks(
     outcomes: Mapping[str, Ints],
     margin: float = 1.0,
 ) -> list[Blanks]:
-    """The products that need the key `blank`, as neither it nor a status column says what their empty cells mean.
+    """Returns the products that need the config key `blank`, as nothing says what their empty cells mean.
 
     `outcomes` are further columns to compare by, such as the label, as classes that are negative where unknown.
     A `margin` below one also finds the products that fall just short of the limits.
     """
     statuses = spec.marker_columns("status")
-    is_open = np.array(
-        [
-            not product.blank and statuses.get(p, "") not in table_columns
-            for p, product in enumerate(spec.products)
-        ]
-    )
+    has_status = np.array([statuses.get(p, "") in table_columns for p in range(len(spec.products))])
+    is_unexplained = ~has_status & [not product.blank for product in spec.products]
     shares = batch.without_data @ weights / max(weights.sum(), 1e-9)
-    products = np.flatnonzero(is_open & (shares >= margin * _LEAST_SHARE))
+    products = np.flatnonzero(is_unexplained & (shares >= margin * _LEAST_SHARE))
     if not len(products):
         return []
     # Records that a rule kept from a product do not hold it, and so are in neither group.
@@ -59,22 +58,23 @@ def ambiguous_blanks(
     groups = np.vstack([blank, batch.held[products] & ~blank]).T.astype(np.float32, order="C")
 
     columns = [*_comparable_columns(batch), *outcomes.items()]
-    chances = np.ones((len(columns), len(products)))
+    p_values = np.ones((len(columns), len(products)))
     for index, (name, codes) in enumerate(columns):
-        ours, theirs = np.hsplit(_counts(codes, groups), 2)
-        is_large = _distances(ours, theirs) >= margin * _LEAST_DISTANCE
+        blank_counts, other_counts = np.hsplit(_counts(codes, groups), 2)
+        is_large = _total_variation(blank_counts, other_counts) >= margin * _LEAST_DISTANCE
         if name in outcomes:
-            is_large |= _largest_log_odds(ours, theirs) >= margin * _LEAST_LOG_ODDS
-        chances[index] = np.where(is_large, _chances(ours, theirs), 1)
-    is_unlike = chances.min(axis=0) < _FALSE_ALARMS / chances.size
+            is_large |= _largest_log_odds(blank_counts, other_counts) >= margin * _LEAST_LOG_ODDS
+        _, p_value = pearson_test(blank_counts, blank_counts + other_counts)
+        p_values[index] = np.where(is_large, p_value, 1)
+    is_unlike = p_values.min(axis=0) < FALSE_ALARMS / p_values.size
     return [
         Blanks(int(product), float(shares[product]), columns[column][0])
-        for product, column in zip(products[is_unlike], chances.argmin(axis=0)[is_unlike], strict=True)
+        for product, column in zip(products[is_unlike], p_values.argmin(axis=0)[is_unlike], strict=True)
     ]
 
 
 def _comparable_columns(batch: Encoded) -> Iterator[tuple[str, Ints]]:
-    """The free columns and the fullest priced ones, as bin codes.
+    """Yields the name and the bin codes of each free column, and of the fullest priced ones.
 
     An empty priced cell gets a negative code, and so is left out: one no-hit may well empty several products.
     """
@@ -87,29 +87,18 @@ def _comparable_columns(batch: Encoded) -> Iterator[tuple[str, Ints]]:
 
 
 def _counts(codes: Ints, groups: np.ndarray) -> Floats:
-    """[bin, group]: the number of records, from the [record, group] table of who is in which group."""
+    """Returns the number of records as [bin, group], given who is in which group as [record, group]."""
     known = np.flatnonzero(codes >= 0)
     shape = codes.max(initial=0) + 1, len(codes)
-    return (csr_matrix((np.ones(len(known), np.float32), (codes[known], known)), shape) @ groups).astype(
-        float
-    )
+    in_bin = csr_matrix((np.ones(len(known), np.float32), (codes[known], known)), shape)
+    return (in_bin @ groups).astype(float)
 
 
-def _distances(ours: Floats, theirs: Floats) -> Floats:
-    return abs(ours / ours.sum(axis=0).clip(1) - theirs / theirs.sum(axis=0).clip(1)).sum(axis=0) / 2
+def _total_variation(one: Floats, other: Floats) -> Floats:
+    return abs(one / one.sum(axis=0).clip(1) - other / other.sum(axis=0).clip(1)).sum(axis=0) / 2
 
 
-def _largest_log_odds(ours: Floats, theirs: Floats) -> Floats:
-    """For each product, the largest log odds ratio of any one class against the others."""
-    our_odds, their_odds = ((each + 0.5) / (each.sum(axis=0) - each + 0.5) for each in (ours, theirs))
-    return abs(np.log(our_odds / their_odds)).max(axis=0)
-
-
-def _chances(ours: Floats, theirs: Floats) -> Floats:
-    """For each product, the p-value of Pearson's test, over the bins that are large enough for it."""
-    sizes = ours + theirs
-    share = ours.sum(axis=0) / sizes.sum(axis=0).clip(1)
-    variances = sizes * share * (1 - share)
-    is_large = variances >= 3
-    statistics = (is_large * (ours - sizes * share) ** 2 / variances.clip(3)).sum(axis=0)
-    return chdtrc(is_large.sum(axis=0).clip(1), statistics)
+def _largest_log_odds(one: Floats, other: Floats) -> Floats:
+    """Returns each product's largest log odds ratio of a class against the rest, from counts as [class, product]."""
+    odds, other_odds = ((each + 0.5) / (each.sum(axis=0) - each + 0.5) for each in (one, other))
+    return abs(np.log(odds / other_odds)).max(axis=0)

@@ -1,4 +1,4 @@
-"""Users' cells beside our own columns in one Arrow table, and the joining of cells that came in different types."""
+"""Arrow tables that carry the user's columns ("cells") beside ours, and the merging of columns whose types differ."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _PREFIX = "cell:"  # before a user's column name, which could otherwise be one o
 
 
 def with_cells(table: pa.Table, cells: Cells) -> pa.Table:
+    """Returns the table with the user's columns added, under names that cannot clash with its own."""
     fields = [*table.schema, *(pa.field(_PREFIX + name, column.type) for name, column in cells.items())]
     return pa.Table.from_arrays([*table.columns, *cells.values()], schema=pa.schema(fields))
 
@@ -27,6 +28,7 @@ def cells_of(table: pa.Table) -> dict[str, pa.Array]:
 
 
 def cell_names(schema: pa.Schema) -> list[str]:
+    """Returns the user's names for the columns that `with_cells` added."""
     return [name.removeprefix(_PREFIX) for name in schema.names if name.startswith(_PREFIX)]
 
 
@@ -41,9 +43,7 @@ def stack(tables: Sequence[pa.Table]) -> pa.Table:
         return pa.concat_tables(tables)
     columns = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        parts = [
-            flat(table[name]) if name in table.schema.names else pa.nulls(len(table)) for table in tables
-        ]
+        parts = [flat(each[name]) if name in each.schema.names else pa.nulls(len(each)) for each in tables]
         columns[name] = pa.chunked_array(in_one_type(parts))
     return pa.table(columns)
 
@@ -73,12 +73,10 @@ def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[
 
 
 def has_content(cells: pa.Array) -> Flags:
-    """Returns `is_filled`, also for the lists and structs that only a rule can read."""
-    return (
-        cells.is_valid().to_numpy(zero_copy_only=False)
-        if pa.types.is_nested(cells.type)
-        else is_filled(cells)
-    )
+    """Returns which cells are not null, NaN or blank. It also takes the lists and structs that only a rule reads."""
+    if pa.types.is_nested(cells.type):
+        return cells.is_valid().to_numpy(zero_copy_only=False)
+    return is_filled(cells)
 
 
 def _is_number(kind: pa.DataType) -> bool:

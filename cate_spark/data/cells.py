@@ -1,21 +1,26 @@
-"""What a cell means: any Arrow column as numbers, days or levels, the same typed or as text."""
+"""The reading of an Arrow column's cells as numbers, dates or levels (the values of a category).
+
+A cell means the same whether it is typed or written as text. A level's key is its canonical spelling, so that `Yes`
+and `yes`, or `7` and `7.0`, are one level.
+"""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.errors import DataError
 
-Cells: TypeAlias = "pa.Array | pa.ChunkedArray"
+_Array: TypeAlias = "pa.Array | pa.ChunkedArray"
 
 MISSING_WORDS = (
     *("", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "none", "\\n", "?", ".", "-", "--", "–", "—"),
@@ -35,12 +40,12 @@ _GROUPED = (
 _DIGITS = rf"(?:(?:[0-9]+|{_GROUPED})(?:\.[0-9]*)?|\.[0-9]+)"
 _CURRENCY = rf"(?:[$€£¥₹]{_GAP}*)"
 _AMOUNT = rf"(?:{_CURRENCY}{_DIGITS}|{_DIGITS}(?:{_GAP}?[%$€£¥₹])?)"
-STYLED_NUMBER = (
+_STYLED_NUMBER = (
     rf"[-−+]?{_AMOUNT}|{_CURRENCY}[-−+]{_DIGITS}|{_DIGITS}-"
     rf"|\({_AMOUNT}\)|{_CURRENCY}\({_DIGITS}\)"
 )
-NEGATIVE_SIGN = "[-−(]"
-DECORATION = "[^0-9.]+"
+_NEGATIVE_SIGN = "[-−(]"
+_DECORATION = "[^0-9.]+"
 
 # As a level, "12E3" is a code; "1.2E3" and "1e+16" are how programs print numbers.
 _NUMBER_LEVEL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]+e[+-]?|[0-9]+e[+-])[0-9]{1,3}")
@@ -79,21 +84,27 @@ _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
 class Levels(NamedTuple):
-    indices: np.ndarray  # into the two lists; -1 where the cell is null, NaN or blank
+    """A column as its distinct spellings, and the one that each cell has."""
+
+    indices: Ints  # into the two lists; -1 where the cell is null, NaN or blank
     keys: list[str]  # canonical, so two spellings of one level repeat its key
     spellings: list[str]
 
+    def map(self, of_key: Callable[[str], Any], empty: Any, dtype: type | None = None) -> np.ndarray:
+        """Returns, for each cell, what the function gives for its key, or `empty` if it has none."""
+        return np.array([*map(of_key, self.keys), empty], dtype)[self.indices]
 
-def to_numbers(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """The values, NaN where empty or unreadable, and a mask of the unreadable. Both may be read-only."""
-    cells = _flat(cells)
+
+def to_numbers(cells: _Array) -> tuple[Floats, Flags]:
+    """Returns the values, NaN where empty or unreadable, and a mask of the unreadable. Both may be read-only."""
+    cells = _simple_array(cells)
     unreadable = np.zeros(len(cells), bool)
     if pa.types.is_decimal(cells.type) and 0 <= cells.type.scale <= cells.type.precision <= 15:
         # Arrow's cast can miss the nearest double, which is what the same digits give as text.
         return np.round(_doubles(cells), cells.type.scale), unreadable
     if pa.types.is_float32(cells.type):
         values = _as_written(cells.to_numpy(zero_copy_only=False))
-    elif _is_binary_number(cells.type):
+    elif _is_numeric(cells.type):
         values = _doubles(cells)
     else:
         values, unreadable = _parse_numbers(_text(cells))
@@ -101,9 +112,9 @@ def to_numbers(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     return np.where(infinite, np.nan, values) if infinite.any() else values, unreadable
 
 
-def to_days(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """Days since 1970 in UTC, the time of day as a fraction, and a mask of the unreadable."""
-    cells = _flat(cells)
+def to_days(cells: _Array) -> tuple[Floats, Flags]:
+    """Returns the days since 1970 in UTC, with the time of day as a fraction, and a mask of the unreadable."""
+    cells = _simple_array(cells)
     if pa.types.is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms"))
     elif not pa.types.is_timestamp(cells.type):
@@ -116,10 +127,10 @@ def to_days(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     return _doubles(cells.view(pa.int64())) / _TICKS_A_DAY[cells.type.unit], np.zeros(len(cells), bool)
 
 
-def to_levels(cells: Cells, exact: bool = False) -> Levels:
-    """With `exact`, a key is the spelling itself, so 042 and 42 differ."""
-    cells = _flat(cells)
-    if not (pa.types.is_integer(cells.type) or _is_float(cells.type)):
+def to_levels(cells: _Array, exact: bool = False) -> Levels:
+    """Returns the cells as levels. With `exact`, a key is the spelling itself, so 042 and 42 differ."""
+    cells = _simple_array(cells)
+    if not (pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64())):
         cells = _text(cells)
     distinct, indices = _distinct(cells)
     filled = is_filled(distinct)
@@ -130,15 +141,15 @@ def to_levels(cells: Cells, exact: bool = False) -> Levels:
     return Levels(indices, spellings if exact else list(map(_key, spellings)), spellings)
 
 
-def to_text(cells: Cells) -> pa.Array:
-    """Text that means what the cells do. It is null where they are not filled."""
-    cells = _flat(cells)
+def to_text(cells: _Array) -> pa.Array:
+    """Returns text that means what the cells do. It is null where they are null, NaN or blank."""
+    cells = _simple_array(cells)
     return pc.if_else(is_filled(cells), _text(cells).cast(pa.string()), None)
 
 
-def exact_text(cells: Cells) -> pa.Array:
-    """The cells as text that is the same from every file: whole floats and whole seconds have no fraction."""
-    cells = _flat(cells)
+def exact_text(cells: _Array) -> pa.Array:
+    """Returns the cells as text that is the same from every file: whole floats and seconds have no fraction."""
+    cells = _simple_array(cells)
     if pa.types.is_timestamp(cells.type):
         return pc.replace_substring_regex(_text(cells), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
     if not pa.types.is_floating(cells.type):
@@ -150,7 +161,7 @@ def exact_text(cells: Cells) -> pa.Array:
 
 
 def level_key(value: object, exact: bool = False) -> str:
-    """The key that `to_levels` gives to a cell holding this value."""
+    """Returns the key that `to_levels` gives to a cell holding this value."""
     spelling = "" if value is None else str(value).strip()
     return spelling if exact else _key(spelling)
 
@@ -160,25 +171,26 @@ def is_missing_word(spelling: str) -> bool:
 
 
 def is_minus_sign(spelling: str, levels: Iterable[str]) -> bool:
-    """Whether this is a dash that means minus and not missing, because its column also has the level `+`."""
+    """Returns whether this is a dash that means minus and not missing, as its column also has the level `+`."""
     return bool(re.fullmatch("[-–—]+", spelling)) and any(set(level) == {"+"} for level in levels)
 
 
 def looks_like_a_date(spelling: str) -> bool:
-    """In some format, which `to_days` may not know."""
+    """Returns whether the text seems to be a date in any format, even one that `to_days` cannot read."""
     return bool(_LIKE_A_DATE.fullmatch(spelling.lower()))
 
 
-def dates_in_doubt(cells: Cells) -> np.ndarray:
-    """Where a cell such as 01/02/2024 needs its format stated."""
-    return _mask(_matches(_text(_flat(cells)), _DATE_IN_DOUBT))
+def dates_in_doubt(cells: _Array) -> Flags:
+    """Returns which cells are dates such as 01/02/2024, which cannot be read until their format is stated."""
+    return _mask(_matches(_text(_simple_array(cells)), _DATE_IN_DOUBT))
 
 
-def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
-    cells = _flat(cells)
+def guess_kind(cells: _Array) -> Literal["number", "date", "category"]:
+    """Returns the kind of the column, by its type or else by what most of its cells can be read as."""
+    cells = _simple_array(cells)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         return "date"
-    if _is_binary_number(cells.type) or _mostly_readable(*to_numbers(cells)):
+    if _is_numeric(cells.type) or _mostly_readable(*to_numbers(cells)):
         return "number"
     days, unreadable = to_days(cells)
     # 01/02/2024 is surely a date, and better refused as one than learnt as a category.
@@ -186,17 +198,17 @@ def guess_kind(cells: Cells) -> Literal["number", "date", "category"]:
     return "date" if _mostly_readable(np.where(in_doubt, 0, days), unreadable & ~in_doubt) else "category"
 
 
-def is_filled(cells: Cells) -> np.ndarray:
-    """Where a cell is not null, NaN or blank."""
-    cells = _flat(cells)
+def is_filled(cells: _Array) -> Flags:
+    """Returns which cells are not null, NaN or blank."""
+    cells = _simple_array(cells)
     if _is_text(cells.type):
         return _mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
     return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
-def has_value(cells: Cells) -> np.ndarray:
-    """Where a cell is filled, and not with a word such as NA or NULL."""
-    cells = _flat(cells)
+def has_value(cells: _Array) -> Flags:
+    """Returns which cells are filled, and not with a word such as NA or NULL."""
+    cells = _simple_array(cells)
     if not _is_text(cells.type):
         return is_filled(cells)
     distinct, indices = _distinct(cells)
@@ -204,8 +216,14 @@ def has_value(cells: Cells) -> np.ndarray:
     return np.append(~_mask(pc.is_in(words, pa.array(MISSING_WORDS, words.type))), False)[indices]
 
 
+def duration_in_days(durations: pa.Array) -> pa.Array:
+    """Returns durations as numbers of days, which are the same whatever unit they were stored in."""
+    microseconds = durations.cast(pa.duration("us"), safe=False).cast(pa.int64())
+    return pc.divide(microseconds.cast(pa.float64(), safe=False), _TICKS_A_DAY["us"])
+
+
 def _as_written(singles: np.ndarray) -> np.ndarray:
-    """A float32 0.7 is 0.7, and not 0.699999988. Rounding is far quicker than a cast through text."""
+    """Returns float32s as doubles, so that 0.7 stays 0.7 and not 0.699999988. A cast through text is far slower."""
     with np.errstate(all="ignore"):
         decimals = _FLOAT32_DIGITS - 1 - np.floor(np.log10(np.abs(singles)))
         scale = _POWERS_OF_TEN.take(decimals.astype(np.intp), mode="clip")
@@ -219,7 +237,7 @@ def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
     return len(read) >= 0.95 * given or (2 * len(read) > given and len(np.unique(read)) > 20)
 
 
-def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def _parse_numbers(text: pa.Array) -> tuple[Floats, Flags]:
     unreadable = np.zeros(len(text), bool)
     clean = _try_cast(text, pa.float64())
     if clean is None:
@@ -236,13 +254,14 @@ def _parse_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return values, unreadable
 
 
-def _parse_odd_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def _parse_odd_numbers(text: pa.Array) -> tuple[Floats, Flags]:
+    """Returns what `to_numbers` does, for text such as `$1,200`, `(5)`, `true` and padded numbers."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     values = np.full(len(text), np.nan)
-    styled = _mask(_matches(text, STYLED_NUMBER))
+    styled = _mask(_matches(text, _STYLED_NUMBER))
     amounts = pc.filter(text, styled)
-    signs = np.where(_mask(pc.match_substring_regex(amounts, NEGATIVE_SIGN)), -1.0, 1.0)
-    values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, DECORATION, ""))
+    signs = np.where(_mask(pc.match_substring_regex(amounts, _NEGATIVE_SIGN)), -1.0, 1.0)
+    values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, _DECORATION, ""))
     padded = _mask(_matches(text, PLAIN_NUMBER))
     values[padded] = _doubles(pc.filter(text, padded))
     for word, digit in _TRUTH.items():
@@ -250,7 +269,7 @@ def _parse_odd_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return values, np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING_WORDS, text.type)))
 
 
-def _parse_days(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def _parse_days(text: pa.Array) -> tuple[Floats, Flags]:
     distinct, indices = _distinct(text)
     words = [*(word.strip().lower() for word in distinct.to_pylist()), ""]  # index -1 finds the last
     days = np.array([_day(word) for word in words])
@@ -259,6 +278,7 @@ def _parse_days(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _day(word: str) -> float:
+    """Returns the days since 1970 of a date or time in lower case, or NaN if it cannot be read."""
     found = next(filter(None, (moment.fullmatch(word) for moment in _MOMENTS)), None)
     if not found:
         return np.nan
@@ -268,10 +288,9 @@ def _day(word: str) -> float:
     if part["half"]:
         hour = hour % 12 + 12 * (part["half"] == "pm")
     minutes_ahead = int(part["sign"] + "1") * (60 * int(part["hours"] or 0) + int(part["minutes"] or 0))
+    iso_text = f"{part['year']}-{month:02}-{part['day']:0>2}T{hour:02}{part['rest'][:13]}"
     try:
-        local = np.datetime64(
-            f"{part['year']}-{month:02}-{part['day']:0>2}T{hour:02}{part['rest'][:13]}", "us"
-        )
+        local = np.datetime64(iso_text, "us")
     except ValueError:  # the 30th of February
         return np.nan
     return float((local - np.timedelta64(minutes_ahead, "m")).astype(np.int64) / _TICKS_A_DAY["us"])
@@ -282,8 +301,8 @@ def _key(spelling: str) -> str:
     word = unicodedata.normalize("NFC", spelling.casefold()).translate(str.maketrans(*TYPOGRAPHIC))
     if _NUMBER_LEVEL.fullmatch(word) or _COMMA_LEVEL.fullmatch(word):
         return _number_key(word.replace(",", "."))
-    if re.fullmatch(STYLED_NUMBER, word):
-        return _number_key(("-" if re.search(NEGATIVE_SIGN, word) else "") + re.sub(DECORATION, "", word))
+    if re.fullmatch(_STYLED_NUMBER, word):
+        return _number_key(("-" if re.search(_NEGATIVE_SIGN, word) else "") + re.sub(_DECORATION, "", word))
     if not np.isnan(days := _day(word)):
         return str(np.datetime64(round(days * _TICKS_A_DAY["ms"]), "ms")).removesuffix("T00:00:00.000")
     return _TRUTH.get(word, word)
@@ -295,14 +314,8 @@ def _number_key(digits: str) -> str:
     return "0" if key == "-0" else key
 
 
-def duration_in_days(durations: pa.Array) -> pa.Array:
-    """Durations as numbers of days, which are the same whatever unit they were stored in."""
-    microseconds = durations.cast(pa.duration("us"), safe=False).cast(pa.int64())
-    return pc.divide(microseconds.cast(pa.float64(), safe=False), _TICKS_A_DAY["us"])
-
-
-def _flat(cells: Cells) -> pa.Array:
-    """One contiguous array of a simple type."""
+def _simple_array(cells: _Array) -> pa.Array:
+    """Returns one contiguous array of a simple type, and raises a DataError for lists, structs and bytes."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     kind = cells.type
@@ -330,7 +343,7 @@ def _try_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 
 def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The distinct values, and each cell's index among them: -1 for null."""
+    """Returns the distinct values, and each cell's index among them, which is -1 for null."""
     encoded = cells.dictionary_encode()
     return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
 
@@ -347,16 +360,13 @@ def _doubles(cells: pa.Array) -> np.ndarray:
         return doubles.to_numpy(zero_copy_only=False)
     # Setting every bit of a null makes it NaN. Arrow's own conversion branches, and takes six times as long.
     validity, data = doubles.buffers()
-    end = doubles.offset + len(doubles)
-    is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=end, bitorder="little")[
-        doubles.offset :
-    ]
-    return (np.frombuffer(data, np.int64, end)[doubles.offset :] | (is_valid.view(np.int8) - 1)).view(
-        np.float64
-    )
+    start, end = doubles.offset, doubles.offset + len(doubles)
+    is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=end, bitorder="little")[start:]
+    bits = np.frombuffer(data, np.int64, end)[start:]
+    return (bits | (is_valid.view(np.int8) - 1)).view(np.float64)
 
 
-def _mask(flags: pa.Array) -> np.ndarray:
+def _mask(flags: pa.Array) -> Flags:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
@@ -364,9 +374,5 @@ def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def _is_float(kind: pa.DataType) -> bool:
-    return pa.types.is_float32(kind) or pa.types.is_float64(kind)
-
-
-def _is_binary_number(kind: pa.DataType) -> bool:
+def _is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

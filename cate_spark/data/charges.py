@@ -1,4 +1,8 @@
-"""What records of history are charged in the end: their own prices, less for a no-hit, and more for its backups."""
+"""What the records of a history would be charged for products, where that differs from record to record.
+
+A price may depend on a column. A no-hit (an order that returns no data) may cost less, and is followed by an order of
+the product's backup, a second source of the same columns. The products and their backups are the "orderables".
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from cate_spark.data.sample import Sample
 
 
 def charges(prices: Prices, batch: Encoded, bought: Flags) -> Ints:
-    """Each record's bill for these [product, record] purchases."""
+    """Returns each record's bill for these purchases, which are given as [product, record]."""
     if not prices.varies:
         return prices.bill(bought)
     quotes, ordered = _orders(prices, batch)
@@ -22,12 +26,12 @@ def charges(prices: Prices, batch: Encoded, bought: Flags) -> Ints:
 
 
 def prices_for(spec: Spec, sample: Sample) -> Prices:
-    """What to plan with for the whole sample."""
+    """Returns the prices to plan with for the whole sample."""
     return prices_among(Prices.of(spec), sample.batch, sample.weights)
 
 
 def prices_among(prices: Prices, batch: Encoded, weights: Floats) -> Prices:
-    """The dearest that these records book for each product, and the mean that they are charged."""
+    """Returns the prices for these records: the most that any books for each product, and their mean charge."""
     if not (prices.varies and weights.any()):
         return prices
     quotes, ordered = _orders(prices, batch)
@@ -39,9 +43,9 @@ def prices_among(prices: Prices, batch: Encoded, weights: Floats) -> Prices:
 
 
 def _orders(prices: Prices, batch: Encoded) -> tuple[Quotes, Flags]:
-    """[orderable, record], had every product been bought: what each would charge, and whether it would be ordered.
+    """Returns what each orderable would charge, and whether it would be ordered, had every product been bought.
 
-    A backup that history says nothing of is taken to have a hit.
+    Both are [orderable, record]. A backup that history says nothing of is taken to have a hit.
     """
     quotes, no_hit = prices.quotes(batch.price_levels), batch.answered_no_hit.copy()
     no_hit[: len(prices)] |= batch.without_data

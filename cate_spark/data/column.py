@@ -1,6 +1,6 @@
-"""One input column: how its cells become numbers, and those numbers bins.
+"""One input column of a model: how its cells become numbers, and how those numbers become bin codes.
 
-How many of some sorted edges lie below each value: `np.searchsorted`, without its branches.
+A special value is a number that is a code, such as 999 for "no record". Any other number is a quantity.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.data import privacy
 from cate_spark.data.cells import (
     guess_kind,
     is_minus_sign,
@@ -22,71 +23,24 @@ from cate_spark.data.cells import (
     to_levels,
     to_numbers,
 )
-from cate_spark.data.privacy import (
-    FEWEST_IN_MODEL,
-    FEWEST_IN_REPORT,
-    count_people,
-    inner_range,
-    round_edges,
-    rounded,
-)
 
-_FEW_EDGES = 16  # up to here, comparing with each is quickest
-_DROPPED_BITS = 17  # of a float32, which leaves its sign, its exponent and six bits of its mantissa
-
-
-class Bucketizer:
-    """The leading bits of a value's distance from the middle edge pick a bucket, which holds few edges.
-
-    A table counts the edges in earlier buckets, and a short binary search those in the value's own.
-    """
-
-    def __init__(self, edges: Floats) -> None:
-        self._edges, self._table = edges, None
-        if len(edges) > _FEW_EDGES:
-            self._middle = edges[len(edges) // 2]
-            sizes = np.bincount(self._buckets(edges), minlength=1 << 32 - _DROPPED_BITS)
-            # Negative distances have the upper half of the buckets, and in descending order.
-            ascending = np.r_[len(sizes) - 1 : len(sizes) // 2 - 1 : -1, : len(sizes) // 2]
-            self._table = np.empty(len(sizes), np.uint8)
-            self._table[ascending] = np.cumsum(sizes[ascending]) - sizes[ascending]
-            self._strides = [1 << power for power in reversed(range(int(sizes.max()).bit_length()))]
-            self._edges = np.append(edges, np.full(2 * self._strides[0], np.inf))
-
-    def edges_below(self, values: Floats) -> Codes:
-        """Meaningless for NaN."""
-        if self._table is None:
-            below = np.zeros(len(values), np.uint8)
-            for edge in self._edges:
-                below += (values > edge).view(np.uint8)
-            return below
-        below = self._table.take(self._buckets(values), mode="wrap")
-        for stride in self._strides:
-            passed = values > self._edges[stride - 1 :].take(below, mode="wrap")
-            below += passed.view(np.uint8) * np.uint8(stride)
-        return below
-
-    def _buckets(self, values: Floats) -> Ints:
-        with np.errstate(over="ignore"):
-            distances = (values - self._middle).astype(np.float32)
-        distances += 0  # minus zero is zero
-        return distances.view(np.uint32) >> _DROPPED_BITS
-
-
-FREE = -1  # the product of an observed column
+FREE = -1  # the product of a column that costs nothing: one that the config lists as `observed`
 
 # Bin codes. A number's special codes follow EMPTY, then its quantile bins. A category's levels follow OTHER.
 EMPTY = 0
 OTHER = 1
 NOT_BOUGHT = 255
 
-FINE_BINS, COARSE_BINS = 63, 8
-FINE_LEVELS, COARSE_LEVELS = 250, 14
+_FINE_BINS, COARSE_BINS = 63, 8
+_FINE_LEVELS, _COARSE_LEVELS = 250, 14
+
+_FEW_EDGES = 16  # up to here, comparing with each is quickest
+_DROPPED_BITS = 17  # of a float32, which leaves its sign, its exponent and six bits of its mantissa
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Fine bins serve the trees; coarse ones the counts and drift."""
+    """A column's kind, and its levels or bin edges. Fine bins serve the trees, and coarse ones counts and drift."""
 
     name: str
     product: int
@@ -112,7 +66,7 @@ class Column:
         people: Ints | None = None,
         named_levels: Collection[str] = (),
     ) -> Column:
-        """Learns a column's levels or bins, none of which gives away the value of a few people.
+        """Returns the column with learnt levels or bins, none of which gives away the value of a few people.
 
         The rows that share a number in `people` are one person. The `named_levels` are kept however rare they are.
         """
@@ -124,15 +78,11 @@ class Column:
         values, _ = column.read(cells)
         is_quantity = column.is_quantity(values)
         values = values[is_quantity]
-        if not (inner := inner_range(values, None if people is None else people[is_quantity])):
+        if not (inner := privacy.inner_range(values, None if people is None else people[is_quantity])):
             return column
         distinct, counts = np.unique(values, return_counts=True)
-        return replace(
-            column,
-            edges=_quantile_edges(distinct, counts, FINE_BINS, inner),
-            coarse_edges=_quantile_edges(distinct, counts, COARSE_BINS, inner),
-            limits=_limits(values, inner),
-        )
+        fine, coarse = (_quantile_edges(distinct, counts, bins, inner) for bins in (_FINE_BINS, COARSE_BINS))
+        return replace(column, edges=fine, coarse_edges=coarse, limits=_limits(values, inner))
 
     @property
     def is_category(self) -> bool:
@@ -144,39 +94,39 @@ class Column:
 
     @property
     def coarse_bins(self) -> int:
-        return 2 + min(len(self.levels), COARSE_LEVELS) + len(self.specials) + len(self.coarse_edges)
+        return 2 + min(len(self.levels), _COARSE_LEVELS) + len(self.specials) + len(self.coarse_edges)
 
     def read(self, cells: pa.Array) -> tuple[Floats, Flags]:
-        """Values, NaN where empty, and which cells are unreadable. A category's value is its fine code."""
+        """Returns the values, NaN where empty, and which cells are unreadable. A level's value is its fine code."""
         if self.kind == "date":
             return to_days(cells)
         if self.kind == "number":
             values, unreadable = to_numbers(cells)
             return self._with_exact_specials(values, cells.type == pa.float32()), unreadable
-        found = to_levels(cells, self.exact)
-        values = np.array([*map(self._level_code, found.keys), np.nan])
-        return values[found.indices], np.zeros(len(cells), bool)
+        return to_levels(cells, self.exact).map(self._level_code, np.nan), np.zeros(len(cells), bool)
 
     def is_delivered(self, values: Floats) -> Flags:
-        """Which values show that the product was bought. NA and NULL do not, even where they are levels."""
+        """Returns which values show that the product was bought. NA and NULL do not, even as levels."""
         delivered = values == values
         for code in self._null_codes:
             delivered &= values != code
         return delivered
 
     def fine_codes(self, values: Floats) -> Codes:
+        """Returns the fine bin of each value that `read` gave."""
         if self.is_category:
             return np.fmax(values, EMPTY).astype(np.uint8)
-        return self._bin(values, self._fine_bucketizer)
+        return self._bin(values, self._fine_search)
 
     def coarse_codes(self, values: Floats) -> Codes:
+        """Returns the coarse bin of each value that `read` gave. All but the commonest levels are OTHER."""
         if self.is_category:
             codes = self.fine_codes(values)
             return np.where(codes < self.coarse_bins, codes, np.uint8(OTHER))
-        return self._bin(values, Bucketizer(self.coarse_edges))
+        return self._bin(values, EdgeSearch(self.coarse_edges))
 
     def coarse_counts(self, values: Floats, holders: int) -> Ints:
-        """[coarse code], among the `holders`. The values of all other records are NaN."""
+        """Returns how many of the column's `holders` are in each coarse bin. Other records' values are NaN."""
         if self.is_category:
             counts = np.bincount(self.coarse_codes(values), minlength=self.coarse_bins)
         else:
@@ -184,14 +134,14 @@ class Column:
             above = [np.count_nonzero(values > edge) for edge in (-np.inf, *self.coarse_edges)]
             specials = [np.count_nonzero(values == special) for special in self.specials]
             quantities = -np.diff([*above, 0])
-            np.subtract.at(
-                quantities, np.searchsorted(self.coarse_edges, self.specials), np.array(specials, int)
-            )
+            bins_of_specials = np.searchsorted(self.coarse_edges, self.specials)
+            np.subtract.at(quantities, bins_of_specials, np.array(specials, int))
             counts = np.array([0, *specials, *quantities])
         counts[EMPTY] = holders - counts[EMPTY + 1 :].sum()
         return counts
 
     def is_quantity(self, values: Floats) -> Flags:
+        """Returns which values are ordinary numbers or dates: not empty, special or levels."""
         return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)
 
     def with_rare_levels_pooled(self, values: Floats) -> Floats:
@@ -200,7 +150,7 @@ class Column:
         return np.where(np.isin(values, rare), OTHER, values)
 
     def describe(self, value: float) -> str:
-        """One value in the column's own units."""
+        """Returns one value as text, in the column's own units."""
         if np.isnan(value):
             return "empty"
         if self.is_category:
@@ -226,11 +176,11 @@ class Column:
         ]
 
     def _level_code(self, key: str) -> float:
-        """In a priced column, an NA that history never had is a blank, and not a new level."""
+        """Returns a level's code. In a priced column, an NA that history never had is empty, and not OTHER."""
         return self._level_codes.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
 
     def _with_exact_specials(self, values: Floats, is_float32: bool) -> Floats:
-        """A float32 holds only the nearest value to a special one, and keeps that error when widened."""
+        """Returns the values with each special one restored, where a float32 held only the nearest to it."""
         with np.errstate(over="ignore"):
             for special in self.specials:
                 if float(nearest := np.float32(special)) != special and (is_float32 or special % 1):
@@ -238,19 +188,58 @@ class Column:
         return values
 
     @cached_property
-    def _fine_bucketizer(self) -> Bucketizer:
-        return Bucketizer(self.edges)
+    def _fine_search(self) -> EdgeSearch:
+        return EdgeSearch(self.edges)
 
-    def _bin(self, values: Floats, bucketizer: Bucketizer) -> Codes:
-        codes = bucketizer.edges_below(values) + np.uint8(1 + len(self.specials))
+    def _bin(self, values: Floats, search: EdgeSearch) -> Codes:
+        codes = search.edges_below(values) + np.uint8(1 + len(self.specials))
         codes *= (values == values).view(np.uint8)
         for code, special in enumerate(self.specials, EMPTY + 1):
             codes[values == special] = code
         return codes
 
 
+class EdgeSearch:
+    """A search for how many sorted edges lie below each value: `np.searchsorted`, without its slow branches.
+
+    The leading bits of a value's distance from the middle edge pick a slot, which holds few edges. A table counts the
+    edges in earlier slots, and a short binary search those in the value's own.
+    """
+
+    def __init__(self, edges: Floats) -> None:
+        self._edges, self._table = edges, None
+        if len(edges) > _FEW_EDGES:
+            self._middle = edges[len(edges) // 2]
+            sizes = np.bincount(self._slots(edges), minlength=1 << 32 - _DROPPED_BITS)
+            # Negative distances have the upper half of the slots, and in descending order.
+            ascending = np.r_[len(sizes) - 1 : len(sizes) // 2 - 1 : -1, : len(sizes) // 2]
+            self._table = np.empty(len(sizes), np.uint8)
+            self._table[ascending] = np.cumsum(sizes[ascending]) - sizes[ascending]
+            self._strides = [1 << power for power in reversed(range(int(sizes.max()).bit_length()))]
+            self._edges = np.append(edges, np.full(2 * self._strides[0], np.inf))
+
+    def edges_below(self, values: Floats) -> Codes:
+        """Returns the number of edges below each value. It is meaningless for NaN."""
+        if self._table is None:
+            below = np.zeros(len(values), np.uint8)
+            for edge in self._edges:
+                below += (values > edge).view(np.uint8)
+            return below
+        below = self._table.take(self._slots(values), mode="wrap")
+        for stride in self._strides:
+            passed = values > self._edges[stride - 1 :].take(below, mode="wrap")
+            below += passed.view(np.uint8) * np.uint8(stride)
+        return below
+
+    def _slots(self, values: Floats) -> Ints:
+        with np.errstate(over="ignore"):
+            distances = (values - self._middle).astype(np.float32)
+        distances += 0  # minus zero is zero
+        return distances.view(np.uint32) >> _DROPPED_BITS
+
+
 def products_of(columns: Iterable[Column]) -> list[int]:
-    """The products that have any of these columns."""
+    """Returns the products that have any of these columns."""
     return sorted({column.product for column in columns} - {FREE})
 
 
@@ -264,18 +253,18 @@ def _common_levels(
         spelling[key] = min(spelling.get(key, written), written)
     code_of = {key: code for code, key in enumerate(spelling)}
     is_filled = found.indices >= 0
-    codes = np.array([code_of[key] for key in found.keys], np.intp)[found.indices[is_filled]]
+    codes = found.map(code_of.get, -1, np.intp)[is_filled]
     rows = np.bincount(codes, minlength=len(spelling))
-    holders = count_people(codes, None if people is None else people[is_filled], len(spelling))
+    holders = privacy.count_people(codes, None if people is None else people[is_filled], len(spelling))
     named_keys = {level_key(level, exact) for level in named}
 
     def is_allowed(key: str, fewest: int) -> bool:
         # A word such as None says nothing of a person, and decides whether a product was delivered.
         return holders[code_of[key]] >= fewest or key in named_keys or is_missing_word(key)
 
-    kept = [key for key in spelling if is_allowed(key, FEWEST_IN_MODEL)]
-    kept = sorted(kept, key=lambda key: (-rows[code_of[key]], key))[:FINE_LEVELS]
-    rare = [key for key in kept if not is_allowed(key, FEWEST_IN_REPORT)]
+    kept = [key for key in spelling if is_allowed(key, privacy.FEWEST_IN_MODEL)]
+    kept = sorted(kept, key=lambda key: (-rows[code_of[key]], key))[:_FINE_LEVELS]
+    rare = [key for key in kept if not is_allowed(key, privacy.FEWEST_IN_REPORT)]
     return tuple(spelling[key] for key in kept), tuple(spelling[key] for key in rare)
 
 
@@ -289,7 +278,7 @@ def _quantile_edges(distinct: Floats, counts: np.ndarray, bins: int, inner: tupl
             mass = np.minimum(mass, mass.sum() / bins)
         middles = (np.cumsum(mass) - mass / 2) / mass.sum()
         is_edge &= np.diff(np.floor(middles * bins)) > 0
-    return round_edges(distinct[:-1][is_edge], distinct[1:][is_edge])
+    return privacy.round_edges(distinct[:-1][is_edge], distinct[1:][is_edge])
 
 
 def _limits(values: Floats, inner: tuple[float, float]) -> tuple[float, float]:
@@ -300,6 +289,6 @@ def _limits(values: Floats, inner: tuple[float, float]) -> tuple[float, float]:
     def limit(end: float, extreme: float) -> float:
         if end == extreme:  # enough people share it
             return end
-        return float(rounded(end + (end - middle), abs(end - middle) / 5 or abs(end) / 1000))
+        return float(privacy.rounded(end + (end - middle), abs(end - middle) / 5 or abs(end) / 1000))
 
     return limit(low, values.min()), limit(high, values.max())

@@ -1,4 +1,7 @@
-"""Contingency tables: all that the selector needs of a cluster's rows, in a form that adds up."""
+"""Contingency tables of binned columns, which are all that a selector needs to know of a cluster's records.
+
+The tables of two sets of records add up to that of both, so workers can count their parts separately.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +22,20 @@ _BUFFER_BYTES = 48 << 20
 class Counts:
     """How often each pair of bins occurs together in each class. The columns' bins lie side by side."""
 
-    bins: Ints  # [column]
-    upper: (
-        Ints  # [class, pair of bins]: the upper triangle of a symmetric table; floats if records have weights
-    )
+    bins: Ints  # [column]: its number of bins
+    upper: Ints  # [class, pair of bins]: a symmetric table's upper triangle; floats if records have weights
 
     def __add__(self, other: Counts) -> Counts:
         return Counts(self.bins, _widened(self.upper) + other.upper)
 
     @cached_property
     def starts(self) -> Ints:
+        """The position of each column's first bin."""
         return np.cumsum(self.bins) - self.bins
 
     @cached_property
     def singles(self) -> Ints:
-        """[class, bin]"""
+        """The number of records in each bin, as [class, bin]."""
         every_bin = np.arange(self.bins.sum())
         return self._cells(every_bin, every_bin)
 
@@ -42,7 +44,7 @@ class Counts:
         return self.singles[:, : self.bins[0]].sum(axis=1)
 
     def pairs(self, column: int) -> Ints:
-        """[class, bin of this column, bin of any column]"""
+        """Returns the joint counts of one column with all, as [class, bin of this column, bin of any column]."""
         own_bins = self.starts[column] + np.arange(self.bins[column])
         return self._cells(own_bins[:, None], np.arange(self.bins.sum()))
 
@@ -61,12 +63,8 @@ class Counts:
         return _widened(self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column])
 
 
-def _widened(cells: np.ndarray) -> np.ndarray:
-    return cells if cells.dtype.kind == "f" else cells.astype(np.int64)
-
-
 class PairCounter:
-    """Turns a stream of binned records into one Counts per cluster.
+    """A counter that turns a stream of binned records into one Counts for each cluster.
 
     Neighbouring columns are packed into one code, so that a single `bincount` counts several pairs of
     columns. That pays only on long runs of one cluster and class, hence the buffer.
@@ -77,7 +75,7 @@ class PairCounter:
         self._classes = classes
         self._packs = list(_pack(bins))
         self._unpackers = [_unpacker(self._bins[pack]) for pack in self._packs]
-        self._buffer: dict[tuple[int, int], list[Codes]] = {}
+        self._buffer: dict[tuple[int, int], list[Codes]] = {}  # by cluster and class
         self._weights: dict[tuple[int, int], list[Floats]] = {}
         self._buffered_bytes = 0
 
@@ -86,7 +84,7 @@ class PairCounter:
         return self._buffered_bytes >= _BUFFER_BYTES
 
     def add(self, codes: Codes, clusters: Ints, labels: Ints, weights: Floats | None = None) -> None:
-        """Either all records have weights, or none."""
+        """Buffers records, whose `codes` are [column, record]. Either all calls give weights, or none does."""
         packed = np.zeros((len(self._packs), codes.shape[1]), np.uint8)
         for row, pack in zip(packed, self._packs, strict=True):
             for column in pack:
@@ -101,7 +99,7 @@ class PairCounter:
         self._buffered_bytes += packed.nbytes
 
     def drain(self) -> Iterator[tuple[int, Counts]]:
-        """Each cluster's counts since the last call, one at a time."""
+        """Yields each cluster with its counts since the last call, and empties the buffer."""
         buffer, self._buffer, self._buffered_bytes = self._buffer, {}, 0
         weights, self._weights = self._weights, {}
         in_triangle = np.triu(np.ones((self._bins.sum(),) * 2, bool))
@@ -125,7 +123,12 @@ class PairCounter:
         return table
 
 
+def _widened(cells: np.ndarray) -> np.ndarray:
+    return cells if cells.dtype.kind == "f" else cells.astype(np.int64)
+
+
 def _pack(bins: Sequence[int]) -> Iterator[list[int]]:
+    """Yields runs of neighbouring columns whose bins, taken together, fit in one code."""
     pack: list[int] = []
     size = 1
     for column, count in enumerate(bins):
@@ -138,6 +141,6 @@ def _pack(bins: Sequence[int]) -> Iterator[list[int]]:
 
 
 def _unpacker(bins: Ints) -> np.ndarray:
-    """[packed code, bin of its columns]: one where the code stands for that bin."""
+    """Returns a table of [packed code, bin of its columns], which is one where the code stands for that bin."""
     codes = np.unravel_index(np.arange(bins.prod()), tuple(bins))
     return np.hstack([np.eye(count)[code] for count, code in zip(bins, codes, strict=True)])

@@ -1,7 +1,4 @@
-"""Records as points for a linear model: quantities by their rank, so that no outlier matters.
-
-Records as points: standardised numbers and indicators, for KMeans, logistic regression and the SVM.
-"""
+"""The design matrix, which turns records into numeric features for KMeans, logistic regression and the SVM."""
 
 from __future__ import annotations
 
@@ -19,6 +16,8 @@ _FENCE = 20  # typical deviations from the median, beyond which a value is clipp
 
 @dataclass(frozen=True, eq=False)
 class DesignMatrix:
+    """The recipe for the features: standardised numbers, indicators of other values, and flags of held products."""
+
     numbers: Ints  # the columns that hold quantities, with the next four arrays to standardise them
     low: Floats
     high: Floats
@@ -30,6 +29,7 @@ class DesignMatrix:
 
     @classmethod
     def fit(cls, batch: Encoded, columns: Iterable[int], flagged: Iterable[int] = ()) -> DesignMatrix:
+        """Returns the recipe for these columns of the batch, with a flag for each of the `flagged` products."""
         numbers, scalings = [], []
         indicators: list[tuple[int, float]] = []
         visible = batch.visible(batch.held)
@@ -44,16 +44,8 @@ class DesignMatrix:
             indicators += [(index, level) for level in common]
         low, high, mean, scale = np.array(scalings).reshape(-1, 4).T
         indicated, indicated_value = np.array(indicators).reshape(-1, 2).T
-        return cls(
-            np.array(numbers, np.intp),
-            low,
-            high,
-            mean,
-            scale,
-            indicated.astype(np.intp),
-            indicated_value,
-            np.array(list(flagged), np.intp),
-        )
+        scaled, flags = np.array(numbers, np.intp), np.array(list(flagged), np.intp)
+        return cls(scaled, low, high, mean, scale, indicated.astype(np.intp), indicated_value, flags)
 
     @property
     def width(self) -> int:
@@ -65,28 +57,27 @@ class DesignMatrix:
         return np.concatenate([self.numbers, self.indicated])
 
     def points(self, batch: Encoded, held: Flags) -> Floats:
-        """[record, feature]. Whatever is not a held quantity stands at its column's mean."""
+        """Returns the features as [record, feature]. A number that is empty or not held stands at its mean."""
         visible = batch.visible(held)
         features = np.empty((self.width, len(batch)))
         for row, index in enumerate(self.numbers):
             values = batch.values[index]
             scaled = (np.clip(values, self.low[row], self.high[row]) - self.mean[row]) / self.scale[row]
             features[row] = np.where(batch.columns[index].is_quantity(values) & visible[index], scaled, 0)
-        for row, (index, value) in enumerate(
-            zip(self.indicated, self.indicated_value, strict=True), len(self.numbers)
-        ):
+        indicators = zip(self.indicated, self.indicated_value, strict=True)
+        for row, (index, value) in enumerate(indicators, len(self.numbers)):
             values = batch.values[index]
             features[row] = (np.isnan(values) if np.isnan(value) else values == value) & visible[index]
         features[self.width - len(self.flagged) :] = held[self.flagged]
         return features.T
 
 
-def _robust_scaling(values: Floats, limits: tuple[float, float]) -> tuple[float, float, float, float] | None:
-    """Bounds, mean and standard deviation that one sentinel cannot move; nothing for a constant."""
+def _robust_scaling(values: Floats, limits: tuple[float, float]) -> list[float] | None:
+    """Returns two bounds, a mean and a standard deviation that one outlier cannot move, or None for a constant."""
     if not len(values) or values.min() == values.max():
         return None
     median = np.median(values)
     reach = _FENCE * np.median(np.abs(values[values != median] - median))
     low, high = np.clip([median - reach, median + reach], *limits)
     clipped = np.clip(values, low, high)
-    return (low, high, clipped.mean(), clipped.std()) if np.ptp(clipped) else None
+    return [low, high, clipped.mean(), clipped.std()] if np.ptp(clipped) else None

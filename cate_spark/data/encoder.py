@@ -1,4 +1,9 @@
-"""Arrow columns in, numbers out. Training, evaluation and every kind of scoring share this one path."""
+"""The encoder, which turns Arrow columns into numbers for training and scoring alike, and its two results.
+
+A product is a set of columns that are bought together. A record holds a product once its vendor has answered, either
+with data (a hit) or without (a no-hit). A backup is a second source of a product's columns. The "orderables" are the
+products and then their backups. The incumbent is the user's own scorecard.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +11,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.config.scorecard import Variable
 from cate_spark.config.spec import EVERY_COLUMN, Spec
 from cate_spark.data.cells import (
     MISSING_WORDS,
@@ -45,193 +52,24 @@ _UNCOVERED = "no bin of the points table covers {}"
 _NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
 
 
-class RowErrors:
-    """The first reason to refuse each record of a batch."""
-
-    def __init__(self, size: int) -> None:
-        self.refused = np.zeros(size, bool)
-        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause with the cell's value
-        self._counts: Counter[tuple[str | None, str]] = Counter()
-
-    @classmethod
-    def of_problems(cls, problems: pa.Array, id_column: str | None = None) -> RowErrors:
-        """Returns the errors that a reader found. `problems` is null for a sound row."""
-        row_errors = cls(len(problems))
-        for problem in problems.drop_null().unique().to_pylist():
-            rows = pc.equal(problems, problem).fill_null(False).to_numpy(zero_copy_only=False)
-            row_errors.add(rows, id_column if problem in (EMPTY_ID, REPEATED_ID) else None, problem)
-        return row_errors
-
-    def counted(self) -> Counter[tuple[str | None, str]]:
-        """Returns how many records were refused for each column and cause, with no cell's value in any cause.
-
-        These may go into a manifest, a card or a page, as `reasons` may not.
-        """
-        return +self._counts
-
-    def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
-        """With `cells`, the `{}` in `cause` stands for the refused value."""
-        if not bad.any():
-            return
-        records = np.flatnonzero(bad & ~self.refused)
-        self.refused[records] = True
-        self._counts[column, without_row_text(cause) if cells is None else _without_value(cause)] += len(
-            records
-        )
-        values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
-        for record, value in zip(records.tolist(), values, strict=True):
-            self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
-
-
-@dataclass(frozen=True, eq=False)
-class Encoded:
-    """A batch of records as numbers."""
-
-    columns: tuple[Column, ...]
-    values: Floats  # [column, record]; NaN where empty or not held
-    held: Flags  # [product, record]
-    no_hit: Flags  # [product, record]
-    exposure: Floats  # [record]; one without `decision.exposure`
-    points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
-    supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
-    column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
-    price_levels: Ints | None = None  # [orderable with `price_by`, record]: the place of its price there
-    answers: Ints | None = None  # [orderable, record], only where there are backups
-    _codes: list[Codes] = field(default_factory=list, repr=False)
-
-    @property
-    def answered(self) -> Flags:
-        """[orderable, record]. `held` is true of a product that it or any of its backups has answered."""
-        return self.held if self.answers is None else self.answers != UNANSWERED
-
-    @property
-    def answered_no_hit(self) -> Flags:
-        """[orderable, record]. `no_hit` is true of a product only if none of its backups has a hit."""
-        return self.no_hit if self.answers is None else self.answers == NO_HIT
-
-    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> Encoded:
-        """Both are [orderable, record]."""
-        if not spec.backups:
-            return replace(self, held=answered, no_hit=no_hit)
-        held, any_no_hit = _with_backups(spec, answered, no_hit)
-        answers = (answered * np.where(no_hit, NO_HIT, HIT)).astype(np.int8)
-        return replace(self, held=held, no_hit=any_no_hit, answers=answers)
-
-    def __len__(self) -> int:
-        return self.values.shape[1]
-
-    @property
-    def codes(self) -> Codes:
-        """[column, record] fine bins, computed once and passed on by `take`."""
-        if not self._codes:
-            codes = np.full(self.values.shape, EMPTY, np.uint8)
-            for index, column in enumerate(self.columns):
-                holders = self._holders[column.product]
-                codes[index][holders] = column.fine_codes(self.values[index][holders])
-            self._codes.append(codes)
-        return self._codes[0]
-
-    @cached_property
-    def _holders(self) -> list[Ints | slice]:
-        """By product, and last for FREE. Most records hold few products, and only theirs need bins."""
-        return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
-
-    @cached_property
-    def without_data(self) -> Flags:
-        """[product, record]: a no-hit, whether a status says so or all the product's cells are empty."""
-        blank = np.zeros_like(self.held)
-        products = products_of(self.columns)
-        blank[products] = self.held[products]
-        for column, values in zip(self.columns, self.values, strict=True):
-            if column.product != FREE and (row := blank[column.product]).any():
-                row &= values != values
-        return blank | self.no_hit
-
-    def coarse_codes(self) -> Codes:
-        return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
-
-    def histogram(self) -> Ints:
-        """Coarse bin counts of all columns side by side, each among the records that hold it."""
-        holders = [*np.count_nonzero(self.held, axis=1), len(self)]
-        columns = zip(self.columns, self.values, strict=True)
-        return np.concatenate(
-            [column.coarse_counts(values, holders[column.product]) for column, values in columns]
-        )
-
-    def visible(self, held: Flags) -> Flags:
-        """[column, record]: which values a record shows when it holds just these products."""
-        with_free = np.vstack([held, np.ones(len(self), bool)])
-        return with_free[[column.product for column in self.columns]]
-
-    def without_values(self) -> Encoded:
-        """For trees, which read only the codes. Copies of it take a ninth of the memory."""
-        return replace(self, values=self.values[:0], _codes=[self.codes])
-
-    def take(self, records: Ints | slice) -> Encoded:
-        def pick(array: np.ndarray) -> np.ndarray:
-            return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
-
-        values, held, no_hit, exposure = map(pick, (self.values, self.held, self.no_hit, self.exposure))
-        optional = self.points, self.supplied_score, self.column_points, self.price_levels, self.answers
-        points, score, by_column, levels, answers = (
-            None if each is None else pick(each) for each in optional
-        )
-        codes = list(map(pick, self._codes))
-        return Encoded(
-            self.columns, values, held, no_hit, exposure, points, score, by_column, levels, answers, codes
-        )
-
-    def with_column_of(self, index: int, donors: Ints) -> Encoded:
-        """The same records, each with its donor's value in one column."""
-        values, codes = self.values.copy(), self.codes.copy()
-        values[index], codes[index] = values[index, donors], codes[index, donors]
-        return replace(self, values=values, _codes=[codes])
-
-    def holding(self, held: Flags) -> Encoded:
-        """The same records with only these products in hand."""
-        held = held & self.held
-        values = np.where(self.visible(held), self.values, np.nan)
-        return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
-
-    def filled(self, held: Flags, fill: Floats) -> Encoded:
-        """The same records with `fill[column]` for whatever is not in `held`, as if all were held."""
-        values = np.where(self.visible(held), self.values, fill[:, None])
-        return replace(self, values=values, held=np.ones_like(held), _codes=[])
-
-
 @dataclass(frozen=True, eq=False)
 class Encoder:
+    """A model's input columns, with all that is needed to read their cells as numbers."""
+
     spec: Spec
     columns: tuple[Column, ...]  # the observed ones first; a wide table keeps only a shortlist of the priced
 
     @classmethod
     def fit(cls, spec: Spec, cells: Cells) -> Encoder:
+        """Returns an encoder whose kinds, levels and bins are learnt from these records."""
         owners = dict.fromkeys(spec.observed, FREE)
         owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
-        everywhere = spec.special_values.get(EVERY_COLUMN, ())
-        columns, variables = [], variables_by_column(spec)
         people = person_numbers(cells[spec.id]) if spec.id and spec.id in cells else None
-        for name, product in owners.items():
-            specials = tuple(sorted({*everywhere, *spec.special_values.get(name, ())}))
-            categorical, exact = name in spec.categorical, name in spec.exact_text
-            named = [
-                v
-                for p in spec.orderable
-                if p.price_by and p.price_by.column == name
-                for v in p.price_by.prices
-            ]
-            if variable := variables.get(name):  # its bins outrank the config
-                named += [value for each in variable.bins for value in each.values]
-                categorical = is_scored_by_level(variable, cells[name])
-                specials = () if categorical else tuple(sorted(variable.special_codes))
-            numeric = name in variables and not categorical
-            with _naming(name):
-                column = Column.fit(
-                    name, product, cells[name], categorical, specials, exact, numeric, people, named
-                )
-            if column.is_category and not (categorical or exact):
-                _refuse_unread_dates(name, cells[name])
-            columns.append(column)
+        variables = variables_by_column(spec)
+        columns = [
+            _fit_column(spec, name, product, cells[name], variables.get(name), people)
+            for name, product in owners.items()
+        ]
         return cls(spec, tuple(columns))
 
     @cached_property
@@ -284,15 +122,15 @@ class Encoder:
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
-        exposure, levels = self._exposure(cells, row_errors), self._price_levels(cells)
-        batch = Encoded(self.columns, values, held, no_hit, exposure, price_levels=levels)
+        exposure = read_amounts("exposure", self.spec.exposure, cells, row_errors)
+        batch = Encoded(self.columns, values, held, no_hit, exposure, price_levels=self._price_levels(cells))
         batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
         return replace(batch, supplied_score=self._supplied_score(cells, row_errors)), row_errors
 
     def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
-        """[orderable, record]: which have answered, and which of those with a no-hit."""
+        """Returns which orderables have answered, and which of those with a no-hit, as [orderable, record]."""
         answered = np.vstack([filled, np.zeros((len(self.spec.backups), filled.shape[1]), bool)])
         no_hit = np.zeros_like(answered)
         for product, name in self.status_columns.items():
@@ -306,6 +144,7 @@ class Encoder:
         return answered, no_hit
 
     def _price_levels(self, cells: Cells) -> Ints | None:
+        """Returns the index of each record's price, for each orderable that has `price_by`, or None."""
         rows = []
         for by in filter(None, (product.price_by for product in self.spec.orderable)):
             exact = by.column in self.spec.exact_text
@@ -316,6 +155,7 @@ class Encoder:
         return np.array(rows) if rows else None
 
     def _filled(self, cells: Cells, values: Floats, unreadable: dict[Column, Flags]) -> Flags:
+        """Returns which products have a value in any of their cells, as [product, record]."""
         filled = {
             column.name: column.is_delivered(row) | unreadable[column]
             for column, row in zip(self.columns, values, strict=True)
@@ -329,7 +169,7 @@ class Encoder:
         return held
 
     def _with_points(self, cells: Cells, batch: Encoded, row_errors: RowErrors, by_column: bool) -> Encoded:
-        """Of a product that returned no data, they mean nothing: the table's `no_hit` points stand for them."""
+        """Returns the batch with the incumbent's points. Those of a no-hit mean nothing: the table has its own."""
         table = self.points_table
         assert table
         points = np.zeros((len(batch.held) + 1, len(batch)))
@@ -356,18 +196,194 @@ class Encoder:
         row_errors.add(unreadable, name, _UNREADABLE["number"], cells[name])
         return scores
 
-    def _exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
-        name = self.spec.exposure
-        if name is None:
-            return np.ones(len(row_errors.refused))
-        with _naming(name):
-            exposure, _ = to_numbers(cells[name])
-        row_errors.add(~(exposure >= 0), name, "the exposure {} is not a number of zero or more", cells[name])
-        return exposure
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A batch of records as numbers, with the products that each record holds."""
+
+    columns: tuple[Column, ...]
+    values: Floats  # [column, record]; NaN where empty or not held
+    held: Flags  # [product, record]
+    no_hit: Flags  # [product, record]
+    exposure: Floats  # [record]: the amount at stake, or one without `decision.exposure`
+    points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
+    supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
+    column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
+    price_levels: Ints | None = None  # [orderable with `price_by`, record]: an index into its prices
+    answers: Ints | None = None  # [orderable, record]: UNANSWERED, HIT or NO_HIT; only with backups
+    _codes: list[Codes] = field(default_factory=list, repr=False)
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def answered(self) -> Flags:
+        """Which orderables have answered, as [orderable, record]. In `held`, a backup counts for its product."""
+        return self.held if self.answers is None else self.answers != UNANSWERED
+
+    @property
+    def answered_no_hit(self) -> Flags:
+        """Which answers were no-hits, as [orderable, record]. In `no_hit`, a backup's hit cancels one."""
+        return self.no_hit if self.answers is None else self.answers == NO_HIT
+
+    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> Encoded:
+        """Returns the same records with these answers and no-hits, which are both [orderable, record]."""
+        if not spec.backups:
+            return replace(self, held=answered, no_hit=no_hit)
+        held, any_no_hit = _with_backups(spec, answered, no_hit)
+        answers = (answered * np.where(no_hit, NO_HIT, HIT)).astype(np.int8)
+        return replace(self, held=held, no_hit=any_no_hit, answers=answers)
+
+    @property
+    def codes(self) -> Codes:
+        """The fine bins as [column, record]. They are computed once, and passed on by `take`."""
+        if not self._codes:
+            codes = np.full(self.values.shape, EMPTY, np.uint8)
+            for index, column in enumerate(self.columns):
+                holders = self._holders[column.product]
+                codes[index][holders] = column.fine_codes(self.values[index][holders])
+            self._codes.append(codes)
+        return self._codes[0]
+
+    @cached_property
+    def _holders(self) -> list[Ints | slice]:
+        """The records that hold each product, and last all, for FREE. Only holders' values need bins."""
+        return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
+
+    @cached_property
+    def without_data(self) -> Flags:
+        """The no-hits as [product, record], whether a status says so or all the product's cells are empty."""
+        blank = np.zeros_like(self.held)
+        products = products_of(self.columns)
+        blank[products] = self.held[products]
+        for column, values in zip(self.columns, self.values, strict=True):
+            if column.product != FREE and (row := blank[column.product]).any():
+                row &= values != values
+        return blank | self.no_hit
+
+    def coarse_codes(self) -> Codes:
+        """Returns the coarse bins as [column, record]."""
+        return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
+
+    def histogram(self) -> Ints:
+        """Returns the coarse bin counts of all columns side by side, each among the records that hold it."""
+        holders = [*np.count_nonzero(self.held, axis=1), len(self)]
+        columns = zip(self.columns, self.values, strict=True)
+        return np.concatenate([each.coarse_counts(values, holders[each.product]) for each, values in columns])
+
+    def visible(self, held: Flags) -> Flags:
+        """Returns which values the records show if they hold just these products, as [column, record]."""
+        with_free = np.vstack([held, np.ones(len(self), bool)])
+        return with_free[[column.product for column in self.columns]]
+
+    def without_values(self) -> Encoded:
+        """Returns the batch with only its codes, for trees. Copies of it take a ninth of the memory."""
+        return replace(self, values=self.values[:0], _codes=[self.codes])
+
+    def take(self, records: Ints | slice) -> Encoded:
+        def pick(array: np.ndarray) -> np.ndarray:
+            return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
+
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        arrays: dict[str, Any] = {name: pick(own[name]) for name in own if isinstance(own[name], np.ndarray)}
+        return replace(self, **arrays, _codes=list(map(pick, self._codes)))
+
+    def with_column_of(self, index: int, donors: Ints) -> Encoded:
+        """Returns the same records, each with one column's value taken from the record that is its donor."""
+        values, codes = self.values.copy(), self.codes.copy()
+        values[index], codes[index] = values[index, donors], codes[index, donors]
+        return replace(self, values=values, _codes=[codes])
+
+    def holding(self, held: Flags) -> Encoded:
+        """Returns the same records as if they had bought no more than these products."""
+        held = held & self.held
+        values = np.where(self.visible(held), self.values, np.nan)
+        return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
+
+    def filled(self, held: Flags, fill: Floats) -> Encoded:
+        """Returns the same records with `fill[column]` for whatever is not in `held`, as if all were held."""
+        values = np.where(self.visible(held), self.values, fill[:, None])
+        return replace(self, values=values, held=np.ones_like(held), _codes=[])
+
+
+class RowErrors:
+    """The first reason to refuse each record of a batch."""
+
+    def __init__(self, size: int) -> None:
+        self.refused = np.zeros(size, bool)
+        self.reasons: dict[int, tuple[str | None, str]] = {}  # record -> column, cause with the cell's value
+        self._counts: Counter[tuple[str | None, str]] = Counter()
+
+    @classmethod
+    def of_problems(cls, problems: pa.Array, id_column: str | None = None) -> RowErrors:
+        """Returns the errors that a reader found. `problems` is null for a sound row."""
+        row_errors = cls(len(problems))
+        for problem in problems.drop_null().unique().to_pylist():
+            rows = pc.equal(problems, problem).fill_null(False).to_numpy(zero_copy_only=False)
+            row_errors.add(rows, id_column if problem in (EMPTY_ID, REPEATED_ID) else None, problem)
+        return row_errors
+
+    def counted(self) -> Counter[tuple[str | None, str]]:
+        """Returns how many records were refused for each column and cause, with no cell's value in any cause.
+
+        These may go into a manifest, a card or a page, as `reasons` may not.
+        """
+        return +self._counts
+
+    def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
+        """Refuses the `bad` records, unless they are already. With `cells`, a `{}` in `cause` is the value."""
+        if not bad.any():
+            return
+        records = np.flatnonzero(bad & ~self.refused)
+        self.refused[records] = True
+        general_cause = without_row_text(cause) if cells is None else _without_value(cause)
+        self._counts[column, general_cause] += len(records)
+        values = [None] * len(records) if cells is None else cells.take(records).to_pylist()
+        for record, value in zip(records.tolist(), values, strict=True):
+            self.reasons[record] = column, cause if cells is None else cause.format(repr(value)[:80])
+
+
+def special_values(spec: Spec, name: str) -> tuple[float, ...]:
+    """Returns the numbers that the config declares to be codes in this column, in rising order."""
+    return tuple(sorted({*spec.special_values.get(EVERY_COLUMN, ()), *spec.special_values.get(name, ())}))
+
+
+def read_status(cells: pa.Array) -> Ints:
+    """Returns the cells of a `<product>_status` column as UNANSWERED, HIT or NO_HIT, or a fourth code if unknown."""
+    return to_levels(cells).map(lambda key: _STATUSES.get(key, _UNKNOWN), UNANSWERED, np.int8)
+
+
+def read_amounts(noun: str, name: str | None, cells: Cells, row_errors: RowErrors) -> Floats:
+    """Returns a column of weights or exposures, or ones if there is none. A negative or empty one is refused."""
+    if name is None:
+        return np.ones(len(row_errors.refused))
+    with _naming(name):
+        amounts, _ = to_numbers(cells[name])
+    row_errors.add(~(amounts >= 0), name, f"the {noun} {{}} is not a number of zero or more", cells[name])
+    return amounts
+
+
+def _fit_column(
+    spec: Spec, name: str, product: int, cells: pa.Array, variable: Variable | None, people: Ints | None
+) -> Column:
+    """Returns one fitted column. If it is a `variable` of the incumbent's table, those bins outrank the config."""
+    specials, categorical = special_values(spec, name), name in spec.categorical
+    price_tables = filter(None, (each.price_by for each in spec.orderable))
+    named_levels = [level for by in price_tables if by.column == name for level in by.prices]
+    if variable:
+        named_levels += [value for each in variable.bins for value in each.values]
+        categorical = is_scored_by_level(variable, cells)
+        specials = () if categorical else tuple(sorted(variable.special_codes))
+    exact, numeric = name in spec.exact_text, variable is not None and not categorical
+    with _naming(name):
+        column = Column.fit(name, product, cells, categorical, specials, exact, numeric, people, named_levels)
+    if column.is_category and not (categorical or exact):
+        _refuse_unread_dates(name, cells)
+    return column
 
 
 def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Flags]:
-    """From [orderable, record] to [product, record]."""
+    """Returns `held` and `no_hit` as [product, record], from the answers of the products and their backups."""
     held, has_hit = (each[: len(spec.products)].copy() for each in (answered, answered & ~no_hit))
     for product, chain in spec.backup_chains.items():
         for backup in chain:
@@ -391,14 +407,9 @@ def _refuse_unread_dates(name: str, cells: pa.Array) -> None:
         )
 
 
-def read_status(cells: pa.Array) -> Ints:
-    found = to_levels(cells)
-    statuses = [*(_STATUSES.get(key, _UNKNOWN) for key in found.keys), UNANSWERED]
-    return np.array(statuses, np.int8)[found.indices]
-
-
 @contextmanager
 def _naming(column: str) -> Iterator[None]:
+    """Puts the column's name before the message of any DataError."""
     try:
         yield
     except DataError as error:

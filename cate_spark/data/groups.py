@@ -1,4 +1,4 @@
-"""The groups of an `audit_only` column, as reports show them."""
+"""The groups into which reports divide records by an `audit_only` column, such as sex or age."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.config.spec import EVERY_COLUMN, Spec
+from cate_spark.config.spec import Spec
 from cate_spark.data.cells import is_missing_word
 from cate_spark.data.column import COARSE_BINS, EMPTY, FREE, OTHER, Column
+from cate_spark.data.encoder import special_values
 from cate_spark.data.privacy import FEWEST_IN_REPORT, count_people, reportable
 
-OTHER_GROUP, EMPTY_GROUP = "other", "empty"
-_NO_IDENTITY = (OTHER_GROUP, "others", EMPTY_GROUP, "unknown", "missing")
+OTHER_GROUP, _EMPTY_GROUP = "other", "empty"
+_NO_IDENTITY = (OTHER_GROUP, "others", _EMPTY_GROUP, "unknown", "missing")
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Grouping:
 
     @classmethod
     def fit(cls, spec: Spec, name: str, cells: pa.Array, people: Ints | None = None) -> Grouping:
-        """Finds the groups in these cells. The rows that share a number in `people` are one person."""
-        specials = {*spec.special_values.get(EVERY_COLUMN, ()), *spec.special_values.get(name, ())}
+        """Returns the groups that these cells have. The rows that share a number in `people` are one person."""
+        specials = special_values(spec, name)
         categorical, exact = name in spec.categorical, name in spec.exact_text
-        column = Column.fit(name, FREE, cells, categorical, tuple(sorted(specials)), exact, people=people)
+        column = Column.fit(name, FREE, cells, categorical, specials, exact, people=people)
         values, _ = column.read(cells)
         if column.is_category:
             names = [column.describe(code) for code in range(OTHER, column.coarse_bins)]
@@ -40,20 +41,19 @@ class Grouping:
         sizes = count_people(column.coarse_codes(values), people, column.coarse_bins)
         names = [
             OTHER_GROUP if size < FEWEST_IN_REPORT or own.casefold() == OTHER_GROUP else own
-            for own, size in zip([EMPTY_GROUP, *names], sizes, strict=True)
+            for own, size in zip([_EMPTY_GROUP, *names], sizes, strict=True)
         ]
-        return cls(
-            column, tuple(names), frozenset(map(column.describe, specials) if not column.is_category else ())
-        )
+        special_names = () if column.is_category else map(column.describe, specials)
+        return cls(column, tuple(names), frozenset(special_names))
 
     @property
     def groups(self) -> list[str]:
         """The names of the groups, in the order in which reports list them."""
-        named = [name for name in self.names[EMPTY + 1 :] if name not in (OTHER_GROUP, EMPTY_GROUP)]
-        return [*dict.fromkeys(named), OTHER_GROUP, EMPTY_GROUP]
+        named = [name for name in self.names[EMPTY + 1 :] if name not in (OTHER_GROUP, _EMPTY_GROUP)]
+        return [*dict.fromkeys(named), OTHER_GROUP, _EMPTY_GROUP]
 
     def is_identifiable(self, group: str) -> bool:
-        """Whether a group says who its members are, as a remainder or a code for missing data does not."""
+        """Returns whether a group says who its members are, as `other` or a code for missing data does not."""
         word = group.casefold()
         is_unstated = word in _NO_IDENTITY or (is_missing_word(word) and word != "none")
         return not is_unstated and group not in self.special_names

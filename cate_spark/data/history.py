@@ -1,10 +1,13 @@
-"""History as training sees it: a bounded sample in memory, and an engine that reaches every row."""
+"""The history of past records as training sees it: a sample in memory, and an engine that reaches every row.
+
+A row's draw is a hash that stays the same however the table is partitioned. Samples and splits go by it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,39 +15,22 @@ from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, Spec
 from cate_spark.data.counts import Counts
-from cate_spark.data.encoder import Cells, Encoded, Encoder, RowErrors
+from cate_spark.data.encoder import Cells, Encoded, Encoder, RowErrors, read_amounts
 from cate_spark.data.label import Classes
-from cate_spark.data.purchases import find_purchases, read_flags, read_weights
+from cate_spark.data.purchases import find_purchases, read_flags
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
 
-RowFilter = Callable[[Cells, Ints], Flags]  # of a batch's cells and its draws
-
-
+RowFilter = Callable[[Cells, Ints], Flags]  # says which rows to keep, given their cells and draws
 Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws if those were asked for
 CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # partial counts, by group
 Result = TypeVar("Result")
 
 
-class Engine(Protocol):
-    """The steps of training that run on a cluster."""
-
-    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
-        """KMeans centres. There may be fewer than were asked for."""
-
-    def count_by_group(
-        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
-    ) -> dict[int, tuple[Counts, Result]]:
-        """Counts every readable row, adds up each group's partial counts, and runs `work` on each total."""
-
-    def run_by_group(
-        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
-    ) -> dict[int, tuple[Counts, Result]]:
-        """The same, for counts that the driver has made."""
-
-
 @dataclass(frozen=True, eq=False)
 class History:
+    """A history table: its classes, what was left out of it, and the raw cells of a sample of its rows."""
+
     spec: Spec  # with "*" resolved
     location: str
     engine: Engine
@@ -54,8 +40,8 @@ class History:
 
     cells: Cells  # of the sample
     labels: Ints
-    draws: Ints  # a hash that each row of the table keeps, however the table is partitioned
-    class_weights: Floats
+    draws: Ints
+    class_weights: Floats  # the rows of the table that one sampled row of each class stands for
     row_filter: RowFilter | None = None
     has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
     copies: int = 0  # rows left out as exact copies of another with the same id
@@ -66,7 +52,7 @@ class History:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What became of repeated ids, as sentences."""
+        """Sentences that say what became of repeated ids."""
         notes = []
         if self.copies:
             what = "row was an exact copy" if self.copies == 1 else "rows were exact copies"
@@ -79,53 +65,35 @@ class History:
         return tuple(notes)
 
     def where(self, row_filter: RowFilter) -> History:
-        """A part of this history, such as the training side of a split. Workers apply the same filter."""
+        """Returns a part of this history, such as the training side of a split. Workers apply the same filter."""
         kept = np.flatnonzero(row_filter(self.cells, self.draws))
         cells = {name: column.take(kept) for name, column in self.cells.items()}
-        return replace(
-            self,
-            cells=cells,
-            labels=self.labels[kept],
-            draws=self.draws[kept],
-            row_filter=row_filter,
-            answers={alias: answer[kept] for alias, answer in self.answers.items()},
-        )
+        answers = {alias: answer[kept] for alias, answer in self.answers.items()}
+        labels, draws = self.labels[kept], self.draws[kept]
+        return replace(self, cells=cells, labels=labels, draws=draws, row_filter=row_filter, answers=answers)
 
     def audited(self, rows: Ints) -> Cells:
-        """The `audit_only` columns that the history has, of these sampled rows."""
+        """Returns the `audit_only` columns that the history has, for these sampled rows."""
         return {name: self.cells[name].take(rows) for name in self.spec.audit_only if name in self.cells}
 
     @property
     def ineligible(self) -> Flags:
-        """[product, sampled row]: whether the product's `eligible` rule forbids buying it for that row."""
+        """Whether a product's `eligible` rule forbids buying it for a row, as [product, sampled row]."""
         return self._ineligible(self.answers, len(self.labels))
 
-    def encode(self, encoder: Encoder) -> tuple[Encoded, RowErrors, Floats, Flags | None]:
-        """The sampled rows, with their weights and which of them are in the `random_sample`."""
+    def encode(self, encoder: Encoder) -> EncodedRows:
         batch, row_errors = self._encode(encoder, self.cells, self.answers)
-        weight, flag = self.spec.weight, self.spec.random_sample
-        weights = read_weights(weight, self.cells[weight], row_errors) if weight else np.ones(len(batch))
-        return batch, row_errors, weights, read_flags(flag, self.cells[flag], row_errors) if flag else None
+        weights = read_amounts("weight", self.spec.weight, self.cells, row_errors)
+        flag = self.spec.random_sample
+        explored = read_flags(flag, self.cells[flag], row_errors) if flag else None
+        return EncodedRows(batch, row_errors, weights, explored)
 
     def encode_unlabelled(self, encoder: Encoder) -> tuple[Encoded, RowErrors]:
-        """The sample of the rows that have no label."""
+        """Returns the sample of the rows that have no label as numbers, and their errors."""
         return self._encode(encoder, self.unlabelled_cells, self.unlabelled_answers)
 
-    def _encode(
-        self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
-    ) -> tuple[Encoded, RowErrors]:
-        batch, row_errors = encoder.encode(cells, history=True)
-        # An empty product that could not be bought is not a no-hit.
-        if (ineligible := self._ineligible(answers, len(batch))).any():
-            batch = batch.holding(~(ineligible & batch.without_data))
-        return batch, row_errors
-
-    def _ineligible(self, answers: Mapping[str, Flags], rows: int) -> Flags:
-        everyone = np.ones(rows, bool)
-        return ~np.array([answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
-
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
-        """The readable sampled rows, in an order that only their values decide; and where each is in `cells`."""
+        """Returns the readable sampled rows, in an order that only their values decide, and their row numbers."""
         batch, row_errors, weights, explored = self.encode(encoder)
         hashes = scramble(self.labels, 0)
         for values in (*batch.values, *batch.held, batch.exposure):
@@ -149,6 +117,45 @@ class History:
         explored = None if explored is None else explored[rows]
         purchases = find_purchases(self.spec, logged, sample.batch, sample.labels, sample.weights, explored)
         return replace(sample, purchases=purchases), rows
+
+    def _encode(
+        self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
+    ) -> tuple[Encoded, RowErrors]:
+        batch, row_errors = encoder.encode(cells, history=True)
+        # An empty product that could not be bought is not a no-hit.
+        if (ineligible := self._ineligible(answers, len(batch))).any():
+            batch = batch.holding(~(ineligible & batch.without_data))
+        return batch, row_errors
+
+    def _ineligible(self, answers: Mapping[str, Flags], rows: int) -> Flags:
+        everyone = np.ones(rows, bool)
+        return ~np.array([answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
+
+
+class EncodedRows(NamedTuple):
+    """The sampled rows as numbers, the refused ones included."""
+
+    batch: Encoded
+    row_errors: RowErrors
+    weights: Floats
+    explored: Flags | None  # which rows are in the config's `random_sample`, if it has one
+
+
+class Engine(Protocol):
+    """The steps of training that run on a cluster."""
+
+    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
+        """Returns the centres that KMeans finds. There may be fewer than were asked for."""
+
+    def count_by_group(
+        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """Returns each group's total counts over every readable row, with the result of `work` on them."""
+
+    def run_by_group(
+        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
+    ) -> dict[int, tuple[Counts, Result]]:
+        """Returns what `count_by_group` does, from counts that the driver has made."""
 
 
 def _relative(weights: Floats) -> Floats:

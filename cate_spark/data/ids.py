@@ -1,4 +1,8 @@
-"""What makes two ids the same record, and the hash by which a record is put in a bucket and in the cap's queue."""
+"""Record ids: the key that makes two ids the same record, and the hash of that key.
+
+The hash puts a record in a bucket, which is the share of a night's records that one task scores. It also breaks ties
+between records under the nightly spending cap.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Which end of a score is the bad one, as the outcomes show it.
-
-The label's classes.
-"""
+"""The label, which is the outcome that a model predicts: its classes, and checks of what its values mean."""
 
 from __future__ import annotations
 
@@ -16,20 +13,21 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.cells import is_minus_sign, is_missing_word, level_key, to_levels, to_numbers
+from cate_spark.data.cells import Levels, is_minus_sign, is_missing_word, level_key, to_levels, to_numbers
 from cate_spark.errors import DataError, listing
 
 UNLABELLED = -1
 MAX_CLASSES = 20
 
 _OPPOSITES = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"}, {"+", "-"})
+_LEAST_AUC, _STANDARD_ERRORS = 0.55, 3.0  # that a score must reach for its direction to be clear
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Classes:
-    """Two classes are 0 and 1, where 1 is any of `positive`. More are the label's own values, in order."""
+    """A label's classes. Two are named 0 and 1, where 1 is any of `positive`. More keep the label's own values."""
 
     names: tuple[str, ...]
     positive: tuple[str, ...] = ()
@@ -38,16 +36,18 @@ class Classes:
 
     @classmethod
     def fit(cls, spec: Spec, values: pa.Array, counts: Sequence[int] | None = None) -> Classes:
-        """The classes among these values of the label. `counts` says how many rows have each, by default one."""
+        """Returns the classes among these values of the label, and raises a DataError if they cannot be learnt.
+
+        `counts` says how many rows have each value, by default one.
+        """
         exact = spec.label in spec.exact_text
         positive = tuple(level_key(value, exact) for value in spec.positive)
         found = label_spellings(values, positive, exact)
         kept = tuple(filter(is_missing_word, found))
         seen = f"It holds {listing(found.values()) or 'nothing'}."
         positive = positive or (("1",) if set(found) == {"0", "1"} else ())
-        if unknown := {
-            word for word in to_levels(values, exact).spellings if level_key(word, exact) not in found
-        }:
+        levels = to_levels(values, exact)
+        if unknown := {word for word in levels.spellings if level_key(word, exact) not in found}:
             log.warning(
                 "Records whose label is %s are left out as unlabelled. "
                 "If that is an outcome, list %r under `exact_text`.",
@@ -61,15 +61,14 @@ class Classes:
                 raise DataError(f"label.positive {listing(spec.positive)} is never in {spec.label!r}. {seen}")
             if set(found) <= set(positive):
                 raise DataError(f"label.positive covers every value of {spec.label!r}. {seen}")
-            if assumed := [
-                found[key] for key in kept if key not in positive and not is_minus_sign(key, found)
-            ]:
+            assumed = [found[key] for key in kept if key not in positive and not is_minus_sign(key, found)]
+            if assumed:
                 log.warning(
                     "The label's value %s is taken as a negative outcome. If it means unknown, empty those cells.",
                     listing(assumed),
                 )
             return cls(("0", "1"), positive, kept, exact)
-        if spec.label_kind is None and looks_like_counts(_sizes(values, counts, found, exact)):
+        if spec.label_kind is None and looks_like_counts(_sizes(levels, counts, found)):
             raise DataError(
                 f"The label {spec.label!r} looks like a count, such as a number of claims. {seen} "
                 f"To predict the chance of one or more, set `label.positive: [{_counts_above_zero(found)}]`. "
@@ -93,15 +92,15 @@ class Classes:
 
     @cached_property
     def values(self) -> pa.Array:
-        """What `prediction` holds for each class."""
+        """The value that the column `prediction` holds for each class."""
         if self.positive:
             return pa.array([0, 1], pa.int32())
         whole = all(map(_is_whole, self.names)) and not self.exact
         return pa.array([int(name) if whole else name for name in self.names])
 
     def read(self, cells: pa.Array) -> Ints:
-        found = to_levels(cells, self.exact)
-        return np.array([*map(self._class_of, found.keys), UNLABELLED], np.intp)[found.indices]
+        """Returns the class of each cell, or UNLABELLED."""
+        return to_levels(cells, self.exact).map(self._class_of, UNLABELLED, np.intp)
 
     def _class_of(self, key: str) -> int:
         if is_missing_word(key) and key not in self.kept:
@@ -116,8 +115,13 @@ class Classes:
 ONE_CLASS = Classes(("all",))  # of a history whose label is not learnt, and which is thus sampled uniformly
 
 
+def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], rows: int) -> Ints:
+    """Returns the class of each row. If the model learns no label, all rows are of one class."""
+    return classes.read(cells[spec.learnt_label]) if spec.learnt_label else np.zeros(rows, np.intp)
+
+
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
-    """Each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
+    """Returns each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
 
     `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no. `-` is one
     beside `+`. In `exact` text, every spelling is one.
@@ -133,7 +137,7 @@ def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool
 
 
 def looks_like_counts(sizes: Mapping[str, int]) -> bool:
-    """Whether a label seems to count events, given the number of rows that have each of its values.
+    """Returns whether a label seems to count events, given the number of rows that have each of its values.
 
     Counts are whole numbers from 0. Either the last is open, as in `3+`, or they thin out towards the largest and
     are spread about as widely as a Poisson count. Codes for classes of similar sizes do neither.
@@ -152,7 +156,7 @@ def looks_like_counts(sizes: Mapping[str, int]) -> bool:
 
 
 def advice_on_counts(keys: Collection[str]) -> str:
-    """A sentence to append where the label may count events, or nothing."""
+    """Returns a sentence to append to a message if the label may count events, and otherwise nothing."""
     if not _are_whole_from_zero(keys):
         return ""
     return (
@@ -161,11 +165,28 @@ def advice_on_counts(keys: Collection[str]) -> str:
     )
 
 
-def _sizes(
-    values: pa.Array, counts: Sequence[int] | None, outcomes: Collection[str], exact: bool
-) -> Counter[str]:
-    """The number of rows that have each outcome, however it is spelt."""
-    found = to_levels(values, exact)
+@dataclass(frozen=True)
+class Direction:
+    """Which end of a score is the bad one."""
+
+    higher_is_worse: bool
+    auc: float  # of the score, when it is read in that direction
+
+
+def score_direction(scores: Floats, is_bad: Flags) -> Direction | None:
+    """Returns the direction that the outcomes show by the Mann-Whitney test, or None if it is not clear."""
+    bad, good = scores[is_bad], np.sort(scores[~is_bad])
+    if not (pairs := len(bad) * len(good)):
+        return None
+    auc = float((np.searchsorted(good, bad) + np.searchsorted(good, bad, "right")).sum() / (2 * pairs))
+    error = np.sqrt((len(scores) + 1) / (12 * pairs))
+    if abs(auc - 0.5) < max(_LEAST_AUC - 0.5, _STANDARD_ERRORS * error):
+        return None
+    return Direction(auc > 0.5, max(auc, 1 - auc))
+
+
+def _sizes(found: Levels, counts: Sequence[int] | None, outcomes: Collection[str]) -> Counter[str]:
+    """Returns the number of rows that have each outcome, however it is spelt."""
     by_spelling = np.bincount(found.indices + 1, counts, len(found.keys) + 1)[1:]
     sizes: Counter[str] = Counter()
     for key, size in zip(found.keys, by_spelling, strict=True):
@@ -185,29 +206,3 @@ def _counts_above_zero(keys: Collection[str]) -> str:
 
 def _is_whole(text: str) -> bool:
     return text.removeprefix("-").isdecimal() and len(text) < 19
-
-
-_LEAST_AUC, _STANDARD_ERRORS = 0.55, 3.0
-
-
-@dataclass(frozen=True)
-class Direction:
-    higher_is_worse: bool
-    auc: float  # of the score, when it is read in that direction
-
-
-def score_direction(scores: Floats, is_bad: Flags) -> Direction | None:
-    """The direction that the outcomes show, by the Mann-Whitney test, or None if they show none clearly."""
-    bad, good = scores[is_bad], np.sort(scores[~is_bad])
-    if not (pairs := len(bad) * len(good)):
-        return None
-    auc = float((np.searchsorted(good, bad) + np.searchsorted(good, bad, "right")).sum() / (2 * pairs))
-    error = np.sqrt((len(scores) + 1) / (12 * pairs))
-    if abs(auc - 0.5) < max(_LEAST_AUC - 0.5, _STANDARD_ERRORS * error):
-        return None
-    return Direction(auc > 0.5, max(auc, 1 - auc))
-
-
-def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], rows: int) -> Ints:
-    """Returns the class of each row. If the model learns no label, all rows are of one class."""
-    return classes.read(cells[spec.learnt_label]) if spec.learnt_label else np.zeros(rows, np.intp)

@@ -1,4 +1,4 @@
-"""The points that an incumbent's table gives to records, added up by product."""
+"""The points table of an incumbent (the user's own scorecard), applied to a model's columns."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from cate_spark.data.column import FREE, Column
 from cate_spark.errors import ConfigError, did_you_mean, listing
 
 
-def variables_by_column(spec: Spec) -> dict[str, Variable]:
-    """The table's variables, under the config's spelling of their names."""
-    inputs = {name_key(name): name for name in (*spec.observed, *spec.priced_columns)}
-    variables = spec.scorecard.variables if spec.scorecard else ()
-    if unknown := [each.name for each in variables if name_key(each.name) not in inputs]:
-        raise ConfigError(
-            f"incumbent.scorecard: the config does not say where to get {listing(unknown)}."
-            f"{did_you_mean(unknown[0], inputs.values())} List each variable under `observed` or in a product."
-        )
-    return {inputs[name_key(each.name)]: each for each in variables}
+class PointsTable:
+    """The table's variables by column, and four arrays of totals by product.
 
+    They say whether the score needs the product, the least and the most points that it can add, and the points that
+    it adds when it returns no data (a no-hit).
+    """
 
-def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
-    """Whether these cells are categories to the variable. With bins such as `30-49`, only the cells can tell."""
-    if not variable.typed_ranges:
-        return variable.is_category
-    names = {level_key(value) for each in variable.bins for value in each.values}
-    found, (numbers, is_text) = to_levels(cells), to_numbers(cells)
-    is_name = np.array([*(key in names for key in found.keys), False])[found.indices]
-    return bool((is_name & is_text).sum() > (~is_name & ~np.isnan(numbers)).sum())
+    def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
+        assert spec.scorecard
+        self.base_points, variables = spec.scorecard.base_points, variables_by_column(spec)
+        self.variables = {
+            index: VariablePoints(variables[column.name], column)
+            for index, column in enumerate(columns)
+            if column.name in variables
+        }
+        totals = np.zeros((len(spec.products) + 1, 4))
+        for each in self.variables.values():
+            totals[each.column.product] += 1, each.least, each.most, each.missing
+        counts, self.least, self.most, self.no_hit = totals[:FREE].T
+        self.needed = counts > 0
 
 
 class VariablePoints:
-    """One variable's points. They are NaN for a value that no bin covers."""
+    """The points that one variable of the table gives to the values of its column."""
 
     def __init__(self, variable: Variable, column: Column) -> None:
         self.column, self.variable = column, variable
@@ -49,10 +49,9 @@ class VariablePoints:
         self.missing = next((each.points for each in self.bins if each.missing), np.nan)
 
     def of(self, cells: pa.Array, values: Floats) -> Floats:
-        """`values` are the column's reading of these cells."""
+        """Returns each cell's points, or NaN if no bin covers it. `values` is what the column read in them."""
         if self.column.is_category:
-            found = to_levels(cells, self.column.exact)
-            return np.array([*map(self._level_points, found.keys), self.missing])[found.indices]
+            return to_levels(cells, self.column.exact).map(self._level_points, self.missing)
         edges, by_interval = self._intervals
         # Several times as fast as a binary search, at a scorecard's few bins. NaN is below no edge.
         places = np.full(len(values), len(edges), np.min_scalar_type(len(edges)))
@@ -74,25 +73,29 @@ class VariablePoints:
 
     @cached_property
     def _intervals(self) -> tuple[Floats, Floats]:
-        """Edges, and the points after each number of them. Only an empty value sorts after the last, infinity."""
+        """The bins' edges, and the points after each number of them. Only NaN passes the last, infinity."""
         starts = {each.range[0]: each.points for each in self.bins if each.range}
         edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])
         return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
 
 
-class PointsTable:
-    """By product: whether the score needs it, the least and the most that it can add, and what a no-hit adds."""
+def variables_by_column(spec: Spec) -> dict[str, Variable]:
+    """Returns the table's variables by column name, and raises a ConfigError if one is not in the config."""
+    inputs = {name_key(name): name for name in (*spec.observed, *spec.priced_columns)}
+    variables = spec.scorecard.variables if spec.scorecard else ()
+    if unknown := [each.name for each in variables if name_key(each.name) not in inputs]:
+        raise ConfigError(
+            f"incumbent.scorecard: the config does not say where to get {listing(unknown)}."
+            f"{did_you_mean(unknown[0], inputs.values())} List each variable under `observed` or in a product."
+        )
+    return {inputs[name_key(each.name)]: each for each in variables}
 
-    def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
-        assert spec.scorecard
-        self.base_points, variables = spec.scorecard.base_points, variables_by_column(spec)
-        self.variables = {
-            index: VariablePoints(variables[column.name], column)
-            for index, column in enumerate(columns)
-            if column.name in variables
-        }
-        totals = np.zeros((len(spec.products) + 1, 4))
-        for each in self.variables.values():
-            totals[each.column.product] += 1, each.least, each.most, each.missing
-        counts, self.least, self.most, self.no_hit = totals[:FREE].T
-        self.needed = counts > 0
+
+def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
+    """Returns whether the variable reads these cells as categories. With bins like `30-49`, only they can tell."""
+    if not variable.typed_ranges:
+        return variable.is_category
+    names = {level_key(value) for each in variable.bins for value in each.values}
+    is_name = to_levels(cells).map(lambda key: key in names, False)
+    numbers, is_text = to_numbers(cells)
+    return bool((is_name & is_text).sum() > (~is_name & ~np.isnan(numbers)).sum())

@@ -1,6 +1,7 @@
-"""What each record of a batch pays for each product, shared fees included.
+"""The prices of products: `Prices` for planning what a group of records buys, and `Quotes` for billing each record.
 
-What baskets of products cost a group of records, shared fees included, and which of them the limits allow.
+Money is in millionths. A basket is a set of products. A fee is shared by several products, and a record pays it once.
+The "orderables" are the products and then their backups, which are second sources of the same data.
 """
 
 from __future__ import annotations
@@ -14,20 +15,24 @@ import numpy as np
 from cate_spark.arrays import Flags, Ints
 from cate_spark.config.spec import Budget, Spec
 
+NO_FEE = -1
+
 
 @dataclass(frozen=True, eq=False)
 class Prices:
+    """What products and baskets cost a group of records, and which baskets the budget's limits allow."""
+
     price: Ints  # [product]: the most that an order books, which the per-record limits must allow
     expected: Ints  # [product]: what it costs in the end, on average
     fee_of: Ints  # [product], an index into `fees`, or NO_FEE
     fees: Ints
     budget: Budget
-    required_for: Flags  # [product, band]
+    required_for: Flags  # [product, band]: whether a record must hold it to be given that decision
     spec: Spec
 
     @classmethod
     def of(cls, spec: Spec) -> Prices:
-        """For the dearest record. `features.charges` gives those of a group of records."""
+        """Returns the prices of the dearest record. `charges.prices_among` gives those of a group of records."""
         labels, price = spec.bands.labels if spec.bands else (), [max(p.prices) for p in spec.products]
         required_for = [[label in product.required_for for label in labels] for product in spec.products]
         return cls(
@@ -45,7 +50,7 @@ class Prices:
 
     @property
     def fee(self) -> Ints:
-        """[product]: the fee that each product names, or zero."""
+        """The fee that each product names, or zero."""
         return np.append(self.fees, 0)[self.fee_of]
 
     @property
@@ -65,12 +70,12 @@ class Prices:
 
     @cached_property
     def no_hit_price(self) -> Ints:
-        """[orderable]: the most that a no-hit costs."""
+        """The most that each orderable costs when it returns no data."""
         own = (max(p.prices) if p.no_hit_price is None else p.no_hit_price for p in self.spec.orderable)
         return np.fromiter(own, np.int64)
 
     def quotes(self, levels: Ints | None = None) -> Quotes:
-        """For all that is orderable, from a batch's `price_levels`."""
+        """Returns each record's price for every orderable, given the `price_levels` of their batch."""
         if levels is None:
             return self._list_quotes
         price = self._list_quotes.price.repeat(levels.shape[1], axis=1)
@@ -80,22 +85,21 @@ class Prices:
         return replace(self._list_quotes, price=price)
 
     def cost(self, basket: Collection[int]) -> int:
-        """Expected."""
+        """Returns the expected cost of a basket, fees included."""
         return self._total(self.expected, basket)
 
     def allows(self, basket: Collection[int]) -> bool:
-        """Whether one record may buy all of this."""
+        """Returns whether the limits let one record buy the whole basket, besides the reserved products."""
         basket, limit = self.reserved.union(basket), self.budget.per_record
-        return len(basket) <= self.max_products and (
-            limit is None or self._total(self.price, basket) <= limit
-        )
+        is_affordable = limit is None or self._total(self.price, basket) <= limit
+        return is_affordable and len(basket) <= self.max_products
 
     def extra_costs(self, basket: Collection[int]) -> Ints:
-        """[product]: what each would add to this basket's cost."""
+        """Returns what each product would add to this basket's expected cost."""
         return self.expected + self._unpaid_fee(basket)
 
     def has_room(self, basket: Collection[int]) -> Flags:
-        """[product]: whether one record may buy each on top of this basket."""
+        """Returns, for each product, whether one record may buy it on top of this basket."""
         basket = self.reserved.union(basket)
         limit = np.inf if self.budget.per_record is None else self.budget.per_record
         booked = self._total(self.price, basket) + self.price + self._unpaid_fee(basket)
@@ -104,7 +108,7 @@ class Prices:
         return room
 
     def bill(self, bought: Flags) -> Ints:
-        """Each record's expected bill for [product, record] purchases."""
+        """Returns each record's expected bill for these purchases, which are given as [product, record]."""
         return Quotes(self.expected[:, None], self.fee_of[:, None], self.fees).bill(bought)
 
     @cached_property
@@ -121,40 +125,29 @@ class Prices:
         return self.fee * ~np.isin(self.fee_of, self.fee_of[list(basket)])
 
 
-def _fee_numbers(spec: Spec) -> Ints:
-    names = list(spec.fees)
-    return np.array([names.index(p.fee) if p.fee else NO_FEE for p in spec.orderable], np.intp)
-
-
-NO_FEE = -1
-
-
 @dataclass(frozen=True, eq=False)
 class Quotes:
-    """Where all records pay alike, an array has one column, which stands for them all."""
+    """What each record of a batch pays for each product. Where all pay alike, one column stands for them all."""
 
     price: Ints  # [product, record]
     fee_of: Ints  # [product, record], an index into `fees`, or NO_FEE
     fees: Ints
 
     def take(self, records: Ints | slice) -> Quotes:
-        price, fee_of = (
-            each if each.shape[1] == 1 else each[:, records] for each in (self.price, self.fee_of)
-        )
+        price = self.price if self.price.shape[1] == 1 else self.price[:, records]
+        fee_of = self.fee_of if self.fee_of.shape[1] == 1 else self.fee_of[:, records]
         return Quotes(price, fee_of, self.fees)
 
     def only(self, products: Ints | slice) -> Quotes:
         return replace(self, price=self.price[products], fee_of=self.fee_of[products])
 
     def at(self, products: Ints | int, records: Ints) -> tuple[Ints, Ints]:
-        """The price and the fee's index, for each pair of a product and a record."""
-        return (
-            self.price[products, records * (self.price.shape[1] > 1)],
-            self.fee_of[products, records * (self.fee_of.shape[1] > 1)],
-        )
+        """Returns the price and the fee's index for each pair of a product and a record."""
+        price, fee = (each[products, records * (each.shape[1] > 1)] for each in (self.price, self.fee_of))
+        return price, fee
 
     def fees_due(self, bought: Flags) -> Flags:
-        """[fee, record] from [product, record]."""
+        """Returns which fees these purchases incur, as [fee, record] from [product, record]."""
         due = np.zeros((len(self.fees), bought.shape[1]), bool)
         for fee in range(len(self.fees)):
             sharing = (names_it := self.fee_of == fee).any(axis=1)
@@ -162,7 +155,12 @@ class Quotes:
         return due
 
     def bill(self, bought: Flags, fees_paid: Flags | None = None) -> Ints:
-        """Each record's bill for [product, record] purchases."""
+        """Returns each record's bill for purchases given as [product, record], less the fees already paid."""
         due = self.fees_due(bought) if fees_paid is None else self.fees_due(bought) & ~fees_paid
         prices = np.einsum("pr,pr->r", np.broadcast_to(self.price, bought.shape), bought)
         return prices + np.einsum("f,fr->r", self.fees, due)
+
+
+def _fee_numbers(spec: Spec) -> Ints:
+    names = list(spec.fees)
+    return np.array([names.index(p.fee) if p.fee else NO_FEE for p in spec.orderable], np.intp)

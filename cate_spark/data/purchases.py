@@ -1,4 +1,8 @@
-"""Why each record of a history holds the products that it does, and so how many others it stands for."""
+"""The analysis of a selective history, in which not every record bought every product (a set of priced columns).
+
+Where a product was bought by chance, its holders can be weighted to stand for all records. Where it was bought for a
+reason, they cannot. An explored record is one of the `random_sample`, which was chosen by chance to buy everything.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import chdtrc
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints, distinct_columns
 from cate_spark.config.spec import EXPLORE_SHARE, PLANNED_PRODUCTS, Spec
@@ -17,8 +20,8 @@ from cate_spark.data.encoder import Cells, Encoded, RowErrors
 FEWEST_HOLDERS = 20  # a product with fewer teaches nothing
 FULL_COVERAGE = 0.98  # the rest is taken for vendors' errors
 NO_WORDS = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
+FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 
-_FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 _YES_WORDS = {"1", "yes", "y", "t"}
 
 
@@ -29,9 +32,7 @@ class Purchases:
     partial: Flags  # [product]: those that a notable share of the records lacks
     random: Flags  # [product]: those of them that were bought by chance, for a known share of the records
     planned: Flags  # [product, record]: what each record would have held without that chance
-    explored: (
-        Floats | None
-    )  # [record]: with a `random_sample`, how many records it stands for; zero outside it
+    explored: Floats | None  # [record]: how many records it stands for if it was explored, and otherwise zero
 
     @classmethod
     def complete(cls, held: Flags) -> Purchases:
@@ -48,7 +49,7 @@ class Purchases:
         return replace(self, planned=self.planned[:, records], explored=explored)
 
     def weights(self, baskets: Flags, held: Flags) -> Floats:
-        """[record]: one over its chance of holding the random part of its basket, or zero if it does not hold it."""
+        """Returns one over each record's chance of holding the random part of its basket, or zero if it does not."""
         needed = baskets & self.random[:, None]
         holds = (held | ~needed).all(axis=0).astype(float)
         if self.explored is not None:
@@ -84,41 +85,43 @@ def find_purchases(
 
 
 def related_column(members: Flags, codes: Codes, shown: Flags, labels: Ints | None = None) -> int | None:
-    """The column that best tells these records from the others, unless chance explains all. The label comes last."""
-    tests = [(row[rows], members[rows]) for row, rows in zip(codes, shown, strict=True)]
-    tests += [] if labels is None else [(labels, members)]
-    statistics, freedoms = np.array([_chi_squared(*test) for test in tests]).T
-    significant = chdtrc(freedoms, statistics) < _FALSE_ALARMS / len(tests)
+    """Returns the column that best tells the `members` from the other records, or None if chance explains them.
+
+    `codes` and `shown` are [column, record]. The label counts as one more column, after the last.
+    """
+    columns = [(row[rows], members[rows]) for row, rows in zip(codes, shown, strict=True)]
+    columns += [] if labels is None else [(labels, members)]
+    tests = [pearson_test(np.bincount(bins, is_member), np.bincount(bins)) for bins, is_member in columns]
+    statistics, p_values = np.array(tests).T
+    significant = p_values < FALSE_ALARMS / len(tests)
     return int((statistics * significant).argmax()) if significant.any() else None
 
 
-def read_weights(name: str, cells: pa.Array, row_errors: RowErrors) -> Floats:
-    weights, _ = to_numbers(cells)
-    row_errors.add(~(weights >= 0), name, "the weight {} is not a number of zero or more", cells)
-    return weights
+def pearson_test(members: np.ndarray, sizes: np.ndarray) -> tuple[Floats, Floats]:
+    """Returns the chi-squared statistic and p-value of the test that `members` are the same share of every bin.
+
+    The bins are the first axis of both counts. Those that are too small for the test are left out.
+    """
+    from scipy.special import chdtrc  # loading a model imports this module, and must not need SciPy
+
+    share = members.sum(axis=0) / sizes.sum(axis=0).clip(1)
+    variances = sizes * share * (1 - share)
+    is_large = variances >= 3
+    statistic = (is_large * (members - sizes * share) ** 2 / variances.clip(3)).sum(axis=0)
+    return statistic, chdtrc(is_large.sum(axis=0).clip(1), statistic)
 
 
 def read_flags(name: str, cells: pa.Array, row_errors: RowErrors) -> Flags:
-    """An empty cell means no."""
+    """Returns a column of yes and no as booleans, and refuses any other word. An empty cell means no."""
     found = to_levels(cells)
-    unknown = np.array([*(key not in _YES_WORDS | NO_WORDS for key in found.keys), False])
-    row_errors.add(unknown[found.indices], name, "{} is neither true nor false", cells)
-    return np.array([*(key in _YES_WORDS for key in found.keys), False])[found.indices]
-
-
-def _chi_squared(codes: Ints, members: Flags) -> tuple[float, int]:
-    """Pearson's statistic and its degrees of freedom, over the bins that are large enough for it."""
-    sizes = np.bincount(codes)
-    share = members.sum() / max(len(members), 1)
-    variances = sizes * share * (1 - share)
-    excess, large = np.bincount(codes, members) - sizes * share, variances >= 3
-    return float((excess[large] ** 2 / variances[large]).sum()), max(int(large.sum()), 1)
+    is_unknown = found.map(lambda key: key not in _YES_WORDS | NO_WORDS, False)
+    row_errors.add(is_unknown, name, "{} is neither true nor false", cells)
+    return found.map(lambda key: key in _YES_WORDS, False)
 
 
 def _planned(spec: Spec, cells: pa.Array) -> Flags:
-    """[product, record], from lines of CSV."""
+    """Returns which products each cell names in its line of CSV, as [product, record]."""
     found = to_levels(cells, exact=True)
     baskets = [*({name.strip() for name in row} for row in csv.reader(found.spellings)), set()]
-    return np.array([[product.name in basket for basket in baskets] for product in spec.products])[
-        :, found.indices
-    ]
+    in_basket = np.array([[product.name in basket for basket in baskets] for product in spec.products])
+    return in_basket[:, found.indices]

@@ -1,4 +1,4 @@
-"""Records as points for a linear model: quantities by their rank, so that no outlier matters."""
+"""Features for a linear model in which each number is replaced by its rank, so that no outlier matters."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ _MOST_RANK_INDICATORS = 16  # per column
 
 
 class NormalScores:
-    """Each quantity's normal score, and indicators for levels, special codes and empty cells."""
+    """The normal quantile of each number's rank, and indicators for levels, special codes and empty cells."""
 
     def __init__(self, batch: Encoded, held_only: bool = False) -> None:
-        """With `held_only`, what a record does not hold is average, and so says nothing of it."""
+        """Learns the ranks. With `held_only`, a column that a record has not bought counts as average."""
         self._held_only = held_only
         self._features: list[tuple[int, np.ndarray]] = []  # a column, and the feature's value by its code
         for index, (column, shown) in enumerate(zip(batch.columns, self._shown(batch), strict=True)):
@@ -29,7 +29,7 @@ class NormalScores:
                 self._features.append((index, np.where(is_level, 0, ndtri(ranks.clip(0.005, 0.995)))))
 
     def of(self, batch: Encoded) -> np.ndarray:
-        """[record, feature]"""
+        """Returns the features of these records, as [record, feature]."""
         shown = self._shown(batch)
         return np.array([values[batch.codes[c]] * shown[c] for c, values in self._features], np.float32).T
 

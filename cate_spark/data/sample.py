@@ -1,4 +1,8 @@
-"""The bounded sample of history on which everything but the counts is fitted."""
+"""The training sample: the part of the history that is held in memory, with its weights and its folds.
+
+Rare classes are sampled more heavily, and `class_weights` undo that. A product is a set of priced columns, a basket
+is a set of products, and a no-hit is a purchase that returned no data.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +36,9 @@ class Sample:
     @classmethod
     def of(cls, batch: Encoded, labels: Ints, class_weights: Floats) -> Sample:
         """Returns a sample of independent records of equal weight, which hold their products for no special reason."""
-        size = len(labels)
+        ids, is_drawn = np.arange(len(labels)), np.zeros(len(labels), bool)
         purchases = Purchases.complete(batch.held)
-        return cls(
-            batch, labels, class_weights, np.arange(size), np.ones(size), purchases, np.zeros(size, bool)
-        )
+        return cls(batch, labels, class_weights, ids, np.ones(len(labels)), purchases, is_drawn)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,13 +49,13 @@ class Sample:
 
     @property
     def weights(self) -> Floats:
-        """[record], with a mean of one: how much of the population each stands for."""
+        """How much of the population each record stands for, with a mean of one."""
         weights = self.class_weights[self.labels] * self.fitting_weights
         return weights / weights.mean()
 
     @property
     def fitting_weights(self) -> Floats:
-        """[record], with a mean of one. A classifier learns the classes as sampled, and `offset` corrects that."""
+        """The weights to fit with, whose mean is one. They leave the classes as sampled: see `offset`."""
         return self.row_weights / self.row_weights.mean()
 
     @property
@@ -67,12 +69,12 @@ class Sample:
 
     @property
     def evidence(self) -> Floats:
-        """[record]: the fitting weights, scaled to add up to the effective sample size, for tests of significance."""
+        """The fitting weights, scaled to add up to the effective sample size, for tests of significance."""
         weights = self.fitting_weights
         return weights * (effective_size(weights) / len(self))
 
     def basket_weights(self, baskets: Flags) -> Floats:
-        """[record]: `weights`, for an estimate that needs each record to hold its basket of [product, record]."""
+        """Returns the weights for an estimate that needs each record to hold its basket of [product, record]."""
         return self.weights * self.purchases.weights(baskets, self.batch.held)
 
     @property
@@ -83,13 +85,13 @@ class Sample:
 
     @property
     def no_hit_rates(self) -> Floats:
-        """[product], among those who hold it. A handful of no-hits teach a model nothing, and count as none."""
+        """Each product's share of no-hits among its holders. A handful teach nothing, and count as none."""
         no_hits, holders = self.batch.without_data, self.batch.held @ self.weights
         return no_hits @ self.weights / holders.clip(1) * (no_hits.sum(axis=1) >= FEWEST_NO_HITS)
 
     @cached_property
     def groups(self) -> Ints:
-        """[record]: the position of the first record with the same id. With no ids, its own."""
+        """For each record, the position of the first record with the same id. With no ids, it is its own."""
         _, first, id_of = np.unique(self.ids, return_index=True, return_inverse=True)
         return first[id_of]
 
@@ -99,12 +101,13 @@ class Sample:
 
     @cached_property
     def folds(self) -> Ints:
-        """[record]: stratified folds. The records of one id share a fold, and go by their rarest class."""
+        """Each record's stratified fold. The records of one id share a fold, and go by their rarest class."""
         sizes = np.bincount(self.labels)
         rarest_first = np.argsort(sizes[self.labels], kind="stable")
         groups, rarest = np.unique(self.groups[rarest_first], return_index=True)
         folds = np.empty(len(self), np.intp)
-        folds[groups] = _stratified_folds(self.labels[rarest_first[rarest]])
+        by_class = np.argsort(self.labels[rarest_first[rarest]], kind="stable")
+        folds[groups[by_class]] = np.arange(len(groups)) % FOLDS
         folds = folds[self.groups]
         # Every fit must see every class, so a class that has only one id is spread by record.
         for label in np.flatnonzero(sizes > 1):
@@ -135,7 +138,7 @@ class Sample:
         )
 
     def unweighted(self) -> Sample:
-        """Records kept in proportion to their weights, for a method that takes none."""
+        """Returns records kept in proportion to their weights, for a method that takes no weights."""
         if not self.is_weighted:
             return self
         chances = (self.row_weights / np.quantile(self.row_weights, _CERTAIN_QUANTILE)).clip(max=1)
@@ -143,11 +146,11 @@ class Sample:
         return replace(self.take(kept), row_weights=np.ones(len(kept)))
 
     def one_per_id(self) -> Sample:
-        """Each id's first record, which is a uniform draw from its sampled records."""
+        """Returns each id's first record, which is a uniform draw from its sampled records."""
         return self.take(np.unique(self.groups)) if self.has_repeated_ids else self
 
     def at_most(self, size: int) -> Sample:
-        """A smaller sample, stratified in the same way."""
+        """Returns a sample of no more than this size, stratified in the same way."""
         if len(self) <= size:
             return self
         sizes = np.bincount(self.labels, minlength=self.classes)
@@ -160,14 +163,8 @@ class Sample:
         return replace(self.take(records), class_weights=weights)
 
 
-def _stratified_folds(labels: Ints) -> Ints:
-    folds = np.empty(len(labels), np.intp)
-    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
-    return folds
-
-
 def class_quotas(sizes: Ints, bound: int) -> Ints:
-    """In proportion, but for rare classes: each may fill a third of an equal share."""
+    """Returns how many of each class to sample: in proportion, but a rare one may fill a third of an equal share."""
     if sizes.sum() <= bound:
         return sizes
     floor = np.minimum(sizes, bound // (3 * len(sizes)))

@@ -1,4 +1,4 @@
-"""Numbers that stand for "no record" or "not asked", told by how they sit apart from the quantities."""
+"""The detection of special codes in a numeric column, such as -9 or 999 for "no record" or "not asked"."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ _NINES = re.compile(r"-?9+[6-9]")
 
 
 def special_codes(values: Floats) -> tuple[int, ...]:
+    """Returns the whole numbers at either end of the values that sit so far apart as to look like codes."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     high = _apart_at_the_top(distinct, counts)
     distinct, counts = distinct[: len(distinct) - len(high)], counts[: len(distinct) - len(high)]
-    low = _few_negatives(distinct, counts) or [
-        -code for code in _apart_at_the_top(-distinct[::-1], counts[::-1])
-    ]
+    apart_at_the_bottom = [-code for code in _apart_at_the_top(-distinct[::-1], counts[::-1])]
+    low = _few_negatives(distinct, counts) or apart_at_the_bottom
     return tuple(sorted(map(int, [*low, *high])))
 
 
 def _few_negatives(distinct: Floats, counts: Ints) -> list[float]:
-    """Such as -9 and -7 among counts. A scale that merely crosses zero has as many steps below it as above."""
+    """Returns codes such as -9 and -7 among counts. A scale that merely crosses zero has as many steps each side."""
     codes = distinct[distinct < 0]
     if not 0 < len(codes) <= min(_MOST_CODES, len(distinct) - 2) or (codes % 1).any():
         return []
@@ -32,7 +32,7 @@ def _few_negatives(distinct: Floats, counts: Ints) -> list[float]:
 
 
 def _apart_at_the_top(distinct: Floats, counts: Ints) -> list[float]:
-    """Nines a clear step above the rest, or any much repeated number far above it."""
+    """Returns any nines that are a clear step above the rest, or much repeated numbers far above it."""
     for size in range(min(_MOST_CODES, len(distinct) - 3), 0, -1):
         rest, codes = distinct[:-size], distinct[-size:]
         if (codes % 1).any() or (codes <= 0).any():

@@ -1,6 +1,7 @@
-"""What a stored model says about itself, for `inspect` and the reports. Scoring needs none of it.
+"""The model card, which is what a stored model says about itself for `inspect` and the reports, and its parts.
 
-How a policy treats the groups of an `audit_only` column, beside buying everything. Money is in whole units.
+Scoring needs none of it. The policy is the model's rule for which data to buy. The incumbent is the user's own
+scorecard, and a band is one of the decisions that a score leads to, such as approve or decline.
 """
 
 from __future__ import annotations
@@ -14,48 +15,53 @@ from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """With its 95% interval."""
+@dataclass(frozen=True, eq=False)
+class ModelBundle:
+    """All that is stored for one version of a model."""
 
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Treatment:
-    """Of one group, by one way of buying."""
-
-    spend: float
-    decision_rates: tuple[float, ...]  # [band or, without `bands`, class]
-    approval_rate: float | None  # None with several classes
-    ratio: Estimate | None  # adverse impact: that rate over the benchmark group's
+    model: Model
+    card: ModelCard
+    replan_cache: ReplanCache
 
 
 @dataclass(frozen=True)
-class AuditGroup:
-    name: str
-    records: int
-    share: float
-    buying_rate: float  # the share for which the policy buys anything
-    actual_rates: tuple[float, ...]  # [class]; empty where no record has an outcome
-    policy: Treatment
-    everything: Treatment
-    ratio_change: Estimate | None  # the policy's ratio less that of buying everything, on the same records
+class ModelCard:
+    """The description of one version: its data, its clusters, its quality and its purchases."""
+
+    version: str
+    created: str
+    history: str
+    rows: Rows
+    clusters: tuple[ClusterProfile, ...]
+    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
+    purchase_shares: tuple[float, ...]  # [product]: how many records the policy buys it for
+    buyer_bins: Ints  # like Model.history_bins, but of the sampled records that buy each column
+    findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
+    notes: tuple[str, ...]
+    libraries: dict[str, str]
+    night_bins: tuple[Ints, ...] = ()  # the same after each night: of all records, and of that night's buyers
+    certificate: Certificate | None = None
+    explore_share: float | None = None  # as the config had it at training
+    inputs: tuple[Input, ...] = ()  # the most important first
+    audits: tuple[Audit, ...] = ()
+    reference: Reference | None = None
+    past_purchases: PastPurchases | None = None
 
 
-@dataclass(frozen=True)
-class Audit:
-    column: str
-    groups: tuple[AuditGroup, ...]
-    benchmark: str | None  # the sizeable, identifiable group most often approved with everything bought
-    withheld: int = 0  # records in no group, as even pooled they are too few to show
+@dataclass(frozen=True, eq=False)
+class ReplanCache:
+    """Training results that do not depend on prices or budgets, kept for `replan`."""
+
+    sample_digest: str
+    counts: tuple[Counts, ...]  # [cluster]
+    fold_classifiers: tuple[Classifier, ...]
+    prediction_tables: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The history's rows. All of `by_class` were counted; `sampled` of them fitted everything else."""
+    """The numbers of the history's rows. All of `by_class` were counted, and `sampled` of them fitted the rest."""
 
     by_class: tuple[int, ...]
     unlabelled: int
@@ -75,6 +81,8 @@ class Trait:
 
 @dataclass(frozen=True)
 class ClusterProfile:
+    """A cluster's number of records in each class, and what sets it apart."""
+
     by_class: tuple[int, ...]
     traits: tuple[Trait, ...]  # the most distinctive first
 
@@ -93,6 +101,8 @@ class Quality:
 
 @dataclass(frozen=True)
 class CalibrationBin:
+    """The predicted and the observed rate in one range of probabilities, and its share of the records."""
+
     predicted: float
     observed: float
     share: float
@@ -127,6 +137,8 @@ class PastPurchases:
 
 @dataclass(frozen=True)
 class GroupAgreement:
+    """How often our decisions differ from the incumbent's in one audited group."""
+
     name: str
     records: int
     spend: float  # per record, in millionths
@@ -159,6 +171,8 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Certificate:
+    """The evidence that the policy disagrees with the incumbent no more often than the config allows."""
+
     agreement: Agreement  # on the records that were set aside
     is_exact: bool  # whether the policy cannot disagree at all, and so needed no test
     records_digest: str
@@ -167,42 +181,43 @@ class Certificate:
 
 
 @dataclass(frozen=True)
-class ModelCard:
-    version: str
-    created: str
-    history: str
-    rows: Rows
-    clusters: tuple[ClusterProfile, ...]
-    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
-    calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
-    purchase_shares: tuple[float, ...]  # [product]: how many records the policy buys it for
-    buyer_bins: Ints  # like Model.history_bins, but of the sampled records that buy each column
-    findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
-    notes: tuple[str, ...]
-    libraries: dict[str, str]
-    night_bins: tuple[
-        Ints, ...
-    ] = ()  # likewise after each night's purchases: of all records, and of its buyers
-    certificate: Certificate | None = None
-    explore_share: float | None = None  # as the config had it at training
-    inputs: tuple[Input, ...] = ()  # the most important first
-    audits: tuple[Audit, ...] = ()
-    reference: Reference | None = None
-    past_purchases: PastPurchases | None = None
+class Audit:
+    """The fairness audit of the groups of one `audit_only` column."""
+
+    column: str
+    groups: tuple[AuditGroup, ...]
+    benchmark: str | None  # the sizeable, identifiable group most often approved with everything bought
+    withheld: int = 0  # records in no group, as even pooled they are too few to show
 
 
-@dataclass(frozen=True, eq=False)
-class ReplanCache:
-    """Training results that do not depend on prices or budgets, kept for `replan`."""
+@dataclass(frozen=True)
+class AuditGroup:
+    """One group's treatment under the policy, beside its treatment if everything were bought."""
 
-    sample_digest: str
-    counts: tuple[Counts, ...]  # [cluster]
-    fold_classifiers: tuple[Classifier, ...]
-    prediction_tables: dict[str, Any]
+    name: str
+    records: int
+    share: float
+    buying_rate: float  # the share for which the policy buys anything
+    actual_rates: tuple[float, ...]  # [class]; empty where no record has an outcome
+    policy: Treatment
+    everything: Treatment
+    ratio_change: Estimate | None  # the policy's ratio less that of buying everything, on the same records
 
 
-@dataclass(frozen=True, eq=False)
-class ModelBundle:
-    model: Model
-    card: ModelCard
-    replan_cache: ReplanCache
+@dataclass(frozen=True)
+class Treatment:
+    """What one way of buying spends on one group, in whole money, and the decisions that the group gets."""
+
+    spend: float
+    decision_rates: tuple[float, ...]  # [band or, without `bands`, class]
+    approval_rate: float | None  # None with several classes
+    ratio: Estimate | None  # adverse impact: that rate over the benchmark group's
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float

@@ -1,8 +1,9 @@
-"""The certificate's check on explored records, which is valid however often it is looked at.
+"""The nightly check that a model still disagrees with the incumbent scorecard no more often than it was certified to.
 
-The evidence is a mixture of likelihood ratios: of several rates above the bound against the bound itself, from each
-night on which the rate may have risen. While the bound holds, the chance that such a mixture ever reaches 20 is at
-most one in 20 (Ville's inequality).
+It uses the explored records, which were chosen at random to buy everything, and is valid however often it is looked
+at. The evidence is a mixture of likelihood ratios: of several rates above the bound against the bound itself, from
+each night on which the rate may have risen. While the bound holds, the chance that such a mixture ever reaches 20 is
+at most one in 20 (Ville's inequality).
 """
 
 from __future__ import annotations
@@ -34,32 +35,31 @@ class CertificateCheck:
     def after_night(
         self, bounds: Sequence[Bound], records: int, wrongly_given: Mapping[int, int]
     ) -> CertificateCheck:
-        """The check with a night's compared `records` added. `wrongly_given` counts the wrong ones by our band."""
+        """Returns the check with a night's `records` added. `wrongly_given` counts errors by our decision."""
         if not records:
             return self
         limits = np.array([[bound.limit] for bound in bounds])
         wrong = np.array([[sum(wrongly_given.get(band, 0) for band in bound.bands)] for bound in bounds])
         rates = sigmoid(logit(limits) + np.log(_ODDS_RATIOS))
         log_ratios = wrong * np.log(rates / limits) + (records - wrong) * np.log((1 - rates) / (1 - limits))
-        later = [1 / (1 + seen * limits / _LIKELY_START) for seen in (self.records, self.records + records)]
-        earlier = np.array(self.log_evidence or _NO_EVIDENCE)
-        logs = (np.logaddexp(earlier, np.log(later[0] - later[1])) + log_ratios).clip(
-            _NO_EVIDENCE, -_NO_EVIDENCE
-        )
+        # The prior chance that the rate has yet to rise, before tonight and after it.
+        before, after = (1 / (1 + n * limits / _LIKELY_START) for n in (self.records, self.records + records))
+        logs = np.logaddexp(np.array(self.log_evidence or _NO_EVIDENCE), np.log(before - after)) + log_ratios
+        logs = logs.clip(_NO_EVIDENCE, -_NO_EVIDENCE)
         failed = self.failed or bool(np.exp(logs).mean() >= _FAILING_EVIDENCE)
         differed = self.differed + int(wrong.sum())
         return CertificateCheck(self.records + records, differed, failed, logs.round(9).tolist())
 
     @classmethod
     def stored(cls, fields: Mapping[str, Any] | None) -> CertificateCheck:
+        """Returns the check that has these stored fields, or one with no evidence yet."""
         return cls(**fields or {})
 
 
 def failure_notice(version: str, check: CertificateCheck) -> str:
-    """What a night says while its version may not estimate."""
-    evidence = (
-        f": {check.differed:,} of {check.records:,} would have got another decision" if check.failed else ""
-    )
+    """Returns the warning that a night gives while its version's certificate has failed."""
+    counts = f": {check.differed:,} of {check.records:,} would have got another decision"
+    evidence = counts if check.failed else ""
     return (
         f"The certificate of version {version} has failed on explored records{evidence}. The version now decides only "
         "by bounds and full scores, and so buys more. Train again on recent applicants."

@@ -1,4 +1,4 @@
-"""Clusters of the observed columns: fitted by MLlib, assigned here."""
+"""The clusters into which records fall by their free columns. MLlib's KMeans finds the centres, and NumPy assigns."""
 
 from __future__ import annotations
 
@@ -18,33 +18,35 @@ _BLOCK_RECORDS = 2048  # whose distances stay in the processor's cache
 
 @dataclass(frozen=True, eq=False)
 class Clustering:
+    """The centres of the clusters, and the features in which they lie."""
+
     design: DesignMatrix
     centres: Floats  # [cluster, feature]
 
     @classmethod
     def single(cls, batch: Encoded) -> Clustering:
-        """One cluster, in the space where more would be found."""
-        design = DesignMatrix.fit(
-            batch, [i for i, column in enumerate(batch.columns) if column.product == FREE]
-        )
+        """Returns one cluster for all records, with the features in which more would be sought."""
+        free = [index for index, column in enumerate(batch.columns) if column.product == FREE]
+        design = DesignMatrix.fit(batch, free)
         return cls(design, np.zeros((1, design.width)))
 
     def __len__(self) -> int:
         return len(self.centres)
 
     def points(self, batch: Encoded) -> Floats:
+        """Returns the records' clipped features, as [record, feature]."""
         return np.clip(self.design.points(batch, batch.held), -MOST_DEVIATIONS, MOST_DEVIATIONS)
 
     def assign(self, batch: Encoded) -> Ints:
+        """Returns the cluster whose centre is nearest to each record."""
         if len(self) == 1:
             return np.zeros(len(batch), np.intp)
         points, clusters = self.points(batch), np.empty(len(batch), np.intp)
         for start in range(0, len(batch), _BLOCK_RECORDS):
-            closeness = (
-                points[start : start + _BLOCK_RECORDS] @ self.centres.T - (self.centres**2).sum(axis=1) / 2
-            )
+            block = slice(start, start + _BLOCK_RECORDS)
+            closeness = points[block] @ self.centres.T - (self.centres**2).sum(axis=1) / 2
             # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
-            clusters[start : start + _BLOCK_RECORDS] = np.rint(closeness * 1e9).argmax(axis=1)
+            clusters[block] = np.rint(closeness * 1e9).argmax(axis=1)
         return clusters
 
     def around(self, centres: Floats, batch: Encoded) -> Clustering:

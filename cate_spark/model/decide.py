@@ -1,4 +1,9 @@
-"""Replays a policy on a batch of records: what each still wants, and the prediction from what it holds."""
+"""`decide`, which gives each record its score and its next purchases, and simulations that repeat it on history.
+
+A product is a set of priced columns, and a record's standing says whether one is open to order, pending, blocked or
+held. A product's place is its position in the list of what the record wants. An explored record was chosen at random
+to buy everything.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Ints
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.prices import Prices
@@ -14,15 +19,7 @@ from cate_spark.model.model import INCOMPLETE, PROVISIONAL, UNDECIDED, Decisions
 from cate_spark.model.target import target_for
 from cate_spark.policy.backups import Sources
 from cate_spark.policy.policy import STOP
-from cate_spark.policy.record_state import (
-    HELD,
-    INELIGIBLE,
-    MISSING,
-    OPEN,
-    PENDING,
-    RETRY,
-    RecordState,
-)
+from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, PENDING, RETRY, RecordState
 from cate_spark.policy.routing import POLICY, REQUIRED, plan_lines, route
 
 
@@ -31,20 +28,18 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     target = target_for(model.spec)
     objective = target.objective
     prices, policy = model.prices, model.policy.flat
-    given = state or RecordState.fresh(batch.answered, prices, model.spec.rounds, batch.price_levels)
-    sources = Sources.of(given, batch.answered_no_hit, model.spec.backup_chains)
+    with_backups = state or RecordState.fresh(batch.answered, prices, model.spec.rounds, batch.price_levels)
+    sources = Sources.of(with_backups, batch.answered_no_hit, model.spec.backup_chains)
     state = sources.state
     cluster, outputs = model.clustering.assign(batch), target.output_cache(model, batch, state.held)
     state, required = _order_required(state)
     after_required = state.after_ordering(required, PENDING)
-    taken = route(
-        policy,
-        given.quotes.only(slice(len(prices))),
-        cluster,
-        batch.exposure,
-        lambda records, path: objective.routing_scores(outputs.of(records, path)),
-        after_required,
-    )
+
+    def routing_scores(records: Ints, path: Flags) -> Floats:
+        return objective.routing_scores(outputs.of(records, path))
+
+    quotes = with_backups.quotes.only(slice(len(prices)))
+    taken = route(policy, quotes, cluster, batch.exposure, routing_scores, after_required)
     conclusion = target.conclude(model, batch, after_required, taken, outputs)
     final, decided_by, places = conclusion.outputs, conclusion.decided_by, conclusion.places
     decision, undecided = objective.decisions(final), decided_by == UNDECIDED
@@ -58,28 +53,28 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     gain = policy.gains[taken.halted_at] * batch.exposure
     gain[undecided & (taken.halted_at == STOP)] = policy.gains.max()  # one more purchase will settle these
     return Decisions(
-        cluster,
-        final,
-        decision,
-        decided_by,
-        status,
-        gain,
-        state.held,
-        given.held,
-        lines,
-        batch,
-        state.held & outputs.readable,
-        outputs.as_planned,
+        cluster=cluster,
+        outputs=final,
+        decision=decision,
+        decided_by=decided_by,
+        status=status,
+        gain=gain,
+        held=state.held,
+        answered=with_backups.held,
+        lines=lines,
+        batch=batch,
+        shown=state.held & outputs.readable,
+        as_planned=outputs.as_planned,
     )
 
 
 def empty_handed(spec: Spec, history: Encoded) -> RecordState:
-    """History already holds what backups delivered, so they have no place in this state."""
+    """Returns the state of records that have bought nothing. It has no backups, as history holds their data."""
     return RecordState.fresh(np.zeros_like(history.held), Prices.of(spec), spec.rounds, history.price_levels)
 
 
 def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
-    """The final decisions on records that start with nothing, and get whatever they order, if history has it.
+    """Returns the final decisions on records that start with nothing, and get whatever they order if history has it.
 
     `start` is their state before anything is bought, for records that rules apply to.
     """
@@ -89,10 +84,11 @@ def simulate(model: Model, history: Encoded, start: RecordState | None = None) -
 def simulate_nights(
     model: Model, history: Encoded, start: RecordState | None = None
 ) -> tuple[Decisions, Ints]:
-    """Also [product, record]: the night on which each was bought, from 1, or 0."""
+    """Returns what `simulate` does, and the night of each purchase, from 1 or else 0, as [product, record]."""
     state = start or empty_handed(model.spec, history)
     bought_on = np.zeros(history.held.shape, np.int8)
-    while (lines := (decisions := decide(model, history, state)).lines).is_order.any():
+    while (decisions := decide(model, history, state)).lines.is_order.any():
+        lines = decisions.lines
         ordered, uses_round = np.zeros_like(history.held), np.zeros(len(history), bool)
         ordered[lines.product[lines.is_order], lines.record[lines.is_order]] = True
         uses_round[lines.record[lines.is_order & (lines.basis == POLICY)]] = True
@@ -103,7 +99,7 @@ def simulate_nights(
 
 
 def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
-    """Required products come first in a record's limits, then explored ones. One that does not fit is ineligible."""
+    """Returns the state, and the orders for required and then explored products. What does not fit is ineligible."""
     ordered = np.zeros_like(state.required)
     if not (state.required.any() or state.explored.any()):
         return state, ordered
@@ -120,9 +116,8 @@ def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
 def _with_required_for(
     prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
 ) -> RecordState:
-    """A record that waits for nothing else now requires what its decision does."""
-    waits = ((places != 0) | state.required | state.explored) & np.isin(
-        state.standing, (OPEN, RETRY, PENDING)
-    )
+    """Returns the state in which each record that waits for nothing else requires what its decision does."""
+    wanted = (places != 0) | state.required | state.explored
+    waits = wanted & np.isin(state.standing, (OPEN, RETRY, PENDING))
     required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided
     return _order_required(replace(state, required=state.required | required))[0]

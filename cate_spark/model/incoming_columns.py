@@ -1,4 +1,4 @@
-"""The columns of incoming records that a model and its rules need."""
+"""The columns that scoring must read from a table of incoming records, for a model and its rules."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def incoming_request(
 ) -> ColumnRequest:
     """Returns what to read of a table that has these `columns`, with the id last.
 
-    The `unused` priced columns only show who holds their product. So each product's are pooled in one flag, and are
-    not read at all if it has a status column.
+    The priced columns that the model leaves `unused` only show who has bought their product. So each product's are
+    pooled in one flag, and are not read at all if it has a status column.
     """
     statuses, ids = spec.marker_columns("status"), [spec.id] if spec.id else []
     present = match_names(statuses.values(), columns)
-    untold = (product for index, product in enumerate(spec.products) if statuses.get(index) not in present)
-    pools = [[name for name in product.columns if name in unused] for product in untold]
+    without_status = (each for p, each in enumerate(spec.products) if statuses.get(p) not in present)
+    pools = [[name for name in product.columns if name in unused] for product in without_status]
     names = dict.fromkeys([*(n for n in inputs_of(spec, rules) if n not in unused), *chain(*pools), *extra])
     roles = text_roles([*spec.categories, *categories], spec.exact_text, ids)
     return ColumnRequest([*names, *ids], roles, pools)

@@ -1,4 +1,8 @@
-"""A trained model, which holds all that scoring needs and nothing else, and the decisions that it makes."""
+"""A trained model, which holds all that scoring needs and nothing else, and the decisions that it makes.
+
+A product is a set of priced columns, and a no-hit is a purchase of one that returned no data. The "orderables" are the
+products and then their backup sources. A band is a decision, such as approve, that a range of scores leads to.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class Model:
     clustering: Clustering
     policy: Policy
     classifier: Classifier  # valid for any partial record
-    plan_classifier: Classifier | None  # under the paper's fills, for records that hold exactly their plan
+    plan_classifier: Classifier | None  # with `fill: zero` or `mean`, for those that hold just their plan
     history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
     no_hit_rates: Floats  # [product], in history; zero where there were too few no-hits to learn from
     controls: Controls = field(default_factory=Controls)
@@ -45,7 +49,7 @@ class Model:
         return Prices.of(self.spec)
 
     def unfamiliar_no_hits(self, batch: Encoded) -> Flags:
-        """[product, record]: no-hits of a product that had none in history, so that the model cannot read them."""
+        """Returns the no-hits of products that had too few in history to learn from, as [product, record]."""
         return batch.without_data & (self.no_hit_rates == 0)[:, None]
 
 

@@ -1,4 +1,4 @@
-"""Out-of-fold predictions on the sample, for any basket."""
+"""Out-of-fold predictions on the training sample, for any basket (set of bought products), to plan purchases with."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _LABEL_WEIGHT = 0.5
 
 @dataclass(frozen=True, eq=False)
 class OutOfFoldPredictions:
+    """A sample with a classifier for each of its folds, and a cache of their predictions by basket."""
+
     sample: Sample
     folds: Ints  # [record]
     classifier: Classifier  # the one that goes live
     fold_classifiers: tuple[Classifier, ...]  # each blind to its own fold of the sample
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # stored with the model, for `replan`
-    filled_in_outcomes: Floats | None = (
-        None  # [record]: the outcomes to plan with, where products were filled in
-    )
+    filled_in_outcomes: Floats | None = None  # [record]: to plan with, where unbought products were imputed
 
     def logits(self, held: Flags) -> Floats:
-        """[record, output] if each record held these [product, record], as far as history has them."""
+        """Returns the logits as [record, output], from those of the `held` products that history has."""
         logits = np.empty((len(self.sample), len(self.classifier.offset)))
         for classifier, (records, batch) in zip(self.fold_classifiers, self._parts, strict=True):
             logits[records] = classifier.logits(batch, held[:, records] & batch.held)
@@ -52,25 +52,27 @@ class OutOfFoldPredictions:
         return _LABEL_WEIGHT * self.sample.labels + (1 - _LABEL_WEIGHT) * informed
 
     def predict(self, basket: Collection[int]) -> Floats:
-        """[record, output] if every record held this basket. Remembered, at half precision."""
+        """Returns the logits if every record held this basket. They are cached, at half precision."""
         return self.cached("", basket, lambda: self.logits(self.holding(basket)).astype(np.float16))
 
     def predict_live(self, basket: Collection[int]) -> Floats:
-        """Likewise by the classifier that will route at night, which has seen the sample."""
+        """Returns the logits for this basket by the classifier that goes live, which has seen the whole sample."""
         batch = self.sample.batch
-        return self.cached(
-            "live:",
-            basket,
-            lambda: self.classifier.logits(batch, self.holding(basket) & batch.held).astype(np.float32),
-        )
+
+        def compute() -> np.ndarray:
+            return self.classifier.logits(batch, self.holding(basket) & batch.held).astype(np.float32)
+
+        return self.cached("live:", basket, compute)
 
     def cached(self, kind: str, basket: Collection[int], compute: Callable[[], np.ndarray]) -> Floats:
+        """Returns this kind of table for the basket, and computes it only the first time."""
         key = kind + ",".join(map(str, sorted(basket)))
         if key not in self.tables:
             self.tables[key] = compute()
         return self.tables[key].astype(float)
 
     def holding(self, basket: Collection[int]) -> Flags:
+        """Returns the flags, as [product, record], with which every record holds just this basket."""
         held = np.zeros_like(self.sample.batch.held)
         held[list(basket)] = True
         return held

@@ -1,4 +1,7 @@
-"""Why a record got an adverse decision: where it fell furthest short of the applicants who only just passed."""
+"""Adverse action reasons: the factors in which a record fell furthest short of the applicants who only just passed.
+
+A factor is a column, or a no-hit, which is a bought product that returned no data.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,10 @@ def reason_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     assert reasons
     texts = pa.array(_texts(model)).dictionary_encode()
     ranked = np.full((reasons.top, len(decisions.status)), _NO_REASON, np.int16)
-    records = np.flatnonzero(
-        (decisions.status == FINAL) & np.isin(decisions.decision, spec.explained_decisions)
-    )
-    if len(records):
-        ranked[:, records] = _ranking(
-            shortfalls(model, decisions, records), texts.indices.to_numpy(), reasons.top
-        )
+    is_explained = (decisions.status == FINAL) & np.isin(decisions.decision, spec.explained_decisions)
+    if len(records := np.flatnonzero(is_explained)):
+        by_factor = shortfalls(model, decisions, records)
+        ranked[:, records] = _ranking(by_factor, texts.indices.to_numpy(), reasons.top)
     columns = (texts.dictionary.take(pa.array(row, mask=row == _NO_REASON)) for row in ranked)
     return dict(zip(reasons.columns, columns, strict=True))
 
@@ -78,9 +78,8 @@ def _ranking(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
     totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(_DECIMALS)
     # Where the other factors of every reason make up for its shortfalls, the largest single shortfall is named.
     offset = np.flatnonzero(totals.max(axis=1) <= 0)
-    totals[offset, reason_of[shortfalls[offset].argmax(axis=1)]] = (
-        shortfalls[offset].max(axis=1).round(_DECIMALS)
-    )
+    largest = shortfalls[offset].argmax(axis=1)
+    totals[offset, reason_of[largest]] = shortfalls[offset, largest].round(_DECIMALS)
 
     ranked, records = np.empty((top, len(totals)), np.intp), np.arange(len(totals))
     for rank in range(top):

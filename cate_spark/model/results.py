@@ -1,4 +1,4 @@
-"""Decisions as the columns of `predictions/` and `plans/`, in Arrow, for every kind of scoring."""
+"""The Arrow columns of two output tables: `predictions`, with a row a record, and `plans`, with what to buy."""
 
 from __future__ import annotations
 
@@ -28,21 +28,14 @@ PRODUCTS_HIT = "products_hit"
 
 
 def reserved_names(spec: Spec) -> frozenset[str]:
+    """Returns the names of the output columns under this config, which the id column may not have."""
     with_reasons = (*spec.reasons.columns, PRODUCTS_HIT) if spec.reasons else ()
     return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons)
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+    """Returns the columns of `predictions/`, with text as plain strings."""
     return {name: decoded(column) for name, column in coded_prediction_columns(model, decisions).items()}
-
-
-def decoded(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-def coded(codes: Ints | pa.Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
-    """Returns the names that these codes stand for, as a dictionary array, which is far quicker to write."""
-    return pa.DictionaryArray.from_arrays(codes, pa.array(names, pa.string()), safe=False)
 
 
 def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
@@ -52,7 +45,7 @@ def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa
         "probability": pa.nulls(len(decisions.status), pa.float64()),
         "prediction": pa.nulls(len(decisions.status), pa.int32()),
         "status": coded(decisions.status.astype(np.int8), STATUSES),
-        "products_used": _joined_names(product_names(model), decisions.answered),
+        "products_used": _joined_names(_product_names(model), decisions.answered),
     }
     if bands := model.spec.bands:
         unknown = (decisions.status != FINAL) | (decisions.decision == NO_DECISION)
@@ -62,30 +55,21 @@ def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa
         columns |= reason_columns(model, decisions)
         batch, count = decisions.batch, len(decisions.answered)
         empty = (batch.answered_no_hit | batch.without_data[model.spec.primary_of])[:count]
-        columns[PRODUCTS_HIT] = _joined_names(product_names(model), decisions.answered & ~empty)
+        columns[PRODUCTS_HIT] = _joined_names(_product_names(model), decisions.answered & ~empty)
     return columns
 
 
 def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    """One row for each of `decisions.lines`."""
+    """Returns the columns of `plans/`, with a row for each product that a record wants and does not hold."""
     lines = decisions.lines
     return {
         "cluster": pa.array(decisions.cluster[lines.record], pa.int32()),
-        "product": product_names(model).take(lines.product),
+        "product": _product_names(model).take(lines.product),
         "rank": pa.array(lines.rank, pa.int32()),
         "cost": to_money_array(lines.cost),
         "action": pa.array(ACTIONS).take(lines.standing),
         "basis": pa.array(BASES).take(lines.basis),
     }
-
-
-def product_names(model: Model) -> pa.Array:
-    return pa.array([product.name for product in model.spec.orderable])
-
-
-def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
-    """Consecutive items as lists of these sizes."""
-    return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), items)
 
 
 def probability_lists(decisions: Decisions) -> pa.ListArray:
@@ -94,8 +78,27 @@ def probability_lists(decisions: Decisions) -> pa.ListArray:
     return nest(pa.array(decisions.probabilities.ravel()), np.full(records, classes))
 
 
+def coded(codes: Ints | pa.Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
+    """Returns the names that these codes stand for, as a dictionary array, which is far quicker to write."""
+    return pa.DictionaryArray.from_arrays(codes, pa.array(names, pa.string()), safe=False)
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """Returns a dictionary array as plain values, and any other array as it is."""
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def nest(items: pa.Array, sizes: Ints) -> pa.ListArray:
+    """Returns consecutive items as lists of these sizes."""
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), items)
+
+
+def _product_names(model: Model) -> pa.Array:
+    return pa.array([product.name for product in model.spec.orderable])
+
+
 def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
-    """As one line of CSV: a name with a comma or a quote in it is quoted."""
+    """Returns the names of each record's products as a line of CSV, quoting any with a comma or a quote."""
     quoted = pc.replace_substring_regex(pc.replace_substring(names, '"', '""'), "(?s)^(.*)$", '"\\1"')
     names = pc.if_else(pc.match_substring_regex(names, '[,"]'), quoted, names)
     # Few patterns of holdings occur, so each is spelled out once.

@@ -1,4 +1,8 @@
-"""Fitted classifiers as plain arrays, which need no scikit-learn to score and no pickle to store."""
+"""Fitted classifiers as plain arrays, which need no scikit-learn to score and no pickle to store.
+
+`held` says which products (sets of priced columns) each record has bought, as [product, record], and a basket is one
+record's set of them. The reference applicants are those that adverse action reasons compare a record with.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,45 @@ from cate_spark.data.encoder import Encoded
 _KERNEL_BLOCK = 512  # records at a time
 
 
-class Scorer(Protocol):
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A scorer, with the corrections that make its logits hold for the whole population."""
+
+    scorer: Scorer
+    offset: Floats  # [output]: undoes a sample that favoured rare classes
+    fill: Floats | None = None  # [column]: with `fill: zero` or `mean`, stands for what was not bought
+    calibration: BasketCalibration | None = None  # for history that was bought selectively
+    reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
+
     def logits(self, batch: Encoded, held: Flags) -> Floats:
-        """[record, output], from the free columns and the products in `held` alone."""
+        """Returns the corrected logits as [record, output], from the free columns and what is `held`."""
+        batch, held = self._shown(batch, held)
+        logits = self.scorer.logits(batch, held) + self.offset
+        return self.calibration.apply(logits, held) if self.calibration else logits
+
+    def with_reference(self, batch: Encoded, weights: Floats) -> Classifier:
+        """Returns the classifier with these records as its reference applicants."""
+        assert isinstance(self.scorer, Explainable)
+        return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
+
+    def contributions(self, batch: Encoded, held: Flags) -> Floats:
+        """Returns each column's effect as [record, column]. The corrections change no sign and no order."""
+        assert isinstance(self.scorer, Explainable)
+        assert self.reference is not None
+        return self.scorer.contributions(*self._shown(batch, held), self.reference)
+
+    def _shown(self, batch: Encoded, held: Flags) -> tuple[Encoded, Flags]:
+        if self.fill is None:
+            return batch, held
+        filled = batch.filled(held, self.fill)
+        return filled, filled.held
+
+
+class Scorer(Protocol):
+    """A fitted model that can score a record on any basket."""
+
+    def logits(self, batch: Encoded, held: Flags) -> Floats:
+        """Returns the logits as [record, output], from the free columns and the products in `held` alone."""
 
 
 @runtime_checkable
@@ -24,14 +64,16 @@ class Explainable(Protocol):
     """A scorer that can say how much each column moved its first output."""
 
     def summarise(self, batch: Encoded, weights: Floats) -> Floats:
-        """What `contributions` needs to know of the reference applicants. `weights` is [column, record]."""
+        """Returns what `contributions` needs of the reference applicants. `weights` is [column, record]."""
 
     def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
-        """[record, column], against reference applicants who hold the same products."""
+        """Returns each column's effect as [record, column], against applicants with the same basket."""
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
+    """A logistic regression, which is an explainable scorer."""
+
     design: DesignMatrix
     weights: Floats  # [feature, output]
     intercept: Floats
@@ -46,6 +88,7 @@ class Linear:
         return self._terms(batch, held) - reference
 
     def _terms(self, batch: Encoded, held: Flags) -> Floats:
+        """Returns what each column adds to the first logit, as [record, column]."""
         columns = self.design.columns
         by_column = np.zeros((self.design.width, len(batch.columns)))
         by_column[np.arange(len(columns)), columns] = self.weights[: len(columns), 0]
@@ -54,7 +97,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """An RBF machine, with its calibration folded into the weights."""
+    """A support vector machine with an RBF kernel, whose calibration is folded into its weights."""
 
     design: DesignMatrix
     support: Floats  # [vector, feature]
@@ -84,37 +127,8 @@ class BasketCalibration:
     intercepts: Floats  # [basket, output]
 
     def apply(self, logits: Floats, held: Flags) -> Floats:
+        """Returns the logits calibrated for each record's basket."""
         patterns, pattern_of = distinct_columns(held)
         apart = (patterns * self.distances) @ ~self.baskets.T + (~patterns * self.distances) @ self.baskets.T
         nearest = apart.round(9).argmin(axis=1)[pattern_of]
         return self.slopes[nearest] * logits + self.intercepts[nearest]
-
-
-@dataclass(frozen=True, eq=False)
-class Classifier:
-    scorer: Scorer
-    offset: Floats  # [output]: undoes a sample that favoured rare classes
-    fill: Floats | None = None  # [column]: the paper's stand-in for what was not bought
-    calibration: BasketCalibration | None = None  # for history that was bought selectively
-    reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
-
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
-        batch, held = self._shown(batch, held)
-        logits = self.scorer.logits(batch, held) + self.offset
-        return self.calibration.apply(logits, held) if self.calibration else logits
-
-    def with_reference(self, batch: Encoded, weights: Floats) -> Classifier:
-        assert isinstance(self.scorer, Explainable)
-        return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
-
-    def contributions(self, batch: Encoded, held: Flags) -> Floats:
-        """[record, column]. An offset or a calibration changes neither their signs nor their order."""
-        assert isinstance(self.scorer, Explainable)
-        assert self.reference is not None
-        return self.scorer.contributions(*self._shown(batch, held), self.reference)
-
-    def _shown(self, batch: Encoded, held: Flags) -> tuple[Encoded, Flags]:
-        if self.fill is None:
-            return batch, held
-        filled = batch.filled(held, self.fill)
-        return filled, filled.held

@@ -155,8 +155,10 @@ def target_module(spec: Spec, module: str) -> ModuleType:
 
 
 def target_for(spec: Spec) -> Target:
+    """Returns the target that scores records under this config."""
     return target_classes()[target_name(spec)](spec)
 
 
 def objective_for(spec: Spec) -> Objective:
+    """Returns the objective of the config's target."""
     return target_for(spec).objective

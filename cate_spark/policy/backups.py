@@ -1,4 +1,8 @@
-"""Backups. A policy knows only products, so each is shown as the source that has to deliver its columns now."""
+"""The choice between a product and its backups, which are other sources of the same columns.
+
+A backup is ordered when the product is unavailable or returns no data (a no-hit). A policy knows only products, so
+each product takes on the standing (open, pending, held...) and the price of the source that must deliver it now.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,14 @@ from cate_spark.policy.routing import PlanLines
 
 @dataclass(frozen=True, eq=False)
 class Sources:
+    """The source of each product for each record, and the records' state as the policy should see it."""
+
     state: RecordState  # of the products alone, with their sources' standings and prices
     source: Ints | None = None  # [product, record]: the product itself, or one of its backups
 
     @classmethod
     def of(cls, state: RecordState, no_hit: Flags, chains: Mapping[int, tuple[int, ...]]) -> Sources:
-        """`no_hit` is [orderable, record]."""
+        """Returns the sources, given the state and the no-hits of the products and then of their backups."""
         count = len(no_hit) - sum(map(len, chains.values()))
         if len(state.standing) == count:
             return cls(state)
@@ -39,32 +45,25 @@ class Sources:
             own, is_no_hit = standing[product], no_hit[product]
             for backup in chain:
                 theirs = state.standing[backup]
-                has_hit, has_failed = (
-                    (own == HELD) & ~is_no_hit,
-                    ((own == HELD) & is_no_hit) | (own == UNAVAILABLE),
-                )
+                has_hit = (own == HELD) & ~is_no_hit
+                has_failed = ((own == HELD) & is_no_hit) | (own == UNAVAILABLE)
                 # In an outage before any order, the backup simply takes the product's place in its basket.
                 takes_place = (own == UNAVAILABLE) & ~booked[product] & (theirs == OPEN)
                 state, follows = _reserve(state, backup, has_failed & (theirs == OPEN) & ~takes_place)
                 has_begun = np.isin(theirs, (PENDING, MISSING, RETRY, HELD))
-                takes_over = (
-                    takes_place | follows | (has_begun & (has_failed | (own == OPEN) | is_blocked(own)))
-                )
+                gives_way = has_failed | (own == OPEN) | is_blocked(own)
+                takes_over = takes_place | follows | (has_begun & gives_way)
                 takes_over |= ~has_hit & (theirs == HELD) & ~no_hit[backup]
                 own[takes_over] = np.where(follows, RETRY, theirs)[takes_over]
-                source[product, takes_over], is_no_hit = (
-                    backup,
-                    np.where(takes_over, no_hit[backup], is_no_hit),
-                )
+                source[product, takes_over] = backup
+                is_no_hit = np.where(takes_over, no_hit[backup], is_no_hit)
                 booked[product] |= state.booked[backup]
         quotes = Quotes(*state.quotes.at(source, np.arange(source.shape[1])), state.quotes.fees)
-        products = replace(
-            state, standing=standing, booked=booked, required=state.required[:count], quotes=quotes
-        )
-        return cls(products, source)
+        required = state.required[:count]
+        return cls(replace(state, standing=standing, booked=booked, required=required, quotes=quotes), source)
 
     def addressed(self, lines: PlanLines) -> PlanLines:
-        """Each line under the name of its source. Like a retry, an order of a backup uses no round."""
+        """Returns the lines with each product's source in its place. Like a retry, a backup uses no round."""
         if self.source is None:
             return lines
         source = self.source[lines.product, lines.record]
@@ -73,7 +72,7 @@ class Sources:
 
 
 def _reserve(state: RecordState, backup: int, wanted: Flags) -> tuple[RecordState, Flags]:
-    """Sets room aside for the backup before the policy chooses anything. Also says where there was room."""
+    """Returns the state with room set aside for the backup where it is `wanted`, and which records had room."""
     ordered = np.zeros_like(state.booked)
     ordered[backup] = wanted
     ordered[backup] &= state.has_room(ordered)

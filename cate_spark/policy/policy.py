@@ -1,4 +1,8 @@
-"""A policy says what to buy for whom. Every selector produces this one shape, and `decide` replays it."""
+"""The policy, which says what data to buy for whom. Every selector produces one, and `decide` applies it.
+
+A policy has a plan for each cluster of records, and a plan is a small tree. A node sends a record down a branch, and
+the branch ranks its choices. A choice is a basket: a set of products, each of which is a set of priced columns.
+"""
 
 from __future__ import annotations
 
@@ -13,77 +17,13 @@ from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
 
 Basket = tuple[int, ...]  # products, the most useful first
 
-
-def by_basket(held: Flags) -> Iterator[tuple[Basket, Ints]]:
-    """Each set of products that occurs in a [product, record] table, with the records that hold just that."""
-    patterns, pattern_of = distinct_columns(held)
-    for number, pattern in enumerate(patterns):
-        yield tuple(np.flatnonzero(pattern).tolist()), np.flatnonzero(pattern_of == number)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Buy this basket; once it is held, go on to node `then` of the same plan, or stop."""
-
-    basket: Basket
-    gain: float  # expected, in the policy's unit, per record (per unit of exposure, where there is one)
-    then: int | None = None
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Later choices serve when an earlier one is not allowed. After the last comes "stop"."""
-
-    choices: tuple[Choice, ...] = ()
-    share: float = 1.0  # of the plan's training records that came this way
-
-
-@dataclass(frozen=True)
-class Node:
-    """A record takes branch i when i of the `edges` lie below its routing score, its exposure, or its own price.
-
-    The score is that of the free columns and the baskets on the path here, whatever else is held.
-    """
-
-    branches: tuple[Branch, ...]
-    router: Literal["everyone", "score", "exposure", "price"] = "everyone"
-    edges: tuple[float, ...] = ()
-    product: int | None = None  # whose price routes
-    expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
-
-
-@dataclass(frozen=True)
-class Pick:
-    """Why a product is in a basket: its gain when it was picked, and the columns that gave it."""
-
-    product: int
-    gain: float
-    columns: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(frozen=True)
-class Plan:
-    nodes: tuple[Node, ...]  # the root first
-    spend: float  # expected, per record, in millionths
-    gain: float
-    picks: tuple[Pick, ...] = ()
-    pooled: bool = False  # learnt from all clusters together
-
-    @classmethod
-    def fixed(cls, basket: Basket, spend: float, gain: float = 0.0) -> Plan:
-        """The same basket for everyone."""
-        return cls((Node((Branch((Choice(basket, gain),)),)),), spend, gain)
-
-    @property
-    def first_basket(self) -> Basket:
-        """What is bought first, in a plan whose root has one branch."""
-        choices = self.nodes[0].branches[0].choices
-        return choices[0].basket if choices else ()
+STOP = 0  # in a FlatPolicy, the choice that ends every branch
+END = -1  # and the node after it
 
 
 @dataclass(frozen=True)
 class Policy:
-    """One plan per cluster, or a single plan for all of them."""
+    """The plans, of which there is one for each cluster, or a single one for all of them."""
 
     plans: tuple[Plan, ...]
     shares: tuple[float, ...]  # of the training records, per plan
@@ -105,13 +45,71 @@ class Policy:
         return FlatPolicy.of(self)
 
 
-STOP = 0  # the choice that ends every branch
-END = -1  # the node after it
+@dataclass(frozen=True)
+class Plan:
+    """The tree of purchases for one cluster, with its expected spend and gain."""
+
+    nodes: tuple[Node, ...]  # the root first
+    spend: float  # expected, per record, in millionths
+    gain: float
+    picks: tuple[Pick, ...] = ()
+    pooled: bool = False  # learnt from all clusters together
+
+    @classmethod
+    def fixed(cls, basket: Basket, spend: float, gain: float = 0.0) -> Plan:
+        """Returns the plan that buys the same basket for everyone."""
+        return cls((Node((Branch((Choice(basket, gain),)),)),), spend, gain)
+
+    @property
+    def first_basket(self) -> Basket:
+        """What is bought first, in a plan whose root has one branch."""
+        choices = self.nodes[0].branches[0].choices
+        return choices[0].basket if choices else ()
+
+
+@dataclass(frozen=True)
+class Node:
+    """A split. A record takes branch i when i of the `edges` lie below its score, its exposure, or its own price.
+
+    The score is that of the free columns and the baskets on the path here, whatever else is held.
+    """
+
+    branches: tuple[Branch, ...]
+    router: Literal["everyone", "score", "exposure", "price"] = "everyone"
+    edges: tuple[float, ...] = ()
+    product: int | None = None  # whose price routes
+    expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A ranked list of choices. A later one serves when those before it are not allowed, and last comes "stop"."""
+
+    choices: tuple[Choice, ...] = ()
+    share: float = 1.0  # of the plan's training records that came this way
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A basket to buy. Once it is held, the record goes on to node `then` of the same plan, or stops."""
+
+    basket: Basket
+    gain: float  # expected, in the policy's unit, per record (per unit of exposure, where there is one)
+    then: int | None = None
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Why a product is in a basket: its gain when it was picked, and the columns that gave it."""
+
+    product: int
+    gain: float
+    columns: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class FlatPolicy:
-    """The same policy as arrays, with nodes, branches and choices numbered across all plans."""
+    """A policy as arrays, for fast routing. Its nodes, branches and choices are numbered across all plans."""
 
     nodes: tuple[Node, ...]
     roots: Ints  # [plan]
@@ -157,3 +155,10 @@ class FlatPolicy:
             gains=np.array([choice.gain for choice in choices]),
             then=np.array(then),
         )
+
+
+def by_basket(held: Flags) -> Iterator[tuple[Basket, Ints]]:
+    """Yields each basket that occurs in a table of [product, record], with the records that hold just that."""
+    patterns, pattern_of = distinct_columns(held)
+    for number, pattern in enumerate(patterns):
+        yield tuple(np.flatnonzero(pattern).tolist()), np.flatnonzero(pattern_of == number)

@@ -1,4 +1,4 @@
-"""Where each record stands with each product, and how much room its limits leave."""
+"""The state of each record's purchases: its standing with each product, and the room that its limits leave."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import numpy as np
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.prices import Prices, Quotes
 
-# Standings. The first five are also what a plan row says of a wanted product; a RETRY is an order too.
+# A standing says that a product may be ordered (OPEN), is on its way (PENDING), had a hit whose data the record lacks
+# (MISSING), is blocked (INELIGIBLE, UNAVAILABLE), is to be ordered again (RETRY), or has arrived (HELD).
 OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)
-ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")
+ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")  # in `plans`, by standing
 
 _UNLIMITED = 2**62
 
 
 @dataclass(frozen=True, eq=False)
 class RecordState:
-    """Its products are the model's and then, if backups can be ordered, those."""
+    """The state of a batch of records. Its products are the model's, and then any backup sources of them."""
 
     standing: Ints  # [product, record]
     booked: Flags  # [product, record]: ordered in this review period
@@ -32,7 +33,7 @@ class RecordState:
 
     @classmethod
     def fresh(cls, held: Flags, prices: Prices, rounds: int, price_levels: Ints | None = None) -> RecordState:
-        """Records with no orders behind them, and no rules."""
+        """Returns the state of records that hold these products, with no earlier orders and no rules."""
         size, limit = held.shape[1], prices.budget.per_record
         return cls(
             standing=held.view(np.int8) * np.int8(HELD),
@@ -52,26 +53,22 @@ class RecordState:
 
     @property
     def exploring(self) -> Flags:
-        """[product, record]: all that the rules allow an explored record."""
-        return (
-            self.explored & ~is_blocked(self.standing)
-            if self.explored.any()
-            else np.zeros_like(self.required)
-        )
+        """The products that the rules allow each explored record to buy, as [product, record]."""
+        if not self.explored.any():
+            return np.zeros_like(self.required)
+        return self.explored & ~is_blocked(self.standing)
 
     def take(self, records: Ints) -> RecordState:
         arrays = {name: each.take(records, axis=-1) for name, each in vars(self).items() if name != "quotes"}
         return RecordState(**arrays, quotes=self.quotes.take(records))
 
     def has_room(self, new: Flags, records: Ints | slice = slice(None)) -> Flags:
-        """Whether the limits of each of these records allow its `new` [product, record] orders."""
-        count = new.sum(axis=0)
-        affordable = (
-            self.quotes.take(records).bill(new, self.fees_paid[:, records]) <= self.money_left[records]
-        )
-        return (count == 0) | (affordable & (count <= self.products_left[records]))
+        """Returns whether the limits of each of these records allow its `new` orders, given as [product, record]."""
+        count, bill = new.sum(axis=0), self.quotes.take(records).bill(new, self.fees_paid[:, records])
+        return (count == 0) | ((bill <= self.money_left[records]) & (count <= self.products_left[records]))
 
     def after_ordering(self, ordered: Flags, standing: int) -> RecordState:
+        """Returns the state in which these orders have this standing, and count against the limits."""
         if not ordered.any():
             return self
         return replace(
@@ -89,4 +86,5 @@ class RecordState:
 
 
 def is_blocked(standing: Ints) -> Flags:
+    """Returns where a product cannot be ordered, as the record is ineligible or the vendor unavailable."""
     return (standing == INELIGIBLE) | (standing == UNAVAILABLE)

@@ -1,8 +1,8 @@
-"""What each record wants and does not hold, as the rows of its plan.
+"""The routing of records through a policy's tree, and the plan lines that list what each then wants to buy.
 
-`required_for`: a record that stops must hold what its decision requires, and is then scored again.
-
-Takes records through a policy's nodes. Planning and every kind of scoring share this one traversal.
+A basket is a set of products (priced data). A record passes each node whose basket it already holds, and halts at the
+first that it does not. Its standing says whether a product is open to order, pending, blocked or held. A product's
+place is its position in the list of what the record wants. Planning and all scoring share this one traversal.
 """
 
 from __future__ import annotations
@@ -18,7 +18,13 @@ from cate_spark.policy.objectives import Objective
 from cate_spark.policy.policy import END, STOP, FlatPolicy
 from cate_spark.policy.record_state import HELD, OPEN, PENDING, RETRY, RecordState, is_blocked
 
-Scores = Callable[[Ints, Flags], Floats]  # the routing scores of some records, from just these products
+BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serves the last first
+POLICY, EXPLORE, REQUIRED = range(3)
+
+# The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
+_REQUIRED_PLACE, _EXPLORING_PLACE, LAST = -2, -1, np.iinfo(np.int16).max
+
+Predict = Callable[[Ints, Flags], Floats]  # scores some records from just these [product, record]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +38,35 @@ class Route:
     visits: list[tuple[Ints, Ints]]  # for each step, its records and the branch that each took
 
 
+@dataclass(frozen=True, eq=False)
+class PlanLines:
+    """The rows of `plans`: one for each product that a record wants and does not hold, by record and rank."""
+
+    record: Ints
+    product: Ints
+    rank: Ints
+    standing: Ints
+    basis: Ints  # an index into BASES
+    cost: Ints
+
+    @property
+    def is_order(self) -> Flags:
+        return (self.standing == OPEN) | (self.standing == RETRY)
+
+
 def route(
     policy: FlatPolicy,
     quotes: Quotes,
-    segment: Ints,
+    cluster: Ints,
     exposure: Floats,
-    scores: Scores,
+    scores: Predict,
     state: RecordState | None,
 ) -> Route:
-    """With no `state`, every record gets each of its first choices at once."""
-    path = np.zeros((len(quotes.price), len(segment)), bool)
-    taken = Route(path, np.full(len(segment), STOP), np.zeros_like(path), np.zeros(len(segment), bool), [])
-    records = np.arange(len(segment))
-    nodes = policy.roots[segment if len(policy.roots) > 1 else np.zeros_like(segment)]
+    """Returns each record's route. With no `state`, every record gets each of its first choices at once."""
+    path = np.zeros((len(quotes.price), len(cluster)), bool)
+    taken = Route(path, np.full(len(cluster), STOP), np.zeros_like(path), np.zeros(len(cluster), bool), [])
+    records = np.arange(len(cluster))
+    nodes = policy.roots[cluster if len(policy.roots) > 1 else np.zeros_like(cluster)]
     while len(records):
         position = exposure[records]
         for number, node in enumerate(policy.nodes):
@@ -73,6 +95,56 @@ def route(
     return taken
 
 
+def with_required(
+    prices: Prices, objective: Objective, outputs_of: Predict, basket: Flags, available: Flags | bool = True
+) -> tuple[Flags, Floats]:
+    """Returns the baskets, as [product, record], with what each decision requires added, and the outputs from them.
+
+    A record that gains a product is scored again. It takes no step that needs a product that is not `available`.
+    """
+    basket, records = basket.copy(), np.arange(basket.shape[1])
+    outputs = outputs_of(records, basket)
+    while prices.reserved:
+        lacking = prices.required_for[:, objective.decisions(outputs)] & ~basket
+        records = np.flatnonzero(lacking.any(axis=0) & ((lacking & available) == lacking).all(axis=0))
+        if not len(records):
+            break
+        basket[:, records] |= lacking[:, records]
+        outputs[records] = outputs_of(records, basket[:, records])
+    return basket, outputs
+
+
+def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
+    """Returns the place, from 1, of each product that the policy wants next, or 0, as [product, record]."""
+    places = taken.passed_over * np.int16(LAST)
+    ranks = policy.ranks.take(taken.halted_at, axis=1)
+    places[policy.products] = np.where(ranks > 0, ranks, places[policy.products])
+    return places
+
+
+def plan_lines(state: RecordState, places: Ints) -> PlanLines:
+    """Returns the lines for the products that have a place, and for those required, explored or pending."""
+    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
+    place[exploring := state.exploring] = _EXPLORING_PLACE
+    place[state.required] = _REQUIRED_PLACE
+    product, record = np.nonzero((place != 0) & ~state.held)
+    order = np.argsort((record << 17) + place[product, record], kind="stable")
+    product, record = product[order], record[order]
+
+    position = np.arange(len(record))
+    rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
+    basis = np.where(state.required[product, record], REQUIRED, exploring[product, record] * EXPLORE)
+    (price, fee), fees = state.quotes.at(product, record), state.quotes.fees
+    lines = PlanLines(record, product, rank, state.standing[product, record], basis, price)
+
+    # A fee falls on the first of a record's orders to name it.
+    liable = np.flatnonzero(lines.is_order & (fee != NO_FEE))
+    liable = liable[~state.fees_paid[fee[liable], record[liable]]]
+    _, first = np.unique(record[liable] * len(fees) + fee[liable], return_index=True)
+    lines.cost[liable[first]] += fees[fee[liable[first]]]
+    return lines
+
+
 def _branches(policy: FlatPolicy, nodes: Ints, position: Floats) -> Ints:
     branches = policy.first_branch[nodes]
     for node in np.flatnonzero(np.bincount(nodes)):
@@ -88,7 +160,7 @@ def _mark(flags: Flags, products: Ints, records: Ints, marks: Flags) -> None:
 
 
 def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Ints, branches: Ints) -> Ints:
-    """A choice already ordered in this review period wins; otherwise the first that is allowed."""
+    """Returns each record's choice: one already ordered in this review period, or else the first that is allowed."""
     state = replace(state, quotes=state.quotes.only(policy.products))
     booked = state.booked[policy.products].take(records, axis=1)
     blocked, is_open = is_blocked(standing), standing == OPEN
@@ -118,78 +190,3 @@ def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Int
         chosen[undecided[allowed]] = choice[allowed]
         undecided = undecided[~allowed]
     return chosen
-
-
-Outputs = Callable[[Ints, Flags], Floats]  # of some records, from just these products
-
-
-def with_required(
-    prices: Prices, objective: Objective, outputs_of: Outputs, basket: Flags, available: Flags | bool = True
-) -> tuple[Flags, Floats]:
-    """Each record's [product, record] basket once its decision requires nothing more, and its outputs then.
-
-    A record takes no step for which it would need a product that is not `available`.
-    """
-    basket, records = basket.copy(), np.arange(basket.shape[1])
-    outputs = outputs_of(records, basket)
-    while prices.reserved:
-        lacking = prices.required_for[:, objective.decisions(outputs)] & ~basket
-        records = np.flatnonzero(lacking.any(axis=0) & ((lacking & available) == lacking).all(axis=0))
-        if not len(records):
-            break
-        basket[:, records] |= lacking[:, records]
-        outputs[records] = outputs_of(records, basket[:, records])
-    return basket, outputs
-
-
-# The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
-_REQUIRED, _EXPLORING, LAST = -2, -1, np.iinfo(np.int16).max
-
-BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serves the last first
-POLICY, EXPLORE, REQUIRED = range(3)
-
-
-@dataclass(frozen=True, eq=False)
-class PlanLines:
-    """One per record and product that is wanted but not held, ordered by record and rank."""
-
-    record: Ints
-    product: Ints
-    rank: Ints
-    standing: Ints
-    basis: Ints
-    cost: Ints
-
-    @property
-    def is_order(self) -> Flags:
-        return (self.standing == OPEN) | (self.standing == RETRY)
-
-
-def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
-    """[product, record]: the place of each product that the policy wants next, from 1, and 0 for the others."""
-    places = taken.passed_over * np.int16(LAST)
-    ranks = policy.ranks.take(taken.halted_at, axis=1)
-    places[policy.products] = np.where(ranks > 0, ranks, places[policy.products])
-    return places
-
-
-def plan_lines(state: RecordState, places: Ints) -> PlanLines:
-    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
-    place[exploring := state.exploring] = _EXPLORING
-    place[state.required] = _REQUIRED
-    product, record = np.nonzero((place != 0) & ~state.held)
-    order = np.argsort((record << 17) + place[product, record], kind="stable")
-    product, record = product[order], record[order]
-
-    position = np.arange(len(record))
-    rank = 1 + position - np.maximum.accumulate(position * run_starts(record))
-    basis = np.where(state.required[product, record], REQUIRED, exploring[product, record] * EXPLORE)
-    (price, fee), fees = state.quotes.at(product, record), state.quotes.fees
-    lines = PlanLines(record, product, rank, state.standing[product, record], basis, price)
-
-    # A fee falls on the first of a record's orders to name it.
-    liable = np.flatnonzero(lines.is_order & (fee != NO_FEE))
-    liable = liable[~state.fees_paid[fee[liable], record[liable]]]
-    _, first = np.unique(record[liable] * len(fees) + fee[liable], return_index=True)
-    lines.cost[liable[first]] += fees[fee[liable[first]]]
-    return lines

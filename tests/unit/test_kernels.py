@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cate_spark.data.column import FREE, NOT_BOUGHT, Bucketizer, Column
+from cate_spark.data.column import FREE, NOT_BOUGHT, Column, EdgeSearch
 from cate_spark.data.encoder import Encoded
 from cate_spark.model.trees import forest as tree_kernels
 from cate_spark.model.trees.forest import LEAF, Forest
@@ -103,7 +103,7 @@ def test_a_forest_travels_without_its_compiled_kernel(compiled):
 def test_only_long_work_turns_to_numba_and_only_if_it_compiles(compiled, setting, last, pytestconfig):
     script = f"""import os, sys
 {setting}
-from cate_spark.model.trees.kernels import kernel_for
+from cate_spark.model.trees.forest import kernel_for
 print(kernel_for(10**8).__name__, bool(sys.modules.get('numba')), kernel_for(2 * 10**8).__name__)
 print(bool(sys.modules.get('numba')))"""
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
@@ -117,10 +117,16 @@ print(bool(sys.modules.get('numba')))"""
     centre=st.sampled_from([0.0, -3.5, 19_000.0, 1e300]),
     spread=st.sampled_from([1e-300, 1e-9, 1.0, 1e9]),
 )
-def test_a_ruler_equals_a_binary_search(odd, crowd, centre, spread):
+def test_the_edge_search_equals_a_binary_search(odd, crowd, centre, spread):
     rng = np.random.default_rng(crowd)
     edges = np.unique([*odd, *rng.normal(centre, spread, crowd)])
     with np.errstate(over="ignore"):
         beside = [*np.nextafter(edges, np.inf), *np.nextafter(edges, -np.inf)]
     values = np.array([*edges, *beside, *rng.normal(centre, spread, 200), 0.0, -0.0, 1e308, -1e308])
-    np.testing.assert_array_equal(Bucketizer(edges).edges_below(values), np.searchsorted(edges, values))
+    np.testing.assert_array_equal(EdgeSearch(edges).edges_below(values), np.searchsorted(edges, values))
+
+
+def test_loading_a_model_needs_no_scipy(pytestconfig):
+    script = "import sys, cate_spark.local, cate_spark.registry.codec; print('scipy' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
+    assert printed.split() == ["False"]

@@ -1,6 +1,7 @@
-"""Boosted trees: stored as nodes, and scored as sequences of splits.
+"""Boosted trees, which are stored as nodes, and the choice of the kernel that scores them.
 
-The two ways to add up trees, which agree to the last bit, and the choice between them.
+Trees read codes: the bin of each value, or NOT_BOUGHT where the record does not hold the column's product. One kernel
+uses NumPy and the other numba, and they agree to the last bit.
 """
 
 from __future__ import annotations
@@ -20,45 +21,23 @@ from cate_spark.data.encoder import Encoded
 from cate_spark.model.trees.contributions import LeafContributions
 from cate_spark.model.trees.leaf_masks import LeafMasks, Splits
 
-_WORTH_COMPILING = 200_000_000  # records times trees; NumPy takes as long over them as numba does to start
-
-
-class TreeKernel(Protocol):
-    def sums(self, codes: Codes) -> Floats:
-        """[output, record], from codes [column, record]."""
-
-
-KernelKind = Callable[[Splits, Floats, int], TreeKernel]
-
-
-@dataclass
-class _Chooser:
-    work_so_far: int = 0
-
-    def __call__(self, work: int) -> KernelKind:
-        """A process turns to numba, if it is installed, only once it has done enough to expect much more."""
-        self.work_so_far += work
-        return (self.work_so_far > _WORTH_COMPILING and compiled_kernel()) or LeafMasks
-
-
-kernel_for = _Chooser()
-
-
-@cache
-def compiled_kernel() -> KernelKind | None:
-    if os.environ.get("NUMBA_DISABLE_JIT") == "1":
-        return None  # before the import, which alone takes 50 MB
-    try:
-        from cate_spark.model.trees.leaf_moves import IS_COMPILED, LeafMoves
-    except ImportError:
-        return None
-    return LeafMoves if IS_COMPILED else None
-
-
 LEAF = -1
 MAX_LEAVES = 32
 
 _MOST_CODES_IN_A_WORD, _FEWEST_FOR_TWINS = 8, 256
+_WORTH_COMPILING = 200_000_000  # records times trees; NumPy takes as long over them as numba does to start
+
+_work_so_far = 0  # in this process, in records times trees
+
+
+class TreeKernel(Protocol):
+    """A way to add up the trees of one forest."""
+
+    def sums(self, codes: Codes) -> Floats:
+        """Returns the sums of the leaves as [output, record], from codes that are [column, record]."""
+
+
+KernelKind = Callable[[Splits, Floats, int], TreeKernel]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,38 +54,39 @@ class Forest:
 
     @classmethod
     def constant(cls, value: Floats) -> Forest:
-        """One tree of one leaf."""
+        """Returns a forest of one empty leaf, which always gives this value."""
         node = np.zeros(1, np.int32)
         return cls(node, node + LEAF, np.zeros((1, 32), np.uint8), node, node, np.zeros(1), value)
 
     def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
+        """Returns the logits as [record, output], from the free columns and the products in `held` alone."""
         twin = self._twins(batch, held)
         scored = np.flatnonzero(twin == np.arange(len(batch)))
         # Records that hold the same products share blocks, so that a block can skip what none of them holds.
         scored = scored[np.lexsort(np.packbits(held.take(scored, axis=1), axis=0))]
         kernel = kernel or kernel_for(len(scored) * len(self.roots))
         if kernel not in self._kernels:
-            self._kernels[kernel] = kernel(*self._regrown(), len(self.baseline))
+            self._kernels[kernel] = kernel(*self._as_splits(), len(self.baseline))
         logits = np.empty((len(batch), len(self.baseline)))
         logits[scored] = self._kernels[kernel].sums(self._shown_codes(batch, held, scored)).T + self.baseline
         return logits.take(twin, axis=0)
 
     def summarise(self, batch: Encoded, weights: Floats) -> Floats:
-        """[column, code]: its share."""
+        """Returns the weighted share of the records that has each code, as [column, code]."""
         return np.array([np.bincount(*each, 256) for each in zip(batch.codes, weights, strict=True)])
 
     def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+        """Returns each column's effect as [record, column], against applicants with the `reference` shares."""
         contributions, used = np.zeros((len(batch), len(batch.columns))), self._used_columns
         if len(used):
             if (key := hash(reference.tobytes())) not in self._explainers:
-                self._explainers[key] = LeafContributions(*self._regrown(), reference[used])
-            contributions[:, used] = self._explainers[key].of(
-                self._shown_codes(batch, held, np.arange(len(batch)))
-            )
+                self._explainers[key] = LeafContributions(*self._as_splits(), reference[used])
+            codes = self._shown_codes(batch, held, np.arange(len(batch)))
+            contributions[:, used] = self._explainers[key].of(codes)
         return contributions
 
     def __getstate__(self) -> dict[str, object]:
-        """Without what is derived, because an executor may lack the driver's numba."""
+        """Returns the fields without what is derived from them, as an executor may lack the driver's numba."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _twins(self, batch: Encoded, held: Flags) -> Ints:
@@ -114,10 +94,8 @@ class Forest:
 
         Records that hold nothing differ only in their free columns, and often there are few of those.
         """
-        twin, free = (
-            np.arange(len(batch)),
-            [c for c in self._used_columns if batch.columns[c].product == FREE],
-        )
+        twin = np.arange(len(batch))
+        free = [column for column in self._used_columns if batch.columns[column].product == FREE]
         bare = np.flatnonzero(~held.any(axis=0))
         if len(free) <= _MOST_CODES_IN_A_WORD and len(bare) >= _FEWEST_FOR_TWINS:
             words = np.zeros(len(bare), np.uint64)
@@ -130,7 +108,7 @@ class Forest:
         return twin
 
     def _shown_codes(self, batch: Encoded, held: Flags, records: Ints) -> Codes:
-        """[used column, record]"""
+        """Returns the codes as [used column, record], with NOT_BOUGHT for what is not held."""
         hidden = (~held.take(records, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         codes = batch.codes[self._used_columns].take(records, axis=1)
         for own, column in zip(codes, self._used_columns, strict=True):
@@ -144,16 +122,16 @@ class Forest:
 
     @cached_property
     def _kernels(self) -> dict[KernelKind, TreeKernel]:
-        """Derived on first use, and never stored."""
+        """The kernels that have been built for this forest. They are never stored."""
         return {}
 
     @cached_property
     def _explainers(self) -> dict[int, LeafContributions]:
-        """Likewise, for each set of reference applicants."""
+        """The explainers that have been built, by the hash of their reference applicants."""
         return {}
 
-    def _regrown(self) -> tuple[Splits, Floats]:
-        """Each tree one split at a time, on the used columns; and the values of its leaves, [tree, leaf]."""
+    def _as_splits(self) -> tuple[Splits, Floats]:
+        """Returns each tree as a sequence of splits on the used columns, and its values as [tree, leaf]."""
         trees = np.arange(len(self.roots))
         node_at = np.full((MAX_LEAVES, len(trees)), -1)  # [leaf so far, tree]
         node_at[0] = self.roots
@@ -163,11 +141,8 @@ class Forest:
             growing, parent = open_leaves.any(axis=0), open_leaves.argmax(axis=0)
             node = node_at[parent, trees]
             # The child that takes code zero keeps the parent's place.
-            stays, moves = np.where(
-                self.goes_left[node, 0] >> 7,
-                [self.left[node], self.right[node]],
-                [self.right[node], self.left[node]],
-            )
+            children = [self.left[node], self.right[node]]
+            stays, moves = np.where(self.goes_left[node, 0] >> 7, children, children[::-1])
             node_at[parent, trees] = np.where(growing, stays, node)
             node_at[len(nodes) + 1] = np.where(growing, moves, -1)
             parents.append(parent)
@@ -181,19 +156,30 @@ class Forest:
 
 
 def join(forests: Sequence[Forest]) -> Forest:
-    """One forest whose logits are the sum of theirs."""
+    """Returns one forest whose logits are the sum of theirs."""
     starts = np.cumsum([0, *(len(forest.column) for forest in forests[:-1])], dtype=np.int32)
+    arrays = {"baseline": np.sum([forest.baseline for forest in forests], axis=0)}
+    for name in ("column", "goes_left", "value"):
+        arrays[name] = np.concatenate([getattr(forest, name) for forest in forests])
+    for name in ("roots", "left", "right"):  # these hold the numbers of nodes, which shift
+        arrays[name] = np.concatenate([getattr(f, name) + s for f, s in zip(forests, starts, strict=True)])
+    return Forest(**arrays)
 
-    def chained(name: str, renumber: bool = False) -> np.ndarray:
-        parts = [getattr(forest, name) for forest in forests]
-        return np.concatenate([p + s for p, s in zip(parts, starts, strict=True)] if renumber else parts)
 
-    return Forest(
-        roots=chained("roots", renumber=True),
-        column=chained("column"),
-        goes_left=chained("goes_left"),
-        left=chained("left", renumber=True),
-        right=chained("right", renumber=True),
-        value=chained("value"),
-        baseline=np.sum([forest.baseline for forest in forests], axis=0),
-    )
+def kernel_for(work: int) -> KernelKind:
+    """Returns the kernel for this much work. A process turns to numba only once it has done enough to expect more."""
+    global _work_so_far
+    _work_so_far += work
+    return (_work_so_far > _WORTH_COMPILING and compiled_kernel()) or LeafMasks
+
+
+@cache
+def compiled_kernel() -> KernelKind | None:
+    """Returns the numba kernel, or None if numba is missing or switched off."""
+    if os.environ.get("NUMBA_DISABLE_JIT") == "1":
+        return None  # before the import, which alone takes 50 MB
+    try:
+        from cate_spark.model.trees.leaf_moves import IS_COMPILED, LeafMoves
+    except ImportError:
+        return None
+    return LeafMoves if IS_COMPILED else None

@@ -1,7 +1,8 @@
-"""Scores trees with one bit per record, so that each NumPy call takes thousands of records through a split.
+"""The NumPy kernel for boosted trees. It keeps a bit per record, so one call takes thousands through a split.
 
 A leaf's mask says which records reach it. At first all are in leaf 0; split k then moves some of one leaf's
 records to leaf k + 1. No record ever branches, and the cost is that of a few ANDs and XORs per split.
+A code is the bin of a record's value in one column, from 0 to 255.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _EVERYONE = 0xFF
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """A tree with fewer splits than others is padded with some that move nobody."""
+    """The splits of all trees, in order. A tree with fewer than others is padded with some that move nobody."""
 
     parent: Ints  # [split, tree]: the leaf that it divides
     column: Ints
@@ -28,20 +29,22 @@ class Splits:
 
 
 class LeafMasks:
+    """A forest, prepared for scoring. Its `values` are [tree, leaf], and the trees take the outputs in turn."""
+
     def __init__(self, splits: Splits, values: Floats, outputs: int) -> None:
-        """`values` is [tree, leaf], and the trees take the outputs in turn."""
         self._parents, self._values, self._outputs = splits.parent, values, outputs
-        self._sets = CodeSets(splits.column.ravel(), splits.moving.reshape(-1, 256))
+        self._sets = _CodeSets(splits.column.ravel(), splits.moving.reshape(-1, 256))
         self._set_of = self._sets.numbers.reshape(splits.parent.shape)
 
     def sums(self, codes: Codes) -> Floats:
+        """Returns the sums of the leaves as [output, record], from codes that are [column, record]."""
         sums = np.zeros((self._outputs, codes.shape[1]))
         for block, tree, leaves in self.leaves(codes):
             sums[tree % self._outputs, block] += self._values[tree].take(leaves, mode="wrap")
         return sums
 
     def leaves(self, codes: Codes) -> Iterator[tuple[slice, int, Codes]]:
-        """For each block of the records and each tree, the leaves that they reach."""
+        """Yields a block of the records, a tree, and the leaves that they reach in it, for every such pair."""
         for start in range(0, codes.shape[1], _BLOCK_RECORDS):
             block = slice(start, start + _BLOCK_RECORDS)
             size = codes[:, block].shape[1]
@@ -52,15 +55,14 @@ class LeafMasks:
                     yield block, tree, leaves
 
     def _masks(self, members: Codes, trees: slice) -> Codes:
-        """[leaf, tree, packed records], with a power of two of leaves."""
+        """Returns the masks as [leaf, tree, packed records], with a power of two of leaves."""
         splits, count = self._parents[:, trees].shape
         masks = np.zeros((1 << splits.bit_length(), count, members.shape[1]), np.uint8)
         masks[0] = _EVERYONE
         members.take(self._set_of[:, trees], axis=0, out=masks[1 : splits + 1], mode="wrap")
         rows = masks.reshape(-1, members.shape[1])
-        for moved, parents in zip(
-            masks[1:], self._parents[:, trees] * count + np.arange(count), strict=False
-        ):
+        parent_rows = self._parents[:, trees] * count + np.arange(count)
+        for moved, parents in zip(masks[1:], parent_rows, strict=False):
             reached = rows.take(parents, axis=0)
             moved &= reached
             reached ^= moved
@@ -68,7 +70,7 @@ class LeafMasks:
         return masks
 
 
-class CodeSets:
+class _CodeSets:
     """Sets of one column's codes, each told by its steps: the codes at which membership changes.
 
     A code is in a set if it has passed an odd number of them. Thresholds, categories and "not bought" are then
@@ -95,7 +97,7 @@ class CodeSets:
         self._rows = len(steps) + 1
 
     def members(self, codes: Codes) -> Codes:
-        """[distinct set, packed records]"""
+        """Returns which records are in each set, as [distinct set, packed records]."""
         passed = np.zeros((self._rows, (codes.shape[1] + 7) // 8), np.uint8)
         nobody_holds = codes.min(axis=1) == NOT_BOUGHT
         end = 1
@@ -109,7 +111,7 @@ class CodeSets:
 
 
 def _leaf_numbers(masks: Codes, records: int) -> Codes:
-    """[tree, record], from the highest bit down: it is set in the upper half of the leaves."""
+    """Returns the leaves as [tree, record]. Each bit, from the highest, is set in the upper half of the masks."""
     numbers = np.zeros((masks.shape[1], records), np.uint8)
     while half := len(masks) // 2:
         masks, upper = masks[:half], masks[half:]

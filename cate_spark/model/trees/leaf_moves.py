@@ -1,7 +1,7 @@
-"""Scores trees with one byte per record, in loops that numba compiles to vector instructions.
+"""The numba kernel for boosted trees. It keeps a byte per record, in loops that compile to vector instructions.
 
-The byte is the record's leaf so far. A move takes those of one leaf whose code is in a range to another leaf, and a
-split is a move for each range of its codes, which is nearly always just one. No record ever branches.
+The byte is the record's leaf so far. A move takes those of one leaf whose code (bin) is in a range to another leaf,
+and a split is a move for each range of its codes, which is nearly always just one. No record ever branches.
 """
 
 from __future__ import annotations
@@ -17,18 +17,20 @@ _BLOCK_RECORDS = 2048
 
 
 class LeafMoves:
+    """A forest as a list of moves. Its `values` are [tree, leaf], and the trees take the outputs in turn."""
+
     def __init__(self, splits: Splits, values: Floats, outputs: int) -> None:
         self._values, self._outputs = np.ascontiguousarray(values), outputs
         steps = np.diff(splits.moving.transpose(1, 0, 2), axis=2, prepend=False, append=False)
         tree, split, code = np.nonzero(steps)
         tree, split, lowest, highest = tree[::2], split[::2], code[::2], code[1::2] - 1
         self._columns = splits.column[split, tree].astype(np.intp)
-        self._moves = np.column_stack(
-            [splits.parent[split, tree], split + 1, lowest, highest - lowest]
-        ).astype(np.uint8)
+        moves = [splits.parent[split, tree], split + 1, lowest, highest - lowest]
+        self._moves = np.column_stack(moves).astype(np.uint8)
         self._first_moves = np.searchsorted(tree, np.arange(len(values) + 1))
 
     def sums(self, codes: Codes) -> Floats:
+        """Returns the sums of the leaves as [output, record], from codes that are [column, record]."""
         sums = np.zeros((self._outputs, codes.shape[1]))
         _add_leaves(sums, codes, self._first_moves, self._columns, self._moves, self._values)
         return sums
