@@ -90,6 +90,7 @@ class Column:
 
     @property
     def fine_bins(self) -> int:
+        """The number of fine bins, the one for empty cells included."""
         return 2 + len(self.levels) + len(self.specials) + len(self.edges)
 
     @property

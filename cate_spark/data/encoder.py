@@ -87,6 +87,7 @@ class Encoder:
 
     @cached_property
     def categories(self) -> tuple[str, ...]:
+        """The names of the columns that hold levels, and not numbers or dates."""
         return tuple(column.name for column in self.columns if column.is_category)
 
     def encode(

@@ -139,6 +139,7 @@ class Quotes:
         return Quotes(price, fee_of, self.fees)
 
     def only(self, products: Ints | slice) -> Quotes:
+        """Returns the quotes for just these products."""
         return replace(self, price=self.price[products], fee_of=self.fee_of[products])
 
     def at(self, products: Ints | int, records: Ints) -> tuple[Ints, Ints]:

@@ -31,6 +31,7 @@ class Policy:
 
     @property
     def spend(self) -> float:
+        """The expected spend on a record, in millionths."""
         return float(np.dot(self.shares, [plan.spend for plan in self.plans]))
 
     @property
