@@ -1,11 +1,11 @@
-"""The classifiers, one module for each, which are fitted on the sample and handed on as plain arrays."""
+"""The registry of classifiers. Each is a module that fits on the training sample and returns plain NumPy scorers."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from cate_spark.learners.training_data import Fitted, TrainingData
+from cate_spark.learners.training_data import FittedScorers, TrainingData
 
 CLASSIFIERS = {
     "boosting": "cate_spark.learners.boosting",
@@ -15,17 +15,19 @@ CLASSIFIERS = {
 
 
 class Learner(Protocol):
-    """What a classifier's module defines."""
+    """The attributes that a classifier's module must define."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
     # It may also list, in SUPPORTS, the keys "monotone" and "reasons". For reasons, its scorer is Explainable.
 
-    def fit(self, data: TrainingData, options: Any) -> Fitted: ...
+    def fit(self, data: TrainingData, options: Any) -> FittedScorers: ...
 
 
 def learner_named(name: str) -> Learner:
+    """Returns a classifier's module, importing it only now, as scoring must not load the fitting libraries."""
     return cast(Learner, import_module(CLASSIFIERS[name]))
 
 
 def supports(name: str, key: str) -> bool:
+    """Returns whether a classifier can honour a config key, "monotone" or "reasons"."""
     return key in getattr(learner_named(name), "SUPPORTS", ())

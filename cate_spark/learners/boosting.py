@@ -1,7 +1,7 @@
-"""Boosted trees that are valid for any partial record.
+"""The `boosting` classifier: gradient-boosted trees that can score a record whichever paid products it holds.
 
-This is distillation, twice. A teacher model that sees every column gives soft labels. One model per fold learns
-them from records with products hidden at random, and the model that goes live learns from those models' mean too.
+It is distilled twice. Teacher models that see every column give soft labels. One model per fold learns those from
+masked records, whose products are hidden at random. The student, which goes live, also learns from the folds' mean.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from cate_spark.arrays import Ints, to_probabilities
 from cate_spark.data.sample import FOLDS
 from cate_spark.learners.teacher import soft_labels
-from cate_spark.learners.training_data import Fitted, TrainingData, masked_copies, require_positive
+from cate_spark.learners.training_data import FittedScorers, TrainingData, masked_copies, require_positive
 from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost, early_stopping
 from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
 
@@ -23,13 +23,15 @@ SUPPORTS = ("monotone", "reasons")
 
 _TEACHER_WEIGHT = 0.5  # beside the label's
 _FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
-_LEAF_RECORDS, _L2 = 20, 10.0
+_LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
 _STUDENT_ROUNDS = 1.25  # per round of a fold's model
 _MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
 
 
 @dataclass(frozen=True)
 class BoostingOptions:
+    """The config's options for `classifier: boosting`."""
+
     trees: int = 300
     leaves: int = 31
     learning_rate: float = 0.2
@@ -43,32 +45,29 @@ class BoostingOptions:
 Options = BoostingOptions
 
 
-def fit(data: TrainingData, options: BoostingOptions) -> Fitted:
+def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
+    """Returns the student's forest and each fold's. Data that is not masked gets just one ordinary forest."""
     sample = data.sample
-    whole = MaskedRecords(
-        sample.batch.without_values(),
-        sample.batch.held,
-        np.eye(sample.classes)[sample.labels],
-        sample.row_weights,
-    )
+    one_hot = np.eye(sample.classes)[sample.labels]
+    whole = MaskedRecords(sample.batch.without_values(), sample.batch.held, one_hot, sample.row_weights)
     insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     outsides = [data.outside(fold) for fold in range(FOLDS)]
-    trainer = BoostingTrainer(data, options)
+    trainer = _BoostingTrainer(data, options)
 
-    teachers = early_stopping(
-        [trainer.unmasked(whole, outside) for outside in outsides], [whole.take(i) for i in insides]
-    )
+    teacher_runs = [trainer.unmasked(whole, outside) for outside in outsides]
+    teachers = early_stopping(teacher_runs, [whole.take(inside) for inside in insides])
     if not data.masked:
-        return Fitted(join(list(trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0])))))
+        stages = trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0]))
+        return FittedScorers(join(list(stages)))
 
     softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
     held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
     folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
-    return Fitted(join(list(trainer.student(softened, folds))), tuple(folds))
+    return FittedScorers(join(list(trainer.student(softened, folds))), tuple(folds))
 
 
-class BoostingTrainer:
-    """The three kinds of model, each as its stages."""
+class _BoostingTrainer:
+    """The boosting runs of the three kinds of model. Each run yields its trees a stage at a time."""
 
     def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
         self._features = Features(data.sample.batch, data.masked, data.directions)
@@ -82,13 +81,9 @@ class BoostingTrainer:
         self._seeds = np.random.SeedSequence(data.seed)
 
     def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
-        settings = TreeSettings(
-            leaves=min(15, self._leaves),
-            learning_rate=0.6 * self._rate,
-            leaf_rows=self._leaf_records,
-            l2=1.0,
-            split_features=0.5,
-        )
+        """Returns a teacher's run, which sees these records as they are."""
+        leaves, rate = min(15, self._leaves), 0.6 * self._rate
+        settings = TreeSettings(leaves, rate, self._leaf_records, l2=1.0, split_features=0.5)
         rng = self.new_rng()
 
         def draw() -> MaskedRecords:
@@ -99,10 +94,12 @@ class BoostingTrainer:
         return boost(self._features, each_stage, rounds or self._rounds, settings, rng)
 
     def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
+        """Returns a fold model's run, which sees these records under new masks in every stage."""
         settings, rng = self._masked_settings(len(records)), self.new_rng()
         return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
 
     def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
+        """Returns the live model's run on all records, with targets moved towards the fold models' mean prediction."""
         rng = self.new_rng()
 
         def draw() -> MaskedRecords:
@@ -118,20 +115,20 @@ class BoostingTrainer:
         return np.random.default_rng(self._seeds.spawn(1)[0])
 
     def _masked_settings(self, records: int) -> TreeSettings:
-        copies = 2 * _pairs(records) / records
+        copies = 2 * _pair_count(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
         return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
 
 
 def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
-    """Copies of these records in pairs, under opposite masks."""
-    copies = np.tile(np.resize(rng.permutation(records), _pairs(len(records))), 2)
+    """Returns copies of these records in pairs, of which one shows just the products that the other hides."""
+    copies = np.tile(np.resize(rng.permutation(records), _pair_count(len(records))), 2)
     copies, shown = masked_copies(whole.batch, copies, rng)
     return replace(whole.take(copies), shown=shown)
 
 
-def _pairs(records: int) -> int:
-    """In one draw. A tiny table cannot repay many, and a large one has records to spare for the next draw."""
+def _pair_count(records: int) -> int:
+    """Returns how many pairs one draw has. A tiny table cannot repay many, and a large one can spare records."""
     per_record = int(np.clip(records // 1500, 1, 3))
     return min(per_record * records, int(np.clip(2 * records // 3, 16_000, 40_000)))
 

@@ -1,6 +1,7 @@
-"""Classifiers: fitted on the sample, and handed on as plain arrays. One module a method.
+"""The two ways in which training fits the configured classifier: for any basket, or for just what the plans buy.
 
-Corrects a classifier for who held each basket in history, so that holding a product says nothing by itself.
+A basket is the set of paid products that a record holds. Where history was bought selectively, the classifier is
+recalibrated for each basket, so that holding a product says nothing by itself.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoded
 from cate_spark.data.sample import Sample
 from cate_spark.learners import learner_named
-from cate_spark.learners.training_data import Fitted, TrainingData
+from cate_spark.learners.training_data import FittedScorers, TrainingData
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import BasketCalibration, Classifier
 
@@ -26,13 +27,48 @@ _RIDGE = 20.0  # towards no change
 _LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, always holds
 
 
-def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
-    """Each basket gets an intercept and a slope from its holders, weighted to stand for everyone."""
+def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+    """Returns a classifier that can score any partial record, and one without each fold. No price or budget enters."""
+    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
+    live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
+    return _recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
+
+
+def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
+    """Returns the CATE paper's classifier, which sees what [product, record] was `bought` and a fill for the rest."""
+    bought = bought & sample.batch.held
+    fill = _fill_values(sample.batch.holding(bought), spec.fill)
+    filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
+    filled = replace(filled, row_weights=sample.row_weights)
+    fitted = _fit(spec, TrainingData(filled, masked=False, seed=spec.seed))
+    return Classifier(fitted.scorer, sample.offset, fill)
+
+
+def _fit(spec: Spec, data: TrainingData) -> FittedScorers:
+    learner = learner_named(spec.classifier.name)
+    return learner.fit(data, learner.Options(**spec.classifier.options))
+
+
+def _fill_values(acquired: Encoded, fill: str) -> Floats:
+    """Returns each column's fill: a raw zero, or the mean or mode of what was bought. A category's zero is NaN."""
+    fills = []
+    for column, values in zip(acquired.columns, acquired.values, strict=True):
+        if column.is_category:
+            levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+            fills.append(levels[counts.argmax()] if fill == "mean" and len(levels) else np.nan)
+        else:
+            quantities = values[column.is_quantity(values)]
+            fills.append(quantities.mean() if fill == "mean" and len(quantities) else 0.0)
+    return np.array(fills)
+
+
+def _recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
+    """Returns the classifiers with a slope and intercepts for each basket, if history has a random sample."""
     sample = out_of_fold.sample
     if not sample.purchases.random.any():
         return out_of_fold
-    baskets, held = _baskets(sample.batch.held), sample.batch.held
-    fits = np.array([_fits(out_of_fold, basket) for basket in baskets]).swapaxes(0, 1)
+    baskets, held = _baskets_to_correct(sample.batch.held), sample.batch.held
+    fits = np.array([_corrections(out_of_fold, basket) for basket in baskets]).swapaxes(0, 1)
     distances = 1.01 - held.mean(axis=1)
     live, *folds = (
         replace(each, calibration=BasketCalibration(baskets, distances, 1 + own[:, :1], own[:, 1:]))
@@ -41,8 +77,8 @@ def recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
     return OutOfFoldPredictions(sample, out_of_fold.folds, live, tuple(folds))
 
 
-def _baskets(held: Flags) -> Flags:
-    """[basket, product]: all of them if they are few; otherwise the common holdings, and single products."""
+def _baskets_to_correct(held: Flags) -> Flags:
+    """Returns [basket, product] flags: every basket if they are few, or else the common ones and single products."""
     if 2 ** len(held) <= _MOST_BASKETS:
         return np.array(list(product([False, True], repeat=len(held))))
     patterns, pattern_of = distinct_columns(held)
@@ -51,8 +87,11 @@ def _baskets(held: Flags) -> Flags:
     return np.unique(np.vstack([nothing, ~nothing, common, singles])[:_MOST_BASKETS], axis=0)
 
 
-def _fits(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
-    """On all its holders, and then without each fold, so that the card's figures stay out of fold."""
+def _corrections(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
+    """Returns a basket's correction from all its holders, and then one without each fold, to stay out of fold.
+
+    The holders are weighted to stand for everyone.
+    """
     sample, holding = out_of_fold.sample, out_of_fold.holding(np.flatnonzero(basket).tolist())
     weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)
     holders, weights = _thinned(weights)
@@ -63,7 +102,7 @@ def _fits(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
 
 
 def _fit_correction(logits: Floats, targets: Floats, weights: Floats) -> Floats:
-    """The change of slope, and then the intercepts."""
+    """Returns the change of slope, and then the intercepts, that minimise the ridge-penalised log loss."""
     if not len(weights):
         return np.zeros(1 + logits.shape[1])
     weights = weights * (effective_size(weights) / weights.sum())
@@ -80,43 +119,7 @@ def _fit_correction(logits: Floats, targets: Floats, weights: Floats) -> Floats:
 
 
 def _thinned(weights: Floats) -> tuple[Ints, Floats]:
-    """A bounded number of the records and their new weights. The heaviest all stay, as they bring the most noise."""
+    """Returns a bounded number of the records, and their new weights. The heaviest, being the noisiest, all stay."""
     least = weights.sum() / _MOST_HOLDERS if np.count_nonzero(weights) > _MOST_HOLDERS else 1e-300
     kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(np.minimum(weights, least) / least)), prepend=0))
     return kept, np.maximum(weights[kept], least)
-
-
-def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    """One classifier for every partial record, and one without each fold. No price or budget enters."""
-    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
-    live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
-    return recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
-
-
-def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
-    """The paper's classifier: each record shows what its plan buys, and a fill for the rest."""
-    bought = bought & sample.batch.held
-    fill = _fill(sample.batch.holding(bought), spec.fill)
-    filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
-    filled = replace(filled, row_weights=sample.row_weights)
-    return Classifier(
-        _fit(spec, TrainingData(filled, masked=False, seed=spec.seed)).scorer, sample.offset, fill
-    )
-
-
-def _fit(spec: Spec, data: TrainingData) -> Fitted:
-    learner = learner_named(spec.classifier.name)
-    return learner.fit(data, learner.Options(**spec.classifier.options))
-
-
-def _fill(acquired: Encoded, fill: str) -> Floats:
-    """A raw zero, or the mean or mode of what was bought. A category's zero is no level at all."""
-    fills = []
-    for column, values in zip(acquired.columns, acquired.values, strict=True):
-        if column.is_category:
-            levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-            fills.append(levels[counts.argmax()] if fill == "mean" and len(levels) else np.nan)
-        else:
-            quantities = values[column.is_quantity(values)]
-            fills.append(quantities.mean() if fill == "mean" and len(quantities) else 0.0)
-    return np.array(fills)

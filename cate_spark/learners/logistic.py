@@ -1,4 +1,4 @@
-"""L2-penalised logistic regression."""
+"""The `logistic` classifier: L2-penalised logistic regression, stored as a `Linear` scorer."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from cate_spark.arrays import Floats
-from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.learners.training_data import Fitted, TrainingData, require_positive
+from cate_spark.learners.training_data import FittedScorers, TrainingData, prior_logits, require_positive
 from cate_spark.model.scorers import Linear
 
 SUPPORTS = ("monotone", "reasons")
 
-_MASKED_ROWS = 40_000
+_MASKED_ROWS = 40_000  # a smaller sample is copied up to this size, under other masks
 _MOST_COPIES = 8
 
 
 @dataclass(frozen=True)
 class LogisticOptions:
+    """The config's options for `classifier: logistic`."""
+
     l2: float = 1.0
-    balanced: bool = False
+    balanced: bool = False  # weigh the classes equally while fitting
 
     def __post_init__(self) -> None:
         require_positive(self, "l2")
@@ -30,14 +30,17 @@ class LogisticOptions:
 Options = LogisticOptions
 
 
-def fit(data: TrainingData, options: LogisticOptions) -> Fitted:
-    return data.cross_fit(lambda part: _fit_one(part, options))
+def fit(data: TrainingData, options: LogisticOptions) -> FittedScorers:
+    """Returns a regression fitted on the whole sample and, for masked data, one without each fold."""
+    return data.cross_fit(lambda part: _fit_regression(part, options))
 
 
-def _fit_one(data: TrainingData, options: LogisticOptions) -> Linear:
-    design, points, records = data.points(int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES)))
+def _fit_regression(data: TrainingData, options: LogisticOptions) -> Linear:
+    """Returns one regression on the data, whose weights obey its monotone constraints."""
+    most_copies = int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES))
+    design, points, records = data.design_points(most_copies)
     labels, weights = data.sample.labels[records], data.sample.evidence[records]
-    prior = prior_logits(labels, weights)
+    prior = prior_logits(np.bincount(labels, weights))
     if not design.width:
         return Linear(design, np.zeros((0, len(prior))), prior)
     copies = len(records) / len(data.sample)
@@ -50,13 +53,4 @@ def _fit_one(data: TrainingData, options: LogisticOptions) -> Linear:
     while (wrong := model.fit(points, labels, weights).coef_[0] * directions < 0).any():
         points[:, wrong] = 0
     # Balanced weights teach an even prior, which is put right again so that probabilities hold.
-    return to_linear(model, design, shift=prior * options.balanced)
-
-
-def to_linear(model: LogisticRegression, design: DesignMatrix, shift: Floats | float = 0.0) -> Linear:
-    return Linear(design, model.coef_.T, model.intercept_ + shift)
-
-
-def prior_logits(labels: np.ndarray, weights: Floats) -> Floats:
-    logs = np.log(np.bincount(labels, weights))
-    return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
+    return Linear(design, model.coef_.T, model.intercept_ + prior * options.balanced)

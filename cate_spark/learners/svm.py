@@ -1,4 +1,4 @@
-"""An RBF support vector machine, calibrated by Platt's method on held-out margins.
+"""The `svm` classifier: an RBF support vector machine, calibrated by Platt's method on held-out margins.
 
 Its support vectors are training records, which no model may store. So each machine is replaced by the nearest one
 whose vectors are synthetic points, drawn from only the mean and the covariance of the records.
@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.learners.logistic import prior_logits
-from cate_spark.learners.training_data import Fitted, TrainingData, require_positive
+from cate_spark.learners.training_data import FittedScorers, TrainingData, prior_logits, require_positive
 from cate_spark.model.scorers import Kernel, Linear, Scorer
 
 _CALIBRATION_FOLDS = 3
@@ -28,6 +28,8 @@ _RIDGE = 1e-8  # which keeps the synthetic points' kernel matrix invertible
 
 @dataclass(frozen=True)
 class SvmOptions:
+    """The config's options for `classifier: svm`."""
+
     l2: float = 0.1  # the inverse of scikit-learn's C
     gamma: float | None = None  # by default, one over the points' total variance
     balanced: bool = False
@@ -42,67 +44,32 @@ class SvmOptions:
 Options = SvmOptions
 
 
-@dataclass(frozen=True, eq=False)
-class Machine:
-    """A machine on synthetic points. Its fields have the names and the shapes of those of a fitted SVC."""
-
-    gamma: float
-    support_vectors_: Floats
-    dual_coef_: Floats
-    intercept_: Floats
-
-    def decision_function(self, points: Floats) -> Floats:
-        return rbf_kernel(points, self.support_vectors_, self.gamma) @ self.dual_coef_[0] + self.intercept_
+def fit(data: TrainingData, options: SvmOptions) -> FittedScorers:
+    """Returns a calibrated machine fitted on the whole sample and, for masked data, one without each fold."""
+    return data.cross_fit(lambda part: _fit_calibrated(part, options))
 
 
-class SyntheticBasis:
-    """Points from the normal distribution that has the mean and the covariance of the training points."""
-
-    def __init__(self, points: Floats, gamma: float, seed: int) -> None:
-        mean = points.mean(axis=0)
-        _, spreads, axes = np.linalg.svd((points - mean) / np.sqrt(len(points)), full_matrices=False)
-        size = min(_MOST_VECTORS, _VECTORS_PER_POINT * len(points))
-        # Multiplying by the axes on both sides makes the points independent of the signs that the SVD chose.
-        draws = np.random.default_rng(seed).normal(size=(size, len(mean)))
-        self._vectors, self._gamma = mean + (draws @ axes.T * spreads) @ axes, gamma
-        self._factor = cho_factor(rbf_kernel(self._vectors, gamma=gamma) + _RIDGE * np.eye(size))
-
-    def projection(self, fitted: SVC) -> Machine:
-        """Returns the machine on these points whose margin is nearest to that of `fitted`, in the kernel's norm."""
-        margins = rbf_kernel(self._vectors, fitted.support_vectors_, self._gamma) @ fitted.dual_coef_.T
-        return Machine(self._gamma, self._vectors, cho_solve(self._factor, margins).T, fitted.intercept_)
-
-
-def fit(data: TrainingData, options: SvmOptions) -> Fitted:
-    return data.cross_fit(lambda part: _fit_one(part, options))
-
-
-def _fit_one(data: TrainingData, options: SvmOptions) -> Scorer:
+def _fit_calibrated(data: TrainingData, options: SvmOptions) -> Scorer:
+    """Returns one calibrated scorer, or a constant one if the records are all alike or a class has only one."""
     sample = data.sample.at_most(options.rows)
-    design, points, records = replace(data, sample=sample).points(
-        min(options.rows // len(sample), _MOST_COPIES)
-    )
+    copies = min(options.rows // len(sample), _MOST_COPIES)
+    design, points, records = replace(data, sample=sample).design_points(copies)
     labels, weights = sample.labels[records], sample.fitting_weights[records]
     variance = points.var(axis=0).sum()
     if not variance or np.bincount(sample.labels).min() < 2:
-        prior = prior_logits(data.sample.labels, data.sample.fitting_weights)
+        prior = prior_logits(np.bincount(data.sample.labels, data.sample.fitting_weights))
         return Linear(design, np.zeros((design.width, len(prior))), prior)
 
     gamma = options.gamma or 1 / variance
     penalty = options.l2 * len(records) / len(sample)
-    machine = SVC(C=1 / penalty, gamma=gamma, class_weight="balanced" if options.balanced else None)
+    svc = SVC(C=1 / penalty, gamma=gamma, class_weight="balanced" if options.balanced else None)
+    basis = _SyntheticBasis(points, gamma, data.seed)
 
-    basis = SyntheticBasis(points, gamma, data.seed)
-
-    def machines(rows: Ints) -> list[Machine]:
-        """One machine for two classes; otherwise one for each class against the rest."""
+    def machines(rows: Ints) -> list[_SyntheticSvm]:
+        """Returns one machine for two classes, and otherwise one for each class against the rest."""
         targets = [1] if sample.classes == 2 else range(sample.classes)
-        return [
-            basis.projection(
-                SVC(**machine.get_params()).fit(points[rows], labels[rows] == target, weights[rows])
-            )
-            for target in targets
-        ]
+        fits = (clone(svc).fit(points[rows], labels[rows] == target, weights[rows]) for target in targets)
+        return list(map(basis.projection, fits))
 
     folds = sample.folds[records] % _CALIBRATION_FOLDS
     margins, fold_machines = np.empty((len(points), len(sample.offset))), []
@@ -122,18 +89,53 @@ def _fit_one(data: TrainingData, options: SvmOptions) -> Scorer:
 
 
 def to_kernel(
-    voters: list[list[Machine]],
+    voters: list[list[_SyntheticSvm]],
     calibration: LogisticRegression,
     design: DesignMatrix,
     shift: Floats | float = 0.0,
 ) -> Kernel:
-    """`calibration` reads the voters' mean margin for each output, and then the design's held flags."""
+    """Returns one `Kernel` scorer that equals the calibrated mean of the voters, each a machine for every output.
+
+    The inputs of `calibration` are the mean margin for each output, and then the flags of which products are held.
+    """
     outputs = len(calibration.intercept_)
     by_margin, by_flag = calibration.coef_.T[:outputs] / len(voters), calibration.coef_.T[outputs:]
     machines = [(machine, row) for voter in voters for machine, row in zip(voter, by_margin, strict=True)]
     vectors = np.vstack([machine.support_vectors_ for machine, _ in machines])
-    support, place = np.unique(vectors, axis=0, return_inverse=True)
+    support, positions = np.unique(vectors, axis=0, return_inverse=True)
     weights = np.zeros((len(support), outputs))
-    np.add.at(weights, place.ravel(), np.vstack([np.outer(m.dual_coef_, row) for m, row in machines]))
+    np.add.at(weights, positions.ravel(), np.vstack([np.outer(m.dual_coef_, row) for m, row in machines]))
     intercept = sum(machine.intercept_ * row for machine, row in machines) + calibration.intercept_ + shift
     return Kernel(design, support, float(voters[0][0].gamma), weights, by_flag, intercept)
+
+
+@dataclass(frozen=True, eq=False)
+class _SyntheticSvm:
+    """A machine on synthetic points. Its fields have the names and the shapes of those of a fitted SVC."""
+
+    gamma: float
+    support_vectors_: Floats
+    dual_coef_: Floats
+    intercept_: Floats
+
+    def decision_function(self, points: Floats) -> Floats:
+        return rbf_kernel(points, self.support_vectors_, self.gamma) @ self.dual_coef_[0] + self.intercept_
+
+
+class _SyntheticBasis:
+    """Points from the normal distribution that has the mean and the covariance of the training points."""
+
+    def __init__(self, points: Floats, gamma: float, seed: int) -> None:
+        mean = points.mean(axis=0)
+        _, spreads, axes = np.linalg.svd((points - mean) / np.sqrt(len(points)), full_matrices=False)
+        size = min(_MOST_VECTORS, _VECTORS_PER_POINT * len(points))
+        # Multiplying by the axes on both sides makes the points independent of the signs that the SVD chose.
+        draws = np.random.default_rng(seed).normal(size=(size, len(mean)))
+        self._vectors, self._gamma = mean + (draws @ axes.T * spreads) @ axes, gamma
+        self._factor = cho_factor(rbf_kernel(self._vectors, gamma=gamma) + _RIDGE * np.eye(size))
+
+    def projection(self, fitted: SVC) -> _SyntheticSvm:
+        """Returns the machine on these points whose margin is nearest to that of `fitted`, in the kernel's norm."""
+        margins = rbf_kernel(self._vectors, fitted.support_vectors_, self._gamma) @ fitted.dual_coef_.T
+        coefficients = cho_solve(self._factor, margins).T
+        return _SyntheticSvm(self._gamma, self._vectors, coefficients, fitted.intercept_)

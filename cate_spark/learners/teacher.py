@@ -1,4 +1,7 @@
-"""The teacher model sees every column. Its out-of-fold predictions are labels with less noise."""
+"""The soft labels that boosting learns from, and the context in which every scikit-learn model is fitted.
+
+A teacher is a model that sees every column. Its out-of-fold probabilities serve as labels with less noise.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +23,11 @@ from cate_spark.learners.trees import MaskedRecords
 from cate_spark.model.trees.forest import Forest
 
 _LINEAR_ROWS = 20_000  # enough for so simple a model
-_MOST_WEIGHT = 1.5
-
-
-@contextmanager
-def quiet_and_repeatable() -> Iterator[None]:
-    """Both settings are global, so whoever fits on several threads must hold them for all."""
-    # Sums that are split among threads round differently.
-    with threadpool_limits(1), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        yield
+_MOST_WEIGHT = 1.5  # of either model in the blend
 
 
 def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
-    """[record, class]: each fold's trees, blended with a linear model, which is better at smooth trends."""
+    """Returns [record, class] probabilities: each fold's trees, blended with a linear model for smooth trends."""
     by_trees = np.empty((len(whole.batch), len(whole.prior)))
     for fold, forest in enumerate(forests):
         inside = np.flatnonzero(data.sample.folds == fold)
@@ -43,6 +37,7 @@ def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest])
 
 
 def _linear_logits(data: TrainingData, outputs: int) -> Floats:
+    """Returns the out-of-fold [record, output] logits of a logistic regression on rank-scaled columns."""
     sample = data.sample
     scores, batch = NormalScores(sample.batch), sample.batch.without_values()
     logits = np.zeros((len(sample), outputs))
@@ -57,7 +52,7 @@ def _linear_logits(data: TrainingData, outputs: int) -> Floats:
 
 
 def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:
-    """The calibrated sum that fits the labels best. With nothing to learn, it is the base rate."""
+    """Returns the weighted sum of the members' logits that fits the labels best, or the base rate if none helps."""
     centred = [member - member.mean(axis=0) for member in members]
 
     def blended(parameters: Floats) -> Floats:
@@ -69,3 +64,15 @@ def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:
         bounds=[(0, _MOST_WEIGHT)] * len(members) + [(None, None)] * len(whole.prior),
     )
     return blended(best.x)
+
+
+@contextmanager
+def quiet_and_repeatable() -> Iterator[None]:
+    """Limits numerical libraries to one thread, and silences scikit-learn's convergence warnings.
+
+    Both settings are global, so whoever fits on several threads must hold this context around them all.
+    """
+    # Sums that are split among threads round differently.
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        yield

@@ -1,9 +1,13 @@
-"""What every classifier is given to learn from, and gives back."""
+"""The input and the result of every classifier's `fit`, and the random masks that teach it to score partial records.
+
+A mask says which paid products a training row shows. The others are hidden, as if they had not been bought.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,50 +22,60 @@ _REDRAWS = 60  # in the search for a record that holds a mask
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    scorer: Scorer
-    fold_scorers: tuple[Scorer, ...] = ()  # of masked data: each blind to one of the sample's folds
-
-
-@dataclass(frozen=True, eq=False)
 class TrainingData:
+    """The sample that a classifier learns from, and how it must learn."""
+
     sample: Sample
     masked: bool  # learn to score any partial record, rather than records just as they are
     seed: int
-    monotone: Mapping[str, str] = field(default_factory=dict)  # as in the config
+    monotone: Mapping[str, str] = field(default_factory=dict)  # "up" or "down", by column name
 
     @property
     def directions(self) -> Ints:
-        """[column]: 1 where the output may only rise with the column's quantity, -1 only fall, and otherwise 0."""
+        """The monotone constraint of each column: 1 if the output may only rise with it, -1 if only fall, or else 0."""
         signs = {"up": 1, "down": -1, "": 0}
         return np.array([signs[self.monotone.get(column.name, "")] for column in self.sample.batch.columns])
 
-    def points(self, copies: int) -> tuple[DesignMatrix, Floats, Ints]:
-        """A design matrix for the dense classifiers, its points, and the record behind each."""
-        batch, records = self.sample.batch, np.tile(np.arange(len(self.sample)), copies if self.masked else 1)
-        design = DesignMatrix.fit(
-            batch, range(len(batch.columns)), products_of(batch.columns) if self.masked else ()
-        )
-        shown = batch.held
+    def design_points(self, copies: int) -> DesignPoints:
+        """Returns the records as a numeric matrix. Masked data gets `copies` rows for each, under random masks."""
+        batch, records = self.sample.batch, np.arange(len(self.sample))
+        flagged = products_of(batch.columns) if self.masked else ()
+        design, shown = DesignMatrix.fit(batch, range(len(batch.columns)), flagged), batch.held
         if self.masked:
-            records, shown = masked_copies(batch, records, np.random.default_rng(self.seed))
-        return design, design.points(batch.take(records), shown), records
+            records, shown = masked_copies(batch, np.tile(records, copies), np.random.default_rng(self.seed))
+        return DesignPoints(design, design.points(batch.take(records), shown), records)
 
-    def cross_fit(self, fit: Callable[[TrainingData], Scorer]) -> Fitted:
-        """One scorer on all records and, for masked data, one without each fold."""
+    def cross_fit(self, fit: Callable[[TrainingData], Scorer]) -> FittedScorers:
+        """Returns the scorers that `fit` makes of all records and, for masked data, of all but each fold."""
         if not self.masked:
-            return Fitted(fit(self))
+            return FittedScorers(fit(self))
         parts = (self.sample.take(self.outside(fold)) for fold in range(FOLDS))
-        return Fitted(fit(self), tuple(fit(replace(self, sample=part)) for part in parts))
+        return FittedScorers(fit(self), tuple(fit(replace(self, sample=part)) for part in parts))
 
     def outside(self, fold: int) -> Ints:
-        """The records of the other folds. A class's only record stays in, so that every fit sees every class."""
+        """Returns the records of the other folds. A class's only record stays in, so every fit sees every class."""
         labels = self.sample.labels
         return np.flatnonzero((self.sample.folds != fold) | (np.bincount(labels)[labels] == 1))
 
 
+class DesignPoints(NamedTuple):
+    """The numeric input of logistic regression or the SVM."""
+
+    design: DesignMatrix
+    points: Floats  # [row, feature]
+    records: Ints  # [row]: the sampled record that the row was made from
+
+
+@dataclass(frozen=True, eq=False)
+class FittedScorers:
+    """The scorer that was fitted on the whole sample, and those that were each fitted without one fold."""
+
+    scorer: Scorer
+    fold_scorers: tuple[Scorer, ...] = ()  # only for masked data
+
+
 def masked_copies(batch: Encoded, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
-    """The record behind each copy, and [product, copy] what it shows.
+    """Returns the record behind each masked copy, and the [product, copy] flags of what each copy shows.
 
     The second half shows just the products that the first hides. If the halves are the same records, chance
     cannot make a product seem to matter. All densities are equally common, but for "nothing yet" and
@@ -91,7 +105,14 @@ def _among_holders(held: Flags, records: Ints, shown: Flags, rng: np.random.Gene
     return drawn, shown
 
 
+def prior_logits(class_totals: np.ndarray) -> Floats:
+    """Returns the logits that predict these class frequencies: one for two classes, and otherwise one for each."""
+    logs = np.log(class_totals)
+    return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
+
+
 def require_positive(options: object, *names: str) -> None:
+    """Raises ValueError if one of the named options is set, and is not a finite number above zero."""
     for name in names:
         value = getattr(options, name)
         if value is not None and not 0 < value < np.inf:

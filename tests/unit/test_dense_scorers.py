@@ -6,9 +6,9 @@ from sklearn.svm import SVC
 from cate_spark.arrays import to_probabilities
 from cate_spark.data.sample import class_quotas
 from cate_spark.learners.fitting import fit_for_any_basket, fit_for_plans
-from cate_spark.learners.logistic import to_linear
 from cate_spark.learners.svm import to_kernel
 from cate_spark.learners.training_data import TrainingData
+from cate_spark.model.scorers import Linear
 from tests.support import PLANTED, planted, spec_of, state_of
 
 
@@ -20,7 +20,7 @@ def masked(request):
     )
     sample = state_of(frame, PLANTED | {"observed": ["income", "kind"], "clusters": 1}).sample
     data = TrainingData(sample, masked=True, seed=0)
-    design, _, _ = data.points(1)
+    design = data.design_points(1).design
     held = np.random.default_rng(0).random(sample.batch.held.shape) < 0.6
     return sample, design, held, design.points(sample.batch, held)
 
@@ -28,7 +28,7 @@ def masked(request):
 def test_the_linear_scorer_equals_scikit_learn(masked):
     sample, design, held, points = masked
     model = LogisticRegression().fit(points, sample.labels)
-    ours = to_probabilities(to_linear(model, design).logits(sample.batch, held))
+    ours = to_probabilities(Linear(design, model.coef_.T, model.intercept_).logits(sample.batch, held))
     np.testing.assert_allclose(ours, model.predict_proba(points), atol=1e-9, rtol=0)
 
 
