@@ -1,4 +1,4 @@
-"""Selectors: each turns counts or predictions, and prices, into a frontier of plans. One module a method."""
+"""The registry of selectors. Each is a module that proposes which paid products to buy for a group of records."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from cate_spark.selection.interface import Frontier, SelectorInput
 SELECTORS = {
     "cate": "cate_spark.selection.cate",
     "ensemble": "cate_spark.selection.ensemble.selector",
-    "waterfall": "cate_spark.selection.waterfall.selector",
+    "waterfall": "cate_spark.selection.waterfall.planner",
     "borderline": "cate_spark.selection.borderline",
     "fixed": "cate_spark.selection.fixed",
 }
 
 
 class Selector(Protocol):
-    """What a selector's module defines."""
+    """The attributes that a selector's module must define. An optional `check(spec, classes)` may refuse a label."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
     PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `out_of_fold`
@@ -29,9 +29,11 @@ class Selector(Protocol):
 
 
 def selector_named(name: str) -> Selector:
+    """Returns a selector's module, importing it only now."""
     return cast(Selector, import_module(SELECTORS[name]))
 
 
 def select(method: Method, inputs: SelectorInput, prices: Prices) -> Frontier:
+    """Returns the plans that the configured selector proposes for one group of records, at these prices."""
     selector = selector_named(method.name)
     return selector.select(inputs, prices, selector.Options(**method.options))

@@ -1,4 +1,7 @@
-"""The analyst's rule: one basket for everyone, and a second where the score is near the cut-off."""
+"""The `borderline` selector: one basket of paid products for everyone, and a second for scores near the cut-off.
+
+This is the rule that an analyst would write. It tries every pair of candidate baskets, at several widths.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +14,21 @@ from cate_spark.arrays import Floats
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
+from cate_spark.selection.greedy import without
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.selection.losses import NOTHING, BasketLosses, check, estimate_plan
-
-__all__ = ["PER_CLUSTER", "SAMPLE_ROWS", "Options", "check", "select"]
+from cate_spark.selection.losses import NOTHING, BasketLosses, estimate_plan, require_two_classes
 
 PER_CLUSTER = False
 SAMPLE_ROWS = 0
+check = require_two_classes
 
 _WIDTHS = 20  # tried for each pair of baskets, in equal shares of the records
 
 
 @dataclass(frozen=True)
 class BorderlineOptions:
+    """The config's options for `selector: borderline`."""
+
     baskets: int = 128
 
     def __post_init__(self) -> None:
@@ -33,34 +38,11 @@ class BorderlineOptions:
 Options = BorderlineOptions
 
 
-@dataclass(frozen=True)
-class BorderlineRule:
-    first: Basket
-    second: Basket  # only what it adds to the first
-    width: float  # either side of the cut-off, in log odds
-    first_gain: float  # like a choice's: per unit of exposure, among the records that buy it
-    second_gain: float
-    gain: float
-    spend: float
-
-    def nodes(self, thresholds: Floats) -> list[Node]:
-        start = Node((Branch((Choice(self.first, self.first_gain, 1 if self.second else None),)),))
-        if not self.second:
-            return [start]
-        apart = np.diff(thresholds) > 2 * self.width  # ranges that overlap become one
-        ranges = (
-            thresholds[np.append(True, apart)] - self.width,
-            thresholds[np.append(apart, True)] + self.width,
-        )
-        branches = Branch(), *(Branch((Choice(self.second, self.second_gain),)), Branch()) * len(ranges[0])
-        near = Node(branches, "score", tuple(np.column_stack(ranges).ravel().tolist()))
-        return [start, near] if self.first else [near]
-
-
 def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) -> Frontier:
+    """Returns the plan that buys nothing and, if any is worth its spend, the best rule within the average budget."""
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
-    check(spec, out_of_fold.sample.classes)
+    require_two_classes(spec, out_of_fold.sample.classes)
     losses = BasketLosses(spec, out_of_fold)
     candidates = candidate_baskets(BasketScorer(out_of_fold), prices, options.baskets)
     price = losses.shadow_price(prices, candidates)
@@ -76,39 +58,57 @@ def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) ->
     return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
 
 
+@dataclass(frozen=True)
+class _BorderlineRule:
+    """A first basket for everyone, and a second for the records that then score within `width` of a cut-off."""
+
+    first: Basket
+    second: Basket  # only what it adds to the first
+    width: float  # either side of the cut-off, in log odds
+    first_gain: float  # per unit of exposure, among the records that buy it
+    second_gain: float
+    gain: float  # of the whole rule, per record
+    spend: float
+
+    def nodes(self, thresholds: Floats) -> list[Node]:
+        """Returns the rule as the nodes of a plan, for cut-offs at these log odds."""
+        start = Node((Branch((Choice(self.first, self.first_gain, 1 if self.second else None),)),))
+        if not self.second:
+            return [start]
+        apart = np.diff(thresholds) > 2 * self.width  # ranges that overlap become one
+        lows = thresholds[np.append(True, apart)] - self.width
+        highs = thresholds[np.append(apart, True)] + self.width
+        stop, buy = Branch(), Branch((Choice(self.second, self.second_gain),))
+        edges = tuple(np.column_stack([lows, highs]).ravel().tolist())
+        near = Node((stop, *(buy, stop) * len(lows)), "score", edges)
+        return [start, near] if self.first else [near]
+
+
 def _rules(
     first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices
-) -> Iterator[BorderlineRule]:
-    """This first basket alone, and followed by each larger candidate at each width."""
+) -> Iterator[_BorderlineRule]:
+    """Yields the rule of this first basket alone, and those that add each larger candidate at each width."""
     shares, exposure_shares = losses.shares, losses.shares * losses.exposure
-    saved = losses.smoothed(()) - losses.smoothed(first)
+    saved = losses.saved(first)
     first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ exposure_shares), prices.cost(first)
-    yield BorderlineRule(first, (), 0, first_gain, 0, gain, cost)
+    yield _BorderlineRule(first, (), 0, first_gain, 0, gain, cost)
 
     margins = np.abs(losses.routing_scores(first)[:, None] - losses.thresholds).min(axis=1)
     widths = np.unique(np.quantile(margins, np.arange(1, _WIDTHS) / _WIDTHS))
     rings = np.searchsorted(widths, margins)
 
     def within(values: np.ndarray) -> list[float]:
+        """Returns the sum of the records' values inside each width."""
         return np.bincount(rings, values)[: len(widths)].cumsum().tolist()
 
     reached = within(shares)
     for larger in candidates:
-        if set(first) < set(larger):
-            second = tuple(product for product in larger if product not in first)
-            saved, extra = (
-                (losses.smoothed(first) - losses.smoothed(larger)),
-                prices.cost(larger) - cost,
-            )
-            sums = zip(
-                widths.tolist(),
-                reached,
-                within(saved * shares),
-                within(saved * exposure_shares),
-                strict=False,
-            )
-            for width, share, per_unit, more in sums:
-                if per_unit > 0:
-                    yield BorderlineRule(
-                        first, second, width, first_gain, per_unit / share, gain + more, cost + extra * share
-                    )
+        if not set(first) < set(larger):
+            continue
+        second, extra_cost = without(larger, *first), prices.cost(larger) - cost
+        saved = losses.saved(larger, held=first)
+        unit_gains, gains = within(saved * shares), within(saved * exposure_shares)
+        for width, share, per_unit, more in zip(widths.tolist(), reached, unit_gains, gains, strict=False):
+            if per_unit > 0:
+                spend = cost + extra_cost * share
+                yield _BorderlineRule(first, second, width, first_gain, per_unit / share, gain + more, spend)

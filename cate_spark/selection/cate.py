@@ -1,6 +1,11 @@
-"""CATE's selector (Das, Iyer and Natarajan, 2021): greedy conditional information under a budget.
+"""The `cate` selector (Das, Iyer and Natarajan, 2021), which buys greedily by mutual information under a budget.
 
-Mutual information from counts, in bits, and how much of it chance alone would give.
+With Y the label and r each column that is free or already picked, a paid column x scores, in bits:
+
+    I(x; Y) - mean or sum over r of [I(x; r) - I(x; r | Y)]
+
+The three terms are its relevance, redundancy and complementarity. All come from one cluster's contingency tables.
+By default they are corrected for the bias that chance gives them, and a score must pass a test of significance.
 """
 
 from __future__ import annotations
@@ -16,81 +21,8 @@ from cate_spark.data.column import FREE
 from cate_spark.data.counts import Counts
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Pick
-from cate_spark.selection.greedy import Picks, greedy_frontier
+from cate_spark.selection.greedy import Picks, basket_of, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
-
-_LARGE_MEAN = 8  # from here on, the asymptotic bias is as good as the exact one
-_LARGEST_COUNT = 32  # beyond which a binomial of a smaller mean has no weight
-
-
-@dataclass(frozen=True, eq=False)
-class Terms:
-    """Plug-in terms of every column x against one column r, each beside its mean under independence."""
-
-    redundancy: Floats  # I(x; r)
-    redundancy_bias: Floats
-    conditional_redundancy: Floats  # I(x; r | Y)
-    conditional_relevance_bias: Floats  # of I(x; Y | r)
-
-
-class Information:
-    def __init__(self, counts: Counts) -> None:
-        self._counts = counts
-        self._terms: dict[int, Terms] = {}
-        self.bits_per_nat_of_sample = 1 / (counts.class_sizes.sum() * np.log(2))
-        by_class = counts.singles[None]
-        self.relevance = self._information(by_class, counts.class_sizes[None])  # I(x; Y)
-        self.relevance_bias = self._bias(by_class, counts.class_sizes[None])
-
-    def against(self, column: int) -> Terms:
-        if column not in self._terms:
-            pairs = self._counts.pairs(column)
-            margins = pairs[:, :, : self._counts.bins[0]].sum(axis=2)
-            pooled, pooled_margins = pairs.sum(axis=0, keepdims=True), margins.sum(axis=0, keepdims=True)
-            self._terms[column] = Terms(
-                redundancy=self._information(pooled, pooled_margins),
-                redundancy_bias=self._bias(pooled, pooled_margins),
-                conditional_redundancy=self._information(pairs, margins),
-                conditional_relevance_bias=self._bias(pairs.transpose(1, 0, 2), margins.T),
-            )
-        return self._terms[column]
-
-    def _information(self, table: Ints, margins: Ints) -> Floats:
-        """I(x; v | s) for every column x, from counts [s, v, bin of x] and [s, v]."""
-        expected = table.sum(axis=1, keepdims=True) * _shares(margins)[:, :, None]
-        return self._by_column(xlogy(table, table / np.where(table > 0, expected, 1)))
-
-    def _bias(self, table: Ints, margins: Ints) -> Floats:
-        """The mean of `_information` were x independent of v given s. It holds for sparse tables too."""
-        shares = _shares(margins)
-        cells = self._by_column(_excess(table.sum(axis=1, keepdims=True), shares[:, :, None]))
-        overall = _excess(margins.sum(axis=1, keepdims=True), shares).sum() * self.bits_per_nat_of_sample
-        return np.maximum(cells - overall, 0)
-
-    def _by_column(self, nats: Floats) -> Floats:
-        return np.add.reduceat(nats.sum(axis=(0, 1)), self._counts.starts) * self.bits_per_nat_of_sample
-
-
-def _shares(margins: Ints) -> Floats:
-    return margins / np.maximum(margins.sum(axis=1, keepdims=True), 1)
-
-
-def _excess(trials: Ints, share: Floats) -> Floats:
-    """E[N log N] - E[N] log E[N] for a binomial N: what one cell adds to the plug-in estimate's bias."""
-    trials, share = np.broadcast_arrays(trials, share)
-    mean = trials * share
-    excess = np.where(mean > 0, (1 - share) / 2, 0)
-    small = (mean > 0) & (mean < _LARGE_MEAN) & (share < 1)
-    size, chance = trials[small], share[small]
-    # Each term of the binomial follows from the one before it.
-    odds, term = chance / (1 - chance), (1 - chance) ** size
-    exact = np.zeros_like(term)
-    for count in range(1, _LARGEST_COUNT):
-        term = term * odds * (size - count + 1).clip(0) / count
-        exact += term * (count * np.log(count))
-    excess[small] = exact - xlogy(mean[small], mean[small])
-    return excess
-
 
 PER_CLUSTER = True
 SAMPLE_ROWS = 0
@@ -98,10 +30,14 @@ SAMPLE_ROWS = 0
 _FALSE_ALARMS = 0.001  # the chance, at each step, that any column of noise passes for significant
 _NEAR_COPY = 0.1  # the share of its score that a column must keep beside each known column alone
 _ROUNDING = 1e-12
+_LARGE_MEAN = 8  # from here on, the asymptotic bias is as good as the exact one
+_LARGEST_COUNT = 32  # beyond which a binomial of a smaller mean has no weight
 
 
 @dataclass(frozen=True)
 class CateOptions:
+    """The config's options for `selector: cate`."""
+
     redundancy: Literal["mean", "sum"] = "mean"
     significance: bool = True
     review: bool = True
@@ -121,36 +57,34 @@ Options = CateOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Frontier:
+    """Returns a plan for each stage of the greedy pick, or none if the cluster has too few rows of a second class."""
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
-    frontier = greedy_frontier(
-        InformationScorer(inputs, options).offers, inputs.products, prices, options.price_weight
-    )
+    scorer = InformationScorer(inputs, options)
+    frontier = greedy_frontier(scorer.offers, inputs.products, prices, options.price_weight)
     as_published = not options.significance or options.price_weight is not None
     return frontier if options.review and not as_published else replace(frontier, challengers=None)
 
 
 class InformationScorer:
-    """Scores columns, and through them products, against the columns known so far."""
+    """The scores of the paid columns, and through them of the products, given the columns known so far."""
 
     def __init__(self, inputs: SelectorInput, options: CateOptions) -> None:
         self._options = options
-        self._information = Information(inputs.counts)
+        self._information = information = MutualInformation(inputs.counts)
         self._columns_of: dict[int, list[int]] = {}
         for index, column in enumerate(inputs.columns):
             self._columns_of.setdefault(column.product, []).append(index)
         self._observed = self._columns_of.pop(FREE, [])
         self._level = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._observed))
         self._against: dict[int, Floats] = {}
-
-        information = self._information
         self._relevance = information.relevance - options.significance * information.relevance_bias
         self._is_relevant = self._is_significant(self._relevance, information.relevance_bias)
 
     def offers(self, picks: Picks) -> list[Pick]:
-        known = [*self._observed, *(column for pick in picks for column, _ in pick.columns)]
-        bought = {pick.product for pick in picks}
+        """Returns each further product that would add information to these picks, with its gain."""
+        known, bought = self.known_columns(picks), basket_of(picks)
         scores = self.scores(known)
         return [
             self._offer(product, known, scores)
@@ -158,23 +92,27 @@ class InformationScorer:
             if product not in bought and any(scores[column] for column in columns)
         ]
 
+    def known_columns(self, picks: Picks) -> list[int]:
+        """Returns the free columns, and those that earned these picks their gains."""
+        return [*self._observed, *(column for pick in picks for column, _ in pick.columns)]
+
     def scores(self, known: list[int]) -> Floats:
-        """[column]: the information part of the paper's criterion where it counts, and elsewhere zero."""
+        """Returns each column's score given the known columns, or zero if it is negative or not significant."""
         options, information = self._options, self._information
         scores = options.relevance_weight * self._relevance
-        counts = self._is_relevant
+        passes = self._is_relevant
         if known:
             interaction, extra_bias, conditional = np.stack([self._terms(column) for column in known], axis=1)
             weight = 1 if options.redundancy == "sum" else 1 / len(known)
             scores = scores + weight * interaction.sum(axis=0)
             # The interactions' errors are added as if they all agreed, which can only be too strict.
             noise = information.relevance_bias + (weight * np.sqrt(extra_bias).sum(axis=0)) ** 2
-            counts = counts | self._is_significant(scores, noise)
-            counts &= conditional.min(axis=0) > _NEAR_COPY * np.minimum(scores, self._relevance.clip(0))
-        return np.where((scores > _ROUNDING) & (counts | (not options.significance)), scores, 0)
+            passes = passes | self._is_significant(scores, noise)
+            passes &= conditional.min(axis=0) > _NEAR_COPY * np.minimum(scores, self._relevance.clip(0))
+        return np.where((scores > _ROUNDING) & (passes | (not options.significance)), scores, 0)
 
     def _offer(self, product: int, known: list[int], scores: Floats) -> Pick:
-        """A product's gain is the greedy sum of its columns' scores."""
+        """Returns a product's pick, whose gain is the sum of its columns' scores when they are taken greedily."""
         waiting = list(self._columns_of[product])
         counted: list[tuple[int, float]] = []
         while scores[best := max(waiting, key=scores.__getitem__)] > 0:
@@ -186,7 +124,7 @@ class InformationScorer:
         return Pick(product, sum(score for _, score in counted), tuple(counted))
 
     def _terms(self, known: int) -> Floats:
-        """Per column x: what the known column r adds to its score, that term's bias, and I(x; Y | r)."""
+        """Returns three rows over the columns x: what a known column r adds to x's score, its bias, and I(x; Y | r)."""
         if known not in self._against:
             options, terms = self._options, self._information.against(known)
             redundancy, complementarity = terms.redundancy, terms.conditional_redundancy
@@ -202,7 +140,78 @@ class InformationScorer:
         return self._against[known]
 
     def _is_significant(self, corrected: Floats, bias: Floats) -> Flags:
-        """A G-test whose degrees of freedom are matched to the estimate's own bias."""
-        statistic_per_bit = 2 / self._information.bits_per_nat_of_sample
+        """Returns which scores pass a G-test whose degrees of freedom are matched to each estimate's own bias."""
+        statistic_per_bit = 2 / self._information.bits_per_nat
         freedom = np.maximum(bias * statistic_per_bit, 1)
         return corrected * statistic_per_bit + freedom > chdtri(freedom, self._level)
+
+
+class MutualInformation:
+    """Plug-in estimates of mutual information in bits, each with its bias: the mean that chance alone would give."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self.bits_per_nat = 1 / (
+            counts.class_sizes.sum() * np.log(2)
+        )  # from nats of all records to bits each
+        by_class = counts.singles[None]
+        self.relevance = self._information(by_class, counts.class_sizes[None])  # I(x; Y)
+        self.relevance_bias = self._bias(by_class, counts.class_sizes[None])
+
+    def against(self, column: int) -> _PairTerms:
+        """Returns the terms of every column with this one."""
+        pairs = self._counts.pairs(column)
+        margins = pairs[:, :, : self._counts.bins[0]].sum(axis=2)
+        pooled, pooled_margins = pairs.sum(axis=0, keepdims=True), margins.sum(axis=0, keepdims=True)
+        return _PairTerms(
+            redundancy=self._information(pooled, pooled_margins),
+            redundancy_bias=self._bias(pooled, pooled_margins),
+            conditional_redundancy=self._information(pairs, margins),
+            conditional_relevance_bias=self._bias(pairs.transpose(1, 0, 2), margins.T),
+        )
+
+    def _information(self, table: Ints, margins: Ints) -> Floats:
+        """Returns I(x; v | s) for every column x, from counts by [s, v, bin of x] and their [s, v] margins."""
+        expected = table.sum(axis=1, keepdims=True) * _shares(margins)[:, :, None]
+        return self._by_column(xlogy(table, table / np.where(table > 0, expected, 1)))
+
+    def _bias(self, table: Ints, margins: Ints) -> Floats:
+        """Returns the mean of `_information` were x independent of v given s. It holds for sparse tables too."""
+        shares = _shares(margins)
+        cells = self._by_column(_excess(table.sum(axis=1, keepdims=True), shares[:, :, None]))
+        overall = _excess(margins.sum(axis=1, keepdims=True), shares).sum() * self.bits_per_nat
+        return np.maximum(cells - overall, 0)
+
+    def _by_column(self, nats: Floats) -> Floats:
+        return np.add.reduceat(nats.sum(axis=(0, 1)), self._counts.starts) * self.bits_per_nat
+
+
+@dataclass(frozen=True, eq=False)
+class _PairTerms:
+    """The estimates for every column x paired with one column r, and their biases."""
+
+    redundancy: Floats  # I(x; r)
+    redundancy_bias: Floats
+    conditional_redundancy: Floats  # I(x; r | Y)
+    conditional_relevance_bias: Floats  # of I(x; Y | r)
+
+
+def _shares(margins: Ints) -> Floats:
+    return margins / np.maximum(margins.sum(axis=1, keepdims=True), 1)
+
+
+def _excess(trials: Ints, share: Floats) -> Floats:
+    """Returns E[N log N] - E[N] log E[N] for a binomial N, which is what one cell adds to an estimate's bias."""
+    trials, share = np.broadcast_arrays(trials, share)
+    mean = trials * share
+    excess = np.where(mean > 0, (1 - share) / 2, 0)
+    small = (mean > 0) & (mean < _LARGE_MEAN) & (share < 1)
+    size, chance = trials[small], share[small]
+    # Each term of the binomial follows from the one before it.
+    odds, term = chance / (1 - chance), (1 - chance) ** size
+    exact = np.zeros_like(term)
+    for count in range(1, _LARGEST_COUNT):
+        term = term * odds * (size - count + 1).clip(0) / count
+        exact += term * (count * np.log(count))
+    excess[small] = exact - xlogy(mean[small], mean[small])
+    return excess

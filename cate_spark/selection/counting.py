@@ -1,4 +1,4 @@
-"""The pass over every row of history, which leaves one contingency table for each cluster."""
+"""The pass over every row of history, which leaves each cluster's `Counts`: its contingency tables of column pairs."""
 
 from __future__ import annotations
 
@@ -21,39 +21,20 @@ POOLED = -1  # the group of all clusters together
 def count_by_cluster(
     history: History, encoder: Encoder, clustering: Clustering, work: Callable[[int, Counts], Result]
 ) -> dict[int, tuple[Counts, Result]]:
-    """The counts of each cluster and of POOLED, beside what `work` makes of them on the executors."""
+    """Returns the counts of each cluster and of POOLED, each with the result of `work` on them in an executor."""
     columns = set(history.cells) if history.row_filter else used_columns(encoder)
     count = row_counter(history, encoder, clustering)
     return history.engine.count_by_group(count, columns, bool(history.row_filter), work)
 
 
-def count_sample(sample: Sample, clustering: Clustering) -> Iterator[tuple[int, Counts]]:
-    """The counts of each cluster and of POOLED, by the sample's weights."""
-    counter = PairCounter([column.coarse_bins for column in sample.batch.columns], sample.classes)
-    counter.add(sample.batch.coarse_codes(), clustering.assign(sample.batch), sample.labels, sample.weights)
-    return _drain(counter)
-
-
-def effective_counts(counts: Counts, design_effect: float) -> Counts:
-    """Scaled down to the independent records that they are worth (Rao and Scott), lest noise look significant."""
-    return counts if design_effect == 1 else _EffectiveCounts(counts.bins, counts.upper, design_effect)
-
-
-@dataclass(frozen=True, eq=False)
-class _EffectiveCounts(Counts):
-    design_effect: float
-
-    def _cells(self, one: Ints, other: Ints) -> Floats:
-        return super()._cells(one, other) / self.design_effect
-
-
 def used_columns(encoder: Encoder) -> set[str]:
+    """Returns the names of the history's columns that counting must read."""
     names = encoder.spec.label, *encoder.spec.free_columns, *encoder.status_columns.values()
     return {*filter(None, names), *(column.name for column in encoder.columns)}
 
 
 def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> CountRows:
-    """What each task runs. It leaves out the rows that the encoder refuses."""
+    """Returns the function with which a task counts its rows by cluster. It skips unlabelled and refused rows."""
     label, classes, row_filter = history.spec.label, history.classes, history.row_filter
     assert label
 
@@ -75,7 +56,30 @@ def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> C
     return count
 
 
+def count_sample(sample: Sample, clustering: Clustering) -> Iterator[tuple[int, Counts]]:
+    """Yields each cluster, and then POOLED, with its weighted counts from the sample instead of the whole history."""
+    counter = PairCounter([column.coarse_bins for column in sample.batch.columns], sample.classes)
+    counter.add(sample.batch.coarse_codes(), clustering.assign(sample.batch), sample.labels, sample.weights)
+    return _drain(counter)
+
+
+def effective_counts(counts: Counts, design_effect: float) -> Counts:
+    """Returns weighted counts scaled to the independent records that they are worth (Rao and Scott), for testing."""
+    return counts if design_effect == 1 else _EffectiveCounts(counts.bins, counts.upper, design_effect)
+
+
+@dataclass(frozen=True, eq=False)
+class _EffectiveCounts(Counts):
+    """Counts that are divided by the design effect as they are read, lest noise look significant."""
+
+    design_effect: float
+
+    def _cells(self, one: Ints, other: Ints) -> Floats:
+        return super()._cells(one, other) / self.design_effect
+
+
 def _drain(counter: PairCounter) -> Iterator[tuple[int, Counts]]:
+    """Empties the counter, yielding each cluster with its counts, and then POOLED with their sum."""
     pooled = None
     for cluster, counts in counter.drain():
         pooled = pooled + counts if pooled else counts

@@ -1,4 +1,4 @@
-"""One basket for everyone: the best that the budgets allow, or a random one."""
+"""The `fixed` selector: one basket of paid products for everyone, the best that the budgets allow or a random one."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _CANDIDATES = 128
 
 @dataclass(frozen=True)
 class FixedBasketOptions:
+    """The config's options for `selector: fixed`."""
+
     basket: Literal["best", "random"] = "best"
     draw: int = 0  # which random basket
 
@@ -35,45 +37,36 @@ Options = FixedBasketOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -> Frontier:
+    """Returns the plan of one random basket, or of the best. With more than two classes, CATE proposes them."""
+    spec, out_of_fold = inputs.spec, inputs.out_of_fold
     if options.basket == "random":
-        basket = _random_basket(prices, np.random.default_rng([inputs.spec.seed, options.draw]))
+        basket = _random_basket(prices, np.random.default_rng([spec.seed, options.draw]))
         return Frontier((Plan.fixed(basket, prices.cost(basket)),), is_baseline=True)
-    return _best_candidate(inputs, prices) if inputs.sample.classes == 2 else _best_greedy(inputs, prices)
-
-
-def _within_budgets(basket: Basket, prices: Prices) -> bool:
-    average = prices.budget.average
-    return prices.allows(basket) and (average is None or prices.cost(basket) <= average)
+    assert out_of_fold is not None
+    if inputs.sample.classes != 2:
+        proposed = cate.select(inputs, prices, cate.Options())
+        return review(proposed, (), out_of_fold, np.arange(len(inputs.sample)), spec)
+    losses = BasketLosses(spec, out_of_fold)
+    candidates = candidate_baskets(BasketScorer(out_of_fold), prices, _CANDIDATES)
+    return Frontier((_best_plan(candidates, losses, prices),), losses.objective.unit)
 
 
 def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
-    """Products in a random order, each taken if it still fits. With no budget, that is all of them."""
+    """Returns the products that still fit the budgets when taken in a random order. With no budget, that is all."""
     basket: Basket = ()
     for product in rng.permutation(len(prices)).tolist():
-        if _within_budgets((*basket, product), prices):
-            basket = (*basket, product)
+        larger, average = (*basket, product), prices.budget.average
+        if prices.allows(larger) and (average is None or prices.cost(larger) <= average):
+            basket = larger
     return basket
 
 
-def _best_candidate(inputs: SelectorInput, prices: Prices) -> Frontier:
-    """Chosen from the waterfall's baskets and by its measure, so that the two are fair rivals."""
-    assert inputs.out_of_fold is not None
-    losses = BasketLosses(inputs.spec, inputs.out_of_fold)
-    candidates = candidate_baskets(BasketScorer(inputs.out_of_fold), prices, _CANDIDATES)
-    price = losses.shadow_price(prices, candidates)
-
-    def saved(basket: Basket) -> np.ndarray:
-        return (losses.smoothed(()) - losses.smoothed(basket)) * losses.shares
-
-    gains = {basket: float(saved(basket) @ losses.exposure) for basket in candidates}
-    bills, average = {basket: losses.mean_bill(basket) for basket in candidates}, prices.budget.average
+def _best_plan(candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Plan:
+    """Returns the plan of the best affordable candidate by the waterfall's measure, so that the two are fair rivals."""
+    price, average = losses.shadow_price(prices, candidates), prices.budget.average
+    gains = {basket: float((losses.saved(basket) * losses.shares) @ losses.exposure) for basket in candidates}
+    bills = {basket: losses.mean_bill(basket, losses.prices) for basket in candidates}
     affordable = (basket for basket in candidates if average is None or bills[basket] <= average)
     best = max(affordable, key=lambda basket: gains[basket] - price * bills[basket], default=())
-    plan = Plan.fixed(best, bills[best], max(float(saved(best).sum()), 0.0))
-    return Frontier((replace(plan, gain=gains[best]),), losses.objective.unit)
-
-
-def _best_greedy(inputs: SelectorInput, prices: Prices) -> Frontier:
-    assert inputs.out_of_fold is not None
-    proposed = cate.select(inputs, prices, cate.Options())
-    return review(proposed, (), inputs.out_of_fold, np.arange(len(inputs.sample)), inputs.spec)
+    gain_per_exposure = max(float((losses.saved(best) * losses.shares).sum()), 0.0)
+    return replace(Plan.fixed(best, bills[best], gain_per_exposure), gain=gains[best])

@@ -1,6 +1,7 @@
-"""A frontier of fixed baskets from the greedy pick, for any measure of what a product would add.
+"""The searches over baskets that the selectors share: the greedy pick, and the list of all affordable baskets.
 
-The two searches over baskets that every selector shares: the greedy pick, and the list of all affordable ones.
+A basket is a set of paid products, and a `Pick` is one product with the gain that it added. A stage is the basket
+after some number of greedy picks. The caller says how gains are measured.
 """
 
 from __future__ import annotations
@@ -16,26 +17,62 @@ from cate_spark.policy.policy import Basket, Branch, Choice, Node, Pick, Plan
 from cate_spark.selection.interface import Frontier
 
 Picks = tuple[Pick, ...]
+Offers = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
 Measure = Callable[[Picks, int], Pick | None]  # what a product would add to these picks, if anything
-Merit = Callable[[float, int], float]  # of a gain at a price
+Merit = Callable[[float, int], float]  # ranks an offer, from its gain and its price
+
+_MOST_CHOICES = 16  # a first choice and its fallbacks
+_MOST_LEADERS = 6  # the best products, around which challengers are made
 
 
-def basket_of(picks: Picks) -> Basket:
-    return tuple(pick.product for pick in picks)
+def greedy_frontier(
+    offers: Offers, products: Sequence[int], prices: Prices, price_weight: float | None = None
+) -> Frontier:
+    """Returns a frontier in which every stage of the greedy pick is a plan, from buying nothing upwards.
 
+    The pick is by gain per unit of price, with the best single product beside it; with a `price_weight` it is by gain
+    less that weight times the price, as in the CATE paper. The challengers, which `review` may prefer, are the other
+    single products, the picks that each do without one leading product and, of a few products, every basket.
+    """
+    offered = cache(lambda picks: {pick.product: pick for pick in offers(picks)})
 
-def by_gain(gain: float, price: int) -> float:
-    return gain
+    def measure(picks: Picks, product: int) -> Pick | None:
+        return offered(picks).get(product)
 
+    def merit(gain: float, price: int) -> float:
+        return by_gain_per_price(gain, price) if price_weight is None else gain - price_weight * price / UNIT
 
-def by_gain_per_price(gain: float, price: int) -> float:
-    return gain / price if price else math.copysign(math.inf, gain)
+    def grow(merit: Merit, excluded: int | None = None) -> list[Picks]:
+        return list(greedy_stages(measure, [p for p in products if p != excluded], prices, merit))
+
+    stages = grow(merit)
+    if price_weight is None:
+        # Where money is not the only limit, dear products can make the better basket at any size.
+        several = prices.budget.average is not None or len(stages[-1]) == prices.max_products
+        stages += [picks for picks in grow(by_gain) if several or len(picks) == 1]
+
+    singles = [(pick,) for pick in offered(()).values() if prices.allows([pick.product])]
+    singles.sort(key=_gain, reverse=True)
+    alternatives = [grow(merit, excluded=pick.product) for pick in max(stages, key=_gain)[:_MOST_LEADERS]]
+    challengers = [*(alternative[-1] for alternative in alternatives), *singles[:_MOST_LEADERS]]
+    if prices.budget.average is not None:
+        challengers += [picks for alternative in alternatives for picks in alternative[:_MOST_LEADERS]]
+    if len(singles) <= _MOST_LEADERS:
+        challengers += every_basket(measure, [pick.product for (pick,) in singles], prices)
+
+    choices = map(_choice, dict.fromkeys(chain(stages, singles, challengers, *alternatives)))
+    best_first = sorted(choices, key=lambda choice: -choice.gain)
+    costs = {choice: prices.cost(choice.basket) for choice in best_first}
+    return Frontier(
+        plans=tuple(_plan(picks, costs, prices) for picks in dict.fromkeys(stages)),
+        challengers=tuple(_plan(picks, costs, prices) for picks in _new_challengers(stages, challengers)),
+    )
 
 
 def greedy_stages(
     measure: Measure, products: Sequence[int], prices: Prices, merit: Merit, lazy: bool = False
 ) -> Iterator[Picks]:
-    """From nothing upwards, each time with the affordable product of most merit. The earlier product wins a tie.
+    """Yields the stages from nothing upwards, each adding the affordable product of most merit. Ties go to the first.
 
     A `lazy` search takes it that no product's merit grows with the basket, and measures only the leaders again.
     """
@@ -59,69 +96,18 @@ def greedy_stages(
 
 
 def every_basket(measure: Measure, products: Sequence[int], prices: Prices) -> Iterator[Picks]:
-    """The affordable ones, smallest first, in which each product adds something to the ones before it."""
+    """Yields the affordable baskets, smallest first, leaving out any with a product that adds nothing."""
     found: list[tuple[Picks, int]] = [((), 0)]  # with the first product that may follow
     for picks, start in found:
         yield picks
         has_room = prices.has_room(basket_of(picks))
-        for place, product in enumerate(products[start:], start):
+        for position, product in enumerate(products[start:], start):
             if has_room[product] and (pick := measure(picks, product)):
-                found.append(((*picks, pick), place + 1))
-
-
-Offers = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
-
-_MOST_CHOICES = 16
-_MOST_LEADERS = 6
-
-
-def greedy_frontier(
-    offers: Offers, products: Sequence[int], prices: Prices, price_weight: float | None = None
-) -> Frontier:
-    """Every stage of the greedy pick as a plan, from buying nothing upwards.
-
-    The pick is by gain per unit of price, with the best single product beside it; with a `price_weight`
-    it is by gain less that weight times the price, as in the paper. Its challengers are the other single
-    products, the picks that each do without one leading product and, of a few products, every basket.
-    """
-    offered = cache(lambda picks: {pick.product: pick for pick in offers(picks)})
-
-    def measure(picks: Picks, product: int) -> Pick | None:
-        return offered(picks).get(product)
-
-    def merit(gain: float, price: int) -> float:
-        return by_gain_per_price(gain, price) if price_weight is None else gain - price_weight * price / UNIT
-
-    def grow(merit: Merit, without: int | None = None) -> list[Picks]:
-        return list(greedy_stages(measure, [p for p in products if p != without], prices, merit))
-
-    stages = grow(merit)
-    if price_weight is None:
-        # Where money is not the only limit, dear products can make the better basket at any size.
-        several = prices.budget.average is not None or len(stages[-1]) == prices.max_products
-        stages += [picks for picks in grow(by_gain) if several or len(picks) == 1]
-
-    singles = [(pick,) for pick in offered(()).values() if prices.allows([pick.product])]
-    singles.sort(key=_gain, reverse=True)
-    alternatives = [grow(merit, without=pick.product) for pick in max(stages, key=_gain)[:_MOST_LEADERS]]
-    challengers = [*(alternative[-1] for alternative in alternatives), *singles[:_MOST_LEADERS]]
-    if prices.budget.average is not None:
-        challengers += [picks for alternative in alternatives for picks in alternative[:_MOST_LEADERS]]
-    if len(singles) <= _MOST_LEADERS:
-        challengers += every_basket(measure, [pick.product for (pick,) in singles], prices)
-
-    choices = map(_choice, dict.fromkeys(chain(stages, singles, challengers, *alternatives)))
-    costs = {
-        choice: prices.cost(choice.basket) for choice in sorted(choices, key=lambda choice: -choice.gain)
-    }
-    return Frontier(
-        plans=tuple(_plan(picks, costs, prices) for picks in dict.fromkeys(stages)),
-        challengers=tuple(_plan(picks, costs, prices) for picks in _unlike(stages, challengers)),
-    )
+                found.append(((*picks, pick), position + 1))
 
 
 def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
-    """Drops each choice that contains an earlier one: whenever it is allowed, so is the earlier."""
+    """Returns the ranked choices, less any that contains an earlier one and so could never be the first allowed."""
     kept: list[Choice] = []
     for choice in choices:
         if not choice.basket or len(kept) == _MOST_CHOICES:
@@ -131,15 +117,32 @@ def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
     return tuple(kept)
 
 
-def _unlike(stages: list[Picks], challengers: list[Picks]) -> list[Picks]:
-    """One challenger for each set of products that no stage has."""
+def by_gain(gain: float, price: int) -> float:
+    return gain
+
+
+def by_gain_per_price(gain: float, price: int) -> float:
+    return gain / price if price else math.copysign(math.inf, gain)
+
+
+def basket_of(picks: Picks) -> Basket:
+    return tuple(pick.product for pick in picks)
+
+
+def without(basket: Basket, *products: int) -> Basket:
+    return tuple(product for product in basket if product not in products)
+
+
+def _new_challengers(stages: list[Picks], challengers: list[Picks]) -> list[Picks]:
+    """Returns one challenger for each set of products that no stage has."""
     first: dict[frozenset[int], Picks] = {}
     for picks in chain(stages, challengers):
-        first.setdefault(frozenset(pick.product for pick in picks), picks)
+        first.setdefault(frozenset(basket_of(picks)), picks)
     return [picks for picks in first.values() if picks not in stages]
 
 
 def _plan(picks: Picks, costs: dict[Choice, int], prices: Prices) -> Plan:
+    """Returns the plan that buys these picks, and falls back on the other choices when they cannot be ordered."""
     first = _choice(picks)
     spend = costs[first]
     # Under an average budget, an outage must not raise the bill.

@@ -1,6 +1,7 @@
-"""One plan for each group, from their frontiers.
+"""A selector's input and result, and the allocation of the average budget among the results of several groups.
 
-What goes into a selector, and what comes out.
+A group is one cluster of records, or all of them pooled. A plan says which baskets, or sets of paid products, a
+group buys. It has an expected spend and an expected gain, both per record.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ from cate_spark.errors import BudgetError
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Plan, Policy
 
+_SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
+
 
 @dataclass(frozen=True, eq=False)
 class SelectorInput:
-    """What is known of one group of records: a cluster, or all of them pooled."""
+    """The data from which a selector plans for one group."""
 
     spec: Spec
     columns: tuple[Column, ...]
@@ -40,16 +43,17 @@ class SelectorInput:
 
 @dataclass(frozen=True)
 class Frontier:
-    """A group's plans, all within the per-record limits. With none, the group takes the pooled plans."""
+    """A group's alternative plans, all within the per-record limits. With none, the group takes the pooled plans."""
 
     plans: tuple[Plan, ...]
     unit: str = "bits"  # of the gains
-    challengers: tuple[Plan, ...] | None = None  # more baskets for `review` to try; None asks for no review
+    challengers: tuple[Plan, ...] | None = None  # more plans for `review` to try; None asks for no review
     findings: dict[str, Any] = field(default_factory=dict)  # JSON; true at any price, and shown in reports
     is_baseline: bool = False  # its plans are there to be compared with, and stand even if they do not pay
 
     @property
     def best(self) -> Plan:
+        """The plan with the most gain, and the cheapest of any that tie."""
         return max(self.plans, key=lambda plan: (plan.gain, -plan.spend))
 
 
@@ -58,11 +62,8 @@ def is_routed(plan: Plan) -> bool:
     return len(plan.nodes) > 1 or bool(plan.nodes[0].edges)
 
 
-_SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
-
-
 def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budget, unit: str) -> Policy:
-    """The plans with the most gain whose mean spend is within `budget.average`."""
+    """Returns the policy, of one plan from each frontier, with the most gain for a mean spend within the budget."""
     shares = tuple(size / sum(sizes) for size in sizes)
     if budget.average is None:
         plans = tuple(frontier.best for frontier in frontiers)
@@ -78,7 +79,7 @@ def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budg
 
 
 def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
-    """A multiple-choice knapsack, by merging the groups' frontiers one at a time.
+    """Returns each group's plan by solving a multiple-choice knapsack, which merges the groups one at a time.
 
     It finds what a shared shadow price would, and also uses the money that such a price leaves over.
     """
@@ -98,7 +99,7 @@ def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], averag
 
 
 def _undominated(plans: Sequence[Plan]) -> list[Plan]:
-    """From the cheapest up, each plan that gains more than all before it."""
+    """Returns, from the cheapest up, each plan that gains more than all before it."""
     kept: list[Plan] = []
     for plan in sorted(plans, key=lambda plan: (plan.spend, -plan.gain)):
         if not kept or plan.gain > kept[-1].gain:

@@ -1,6 +1,7 @@
-"""Simulates a plan's first choices on the sample, to estimate what it will gain and spend.
+"""The sample's losses and bills under each basket of paid products, and from them a plan's expected gain and spend.
 
-What each sampled record stands to lose if it is decided on a given basket.
+A loss is the objective's: log loss, money lost on wrong decisions, or disagreement with an incumbent scorecard. It is
+counted for each unit of a record's exposure, which is its money at stake. Bills are in millionths of the currency.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,19 +25,14 @@ from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Pol
 from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
 
+NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)  # the plan that buys nothing
+
 _LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
-
-
-def check(spec: Spec, classes: int) -> None:
-    if classes > 2:
-        raise ConfigError(
-            f"selector: {spec.selector.name} needs a label with two classes, but {spec.label!r} has "
-            f"{classes}. Use selector: cate, or name the values that count as positive in label.positive."
-        )
+_CAUTION = 2.0  # standard errors from the mean bill to its ceiling
 
 
 class BasketPredictions(Protocol):
-    """[record, output] of the sample, if every record held a basket."""
+    """A model's [record, output] predictions for the sample, as they would be if every record held a given basket."""
 
     @property
     def sample(self) -> Sample: ...
@@ -45,62 +41,57 @@ class BasketPredictions(Protocol):
         """Returns each record's outcome to plan with, which may be less noisy than its label."""
 
     def predict(self, basket: Basket) -> Floats:
-        """Out of fold."""
+        """Returns the out-of-fold predictions."""
 
     def predict_live(self, basket: Basket) -> Floats:
-        """By the model that will route at night."""
-
-
-def outputs_by_basket(predict: Callable[[Basket], Floats], records: Ints, held: Flags) -> Floats:
-    """Of some records of the sample, each from its own basket."""
-    outputs = np.empty((len(records), predict(()).shape[1]))
-    for basket, holders in by_basket(held):
-        outputs[holders] = predict(basket)[records[holders]]
-    return outputs
+        """Returns the predictions of the model that will route records at night, which has seen the sample."""
 
 
 class BasketLosses:
-    """The objective's losses on the sample, out of fold, for each unit of exposure.
+    """Each sampled record's out-of-fold loss and bill, if its plan stops on a given basket.
 
     A record that stops on a basket is decided only once it holds what `required_for` asks of it too. With an
     incumbent, a record whose band may not be estimated buys the `completion`, which is all that the full score needs.
     """
 
     def __init__(self, spec: Spec, predictions: BasketPredictions, completion: Basket = ()) -> None:
-        sample, self.completion = predictions.sample, completion
-        self.objective, self.predictions, self.prices = (
-            objective_for(spec),
-            predictions,
-            prices_for(spec, sample),
-        )
-        self.shares = sample.weights / len(sample)
-        self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
+        sample = predictions.sample
+        self.predictions, self.completion = predictions, completion
+        self.objective, self.prices = objective_for(spec), prices_for(spec, sample)
+        self.shares = sample.weights / len(sample)  # [record]: its share of the population
         self.exposure = sample.batch.exposure
-        self._smoothed: dict[frozenset[int], Floats] = {}
-
+        # The effective number of records outside the commonest class, which is what limits the evidence.
+        self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
         self._outcome = predictions.planning_outcomes()
+        self._smoothed: dict[frozenset[int], Floats] = {}
 
     @cached_property
     def thresholds(self) -> Floats:
+        """The routing scores at which a decision is most in doubt, such as the cut-off."""
         return self.objective.thresholds(float(self.shares @ self.predictions.sample.labels))
 
     def routing_scores(self, basket: Basket) -> Floats:
+        """Returns each record's score with this basket, from which a plan chooses its next purchase."""
         return self.objective.routing_scores(self.predictions.predict(basket))
 
     def smoothed(self, basket: Basket) -> Floats:
-        """[record]: the losses to plan with."""
+        """Returns each record's loss to plan with, in which a near miss and the outcome are softened against noise."""
         if (key := frozenset(basket)) not in self._smoothed:
             self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
         return self._smoothed[key]
 
+    def saved(self, basket: Basket, held: Basket = ()) -> Floats:
+        """Returns how far each record's smoothed loss falls if it has this basket rather than `held`."""
+        return self.smoothed(held) - self.smoothed(basket)
+
     def observed(self, basket: Basket) -> Floats:
-        """[record]: likewise, but by real labels alone. These are noisier, and no classifier can flatter itself."""
+        """Returns each record's loss by its real label alone. It is noisier, but no classifier can flatter itself."""
         sample = self.predictions.sample
         losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
         return losses * ~sample.is_drawn
 
     def bills(self, basket: Basket, prices: Prices) -> Ints:
-        """[record], as expected at these prices."""
+        """Returns each record's expected bill at these prices, including what it must buy after the basket."""
         return prices.bill(self._stopping(basket)[0])
 
     @property
@@ -109,25 +100,25 @@ class BasketLosses:
         return bool(self.prices.reserved or self.completion)
 
     def final_holdings(self, predict: Callable[[Basket], Floats], held: Flags) -> tuple[Flags, Floats]:
-        """What each record holds in the end if its plan stops on these [product, record], and its outputs then."""
-        finish = partial(with_required, self.prices, self.objective, partial(outputs_by_basket, predict))
+        """Returns the [product, record] holdings and the outputs in the end, of records whose plans stop on `held`."""
+        finish = partial(with_required, self.prices, self.objective, partial(_outputs_by_basket, predict))
         held, outputs = finish(held)
         if not self.completion:
             return held, outputs
         held[list(self.completion)] |= self.objective.needs_more_data(outputs)
         return finish(held)
 
-    def mean_bill(self, basket: Basket) -> float:
-        if not self.adds_purchases:
-            return self.prices.cost(basket)
-        return float(self.bills(basket, self.prices) @ self.shares)
+    def mean_bill(self, basket: Basket, prices: Prices) -> float:
+        """Returns the mean of `bills` over the population."""
+        return float(self.bills(basket, prices) @ self.shares) if self.adds_purchases else prices.cost(basket)
 
     @cached_property
     def segments(self) -> PriceSegments:
+        """The segments of the sample whose records pay about the same prices."""
         return PriceSegments.of(self.prices, self.predictions.sample.batch, self.shares)
 
     def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
-        """The gain that a millionth of spend must bring, however much of the budget is left.
+        """Returns the least gain that a millionth of spend must bring, however much of the budget is left.
 
         With nothing but money to go by, a purchase must pay for itself. Otherwise it need only help.
         """
@@ -136,8 +127,8 @@ class BasketLosses:
         means = [float((self.smoothed(basket) * self.shares * self.exposure).sum()) for basket in candidates]
         return _LEAST_RETURN * (means[0] - min(means)) / max(*map(prices.cost, candidates), 1)
 
-    def saving(self, basket: Basket, records: Ints) -> float:
-        """How far these records' share of the mean loss falls with this basket, with no smoothing."""
+    def unsmoothed_saving(self, basket: Basket, records: Ints) -> float:
+        """Returns how far the mean loss falls if these records have this basket, with hard decisions."""
         before, after = (
             self.objective.losses(self._stopping(held)[1][records], self._outcome[records])
             for held in ((), basket)
@@ -145,31 +136,29 @@ class BasketLosses:
         return float(((before - after) * self.shares[records] * self.exposure[records]).sum())
 
     def _stopping(self, basket: Basket) -> tuple[Flags, Floats]:
-        """What each record holds in the end, and its outputs then."""
+        """Returns `final_holdings` if every record's plan stops on this basket."""
         held, predict = np.zeros_like(self.predictions.sample.batch.held), self.predictions.predict
         held[list(basket)] = True
         return self.final_holdings(predict, held) if self.adds_purchases else (held, predict(basket))
 
 
-NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
-
-_CAUTION = 2.0  # standard errors of the mean bill
-
-
 @dataclass(frozen=True)
 class PlanEstimate:
+    """A plan with its estimated gain and spend, and a cautious upper bound on that spend."""
+
     plan: Plan
     ceiling: float  # what the mean bill of new records is unlikely to pass
 
     def fits(self, average: int | None) -> bool:
+        """Returns whether the upper bound is within the average budget, if there is one."""
         return average is None or self.ceiling <= average
 
 
 def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
-    """The gain is measured out of fold, and the bill is the higher of two estimates.
+    """Returns the estimate for a plan with these nodes, by playing its first choices on the sample.
 
-    The live classifier has seen the sample, so is surer of it than of new records. The folds' classifiers
-    have not, but their scores are not quite those that will do the routing.
+    The gain is measured out of fold, and the bill is the higher of two estimates. The live classifier has seen the
+    sample, so is surer of it than of new records. The folds' have not, but their scores will not do the routing.
     """
     policy = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat
     predictions, prices = losses.predictions, losses.prices
@@ -177,24 +166,42 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
     quotes = prices.quotes(batch.price_levels).only(slice(len(prices)))
     segment = np.zeros(len(losses.shares), np.intp)
 
-    def simulate(predict: Callable[[Basket], Floats]) -> tuple[float, float, Route]:
-        outputs = partial(outputs_by_basket, predict)
-
+    def simulate(predict: Callable[[Basket], Floats]) -> _SimulatedPurchases:
         def scores(records: Ints, path: Flags) -> Floats:
-            return losses.objective.routing_scores(outputs(records, path))
+            return losses.objective.routing_scores(_outputs_by_basket(predict, records, path))
 
         taken = route(policy, quotes, segment, losses.exposure, scores, None)
         bought = losses.final_holdings(predict, taken.path)[0] if losses.adds_purchases else taken.path
-        return *_mean_and_ceiling(charges(prices, batch, bought), losses.shares), taken
+        bills = charges(prices, batch, bought)
+        # Taken from the largest bill, so that one basket for everyone costs exactly its price.
+        mean = bills.max() - float(((bills.max() - bills) * losses.shares).sum())
+        error = np.sqrt((((bills - mean) * losses.shares) ** 2).sum())
+        return _SimulatedPurchases(taken, float(mean), float(min(mean + _CAUTION * error, bills.max())))
 
     out_of_fold, live = simulate(predictions.predict), simulate(predictions.predict_live)
-    gain = sum(losses.saving(basket, records) for basket, records in by_basket(out_of_fold[2].path))
-    spend, ceiling, taken = max(out_of_fold, live, key=lambda estimate: estimate[0])
-    return PlanEstimate(Plan(with_shares(policy, taken, losses.shares), spend, gain), ceiling)
+    gain = sum(losses.unsmoothed_saving(*holders) for holders in by_basket(out_of_fold.route.path))
+    dearer = max(out_of_fold, live, key=lambda purchases: purchases.spend)
+    plan = Plan(_with_shares(policy, dearer.route, losses.shares), dearer.spend, gain)
+    return PlanEstimate(plan, dearer.ceiling)
 
 
-def with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node, ...]:
-    """The nodes, each branch with the share of the records that took it."""
+def require_two_classes(spec: Spec, classes: int) -> None:
+    """Raises ConfigError if the label has more than two classes, which the configured selector cannot handle."""
+    if classes > 2:
+        raise ConfigError(
+            f"selector: {spec.selector.name} needs a label with two classes, but {spec.label!r} has "
+            f"{classes}. Use selector: cate, or name the values that count as positive in label.positive."
+        )
+
+
+class _SimulatedPurchases(NamedTuple):
+    route: Route
+    spend: float
+    ceiling: float
+
+
+def _with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node, ...]:
+    """Returns the policy's nodes, each branch with the share of the records that took it."""
     records, branches = map(np.concatenate, zip(*taken.visits, strict=True))
     totals = iter(np.bincount(branches, shares[records], policy.choices.shape[1]).tolist())
     return tuple(
@@ -203,8 +210,9 @@ def with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node,
     )
 
 
-def _mean_and_ceiling(bills: Ints, shares: Floats) -> tuple[float, float]:
-    # Taken from the largest bill, so that one basket for everyone costs exactly its price.
-    mean = bills.max() - float(((bills.max() - bills) * shares).sum())
-    error = np.sqrt((((bills - mean) * shares) ** 2).sum())
-    return float(mean), float(min(mean + _CAUTION * error, bills.max()))
+def _outputs_by_basket(predict: Callable[[Basket], Floats], records: Ints, held: Flags) -> Floats:
+    """Returns the predictions for some records of the sample, each from its own column of [product, record] `held`."""
+    outputs = np.empty((len(records), predict(()).shape[1]))
+    for basket, holders in by_basket(held):
+        outputs[holders] = predict(basket)[records[holders]]
+    return outputs

@@ -1,4 +1,7 @@
-"""Segments of the records that pay about the same prices. Each gets rules of its own."""
+"""Segments of the records that pay about the same prices, for products whose price varies, such as by state.
+
+Each segment is planned by itself. The plans are then joined into one tree, whose first nodes route a record by price.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +21,17 @@ _MOST_SEGMENTS = 8
 _LEAST_VARIANCE = 0.002  # of the log price, that a split must explain: two halves 9% apart
 
 
-@dataclass(frozen=True)
-class _Split:
-    product: int
-    edge: float
-    cheaper: _Split | int  # a further split, or a segment
-    dearer: _Split | int
-
-
 @dataclass(frozen=True, eq=False)
 class PriceSegments:
+    """The segments' prices and sizes, and the tree of price splits that leads to them."""
+
     prices: Sequence[Prices]  # [segment]
-    shares: Sequence[float]
+    shares: Sequence[float]  # [segment], of the records
     root: _Split | int = 0
 
     @classmethod
     def of(cls, prices: Prices, batch: Encoded, weights: Floats) -> PriceSegments:
-        """By a regression tree on the records' own prices."""
+        """Returns the segments that a regression tree finds in the records' log prices: just one if no price varies."""
         varying = [number for number, product in enumerate(prices.spec.products) if product.price_by]
         if not (varying and len(batch)):
             return cls([prices_among(prices, batch, weights)], [1.0])
@@ -52,42 +49,38 @@ class PriceSegments:
                 return int(np.searchsorted(leaves, node))
             column, nodes = tree.tree_.feature[node], tree.tree_
             edge = float(own[logs[:, column] <= nodes.threshold[node], column].max())
-            return _Split(
-                varying[column], edge, split(nodes.children_left[node]), split(nodes.children_right[node])
-            )
+            cheaper, dearer = split(nodes.children_left[node]), split(nodes.children_right[node])
+            return _Split(varying[column], edge, cheaper, dearer)
 
         members = [weights * (segment_of == segment) for segment in range(len(leaves))]
         shares = [float(each.sum() / weights.sum()) for each in members]
         return cls([prices_among(prices, batch, each) for each in members], shares, split(0))
 
     def cheapest(self, prices: Prices) -> Prices:
-        """These prices, with limits that allow whatever some segment may buy."""
+        """Returns these prices, with limits that allow whatever some segment may buy."""
         return replace(prices, price=np.min([each.price for each in self.prices], axis=0))
 
     def join(self, plans: Sequence[Sequence[Node]]) -> list[Node]:
-        """One plan's nodes from those of each segment. Prices are asked about only where they change the rules."""
+        """Returns one plan's nodes from those of each segment. It routes by price only where that changes the rules."""
 
         def under(split: _Split | int) -> tuple[list[Node], float]:
+            """Returns the joined nodes of the segments under a split, and their share of all records."""
             if isinstance(split, int):
                 return _with_prices(plans[split], self.prices[split]), self.shares[split]
             (cheaper, below), (dearer, above) = under(split.cheaper), under(split.dearer)
             share = below / (below + above)
-            if list(map(_rules, cheaper)) == list(map(_rules, dearer)):
+            if list(map(_first_choices, cheaper)) == list(map(_first_choices, dearer)):
                 return [_blended(*both, share) for both in zip(cheaper, dearer, strict=True)], below + above
-            branches = (
-                Branch((Choice((), 0.0, 1),), share),
-                Branch((Choice((), 0.0, 1 + len(cheaper)),), 1 - share),
-            )
+            start = 1 + len(cheaper)
+            branches = Branch((Choice((), 0.0, 1),), share), Branch((Choice((), 0.0, start),), 1 - share)
             root = Node(branches, "price", (split.edge,), split.product)
-            return [
-                root,
-                *_moved(cheaper, 1, share),
-                *_moved(dearer, 1 + len(cheaper), 1 - share),
-            ], below + above
+            subtrees = _as_subtree(cheaper, 1, share) + _as_subtree(dearer, start, 1 - share)
+            return [root, *subtrees], below + above
 
         return under(self.root)[0]
 
     def join_plans(self, plans: Sequence[Plan]) -> Plan:
+        """Returns one plan from those of each segment, with their mean spend and gain."""
         nodes = tuple(self.join([plan.nodes for plan in plans]))
         if len(plans) == 1:
             return replace(plans[0], nodes=nodes)
@@ -95,29 +88,35 @@ class PriceSegments:
         return Plan(nodes, spend, gain, plans[0].picks if len(nodes) == 1 else (), plans[0].pooled)
 
 
+@dataclass(frozen=True)
+class _Split:
+    product: int
+    edge: float  # the highest price on the cheaper side
+    cheaper: _Split | int  # a further split, or a segment
+    dearer: _Split | int
+
+
 def _with_prices(nodes: Sequence[Node], prices: Prices) -> list[Node]:
-    """So that a report can say what each rule costs."""
+    """Returns the nodes with the segment's expected prices, so that a report can say what each rule costs."""
     expected = tuple(prices.expected.tolist()) if prices.varies else ()
     return [replace(node, expected_prices=node.expected_prices or expected) for node in nodes]
 
 
-def _rules(node: Node) -> object:
-    firsts = [
-        [(set(choice.basket), choice.then) for choice in branch.choices[:1]] for branch in node.branches
-    ]
+def _first_choices(node: Node) -> object:
+    """Returns a value that is equal for two nodes that differ only in their fallbacks and statistics."""
+    firsts = [[(set(first.basket), first.then) for first in each.choices[:1]] for each in node.branches]
     return node.router, node.product, node.edges, firsts
 
 
 def _blended(cheaper: Node, dearer: Node, share: float) -> Node:
-    """The dearer records' fallbacks are those that everyone can afford."""
+    """Returns the dearer records' node, whose fallbacks everyone can afford, with the mean prices of both."""
     both = zip(cheaper.expected_prices, dearer.expected_prices, strict=True)
-    return replace(
-        dearer, expected_prices=tuple(round(share * low + (1 - share) * high) for low, high in both)
-    )
+    means = tuple(round(share * low + (1 - share) * high) for low, high in both)
+    return replace(dearer, expected_prices=means)
 
 
-def _moved(nodes: Sequence[Node], start: int, share: float) -> list[Node]:
-    """As a part of a larger plan, which begins at node `start` and has this share of its records."""
+def _as_subtree(nodes: Sequence[Node], start: int, share: float) -> list[Node]:
+    """Returns the nodes as a part of a larger plan, which begins at node `start` and has this share of its records."""
 
     def moved(branch: Branch) -> Branch:
         choices = (c if c.then is None else replace(c, then=c.then + start) for c in branch.choices)

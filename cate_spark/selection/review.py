@@ -1,31 +1,31 @@
-"""The rule that a purchase must pay for itself, which holds with `decision` and no `budget.average`.
+"""Two checks of the plans that a selector proposes for a group of records, both by out-of-fold predictions.
 
-Every selector's frontier passes through it. A basket pays if the decision loss that it saves, out of fold, is more
-than it adds to the bill, and a product pays if its basket does better with it than without it.
+`review` chooses among the proposed baskets of paid products, and their challengers, by the objective. It is needed
+because information summed over pairs of columns counts five similar columns nearly five times, and ignores cut-offs.
 
-Measures a group's plans and their challengers by the objective, with the classifier that will use the data.
-
-Information summed over pairs of columns counts a product of five similar columns nearly five times, and knows
-nothing of cut-offs. So the counts propose baskets, and out-of-fold predictions settle between them.
+`paying_frontier` replaces it when purchases `must_pay`. A basket pays if the decision loss that it saves is more than
+it adds to the bill, and a product pays if its basket does better with it than without it.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Ints
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Basket, Branch, Choice, Plan
-from cate_spark.selection.greedy import useful_choices
+from cate_spark.selection.greedy import useful_choices, without
 from cate_spark.selection.interface import Frontier, is_routed
 from cate_spark.selection.losses import NOTHING, BasketLosses, estimate_plan
 
 _MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
+_FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
 _CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the counts' choice
 _SLIGHT_WIN = 1.0  # and that settle between a group's own plan and one of all records
 
@@ -33,24 +33,24 @@ _SLIGHT_WIN = 1.0  # and that settle between a group's own plan and one of all r
 def review(
     own: Frontier, pooled: tuple[Plan, ...], out_of_fold: OutOfFoldPredictions, records: Ints, spec: Spec
 ) -> Frontier:
-    """A group's frontier, measured on its `records` of the sample.
+    """Returns a group's best plan or, under an average budget, its plans with gains measured on its `records`.
 
     The `pooled` plans, of all records, take part too: a small group cannot prove that a product helps, though it does.
     """
-    entrants = _entrants(own, spec) if own.plans else pooled
-    plans = (*entrants, *pooled)
+    contenders = _contenders(own, spec) if own.plans else pooled
+    plans = (*contenders, *pooled)
     baskets = [frozenset(plan.first_basket) for plan in plans]
     if len(set(baskets)) == 1:
         return replace(own, plans=(replace(plans[0], gain=0.0),))
 
     share = min(1, _MOST_SCORINGS / (len(set(baskets)) * len(out_of_fold.sample)))
     losses = BasketLosses(spec, out_of_fold.take(records[: max(2, round(share * len(records)))]))
-    weights, numbers = losses.shares * losses.exposure, range(len(entrants))
-    gains = [float((losses.smoothed(()) - losses.smoothed(plan.first_basket)) @ weights) for plan in plans]
+    weights, numbers = losses.shares * losses.exposure, range(len(contenders))
+    gains = [float(losses.saved(plan.first_basket) @ weights) for plan in plans]
     observed = [losses.observed(plan.first_basket) * weights for plan in plans]
 
     def lead(number: int, rival: int, errors: float) -> float:
-        """The least by which one plan beats another, allowing for so many standard errors."""
+        """Returns the least by which one plan beats another, allowing for so many standard errors."""
         leads = observed[rival] - observed[number]
         return float(leads.sum() - errors * leads.std() * np.sqrt(len(leads)))
 
@@ -63,25 +63,21 @@ def review(
             best = -1 if stands else best
         return replace(own, plans=(plans[best],))
 
-    def earns_a_place(number: int) -> bool:
+    def beats_own_plans(number: int) -> bool:
         no_dearer = (rival for rival in numbers if plans[rival].spend <= plans[number].spend)
         return lead(number, max(no_dearer, key=gains.__getitem__), _SLIGHT_WIN) > 0
 
-    kept = [*numbers, *filter(earns_a_place, range(len(entrants), len(plans)))]
+    kept = [*numbers, *filter(beats_own_plans, range(len(contenders), len(plans)))]
     return replace(own, plans=tuple(replace(plans[number], gain=gains[number]) for number in kept))
 
 
-def _entrants(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
-    """With no average budget nothing rewards spending less, so the best plan leads, and no part of it enters."""
+def _contenders(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
+    """Returns the plans to review. With no average budget to reward thrift, the best leads and no subset enters."""
     challengers = frontier.challengers or ()
     if spec.budget.average is not None:
         return (*frontier.plans, *challengers)
     champion = frontier.best
     return (champion, *(plan for plan in challengers if set(plan.first_basket) - set(champion.first_basket)))
-
-
-_MOST_PAYBACK_SCORINGS = 2_000_000  # records times baskets, for all groups together
-_FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
 
 
 def must_pay(spec: Spec) -> bool:
@@ -90,11 +86,7 @@ def must_pay(spec: Spec) -> bool:
 
 
 def paying_frontier(
-    own: Frontier,
-    pooled: tuple[Plan, ...],
-    out_of_fold: OutOfFoldPredictions,
-    records: Ints,
-    prices: Prices,
+    own: Frontier, pooled: tuple[Plan, ...], out_of_fold: OutOfFoldPredictions, records: Ints, prices: Prices
 ) -> Frontier:
     """Returns a frontier of one plan: of a group's proposals, the one that saves most after its bill.
 
@@ -118,11 +110,11 @@ def paying_frontier(
 def _scored_part(
     out_of_fold: OutOfFoldPredictions, records: Ints, plans: tuple[Plan, ...]
 ) -> OutOfFoldPredictions:
-    """The predictions for a group's records, or for the first of them if there are many baskets to score."""
+    """Returns the predictions for a group's records, or for the first of them if there are many baskets to score."""
     if any(map(is_routed, plans)) and len(records) == len(out_of_fold.sample):
         return out_of_fold  # the selector has scored its baskets on these already
     baskets = len(plans) + max(len(plan.first_basket) for plan in plans) ** 2
-    share = max(_MOST_PAYBACK_SCORINGS / baskets, _FEWEST_RECORDS) / len(out_of_fold.sample)
+    share = max(_MOST_SCORINGS / baskets, _FEWEST_RECORDS) / len(out_of_fold.sample)
     return out_of_fold.take(records[: max(2, round(share * len(records)))])
 
 
@@ -130,7 +122,7 @@ class _Payback:
     """Measures baskets and plans by their net saving: the decision loss saved per record, less the added bill."""
 
     def __init__(self, losses: BasketLosses, prices: Prices) -> None:
-        self._losses, self._prices = losses, prices
+        self._losses, self._bill = losses, partial(losses.mean_bill, prices=prices)
         self._routed: dict[Plan, Plan] = {}
         self._least_bill = self._bill(())  # what `required_for` costs by itself
 
@@ -154,7 +146,7 @@ class _Payback:
         (node,) = plan.nodes
         fallbacks = (self._paying_basket(choice.basket) for choice in node.branches[0].choices[1:])
         choices = useful_choices(
-            Choice(basket, max(float(self._saved(basket) @ self._losses.shares), 0.0))
+            Choice(basket, max(float(self._losses.saved(basket) @ self._losses.shares), 0.0))
             for basket in (first, *sorted(fallbacks, key=self._net, reverse=True))
         )
         return replace(
@@ -167,22 +159,23 @@ class _Payback:
 
     def is_within_error(self, basket: Basket, better: Basket) -> bool:
         """Returns whether the better basket's lead in net saving is less than its standard error."""
-        leads = (self._saved(better) - self._saved(basket)) * self._losses.shares * self._losses.exposure
+        losses = self._losses
+        leads = (losses.saved(better) - losses.saved(basket)) * losses.shares * losses.exposure
         return bool(self._net(better) - self._net(basket) < leads.std() * np.sqrt(len(leads)))
 
     def _paying_basket(self, basket: Basket) -> Basket:
-        """The basket once every product that does not pay is dropped, the least useful first."""
+        """Returns the basket once every product that does not pay is dropped, the least useful first."""
         while True:
             before = basket
             for product in reversed(before):
-                rest = tuple(other for other in basket if other != product)
+                rest = without(basket, product)
                 if self._net(rest) >= self._net(basket) or self._labels_prefer(rest, basket):
                     basket = rest
             if basket == before:
                 return basket if self._net(basket) > 0 else ()
 
     def _labels_prefer(self, rest: Basket, basket: Basket) -> bool:
-        """Whether the smaller basket has the better net saving by real labels alone, by over a standard error.
+        """Returns whether the smaller basket has the better net saving by real labels alone, by a standard error.
 
         The usual losses trust the classifier in part, so a product that it wrongly relies on can seem to pay.
         """
@@ -197,13 +190,4 @@ class _Payback:
         return self._gain(basket) - (self._bill(basket) - self._least_bill) / UNIT
 
     def _gain(self, basket: Basket) -> float:
-        return float(self._saved(basket) @ (self._losses.shares * self._losses.exposure))
-
-    def _saved(self, basket: Basket) -> Floats:
-        """The loss that the basket saves each record, for each unit of its exposure."""
-        return self._losses.smoothed(()) - self._losses.smoothed(basket)
-
-    def _bill(self, basket: Basket) -> float:
-        if not self._prices.reserved:
-            return self._prices.cost(basket)
-        return float(self._losses.bills(basket, self._prices) @ self._losses.shares)
+        return float(self._losses.saved(basket) @ (self._losses.shares * self._losses.exposure))

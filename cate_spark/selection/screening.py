@@ -1,4 +1,4 @@
-"""Two choices made on the sample before any row is counted: how many clusters, and which columns."""
+"""Two choices that training makes on its sample: the number of clusters, and the shortlist of priced columns."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PRIOR_RECORDS = 20  # pull a bin's class shares towards its cluster's
 
 
 def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
-    """Enough clusters to tell, on held-out records, both which columns help and how great the risk is."""
+    """Returns enough clusters to tell, on held-out records, both which columns help and how great the risk is."""
     sample = sample.at_most(_SCREENING_ROWS)
     points = space.points(sample.batch)
     codes = sample.batch.coarse_codes()[_priced(sample)]
@@ -34,20 +34,19 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
         by_fold = _tables(codes, groups, FOLDS * count, sample)
         by_fold = by_fold.reshape(len(codes), FOLDS, count, -1, sample.classes).swapaxes(0, 1)
         of_columns[row] = [_held_out_information(by_fold.sum(axis=0) - fold, fold) for fold in by_fold]
-        sizes = np.bincount(
-            groups * sample.classes + sample.labels, sample.evidence, FOLDS * count * sample.classes
-        )
-        sizes = sizes.reshape(FOLDS, count, -1)
+        cells = groups * sample.classes + sample.labels
+        sizes = np.bincount(cells, sample.evidence, FOLDS * count * sample.classes).reshape(FOLDS, count, -1)
         of_risk[row] = [_held_out_risk(sizes.sum(axis=0) - fold, fold) for fold in sizes]
     means = of_columns.mean(axis=1)
     error = of_columns[means.argmax()].std(ddof=1) / np.sqrt(FOLDS)
     gains = of_risk.sum(axis=1)
+    for_columns = np.argmax(means >= means.max() - error)  # the fewest within a standard error of the best
     for_risk = gains.argmax() if gains.max() > _LEAST_EVIDENCE else 0
-    return counts[max(np.argmax(means >= means.max() - error), for_risk)]
+    return counts[max(for_columns, for_risk)]
 
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
-    """The observed columns, and the `most` priced ones most relevant overall or in some cluster."""
+    """Returns the indices of the free columns, and of the `most` priced ones most relevant overall or in a cluster."""
     priced = _priced(sample)
     tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
     overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)
@@ -60,7 +59,7 @@ def _priced(sample: Sample) -> np.ndarray:
 
 
 def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
-    """[priced column, group, bin, class], each among the records that hold it."""
+    """Returns counts by [priced column, group, bin, class], each among the records that hold the column."""
     shape = group_count, int(codes.max()) + 1, sample.classes
     cells = groups * shape[1] * shape[2] + sample.labels
     evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced(sample)]
@@ -72,7 +71,7 @@ def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Int
 
 
 def _z_scores(tables: Ints) -> Floats:
-    """[column, group]: Pearson's chi-squared against the label, in standard deviations above chance."""
+    """Returns Pearson's chi-squared of each [column, group] with the label, in standard deviations above chance."""
     by_bin, by_class = tables.sum(axis=3, keepdims=True), tables.sum(axis=2, keepdims=True)
     expected = by_bin * by_class / np.maximum(by_bin.sum(axis=2, keepdims=True), 1)
     statistic = ((tables - expected) ** 2 / np.maximum(expected, 1)).sum(axis=(2, 3))
@@ -81,7 +80,7 @@ def _z_scores(tables: Ints) -> Floats:
 
 
 def _held_out_information(train: Ints, test: Ints) -> float:
-    """Nats per held-out record that each cluster's leading columns add to knowing the cluster."""
+    """Returns the nats per held-out record that each cluster's leading columns add to knowing the cluster."""
     by_class = train.sum(axis=2, keepdims=True) + 0.5
     prior = by_class / by_class.sum(axis=3, keepdims=True)
     posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=3, keepdims=True) + _PRIOR_RECORDS)
@@ -93,7 +92,7 @@ def _held_out_information(train: Ints, test: Ints) -> float:
 
 
 def _held_out_risk(train: np.ndarray, test: np.ndarray) -> float:
-    """Nats that knowing the cluster tells of all the held-out labels. Both tables are [cluster, class]."""
+    """Returns the nats that knowing the cluster tells of all held-out labels, from two [cluster, class] tables."""
     prior = (train.sum(axis=0) + 0.5) / (train.sum(axis=0) + 0.5).sum()
     posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=1, keepdims=True) + _PRIOR_RECORDS)
     return float(xlogy(test, posterior / prior).sum())

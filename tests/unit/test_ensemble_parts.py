@@ -8,16 +8,22 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from cate_spark.selection.ensemble import base_selectors, search
-from cate_spark.selection.ensemble.accuracy import PUBLISHED_PANEL, Panel, SubsetScorer, accuracy, auc
-from cate_spark.selection.ensemble.base_selectors import Subset
-from cate_spark.selection.ensemble.search import Parameters, Vote, acc_scores, feat_scores
-from cate_spark.selection.ensemble.table import (
-    SelectionTable,
-    draw_samples,
-    quantile_bins,
-    standardise,
+from cate_spark.selection.ensemble.accuracy import (
+    PUBLISHED_PANEL,
+    ClassifierPanel,
+    SubsetScorer,
+    accuracy,
+    auc,
     stratified_parts,
 )
+from cate_spark.selection.ensemble.base_selectors import (
+    ColumnSubset,
+    SelectionTable,
+    quantile_bins,
+    standardise,
+)
+from cate_spark.selection.ensemble.method import draw_samples
+from cate_spark.selection.ensemble.search import Vote, VoteParameters, acc_scores, feat_scores
 
 
 def tangled(seed, classes=2, width=8):
@@ -33,7 +39,7 @@ def bits(one, other):
 
 
 def test_scores_and_penalties_match_a_worked_example():
-    subsets = [Subset((0, 1, 2, 3)), Subset((1, 4)), Subset((0, 4), ranked=False)]
+    subsets = [ColumnSubset((0, 1, 2, 3)), ColumnSubset((1, 4)), ColumnSubset((0, 4), ranked=False)]
     accuracies = np.array([0.7, 0.9, 0.8])  # below, above and equal to all columns'
     assert [feat_scores(subset, 6).tolist() for subset in subsets] == [
         [1, 0.75, 0.5, 0.25, -0.25, -0.25],
@@ -43,12 +49,12 @@ def test_scores_and_penalties_match_a_worked_example():
     assert acc_scores(accuracies) == pytest.approx([1 / 3, 1, 2 / 3])
 
     vote = Vote(subsets, accuracies, all_columns=0.8, width=6)
-    assert 24 * vote.scores(Parameters()) == pytest.approx([4, 22, -16, -18, 18, -22])
+    assert 24 * vote.scores(VoteParameters()) == pytest.approx([4, 22, -16, -18, 18, -22])
     # In 24ths, ψ = 2 halves the first row to 4 3 2 1 -1 -1, and τ = 3 turns the second's -12 into -36.
-    assert 24 * vote.scores(Parameters(psi=2, tau=3)) == pytest.approx([-24, 19, -42, -43, 19, -45])
-    assert vote.kept(Parameters(theta=0)) == (0, 1, 4)
-    assert vote.kept(Parameters(theta=0.75)) == (1,)
-    assert vote.kept(Parameters(theta=-9)) == (0, 1, 2, 3, 4)
+    assert 24 * vote.scores(VoteParameters(psi=2, tau=3)) == pytest.approx([-24, 19, -42, -43, 19, -45])
+    assert vote.kept(VoteParameters(theta=0)) == (0, 1, 4)
+    assert vote.kept(VoteParameters(theta=0.75)) == (1,)
+    assert vote.kept(VoteParameters(theta=-9)) == (0, 1, 2, 3, 4)
 
 
 def test_selectors_that_tie_have_an_equal_say():
@@ -89,7 +95,7 @@ def test_cfs_finds_the_best_merit_of_all_subsets(seed):
     uncertainty = np.array([[normalized_mutual_info_score(a, b) for a in columns] for b in columns])
     subsets = [list(subset) for size in range(1, 7) for subset in combinations(range(6), size)]
     best = max(subsets, key=lambda s: uncertainty[-1, s].sum() / np.sqrt(uncertainty[np.ix_(s, s)].sum()))
-    assert base_selectors.cfs(table, 6) == Subset(tuple(best), ranked=False)
+    assert base_selectors.cfs(table, 6) == ColumnSubset(tuple(best), ranked=False)
 
 
 def test_one_r_counts_correct_rows_or_weighs_the_classes_equally():
@@ -121,7 +127,7 @@ def test_cross_validated_accuracy_matches_scikit_learn():
     values, labels = tangled(3)
     rows = np.arange(100, 300)
     classifiers = [KNeighborsClassifier(1), KNeighborsClassifier(15)]
-    panel = Panel(standardise, lambda rows, seed: classifiers, accuracy, folds=4)
+    panel = ClassifierPanel(standardise, lambda rows, seed: classifiers, accuracy, folds=4)
     folds = [
         (np.delete(np.arange(200), fold), fold)
         for fold in stratified_parts(labels[rows], 4, np.random.default_rng(7))
@@ -163,20 +169,21 @@ def landscape(fitness):
 
 
 def test_the_greedy_search_settles_theta_then_tau_then_psi():
-    result = search.greedy(landscape(lambda p: -abs(p.theta - 0.4) - abs(p.tau - 6) - abs(p.psi - 1.2)))
+    evaluate = landscape(lambda p: -abs(p.theta - 0.4) - abs(p.tau - 6) - abs(p.psi - 1.2))
+    result = search.greedy(evaluate, VoteParameters())
     assert result.best.parameters == (1.2, 6, 0.4)
     assert {trial.parameters[::2] for trial in result.effects["tau"]} == {(1, 0.4)}
 
 
 def test_a_tie_goes_to_the_smaller_subset():
-    assert search.greedy(landscape(lambda p: 0.5)).best.parameters == (1, 1, 1)
+    assert search.greedy(landscape(lambda p: 0.5), VoteParameters()).best.parameters == (1, 1, 1)
 
 
 def test_the_genetic_search_climbs_beyond_the_greedy_grids_and_never_falls_back():
     evaluate = landscape(lambda p: -abs(p.theta - 2) - abs(p.tau - 17) / 10 - abs(p.psi - 7) / 4)
     result = search.genetic(
-        evaluate, lambda p: np.linspace(3, -3, 61), Parameters(), 50, 25, np.random.default_rng(0)
+        evaluate, lambda p: np.linspace(3, -3, 61), VoteParameters(), 50, 25, np.random.default_rng(0)
     )
     assert result.best.parameters == pytest.approx((7, 17, 2), rel=0.05)
-    assert (np.diff([generation.best for generation in result.generations]) >= 0).all()
-    assert result.generations[-1].mean > result.generations[0].mean
+    assert (np.diff([generation["best"] for generation in result.generations]) >= 0).all()
+    assert result.generations[-1]["mean"] > result.generations[0]["mean"]

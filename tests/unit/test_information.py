@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import mutual_info_score
 
 from cate_spark.data.counts import Counts, PairCounter
-from cate_spark.selection.cate import Information
+from cate_spark.selection.cate import MutualInformation
 
 
 def counted(codes, labels, bins, classes):
@@ -47,7 +47,7 @@ def test_information_terms_equal_scikit_learns(classes):
     rng = np.random.default_rng(classes)
     labels = rng.integers(0, classes, 800)
     codes = (rng.integers(0, 4, (5, 800)) + labels * np.arange(5)[:, None] + rng.integers(0, 3, 800)) % 9
-    information = Information(counted(codes, labels, [10] * 5, classes))
+    information = MutualInformation(counted(codes, labels, [10] * 5, classes))
     terms = information.against(2)
     np.testing.assert_allclose(information.relevance, [bits(x, labels) for x in codes], atol=1e-12)
     np.testing.assert_allclose(terms.redundancy, [bits(x, codes[2]) for x in codes], atol=1e-12)
@@ -59,7 +59,7 @@ def test_information_terms_equal_scikit_learns(classes):
 def test_the_bias_is_what_noise_scores_even_in_sparse_tables(size, rate):
     rng = np.random.default_rng(0)
     labels, codes = (rng.random(size) < rate).astype(int), rng.integers(0, 9, (120, size))
-    information = Information(counted(codes, labels, [9] * 120, 2))
+    information = MutualInformation(counted(codes, labels, [9] * 120, 2))
     terms = information.against(0)
     conditional = information.relevance - terms.redundancy + terms.conditional_redundancy
     assert information.relevance_bias.mean() == pytest.approx(information.relevance.mean(), rel=0.15)

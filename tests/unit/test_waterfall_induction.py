@@ -5,7 +5,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from cate_spark.selection.waterfall.induction import Induction, Problem
+from cate_spark.selection.waterfall.induction import Induction, InductionProblem, Solution
 
 CANDIDATES = [basket for size in range(4) for basket in combinations(range(3), size)]
 CELLS = np.array(list(product([0, 1], repeat=4)))  # three products' values, then a free one
@@ -48,7 +48,7 @@ def test_the_induction_finds_the_optimum(seed, rounds):
     world = World(seed)
     halves = [np.array(list(world.every_policy(np.flatnonzero(views(()) == v), (), rounds))) for v in (0, 1)]
     policies = (halves[0][:, None] + halves[1]).reshape(-1, 2)
-    problem = Problem(
+    problem = InductionProblem(
         candidates=CANDIDATES,
         costs=np.array([world.cost(basket) for basket in CANDIDATES]),
         losses=np.array([world.loss(basket) for basket in CANDIDATES]),
@@ -58,7 +58,7 @@ def test_the_induction_finds_the_optimum(seed, rounds):
     )
     induction, bills = Induction(problem, world.weights), set()
     for price in [0, 0.003, 0.01, 0.02, 0.04, 0.08, 1]:
-        loss, bill = (world.weights @ outcome for outcome in induction.solve(price).outcomes(0, rounds))
+        loss, bill = (world.weights @ outcome for outcome in Solution(induction, price).outcomes(0, rounds))
         assert loss + price * bill == pytest.approx((policies @ [1, price]).min(), abs=1e-10)
         bills.add(round(bill, 9))
     assert len(bills) > 2  # so the prices did lead to different policies

@@ -1,4 +1,4 @@
-"""The greedy filter-wrapper ensemble of Gangavarapu and Patil (Applied Soft Computing 81, 2019).
+"""The feature selection of Gangavarapu and Patil (Applied Soft Computing 81, 2019): a tuned vote of five filters.
 
-`method.py` reads top to bottom. `transformer.py` offers it to scikit-learn, and `selector.py` to training.
+Start at `method.py`. `transformer.py` offers it to scikit-learn, and `selector.py` to training.
 """

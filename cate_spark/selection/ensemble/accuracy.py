@@ -1,4 +1,4 @@
-"""How good a subset is: the mean score of three classifiers on rows that they were not fitted to."""
+"""The ensemble's measure of a subset of columns: the mean score of a panel of three classifiers on held-out rows."""
 
 from __future__ import annotations
 
@@ -16,63 +16,62 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.utils.parallel import Parallel, delayed
 
-from cate_spark.selection.ensemble.table import normal_scores, standardise, stratified_parts
+from cate_spark.selection.ensemble.base_selectors import normal_scores, standardise
 
 _NEIGHBOURS = 15
 
 
-def accuracy(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    return float(np.mean(probabilities.argmax(axis=1) == labels))
+@dataclass
+class SubsetScorer:
+    """The scorer of subsets on one sample from each random draw of the rows. It scores each subset only once."""
 
+    panel: ClassifierPanel
+    numbers: np.ndarray
+    free: np.ndarray  # columns that join every subset
+    labels: np.ndarray
+    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # for each draw, the earlier samples and the scored one
+    seed: int
+    n_jobs: int | None
+    _cache: dict[tuple[int, tuple[int, ...]], float] = field(default_factory=dict)
 
-def auc(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """Each class that occurs against the rest, averaged. scikit-learn's refuses when a class is absent."""
-    ranks = rankdata(probabilities, axis=0)
-    areas = [
-        (ranks[labels == label, label].mean() - (count + 1) / 2) / (len(labels) - count)
-        for label, count in zip(*np.unique(labels, return_counts=True), strict=True)
-    ]
-    return float(np.mean(areas))
+    def scores(self, candidates: Sequence[Sequence[Sequence[int]]]) -> np.ndarray:
+        """Returns each candidate's mean score over the draws. A candidate has one subset of columns for each draw."""
+        keys = [[(draw, tuple(sorted(subset))) for draw, subset in enumerate(each)] for each in candidates]
+        new = sorted({key for each in keys for key in each if key not in self._cache})
+        tasks = (
+            delayed(self.panel.score)(self._with_free(subset), self.labels, *self.splits[draw], self.seed)
+            for draw, subset in new
+        )
+        self._cache.update(zip(new, Parallel(self.n_jobs)(tasks), strict=True))
+        return np.array([np.mean([self._cache[key] for key in each]) for each in keys]).round(12)
 
-
-def published_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
-    return [
-        RandomForestClassifier(100, max_depth=2, random_state=seed),
-        BaggingClassifier(n_estimators=100, random_state=seed),
-        KNeighborsClassifier(min(_NEIGHBOURS, rows), weights="distance"),
-    ]
-
-
-def light_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
-    """None is random, so two subsets differ by their columns alone."""
-    return [
-        LogisticRegression(C=0.1, tol=1e-3, max_iter=1000),
-        GaussianNB(var_smoothing=0.1),
-        KNeighborsClassifier(min(max(_NEIGHBOURS, rows // 20), rows), weights="distance", algorithm="brute"),
-    ]
+    def _with_free(self, subset: Sequence[int]) -> np.ndarray:
+        return np.hstack([self.free, self.numbers[:, list(subset)]])
 
 
 @dataclass(frozen=True)
-class Panel:
+class ClassifierPanel:
+    """The classifiers that judge a subset, with their scaling of the columns and their metric."""
+
     scale: Callable[[np.ndarray], np.ndarray]
-    classifiers: Callable[[int, int], list[BaseEstimator]]
+    classifiers: Callable[[int, int], list[BaseEstimator]]  # from the number of rows and a seed
     metric: Callable[[np.ndarray, np.ndarray], float]
-    folds: int | None  # within the sample that is scored; None fits once, on the samples before it
+    folds: int | None  # of cross-validation within the scored rows; None fits once, on the `earlier` rows
 
     def score(
         self, numbers: np.ndarray, labels: np.ndarray, earlier: np.ndarray, rows: np.ndarray, seed: int
     ) -> float:
+        """Returns the classifiers' mean metric on these `rows` of the scaled columns."""
         if self.folds is None:
             splits = [(earlier, rows)]
         else:
             folds = stratified_parts(labels[rows], min(self.folds, len(rows)), np.random.default_rng(seed))
             splits = [(np.delete(rows, fold), rows[fold]) for fold in folds]
         with config_context(assume_finite=True, skip_parameter_validation=True):
-            return float(
-                np.mean([self._scores(numbers, labels, train, test, seed) for train, test in splits])
-            )
+            scores = [self._split_score(numbers, labels, train, test, seed) for train, test in splits]
+        return float(np.mean(scores))
 
-    def _scores(
+    def _split_score(
         self, numbers: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray, seed: int
     ) -> float:
         known = numbers[train]
@@ -86,34 +85,48 @@ class Panel:
         return float(np.mean(scores))
 
 
-PUBLISHED_PANEL = Panel(standardise, published_classifiers, accuracy, folds=10)
+def accuracy(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    """Returns the share of the rows whose likeliest class is the true one."""
+    return float(np.mean(probabilities.argmax(axis=1) == labels))
+
+
+def auc(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    """Returns the mean AUC of each class that occurs against the rest. scikit-learn's refuses if a class is absent."""
+    ranks = rankdata(probabilities, axis=0)
+    areas = [
+        (ranks[labels == label, label].mean() - (count + 1) / 2) / (len(labels) - count)
+        for label, count in zip(*np.unique(labels, return_counts=True), strict=True)
+    ]
+    return float(np.mean(areas))
+
+
+def _published_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
+    return [
+        RandomForestClassifier(100, max_depth=2, random_state=seed),
+        BaggingClassifier(n_estimators=100, random_state=seed),
+        KNeighborsClassifier(min(_NEIGHBOURS, rows), weights="distance"),
+    ]
+
+
+def light_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
+    """Returns the default panel's classifiers. None is random, so two subsets differ by their columns alone."""
+    return [
+        LogisticRegression(C=0.1, tol=1e-3, max_iter=1000),
+        GaussianNB(var_smoothing=0.1),
+        KNeighborsClassifier(min(max(_NEIGHBOURS, rows // 20), rows), weights="distance", algorithm="brute"),
+    ]
+
+
+PUBLISHED_PANEL = ClassifierPanel(standardise, _published_classifiers, accuracy, folds=10)
 # Accuracy cannot tell subsets apart when one class is rare: every one of them predicts the other.
-LIGHT_PANEL = Panel(normal_scores, light_classifiers, auc, folds=None)
+LIGHT_PANEL = ClassifierPanel(normal_scores, light_classifiers, auc, folds=None)
 
 
-@dataclass
-class SubsetScorer:
-    """Scores subsets on one sample of each draw. Many genomes keep the same columns: each is scored once."""
-
-    panel: Panel
-    numbers: np.ndarray
-    free: np.ndarray  # columns that join every subset
-    labels: np.ndarray
-    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # for each draw, the earlier samples and the scored one
-    seed: int
-    n_jobs: int | None
-    _cache: dict[tuple[int, tuple[int, ...]], float] = field(default_factory=dict)
-
-    def scores(self, candidates: Sequence[Sequence[Sequence[int]]]) -> np.ndarray:
-        """A candidate has a subset for each draw, and its score is their mean."""
-        keys = [[(draw, tuple(sorted(subset))) for draw, subset in enumerate(each)] for each in candidates]
-        new = sorted({key for each in keys for key in each if key not in self._cache})
-        tasks = (
-            delayed(self.panel.score)(self._with_free(subset), self.labels, *self.splits[draw], self.seed)
-            for draw, subset in new
-        )
-        self._cache.update(zip(new, Parallel(self.n_jobs)(tasks), strict=True))
-        return np.array([np.mean([self._cache[key] for key in each]) for each in keys]).round(12)
-
-    def _with_free(self, subset: Sequence[int]) -> np.ndarray:
-        return np.hstack([self.free, self.numbers[:, list(subset)]])
+def stratified_parts(
+    labels: np.ndarray, parts: int, rng: np.random.Generator, most: int | None = None
+) -> list[np.ndarray]:
+    """Returns the rows of each part. Up to `most` shuffled rows of each class are dealt evenly, however few it has."""
+    shuffled = np.concatenate(
+        [rng.permutation(np.flatnonzero(labels == label))[:most] for label in np.unique(labels)]
+    )
+    return [shuffled[part::parts] for part in range(parts)]

@@ -1,4 +1,7 @@
-"""The five filters that vote. Each takes a table and the most columns that it may choose."""
+"""The ensemble's five base selectors, and the table of statistics that they share.
+
+Each is a filter: it takes the table and a `size`, and returns at most that many columns, without fitting a classifier.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +10,71 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-
-from cate_spark.selection.ensemble.table import SelectionTable
+import pandas as pd
+from scipy.special import entr, ndtri
+from sklearn.preprocessing import StandardScaler
 
 _CFS_PATIENCE = 5  # expansions in a row that find nothing better
+_MOST_BINS = 8
 
 
-class Subset(NamedTuple):
+class ColumnSubset(NamedTuple):
+    """The columns that one base selector chose."""
+
     columns: tuple[int, ...]
-    ranked: bool = True  # best first
+    ranked: bool = True  # whether the columns are in order, best first
 
 
-def top(scores: np.ndarray, size: int) -> tuple[int, ...]:
-    """The highest scores' positions. Rounding lets the earlier column win a tie on every machine."""
-    return tuple(np.argsort(-scores.round(12), kind="stable")[:size].tolist())
+class SelectionTable:
+    """One sample's columns, standardised and binned, with their entropies and mutual information in bits."""
+
+    def __init__(self, values: np.ndarray, labels: np.ndarray, balanced: bool = False) -> None:
+        self.numbers = standardise(values)
+        self.bins = quantile_bins(values)
+        self.labels = np.unique(labels, return_inverse=True)[1]
+        self.balanced = balanced
+        self._levels = int(self.bins.max()) + 1
+        first_cells = self._levels * np.arange(self.bins.shape[1])
+        self._cells = np.ascontiguousarray(self.bins.T) + first_cells[:, None]
+        self._shared: dict[int, np.ndarray] = {}
+        self.class_counts = self._counts(self.labels)
+        self.entropies = _entropy(self.class_counts.sum(axis=2))
+        self.label_entropy = _entropy(np.bincount(self.labels))
+        self.relevance = self._information(self.class_counts)  # each column's information on the label
+
+    def shared_with(self, column: int) -> np.ndarray:
+        """Returns the mutual information of every column with this one."""
+        if column not in self._shared:
+            self._shared[column] = self._information(self._counts(self.bins[:, column]))
+        return self._shared[column]
+
+    def symmetric_uncertainty(self, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
+        """Returns every column's information with a variable of this entropy, scaled to lie from 0 to 1."""
+        return 2 * information / np.maximum(self.entropies + entropy, 1e-12)
+
+    def _counts(self, codes: np.ndarray) -> np.ndarray:
+        """Returns the number of rows by [column, bin, code]."""
+        shape = (len(self._cells), self._levels, int(codes.max()) + 1)
+        cells = self._cells * shape[2]
+        cells += codes
+        return np.bincount(cells.ravel(), minlength=int(np.prod(shape))).reshape(shape)
+
+    def _information(self, counts: np.ndarray) -> np.ndarray:
+        return self.entropies + _entropy(counts[0].sum(axis=0)) - _entropy(counts.reshape(len(counts), -1))
 
 
-def information_gain(table: SelectionTable, size: int) -> Subset:
-    return Subset(top(table.relevance, size))
+def information_gain(table: SelectionTable, size: int) -> ColumnSubset:
+    """Returns the columns that have the most mutual information with the label."""
+    return ColumnSubset(top(table.relevance, size))
 
 
-def correlations(table: SelectionTable) -> np.ndarray:
-    """Pearson's |r| with each class against the rest, averaged by the classes' shares."""
-    members = np.eye(table.labels.max() + 1)[table.labels]
-    shares = members.mean(axis=0)
-    covariances = table.numbers.T @ (members - shares) / len(members)
-    return np.abs(covariances / members.std(axis=0)) @ shares
+def pearson(table: SelectionTable, size: int) -> ColumnSubset:
+    """Returns the columns that have the highest `correlations`."""
+    return ColumnSubset(top(correlations(table), size))
 
 
-def pearson(table: SelectionTable, size: int) -> Subset:
-    return Subset(top(correlations(table), size))
-
-
-def mrmr(table: SelectionTable, size: int) -> Subset:
-    """Greedily, by relevance less the mean information shared with the columns already chosen."""
+def mrmr(table: SelectionTable, size: int) -> ColumnSubset:
+    """Returns columns chosen greedily, by relevance less the mean information shared with those already chosen."""
     chosen: list[int] = []
     shared = np.zeros_like(table.relevance)
     for _ in range(min(size, len(shared))):
@@ -49,17 +83,17 @@ def mrmr(table: SelectionTable, size: int) -> Subset:
         scores[chosen] = -np.inf
         chosen += top(scores, 1)
         shared += table.shared_with(chosen[-1])
-    return Subset(tuple(chosen))
+    return ColumnSubset(tuple(chosen))
 
 
-def one_r(table: SelectionTable, size: int) -> Subset:
-    """By the accuracy of predicting each bin's commonest class."""
+def one_r(table: SelectionTable, size: int) -> ColumnSubset:
+    """Returns the columns that predict the label most accurately by the commonest class in each of their bins."""
     counts = table.class_counts / np.bincount(table.labels) if table.balanced else table.class_counts
-    return Subset(top(counts.max(axis=2).sum(axis=1), size))
+    return ColumnSubset(top(counts.max(axis=2).sum(axis=1), size))
 
 
-def cfs(table: SelectionTable, size: int) -> Subset:
-    """Best-first forward search for columns that follow the label and not each other."""
+def cfs(table: SelectionTable, size: int) -> ColumnSubset:
+    """Returns columns that follow the label and not each other, by the best-first forward search of Hall's CFS."""
     best: tuple[int, ...] = ()
     best_merit, stale = -1.0, 0
     queue, seen = [(-best_merit, best)], {best}
@@ -76,32 +110,71 @@ def cfs(table: SelectionTable, size: int) -> Subset:
                 heapq.heappush(queue, (-merits[column], grown))
                 if merits[column] > best_merit:
                     best, best_merit, stale = grown, merits[column], 0
-    return Subset(best, ranked=False)
+    return ColumnSubset(best, ranked=False)
 
 
-def _merits_with_one_more(table: SelectionTable, columns: tuple[int, ...]) -> np.ndarray:
-    """Hall's merit of `columns` and each other column: Σ relevance / √(size + 2 Σ redundancy of pairs)."""
-    held = list(columns)
-    relevance = _symmetric_uncertainty(table, table.relevance, table.label_entropy)
-    redundancy = np.zeros_like(relevance)
-    for column in held:
-        redundancy += _symmetric_uncertainty(table, table.shared_with(column), table.entropies[column])
-    among_held = redundancy[held].sum() - np.count_nonzero(table.entropies[held])  # less each with itself
-    merits = (relevance[held].sum() + relevance) / np.sqrt(len(held) + 1 + among_held + 2 * redundancy)
-    merits[held] = -np.inf
-    return merits
-
-
-def _symmetric_uncertainty(
-    table: SelectionTable, information: np.ndarray, entropy: float | np.ndarray
-) -> np.ndarray:
-    return 2 * information / np.maximum(table.entropies + entropy, 1e-12)
-
-
-BASE_SELECTORS: dict[str, Callable[[SelectionTable, int], Subset]] = {
+BASE_SELECTORS: dict[str, Callable[[SelectionTable, int], ColumnSubset]] = {
     "information_gain": information_gain,
     "pearson": pearson,
     "mrmr": mrmr,
     "one_r": one_r,
     "cfs": cfs,
 }
+
+
+def top(scores: np.ndarray, size: int) -> tuple[int, ...]:
+    """Returns the positions of the highest scores. Rounding lets the earlier column win a tie on every machine."""
+    return tuple(np.argsort(-scores.round(12), kind="stable")[:size].tolist())
+
+
+def correlations(table: SelectionTable) -> np.ndarray:
+    """Returns each column's Pearson |r| with each class against the rest, averaged by the classes' shares."""
+    members = np.eye(table.labels.max() + 1)[table.labels]
+    shares = members.mean(axis=0)
+    covariances = table.numbers.T @ (members - shares) / len(members)
+    return np.abs(covariances / members.std(axis=0)) @ shares
+
+
+def _merits_with_one_more(table: SelectionTable, columns: tuple[int, ...]) -> np.ndarray:
+    """Returns the merit of `columns` with each other column: Σ relevance / √(size + 2 Σ redundancy of pairs)."""
+    held = list(columns)
+    relevance = table.symmetric_uncertainty(table.relevance, table.label_entropy)
+    redundancy = np.zeros_like(relevance)
+    for column in held:
+        redundancy += table.symmetric_uncertainty(table.shared_with(column), table.entropies[column])
+    among_held = redundancy[held].sum() - np.count_nonzero(table.entropies[held])  # less each with itself
+    merits = (relevance[held].sum() + relevance) / np.sqrt(len(held) + 1 + among_held + 2 * redundancy)
+    merits[held] = -np.inf
+    return merits
+
+
+def varies(values: np.ndarray) -> np.ndarray:
+    """Returns which columns are not constant. Being missing counts as a value."""
+    return ~np.isclose(values, values[0], rtol=0, atol=0, equal_nan=True).all(axis=0)
+
+
+def standardise(values: np.ndarray) -> np.ndarray:
+    """Returns the columns with zero mean and unit variance, and missing values at the mean."""
+    with np.errstate(invalid="ignore"):  # an empty column has no mean
+        return np.nan_to_num(StandardScaler().fit_transform(values))
+
+
+def normal_scores(values: np.ndarray) -> np.ndarray:
+    """Returns the normal quantiles of the ranks, so that no outlier, sentinel code or rare flag outweighs the rest."""
+    return np.nan_to_num(ndtri(_quantiles(values)))
+
+
+def quantile_bins(values: np.ndarray) -> np.ndarray:
+    """Returns each value's bin, or 0 if it is missing. Mean ranks keep a rare flag apart from its common value."""
+    bins = int(np.clip(round(len(values) ** (1 / 3)), 2, _MOST_BINS))
+    return np.nan_to_num(_quantiles(values) * bins + 1).astype(np.uint8)
+
+
+def _quantiles(values: np.ndarray) -> np.ndarray:
+    frame = pd.DataFrame(values)
+    return ((frame.rank() - 0.5) / frame.count()).to_numpy()
+
+
+def _entropy(counts: np.ndarray) -> np.ndarray:
+    """Returns the entropy, in bits, of the counts along the last axis."""
+    return entr(counts / counts.sum(axis=-1, keepdims=True)).sum(axis=-1) / np.log(2)

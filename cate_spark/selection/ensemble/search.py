@@ -1,40 +1,43 @@
-"""The two searches for ψ, τ and θ.
+"""The base selectors' weighted vote on the columns, and the greedy and genetic searches for its three parameters.
 
-The weighted vote: featScore, accScore and the penalties.
+A column's overall score is the sum, over the selectors, of the paper's featScore (how highly the selector ranks the
+column) times its accScore (how accurate that selector is). The columns that score above a threshold are kept.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from scipy.stats import rankdata
 
-from cate_spark.selection.ensemble.base_selectors import Subset
+from cate_spark.selection.ensemble.base_selectors import ColumnSubset
+
+_PSI_RANGE = (1.0, 10.0)
+_TAU_RANGE = (1.0, 25.0)
+_CROSSOVER = 0.6  # the chance for each child
+_MUTATION = 0.1  # the chance for each parameter
+_GREEDY_GRIDS = {
+    "theta": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
+    "tau": (1.0, 2.0, 4.0, 6.0, 8.0, 10.0),
+    "psi": (1.0, 1.1, 1.2, 1.3, 1.4, 1.5),
+}
 
 
-class Parameters(NamedTuple):
-    psi: float = 1.0  # divides the say of a selector that does worse than all columns
-    tau: float = 1.0  # multiplies the objections of one that does better
+class VoteParameters(NamedTuple):
+    """The paper's ψ, τ and θ. The genetic search calls one setting of them a genome."""
+
+    psi: float = 1.0  # divides the weight of a selector that does worse than all columns
+    tau: float = 1.0  # multiplies the votes against columns by one that does better
     theta: float = 0.0  # the overall score that a column must exceed
 
 
-def feat_scores(subset: Subset, width: int) -> np.ndarray:
-    size = len(subset.columns)
-    scores = np.full(width, -1 / size)
-    scores[list(subset.columns)] = np.arange(size, 0, -1) / size if subset.ranked else 1 / size
-    return scores
-
-
-def acc_scores(accuracies: np.ndarray) -> np.ndarray:
-    """Selectors that tie share the better rank."""
-    return rankdata(accuracies, method="max") / len(accuracies)
-
-
 class Vote:
+    """The vote of the base selectors, given the accuracy of each one's subset and that of `all_columns`."""
+
     def __init__(
-        self, subsets: Sequence[Subset], accuracies: np.ndarray, all_columns: float, width: int
+        self, subsets: Sequence[ColumnSubset], accuracies: np.ndarray, all_columns: float, width: int
     ) -> None:
         self._feat_scores = np.array([feat_scores(subset, width) for subset in subsets])
         self._acc_scores = acc_scores(accuracies)
@@ -42,96 +45,85 @@ class Vote:
         self._objections = (accuracies > all_columns)[:, None] & (self._feat_scores < 0)
         self._nominated = (self._feat_scores > 0).any(axis=0)
 
-    def scores(self, parameters: Parameters) -> np.ndarray:
-        """Each column's overall score, rounded so that equal sums compare equal."""
-        say = np.where(self._worse, self._acc_scores / parameters.psi, self._acc_scores)
+    def scores(self, parameters: VoteParameters) -> np.ndarray:
+        """Returns each column's overall score, rounded so that equal sums compare equal."""
+        weights = np.where(self._worse, self._acc_scores / parameters.psi, self._acc_scores)
         opinions = np.where(self._objections, self._feat_scores * parameters.tau, self._feat_scores)
-        return (say @ opinions).round(12)
+        return (weights @ opinions).round(12)
 
-    def kept(self, parameters: Parameters) -> tuple[int, ...]:
-        """A column that no selector chose is never kept, however low θ falls."""
+    def kept(self, parameters: VoteParameters) -> tuple[int, ...]:
+        """Returns the columns that score above θ, but never one that no selector chose."""
         return tuple(np.flatnonzero(self._nominated & (self.scores(parameters) > parameters.theta)).tolist())
 
 
-PSI_RANGE = (1.0, 10.0)
-TAU_RANGE = (1.0, 25.0)
-CROSSOVER = 0.6
-MUTATION = 0.1
-GREEDY_GRIDS = {
-    "theta": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
-    "tau": (1.0, 2.0, 4.0, 6.0, 8.0, 10.0),
-    "psi": (1.0, 1.1, 1.2, 1.3, 1.4, 1.5),
-}
+def feat_scores(subset: ColumnSubset, width: int) -> np.ndarray:
+    """Returns one selector's featScore for every column: up to 1 by rank if it was chosen, and negative if not."""
+    size = len(subset.columns)
+    scores = np.full(width, -1 / size)
+    scores[list(subset.columns)] = np.arange(size, 0, -1) / size if subset.ranked else 1 / size
+    return scores
+
+
+def acc_scores(accuracies: np.ndarray) -> np.ndarray:
+    """Returns each selector's accScore, which is its rank by accuracy, scaled up to 1. Ties share the better rank."""
+    return rankdata(accuracies, method="max") / len(accuracies)
 
 
 class Trial(NamedTuple):
-    parameters: Parameters
+    """One setting of the parameters, with the held-out score (the fitness) of the columns that it keeps."""
+
+    parameters: VoteParameters
     fitness: float
     size: float  # columns kept, averaged over the draws
 
 
-class Generation(NamedTuple):
+class Generation(TypedDict):
+    """The best and the mean fitness in one generation of the genetic search."""
+
     best: float
     mean: float
 
 
 class SearchResult(NamedTuple):
+    """The fittest trial of a search, and the figures that reports draw of it."""
+
     best: Trial
     effects: dict[str, list[Trial]]  # the trials along each parameter's grid, in the last pass
     generations: list[Generation]
 
 
-Evaluate = Callable[[Sequence[Parameters]], list[Trial]]
-Thresholds = Callable[[Parameters], np.ndarray]  # under this ψ and τ, the θ that keep 1, 2, 3 ... columns
+Evaluate = Callable[[Sequence[VoteParameters]], list[Trial]]
+Thresholds = Callable[[VoteParameters], np.ndarray]  # under this ψ and τ, the θ that keep 1, 2, 3 ... columns
 
 
-def fittest(trials: Sequence[Trial]) -> Trial:
-    """A tie goes to the smaller subset, then to the earlier trial."""
-    return max(trials, key=lambda trial: (trial.fitness, -trial.size))
-
-
-def greedy(evaluate: Evaluate) -> SearchResult:
-    return SearchResult(*_parameter_wise(evaluate, Parameters(), GREEDY_GRIDS), generations=[])
-
-
-def _parameter_wise(
-    evaluate: Evaluate, start: Parameters, grids: Mapping[str, Sequence[float]]
-) -> tuple[Trial, dict[str, list[Trial]]]:
-    """One pass that settles each parameter in turn. Returns the winner, and the trials along each grid."""
+def greedy(
+    evaluate: Evaluate, start: VoteParameters, grids: Mapping[str, Sequence[float]] = _GREEDY_GRIDS
+) -> SearchResult:
+    """Returns the result of one pass that settles each parameter in turn, on its grid."""
     [best] = evaluate([start])
     effects = {}
     for name, grid in grids.items():
         values = sorted({*grid, getattr(best.parameters, name)})
         effects[name] = evaluate([best.parameters._replace(**{name: value}) for value in values])
-        best = fittest([best, *effects[name]])
-    return best, effects
-
-
-def _wide_grids(thresholds: np.ndarray) -> dict[str, Sequence[float]]:
-    """Grids over the whole range of the genetic search."""
-    sizes = np.geomspace(1, len(thresholds), 12).round().astype(int)
-    return {
-        "theta": thresholds[sizes - 1].tolist(),
-        "tau": (1.0, 2.0, 5.0, 10.0, 25.0),
-        "psi": (1.0, 1.5, 2.0, 5.0, 10.0),
-    }
+        best = _fittest([best, *effects[name]])
+    return SearchResult(best, effects, generations=[])
 
 
 def genetic(
     evaluate: Evaluate,
     thresholds: Thresholds,
-    start: Parameters,
+    start: VoteParameters,
     population: int,
     generations: int,
     rng: np.random.Generator,
 ) -> SearchResult:
-    """Evolve `start` among random genomes, then vary each parameter of the fittest, which always survives."""
+    """Returns the result of evolving `start` among random genomes, and then of a greedy pass from the fittest."""
 
-    def mutate(genome: Parameters, rate: float) -> Parameters:
+    def mutate(genome: VoteParameters, rate: float) -> VoteParameters:
         if rng.random() < rate:
-            genome = genome._replace(psi=rng.uniform(*PSI_RANGE))
+            genome = genome._replace(psi=rng.uniform(*_PSI_RANGE))
         if rng.random() < rate:
-            genome = genome._replace(tau=rng.uniform(*TAU_RANGE))
+            genome = genome._replace(tau=rng.uniform(*_TAU_RANGE))
         if rng.random() < rate:
             # Log-uniform in the subset's size: most of θ's own range keeps the same few large subsets.
             choices = thresholds(genome)
@@ -142,23 +134,38 @@ def genetic(
     genomes = [start, *(mutate(start, rate=1) for _ in range(population - 1))]
     for _ in range(generations):
         trials = evaluate(genomes)
-        best, fitness = fittest(trials), np.array([trial.fitness for trial in trials])
-        history.append(Generation(best.fitness, float(fitness.mean())))
+        best, fitness = _fittest(trials), np.array([trial.fitness for trial in trials])
+        history.append(Generation(best=best.fitness, mean=float(fitness.mean())))
         couples = _roulette(fitness, population - 1, rng)
         children = [_cross(genomes[mother], genomes[father], rng) for mother, father in couples]
-        genomes = [best.parameters, *(mutate(child, MUTATION) for child in children)]
+        genomes = [best.parameters, *(mutate(child, _MUTATION) for child in children)]  # the best survives
     grids = _wide_grids(thresholds(best.parameters))
-    return SearchResult(*_parameter_wise(evaluate, best.parameters, grids), history)
+    return greedy(evaluate, best.parameters, grids)._replace(generations=history)
+
+
+def _fittest(trials: Sequence[Trial]) -> Trial:
+    """Returns the fittest trial. A tie goes to the smaller subset, and then to the earlier trial."""
+    return max(trials, key=lambda trial: (trial.fitness, -trial.size))
+
+
+def _wide_grids(thresholds: np.ndarray) -> dict[str, Sequence[float]]:
+    """Returns grids that span the whole range of the genetic search."""
+    sizes = np.geomspace(1, len(thresholds), 12).round().astype(int)
+    return {
+        "theta": thresholds[sizes - 1].tolist(),
+        "tau": (1.0, 2.0, 5.0, 10.0, 25.0),
+        "psi": (1.0, 1.5, 2.0, 5.0, 10.0),
+    }
 
 
 def _roulette(fitness: np.ndarray, couples: int, rng: np.random.Generator) -> np.ndarray:
-    """Slots grow with the lead over the worst genome: raw accuracies would make an almost even wheel."""
+    """Returns pairs of parents, drawn by their lead over the worst genome: raw accuracies would be almost even."""
     slots = fitness - fitness.min() + 1e-9
     return rng.choice(len(slots), size=(couples, 2), p=slots / slots.sum())
 
 
-def _cross(mother: Parameters, father: Parameters, rng: np.random.Generator) -> Parameters:
-    if rng.random() >= CROSSOVER:
+def _cross(mother: VoteParameters, father: VoteParameters, rng: np.random.Generator) -> VoteParameters:
+    if rng.random() >= _CROSSOVER:
         return mother
     cut = rng.integers(1, len(mother))
-    return Parameters(*mother[:cut], *father[cut:])
+    return VoteParameters(*mother[:cut], *father[cut:])

@@ -1,4 +1,7 @@
-"""`selector: ensemble`. The vote knows no prices, so its scores become the gains of the budgeted pick."""
+"""The `ensemble` selector, which buys the products whose columns win a weighted vote of five filters.
+
+The vote knows no prices, so its scores become the gains of the greedy pick under a budget, which `cate` uses too.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,15 @@ from cate_spark.data.column import FREE
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Pick
 from cate_spark.selection import cate
-from cate_spark.selection.ensemble.findings import Findings, describe
-from cate_spark.selection.ensemble.method import EnsembleSettings, run_ensemble, settings_for
-from cate_spark.selection.ensemble.table import can_be_sampled, varies
-from cate_spark.selection.greedy import Picks, greedy_frontier
+from cate_spark.selection.ensemble.base_selectors import varies
+from cate_spark.selection.ensemble.method import (
+    EnsembleFindings,
+    EnsembleSettings,
+    can_be_sampled,
+    run_ensemble,
+    settings_for,
+)
+from cate_spark.selection.greedy import Picks, basket_of, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
 
 PER_CLUSTER = True
@@ -25,6 +33,8 @@ _PRIOR_RECORDS = 20  # pull a thin level's rate towards the group's
 
 @dataclass(frozen=True)
 class EnsembleOptions:
+    """The config's options for `selector: ensemble`."""
+
     preset: Literal["default", "published"] = "default"
     search: Literal["genetic", "greedy"] = "genetic"
     subset_size: int | None = None
@@ -41,7 +51,7 @@ Options = EnsembleOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> Frontier:
-    """The frontier's findings are `Findings`, or empty where there was nothing to search."""
+    """Returns a group's plans with the vote's findings, or no plans if a cluster has too few rows of a second class."""
     labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
     if not inputs.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
@@ -50,40 +60,36 @@ def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> F
     # A vote always has winners, even among noise. The counts of every row tell which of them are real.
     scorer = cate.InformationScorer(inputs, cate.Options())
     owners = np.array([column.product for column in inputs.columns])
-    observed = np.flatnonzero(owners == FREE).tolist()
-    bits = np.where(owners == FREE, 0, scorer.scores(observed))
-    findings = cast(Findings, inputs.findings) or (_search(inputs, owners, options) if bits.any() else None)
+    bits = np.where(owners == FREE, 0, scorer.scores(scorer.known_columns(())))
+    findings: EnsembleFindings | None = cast(EnsembleFindings, inputs.findings)
+    if not findings and bits.any():
+        findings = _search(inputs, owners, options)
     gains = _gains(findings, inputs, prices, bits) if findings else {}
 
     def offers(picks: Picks) -> list[Pick]:
-        adds = scorer.scores([*observed, *(column for pick in picks for column, _ in pick.columns)])
-        bought = {pick.product for pick in picks}
+        adds, bought = scorer.scores(scorer.known_columns(picks)), basket_of(picks)
         by_product: dict[int, dict[int, float]] = {}
         for column, gain in gains.items():
             if adds[column] and owners[column] not in bought:
                 by_product.setdefault(int(owners[column]), {})[column] = gain
-        return [
-            Pick(product, sum(each.values()), tuple(each.items())) for product, each in by_product.items()
-        ]
+        return [Pick(product, sum(own.values()), tuple(own.items())) for product, own in by_product.items()]
 
     return replace(greedy_frontier(offers, inputs.products, prices), findings=dict(findings or {}))
 
 
-def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions) -> Findings | None:
+def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions) -> EnsembleFindings | None:
+    """Returns the findings of the ensemble on the group's priced columns, or None if there is nothing to search."""
     values = np.column_stack([_as_numbers(inputs, index) for index in range(len(owners))])
     labels = np.unique(inputs.sample.labels, return_inverse=True)[1]
     priced = np.flatnonzero(varies(values) & (owners != FREE))
     if not (priced.size and can_be_sampled(labels)):
         return None
-    settings = options.settings()
-    outcome = run_ensemble(
-        values[:, priced], labels, settings, inputs.spec.seed, free=values[:, owners == FREE]
-    )
-    return describe(outcome, [inputs.columns[index].name for index in priced], settings)
+    names, free = [inputs.columns[index].name for index in priced], values[:, owners == FREE]
+    return run_ensemble(values[:, priced], names, labels, options.settings(), inputs.spec.seed, free).findings
 
 
 def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
-    """Levels, special codes and empty cells have no order, so such a column becomes its bins' class rates."""
+    """Returns a column's values or, if it has levels, special codes or empty cells, the class rates of its bins."""
     column, values, counts = inputs.columns[index], inputs.sample.batch.values[index], inputs.counts
     if column.is_quantity(values).all():
         return values
@@ -93,10 +99,12 @@ def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
     return rates[column.coarse_codes(values)]
 
 
-def _gains(findings: Findings, inputs: SelectorInput, prices: Prices, bits: np.ndarray) -> dict[int, float]:
-    """The winners' information, shared out by their lead in the vote, so that groups' gains are comparable.
+def _gains(
+    findings: EnsembleFindings, inputs: SelectorInput, prices: Prices, bits: np.ndarray
+) -> dict[int, float]:
+    """Returns each winning column's gain: its share, by its lead in the vote, of the winners' information in bits.
 
-    A column that no record can afford gives its place to the next in the vote.
+    That makes groups' gains comparable. A column that no record can afford gives way to the next in the vote.
     """
     position = {column.name: index for index, column in enumerate(inputs.columns)}
     scores = {position[name]: score for name, score in findings["scores"].items()}

@@ -1,4 +1,4 @@
-"""The ensemble as a scikit-learn transformer. It needs no JVM."""
+"""`GreedyEnsembleSelector`, the ensemble's feature selection as a scikit-learn transformer, for use without Spark."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cate_spark.errors import DataError, listing
-from cate_spark.selection.ensemble.findings import describe
-from cate_spark.selection.ensemble.method import run_ensemble, settings_for
-from cate_spark.selection.ensemble.table import can_be_sampled, varies
+from cate_spark.selection.ensemble.base_selectors import varies
+from cate_spark.selection.ensemble.method import can_be_sampled, run_ensemble, settings_for
 
 
 class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
-    """Keep the columns that win a weighted vote of five filters, tuned on held-out rows.
+    """A feature selector that keeps the columns that win a weighted vote of five filters, tuned on held-out rows.
 
     Columns are numbers and may hold NaN. The label has two or more classes.
 
@@ -60,7 +59,7 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> GreedyEnsembleSelector:
-        """Chooses the columns to keep.
+        """Chooses the columns to keep, and returns this selector.
 
         Parameters
         ----------
@@ -77,14 +76,15 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
             raise DataError("Every column is constant, so there is nothing to select.")
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        outcome = run_ensemble(values[:, varying], labels, settings, seed, n_jobs=self.n_jobs)
-
         columns = np.arange(self.n_features_in_)
+        names = getattr(self, "feature_names_in_", [f"x{column}" for column in columns])
+        names = [names[column] for column in varying]
+        outcome = run_ensemble(values[:, varying], names, labels, settings, seed, n_jobs=self.n_jobs)
+
         self.support_ = np.isin(columns, varying[list(outcome.kept)])
         self.scores_ = np.full(len(columns), -np.inf)
         self.scores_[varying] = outcome.scores
-        names = getattr(self, "feature_names_in_", [f"x{column}" for column in columns])
-        self.findings_ = describe(outcome, [names[column] for column in varying], settings)
+        self.findings_ = outcome.findings
         return self
 
     def _get_support_mask(self) -> np.ndarray:
@@ -100,6 +100,7 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
 
 
 def _class_numbers(y: ArrayLike) -> np.ndarray:
+    """Returns the labels as numbers from 0. Raises DataError if there are too few rows for three samples."""
     check_classification_targets(y)
     classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     if not can_be_sampled(labels):

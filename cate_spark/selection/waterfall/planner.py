@@ -1,14 +1,15 @@
-"""The best plan from one set of candidate baskets, at any shadow price.
+"""The `waterfall` selector and its planner. A record buys a basket of paid products, is rescored, and may buy more.
 
-Tiers of exposure. The more a record puts at stake, the more data it is worth.
-
-Bands of the score, narrowest around the cut-off, and how far each borrows from its neighbours.
+The planner finds the best rules at a shadow price, which is the gain that a millionth of spend must bring. The selector
+searches for the price that keeps the average budget. Rules depend on the band (a narrow range) of a record's score, and
+on the tier of its exposure: the more money it puts at stake, the more data it is worth. A record is settled, and has
+NaN for a score, once no purchase can change its decision.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -16,75 +17,35 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.data.prices import Prices
 from cate_spark.data.privacy import FEWEST_IN_MODEL, FEWEST_IN_REPORT, round_edges
-from cate_spark.policy.policy import Basket, Node
-from cate_spark.selection.candidates import require_candidate_count
-from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
-from cate_spark.selection.waterfall.induction import Induction, Problem
-from cate_spark.selection.waterfall.rules import Fallbacks, Rules, pruned
+from cate_spark.policy.policy import Basket, Plan
+from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
+from cate_spark.selection.interface import Frontier, SelectorInput
+from cate_spark.selection.losses import (
+    NOTHING,
+    BasketLosses,
+    PlanEstimate,
+    estimate_plan,
+    require_two_classes,
+)
+from cate_spark.selection.waterfall.induction import Induction, InductionProblem, Solution
+from cate_spark.selection.waterfall.rules import Fallbacks, NodeBuilder, pruned
 
+PER_CLUSTER = False
+SAMPLE_ROWS = 0
+check = require_two_classes
+
+_HIGHEST_MULTIPLE = 1e6  # of the lowest shadow price
+_BISECTIONS = 13
+_LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
 _OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the edges from a threshold, in log odds
-
 _USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # so many bands are blended when the rarer class has so many records
-
-
-def band_edges(thresholds: Floats) -> Floats:
-    """Each threshold has the edges that are nearer to it than to any other."""
-    edges = thresholds[:, None] + _OFFSETS
-    nearest = np.abs(edges[:, :, None] - thresholds).argmin(axis=2)
-    return edges[nearest == np.arange(len(thresholds))[:, None]]
-
-
-def band_of(scores: Floats, edges: Floats) -> Ints:
-    """Settled records, whose scores are NaN, have a band of their own after all the others."""
-    return (np.searchsorted(edges, scores) + np.isnan(scores)).astype(np.min_scalar_type(len(edges) + 1))
-
-
-def blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
-    """[band, band]: how much each band's records count towards another's mean.
-
-    Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
-    """
-    width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
-    weights = np.eye(bands + 1)  # the settled borrow nothing, and lend nothing
-    if width:
-        distances = np.subtract.outer(np.arange(bands), np.arange(bands))
-        weights[:-1, :-1] = np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
-    return weights
-
-
 _BORROWED_RECORDS = 3000  # the other tiers together count as so many of a tier's own, at most
-
-
-@dataclass(frozen=True, eq=False)
-class Tier:
-    exposure: float  # the mean
-    weights: Floats  # [record]: how much each says about this tier
-
-
-def exposure_tiers(exposure: Floats, shares: Floats, count: int) -> tuple[Floats, list[Tier]]:
-    """The edges and the tiers. Equal shares of the exposures' roots give large ones narrower tiers."""
-    order = np.argsort(exposure, kind="stable")
-    mass = np.cumsum((np.sqrt(exposure) * shares)[order])
-    edges = np.unique(exposure[order][np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)])
-    levels, sizes = np.unique(exposure, return_counts=True)
-    places = np.arange(len(levels)) if len(levels) <= count else np.searchsorted(levels, edges)
-    # The card shows the edges, so none cuts off a few records, or is an exposure that only a few have.
-    below = np.cumsum(sizes)[places]
-    places = places[np.minimum(below, len(exposure) - below) >= FEWEST_IN_MODEL]
-    is_common = sizes[places] >= FEWEST_IN_REPORT
-    edges = np.where(is_common, levels[places], round_edges(levels[places], levels[places + 1]))
-
-    tier_of, tiers = np.searchsorted(edges, exposure), []
-    for tier in range(len(edges) + 1):
-        own = tier_of == tier
-        borrowed = min(1, _BORROWED_RECORDS / max((~own).sum(), 1))
-        mean = float(np.average(exposure[own], weights=shares[own]))
-        tiers.append(Tier(mean, shares * np.where(own, 1, borrowed)))
-    return edges, tiers
 
 
 @dataclass(frozen=True)
 class WaterfallOptions:
+    """The config's options for `selector: waterfall`."""
+
     baskets: int = 128
     smoothing: float = 1.0
     exposure_tiers: int = 5
@@ -97,7 +58,50 @@ class WaterfallOptions:
             raise ValueError("exposure_tiers must be from 1 to 20")
 
 
+Options = WaterfallOptions
+
+
+def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> Frontier:
+    """Returns a frontier with the best plan or, if that overspends the average budget, with several that keep it."""
+    spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
+    assert out_of_fold is not None
+    require_two_classes(spec, out_of_fold.sample.classes)
+    losses = BasketLosses(spec, out_of_fold)
+    cheapest = losses.segments.cheapest(prices)
+    candidates = candidate_baskets(BasketScorer(out_of_fold), cheapest, options.baskets)
+    price = losses.shadow_price(prices, candidates)
+
+    fallbacks: Fallbacks = "any" if average is None else "no dearer"
+    planner = Planner(losses, candidates, spec.rounds, options, fallbacks)
+    if (unconstrained := planner.plan_at(price)).fits(average):
+        return Frontier((NOTHING, unconstrained.plan), losses.objective.unit)
+
+    # Where the free columns tell few records apart, the bill leaps as the price falls. No price then finds
+    # the baskets in between, but a plan that keeps every single record within the average does.
+    affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
+    even = Planner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
+    plans = [NOTHING, even, _bisect(planner, price, average)]
+    # The bill also leaps where pruning drops a whole line, though a narrower one would be worth buying.
+    if plans[-1].spend < (average or 0) / 2:
+        plans.append(_bisect(planner, price, average, _LIGHT_PRUNING))
+    return Frontier(tuple(plans), losses.objective.unit)
+
+
+def _bisect(planner: Planner, too_low: float, average: int | None, pruning: float = 1.0) -> Plan:
+    """Returns the plan at the lowest shadow price that keeps the average."""
+    best, high_enough = NOTHING, too_low * _HIGHEST_MULTIPLE
+    for _ in range(_BISECTIONS):
+        middle = (too_low * high_enough) ** 0.5
+        if (estimate := planner.plan_at(middle, pruning)).fits(average):
+            best, high_enough = estimate.plan, middle
+        else:
+            too_low = middle
+    return best
+
+
 class Planner:
+    """The waterfall's planning problem for one set of candidate baskets, which can be solved at any shadow price."""
+
     def __init__(
         self,
         losses: BasketLosses,
@@ -109,55 +113,89 @@ class Planner:
     ) -> None:
         """With `must_settle`, a record goes on until it is settled, or holds the last candidate."""
         self._losses, self._fallbacks = losses, fallbacks
-        self._edges = band_edges(losses.thresholds)
-        self._tier_edges, tiers = exposure_tiers(losses.exposure, losses.shares, options.exposure_tiers)
+        self._edges = _band_edges(losses.thresholds)
+        self._tier_edges = _tier_edges(losses.exposure, losses.shares, options.exposure_tiers)
+        tiers = list(_tiers(losses.exposure, losses.shares, self._tier_edges))
         self._unit = max(*map(losses.prices.cost, candidates), 1)
         basket_losses = np.array([losses.smoothed(basket) for basket in candidates]) / losses.objective.scale
-        bands = np.array([band_of(losses.routing_scores(basket), self._edges) for basket in candidates])
-        blend = blending(len(self._edges) + 1, losses.rarer_cases, options.smoothing)
+        bands = np.array([_band_of(losses.routing_scores(basket), self._edges) for basket in candidates])
+        blend = _blending(len(self._edges) + 1, losses.rarer_cases, options.smoothing)
 
-        def problem_at(prices: Prices) -> Problem:
+        def problem_at(prices: Prices) -> InductionProblem:
             allowed = [prices.allows(basket) or not basket for basket in candidates]
             baskets, rows = list(compress(candidates, allowed)), slice(None) if all(allowed) else allowed
             costs = np.array([prices.cost(basket) for basket in baskets]) / self._unit
-            required_costs = unfinished = None
+            problem = InductionProblem(baskets, costs, basket_losses[rows], bands[rows], blend, rounds)
             if losses.adds_purchases:
-                required_costs = (
-                    np.array([losses.bills(b, prices) for b in baskets]) / self._unit - costs[:, None]
-                )
+                bills = np.array([losses.bills(basket, prices) for basket in baskets])
+                problem = replace(problem, required_costs=bills / self._unit - costs[:, None])
             if must_settle:
                 unfinished = np.zeros((len(baskets), len(self._edges) + 2))
                 unfinished[:-1, :-1] = np.inf
-            return Problem(
-                baskets,
-                costs,
-                basket_losses[rows],
-                bands[rows],
-                blend,
-                rounds,
-                required_costs,
-                unfinished,
-                bool(losses.completion),
-            )
+                problem = replace(problem, unfinished=unfinished)
+            return replace(problem, reserves_last_round=bool(losses.completion))
 
         # Every segment learns from all records, as a price does not change what data tells.
         self._tiers_by_segment = [
-            [(Induction(problem, tier.weights), tier.exposure) for tier in tiers]
+            [(Induction(problem, weights), exposure) for exposure, weights in tiers]
             for problem in map(problem_at, losses.segments.prices)
         ]
 
-    def nodes_at(self, price: float, pruning: float = 1.0) -> list[Node]:
-        """`price` is the gain that a millionth of spend must bring. With less `pruning`, smaller gains earn a rule."""
-        price *= self._unit / self._losses.objective.scale
-        plans = []
-        for tiers in self._tiers_by_segment:
-            solutions = [induction.solve(price / max(exposure, 1e-100)) for induction, exposure in tiers]
-            rules = Rules(self._edges, self._losses.objective.scale, self._fallbacks)
-            rules.add_tiers(
-                self._tier_edges, [pruned(each, self._losses.rarer_cases, pruning) for each in solutions]
-            )
-            plans.append(rules.nodes)
-        return self._losses.segments.join(plans)
-
     def plan_at(self, price: float, pruning: float = 1.0) -> PlanEstimate:
-        return estimate_plan(self.nodes_at(price, pruning), self._losses)
+        """Returns the best plan at a shadow price, with its estimates. With less `pruning`, smaller gains get rules."""
+        losses, plans = self._losses, []
+        price *= self._unit / losses.objective.scale
+        for tiers in self._tiers_by_segment:
+            solutions = [Solution(induction, price / max(exposure, 1e-100)) for induction, exposure in tiers]
+            solutions = [pruned(solution, losses.rarer_cases, pruning) for solution in solutions]
+            builder = NodeBuilder(self._edges, losses.objective.scale, self._fallbacks)
+            plans.append(builder.build(self._tier_edges, solutions))
+        return estimate_plan(losses.segments.join(plans), losses)
+
+
+def _band_edges(thresholds: Floats) -> Floats:
+    """Returns the edges of the score's bands, which are narrowest around each threshold."""
+    edges = thresholds[:, None] + _OFFSETS
+    nearest = np.abs(edges[:, :, None] - thresholds).argmin(axis=2)
+    return edges[nearest == np.arange(len(thresholds))[:, None]]
+
+
+def _band_of(scores: Floats, edges: Floats) -> Ints:
+    """Returns each record's band. Settled records have one of their own, after all the others."""
+    return (np.searchsorted(edges, scores) + np.isnan(scores)).astype(np.min_scalar_type(len(edges) + 1))
+
+
+def _blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
+    """Returns the [band, band] weights with which each band's records count towards another's mean.
+
+    Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
+    """
+    width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
+    weights = np.eye(bands + 1)  # the settled borrow nothing, and lend nothing
+    if width:
+        distances = np.subtract.outer(np.arange(bands), np.arange(bands))
+        weights[:-1, :-1] = np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
+    return weights
+
+
+def _tier_edges(exposure: Floats, shares: Floats, count: int) -> Floats:
+    """Returns the edges of up to `count` tiers. Equal shares of the exposures' roots give large ones narrower tiers."""
+    order = np.argsort(exposure, kind="stable")
+    mass = np.cumsum((np.sqrt(exposure) * shares)[order])
+    edges = np.unique(exposure[order][np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)])
+    levels, sizes = np.unique(exposure, return_counts=True)
+    cuts = np.arange(len(levels)) if len(levels) <= count else np.searchsorted(levels, edges)
+    # The card shows the edges, so none cuts off a few records, or is an exposure that only a few have.
+    below = np.cumsum(sizes)[cuts]
+    cuts = cuts[np.minimum(below, len(exposure) - below) >= FEWEST_IN_MODEL]
+    is_common = sizes[cuts] >= FEWEST_IN_REPORT
+    return np.where(is_common, levels[cuts], round_edges(levels[cuts], levels[cuts + 1]))
+
+
+def _tiers(exposure: Floats, shares: Floats, edges: Floats) -> Iterator[tuple[float, Floats]]:
+    """Yields each tier's mean exposure, and the weight of every record in planning for it."""
+    tier_of = np.searchsorted(edges, exposure)
+    for tier in range(len(edges) + 1):
+        own = tier_of == tier
+        borrowed = min(1, _BORROWED_RECORDS / max((~own).sum(), 1))
+        yield float(np.average(exposure[own], weights=shares[own])), shares * np.where(own, 1, borrowed)
