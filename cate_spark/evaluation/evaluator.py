@@ -1,4 +1,8 @@
-"""The steps of an evaluation that each target does in its own way."""
+"""The steps of an evaluation that each target (what a model predicts) does in its own way.
+
+A split divides the history into training and test records. To play a policy is to simulate what it would buy and decide
+for the test records, and a `Play` is the target's own record of that. A sweep varies one limit of the budget.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from cate_spark.model.target import target_module
 from cate_spark.training.audit import AuditedRecords, TreatedRecords
 from cate_spark.training.trainer import PlannedModel, TrainingState
 
-FittedSplit = TypeVar("FittedSplit")
+SplitFit = TypeVar("SplitFit")
 Play = TypeVar("Play")
 
 
@@ -37,14 +41,12 @@ class PooledTests(Generic[Findings]):
 
     findings: Findings
     audited: AuditedRecords
-    rivals: Mapping[
-        str, TreatedRecords
-    ]  # the business case's ways of buying, beside the policy and everything
+    rivals: Mapping[str, TreatedRecords]  # the business case's other ways of buying, by name
     notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluator(ABC, Generic[FittedSplit, Play, Findings]):
+class Evaluator(ABC, Generic[SplitFit, Play, Findings]):
     """A target's steps of one evaluation, in the order in which `evaluation.run` takes them."""
 
     history: History
@@ -63,16 +65,16 @@ class Evaluator(ABC, Generic[FittedSplit, Play, Findings]):
         """Raises a ConfigError for a method or a sweep that this target does not have. It needs no history."""
 
     @abstractmethod
-    def fit_split(self, split: Split) -> tuple[TrainingState, FittedSplit]:
+    def fit_split(self, split: Split) -> tuple[TrainingState, SplitFit]:
         """Fits on a split's training records. Only this step may use Spark, as the later ones run on threads."""
 
     @abstractmethod
-    def test_policy(self, fitted: FittedSplit, is_shown: bool) -> PolicyTest[Play]:
+    def test_policy(self, fitted: SplitFit, is_shown: bool) -> PolicyTest[Play]:
         """Plans the configured policy, and plays it on the test records. A model that `is_shown` also gets a card."""
 
     @abstractmethod
     def test_method(
-        self, fitted: FittedSplit, policy: PolicyTest[Play], split: int, method: str
+        self, fitted: SplitFit, policy: PolicyTest[Play], split: int, method: str
     ) -> Iterable[Any]:
         """Returns a method's rows of results.csv for one split, at the configured limits and along each sweep."""
 
@@ -84,4 +86,5 @@ class Evaluator(ABC, Generic[FittedSplit, Play, Findings]):
 
 
 def evaluator_for(spec: Spec) -> type[Evaluator[Any, Any, Any]]:
+    """Returns the evaluator class of the config's target."""
     return target_module(spec, "evaluation").EVALUATOR

@@ -1,4 +1,7 @@
-"""What is to be compared, on which splits, and at which budgets."""
+"""The settings of one `evaluate` run: which methods are compared, on which splits, and at which budgets.
+
+A sweep tests each method at a series of values of one limit, such as the average spend for a record.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from cate_spark.evaluation.methods import METHODS
 from cate_spark.evaluation.results import Sweep
 from cate_spark.selection import SELECTORS
 
-MOST_SPLITS = 100
+_MOST_SPLITS = 100
 
 _BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)
 _PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
@@ -25,6 +28,8 @@ _PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
 
 @dataclass(frozen=True)
 class Experiment:
+    """The flags of `evaluate`. Making one raises a ConfigError if a flag is unknown or out of range."""
+
     methods: tuple[str, ...]
     sweeps: tuple[Sweep, ...] = ("average", "max_products")
     splits: int = 3
@@ -36,21 +41,21 @@ class Experiment:
     def __post_init__(self) -> None:
         _require_known("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))
         _require_known("--sweep", self.sweeps, [sweep for sweep in get_args(Sweep) if sweep != "none"])
-        if not 1 <= self.splits <= MOST_SPLITS:
-            raise ConfigError(f"--splits must be from 1 to {MOST_SPLITS} (it is {self.splits}).")
+        if not 1 <= self.splits <= _MOST_SPLITS:
+            raise ConfigError(f"--splits must be from 1 to {_MOST_SPLITS} (it is {self.splits}).")
         if not 0 < self.test_share < 1:
             raise ConfigError(
                 f"--test-share must be between 0 and 1, such as 0.2 (it is {self.test_share:g})."
             )
 
     def resolve(self, spec: Spec, columns: Collection[str]) -> Spec:
-        """The spec under test. `costs: {"*": ...}` does not price the date of the split."""
+        """Returns the spec to test on a table with these columns. `costs: {"*": ...}` leaves out the splits' date."""
         date = self.date_column and name_key(self.date_column)
         spec = spec.resolve(name for name in columns if name_key(name) != date)
-        return with_random_prices(spec) if self.random_prices else spec
+        return _with_random_prices(spec) if self.random_prices else spec
 
     def budgets(self, spec: Spec) -> Iterator[tuple[Sweep, Budget]]:
-        """The configured budgets, and then each sweep's: it varies one limit, and keeps the other two."""
+        """Yields the configured budget, and then each sweep's budgets, which vary one limit and keep the other two."""
         yield "none", spec.budget
         kept = spec.budget
         if kept.max_products == "auto":
@@ -61,15 +66,15 @@ class Experiment:
 
 
 def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
-    """The swept limit or, with no sweep, the first that is set. Money is in whole units."""
+    """Returns the swept limit or, with no sweep, the first limit that is set. Money is in whole units."""
     for key in ("average", "per_record", "max_products") if sweep == "none" else (sweep,):
         if isinstance(limit := getattr(budget, key), int):
             return limit if key == "max_products" else limit / UNIT
     return None
 
 
-def with_random_prices(spec: Spec) -> Spec:
-    """The paper's prices: uniform between 0 and 1, with no fees."""
+def _with_random_prices(spec: Spec) -> Spec:
+    """Returns the spec with the CATE paper's prices: uniform between 0 and 1, with no fees."""
     prices = np.random.default_rng(spec.seed).integers(1, UNIT, len(spec.products)).tolist()
     products = (
         Product(p.name, price, p.columns, None, p.required_for)
@@ -79,6 +84,7 @@ def with_random_prices(spec: Spec) -> Spec:
 
 
 def _limits(sweep: Sweep, prices: Prices) -> list[int]:
+    """Returns the values that a sweep tries, in rising order."""
     if sweep == "max_products":
         return sorted({min(count, len(prices)) for count in _PRODUCT_COUNTS})
     bill = prices.cost(range(len(prices)))

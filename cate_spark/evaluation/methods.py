@@ -1,4 +1,7 @@
-"""The methods that can be compared. Each is the user's config with a few keys overridden."""
+"""The methods that `evaluate` can compare. Each is the user's config with a few keys overridden.
+
+A basket is a set of products (paid data) that are bought together, and a selector is the algorithm that picks them.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,16 @@ _RANDOM_DRAWS = 10
 
 @dataclass(frozen=True)
 class Baseline:
+    """One method that `--methods` can name."""
+
     description: str
-    specs: Callable[[Spec], list[Spec]]  # where there are several, their scores are averaged
+    specs: Callable[[Spec], list[Spec]]  # from the user's; the scores of several are averaged
     takes_budget: bool = True
     is_papers: bool = False  # whether it is one of the CATE paper's methods
 
 
 def _selector(name: str, **overrides: Any) -> Callable[[Spec], list[Spec]]:
-    """The config's own options stand if it names this selector."""
+    """Returns a function that gives a spec this selector. The config's own options stand if it names the same one."""
 
     def specs(spec: Spec) -> list[Spec]:
         selector = spec.selector if spec.selector.name == name else Method(name)
@@ -35,18 +40,20 @@ def _random(spec: Spec, draw: int = 0) -> Spec:
 
 
 def nothing(spec: Spec) -> Spec:
+    """Returns the spec that buys nothing."""
     return replace(_random(spec), budget=Budget(max_products=0))
 
 
 def everything(spec: Spec) -> Spec:
+    """Returns the spec that buys every product."""
     return replace(_random(spec), budget=Budget())
 
 
 def best_fixed_basket(spec: Spec) -> Spec:
-    """The headline's rival. Under the paper's fills it is the paper's own, KBEST."""
+    """Returns the spec that buys the best one basket for all. Under the CATE paper's fills, that is its KBEST."""
     if not spec.decision:
         return METHODS["fixed" if spec.fill == "missing" else "kbest"].specs(spec)[0]
-    # To one basket an average is a cap, and under a cap it buys only what pays for itself.
+    # Everyone pays the same for one basket, so an average is a cap. Under a cap it buys only what pays for itself.
     caps = [cap for cap in (spec.budget.per_record, spec.budget.average) if cap is not None]
     budget = Budget(min(caps, default=None), spec.budget.max_products)
     return replace(spec, selector=Method("fixed"), budget=budget)
@@ -76,5 +83,5 @@ METHODS = {
 
 
 def baseline(name: str) -> Baseline:
-    """A selector with no entry above is a method all the same."""
+    """Returns the method of this name. A selector with no entry in METHODS is a method all the same."""
     return METHODS.get(name) or Baseline(f"The {name} selector", _selector(name))

@@ -1,4 +1,4 @@
-"""How far an evaluation has come, and how long the rest will take."""
+"""The log of an evaluation's progress, with an estimate of the time that is left."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
-    """Every split takes the same steps. So once each has been timed, the share of the work that is done is known."""
+    """A timer of the steps that every split takes. Once each has been timed, it knows what share is done."""
 
     def __init__(
         self, splits: int, steps: Sequence[str], clock: Callable[[], float] = time.monotonic
@@ -27,6 +27,7 @@ class Progress:
 
     @contextmanager
     def step(self, split: int, name: str) -> Iterator[None]:
+        """Logs and times one step of a split. Raises InterruptedError if the evaluation has been cancelled."""
         if self._cancelled:
             raise InterruptedError
         log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())

@@ -15,7 +15,7 @@ from cate_spark.storage.writers import csv_text
 
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
-Pair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
+RivalPair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Headline:
-    """The configured policy against its three plain rivals.
+    """The verdict on the configured policy, against buying nothing, everything, and one fixed basket of products.
 
-    The verdict is `policy` if it clearly beats buying nothing and the fixed basket; `fixed_basket` if buying
-    clearly pays, and the policy has no lead over that basket; and `buy_nothing` if nothing has a lead over
-    that, or `everything` if only that has. What the intervals do not show is `inconclusive`.
+    The verdict is `policy` if it clearly beats buying nothing and the fixed basket. It is `fixed_basket` if buying
+    clearly pays, but the policy has no lead over that basket. It is `buy_nothing` if no way of buying beats buying
+    nothing, and `everything` if only buying everything does. What the intervals do not show is `inconclusive`.
     """
 
     verdict: Verdict
@@ -55,13 +55,13 @@ class Headline:
     everything_over_nothing: Comparison
     fixed_basket: tuple[str, ...]  # its products, in the first split
     records: int  # distinct test records, over all splits
-    unclear: Pair | None  # the comparison that leaves the verdict inconclusive
+    unclear: RivalPair | None  # the comparison that leaves the verdict inconclusive
     records_needed: int | None  # about how many test records would then tell; None if no likely number would
 
 
 @dataclass(frozen=True)
-class Way:
-    """One way of buying, in the terms of a business case."""
+class BusinessFigures:
+    """What one way of buying spends on a record, whom it approves, and how those records turn out."""
 
     spend: float
     approval_rate: float | None  # None with several classes
@@ -70,7 +70,9 @@ class Way:
 
 @dataclass(frozen=True)
 class BusinessCase:
-    ways: dict[str, Way]  # "policy" and "everything"; without an incumbent, also "fixed" and "nothing"
+    """The ways of buying side by side, with what the history itself spent on a record."""
+
+    ways: dict[str, BusinessFigures]  # "policy" and "everything"; for classes, also "fixed" and "nothing"
     history_spend: float | None
     records_per_year: int | None
 

@@ -1,4 +1,7 @@
-"""Which of the config's rules a history can answer."""
+"""The config's `rules` as they apply to a history, which may lack some of the columns that they read.
+
+A rule says, in SQL, for which records a product (paid data) may be bought (`eligible`), or must be (`required`).
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,14 @@ from cate_spark.spark.tables import Source
 
 @dataclass(frozen=True)
 class HistoryRules:
+    """The rules that can be applied to a history, with notes for the user on all of them."""
+
     applied: Mapping[int, Rule] = field(default_factory=dict)  # by product
     conditions: Mapping[str, str] = field(default_factory=dict)  # all, applied or not, by config key
     notes: tuple[str, ...] = ()
 
     def reading(self, column: str) -> tuple[str, ...]:
-        """The keys of the rules that read this column."""
+        """Returns the config keys of the rules that read this column."""
         return tuple(key for key, sql in self.conditions.items() if Condition(sql, [column]).names)
 
     def audit_notes(self, spec: Spec) -> Iterator[str]:
@@ -37,7 +42,7 @@ NO_RULES = HistoryRules()
 
 
 def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> HistoryRules:
-    """Sets aside each condition on a column that the history lacks. One that is no valid SQL is refused."""
+    """Returns the rules without the conditions on columns that the history lacks. Invalid SQL is refused."""
     applied, conditions, keys, notes = {}, {}, [], []
     for product, rule in rules.items():
         if product >= len(spec.products):  # history already holds what a backup delivered
@@ -68,13 +73,13 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
 
 
 def read_under_rules(source: Source, spec: Spec, controls: Controls) -> History:
-    """The history, with the answers to those of the rules whose columns it has. The spec is resolved."""
-    return read_history(
-        source, spec, rules=rules_for_history(source, spec, numbered_rules(controls.rules, spec)).applied
-    )
+    """Reads the history of a resolved spec, and evaluates on it those rules whose columns it has."""
+    rules = rules_for_history(source, spec, numbered_rules(controls.rules, spec))
+    return read_history(source, spec, rules=rules.applied)
 
 
 def _why_unanswered(source: Source, spec: Spec, sql: str) -> str | None:
+    """Returns the reason why the table cannot evaluate a condition, or None if it can."""
     require_names(spec.observed[:1], source.columns, source.location)
     try:
         source.read(spec.observed[:1], conditions={"answer": sql})
@@ -84,5 +89,6 @@ def _why_unanswered(source: Source, spec: Spec, sql: str) -> str | None:
 
 
 def _hindsight(key: str, sql: str, spec: Spec) -> Iterator[str]:
+    """Yields a warning if the condition reads a column that the history has, but a new record may not."""
     if names := Condition(sql, [*spec.priced_columns, *filter(None, [spec.label, spec.score_column])]).names:
         yield f"{key} read {listing(names)} from the history. At night, a new record may not hold that yet."

@@ -20,7 +20,7 @@ from cate_spark.data.history import History
 from cate_spark.evaluation.evaluator import Evaluator, PooledTests, evaluator_for
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.progress import Progress
-from cate_spark.evaluation.results import BusinessCase, Evaluation, Way
+from cate_spark.evaluation.results import BusinessCase, BusinessFigures, Evaluation
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.splits import Split, split_history
 from cate_spark.learners.teacher import quiet_and_repeatable
@@ -32,9 +32,7 @@ from cate_spark.training.card import new_card, past_purchases
 from cate_spark.training.trainer import TrainingState, trainer_for
 
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
-_SIDE_BY_SIDE_CELLS = (
-    40_000_000  # in all the samples that are in work at once, which bounds the driver's memory
-)
+_SIDE_BY_SIDE_CELLS = 40_000_000  # in all the splits in work at once, to bound the driver's memory
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +71,7 @@ def evaluate(
     rows = np.concatenate([split.rows for split in tested])
     results = tuple(result for split in tested for result in split.results)
     pooled = evaluator.pool([split.play for split in tested], rows, results, card)
+    notes = [*pooled.notes, *history.notes, *limits, *rules.audit_notes(spec), *rules.notes]
     return Evaluation(
         history=history.location,
         splitting=splitting.description,
@@ -84,14 +83,12 @@ def evaluate(
         audits=pooled.audited.audits(history.audited(rows)),
         audit_rules={name: rules.reading(name) for name in spec.audit_only},
         case=_business_case(history, model.encoder, pooled, experiment),
-        notes=tuple(
-            dict.fromkeys([*pooled.notes, *history.notes, *limits, *rules.audit_notes(spec), *rules.notes])
-        ),
+        notes=tuple(dict.fromkeys(notes)),
     )
 
 
 def _test_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> list[_TestedSplit]:
-    """Spark reads one split after another, while threads plan and test those before it."""
+    """Returns each split's results. Spark reads one split after another, while threads test those before it."""
     history, methods = evaluator.history, evaluator.experiment.methods
     progress = Progress(len(splits), [_READING, _FITTING, *(f"testing {method}" for method in methods)])
 
@@ -130,15 +127,8 @@ def _business_case(
     """Returns what each way of buying spends, whom it approves, and how those records turn out."""
     tested, past = pooled.audited, past_purchases(history, encoder)
     ways = {"policy": tested.policy, "everything": tested.everything, **pooled.rivals}
-    return BusinessCase(
-        ways={
-            name: Way(
-                float(np.average(way.bill, weights=tested.weights)),
-                tested.approval_rate(way),
-                tested.bad_rate(way),
-            )
-            for name, way in ways.items()
-        },
-        history_spend=past.spend / UNIT if past else None,
-        records_per_year=experiment.records_per_year,
-    )
+    figures = {}
+    for name, way in ways.items():
+        spend = float(np.average(way.bill, weights=tested.weights))
+        figures[name] = BusinessFigures(spend, tested.approval_rate(way), tested.bad_rate(way))
+    return BusinessCase(figures, past.spend / UNIT if past else None, experiment.records_per_year)

@@ -1,4 +1,8 @@
-"""Which records train and which test. Each side is a rule, so that workers apply it to every row."""
+"""The splits of a history into training and test records, either at random or by date.
+
+Each side of a split is a filter and not a list, so that Spark's workers can apply it to rows outside the sample. A
+filter reads a row's cells and its draw: a hash of the row, which the rows of one id share.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +22,29 @@ from cate_spark.evaluation.experiment import Experiment
 
 @dataclass(frozen=True)
 class Split:
+    """The filters that pick one split's training records and its test records."""
+
     trains: RowFilter
     tests: RowFilter
 
 
 @dataclass(frozen=True)
 class Splitting:
+    """All the splits of an evaluation, with a sentence that describes them."""
+
     splits: tuple[Split, ...]
     description: str
 
 
 def split_history(history: History, gates: Gates, experiment: Experiment) -> Splitting:
+    """Returns splits by date if the experiment names a date column, and otherwise random ones."""
     if experiment.date_column:
         return out_of_time(history, experiment.date_column, experiment.splits, experiment.test_share, gates)
     return stratified(history, experiment.splits, experiment.test_share)
 
 
 def stratified(history: History, count: int, test_share: float) -> Splitting:
+    """Returns `count` random splits, each of which holds out `test_share` of every class."""
     splits = tuple(_stratified(history, number, test_share) for number in range(count))
     _check_classes(history, splits, "Change --test-share, or give more history.")
     kind = "stratified" if len(history.classes) > 1 else "random"
@@ -43,7 +53,7 @@ def stratified(history: History, count: int, test_share: float) -> Splitting:
 
 
 def out_of_time(history: History, column: str, count: int, test_share: float, gates: Gates) -> Splitting:
-    """The latest records in `count` periods, each tested after training on all that came before it."""
+    """Returns splits that test the latest records in `count` periods, each after training on all before it."""
     is_date = guess_kind(history.cells[column]) != "number"  # 2019 and 20240131 sort as they are
 
     def times(cells: Cells) -> Floats:
@@ -51,9 +61,8 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
 
     def period(start: float, end: float) -> Split:
         # An id with rows on both sides keeps those of one side, chosen at random.
-        shared = np.intersect1d(
-            history.draws[sampled < start], history.draws[(sampled >= start) & (sampled < end)]
-        )
+        in_period = (sampled >= start) & (sampled < end)
+        shared = np.intersect1d(history.draws[sampled < start], history.draws[in_period])
         is_tested = scramble(shared, 0) < 0.5
         tested, trained = shared[is_tested], shared[~is_tested]
         return Split(
@@ -95,9 +104,9 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
 
 
 def _stratified(history: History, number: int, test_share: float) -> Split:
-    """A record tests if its random number is below its class's threshold, which cuts the sample's ids exactly.
+    """Returns one random split, which tests a record if its random number is below its class's threshold.
 
-    An id with rows of several classes has one threshold for them all.
+    The thresholds cut the sample's ids exactly. An id with rows of several classes has one threshold for them all.
     """
     spec, classes = history.spec, history.classes  # workers get these, and not the history
     uniform = scramble(history.draws, number)
@@ -110,16 +119,14 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
     mixed = ids[class_counts > 1]
 
     def tests(cells: Cells, draws: Ints) -> Flags:
-        threshold = np.where(
-            np.isin(draws, mixed), test_share, thresholds[read_labels(spec, classes, cells, len(draws))]
-        )
-        return scramble(draws, number) < threshold
+        of_class = thresholds[read_labels(spec, classes, cells, len(draws))]
+        return scramble(draws, number) < np.where(np.isin(draws, mixed), test_share, of_class)
 
     return Split(lambda cells, draws: ~tests(cells, draws), tests)
 
 
 def _period_starts(times: Floats, weights: Floats, count: int, test_share: float) -> list[float]:
-    """The dates that come nearest to equal shares. Records of one date stay together."""
+    """Returns the first dates of test periods that are as equal as can be. Records of one date stay together."""
     dates, date_of = np.unique(times, return_inverse=True)
     share_before = np.cumsum(np.bincount(date_of, weights))[:-1] / weights.sum()
     wanted = 1 - test_share * np.arange(count, 0, -1) / count
@@ -129,6 +136,7 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 
 
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
+    """Raises a DataError if a split lacks a class to train on, or has only one to test."""
     label = history.spec.label
     for split in splits if len(history.classes) > 1 else ():
         trained = np.unique(history.labels[split.trains(history.cells, history.draws)])

@@ -1,4 +1,4 @@
-"""The geometry of small line charts. The templates draw it as SVG."""
+"""The geometry of small line charts, in pixels. The templates draw it as SVG."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _PIXELS_PER_TICK = 60
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart."""
+
     name: str
     points: Sequence[Point]
     style: str  # CSS classes: a colour, and `guide` for a dashed line with no dots
@@ -24,7 +26,7 @@ class Series:
 class Axis:
     title: str
     ticks: dict[float, str]  # labels, by pixel
-    place: Callable[[float], float]
+    to_pixel: Callable[[float], float]  # gives a value's pixel
     start: float
     end: float
 
@@ -46,30 +48,36 @@ def line_chart(
     style: str = "f",
     least_span: float = 0.02,
 ) -> Chart:
-    """`style` is the ticks' format: `f` or `%`. Points that are not finite are left out.
+    """Returns a chart of the series' finite points. `style` is the ticks' format: `f` or `%`.
 
     The y axis spans at least `least_span` of its values' size, so that noise does not look like a trend.
     """
     finite = list(map(_finite, series))
-    places = [x for each in finite for x, _ in each.points] or [0]
-    return _chart(
-        finite, _axis(x_title, places, _LEFT, size[0] - _RIGHT, style), y_title, size, style, least_span
-    )
+    x_values = [x for each in finite for x, _ in each.points] or [0]
+    x_axis = _axis(x_title, x_values, _LEFT, size[0] - _RIGHT, style)
+    return _chart(finite, x_axis, y_title, size, style, least_span)
 
 
 def trend_chart(series: Iterable[Series], periods: Mapping[int, str], y_title: str, style: str) -> Chart:
-    """`periods` names each of some consecutive whole numbers on the x axis."""
+    """Returns a chart over months, whose x values are consecutive whole numbers. `periods` names each of them."""
     size, first = (330, 220), min(periods)
     end = size[0] - _RIGHT
 
-    def place(value: float) -> float:
+    def to_pixel(value: float) -> float:
         return round(_LEFT + (end - _LEFT) * (value - first + 0.5) / len(periods), 1)
 
     step = math.ceil(len(periods) * _PIXELS_PER_TICK / (end - _LEFT))
-    ticks = {place(n): name for n, name in periods.items() if (n - first) % step == 0}
-    return _chart(
-        list(map(_finite, series)), Axis("Month", ticks, place, _LEFT, end), y_title, size, style, 0.1
-    )
+    ticks = {to_pixel(n): name for n, name in periods.items() if (n - first) % step == 0}
+    x_axis = Axis("Month", ticks, to_pixel, _LEFT, end)
+    return _chart(list(map(_finite, series)), x_axis, y_title, size, style, least_span=0.1)
+
+
+def calibration_chart(curves: Iterable[Series]) -> Chart:
+    """Returns a chart of observed against predicted rates, with the diagonal as a guide."""
+    curves = list(curves)
+    most = max((max(point) for curve in curves for point in curve.points), default=1)
+    perfect = Series("Perfect", [(0, 0), (most, most)], "guide")
+    return line_chart([perfect, *curves], "Predicted", "Observed", style="%")
 
 
 def _finite(series: Series) -> Series:
@@ -88,23 +96,16 @@ def _chart(
     placed = [
         replace(
             each,
-            points=[(x.place(a), y.place(b)) for a, b in each.points],
-            intervals=[(x.place(a), y.place(low), y.place(high)) for a, low, high in each.intervals],
+            points=[(x.to_pixel(a), y.to_pixel(b)) for a, b in each.points],
+            intervals=[(x.to_pixel(a), y.to_pixel(low), y.to_pixel(high)) for a, low, high in each.intervals],
         )
         for each in series
     ]
     return Chart(width, height, x, y, [each for each in placed if each.points])
 
 
-def calibration_chart(curves: Iterable[Series]) -> Chart:
-    curves = list(curves)
-    most = max((max(point) for curve in curves for point in curve.points), default=1)
-    perfect = Series("Perfect", [(0, 0), (most, most)], "guide")
-    return line_chart([perfect, *curves], "Predicted", "Observed", style="%")
-
-
 def _axis(title: str, values: list[float], start: float, end: float, style: str) -> Axis:
-    """From one round number to another, around the values."""
+    """Returns an axis between these two pixels, which runs from a round number below the values to one above."""
     low, high = min(values), max(values)
     if math.isclose(low, high, abs_tol=1e-12):
         margin = abs(low) / 100 or 1
@@ -115,8 +116,8 @@ def _axis(title: str, values: list[float], start: float, end: float, style: str)
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
     decimals = max(0, -math.floor(math.log10(step) + 1e-9) - 2 * (style == "%"))
 
-    def place(value: float) -> float:
+    def to_pixel(value: float) -> float:
         return round(start + (end - start) * (value / step - first) / (last - first), 1)
 
-    ticks = {place(n * step): f"{n * step:,.{decimals}{style}}" for n in range(first, last + 1)}
-    return Axis(title, ticks, place, start, end)
+    ticks = {to_pixel(n * step): f"{n * step:,.{decimals}{style}}" for n in range(first, last + 1)}
+    return Axis(title, ticks, to_pixel, start, end)

@@ -1,251 +1,32 @@
-"""A model in its user's own names and units, for the terminal, JSON and HTML alike.
+"""The description of a model in its user's own names and units, for the terminal, JSON and HTML alike.
 
-These fields are the keys of `inspect --json`, so they are public. Money is in whole units, per record.
-
-Our decisions against an incumbent's, in the user's names and units. These fields are keys of `inspect --json`.
+The fields of these classes are the keys of `inspect --json`, so they are public. Money is in whole units, per record. A
+product is paid data, a no-hit is a purchase that returned none, and the incumbent is the user's own scorecard, whose
+score is cut into bands that name the decisions.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Product as StoredProduct
-from cate_spark.config.spec import Spec
-from cate_spark.model import card
-from cate_spark.model.card import Audit, ModelCard
-from cate_spark.model.card import Quality as StoredQuality
+from cate_spark.config.spec import Product, Spec
+from cate_spark.model.card import Agreement, Audit, Certificate, GroupAgreement, ModelCard, Quality
 from cate_spark.model.model import Model
-from cate_spark.policy.policy import Plan as StoredPlan
+from cate_spark.policy.policy import Plan
 from cate_spark.report.formats import money
 from cate_spark.report.steps import Names, Step, steps_of, unrepaid_spend
-
-
-@dataclass(frozen=True)
-class DecisionPair:
-    """The records to which the incumbent gives one decision, and we give another or the same."""
-
-    incumbent: str
-    ours: str
-    records: int
-    with_outcome: int | None
-    bad_rate: float | None  # the share of positive labels among those
-
-
-@dataclass(frozen=True)
-class GroupDescription:
-    name: str
-    records: int
-    spend: float
-    higher: int  # records that we put in a higher band than the incumbent does
-    lower: int
-
-    @property
-    def disagreement(self) -> float | None:
-        return (self.higher + self.lower) / self.records if self.records else None
-
-
-@dataclass(frozen=True)
-class AgreementDescription:
-    records: int  # with a final decision
-    disagreements: int
-    incomplete: int
-    spend: float
-    full_bill: float
-    decided_by: dict[str, int]
-    pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
-    groups: dict[str, tuple[GroupDescription, ...]]  # by `audit_only` column
-    wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
-
-    @property
-    def disagreement(self) -> float:
-        return sum(self.wrongly_given.values())
-
-    @property
-    def saving(self) -> float:
-        """As a share of the full bill."""
-        return 1 - self.spend / self.full_bill if self.full_bill else 0.0
-
-
-@dataclass(frozen=True)
-class IncumbentDescription:
-    scorecard: str | None
-    score_column: str | None
-    max_disagreement: float  # for all decisions together
-    bounds: dict[str, float]  # by our decision, where the config gives each its own
-    never_estimated: tuple[str, ...]  # the decisions that only the bounds or the full score can give
-    certificate_failed: bool
-    confidence: float
-    never_disagrees: bool
-    certificate_uses: int
-    agreement: AgreementDescription  # on the certificate's records
-
-
-def describe_incumbent(model: Model, certificate: card.Certificate | None) -> IncumbentDescription | None:
-    spec = model.spec
-    if not ((given := spec.incumbent) and spec.bands and certificate):
-        return None
-    by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
-    return IncumbentDescription(
-        given.scorecard,
-        given.score_column,
-        given.total_bound,
-        {label: limit for label, limit in by_band.items() if limit},
-        tuple(label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands),
-        model.certificate_failed,
-        given.confidence,
-        certificate.is_exact,
-        certificate.uses,
-        describe_agreement(spec, certificate.agreement),
-    )
-
-
-def describe_agreement(spec: Spec, counted: card.Agreement) -> AgreementDescription:
-    assert spec.bands
-    labels = spec.bands.labels
-
-    def pair(theirs: int, ours: int) -> DecisionPair:
-        known = counted.with_outcome[theirs][ours] if counted.with_outcome else None
-        bad_rate = counted.positive[theirs][ours] / known if known and counted.positive else None
-        return DecisionPair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
-
-    return AgreementDescription(
-        records=counted.records,
-        disagreements=counted.disagreements,
-        incomplete=counted.incomplete,
-        spend=counted.spend / UNIT,
-        full_bill=counted.full_bill / UNIT,
-        decided_by=counted.decided_by,
-        pairs=tuple(pair(theirs, ours) for theirs in range(len(labels)) for ours in range(len(labels))),
-        groups={
-            column: tuple(
-                GroupDescription(g.name, g.records, g.spend / UNIT, g.higher, g.lower) for g in groups
-            )
-            for column, groups in counted.groups.items()
-        },
-        wrongly_given=dict(zip(labels, counted.wrongly_given, strict=True)),
-    )
-
 
 _NOTABLE_SHARE = 0.02  # of the spend
 _CLEAR_TREND = 0.5  # three quarters of a column's effect goes one way
 
 
 @dataclass(frozen=True)
-class RowCounts:
-    counted: int
-    sampled: int
-    unlabelled: int
-    rejected: int
-
-
-@dataclass(frozen=True)
-class QualityDescription:
-    spend: float
-    auc: float | None  # with an incumbent, None unless the history has outcomes
-    log_loss: float | None
-    decision_loss: float | None
-    loss_error: float | None  # the standard error of the decision loss, or else of the log loss
-    gini: float | None
-    ks: float | None
-
-
-@dataclass(frozen=True)
-class InputDescription:
-    column: str
-    product: str | None  # None if it is observed
-    importance: float  # a share of the whole
-    direction: (
-        str | None
-    )  # of the score as the column rises: "up", "down", "mostly up", "mostly down" or "mixed"
-    highest_level: str | None  # of a category
-    monotone: bool
-    reason: str | None  # its code, if it has one
-
-
-@dataclass(frozen=True)
-class ReasonsDescription:
-    top: int
-    decisions: Names
-    reference_records: int
-    reference_scores: tuple[float, float]  # the lowest and the highest
-
-
-@dataclass(frozen=True)
-class ExplorationDescription:
-    share: float
-    spend: float  # on top of the policy's, averaged over all records
-
-
-@dataclass(frozen=True)
-class ProductDescription:
-    name: str
-    price: float
-    fee: str | None
-    columns: Names
-    share: float  # of the records, for which it is bought
-    required_for: Names
-    history_share: float | None  # of the history's records, for which it was bought
-    no_hit_rate: float  # in the history
-    price_by: dict[str, Any] | None
-    no_hit_price: float | None
-
-
-@dataclass(frozen=True)
-class BackupDescription:
-    name: str
-    price: float
-    fee: str | None
-    price_by: dict[str, Any] | None
-    no_hit_price: float | None
-    backs_up: str
-
-
-@dataclass(frozen=True)
-class TraitDescription:
-    column: str
-    typical: str
-    overall: str
-
-
-@dataclass(frozen=True)
-class ClusterDescription:
-    cluster: int
-    share: float
-    classes: dict[str, int]
-    traits: tuple[TraitDescription, ...]  # the most distinctive first
-
-
-@dataclass(frozen=True)
-class PickDescription:
-    product: str
-    gain: float
-    columns: dict[str, float]
-
-
-@dataclass(frozen=True)
-class PlanDescription:
-    cluster: int | None  # None where one plan serves every record
-    pooled: bool
-    spend: float
-    picks: tuple[PickDescription, ...]
-    steps: tuple[Step, ...]
-    findings: dict[str, Any]
-
-    @property
-    def products(self) -> set[str]:
-        """Those that some first choice buys."""
-        return {name for step in self.steps for rule in step.rules for name in rule.buy}
-
-    @property
-    def is_one_basket(self) -> bool:
-        return len(self.steps) == 1 and self.steps[0].by is None
-
-
-@dataclass(frozen=True)
 class ModelDescription:
+    """All that `inspect` and a model's card say of one version."""
+
     version: str
     created: str
     history: str
@@ -281,7 +62,7 @@ class ModelDescription:
 
     @property
     def bought(self) -> list[ProductDescription]:
-        """The most often bought first."""
+        """The products that are bought for any record, the most often bought first."""
         return sorted((each for each in self.products if each.share), key=lambda each: -each.share)
 
     @property
@@ -291,9 +72,180 @@ class ModelDescription:
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
 
 
+@dataclass(frozen=True)
+class RowCounts:
+    counted: int
+    sampled: int
+    unlabelled: int
+    rejected: int
+
+
+@dataclass(frozen=True)
+class QualityDescription:
+    """What one way of buying spends, and how well it predicts."""
+
+    spend: float
+    auc: float | None  # with an incumbent, None unless the history has outcomes
+    log_loss: float | None
+    decision_loss: float | None
+    loss_error: float | None  # the standard error of the decision loss, or else of the log loss
+    gini: float | None
+    ks: float | None
+
+
+@dataclass(frozen=True)
+class ProductDescription:
+    name: str
+    price: float
+    fee: str | None
+    columns: Names
+    share: float  # of the records, for which it is bought
+    required_for: Names
+    history_share: float | None  # of the history's records, for which it was bought
+    no_hit_rate: float  # in the history
+    price_by: dict[str, Any] | None
+    no_hit_price: float | None
+
+
+@dataclass(frozen=True)
+class BackupDescription:
+    """A product that is ordered in place of another, after a no-hit or a failure."""
+
+    name: str
+    price: float
+    fee: str | None
+    price_by: dict[str, Any] | None
+    no_hit_price: float | None
+    backs_up: str
+
+
+@dataclass(frozen=True)
+class ClusterDescription:
+    cluster: int
+    share: float
+    classes: dict[str, int]
+    traits: tuple[TraitDescription, ...]  # the most distinctive first
+
+
+@dataclass(frozen=True)
+class TraitDescription:
+    column: str
+    typical: str
+    overall: str
+
+
+@dataclass(frozen=True)
+class PlanDescription:
+    """What one cluster's records buy, as steps. It is `pooled` if it was chosen on all the records."""
+
+    cluster: int | None  # None where one plan serves every record
+    pooled: bool
+    spend: float
+    picks: tuple[PickDescription, ...]
+    steps: tuple[Step, ...]
+    findings: dict[str, Any]
+
+    @property
+    def products(self) -> set[str]:
+        """The products that the plan buys when nothing is unavailable."""
+        return {name for step in self.steps for rule in step.rules for name in rule.buy}
+
+    @property
+    def is_one_basket(self) -> bool:
+        return len(self.steps) == 1 and self.steps[0].by is None
+
+
+@dataclass(frozen=True)
+class PickDescription:
+    """A product that the selector picked, with the information that it and each of its columns add, in bits."""
+
+    product: str
+    gain: float
+    columns: dict[str, float]
+
+
+@dataclass(frozen=True)
+class InputDescription:
+    column: str
+    product: str | None  # None if it is observed
+    importance: float  # a share of the whole
+    direction: str | None  # of the score as it rises: "up", "down", "mostly up", "mostly down" or "mixed"
+    highest_level: str | None  # of a category
+    monotone: bool
+    reason: str | None  # its code, if it has one
+
+
+@dataclass(frozen=True)
+class ReasonsDescription:
+    top: int
+    decisions: Names
+    reference_records: int
+    reference_scores: tuple[float, float]  # the lowest and the highest
+
+
+@dataclass(frozen=True)
+class ExplorationDescription:
+    """The random share of the records for which everything is bought, and what that costs."""
+
+    share: float
+    spend: float  # on top of the policy's, averaged over all records
+
+
+@dataclass(frozen=True)
+class IncumbentDescription:
+    """The user's own scorecard, and the certified bound on how often our decisions differ from its."""
+
+    scorecard: str | None
+    score_column: str | None
+    max_disagreement: float  # for all decisions together
+    bounds: dict[str, float]  # by our decision, where the config gives each its own
+    never_estimated: tuple[str, ...]  # the decisions that only the bounds or the full score can give
+    certificate_failed: bool
+    confidence: float
+    never_disagrees: bool
+    certificate_uses: int
+    agreement: AgreementDescription  # on the certificate's records
+
+
+@dataclass(frozen=True)
+class AgreementDescription:
+    """How our final decisions compare with the incumbent's, on held-out records."""
+
+    records: int  # with a final decision
+    disagreements: int
+    incomplete: int
+    spend: float
+    full_bill: float
+    decided_by: dict[str, int]
+    pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
+    groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column, with spend in whole units
+    wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
+
+    @property
+    def disagreement(self) -> float:
+        return sum(self.wrongly_given.values())
+
+    @property
+    def saving(self) -> float:
+        """The share of the full bill that the policy saves."""
+        return 1 - self.spend / self.full_bill if self.full_bill else 0.0
+
+
+@dataclass(frozen=True)
+class DecisionPair:
+    """The records to which the incumbent gives one decision, and we give another or the same."""
+
+    incumbent: str
+    ours: str
+    records: int
+    with_outcome: int | None
+    bad_rate: float | None  # the share of positive labels among those
+
+
 def describe(model: Model, card: ModelCard) -> ModelDescription:
+    """Returns the description of a model, from the model and the figures on its card."""
     spec, rows, classes = model.spec, card.rows, model.classes.names
-    counted, past, controls = sum(rows.by_class), card.past_purchases, model.controls
+    past, controls = card.past_purchases, model.controls
     decisions = spec.bands.labels if spec.bands else classes
     return ModelDescription(
         version=card.version,
@@ -302,7 +254,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         label=spec.label,
         positive=tuple(map(str, spec.positive)) or model.classes.positive,
         classes=dict(zip(classes, rows.by_class, strict=True)),
-        rows=RowCounts(counted, rows.sampled, rows.unlabelled, rows.rejected),
+        rows=RowCounts(sum(rows.by_class), rows.sampled, rows.unlabelled, rows.rejected),
         selector=spec.selector.name,
         classifier=spec.classifier.name,
         fill=spec.fill,
@@ -315,22 +267,12 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         quality={name: _quality(each) for name, each in card.quality.items()},
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
         products=tuple(_products(model, card)),
-        clusters=tuple(
-            ClusterDescription(
-                cluster=number,
-                share=sum(profile.by_class) / counted,
-                classes=dict(zip(classes, profile.by_class, strict=True)),
-                traits=tuple(
-                    TraitDescription(each.column, each.typical, each.overall) for each in profile.traits
-                ),
-            )
-            for number, profile in enumerate(card.clusters)
-        ),
+        clusters=tuple(_clusters(card, classes)),
         plans=tuple(_plans(model, card)),
         gain_unit=model.policy.unit,
         notes=(*card.notes, *_cautions(model, card)),
         bands=asdict(spec.bands) if spec.bands else None,
-        incumbent=describe_incumbent(model, card.certificate),
+        incumbent=_incumbent(model, card.certificate),
         exploring=_exploring(model, card),
         decisions=decisions,
         approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(classes) == 2),
@@ -338,9 +280,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         reasons=_reasons(model, card, decisions),
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
-        backups=tuple(
-            BackupDescription(**_terms(each), backs_up=str(each.backs_up)) for each in spec.backups
-        ),
+        backups=tuple(BackupDescription(**_price_terms(b), backs_up=str(b.backs_up)) for b in spec.backups),
         rules={
             name: {key: value for key, value in asdict(rule).items() if value and key != "available"}
             for name, rule in controls.rules.items()
@@ -350,7 +290,52 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
     )
 
 
-def _quality(found: StoredQuality) -> QualityDescription:
+def describe_agreement(spec: Spec, counted: Agreement) -> AgreementDescription:
+    """Returns a card's comparison with the incumbent, with the bands named and money in whole units."""
+    assert spec.bands
+    labels = spec.bands.labels
+
+    def pair(theirs: int, ours: int) -> DecisionPair:
+        known = counted.with_outcome[theirs][ours] if counted.with_outcome else None
+        bad_rate = counted.positive[theirs][ours] / known if known and counted.positive else None
+        return DecisionPair(labels[theirs], labels[ours], counted.decisions[theirs][ours], known, bad_rate)
+
+    return AgreementDescription(
+        records=counted.records,
+        disagreements=counted.disagreements,
+        incomplete=counted.incomplete,
+        spend=counted.spend / UNIT,
+        full_bill=counted.full_bill / UNIT,
+        decided_by=counted.decided_by,
+        pairs=tuple(pair(theirs, ours) for theirs in range(len(labels)) for ours in range(len(labels))),
+        groups={
+            column: tuple(replace(group, spend=group.spend / UNIT) for group in groups)
+            for column, groups in counted.groups.items()
+        },
+        wrongly_given=dict(zip(labels, counted.wrongly_given, strict=True)),
+    )
+
+
+def _incumbent(model: Model, certificate: Certificate | None) -> IncumbentDescription | None:
+    spec = model.spec
+    if not ((given := spec.incumbent) and spec.bands and certificate):
+        return None
+    by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
+    return IncumbentDescription(
+        given.scorecard,
+        given.score_column,
+        given.total_bound,
+        {label: limit for label, limit in by_band.items() if limit},
+        tuple(label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands),
+        model.certificate_failed,
+        given.confidence,
+        certificate.is_exact,
+        certificate.uses,
+        describe_agreement(spec, certificate.agreement),
+    )
+
+
+def _quality(found: Quality) -> QualityDescription:
     gini = None if found.auc is None else 2 * found.auc - 1
     losses = found.log_loss, found.decision_loss, found.loss_error
     return QualityDescription(found.spend / UNIT, found.auc, *losses, gini, found.ks)
@@ -359,7 +344,7 @@ def _quality(found: StoredQuality) -> QualityDescription:
 def _products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
     for index, product in enumerate(model.spec.products):
         yield ProductDescription(
-            **_terms(product),
+            **_price_terms(product),
             columns=product.columns,
             share=card.purchase_shares[index],
             required_for=product.required_for,
@@ -368,14 +353,22 @@ def _products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
         )
 
 
-def _terms(product: StoredProduct) -> dict[str, Any]:
+def _clusters(card: ModelCard, classes: Names) -> Iterator[ClusterDescription]:
+    for number, profile in enumerate(card.clusters):
+        share = sum(profile.by_class) / sum(card.rows.by_class)
+        traits = tuple(TraitDescription(each.column, each.typical, each.overall) for each in profile.traits)
+        yield ClusterDescription(number, share, dict(zip(classes, profile.by_class, strict=True)), traits)
+
+
+def _price_terms(product: Product) -> dict[str, Any]:
+    """Returns the fields that a product and a backup share."""
     by, no_hit = product.price_by, product.no_hit_price
+    price_by = by and {"column": by.column, "prices": {key: each / UNIT for key, each in by.prices.items()}}
     return {
         "name": product.name,
         "price": product.price / UNIT,
         "fee": product.fee,
-        "price_by": by
-        and {"column": by.column, "prices": {value: x / UNIT for value, x in by.prices.items()}},
+        "price_by": price_by,
         "no_hit_price": None if no_hit is None else no_hit / UNIT,
     }
 
@@ -405,25 +398,21 @@ def _reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescript
     if not ((reasons := model.spec.reasons) and (found := card.reference)):
         return None
     explained = tuple(decisions[each] for each in model.spec.explained_decisions)
-    return ReasonsDescription(
-        reasons.top, explained, found.records, (found.lowest_score, found.highest_score)
-    )
+    scores = found.lowest_score, found.highest_score
+    return ReasonsDescription(reasons.top, explained, found.records, scores)
 
 
 def _exploring(model: Model, card: ModelCard) -> ExplorationDescription | None:
     if not (share := card.explore_share):
         return None
-    everything = (
-        card.quality["everything"].spend
-        if model.prices.varies
-        else model.prices.cost(range(len(model.prices)))
-    )
+    prices = model.prices
+    everything = card.quality["everything"].spend if prices.varies else prices.cost(range(len(prices)))
     extra = everything - card.quality["policy"].spend
     return ExplorationDescription(share, share * extra / UNIT)
 
 
 def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
-    """Where money is spent that `decision` does not justify."""
+    """Yields a warning if the policy spends money that the costs in `decision` do not justify."""
     policy, nothing = card.quality["policy"], card.quality["nothing"]
     if policy.decision_loss is None or nothing.decision_loss is None or not policy.spend:
         return
@@ -457,7 +446,7 @@ def _plans(model: Model, card: ModelCard) -> Iterator[PlanDescription]:
         )
 
 
-def _picks(plan: StoredPlan, model: Model) -> Iterator[PickDescription]:
+def _picks(plan: Plan, model: Model) -> Iterator[PickDescription]:
     for pick in plan.picks:
         columns = {model.encoder.columns[column].name: gain for column, gain in pick.columns}
         yield PickDescription(model.spec.products[pick.product].name, pick.gain, columns)

@@ -1,4 +1,7 @@
-"""The geometry of a waterfall's drawing: one column per round, with ribbons as wide as their records."""
+"""The geometry of the Sankey diagram of a waterfall: a plan that buys data in rounds, each in light of the last.
+
+Each round is a column, with a block for each basket (set of products) that it buys. Ribbons join the blocks.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,8 @@ _START: Key = (0, frozenset())
 
 @dataclass
 class FlowBlock:
+    """A bar for the records that buy one basket in one round, or that stop there and are decided."""
+
     label: str
     buys: bool
     share: float = 0.0
@@ -37,6 +42,8 @@ class FlowBlock:
 
 @dataclass(frozen=True)
 class Ribbon:
+    """A band between two blocks, as wide as the share of the records that pass from one to the other."""
+
     start: tuple[float, float]  # of its upper edge
     end: tuple[float, float]
     width: float
@@ -44,7 +51,7 @@ class Ribbon:
 
     @property
     def outline(self) -> str:
-        """As an SVG path."""
+        """The ribbon's outline, as an SVG path."""
         (x0, y0), (x1, y1) = self.start, self.end
         bend = max(x1 - _BEND, x0)
         middle = (bend + x1) / 2
@@ -63,6 +70,7 @@ class Flow:
 
 
 def flow_of(steps: Sequence[Step]) -> Flow:
+    """Returns the diagram of a plan's steps, with every block and ribbon placed in pixels."""
     blocks, links = _blocks_and_links(steps)
     last_round = max(round for round, _ in blocks)
     column_width = (WIDTH - _FIRST_COLUMN) / max(last_round, 2)
@@ -86,7 +94,7 @@ def flow_of(steps: Sequence[Step]) -> Flow:
 
 
 def _blocks_and_links(steps: Sequence[Step]) -> tuple[dict[Key, FlowBlock], dict[tuple[Key, Key], float]]:
-    """Each round's purchases, and the share of the records that pass from one to the next."""
+    """Returns the blocks, not yet placed, and the share of the records that pass between each two of them."""
     common, last_round = _common_baskets(steps), max(s.round for s in steps if s.share)
     blocks = {_START: FlowBlock("", buys=False, share=1.0)}
     links: dict[tuple[Key, Key], float] = defaultdict(float)
@@ -121,6 +129,7 @@ def _blocks_and_links(steps: Sequence[Step]) -> tuple[dict[Key, FlowBlock], dict
 
 
 def _common_baskets(steps: Sequence[Step]) -> set[Key]:
+    """Returns the baskets that get a block of their own: the commonest few of each round."""
     shares: dict[int, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
     for step in steps:
         for rule in step.rules:

@@ -1,4 +1,4 @@
-"""How numbers and lists are written, on the pages and in the terminal. Money is in whole units."""
+"""The functions that write numbers and lists as text, for the pages and the terminal. Money is in whole units."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ ABSENT = "–"
 
 
 def price(amount: Decimal | float | str) -> str:
-    """An exact amount, with every decimal that it needs."""
+    """Returns an exact amount, with every decimal that it needs."""
     return format_money(to_micros(amount))
 
 
 def money(amount: float | None, beside: float | None = None) -> str:
-    """An estimate, rounded to suit its own size, or that of a figure `beside` it."""
+    """Returns an estimated amount, rounded to suit its own size, or that of a figure `beside` it."""
     if amount is None or math.isnan(amount):
         return ABSENT
     size = abs(beside or amount)
@@ -25,7 +25,7 @@ def money(amount: float | None, beside: float | None = None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never 0% or 100%, unless it is."""
+    """Returns a share as a percentage, which is never rounded to 0% or to 100%."""
     if share is None or math.isnan(share):
         return ABSENT
     margin = round(min(abs(share), abs(1 - share)), 9)
@@ -35,25 +35,29 @@ def percent(share: float | None) -> str:
 
 
 def stated_percent(share: float) -> str:
-    """A limit, just as it was set."""
+    """Returns a configured share as a percentage, with just the digits that it was given."""
     return f"{100 * share:g}%"
 
 
 def score(value: float | None, decimals: int = 3) -> str:
+    """Returns a figure with a fixed number of decimals, or a dash if there is none."""
     if value is None or math.isnan(value):
         return ABSENT
     return f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero takes the sign off -0.0
 
 
 def number(value: float) -> str:
+    """Returns a number with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def count(amount: int, noun: str) -> str:
+    """Returns an amount with its noun, such as "1 record" or "2,000 records"."""
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def listed(names: Iterable[str], most: int = 8, joint: str = ", ") -> str:
+    """Returns the names joined together. A long list is cut short, as in "a, b and 5 more"."""
     names = list(names)
     if len(names) <= most + 1:
         return joint.join(names)

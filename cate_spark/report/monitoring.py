@@ -1,4 +1,8 @@
-"""The page of `monitor`, and its answer in words."""
+"""The page that `monitor` writes, and the sentences that it prints, on how past decisions turned out.
+
+A cell holds the figures of one month, model version and group. A certificate promises a bound on how often a version
+decides otherwise than the user's own scorecard, the incumbent. Explored records, which got all the data, test it.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,8 @@ _NEARLY_ALL = 0.95
 
 @dataclass(frozen=True)
 class Measure:
+    """One figure that is tracked by month: a column of the tables, and a chart."""
+
     title: str
     of: Callable[[Figures], Interval | None]
     write: Callable[[float], str]
@@ -29,26 +35,47 @@ class Measure:
 
     def interval(self, cell: Figures) -> str:
         figure = self.of(cell)
-        return (
-            ""
-            if not figure or math.isnan(figure.low)
-            else f"{self.write(figure.low)} to {self.write(figure.high)}"
-        )
+        if not figure or math.isnan(figure.low):
+            return ""
+        return f"{self.write(figure.low)} to {self.write(figure.high)}"
+
+
+def monitoring_page(found: Monitoring) -> str:
+    """Returns the monitoring report, as HTML."""
+    shown, latest = measures(found), found.totals[-_LATEST_VERSIONS:]
+    versions = {cell.model_version for cell in latest}
+    colours = {cell.model_version: f"c{index % _COLOURS}" for index, cell in enumerate(found.totals)}
+    curves = []
+    for cell in found.totals:
+        if points := [(each.predicted, each.observed) for each in cell.calibration]:
+            curves.append(Series(cell.model_version, points, colours[cell.model_version]))
+    groups = [cell for cell in found.cells if cell.month == EVERY_MONTH and cell.group != EVERYONE]
+    return render(
+        "monitoring.html",
+        found=found,
+        headline=_headline(found),
+        answer=list(answer(found)),
+        warnings=list(warnings(found)),
+        measures=shown,
+        charts=[_trend(found, measure, colours) for measure in shown],
+        calibration=calibration_chart(curves[-_LATEST_VERSIONS:]) if curves else None,
+        colours=colours,
+        latest=latest,
+        groups=[cell for cell in groups if cell.model_version in versions],
+    )
 
 
 def measures(found: Monitoring) -> list[Measure]:
-    """Those that any month has."""
+    """Returns the measures that have a value in any month."""
 
     def share(name: str) -> Measure:
         return Measure(f"Share {name.replace('_', ' ')}", lambda cell: cell.shares.get(name), percent, False)
 
+    # One of two shares that add up to one is enough.
+    decisions = ["positive"] if found.decisions == ["negative", "positive"] else found.decisions
     every = [
         Measure("Spend", attrgetter("spend"), money),
-        *(
-            share(name)
-            for name in found.decisions
-            if found.decisions != ["negative", "positive"] or name == "positive"
-        ),
+        *map(share, decisions),
         Measure("Disagreement", attrgetter("disagreement"), percent),
         Measure("Bad rate", attrgetter("bad_rate"), percent),
         Measure("AUC", attrgetter("auc_roc"), score),
@@ -58,41 +85,10 @@ def measures(found: Monitoring) -> list[Measure]:
     return [measure for measure in every if any(map(measure.of, found.monthly))]
 
 
-def monitoring_page(found: Monitoring) -> str:
-    shown, latest = measures(found), found.totals[-_LATEST_VERSIONS:]
-    versions = {cell.model_version for cell in latest}
-    curves = [
-        Series(
-            cell.model_version,
-            [(each.predicted, each.observed) for each in cell.calibration],
-            _colour(found, cell),
-        )
-        for cell in found.totals
-        if cell.calibration
-    ]
-    return render(
-        "monitoring.html",
-        found=found,
-        headline=_headline(found),
-        answer=list(answer(found)),
-        warnings=list(warnings(found)),
-        measures=shown,
-        charts=[_trend(found, measure) for measure in shown],
-        calibration=calibration_chart(curves[-_LATEST_VERSIONS:]) if curves else None,
-        colours={cell.model_version: _colour(found, cell) for cell in found.totals},
-        latest=latest,
-        groups=[
-            c
-            for c in found.cells
-            if c.month == EVERY_MONTH and c.group != EVERYONE and c.model_version in versions
-        ],
-    )
-
-
 def answer(found: Monitoring) -> Iterator[str]:
-    records, outcomes = (
-        sum(getattr(cell, name) for cell in found.totals) for name in ("records", "outcomes")
-    )
+    """Yields the sentences that sum up the spend, the known outcomes and the latest version's certificate."""
+    records = sum(cell.records for cell in found.totals)
+    outcomes = sum(cell.outcomes for cell in found.totals)
     spend = sum(cell.spend.value * cell.records for cell in found.totals if cell.spend)
     yield f"{count(records, 'final decision')} cost {money(spend)} in data, or {money(spend / records)} each."
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
@@ -114,12 +110,12 @@ def answer(found: Monitoring) -> Iterator[str]:
 
 
 def warnings(found: Monitoring) -> Iterator[str]:
+    """Yields a warning for each version whose certificate has failed, or is in doubt."""
     for version in found.specs:
         broken = [c for c in found.monthly if c.model_version == version and found.certificate(c) == "broken"]
         evidence = "".join(f"In {cell.month}, {_disagreement(found, cell)}. " for cell in broken[-1:])
-        evidence += f"It was also above the bound in {listed(c.month for c in broken[:-1])}. " * bool(
-            broken[:-1]
-        )
+        if earlier := broken[:-1]:
+            evidence += f"It was also above the bound in {listed(cell.month for cell in earlier)}. "
         if found.has_failed(version):
             stopped = "The nights now decide only by bounds and full scores. " * (version in found.stopped)
             yield (
@@ -147,39 +143,29 @@ def _headline(found: Monitoring) -> str:
     return f"{count(records, 'decision')} in {count(len(months), 'month')}"
 
 
-def _colour(found: Monitoring, cell: Figures) -> str:
-    return f"c{[total.model_version for total in found.totals].index(cell.model_version) % _COLOURS}"
-
-
-def _trend(found: Monitoring, measure: Measure) -> Chart:
-    """A line for each version, and a dashed one for what it promised."""
-
-    def place(cell: Figures) -> int:
-        year, month = map(int, cell.month.split("-"))
-        return 12 * year + month - 1
-
+def _trend(found: Monitoring, measure: Measure, colours: dict[str, str]) -> Chart:
+    """Returns a measure's chart by month, with a line for each version and a dashed one for what it promised."""
     promises: dict[str, tuple[str, Callable[[Figures], float | None]]] = {
         "Disagreement": ("Certified bound", found.bound),
         "Bad rate": ("Predicted", attrgetter("mean_probability")),
     }
+    promise_name, promised = promises.get(measure.title, ("", lambda cell: None))
     series = []
-    for total in found.totals:
-        own = [
-            (c, figure)
-            for c in found.monthly
-            if c.model_version == total.model_version and (figure := measure.of(c))
-        ]
-        points, intervals = [(place(c), f.value) for c, f in own], [(place(c), f.low, f.high) for c, f in own]
-        series.append(Series(total.model_version, points, _colour(found, total), intervals))
-        if measure.title in promises:
-            name, promised = promises[measure.title]
-            levels = [
-                (place(c) + side, level)
-                for c, _ in own
-                if (level := promised(c)) is not None
-                for side in (-0.3, 0.3)
-            ]
-            series.append(Series(name, levels, "guide"))
-    first, last = place(found.monthly[0]), place(found.monthly[-1])
+    for version, colour in colours.items():
+        points, intervals, levels = [], [], []
+        for cell in found.monthly:
+            if cell.model_version == version and (figure := measure.of(cell)):
+                month = _month_number(cell)
+                points.append((month, figure.value))
+                intervals.append((month, figure.low, figure.high))
+                if (level := promised(cell)) is not None:
+                    levels += [(month - 0.3, level), (month + 0.3, level)]
+        series += [Series(version, points, colour, intervals), Series(promise_name, levels, "guide")]
+    first, last = _month_number(found.monthly[0]), _month_number(found.monthly[-1])
     months = {n: f"{n // 12}-{n % 12 + 1:02d}" for n in range(first, last + 1)}
     return trend_chart(series, months, measure.title, "%" if measure.write is percent else "f")
+
+
+def _month_number(cell: Figures) -> int:
+    year, month = map(int, cell.month.split("-"))
+    return 12 * year + month - 1

@@ -1,4 +1,4 @@
-"""A night at a glance, from its manifest alone."""
+"""The page that sums up one nightly run: its orders for data, its bill and its decisions."""
 
 from __future__ import annotations
 
@@ -32,12 +32,15 @@ _EVENTS = {
 
 
 class ProductOrders(NamedTuple):
+    """One line of the table of orders: a product's bill, and its number of records for each action."""
+
     product: str
     bill: Decimal
     actions: dict[str, int]
 
 
 def night_page(manifest: dict[str, Any]) -> str:
+    """Returns the page as HTML. It needs only the run's manifest, the JSON summary that every run writes."""
     spend = manifest["spend"]
     on_this_date = Decimal(spend["total"]) + Decimal(spend["earlier_on_this_date"])
     return render(
@@ -53,28 +56,21 @@ def night_page(manifest: dict[str, Any]) -> str:
 
 
 def _orders(manifest: dict[str, Any]) -> list[ProductOrders]:
-    """By product, the largest bill first, with any long tail as one line."""
-    bills = manifest["spend"]["by_product"]
-    lines = [
-        ProductOrders(name, Decimal(bills[name]), each)
-        for name, each in manifest["actions_by_product"].items()
-    ]
+    """Returns a line for each product, the largest bill first, with any long tail as one line."""
+    bills, by_product = manifest["spend"]["by_product"], manifest["actions_by_product"]
+    lines = [ProductOrders(name, Decimal(bills[name]), actions) for name, actions in by_product.items()]
     lines.sort(key=lambda line: -line.bill)
     tail = lines[_MOST_PRODUCTS:]
     if len(tail) < 2:
         return lines
+    bill = sum((line.bill for line in tail), Decimal())
     actions = {action: sum(line.actions[action] for line in tail) for action in _ACTIONS}
-    others = ProductOrders(
-        count(len(tail), "other product"), sum((line.bill for line in tail), Decimal()), actions
-    )
-    return [*lines[:_MOST_PRODUCTS], others]
+    return [*lines[:_MOST_PRODUCTS], ProductOrders(count(len(tail), "other product"), bill, actions)]
 
 
 def _headline(manifest: dict[str, Any]) -> str:
-    rows, orders = (
-        manifest["rows"]["incoming"] + manifest["rows"].get("carried", 0),
-        manifest["actions"]["order"],
-    )
+    rows = manifest["rows"]["incoming"] + manifest["rows"].get("carried", 0)
+    orders = manifest["actions"]["order"]
     if not rows:
         return "No records came in"
     if not orders:

@@ -1,4 +1,4 @@
-"""The pages, which are filled from templates. Everything that goes into a template is escaped."""
+"""The rendering of the HTML pages from their Jinja templates. Everything that goes into a template is escaped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.model.target import TARGETS, target_name
-from cate_spark.report import case, flow, formats, validation, wording
+from cate_spark.report import business_case, flow, formats, validation, wording
 from cate_spark.report.presenter import presenter_for
 
 
@@ -26,9 +26,8 @@ def evaluation_page(evaluation: Evaluation[Any]) -> str:
     """Returns the page that says what a policy is worth, as HTML."""
     words = presenter_for(evaluation.model, evaluation.card)
     page = _environment(TARGETS[target_name(evaluation.model.spec)]).get_template("findings.html")
-    return page.render(
-        words.findings_context(evaluation), words=words, model=words.model, evaluation=evaluation
-    )
+    context = words.findings_context(evaluation)
+    return page.render(context, words=words, model=words.model, evaluation=evaluation)
 
 
 def render(template: str, **context: Any) -> str:
@@ -38,13 +37,14 @@ def render(template: str, **context: Any) -> str:
 
 @cache
 def _environment(*target_packages: str) -> Environment:
+    """Returns the Jinja environment, which finds the templates of these targets and then the shared ones."""
     environment = Environment(
         loader=ChoiceLoader([PackageLoader(package) for package in (*target_packages, __package__)]),
         autoescape=True,
         undefined=StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, validation=validation, case=case, flow=flow)
+    environment.globals.update(wording=wording, validation=validation, business_case=business_case, flow=flow)
     environment.filters.update(
         price=formats.price,
         money=formats.money,

@@ -1,4 +1,4 @@
-"""The sentences and the parts of pages that each target words in its own way."""
+"""The sentences and the parts of pages that each target (what a model predicts) words in its own way."""
 
 from __future__ import annotations
 
@@ -92,10 +92,8 @@ class Presenter(ABC, Generic[Findings]):
     def bands(self) -> str:
         """Returns a phrase that names each band with its cut-off."""
         assert self.model.bands
-        (first, *labels), cutoffs = (
-            self.model.bands["labels"],
-            list(map(self.write_score, self.model.bands["cutoffs"])),
-        )
+        first, *labels = self.model.bands["labels"]
+        cutoffs = list(map(self.write_score, self.model.bands["cutoffs"]))
         return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
 
     def reasons(self) -> str:
@@ -105,12 +103,13 @@ class Presenter(ABC, Generic[Findings]):
         low, high = map(self.write_score, given.reference_scores)
         return (
             f"A final {' or '.join(wording.decision(name, self.model) for name in given.decisions)} gets up to "
-            f"{count(given.top, 'reason')}: the columns that count most against the record, beside applicants who only "
-            f"just passed. Those are {count(given.reference_records, 'record')} of the history, with "
-            f"{self.score_plural} from {low} to {high}. A no-hit that counted "
-            "against the record is one reason, for its product. Data that was not bought is never a reason."
+            f"{count(given.top, 'reason')}: the columns that count most against the record, compared with applicants "
+            f"who only just passed. Those applicants are {count(given.reference_records, 'record')} of the history, "
+            f"with {self.score_plural} from {low} to {high}. A no-hit that counts against the record gives one reason "
+            "for its whole product. Data that was not bought is never a reason."
         )
 
 
 def presenter_for(model: Model, card: ModelCard) -> Presenter[Any]:
+    """Returns the presenter of a model, which is of its target's class."""
     return target_module(model.spec, "report").PRESENTER(describe(model, card), card)

@@ -1,4 +1,8 @@
-"""A plan as numbered steps that a person can follow by hand. Money is in whole units."""
+"""A plan of what data to buy, rewritten as numbered steps that a person can follow. Money is in whole units.
+
+A plan is a tree. Each node sends a record down a branch by its score, its exposure or a price. A branch has a first
+choice of products to buy (a basket), and fallbacks for when those cannot be had.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ Names = tuple[str, ...]
 
 @dataclass(frozen=True)
 class StepRule:
-    """For a record in this band, `buy`; `then` go to that step, or decide."""
+    """One line of a step: a record whose value is in this range buys `buy`, and goes to step `then` or is decided."""
 
     above: float | None
     up_to: float | None
@@ -33,12 +37,12 @@ class StepRule:
 
 @dataclass(frozen=True)
 class Step:
+    """One node of a plan: the products that its records hold, and the rules that say what they buy next."""
+
     step: int
     round: int
     holding: Names
-    by: (
-        str | None
-    )  # what the rules' bands measure: "probability", "exposure", "price of NAME", or an incumbent's "margin"
+    by: str | None  # what the ranges are of: "probability", "exposure", "price of NAME" or "margin"
     rules: tuple[StepRule, ...]
 
     @property
@@ -56,7 +60,7 @@ class _Arrival:
 
 
 def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
-    """Several paths may lead to one node, so the steps refer to each other and are not nested."""
+    """Returns a plan's steps. Several paths may lead to one node, so steps refer to each other by number."""
     arrivals = _arrivals(plan)
     unused_last = sorted(arrivals, key=lambda index: not any(b.share for b in plan.nodes[index].branches))
     numbers = {index: number for number, index in enumerate(unused_last, 1)}
@@ -70,7 +74,7 @@ def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
 
 
 def unrepaid_spend(plan: Plan, model: Model) -> float:
-    """Of a plan whose gains are money: at least this much a record buys less than its own cost."""
+    """Returns a lower bound on the spend per record that gains less than it costs, in a plan whose gains are money."""
     spend = 0.0
     for index, arrival in _arrivals(plan).items():
         exposure = arrival.most_exposure if model.spec.exposure else 1
@@ -82,7 +86,7 @@ def unrepaid_spend(plan: Plan, model: Model) -> float:
 
 
 def _arrivals(plan: Plan) -> dict[int, _Arrival]:
-    """The nodes that first choices lead to: tier by tier, and within a tier the busiest path first."""
+    """Returns the nodes that first choices lead to: by rising price or exposure, and else the busiest path first."""
     arrivals = {}
 
     def visit(index: int, arrival: _Arrival) -> None:
@@ -103,13 +107,14 @@ def _arrivals(plan: Plan) -> dict[int, _Arrival]:
 
 
 def _measure(node: Node, model: Model) -> str:
+    """Returns the name of the value by which a node chooses a branch."""
     if node.product is not None:
         return f"price of {model.spec.products[node.product].name}"
     return "exposure" if node.router == "exposure" else objective_for(model.spec).routing_name
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[StepRule, ...]:
-    """One for each run of neighbouring branches that do the same."""
+    """Returns a rule for each run of neighbouring branches that do the same."""
     edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
     edges = [edge / UNIT for edge in edges] if node.router == "price" else edges
     bounds = [None, *edges, None]
@@ -145,6 +150,7 @@ def _first_choice(branch: Branch) -> Choice:
 
 
 def _cost(choice: Choice, held: Basket, node: Node, model: Model) -> float:
+    """Returns what a choice is expected to add to the bill of a record that holds these products."""
     prices = replace(model.prices, expected=np.array(node.expected_prices or model.prices.expected))
     return (prices.cost(held + choice.basket) - prices.cost(held)) / UNIT
 

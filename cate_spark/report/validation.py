@@ -1,4 +1,7 @@
-"""The sentences that a validator reads: on inputs, reasons, audited groups and the history's limits."""
+"""The phrases that a model validator reads: on the inputs, on audited groups, and on the history's limits.
+
+A group's adverse-impact ratio is its approval rate over that of the benchmark group. Under four fifths is a warning.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,15 @@ FOUR_FIFTHS = 0.8
 _NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
 
 
-def approved(model: ModelDescription) -> str:
-    """What counts as an approval."""
+def approval_rate(model: ModelDescription) -> str:
+    """Returns a phrase that defines the approval rate."""
     if model.bands:
-        return " or ".join(model.approvals)
-    return f"not predicted to have {outcome(model)}"
+        return f"the share of records that get {' or '.join(model.approvals)}"
+    return f"the share of records not predicted to have {outcome(model)}"
 
 
 def direction(each: InputDescription) -> str:
+    """Returns what the score does as an input rises, such as "mostly falls"."""
     if each.highest_level:
         return f"highest for {each.highest_level}"
     words = (each.direction or ABSENT).replace("up", "rises").replace("down", "falls")
@@ -28,22 +32,25 @@ def direction(each: InputDescription) -> str:
 
 
 def interval(estimate: Estimate | None, signed: bool = False) -> str:
+    """Returns the interval of a ratio as text, such as "0.78 to 0.91"."""
     if not estimate:
         return ""
     return " to ".join(ratio(end, signed) for end in (estimate.low, estimate.high))
 
 
 def ratio(value: float, signed: bool = False) -> str:
+    """Returns a ratio with two decimals. If it is `signed`, a rise gets a plus."""
     return "+" * (signed and round(value, 2) > 0) + score(value, 2)
 
 
 def loses_by_saving(group: AuditGroup) -> bool:
+    """Returns whether the group's ratio is clearly lower under the policy than with everything bought."""
     change = group.ratio_change
     return bool(change and change.high < 0 and change.value <= -_NOTABLE_CHANGE)
 
 
 def impact(audits: Sequence[Audit]) -> Iterator[str]:
-    """Whether saving money falls on a group, and which groups are clearly below four fifths."""
+    """Yields sentences on which groups lose by buying less, and on which are clearly below four fifths."""
     groups = {f"{a.column}={group.name}": group for a in audits for group in a.groups if group.ratio_change}
     if not groups:
         return
@@ -59,6 +66,7 @@ def impact(audits: Sequence[Audit]) -> Iterator[str]:
 
 
 def history_limits(model: ModelDescription) -> Iterator[str]:
+    """Yields sentences on the rows that could not be used, and on what the history bought and got no data for."""
     rows = model.rows
     if rows.unlabelled:
         share = rows.unlabelled / (rows.unlabelled + rows.counted)

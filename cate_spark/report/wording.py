@@ -1,15 +1,15 @@
-"""The sentences about a model that the terminal and the pages share."""
+"""The phrases about a model that the terminal and the pages share.
+
+A product is paid data, a basket is a set of products, and a no-hit is a purchase that returned no data. A plan is a
+list of steps, each with rules that say what the records in some range of scores buy.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from cate_spark.report.description import (
-    ModelDescription,
-    PickDescription,
-    PlanDescription,
-)
+from cate_spark.report.description import ModelDescription, PickDescription, PlanDescription
 from cate_spark.report.formats import count, listed, money, number, percent, price, score, stated_percent
 from cate_spark.report.steps import Step, StepRule
 
@@ -21,10 +21,8 @@ BASE_SELECTORS = {
     "cfs": "CFS",
 }
 PURCHASES = {"nothing": "Buy nothing", "policy": "This policy", "everything": "Buy everything"}
-TRAITS = "A range is the middle half of the records; a level comes with its share."
+TRAITS = "A range covers the middle half of the records. A category is shown with its share of them."
 GAINS = "A gain is the information about the label that a product adds to all that was known before it."
-
-
 DECIDED_BY = {
     "incumbent": "the full score",
     "bounds": "the bounds on the points still to buy",
@@ -38,10 +36,12 @@ def purchases(model: ModelDescription) -> str:
 
 
 def decision(name: str, model: ModelDescription) -> str:
+    """Returns the name of a decision: a band's own, or "prediction" and the class."""
     return name if model.bands else f"prediction {name}"
 
 
 def exploring(model: ModelDescription) -> dict[str, str]:
+    """Returns a line, under its heading, on the cost of buying everything for a random share, if that is done."""
     if not (extra := model.exploring):
         return {}
     share = stated_percent(extra.share)
@@ -49,10 +49,12 @@ def exploring(model: ModelDescription) -> dict[str, str]:
 
 
 def outcome(model: ModelDescription) -> str:
+    """Returns what is predicted, such as "default = 1"."""
     return f"{model.label} = {' or '.join(model.positive)}" if model.positive else str(model.label)
 
 
 def limits(model: ModelDescription) -> str:
+    """Returns the budget's limits in words."""
     wordings = {
         "per_record": lambda limit: f"at most {price(limit)} for any record",
         "max_products": lambda n: f"at most {count(n, 'product')}" if n != "auto" else "the fewest products",
@@ -63,7 +65,7 @@ def limits(model: ModelDescription) -> str:
 
 
 def rules(model: ModelDescription) -> dict[str, str]:
-    """The stored rules under one heading, or nothing if there are none."""
+    """Returns the stored rules under one heading, or nothing if there are none."""
     wordings = {
         "eligible": "{} may be bought only where {}",
         "required": "{} must be bought where {}",
@@ -76,6 +78,7 @@ def rules(model: ModelDescription) -> dict[str, str]:
 
 
 def vendor_terms(model: ModelDescription) -> Iterator[str]:
+    """Yields a sentence for each backup product, each price that varies, and each price of a no-hit."""
     for backup in model.backups:
         yield (
             f"{backup.name} backs up {backup.backs_up}, for {price(backup.price)}: it is ordered after a no-hit or a "
@@ -90,32 +93,33 @@ def vendor_terms(model: ModelDescription) -> Iterator[str]:
 
 
 def sources(pick: PickDescription) -> str:
-    """The columns that gave a product its gain."""
+    """Returns the columns that gave a product its gain."""
     if len(pick.columns) == 1:
         return next(iter(pick.columns))
     return listed((f"{name} ({score(gain, 4)})" for name, gain in pick.columns.items()), 4)
 
 
 def search_result(findings: dict[str, Any]) -> str:
+    """Returns the best fitness that the ensemble selector's search found, with its parameters."""
     symbols = {"psi": "ψ", "tau": "τ", "theta": "θ"}
     parameters = ", ".join(f"{symbol} = {findings[name]:.3g}" for name, symbol in symbols.items())
     return f"fitness {score(findings['fitness'])} at {parameters}"
 
 
 def basket_sentence(plan: PlanDescription) -> str:
-    """What a plan that has no rounds does."""
+    """Returns a sentence on what a plan of a single round buys."""
     if not plan.is_one_basket:
-        return f"What is bought goes by the record's own prices, for {money(plan.spend)} on average."
+        return f"What is bought depends on the record's own prices, and costs {money(plan.spend)} on average."
     rule = plan.steps[0].rules[0]
     does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}."
     if not rule.buy:
         does = "Buy nothing: no product that the budget allows adds enough to what is already known."
-    thin = " The picks come from all records, as the cluster alone is too thin to show better ones."
+    thin = " The picks come from all records, as the cluster alone has too little evidence for better ones."
     return does + thin * plan.pooled
 
 
 def fallbacks(rule: StepRule, most: int = 3) -> str:
-    """The first few, each in full or as a change to the first choice, whichever is shorter."""
+    """Returns the first few fallback baskets, each in full or as a change to the first choice if that is shorter."""
 
     def spare(basket: tuple[str, ...]) -> str:
         dropped = [name for name in rule.buy if name not in basket]
@@ -129,7 +133,7 @@ def fallbacks(rule: StepRule, most: int = 3) -> str:
 
 
 def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str:
-    """Which records come to this step."""
+    """Returns a phrase on which records come to this step."""
 
     def leads_here(rule: StepRule) -> bool:
         then = rule.then
@@ -144,7 +148,7 @@ def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str
 
 
 def measure(step: Step, model: ModelDescription) -> str:
-    """What the step's bands are bands of."""
+    """Returns the heading of a step's ranges, such as "Probability"."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
     words = step.by or "records"
@@ -152,9 +156,10 @@ def measure(step: Step, model: ModelDescription) -> str:
 
 
 def band(rule: StepRule, step: Step) -> str:
+    """Returns the range of values that a rule covers, such as "2.0% to 5.0%"."""
     write = {"probability": percent, "margin": "{:+.2f}".format, "exposure": number}.get(step.by or "", price)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"
-    return (
-        f"above {write(rule.above)}" if rule.up_to is None else f"{write(rule.above)} to {write(rule.up_to)}"
-    )
+    if rule.up_to is None:
+        return f"above {write(rule.above)}"
+    return f"{write(rule.above)} to {write(rule.up_to)}"

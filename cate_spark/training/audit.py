@@ -1,4 +1,8 @@
-"""Decision rates and adverse-impact ratios by `audit_only` group, for the model's card and for `evaluate`."""
+"""The fair-lending audit: spend, decision rates and adverse-impact ratios for each group of an `audit_only` column.
+
+Such a column (sex, say) is reported on, and is never an input. A group's adverse-impact ratio is its approval rate over
+that of the benchmark: the sizeable, identifiable group that is approved most often with everything bought.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +25,12 @@ _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by
 
 @dataclass(frozen=True, eq=False)
 class TreatedRecords:
-    """What one way of buying did to each record."""
+    """What one way of buying did to each record. Every array has one entry for each record."""
 
-    bill: Floats  # in whole units
-    buys: Floats
+    bill: Floats  # in whole units of money
+    buys: Floats  # 1 if anything is bought
     decision: Ints  # below zero where there is none
-    weights: Floats  # for the decisions
+    weights: Floats  # the record's weight in a rate of decisions
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,39 +46,42 @@ class AuditedRecords:
     everything: TreatedRecords
 
     def audits(self, cells: Cells) -> tuple[Audit, ...]:
+        """Returns an audit of each of these columns, which have a cell for each record."""
         return tuple(self._audit(name, column) for name, column in cells.items())
 
     def approval_rate(self, way: TreatedRecords) -> float | None:
+        """Returns the weighted share of the records that are approved, or None with more than two classes."""
         return self._approvals(way, np.ones(len(self.ids), bool)).value if self.classes == 2 else None
 
     def bad_rate(self, way: TreatedRecords) -> float | None:
-        """The share of the bad class among the approved records that have an outcome."""
+        """Returns the share of the bad class among the approved records that have an outcome, if there are any."""
         weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
-        return (
-            float(np.average(self.labels == self.spec.bad_class, weights=weights))
-            if self.classes == 2 and weights.any()
-            else None
-        )
+        if self.classes != 2 or not weights.any():
+            return None
+        return float(np.average(self.labels == self.spec.bad_class, weights=weights))
 
     def _audit(self, column: str, cells: pa.Array) -> Audit:
         grouping = Grouping.fit(self.spec, column, cells, self.ids)
         groups = dict(grouping.members(cells, self.ids))
-        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * self._people(np.ones(len(cells), bool)))
+        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * self._count_ids(np.ones(len(cells), bool)))
         rates = {
             name: self._approvals(self.everything, own).value
             for name, own in groups.items()
-            if grouping.is_identifiable(name) and self._people(own) >= least
+            if grouping.is_identifiable(name) and self._count_ids(own) >= least
         }
         benchmark = max(rates, key=rates.__getitem__) if rates and self.classes == 2 else None
-        compared = (None if benchmark in (None, name) else groups[benchmark or ""] for name in groups)
         is_shown = np.any([np.zeros(len(cells), bool), *groups.values()], axis=0)
-        shown = tuple(map(self._group, groups, groups.values(), compared))
-        return Audit(column, shown, benchmark, withheld=self._people(~is_shown))
+        shown = tuple(
+            self._group(name, own, None if benchmark is None or benchmark == name else groups[benchmark])
+            for name, own in groups.items()
+        )
+        return Audit(column, shown, benchmark, withheld=self._count_ids(~is_shown))
 
-    def _people(self, members: Flags) -> int:
+    def _count_ids(self, members: Flags) -> int:
         return len(np.unique(self.ids[members]))
 
     def _group(self, name: str, members: Flags, benchmark: Flags | None) -> AuditGroup:
+        """Returns a group's figures. `members` flags its records, and `benchmark` those that it is compared with."""
         weights, spec = self.weights * members, self.spec
         ways, ratios = [], []
         for way in (self.policy, self.everything):
@@ -93,24 +100,24 @@ class AuditedRecords:
         outcomes = np.bincount(self.labels[known], weights[known], self.classes)
         return AuditGroup(
             name=name,
-            records=self._people(members),
+            records=self._count_ids(members),
             share=float(weights.sum() / self.weights.sum()),
             buying_rate=float(np.average(self.policy.buys, weights=weights)),
             actual_rates=tuple((outcomes / outcomes.sum()).tolist()) if outcomes.any() else (),
             policy=ways[0],
             everything=ways[1],
-            ratio_change=ratios[0].less(ratios[1]) if ratios[0] and ratios[1] else None,
+            ratio_change=ratios[0].minus(ratios[1]) if ratios[0] and ratios[1] else None,
         )
 
     def _approvals(self, way: TreatedRecords, members: Flags) -> _Rate:
+        """Returns the approval rate among the flagged records."""
         weights = (way.weights if way.weights[members].any() else self.weights) * members
         shares, approved = weights / weights.sum(), np.isin(way.decision, self.spec.approvals)
         value = min(float(approved @ shares), 1.0)
-        return _Rate(
-            value, effective_size(self._by_id(shares)), shares, self._by_id(shares * (approved - value))
-        )
+        size = effective_size(self._sum_by_id(shares))
+        return _Rate(value, size, shares, influence=self._sum_by_id(shares * (approved - value)))
 
-    def _by_id(self, values: Floats) -> Floats:
+    def _sum_by_id(self, values: Floats) -> Floats:
         return np.bincount(self._id_numbers, values).astype(float)
 
     @cached_property
@@ -120,27 +127,32 @@ class AuditedRecords:
 
 @dataclass(frozen=True, eq=False)
 class _Rate:
+    """A group's approval rate, with what its sampling error depends on."""
+
     value: float
     size: float  # in independent records
-    shares: Floats  # [record]
-    influence: Floats  # [id]: its part in the rate's sampling error
+    shares: Floats  # each record's weight in the rate; they add up to one
+    influence: Floats  # each id's part in the rate's sampling error
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, which holds for small groups and for rates of 0 and 1."""
-        pull = _Z**2 / self.size
-        middle, reach = self.value + pull / 2, np.sqrt(pull * self.value * (1 - self.value) + pull**2 / 4)
-        return max(0.0, (middle - reach) / (1 + pull)), (middle + reach) / (1 + pull)
+        """Wilson's 95% interval, which holds for small groups and for rates of 0 and 1."""
+        shrinkage = _Z**2 / self.size
+        middle = self.value + shrinkage / 2
+        half_width = np.sqrt(shrinkage * self.value * (1 - self.value) + shrinkage**2 / 4)
+        return max(0.0, (middle - half_width) / (1 + shrinkage)), (middle + half_width) / (1 + shrinkage)
 
 
 @dataclass(frozen=True, eq=False)
 class _Ratio:
+    """An adverse-impact ratio, with each id's part in its sampling error."""
+
     estimate: Estimate
     influence: Floats
 
     @classmethod
     def of(cls, own: _Rate, other: _Rate) -> _Ratio | None:
-        """The interval is recovered from those of the two rates (MOVER-R, Donner and Zou 2012)."""
+        """Returns `own` over `other`, with an interval recovered from theirs (MOVER-R, Donner and Zou 2012)."""
         if 2 * other.value <= other.interval[1]:  # too few approvals to divide by
             return None
 
@@ -153,8 +165,8 @@ class _Ratio:
         influence = (own.influence - value * other.influence) / other.value
         return cls(Estimate(value, end(low, other_high, -1), end(high, other_low, 1)), influence)
 
-    def less(self, other: _Ratio) -> Estimate:
-        """Paired, by the delta method: records that both decide alike add almost no uncertainty."""
+    def minus(self, other: _Ratio) -> Estimate:
+        """Returns the paired difference, by the delta method: records that both decide alike add almost no error."""
         change = self.estimate.value - other.estimate.value
-        reach = _Z * float(np.linalg.norm(self.influence - other.influence))
-        return Estimate(change, change - reach, change + reach)
+        half_width = _Z * float(np.linalg.norm(self.influence - other.influence))
+        return Estimate(change, change - half_width, change + half_width)

@@ -1,4 +1,4 @@
-"""The parts of a model's card that every target shares."""
+"""The making of a model's card, which holds the figures that a stored version reports about itself."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
 
 
 def _bins_by_night(batch: Encoded, bought_on: Ints) -> Iterator[Ints]:
-    """Yields two baselines for drift after each night's purchases: that of all records, and that of its buyers."""
+    """Yields two histograms for drift after each night's purchases: one of all records, and one of its buyers."""
     for night in range(1, bought_on.max(initial=0) + 1):
         in_hand = batch.holding((bought_on > 0) & (bought_on <= night))
         yield in_hand.histogram()
@@ -65,9 +65,8 @@ def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
     prices, batches = Prices.of(history.spec), [batch for batch, _ in parts]
     held = np.hstack([batch.held for batch in batches])
     weights = np.concatenate([own for _, own in parts])
-    spend = np.average(
-        np.concatenate([charges(prices, batch, batch.held) for batch in batches]), weights=weights
-    )
+    bills = np.concatenate([charges(prices, batch, batch.held) for batch in batches])
+    spend = np.average(bills, weights=weights)
     return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))
 
 

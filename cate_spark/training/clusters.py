@@ -1,8 +1,11 @@
-"""The fitting for a model that learns from outcomes: its clusters, their counts, and a classifier for any basket."""
+"""The fitting for a model that learns from outcomes: its clusters, their counts, and a classifier for any basket.
+
+Records are clustered on their free columns. A cluster's counts are contingency tables of the columns against the label.
+From them a selector proposes baskets (sets of products to buy), as a frontier of plans at rising spend.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -31,8 +34,8 @@ from cate_spark.selection import select, selector_named
 from cate_spark.selection.counting import POOLED, count_by_cluster, count_sample, effective_counts
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.screening import choose_cluster_count, shortlist
-from cate_spark.training.completion import completed
-from cate_spark.training.trainer import TrainingState
+from cate_spark.training.completion import with_products_imputed
+from cate_spark.training.trainer import TrainingState, digest_of
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 
@@ -47,12 +50,8 @@ class ClusteredState(TrainingState):
     planning_sample: Sample  # the records of `sample`, with what history did not buy filled in
     clustering: Clustering
     counts: Mapping[int, Counts]  # by group
-    frontiers: Mapping[
-        int, Frontier
-    ]  # by group: the selector's plans for `spec`, where the executors made them
-    findings: Mapping[
-        int, dict[str, Any]
-    ]  # by group: what the selector of `spec` found, which holds at any price
+    frontiers: Mapping[int, Frontier]  # by group: the plans for `spec`, where the executors made them
+    findings: Mapping[int, dict[str, Any]]  # by group: what the selector of `spec` found, at any price
     # Fitting the classifier is the longest step, and some plans never consult it. So it is fitted on the first call.
     out_of_fold: Callable[[], OutOfFoldPredictions]
 
@@ -76,6 +75,7 @@ class ClusteredState(TrainingState):
         return replace(self, clustering=Clustering.single(self.sample.batch), counts=counts, frontiers={})
 
     def replan_cache(self) -> ReplanCache:
+        """Returns the counts and the fitted classifiers, from which `restore_clusters` makes this state again."""
         out_of_fold = self.out_of_fold()
         counts = tuple(Counts.from_bytes(self.counts[c].to_bytes()) for c in range(len(self.clustering)))
         return ReplanCache(_digest(self.sample), counts, out_of_fold.fold_classifiers, out_of_fold.tables)
@@ -145,10 +145,8 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
 
     if spec.classifier == model.spec.classifier:
         tables = dict(kept.prediction_tables)
-        predictions = OutOfFoldPredictions(
-            sample, sample.folds, model.classifier, kept.fold_classifiers, tables
-        )
-        predictions = completed(predictions, spec.seed)
+        fits = OutOfFoldPredictions(sample, sample.folds, model.classifier, kept.fold_classifiers, tables)
+        predictions = with_products_imputed(fits, spec.seed)
     else:
         predictions = _fit_classifier(spec, sample)
     groups = [*range(len(kept.counts)), POOLED]
@@ -169,6 +167,12 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
     )
 
 
+def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
+    """Returns the records that the selector gets of one group. Each id has one row, as selectors split them."""
+    most = selector_named(spec.selector.name).SAMPLE_ROWS
+    return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
+
+
 def _count_and_select(
     history: History, encoder: Encoder, clustering: Clustering, sample: Sample, planning_sample: Sample
 ) -> dict[int, tuple[Counts, Frontier | None]]:
@@ -179,21 +183,16 @@ def _count_and_select(
         "1 cluster" if len(clustering) == 1 else f"{len(clustering)} clusters",
     )
     # The executors get these plain values, and neither the history nor the whole sample.
-    spec, prices, columns, design_effect = (
-        history.spec,
-        Prices.of(history.spec),
-        encoder.columns,
-        sample.design_effect,
-    )
+    spec, prices = history.spec, Prices.of(history.spec)
+    columns, design_effect = encoder.columns, sample.design_effect
     samples = {g: group_sample(planning_sample, own, spec) for g, own in _members(clustering, sample).items()}
     # A single cluster is the pooled group, and is not worked on twice.
     working = set(samples if len(clustering) > 1 else [POOLED])
     working = working if selector_named(spec.selector.name).PER_CLUSTER else set()
 
     def select_in(group: int, counts: Counts) -> Frontier | None:
-        inputs = SelectorInput(
-            spec, columns, effective_counts(counts, design_effect), samples[group], pooled=group == POOLED
-        )
+        counts = effective_counts(counts, design_effect)
+        inputs = SelectorInput(spec, columns, counts, samples[group], pooled=group == POOLED)
         return select(spec.selector, inputs, prices) if group in working else None
 
     if sample.is_adjusted:
@@ -209,21 +208,14 @@ def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Coun
         by_class = (np.bincount(readable) * history.class_weights).round().astype(int)
     # The size of a part of the history, such as a split, is only estimated, so its shortfall shows nothing.
     expected = round(history.class_weights[history.labels].sum())
-    rejected = sum(history.unreadable.values()) + (
-        0 if history.row_filter else expected - int(by_class.sum())
-    )
+    shortfall = 0 if history.row_filter else expected - int(by_class.sum())
+    rejected = sum(history.unreadable.values()) + shortfall
     return Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample))
-
-
-def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
-    """Returns the records that the selector gets of one group. Each id has one row, as selectors split them."""
-    most = selector_named(spec.selector.name).SAMPLE_ROWS
-    return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
 
 
 def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
-    return completed(fit_for_any_basket(spec, sample), spec.seed)
+    return with_products_imputed(fit_for_any_basket(spec, sample), spec.seed)
 
 
 def _cluster(history: History, sample: Sample) -> Clustering:
@@ -238,12 +230,12 @@ def _cluster(history: History, sample: Sample) -> Clustering:
 
 def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
     clusters = clustering.assign(sample.batch)
-    return {c: np.flatnonzero(clusters == c) for c in range(len(clustering))} | {
-        POOLED: np.arange(len(sample))
-    }
+    by_cluster = {cluster: np.flatnonzero(clusters == cluster) for cluster in range(len(clustering))}
+    return by_cluster | {POOLED: np.arange(len(sample))}
 
 
 def _check_size(encoder: Encoder, classes: Classes) -> None:
+    """Raises a ConfigError if the contingency tables would not fit in a worker's memory."""
     bins = sum(column.coarse_bins for column in encoder.columns)
     if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
         raise ConfigError(
@@ -254,15 +246,12 @@ def _check_size(encoder: Encoder, classes: Classes) -> None:
 
 def _digest(sample: Sample) -> str:
     """Returns a digest of all that the fitting read from the sample. Stored versions hold it, so it must not change."""
-    digest = hashlib.sha256()
     values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
-    for array in (values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights):
-        digest.update(array.tobytes())
+    arrays = [values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights]
     if sample.has_repeated_ids:  # only then do the ids bear on the folds
-        digest.update(sample.folds.astype(np.int64).tobytes())
+        arrays.append(sample.folds.astype(np.int64))
     if sample.is_weighted:
-        digest.update(sample.row_weights.tobytes())
+        arrays.append(sample.row_weights)
     if sample.purchases.is_selective:
-        digest.update(sample.purchases.planned.tobytes())
-        digest.update(sample.basket_weights(sample.batch.held).astype(np.float32).tobytes())
-    return digest.hexdigest()
+        arrays += [sample.purchases.planned, sample.basket_weights(sample.batch.held).astype(np.float32)]
+    return digest_of(*arrays)

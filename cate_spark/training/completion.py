@@ -1,4 +1,8 @@
-"""Fills in what history did not buy from similar records, so that any selector can plan as if it had."""
+"""Imputation for a selective history, which bought some products (paid data) for only some of its records.
+
+A record that lacks a product gets the values of a donor: a record with a similar score that holds it. Any selector can
+then plan as if the history had bought everything.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,10 @@ _TESTED_HOLDERS = 10_000
 _STANDARD_ERRORS = 3.0
 
 
-def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
-    """On a sample in which every record holds every product that shows some worth, and nobody holds the rest.
+def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
+    """Returns predictions on a sample in which all records hold every informative product, and none holds the rest.
 
-    Filled values owe nothing to a record's own label. Where a product was bought by chance, the classifier can be
+    Imputed values owe nothing to a record's own label. Where a product was bought at random, the classifier can be
     trusted on them, and the record gets a label drawn from its prediction. Elsewhere the record keeps its label, so
     such a product gains nothing for those who never had it, and costs its full price.
     """
@@ -30,11 +34,11 @@ def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredicti
         return out_of_fold
     useful = np.zeros(len(sample.batch.held), bool)
     for product in products_of(sample.batch.columns):
-        useful[product] = _tells_something(out_of_fold, product, rng)
-    batch = _filled(out_of_fold, useful, rng)
+        useful[product] = _is_informative(out_of_fold, product, rng)
+    batch = _imputed_batch(out_of_fold, useful, rng)
 
     trusted = batch.held & (sample.batch.held | purchases.random[:, None])
-    expected = to_probabilities(_on(out_of_fold, batch).logits(trusted))
+    expected = to_probabilities(_predictions_for(out_of_fold, batch).logits(trusted))
     is_drawn = (trusted & ~sample.batch.held).sum(axis=0) > 0
     # A label is drawn as the classes were sampled, since its class's weight then goes with it.
     chances = (expected / sample.class_weights).cumsum(axis=1)
@@ -47,10 +51,11 @@ def completed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredicti
     return replace(out_of_fold, sample=sample, filled_in_outcomes=soft_labels)
 
 
-def _tells_something(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:
-    """Whether its holders' own values predict them better than each other's do, alone or beside all else they hold.
+def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:
+    """Returns whether the product's holders are predicted better by their own values of it than by each other's.
 
-    Both sides hold the product, so the test cannot be passed by who was chosen to get it.
+    It is tried alone, and beside all else that they hold. Both sides hold the product, so the test cannot be passed by
+    who was chosen to get it.
     """
     holders = out_of_fold.take(np.flatnonzero(out_of_fold.sample.batch.held[product])[:_TESTED_HOLDERS])
     sample = holders.sample
@@ -59,7 +64,8 @@ def _tells_something(out_of_fold: OutOfFoldPredictions, product: int, rng: np.ra
     others = np.arange(len(sample))
     for fold in np.unique(holders.folds):
         others[holders.folds == fold] = rng.permutation(others[holders.folds == fold])
-    shuffled = _on(holders, _copied(sample.batch, sample.batch, product, np.arange(len(sample)), others))
+    swapped = _with_donated_values(sample.batch, sample.batch, product, np.arange(len(sample)), others)
+    shuffled = _predictions_for(holders, swapped)
     for held in (holders.holding([product]), sample.batch.held):
         worse, better = (
             LogLoss().losses(each.logits(held) - sample.offset, sample.labels) for each in (shuffled, holders)
@@ -70,32 +76,34 @@ def _tells_something(out_of_fold: OutOfFoldPredictions, product: int, rng: np.ra
     return False
 
 
-def _filled(out_of_fold: OutOfFoldPredictions, useful: Flags, rng: np.random.Generator) -> Encoded:
-    """From the commonest product to the rarest. A record keeps its donor for as long as that has what it lacks."""
+def _imputed_batch(out_of_fold: OutOfFoldPredictions, useful: Flags, rng: np.random.Generator) -> Encoded:
+    """Returns the records with the `useful` products imputed, from the commonest product to the rarest.
+
+    A record keeps its donor for as long as that has what it lacks.
+    """
     sample, real = out_of_fold.sample, out_of_fold.sample.batch
     batch, donors = real.holding(real.held & useful[:, None]), np.arange(len(real))
     done: list[int] = []
     for product in sorted(np.flatnonzero(useful).tolist(), key=lambda each: -real.held[each].sum()):
         if (unserved := ~real.held[product] & ~real.held[product, donors]).any():
-            probabilities = to_probabilities(_on(out_of_fold, batch).logits(out_of_fold.holding(done)))
-            scores = probabilities[:, np.bincount(sample.labels).argmax()]
+            logits = _predictions_for(out_of_fold, batch).logits(out_of_fold.holding(done))
+            scores = to_probabilities(logits)[:, np.bincount(sample.labels).argmax()]
             weights = sample.basket_weights(out_of_fold.holding([product])) * real.held[product]
             for fold in np.unique(out_of_fold.folds):  # whose classifier has not seen its donors either
                 inside = out_of_fold.folds == fold
                 if len(candidates := np.flatnonzero(inside & (weights > 0))):
-                    donors[inside & unserved] = _near(
-                        scores[inside & unserved], candidates, scores, weights, rng
-                    )
+                    in_need = inside & unserved
+                    donors[in_need] = _nearby_donors(scores[in_need], candidates, scores, weights, rng)
         receivers = np.flatnonzero(~real.held[product] & real.held[product, donors])
-        batch = _copied(batch, real, product, receivers, donors[receivers])
+        batch = _with_donated_values(batch, real, product, receivers, donors[receivers])
         done.append(product)
     return batch
 
 
-def _near(
+def _nearby_donors(
     wanted: Floats, candidates: Ints, scores: Floats, weights: Floats, rng: np.random.Generator
 ) -> Ints:
-    """For each wanted score, one of the candidates around it, drawn by weight."""
+    """Returns a donor for each wanted score, drawn by weight from the candidates whose scores are nearest to it."""
     candidates = candidates[np.argsort(scores[candidates], kind="stable")]
     size = min(_NEAREST, len(candidates))
     # Among equal scores, any place is as near as any other.
@@ -105,8 +113,10 @@ def _near(
     return candidates[np.searchsorted(mass, rng.uniform(mass[first], mass[first + size]), "right") - 1]
 
 
-def _copied(batch: Encoded, source: Encoded, product: int, receivers: Ints, donors: Ints) -> Encoded:
-    """The receivers get their donors' values of one product."""
+def _with_donated_values(
+    batch: Encoded, source: Encoded, product: int, receivers: Ints, donors: Ints
+) -> Encoded:
+    """Returns `batch` with the receivers holding their donors' values of one product, as `source` has them."""
     values, held, no_hit = batch.values.copy(), batch.held.copy(), batch.no_hit.copy()
     columns = np.flatnonzero([column.product == product for column in batch.columns])
     values[np.ix_(columns, receivers)] = source.values[np.ix_(columns, donors)]
@@ -114,5 +124,6 @@ def _copied(batch: Encoded, source: Encoded, product: int, receivers: Ints, dono
     return replace(batch, values=values, held=held, no_hit=no_hit, _codes=[])
 
 
-def _on(out_of_fold: OutOfFoldPredictions, batch: Encoded) -> OutOfFoldPredictions:
+def _predictions_for(out_of_fold: OutOfFoldPredictions, batch: Encoded) -> OutOfFoldPredictions:
+    """Returns the same classifiers' predictions for another version of the same records."""
     return replace(out_of_fold, sample=replace(out_of_fold.sample, batch=batch), tables={})

@@ -1,23 +1,14 @@
-"""What a history can and cannot tell, before anything is learnt from it.
+"""The checks of a history (the table of past records) for what would mislead a model that learns from it.
 
-What a history can tell about the products that only some of its records hold.
-
-A test of whether those who chose a product's holders knew something that the history does not record.
-
-Whether the records that have outcomes can speak for those that have none.
-
-Refuses a history that does not say whether its empty products returned no data or were not bought.
-
-Whether too many rows of a history cannot be read.
-
-One thing that a history can or cannot tell.
+They look for unreadable rows, for empty products that may have been either no-hits (bought, with no data returned) or
+not bought, for outcomes that only approved applicants have, and for products that only some records hold.
 """
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -41,14 +32,50 @@ from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError, listing
 from cate_spark.training.traits import trait_of
 
+_MOST_DESCRIBED, _MOST_CONFIG_LINES = 3, 200  # products with ambiguous blanks, in one message
 
-class Finding(NamedTuple):
-    text: str  # with the way out
+# Records without outcomes
+_FEWEST_UNLABELLED, _LEAST_SHARE = 30, 0.01
+_RISKIER_ODDS, _RISK_STANDARD_ERRORS = 1.4, 4.0  # against the odds of the labelled
+_FITTED_ROWS = 20_000
+_SCREENING_AUC, _TREND_STANDARD_ERRORS = 0.85, 2.0
+_NEXT_TO_NONE = 0.1  # of the other decisions' share with an outcome
+
+# Products that only some records hold
+_LEAST_EXPLAINED = 0.01  # of the variance of the label that the recorded columns leave
+_UNRECORDED_STANDARD_ERRORS = 4.5
+_MOST_TESTS, _TESTED_ROWS = 8, 15_000
+_NOTABLE_BUYERS = 0.01
+_FEWEST_CASES = 50  # of the rarest class, in a random sample
+_EXPLORE = (
+    "Set `explore` and `keep_records`, and retrain on what `collect` writes, with `random_sample: explored`."
+)
+
+
+class _Finding(NamedTuple):
+    """One limit of a history."""
+
+    text: str  # the limit, and what the user can do about it
     misleads: bool = False  # whether a model trained on it would be wrong, and not only limited
 
 
+def check_history(history: History, encoder: Encoder, gates: Gates) -> list[str]:
+    """Refuses a history that would mislead, and otherwise returns its limits, as sentences."""
+    check_rejects(history, encoder, gates)
+    sample, rows = history.sample(encoder)
+    notes = check_blanks(history, sample, rows, sample.labels, gates)
+    findings = [*_missing_outcomes(history, encoder, sample), *_missing_products(history, sample, rows)]
+    causes = "".join(f"  {finding.text}\n" for finding in findings if finding.misleads)
+    if causes and gates.selective_history == "fail":
+        raise DataError(
+            f"{history.location} is too selective to learn from (gates.selective_history).\n{causes}"
+            "To train on it all the same, set gates.selective_history: warn."
+        )
+    return [*notes, *(finding.text for finding in findings)]
+
+
 def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
-    """Judged on the sample, so that the refusal comes before the long work."""
+    """Raises a DataError if too many rows cannot be read. It judges the sample, so as to refuse before long work."""
     row_errors = history.encode(encoder)[1]
     weights = history.class_weights[history.labels]
     unreadable = sum(history.unreadable.values())
@@ -57,18 +84,14 @@ def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
     classes_left = len(np.unique(history.labels[~row_errors.refused]))
     # One odd line, such as a totals line, does not stop a small table.
     if (rejected > 1 and share > gates.max_reject_share) or classes_left < len(history.classes):
-        causes = Counter(history.unreadable) + Counter(
-            f"{c}: {why}" for c, why in row_errors.reasons.values()
-        )
+        causes = Counter(history.unreadable)
+        causes += Counter(f"{column}: {why}" for column, why in row_errors.reasons.values())
         raise DataError(
             f"{share:.1%} of the rows of {history.location} cannot be read; gates.max_reject_share is "
             f"{gates.max_reject_share:g}. Most often:\n"
             + "".join(f"  {cause}\n" for cause, _ in causes.most_common(3))
             + "Correct the data, list a column of codes under `categorical`, or raise the gate."
         )
-
-
-_MOST_DESCRIBED, _MOST_LINES = 3, 200
 
 
 def check_blanks(history: History, sample: Sample, rows: Ints, outcomes: Ints, gates: Gates) -> list[str]:
@@ -79,9 +102,8 @@ def check_blanks(history: History, sample: Sample, rows: Ints, outcomes: Ints, g
     spec, first = history.spec, np.unique(sample.groups)
     compared = {spec.label: outcomes[first]} if spec.label else {}
     if flag := spec.random_sample:
-        compared[flag] = (
-            read_flags(flag, history.cells[flag], RowErrors(len(history.labels)))[rows[first]] * 1
-        )
+        is_random = read_flags(flag, history.cells[flag], RowErrors(len(history.labels)))
+        compared[flag] = is_random[rows[first]].astype(int)
     found = ambiguous_blanks(spec, history.cells, sample.batch.take(first), sample.weights[first], compared)
     if not found:
         return []
@@ -103,13 +125,30 @@ def check_blanks(history: History, sample: Sample, rows: Ints, outcomes: Ints, g
         f"{products[0].name + '_status'!r} that holds `hit` or `no_hit` where it was bought. For no-hits, merge this "
         "into the config, and remove the same names from `costs` if they are listed there:\n"
         "products:\n"
-        + "".join(f"  {_config_line(product)}\n" for product in products[:_MOST_LINES])
+        + "".join(f"  {_config_line(product)}\n" for product in products[:_MOST_CONFIG_LINES])
         + "To take the blanks of every product as no-hits instead, set `gates.selective_history: warn`."
     )
 
 
+def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[str]:
+    """Yields a warning for each set of products that a policy buys mostly for records that never held them."""
+    if not (purchases := sample.purchases).is_selective:
+        return
+    lacking = ~sample.batch.held & (purchases.partial & ~purchases.random)[:, None]
+    for night in range(1, bought_on.max(initial=0) + 1):
+        baskets, basket_of = distinct_columns(bought_on == night)
+        for index, basket in enumerate(baskets):
+            buyers = basket_of == index
+            held = 1 - lacking[basket][:, buyers].any(axis=0).mean()
+            if held < 0.5 and buyers.mean() >= _NOTABLE_BUYERS:
+                yield (
+                    f"Round {night} buys {_names(spec, basket)} for {buyers.mean():.0%} of the records, but history "
+                    f"holds that for only {held:.0%} of them. The figures count no gain for the others."
+                )
+
+
 def _config_line(product: Product) -> str:
-    """A product of `costs` needs a whole entry under `products`. Any other has one, and needs only the key."""
+    """Returns the YAML that makes a product's blanks no-hits. A product of `costs` needs a whole entry."""
     name = json.dumps(product.name, ensure_ascii=False)
     if product != Product(product.name, product.price, (product.name,)):
         return f"{name}: {{blank: no_hit}}"
@@ -117,15 +156,8 @@ def _config_line(product: Product) -> str:
     return f"{name}: {{price: {price}, columns: [{name}], blank: no_hit}}"
 
 
-_FEWEST_UNLABELLED, _LEAST_SHARE = 30, 0.01
-_RISKIER_ODDS = 1.4  # how many times the odds of the labelled
-_STANDARD_ERRORS = 4.0
-_FITTED_ROWS = 20_000
-_SCREENING_AUC, _TREND_STANDARD_ERRORS = 0.85, 2.0
-_NEXT_TO_NONE = 0.1  # of the other decisions' share with an outcome
-
-
-def missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Iterator[Finding]:
+def _missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Iterator[_Finding]:
+    """Yields a finding if the records that have an outcome cannot speak for those that have none."""
     share = history.unlabelled / (history.unlabelled + history.class_weights[history.labels].sum())
     if not history.unlabelled_cells or share < _LEAST_SHARE:
         return
@@ -136,25 +168,25 @@ def missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Iter
     chances = sample.class_weights[sample.labels] / sample.class_weights.max()
     labelled = sample.take(np.flatnonzero(np.random.default_rng(0).random(len(sample)) < chances))
     opening = f"{share:.0%} of the records have no outcome"
-    who = _who(labelled.batch, others)
+    who = _main_difference(labelled.batch, others)
 
     cause = _decision_without_outcomes(history) or _higher_risk(history, sample, labelled.batch, others)
     if cause := cause or _screened_on_bought_data(labelled, others):
         found = f"{opening}: {'; '.join(filter(None, [cause, who]))}. A model would understate their risk."
         if history.spec.weight:
-            yield Finding(f"{found} It is only as right about them as the reject inference in `weight` is.")
+            yield _Finding(f"{found} It is only as right about them as the reject inference in `weight` is.")
         else:
-            yield Finding(
+            yield _Finding(
                 f"{found} Exploring cannot mend that, as it approves nobody. Keep your own model as the `incumbent`, "
                 "which needs no outcomes, or add your reject inference and name its weights in `weight`.",
                 misleads=True,
             )
     elif who:
-        yield Finding(f"{opening}: {who}. The model knows less about records of that kind.")
+        yield _Finding(f"{opening}: {who}. The model knows less about records of that kind.")
 
 
-def _who(labelled: Encoded, others: Encoded) -> str | None:
-    """How the records without outcomes differ most, if at all."""
+def _main_difference(labelled: Encoded, others: Encoded) -> str | None:
+    """Returns a phrase on how the records without outcomes differ most, or None if they do not."""
     codes = np.hstack([labelled.coarse_codes(), others.coarse_codes()])
     shown = np.hstack([labelled.visible(labelled.held), others.visible(others.held)])
     if (index := related_column(np.arange(codes.shape[1]) >= len(labelled), codes, shown)) is None:
@@ -165,7 +197,7 @@ def _who(labelled: Encoded, others: Encoded) -> str | None:
 
 
 def _decision_without_outcomes(history: History) -> str | None:
-    """In a history that `collect` wrote, the decisions are on record."""
+    """Returns a phrase on a decision that hardly ever has an outcome. Only a history from `collect` shows that."""
     if PLANNED_DECISION not in history.cells:
         return None
     with_outcome, without = Counter[str](), Counter[str]()
@@ -186,7 +218,10 @@ def _decision_without_outcomes(history: History) -> str | None:
 
 
 def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: Encoded) -> str | None:
-    """By a linear model, which unlike trees carries a trend on beyond the records that it has seen."""
+    """Returns a phrase on how much riskier the records without outcomes (`others`) are, if they clearly are.
+
+    It uses a linear model, which unlike trees carries a trend on beyond the records that it has seen.
+    """
     fitted = sample.at_most(_FITTED_ROWS)
     scores = NormalScores(fitted.batch, held_only=True)
     model = LogisticRegression(C=0.1, max_iter=200).fit(scores.of(fitted.batch), fitted.labels)
@@ -198,12 +233,10 @@ def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: En
     ours, theirs = risks(labelled), risks(others)
     errors = np.sqrt(ours.var(axis=0) / len(ours) + theirs.var(axis=0) / len(theirs))
     ours, theirs = ours.mean(axis=0), theirs.mean(axis=0)
-    is_higher = (logit(theirs) - logit(ours) > np.log(_RISKIER_ODDS)) & (
-        theirs - ours > _STANDARD_ERRORS * errors
-    )
-    is_higher[ours.argmax()] &= (
-        len(ours) == 2 and ours.argmax() == 1
-    )  # the commonest class is no risk, unless positive
+    is_higher = logit(theirs) - logit(ours) > np.log(_RISKIER_ODDS)
+    is_higher &= theirs - ours > _RISK_STANDARD_ERRORS * errors
+    # The commonest class is no risk, unless it is the positive one.
+    is_higher[ours.argmax()] &= len(ours) == 2 and ours.argmax() == 1
     if not is_higher.any():
         return None
     worst = int(((theirs - ours) * is_higher).argmax())
@@ -214,13 +247,14 @@ def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: En
 
 
 def _screened_on_bought_data(labelled: Sample, others: Encoded) -> str | None:
-    """A good screen leaves too little risk to learn a trend from, but who passed it is easy to learn."""
+    """Returns a phrase if the bought data predicts who has no outcome, and risk rises towards those records.
+
+    A good screen leaves too little risk to learn a trend from, but who passed it is easy to learn.
+    """
     ours, labels = labelled.batch.take(slice(_FITTED_ROWS)), labelled.labels[:_FITTED_ROWS]
     priced = [index for index, column in enumerate(ours.columns) if column.product != FREE]
-    values, held = (
-        np.hstack([ours.values[priced], others.values[priced]]),
-        np.hstack([ours.held, others.held]),
-    )
+    values = np.hstack([ours.values[priced], others.values[priced]])
+    held = np.hstack([ours.held, others.held])
     both = Encoded(tuple(ours.columns[i] for i in priced), values, held, held & False, np.ones(held.shape[1]))
     points, is_missing = NormalScores(both, held_only=True).of(both), np.arange(len(both)) >= len(ours)
     is_case = labels == 1 if labelled.classes == 2 else labels != np.bincount(labels).argmax()
@@ -238,58 +272,8 @@ def _screened_on_bought_data(labelled: Sample, others: Encoded) -> str | None:
     )
 
 
-LEAST_EXPLAINED = 0.01  # of the variance of the label that the recorded columns leave
-
-_UNRECORDED_STANDARD_ERRORS = 4.5
-_ROWS = 15_000
-
-
-def unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
-    """The share of the label's remaining variance that holding explains, if that is clear and above the limit.
-
-    Label and holding are each predicted, out of fold, from the free columns and from the products that more records
-    hold, which could have been bought first. Their errors are then correlated (double machine learning).
-    """
-    earlier = sample.batch.held.sum(axis=1) > holders.sum()
-    rows = np.unique(sample.groups)[:_ROWS]
-    batch = sample.batch.take(rows).holding(earlier[:, None])
-    points = np.hstack([NormalScores(batch).of(batch), batch.held.T])
-    label = sample.labels[rows] == np.bincount(sample.labels).argmax()
-    targets = np.column_stack([label, holders[rows]]).astype(float)
-    of_label, of_holding = _errors(points[:, np.ptp(points, axis=0) > 0], targets, sample.folds[rows] % 3).T
-    products = of_label * of_holding
-    explained = products.sum() ** 2 / max((of_label**2).sum() * (of_holding**2).sum(), 1e-12)
-    is_clear = abs(products.sum()) > _UNRECORDED_STANDARD_ERRORS * np.sqrt((products**2).sum())
-    return float(explained) if is_clear and explained > LEAST_EXPLAINED else None
-
-
-def _errors(points: Floats, targets: Floats, folds: np.ndarray) -> Floats:
-    """By trees that also see a linear prediction of each target, since old rules often cut a linear score."""
-    errors = targets - targets.mean(axis=0)
-    for fold in np.unique(folds) if points.size else ():
-        inside = folds == fold
-        linear = Ridge(10.0).fit(points[~inside], targets[~inside]).predict(points)
-        both = np.hstack([points, linear])
-        for index, target in enumerate(targets.T):
-            trees = HistGradientBoostingRegressor(
-                max_iter=60, max_leaf_nodes=12, max_bins=64, early_stopping=False, random_state=0
-            )
-            errors[inside, index] = target[inside] - trees.fit(both[~inside], target[~inside]).predict(
-                both[inside]
-            )
-    return errors
-
-
-_NOTABLE_BUYERS = 0.01
-_FEWEST_CASES = 50  # of the rarest class, in a random sample
-_MOST_TESTS = 8
-_EXPLORE = (
-    "Set `explore` and `keep_records`, and retrain on what `collect` writes, with `random_sample: explored`."
-)
-
-
-def missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[Finding]:
-    """The findings on products that some records lack. `rows` says where each record is in the history."""
+def _missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[_Finding]:
+    """Yields the findings on products that some records lack. `rows` says where each record is in the history."""
     if not (purchases := sample.purchases).is_selective:
         return
     spec, holders = history.spec, sample.batch.held.sum(axis=1)
@@ -297,34 +281,18 @@ def missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[F
     could_hold = sample.batch.held | ~history.ineligible[:, rows]
     is_unexplained = sample.batch.held @ sample.weights < FULL_COVERAGE * (could_hold @ sample.weights)
     if (never := purchases.partial & (holders < FEWEST_HOLDERS)).any():
-        yield Finding(
+        yield _Finding(
             f"The history holds {_names(spec, never)} for next to no records, so it cannot tell what that is worth, "
             f"and it is not bought. {_EXPLORE}"
         )
     if (purchases.random & is_unexplained).any():
-        yield _random_part(history, sample, purchases)
+        yield _random_purchases(history, sample, purchases)
     if (chosen := purchases.partial & is_unexplained & ~purchases.random & ~never).any():
-        yield from _chosen(history, sample, chosen, could_hold)
+        yield from _chosen_purchases(history, sample, chosen, could_hold)
 
 
-def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[str]:
-    """The baskets that a policy buys mostly for records that never held them, with no random sample to go by."""
-    if not (purchases := sample.purchases).is_selective:
-        return
-    lacking = ~sample.batch.held & (purchases.partial & ~purchases.random)[:, None]
-    for night in range(1, bought_on.max(initial=0) + 1):
-        baskets, basket_of = distinct_columns(bought_on == night)
-        for index, basket in enumerate(baskets):
-            buyers = basket_of == index
-            held = 1 - lacking[basket][:, buyers].any(axis=0).mean()
-            if held < 0.5 and buyers.mean() >= _NOTABLE_BUYERS:
-                yield (
-                    f"Round {night} buys {_names(spec, basket)} for {buyers.mean():.0%} of the records, but history "
-                    f"holds that for only {held:.0%} of them. The figures count no gain for the others."
-                )
-
-
-def _random_part(history: History, sample: Sample, purchases: Purchases) -> Finding:
+def _random_purchases(history: History, sample: Sample, purchases: Purchases) -> _Finding:
+    """Returns the finding on products that the history bought for a random share of its records."""
     names = _names(history.spec, purchases.random)
     if purchases.explored is None:
         members = sample.batch.held[purchases.random].any(axis=0)
@@ -341,10 +309,13 @@ def _random_part(history: History, sample: Sample, purchases: Purchases) -> Find
             f" Only {cases.min():,} of those are {history.classes.names[cases.argmin()]!r}, and under {_FEWEST_CASES} "
             "are too few to judge a product by: buy it for a larger random share, or for longer."
         )
-    return Finding(text)
+    return _Finding(text)
 
 
-def _chosen(history: History, sample: Sample, chosen: Flags, could_hold: Flags) -> Iterator[Finding]:
+def _chosen_purchases(
+    history: History, sample: Sample, chosen: Flags, could_hold: Flags
+) -> Iterator[_Finding]:
+    """Yields the finding on the `chosen` products, which the history bought for records that someone picked."""
     spec, held = history.spec, sample.batch.held
     way_out = _EXPLORE
     if not spec.random_sample and EXPLORED in history.cells:
@@ -354,43 +325,58 @@ def _chosen(history: History, sample: Sample, chosen: Flags, could_hold: Flags) 
     for holders in sorted(groups, key=np.sum, reverse=True)[:_MOST_TESTS]:
         products = (held == holders).all(axis=1)
         eligible = np.flatnonzero(could_hold[products & chosen].all(axis=0))
-        if explained := unrecorded_knowledge(sample.take(eligible), holders[eligible]):
-            yield Finding(
+        if explained := _unrecorded_knowledge(sample.take(eligible), holders[eligible]):
+            yield _Finding(
                 f"Who holds {_names(spec, products)} predicts {spec.label!r} beyond all that was "
                 f"recorded before: it explains {explained:.1%} of the remaining variance, and the limit is "
-                f"{LEAST_EXPLAINED:.0%}. Whoever chose them knew something that is not in the table, and a model would "
-                "credit that to the product. Add what they knew to `observed`, or buy everything for a random share "
-                "and name its column in `random_sample`.",
+                f"{_LEAST_EXPLAINED:.0%}. Whoever chose them knew something that is not in the table, and a model "
+                "would credit that to the product. Add what they knew to `observed`, or buy everything for a random "
+                "share and name its column in `random_sample`.",
                 misleads=True,
             )
             return
-    yield Finding(
+    yield _Finding(
         f"The history holds {_names(spec, chosen)} only for records that a rule chose, so it cannot tell what that is "
         f"worth for the others, and the plan will keep close to the old rule. {way_out}"
     )
 
 
+def _unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
+    """Returns the share of the label's remaining variance that holding a product explains, if it is clearly high.
+
+    Label and holding are each predicted, out of fold, from the free columns and from the products that more records
+    hold, which could have been bought first. Their errors are then correlated (double machine learning).
+    """
+    earlier = sample.batch.held.sum(axis=1) > holders.sum()
+    rows = np.unique(sample.groups)[:_TESTED_ROWS]
+    batch = sample.batch.take(rows).holding(earlier[:, None])
+    points = np.hstack([NormalScores(batch).of(batch), batch.held.T])
+    label = sample.labels[rows] == np.bincount(sample.labels).argmax()
+    targets = np.column_stack([label, holders[rows]]).astype(float)
+    of_label, of_holding = _residuals(
+        points[:, np.ptp(points, axis=0) > 0], targets, sample.folds[rows] % 3
+    ).T
+    products = of_label * of_holding
+    explained = products.sum() ** 2 / max((of_label**2).sum() * (of_holding**2).sum(), 1e-12)
+    is_clear = abs(products.sum()) > _UNRECORDED_STANDARD_ERRORS * np.sqrt((products**2).sum())
+    return float(explained) if is_clear and explained > _LEAST_EXPLAINED else None
+
+
+def _residuals(points: Floats, targets: Floats, folds: np.ndarray) -> Floats:
+    """Returns the out-of-fold errors of trees that also see a linear fit, since old rules often cut a linear score."""
+    errors = targets - targets.mean(axis=0)
+    for fold in np.unique(folds) if points.size else ():
+        inside = folds == fold
+        linear = Ridge(10.0).fit(points[~inside], targets[~inside]).predict(points)
+        both = np.hstack([points, linear])
+        for index, target in enumerate(targets.T):
+            trees = HistGradientBoostingRegressor(
+                max_iter=60, max_leaf_nodes=12, max_bins=64, early_stopping=False, random_state=0
+            )
+            trees.fit(both[~inside], target[~inside])
+            errors[inside, index] = target[inside] - trees.predict(both[inside])
+    return errors
+
+
 def _names(spec: Spec, products: Flags) -> str:
     return listing((spec.products[product].name for product in np.flatnonzero(products)), 6)
-
-
-__all__ = ["check_blanks", "check_history", "check_rejects", "untested_purchases"]
-
-
-def check_history(history: History, encoder: Encoder, gates: Gates) -> list[str]:
-    """Refuses a history that would mislead, and otherwise returns its limits, as sentences."""
-    check_rejects(history, encoder, gates)
-    sample, rows = history.sample(encoder)
-    notes = check_blanks(history, sample, rows, sample.labels, gates)
-    findings = [*missing_outcomes(history, encoder, sample), *missing_products(history, sample, rows)]
-    if gates.selective_history == "fail" and any(finding.misleads for finding in findings):
-        raise DataError(_refusal(history.location, findings))
-    return [*notes, *(finding.text for finding in findings)]
-
-
-def _refusal(location: str, findings: Iterable[Finding]) -> str:
-    causes = "".join(f"  {finding.text}\n" for finding in findings if finding.misleads)
-    return (
-        f"{location} is too selective to learn from (gates.selective_history).\n{causes}"
-        "To train on it all the same, set gates.selective_history: warn."
-    )

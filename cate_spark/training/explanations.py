@@ -1,6 +1,7 @@
-"""How much each input matters, and in which direction, measured by giving each record another's value of it.
+"""What explains a model's scores: the reference applicants for reason codes, and the importance of each input.
 
-The reference applicants for `reasons`: those who only just passed. A model keeps only averages of them.
+A declined record's reasons compare it with the applicants who only just passed, of whom a model keeps only averages. An
+input's importance and direction are measured by giving each record another record's value of it.
 """
 
 from __future__ import annotations
@@ -21,9 +22,15 @@ from cate_spark.model.target import target_for
 
 _NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
 _OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
+_MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
+_COMMON_LEVEL = 0.02  # of the records
+
+# Takes a column and each record's donor of it, and returns the changes in the outputs as [record, output].
+SwapEffect = Callable[[int, Ints], Floats]
 
 
 def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
+    """Returns the model with its reference applicants' averages, and a summary of them: None without `reasons`."""
     if not model.spec.reasons:
         return replace(model, classifier=replace(model.classifier, reference=None)), None
     batch = sample.batch
@@ -40,7 +47,10 @@ def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | Non
 
 
 def just_passed(spec: Spec, scores: Floats) -> Flags:
-    """To pass is to do better than every decision that gets reasons. If nobody did, the best stand in."""
+    """Returns which scores passed most narrowly: the nearest tenth of those that passed, and at least 50.
+
+    To pass is to do better than every decision that gets reasons. If nobody did, the best stand in.
+    """
     cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
     if spec.higher_is_worse:
         merits, passed = -scores, scores < cutoffs[max(min(explained) - 1, 0)]
@@ -50,15 +60,6 @@ def just_passed(spec: Spec, scores: Floats) -> Flags:
         merits, passed = -merits, ~passed
     nearest = np.sort(merits[passed])[: max(_FEWEST, int(np.ceil(_NEAREST_SHARE * passed.sum())))]
     return passed & (merits <= nearest[-1])
-
-
-_MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
-_COMMON_LEVEL = 0.02  # of the records
-
-
-SwapEffect = Callable[
-    [int, Ints], Floats
-]  # from a column and each record's donor, to [record, output] changes
 
 
 def measure_inputs(sample: Encoded, effects_on: Callable[[Encoded], SwapEffect]) -> tuple[Input, ...]:
@@ -86,16 +87,15 @@ def measure_inputs(sample: Encoded, effects_on: Callable[[Encoded], SwapEffect])
 
 
 def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:
+    """Returns a quantity's trend, from -1 to 1, and the level of a category that raises the score most, or None."""
     if changes.shape[1] > 1 or not changes.any():
         return None, None
     changes, received = changes[:, 0], np.roll(values, 1)
     if column.is_category:
-        levels, level_of, sizes = np.unique(
-            column.with_rare_levels_pooled(received), return_inverse=True, return_counts=True
-        )
-        means = np.where(
-            sizes >= _COMMON_LEVEL * len(values), np.bincount(level_of, changes) / sizes, -np.inf
-        )
+        pooled = column.with_rare_levels_pooled(received)
+        levels, level_of, sizes = np.unique(pooled, return_inverse=True, return_counts=True)
+        is_common = sizes >= _COMMON_LEVEL * len(values)
+        means = np.where(is_common, np.bincount(level_of, changes) / sizes, -np.inf)
         return None, column.describe(levels[means.argmax()])
     ordered = column.is_quantity(values) & column.is_quantity(received)
     moves = (changes * np.sign(received - values))[ordered]

@@ -1,6 +1,7 @@
-"""Training from top to bottom: check the history, fit, plan, measure, and pack the result as a version.
+"""Training from top to bottom: check the history, fit, plan, measure, and pack the result as a model version.
 
-Each step is the target's own, and none changes what an earlier one returned.
+The history is the table of past records, and to plan is to choose which data to buy for whom. The target (what the
+model predicts) supplies each step through its `Trainer`, and no step changes what an earlier one returned.
 """
 
 from __future__ import annotations

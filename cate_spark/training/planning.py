@@ -1,4 +1,8 @@
-"""The planning for a model that learns from outcomes: from a clustered state, prices and budgets to a policy."""
+"""The planning for a model that learns from outcomes: from a clustered history, prices and budgets to a policy.
+
+A selector proposes a frontier (plans of what to buy, at rising spend) for each group: a cluster, or POOLED for all
+records. Out-of-fold predictions review those plans, and the budget is then shared out to give each cluster one of them.
+"""
 
 from __future__ import annotations
 
@@ -163,9 +167,8 @@ class PolicyPlanner:
 
         def losses(policy: Policy) -> tuple[int, Floats]:
             bought_on, outputs = simulate_out_of_fold(self._model(spec, policy), out_of_fold)
-            return int((bought_on > 0).sum(axis=0).max()), LogLoss().losses(
-                outputs, sample.labels
-            ) * sample.weights
+            most_products = int((bought_on > 0).sum(axis=0).max())
+            return most_products, LogLoss().losses(outputs, sample.labels) * sample.weights
 
         most, unlimited_losses = losses(unlimited)
         policies = {
@@ -183,14 +186,11 @@ class PolicyPlanner:
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
     """Returns the night on which each sampled record would buy each product, and its final outputs, out of fold."""
     sample = out_of_fold.sample
-    bought_on, outputs = (
-        np.empty_like(sample.batch.held, np.int8),
-        np.empty((len(sample), len(sample.offset))),
-    )
+    bought_on = np.empty_like(sample.batch.held, np.int8)
+    outputs = np.empty((len(sample), len(sample.offset)))
     for fold, classifier in enumerate(out_of_fold.fold_classifiers):
         records = np.flatnonzero(out_of_fold.folds == fold)
-        final, bought_on[:, records] = simulate_nights(
-            replace(model, classifier=classifier, plan_classifier=None), sample.batch.take(records)
-        )
+        fold_model = replace(model, classifier=classifier, plan_classifier=None)
+        final, bought_on[:, records] = simulate_nights(fold_model, sample.batch.take(records))
         outputs[records] = final.outputs
     return bought_on, outputs

@@ -1,4 +1,8 @@
-"""What a new version takes over from its model folder, and the checks that it must pass to become the live one."""
+"""The checks that a new model version must pass to become the live one, and what it takes over from its folder.
+
+A bundle is one version: its model, and its card of figures. A certificate is the tested bound on how often a model
+decides otherwise than the user's own scorecard, the incumbent. A bill is the spend on data for one record.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,28 @@ _TRIFLE = 0.05  # of the price of the products that either version buys
 _TRIFLE_OF_FULL_BILL = 0.005
 _PLAN_NOISE = 6  # measured on retrains with fresh samples; see _rise_by_chance
 
+log = logging.getLogger(__name__)
+
+
+def objections(
+    bundle: ModelBundle,
+    store: ModelStore,
+    live: ModelBundle | None,
+    gates: Gates,
+    history: History | None = None,
+) -> list[str]:
+    """Returns a sentence for each reason why this version should not go live unless the user insists."""
+    found = reasons_to_hold_back(bundle, live, gates, history) if live else []
+    certificate = bundle.card.certificate
+    if certificate and not certificate.is_exact:
+        failed = [each.name for each, _ in _on_same_records(certificate, store) if each.certificate_failed]
+        if failed:
+            found.append(
+                f"It was certified on the same records as version {failed[-1]}, whose certificate has since failed. "
+                "Train on recent applicants."
+            )
+    return found
+
 
 def reasons_to_hold_back(
     new: ModelBundle, live: ModelBundle, gates: Gates, history: History | None = None
@@ -39,17 +65,56 @@ def reasons_to_hold_back(
     return [reason for reason in (worse, _higher_bill(new, live, gates)) if reason]
 
 
+def held_back(version: str, store: ModelStore, reasons: Sequence[str]) -> str:
+    """Returns the message on a stored version that did not go live, with the command that overrules it."""
+    command = shlex.join(["cate-spark", "promote", version, "--model", str(store.folder)])
+    lines = "".join(f"  {reason}\n" for reason in reasons)
+    return f"Version {version} is held back.\n{lines}To make it the live one all the same, run: {command}"
+
+
+def live_bundle(store: ModelStore) -> ModelBundle | None:
+    """Returns the folder's live version. A damaged one counts as none, since training again is its repair."""
+    if not store.live_version():
+        return None
+    try:
+        return store.open().bundle()
+    except DataError as error:
+        log.warning("%s The new version inherits no rules and no cap from it.", error)
+        return None
+
+
+def with_controls(bundle: ModelBundle, controls: Controls) -> ModelBundle:
+    """Returns the bundle with these rules, nightly cap and settings for orders."""
+    return replace(bundle, model=replace(bundle.model, controls=controls))
+
+
+def with_uses_counted(bundle: ModelBundle, store: ModelStore) -> ModelBundle:
+    """Returns the bundle with its certificate counting the folder's versions that the same records certified."""
+    if not (certificate := bundle.card.certificate):
+        return bundle
+    uses = 1 + max((earlier.uses for _, earlier in _on_same_records(certificate, store)), default=0)
+    return replace(bundle, card=replace(bundle.card, certificate=replace(certificate, uses=uses)))
+
+
+def rows_sentence(new: ModelBundle, live: ModelBundle) -> str:
+    """Returns a sentence that compares the sizes of the two versions' histories."""
+    rows, live_rows = (sum(each.card.rows.by_class) for each in (new, live))
+    return f"It was trained on {rows:,} rows, and the live one on {live_rows:,}."
+
+
+def has_far_fewer_rows(new: ModelBundle, live: ModelBundle) -> bool:
+    return new.card.rows.sampled < _SMALL_HISTORY * live.card.rows.sampled
+
+
 def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | None:
-    """The reason, if the new version's expected bill is clearly higher with nothing to justify it."""
+    """Returns the reason, if the new version's expected bill is clearly higher with nothing to justify it."""
     if live.model.certificate_failed:  # it has stopped estimating, and so no longer spends what it planned
         return None
     spec, live_spec = new.model.spec, live.model.spec
     bill, live_bill = new.model.policy.spend, live.model.policy.spend
     rise, full_bill = bill - live_bill, _full_bill(new)
-    has_same_terms, has_small_history = (
-        spec.spending_terms() == live_spec.spending_terms(),
-        has_far_fewer_rows(new, live),
-    )
+    has_same_terms = spec.spending_terms() == live_spec.spending_terms()
+    has_small_history = has_far_fewer_rows(new, live)
     # Too few records to certify on cost an incumbent its saving, which may be small beside the products' prices.
     scale = live_bill if new.card.certificate and has_small_history else _price_of_products_in_use(new, live)
     if rise <= max(_TRIFLE * scale, _TRIFLE_OF_FULL_BILL * full_bill):
@@ -72,12 +137,8 @@ def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | Non
             f"gates.max_change allows, and it has no budget.average that allows the rise.{lost}"
         )
     is_dearer = has_small_history or (rise > BILL_MARGIN * live_bill and not may_be_chance)
-    if (
-        is_dearer
-        and has_same_terms
-        and _prices(spec) == _prices(live_spec)
-        and not trainer_for(spec).gains_enough(new, live)
-    ):
+    is_like_for_like = has_same_terms and _prices(spec) == _prices(live_spec)
+    if is_dearer and is_like_for_like and not trainer_for(spec).gains_enough(new, live):
         return (
             f"The new version is clearly dearer than the live one at the same prices and limits: it raises the "
             f"expected bill {change}, with no gain to match. {rows_sentence(new, live)}"
@@ -85,28 +146,19 @@ def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | Non
     return None
 
 
-def rows_sentence(new: ModelBundle, live: ModelBundle) -> str:
-    rows, live_rows = (sum(each.card.rows.by_class) for each in (new, live))
-    return f"It was trained on {rows:,} rows, and the live one on {live_rows:,}."
-
-
-def has_far_fewer_rows(new: ModelBundle, live: ModelBundle) -> bool:
-    return new.card.rows.sampled < _SMALL_HISTORY * live.card.rows.sampled
-
-
 def _full_bill(version: ModelBundle) -> float:
     return version.card.quality["everything"].spend
 
 
 def _price_of_products_in_use(new: ModelBundle, live: ModelBundle) -> int:
-    """The price of all the products that a version ever buys, for the version where that is higher."""
+    """Returns the price of all the products that a version ever buys, for the version where that is higher."""
     return max(
         each.model.prices.cost(np.flatnonzero(each.card.purchase_shares).tolist()) for each in (new, live)
     )
 
 
 def _rise_by_chance(new: ModelBundle, live: ModelBundle) -> float:
-    """How far the bill per record can rise between two samples of one population.
+    """Returns how far the bill per record can rise between two samples of one population.
 
     A product that barely helps is bought in one sample and not in the next, and more of them are in doubt where there
     is less evidence.
@@ -117,70 +169,16 @@ def _rise_by_chance(new: ModelBundle, live: ModelBundle) -> float:
 
 
 def _prices(spec: Spec) -> dict[object, object]:
-    """What each product costs. A product goes by its columns, so that a new name changes nothing."""
-    return {
-        frozenset(map(name_key, each.columns)) or each.name: (
-            each.prices,
-            each.no_hit_price,
-            spec.fees.get(each.fee or ""),
-        )
-        for each in spec.orderable
-    }
-
-
-log = logging.getLogger(__name__)
-
-
-def live_bundle(store: ModelStore) -> ModelBundle | None:
-    """The folder's live version. A damaged one counts as none, since training again is its repair."""
-    if not store.live_version():
-        return None
-    try:
-        return store.open().bundle()
-    except DataError as error:
-        log.warning("%s The new version inherits no rules and no cap from it.", error)
-        return None
-
-
-def with_controls(bundle: ModelBundle, controls: Controls) -> ModelBundle:
-    return replace(bundle, model=replace(bundle.model, controls=controls))
-
-
-def with_uses_counted(bundle: ModelBundle, store: ModelStore) -> ModelBundle:
-    """The bundle, with the count of the versions that its records have certified carried on from the folder's."""
-    if not (certificate := bundle.card.certificate):
-        return bundle
-    uses = 1 + max((earlier.uses for _, earlier in _on_same_records(certificate, store)), default=0)
-    return replace(bundle, card=replace(bundle.card, certificate=replace(certificate, uses=uses)))
-
-
-def objections(
-    bundle: ModelBundle,
-    store: ModelStore,
-    live: ModelBundle | None,
-    gates: Gates,
-    history: History | None = None,
-) -> list[str]:
-    """A sentence for each reason why this version should not go live by itself."""
-    found = reasons_to_hold_back(bundle, live, gates, history) if live else []
-    if (certificate := bundle.card.certificate) and not certificate.is_exact:
-        failed = [each.name for each, _ in _on_same_records(certificate, store) if each.certificate_failed]
-        found += [
-            f"It was certified on the same records as version {name}, whose certificate has since failed. "
-            "Train on recent applicants."
-            for name in failed[-1:]
-        ]
-    return found
-
-
-def held_back(version: str, store: ModelStore, reasons: Sequence[str]) -> str:
-    """The verdict on a stored version that did not go live, with the command that overrules it."""
-    command = shlex.join(["cate-spark", "promote", version, "--model", str(store.folder)])
-    lines = "".join(f"  {reason}\n" for reason in reasons)
-    return f"Version {version} is held back.\n{lines}To make it the live one all the same, run: {command}"
+    """Returns what each product costs. A product is keyed by its columns, so that a new name changes nothing."""
+    prices: dict[object, object] = {}
+    for product in spec.orderable:
+        key = frozenset(map(name_key, product.columns)) or product.name
+        prices[key] = product.prices, product.no_hit_price, spec.fees.get(product.fee or "")
+    return prices
 
 
 def _on_same_records(certificate: Certificate, store: ModelStore) -> Iterator[tuple[Version, Certificate]]:
+    """Yields each stored version that was certified on the same records, with its certificate."""
     for version in map(store.open, store.versions()):
         with suppress(DataError):  # a damaged version
             other = version.card().certificate

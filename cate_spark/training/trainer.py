@@ -1,10 +1,17 @@
-"""The steps of training that each target does in its own way, and the values that pass between them."""
+"""The steps of training that each target does in its own way, and the values that pass between them.
+
+A target is what a model predicts: the classes of a label, or the decisions of the user's own scorecard. A policy says
+which products (paid data) to buy for whom, and a card holds the figures that a stored version reports about itself.
+"""
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from cate_spark.arrays import Ints
 from cate_spark.config.operations import Gates
@@ -49,10 +56,7 @@ class PlannedModel:
     """A model whose policy has been accepted, with what its planning has to tell the card."""
 
     model: Model
-    findings: tuple[dict[str, Any], ...] = (
-        {},
-        {},
-    )  # the selector's, for each cluster and then for all pooled
+    findings: tuple[dict[str, Any], ...] = ({}, {})  # the selector's, for each cluster and then for all
     reference: Reference | None = None  # the applicants that reasons compare a record with
     is_exact: bool = False  # whether the policy cannot change any decision, and so needed no test
     notes: tuple[str, ...] = ()
@@ -81,6 +85,7 @@ class Trainer(ABC, Generic[State]):
     """A target's steps of training, in the order in which `training.pipeline` takes them."""
 
     def fit_encoder(self, history: History) -> Encoder:
+        """Returns the encoder that turns the history's cells into numbers and bins."""
         return Encoder.fit(history.spec, history.cells)
 
     @abstractmethod
@@ -117,4 +122,13 @@ class Trainer(ABC, Generic[State]):
 
 
 def trainer_for(spec: Spec) -> Trainer[Any]:
+    """Returns the trainer of the config's target."""
     return target_module(spec, "training").TRAINER()
+
+
+def digest_of(*arrays: np.ndarray) -> str:
+    """Returns the SHA-256 of the arrays' bytes, by which a stored version recognises the records behind it."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""How some records stand out in one column, in that column's own units."""
+"""Traits: phrases on how a group of records, such as a cluster, differs from all records in one column."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ _TOO_FEW = "too few records to show"
 
 
 def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
-    """Returns the middle half of a quantity; otherwise the most over-represented level, with its share.
+    """Returns what is typical of a group's values (`inside`), beside what is typical of all records' (`overall`).
 
-    It describes no handful of records, and names no level or value that only a few have.
+    For a quantity that is its middle half. Otherwise it is the most over-represented level, with its share. For
+    privacy, it describes no handful of records, and names no level or value that only a few have.
     """
     if len(inside) < FEWEST_IN_REPORT:
         return Trait(column.name, _TOO_FEW, _TOO_FEW, 0.0)
@@ -41,6 +42,5 @@ def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
     level = np.argmax(np.where(can_be_named, own_shares - shares + 1e-6 * own_shares, -np.inf))
     name = column.describe(levels[level])
     distinction = float(2 * (own_shares[level] - shares[level]))
-    return Trait(
-        column.name, f"{name} ({own_shares[level]:.0%})", f"{name} ({shares[level]:.0%})", distinction
-    )
+    typical = f"{name} ({own_shares[level]:.0%})"
+    return Trait(column.name, typical, f"{name} ({shares[level]:.0%})", distinction)

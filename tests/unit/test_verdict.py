@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from cate_spark.evaluation.headline import headline
-from cate_spark.report.verdict import answer, explanation
+from cate_spark.targets.classes.headline import headline
 from cate_spark.targets.classes.metrics import SimulationResult
+from cate_spark.targets.classes.verdict import answer, explanation
 
 
 def verdict_on(size=400, in_money=True, **ways):

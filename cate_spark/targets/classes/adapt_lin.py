@@ -1,6 +1,7 @@
 """ADAPT-LIN (Nan and Saligrama, NIPS 2017), a baseline that is evaluated and never stored.
 
-A sparse linear gate sends each record to a cheap linear model, or to an RBF SVM on every column.
+A sparse linear gate sends each record to a cheap linear model, which reads a few products (paid data), or to an RBF
+SVM, which needs them all. The records that go to the SVM are called hard.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_val_predict, train_test_split
 from sklearn.svm import SVC
 
-from cate_spark.arrays import logit
+from cate_spark.arrays import Flags, Floats, Ints, logit
 from cate_spark.config.spec import Spec
 from cate_spark.data.charges import prices_for
 from cate_spark.data.design_matrix import DesignMatrix
@@ -25,21 +26,50 @@ from cate_spark.errors import DataError
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.training.simulation import FinalHoldings
 
-SVM_ROWS = 2000
-GATE_ROWS = 3000
-VALIDATION_ROWS = 4000
-LEAST_OF_A_CLASS = 8
-SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # of the records that may use the SVM
+_SVM_ROWS = 2000
+_GATE_ROWS = 3000
+_VALIDATION_ROWS = 4000
+_LEAST_OF_A_CLASS = 8
+_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # of the records that may use the SVM
 # λ, as a multiple of the one at which the first product is bought. At the first, none is.
-STRENGTHS = (1e9, *np.geomspace(0.7, 0.005, 7))
+_STRENGTHS = (1e9, *np.geomspace(0.7, 0.005, 7))
 ALTERNATIONS = 50
-PROXIMAL_STEPS = 8  # in each alternation
-TOLERANCE = 1e-2
+_PROXIMAL_STEPS = 8  # in each alternation
+_TOLERANCE = 1e-2
+
+
+class GatedBuyer:
+    """ADAPT-LIN as a way of buying. A record past its gate buys everything, so limits are kept only on average."""
+
+    def __init__(self, spec: Spec, sample: Sample) -> None:
+        batch, prices = sample.batch, prices_for(spec, sample)
+        self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
+        self._offset = sample.offset
+        owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
+        points = self._design.points(batch, batch.held)
+        self._gates = fit_gates(points, sample.labels, owners, prices.expected + prices.fee, spec.seed)
+        self._bills, self._products = [], []  # each gate's means over the training records
+        for gate in self._gates:
+            bought = gate.bought(points).T
+            self._bills.append(round(np.average(prices.bill(bought), weights=sample.weights)))
+            self._products.append(round(np.average(bought.sum(0), weights=sample.weights), 9))
+
+    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
+        """Returns the test records' purchases and outputs, by the best gate that the spec's budget allows."""
+        budget, allowed = spec.budget, ~is_blocked(start.standing)
+        points = self._design.points(test.batch, test.batch.held & allowed)
+        limits = [limit for limit in (budget.average, budget.per_record) if limit is not None]
+        is_allowed = np.array(self._bills) <= min(limits, default=np.inf)
+        is_allowed &= np.array(self._products) <= Prices.of(spec).max_products
+        gate = self._gates[np.flatnonzero(is_allowed).max(initial=0)]
+        bought = (gate.bought(points).T | start.required) & allowed
+        probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
+        return bought, logit(probability)[:, None] + self._offset
 
 
 @dataclass(frozen=True)
-class Expensive:
-    """The SVM, and the logistic curve that turns its margin into a probability."""
+class CalibratedSvm:
+    """The expensive model: an SVM, and the logistic curve that turns its margin into a probability."""
 
     svm: SVC
     curve: LogisticRegression
@@ -50,50 +80,50 @@ class Expensive:
 
 @dataclass(frozen=True)
 class Gate:
+    """One fitted gate, with the cheap and the expensive model that it chooses between."""
+
     weights: np.ndarray  # the gate's and the cheap model's, side by side; the last row holds the intercepts
     basket: np.ndarray  # by product: whether either reads it, so that every record buys it
-    expensive: Expensive
+    expensive: CalibratedSvm
     spend: float  # mean bill on the validation rows
     loss: float  # log loss on them
 
     def bought(self, rows: np.ndarray) -> np.ndarray:
-        """Rows by products."""
+        """Returns which products each row buys, as [row, product]."""
         hard, _ = _route(self.weights, rows)
         return self.basket | hard[:, None]
 
     def probability(self, rows: np.ndarray) -> np.ndarray:
+        """Returns each row's probability of the positive class, by the model that the gate sends it to."""
         hard, probability = _route(self.weights, rows)
         if hard.any():
             probability[hard] = self.expensive.probability(rows[hard])
         return probability
 
 
-def fit_gates(
-    rows: np.ndarray, labels: np.ndarray, owner: np.ndarray, prices: np.ndarray, seed: int = 0
-) -> list[Gate]:
-    """The validation frontier: from a gate that spends nothing, each spends more and predicts better.
+def fit_gates(rows: Floats, labels: Ints, owner: Ints, prices: Floats, seed: int = 0) -> list[Gate]:
+    """Returns gates of which the first spends nothing, and each next one spends more and predicts better.
 
-    `rows` is standardised and dense, and `labels` are 0 or 1. `owner` is each column's product, or -1 for
-    a free column.
+    `rows` is standardised and dense, and `labels` are 0 or 1. `owner` is each column's product, or -1 for a free
+    column.
     """
     labels, prices = np.asarray(labels, dtype=int), np.asarray(prices, dtype=float)
     counts = np.bincount(labels, minlength=2)
-    if len(counts) > 2 or counts.min() < LEAST_OF_A_CLASS:
+    if len(counts) > 2 or counts.min() < _LEAST_OF_A_CLASS:
         raise DataError(
-            f"adapt_lin needs two classes with at least {LEAST_OF_A_CLASS} training rows each, "
+            f"adapt_lin needs two classes with at least {_LEAST_OF_A_CLASS} training rows each, "
             f"and got classes of {counts.tolist()} rows. Leave it out of --methods."
         )
     rng = np.random.default_rng(seed)
-    train, held_out = train_test_split(
-        np.arange(len(rows)), test_size=0.25, stratify=labels, random_state=seed
-    )
-    train = train[_at_most(GATE_ROWS, labels[train], rng)]
-    held_out = held_out[_at_most(VALIDATION_ROWS, labels[held_out], rng)]
+    positions = np.arange(len(rows))
+    train, held_out = train_test_split(positions, test_size=0.25, stratify=labels, random_state=seed)
+    train = train[_at_most(_GATE_ROWS, labels[train], rng)]
+    held_out = held_out[_at_most(_VALIDATION_ROWS, labels[held_out], rng)]
 
-    expensive, log_likelihood = _fit_expensive(rows[train], labels[train], rng)
+    expensive, log_likelihood = _fit_svm(rows[train], labels[train], rng)
     members = np.append(owner, -1) == np.arange(len(prices))[:, None]  # products by columns and the intercept
-    problem = _Problem(rows[train], labels[train], log_likelihood, members, prices)
-    candidates = [problem.solve(strength, share) for strength in STRENGTHS for share in SHARES]
+    problem = _GateSolver(rows[train], labels[train], log_likelihood, members, prices)
+    candidates = [problem.solve(strength, share) for strength in _STRENGTHS for share in _SHARES]
     always = np.zeros_like(candidates[0])
     always[-1, 0] = 1
 
@@ -109,12 +139,13 @@ def fit_gates(
 
 
 def _route(weights: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows go to the SVM, and the cheap model's probability for each row."""
+    """Returns which rows go to the SVM, and the cheap model's probability for each row."""
     gate, cheap = (rows @ weights[:-1] + weights[-1]).T
     return gate > 0, expit(cheap)
 
 
 def _frontier(gates: list[Gate]) -> list[Gate]:
+    """Returns the gates that no cheaper one matches, by rising spend."""
     frontier: list[Gate] = []
     for gate in sorted(gates, key=lambda gate: (gate.spend, gate.loss)):
         if not frontier or gate.loss < frontier[-1].loss:
@@ -123,35 +154,27 @@ def _frontier(gates: list[Gate]) -> list[Gate]:
 
 
 def _at_most(size: int, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Positions of a stratified sample of about this size, in which a rare class survives."""
+    """Returns the positions of a stratified sample of about this size, in which a rare class survives."""
     classes = [rng.permutation(np.flatnonzero(labels == label)) for label in (0, 1)]
-    return np.concatenate(
-        [each[: max(size * len(each) // len(labels), LEAST_OF_A_CLASS)] for each in classes]
-    )
+    quotas = (max(size * len(each) // len(labels), _LEAST_OF_A_CLASS) for each in classes)
+    return np.concatenate([each[:quota] for each, quota in zip(classes, quotas, strict=True)])
 
 
-def _fit_expensive(
-    rows: np.ndarray, labels: np.ndarray, rng: np.random.Generator
-) -> tuple[Expensive, np.ndarray]:
-    """The model, and the log of its out-of-fold probability of each row's own label."""
-    seen = _at_most(SVM_ROWS, labels, rng)
+def _fit_svm(rows: Floats, labels: Ints, rng: np.random.Generator) -> tuple[CalibratedSvm, Floats]:
+    """Returns the SVM, and the log of its out-of-fold probability of each row's own label."""
+    seen = _at_most(_SVM_ROWS, labels, rng)
     svm = SVC(class_weight="balanced").fit(rows[seen], labels[seen])
     margins = svm.decision_function(rows)
     margins[seen] = cross_val_predict(svm, rows[seen], labels[seen], cv=3, method="decision_function")
     curve = LogisticRegression().fit(margins[:, None], labels)
-    return Expensive(svm, curve), log_expit((2 * labels - 1) * curve.decision_function(margins[:, None]))
+    return CalibratedSvm(svm, curve), log_expit((2 * labels - 1) * curve.decision_function(margins[:, None]))
 
 
-class _Problem:
-    """The alternation between who should use the SVM, and the linear models that follow from that."""
+class _GateSolver:
+    """The optimiser, which alternates between choosing the hard rows and fitting the two linear models to that."""
 
     def __init__(
-        self,
-        rows: np.ndarray,
-        labels: np.ndarray,
-        log_likelihood: np.ndarray,
-        members: np.ndarray,
-        prices: np.ndarray,
+        self, rows: Floats, labels: Ints, log_likelihood: Floats, members: Flags, prices: Floats
     ) -> None:
         self.design = np.column_stack([rows, np.ones(len(rows))])
         self.labels, self.log_likelihood, self.members = labels, log_likelihood, members.astype(float)
@@ -165,15 +188,16 @@ class _Problem:
         self.penalties = prices * np.max(pull[prices > 0] / prices[prices > 0], initial=1e-12)
 
     def solve(self, strength: float, share: float) -> np.ndarray:
+        """Returns the weights of a `Gate`, for this penalty and this share of hard rows."""
         weights = self.start
         for _ in range(ALTERNATIONS):
             previous, weights = weights, self._descend(weights, self._assign(weights, share), strength)
-            if np.abs(weights - previous).max() < TOLERANCE:
+            if np.abs(weights - previous).max() < _TOLERANCE:
                 break
         return weights
 
     def _assign(self, weights: np.ndarray, share: float) -> np.ndarray:
-        """Each row's chance q of going to the SVM, with a mean of `share`."""
+        """Returns each row's chance q of going to the SVM, with a mean of `share`."""
         if share == 0:
             return np.zeros(len(self.labels))
         gate, cheap = (self.design @ weights).T
@@ -183,11 +207,11 @@ class _Problem:
         return expit(log_odds + log_kappa)
 
     def _descend(self, weights: np.ndarray, hard: np.ndarray, strength: float) -> np.ndarray:
-        """Accelerated proximal gradient on two logistic losses, under a group lasso of the products."""
+        """Returns the weights after accelerated proximal steps on two logistic losses, under a group lasso."""
         targets = np.column_stack([hard, self.labels])
         row_weights = np.column_stack([np.ones_like(hard), 1 - hard]) / len(hard)
         ahead = weights
-        for count in range(PROXIMAL_STEPS):
+        for count in range(_PROXIMAL_STEPS):
             gradient = self.design.T @ (row_weights * (expit(self.design @ ahead) - targets))
             previous, weights = weights, self._shrink(ahead - self.step * gradient, strength)
             ahead = weights + count / (count + 3) * (weights - previous)
@@ -197,34 +221,3 @@ class _Problem:
         norms = np.sqrt(self.members @ (weights**2).sum(axis=1))
         lost = np.minimum(1, self.step * strength * self.penalties / np.maximum(norms, 1e-12))
         return weights * (1 - lost @ self.members)[:, None]
-
-
-class GatedBuyer:
-    """ADAPT-LIN as a way of buying. A record past its gate buys everything, so limits are kept only on average."""
-
-    def __init__(self, spec: Spec, sample: Sample) -> None:
-        batch, prices = sample.batch, prices_for(spec, sample)
-        self._design = DesignMatrix.fit(batch, range(len(batch.columns)))
-        self._offset = sample.offset
-        owners = np.array([batch.columns[column].product for column in self._design.columns], np.intp)
-        points = self._design.points(batch, batch.held)
-        self._gates: list[tuple[Gate, float, float]] = []  # with the mean bill and products in training
-        for gate in fit_gates(points, sample.labels, owners, prices.expected + prices.fee, spec.seed):
-            bought = gate.bought(points).T
-            bill, products = (
-                np.average(x, weights=sample.weights) for x in (prices.bill(bought), bought.sum(0))
-            )
-            self._gates.append((gate, round(bill), round(products, 9)))
-
-    def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
-        budget, allowed = spec.budget, ~is_blocked(start.standing)
-        points = self._design.points(test.batch, test.batch.held & allowed)
-        money = min(
-            (limit for limit in (budget.average, budget.per_record) if limit is not None), default=np.inf
-        )
-        most = Prices.of(spec).max_products
-        within = [gate for gate, bill, products in self._gates if bill <= money and products <= most]
-        gate = within[-1] if within else self._gates[0][0]
-        bought = (gate.bought(points).T | start.required) & allowed
-        probability = gate.probability(points).clip(1e-12, 1 - 1e-12)
-        return bought, logit(probability)[:, None] + self._offset

@@ -1,11 +1,17 @@
-"""The evaluation of a model that predicts classes, against buying nothing, everything, and one fixed basket."""
+"""The evaluation of a model that predicts classes, against buying nothing, everything, and one fixed basket.
+
+A basket is a set of products (paid data). To play a model is to simulate its purchases and decisions on test records. A
+sweep tests a method at a series of values of one budget limit, which gives a curve of quality against spend.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,8 +26,7 @@ from cate_spark.errors import BudgetError, ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.evaluator import Evaluator, PolicyTest, PooledTests
 from cate_spark.evaluation.experiment import Experiment, stated_limit
-from cate_spark.evaluation.headline import headline
-from cate_spark.evaluation.results import Headline
+from cate_spark.evaluation.results import Headline, Sweep
 from cate_spark.evaluation.splits import Split
 from cate_spark.model.card import CalibrationBin, ModelCard
 from cate_spark.model.decide import empty_handed, simulate
@@ -34,8 +39,8 @@ from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
 from cate_spark.selection.review import must_pay
 from cate_spark.targets.classes.adapt_lin import GatedBuyer
+from cate_spark.targets.classes.headline import headline
 from cate_spark.targets.classes.metrics import Scores, SimulationResult, calibration, combine, score
-from cate_spark.targets.classes.summary import Curve, Result, Summary, curves, summarise
 from cate_spark.targets.classes.training import check_classes
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.clusters import ClusteredState, fit_clusters
@@ -43,14 +48,38 @@ from cate_spark.training.planning import PolicyPlanner
 from cate_spark.training.simulation import FinalHoldings, Simulation
 from cate_spark.training.trainer import PlannedModel
 
+_WORTH_KEPT = 0.9  # of the loss that buying everything saves
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    """One row of results.csv."""
+
+    method: str
+    split: int
+    sweep: Sweep  # "none": at the configured budgets
+    budget: float | None  # the swept limit; under "none", the first set of average, per_record, max_products
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class MethodSummary:
+    """One method's scores at the configured budgets, and along each sweep."""
+
+    method: str
+    description: str
+    mean: Scores  # over splits
+    deviation: Scores  # between splits; zeros if there is one
+    curves: dict[Sweep, list[Scores]]  # for each sweep: the means over splits, by rising budget
+    bill_share: float | None  # of the full bill, to keep 90% of what everything is worth; None if unknown
+
 
 @dataclass(frozen=True)
 class ClassesFindings:
     """What an evaluation of a classifier found, beyond what every evaluation does."""
 
     headline: Headline
-    summaries: tuple[Summary, ...]  # in the order in which the methods were asked for
-    curves: tuple[Curve, ...]  # empty without a sweep
+    summaries: tuple[MethodSummary, ...]  # in the order in which the methods were asked for
     calibration: tuple[CalibrationBin, ...]  # of the configured policy
 
 
@@ -73,11 +102,13 @@ class SplitSimulator:
 
     def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
         """Returns the spec's model. Unless `for_any_basket` is set, it may be good for final predictions only."""
-        for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _uses_masked_classifier(spec))
+        for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _needs_any_basket_classifier(spec))
         if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
             state = self.state.unclustered() if spec.clusters == 1 else self.state
             if not for_any_basket:
-                state = replace(state, out_of_fold=cache(partial(_blank, state.planning_sample)))
+                state = replace(
+                    state, out_of_fold=cache(partial(_constant_predictions, state.planning_sample))
+                )
             self._planners[key] = PolicyPlanner(state)
         return self._planners[key].plan(spec)
 
@@ -160,10 +191,8 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
 
     def test_policy(self, fitted: SplitSimulator, is_shown: bool) -> PolicyTest[RivalPlays]:
         spec = self.history.spec
-        policy, fixed = (
-            fitted.plan(spec, for_any_basket=is_shown),
-            fitted.plan(methods.best_fixed_basket(spec)).model,
-        )
+        policy = fitted.plan(spec, for_any_basket=is_shown)
+        fixed = fitted.plan(methods.best_fixed_basket(spec)).model
         ways = {
             "policy": fitted.simulate(policy.model),
             "nothing": fitted.simulate(fitted.plan(methods.nothing(spec)).model),
@@ -174,39 +203,33 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
 
     def test_method(
         self, fitted: SplitSimulator, policy: PolicyTest[RivalPlays], split: int, method: str
-    ) -> Iterator[Result]:
+    ) -> Iterator[MethodResult]:
         spec, baseline = self.history.spec, methods.baseline(method)
         if not baseline.takes_budget:
-            yield Result(method, split, "none", None, fitted.score(method, spec.budget))
+            yield MethodResult(method, split, "none", None, fitted.score(method, spec.budget))
             return
         for sweep, budget in self.experiment.budgets(spec):
             limit = stated_limit(budget, sweep)
-            if (
-                self.experiment.random_prices
-                and baseline.is_papers
-                and must_pay(replace(spec, budget=budget))
-            ):
+            is_papers_test = self.experiment.random_prices and baseline.is_papers
+            if is_papers_test and must_pay(replace(spec, budget=budget)):
                 # The paper's prices are not money, so nothing can repay them. An average that never binds lifts that.
                 budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
             with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
-                yield Result(method, split, sweep, limit, fitted.score(method, budget))
+                yield MethodResult(method, split, sweep, limit, fitted.score(method, budget))
 
     def pool(
-        self, plays: Sequence[RivalPlays], rows: Ints, results: Sequence[Result], card: ModelCard
+        self, plays: Sequence[RivalPlays], rows: Ints, results: Sequence[MethodResult], card: ModelCard
     ) -> PooledTests[ClassesFindings]:
         spec, ids = self.history.spec, self.history.draws[rows]
         ways = {name: SimulationResult.joined([play.ways[name] for play in plays]) for name in plays[0].ways}
-        policy, basket = (
-            ways["policy"],
-            tuple(spec.products[product].name for product in plays[0].fixed_basket),
-        )
+        policy = ways["policy"]
+        basket = tuple(spec.products[product].name for product in plays[0].fixed_basket)
         answer = headline(ways, ids, basket, spec.seed)
         treated = policy.treated, ways["everything"].treated
         return PooledTests(
             ClassesFindings(
                 headline=answer,
-                summaries=tuple(summarise(method, results, answer) for method in self.experiment.methods),
-                curves=curves(results),
+                summaries=tuple(_summarise(method, results, answer) for method in self.experiment.methods),
                 calibration=calibration(policy.probabilities, policy.labels, policy.holder_weights),
             ),
             AuditedRecords(spec, len(self.history.classes), policy.labels, ids, policy.weights, *treated),
@@ -218,14 +241,48 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
 EVALUATOR = ClassesEvaluator
 
 
-def _uses_masked_classifier(spec: Spec) -> bool:
+def _summarise(method: str, results: Sequence[MethodResult], headline: Headline) -> MethodSummary:
+    """Returns the summary of one method's rows among the `results`."""
+    by_sweep: dict[Sweep, dict[float | None, list[Scores]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        if result.method == method:
+            by_sweep[result.sweep][result.budget].append(result.scores)
+    configured = [scores for splits in by_sweep.pop("none", {}).values() for scores in splits]
+    curves = {sweep: list(map(combine, by_budget.values())) for sweep, by_budget in by_sweep.items()}
+    money_first = sorted(curves, key=lambda sweep: sweep == "max_products")
+    return MethodSummary(
+        method=method,
+        description=methods.baseline(method).description,
+        mean=combine(configured),
+        deviation=combine(configured, np.std),
+        curves=curves,
+        bill_share=_bill_share(curves[money_first[0]], headline) if curves else None,
+    )
+
+
+def _bill_share(curve: Sequence[Scores], headline: Headline) -> float | None:
+    """Returns the share of the full bill at which the curve, interpolated, first keeps 90% of everything's worth."""
+    nothing, everything = headline.nothing.rival, headline.everything.rival
+    worth = nothing.loss.value - everything.loss.value
+    is_clear = headline.everything_over_nothing.loss_saved.low > 0
+    if not is_clear or not everything.spend.value or headline.verdict == "buy_nothing":
+        return None
+    points = sorted((s.spend, (nothing.loss.value - getattr(s, headline.measure)) / worth) for s in curve)
+    for (spend, kept), (next_spend, next_kept) in pairwise([(nothing.spend.value, 0.0), *points]):
+        if next_kept >= _WORTH_KEPT:
+            needed = float(np.interp(_WORTH_KEPT, [kept, next_kept], [spend, next_spend]))
+            return needed / everything.spend.value
+    return None
+
+
+def _needs_any_basket_classifier(spec: Spec) -> bool:
     """Returns whether a plan needs the classifier for any basket. The paper's fills may do without it."""
     by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
     blind = by_counts or spec.selector.options.get("basket") == "random"
     return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
 
 
-def _blank(sample: Sample) -> OutOfFoldPredictions:
+def _constant_predictions(sample: Sample) -> OutOfFoldPredictions:
     """Returns a constant in place of a classifier that nothing would use, and that can take longest to fit."""
     zeros = np.zeros(len(sample.offset))
     scorer = Linear(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)

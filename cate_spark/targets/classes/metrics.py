@@ -1,4 +1,4 @@
-"""How one way of buying did on a split's test records."""
+"""The metrics of one way of buying data: what it did to each record, and its accuracy, losses and spend overall."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ import numpy as np
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
 
 from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
+from cate_spark.data.charges import charges
+from cate_spark.data.prices import Prices
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.target import objective_for
 from cate_spark.targets.classes.scoring import predicted_classes
@@ -21,7 +24,7 @@ _CALIBRATION_BINS = 10
 
 @dataclass(frozen=True)
 class Scores:
-    """With several classes, recall, precision, F1 and the areas are means of each class against the rest."""
+    """The metrics on some records. With several classes, recall to `auc_pr` are means of each against the rest."""
 
     accuracy: float
     recall: float
@@ -38,7 +41,7 @@ class Scores:
 
 @dataclass(frozen=True, eq=False)
 class SimulationResult:
-    """Each array has one entry per test record."""
+    """What one way of buying did to each record. Every array has one entry, or one row, for each record."""
 
     labels: Ints
     weights: Floats  # for the bill, the products and the losses
@@ -58,7 +61,7 @@ class SimulationResult:
         if objective.unit == "money":
             decision_loss = simulation.estimates(lambda _, outputs: objective.losses(outputs, test.labels))
             decision_loss *= test.batch.exposure
-        treated = simulation.treated(spec)
+        prices = Prices.of(spec)
         return cls(
             labels=test.labels,
             weights=test.weights,
@@ -66,28 +69,32 @@ class SimulationResult:
             probabilities=to_probabilities(simulation.outputs),
             prediction=predicted_classes(spec, simulation.outputs),
             products=simulation.estimates(lambda bought, _: bought.sum(axis=0)),
-            decision=treated.decision,
-            buys=treated.buys,
-            bill=treated.bill,
-            log_loss=simulation.estimates(lambda _, outputs: natural_log_losses(outputs, test.labels)),
+            decision=objective.decisions(simulation.outputs),
+            buys=simulation.estimates(lambda bought, _: bought.sum(axis=0) > 0),
+            bill=simulation.estimates(lambda bought, _: charges(prices, test.batch, bought) / UNIT),
+            log_loss=simulation.estimates(lambda _, outputs: _natural_log_losses(outputs, test.labels)),
             decision_loss=decision_loss,
         )
 
     @classmethod
     def joined(cls, parts: Sequence[SimulationResult]) -> SimulationResult:
+        """Returns the records of several splits as one result."""
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
 
     @property
     def treated(self) -> TreatedRecords:
+        """The bills and decisions, as an audit needs them."""
         return TreatedRecords(self.bill, self.buys, self.decision, self.holder_weights)
 
     @property
     def loss(self) -> Floats:
+        """The loss in money if the config prices wrong decisions, and otherwise the log loss."""
         return self.log_loss if self.decision_loss is None else self.decision_loss
 
 
 def score(simulated: SimulationResult) -> Scores:
+    """Returns the weighted metrics of all the records."""
     labels, weights, probabilities = simulated.labels, simulated.holder_weights, simulated.probabilities
     classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
 
@@ -95,9 +102,8 @@ def score(simulated: SimulationResult) -> Scores:
         return float(np.average(values, weights=simulated.weights))
 
     def area(metric: Callable[..., float]) -> float:
-        return float(
-            np.mean([metric(labels == c, probabilities[:, c], sample_weight=weights) for c in classes])
-        )
+        by_class = [metric(labels == c, probabilities[:, c], sample_weight=weights) for c in classes]
+        return float(np.mean(by_class))
 
     precision, recall, f1, _ = precision_recall_fscore_support(
         labels, simulated.prediction, labels=classes, average="macro", sample_weight=weights, zero_division=0
@@ -119,6 +125,7 @@ def score(simulated: SimulationResult) -> Scores:
 
 
 def combine(scores: Sequence[Scores], statistic: Callable[..., float] = np.mean) -> Scores:
+    """Returns a statistic of each metric over several sets of scores, by default the mean."""
     columns = zip(*map(astuple, scores), strict=True)
     return Scores(*(None if None in column else float(statistic(column)) for column in columns))  # type: ignore[arg-type]
 
@@ -143,5 +150,5 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
     )
 
 
-def natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
+def _natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
     return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))

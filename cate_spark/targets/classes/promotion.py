@@ -1,7 +1,7 @@
-"""The comparison of a new version's predictions with the live version's.
+"""The comparison of a new model version's predictions with those of the live version, which it would replace.
 
-It reads the out-of-fold figures on the two cards. Scoring the live version on the new history would not do in their
-place: it looks too good on the rows that it was trained on, and as bad as the new version where the labels are broken.
+It reads the out-of-fold figures that each version stored on its card. Scoring the live version on the new history would
+not do: it looks too good on the rows that it was trained on, and as bad as the new one where labels are broken.
 """
 
 from __future__ import annotations

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cate_spark.config.money import UNIT
-from cate_spark.evaluation.results import Evaluation
+from cate_spark.evaluation.results import Evaluation, Sweep
 from cate_spark.model.card import CalibrationBin
-from cate_spark.report import case, validation, verdict, wording
+from cate_spark.report import business_case, validation, wording
 from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
 from cate_spark.report.description import ModelDescription
 from cate_spark.report.formats import count, listed, money, number, percent, price, score
 from cate_spark.report.presenter import Presenter, TextTable
 from cate_spark.report.steps import StepRule
+from cate_spark.targets.classes import verdict
 
 if TYPE_CHECKING:  # `inspect` need not load what evaluates
     from cate_spark.targets.classes.evaluation import ClassesFindings
@@ -40,14 +41,14 @@ _PARAMETERS = {
     "tau": "τ, weight of strong vetoes",
     "theta": "θ, score to be kept",
 }
-_SMALL = 230, 180
+_SMALL = 230, 180  # a chart's size, in pixels
 
 
 class ClassesPresenter(Presenter["ClassesFindings"]):
     """Describes a model by what it spends and how well it predicts, beside buying nothing and buying everything."""
 
     score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
-    spend_caveat = ": the more cautious of two estimates"
+    spend_caveat = ", which is the more cautious of two estimates"
 
     def write_score(self, value: float) -> str:
         return percent(value)
@@ -96,9 +97,9 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
                 f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}. {limit}"
             )
         return (
-            f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) gave the bins, "
-            "cluster centres, the classifier, any comparison of baskets and the out-of-fold figures. The clusters' "
-            f"sizes and the information gains count every row, unless rows have weights or lack products. {limit}"
+            f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) was used for "
+            "the bins, the clusters, the classifier, any comparison of baskets and the out-of-fold figures. Cluster "
+            f"sizes and information gains count every row, unless rows have weights or lack products. {limit}"
         )
 
     def class_mix(self, classes: dict[str, int]) -> str:
@@ -106,18 +107,18 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         if self.model.positive:
             return f"{percent(classes['1'] / total)} with {wording.outcome(self.model)}"
         commonest = sorted(classes, key=lambda name: -classes[name])
-        return f"{self.model.label}: " + listed(
-            (f"{name} {percent(classes[name] / total)}" for name in commonest), 4
-        )
+        shares = (f"{name} {percent(classes[name] / total)}" for name in commonest)
+        return f"{self.model.label}: {listed(shares, 4)}"
 
     def reading_rules(self) -> str:
         model = self.model
         saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
         exposure = model.decision and model.decision["exposure"]
         unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
+        cutoffs = self.bands() if model.bands else _decision_costs(model)
         return (
             f"Start at step 1. The probability is that of {wording.outcome(model)}, given what is in hand. "
-            f"To decide is to stop buying and predict: {self.bands() if model.bands else _decision_costs(model)}. "
+            f"Where a step says to decide, buying stops and the model predicts: {cutoffs}. "
             f"The gain is the {saved} that a purchase is expected to save, {unit}."
         )
 
@@ -132,7 +133,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
 
     def findings_context(self, evaluation: Evaluation[ClassesFindings]) -> dict[str, Any]:
         found = evaluation.findings
-        sweeps = dict.fromkeys(curve.sweep for curve in found.curves) or ["none"]
+        sweeps: list[Sweep] = [*dict.fromkeys(s for each in found.summaries for s in each.curves)] or ["none"]
         return {
             "found": found,
             "headline": found.headline,
@@ -146,10 +147,10 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
     def evaluation_summary(self, evaluation: Evaluation[ClassesFindings]) -> Iterator[str | TextTable]:
         headline = evaluation.findings.headline
         yield _methods_table(evaluation.findings)
-        yield TextTable(case.table(evaluation.case, headline))
+        yield TextTable(business_case.table(evaluation.case, headline))
         yield f"{verdict.answer(headline)}."
         yield from verdict.explanation(headline)
-        yield from case.sentences(evaluation.case, headline)
+        yield from business_case.sentences(evaluation.case, headline)
         yield from validation.impact(evaluation.audits)
         yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
 
@@ -205,37 +206,25 @@ def _exposure_unit(model: ModelDescription) -> int:
 
 def _methods_table(found: ClassesFindings) -> TextTable:
     measure = found.headline.measure
-    rows = [
-        [
-            "Method",
-            "Accuracy",
-            "AUC",
-            measure.replace("_", " ").capitalize(),
-            "Spend",
-            "Products",
-            "Bill for 90%",
-        ]
-    ]
+    loss = measure.replace("_", " ").capitalize()
+    rows = [["Method", "Accuracy", "AUC", loss, "Spend", "Products", "Bill for 90%"]]
     for summary in found.summaries:
         mean, share = summary.mean, summary.bill_share
         figures = [f"{x:,.3f}" for x in (mean.accuracy, mean.auc_roc, getattr(mean, measure), mean.spend)]
-        rows.append(
-            [summary.method, *figures, f"{mean.products:.1f}", "-" if share is None else f"{share:.1%}"]
-        )
-    if not found.curves:  # only a sweep shows the last column
+        needed = "-" if share is None else f"{share:.1%}"
+        rows.append([summary.method, *figures, f"{mean.products:.1f}", needed])
+    if not any(summary.curves for summary in found.summaries):  # only a sweep shows the last column
         return TextTable([row[:-1] for row in rows])
-    return TextTable(
-        rows, "Bill for 90%: the share of the full bill that keeps 90% of what everything is worth."
-    )
+    caption = "Bill for 90%: the share of the full bill that keeps 90% of what everything is worth."
+    return TextTable(rows, caption)
 
 
 def _calibration_chart(bins: tuple[CalibrationBin, ...]) -> Chart:
-    return calibration_chart(
-        [Series("This policy", [(each.predicted, each.observed) for each in bins], "c0")]
-    )
+    points = [(each.predicted, each.observed) for each in bins]
+    return calibration_chart([Series("This policy", points, "c0")])
 
 
-def _sweep_charts(evaluation: Evaluation[ClassesFindings], sweep: str) -> list[Chart]:
+def _sweep_charts(evaluation: Evaluation[ClassesFindings], sweep: Sweep) -> list[Chart]:
     x = "products" if sweep == "max_products" else "spend"
     return [
         line_chart(_series(evaluation, sweep, x, y), _TITLES[x], _TITLES[y], least_span=0.1)
@@ -243,20 +232,16 @@ def _sweep_charts(evaluation: Evaluation[ClassesFindings], sweep: str) -> list[C
     ]
 
 
-def _series(evaluation: Evaluation[ClassesFindings], sweep: str, x: str, y: str) -> Iterator[Series]:
+def _series(evaluation: Evaluation[ClassesFindings], sweep: Sweep, x: str, y: str) -> Iterator[Series]:
     """Yields each method's line. One that was not swept is a dot, and buying everything is a level line."""
-    scores = {summary.method: [summary.mean] for summary in evaluation.findings.summaries}
-    scores |= {
-        c.method: [point.scores for point in c.points] for c in evaluation.findings.curves if c.sweep == sweep
-    }
+    scores = {each.method: each.curves.get(sweep, [each.mean]) for each in evaluation.findings.summaries}
     points = {method: [(getattr(s, x), getattr(s, y)) for s in each] for method, each in scores.items()}
     if "everything" in points and sweep != "none":
         level = points.pop("everything")[0][1]
         widest = max((spend for each in points.values() for spend, _ in each), default=0)
         yield Series("everything", [(0, level), (widest, level)], "guide")
-    rivals = sorted(
-        points.keys() - _EXTREMES, key=lambda name: (name != evaluation.model.spec.selector.name, name)
-    )
+    configured = evaluation.model.spec.selector.name
+    rivals = sorted(points.keys() - _EXTREMES, key=lambda name: (name != configured, name))
     styles = {method: f"c{index % _COLOURS}" for index, method in enumerate(rivals)} | _EXTREMES
     for method, each in points.items():
         yield Series(method, sorted(each), styles[method])

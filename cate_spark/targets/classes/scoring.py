@@ -26,7 +26,7 @@ _HISTOGRAM_BINS = 20
 
 
 class ClassesTarget(Target):
-    """Our own classifier gives each record a probability, from whatever the record holds."""
+    """The target under which our own classifier gives each record a probability, from whatever data it holds."""
 
     has_probabilities = True
     unfamiliar_no_hit_notice = (
@@ -74,7 +74,7 @@ class ClassesTarget(Target):
     def conclude(
         self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
-        """Every record is scored on all that it holds, and wants only what the policy's route wants."""
+        """Returns each record's outputs from all that it holds, and the products that its route still wants."""
         if model.plan_classifier:
             as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
             as_planned &= ~taken.passed_over.any(axis=0)

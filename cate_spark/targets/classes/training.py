@@ -1,4 +1,7 @@
-"""The training of a model that predicts classes, and the out-of-fold figures on its card."""
+"""The training of a model that predicts classes, and the out-of-fold figures on its card.
+
+A basket is a set of products (paid data), and a policy says which baskets are bought for whom.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.arrays import Floats, Ints
 from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
 from cate_spark.data.charges import charges
@@ -19,19 +22,12 @@ from cate_spark.data.history import History
 from cate_spark.data.label import Classes
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.model.card import (
-    ClusterProfile,
-    ModelBundle,
-    ModelCard,
-    Quality,
-    ReplanCache,
-)
+from cate_spark.model.card import ClusterProfile, ModelBundle, ModelCard, Quality, ReplanCache
 from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.model.target import objective_for
 from cate_spark.selection import selector_named
 from cate_spark.selection.counting import POOLED
-from cate_spark.targets.classes.metrics import calibration, natural_log_losses
+from cate_spark.targets.classes.metrics import SimulationResult, calibration
 from cate_spark.targets.classes.promotion import may_repay_higher_bill, sampled_class_sizes, worse_ranking
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.card import discrimination
@@ -72,23 +68,21 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return replace(planned, model=model, reference=reference)
 
     def measure(self, state: ClusteredState, planned: PlannedModel) -> Measurements:
-        """Each record is scored by the classifier of a fold that left it out."""
+        """Returns the card's figures, for which each record is scored by the classifier that left its fold out."""
         model, sample, out_of_fold = planned.model, state.sample, state.out_of_fold()
 
-        def on(records: Sample) -> OutOfFoldPredictions:
-            return (
-                out_of_fold
-                if records is out_of_fold.sample
-                else replace(out_of_fold, sample=records, tables={})
-            )
+        def predictions_on(records: Sample) -> OutOfFoldPredictions:
+            if records is out_of_fold.sample:
+                return out_of_fold
+            return replace(out_of_fold, sample=records, tables={})
 
         @cache
         def nights(records: Sample) -> tuple[Ints, Floats]:
-            return simulate_out_of_fold(model, on(records))
+            return simulate_out_of_fold(model, predictions_on(records))
 
         def holding(basket: Collection[int]) -> Simulation:
             return Simulation.of(
-                sample, lambda records: (out_of_fold.holding(basket), on(records).predict(basket))
+                sample, lambda records: (out_of_fold.holding(basket), predictions_on(records).predict(basket))
             )
 
         def effects_on(batch: Encoded) -> SwapEffect:
@@ -99,7 +93,8 @@ class ClassesTrainer(Trainer[ClusteredState]):
 
         policy = Simulation.of(sample, lambda records: (nights(records)[0] > 0, nights(records)[1]))
         ways = {"nothing": holding(()), "policy": policy, "everything": holding(range(len(model.prices)))}
-        treated = (ways[name].treated(model.spec) for name in ("policy", "everything"))
+        results = {name: SimulationResult.of(model.spec, way) for name, way in ways.items()}
+        treated = results["policy"].treated, results["everything"].treated
         audited = AuditedRecords(
             model.spec, sample.classes, sample.labels, sample.groups, sample.weights, *treated
         )
@@ -108,18 +103,18 @@ class ClassesTrainer(Trainer[ClusteredState]):
             sample=out_of_fold.sample,
             bought_on=bought_on,
             clusters=tuple(_profile(state, cluster) for cluster in range(len(state.clustering))),
-            quality={name: _quality(model, simulation) for name, simulation in ways.items()},
+            quality={name: _quality(model, way, results[name]) for name, way in ways.items()},
             inputs=measure_inputs(sample.batch, effects_on),
             audits=audited.audits(state.history.audited(state.sample_rows)),
             warnings=tuple(untested_purchases(model.spec, sample, bought_on)),
-            calibration=calibration(to_probabilities(policy.outputs), sample.labels, policy.holder_weights),
+            calibration=calibration(results["policy"].probabilities, sample.labels, policy.holder_weights),
         )
 
     def replan_cache(self, state: ClusteredState, spec: Spec) -> ReplanCache:
         return state.replan_cache()
 
     def worse_predictions(self, new: ModelBundle, live: ModelBundle, history: History | None) -> str | None:
-        """The `history` shows how far weights and repeated ids widen the sampling error."""
+        """Returns the reason, if the AUC is too low. The `history` shows how far weights and ids widen its error."""
         worse = worse_ranking(new, live)
         if worse and history:
             return worse_ranking(new, live, history.sample(new.model.encoder)[0].design_effect)
@@ -129,7 +124,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return may_repay_higher_bill(new, live)
 
     def informative_records(self, card: ModelCard) -> int:
-        """The records outside the commonest class are the ones that tell."""
+        """Returns the number of sampled records outside the commonest class."""
         sizes = sampled_class_sizes(card)
         return int(sizes.sum() - sizes.max())
 
@@ -149,31 +144,24 @@ def check_classes(spec: Spec, classes: Classes) -> None:
         check(spec, len(classes))
 
 
-def _quality(model: Model, simulation: Simulation) -> Quality:
+def _quality(model: Model, simulation: Simulation, result: SimulationResult) -> Quality:
     """Returns what one way of buying spends, and how well it predicts."""
-    sample, probabilities = simulation.sample, to_probabilities(simulation.outputs)
-    labels, objective = sample.labels, objective_for(model.spec)
-    in_money = objective.unit == "money"
-    aucs, ks = zip(
-        *(
-            discrimination(labels == c, probabilities[:, c], simulation.holder_weights)
-            for c in ([1] if sample.classes == 2 else range(sample.classes))
-        ),
-        strict=True,
-    )
+    sample = simulation.sample
+    rankings = [
+        discrimination(sample.labels == c, result.probabilities[:, c], result.holder_weights)
+        for c in ([1] if sample.classes == 2 else range(sample.classes))
+    ]
+    aucs, ks = zip(*rankings, strict=True)
     bills = simulation.estimates(lambda bought, _: charges(model.prices, sample.batch, bought))
-    losses = log_losses = simulation.estimates(lambda _, outputs: natural_log_losses(outputs, labels))
-    if in_money:
-        losses = simulation.estimates(lambda _, outputs: objective.losses(outputs, labels))
-        losses *= sample.batch.exposure
-    spend, log_loss, loss = np.average([bills, log_losses, losses], axis=1, weights=sample.weights).tolist()
-    spend = spend if np.ptp(bills) else bills[0]
+    spend, log_loss, loss = np.average(
+        [bills, result.log_loss, result.loss], axis=1, weights=sample.weights
+    ).tolist()
     return Quality(
-        spend=spend,
+        spend=spend if np.ptp(bills) else bills[0],
         auc=float(np.mean(aucs)),
         log_loss=log_loss,
-        decision_loss=loss if in_money else None,
-        loss_error=standard_error(losses, sample),
+        decision_loss=None if result.decision_loss is None else loss,
+        loss_error=standard_error(result.loss, sample),
         ks=ks[0] if sample.classes == 2 else None,
     )
 

@@ -1,4 +1,7 @@
-"""Counts how our final decisions compare with the incumbent's, overall and in each audited group."""
+"""The comparison of our final decisions with the incumbent's, overall and in each audited group.
+
+The incumbent is the user's own scorecard. It buys all the data that it needs, and its decision is its score's band.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ from cate_spark.training.audit import AuditedRecords, TreatedRecords
 
 @dataclass(frozen=True, eq=False)
 class DecisionComparison:
-    """Each array has an entry for each record."""
+    """Our decision and bill beside the incumbent's. Each array has an entry for each record."""
 
     rows: Ints  # in the history's sample
     weights: Floats
@@ -44,7 +47,7 @@ class DecisionComparison:
     def of(
         cls, model: Model, records: ScoredRecords, start: RecordState, final: Decisions
     ) -> DecisionComparison:
-        """The comparison of the `final` decisions. `start` is the records' state under the rules, before buying."""
+        """Returns the comparison of the `final` decisions. `start` is the records' state before buying."""
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
         # Without a full score a record is final only by the bounds, which cannot be wrong.
         theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
@@ -65,9 +68,11 @@ class DecisionComparison:
 
     @classmethod
     def joined(cls, parts: Sequence[DecisionComparison]) -> DecisionComparison:
+        """Returns the records of several splits as one comparison."""
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def buying_everything(self) -> DecisionComparison:
+        """Returns the comparison as it would be if we bought and decided just as the incumbent does."""
         decided_by = np.where(self.theirs == NO_DECISION, UNDECIDED, INCUMBENT)
         return replace(
             self, ours=self.theirs, decided_by=decided_by, products=self.full_products, bill=self.full_bill
@@ -83,12 +88,13 @@ class DecisionComparison:
 
 
 def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> RecordState:
-    """The state of these records before anything is bought, with the history's rules applied."""
+    """Returns the state of these records before anything is bought, with the history's rules applied."""
     start = empty_handed(spec, records.sample.batch)
     return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 
 def agreement(history: History, compared: DecisionComparison, outcomes: Ints) -> Agreement:
+    """Returns the tables of decisions and the spend, for a model's card. `outcomes` is of the history's sample."""
     spec, is_final = history.spec, compared.decided_by != UNDECIDED
     assert spec.bands
     bands, has_outcomes = len(spec.bands.labels), (outcomes != UNLABELLED).any()
@@ -98,10 +104,8 @@ def agreement(history: History, compared: DecisionComparison, outcomes: Ints) ->
         return tuple(map(tuple, np.bincount(cells, minlength=bands**2).reshape(bands, bands).tolist()))
 
     def group(name: str, members: Flags) -> GroupAgreement:
-        moves, spend = (
-            (compared.ours - compared.theirs)[members & is_final],
-            float(np.average(compared.bill[members], weights=compared.weights[members])),
-        )
+        moves = (compared.ours - compared.theirs)[members & is_final]
+        spend = float(np.average(compared.bill[members], weights=compared.weights[members]))
         return GroupAgreement(name, len(moves), spend, int((moves > 0).sum()), int((moves < 0).sum()))
 
     return Agreement(
@@ -123,15 +127,10 @@ def agreement(history: History, compared: DecisionComparison, outcomes: Ints) ->
 
 
 def audited(history: History, compared: DecisionComparison, outcomes: Ints) -> AuditedRecords:
-    ways = (
-        TreatedRecords(
-            each.bill / UNIT,
-            np.sign(each.products),
-            np.where(each.decided_by == UNDECIDED, -1, each.ours),
-            compared.weights,
-        )
-        for each in (compared, compared.buying_everything())
-    )
-    return AuditedRecords(
-        history.spec, 2, outcomes[compared.rows], history.draws[compared.rows], compared.weights, *ways
-    )
+    """Returns the records as a fair-lending audit needs them: decided by us, and with everything bought."""
+    ways = []
+    for way in (compared, compared.buying_everything()):
+        decisions = np.where(way.decided_by == UNDECIDED, -1, way.ours)
+        ways.append(TreatedRecords(way.bill / UNIT, np.sign(way.products), decisions, way.weights))
+    labels, ids = outcomes[compared.rows], history.draws[compared.rows]
+    return AuditedRecords(history.spec, 2, labels, ids, compared.weights, *ways)

@@ -1,12 +1,11 @@
-"""Finds the cheapest policy whose disagreement passes a test on records that were kept out of the fitting.
+"""The search for the cheapest policy that can be certified to keep the decisions of the user's scorecard.
+
+That scorecard is the incumbent. A bound limits the share of records whose decision differs from its, and is tested on
+records that were kept out of the fitting. An exact policy cannot differ at all. A basket is a set of products to buy.
 
 This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The policies, dearest first, are chosen
-without those records, and the walk stops at the first that fails. So all the tests together err no more than one.
-A policy passes only if it passes the test of every bound, so several bounds cost no confidence either.
-
-Upper confidence bounds on the share of records that get a wrong decision.
-
-How much each basket tells of the incumbent's score, by linear regression, which is quick enough to try many.
+without those records, and the walk stops at the first that fails. So all the tests together err no more than one. A
+policy passes only if it passes the test of every bound, so several bounds cost no confidence either.
 """
 
 from __future__ import annotations
@@ -31,67 +30,19 @@ from cate_spark.errors import BudgetError, listing
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import FINAL, Model
 from cate_spark.policy.policy import Basket, Plan
+from cate_spark.report.formats import stated_percent
 from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
 from cate_spark.selection.waterfall.planner import Planner, WaterfallOptions
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.trainer import PlannedModel
 
-_ROWS = 10_000
-_RIDGE = 1e-3
-
-
-class ScoreInformation:
-    def __init__(self, batch: Encoded, scores: Floats, needed: Flags) -> None:
-        batch, scores, self._needed = batch.take(slice(_ROWS)), scores[:_ROWS], needed
-        if batch.points is None:
-            design = DesignMatrix.fit(batch, range(len(batch.columns)))
-            features = design.points(batch, batch.held).T
-            self._owners = np.array([batch.columns[c].product for c in design.columns])
-        else:
-            features, self._owners = np.nan_to_num(batch.points), np.array([*range(len(needed)), FREE])
-        self._covariances = np.atleast_2d(np.cov(np.vstack([features, scores]), bias=True))
-
-    def information(self, basket: Basket) -> float:
-        """The less spread is left, the more: disagreement is about in proportion to it."""
-        known = np.flatnonzero(np.isin(self._owners, [*basket, FREE]))
-        among, with_score = self._covariances[np.ix_(known, known)], self._covariances[known, -1]
-        among = among + np.diag(_RIDGE * among.diagonal() + 1e-12)
-        return -float(
-            np.sqrt(max(self._covariances[-1, -1] - with_score @ np.linalg.solve(among, with_score), 0))
-        )
-
-    def informative(self) -> list[int]:
-        return np.flatnonzero(self._needed).tolist()
-
-
-def upper_bound(is_wrong: Flags, weights: Floats, confidence: float, heaviest: float | None = None) -> float:
-    """An upper confidence bound on the weighted share of wrong records in the population.
-
-    One more wrong record is assumed, of the `heaviest` weight that a record can have. The wrong and the right totals
-    are then taken as gamma variables with their observed means and variances, whose ratio has a beta distribution.
-    With equal weights this is exactly Clopper and Pearson's bound, and so the exact binomial test.
-    """
-    wrong, right, heaviest = weights[is_wrong], weights[~is_wrong], heaviest or weights.max(initial=0)
-    if not len(right):
-        return 1.0
-    wrong_total, right_total = wrong.sum() + heaviest, right.sum()
-    wrong_scale, right_scale = (wrong @ wrong + heaviest**2) / wrong_total, right @ right / right_total
-    quantile = beta.ppf(confidence, wrong_total / wrong_scale, right_total / right_scale)
-    return float(wrong_scale * quantile / (wrong_scale * quantile + right_scale * (1 - quantile)))
-
-
-def fewest_records(limit: float, confidence: float) -> int:
-    """The number of equally weighted records below which even a policy that is never wrong fails the test."""
-    return math.ceil(math.log(1 - confidence) / math.log1p(-limit))
-
-
-# Shadow prices, in disagreement for the full bill.
-_LADDER = np.geomspace(1e-5, 10, 150)
+_SHADOW_PRICES = np.geomspace(1e-5, 10, 150)  # the disagreement that saving the full bill would be worth
 _FIRST_PRICE = 0.2  # of max_disagreement; a lower price buys nearly everything
 _LEAST_SAVING = 0.002  # of the full bill, from one policy to the next
 _AMPLE_DISAGREEMENTS = 10  # where a bound allows fewer on the test records, more records would save much
 _USUAL_LIMIT = 0.01
+_REGRESSION_ROWS, _RIDGE = 10_000, 1e-3
 
 log = logging.getLogger(__name__)
 
@@ -99,9 +50,9 @@ log = logging.getLogger(__name__)
 def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
 ) -> PlannedModel:
-    """The cheapest certified policy. It is tested without `rules`, which can only take estimates away."""
+    """Returns the cheapest certified model. It is tested without `rules`, which can only take estimates away."""
     assert spec.incumbent
-    plans, confidence = _Plans(spec, regressions), spec.incumbent.confidence
+    plans, confidence = _CandidatePlans(spec, regressions), spec.incumbent.confidence
     exact = plans.exact()
     # The weights of both parts are relative to the mean of their own part.
     heaviest = max(test.weights.max(), regressions.sample.weights.max())
@@ -109,7 +60,7 @@ def certify(
     bounds = spec.bounds or spec.with_max_disagreement(_USUAL_LIMIT).bounds
 
     def certifiable(is_wrong: Flags, bands: Ints) -> Floats:
-        """[bound]: the least limit that the test records would pass."""
+        """Returns, for each bound, the least limit that the test records would pass."""
         wrong_in = (is_wrong & np.isin(bands, bound.bands) for bound in bounds)
         return np.array([upper_bound(wrong, test.weights, confidence, heaviest) for wrong in wrong_in])
 
@@ -125,13 +76,34 @@ def certify(
             if not best or plan.spend < best.spend:
                 best = plan
     if not best:
-        raise BudgetError(_ruled_out(spec, least, len(test)))
+        raise BudgetError(_budget_refusal(spec, least, len(test)))
     notes = tuple(_notes(spec, best is exact, test.weights / heaviest))
     return PlannedModel(model_for(best), is_exact=best is exact, warnings=notes)
 
 
+def upper_bound(is_wrong: Flags, weights: Floats, confidence: float, heaviest: float | None = None) -> float:
+    """Returns an upper confidence bound on the weighted share of wrong records in the population.
+
+    One more wrong record is assumed, of the `heaviest` weight that a record can have. The wrong and the right totals
+    are then taken as gamma variables with their observed means and variances, whose ratio has a beta distribution.
+    With equal weights this is exactly Clopper and Pearson's bound, and so the exact binomial test.
+    """
+    wrong, right, heaviest = weights[is_wrong], weights[~is_wrong], heaviest or weights.max(initial=0)
+    if not len(right):
+        return 1.0
+    wrong_total, right_total = wrong.sum() + heaviest, right.sum()
+    wrong_scale, right_scale = (wrong @ wrong + heaviest**2) / wrong_total, right @ right / right_total
+    quantile = beta.ppf(confidence, wrong_total / wrong_scale, right_total / right_scale)
+    return float(wrong_scale * quantile / (wrong_scale * quantile + right_scale * (1 - quantile)))
+
+
+def fewest_records(limit: float, confidence: float) -> int:
+    """Returns the fewest equally weighted records on which a policy that is never wrong passes the test."""
+    return math.ceil(math.log(1 - confidence) / math.log1p(-limit))
+
+
 def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
-    """Every basket on a path of the plan, and all that `required_for` can make of one."""
+    """Returns every basket that a record can hold on a path of the plan, with or without what `required_for` adds."""
     arrivals: dict[int, frozenset[int]] = {0: frozenset()}
     baskets = {arrivals[0]}
     for index, node in enumerate(plan.nodes):  # parents come before their children
@@ -144,33 +116,32 @@ def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
     return {tuple(sorted(basket)) for basket in baskets}
 
 
-class _Plans:
+class _CandidatePlans:
     """The plans that the budgets allow. They know only the records that the regressions were fitted on."""
 
     def __init__(self, spec: Spec, regressions: ScoreRegressions) -> None:
         self._spec, self._regressions, self._prices = spec, regressions, prices_for(spec, regressions.sample)
         self._options = WaterfallOptions(**spec.selector.options)
-        information = ScoreInformation(
-            regressions.sample.batch, regressions.scores, regressions.bounds.needed
-        )
+        batch, needed = regressions.sample.batch, regressions.bounds.needed
+        information = _ScoreInformation(batch, regressions.scores, needed)
         self._candidates = candidate_baskets(information, self._prices, self._options.baskets)
         self._everything = tuple(information.informative())
         self._full_bill = max(self._prices.cost(self._everything), 1)
 
     def exact(self) -> Plan | None:
-        """The cheapest that never disagrees. With no points table, that is to buy everything."""
+        """Returns the cheapest plan that never disagrees, if affordable. With no points table, it buys everything."""
         if not self._prices.allows(self._everything):
             return None
         spec = self._spec.with_max_disagreement(0.0)
         if spec.scorecard:
             estimate = self._planner(spec).plan_at(1 / self._full_bill)
         else:
-            estimate = estimate_plan(
-                Plan.fixed(self._everything, 0, 1).nodes, BasketLosses(spec, self._regressions)
-            )
+            buy_everything = Plan.fixed(self._everything, 0, 1)
+            estimate = estimate_plan(buy_everything.nodes, BasketLosses(spec, self._regressions))
         return estimate.plan if self._fits(estimate) else None
 
     def dearest_first(self) -> Iterator[Plan]:
+        """Yields affordable plans, each clearly cheaper than the one before."""
         spec = self._spec if self._spec.bounds else self._spec.with_max_disagreement(_USUAL_LIMIT)
         assert spec.bands
         has_every_band = len(spec.estimated_bands) == len(spec.bands.labels)
@@ -180,7 +151,7 @@ class _Plans:
         completes = can_complete and (spec.explains_estimates or not has_every_band)
         planner, spend = self._planner(spec, self._everything if completes else ()), math.inf
         first_price = _FIRST_PRICE * max((bound.limit for bound in self._spec.bounds), default=0)
-        for price in _LADDER[np.searchsorted(_LADDER, first_price) :]:
+        for price in _SHADOW_PRICES[np.searchsorted(_SHADOW_PRICES, first_price) :]:
             estimate = planner.plan_at(price / self._full_bill)
             if self._fits(estimate) and estimate.plan.spend < spend - _LEAST_SAVING * self._full_bill:
                 spend = estimate.plan.spend
@@ -195,21 +166,46 @@ class _Plans:
         return Planner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
 
 
+class _ScoreInformation:
+    """How much each basket tells of the incumbent's score, by linear regression, which is quick enough to try many."""
+
+    def __init__(self, batch: Encoded, scores: Floats, needed: Flags) -> None:
+        batch, scores, self._needed = batch.take(slice(_REGRESSION_ROWS)), scores[:_REGRESSION_ROWS], needed
+        if batch.points is None:
+            design = DesignMatrix.fit(batch, range(len(batch.columns)))
+            features = design.points(batch, batch.held).T
+            self._owners = np.array([batch.columns[c].product for c in design.columns])
+        else:
+            features, self._owners = np.nan_to_num(batch.points), np.array([*range(len(needed)), FREE])
+        self._covariances = np.atleast_2d(np.cov(np.vstack([features, scores]), bias=True))
+
+    def information(self, basket: Basket) -> float:
+        """Returns minus the spread of the score that a basket leaves. Disagreement is about in proportion to that."""
+        known = np.flatnonzero(np.isin(self._owners, [*basket, FREE]))
+        among, with_score = self._covariances[np.ix_(known, known)], self._covariances[known, -1]
+        among = among + np.diag(_RIDGE * among.diagonal() + 1e-12)
+        variance_left = self._covariances[-1, -1] - with_score @ np.linalg.solve(among, with_score)
+        return -float(np.sqrt(max(variance_left, 0)))
+
+    def informative(self) -> list[int]:
+        return np.flatnonzero(self._needed).tolist()
+
+
 def _notes(spec: Spec, is_exact: bool, weights: Floats) -> Iterator[str]:
-    """`weights` are the test records', as shares of the heaviest."""
+    """Yields warnings on why a policy saves little. `weights` are the test records', as shares of the heaviest."""
     assert spec.incumbent
     if not spec.bounds:
         return
     limit, records = min(bound.limit for bound in spec.bounds), len(weights)
     if is_exact:
-        buys = (
-            "stops only where no purchase could change the decision" if spec.scorecard else "buys everything"
-        )
+        buys = "buys everything"
+        if spec.scorecard:
+            buys = "stops only where no purchase could change the decision"
         fewest = math.ceil(fewest_records(limit, spec.incumbent.confidence) / weights.mean())
-        why = (
-            f"the test needs {fewest:,} or more" if records < fewest else "no cheaper policy passed the test"
-        )
-        yield f"This policy {buys}: {records:,} records were set aside to certify {_percent(limit)}, and {why}."
+        why = "no cheaper policy passed the test"
+        if records < fewest:
+            why = f"the test needs {fewest:,} or more"
+        yield f"This policy {buys}: {records:,} records were set aside to certify {stated_percent(limit)}, and {why}."
     if weights.sum() * limit < _AMPLE_DISAGREEMENTS:
         yield (
             f"With {records:,} records to certify on, the policy has to be cautious. More history, or a higher "
@@ -217,36 +213,31 @@ def _notes(spec: Spec, is_exact: bool, weights: Floats) -> Iterator[str]:
         )
 
 
-def _ruled_out(spec: Spec, least: Floats | None, records: int) -> str:
-    """`least` has, for each bound, the least limit that the dearest affordable policy could be certified for."""
+def _budget_refusal(spec: Spec, least: Floats | None, records: int) -> str:
+    """Returns the error for budgets that are too low. `least` is the lowest certifiable limit of each bound."""
     assert spec.incumbent
     assert spec.bands
-    refusal = f"The budgets rule out a disagreement of at most {_percent(spec.incumbent.total_bound)}."
+    refusal = f"The budgets rule out a disagreement of at most {stated_percent(spec.incumbent.total_bound)}."
     if least is None:
-        if never := [
-            label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands
-        ]:
+        never = [label for band, label in enumerate(spec.bands.labels) if band not in spec.estimated_bands]
+        if never:
             return (
                 f"{refusal} No estimate may give {listing(never)}, and the budgets do not pay for the full scores. "
                 "Raise them, or give each band a bound of its own in incumbent.max_disagreement."
             )
         return f"{refusal} They leave no policy at all, as required_for costs more. Raise them."
-    setting = f"{_rounded_up(least.max()):g}"
+    total, setting = _rounded_up(least.sum()), f"{_rounded_up(least.max()):g}"
     if spec.bounds and isinstance(spec.incumbent.max_disagreement, dict):
         pairs = zip(spec.bounds, least, strict=True)
         by_band = (f"{spec.bands.labels[b.bands[0]]}: {max(b.limit, _rounded_up(own)):g}" for b, own in pairs)
         setting = f"{{{', '.join(by_band)}}}"
     return (
         f"{refusal} The least that can be certified within them, on {records:,} records, is "
-        f"{_percent(_rounded_up(least.sum()))}. Raise the budgets, or set incumbent.max_disagreement to {setting}."
+        f"{stated_percent(total)}. Raise the budgets, or set incumbent.max_disagreement to {setting}."
     )
 
 
 def _rounded_up(share: float) -> float:
-    """To two significant digits."""
+    """Returns the share, rounded up to two significant digits."""
     digits = 1 - math.floor(math.log10(share))
     return math.ceil(share * 10**digits) / 10**digits
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:g}%"

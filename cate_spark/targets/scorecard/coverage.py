@@ -1,4 +1,8 @@
-"""Checks that an incumbent's history stands for all applicants, as its certificate assumes."""
+"""The checks that a history (the table of past records) stands for all applicants, as a certificate assumes.
+
+The certificate bounds how often we decide otherwise than the incumbent, the user's own scorecard. A record's full score
+is the incumbent's with all its data bought, and cut-offs divide the scores into bands, which are the decisions.
+"""
 
 from __future__ import annotations
 
@@ -59,30 +63,28 @@ def _check_complete(history: History, encoder: Encoder, sample: Sample, rows: In
 
     causes = {f"{p.name!r} was not bought": row for p, row in zip(spec.products, lacking, strict=True)}
     causes[f"{spec.score_column!r} is empty"] = is_unscored
-    ways_on = [
-        "The certificate needs records that got everything: all applicants, or a random share of them."
-    ]
+    advice = ["The certificate needs records that got everything: all applicants, or a random share of them."]
     if lacking.any():
         product = spec.products[int(lacking.sum(axis=1).argmax())].name
-        ways_on.append(
+        advice.append(
             f"If a rule such as consent kept these records from {product!r}, state it as `rules.{product}.eligible`, "
             "and put the columns that it reads in the history."
         )
     if is_unscored.any():
-        ways_on.append(f"Fill in {spec.score_column!r} for every record that holds all the products.")
+        advice.append(f"Fill in {spec.score_column!r} for every record that holds all the products.")
     if not spec.random_sample:
         column = f"set `random_sample: {EXPLORED}`" if EXPLORED in history.cells else None
-        ways_on.append(f"If a random share got everything, {column or 'name its column in `random_sample`'}.")
+        advice.append(f"If a random share got everything, {column or 'name its column in `random_sample`'}.")
     raise DataError(
         f"{share:.1%} of the rows of {history.location} lack the incumbent's full score; "
         f"gates.max_reject_share is {gates.max_reject_share:g}.\n"
         + "".join(f"  {cause} ({records.sum():,})\n" for cause, records in causes.items() if records.any())
-        + " ".join(ways_on)
+        + " ".join(advice)
     )
 
 
 def _explored(history: History) -> Flags:
-    """[sampled row]: whether one of our own nights explored it, which only a history from `collect` can say."""
+    """Returns which sampled rows our own nights bought everything for. Only a history from `collect` can say."""
     size = len(history.labels)
     if not {PLANNED_PRODUCTS, EXPLORED} <= history.cells.keys():
         return np.zeros(size, bool)
@@ -97,10 +99,8 @@ def _check_both_sides(history: History, scores: Floats) -> None:
     if found.min() > 0:
         side, labels = f"below the cut-off {bands.cutoffs[found.min() - 1]:g}", bands.labels[: found.min()]
     elif found.max() < len(bands.cutoffs):
-        side, labels = (
-            f"at or above the cut-off {bands.cutoffs[found.max()]:g}",
-            bands.labels[found.max() + 1 :],
-        )
+        side = f"at or above the cut-off {bands.cutoffs[found.max()]:g}"
+        labels = bands.labels[found.max() + 1 :]
     else:
         return
     raise DataError(
@@ -112,7 +112,7 @@ def _check_both_sides(history: History, scores: Floats) -> None:
 
 
 def _check_direction(history: History, scores: Floats, outcomes: Ints) -> None:
-    """Refuses a label by which the end of the scores that the config calls the best is clearly the worst."""
+    """Refuses a history whose outcomes are clearly worst in the band that the config calls the best."""
     spec = history.spec
     assert spec.bands
     known = outcomes != UNLABELLED
@@ -159,7 +159,7 @@ def _check_not_cut_short(
 
 
 def _lowest_is_worst(spec: Spec, scores: Floats, weights: Floats) -> bool | None:
-    """Whether the worst score is the lowest. If the config does not say, a small band at one end is taken for it."""
+    """Returns whether the lowest score is the worst. If the config does not say, a small end band is the worst."""
     assert spec.bands
     if spec.best_band:
         return not spec.higher_is_worse

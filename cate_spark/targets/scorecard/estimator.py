@@ -1,4 +1,8 @@
-"""Estimates the incumbent's full score from part of the data, and bounds it by the points still to buy."""
+"""The estimate of a scorecard's full score from part of its data, and the bounds that the unbought points set.
+
+The scorecard is the user's own (the incumbent), given as a points table or only as a column of its scores. A basket is
+a set of products (paid data). `held` says which products each record has, as [product, record].
+"""
 
 from __future__ import annotations
 
@@ -18,12 +22,12 @@ _DECIMALS = 9  # so that points such as 0.1, added in any order, land on a cut-o
 
 @dataclass(frozen=True, eq=False)
 class ScoreBounds:
-    """By product, as in a PointsTable. A column of scores needs every product, and bounds nothing."""
+    """The fewest and the most points that each product can add. They are infinite if there is no points table."""
 
-    needed: Flags
+    needed: Flags  # whether the full score needs the product
     least: Floats
     most: Floats
-    no_hit: Floats  # NaN where a variable has no missing bin
+    no_hit: Floats  # the points if it returns no data; NaN where a variable has no missing bin
 
     @classmethod
     def of(cls, encoder: Encoder) -> ScoreBounds:
@@ -33,7 +37,7 @@ class ScoreBounds:
         return cls(zeros == 0, zeros - np.inf, zeros + np.inf, zeros)
 
     def outputs(self, batch: Encoded, held: Flags) -> Floats:
-        """With the points in hand as the estimate. A record that holds all that it needs has its full score."""
+        """Returns each record's points so far, a spread of 1, and its lowest and highest possible score, as a row."""
         outputs = np.zeros((4, len(batch)))
         patterns, pattern_of = distinct_columns(held)
         for output, ends in ((LOW, self.least), (HIGH, self.most)):
@@ -55,25 +59,28 @@ class ScoreBounds:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """For records that hold just this basket: the rest of the score, and the log of its standard deviation."""
+    """Two forests that predict, from just one basket, the rest of the score and the log of that prediction's error."""
 
     basket: Basket  # in rising order
     mean: Forest
     log_spread: Forest
 
     def predict(self, batch: Encoded, held: Flags) -> Floats:
+        """Returns a row for each record: the points still to come, and the log of their standard deviation."""
         return np.hstack([self.mean.logits(batch, held), self.log_spread.logits(batch, held)])
 
 
 @dataclass(frozen=True, eq=False)
 class ScoreEstimator:
+    """The predictor of a model that keeps an incumbent's decisions. It has a regression for each basket."""
+
     bounds: ScoreBounds
     regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
     # The products that history lacked where a rule forbade them. No estimate was tested on such records.
     untested_if_ineligible: tuple[int, ...] = ()
 
     def logits(self, batch: Encoded, held: Flags) -> Floats:
-        """[record, output], as the objective Disagreement names them."""
+        """Returns a row for each record: its estimated score, that estimate's spread, and its two bounds."""
         regressions = {each.basket: each for each in self.regressions}
         shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
         for basket, records in by_basket(shown):
@@ -83,24 +90,25 @@ class ScoreEstimator:
         return with_regression(self.bounds.outputs(batch, held), predicted)
 
     def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+        """Returns each column's mean points under these weights, which is the reference for `contributions`."""
         assert batch.column_points is not None
         return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
 
     def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
-        """By the table's own points. A column that is not in the table has none, and so is NaN."""
+        """Returns the points above the reference, as [record, column]. A column that is not in the table has NaN."""
         assert batch.column_points is not None
         return batch.column_points.T - reference
 
 
 def full_scores(encoder: Encoder, batch: Encoded) -> Floats:
-    """The incumbent's score of each record, or NaN where the record lacks a product that the score needs."""
+    """Returns the incumbent's score of each record, or NaN where the record lacks a product that the score needs."""
     bounds = ScoreBounds.of(encoder)
     is_full = batch.held[bounds.needed].all(axis=0)
     return np.where(is_full, bounds.outputs(batch, batch.held)[:, ESTIMATE], np.nan)
 
 
 def with_regression(outputs: Floats, predicted: Floats) -> Floats:
-    """Adds a regression's two predictions to the outputs of the points in hand."""
+    """Adds a regression's predictions, in place, to the result of `ScoreBounds.outputs`, and returns that."""
     outputs[:, ESTIMATE] = np.clip(outputs[:, ESTIMATE] + predicted[:, 0], outputs[:, LOW], outputs[:, HIGH])
     outputs[:, SPREAD] = np.exp(predicted[:, 1])
     return outputs

@@ -1,4 +1,8 @@
-"""The evaluation around an incumbent. Each split trains and certifies anew, and is tested on records it never saw."""
+"""The evaluation of a model that keeps the decisions of the incumbent, the user's own scorecard.
+
+Each split trains and certifies anew, and is tested on records that it never saw. A bound is the certified limit on
+disagreement: the share of records whose decision differs from the incumbent's.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +31,8 @@ from cate_spark.targets.scorecard.certify import upper_bound
 from cate_spark.targets.scorecard.records import ScoredRecords, read_outcomes
 from cate_spark.targets.scorecard.training import ScorecardState, ScorecardTrainer
 
-METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
-SWEEP: Sweep = "max_disagreement"
+_METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
+_SWEEP: Sweep = "max_disagreement"
 _SWEPT_BOUNDS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
 
@@ -76,7 +81,7 @@ class ScoredSplit:
 class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFindings]):
     """Compares our decisions with the incumbent's, and shows what each bound on their disagreement costs."""
 
-    default_sweeps = (SWEEP,)
+    default_sweeps = (_SWEEP,)
 
     @staticmethod
     def default_methods(spec: Spec) -> tuple[str, ...]:
@@ -84,13 +89,13 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 
     @staticmethod
     def check_experiment(experiment: Experiment) -> None:
-        if others := [method for method in experiment.methods if method not in METHODS]:
+        if others := [method for method in experiment.methods if method not in _METHODS]:
             raise ConfigError(
-                f"--methods: {listing(others)} cannot keep an incumbent. Choose from {listing(METHODS)}."
+                f"--methods: {listing(others)} cannot keep an incumbent. Choose from {listing(_METHODS)}."
             )
-        if others := [sweep for sweep in experiment.sweeps if sweep != SWEEP]:
+        if others := [sweep for sweep in experiment.sweeps if sweep != _SWEEP]:
             raise ConfigError(
-                f"--sweep: with an incumbent the bound sets the spend, so sweep {SWEEP}, not {others[0]}."
+                f"--sweep: with an incumbent the bound sets the spend, so sweep {_SWEEP}, not {others[0]}."
             )
 
     def fit_split(self, split: Split) -> tuple[ScorecardState, ScoredSplit]:
@@ -106,31 +111,24 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
     ) -> Iterator[AgreementResult]:
         spec = self.history.spec
         if method == "everything":
-            yield _result(
-                method, split, "none", spec.with_max_disagreement(0.0), policy.play.buying_everything()
-            )
+            everything = policy.play.buying_everything()
+            yield _result(method, split, "none", spec.with_max_disagreement(0.0), everything)
             return
         (own,) = baseline(method).specs(spec)
         variants: list[tuple[Sweep, Spec]] = [("none", own)]
         if self.experiment.sweeps:  # only a points table can promise no disagreement at all
-            variants += [(SWEEP, own.with_max_disagreement(b)) for b in _SWEPT_BOUNDS if b or spec.scorecard]
+            variants += [(_SWEEP, own.with_max_disagreement(b)) for b in _SWEPT_BOUNDS if b or spec.scorecard]
         for sweep, variant in variants:
             with suppress(BudgetError):  # a bound that the budgets rule out is left out
                 tested = policy if variant == spec else self._test(fitted, variant)
                 yield _result(method, split, sweep, variant, tested.play)
 
     def pool(
-        self,
-        plays: Sequence[DecisionComparison],
-        rows: Ints,
-        results: Sequence[AgreementResult],
-        card: ModelCard,
+        self, plays: Sequence[DecisionComparison], rows: Ints, results: Sequence[Any], card: ModelCard
     ) -> PooledTests[ScorecardFindings]:
         history, pooled = self.history, DecisionComparison.joined(plays)
         outcomes = read_outcomes(history).labels
-        _, first = np.unique(
-            history.draws[rows], return_index=True
-        )  # splits share records, and each id counts once
+        _, first = np.unique(history.draws[rows], return_index=True)  # an id counts once over all splits
         is_wrong, weights = pooled.is_wrong[first], pooled.weights[first]
         findings = ScorecardFindings(
             agreement=agreement(history, pooled, outcomes),

@@ -1,4 +1,7 @@
-"""How often a decision differs from the one that the incumbent would make with everything bought."""
+"""The objective of keeping the decisions that the incumbent, the user's own scorecard, makes with all its data.
+
+Cut-offs divide its score into bands, which are the decisions. A bound limits how often some bands are wrongly given.
+"""
 
 from __future__ import annotations
 
@@ -33,22 +36,22 @@ class Disagreement(Objective):
 
     @cached_property
     def band_costs(self) -> Floats:
-        """[band]: the loss of giving it wrongly. A tighter bound costs more, and a band with no bound is NaN."""
+        """The loss of wrongly giving each band. A tighter bound costs more, and a band with no bound has NaN."""
         costs = np.full(len(self.bands.labels), np.nan)
         for bound in self.bounds:
             costs[list(bound.bands)] = max(each.limit for each in self.bounds) / bound.limit
         return costs
 
     def needs_more_data(self, outputs: Floats) -> Flags:
-        """Whether the decision is still open, and the estimate lies in a band that no estimate may give."""
+        """Returns which records are unsettled, with an estimate in a band that no estimate may give."""
         return np.isnan(self.band_costs[self.decisions(outputs)]) & ~self.is_settled(outputs)
 
     def is_settled(self, outputs: Floats) -> Flags:
-        """Whether no purchase could change the decision."""
+        """Returns which records' decisions no purchase could change."""
         return self.bands.of(outputs[:, LOW]) == self.bands.of(outputs[:, HIGH])
 
     def routing_scores(self, outputs: Floats) -> Floats:
-        """The margin: how many standard deviations the estimate is above the nearest cut-off."""
+        """Returns the margins: how many standard deviations each estimate is above the nearest cut-off."""
         cutoffs, estimates = np.array(self.bands.cutoffs), outputs[:, ESTIMATE]
         nearest = cutoffs[np.searchsorted(cutoffs[1:] / 2 + cutoffs[:-1] / 2, estimates)]
         return (estimates - nearest) / np.where(self.is_settled(outputs), np.nan, outputs[:, SPREAD])

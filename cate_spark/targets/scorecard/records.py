@@ -1,11 +1,11 @@
-"""The outcomes in an incumbent's history. They only inform reports, so a label that cannot be used stops nothing.
+"""A history's records, labelled with the decisions of the incumbent (the user's own scorecard), and their outcomes.
 
-History with the incumbent's full score on every record, in two parts: one to fit on, and one to certify on.
+The records are divided in two parts, one to fit on and one to certify on. A record's full score is the incumbent's with
+all its data bought, and the band of that score is its decision.
 """
 
 from __future__ import annotations
 
-import hashlib
 import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from cate_spark.errors import DataError
 from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.selection.screening import shortlist
 from cate_spark.targets.scorecard.estimator import ScoreBounds, full_scores
+from cate_spark.training.trainer import digest_of
 
 _SET_ASIDE = 0.4
 _SALT = 1000  # apart from those of `evaluate`'s splits
@@ -41,7 +42,7 @@ class ScoredRecords:
 
     @classmethod
     def of(cls, history: History, encoder: Encoder, part: RowFilter | None = None) -> ScoredRecords:
-        """The records of this part, but for those that lack a full score with no rule to explain it."""
+        """Returns the records of this part, without those that lack a full score with no rule to explain it."""
         assert history.spec.bands
         sample, rows = (history.where(part) if part else history).sample(encoder)
         if part:
@@ -63,11 +64,11 @@ class ScoredRecords:
         return self.take(np.flatnonzero(self.sample.labels != NO_DECISION))
 
     def one_per_id(self) -> ScoredRecords:
-        """The sample is in a random order, so each id's first row is a uniform draw."""
+        """Returns each id's first row, which is a uniform draw since the sample is in a random order."""
         return self.take(np.unique(self.sample.groups))
 
     def digest(self, inputs: Flags) -> str:
-        """A digest of all that the regressions depend on, if they see these [column]."""
+        """Returns a digest of all that the regressions depend on, if they see the columns that `inputs` flags."""
         batch = self.sample.batch
         owners = np.array([(column.product, column.is_category) for column in batch.columns])
         optional = (
@@ -77,66 +78,10 @@ class ScoredRecords:
             None if inputs.all() else inputs,
         )
         given = (each for each in optional if each is not None)
-        return _digest(owners, batch.codes, batch.without_data, self.sample.groups, *given)
+        return digest_of(owners, batch.codes, batch.without_data, self.sample.groups, *given)
 
     def ids_digest(self, history: History) -> str:
-        return _digest(np.sort(history.draws[self.rows]))
-
-
-def history_digest(history: History) -> str:
-    """A digest that is the same for the same records, whatever their order and the seed."""
-    spec, hashes = history.spec, np.zeros(len(history.labels))
-    for name in [spec.id] if spec.id and spec.id in history.cells else sorted(spec.observed):
-        levels = to_levels(history.cells[name])
-        of_levels = np.array([*(zlib.crc32(key.encode()) for key in levels.keys), -1])
-        hashes = scramble(hashes.view(np.int64) ^ of_levels[levels.indices], 0)
-    return _digest(np.sort(hashes))
-
-
-def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...]:
-    """The products that history lacks for ineligible records. Where it cannot tell who was eligible, any may not be."""
-    sample, rows = history.sample(encoder)
-    is_unknown = np.array(
-        [f"eligible{product}" not in history.answers for product in range(len(sample.batch.held))]
-    )
-    kept_out = _lacking(encoder, sample) & (history.ineligible[:, rows] | is_unknown[:, None])
-    return tuple(np.flatnonzero(kept_out.any(axis=1)).tolist())
-
-
-def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
-    """The two parts. An id's hash decides, so its rows stay together, and `replan` finds the same parts."""
-    hashes = np.unique(scramble(history.draws, _SALT))
-    if len(hashes) < _FEWEST_IDS:
-        raise DataError(f"{history.location} has under {_FEWEST_IDS} records. Give more history.")
-    edge = hashes[round(_SET_ASIDE * len(hashes))]
-    return lambda _, draws: scramble(draws, _SALT) >= edge, lambda _, draws: scramble(draws, _SALT) < edge
-
-
-def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encoder:
-    """The encoder with at most `max_columns` priced columns, apart from the points table's own."""
-    spec = history.spec
-    if len(spec.priced_columns) <= spec.max_columns:
-        return encoder
-    sample, variables = (
-        ScoredRecords.of(history, encoder, fitting).with_full_score().sample,
-        variables_by_column(spec),
-    )
-    kept = set(shortlist(sample, np.zeros(len(sample), np.intp), spec.max_columns).tolist())
-    return replace(
-        encoder, columns=tuple(c for i, c in enumerate(encoder.columns) if i in kept or c.name in variables)
-    )
-
-
-def _lacking(encoder: Encoder, sample: Sample) -> Flags:
-    """[product, record]: what the full score needs, and the record does not hold."""
-    return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held
-
-
-def _digest(*arrays: np.ndarray) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).tobytes())
-    return digest.hexdigest()
+        return digest_of(np.sort(history.draws[self.rows]))
 
 
 class KnownOutcomes(NamedTuple):
@@ -145,6 +90,7 @@ class KnownOutcomes(NamedTuple):
 
 
 def read_outcomes(history: History) -> KnownOutcomes:
+    """Returns the history's outcomes. They only inform reports, so a label that cannot be used gives only a note."""
     spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
     if not spec.label or (cells := history.cells.get(spec.label)) is None:
         return KnownOutcomes(unknown)
@@ -156,3 +102,50 @@ def read_outcomes(history: History) -> KnownOutcomes:
         note = f"No bad rates are shown, as {spec.label!r} has {len(classes)} classes. Set label.positive."
         return KnownOutcomes(unknown, (note,))
     return KnownOutcomes(classes.read(cells))
+
+
+def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
+    """Returns the filters of the part to fit on and the part to certify on.
+
+    An id's hash decides, so its rows stay together, and `replan` finds the same parts.
+    """
+    hashes = np.unique(scramble(history.draws, _SALT))
+    if len(hashes) < _FEWEST_IDS:
+        raise DataError(f"{history.location} has under {_FEWEST_IDS} records. Give more history.")
+    edge = hashes[round(_SET_ASIDE * len(hashes))]
+    return lambda _, draws: scramble(draws, _SALT) >= edge, lambda _, draws: scramble(draws, _SALT) < edge
+
+
+def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encoder:
+    """Returns the encoder with at most `max_columns` priced columns, apart from the points table's own."""
+    spec = history.spec
+    if len(spec.priced_columns) <= spec.max_columns:
+        return encoder
+    sample = ScoredRecords.of(history, encoder, fitting).with_full_score().sample
+    variables = variables_by_column(spec)
+    kept = set(shortlist(sample, np.zeros(len(sample), np.intp), spec.max_columns).tolist())
+    columns = (each for index, each in enumerate(encoder.columns) if index in kept or each.name in variables)
+    return replace(encoder, columns=tuple(columns))
+
+
+def history_digest(history: History) -> str:
+    """Returns a digest that is the same for the same records, whatever their order and the seed."""
+    spec, hashes = history.spec, np.zeros(len(history.labels))
+    for name in [spec.id] if spec.id and spec.id in history.cells else sorted(spec.observed):
+        levels = to_levels(history.cells[name])
+        of_levels = np.array([*(zlib.crc32(key.encode()) for key in levels.keys), -1])
+        hashes = scramble(hashes.view(np.int64) ^ of_levels[levels.indices], 0)
+    return digest_of(np.sort(hashes))
+
+
+def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...]:
+    """Returns the products that the history lacks for records that were, or may have been, ineligible for them."""
+    sample, rows = history.sample(encoder)
+    is_unknown = np.array([f"eligible{p}" not in history.answers for p in range(len(sample.batch.held))])
+    kept_out = _lacking(encoder, sample) & (history.ineligible[:, rows] | is_unknown[:, None])
+    return tuple(np.flatnonzero(kept_out.any(axis=1)).tolist())
+
+
+def _lacking(encoder: Encoder, sample: Sample) -> Flags:
+    """Returns which products the full score needs and each record does not hold, as [product, record]."""
+    return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held

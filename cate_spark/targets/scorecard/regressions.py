@@ -1,4 +1,4 @@
-"""Boosted regressions of the incumbent's full score, one for each basket, fitted when first asked for."""
+"""Boosted regressions that estimate the full score of the user's scorecard from a basket: a part of its paid data."""
 
 from __future__ import annotations
 
@@ -25,38 +25,9 @@ _SPREAD = TreeSettings(leaves=6, learning_rate=0.2, leaf_rows=100, l2=50.0)
 _LEAST_ERROR = 0.1  # of the mean one, so that no record is ever thought certain
 
 
-class _Means(MaskedRecords):
-    """Squared loss, with the numbers to learn in `targets`."""
-
-    @property
-    def prior(self) -> Floats:
-        return np.average(self.targets, axis=0, weights=self.weights)
-
-    def loss(self, logits: Floats) -> float:
-        return float(self._weighted((logits - self.targets) ** 2).sum())
-
-    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
-        return self._weighted(logits + added - self.targets)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
-
-
-class _LogMeans(MaskedRecords):
-    """The log of the mean of positive numbers, under the gamma distribution's loss."""
-
-    @property
-    def prior(self) -> Floats:
-        return np.log(np.average(self.targets, axis=0, weights=self.weights))
-
-    def loss(self, logits: Floats) -> float:
-        return float(self._weighted(logits + self.targets * np.exp(-logits)).sum())
-
-    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
-        slopes = 1 - self.targets * np.exp(-logits - added)
-        return self._weighted(slopes)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
-
-
 @dataclass(frozen=True, eq=False)
 class ScoreRegressions:
-    """The records that they are fitted on hold all that the full score needs."""
+    """A regression for each basket, fitted when it is first asked for, on records that have the full score."""
 
     sample: Sample
     bounds: ScoreBounds
@@ -68,18 +39,22 @@ class ScoreRegressions:
 
     @cached_property
     def scores(self) -> Floats:
+        """Each record's full score."""
         return self.bounds.outputs(self.sample.batch, self.sample.batch.held)[:, ESTIMATE]
 
     def planning_outcomes(self) -> Ints:
         return self.sample.labels
 
     def predict(self, basket: Basket) -> Floats:
+        """Returns each record's estimate, spread and bounds if it held just this basket, out of fold."""
         return self._predict(basket, live=False)
 
     def predict_live(self, basket: Basket) -> Floats:
+        """Returns the same as `predict`, but by the regression that was fitted on all the records."""
         return self._predict(basket, live=True)
 
     def estimator(self, baskets: Iterable[Basket]) -> ScoreEstimator:
+        """Returns the predictor to store in a model whose records can hold these baskets."""
         wanted = sorted({self._needed(basket) for basket in baskets} - {self._full})
         return ScoreEstimator(self.bounds, tuple(map(self._regression, wanted)))
 
@@ -90,9 +65,8 @@ class ScoreRegressions:
             outputs = self.bounds.outputs(batch, batch.held if basket == self._full else held)
             if basket != self._full:
                 regression = self._regression(basket)
-                with_regression(
-                    outputs, regression.predict(batch, held) if live else self.tables[str(basket)]
-                )
+                predicted = regression.predict(batch, held) if live else self.tables[str(basket)]
+                with_regression(outputs, predicted)
             self._outputs[basket, live] = outputs
         return self._outputs[basket, live]
 
@@ -103,17 +77,19 @@ class ScoreRegressions:
             # Trees leave out a column that is empty throughout.
             seen = replace(batch, values=np.where(self.inputs[:, None], batch.values, np.nan), _codes=[])
             fit, weights = _CrossFit(seen, self._folds, self.seed), self.sample.row_weights
-            mean, means = fit.run(_Means(batch, batch.held, rest[:, None], weights), _MEAN)
+            mean, means = fit.run(_SquaredLoss(batch, batch.held, rest[:, None], weights), _MEAN)
             errors = np.abs(rest - means)
             errors = (errors + _LEAST_ERROR * errors.mean() + 1e-6) * np.sqrt(np.pi / 2) / (1 + _LEAST_ERROR)
-            log_spread, log_spreads = fit.run(_LogMeans(batch, batch.held, errors[:, None], weights), _SPREAD)
+            log_spread, log_spreads = fit.run(
+                _GammaLoss(batch, batch.held, errors[:, None], weights), _SPREAD
+            )
             self.fitted[basket] = Regression(basket, mean, log_spread)
             self.tables[str(basket)] = np.column_stack([means, log_spreads]).astype(np.float32)
         return self.fitted[basket]
 
     @cached_property
     def _folds(self) -> Ints:
-        """The sample is in a random order. Rows of one id share a fold."""
+        """Each record's fold. The sample is in a random order, and the rows of one id share a fold."""
         return np.unique(self.sample.groups, return_inverse=True)[1] % _FOLDS
 
     @cached_property
@@ -130,17 +106,18 @@ class ScoreRegressions:
 
 
 class _CrossFit:
+    """Boosting with cross-validation, which chooses the number of trees."""
+
     def __init__(self, batch: Encoded, folds: Ints, seed: int) -> None:
         self._features, self._folds = Features(batch, flags=False), folds
         self._seeds = np.random.SeedSequence(seed)
 
     def run(self, records: MaskedRecords, settings: TreeSettings) -> tuple[Forest, Floats]:
-        """A forest of all the records, with as many trees as served the folds; and the folds' own predictions."""
+        """Returns a forest of all the records, with as many trees as served the folds, and out-of-fold predictions."""
 
         def stages(part: MaskedRecords, trees: int = _MOST_TREES) -> Iterator[Forest]:
-            return boost(
-                self._features, lambda: part, trees, settings, np.random.default_rng(self._seeds.spawn(1)[0])
-            )
+            rng = np.random.default_rng(self._seeds.spawn(1)[0])
+            return boost(self._features, lambda: part, trees, settings, rng)
 
         if len(self._folds) < _FEWEST_RECORDS or self._folds.max() < _FOLDS - 1:
             return Forest.constant(records.prior), np.full(len(self._folds), records.prior[0])
@@ -153,3 +130,32 @@ class _CrossFit:
         for inside, part, forest in zip(insides, held_out, forests, strict=True):
             predicted[inside] = part.logits(forest)[:, 0]
         return join(list(stages(records, len(forests[0].roots)))), predicted
+
+
+class _SquaredLoss(MaskedRecords):
+    """Records whose `targets` are learnt under squared loss, which gives their mean."""
+
+    @property
+    def prior(self) -> Floats:
+        return np.average(self.targets, axis=0, weights=self.weights)
+
+    def loss(self, logits: Floats) -> float:
+        return float(self._weighted((logits - self.targets) ** 2).sum())
+
+    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
+        return self._weighted(logits + added - self.targets)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
+
+
+class _GammaLoss(MaskedRecords):
+    """Records whose positive `targets` are learnt under the gamma loss, which gives the log of their mean."""
+
+    @property
+    def prior(self) -> Floats:
+        return np.log(np.average(self.targets, axis=0, weights=self.weights))
+
+    def loss(self, logits: Floats) -> float:
+        return float(self._weighted(logits + self.targets * np.exp(-logits)).sum())
+
+    def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
+        slopes = 1 - self.targets * np.exp(-logits - added)
+        return self._weighted(slopes)[:, 0], self._weighted(np.ones_like(logits))[:, 0]

@@ -1,13 +1,17 @@
-"""The words and the charts that describe a model that keeps an incumbent's decisions, and its evaluation."""
+"""The words and the charts that describe a model that keeps an incumbent's decisions, and its evaluation.
+
+The incumbent is the user's own scorecard. The certificate is the tested bound on how often our decision differs.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cate_spark.evaluation.results import Evaluation
-from cate_spark.report import case, validation, wording
+from cate_spark.model.card import GroupAgreement
+from cate_spark.report import business_case, validation, wording
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import AgreementDescription, IncumbentDescription, describe_agreement
 from cate_spark.report.formats import count, money, number, percent, stated_percent
@@ -33,13 +37,13 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return number(value)
 
     def headline(self) -> str:
-        return saving(self.incumbent.agreement)
+        return _saving(self.incumbent.agreement)
 
     def summary(self) -> dict[str, str]:
         return {
             "Result": self.headline(),
-            "Bound": promise(self.incumbent),
-            "Certificate": " ".join([certificate(self.incumbent), *incomplete(self.incumbent.agreement)]),
+            "Bound": _promise(self.incumbent),
+            "Certificate": " ".join([_certificate(self.incumbent), *_incomplete(self.incumbent.agreement)]),
             "Buys": wording.purchases(self.model),
         } | wording.exploring(self.model)
 
@@ -75,27 +79,23 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
     def gain(self, rule: StepRule) -> str:
         return percent(rule.gain)
 
+    def disagreements(self, groups: Sequence[GroupAgreement]) -> list[float | None]:
+        """Returns the share of each group's decisions that differ from the incumbent's."""
+        return [(each.higher + each.lower) / each.records if each.records else None for each in groups]
+
     def card_context(self) -> dict[str, Any]:
         agreement = self.incumbent.agreement
-        lead = f"{promise(self.incumbent)} {certificate(self.incumbent)}"
-        return {"agreement": agreement, "lead": lead, "incomplete": incomplete(agreement)}
+        lead = f"{_promise(self.incumbent)} {_certificate(self.incumbent)}"
+        return {"agreement": agreement, "lead": lead, "incomplete": _incomplete(agreement)}
 
     def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
         options = evaluation.findings.options
         agreement = describe_agreement(evaluation.model.spec, evaluation.findings.agreement)
         methods = sorted(dict.fromkeys(option.method for option in options), key="everything".__eq__)
-        curves = [
-            Series(
-                method,
-                [
-                    (o.max_disagreement, o.spend / (agreement.full_bill or 1))
-                    for o in options
-                    if o.method == method
-                ],
-                "idle" if method == "everything" else f"c{colour}",
-            )
-            for colour, method in enumerate(methods)
-        ]
+        curves, full_bill = [], agreement.full_bill or 1
+        for colour, method in enumerate(methods):
+            points = [(o.max_disagreement, o.spend / full_bill) for o in options if o.method == method]
+            curves.append(Series(method, points, "idle" if method == "everything" else f"c{colour}"))
         chart = line_chart(curves, "Certified bound on disagreement", "Share of the full bill", style="%")
         return {
             "headline": None,
@@ -106,17 +106,12 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         }
 
     def evaluation_summary(self, evaluation: Evaluation[ScorecardFindings]) -> Iterator[str | TextTable]:
-        rows = [
-            [
-                each.method,
-                stated_percent(each.max_disagreement),
-                percent(each.disagreement),
-                money(each.spend),
-            ]
-            for each in evaluation.findings.options
-        ]
-        yield TextTable([["Method", "Bound", "Disagreement", "Spend"], *rows])
-        yield TextTable(case.table(evaluation.case))
+        rows = [["Method", "Bound", "Disagreement", "Spend"]]
+        for option in evaluation.findings.options:
+            bound = stated_percent(option.max_disagreement)
+            rows.append([option.method, bound, percent(option.disagreement), money(option.spend)])
+        yield TextTable(rows)
+        yield TextTable(business_case.table(evaluation.case))
         yield from _answer(evaluation)
         yield from validation.impact(evaluation.audits)
 
@@ -124,17 +119,15 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
 PRESENTER = ScorecardPresenter
 
 
-def saving(agreement: AgreementDescription) -> str:
+def _saving(agreement: AgreementDescription) -> str:
     """Returns a heading on how far the policy cuts the bill."""
     bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
-    return (
-        f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
-        if agreement.saving >= 0.005
-        else f"Saves nothing: {bills}"
-    )
+    if agreement.saving < 0.005:
+        return f"Saves nothing: {bills}"
+    return f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
 
 
-def promise(incumbent: IncumbentDescription) -> str:
+def _promise(incumbent: IncumbentDescription) -> str:
     """Returns the sentences that say what the certificate promises."""
     if incumbent.certificate_failed:
         return (
@@ -153,7 +146,7 @@ def promise(incumbent: IncumbentDescription) -> str:
     return sentence
 
 
-def certificate(incumbent: IncumbentDescription) -> str:
+def _certificate(incumbent: IncumbentDescription) -> str:
     """Returns the sentences that say what the certificate rests on."""
     found, others = incumbent.agreement, incumbent.certificate_uses - 1
     records = found.records + found.incomplete
@@ -172,15 +165,7 @@ def certificate(incumbent: IncumbentDescription) -> str:
     )
 
 
-def wrong_decisions(agreement: AgreementDescription, bounds: float | dict[str, float]) -> list[str]:
-    """Returns a sentence for each decision that has a bound of its own."""
-    return [
-        f"{percent(agreement.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(limit)}."
-        for label, limit in (bounds.items() if isinstance(bounds, dict) else ())
-    ]
-
-
-def incomplete(agreement: AgreementDescription) -> list[str]:
+def _incomplete(agreement: AgreementDescription) -> list[str]:
     """Returns a sentence on the records that got no decision, if there are any."""
     if not agreement.incomplete:
         return []
@@ -210,10 +195,10 @@ def _answer(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
             f"{tested}{percent(found.disagreement)} got a final decision other than the incumbent's (95% "
             f"interval {percent(low)} to {percent(high)}). These records {shows.format(stated_percent(limit))}."
         )
-    return [
-        f"{saving(found)}.",
-        verdict,
-        *wrong_decisions(found, spec.incumbent.max_disagreement),
-        *incomplete(found),
-        *case.sentences(evaluation.case),
+    limits = spec.incumbent.max_disagreement
+    by_decision = [
+        f"{percent(found.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(own)}."
+        for label, own in (limits.items() if isinstance(limits, dict) else ())
     ]
+    yearly = business_case.sentences(evaluation.case)
+    return [f"{_saving(found)}.", verdict, *by_decision, *_incomplete(found), *yearly]

@@ -1,7 +1,8 @@
-"""The scoring of a model that keeps an incumbent's decisions.
+"""The scoring of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
 
-A record is final only in one of three ways: by the incumbent's full score, by bounds that show that no purchase could
-change its band, or by an estimate at the end of the path that was certified.
+A decision is a band of the incumbent's score. It is final only in one of three ways: by the full score, by bounds that
+show that no purchase could change the band, or by an estimate at the end of a path of purchases that was certified. A
+record that left such a path buys what the full score needs. A no-hit is a purchase that returned no data.
 """
 
 from __future__ import annotations
@@ -95,14 +96,17 @@ class ScorecardTarget(Target):
 
     def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
         # A record that has the full score needs no estimates, and so is shown all that it holds.
-        has_full_score = held[estimator_of(model).bounds.needed].all(axis=0)
+        has_full_score = held[_estimator_of(model).bounds.needed].all(axis=0)
         return OutputCache(model, batch, batch.held, held & has_full_score)
 
     def conclude(
         self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
-        """The estimate sees only the path, as it did when it was certified. The bounds see all that is held."""
-        objective, estimator, held = self.objective, estimator_of(model), state.held
+        """Returns each record's score, what its decision rests on, and the products that it still wants.
+
+        The estimate sees only the path, as it did when it was certified. The bounds see all that is held.
+        """
+        objective, estimator, held = self.objective, _estimator_of(model), state.held
         at_end = (taken.halted_at == STOP) & ~taken.deviated
         seen, estimated = with_required(model.prices, objective, outputs.of, taken.path, held & at_end)
         final = estimator.bounds.outputs(batch, held)
@@ -115,9 +119,8 @@ class ScorecardTarget(Target):
         stuck = (places != 0) & (is_blocked(state.standing) | (state.standing == MISSING))
         unfamiliar = model.unfamiliar_no_hits(batch) & seen & estimator.bounds.needed[:, None]
         untested = state.standing[list(estimator.untested_if_ineligible)] == INELIGIBLE
-        uncertified = (
-            at_end & self._is_uncertified(model, batch, seen, estimated, final) | model.certificate_failed
-        )
+        uncertified = at_end & self._is_uncertified(model, batch, seen, estimated, final)
+        uncertified |= model.certificate_failed
         off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | untested.any(axis=0) | uncertified
         settled = objective.is_settled(final)
         # A table that cannot score a no-hit leaves no score. A user's engine has only yet to supply one.
@@ -150,16 +153,17 @@ class ScorecardTarget(Target):
         return {"decided_by": {name: sums[name] for name in DECIDED_BY}}
 
     def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> float:
-        """A no-hit gets the points of its variables' missing bins, whatever its cells hold."""
+        """Returns the points of the product's missing bins, less the reference's, whatever its cells hold."""
         assert model.classifier.reference is not None
         columns = [column.product == product for column in model.encoder.columns]
-        return estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
+        return _estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Each record with a full score is played from nothing and without rules, as the certificate's own were."""
+        """Returns the new records with a full score, and the wrong bands that the policy alone would give them."""
         records = np.flatnonzero(is_new)
         scores = full_scores(model.encoder, decisions.batch.take(records))
         records, bands = records[~np.isnan(scores)], self.objective.bands.of(scores[~np.isnan(scores)])
+        # They are played from nothing and without rules, as the certificate's own records were.
         alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
         return records, alone.decision[(alone.status == FINAL) & (alone.decision != bands)]
 
@@ -182,7 +186,7 @@ class ScorecardTarget(Target):
 TARGET = ScorecardTarget
 
 
-def estimator_of(model: Model) -> ScoreEstimator:
+def _estimator_of(model: Model) -> ScoreEstimator:
     assert isinstance(model.classifier.scorer, ScoreEstimator)
     return model.classifier.scorer
 
@@ -200,9 +204,8 @@ def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState)
     """
     places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(LAST)
     new = state.standing == OPEN
-    new[~prices.required_for.any(axis=1)] = (
-        False  # what a decision may require counts as bought, to keep its room
-    )
+    # What a decision may require counts as bought, to keep room for it within the limits.
+    new[~prices.required_for.any(axis=1)] = False
     width = np.minimum(bounds.most - bounds.least, np.finfo(float).max)
     by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
     for place, product in enumerate(by_worth[bounds.needed[by_worth]], 1):

@@ -1,4 +1,4 @@
-"""Checks that a points table, as it was read, gives the history the scores that its owner means.
+"""The checks that a scorecard's points table, as it was read, gives past records the scores that its owner means.
 
 A table can be read without error and still be the wrong one: its cut-offs rounded, its base points left out, or its
 bins in another unit than the data. If it reproduces the history's `score_column`, none of that is in doubt.
@@ -83,7 +83,7 @@ def check_points_table(history: History, encoder: Encoder, gates: Gates) -> None
 
 
 def _check_values_are_covered(column: _ScoredColumn, gates: Gates) -> None:
-    """A few values outside the bins are odd records, which are rejected. Many show that the bins are wrong."""
+    """Refuses bins that miss many of a column's values. A few are only odd records, which are rejected."""
     is_read = has_value(column.cells) & ~np.isnan(column.values)
     uncovered = is_read & np.isnan(column.points.of(column.cells, column.values))
     if uncovered.sum() <= max(1, gates.max_reject_share * len(uncovered)):
@@ -107,7 +107,7 @@ def _check_values_are_covered(column: _ScoredColumn, gates: Gates) -> None:
 def _reproduces_score_column(
     history: History, batch: Encoded, scores: Floats, columns: list[_ScoredColumn], gates: Gates
 ) -> bool:
-    """Whether the history has scores that confirm the table. If its scores contradict the table, that is refused."""
+    """Returns whether the history has scores that confirm the table, and refuses a table that they contradict."""
     if (supplied := batch.supplied_score) is None or not (compared := (~np.isnan(scores - supplied)).sum()):
         return False
     differ = np.abs(scores - supplied) > _SCORE_TOLERANCE
@@ -128,7 +128,7 @@ def _reproduces_score_column(
 
 
 def _check_not_relativities(table: Scorecard) -> None:
-    """Relativities are small positive fractions, and those of most variables lie on both sides of 1, or at it."""
+    """Refuses points that look like rating factors: small positive fractions, mostly around 1."""
     by_variable = [[each.points for each in variable.bins] for variable in table.variables]
     points = np.concatenate(by_variable)
     around_one = np.mean([min(own) <= 1 <= max(own) for own in by_variable])
@@ -141,6 +141,7 @@ def _check_not_relativities(table: Scorecard) -> None:
 
 
 def _check_base_points(table: Scorecard, bands: Bands, scores: Floats) -> None:
+    """Refuses a table that has no row of base points, where there are signs that it needs one."""
     if table.has_base_row:
         return
     # OptBinning makes its intercept by taking each variable's lowest points out of the table.
@@ -161,6 +162,7 @@ def _check_base_points(table: Scorecard, bands: Bands, scores: Floats) -> None:
 
 
 def _check_cutoffs_are_reached(table: Scorecard, bands: Bands) -> None:
+    """Refuses a cut-off that lies outside the totals that the table can give."""
     least, most = (
         round(table.base_points + sum(pick(each.points for each in v.bins) for v in table.variables), 6)
         for pick in (min, max)
@@ -177,6 +179,7 @@ def _cutoffs_outside(bands: Bands, least: float, most: float) -> list[float]:
 
 
 def _check_special_codes(column: _ScoredColumn) -> None:
+    """Refuses a `Special` row that lists no codes, if the column seems to hold some."""
     if column.points.variable.may_lack_codes and (codes := list(special_codes(column.quantities))):
         raise DataError(
             f"The points table has a `Special` row for {column.name!r} but does not say which values fall in it, "
@@ -186,7 +189,7 @@ def _check_special_codes(column: _ScoredColumn) -> None:
 
 
 def _check_unit(column: _ScoredColumn) -> None:
-    """Bins in another unit leave nearly all values far beyond the outermost cut-off. Zero is alike in every unit."""
+    """Refuses bins that seem to be in another unit, as nearly all values but zero lie far beyond their cut-offs."""
     quantities, ranges = column.quantities, [span for span, _ in column.ranges]
     cutoffs = np.abs([low for low, _ in ranges[1:] if abs(low) > np.finfo(float).tiny])
     sizes = np.abs(quantities[quantities != 0])
@@ -215,7 +218,7 @@ def _check_unit(column: _ScoredColumn) -> None:
 
 
 def _is_near_rounded_cutoff(column: _ScoredColumn) -> Flags:
-    """Which values could lie between a cut-off as OptBinning printed it and the exact one that it scores by."""
+    """Returns which values could lie between a cut-off as OptBinning printed it and the exact one."""
     decimals, values = column.points.variable.printed_decimals, column.values
     near = np.zeros(len(values), bool)
     if decimals is None or decimals >= _MOST_PRINTED_DECIMALS:

@@ -1,4 +1,8 @@
-"""Training around an incumbent: set records aside, estimate its score, plan, and certify. It needs no outcomes."""
+"""The training of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
+
+It sets records aside, learns to estimate the incumbent's full score from each basket (set of products), plans, and
+certifies on the set-aside records that few decisions differ. It needs no outcomes.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,7 @@ from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
 from cate_spark.errors import listing
-from cate_spark.model.card import (
-    Certificate,
-    ClusterProfile,
-    ModelBundle,
-    Quality,
-    ReplanCache,
-    Rows,
-)
+from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.decide import simulate_nights
 from cate_spark.model.model import Model
@@ -131,7 +128,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         return replace(certified, reference=reference)
 
     def measure(self, state: ScorecardState, planned: PlannedModel) -> Measurements:
-        """The figures are those of the records that were set aside, played under the history's rules."""
+        """Returns the figures of the records that were set aside, simulated under the history's rules."""
         model, spec, history, test = planned.model, planned.model.spec, state.history, state.testing
         start = start_under_rules(spec, history, test)
         final, bought_on = simulate_nights(model, test.sample.batch, start)
@@ -160,9 +157,8 @@ class ScorecardTrainer(Trainer[ScorecardState]):
     def replan_cache(self, state: ScorecardState, spec: Spec) -> ReplanCache:
         regressions = state.regressions(spec.explains_estimates)
         every_regression = _predictor(regressions.estimator(regressions.fitted))
-        return ReplanCache(
-            state.fitting.digest(regressions.inputs), (), (every_regression,), regressions.tables
-        )
+        digest = state.fitting.digest(regressions.inputs)
+        return ReplanCache(digest, (), (every_regression,), regressions.tables)
 
 
 TRAINER = ScorecardTrainer
@@ -190,9 +186,8 @@ def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: 
     known = (outcomes != UNLABELLED) & ~np.isnan(scores)
     if len(np.unique(outcomes[known])) < 2:
         return Quality(spend)
-    auc, ks = discrimination(
-        outcomes[known] == 1, scores[known] * (1 if spec.higher_is_worse else -1), weights[known]
-    )
+    risks = scores[known] * (1 if spec.higher_is_worse else -1)
+    auc, ks = discrimination(outcomes[known] == 1, risks, weights[known])
     return Quality(spend, auc, ks=ks)
 
 

@@ -31,8 +31,10 @@ _FITTED_COLUMNS, _FITTING_PASSES, _SHRINKAGE = 30, 4, 5
 
 @dataclass(frozen=True)
 class _Strictness:
+    """The evidence that one test needs before it calls a history cut short."""
+
     most_kept: float  # a side is cut short if a smaller share of its records than this seems to be left
-    false_alarms: float
+    false_alarms: float  # the test's significance level
 
 
 _AT_A_CUTOFF = _Strictness(0.33, 3e-4)
@@ -42,7 +44,7 @@ _AMONG_LUMPS = _Strictness(0.12, 1e-5)
 
 @dataclass(frozen=True)
 class Truncation:
-    """A place at which the records of a history thin out at a stroke."""
+    """A score beyond which a history suddenly has far fewer records."""
 
     last_score: float  # the last one that has its full share of the records
     is_below: bool  # whether it is the lower scores that are short of records
@@ -56,15 +58,13 @@ def find_truncation(
     cutoffs: Sequence[float],
     lowest_is_worst: bool | None,
 ) -> Truncation | None:
-    """The place where the history is cut short: on either side of a cut-off, or anywhere towards the worst score.
+    """Returns where the history is cut short, if it is: at a cut-off, or anywhere towards the worst score.
 
     `points` is [variable, record], by the points table. Without one, points are fitted to the columns' bin `codes`.
     `lowest_is_worst` is None if neither end is to be searched.
     """
     values = scores if points is not None else _additive_scale(scores)
-    spread = (
-        np.ptp(np.quantile(values, [0.05, 0.95])) / 3.29
-    )  # a standard deviation that outliers cannot sway
+    spread = np.ptp(np.quantile(values, [0.05, 0.95])) / 3.29  # a standard deviation, robust to outliers
     if not spread:
         return None
     moves = _moves(_fitted_points(codes, values) if points is None else points, weights)
@@ -85,7 +85,7 @@ def find_truncation(
 
 
 class _Side:
-    """The scores and their moves, turned so that the side in doubt is the lower one."""
+    """The scores and their moves (changes after a swap), signed so that the side in doubt is the lower one."""
 
     def __init__(self, values: Floats, weights: Floats, moves: Floats, has_exact_points: bool) -> None:
         self.values, self._weights, self._moves = values, weights, moves
@@ -102,7 +102,7 @@ class _Side:
         return _Side(self.values / unit, self._weights, self._moves / unit, self._has_exact_points)
 
     def steepest_steps(self) -> Iterator[int]:
-        """Up to three records in the lower half, below whose scores the others thin out the most."""
+        """Yields up to three records in the lower half, below whose scores the others thin out the most."""
         values = self._distinct[self._shares_below[:-1] < 0.5]
         below, above = self._shares_around(values)
         steepness = np.sqrt(above / 2) - np.sqrt(below)
@@ -112,6 +112,7 @@ class _Side:
                 steepness[abs(values - values[steepest]) < _WINDOW] = 0
 
     def is_cut_short_below(self, value: float, strictness: _Strictness) -> bool:
+        """Returns whether clearly too few swaps carry a record up across this value, beside those that go down."""
         below, above = self._shares_around(np.array(value))
         is_minority = self._shares_below[np.searchsorted(self._distinct, value)] < 0.5
         if not is_minority or below > above / 2 or above - below < _LEAST_STEP:
@@ -145,25 +146,24 @@ class _Side:
         unit = (crossings**2).sum() / crossings.sum()
         if not is_above.all():
             unit *= max(1, self._weights[~is_above].mean() / self._weights[is_above].mean())
-        return bool(
-            betainc(out / unit, back / unit + 1, 1 / (1 + _NATURAL_BALANCE)) < strictness.false_alarms
-        )
+        p_value = betainc(out / unit, back / unit + 1, 1 / (1 + _NATURAL_BALANCE))
+        return bool(p_value < strictness.false_alarms)
 
     def _is_natural_end(self, value: float, heap: float) -> bool:
-        """Whether the scale itself ends here, as it does for a rank, or for scores that are clipped to a range."""
+        """Returns whether the scale itself ends here, as it does for a rank, or for clipped scores."""
         if self._is_rank:
             return bool(value < self._distinct[0] + 2 * _WINDOW)
         return bool(value == self._distinct[0] and self._counts[0] > heap)
 
     def _is_lumpy(self, value: float, heap: float) -> bool:
-        """Whether the scores from this value upwards come in lumps, which fitted points cannot reproduce."""
+        """Returns whether the scores from this value upwards come in lumps, which fitted points cannot reproduce."""
         width = self._spacing * max(1, round(_SHORT_MOVE / _EVEN_BINS / self._spacing))
         edges = value - self._spacing / 2 + width * np.arange(_EVEN_BINS + 1)
         sizes = np.histogram(self._distinct, edges, weights=np.minimum(self._counts, heap))[0]
         return bool(not sizes.all() or abs(np.diff(np.log(sizes + 3))).max() > np.log(_MOST_UNEVEN))
 
     def _shares_around(self, values: Floats) -> tuple[Floats, Floats]:
-        """The shares of the records in the window below each value, and in the window from it upwards."""
+        """Returns the shares of the records in the window below each value, and in the window from it upwards."""
         low, middle, high = (
             self._shares_below[np.searchsorted(self._distinct, values + offset)]
             for offset in (-_WINDOW, 0, _WINDOW)
@@ -172,14 +172,14 @@ class _Side:
 
 
 def _moves(points: Floats, weights: Floats) -> Floats:
-    """[swap, record]: how each score changes if the record takes one variable's points from a random other."""
+    """Returns how each score changes if it takes one variable's points from a random record, as [swap, record]."""
     rng, size = np.random.default_rng(0), len(weights)
     donors = [rng.choice(size, size, p=weights / weights.sum()) for _ in range(max(1, _SWAPS // len(points)))]
     return np.vstack([points[:, each] - points for each in donors])
 
 
 def _additive_scale(scores: Floats) -> Floats:
-    """Probabilities as log odds, in which the variables' effects add up. Other scores are left as they are."""
+    """Returns probabilities as log odds, in which the variables' effects add up. Other scores are left as they are."""
     inner = scores[(scores > 0) & (scores < 1)]
     if scores.min() < 0 or scores.max() > 1 or not len(inner):
         return scores
@@ -187,7 +187,7 @@ def _additive_scale(scores: Floats) -> Floats:
 
 
 def _fitted_points(codes: Codes, scores: Floats) -> Floats:
-    """[variable, record]: a points table that comes close to the scores, by backfitting the strongest columns."""
+    """Returns points, as [variable, record], that nearly add up to the scores, by backfitting the best columns."""
 
     def bin_means(column: Codes, targets: Floats) -> Floats:
         return (np.bincount(column, targets) / (np.bincount(column) + _SHRINKAGE))[column]

@@ -1,15 +1,15 @@
-"""An evaluation's answer, in words. None of them claims more than its interval shows."""
+"""An evaluation's verdict in words, none of which claims more than its 95% interval shows.
+
+It compares the policy with buying nothing, buying everything, and buying one fixed basket of products for all records.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from cate_spark.evaluation.results import Comparison, Headline
+from cate_spark.model.card import Estimate
 from cate_spark.report.formats import listed, money, score
-
-if TYPE_CHECKING:
-    from cate_spark.evaluation.results import Comparison, Headline
-    from cate_spark.model.card import Estimate
 
 _NAMES = {
     "policy": "the policy",
@@ -20,6 +20,7 @@ _NAMES = {
 
 
 def answer(headline: Headline) -> str:
+    """Returns the verdict as a heading."""
     in_money, fixed = headline.measure == "decision_loss", headline.fixed
     if headline.unclear == ("everything", "nothing"):
         return "Inconclusive: nothing was found worth buying, but the test is too small to be sure"
@@ -38,13 +39,12 @@ def answer(headline: Headline) -> str:
         if each.saving.low > 0:
             caveat = ", but predicts less well" if not in_money and each.loss_saved.high < 0 else ""
             return f"The policy saves {money(each.saving.value)} a record against {name}{caveat}"
-    return (
-        f"The policy predicts better than a fixed basket, for {money(headline.policy.spend.value)} a record"
-    )
+    spend = money(headline.policy.spend.value)
+    return f"The policy predicts better than a fixed basket, for {spend} a record"
 
 
 def explanation(headline: Headline) -> list[str]:
-    """A few paragraphs, with the uncertainty of each figure."""
+    """Returns a few paragraphs that support the verdict, with the uncertainty of each figure."""
     basket = f"the best fixed basket ({listed(headline.fixed_basket, 4) or 'nothing'})"
     names = _NAMES | {"fixed": basket}
     comparisons = {
@@ -80,7 +80,7 @@ def explanation(headline: Headline) -> list[str]:
 
 def _what_would_tell(headline: Headline) -> str:
     if headline.records_needed is None:
-        return "The estimate is so near the line that no likely number of records would tell."
+        return "The difference is so borderline that no likely number of test records would tell."
     return (
         f"If the estimate holds, about {headline.records_needed:,} test records would tell; this test had "
         f"{headline.records:,}. Give more history, or test more of it with --splits or sample_rows."
@@ -88,6 +88,7 @@ def _what_would_tell(headline: Headline) -> str:
 
 
 def _differences(found: Comparison, headline: Headline) -> str:
+    """Returns a phrase on what one way of buying saves against a rival, and on its log loss if that counts."""
     saving = _difference(
         found.saving,
         money,
@@ -112,15 +113,16 @@ def _differences(found: Comparison, headline: Headline) -> str:
 def _difference(
     estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, level: str, unclear: str
 ) -> str:
+    """Returns whichever of the four phrases the estimate's interval supports, with its figures filled in."""
     if estimate.low == estimate.high == 0:
         return level
     if estimate.high < 0:
         return behind.format(write(-estimate.value)) + interval_phrase(estimate, write, -1)
-    return (ahead if estimate.low > 0 else unclear).format(write(estimate.value)) + interval_phrase(
-        estimate, write
-    )
+    phrase = ahead if estimate.low > 0 else unclear
+    return phrase.format(write(estimate.value)) + interval_phrase(estimate, write)
 
 
 def interval_phrase(estimate: Estimate, write: Callable[[float], str], sign: int = 1) -> str:
+    """Returns a phrase such as " (95% interval 1.20 to 1.45)", or nothing if its two ends read the same."""
     low, high = map(write, sorted([sign * estimate.low, sign * estimate.high]))
     return f" (95% interval {low} to {high})" if low != high else ""

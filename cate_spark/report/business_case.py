@@ -1,14 +1,14 @@
-"""An evaluation as a business case, for the terminal and the page alike."""
+"""An evaluation's business case, as a table and as sentences, for the terminal and the page alike.
+
+It sets the policy's spend, approval rate and bad rate beside those of other ways of buying data.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from cate_spark.evaluation.results import BusinessCase, Headline
 from cate_spark.report.formats import ABSENT, money, percent, score
-
-if TYPE_CHECKING:
-    from cate_spark.evaluation.results import BusinessCase, Headline
 
 _NAMES = {
     "policy": "The policy",
@@ -19,7 +19,7 @@ _NAMES = {
 
 
 def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str]]:
-    """The headings, and then a row for each way of buying. `headline` has the decision losses, if any."""
+    """Returns a row of headings, and then a row for each way of buying. `headline` has any decision losses."""
     ways, yearly = case.ways.values(), case.records_per_year
     names, spends = [_NAMES[name] for name in case.ways], [way.spend for way in ways]
     if case.history_spend is not None:
@@ -32,18 +32,19 @@ def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str
     if yearly:
         columns["Data a year"] = [_whole(spend * yearly) for spend in spends]
     if yearly and headline and headline.measure == "decision_loss":
-        losses = [
-            (headline.policy if n == "policy" else getattr(headline, n).rival).loss.value for n in case.ways
-        ]
+        outcomes = (headline.policy if n == "policy" else getattr(headline, n).rival for n in case.ways)
+        losses = [outcome.loss.value for outcome in outcomes]
         columns["Decision loss a year"] = [_whole(loss * yearly) for loss in losses]
         columns["Together"] = [
             _whole((way.spend + loss) * yearly) for way, loss in zip(ways, losses, strict=True)
         ]
+    # The history's own row has only its spend.
     padded = ([heading, *cells, ABSENT][: len(names) + 1] for heading, cells in columns.items())
     return list(map(list, zip(*padded, strict=True)))
 
 
 def sentences(case: BusinessCase, headline: Headline | None = None) -> Iterator[str]:
+    """Yields sentences on a year's cost and saving, or none if the yearly number of records was not given."""
     if not (yearly := case.records_per_year):
         return
     spend, everything = (case.ways[name].spend * yearly for name in ("policy", "everything"))

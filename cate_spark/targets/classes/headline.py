@@ -1,17 +1,21 @@
-"""The answer, and how sure it is: the configured policy against nothing, everything and one fixed basket."""
+"""The verdict of an evaluation: the configured policy against buying nothing, everything, and one fixed basket.
+
+A basket is a set of products (paid data). Every figure has a 95% interval, from a paired bootstrap of the test records.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import ceil, floor, log10
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.evaluation.results import Comparison, Headline, Outcome, Pair, Verdict
+from cate_spark.evaluation.results import Comparison, Headline, Outcome, RivalPair, Verdict
 from cate_spark.model.card import Estimate
+from cate_spark.targets.classes.metrics import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9
@@ -23,32 +27,16 @@ _POWER_FACTOR = 2  # (2.80 / 1.96)²: from an even chance of a clear result to f
 _GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
 
 
-class RecordCosts(Protocol):
-    """What one way of buying cost each test record."""
-
-    @property
-    def weights(self) -> Floats: ...
-    @property
-    def bill(self) -> Floats: ...
-    @property
-    def loss(self) -> Floats: ...
-    @property
-    def decision_loss(self) -> Floats | None:
-        """The loss in money, where the config prices wrong decisions."""
-
-
 def headline(
-    simulations: Mapping[str, RecordCosts], identities: Ints, basket: tuple[str, ...], seed: int
+    simulations: Mapping[str, SimulationResult], ids: Ints, basket: tuple[str, ...], seed: int
 ) -> Headline:
-    """`simulations` holds "policy", "nothing", "everything" and "fixed", each over all splits' test records."""
+    """Returns the verdict on the `simulations` of "policy", "nothing", "everything" and "fixed", over all splits."""
     policy = simulations["policy"]
-    values = np.column_stack(
-        [each for simulated in simulations.values() for each in (simulated.bill, simulated.loss)]
-    )
-    means = resampled_means(values, policy.weights, identities, seed).T
+    values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
+    means = resampled_means(values, policy.weights, ids, seed).T
     resamples = _Resamples(tuple(simulations), means, in_money=policy.decision_loss is not None)
     verdict, unclear = resamples.verdict()
-    records = len(np.unique(identities))
+    records = len(np.unique(ids))
     return Headline(
         verdict=verdict,
         measure="decision_loss" if resamples.in_money else "log_loss",
@@ -65,12 +53,12 @@ def headline(
     )
 
 
-def resampled_means(values: Floats, weights: Floats, identities: Ints, seed: int) -> Floats:
-    """[resample, column], after a first row of the means themselves.
+def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Floats:
+    """Returns the weighted mean of each column of `values` in a first row, and then a row for each resample.
 
     A record is drawn with all its appearances, or ten splits of one table would pass for ten tables.
     """
-    _, record = np.unique(identities, return_inverse=True)
+    _, record = np.unique(ids, return_inverse=True)
     sums = np.column_stack([np.bincount(record, column * weights) for column in values.T])
     totals = np.bincount(record, weights)
     rng, size = np.random.default_rng(seed), len(totals)
@@ -83,20 +71,22 @@ def resampled_means(values: Floats, weights: Floats, identities: Ints, seed: int
 
 @dataclass(frozen=True, eq=False)
 class _Resamples:
+    """The bootstrap's means of the spend and the loss, for each way of buying."""
+
     names: tuple[str, ...]
     means: Floats  # [spend and then loss of each name, resample]
     in_money: bool
 
     def outcome(self, name: str) -> Outcome:
-        return Outcome(*map(_estimate, self._of(name)))
+        return Outcome(*map(_estimate, self._spend_and_loss(name)))
 
     def compare(self, own: str, rival: str) -> Comparison:
-        spend_saved, loss_saved = self._of(rival) - self._of(own)
+        spend_saved, loss_saved = self._spend_and_loss(rival) - self._spend_and_loss(own)
         saving = spend_saved + loss_saved * self.in_money
         return Comparison(self.outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
 
-    def verdict(self) -> tuple[Verdict, Pair | None]:
-        """Also the comparison that leaves it inconclusive."""
+    def verdict(self) -> tuple[Verdict, RivalPair | None]:
+        """Returns the verdict and, if it is inconclusive, the two ways of buying that could not be told apart."""
         over_fixed = self._lead("policy", "fixed")
         over_nothing = {name: self._lead(name, "nothing") for name in ("policy", "fixed", "everything")}
         if over_nothing["policy"] == over_fixed == "clear":
@@ -111,16 +101,16 @@ class _Resamples:
         return "everything" if over_nothing["everything"] == "clear" else "buy_nothing", None
 
     def with_more_records(self, multiple: float) -> _Resamples:
-        """The same estimates, with intervals as narrow as this multiple of the records would give."""
+        """Returns the same estimates, with intervals as narrow as this multiple of the records would give."""
         estimates = self.means[:, :1]
         return replace(self, means=estimates + (self.means - estimates) / np.sqrt(multiple))
 
     def _lead(self, own: str, rival: str) -> Literal["clear", "none", "unclear"]:
-        """Whether the intervals show that `own` is ahead, or that it is not ahead by enough to matter."""
+        """Returns "clear" if the intervals show that `own` is ahead, and "none" if not by enough to matter."""
         found = self.compare(own, rival)
         spend, loss = found.rival.spend.value, found.rival.loss.value
         if self.in_money:
-            full_bill = self._of("everything")[0, 0] or np.inf
+            full_bill = self._spend_and_loss("everything")[0, 0] or np.inf
             margin = min(_NEGLIGIBLE_SHARE * (spend + loss), _NEGLIGIBLE_BILL_SHARE * full_bill)
             is_ahead, is_not = found.saving.low > _ROUNDING, found.saving.high <= margin
         else:
@@ -130,13 +120,13 @@ class _Resamples:
             is_not = lower.high < 0 or (lower.high <= margin and cheaper.high <= _NEGLIGIBLE_SHARE * spend)
         return "clear" if is_ahead else "none" if is_not else "unclear"
 
-    def _of(self, name: str) -> Floats:
+    def _spend_and_loss(self, name: str) -> Floats:
         start = 2 * self.names.index(name)
         return self.means[start : start + 2]
 
 
 def _records_needed(resamples: _Resamples, records: int) -> int | None:
-    """For a firm verdict, if the estimates hold. It is rounded up to two figures."""
+    """Returns how many records a firm verdict needs if the estimates hold, rounded up to two figures."""
     for multiple in _GROWTH:
         if resamples.with_more_records(multiple).verdict()[0] != "inconclusive":
             needed = _POWER_FACTOR * multiple * records
