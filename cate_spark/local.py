@@ -25,7 +25,7 @@ from cate_spark.data.encoder import RowErrors
 from cate_spark.data.ids import id_keys, reject_bad_ids
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.cap import Limits, queue_of
-from cate_spark.ledger.without_ledger import RuledModel
+from cate_spark.ledger.without_ledger import ModelWithRules
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.results import prediction_columns
 from cate_spark.readers import dates
@@ -33,7 +33,7 @@ from cate_spark.readers.parts import text_roles
 from cate_spark.readers.tables import column_names, open_parts, read_whole
 from cate_spark.registry.store import ModelStore
 from cate_spark.requirements import version_faults
-from cate_spark.spark.active import through_active_session
+from cate_spark.spark.active_session import through_active_session
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
@@ -91,7 +91,7 @@ class _DecidedRecords:
 
     ids: pd.Series
     row_errors: RowErrors
-    model: RuledModel
+    model: ModelWithRules
     decisions: Decisions  # of the rows that were not refused
 
 
@@ -201,7 +201,7 @@ class LocalModel:
         parts = open_parts(location, spec.named_columns, self._operations.text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
         found = require_names([*ids, *spec.free_columns], present, location)
-        found |= RuledModel(self._model, self._operations, present).inputs
+        found |= ModelWithRules(self._model, self._operations, present).inputs
         names = list({spelling: name for name, spelling in found.items()}.values())
         roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text)
         roles.update(dict.fromkeys(ids, "id"))
@@ -217,7 +217,7 @@ class LocalModel:
         if spec.id and spec.id == frame.index.name and spec.id not in frame:
             frame = frame.assign(**{spec.id: frame.index})
         found = require_names(filter(None, [spec.id, *spec.free_columns]), frame.columns, "The frame")
-        model = RuledModel(self._model, self._operations, list(frame.columns))
+        model = ModelWithRules(self._model, self._operations, list(frame.columns))
         cells = {name: _to_arrow(frame[spelling]) for name, spelling in model.inputs.items()}
         for name, column in cells.items():
             if date_format and name not in spec.exact_text and "string" in str(column.type):

@@ -31,7 +31,7 @@ from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
 from cate_spark.registry.store import ModelStore
 from cate_spark.registry.version_files import pack, unpack
 from cate_spark.spark import frames
-from cate_spark.spark.active import through_active_session
+from cate_spark.spark.active_session import through_active_session
 from cate_spark.spark.batches import unwrap_worker_errors
 from cate_spark.spark.shipping import ship_package
 from cate_spark.spark.tables import from_frame

@@ -24,10 +24,10 @@ from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.config.operations import Gates, TextFormat
 from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Budget, Method, Spec
 from cate_spark.config_file.config import load_config
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import Classes
+from cate_spark.data.normal_scores import NormalScores
 from cate_spark.data.prices import Prices
-from cate_spark.data.ranks import NormalScores
 from cate_spark.model.card import ModelBundle
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import Model
@@ -88,7 +88,7 @@ def compare(path: Path, train: Train, split: int, share: float) -> Iterator[dict
     history, test = train_test_split(table, test_size=0.3, random_state=split, stratify=_labels(spec, table))
     labels = _labels(spec, test)
 
-    def loss(model: Model, outputs: Callable[[Encoded], Floats]) -> float:
+    def loss(model: Model, outputs: Callable[[EncodedBatch], Floats]) -> float:
         batch = model.encoder.encode(_cells(test), history=True)[0]
         return float((objective_for(model.spec).losses(outputs(batch), labels) * batch.exposure).mean())
 

@@ -33,7 +33,7 @@ from cate_spark.cli.train import save_with_card
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import EXPLORED, Spec
 from cate_spark.config_file.config import Config, load_config
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
 from cate_spark.evaluation import methods
@@ -237,7 +237,7 @@ def _open(spark: SparkSession, table: Folder, config: Config) -> Source:
     return open_table(spark, str(table), config.spec().named_columns, config.operations.text)
 
 
-def _encoded(model: Model, applications: pa.Table) -> Encoded:
+def _encoded(model: Model, applications: pa.Table) -> EncodedBatch:
     cells = {name: applications[name].combine_chunks() for name in applications.column_names}
     return model.encoder.encode(cells, history=True)[0]
 

@@ -15,7 +15,7 @@ from cate_spark.cli.console import facts, figures_table, say
 from cate_spark.config.spec import Spec
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.monitoring.results import Invoice, Monitoring
+from cate_spark.monitoring.results import Invoice, MonitoringResults
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.monitoring import answer, measures, monitoring_page, warnings
 from cate_spark.storage.folder import Folder
@@ -105,7 +105,7 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
     return runs, settings.spec(runs.latest_spec)
 
 
-def write_monitoring(found: Monitoring, folder: Folder) -> None:
+def write_monitoring(found: MonitoringResults, folder: Folder) -> None:
     """Writes results.csv, invoices.csv and report.html."""
     folder.write("results.csv", csv_text(found.rows()))
     folder.write("invoices.csv", csv_text([each._asdict() for each in found.invoices], Invoice._fields))
@@ -118,7 +118,7 @@ def _open_outcomes(spark: SparkSession, location: str | None, spec: Spec, settin
     return open_table(spark, location, spec.named_columns, settings.operations.text) if location else None
 
 
-def _monthly_table(found: Monitoring) -> Table:
+def _monthly_table(found: MonitoringResults) -> Table:
 
     shown = [each for each in measures(found) if each.in_terminal]
     rows = (

@@ -12,7 +12,7 @@ from typer import Option
 from cate_spark.cli.console import progress
 from cate_spark.config_file.config import Config, load_config
 from cate_spark.errors import ConfigError
-from cate_spark.storage.filesystems import reaching_through
+from cate_spark.storage.filesystems import using_spark_filesystems
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -68,7 +68,7 @@ def spark_on_demand(verbose: bool) -> Iterator[None]:
             return None
         return hadoop_filesystem(spark, scheme, authority)
 
-    with ExitStack() as sessions, reaching_through(filesystem):
+    with ExitStack() as sessions, using_spark_filesystems(filesystem):
         yield
 
 

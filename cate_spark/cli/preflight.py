@@ -23,8 +23,8 @@ from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.ledger.ledger import Ledger
 from cate_spark.model.model import Model
-from cate_spark.nightly.answer_tables import AnswerTables, product_numbers, with_files
-from cate_spark.nightly.gates import check_loop, check_merging, require_ledger
+from cate_spark.nightly.answer_tables import AnswerTables, locations_with_files, product_numbers
+from cate_spark.nightly.gates import check_merging, check_operations, require_ledger
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.receipts import StoredBuckets, probe_file
@@ -121,7 +121,7 @@ class Preflight:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
         if not stored:  # or else the rules are checked against the model
             self._operations = self._config.operations_for(spec)
-            check_loop(spec, self._operations)
+            check_operations(spec, self._operations)
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
 
     def _check_agreement(self, location: str) -> str:
@@ -130,7 +130,7 @@ class Preflight:
         night_before = ledger.latest_controls() if ledger else None
         deployment = self._config.deploy(ModelStore(location), None, night_before)
         self._operations = deployment.operations
-        check_loop(deployment.model.spec, self._operations)
+        check_operations(deployment.model.spec, self._operations)
         require_ledger(deployment.model.spec, self._operations, is_first_night=not (ledger and ledger.head))
         if deployment.warnings:
             raise _CheckWarning(" ".join(deployment.warnings))
@@ -181,7 +181,7 @@ class Preflight:
     def _read_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
         check_merging(encoder.spec, "A vendor file")
         product_numbers(self._paths.vendor_locations, encoder.spec)
-        present = with_files(self._paths.vendor_locations)
+        present = locations_with_files(self._paths.vendor_locations)
         if not present:
             raise _CheckWarning("no file matches paths.vendor_files yet")
         answers = AnswerTables.open(Platform.of(spark), (), present, encoder, self._operations.text, {}, 0)

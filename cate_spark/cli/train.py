@@ -96,10 +96,12 @@ def _make_version(
         objections = promotion.objections(bundle, store, live, gates, history)
     explore_share = operations.explore.share if operations.explore else None
     bundle = replace(bundle, card=replace(bundle.card, explore_share=explore_share))
-    _release(store, bundle, goes_live, objections)
+    store_and_announce(store, bundle, goes_live, objections)
 
 
-def _release(store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()) -> None:
+def store_and_announce(
+    store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()
+) -> None:
     """Stores the version and prints its summary. If `live`, it goes live, or raises DataError for any `objections`."""
     from cate_spark.training.promotion import held_back
 

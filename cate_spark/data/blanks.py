@@ -15,7 +15,7 @@ from scipy.sparse import csr_matrix
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import EMPTY, FREE
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.purchases import FALSE_ALARMS, pearson_test
 
 _LEAST_SHARE = 0.05  # of the records, for the blank ones to be many
@@ -36,7 +36,7 @@ class Blanks:
 def ambiguous_blanks(
     spec: Spec,
     table_columns: Collection[str],
-    batch: Encoded,
+    batch: EncodedBatch,
     weights: Floats,
     outcomes: Mapping[str, Ints],
     margin: float = 1.0,
@@ -73,7 +73,7 @@ def ambiguous_blanks(
     ]
 
 
-def _comparable_columns(batch: Encoded) -> Iterator[tuple[str, Ints]]:
+def _comparable_columns(batch: EncodedBatch) -> Iterator[tuple[str, Ints]]:
     """Yields the name and the bin codes of each free column, and of the fullest priced ones.
 
     An empty priced cell gets a negative code, and so is left out: one no-hit may well empty several products.

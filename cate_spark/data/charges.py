@@ -12,12 +12,12 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices, Quotes
 from cate_spark.data.sample import Sample
 
 
-def charges(prices: Prices, batch: Encoded, bought: Flags) -> Ints:
+def charges(prices: Prices, batch: EncodedBatch, bought: Flags) -> Ints:
     """Returns each record's bill for these purchases, which are given as [product, record]."""
     if not prices.varies:
         return prices.bill(bought)
@@ -30,7 +30,7 @@ def prices_for(spec: Spec, sample: Sample) -> Prices:
     return prices_among(Prices.of(spec), sample.batch, sample.weights)
 
 
-def prices_among(prices: Prices, batch: Encoded, weights: Floats) -> Prices:
+def prices_among(prices: Prices, batch: EncodedBatch, weights: Floats) -> Prices:
     """Returns the prices for these records: the most that any books for each product, and their mean charge."""
     if not (prices.varies and weights.any()):
         return prices
@@ -42,7 +42,7 @@ def prices_among(prices: Prices, batch: Encoded, weights: Floats) -> Prices:
     return replace(prices, price=booked.price.max(axis=1), expected=expected.round().astype(np.int64))
 
 
-def _orders(prices: Prices, batch: Encoded) -> tuple[Quotes, Flags]:
+def _orders(prices: Prices, batch: EncodedBatch) -> tuple[Quotes, Flags]:
     """Returns what each orderable would charge, and whether it would be ordered, had every product been bought.
 
     Both are [orderable, record]. A backup that history says nothing of is taken to have a hit.

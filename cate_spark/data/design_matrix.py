@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 
 _MOST_INDICATORS = 30  # per column
 _FENCE = 20  # typical deviations from the median, beyond which a value is clipped
@@ -28,7 +28,7 @@ class DesignMatrix:
     flagged: Ints  # the products that get a "held" flag
 
     @classmethod
-    def fit(cls, batch: Encoded, columns: Iterable[int], flagged: Iterable[int] = ()) -> DesignMatrix:
+    def fit(cls, batch: EncodedBatch, columns: Iterable[int], flagged: Iterable[int] = ()) -> DesignMatrix:
         """Returns the recipe for these columns of the batch, with a flag for each of the `flagged` products."""
         numbers, scalings = [], []
         indicators: list[tuple[int, float]] = []
@@ -56,7 +56,7 @@ class DesignMatrix:
         """The column behind each feature, up to the flags."""
         return np.concatenate([self.numbers, self.indicated])
 
-    def points(self, batch: Encoded, held: Flags) -> Floats:
+    def points(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the features as [record, feature]. A number that is empty or not held stands at its mean."""
         visible = batch.visible(held)
         features = np.empty((self.width, len(batch)))

@@ -92,7 +92,7 @@ class Encoder:
 
     def encode(
         self, cells: Cells, history: bool = False, row_errors: RowErrors | None = None
-    ) -> tuple[Encoded, RowErrors]:
+    ) -> tuple[EncodedBatch, RowErrors]:
         """Returns the records as numbers, and the reasons to refuse any of them.
 
         Without a status column, a record holds the products that it has values of. In `history` it also holds a
@@ -124,7 +124,9 @@ class Encoder:
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
         exposure = read_amounts("exposure", self.spec.exposure, cells, row_errors)
-        batch = Encoded(self.columns, values, held, no_hit, exposure, price_levels=self._price_levels(cells))
+        batch = EncodedBatch(
+            self.columns, values, held, no_hit, exposure, price_levels=self._price_levels(cells)
+        )
         batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
@@ -169,7 +171,9 @@ class Encoder:
                     held[index] |= filled[name] if name in filled else has_value(cells[name])
         return held
 
-    def _with_points(self, cells: Cells, batch: Encoded, row_errors: RowErrors, by_column: bool) -> Encoded:
+    def _with_points(
+        self, cells: Cells, batch: EncodedBatch, row_errors: RowErrors, by_column: bool
+    ) -> EncodedBatch:
         """Returns the batch with the incumbent's points. Those of a no-hit mean nothing: the table has its own."""
         table = self.points_table
         assert table
@@ -199,7 +203,7 @@ class Encoder:
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class EncodedBatch:
     """A batch of records as numbers, with the products that each record holds."""
 
     columns: tuple[Column, ...]
@@ -227,7 +231,7 @@ class Encoded:
         """Which answers were no-hits, as [orderable, record]. In `no_hit`, a backup's hit cancels one."""
         return self.no_hit if self.answers is None else self.answers == NO_HIT
 
-    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> Encoded:
+    def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> EncodedBatch:
         """Returns the same records with these answers and no-hits, which are both [orderable, record]."""
         if not spec.backups:
             return replace(self, held=answered, no_hit=no_hit)
@@ -277,11 +281,11 @@ class Encoded:
         with_free = np.vstack([held, np.ones(len(self), bool)])
         return with_free[[column.product for column in self.columns]]
 
-    def without_values(self) -> Encoded:
+    def without_values(self) -> EncodedBatch:
         """Returns the batch with only its codes, for trees. Copies of it take a ninth of the memory."""
         return replace(self, values=self.values[:0], _codes=[self.codes])
 
-    def take(self, records: Ints | slice) -> Encoded:
+    def take(self, records: Ints | slice) -> EncodedBatch:
         def pick(array: np.ndarray) -> np.ndarray:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
@@ -289,19 +293,19 @@ class Encoded:
         arrays: dict[str, Any] = {name: pick(own[name]) for name in own if isinstance(own[name], np.ndarray)}
         return replace(self, **arrays, _codes=list(map(pick, self._codes)))
 
-    def with_column_of(self, index: int, donors: Ints) -> Encoded:
+    def with_column_of(self, index: int, donors: Ints) -> EncodedBatch:
         """Returns the same records, each with one column's value taken from the record that is its donor."""
         values, codes = self.values.copy(), self.codes.copy()
         values[index], codes[index] = values[index, donors], codes[index, donors]
         return replace(self, values=values, _codes=[codes])
 
-    def holding(self, held: Flags) -> Encoded:
+    def holding(self, held: Flags) -> EncodedBatch:
         """Returns the same records as if they had bought no more than these products."""
         held = held & self.held
         values = np.where(self.visible(held), self.values, np.nan)
         return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
 
-    def filled(self, held: Flags, fill: Floats) -> Encoded:
+    def filled(self, held: Flags, fill: Floats) -> EncodedBatch:
         """Returns the same records with `fill[column]` for whatever is not in `held`, as if all were held."""
         values = np.where(self.visible(held), self.values, fill[:, None])
         return replace(self, values=values, held=np.ones_like(held), _codes=[])

@@ -15,7 +15,7 @@ from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, Spec
 from cate_spark.data.counts import Counts
-from cate_spark.data.encoder import Cells, Encoded, Encoder, RowErrors, read_amounts
+from cate_spark.data.encoder import Cells, EncodedBatch, Encoder, RowErrors, read_amounts
 from cate_spark.data.label import Classes
 from cate_spark.data.purchases import find_purchases, read_flags
 from cate_spark.data.sample import Sample
@@ -88,7 +88,7 @@ class History:
         explored = read_flags(flag, self.cells[flag], row_errors) if flag else None
         return EncodedRows(batch, row_errors, weights, explored)
 
-    def encode_unlabelled(self, encoder: Encoder) -> tuple[Encoded, RowErrors]:
+    def encode_unlabelled(self, encoder: Encoder) -> tuple[EncodedBatch, RowErrors]:
         """Returns the sample of the rows that have no label as numbers, and their errors."""
         return self._encode(encoder, self.unlabelled_cells, self.unlabelled_answers)
 
@@ -120,7 +120,7 @@ class History:
 
     def _encode(
         self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
-    ) -> tuple[Encoded, RowErrors]:
+    ) -> tuple[EncodedBatch, RowErrors]:
         batch, row_errors = encoder.encode(cells, history=True)
         # An empty product that could not be bought is not a no-hit.
         if (ineligible := self._ineligible(answers, len(batch))).any():
@@ -135,7 +135,7 @@ class History:
 class EncodedRows(NamedTuple):
     """The sampled rows as numbers, the refused ones included."""
 
-    batch: Encoded
+    batch: EncodedBatch
     row_errors: RowErrors
     weights: Floats
     explored: Flags | None  # which rows are in the config's `random_sample`, if it has one

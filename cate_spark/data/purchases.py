@@ -15,11 +15,11 @@ import pyarrow as pa
 from cate_spark.arrays import Codes, Flags, Floats, Ints, distinct_columns
 from cate_spark.config.spec import EXPLORE_SHARE, PLANNED_PRODUCTS, Spec
 from cate_spark.data.cells import to_levels, to_numbers
-from cate_spark.data.encoder import Cells, Encoded, RowErrors
+from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 
 FEWEST_HOLDERS = 20  # a product with fewer teaches nothing
 FULL_COVERAGE = 0.98  # the rest is taken for vendors' errors
-NO_WORDS = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
+WORDS_FOR_NO = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
 FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 
 _YES_WORDS = {"1", "yes", "y", "t"}
@@ -60,7 +60,7 @@ class Purchases:
 
 
 def find_purchases(
-    spec: Spec, cells: Cells, batch: Encoded, labels: Ints, weights: Floats, explored: Flags | None
+    spec: Spec, cells: Cells, batch: EncodedBatch, labels: Ints, weights: Floats, explored: Flags | None
 ) -> Purchases:
     """Returns why the records hold what they do. `explored` marks the records of the `random_sample`."""
     held = batch.held
@@ -114,7 +114,7 @@ def pearson_test(members: np.ndarray, sizes: np.ndarray) -> tuple[Floats, Floats
 def read_flags(name: str, cells: pa.Array, row_errors: RowErrors) -> Flags:
     """Returns a column of yes and no as booleans, and refuses any other word. An empty cell means no."""
     found = to_levels(cells)
-    is_unknown = found.map(lambda key: key not in _YES_WORDS | NO_WORDS, False)
+    is_unknown = found.map(lambda key: key not in _YES_WORDS | WORDS_FOR_NO, False)
     row_errors.add(is_unknown, name, "{} is neither true nor false", cells)
     return found.map(lambda key: key in _YES_WORDS, False)
 

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, effective_size
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.purchases import Purchases
 
 FOLDS = 5
@@ -25,7 +25,7 @@ _CERTAIN_QUANTILE = 0.98  # of the weights; a few huge ones must not thin out al
 class Sample:
     """Labelled records in a random but repeatable order, so that any first n are a sample too."""
 
-    batch: Encoded
+    batch: EncodedBatch
     labels: Ints
     class_weights: Floats  # records of history that one sampled record of each class stands for
     ids: Ints  # [record]: a hash of its id or, where the history has no ids, a number of its own
@@ -34,7 +34,7 @@ class Sample:
     is_drawn: Flags  # [record]: whether its label was drawn from a prediction, after products were filled in
 
     @classmethod
-    def of(cls, batch: Encoded, labels: Ints, class_weights: Floats) -> Sample:
+    def of(cls, batch: EncodedBatch, labels: Ints, class_weights: Floats) -> Sample:
         """Returns a sample of independent records of equal weight, which hold their products for no special reason."""
         ids, is_drawn = np.arange(len(labels)), np.zeros(len(labels), bool)
         purchases = Purchases.complete(batch.held)

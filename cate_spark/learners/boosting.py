@@ -16,8 +16,8 @@ from cate_spark.arrays import Ints, to_probabilities
 from cate_spark.data.sample import FOLDS
 from cate_spark.learners.teacher import soft_labels
 from cate_spark.learners.training_data import FittedScorers, TrainingData, masked_copies, require_positive
-from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost, early_stopping
-from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join
+from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost, early_stopping
+from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join_forests
 
 SUPPORTS = ("monotone", "reasons")
 
@@ -58,19 +58,19 @@ def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
     teachers = early_stopping(teacher_runs, [whole.take(inside) for inside in insides])
     if not data.masked:
         stages = trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0]))
-        return FittedScorers(join(list(stages)))
+        return FittedScorers(join_forests(list(stages)))
 
     softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
     held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
     folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
-    return FittedScorers(join(list(trainer.student(softened, folds))), tuple(folds))
+    return FittedScorers(join_forests(list(trainer.student(softened, folds))), tuple(folds))
 
 
 class _BoostingTrainer:
     """The boosting runs of the three kinds of model. Each run yields its trees a stage at a time."""
 
     def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
-        self._features = Features(data.sample.batch, data.masked, data.directions)
+        self._features = TreeFeatures(data.sample.batch, data.masked, data.directions)
         self._rate = options.learning_rate
         # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
         size = len(data.sample)

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 
 from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_size, to_probabilities
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.learners import learner_named
 from cate_spark.learners.training_data import FittedScorers, TrainingData
@@ -49,7 +49,7 @@ def _fit(spec: Spec, data: TrainingData) -> FittedScorers:
     return learner.fit(data, learner.Options(**spec.classifier.options))
 
 
-def _fill_values(acquired: Encoded, fill: str) -> Floats:
+def _fill_values(acquired: EncodedBatch, fill: str) -> Floats:
     """Returns each column's fill: a raw zero, or the mean or mode of what was bought. A category's zero is NaN."""
     fills = []
     for column, values in zip(acquired.columns, acquired.values, strict=True):

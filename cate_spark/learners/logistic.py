@@ -1,4 +1,4 @@
-"""The `logistic` classifier: L2-penalised logistic regression, stored as a `Linear` scorer."""
+"""The `logistic` classifier: L2-penalised logistic regression, stored as a `LinearScorer`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from cate_spark.learners.training_data import FittedScorers, TrainingData, prior_logits, require_positive
-from cate_spark.model.scorers import Linear
+from cate_spark.model.scorers import LinearScorer
 
 SUPPORTS = ("monotone", "reasons")
 
@@ -35,14 +35,14 @@ def fit(data: TrainingData, options: LogisticOptions) -> FittedScorers:
     return data.cross_fit(lambda part: _fit_regression(part, options))
 
 
-def _fit_regression(data: TrainingData, options: LogisticOptions) -> Linear:
+def _fit_regression(data: TrainingData, options: LogisticOptions) -> LinearScorer:
     """Returns one regression on the data, whose weights obey its monotone constraints."""
     most_copies = int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES))
     design, points, records = data.design_points(most_copies)
     labels, weights = data.sample.labels[records], data.sample.evidence[records]
     prior = prior_logits(np.bincount(labels, weights))
     if not design.width:
-        return Linear(design, np.zeros((0, len(prior))), prior)
+        return LinearScorer(design, np.zeros((0, len(prior))), prior)
     copies = len(records) / len(data.sample)
     model = LogisticRegression(
         C=1 / (options.l2 * copies), class_weight="balanced" if options.balanced else None, max_iter=1000
@@ -53,4 +53,4 @@ def _fit_regression(data: TrainingData, options: LogisticOptions) -> Linear:
     while (wrong := model.fit(points, labels, weights).coef_[0] * directions < 0).any():
         points[:, wrong] = 0
     # Balanced weights teach an even prior, which is put right again so that probabilities hold.
-    return Linear(design, model.coef_.T, model.intercept_ + prior * options.balanced)
+    return LinearScorer(design, model.coef_.T, model.intercept_ + prior * options.balanced)

@@ -18,7 +18,7 @@ from sklearn.svm import SVC
 from cate_spark.arrays import Floats, Ints
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.learners.training_data import FittedScorers, TrainingData, prior_logits, require_positive
-from cate_spark.model.scorers import Kernel, Linear, Scorer
+from cate_spark.model.scorers import KernelScorer, LinearScorer, Scorer
 
 _CALIBRATION_FOLDS = 3
 _MOST_COPIES = 3
@@ -58,7 +58,7 @@ def _fit_calibrated(data: TrainingData, options: SvmOptions) -> Scorer:
     variance = points.var(axis=0).sum()
     if not variance or np.bincount(sample.labels).min() < 2:
         prior = prior_logits(np.bincount(data.sample.labels, data.sample.fitting_weights))
-        return Linear(design, np.zeros((design.width, len(prior))), prior)
+        return LinearScorer(design, np.zeros((design.width, len(prior))), prior)
 
     gamma = options.gamma or 1 / variance
     penalty = options.l2 * len(records) / len(sample)
@@ -93,8 +93,8 @@ def to_kernel(
     calibration: LogisticRegression,
     design: DesignMatrix,
     shift: Floats | float = 0.0,
-) -> Kernel:
-    """Returns one `Kernel` scorer that equals the calibrated mean of the voters, each a machine for every output.
+) -> KernelScorer:
+    """Returns one `KernelScorer` that equals the calibrated mean of the voters, each a machine for every output.
 
     The inputs of `calibration` are the mean margin for each output, and then the flags of which products are held.
     """
@@ -106,7 +106,7 @@ def to_kernel(
     weights = np.zeros((len(support), outputs))
     np.add.at(weights, positions.ravel(), np.vstack([np.outer(m.dual_coef_, row) for m, row in machines]))
     intercept = sum(machine.intercept_ * row for machine, row in machines) + calibration.intercept_ + shift
-    return Kernel(design, support, float(voters[0][0].gamma), weights, by_flag, intercept)
+    return KernelScorer(design, support, float(voters[0][0].gamma), weights, by_flag, intercept)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from cate_spark.arrays import Floats, to_probabilities
-from cate_spark.data.ranks import NormalScores
+from cate_spark.data.normal_scores import NormalScores
 from cate_spark.data.sample import FOLDS
 from cate_spark.learners.training_data import TrainingData
 from cate_spark.learners.trees import MaskedRecords

@@ -14,7 +14,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.data.column import products_of
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.scorers import Scorer
 
@@ -74,7 +74,7 @@ class FittedScorers:
     fold_scorers: tuple[Scorer, ...] = ()  # only for masked data
 
 
-def masked_copies(batch: Encoded, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
+def masked_copies(batch: EncodedBatch, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
     """Returns the record behind each masked copy, and the [product, copy] flags of what each copy shows.
 
     The second half shows just the products that the first hides. If the halves are the same records, chance

@@ -1,7 +1,7 @@
 """Gradient boosting in stages, and the bridge to LightGBM, which grows the trees.
 
 A stage is a few rounds of trees on one draw of records, so that each stage can see other paid products hidden.
-`Features` turns our columns' bin codes into LightGBM's input, and its trees into a `Forest`, which scores without it.
+`TreeFeatures` turns our columns' bin codes into LightGBM's input, and its trees into a `Forest`, for scoring.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from numpy.random import Generator
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid, to_probabilities
 from cate_spark.data.column import FREE, NOT_BOUGHT, Column
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import CateError
 from cate_spark.learners.training_data import prior_logits
-from cate_spark.model.trees.forest import LEAF, Forest, join
+from cate_spark.model.trees.forest import LEAF, Forest, join_forests
 
 Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # gradient and Hessian, given the new trees' sums
 
@@ -65,7 +65,7 @@ class TreeSettings:
 class MaskedRecords:
     """Training records, each showing only some of its products, with the log loss. A subclass may replace the loss."""
 
-    batch: Encoded
+    batch: EncodedBatch
     shown: Flags  # [product, record]
     targets: Floats  # [record, class]: the probabilities to learn
     weights: Floats  # [record]
@@ -102,7 +102,11 @@ class MaskedRecords:
 
 
 def boost(
-    features: Features, draw: Callable[[], MaskedRecords], rounds: int, settings: TreeSettings, rng: Generator
+    features: TreeFeatures,
+    draw: Callable[[], MaskedRecords],
+    rounds: int,
+    settings: TreeSettings,
+    rng: Generator,
 ) -> Iterator[Forest]:
     """Yields the stages whose sum is the model, each on the records from `draw`. Only the first has a baseline."""
     stages: list[Forest] = []
@@ -112,7 +116,9 @@ def boost(
         baseline = np.zeros_like(stages[0].baseline) if stages else drawn.prior
         if drawn is not previous:
             grow = features.grower(drawn.batch, drawn.shown)
-            logits = drawn.logits(join(stages)) if stages else np.tile(baseline, (len(drawn.batch), 1))
+            logits = (
+                drawn.logits(join_forests(stages)) if stages else np.tile(baseline, (len(drawn.batch), 1))
+            )
         else:
             logits = logits + drawn.logits(stages[-1]) - stages[-1].baseline
         length = min(_FIRST_STAGE + done // 4, _LONGEST_STAGE, rounds - done)
@@ -132,7 +138,7 @@ def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRe
             kept.append(stages)
         if losses[-2] - losses[-1] <= _LEAST_IMPROVEMENT * (losses[1] - losses[-1]):
             break
-    return [join(stages) for stages in zip(*kept, strict=True)]
+    return [join_forests(stages) for stages in zip(*kept, strict=True)]
 
 
 def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, ...]]:
@@ -142,13 +148,13 @@ def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, 
             yield stages
 
 
-class Features:
+class TreeFeatures:
     """LightGBM's features, each a function of one column's code: its bin, or a flag of whether its product is held.
 
     "Not bought" is the missing value, and so is a code that history never showed.
     """
 
-    def __init__(self, batch: Encoded, flags: bool, directions: Ints | None = None) -> None:
+    def __init__(self, batch: EncodedBatch, flags: bool, directions: Ints | None = None) -> None:
         features: list[_Feature] = []
         flagged, visible = {FREE}, batch.visible(batch.held)
         for index, column in enumerate(batch.columns):
@@ -168,7 +174,7 @@ class Features:
         every_value = np.array([np.resize(np.unique(row), 256) for row in self._by_code]).T
         self._bins = self._dataset(every_value, None).construct()
 
-    def grower(self, batch: Encoded, held: Flags) -> Callable[..., Forest]:
+    def grower(self, batch: EncodedBatch, held: Flags) -> Callable[..., Forest]:
         """Returns a function that grows a stage of trees on these records, and may be called any number of times."""
         matrix = self._matrix(batch, held)
         dataset = self._dataset(matrix, self._bins)
@@ -197,7 +203,7 @@ class Features:
 
         return grow
 
-    def _matrix(self, batch: Encoded, held: Flags) -> np.ndarray:
+    def _matrix(self, batch: EncodedBatch, held: Flags) -> np.ndarray:
         """Returns the [record, feature] values of records that hold only these [product, record]."""
         codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         return np.array([row.take(codes[c]) for c, row in zip(self._columns, self._by_code, strict=True)]).T

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from cate_spark.conditions.condition import Condition
 from cate_spark.data.ids import content_hash
-from cate_spark.readers.file_table import FileTable, InputTable, RowBlock, Selection
+from cate_spark.readers.file_table import ColumnSelection, FileTable, InputTable, RowBlock
 from cate_spark.storage.blobs import Blob, Blobs
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import TableFile
@@ -36,7 +36,7 @@ class StoredFile(NamedTuple):
 class Runner(Protocol):
     """An executor of work on shares of the data. The work must have no side effects, as it may be run again."""
 
-    def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> Dataset:
+    def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> Dataset:
         """Returns what `work` makes of the table's rows."""
 
     def read_files(self, files: Sequence[TableFile], work: FilesWork) -> Dataset:
@@ -60,7 +60,7 @@ class Runner(Protocol):
 class LocalRunner:
     """A runner that holds all blobs in this process, for a night so small that Spark would take longer to start."""
 
-    def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> list[Blob]:
+    def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> list[Blob]:
         assert isinstance(table, FileTable), "only Spark can read a catalog table"
         return list(work(table.read(selection)))
 

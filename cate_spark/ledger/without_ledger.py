@@ -36,7 +36,7 @@ from cate_spark.policy.rules import (
 
 
 @dataclass(frozen=True, eq=False)
-class RuledModel:
+class ModelWithRules:
     """A model with the rules that it must obey, for a table that has these `columns`."""
 
     model: Model

@@ -9,7 +9,7 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.data.column import FREE
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.privacy import FEWEST_IN_MODEL
 
 MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
@@ -24,7 +24,7 @@ class Clustering:
     centres: Floats  # [cluster, feature]
 
     @classmethod
-    def single(cls, batch: Encoded) -> Clustering:
+    def single(cls, batch: EncodedBatch) -> Clustering:
         """Returns one cluster for all records, with the features in which more would be sought."""
         free = [index for index, column in enumerate(batch.columns) if column.product == FREE]
         design = DesignMatrix.fit(batch, free)
@@ -33,11 +33,11 @@ class Clustering:
     def __len__(self) -> int:
         return len(self.centres)
 
-    def points(self, batch: Encoded) -> Floats:
+    def points(self, batch: EncodedBatch) -> Floats:
         """Returns the records' clipped features, as [record, feature]."""
         return np.clip(self.design.points(batch, batch.held), -MOST_DEVIATIONS, MOST_DEVIATIONS)
 
-    def assign(self, batch: Encoded) -> Ints:
+    def assign(self, batch: EncodedBatch) -> Ints:
         """Returns the cluster whose centre is nearest to each record."""
         if len(self) == 1:
             return np.zeros(len(batch), np.intp)
@@ -49,7 +49,7 @@ class Clustering:
             clusters[block] = np.rint(closeness * 1e9).argmax(axis=1)
         return clusters
 
-    def around(self, centres: Floats, batch: Encoded) -> Clustering:
+    def around(self, centres: Floats, batch: EncodedBatch) -> Clustering:
         """Returns these centres, the largest cluster first, without any that would be the mean of a few records."""
         centres = np.unique(centres.round(9), axis=0)
         sizes = np.bincount(Clustering(self.design, centres).assign(batch), minlength=len(centres))

@@ -13,7 +13,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.model.model import INCOMPLETE, PROVISIONAL, UNDECIDED, Decisions, Model
 from cate_spark.model.target import target_for
@@ -23,7 +23,7 @@ from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, PEND
 from cate_spark.policy.routing import POLICY, REQUIRED, plan_lines, route
 
 
-def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> Decisions:
+def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) -> Decisions:
     """Returns the model's decisions on a batch. Without a `state`, nothing has been ordered and no rule applies."""
     target = target_for(model.spec)
     objective = target.objective
@@ -68,12 +68,12 @@ def decide(model: Model, batch: Encoded, state: RecordState | None = None) -> De
     )
 
 
-def empty_handed(spec: Spec, history: Encoded) -> RecordState:
+def starting_state(spec: Spec, history: EncodedBatch) -> RecordState:
     """Returns the state of records that have bought nothing. It has no backups, as history holds their data."""
     return RecordState.fresh(np.zeros_like(history.held), Prices.of(spec), spec.rounds, history.price_levels)
 
 
-def simulate(model: Model, history: Encoded, start: RecordState | None = None) -> Decisions:
+def simulate(model: Model, history: EncodedBatch, start: RecordState | None = None) -> Decisions:
     """Returns the final decisions on records that start with nothing, and get whatever they order if history has it.
 
     `start` is their state before anything is bought, for records that rules apply to.
@@ -82,10 +82,10 @@ def simulate(model: Model, history: Encoded, start: RecordState | None = None) -
 
 
 def simulate_nights(
-    model: Model, history: Encoded, start: RecordState | None = None
+    model: Model, history: EncodedBatch, start: RecordState | None = None
 ) -> tuple[Decisions, Ints]:
     """Returns what `simulate` does, and the night of each purchase, from 1 or else 0, as [product, record]."""
-    state = start or empty_handed(model.spec, history)
+    state = start or starting_state(model.spec, history)
     bought_on = np.zeros(history.held.shape, np.int8)
     while (decisions := decide(model, history, state)).lines.is_order.any():
         lines = decisions.lines

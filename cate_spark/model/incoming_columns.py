@@ -13,7 +13,7 @@ from cate_spark.readers.file_table import ColumnRequest
 from cate_spark.readers.parts import text_roles
 
 
-def inputs_of(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
+def scoring_columns(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
     """Returns the columns that scoring reads, besides the id."""
     return [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, rules)]
 
@@ -35,6 +35,8 @@ def incoming_request(
     present = match_names(statuses.values(), columns)
     without_status = (each for p, each in enumerate(spec.products) if statuses.get(p) not in present)
     pools = [[name for name in product.columns if name in unused] for product in without_status]
-    names = dict.fromkeys([*(n for n in inputs_of(spec, rules) if n not in unused), *chain(*pools), *extra])
+    names = dict.fromkeys(
+        [*(n for n in scoring_columns(spec, rules) if n not in unused), *chain(*pools), *extra]
+    )
     roles = text_roles([*spec.categories, *categories], spec.exact_text, ids)
     return ColumnRequest([*names, *ids], roles, pools)

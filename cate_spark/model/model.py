@@ -12,7 +12,7 @@ from functools import cached_property
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.config.operations import Controls
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
 from cate_spark.model.clustering import Clustering
@@ -48,7 +48,7 @@ class Model:
     def prices(self) -> Prices:
         return Prices.of(self.spec)
 
-    def unfamiliar_no_hits(self, batch: Encoded) -> Flags:
+    def unfamiliar_no_hits(self, batch: EncodedBatch) -> Flags:
         """Returns the no-hits of products that had too few in history to learn from, as [product, record]."""
         return batch.without_data & (self.no_hit_rates == 0)[:, None]
 
@@ -66,7 +66,7 @@ class Decisions:
     held: Flags  # [product, record]
     answered: Flags  # [orderable, record]
     lines: PlanLines
-    batch: Encoded
+    batch: EncodedBatch
     shown: Flags  # [product, record]: the products that `outputs` rest on
     as_planned: Flags  # [record]: whether the model's `plan_classifier` gave the outputs
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.model.scorers import Classifier
 
@@ -78,6 +78,6 @@ class OutOfFoldPredictions:
         return held
 
     @cached_property
-    def _parts(self) -> list[tuple[Ints, Encoded]]:
+    def _parts(self) -> list[tuple[Ints, EncodedBatch]]:
         members = [np.flatnonzero(self.folds == fold) for fold in range(len(self.fold_classifiers))]
         return [(records, self.sample.batch.take(records)) for records in members]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.model.model import FINAL, Decisions, Model
 from cate_spark.model.target import target_for
 
@@ -48,7 +48,7 @@ def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
     return factors if model.spec.higher_is_worse else -factors
 
 
-def _no_hit_contributions(model: Model, batch: Encoded, no_hits: Flags, contributions: Floats) -> Floats:
+def _no_hit_contributions(model: Model, batch: EncodedBatch, no_hits: Flags, contributions: Floats) -> Floats:
     """Returns what all of a product's columns add together where it is a no-hit, as [record, product]."""
     products = np.array([column.product for column in batch.columns])
     target, totals = target_for(model.spec), np.zeros(no_hits.shape)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, distinct_columns
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 
 _KERNEL_BLOCK = 512  # records at a time
 
@@ -28,24 +28,24 @@ class Classifier:
     calibration: BasketCalibration | None = None  # for history that was bought selectively
     reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the corrected logits as [record, output], from the free columns and what is `held`."""
         batch, held = self._shown(batch, held)
         logits = self.scorer.logits(batch, held) + self.offset
         return self.calibration.apply(logits, held) if self.calibration else logits
 
-    def with_reference(self, batch: Encoded, weights: Floats) -> Classifier:
+    def with_reference(self, batch: EncodedBatch, weights: Floats) -> Classifier:
         """Returns the classifier with these records as its reference applicants."""
         assert isinstance(self.scorer, Explainable)
         return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
 
-    def contributions(self, batch: Encoded, held: Flags) -> Floats:
+    def contributions(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns each column's effect as [record, column]. The corrections change no sign and no order."""
         assert isinstance(self.scorer, Explainable)
         assert self.reference is not None
         return self.scorer.contributions(*self._shown(batch, held), self.reference)
 
-    def _shown(self, batch: Encoded, held: Flags) -> tuple[Encoded, Flags]:
+    def _shown(self, batch: EncodedBatch, held: Flags) -> tuple[EncodedBatch, Flags]:
         if self.fill is None:
             return batch, held
         filled = batch.filled(held, self.fill)
@@ -55,7 +55,7 @@ class Classifier:
 class Scorer(Protocol):
     """A fitted model that can score a record on any basket."""
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the logits as [record, output], from the free columns and the products in `held` alone."""
 
 
@@ -63,31 +63,31 @@ class Scorer(Protocol):
 class Explainable(Protocol):
     """A scorer that can say how much each column moved its first output."""
 
-    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
         """Returns what `contributions` needs of the reference applicants. `weights` is [column, record]."""
 
-    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
         """Returns each column's effect as [record, column], against applicants with the same basket."""
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class LinearScorer:
     """A logistic regression, which is an explainable scorer."""
 
     design: DesignMatrix
     weights: Floats  # [feature, output]
     intercept: Floats
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         return self.design.points(batch, held) @ self.weights + self.intercept
 
-    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
         return (self._terms(batch, batch.held) * weights.T).sum(axis=0)
 
-    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
         return self._terms(batch, held) - reference
 
-    def _terms(self, batch: Encoded, held: Flags) -> Floats:
+    def _terms(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns what each column adds to the first logit, as [record, column]."""
         columns = self.design.columns
         by_column = np.zeros((self.design.width, len(batch.columns)))
@@ -96,7 +96,7 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelScorer:
     """A support vector machine with an RBF kernel, whose calibration is folded into its weights."""
 
     design: DesignMatrix
@@ -106,7 +106,7 @@ class Kernel:
     flag_weights: Floats  # [product flagged by the design, output]
     intercept: Floats
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         points = self.design.points(batch, held)
         support_norms = (self.support**2).sum(axis=1)
         logits = np.empty((len(points), len(self.intercept)))

@@ -26,7 +26,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.objectives import Objective
@@ -52,7 +52,7 @@ class Conclusion:
 class OutputCache:
     """A model's outputs for a batch of records. Each record's latest are kept, and are not computed twice."""
 
-    def __init__(self, model: Model, batch: Encoded, readable: Flags, always_shown: Flags) -> None:
+    def __init__(self, model: Model, batch: EncodedBatch, readable: Flags, always_shown: Flags) -> None:
         """The model sees only `readable` products, and sees those `always_shown` even where they are not asked for."""
         self._model, self._batch, self._always_shown = model, batch, always_shown
         self.readable = readable & batch.held  # a simulation may buy what the history lacks
@@ -108,12 +108,12 @@ class Target(ABC):
         """Returns each record's score on the scale that the config's cut-offs use."""
 
     @abstractmethod
-    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+    def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
         """Returns the source of the model's outputs for records that hold these products."""
 
     @abstractmethod
     def conclude(
-        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+        self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
         """Returns the final outputs of records that have `taken` this route, and what they still want."""
 

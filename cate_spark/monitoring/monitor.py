@@ -31,7 +31,7 @@ from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.target import target_for
 from cate_spark.monitoring.figures import KEYS, SCHEMA, SUMS, Aggregator, figures_of, share
 from cate_spark.monitoring.outcomes import Outcomes
-from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, Monitoring
+from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, MonitoringResults
 from cate_spark.monitoring.runs import Runs, first_of_each_id
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
@@ -45,7 +45,7 @@ _PREDICTIONS = "run_date model_version status probability prediction decision de
 log = logging.getLogger(__name__)
 
 
-def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None) -> Monitoring:
+def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None) -> MonitoringResults:
     """Returns the figures and the vendors' invoices of these runs. Raises DataError if no prediction is final yet."""
     log.info("Reading %d runs", len(runs.published))
     # The user's columns go by aliases of our own: each of these maps an alias to the column's name.
@@ -95,7 +95,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     places = {label: place for place, label in enumerate([EVERYONE, *labels])}
     cells.sort(key=lambda cell: (cell.month, versions.index(cell.model_version), places[cell.group]))
     cells = [_completed(cell, totals[cell.model_version], specs[cell.model_version]) for cell in cells]
-    return Monitoring(
+    return MonitoringResults(
         location=runs.location,
         specs=specs,
         cells=tuple(cells),

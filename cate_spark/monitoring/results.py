@@ -81,7 +81,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Monitoring:
+class MonitoringResults:
     """All that `monitor` finds in the runs under one output folder."""
 
     location: str

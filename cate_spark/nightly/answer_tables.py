@@ -23,7 +23,7 @@ from cate_spark.ledger.answers import ANSWER_SCHEMA, AS_OF, ATTEMPT, ORDER_ID, S
 from cate_spark.ledger.commits import FilesRead
 from cate_spark.ledger.orders import NONE
 from cate_spark.nightly.platform import Platform
-from cate_spark.readers.file_table import ColumnRequest, InputTable, Selection
+from cate_spark.readers.file_table import ColumnRequest, ColumnSelection, InputTable
 from cate_spark.readers.parts import text_roles
 from cate_spark.spark.catalog import CATALOG_PREFIX
 from cate_spark.storage.locations import list_files
@@ -39,7 +39,7 @@ class AnswerTable:
     """One table of responses or of a vendor's files, with the columns to read and the reader of its rows."""
 
     table: InputTable
-    selection: Selection
+    selection: ColumnSelection
     reader: AnswerReader
 
 
@@ -109,7 +109,7 @@ class AnswerTables:
         return self._vendor_files_read | {name: ["", first_read, today] for name, first_read in responses}
 
 
-def with_files(locations: VendorLocations) -> list[tuple[str, str]]:
+def locations_with_files(locations: VendorLocations) -> list[tuple[str, str]]:
     """Returns the locations that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
     return [(product, location) for product, location in locations if _has_files(location)]
 

@@ -44,7 +44,7 @@ def require_exact_bills(spec: Spec) -> None:
         )
 
 
-def check_loop(spec: Spec, operations: Operations) -> None:
+def check_operations(spec: Spec, operations: Operations) -> None:
     """Raises ConfigError if `explore`, `carry_open` or `keep_records` is set and cannot be used with this model."""
     prices, everything = Prices.of(spec), range(len(spec.products))
     if operations.explore and operations.explore.share and not prices.allows(everything):

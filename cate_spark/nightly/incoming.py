@@ -25,9 +25,9 @@ from cate_spark.data.encoder import REPEATED_ID, Cells, Encoder
 from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.errors import listing
 from cate_spark.ledger.runner import Runner
-from cate_spark.model.incoming_columns import incoming_request, inputs_of
+from cate_spark.model.incoming_columns import incoming_request, scoring_columns
 from cate_spark.policy.rules import rule_conditions
-from cate_spark.readers.file_table import POSITION_BITS, InputTable, RowBlock, Selection
+from cate_spark.readers.file_table import POSITION_BITS, ColumnSelection, InputTable, RowBlock
 from cate_spark.storage.blobs import Blob, Blobs, scatter_narrow
 
 INCOMING = "incoming"  # the label of the incoming rows' blobs
@@ -39,7 +39,7 @@ _SAMPLED_HASHES = 256
 class NightColumns:
     """The columns that a night reads of the incoming table, and the conditions that its rules put on them."""
 
-    selection: Selection
+    selection: ColumnSelection
     conditions: RuleConditions
     merged: tuple[str, ...] | None  # with vendor files or carried records, all that a record may have
 
@@ -53,7 +53,7 @@ class NightColumns:
         require_names([*ids, *spec.free_columns], table.columns, table.location)
         extra = spec.audit_only if keeps_records else ()
         # A rule may read a column that only a vendor's file or an earlier night brings.
-        inputs = [*ids, *inputs_of(spec, rules), *extra]
+        inputs = [*ids, *scoring_columns(spec, rules), *extra]
         available = inputs if merges else list(match_names(inputs, table.columns))
         own_keys = set(map(name_key, available))
         others = [name for name in table.columns if name_key(name) not in own_keys]
@@ -64,7 +64,7 @@ class NightColumns:
         unused = frozenset() if keeps_records or merges else encoder.unused.difference(conditions.names)
         request = incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
         selection = table.select(request)
-        merged = tuple(dict.fromkeys([*inputs_of(spec, rules), *extra])) if merges else None
+        merged = tuple(dict.fromkeys([*scoring_columns(spec, rules), *extra])) if merges else None
         return cls(selection, conditions.with_nested_for_spark(selection.types), merged)
 
     def uncarried_warnings(self, spec: Spec, carried_columns: Sequence[str]) -> Iterator[str]:
@@ -124,7 +124,7 @@ class RuleConditions:
 class IncomingLayout:
     """The layout of the incoming table, as the workers need it."""
 
-    selection: Selection
+    selection: ColumnSelection
     file_names: Sequence[str]
     id_column: str | None  # without one, a record's id is its row's number
     run_id: str

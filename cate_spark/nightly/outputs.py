@@ -26,13 +26,13 @@ from cate_spark.config.spec import (
 )
 from cate_spark.data.cell_tables import flat
 from cate_spark.data.cells import to_numbers, to_text
-from cate_spark.data.encoder import Cells, Encoded, Encoder
+from cate_spark.data.encoder import Cells, EncodedBatch, Encoder
 from cate_spark.ledger.cap import Limits, bills_and_priorities
 from cate_spark.ledger.order_ids import ids_to_arrow, ids_to_numpy, to_hex
 from cate_spark.ledger.orders import EVENTS, ISSUED, NONE
 from cate_spark.ledger.runs import RECORDS, TABLES
 from cate_spark.ledger.state import OPEN, STATE, state_rows
-from cate_spark.model.decide import empty_handed, simulate
+from cate_spark.model.decide import simulate, starting_state
 from cate_spark.model.model import PROVISIONAL
 from cate_spark.model.results import coded, coded_prediction_columns, decoded, prediction_columns
 from cate_spark.nightly.merging import status_cells
@@ -214,7 +214,7 @@ def _kept_records(step: RecordStep, result: StepResult, predictions: Columns) ->
     return pa.table([ids, *columns.values()], [model.spec.id_column, *columns]).filter(is_kept)
 
 
-def _kept_inputs(spec: Spec, cells: Cells, batch: Encoded) -> Columns:
+def _kept_inputs(spec: Spec, cells: Cells, batch: EncodedBatch) -> Columns:
     """Returns a column for every input and a status for every product, whatever the incoming table had."""
 
     def column(name: str, shown: Flags | None = None) -> pa.Array:
@@ -254,7 +254,7 @@ def _planned(step: RecordStep, result: StepResult, predictions: Columns, explore
     bought = np.zeros_like(batch.held)
     np.logical_or.at(bought, model.spec.primary_of, state.booked)
     standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)])
-    start = replace(empty_handed(model.spec, batch), standing=standing.astype(np.int8))
+    start = replace(starting_state(model.spec, batch), standing=standing.astype(np.int8))
     start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
     # So that `monitor` still sees what the estimates would do.
     model = replace(model, certificate_failed=False)

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.runs import Manifest, read_manifest
-from cate_spark.spark.catalog import first_line
+from cate_spark.spark.catalog import error_summary
 from cate_spark.spark.files import quoted, read_parquet
 from cate_spark.storage.folder import Folder
 
@@ -96,4 +96,6 @@ def _refused_as_config(table: str, name: str, advice: str = "") -> Iterator[None
     try:
         yield
     except PySparkException as error:
-        raise ConfigError(f"publish.{table}: cannot write to {name}: {first_line(error)}{advice}") from None
+        raise ConfigError(
+            f"publish.{table}: cannot write to {name}: {error_summary(error)}{advice}"
+        ) from None

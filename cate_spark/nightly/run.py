@@ -24,10 +24,15 @@ from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.libraries import library_versions
 from cate_spark.model.certificate_check import CertificateCheck, failure_notice
 from cate_spark.nightly import gates
-from cate_spark.nightly.answer_tables import AnswerTables, VendorLocations, product_numbers, with_files
+from cate_spark.nightly.answer_tables import (
+    AnswerTables,
+    VendorLocations,
+    locations_with_files,
+    product_numbers,
+)
 from cate_spark.nightly.bucket_work import BucketWorker
 from cate_spark.nightly.drift import drift
-from cate_spark.nightly.gates import check_loop, check_merging, require_exact_bills, require_ledger
+from cate_spark.nightly.gates import check_merging, check_operations, require_exact_bills, require_ledger
 from cate_spark.nightly.incoming import IncomingLayout, NightColumns
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import CellMerger
@@ -156,7 +161,7 @@ class _Night:
             self._model = replace(self._model, certificate_failed=True)
         spec = self._model.spec
         require_exact_bills(spec)
-        check_loop(spec, self._operations)
+        check_operations(spec, self._operations)
         require_ledger(spec, self._operations, is_first_night=not ledger.head)
         self._rules = numbered_rules(self._operations.rules, spec)
         for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
@@ -212,7 +217,7 @@ class _Night:
     def _open_inputs(self) -> NightInputs:
         request, head = self._request, self._ledger.head
         encoder, text = self._model.encoder, self._operations.text
-        vendor_files = with_files(request.vendor_files)
+        vendor_files = locations_with_files(request.vendor_files)
         self._warnings += [
             f"No file matches {location}, the vendor files of {product!r}."
             for product, location in request.vendor_files
@@ -301,7 +306,7 @@ def _fingerprints(platform: Platform, request: NightRequest) -> dict[str, Any]:
     """Returns the manifest's `inputs`, which identify the content of every table that the night reads."""
     vendor_files = [
         {"product": product} | platform.fingerprint(location)
-        for product, location in with_files(request.vendor_files)
+        for product, location in locations_with_files(request.vendor_files)
     ]
     return {
         "incoming": platform.fingerprint(request.incoming),

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Ints
 from cate_spark.data.column import FREE, OTHER
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.ledger.answers import RESULTS, UNKNOWN
 from cate_spark.ledger.orders import ERROR, EVENTS, HIT, NONE
 from cate_spark.ledger.processor import Settlement
@@ -161,7 +161,7 @@ def _count_orders(stats: RunStats, model: Model, result: StepResult) -> None:
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
 
 
-def _count_cells(stats: RunStats, model: Model, batch: Encoded) -> None:
+def _count_cells(stats: RunStats, model: Model, batch: EncodedBatch) -> None:
     for product, held, is_empty in zip(model.spec.products, batch.held, batch.without_data, strict=True):
         stats.answered[product.name] = int(np.count_nonzero(held))
         stats.no_hits[product.name] = int(np.count_nonzero(is_empty))

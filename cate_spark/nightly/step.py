@@ -19,7 +19,7 @@ from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.config.operations import Operations, Orders, Rule
 from cate_spark.config.spec import Spec
 from cate_spark.data.cell_tables import overlay, stack
-from cate_spark.data.encoder import Cells, Encoded, RowErrors
+from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 from cate_spark.ledger.answers import AnswerMatcher, Match
 from cate_spark.ledger.orders import COMPARED, OrderTable
 from cate_spark.ledger.processor import Delivery, Exploration, OrderProcessor, Settlement
@@ -49,7 +49,7 @@ class StepResult:
     is_present: Flags  # incoming or carried
     row_errors: RowErrors
     rule_answers: Mapping[str, Flags]  # by the condition's alias
-    fresh: Encoded  # every record, without its stale data
+    fresh: EncodedBatch  # every record, without its stale data
     scored: Ints  # the records that are present and were not rejected
     state: RecordState
     exploration: Exploration
@@ -147,7 +147,7 @@ class RecordStep:
         max_age = max_ages(model.spec, self.rules)
         return OrderProcessor(self.today, self.operations.orders, model.prices, model.spec.rounds, max_age)
 
-    def _encode(self, merged: MergedCells, row_errors: RowErrors) -> tuple[Encoded, Delivery]:
+    def _encode(self, merged: MergedCells, row_errors: RowErrors) -> tuple[EncodedBatch, Delivery]:
         """Returns the records as numbers, and the purchased data that they hold. It adds to `row_errors`."""
         batch, _ = self.model.encoder.encode(merged.cells, row_errors=row_errors)
         as_of = read_dates(self.model.spec, merged.cells, batch.answered, row_errors) if self.rules else {}
@@ -162,7 +162,7 @@ class RecordStep:
         return self._processor.settle(match.orders, answers, delivery)
 
     def _record_state(
-        self, facts: Facts, settlement: Settlement, batch: Encoded, rule_answers: Mapping[str, Flags]
+        self, facts: Facts, settlement: Settlement, batch: EncodedBatch, rule_answers: Mapping[str, Flags]
     ) -> tuple[RecordState, Exploration]:
         """Returns what each record is free to order, given its earlier orders and the rules."""
         processor, orders, explore = self._processor, settlement.order_table, self.operations.explore
@@ -229,7 +229,7 @@ def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
     return stack(tables)
 
 
-def _held(spec: Spec, cells: dict[str, pa.Array], batch: Encoded, records: Ints) -> Cells:
+def _held(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: Ints) -> Cells:
     """Returns the cells of these records with a status for each product that is held, and no cell of any other."""
     answered, no_hit = batch.answered.take(records, axis=1), batch.answered_no_hit.take(records, axis=1)
     has_data = (batch.held & ~batch.no_hit).take(records, axis=1)

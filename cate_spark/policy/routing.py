@@ -22,7 +22,7 @@ BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serv
 POLICY, EXPLORE, REQUIRED = range(3)
 
 # The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
-_REQUIRED_PLACE, _EXPLORING_PLACE, LAST = -2, -1, np.iinfo(np.int16).max
+_REQUIRED_PLACE, _EXPLORING_PLACE, LAST_PLACE = -2, -1, np.iinfo(np.int16).max
 
 Predict = Callable[[Ints, Flags], Floats]  # scores some records from just these [product, record]
 
@@ -116,7 +116,7 @@ def with_required(
 
 def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
     """Returns the place, from 1, of each product that the policy wants next, or 0, as [product, record]."""
-    places = taken.passed_over * np.int16(LAST)
+    places = taken.passed_over * np.int16(LAST_PLACE)
     ranks = policy.ranks.take(taken.halted_at, axis=1)
     places[policy.products] = np.where(ranks > 0, ranks, places[policy.products])
     return places
@@ -124,7 +124,7 @@ def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
 
 def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     """Returns the lines for the products that have a place, and for those required, explored or pending."""
-    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST), places)
+    place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST_PLACE), places)
     place[exploring := state.exploring] = _EXPLORING_PLACE
     place[state.required] = _REQUIRED_PLACE
     product, record = np.nonzero((place != 0) & ~state.held)

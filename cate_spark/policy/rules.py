@@ -15,7 +15,7 @@ from cate_spark.arrays import Flags, Floats
 from cate_spark.config.operations import Rule
 from cate_spark.config.spec import Spec
 from cate_spark.data.cells import to_days
-from cate_spark.data.encoder import Cells, Encoded, RowErrors
+from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 from cate_spark.errors import ConfigError
 from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
 
@@ -76,7 +76,7 @@ def read_dates(spec: Spec, cells: Cells, held: Flags, row_errors: RowErrors) -> 
     return dates
 
 
-def without_stale_data(spec: Spec, batch: Encoded, held: Flags, is_stale: bool) -> Encoded:
+def without_stale_data(spec: Spec, batch: EncodedBatch, held: Flags, is_stale: bool) -> EncodedBatch:
     """Returns the records with only the orderables that are still `held`. `is_stale` says if any are lost."""
     fresh = batch.with_answers(spec, held, batch.answered_no_hit & held)
     if not is_stale:

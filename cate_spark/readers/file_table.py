@@ -1,7 +1,7 @@
 """The interface through which the nightly job reads a table, and its implementation for a table of files.
 
-A job asks for columns with a `ColumnRequest`. The table answers with a `Selection`, which gives each column one type,
-whatever its files have, and reads it in `RowBlock`s. A stretch is a piece of a table that one task reads.
+A job asks for columns with a `ColumnRequest`. The table answers with a `ColumnSelection`, which gives each column
+one type, whatever its files have, and reads it in `RowBlock`s. A stretch is a piece of a table that one task reads.
 """
 
 from __future__ import annotations
@@ -67,14 +67,14 @@ class ColumnRequest:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ColumnSelection:
     """The columns of a request that a table has, with the type in which each is read."""
 
     request: ColumnRequest
     types: Mapping[str, pa.DataType]  # of the single names, and then of each pool's first
 
     @classmethod
-    def of(cls, request: ColumnRequest, single_types: Iterable[pa.DataType]) -> Selection:
+    def of(cls, request: ColumnRequest, single_types: Iterable[pa.DataType]) -> ColumnSelection:
         """Returns the selection in which the request's `single_names` have these types."""
         types = dict(zip(request.single_names, single_types, strict=True))
         return cls(request, types | {pool[0]: pa.bool_() for pool in request.pools})
@@ -83,11 +83,11 @@ class Selection:
         """Yields the rows of a part, given the indexes of its file and of its stretch in the table."""
         position = stretch << POSITION_BITS
         for columns, problems in self._blocks(part):
-            cells = self.conformed(dict(zip(self.types, columns, strict=True)), len(problems))
+            cells = self.in_selected_types(dict(zip(self.types, columns, strict=True)), len(problems))
             yield RowBlock(cells, problems, np.full(len(problems), file, np.int32), position)
             position += len(problems)
 
-    def conformed(self, cells: Mapping[str, pa.Array], size: int) -> dict[str, pa.Array]:
+    def in_selected_types(self, cells: Mapping[str, pa.Array], size: int) -> dict[str, pa.Array]:
         """Returns every selected column in its type. One that `cells` lacks is null."""
         return {name: _converted(cells.get(name), kind, size) for name, kind in self.types.items()}
 
@@ -115,12 +115,12 @@ class InputTable(Protocol):
     columns: tuple[str, ...]
     file_names: Sequence[str]  # what a rejected row names as its source
 
-    def select(self, request: ColumnRequest) -> Selection:
+    def select(self, request: ColumnRequest) -> ColumnSelection:
         """Returns the requested columns that the table has, with their types."""
 
     def estimated_rows(self) -> int: ...
 
-    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
+    def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
         """Yields about so many rows from the table's start, in this process."""
 
     def file_digests(self) -> list[str]:
@@ -139,23 +139,25 @@ class FileTable:
         self.columns = tables.column_names(self.parts)
         self.file_names: Sequence[str] = [part.file.name for part in self.parts]
 
-    def select(self, request: ColumnRequest) -> Selection:
+    def select(self, request: ColumnRequest) -> ColumnSelection:
         request = request.among(self.columns)
         tables.refuse_renamed_columns(self.parts, request.names)
         names = request.single_names
         layouts = {_types_in(part, names) for part in self.parts}
         kinds = zip(names, zip(*layouts, strict=True), strict=True)
-        return Selection.of(request, (_common_type(own, request.roles.get(name)) for name, own in kinds))
+        return ColumnSelection.of(
+            request, (_common_type(own, request.roles.get(name)) for name, own in kinds)
+        )
 
     def estimated_rows(self) -> int:
         return sum(map(_estimated_rows, self.parts))
 
-    def read(self, selection: Selection) -> Iterator[RowBlock]:
+    def read(self, selection: ColumnSelection) -> Iterator[RowBlock]:
         """Yields all of its rows, in this process."""
         for number, part in enumerate(self.parts):
             yield from selection.read(part, number, number)
 
-    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
+    def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
         for block in self.read(selection):
             yield block
             if (rows := rows - len(block)) <= 0:

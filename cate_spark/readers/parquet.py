@@ -35,7 +35,7 @@ _BUFFER_BYTES = 1 << 16
 _TRAILER_BYTES = 8  # after the footer
 _PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
 
-Files = Mapping[str, tuple[TableFile, str]]  # by name, with the digest of the footer when it was listed
+FilesByName = Mapping[str, tuple[TableFile, str]]  # by name, with the digest of the footer when it was listed
 
 
 def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
@@ -138,11 +138,11 @@ class ParquetPart(Part):
                     yield Block([pooled(group, rows, pool) for pool in pools], pa.nulls(rows, pa.string()))
 
 
-class Cursor:
+class RowCursor:
     """A reader of rows by their addresses, in any order. It reads a file just once if they come in the file's order."""
 
     def __init__(
-        self, files: Files, schema: pa.Schema, read: Callable[[ParquetPart], Iterator[Block]]
+        self, files: FilesByName, schema: pa.Schema, read: Callable[[ParquetPart], Iterator[Block]]
     ) -> None:
         self._files, self._schema, self._read = files, schema, read
         self._part: ParquetPart | None = None

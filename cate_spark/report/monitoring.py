@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, Monitoring
+from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, MonitoringResults
 from cate_spark.report.charts import Chart, Series, calibration_chart, trend_chart
 from cate_spark.report.formats import ABSENT, count, listed, money, percent, score, stated_percent
 from cate_spark.report.pages import render
@@ -40,7 +40,7 @@ class Measure:
         return f"{self.write(figure.low)} to {self.write(figure.high)}"
 
 
-def monitoring_page(found: Monitoring) -> str:
+def monitoring_page(found: MonitoringResults) -> str:
     """Returns the monitoring report, as HTML."""
     shown, latest = measures(found), found.totals[-_LATEST_VERSIONS:]
     versions = {cell.model_version for cell in latest}
@@ -65,7 +65,7 @@ def monitoring_page(found: Monitoring) -> str:
     )
 
 
-def measures(found: Monitoring) -> list[Measure]:
+def measures(found: MonitoringResults) -> list[Measure]:
     """Returns the measures that have a value in any month."""
 
     def share(name: str) -> Measure:
@@ -85,7 +85,7 @@ def measures(found: Monitoring) -> list[Measure]:
     return [measure for measure in every if any(map(measure.of, found.monthly))]
 
 
-def answer(found: Monitoring) -> Iterator[str]:
+def answer(found: MonitoringResults) -> Iterator[str]:
     """Yields the sentences that sum up the spend, the known outcomes and the latest version's certificate."""
     records = sum(cell.records for cell in found.totals)
     outcomes = sum(cell.outcomes for cell in found.totals)
@@ -109,7 +109,7 @@ def answer(found: Monitoring) -> Iterator[str]:
         yield f"The certificate is neither confirmed nor refuted yet: {_disagreement(found, latest)}."
 
 
-def warnings(found: Monitoring) -> Iterator[str]:
+def warnings(found: MonitoringResults) -> Iterator[str]:
     """Yields a warning for each version whose certificate has failed, or is in doubt."""
     for version in found.specs:
         broken = [c for c in found.monthly if c.model_version == version and found.certificate(c) == "broken"]
@@ -126,7 +126,7 @@ def warnings(found: Monitoring) -> Iterator[str]:
             yield f"The certificate of version {version} is in doubt. {evidence}That may yet be chance."
 
 
-def _disagreement(found: Monitoring, cell: Figures) -> str:
+def _disagreement(found: MonitoringResults, cell: Figures) -> str:
     assert cell.disagreement
     value, low, high = map(percent, cell.disagreement)
     return (
@@ -136,14 +136,14 @@ def _disagreement(found: Monitoring, cell: Figures) -> str:
     )
 
 
-def _headline(found: Monitoring) -> str:
+def _headline(found: MonitoringResults) -> str:
     if found.has_failed(found.totals[-1].model_version):
         return "The certificate no longer holds"
     records, months = sum(cell.records for cell in found.totals), {cell.month for cell in found.monthly}
     return f"{count(records, 'decision')} in {count(len(months), 'month')}"
 
 
-def _trend(found: Monitoring, measure: Measure, colours: dict[str, str]) -> Chart:
+def _trend(found: MonitoringResults, measure: Measure, colours: dict[str, str]) -> Chart:
     """Returns a measure's chart by month, with a line for each version and a dashed one for what it promised."""
     promises: dict[str, tuple[str, Callable[[Figures], float | None]]] = {
         "Disagreement": ("Certified bound", found.bound),

@@ -16,7 +16,7 @@ from cate_spark.policy.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
 from cate_spark.selection.greedy import without
 from cate_spark.selection.interface import Frontier, SelectorInput
-from cate_spark.selection.losses import NOTHING, BasketLosses, estimate_plan, require_two_classes
+from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan, require_two_classes
 
 PER_CLUSTER = False
 SAMPLE_ROWS = 0
@@ -55,7 +55,7 @@ def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) ->
     rules.sort(key=lambda rule: price * rule.spend - rule.gain)
     estimates = (estimate_plan(rule.nodes(losses.thresholds), losses) for rule in rules)
     best = next((estimate.plan for estimate in estimates if estimate.fits(average)), None)
-    return Frontier((NOTHING, best) if best else (NOTHING,), losses.objective.unit)
+    return Frontier((BUY_NOTHING, best) if best else (BUY_NOTHING,), losses.objective.unit)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Pol
 from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
 
-NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)  # the plan that buys nothing
+BUY_NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)  # the plan that buys nothing
 
 _LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
 _CAUTION = 2.0  # standard errors from the mean bill to its ceiling

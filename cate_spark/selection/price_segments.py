@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from cate_spark.arrays import Floats
 from cate_spark.data.charges import prices_among
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Branch, Choice, Node, Plan
 
@@ -30,7 +30,7 @@ class PriceSegments:
     root: _Split | int = 0
 
     @classmethod
-    def of(cls, prices: Prices, batch: Encoded, weights: Floats) -> PriceSegments:
+    def of(cls, prices: Prices, batch: EncodedBatch, weights: Floats) -> PriceSegments:
         """Returns the segments that a regression tree finds in the records' log prices: just one if no price varies."""
         varying = [number for number, product in enumerate(prices.spec.products) if product.price_by]
         if not (varying and len(batch)):

@@ -22,7 +22,7 @@ from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Basket, Branch, Choice, Plan
 from cate_spark.selection.greedy import useful_choices, without
 from cate_spark.selection.interface import Frontier, is_routed
-from cate_spark.selection.losses import NOTHING, BasketLosses, estimate_plan
+from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan
 
 _MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
 _FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
@@ -140,9 +140,9 @@ class _Payback:
         A plan that routes records weighs each step as it is made, and so is kept or dropped as a whole.
         """
         if is_routed(plan):
-            return plan if self.net_saving(plan) > 0 else NOTHING
+            return plan if self.net_saving(plan) > 0 else BUY_NOTHING
         if not (first := self._paying_basket(plan.first_basket)):
-            return replace(NOTHING, pooled=plan.pooled)
+            return replace(BUY_NOTHING, pooled=plan.pooled)
         (node,) = plan.nodes
         fallbacks = (self._paying_basket(choice.basket) for choice in node.branches[0].choices[1:])
         choices = useful_choices(

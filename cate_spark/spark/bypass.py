@@ -13,7 +13,7 @@ from functools import partial
 import pyarrow as pa
 
 from cate_spark.arrays import in_slices
-from cate_spark.readers.parquet import Cursor, Files, ParquetPart
+from cate_spark.readers.parquet import FilesByName, ParquetPart, RowCursor
 from cate_spark.readers.tables import read_part, read_pools
 from cate_spark.spark.batches import Batches
 
@@ -25,7 +25,7 @@ _READER_BYTES = 160 << 20
 class Bypass:
     """The columns that workers read for themselves, by their labels in the DataFrame. By default there are none."""
 
-    files: Files = field(default_factory=dict)
+    files: FilesByName = field(default_factory=dict)
     columns: Mapping[str, pa.Field] = field(default_factory=dict)
     pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each is read as one "any filled" flag
     most_columns: int = 0  # that fit in a worker's memory at once; pools need next to none
@@ -60,10 +60,10 @@ class Bypass:
             cells = dict(zip([*self.labels, *batch.schema.names], [*taken, *batch.columns], strict=True))
             yield pa.RecordBatch.from_arrays([cells[label] for label in labels], labels)
 
-    def _cursors(self) -> Iterator[Cursor]:
+    def _cursors(self) -> Iterator[RowCursor]:
         if self.columns:
             schema = pa.schema(self.columns.values())
-            yield Cursor(self.files, schema, partial(read_part, names=schema.names))
+            yield RowCursor(self.files, schema, partial(read_part, names=schema.names))
         if self.pools:
             schema = pa.schema(dict.fromkeys(self.pools, pa.bool_()))
-            yield Cursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))
+            yield RowCursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))

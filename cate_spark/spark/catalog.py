@@ -45,10 +45,10 @@ def read_table(spark: SparkSession, location: str) -> DataFrame:
         )  # Connect looks the name up only now, which shows that it is a name and no other SQL
         return frame if snapshot is None else spark.sql(f"SELECT * FROM {name} VERSION AS OF {snapshot}")
     except (AnalysisException, ParseException, IllegalArgumentException) as error:
-        raise DataError(f"Cannot open {location}: {first_line(error)}") from None
+        raise DataError(f"Cannot open {location}: {error_summary(error)}") from None
 
 
-def first_line(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     return str(error).strip().splitlines()[0]
 
 

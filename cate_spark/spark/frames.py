@@ -22,7 +22,7 @@ from cate_spark.config.names import match_names, require_names
 from cate_spark.data.encoder import Cells, RowErrors
 from cate_spark.errors import DataError
 from cate_spark.ledger.cap import Cell, Limits, queue_of
-from cate_spark.ledger.without_ledger import RuledModel
+from cate_spark.ledger.without_ledger import ModelWithRules
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.results import prediction_columns, probability_lists
 from cate_spark.model.target import target_for
@@ -106,14 +106,14 @@ def rejects(model: Model, frame: DataFrame) -> DataFrame:
     return _map_with_id(records, refuse, explain([]), model)
 
 
-def _with_rules(model: Model, frame: DataFrame) -> RuledModel:
+def _with_rules(model: Model, frame: DataFrame) -> ModelWithRules:
     ship_package(frame.sparkSession)
     columns = [name.strip() for name in frame.columns]
     require_names(model.spec.free_columns, columns, "The DataFrame")
-    return RuledModel(model, model.controls, columns)
+    return ModelWithRules(model, model.controls, columns)
 
 
-def _records(ruled: RuledModel, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
+def _records(ruled: ModelWithRules, frame: DataFrame) -> tuple[DataFrame, tuple[str, ...]]:
     """Returns a frame of `id`, `key`, `problem` and the model's columns as c0..cN, and the names of those columns."""
     model = ruled.model
     in_rules = [name for condition in ruled.conditions.values() for name in condition.names]
@@ -132,7 +132,7 @@ def _map_with_id(
     return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
 
 
-def _decide(ruled: RuledModel, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
+def _decide(ruled: ModelWithRules, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
     decisions = ruled.decide(cells, row_errors)
     if strict and row_errors.reasons:
         column, cause = next(iter(row_errors.reasons.values()))
@@ -151,7 +151,7 @@ def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     return prediction_columns(model, decisions) | {"probabilities": every_class}
 
 
-def _empty_decisions(ruled: RuledModel) -> Decisions:
+def _empty_decisions(ruled: ModelWithRules) -> Decisions:
     """Returns the decisions on no records. They show the columns' types, and refuse at once a rule that cannot run."""
     return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
 

@@ -25,7 +25,7 @@ from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.data.encoder import EMPTY_ID
 from cate_spark.data.history import History
 from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes, read_labels
-from cate_spark.data.purchases import NO_WORDS
+from cate_spark.data.purchases import WORDS_FOR_NO
 from cate_spark.data.sample import FOLDS, class_quotas
 from cate_spark.errors import DataError
 from cate_spark.policy.rules import rule_conditions
@@ -119,7 +119,7 @@ def _cells(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
 def _only_the_random_sample(table: Table, name: str) -> Table:
     """Returns the rows that this column does not mark as no. Unclear values stay, to be rejected and counted."""
     word = F.lower(F.trim(table.column(name).cast("string")))
-    return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *NO_WORDS)))
+    return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *WORDS_FOR_NO)))
 
 
 @dataclass(frozen=True, eq=False)

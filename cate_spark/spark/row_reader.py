@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.config.operations import TextFormat
-from cate_spark.readers.file_table import POSITION_BITS, ColumnRequest, RowBlock, Selection
+from cate_spark.readers.file_table import POSITION_BITS, ColumnRequest, ColumnSelection, RowBlock
 from cate_spark.spark.batches import Batches, map_packed, named_cells
 from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.internals import to_arrow_type
@@ -33,16 +33,16 @@ class CatalogTable:
         self.columns = self.source.columns
         self.file_names: Sequence[str] = [name_and_snapshot(location)[0]]
 
-    def select(self, request: ColumnRequest) -> Selection:
+    def select(self, request: ColumnRequest) -> ColumnSelection:
         request = request.among(self.columns)
         fields = self.source.read(request.single_names, roles=request.roles).frame.schema.fields
         types = (to_arrow_type(field.dataType) for field in fields[: len(request.single_names)])
-        return Selection.of(request, types)
+        return ColumnSelection.of(request, types)
 
     def estimated_rows(self) -> int:
         return self.source.read([]).frame.count()
 
-    def head(self, selection: Selection, rows: int) -> Iterator[RowBlock]:
+    def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
         table = _read(self.source, selection)
         batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
         return _row_blocks(batches, table.names, self.file_names, selection)
@@ -57,7 +57,7 @@ class CatalogTable:
 def map_rows(
     source: Source,
     file_names: Sequence[str],
-    selection: Selection,
+    selection: ColumnSelection,
     work: Callable[[Iterator[RowBlock]], Batches],
     schema: str,
 ) -> DataFrame:
@@ -67,7 +67,7 @@ def map_rows(
     return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
 
 
-def _read(source: Source, selection: Selection) -> Table:
+def _read(source: Source, selection: ColumnSelection) -> Table:
     """Returns the selected columns, with each row's position in the whole table as `row`."""
     request = selection.request
     table = source.read(request.names, pools=request.pools, roles=request.roles)
@@ -76,10 +76,13 @@ def _read(source: Source, selection: Selection) -> Table:
 
 
 def _row_blocks(
-    batches: Iterable[pa.RecordBatch], names: Sequence[str], file_names: Sequence[str], selection: Selection
+    batches: Iterable[pa.RecordBatch],
+    names: Sequence[str],
+    file_names: Sequence[str],
+    selection: ColumnSelection,
 ) -> Iterator[RowBlock]:
     known_files = pa.array(file_names, pa.string())
     for batch in filter(len, batches):
-        cells = selection.conformed(named_cells(batch, names), len(batch))
+        cells = selection.in_selected_types(named_cells(batch, names), len(batch))
         files = pc.index_in(batch["source"], known_files).to_numpy()
         yield RowBlock(cells, batch["problem"], files, batch["row"][0].as_py())

@@ -23,7 +23,7 @@ from cate_spark.conditions.condition import Condition
 from cate_spark.data.cell_tables import cell_names
 from cate_spark.errors import ConfigError
 from cate_spark.ledger.runner import CONDITIONS, RECEIPT_MARK, BucketWork, FilesWork, RowsWork, StoredFile
-from cate_spark.readers.file_table import FileTable, InputTable, RowBlock, Selection
+from cate_spark.readers.file_table import ColumnSelection, FileTable, InputTable, RowBlock
 from cate_spark.readers.parquet import ParquetPart
 from cate_spark.readers.parts import Part
 from cate_spark.spark.batches import Batches, union
@@ -58,7 +58,7 @@ class SparkRunner:
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
 
-    def scan(self, table: InputTable, selection: Selection, work: RowsWork) -> DataFrame:
+    def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> DataFrame:
         def of_rows(rows: Iterator[RowBlock]) -> Batches:
             return _to_batches(work(rows))
 
@@ -172,7 +172,7 @@ def _spark_hash(numbers: Ints) -> Ints:
     return (mixed ^ mixed >> 16).view(np.int32)
 
 
-def _is_read_by_rows(part: Part, selection: Selection) -> bool:
+def _is_read_by_rows(part: Part, selection: ColumnSelection) -> bool:
     """Returns whether a file is better split and pruned by Spark's Parquet reader than handed to a worker whole."""
     if not isinstance(part, ParquetPart) or part.file.size <= _ALWAYS_HANDED_BYTES:
         return False

@@ -21,7 +21,7 @@ from cate_spark.spark.compatibility import require_compatible, require_java
 from cate_spark.spark.hadoop import hadoop_filesystem
 from cate_spark.spark.internals import has_context, start_jvm
 from cate_spark.spark.shipping import ship_package
-from cate_spark.storage.filesystems import reaching_through
+from cate_spark.storage.filesystems import using_spark_filesystems
 
 _DRIVER_MEMORY = "4g"
 _QUIET_LOG = Path(__file__).with_name("log4j2.properties")
@@ -41,7 +41,7 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
     try:
         require_compatible(spark)
         ship_package(spark)
-        with unwrap_worker_errors(), reaching_through(cache(partial(hadoop_filesystem, spark))):
+        with unwrap_worker_errors(), using_spark_filesystems(cache(partial(hadoop_filesystem, spark))):
             yield spark
     finally:
         if not active:

@@ -38,7 +38,7 @@ class ResolvedLocation(NamedTuple):
 
 
 @contextmanager
-def reaching_through(filesystems: SparkFileSystems) -> Iterator[None]:
+def using_spark_filesystems(filesystems: SparkFileSystems) -> Iterator[None]:
     """Lets `resolve` use a Spark session's file systems until the context ends."""
     _spark_filesystems.append(filesystems)
     try:

@@ -10,7 +10,7 @@ from sklearn.metrics import auc, roc_curve
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.data.charges import charges
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
 from cate_spark.libraries import library_versions
@@ -43,7 +43,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
     )
 
 
-def _bins_by_night(batch: Encoded, bought_on: Ints) -> Iterator[Ints]:
+def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
     """Yields two histograms for drift after each night's purchases: one of all records, and one of its buyers."""
     for night in range(1, bought_on.max(initial=0) + 1):
         in_hand = batch.holding((bought_on > 0) & (bought_on <= night))

@@ -12,7 +12,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.data.column import products_of
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.purchases import FEWEST_HOLDERS, Purchases
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.objectives import LogLoss
@@ -76,7 +76,9 @@ def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.ran
     return False
 
 
-def _imputed_batch(out_of_fold: OutOfFoldPredictions, useful: Flags, rng: np.random.Generator) -> Encoded:
+def _imputed_batch(
+    out_of_fold: OutOfFoldPredictions, useful: Flags, rng: np.random.Generator
+) -> EncodedBatch:
     """Returns the records with the `useful` products imputed, from the commonest product to the rarest.
 
     A record keeps its donor for as long as that has what it lacks.
@@ -114,8 +116,8 @@ def _nearby_donors(
 
 
 def _with_donated_values(
-    batch: Encoded, source: Encoded, product: int, receivers: Ints, donors: Ints
-) -> Encoded:
+    batch: EncodedBatch, source: EncodedBatch, product: int, receivers: Ints, donors: Ints
+) -> EncodedBatch:
     """Returns `batch` with the receivers holding their donors' values of one product, as `source` has them."""
     values, held, no_hit = batch.values.copy(), batch.held.copy(), batch.no_hit.copy()
     columns = np.flatnonzero([column.product == product for column in batch.columns])
@@ -124,6 +126,6 @@ def _with_donated_values(
     return replace(batch, values=values, held=held, no_hit=no_hit, _codes=[])
 
 
-def _predictions_for(out_of_fold: OutOfFoldPredictions, batch: Encoded) -> OutOfFoldPredictions:
+def _predictions_for(out_of_fold: OutOfFoldPredictions, batch: EncodedBatch) -> OutOfFoldPredictions:
     """Returns the same classifiers' predictions for another version of the same records."""
     return replace(out_of_fold, sample=replace(out_of_fold.sample, batch=batch), tables={})

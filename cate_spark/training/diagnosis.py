@@ -24,10 +24,10 @@ from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS,
 from cate_spark.data.blanks import ambiguous_blanks
 from cate_spark.data.cells import to_levels
 from cate_spark.data.column import FREE
-from cate_spark.data.encoder import Encoded, Encoder, RowErrors
+from cate_spark.data.encoder import EncodedBatch, Encoder, RowErrors
 from cate_spark.data.history import History
+from cate_spark.data.normal_scores import NormalScores
 from cate_spark.data.purchases import FEWEST_HOLDERS, FULL_COVERAGE, Purchases, read_flags, related_column
-from cate_spark.data.ranks import NormalScores
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError, listing
 from cate_spark.training.traits import trait_of
@@ -185,7 +185,7 @@ def _missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Ite
         yield _Finding(f"{opening}: {who}. The model knows less about records of that kind.")
 
 
-def _main_difference(labelled: Encoded, others: Encoded) -> str | None:
+def _main_difference(labelled: EncodedBatch, others: EncodedBatch) -> str | None:
     """Returns a phrase on how the records without outcomes differ most, or None if they do not."""
     codes = np.hstack([labelled.coarse_codes(), others.coarse_codes()])
     shown = np.hstack([labelled.visible(labelled.held), others.visible(others.held)])
@@ -217,7 +217,9 @@ def _decision_without_outcomes(history: History) -> str | None:
     return f"they include nearly all whose {PLANNED_DECISION} was {unseen[0]!r}" if unseen else None
 
 
-def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: Encoded) -> str | None:
+def _higher_risk(
+    history: History, sample: Sample, labelled: EncodedBatch, others: EncodedBatch
+) -> str | None:
     """Returns a phrase on how much riskier the records without outcomes (`others`) are, if they clearly are.
 
     It uses a linear model, which unlike trees carries a trend on beyond the records that it has seen.
@@ -226,7 +228,7 @@ def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: En
     scores = NormalScores(fitted.batch, held_only=True)
     model = LogisticRegression(C=0.1, max_iter=200).fit(scores.of(fitted.batch), fitted.labels)
 
-    def risks(batch: Encoded) -> Floats:
+    def risks(batch: EncodedBatch) -> Floats:
         probabilities = model.predict_proba(scores.of(batch)) * fitted.class_weights
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
@@ -246,7 +248,7 @@ def _higher_risk(history: History, sample: Sample, labelled: Encoded, others: En
     )
 
 
-def _screened_on_bought_data(labelled: Sample, others: Encoded) -> str | None:
+def _screened_on_bought_data(labelled: Sample, others: EncodedBatch) -> str | None:
     """Returns a phrase if the bought data predicts who has no outcome, and risk rises towards those records.
 
     A good screen leaves too little risk to learn a trend from, but who passed it is easy to learn.
@@ -255,7 +257,9 @@ def _screened_on_bought_data(labelled: Sample, others: Encoded) -> str | None:
     priced = [index for index, column in enumerate(ours.columns) if column.product != FREE]
     values = np.hstack([ours.values[priced], others.values[priced]])
     held = np.hstack([ours.held, others.held])
-    both = Encoded(tuple(ours.columns[i] for i in priced), values, held, held & False, np.ones(held.shape[1]))
+    both = EncodedBatch(
+        tuple(ours.columns[i] for i in priced), values, held, held & False, np.ones(held.shape[1])
+    )
     points, is_missing = NormalScores(both, held_only=True).of(both), np.arange(len(both)) >= len(ours)
     is_case = labels == 1 if labelled.classes == 2 else labels != np.bincount(labels).argmax()
     if not points.size or min(is_case.sum(), (~is_case).sum()) < 3:

@@ -14,7 +14,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import Column
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.model.card import Input, Reference
 from cate_spark.model.model import Model
@@ -62,7 +62,9 @@ def just_passed(spec: Spec, scores: Floats) -> Flags:
     return passed & (merits <= nearest[-1])
 
 
-def measure_inputs(sample: Encoded, effects_on: Callable[[Encoded], SwapEffect]) -> tuple[Input, ...]:
+def measure_inputs(
+    sample: EncodedBatch, effects_on: Callable[[EncodedBatch], SwapEffect]
+) -> tuple[Input, ...]:
     """Returns how much each column matters, the most important first.
 
     The first records of the sample each get another record's value of one column, and `effects_on` those records says

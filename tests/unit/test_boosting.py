@@ -13,8 +13,8 @@ from cate_spark.arrays import sigmoid, to_probabilities
 from cate_spark.errors import CateError
 from cate_spark.learners import boosting
 from cate_spark.learners.fitting import fit_for_any_basket, fit_for_plans
-from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost
-from cate_spark.model.trees.forest import join
+from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost
+from cate_spark.model.trees.forest import join_forests
 from tests.support import cells_of, state_of
 
 PRICED = ["amount", "colour", "gappy"]
@@ -53,14 +53,14 @@ def live(out_of_fold, basket):
 def test_the_forest_equals_lightgbms_own_boosting(classes):
     sample = state_of(table(2500, classes), CONFIG).sample
     batch, shown = sample.batch, np.random.default_rng(0).random(sample.batch.held.shape) < 0.7
-    features = Features(batch, flags=False)
+    features = TreeFeatures(batch, flags=False)
     seen = MaskedRecords(
         batch.take(np.arange(2000)), shown[:, :2000], np.eye(classes)[sample.labels[:2000]], np.ones(2000)
     )
     settings = TreeSettings(leaves=31, learning_rate=0.2, leaf_rows=20, l2=1.0)
     # A new object for each stage makes it score the earlier ones afresh, as it does with new masks.
     stages = boost(features, lambda: seen.take(np.arange(2000)), 12, settings, np.random.default_rng(0))
-    forest = join(list(stages))
+    forest = join_forests(list(stages))
 
     def derivatives(logits, _):
         predicted = to_probabilities(logits.reshape(2000, -1))[:, -len(seen.prior) :]

@@ -12,7 +12,7 @@ from cate_spark.config.spec import Bound
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.model.certificate_check import CertificateCheck
-from cate_spark.model.decide import empty_handed, simulate
+from cate_spark.model.decide import simulate, starting_state
 from cate_spark.model.model import FINAL
 from cate_spark.policy.record_state import HELD, INELIGIBLE
 from cate_spark.registry.store import ModelStore
@@ -71,7 +71,7 @@ def with_few_declines(frame, share, seed=0):
 
 def played(model, population):
     batch = encoded(model, population)
-    start = empty_handed(model.spec, batch)
+    start = starting_state(model.spec, batch)
     if "consent" in population:
         start.forbid(0, ~population.consent.to_numpy(), INELIGIBLE)
     return simulate(model, batch, start)
@@ -328,7 +328,7 @@ def test_a_version_whose_certificate_has_failed_decides_only_beyond_doubt(bundle
 def test_a_record_that_has_used_its_rounds_is_still_decided_after_the_certificate_fails(bundle):
     batch = encoded(bundle.model, NEW)
     held = simulate(bundle.model, batch).held
-    start = empty_handed(bundle.model.spec, batch)
+    start = starting_state(bundle.model.spec, batch)
     start = replace(start.after_ordering(held, HELD), rounds_left=np.zeros(len(NEW), int))
     final = simulate(replace(bundle.model, certificate_failed=True), batch, start)
     assert (final.status == FINAL).all()

@@ -8,7 +8,7 @@ import pytest
 from cate_spark.config.operations import TextFormat
 from cate_spark.errors import DataError
 from cate_spark.readers import parquet
-from cate_spark.readers.parquet import Cursor
+from cate_spark.readers.parquet import RowCursor
 from cate_spark.readers.tables import open_parts, read_part
 
 SCHEMA = pa.schema({"x": pa.float64(), "word": pa.string()})
@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
 
 
 def cursor_over(files):
-    return Cursor(files, SCHEMA, lambda part: read_part(part, SCHEMA.names))
+    return RowCursor(files, SCHEMA, lambda part: read_part(part, SCHEMA.names))
 
 
 def take(cursor, addresses):

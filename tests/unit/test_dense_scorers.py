@@ -8,7 +8,7 @@ from cate_spark.data.sample import class_quotas
 from cate_spark.learners.fitting import fit_for_any_basket, fit_for_plans
 from cate_spark.learners.svm import to_kernel
 from cate_spark.learners.training_data import TrainingData
-from cate_spark.model.scorers import Linear
+from cate_spark.model.scorers import LinearScorer
 from tests.support import PLANTED, planted, spec_of, state_of
 
 
@@ -28,7 +28,7 @@ def masked(request):
 def test_the_linear_scorer_equals_scikit_learn(masked):
     sample, design, held, points = masked
     model = LogisticRegression().fit(points, sample.labels)
-    ours = to_probabilities(Linear(design, model.coef_.T, model.intercept_).logits(sample.batch, held))
+    ours = to_probabilities(LinearScorer(design, model.coef_.T, model.intercept_).logits(sample.batch, held))
     np.testing.assert_allclose(ours, model.predict_proba(points), atol=1e-9, rtol=0)
 
 

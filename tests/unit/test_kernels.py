@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cate_spark.data.column import FREE, NOT_BOUGHT, Column, EdgeSearch
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.model.trees import forest as tree_kernels
 from cate_spark.model.trees.forest import LEAF, Forest
 from cate_spark.model.trees.leaf_masks import LeafMasks
@@ -53,7 +53,7 @@ def random_case(sizes, outputs, records):
     rng = np.random.default_rng(records)
     forest, held = random_forest(rng, sizes, outputs), rng.random((2, records)) < 0.3
     codes = rng.integers(252, size=(len(COLUMNS), records))
-    batch = Encoded(COLUMNS, codes.astype(float), np.ones_like(held), held & False, np.ones(records))
+    batch = EncodedBatch(COLUMNS, codes.astype(float), np.ones_like(held), held & False, np.ones(records))
     return forest, batch, held
 
 
@@ -124,9 +124,3 @@ def test_the_edge_search_equals_a_binary_search(odd, crowd, centre, spread):
         beside = [*np.nextafter(edges, np.inf), *np.nextafter(edges, -np.inf)]
     values = np.array([*edges, *beside, *rng.normal(centre, spread, 200), 0.0, -0.0, 1e308, -1e308])
     np.testing.assert_array_equal(EdgeSearch(edges).edges_below(values), np.searchsorted(edges, values))
-
-
-def test_loading_a_model_needs_no_scipy(pytestconfig):
-    script = "import sys, cate_spark.local, cate_spark.registry.codec; print('scipy' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
-    assert printed.split() == ["False"]

@@ -113,7 +113,7 @@ def parts_of_targets(module):
     [
         (
             ", ".join(["cate_spark.nightly.bucket_work, cate_spark.local", *parts_of_targets("scoring")]),
-            "pyspark sklearn lightgbm pydantic sqlglot",
+            "pyspark sklearn scipy lightgbm pydantic sqlglot",
         ),
         (", ".join([*SELECTORS.values(), *CLASSIFIERS.values(), *parts_of_targets("training")]), "pyspark"),
     ],

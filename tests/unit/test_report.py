@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from cate_spark.cli import main
-from cate_spark.cli.train import _release, save_with_card
+from cate_spark.cli.train import save_with_card, store_and_announce
 from cate_spark.config.operations import Gates, Operations
 from cate_spark.config_file.config import to_mapping
 from cate_spark.evaluation import run
@@ -247,7 +247,7 @@ def test_the_ensemble_shows_its_selectors_parameters_and_search(cate, tmp_path, 
         assert words in text
     assert text.count("columns kept: 1 to 2") == 3
     assert "Generation" in text
-    _release(ModelStore(tmp_path), bundle, live=True)
+    store_and_announce(ModelStore(tmp_path), bundle, live=True)
     assert main(["inspect", "--model", tmp_path]) == 0
     assert "The ensemble in cluster 1: fitness 0.700" in capsys.readouterr().out
 
@@ -261,7 +261,7 @@ def store(tmp_path, cate, waterfall):
 
 
 def test_a_release_stores_the_card_and_sums_it_up(cate, tmp_path, capsys):
-    _release(ModelStore(tmp_path), cate, live=False)
+    store_and_announce(ModelStore(tmp_path), cate, live=False)
     out, card = capsys.readouterr().out, tmp_path / cate.card.version / "report.html"
     for words in ("not live", "1,200 counted, 1,200 sampled", "<script> (", "2.15 for everything", str(card)):
         assert words in out

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.data.column import FREE, NOT_BOUGHT
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.model.trees.contributions import LeafContributions
 from cate_spark.model.trees.leaf_masks import LeafMasks, Splits
 
@@ -58,7 +58,7 @@ class Forest:
         node = np.zeros(1, np.int32)
         return cls(node, node + LEAF, np.zeros((1, 32), np.uint8), node, node, np.zeros(1), value)
 
-    def logits(self, batch: Encoded, held: Flags, kernel: KernelKind | None = None) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags, kernel: KernelKind | None = None) -> Floats:
         """Returns the logits as [record, output], from the free columns and the products in `held` alone."""
         twin = self._twins(batch, held)
         scored = np.flatnonzero(twin == np.arange(len(batch)))
@@ -71,11 +71,11 @@ class Forest:
         logits[scored] = self._kernels[kernel].sums(self._shown_codes(batch, held, scored)).T + self.baseline
         return logits.take(twin, axis=0)
 
-    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
         """Returns the weighted share of the records that has each code, as [column, code]."""
         return np.array([np.bincount(*each, 256) for each in zip(batch.codes, weights, strict=True)])
 
-    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
         """Returns each column's effect as [record, column], against applicants with the `reference` shares."""
         contributions, used = np.zeros((len(batch), len(batch.columns))), self._used_columns
         if len(used):
@@ -89,7 +89,7 @@ class Forest:
         """Returns the fields without what is derived from them, as an executor may lack the driver's numba."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def _twins(self, batch: Encoded, held: Flags) -> Ints:
+    def _twins(self, batch: EncodedBatch, held: Flags) -> Ints:
         """Returns, for each record, one that the trees cannot tell from it. Only such records need be scored.
 
         Records that hold nothing differ only in their free columns, and often there are few of those.
@@ -107,7 +107,7 @@ class Forest:
             twin[bare] = example.take(pattern_of)
         return twin
 
-    def _shown_codes(self, batch: Encoded, held: Flags, records: Ints) -> Codes:
+    def _shown_codes(self, batch: EncodedBatch, held: Flags, records: Ints) -> Codes:
         """Returns the codes as [used column, record], with NOT_BOUGHT for what is not held."""
         hidden = (~held.take(records, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         codes = batch.codes[self._used_columns].take(records, axis=1)
@@ -155,7 +155,7 @@ class Forest:
         return Splits(np.array(parents, np.intp).reshape(split.shape), columns, moving), self.value[node_at.T]
 
 
-def join(forests: Sequence[Forest]) -> Forest:
+def join_forests(forests: Sequence[Forest]) -> Forest:
     """Returns one forest whose logits are the sum of theirs."""
     starts = np.cumsum([0, *(len(forest.column) for forest in forests[:-1])], dtype=np.int32)
     arrays = {"baseline": np.sum([forest.baseline for forest in forests], axis=0)}

@@ -21,7 +21,7 @@ from cate_spark.policy.policy import Basket, Plan
 from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import (
-    NOTHING,
+    BUY_NOTHING,
     BasketLosses,
     PlanEstimate,
     estimate_plan,
@@ -72,24 +72,24 @@ def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> 
     price = losses.shadow_price(prices, candidates)
 
     fallbacks: Fallbacks = "any" if average is None else "no dearer"
-    planner = Planner(losses, candidates, spec.rounds, options, fallbacks)
+    planner = WaterfallPlanner(losses, candidates, spec.rounds, options, fallbacks)
     if (unconstrained := planner.plan_at(price)).fits(average):
-        return Frontier((NOTHING, unconstrained.plan), losses.objective.unit)
+        return Frontier((BUY_NOTHING, unconstrained.plan), losses.objective.unit)
 
     # Where the free columns tell few records apart, the bill leaps as the price falls. No price then finds
     # the baskets in between, but a plan that keeps every single record within the average does.
     affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
-    even = Planner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
-    plans = [NOTHING, even, _bisect(planner, price, average)]
+    even = WaterfallPlanner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
+    plans = [BUY_NOTHING, even, _bisect(planner, price, average)]
     # The bill also leaps where pruning drops a whole line, though a narrower one would be worth buying.
     if plans[-1].spend < (average or 0) / 2:
         plans.append(_bisect(planner, price, average, _LIGHT_PRUNING))
     return Frontier(tuple(plans), losses.objective.unit)
 
 
-def _bisect(planner: Planner, too_low: float, average: int | None, pruning: float = 1.0) -> Plan:
+def _bisect(planner: WaterfallPlanner, too_low: float, average: int | None, pruning: float = 1.0) -> Plan:
     """Returns the plan at the lowest shadow price that keeps the average."""
-    best, high_enough = NOTHING, too_low * _HIGHEST_MULTIPLE
+    best, high_enough = BUY_NOTHING, too_low * _HIGHEST_MULTIPLE
     for _ in range(_BISECTIONS):
         middle = (too_low * high_enough) ** 0.5
         if (estimate := planner.plan_at(middle, pruning)).fits(average):
@@ -99,7 +99,7 @@ def _bisect(planner: Planner, too_low: float, average: int | None, pruning: floa
     return best
 
 
-class Planner:
+class WaterfallPlanner:
     """The waterfall's planning problem for one set of candidate baskets, which can be solved at any shadow price."""
 
     def __init__(

@@ -29,10 +29,10 @@ from cate_spark.evaluation.experiment import Experiment, stated_limit
 from cate_spark.evaluation.results import Headline, Sweep
 from cate_spark.evaluation.splits import Split
 from cate_spark.model.card import CalibrationBin, ModelCard
-from cate_spark.model.decide import empty_handed, simulate
+from cate_spark.model.decide import simulate, starting_state
 from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.model.scorers import Classifier, Linear
+from cate_spark.model.scorers import Classifier, LinearScorer
 from cate_spark.policy.policy import Basket
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.policy.rules import apply_rules
@@ -143,7 +143,7 @@ class SplitSimulator:
 
     def _start(self, spec: Spec, budget: Budget) -> RecordState:
         """Returns the test records' first state. Even a rival that buys nothing has room for what is required."""
-        own, tested = (empty_handed(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
+        own, tested = (starting_state(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
         start = replace(
             own,
             money_left=np.maximum(own.money_left, tested.money_left),
@@ -285,7 +285,7 @@ def _needs_any_basket_classifier(spec: Spec) -> bool:
 def _constant_predictions(sample: Sample) -> OutOfFoldPredictions:
     """Returns a constant in place of a classifier that nothing would use, and that can take longest to fit."""
     zeros = np.zeros(len(sample.offset))
-    scorer = Linear(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
+    scorer = LinearScorer(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
     return OutOfFoldPredictions(sample, sample.folds, Classifier(scorer, zeros), ())
 
 

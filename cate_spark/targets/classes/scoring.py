@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS, supports
 from cate_spark.model.model import Decisions, Model
@@ -67,12 +67,12 @@ class ClassesTarget(Target):
     def scores(self, outputs: Floats) -> Floats:
         return sigmoid(outputs[:, 0])
 
-    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+    def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
         # A no-hit that the classifier never learnt would look like news to it.
         return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
 
     def conclude(
-        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+        self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
         """Returns each record's outputs from all that it holds, and the products that its route still wants."""
         if model.plan_classifier:

@@ -17,7 +17,7 @@ from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
 from cate_spark.data.charges import charges
 from cate_spark.data.column import FREE
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import Classes
 from cate_spark.data.sample import Sample
@@ -85,7 +85,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
                 sample, lambda records: (out_of_fold.holding(basket), predictions_on(records).predict(basket))
             )
 
-        def effects_on(batch: Encoded) -> SwapEffect:
+        def effects_on(batch: EncodedBatch) -> SwapEffect:
             before = model.classifier.logits(batch, batch.held)
             return lambda column, donors: (
                 model.classifier.logits(batch.with_column_of(column, donors), batch.held) - before

@@ -18,7 +18,7 @@ from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED
 from cate_spark.model.card import Agreement, GroupAgreement
-from cate_spark.model.decide import empty_handed
+from cate_spark.model.decide import starting_state
 from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
 from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import RecordState, is_blocked
@@ -89,7 +89,7 @@ class DecisionComparison:
 
 def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> RecordState:
     """Returns the state of these records before anything is bought, with the history's rules applied."""
-    start = empty_handed(spec, records.sample.batch)
+    start = starting_state(spec, records.sample.batch)
     return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 

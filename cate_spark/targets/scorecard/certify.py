@@ -23,7 +23,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.charges import prices_for
 from cate_spark.data.column import FREE
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import BudgetError, listing
@@ -33,7 +33,7 @@ from cate_spark.policy.policy import Basket, Plan
 from cate_spark.report.formats import stated_percent
 from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
-from cate_spark.selection.waterfall.planner import Planner, WaterfallOptions
+from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPlanner
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.trainer import PlannedModel
 
@@ -160,16 +160,16 @@ class _CandidatePlans:
     def _fits(self, estimate: PlanEstimate) -> bool:
         return estimate.fits(self._prices.budget.average)
 
-    def _planner(self, spec: Spec, completion: Basket = ()) -> Planner:
+    def _planner(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
         losses = BasketLosses(spec, self._regressions, completion)
         # A fallback would be a path that was never certified.
-        return Planner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
+        return WaterfallPlanner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
 
 
 class _ScoreInformation:
     """How much each basket tells of the incumbent's score, by linear regression, which is quick enough to try many."""
 
-    def __init__(self, batch: Encoded, scores: Floats, needed: Flags) -> None:
+    def __init__(self, batch: EncodedBatch, scores: Floats, needed: Flags) -> None:
         batch, scores, self._needed = batch.take(slice(_REGRESSION_ROWS)), scores[:_REGRESSION_ROWS], needed
         if batch.points is None:
             design = DesignMatrix.fit(batch, range(len(batch.columns)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, distinct_columns
 from cate_spark.data.column import FREE
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.model.trees.forest import Forest
 from cate_spark.policy.policy import Basket, by_basket
 from cate_spark.targets.scorecard.objective import ESTIMATE, HIGH, LOW, SPREAD
@@ -36,7 +36,7 @@ class ScoreBounds:
         zeros = np.zeros(len(encoder.spec.products))
         return cls(zeros == 0, zeros - np.inf, zeros + np.inf, zeros)
 
-    def outputs(self, batch: Encoded, held: Flags) -> Floats:
+    def outputs(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns each record's points so far, a spread of 1, and its lowest and highest possible score, as a row."""
         outputs = np.zeros((4, len(batch)))
         patterns, pattern_of = distinct_columns(held)
@@ -65,7 +65,7 @@ class Regression:
     mean: Forest
     log_spread: Forest
 
-    def predict(self, batch: Encoded, held: Flags) -> Floats:
+    def predict(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns a row for each record: the points still to come, and the log of their standard deviation."""
         return np.hstack([self.mean.logits(batch, held), self.log_spread.logits(batch, held)])
 
@@ -79,7 +79,7 @@ class ScoreEstimator:
     # The products that history lacked where a rule forbade them. No estimate was tested on such records.
     untested_if_ineligible: tuple[int, ...] = ()
 
-    def logits(self, batch: Encoded, held: Flags) -> Floats:
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns a row for each record: its estimated score, that estimate's spread, and its two bounds."""
         regressions = {each.basket: each for each in self.regressions}
         shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
@@ -89,18 +89,18 @@ class ScoreEstimator:
                 predicted[records] = regressions[basket].predict(part, shown.take(records, axis=1))
         return with_regression(self.bounds.outputs(batch, held), predicted)
 
-    def summarise(self, batch: Encoded, weights: Floats) -> Floats:
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
         """Returns each column's mean points under these weights, which is the reference for `contributions`."""
         assert batch.column_points is not None
         return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
 
-    def contributions(self, batch: Encoded, held: Flags, reference: Floats) -> Floats:
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
         """Returns the points above the reference, as [record, column]. A column that is not in the table has NaN."""
         assert batch.column_points is not None
         return batch.column_points.T - reference
 
 
-def full_scores(encoder: Encoder, batch: Encoded) -> Floats:
+def full_scores(encoder: Encoder, batch: EncodedBatch) -> Floats:
     """Returns the incumbent's score of each record, or NaN where the record lacks a product that the score needs."""
     bounds = ScoreBounds.of(encoder)
     is_full = batch.held[bounds.needed].all(axis=0)

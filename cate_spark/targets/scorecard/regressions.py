@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
-from cate_spark.learners.trees import Features, MaskedRecords, TreeSettings, boost, early_stopping
-from cate_spark.model.trees.forest import Forest, join
+from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost, early_stopping
+from cate_spark.model.trees.forest import Forest, join_forests
 from cate_spark.policy.policy import Basket
 from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, with_regression
 from cate_spark.targets.scorecard.objective import ESTIMATE
@@ -108,8 +108,8 @@ class ScoreRegressions:
 class _CrossFit:
     """Boosting with cross-validation, which chooses the number of trees."""
 
-    def __init__(self, batch: Encoded, folds: Ints, seed: int) -> None:
-        self._features, self._folds = Features(batch, flags=False), folds
+    def __init__(self, batch: EncodedBatch, folds: Ints, seed: int) -> None:
+        self._features, self._folds = TreeFeatures(batch, flags=False), folds
         self._seeds = np.random.SeedSequence(seed)
 
     def run(self, records: MaskedRecords, settings: TreeSettings) -> tuple[Forest, Floats]:
@@ -129,7 +129,7 @@ class _CrossFit:
         predicted = np.empty(len(self._folds))
         for inside, part, forest in zip(insides, held_out, forests, strict=True):
             predicted[inside] = part.logits(forest)[:, 0]
-        return join(list(stages(records, len(forests[0].roots)))), predicted
+        return join_forests(list(stages(records, len(forests[0].roots)))), predicted
 
 
 class _SquaredLoss(MaskedRecords):

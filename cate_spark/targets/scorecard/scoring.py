@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
 from cate_spark.model.decide import simulate
@@ -26,7 +26,7 @@ from cate_spark.model.results import coded
 from cate_spark.model.target import Conclusion, OutputCache, Target
 from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
-from cate_spark.policy.routing import LAST, Route, wanted_places, with_required
+from cate_spark.policy.routing import LAST_PLACE, Route, wanted_places, with_required
 from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, full_scores
 from cate_spark.targets.scorecard.objective import ESTIMATE, HIGH, LOW, SPREAD, Disagreement
 
@@ -94,13 +94,13 @@ class ScorecardTarget(Target):
     def scores(self, outputs: Floats) -> Floats:
         return outputs[:, ESTIMATE]
 
-    def output_cache(self, model: Model, batch: Encoded, held: Flags) -> OutputCache:
+    def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
         # A record that has the full score needs no estimates, and so is shown all that it holds.
         has_full_score = held[_estimator_of(model).bounds.needed].all(axis=0)
         return OutputCache(model, batch, batch.held, held & has_full_score)
 
     def conclude(
-        self, model: Model, batch: Encoded, state: RecordState, taken: Route, outputs: OutputCache
+        self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
         """Returns each record's score, what its decision rests on, and the products that it still wants.
 
@@ -168,7 +168,7 @@ class ScorecardTarget(Target):
         return records, alone.decision[(alone.status == FINAL) & (alone.decision != bands)]
 
     def _is_uncertified(
-        self, model: Model, batch: Encoded, seen: Flags, estimated: Floats, final: Floats
+        self, model: Model, batch: EncodedBatch, seen: Flags, estimated: Floats, final: Floats
     ) -> Flags:
         """Returns which records' estimates would give a decision that the certificate does not cover.
 
@@ -191,7 +191,7 @@ def _estimator_of(model: Model) -> ScoreEstimator:
     return model.classifier.scorer
 
 
-def _has_shortfall(model: Model, batch: Encoded, seen: Flags) -> Flags:
+def _has_shortfall(model: Model, batch: EncodedBatch, seen: Flags) -> Flags:
     """Returns which records have worse points than the reference applicants in a variable that the estimate saw."""
     gaps = model.classifier.contributions(batch, seen).T * (1 if model.spec.higher_is_worse else -1)
     return np.count_nonzero((gaps > _LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
@@ -202,7 +202,9 @@ def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState)
 
     A product that cannot be had is listed too, so that the plan shows why the record is incomplete.
     """
-    places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(LAST)
+    places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(
+        LAST_PLACE
+    )
     new = state.standing == OPEN
     # What a decision may require counts as bought, to keep room for it within the limits.
     new[~prices.required_for.any(axis=1)] = False

@@ -18,7 +18,7 @@ from cate_spark.config.operations import Gates
 from cate_spark.config.scorecard import Scorecard
 from cate_spark.config.spec import Bands
 from cate_spark.data.cells import guess_kind, has_value
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.points import VariablePoints
 from cate_spark.data.special_codes import special_codes
@@ -105,7 +105,7 @@ def _check_values_are_covered(column: _ScoredColumn, gates: Gates) -> None:
 
 
 def _reproduces_score_column(
-    history: History, batch: Encoded, scores: Floats, columns: list[_ScoredColumn], gates: Gates
+    history: History, batch: EncodedBatch, scores: Floats, columns: list[_ScoredColumn], gates: Gates
 ) -> bool:
     """Returns whether the history has scores that confirm the table, and refuses a table that they contradict."""
     if (supplied := batch.supplied_score) is None or not (compared := (~np.isnan(scores - supplied)).sum()):

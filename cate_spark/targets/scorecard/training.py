@@ -16,7 +16,7 @@ import numpy as np
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.operations import Gates, Rule
 from cate_spark.config.spec import Method, Spec
-from cate_spark.data.encoder import Encoded, Encoder
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
@@ -28,7 +28,7 @@ from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
 from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Plan, Policy
-from cate_spark.selection.losses import NOTHING
+from cate_spark.selection.losses import BUY_NOTHING
 from cate_spark.targets.scorecard.agreement import DecisionComparison, agreement, audited, start_under_rules
 from cate_spark.targets.scorecard.certify import certify, reachable_baskets
 from cate_spark.targets.scorecard.coverage import check_coverage
@@ -110,7 +110,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
             encoder=replace(state.encoder, spec=spec),
             classes=Classes(spec.bands.labels),
             clustering=Clustering.single(sample.batch),
-            policy=Policy((NOTHING,), (1.0,)),
+            policy=Policy((BUY_NOTHING,), (1.0,)),
             classifier=_predictor(regressions.estimator(())),
             plan_classifier=None,
             history_bins=sample.batch.histogram(),
@@ -175,7 +175,7 @@ def _with_stored_fits(regressions: ScoreRegressions, stored: ReplanCache) -> Sco
     return replace(regressions, fitted=fitted, tables=dict(stored.prediction_tables))
 
 
-def _effects_on_points(batch: Encoded) -> SwapEffect:
+def _effects_on_points(batch: EncodedBatch) -> SwapEffect:
     points = batch.column_points
     assert points is not None
     return lambda column, donors: (points[column, donors] - points[column])[:, None]

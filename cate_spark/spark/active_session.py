@@ -8,12 +8,12 @@ from functools import cache
 
 import fsspec
 
-from cate_spark.storage.filesystems import reaching_through
+from cate_spark.storage.filesystems import using_spark_filesystems
 
 
 def through_active_session() -> AbstractContextManager[None]:
     """Returns a context in which URLs are opened through the active Spark session, if any. It starts none."""
-    return reaching_through(cache(_filesystem))
+    return using_spark_filesystems(cache(_filesystem))
 
 
 def _filesystem(scheme: str, authority: str) -> fsspec.AbstractFileSystem | None:

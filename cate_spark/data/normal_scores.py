@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtri
 
-from cate_spark.data.encoder import Encoded
+from cate_spark.data.encoder import EncodedBatch
 
 _MOST_RANK_INDICATORS = 16  # per column
 
@@ -13,7 +13,7 @@ _MOST_RANK_INDICATORS = 16  # per column
 class NormalScores:
     """The normal quantile of each number's rank, and indicators for levels, special codes and empty cells."""
 
-    def __init__(self, batch: Encoded, held_only: bool = False) -> None:
+    def __init__(self, batch: EncodedBatch, held_only: bool = False) -> None:
         """Learns the ranks. With `held_only`, a column that a record has not bought counts as average."""
         self._held_only = held_only
         self._features: list[tuple[int, np.ndarray]] = []  # a column, and the feature's value by its code
@@ -28,10 +28,10 @@ class NormalScores:
                 ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
                 self._features.append((index, np.where(is_level, 0, ndtri(ranks.clip(0.005, 0.995)))))
 
-    def of(self, batch: Encoded) -> np.ndarray:
+    def of(self, batch: EncodedBatch) -> np.ndarray:
         """Returns the features of these records, as [record, feature]."""
         shown = self._shown(batch)
         return np.array([values[batch.codes[c]] * shown[c] for c, values in self._features], np.float32).T
 
-    def _shown(self, batch: Encoded) -> np.ndarray:
+    def _shown(self, batch: EncodedBatch) -> np.ndarray:
         return batch.visible(batch.held) | (not self._held_only)
