@@ -16,7 +16,7 @@ from cate_spark.cli import options
 from cate_spark.cli.console import progress, say
 from cate_spark.cli.drafting.draft import draft_config
 from cate_spark.cli.drafting.draft_yaml import to_yaml
-from cate_spark.cli.drafting.incumbent import read_scorecard
+from cate_spark.cli.drafting.target import IncumbentDraft, TargetDraft, read_scorecard
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.spec import Incumbent
 from cate_spark.errors import CateError, ConfigError, listing
@@ -64,8 +64,10 @@ def init(
     if not (label or scorecard or score_column):
         _require_points_table(data, text)
         scorecard = data
-    incumbent = Incumbent(scorecard, score_column) if scorecard or score_column else None
-    if cutoffs and not incumbent:
+    target = TargetDraft()
+    if scorecard or score_column:
+        target = IncumbentDraft(Incumbent(scorecard, score_column), cutoffs or ())
+    elif cutoffs:
         raise ConfigError(
             "--cutoff belongs to a model that you keep. Give its --scorecard or --score-column too."
         )
@@ -86,7 +88,7 @@ def init(
         warnings = [_REPEATED.format(listing(repeated))] if repeated else []
         for warning in warnings:  # first, as it may explain a refusal
             log.warning("%s", warning)
-        draft = draft_config(head, data, label, prices, text, is_whole, incumbent, cutoffs or ())
+        draft = draft_config(head, data, label, prices, text, is_whole, target)
         for warning in draft.warnings:
             log.warning("%s", warning)
     print(to_yaml(replace(draft, warnings=(*warnings, *draft.warnings))), end="")

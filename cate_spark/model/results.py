@@ -72,12 +72,6 @@ def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     }
 
 
-def probability_lists(decisions: Decisions) -> pa.ListArray:
-    """Returns a list for each record, with the probability of every class."""
-    records, classes = decisions.probabilities.shape
-    return nest(pa.array(decisions.probabilities.ravel()), np.full(records, classes))
-
-
 def coded(codes: Ints | pa.Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
     """Returns the names that these codes stand for, as a dictionary array, which is far quicker to write."""
     return pa.DictionaryArray.from_arrays(codes, pa.array(names, pa.string()), safe=False)

@@ -129,6 +129,10 @@ class Target(ABC):
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
         """Returns the target's own entries of a night's manifest."""
 
+    def class_probabilities(self, decisions: Decisions) -> pa.Array:
+        """Returns a list for each record, with the probability of every class. It is null if there are none."""
+        return pa.nulls(len(decisions.status), pa.list_(pa.float64()))
+
     def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> Floats | float:
         """Returns how far a no-hit moved the score, given the contributions of its columns as [record, column]."""
         return of_columns.sum(axis=1)

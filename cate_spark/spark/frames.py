@@ -24,7 +24,7 @@ from cate_spark.errors import DataError
 from cate_spark.ledger.cap import Cell, Limits, queue_of
 from cate_spark.ledger.without_ledger import ModelWithRules
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.results import prediction_columns, probability_lists
+from cate_spark.model.results import prediction_columns
 from cate_spark.model.target import target_for
 from cate_spark.spark.batches import Batches, named_cells
 from cate_spark.spark.incoming import read_incoming
@@ -145,9 +145,7 @@ def _decide(ruled: ModelWithRules, cells: Cells, row_errors: RowErrors, strict: 
 
 def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
     """Returns the columns of the predictions table, with every class's probability even if there are only two."""
-    every_class = pa.nulls(len(decisions.status), pa.list_(pa.float64()))
-    if target_for(model.spec).has_probabilities:
-        every_class = probability_lists(decisions)
+    every_class = target_for(model.spec).class_probabilities(decisions)
     return prediction_columns(model, decisions) | {"probabilities": every_class}
 
 

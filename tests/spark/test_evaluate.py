@@ -49,10 +49,10 @@ def test_a_table_beyond_the_sample_is_counted_on_its_training_side_only(spark, t
     source = open_table(spark, str(tmp_path / "history.csv"), spec.named_columns, TextFormat())
     evaluation = evaluate(read_for_evaluation(source, spec, experiment), Gates(), experiment)
 
-    assert evaluation.headline.records == 300
+    assert evaluation.findings.headline.records == 300
     assert 7500 < sum(evaluation.card.rows.by_class) < 8500
-    assert evaluation.headline.fixed_basket == ("a",)
-    rate = sum(each.share * each.observed for each in evaluation.calibration)
+    assert evaluation.findings.headline.fixed_basket == ("a",)
+    rate = sum(each.share * each.observed for each in evaluation.findings.calibration)
     assert abs(rate - frame["y"].mean()) < 0.002 < 1 / 6 - rate
 
 

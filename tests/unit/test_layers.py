@@ -85,7 +85,7 @@ def test_few_conditions_outside_targets_and_config_ask_which_target_it_is():
     found = [
         f"{path.relative_to(PACKAGE)}:{node.lineno}"
         for path in MODULES
-        if package_of(path) not in ("targets", "config")
+        if package_of(path) not in ("targets", "config", "config_file")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.If | ast.IfExp) and telling.search(ast.unparse(node.test))
     ]

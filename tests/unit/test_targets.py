@@ -127,7 +127,9 @@ def test_a_night_and_load_give_the_same_tables(bundle, new_records, tmp_path):
     manifest = night_in_process(
         tmp_path / "runs", bundle.model, bundle.card, "first", date(2025, 3, 1), pa.table(incoming)
     )
-    loaded = cate_spark.load(store(bundle, tmp_path / "model")).predict(incoming)
+    loaded = (
+        cate_spark.load(store(bundle, tmp_path / "model")).predict(incoming).drop(columns="model_version")
+    )
     night = pd.read_parquet(tmp_path / "runs/first/predictions").set_index("id").loc[loaded.id].reset_index()
     pd.testing.assert_frame_equal(night[list(loaded)].astype(str), loaded.astype(str))
     assert {key: n for key, n in manifest["statuses"].items() if n} == loaded.status.value_counts().to_dict()

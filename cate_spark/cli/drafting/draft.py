@@ -5,27 +5,25 @@ Observed columns are free on every record. The other inputs are sold in products
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Floats
-from cate_spark.cli.drafting.incumbent import draft_bands, read_scorecard, use_variables
 from cate_spark.cli.drafting.label import LabelGuess, read_label
 from cate_spark.cli.drafting.price_list import PriceList, read_price_list
-from cate_spark.cli.drafting.roles import Roles, assign_roles
+from cate_spark.cli.drafting.roles import Roles
+from cate_spark.cli.drafting.target import TargetDraft
 from cate_spark.config.money import UNIT, format_money
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import Incumbent, Product, Spec
+from cate_spark.config.spec import Product, Spec
 from cate_spark.config_file.schema import MAX_OBSERVED, MAX_PRODUCTS
 from cate_spark.data.blanks import ambiguous_blanks
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.label import UNLABELLED
 from cate_spark.errors import DataError, listing
-from cate_spark.targets.scorecard.estimator import full_scores
 
 _MOST_PLACEHOLDER_OBSERVED = 10
 _BLANKS_MARGIN = 0.8  # `train` may sample other rows of a long table, so a near miss gets `blank` too
@@ -54,35 +52,21 @@ def draft_config(
     price_list: str | None,
     text: TextFormat,
     is_whole: bool,
-    incumbent: Incumbent | None,
-    cutoffs: Sequence[float],
+    target: TargetDraft,
 ) -> Draft:
     """Returns a draft for `location`. Raises DataError if the table or the price list leaves nothing to learn or buy.
 
     `table` has its first rows, or all of them if it `is_whole`. Beside a scorecard it may be empty.
     """
-
-    def spelt(name: str | None) -> str | None:
-        return name and require_names([name.strip()], table.column_names, location)[name.strip()]
-
-    label_name = spelt(label_name)
-    if not len(table) and (table.num_columns or not (incumbent and incumbent.scorecard)):
+    if label_name:
+        label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
+    if not len(table) and (table.num_columns or target.needs_rows):
         raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
     label = read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
     cautions: list[str] = []
-    points, variables = None, []
-    if incumbent:
-        incumbent = replace(incumbent, score_column=spelt(incumbent.score_column))
-    if incumbent and incumbent.scorecard:
-        points = read_scorecard(incumbent.scorecard, text, cautions)
-        variables = [each.name for each in points.variables]
-        if table.num_columns:
-            variables = list(require_names(variables, table.column_names, location).values())
+    variables = target.read_variables(table.column_names, location, text, cautions)
     prices = read_price_list(price_list, text, table.column_names or variables) if price_list else PriceList()
-    targets = list(filter(None, [label_name, incumbent.score_column if incumbent else None]))
-    roles = assign_roles(table, None if incumbent else label, prices.columns, targets)
-    if points:
-        use_variables(roles, variables)
+    roles = target.assign_roles(table, label, prices.columns)
     if len(roles.inputs) < 2:
         reasons = roles.left_out | dict.fromkeys(roles.audit_only, "likely a protected attribute")
         raise DataError(
@@ -92,12 +76,6 @@ def draft_config(
 
     products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
     priced = {column for product in products for column in product.columns}
-    by_columns = {product.price_by.column for product in products if product.price_by}
-    if taken := by_columns & {*priced, *roles.audit_only, *targets, roles.id}:
-        raise DataError(
-            f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
-            "Prices can go only by a column that every record has for free."
-        )
     # Training counts the columns in pairs, which limits how many the free and the priced ones can be together.
     room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
@@ -109,7 +87,6 @@ def draft_config(
     spec = Spec(
         id=roles.id,
         label=label_name,
-        incumbent=replace(incumbent, points=points) if incumbent else None,
         observed=tuple(observed),
         products=tuple(_rename_clashing(products, roles)),
         fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
@@ -118,11 +95,16 @@ def draft_config(
         audit_only=tuple(roles.audit_only),
         max_columns=max_columns,
     )
-    scores = np.empty(0)
+    spec, scores = target.with_target(spec), np.empty(0)
+    by_columns = {product.price_by.column for product in products if product.price_by}
+    if taken := by_columns & {*priced, *roles.audit_only, label_name, spec.score_column, roles.id}:
+        raise DataError(
+            f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
+            "Prices can go only by a column that every record has for free."
+        )
     if len(table):
-        spec, scores = _with_blanks_and_scores(spec, table, label, cautions)
-    if incumbent:
-        spec = replace(spec, bands=draft_bands(cutoffs, points, scores, label, cautions))
+        spec, scores = _with_blanks_and_scores(spec, table, label, target, cautions)
+    spec = target.with_bands(spec, scores, label, cautions)
     perhaps_codes = tuple(name for name, p in numbers.items() if p.is_integer and 2 < p.distinct <= 6)
     if label and label.is_guess:
         cautions.append(f"Check the label. {label.reason}")
@@ -132,7 +114,7 @@ def draft_config(
 
 
 def _with_blanks_and_scores(
-    spec: Spec, table: pa.Table, label: LabelGuess | None, warnings: list[str]
+    spec: Spec, table: pa.Table, label: LabelGuess | None, target: TargetDraft, warnings: list[str]
 ) -> tuple[Spec, Floats]:
     """Returns the spec with `blank` set on each product that `train` would ask it of, and the incumbent's scores.
 
@@ -143,7 +125,7 @@ def _with_blanks_and_scores(
     encoder = Encoder.fit(spec, cells)
     batch, row_errors = encoder.encode(cells, history=True)
     is_read = ~row_errors.refused
-    scores = np.where(is_read, full_scores(encoder, batch), np.nan) if spec.incumbent else np.empty(0)
+    scores = np.where(is_read, target.scores(encoder, batch), np.nan)
     if label and spec.learnt_label:
         is_read &= label.classes != UNLABELLED
     rows = np.flatnonzero(is_read)

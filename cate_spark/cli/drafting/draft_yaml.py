@@ -27,13 +27,14 @@ _LIMITS = """\
 
 def to_yaml(draft: Draft) -> str:
     """Returns the draft as a config file, with a blank line between its sections."""
+    target, examples = (_incumbent(draft.spec), []) if draft.spec.incumbent else (iter(()), [_LIMITS])
     sections = (
         _opening(draft),
         _id_and_label(draft),
-        _incumbent(draft.spec),
+        target,
         _prices(draft),
         _column_formats(draft),
-        [] if draft.spec.incumbent else [_LIMITS],
+        examples,
         _left_out(draft),
     )
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
@@ -69,13 +70,14 @@ def _label_keys(label: LabelGuess) -> Iterator[str]:
 
 
 def _incumbent(spec: Spec) -> Iterator[str]:
-    if not (spec.incumbent and spec.bands):
-        return
+    assert spec.incumbent
+    assert spec.bands
+    incumbent = spec.incumbent
     yield "incumbent:  # your approved model, which keeps making the decisions"
     for key in ("scorecard", "score_column"):
-        if value := getattr(spec.incumbent, key):
+        if value := getattr(incumbent, key):
             yield f"  {key}: {_quoted(value)}"
-    yield f"  max_disagreement: {spec.incumbent.max_disagreement}  # the share of decisions that may differ"
+    yield f"  max_disagreement: {incumbent.max_disagreement}  # the share of decisions that may differ"
     yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
     yield f"  labels: [{', '.join(spec.bands.labels)}]"
     yield f"  cutoffs: [{', '.join(f'{cutoff:.15g}' for cutoff in spec.bands.cutoffs)}]"

@@ -15,7 +15,7 @@ from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS, supports
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.results import probability_lists
+from cate_spark.model.results import nest
 from cate_spark.model.target import Conclusion, OutputCache, Target
 from cate_spark.policy.objectives import BandLoss, DecisionLoss, LogLoss, Objective
 from cate_spark.policy.policy import STOP
@@ -88,8 +88,12 @@ class ClassesTarget(Target):
             "prediction": model.classes.values.take(predicted_classes(self.spec, decisions.outputs)),
         }
         if len(model.classes) > 2:
-            columns["probabilities"] = probability_lists(decisions)
+            columns["probabilities"] = self.class_probabilities(decisions)
         return columns
+
+    def class_probabilities(self, decisions: Decisions) -> pa.Array:
+        records, classes = decisions.probabilities.shape
+        return nest(pa.array(decisions.probabilities.ravel()), np.full(records, classes))
 
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
         probability = _shown_probability(decisions)

@@ -1,12 +1,13 @@
-"""The part of a draft config that keeps the incumbent, which is the user's own approved model.
+"""The part of a draft config that says what to predict: the label, or the decisions of an incumbent.
 
-The incumbent is a scorecard (a table of points) or a column of past scores. Its bands are the decisions, such as
-decline and approve, into which cut-offs divide its scores.
+The incumbent is the user's own approved model, as a scorecard (a table of points) or a column of past scores. Its
+bands are the decisions, such as decline and approve, into which cut-offs divide its scores.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +16,90 @@ from cate_spark.arrays import Floats
 from cate_spark.cli.drafting import naming
 from cate_spark.cli.drafting.label import LabelGuess
 from cate_spark.cli.drafting.profile import Profile
-from cate_spark.cli.drafting.roles import Roles
+from cate_spark.cli.drafting.roles import Roles, assign_roles
+from cate_spark.config.names import require_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.scorecard import Scorecard
-from cate_spark.config.spec import EVERY_COLUMN, Bands
+from cate_spark.config.spec import EVERY_COLUMN, Bands, Incumbent, Spec
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import UNLABELLED, score_direction
 from cate_spark.errors import CateError, listing
 from cate_spark.readers.points_table import read_points_table
+from cate_spark.targets.scorecard.estimator import full_scores
 
 _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by the number of cut-offs
+
+
+class TargetDraft:
+    """The steps of drafting that depend on the target. This base class drafts a model that learns the label."""
+
+    needs_rows = True  # whether a draft is impossible without a table of past records
+
+    def read_variables(
+        self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
+    ) -> list[str]:
+        """Returns the inputs that the target itself names, spelt as in the table's `columns`."""
+        return []
+
+    def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
+        """Returns each column's role."""
+        return assign_roles(table, label, priced, [label.name] if label else [])
+
+    def with_target(self, spec: Spec) -> Spec:
+        """Returns the spec with the keys that name the target."""
+        return spec
+
+    def scores(self, encoder: Encoder, batch: EncodedBatch) -> Floats:
+        """Returns each row's score, or NaN where that is not known before training."""
+        return np.full(len(batch), np.nan)
+
+    def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
+        """Returns the spec with the bands into which cut-offs divide those scores, if the target needs any."""
+        return spec
+
+
+@dataclass
+class IncumbentDraft(TargetDraft):
+    """Drafts a model that keeps an incumbent's decisions."""
+
+    incumbent: Incumbent
+    cutoffs: Sequence[float]
+    variables: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.needs_rows = not self.incumbent.scorecard
+
+    def read_variables(
+        self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
+    ) -> list[str]:
+        if name := (self.incumbent.score_column or "").strip():
+            self.incumbent = replace(
+                self.incumbent, score_column=require_names([name], columns, location)[name]
+            )
+        if self.incumbent.scorecard:
+            points = read_scorecard(self.incumbent.scorecard, text, warnings)
+            self.incumbent, names = (
+                replace(self.incumbent, points=points),
+                [each.name for each in points.variables],
+            )
+            self.variables = list(require_names(names, columns, location).values()) if columns else names
+        return self.variables
+
+    def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
+        outcomes = list(filter(None, [label.name if label else None, self.incumbent.score_column]))
+        roles = assign_roles(table, None, priced, outcomes)
+        if self.incumbent.points:
+            _use_variables(roles, self.variables)
+        return roles
+
+    def with_target(self, spec: Spec) -> Spec:
+        return replace(spec, incumbent=self.incumbent)
+
+    def scores(self, encoder: Encoder, batch: EncodedBatch) -> Floats:
+        return full_scores(encoder, batch)
+
+    def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
+        return replace(spec, bands=_draft_bands(self.cutoffs, self.incumbent.points, scores, label, warnings))
 
 
 def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
@@ -36,7 +112,7 @@ def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scor
     return points
 
 
-def use_variables(roles: Roles, names: Sequence[str]) -> None:
+def _use_variables(roles: Roles, names: Sequence[str]) -> None:
     """Makes the scorecard's variables the only inputs, whatever roles were guessed for them."""
     roles.leave_out([name for name in roles.inputs if name not in names], "not in the scorecard")
     roles.inputs = {name: Profile.of(name, pa.nulls(0)) for name in names}
@@ -50,7 +126,7 @@ def use_variables(roles: Roles, names: Sequence[str]) -> None:
         )
 
 
-def draft_bands(
+def _draft_bands(
     stated: Sequence[float],
     points: Scorecard | None,
     scores: Floats,
