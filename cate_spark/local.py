@@ -26,8 +26,8 @@ from cate_spark.data.ids import id_keys, reject_bad_ids
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.cap import Limits, queue_of
 from cate_spark.ledger.without_ledger import ModelWithRules
+from cate_spark.model.columns import prediction_columns
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.results import prediction_columns
 from cate_spark.readers import dates
 from cate_spark.readers.parts import text_roles
 from cate_spark.readers.tables import column_names, open_parts, read_whole

@@ -27,9 +27,8 @@ from cate_spark.config_file.controls import stated_controls
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.local import LocalModel
-from cate_spark.model.results import DECISION_COLUMNS, PRODUCTS_HIT
-from cate_spark.registry.store import ModelStore
-from cate_spark.registry.version_files import pack, unpack
+from cate_spark.model.columns import DECISION_COLUMNS, PRODUCTS_HIT
+from cate_spark.registry.store import ModelStore, pack, unpack
 from cate_spark.spark import frames
 from cate_spark.spark.active_session import through_active_session
 from cate_spark.spark.batches import unwrap_worker_errors

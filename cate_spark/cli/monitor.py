@@ -24,7 +24,7 @@ from cate_spark.storage.writers import csv_text
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from cate_spark.monitoring.runs import Runs
+    from cate_spark.monitoring.inputs import Runs
     from cate_spark.spark.tables import Source
 
 RunsFolder = Annotated[
@@ -97,7 +97,7 @@ def monitor(
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
     """Returns the published runs, and the config's spec, with what it leaves out taken from the latest run."""
-    from cate_spark.monitoring.runs import Runs
+    from cate_spark.monitoring.inputs import Runs
 
     if not (location := flag or settings.paths.output):
         raise ConfigError("Give --runs, or set paths.output in the config.")

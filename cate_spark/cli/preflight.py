@@ -33,7 +33,7 @@ from cate_spark.registry.store import ModelStore
 from cate_spark.requirements import version_faults
 from cate_spark.spark.batches import named_cells, unwrap_worker_errors
 from cate_spark.spark.compatibility import driver_versions, executor_versions, first_cause
-from cate_spark.spark.incoming import read_incoming
+from cate_spark.spark.frames import read_incoming
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
 from cate_spark.training.trainer import trainer_for

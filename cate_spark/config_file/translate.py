@@ -22,7 +22,7 @@ from cate_spark.data.cells import level_key
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.learners import CLASSIFIERS, learner_named
-from cate_spark.model.results import reserved_names
+from cate_spark.model.columns import reserved_names
 from cate_spark.model.target import target_for
 from cate_spark.selection import SELECTORS, selector_named
 

@@ -16,7 +16,7 @@ from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import EMPTY, FREE
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.data.purchases import FALSE_ALARMS, pearson_test
+from cate_spark.data.sample import FALSE_ALARMS, pearson_test
 
 _LEAST_SHARE = 0.05  # of the records, for the blank ones to be many
 _LEAST_DISTANCE = 0.15  # the total variation distance between them and the rest, over the bins of one column

@@ -17,8 +17,7 @@ from cate_spark.config.spec import KEPT_COLUMNS, Spec
 from cate_spark.data.counts import Counts
 from cate_spark.data.encoder import Cells, EncodedBatch, Encoder, RowErrors, read_amounts
 from cate_spark.data.label import Classes
-from cate_spark.data.purchases import find_purchases, read_flags
-from cate_spark.data.sample import Sample
+from cate_spark.data.sample import Sample, find_purchases, read_flags
 from cate_spark.errors import DataError
 
 RowFilter = Callable[[Cells, Ints], Flags]  # says which rows to keep, given their cells and draws

@@ -1,11 +1,19 @@
-"""An evaluation from top to bottom: check the history, split it, test every method on every split, and pool them."""
+"""An evaluation from top to bottom: check the history, split it, test every method on every split, and pool them.
+
+The log of an evaluation's progress, with an estimate of the time that is left.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +27,10 @@ from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History
 from cate_spark.evaluation.evaluator import Evaluator, PooledTests, evaluator_for
 from cate_spark.evaluation.experiment import Experiment
-from cate_spark.evaluation.progress import Progress
 from cate_spark.evaluation.results import BusinessCase, BusinessFigures, Evaluation
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.splits import Split, split_history
-from cate_spark.learners.teacher import quiet_and_repeatable
+from cate_spark.learners.boosting import quiet_and_repeatable
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.spark.history import read_history
@@ -31,10 +38,51 @@ from cate_spark.spark.tables import Source
 from cate_spark.training.card import new_card, past_purchases
 from cate_spark.training.trainer import TrainingState, trainer_for
 
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """A timer of the steps that every split takes. Once each has been timed, it knows what share is done."""
+
+    def __init__(
+        self, splits: int, steps: Sequence[str], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._splits, self._steps, self._clock = splits, steps, clock
+        self._started, self._lock = clock(), threading.Lock()
+        self._done: Counter[str] = Counter()
+        self._seconds = dict.fromkeys(steps, 0.0)
+        self._cancelled = False
+
+    @contextmanager
+    def step(self, split: int, name: str) -> Iterator[None]:
+        """Logs and times one step of a split. Raises InterruptedError if the evaluation has been cancelled."""
+        if self._cancelled:
+            raise InterruptedError
+        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())
+        started = self._clock()
+        yield
+        with self._lock:
+            self._done[name] += 1
+            self._seconds[name] += self._clock() - started
+
+    def cancel(self) -> None:
+        """Ends the splits on other threads, at their next step."""
+        self._cancelled = True
+
+    def _time_left(self) -> str:
+        with self._lock:
+            means = {name: self._seconds[name] / count for name, count in self._done.items()}
+            done = sum(self._seconds.values())
+        if not done:
+            return ""
+        usual = sum(means.values()) / len(means)  # stands in for the steps that no split has finished
+        whole = self._splits * sum(means.get(name, usual) for name in self._steps)
+        seconds = round((self._clock() - self._started) * (whole / done - 1))
+        return f" (about {math.ceil(seconds / 60)} min left)" if seconds > 60 else " (under a minute left)"
+
+
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
 _SIDE_BY_SIDE_CELLS = 40_000_000  # in all the splits in work at once, to bound the driver's memory
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)

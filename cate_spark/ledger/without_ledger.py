@@ -20,9 +20,9 @@ from cate_spark.config.names import match_names
 from cate_spark.config.operations import Controls, Rule
 from cate_spark.data.encoder import Cells, RowErrors
 from cate_spark.ledger.orders import day_number
+from cate_spark.model.columns import plan_columns
 from cate_spark.model.decide import decide
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.results import plan_columns
 from cate_spark.policy.record_state import RecordState
 from cate_spark.policy.rules import (
     apply_rules,

@@ -12,8 +12,7 @@ from cate_spark.config.names import match_names
 from cate_spark.config.spec import EXPLORED, Spec
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.runs import RECORDS
-from cate_spark.monitoring.outcomes import Outcomes
-from cate_spark.monitoring.runs import Runs, first_of_each_id
+from cate_spark.monitoring.inputs import Outcomes, Runs, first_of_each_id
 from cate_spark.spark.files import spark_url
 from cate_spark.spark.tables import Source
 from cate_spark.storage.folder import Folder

@@ -30,9 +30,8 @@ from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.target import target_for
 from cate_spark.monitoring.figures import KEYS, SCHEMA, SUMS, Aggregator, figures_of, share
-from cate_spark.monitoring.outcomes import Outcomes
+from cate_spark.monitoring.inputs import Outcomes, Runs, first_of_each_id
 from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, MonitoringResults
-from cate_spark.monitoring.runs import Runs, first_of_each_id
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source

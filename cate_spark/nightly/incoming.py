@@ -25,7 +25,7 @@ from cate_spark.data.encoder import REPEATED_ID, Cells, Encoder
 from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.errors import listing
 from cate_spark.ledger.runner import Runner
-from cate_spark.model.incoming_columns import incoming_request, scoring_columns
+from cate_spark.model.columns import incoming_request, scoring_columns
 from cate_spark.policy.rules import rule_conditions
 from cate_spark.readers.file_table import POSITION_BITS, ColumnSelection, InputTable, RowBlock
 from cate_spark.storage.blobs import Blob, Blobs, scatter_narrow

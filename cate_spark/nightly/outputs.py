@@ -32,9 +32,9 @@ from cate_spark.ledger.order_ids import ids_to_arrow, ids_to_numpy, to_hex
 from cate_spark.ledger.orders import EVENTS, ISSUED, NONE
 from cate_spark.ledger.runs import RECORDS, TABLES
 from cate_spark.ledger.state import OPEN, STATE, state_rows
+from cate_spark.model.columns import coded, coded_prediction_columns, decoded, prediction_columns
 from cate_spark.model.decide import simulate, starting_state
 from cate_spark.model.model import PROVISIONAL
-from cate_spark.model.results import coded, coded_prediction_columns, decoded, prediction_columns
 from cate_spark.nightly.merging import status_cells
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep, StepResult, rows_to_carry

@@ -18,8 +18,7 @@ from cate_spark.errors import ConfigError
 from cate_spark.ledger.runner import LocalRunner, Runner
 from cate_spark.readers.file_table import FileTable, InputTable
 from cate_spark.spark.catalog import CATALOG_PREFIX, pinned
-from cate_spark.spark.row_reader import CatalogTable
-from cate_spark.spark.runner import SparkRunner
+from cate_spark.spark.runner import CatalogTable, SparkRunner
 from cate_spark.spark.shipping import is_connect
 from cate_spark.spark.tables import fingerprint
 from cate_spark.storage.folder import Folder

@@ -31,8 +31,13 @@ from cate_spark.nightly.answer_tables import (
     product_numbers,
 )
 from cate_spark.nightly.bucket_work import BucketWorker
-from cate_spark.nightly.drift import drift
-from cate_spark.nightly.gates import check_merging, check_operations, require_exact_bills, require_ledger
+from cate_spark.nightly.gates import (
+    check_merging,
+    check_operations,
+    drift,
+    require_exact_bills,
+    require_ledger,
+)
 from cate_spark.nightly.incoming import IncomingLayout, NightColumns
 from cate_spark.nightly.manifest import results
 from cate_spark.nightly.merging import CellMerger

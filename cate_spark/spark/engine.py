@@ -25,7 +25,7 @@ from pyspark.sql import functions as F
 from cate_spark.arrays import Floats
 from cate_spark.data.counts import Counts
 from cate_spark.data.history import CountRows, Result
-from cate_spark.model.results import nest
+from cate_spark.model.columns import nest
 from cate_spark.spark.batches import Batches, distribute, named_cells
 from cate_spark.spark.tables import Table
 

@@ -25,8 +25,7 @@ from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.data.encoder import EMPTY_ID
 from cate_spark.data.history import History
 from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes, read_labels
-from cate_spark.data.purchases import WORDS_FOR_NO
-from cate_spark.data.sample import FOLDS, class_quotas
+from cate_spark.data.sample import FOLDS, WORDS_FOR_NO, class_quotas
 from cate_spark.errors import DataError
 from cate_spark.policy.rules import rule_conditions
 from cate_spark.readers.parts import text_roles

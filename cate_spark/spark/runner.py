@@ -2,31 +2,45 @@
 
 Its DataFrames hold blobs. A blob is many records as one binary value, which is far cheaper for Spark than their rows.
 Each blob belongs to a bucket, which is a range of the hash of the records' ids, and one task works on each bucket.
+
+The reading of a nightly run's tables through Spark's own reader, row by row.
+
+That is the way for catalog tables, and for Parquet files that are too large to hand to a Python worker whole.
 """
 
 from __future__ import annotations
 
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache, partial
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from cate_spark.arrays import Ints
 from cate_spark.conditions.condition import Condition
+from cate_spark.config.operations import TextFormat
 from cate_spark.data.cell_tables import cell_names
 from cate_spark.errors import ConfigError
 from cate_spark.ledger.runner import CONDITIONS, RECEIPT_MARK, BucketWork, FilesWork, RowsWork, StoredFile
-from cate_spark.readers.file_table import ColumnSelection, FileTable, InputTable, RowBlock
+from cate_spark.readers.file_table import (
+    POSITION_BITS,
+    ColumnRequest,
+    ColumnSelection,
+    FileTable,
+    InputTable,
+    RowBlock,
+)
 from cate_spark.readers.parquet import ParquetPart
 from cate_spark.readers.parts import Part
-from cate_spark.spark.batches import Batches, union
+from cate_spark.spark.batches import Batches, map_packed, named_cells, union
+from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.conditions import answer_conditions
 from cate_spark.spark.files import (
     HANDED_BYTES,
@@ -36,13 +50,79 @@ from cate_spark.spark.files import (
     read_whole_files,
     spark_url,
 )
-from cate_spark.spark.internals import from_arrow_schema, to_arrow_schema
-from cate_spark.spark.row_reader import CatalogTable, map_rows
+from cate_spark.spark.internals import from_arrow_schema, to_arrow_schema, to_arrow_type
 from cate_spark.spark.scans import slot, spark_can_read
-from cate_spark.spark.tables import FileSource
+from cate_spark.spark.tables import FileSource, Source, Table, fingerprint, open_table
 from cate_spark.storage.blobs import Blob, Blobs, scatter, unpack
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
+
+_FIRST_STRETCH = 1 << 20  # so that these rows' positions come after those in the files that workers parse
+
+
+class CatalogTable:
+    """An `InputTable` that is given by its catalog name."""
+
+    def __init__(self, spark: SparkSession, location: str, text: TextFormat) -> None:
+        self._spark, self.location = spark, location
+        self.source = open_table(spark, location, (), text)
+        self.columns = self.source.columns
+        self.file_names: Sequence[str] = [name_and_snapshot(location)[0]]
+
+    def select(self, request: ColumnRequest) -> ColumnSelection:
+        request = request.among(self.columns)
+        fields = self.source.read(request.single_names, roles=request.roles).frame.schema.fields
+        types = (to_arrow_type(field.dataType) for field in fields[: len(request.single_names)])
+        return ColumnSelection.of(request, types)
+
+    def estimated_rows(self) -> int:
+        return self.source.read([]).frame.count()
+
+    def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
+        table = _read(self.source, selection)
+        batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
+        return _row_blocks(batches, table.names, self.file_names, selection)
+
+    def file_digests(self) -> list[str]:
+        return [fingerprint(self._spark, self.location)["digest"]]
+
+    def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        return self.source.unchanged(names)
+
+
+def map_rows(
+    source: Source,
+    file_names: Sequence[str],
+    selection: ColumnSelection,
+    work: Callable[[Iterator[RowBlock]], Batches],
+    schema: str,
+) -> DataFrame:
+    """Returns the frame that `work` makes of each partition's rows, which it gets in blocks of the selected columns."""
+    table = _read(source, selection)
+    to_blocks = partial(_row_blocks, names=table.names, file_names=file_names, selection=selection)
+    return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
+
+
+def _read(source: Source, selection: ColumnSelection) -> Table:
+    """Returns the selected columns, with each row's position in the whole table as `row`."""
+    request = selection.request
+    table = source.read(request.names, pools=request.pools, roles=request.roles)
+    position = F.monotonically_increasing_id() + (_FIRST_STRETCH << POSITION_BITS)
+    return table.with_frame(table.frame.withColumn("row", position))
+
+
+def _row_blocks(
+    batches: Iterable[pa.RecordBatch],
+    names: Sequence[str],
+    file_names: Sequence[str],
+    selection: ColumnSelection,
+) -> Iterator[RowBlock]:
+    known_files = pa.array(file_names, pa.string())
+    for batch in filter(len, batches):
+        cells = selection.in_selected_types(named_cells(batch, names), len(batch))
+        files = pc.index_in(batch["source"], known_files).to_numpy()
+        yield RowBlock(cells, batch["problem"], files, batch["row"][0].as_py())
+
 
 _SPARK_HASH_SEED = 42
 _TRIES_A_BUCKET = 40  # so that no partition is left without a number

@@ -25,8 +25,8 @@ from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
+from cate_spark.learners.boosting import quiet_and_repeatable
 from cate_spark.learners.fitting import fit_for_any_basket
-from cate_spark.learners.teacher import quiet_and_repeatable
 from cate_spark.model.card import ModelBundle, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.out_of_fold import OutOfFoldPredictions

@@ -13,7 +13,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.data.column import products_of
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.data.purchases import FEWEST_HOLDERS, Purchases
+from cate_spark.data.sample import FEWEST_HOLDERS, Purchases
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.objectives import LogLoss
 

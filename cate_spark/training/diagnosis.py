@@ -27,10 +27,16 @@ from cate_spark.data.column import FREE
 from cate_spark.data.encoder import EncodedBatch, Encoder, RowErrors
 from cate_spark.data.history import History
 from cate_spark.data.normal_scores import NormalScores
-from cate_spark.data.purchases import FEWEST_HOLDERS, FULL_COVERAGE, Purchases, read_flags, related_column
-from cate_spark.data.sample import Sample
+from cate_spark.data.sample import (
+    FEWEST_HOLDERS,
+    FULL_COVERAGE,
+    Purchases,
+    Sample,
+    read_flags,
+    related_column,
+)
 from cate_spark.errors import DataError, listing
-from cate_spark.training.traits import trait_of
+from cate_spark.training.explanations import trait_of
 
 _MOST_DESCRIBED, _MOST_CONFIG_LINES = 3, 200  # products with ambiguous blanks, in one message
 

@@ -15,7 +15,7 @@ from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 import cate_spark
 from cate_spark import CateClassifier, CateModel
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.registry.version_files import pack
+from cate_spark.registry.store import pack
 from tests.spark.nights import Nights, store
 from tests.support import PLANTED, SIGNALS, bundle_of, planted, state_of
 

@@ -97,7 +97,7 @@ def test_big_integer_ids_come_back_exactly_and_bad_ones_are_rejected(
     nights, order_table, monkeypatch, too_many_to_broadcast
 ):
     if too_many_to_broadcast:
-        monkeypatch.setattr("cate_spark.spark.incoming._BROADCAST_IDS", 1)
+        monkeypatch.setattr("cate_spark.spark.frames._BROADCAST_IDS", 1)
     ids = pa.array([9007199254740993, 9007199254740992, None, 5, 5])
     run = nights.score(
         pa.Table.from_pandas(order_table[FREE[1:]].head(5)).append_column("id", ids), OPEN_GATE

@@ -9,7 +9,7 @@ import pytest
 
 from cate_spark.config.operations import TextFormat
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.monitoring.outcomes import Outcomes
+from cate_spark.monitoring.inputs import Outcomes
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.spark import files
 from cate_spark.spark.batches import unwrap_worker_errors

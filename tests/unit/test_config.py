@@ -12,8 +12,7 @@ from cate_spark.config.keys import DECIDES, REFITS, At, Money, Range
 from cate_spark.config.operations import Operations, Rule
 from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
 from cate_spark.config_file import schema
-from cate_spark.config_file.config import Config, load_config, to_mapping
-from cate_spark.config_file.differences import differences
+from cate_spark.config_file.config import Config, differences, load_config, to_mapping
 from cate_spark.config_file.schema import OperationSettings, SpecSettings
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS

@@ -14,8 +14,8 @@ from cate_spark.cli.drafting.naming import is_protected
 from cate_spark.config.operations import Gates, Operations
 from cate_spark.config.spec import Product, Spec
 from cate_spark.config_file.config import load_config
+from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import Encoder
-from cate_spark.data.special_codes import special_codes
 from cate_spark.training.trainer import trainer_for
 from tests.scorecards import applicants, write_points
 from tests.support import history_of

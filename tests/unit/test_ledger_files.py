@@ -160,7 +160,7 @@ def test_copies_of_runs_and_other_files_in_the_output_are_harmless(output, rebui
 
 
 def test_a_rebuild_in_parts_finds_the_orders_of_events_that_have_no_id(output, rebuild, monkeypatch):
-    monkeypatch.setattr("cate_spark.ledger.replay._ROWS_PER_BUCKET", 10)
+    monkeypatch.setattr("cate_spark.ledger.rebuild._ROWS_PER_BUCKET", 10)
     hits = [(row["order_id"], "hit", 1) for row in output.night("a", range(8)).orders]
     output.night("b", [], on=1, responses=hits)
     # As when an absent record's id does not fit that night's type.

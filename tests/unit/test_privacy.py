@@ -17,8 +17,8 @@ from cate_spark.data.encoder import Encoder, RowErrors
 from cate_spark.data.privacy import round_edges, without_cell_text
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.pages import model_page
+from cate_spark.training.explanations import trait_of
 from cate_spark.training.pipeline import fit_state
-from cate_spark.training.traits import trait_of
 from tests import scorecards
 from tests.spark.nights import store
 from tests.support import PLANTED, bundle_of, cells_of, history_of, planted, spec_of, state_of

@@ -5,7 +5,7 @@ import pytest
 
 from cate_spark.targets.classes.headline import headline
 from cate_spark.targets.classes.metrics import SimulationResult
-from cate_spark.targets.classes.verdict import answer, explanation
+from cate_spark.targets.classes.report import answer, explanation
 
 
 def verdict_on(size=400, in_money=True, **ways):

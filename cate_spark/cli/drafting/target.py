@@ -15,8 +15,7 @@ import pyarrow as pa
 from cate_spark.arrays import Floats
 from cate_spark.cli.drafting import naming
 from cate_spark.cli.drafting.label import LabelGuess
-from cate_spark.cli.drafting.profile import Profile
-from cate_spark.cli.drafting.roles import Roles, assign_roles
+from cate_spark.cli.drafting.roles import Profile, Roles, assign_roles
 from cate_spark.config.names import require_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.scorecard import Scorecard

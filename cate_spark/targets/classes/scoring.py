@@ -14,8 +14,8 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS, supports
+from cate_spark.model.columns import nest
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.results import nest
 from cate_spark.model.target import Conclusion, OutputCache, Target
 from cate_spark.policy.objectives import BandLoss, DecisionLoss, LogLoss, Objective
 from cate_spark.policy.policy import STOP

@@ -26,9 +26,15 @@ from cate_spark.evaluation.splits import Split
 from cate_spark.model.card import Agreement, ModelCard
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import UNDECIDED
-from cate_spark.targets.scorecard.agreement import DecisionComparison, agreement, audited, start_under_rules
 from cate_spark.targets.scorecard.certify import upper_bound
-from cate_spark.targets.scorecard.records import ScoredRecords, read_outcomes
+from cate_spark.targets.scorecard.records import (
+    DecisionComparison,
+    ScoredRecords,
+    agreement,
+    audited,
+    read_outcomes,
+    start_under_rules,
+)
 from cate_spark.targets.scorecard.training import ScorecardState, ScorecardTrainer
 
 _METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")

@@ -14,8 +14,13 @@ from cate_spark.data.sample import Sample
 from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost, early_stopping
 from cate_spark.model.trees.forest import Forest, join_forests
 from cate_spark.policy.policy import Basket
-from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, with_regression
-from cate_spark.targets.scorecard.objective import ESTIMATE
+from cate_spark.targets.scorecard.estimator import (
+    ESTIMATE,
+    Regression,
+    ScoreBounds,
+    ScoreEstimator,
+    with_regression,
+)
 
 _FOLDS = 3
 _FEWEST_RECORDS = 60  # for any tree

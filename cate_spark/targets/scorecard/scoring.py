@@ -20,15 +20,24 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
+from cate_spark.model.columns import coded
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
-from cate_spark.model.results import coded
 from cate_spark.model.target import Conclusion, OutputCache, Target
 from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
 from cate_spark.policy.routing import LAST_PLACE, Route, wanted_places, with_required
-from cate_spark.targets.scorecard.estimator import Regression, ScoreBounds, ScoreEstimator, full_scores
-from cate_spark.targets.scorecard.objective import ESTIMATE, HIGH, LOW, SPREAD, Disagreement
+from cate_spark.targets.scorecard.estimator import (
+    ESTIMATE,
+    HIGH,
+    LOW,
+    SPREAD,
+    Disagreement,
+    Regression,
+    ScoreBounds,
+    ScoreEstimator,
+    full_scores,
+)
 
 DECIDED_BY = ("incumbent", "bounds", "estimate")
 INCUMBENT, BOUNDS, ESTIMATED = range(3)

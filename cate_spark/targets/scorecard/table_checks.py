@@ -18,10 +18,10 @@ from cate_spark.config.operations import Gates
 from cate_spark.config.scorecard import Scorecard
 from cate_spark.config.spec import Bands
 from cate_spark.data.cells import guess_kind, has_value
+from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.points import VariablePoints
-from cate_spark.data.special_codes import special_codes
 from cate_spark.errors import ConfigError, DataError, listing
 from cate_spark.targets.scorecard.estimator import full_scores
 

@@ -29,16 +29,19 @@ from cate_spark.model.scorers import Classifier
 from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection.losses import BUY_NOTHING
-from cate_spark.targets.scorecard.agreement import DecisionComparison, agreement, audited, start_under_rules
 from cate_spark.targets.scorecard.certify import certify, reachable_baskets
 from cate_spark.targets.scorecard.coverage import check_coverage
 from cate_spark.targets.scorecard.estimator import ScoreBounds, ScoreEstimator, full_scores
 from cate_spark.targets.scorecard.records import (
+    DecisionComparison,
     ScoredRecords,
+    agreement,
+    audited,
     history_digest,
     read_outcomes,
     set_aside,
     shortlisted,
+    start_under_rules,
     untested_if_ineligible,
 )
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
