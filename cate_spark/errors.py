@@ -11,7 +11,7 @@ from itertools import islice
 
 
 class CateError(ValueError):
-    """The base of these errors. `exit_code` is what the command line returns for it."""
+    """The base class of the package's errors. `exit_code` is the command line's exit status for the error."""
 
     exit_code = 1
 
@@ -23,7 +23,7 @@ class ConfigError(CateError):
 
 
 class DataError(CateError):
-    """Data or a stored model was refused, or a gate tripped."""
+    """Data or a stored model was refused, or a data-quality check failed."""
 
     exit_code = 3
 
@@ -33,7 +33,7 @@ class NoFilesError(DataError):
 
 
 class BudgetError(DataError):
-    """The budgets leave no acceptable policy."""
+    """No acceptable purchase policy fits within the budgets."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The versions of the libraries in use, which a model's card and a nightly run's manifest record."""
+"""The versions of the libraries in use, which are recorded with each trained model and each nightly run."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """`load` and `LocalModel`, which plan purchases and predict for pandas frames and files, with no JVM.
 
-The model's rules apply as in `score`. There is no ledger, so a call knows nothing of what earlier calls ordered.
+A product is paid data, such as a bureau pull. The model's rules say when each may or must be bought, and apply as in
+the nightly `score` command. Unlike `score`, a call keeps no ledger of orders, so it knows nothing of earlier calls.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ from cate_spark.spark.active_session import through_active_session
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
-_BY_CHANCE = 1e-4  # a level counts as lost if a frame is less likely than this to lack it by chance
+_BY_CHANCE = (
+    1e-4  # a category counts as lost if the probability that a frame lacks it by chance is below this
+)
 
 
 def load(
@@ -45,22 +48,18 @@ def load(
     version: str | None = None,
     config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> LocalModel:
-    """Returns a stored model, which scores records in this process.
+    """Returns a stored model version as a `LocalModel`, which scores records in this process.
 
     Parameters
     ----------
     model_dir : str or path
         The folder, or its URL, that `train` wrote.
     version : str, optional
-        The name of a stored version. Left out, the live one.
+        The name of a stored version. The default is the live version, which is the one last promoted.
     config : dict, str or path, optional
-        A config, or its file. Its `rules` and `budget.nightly` are laid over those that the version stores. Its
+        A config, or its file. Its `rules` and `budget.nightly` override those that the version stores. Its
         `encoding`, `decimal`, `date_format` and `escape` say how files are read, and `date_format` applies to a
         frame's text too.
-
-    Returns
-    -------
-    LocalModel
 
     Raises
     ------
@@ -92,7 +91,7 @@ class _DecidedRecords:
     ids: pd.Series
     row_errors: RowErrors
     model: ModelWithRules
-    decisions: Decisions  # of the rows that were not refused
+    decisions: Decisions  # of the rows that were not rejected
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +102,7 @@ class LocalModel:
     column, the frame's index, or the row's number in the files, is given back as `record_id`.
 
     Give a file by its path, so that it is read as `score` reads it. A frame is refused if `pandas.read_csv` seems
-    to have turned a level such as `None` into blanks, or `042` into 42.
+    to have turned a category such as `None` into blanks, or `042` into 42.
 
     Attributes
     ----------
@@ -119,17 +118,14 @@ class LocalModel:
         return f"LocalModel(version={self.version!r})"
 
     def plan(self, frame: Records) -> pd.DataFrame:
-        """Returns what to buy for each record, under the rules. One call orders no more than `budget.nightly`.
+        """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
+
+        The orders of one call cost no more than `budget.nightly`.
 
         Parameters
         ----------
         frame : DataFrame, str or path
-            The records, or a file, folder or glob of them. They need the id and the observed columns.
-
-        Returns
-        -------
-        DataFrame
-            The columns of `plans/`: a row for each product that a record wants and does not hold.
+            The records, or a file, folder or glob of them. They need the id and the `observed` (free) columns.
         """
         records = self._decide_accepted(frame)
         decisions, deferred = records.decisions, np.zeros(len(records.ids), bool)
@@ -141,35 +137,16 @@ class LocalModel:
         return plans.assign(model_version=self.version)
 
     def predict(self, frame: Records) -> pd.DataFrame:
-        """Returns a prediction for each record, from the data that it holds.
+        """Returns a prediction for each accepted record, from the data that it holds. `frame` is as for `plan`.
 
-        Parameters
-        ----------
-        frame : DataFrame, str or path
-            The records, or a file, folder or glob of them. They need the id and the observed columns.
-
-        Returns
-        -------
-        DataFrame
-            The columns of `predictions/`: a row for each accepted record, under the frame's index.
+        The result has the columns of the `predictions/` table of `score`, and the frame's index.
         """
         records = self._decide_accepted(frame)
         table = self._table(records.ids, prediction_columns(self._model, records.decisions))
         return table.assign(model_version=self.version).set_axis(records.ids.index)
 
     def rejects(self, frame: Records) -> pd.DataFrame:
-        """Returns the rows that `plan` and `predict` leave out.
-
-        Parameters
-        ----------
-        frame : DataFrame, str or path
-            The records, or a file, folder or glob of them. They need the id and the observed columns.
-
-        Returns
-        -------
-        DataFrame
-            Each such row's id, with the `column` at fault and the `cause`.
-        """
+        """Returns the id, the `column` at fault and the `cause` for each row that `plan` and `predict` leave out."""
         records = self._decide_all(frame)
         refused = dict(sorted(records.row_errors.reasons.items()))
         reasons = pd.DataFrame(list(refused.values()), columns=["column", "cause"])
@@ -187,6 +164,7 @@ class LocalModel:
         return replace(records, ids=records.ids[~records.row_errors.refused])
 
     def _decide_all(self, frame: Records) -> _DecidedRecords:
+        """Returns the decisions on a frame or on files, with the ids of all rows, rejected or not."""
         if isinstance(frame, pd.DataFrame):
             _require_unconverted(self._model, frame.rename(columns=str))
             return self._decide(frame, RowErrors(len(frame)), self._operations.text.date_format)
@@ -196,7 +174,7 @@ class LocalModel:
         raise TypeError(f"Expected a pandas DataFrame or a path, not {type(frame).__name__}.")
 
     def _read_files(self, location: str) -> tuple[pd.DataFrame, RowErrors]:
-        """Returns the columns that the model and its rules need, and the rows that are no records, such as totals."""
+        """Returns the columns that the model and its rules need, and errors for non-record rows such as totals."""
         spec, encoder = self._model.spec, self._model.encoder
         parts = open_parts(location, spec.named_columns, self._operations.text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
@@ -213,6 +191,7 @@ class LocalModel:
         return table.to_pandas(integer_object_nulls=True), row_errors
 
     def _decide(self, frame: pd.DataFrame, row_errors: RowErrors, date_format: str | None) -> _DecidedRecords:
+        """Returns the model's decisions on a frame. Rows that must be rejected are added to `row_errors`."""
         spec, frame = self._model.spec, frame.rename(columns=str)
         if spec.id and spec.id == frame.index.name and spec.id not in frame:
             frame = frame.assign(**{spec.id: frame.index})
@@ -234,7 +213,7 @@ class LocalModel:
 
 
 def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
-    """Raises DataError if `pandas.read_csv` has turned a level such as None into blanks, or 042 into 42."""
+    """Raises DataError if `pandas.read_csv` has turned a category such as None into blanks, or 042 into 42."""
     found, start = match_names(model.encoder.categories, frame.columns), 0
     for column in model.encoder.columns:
         counts = model.history_bins[start : start + column.coarse_bins]
@@ -247,7 +226,7 @@ def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
 
 
 def _lost_levels(column: Column, counts: Ints, cells: pd.Series) -> list[str]:
-    """Returns the column's levels that pandas seems to have converted. `counts` has the history's rows in each bin."""
+    """Returns the categories that pandas seems to have converted. `counts` has the training rows in each bin."""
     if not (filled := cells.count()):
         return []
     if column.exact and cells.dtype.kind in "iuf":

@@ -1,6 +1,8 @@
 """The pyspark.ml interface: the Estimator `CateClassifier`, and the `CateModel` that it fits.
 
-Saved pipelines hold this module's path, so the classes never move.
+A product is paid data, such as a bureau pull. Bands are the decisions or rate tiers into which a score is cut, and the
+incumbent is the user's approved model, whose decisions are to be reproduced with less data. `train` and `score` are
+commands of the command line. Saved pipelines hold this module's path, so the classes never move.
 """
 
 from __future__ import annotations
@@ -123,7 +125,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
 
 
 class CateClassifier(Estimator, _CateParams):
-    """An Estimator that learns which data to buy for whom, and a classifier for partial records, as `train` does.
+    """An Estimator that learns which products to buy for whom, and a classifier that scores with any subset of them.
 
     >>> CateClassifier(observed_cols=["age"], costs={"income": 4}, label_col="y", budget=5).fit(history)
 
@@ -150,13 +152,13 @@ class CateClassifier(Estimator, _CateParams):
     max_products : int or "auto", optional
         The most products for one record.
     clusters : int or "auto", optional
-        How many clusters.
+        The number of clusters of similar records, for each of which products are chosen separately.
     selector, classifier : str or dict, optional
-        A method's name, or a dict of its `name` and its options.
+        The method that chooses products, and the one that predicts: a name, or a dict of its `name` and its options.
     fill : {"missing", "zero", "mean"}, optional
-        What stands for data that is not bought.
+        The value imputed for data that is not bought.
     rounds : int, optional
-        How often one record may go to vendors, from 1 to 3.
+        How many times in turn products may be ordered for one record, from 1 to 3.
     seed : int, optional
         The random seed.
     bands : dict, optional
@@ -199,6 +201,7 @@ class CateClassifier(Estimator, _CateParams):
     monotone = _param("monotone", "{column: 'up' or 'down'}")
 
     def _fit(self, dataset: DataFrame) -> CateModel:
+        """Returns a CateModel trained on the dataset of historical records."""
         config = self._config()
         spec = config.training_spec()
         self._is_strict()  # refuses a bad `handle_invalid` before the training, not after
@@ -229,7 +232,9 @@ class CateClassifier(Estimator, _CateParams):
 
 
 class CateModel(Model, _CateParams):
-    """A fitted CateClassifier, or a version from a model folder. It obeys its rules, and has no ledger.
+    """A fitted CateClassifier, or a version from a model folder.
+
+    It obeys the config's `rules` on when a product may or must be bought, but does not remember earlier orders.
 
     Parameters
     ----------
@@ -249,7 +254,7 @@ class CateModel(Model, _CateParams):
 
     @classmethod
     def from_folder(cls, model_dir: object, version: str | None = None) -> CateModel:
-        """Returns the live version of a folder that `train` or `to_folder` wrote, or the one named.
+        """Returns the named version, or else the live (last promoted) one, from a folder of `train` or `to_folder`.
 
         Parameters
         ----------
@@ -264,7 +269,7 @@ class CateModel(Model, _CateParams):
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
         """Stores this model as a version for `score` and `load`, and returns the version's name.
 
-        As with `train`, it inherits the rules, the cap and the `orders` that it lacks from the folder's live version.
+        As with `train`, it inherits any `rules`, `budget.nightly` and `orders` that it lacks from the live version.
 
         Parameters
         ----------
@@ -276,7 +281,7 @@ class CateModel(Model, _CateParams):
         Raises
         ------
         DataError
-            If the version is clearly worse than the live one. It is then stored, and held back.
+            If the version is clearly worse than the live one. It is then stored, but not promoted.
         """
         with through_active_session():
             store = ModelStore(model_dir)
@@ -307,29 +312,21 @@ class CateModel(Model, _CateParams):
         return self._part("model").classes.values.to_pylist()
 
     def plan(self, dataset: DataFrame) -> DataFrame:
-        """Returns the columns of `plans/`: a row for each product that a record wants and does not hold.
+        """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
 
-        One call orders no more than `budget.nightly`. To find where that runs out, it scores the records at once.
-
-        Parameters
-        ----------
-        dataset : DataFrame
-            Records, with their free columns and whatever they hold.
+        `dataset` has the records, with their observed (free) columns and those of any products already bought. A call's
+        orders cost at most `budget.nightly`. If that is set, the call runs a Spark job at once to find where it runs
+        out.
         """
         plans = frames.plans(self._part("model"), dataset, self._is_strict())
         return plans.withColumn("model_version", F.lit(self.version))
 
     def rejects(self, dataset: DataFrame) -> DataFrame:
-        """Returns the rows that `score` would reject, with the column and the cause.
-
-        Parameters
-        ----------
-        dataset : DataFrame
-            Records, as for `plan`.
-        """
+        """Returns the rows of `dataset` that `score` would reject, with the column at fault and the cause."""
         return frames.rejects(self._part("model"), dataset)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        """Returns the dataset with the output columns added, such as the prediction and the probability."""
         scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
         outputs = self._output_names(dataset.columns, {*DECISION_COLUMNS, PRODUCTS_HIT} - set(scored.columns))
         vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
@@ -344,7 +341,7 @@ class CateModel(Model, _CateParams):
         return scored.select(*own, *added)
 
     def _output_names(self, present: list[str], lacking: set[str]) -> dict[str, str]:
-        """Returns the chosen name of each output column by its default name, except those this model is `lacking`."""
+        """Returns {default name: chosen name} for each output column that is wanted and is not among the `lacking`."""
         wanted = [(key, c, self.getOrDefault(key)) for key, c in _OUTPUT_COLUMNS.items() if c not in lacking]
         if (reasons := self._part("model").spec.reasons) and (prefix := self.getOrDefault("reason_prefix")):
             wanted += [("reason_prefix", c, f"{prefix}{rank}") for rank, c in enumerate(reasons.columns, 1)]

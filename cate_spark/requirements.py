@@ -1,4 +1,4 @@
-"""The oldest version of each library that the package runs on.
+"""The oldest version of each library that the package runs on, and the check of the installed versions.
 
 setup.py reads this file without the package, so it imports only the standard library.
 """

@@ -1,1 +1,1 @@
-"""The readers of tables as users save them: Parquet, delimited text, workbooks and points tables."""
+"""The readers of tables as users save them: Parquet, delimited text, workbooks and scorecards' points tables."""

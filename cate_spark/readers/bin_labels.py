@@ -16,7 +16,7 @@ import pyarrow as pa
 from cate_spark.data.cells import PLAIN_NUMBER, to_numbers
 from cate_spark.readers import decimals
 
-JOINER = "%,%"  # scorecardpy's, between the parts of one bin
+JOINER = "%,%"  # what the scorecardpy library writes between the labels of one bin
 
 _INFINITY = re.compile(r"([+-]?) ?(?:inf|infinity|∞)", re.IGNORECASE)
 _COMPARISON = re.compile(r"(<=|>=|[<>≤≥])(.+)")
@@ -36,11 +36,11 @@ Range = tuple[float, float]  # from the first number, included, up to the second
 
 @dataclass(frozen=True)
 class BinLabel:
-    """One label of a bin. `[1, 2]` is both a range and a list of categories, until the variable's other bins tell."""
+    """One label of a bin. `[1, 2]` gets both a range and levels, since only the other bins show which is meant."""
 
     text: str
     range: Range | None = None
-    levels: tuple[str | None, ...] | None = None  # None among them stands for empty cells
+    levels: tuple[str | None, ...] | None = None  # the categories in a list; None stands for empty cells
 
 
 def read_labels(cell: str, decimal: str | None) -> list[BinLabel]:
@@ -97,7 +97,7 @@ def read_ends(text: str, decimal: str | None) -> tuple[float, float] | None:
 
 
 def half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> Range:
-    """Returns the range between two ends, moving each to the next float where that is needed to hold it or not."""
+    """Returns the ends as a range [low, high). An excluded `low` or an included `high` moves up to the next float."""
     return (
         low if holds_low or math.isinf(low) else math.nextafter(low, math.inf),
         math.nextafter(high, math.inf) if holds_high and math.isfinite(high) else high,
@@ -105,6 +105,7 @@ def half_open(low: float, high: float, holds_low: bool, holds_high: bool) -> Ran
 
 
 def _label(text: str, decimal: str | None) -> BinLabel:
+    """Returns one label, with its range if it is an interval and its levels if it is a list."""
     inside = text[1:-1].strip()
     span = _interval(text, decimal) if text[0] in "[(]" and text[-1] in "])[" else None
     if text[0] + text[-1] == "[]" and not (span and any(map(math.isinf, span))):
@@ -115,6 +116,7 @@ def _label(text: str, decimal: str | None) -> BinLabel:
 
 
 def _interval(text: str, decimal: str | None) -> Range | None:
+    """Returns the range of a bracketed text such as `[18, 25)`, or None unless it holds two numbers."""
     splits = (text[1:-1].split(separator) for separator in (";", "~", ", ", ","))
     ends = next((ends for ends in splits if len(ends) > 1), [])
     if len(ends) != 2:

@@ -42,7 +42,7 @@ def to_strptime(date_format: str) -> str:
 
 
 def from_format(cells: pa.Array, date_format: str) -> pa.Array:
-    """Returns the cells with their dates of this format rewritten. A time may follow a format that has none."""
+    """Returns the cells with dates in this format rewritten as ISO dates. A time after the date is kept."""
     pattern = to_strptime(date_format)
     # Where the parts run together, only their widths tell them apart.
     digits = "[0-9]{2}" if re.search("%[dmyY]%[dmyY]", pattern) else "[0-9]{1,2}"
@@ -67,7 +67,7 @@ def has_dates(cells: pa.Array) -> bool:
 
 
 def find_order(columns: Sequence[pa.Array]) -> str | None:
-    """Returns the order of day and month, or None if the cells show neither or both. Dates then stay unreadable."""
+    """Returns _DAY_FIRST or _MONTH_FIRST, or None if the cells show neither or both. Dates then stay unreadable."""
     shown = [
         order
         for order, proof in _PROOFS.items()
@@ -77,11 +77,12 @@ def find_order(columns: Sequence[pa.Array]) -> str | None:
 
 
 def from_order(cells: pa.Array, order: str) -> pa.Array:
-    """Returns the cells with their dates rewritten, given the order from `find_order`."""
+    """Returns the cells with their dates rewritten as year-month-day, given the order from `find_order`."""
     return pc.replace_substring_regex(cells, _DATE, order)
 
 
 def _year_first(cell: re.Match[str] | None, pattern: str) -> str | None:
+    """Returns a matched cell as an ISO date followed by its time, or None if it is not a real date."""
     date, time = cell.groups("") if cell else ("", "")
     try:
         return datetime.strptime(date, pattern).isoformat().removesuffix("T00:00:00") + time

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from cate_spark.data.cells import has_value, to_numbers
 
 _CELLS_A_COLUMN = 500
-_FEWEST_WORDS = 3  # fewer may be slips in a column of numbers
+_FEWEST_WORDS = 3  # fewer may be typos in a column of numbers
 _STRAY_POINT = " (a decimal point among decimal commas)"
 
 
@@ -30,7 +30,7 @@ def find_mark(columns: Iterable[pa.Array]) -> str | None:
     cells = pa.concat_arrays([pa.array([], pa.string()), *marked])
     with_point, with_comma = _readings(cells)
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
-    # One or two slips of the finger must not decide how a column full of 1,200s is read.
+    # One or two typos must not decide how a column of ambiguous numbers, such as 1,200, is read.
     if points == commas or max(points, commas) < min(3, (with_point & with_comma).sum() / 20):
         return None
     return "." if points > commas else ","
@@ -45,7 +45,7 @@ def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
 
 
 def with_points(cells: pa.Array) -> pa.Array:
-    """Returns a decimal-comma column with its numbers rewritten. A number with a decimal point becomes unreadable."""
+    """Returns the cells with decimal commas turned into points. A number with a decimal point is made unreadable."""
     if not _has(cells, b"."):
         if not _has(cells, b","):
             return cells

@@ -39,7 +39,7 @@ MAX_ROW_CHARACTERS = 4_000_000
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also stand in numbers and prose
 _OTHER_DELIMITERS = {" ": "spaces", ":": "colons", "^": "carets", "~": "tildes", "\x01": "Ctrl-A"}
 _ASCII_LIKE = ("utf-8", "windows-", "iso-8859")  # decoding can start after any line feed
-_PROOF_LINES = 20  # so many lines after a cut must be whole records
+_PROOF_LINES = 20  # this many lines after a cut must be whole records
 _GARBLED = r'(?s)\\.*"$'  # "5\" disk", read with no escape, is 5\ disk"
 _ESCAPE_HINT = r""" (if \" is a quote inside a cell, set `escape: '\'`)"""
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma}
@@ -47,7 +47,7 @@ _COMPRESSIONS |= {b"BZh%d" % level: bz2 for level in range(1, 10)}
 
 
 def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> TextPart:
-    """Returns a text file as a part. Its delimiter is the one that best shows the `expected` column names."""
+    """Returns a reader for a text file. The delimiter chosen is the one that reveals most `expected` column names."""
     if text.escape and (text.escape.isalnum() or not "!" <= text.escape <= "~" or text.escape in _DELIMITERS):
         raise ConfigError(f"`escape`: must be a sign such as '\\', and no delimiter (it is {text.escape!r}).")
     head = _first_lines(file, text)
@@ -72,7 +72,7 @@ def open_text(file: TableFile, expected: Collection[str], text: TextFormat) -> T
 
 @dataclass(frozen=True)
 class TextPart(Part):
-    """A text file whose delimiter and header are known, or a stretch of one."""
+    """A reader of a text file whose delimiter and header are known, or of a stretch (a byte range) of that file."""
 
     text: TextFormat
     delimiter: str
@@ -83,6 +83,10 @@ class TextPart(Part):
     stop: int | None = None
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
+        """Yields the columns at these positions in blocks of rows, with dates and decimal commas rewritten.
+
+        `roles` marks the columns that are ids, exact text or categories. A block also says which rows are not records.
+        """
         mark, date_order = self.text.decimal, None  # once a block shows them, they hold for the rest
         datable = [at for at in dict.fromkeys(positions) if may_hold_dates(roles.get(at))]
         quantities = [at for at in datable if at not in roles]
@@ -106,7 +110,10 @@ class TextPart(Part):
                 yield self._ragged_block(ragged, positions)
 
     def split(self, size: int) -> list[TextPart]:
-        """Cuts only where whole records follow. Should a cut fall inside quotes, the stretch before it raises."""
+        """Returns stretches of about `size` bytes, or just this part if the file is small or cannot be split.
+
+        It cuts only where whole records follow. Should a cut fall inside quotes, reading the stretch before it raises.
+        """
         if self.file.size < 2 * size or len(self.names) < 2:
             return [self]
         with self.file.open() as stream:
@@ -165,6 +172,7 @@ class TextPart(Part):
             yield Block(columns, problems), ragged
 
     def _parse(self, text: str) -> _ParsedText:
+        """Returns the text's well-formed rows as columns, its ragged rows, and the unfinished row at its end."""
         # Inside quotes or out, this ending makes the last row too wide, so Arrow hands it back as text.
         ending = 'x"' + self.delimiter * len(self.names)
         if self.padded:
@@ -241,6 +249,7 @@ class TextPart(Part):
         )
 
     def _ragged_block(self, ragged: list[str], positions: Sequence[int]) -> Block:
+        """Returns ragged rows as a block that keeps only each row's first cell, and says why it is not a record."""
         rows = [next(iter(_first_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
             layout.TOTALS
@@ -262,7 +271,7 @@ class _ParsedText(NamedTuple):
 
 
 def _refuse_other_delimiters(head: str, expected: Collection[str], where: str) -> None:
-    """Raises DataError if the first lines are split by a sign that is not read, such as a space."""
+    """Raises DataError if the first lines are split by an unsupported delimiter, such as a space."""
     for delimiter, name in _OTHER_DELIMITERS.items():
         rows = [row for row in _first_rows(head, delimiter, TextFormat())[0] if row]
         refusal = (
@@ -289,7 +298,7 @@ def _rows_of_one_width(rows: layout.Rows) -> int:
 
 
 def _is_undivided(row: Sequence[str]) -> bool:
-    """Returns whether the row has none of the delimiters that are read."""
+    """Returns whether the row has none of the supported delimiters."""
     return set(_DELIMITERS).isdisjoint("".join(row))
 
 
@@ -303,7 +312,7 @@ def _escape(text: TextFormat) -> str | None:
 
 
 def _with_lone_escapes_doubled(text: str, escape: str, delimiter: str) -> str:
-    """Doubles each escape that escapes nothing. Arrow would drop it, but Spark writes C:\\temp as it is."""
+    """Returns the text with escapes that escape nothing doubled. Arrow drops them, but Spark writes C:\\temp."""
     sign = re.escape(escape)
     return re.sub(f'({sign}["{sign}{delimiter}])|({sign})(?=.)', r"\1\2\2", text, flags=re.DOTALL)
 

@@ -1,7 +1,8 @@
 """The interface through which the nightly job reads a table, and its implementation for a table of files.
 
-A job asks for columns with a `ColumnRequest`. The table answers with a `ColumnSelection`, which gives each column
-one type, whatever its files have, and reads it in `RowBlock`s. A stretch is a piece of a table that one task reads.
+A job asks for columns with a `ColumnRequest`. The table answers with a `ColumnSelection`, which gives each column one
+type, whatever its files have, and reads it in `RowBlock`s. A `Part` is the reader of a file or of a piece of one. A
+stretch is a piece of a table that one task reads.
 """
 
 from __future__ import annotations
@@ -35,7 +36,9 @@ class RowBlock:
     cells: dict[str, pa.Array]
     problems: pa.Array  # for each row, null or why it is not a record
     files: Ints  # for each row, the index of its file among the table's
-    position: int  # of the first row: the number of its stretch, and in the low bits its number in that
+    position: (
+        int  # of the first row: its stretch's index in the high bits, its row in that stretch in the low
+    )
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -45,11 +48,11 @@ class RowBlock:
 class ColumnRequest:
     """The columns that a job wants of a table, by the config's names.
 
-    A pool is some of the names, read as one flag under the first of them: true where any has a value, and else null.
+    A pool is a group of columns read as one flag, named after the first: true where any has a value, and else null.
     """
 
     names: Sequence[str]
-    roles: Mapping[str, Role]  # of the columns that are not quantities
+    roles: Mapping[str, Role]  # "id", "exact" (text) or "category", for the columns that are not quantities
     pools: Sequence[Sequence[str]] = ()
 
     def among(self, columns: Sequence[str]) -> ColumnRequest:
@@ -92,6 +95,7 @@ class ColumnSelection:
         return {name: _converted(cells.get(name), kind, size) for name, kind in self.types.items()}
 
     def _blocks(self, part: Part) -> Iterator[Block]:
+        """Yields a part's rows in blocks: the single columns, and then a flag for each pool."""
         singles, pools, roles = self.request.single_names, self.request.pools, self.request.roles
         if pools and isinstance(part, ParquetPart):
             # The pools may hold thousands of columns, so they are read first, a few columns at a time.
@@ -121,7 +125,7 @@ class InputTable(Protocol):
     def estimated_rows(self) -> int: ...
 
     def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
-        """Yields about so many rows from the table's start, in this process."""
+        """Yields blocks from the table's start until there are about `rows` rows, in this process."""
 
     def file_digests(self) -> list[str]:
         """Returns a short digest for each of `file_names`."""
@@ -140,6 +144,7 @@ class FileTable:
         self.file_names: Sequence[str] = [part.file.name for part in self.parts]
 
     def select(self, request: ColumnRequest) -> ColumnSelection:
+        """Returns the requested columns that the table has, each with one type that suits all of its files."""
         request = request.among(self.columns)
         tables.refuse_renamed_columns(self.parts, request.names)
         names = request.single_names
@@ -150,6 +155,7 @@ class FileTable:
         )
 
     def estimated_rows(self) -> int:
+        """Returns the number of rows: exact for Parquet files, and estimated from the size for others."""
         return sum(map(_estimated_rows, self.parts))
 
     def read(self, selection: ColumnSelection) -> Iterator[RowBlock]:
@@ -158,6 +164,7 @@ class FileTable:
             yield from selection.read(part, number, number)
 
     def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
+        """Yields whole blocks from the table's start, until they hold at least `rows` rows."""
         for block in self.read(selection):
             yield block
             if (rows := rows - len(block)) <= 0:
@@ -168,6 +175,7 @@ class FileTable:
 
     @contextmanager
     def unchanged(self, names: Sequence[str]) -> Iterator[None]:
+        """Raises DataError on leaving the context if any file has changed since it was listed."""
         try:
             yield
         finally:  # also after a failure, which a file that changed would explain

@@ -20,7 +20,7 @@ from cate_spark.data.cells import is_filled, to_numbers
 from cate_spark.errors import DataError, listing
 from cate_spark.readers.parts import Block, Role
 
-HEAD_ROWS = 200  # in which the header is looked for
+HEAD_ROWS = 200  # the header is looked for in this many first rows
 MAX_COLUMNS = 20_000
 # Two reasons why a row is not a record. Callers pass over such rows, and do not count them as faults.
 TOTALS = "it is a totals line"
@@ -47,7 +47,7 @@ class Header:
 
 
 def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
-    """Returns the row with most expected names or, if none has any, the one that looks most like a header."""
+    """Returns the header: the row with most expected names or, if none has any, the one that looks most like one."""
     filled = [index for index, row in enumerate(rows) if _last_filled(row)]
     if not filled:
         raise DataError(f"{where} is blank. Even a table with no rows needs a header.")
@@ -64,7 +64,7 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
     if any(matches):
         line = max(filled, key=lambda index: (matches[index], len(rows[index]) == width))
     else:
-        # Of two full header rows the lower has the names, but only number columns tell it from a record.
+        # Of two full header rows the lower has the names, but only numeric columns distinguish it from a record.
         lower = 1 if number_columns.sum() > 2 else -1
         named = [index for index in filled if words_over_numbers[index]] or filled
         line = max(named, key=lambda index: (_distinct_names(rows[index], numbers[index]), lower * index))
@@ -89,7 +89,7 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
 def sift_rows(
     columns: list[pa.Array], names: Sequence[str], roles: Mapping[int, Role], is_last: bool, where: str
 ) -> Block:
-    """Returns a block without blank rows and repeated headers. Totals and footnotes stay, marked as problems."""
+    """Returns the rows without blank ones and repeated headers. Totals and footnotes stay, marked as not records."""
     dropped = _blank_rows(columns) | _header_rows(columns, names, where)
     if dropped.any():
         kept = pa.array(~dropped)
@@ -104,7 +104,7 @@ def sift_rows(
 
 
 def count_expected_names(rows: Rows, expected: Collection[str]) -> int:
-    """Returns the most of the expected names that any one row has."""
+    """Returns the highest number of expected names found in any one row."""
     return max(_matches(rows, expected), default=0)
 
 
@@ -138,6 +138,7 @@ def _numbers_and_words(rows: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _distinct_names(row: Sequence[str], numbers: np.ndarray) -> int:
+    """Returns how many different cells in the row are neither blank nor numbers."""
     return len({name_key(cell) for cell, number in zip(row, numbers, strict=False) if not number} - {""})
 
 

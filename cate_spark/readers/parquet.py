@@ -1,7 +1,4 @@
-"""The reader of Parquet files through Arrow: block by block, or by the addresses of rows.
-
-A row's address is its file's name, and its number in that file.
-"""
+"""The reader of Parquet files through Arrow: in blocks of rows, or by address (a file's name and a row's number)."""
 
 from __future__ import annotations
 
@@ -35,11 +32,11 @@ _BUFFER_BYTES = 1 << 16
 _TRAILER_BYTES = 8  # after the footer
 _PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
 
-FilesByName = Mapping[str, tuple[TableFile, str]]  # by name, with the digest of the footer when it was listed
+FilesByName = Mapping[str, tuple[TableFile, str]]  # each with its footer's digest when listed
 
 
 def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
-    """Returns a Parquet file as a part. Raises DataError if it is damaged, or no longer has the `earlier_footer`."""
+    """Returns a file's reader. Raises DataError if it is damaged, or its footer's digest is not `earlier_footer`."""
     with _opened(file, earlier_footer) as (parquet, footer):
         # INT96 is how Spark writes an instant, and it reads one back as nothing else.
         instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
@@ -54,7 +51,7 @@ def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetP
 
 @dataclass(frozen=True, eq=False)
 class ParquetPart(Part):
-    """A Parquet file, or some of its row groups."""
+    """A reader of a Parquet file, or of some of its row groups."""
 
     schema: pa.Schema
     row_groups: range
@@ -70,12 +67,12 @@ class ParquetPart(Part):
         return _BUFFER_BYTES + 2 * min(8 * rows, _PAGE_BYTES)
 
     def share_of_bytes(self, names: Sequence[str]) -> float:
-        """Returns about how much of the file these columns take."""
+        """Returns the approximate fraction of the file's bytes that these columns take."""
         wanted = set(map(name_key, names))
         return float(self.column_shares[[name_key(name) in wanted for name in self.names]].sum())
 
     def type_of(self, position: int) -> pa.DataType:
-        """Returns the type in which a column is read, which is the nearest that Spark has too."""
+        """Returns the type in which a column is read: the nearest to its stored type that Spark also has."""
         kind = self.stored_type(position)
         if pa.types.is_timestamp(kind):
             return pa.timestamp("us", kind.tz and "UTC")
@@ -99,10 +96,12 @@ class ParquetPart(Part):
         return getattr(kind, "storage_type", kind)
 
     def split(self, size: int) -> list[ParquetPart]:
+        """Returns readers for consecutive row groups, each covering about `size` bytes."""
         step = max(len(self.row_groups) * size // self.file.size, 1)
         return [replace(self, row_groups=self.row_groups[at : at + step]) for at in self.row_groups[::step]]
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
+        """Yields the columns at these positions in blocks. Ids and exact text in `roles` keep dates as written."""
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
         kinds = [self.type_of(position) for position in positions]
@@ -119,7 +118,7 @@ class ParquetPart(Part):
                 yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
 
     def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:
-        """Yields a column for each pool, which is a list of positions: true where any has a value, else null."""
+        """Yields blocks with one flag per pool (a list of column positions): true where any has a value, else null."""
         name_at = {at: self.schema.field(at).name for pool in pools for at in pool}
         types = {name: (self.stored_type(at), self.type_of(at)) for at, name in name_at.items()}
 
@@ -150,7 +149,7 @@ class RowCursor:
         self._block, self._start, self._end = self._null_rows(0), 0, 0
 
     def take(self, files: pa.Array, rows: pa.Array) -> list[pa.Array]:
-        """Returns the columns at these addresses, of which there must be some. A null address has null cells."""
+        """Returns the columns of the rows at one or more addresses. A null address gives nulls."""
         numbers = rows.fill_null(0).to_numpy()
         file_of = files.dictionary_encode().indices.fill_null(-1).to_numpy()
         breaks = np.flatnonzero((np.diff(file_of) != 0) | (np.diff(numbers) < 0)) + 1
@@ -201,6 +200,7 @@ def _converted(column: pa.Array, stored: pa.DataType, kind: pa.DataType) -> pa.A
 
 
 def _column_shares(parquet: pq.ParquetFile, schema: pa.Schema) -> Floats:
+    """Returns each column's share of the bytes in the first row group, or equal shares if that cannot be told."""
     sizes = np.ones(len(schema), np.float32)
     if parquet.num_row_groups and (group := parquet.metadata.row_group(0)).num_columns == len(schema):
         sizes += [group.column(position).total_compressed_size for position in range(len(schema))]
@@ -208,7 +208,7 @@ def _column_shares(parquet: pq.ParquetFile, schema: pa.Schema) -> Floats:
 
 
 def _spark_intervals(parquet: pq.ParquetFile) -> frozenset[str]:
-    """Returns the columns of durations that Spark wrote as plain microseconds. Only its own schema tells them."""
+    """Returns the columns of durations that Spark wrote as plain microseconds. Only Spark's schema marks them."""
     spark_schema = (parquet.metadata.metadata or {}).get(_SPARK_SCHEMA_KEY, b"")
     fields = json.loads(spark_schema)["fields"] if b'"interval ' in spark_schema else ()
     return frozenset(field["name"] for field in fields if str(field["type"]).startswith(_SPARK_DURATIONS))
@@ -218,7 +218,7 @@ def _spark_intervals(parquet: pq.ParquetFile) -> frozenset[str]:
 def _names_and_schema(
     stored_schema: bytes, instants: frozenset[str], intervals: frozenset[str]
 ) -> tuple[tuple[str, ...], pa.Schema]:
-    """Returns the names and the schema. Files share them, or thousands of wide ones would fill the driver's memory."""
+    """Returns the names and the schema, cached because a copy for each of thousands of wide files would fill memory."""
     types = dict.fromkeys(instants, pa.timestamp("us", "UTC")) | dict.fromkeys(intervals, pa.duration("us"))
     schema = pa.schema(
         (field.name, types.get(field.name, field.type))

@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part(ABC):
-    """One file of a table, or a stretch of one. It is small, and travels to a worker."""
+    """A reader of one file of a table, or of a piece of that file. It is small enough to send to a Spark worker."""
 
     file: TableFile
     names: tuple[str, ...]  # of its columns: trimmed, in the file's order, and empty for an unnamed one
@@ -41,12 +41,12 @@ class Part(ABC):
         return pa.string()
 
     def split(self, size: int) -> Sequence[Part]:
-        """Returns stretches of about `size` bytes for several workers, or the whole if it cannot be split."""
+        """Returns parts of about `size` bytes for several workers, or just this part if it cannot be split."""
         return [self]
 
 
 def text_roles(categories: Iterable[str], exact: Iterable[str], ids: Iterable[str] = ()) -> dict[str, Role]:
-    """Returns the role of each of these columns. One that is named twice gets the later role."""
+    """Returns each column's role by its name. A column in several arguments gets the role of the last."""
     by_role: dict[Role, Iterable[str]] = {"category": categories, "exact": exact, "id": ids}
     return {name: role for role, names in by_role.items() for name in names}
 

@@ -1,8 +1,9 @@
-"""The bins of one scorecard variable, from its rows of a points table.
+"""The parsing of one scorecard variable's bins from its rows of a points table (variable, bin, points).
 
-What a row's label means depends on those beside it. A special code is a value such as -9 that stands for a status and
-not for an amount. OptBinning prints only a word, such as `Special`, for the bin of such codes, so the config must list
-them. Throughout, `decimal` is the table's decimal mark, or None if it is not known.
+The table is typed by a person, or written by the scorecardpy or OptBinning library. What a bin's label means depends on
+the variable's other labels. A special code is a value such as -9 that stands for a status and not for an amount.
+OptBinning prints only a word, such as `Special`, for the bin of such codes, so the config must list them. Throughout,
+`decimal` is the table's decimal mark, or None if it is not known.
 """
 
 from __future__ import annotations
@@ -87,7 +88,8 @@ def read_variable(
 
 
 def _printed_decimals(rows: Sequence[PointsRow]) -> int | None:
-    """Returns the decimals of the cut-offs if OptBinning wrote the rows: intervals, special bins, then Missing."""
+    """Returns how many decimal places OptBinning printed in the cut-offs, or None if it did not write these rows."""
+    # OptBinning writes the intervals, then the special bins, then Missing.
     decimals = [len(found[1]) for row in rows if (found := _OPTBINNING_INTERVAL.fullmatch(row.bin))]
     after_intervals = [row.bin for row in rows[len(decimals) + 1 :]]
     has_special_rows = "Special" in after_intervals or "Missing" in after_intervals[1:]
@@ -115,11 +117,11 @@ def _is_numeric(labels: Sequence[BinLabel]) -> bool:
         return True
     words = [label.text for label in labels if label.range is None and label.levels is None]
     if all(label.levels is not None for label in labels if label.range):
-        # Only the likes of [1, 2]: lists if others are, or if OptBinning, whose intervals reach inf, wrote them.
+        # Labels like [1, 2] are lists if other labels are, or if OptBinning wrote them: its intervals reach inf.
         has_lists = any(label.range is None and label.levels is not None for label in labels)
         if has_lists or not ranges or _SPECIAL in map(str.lower, words):
             return False
-    # Among names such as "more than 5", "(0,1]" is one more name.
+    # Beside a category such as "more than 5", the label "(0,1]" is just another category.
     return all(word.lower() in _RESERVED_WORDS or word[0] in "<>≤≥[(" or _is_code(word) for word in words)
 
 
@@ -128,7 +130,7 @@ def _is_code(word: str) -> bool:
 
 
 def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
-    """Returns whether some labels are ranges such as `<30` or `30-49`, and the others could stand beside ranges."""
+    """Returns whether some labels are ranges like `<30` or `30-49`, and the rest are codes or reserved words."""
     texts = [label.text for label in labels if label.range is None]
     words = [text for text in texts if text.lower() not in _RESERVED_WORDS]
 
@@ -139,6 +141,7 @@ def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
 
 
 def _number_bins(labels: Sequence[_RowLabel], decimal: str | None) -> list[_RowBinOrWord]:
+    """Returns each label's row and its bin in a numeric variable. The bin is None for a word such as `Special`."""
     spans = _ranges(labels, decimal)
     holds_zero = any(low <= 0 < high for low, high in filter(None, spans))
     holds_zero |= any(label.text == "0" for _, label in labels)
@@ -186,6 +189,7 @@ def _number_bin(label: BinLabel, span: Range | None, points: float, decimal: str
 
 
 def _category_bins(rows: Sequence[PointsRow], labels: Sequence[_RowLabel]) -> list[_RowBinOrWord]:
+    """Returns each label's row and its bin in a categorical variable. The bin is None for a special bin's name."""
     # Beside scorecardpy's `missing`, a `Missing` is a category.
     exact_missing = any(label.text == _MISSING for _, label in labels)
     # OptBinning lists every category, and ends with the special bins and then Missing.
@@ -240,7 +244,7 @@ def _refuse_overlaps(bins: Sequence[_RowBin]) -> None:
 
 
 def _refuse_stray_words(named: Sequence[PointsRow], bins: Sequence[_RowBin], numeric: bool) -> None:
-    """Raises ConfigError for a word that must be a mistyped interval, since OptBinning's leave no number out."""
+    """Raises ConfigError for a word that must be a mistyped interval, since OptBinning's intervals leave no gap."""
     ranges = sorted(found.range for _, found in bins if found.range)
     ends = [-math.inf, *(end for span in ranges for end in span), math.inf]
     complete = not numeric or ends[::2] == ends[1::2]
@@ -256,7 +260,7 @@ def _special_bins(
     codes: Sequence[float] | None,
     neutral: float | None,
 ) -> list[_RowBin]:
-    """Returns the bins of the `named` rows, such as `Special`, each with its codes from the config."""
+    """Returns the bins of the `named` rows, such as `Special`, with the config's codes, or [] if no code needs one."""
     name, shown = named[0].variable, listing(row.bin for row in named)
     cure = f"write the codes in place of each name, like -9{JOINER}-8 or ['unknown']"
     if codes is None:

@@ -1,4 +1,4 @@
-"""The reader of a scorecard's points table, as scorecardpy, OptBinning and toad write it or as a person types it.
+"""The reader of a scorecard's points table, typed by a person or written by scorecardpy, OptBinning or toad.
 
 Each row has a variable, one of its bins, and that bin's points. `points_bins` turns a variable's rows into its bins.
 """
@@ -77,7 +77,7 @@ def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
 
 
 def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
-    """Returns the base points, if a row gives them, and each variable's rows. A blank variable is the one above."""
+    """Returns the base points, if a row gives them, and each variable's rows. A blank name repeats the last."""
     variables: dict[str, list[PointsRow]] = {}
     base: list[float] = []
     name = ""
@@ -124,6 +124,7 @@ def _rows(location: str, text: TextFormat) -> Iterator[PointsRow]:
 
 
 def _rows_of(part: Part) -> Iterator[PointsRow]:
+    """Yields the rows of one file, without blank rows, totals and footnotes."""
     names = _headings(part)
     for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
         numbers = (to_numbers(column)[0].tolist() for column in columns[2:])

@@ -1,7 +1,8 @@
-"""The one reader of history, incoming records, responses and price lists, whatever they were saved as.
+"""The one reader of training history, incoming records, vendors' responses and price lists, in any file format.
 
-A table is opened as parts, one for each file, which are read in blocks of rows. A partition folder such as `state=CA`
-counts as a column. A row's problem is null, or says why the row is not a record.
+A table is opened as parts: one reader for each file, which yields blocks of rows. A partition folder such as `state=CA`
+counts as a column. A row's problem is null, or says why the row is not a record. `roles` marks the columns that are
+ids, exact text or categories, in which decimal commas are not rewritten.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def open_parts(location: str, expected: Collection[str], text: TextFormat) -> li
 
 
 def column_names(parts: Iterable[Part]) -> tuple[str, ...]:
-    """Returns the names in any part, each as the first part to have it spells it."""
+    """Returns the column names of all the parts, each spelt as in the first part that has it."""
     names: dict[str, None] = {}
     for own in dict.fromkeys(map(_own_names, parts)):
         known = set(map(name_key, names))
@@ -76,7 +77,7 @@ def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
 
 
 def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) -> Iterator[Block]:
-    """Yields the named columns, block by block. One that the part lacks is null text."""
+    """Yields the named columns in blocks of rows. A column that the part lacks comes as null strings."""
     places = locate(part, names)
     positions = [place for place in places if isinstance(place, int)]
     stored_names = {name: at for name, at in zip(names, places, strict=True) if isinstance(at, int)}
@@ -89,7 +90,7 @@ def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) 
 
 
 def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Block]:
-    """Yields a column for each pool, which is a list of names: true where any of them has a value, else null."""
+    """Yields blocks with one flag for each pool (a list of column names): true where any has a value, else null."""
     names = [name for pool in pools for name in pool]
     place_of = dict(zip(names, locate(part, names), strict=True))
     places = [[place_of[name] for name in pool] for pool in pools]
@@ -106,8 +107,8 @@ def read_head(
 ) -> pa.Table:
     """Returns the first records of a table, without totals, footnotes, or columns that share a name.
 
-    Raises DataError if an `expected` name is shared, or if a row has the wrong number of cells. With `skip_ragged`,
-    such rows are left out with a warning.
+    Raises DataError if several columns have an `expected` name, or if a row has the wrong number of cells. With
+    `skip_ragged`, such rows are left out with a warning.
     """
     parts = open_parts(location, expected, text)
     repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
@@ -171,6 +172,7 @@ def _constant(part: Part, partition: str | None, rows: int) -> pa.Array:
 
 
 def _own_names(part: Part) -> tuple[str, ...]:
+    """Returns the names of a part's named columns, and then of its partition folders."""
     folders = [key for key in part.file.partitions if name_key(key) not in map(name_key, part.names)]
     return (*filter(None, part.names), *folders)
 

@@ -21,7 +21,7 @@ def find_encoding(label: str) -> webencodings.Encoding:
 
 
 def check_encoding(label: str) -> str:
-    """Returns the label if it names an encoding, and otherwise raises ValueError with the rule."""
+    """Returns the label if it names an encoding, and otherwise raises a ValueError that says what is required."""
     try:
         find_encoding(label)
     except (LookupError, ValueError):
@@ -30,7 +30,7 @@ def check_encoding(label: str) -> str:
 
 
 def check_date_format(date_format: str) -> str:
-    """Returns the format if dates can be read by it, and otherwise raises ValueError with the rule."""
+    """Returns the format if dates can be read by it, and otherwise raises a ValueError that says what is required."""
     pattern, example = to_strptime(date_format), datetime(2024, 11, 30, tzinfo=timezone.utc)
     try:
         read = datetime.strptime(example.strftime(pattern), pattern)

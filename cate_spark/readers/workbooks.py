@@ -1,6 +1,6 @@
 """The reader of Excel and OpenDocument workbooks, for price lists and small tables.
 
-calamine loads a sheet's whole rectangle, empty cells too. So each sheet's extent is first measured in the raw file.
+The calamine library loads all of a sheet, empty cells too, so each sheet's extent is first checked in the raw file.
 """
 
 from __future__ import annotations
@@ -27,20 +27,20 @@ from cate_spark.storage.locations import TableFile
 
 MAX_WORKBOOK_BYTES = 50_000_000
 MAX_SHEET_CELLS = 25_000_000
-MAX_SPARSE_SHEET_CELLS = 5_000_000  # where under one in a hundred is filled
+MAX_SPARSE_SHEET_CELLS = 5_000_000  # the limit if under 1% of the cells are filled
 
 _BLOCK_CELLS = 500_000
 _XLSX_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
 _XLSX_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})([0-9]{1,9})"[^>]*(?<!/)>')
 _XLSB_SHEET = re.compile(r"xl/worksheets/[^/]+\.bin")
-_XLSB_ROW = 0  # the type of a record whose data starts with a row's number
-_XLSB_FILLED_CELLS = {*range(2, 12), 62}  # the types of those whose data starts with a column's
+_XLSB_ROW = 0  # the type of the .xlsb record whose data starts with a row's number
+_XLSB_FILLED_CELLS = {*range(2, 12), 62}  # the types of the records whose data starts with a column's number
 _ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)((?:[\s/][^>]*)?)>")
 _ODS_REPEATS = re.compile(rb'-repeated="([0-9]{1,9})"')
 
 
 def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) -> SheetPart:
-    """Returns the visible sheet that has most of the `expected` column names or, if none has any, most cells."""
+    """Returns a reader for the visible sheet with most `expected` column names or, if none has any, most cells."""
     if file.size > MAX_WORKBOOK_BYTES:
         raise DataError(
             f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
@@ -56,10 +56,10 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
     matches = {name: count_expected_names(rows, expected) for name, rows in heads.items()}
     best = max(heads, key=lambda name: (matches[name], sizes[name]), default="")
     header = find_header(heads.get(best, []), expected, file.name)
-    rivals = [name for name in heads if matches[name] == matches[best] > 1]
-    if len(rivals) > 1:
+    tied = [name for name in heads if matches[name] == matches[best] > 1]
+    if len(tied) > 1:
         raise DataError(
-            f"{file.name} has the table's columns on several sheets: {listing(rivals)}. "
+            f"{file.name} has the table's columns on several sheets: {listing(tied)}. "
             "Hide all but one, or save each as a file of its own, in one folder."
         )
     return SheetPart(file, header.names, text, best, header.start)
@@ -67,13 +67,14 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
 
 @dataclass(frozen=True)
 class SheetPart(Part):
-    """The sheet of a workbook that holds the table. Its cells are read as text."""
+    """A reader of the sheet of a workbook that holds the table. Its cells are read as text."""
 
     text: TextFormat
     sheet: str
     skip: int  # rows before the first record
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
+        """Yields the columns at these positions in blocks of rows, with dates and decimal commas rewritten."""
         with _workbook(self.file) as workbook:
             rows = _unmerged_rows(workbook.get_sheet_by_name(self.sheet), self.skip)
         size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
@@ -114,7 +115,7 @@ def _first_rows(sheet: CalamineSheet) -> list[list[str]]:
 
 
 def _unmerged_rows(sheet: CalamineSheet, skip: int) -> Iterator[list]:
-    """Yields the rows, repeating a name that is merged over several. A merged amount must count only once."""
+    """Yields the rows after `skip`. Text merged over several rows is repeated in each, but an amount counts once."""
     left = sheet.start[1] if sheet.start else 0
     bottoms = {(top, column - left): bottom for (top, column), (bottom, _) in sheet.merged_cell_ranges or ()}
     columns = {column for _, column in bottoms if 0 <= column < sheet.width}
@@ -129,6 +130,7 @@ def _unmerged_rows(sheet: CalamineSheet, skip: int) -> Iterator[list]:
 
 
 def _is_name(cell: object) -> bool:
+    """Returns whether a cell holds text that is not a number."""
     return bool(to_numbers(pa.array([str(cell).replace(",", "")]))[1][0])
 
 
@@ -189,7 +191,7 @@ def _xlsx_extent(xml: IO[bytes]) -> _Extent:
 
 
 def _xlsb_extent(records: IO[bytes]) -> _Extent:
-    """Measures a series of records, each with a type, a length and its data. A row's record precedes its cells."""
+    """Returns a sheet's extent. Each record has a type, a length and data, and a row's record precedes its cells."""
     row = rows = columns = filled = 0
     while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
         position = int.from_bytes(records.read(length)[:4], "little") + 1

@@ -1,8 +1,8 @@
 """The stored format of a model: its dataclasses as JSON and plain arrays, and the migrations of older formats.
 
-Only the types named here can come out of a file, and no code. Stored files are never rewritten: a migration runs on
-reading. It gets an object's fields, of which any objects are already migrated, and returns them in the next format.
-A new field that has a default needs none.
+Decoding builds only the types in `_TYPES`, and runs no stored code. Stored files are never rewritten: migrations run on
+reading. A migration `_x_from_n` takes the fields of an x in format n, with any nested objects already migrated, and
+returns them in format n + 1. A new field that has a default needs no migration.
 """
 
 from __future__ import annotations
@@ -33,7 +33,6 @@ from cate_spark.policy import policy
 from cate_spark.storage.formats import FORMAT, migrate
 
 Fields = dict[str, Any]
-
 
 # These names and their classes' fields are the stored format: renaming either needs a migration.
 _TYPES: dict[str, Any] = {
@@ -127,6 +126,7 @@ def _to_json(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def _from_json(value: Any, arrays: Any, stored_format: int) -> Any:
+    """Returns the value that `_to_json` encoded, migrated to the current format. Lists come back as tuples."""
     if isinstance(value, list):
         return tuple(_from_json(inner, arrays, stored_format) for inner in value)
     if not isinstance(value, dict):
@@ -141,13 +141,14 @@ def _from_json(value: Any, arrays: Any, stored_format: int) -> Any:
 
 
 def _replan_cache_from_1(fields: Fields) -> Fields:
+    """Renames `validation_tables` to `prediction_tables`, and "surprise:" in its keys to "log_loss:"."""
     tables = fields.pop("validation_tables")
     renamed = {key.replace("surprise:", "log_loss:"): table for key, table in tables.items()}
     return fields | {"prediction_tables": renamed}
 
 
 def _model_from_1(fields: Fields) -> Fields:
-    """Adds each product's rate of no-hits, or orders that found nothing: its fullest column's rate of empty cells."""
+    """Adds each product's no-hit rate (orders that found nothing), taken as the empty rate of its fullest column."""
     encoder, bins, start = fields["encoder"], fields["history_bins"], 0
     rates = np.ones(len(encoder.spec.products) + 1)
     for column in encoder.columns:
@@ -158,12 +159,12 @@ def _model_from_1(fields: Fields) -> Fields:
 
 
 def _replan_cache_from_2(fields: Fields) -> Fields:
-    """Drops the digest, so `replan` trains in full: the old encoder may name rare levels, which must not be stored."""
+    """Blanks the digest, so `replan` retrains: an old encoder may name rare categories, which must not be stored."""
     return fields | {"sample_digest": ""}
 
 
 def _agreement_from_2(fields: Fields) -> Fields:
-    """Adds the share of records wrongly given each decision. Every record had the same weight."""
+    """Adds the share of records wrongly given each decision. In format 2, every record had the same weight."""
     decisions = np.array(fields["decisions"])
     wrong = decisions.sum(axis=0) - decisions.diagonal()
     records = max(decisions.sum() + fields["incomplete"], 1)
@@ -171,7 +172,7 @@ def _agreement_from_2(fields: Fields) -> Fields:
 
 
 def _spec_from_2(fields: Fields) -> Fields:
-    """Sets the best band, where the bands' names do not show it, to the end that got no reasons."""
+    """Sets the best decision band, unless the bands' names show it, to the end band that gets no reason codes."""
     bands, reasons = fields.get("bands"), fields.get("reasons")
     if not (bands and reasons) or bands.best_by_name:
         return fields

@@ -1,9 +1,8 @@
-"""The model folder: a subfolder for each immutable version, and a pointer to the live one, which is what scores.
+"""The model folder: a subfolder for each immutable version, and a pointer to the live one, which is used to score.
 
-The checksummed files of one model version, and the reading of them.
-
-A version's bundle has three parts: the model, its card, and the cache from which `replan` works. Each is a JSON file
-and an .npz. A model folder holds them as files, and a saved CateModel as one text, which a pyspark.ml Param can hold.
+A version holds a bundle of three parts: the model, its card (the facts about its training), and a cache of training
+results that the `replan` command reuses. Each part is a JSON file and an .npz, both checksummed. For a saved CateModel,
+`pack` puts the same files into one text, which a pyspark.ml Param can hold.
 """
 
 from __future__ import annotations
@@ -27,6 +26,76 @@ from cate_spark.storage.formats import FORMAT, migrate, require_known_format
 INDEX = "version.json"  # the format and the checksums; a version without one never finished
 _PARTS = ("model", "card", "groundwork")  # the stored names of ModelBundle's fields
 _SUBJECT, _REPAIR = "The saved CateModel", "Restore it, or fit it again."
+_POINTER = "LIVE"  # the file that names the live version
+_ROLLED_BACK = "ROLLED_BACK"  # the file that lists newer versions that were live before the current one
+_FAILED = ".certificate-failed"  # the suffix of a marker file beside a version, whose own files never change
+
+log = logging.getLogger(__name__)
+
+
+class ModelStore:
+    """One model folder, in which versions are saved, listed, opened and promoted to live."""
+
+    def __init__(self, location: object) -> None:
+        self.folder = Folder(location)
+
+    def versions(self) -> list[str]:
+        """Returns the names of the versions that were saved whole, oldest first."""
+        names = [name for name in self.folder.names() if name not in (_POINTER, _ROLLED_BACK)]
+        return [name for name in names if not name.endswith(_FAILED) and (self.folder / name).has(INDEX)]
+
+    def live_version(self) -> str | None:
+        """Returns the name of the live version, or None if none was ever promoted."""
+        return self._text(_POINTER)
+
+    def save(self, bundle: ModelBundle, pages: Mapping[str, str] | None = None) -> Version:
+        """Stores and returns a new version, with any `pages` for people to read. It does not become live."""
+        folder = self.folder / bundle.card.version
+        files: dict[str, bytes | str] = {**(pages or {}), **to_files(bundle)}
+        for name, data in files.items():
+            folder.write(name, data)
+        return Version(folder, bundle.card.version)
+
+    def promote(self, name: str) -> None:
+        """Makes a version live, after checking that its model loads. A newer live one is noted as rolled back."""
+        self.open(name).model()
+        if newer := [each for each in {*self.rolled_back(), self.live_version() or name} if each > name]:
+            self.folder.write(_ROLLED_BACK, "".join(f"{each}\n" for each in sorted(newer)))
+        elif self.folder.has(_ROLLED_BACK):
+            (self.folder / _ROLLED_BACK).remove()
+        self.folder.write(_POINTER, f"{name}\n")
+
+    def rolled_back(self) -> list[str]:
+        """Returns the newer versions that were live until `promote` went back to an older one."""
+        return (self._text(_ROLLED_BACK) or "").split()
+
+    def mark_certificate_failed(self, name: str, notice: str) -> None:
+        """Marks a version that disagreed with the incumbent (the user's approved model) more often than certified.
+
+        Such a version no longer estimates the incumbent's decisions. If the mark cannot be written, this only warns.
+        """
+        try:
+            self.folder.write(name + _FAILED, f"{notice}\n")
+        except (OSError, CateError):  # a job may have only the right to read its models
+            log.warning(
+                "Cannot write to %s, so `load` will not learn that the certificate has failed.", self.folder
+            )
+
+    def open(self, name: str | None = None) -> Version:
+        """Returns the named version, or else the live one. Raises ConfigError or DataError if there is none."""
+        wanted = name or self.live_version()
+        if wanted and (self.folder / wanted).has(INDEX):
+            return Version(self.folder / wanted, wanted, self.folder.has(wanted + _FAILED))
+        versions = self.versions()[::-1]
+        if not versions:
+            raise ConfigError(f"There is no model in {self.folder}. Run `train`, or correct --model.")
+        known = f"It holds {listing(versions)}."
+        if name:
+            raise ConfigError(f"{self.folder} has no version {name!r}.{did_you_mean(name, versions)} {known}")
+        raise DataError(f"No version in {self.folder} is live. {known} Run `promote` with one of them.")
+
+    def _text(self, name: str) -> str | None:
+        return self.folder.read(name).decode(errors="replace").strip() if self.folder.has(name) else None
 
 
 @dataclass(eq=False)
@@ -67,6 +136,31 @@ class StoredBundle:
 
     def _damaged(self, how: str) -> DataError:
         return DataError(f"{self.subject} is damaged: {how}. {self.repair}")
+
+
+class Version(StoredBundle):
+    """One version in a model folder, whose files are read on demand."""
+
+    def __init__(self, folder: Folder, name: str, certificate_failed: bool = False) -> None:
+        repair = "Restore it, `promote` another version, or train again."
+        super().__init__(folder.read, f"The model {folder}", repair)
+        self.folder = folder
+        self.name = name
+        self.certificate_failed = certificate_failed
+
+    def model(self) -> Model:
+        model = super().model()
+        return replace(model, certificate_failed=True) if self.certificate_failed else model
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """A stored version and its loaded model, with the run's settings and any warnings about them."""
+
+    version: Version
+    model: Model
+    operations: Operations
+    warnings: tuple[str, ...]
 
 
 def to_files(bundle: ModelBundle) -> dict[str, bytes]:
@@ -110,7 +204,7 @@ def _as_text(files: dict[str, bytes]) -> dict[str, str]:
 
 
 def _from_format_1(packed: dict[str, Any]) -> dict[str, Any]:
-    """Returns a packed bundle of format 1, which had one checksum for the two files of each part, as files."""
+    """Returns a packed bundle of format 1, which had one checksum for each part's two files, in format 2's layout."""
     files: dict[str, bytes] = {}
     for part in _PARTS:
         document, arrays = packed[part]["json"].encode(), b64decode(packed[part]["npz"])
@@ -118,97 +212,3 @@ def _from_format_1(packed: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(part)
         files |= {f"{part}.json": document, f"{part}.npz": arrays}
     return {"files": _as_text(_with_index(files, 1))}
-
-
-_POINTER = "LIVE"
-_ROLLED_BACK = "ROLLED_BACK"  # the names of newer versions that were live before this one, one to a line
-_FAILED = ".certificate-failed"  # the suffix of a mark beside a version, whose own files never change
-
-log = logging.getLogger(__name__)
-
-
-class ModelStore:
-    """The versions in one model folder."""
-
-    def __init__(self, location: object) -> None:
-        self.folder = Folder(location)
-
-    def versions(self) -> list[str]:
-        """Returns the names of the versions that were saved whole, oldest first."""
-        names = [name for name in self.folder.names() if name not in (_POINTER, _ROLLED_BACK)]
-        return [name for name in names if not name.endswith(_FAILED) and (self.folder / name).has(INDEX)]
-
-    def live_version(self) -> str | None:
-        """Returns the name of the live version, or None if none was ever promoted."""
-        return self._text(_POINTER)
-
-    def save(self, bundle: ModelBundle, pages: Mapping[str, str] | None = None) -> Version:
-        """Stores and returns a new version, with any `pages` for people to read. It does not become live."""
-        folder = self.folder / bundle.card.version
-        files: dict[str, bytes | str] = {**(pages or {}), **to_files(bundle)}
-        for name, data in files.items():
-            folder.write(name, data)
-        return Version(folder, bundle.card.version)
-
-    def promote(self, name: str) -> None:
-        """Makes a version live once its model has been seen to load, and records any that this rolls back."""
-        self.open(name).model()
-        if newer := [each for each in {*self.rolled_back(), self.live_version() or name} if each > name]:
-            self.folder.write(_ROLLED_BACK, "".join(f"{each}\n" for each in sorted(newer)))
-        elif self.folder.has(_ROLLED_BACK):
-            (self.folder / _ROLLED_BACK).remove()
-        self.folder.write(_POINTER, f"{name}\n")
-
-    def rolled_back(self) -> list[str]:
-        """Returns the newer versions that were live until `promote` went back to an older one."""
-        return (self._text(_ROLLED_BACK) or "").split()
-
-    def mark_certificate_failed(self, name: str, notice: str) -> None:
-        """Marks a version whose agreement with the incumbent broke its bound, so that it gives no more estimates."""
-        try:
-            self.folder.write(name + _FAILED, f"{notice}\n")
-        except (OSError, CateError):  # a job may have only the right to read its models
-            log.warning(
-                "Cannot write to %s, so `load` will not learn that the certificate has failed.", self.folder
-            )
-
-    def open(self, name: str | None = None) -> Version:
-        """Returns the named version, or else the live one."""
-        wanted = name or self.live_version()
-        if wanted and (self.folder / wanted).has(INDEX):
-            return Version(self.folder / wanted, wanted, self.folder.has(wanted + _FAILED))
-        versions = self.versions()[::-1]
-        if not versions:
-            raise ConfigError(f"There is no model in {self.folder}. Run `train`, or correct --model.")
-        known = f"It holds {listing(versions)}."
-        if name:
-            raise ConfigError(f"{self.folder} has no version {name!r}.{did_you_mean(name, versions)} {known}")
-        raise DataError(f"No version in {self.folder} is live. {known} Run `promote` with one of them.")
-
-    def _text(self, name: str) -> str | None:
-        return self.folder.read(name).decode(errors="replace").strip() if self.folder.has(name) else None
-
-
-class Version(StoredBundle):
-    """One version in a model folder, whose files are read on demand."""
-
-    def __init__(self, folder: Folder, name: str, certificate_failed: bool = False) -> None:
-        repair = "Restore it, `promote` another version, or train again."
-        super().__init__(folder.read, f"The model {folder}", repair)
-        self.folder = folder
-        self.name = name
-        self.certificate_failed = certificate_failed
-
-    def model(self) -> Model:
-        model = super().model()
-        return replace(model, certificate_failed=True) if self.certificate_failed else model
-
-
-@dataclass(frozen=True, eq=False)
-class Deployment:
-    """A version, with the settings under which it is to run."""
-
-    version: Version
-    model: Model
-    operations: Operations
-    warnings: tuple[str, ...]

@@ -1,7 +1,7 @@
-"""Blobs, which are many rows serialised as one value. They are how a night's rows travel between Spark's workers.
+"""Blobs, which are many rows serialised as one value. The nightly job sends rows between Spark's workers as blobs.
 
 Spark pays for every field of every row that it handles, and that costs more than scoring them. A blob is one row to
-Spark, however many it holds. All of them are of one bucket: a range of the hash of the id, which one task handles.
+Spark, however many it holds. Its rows all belong to one bucket: a range of the id's hash, which one task handles.
 
 A narrow table has each column in the smallest type that restores it to the last bit. Spark copies, compresses and
 checksums every byte several times, so a byte saved is worth a few passes of NumPy.
@@ -20,13 +20,13 @@ import pyarrow as pa
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.cell_tables import flat
 
-_CHUNK_BYTES = 20 << 20  # a worker cuts so much at once into blobs, so that they do not get too small
-_NARROWED_BYTES = 6 << 20  # and narrows so much at once
+_CHUNK_BYTES = 20 << 20  # how much a worker cuts into blobs at once, so that they do not get too small
+_NARROWED_BYTES = 6 << 20  # how much it narrows at once
 _BUCKET = "bucket of the row"  # the name of a temporary column
 _IN_CENTS = {b"in": b"cents"}  # the metadata of a field that holds a hundred times its values
 _BARE = {b"rows": b"bare"}  # the metadata of a table whose rows are null in every sparse column
 _SPARSE_SHARE = 0.2  # a column with a greater share of nulls is sparse
-_TRIED_CELLS = 256  # a smaller type is tried on so many cells before the rest
+_TRIED_CELLS = 256  # a smaller type is tried on this many cells before the rest
 _WHOLE_TYPES = (np.int8, np.int16, np.int32)
 
 
@@ -83,7 +83,10 @@ def unpack(blobs: Iterable[Blob]) -> list[pa.Table]:
 
 
 def join_narrow(tables: Sequence[pa.Table], schema: pa.Schema) -> list[pa.Table]:
-    """Returns narrow tables joined into at most two. Only a column whose type differs among them is widened."""
+    """Returns narrow tables concatenated into at most two: the `_BARE` ones, and the rest.
+
+    Only a column whose type differs among the tables is widened to its type in `schema`.
+    """
     bare = [table for table in tables if table.schema.metadata == _BARE]
     others = [table for table in tables if table.schema.metadata != _BARE]
     return [_concatenated(group, schema) for group in (bare, others) if group]
@@ -125,6 +128,7 @@ def _chunks(tables: Iterable[pa.Table], most_bytes: int) -> Iterator[list[pa.Tab
 
 
 def _cut_by_bucket(label: str, table: pa.Table) -> Blobs:
+    """Yields one blob for each bucket that has rows in the table."""
     if not len(table):
         return
     buckets = table[_BUCKET].to_numpy()
@@ -151,7 +155,8 @@ def _take(column: pa.ChunkedArray, rows: Ints) -> pa.Array:
 def _narrow_tables(table: pa.Table) -> Iterator[pa.Table]:
     """Yields the rows with each column in the smallest type that holds it exactly.
 
-    Records with no bought data come as a table of their own, in which the priced columns take no room at all.
+    Rows that are null in every sparse column, such as records with no bought data, come as a separate `_BARE` table,
+    in which those columns take no room at all.
     """
     columns, has_any = list(map(flat, table.columns)), np.zeros(len(table), bool)
     for column in columns:
@@ -180,7 +185,7 @@ def _take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Fiel
 
 
 def _narrow_numbers(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Returns the numbers in the first type that gives every one back, and whether they are then in cents."""
+    """Returns the numbers in the first smaller type that holds them exactly, if any, and whether they are in cents."""
     forms: list[tuple[type, bool]] = [(kind, False) for kind in _WHOLE_TYPES if np.dtype(kind) < values.dtype]
     if values.dtype == float:
         forms += [(np.int32, True), (np.float32, False)]

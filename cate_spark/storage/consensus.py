@@ -1,9 +1,9 @@
 """A protocol that creates a file exclusively, on a store that has no such operation or cannot be trusted with it.
 
-Rival writers first agree on the content, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and Ellen,
-SPAA 2011). Their messages are the files of a folder of claims. All that this asks of a store is that a listing shows
-every file that was written before it began. Any write can be repeated, so a lost reply does no harm. Anyone can finish
-the rounds, so a killed writer leaves no lock.
+Concurrent writers first agree on the content, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and
+Ellen, SPAA 2011). Their messages, called claims, are files in a folder beside the target. The store need only list
+every file that was written before the listing began. Any write can be repeated, so a lost reply does no harm. Anyone
+can finish the rounds, so a killed writer leaves no lock.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Protocol
 
-_CLAIMS = ".claims"  # after the file's name: the folder in which its rivals meet
+_CLAIMS = ".claims"  # added to a file's name, it names the folder of that file's claims
 
 
 class FolderLike(Protocol):
@@ -28,7 +28,7 @@ class FolderLike(Protocol):
 
 
 def create(folder: FolderLike, name: str, data: bytes) -> bool:
-    """Creates the file unless a rival does, and returns whether it has this data in the end."""
+    """Creates the file unless another writer does, and returns whether the file ends up holding this data."""
     if not folder.has(name):
         claims, own = folder / f"{name}{_CLAIMS}", hashlib.sha256(data).hexdigest()[:32]
         claims.write(f"content-{own}", data)
@@ -37,7 +37,7 @@ def create(folder: FolderLike, name: str, data: bytes) -> bool:
 
 
 def finish_all(folder: FolderLike) -> None:
-    """Creates each file whose writers were killed on the way."""
+    """Completes the creation of each file in the folder whose writers were killed, and removes leftover claims."""
     for claims in (name for name in folder.names() if name.endswith(_CLAIMS)):
         if contents := _listed(folder / claims, "content-"):
             _finish(folder, claims.removesuffix(_CLAIMS), min(contents))
@@ -46,7 +46,7 @@ def finish_all(folder: FolderLike) -> None:
 
 
 def _finish(folder: FolderLike, name: str, content: str) -> None:
-    """Writes the file with the agreed content, having proposed the one with this digest, and removes the claims."""
+    """Proposes the digest `content`, writes the file with whichever content is agreed, and removes the claims."""
     claims = folder / f"{name}{_CLAIMS}"
     # Claims are removed only once the file is there. While it is not, the agreement has seen them all.
     with suppress(FileNotFoundError):
@@ -59,9 +59,9 @@ def _finish(folder: FolderLike, name: str, content: str) -> None:
 
 
 def _agree(claims: FolderLike, content: str) -> str:
-    """Returns the digest of the content on which all rivals agree.
+    """Returns the digest of the content on which all writers agree, starting from this writer's `content`.
 
-    Whoever sees no rival in a round has proposed before any rival looks, so all carry its content onward.
+    A writer that sees no other content in a round has proposed before any dissenter looks, so all adopt its content.
     """
     for number in count():
         claims.write(f"{number}-wanted-{content}", b"")

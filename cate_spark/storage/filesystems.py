@@ -19,7 +19,7 @@ from cate_spark.errors import CateError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.S)
 _NOT_FOR_HADOOP = ("http", "https", "ftp", "sftp")  # its connectors for these cannot list or seek
-READ_AHEAD = {"block_size": 1 << 20}  # the clients' own is up to 50 MiB
+READ_AHEAD = {"block_size": 1 << 20}  # fsspec's clients default to as much as 50 MiB
 
 SparkFileSystems = Callable[[str, str], fsspec.AbstractFileSystem | None]  # by scheme and authority
 _spark_filesystems: list[SparkFileSystems] = []
@@ -30,7 +30,7 @@ class ResolvedLocation(NamedTuple):
 
     filesystem: fsspec.AbstractFileSystem
     path: str
-    through_spark: bool = False  # so only the driver's Python can open it, and a worker's cannot
+    through_spark: bool = False  # if true, only the driver's Python can open it, and a worker's cannot
 
     @property
     def is_local(self) -> bool:

@@ -17,7 +17,7 @@ from cate_spark.storage import consensus
 from cate_spark.storage.filesystems import READ_AHEAD, resolve
 from cate_spark.storage.locations import TableFile, map_in_threads, sha256_of
 
-_SIZE = "{} bytes"  # format 2 stored this in place of the digest of a file at a URL
+_SIZE = "{} bytes"  # storage format 2 recorded a size in place of the digest of a file at a URL
 
 
 class Folder:
@@ -101,7 +101,7 @@ class Folder:
         return {posixpath.relpath(path, self._path): _SIZE.format(info["size"]) for path, info in found}
 
     def changed(self, expected: Mapping[str, str]) -> list[str]:
-        """Returns the names of the files that lack the digest, or the size, that `expected` gives them."""
+        """Returns the names of the files whose digest, or size, differs from the one that `expected` gives."""
         hashed = [name for name, mark in expected.items() if not mark.endswith(_SIZE.format(""))]
         found = (self.sizes() if len(hashed) < len(expected) else {}) | self.digests(hashed)
         return sorted(name for name, mark in expected.items() if found.get(name) != mark)
@@ -113,6 +113,7 @@ class Folder:
         return self._files.open(self._at(name), mode)
 
     def read(self, name: str, most: int = -1) -> bytes:
+        """Returns a file's bytes, or only the first `most` of them."""
         with self.open(name, "rb") as stream:
             return stream.read(most)
 
@@ -131,7 +132,7 @@ class Folder:
         self.sync()
 
     def create(self, name: str, data: bytes) -> bool:
-        """Creates a file exclusively, and returns False if it exists with other data. Of rivals, just one wins."""
+        """Creates a file exclusively, and returns False if it exists with other data. Only one racing writer wins."""
         if not self.is_local:
             return consensus.create(self, name, data)
         try:
@@ -147,7 +148,7 @@ class Folder:
         return True
 
     def sync(self, name: str = "") -> None:
-        """Makes a file, or this folder's list of names, outlast a power cut. An object store needs no telling."""
+        """Flushes a file, or with no name the folder's entries, to disk. It does nothing unless the folder is local."""
         if not self.is_local:
             return
         descriptor = os.open(self._at(name) if name else self._path, os.O_RDONLY)
@@ -175,7 +176,7 @@ class Folder:
         source.remove()
 
     def move_to(self, target: Folder, names: Iterable[str]) -> None:
-        """Moves those of these files and folders that are still here, so it can be repeated, or run twice at once."""
+        """Moves the named files and folders, skipping any that are gone, so it can be repeated or run twice at once."""
         for name in names:
             with suppress(FileNotFoundError):
                 if (target / name).is_folder():  # an earlier move was cut short
@@ -186,7 +187,7 @@ class Folder:
             target.sync()
 
     def remove(self) -> None:
-        """Removes as much as it can. A rival run may be writing here, and will clean up after itself."""
+        """Removes this file or folder, ignoring errors. Another run may be writing here, and does its own cleanup."""
         with suppress(OSError):
             self._files.rm(self._path, recursive=True)
 
@@ -213,7 +214,7 @@ class Folder:
             )
 
     def _make(self) -> None:
-        """Makes the folder, except on an object store, which has none and whose client would try to make the bucket."""
+        """Makes the folder, except on an object store: it has no folders, and its client would try to make a bucket."""
         if not self._files.async_impl:
             self._files.makedirs(self._path, exist_ok=True)
 
@@ -227,7 +228,7 @@ class Folder:
 
 
 def has_digest(content: Any, digest: str) -> bool:
-    """Returns whether these bytes have the digest that a commit lists for their file."""
+    """Returns whether these bytes match `digest`, which is a SHA-256 or a size such as "12 bytes"."""
     return digest in (_SIZE.format(len(content)), hashlib.sha256(content).hexdigest())
 
 

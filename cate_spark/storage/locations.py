@@ -42,7 +42,7 @@ Listing = dict[str, dict[str, Any]]  # what fsspec knows of each path
 
 @dataclass(frozen=True)
 class TableFile:
-    """One file of a table, as it was when it was listed. It is small, and travels to a worker."""
+    """One file of a table, as it was when it was listed. It is small enough to send to a Spark worker."""
 
     url: str  # absolute, and never a pattern
     name: str  # relative to the table's location
@@ -86,7 +86,7 @@ class TableFile:
 
 
 def list_files(location: str) -> list[TableFile]:
-    """Returns a table's files that have data, by name. Like Spark, it passes over names that start with `_` or `.`."""
+    """Returns a table's non-empty files, sorted by name, or raises NoFilesError. Like Spark, it skips hidden names."""
     filesystem, path, through_spark = address = resolve(location, DataError)
     try:
         root, found = _find(filesystem, path)
@@ -128,7 +128,7 @@ def require_unchanged(location: str, listed: Sequence[TableFile]) -> None:
 
 
 def fingerprint_files(location: str) -> dict[str, Any]:
-    """Returns the `location`, `files`, `bytes`, and a `digest` that is equal if the table is unchanged."""
+    """Returns a dict of a table's `location`, its numbers of `files` and `bytes`, and the `digest` of its files."""
     files = list_files(location)
     size = sum(file.size for file in files)
     return {"location": location, "files": len(files), "bytes": size, "digest": digest_files(files)}
@@ -199,6 +199,7 @@ def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listin
 
 
 def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str, root: str) -> Listing:
+    """Returns every file below a folder, following links to other folders."""
     entries, found = filesystem.find(folder, withdirs=True, detail=True), {}
     parents = {path.rpartition("/")[0] for path in entries}
     for path, info in entries.items():
@@ -230,6 +231,7 @@ def _link_target(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, 
 
 
 def _is_hidden_under(root: str, path: str) -> bool:
+    """Returns whether a name below `root` starts with `.`, `~$` or `_`. A partition such as `_a=1` is not hidden."""
     names = path.removeprefix(root).split("/")
     return any(name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) for name in names)
 

@@ -18,15 +18,14 @@ _DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on
 _RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-
 Cell = str | float | Decimal | None
 
 
 class ParquetEncoder:
-    """An encoder of tables of one schema as one Parquet file. A table is never split between row groups."""
+    """An in-memory writer of one Parquet file: `add` tables, then `finish`. No added table spans two row groups."""
 
     def __init__(self, schema: pa.Schema, is_published: bool = True) -> None:
-        """In a table that is not published, numbers get no dictionary, which is quicker and a little larger."""
+        """Unless `is_published` (read by users), numbers get no dictionary, which is quicker and a little larger."""
         self._sink, self._waiting, self._waiting_bytes = io.BytesIO(), list[pa.Table](), 0
         self.rows = 0
         # The first column is a record's id or key, which never repeats enough for a dictionary.
