@@ -1,7 +1,8 @@
-"""The answers to orders: a reader that puts them in one typed table, and a matcher that finds each one's order.
+"""Vendors' answers to orders: a reader that puts them in one typed table, and a matcher that finds each one's order.
 
-An answer is a hit (the vendor found data), a no-hit (it has none) or an error. It is a row either of the responses,
-which give only an order's status, or of a vendor's file, which also has the product's data cells.
+An order buys one data product for one record (an applicant). Its answer is an event: a hit (the vendor found data), a
+no-hit (it has none) or an error. An answer is a row either of a table of responses, which gives only an order's status,
+or of a vendor's file, which also has the product's data cells.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ from cate_spark.readers.file_table import RowBlock
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 
 ORDER_ID, STATUS, AS_OF, ATTEMPT = "order_id", "status", "as_of", "attempt"
-_COLUMN_BITS = 12  # so many low bits of a `values_hash` identify the columns that were hashed
-TONIGHT = np.iinfo(np.int32).max  # in place of the day on which a file was first read
+_COLUMN_BITS = 12  # this many low bits of a `values_hash` identify the columns that were hashed
+TONIGHT = np.iinfo(np.int32).max  # stands for the day of first reading, for a file that is new tonight
 _EVENTS = {"hit": HIT, "nohit": NO_HIT, "error": ERROR}
 _BAD_STATUS = -2  # in place of an event
 
@@ -49,16 +50,16 @@ ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
 ANSWER_SCHEMA = pa.schema(
     [
         (ORDER_ID, ORDER_ID_TYPE),
-        ("key", pa.string()),  # only if the row gives no order id
+        ("key", pa.string()),  # the record's id as text, only if the row gives no order id
         ("product", pa.int32()),  # its index in `spec.orderable`, or NONE
         ("event", pa.int8()),
-        (AS_OF, pa.float64()),
+        (AS_OF, pa.float64()),  # the date of its data, in days since 1970
         (ATTEMPT, pa.int32()),  # 0 if the row gives none
-        ("values_hash", pa.int64()),
+        ("values_hash", pa.int64()),  # of its event and its cells
         ("name_read", pa.int32()),  # the day on which a file of its name was first read
         ("content_read", pa.int32()),  # and the day on which it was first read with this content
         ("file", pa.int32()),  # its index among tonight's files of answers, sorted by name
-        ("position", pa.int64()),  # rises through its file
+        ("position", pa.int64()),  # sorts the rows of one file
         ("fault", pa.string()),  # why it cannot be read
     ]
 )
@@ -117,6 +118,7 @@ class AnswerReader:
         return event
 
     def _has_data(self, values: Cells, row_errors: RowErrors) -> Flags:
+        """Returns whether each row has any value of the product. Unreadable cells are added to `row_errors`."""
         has_data = np.any([has_value(own) for own in values.values()], axis=0)
         for column in (column for column in self.encoder.columns if column.name in values):
             read, unreadable = column.read(values[column.name])
@@ -137,8 +139,8 @@ class AnswerReader:
 class Match:
     """The result of matching a batch's rows of answers to its orders."""
 
-    orders: OrderTable  # unchanged, but for the hashes of the rows that answer them
-    answers: Answers
+    orders: OrderTable  # unchanged, except that `values_hash` is set for those that a vendor's row answers
+    answers: Answers  # the events to apply to those orders
     results: Ints  # for each row, an index into RESULTS
     supplying_rows: Ints  # the vendors' rows whose cells are to be scored
     supplied_records: Ints  # and the record of each
@@ -179,9 +181,9 @@ class AnswerMatcher:
     max_age: Floats  # for each product that can be ordered, the days for which its data stays fresh
 
     def match(self, table: OrderTable, answers: pa.Table, record: Ints, order: Ints, size: int) -> Match:
-        """Matches rows of ANSWER_SCHEMA, in the order of their files, to the orders of `size` records.
+        """Returns the answers that count for the orders of `size` records, and the result of each row of `answers`.
 
-        `record` is whom each row is for, and `order` is the one whose id it gives. Either may be NONE.
+        The rows are in file order. `record` and `order` give the record and the order that each names, or NONE.
         """
         if not len(answers):
             return Match(table, Answers.undated(order, NONE), order, order, order)
@@ -211,7 +213,7 @@ class AnswerMatcher:
         return Match(orders, reported, results, supplying.row, supplying.record)
 
     def _apply(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> _VendorOutcome:
-        """Applies the vendors' rows to the orders. At most one row counts for each order."""
+        """Returns each vendor row's result, the one row that counts for each order, and the orders after those rows."""
         order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
         is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
         # A hash of other columns, by an earlier model, says nothing of this row.
@@ -243,7 +245,7 @@ class AnswerMatcher:
         return _VendorOutcome(result, is_chosen, after)
 
     def _is_old_answer(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> Flags:
-        """Returns whether each row that gives no order id answers an earlier order. In doubt, it does."""
+        """Returns whether each row with no order id answers an earlier order than the latest. True if in doubt."""
         if not row.by_record.any():
             return row.by_record
         order = table.take(row.order)
@@ -256,7 +258,7 @@ class AnswerMatcher:
         return is_old & row.by_record & (np.abs(order.values_hash) != row.values_hash)
 
     def _second_hits(self, before: OrderTable, after: OrderTable, shape: tuple[int, int]) -> Flags:
-        """Returns whether each order is a new hit for columns that a product or its backup has filled already."""
+        """Returns whether each order is a new hit for columns that its product or a backup source already filled."""
         second, is_new = np.zeros(len(after), bool), np.append(~before.is_answered, False)
         hits = after.latest(shape, (after.state == HIT) & (after.values_hash >= 0) & self._is_fresh(after))
         for product, chain in self.spec.backup_chains.items():
@@ -301,7 +303,7 @@ def _hashes(cells: Cells, event: Ints) -> Ints:
 
 
 def _is_old_error(table: OrderTable, row: _AnswerRows) -> Flags:
-    """Returns whether each row, if it is an error, is one of an earlier attempt. In doubt, it is."""
+    """Returns whether each row, taken as an error, reports an earlier attempt of its order. True if in doubt."""
     attempt, issued = table.attempt[row.order], table.issued[row.order]
     has_past = (attempt > 1) | (row.by_record & (table.serial[row.order] > 1))
     is_old = (row.content_read <= issued) | (row.as_of < issued)

@@ -1,8 +1,8 @@
-"""The nightly cap on spend: which records' orders it pays for, and which it defers to a later night.
+"""The nightly cap on spend: which records' orders for data it pays for, and which it defers to a later night.
 
 A record's basket is all that it orders tonight, and its bill is their cost. Records queue by priority, then by the
 lower bill, then by a hash of the id. A basket that does not fit is deferred whole, and the queue goes on. The queue is
-never sorted: records of one priority and bill form a cell, and all but a few cells are wholly in or wholly out.
+never sorted: records of one priority and bill form a cell, and the cap funds all or none of all but a few cells.
 """
 
 from __future__ import annotations
@@ -20,36 +20,36 @@ from cate_spark.model.model import Decisions
 from cate_spark.policy.routing import EXPLORE, REQUIRED
 
 Cell = tuple[int, int]  # priority, bill
-# From the number of records that each split cell can serve, to the lowest hash that it cannot.
+# Takes the number of funded records in each partly funded cell, and returns the lowest deferred hash of each.
 FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
 
-_PRIORITY_STEPS = 64  # per doubling of the gain per money
-_BASIS_PRIORITY = 1 << 20  # times the basis; above any gain
+_PRIORITY_STEPS = 64  # for each doubling of the expected gain per unit of money
+_BASIS_PRIORITY = 1 << 20  # times the basis (why an order is placed), which outranks any gain
 _LOWEST_HASH = -(2**63)
 _QUEUE_COLUMNS = ["priority", "bill", "tie_break_hash"]
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Where the cap cuts the queue: for each cell that is not wholly in, the lowest hash that is left out."""
+    """The cap's cut-offs in the queue: for each cell that is not fully funded, the lowest hash that is deferred."""
 
     first_out: Mapping[Cell, int]
 
     @classmethod
     def within(cls, money: int, baskets: Mapping[Cell, int], first_hashes_out: FirstHashesOut) -> Limits:
-        """Returns the limits at which the money runs out. `baskets` counts the records of each cell."""
+        """Returns the cut-offs at which the money runs out. `baskets` counts the records of each cell."""
         short = {cell: count for cell, count in fill(baskets, money).items() if count < baskets[cell]}
         split = {cell: count for cell, count in short.items() if count}
         return cls(dict.fromkeys(short, _LOWEST_HASH) | (first_hashes_out(split) if split else {}))
 
     @classmethod
     def of_queue(cls, money: int, queue: pa.RecordBatch) -> Limits:
-        """Returns the limits at which the money runs out, for a whole queue that is in memory."""
+        """Returns the cut-offs at which the money runs out, for a whole queue that is in memory."""
         return cls.of_quotas(share_out(money, [count_baskets(queue)])[0], queue)
 
     @classmethod
     def of_quotas(cls, quotas: Mapping[Cell, int], queue: pa.RecordBatch | pa.Table) -> Limits:
-        """Returns the limits that serve only so many of the queue's records in each of these cells."""
+        """Returns the cut-offs that fund, in each cell of `quotas`, only that number of the queue's records."""
         first_out = dict.fromkeys(quotas, _LOWEST_HASH)
         priorities, bills, hashes = (np.asarray(queue[name]) for name in _QUEUE_COLUMNS)
         for (priority, bill), count in quotas.items():
@@ -59,7 +59,7 @@ class Limits:
         return cls(first_out)
 
     def defers(self, queue: pa.RecordBatch | pa.Table) -> Flags:
-        """Returns whether each record of the queue is beyond these limits."""
+        """Returns whether each record of the queue is deferred."""
         if not self.first_out:
             return np.zeros(len(queue), bool)
         cells, cell_of = _cells(queue)
@@ -69,7 +69,7 @@ class Limits:
 
 
 def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
-    """Returns the bill and the priority of each of `size` records. `decisions` are only of these `records`."""
+    """Returns the bill and the priority of each of `size` records. `decisions` cover only these `records`."""
     lines = decisions.lines
     ordering = records[lines.record[lines.is_order]]
     bill, gain = np.zeros(size, np.int64), np.zeros(size)
@@ -77,7 +77,7 @@ def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tupl
     gain[records] = decisions.gain
     gain_per_money = np.maximum(gain / np.maximum(bill, 1), 1e-30)
     priority = np.round(_PRIORITY_STEPS * np.log2(gain_per_money)).astype(np.int32)
-    for basis in (EXPLORE, REQUIRED):
+    for basis in (EXPLORE, REQUIRED):  # orders that a rule requires go first, then the random sample's
         priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
     return bill, priority
 
@@ -96,10 +96,10 @@ def count_baskets(queue: pa.RecordBatch | pa.Table) -> Counter[Cell]:
 
 
 def share_out(money: int, baskets: Sequence[Mapping[Cell, int]]) -> list[dict[Cell, int]]:
-    """Returns, for each bucket, how many records the money reaches in each cell that it does not wholly serve.
+    """Returns, for each bucket of records, how many are funded in each cell that the money does not fully fund.
 
-    `baskets` counts each bucket's records by cell. The buckets are rising ranges of the hash that breaks ties, so
-    they are served one after another.
+    `baskets` counts each bucket's records by cell. The buckets are rising ranges of the hash that breaks ties, so they
+    are funded one after another.
     """
     total: Counter[Cell] = Counter()
     for own in baskets:

@@ -1,7 +1,8 @@
 """The commit log: the numbered JSON files under `_ledger/`, each of which commits one run of the nightly job.
 
-Creating the next file commits a run, and of two runs at once only one can. A `.published` receipt follows when the
-run's tables are in place. Beside them lie the folders of the orders (`.state`) and of the carried records (`.open`).
+The ledger records every order for data. Creating the next file commits a run, and of two concurrent runs only one can.
+A `.published` receipt follows when the run's tables are in place. Beside these files lie the state (`.state`), which is
+the table of all orders, and the carried records (`.open`), which are undecided and kept for the next night.
 """
 
 from __future__ import annotations
@@ -36,9 +37,9 @@ class Commit:
     number: int  # as in its file's name
     run_id: str
     run_date: str
-    run_number: int  # how many runs the ledger has booked
-    rows: int
-    spend: int  # in millionths
+    run_number: int  # how many runs are committed, this one included
+    rows: int  # of the incoming table
+    spend: int  # in millionths of the currency
     spent_on_date: int  # by this run and the earlier ones of its date
     runs_on_date: list[str]  # their ids
     work: str | None  # the folder that its files wait in; a rebuild has none
@@ -54,13 +55,13 @@ class Commit:
     open_files: Digests = field(default_factory=dict)
     open_columns: list[str] = field(default_factory=list)
     vendor_files: FilesRead = field(default_factory=dict)
-    # Parts of the manifests, which are kept here too since a run's folder may be archived.
-    controls: dict[str, Any] = field(default_factory=dict)  # the run's _CONTROL_KEYS
-    certificates: dict[str, Any] = field(default_factory=dict)  # each version's latest check
+    # Parts of the runs' manifests (their JSON summaries), which are kept here too since a run's folder may be archived.
+    controls: dict[str, Any] = field(default_factory=dict)  # the _CONTROL_KEYS of the run's config
+    certificates: dict[str, Any] = field(default_factory=dict)  # by model version: its error bound's test
     time: float = 0.0  # of the commit, in seconds since 1970
 
     def after_runs(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
-        """Returns this commit with the controls and the certificates' checks that hold after these runs."""
+        """Returns this commit with the `controls` and `certificates` of `earlier`, updated from these manifests."""
         controls, certificates = (earlier.controls, dict(earlier.certificates)) if earlier else ({}, {})
         for manifest in manifests:
             controls = {key: manifest["config"][key] for key in _CONTROL_KEYS}
@@ -69,7 +70,7 @@ class Commit:
         return replace(self, controls=controls, certificates=certificates)
 
     def includes(self, run: PublishedRun) -> bool:
-        """Returns whether the ledger had booked this run by the time of this commit."""
+        """Returns whether this run was committed by this commit or an earlier one."""
         on_date = run.run_date == self.run_date and run.run_id in self.runs_on_date
         return (on_date or run.run_date < self.run_date) and (run.number or 0) <= self.run_number
 
@@ -88,7 +89,7 @@ class CommitLog:
         return filter(None, map(self._read, reversed(self._numbers("json"))))
 
     def head(self) -> Commit | None:
-        """Returns the latest intact commit, and raises DataError if a later one was published and then lost.
+        """Returns the latest intact commit, or None. Raises DataError if a later one was published and then lost.
 
         A file that a crash or a full disk left unfinished committed nothing.
         """
@@ -106,7 +107,7 @@ class CommitLog:
         return self.with_runs_on_date(head) if head else None
 
     def with_runs_on_date(self, commit: Commit) -> Commit:
-        """Returns the commit with the ids of all runs of its date, which in format 1 only the earlier commits name."""
+        """Returns the commit with `runs_on_date` filled in, which ledger format 1 did not store."""
         if commit.format > 1:
             return commit
         earlier = (other for other in self.newest_first() if other.number <= commit.number)
@@ -152,6 +153,7 @@ class CommitLog:
         return [number for number, kind, _ in self._entries if kind == wanted]
 
     def _read(self, number: int) -> Commit | None:
+        """Returns the commit of this number in the current format, or None if its file is gone or damaged."""
         try:
             fields = self.folder.read_json(f"{number:08d}.json")
             require_known_format(fields["format"], f"The ledger {self.folder}")
@@ -177,12 +179,12 @@ def untrusted_ledger(cause: str, output: str) -> DataError:
 
 
 def finish_commits(output: Folder) -> None:
-    """Finishes any commit whose run was killed halfway. Off a local disk, a commit takes several steps."""
+    """Finishes any commit whose run was killed halfway. On remote storage, a commit takes several steps."""
     consensus.finish_all(output / "_ledger")
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the files, products and folders that format 1 does not name. `Ledger.verify` makes up for them."""
+    """Returns a format 1 commit's fields, with placeholders for those it lacks. `Ledger.verify` allows for them."""
     unknown = {"run_files": {}, "state_files": {}, "products": {}, "runs_digest": "", "other_names": []}
     return fields | unknown | {"run_number": fields["number"], "runs_on_date": [fields["run_id"]]}
 

@@ -1,8 +1,9 @@
-"""The ledger of an output folder: the record of every order, which keeps a night from buying anything twice.
+"""The ledger of an output folder: the record of every order for data, so that the nightly job buys nothing twice.
 
-A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with
-their digests. That leaves no lock behind after a crash. The run is then published: its tables move into place, the
-manifest last. If that is cut short, the next run finishes it. The state is the table of all orders after a commit.
+A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with their
+digests. That leaves no lock behind after a crash. The run is then published: its tables move into place, and its
+manifest (a JSON summary) last. If that is cut short, the next run finishes it. The state is the table of all orders
+after a commit. Open or carried records are undecided ones, kept for the next night. Formats 1 and 2 are older layouts.
 """
 
 from __future__ import annotations
@@ -37,11 +38,11 @@ from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.ledger.stored_state import StoredState
 from cate_spark.storage.folder import Folder
 
-TableFiles = dict[str, Digests]  # for each of its tables, and for the STATE if the run has one
+TableFiles = dict[str, Digests]  # the files of each of a run's tables, and of the STATE if it has one
 _MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
 _RETRY_SECONDS = 6 * 3600  # a scheduler retries sooner than this, and the next night comes later
-_MOST_RUNS_ALWAYS_READ = 100  # so few may be names in rotation, such as weekdays
+_MOST_RUNS_ALWAYS_READ = 100  # up to this many, run ids may be reused in rotation, such as weekdays
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Ledger:
 
     def __init__(self, location: str) -> None:
         self.output = Folder(location)
-        # Listed before the commits, so that a rival's run is never seen without its commit.
+        # Listed before the commits, so that a concurrent run is never seen without its commit.
         self._names = set(part_names(self.output))
         self._other_names: set[str] = set()
         self._log = CommitLog(self.output)
@@ -122,14 +123,14 @@ class Ledger:
         return manifest
 
     def latest_controls(self) -> Mapping[str, Any] | None:
-        """Returns the config keys that limited the latest run's orders. Before format 3, only its manifest had them."""
+        """Returns the latest run's config for rules, budget, orders and products, or None if that is unknown."""
         if not self.head or self.head.controls:
             return self.head.controls if self.head else None
-        manifest = read_manifest(self.run_folder(self.head.run_id))
+        manifest = read_manifest(self.run_folder(self.head.run_id))  # before format 3, only it had them
         return manifest["config"] if manifest else None
 
     def run_before_midnight(self, today: date) -> str | None:
-        """Returns the id of the latest run, if it was named after yesterday and has only just been committed."""
+        """Returns the latest run's id if it is yesterday's date and was committed only hours ago, and else None."""
         yesterday, head = (today - timedelta(1)).isoformat(), self.head
         if head and head.run_id == head.run_date == yesterday and time.time() - head.time < _RETRY_SECONDS:
             return head.run_id
@@ -151,9 +152,9 @@ class Ledger:
             )
 
     def verify(self, check_digests: bool = True) -> StoredState | None:
-        """Returns the state of all orders, once it and the published runs are found to agree with the latest commit.
+        """Returns the state, or None if there is none. Raises DataError if it or a run contradicts the latest commit.
 
-        A night leaves the digests to the workers that read the files.
+        The nightly job turns `check_digests` off where its workers check the files as they read them.
         """
         head, runs = self.head, self._runs_to_check()
         if ahead := [run for run in in_sequence(runs.values()) if not (head and head.includes(run))]:
@@ -185,10 +186,10 @@ class Ledger:
         if run.manifest["rows"].get(OPEN):
             name, columns = f"{self._name}.open", list(run.open_columns)
             commit = replace(commit, open=name, open_files=run.files[OPEN], open_columns=columns)
-        elif self.head and OPEN not in run.files:  # a model with no id passes them on
+        elif self.head and OPEN not in run.files:  # a model with no id column leaves them as they were
             commit = with_open_records(commit, self.head)
-        self._require_no_rival()
-        self.manifest(commit.run_id)  # refuses what has taken the folder's name since
+        self._require_no_newer_commit()
+        self.manifest(commit.run_id)  # raises if something else has taken the folder's name meanwhile
         for folder in (self.work / "run", self.work, self._log.folder, self.output):
             folder.sync()
         # If the create itself fails, nobody knows whether it took, and the files have to stay.
@@ -201,7 +202,7 @@ class Ledger:
                 self._committed = commit == next(CommitLog(self.output).newest_first(), None)
             raise
         if not self._committed:
-            raise self._overtaken()
+            raise self._overtaken_error()
         if fault := publish(self._log, commit, check_digests=False):
             raise self._log.refusal(f"The run {commit.run_id!r} was committed, but {fault}")
         self._log.write_receipt(commit, unsent=False)
@@ -213,11 +214,11 @@ class Ledger:
             return
         for folder in (self.next_state, self.next_open, self.work):
             folder.remove()
-        # A run that wins removes its rivals' files, which then fail in ways that say nothing of the cause.
-        self._require_no_rival()
+        # A run that wins removes the files of concurrent runs, whose errors then say nothing of the cause.
+        self._require_no_newer_commit()
 
     def _runs_to_check(self) -> dict[str, PublishedRun]:
-        """Returns the published runs by folder. Of many, it skips those whose folders the latest commit saw."""
+        """Returns the published runs by folder. If there are many, it skips older ones that the latest commit saw."""
         names, head = self._names, self.head
         is_long = len(names) > _MOST_RUNS_ALWAYS_READ
         if head and is_long and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
@@ -248,7 +249,7 @@ class Ledger:
             runs_on_date=[*(head.runs_on_date if head and head.run_date == run_date else ()), run_id],
             work=f"{self._name}.work",
             run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
-            # A model with no id has no orders to keep, and passes on those of the models before it.
+            # A model with no id column cannot track orders, so it passes on those of the models before it.
             state=state if state_files else earlier_state,
             state_files=state_files or earlier_files,
             products=run.products if state_files else self._products,
@@ -258,11 +259,11 @@ class Ledger:
             time=int(time.time()),
         )
 
-    def _require_no_rival(self) -> None:
+    def _require_no_newer_commit(self) -> None:
         if CommitLog(self.output).head() != self.head:
-            raise self._overtaken()
+            raise self._overtaken_error()
 
-    def _overtaken(self) -> DataError:
+    def _overtaken_error(self) -> DataError:
         return DataError(
             f"Another run committed to {self.output} while this one was working, so this one ordered and "
             "published nothing. Run it again if it is still needed."
@@ -300,7 +301,6 @@ def commit_fault(
 
 
 def with_open_records(commit: Commit, other: Commit) -> Commit:
-    """Returns the commit with the `other` one's carried records, which are those kept for the next night."""
     return replace(commit, open=other.open, open_files=other.open_files, open_columns=other.open_columns)
 
 

@@ -1,7 +1,7 @@
 """Order ids: how they are made, and their two forms, as 16 bytes in memory and as 32 hex digits in published tables.
 
-An id is the MD5 digest (RFC 1321) of the record's key, the product, a serial number and the day of opening. NumPy
-computes many digests at once, in a quarter of the time of calling hashlib on each.
+An id is the MD5 digest (RFC 1321) of the record's key (its id as text), the product, a serial number and the day of
+first issue. NumPy computes many digests at once, in a quarter of the time of calling hashlib on each.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _TEXTS_AT_ONCE = 16_384  # whose working words fit the processor's cache
 
 
 def new_order_ids(keys: pa.Array, products: pa.Array, serials: Ints, days: Ints) -> np.ndarray:
-    """Returns the ids of orders that were opened on these days. A rerun gives the same, and they tell a vendor nothing.
+    """Returns the ids of orders first issued on these days. They are deterministic, and tell a vendor nothing.
 
     `products` is a dictionary array of names, and `serials` count each record's orders of that product.
     """
@@ -51,12 +51,12 @@ def ids_to_arrow(ids: np.ndarray, is_valid: Flags | None = None) -> pa.Array:
 
 
 def ids_to_numpy(ids: pa.Array) -> np.ndarray:
-    """Returns the bytes of each id. Those of a null mean nothing."""
+    """Returns the 16 bytes of each id. The bytes of a null are arbitrary."""
     return np.frombuffer(ids.buffers()[1] or b"", _ORDER_ID_DTYPE, ids.offset + len(ids))[ids.offset :]
 
 
 def id_buckets(ids: pa.Array, buckets: int) -> Ints:
-    """Returns which of so many equal ranges each id falls in, by its first bits."""
+    """Returns each id's bucket: which of `buckets` equal ranges it falls in, by its first bits."""
     return hash_buckets(ids_to_numpy(ids).view(np.int64)[::2], buckets)
 
 
@@ -92,7 +92,7 @@ def from_hex(texts: pa.Array) -> pa.Array:
 
 
 def md5_digests(texts: pa.Array) -> np.ndarray:
-    """Returns a row of 16 bytes for each text. No text may be null."""
+    """Returns each text's MD5 digest as a row of 16 bytes. No text may be null."""
     lengths = pc.binary_length(texts).to_numpy()
     blocks = -(-(lengths + _PADDING_BYTES) // _BLOCK_BYTES)
     digests = np.empty((len(texts), 4), "<u4")
@@ -100,7 +100,7 @@ def md5_digests(texts: pa.Array) -> np.ndarray:
         alike = np.flatnonzero(blocks == count)
         for start in range(0, len(alike), _TEXTS_AT_ONCE):
             some = alike[start : start + _TEXTS_AT_ONCE]
-            digests[some] = _digests(_padded_words(texts.take(some), lengths[some], count)).T
+            digests[some] = _digest_words(_padded_words(texts.take(some), lengths[some], count)).T
     return digests.view(np.uint8)
 
 
@@ -114,7 +114,7 @@ def _padded_words(texts: pa.Array, lengths: np.ndarray, blocks: int) -> np.ndarr
     return words.reshape(blocks, 16, size)
 
 
-def _digests(message: np.ndarray) -> np.ndarray:
+def _digest_words(message: np.ndarray) -> np.ndarray:
     state = np.repeat(_START[:, None], message.shape[2], axis=1)
     mixed = np.empty_like(state[0])
     for words in message:

@@ -1,11 +1,12 @@
-"""The table of orders, and the state machine that issues, answers and books them. A night and `rebuild` both use it.
+"""The table of orders for data, and the state machine that the nightly job and `rebuild` both apply to it.
 
 issued ──> error, expired ──> issued again, as the next attempt
    │             │
    └─────────────┴──> no_hit (the vendor has no data), hit (it sent data), which are final
 
-An order buys one product for one record. Its money is booked, or counted as spent, unless it has failed. A record's
-limits on money and on rounds of ordering hold for a review period, which begins with its first order.
+An order buys one data product for one record (an applicant). It is live, and its money is booked (counted as spent),
+unless it has failed. A fee is a charge that several products share, and is paid once. A round is a night of new orders
+for a record. A record's limits on money and rounds hold for a review period: `review_days` from its first order.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ EVENTS = ("issued", "expired", "error", "no_hit", "hit")
 ISSUED, EXPIRED, ERROR, NO_HIT, HIT = range(5)
 
 NONE = -1  # in place of an index
-COMPARED = 2  # as an order's `explored`: its record has been used to test the model's certificate
+COMPARED = 2  # as an order's `explored`: its record has been used to test the model's error bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class OrderTable:
     fee_booked: Ints  # one live order carries a fee for all that share it
     explored: Ints  # 1 or COMPARED if its record was chosen at random to buy everything in that period
     explore_share: Ints  # the chance of that, in millionths
-    no_hit_discount: Ints  # of its price, what a no-hit releases
+    no_hit_discount: Ints  # the part of its price that is not charged for a no-hit
     values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ class OrderTable:
         return self.price - self.no_hit_discount * (self.state == NO_HIT)
 
     def latest(self, shape: tuple[int, ...], among: Flags | bool = True) -> Ints:
-        """Returns the index of the latest order `among` these, or NONE, in an array of `shape` [product, record]."""
+        """Returns, by [product, record], the index of the latest order that `among` flags, or NONE."""
         latest = np.full(shape[0] * shape[1], NONE, np.int32)
         orders = np.flatnonzero(among & (self.product < shape[0]))
         latest[(self.product.astype(np.intp) * shape[1] + self.record).take(orders)] = orders
@@ -138,7 +139,7 @@ class Answers:
         return Answers(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def event_by_order(self, orders: int) -> Ints:
-        """Returns, for each of so many orders, the event that overrules the others, or NONE if no answer names it."""
+        """Returns, for each of `orders` orders, the event that overrules the others, or NONE if no answer names it."""
         events = np.full(orders, NONE, np.int8)
         np.maximum.at(events, self.order, self.event.astype(np.int8))
         return events
@@ -152,9 +153,9 @@ class OrderRequests:
     product: Ints
     is_order: Flags  # false if it is wanted but not sent, as when it is pending
     is_new: Flags  # whether it opens a new order, and is no retry
-    uses_round: Flags
+    uses_round: Flags  # whether it counts against the record's limit on rounds
     price: Ints
-    cost: Ints  # the price, and the shared fee if this order brings it due
+    cost: Ints  # the price, and the shared fee if this order is the one that incurs it
     fee: Ints
     no_hit_discount: Ints
     explored: Ints
@@ -173,7 +174,7 @@ def apply_answers(table: OrderTable, answers: Answers, today: int) -> OrderTable
 
 
 def book(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
-    """Returns the orders `after` with their fees moved, and each order's change in booked money.
+    """Returns the orders `after` with each shared fee on one live order, and each order's change in booked money.
 
     A shared fee stays booked while any order that names it is live.
     """
@@ -251,5 +252,5 @@ def take_or_zero(values: np.ndarray, indices: Ints) -> np.ndarray:
 
 
 def day_number(day: date) -> int:
-    """Returns the date as orders have it, in days since 1970."""
+    """Returns the date in days since 1970."""
     return (day - date(1970, 1, 1)).days

@@ -1,7 +1,8 @@
-"""One night's work on a batch's orders: settling the earlier ones, finding what may be ordered, and issuing new ones.
+"""One night's work on a batch's orders for data: settling earlier ones, finding what may be ordered, and issuing it.
 
-To settle is to apply tonight's answers and expiries, and book their money. A record's standing with a product says
-whether it holds the data, awaits it, or may order it. Its limits count over a review period of `review_days`.
+To settle is to apply tonight's expiries and answers (a hit has data, and a no-hit has none), and book their money as
+spent. A record's standing with a product says whether it holds the data, awaits it, or may order it. Its limits on
+money, products and rounds (nights of new orders) count over a review period of `review_days`.
 """
 
 from __future__ import annotations
@@ -47,12 +48,12 @@ _LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is rememb
 
 @dataclass(frozen=True, eq=False)
 class Delivery:
-    """The purchased data that tonight's incoming table shows, in arrays of shape [product, record]."""
+    """The purchased data in the incoming table (tonight's input records), in arrays of shape [product, record]."""
 
     present: Flags
     no_hit: Flags
     as_of: dict[int, Floats]  # by product, where the table gives dates; NaN for none
-    # This is false for what was carried or comes from a vendor's file, since the table then answers no order.
+    # False for data kept from an earlier night or taken from a vendor's file, where the table answers no order.
     is_news: Flags | bool = True
 
     def events(self, products: Ints, records: Ints) -> Ints:
@@ -72,7 +73,7 @@ class Settlement:
 
 @dataclass(frozen=True, eq=False)
 class Exploration:
-    """Which records were chosen at random to buy every product."""
+    """Which records are explored, that is, chosen at random to buy every product."""
 
     explored: Flags
     share: Ints  # each record's chance of that, in millionths
@@ -80,7 +81,7 @@ class Exploration:
 
 @dataclass(frozen=True, eq=False)
 class OrderProcessor:
-    """The rules by which orders are settled and issued on one date, under one model's prices."""
+    """A processor that settles and issues orders on one date, under one model's prices."""
 
     today: int
     terms: Orders  # the config's `orders`
@@ -90,7 +91,7 @@ class OrderProcessor:
 
     def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
         """Returns the orders after these `answers`, then those of the incoming table, and then tonight's expiries."""
-        is_current = self._current(table)
+        is_current = self._still_matters(table)
         table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
         held = self._fresh(after, delivery)
         after = apply_answers(after, _delivered(after, held, delivery), self.today)
@@ -155,7 +156,7 @@ class OrderProcessor:
         return state
 
     def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
-        """Sets aside any rise in a retry's price, or forbids it if that does not fit. `fees` are those set aside."""
+        """Deducts any rise in a retry's price in `state`, or forbids the retry. `fees` are those deducted so far."""
         retries = last.take(state.standing[last.product, last.record] == RETRY)
         for product in np.unique(retries.product):
             failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
@@ -170,7 +171,7 @@ class OrderProcessor:
             fees[fee, records[fits]] += fee_rise[fits]
 
     def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
-        """Returns who is explored: as when its review period began, or else if its draw is below `share`."""
+        """Returns which records are explored: as earlier in the review period, or else if the draw is below `share`."""
         shares = np.full(len(draws), round(UNIT * share))
         explored, in_period = draws * UNIT < shares, self._in_period(table)
         records = table.record[in_period]  # of a record's orders, the latest is written last
@@ -186,7 +187,7 @@ class OrderProcessor:
         keys: pa.Array,
         product_names: pa.Array,
     ) -> OrderTable:
-        """Returns each line's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none)."""
+        """Returns an order for each wanted product in `lines`: new, retried, or awaited (attempt 0 if none exists)."""
         latest = table.latest(state.standing.shape)[lines.product, lines.record]
         is_retry = take_or_zero(~table.is_answered & (table.attempt <= self.terms.retries), latest)
         price, fee = state.quotes.at(lines.product, lines.record)
@@ -216,7 +217,7 @@ class OrderProcessor:
         """Returns whether each order expires unless it is answered tonight."""
         return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
 
-    def _current(self, table: OrderTable) -> Flags:
+    def _still_matters(self, table: OrderTable) -> Flags:
         """Returns whether each order still matters, as opposed to those that a later answer has replaced."""
         if (in_period := self._in_period(table)).all():
             return in_period
@@ -237,7 +238,7 @@ class OrderProcessor:
         return table.take(~(old & (stale | ~table.is_live) & ~self._in_period(table)))
 
     def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
-        """Returns which delivered data is fresh, by the table's date or else the ledger's. With neither, it is."""
+        """Returns which delivered data is fresh, by its date in the incoming table or its order's. Undated is fresh."""
         held = delivery.present.copy()
         ageing = np.flatnonzero(np.isfinite(self.max_age)).tolist()
         answers = table.latest(held.shape, table.is_answered) if len(ageing) else held

@@ -1,7 +1,7 @@
-"""The ledger's catalog of products, and the changes to it when a new model renames, splits or merges them.
+"""The ledger's catalog of data products, and the changes to it when a new model renames, splits or merges them.
 
-A product is known by its columns, not its name, so that such a change never buys the same data again. The heirs of an
-earlier product are the current ones that have any of its columns.
+The ledger records every order. It knows a product by its columns, not its name, so that such a change never buys the
+same data again. The heirs of an earlier product are the current ones that have any of its columns.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ Catalog = dict[str, CatalogEntry]  # by product
 
 
 def catalog_of(config: Mapping[str, Any]) -> Catalog:
-    """Returns the products of a full config, as a manifest has it. A backup is known by the columns that it fills."""
+    """Returns the catalog of a run's full config. A backup source is known by the columns that it fills."""
     products = config["products"]
 
     def columns(name: str) -> list[str]:
@@ -52,7 +52,7 @@ class ProductChanges:
     renamed: dict[str, str]  # the new name, by the old
     renamed_fees: dict[str, str]
     overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
-    moved: dict[tuple[str, str], int]  # by a product and one that took its column: the last day it had that
+    moved: dict[tuple[str, str], int]  # by (old owner, new owner) of a column: the old one's last day with it
 
     @classmethod
     def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
@@ -93,7 +93,7 @@ class ProductChanges:
             yield Answers.undated(orders, np.where(is_no_hit, NO_HIT, HIT))
 
     def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
-        """Forbids an heir in `state` while the earlier order is pending, or hit in a period begun after `since`."""
+        """Blocks an heir in `state` where the old product's order is pending, or got data in a period after `since`."""
         overlapping = list(self._overlapping(table, names))
         for (product, new_owner), last_day in self.moved.items():
             had_column = (table.product == _number(names, product)) & (table.issued <= last_day)
@@ -118,7 +118,7 @@ def _number(names: OrderNames, product: str) -> int:
 
 
 def _renamed(known: Catalog, current: Catalog, heirs: dict[str, list[str]], kept: set[str]) -> dict[str, str]:
-    """Returns each renamed product's new name: that of its only heir, if no other product has as good a claim."""
+    """Returns each renamed product's new name, which is its only heir's, unless another product matches as well."""
     candidates, renamed = defaultdict(list), {}
     for old in known:
         if len(heirs[old]) == 1 and heirs[old][0] not in kept:

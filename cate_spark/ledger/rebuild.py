@@ -1,12 +1,11 @@
-"""The `rebuild` command's repair of a damaged or lost ledger, which is the record of every order.
+"""The `rebuild` command's repair of a damaged or lost ledger, which is the record of every order for data.
 
 It takes the newest commit whose state (its table of orders) is sound, if there is one, and replays the published runs
 after that. A gap is a run that is missing or damaged, so that what it ordered might be ordered again.
 
-The replay behind `rebuild`: a new state (the table of all orders) from an earlier one and the runs after it.
-
-Each run's `plans/` gives its orders, and its `ledger/` their events. Their rows are spread over local files in buckets,
-which are ranges of the hash of a record's key. Each bucket is then played through the orders' state machine.
+A run's `plans/` table gives its orders, and its `ledger/` table their events, such as answers and expiries. The replay
+spreads those rows over local files in buckets, which are ranges of the hash of a record's key (its id as text), and
+applies each bucket's runs in turn. Carried records are undecided ones that a run keeps for the next night.
 """
 
 from __future__ import annotations
@@ -82,190 +81,9 @@ from cate_spark.storage.folder import Folder
 from cate_spark.storage.writers import ParquetEncoder
 
 _ROWS_PER_BUCKET = 500_000
-
-Events = Mapping[int, pa.Table]  # rows of `ledger/`, by the number of their run
-
-
-@dataclass(frozen=True)
-class ReplayedRun:
-    """A published run, with the config that it ran under and the changes of products that it brought."""
-
-    run: PublishedRun
-    config: Mapping[str, Any]
-    changes: ProductChanges
-
-    @property
-    def day(self) -> int:
-        return day_number(date.fromisoformat(self.run.run_date))
-
-
-def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folder) -> tuple[StoredState, int]:
-    """Returns the new state, and the number of events of orders that neither the old state nor the runs issued."""
-    rows = sum(map(len, state.tables())) if state else 0
-    rows += sum(len(batch) for each in runs for batch in read_batches(each.run.folder / "ledger"))
-    with TemporaryDirectory() as scratch:
-        buckets = [Path(scratch, str(number)) for number in range(rows // _ROWS_PER_BUCKET + 1)]
-        for bucket in buckets:
-            bucket.mkdir()
-        for number, blob in enumerate(_blobs(state, runs, len(buckets))):
-            (buckets[blob.bucket] / f"{number:09d}-{blob.label}").write_bytes(to_stream(unpack([blob])[0]))
-        stored, unmatched = _write(buckets, runs, {}, target)
-        if unmatched and len(buckets) > 1:
-            # An absent record's id is published in that night's type, which may not hold it.
-            stored, unmatched = _write(buckets, runs, unmatched, target)
-    return stored, sum(map(len, unmatched.values()))
-
-
-def _blobs(state: StoredState | None, runs: Sequence[ReplayedRun], buckets: int) -> Iterator[Blob]:
-    """Yields the rows of the state, and each run's events and orders, cut up by bucket and labelled."""
-
-    def spread(label: str, tables: Iterator[pa.Table]) -> Iterator[Blob]:
-        keyed = ((table, key_hashes(flat(table["key"]).fill_null(""))) for table in tables)
-        return scatter(label, ((table, hash_buckets(hashes, buckets)) for table, hashes in keyed))
-
-    def published(table: Folder, wanted: pc.Expression, columns: list[str]) -> Iterator[pa.Table]:
-        for batch in read_batches(table):
-            rows = pa.Table.from_batches([batch]).filter(wanted)
-            ids = {"key": id_keys(flat(rows[0])), "order_id": from_hex(flat(rows["order_id"]))}
-            yield pa.table(ids | {name: rows[name] for name in columns})
-
-    yield from spread(STATE, state.tables()) if state else ()
-    for number, folder in enumerate(each.run.folder for each in runs):
-        events = published(folder / "ledger", pc.field("event") != "issued", ["event"])
-        yield from spread(f"events{number}", events)
-        columns = ["product", "cost", "basis", "attempt"]
-        orders = published(folder / "plans", pc.field("action") == "order", columns)
-        yield from spread(f"orders{number}", orders)
-
-
-def _write(
-    buckets: Sequence[Path], runs: Sequence[ReplayedRun], extra: Events, target: Folder
-) -> tuple[StoredState, Events]:
-    """Replays every bucket, trying the `extra` events in each. Returns the state, and the events with no order."""
-    files, unmatched, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
-    for number, bucket in enumerate(buckets):
-        tables = _read_bucket(bucket)
-        orders = _BucketOrders(tables)
-        for index, run in enumerate(runs):
-            orders.rename(run.changes)
-            # As on the night, a run's events come before its orders.
-            if events := tables.get(f"events{index}"):
-                unmatched[index].append(events.filter(~orders.settle(events, run.day)))
-            if events := extra.get(index):
-                matched[index] += flat(events["order_id"]).filter(orders.settle(events, run.day)).to_pylist()
-            if plans := tables.get(f"orders{index}"):
-                orders.issue(plans, run)
-        name, content = bucket_file_name(number, len(buckets)), orders.to_parquet()
-        target.write(name, content)
-        files[name] = hashlib.sha256(content).hexdigest()
-    left = {}
-    for index, tables_of_run in unmatched.items():
-        rows = pa.concat_tables(tables_of_run)
-        left[index] = rows.filter(~pc.field("order_id").isin(pa.array(matched[index], rows["order_id"].type)))
-    return StoredState(target, files), {index: rows for index, rows in left.items() if rows}
-
-
-def _read_bucket(folder: Path) -> dict[str, pa.Table]:
-    tables = defaultdict(list)
-    for file in sorted(folder.iterdir()):
-        tables[file.name.partition("-")[2]].append(from_stream(file.read_bytes()))
-    return {label: pa.concat_tables(own) for label, own in tables.items()}
-
-
-class _BucketOrders:
-    """The orders of one bucket's records, as the runs are played one after another."""
-
-    def __init__(self, tables: Mapping[str, pa.Table]) -> None:
-        state = tables.get(STATE, STATE_SCHEMA.empty_table())
-        keys = [flat(table["key"]) for table in (state, *tables.values())]
-        self._keys = pa.concat_arrays(keys).drop_null().unique()
-        orders, self._names = read_orders(state, self._records(state), OrderNames(), {}, {})
-        self._orders = orders.take(in_order_of_issue(orders)).without_retried_attempts()
-
-    def rename(self, changes: ProductChanges) -> None:
-        """Gives the orders the names that a run has for their products and fees."""
-        products, fees = changes.renamed, changes.renamed_fees
-        if products or fees:
-            rows = state_rows(self._orders, self._names, self._keys)
-            self._orders, self._names = read_orders(rows, self._orders.record, OrderNames(), products, fees)
-
-    def settle(self, events: pa.Table, today: int) -> Flags:
-        """Applies a run's events, and returns which of them are of a known order."""
-        orders = find_ids(flat(events["order_id"]), ids_to_arrow(self._orders.order_id))
-        codes, is_known = pc.index_in(events["event"], pa.array(EVENTS)).to_numpy(), orders != NONE
-        answered = apply_answers(self._orders, Answers.undated(orders[is_known], codes[is_known]), today)
-        self._orders, _ = book(self._orders, answered)
-        return is_known
-
-    def issue(self, plans: pa.Table, run: ReplayedRun) -> None:
-        """Adds a run's orders, with the ids and attempts that it published."""
-        plans = plans.take(np.argsort(self._records(plans), kind="stable"))
-        record, table, config = self._records(plans), self._orders, run.config
-        product, products = numbered(plans["product"], self._names.products, {})
-        listings = [config["products"].get(name, {}) for name in products]
-        fee_names = pa.chunked_array([[each.get("fee") for each in listings]], pa.string())
-        fee_of, fees = numbered(fee_names, self._names.fees, {})
-        self._names = OrderNames(products, fees)
-
-        latest = table.latest((len(products), len(self._keys)))[product, record]
-        ids = ids_to_numpy(flat(plans["order_id"]))
-        is_new = (latest == NONE) | (take_or_zero(table.order_id, latest) != ids)
-        in_period = table.in_review_period(run.day, config["orders"]["review_days"])
-        cost, fee = from_money_array(flat(plans["cost"])), fee_of[product]
-        fee_prices = np.array([*(to_micros(config.get("fees", {}).get(name, 0)) for name in fees), 0])
-        price = np.maximum(cost - fee_prices[fee] * self._brings_fee_due(record, fee, in_period), 0)
-        no_hit_prices = np.array([to_micros(each.get("no_hit_price", -1)) for each in listings])[product]
-        basis = flat(plans["basis"]).to_numpy(zero_copy_only=False)
-        explored, share = self._exploration(record, basis == "explore", in_period, config)
-        wanted = OrderRequests(
-            record,
-            product,
-            is_order=np.ones(len(record), bool),
-            is_new=is_new,
-            uses_round=(basis == "policy") & (is_new | ~take_or_zero(in_period, latest)),
-            price=price,
-            cost=cost,
-            fee=fee,
-            no_hit_discount=np.where(no_hit_prices < 0, 0, np.maximum(price - no_hit_prices, 0)),
-            explored=explored,
-            explore_share=share,
-        )
-        issued = issue(table, wanted, latest, ids[is_new], run.day, config["orders"]["review_days"])
-        issued = replace(issued, attempt=plans["attempt"].to_numpy())
-        self._orders = (table + issued).without_retried_attempts()
-
-    def to_parquet(self) -> bytes:
-        rows = state_rows(self._orders, self._names, self._keys)
-        encoder = ParquetEncoder(rows.schema, is_published=False)
-        encoder.add(rows)
-        return encoder.finish().to_pybytes()
-
-    def _records(self, rows: pa.Table) -> Ints:
-        return pc.index_in(flat(rows["key"]), self._keys).to_numpy().astype(np.intp)
-
-    def _brings_fee_due(self, record: Ints, fee: Ints, in_period: Flags) -> Flags:
-        """Returns whether each new order is its record's first to name a fee that no live order has paid."""
-        live = self._orders.take(in_period & self._orders.is_live)
-        cases = record << 20 | (fee + 1)
-        is_first = np.zeros(len(record), bool)
-        is_first[np.unique(cases, return_index=True)[1]] = True
-        return is_first & (fee != NO_FEE) & ~np.isin(cases, live.record << 20 | (live.fee + 1))
-
-    def _exploration(
-        self, record: Ints, explores: Flags, in_period: Flags, config: Mapping[str, Any]
-    ) -> tuple[Ints, Ints]:
-        """Returns each new order's `explored` and `explore_share`, which its record keeps through its review period."""
-        current = self._orders.take(in_period)
-        explored = np.zeros(len(self._keys), bool)
-        explored[record[explores]] = explored[current.record[current.explored > 0]] = True
-        tonights_share = config["explore"]["share"] if config.get("explore") else 0
-        share = np.full(len(self._keys), round(UNIT * tonights_share))
-        share[current.record] = current.explore_share
-        # No run says which records have tested a certificate, and none may do so twice.
-        return explored[record] * (COMPARED if config.get("incumbent") else 1), share[record]
-
-
 _UNKNOWN_CONFIG = {"id": True, "products": {}, "orders": vars(Orders())}
+
+Events = Mapping[int, pa.Table]  # rows of `ledger/`, by the index of their run
 
 
 @dataclass(frozen=True)
@@ -276,7 +94,7 @@ class RebuildResult:
 
 
 def rebuild_ledger(location: str, allow_missing: bool = False) -> RebuildResult:
-    """Commits a new state to the output folder. Raises DataError if there are gaps, unless `allow_missing`."""
+    """Commits a rebuilt state, and returns what was replayed. Raises DataError for gaps, unless `allow_missing`."""
     finish_commits(output := Folder(location))
     warnings = list(_finish_or_withdraw(CommitLog(output)))
     history = _RunHistory(output)
@@ -340,7 +158,7 @@ class _RunHistory:
             previous = run.number
 
     def steps(self, runs: list[PublishedRun]) -> tuple[list[ReplayedRun], Catalog]:
-        """Returns these runs with their configs, and the products after the last."""
+        """Returns the runs to replay (those whose model has an id column), and the product catalog after the last."""
         intact = [run for run in in_sequence(self._published.values()) if run.manifest]
         base, steps = self.base, []
         products, previous_date = (products_after(base, self._published), base.run_date) if base else ({}, "")
@@ -459,6 +277,186 @@ def _require_no_gaps(gaps: list[str], allowed: bool) -> None:
 
 
 def _issued_amount(run: PublishedRun) -> int:
+    """Returns the cost of the orders that the run issued, in millionths, or 0 if its tables cannot be read."""
     batches = read_batches(run.folder / "ledger") if _is_readable(run) else ()
     rows = (row for batch in batches for row in batch.to_pylist())
     return sum(to_micros(row["amount"]) for row in rows if row["event"] == "issued")
+
+
+@dataclass(frozen=True)
+class ReplayedRun:
+    """A published run, with the config that it ran under and the changes of products that it brought."""
+
+    run: PublishedRun
+    config: Mapping[str, Any]
+    changes: ProductChanges
+
+    @property
+    def day(self) -> int:
+        return day_number(date.fromisoformat(self.run.run_date))
+
+
+def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folder) -> tuple[StoredState, int]:
+    """Writes the state after these runs to `target`. Returns it, and the number of events that match no order."""
+    rows = sum(map(len, state.tables())) if state else 0
+    rows += sum(len(batch) for each in runs for batch in read_batches(each.run.folder / "ledger"))
+    with TemporaryDirectory() as scratch:
+        buckets = [Path(scratch, str(number)) for number in range(rows // _ROWS_PER_BUCKET + 1)]
+        for bucket in buckets:
+            bucket.mkdir()
+        for number, blob in enumerate(_blobs(state, runs, len(buckets))):
+            (buckets[blob.bucket] / f"{number:09d}-{blob.label}").write_bytes(to_stream(unpack([blob])[0]))
+        stored, unmatched = _write_state(buckets, runs, {}, target)
+        if unmatched and len(buckets) > 1:
+            # An event can be in the wrong bucket: an absent record's id may not fit that night's id type.
+            stored, unmatched = _write_state(buckets, runs, unmatched, target)
+    return stored, sum(map(len, unmatched.values()))
+
+
+def _blobs(state: StoredState | None, runs: Sequence[ReplayedRun], buckets: int) -> Iterator[Blob]:
+    """Yields the rows of the state, and each run's events and orders, cut up by bucket and labelled."""
+
+    def spread(label: str, tables: Iterator[pa.Table]) -> Iterator[Blob]:
+        keyed = ((table, key_hashes(flat(table["key"]).fill_null(""))) for table in tables)
+        return scatter(label, ((table, hash_buckets(hashes, buckets)) for table, hashes in keyed))
+
+    def published(table: Folder, wanted: pc.Expression, columns: list[str]) -> Iterator[pa.Table]:
+        for batch in read_batches(table):
+            rows = pa.Table.from_batches([batch]).filter(wanted)
+            ids = {"key": id_keys(flat(rows[0])), "order_id": from_hex(flat(rows["order_id"]))}
+            yield pa.table(ids | {name: rows[name] for name in columns})
+
+    yield from spread(STATE, state.tables()) if state else ()
+    for number, folder in enumerate(each.run.folder for each in runs):
+        events = published(folder / "ledger", pc.field("event") != "issued", ["event"])
+        yield from spread(f"events{number}", events)
+        columns = ["product", "cost", "basis", "attempt"]
+        orders = published(folder / "plans", pc.field("action") == "order", columns)
+        yield from spread(f"orders{number}", orders)
+
+
+def _write_state(
+    buckets: Sequence[Path], runs: Sequence[ReplayedRun], extra: Events, target: Folder
+) -> tuple[StoredState, Events]:
+    """Replays every bucket, trying the `extra` events in each. Returns the state, and the events with no order."""
+    files, unmatched, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
+    for number, bucket in enumerate(buckets):
+        tables = _tables_by_label(bucket)
+        orders = _BucketOrders(tables)
+        for index, run in enumerate(runs):
+            orders.rename(run.changes)
+            # As on the night, a run's events come before its orders.
+            if events := tables.get(f"events{index}"):
+                unmatched[index].append(events.filter(~orders.settle(events, run.day)))
+            if events := extra.get(index):
+                matched[index] += flat(events["order_id"]).filter(orders.settle(events, run.day)).to_pylist()
+            if plans := tables.get(f"orders{index}"):
+                orders.issue(plans, run)
+        name, content = bucket_file_name(number, len(buckets)), orders.to_parquet()
+        target.write(name, content)
+        files[name] = hashlib.sha256(content).hexdigest()
+    left = {}
+    for index, tables_of_run in unmatched.items():
+        rows = pa.concat_tables(tables_of_run)
+        left[index] = rows.filter(~pc.field("order_id").isin(pa.array(matched[index], rows["order_id"].type)))
+    return StoredState(target, files), {index: rows for index, rows in left.items() if rows}
+
+
+def _tables_by_label(folder: Path) -> dict[str, pa.Table]:
+    tables = defaultdict(list)
+    for file in sorted(folder.iterdir()):
+        tables[file.name.partition("-")[2]].append(from_stream(file.read_bytes()))
+    return {label: pa.concat_tables(own) for label, own in tables.items()}
+
+
+class _BucketOrders:
+    """The orders of one bucket's records, as the runs are replayed one after another."""
+
+    def __init__(self, tables: Mapping[str, pa.Table]) -> None:
+        state = tables.get(STATE, STATE_SCHEMA.empty_table())
+        keys = [flat(table["key"]) for table in (state, *tables.values())]
+        self._keys = pa.concat_arrays(keys).drop_null().unique()
+        orders, self._names = read_orders(state, self._records(state), OrderNames(), {}, {})
+        self._orders = orders.take(in_order_of_issue(orders)).without_retried_attempts()
+
+    def rename(self, changes: ProductChanges) -> None:
+        """Gives the orders the names that a run has for their products and fees."""
+        products, fees = changes.renamed, changes.renamed_fees
+        if products or fees:
+            rows = state_rows(self._orders, self._names, self._keys)
+            self._orders, self._names = read_orders(rows, self._orders.record, OrderNames(), products, fees)
+
+    def settle(self, events: pa.Table, today: int) -> Flags:
+        """Applies a run's events, and returns which of them are of a known order."""
+        orders = find_ids(flat(events["order_id"]), ids_to_arrow(self._orders.order_id))
+        codes, is_known = pc.index_in(events["event"], pa.array(EVENTS)).to_numpy(), orders != NONE
+        answered = apply_answers(self._orders, Answers.undated(orders[is_known], codes[is_known]), today)
+        self._orders, _ = book(self._orders, answered)
+        return is_known
+
+    def issue(self, plans: pa.Table, run: ReplayedRun) -> None:
+        """Adds a run's orders, with the ids and attempts that it published."""
+        plans = plans.take(np.argsort(self._records(plans), kind="stable"))
+        record, table, config = self._records(plans), self._orders, run.config
+        product, products = numbered(plans["product"], self._names.products, {})
+        listings = [config["products"].get(name, {}) for name in products]
+        fee_names = pa.chunked_array([[each.get("fee") for each in listings]], pa.string())
+        fee_of, fees = numbered(fee_names, self._names.fees, {})
+        self._names = OrderNames(products, fees)
+
+        latest = table.latest((len(products), len(self._keys)))[product, record]
+        ids = ids_to_numpy(flat(plans["order_id"]))
+        is_new = (latest == NONE) | (take_or_zero(table.order_id, latest) != ids)
+        in_period = table.in_review_period(run.day, config["orders"]["review_days"])
+        cost, fee = from_money_array(flat(plans["cost"])), fee_of[product]
+        fee_prices = np.array([*(to_micros(config.get("fees", {}).get(name, 0)) for name in fees), 0])
+        price = np.maximum(cost - fee_prices[fee] * self._brings_fee_due(record, fee, in_period), 0)
+        no_hit_prices = np.array([to_micros(each.get("no_hit_price", -1)) for each in listings])[product]
+        basis = flat(plans["basis"]).to_numpy(zero_copy_only=False)
+        explored, share = self._exploration(record, basis == "explore", in_period, config)
+        wanted = OrderRequests(
+            record,
+            product,
+            is_order=np.ones(len(record), bool),
+            is_new=is_new,
+            uses_round=(basis == "policy") & (is_new | ~take_or_zero(in_period, latest)),
+            price=price,
+            cost=cost,
+            fee=fee,
+            no_hit_discount=np.where(no_hit_prices < 0, 0, np.maximum(price - no_hit_prices, 0)),
+            explored=explored,
+            explore_share=share,
+        )
+        issued = issue(table, wanted, latest, ids[is_new], run.day, config["orders"]["review_days"])
+        issued = replace(issued, attempt=plans["attempt"].to_numpy())
+        self._orders = (table + issued).without_retried_attempts()
+
+    def to_parquet(self) -> bytes:
+        rows = state_rows(self._orders, self._names, self._keys)
+        encoder = ParquetEncoder(rows.schema, is_published=False)
+        encoder.add(rows)
+        return encoder.finish().to_pybytes()
+
+    def _records(self, rows: pa.Table) -> Ints:
+        return pc.index_in(flat(rows["key"]), self._keys).to_numpy().astype(np.intp)
+
+    def _brings_fee_due(self, record: Ints, fee: Ints, in_period: Flags) -> Flags:
+        """Returns whether each new order is its record's first to incur a shared fee that is not yet paid."""
+        live = self._orders.take(in_period & self._orders.is_live)
+        cases = record << 20 | (fee + 1)
+        is_first = np.zeros(len(record), bool)
+        is_first[np.unique(cases, return_index=True)[1]] = True
+        return is_first & (fee != NO_FEE) & ~np.isin(cases, live.record << 20 | (live.fee + 1))
+
+    def _exploration(
+        self, record: Ints, explores: Flags, in_period: Flags, config: Mapping[str, Any]
+    ) -> tuple[Ints, Ints]:
+        """Returns whether each new order's record was drawn at random to buy everything, and the chance of that."""
+        current = self._orders.take(in_period)
+        explored = np.zeros(len(self._keys), bool)
+        explored[record[explores]] = explored[current.record[current.explored > 0]] = True
+        tonights_share = config["explore"]["share"] if config.get("explore") else 0
+        share = np.full(len(self._keys), round(UNIT * tonights_share))
+        share[current.record] = current.explore_share  # a record keeps both through its review period
+        # No run says which records have tested a scorecard model's error bound, and none may do so twice.
+        return explored[record] * (COMPARED if config.get("incumbent") else 1), share[record]

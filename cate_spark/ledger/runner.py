@@ -1,6 +1,6 @@
-"""The `Runner` protocol, which is all that a night asks of Spark, and a runner that needs no Spark.
+"""The `Runner` protocol, which is all that the nightly job asks of Spark, and a runner that needs no Spark.
 
-A runner moves blobs. A blob is many rows packed as one value, addressed to a bucket: a range of the hash of the id.
+A runner moves blobs. A blob is many rows packed as one value, addressed to a bucket: a range of hashes of record ids.
 """
 
 from __future__ import annotations
@@ -34,31 +34,31 @@ class StoredFile(NamedTuple):
 
 
 class Runner(Protocol):
-    """An executor of work on shares of the data. The work must have no side effects, as it may be run again."""
+    """An executor of functions on partitions of the data. They must have no side effects, as they may be rerun."""
 
     def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> Dataset:
-        """Returns what `work` makes of the table's rows."""
+        """Returns the blobs that `work` yields from the table's rows."""
 
     def read_files(self, files: Sequence[TableFile], work: FilesWork) -> Dataset:
-        """Returns what `work` makes of these files."""
+        """Returns the blobs that `work` yields from these files."""
 
     def shuffle(self, inputs: Sequence[Dataset], buckets: int, work: BucketWork) -> Dataset:
-        """Returns what `work` makes of each bucket's blobs, even of none. It may empty the list that it gets."""
+        """Returns the blobs that `work` yields for each bucket, even an empty one. `work` may clear its input list."""
 
     def answer_conditions(
         self, blobs: Dataset, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
     ) -> Dataset:
-        """Returns, in the same buckets, each row's `key` and Spark's answer to each condition on its cells."""
+        """Returns, in the same buckets, each row's `key` and whether it meets each SQL condition, by Spark."""
 
     def store(self, blobs: Dataset, folder: Folder) -> list[StoredFile]:
-        """Stores each blob's data, which must end as a Parquet file does, as a file in a new folder."""
+        """Writes each blob's data, which must end as Parquet does, to a file in a new folder. Returns the files."""
 
     def collect(self, blobs: Dataset) -> list[Blob]:
         """Returns the blobs to the driver."""
 
 
 class LocalRunner:
-    """A runner that holds all blobs in this process, for a night so small that Spark would take longer to start."""
+    """A runner that holds all blobs in this process, for a run so small that Spark would take longer to start."""
 
     def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> list[Blob]:
         assert isinstance(table, FileTable), "only Spark can read a catalog table"

@@ -1,4 +1,4 @@
-"""The published runs of an output folder: reading their manifests and tables, and checking that they are whole."""
+"""The nightly job's published runs: reading their manifests (JSON summaries) and tables, and checking them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class PublishedRun:
 
     @classmethod
     def read(cls, folder: Folder) -> PublishedRun | None:
-        """Returns the run in this folder, or None if the folder shows no sign of having booked anything."""
+        """Returns the run in this folder, or None if it is a dry run or has neither a manifest nor order events."""
         if manifest := read_manifest(folder):
             run = cls(folder, manifest["run_id"], manifest["run_date"], manifest)
             return None if manifest["dry_run"] else run
@@ -48,11 +48,11 @@ class PublishedRun:
 
     @property
     def number(self) -> int | None:
-        """Its position among the ledger's runs, from 1. Format 1 has none."""
+        """Its position among the committed runs, from 1. None in format 1, or without a manifest."""
         return self.manifest.get("run_number")
 
     def spend(self, key: str = "total") -> int:
-        """Returns one of the manifest's amounts in millionths, or 0 without a manifest."""
+        """Returns one of the manifest's amounts of spend in millionths of the currency, or 0 without a manifest."""
         return to_micros(self.manifest["spend"][key]) if self.manifest else 0
 
     def fault(self) -> str | None:
@@ -68,7 +68,7 @@ def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
 
 
 def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
-    """Returns the runs in order, without copies. On one date, runs with no number go by the spend before them."""
+    """Returns the runs oldest first, without copies. Unnumbered runs of one date sort by the spend before them."""
     runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copy has the longer name
     intact = {(run.run_id, run.run_date) for run in runs if run.manifest}
     distinct = {
@@ -95,7 +95,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
-    """Returns how one of these tables is gone, unreadable or of another length than the manifest says, or None."""
+    """Returns a message for the first table that is gone, unreadable or not of the manifest's length, or None."""
     for name in tables:
         table, rows, expected = folder / name, 0, manifest["rows"][name]
         if not (parts := part_names(table)):

@@ -1,4 +1,4 @@
-"""A search for new ids that are probably another spelling of the ledger's, such as 7 for 007 or A-12 for a12.
+"""A search for new ids that are probably another spelling of known ones, such as 7 for 007 or A-12 for a12.
 
 Such a record would count as new, and its data would be bought again. A key is an id as text.
 """
@@ -15,13 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_LONG_DIGITS = 12  # from which a spreadsheet rounds a number
+_LONG_DIGITS = 12  # a spreadsheet rounds numbers of this many digits or more
 _EXACT_IN_A_FLOAT = 2**53
 _DIGITS_APART = re.compile(r"\d[\W_]+\d")
 
 
 class SimilarIds:
-    """A sample of tonight's new keys, to compare with the keys of the ledger's records that are absent."""
+    """A sample of tonight's new keys, to compare with keys that have earlier orders and are absent tonight."""
 
     def __init__(self, new_keys: Sequence[str]) -> None:
         plain = _plain(pa.array(new_keys, pa.string()))
@@ -32,7 +32,7 @@ class SimilarIds:
         # Rounding touches every id of a file. One that merely ends in zeros says nothing.
         self._digits_kept = max((len(key.rstrip("0")) for key in long), default=0)
         rounded = [key for key in long if len(key) > self._digits_kept or int(key) >= _EXACT_IN_A_FLOAT]
-        self._rounded = rounded if all(map(_may_be_from_a_float, long)) else []
+        self._rounded = rounded if all(map(_survives_float_round_trip, long)) else []
 
     def among(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
         """Yields pairs of a new key and one of these `keys` that it resembles."""
@@ -41,6 +41,7 @@ class SimilarIds:
             yield from self._rounded_from(keys) if self._rounded else ()
 
     def _written_otherwise(self, keys: pa.Array) -> Iterator[tuple[str, str]]:
+        """Yields the pairs that differ only in case, punctuation, padding zeros or letters added at an end."""
         plain = _plain(keys)
         core = _core(plain)
         near = pc.is_in(core, pa.array(list(self._by_core)))
@@ -85,5 +86,5 @@ def _grouped_otherwise(*keys: str) -> bool:
     return first != second and all(map(_DIGITS_APART.search, keys))
 
 
-def _may_be_from_a_float(digits: str) -> bool:
+def _survives_float_round_trip(digits: str) -> bool:
     return int(digits) in (int(float(digits)), int(Decimal(repr(float(digits)))))

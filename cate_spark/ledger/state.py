@@ -1,7 +1,7 @@
-"""The layouts of the ledger's two Parquet tables, and the conversion of orders to and from their rows.
+"""The layouts of the ledger's two Parquet tables, and the conversion of orders for data to and from their rows.
 
-The state has a row for each order. All of a record's rows are in one row group, in the order of their issue. The
-open table has the carried records: those that are not final yet, and are kept with their cells for the next night.
+The state has a row for each order. All rows of one record (an applicant, whose key is its id as text) are in one row
+group, in order of issue. The open table has the undecided records, which are kept with their cells for the next night.
 """
 
 from __future__ import annotations
@@ -81,13 +81,13 @@ def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Tabl
 
 
 def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells) -> pa.Table:
-    """Returns rows of the open table. An id is kept only if it is text, since its key gives back any other."""
+    """Returns rows of the open table. Only text ids are stored, since any other can be restored from its key."""
     ids = ids if ids.type == pa.string() else pa.nulls(len(ids), pa.string())
     return with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
 
 
 def record_runs(rows: pa.Table) -> tuple[pa.Array, Ints]:
-    """Returns the key and the length of each run of the state's rows that have one key."""
+    """Returns the key and the length of each run of consecutive rows that share a key."""
     keys = rows["key"].combine_chunks()
     is_first = np.ones(len(keys), bool)
     is_first[1:] = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
@@ -120,7 +120,7 @@ def read_orders(
 def in_order_of_issue(orders: OrderTable) -> Ints:
     """Returns the indices that sort the orders by record, and each record's by their issue."""
     order = np.argsort(orders.record, kind="stable")
-    # Format 1 kept 7.0 in text apart from 7, so two of its records can turn out to be one.
+    # Ledger format 1 treated the ids '7.0' and '7' as different, so two of its records can turn out to be one.
     if ((np.diff(orders.issued.take(order)) < 0) & (np.diff(orders.record.take(order)) == 0)).any():
         return np.lexsort((orders.issued, orders.record))
     return order
@@ -129,7 +129,7 @@ def in_order_of_issue(orders: OrderTable) -> Ints:
 def numbered(
     column: pa.ChunkedArray, known: Sequence[str], renamed: Mapping[str, str]
 ) -> tuple[Ints, tuple[str, ...]]:
-    """Returns each cell's number, or NONE for a null, and the names that those numbers stand for."""
+    """Returns each name's index (NONE for a null) after renaming, and the names indexed: `known`, then new ones."""
     numbers, chunks = {name: number for number, name in enumerate(known)}, [np.zeros(0, np.int32)]
     for chunk in column.dictionary_encode().chunks:
         names = (renamed.get(name, name) for name in chunk.dictionary.to_pylist())

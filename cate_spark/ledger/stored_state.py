@@ -1,8 +1,8 @@
-"""The files of the ledger's state (its orders) or of its carried records: their names, their digests and their rows.
+"""The stored files of the ledger's two tables: the state (all orders) and the carried (still undecided) records.
 
-There is one file for each bucket, which is a range of the hash of the id. Files of formats 1 and 2 are migrated as
-they are read. Their state has a row for each record, with its orders as a list and without their ids, and their
-carried records have all cells as one map from a column's name to text.
+There is one file for each bucket, which is a range of the hash of the id. Files of the older formats 1 and 2 are
+migrated as they are read. Their state has a row for each record, with its orders as a list and without their ids, and
+their carried records have all cells as one map from a column's name to text.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class StoredState:
                 yield from read_rows(stream)
 
     def fault(self, manifest: Manifest | None, check_digests: bool = True) -> str | None:
-        """Returns what is wrong with its files. `manifest` is that of the run that wrote them, if it can be had."""
+        """Returns what is wrong with its files, or None. `manifest` is the summary of the run that wrote them."""
         found = part_names(self.folder)
         if stray := set(found) - set(self.files):
             return f"{self.folder / min(stray)} was not written by any run"
@@ -79,6 +79,7 @@ class StoredState:
         return f"{self.folder / changed[0]} does not match its digest" if changed else None
 
     def _fault_without_digests(self, found: Digests, manifest: Manifest | None) -> str | None:
+        """Returns what is wrong with files of format 1, judged by their counts of orders, or None."""
         if len(set(found.values())) < len(found):
             return f"{self.folder} has two copies of one file"
         counts = dict.fromkeys((ISSUED, HIT), 0)
@@ -107,7 +108,7 @@ def bucket_of_file(name: str) -> tuple[int, int]:
 
 
 def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
-    """Yields the rows of a file of any format in today's layout, never splitting a record's rows."""
+    """Yields the rows of a file of any format in the current layout, never splitting a record's rows."""
     parquet = pq.ParquetFile(file)
     for old_column, migrate in ((_ORDER_LISTS, _migrate_state), (_CELL_MAPS, _migrate_open_records)):
         if old_column in parquet.schema_arrow.names:
@@ -122,7 +123,7 @@ def _migrate_state(batch: pa.RecordBatch) -> pa.Table:
     ids = new_order_ids(batch["key"].take(record), stored["product"].dictionary_encode(), serials, days)
     # An order whose key or product had been renamed kept its id in `fixed_id`.
     fixed_ids = from_hex(stored.get("fixed_id", pa.nulls(len(orders))))
-    # Format 1 kept 7.0 in text apart from 7, and lacked some numbers, which were zero.
+    # Format 1 treated the ids '7.0' and '7' as different, and lacked some integer columns, which become zero.
     stored["key"] = id_keys(batch["key"]).take(record)
     stored["order_id"] = pc.coalesce(fixed_ids, ids_to_arrow(ids))
     columns = [stored.get(field.name, pa.nulls(len(orders), field.type)) for field in STATE_SCHEMA]

@@ -1,6 +1,6 @@
-"""A model with its rules, for deciding records that have no earlier orders. `load` and CateModel share it.
+"""Scoring without a ledger of earlier orders: a model with its rules, as `load` and CateModel both use it.
 
-The rules are those of the config, which say for whom a product may or must be bought, and when its data is stale.
+The rules are the config's. They say for whom a data product may or must be bought, and when its data is stale.
 """
 
 from __future__ import annotations
@@ -40,16 +40,16 @@ class ModelWithRules:
     """A model with the rules that it must obey, for a table that has these `columns`."""
 
     model: Model
-    controls: Controls
+    controls: Controls  # the part of the config that has the rules
     columns: Sequence[str]
     today: date = field(default_factory=date.today)
 
     @cached_property
-    def rules(self) -> dict[int, Rule]:
+    def rules(self) -> dict[int, Rule]:  # by product number
         return numbered_rules(self.controls.rules, self.model.spec)
 
     @cached_property
-    def conditions(self) -> dict[str, Condition]:
+    def conditions(self) -> dict[str, Condition]:  # the rules' parsed SQL conditions, by alias
         return {alias: Condition(sql, self.columns) for alias, sql in rule_conditions(self.rules).items()}
 
     @cached_property
@@ -61,12 +61,12 @@ class ModelWithRules:
         return in_rules | match_names(own, self.columns)
 
     def decide(self, cells: Cells, row_errors: RowErrors) -> Decisions:
-        """Returns the decisions on the records that can be read, and adds why the others cannot to `row_errors`."""
+        """Returns each readable record's prediction and products to buy. `row_errors` gets why the others failed."""
         spec, size = self.model.spec, len(row_errors.refused)
         batch, _ = self.model.encoder.encode(cells, row_errors=row_errors)
-        held, limits = batch.answered.copy(), max_ages(spec, self.rules)
+        held, max_age = batch.answered.copy(), max_ages(spec, self.rules)
         for product, days in read_dates(spec, cells, held, row_errors).items():
-            held[product] &= ~(day_number(self.today) - days > limits[product])
+            held[product] &= ~(day_number(self.today) - days > max_age[product])
         batch = without_stale_data(spec, batch, held, is_stale=bool((held != batch.answered).any()))
 
         exact = set(match_names(spec.exact_text, self.columns).values())
@@ -80,7 +80,7 @@ class ModelWithRules:
         return decide(self.model, batch, state)
 
     def plan_columns(self, decisions: Decisions, deferred: Flags) -> dict[str, pa.Array]:
-        """Returns the columns of `plans/` between the id and the version. `deferred` flags the records over the cap."""
+        """Returns the columns of `plans/`, with a row per wanted product. `deferred` flags records over the cap."""
         lines, columns = decisions.lines, plan_columns(self.model, decisions)
         waits = deferred[lines.record] & lines.is_order
         return columns | {

@@ -1,7 +1,7 @@
-"""A night's tables of answers to orders: which there are, what is read of them, and when each file was first seen.
+"""Opening a nightly run's tables of vendors' answers to orders, and tracking when each file was first read.
 
-Responses give only an order's status, and a vendor's files also bring one product's data. The day on which a file was
-first read tells an old file that is still lying there from a new answer.
+Responses give only an order's status, and a vendor's files also bring one product's data. The ledger (the record of
+orders) remembers the day on which a file was first read, to tell an old file that is still there from a new answer.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ from cate_spark.readers.parts import text_roles
 from cate_spark.spark.catalog import CATALOG_PREFIX
 from cate_spark.storage.locations import list_files
 
-_REMEMBERED_DAYS = 365  # of a file that is no longer read
+_REMEMBERED_DAYS = 365  # how long the ledger remembers a file that is no longer read
 _RESPONSES = "/responses/"  # begins these files' names in the ledger, where a vendor's begin with its product
 
-VendorLocations = Sequence[tuple[str, str]]  # a product's name, and a table of its vendor's
+VendorLocations = Sequence[tuple[str, str]]  # pairs of a product's name and its vendor's table
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class AnswerTables:
         earlier: FilesRead,
         today: int,
     ) -> AnswerTables:
-        """Opens the tables, and checks their columns. `earlier` has the files that the ledger remembers."""
+        """Returns the opened tables, once checked. `earlier` has the files that the ledger remembers."""
         spec, numbers = encoder.spec, product_numbers(vendor_files, encoder.spec)
         sources = [(NONE, location) for location in responses]
         sources += [(numbers[product], location) for product, location in vendor_files]
@@ -167,7 +167,7 @@ def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints
 def _markers(table: InputTable, product: str, columns: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yields the table's column for each of STATUS, AS_OF and ATTEMPT that it has.
 
-    A name such as `bureau_status` serves too, and has to where `status` is one of the product's data columns.
+    A name such as `bureau_status` is accepted too, and is required where `status` is one of the product's data columns.
     """
     data = set(map(name_key, columns))
     for marker in (STATUS, AS_OF, ATTEMPT):

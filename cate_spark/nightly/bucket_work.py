@@ -1,4 +1,4 @@
-"""A worker's task for one bucket of a night: join its rows, score them in batches, and encode its Parquet files.
+"""A worker's task for one bucket of the records: join its rows, score them in batches, and encode its Parquet files.
 
 A bucket is a range of the hash of the id, and its rows arrive as blobs, which pack many rows in one value. Under a
 nightly cap on spend, the tables that the cap can change are stored as a draft, which a second task finishes.
@@ -34,16 +34,16 @@ _MOST_BATCH_RECORDS = 65_536
 
 @dataclass(frozen=True, eq=False)
 class BucketWorker:
-    """All that a worker needs to score any of tonight's buckets."""
+    """The scorer of any one of tonight's buckets, which is sent to the workers."""
 
     layout: IncomingLayout
     step: RecordStep
     tables: RunTables
-    carries: bool  # whether records that are not final are kept for the next night
+    carries: bool  # whether undecided records are kept for the next night
     has_ledger: bool  # whether earlier nights left any orders
 
     def score(self, bucket: int, blobs: list[Blob]) -> Blobs:
-        """Yields the bucket's files and their receipt. The tables that a cap can change wait in a draft."""
+        """Yields the bucket's files (one is a draft, under a cap), then a receipt of their checksums and counts."""
         stats, files, drafts = RunStats(), _BucketFiles(bucket), []
         stats.rows["ledger_files"] = sum(blob.label == FILE_READ for blob in blobs)
         for facts in self._batches(blobs):
@@ -63,7 +63,7 @@ class BucketWorker:
 
     @property
     def condition_schema(self) -> pa.Schema:
-        """The schema of `condition_inputs`. Merged cells may have any type, so they are all made text."""
+        """The schema of `condition_inputs`. Cells merged from several sources may have any type, so they are text."""
         types = dict(self.layout.selection.types)
         if self.step.merger:
             types = {name: kind for name, kind in types.items() if pa.types.is_nested(kind)}
@@ -72,7 +72,7 @@ class BucketWorker:
         return with_cells(pa.table({"key": pa.nulls(0, pa.string())}), cells).schema
 
     def condition_inputs(self, bucket: int, blobs: list[Blob]) -> Blobs:
-        """Yields each record's key and merged cells, for the conditions that only Spark can evaluate."""
+        """Yields each record's key and cells from all sources, for the conditions that only Spark can evaluate."""
         names, schema = self.step.conditions.names_for_spark, self.condition_schema
 
         def inputs(facts: Facts) -> tuple[pa.Table, np.ndarray]:
@@ -93,6 +93,7 @@ class BucketWorker:
         return Bucket(blobs, self.layout, names, self.step.changes).batches(max(most, 1))
 
     def _draft(self, facts: Facts, stats: RunStats) -> Tables:
+        """Scores one batch, adds its counts to `stats`, and returns its tables as if there were no cap."""
         result = self.step.run(facts)
         stats.add(step_stats(self.step.model, result, samples_new_keys=self.has_ledger))
         return draft_tables(self.step, result, self.carries)
@@ -101,7 +102,7 @@ class BucketWorker:
 def finish_drafts(
     files: Iterator[TableFile], tables: RunTables, quotas: Mapping[str, tuple[int, Mapping[Cell, int]]]
 ) -> Blobs:
-    """Yields the finished files of each draft. `quotas` has its bucket and its share of the cap, by its file's name."""
+    """Yields the finished files of each draft. `quotas` gives its bucket and its share of the cap, by file name."""
     for file in files:
         (bucket, own), drafts, stats = quotas[file.name], from_stream(file.read()), RunStats()
         queue = pa.concat_tables(from_stream(each.as_buffer()) for each in drafts[QUEUE])
@@ -128,7 +129,7 @@ class _BucketFiles:
                 self._encode(name, rows)
 
     def finish(self) -> dict[str, pa.Buffer | bytes]:
-        """Returns the file of each table that has rows. The first bucket's show their columns even with none."""
+        """Returns the file of each table that has rows. Bucket 0 also returns empty files, to show their columns."""
         if self._open_records:
             self._encode(OPEN, stack(self._open_records))
         files = {name: encoder.finish() for name, encoder in self._encoders.items()}

@@ -1,8 +1,8 @@
-"""Buckets of records: how many a night has, and the join that turns one bucket's rows into facts about its records.
+"""Buckets of records: how many a nightly run has, and the join of one bucket's rows into facts about its records.
 
 A bucket is a range of the hash of a record's key, which is its id as text. Its rows arrive as blobs, which pack many
-rows in one value. They come from the incoming table, the ledger's orders, the answers to those orders, and the carried
-records: those that an earlier night kept because they were not final.
+rows in one value. They come from the incoming table (tonight's input), the ledger of earlier orders for data, vendors'
+answers to those orders, and the carried records: those that an earlier night kept because they were undecided.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
     if needed == 1:
         return 1
     wanted = max(needed, min(cores, ceil(_MOST_SPLITS * load / BUCKET_BYTES)))
-    if wanted > cores:  # so that the last round of tasks leaves no core idle
+    if wanted > cores:  # so that the last wave of tasks leaves no core idle
         wanted = ceil(wanted / cores) * cores
     return current if max(0.8 * wanted, least) <= current <= 2 * wanted else wanted
 
@@ -83,7 +83,7 @@ class Facts:
     answers: pa.Table  # of ANSWER_SCHEMA, by record and then in the order of their files
     answer_records: Ints  # the record that each answer is for, or NONE
     answer_orders: Ints  # the order whose id each answer gives, or NONE
-    spark_conditions: dict[str, Flags]  # the answers to the conditions that only Spark can evaluate
+    spark_conditions: dict[str, Flags]  # the results of the rules' conditions that only Spark can evaluate
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -114,7 +114,7 @@ class Bucket:
         self._index_answers(tables[ANSWERS], state["order_id"], index)
 
     def batches(self, most_records: int) -> Iterator[Facts]:
-        """Yields all of its records, and at least one batch. No batch mixes incoming records with others."""
+        """Yields the facts of all its records, in at least one batch. No batch mixes incoming records with others."""
         start = 0
         for table in self._incoming:
             for first, stop in _spans(0, len(table), most_records):
@@ -216,7 +216,7 @@ class _KeyIndex:
 
 
 def _is_repeated(keys: pa.Array, hashes: Ints) -> Flags:
-    """Returns whether each key occurs twice. On most nights the hashes show at once that none does."""
+    """Returns whether each key occurs more than once. On most nights the hashes show at once that none does."""
     ordered, is_repeated = np.sort(hashes), np.zeros(len(keys), bool)
     if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
         suspects = np.flatnonzero(np.isin(hashes, shared))

@@ -1,7 +1,8 @@
-"""Tonight's incoming table: the columns that a night reads, the rules' conditions on them, and the layout of its rows.
+"""Tonight's incoming table of records: the columns to read, the conditions on them, and the layout of its rows.
 
-The rows are sent to buckets, which are ranges of the hash of a record's key (its id as text). They travel as blobs,
-which pack many rows in one value. A stretch is a part of the table that one task reads.
+The config's rules have SQL conditions, which say for whom a data product may or must be bought. The rows are sent to
+buckets, which are ranges of the hash of a record's key (its id as text). They travel as blobs, which pack many rows in
+one value. A stretch is a part of the table that one task reads. Carried records are kept from an earlier night.
 """
 
 from __future__ import annotations
@@ -41,13 +42,13 @@ class NightColumns:
 
     selection: ColumnSelection
     conditions: RuleConditions
-    merged: tuple[str, ...] | None  # with vendor files or carried records, all that a record may have
+    merged: tuple[str, ...] | None  # every column that a record may get from any source; None without merging
 
     @classmethod
     def of(
         cls, table: InputTable, encoder: Encoder, rules: Mapping[int, Rule], keeps_records: bool, merges: bool
     ) -> NightColumns:
-        """Chooses the columns. A night `merges` if cells may also come from vendor files or earlier nights."""
+        """Returns the columns to read. A night `merges` if cells may also come from vendor files or earlier nights."""
         spec = encoder.spec
         ids = [spec.id] if spec.id else []
         require_names([*ids, *spec.free_columns], table.columns, table.location)
@@ -60,7 +61,7 @@ class NightColumns:
         conditions = RuleConditions.of(rules, list(dict.fromkeys([*available, *others])), spec.exact_text)
         extra = (*extra, *(name for name in conditions.names if name != spec.id))
 
-        # Kept and carried records have every column, since the next model may want those that this one passed over.
+        # Saved and carried records have every column, since the next model may want those that this one passed over.
         unused = frozenset() if keeps_records or merges else encoder.unused.difference(conditions.names)
         request = incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
         selection = table.select(request)
@@ -85,13 +86,13 @@ class RuleConditions:
 
     own: Mapping[str, Condition]  # by alias
     by_spark: Mapping[str, Condition]
-    exact: Collection[str]  # the columns that equal only their own text
+    exact: Collection[str]  # the columns that are compared as exact text
 
     @classmethod
     def of(
         cls, rules: Mapping[int, Rule], columns: Sequence[str], exact_text: Collection[str]
     ) -> RuleConditions:
-        """Parses the rules' conditions, and refuses one that reads a column which is not among these."""
+        """Returns the rules' parsed conditions. Raises if one reads a column that is not among `columns`."""
         conditions = {alias: Condition(sql, columns) for alias, sql in rule_conditions(rules).items()}
         exact = set(match_names(exact_text, columns).values())
         by_spark = {alias: each for alias, each in conditions.items() if each.needs_spark(exact)}
@@ -101,11 +102,11 @@ class RuleConditions:
     @property
     def names(self) -> list[str]:
         """The columns that any of them reads."""
-        return _names([*self.own.values(), *self.by_spark.values()])
+        return _columns_read([*self.own.values(), *self.by_spark.values()])
 
     @property
     def names_for_spark(self) -> list[str]:
-        return _names(self.by_spark.values())
+        return _columns_read(self.by_spark.values())
 
     def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
         """Returns these conditions, with those that read a column of lists, maps or structs left to Spark."""
@@ -115,14 +116,14 @@ class RuleConditions:
         return RuleConditions(own, {**self.by_spark, **moved}, self.exact)
 
     def evaluate(self, cells: Cells, size: int) -> dict[str, Flags]:
-        """Returns the answers to its `own` conditions. A column that `cells` lacks is empty."""
+        """Returns which records meet each `own` condition, by alias. A column that `cells` lacks is empty."""
         cells = {name: cells[name] if name in cells else pa.nulls(size, pa.string()) for name in self.names}
         return {alias: condition.evaluate(cells, size, self.exact) for alias, condition in self.own.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class IncomingLayout:
-    """The layout of the incoming table, as the workers need it."""
+    """The incoming table's columns, files and id, with which a worker turns its rows into blobs."""
 
     selection: ColumnSelection
     file_names: Sequence[str]
@@ -139,7 +140,7 @@ class IncomingLayout:
         return with_cells(table, {name: pa.nulls(0, kind) for name, kind in types.items()}).schema
 
     def keys(self, ids: pa.Array) -> pa.Array:
-        """Returns the keys of these ids. A row's number is a record only within its run."""
+        """Returns the keys of these ids. A row number identifies a record only in one run, so it gets the run id."""
         keys = id_keys(ids)
         return keys if self.id_column else pc.binary_join_element_wise(self.run_id, keys, "\x1f")
 
@@ -158,7 +159,7 @@ class IncomingLayout:
 
     def _table(self, rows: RowBlock) -> pa.Table:
         cells = dict(rows.cells)
-        ids = cells.pop(self.id_column) if self.id_column else pa.array(self._numbers(rows))
+        ids = cells.pop(self.id_column) if self.id_column else pa.array(self._row_numbers(rows))
         keys = self.keys(ids)
         hashes, problems = key_hashes(keys.fill_null("")), rows.problems
         # Rows that are sure to be rejected go anywhere, or a broken export would put all of its rows in one bucket.
@@ -170,18 +171,18 @@ class IncomingLayout:
         own = pa.table({"id": ids, "hash": hashes, "file": rows.files, "problem": problems})
         return with_cells(own, cells)
 
-    def _numbers(self, rows: RowBlock) -> Ints:
+    def _row_numbers(self, rows: RowBlock) -> Ints:
         assert self.first_numbers is not None
         stretch, offset = divmod(rows.position, 1 << POSITION_BITS)
         return self.first_numbers[stretch] + offset + np.arange(len(rows))
 
 
-def _names(conditions: Collection[Condition]) -> list[str]:
+def _columns_read(conditions: Collection[Condition]) -> list[str]:
     return list(dict.fromkeys(name for condition in conditions for name in condition.names))
 
 
 def _surplus_copies(keys: pa.Array, hashes: Ints) -> Flags:
-    """Returns the rows that have a key's third or later copy, if so many repeat that a sample shows it."""
+    """Returns whether each row is its key's third or later copy. All are False unless a sample shows repeats."""
     is_surplus, sample = np.zeros(len(keys), bool), hashes[:: len(hashes) // _SAMPLED_HASHES + 1]
     if len(np.unique(sample)) < len(sample):
         codes = keys.dictionary_encode().indices.fill_null(-1).to_numpy()

@@ -1,4 +1,4 @@
-"""The figures of a night's `manifest.json`, from its statistics. Money is text with six decimals, to stay exact."""
+"""The figures of `manifest.json`, which sums up a nightly run. Money is text with six decimals, to stay exact."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from cate_spark.model.model import STATUSES, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.stats import RunStats
 
-_ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
+_ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")  # on a wanted product
 
 
 def results(stats: RunStats, model: Model, operations: Operations, spent_earlier: int) -> dict[str, Any]:
-    """Returns the manifest's counts and sums. `spent_earlier` is by the earlier runs of this date, in millionths."""
+    """Returns the manifest's counts and sums. `spent_earlier` is what this date's earlier runs spent, in millionths."""
     accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
     lines, cap = +stats.lines, operations.nightly_cap
     wanted = {product for product, _ in lines}
@@ -35,7 +35,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
             **({RECORDS: stats.rows[RECORDS]} if operations.keep_records else {}),
             **({name: stats.rows[name] for name in ("carried", "open")} if "open" in stats.rows else {}),
         },
-        **({"vendor_rows": _vendor_rows(stats)} if stats.vendor_rows else {}),
+        **({"vendor_rows": _vendor_row_counts(stats)} if stats.vendor_rows else {}),
         "spend": {
             "total": _money(spend),
             "by_product": {product: _money(stats.spend[product]) for product in products},
@@ -50,7 +50,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
         "statuses": {status: stats.statuses[status] for status in STATUSES},
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
         "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
-        **_predictions(stats, model),
+        **_prediction_summary(stats, model),
         **({"explore": _exploration(stats)} if operations.explore or stats.rows["explored"] else {}),
         "reject_causes": [
             {"column": column, "cause": cause, "rows": count}
@@ -60,20 +60,21 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
     }
 
 
-def _predictions(stats: RunStats, model: Model) -> dict[str, Any]:
+def _prediction_summary(stats: RunStats, model: Model) -> dict[str, Any]:
     summary: dict[str, Any] = {"probability": None}
-    if bands := model.spec.bands:
+    if bands := model.spec.bands:  # ranges of the score, each with its own decision
         summary["decisions"] = {label: stats.decisions[label] for label in bands.labels}
     target = target_for(model.spec)
     return summary | target.summarise_predictions(model, stats.predictions, stats.rows["accepted"])
 
 
-def _vendor_rows(stats: RunStats) -> dict[str, dict[str, int]]:
+def _vendor_row_counts(stats: RunStats) -> dict[str, dict[str, int]]:
     products = sorted({product for product, _ in stats.vendor_rows})
     return {name: {result: stats.vendor_rows[name, result] for result in RESULTS} for name in products}
 
 
 def _exploration(stats: RunStats) -> dict[str, Any]:
+    """Returns the count, orders and spend of the records that were chosen at random to buy every product."""
     orders, spend = stats.explore["orders"], stats.explore["spend"]
     return {"records": stats.rows["explored"], "orders": orders, "spend": _money(spend)}
 

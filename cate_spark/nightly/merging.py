@@ -1,7 +1,8 @@
 """The merging of a record's cells from three sources: an earlier night, tonight's table, and the vendors' files.
 
-Carried cells are those kept from an earlier night, and supplied cells are those from a vendor's file. A backup is a
-product that fills the same columns as its primary product, and is bought when that one fails.
+Carried cells are kept from an earlier night, incoming cells are tonight's table's, and supplied cells come from a
+vendor's file. A data product's status is hit (the vendor had data) or no_hit. A backup is a product that fills the same
+columns as its primary product, and is bought when that one fails.
 """
 
 from __future__ import annotations
@@ -35,14 +36,14 @@ class MergedCells:
 
 @dataclass(frozen=True, eq=False)
 class CellMerger:
-    """The rules by which one source's cells replace another's, for one model's columns."""
+    """A merger of the three sources' cells, for one model's columns."""
 
     encoder: Encoder
     names: tuple[str, ...]  # every column that scoring or a rule reads, whether or not tonight's table has it
     renamed: Mapping[str, str]  # each renamed product's new name, by its old one
 
     def merge(self, incoming: Cells, carried: Cells, supplied: Cells) -> MergedCells:
-        """Returns the cells in which an incoming value (not a null) replaces a carried one, and a vendor's both."""
+        """Returns the merged cells. An incoming non-null replaces a carried cell, and a supplied cell replaces both."""
         if not (carried or supplied):
             return MergedCells(incoming)
         carried, answered = self._with_current_names(carried), self.encoder.encode(incoming)[0].answered
@@ -51,7 +52,7 @@ class CellMerger:
             stays = has_content(carried[name])
             if name in incoming and incoming[name].null_count < size:
                 stays = stays & ~self._replaces(name, incoming[name], answered)
-            cells[name] = overlay(stays, carried[name], incoming.get(name), name in self._quantities)
+            cells[name] = overlay(stays, carried[name], incoming.get(name), name in self._numeric_columns)
         for product, name in self.encoder.status_columns.items():
             if name in carried or name in supplied:
                 own = incoming[name] if name in incoming else pa.repeat("hit", size)
@@ -61,12 +62,12 @@ class CellMerger:
         return MergedCells(self._with_supplied(cells, supplied), is_news, without_incoming)
 
     @cached_property
-    def _quantities(self) -> set[str]:
+    def _numeric_columns(self) -> set[str]:
         others = {column.name for column in self.encoder.columns if column.kind != "number"}
         return set(self.encoder.spec.priced_columns).union(self.encoder.spec.observed) - others
 
     def _replaces(self, name: str, cells: pa.Array, answered: Flags) -> Flags:
-        """Returns which incoming cells replace carried ones. `None` is a category's level if its product has data."""
+        """Returns which incoming cells replace carried ones. The text `None` is a category if its product has data."""
         column = next((each for each in self.encoder.columns if each.name == name and each.is_category), None)
         if not column:
             return has_content(cells) if pa.types.is_nested(cells.type) else has_value(cells)
@@ -80,13 +81,13 @@ class CellMerger:
         return {spellings.get(name_key(name), name): own for name, own in columns}
 
     def _with_supplied(self, older: Cells, supplied: Cells) -> Cells:
-        """Returns the cells in which a vendor's row replaces all of its product's, even with nulls."""
+        """Returns the `older` cells, with all of a product's cells replaced by a vendor's row, even by its nulls."""
         spec, cells = self.encoder.spec, dict(older)
         status_columns, dates = spec.marker_columns("status"), spec.marker_columns("as_of")
 
         def put(name: str, where: Flags, values: pa.Array | None) -> None:
             if where.any():
-                cells[name] = overlay(where, values, cells.get(name), name in self._quantities)
+                cells[name] = overlay(where, values, cells.get(name), name in self._numeric_columns)
 
         products = [product for product, name in status_columns.items() if name in supplied]
         for product in products:
@@ -127,7 +128,7 @@ def supplied_cells(spec: Spec, answers: pa.Table, match: Match, size: int) -> Ce
 
 
 def credit_backups(spec: Spec, cells: Cells, table: OrderTable, answers: Answers, size: int) -> Cells:
-    """Returns the cells with a hit as a backup's status, where data that no status explains would answer its order."""
+    """Returns the cells with a backup's status set to hit where it was ordered and data came with no hit status."""
     if not (spec.backups and (table.product >= len(spec.products)).any()):
         return cells
     cells, names, nothing = dict(cells), spec.marker_columns("status"), pa.nulls(size, pa.string())

@@ -1,7 +1,8 @@
-"""The rows of a run's tables and of the ledger's next state, made from the result of scoring one batch.
+"""The rows of a nightly run's tables and of the next state (the table of all orders), made from one scored batch.
 
-That takes two stages, since the nightly cap on spend can be filled only once every record is scored. The draft has the
-rows as if there were no cap. `RunTables` then takes back the orders that the cap defers, and finishes the rows.
+That takes two stages, since the nightly cap on spend can be applied only once every record is scored. The draft has the
+rows as if there were no cap. `RunTables` then takes back the orders that the cap defers, and finishes the rows. `plans`
+has a row for each data product that a record wants, and `ledger` has one for each event of an order.
 """
 
 from __future__ import annotations
@@ -49,13 +50,13 @@ Tables = dict[str, pa.Table]  # by name
 QUEUE = "queue"  # a draft's table of each record's place in the cap's queue
 ABSENT = "absent"  # a table of the keys that have orders and are not scored tonight, which is not published
 CAPPED_TABLES = (QUEUE, "plans", "ledger", STATE)  # those of a draft that a cap can change, or needs
-_DEFERRED = RETRY  # a plan calls a retry an order, which leaves its code free
+_DEFERRED = RETRY  # `plans` lists a retry as an order, which leaves this code unused
 _PLAN_ACTIONS = (*ACTIONS[:_DEFERRED], "deferred")
 _BUYER = "buyer"  # in a draft, the record that places this order tonight, or NONE
 
 
 def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
-    """Returns a batch's tables as if there were no cap. If the night `carries`, they include the open records."""
+    """Returns a batch's tables as if there were no cap. With `carries`, they include the undecided records."""
     facts, decisions, scored = result.facts, result.decisions, result.scored
     bill, priority = bills_and_priorities(decisions, len(facts), scored)
     ids = facts.ids if len(scored) == len(facts) else facts.ids.take(scored)
@@ -64,10 +65,10 @@ def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
     has_orders = np.bincount(result.settlement.order_table.record, minlength=len(facts)) > 0
     tables = {
         QUEUE: pa.table({"priority": priority, "bill": bill, "tie_break_hash": facts.hashes}),
-        "plans": _plans(result),
+        "plans": _draft_plans(result),
         "predictions": pa.table({"id": ids, **predictions, **explored}),
         "rejects": _rejects(result),
-        "ledger": _events(result),
+        "ledger": _draft_events(result),
         STATE: _state(result),
         ABSENT: pa.table({"key": facts.keys.take(np.flatnonzero(has_orders & ~result.is_present))}),
     }
@@ -80,7 +81,7 @@ def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
 
 @dataclass(frozen=True)
 class RunTables:
-    """The names of the tables that a run writes, and the values with which each published row ends."""
+    """The finisher of a run's draft tables. It keeps those in `names`, and stamps each published row with the run."""
 
     names: tuple[str, ...]
     id_column: str
@@ -94,7 +95,7 @@ class RunTables:
         return self._published({name: table for name, table in draft.items() if name not in CAPPED_TABLES})
 
     def finish_capped(self, draft: Tables, limits: Limits, stats: RunStats) -> Tables:
-        """Returns the other tables, under the cap's limits. `stats` gets the corrections for the deferred orders."""
+        """Returns `plans`, `ledger` and the state after deferring the orders beyond `limits`, and corrects `stats`."""
         is_deferred = np.append(limits.defers(draft[QUEUE]), False)  # the last is for NONE
         plans, state = _finished_plans(draft["plans"], is_deferred, stats), draft[STATE]
         if is_deferred.any():
@@ -103,6 +104,7 @@ class RunTables:
         return self._published({"plans": plans, "ledger": ledger, STATE: state.drop_columns(_BUYER)})
 
     def _published(self, tables: Tables) -> Tables:
+        """Returns the tables that this run writes, with the published ones stamped."""
         wanted = {name: table for name, table in tables.items() if name in self.names}
         return wanted | {name: self._stamped(wanted[name]) for name in (*TABLES, RECORDS) if name in wanted}
 
@@ -114,7 +116,7 @@ class RunTables:
         return pa.table([*table.columns, *stamps], [self.id_column, *table.column_names[1:], *RUN_COLUMNS])
 
 
-def _plans(result: StepResult) -> pa.Table:
+def _draft_plans(result: StepResult) -> pa.Table:
     lines, orders, facts = result.decisions.lines, result.line_orders, result.facts
     return pa.table(
         {
@@ -133,6 +135,7 @@ def _plans(result: StepResult) -> pa.Table:
 
 
 def _finished_plans(draft: pa.Table, is_deferred: np.ndarray, stats: RunStats) -> pa.Table:
+    """Returns `plans` as it is published, with the deferred orders marked. It updates `stats` for them."""
     cost, action, basis, attempt = (draft[name].to_numpy() for name in ("cost", "action", "basis", "attempt"))
     if (waits := is_deferred[draft[_BUYER].to_numpy()]).any():
         action, attempt = np.where(waits, np.int8(_DEFERRED), action), attempt - waits
@@ -149,7 +152,7 @@ def _finished_plans(draft: pa.Table, is_deferred: np.ndarray, stats: RunStats) -
     return pa.table(columns).drop_columns(_BUYER)
 
 
-def _events(result: StepResult) -> pa.Table:
+def _draft_events(result: StepResult) -> pa.Table:
     events, facts = result.settlement.events, result.facts
     return pa.table(
         {
@@ -198,7 +201,7 @@ def _rejects(result: StepResult) -> pa.Table:
 
 
 def _kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> pa.Table:
-    """Returns the rows of `records/`: the inputs of each record that is not provisional, and the policy's plan."""
+    """Returns the rows of `records/`: the inputs and `_planned` columns of each record that awaits no more data."""
     scored, decisions, model = result.scored, result.decisions, step.model
     cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
     if step.merger:
@@ -244,7 +247,7 @@ def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], si
 
 
 def _planned(step: RecordStep, result: StepResult, predictions: Columns, explored: Ints) -> Columns:
-    """Returns the products and decision of the policy alone. `explored` records are decided again for that."""
+    """Returns the policy's own products and decision, simulated for the records drawn at random to buy everything."""
     model, batch, state = step.model, result.decisions.batch, result.state
     decision = "decision" if model.spec.bands else "prediction"
     sources = {PLANNED_PRODUCTS: "products_used", PLANNED_DECISION: decision}
@@ -256,7 +259,7 @@ def _planned(step: RecordStep, result: StepResult, predictions: Columns, explore
     standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)])
     start = replace(starting_state(model.spec, batch), standing=standing.astype(np.int8))
     start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
-    # So that `monitor` still sees what the estimates would do.
+    # `monitor` must see what the model's estimated scores would decide, even once their error bound has failed.
     model = replace(model, certificate_failed=False)
     alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
     is_explored = np.zeros(len(batch), bool)

@@ -1,11 +1,11 @@
-"""The work that sends the ledger's files and tonight's answers to the buckets of their records.
+"""Sending the files of the ledger (the record of orders) and vendors' answers to the buckets of their records.
 
 A bucket is a range of the hash of the id, and rows travel to it as blobs, which pack many rows in one value. A file of
 the ledger that already is one of tonight's buckets goes there whole. Any other is decoded and spread by its keys,
 which is how a ledger changes its number of buckets, and how one of an earlier format is migrated.
 
-Answers are the rows of responses and vendor files. An order id says nothing of its record, so answers that give one
-first meet a directory of the ledger's order ids, in a range of those ids, and are sent on from there.
+Answers are the rows of responses and vendor files. An order id does not reveal its record, so answers that give one
+are first shuffled by order id, joined to a directory of each order's bucket, and then forwarded to that bucket.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class LedgerFiles:
 
     @classmethod
     def of(cls, label: str, stored: StoredState, output: str) -> LedgerFiles:
-        """Lists the stored files, and raises DataError if one is gone or empty. `label` is that of their blobs."""
+        """Returns the stored files, and raises DataError if one is gone or empty. `label` is that of their blobs."""
         try:
             found = {file.name: file for file in stored.folder.table_files() if file.size}
         except FileNotFoundError as error:
@@ -76,7 +76,7 @@ class LedgerFiles:
     def to_buckets(self, files: Iterator[TableFile], buckets: int) -> Blobs:
         """Yields the files' rows as blobs for this number of buckets."""
         for file in files:
-            content, (bucket, of) = self._content(file), bucket_of_file(file.name)
+            content, (bucket, of) = self._checked_bytes(file), bucket_of_file(file.name)
             if of == buckets:
                 yield Blob(bucket, self.label, content)
             else:
@@ -84,10 +84,10 @@ class LedgerFiles:
             yield Blob(0, FILE_READ, b"")
 
     def directory(self, files: Iterator[TableFile], buckets: int, id_ranges: int) -> Blobs:
-        """Yields each order's id and its record's bucket, in the one of the `id_ranges` that the id falls in."""
+        """Yields blobs of each order's id and its record's bucket, partitioned into `id_ranges` ranges of that id."""
 
         def entries(file: TableFile) -> Iterator[tuple[pa.Table, Ints]]:
-            content, (bucket, of) = self._content(file), bucket_of_file(file.name)
+            content, (bucket, of) = self._checked_bytes(file), bucket_of_file(file.name)
             if of != buckets:
                 return _with_buckets(content, buckets)
             ids = pq.ParquetFile(pa.BufferReader(content)).read(["order_id"], use_threads=False)
@@ -100,7 +100,7 @@ class LedgerFiles:
         )
         return scatter(_DIRECTORY, ((each, id_buckets(flat(each["order_id"]), id_ranges)) for each in tables))
 
-    def _content(self, file: TableFile) -> pa.Buffer:
+    def _checked_bytes(self, file: TableFile) -> pa.Buffer:
         content, digest = file.read(), self.digests[file.name]
         if digest and not has_digest(content, digest):
             raise untrusted_ledger(f"{self.folder}/{file.name} does not match its digest", self.output)
@@ -147,13 +147,14 @@ def forward_answers(_id_range: int, blobs: list[Blob], buckets: int) -> Blobs:
 
 
 def _key_buckets(answers: pa.Table, buckets: int) -> Ints:
+    """Returns the bucket of each answer's key (its record's id as text), or an arbitrary one if it has no key."""
     keys, targets = flat(answers["key"]), _any_buckets(answers, buckets)
     targets[_is_valid(keys)] = hash_buckets(key_hashes(keys.drop_null()), buckets)
     return targets
 
 
 def _any_buckets(answers: pa.Table, buckets: int) -> Ints:
-    """Returns an even spread, for the rows that are for nobody and need only be counted."""
+    """Returns evenly spread buckets, for the rows that name no record and need only be counted."""
     return answers["position"].to_numpy() % buckets
 
 

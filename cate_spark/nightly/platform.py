@@ -1,6 +1,6 @@
-"""`Platform`, through which a night opens its input tables and gets a runner for its work, with or without Spark.
+"""`Platform`, through which the nightly job opens its input tables and gets a runner, with or without Spark.
 
-A night splits its records into buckets by the hash of their ids, and a runner works on those buckets.
+A night (one run of that job) splits its records into buckets by the hash of their ids. A runner executes work on them.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Platform:
         return pinned(self.spark, location) if self.spark else location
 
     def fingerprint(self, location: str) -> dict[str, Any]:
-        """Returns what a manifest records of an input, by which a repeated run is recognised."""
+        """Returns a description of the input with a `digest` of it, by which a repeated run is recognised."""
         return fingerprint(self.spark, location) if self.spark else fingerprint_files(location)
 
     def open_table(self, location: str, expected: Sequence[str], text: TextFormat) -> InputTable:

@@ -16,13 +16,13 @@ from cate_spark.spark.catalog import error_summary
 from cate_spark.spark.files import quoted, read_parquet
 from cate_spark.storage.folder import Folder
 
-Targets = Mapping[str, str]  # a catalog name, by the run's table
+Targets = Mapping[str, str]  # the catalog table to copy to, by the name of the run's table
 
 log = logging.getLogger(__name__)
 
 
 def check_targets(spark: SparkSession, targets: Targets) -> None:
-    """Raises ConfigError for a name that the copy would fail on. Call it before any order is booked."""
+    """Raises ConfigError for a name that the copy would fail on. Call it before the run commits its orders."""
     tables_by_name: dict[str, str] = {}
     for table, name in targets.items():
         if (other := tables_by_name.setdefault(name.strip().replace("`", "").lower(), table)) != table:
@@ -50,13 +50,14 @@ def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, tar
 
 
 def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
-    """Finishes copying an earlier run, which may have been cut short, to those `targets` that it had too."""
+    """Finishes copying an earlier run, which may have been cut short, to the `targets` that its config also had."""
     if manifest := read_manifest(folder):
         meant = manifest["config"].get("publish", {})
         copy_to_catalog(spark, folder, manifest, dict(targets.items() & meant.items()))
 
 
 def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
+    """Appends those of the run's `count` rows that the table `name` lacks, creating it or adding columns as needed."""
     spark, run_id = rows.sparkSession, manifest["run_id"]
     if not spark.catalog.tableExists(name):
         _create(rows, name)

@@ -30,11 +30,11 @@ from cate_spark.storage.blobs import Blob, Blobs
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 
-DRAFT = "draft"  # the name of a bucket's file that waits for the cap to be filled, and is never committed
+DRAFT = "draft"  # the name of a bucket's file that waits for the cap on spend to be applied, and is never committed
 
 
 def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
-    """Yields a bucket's files, which go by the name of their table, and then their receipt."""
+    """Yields a blob (a labelled byte string) for each table's file in `files`, and then one for their receipt."""
     yield from (Blob(bucket, table, content) for table, content in files.items())
     marks = {
         table: (content_hash(content), "" if table == DRAFT else hashlib.sha256(content).hexdigest())
@@ -45,7 +45,7 @@ def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: Run
 
 
 def probe_file(bucket: int, _: list[Blob]) -> Blobs:
-    """Yields a file that has every possible byte, with which `check` tries a store."""
+    """Yields a file that has every possible byte, with which the `check` command tests the storage."""
     return with_receipt(bucket, {"probe": bytes(range(256)) + PARQUET_MAGIC}, RunStats())
 
 
@@ -63,11 +63,11 @@ class StoredBuckets:
 
     files: list[_BucketFile]
     stats: RunStats
-    baskets: list[Counter[Cell]]  # for the cap: each bucket's count of records by priority and bill
+    baskets: list[Counter[Cell]]  # for the cap: each bucket's count of records by priority and cost
 
     @classmethod
     def store(cls, runner: Runner, blobs: Dataset, buckets: int, folder: Folder) -> StoredBuckets:
-        """Stores the blobs as files in `folder`. Raises CateError unless every bucket's files arrive intact."""
+        """Stores the blobs in `folder`, and returns the files. Raises CateError unless every bucket's are intact."""
         stored, names = runner.store(blobs, folder), dict[int, list[str]]()
         for file in stored:
             names.setdefault(file.checksum, []).append(file.name)

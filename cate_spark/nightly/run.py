@@ -1,7 +1,8 @@
-"""The nightly job, from top to bottom: open the ledger and the inputs, score, pass the gates, fill the cap, and commit.
+"""The nightly job, in order: open the ledger and the inputs, score, pass the gates, apply the cap, and commit.
 
-The ledger records every order, so that nothing is bought twice. The gates are checks that can refuse a night, and the
-cap limits its spend. A certificate is a model's bound on its wrong decisions, which each night tests.
+A night is one run, and its manifest is its JSON summary. The ledger records every order for data, so that nothing is
+bought twice. The gates are checks that can refuse a night, and the cap limits its spend. A certificate is a model's
+bound on its rate of wrong decisions, which each night tests.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ log = logging.getLogger(__name__)
 
 
 class NightSettings(Protocol):
-    """Tonight's config, which `deploy` lays over a stored version of the model."""
+    """Tonight's config. `deploy` returns a stored version of the model with this config applied to it."""
 
     @property
     def operations(self) -> Operations: ...
@@ -72,7 +73,7 @@ class NightSettings(Protocol):
 
 @dataclass(frozen=True)
 class NightRequest:
-    """The arguments of `score`. `incoming`, `model` and `output` are locations."""
+    """The arguments of the `score` command. `incoming`, `model` and `output` are locations."""
 
     config: NightSettings
     incoming: str
@@ -97,7 +98,7 @@ class NightOutcome:
 
 
 def run_night(platform: Platform, request: NightRequest, page: Renderer) -> NightOutcome:
-    """Scores and commits a night, unless it is committed already. `page` renders its report."""
+    """Scores and commits a night unless it is committed already, and returns its folder and manifest."""
     if not request.dry_run:
         finish_commits(Folder(request.output))
     ledger, request = Ledger(request.output), _at_snapshots(platform, request)
@@ -130,6 +131,7 @@ def run_night(platform: Platform, request: NightRequest, page: Renderer) -> Nigh
 
 
 def _dry_run(platform: Platform, request: NightRequest, ledger: Ledger, page: Renderer) -> NightOutcome:
+    """Scores the night into a trial folder without committing it, and returns that folder and the manifest."""
     folder, work = ledger.run_folder(request.run_id, trial=True), ledger.trial_work
     try:
         manifest = _Night(platform, request, ledger).prepare(work, page).manifest
@@ -151,7 +153,7 @@ def _score_and_commit(platform: Platform, request: NightRequest, ledger: Ledger,
 
 
 class _Night:
-    """A night whose version, config and ledger have been found to agree."""
+    """The scoring of one night. Creating it loads the model, and checks it against the config and the ledger."""
 
     def __init__(self, platform: Platform, request: NightRequest, ledger: Ledger) -> None:
         self._platform, self._request, self._ledger = platform, request, ledger
@@ -171,7 +173,7 @@ class _Night:
         self._rules = numbered_rules(self._operations.rules, spec)
         for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
             folder.require_writable()
-        # A model with no id has no use for the ledger's files, and passes them on.
+        # A model with no id column has no use for the ledger's files, and passes them on.
         stored = {STATE: ledger.verify(check_digests=not spec.id), OPEN: ledger.open_records}
         self._stored = {name: each for name, each in stored.items() if each and spec.id}
         self._spent_earlier = ledger.spent_on(request.run_date.isoformat())
@@ -183,7 +185,7 @@ class _Night:
             product_numbers(request.vendor_files, spec)
 
     def prepare(self, work: Folder, page: Renderer) -> PreparedRun:
-        """Leaves the run's files in `work/run`, and what the ledger keeps in its next folders."""
+        """Scores the night, writes its files to `work/run` and the ledger's folders, and returns what to commit."""
         folders, scratch = self._table_folders(work), work / "scratch"
         inputs = self._open_inputs()
         with ExitStack() as watches:
@@ -210,7 +212,6 @@ class _Night:
         return PreparedRun(manifest, files, self._changes.catalog, inputs.columns.merged or (), files_read)
 
     def _table_folders(self, work: Folder) -> dict[str, Folder]:
-        """Returns the folder of each table that tonight writes."""
         names = (*TABLES, RECORDS) if self._operations.keep_records else TABLES
         folders = {name: work / "run" / name for name in names}
         if self._model.spec.id and not self._request.dry_run:
@@ -263,7 +264,7 @@ class _Night:
     def _score_through_gates(
         self, scorer: NightScorer, worker: BucketWorker
     ) -> tuple[StoredBuckets, CertificateCheck]:
-        """Scores the night, refuses it if a gate trips, and scores it again if the certificate fails tonight."""
+        """Returns the scored files and the certificate's test, rescored if that fails. Raises if a gate trips."""
         log.info("Scoring %s with version %s", self._request.incoming, self._version.name)
         stored, model = scorer.score(worker), self._model
         stats = stored.stats

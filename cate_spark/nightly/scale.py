@@ -21,8 +21,8 @@ _CLASS_WIDTH = np.log(1.125)  # at the most
 
 _SAMPLED_VALUES = 500  # of each column in each batch
 _FEWEST_VALUES = 20  # other than zero, both tonight and in history
-_LEAST_FACTOR = 7  # at the middle quantile. Monthly for yearly is 12
-_LEAST_FACTOR_AT_ENDS = 3
+_LEAST_FACTOR = 7  # that counts as a new unit, at the median. Monthly in place of yearly is 12
+_LEAST_FACTOR_AT_ENDS = 3  # and at every other quantile that is compared
 _FAR = 4  # times beyond the outermost bin edge of history
 _LEAST_DISTANCE = 0.5  # between two distributions, on Kolmogorov and Smirnov's scale from 0 to 1
 _BY_CHANCE = 1e-6
@@ -30,7 +30,7 @@ _DAYS_IN_YEAR = 366
 
 
 def count_sizes(columns: Sequence[Column], values: Floats, filled: Sequence[int]) -> Counter[int]:
-    """Returns how many numbers each column has in each size class, under a key that joins the two.
+    """Returns the count of values by column and size class, keyed by `column index * _CLASSES + class`.
 
     Empty cells, zeros and special codes are in no class. Where many of a column's cells are `filled`, an evenly
     spaced sample stands for them.
@@ -58,7 +58,7 @@ def sizes_by_column(sizes: Mapping[int, int]) -> dict[int, dict[int, int]]:
 
 
 def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselines: Floats) -> float | None:
-    """Returns the factor by which tonight's values differ from history's, if only a change of unit explains them.
+    """Returns the factor from history's values to tonight's if only a change of unit explains it, and else None.
 
     `sizes` and `bins` count tonight's values by size class and by coarse bin. `baselines` has a row of such bins
     for all of history, and then one for each part of it that tonight's records may resemble instead.
@@ -103,7 +103,7 @@ def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselin
     usual_spread, spread = np.log(usual[-1] / usual[0]), np.log(tonight[-1] / tonight[0])
     if _could_be_calendar(values, fine_edges) and (shift < 0 or spread < np.log(2)):
         return None
-    # Far outside history's range, only a batch of one small value, which its lowest bin may hold, is no new unit.
+    # Values far outside history's range mean a new unit, unless all are one small value that its lowest bin may hold.
     is_constant = not spread and usual_spread > 2 * _CLASS_WIDTH
     middle = np.median(tonight)
     is_far = middle > fine_edges[-1] * _FAR or (middle < fine_edges[0] / _FAR and not is_constant)
@@ -118,7 +118,7 @@ def _bounds(classes: np.ndarray) -> Floats:
 
 
 def _distances(shares_above: Floats) -> Floats:
-    """Returns each baseline's largest gap from tonight, from the shares above each edge, with tonight's first.
+    """Returns each baseline's largest gap from tonight in the share above an edge. Row 0 of the input is tonight.
 
     It is relative to the share above the first edge, so that the zeros of a mostly empty column do not hide it.
     """

@@ -1,7 +1,8 @@
-"""A night's flow of data: every input goes to its buckets, each bucket is scored, and its files are stored.
+"""A nightly run's flow of data: every input goes to its buckets, each bucket is scored, and its files are stored.
 
 A bucket is a range of the hash of the id, small enough for one worker's memory. Rows travel to it as blobs, which
-pack many rows in one value. A runner moves the blobs, on Spark or in this process.
+pack many rows in one value. A runner moves the blobs, on Spark or in this process. The inputs are tonight's records,
+the ledger (earlier orders for data, and undecided records), and the vendors' answers to those orders.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ class NightInputs:
 
 
 class NightScorer:
-    """The jobs that turn a night's inputs into files under a scratch folder."""
+    """A scorer that turns a night's inputs into output files under a scratch folder."""
 
     def __init__(self, platform: Platform, inputs: NightInputs, scratch: Folder) -> None:
         self._inputs, self._folders = inputs, (scratch / str(number) for number in count())
@@ -79,7 +80,7 @@ class NightScorer:
         self._blobs = [self._incoming_blobs(), *self._ledger_blobs(), *self._answer_blobs()]
 
     def score(self, worker: BucketWorker) -> StoredBuckets:
-        """Returns each bucket's finished files or, under a cap, its draft."""
+        """Scores every bucket, and returns the stored files. Under a cap on spend, some are drafts for `fill_cap`."""
         runner, blobs, conditions = self._runner, self._blobs, worker.step.conditions
         if conditions.by_spark:
             cells = runner.shuffle(blobs, self._buckets, worker.condition_inputs)
@@ -101,10 +102,10 @@ class NightScorer:
         return replace(drafts, files=drafts.files + finished.files)
 
     def respelled_ids(self, stored: StoredBuckets) -> list[tuple[str, str]]:
-        """Returns pairs of a sampled new key, and a key of the ledger that is absent tonight and looks like it."""
+        """Returns pairs of a sampled new id, and an id of the ledger that is absent tonight and looks like it."""
         if not (stored.stats.new_keys and (files := list(stored.table_files(ABSENT)))):
             return []
-        work = partial(_respelled, new_keys=list(stored.stats.new_keys))
+        work = partial(_respelled_pairs, new_keys=list(stored.stats.new_keys))
         found = unpack(self._runner.collect(self._runner.read_files(files, work)))
         return [(row["new"], row["old"]) for table in found for row in table.to_pylist()]
 
@@ -139,7 +140,7 @@ class NightScorer:
         return [runner.shuffle(inputs, ranges, partial(forward_answers, buckets=buckets))]
 
 
-def _respelled(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:
+def _respelled_pairs(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:
     similar, pairs = SimilarIds(new_keys), dict[str, str]()
     for file in files:
         keys = pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False)["key"]

@@ -1,6 +1,7 @@
-"""A night's statistics, which its gates and its manifest read, and the counting of them in each batch of records.
+"""A nightly run's statistics, which its checks and its manifest read, and their counting in each batch of records.
 
-Every field is a Counter, so that the statistics add up across batches and tasks.
+Every field is a Counter, so that the statistics add up across batches and tasks. A hit is an order for which the vendor
+had data, and a no-hit is one for which it had none. A band is a range of the score that has its own decision.
 """
 
 from __future__ import annotations
@@ -34,23 +35,23 @@ _SAMPLED_KEYS = 1000
 class RunStats:
     """The counts and sums of some or all of a night's records. Money is in millionths."""
 
-    # Records that were accepted, rejected, explored, kept, carried and left open;
-    # the responses that match no order; and the ledger's files that were read.
+    # Records that were accepted, rejected, explored (drawn to buy everything), saved, carried from an earlier night
+    # and left undecided; the responses that match no order; and the files of earlier orders that were read.
     rows: Counter[str] = field(default_factory=Counter)
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
-    statuses: Counter[str] = field(default_factory=Counter)
+    statuses: Counter[str] = field(default_factory=Counter)  # records: final, incomplete or provisional
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
-    wrongly_given: Counter[int] = field(default_factory=Counter)  # by band, among the "compared" rows
+    wrongly_given: Counter[int] = field(default_factory=Counter)  # by band: errors on explored records
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
     # The same, with each cell's value in its cause. Only an error on the terminal may quote these.
     rejected_values: Counter[tuple[str | None, str]] = field(default_factory=Counter)
 
-    lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and action
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # wanted products, by name and action
     spend: Counter[str] = field(default_factory=Counter)  # by product
     explore: Counter[str] = field(default_factory=Counter)  # its "orders" and their "spend"
-    baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # by priority and bill
-    events: Counter[str] = field(default_factory=Counter)
+    baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # records, by priority and cost
+    events: Counter[str] = field(default_factory=Counter)  # changes in the state of earlier orders
     amounts: Counter[str] = field(default_factory=Counter)  # by event
 
     vendor_rows: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and result
@@ -62,11 +63,11 @@ class RunStats:
     no_hits: Counter[str] = field(default_factory=Counter)  # and those of them with no data
     holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
-    other_levels: Counter[str] = field(default_factory=Counter)
+    other_levels: Counter[str] = field(default_factory=Counter)  # by column: values of no known category
     bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
     sizes: Counter[int] = field(default_factory=Counter)  # numbers, by column and size class
 
-    # A sample of the keys that have no orders, with their draws. `rows["first_orders"]` of them all order tonight.
+    # A sample of the ids with no earlier order, and their random ranks. `rows["first_orders"]` such ids order tonight.
     new_keys: Counter[str] = field(default_factory=Counter)
     respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # by new key and the ledger's
 
@@ -107,7 +108,7 @@ class RunStats:
 
 
 def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:
-    """Returns the statistics of one scored batch. New keys are sampled for the check on respelled ids."""
+    """Returns the statistics of one scored batch. New ids are sampled to check if they respell known ones."""
     stats, row_errors = RunStats(), result.row_errors
     stats.rows.update(
         accepted=len(result.scored),

@@ -1,8 +1,9 @@
-"""The step that a night takes for each record: its facts go in, and its decision, orders and new state come out.
+"""The nightly job's work on each record: what is known of it goes in, and its decision and orders for data come out.
 
-The step is a pure function. It works on a batch at a time for speed, but no record's outcome depends on another's.
-With `orders.carry_open`, a record that is not final is carried: it is kept with its cells until the next night. An
-explored record is one chosen at random to buy everything, which tests the model's certificate (its bound on errors).
+This step is a pure function. It works on a batch at a time for speed, but no record's outcome depends on another's. To
+settle earlier orders is to apply the vendors' answers and tonight's expiries. With `orders.carry_open`, a record that
+is not final is carried: it is kept with its cells until the next night. An explored record is one chosen at random to
+buy everything, which tests the model's certificate (its bound on errors). The rules say who may or must buy what.
 """
 
 from __future__ import annotations
@@ -48,21 +49,21 @@ class StepResult:
     carry: CarryStatus
     is_present: Flags  # incoming or carried
     row_errors: RowErrors
-    rule_answers: Mapping[str, Flags]  # by the condition's alias
+    rule_answers: Mapping[str, Flags]  # which records meet each of the rules' conditions, by its alias
     fresh: EncodedBatch  # every record, without its stale data
     scored: Ints  # the records that are present and were not rejected
     state: RecordState
     exploration: Exploration
     decisions: Decisions
     settlement: Settlement
-    line_orders: OrderTable  # the order of each of the decisions' lines, as if there were no cap
+    line_orders: OrderTable  # an order for each product that a record wants, before any cap on spend
     compared: int  # how many explored records have just tested the certificate
-    wrongly_given: Ints  # and the bands that the policy alone would wrongly have given them
+    wrongly_given: Ints  # the wrong score bands that they would have got without being explored
 
 
 @dataclass(frozen=True, eq=False)
 class RecordStep:
-    """The step, with the model and the settings of one night."""
+    """The function that decides each record, with the model and the settings of one night."""
 
     model: Model
     today: int
@@ -138,7 +139,6 @@ class RecordStep:
         return match, replace(merged, cells=cells)
 
     def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:
-        """Returns the cells that a condition may read."""
         return {**merged.cells, self.model.spec.id: facts.ids} if self.model.spec.id else merged.cells
 
     @cached_property
@@ -164,7 +164,7 @@ class RecordStep:
     def _record_state(
         self, facts: Facts, settlement: Settlement, batch: EncodedBatch, rule_answers: Mapping[str, Flags]
     ) -> tuple[RecordState, Exploration]:
-        """Returns what each record is free to order, given its earlier orders and the rules."""
+        """Returns what each record may order, given its earlier orders and the rules, and which are explored."""
         processor, orders, explore = self._processor, settlement.order_table, self.operations.explore
         state = processor.record_state(orders, settlement.held, batch.price_levels)
         since = self.today - processor.terms.review_days
@@ -177,7 +177,7 @@ class RecordStep:
     def _test_certificate(
         self, orders: OrderTable, decisions: Decisions, scored: Ints, explored: Flags
     ) -> tuple[Ints, Ints]:
-        """Returns the explored records that have just got their full score, and the bands wrongly given to them."""
+        """Returns the explored records that have just got their full score, and the wrong bands (see StepResult)."""
         if not (self.model.spec.bounds and explored.any()):
             return scored[:0], scored[:0]
         is_new = explored & np.isin(scored, orders.record[orders.explored == 1])
@@ -192,7 +192,7 @@ class CarryStatus:
     terms: Orders
     was_carried: Flags
     arrived: Ints
-    is_due: Flags  # to be written once more, and dropped
+    is_due: Flags  # carried for `review_days`, so its time is up: it is written once more, and dropped
 
     @classmethod
     def of(cls, terms: Orders, today: int, arrived: pa.Array, is_incoming: Flags) -> CarryStatus:
@@ -212,7 +212,7 @@ class CarryStatus:
 
 
 def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
-    """Returns the records that stay open, with their cells. One whose incoming row was rejected keeps its old ones."""
+    """Returns the records to carry, with their cells. One whose incoming row was rejected keeps its earlier cells."""
     facts, carry, merged = result.facts, result.carry, result.merged
 
     def rows(records: Ints, cells: Cells) -> pa.Table:
