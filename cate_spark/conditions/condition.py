@@ -1,4 +1,4 @@
-"""The `Condition` class: the Spark SQL condition of a rule, such as `age >= 18`, bound to a table's columns.
+"""The `Condition` class: a Spark SQL predicate from the config, such as `age >= 18`, bound to a table's columns.
 
 The modules that import sqlglot are loaded on first use, so that a worker with no condition never pays for it.
 """
@@ -41,7 +41,7 @@ class Condition:
     def evaluate(self, cells: Mapping[str, pa.Array], size: int, exact: Collection[str]) -> np.ndarray:
         """Returns whether the condition is true for each of `size` records, without Spark. Null is false.
 
-        `cells` has a column for each of `names`, and `exact` names the columns that equal only their own text.
+        `cells` has a column for each of `names`, and `exact` names the columns to compare as exact text.
         A condition that needs Spark raises a ConfigError, even for no records.
         """
         self._require_columns([*self.missing, *(name for name in self.names if name not in cells)])
@@ -78,7 +78,7 @@ class Condition:
 
 
 def _find_field(parts: Mention, columns: Sequence[str]) -> Field | None:
-    """Returns what `bureau.score` names: a column with a dot in its name, or else a field of the struct `bureau`."""
+    """Returns what `bureau.score` names: a column of that name, else a field of the struct `bureau`, else None."""
     for count in range(len(parts), 0, -1):
         name = ".".join(parts[:count])
         if found := match_names([name], columns):

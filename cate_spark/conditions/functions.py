@@ -1,7 +1,8 @@
-"""The Spark SQL functions of numbers, text and dates that a condition can also use without Spark.
+"""The Spark SQL functions of numbers, text and dates that a rule's condition can also use without Spark.
 
-Each takes terms and returns a term: SQL that cannot fail, together with NumPy code that has the same result. A date
-is in microseconds since 1970. `FUNCTIONS`, at the end, finds a function by its name and its number of arguments.
+A term is one expression, as SQL that cannot fail and as NumPy code with the same result. An operation is a function
+from terms to a term, and the helpers on arrays or strings are its NumPy side. A null number is NaN, and a date is in
+microseconds since 1970. `FUNCTIONS`, at the end, finds an operation by its SQL name and its number of arguments.
 """
 
 from __future__ import annotations
@@ -48,10 +49,11 @@ class Function(NamedTuple):
 
 
 def _arithmetic(sql: str, function: terms.ArrayFunction) -> Operation:
+    """Returns a numeric operation in which NaN becomes null, and whose result may have a rounding error."""
     return operation("number", f"nanvl({sql}, NULL)", function, is_inexact=True)
 
 
-def _without_zero(values: np.ndarray) -> np.ndarray:
+def _zero_as_null(values: np.ndarray) -> np.ndarray:
     return np.where(values == 0, np.nan, values)
 
 
@@ -104,7 +106,7 @@ def long_remainder(text: Term, divisor: int) -> Term:
 add = _arithmetic("{0} + {1}", np.add)
 subtract = _arithmetic("{0} - {1}", np.subtract)
 multiply = _arithmetic("{0} * {1}", np.multiply)
-divide = _arithmetic("try_divide({0}, {1})", lambda a, b: a / _without_zero(b))
+divide = _arithmetic("try_divide({0}, {1})", lambda a, b: a / _zero_as_null(b))
 remainder = _arithmetic("{0} % nullif({1}, 0D)", np.fmod)
 negative = operation("number", "- {0}", np.negative)
 number_to_truth = operation("truth", "{0} <> 0D", lambda values: np.abs(np.sign(values)))
@@ -133,6 +135,7 @@ def _replace(text: str, old: str, new: str) -> str:
 
 
 def _by_position(sql: str, function: Callable[..., str]) -> Operation:
+    """Returns an operation on a text and positions in it, such as `substr`. A huge position gives null."""
     apply = _text_function("text", sql, function)
     return lambda text, *numbers: apply(text, *(below(1e9, number) for number in numbers))
 
@@ -239,7 +242,7 @@ def _months_later(dates: np.ndarray, count: np.ndarray) -> np.ndarray:
 
 
 def _months_between(end: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Returns whole months between equal days or two last days of the month. Otherwise a day is 1/31 of a month."""
+    """Returns Spark's `months_between`: whole if the days match or both end a month, else a day is 1/31 month."""
     months, days = _months(end) - _months(start), _day_of_month(end) - _day_of_month(start)
     both_last = (_days(end) == _last_day(_months(end))) & (_days(start) == _last_day(_months(start)))
     seconds = days * 86_400 + end % MICROSECONDS_A_DAY // 1e6 - start % MICROSECONDS_A_DAY // 1e6
@@ -341,7 +344,7 @@ days_between = _arithmetic(
 
 _NUMBER: tuple[View, ...] = ("number",)
 _TEXT: tuple[View, ...] = ("text",)
-_DATE: tuple[View, ...] = ("period",)
+_DATE: tuple[View, ...] = ("period",)  # a date, which may also be written as a year or a month
 
 # A function's names, the view of each argument, and its operation. An optional argument needs a second entry.
 _DEFINITIONS: list[tuple[str, tuple[View, ...], Operation]] = [
@@ -351,8 +354,8 @@ _DEFINITIONS: list[tuple[str, tuple[View, ...], Operation]] = [
     ("ceil ceiling", _NUMBER, _to_whole("ceil", np.ceil)),
     ("sqrt", _NUMBER, _arithmetic("sqrt({0})", np.sqrt)),
     ("exp", _NUMBER, _arithmetic("exp({0})", np.exp)),
-    ("ln log", _NUMBER, _arithmetic("ln({0})", lambda x: np.log(_without_zero(x)))),
-    ("log10", _NUMBER, _arithmetic("log10({0})", lambda x: np.log10(_without_zero(x)))),
+    ("ln log", _NUMBER, _arithmetic("ln({0})", lambda x: np.log(_zero_as_null(x)))),
+    ("log10", _NUMBER, _arithmetic("log10({0})", lambda x: np.log10(_zero_as_null(x)))),
     ("pow power", _NUMBER * 2, _arithmetic("pow({0}, {1})", _power)),
     ("try_divide", _NUMBER * 2, divide),
     ("lower lcase", _TEXT, _lower),
@@ -396,7 +399,7 @@ FUNCTIONS = {
     for name in names.split()
 }
 
-# The view of each leading argument, for calls that are left to Spark.
+# For functions that only Spark can run: the view in which each of the first arguments is read.
 _SPARK_VIEWS: list[tuple[str, tuple[View, ...]]] = [
     ("round bround log log2 log1p cbrt pmod mod try_mod try_multiply width_bucket floor ceil", _NUMBER * 4),
     ("split split_part lpad rpad initcap soundex translate regexp_extract regexp_replace regexp_like", _TEXT),

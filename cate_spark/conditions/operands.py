@@ -1,8 +1,9 @@
-"""The operands of a condition, and the rules that say whether two are compared as numbers, dates or text.
+"""The operands of a SQL condition, and the logic that decides whether two are compared as numbers, dates or text.
 
-An operand, such as a column or a literal, can be read in several such views. Each reading is a term: an expression
-in both SQL and NumPy. The view depends on the condition alone, so a record's answer depends neither on its columns'
-types nor on the other records.
+An operand, such as a column or a literal, can be read in several such views. Each reading is a term: an expression in
+both SQL and NumPy. The view depends on the condition alone, not on the columns' types or on other records. Of the
+special views, `level` is lower-case text, `id` is a long whole number as text, `flag` is a number or yes/no, `period`
+is a date, year or month, and `filled` is true or null. `KINDS` gives each view's kind, or data type.
 """
 
 from __future__ import annotations
@@ -58,14 +59,14 @@ class Literal(NamedTuple):
 class Operand:
     """A part of a condition. `read` gives its term in a view, or raises NeedsSparkError if it has none.
 
-    `kind` is None for a column, a literal, or a choice among those, since what they meet decides their view.
+    `kind` is None for a column, a literal, or a `choice` of those, whose view depends on the other operand.
     """
 
     read: Callable[[View], Term]
     kind: Kind | None = None
-    literals: tuple[Literal, ...] = ()  # those that it may stand for
+    literals: tuple[Literal, ...] = ()  # the literals that its value may come from
     has_cells: bool = False  # whether its value may come from a column
-    is_exact: bool = False  # whether it may stand for a column that equals only its own text
+    is_exact: bool = False  # whether its value may come from a column that is compared as exact text
 
 
 def of_term(term: Term) -> Operand:
@@ -125,7 +126,7 @@ NULL = Operand(lambda view: constant(KINDS[view], None))
 
 
 def choice(options: Sequence[Operand], combine: Operation) -> Operand:
-    """Returns an operand that is one of the options for each record, as in `coalesce`. They are read in its view."""
+    """Returns an operand that `combine`, such as `coalesce`, picks from the options, which are all read in one view."""
     if kind := _common_kind(options):
         return of_term(combine(*(option.read(kind) for option in options)))
     return Operand(
@@ -163,7 +164,7 @@ def compare(symbol: str, left: Operand, right: Operand) -> Term:
     """Returns the term of `left <symbol> right`, with both sides read in one view."""
     if view := common_view([left, right], is_equality=symbol == "="):
         return terms.compare(symbol, left.read(view), right.read(view))
-    # Nothing says what the cells are. They are compared as numbers or dates wherever both read as such.
+    # The types are unknown, so each record is compared as numbers if both sides read so, else dates, else text.
     ways = []
     for way in (_as_numbers, _as_dates, _as_text):
         with suppress(NeedsSparkError):
@@ -181,7 +182,7 @@ def equal_or_both_null(left: Operand, right: Operand) -> Term:
 
 
 def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
-    """Returns the view in which these operands are compared, or None if only their cells can tell."""
+    """Returns the view in which these operands are compared, or None if that depends on each record's values."""
     if kind := _common_kind(operands):
         return kind
     literals = [literal for operand in operands for literal in operand.literals]
@@ -219,7 +220,7 @@ def _as_dates(symbol: str, left: Operand, right: Operand) -> Term:
 
 
 def _as_text(symbol: str, left: Operand, right: Operand) -> Term:
-    """Returns the comparison as text. Any two values can be unequal, but a number or a date has no order with words."""
+    """Returns the comparison as text. For < and >, it is null where either side looks like a number or a date."""
     view: View = "level" if symbol == "=" else "text"
     tests = [left.read("filled"), right.read("filled")]
     for side in () if symbol == "=" else (left, right):

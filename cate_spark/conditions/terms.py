@@ -39,7 +39,7 @@ class Term:
 
 
 def operation(kind: Kind, template: str, function: ArrayFunction, is_inexact: bool = False) -> Operation:
-    """Returns a function that combines terms. In the SQL `template`, {0} is the first of them, and {all} a list."""
+    """Returns a function from terms to a term. In the SQL `template`, {0} is the first term and {all} lists them."""
 
     def apply(*terms: Term) -> Term:
         arguments = [term.sql for term in terms]
@@ -86,7 +86,7 @@ def constant(kind: Kind, value: float | str | None) -> Term:
 def compare(symbol: str, left: Term, right: Term) -> Term:
     """Returns the term of `left <symbol> right`, which is null if either side is."""
     if left.is_inexact or right.is_inexact:
-        # So that 0.1 + 0.2 = 0.3, as it is for decimal columns, eight decimals of the difference count.
+        # The difference is rounded to eight decimals, so that 0.1 + 0.2 = 0.3, as it is for decimal columns.
         left, right = _rounded_difference(left, right), constant("number", 0.0)
 
     def compared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -149,7 +149,7 @@ def only_where(test: Term, term: Term) -> Term:
 
 
 def extreme(name: str, *terms: Term) -> Term:
-    """Returns the term of the function `name`, which is `least` or `greatest`. Both pass over nulls."""
+    """Returns the term of the function `name`, which is `least` or `greatest`. Both ignore nulls."""
     pick_text, pick_numbers = (min, np.fmin) if name == "least" else (max, np.fmax)
 
     def pick(*arrays: np.ndarray) -> np.ndarray:

@@ -52,14 +52,17 @@ class SparkTable(Protocol):
         """Returns whether the field holds arrays, maps or structs."""
 
     def kind_of(self, sql: str) -> Kind | None:
-        """Returns the kind of this expression, or None if it is invalid or no term can hold its values."""
+        """Returns the expression's kind (number, truth, date or text), or None if it is invalid or of another type."""
 
     def is_condition(self, sql: str) -> bool:
-        """Returns whether this expression is true or false. It raises Spark's own error if it is invalid."""
+        """Returns whether this expression is a boolean. Raises Spark's own error if it is invalid."""
 
 
 def translate(sql: str, fields: Fields, exact: Collection[str], table: SparkTable | None) -> Term:
-    """Returns the condition as a term. With no `table` it is for NumPy, and with one its SQL is for that table."""
+    """Returns the condition as a boolean term: for NumPy if `table` is None, and else with SQL for that table.
+
+    The columns in `exact` are compared as exact text. Raises a ConfigError for an ambiguous date or a non-boolean.
+    """
     syntax = parse(sql)
     translator = _Translator(syntax, fields, exact, table)
     try:
@@ -78,6 +81,8 @@ def translate(sql: str, fields: Fields, exact: Collection[str], table: SparkTabl
 
 
 class _Translator:
+    """The translator of one condition. Its methods each return the operand or the term for one type of node."""
+
     def __init__(
         self, syntax: Syntax, fields: Fields, exact: Collection[str], table: SparkTable | None
     ) -> None:
@@ -168,7 +173,7 @@ class _Translator:
                 return terms.negation(test) if node.this.args.get("negate") else test
             case exp.RegexpLike():
                 return functions.rlike(self._read(node.this, "text"), _pattern(node.expression, "RLIKE"))
-        raise _needs_spark(node)
+        raise _needs_spark_error(node)
 
     def _arithmetic(self, node: Node) -> Term:
         number = partial(self._read, view="number")
@@ -185,7 +190,7 @@ class _Translator:
                 return self._remainder(node.this, node.expression)
             case exp.Interval() if (interval := _interval(node)) and not interval.months:
                 return constant("number", interval.days)  # to compare with the days between two dates
-        raise _needs_spark(node)
+        raise _needs_spark_error(node)
 
     def _compare(self, symbol: str, left: Node, right: Node) -> Term:
         return operands.compare(symbol, self.operand(left), self.operand(right))
@@ -302,7 +307,7 @@ class _Translator:
     # The parts that only Spark can run
 
     def _left_to_spark(self, node: Node) -> Operand | None:
-        """Returns the node as SQL in the user's own words, or None if there is no Spark or no term can hold it."""
+        """Returns an operand that runs the node's SQL as written, or None without Spark or if no term can hold it."""
         if not self._table or not (span := self._syntax.span(node)):
             return None
         sql = f"({self._syntax.edited(span, list(self._edits_inside(node)))})"
@@ -320,12 +325,12 @@ class _Translator:
                 names = child.parts  # type: ignore[attr-defined]
                 sql = self._table.view(self._fields[parts], self._view_for_spark(child))
                 yield Edit(names[0].meta["start"], names[-1].meta["end"] + 1, sql)
-            elif edit := self._predicate_edit(child):
+            elif edit := self._edit_if_predicate(child):
                 yield edit
             elif not isinstance(child, exp.Select):
                 yield from self._edits_inside(child)
 
-    def _predicate_edit(self, node: Node) -> Edit | None:
+    def _edit_if_predicate(self, node: Node) -> Edit | None:
         if isinstance(node, _PREDICATES) and (span := self._syntax.span(node)):
             with suppress(NeedsSparkError):
                 return Edit(*span, self._read(node, "truth").sql)
@@ -399,6 +404,7 @@ def _whole_number(node: Node) -> int | None:
 
 
 def _pattern(node: Node, operator: str) -> str:
+    """Returns the text of a string literal. Raises NeedsSparkError for any other node."""
     if not (isinstance(node, exp.Literal) and node.is_string):
         raise NeedsSparkError(f"{operator} with a pattern that is not written in the condition")
     return node.name
@@ -410,7 +416,7 @@ class _Interval(NamedTuple):
 
 
 def _interval(node: Node) -> _Interval | None:
-    """Returns the length of an interval literal, or None if the node is none."""
+    """Returns the length of an interval literal, or None if the node is not one."""
     if isinstance(node, exp.Add):  # as in INTERVAL 1 YEAR 6 MONTHS
         first, second = _interval(node.this), _interval(node.expression)
         return _Interval(first.months + second.months, first.days + second.days) if first and second else None
@@ -427,7 +433,7 @@ def _type_name(data_type: exp.DataType) -> str:
     return "timestamp" if name.startswith("timestamp") else "string" if name in ("text", "varchar") else name
 
 
-def _needs_spark(node: Node) -> NeedsSparkError:
+def _needs_spark_error(node: Node) -> NeedsSparkError:
     if isinstance(node, exp.Func):
         return NeedsSparkError(f"the function {node.sql_name().lower()}")
     written = node.sql("spark", normalize_functions=False).replace("spark function ", "")

@@ -35,7 +35,7 @@ View = Literal[
     "period",  # a date that may also be a year or a month, such as 2024-03, which stands for its first day
     "text",  # without surrounding spaces
     "level",  # text in lower case
-    "id",  # text where the cell is filled, for whole numbers with more digits than a double holds
+    "id",  # the text of a non-missing cell, for whole numbers with more digits than a double holds
     "filled",  # true where the cell has a value, and else null
     "own",  # the column's own type, for the functions that only Spark has
 ]
@@ -98,9 +98,9 @@ def to_level(text: str) -> str:
 
 
 def text_to_dates(text: pa.Array, view: View) -> np.ndarray:
-    """Returns the microseconds since 1970, and NaN for a cell that is no date.
+    """Returns each cell's date in microseconds since 1970, or NaN if it is not a date.
 
-    A column of dates in an unknown format is refused, since a rule must not be false for everyone by mistake.
+    Raises a DataError for a column of dates in an unknown format, lest a condition be false for everyone by mistake.
     """
     if view == "period":
         text = pc.replace_substring_regex(text, "^([0-9]{4})$", r"\1-01")

@@ -1,7 +1,4 @@
-"""Helpers for Python code that runs on Spark's workers: Arrow batches in and out, and its errors back.
-
-They work alike on Spark 3.5, Spark 4 and Spark Connect.
-"""
+"""Helpers for Python code on the workers of Spark 3.5, 4 or Connect: Arrow batches in and out, and errors back."""
 
 from __future__ import annotations
 
@@ -53,10 +50,10 @@ def union(frames: Sequence[DataFrame]) -> DataFrame:
 
 
 def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-    """Returns what `frame.mapInArrow` does, but sooner for a wide table. The column names must need no quoting.
+    """Returns the result of `frame.mapInArrow`, but faster for a wide table. The column names must need no quoting.
 
-    Spark's Arrow writer pays for every field of every row. So numbers of one type cross as one array a row, which
-    about halves its time, and become columns again in the worker.
+    Spark's Arrow writer has a cost for every field of every row. So the numbers of one type are sent as one array per
+    row, which about halves the writer's time, and become columns again in the worker.
     """
     names, by_type = frame.columns, defaultdict(list)
     for field in frame.schema:
@@ -90,7 +87,7 @@ def _unpack(rows: pa.ListArray, width: int) -> list[pa.Array]:
 
 @contextmanager
 def unwrap_worker_errors() -> Iterator[None]:
-    """Turns a worker's long trace, on the driver, back into the CateError that caused it."""
+    """A context for the driver that re-raises a worker's long trace as the CateError that caused it, if one did."""
     try:
         yield
     except errors.CateError:

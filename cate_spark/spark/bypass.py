@@ -1,7 +1,7 @@
 """The `Bypass`: the columns of a Parquet table that Python workers read from the files, and not through the JVM.
 
 To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Spark only
-filters, joins and shuffles each row's address, which is its file and its number there, and the worker reads the cells.
+filters, joins and shuffles each row's address, which is its file and its row number, and the worker reads the values.
 """
 
 from __future__ import annotations
@@ -23,17 +23,19 @@ _READER_BYTES = 160 << 20
 
 @dataclass(frozen=True)
 class Bypass:
-    """The columns that workers read for themselves, by their labels in the DataFrame. By default there are none."""
+    """The columns that workers read for themselves, keyed by their labels (DataFrame names). The default has none."""
 
     files: FilesByName = field(default_factory=dict)
     columns: Mapping[str, pa.Field] = field(default_factory=dict)
-    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each is read as one "any filled" flag
-    most_columns: int = 0  # that fit in a worker's memory at once; pools need next to none
+    # A pool is a group of columns that is read as one flag, which says whether any of them has a value.
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    most_columns: int = 0  # how many columns fit in a worker's memory at once; pools need almost no memory
 
     @classmethod
     def of(
         cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field], pools: Mapping[str, Sequence[str]]
     ) -> Bypass:
+        """Returns the bypass for these files, with `most_columns` set by the file that needs the most memory."""
         files = {part.file.name: (part.file, part.footer) for part in parts}
         return cls(files, columns, pools, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
 

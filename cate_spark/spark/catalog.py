@@ -15,14 +15,14 @@ _NAME_AND_VERSION = re.compile(r"(.*?)(?:\s+VERSION\s+AS\s+OF\s+(\d+))?", re.I |
 
 
 def name_and_snapshot(location: str) -> tuple[str, int | None]:
-    """Returns the table's name, and the number after `VERSION AS OF` if the location has one."""
+    """Returns the table's name, and the number after `VERSION AS OF`, which is None if the location has none."""
     found = _NAME_AND_VERSION.fullmatch(location.removeprefix(CATALOG_PREFIX).strip())
     assert found
     return found[1], int(found[2]) if found[2] else None
 
 
 def pinned(spark: SparkSession, location: str) -> str:
-    """Returns a Delta or Iceberg table's location with `VERSION AS OF` its current snapshot, and any other as it is."""
+    """Returns the location, adding `VERSION AS OF <current snapshot>` if it is an unpinned Delta or Iceberg table."""
     name, snapshot = name_and_snapshot(location)
     if not location.startswith(CATALOG_PREFIX) or snapshot is not None:
         return location
@@ -40,9 +40,8 @@ def read_table(spark: SparkSession, location: str) -> DataFrame:
     name, snapshot = name_and_snapshot(location)
     try:
         frame = spark.table(name)
-        _ = (
-            frame.columns
-        )  # Connect looks the name up only now, which shows that it is a name and no other SQL
+        # Spark Connect looks the name up only here. That proves it is a table's name, and safe to put in SQL.
+        _ = frame.columns
         return frame if snapshot is None else spark.sql(f"SELECT * FROM {name} VERSION AS OF {snapshot}")
     except (AnalysisException, ParseException, IllegalArgumentException) as error:
         raise DataError(f"Cannot open {location}: {error_summary(error)}") from None

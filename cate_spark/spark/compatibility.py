@@ -1,7 +1,4 @@
-"""Checks of the versions of Java, Python, Spark and the libraries, on the driver and on the executors.
-
-They catch the mixes that start well, and then fail in the middle of a job.
-"""
+"""Version checks of Java, Python, Spark and libraries, on driver and executors, so that a job does not fail midway."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ from cate_spark.spark.shipping import is_connect
 
 _LIBRARIES = ("numpy", "pandas", "pyarrow", "sklearn", "fsspec", "webencodings", "xxhash", "sqlglot")
 _MOST_TASKS, _CONNECT_TASKS = 200, 4
-_NEWEST_JAVA = {"3.5": 17, "4.0": 21, "4.1": 21}  # by Spark; with a later one, its Arrow or Hadoop fails
+_NEWEST_JAVA = {"3.5": 17, "4.0": 21, "4.1": 21}  # by Spark version; later Javas break Arrow or Hadoop
 
 
 def require_compatible(spark: SparkSession) -> None:
@@ -73,13 +70,13 @@ def _minor(version: str) -> str:
 
 def driver_versions() -> dict[str, str]:
     """Returns the versions of Python, of this package and of its libraries in this process, by name."""
-    return json.loads(_reporter()())
+    return json.loads(_version_reporter()())
 
 
 def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
-    """Returns each distinct set of such versions among the executors. Raises a ConfigError if one lacks a library."""
+    """Returns the executors' distinct results of `driver_versions`. Raises a ConfigError if one lacks a library."""
     tasks = _CONNECT_TASKS if is_connect(spark) else min(spark.sparkContext.defaultParallelism, _MOST_TASKS)
-    report = F.udf(_reporter(), "string", useArrow=False).asNondeterministic()
+    report = F.udf(_version_reporter(), "string", useArrow=False).asNondeterministic()
     try:
         rows = spark.range(tasks, numPartitions=tasks).select(report()).collect()
     except Exception as error:
@@ -96,7 +93,7 @@ def first_cause(error: Exception) -> str:
     return (causes[-1] if causes else str(error).strip().partition("\n")[0])[:300]
 
 
-def _reporter() -> Callable[[], str]:
+def _version_reporter() -> Callable[[], str]:
     # A nested function is pickled whole, and so runs where this package cannot be imported.
     def report() -> str:
         modules = {name: import_module(name) for name in ("cate_spark", *_LIBRARIES)}

@@ -1,4 +1,4 @@
-"""The evaluation of rules' SQL conditions on a DataFrame, and the SQL that reads a column's cells for them.
+"""The evaluation of SQL conditions, such as `age >= 18`, on a DataFrame, and the SQL that reads columns for them.
 
 Spark would compare a text cell with 25000 as an integer, or fail on it in ANSI mode. So it runs a translation of each
 condition, over views of the columns: their cells read as numbers, truth values, dates or text. `conditions/views.py`
@@ -33,7 +33,7 @@ _SCALARS = (T.AtomicType, T.NullType, T.DayTimeIntervalType)
 _BLANKS = r"[\t-\r\x1c-\x1f\x85\p{Z}]*+"
 _NO_VALUE = f"(?i)^{_BLANKS}(?:{'|'.join(map(re.escape, MISSING_WORDS))}){_BLANKS}$"
 _EPOCH, _MICROSECOND = "TIMESTAMP_NTZ '1970-01-01'", "INTERVAL '0.000001' SECOND"
-# A BIGINT is left out, because as a double a hash would lose its last digits.
+# A BIGINT does not count as a number, because it may be a hash, which would lose its last digits as a double.
 _KINDS: dict[Kind, tuple[type, ...]] = {
     "number": (*FLOATS, T.ByteType, T.ShortType, T.IntegerType, T.DecimalType),
     "truth": (T.BooleanType,),
@@ -45,24 +45,23 @@ _KINDS: dict[Kind, tuple[type, ...]] = {
 def answer_conditions(
     frame: DataFrame, conditions: Sequence[Condition], slots: Mapping[str, str], exact: Collection[str]
 ) -> tuple[DataFrame, list[str]]:
-    """Returns the frame with the views that the conditions need, and SQL for each answer, which is never null.
+    """Returns the frame with the views added as columns, and a SQL boolean for each condition, which is never null.
 
-    `slots` has the frame's column for each name that a condition mentions. Those in `exact` equal only their
-    own text.
+    `slots` maps each name in a condition to the frame's column. The columns in `exact` are compared as exact text.
     """
     table, answers = _ViewFrame(frame, slots), []
     for condition in conditions:
         with _explaining_errors(condition, table):
             sql = _without_variables(condition.to_spark_sql(table, exact))
-        # Spark works out a repeated part beforehand, where the part's errors are not caught, unless it is in a
-        # branch. This branch always runs.
+        # Spark computes a common subexpression in advance, outside the SQL that catches its errors, unless it is
+        # inside a branch. So the condition goes in a branch that always runs.
         always = next((f"hash({slots[name]} IS NULL) <> 0" for name in condition.names), "true")
         answers.append(f"if({always}, {sql}, NULL) <=> true")
     return table.frame(), answers
 
 
 class _ViewFrame:
-    """A DataFrame that gains a column for each view that a translation asks for. It is a `SparkTable`."""
+    """A DataFrame that gains a column for each view that a translation asks for. It implements `SparkTable`."""
 
     def __init__(self, frame: DataFrame, slots: Mapping[str, str]) -> None:
         self._source, self._frame, self._slots = frame, frame, slots
@@ -70,6 +69,7 @@ class _ViewFrame:
         self._pending: dict[str, Column] = {}  # the views that are not yet in the frame
 
     def view(self, field: Field, view: View) -> str:
+        """Returns the name of the column that holds this view of the field. `frame()` adds that column."""
         if (field, view) not in self._labels:
             label = self._labels[field, view] = f"__view{len(self._labels)}"
             self._pending[label] = _view_of(*self._column_and_type(field), view)
@@ -79,6 +79,7 @@ class _ViewFrame:
         return not isinstance(self._column_and_type(field)[1], _SCALARS)
 
     def kind_of(self, sql: str) -> Kind | None:
+        """Returns whether the SQL gives a number, truth value, date or text, or None if none of these or invalid."""
         try:
             found = self._type_of(sql)
         except (ParseException, AnalysisException):
@@ -135,7 +136,7 @@ def _explaining_errors(condition: Condition, table: _ViewFrame) -> Iterator[None
 
 
 def _view_of(column: str, kind: T.DataType, view: View) -> Column:
-    """Returns the column in one of the views that `conditions/views.py` defines."""
+    """Returns the column, whose type is `kind`, read in this view. `conditions/views.py` describes each view."""
     if view == "filled":
         return F.expr(any_filled_sql([column], {column: kind}))
     if view != "own" and isinstance(kind, T.DayTimeIntervalType):  # a duration is a number of days

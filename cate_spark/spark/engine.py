@@ -1,6 +1,6 @@
-"""The `SparkEngine`: the steps of training that run on the cluster, which are KMeans and counting the history.
+"""The `SparkEngine`: the training steps that run on Spark, which are KMeans and counting the training table's rows.
 
-A group is one KMeans cluster of records, or all of them pooled, and its counts are its contingency tables. One Arrow
+A group is one KMeans cluster of records, or all records pooled, and its counts are its contingency tables. One Arrow
 pass turns the rows into partial counts, and a pandas UDF adds up each group's. No worker ever holds a group's rows.
 """
 
@@ -29,20 +29,20 @@ from cate_spark.model.columns import nest
 from cate_spark.spark.batches import Batches, distribute, named_cells
 from cate_spark.spark.tables import Table
 
-GroupResults = dict[int, tuple[Counts, Result]]  # each group's total counts, and what `work` made of them
+GroupResults = dict[int, tuple[Counts, Result]]  # by group: its total counts, and `work(group, counts)`
 
 _POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
 _STARTS = 4
-_MANY_CENTRES = 8  # from here on they only divide the space, and one start is as good as another
+_MANY_CENTRES = 8  # this many centres only divide the space, so one random start is as good as another
 _SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
 _COUNTS_SCHEMA = "cluster int, counts binary"
 
 
 @dataclass(frozen=True)
 class SparkEngine:
-    """The `Engine` of a history that Spark reads."""
+    """The `Engine` that fits KMeans and counts contingency tables on Spark, for one training table."""
 
-    table: Table  # the history's rows without a `problem`
+    table: Table  # the training table's readable rows
     add_draws: Callable[[Table], Table]  # adds `draw`, the hash by which rows are sampled and split
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
@@ -67,16 +67,18 @@ class SparkEngine:
     def count_by_group(
         self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
     ) -> GroupResults[Result]:
+        """Returns each group's total counts over the whole table, with the result of `work` on those counts."""
         return _run_per_group(self.partial_counts(count, columns, draws), work)
 
     def run_by_group(
         self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
     ) -> GroupResults[Result]:
+        """Returns what `count_by_group` does, but from partial counts that the driver has already made."""
         table = pa.Table.from_batches(starmap(_as_row, counts))
         return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
 
     def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
-        """Returns what `count` makes of each task's rows, as a frame of a group's number and its counts in bytes."""
+        """Returns a frame of (group, serialised counts), from running `count` on these columns of each task's rows."""
         table, names = self.add_draws(self.table) if draws else self.table, self.table.names
         unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
 
@@ -92,6 +94,8 @@ def _as_row(group: int, counts: Counts) -> pa.RecordBatch:
 
 
 def _run_per_group(partials: DataFrame, work: Callable[[int, Counts], Result]) -> GroupResults[Result]:
+    """Returns each group's summed partial counts, with the result of `work` on them, which a worker computes."""
+
     def merge(group: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame({"cluster": group["cluster"][:1], "counts": [_total(group).to_bytes()]})
 

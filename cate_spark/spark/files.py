@@ -1,8 +1,8 @@
-"""The ways in which a table's files reach Spark's workers.
+"""The functions that get a table's files to Spark's workers. A part is a file, or a stretch of a large one.
 
-Spark parses a Parquet file itself, or else it hands a file over: it reads it whole, with its own credentials, and
-gives the bytes to the Python worker that parses them. Workers open a file that is too large for that themselves,
-each reading one part. Whatever the cluster's settings, a damaged or missing file fails the job.
+Spark parses a Parquet file itself, or else it hands a file over: it reads the whole file, with its own credentials, and
+gives the bytes to a Python worker to parse. A file that is too large for that is opened by the workers, each of which
+reads one part. Whatever the cluster's settings, a damaged or missing file fails the job.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ _STRICT = {"ignoreCorruptFiles": "false", "ignoreMissingFiles": "false"}
 # For files that Spark did not write, and that so have Arrow's calendar. Spark 3.5 would refuse a date before 1582.
 _CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
 TASK_BYTES = 64 << 20
-HANDED_BYTES = 176 << 20  # of a worker's memory, beyond which a file is read in parts, if it can be
-MOST_HANDED_BYTES = 256 << 20  # the JVM and the worker each hold a few copies
+HANDED_BYTES = 176 << 20  # a file that needs more of a worker's memory is read in parts, if it can be
+MOST_HANDED_BYTES = 256 << 20  # if workers cannot open the file; the JVM and a worker each hold a few copies
 _BYTES_TO_OPEN_A_FILE = 1 << 20
 
-NumberedPart = tuple[int, Part]  # a file or a stretch of one, with a number that rises through the table
+NumberedPart = tuple[int, Part]  # a part, with its position among the table's parts
 PartsWork = Callable[[Iterator[NumberedPart]], Batches]  # what a task does with its parts
 
 
@@ -57,7 +57,7 @@ def map_files(
     work: Callable[[Iterator[TableFile]], Batches],
     schema: str | T.StructType,
 ) -> DataFrame:
-    """Returns what `work` makes of each task's files, which it gets with their content."""
+    """Returns a DataFrame of the batches that `work` yields for each task's files, whose `content` is filled in."""
     by_path = {path_of(spark_url(file.url)): file for file in files}
 
     def with_content(batches: Batches) -> Iterator[TableFile]:
@@ -74,7 +74,7 @@ def map_files(
 def map_parts(
     spark: SparkSession, parts: Sequence[Part], work: PartsWork, schema: str | T.StructType
 ) -> DataFrame:
-    """Returns what `work` makes of each task's parts. A file that cannot be handed over is opened by the workers."""
+    """Returns a DataFrame of the batches that `work` yields for each task's parts, whether handed over or not."""
     stretches = [each for part in parts for each in ([part] if _is_handed(part) else part.split(TASK_BYTES))]
     handed: dict[str, tuple[int, Any]] = {
         part.file.url: (number, part) for number, part in enumerate(stretches) if _is_handed(part)
@@ -95,7 +95,7 @@ def map_parts(
 
 
 def _is_handed(part: Part) -> bool:
-    """Returns whether Spark hands the part's file over. Raises a DataError if the workers cannot open it either."""
+    """Returns whether Spark hands the part's file over. Raises a DataError if neither it nor a worker can read it."""
     file = part.file
     if not (file.through_spark or file.url.startswith("file:") or isinstance(part, ParquetPart)):
         return False  # such as a web address
@@ -127,7 +127,7 @@ def _tasks(stretches: Sequence[NumberedPart]) -> list[list[NumberedPart]]:
 
 
 def can_name(file: TableFile) -> bool:
-    """Returns whether Spark can be given the file. Hadoop hides some names, and cannot parse a colon."""
+    """Returns whether Spark can open the file by its name. Hadoop hides some names, and cannot parse a colon."""
     name = file.name.rpartition("/")[2]
     is_hidden = name.startswith(("_", ".")) or name.endswith("._COPYING_")
     return not is_hidden and ":" not in file.url.split("/", 3)[-1]

@@ -1,9 +1,8 @@
-"""A model's predictions, purchase plans and rejected rows for a Spark DataFrame, as `CateModel` returns them.
+"""Scoring of a Spark DataFrame for `CateModel`: predictions, plans (the data products to buy) and rejected rows.
 
-The model's rules and its nightly cap on spending hold, but there is no ledger of earlier orders. `local.py` does the
-same for pandas. With `strict`, a row that cannot be read raises a DataError.
-
-The reading of the records to be scored into a DataFrame: the model's columns, with each id checked.
+The config's rules on who may or must get a product apply, as does its cap on one run's spending, but earlier orders are
+not known. `local.py` does the same for pandas. With `strict`, a row that cannot be read raises a DataError. Input
+columns are renamed c0..cN, and a row's `problem` is null, or else says why the row is rejected.
 """
 
 from __future__ import annotations
@@ -40,65 +39,6 @@ from cate_spark.spark.tables import Source, Table, from_frame, id_key
 
 _BROADCAST_IDS = 1_000_000
 _ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
-
-
-def read_incoming(
-    source: Source,
-    spec: Spec,
-    rules: dict[int, Rule],
-    run_id: str,
-    unused: Collection[str] = (),
-    categories: Collection[str] = (),
-    extra: Collection[str] = (),
-    answer_rules: bool = True,
-) -> Table:
-    """Returns the model's columns and the `extra` ones, with `id` and its `key`, which is the id in a standard form.
-
-    With `answer_rules`, each rule adds a boolean: `eligible<product>` or `required<product>`.
-    """
-    ids = [spec.id] if spec.id else []
-    require_names([*ids, *spec.free_columns], source.columns, source.location)
-    request = incoming_request(source.columns, spec, rules, unused, categories, extra)
-    conditions = rule_conditions(rules if answer_rules else {})
-    table = source.read(request.names, conditions=conditions, pools=request.pools, roles=request.roles)
-    if not spec.id:
-        frame = _with_row_numbers(table.frame)
-        return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
-    # The id is the last column, so it can go by its own name without leaving a gap in c0..cN.
-    id_label = f"c{len(table.names) - 1}"
-    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(id_label, "id")
-    return _flag_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
-
-
-def _flag_bad_ids(table: Table) -> Table:
-    """Returns the table with a `problem`, and no key, in every row whose id is empty or repeated."""
-    keys = table.frame.select("key").where(F.col("key").isNotNull())
-    repeated = _repeated(keys)
-    problem = F.when(F.col("key").isNull(), EMPTY_ID)
-    # Hashes are quicker to shuffle and count than ids, and on most nights show that no id repeats.
-    if count := _repeated(keys.select(F.xxhash64("key").alias("key"))).count():
-        if count < _BROADCAST_IDS:
-            table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
-        else:
-            table = table.with_shuffled(table.frame.join(repeated, "key", "left"), "key")
-        problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
-    changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
-    return table.with_frame(table.frame.withColumns(changes).drop("count"))
-
-
-def _repeated(keys: DataFrame) -> DataFrame:
-    # Nearly all are distinct, so counting them before the shuffle too would be wasted.
-    return keys.repartition("key").groupBy("key").count().where(F.col("count") > 1)
-
-
-def _with_row_numbers(frame: DataFrame) -> DataFrame:
-    """Returns the frame with an `id` from zero in the order of reading, which for one file is the order of its rows."""
-    sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
-    starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
-    start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
-    return frame.withColumn("id", start + F.monotonically_increasing_id() % _ROWS_PER_PARTITION)
-
-
 _REJECTED = "rejected"
 _QUEUE_SCHEMA = "priority int, bill long, tie_break_hash long"
 _BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
@@ -124,7 +64,7 @@ def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
 
 
 def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
-    """Returns a row for each product that the model wants for a record, and that the record does not hold."""
+    """Returns a row for each product that the model wants and a record lacks. Orders over the cap are deferred."""
     ruled = _with_rules(model, frame)
     records, names = _records(ruled, frame)
     example = ruled.plan_columns(_empty_decisions(ruled), np.zeros(0, bool))
@@ -173,7 +113,65 @@ def rejects(model: Model, frame: DataFrame) -> DataFrame:
     return _map_with_id(records, refuse, explain([]), model)
 
 
+def read_incoming(
+    source: Source,
+    spec: Spec,
+    rules: dict[int, Rule],
+    run_id: str,
+    unused: Collection[str] = (),
+    categories: Collection[str] = (),
+    extra: Collection[str] = (),
+    answer_rules: bool = True,
+) -> Table:
+    """Returns the records to score: the model's columns, the `extra` ones, `id`, and `key` (the normalised id).
+
+    With `answer_rules`, each rule's condition adds a boolean column: `eligible<product>` or `required<product>`.
+    """
+    ids = [spec.id] if spec.id else []
+    require_names([*ids, *spec.free_columns], source.columns, source.location)
+    request = incoming_request(source.columns, spec, rules, unused, categories, extra)
+    conditions = rule_conditions(rules if answer_rules else {})
+    table = source.read(request.names, conditions=conditions, pools=request.pools, roles=request.roles)
+    if not spec.id:
+        frame = _with_row_numbers(table.frame)
+        return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
+    # The id is the last column, so it can go by its own name without leaving a gap in c0..cN.
+    id_label = f"c{len(table.names) - 1}"
+    frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(id_label, "id")
+    return _flag_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
+
+
+def _flag_bad_ids(table: Table) -> Table:
+    """Returns the table with a `problem`, and no key, in every row whose id is empty or repeated."""
+    keys = table.frame.select("key").where(F.col("key").isNotNull())
+    repeated = _repeated_keys(keys)
+    problem = F.when(F.col("key").isNull(), EMPTY_ID)
+    # Hashes are quicker to shuffle and count than ids, and usually show that no id repeats.
+    if count := _repeated_keys(keys.select(F.xxhash64("key").alias("key"))).count():
+        if count < _BROADCAST_IDS:
+            table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
+        else:
+            table = table.with_shuffled(table.frame.join(repeated, "key", "left"), "key")
+        problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
+    changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
+    return table.with_frame(table.frame.withColumns(changes).drop("count"))
+
+
+def _repeated_keys(keys: DataFrame) -> DataFrame:
+    # Nearly all keys are distinct, so a partial count before the shuffle would be wasted.
+    return keys.repartition("key").groupBy("key").count().where(F.col("count") > 1)
+
+
+def _with_row_numbers(frame: DataFrame) -> DataFrame:
+    """Returns the frame with an `id` from zero in the order of reading, which for one file is the order of its rows."""
+    sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
+    starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
+    start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
+    return frame.withColumn("id", start + F.monotonically_increasing_id() % _ROWS_PER_PARTITION)
+
+
 def _with_rules(model: Model, frame: DataFrame) -> ModelWithRules:
+    """Returns the model bound to its rules and the frame's columns, after sending this package to the workers."""
     ship_package(frame.sparkSession)
     columns = [name.strip() for name in frame.columns]
     require_names(model.spec.free_columns, columns, "The DataFrame")
@@ -194,12 +192,13 @@ def _records(ruled: ModelWithRules, frame: DataFrame) -> tuple[DataFrame, tuple[
 def _map_with_id(
     records: DataFrame, work: Callable[[Batches], Batches], example: dict[str, pa.Array], model: Model
 ) -> DataFrame:
-    """Returns what `work` makes of the records: the id column, and then columns of the `example`'s types."""
+    """Returns the DataFrame that `work` yields from the records: the id, then columns typed as in `example`."""
     schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_schema(example)])
     return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
 
 
 def _decide(ruled: ModelWithRules, cells: Cells, row_errors: RowErrors, strict: bool) -> Decisions:
+    """Returns the model's decisions on the readable rows, and records the others in `row_errors`."""
     decisions = ruled.decide(cells, row_errors)
     if strict and row_errors.reasons:
         column, cause = next(iter(row_errors.reasons.values()))
@@ -217,7 +216,7 @@ def _predictions(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
 
 
 def _empty_decisions(ruled: ModelWithRules) -> Decisions:
-    """Returns the decisions on no records. They show the columns' types, and refuse at once a rule that cannot run."""
+    """Returns the decisions on zero records, which show the columns' types. Raises early if a rule cannot run."""
     return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
 
 
@@ -226,9 +225,9 @@ def _schema(example: dict[str, pa.Array]) -> T.StructType:
 
 
 def _cap_limits(money: int, queue: DataFrame) -> Limits:
-    """Returns where the cap's money runs out in the queue of buyers, without sorting or collecting the queue.
+    """Returns the cut-offs at which the cap's `money` runs out in the queue, without sorting or collecting the queue.
 
-    The queue goes by priority, then by bill, then by a hash of the id. A cell is the records of one priority and bill.
+    Records queue by priority, then bill (their orders' cost), then id hash. A cell is those of one priority and bill.
     """
     cells = queue.groupBy("priority", "bill").count().collect()
     sizes = {(priority, bill): size for priority, bill, size in cells}
@@ -236,7 +235,7 @@ def _cap_limits(money: int, queue: DataFrame) -> Limits:
 
 
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
-    """Returns the lowest hash left out in each partly funded cell. Its top bits, or bucket, are found first."""
+    """Returns each cell's lowest hash after its `funded` records. The hash's top bits, or bucket, are found first."""
     bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
     sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}

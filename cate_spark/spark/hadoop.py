@@ -22,7 +22,7 @@ from cate_spark.errors import CateError, ConfigError
 from cate_spark.spark.internals import hadoop_configuration, java_cause, jvm_of
 from cate_spark.spark.shipping import is_connect
 
-# In these stores a file shows before it is whole. In an object store it does not, and a rename is a copy.
+# These stores show half-written files, so a write ends in a rename. Object stores do not, and their rename is a copy.
 _WRITTEN_IN_PLACE = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "abfs", "abfss", "ofs", "o3fs")
 _REFUSALS = ("AccessDenied", "AccessControl", "NoAuth", "UnknownStore", "IllegalArgument", "Credential")
 _EXACT_READS = {"fs.option.openfile.read.policy": "random", "fs.s3a.experimental.input.fadvise": "random"}
@@ -33,7 +33,7 @@ class StorageError(CateError, OSError):
 
 
 class StorageRefusal(ConfigError, PermissionError):
-    """The store is not set up for this job."""
+    """The store refused the job, as for bad credentials or settings, so another try would fail too."""
 
 
 def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> HadoopFileSystem | None:
@@ -49,7 +49,7 @@ def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> Hadoo
 
 
 class HadoopFileSystem(fsspec.AbstractFileSystem):
-    """One store, such as an S3 bucket. Unlike its base class, it never takes a failure for a missing file."""
+    """The file system of one store, such as an S3 bucket. It never mistakes a failure for a missing file."""
 
     cachable, root_marker = False, "/"
 

@@ -1,7 +1,7 @@
 """The reading of a training table into a `History`: its class counts, and a bounded stratified sample.
 
-Each row has a draw, which is a hash of its id or else of its values. The sample is the rows of each class with the
-lowest draws, so it does not depend on the order or the partitioning of the table.
+Each row has a draw: a seeded hash of its id, or else of its values. The sample is each class's rows with the lowest
+draws, so it is independent of the table's order and partitioning. A row's `problem`, if any, is why it is unreadable.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
 _UNLABELLED_ROWS = 10_000
-_FEWEST_IDS = 2 * FOLDS  # where ids repeat
+_FEWEST_IDS = 2 * FOLDS  # the fewest distinct ids to learn from, if ids repeat
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ log = logging.getLogger(__name__)
 def read_history(
     source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False, rules: Mapping[int, Rule] = {}
 ) -> History:
-    """Returns the history, after one pass for the label and one for the sample. Ask for `draws` if it is to be split.
+    """Returns the table's `History`, from one pass for labels and one for the sample. Set `draws` to split it later.
 
-    Ids are sampled whole, so the sample shows whether they repeat. Only then is the table shuffled, to drop copies.
+    An id's rows are sampled together, so the sample shows if ids repeat. Only then does a shuffle drop duplicate rows.
     """
     log.info("Sampling %s", source.location)
     spec, conditions = spec.resolve(source.columns), rule_conditions(rules)
@@ -87,7 +87,7 @@ def read_history(
         classes=counts.classes,
         unlabelled=counts.unlabelled,
         unreadable=unreadable,
-        cells=_cells(sample.rows, table),
+        cells=_named_columns(sample.rows, table),
         labels=sample.labels,
         draws=sample.rows["draw"].to_numpy().astype(np.int64),
         class_weights=counts.sizes / np.bincount(sample.labels, minlength=len(counts.sizes)).clip(1),
@@ -95,7 +95,7 @@ def read_history(
         copies=copies,
         answers={alias: sample.rows[alias].to_numpy() for alias in conditions},
         rules=rules,
-        unlabelled_cells=_cells(sample.unlabelled, table) if len(sample.unlabelled) else {},
+        unlabelled_cells=_named_columns(sample.unlabelled, table) if len(sample.unlabelled) else {},
         unlabelled_answers={alias: sample.unlabelled[alias].to_numpy() for alias in conditions},
     )
 
@@ -106,17 +106,17 @@ def _read_columns(source: Source, spec: Spec, needed: Sequence[str], conditions:
     ids = [spec.id] if spec.id else []
     optional = [*ids, *spec.marker_columns("status").values()]
     optional += [name for name in KEPT_COLUMNS if name in source.columns]
-    optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for the card
+    optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for reports
     roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
     return source.read(list(dict.fromkeys([*needed, *optional])), ids, conditions, roles=roles)
 
 
-def _cells(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
+def _named_columns(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
     return named_cells(rows.combine_chunks().to_batches()[0], table.names)
 
 
 def _only_the_random_sample(table: Table, name: str) -> Table:
-    """Returns the rows that this column does not mark as no. Unclear values stay, to be rejected and counted."""
+    """Returns the rows whose sample flag, the column `name`, is not no or empty. Unclear flags are rejected later."""
     word = F.lower(F.trim(table.column(name).cast("string")))
     return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *WORDS_FOR_NO)))
 
@@ -174,13 +174,13 @@ class _SampleRows:
 
 
 def _draw_sample(table: Table, spec: Spec, counts: _LabelCounts, bound: int, draws: bool) -> _SampleRows:
-    """Returns about `bound` rows: of each class, those with the lowest draws."""
+    """Returns about `bound` rows, which are each class's rows with the lowest draws, and some unlabelled rows."""
     quotas, is_large = class_quotas(counts.sizes, bound), counts.sizes.sum() > bound
     is_large |= counts.unlabelled > _UNLABELLED_ROWS
     table = table.with_frame(table.frame.drop("problem"))
     frame = _with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
     if is_large:
-        # A little more than each quota, which the driver then meets.
+        # Spark keeps a little more than each class's quota of rows, and the driver trims the excess.
         class_of = counts.classes.read(counts.values)
         chance = F.lit(_UNLABELLED_ROWS / max(counts.unlabelled, 1))
         for index, (size, quota) in enumerate(zip(counts.sizes, quotas, strict=True)):
@@ -196,14 +196,14 @@ def _draw_sample(table: Table, spec: Spec, counts: _LabelCounts, bound: int, dra
     by_draw, parts = np.argsort(draw, kind="stable"), []
     for index, quota in enumerate(quotas):
         own = by_draw[labels[by_draw] == index]
-        parts.append(own[np.isin(draw[own], draw[own[:quota]])])  # the quota does not cut through an id
+        parts.append(own[np.isin(draw[own], draw[own[:quota]])])  # an id's rows are all kept, or none
     kept = np.concatenate(parts)
     return _SampleRows(drawn.take(kept), labels[kept], drawn.filter(labels == UNLABELLED))
 
 
-def _without_copies(table: Table, id_name: str, audited: Sequence[str]) -> Table:
+def _without_copies(table: Table, id_name: str, unused: Sequence[str]) -> Table:
     """Returns the table without rows that repeat another's id and its values in every column that the model reads."""
-    ignored = "source", "row", *(f"c{i}" for i, name in enumerate(table.names) if name in (id_name, *audited))
+    ignored = "source", "row", *(f"c{i}" for i, name in enumerate(table.names) if name in (id_name, *unused))
     frame = table.frame.withColumn("key", id_key(table, id_name))
     compared = [label for label in frame.columns if label not in ignored]
     distinct = table.with_shuffled(frame.dropDuplicates(compared), "key")
@@ -226,7 +226,7 @@ def _with_draws(table: Table, spec: Spec) -> Table:
         return table.with_frame(table.frame.withColumn("draw", draw))
     hashed = []
     for name, field in zip(table.names[:_HASHED_COLUMNS], table.frame.schema.fields, strict=False):
-        if name in (spec.weight, *spec.audit_only):  # neither a weight's unit nor an audit may matter
+        if name in (spec.weight, *spec.audit_only):  # neither may change which rows are sampled
             continue
         # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
         is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)

@@ -1,11 +1,8 @@
-"""The `SparkRunner`, which does the operations of a nightly run on a cluster: read, shuffle, store and collect.
+"""The `SparkRunner`, which runs the nightly scoring job's operations on a cluster: read, shuffle, store and collect.
 
 Its DataFrames hold blobs. A blob is many records as one binary value, which is far cheaper for Spark than their rows.
 Each blob belongs to a bucket, which is a range of the hash of the records' ids, and one task works on each bucket.
-
-The reading of a nightly run's tables through Spark's own reader, row by row.
-
-That is the way for catalog tables, and for Parquet files that are too large to hand to a Python worker whole.
+Python workers parse most files, but Spark's own reader parses catalog tables and large Parquet files, row by row.
 """
 
 from __future__ import annotations
@@ -57,11 +54,118 @@ from cate_spark.storage.blobs import Blob, Blobs, scatter, unpack
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 
-_FIRST_STRETCH = 1 << 20  # so that these rows' positions come after those in the files that workers parse
+_SPARK_HASH_SEED = 42
+_TRIES_A_BUCKET = 40  # numbers tried per bucket, so that one of them hashes to each partition
+_BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
+_BATCH_BYTES = 4 << 20
+_LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
+_ALWAYS_HANDED_BYTES = 1 << 20
+_FIRST_STRETCH = 1 << 20  # so that rows that Spark parses are numbered after those that workers parse
+
+
+class SparkRunner:
+    """The `Runner` for a cluster. It applies `work` functions to rows, files or blobs, in Spark's Python workers."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+
+    def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> DataFrame:
+        """Returns the blobs that `work` yields from the selected columns of the table's rows."""
+
+        def of_rows(rows: Iterator[RowBlock]) -> Batches:
+            return _to_batches(work(rows))
+
+        if isinstance(table, CatalogTable):
+            return map_rows(table.source, table.file_names, selection, of_rows, _BLOB_SCHEMA)
+        assert isinstance(table, FileTable)
+        file_of = {name: number for number, name in enumerate(table.file_names)}
+        by_rows = {part.file.name: part for part in table.parts if _is_read_by_rows(part, selection)}
+        whole = [part for part in table.parts if part.file.name not in by_rows]
+
+        def of_parts(parts: Iterator[NumberedPart]) -> Batches:
+            blocks = (selection.read(part, file_of[part.file.name], number) for number, part in parts)
+            return of_rows(chain.from_iterable(blocks))
+
+        frames = [map_parts(self._spark, whole, of_parts, _BLOB_SCHEMA)] if whole else []
+        if by_rows:
+            source = FileSource(self._spark, table.location, list(by_rows.values()))
+            frames.append(map_rows(source, table.file_names, selection, of_rows, _BLOB_SCHEMA))
+        return union(frames)
+
+    def read_files(self, files: Sequence[TableFile], work: FilesWork) -> DataFrame:
+        """Returns the blobs that `work` yields from these files, which it gets with their content."""
+        return map_files(self._spark, files, lambda handed: _to_batches(work(handed)), _BLOB_SCHEMA)
+
+    def shuffle(self, inputs: Sequence[DataFrame], buckets: int, work: BucketWork) -> DataFrame:
+        """Returns the blobs that `work` yields from each bucket's input blobs. It runs on empty buckets too."""
+        pickled = pickle.dumps(work)
+
+        def run(batches: Batches) -> Batches:
+            work, by_bucket = _unpickled(pickled), defaultdict(list)
+            for blob in _to_blobs(batches):
+                by_bucket[blob.bucket].append(blob)
+            del blob  # or the last one would stay in memory
+            results = (work(bucket, by_bucket.pop(bucket)) for bucket in list(by_bucket))
+            return _to_batches(chain.from_iterable(results))
+
+        # A blob with no label makes sure that each bucket is worked on.
+        numbers = self._spark.range(0, buckets, 1, 1)
+        empty = numbers.selectExpr("int(id)", "''", "binary('')", "binary('')").toDF(*Blob._fields)
+        return one_bucket_a_partition(union([*inputs, empty]), buckets).mapInArrow(run, _BLOB_SCHEMA)
+
+    def answer_conditions(
+        self, blobs: DataFrame, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
+    ) -> DataFrame:
+        """Returns blobs, in the same buckets, of each row's `key` and whether it meets each SQL condition."""
+        slots = {name: slot(index) for index, name in enumerate(cell_names(schema))}
+        labels = ["bucket", "key", *slots.values()]
+        in_spark = from_arrow_schema(pa.schema(zip(labels, [pa.int32(), *schema.types], strict=True)), True)
+        in_arrow = to_arrow_schema(in_spark)
+
+        def rows(batches: Batches) -> Batches:
+            for blob in _to_blobs(batches):
+                [table] = unpack([blob])
+                columns = [np.full(len(table), blob.bucket, np.int32), *table.columns]
+                yield from pa.table(columns, labels).cast(in_arrow).to_batches()
+
+        def of_answers(batches: Batches) -> Batches:
+            tables = (pa.Table.from_batches([batch]) for batch in batches)
+            with_buckets = ((table.drop_columns("bucket"), table["bucket"].to_numpy()) for table in tables)
+            return _to_batches(scatter(CONDITIONS, with_buckets))
+
+        records = blobs.mapInArrow(rows, in_spark)
+        viewed, answers = answer_conditions(records, list(conditions.values()), slots, exact)
+        answered = viewed.selectExpr("bucket", "key", *answers).toDF("bucket", "key", *conditions)
+        return answered.mapInArrow(of_answers, _BLOB_SCHEMA)
+
+    def store(self, blobs: DataFrame, folder: Folder) -> list[StoredFile]:
+        """Writes each blob as a file. Returns each file's name, its checksum as read back, and a receipt's content.
+
+        Spark has no writer of bytes, but its text writer does not check that a string is text. It ends each value with
+        the line separator, which is set to every blob's last four bytes. A receipt is a blob meant for the driver.
+        """
+        values = blobs.selectExpr(f"string(substring(data, 1, length(data) - {len(PARQUET_MAGIC)}))")
+        # Committer version 2 saves a rename per file. No receipt lists a failed task's leftovers.
+        options = {"maxRecordsPerFile": "1", "mapreduce.fileoutputcommitter.algorithm.version": "2"}
+        values.write.options(**options).text(spark_url(folder.url), "none", PARQUET_MAGIC.decode())
+        if not folder.names():
+            raise ConfigError(
+                f"The driver cannot see what executors write to {folder}. Choose shared storage."
+            )
+        is_receipt = F.substring("content", 1, len(RECEIPT_MARK)) == F.lit(RECEIPT_MARK)
+        receipt = F.when(is_receipt, F.col("content"))
+        found = read_whole_files(self._spark, [folder.url]).select("path", F.xxhash64("content"), receipt)
+        return [
+            StoredFile(path.rpartition("/")[2], checksum, None if content is None else bytes(content))
+            for path, checksum, content in found.collect()
+        ]
+
+    def collect(self, blobs: DataFrame) -> list[Blob]:
+        return [Blob(row.bucket, row.label, bytes(row.data), bytes(row.schema)) for row in blobs.collect()]
 
 
 class CatalogTable:
-    """An `InputTable` that is given by its catalog name."""
+    """A table in Spark's catalog, as an input of the nightly job. Its name stands in for its only file name."""
 
     def __init__(self, spark: SparkSession, location: str, text: TextFormat) -> None:
         self._spark, self.location = spark, location
@@ -70,6 +174,7 @@ class CatalogTable:
         self.file_names: Sequence[str] = [name_and_snapshot(location)[0]]
 
     def select(self, request: ColumnRequest) -> ColumnSelection:
+        """Returns the requested columns that the table has, with their Arrow types."""
         request = request.among(self.columns)
         fields = self.source.read(request.single_names, roles=request.roles).frame.schema.fields
         types = (to_arrow_type(field.dataType) for field in fields[: len(request.single_names)])
@@ -97,7 +202,7 @@ def map_rows(
     work: Callable[[Iterator[RowBlock]], Batches],
     schema: str,
 ) -> DataFrame:
-    """Returns the frame that `work` makes of each partition's rows, which it gets in blocks of the selected columns."""
+    """Returns the DataFrame that `work` yields from each partition's rows, given as blocks of the selected columns."""
     table = _read(source, selection)
     to_blocks = partial(_row_blocks, names=table.names, file_names=file_names, selection=selection)
     return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
@@ -122,110 +227,6 @@ def _row_blocks(
         cells = selection.in_selected_types(named_cells(batch, names), len(batch))
         files = pc.index_in(batch["source"], known_files).to_numpy()
         yield RowBlock(cells, batch["problem"], files, batch["row"][0].as_py())
-
-
-_SPARK_HASH_SEED = 42
-_TRIES_A_BUCKET = 40  # so that no partition is left without a number
-_BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
-_BATCH_BYTES = 4 << 20
-_LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
-_ALWAYS_HANDED_BYTES = 1 << 20
-
-
-class SparkRunner:
-    """The `Runner` for a cluster. Spark reads and writes every file, but most files are parsed by Python workers."""
-
-    def __init__(self, spark: SparkSession) -> None:
-        self._spark = spark
-
-    def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> DataFrame:
-        def of_rows(rows: Iterator[RowBlock]) -> Batches:
-            return _to_batches(work(rows))
-
-        if isinstance(table, CatalogTable):
-            return map_rows(table.source, table.file_names, selection, of_rows, _BLOB_SCHEMA)
-        assert isinstance(table, FileTable)
-        file_of = {name: number for number, name in enumerate(table.file_names)}
-        by_rows = {part.file.name: part for part in table.parts if _is_read_by_rows(part, selection)}
-        whole = [part for part in table.parts if part.file.name not in by_rows]
-
-        def of_parts(parts: Iterator[NumberedPart]) -> Batches:
-            blocks = (selection.read(part, file_of[part.file.name], number) for number, part in parts)
-            return of_rows(chain.from_iterable(blocks))
-
-        frames = [map_parts(self._spark, whole, of_parts, _BLOB_SCHEMA)] if whole else []
-        if by_rows:
-            source = FileSource(self._spark, table.location, list(by_rows.values()))
-            frames.append(map_rows(source, table.file_names, selection, of_rows, _BLOB_SCHEMA))
-        return union(frames)
-
-    def read_files(self, files: Sequence[TableFile], work: FilesWork) -> DataFrame:
-        return map_files(self._spark, files, lambda handed: _to_batches(work(handed)), _BLOB_SCHEMA)
-
-    def shuffle(self, inputs: Sequence[DataFrame], buckets: int, work: BucketWork) -> DataFrame:
-        pickled = pickle.dumps(work)
-
-        def run(batches: Batches) -> Batches:
-            work, by_bucket = _unpickled(pickled), defaultdict(list)
-            for blob in _to_blobs(batches):
-                by_bucket[blob.bucket].append(blob)
-            del blob  # or the last one would stay in memory
-            results = (work(bucket, by_bucket.pop(bucket)) for bucket in list(by_bucket))
-            return _to_batches(chain.from_iterable(results))
-
-        # A blob with no label makes sure that each bucket is worked on.
-        numbers = self._spark.range(0, buckets, 1, 1)
-        empty = numbers.selectExpr("int(id)", "''", "binary('')", "binary('')").toDF(*Blob._fields)
-        return one_bucket_a_partition(union([*inputs, empty]), buckets).mapInArrow(run, _BLOB_SCHEMA)
-
-    def answer_conditions(
-        self, blobs: DataFrame, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
-    ) -> DataFrame:
-        slots = {name: slot(index) for index, name in enumerate(cell_names(schema))}
-        labels = ["bucket", "key", *slots.values()]
-        in_spark = from_arrow_schema(pa.schema(zip(labels, [pa.int32(), *schema.types], strict=True)), True)
-        in_arrow = to_arrow_schema(in_spark)
-
-        def rows(batches: Batches) -> Batches:
-            for blob in _to_blobs(batches):
-                [table] = unpack([blob])
-                columns = [np.full(len(table), blob.bucket, np.int32), *table.columns]
-                yield from pa.table(columns, labels).cast(in_arrow).to_batches()
-
-        def of_answers(batches: Batches) -> Batches:
-            tables = (pa.Table.from_batches([batch]) for batch in batches)
-            with_buckets = ((table.drop_columns("bucket"), table["bucket"].to_numpy()) for table in tables)
-            return _to_batches(scatter(CONDITIONS, with_buckets))
-
-        records = blobs.mapInArrow(rows, in_spark)
-        viewed, answers = answer_conditions(records, list(conditions.values()), slots, exact)
-        answered = viewed.selectExpr("bucket", "key", *answers).toDF("bucket", "key", *conditions)
-        return answered.mapInArrow(of_answers, _BLOB_SCHEMA)
-
-    def store(self, blobs: DataFrame, folder: Folder) -> list[StoredFile]:
-        """Writes each blob as a file, and returns the files with their checksums as Spark reads them back.
-
-        Spark has no writer of bytes, but its text writer does not check that a string is text. It ends each value with
-        the line separator, so that is set to the four bytes with which every blob ends.
-        """
-        values = blobs.selectExpr(f"string(substring(data, 1, length(data) - {len(PARQUET_MAGIC)}))")
-        # The second algorithm renames each file once less. No receipt names what a failed task leaves behind.
-        options = {"maxRecordsPerFile": "1", "mapreduce.fileoutputcommitter.algorithm.version": "2"}
-        values.write.options(**options).text(spark_url(folder.url), "none", PARQUET_MAGIC.decode())
-        if not folder.names():
-            raise ConfigError(
-                f"The driver cannot see what executors write to {folder}. Choose shared storage."
-            )
-        is_receipt = F.substring("content", 1, len(RECEIPT_MARK)) == F.lit(RECEIPT_MARK)
-        receipt = F.when(is_receipt, F.col("content"))
-        found = read_whole_files(self._spark, [folder.url]).select("path", F.xxhash64("content"), receipt)
-        return [
-            StoredFile(path.rpartition("/")[2], checksum, None if content is None else bytes(content))
-            for path, checksum, content in found.collect()
-        ]
-
-    def collect(self, blobs: DataFrame) -> list[Blob]:
-        return [Blob(row.bucket, row.label, bytes(row.data), bytes(row.schema)) for row in blobs.collect()]
 
 
 def one_bucket_a_partition(blobs: DataFrame, buckets: int) -> DataFrame:
@@ -264,7 +265,7 @@ def _is_read_by_rows(part: Part, selection: ColumnSelection) -> bool:
 
 @lru_cache(maxsize=1)
 def _unpickled(work: bytes) -> BucketWork:
-    """Returns the work, which a worker keeps between tasks: a model takes 0.1 seconds to derive its tables."""
+    """Returns the unpickled function, cached between tasks because its model takes 0.1 seconds to derive its tables."""
     return pickle.loads(work)
 
 

@@ -26,7 +26,7 @@ from cate_spark.spark.conditions import FLOATS, text_sql
 from cate_spark.spark.files import NumberedPart, can_name, map_parts, quoted, read_parquet
 from cate_spark.spark.internals import from_arrow_type, to_arrow_type
 
-Roles = Mapping[str, Role]  # of the columns that hold ids or codes, and no quantities
+Roles = Mapping[str, Role]  # by column: whether it is an id, exact text or a category, and so not a quantity
 
 _BATCH_ROWS = 20_000
 
@@ -36,15 +36,15 @@ NO_ROW, NO_PROBLEM = f"CAST(NULL AS BIGINT) AS {ROW}", f"CAST(NULL AS STRING) AS
 
 
 def slot(index: int) -> str:
-    """Returns the label of a scan's column with this index, which no condition will mention by accident."""
+    """Returns the DataFrame's name for the column with this index. No user's SQL will mention it by accident."""
     return f"__c{index}"
 
 
 class Scan(NamedTuple):
     """A table as a DataFrame, with what a worker needs to read some of its columns straight from the files."""
 
-    frame: DataFrame  # one slot for each name, then SOURCE, ROW and PROBLEM
-    bypass_parts: Sequence[ParquetPart] = ()  # if every row has a ROW, and workers can open the files
+    frame: DataFrame  # a `slot` column for each name, then SOURCE, ROW and PROBLEM
+    bypass_parts: Sequence[ParquetPart] = ()  # empty unless Spark parses all parts and workers can open them
     bypass_types: Mapping[str, pa.DataType] = {}  # of the columns that Arrow reads just as Spark does
 
 
@@ -52,14 +52,14 @@ class _Layout(NamedTuple):
     """The way in which a part holds the wanted columns. Parts with equal layouts are read together."""
 
     types: tuple[T.DataType, ...]  # NullType where the files have nothing
-    fields: tuple[str | None, ...] | None = None  # the names that Spark reads; None if it cannot
+    fields: tuple[str | None, ...] | None = None  # the stored column names; None if Spark cannot parse it
     folders: tuple[str, ...] = ()  # the keys of the partition folders, if any is needed
     base: str = ""  # the URL above those folders
     depth: int = 0  # how many steps of a file's path make its name in the table
 
 
 def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles: Roles) -> Scan:
-    """Returns the named columns of all the parts."""
+    """Returns a `Scan` of the named columns of all the parts. A column is null where a part lacks it."""
     refuse_renamed_columns(parts, names)
     groups = defaultdict(list)
     for part in parts:
@@ -149,6 +149,7 @@ def _spark_has_type(kind: pa.DataType) -> bool:
 
 
 def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -> DataFrame:
+    """Returns the parts' columns as in `Scan.frame`, before casting, parsed by Spark's Parquet reader."""
     assert layout.fields is not None
     stored = {field: kind for field, kind in zip(layout.fields, layout.types, strict=True) if field}
     stored.update(dict.fromkeys(layout.folders, T.StringType()))
@@ -177,6 +178,7 @@ def _file_name(names: Sequence[str], depth: int) -> Column:
 def _read_in_workers(
     spark: SparkSession, parts: Sequence[Part], layout: _Layout, names: Sequence[str], roles: Roles
 ) -> DataFrame:
+    """Returns the parts' columns, SOURCE and PROBLEM, parsed by Python workers."""
     kinds = [T.StringType() if kind == T.NullType() else kind for kind in layout.types]
     fields = {slot(index): kind for index, kind in enumerate(kinds)}
     fields |= dict.fromkeys([SOURCE, PROBLEM], T.StringType())
@@ -193,6 +195,7 @@ def _read_in_workers(
 
 
 def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:
+    """Returns a type that holds all these types, or else text. An `exact` column is never widened to a double."""
     if len(kinds) <= 1:
         return next(iter(kinds), T.StringType())
     if all(isinstance(kind, T.IntegralType) for kind in kinds):

@@ -25,7 +25,7 @@ from cate_spark.storage.filesystems import using_spark_filesystems
 
 _DRIVER_MEMORY = "4g"
 _QUIET_LOG = Path(__file__).with_name("log4j2.properties")
-# What the JVM prints past any logger.
+# Harmless warnings that the JVM prints directly, where no log setting can silence them.
 _NOISE = re.compile(rb"incubator|netlib|sun\.misc\.Unsafe|default log level|sc\.setLogLevel")
 
 
@@ -35,7 +35,7 @@ class NoJavaError(CateError):
 
 @contextmanager
 def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
-    """Yields a session whose workers have this package, and through which URLs are opened. Stops it if it is new."""
+    """Yields a session whose workers have this package, and through which URLs are opened. Stops a new one on exit."""
     active = active_session()
     spark = active or _start(verbose)
     try:
@@ -73,7 +73,7 @@ def _start(verbose: bool) -> SparkSession:
 
 def _launch_jvm(verbose: bool) -> None:
     """Starts the JVM ahead of the session, so that a SparkConf shows what spark-submit and spark-defaults.conf set."""
-    os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # it yields to spark.driver.memory
+    os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)  # spark.driver.memory overrides it
     try:
         with nullcontext() if verbose or "PYSPARK_GATEWAY_PORT" in os.environ else _quiet_jvm():
             jvm = start_jvm()
@@ -90,12 +90,12 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
     os.environ.setdefault("PYSPARK_PYTHON", conf.get("spark.pyspark.python", sys.executable))
     if conf.get("spark.app.name") in ("pyspark-shell", "cate.py"):
         conf.setAppName("cate_spark")
-    # Without spark-submit, Spark takes us for a shell, and draws over our progress.
+    # Without spark-submit, Spark assumes an interactive shell, and its progress bar overwrites ours.
     if "PYSPARK_GATEWAY_PORT" not in os.environ:
         conf.set("spark.ui.showConsoleProgress", "false")
     conf.setIfMissing("spark.sql.codegen.cache.maxEntries", "1000")
     conf.setIfMissing("spark.python.sql.dataFrameDebugging.enabled", "false")
-    # Or the connector of Spark 3.5 asks S3 for the rest of a file, each time that it reads a column.
+    # Without these, the connector of Spark 3.5 asks S3 for the rest of a file each time that it reads a column.
     conf.setIfMissing("spark.hadoop.fs.s3a.experimental.input.fadvise", "random")
     conf.setIfMissing("spark.hadoop.fs.s3a.readahead.range", "256K")
     for kind in ("datetime", "int96"):  # or Spark 3.5 refuses a date such as 0001-01-01
@@ -113,7 +113,7 @@ def _quiet_jvm() -> Iterator[None]:
     """Makes a JVM that is started in this context log only trouble, and filters what it writes to standard error."""
     has_log_settings, stderr = "LOG4J_CONFIGURATION_FILE" in os.environ, os.dup(2)
     reading, writing = os.pipe()
-    threading.Thread(target=_relay, args=(reading, os.dup(2)), daemon=True).start()
+    threading.Thread(target=_relay_without_noise, args=(reading, os.dup(2)), daemon=True).start()
     os.environ.setdefault("LOG4J_CONFIGURATION_FILE", _QUIET_LOG.as_uri())
     os.dup2(writing, 2)
     try:
@@ -126,6 +126,6 @@ def _quiet_jvm() -> Iterator[None]:
             del os.environ["LOG4J_CONFIGURATION_FILE"]
 
 
-def _relay(source: int, target: int) -> None:
+def _relay_without_noise(source: int, target: int) -> None:
     with open(source, "rb") as lines, open(target, "wb", buffering=0) as stderr:
         stderr.writelines(line for line in lines if not _NOISE.search(line))

@@ -20,16 +20,16 @@ _lock = threading.Lock()  # CrossValidator fits in threads
 
 def ship_package(spark: SparkSession) -> None:
     """Sends the package to the workers as a zip file, once for each connection to a cluster. Changes no setting."""
-    if not _PACKAGE.is_dir():  # we came in an archive, through --py-files
+    if not _PACKAGE.is_dir():  # the package is already an archive, sent through --py-files
         return
     connection = spark if is_connect(spark) else spark.sparkContext
     with _lock:
         if connection in _shipped_to:
             return
         if is_connect(spark):
-            spark.addArtifacts(_archive(), pyfile=True)
+            spark.addArtifacts(_zip_package(), pyfile=True)
         else:
-            spark.sparkContext.addPyFile(_archive())
+            spark.sparkContext.addPyFile(_zip_package())
         _shipped_to.add(connection)
 
 
@@ -39,7 +39,7 @@ def is_connect(spark: SparkSession) -> bool:
 
 
 @cache
-def _archive() -> str:
+def _zip_package() -> str:
     folder = Path(tempfile.mkdtemp(prefix="cate_spark-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = folder / f"{folder.name}.zip"  # Spark refuses two files of one name

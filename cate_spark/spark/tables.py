@@ -35,7 +35,7 @@ from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Sca
 from cate_spark.storage.blobs import to_stream
 from cate_spark.storage.locations import fingerprint_files
 
-_STRETCH_BITS = 19  # so that half a million neighbours in a file go to one task
+_STRETCH_BITS = 19  # so that half a million consecutive rows of a file go to one task
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Table:
 
     The frame also has `source` and `row`, which are a row's file and its number there; `problem`, which is null or why
     the row cannot be read; and a boolean for each condition. Callers may filter and join it, and add and drop columns.
-    But c0..cN, `source` and `row` must keep their values, as workers read the `bypass` columns from the files.
+    But c0..cN, `source` and `row` must keep their values: workers read the columns in `bypass` straight from the files.
     """
 
     frame: DataFrame
@@ -55,7 +55,7 @@ class Table:
         return F.col(f"c{self.names.index(name)}")
 
     def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-        """Returns what `frame.mapInArrow` does, but sooner, since most cells need not pass through the JVM."""
+        """Returns the result of `frame.mapInArrow`, but faster, since most values need not pass through the JVM."""
         labels = self.frame.columns
         bypass = self.bypass.among(labels)
 
@@ -75,12 +75,14 @@ class Table:
         return replace(self, frame=frame)
 
     def with_shuffled(self, frame: DataFrame, by: str) -> Table:
-        """Returns the table with a frame that was shuffled `by` this column. Rows with no `row` stay spread by it."""
-        # A bypass needs a second shuffle, back to the files' order. That pays only if few columns take part.
+        """Returns the table with a frame shuffled `by` this column, either re-sorted by file or with no bypass."""
+        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns skip it.
         bypass = self.bypass.among(frame.columns)
         if bypass.width <= len(self.names) - len(bypass.labels):
             return replace(self, frame=frame, bypass=Bypass())
-        stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
+        stretch = F.coalesce(
+            F.shiftright("row", _STRETCH_BITS), F.xxhash64(by)
+        )  # with no `row`, spread on `by`
         return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
 
 
@@ -99,10 +101,10 @@ class Source(ABC):
         pools: Sequence[Sequence[str]] = (),
         roles: Mapping[str, Role] = {},
     ) -> Table:
-        """Returns those of `names` that the table has, and a boolean column for each alias and SQL in `conditions`.
+        """Returns a `Table` of those `names` that exist, plus a boolean column per alias and SQL in `conditions`.
 
-        Each of `pools` is some of the names. Its first alone is kept: true where any of them has a value, else null.
-        `verbatim` names the ids, and `roles` the other columns that are no quantities.
+        Each of `pools` is a group of the names that becomes one column, under its first name: true where any has a
+        value, else null. `verbatim` names the id columns, and `roles` marks the other columns that are codes.
         """
         found = match_names(names, self.columns)
         pools = [kept for pool in pools if (kept := [name for name in pool if name in found])]
@@ -139,14 +141,14 @@ class Source(ABC):
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
-    """Opens a file, folder, glob or `table:catalog.name`. The `expected` names show which line is a header."""
+    """Returns a `Source` for a file, folder, glob or `table:catalog.name`. The `expected` names identify the header."""
     if not location.startswith(CATALOG_PREFIX):
         return FileSource(spark, location, open_parts(location, expected, text))
     return _catalog_table(spark, location, text.date_format)
 
 
 def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
-    """Opens several Parquet tables as one. Their files' names repeat, so use only the `frame` of what is read."""
+    """Returns several Parquet tables as one `Source`. File names repeat, so use only the `frame` of what is read."""
     return FileSource(
         spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())]
     )
@@ -210,7 +212,7 @@ class _FrameSource(Source):
                 )
 
     def _digest(self, names: Collection[str]) -> str:
-        # The hash passes over nulls, so (1, null) and (null, 1) need telling apart.
+        # The hash ignores nulls, so (1, null) and (null, 1) need telling apart.
         cells = [
             f"{name} IS NULL, " + (f"to_json({name})" if "map<" in kind.simpleString() else name)
             for name, kind, own in zip(self._frame.columns, self._types, self.columns, strict=True)
@@ -244,7 +246,7 @@ def id_key(table: Table, name: str) -> Column:
     text = F.trim(column.cast("string"))
     if isinstance(kind, T.IntegralType):
         return text
-    # The marks spare plain ids the pattern.
+    # The cheap test for FRACTION_MARKS lets plain ids skip the regular expression.
     is_fraction = reduce(or_, map(text.contains, FRACTION_MARKS)) & text.rlike(AS_FRACTION)
     whole = F.when(text.cast("double") % 1 == 0, text.cast("decimal(38,0)").cast("string")).otherwise(text)
     is_filled = ~F.isnan(column) if isinstance(kind, T.FractionalType) else text != ""
