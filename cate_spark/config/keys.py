@@ -1,12 +1,12 @@
 """The markers with which a dataclass's field declares a config key, and the functions that read them.
 
-Each field of `Spec` and `Operations` is a key, and its comment describes it. Its type says what the key may hold: a
-`str` is a name, a `Literal` a choice, a tuple a list, and a dataclass a section of further keys. Validation, the hints
-in errors, the mapping back to a config and the effects of a change all follow from that one declaration:
+Each field of `Spec` (training settings) and `Operations` (run settings) is a key, which its comment describes. Its type
+says what it may hold: a `str` is a name, a `Literal` a choice, a tuple a list, and a dataclass a section of more keys.
+Validation, error hints, the mapping back to a config and the effects of a change all follow from that declaration:
 
     rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # How often a record may go to vendors.
 
-A marker that is text, such as "money", names a way to write the value, of those in config_file/schema.py.
+A marker that is text, such as "money", names the value's validator in config_file/schema.py.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from functools import cache
 from types import NoneType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-# What follows if a key of the Spec differs from a stored version's. A section may be marked whole or key by key, and
-# a list of sections only whole. Spec and config_file/differences.py compare a few keys in ways of their own.
-REFITS = object()  # `replan` trains in full
-DECIDES = object()  # the version would decide or order otherwise, so a run refuses the config
+# What follows if a key differs from a stored model version's. A section may be marked whole or key by key, and
+# a list of sections only whole. Spec and config_file/config.py compare a few keys in ways of their own.
+REFITS = object()  # the `replan` command cannot reuse the stored fit, and trains in full
+DECIDES = object()  # decisions or orders for data would change, so a scoring run refuses the config
 WARNS = object()  # the key bears only on training and reports, so a run goes on with a warning
 SPENDS = object()  # a new version has a reason to spend more or less than the live one
 
@@ -41,7 +41,7 @@ class Range:
 
 @dataclass(frozen=True)
 class At:
-    """Where a config has the key, if not under its field's name: as `name`, or as `section.name`."""
+    """A marker that gives a key's path in the config (`name` or `section.name`), where it is not the field's name."""
 
     path: str
 

@@ -1,4 +1,4 @@
-"""The way back from a Spec and its Operations to a config that gives them, which is what a manifest records."""
+"""Turns a Spec (training settings) and Operations (run settings) back into a config dict, for a run's manifest."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def to_mapping(spec: Spec, operations: Controls | None = None) -> dict[str, Any]
 
 
 def _product(product: Product) -> dict[str, Any]:
-    """Returns a product's keys, without those of the vendor's terms that it does not have."""
+    """Returns a product's config keys, without the optional vendor terms that are unset."""
     keys = _with_keys({}, product)
     terms = {name: keys.pop(name) for name in ("no_hit_price", "backs_up", "blank", "price_by")}
     return keys | {name: value for name, value in terms.items() if value is not None}
 
 
 def _with_keys(mapping: dict[str, Any], section: Any) -> dict[str, Any]:
-    """Adds the keys of a dataclass instance to the mapping, and returns that."""
+    """Adds the keys of a dataclass instance to the mapping, in place, and returns the mapping."""
     for key in keys_of(section.__class__):
         parent = mapping.setdefault(key.section, {}) if key.section else mapping
         parent[key.name] = _as_written(getattr(section, key.field), key.annotation)
@@ -42,6 +42,7 @@ def _with_keys(mapping: dict[str, Any], section: Any) -> dict[str, Any]:
 
 
 def _as_written(value: Any, annotation: Any) -> Any:
+    """Returns a field's value as a config writes it: as plain dicts and lists, with money in whole units."""
     kind, markers = split_annotation(annotation)
     if isinstance(value, Method):
         return {"name": value.name, **value.options}

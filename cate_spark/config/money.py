@@ -29,7 +29,6 @@ def to_money_array(micros: Ints) -> pa.Array:
 
 
 def from_money_array(amounts: pa.Array) -> Ints:
-    """Returns Arrow amounts as micros."""
     words = np.frombuffer(amounts.cast(MONEY_TYPE).buffers()[1], np.int64)
     return words[2 * amounts.offset :: 2][: len(amounts)]
 

@@ -12,7 +12,7 @@ _MOST_NAMED = 10
 
 
 def name_key(name: str) -> str:
-    """Returns the form in which names are compared."""
+    """Returns the name in the form used for comparison: case-folded, Unicode-normalised and single-spaced."""
     # A header cell may be wrapped over lines, or spaced with no-break spaces.
     return " ".join(unicodedata.normalize("NFC", name.casefold()).split())
 
@@ -26,7 +26,7 @@ def by_name_key(names: Iterable[str]) -> dict[str, str]:
 
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
-    """Returns each wanted name that is present, with its spelling there. An exact match wins."""
+    """Maps each wanted name that is present to its spelling there. An exact match wins, and a tie raises DataError."""
     spellings = defaultdict(list)
     for name in present:
         spellings[name_key(name)].append(name)

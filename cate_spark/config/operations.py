@@ -1,6 +1,6 @@
-"""The settings of a nightly run. A model version stores the Controls, and each run reads the others afresh.
+"""The settings of a nightly run, which scores records and orders products (paid data) for them from vendors.
 
-Each field declares a config key, as config/keys.py explains.
+A model version stores the Controls, and each run reads the other settings afresh. Each field declares a config key.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ class TextFormat:
 class Orders:
     """How orders to vendors are followed from night to night."""
 
-    review_days: Days = 30  # The period over which a record's limits, rounds and fees count.
+    review_days: Days = 30  # The period over which a record's spend, rounds of orders and fees add up.
     pending_days: Days = 7  # How long an order waits for its answer.
     retries: Annotated[int, Range(ge=0, le=100)] = 2  # How often a failed or expired order is repeated.
-    carry_open: bool = False  # Whether records that are not final are kept, and scored each night.
+    carry_open: bool = False  # Whether records with no final decision are kept, and scored each night.
     ledger: bool = True  # False lets a model with no id run night after night with no ledger of its orders.
 
 
@@ -48,7 +48,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Gates:
-    """The limits of the data-quality checks."""
+    """The thresholds of the data-quality checks."""
 
     max_reject_share: Share = 0.01  # A larger share of rejected rows fails the run.
     max_missing_share: Share = 0.2  # A larger share of bought data that is absent fails the run.
@@ -67,7 +67,7 @@ class Explore:
 
 @dataclass(frozen=True)
 class Controls:
-    """The settings that limit what may be ordered. A version stores them, so that no config can leave them out."""
+    """The settings that limit what may be ordered. A model stores them, so they apply if a config omits them."""
 
     nightly_cap: Annotated[Money | None, At("budget.nightly")] = None  # The most to order on one date.
     orders: Orders = Orders()
@@ -86,7 +86,7 @@ class Operations(Controls):
 
     @property
     def controls(self) -> Controls:
-        """The part that a version stores. An outage is tonight's alone, so `available` is left out."""
+        """The settings that a model version stores. `available` is reset, as an outage applies to one run only."""
         rules = {name: replace(rule, available=True) for name, rule in self.rules.items()}
         rules = {name: rule for name, rule in rules.items() if rule != Rule()}
         return Controls(self.nightly_cap, self.orders, rules)

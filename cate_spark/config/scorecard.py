@@ -10,7 +10,7 @@ class Bin:
     """One row of a points table, which holds a range of numbers, some exact values, empty cells, or a mix of those."""
 
     points: float
-    range: tuple[float, float] | None = None  # from the first, included, up to the second, left out
+    range: tuple[float, float] | None = None  # the half-open interval [low, high)
     values: tuple[str, ...] = ()  # categories or special codes, as written; they outrank every range
     missing: bool = False
 
@@ -21,7 +21,7 @@ class Variable:
 
     name: str
     bins: tuple[Bin, ...]  # no two of them hold the same value
-    # Bins such as `<30` and `30-49` are categories to a column that holds that text, and these ranges to numbers.
+    # Bins such as `<30` and `30-49` read as ranges, for a numeric column. `bins` has them as text categories.
     typed_ranges: tuple[Bin, ...] = field(default=(), compare=False)
     # Why such bins cannot be read as ranges, if they cannot.
     range_problem: str = field(default="", compare=False)

@@ -1,7 +1,9 @@
 """The Spec, which is the part of a config that a model is trained on and stores, and its sections.
 
-Each field declares a config key, as config/keys.py explains. A product is a set of columns that are bought together,
-and a no-hit is a vendor's answer that it has no data on a record. Bands are the decisions into which a score is cut.
+Each field declares a config key, and its markers (REFITS and so on) say what changing it does: see config/keys.py. A
+product is a set of columns that are bought together, and a no-hit is a vendor's answer that it has no data on a record.
+Bands are the decisions into which a score is cut. The incumbent is the user's existing model. Its score may be
+estimated from partial data, and a certificate is the tested bound on how often that changes a decision.
 """
 
 from __future__ import annotations
@@ -37,7 +39,7 @@ SpecialValues = Annotated[tuple[float, ...], Range(max_length=32)]
 
 @dataclass(frozen=True)
 class PriceBy:
-    """A product's prices by the value of one free column. Any other value pays the product's own price."""
+    """A product's prices by the value of one unpriced column. Any other value pays the product's own price."""
 
     column: str
     prices: Annotated[dict[Annotated[str, "cell"], Money], Range(max_length=50_000)]
@@ -78,7 +80,7 @@ class Decision:
 
     false_negative: Annotated[float, Range(gt=0)]  # The cost of predicting 0 for a positive record.
     false_positive: Annotated[float, Range(gt=0)]  # The cost of predicting 1 for any other.
-    exposure: str | None = None  # A free column, such as the loan's amount.
+    exposure: str | None = None  # An unpriced column, such as the loan's amount.
 
     @property
     def cutoff(self) -> float:
@@ -151,7 +153,7 @@ class Reasons:
 
 @dataclass(frozen=True)
 class Method:
-    """A selector or a classifier, by its registered name."""
+    """A selector (the algorithm that chooses what to buy) or a classifier, by its registered name."""
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -162,7 +164,7 @@ class Spec:
     """The settings that a model is trained on. Only `train` and `replan` can change them."""
 
     label: Annotated[str | None, At("label.column")]  # The outcome. Only an incumbent can do without.
-    # The columns that every record has for free.
+    # The model's inputs that every record has at no cost.
     observed: Annotated[Names, Range(min_length=1, max_length=MAX_OBSERVED), REFITS, DECIDES]
     products: tuple[Product, ...]
     id: Annotated[str | None, DECIDES] = None  # The column that identifies a record.
@@ -193,7 +195,7 @@ class Spec:
     # Which way the probability may move as each column rises.
     monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
     backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, and so no part in a policy.
-    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # What whole numbers stand for.
+    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # Whole numbers are classes.
 
     @property
     def orderable(self) -> tuple[Product, ...]:
@@ -312,7 +314,7 @@ class Spec:
 
     @property
     def free_columns(self) -> tuple[str, ...]:
-        """The columns that every record must carry, besides its id."""
+        """The unpriced columns that every record must carry: `observed`, the exposure, and those that set prices."""
         return tuple(dict.fromkeys(filter(None, [*self.observed, self.exposure, *self.price_columns])))
 
     @property
@@ -332,7 +334,7 @@ class Spec:
     def bounds(self) -> tuple[Bound, ...]:
         """The bounds that an incumbent's certificate must meet. A band in no bound is never given by estimate.
 
-        A single number leaves out the bands that get reasons, since an estimate's reasons may not be the table's.
+        A single `max_disagreement` omits the bands that get reason codes, as an estimate may give other reasons.
         """
         if not (self.incumbent and self.bands):
             return ()
@@ -365,7 +367,7 @@ class Spec:
         return replace(self, incumbent=replace(self.incumbent, max_disagreement=total))
 
     def fitting_keys(self) -> dict[str, object]:
-        """Returns the values of the config keys on which fitting depends. If one changes, `replan` trains in full."""
+        """Returns the values of the config keys on which fitting depends. Changing one forces a full retrain."""
         products = [(values_marked(REFITS, Product, p), p.blank == "not_bought") for p in self.products]
         return {"label": self.label, **values_marked(REFITS, Spec, self), "products": products}
 

@@ -1,1 +1,1 @@
-"""The reading of a config file, its checks, and how it is laid over a stored model version."""
+"""Reads and validates a config file, and merges it with the settings of a stored model version."""

@@ -1,9 +1,9 @@
-"""The Config class: a config file, and the Spec, Operations and Deployment that come from it.
+"""The Config class, which turns a config file into settings, and the comparison of a config with a stored model.
 
-A partial config has neither `label` nor `incumbent`, and takes what it leaves out from a stored model. Controls are the
-rules, nightly cap and `orders` that a version stores. A resolved spec is one that `Spec.resolve` has returned.
-
-The comparison of a config's Spec with that of the stored model version that it is to run with.
+A Spec holds the training settings, and Operations those of a nightly run. Controls are the operations that a model
+version stores and passes on: purchase rules, the nightly spending cap and `orders`. A partial config has neither
+`label` nor `incumbent` (the user's own model, often a points table), and takes what it omits from a stored model. A
+spec is resolved once its wildcard price, `costs: {"*": ...}`, has been expanded into products (sets of paid columns).
 """
 
 from __future__ import annotations
@@ -38,6 +38,140 @@ _FIRST_KEYS = """id label observed categorical exact_text special_values product
     budget.average rounds decision bands incumbent incumbent.max_disagreement incumbent.confidence reasons"""
 
 
+def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
+    return Config(read_document(path) if path else {}, tuple(overrides))
+
+
+@dataclass(frozen=True)
+class Config:
+    """A config file, with the command line's `--set` overrides still to be applied."""
+
+    document: Mapping[str, Any]
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def is_partial(self) -> bool:
+        return not any(key in self.document for key in TARGET_KEYS)
+
+    def overridden(self, *overrides: str) -> Config:
+        return Config(self.document, (*self.overrides, *overrides))
+
+    def spec(self, stored: Spec | None = None) -> Spec:
+        """Returns the spec, without its points table. What a partial config leaves out comes from the `stored` one."""
+        if stored and self.is_partial:
+            laid_over = self._with_overrides(over_stored(to_mapping(stored), self.document))
+            return to_spec(with_stored_costs(laid_over))
+        return to_spec(self._with_overrides(self.document))
+
+    def spec_with_points(self, stored: Spec | None = None) -> Spec:
+        """Returns the spec with its points table, read from its file or, if the config inherits that, from `stored`."""
+        spec = self.spec(stored)
+        now, before = spec.incumbent, stored and stored.incumbent
+        if now and before and self.is_partial and now.scorecard == before.scorecard:
+            return replace(spec, incumbent=replace(now, points=before.points))
+        text = self.operations.text
+        if not (now and now.scorecard):
+            return spec
+        points = read_points_table(now.scorecard, text, spec.special_values)
+        return replace(spec, incumbent=replace(now, points=points))
+
+    def training_spec(self, stored: Spec | None = None) -> Spec:
+        """Returns the spec with its points table. Raises ConfigError if it must say whether a high score is good."""
+        check_direction(self.spec(stored))
+        return self.spec_with_points(stored)
+
+    @property
+    def operations(self) -> Operations:
+        """The config's own settings, with nothing inherited."""
+        return to_operations(self._operation_settings(controls.merged(self._layers)))
+
+    def operations_for(
+        self, spec: Spec, earlier: Mapping[str, Any] | None = None, others: Sequence[Spec] = ()
+    ) -> Operations:
+        """Returns the settings for a model of this resolved spec, inheriting controls from an `earlier` full config.
+
+        The rules come under the spec's own product names. The config may name a product as any of `others` does.
+        """
+        own = self.operations  # which also validates the layers
+        if spec.id and not own.orders.ledger:
+            raise ConfigError(
+                "orders.ledger: false is for a model with no `id`. With one, the ledger is always kept, so that "
+                "nothing is paid for twice. Leave the key out."
+            )
+        sections = controls.inherited_by(spec, earlier, self._layers, others)
+        operations = to_operations(self._operation_settings(sections))
+        numbered_rules(operations.rules, spec)  # which refuses a rule that a backup cannot have
+        return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
+
+    def operations_after(self, live: Model | None, spec: Spec) -> Operations:
+        """Returns the settings for a new version of this resolved spec, which inherits the `live` one's controls."""
+        return self.operations_for(spec, to_mapping(live.spec, live.controls) if live else None)
+
+    def deploy(
+        self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
+    ) -> Deployment:
+        """Returns the named or live version with this config's run settings. Raises ConfigError if they conflict.
+
+        `night_before` is the config, in full, of the latest run into the same output folder.
+        """
+        version = store.open(name)
+        model = version.model()
+        spec, configured = model.spec, self._spec_to_compare(model.spec)
+        replaced = list(_rolled_back_from(store))
+        found = differences(configured, spec)
+        found.require_agreement(version.name, is_chosen=bool(name) or any(map(self._decides_as, replaced)))
+
+        others = [configured.resolve(spec.priced_columns), spec, *replaced]
+        operations = self.operations_for(spec, to_mapping(spec, model.controls), others)
+        if night_before:
+            controls.require_controls(operations, self.operations_for(spec, night_before, others))
+        warnings = list(controls.audit_warnings(operations, [*spec.audit_only, *configured.audit_only]))
+        if keys := ", ".join([*found.decisions, *found.training]):
+            warnings.insert(0, f"The config differs from the model in {keys}. The model's own values apply.")
+        return Deployment(version, model, operations, tuple(warnings))
+
+    @property
+    def paths(self) -> Paths:
+        return self._operation_settings(controls.merged(self._layers)).paths
+
+    def _spec_to_compare(self, stored: Spec) -> Spec:
+        """Returns the spec, with its points table if that file exists. A run needs only the model's copy."""
+        spec = self.spec(stored)
+        is_inherited = self.is_partial and spec.incumbent == stored.incumbent
+        if is_inherited or not (spec.incumbent and spec.incumbent.scorecard):
+            return spec
+        try:
+            list_files(spec.incumbent.scorecard)
+        except CateError:
+            return spec
+        return self.spec_with_points(stored)
+
+    def _decides_as(self, stored: Spec) -> bool:
+        try:
+            return not differences(self._spec_to_compare(stored), stored).decisions
+        except ConfigError:
+            return False
+
+    @property
+    def _layers(self) -> list[Mapping[str, Any]]:
+        """The file's keys, and then those of each override that sets a control."""
+        changes = (each for each in self.overrides if each.strip().startswith(controls.SECTIONS))
+        return [self.document, *(apply_override({}, each) for each in changes)]
+
+    def _operation_settings(self, sections: Mapping[str, Any]) -> Any:
+        return validate(OperationSettings, {**self._with_overrides(self.document), **sections})
+
+    def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+        return reduce(apply_override, self.overrides, mapping)
+
+
+def _rolled_back_from(store: ModelStore) -> Iterator[Spec]:
+    """Yields the spec of each version that was live until a rollback."""
+    for name in store.rolled_back():
+        with suppress(CateError):  # it has been deleted, or is damaged
+            yield store.open(name).model().spec
+
+
 @dataclass(frozen=True)
 class Differences:
     """The ways in which a config differs from a version."""
@@ -60,7 +194,7 @@ class Differences:
 
 
 def differences(configured: Spec, stored: Spec) -> Differences:
-    """Returns how the specs differ. What the config leaves unsaid of the points table and best band does not count."""
+    """Returns how the specs differ. A points table or `bands.best` that the config omits is not a difference."""
     configured = configured.resolve(stored.priced_columns)
     ours, theirs = _decision_terms(configured), _decision_terms(stored, is_stored=True)
     our_training, their_training = (values_marked(WARNS, Spec, spec) for spec in (configured, stored))
@@ -106,7 +240,7 @@ def _comparable(value: Any) -> object:
 
 
 def _source(product: Product) -> tuple[frozenset[str], str | None]:
-    """Returns what a product delivers, by which it is known under any name."""
+    """Returns the product's columns and the product that it backs up, which identify it even after a rename."""
     return name_keys(product.columns), product.backs_up
 
 
@@ -133,137 +267,3 @@ def _price_conflicts(configured: Spec, stored: Spec) -> Iterator[str]:
 
 def _conflict(what: str, configured: int, stored: int) -> str:
     return f"{what} is {format_money(configured)} in the config, but {format_money(stored)} in the model."
-
-
-@dataclass(frozen=True)
-class Config:
-    """A config file, with the command line's `--set` overrides still to be applied."""
-
-    document: Mapping[str, Any]
-    overrides: tuple[str, ...] = ()
-
-    @property
-    def is_partial(self) -> bool:
-        return not any(key in self.document for key in TARGET_KEYS)
-
-    def overridden(self, *overrides: str) -> Config:
-        return Config(self.document, (*self.overrides, *overrides))
-
-    def spec(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec, without its points table. What a partial config leaves out comes from the `stored` one."""
-        if stored and self.is_partial:
-            laid_over = self._with_overrides(over_stored(to_mapping(stored), self.document))
-            return to_spec(with_stored_costs(laid_over))
-        return to_spec(self._with_overrides(self.document))
-
-    def spec_with_points(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec with its points table, read from its file unless only the `stored` spec names the file."""
-        spec = self.spec(stored)
-        now, before = spec.incumbent, stored and stored.incumbent
-        if now and before and self.is_partial and now.scorecard == before.scorecard:
-            return replace(spec, incumbent=replace(now, points=before.points))
-        text = self.operations.text
-        if not (now and now.scorecard):
-            return spec
-        points = read_points_table(now.scorecard, text, spec.special_values)
-        return replace(spec, incumbent=replace(now, points=points))
-
-    def training_spec(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec for a new version, with its points table, and with a known direction of its score."""
-        check_direction(self.spec(stored))
-        return self.spec_with_points(stored)
-
-    @property
-    def operations(self) -> Operations:
-        """The config's own settings, with nothing inherited."""
-        return to_operations(self._operation_settings(controls.merged(self._layers)))
-
-    def operations_for(
-        self, spec: Spec, earlier: Mapping[str, Any] | None = None, others: Sequence[Spec] = ()
-    ) -> Operations:
-        """Returns the settings for a model of this resolved spec, inheriting controls from an `earlier` full config.
-
-        The rules come under the spec's own product names. The config may name a product as any of `others` does.
-        """
-        own = self.operations  # which also validates the layers
-        if spec.id and not own.orders.ledger:
-            raise ConfigError(
-                "orders.ledger: false is for a model with no `id`. With one, the ledger is always kept, so that "
-                "nothing is paid for twice. Leave the key out."
-            )
-        sections = controls.inherited_by(spec, earlier, self._layers, others)
-        operations = to_operations(self._operation_settings(sections))
-        numbered_rules(operations.rules, spec)  # which refuses a rule that a backup cannot have
-        return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
-
-    def operations_after(self, live: Model | None, spec: Spec) -> Operations:
-        """Returns the settings for a new version of this resolved spec, which inherits the `live` one's controls."""
-        return self.operations_for(spec, to_mapping(live.spec, live.controls) if live else None)
-
-    def deploy(
-        self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
-    ) -> Deployment:
-        """Returns the named version, or the live one, with this config laid over its controls, if the two agree.
-
-        `night_before` is the config, in full, of the latest run into the same output folder.
-        """
-        version = store.open(name)
-        model = version.model()
-        spec, configured = model.spec, self._spec_to_compare(model.spec)
-        replaced = list(_rolled_back_from(store))
-        found = differences(configured, spec)
-        found.require_agreement(version.name, is_chosen=bool(name) or any(map(self._decides_as, replaced)))
-
-        others = [configured.resolve(spec.priced_columns), spec, *replaced]
-        operations = self.operations_for(spec, to_mapping(spec, model.controls), others)
-        if night_before:
-            controls.require_controls(operations, self.operations_for(spec, night_before, others))
-        warnings = list(controls.audit_warnings(operations, [*spec.audit_only, *configured.audit_only]))
-        if keys := ", ".join([*found.decisions, *found.training]):
-            warnings.insert(0, f"The config differs from the model in {keys}. The model's own values apply.")
-        return Deployment(version, model, operations, tuple(warnings))
-
-    @property
-    def paths(self) -> Paths:
-        return self._operation_settings(controls.merged(self._layers)).paths
-
-    def _spec_to_compare(self, stored: Spec) -> Spec:
-        """Returns the spec, with its points table if that file is here. A run needs only the model's copy."""
-        spec = self.spec(stored)
-        is_inherited = self.is_partial and spec.incumbent == stored.incumbent
-        if is_inherited or not (spec.incumbent and spec.incumbent.scorecard):
-            return spec
-        try:
-            list_files(spec.incumbent.scorecard)
-        except CateError:
-            return spec
-        return self.spec_with_points(stored)
-
-    def _decides_as(self, stored: Spec) -> bool:
-        try:
-            return not differences(self._spec_to_compare(stored), stored).decisions
-        except ConfigError:
-            return False
-
-    @property
-    def _layers(self) -> list[Mapping[str, Any]]:
-        """The file's keys, and then those of each override that sets a control."""
-        changes = (each for each in self.overrides if each.strip().startswith(controls.SECTIONS))
-        return [self.document, *(apply_override({}, each) for each in changes)]
-
-    def _operation_settings(self, sections: Mapping[str, Any]) -> Any:
-        return validate(OperationSettings, {**self._with_overrides(self.document), **sections})
-
-    def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-        return reduce(apply_override, self.overrides, mapping)
-
-
-def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
-    return Config(read_document(path) if path else {}, tuple(overrides))
-
-
-def _rolled_back_from(store: ModelStore) -> Iterator[Spec]:
-    """Yields the spec of each version that was live until a rollback."""
-    for name in store.rolled_back():
-        with suppress(CateError):  # it has been deleted, or is damaged
-            yield store.open(name).model().spec

@@ -1,7 +1,8 @@
-"""The inheritance of the controls, which are `rules`, `budget.nightly` and `orders`.
+"""The inheritance of a model's controls: its purchase `rules`, its spending cap `budget.nightly`, and `orders`.
 
-A run's controls come from layers of config keys: the stored version's, the config file's, and each `--set`. A key that
-an upper layer leaves out keeps its value from below, and only `null` lifts it. A catalog gives each product's columns.
+A run's controls come from layers of config keys: the stored model version's, the config file's, and each `--set`. A key
+that an upper layer omits keeps its value from below, and only `null` lifts (removes) it. A catalog maps each product
+(paid data) to its columns, so that a rule can follow a product that is renamed, split or merged.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def stated_controls(controls: Controls) -> dict[str, Any]:
 
 
 def require_controls(tonight: Operations, night_before: Operations) -> None:
-    """Raises ConfigError if tonight lacks the cap or an `eligible` rule that the night before would pass on."""
+    """Raises ConfigError if this run has lost the spending cap or an `eligible` rule that the previous run had."""
     keys = ["budget.nightly"] if tonight.nightly_cap is None and night_before.nightly_cap is not None else []
     for name, rule in night_before.rules.items():
         if rule.eligible and not tonight.rules.get(name, Rule()).eligible:
@@ -108,12 +109,13 @@ def _laid_over(below: Any, above: Any) -> Any:
 
 
 def _without_outages(config: Layer) -> Layer:
+    """Returns a full config's controls with each rule's `available` cleared, as a vendor outage is not inherited."""
     rules = {name: {**rule, "available": None} for name, rule in config["rules"].items()}
     return {"rules": rules, "budget": {"nightly": config["budget"]["nightly"]}, "orders": config["orders"]}
 
 
 def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Layer:
-    """Returns the layer with each rule moved to the target's products that now have its product's columns."""
+    """Returns the layer with each rule filed under those products of `target` that hold its product's columns."""
     if not isinstance(layer.get("rules"), dict):
         return layer
     owners = {column: name for name, product in target.items() for column in product["columns"]}

@@ -1,4 +1,4 @@
-"""A config as nested dicts: its reading from YAML 1.2, in which every name keeps its spelling, and its layering.
+"""Reads a config from YAML 1.2 into nested dicts, keeping the spelling of every name, and merges its layers.
 
 The layers, from the bottom up, are a stored model's config, the file, and each `--set dotted.key=VALUE`.
 """
@@ -75,7 +75,7 @@ def _plain(value: Any, allowance: Iterator[int], path: tuple[str, ...] = ()) -> 
     """Returns the value with every key as text, since a column may be named 2024, and with None for a blank."""
     next(allowance)
     if isinstance(value, dict):
-        # A section whose lines are all commented out has been left out.
+        # A blank `rules`, `budget` or `orders` section, as when its lines are commented out, counts as omitted.
         given = {
             key: inner for key, inner in value.items() if inner is not _BLANK or path or key not in SECTIONS
         }
@@ -103,7 +103,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if n
 
 
 def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the two configs merged key by key, except that another method takes none of the stored one's options."""
+    """Returns `partial` merged over `stored`. Naming another selector or classifier drops the stored one's options."""
     merged = dict(stored)
     for written, value in partial.items():
         key = _spelling(written, stored)
@@ -116,7 +116,7 @@ def over_stored(stored: Mapping[str, Any], partial: Mapping[str, Any]) -> dict[s
 
 
 def with_stored_costs(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the config with each cost as the new price of its column's product, which is how a model stores it."""
+    """Returns the config with each `costs` entry that names an existing product moved into that product's `price`."""
     products, costs = mapping.get("products"), mapping.get("costs")
     if not (isinstance(products, dict) and isinstance(costs, dict)):
         return mapping
@@ -164,7 +164,7 @@ def apply_override(mapping: Mapping[str, Any], override: str) -> dict[str, Any]:
             )
         name = _spelling(owner, section)
         value = _section(top, section.get(name)) | {key: value}
-    if top == "rules":  # A rule's null stays, as it has a stored rule to lift.
+    if top == "rules":  # A null is kept, since it must later remove the stored model's rule.
         return {**mapping, top: section | {name: value}}
     return {**mapping, top: _with_entry(section, name, value, dotted)}
 

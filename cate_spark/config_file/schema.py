@@ -1,7 +1,7 @@
-"""The validation of a config, and the messages for what it finds.
+"""The validation of a config with pydantic, and the error messages for its faults.
 
-Its pydantic classes, the settings, are derived from the fields of Spec and Operations (see config/keys.py). Only keys
-that a config writes in another shape than their field are spelt out here.
+The pydantic classes, called "settings" here, are generated from the dataclasses Spec (for training) and Operations (for
+a nightly run). Only "reshaped" keys, which a config writes in another shape than their field, are declared by hand.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.readers.text_format import check_date_format, check_encoding
 
 MAX_MONEY = 10**11
-TARGET_KEYS = ("label", "incumbent")  # what a model is to match; a config with neither is partial
+TARGET_KEYS = ("label", "incumbent")  # what a model predicts: an outcome, or an existing model's decisions
 # The key that a lone value sets in each of these sections: `label: y` is short for `label: {column: y}`.
 _SHORTHANDS = dict(label="column", selector="name", classifier="name", explore="share", reasons="top")  # noqa: C408
 
@@ -86,7 +86,7 @@ def _count_or_auto(value: Any, limits: Any) -> int | str:
 
 
 def _number_or_numbers(value: Any, limits: Range) -> float | dict[str, float]:
-    """Validates one form or the other, since a union's error would speak of both."""
+    """Returns a validated number, or a dict of them by name. A pydantic union would report errors for both forms."""
     number = _validator(Annotated[float, limits])
     if not isinstance(value, dict):
         return pydantic.TypeAdapter(number).validate_python(value)
@@ -145,7 +145,7 @@ class Paths(Section):
 
 
 def build(section: Any, settings: Any, **reshaped: Any) -> Any:
-    """Returns the dataclass that validated settings describe, with defaults for the rest. `reshaped` fields win."""
+    """Returns an instance of the dataclass `section`, from `reshaped` values, then `settings`, then its defaults."""
     given = {}
     for key in keys_of(section):
         value = getattr(getattr(settings, key.section) if key.section else settings, key.name, None)
@@ -269,14 +269,14 @@ def unknown_key(path: tuple[Any, ...], known: list[str]) -> str:
 
 
 def _slip(key: str) -> str:
-    """Returns a hint, or nothing. Between braces, YAML reads `1,85` as two entries, and `price:1` as one key."""
+    """Returns a hint on a YAML typo, or ''. Between braces, `1,85` is read as two entries, and `price:1` as one key."""
     if re.fullmatch(r"[0-9.]+", key):
         return " If it is the end of an amount, write that with no commas, as in 1200.85."
     return " Put a space after the colon." if ":" in key else ""
 
 
 def _home_of(key: str) -> str:
-    """Returns a hint on where a key belongs, if it is known at another level."""
+    """Returns a hint on where a key belongs, or '' if it is not known at any level."""
     for settings in (SpecSettings, OperationSettings):
         for name in settings.model_fields:
             if key in _keys_at(settings, (name,)):

@@ -1,6 +1,8 @@
-"""The translation of a config into a Spec and Operations, with the checks that span several keys.
+"""Turns a config into a Spec (training settings) and Operations (run settings), with the checks that span keys.
 
-`schema.build` fills the ordinary fields. This file handles keys that a config writes in another shape than their field.
+`schema.build` fills the ordinary fields, and this file handles keys that a config writes in another shape. A product is
+a set of paid columns, and a backup is a second vendor for one. Bands are the decisions into which a score is cut, and
+the incumbent is the user's existing model. Every check raises ConfigError.
 """
 
 from __future__ import annotations
@@ -71,7 +73,7 @@ def to_operations(settings: Any) -> Operations:
 
 
 def check_direction(spec: Spec) -> None:
-    """Raises ConfigError if an incumbent's reasons or reports would have to guess whether a high score is good."""
+    """Raises ConfigError if reason codes or reports need to know whether a high incumbent score is good, and cannot."""
     if not (spec.incumbent and spec.bands) or spec.best_band:
         return
     for key in ("reasons", "audit_only", "label"):
@@ -111,7 +113,7 @@ def _checked_bands(bands: Bands) -> Bands:
 
 
 def _with_bound_for_each_band(incumbent: Incumbent, bands: Bands | None) -> Incumbent:
-    """Returns the incumbent with a bound of 0 for each band that a `max_disagreement` by band leaves out."""
+    """Returns the incumbent with 0 for each band that a per-band `max_disagreement` omits, or else unchanged."""
     if not (bands and isinstance(by_band := incumbent.max_disagreement, dict)):
         return incumbent
     labels = _band_labels("incumbent.max_disagreement", list(by_band), bands)

@@ -1,7 +1,8 @@
-"""The steps of an evaluation that each target (what a model predicts) does in its own way.
+"""The Evaluator interface, whose steps each kind of target (what a model predicts) implements, and their results.
 
-A split divides the history into training and test records. To play a policy is to simulate what it would buy and decide
-for the test records, and a `Play` is the target's own record of that. A sweep varies one limit of the budget.
+A split divides the past records into training and test records. A policy says which paid data to buy for whom, and a
+method is another way of choosing that, for comparison. A `Play` is a simulation of what a policy buys and decides for
+the test records. A sweep tests a method at a series of budgets. A card holds a model's summary figures.
 """
 
 from __future__ import annotations
@@ -39,9 +40,9 @@ class PolicyTest(Generic[Play]):
 class PooledTests(Generic[Findings]):
     """What the test records of all splits show together."""
 
-    findings: Findings
-    audited: AuditedRecords
-    rivals: Mapping[str, TreatedRecords]  # the business case's other ways of buying, by name
+    findings: Findings  # the figures that only this target has
+    audited: AuditedRecords  # each record's results under the policy and with everything bought
+    rivals: Mapping[str, TreatedRecords]  # results of other ways of buying, such as "nothing", by name
     notes: tuple[str, ...]
 
 
@@ -66,23 +67,23 @@ class Evaluator(ABC, Generic[SplitFit, Play, Findings]):
 
     @abstractmethod
     def fit_split(self, split: Split) -> tuple[TrainingState, SplitFit]:
-        """Fits on a split's training records. Only this step may use Spark, as the later ones run on threads."""
+        """Returns the training state and the split's fit. Only this step may use Spark, as later ones use threads."""
 
     @abstractmethod
     def test_policy(self, fitted: SplitFit, is_shown: bool) -> PolicyTest[Play]:
-        """Plans the configured policy, and plays it on the test records. A model that `is_shown` also gets a card."""
+        """Returns the configured policy and its simulation on the test records. If `is_shown`, it will get a card."""
 
     @abstractmethod
     def test_method(
         self, fitted: SplitFit, policy: PolicyTest[Play], split: int, method: str
     ) -> Iterable[Any]:
-        """Returns a method's rows of results.csv for one split, at the configured limits and along each sweep."""
+        """Returns a method's rows of results.csv for one split, at the configured budget and along each sweep."""
 
     @abstractmethod
     def pool(
         self, plays: Sequence[Play], rows: Ints, results: Sequence[Any], card: ModelCard
     ) -> PooledTests[Findings]:
-        """Returns the figures of all splits together. `rows` locates their test records, and `card` is the first's."""
+        """Returns the figures of all splits together. `rows` locates the test records, and `card` is split 1's."""
 
 
 def evaluator_for(spec: Spec) -> type[Evaluator[Any, Any, Any]]:

@@ -1,6 +1,7 @@
 """The settings of one `evaluate` run: which methods are compared, on which splits, and at which budgets.
 
-A sweep tests each method at a series of values of one limit, such as the average spend for a record.
+A method is a way of choosing which products (paid data) to buy. A sweep tests each method at a series of values of one
+of the budget's three limits: the average spend, the spend per record, or the number of products.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Experiment:
             )
 
     def resolve(self, spec: Spec, columns: Collection[str]) -> Spec:
-        """Returns the spec to test on a table with these columns. `costs: {"*": ...}` leaves out the splits' date."""
+        """Returns the config to test, with its wildcard price applied to these columns, except for the date column."""
         date = self.date_column and name_key(self.date_column)
         spec = spec.resolve(name for name in columns if name_key(name) != date)
         return _with_random_prices(spec) if self.random_prices else spec
@@ -66,7 +67,7 @@ class Experiment:
 
 
 def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
-    """Returns the swept limit or, with no sweep, the first limit that is set. Money is in whole units."""
+    """Returns the swept limit or, with no sweep, the first limit that is set, or None. Money is in whole units."""
     for key in ("average", "per_record", "max_products") if sweep == "none" else (sweep,):
         if isinstance(limit := getattr(budget, key), int):
             return limit if key == "max_products" else limit / UNIT
@@ -74,7 +75,7 @@ def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
 
 
 def _with_random_prices(spec: Spec) -> Spec:
-    """Returns the spec with the CATE paper's prices: uniform between 0 and 1, with no fees."""
+    """Returns the spec with prices uniform between 0 and 1 and no fees, as in the CATE paper (Das et al. 2021)."""
     prices = np.random.default_rng(spec.seed).integers(1, UNIT, len(spec.products)).tolist()
     products = (
         Product(p.name, price, p.columns, None, p.required_for)

@@ -1,6 +1,7 @@
-"""The methods that `evaluate` can compare. Each is the user's config with a few keys overridden.
+"""The ways of buying data that `evaluate` can compare. Each is the user's config (a Spec) with some keys changed.
 
 A basket is a set of products (paid data) that are bought together, and a selector is the algorithm that picks them.
+CATE (Das, Iyer and Natarajan 2021) picks one for each cluster. `fill` is what a classifier sees of unbought data.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ class Baseline:
     """One method that `--methods` can name."""
 
     description: str
-    specs: Callable[[Spec], list[Spec]]  # from the user's; the scores of several are averaged
+    specs: Callable[[Spec], list[Spec]]  # turns the user's spec into those to test; results are averaged
     takes_budget: bool = True
     is_papers: bool = False  # whether it is one of the CATE paper's methods
 
@@ -50,7 +51,7 @@ def everything(spec: Spec) -> Spec:
 
 
 def best_fixed_basket(spec: Spec) -> Spec:
-    """Returns the spec that buys the best one basket for all. Under the CATE paper's fills, that is its KBEST."""
+    """Returns the spec that buys the best single basket for everyone. With a zero or mean `fill`, that is `kbest`."""
     if not spec.decision:
         return METHODS["fixed" if spec.fill == "missing" else "kbest"].specs(spec)[0]
     # Everyone pays the same for one basket, so an average is a cap. Under a cap it buys only what pays for itself.
@@ -83,5 +84,5 @@ METHODS = {
 
 
 def baseline(name: str) -> Baseline:
-    """Returns the method of this name. A selector with no entry in METHODS is a method all the same."""
+    """Returns the entry of METHODS with this name, or else a method that runs the selector of that name."""
     return METHODS.get(name) or Baseline(f"The {name} selector", _selector(name))

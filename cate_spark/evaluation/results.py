@@ -1,7 +1,7 @@
-"""What an evaluation found, as plain values.
+"""The results of an evaluation, which compares the policy (the model's choice of data to buy) with its rivals.
 
-Every figure is measured on test records. Money is per record and in whole units, not millionths.
-Intervals of means come from a paired bootstrap over those records.
+The rivals buy nothing, everything, or one fixed basket (set of products). Every figure is measured on test records, and
+intervals of means come from a paired bootstrap. Money is per record and in whole units, not millionths.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ RivalPair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed",
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one way of buying spends, and loses in the headline's `measure`."""
+    """The mean spend and the mean loss of one way of buying. `Headline.measure` names the loss."""
 
     spend: Estimate
     loss: Estimate
@@ -46,7 +46,7 @@ class Headline:
     """
 
     verdict: Verdict
-    measure: Literal["decision_loss", "log_loss"]
+    measure: Literal["decision_loss", "log_loss"]  # decision loss is the cost of wrong decisions, in money
     policy: Outcome
     nothing: Comparison
     everything: Comparison
@@ -56,7 +56,7 @@ class Headline:
     fixed_basket: tuple[str, ...]  # its products, in the first split
     records: int  # distinct test records, over all splits
     unclear: RivalPair | None  # the comparison that leaves the verdict inconclusive
-    records_needed: int | None  # about how many test records would then tell; None if no likely number would
+    records_needed: int | None  # about how many test records would settle it; None if no likely number would
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ class Evaluation(Generic[Findings]):
     results: tuple[Any, ...]  # the rows of results.csv, as dataclasses
     findings: Findings
     model: Model  # the configured policy, as it was trained in the first split
-    card: ModelCard  # that model's card, whose figures, unlike all others here, are not the test records'
-    audits: tuple[Audit, ...]  # one for each `audit_only` column
+    card: ModelCard  # that model's summary figures, which alone here do not come from the test records
+    audits: tuple[Audit, ...]  # a fair-lending audit for each `audit_only` column, such as sex
     audit_rules: dict[str, tuple[str, ...]]  # for each such column, the config keys of the rules that read it
     case: BusinessCase
     notes: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The config's `rules` as they apply to a history, which may lack some of the columns that they read.
+"""The config's purchase rules as they apply to a history (past records), which may lack columns that they read.
 
 A rule says, in SQL, for which records a product (paid data) may be bought (`eligible`), or must be (`required`).
 """
@@ -24,7 +24,7 @@ class HistoryRules:
     """The rules that can be applied to a history, with notes for the user on all of them."""
 
     applied: Mapping[int, Rule] = field(default_factory=dict)  # by product
-    conditions: Mapping[str, str] = field(default_factory=dict)  # all, applied or not, by config key
+    conditions: Mapping[str, str] = field(default_factory=dict)  # all SQL, applied or not, by config key
     notes: tuple[str, ...] = ()
 
     def reading(self, column: str) -> tuple[str, ...]:
@@ -32,7 +32,7 @@ class HistoryRules:
         return tuple(key for key, sql in self.conditions.items() if Condition(sql, [column]).names)
 
     def audit_notes(self, spec: Spec) -> Iterator[str]:
-        """Yields a sentence for each `audit_only` column that has a say in what is bought, through a rule."""
+        """Yields a sentence for each `audit_only` column (reported on, never a model input) that a rule reads."""
         for name in spec.audit_only:
             if keys := self.reading(name):
                 yield f"{name!r} is audit_only, but bears on what is bought, through {', '.join(keys)}."
@@ -45,7 +45,7 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
     """Returns the rules without the conditions on columns that the history lacks. Invalid SQL is refused."""
     applied, conditions, keys, notes = {}, {}, [], []
     for product, rule in rules.items():
-        if product >= len(spec.products):  # history already holds what a backup delivered
+        if product >= len(spec.products):  # a backup vendor, whose data the history already holds
             continue
         prefix = f"rules.{spec.products[product].name}"
         for kind, sql in (("eligible", rule.eligible), ("required", rule.required)):
@@ -73,7 +73,7 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
 
 
 def read_under_rules(source: Source, spec: Spec, controls: Controls) -> History:
-    """Reads the history of a resolved spec, and evaluates on it those rules whose columns it has."""
+    """Returns the history, with each applicable rule evaluated on its rows. `spec` comes from `Spec.resolve`."""
     rules = rules_for_history(source, spec, numbered_rules(controls.rules, spec))
     return read_history(source, spec, rules=rules.applied)
 

@@ -1,6 +1,7 @@
-"""An evaluation from top to bottom: check the history, split it, test every method on every split, and pool them.
+"""Runs an evaluation: it splits the history (past records), tests each method on each split, and pools the results.
 
-The log of an evaluation's progress, with an estimate of the time that is left.
+The policy is the config's choice of which paid data to buy for whom, and methods are the alternatives to compare it
+with. Rules are the config's SQL conditions on who may or must get a product. Gates are its data-quality thresholds.
 """
 
 from __future__ import annotations
@@ -38,68 +39,10 @@ from cate_spark.spark.tables import Source
 from cate_spark.training.card import new_card, past_purchases
 from cate_spark.training.trainer import TrainingState, trainer_for
 
-log = logging.getLogger(__name__)
-
-
-class Progress:
-    """A timer of the steps that every split takes. Once each has been timed, it knows what share is done."""
-
-    def __init__(
-        self, splits: int, steps: Sequence[str], clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._splits, self._steps, self._clock = splits, steps, clock
-        self._started, self._lock = clock(), threading.Lock()
-        self._done: Counter[str] = Counter()
-        self._seconds = dict.fromkeys(steps, 0.0)
-        self._cancelled = False
-
-    @contextmanager
-    def step(self, split: int, name: str) -> Iterator[None]:
-        """Logs and times one step of a split. Raises InterruptedError if the evaluation has been cancelled."""
-        if self._cancelled:
-            raise InterruptedError
-        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())
-        started = self._clock()
-        yield
-        with self._lock:
-            self._done[name] += 1
-            self._seconds[name] += self._clock() - started
-
-    def cancel(self) -> None:
-        """Ends the splits on other threads, at their next step."""
-        self._cancelled = True
-
-    def _time_left(self) -> str:
-        with self._lock:
-            means = {name: self._seconds[name] / count for name, count in self._done.items()}
-            done = sum(self._seconds.values())
-        if not done:
-            return ""
-        usual = sum(means.values()) / len(means)  # stands in for the steps that no split has finished
-        whole = self._splits * sum(means.get(name, usual) for name in self._steps)
-        seconds = round((self._clock() - self._started) * (whole / done - 1))
-        return f" (about {math.ceil(seconds / 60)} min left)" if seconds > 60 else " (under a minute left)"
-
-
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
 _SIDE_BY_SIDE_CELLS = 40_000_000  # in all the splits in work at once, to bound the driver's memory
 
-
-@dataclass(frozen=True, eq=False)
-class _TestedSplit:
-    rows: Ints  # where each test record is in the history's sample
-    play: Any
-    results: list[Any]
-    example: tuple[Model, ModelCard] | None  # only the first split's model is shown
-
-
-def read_for_evaluation(
-    source: Source, spec: Spec, experiment: Experiment, rules: HistoryRules = NO_RULES
-) -> History:
-    """Returns the history, with the column that dates its splits and with the answers to the rules."""
-    extra = list(filter(None, [experiment.date_column]))
-    spec = experiment.resolve(spec, source.columns)
-    return read_history(source, spec, extra, draws=True, rules=rules.applied)
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -109,7 +52,7 @@ def evaluate(
     spec = history.spec
     evaluator = evaluator_for(spec)(history, experiment)
     evaluator.check_experiment(experiment)
-    limits = trainer_for(spec).check_history(history, Encoder.fit(spec, history.cells), gates)
+    caveats = trainer_for(spec).check_history(history, Encoder.fit(spec, history.cells), gates)
     splitting = split_history(history, gates, experiment)
     tested = _test_splits(evaluator, splitting.splits)
 
@@ -119,7 +62,7 @@ def evaluate(
     rows = np.concatenate([split.rows for split in tested])
     results = tuple(result for split in tested for result in split.results)
     pooled = evaluator.pool([split.play for split in tested], rows, results, card)
-    notes = [*pooled.notes, *history.notes, *limits, *rules.audit_notes(spec), *rules.notes]
+    notes = [*pooled.notes, *history.notes, *caveats, *rules.audit_notes(spec), *rules.notes]
     return Evaluation(
         history=history.location,
         splitting=splitting.description,
@@ -133,6 +76,23 @@ def evaluate(
         case=_business_case(history, model.encoder, pooled, experiment),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def read_for_evaluation(
+    source: Source, spec: Spec, experiment: Experiment, rules: HistoryRules = NO_RULES
+) -> History:
+    """Returns the history, with any date column to split by, and with each rule's condition evaluated on every row."""
+    extra = list(filter(None, [experiment.date_column]))
+    spec = experiment.resolve(spec, source.columns)
+    return read_history(source, spec, extra, draws=True, rules=rules.applied)
+
+
+@dataclass(frozen=True, eq=False)
+class _TestedSplit:
+    rows: Ints  # where each test record is in the history's sample
+    play: Any  # the simulation of what the policy buys and decides for the test records
+    results: list[Any]  # the methods' rows of results.csv
+    example: tuple[Model, ModelCard] | None  # only the first split's model is shown
 
 
 def _test_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> list[_TestedSplit]:
@@ -180,3 +140,43 @@ def _business_case(
         spend = float(np.average(way.bill, weights=tested.weights))
         figures[name] = BusinessFigures(spend, tested.approval_rate(way), tested.bad_rate(way))
     return BusinessCase(figures, past.spend / UNIT if past else None, experiment.records_per_year)
+
+
+class Progress:
+    """A log of each split's steps, which times them in order to estimate how long the evaluation has left."""
+
+    def __init__(
+        self, splits: int, steps: Sequence[str], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._splits, self._steps, self._clock = splits, steps, clock
+        self._started, self._lock = clock(), threading.Lock()
+        self._done: Counter[str] = Counter()
+        self._seconds = dict.fromkeys(steps, 0.0)
+        self._cancelled = False
+
+    @contextmanager
+    def step(self, split: int, name: str) -> Iterator[None]:
+        """Logs and times one step of a split. Raises InterruptedError if the evaluation has been cancelled."""
+        if self._cancelled:
+            raise InterruptedError
+        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())
+        started = self._clock()
+        yield
+        with self._lock:
+            self._done[name] += 1
+            self._seconds[name] += self._clock() - started
+
+    def cancel(self) -> None:
+        """Ends the splits on other threads, at their next step."""
+        self._cancelled = True
+
+    def _time_left(self) -> str:
+        with self._lock:
+            means = {name: self._seconds[name] / count for name, count in self._done.items()}
+            done = sum(self._seconds.values())
+        if not done:
+            return ""
+        usual = sum(means.values()) / len(means)  # stands in for the steps that no split has finished
+        whole = self._splits * sum(means.get(name, usual) for name in self._steps)
+        seconds = round((self._clock() - self._started) * (whole / done - 1))
+        return f" (about {math.ceil(seconds / 60)} min left)" if seconds > 60 else " (under a minute left)"

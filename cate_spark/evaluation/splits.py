@@ -1,4 +1,4 @@
-"""The splits of a history into training and test records, either at random or by date.
+"""The splits of a history (the table of past records) into training and test records, either at random or by date.
 
 Each side of a split is a filter and not a list, so that Spark's workers can apply it to rows outside the sample. A
 filter reads a row's cells and its draw: a hash of the row, which the rows of one id share.
@@ -106,7 +106,7 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
 def _stratified(history: History, number: int, test_share: float) -> Split:
     """Returns one random split, which tests a record if its random number is below its class's threshold.
 
-    The thresholds cut the sample's ids exactly. An id with rows of several classes has one threshold for them all.
+    Each threshold is that class's `test_share` quantile in the sample. An id with several classes uses `test_share`.
     """
     spec, classes = history.spec, history.classes  # workers get these, and not the history
     uniform = scramble(history.draws, number)

@@ -1,1 +1,1 @@
-"""The way from a history to a model version. `pipeline.train` is the whole of it, from top to bottom."""
+"""Training, which turns a table of past records into a model version. Start reading at `pipeline.train`."""

@@ -1,7 +1,8 @@
 """The fair-lending audit: spend, decision rates and adverse-impact ratios for each group of an `audit_only` column.
 
 Such a column (sex, say) is reported on, and is never an input. A group's adverse-impact ratio is its approval rate over
-that of the benchmark: the sizeable, identifiable group that is approved most often with everything bought.
+that of the benchmark: the sizeable, identifiable group that is approved most often with everything bought. Two ways of
+buying data are compared: the model's policy, which chooses what to buy for each record, and buying everything.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by
 
 @dataclass(frozen=True, eq=False)
 class TreatedRecords:
-    """What one way of buying did to each record. Every array has one entry for each record."""
+    """The spend and decisions that result from one way of buying data. Every array has one entry for each record."""
 
     bill: Floats  # in whole units of money
     buys: Floats  # 1 if anything is bought
@@ -46,7 +47,7 @@ class AuditedRecords:
     everything: TreatedRecords
 
     def audits(self, cells: Cells) -> tuple[Audit, ...]:
-        """Returns an audit of each of these columns, which have a cell for each record."""
+        """Returns one Audit, with the figures of every group, for each column of `cells`."""
         return tuple(self._audit(name, column) for name, column in cells.items())
 
     def approval_rate(self, way: TreatedRecords) -> float | None:
@@ -54,7 +55,7 @@ class AuditedRecords:
         return self._approvals(way, np.ones(len(self.ids), bool)).value if self.classes == 2 else None
 
     def bad_rate(self, way: TreatedRecords) -> float | None:
-        """Returns the share of the bad class among the approved records that have an outcome, if there are any."""
+        """Returns the bad rate of approved, labelled records, or None if there are none or the label is not binary."""
         weights = way.weights * np.isin(way.decision, self.spec.approvals) * (self.labels != UNLABELLED)
         if self.classes != 2 or not weights.any():
             return None
@@ -152,7 +153,7 @@ class _Ratio:
 
     @classmethod
     def of(cls, own: _Rate, other: _Rate) -> _Ratio | None:
-        """Returns `own` over `other`, with an interval recovered from theirs (MOVER-R, Donner and Zou 2012)."""
+        """Returns `own` over `other` with its interval (MOVER-R, Donner and Zou 2012), or None if `other` is near 0."""
         if 2 * other.value <= other.interval[1]:  # too few approvals to divide by
             return None
 
@@ -166,7 +167,7 @@ class _Ratio:
         return cls(Estimate(value, end(low, other_high, -1), end(high, other_low, 1)), influence)
 
     def minus(self, other: _Ratio) -> Estimate:
-        """Returns the paired difference, by the delta method: records that both decide alike add almost no error."""
+        """Returns this ratio less `other`, by the paired delta method: records decided alike add almost no error."""
         change = self.estimate.value - other.estimate.value
         half_width = _Z * float(np.linalg.norm(self.influence - other.influence))
         return Estimate(change, change - half_width, change + half_width)

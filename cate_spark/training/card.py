@@ -1,4 +1,4 @@
-"""The making of a model's card, which holds the figures that a stored version reports about itself."""
+"""Builds the model card, which holds a version's figures on its training data, accuracy, spend and drift baselines."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from cate_spark.training.trainer import Measurements, PlannedModel, TrainingStat
 
 
 def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements) -> ModelCard:
-    """Returns the card of a new version, which also gives the version its name."""
+    """Returns the card of a new model version, including the version's name, which is made from the current time."""
     sample, bought_on, now = measured.sample, measured.bought_on, datetime.now(timezone.utc)
     return ModelCard(
         version=f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 16:04x}",  # so that names sort by age
@@ -44,7 +44,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
 
 
 def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
-    """Yields two histograms for drift after each night's purchases: one of all records, and one of its buyers."""
+    """Yields two drift baselines for each nightly round of purchases: histograms of all records, and of its buyers."""
     for night in range(1, bought_on.max(initial=0) + 1):
         in_hand = batch.holding((bought_on > 0) & (bought_on <= night))
         yield in_hand.histogram()
@@ -52,9 +52,9 @@ def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
 
 
 def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
-    """Returns what the history itself bought, or None if training read only a part of it.
+    """Returns the history's mean spend and each product's purchase rate, or None if training read only a part of it.
 
-    Each row counts once, whatever its `weight`. Without a status column, every eligible row bought a product.
+    Each row counts once, whatever its `weight`. Without a status column, every eligible row counts as a purchase.
     """
     if history.spec.sole_training_sample:
         return None

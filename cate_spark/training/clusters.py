@@ -1,7 +1,9 @@
-"""The fitting for a model that learns from outcomes: its clusters, their counts, and a classifier for any basket.
+"""The first stage of training on outcomes: it clusters past records, counts each cluster, and fits the classifier.
 
-Records are clustered on their free columns. A cluster's counts are contingency tables of the columns against the label.
-From them a selector proposes baskets (sets of products to buy), as a frontier of plans at rising spend.
+Records are clustered on the observed columns, which cost nothing. A group is one cluster, or POOLED for all records,
+and its counts are contingency tables of the columns against the label. From those, the selector (the feature-selection
+algorithm) proposes a `Frontier`: the group's alternative plans of which products (paid data) to buy. One classifier
+scores a record with any subset of products. To replan is to reuse a stored version's fit with new prices or budgets.
 """
 
 from __future__ import annotations
@@ -44,15 +46,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class ClusteredState(TrainingState):
-    """A history that has been clustered and counted. A group is a cluster, or POOLED for all records together."""
+    """The result of this stage: the clusters, their counts and the classifier, from which purchases are planned."""
 
     sample_rows: Ints  # where each record of `sample` is in the history's cells
-    planning_sample: Sample  # the records of `sample`, with what history did not buy filled in
+    planning_sample: Sample  # the records of `sample`, with the products that they lack imputed
     clustering: Clustering
     counts: Mapping[int, Counts]  # by group
-    frontiers: Mapping[int, Frontier]  # by group: the plans for `spec`, where the executors made them
-    findings: Mapping[int, dict[str, Any]]  # by group: what the selector of `spec` found, at any price
-    # Fitting the classifier is the longest step, and some plans never consult it. So it is fitted on the first call.
+    frontiers: Mapping[int, Frontier]  # by group; only those that Spark's executors made while counting
+    findings: Mapping[int, dict[str, Any]]  # by group: the selector's results that do not depend on prices
+    # Returns the classifier and its out-of-fold predictions. Fitting is slow and not always needed, so it is lazy.
     out_of_fold: Callable[[], OutOfFoldPredictions]
 
     @cached_property
@@ -68,7 +70,7 @@ class ClusteredState(TrainingState):
         return self.counts[POOLED].singles.sum(axis=0)
 
     def unclustered(self) -> ClusteredState:
-        """Returns the same records as one cluster, with the same classifier."""
+        """Returns this state with all records in a single cluster, and with the same classifier."""
         if len(self.clustering) == 1:
             return self
         counts = dict.fromkeys([0, POOLED], self.counts[POOLED])
@@ -82,11 +84,11 @@ class ClusteredState(TrainingState):
 
 
 class OutdatedFitError(Exception):
-    """A stored version's work does not hold for this history and config. The message says what has changed."""
+    """The error that a stored fit cannot be reused, because the history, config or training method has changed."""
 
 
 def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> ClusteredState:
-    """Clusters and counts a history. `with_classifier` fits the classifier meanwhile, on a thread of the driver."""
+    """Returns the clustered history. `with_classifier` fits the classifier at once, on a thread, and not lazily."""
     spec, notes = history.spec, []
     with quiet_and_repeatable(), ThreadPoolExecutor(1) as thread:
         sample, rows = history.sample(encoder)
@@ -131,7 +133,7 @@ def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> C
 
 
 def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
-    """Returns the state behind a stored version, or raises OutdatedFitError if it no longer holds."""
+    """Rebuilds a stored version's state. Raises OutdatedFitError if the data or the settings for fitting changed."""
     spec, model, kept = history.spec, stored.model, stored.replan_cache
     if not kept.sample_digest:
         raise OutdatedFitError("The way of training changed")
@@ -168,15 +170,48 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
 
 
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
-    """Returns the records that the selector gets of one group. Each id has one row, as selectors split them."""
+    """Returns the selector's sample of `records`, which may be empty. Each id has one row, as selectors split them."""
     most = selector_named(spec.selector.name).SAMPLE_ROWS
     return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
+
+
+def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+    """Returns the fitted classifier with its out-of-fold predictions, on the sample with missing products imputed."""
+    log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
+    return with_products_imputed(fit_for_any_basket(spec, sample), spec.seed)
+
+
+def _cluster(history: History, sample: Sample) -> Clustering:
+    """Returns the k-means clustering of the sample, or a single cluster if the observed columns do not vary."""
+    spec, single = history.spec, Clustering.single(sample.batch)
+    log.info("Clustering the observed columns")
+    count = choose_cluster_count(sample, single, spec.seed) if spec.clusters == "auto" else spec.clusters
+    points = single.points(sample.batch)
+    if count == 1 or not np.ptp(points, axis=0).any():
+        return single
+    return single.around(history.engine.fit_centres(points, count, spec.seed), sample.batch)
+
+
+def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
+    clusters = clustering.assign(sample.batch)
+    by_cluster = {cluster: np.flatnonzero(clusters == cluster) for cluster in range(len(clustering))}
+    return by_cluster | {POOLED: np.arange(len(sample))}
+
+
+def _check_size(encoder: Encoder, classes: Classes) -> None:
+    """Raises a ConfigError if the contingency tables would not fit in a worker's memory."""
+    bins = sum(column.coarse_bins for column in encoder.columns)
+    if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
+        raise ConfigError(
+            f"{len(encoder.columns)} columns and {len(classes)} classes are too many to count in pairs. "
+            "Lower max_columns, or observe fewer columns."
+        )
 
 
 def _count_and_select(
     history: History, encoder: Encoder, clustering: Clustering, sample: Sample, planning_sample: Sample
 ) -> dict[int, tuple[Counts, Frontier | None]]:
-    """Returns each group's counts, and its plans if the selector is one that runs on the executors."""
+    """Returns each group's counts and frontier. The frontier is None if the executors did not select for the group."""
     log.info(
         "Counting %s, and selecting in %s",
         "the sample" if sample.is_adjusted else "every row",
@@ -201,47 +236,16 @@ def _count_and_select(
 
 
 def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Counts) -> Rows:
-    """Returns how many rows of the history were used, and how many were not."""
+    """Returns the history's row counts: usable (by class), unlabelled, rejected, and sampled."""
     by_class = pooled.class_sizes
-    if sample.is_adjusted:  # then only the sample was counted
+    if sample.is_adjusted:  # a weighted or partly bought history, of which only the sample was counted
         readable = history.labels[~history.encode(encoder)[1].refused]
         by_class = (np.bincount(readable) * history.class_weights).round().astype(int)
-    # The size of a part of the history, such as a split, is only estimated, so its shortfall shows nothing.
+    # The size of a part of the history, such as a split, is only estimated, so a shortfall is no sign of rejects.
     expected = round(history.class_weights[history.labels].sum())
     shortfall = 0 if history.row_filter else expected - int(by_class.sum())
     rejected = sum(history.unreadable.values()) + shortfall
     return Rows(tuple(by_class.tolist()), history.unlabelled, rejected, len(sample))
-
-
-def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
-    return with_products_imputed(fit_for_any_basket(spec, sample), spec.seed)
-
-
-def _cluster(history: History, sample: Sample) -> Clustering:
-    spec, single = history.spec, Clustering.single(sample.batch)
-    log.info("Clustering the observed columns")
-    count = choose_cluster_count(sample, single, spec.seed) if spec.clusters == "auto" else spec.clusters
-    points = single.points(sample.batch)
-    if count == 1 or not np.ptp(points, axis=0).any():
-        return single
-    return single.around(history.engine.fit_centres(points, count, spec.seed), sample.batch)
-
-
-def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
-    clusters = clustering.assign(sample.batch)
-    by_cluster = {cluster: np.flatnonzero(clusters == cluster) for cluster in range(len(clustering))}
-    return by_cluster | {POOLED: np.arange(len(sample))}
-
-
-def _check_size(encoder: Encoder, classes: Classes) -> None:
-    """Raises a ConfigError if the contingency tables would not fit in a worker's memory."""
-    bins = sum(column.coarse_bins for column in encoder.columns)
-    if len(classes) * bins**2 / 2 > _MOST_COUNT_CELLS:
-        raise ConfigError(
-            f"{len(encoder.columns)} columns and {len(classes)} classes are too many to count in pairs. "
-            "Lower max_columns, or observe fewer columns."
-        )
 
 
 def _digest(sample: Sample) -> str:

@@ -1,7 +1,7 @@
-"""Imputation for a selective history, which bought some products (paid data) for only some of its records.
+"""Imputation for a selective history: past records of which only some hold each product (a set of paid columns).
 
-A record that lacks a product gets the values of a donor: a record with a similar score that holds it. Any selector can
-then plan as if the history had bought everything.
+A record that lacks a product gets the values of a donor: a record with a similar score that holds it. The choice of
+what to buy can then be made as if the history had bought everything.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from cate_spark.data.sample import FEWEST_HOLDERS, Purchases
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.objectives import LogLoss
 
-_NEAREST = 10
+_NEAREST = 10  # candidates from which a donor is drawn
 _TESTED_HOLDERS = 10_000
-_STANDARD_ERRORS = 3.0
+_STANDARD_ERRORS = 3.0  # by which a product's real values must beat shuffled ones
 
 
 def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
     """Returns predictions on a sample in which all records hold every informative product, and none holds the rest.
 
-    Imputed values owe nothing to a record's own label. Where a product was bought at random, the classifier can be
-    trusted on them, and the record gets a label drawn from its prediction. Elsewhere the record keeps its label, so
-    such a product gains nothing for those who never had it, and costs its full price.
+    Imputed values are independent of the record's label. If the product was bought at random, the classifier can be
+    trusted on them, so the label is redrawn from its prediction. Otherwise the label stays, so the product shows no
+    gain for records that never had it, and costs its full price. A history that is not selective is left unchanged.
     """
     sample, rng = out_of_fold.sample, np.random.default_rng(seed)
     if not (purchases := sample.purchases).is_selective:
@@ -40,7 +40,7 @@ def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOf
     trusted = batch.held & (sample.batch.held | purchases.random[:, None])
     expected = to_probabilities(_predictions_for(out_of_fold, batch).logits(trusted))
     is_drawn = (trusted & ~sample.batch.held).sum(axis=0) > 0
-    # A label is drawn as the classes were sampled, since its class's weight then goes with it.
+    # Labels are drawn in the sample's class proportions, because the class weights are applied to them later.
     chances = (expected / sample.class_weights).cumsum(axis=1)
     drawn = (chances < rng.random((len(sample), 1)) * chances[:, -1:]).sum(axis=1)
     labels = np.where(is_drawn, drawn, sample.labels)
@@ -52,10 +52,10 @@ def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOf
 
 
 def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:
-    """Returns whether the product's holders are predicted better by their own values of it than by each other's.
+    """Returns whether the product's real values predict its holders' labels clearly better than shuffled values do.
 
-    It is tried alone, and beside all else that they hold. Both sides hold the product, so the test cannot be passed by
-    who was chosen to get it.
+    The product is tested alone, and with the holders' other products. Both sides of the comparison use the same
+    records, so selection bias in who got the product cannot pass the test.
     """
     holders = out_of_fold.take(np.flatnonzero(out_of_fold.sample.batch.held[product])[:_TESTED_HOLDERS])
     sample = holders.sample
@@ -81,7 +81,7 @@ def _imputed_batch(
 ) -> EncodedBatch:
     """Returns the records with the `useful` products imputed, from the commonest product to the rarest.
 
-    A record keeps its donor for as long as that has what it lacks.
+    The same donor is reused for a record while it holds the missing product.
     """
     sample, real = out_of_fold.sample, out_of_fold.sample.batch
     batch, donors = real.holding(real.held & useful[:, None]), np.arange(len(real))
@@ -91,7 +91,7 @@ def _imputed_batch(
             logits = _predictions_for(out_of_fold, batch).logits(out_of_fold.holding(done))
             scores = to_probabilities(logits)[:, np.bincount(sample.labels).argmax()]
             weights = sample.basket_weights(out_of_fold.holding([product])) * real.held[product]
-            for fold in np.unique(out_of_fold.folds):  # whose classifier has not seen its donors either
+            for fold in np.unique(out_of_fold.folds):  # so that the donors are out of fold too
                 inside = out_of_fold.folds == fold
                 if len(candidates := np.flatnonzero(inside & (weights > 0))):
                     in_need = inside & unserved
@@ -108,7 +108,7 @@ def _nearby_donors(
     """Returns a donor for each wanted score, drawn by weight from the candidates whose scores are nearest to it."""
     candidates = candidates[np.argsort(scores[candidates], kind="stable")]
     size = min(_NEAREST, len(candidates))
-    # Among equal scores, any place is as near as any other.
+    # Ties between equal scores are broken at random.
     low, high = (np.searchsorted(scores[candidates], wanted, side) for side in ("left", "right"))
     first = (rng.integers(low, high + 1) - size // 2).clip(0, len(candidates) - size)
     mass = np.append(0, np.cumsum(weights[candidates]))

@@ -1,7 +1,8 @@
 """The checks of a history (the table of past records) for what would mislead a model that learns from it.
 
-They look for unreadable rows, for empty products that may have been either no-hits (bought, with no data returned) or
-not bought, for outcomes that only approved applicants have, and for products that only some records hold.
+They look for unreadable rows, for empty products (sets of paid columns) that may be either no-hits (bought, with no
+data returned) or not bought, for outcomes that only approved applicants have, and for products that only some records
+hold. Gates are the config's thresholds for these checks. An explored record was picked at random to buy everything.
 """
 
 from __future__ import annotations
@@ -42,10 +43,10 @@ _MOST_DESCRIBED, _MOST_CONFIG_LINES = 3, 200  # products with ambiguous blanks, 
 
 # Records without outcomes
 _FEWEST_UNLABELLED, _LEAST_SHARE = 30, 0.01
-_RISKIER_ODDS, _RISK_STANDARD_ERRORS = 1.4, 4.0  # against the odds of the labelled
+_RISKIER_ODDS, _RISK_STANDARD_ERRORS = 1.4, 4.0  # the first is a multiple of the labelled records' odds
 _FITTED_ROWS = 20_000
 _SCREENING_AUC, _TREND_STANDARD_ERRORS = 0.85, 2.0
-_NEXT_TO_NONE = 0.1  # of the other decisions' share with an outcome
+_NEXT_TO_NONE = 0.1  # of the highest share with an outcome that any decision has
 
 # Products that only some records hold
 _LEAST_EXPLAINED = 0.01  # of the variance of the label that the recorded columns leave
@@ -59,14 +60,14 @@ _EXPLORE = (
 
 
 class _Finding(NamedTuple):
-    """One limit of a history."""
+    """One caveat about a history."""
 
-    text: str  # the limit, and what the user can do about it
+    text: str  # the caveat, and what the user can do about it
     misleads: bool = False  # whether a model trained on it would be wrong, and not only limited
 
 
 def check_history(history: History, encoder: Encoder, gates: Gates) -> list[str]:
-    """Refuses a history that would mislead, and otherwise returns its limits, as sentences."""
+    """Returns the history's caveats as sentences, or raises DataError if a model trained on it would mislead."""
     check_rejects(history, encoder, gates)
     sample, rows = history.sample(encoder)
     notes = check_blanks(history, sample, rows, sample.labels, gates)
@@ -101,7 +102,7 @@ def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
 
 
 def check_blanks(history: History, sample: Sample, rows: Ints, outcomes: Ints, gates: Gates) -> list[str]:
-    """Refuses a product that needs the key `blank`, or returns that as a note where the gate only warns.
+    """Raises DataError if a product's empty cells are ambiguous. Returns a note if the gate only warns, or else [].
 
     `rows` says where each record of the sample is in the history, and `outcomes` gives its class, if that is known.
     """
@@ -137,7 +138,7 @@ def check_blanks(history: History, sample: Sample, rows: Ints, outcomes: Ints, g
 
 
 def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[str]:
-    """Yields a warning for each set of products that a policy buys mostly for records that never held them."""
+    """Yields a warning for each set of products that the model buys mostly for records that lack it in the history."""
     if not (purchases := sample.purchases).is_selective:
         return
     lacking = ~sample.batch.held & (purchases.partial & ~purchases.random)[:, None]
@@ -163,14 +164,14 @@ def _config_line(product: Product) -> str:
 
 
 def _missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Iterator[_Finding]:
-    """Yields a finding if the records that have an outcome cannot speak for those that have none."""
+    """Yields a finding if the records that have an outcome are not representative of those that have none."""
     share = history.unlabelled / (history.unlabelled + history.class_weights[history.labels].sum())
     if not history.unlabelled_cells or share < _LEAST_SHARE:
         return
     others, row_errors = history.encode_unlabelled(encoder)
     if len(others := others.take(np.flatnonzero(~row_errors.refused))) < _FEWEST_UNLABELLED:
         return
-    # As the classes really are, and not as they were sampled.
+    # Thins the sample back to the history's class proportions.
     chances = sample.class_weights[sample.labels] / sample.class_weights.max()
     labelled = sample.take(np.flatnonzero(np.random.default_rng(0).random(len(sample)) < chances))
     opening = f"{share:.0%} of the records have no outcome"
@@ -203,7 +204,7 @@ def _main_difference(labelled: EncodedBatch, others: EncodedBatch) -> str | None
 
 
 def _decision_without_outcomes(history: History) -> str | None:
-    """Returns a phrase on a decision that hardly ever has an outcome. Only a history from `collect` shows that."""
+    """Returns a phrase naming a decision that hardly ever has an outcome, or None. Only `collect` records decisions."""
     if PLANNED_DECISION not in history.cells:
         return None
     with_outcome, without = Counter[str](), Counter[str]()
@@ -226,7 +227,7 @@ def _decision_without_outcomes(history: History) -> str | None:
 def _higher_risk(
     history: History, sample: Sample, labelled: EncodedBatch, others: EncodedBatch
 ) -> str | None:
-    """Returns a phrase on how much riskier the records without outcomes (`others`) are, if they clearly are.
+    """Returns a phrase on how much riskier the records without outcomes (`others`) are, or None if not clearly so.
 
     It uses a linear model, which unlike trees carries a trend on beyond the records that it has seen.
     """
@@ -243,7 +244,7 @@ def _higher_risk(
     ours, theirs = ours.mean(axis=0), theirs.mean(axis=0)
     is_higher = logit(theirs) - logit(ours) > np.log(_RISKIER_ODDS)
     is_higher &= theirs - ours > _RISK_STANDARD_ERRORS * errors
-    # The commonest class is no risk, unless it is the positive one.
+    # A higher chance of the commonest class does not count as risk, unless that is the positive class.
     is_higher[ours.argmax()] &= len(ours) == 2 and ours.argmax() == 1
     if not is_higher.any():
         return None
@@ -255,9 +256,9 @@ def _higher_risk(
 
 
 def _screened_on_bought_data(labelled: Sample, others: EncodedBatch) -> str | None:
-    """Returns a phrase if the bought data predicts who has no outcome, and risk rises towards those records.
+    """Returns a phrase if the paid data predicts who has no outcome and risk rises towards them, or else None.
 
-    A good screen leaves too little risk to learn a trend from, but who passed it is easy to learn.
+    A good approval rule leaves too few bad outcomes to learn a trend from, but whom it approved is easy to learn.
     """
     ours, labels = labelled.batch.take(slice(_FITTED_ROWS)), labelled.labels[:_FITTED_ROWS]
     priced = [index for index, column in enumerate(ours.columns) if column.product != FREE]
@@ -287,7 +288,7 @@ def _missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[
     if not (purchases := sample.purchases).is_selective:
         return
     spec, holders = history.spec, sample.batch.held.sum(axis=1)
-    # A record that an `eligible` rule kept from a product will not get it at night either.
+    # A record that an `eligible` rule kept from a product will not get it in production either.
     could_hold = sample.batch.held | ~history.ineligible[:, rows]
     is_unexplained = sample.batch.held @ sample.weights < FULL_COVERAGE * (could_hold @ sample.weights)
     if (never := purchases.partial & (holders < FEWEST_HOLDERS)).any():
@@ -325,12 +326,12 @@ def _random_purchases(history: History, sample: Sample, purchases: Purchases) ->
 def _chosen_purchases(
     history: History, sample: Sample, chosen: Flags, could_hold: Flags
 ) -> Iterator[_Finding]:
-    """Yields the finding on the `chosen` products, which the history bought for records that someone picked."""
+    """Yields the finding on the `chosen` products, which the history bought for a non-random part of its records."""
     spec, held = history.spec, sample.batch.held
     way_out = _EXPLORE
     if not spec.random_sample and EXPLORED in history.cells:
         way_out = f"If the column {EXPLORED!r} marks a random sample, set `random_sample: {EXPLORED}`."
-    # Our own runs choose by the record alone.
+    # A history written by this job's own runs needs no test, since they choose by recorded columns alone.
     groups = np.unique(held[chosen & (PLANNED_PRODUCTS not in history.cells)], axis=0)
     for holders in sorted(groups, key=np.sum, reverse=True)[:_MOST_TESTS]:
         products = (held == holders).all(axis=1)
@@ -352,7 +353,7 @@ def _chosen_purchases(
 
 
 def _unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
-    """Returns the share of the label's remaining variance that holding a product explains, if it is clearly high.
+    """Returns the share of the label's remaining variance that holding a product explains, or None if it is low.
 
     Label and holding are each predicted, out of fold, from the free columns and from the products that more records
     hold, which could have been bought first. Their errors are then correlated (double machine learning).

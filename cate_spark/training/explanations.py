@@ -1,9 +1,8 @@
-"""What explains a model's scores: the reference applicants for reason codes, and the importance of each input.
+"""Three ways to explain a model: the reference group for reason codes, input importance, and the traits of a group.
 
-A declined record's reasons compare it with the applicants who only just passed, of whom a model keeps only averages. An
-input's importance and direction are measured by giving each record another record's value of it.
-
-Traits: phrases on how a group of records, such as a cluster, differs from all records in one column.
+A declined record's reason codes compare it with the reference group: the applicants who only just passed, of whom a
+model keeps only averages. An input's importance is measured by giving each record the value of another (its donor). A
+trait describes how a group of records, such as a cluster, differs from all records in one column.
 """
 
 from __future__ import annotations
@@ -23,14 +22,96 @@ from cate_spark.model.card import Input, Reference, Trait
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_for
 
+_NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
+_OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
+_MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
+_COMMON_LEVEL = 0.02  # of the records
 _TOO_FEW = "too few records to show"
+
+# Takes a column and each record's donor of it, and returns the changes in the outputs as [record, output].
+SwapEffect = Callable[[int, Ints], Floats]
+
+
+def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
+    """Returns the model with the reference group's averages, and that group's summary (None if `reasons` is off)."""
+    if not model.spec.reasons:
+        return replace(model, classifier=replace(model.classifier, reference=None)), None
+    batch = sample.batch
+    scores = target_for(model.spec).scores(model.classifier.logits(batch, batch.held))
+    chosen = just_passed(model.spec, scores)
+    weights = batch.visible(batch.held) * sample.weights * np.where(chosen, 1, _OTHERS_WEIGHT)
+    weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
+    model = replace(
+        model,
+        classifier=model.classifier.with_reference(batch, weights),
+        plan_classifier=model.plan_classifier and model.plan_classifier.with_reference(batch, weights),
+    )
+    return model, Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
+
+
+def just_passed(spec: Spec, scores: Floats) -> Flags:
+    """Returns a mask of the scores that passed most narrowly: the nearest tenth of those that passed, and at least 50.
+
+    To pass is to do better than every decision that gets reasons. If nobody passed, the best scores are used.
+    """
+    cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
+    if spec.higher_is_worse:
+        merits, passed = -scores, scores < cutoffs[max(min(explained) - 1, 0)]
+    else:
+        merits, passed = scores, scores >= cutoffs[min(max(explained), len(cutoffs) - 1)]
+    if not passed.any():
+        merits, passed = -merits, ~passed
+    nearest = np.sort(merits[passed])[: max(_FEWEST, int(np.ceil(_NEAREST_SHARE * passed.sum())))]
+    return passed & (merits <= nearest[-1])
+
+
+def measure_inputs(
+    sample: EncodedBatch, effects_on: Callable[[EncodedBatch], SwapEffect]
+) -> tuple[Input, ...]:
+    """Returns each column's permutation importance and direction of effect, the most important first.
+
+    The first records of the sample each get another record's value of one column. `effects_on` takes those records, and
+    returns the function that measures how far such a swap moves their outputs.
+    """
+    batch = sample.take(slice(min(_MOST_RECORDS, max(200, _MOST_SWAPS // len(sample.columns)))))
+    with_data, effects = batch.visible(batch.held & ~batch.without_data), {}
+    swap_effect = effects_on(batch)
+    for index, column in enumerate(batch.columns):
+        donors = np.arange(len(batch))
+        holders = np.flatnonzero(with_data[index])
+        donors[holders] = np.roll(holders, 1)
+        changes = swap_effect(index, donors)[holders]
+        if len(holders) and not np.isnan(changes).all():
+            effects[column] = batch.values[index, holders], np.nan_to_num(changes)
+    sizes = {column: float(np.abs(changes).mean()) for column, (_, changes) in effects.items()}
+    total = sum(sizes.values()) or 1.0
+    return tuple(
+        Input(column.name, sizes[column] / total, *_direction(column, *effects[column]))
+        for column in sorted(sizes, key=lambda column: -sizes[column])
+    )
+
+
+def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:
+    """Returns (a number's trend from -1 to 1, the category level that raises the score most). Either may be None."""
+    if changes.shape[1] > 1 or not changes.any():
+        return None, None
+    changes, received = changes[:, 0], np.roll(values, 1)
+    if column.is_category:
+        pooled = column.with_rare_levels_pooled(received)
+        levels, level_of, sizes = np.unique(pooled, return_inverse=True, return_counts=True)
+        is_common = sizes >= _COMMON_LEVEL * len(values)
+        means = np.where(is_common, np.bincount(level_of, changes) / sizes, -np.inf)
+        return None, column.describe(levels[means.argmax()])
+    ordered = column.is_quantity(values) & column.is_quantity(received)
+    moves = (changes * np.sign(received - values))[ordered]
+    return (float(moves.sum() / np.abs(moves).sum()) if moves.any() else None), None
 
 
 def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
     """Returns what is typical of a group's values (`inside`), beside what is typical of all records' (`overall`).
 
-    For a quantity that is its middle half. Otherwise it is the most over-represented level, with its share. For
-    privacy, it describes no handful of records, and names no level or value that only a few have.
+    For a numeric column that is the interquartile range, and otherwise the most over-represented level with its share.
+    For privacy, a very small group is not described, and no level or value that only a few records have is named.
     """
     if len(inside) < FEWEST_IN_REPORT:
         return Trait(column.name, _TOO_FEW, _TOO_FEW, 0.0)
@@ -58,87 +139,3 @@ def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
     distinction = float(2 * (own_shares[level] - shares[level]))
     typical = f"{name} ({own_shares[level]:.0%})"
     return Trait(column.name, typical, f"{name} ({shares[level]:.0%})", distinction)
-
-
-_NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
-_OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
-_MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
-_COMMON_LEVEL = 0.02  # of the records
-
-# Takes a column and each record's donor of it, and returns the changes in the outputs as [record, output].
-SwapEffect = Callable[[int, Ints], Floats]
-
-
-def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
-    """Returns the model with its reference applicants' averages, and a summary of them: None without `reasons`."""
-    if not model.spec.reasons:
-        return replace(model, classifier=replace(model.classifier, reference=None)), None
-    batch = sample.batch
-    scores = target_for(model.spec).scores(model.classifier.logits(batch, batch.held))
-    chosen = just_passed(model.spec, scores)
-    weights = batch.visible(batch.held) * sample.weights * np.where(chosen, 1, _OTHERS_WEIGHT)
-    weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
-    model = replace(
-        model,
-        classifier=model.classifier.with_reference(batch, weights),
-        plan_classifier=model.plan_classifier and model.plan_classifier.with_reference(batch, weights),
-    )
-    return model, Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
-
-
-def just_passed(spec: Spec, scores: Floats) -> Flags:
-    """Returns which scores passed most narrowly: the nearest tenth of those that passed, and at least 50.
-
-    To pass is to do better than every decision that gets reasons. If nobody did, the best stand in.
-    """
-    cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
-    if spec.higher_is_worse:
-        merits, passed = -scores, scores < cutoffs[max(min(explained) - 1, 0)]
-    else:
-        merits, passed = scores, scores >= cutoffs[min(max(explained), len(cutoffs) - 1)]
-    if not passed.any():
-        merits, passed = -merits, ~passed
-    nearest = np.sort(merits[passed])[: max(_FEWEST, int(np.ceil(_NEAREST_SHARE * passed.sum())))]
-    return passed & (merits <= nearest[-1])
-
-
-def measure_inputs(
-    sample: EncodedBatch, effects_on: Callable[[EncodedBatch], SwapEffect]
-) -> tuple[Input, ...]:
-    """Returns how much each column matters, the most important first.
-
-    The first records of the sample each get another record's value of one column, and `effects_on` those records says
-    how far that moves their outputs.
-    """
-    batch = sample.take(slice(min(_MOST_RECORDS, max(200, _MOST_SWAPS // len(sample.columns)))))
-    with_data, effects = batch.visible(batch.held & ~batch.without_data), {}
-    swap_effect = effects_on(batch)
-    for index, column in enumerate(batch.columns):
-        donors = np.arange(len(batch))
-        holders = np.flatnonzero(with_data[index])
-        donors[holders] = np.roll(holders, 1)
-        changes = swap_effect(index, donors)[holders]
-        if len(holders) and not np.isnan(changes).all():
-            effects[column] = batch.values[index, holders], np.nan_to_num(changes)
-    sizes = {column: float(np.abs(changes).mean()) for column, (_, changes) in effects.items()}
-    total = sum(sizes.values()) or 1.0
-    return tuple(
-        Input(column.name, sizes[column] / total, *_direction(column, *effects[column]))
-        for column in sorted(sizes, key=lambda column: -sizes[column])
-    )
-
-
-def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:
-    """Returns a quantity's trend, from -1 to 1, and the level of a category that raises the score most, or None."""
-    if changes.shape[1] > 1 or not changes.any():
-        return None, None
-    changes, received = changes[:, 0], np.roll(values, 1)
-    if column.is_category:
-        pooled = column.with_rare_levels_pooled(received)
-        levels, level_of, sizes = np.unique(pooled, return_inverse=True, return_counts=True)
-        is_common = sizes >= _COMMON_LEVEL * len(values)
-        means = np.where(is_common, np.bincount(level_of, changes) / sizes, -np.inf)
-        return None, column.describe(levels[means.argmax()])
-    ordered = column.is_quantity(values) & column.is_quantity(received)
-    moves = (changes * np.sign(received - values))[ordered]
-    return (float(moves.sum() / np.abs(moves).sum()) if moves.any() else None), None

@@ -21,22 +21,22 @@ log = logging.getLogger(__name__)
 
 
 def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
-    """Returns a new model version. To replan, give the `stored` version, whose work is reused where it still holds."""
+    """Returns a new model version. The fit of a `stored` version is reused if the data and settings allow it."""
     return finish(fit_state(history, gates, stored), history.spec)
 
 
 def fit_state(history: History, gates: Gates, stored: ModelBundle | None = None) -> TrainingState:
-    """Checks the history, and returns all that can be learnt of it without prices."""
+    """Checks the history, and returns the fitted state: all that can be learnt from it without knowing prices."""
     trainer = trainer_for(history.spec)
     encoder = trainer.fit_encoder(history)
-    limits = (*history.notes, *trainer.check_history(history, encoder, gates))
-    _warn(limits)
+    caveats = (*history.notes, *trainer.check_history(history, encoder, gates))
+    _warn(caveats)
     state = trainer.fit(history, encoder, stored)
-    return replace(state, notes=(*limits, *state.notes))
+    return replace(state, notes=(*caveats, *state.notes))
 
 
 def finish(state: TrainingState, spec: Spec) -> ModelBundle:
-    """Returns a version for this spec, which may differ from the state's in its prices, limits and selector."""
+    """Returns the model and card for this config, which may differ from the state's in prices, budgets and selector."""
     trainer = trainer_for(spec)
     log.info("Planning what to buy")
     planned = trainer.plan(state, spec)

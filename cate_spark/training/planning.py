@@ -1,7 +1,8 @@
-"""The planning for a model that learns from outcomes: from a clustered history, prices and budgets to a policy.
+"""Chooses the policy (which paid data to buy for whom) of a model that learns from outcomes, within its budgets.
 
-A selector proposes a frontier (plans of what to buy, at rising spend) for each group: a cluster, or POOLED for all
-records. Out-of-fold predictions review those plans, and the budget is then shared out to give each cluster one of them.
+A group is one cluster, or POOLED for all records, and a plan says which products a group buys. The selector (the
+feature-selection algorithm) proposes a frontier for each group: its alternative plans, at rising spend. A review
+measures those plans again by out-of-fold predictions. The policy is one plan per cluster, chosen within the budget.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max
 
 
 class PolicyPlanner:
-    """Plans models from one state. It remembers the selectors' findings and the reviews, which later plans reuse."""
+    """A planner of policies for one clustered history. It caches the selectors' results and the reviews for reuse."""
 
     def __init__(self, state: ClusteredState) -> None:
         self._state = state
@@ -43,7 +44,7 @@ class PolicyPlanner:
         self._reviews: dict[tuple, Frontier] = {}
 
     def plan(self, spec: Spec) -> PlannedModel:
-        """Returns a spec's model. The spec may differ from the state's in prices, limits, selector, fill and rounds."""
+        """Returns the model for `spec`, which may change the state's prices, budgets, selector, fill and rounds."""
         state = self._state
         assert spec.classifier == state.spec.classifier
         policy, notes = self._choose_policy(spec), []
@@ -53,7 +54,7 @@ class PolicyPlanner:
                 f"max_products: auto chose {limit}, the fewest within one standard error of the best."
             )
         model = self._model(spec, policy)
-        if spec.fill != "missing":  # the paper's fills refit the classifier to what this policy buys
+        if spec.fill != "missing":  # filling unbought data with zero or the mean needs a refit to this policy
             bought = simulate(model, state.planning_sample.batch).held
             model = replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
         found = self._findings[repr(spec.selector)]
@@ -74,7 +75,7 @@ class PolicyPlanner:
         )
 
     def _choose_policy(self, spec: Spec) -> Policy:
-        """Returns the best policy. A selector that works by cluster plans each price segment of each cluster."""
+        """Returns the best policy. A per-cluster selector plans separately for records that pay different prices."""
         state, per_cluster = self._state, selector_named(spec.selector.name).PER_CLUSTER
         overall = prices_for(spec, state.planning_sample)
         pooled = self._proposals(spec, POOLED, overall)
@@ -111,7 +112,7 @@ class PolicyPlanner:
         return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
 
     def _proposals(self, spec: Spec, group: int, prices: Prices) -> Frontier:
-        """Returns the selector's plans for a group. The executors' result serves if it was for these same prices."""
+        """Returns the selector's frontier for a group. One made during fitting is reused if spec and prices match."""
         state, findings = self._state, self._findings.setdefault(repr(spec.selector), {})
         frontier = state.frontiers.get(group) if spec == state.spec else None
         if frontier is None or prices.varies:
@@ -132,14 +133,14 @@ class PolicyPlanner:
     def _reviewed(
         self, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...], prices: Prices
     ) -> Frontier:
-        """Returns a group's plans once out-of-fold predictions have judged its `own` and the `pooled` ones."""
+        """Returns the group's frontier after the review of its `own` plans and the `pooled` ones, if one applies."""
         out_of_fold, members = self._state.out_of_fold(), self._state.members[group]
         if must_pay(spec) and not own.is_baseline:
             return paying_frontier(own, pooled, out_of_fold, members, prices)
-        # The paper's fills are judged by a classifier that does not exist until the plans do.
+        # No review if the selector asks for none, or with a zero or mean fill, whose classifier is fitted afterwards.
         if spec.fill != "missing" or own.challengers is None:
             return own if own.plans else replace(own, plans=pooled)
-        # Every average budget has the same review, which matters when they are swept.
+        # The review does not depend on the average budget's amount, so a sweep over amounts shares one cache entry.
         budget = replace(spec.budget, average=None if spec.budget.average is None else 0)
         key = group, repr(replace(spec, budget=budget)), own.plans, own.challengers, pooled
         if key not in self._reviews:
@@ -147,7 +148,7 @@ class PolicyPlanner:
         return self._reviews[key]
 
     def _with_required_spend(self, spec: Spec, group: int, frontier: Frontier, prices: Prices) -> Frontier:
-        """Returns the plans with what `required_for` adds to their spend, which a selector of one basket cannot see."""
+        """Returns the frontier with the cost of mandatory (`required_for`) products added to plans that lack it."""
         if not prices.reserved:
             return frontier
         losses, members = BasketLosses(spec, self._state.out_of_fold()), self._state.members[group]
@@ -184,7 +185,7 @@ class PolicyPlanner:
 
 
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
-    """Returns the night on which each sampled record would buy each product, and its final outputs, out of fold."""
+    """Returns the round in which each record buys each product (0 for never), and its final outputs, out of fold."""
     sample = out_of_fold.sample
     bought_on = np.empty_like(sample.batch.held, np.int8)
     outputs = np.empty((len(sample), len(sample.offset)))

@@ -1,7 +1,8 @@
-"""The checks that a new model version must pass to become the live one, and what it takes over from its folder.
+"""The checks that a new model version must pass to replace the live one, and what it inherits from earlier versions.
 
-A bundle is one version: its model, and its card of figures. A certificate is the tested bound on how often a model
-decides otherwise than the user's own scorecard, the incumbent. A bill is the spend on data for one record.
+A bundle is one version: its model, and its card of figures. A store is the folder of all versions. A certificate is the
+tested bound on how often a model decides otherwise than the user's own scorecard, the incumbent. A bill is the spend on
+data for one record, and the full bill is that spend with every product (paid data) bought.
 """
 
 from __future__ import annotations
@@ -25,9 +26,9 @@ from cate_spark.model.card import Certificate, ModelBundle
 from cate_spark.registry.store import ModelStore, Version
 from cate_spark.training.trainer import trainer_for
 
-_SMALL_HISTORY = 0.2  # of the live version's rows; what such a history loses is not put down to chance
-BILL_MARGIN = 0.1  # of the live version's bill
-_TRIFLE = 0.05  # of the price of the products that either version buys
+_SMALL_HISTORY = 0.2  # of the live version's rows; with fewer, worse results are not put down to chance
+BILL_MARGIN = 0.1  # of the live version's bill; a larger rise may need a gain to match
+_TRIFLE = 0.05  # of the price of the products that either version buys; a smaller rise is ignored
 _TRIFLE_OF_FULL_BILL = 0.005
 _PLAN_NOISE = 6  # measured on retrains with fresh samples; see _rise_by_chance
 
@@ -41,7 +42,7 @@ def objections(
     gates: Gates,
     history: History | None = None,
 ) -> list[str]:
-    """Returns a sentence for each reason why this version should not go live unless the user insists."""
+    """Returns a sentence for each reason why this version should not go live, or an empty list."""
     found = reasons_to_hold_back(bundle, live, gates, history) if live else []
     certificate = bundle.card.certificate
     if certificate and not certificate.is_exact:
@@ -66,14 +67,14 @@ def reasons_to_hold_back(
 
 
 def held_back(version: str, store: ModelStore, reasons: Sequence[str]) -> str:
-    """Returns the message on a stored version that did not go live, with the command that overrules it."""
+    """Returns the message that says why a version did not go live, with the command that promotes it anyway."""
     command = shlex.join(["cate-spark", "promote", version, "--model", str(store.folder)])
     lines = "".join(f"  {reason}\n" for reason in reasons)
     return f"Version {version} is held back.\n{lines}To make it the live one all the same, run: {command}"
 
 
 def live_bundle(store: ModelStore) -> ModelBundle | None:
-    """Returns the folder's live version. A damaged one counts as none, since training again is its repair."""
+    """Returns the live version, or None if there is none or it is damaged, since training again is the repair."""
     if not store.live_version():
         return None
     try:
@@ -84,12 +85,12 @@ def live_bundle(store: ModelStore) -> ModelBundle | None:
 
 
 def with_controls(bundle: ModelBundle, controls: Controls) -> ModelBundle:
-    """Returns the bundle with these rules, nightly cap and settings for orders."""
+    """Returns the bundle with these purchase rules, nightly spending cap and order settings in its model."""
     return replace(bundle, model=replace(bundle.model, controls=controls))
 
 
 def with_uses_counted(bundle: ModelBundle, store: ModelStore) -> ModelBundle:
-    """Returns the bundle with its certificate counting the folder's versions that the same records certified."""
+    """Returns the bundle with `certificate.uses` set to how often its records have certified a version, if at all."""
     if not (certificate := bundle.card.certificate):
         return bundle
     uses = 1 + max((earlier.uses for _, earlier in _on_same_records(certificate, store)), default=0)
@@ -107,15 +108,15 @@ def has_far_fewer_rows(new: ModelBundle, live: ModelBundle) -> bool:
 
 
 def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | None:
-    """Returns the reason, if the new version's expected bill is clearly higher with nothing to justify it."""
-    if live.model.certificate_failed:  # it has stopped estimating, and so no longer spends what it planned
+    """Returns a sentence if the new version's expected bill is clearly higher without justification, or else None."""
+    if live.model.certificate_failed:  # it no longer estimates scores, so its planned bill is out of date
         return None
     spec, live_spec = new.model.spec, live.model.spec
     bill, live_bill = new.model.policy.spend, live.model.policy.spend
     rise, full_bill = bill - live_bill, _full_bill(new)
     has_same_terms = spec.spending_terms() == live_spec.spending_terms()
     has_small_history = has_far_fewer_rows(new, live)
-    # Too few records to certify on cost an incumbent its saving, which may be small beside the products' prices.
+    # A history too small to certify on loses the saving, which may be small beside the prices, so compare with bills.
     scale = live_bill if new.card.certificate and has_small_history else _price_of_products_in_use(new, live)
     if rise <= max(_TRIFLE * scale, _TRIFLE_OF_FULL_BILL * full_bill):
         return None

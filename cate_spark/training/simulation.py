@@ -1,6 +1,6 @@
-"""The result of playing a way of buying on a sample of history, and the estimates that it gives for all records.
+"""Simulates a policy (which paid products to buy for whom) on a sample of past records, and estimates its results.
 
-A history may have bought a product (paid data) for only a random share. Those records then stand for the rest.
+The history may have bought a product for only a random share of its records. Those are then weighted up to the rest.
 """
 
 from __future__ import annotations
@@ -19,16 +19,16 @@ FinalHoldings = tuple[Flags, Floats]  # what each record buys, as [product, reco
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
-    """What each record buys, and its outputs. A product that the history lacks is paid for, and tells nothing."""
+    """Each record's purchases and model outputs. A product that the history lacks is paid for, but adds no data."""
 
     sample: Sample
     bought: Flags  # [product, record]
     outputs: Floats  # [record, output]
-    without_random_purchases: FinalHoldings | None = None  # the same two; None if there were none
+    without_random_purchases: FinalHoldings | None = None  # with randomly bought data hidden, if any
 
     @classmethod
     def of(cls, sample: Sample, play: Callable[[Sample], FinalHoldings]) -> Simulation:
-        """Returns the result of `play`, which gives a sample's purchases and outputs."""
+        """Returns the simulation of `sample`. `play` applies the policy, and returns the purchases and outputs."""
         if not sample.purchases.random.any():
             return cls(sample, *play(sample))
         planned = replace(sample, batch=sample.batch.holding(sample.purchases.planned))
@@ -36,16 +36,16 @@ class Simulation:
 
     @cached_property
     def holder_weights(self) -> Floats:
-        """The records' weights for a measure such as AUC. Those that hold all that they buy stand for the rest."""
+        """Weights for a measure such as AUC. Records with real data for all their purchases stand for the rest."""
         sample, weights = self.sample, self.sample.basket_weights(self.bought)
         has_every_class = np.array_equal(np.unique(sample.labels[weights > 0]), np.unique(sample.labels))
         return weights if has_every_class else sample.weights
 
     def estimates(self, measure: Callable[[Flags, Floats], np.ndarray]) -> Floats:
-        """Returns a value for each record. Their weighted mean estimates the measure's, had all got what they bought.
+        """Returns per-record values whose weighted mean estimates `measure` as if every purchase had returned data.
 
-        Every record has a value without the history's random purchases. Only the change that those make is scaled up
-        from the few who got them, which is far more precise than scaling up their whole values.
+        The measure is known for every record with the randomly bought data hidden. Only the change that this data makes
+        is scaled up from the few records that have it, which is far more precise than scaling up their whole values.
         """
         values = measure(self.bought, self.outputs).astype(float)
         if not self.without_random_purchases:

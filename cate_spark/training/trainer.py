@@ -1,7 +1,8 @@
-"""The steps of training that each target does in its own way, and the values that pass between them.
+"""The Trainer interface, whose steps each kind of target implements, and the values that pass between the steps.
 
-A target is what a model predicts: the classes of a label, or the decisions of the user's own scorecard. A policy says
-which products (paid data) to buy for whom, and a card holds the figures that a stored version reports about itself.
+A target is what a model predicts: the classes of a label, or the decisions of the user's own scorecard. The history is
+the table of past records. To plan is to choose a policy, which says which products (paid data) to buy for whom. A card
+holds the figures that a stored model version reports about itself.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from cate_spark.model.target import target_module
 
 @dataclass(frozen=True, eq=False)
 class TrainingState:
-    """All that is learnt of a history before prices come into it. Any number of plans can share one state."""
+    """All that is learnt from a history without prices. Policies for any prices can be planned from one state."""
 
     history: History
     encoder: Encoder
@@ -53,11 +54,11 @@ class TrainingState:
 
 @dataclass(frozen=True, eq=False)
 class PlannedModel:
-    """A model whose policy has been accepted, with what its planning has to tell the card."""
+    """A model with its chosen policy, and the by-products of planning that go on its card."""
 
     model: Model
-    findings: tuple[dict[str, Any], ...] = ({}, {})  # the selector's, for each cluster and then for all
-    reference: Reference | None = None  # the applicants that reasons compare a record with
+    findings: tuple[dict[str, Any], ...] = ({}, {})  # from feature selection: per cluster, then overall
+    reference: Reference | None = None  # the reference group for reason codes
     is_exact: bool = False  # whether the policy cannot change any decision, and so needed no test
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # notes that the terminal shows too
@@ -68,9 +69,9 @@ class Measurements:
     """How a model does on records that its predictor was not fitted to."""
 
     sample: Sample
-    bought_on: Ints  # [product, record]: the night on which the policy buys it, counted from 1, or 0
+    bought_on: Ints  # [product, record]: the nightly round in which the policy buys it, from 1; 0 for never
     clusters: tuple[ClusterProfile, ...]
-    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    quality: dict[str, Quality]  # by what is bought: "nothing", "policy" or "everything"
     inputs: tuple[Input, ...]
     audits: tuple[Audit, ...]
     warnings: tuple[str, ...]
@@ -90,15 +91,15 @@ class Trainer(ABC, Generic[State]):
 
     @abstractmethod
     def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
-        """Refuses a history that would mislead, and otherwise returns its limits, as sentences."""
+        """Returns the history's caveats as sentences, or raises DataError if a model trained on it would mislead."""
 
     @abstractmethod
     def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> State:
-        """Learns all that does not depend on prices, and reuses whatever still holds of a `stored` version's work."""
+        """Returns all that can be learnt without prices, reusing a `stored` version's fit if that is still valid."""
 
     @abstractmethod
     def plan(self, state: State, spec: Spec) -> PlannedModel:
-        """Returns a model with the best policy that can be accepted under this spec's prices and limits."""
+        """Returns a model with the best policy that can be accepted under this spec's prices and budgets."""
 
     @abstractmethod
     def measure(self, state: State, planned: PlannedModel) -> Measurements:
@@ -106,10 +107,10 @@ class Trainer(ABC, Generic[State]):
 
     @abstractmethod
     def replan_cache(self, state: State, spec: Spec) -> ReplanCache:
-        """Returns the work that a version stores, so that `fit` can reuse it."""
+        """Returns the fitted results that a version stores, so that a later `fit` at new prices can reuse them."""
 
     def worse_predictions(self, new: ModelBundle, live: ModelBundle, history: History | None) -> str | None:
-        """Returns the reason, if a new version predicts too poorly to replace the live one."""
+        """Returns a sentence if the new version predicts too poorly to replace the live one, or else None."""
         return None
 
     def gains_enough(self, new: ModelBundle, live: ModelBundle) -> bool:
