@@ -1,4 +1,4 @@
-"""The terminal output of the verbs: results on standard output, and progress and errors on standard error.
+"""The command line's output: results on standard output, and progress and errors on standard error.
 
 Text from users' data is printed as text. It is never read as markup, and cannot send codes to the terminal.
 """
@@ -20,8 +20,8 @@ from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
-_LOG_WIDTH = 120  # off a terminal
-# Control characters but for tab and newline; line separators; marks that reorder text; and lone surrogates.
+_LOG_WIDTH = 120  # the width of output that goes to a file or a pipe
+# Control characters except tab and newline; line separators; marks that reorder text; and lone surrogates.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -61,12 +61,12 @@ def figures_table(names: Iterable[str], figures: Iterable[str], rows: Iterable[I
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """Shows the package's log: a spinner on a terminal, and plain timed lines anywhere else."""
+    """Shows the package's log while the block runs: as a spinner on a terminal, and otherwise as timed lines."""
     console = _console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     handler = _ProgressHandler(spinner)
-    # PySpark 4 logs a trace of each SQL error, even one that is caught and put into words.
+    # PySpark 4 logs a trace of each SQL error, even one that this package catches and explains.
     logging.getLogger("SQLQueryContextLogger").disabled = True
     logger = logging.getLogger("cate_spark")
     level, propagates = logger.level, logger.propagate

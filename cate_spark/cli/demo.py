@@ -1,7 +1,8 @@
 """The demo, which trains, scores, monitors and retrains on a made-up credit portfolio, and prints the costs.
 
-It compares CATE, which buys one basket of products for each cluster of applicants, with a waterfall, which buys in
-rounds and stops when more data would not pay. The demo itself answers the orders, in place of the vendors.
+It compares two policies for buying products (paid data, such as a bureau report). CATE buys one basket of products
+for each cluster of applicants. The waterfall buys in rounds, and stops when more data would not pay. A night is one
+run of the `score` job, whose orders the demo itself answers in place of the vendors.
 """
 
 from __future__ import annotations
@@ -56,12 +57,12 @@ from cate_spark.training.trainer import trainer_for
 
 HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
 
-# The names of its files and folders.
+# The names of the demo's files and folders.
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _SCORECARD, _POINTS, _VENDORS = "scorecard", "points.csv", "vendors"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
 
-_EXPLORED_SHARE = 0.05
+_EXPLORED_SHARE = 0.05  # drawn at random to buy every product, which gives unbiased training data
 _FIRST_NIGHT = date(2025, 1, 6)
 _EVERYTHING, _FIXED, _CATE, _WATERFALL = "Buy everything", "One fixed basket", "CATE", "Waterfall"
 
@@ -79,8 +80,8 @@ class _Purchases:
 class _Costs(NamedTuple):
     """The mean costs of one application."""
 
-    spend: float
-    decision_loss: float
+    spend: float  # on data
+    decision_loss: float  # from bad loans that were made and good ones that were declined
     total: float
 
 
@@ -93,11 +94,11 @@ def run_demo(output: str, verbose: bool) -> None:
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
     config = load_config(str(folder / _CONFIG))
     with options.spark_work(verbose) as spark:
-        rivals = _train(spark, config, folder)
-        live, nights = _play_nights(spark, config, folder, folder / _MODEL, applications)
+        baselines = _train(spark, config, folder)
+        live, nights = _run_nights(spark, config, folder, folder / _MODEL, applications)
         loop = _explore_and_retrain(spark, config, folder, applications)
         kept = _keep_scorecard(spark, folder / _SCORECARD, folder / _HISTORY, applications)
-    results = {name: _simulate(model, applications) for name, model in rivals.items()} | {_WATERFALL: live}
+    results = {name: _simulate(model, applications) for name, model in baselines.items()} | {_WATERFALL: live}
     spec = config.spec()
     say(*_costs_section({name: _costs(result, spec, applications) for name, result in results.items()}))
     say(*_buyers_section(results[_CATE].bought, live.bought, spec, applications))
@@ -112,7 +113,7 @@ def _empty_folder(output: Folder) -> Folder:
 
 
 def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
-    """Stores CATE, and then the waterfall as the live version. Returns the models to compare it with, by name."""
+    """Stores a CATE model, and a waterfall as the live version. Returns the waterfall's baselines, by name."""
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
     history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
     state = pipeline.fit_state(history, operations.gates)
@@ -131,7 +132,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
     }
 
 
-def _play_nights(
+def _run_nights(
     spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
 ) -> tuple[_Purchases, dict[str, str]]:
     """Runs `score` nightly until nothing is ordered. Returns the purchases, and a line to print for each night.
@@ -170,12 +171,12 @@ def _play_nights(
 def _explore_and_retrain(
     spark: SparkSession, config: Config, demo: Folder, earlier: pa.Table
 ) -> list[RenderableType]:
-    """Scores more applications, of which a few buy everything, and retrains on that data. Returns what to print."""
+    """Scores new applications, buying all products for a random few, and retrains on them. Returns what to print."""
     log.info("Now exploring, to learn from our own purchases")
     folder, live = demo / _LOOP, ModelStore(demo / _MODEL).open().model()
     config = config.overridden(f"explore.share={_EXPLORED_SHARE}", "keep_records=true")
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=2, first_id=HISTORY_ROWS + NEW_ROWS + 1)
-    exploring, _ = _play_nights(spark, config, folder, demo / _MODEL, applications)
+    exploring, _ = _run_nights(spark, config, folder, demo / _MODEL, applications)
     runs, spec = read_runs(config, str(folder / _RUNS))
     _write(folder, _OUTCOMES, applications.select([spec.id_column, spec.label, *spec.audit_only]))
     outcomes = _open(spark, folder / _OUTCOMES, config)
@@ -200,7 +201,7 @@ def _explore_and_retrain(
 def _keep_scorecard(
     spark: SparkSession, folder: Folder, history: Folder, applications: pa.Table
 ) -> list[RenderableType]:
-    """Trains a second model, in which the lender's own scorecard still decides. Returns what to print."""
+    """Trains a model that buys only the data that the lender's scorecard needs to decide. Returns what to print."""
     log.info("Now keeping the lender's own scorecard")
     folder.write(_POINTS, demo_portfolio.points_table())
     folder.write(_CONFIG, demo_portfolio.incumbent_config(str(folder / _POINTS)))
@@ -224,6 +225,7 @@ def _keep_scorecard(
 
 
 def _store_as_live(bundle: ModelBundle, folder: Folder) -> Model:
+    """Saves a new version, makes it the one that `score` uses, and returns its model."""
     store = ModelStore(folder / _MODEL)
     store.promote(save_with_card(store, bundle).name)
     return bundle.model
@@ -243,12 +245,13 @@ def _encoded(model: Model, applications: pa.Table) -> EncodedBatch:
 
 
 def _simulate(model: Model, applications: pa.Table) -> _Purchases:
-    """Returns what the model would buy and predict, without running its nights."""
+    """Returns what the model would buy and predict, computed in memory and not by running `score`."""
     final = simulate(model, _encoded(model, applications))
     return _Purchases(final.held, final.probabilities[:, 1])
 
 
 def _costs(result: _Purchases, spec: Spec, applications: pa.Table) -> _Costs:
+    """Returns the mean spend, decision loss and total cost of an application, given its true outcome."""
     labels, exposure = applications[spec.label].to_numpy(), applications[spec.exposure].to_numpy()
     losses = objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure
     spend, loss = Prices.of(spec).bill(result.bought).mean() / UNIT, losses.mean()
@@ -268,9 +271,9 @@ def _costs_section(costs: dict[str, _Costs]) -> Iterator[RenderableType]:
     yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
     yield "Spend is on data; decision loss is on bad loans made and good ones declined."
     yield _cost_table("Policy", costs)
-    for rival, words in {_EVERYTHING: "buying everything", _FIXED: "the best fixed basket"}.items():
-        less = 1 - costs[_WATERFALL].spend / costs[rival].spend
-        saving = costs[rival].total - costs[_WATERFALL].total
+    for baseline, words in {_EVERYTHING: "buying everything", _FIXED: "the best fixed basket"}.items():
+        less = 1 - costs[_WATERFALL].spend / costs[baseline].spend
+        saving = costs[baseline].total - costs[_WATERFALL].total
         yield f"Against {words}, the waterfall spends {less:.0%} less and saves {saving:.2f} in all."
 
 

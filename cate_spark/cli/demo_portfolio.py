@@ -1,8 +1,8 @@
 """The demo's made-up data: a portfolio of small loans, its configs, a scorecard and the vendors' files.
 
-Three segments of applicants need three kinds of data. The bureau predicts default for the established, a bank feed
-for the self-employed, and the rent history for those with a thin file.
-The identity check catches a few frauds among all of them, and the social score is noise.
+Three segments of applicants need different products (paid data). The bureau predicts default for the established, a
+bank feed for the self-employed, and the rent history for those with a thin file. The identity check catches a few
+frauds in every segment, and the social score is noise.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def points_table() -> str:
 
 
 def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
-    """Returns applications with every product bought and the outcome known. `segment` is not in the config."""
+    """Returns applications with all products' columns and the outcome. No config uses their `segment` column."""
     rng = np.random.default_rng(seed)
     segment = rng.choice(len(SEGMENTS), rows, p=[0.45, 0.30, 0.25])
     # The hidden risk factors, of which each product's columns are a noisy measure.
@@ -130,7 +130,7 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
 
 
 def vendor_files(portfolio: pa.Table, spec: Spec, orders: pa.Table) -> dict[str, pa.Table]:
-    """Returns each product's answers to these rows of `plans/`. A row with no values is a no-hit: nothing on file."""
+    """Returns the vendor's answers to `orders`, by product. A row with no values is a no-hit: nothing on file."""
     files = {}
     for product in spec.products:
         if len(own := orders.filter(pc.field("product") == product.name)):

@@ -1,4 +1,4 @@
-"""The `evaluate` verb, which compares ways of buying data by their spend and accuracy on held-out records."""
+"""The `evaluate` subcommand, which compares ways of buying data by their spend and accuracy on held-out records."""
 
 from __future__ import annotations
 
@@ -18,10 +18,14 @@ from cate_spark.registry.store import ModelStore
 from cate_spark.report.presenter import TextTable, presenter_for
 from cate_spark.storage.folder import Folder
 
-_METHODS_HELP = f"Any of {', '.join(METHODS)}. By default observed, fixed, your selector and everything."
+_METHODS_HELP = (
+    f"The ways of buying data to compare: any of {', '.join(METHODS)}. The default is the config's `selector` and "
+    "three baselines: observed (buy nothing), fixed (buy the same products for everyone) and everything."
+)
 _SWEEP_HELP = (
-    "The budgets to vary: average, per_record or max_products. By default average and max_products. "
-    "With an incumbent, max_disagreement."
+    "The budgets to test at a range of values: average, per_record or max_products. The default is average and "
+    "max_products. If the config keeps your own model (`incumbent`), the only choice is max_disagreement, the share "
+    "of that model's decisions that may change."
 )
 
 
@@ -32,7 +36,7 @@ def evaluate(
     overrides: options.Overrides = None,
     methods: Annotated[str | None, Option(metavar="A,B", help=_METHODS_HELP)] = None,
     splits: Annotated[
-        int | None, Option(metavar="N", help="How many splits: by default 3, or 1 out of time.")
+        int | None, Option(metavar="N", help="How many test splits: by default 3, or 1 with --out-of-time.")
     ] = None,
     sweep: Annotated[str | None, Option(metavar="A,B", help=_SWEEP_HELP)] = None,
     no_sweep: Annotated[bool, Option("--no-sweep", help="Test at the configured budgets only.")] = False,
@@ -40,18 +44,18 @@ def evaluate(
         float, Option(metavar="SHARE", help="The share of the records that is held out.")
     ] = Experiment.test_share,
     out_of_time: Annotated[
-        str | None, Option(metavar="COLUMN", help="Test on the latest records by this date.")
+        str | None, Option(metavar="COLUMN", help="Hold out the latest records, by this date column.")
     ] = None,
     random_prices: Annotated[
         bool,
-        Option("--random-prices", help="Price each product at random between 0 and 1, as the paper does."),
+        Option("--random-prices", help="Replace each product's price with a random one from 0 to 1."),
     ] = False,
     records_per_year: Annotated[
-        str | None, Option(metavar="N", help="Also state the case in money a year, at this volume.")
+        str | None, Option(metavar="N", help="Also report the costs and savings a year, at this volume.")
     ] = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Compare methods on held-out records, and write results.csv and report.html."""
+    """Compare ways of buying data on held-out records, and write results.csv and report.html."""
     settings = options.read_config(config, overrides)
     spec, operations = settings.training_spec(), settings.operations
     if no_sweep and sweep is not None:
@@ -81,7 +85,7 @@ def evaluate(
     with options.spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
-        # The rules are those that `train` would store, and so include the live version's.
+        # Rules say which records may buy each product. As in `train`, they include the live model version's.
         live = live_bundle(ModelStore(settings.paths.model)) if settings.paths.model else None
         operations = settings.operations_after(live.model if live else None, spec)
         rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))

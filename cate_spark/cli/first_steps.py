@@ -1,6 +1,6 @@
-"""The verbs that come before a first `train`: `demo`, `init`, which drafts a config, and `check`.
+"""The subcommands that come before a first `train`: `demo`, `init`, which drafts a config, and `check`.
 
-Their work is in demo.py, drafting/ and preflight.py.
+Their work is in demo.py, drafting/ and preflight.py. A points table is a scorecard's bins and their points.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.readers.tables import column_names, open_parts, read_head, repeated_names
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
-_DATA_HELP = "Past records: a file, folder or glob, or table:catalog.name. Or else just a points table."
+_DATA_HELP = "Past records: a file, folder or glob, or table:catalog.name. Or a scorecard's points table."
 _REPEATED = "Columns with a repeated name are left out: {}. Give each a name of its own to use it."
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def demo(
     output: Annotated[str, Option(metavar="DIR", help="Where the files go.")] = "cate-demo",
     verbose: options.Verbose = False,
 ) -> None:
-    """Train on a made-up credit portfolio, play its nights through, and show the saving."""
+    """Train on a made-up credit portfolio, run the nightly job on it, and show the saving on data."""
     from cate_spark.cli.demo import run_demo
 
     run_demo(output, verbose)
@@ -49,17 +49,17 @@ def init(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
     scorecard: Annotated[
-        str | None, Option(metavar="FILE", help="The points table of a model to keep.")
+        str | None, Option(metavar="FILE", help="Your own scorecard's points table, to keep its decisions.")
     ] = None,
     score_column: Annotated[
-        str | None, Option(metavar="COLUMN", help="The past scores of a model to keep.")
+        str | None, Option(metavar="COLUMN", help="Your own model's past scores, to keep its decisions.")
     ] = None,
     cutoffs: Annotated[
         list[float] | None,
-        Option("--cutoff", metavar="SCORE", help="A cut-off of that model. May be repeated."),
+        Option("--cutoff", metavar="SCORE", help="A cut-off of your own model. May be repeated."),
     ] = None,
 ) -> None:
-    """Print a commented draft config for a table. Of --config and --set, it reads the text formats."""
+    """Print a commented draft config for a table. --config and --set only say how to read text files."""
     text = options.read_config(config, overrides).operations.text
     if not (label or scorecard or score_column):
         _require_points_table(data, text)
@@ -86,7 +86,7 @@ def init(
     with progress():
         log.info("Drafting from %s rows", f"{len(head):,}")
         warnings = [_REPEATED.format(listing(repeated))] if repeated else []
-        for warning in warnings:  # first, as it may explain a refusal
+        for warning in warnings:  # logged before drafting, since they may explain why it fails
             log.warning("%s", warning)
         draft = draft_config(head, data, label, prices, text, is_whole, target)
         for warning in draft.warnings:
@@ -130,7 +130,7 @@ def _require_points_table(location: str, text: TextFormat) -> None:
 
 
 def _catalog_head(location: str, text: TextFormat, verbose: bool) -> tuple[pa.Table, bool]:
-    """Returns a catalog table's first rows, and whether they are all of it. Only this needs Spark."""
+    """Returns a catalog table's first rows, and whether they are all of it. Unlike a file, it needs Spark."""
     from cate_spark.spark.tables import open_table
 
     with options.spark_work(verbose) as spark:

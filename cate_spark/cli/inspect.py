@@ -1,6 +1,7 @@
-"""The `inspect` verb, which describes a stored model in the terminal, or as JSON, without starting Spark.
+"""The `inspect` subcommand, which describes a stored model in the terminal, or as JSON, without starting Spark.
 
-A plan says what one cluster of records buys: one basket (a set of products), or steps of rules that choose a basket.
+A model puts records into clusters by their observed (free) columns. A cluster's plan says which products (paid data)
+it buys: one basket (set) of them, or a series of steps whose rules each name a basket for a range of scores.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def inspect(
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Show a model's clusters and plans, and why each product was picked."""
+    """Show a model's clusters of records, which data each cluster buys, and why."""
     store = ModelStore(options.required_path(options.read_config(config, overrides), "model", model))
     version = store.open(model_version)
     presenter = presenter_for(version.model(), version.card())
@@ -59,7 +60,7 @@ def inspect(
 
 
 def _validation(presenter: Presenter[Any]) -> Iterator[RenderableType]:
-    """Yields the audit of protected groups, the most important inputs, and how adverse reasons are given."""
+    """Yields the audit of protected groups, the most important inputs, and how reason codes are chosen."""
     model = presenter.model
     yield from map(_paragraph, validation.impact(model.audits))
     if model.inputs:
@@ -74,7 +75,7 @@ def _validation(presenter: Presenter[Any]) -> Iterator[RenderableType]:
 
 
 def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
-    """Yields each cluster's traits and plan. A plan that all clusters share is shown once."""
+    """Yields each cluster's typical values and its plan. A plan that all clusters share is shown once."""
     model = presenter.model
     shared = model.plans[0] if len(model.plans) == 1 else None
     if len(model.clusters) > 1:
@@ -104,6 +105,7 @@ def _plan(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Renderab
 
 
 def _basket(plan: PlanDescription) -> Iterator[RenderableType]:
+    """Yields a one-basket plan's products, the information that each adds if known, and their substitutes."""
     rule = plan.steps[0].rules[0]
     yield _paragraph(wording.basket_sentence(plan))
     if plan.picks:
@@ -134,7 +136,7 @@ def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Rendera
 
 
 def _votes(model: ModelDescription) -> Iterator[RenderableType]:
-    """Yields a table for each search of the ensemble selector, with the columns that each base selector chose."""
+    """Yields a table for each vote of the ensemble (several feature selectors), with the columns that each chose."""
     for plan in model.searches:
         found = plan.findings
         rows = [

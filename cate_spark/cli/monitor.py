@@ -1,6 +1,7 @@
-"""The `collect` and `monitor` verbs, which join the runs of `score` with the outcomes that became known later.
+"""The `collect` and `monitor` subcommands, which join the nightly runs of `score` with outcomes known later.
 
-An explored record is one that was drawn at random to buy every product, whatever the policy would have bought.
+An explored record was drawn at random to buy every product (paid data). A model version's certificate is its bound
+on the share of decisions that differ from those that the user's own scorecard would make with all products.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ def collect(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Join the runs' kept records with their outcomes, into a history to train on."""
+    """Join the records that `score` saved (`keep_records`) with their outcomes, into a table to train on."""
     from cate_spark.monitoring import collect as collecting
 
     settings, folder = options.read_config(config, overrides), Folder(output)
@@ -96,7 +97,7 @@ def monitor(
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
-    """Returns the published runs, and the config's spec, with what it leaves out taken from the latest run."""
+    """Returns the runs under --runs or paths.output, and the model settings: the config's over the latest run's."""
     from cate_spark.monitoring.inputs import Runs
 
     if not (location := flag or settings.paths.output):
@@ -106,7 +107,6 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
 
 
 def write_monitoring(found: MonitoringResults, folder: Folder) -> None:
-    """Writes results.csv, invoices.csv and report.html."""
     folder.write("results.csv", csv_text(found.rows()))
     folder.write("invoices.csv", csv_text([each._asdict() for each in found.invoices], Invoice._fields))
     folder.write("report.html", monitoring_page(found))
@@ -119,7 +119,6 @@ def _open_outcomes(spark: SparkSession, location: str | None, spec: Spec, settin
 
 
 def _monthly_table(found: MonitoringResults) -> Table:
-
     shown = [each for each in measures(found) if each.in_terminal]
     rows = (
         [cell.month, cell.model_version, f"{cell.records:,}", *(each.value(cell) for each in shown)]

@@ -1,4 +1,4 @@
-"""The command-line flags that several verbs share, and the config, paths and Spark session that they lead to."""
+"""The flags that several subcommands share, and the helpers that give a subcommand its config, paths and Spark."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ def required_path(config: Config, name: str, flag: str | None) -> str:
 
 @contextmanager
 def spark_on_demand(verbose: bool) -> Iterator[None]:
-    """Makes the first URL that is opened inside it start Spark, whose Hadoop then reads that storage.
+    """Within the block, starts Spark when a storage URL is first opened, so that Spark's Hadoop client can read it.
 
-    The session stays for the verb's other work.
+    The session stays open until the block ends, for the subcommand's other work.
     """
 
     @cache

@@ -1,6 +1,7 @@
-"""The checks of the `check` verb, on the config, model, executors, input tables and output storage.
+"""The checks of the `check` subcommand, on the config, model, executors, input tables and output storage.
 
-They run the code that `train` and `score` run, and keep none of its results.
+They run the code that `train` and `score` run, and keep none of its results. The history is the table that `train`
+learns from, and the incoming table is what the nightly `score` reads. The ledger records the orders sent to vendors.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ log = logging.getLogger(__name__)
 class Preflight:
     """One run of the checks, which collects a line to print for each and the errors of those that failed.
 
-    Each check is a method that returns what it found, or raises _CheckWarning or a CateError.
+    Each check returns a sentence on what it found, or raises _CheckWarning to warn, or a CateError to fail.
     """
 
     def __init__(self, config: Config, paths: Paths) -> None:
@@ -58,7 +59,7 @@ class Preflight:
         self._encoder: Encoder | None = None  # the model's, or else one fitted on the history
 
     def check_settings(self) -> bool:
-        """Runs the checks that need no Spark. Returns False if the others have no sound model or config to go on."""
+        """Runs the checks that need no Spark. Returns False if the model or the config is too faulty to go on."""
         config, paths = self._config, self._paths
         if paths.model and not self._run("model", self._open_model, paths.model):
             if not config.is_partial:
@@ -102,7 +103,7 @@ class Preflight:
         return verdict != "failed"
 
     def _open_model(self, location: str) -> str:
-        """Loads the live version. With a history to train on, the folder must be writable, and may be empty."""
+        """Checks that the live version loads. Given a history, the folder must be writable, and may be empty."""
         store = ModelStore(location)
         if self._paths.history:
             store.folder.require_writable()
@@ -119,7 +120,7 @@ class Preflight:
         self._spec = spec
         if spec.other_columns_price is not None:
             return f"observed columns: {len(spec.observed)}; every other column has a price"
-        if not stored:  # or else the rules are checked against the model
+        if not stored:  # with a stored model, `_check_agreement` checks these settings
             self._operations = self._config.operations_for(spec)
             check_operations(spec, self._operations)
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
@@ -127,8 +128,8 @@ class Preflight:
     def _check_agreement(self, location: str) -> str:
         """Checks that `score` would run this config with this model, after the output folder's latest run."""
         ledger = Ledger(self._paths.output) if self._paths.output else None
-        night_before = ledger.latest_controls() if ledger else None
-        deployment = self._config.deploy(ModelStore(location), None, night_before)
+        previous_controls = ledger.latest_controls() if ledger else None
+        deployment = self._config.deploy(ModelStore(location), None, previous_controls)
         self._operations = deployment.operations
         check_operations(deployment.model.spec, self._operations)
         require_ledger(deployment.model.spec, self._operations, is_first_night=not (ledger and ledger.head))
@@ -153,13 +154,13 @@ class Preflight:
         trainer = trainer_for(spec)
         encoder = trainer.fit_encoder(history)
         self._encoder = self._encoder or encoder
-        limits = trainer.check_history(history, encoder, self._operations.gates)
+        caveats = trainer.check_history(history, encoder, self._operations.gates)
         rows = round(history.class_weights[history.labels].sum())
         left_out = history.unlabelled + sum(history.unreadable.values())
         kind = f"labelled rows in {len(history.classes)} classes" if len(history.classes) > 1 else "rows"
         found = f"{rows:,} {kind}; {left_out:,} left out"
-        if limits:
-            raise _CheckWarning(" ".join([f"{found}.", *limits]))
+        if caveats:
+            raise _CheckWarning(" ".join([f"{found}.", *caveats]))
         return found
 
     def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
@@ -171,11 +172,11 @@ class Preflight:
         if not len(sample):
             raise _CheckWarning(f"{location} has the right columns, and no rows")
         causes = self._reject_causes(sample.combine_chunks().to_batches()[0], table.names)
-        gate = self._operations.gates.max_reject_share
+        max_share = self._operations.gates.max_reject_share
         verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
-        if causes.total() / len(sample) > gate:
+        if causes.total() / len(sample) > max_share:
             commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
-            raise DataError(f"{verdict}, and gates.max_reject_share is {gate:g}.{commonest}")
+            raise DataError(f"{verdict}, and gates.max_reject_share is {max_share:g}.{commonest}")
         return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
 
     def _read_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
@@ -215,11 +216,11 @@ class Preflight:
 
 
 class _CheckWarning(Exception):
-    """The warning of a check that passed."""
+    """Raised by a check that passes with a warning."""
 
 
 def _probe_output(spark: SparkSession, location: str) -> str:
-    """Checks that a night could write and commit a run here, and that the ledger of earlier orders is intact."""
+    """Checks that `score` could write and commit a run here, and that the ledger is intact. Returns what it found."""
     output = Folder(location)
     output.require_writable()
     ledger = Ledger(location)
@@ -235,7 +236,7 @@ def _probe_output(spark: SparkSession, location: str) -> str:
 
 
 def _nearest_existing(folder: Folder) -> Folder:
-    """Returns the folder or its nearest existing parent, so that a probe makes no folders. Object stores have none."""
+    """Returns the folder if it exists or is remote, or else its nearest existing parent, so a probe creates none."""
     if not folder.url.startswith("file://"):
         return folder
     path = Path(folder.url.removeprefix("file://"))
@@ -243,7 +244,7 @@ def _nearest_existing(folder: Folder) -> Folder:
 
 
 def _require_shared(spark: SparkSession, folder: Folder, output: Folder) -> None:
-    """Raises ConfigError unless the executors can store a file that reads back exactly, as they must in a night."""
+    """Raises ConfigError unless the executors can store a file that reads back exactly, as `score` needs."""
     runner = Platform.of(spark).runner(output, needs_spark=True)
     blobs = runner.shuffle([], 1, probe_file)
     try:

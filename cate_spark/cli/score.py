@@ -1,4 +1,4 @@
-"""The `score` verb, which is the nightly job, and `rebuild`, which repairs the ledger of its orders to vendors."""
+"""The subcommands `score`, which is the nightly job, and `rebuild`, which repairs the ledger (its log of orders)."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def score(
         Option(metavar="TABLE", help="Vendors' answers: order_id and status. May be repeated."),
     ] = None,
     model_version: options.ModelVersion = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Book nothing, and write under _trial/.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Record no orders; write under _trial/.")] = False,
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
@@ -39,14 +39,14 @@ def score(
         Option("--allow-future-date", help="Accept a run date over 31 days past today and the last run."),
     ] = False,
     allow_similar_ids: Annotated[
-        bool, Option("--allow-similar-ids", help="New ids that look like the ledger's are other records.")
+        bool, Option("--allow-similar-ids", help="Treat ids that resemble earlier ones as new records.")
     ] = False,
     vendor_file: Annotated[
         list[str] | None,
-        Option(metavar="PRODUCT=TABLE", help="A vendor's file as it came, with its data. May be repeated."),
+        Option(metavar="PRODUCT=TABLE", help="A file of purchased data from a vendor. May be repeated."),
     ] = None,
 ) -> None:
-    """The nightly job: plan what to buy for each record, and predict from what is in hand."""
+    """The nightly job: choose which data to buy for each record, and predict from the data that it has."""
     from cate_spark.nightly.platform import Platform
     from cate_spark.nightly.run import NightRequest, run_night
     from cate_spark.report.night import night_page
@@ -81,7 +81,7 @@ def rebuild(
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Repair a damaged, lost or restored ledger from the published runs."""
+    """Rebuild the ledger of orders from the runs' own files, after it was damaged, lost or restored from backup."""
     from cate_spark.ledger.rebuild import rebuild_ledger
 
     location = options.required_path(options.read_config(config, overrides), "output", output)
@@ -112,7 +112,7 @@ def _parse_date(text: str | None) -> date:
 
 
 def _summary(outcome: NightOutcome) -> Iterator[str]:
-    """Yields the lines that `score` prints about a run, from its manifest."""
+    """Yields the lines that `score` prints about a run, from its manifest (the run's stored summary)."""
     manifest = outcome.manifest
     if outcome.repeated:
         yield f"The run {manifest['run_id']!r} is already committed, so nothing was written: {outcome.folder}"

@@ -1,4 +1,4 @@
-"""The `train`, `replan` and `promote` verbs, which store model versions and choose the live one that `score` uses."""
+"""The subcommands `train`, `replan` and `promote`, which store model versions and set the one that `score` uses."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def replan(
     no_promote: NoPromote = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Make a version for new prices or budgets, from the live one's clusters, counts and classifier."""
+    """Store a version that chooses its purchases for new prices or budgets, reusing what the live one learnt."""
     settings = options.read_config(config, overrides)
     store = ModelStore(options.required_path(settings, "model", model))
     _make_version(settings, history, store, store.open().bundle(), not no_promote, verbose)
@@ -65,7 +65,7 @@ def promote(
 
 
 def save_with_card(store: ModelStore, bundle: ModelBundle) -> Version:
-    """Stores the model as a new version, with the HTML page that describes it, and returns that version."""
+    """Stores the model as a new version, with its model card (an HTML report), and returns that version."""
     return store.save(bundle, {CARD: model_page(bundle.model, bundle.card)})
 
 
@@ -77,7 +77,7 @@ def _make_version(
     goes_live: bool,
     verbose: bool,
 ) -> None:
-    """Trains a version, or replans the `stored` one, and stores the result."""
+    """Trains and stores a version. Given a `stored` one, it reuses that one's fit and chooses the purchases anew."""
     from cate_spark.evaluation.rules import read_under_rules
     from cate_spark.spark.tables import open_table
     from cate_spark.training import pipeline, promotion
@@ -102,7 +102,7 @@ def _make_version(
 def store_and_announce(
     store: ModelStore, bundle: ModelBundle, live: bool, objections: Sequence[str] = ()
 ) -> None:
-    """Stores the version and prints its summary. If `live`, it goes live, or raises DataError for any `objections`."""
+    """Stores and summarises the version. If `live`, promotes it, or raises DataError if there are `objections`."""
     from cate_spark.training.promotion import held_back
 
     version = save_with_card(store, bundle)

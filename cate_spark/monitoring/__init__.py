@@ -1,1 +1,1 @@
-"""The work of `collect` and `monitor`, which join the nightly runs with outcomes into a history or a report."""
+"""The work of `collect` and `monitor`, which join the nightly runs with outcomes into training data or a report."""

@@ -1,4 +1,4 @@
-"""The work of `collect`: it joins the records that the nightly runs kept with their outcomes, for `train` to read."""
+"""The work of `collect`, which joins the records saved by nightly runs with their outcomes into a training history."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class HistorySummary:
-    """The counts of a written history, and notes for the user. Explored records bought everything, at random."""
+    """The record counts of a history (a table to train on) that `collect` wrote, and notes for the user."""
 
     records: int
     with_outcome: int
-    explored: int
+    explored: int  # records that were drawn at random to buy all the paid data
     notes: tuple[str, ...]
 
 
 def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) -> None:
-    """Raises if no run kept its records, the outcomes are needed and absent, or `output` cannot take a new history."""
+    """Raises if no run saved its records, the outcomes are needed and absent, or `output` cannot take a new history."""
     if not runs.having(RECORDS):
         raise DataError(
             f"No run in {runs.location} kept its records. Set `keep_records: true`, and collect after the next nights."
@@ -48,7 +48,7 @@ def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) ->
 def collect(
     spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source | None, output: Folder
 ) -> HistorySummary:
-    """Writes a Parquet history to `output`, with each id's first kept record and its outcome. Returns its counts."""
+    """Writes a Parquet history to `output`, with each id's first saved record and its outcome. Returns its counts."""
     log.info("Reading the records of %d runs", len(runs.having(RECORDS)))
     source = runs.open(spark, RECORDS)
     from_outcomes = list(filter(None, [spec.weight, spec.score_column, *spec.audit_only]))
@@ -59,7 +59,7 @@ def collect(
     kept = {alias: name for name, alias in aliases.items() if name in source.columns}
     records = runs.stack(source, kept)
     if (score := aliases.get(spec.score_column or "")) in kept:
-        # A user's engine supplies its score only after the night on which the record was first kept.
+        # The user's own model may score a record only after the run that first saved it, so take its first score.
         nights = Window.partitionBy("key").orderBy("sequence")
         first_score = F.first(score, ignorenulls=True).over(nights.rowsBetween(0, Window.unboundedFollowing))
         records = records.withColumn(score, first_score)

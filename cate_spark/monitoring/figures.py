@@ -2,6 +2,7 @@
 
 `Aggregator` reduces final decisions to sums by month, model version, group, decision and risk, which Spark can add up.
 `figures_of` turns one group's sums into its spend, bad rate, AUC, KS and so on, each with a 95% interval.
+A group is a value or range of an audited column: one that is reported on but is never an input, such as sex.
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ SUMS = (
     "matched",  # to a row of the outcomes
     "spend",
     "spend_squared",
-    "explored",
-    "compared",  # explored, and decided by the incumbent's own score
-    "differing",
-    "outcomes",
+    "explored",  # records drawn at random to buy all the paid data
+    "compared",  # explored records whose decision by the user's own model is known
+    "differing",  # compared records that would have had another decision if they had not been explored
+    "outcomes",  # records whose label is known
     "bads",
     "probability",  # of the bad class, among the records that have an outcome
     "losses",  # how many records have a known loss
@@ -53,12 +54,12 @@ SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Aggregator:
-    """The reduction of records to SUMS by KEYS, with what a worker must know to do it."""
+    """The settings and methods with which a worker adds up records into SUMS, grouped by KEYS."""
 
     specs: Mapping[str, Spec]  # by version
     edges: Mapping[str, Floats]  # of each version's score bins
-    groupings: Mapping[str, Grouping]  # by the alias of their column
-    classes: Classes | None  # None if there are no outcomes to judge by
+    groupings: Mapping[str, Grouping]  # the groups of each audited column, by its name in the batches
+    classes: Classes | None  # how to read the label; None if there are no outcomes to judge by
 
     def partial_sums(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yields the sums of each batch of records, once for everyone and once by the groups of each audited column."""
@@ -72,9 +73,9 @@ class Aggregator:
                     yield pa.RecordBatch.from_pandas(sums, SCHEMA, preserve_index=False)
 
     def reportable_groups(self, sums: pd.DataFrame) -> Iterator[pd.DataFrame]:
-        """Yields the sums of each group that may be shown, from those of one month, version and column.
+        """Yields the sums of each group that is large enough to report, given one month, version and column.
 
-        The groups of too few records are pooled, and the pool is left out if it has too few as well.
+        For privacy, smaller groups are pooled into one, which is left out if it is still too small.
         """
         if not (grouping := self.groupings.get(sums["column"].iloc[0])):
             yield sums
@@ -95,7 +96,7 @@ class Aggregator:
 
         spec, spend, explored = self.specs[version], numbers("spend"), numbers("explored") == 1
         score, decision, planned = numbers("score"), texts("decision"), texts("planned_decision")
-        if spec.bands and spec.score_column:  # the user's engine may have supplied its score after the night
+        if spec.bands and spec.score_column:  # the user's own model may have supplied its score after the run
             supplied = numbers("engine_score")
             awaited = pd.isna(decision) & ~np.isnan(supplied)
             score = np.where(awaited, supplied, score)
@@ -173,7 +174,7 @@ def share(part: float, whole: float) -> Interval | None:
 
 
 def mean(total: float, squares: float, count: float) -> Interval | None:
-    """Returns the mean of non-negative amounts from their sum and their sum of squares, or None if there are none."""
+    """Returns the mean and interval of non-negative amounts from their sum and sum of squares, or None if empty."""
     if not count:
         return None
     variance = max(squares - total**2 / count, 0) / (count - 1) if count > 1 else np.nan
@@ -181,7 +182,7 @@ def mean(total: float, squares: float, count: float) -> Interval | None:
 
 
 def auc(bads: Floats, goods: Floats) -> Interval:
-    """Returns the AUC, with DeLong's variance, from the counts of bad and good records in bins of rising risk."""
+    """Returns the AUC and DeLong's interval, from the counts of bad and good records in bins of rising risk."""
     bads_at, goods_at = bads / bads.sum(), goods / goods.sum()
     goods_below, bads_above = goods_at.cumsum() - goods_at / 2, 1 - bads_at.cumsum() + bads_at / 2
     area = bads_at @ goods_below

@@ -1,6 +1,6 @@
-"""The user's table of outcomes, such as which loans defaulted: its checks, and its join to the scored records.
+"""The inputs of `collect` and `monitor`: the nightly runs of `score`, and outcomes such as which loans defaulted.
 
-The runs that `score` has published under an output folder, and their tables stacked into DataFrames.
+A spec is a model version's settings. An alias is the internal name of a user's column, whose own name may clash.
 """
 
 from __future__ import annotations
@@ -24,10 +24,12 @@ from cate_spark.spark.batches import distribute
 from cate_spark.spark.tables import Source, id_key, open_folders
 from cate_spark.storage.folder import Folder
 
+_PREFIX = "outcome_"
+
 
 @dataclass(frozen=True)
 class Runs:
-    """The published runs of one output folder, and the spec of each model version that they used."""
+    """The completed runs in one output folder, and the spec of each model version that they used."""
 
     location: str
     published: Sequence[PublishedRun]  # the oldest first
@@ -35,7 +37,7 @@ class Runs:
 
     @classmethod
     def read(cls, location: str, spec_of: Callable[[Mapping[str, Any]], Spec]) -> Runs:
-        """Returns the folder's runs, without dry runs. `spec_of` reads the config that a run's manifest holds."""
+        """Returns the folder's runs, except dry runs, or raises DataError. `spec_of` parses a run's stored config."""
         folder = Folder(location)
         runs = in_sequence(read_runs(folder, (n for n in folder.names() if n[0] not in "_.")).values())
         if not runs:
@@ -71,7 +73,7 @@ class Runs:
         return open_folders(spark, self.location, [str(run.folder / table) for run in self.having(table)])
 
     def stack(self, source: Source, aliases: Mapping[str, str]) -> DataFrame:
-        """Returns the rows of all runs, with each named column under its alias. It is null if no run has it.
+        """Returns the rows of all runs, with the columns that `aliases` maps to. A column that no run has is null.
 
         Each row also has its `id`, a `key` by which ids are compared, and its run's `sequence`, counted from 0.
         """
@@ -97,7 +99,7 @@ class Runs:
 
 
 def first_of_each_id(frame: DataFrame, *before_sequence: Column) -> DataFrame:
-    """Returns each id's first row, in the order of `before_sequence` and then of the runs."""
+    """Returns each id's first row, ordering by the `before_sequence` columns and then by run, the oldest first."""
     place = F.row_number().over(Window.partitionBy("key").orderBy(*before_sequence, "sequence"))
     return frame.withColumn("place", place).where("place = 1").drop("place")
 
@@ -109,9 +111,6 @@ def _damaged(run: PublishedRun, fault: str) -> DataError:
     )
 
 
-_PREFIX = "outcome_"
-
-
 @dataclass(frozen=True)
 class Outcomes:
     """A table of outcomes, reduced to one row for each id."""
@@ -119,13 +118,13 @@ class Outcomes:
     location: str
     frame: DataFrame  # the id's `key`, and the column `outcome_<alias>` for each of `aliases`
     aliases: tuple[str, ...]
-    ids: int  # how many
+    ids: int  # the number of distinct ids
 
     @classmethod
     def read(cls, source: Source, spec: Spec, optional: Mapping[str, str]) -> Outcomes:
         """Returns the outcomes. Raises DataError if a row cannot be read, or an id has two different labels.
 
-        The label takes the alias `label`. `optional` gives the names of more columns to read if present, by alias.
+        The label takes the alias `label`. `optional` maps aliases to the names of more columns, read if present.
         """
         if not spec.id:
             raise ConfigError(
@@ -166,7 +165,7 @@ class Outcomes:
         return F.col(_PREFIX + "label")
 
     def joined_to(self, records: DataFrame) -> DataFrame:
-        """Returns the records with these columns and `has_outcome_row`. Where both have a value, the record's wins."""
+        """Returns the records left-joined to the outcomes, with `has_outcome_row`. A record's own value wins."""
         joined = records.join(self.frame.withColumn("has_outcome_row", F.lit(True)), "key", "left")
         types, merged = dict(joined.dtypes), {}
         for alias in self.aliases:
@@ -177,7 +176,7 @@ class Outcomes:
         return joined.withColumns(merged).drop(*(_PREFIX + alias for alias in self.aliases))
 
     def notes_on_matching(self, matched: int) -> list[str]:
-        """Returns a note if some ids matched no record, given how many did. Raises DataError if none did."""
+        """Returns a note on ids that matched no record, or [] if all are `matched`. Raises DataError if none is."""
         if self.ids and not matched:
             raise DataError(
                 f"None of the {self.ids:,} ids in {self.location} is in the runs. "
@@ -189,6 +188,6 @@ class Outcomes:
 
 
 def _comparable(label: Column, exact: bool) -> Column:
-    """Returns the label as text in which, unless it is `exact`, 1 and 1.0 are alike and so are Bad and bad."""
+    """Returns the label as trimmed text. Unless `exact`, it is normalised so that 1.0 equals 1 and Bad equals bad."""
     text = F.trim(label.cast("string"))
     return text if exact else F.regexp_replace(F.lower(text), r"\.0+$", "")

@@ -1,7 +1,9 @@
 """The Spark job of `monitor`, which reports spend, decisions and performance by month, model version and group.
 
-It takes each id's first final decision in the nightly runs, and joins on its spend and its outcome. Groups are those
-of the audited columns, such as sex. The workers reduce all that to figures, and only those reach the driver.
+It takes each id's first final decision (one that awaits no more data) in the nightly runs, and joins on its spend and
+its outcome. The workers reduce all that to figures, and only those reach the driver. Groups come from the audited
+columns, such as sex, which are never inputs. A cell is the figures of one month, version and group. Bands are the
+score ranges that give decisions such as approve, and the engine is the user's own scoring system.
 """
 
 from __future__ import annotations
@@ -52,7 +54,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     named = {"exposure": spec.exposure, "engine_score": spec.score_column}
     wanted = audited | {alias: name for alias, name in named.items() if name}
     finals = _final_predictions(spark, runs)
-    # A final prediction that still awaits the engine's score gives way to a later one that has it.
+    # A prediction that has a decision is preferred to an earlier one that still awaits the engine's score.
     records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
     records = _with_kept_columns(records, spark, runs, wanted)
     outcomes = Outcomes.read(outcome_table, spec, wanted) if outcome_table else None
@@ -66,7 +68,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     audited = {alias: name for alias, name in audited.items() if alias in records.columns}
     classes = None
     if outcomes and "label" in outcomes.aliases:
-        if _has_several_classes(runs):
+        if _is_multiclass(runs):
             notes.append("The label has more than two classes, so there is no bad rate, AUC or loss.")
         elif (classes := _classes(outcomes, spec)) and spec.exposure and "exposure" not in records.columns:
             notes.append(f"There is no decision loss: add the exposure {spec.exposure!r} to the outcomes.")
@@ -111,7 +113,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
 
 
 def _with_best_band(own: Spec, given: Spec) -> Spec:
-    """Returns a version's spec, with today's `bands.best` if it has the same bands and did not name the best."""
+    """Returns a version's `own` spec, taking the best band from `given` if it names none and their bands match."""
     if own.bands and given.bands and not own.best_band and own.bands.labels == given.bands.labels:
         return replace(own, bands=replace(own.bands, best=given.bands.best))
     return own
@@ -130,7 +132,7 @@ def _notes_on_withheld(cells: Sequence[Figures], aggregator: Aggregator) -> Iter
             )
 
 
-def _has_several_classes(runs: Runs) -> bool:
+def _is_multiclass(runs: Runs) -> bool:
     summaries = (run.manifest["probability"] for run in runs.published)
     return any(summary and summary["predicted_positive"] is None for summary in summaries)
 
@@ -139,7 +141,7 @@ def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
     """Returns the final predictions of all runs, each with its month, version, score and decision."""
     frame = runs.stack(runs.open(spark, "predictions"), {name: name for name in _PREDICTIONS.split()})
     predicted = F.col("prediction").cast("string")
-    if not _has_several_classes(runs):
+    if not _is_multiclass(runs):
         predicted = F.when(predicted == "1", "positive").when(predicted == "0", "negative")
     return frame.where(F.col("status") == "final").select(
         "key",
@@ -153,7 +155,7 @@ def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
 
 
 def _with_spend(records: DataFrame, spark: SparkSession, runs: Runs) -> DataFrame:
-    """Returns the records with `spend`: what the ledger had booked for each id by the run of its decision."""
+    """Returns the records with `spend`: the cost of each id's orders, up to the run that made its decision."""
     events = runs.stack(runs.open(spark, "ledger"), {"amount": "amount"}).where(F.col("amount") != 0)
     by_id = events.groupBy("key").agg(F.collect_list(F.struct("sequence", "amount")).alias("events"))
     so_far = F.filter("events", lambda event: event["sequence"] <= F.col("sequence"))
@@ -165,18 +167,19 @@ def _with_spend(records: DataFrame, spark: SparkSession, runs: Runs) -> DataFram
 def _with_kept_columns(
     records: DataFrame, spark: SparkSession, runs: Runs, wanted: Mapping[str, str]
 ) -> DataFrame:
-    """Returns the records with whether each was explored, and the `wanted` columns, if the runs kept them."""
+    """Returns the records with the `wanted` columns that the runs saved, or unchanged if no run saved its records."""
     if not runs.having(RECORDS):
         return records
     source = runs.open(spark, RECORDS)
     found = match_names(wanted.values(), source.columns)
     aliases = {alias: name for alias, name in wanted.items() if name in found}
+    # Also adds whether a record was explored (drawn at random to buy all data), and its decision had it not been.
     kept = runs.stack(source, aliases | {name: name for name in (EXPLORED, PLANNED_DECISION)}).drop("id")
     return records.join(kept, ["key", "sequence"], "left")
 
 
 def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
-    """Returns how to read the outcomes' label. Raises DataError if the config must say which value is bad."""
+    """Returns the reader of the outcomes' label. Raises DataError if the config must say which value is bad."""
     distinct = outcomes.frame.select(outcomes.label.cast("string")).distinct()
     values = pa.array([row[0] for row in distinct.limit(_MOST_LABEL_VALUES).collect()], pa.string())
     exact = spec.label in spec.exact_text
@@ -187,7 +190,7 @@ def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
             f"{spec.label!r} in {outcomes.location} holds {listing(found.values())}, and not just 0 and 1. "
             "Name the bad outcome, as in --set label.positive=bad."
         )
-    # Young outcomes may all be of one class.
+    # Recent outcomes may all be of one class.
     return Classes.fit(spec, values) if len(found) > 1 else Classes(("0", "1"), positive, exact=exact)
 
 
@@ -199,7 +202,7 @@ def _score_edges(finals: DataFrame) -> dict[str, Floats]:
 
 
 def _groupings(records: DataFrame, spec: Spec, audited: Mapping[str, str]) -> dict[str, Grouping]:
-    """Returns the groups of each audited column. One worker finds them, in a sample that only the ids decide."""
+    """Returns the groups of each audited column. One worker finds them, in a sample drawn by hashing the ids."""
 
     def fit(batches: Batches) -> Batches:
         if sample := list(batches):
@@ -233,16 +236,16 @@ def _figures(records: DataFrame, aggregator: Aggregator) -> list[Figures]:
 
 
 def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
-    """Returns the cell with a share for each decision of its version, and with no AUC of unknown direction."""
+    """Returns the cell with a zero share for each decision that it lacks, and no AUC if score direction is unknown."""
     absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
     return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if spec.has_direction else None)
 
 
 def _invoices(spark: SparkSession, runs: Runs) -> tuple[Invoice, ...]:
-    """Returns each product's orders by the month of their first issue. An order counts once, however often tried."""
+    """Returns order counts and costs by product and month of first issue. An order that was retried counts once."""
     columns = "order_id", "product", "event", "amount", "run_date"
     events = runs.stack(runs.open(spark, "ledger"), {name: name for name in columns})
-    # Of one run's events, an order's issue is the last.
+    # Sorts an order's events by run. Within one run, `issued` comes last.
     place = 2 * F.col("sequence") + (F.col("event") == "issued").cast("int")
     orders = events.groupBy("order_id").agg(
         F.substring(F.min("run_date").cast("string"), 1, 7).alias("month"),

@@ -1,7 +1,7 @@
-"""The results of `monitor`: figures by month, model version and group, and what each vendor should invoice.
+"""The results of `monitor`: figures by month, model version and group (such as a sex), and vendors' invoices.
 
 Where the user's own model (the incumbent) decides, a version's certificate bounds the share of decisions that may
-differ from those on full data. Explored records, which are drawn at random to buy everything, test that bound.
+differ from those on full data. Explored records, which are drawn at random to buy all the paid data, test that bound.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from cate_spark.model.card import CalibrationBin
 from cate_spark.model.certificate_check import CertificateCheck
 
 EVERYONE, EVERY_MONTH = "all", "all"
-AWAITING_SCORE = "awaiting_score"  # in place of a decision that the user's engine has yet to make
+AWAITING_SCORE = "awaiting_score"  # in place of a decision that the incumbent has yet to make
 
 
 class Interval(NamedTuple):
@@ -35,7 +35,7 @@ class Invoice(NamedTuple):
     product: str
     orders: int
     hits: int
-    no_hits: int
+    no_hits: int  # orders for which the vendor had no data
     failed: int
     pending: int
     amount: Decimal
@@ -56,17 +56,15 @@ class Figures:
     outcomes: int  # records whose label is known
     explored: int
     compared: int  # explored records whose decision by the incumbent is known
-    spend: Interval | None  # per record, in whole money
+    spend: Interval | None  # per record, in currency units
     shares: dict[str, Interval | None]  # by decision
     bad_rates: dict[str, Interval | None]  # by decision
     bad_rate: Interval | None
     auc_roc: Interval | None
     ks: Interval | None
     calibration: tuple[CalibrationBin, ...]
-    decision_loss: Interval | None
-    disagreement: (
-        Interval | None
-    )  # the share of `compared` that the policy alone would have decided otherwise
+    decision_loss: Interval | None  # the cost of wrong decisions, per record
+    disagreement: Interval | None  # the share of `compared` whose decision exploring changed
 
     @property
     def mean_probability(self) -> float | None:
@@ -86,12 +84,12 @@ class MonitoringResults:
 
     location: str
     specs: Mapping[str, Spec]  # by version, the most recently used last
-    cells: tuple[Figures, ...]  # by month, version and group; then each version and group over EVERY_MONTH
+    cells: tuple[Figures, ...]  # one for each month, version and group; then the same over EVERY_MONTH
     runs: int  # how many
-    bill: float  # the ledger's, for all records
+    bill: float  # the total spend on data, for all records
     notes: tuple[str, ...]
     invoices: tuple[Invoice, ...]
-    stopped: frozenset[str]  # the versions whose certificate failed a night's own check
+    stopped: frozenset[str]  # the versions whose certificate failed the test that each nightly run makes
 
     @property
     def monthly(self) -> list[Figures]:
@@ -105,18 +103,18 @@ class MonitoringResults:
 
     @property
     def decisions(self) -> list[str]:
-        """The names of all decisions: the bands in their order, and then any others."""
+        """The names of all decisions: those of the score bands in their order, and then any others."""
         banded = [label for spec in self.specs.values() if spec.bands for label in spec.bands.labels]
         return list(dict.fromkeys([*banded, *sorted({name for cell in self.totals for name in cell.shares})]))
 
     def bound(self, cell: Figures) -> float | None:
-        """Returns the share of differing decisions that the cell's version is certified to stay within, if any."""
+        """Returns the largest share of differing decisions that the cell's version is certified for, or None."""
         return self.specs[cell.model_version].disagreement_bound
 
     def has_failed(self, version: str) -> bool:
         """Returns whether explored records have refuted the version's certificate.
 
-        The nights' test is also run on these months, which may have scores that only the outcomes supplied.
+        The nightly runs' test is repeated on the monthly figures, since the outcomes may supply scores they lacked.
         """
         check, spec = CertificateCheck(), self.specs[version]
         if spec.bounds and 0 < (limit := spec.disagreement_bound or 0) < 1:
@@ -127,7 +125,7 @@ class MonitoringResults:
         return check.failed or version in self.stopped
 
     def certificate(self, cell: Figures) -> Literal["holds", "broken", "unclear"] | None:
-        """Returns where the cell's disagreement lies against the bound. It is None for a group, which has no bound."""
+        """Returns the verdict on the cell's disagreement, or None for a group, with no bound, or with none compared."""
         if (bound := self.bound(cell)) is None or not cell.disagreement or cell.group != EVERYONE:
             return None
         if cell.disagreement.low > bound:

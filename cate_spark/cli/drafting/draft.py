@@ -1,6 +1,7 @@
-"""The draft config that `init` makes for a table: guesses at its label, columns and prices, in a form that trains.
+"""The draft config that `init` makes for a table: guesses at its label, columns and prices, which `train` can run.
 
-Observed columns are free on every record. The other inputs are sold in products, each of one or more columns.
+A free column costs nothing, and a config lists it as `observed`. The other inputs are sold in products, each of one
+or more columns. The incumbent, if any, is the user's own scorecard or model, whose decisions are to be kept.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ from cate_spark.data.label import UNLABELLED
 from cate_spark.errors import DataError, listing
 
 _MOST_PLACEHOLDER_OBSERVED = 10
-_BLANKS_MARGIN = 0.8  # `train` may sample other rows of a long table, so a near miss gets `blank` too
-_COLUMNS_SQUARED_BY_CLASSES = 120_000  # as many as `train` can count in pairs, if all have the most bins
+_BLANKS_MARGIN = 0.8  # loosens `train`'s test for products that need `blank`, as it may sample other rows
+_COLUMNS_SQUARED_BY_CLASSES = 120_000  # the most at which `train` can tabulate all column pairs, at full bins
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Draft:
     location: str
     rows: int  # how many rows of `location` it was drafted from
     label: LabelGuess | None
-    has_prices: bool  # or else its prices are placeholders
-    perhaps_codes: tuple[str, ...]  # columns of a few whole numbers, which are read as quantities
+    has_prices: bool  # whether a price list was given; if not, the prices are placeholders
+    perhaps_codes: tuple[str, ...]  # columns of a few whole numbers: read as quantities, but maybe categories
     left_out: dict[str, str]  # the reason for each column
     warnings: tuple[str, ...]
 
@@ -56,7 +57,7 @@ def draft_config(
 ) -> Draft:
     """Returns a draft for `location`. Raises DataError if the table or the price list leaves nothing to learn or buy.
 
-    `table` has its first rows, or all of them if it `is_whole`. Beside a scorecard it may be empty.
+    `table` has its first rows, or all of them if it `is_whole`. It may be empty if `target` has a scorecard.
     """
     if label_name:
         label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
@@ -76,7 +77,7 @@ def draft_config(
 
     products = _listed_products(prices, roles) if price_list else _placeholder_products(roles)
     priced = {column for product in products for column in product.columns}
-    # Training counts the columns in pairs, which limits how many the free and the priced ones can be together.
+    # Training tabulates every pair of columns, which limits the total number of free and priced columns.
     room = int((_COLUMNS_SQUARED_BY_CLASSES / (label.class_count if label else 2)) ** 0.5)
     max_columns = Spec.max_columns if len(priced) <= room // 2 else min(Spec.max_columns, room // 2)
     free = [name for name in roles.inputs if name not in priced]
@@ -116,7 +117,7 @@ def draft_config(
 def _with_blanks_and_scores(
     spec: Spec, table: pa.Table, label: LabelGuess | None, target: TargetDraft, warnings: list[str]
 ) -> tuple[Spec, Floats]:
-    """Returns the spec with `blank` set on each product that `train` would ask it of, and the incumbent's scores.
+    """Returns the spec with `blank` set wherever `train` would require it, and each row's incumbent score or NaN.
 
     `blank` says whether a product whose columns are all empty was not bought, or was bought and had no data.
     """
@@ -145,7 +146,7 @@ def _with_blanks_and_scores(
 
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
-    """Returns the price list's products that can be inputs. If no column is free, the cheapest are left as free."""
+    """Returns the price list's usable products. If they cover every input, the cheapest are omitted, to be free."""
     usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
     products = [product for product in usable if product.columns and (any(product.prices) or product.fee)]
     if dropped := sorted(prices.columns & set(roles.left_out)):
@@ -182,12 +183,12 @@ def _placeholder_products(roles: Roles) -> list[Product]:
 
 
 def _first_third(products: list[Product]) -> list[Product]:
-    """Returns those to take as free: an export tends to begin with what the applicant says, and end with look-ups."""
+    """Returns the first third, up to a limit, to take as free: tables tend to begin with the applicant's answers."""
     return products[: min(max(1, len(products) // 3), _MOST_PLACEHOLDER_OBSERVED)]
 
 
 def _keep_strongest(names: list[str], most: int, roles: Roles) -> list[str]:
-    """Returns at most `most` of these columns, and leaves out the rest, which have the lowest AUC."""
+    """Returns the `most` columns with the highest AUC, in their given order. Marks the rest as left out in `roles`."""
     surplus = sorted(names, key=roles.aucs.__getitem__, reverse=True)[most:]
     if surplus:
         roles.leave_out(surplus, f"past the limit of {most:,} such columns, and among the weakest")
@@ -196,7 +197,7 @@ def _keep_strongest(names: list[str], most: int, roles: Roles) -> list[str]:
 
 
 def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
-    """Returns the products, renaming any such as `loan` whose status a left-out `loan_status` would be taken for."""
+    """Returns the products, renaming one such as `loan` if a left-out `loan_status` would be read as its status."""
     left_out = set(map(name_key, roles.left_out))
 
     def clashes(name: str) -> bool:

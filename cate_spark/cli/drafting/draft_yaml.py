@@ -18,7 +18,7 @@ from cate_spark.errors import listing
 _WIDTH = 110
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
-_LIMITS = """\
+_EXAMPLES = """\
 # With no budget, CATE buys whatever adds information. These are examples:
 # budget: {per_record: 6.00, average: 2.50}
 # What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
@@ -27,7 +27,7 @@ _LIMITS = """\
 
 def to_yaml(draft: Draft) -> str:
     """Returns the draft as a config file, with a blank line between its sections."""
-    target, examples = (_incumbent(draft.spec), []) if draft.spec.incumbent else (iter(()), [_LIMITS])
+    target, examples = (_incumbent(draft.spec), []) if draft.spec.incumbent else (iter(()), [_EXAMPLES])
     sections = (
         _opening(draft),
         _id_and_label(draft),
@@ -70,6 +70,7 @@ def _label_keys(label: LabelGuess) -> Iterator[str]:
 
 
 def _incumbent(spec: Spec) -> Iterator[str]:
+    """Yields the keys for the user's own model (the incumbent), and the score ranges (bands) of its decisions."""
     assert spec.incumbent
     assert spec.bands
     incumbent = spec.incumbent
@@ -87,6 +88,7 @@ def _incumbent(spec: Spec) -> Iterator[str]:
 
 
 def _prices(draft: Draft) -> Iterator[str]:
+    """Yields the free (`observed`) columns, the shared fees, and the products: columns that are sold together."""
     spec = draft.spec
     yield "# Free on every record." if draft.has_prices else "# PLACEHOLDER: list what you have for free."
     yield _wrapped_list("observed", spec.observed)
@@ -164,8 +166,8 @@ def _quoted(name: str) -> str:
     return _printable(json.dumps(name, ensure_ascii=False))
 
 
-def _money(micros: int) -> str:
-    return format_money(micros).replace(",", "")
+def _money(millionths: int) -> str:
+    return format_money(millionths).replace(",", "")
 
 
 def _comment(text: str) -> str:

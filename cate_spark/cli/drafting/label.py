@@ -24,7 +24,7 @@ _EVENTS = {
     "bad", "default", "defaulted", "delinquent", "charged", "fraud", "claim", "yes", "y", "t", "positive",
 }  # fmt: skip
 _NEGATIONS = {"no", "non", "none", "not"}
-_FEWEST_OF_A_CLASS = 10  # records, for a class to count in a column's AUC
+_FEWEST_OF_A_CLASS = 10  # the records that a class needs to be included in a column's mean AUC
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +32,8 @@ class LabelGuess:
     """A label column as a draft config will read it."""
 
     name: str
-    positive: tuple[str, ...]  # empty where there are several classes
-    needs_kind: bool  # whether it takes `kind: classes`, as its classes could be mistaken for counts
+    positive: tuple[str, ...]  # the values to predict; empty if each value is a class of its own
+    needs_kind: bool  # whether the config needs `kind: classes`, as the classes could be mistaken for counts
     reason: str  # the sentences that tell the user what it holds, and how `positive` was chosen
     is_guess: bool  # whether it holds anything but 0 and 1, so that the user should check it
     classes: Ints  # each record's class, or UNLABELLED; with `positive`, 1 stands for any of those values
@@ -43,7 +43,7 @@ class LabelGuess:
         return max(2, int(self.classes.max()) + 1)
 
     def auc(self, bins: Codes) -> float:
-        """Returns a binned column's mean AUC over the classes. Each half of the records is scored by the other."""
+        """Returns a binned column's one-vs-rest AUC, by two-fold cross-validation, or 0.5 if records are too few."""
         labelled = self.classes != UNLABELLED
         classes, half = self.classes[labelled], np.arange(labelled.sum()) % 2
         shape = 2, self.class_count, int(bins.max()) + 1
@@ -87,7 +87,7 @@ def read_label(name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
 
 
 def _guess_positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str], str]:
-    """Returns the values to predict, given each value's count, and a sentence on how they were chosen."""
+    """Returns the positive values, if any can be chosen, and a sentence on why. `sizes` counts each value."""
     if len(sizes) < 2:
         return [], "Later rows must hold the other classes. Unless they are 0 and 1, set label.positive."
     if looks_like_counts(sizes):

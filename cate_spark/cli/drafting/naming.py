@@ -1,4 +1,4 @@
-"""Guesses from a column's name alone: whether it is an id, a code, a protected attribute or a proxy for one."""
+"""Guesses from a column's name: whether it is an id, a category code, a protected attribute or a proxy for one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CODES = {
     "type", "category", "class", "kind", "status", "group", "segment", "region", "state", "country",
     "branch", "channel", "purpose", "occupation", "education", "industry", "sector",
 }  # fmt: skip
-_MOST_CODES = 60  # distinct values, in a column that only a word of _CODES marks as a code
+_MOST_CODES = 60  # the most distinct values at which a word of _CODES still marks a column as a code
 _PROTECTED = {
     "sex", "gender", "race", "ethnic", "ethnicity", "religion", "nationality", "citizenship", "foreigner",
     "marital", "marriage", "married", "disability", "disabled", "pregnant", "pregnancy", "veteran",
@@ -45,12 +45,12 @@ def is_identifier(name: str) -> bool:
 
 
 def could_be_identifier(name: str) -> bool:
-    """Returns whether the column is an id if its values all differ, as `loan_no` is and `number_of_loans` is not."""
+    """Returns whether the name would suit a column of unique ids, as `loan_no` does and `number_of_loans` does not."""
     return is_identifier(name) or not _SERIALS.isdisjoint(words(name)[-1:])
 
 
 def is_code(name: str, levels: int) -> bool:
-    """Returns whether a column with this many distinct whole numbers is named as a code, and not as a quantity."""
+    """Returns whether the name suggests that a column's `levels` distinct whole numbers stand for categories."""
     last_word = set(words(name)[-1:])
     return bool(last_word & _ALWAYS_CODES or (levels <= _MOST_CODES and last_word & _CODES))
 

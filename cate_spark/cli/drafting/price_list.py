@@ -67,11 +67,11 @@ class _Row:
     fee: int | None
     is_named: bool  # whether the row names its product, which is otherwise named after its columns
     no_hit_price: int | None
-    values: tuple[str, ...]  # of the column that prices vary by, such as states; empty for all other values
+    values: tuple[str, ...]  # where this price applies, such as a list of states; empty for the default price
 
 
 def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> PriceList:
-    """Returns the list's products, made of the table's `columns`. Raises DataError if a price is in doubt."""
+    """Returns the list's products, made of the table's `columns`. Raises DataError if a price is unclear."""
     sheet = _Sheet(read_head(location, text, MAX_COLUMNS + 1), location)
     if not 0 < len(sheet.table) <= MAX_COLUMNS:
         raise DataError(f"{location} must have from 1 to {MAX_COLUMNS:,} rows of prices.")
@@ -107,7 +107,7 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
             prices.products.append(product := Product(name, price, found, fee, (), price_by, no_hit))
             if (no_hit or 0) > max(product.prices):
                 raise DataError(f"{location}: the no-hit price of {name!r} is above its full one.")
-    # Merged cells leave this shape when they are saved as text.
+    # A spreadsheet's merged product cell, saved as text, names the product on its first row only.
     prices.warnings += [
         f"{location} names no product for {row.product!r}, so it is bought apart from {above.product!r} above it, "
         "at the same price again. If they are one product, name it on each row."
@@ -136,7 +136,7 @@ class _Sheet:
         return heading
 
     def find(self, synonyms: Collection[str], kind: str | None = None) -> str | None:
-        """Takes and returns the first unused heading that has one of these words, and cells of any given `kind`."""
+        """Marks as used and returns the first unused heading with one of these words and this `kind`, or None."""
         named = [heading for heading in self.unused() if set(words(heading)) & set(synonyms)]
         return self.take(next((h for h in named if kind in (None, guess_kind(self.table[h]))), None))
 
@@ -145,10 +145,11 @@ class _Sheet:
         return ["" if cell is None else str(cell).strip() for cell in cells]
 
     def titles(self, heading: str | None) -> list[str]:
-        """Returns the cells under a heading as names, in which a word such as "n/a" is no name."""
+        """Returns the cells under a heading as text, with an empty string in place of a word such as "n/a"."""
         return ["" if text.casefold() in MISSING_WORDS else text for text in self.texts(heading)]
 
     def amounts(self, heading: str | None) -> list[int | None]:
+        """Returns a heading's amounts in millionths, with None for an empty cell. Raises DataError for a bad one."""
         texts = ["0" if text.casefold() == "free" else text for text in self.texts(heading)]
         values, unreadable = to_numbers(pa.array(texts))
         if (bad := unreadable | (values < 0) | (values >= MAX_MONEY)).any():
@@ -206,7 +207,7 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
 
 
 def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[int, PriceBy | None]:
-    """Returns one product's usual price, and any other prices that it has for some values of a column."""
+    """Returns one product's default price, and its other prices by a column such as the state, or None if none."""
     what = f"{sheet.location}: the price of {rows[0].product!r}"
     spellings: dict[str, str] = {}
     by_value = defaultdict(list)
@@ -228,7 +229,7 @@ def _price_of(rows: Sequence[_Row], sheet: _Sheet, prices: PriceList) -> tuple[i
 def _match_columns(
     listed: Collection[str], columns: Sequence[str], location: str, prices: PriceList
 ) -> dict[str, str]:
-    """Returns the table's spelling of each listed name that it has, or nearly has. Warns of the others."""
+    """Returns a map from each listed name to the table's matching column. Warns of near and missing matches."""
     if not listed:
         raise DataError(f"{location} names no columns. List them under a heading `column`.")
     spelt = {_column_key(column): column for column in reversed(columns)} | {
@@ -254,7 +255,7 @@ def _match_columns(
 
 
 def _one_amount(amounts: Iterable[int | None], what: str) -> int:
-    """Returns the one amount that some rows give, on each or on one. Raises DataError if there is none, or two."""
+    """Returns the single amount that these rows state, ignoring blanks. Raises DataError for none, or for several."""
     given = sorted({amount for amount in amounts if amount is not None})
     if not given:
         raise DataError(
@@ -273,10 +274,10 @@ def _split(cell: str) -> tuple[str, ...]:
 
 
 def _title_key(name: str) -> str:
-    """Returns what a product's or a fee's name is compared by, since it is typed again on each row."""
+    """Returns a product's or a fee's name normalised for comparison, since it is typed again on each row."""
     return name_key(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 
 def _column_key(name: str) -> str:
-    """Returns what a column's name is compared by, so that `Debt Ratio`, `debt_ratio` and `DebtRatio` are one."""
+    """Returns a column's name normalised for comparison, so that `Debt Ratio`, `debt_ratio` and `DebtRatio` match."""
     return re.sub(r"[\s_.-]+", "", name_key(name))

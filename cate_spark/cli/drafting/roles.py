@@ -1,8 +1,7 @@
 """The guess at each column's role in a draft config: the id, an input, a protected attribute, or left out.
 
-It also warns of label leaks, which are inputs known only after the outcome, and of proxies for protected attributes.
-
-The profile of one column: its kind and values in a table's first rows, and what they suggest about its role.
+`assign_roles` makes it from a `Profile` of each column. It also warns of label leaks (inputs known only after the
+outcome) and of proxies for protected attributes. A priced column is one that a vendor sells, as part of a product.
 """
 
 from __future__ import annotations
@@ -26,16 +25,71 @@ from cate_spark.data.column import FREE, Column, special_codes
 from cate_spark.errors import DataError, listing
 from cate_spark.model.columns import RESERVED_NAMES
 
-_FEWEST_ROWS = 20  # for values that all differ to be no accident
-_MOST_REPEATED_IDS = 0.002
+_FEWEST_ROWS = 20  # with fewer rows, values could all differ by chance
+_MOST_REPEATED_IDS = 0.002  # as a share of the rows
 _PHRASE_OR_EMAIL = r"\S\s+\S|@"
 _SEXES = ({"m", "f"}, {"male", "female"}, {"man", "woman"})
-_STATUSES = {"hit", "no_hit", "error"}
+_STATUSES = {"hit", "no_hit", "error"}  # of a vendor's answer
+_STRONG_ASSOCIATION = 0.5  # Cramér's V
+_CERTAIN_LEAK, _LIKELY_LEAK, _LONE_LEAK = 0.995, 0.93, 0.8  # thresholds on the AUC of a single column
+_LONE_LEAD = 1.75  # the best column is suspect if its lead over chance is this many times the runner-up's
+_MOST_LOST_ROWS = Gates.max_reject_share / 2  # the share of rows that unreadable cells may get rejected
+_MOST_LEVELS = 50  # a numeric column with no more distinct values loses little by being read as a category
+
+
+@dataclass
+class Roles:
+    """A table's columns by role, and the warnings about them. The steps of drafting change it in place."""
+
+    id: str | None = None
+    inputs: dict[str, Profile] = field(default_factory=dict)
+    categorical: list[str] = field(default_factory=list)
+    audit_only: list[str] = field(default_factory=list)  # protected attributes: reported on, and never inputs
+    markers: list[str] = field(default_factory=list)  # the products' status and date columns
+    left_out: dict[str, str] = field(default_factory=dict)  # with the reason
+    aucs: dict[str, float] = field(default_factory=dict)  # of each input alone; 0.5 without a label
+    warnings: list[str] = field(default_factory=list)
+
+    def leave_out(self, names: Iterable[str], reason: str) -> None:
+        """Takes these columns out of the inputs, and keeps the reason for the draft's last lines."""
+        for name in names:
+            self.inputs.pop(name, None)
+            self.left_out[name] = reason
+
+
+def assign_roles(
+    table: pa.Table, label: LabelGuess | None, priced: Collection[str], targets: Collection[str]
+) -> Roles:
+    """Returns the role of each column except the `targets`: the label, and any score from the user's own model."""
+    roles = Roles()
+    profiles = _profiles(table, targets, roles)
+    roles.id = _choose_id([profile for profile in profiles if profile.name not in priced])
+    for profile in (profile for profile in profiles if profile.name != roles.id):
+        if profile.is_marker:
+            roles.markers.append(profile.name)
+        elif profile.is_protected and not profile.is_constant:
+            roles.audit_only.append(profile.name)
+        elif reason := _why_useless(profile, profile.name in priced):
+            roles.leave_out([profile.name], reason)
+        else:
+            roles.inputs[profile.name] = profile
+    if roles.audit_only:
+        roles.warnings.append(
+            f"Likely protected attributes are under audit_only, and so no inputs: {listing(roles.audit_only)}. "
+            "They were told by name, so look for others."
+        )
+    roles.categorical = [name for name, profile in roles.inputs.items() if profile.is_code]
+    _handle_unreadable_cells(roles, len(table))
+    roles.aucs = dict.fromkeys(roles.inputs, 0.5)
+    if label:
+        _find_leaks(roles, label, priced)
+    _warn_of_proxies(roles, [profile for profile in profiles if profile.name in roles.audit_only])
+    return roles
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """One column's cells, read as numbers, dates or a category, with the tests that `init` puts to them."""
+    """One column's cells, read as numbers, dates or a category, with the properties that suggest its role."""
 
     name: str
     cells: pa.Array
@@ -137,63 +191,6 @@ class Profile:
         return set(to_levels(self.cells).keys) if self.kind == "category" and self.distinct <= 8 else set()
 
 
-_STRONG_ASSOCIATION = 0.5  # Cramér's V
-_CERTAIN_LEAK, _LIKELY_LEAK, _LONE_LEAK = 0.995, 0.93, 0.8  # the AUC of one column
-_LONE_LEAD = 1.75  # times the runner-up's lead over chance
-_MOST_LOST_ROWS = Gates.max_reject_share / 2
-_MOST_LEVELS = 50  # of numbers that would lose little by being read as a category
-
-
-@dataclass
-class Roles:
-    """A table's columns by role, and the warnings about them. The steps of drafting change it in place."""
-
-    id: str | None = None
-    inputs: dict[str, Profile] = field(default_factory=dict)
-    categorical: list[str] = field(default_factory=list)
-    audit_only: list[str] = field(default_factory=list)
-    markers: list[str] = field(default_factory=list)  # the products' status and date columns
-    left_out: dict[str, str] = field(default_factory=dict)  # with the reason
-    aucs: dict[str, float] = field(default_factory=dict)  # of each input alone; 0.5 without a label
-    warnings: list[str] = field(default_factory=list)
-
-    def leave_out(self, names: Iterable[str], reason: str) -> None:
-        """Takes these columns out of the inputs, and keeps the reason for the draft's last lines."""
-        for name in names:
-            self.inputs.pop(name, None)
-            self.left_out[name] = reason
-
-
-def assign_roles(
-    table: pa.Table, label: LabelGuess | None, priced: Collection[str], targets: Collection[str]
-) -> Roles:
-    """Returns the role of each column but the `targets`, which are the label and the score of the user's own model."""
-    roles = Roles()
-    profiles = _profiles(table, targets, roles)
-    roles.id = _choose_id([profile for profile in profiles if profile.name not in priced])
-    for profile in (profile for profile in profiles if profile.name != roles.id):
-        if profile.is_marker:
-            roles.markers.append(profile.name)
-        elif profile.is_protected and not profile.is_constant:
-            roles.audit_only.append(profile.name)
-        elif reason := _why_useless(profile, profile.name in priced):
-            roles.leave_out([profile.name], reason)
-        else:
-            roles.inputs[profile.name] = profile
-    if roles.audit_only:
-        roles.warnings.append(
-            f"Likely protected attributes are under audit_only, and so no inputs: {listing(roles.audit_only)}. "
-            "They were told by name, so look for others."
-        )
-    roles.categorical = [name for name, profile in roles.inputs.items() if profile.is_code]
-    _handle_unreadable_cells(roles, len(table))
-    roles.aucs = dict.fromkeys(roles.inputs, 0.5)
-    if label:
-        _find_leaks(roles, label, priced)
-    _warn_of_proxies(roles, [profile for profile in profiles if profile.name in roles.audit_only])
-    return roles
-
-
 def _profiles(table: pa.Table, targets: Collection[str], roles: Roles) -> list[Profile]:
     """Returns a profile of each column but the targets. Leaves out those whose name or type a config cannot use."""
     profiles, taken = [], {*map(name_key, targets), EVERY_COLUMN}
@@ -215,6 +212,7 @@ def _profiles(table: pa.Table, targets: Collection[str], roles: Roles) -> list[P
 
 
 def _choose_id(profiles: list[Profile]) -> str | None:
+    """Returns the first column that could be the id, preferring one with a word such as `id`, or None."""
     candidates = [p.name for p in profiles if name_key(p.name) not in RESERVED_NAMES and p.could_be_id]
     return min(candidates, key=lambda name: not naming.is_identifier(name), default=None)
 
@@ -305,7 +303,7 @@ def _warn_of_proxies(roles: Roles, protected: Collection[Profile]) -> None:
 
 
 def _cramers_v(one: Profile, other: Profile) -> float:
-    """Returns Cramér's V between two columns' bins, less what chance alone would give."""
+    """Returns Cramér's V between two columns' bins, corrected for the association that chance alone would give."""
     (rows, row), (columns, column) = (np.unique(p.coarse_bins, return_inverse=True) for p in (one, other))
     counts = np.bincount(row * len(columns) + column, minlength=len(rows) * len(columns))
     table = counts.reshape(len(rows), -1)

@@ -30,36 +30,36 @@ _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by 
 
 
 class TargetDraft:
-    """The steps of drafting that depend on the target. This base class drafts a model that learns the label."""
+    """The steps of drafting a config that depend on the target. This base class serves a model of the label."""
 
     needs_rows = True  # whether a draft is impossible without a table of past records
 
     def read_variables(
         self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
     ) -> list[str]:
-        """Returns the inputs that the target itself names, spelt as in the table's `columns`."""
+        """Returns the inputs that the target requires, spelt as in the table's `columns`. A label requires none."""
         return []
 
     def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
-        """Returns each column's role."""
+        """Returns each column's role: the id, an input, a protected attribute, or left out."""
         return assign_roles(table, label, priced, [label.name] if label else [])
 
     def with_target(self, spec: Spec) -> Spec:
-        """Returns the spec with the keys that name the target."""
+        """Returns the spec with the target's own settings added. A label has none, so the spec is unchanged."""
         return spec
 
     def scores(self, encoder: Encoder, batch: EncodedBatch) -> Floats:
-        """Returns each row's score, or NaN where that is not known before training."""
+        """Returns each row's score from an existing model. A label has no such model, so all are NaN."""
         return np.full(len(batch), np.nan)
 
     def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
-        """Returns the spec with the bands into which cut-offs divide those scores, if the target needs any."""
+        """Returns the spec with bands for these scores. A label needs none, so the spec is unchanged."""
         return spec
 
 
 @dataclass
 class IncumbentDraft(TargetDraft):
-    """Drafts a model that keeps an incumbent's decisions."""
+    """The same steps for a config whose model keeps an incumbent's decisions."""
 
     incumbent: Incumbent
     cutoffs: Sequence[float]
@@ -71,6 +71,7 @@ class IncumbentDraft(TargetDraft):
     def read_variables(
         self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
     ) -> list[str]:
+        """Loads the scorecard into `incumbent`, and returns its variables' names, or none without a scorecard."""
         if name := (self.incumbent.score_column or "").strip():
             self.incumbent = replace(
                 self.incumbent, score_column=require_names([name], columns, location)[name]
@@ -85,6 +86,7 @@ class IncumbentDraft(TargetDraft):
         return self.variables
 
     def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
+        """Returns each column's role. With a scorecard, its variables are the only inputs."""
         outcomes = list(filter(None, [label.name if label else None, self.incumbent.score_column]))
         roles = assign_roles(table, None, priced, outcomes)
         if self.incumbent.points:
@@ -102,7 +104,7 @@ class IncumbentDraft(TargetDraft):
 
 
 def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
-    """Returns the points table. If its special bins lack their codes, which `train` needs, it only adds a warning."""
+    """Returns the scorecard. Adds a warning if its bins for special values lack the codes that `train` needs."""
     points = read_points_table(location, text, {EVERY_COLUMN: ()})
     try:
         read_points_table(location, text, {})
@@ -132,7 +134,7 @@ def _draft_bands(
     label: LabelGuess | None,
     warnings: list[str],
 ) -> Bands:
-    """Returns the bands at the `stated` cut-offs, from the lowest score up. `scores` has each row's score, or NaN."""
+    """Returns the bands at the `stated` cut-offs, or at a placeholder if none is stated, from the lowest score up."""
     cutoffs = sorted(set(stated))
     if not cutoffs:
         warnings.append("The cut-off under `bands` is a PLACEHOLDER. Edit it, or give --cutoff SCORE.")
@@ -162,7 +164,7 @@ def _higher_is_worse(
     has_named_bands: bool,
     warnings: list[str],
 ) -> bool:
-    """Returns whether the label shows a higher score to be worse. Failing that, only a probability is taken to be."""
+    """Returns whether a higher score is worse, judged by the label, or else by whether scores are probabilities."""
     remedy = "reverse `bands.labels`" if has_named_bands else "set `bands.best` to the band at the other end"
     if label and label.positive:
         known = ~np.isnan(scores) & (label.classes != UNLABELLED)
