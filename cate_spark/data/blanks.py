@@ -18,10 +18,10 @@ from cate_spark.data.column import EMPTY, FREE
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FALSE_ALARMS, pearson_test
 
-_LEAST_SHARE = 0.05  # of the records, for the blank ones to be many
-_LEAST_DISTANCE = 0.15  # the total variation distance between them and the rest, over the bins of one column
+_LEAST_SHARE = 0.05  # of the records must be blank, for a product to be reported
+_LEAST_DISTANCE = 0.15  # the total variation distance between blank and other records, over one column's bins
 _LEAST_LOG_ODDS = np.log(1.5)  # for a class of the label, which may be too rare to move that distance
-_PRICED_COLUMNS = 100  # that are compared, besides the free ones
+_PRICED_COLUMNS = 100  # the most that are compared, besides the free columns, which need no purchase
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def ambiguous_blanks(
     """Returns the products that need the config key `blank`, as nothing says what their empty cells mean.
 
     `outcomes` are further columns to compare by, such as the label, as classes that are negative where unknown.
-    A `margin` below one also finds the products that fall just short of the limits.
+    A `margin` below one also finds the products that fall just short of the `_LEAST_*` thresholds.
     """
     statuses = spec.marker_columns("status")
     has_status = np.array([statuses.get(p, "") in table_columns for p in range(len(spec.products))])
@@ -53,7 +53,7 @@ def ambiguous_blanks(
     products = np.flatnonzero(is_unexplained & (shares >= margin * _LEAST_SHARE))
     if not len(products):
         return []
-    # Records that a rule kept from a product do not hold it, and so are in neither group.
+    # Records that were ineligible for a product do not hold it, and so are in neither group.
     blank = batch.without_data[products]
     groups = np.vstack([blank, batch.held[products] & ~blank]).T.astype(np.float32, order="C")
 
@@ -74,7 +74,7 @@ def ambiguous_blanks(
 
 
 def _comparable_columns(batch: EncodedBatch) -> Iterator[tuple[str, Ints]]:
-    """Yields the name and the bin codes of each free column, and of the fullest priced ones.
+    """Yields the name and the bin codes of each free column, and of the priced ones with the fewest empty cells.
 
     An empty priced cell gets a negative code, and so is left out: one no-hit may well empty several products.
     """

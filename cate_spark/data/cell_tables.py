@@ -1,4 +1,4 @@
-"""Arrow tables that carry the user's columns ("cells") beside ours, and the merging of columns whose types differ."""
+"""Helpers for Arrow tables that hold the user's columns ("cells") beside internal ones, and for merging columns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cate_spark.arrays import Flags
 from cate_spark.data.cells import is_filled, to_numbers, to_text
 from cate_spark.data.encoder import Cells
 
-_PREFIX = "cell:"  # before a user's column name, which could otherwise be one of ours
+_PREFIX = "cell:"  # before a user's column name, which could otherwise clash with an internal one
 
 
 def with_cells(table: pa.Table, cells: Cells) -> pa.Table:
@@ -22,7 +22,7 @@ def with_cells(table: pa.Table, cells: Cells) -> pa.Table:
 
 
 def cells_of(table: pa.Table) -> dict[str, pa.Array]:
-    """Returns the columns that `with_cells` added, by their users' names."""
+    """Returns the columns that `with_cells` added, by the user's names for them."""
     columns = zip(table.column_names, table.columns, strict=True)
     return {name.removeprefix(_PREFIX): flat(column) for name, column in columns if name.startswith(_PREFIX)}
 
@@ -73,7 +73,7 @@ def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[
 
 
 def has_content(cells: pa.Array) -> Flags:
-    """Returns which cells are not null, NaN or blank. It also takes the lists and structs that only a rule reads."""
+    """Returns which cells are not null, NaN or blank. Lists and structs count unless they are null."""
     if pa.types.is_nested(cells.type):
         return cells.is_valid().to_numpy(zero_copy_only=False)
     return is_filled(cells)

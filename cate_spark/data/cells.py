@@ -28,7 +28,7 @@ MISSING_WORDS = (
     *(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")),
 )
 _USUALLY_MISSING = [*MISSING_WORDS, *map(str.upper, MISSING_WORDS)]
-TYPOGRAPHIC = "\N{NO-BREAK SPACE}’", " '"  # in a level, each of the first stands for its plain form
+TYPOGRAPHIC = "\N{NO-BREAK SPACE}’", " '"  # typographic characters, and the plain ones that replace them
 
 # Python and Arrow read these patterns alike.
 PLAIN_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -142,7 +142,7 @@ def to_levels(cells: _Array, exact: bool = False) -> Levels:
 
 
 def to_text(cells: _Array) -> pa.Array:
-    """Returns text that means what the cells do. It is null where they are null, NaN or blank."""
+    """Returns the cells as text, which is null where they are null, NaN or blank."""
     cells = _simple_array(cells)
     return pc.if_else(is_filled(cells), _text(cells).cast(pa.string()), None)
 
@@ -232,6 +232,7 @@ def _as_written(singles: np.ndarray) -> np.ndarray:
 
 
 def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
+    """Returns whether 95% of the filled cells were read, or over half were and gave over 20 distinct values."""
     read = values[~np.isnan(values)]
     given = len(read) + int(unreadable.sum())
     return len(read) >= 0.95 * given or (2 * len(read) > given and len(np.unique(read)) > 20)
@@ -255,7 +256,7 @@ def _parse_numbers(text: pa.Array) -> tuple[Floats, Flags]:
 
 
 def _parse_odd_numbers(text: pa.Array) -> tuple[Floats, Flags]:
-    """Returns what `to_numbers` does, for text such as `$1,200`, `(5)`, `true` and padded numbers."""
+    """Returns the values and a mask of the unreadable, for text such as `$1,200`, `(5)`, `true` and padded numbers."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     values = np.full(len(text), np.nan)
     styled = _mask(_matches(text, _STYLED_NUMBER))
@@ -298,6 +299,7 @@ def _day(word: str) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _key(spelling: str) -> str:
+    """Returns the canonical spelling of a level: case-folded, with numbers, dates and booleans in one form each."""
     word = unicodedata.normalize("NFC", spelling.casefold()).translate(str.maketrans(*TYPOGRAPHIC))
     if _NUMBER_LEVEL.fullmatch(word) or _COMMA_LEVEL.fullmatch(word):
         return _number_key(word.replace(",", "."))
@@ -336,7 +338,7 @@ def _text(cells: pa.Array) -> pa.Array:
 
 def _try_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
     try:
-        text[:64].cast(kind)  # Arrow words an error for every bad cell, so fail on a few first
+        text[:64].cast(kind)  # Arrow builds an error message for every bad cell, so fail on a few first
         return text.cast(kind)
     except pa.ArrowInvalid:
         return None
@@ -353,6 +355,7 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
 
 
 def _doubles(cells: pa.Array) -> np.ndarray:
+    """Returns the cells as float64, with NaN for null."""
     if cells.null_count == len(cells):
         return np.full(len(cells), np.nan)
     doubles = cells.cast(pa.float64(), safe=False)

@@ -26,12 +26,12 @@ def charges(prices: Prices, batch: EncodedBatch, bought: Flags) -> Ints:
 
 
 def prices_for(spec: Spec, sample: Sample) -> Prices:
-    """Returns the prices to plan with for the whole sample."""
+    """Returns each product's highest price and mean charge over the whole training sample."""
     return prices_among(Prices.of(spec), sample.batch, sample.weights)
 
 
 def prices_among(prices: Prices, batch: EncodedBatch, weights: Floats) -> Prices:
-    """Returns the prices for these records: the most that any books for each product, and their mean charge."""
+    """Returns `prices` with each product's highest price and mean charge among these records, if prices vary."""
     if not (prices.varies and weights.any()):
         return prices
     quotes, ordered = _orders(prices, batch)
@@ -45,7 +45,7 @@ def prices_among(prices: Prices, batch: EncodedBatch, weights: Floats) -> Prices
 def _orders(prices: Prices, batch: EncodedBatch) -> tuple[Quotes, Flags]:
     """Returns what each orderable would charge, and whether it would be ordered, had every product been bought.
 
-    Both are [orderable, record]. A backup that history says nothing of is taken to have a hit.
+    Both are [orderable, record]. A backup with no answer in the history is assumed to return data.
     """
     quotes, no_hit = prices.quotes(batch.price_levels), batch.answered_no_hit.copy()
     no_hit[: len(prices)] |= batch.without_data

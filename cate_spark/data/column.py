@@ -1,8 +1,7 @@
 """One input column of a model: how its cells become numbers, and how those numbers become bin codes.
 
-A special value is a number that is a code, such as 999 for "no record". Any other number is a quantity.
-
-The detection of special codes in a numeric column, such as -9 or 999 for "no record" or "not asked".
+A level is a value of a category. A special value is a number with a coded meaning, such as 999 for "no record", and
+`special_codes` detects likely ones. Any other number is a quantity. A product is a set of columns bought together.
 """
 
 from __future__ import annotations
@@ -27,47 +26,9 @@ from cate_spark.data.cells import (
     to_numbers,
 )
 
-_MOST_CODES = 4  # at either end
-_NINES = re.compile(r"-?9+[6-9]")
-
-
-def special_codes(values: Floats) -> tuple[int, ...]:
-    """Returns the whole numbers at either end of the values that sit so far apart as to look like codes."""
-    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    high = _apart_at_the_top(distinct, counts)
-    distinct, counts = distinct[: len(distinct) - len(high)], counts[: len(distinct) - len(high)]
-    apart_at_the_bottom = [-code for code in _apart_at_the_top(-distinct[::-1], counts[::-1])]
-    low = _few_negatives(distinct, counts) or apart_at_the_bottom
-    return tuple(sorted(map(int, [*low, *high])))
-
-
-def _few_negatives(distinct: Floats, counts: Ints) -> list[float]:
-    """Returns codes such as -9 and -7 among counts. A scale that merely crosses zero has as many steps each side."""
-    codes = distinct[distinct < 0]
-    if not 0 < len(codes) <= min(_MOST_CODES, len(distinct) - 2) or (codes % 1).any():
-        return []
-    leaves_a_gap = (codes[-1] < -2 and codes[0] < -distinct[-1]) or len(distinct) > 4 * len(codes)
-    return codes.tolist() if leaves_a_gap and counts[: len(codes)].max() > 1 else []
-
-
-def _apart_at_the_top(distinct: Floats, counts: Ints) -> list[float]:
-    """Returns any nines that are a clear step above the rest, or much repeated numbers far above it."""
-    for size in range(min(_MOST_CODES, len(distinct) - 3), 0, -1):
-        rest, codes = distinct[:-size], distinct[-size:]
-        if (codes % 1).any() or (codes <= 0).any():
-            continue
-        gap, span = codes[0] - rest[-1], rest[-1] - rest[0]
-        nines = all(_NINES.fullmatch(f"{code:.0f}") for code in codes)
-        if nines and gap > max(span / 10, 2) and (counts[-size:].sum() > 1 or gap > 3 * span):
-            return codes.tolist()
-        if gap > 3 * span and len(rest) >= 10 and counts[-size:].min() >= max(5, counts.sum() / 500):
-            return codes.tolist()
-    return []
-
-
 FREE = -1  # the product of a column that costs nothing: one that the config lists as `observed`
 
-# Bin codes. A number's special codes follow EMPTY, then its quantile bins. A category's levels follow OTHER.
+# Bin codes. A number's special values follow EMPTY, then its quantile bins. A category's levels follow OTHER.
 EMPTY = 0
 OTHER = 1
 NOT_BOUGHT = 255
@@ -75,16 +36,18 @@ NOT_BOUGHT = 255
 _FINE_BINS, COARSE_BINS = 63, 8
 _FINE_LEVELS, _COARSE_LEVELS = 250, 14
 
-_FEW_EDGES = 16  # up to here, comparing with each is quickest
+_FEW_EDGES = 16  # with no more edges than this, comparing a value with each edge is quickest
 _DROPPED_BITS = 17  # of a float32, which leaves its sign, its exponent and six bits of its mantissa
+_MOST_CODES = 4  # special values that are detected at either end of a column's range
+_NINES = re.compile(r"-?9+[6-9]")
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """A column's kind, and its levels or bin edges. Fine bins serve the trees, and coarse ones counts and drift."""
+    """A column's kind, and its levels or bin edges. Trees use its fine bins; counts and drift use its coarse ones."""
 
     name: str
-    product: int
+    product: int  # the index of the product that delivers it, or FREE
     kind: str  # number, date or category
     levels: tuple[str, ...] = ()  # most common first
     specials: tuple[float, ...] = ()
@@ -136,6 +99,7 @@ class Column:
 
     @property
     def coarse_bins(self) -> int:
+        """The number of coarse bins, the one for empty cells included."""
         return 2 + min(len(self.levels), _COARSE_LEVELS) + len(self.specials) + len(self.coarse_edges)
 
     def read(self, cells: pa.Array) -> tuple[Floats, Flags]:
@@ -168,7 +132,7 @@ class Column:
         return self._bin(values, EdgeSearch(self.coarse_edges))
 
     def coarse_counts(self, values: Floats, holders: int) -> Ints:
-        """Returns how many of the column's `holders` are in each coarse bin. Other records' values are NaN."""
+        """Returns the count in each coarse bin among the `holders` records that have the product. Others are NaN."""
         if self.is_category:
             counts = np.bincount(self.coarse_codes(values), minlength=self.coarse_bins)
         else:
@@ -203,13 +167,13 @@ class Column:
 
     @cached_property
     def _level_codes(self) -> dict[str, int]:
-        # An older model may have two spellings of what is now one level. The commoner stands for both.
+        # An older model may have two spellings of what is now one level. The commoner one's code is used.
         codes = reversed(list(enumerate(self.levels, OTHER + 1)))
         return {level_key(level, self.exact): code for code, level in codes}
 
     @cached_property
     def _null_codes(self) -> list[int]:
-        # Where history has None, it is an answer, as in None, Minor and Serious.
+        """The codes of the levels that mean missing, such as NA. None is a real answer, as beside Minor and Serious."""
         levels = {} if self.exact else self._level_codes
         return [
             code
@@ -283,6 +247,40 @@ class EdgeSearch:
 def products_of(columns: Iterable[Column]) -> list[int]:
     """Returns the products that have any of these columns."""
     return sorted({column.product for column in columns} - {FREE})
+
+
+def special_codes(values: Floats) -> tuple[int, ...]:
+    """Returns the likely special values: whole numbers at either end that lie far from the rest. There may be none."""
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    high = _apart_at_the_top(distinct, counts)
+    distinct, counts = distinct[: len(distinct) - len(high)], counts[: len(distinct) - len(high)]
+    apart_at_the_bottom = [-code for code in _apart_at_the_top(-distinct[::-1], counts[::-1])]
+    low = _few_negatives(distinct, counts) or apart_at_the_bottom
+    return tuple(sorted(map(int, [*low, *high])))
+
+
+def _few_negatives(distinct: Floats, counts: Ints) -> list[float]:
+    """Returns the few negative values, such as -9 and -7, or none if they look like part of a scale that crosses 0."""
+    codes = distinct[distinct < 0]
+    if not 0 < len(codes) <= min(_MOST_CODES, len(distinct) - 2) or (codes % 1).any():
+        return []
+    leaves_a_gap = (codes[-1] < -2 and codes[0] < -distinct[-1]) or len(distinct) > 4 * len(codes)
+    return codes.tolist() if leaves_a_gap and counts[: len(codes)].max() > 1 else []
+
+
+def _apart_at_the_top(distinct: Floats, counts: Ints) -> list[float]:
+    """Returns the top values if they are like 999 and clearly above the rest, or frequent and far above; else none."""
+    for size in range(min(_MOST_CODES, len(distinct) - 3), 0, -1):
+        rest, codes = distinct[:-size], distinct[-size:]
+        if (codes % 1).any() or (codes <= 0).any():
+            continue
+        gap, span = codes[0] - rest[-1], rest[-1] - rest[0]
+        nines = all(_NINES.fullmatch(f"{code:.0f}") for code in codes)
+        if nines and gap > max(span / 10, 2) and (counts[-size:].sum() > 1 or gap > 3 * span):
+            return codes.tolist()
+        if gap > 3 * span and len(rest) >= 10 and counts[-size:].min() >= max(5, counts.sum() / 500):
+            return codes.tolist()
+    return []
 
 
 def _common_levels(

@@ -1,4 +1,4 @@
-"""Contingency tables of binned columns, which are all that a selector needs to know of a cluster's records.
+"""Contingency tables of binned columns, from which the purchases for each cluster of records are chosen.
 
 The tables of two sets of records add up to that of both, so workers can count their parts separately.
 """
@@ -14,13 +14,13 @@ import numpy as np
 
 from cate_spark.arrays import Codes, Floats, Ints
 
-_PACK_BINS = 128  # two packs' table then fits the processor's cache
+_PACK_BINS = 128  # the most codes in a pack of columns, so that two packs' table fits the processor's cache
 _BUFFER_BYTES = 48 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """How often each pair of bins occurs together in each class. The columns' bins lie side by side."""
+    """A table of how often each pair of bins occurs together in each class. Bins are numbered across all columns."""
 
     bins: Ints  # [column]: its number of bins
     upper: Ints  # [class, pair of bins]: a symmetric table's upper triangle; floats if records have weights
@@ -112,6 +112,7 @@ class PairCounter:
             yield cluster, Counts(self._bins, upper)
 
     def _count(self, packed: Codes, weights: Floats | None) -> np.ndarray:
+        """Returns the joint counts of these packed records as [bin, bin]. Only the upper triangle is complete."""
         ends = np.cumsum([unpacker.shape[1] for unpacker in self._unpackers])
         spans = [slice(end - u.shape[1], end) for end, u in zip(ends, self._unpackers, strict=True)]
         table = np.zeros((ends[-1], ends[-1]))

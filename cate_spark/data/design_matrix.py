@@ -16,7 +16,7 @@ _FENCE = 20  # typical deviations from the median, beyond which a value is clipp
 
 @dataclass(frozen=True, eq=False)
 class DesignMatrix:
-    """The recipe for the features: standardised numbers, indicators of other values, and flags of held products."""
+    """The recipe for the features: standardised numbers, indicators of other values, and flags of bought products."""
 
     numbers: Ints  # the columns that hold quantities, with the next four arrays to standardise them
     low: Floats
@@ -25,7 +25,7 @@ class DesignMatrix:
     scale: Floats
     indicated: Ints  # a column and a value (a level, a special code, or NaN for empty) per indicator
     indicated_value: Floats
-    flagged: Ints  # the products that get a "held" flag
+    flagged: Ints  # the products (sets of priced columns) that get a flag for being held, that is, bought
 
     @classmethod
     def fit(cls, batch: EncodedBatch, columns: Iterable[int], flagged: Iterable[int] = ()) -> DesignMatrix:
@@ -53,11 +53,11 @@ class DesignMatrix:
 
     @property
     def columns(self) -> Ints:
-        """The column behind each feature, up to the flags."""
+        """The index of the column behind each feature, except for the product flags, which come last."""
         return np.concatenate([self.numbers, self.indicated])
 
     def points(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns the features as [record, feature]. A number that is empty or not held stands at its mean."""
+        """Returns the features as [record, feature]. A number that is empty or not `held` is set to its mean."""
         visible = batch.visible(held)
         features = np.empty((self.width, len(batch)))
         for row, index in enumerate(self.numbers):

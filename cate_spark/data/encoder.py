@@ -1,8 +1,8 @@
-"""The encoder, which turns Arrow columns into numbers for training and scoring alike, and its two results.
+"""The `Encoder`, which turns Arrow columns into numbers (an `EncodedBatch`) and reasons to refuse rows (`RowErrors`).
 
-A product is a set of columns that are bought together. A record holds a product once its vendor has answered, either
-with data (a hit) or without (a no-hit). A backup is a second source of a product's columns. The "orderables" are the
-products and then their backups. The incumbent is the user's own scorecard.
+A product is a set of columns that are bought together; FREE columns need no purchase. A record holds a product once its
+vendor has answered, with data (a hit) or without (a no-hit). A backup is a second source of a product's columns. The
+"orderables" are the products and then their backups. The incumbent is the user's own scorecard.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column nam
 EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
 
 UNANSWERED, HIT, NO_HIT, _UNKNOWN = range(4)
-_NO_STATUS = set(MISSING_WORDS) - {"none"}  # which could as well mean a no-hit
+_NO_STATUS = set(MISSING_WORDS) - {"none"}  # "none" is left out, as it could mean a no-hit
 _STATUSES = {"hit": HIT, "no_hit": NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], UNANSWERED)
 _UNREADABLE = {
     "number": "{} is not a number",
@@ -57,7 +57,7 @@ class Encoder:
     """A model's input columns, with all that is needed to read their cells as numbers."""
 
     spec: Spec
-    columns: tuple[Column, ...]  # the observed ones first; a wide table keeps only a shortlist of the priced
+    columns: tuple[Column, ...]  # the free ones first; a wide table keeps only a shortlist of the priced
 
     @classmethod
     def fit(cls, spec: Spec, cells: Cells) -> Encoder:
@@ -78,7 +78,7 @@ class Encoder:
 
     @cached_property
     def unused(self) -> frozenset[str]:
-        """The priced columns that missed the shortlist."""
+        """The names of the config's priced columns that the model does not use."""
         return frozenset(self.spec.priced_columns) - {column.name for column in self.columns}
 
     @cached_property
@@ -174,7 +174,7 @@ class Encoder:
     def _with_points(
         self, cells: Cells, batch: EncodedBatch, row_errors: RowErrors, by_column: bool
     ) -> EncodedBatch:
-        """Returns the batch with the incumbent's points. Those of a no-hit mean nothing: the table has its own."""
+        """Returns the batch with the incumbent's points. A no-hit's are meaningless: see `PointsTable.no_hit`."""
         table = self.points_table
         assert table
         points = np.zeros((len(batch.held) + 1, len(batch)))
@@ -213,7 +213,7 @@ class EncodedBatch:
     exposure: Floats  # [record]: the amount at stake, or one without `decision.exposure`
     points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
     supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
-    column_points: Floats | None = None  # [column, record]; only for history, and where reasons are given
+    column_points: Floats | None = None  # [column, record]; only for history, or with reason codes
     price_levels: Ints | None = None  # [orderable with `price_by`, record]: an index into its prices
     answers: Ints | None = None  # [orderable, record]: UNANSWERED, HIT or NO_HIT; only with backups
     _codes: list[Codes] = field(default_factory=list, repr=False)
@@ -252,7 +252,7 @@ class EncodedBatch:
 
     @cached_property
     def _holders(self) -> list[Ints | slice]:
-        """The records that hold each product, and last all, for FREE. Only holders' values need bins."""
+        """The records that hold each product, and then all records, for FREE. Only holders' values need bins."""
         return [slice(None) if row.all() else np.flatnonzero(row) for row in self.held] + [slice(None)]
 
     @cached_property
@@ -277,7 +277,7 @@ class EncodedBatch:
         return np.concatenate([each.coarse_counts(values, holders[each.product]) for each, values in columns])
 
     def visible(self, held: Flags) -> Flags:
-        """Returns which values the records show if they hold just these products, as [column, record]."""
+        """Returns which columns are free or belong to a product in `held`, as [column, record]."""
         with_free = np.vstack([held, np.ones(len(self), bool)])
         return with_free[[column.product for column in self.columns]]
 
@@ -294,13 +294,13 @@ class EncodedBatch:
         return replace(self, **arrays, _codes=list(map(pick, self._codes)))
 
     def with_column_of(self, index: int, donors: Ints) -> EncodedBatch:
-        """Returns the same records, each with one column's value taken from the record that is its donor."""
+        """Returns the same records, with record i's value in column `index` copied from record `donors[i]`."""
         values, codes = self.values.copy(), self.codes.copy()
         values[index], codes[index] = values[index, donors], codes[index, donors]
         return replace(self, values=values, _codes=[codes])
 
     def holding(self, held: Flags) -> EncodedBatch:
-        """Returns the same records as if they had bought no more than these products."""
+        """Returns the same records with every product outside `held` removed, as if it had not been bought."""
         held = held & self.held
         values = np.where(self.visible(held), self.values, np.nan)
         return replace(self, values=values, held=held, no_hit=self.no_hit & held, _codes=[])
@@ -312,7 +312,7 @@ class EncodedBatch:
 
 
 class RowErrors:
-    """The first reason to refuse each record of a batch."""
+    """The refused records of a batch, each with the first reason that was found to refuse it."""
 
     def __init__(self, size: int) -> None:
         self.refused = np.zeros(size, bool)
@@ -331,7 +331,7 @@ class RowErrors:
     def counted(self) -> Counter[tuple[str | None, str]]:
         """Returns how many records were refused for each column and cause, with no cell's value in any cause.
 
-        These may go into a manifest, a card or a page, as `reasons` may not.
+        The counts are thus safe to store and report, unlike `reasons`, which quote people's data.
         """
         return +self._counts
 
@@ -398,7 +398,7 @@ def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Fl
 
 
 def _without_value(cause: str) -> str:
-    """Returns a cause with words in place of its `{}`. In `the weight {} is`, the noun serves by itself."""
+    """Returns the cause with `the value` for its `{}`, or with nothing after a noun, as in `the weight {} is`."""
     return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
 
 

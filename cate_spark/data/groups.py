@@ -1,4 +1,4 @@
-"""The groups into which reports divide records by an `audit_only` column, such as sex or age."""
+"""The groups into which fairness reports divide records by an `audit_only` column, such as sex or age."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NO_IDENTITY = (OTHER_GROUP, "others", _EMPTY_GROUP, "unknown", "missing")
 
 @dataclass(frozen=True)
 class Grouping:
-    """A column's commonest levels, or up to eight ranges. Those of fewer than 20 people are pooled as `other`."""
+    """One column's groups: its commonest values, or up to eight ranges. Groups under 20 people become `other`."""
 
     column: Column
     names: tuple[str, ...]  # the group of each of the column's coarse codes
@@ -53,7 +53,7 @@ class Grouping:
         return [*dict.fromkeys(named), OTHER_GROUP, _EMPTY_GROUP]
 
     def is_identifiable(self, group: str) -> bool:
-        """Returns whether a group says who its members are, as `other` or a code for missing data does not."""
+        """Returns False for `other`, `unknown`, special values and the like, which describe nobody; else True."""
         word = group.casefold()
         is_unstated = word in _NO_IDENTITY or (is_missing_word(word) and word != "none")
         return not is_unstated and group not in self.special_names

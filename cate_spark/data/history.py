@@ -1,6 +1,7 @@
 """The history of past records as training sees it: a sample in memory, and an engine that reaches every row.
 
-A row's draw is a hash that stays the same however the table is partitioned. Samples and splits go by it.
+A row's draw is a hash, the same however the table is partitioned, that decides its sample and split. A product is a set
+of priced columns. The config's `rules` are SQL conditions on who may or must buy one.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ Result = TypeVar("Result")
 class History:
     """A history table: its classes, what was left out of it, and the raw cells of a sample of its rows."""
 
-    spec: Spec  # with "*" resolved
+    spec: Spec  # the config, with any "*" expanded to column names
     location: str
     engine: Engine
     classes: Classes
@@ -44,14 +45,14 @@ class History:
     row_filter: RowFilter | None = None
     has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
     copies: int = 0  # rows left out as exact copies of another with the same id
-    answers: dict[str, Flags] = field(default_factory=dict)  # of the sample, to each condition of `rules`
-    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product: those that the table can answer
+    answers: dict[str, Flags] = field(default_factory=dict)  # which sampled rows meet each condition
+    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product, if the table has their columns
     unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
-    unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # of that sample
+    unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # `answers` for those rows
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Sentences that say what became of repeated ids."""
+        """Sentences for the user on how repeated ids were handled. There are none if no id repeats."""
         notes = []
         if self.copies:
             what = "row was an exact copy" if self.copies == 1 else "rows were exact copies"
@@ -72,7 +73,7 @@ class History:
         return replace(self, cells=cells, labels=labels, draws=draws, row_filter=row_filter, answers=answers)
 
     def audited(self, rows: Ints) -> Cells:
-        """Returns the `audit_only` columns that the history has, for these sampled rows."""
+        """Returns the history's `audit_only` columns, which serve only fairness reports, for these sampled rows."""
         return {name: self.cells[name].take(rows) for name in self.spec.audit_only if name in self.cells}
 
     @property
@@ -81,6 +82,7 @@ class History:
         return self._ineligible(self.answers, len(self.labels))
 
     def encode(self, encoder: Encoder) -> EncodedRows:
+        """Returns all the sampled rows as numbers, with their errors and weights."""
         batch, row_errors = self._encode(encoder, self.cells, self.answers)
         weights = read_amounts("weight", self.spec.weight, self.cells, row_errors)
         flag = self.spec.random_sample
@@ -121,7 +123,7 @@ class History:
         self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
     ) -> tuple[EncodedBatch, RowErrors]:
         batch, row_errors = encoder.encode(cells, history=True)
-        # An empty product that could not be bought is not a no-hit.
+        # An empty product that the row was ineligible for was never bought, rather than bought with no data.
         if (ineligible := self._ineligible(answers, len(batch))).any():
             batch = batch.holding(~(ineligible & batch.without_data))
         return batch, row_errors
@@ -137,7 +139,7 @@ class EncodedRows(NamedTuple):
     batch: EncodedBatch
     row_errors: RowErrors
     weights: Floats
-    explored: Flags | None  # which rows are in the config's `random_sample`, if it has one
+    explored: Flags | None  # which rows were chosen at random to buy everything, if the config says
 
 
 class Engine(Protocol):
@@ -154,7 +156,7 @@ class Engine(Protocol):
     def run_by_group(
         self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
     ) -> dict[int, tuple[Counts, Result]]:
-        """Returns what `count_by_group` does, from counts that the driver has made."""
+        """Returns each group's counts with the result of `work` on them, from counts already made on the driver."""
 
 
 def _relative(weights: Floats) -> Floats:

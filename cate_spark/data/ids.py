@@ -1,7 +1,7 @@
 """Record ids: the key that makes two ids the same record, and the hash of that key.
 
-The hash puts a record in a bucket, which is the share of a night's records that one task scores. It also breaks ties
-between records under the nightly spending cap.
+The hash puts a record in a bucket, which is the part of a scoring run that one task handles. It also breaks ties
+between records when the run's spending cap cannot pay for them all.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, RowErrors
 AS_FRACTION = r"^(-?(0|[1-9]\d{0,37})\.0*|-?[1-9](\.\d+[eE]\+?|[eE]\+)[0-2]?\d|0E-\d\d?)\z"
 FRACTION_MARKS = (".", "+", "E-")
 
-_HASH_SEED = 42  # that of Spark's `xxhash64`. The ledger's buckets and who is explored both depend on it
+_HASH_SEED = 42  # that of Spark's `xxhash64`. Stored buckets and the random choice of records depend on it
 
 
 def id_keys(ids: pa.Array) -> pa.Array:
@@ -47,7 +47,7 @@ def id_keys(ids: pa.Array) -> pa.Array:
 
 
 def ids_from_keys(keys: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Returns the ids of records that are known by their keys alone. One that this type cannot hold is null."""
+    """Returns the keys converted back to ids of the type `kind`, with null for any that it cannot hold."""
     if kind != pa.binary():
         with suppress(pa.ArrowException):
             return keys.cast(kind)
@@ -67,7 +67,7 @@ def content_hash(content: bytes | pa.Buffer) -> int:
 
 
 def hash_buckets(hashes: Ints, buckets: int) -> Ints:
-    """Returns the bucket of each hash. Buckets are equal ranges in rising order, which the nightly cap relies on."""
+    """Returns the bucket of each hash. Buckets are equal ranges in rising order, which the spending cap needs."""
     return ((hashes >> 32) + (1 << 31)) * buckets >> 32
 
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Classes:
-    """A label's classes. Two are named 0 and 1, where 1 is any of `positive`. More keep the label's own values."""
+    """A label's classes. A binary label has 0 and 1, where 1 is any of `positive`; others keep their own values."""
 
     names: tuple[str, ...]
     positive: tuple[str, ...] = ()
@@ -121,10 +121,10 @@ def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], row
 
 
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
-    """Returns each outcome's spelling, by its key, in order. `NA`, `?` and the like are no outcome.
+    """Returns the label's outcomes as a sorted map from canonical key to spelling, without `NA`, `?` and the like.
 
-    `None` is one beside words such as Minor and Serious, but not beside numbers, or yes and no. `-` is one
-    beside `+`. In `exact` text, every spelling is one.
+    `None` counts as an outcome beside words such as Minor and Serious, but not beside numbers, or yes and no. `-`
+    counts beside `+`. With `exact`, every spelling counts.
     """
     found = to_levels(cells, exact)
     spellings = dict(sorted(zip(found.keys, found.spellings, strict=True)))
@@ -167,7 +167,7 @@ def advice_on_counts(keys: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class Direction:
-    """Which end of a score is the bad one."""
+    """The direction of a score: whether its high or its low end goes with bad outcomes."""
 
     higher_is_worse: bool
     auc: float  # of the score, when it is read in that direction

@@ -11,7 +11,7 @@ _MOST_RANK_INDICATORS = 16  # per column
 
 
 class NormalScores:
-    """The normal quantile of each number's rank, and indicators for levels, special codes and empty cells."""
+    """A fitted transform: each number's rank as a normal quantile, and indicators of categories, codes and blanks."""
 
     def __init__(self, batch: EncodedBatch, held_only: bool = False) -> None:
         """Learns the ranks. With `held_only`, a column that a record has not bought counts as average."""

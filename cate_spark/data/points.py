@@ -18,10 +18,10 @@ from cate_spark.errors import ConfigError, did_you_mean, listing
 
 
 class PointsTable:
-    """The table's variables by column, and four arrays of totals by product.
+    """The scorecard's variables by column index, with their totals for each product (set of priced columns).
 
-    They say whether the score needs the product, the least and the most points that it can add, and the points that
-    it adds when it returns no data (a no-hit).
+    By product, `needed` says whether the score uses it, `least` and `most` bound the points that it can add, and
+    `no_hit` is the points that it adds when it returns no data.
     """
 
     def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
@@ -73,7 +73,7 @@ class VariablePoints:
 
     @cached_property
     def _intervals(self) -> tuple[Floats, Floats]:
-        """The bins' edges, and the points after each number of them. Only NaN passes the last, infinity."""
+        """The bins' edges, and the points of a value that has passed i of them. Only NaN passes the last, infinity."""
         starts = {each.range[0]: each.points for each in self.bins if each.range}
         edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])
         return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
@@ -92,7 +92,7 @@ def variables_by_column(spec: Spec) -> dict[str, Variable]:
 
 
 def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
-    """Returns whether the variable reads these cells as categories. With bins like `30-49`, only they can tell."""
+    """Returns whether the variable reads these cells as categories. For bins like `30-49`, the cells decide."""
     if not variable.typed_ranges:
         return variable.is_category
     names = {level_key(value) for each in variable.bins for value in each.values}

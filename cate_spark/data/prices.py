@@ -1,7 +1,7 @@
 """The prices of products: `Prices` for planning what a group of records buys, and `Quotes` for billing each record.
 
-Money is in millionths. A basket is a set of products. A fee is shared by several products, and a record pays it once.
-The "orderables" are the products and then their backups, which are second sources of the same data.
+Money is in millionths of the currency. A basket is a set of products (priced data). A fee is shared by several
+products, and a record pays it once. The "orderables" are the products and then their backups, which are second sources.
 """
 
 from __future__ import annotations
@@ -20,19 +20,19 @@ NO_FEE = -1
 
 @dataclass(frozen=True, eq=False)
 class Prices:
-    """What products and baskets cost a group of records, and which baskets the budget's limits allow."""
+    """A price list for a group of records, which also says which baskets the per-record budget allows."""
 
-    price: Ints  # [product]: the most that an order books, which the per-record limits must allow
+    price: Ints  # [product]: the most that an order can cost, which the per-record budget must cover
     expected: Ints  # [product]: what it costs in the end, on average
     fee_of: Ints  # [product], an index into `fees`, or NO_FEE
     fees: Ints
     budget: Budget
-    required_for: Flags  # [product, band]: whether a record must hold it to be given that decision
+    required_for: Flags  # [product, decision]: whether a record must have bought it to get that decision
     spec: Spec
 
     @classmethod
     def of(cls, spec: Spec) -> Prices:
-        """Returns the prices of the dearest record. `charges.prices_among` gives those of a group of records."""
+        """Returns each product's highest price. `charges.prices_among` gives those of a group of records."""
         labels, price = spec.bands.labels if spec.bands else (), [max(p.prices) for p in spec.products]
         required_for = [[label in product.required_for for label in labels] for product in spec.products]
         return cls(
@@ -60,7 +60,7 @@ class Prices:
 
     @cached_property
     def reserved(self) -> frozenset[int]:
-        """The products that some decision requires. A plan leaves room for them under the per-record limits."""
+        """The products that some decision requires. Every basket must leave room for them in the budget."""
         return frozenset(np.flatnonzero(self.required_for.any(axis=1)).tolist())
 
     @cached_property
@@ -75,7 +75,7 @@ class Prices:
         return np.fromiter(own, np.int64)
 
     def quotes(self, levels: Ints | None = None) -> Quotes:
-        """Returns each record's price for every orderable, given the `price_levels` of their batch."""
+        """Returns each record's price for every orderable, given the index of its price where a column sets it."""
         if levels is None:
             return self._list_quotes
         price = self._list_quotes.price.repeat(levels.shape[1], axis=1)
@@ -89,7 +89,7 @@ class Prices:
         return self._total(self.expected, basket)
 
     def allows(self, basket: Collection[int]) -> bool:
-        """Returns whether the limits let one record buy the whole basket, besides the reserved products."""
+        """Returns whether the budget lets one record buy the whole basket, besides the reserved products."""
         basket, limit = self.reserved.union(basket), self.budget.per_record
         is_affordable = limit is None or self._total(self.price, basket) <= limit
         return is_affordable and len(basket) <= self.max_products
@@ -127,7 +127,7 @@ class Prices:
 
 @dataclass(frozen=True, eq=False)
 class Quotes:
-    """What each record of a batch pays for each product. Where all pay alike, one column stands for them all."""
+    """A table of each record's price for each product. If all records pay alike, it has a single column."""
 
     price: Ints  # [product, record]
     fee_of: Ints  # [product, record], an index into `fees`, or NO_FEE

@@ -1,4 +1,4 @@
-"""The rules that keep one person's values out of models, manifests and reports."""
+"""The thresholds and rounding that keep one person's values out of models, manifests and reports."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def person_numbers(ids: pa.Array) -> Ints:
 
 
 def count_people(codes: Ints, people: Ints | None, size: int = 0) -> Ints:
-    """Returns how many people have each code. `people` tells whose each row is; without it, each is another's."""
+    """Returns how many people have each code. `people` numbers each row's person; if None, each row is one."""
     if people is not None:
         order = np.lexsort((people, codes))
         codes, people = codes[order], people[order]
@@ -69,10 +69,10 @@ def reportable(value: float, values: Floats) -> float:
 
 
 def without_row_text(problem: str) -> str:
-    """Returns a reader's reason to refuse a row, without the start of the row that it may quote."""
+    """Returns the error message about an unreadable row, with any quoted text of that row removed."""
     return _QUOTED_ROW.sub("the row has ", problem)
 
 
 def without_cell_text(fault: str) -> str:
-    """Returns the fault of a vendor's row, such as `score: '12x' is not a number`, without what it quotes."""
+    """Returns an error message such as `score: '12x' is not a number`, with the quoted value removed."""
     return _QUOTED_CELL.sub("the value is not ", without_row_text(fault))

@@ -1,7 +1,8 @@
 """The model card, which is what a stored model says about itself for `inspect` and the reports, and its parts.
 
 Scoring needs none of it. The policy is the model's rule for which data to buy. The incumbent is the user's own
-scorecard, and a band is one of the decisions that a score leads to, such as approve or decline.
+scorecard, and a band is a decision that a score leads to, such as approve. A product is a set of priced columns. An
+`audit_only` column, such as sex, serves only to check fairness. Millionths are millionths of the currency.
 """
 
 from __future__ import annotations
@@ -35,14 +36,14 @@ class ModelCard:
     clusters: tuple[ClusterProfile, ...]
     quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
     calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
-    purchase_shares: tuple[float, ...]  # [product]: how many records the policy buys it for
-    buyer_bins: Ints  # like Model.history_bins, but of the sampled records that buy each column
-    findings: tuple[dict[str, Any], ...]  # the selector's, for each cluster and then for all pooled
+    purchase_shares: tuple[float, ...]  # [product]: the share of the records that the policy buys it for
+    buyer_bins: Ints  # a baseline for drift: each column's bin counts among the sampled records that buy it
+    findings: tuple[dict[str, Any], ...]  # the selection method's, for each cluster and then for all together
     notes: tuple[str, ...]
     libraries: dict[str, str]
-    night_bins: tuple[Ints, ...] = ()  # the same after each night: of all records, and of that night's buyers
+    night_bins: tuple[Ints, ...] = ()  # bin counts after each round of orders: all records, then its buyers
     certificate: Certificate | None = None
-    explore_share: float | None = None  # as the config had it at training
+    explore_share: float | None = None  # the share chosen at random to buy everything, as set at training
     inputs: tuple[Input, ...] = ()  # the most important first
     audits: tuple[Audit, ...] = ()
     reference: Reference | None = None
@@ -51,7 +52,7 @@ class ModelCard:
 
 @dataclass(frozen=True, eq=False)
 class ReplanCache:
-    """Training results that do not depend on prices or budgets, kept for `replan`."""
+    """Training results that do not depend on prices or budgets, so that `replan` can reuse them at new ones."""
 
     sample_digest: str
     counts: tuple[Counts, ...]  # [cluster]
@@ -61,7 +62,7 @@ class ReplanCache:
 
 @dataclass(frozen=True)
 class Rows:
-    """The numbers of the history's rows. All of `by_class` were counted, and `sampled` of them fitted the rest."""
+    """The history's row counts. `by_class` covers all usable rows, of which `sampled` were used to fit the models."""
 
     by_class: tuple[int, ...]
     unlabelled: int
@@ -71,7 +72,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Trait:
-    """How a cluster stands on one observed column, beside all records, in the column's own units."""
+    """A cluster's typical value of one free (unpriced) column, beside that of all records, as text."""
 
     column: str
     typical: str
@@ -89,7 +90,7 @@ class ClusterProfile:
 
 @dataclass(frozen=True)
 class Quality:
-    """Out-of-fold results on the sample."""
+    """The out-of-fold spend and accuracy of one way of buying data, on the training sample."""
 
     spend: float  # per record, in millionths
     auc: float | None = None  # with several classes, the mean of each against the rest
@@ -110,7 +111,7 @@ class CalibrationBin:
 
 @dataclass(frozen=True)
 class Input:
-    """What one column does to the score of a record that holds everything."""
+    """One column's importance and direction of effect on the score, when every product is bought."""
 
     column: str
     importance: float  # its share of all columns' effects
@@ -120,7 +121,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Reference:
-    """The applicants that reasons compare a record with."""
+    """The size and score range of the reference group for reason codes: the applicants who only just passed."""
 
     records: int
     lowest_score: float
@@ -129,7 +130,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class PastPurchases:
-    """What the history itself bought, for its records with and without an outcome."""
+    """The history's mean spend and each product's purchase rate, over its records with and without an outcome."""
 
     spend: float  # per record, in millionths, at the config's prices
     shares: tuple[float, ...]  # [product]
@@ -137,28 +138,28 @@ class PastPurchases:
 
 @dataclass(frozen=True)
 class GroupAgreement:
-    """How often our decisions differ from the incumbent's in one audited group."""
+    """Counts of the model's decisions that differ from the incumbent's, in one group of an `audit_only` column."""
 
     name: str
     records: int
     spend: float  # per record, in millionths
-    higher: int  # records that we put in a higher band than the incumbent does
+    higher: int  # records that the model puts in a higher band than the incumbent does
     lower: int
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Our final decisions against the incumbent's, on held-out records. Tables go by its band, and then ours."""
+    """A comparison of final decisions on held-out records. Its tables count [incumbent's band][model's band]."""
 
     decisions: tuple[tuple[int, ...], ...]
-    with_outcome: tuple[tuple[int, ...], ...] | None  # where there is a label
-    positive: tuple[tuple[int, ...], ...] | None
+    with_outcome: tuple[tuple[int, ...], ...] | None  # of the records that have a label
+    positive: tuple[tuple[int, ...], ...] | None  # of the records whose label is positive
     incomplete: int  # records that are in none of the tables
     decided_by: dict[str, int]
     spend: float  # per record, in millionths
     full_bill: float  # what the incumbent spends by itself
     groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column
-    wrongly_given: tuple[float, ...]  # [band]: the weighted share of all records that we wrongly gave it
+    wrongly_given: tuple[float, ...]  # [band]: the weighted share of all records wrongly given that band
 
     @property
     def records(self) -> int:
@@ -201,7 +202,7 @@ class AuditGroup:
     actual_rates: tuple[float, ...]  # [class]; empty where no record has an outcome
     policy: Treatment
     everything: Treatment
-    ratio_change: Estimate | None  # the policy's ratio less that of buying everything, on the same records
+    ratio_change: Estimate | None  # the policy's `ratio` less that of buying everything, on the same records
 
 
 @dataclass(frozen=True)

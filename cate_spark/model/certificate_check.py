@@ -1,9 +1,9 @@
-"""The nightly check that a model still disagrees with the incumbent scorecard no more often than it was certified to.
+"""The nightly check that a model still disagrees with the user's own scorecard no more often than it was certified to.
 
-It uses the explored records, which were chosen at random to buy everything, and is valid however often it is looked
-at. The evidence is a mixture of likelihood ratios: of several rates above the bound against the bound itself, from
-each night on which the rate may have risen. While the bound holds, the chance that such a mixture ever reaches 20 is
-at most one in 20 (Ville's inequality).
+A night is one scoring run, and a bound is the certified limit on the rate of disagreement. The check is a sequential
+test on explored records, which were chosen at random to buy everything. Its evidence is a mixture of likelihood ratios,
+of several higher rates against the bound, from each night on which the rate may have risen. While the bound holds, the
+chance that the evidence ever reaches 20 is at most one in 20 (Ville's inequality), however often checked.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _NO_EVIDENCE = -700.0  # a logarithm that JSON can hold
 
 @dataclass(frozen=True)
 class CertificateCheck:
-    """All the evidence on one version so far. A manifest and the ledger store these fields."""
+    """The state of the test for one model version, which is stored between nights."""
 
-    records: int = 0  # explored, and compared with the incumbent
+    records: int = 0  # explored, and compared with the scorecard
     differed: int = 0
     failed: bool = False
     log_evidence: Sequence[Sequence[float]] = ()  # [bound, rate]
@@ -35,7 +35,7 @@ class CertificateCheck:
     def after_night(
         self, bounds: Sequence[Bound], records: int, wrongly_given: Mapping[int, int]
     ) -> CertificateCheck:
-        """Returns the check with a night's `records` added. `wrongly_given` counts errors by our decision."""
+        """Returns the check with a night's records added. `wrongly_given` counts errors by the model's decision."""
         if not records:
             return self
         limits = np.array([[bound.limit] for bound in bounds])

@@ -1,4 +1,4 @@
-"""The clusters into which records fall by their free columns. MLlib's KMeans finds the centres, and NumPy assigns."""
+"""The clustering of records by their free (unpriced) columns. MLlib's KMeans finds the centres, and NumPy assigns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.privacy import FEWEST_IN_MODEL
 
-MOST_DEVIATIONS = 3.0  # or a rare flag would lie so far out that it took a cluster
+MOST_DEVIATIONS = 3.0  # features are clipped here, or a rare flag would lie so far out that it took a cluster
 _BLOCK_RECORDS = 2048  # whose distances stay in the processor's cache
 
 
@@ -25,7 +25,7 @@ class Clustering:
 
     @classmethod
     def single(cls, batch: EncodedBatch) -> Clustering:
-        """Returns one cluster for all records, with the features in which more would be sought."""
+        """Returns a clustering with one cluster, whose features are fitted to the batch's free columns."""
         free = [index for index, column in enumerate(batch.columns) if column.product == FREE]
         design = DesignMatrix.fit(batch, free)
         return cls(design, np.zeros((1, design.width)))
@@ -50,7 +50,7 @@ class Clustering:
         return clusters
 
     def around(self, centres: Floats, batch: EncodedBatch) -> Clustering:
-        """Returns these centres, the largest cluster first, without any that would be the mean of a few records."""
+        """Returns a clustering with these centres, largest cluster first. For privacy, tiny clusters are dropped."""
         centres = np.unique(centres.round(9), axis=0)
         sizes = np.bincount(Clustering(self.design, centres).assign(batch), minlength=len(centres))
         kept = centres[sizes >= min(FEWEST_IN_MODEL, sizes.max())]

@@ -1,6 +1,6 @@
-"""The Arrow columns of two output tables: `predictions`, with a row a record, and `plans`, with what to buy.
+"""The columns that scoring reads from incoming records, and those that it writes to `predictions` and `plans`.
 
-The columns that scoring must read from a table of incoming records, for a model and its rules.
+`predictions` has a row for each record, and `plans` one for each product (set of priced columns) that a record wants.
 """
 
 from __future__ import annotations
@@ -27,9 +27,17 @@ from cate_spark.policy.rules import dated_columns
 from cate_spark.readers.file_table import ColumnRequest
 from cate_spark.readers.parts import text_roles
 
+# The output columns that share a table with the id column, which therefore cannot have one of these names.
+RESERVED_NAMES = frozenset(
+    """cluster product rank cost action basis order_id attempt probability probabilities prediction status
+    products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
+)
+DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # likewise, if `bands` is set
+PRODUCTS_HIT = "products_hit"
+
 
 def scoring_columns(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
-    """Returns the columns that scoring reads, besides the id."""
+    """Returns the names of the columns that scoring reads besides the id, including the dates that `rules` need."""
     return [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, rules)]
 
 
@@ -41,7 +49,7 @@ def incoming_request(
     categories: Collection[str],
     extra: Collection[str],
 ) -> ColumnRequest:
-    """Returns what to read of a table that has these `columns`, with the id last.
+    """Returns the request for the columns to read from a table that has these `columns`, with the id last.
 
     The priced columns that the model leaves `unused` only show who has bought their product. So each product's are
     pooled in one flag, and are not read at all if it has a status column.
@@ -55,15 +63,6 @@ def incoming_request(
     )
     roles = text_roles([*spec.categories, *categories], spec.exact_text, ids)
     return ColumnRequest([*names, *ids], roles, pools)
-
-
-# The columns that share a table with the id, which therefore cannot be its name.
-RESERVED_NAMES = frozenset(
-    """cluster product rank cost action basis order_id attempt probability probabilities prediction status
-    products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
-)
-DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # likewise, with `bands`
-PRODUCTS_HIT = "products_hit"
 
 
 def reserved_names(spec: Spec) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 A product is a set of priced columns, and a record's standing says whether one is open to order, pending, blocked or
 held. A product's place is its position in the list of what the record wants. An explored record was chosen at random
-to buy everything.
+to buy everything. The config's rules can forbid or require a product. A night is one run of `decide` and its orders.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from cate_spark.policy.routing import POLICY, REQUIRED, plan_lines, route
 
 
 def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) -> Decisions:
-    """Returns the model's decisions on a batch. Without a `state`, nothing has been ordered and no rule applies."""
+    """Returns each record's score, status and next orders. With no `state`, there are no past orders and no rules."""
     target = target_for(model.spec)
     objective = target.objective
     prices, policy = model.prices, model.policy.flat
@@ -84,7 +84,7 @@ def simulate(model: Model, history: EncodedBatch, start: RecordState | None = No
 def simulate_nights(
     model: Model, history: EncodedBatch, start: RecordState | None = None
 ) -> tuple[Decisions, Ints]:
-    """Returns what `simulate` does, and the night of each purchase, from 1 or else 0, as [product, record]."""
+    """Returns the final decisions, and the night of each purchase as [product, record]: from 1, or 0 if not bought."""
     state = start or starting_state(model.spec, history)
     bought_on = np.zeros(history.held.shape, np.int8)
     while (decisions := decide(model, history, state)).lines.is_order.any():
@@ -99,7 +99,7 @@ def simulate_nights(
 
 
 def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
-    """Returns the state, and the orders for required and then explored products. What does not fit is ineligible."""
+    """Returns the state, and the orders of required and then explored products. Any over budget become ineligible."""
     ordered = np.zeros_like(state.required)
     if not (state.required.any() or state.explored.any()):
         return state, ordered
@@ -116,7 +116,7 @@ def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
 def _with_required_for(
     prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
 ) -> RecordState:
-    """Returns the state in which each record that waits for nothing else requires what its decision does."""
+    """Returns the state with the products that each decision needs marked required, once a record awaits no other."""
     wanted = (places != 0) | state.required | state.explored
     waits = wanted & np.isin(state.standing, (OPEN, RETRY, PENDING))
     required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided

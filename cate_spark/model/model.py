@@ -27,18 +27,18 @@ UNDECIDED = -1  # in `Decisions.decided_by`, for a record whose data cannot supp
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A policy that says what to buy, and a predictor that scores a record on whatever it holds."""
+    """A trained model: a policy that says what to buy, and a classifier that scores a record on what it has bought."""
 
     encoder: Encoder
-    classes: Classes  # with an incumbent, its bands
+    classes: Classes  # the label's or, if the model imitates the user's scorecard, that scorecard's bands
     clustering: Clustering
     policy: Policy
-    classifier: Classifier  # valid for any partial record
-    plan_classifier: Classifier | None  # with `fill: zero` or `mean`, for those that hold just their plan
+    classifier: Classifier  # scores with any subset of the products
+    plan_classifier: Classifier | None  # with `fill: zero` or `mean`, for records that bought just as planned
     history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
     no_hit_rates: Floats  # [product], in history; zero where there were too few no-hits to learn from
     controls: Controls = field(default_factory=Controls)
-    certificate_failed: bool = False  # once explored records have refuted it, no estimate decides
+    certificate_failed: bool = False  # it disagreed too often with that scorecard, so no estimate decides
 
     @property
     def spec(self) -> Spec:
@@ -55,22 +55,22 @@ class Model:
 
 @dataclass(frozen=True, eq=False)
 class Decisions:
-    """What a model makes of a batch of records: what each still wants to buy, and its score on what it holds."""
+    """A model's results for a batch: what each record still wants to buy, and its score on what it has bought."""
 
     cluster: Ints  # [record]
     outputs: Floats  # [record, output]
     decision: Ints  # [record]: the band or, without `bands`, the class
-    decided_by: Ints  # [record]: the target's code for what the decision rests on, or UNDECIDED
+    decided_by: Ints  # [record]: a code for what the decision rests on, or UNDECIDED
     status: Ints  # [record]: an index into STATUSES
-    gain: Floats  # [record]: the gain that is expected of what the record wants next
+    gain: Floats  # [record]: the expected reduction in loss from what the record wants next
     held: Flags  # [product, record]
     answered: Flags  # [orderable, record]
-    lines: PlanLines
+    lines: PlanLines  # one for each product that a record wants and does not hold
     batch: EncodedBatch
     shown: Flags  # [product, record]: the products that `outputs` rest on
     as_planned: Flags  # [record]: whether the model's `plan_classifier` gave the outputs
 
     @cached_property
     def probabilities(self) -> Floats:
-        """The outputs as probabilities, [record, class], for a target whose outputs are logits."""
+        """The outputs as probabilities, [record, class], for a model whose outputs are logits."""
         return to_probabilities(self.outputs)

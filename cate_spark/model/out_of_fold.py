@@ -1,4 +1,4 @@
-"""Out-of-fold predictions on the training sample, for any basket (set of bought products), to plan purchases with."""
+"""Out-of-fold predictions on the training sample from any basket (subset of the priced products), for planning."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class OutOfFoldPredictions:
 
     sample: Sample
     folds: Ints  # [record]
-    classifier: Classifier  # the one that goes live
-    fold_classifiers: tuple[Classifier, ...]  # each blind to its own fold of the sample
-    tables: dict[str, np.ndarray] = field(default_factory=dict)  # stored with the model, for `replan`
+    classifier: Classifier  # fitted to the whole sample, and used in production
+    fold_classifiers: tuple[Classifier, ...]  # each fitted without its own fold of the sample
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # the cache, which is stored with the model
     filled_in_outcomes: Floats | None = None  # [record]: to plan with, where unbought products were imputed
 
     def logits(self, held: Flags) -> Floats:
-        """Returns the logits as [record, output], from those of the `held` products that history has."""
+        """Returns the logits as [record, output], from the products that are both in `held` and in the history."""
         logits = np.empty((len(self.sample), len(self.classifier.offset)))
         for classifier, (records, batch) in zip(self.fold_classifiers, self._parts, strict=True):
             logits[records] = classifier.logits(batch, held[:, records] & batch.held)
@@ -40,9 +40,9 @@ class OutOfFoldPredictions:
         return replace(self, sample=sample, folds=folds, tables={}, filled_in_outcomes=outcomes)
 
     def planning_outcomes(self) -> Ints | Floats:
-        """Returns each record's outcome to plan with.
+        """Returns the outcome against which each record's loss is measured when purchases are planned.
 
-        With two classes, the best prediction stands in for part of the label: it has the same mean, and far less noise.
+        With two classes, the label is averaged with the prediction from all products: the same mean, far less noise.
         """
         if self.filled_in_outcomes is not None:
             return self.filled_in_outcomes
@@ -65,7 +65,7 @@ class OutOfFoldPredictions:
         return self.cached("live:", basket, compute)
 
     def cached(self, kind: str, basket: Collection[int], compute: Callable[[], np.ndarray]) -> Floats:
-        """Returns this kind of table for the basket, and computes it only the first time."""
+        """Returns the result of `compute`, which is called only the first time for this `kind` and basket."""
         key = kind + ",".join(map(str, sorted(basket)))
         if key not in self.tables:
             self.tables[key] = compute()

@@ -1,6 +1,6 @@
 """Adverse action reasons: the factors in which a record fell furthest short of the applicants who only just passed.
 
-A factor is a column, or a no-hit, which is a bought product that returned no data.
+A factor is a column, or a no-hit, which is a bought product (set of priced columns) that returned no data.
 """
 
 from __future__ import annotations
@@ -74,9 +74,9 @@ def _texts(model: Model) -> list[str]:
 
 
 def _ranking(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
-    """Returns each record's reasons as [rank, record], by the sum of the shortfalls of the factors that share one."""
+    """Returns the `top` reasons as [rank, record], or _NO_REASON. Factors with the same wording are summed."""
     totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(_DECIMALS)
-    # Where the other factors of every reason make up for its shortfalls, the largest single shortfall is named.
+    # If no reason has a positive total, the one with the largest single shortfall is named.
     offset = np.flatnonzero(totals.max(axis=1) <= 0)
     largest = shortfalls[offset].argmax(axis=1)
     totals[offset, reason_of[largest]] = shortfalls[offset, largest].round(_DECIMALS)

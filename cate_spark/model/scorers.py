@@ -1,7 +1,7 @@
 """Fitted classifiers as plain arrays, which need no scikit-learn to score and no pickle to store.
 
 `held` says which products (sets of priced columns) each record has bought, as [product, record], and a basket is one
-record's set of them. The reference applicants are those that adverse action reasons compare a record with.
+record's set of them. The reference applicants are the comparison group for adverse action reason codes.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ class Classifier:
 
     scorer: Scorer
     offset: Floats  # [output]: undoes a sample that favoured rare classes
-    fill: Floats | None = None  # [column]: with `fill: zero` or `mean`, stands for what was not bought
-    calibration: BasketCalibration | None = None  # for history that was bought selectively
+    fill: Floats | None = None  # [column]: with `fill: zero` or `mean`, the value used where it is not bought
+    calibration: BasketCalibration | None = None  # if only some records in history bought each product
     reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
@@ -40,7 +40,7 @@ class Classifier:
         return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
 
     def contributions(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns each column's effect as [record, column]. The corrections change no sign and no order."""
+        """Returns each column's effect as [record, column], without the corrections, which change no sign or order."""
         assert isinstance(self.scorer, Explainable)
         assert self.reference is not None
         return self.scorer.contributions(*self._shown(batch, held), self.reference)
@@ -53,7 +53,7 @@ class Classifier:
 
 
 class Scorer(Protocol):
-    """A fitted model that can score a record on any basket."""
+    """A fitted model that can score a record with any subset of the products."""
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the logits as [record, output], from the free columns and the products in `held` alone."""
@@ -82,9 +82,11 @@ class LinearScorer:
         return self.design.points(batch, held) @ self.weights + self.intercept
 
     def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
+        """Returns each column's weighted mean term in the first logit, among these reference applicants."""
         return (self._terms(batch, batch.held) * weights.T).sum(axis=0)
 
     def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
+        """Returns each column's term in the first logit less its `reference` mean, as [record, column]."""
         return self._terms(batch, held) - reference
 
     def _terms(self, batch: EncodedBatch, held: Flags) -> Floats:
@@ -119,7 +121,7 @@ class KernelScorer:
 
 @dataclass(frozen=True, eq=False)
 class BasketCalibration:
-    """A slope and intercepts for each listed basket. Any other takes those of the nearest."""
+    """A linear recalibration of the logits for each listed basket. Any other basket uses that of the nearest one."""
 
     baskets: Flags  # [basket, product]
     distances: Floats  # [product]: how far apart two baskets are that differ in it

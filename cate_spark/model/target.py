@@ -1,4 +1,4 @@
-"""Targets, which own what a model predicts, and the part of a target that scores records.
+"""The base class and lookup of targets. A target is what a model predicts: a label's classes, or a scorecard's result.
 
 A target is a package with four modules. Each defines one class, whose base class says what it must do:
 
@@ -7,7 +7,8 @@ A target is a package with four modules. Each defines one class, whose base clas
     evaluation.py  EVALUATOR   an `evaluation.evaluator.Evaluator`
     report.py      PRESENTER   a `report.presenter.Presenter`
 
-They are imported only when they are needed, so that a worker that scores loads nothing of training.
+They are imported only when they are needed, so that a worker that scores loads nothing of training. A product is a set
+of priced columns, a no-hit is a purchase that returned no data, and a night is one scoring run.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ TARGETS = {
 
 @dataclass(frozen=True, eq=False)
 class Conclusion:
-    """What a target makes of records that have gone as far through the policy as they can."""
+    """A target's results for records that have gone as far through the purchase policy as their data allows."""
 
     outputs: Floats  # [record, output]
     decided_by: Ints  # [record]: what the decision would rest on, were nothing more to come
@@ -50,7 +51,7 @@ class Conclusion:
 
 
 class OutputCache:
-    """A model's outputs for a batch of records. Each record's latest are kept, and are not computed twice."""
+    """A cache of a model's outputs for a batch. A record is scored again only if its set of products changes."""
 
     def __init__(self, model: Model, batch: EncodedBatch, readable: Flags, always_shown: Flags) -> None:
         """The model sees only `readable` products, and sees those `always_shown` even where they are not asked for."""
@@ -68,7 +69,7 @@ class OutputCache:
         return self._latest[records]
 
     def use_plan_classifier(self, classifier: Classifier, as_planned: Flags, held: Flags) -> None:
-        """Scores the records that hold exactly their plan with the classifier that was fitted to such records."""
+        """Rescores records that bought exactly what the policy planned, with a classifier fitted to such records."""
         self.as_planned, records = as_planned, np.flatnonzero(as_planned)
         self._score(classifier, records, (held & self.readable).take(records, axis=1))
 
@@ -81,7 +82,7 @@ class OutputCache:
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """How the records of one kind of model are concluded, and which columns and figures a night gives for them."""
+    """The scoring part of a target: it gives records their final outputs, output columns and summary figures."""
 
     spec: Spec
 
@@ -109,7 +110,7 @@ class Target(ABC):
 
     @abstractmethod
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        """Returns the source of the model's outputs for records that hold these products."""
+        """Returns an empty cache of the model's outputs for records that hold these products."""
 
     @abstractmethod
     def conclude(
@@ -127,7 +128,7 @@ class Target(ABC):
 
     @abstractmethod
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
-        """Returns the target's own entries of a night's manifest."""
+        """Returns the target's own entries of the manifest, which is a night's summary file."""
 
     def class_probabilities(self, decisions: Decisions) -> pa.Array:
         """Returns a list for each record, with the probability of every class. It is null if there are none."""
@@ -138,7 +139,7 @@ class Target(ABC):
         return of_columns.sum(axis=1)
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Returns the newly explored records that can test a certificate, and the bands that were wrongly given."""
+        """Returns the new random-sample records that can be checked against a scorecard, and their wrong decisions."""
         return np.empty(0, np.intp), np.empty(0, np.intp)
 
 

@@ -1,7 +1,7 @@
-"""The choice between a product and its backups, which are other sources of the same columns.
+"""The choice between a product (priced data) and its backups, which are other sources of the same columns.
 
-A backup is ordered when the product is unavailable or returns no data (a no-hit). A policy knows only products, so
-each product takes on the standing (open, pending, held...) and the price of the source that must deliver it now.
+A backup is ordered when the product is unavailable or returns no data (a no-hit). The purchase policy knows only
+products, so each takes on the standing (open to order, pending, held...) and price of the source that must deliver it.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Sources:
 
     @classmethod
     def of(cls, state: RecordState, no_hit: Flags, chains: Mapping[int, tuple[int, ...]]) -> Sources:
-        """Returns the sources, given the state and the no-hits of the products and then of their backups."""
+        """Returns the sources. `state` and `no_hit` cover products and then backups; `chains` links the two."""
         count = len(no_hit) - sum(map(len, chains.values()))
         if len(state.standing) == count:
             return cls(state)
@@ -47,7 +47,7 @@ class Sources:
                 theirs = state.standing[backup]
                 has_hit = (own == HELD) & ~is_no_hit
                 has_failed = ((own == HELD) & is_no_hit) | (own == UNAVAILABLE)
-                # In an outage before any order, the backup simply takes the product's place in its basket.
+                # In an outage before any order, the backup simply is ordered in the product's place.
                 takes_place = (own == UNAVAILABLE) & ~booked[product] & (theirs == OPEN)
                 state, follows = _reserve(state, backup, has_failed & (theirs == OPEN) & ~takes_place)
                 has_begun = np.isin(theirs, (PENDING, MISSING, RETRY, HELD))
@@ -63,7 +63,7 @@ class Sources:
         return cls(replace(state, standing=standing, booked=booked, required=required, quotes=quotes), source)
 
     def addressed(self, lines: PlanLines) -> PlanLines:
-        """Returns the lines with each product's source in its place. Like a retry, a backup uses no round."""
+        """Returns the order lines with each product replaced by its source. A backup's order counts as a retry."""
         if self.source is None:
             return lines
         source = self.source[lines.product, lines.record]
@@ -72,7 +72,7 @@ class Sources:
 
 
 def _reserve(state: RecordState, backup: int, wanted: Flags) -> tuple[RecordState, Flags]:
-    """Returns the state with room set aside for the backup where it is `wanted`, and which records had room."""
+    """Returns the state with budget set aside for the backup where it is `wanted`, and which records could pay."""
     ordered = np.zeros_like(state.booked)
     ordered[backup] = wanted
     ordered[backup] &= state.has_room(ordered)

@@ -1,7 +1,8 @@
-"""Objectives, which say what a policy is trying to get right, and the three that judge a probability.
+"""The `Objective` that a policy minimises, and three for probabilities: log loss, decision loss and band loss.
 
-In every method, `outputs` holds a model's outputs for one basket, as [record, output]. An `outcome` is each record's
-true class or, with two classes, any probability of the second one.
+A policy is a tree that says which data to buy, and it branches on a routing score. A band is a range of scores that
+leads to one decision, and exposure is the amount at stake. `outputs` are a model's outputs, as [record, output]. An
+`outcome` is each record's true class or, with two classes, any probability of the second one.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _SMOOTHING = 0.15  # in log odds
 
 
 class Objective(ABC):
-    """Turns a model's outputs into a routing score, a decision and a loss. Planning and scoring know only this."""
+    """The base class of objectives, which turn a model's outputs into a routing score, a decision and a loss."""
 
     unit: str  # the unit of the losses, which are counted for each unit of exposure
     scale: float  # the size of a typical loss; planning divides by it, so that the currency cannot matter
@@ -43,7 +44,7 @@ class Objective(ABC):
         """Returns what acting on these outputs cost each record."""
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        """Returns the losses to plan with. A near miss may count partly in them, so that chance moves them less."""
+        """Returns the losses to learn a policy from. A subclass may soften each cut-off, to make them less noisy."""
         return self.losses(outputs, outcome)
 
     def needs_more_data(self, outputs: Floats) -> Flags:
@@ -58,12 +59,14 @@ class LogLoss(Objective):
     scale = 1 / np.log(2)
 
     def thresholds(self, mean_outcome: float) -> Floats:
+        """Returns one threshold: the log odds of the base rate."""
         return logit(np.array([mean_outcome])).round(9)
 
     def decisions(self, outputs: Floats) -> Ints:
         return to_probabilities(outputs).argmax(axis=1)
 
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
+        """Returns each record's log loss in bits, from outputs that are logits."""
         if outputs.shape[1] == 1:
             return (np.logaddexp(0, outputs[:, 0]) - outcome * outputs[:, 0]) * self.scale
         own = outputs[np.arange(len(outputs)), outcome.astype(np.intp)]
@@ -86,9 +89,11 @@ class DecisionLoss(Objective):
         return logit(np.array([self.cutoff])).round(9)
 
     def decisions(self, outputs: Floats) -> Ints:
+        """Returns 1 for each record whose probability is above the cut-off, and otherwise 0."""
         return (sigmoid(outputs[:, 0]) > self.cutoff).astype(np.intp)
 
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
+        """Returns each record's cost of a false positive or a false negative, which is zero for a right decision."""
         return self._losses(self.decisions(outputs), outcome)
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:

@@ -1,7 +1,8 @@
-"""The policy, which says what data to buy for whom. Every selector produces one, and `decide` applies it.
+"""The policy, which says what data to buy for whom. Training produces one, and `decide` applies it.
 
-A policy has a plan for each cluster of records, and a plan is a small tree. A node sends a record down a branch, and
-the branch ranks its choices. A choice is a basket: a set of products, each of which is a set of priced columns.
+A policy has a plan for each cluster of records, and a plan is a small tree. A node sends a record down a branch, which
+ranks its choices. A choice is a basket to buy: a set of products, each of which is a set of priced columns. A gain is
+the expected reduction in loss, exposure is a record's amount at stake, and spend is in millionths of the currency.
 """
 
 from __future__ import annotations
@@ -17,13 +18,13 @@ from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
 
 Basket = tuple[int, ...]  # products, the most useful first
 
-STOP = 0  # in a FlatPolicy, the choice that ends every branch
-END = -1  # and the node after it
+STOP = 0  # in a FlatPolicy, the choice to buy nothing more, which comes last in every branch
+END = -1  # in `FlatPolicy.then`, for a choice that no node follows
 
 
 @dataclass(frozen=True)
 class Policy:
-    """The plans, of which there is one for each cluster, or a single one for all of them."""
+    """A purchase policy: one plan for each cluster, or a single plan for all of them."""
 
     plans: tuple[Plan, ...]
     shares: tuple[float, ...]  # of the training records, per plan
@@ -72,13 +73,13 @@ class Plan:
 class Node:
     """A split. A record takes branch i when i of the `edges` lie below its score, its exposure, or its own price.
 
-    The score is that of the free columns and the baskets on the path here, whatever else is held.
+    The score uses only the free columns and the baskets on the path here, even if the record has bought more.
     """
 
     branches: tuple[Branch, ...]
     router: Literal["everyone", "score", "exposure", "price"] = "everyone"
     edges: tuple[float, ...] = ()
-    product: int | None = None  # whose price routes
+    product: int | None = None  # with the router "price", the product whose price is compared
     expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
 
 
@@ -101,7 +102,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Pick:
-    """Why a product is in a basket: its gain when it was picked, and the columns that gave it."""
+    """The explanation of one product in a basket: its gain when it was added, and the columns that gave that gain."""
 
     product: int
     gain: float

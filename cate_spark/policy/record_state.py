@@ -1,4 +1,4 @@
-"""The state of each record's purchases: its standing with each product, and the room that its limits leave."""
+"""The state of each record's purchases: its standing with each product (priced data), and its remaining budget."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.prices import Prices, Quotes
 
-# A standing says that a product may be ordered (OPEN), is on its way (PENDING), had a hit whose data the record lacks
+# A standing says that a product may be ordered (OPEN), is on its way (PENDING), was delivered but is not in the record
 # (MISSING), is blocked (INELIGIBLE, UNAVAILABLE), is to be ordered again (RETRY), or has arrived (HELD).
 OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)
-ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")  # in `plans`, by standing
+ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")  # as output, by standing
 
 _UNLIMITED = 2**62
 
@@ -22,18 +22,18 @@ class RecordState:
     """The state of a batch of records. Its products are the model's, and then any backup sources of them."""
 
     standing: Ints  # [product, record]
-    booked: Flags  # [product, record]: ordered in this review period
+    booked: Flags  # [product, record]: ordered within the current budget period, `orders.review_days`
     required: Flags  # [product, record]
     fees_paid: Flags  # [fee, record]
     money_left: Ints  # [record]
     products_left: Ints
-    rounds_left: Ints
+    rounds_left: Ints  # [record]: how many more times it may go to the vendors
     explored: Flags  # [record]: chosen at random to buy everything
     quotes: Quotes
 
     @classmethod
     def fresh(cls, held: Flags, prices: Prices, rounds: int, price_levels: Ints | None = None) -> RecordState:
-        """Returns the state of records that hold these products, with no earlier orders and no rules."""
+        """Returns the state of records that hold these products, with a full budget and nothing blocked or required."""
         size, limit = held.shape[1], prices.budget.per_record
         return cls(
             standing=held.view(np.int8) * np.int8(HELD),
@@ -53,7 +53,7 @@ class RecordState:
 
     @property
     def exploring(self) -> Flags:
-        """The products that the rules allow each explored record to buy, as [product, record]."""
+        """The products that are not blocked for each explored record, as [product, record]."""
         if not self.explored.any():
             return np.zeros_like(self.required)
         return self.explored & ~is_blocked(self.standing)
@@ -63,12 +63,12 @@ class RecordState:
         return RecordState(**arrays, quotes=self.quotes.take(records))
 
     def has_room(self, new: Flags, records: Ints | slice = slice(None)) -> Flags:
-        """Returns whether the limits of each of these records allow its `new` orders, given as [product, record]."""
+        """Returns whether each of these records' budgets allows its `new` orders, given as [product, record]."""
         count, bill = new.sum(axis=0), self.quotes.take(records).bill(new, self.fees_paid[:, records])
         return (count == 0) | ((bill <= self.money_left[records]) & (count <= self.products_left[records]))
 
     def after_ordering(self, ordered: Flags, standing: int) -> RecordState:
-        """Returns the state in which these orders have this standing, and count against the limits."""
+        """Returns the state in which these orders have this standing, and count against the budget."""
         if not ordered.any():
             return self
         return replace(

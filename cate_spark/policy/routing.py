@@ -1,8 +1,9 @@
-"""The routing of records through a policy's tree, and the plan lines that list what each then wants to buy.
+"""The routing of records through a purchase policy's tree, and the plan lines that list what each then wants to buy.
 
-A basket is a set of products (priced data). A record passes each node whose basket it already holds, and halts at the
-first that it does not. Its standing says whether a product is open to order, pending, blocked or held. A product's
-place is its position in the list of what the record wants. Planning and all scoring share this one traversal.
+Each branch of the tree ranks some choices, and a choice is a basket: a set of products (priced data). A record passes
+each node whose basket it already holds, and halts at the first that it does not. Its standing says whether a product is
+open to order, pending, blocked or held. A product's place is its position in the list of what the record wants. An
+explored record was chosen at random to buy everything. Training and all scoring share this one traversal.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from cate_spark.policy.objectives import Objective
 from cate_spark.policy.policy import END, STOP, FlatPolicy
 from cate_spark.policy.record_state import HELD, OPEN, PENDING, RETRY, RecordState, is_blocked
 
-BASES = ("policy", "explore", "required")  # why a product is wanted; a cap serves the last first
+BASES = ("policy", "explore", "required")  # why a product is wanted; a spending cap serves the last first
 POLICY, EXPLORE, REQUIRED = range(3)
 
 # The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
@@ -29,18 +30,18 @@ Predict = Callable[[Ints, Flags], Floats]  # scores some records from just these
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """Where the policy took each record."""
+    """Each record's path through the policy's tree, and the choice at which it halted."""
 
     path: Flags  # [product, record]: the baskets passed, all of them held
     halted_at: Ints  # [record]: the first choice not fully held, or STOP
     passed_over: Flags  # [product, record]: preferred, but blocked
     deviated: Flags  # [record]: whether a first choice was not allowed
-    visits: list[tuple[Ints, Ints]]  # for each step, its records and the branch that each took
+    visits: list[tuple[Ints, Ints]]  # for each depth of the tree, its records and the branch that each took
 
 
 @dataclass(frozen=True, eq=False)
 class PlanLines:
-    """The rows of `plans`: one for each product that a record wants and does not hold, by record and rank."""
+    """The rows of the output `plans`: one for each product that a record wants and lacks, by record and rank."""
 
     record: Ints
     product: Ints
@@ -100,7 +101,7 @@ def with_required(
 ) -> tuple[Flags, Floats]:
     """Returns the baskets, as [product, record], with what each decision requires added, and the outputs from them.
 
-    A record that gains a product is scored again. It takes no step that needs a product that is not `available`.
+    A record that gains a product is scored again. It gains none if one that its decision requires is not `available`.
     """
     basket, records = basket.copy(), np.arange(basket.shape[1])
     outputs = outputs_of(records, basket)
@@ -146,6 +147,7 @@ def plan_lines(state: RecordState, places: Ints) -> PlanLines:
 
 
 def _branches(policy: FlatPolicy, nodes: Ints, position: Floats) -> Ints:
+    """Returns the branch that each record takes at its node, given the score, exposure or price in `position`."""
     branches = policy.first_branch[nodes]
     for node in np.flatnonzero(np.bincount(nodes)):
         if edges := policy.nodes[node].edges:
@@ -160,7 +162,7 @@ def _mark(flags: Flags, products: Ints, records: Ints, marks: Flags) -> None:
 
 
 def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Ints, branches: Ints) -> Ints:
-    """Returns each record's choice: one already ordered in this review period, or else the first that is allowed."""
+    """Returns each record's choice: one already ordered in this budget period, or else the first that is allowed."""
     state = replace(state, quotes=state.quotes.only(policy.products))
     booked = state.booked[policy.products].take(records, axis=1)
     blocked, is_open = is_blocked(standing), standing == OPEN

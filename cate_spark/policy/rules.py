@@ -1,6 +1,6 @@
 """The config's `rules`, which say for whom a product may or must be bought, and when its data goes stale.
 
-Rules go by the number of an "orderable": the products come first, and then their backups, which are second sources.
+Rules are keyed by the index of an "orderable": first the products (priced data), then their backups (second sources).
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def read_dates(spec: Spec, cells: Cells, held: Flags, row_errors: RowErrors) -> 
 
 
 def without_stale_data(spec: Spec, batch: EncodedBatch, held: Flags, is_stale: bool) -> EncodedBatch:
-    """Returns the records with only the orderables that are still `held`. `is_stale` says if any are lost."""
+    """Returns the batch with only the orderables still `held`. With `is_stale`, the others' values are emptied."""
     fresh = batch.with_answers(spec, held, batch.answered_no_hit & held)
     if not is_stale:
         return fresh

@@ -29,7 +29,7 @@ class Splits:
 
 
 class LeafMasks:
-    """A forest, prepared for scoring. Its `values` are [tree, leaf], and the trees take the outputs in turn."""
+    """A forest, prepared for scoring. Its `values` are [tree, leaf], and tree t adds to output t % `outputs`."""
 
     def __init__(self, splits: Splits, values: Floats, outputs: int) -> None:
         self._parents, self._values, self._outputs = splits.parent, values, outputs
@@ -71,10 +71,10 @@ class LeafMasks:
 
 
 class _CodeSets:
-    """Sets of one column's codes, each told by its steps: the codes at which membership changes.
+    """The sets of codes that the splits move, each stored as its steps: the codes at which membership changes.
 
-    A code is in a set if it has passed an odd number of them. Thresholds, categories and "not bought" are then
-    all alike, and splits share their comparisons.
+    A code is in a set if it is at or above an odd number of steps. Thresholds, categories and "not bought" are then all
+    alike, and splits share their comparisons.
     """
 
     def __init__(self, columns: Ints, sets: Flags) -> None:

@@ -1,7 +1,7 @@
 """The numba kernel for boosted trees. It keeps a byte per record, in loops that compile to vector instructions.
 
-The byte is the record's leaf so far. A move takes those of one leaf whose code (bin) is in a range to another leaf,
-and a split is a move for each range of its codes, which is nearly always just one. No record ever branches.
+The byte is the record's leaf so far. A move sends a leaf's records to another leaf if their code (bin) is in a range.
+A split is one move for each range of its codes, and nearly always has just one. No record ever branches.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _BLOCK_RECORDS = 2048
 
 
 class LeafMoves:
-    """A forest as a list of moves. Its `values` are [tree, leaf], and the trees take the outputs in turn."""
+    """A forest as a list of moves. Its `values` are [tree, leaf], and tree t adds to output t % `outputs`."""
 
     def __init__(self, splits: Splits, values: Floats, outputs: int) -> None:
         self._values, self._outputs = np.ascontiguousarray(values), outputs
