@@ -18,7 +18,7 @@ class Learner(Protocol):
     """The attributes that a classifier's module must define."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
-    # It may also list, in SUPPORTS, the keys "monotone" and "reasons". For reasons, its scorer is Explainable.
+    # An optional SUPPORTS lists "monotone" (constraints) and "reasons" (reason codes, from an Explainable scorer).
 
     def fit(self, data: TrainingData, options: Any) -> FittedScorers: ...
 

@@ -1,11 +1,8 @@
 """The `boosting` classifier: gradient-boosted trees that can score a record whichever paid products it holds.
 
-It is distilled twice. Teacher models that see every column give soft labels. One model per fold learns those from
-masked records, whose products are hidden at random. The student, which goes live, also learns from the folds' mean.
-
-The soft labels that boosting learns from, and the context in which every scikit-learn model is fitted.
-
-A teacher is a model that sees every column. Its out-of-fold probabilities serve as labels with less noise.
+It is distilled twice. Teacher models see every column, and their out-of-fold probabilities are soft labels with less
+noise. One model per fold learns those from masked records, whose products are hidden at random. The student, which is
+the production model, also learns from the fold models' mean prediction.
 """
 
 from __future__ import annotations
@@ -29,8 +26,107 @@ from cate_spark.learners.training_data import FittedScorers, TrainingData, maske
 from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost, early_stopping
 from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join_forests
 
-_LINEAR_ROWS = 20_000  # enough for so simple a model
-_MOST_WEIGHT = 1.5  # of either model in the blend
+SUPPORTS = ("monotone", "reasons")
+
+_TEACHER_WEIGHT = 0.5  # the soft label's share of a target; the rest is the real label
+_FOLDS_WEIGHT = 0.6  # the fold models' share of the student's target; the rest is the softened label
+_LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
+_STUDENT_ROUNDS = 1.25  # the student's boosting rounds for each round of a fold model
+_MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
+_LINEAR_ROWS = 20_000  # enough for the linear teacher
+_MOST_WEIGHT = 1.5  # of either teacher, trees or linear, in their blend
+
+
+@dataclass(frozen=True)
+class BoostingOptions:
+    """The config's options for `classifier: boosting`."""
+
+    trees: int = 300
+    leaves: int = 31
+    learning_rate: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_positive(self, "trees", "learning_rate")
+        if not 2 <= self.leaves <= MAX_LEAVES:
+            raise ValueError(f"leaves must be from 2 to {MAX_LEAVES}")
+
+
+Options = BoostingOptions
+
+
+def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
+    """Returns the student's forest and each fold model's or, if `data.masked` is false, one ordinary forest."""
+    sample = data.sample
+    one_hot = np.eye(sample.classes)[sample.labels]
+    whole = MaskedRecords(sample.batch.without_values(), sample.batch.held, one_hot, sample.row_weights)
+    insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
+    outsides = [data.outside(fold) for fold in range(FOLDS)]
+    trainer = _BoostingTrainer(data, options)
+
+    teacher_runs = [trainer.unmasked(whole, outside) for outside in outsides]
+    teachers = early_stopping(teacher_runs, [whole.take(inside) for inside in insides])
+    if not data.masked:
+        stages = trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0]))
+        return FittedScorers(join_forests(list(stages)))
+
+    softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
+    held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
+    folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
+    return FittedScorers(join_forests(list(trainer.student(softened, folds))), tuple(folds))
+
+
+class _BoostingTrainer:
+    """The trainer of teachers, fold models and the student. A run yields trees a stage (a few rounds) at a time."""
+
+    def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
+        self._features = TreeFeatures(data.sample.batch, data.masked, data.directions)
+        self._rate = options.learning_rate
+        # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
+        size = len(data.sample)
+        self._rounds = min(options.trees, 30 + size // 16)
+        self._leaves = min(options.leaves, max(6, size // 160))
+        self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
+        self._l2 = float(np.clip(size / 400, 1, _L2))
+        self._seeds = np.random.SeedSequence(data.seed)
+
+    def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
+        """Returns a teacher's run, which sees these records as they are."""
+        leaves, rate = min(15, self._leaves), 0.6 * self._rate
+        settings = TreeSettings(leaves, rate, self._leaf_records, l2=1.0, split_features=0.5)
+        rng = self.new_rng()
+
+        def draw() -> MaskedRecords:
+            return whole.take(rng.choice(records, _MOST_RECORDS, replace=False))
+
+        same_records = cache(partial(whole.take, records))
+        each_stage = draw if len(records) > _MOST_RECORDS else same_records
+        return boost(self._features, each_stage, rounds or self._rounds, settings, rng)
+
+    def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
+        """Returns a fold model's run, which sees these records under new masks in every stage."""
+        settings, rng = self._masked_settings(len(records)), self.new_rng()
+        return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
+
+    def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
+        """Returns the student's run on all records, with targets moved towards the fold models' mean prediction."""
+        rng = self.new_rng()
+
+        def draw() -> MaskedRecords:
+            drawn = _masked_pairs(whole, np.arange(len(whole.batch)), rng)
+            predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
+            return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
+
+        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
+        settings = self._masked_settings(len(whole.batch))
+        return boost(self._features, draw, rounds, settings, rng)
+
+    def new_rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seeds.spawn(1)[0])
+
+    def _masked_settings(self, records: int) -> TreeSettings:
+        copies = 2 * _pair_count(records) / records
+        leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
+        return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
 
 
 def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
@@ -85,107 +181,6 @@ def quiet_and_repeatable() -> Iterator[None]:
         yield
 
 
-SUPPORTS = ("monotone", "reasons")
-
-_TEACHER_WEIGHT = 0.5  # beside the label's
-_FOLDS_WEIGHT = 0.6  # beside the softened label's, for the model that goes live
-_LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
-_STUDENT_ROUNDS = 1.25  # per round of a fold's model
-_MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
-
-
-@dataclass(frozen=True)
-class BoostingOptions:
-    """The config's options for `classifier: boosting`."""
-
-    trees: int = 300
-    leaves: int = 31
-    learning_rate: float = 0.2
-
-    def __post_init__(self) -> None:
-        require_positive(self, "trees", "learning_rate")
-        if not 2 <= self.leaves <= MAX_LEAVES:
-            raise ValueError(f"leaves must be from 2 to {MAX_LEAVES}")
-
-
-Options = BoostingOptions
-
-
-def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
-    """Returns the student's forest and each fold's. Data that is not masked gets just one ordinary forest."""
-    sample = data.sample
-    one_hot = np.eye(sample.classes)[sample.labels]
-    whole = MaskedRecords(sample.batch.without_values(), sample.batch.held, one_hot, sample.row_weights)
-    insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
-    outsides = [data.outside(fold) for fold in range(FOLDS)]
-    trainer = _BoostingTrainer(data, options)
-
-    teacher_runs = [trainer.unmasked(whole, outside) for outside in outsides]
-    teachers = early_stopping(teacher_runs, [whole.take(inside) for inside in insides])
-    if not data.masked:
-        stages = trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0]))
-        return FittedScorers(join_forests(list(stages)))
-
-    softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
-    held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
-    folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
-    return FittedScorers(join_forests(list(trainer.student(softened, folds))), tuple(folds))
-
-
-class _BoostingTrainer:
-    """The boosting runs of the three kinds of model. Each run yields its trees a stage at a time."""
-
-    def __init__(self, data: TrainingData, options: BoostingOptions) -> None:
-        self._features = TreeFeatures(data.sample.batch, data.masked, data.directions)
-        self._rate = options.learning_rate
-        # A small table gets fewer and smaller trees, and less restraint on what little each leaf holds.
-        size = len(data.sample)
-        self._rounds = min(options.trees, 30 + size // 16)
-        self._leaves = min(options.leaves, max(6, size // 160))
-        self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
-        self._l2 = float(np.clip(size / 400, 1, _L2))
-        self._seeds = np.random.SeedSequence(data.seed)
-
-    def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
-        """Returns a teacher's run, which sees these records as they are."""
-        leaves, rate = min(15, self._leaves), 0.6 * self._rate
-        settings = TreeSettings(leaves, rate, self._leaf_records, l2=1.0, split_features=0.5)
-        rng = self.new_rng()
-
-        def draw() -> MaskedRecords:
-            return whole.take(rng.choice(records, _MOST_RECORDS, replace=False))
-
-        same_records = cache(partial(whole.take, records))
-        each_stage = draw if len(records) > _MOST_RECORDS else same_records
-        return boost(self._features, each_stage, rounds or self._rounds, settings, rng)
-
-    def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
-        """Returns a fold model's run, which sees these records under new masks in every stage."""
-        settings, rng = self._masked_settings(len(records)), self.new_rng()
-        return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
-
-    def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
-        """Returns the live model's run on all records, with targets moved towards the fold models' mean prediction."""
-        rng = self.new_rng()
-
-        def draw() -> MaskedRecords:
-            drawn = _masked_pairs(whole, np.arange(len(whole.batch)), rng)
-            predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
-            return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
-
-        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
-        settings = self._masked_settings(len(whole.batch))
-        return boost(self._features, draw, rounds, settings, rng)
-
-    def new_rng(self) -> np.random.Generator:
-        return np.random.default_rng(self._seeds.spawn(1)[0])
-
-    def _masked_settings(self, records: int) -> TreeSettings:
-        copies = 2 * _pair_count(records) / records
-        leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
-        return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
-
-
 def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
     """Returns copies of these records in pairs, of which one shows just the products that the other hides."""
     copies = np.tile(np.resize(rng.permutation(records), _pair_count(len(records))), 2)
@@ -194,10 +189,10 @@ def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator)
 
 
 def _pair_count(records: int) -> int:
-    """Returns how many pairs one draw has. A tiny table cannot repay many, and a large one can spare records."""
+    """Returns how many masked pairs one stage uses. A tiny table gains little from many, and a large one is sampled."""
     per_record = int(np.clip(records // 1500, 1, 3))
     return min(per_record * records, int(np.clip(2 * records // 3, 16_000, 40_000)))
 
 
 def _rounds(forest: Forest) -> int:
-    return len(forest.roots) // len(forest.baseline)
+    return len(forest.roots) // len(forest.baseline)  # each boosting round adds one tree per output

@@ -1,7 +1,7 @@
-"""The two ways in which training fits the configured classifier: for any basket, or for just what the plans buy.
+"""The two ways to fit the configured classifier: to score with any subset of paid products, or only with those bought.
 
 A basket is the set of paid products that a record holds. Where history was bought selectively, the classifier is
-recalibrated for each basket, so that holding a product says nothing by itself.
+recalibrated for each basket, so that merely holding a product does not change a record's predicted risk.
 """
 
 from __future__ import annotations
@@ -21,21 +21,21 @@ from cate_spark.learners.training_data import FittedScorers, TrainingData
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import BasketCalibration, Classifier
 
-_MOST_BASKETS = 128
-_MOST_HOLDERS = 10_000  # of one basket
-_RIDGE = 20.0  # towards no change
+_MOST_BASKETS = 128  # that get a calibration of their own
+_MOST_HOLDERS = 10_000  # records used to calibrate one basket
+_RIDGE = 20.0  # the penalty that shrinks a calibration towards no change
 _LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, always holds
 
 
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    """Returns a classifier that can score any partial record, and one without each fold. No price or budget enters."""
+    """Returns a classifier that scores with any subset of products, and one without each fold. Prices play no part."""
     fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return _recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 
 
 def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
-    """Returns the CATE paper's classifier, which sees what [product, record] was `bought` and a fill for the rest."""
+    """Returns a classifier fitted on the [product, record] `bought`, with the rest imputed (Das et al., 2021)."""
     bought = bought & sample.batch.held
     fill = _fill_values(sample.batch.holding(bought), spec.fill)
     filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
@@ -50,7 +50,7 @@ def _fit(spec: Spec, data: TrainingData) -> FittedScorers:
 
 
 def _fill_values(acquired: EncodedBatch, fill: str) -> Floats:
-    """Returns each column's fill: a raw zero, or the mean or mode of what was bought. A category's zero is NaN."""
+    """Returns each column's imputed value: zero (NaN for a category) or, if `fill` is "mean", its mean or mode."""
     fills = []
     for column, values in zip(acquired.columns, acquired.values, strict=True):
         if column.is_category:
@@ -63,7 +63,7 @@ def _fill_values(acquired: EncodedBatch, fill: str) -> Floats:
 
 
 def _recalibrated(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
-    """Returns the classifiers with a slope and intercepts for each basket, if history has a random sample."""
+    """Returns the classifiers recalibrated for each basket, or unchanged if history has no random purchases."""
     sample = out_of_fold.sample
     if not sample.purchases.random.any():
         return out_of_fold
@@ -88,9 +88,9 @@ def _baskets_to_correct(held: Flags) -> Flags:
 
 
 def _corrections(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
-    """Returns a basket's correction from all its holders, and then one without each fold, to stay out of fold.
+    """Returns a basket's calibration fitted on all the records that hold it, and then one without each fold.
 
-    The holders are weighted to stand for everyone.
+    Those records are weighted to represent the whole population.
     """
     sample, holding = out_of_fold.sample, out_of_fold.holding(np.flatnonzero(basket).tolist())
     weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)
@@ -119,7 +119,7 @@ def _fit_correction(logits: Floats, targets: Floats, weights: Floats) -> Floats:
 
 
 def _thinned(weights: Floats) -> tuple[Ints, Floats]:
-    """Returns a bounded number of the records, and their new weights. The heaviest, being the noisiest, all stay."""
+    """Returns a bounded subsample's indices and new weights. Heavy records all stay, as sampling them is noisiest."""
     least = weights.sum() / _MOST_HOLDERS if np.count_nonzero(weights) > _MOST_HOLDERS else 1e-300
     kept = np.flatnonzero(np.diff(np.ceil(np.cumsum(np.minimum(weights, least) / least)), prepend=0))
     return kept, np.maximum(weights[kept], least)

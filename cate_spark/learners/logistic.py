@@ -12,7 +12,7 @@ from cate_spark.model.scorers import LinearScorer
 
 SUPPORTS = ("monotone", "reasons")
 
-_MASKED_ROWS = 40_000  # a smaller sample is copied up to this size, under other masks
+_MASKED_ROWS = 40_000  # a smaller sample is copied up to this size, each copy hiding other paid products
 _MOST_COPIES = 8
 
 
@@ -31,7 +31,7 @@ Options = LogisticOptions
 
 
 def fit(data: TrainingData, options: LogisticOptions) -> FittedScorers:
-    """Returns a regression fitted on the whole sample and, for masked data, one without each fold."""
+    """Returns a regression on the whole sample and, if paid products are hidden at random, one without each fold."""
     return data.cross_fit(lambda part: _fit_regression(part, options))
 
 
@@ -52,5 +52,5 @@ def _fit_regression(data: TrainingData, options: LogisticOptions) -> LinearScore
     # A quantity whose weight has the wrong sign is left out, and the others are fitted again.
     while (wrong := model.fit(points, labels, weights).coef_[0] * directions < 0).any():
         points[:, wrong] = 0
-    # Balanced weights teach an even prior, which is put right again so that probabilities hold.
+    # Balanced weights teach an even prior, so the true prior is added back to keep probabilities calibrated.
     return LinearScorer(design, model.coef_.T, model.intercept_ + prior * options.balanced)

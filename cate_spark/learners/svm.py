@@ -45,7 +45,7 @@ Options = SvmOptions
 
 
 def fit(data: TrainingData, options: SvmOptions) -> FittedScorers:
-    """Returns a calibrated machine fitted on the whole sample and, for masked data, one without each fold."""
+    """Returns an SVM on the whole sample and, if paid products are masked (hidden at random), one without each fold."""
     return data.cross_fit(lambda part: _fit_calibrated(part, options))
 
 
@@ -80,8 +80,8 @@ def _fit_calibrated(data: TrainingData, options: SvmOptions) -> Scorer:
         margins[folds == fold] = np.column_stack([m.decision_function(points[folds == fold]) for m in fitted])
         fold_machines.append(fitted)
 
-    # The held flags give each basket its own level. With masks, a machine refitted on all rows strays too
-    # far from the margins that were calibrated, so the folds' own machines vote instead.
+    # Flags of which products are held let each product shift the intercept. With masks, a machine refitted on all
+    # rows strays too far from the margins that were calibrated, so the folds' own machines are averaged instead.
     flags = points[:, design.width - len(design.flagged) :]
     calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels, weights)
     voters = fold_machines if data.masked else [machines(np.arange(len(points)))]
@@ -94,7 +94,7 @@ def to_kernel(
     design: DesignMatrix,
     shift: Floats | float = 0.0,
 ) -> KernelScorer:
-    """Returns one `KernelScorer` that equals the calibrated mean of the voters, each a machine for every output.
+    """Returns one `KernelScorer` that equals the calibrated mean of the `voters`, each a list of one SVM per output.
 
     The inputs of `calibration` are the mean margin for each output, and then the flags of which products are held.
     """

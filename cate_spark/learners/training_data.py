@@ -18,7 +18,7 @@ from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.scorers import Scorer
 
-_REDRAWS = 60  # in the search for a record that holds a mask
+_REDRAWS = 60  # attempts to find a record that holds every product that a mask shows
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +77,9 @@ class FittedScorers:
 def masked_copies(batch: EncodedBatch, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
     """Returns the record behind each masked copy, and the [product, copy] flags of what each copy shows.
 
-    The second half shows just the products that the first hides. If the halves are the same records, chance
-    cannot make a product seem to matter. All densities are equally common, but for "nothing yet" and
-    "everything", which are the commonest states at night too.
+    The second half of the copies shows just the products that the first half hides. If the halves are the same records,
+    chance cannot make a product seem to matter. The share of products shown is spread evenly, except that "none" and
+    "all" come up more often, as they do in production.
     """
     products, pairs = products_of(batch.columns), (len(records) + 1) // 2
     first_half = rng.random((len(products), pairs)) < np.linspace(-0.05, 0.5, pairs)
@@ -89,10 +89,10 @@ def masked_copies(batch: EncodedBatch, records: Ints, rng: np.random.Generator) 
 
 
 def _among_holders(held: Flags, records: Ints, shown: Flags, rng: np.random.Generator) -> tuple[Ints, Flags]:
-    """Cuts each mask to what some record holds, and gives it to a random one of all the records that hold it.
+    """Returns records and masks: each mask is cut to what some record holds, and given to a random record holding it.
 
-    Were a mask only cut to its own record's products, a hidden product would tell that history had passed that
-    record over.
+    If a mask were only cut to its own record's products, a hidden product would reveal that the past policy chose not
+    to buy it for that record.
     """
     examples = rng.choice(records, len(records))
     shown = shown & held[:, examples]

@@ -1,6 +1,6 @@
 """Gradient boosting in stages, and the bridge to LightGBM, which grows the trees.
 
-A stage is a few rounds of trees on one draw of records, so that each stage can see other paid products hidden.
+A stage is a few boosting rounds on one random draw of records, so that each stage can hide different paid products.
 `TreeFeatures` turns our columns' bin codes into LightGBM's input, and its trees into a `Forest`, for scoring.
 """
 
@@ -28,9 +28,11 @@ Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # gradient and Hessian,
 _FIRST_STAGE, _LONGEST_STAGE = 4, 24  # in rounds; early trees take big steps, so soon need a new draw
 _LEAST_IMPROVEMENT = 0.003  # that a stage must bring, as a share of the fall in loss so far
 _CODES = np.arange(256)
-_FLAG = FREE - 1  # the owner of the features that say what is held
-_OTHER_PRODUCT_CHANCE = 1 / 3  # that a product joins a tree's first
-_LAST_RESORT = 1e-12  # the weight of the gains of other features; LightGBM crashes on a weight of zero
+_FLAG = FREE - 1  # in place of a product number, marks a feature that says whether a product is held
+_OTHER_PRODUCT_CHANCE = 1 / 3  # that a tree may use each further product, besides its first
+_LAST_RESORT = (
+    1e-12  # scales the split gains of features that a tree should not use; LightGBM crashes on zero
+)
 _SETTINGS = {
     "objective": "none",
     "verbosity": -1,
@@ -128,7 +130,7 @@ def boost(
 
 
 def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRecords]) -> list[Forest]:
-    """Returns each fold's forest, boosted in step while their joint held-out loss falls. One alone is too noisy."""
+    """Returns each fold's forest, boosted together until their total held-out loss levels off. One fold's is noisy."""
     kept: list[tuple[Forest, ...]] = []
     logits, losses = [np.zeros(1) for _ in runs], [np.inf]
     for stages in _zip_on_threads(runs):
@@ -204,7 +206,7 @@ class TreeFeatures:
         return grow
 
     def _matrix(self, batch: EncodedBatch, held: Flags) -> np.ndarray:
-        """Returns the [record, feature] values of records that hold only these [product, record]."""
+        """Returns the [record, feature] matrix, showing only the products flagged in the [product, record] `held`."""
         codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         return np.array([row.take(codes[c]) for c, row in zip(self._columns, self._by_code, strict=True)]).T
 
@@ -215,8 +217,8 @@ class TreeFeatures:
     def _of_a_few_products(self, rng: Generator) -> Flags:
         """Returns which features one tree may use: all those of a few random products, some free ones, and the flags.
 
-        A tree that may use any product leans on the strongest. The others then go unlearnt, and above all
-        what they tell together, which is just what a record without the strongest needs.
+        A tree that may use any product leans on the strongest. The other products, and above all their interactions,
+        then go unlearnt, though they are just what a record without the strongest needs.
         """
         products = rng.permutation(np.unique(self._owners[self._owners > FREE]))
         chosen = products[: 1 + rng.binomial(max(len(products) - 1, 0), _OTHER_PRODUCT_CHANCE)]
@@ -271,7 +273,7 @@ def _features_of(index: int, column: Column, seen: Flags, direction: int) -> lis
         # LightGBM keeps a missing category on one side, so there it is a category like any other.
         by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
         return [_Feature(index, by_code, column.is_category, column.product)]
-    # Only quantities are in order. Empty cells and special codes get a second feature, which is free.
+    # Only quantities are in order. Empty cells and special codes get a second, unconstrained feature.
     is_quantity = (len(column.specials) < _CODES) & (_CODES != NOT_BOUGHT)
     ranks = np.where(is_quantity, np.cumsum(seen & is_quantity).clip(1), np.nan)
     features = [_Feature(index, ranks, False, column.product, direction)]

@@ -22,7 +22,9 @@ class Selector(Protocol):
     """The attributes that a selector's module must define. An optional `check(spec, classes)` may refuse a label."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
-    PER_CLUSTER: bool  # run in each cluster's pandas UDF; otherwise once on the driver, with `out_of_fold`
+    PER_CLUSTER: (
+        bool  # run in each cluster's pandas UDF; otherwise once on the driver, with out-of-fold predictions
+    )
     SAMPLE_ROWS: int  # how many sampled records it needs of each cluster
 
     def select(self, inputs: SelectorInput, prices: Prices, options: Any) -> Frontier: ...
@@ -34,6 +36,6 @@ def selector_named(name: str) -> Selector:
 
 
 def select(method: Method, inputs: SelectorInput, prices: Prices) -> Frontier:
-    """Returns the plans that the configured selector proposes for one group of records, at these prices."""
+    """Returns the configured selector's `Frontier`: alternative purchase plans for one group of records."""
     selector = selector_named(method.name)
     return selector.select(inputs, prices, selector.Options(**method.options))

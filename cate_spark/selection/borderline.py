@@ -1,6 +1,7 @@
 """The `borderline` selector: one basket of paid products for everyone, and a second for scores near the cut-off.
 
-This is the rule that an analyst would write. It tries every pair of candidate baskets, at several widths.
+This is the rule that an analyst would write. It tries every pair of candidate baskets (sets of products), with several
+widths of the score range around the cut-off. A gain is the loss avoided, and exposure is a record's money at stake.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ Options = BorderlineOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) -> Frontier:
-    """Returns the plan that buys nothing and, if any is worth its spend, the best rule within the average budget."""
+    """Returns the plan that buys nothing and, if a rule is worth its spend and fits the budget, the best such rule."""
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     require_two_classes(spec, out_of_fold.sample.classes)
@@ -87,7 +88,7 @@ class _BorderlineRule:
 def _rules(
     first: Basket, candidates: list[Basket], losses: BasketLosses, prices: Prices
 ) -> Iterator[_BorderlineRule]:
-    """Yields the rule of this first basket alone, and those that add each larger candidate at each width."""
+    """Yields the rule that buys only `first`, then one for each width and each candidate that usefully extends it."""
     shares, exposure_shares = losses.shares, losses.shares * losses.exposure
     saved = losses.saved(first)
     first_gain, gain, cost = max(float(saved @ shares), 0), float(saved @ exposure_shares), prices.cost(first)

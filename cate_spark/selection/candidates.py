@@ -18,8 +18,8 @@ from cate_spark.policy.policy import Basket, Pick
 from cate_spark.selection import greedy
 
 _SCORING_ROWS = 25_000
-_ODDS = 50  # per product tried: how much likelier a product must make the held-out labels
-_LEAST_SHARE = 0.002  # of what all products tell together; less is an artefact of the classifier
+_ODDS = 50  # a product must multiply the held-out likelihood by this, times the number of products
+_LEAST_SHARE = 0.002  # of the information in all products together; less is an artefact of the classifier
 
 
 def candidate_baskets(scorer: InformationMeasure, prices: Prices, size: int) -> list[Basket]:
@@ -44,14 +44,14 @@ class InformationMeasure(Protocol):
 
 
 class BasketScorer:
-    """An `InformationMeasure` by out-of-fold log loss on the sample's first records. It is cached for `replan`."""
+    """An `InformationMeasure` by out-of-fold log loss on the sample's first records. Losses are cached for reuse."""
 
     def __init__(self, out_of_fold: OutOfFoldPredictions) -> None:
         self._cached = out_of_fold.cached
         self._head = out_of_fold.take(np.arange(min(len(out_of_fold.sample), _SCORING_ROWS)))
 
     def information(self, basket: Basket) -> float:
-        """Returns the log of how much likelier the labels are with this basket than with none."""
+        """Returns the labels' log-likelihood with this basket less that with no paid product, in nats."""
         return self._log_loss(()) - self._log_loss(basket)
 
     def informative(self) -> list[int]:
@@ -86,7 +86,7 @@ def require_candidate_count(baskets: int) -> None:
 def _promising_baskets(
     scorer: InformationMeasure, products: list[int], prices: Prices, size: int
 ) -> list[Basket]:
-    """Returns the stages of two greedy picks, and then the baskets closest to the pick by gain per price."""
+    """Returns up to `size` baskets: each step of two greedy searches, then variations on the one by gain per price."""
 
     def measure(picks: greedy.Picks, product: int) -> Pick:
         basket = greedy.basket_of(picks)
@@ -98,7 +98,7 @@ def _promising_baskets(
     )
     orders = by_value, by_information
     stages = [order[:length] for order in orders for length in _lengths(len(order), size // 4)]
-    # Each stage of the pick by gain per price, without up to two of its earlier products.
+    # Each prefix of the order by gain per price, without up to two of its earlier products.
     variations = (
         (*others, by_value[last])
         for last in range(len(by_value))

@@ -27,11 +27,13 @@ from cate_spark.selection.interface import Frontier, SelectorInput
 PER_CLUSTER = True
 SAMPLE_ROWS = 0
 
-_FALSE_ALARMS = 0.001  # the chance, at each step, that any column of noise passes for significant
-_NEAR_COPY = 0.1  # the share of its score that a column must keep beside each known column alone
+_FALSE_ALARMS = 0.001  # the chance, at each greedy step, that any column of noise passes for significant
+_NEAR_COPY = (
+    0.1  # a column must keep this share of its score given any one known column, or it is a near copy
+)
 _ROUNDING = 1e-12
-_LARGE_MEAN = 8  # from here on, the asymptotic bias is as good as the exact one
-_LARGEST_COUNT = 32  # beyond which a binomial of a smaller mean has no weight
+_LARGE_MEAN = 8  # from this expected cell count on, the asymptotic bias is as good as the exact one
+_LARGEST_COUNT = 32  # a binomial whose mean is below _LARGE_MEAN has next to no mass beyond this count
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class CateOptions:
 
     redundancy: Literal["mean", "sum"] = "mean"
     significance: bool = True
-    review: bool = True
+    review: bool = True  # check the chosen basket against runners-up ("challengers") by out-of-fold loss
     relevance_weight: float = 1.0
     redundancy_weight: float = 1.0
     complementarity_weight: float = 1.0
@@ -57,7 +59,7 @@ Options = CateOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Frontier:
-    """Returns a plan for each stage of the greedy pick, or none if the cluster has too few rows of a second class."""
+    """Returns a purchase plan for each step of the greedy search, or none if the second-largest class is too small."""
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
@@ -68,7 +70,7 @@ def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Front
 
 
 class InformationScorer:
-    """The scores of the paid columns, and through them of the products, given the columns known so far."""
+    """The scorer of paid columns and of the products that supply them, given the known (free or picked) columns."""
 
     def __init__(self, inputs: SelectorInput, options: CateOptions) -> None:
         self._options = options
@@ -76,14 +78,14 @@ class InformationScorer:
         self._columns_of: dict[int, list[int]] = {}
         for index, column in enumerate(inputs.columns):
             self._columns_of.setdefault(column.product, []).append(index)
-        self._observed = self._columns_of.pop(FREE, [])
-        self._level = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._observed))
+        self._free = self._columns_of.pop(FREE, [])
+        self._level = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._free))
         self._against: dict[int, Floats] = {}
         self._relevance = information.relevance - options.significance * information.relevance_bias
         self._is_relevant = self._is_significant(self._relevance, information.relevance_bias)
 
     def offers(self, picks: Picks) -> list[Pick]:
-        """Returns each further product that would add information to these picks, with its gain."""
+        """Returns a `Pick` (a product with its gain) for each further product that adds information to those picked."""
         known, bought = self.known_columns(picks), basket_of(picks)
         scores = self.scores(known)
         return [
@@ -93,8 +95,8 @@ class InformationScorer:
         ]
 
     def known_columns(self, picks: Picks) -> list[int]:
-        """Returns the free columns, and those that earned these picks their gains."""
-        return [*self._observed, *(column for pick in picks for column, _ in pick.columns)]
+        """Returns the indices of the free columns, and of the picked products' columns that counted towards a gain."""
+        return [*self._free, *(column for pick in picks for column, _ in pick.columns)]
 
     def scores(self, known: list[int]) -> Floats:
         """Returns each column's score given the known columns, or zero if it is negative or not significant."""
@@ -151,15 +153,13 @@ class MutualInformation:
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
-        self.bits_per_nat = 1 / (
-            counts.class_sizes.sum() * np.log(2)
-        )  # from nats of all records to bits each
+        self.bits_per_nat = 1 / (counts.class_sizes.sum() * np.log(2))  # from total nats to bits per record
         by_class = counts.singles[None]
         self.relevance = self._information(by_class, counts.class_sizes[None])  # I(x; Y)
         self.relevance_bias = self._bias(by_class, counts.class_sizes[None])
 
     def against(self, column: int) -> _PairTerms:
-        """Returns the terms of every column with this one."""
+        """Returns the redundancy and complementarity of every column with this one, and the biases."""
         pairs = self._counts.pairs(column)
         margins = pairs[:, :, : self._counts.bins[0]].sum(axis=2)
         pooled, pooled_margins = pairs.sum(axis=0, keepdims=True), margins.sum(axis=0, keepdims=True)

@@ -1,4 +1,4 @@
-"""The pass over every row of history, which leaves each cluster's `Counts`: its contingency tables of column pairs."""
+"""The pass over every row of history that builds each cluster's `Counts`: its contingency tables of column pairs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def used_columns(encoder: Encoder) -> set[str]:
 
 
 def row_counter(history: History, encoder: Encoder, clustering: Clustering) -> CountRows:
-    """Returns the function with which a task counts its rows by cluster. It skips unlabelled and refused rows."""
+    """Returns the function with which a Spark task counts its rows by cluster. It skips unlabelled and invalid rows."""
     label, classes, row_filter = history.spec.label, history.classes, history.row_filter
     assert label
 
@@ -64,7 +64,7 @@ def count_sample(sample: Sample, clustering: Clustering) -> Iterator[tuple[int, 
 
 
 def effective_counts(counts: Counts, design_effect: float) -> Counts:
-    """Returns weighted counts scaled to the independent records that they are worth (Rao and Scott), for testing."""
+    """Returns the counts divided by the design effect (Rao and Scott), so that tests see the effective sample size."""
     return counts if design_effect == 1 else _EffectiveCounts(counts.bins, counts.upper, design_effect)
 
 

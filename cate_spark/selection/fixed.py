@@ -37,7 +37,7 @@ Options = FixedBasketOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -> Frontier:
-    """Returns the plan of one random basket, or of the best. With more than two classes, CATE proposes them."""
+    """Returns the plan of a random basket, or of the best. With over two classes, `cate` proposes the baskets."""
     spec, out_of_fold = inputs.spec, inputs.out_of_fold
     if options.basket == "random":
         basket = _random_basket(prices, np.random.default_rng([spec.seed, options.draw]))
@@ -62,7 +62,10 @@ def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
 
 
 def _best_plan(candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Plan:
-    """Returns the plan of the best affordable candidate by the waterfall's measure, so that the two are fair rivals."""
+    """Returns the plan of the affordable basket with the most loss avoided, less the shadow price times its bill.
+
+    The `waterfall` selector maximises the same measure, so the two can be compared fairly.
+    """
     price, average = losses.shadow_price(prices, candidates), prices.budget.average
     gains = {basket: float((losses.saved(basket) * losses.shares) @ losses.exposure) for basket in candidates}
     bills = {basket: losses.mean_bill(basket, losses.prices) for basket in candidates}

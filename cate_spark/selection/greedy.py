@@ -1,7 +1,8 @@
-"""The searches over baskets that the selectors share: the greedy pick, and the list of all affordable baskets.
+"""Greedy forward selection of paid products under a budget, and the enumeration of all affordable baskets.
 
-A basket is a set of paid products, and a `Pick` is one product with the gain that it added. A stage is the basket
-after some number of greedy picks. The caller says how gains are measured.
+A basket is a set of paid products. A `Pick` is one product with the gain that it added, as the caller measures it, and
+`Picks` is a basket in the order of selection. A stage is the basket after some number of greedy steps. A `Choice` is a
+basket with its total gain. A `Plan` ranks choices: the one to buy, then fallbacks for when it cannot be ordered.
 """
 
 from __future__ import annotations
@@ -17,22 +18,23 @@ from cate_spark.policy.policy import Basket, Branch, Choice, Node, Pick, Plan
 from cate_spark.selection.interface import Frontier
 
 Picks = tuple[Pick, ...]
-Offers = Callable[[Picks], Sequence[Pick]]  # the products that would add something to these picks
-Measure = Callable[[Picks, int], Pick | None]  # what a product would add to these picks, if anything
-Merit = Callable[[float, int], float]  # ranks an offer, from its gain and its price
+Offers = Callable[[Picks], Sequence[Pick]]  # given a basket, each further product that would add some gain
+Measure = Callable[[Picks, int], Pick | None]  # what one product would add to a basket, or None if nothing
+Merit = Callable[[float, int], float]  # the score by which products are ranked, from gain and price
 
-_MOST_CHOICES = 16  # a first choice and its fallbacks
-_MOST_LEADERS = 6  # the best products, around which challengers are made
+_MOST_CHOICES = 16  # in one plan, counting the first choice and its fallbacks
+_MOST_LEADERS = 6  # how many of the top products are tried alone, and left out in turn
 
 
 def greedy_frontier(
     offers: Offers, products: Sequence[int], prices: Prices, price_weight: float | None = None
 ) -> Frontier:
-    """Returns a frontier in which every stage of the greedy pick is a plan, from buying nothing upwards.
+    """Returns a `Frontier`: a plan for each stage, from buying nothing upwards, and runner-up plans ("challengers").
 
-    The pick is by gain per unit of price, with the best single product beside it; with a `price_weight` it is by gain
-    less that weight times the price, as in the CATE paper. The challengers, which `review` may prefer, are the other
-    single products, the picks that each do without one leading product and, of a few products, every basket.
+    Products are ranked by gain per unit of price, and the best single product gets a plan too. With a `price_weight`
+    they are ranked by gain less that weight times the price (Das, Iyer and Natarajan, 2021). The challengers, which a
+    later out-of-fold check may prefer, are the top single products, the results of searching again without each top
+    product and, if there are few products, every affordable basket.
     """
     offered = cache(lambda picks: {pick.product: pick for pick in offers(picks)})
 
@@ -47,7 +49,7 @@ def greedy_frontier(
 
     stages = grow(merit)
     if price_weight is None:
-        # Where money is not the only limit, dear products can make the better basket at any size.
+        # Rank by gain alone too: under an average budget or a cap on products, expensive ones can win at any size.
         several = prices.budget.average is not None or len(stages[-1]) == prices.max_products
         stages += [picks for picks in grow(by_gain) if several or len(picks) == 1]
 
@@ -74,7 +76,7 @@ def greedy_stages(
 ) -> Iterator[Picks]:
     """Yields the stages from nothing upwards, each adding the affordable product of most merit. Ties go to the first.
 
-    A `lazy` search takes it that no product's merit grows with the basket, and measures only the leaders again.
+    A `lazy` search assumes that merit never grows with the basket, and so skips products that can no longer win.
     """
     picks: Picks = ()
     bounds = dict.fromkeys(products, math.inf)
@@ -97,7 +99,7 @@ def greedy_stages(
 
 def every_basket(measure: Measure, products: Sequence[int], prices: Prices) -> Iterator[Picks]:
     """Yields the affordable baskets, smallest first, leaving out any with a product that adds nothing."""
-    found: list[tuple[Picks, int]] = [((), 0)]  # with the first product that may follow
+    found: list[tuple[Picks, int]] = [((), 0)]  # each basket, with the position from which it may be extended
     for picks, start in found:
         yield picks
         has_room = prices.has_room(basket_of(picks))
@@ -107,7 +109,10 @@ def every_basket(measure: Measure, products: Sequence[int], prices: Prices) -> I
 
 
 def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
-    """Returns the ranked choices, less any that contains an earlier one and so could never be the first allowed."""
+    """Returns the choices before the first empty one, up to the cap, less any that contains an earlier one's basket.
+
+    Such a choice is useless as a fallback: it cannot be ordered whenever the earlier one cannot.
+    """
     kept: list[Choice] = []
     for choice in choices:
         if not choice.basket or len(kept) == _MOST_CHOICES:
@@ -134,7 +139,7 @@ def without(basket: Basket, *products: int) -> Basket:
 
 
 def _new_challengers(stages: list[Picks], challengers: list[Picks]) -> list[Picks]:
-    """Returns one challenger for each set of products that no stage has."""
+    """Returns the challengers without duplicates, and without any that has the same products as a stage."""
     first: dict[frozenset[int], Picks] = {}
     for picks in chain(stages, challengers):
         first.setdefault(frozenset(basket_of(picks)), picks)
@@ -142,15 +147,16 @@ def _new_challengers(stages: list[Picks], challengers: list[Picks]) -> list[Pick
 
 
 def _plan(picks: Picks, costs: dict[Choice, int], prices: Prices) -> Plan:
-    """Returns the plan that buys these picks, and falls back on the other choices when they cannot be ordered."""
+    """Returns the plan that buys these picks, with the other choices in `costs`, best first, as its fallbacks."""
     first = _choice(picks)
     spend = costs[first]
-    # Under an average budget, an outage must not raise the bill.
+    # Under an average budget, falling back during a vendor's outage must not raise the spend.
     spares = (choice for choice, cost in costs.items() if cost <= spend or prices.budget.average is None)
     return Plan((Node((Branch(useful_choices([first, *spares])),)),), spend, first.gain, picks)
 
 
 def _choice(picks: Picks) -> Choice:
+    """Returns the picks as a `Choice`: their products by falling gain, and their total gain."""
     return Choice(tuple(pick.product for pick in sorted(picks, key=lambda pick: -pick.gain)), _gain(picks))
 
 

@@ -1,7 +1,7 @@
 """A selector's input and result, and the allocation of the average budget among the results of several groups.
 
 A group is one cluster of records, or all of them pooled. A plan says which baskets, or sets of paid products, a
-group buys. It has an expected spend and an expected gain, both per record.
+group buys. It has an expected spend and an expected gain (information added or loss avoided), both per record.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from cate_spark.errors import BudgetError
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Plan, Policy
 
-_SPEND_STEPS = 10_000  # of the average budget; of the allocations in one step, only the best is carried on
+_SPEND_STEPS = 10_000  # the knapsack cuts the average budget into this many steps, and keeps the best in each
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class SelectorInput:
     sample: Sample  # the group's sampled records, up to the selector's SAMPLE_ROWS
     pooled: bool
     out_of_fold: OutOfFoldPredictions | None = None  # for selectors that run on the driver
-    findings: dict[str, Any] = field(default_factory=dict)  # from an earlier run on this same input
+    findings: dict[str, Any] = field(default_factory=dict)  # `Frontier.findings` of an earlier run, for reuse
 
     @property
     def products(self) -> list[int]:
@@ -47,9 +47,9 @@ class Frontier:
 
     plans: tuple[Plan, ...]
     unit: str = "bits"  # of the gains
-    challengers: tuple[Plan, ...] | None = None  # more plans for `review` to try; None asks for no review
-    findings: dict[str, Any] = field(default_factory=dict)  # JSON; true at any price, and shown in reports
-    is_baseline: bool = False  # its plans are there to be compared with, and stand even if they do not pay
+    challengers: tuple[Plan, ...] | None = None  # extra plans for the out-of-fold check; None skips it
+    findings: dict[str, Any] = field(default_factory=dict)  # JSON for reports; independent of prices
+    is_baseline: bool = False  # the plans are a benchmark, and are kept even if they cost more than they save
 
     @property
     def best(self) -> Plan:
@@ -79,9 +79,9 @@ def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budg
 
 
 def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
-    """Returns each group's plan by solving a multiple-choice knapsack, which merges the groups one at a time.
+    """Returns one plan for each group, by solving a multiple-choice knapsack that merges the groups one at a time.
 
-    It finds what a shared shadow price would, and also uses the money that such a price leaves over.
+    It finds what a shared shadow price (Lagrange multiplier) would, and also uses the money which that leaves over.
     """
     spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
     options = list(map(_undominated, options))

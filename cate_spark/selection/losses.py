@@ -1,7 +1,8 @@
 """The sample's losses and bills under each basket of paid products, and from them a plan's expected gain and spend.
 
-A loss is the objective's: log loss, money lost on wrong decisions, or disagreement with an incumbent scorecard. It is
-counted for each unit of a record's exposure, which is its money at stake. Bills are in millionths of the currency.
+A plan is a tree of purchase rules, and its gain is the loss that it avoids. A loss is log loss, money lost on wrong
+decisions, or disagreement with an incumbent (the scorecard already in use). It is counted for each unit of a record's
+exposure, which is its money at stake. Bills are in millionths of the currency.
 """
 
 from __future__ import annotations
@@ -25,9 +26,11 @@ from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Pol
 from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
 
-BUY_NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)  # the plan that buys nothing
+BUY_NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
 
-_LEAST_RETURN = 0.01  # of what the best basket gains per unit of the dearest one's cost
+_LEAST_RETURN = (
+    0.01  # the least shadow price, as a share of the best basket's gain over the dearest one's cost
+)
 _CAUTION = 2.0  # standard errors from the mean bill to its ceiling
 
 
@@ -44,14 +47,14 @@ class BasketPredictions(Protocol):
         """Returns the out-of-fold predictions."""
 
     def predict_live(self, basket: Basket) -> Floats:
-        """Returns the predictions of the model that will route records at night, which has seen the sample."""
+        """Returns the predictions of the production model, which was fitted on this sample."""
 
 
 class BasketLosses:
     """Each sampled record's out-of-fold loss and bill, if its plan stops on a given basket.
 
-    A record that stops on a basket is decided only once it holds what `required_for` asks of it too. With an
-    incumbent, a record whose band may not be estimated buys the `completion`, which is all that the full score needs.
+    A record that stops must still buy any product that the config's `required_for` demands for its decision. With an
+    incumbent, a record whose decision may not rest on an estimate buys the `completion`: all that the full score needs.
     """
 
     def __init__(self, spec: Spec, predictions: BasketPredictions, completion: Basket = ()) -> None:
@@ -75,7 +78,7 @@ class BasketLosses:
         return self.objective.routing_scores(self.predictions.predict(basket))
 
     def smoothed(self, basket: Basket) -> Floats:
-        """Returns each record's loss to plan with, in which a near miss and the outcome are softened against noise."""
+        """Returns each record's loss with this basket, using soft decisions and soft labels to reduce the noise."""
         if (key := frozenset(basket)) not in self._smoothed:
             self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
         return self._smoothed[key]
@@ -85,7 +88,7 @@ class BasketLosses:
         return self.smoothed(held) - self.smoothed(basket)
 
     def observed(self, basket: Basket) -> Floats:
-        """Returns each record's loss by its real label alone. It is noisier, but no classifier can flatter itself."""
+        """Returns each record's loss by its real label, or 0 if it was imputed. It is noisy but has no model bias."""
         sample = self.predictions.sample
         losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
         return losses * ~sample.is_drawn
@@ -100,7 +103,7 @@ class BasketLosses:
         return bool(self.prices.reserved or self.completion)
 
     def final_holdings(self, predict: Callable[[Basket], Floats], held: Flags) -> tuple[Flags, Floats]:
-        """Returns the [product, record] holdings and the outputs in the end, of records whose plans stop on `held`."""
+        """Returns the [product, record] flags of `held` plus all mandatory purchases, and the predictions from them."""
         finish = partial(with_required, self.prices, self.objective, partial(_outputs_by_basket, predict))
         held, outputs = finish(held)
         if not self.completion:
@@ -120,7 +123,7 @@ class BasketLosses:
     def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
         """Returns the least gain that a millionth of spend must bring, however much of the budget is left.
 
-        With nothing but money to go by, a purchase must pay for itself. Otherwise it need only help.
+        If losses are money and there is no average budget, a purchase must repay its cost. Otherwise it need only help.
         """
         if self.objective.unit == "money" and prices.budget.average is None:
             return 1 / UNIT
@@ -155,10 +158,10 @@ class PlanEstimate:
 
 
 def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
-    """Returns the estimate for a plan with these nodes, by playing its first choices on the sample.
+    """Returns the gain and spend of a plan with these nodes, by simulating it on the sample with no vendor outages.
 
-    The gain is measured out of fold, and the bill is the higher of two estimates. The live classifier has seen the
-    sample, so is surer of it than of new records. The folds' have not, but their scores will not do the routing.
+    The gain is measured out of fold. The spend is the higher of two estimates, as neither is exact: the production
+    model is overconfident on the sample that it has seen, and the fold models will not be the ones to route records.
     """
     policy = Policy((Plan(tuple(nodes), 0.0, 0.0),), (1.0,)).flat
     predictions, prices = losses.predictions, losses.prices

@@ -1,6 +1,6 @@
 """Segments of the records that pay about the same prices, for products whose price varies, such as by state.
 
-Each segment is planned by itself. The plans are then joined into one tree, whose first nodes route a record by price.
+Each segment gets its own plan, a tree of purchase rules. These are joined into one tree that first splits by price.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Branch, Choice, Node, Plan
 
 _MOST_SEGMENTS = 8
-_LEAST_VARIANCE = 0.002  # of the log price, that a split must explain: two halves 9% apart
+_LEAST_VARIANCE = 0.002  # the variance of log price that a split must explain, as two halves 9% apart do
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class PriceSegments:
         return cls([prices_among(prices, batch, each) for each in members], shares, split(0))
 
     def cheapest(self, prices: Prices) -> Prices:
-        """Returns these prices, with limits that allow whatever some segment may buy."""
+        """Returns `prices` with each product at its lowest segment price, so it allows whatever any segment may buy."""
         return replace(prices, price=np.min([each.price for each in self.prices], axis=0))
 
     def join(self, plans: Sequence[Sequence[Node]]) -> list[Node]:
@@ -109,7 +109,7 @@ def _first_choices(node: Node) -> object:
 
 
 def _blended(cheaper: Node, dearer: Node, share: float) -> Node:
-    """Returns the dearer records' node, whose fallbacks everyone can afford, with the mean prices of both."""
+    """Returns the dearer side's node, whose fallback purchases everyone can afford, with both sides' mean prices."""
     both = zip(cheaper.expected_prices, dearer.expected_prices, strict=True)
     means = tuple(round(share * low + (1 - share) * high) for low, high in both)
     return replace(dearer, expected_prices=means)

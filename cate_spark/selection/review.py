@@ -1,7 +1,8 @@
-"""Two checks of the plans that a selector proposes for a group of records, both by out-of-fold predictions.
+"""Two out-of-fold checks that choose among the purchase plans that a selector proposes for a group of records.
 
-`review` chooses among the proposed baskets of paid products, and their challengers, by the objective. It is needed
-because information summed over pairs of columns counts five similar columns nearly five times, and ignores cut-offs.
+A group is a cluster or all records pooled. Its `Frontier` holds the selector's plans, and runners-up ("challengers").
+`review` compares their baskets (sets of paid products) by gain, which is the loss avoided. It is needed because mutual
+information summed over pairs of columns counts five similar columns nearly five times, and ignores cut-offs.
 
 `paying_frontier` replaces it when purchases `must_pay`. A basket pays if the decision loss that it saves is more than
 it adds to the bill, and a product pays if its basket does better with it than without it.
@@ -26,14 +27,14 @@ from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan
 
 _MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
 _FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
-_CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the counts' choice
-_SLIGHT_WIN = 1.0  # and that settle between a group's own plan and one of all records
+_CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the selector's best plan
+_SLIGHT_WIN = 1.0  # standard errors that decide between a group's own plan and a pooled one
 
 
 def review(
     own: Frontier, pooled: tuple[Plan, ...], out_of_fold: OutOfFoldPredictions, records: Ints, spec: Spec
 ) -> Frontier:
-    """Returns a group's best plan or, under an average budget, its plans with gains measured on its `records`.
+    """Returns a frontier of the group's best plan or, under an average budget, of its plans with remeasured gains.
 
     The `pooled` plans, of all records, take part too: a small group cannot prove that a product helps, though it does.
     """
@@ -50,14 +51,14 @@ def review(
     observed = [losses.observed(plan.first_basket) * weights for plan in plans]
 
     def lead(number: int, rival: int, errors: float) -> float:
-        """Returns the least by which one plan beats another, allowing for so many standard errors."""
+        """Returns how much lower plan `number`'s loss is than plan `rival`'s, less `errors` standard errors."""
         leads = observed[rival] - observed[number]
         return float(leads.sum() - errors * leads.std() * np.sqrt(len(leads)))
 
     if spec.budget.average is None:
         best = max(numbers, key=lambda number: lead(number, 0, _CLEAR_WIN))
         if pooled and baskets[best] != baskets[-1]:
-            # In doubt, the plan with more records behind it stands, unless it buys more than the group's own.
+            # A close call goes to the pooled plan, which has more evidence, unless it only adds products to this one.
             asks_more = baskets[best] < baskets[-1]
             stands = lead(-1, best, _SLIGHT_WIN) > 0 if asks_more else lead(best, -1, _SLIGHT_WIN) <= 0
             best = -1 if stands else best
@@ -72,7 +73,7 @@ def review(
 
 
 def _contenders(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
-    """Returns the plans to review. With no average budget to reward thrift, the best leads and no subset enters."""
+    """Returns all plans and challengers or, with no average budget, the best plan and those not a subset of it."""
     challengers = frontier.challengers or ()
     if spec.budget.average is not None:
         return (*frontier.plans, *challengers)
@@ -81,7 +82,7 @@ def _contenders(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
 
 
 def must_pay(spec: Spec) -> bool:
-    """Returns whether money is all there is to go by: losses have a price, and no budget says how much to spend."""
+    """Returns whether purchases must repay their cost: true if losses are in money and there is no average budget."""
     return spec.decision is not None and spec.budget.average is None
 
 
@@ -90,9 +91,9 @@ def paying_frontier(
 ) -> Frontier:
     """Returns a frontier of one plan: of a group's proposals, the one that saves most after its bill.
 
-    The plans are measured on the group's `records` of the sample. What does not pay is left out of the winner, which
-    may therefore buy nothing. The `pooled` plan, of all records, has more evidence behind it, and so it stands unless
-    the group's own leads by a standard error. A selector that asks for no review takes it only if it has no plans.
+    The plans are measured on the group's `records` of the sample. Products that do not pay are dropped from the winner,
+    which may therefore buy nothing. The `pooled` plan has more evidence behind it, and so wins unless the group's own
+    leads by a standard error. If `own.challengers` is None, the pooled plan is used only when the group has no plans.
     """
     if own.plans and own.challengers is None:
         pooled = ()
@@ -119,15 +120,15 @@ def _scored_part(
 
 
 class _Payback:
-    """Measures baskets and plans by their net saving: the decision loss saved per record, less the added bill."""
+    """The calculator of net savings: the decision loss that a basket or plan saves per record, less its added bill."""
 
     def __init__(self, losses: BasketLosses, prices: Prices) -> None:
         self._losses, self._bill = losses, partial(losses.mean_bill, prices=prices)
         self._routed: dict[Plan, Plan] = {}
-        self._least_bill = self._bill(())  # what `required_for` costs by itself
+        self._least_bill = self._bill(())  # the cost of the mandatory products alone
 
     def net_saving(self, plan: Plan) -> float:
-        """Returns the plan's net saving."""
+        """Returns the plan's net saving per record, in units of the currency."""
         if not is_routed(plan):
             return self._net(plan.first_basket)
         if plan not in self._routed:
@@ -137,7 +138,7 @@ class _Payback:
     def paying_part(self, plan: Plan) -> Plan:
         """Returns the plan without the products that do not pay, in its first basket and in its fallbacks.
 
-        A plan that routes records weighs each step as it is made, and so is kept or dropped as a whole.
+        A plan with branches had each purchase weighed when it was built, so it is kept whole or becomes BUY_NOTHING.
         """
         if is_routed(plan):
             return plan if self.net_saving(plan) > 0 else BUY_NOTHING
@@ -164,7 +165,7 @@ class _Payback:
         return bool(self._net(better) - self._net(basket) < leads.std() * np.sqrt(len(leads)))
 
     def _paying_basket(self, basket: Basket) -> Basket:
-        """Returns the basket once every product that does not pay is dropped, the least useful first."""
+        """Returns the basket less the products that do not pay, least useful first, or () if the rest does not pay."""
         while True:
             before = basket
             for product in reversed(before):

@@ -15,11 +15,13 @@ _CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000
 _LEAST_EVIDENCE = 5.0  # in nats: the clusters must make the held-out labels 150 times as likely
 _LEADING_COLUMNS = 3  # a cluster's worth is that of its best few columns
-_PRIOR_RECORDS = 20  # pull a bin's class shares towards its cluster's
+_PRIOR_RECORDS = (
+    20  # pseudo-counts that shrink class shares: a bin's to its cluster's, a cluster's to the whole
+)
 
 
 def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
-    """Returns enough clusters to tell, on held-out records, both which columns help and how great the risk is."""
+    """Returns the larger of two cross-validated cluster counts: for finding useful columns, and for predicting risk."""
     sample = sample.at_most(_SCREENING_ROWS)
     points = space.points(sample.batch)
     codes = sample.batch.coarse_codes()[_priced(sample)]
@@ -46,7 +48,7 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
 
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
-    """Returns the indices of the free columns, and of the `most` priced ones most relevant overall or in a cluster."""
+    """Returns the indices of the free columns and the top `most` priced ones, by chi-squared overall or by cluster."""
     priced = _priced(sample)
     tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
     overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)
@@ -92,7 +94,7 @@ def _held_out_information(train: Ints, test: Ints) -> float:
 
 
 def _held_out_risk(train: np.ndarray, test: np.ndarray) -> float:
-    """Returns the nats that knowing the cluster tells of all held-out labels, from two [cluster, class] tables."""
+    """Returns the held-out log-likelihood gained by knowing the cluster, in nats, from two [cluster, class] tables."""
     prior = (train.sum(axis=0) + 0.5) / (train.sum(axis=0) + 0.5).sum()
     posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=1, keepdims=True) + _PRIOR_RECORDS)
     return float(xlogy(test, posterior / prior).sum())

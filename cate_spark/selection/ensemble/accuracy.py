@@ -23,13 +23,13 @@ _NEIGHBOURS = 15
 
 @dataclass
 class SubsetScorer:
-    """The scorer of subsets on one sample from each random draw of the rows. It scores each subset only once."""
+    """A caching scorer of column subsets. A draw is one random split of the rows, and each has its own subset."""
 
     panel: ClassifierPanel
-    numbers: np.ndarray
+    numbers: np.ndarray  # [row, column], already scaled
     free: np.ndarray  # columns that join every subset
     labels: np.ndarray
-    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # for each draw, the earlier samples and the scored one
+    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # for each draw, the `earlier` (training) and scored rows
     seed: int
     n_jobs: int | None
     _cache: dict[tuple[int, tuple[int, ...]], float] = field(default_factory=dict)

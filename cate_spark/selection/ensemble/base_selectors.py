@@ -32,7 +32,7 @@ class SelectionTable:
         self.numbers = standardise(values)
         self.bins = quantile_bins(values)
         self.labels = np.unique(labels, return_inverse=True)[1]
-        self.balanced = balanced
+        self.balanced = balanced  # whether `one_r` weighs the classes equally
         self._levels = int(self.bins.max()) + 1
         first_cells = self._levels * np.arange(self.bins.shape[1])
         self._cells = np.ascontiguousarray(self.bins.T) + first_cells[:, None]
@@ -69,7 +69,7 @@ def information_gain(table: SelectionTable, size: int) -> ColumnSubset:
 
 
 def pearson(table: SelectionTable, size: int) -> ColumnSubset:
-    """Returns the columns that have the highest `correlations`."""
+    """Returns the columns that have the highest absolute Pearson correlation with the label."""
     return ColumnSubset(top(correlations(table), size))
 
 
@@ -93,7 +93,7 @@ def one_r(table: SelectionTable, size: int) -> ColumnSubset:
 
 
 def cfs(table: SelectionTable, size: int) -> ColumnSubset:
-    """Returns columns that follow the label and not each other, by the best-first forward search of Hall's CFS."""
+    """Returns columns that correlate with the label but not each other, by the best-first search of Hall's CFS."""
     best: tuple[int, ...] = ()
     best_merit, stale = -1.0, 0
     queue, seen = [(-best_merit, best)], {best}

@@ -1,7 +1,7 @@
-"""The ensemble's whole method of feature selection, its two presets, and what a run of it reports.
+"""The ensemble feature selection of Gangavarapu and Patil (2019): `run_ensemble`, its two presets, and its results.
 
-A draw assigns the rows to three disjoint samples. Five base selectors choose columns on the first sample, and
-their subsets are scored on the second. The third gives the fitness by which their weighted vote is tuned.
+A draw assigns the rows to three disjoint samples. Five base selectors (filters) choose columns on the first, and their
+subsets are scored on the second. The third gives the fitness, a held-out score by which their weighted vote is tuned.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ class EnsembleSettings:
     most_draws: int  # of the three samples; a small table needs several before its fitness is steady
     most_rows_per_class: int | None  # in one draw
     balanced: bool  # OneR weighs the classes equally; else a rare class ties every column
-    refit: bool  # the base selectors run again whenever a sample has served, and so end on all rows
-    search: str = "genetic"  # or "greedy", the parameter-wise pass alone
-    subset_size: int | None = None  # the base selectors' cut-off; None is twice the root of the table's width
+    refit: bool  # rerun the base selectors on the first two samples for tuning, and on all rows at the end
+    search: str = "genetic"  # or "greedy", which only tunes one parameter at a time
+    subset_size: int | None = None  # the most columns per base selector; None is 2 * sqrt(columns)
 
 
 PRESETS = {
@@ -97,10 +97,10 @@ class EnsembleFindings(TypedDict):
     metric: str  # the unit of every accuracy and fitness here: "auc" or "accuracy"
     base_selectors: dict[str, _SubsetFindings]  # information_gain, pearson, mrmr, one_r, cfs
     all_columns_accuracy: float  # on the second sample
-    psi: float
-    tau: float
-    theta: float
-    fitness: float  # on the third sample; the search maximised it, so it flatters
+    psi: float  # divides the weight of a selector that does worse than all columns together
+    tau: float  # multiplies the votes against columns by a selector that does better
+    theta: float  # the overall score that a column must exceed
+    fitness: float  # on the third sample; the search maximised it, so it is optimistic
     effects: dict[str, list[_Effect]]  # "theta", "tau" and "psi", each varied alone, by rising value
     generations: list[search.Generation]  # empty after a greedy search
     scores: dict[str, float]  # the overall score of each column that some selector chose, best first
@@ -124,7 +124,7 @@ def run_ensemble(
     free: np.ndarray | None = None,
     n_jobs: int | None = None,
 ) -> EnsembleOutcome:
-    """Returns the selection among the named columns of `values`. Labels count from 0. Classifiers always see `free`."""
+    """Returns the vote's result on the columns of `values`. Labels count from 0. `free` columns join every subset."""
     rng = np.random.default_rng(seed)
     width = values.shape[1]
     numbers = settings.panel.scale(values)
@@ -183,7 +183,7 @@ def run_ensemble(
 def _search(
     votes: Sequence[Vote], scorer: SubsetScorer, settings: EnsembleSettings, rng: np.random.Generator
 ) -> search.SearchResult:
-    """Returns the search for the parameters whose votes, one for each draw, keep the best columns."""
+    """Returns the result of tuning ψ, τ and θ so that the votes, one for each draw, keep the fittest columns."""
 
     def evaluate(genomes: Sequence[VoteParameters]) -> list[search.Trial]:
         kept = [[vote.kept(genome) for vote in votes] for genome in genomes]

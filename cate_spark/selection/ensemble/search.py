@@ -1,7 +1,7 @@
 """The base selectors' weighted vote on the columns, and the greedy and genetic searches for its three parameters.
 
-A column's overall score is the sum, over the selectors, of the paper's featScore (how highly the selector ranks the
-column) times its accScore (how accurate that selector is). The columns that score above a threshold are kept.
+A column's overall score is the sum, over the selectors, of featScore (how highly the selector ranks the column) times
+accScore (how accurate it is), as in Gangavarapu and Patil (2019). The columns that score above a threshold are kept.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ _GREEDY_GRIDS = {
 
 
 class VoteParameters(NamedTuple):
-    """The paper's ψ, τ and θ. The genetic search calls one setting of them a genome."""
+    """The vote's parameters ψ, τ and θ. The genetic search calls one setting of them a genome."""
 
     psi: float = 1.0  # divides the weight of a selector that does worse than all columns
-    tau: float = 1.0  # multiplies the votes against columns by one that does better
+    tau: float = 1.0  # multiplies the negative featScores of a selector that does better than all columns
     theta: float = 0.0  # the overall score that a column must exceed
 
 
@@ -74,7 +74,7 @@ class Trial(NamedTuple):
 
     parameters: VoteParameters
     fitness: float
-    size: float  # columns kept, averaged over the draws
+    size: float  # columns kept, averaged over the random splits of the rows
 
 
 class Generation(TypedDict):
@@ -99,7 +99,7 @@ Thresholds = Callable[[VoteParameters], np.ndarray]  # under this ψ and τ, the
 def greedy(
     evaluate: Evaluate, start: VoteParameters, grids: Mapping[str, Sequence[float]] = _GREEDY_GRIDS
 ) -> SearchResult:
-    """Returns the result of one pass that settles each parameter in turn, on its grid."""
+    """Returns the result of one pass of coordinate search, which sets each parameter to the best value on its grid."""
     [best] = evaluate([start])
     effects = {}
     for name, grid in grids.items():

@@ -1,6 +1,6 @@
 """The `ensemble` selector, which buys the products whose columns win a weighted vote of five filters.
 
-The vote knows no prices, so its scores become the gains of the greedy pick under a budget, which `cate` uses too.
+The vote ignores prices, so its scores become the gains in a greedy search for the best products within the budget.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from cate_spark.selection.interface import Frontier, SelectorInput
 PER_CLUSTER = True
 SAMPLE_ROWS = 6000
 
-_PRIOR_RECORDS = 20  # pull a thin level's rate towards the group's
+_PRIOR_RECORDS = 20  # pseudo-counts that shrink a small bin's class rate towards the overall rate
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ Options = EnsembleOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> Frontier:
-    """Returns a group's plans with the vote's findings, or no plans if a cluster has too few rows of a second class."""
+    """Returns purchase plans with the vote's results, or no plans if a cluster's second-largest class is too small."""
     labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
     if not inputs.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
         return Frontier(())
 
-    # A vote always has winners, even among noise. The counts of every row tell which of them are real.
+    # A vote always has winners, even among noise. The `cate` scorer's significance test tells which are real.
     scorer = cate.InformationScorer(inputs, cate.Options())
     owners = np.array([column.product for column in inputs.columns])
     bits = np.where(owners == FREE, 0, scorer.scores(scorer.known_columns(())))
@@ -104,7 +104,7 @@ def _gains(
 ) -> dict[int, float]:
     """Returns each winning column's gain: its share, by its lead in the vote, of the winners' information in bits.
 
-    That makes groups' gains comparable. A column that no record can afford gives way to the next in the vote.
+    That makes gains comparable across clusters. An unaffordable column gives way to the next in the vote.
     """
     position = {column.name: index for index, column in enumerate(inputs.columns)}
     scores = {position[name]: score for name, score in findings["scores"].items()}

@@ -25,7 +25,7 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
     preset : {"default", "published"}
         "published" takes the authors' classifiers and search sizes, and is far slower.
     search : {"genetic", "greedy"}
-        How the penalties ψ and τ and the threshold θ are tuned.
+        How to tune the vote: ψ weakens poor filters, τ strengthens good ones' objections, and θ is the threshold.
     subset_size : int, optional
         The most columns that each filter chooses. Left out, twice the square root of their number.
     n_jobs : int, optional

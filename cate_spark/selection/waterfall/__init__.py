@@ -1,1 +1,1 @@
-"""The waterfall, which buys a basket, scores again, and buys more only where that could change the decision."""
+"""The waterfall selector, which buys some data, rescores, and buys more only where it could change the decision."""

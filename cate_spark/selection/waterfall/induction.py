@@ -2,7 +2,7 @@
 
 A state is the basket of paid products that the record holds, the band (a narrow range) of its score, and the rounds
 of buying that are left. Its options are the candidate baskets that contain the one held. A move is the best option:
-the one with the least value, which is the final loss plus a shadow price times the final bill.
+the one with the least value, which is the final loss plus a shadow price (loss per unit of money) times the final bill.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ class InductionProblem:
     bands: Ints  # [basket, record], of its score with that basket
     blending: Floats  # [band, band]: how much one band's records count towards another's mean
     rounds: int
-    required_costs: Floats | None = None  # [basket, record]: what `required_for` adds if it stops there
+    required_costs: Floats | None = None  # [basket, record]: mandatory extra spend if it stops there
     unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
     # Whether the last round is kept for the largest basket, which a record may need wherever it stops.
     reserves_last_round: bool = False
 
 
 class Induction:
-    """The mean losses and bills by band, for records with these weights. They hold at any shadow price."""
+    """A cache of mean losses and bills by band, for records with these weights. They hold at any shadow price."""
 
     def __init__(self, problem: InductionProblem, weights: Floats) -> None:
         self.problem, self.weights = problem, weights
@@ -49,7 +49,7 @@ class Induction:
         self._blended_weights: dict[int, Floats] = {}
 
     def means(self, held: int, values: Sequence[Floats]) -> Floats:
-        """Returns [value, band] means of already weighted [value][record] arrays, by the bands with basket `held`."""
+        """Returns the [array, band] means of per-record arrays that are already weighted, banded by basket `held`."""
         if held not in self._blended_weights:
             self._blended_weights[held] = self._sums(held, [self.weights]).clip(np.finfo(float).tiny)
         return self._sums(held, values) / self._blended_weights[held]
@@ -78,7 +78,7 @@ class Induction:
 
 
 class Solution:
-    """The best moves at one shadow price, each worked out when it is first needed. Any given `moves` stand."""
+    """The best moves at one shadow price, each worked out when first needed. Any `moves` passed in override them."""
 
     def __init__(self, induction: Induction, price: float, moves: Moves | None = None) -> None:
         self.induction, self.problem, self.price = induction, induction.problem, price
@@ -90,7 +90,7 @@ class Solution:
         """Returns the basket that each band should hold next, which is `held` itself where it is best to stop."""
         if (held, rounds) not in self._moves:
             values = self.values(held, rounds)
-            # Of equals, the first is the smallest basket.
+            # A tie goes to the first option, which is the smallest basket.
             best = (values <= values.min(axis=0) + TIE).argmax(axis=0)
             self._moves[held, rounds] = self.induction.options[held][best]
         return self._moves[held, rounds]

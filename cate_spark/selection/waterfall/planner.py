@@ -1,9 +1,9 @@
 """The `waterfall` selector and its planner. A record buys a basket of paid products, is rescored, and may buy more.
 
-The planner finds the best rules at a shadow price, which is the gain that a millionth of spend must bring. The selector
-searches for the price that keeps the average budget. Rules depend on the band (a narrow range) of a record's score, and
-on the tier of its exposure: the more money it puts at stake, the more data it is worth. A record is settled, and has
-NaN for a score, once no purchase can change its decision.
+A plan is a tree of such rules, and its gain is the loss that it avoids. The planner finds the best plan at a shadow
+price, which is the gain that a millionth of spend must bring. The selector searches for the price that fits the average
+budget. Rules depend on the band (a narrow range) of a record's score, and on the tier of its exposure (money at stake):
+the more exposure, the more data is worth. A record is settled, with a NaN score, once no data can change its decision.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ PER_CLUSTER = False
 SAMPLE_ROWS = 0
 check = require_two_classes
 
-_HIGHEST_MULTIPLE = 1e6  # of the lowest shadow price
+_HIGHEST_MULTIPLE = 1e6  # the search for a shadow price goes up to this multiple of the lowest
 _BISECTIONS = 13
 _LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
-_OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the edges from a threshold, in log odds
-_USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # so many bands are blended when the rarer class has so many records
-_BORROWED_RECORDS = 3000  # the other tiers together count as so many of a tier's own, at most
+_OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the band edges from a decision threshold, in log odds
+_USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # the smoothing width, in bands, at this many rarer-class records
+_BORROWED_RECORDS = 3000  # the other tiers together count as at most this many of a tier's own records
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ Options = WaterfallOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> Frontier:
-    """Returns a frontier with the best plan or, if that overspends the average budget, with several that keep it."""
+    """Returns the plan that buys nothing, with the best plan or, if that is over budget, with several that fit."""
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     require_two_classes(spec, out_of_fold.sample.classes)
@@ -81,14 +81,14 @@ def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> 
     affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
     even = WaterfallPlanner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
     plans = [BUY_NOTHING, even, _bisect(planner, price, average)]
-    # The bill also leaps where pruning drops a whole line, though a narrower one would be worth buying.
+    # The bill also leaps where pruning drops a whole rule, though a narrower one would be worth buying.
     if plans[-1].spend < (average or 0) / 2:
         plans.append(_bisect(planner, price, average, _LIGHT_PRUNING))
     return Frontier(tuple(plans), losses.objective.unit)
 
 
 def _bisect(planner: WaterfallPlanner, too_low: float, average: int | None, pruning: float = 1.0) -> Plan:
-    """Returns the plan at the lowest shadow price that keeps the average."""
+    """Returns the plan at the lowest shadow price that fits the average budget, or BUY_NOTHING if none does."""
     best, high_enough = BUY_NOTHING, too_low * _HIGHEST_MULTIPLE
     for _ in range(_BISECTIONS):
         middle = (too_low * high_enough) ** 0.5
@@ -171,7 +171,7 @@ def _blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
     Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
     """
     width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
-    weights = np.eye(bands + 1)  # the settled borrow nothing, and lend nothing
+    weights = np.eye(bands + 1)  # the settled records' band is not blended with any other
     if width:
         distances = np.subtract.outer(np.arange(bands), np.arange(bands))
         weights[:-1, :-1] = np.exp(-np.minimum((distances / width) ** 2 / 2, 300 + np.abs(distances)))
@@ -179,13 +179,13 @@ def _blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
 
 
 def _tier_edges(exposure: Floats, shares: Floats, count: int) -> Floats:
-    """Returns the edges of up to `count` tiers. Equal shares of the exposures' roots give large ones narrower tiers."""
+    """Returns the edges of up to `count` exposure tiers, which hold equal shares of the total sqrt(exposure)."""
     order = np.argsort(exposure, kind="stable")
     mass = np.cumsum((np.sqrt(exposure) * shares)[order])
     edges = np.unique(exposure[order][np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)])
     levels, sizes = np.unique(exposure, return_counts=True)
     cuts = np.arange(len(levels)) if len(levels) <= count else np.searchsorted(levels, edges)
-    # The card shows the edges, so none cuts off a few records, or is an exposure that only a few have.
+    # The model card shows the edges, so for privacy none may isolate a few records, or equal a rare exposure.
     below = np.cumsum(sizes)[cuts]
     cuts = cuts[np.minimum(below, len(exposure) - below) >= FEWEST_IN_MODEL]
     is_common = sizes[cuts] >= FEWEST_IN_REPORT

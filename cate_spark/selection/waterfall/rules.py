@@ -1,7 +1,7 @@
-"""The two steps from a solution of the waterfall's induction to rules: pruning it, and writing it as a plan's nodes.
+"""The two steps that turn a solved waterfall (sequential buying) problem into rules: pruning, and building tree nodes.
 
-A solution gives a move, which is the next basket of paid products, for each basket held, each narrow band of the score
-and each number of rounds left. A line is a run of neighbouring bands with the same move: one rule that a user reads.
+A solution gives a move (the next basket of paid products) for each state: the basket held, the narrow band of the score
+and the rounds of buying left. A line is a run of neighbouring bands with the same move: one rule that a user reads.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ Fallbacks = Literal["any", "no dearer", "none"]  # which baskets may stand in fo
 
 _LINE_BILL = 0.001  # a line must be worth this share of the dearest basket's price, over all records
 _LINE_CASES = 0.3  # and the loss on this many cases of the rarer class, or chance could have made it
-_NEXT_STEP_LINES = 2  # what a purchase usually adds, if another round can follow it
-_ABSENT_WEIGHT = 1e-3  # of records that do not come this way; they only place the edges where nobody does
+_NEXT_STEP_LINES = 2  # the further lines that a purchase usually leads to, if another round can follow it
+_ABSENT_WEIGHT = 1e-3  # of records that do not reach a state; they only decide the bands that nobody reaches
 _MOST_FALLBACKS = 5
 _GRADES = 4  # neighbouring bands that buy the same stay apart if their gains differ by a factor of two
 
@@ -43,7 +43,7 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
             values, absent = solution.values(held, rounds), _ABSENT_WEIGHT * induction.weights
             masses = np.bincount(bands, weights + absent, values.shape[1]) + 1e-100
             lines = 1 + _NEXT_STEP_LINES * (rounds > 1) * (options != held)
-            # The last band is that of the settled records, which stop.
+            # The last band holds the settled records, whose decision no data can change. They stop.
             chosen = _best_runs((values * masses)[:, :-1], line_cost * lines)
             moves[held, rounds] = own = np.append(options[chosen], held)
             for move in set(own.tolist()) - {held}:
@@ -54,7 +54,7 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
 
 def _best_runs(costs: Floats, run_costs: Floats) -> Ints:
     """Returns each band's option, for the least sum of the [option, band] costs and a cost for each run (Viterbi)."""
-    costs = costs + np.linspace(0, TIE, len(costs))[:, None]  # of equals, the smallest basket
+    costs = costs + np.linspace(0, TIE, len(costs))[:, None]  # a tie goes to the smallest basket
     totals, options = run_costs + costs[:, 0], np.arange(len(costs))
     came_from = []
     for band in costs.T[1:]:
@@ -69,7 +69,7 @@ def _best_runs(costs: Floats, run_costs: Floats) -> Ints:
 
 
 class NodeBuilder:
-    """The builder of one plan's nodes. It makes those that a record can reach, parents before children."""
+    """The builder of one tree of purchase rules. It makes only reachable nodes, parents before children."""
 
     def __init__(self, edges: Floats, scale: float, fallbacks: Fallbacks) -> None:
         self._edges, self._scale, self._allowed_fallbacks = edges, scale, fallbacks
@@ -77,7 +77,7 @@ class NodeBuilder:
         self._numbers: dict[object, int] = {}
 
     def build(self, tier_edges: Floats, solutions: list[Solution]) -> list[Node]:
-        """Returns the nodes for one solution per tier of exposure. The root routes by exposure only if they differ."""
+        """Returns the nodes for one solution per exposure (money at stake) tier. The root splits if they differ."""
         self._nodes.append(Node((Branch(),)))
         rounds = solutions[0].problem.rounds
         if len({_behaviour(solution, 0, rounds) for solution in solutions}) == 1:
@@ -130,7 +130,7 @@ class NodeBuilder:
     def _fallbacks(
         self, solution: Solution, held: int, mix: Floats, first: Basket, bill: float
     ) -> list[Choice]:
-        """Returns the best last purchase without each product of the first choice, then without two, and so on."""
+        """Returns the best substitutes for `first` if one product is unavailable, then if two are, and so on."""
         if self._allowed_fallbacks == "none":
             return []
         induction, options = solution.induction, solution.induction.options[held]
