@@ -1,6 +1,6 @@
 """An evaluation's business case, as a table and as sentences, for the terminal and the page alike.
 
-It sets the policy's spend, approval rate and bad rate beside those of other ways of buying data.
+It sets the buying policy's spend, approval rate and bad rate beside those of other ways of buying data.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _NAMES = {
 
 
 def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str]]:
-    """Returns a row of headings, and then a row for each way of buying. `headline` has any decision losses."""
+    """Returns a row of headings, and a row for each way of buying. `headline` supplies the cost of wrong decisions."""
     ways, yearly = case.ways.values(), case.records_per_year
     names, spends = [_NAMES[name] for name in case.ways], [way.spend for way in ways]
     if case.history_spend is not None:

@@ -27,7 +27,7 @@ class Axis:
     title: str
     ticks: dict[float, str]  # labels, by pixel
     to_pixel: Callable[[float], float]  # gives a value's pixel
-    start: float
+    start: float  # the pixel of the lowest value
     end: float
 
 

@@ -1,8 +1,8 @@
 """The description of a model in its user's own names and units, for the terminal, JSON and HTML alike.
 
 The fields of these classes are the keys of `inspect --json`, so they are public. Money is in whole units, per record. A
-product is paid data, a no-hit is a purchase that returned none, and the incumbent is the user's own scorecard, whose
-score is cut into bands that name the decisions.
+product is paid data, and a no-hit is a purchase that returned none. The policy has a plan of purchases for each cluster
+of records, or one for all. The incumbent is the user's own scorecard, and bands are score ranges that name decisions.
 """
 
 from __future__ import annotations
@@ -29,16 +29,16 @@ class ModelDescription:
 
     version: str
     created: str
-    history: str
+    history: str  # the location of the training data
     label: str | None
     positive: Names  # empty with several classes
     classes: dict[str, int]
     rows: RowCounts
-    selector: str
+    selector: str  # the algorithm that chose the products
     classifier: str
-    fill: str
+    fill: str  # what the classifier sees for unbought data: "missing", "zero" or "mean"
     budget: dict[str, Any]  # the limits that are set
-    decision: dict[str, Any] | None
+    decision: dict[str, Any] | None  # the costs of wrong decisions, and the cut-off
     quality: dict[str, QualityDescription]  # of buying "nothing", by the "policy", and "everything"
     fees: dict[str, float]
     products: tuple[ProductDescription, ...]
@@ -56,9 +56,9 @@ class ModelDescription:
     audits: tuple[Audit, ...]
     history_spend: float | None
     backups: tuple[BackupDescription, ...]
-    rules: dict[str, dict[str, Any]]  # by product, the keys that are set
+    rules: dict[str, dict[str, Any]]  # by product: who may or must buy it, and when it goes stale
     nightly_cap: float | None
-    orders: dict[str, Any]
+    orders: dict[str, Any]  # the config's settings for orders to vendors
 
     @property
     def bought(self) -> list[ProductDescription]:
@@ -67,14 +67,14 @@ class ModelDescription:
 
     @property
     def searches(self) -> list[PlanDescription]:
-        """The plans that the ensemble voted on. Those that were pooled share one vote."""
+        """The plans that the ensemble selector made, with only one of the pooled plans, since those share a search."""
         by_group = {None if plan.pooled else plan.cluster: plan for plan in self.plans}
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
 
 
 @dataclass(frozen=True)
 class RowCounts:
-    counted: int
+    counted: int  # the history's usable rows
     sampled: int
     unlabelled: int
     rejected: int
@@ -143,7 +143,7 @@ class PlanDescription:
     spend: float
     picks: tuple[PickDescription, ...]
     steps: tuple[Step, ...]
-    findings: dict[str, Any]
+    findings: dict[str, Any]  # the selector's own diagnostics
 
     @property
     def products(self) -> set[str]:
@@ -172,14 +172,14 @@ class InputDescription:
     direction: str | None  # of the score as it rises: "up", "down", "mostly up", "mostly down" or "mixed"
     highest_level: str | None  # of a category
     monotone: bool
-    reason: str | None  # its code, if it has one
+    reason: str | None  # its reason code, if it has one
 
 
 @dataclass(frozen=True)
 class ReasonsDescription:
-    top: int
-    decisions: Names
-    reference_records: int
+    top: int  # the most reason codes that a record gets
+    decisions: Names  # those that get reason codes
+    reference_records: int  # the size of the group that a record is compared with
     reference_scores: tuple[float, float]  # the lowest and the highest
 
 
@@ -193,17 +193,17 @@ class ExplorationDescription:
 
 @dataclass(frozen=True)
 class IncumbentDescription:
-    """The user's own scorecard, and the certified bound on how often our decisions differ from its."""
+    """The user's own scorecard, and the certificate: the tested bound on how often our decisions differ."""
 
     scorecard: str | None
     score_column: str | None
     max_disagreement: float  # for all decisions together
     bounds: dict[str, float]  # by our decision, where the config gives each its own
-    never_estimated: tuple[str, ...]  # the decisions that only the bounds or the full score can give
+    never_estimated: tuple[str, ...]  # the decisions that are given only when they are certain
     certificate_failed: bool
     confidence: float
     never_disagrees: bool
-    certificate_uses: int
+    certificate_uses: int  # how many versions were certified on the same records
     agreement: AgreementDescription  # on the certificate's records
 
 
@@ -213,9 +213,9 @@ class AgreementDescription:
 
     records: int  # with a final decision
     disagreements: int
-    incomplete: int
+    incomplete: int  # the records with no final decision
     spend: float
-    full_bill: float
+    full_bill: float  # the incumbent's own spend
     decided_by: dict[str, int]
     pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
     groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column, with spend in whole units

@@ -15,7 +15,7 @@ from cate_spark.report.steps import Step
 WIDTH, BLOCK_WIDTH = 920, 12
 
 _FIRST_COLUMN, _TOP = 130, 28
-_FULL_HEIGHT = 240  # of all the records
+_FULL_HEIGHT = 240  # in pixels, of a block that holds all the records
 _LEAST_SLOT, _GAP = 32, 8  # room for a label of two lines
 _BEND = 170  # a ribbon runs level under its label, and turns only over this last stretch
 _MOST_BASKETS, _LEAST_SHARE = 6, 0.005  # in one round; rarer ones are drawn as one
@@ -62,7 +62,7 @@ class Ribbon:
 
 @dataclass(frozen=True)
 class Flow:
-    rounds: dict[int, float]  # where each column stands
+    rounds: dict[int, float]  # the x of each round's column, in pixels
     column_width: float
     height: float
     blocks: list[FlowBlock]

@@ -144,7 +144,7 @@ def _headline(found: MonitoringResults) -> str:
 
 
 def _trend(found: MonitoringResults, measure: Measure, colours: dict[str, str]) -> Chart:
-    """Returns a measure's chart by month, with a line for each version and a dashed one for what it promised."""
+    """Returns a measure's chart by month: a line for each version, and a dashed one for any bound or predicted rate."""
     promises: dict[str, tuple[str, Callable[[Figures], float | None]]] = {
         "Disagreement": ("Certified bound", found.bound),
         "Bad rate": ("Predicted", attrgetter("mean_probability")),

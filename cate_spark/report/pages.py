@@ -31,7 +31,7 @@ def evaluation_page(evaluation: Evaluation[Any]) -> str:
 
 
 def render(template: str, **context: Any) -> str:
-    """Returns a page that is the same for every target."""
+    """Returns a shared template as HTML. It is for pages that do not depend on the target (what a model predicts)."""
     return _environment().get_template(template).render(context)
 
 

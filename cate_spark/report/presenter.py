@@ -1,4 +1,4 @@
-"""The sentences and the parts of pages that each target (what a model predicts) words in its own way."""
+"""The base class of the report text that differs by target: a model that predicts classes, or keeps a scorecard."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class TextTable(NamedTuple):
 
 @dataclass(frozen=True)
 class Presenter(ABC, Generic[Findings]):
-    """Describes one model, and its evaluation, for the terminal and for the pages.
+    """The writer of the text on one model and its evaluation, for the terminal and for the HTML pages.
 
     The target's package also has `templates/card.html` and `templates/findings.html`. They fill the blocks of the
     shared `model.html` and `evaluation.html`, and know this object as `words`.
@@ -38,7 +38,7 @@ class Presenter(ABC, Generic[Findings]):
     score_name: ClassVar[str]  # what a record's score is called
     score_plural: ClassVar[str]
     effect_unit: ClassVar[str]  # what an input's importance is measured in
-    spend_caveat: ClassVar[str]  # ends a sentence on a plan's spend, where that differs from the card's
+    spend_caveat: ClassVar[str]  # a clause on why the steps' spend can differ from the model card's
 
     @abstractmethod
     def write_score(self, value: float) -> str:
@@ -54,7 +54,7 @@ class Presenter(ABC, Generic[Findings]):
 
     @abstractmethod
     def method(self) -> dict[str, str]:
-        """Returns the lines that say what was predicted and within which limits, each under its heading."""
+        """Returns the lines that say what was predicted and within which budget, each under its heading."""
 
     @abstractmethod
     def sampling(self) -> str:
@@ -66,7 +66,7 @@ class Presenter(ABC, Generic[Findings]):
 
     @abstractmethod
     def reading_rules(self) -> str:
-        """Returns a paragraph on how to follow a waterfall's steps."""
+        """Returns a paragraph on how to read the policy's numbered buying steps."""
 
     @abstractmethod
     def gain(self, rule: StepRule) -> str:
@@ -90,14 +90,14 @@ class Presenter(ABC, Generic[Findings]):
         return {"Trained": trained, "History": self.model.history} | self.method() | wording.rules(self.model)
 
     def bands(self) -> str:
-        """Returns a phrase that names each band with its cut-off."""
+        """Returns a phrase that names each band (a range of scores that is one decision) with its cut-off."""
         assert self.model.bands
         first, *labels = self.model.bands["labels"]
         cutoffs = list(map(self.write_score, self.model.bands["cutoffs"]))
         return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
 
     def reasons(self) -> str:
-        """Returns a paragraph on who gets reasons, and whom they are compared with."""
+        """Returns a paragraph on which decisions get reason codes, and on the reference group for them."""
         assert self.model.reasons
         given = self.model.reasons
         low, high = map(self.write_score, given.reference_scores)

@@ -1,7 +1,7 @@
 """A plan of what data to buy, rewritten as numbered steps that a person can follow. Money is in whole units.
 
-A plan is a tree. Each node sends a record down a branch by its score, its exposure or a price. A branch has a first
-choice of products to buy (a basket), and fallbacks for when those cannot be had.
+A plan is a tree. Each node sends a record down a branch by its score, its exposure (the amount at stake) or a price. A
+branch has a first choice of products to buy (a basket), and fallbacks for when those cannot be had.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class StepRule:
     share: float  # of the plan's records
     buy: Names
     cost: float  # expected, with the fees that no earlier step has paid
-    gain: float  # expected, for a record that takes this rule
+    gain: float  # the expected fall in loss, for a record that takes this rule
     fallbacks: tuple[Names, ...]
     then: int | None
 
@@ -39,8 +39,8 @@ class StepRule:
 class Step:
     """One node of a plan: the products that its records hold, and the rules that say what they buy next."""
 
-    step: int
-    round: int
+    step: int  # its number, from 1
+    round: int  # which of a record's successive orders to vendors this is, from 1
     holding: Names
     by: str | None  # what the ranges are of: "probability", "exposure", "price of NAME" or "margin"
     rules: tuple[StepRule, ...]
@@ -86,11 +86,12 @@ def unrepaid_spend(plan: Plan, model: Model) -> float:
 
 
 def _arrivals(plan: Plan) -> dict[int, _Arrival]:
-    """Returns the nodes that first choices lead to: by rising price or exposure, and else the busiest path first."""
+    """Returns what is known at each node that first choices reach, by node index, in the order of display."""
     arrivals = {}
 
     def visit(index: int, arrival: _Arrival) -> None:
         arrivals[index], node = arrival, plan.nodes[index]
+        # The busiest branch comes first, unless the branches go by rising price or exposure.
         onward = [(branch, arrival.most_exposure) for branch in sorted(node.branches, key=lambda b: -b.share)]
         if node.router == "price":
             onward = [(branch, arrival.most_exposure) for branch in node.branches]

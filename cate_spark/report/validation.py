@@ -1,4 +1,4 @@
-"""The phrases that a model validator reads: on the inputs, on audited groups, and on the history's limits.
+"""The phrases that a model validator reads: on the inputs, on fair-lending groups, and on gaps in the training data.
 
 A group's adverse-impact ratio is its approval rate over that of the benchmark group. Under four fifths is a warning.
 """
@@ -32,7 +32,7 @@ def direction(each: InputDescription) -> str:
 
 
 def interval(estimate: Estimate | None, signed: bool = False) -> str:
-    """Returns the interval of a ratio as text, such as "0.78 to 0.91"."""
+    """Returns the interval of a ratio as text, such as "0.78 to 0.91", or "" if there is no estimate."""
     if not estimate:
         return ""
     return " to ".join(ratio(end, signed) for end in (estimate.low, estimate.high))
@@ -66,7 +66,7 @@ def impact(audits: Sequence[Audit]) -> Iterator[str]:
 
 
 def history_limits(model: ModelDescription) -> Iterator[str]:
-    """Yields sentences on the rows that could not be used, and on what the history bought and got no data for."""
+    """Yields sentences on the history's unusable rows, its purchases, and its no-hits (purchases that gave no data)."""
     rows = model.rows
     if rows.unlabelled:
         share = rows.unlabelled / (rows.unlabelled + rows.counted)

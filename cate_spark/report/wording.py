@@ -41,7 +41,7 @@ def decision(name: str, model: ModelDescription) -> str:
 
 
 def exploring(model: ModelDescription) -> dict[str, str]:
-    """Returns a line, under its heading, on the cost of buying everything for a random share, if that is done."""
+    """Returns {"Exploring": the cost of buying everything for a random share of records}, or {} if none is set."""
     if not (extra := model.exploring):
         return {}
     share = stated_percent(extra.share)
@@ -65,7 +65,7 @@ def limits(model: ModelDescription) -> str:
 
 
 def rules(model: ModelDescription) -> dict[str, str]:
-    """Returns the stored rules under one heading, or nothing if there are none."""
+    """Returns {"Rules": who may or must buy each product, and when it goes stale}, or {} if the config sets none."""
     wordings = {
         "eligible": "{} may be bought only where {}",
         "required": "{} must be bought where {}",
@@ -93,7 +93,7 @@ def vendor_terms(model: ModelDescription) -> Iterator[str]:
 
 
 def sources(pick: PickDescription) -> str:
-    """Returns the columns that gave a product its gain."""
+    """Returns the names of the columns that give a selected product its information gain."""
     if len(pick.columns) == 1:
         return next(iter(pick.columns))
     return listed((f"{name} ({score(gain, 4)})" for name, gain in pick.columns.items()), 4)

@@ -30,8 +30,8 @@ _SVM_ROWS = 2000
 _GATE_ROWS = 3000
 _VALIDATION_ROWS = 4000
 _LEAST_OF_A_CLASS = 8
-_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # of the records that may use the SVM
-# λ, as a multiple of the one at which the first product is bought. At the first, none is.
+_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # the shares of hard records that are tried
+# The sparsity penalties λ to try, as multiples of the λ at which a first product is bought. 1e9 buys nothing.
 _STRENGTHS = (1e9, *np.geomspace(0.7, 0.005, 7))
 ALTERNATIONS = 50
 _PROXIMAL_STEPS = 8  # in each alternation
@@ -39,7 +39,7 @@ _TOLERANCE = 1e-2
 
 
 class GatedBuyer:
-    """ADAPT-LIN as a way of buying. A record past its gate buys everything, so limits are kept only on average."""
+    """ADAPT-LIN as a way of buying. A hard record buys every product, so the budget is kept only on average."""
 
     def __init__(self, spec: Spec, sample: Sample) -> None:
         batch, prices = sample.batch, prices_for(spec, sample)
@@ -83,7 +83,7 @@ class Gate:
     """One fitted gate, with the cheap and the expensive model that it chooses between."""
 
     weights: np.ndarray  # the gate's and the cheap model's, side by side; the last row holds the intercepts
-    basket: np.ndarray  # by product: whether either reads it, so that every record buys it
+    basket: np.ndarray  # by product: whether the gate or the cheap model reads it, so that all records buy it
     expensive: CalibratedSvm
     spend: float  # mean bill on the validation rows
     loss: float  # log loss on them
@@ -102,10 +102,9 @@ class Gate:
 
 
 def fit_gates(rows: Floats, labels: Ints, owner: Ints, prices: Floats, seed: int = 0) -> list[Gate]:
-    """Returns gates of which the first spends nothing, and each next one spends more and predicts better.
+    """Returns the fitted gates by rising spend and falling loss. The first of them spends nothing.
 
-    `rows` is standardised and dense, and `labels` are 0 or 1. `owner` is each column's product, or -1 for a free
-    column.
+    `rows` is standardised and dense, and `labels` are 0 or 1. `owner` is each column's product, or -1 if it is free.
     """
     labels, prices = np.asarray(labels, dtype=int), np.asarray(prices, dtype=float)
     counts = np.bincount(labels, minlength=2)
@@ -145,7 +144,7 @@ def _route(weights: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _frontier(gates: list[Gate]) -> list[Gate]:
-    """Returns the gates that no cheaper one matches, by rising spend."""
+    """Returns the Pareto frontier: the gates whose loss is below that of every cheaper gate, by rising spend."""
     frontier: list[Gate] = []
     for gate in sorted(gates, key=lambda gate: (gate.spend, gate.loss)):
         if not frontier or gate.loss < frontier[-1].loss:
@@ -218,6 +217,7 @@ class _GateSolver:
         return weights
 
     def _shrink(self, weights: np.ndarray, strength: float) -> np.ndarray:
+        """Returns the weights after the group lasso's proximal step, which shrinks each product's towards zero."""
         norms = np.sqrt(self.members @ (weights**2).sum(axis=1))
         lost = np.minimum(1, self.step * strength * self.penalties / np.maximum(norms, 1e-12))
         return weights * (1 - lost @ self.members)[:, None]

@@ -1,7 +1,8 @@
-"""The evaluation of a model that predicts classes, against buying nothing, everything, and one fixed basket.
+"""The evaluation of a classifier's buying policy, against buying nothing, everything, and one fixed basket.
 
-A basket is a set of products (paid data). To play a model is to simulate its purchases and decisions on test records. A
-sweep tests a method at a series of values of one budget limit, which gives a curve of quality against spend.
+A basket is a set of products (paid data), and a spec is a parsed config. To play a model is to simulate its purchases
+and decisions on test records. A method is a named way of buying, and a sweep tests it at several values of one budget
+limit. The rules say which products a record may or must buy. The full bill is the cost of buying all products.
 """
 
 from __future__ import annotations
@@ -48,12 +49,12 @@ from cate_spark.training.planning import PolicyPlanner
 from cate_spark.training.simulation import FinalHoldings, Simulation
 from cate_spark.training.trainer import PlannedModel
 
-_WORTH_KEPT = 0.9  # of the loss that buying everything saves
+_WORTH_KEPT = 0.9  # of the loss reduction from buying all products
 
 
 @dataclass(frozen=True)
 class MethodResult:
-    """One row of results.csv."""
+    """One row of results.csv: a method's scores on one train/test split, under one budget."""
 
     method: str
     split: int
@@ -71,12 +72,12 @@ class MethodSummary:
     mean: Scores  # over splits
     deviation: Scores  # between splits; zeros if there is one
     curves: dict[Sweep, list[Scores]]  # for each sweep: the means over splits, by rising budget
-    bill_share: float | None  # of the full bill, to keep 90% of what everything is worth; None if unknown
+    bill_share: float | None  # of the full bill, for 90% of the loss reduction from all products; or None
 
 
 @dataclass(frozen=True)
 class ClassesFindings:
-    """What an evaluation of a classifier found, beyond what every evaluation does."""
+    """The results that only a classifier's evaluation has: its verdict, each method's scores, and calibration."""
 
     headline: Headline
     summaries: tuple[MethodSummary, ...]  # in the order in which the methods were asked for
@@ -85,23 +86,23 @@ class ClassesFindings:
 
 @dataclass(frozen=True, eq=False)
 class RivalPlays:
-    """How the policy and its three plain rivals did on one split's test records."""
+    """The simulated results, on one split's test records, of the policy and of its three baselines (rivals)."""
 
     ways: dict[str, SimulationResult]  # "policy", "nothing", "fixed" and "everything"
     fixed_basket: Basket
 
 
 class SplitSimulator:
-    """Plans any method on one split's training records, and plays it on that split's test records."""
+    """A simulator for one split, which fits a method's policy on the training records and plays the test records."""
 
     def __init__(self, state: ClusteredState, test: Sample, rows: Ints, history: History) -> None:
-        """`rows` says where each test record is in the `history`, which has the rules and the answers to them."""
+        """`rows` locates the test records in `history`, which knows the rules and which records meet each of them."""
         self.state, self.test, self.rows, self._rules = state, test, rows, history.rules
         self._answers = {alias: answer[rows] for alias, answer in history.answers.items()}
         self._planners: dict[tuple[bool, bool], PolicyPlanner] = {}
 
     def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
-        """Returns the spec's model. Unless `for_any_basket` is set, it may be good for final predictions only."""
+        """Returns a model with the spec's policy. Set `for_any_basket` if it must score any subset of products."""
         for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _needs_any_basket_classifier(spec))
         if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
             state = self.state.unclustered() if spec.clusters == 1 else self.state
@@ -113,13 +114,14 @@ class SplitSimulator:
         return self._planners[key].plan(spec)
 
     def simulate(self, model: Model, budget: Budget | None = None) -> SimulationResult:
-        """Plays a model under the rules, as a night would. `budget` is the one under test, by default the config's."""
+        """Returns the model's test purchases and losses, under the rules and `budget` (by default the config's)."""
         return self._simulate(model, self._start(model.spec, budget or self.state.spec.budget))
 
     def simulate_everything(self) -> SimulationResult:
-        """Buys all that the rules allow. As a mere basket it would be dropped whole, were one product forbidden."""
+        """Returns the result of buying all that the rules allow."""
         spec = methods.everything(self.state.spec)
         start = self._start(spec, spec.budget)
+        # Mark the products as required, since a basket is dropped whole if one of its products is forbidden.
         start.required[:, is_blocked(start.standing).any(axis=0)] = True
         return self._simulate(self.plan(spec).model, start)
 
@@ -142,7 +144,7 @@ class SplitSimulator:
         return SimulationResult.of(model.spec, Simulation.of(self.test, play))
 
     def _start(self, spec: Spec, budget: Budget) -> RecordState:
-        """Returns the test records' first state. Even a rival that buys nothing has room for what is required."""
+        """Returns the test records' state before buying. Even a baseline that buys nothing can afford required data."""
         own, tested = (starting_state(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
         start = replace(
             own,
@@ -157,7 +159,7 @@ class SplitSimulator:
 
 
 class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
-    """Spark counts each split once, and every method and budget shares those counts."""
+    """The evaluator of classifiers. Spark counts each split once, and all methods and budgets share those counts."""
 
     default_sweeps = ("average", "max_products")
 
@@ -175,14 +177,17 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
 
     @staticmethod
     def default_methods(spec: Spec) -> tuple[str, ...]:
+        """Returns the default methods: buy nothing ("observed"), a fixed basket, the config's own, and everything."""
         return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))
 
     @staticmethod
     def check_experiment(experiment: Experiment) -> None:
+        """Raises a ConfigError for a sweep of `max_disagreement`, which only a scorecard has."""
         if "max_disagreement" in experiment.sweeps:
             raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
 
     def fit_split(self, split: Split) -> tuple[ClusteredState, SplitSimulator]:
+        """Returns the clusters fitted on the split's training records, and a simulator for its test records."""
         history, training = self.history, self.history.where(split.trains)
         state = fit_clusters(training, Encoder.fit(history.spec, training.cells), with_classifier=False)
         test, rows = history.where(split.tests).sample(state.encoder)
@@ -190,8 +195,9 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
         return state, SplitSimulator(state, test, rows, history)
 
     def test_policy(self, fitted: SplitSimulator, is_shown: bool) -> PolicyTest[RivalPlays]:
+        """Returns the configured policy, with its own and the baselines' results on the split's test records."""
         spec = self.history.spec
-        policy = fitted.plan(spec, for_any_basket=is_shown)
+        policy = fitted.plan(spec, for_any_basket=is_shown)  # a model that is shown needs a full model card
         fixed = fitted.plan(methods.best_fixed_basket(spec)).model
         ways = {
             "policy": fitted.simulate(policy.model),
@@ -204,6 +210,7 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
     def test_method(
         self, fitted: SplitSimulator, policy: PolicyTest[RivalPlays], split: int, method: str
     ) -> Iterator[MethodResult]:
+        """Yields a method's scores on one split: at the configured budget, and at each value of each sweep."""
         spec, baseline = self.history.spec, methods.baseline(method)
         if not baseline.takes_budget:
             yield MethodResult(method, split, "none", None, fitted.score(method, spec.budget))
@@ -212,7 +219,7 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
             limit = stated_limit(budget, sweep)
             is_papers_test = self.experiment.random_prices and baseline.is_papers
             if is_papers_test and must_pay(replace(spec, budget=budget)):
-                # The paper's prices are not money, so nothing can repay them. An average that never binds lifts that.
+                # The CATE paper's random prices are not money. A loose average budget waives the need to repay them.
                 budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
             with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
                 yield MethodResult(method, split, sweep, limit, fitted.score(method, budget))
@@ -220,6 +227,7 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
     def pool(
         self, plays: Sequence[RivalPlays], rows: Ints, results: Sequence[MethodResult], card: ModelCard
     ) -> PooledTests[ClassesFindings]:
+        """Returns the verdict, the method summaries and the records to audit, over the test records of all splits."""
         spec, ids = self.history.spec, self.history.draws[rows]
         ways = {name: SimulationResult.joined([play.ways[name] for play in plays]) for name in plays[0].ways}
         policy = ways["policy"]
@@ -261,7 +269,7 @@ def _summarise(method: str, results: Sequence[MethodResult], headline: Headline)
 
 
 def _bill_share(curve: Sequence[Scores], headline: Headline) -> float | None:
-    """Returns the share of the full bill at which the curve, interpolated, first keeps 90% of everything's worth."""
+    """Returns the share of the full bill that gives 90% of the loss reduction from all products; None if unknown."""
     nothing, everything = headline.nothing.rival, headline.everything.rival
     worth = nothing.loss.value - everything.loss.value
     is_clear = headline.everything_over_nothing.loss_saved.low > 0
@@ -276,14 +284,14 @@ def _bill_share(curve: Sequence[Scores], headline: Headline) -> float | None:
 
 
 def _needs_any_basket_classifier(spec: Spec) -> bool:
-    """Returns whether a plan needs the classifier for any basket. The paper's fills may do without it."""
+    """Returns whether the spec needs the classifier that scores any product subset. A zero or mean `fill` may not."""
     by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
     blind = by_counts or spec.selector.options.get("basket") == "random"
     return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
 
 
 def _constant_predictions(sample: Sample) -> OutOfFoldPredictions:
-    """Returns a constant in place of a classifier that nothing would use, and that can take longest to fit."""
+    """Returns constant predictions, which stand in for a classifier that is slow to fit and would not be used."""
     zeros = np.zeros(len(sample.offset))
     scorer = LinearScorer(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
     return OutOfFoldPredictions(sample, sample.folds, Classifier(scorer, zeros), ())

@@ -1,4 +1,4 @@
-"""The verdict of an evaluation: the configured policy against buying nothing, everything, and one fixed basket.
+"""The verdict of an evaluation: the buying policy against its rivals, which buy nothing, everything or a fixed basket.
 
 A basket is a set of products (paid data). Every figure has a 95% interval, from a paired bootstrap of the test records.
 """
@@ -19,11 +19,11 @@ from cate_spark.targets.classes.metrics import SimulationResult
 
 _RESAMPLES = 1000
 _ROUNDING = 1e-9
-# A lead is negligible up to this share of the rival's own figure. In money, the full bill bounds it too,
-# or beside large decision losses any saving on data would be.
+# A lead is negligible up to the first share of the rival's own figure. In money, it must also be within the second
+# share of the cost of all products; otherwise any saving on data would look negligible beside large decision losses.
 _NEGLIGIBLE_SHARE = 0.01
 _NEGLIGIBLE_BILL_SHARE = 0.05
-_POWER_FACTOR = 2  # (2.80 / 1.96)²: from an even chance of a clear result to four in five
+_POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a test's power from 50% to 80%
 _GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
 
 
@@ -56,7 +56,7 @@ def headline(
 def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Floats:
     """Returns the weighted mean of each column of `values` in a first row, and then a row for each resample.
 
-    A record is drawn with all its appearances, or ten splits of one table would pass for ten tables.
+    All rows of one id are drawn together, so that a record tested in several splits counts as one observation.
     """
     _, record = np.unique(ids, return_inverse=True)
     sums = np.column_stack([np.bincount(record, column * weights) for column in values.T])
@@ -75,12 +75,13 @@ class _Resamples:
 
     names: tuple[str, ...]
     means: Floats  # [spend and then loss of each name, resample]
-    in_money: bool
+    in_money: bool  # whether the loss is the cost of wrong decisions, rather than the log loss
 
     def outcome(self, name: str) -> Outcome:
         return Outcome(*map(_estimate, self._spend_and_loss(name)))
 
     def compare(self, own: str, rival: str) -> Comparison:
+        """Returns the rival's spend and loss, and how much of each `own` saves against it."""
         spend_saved, loss_saved = self._spend_and_loss(rival) - self._spend_and_loss(own)
         saving = spend_saved + loss_saved * self.in_money
         return Comparison(self.outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
@@ -106,7 +107,7 @@ class _Resamples:
         return replace(self, means=estimates + (self.means - estimates) / np.sqrt(multiple))
 
     def _lead(self, own: str, rival: str) -> Literal["clear", "none", "unclear"]:
-        """Returns "clear" if the intervals show that `own` is ahead, and "none" if not by enough to matter."""
+        """Returns "clear" if `own` is surely ahead, "none" if any lead is surely negligible, and else "unclear"."""
         found = self.compare(own, rival)
         spend, loss = found.rival.spend.value, found.rival.loss.value
         if self.in_money:
@@ -126,7 +127,7 @@ class _Resamples:
 
 
 def _records_needed(resamples: _Resamples, records: int) -> int | None:
-    """Returns how many records a firm verdict needs if the estimates hold, rounded up to two figures."""
+    """Returns the test records that a firm verdict needs if the estimates hold; None if 10,000-fold is too few."""
     for multiple in _GROWTH:
         if resamples.with_more_records(multiple).verdict()[0] != "inconclusive":
             needed = _POWER_FACTOR * multiple * records

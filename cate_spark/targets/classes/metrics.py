@@ -24,7 +24,7 @@ _CALIBRATION_BINS = 10
 
 @dataclass(frozen=True)
 class Scores:
-    """The metrics on some records. With several classes, recall to `auc_pr` are means of each against the rest."""
+    """The metrics on some records. With over two classes, `recall` to `auc_pr` are one-against-rest macro averages."""
 
     accuracy: float
     recall: float
@@ -36,7 +36,7 @@ class Scores:
     calibration_error: float
     spend: float
     products: float  # bought per record
-    decision_loss: float | None  # None without `decision`
+    decision_loss: float | None  # the cost of wrong decisions; None if the config does not price them
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,11 @@ class SimulationResult:
 
     labels: Ints
     weights: Floats  # for the bill, the products and the losses
-    holder_weights: Floats  # for the probabilities and predictions
+    holder_weights: Floats  # for predictions: records whose history has all that they buy stand for the rest
     probabilities: Floats
-    prediction: Ints
-    decision: Ints
-    products: Floats
+    prediction: Ints  # the predicted class
+    decision: Ints  # the band (range of probability) if the config has bands, and otherwise the class
+    products: Floats  # how many are bought
     buys: Floats  # whether it buys anything
     bill: Floats
     log_loss: Floats
@@ -57,6 +57,7 @@ class SimulationResult:
 
     @classmethod
     def of(cls, spec: Spec, simulation: Simulation) -> SimulationResult:
+        """Returns each record's predictions, bill and losses, from its simulated purchases and model outputs."""
         test, objective, decision_loss = simulation.sample, objective_for(spec), None
         if objective.unit == "money":
             decision_loss = simulation.estimates(lambda _, outputs: objective.losses(outputs, test.labels))

@@ -1,8 +1,7 @@
-"""The words and the charts that describe a model that predicts classes, and its evaluation.
+"""The text and the charts that describe a model that predicts classes, and the verdict of its evaluation.
 
-An evaluation's verdict in words, none of which claims more than its 95% interval shows.
-
-It compares the policy with buying nothing, buying everything, and buying one fixed basket of products for all records.
+The verdict compares the buying policy with buying nothing, everything, and one fixed basket (set of paid data products)
+for all records. No sentence claims more than its 95% interval shows. Exposure is the amount at stake, such as a loan.
 """
 
 from __future__ import annotations
@@ -21,12 +20,164 @@ from cate_spark.report.formats import count, listed, money, number, percent, pri
 from cate_spark.report.presenter import Presenter, TextTable
 from cate_spark.report.steps import StepRule
 
+if TYPE_CHECKING:  # `inspect` need not load what evaluates
+    from cate_spark.targets.classes.evaluation import ClassesFindings
+
 _NAMES = {
     "policy": "the policy",
     "fixed": "one fixed basket",
     "nothing": "buying nothing",
     "everything": "buying everything",
 }
+_SWEEPS = {
+    "none": "At the configured budgets",
+    "average": "As the average budget rises",
+    "per_record": "As the budget per record rises",
+    "max_products": "As more products are allowed",
+}
+_TITLES = {
+    "decision_loss": "Decision loss per record (lower is better)",
+    "log_loss": "Log loss (lower is better)",
+    "auc_roc": "AUC (higher is better)",
+    "spend": "Spend per record",
+    "products": "Products bought per record",
+}
+_COLOURS = 8
+_EXTREMES = {"observed": "ink", "everything": "idle"}
+_OVERSPEND = 1.05  # test spend above this multiple of `budget.average` is pointed out
+_PARAMETERS = {
+    "psi": "ψ, penalty on weak selectors",
+    "tau": "τ, weight of strong vetoes",
+    "theta": "θ, score to be kept",
+}
+_SMALL = 230, 180  # a chart's size, in pixels
+
+
+class ClassesPresenter(Presenter["ClassesFindings"]):
+    """The writer of a classifier's reports: what it spends and how well it predicts, beside buying nothing or all."""
+
+    score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
+    spend_caveat = ", which is the more cautious of two estimates"
+
+    def write_score(self, value: float) -> str:
+        return percent(value)
+
+    def headline(self) -> str:
+        """Returns the heading of the model card, which says what the policy spends."""
+        spend, everything = (self.model.quality[name].spend for name in ("policy", "everything"))
+        if not self.model.bought:
+            return "Buys nothing, and decides on the observed columns alone"
+        return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
+
+    def summary(self) -> dict[str, str]:
+        """Returns the lines that `train` prints, by heading: rows, purchases, spend and out-of-fold quality."""
+        model = self.model
+        policy, everything = model.quality["policy"], model.quality["everything"]
+        comparison = "{policy} out of fold; {nothing} with nothing bought, {everything} with everything"
+        lines = {
+            "Rows": self._rows(),
+            "Clusters": str(len(model.clusters)),
+            "Buys": wording.purchases(model),
+            "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
+            "AUC": comparison.format_map({name: score(each.auc) for name, each in model.quality.items()}),
+        }
+        if policy.ks is not None:
+            lines["Gini and KS"] = f"{score(policy.gini)} and {score(policy.ks)}"
+        if model.decision:
+            losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
+            if policy.loss_error is not None:
+                losses["policy"] += f" ± {money(policy.loss_error, policy.decision_loss)}"
+            lines["Decision loss"] = comparison.format_map(losses)
+        return lines | wording.exploring(model)
+
+    def method(self) -> dict[str, str]:
+        """Returns the lines on how the model was set up, by heading: label, algorithms, budget and cut-offs."""
+        model = self.model
+        return {
+            "Label": self.class_mix(model.classes),
+            "Rows": self._rows(),
+            "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
+            "Budget": wording.limits(model),
+            "Decision": _decision_costs(model),
+        } | ({"Bands": self.bands()} if model.bands else {})
+
+    def sampling(self) -> str:
+        """Returns a paragraph on which rows of the history were used for what."""
+        rows = self.model.rows
+        limit = "The model knows only records like those that have an outcome in this history."
+        if rows.sampled >= rows.counted:
+            return (
+                f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}. {limit}"
+            )
+        return (
+            f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) was used for "
+            "the bins, the clusters, the classifier, any comparison of baskets and the out-of-fold figures. Cluster "
+            f"sizes and information gains count every row, unless rows have weights or lack products. {limit}"
+        )
+
+    def class_mix(self, classes: dict[str, int]) -> str:
+        """Returns a phrase with the positive class's share of these counts, or else the commonest classes' shares."""
+        total = max(sum(classes.values()), 1)
+        if self.model.positive:
+            return f"{percent(classes['1'] / total)} with {wording.outcome(self.model)}"
+        commonest = sorted(classes, key=lambda name: -classes[name])
+        shares = (f"{name} {percent(classes[name] / total)}" for name in commonest)
+        return f"{self.model.label}: {listed(shares, 4)}"
+
+    def reading_rules(self) -> str:
+        """Returns a paragraph on how to read the policy's numbered buying steps."""
+        model = self.model
+        saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
+        exposure = model.decision and model.decision["exposure"]
+        unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
+        cutoffs = self.bands() if model.bands else _decision_costs(model)
+        return (
+            f"Start at step 1. The probability is that of {wording.outcome(model)}, given what is in hand. "
+            f"Where a step says to decide, buying stops and the model predicts: {cutoffs}. "
+            f"The gain is the {saved} that a purchase is expected to save, {unit}."
+        )
+
+    def gain(self, rule: StepRule) -> str:
+        """Returns the loss that a step's purchase is expected to save, as text in money or in bits."""
+        if self.model.gain_unit == "money":
+            return money(rule.gain * _exposure_unit(self.model), beside=rule.cost)
+        return score(rule.gain, 4)
+
+    def card_context(self) -> dict[str, Any]:
+        """Returns the values for the template card.html: the calibration, and the charts of a selector's search."""
+        bins = self.card.calibration
+        return {"calibration": _calibration_chart(bins), "bins": bins, "search_charts": _search_charts}
+
+    def findings_context(self, evaluation: Evaluation[ClassesFindings]) -> dict[str, Any]:
+        """Returns the values for the template findings.html: the verdict in words, warnings and charts."""
+        found = evaluation.findings
+        sweeps: list[Sweep] = [*dict.fromkeys(s for each in found.summaries for s in each.curves)] or ["none"]
+        return {
+            "found": found,
+            "headline": found.headline,
+            "answer": answer(found.headline),
+            "explanation": explanation(found.headline),
+            "warnings": list(overspend_warnings(evaluation)),
+            "sweeps": {_SWEEPS[sweep]: _sweep_charts(evaluation, sweep) for sweep in sweeps},
+            "calibration": _calibration_chart(found.calibration),
+        }
+
+    def evaluation_summary(self, evaluation: Evaluation[ClassesFindings]) -> Iterator[str | TextTable]:
+        """Yields the tables and the paragraphs that `evaluate` prints."""
+        headline = evaluation.findings.headline
+        yield _methods_table(evaluation.findings)
+        yield TextTable(business_case.table(evaluation.case, headline))
+        yield f"{answer(headline)}."
+        yield from explanation(headline)
+        yield from business_case.sentences(evaluation.case, headline)
+        yield from validation.impact(evaluation.audits)
+        yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
+
+    def _rows(self) -> str:
+        return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(self.model.rows).items() if counted)
+
+
+PRESENTER = ClassesPresenter
 
 
 def answer(headline: Headline) -> str:
@@ -138,150 +289,6 @@ def interval_phrase(estimate: Estimate, write: Callable[[float], str], sign: int
     return f" (95% interval {low} to {high})" if low != high else ""
 
 
-if TYPE_CHECKING:  # `inspect` need not load what evaluates
-    from cate_spark.targets.classes.evaluation import ClassesFindings
-
-_SWEEPS = {
-    "none": "At the configured budgets",
-    "average": "As the average budget rises",
-    "per_record": "As the budget per record rises",
-    "max_products": "As more products are allowed",
-}
-_TITLES = {
-    "decision_loss": "Decision loss per record (lower is better)",
-    "log_loss": "Log loss (lower is better)",
-    "auc_roc": "AUC (higher is better)",
-    "spend": "Spend per record",
-    "products": "Products bought per record",
-}
-_COLOURS = 8
-_EXTREMES = {"observed": "ink", "everything": "idle"}
-_OVERSPEND = 1.05  # test spend above this multiple of `budget.average` is pointed out
-_PARAMETERS = {
-    "psi": "ψ, penalty on weak selectors",
-    "tau": "τ, weight of strong vetoes",
-    "theta": "θ, score to be kept",
-}
-_SMALL = 230, 180  # a chart's size, in pixels
-
-
-class ClassesPresenter(Presenter["ClassesFindings"]):
-    """Describes a model by what it spends and how well it predicts, beside buying nothing and buying everything."""
-
-    score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
-    spend_caveat = ", which is the more cautious of two estimates"
-
-    def write_score(self, value: float) -> str:
-        return percent(value)
-
-    def headline(self) -> str:
-        spend, everything = (self.model.quality[name].spend for name in ("policy", "everything"))
-        if not self.model.bought:
-            return "Buys nothing, and decides on the observed columns alone"
-        return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
-
-    def summary(self) -> dict[str, str]:
-        model = self.model
-        policy, everything = model.quality["policy"], model.quality["everything"]
-        comparison = "{policy} out of fold; {nothing} with nothing bought, {everything} with everything"
-        lines = {
-            "Rows": self._rows(),
-            "Clusters": str(len(model.clusters)),
-            "Buys": wording.purchases(model),
-            "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
-            "AUC": comparison.format_map({name: score(each.auc) for name, each in model.quality.items()}),
-        }
-        if policy.ks is not None:
-            lines["Gini and KS"] = f"{score(policy.gini)} and {score(policy.ks)}"
-        if model.decision:
-            losses = {name: money(each.decision_loss) for name, each in model.quality.items()}
-            if policy.loss_error is not None:
-                losses["policy"] += f" ± {money(policy.loss_error, policy.decision_loss)}"
-            lines["Decision loss"] = comparison.format_map(losses)
-        return lines | wording.exploring(model)
-
-    def method(self) -> dict[str, str]:
-        model = self.model
-        return {
-            "Label": self.class_mix(model.classes),
-            "Rows": self._rows(),
-            "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
-            "Budget": wording.limits(model),
-            "Decision": _decision_costs(model),
-        } | ({"Bands": self.bands()} if model.bands else {})
-
-    def sampling(self) -> str:
-        rows = self.model.rows
-        limit = "The model knows only records like those that have an outcome in this history."
-        if rows.sampled >= rows.counted:
-            return (
-                f"No sampling was needed: everything was fitted on all {count(rows.counted, 'row')}. {limit}"
-            )
-        return (
-            f"Of {count(rows.counted, 'row')}, a stratified sample of {rows.sampled:,} (sample_rows) was used for "
-            "the bins, the clusters, the classifier, any comparison of baskets and the out-of-fold figures. Cluster "
-            f"sizes and information gains count every row, unless rows have weights or lack products. {limit}"
-        )
-
-    def class_mix(self, classes: dict[str, int]) -> str:
-        total = max(sum(classes.values()), 1)
-        if self.model.positive:
-            return f"{percent(classes['1'] / total)} with {wording.outcome(self.model)}"
-        commonest = sorted(classes, key=lambda name: -classes[name])
-        shares = (f"{name} {percent(classes[name] / total)}" for name in commonest)
-        return f"{self.model.label}: {listed(shares, 4)}"
-
-    def reading_rules(self) -> str:
-        model = self.model
-        saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
-        exposure = model.decision and model.decision["exposure"]
-        unit = f"per {_exposure_unit(model):,} of {exposure}" if exposure else "for each record that makes it"
-        cutoffs = self.bands() if model.bands else _decision_costs(model)
-        return (
-            f"Start at step 1. The probability is that of {wording.outcome(model)}, given what is in hand. "
-            f"Where a step says to decide, buying stops and the model predicts: {cutoffs}. "
-            f"The gain is the {saved} that a purchase is expected to save, {unit}."
-        )
-
-    def gain(self, rule: StepRule) -> str:
-        if self.model.gain_unit == "money":
-            return money(rule.gain * _exposure_unit(self.model), beside=rule.cost)
-        return score(rule.gain, 4)
-
-    def card_context(self) -> dict[str, Any]:
-        bins = self.card.calibration
-        return {"calibration": _calibration_chart(bins), "bins": bins, "search_charts": _search_charts}
-
-    def findings_context(self, evaluation: Evaluation[ClassesFindings]) -> dict[str, Any]:
-        found = evaluation.findings
-        sweeps: list[Sweep] = [*dict.fromkeys(s for each in found.summaries for s in each.curves)] or ["none"]
-        return {
-            "found": found,
-            "headline": found.headline,
-            "answer": answer(found.headline),
-            "explanation": explanation(found.headline),
-            "warnings": list(overspend_warnings(evaluation)),
-            "sweeps": {_SWEEPS[sweep]: _sweep_charts(evaluation, sweep) for sweep in sweeps},
-            "calibration": _calibration_chart(found.calibration),
-        }
-
-    def evaluation_summary(self, evaluation: Evaluation[ClassesFindings]) -> Iterator[str | TextTable]:
-        headline = evaluation.findings.headline
-        yield _methods_table(evaluation.findings)
-        yield TextTable(business_case.table(evaluation.case, headline))
-        yield f"{answer(headline)}."
-        yield from explanation(headline)
-        yield from business_case.sentences(evaluation.case, headline)
-        yield from validation.impact(evaluation.audits)
-        yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
-
-    def _rows(self) -> str:
-        return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(self.model.rows).items() if counted)
-
-
-PRESENTER = ClassesPresenter
-
-
 def overspend_warnings(evaluation: Evaluation[ClassesFindings]) -> Iterator[str]:
     """Yields a warning if the test records cost well over `budget.average`, which only training was held to."""
     spec, spend = evaluation.model.spec, evaluation.findings.headline.policy.spend
@@ -318,7 +325,7 @@ def _decision_costs(model: ModelDescription) -> str:
 
 
 def _exposure_unit(model: ModelDescription) -> int:
-    """Returns a round amount of exposure, large enough that what it stands to gain reads as money."""
+    """Returns the power of ten of exposure per which gains are shown, so that they are not tiny; 1 with no exposure."""
     if not (model.decision and model.decision["exposure"]):
         return 1
     both_costs = model.decision["false_negative"] + model.decision["false_positive"]
@@ -369,7 +376,7 @@ def _series(evaluation: Evaluation[ClassesFindings], sweep: Sweep, x: str, y: st
 
 
 def _search_charts(findings: dict[str, Any]) -> list[Chart]:
-    """Returns charts of the ensemble's fitness against each parameter, and over a genetic search's generations."""
+    """Returns charts of the ensemble selector's search: its fitness by parameter, and by generation if genetic."""
     charts = []
     for name, title in _PARAMETERS.items():
         trials = findings["effects"][name]

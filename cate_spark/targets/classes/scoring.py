@@ -1,4 +1,8 @@
-"""The scoring of a model that predicts classes: its objective, its probabilities, and their summary for a night."""
+"""The scoring of a model that predicts classes: its objective, its probabilities, and their summary for a nightly run.
+
+`outputs` are logits, as [record, output]. A record's route is its path through the policy that buys products (paid
+data). A no-hit is a purchase that returned no data. Bands are ranges of the probability, each of which is a decision.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ _HISTOGRAM_BINS = 20
 
 
 class ClassesTarget(Target):
-    """The target under which our own classifier gives each record a probability, from whatever data it holds."""
+    """The scoring logic for a classifier, which gives each record a probability from whatever data it holds."""
 
     has_probabilities = True
     unfamiliar_no_hit_notice = (
@@ -35,9 +39,10 @@ class ClassesTarget(Target):
 
     @staticmethod
     def applies_to(spec: Spec) -> bool:
-        return True
+        return True  # the default, for any config that no other target claims
 
     def check_spec(self) -> None:
+        """Raises a ConfigError if `bands`, `reasons` or `monotone` does not fit the rest of the config."""
         spec = self.spec
         if spec.bands and not spec.decision:
             raise ConfigError(
@@ -59,6 +64,7 @@ class ClassesTarget(Target):
 
     @property
     def objective(self) -> Objective:
+        """The loss to minimise: the cost of wrong decisions if the config prices them, and otherwise the log loss."""
         if not (costs := self.spec.decision):
             return LogLoss()
         scale = costs.false_positive + costs.false_negative
@@ -68,14 +74,16 @@ class ClassesTarget(Target):
         return sigmoid(outputs[:, 0])
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        # A no-hit that the classifier never learnt would look like news to it.
+        """Returns a cache of the model's outputs. It hides no-hits that were too rare in training to be learnt."""
         return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
 
     def conclude(
         self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
         """Returns each record's outputs from all that it holds, and the products that its route still wants."""
-        if model.plan_classifier:
+        if (
+            model.plan_classifier
+        ):  # a second classifier, for records that hold exactly what the policy planned
             as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
             as_planned &= ~taken.passed_over.any(axis=0)
             outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)
@@ -83,6 +91,7 @@ class ClassesTarget(Target):
         return Conclusion(final, np.zeros(len(batch), np.int8), wanted_places(model.policy.flat, taken))
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+        """Returns the output columns `probability`, `prediction` and, with over two classes, `probabilities`."""
         columns = {
             "probability": pa.array(_shown_probability(decisions)),
             "prediction": model.classes.values.take(predicted_classes(self.spec, decisions.outputs)),
@@ -92,10 +101,12 @@ class ClassesTarget(Target):
         return columns
 
     def class_probabilities(self, decisions: Decisions) -> pa.Array:
+        """Returns a list for each record, with the probability of every class."""
         records, classes = decisions.probabilities.shape
         return nest(pa.array(decisions.probabilities.ravel()), np.full(records, classes))
 
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
+        """Returns a batch's totals: records by histogram bin, the sum of probabilities, and predicted positives."""
         probability = _shown_probability(decisions)
         bins = np.minimum(probability * _HISTOGRAM_BINS, _HISTOGRAM_BINS - 1).astype(np.intp)
         sums: Counter[Any] = Counter(dict(enumerate(np.bincount(bins).tolist())))
@@ -105,6 +116,7 @@ class ClassesTarget(Target):
         return sums
 
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
+        """Returns the run's mean probability, histogram and number of predicted positives, from those totals."""
         return {
             "probability": {
                 "mean": round(float(sums["probability"]) / records, 9) if records else None,

@@ -1,11 +1,8 @@
-"""The training of a model that predicts classes, and the out-of-fold figures on its card.
+"""The training of a model that predicts classes, and the check that a new version may replace the live one.
 
-A basket is a set of products (paid data), and a policy says which baskets are bought for whom.
-
-The comparison of a new model version's predictions with those of the live version, which it would replace.
-
-It reads the out-of-fold figures that each version stored on its card. Scoring the live version on the new history would
-not do: it looks too good on the rows that it was trained on, and as bad as the new one where labels are broken.
+A basket is a set of products (paid data), and a policy says which baskets are bought for whom. The check reads the
+out-of-fold figures on each version's model card. Scoring the live version on the new history would mislead: it looks
+too good on the rows that it was trained on, and as bad as the new version where labels are broken.
 """
 
 from __future__ import annotations
@@ -51,102 +48,14 @@ _CHANCE_AUC = 0.5
 _AUC_MARGIN = 0.03  # a smaller fall does not matter
 _AUC_RISK = 0.1  # the fall that a small history must rule out
 
-
-def worse_ranking(new: ModelBundle, live: ModelBundle, design_effect: float = 1.0) -> str | None:
-    """Returns the reason, if the new version has no skill, or ranks records clearly worse than the live one."""
-
-    def auc_of(version: ModelBundle, buying: str = "everything") -> float:
-        return version.card.quality[buying].auc or _CHANCE_AUC
-
-    def error_of(version: ModelBundle, buying: str = "everything") -> float:
-        return _auc_error(version.card, auc_of(version, buying), design_effect)
-
-    def is_clearly_worse(buying: str, errors: float = _STANDARD_ERRORS) -> bool:
-        fall = auc_of(live, buying) - max(auc_of(new, buying), _CHANCE_AUC)
-        error = math.hypot(error_of(new, buying), error_of(live, buying))
-        return fall > max(errors * error, _AUC_MARGIN)
-
-    def figures(buying: str) -> str:
-        return f"its out-of-fold AUC is {auc_of(new, buying):.3f}, against {auc_of(live, buying):.3f} for the live one"
-
-    if auc_of(new) - _CHANCE_AUC < max(2 * error_of(new), _AUC_MARGIN):
-        no_skill = "The new version predicts no better than chance"
-        advice = "Check that the history's labels belong to their rows."
-        if live.model.spec.incumbent:
-            return f"{no_skill}: its out-of-fold AUC is {auc_of(new):.3f}, and it would replace the incumbent. {advice}"
-        if is_clearly_worse("everything", errors=2):  # less proof will do, as it has nothing to offer
-            return f"{no_skill}: {figures('everything')}. {advice}"
-    if not _has_same_task(new, live):
-        return None
-    worse = "The new version predicts clearly worse than the live one"
-    if is_clearly_worse("everything"):
-        return f"{worse}: with every product bought, {figures('everything')}."
-    fall = auc_of(live) - auc_of(new)
-    if has_far_fewer_rows(new, live) and fall > max(_AUC_RISK - 2 * error_of(new), 0):
-        return (
-            f"The new version predicts worse than the live one, and has too few rows to rule out that it is much "
-            f"worse: with every product bought, {figures('everything')}. {rows_sentence(new, live)}"
-        )
-    # With one selector, two policies differ by the luck of their samples. Another selector may buy the wrong things.
-    spec, live_spec = new.model.spec, live.model.spec
-    is_rival = spec.selector != live_spec.selector and spec.spending_terms() == live_spec.spending_terms()
-    is_no_cheaper = new.model.policy.spend >= (1 - BILL_MARGIN) * live.model.policy.spend
-    if is_rival and is_no_cheaper and is_clearly_worse("policy"):
-        return f"{worse}, and saves little or nothing: with what its policy buys, {figures('policy')}."
-    return None
-
-
-def may_repay_higher_bill(new: ModelBundle, live: ModelBundle) -> bool:
-    """Returns whether the new version's results may be worth its higher bill."""
-    ours, theirs = new.card.quality["policy"], live.card.quality["policy"]
-    if ours.decision_loss is None or theirs.decision_loss is None:
-        return (ours.auc or 0) > (theirs.auc or 0)
-    extra_cost = (ours.spend - theirs.spend) / UNIT + ours.decision_loss - theirs.decision_loss
-    return extra_cost <= _STANDARD_ERRORS * math.hypot(ours.loss_error or 0, theirs.loss_error or 0)
-
-
-def _has_same_task(new: ModelBundle, live: ModelBundle) -> bool:
-    """Returns whether the new version predicts the same classes, and may read every column that the live one may."""
-
-    def inputs(spec: Spec) -> set[str]:
-        return set(map(name_key, (*spec.observed, *spec.priced_columns)))
-
-    ours, theirs = new.model, live.model
-    return (
-        name_key(ours.spec.learnt_label or "") == name_key(theirs.spec.learnt_label or "")
-        and ours.spec.positive == theirs.spec.positive
-        and len(ours.classes) == len(theirs.classes)
-        and inputs(ours.spec) >= inputs(theirs.spec)
-    )
-
-
-def sampled_class_sizes(card: ModelCard) -> Ints:
-    """Returns the number of sampled records in each class."""
-    return class_quotas(np.array(card.rows.by_class), card.rows.sampled)
-
-
-def _auc_error(card: ModelCard, auc: float, design_effect: float) -> float:
-    """Returns the standard error of a card's AUC, by the formula of Hanley and McNeil (1982)."""
-    auc = max(auc, _CHANCE_AUC)
-    sizes = sampled_class_sizes(card) / design_effect
-    if card.past_purchases:  # only the records that hold every product count
-        sizes *= min(card.past_purchases.shares)
-    fewer, more = np.sort([sizes, sizes.sum() - sizes], axis=0).clip(1)
-    variances = (
-        auc * (1 - auc)
-        + (fewer - 1) * (auc / (2 - auc) - auc**2)
-        + (more - 1) * (2 * auc**2 / (1 + auc) - auc**2)
-    ) / (fewer * more)
-    return float(np.sqrt(variances).mean())
-
-
 log = logging.getLogger(__name__)
 
 
 class ClassesTrainer(Trainer[ClusteredState]):
-    """Fits a classifier for any basket, and spends the budget where it helps that classifier most."""
+    """The trainer of one classifier that scores with any subset of products, and of the policy that buys for it."""
 
     def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
+        """Raises if the history cannot be trained on, and otherwise returns caveats about it, as sentences."""
         check_classes(history.spec, history.classes)
         if unordered := [name for name in history.spec.monotone if name in encoder.categories]:
             raise ConfigError(
@@ -156,6 +65,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return check_history(history, encoder, gates)
 
     def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> ClusteredState:
+        """Returns the fitted clusters and classifier, reusing a `stored` version's if they are still valid."""
         if stored:
             try:
                 return restore_clusters(history, stored)
@@ -164,6 +74,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return fit_clusters(history, encoder, with_classifier=True)
 
     def plan(self, state: ClusteredState, spec: Spec) -> PlannedModel:
+        """Returns a model with the best policy for the spec's budget, and any reference group for reason codes."""
         planned = PolicyPlanner(state).plan(spec)
         model, reference = with_reference(planned.model, state.sample)
         return replace(planned, model=model, reference=reference)
@@ -212,10 +123,11 @@ class ClassesTrainer(Trainer[ClusteredState]):
         )
 
     def replan_cache(self, state: ClusteredState, spec: Spec) -> ReplanCache:
+        """Returns the fitted work to store with a version, so that a later `fit` can reuse it."""
         return state.replan_cache()
 
     def worse_predictions(self, new: ModelBundle, live: ModelBundle, history: History | None) -> str | None:
-        """Returns the reason, if the AUC is too low. The `history` shows how far weights and ids widen its error."""
+        """Returns why the new AUC is too low, or None. `history` widens its error for weights and repeated ids."""
         worse = worse_ranking(new, live)
         if worse and history:
             return worse_ranking(new, live, history.sample(new.model.encoder)[0].design_effect)
@@ -268,7 +180,7 @@ def _quality(model: Model, simulation: Simulation, result: SimulationResult) -> 
 
 
 def _profile(state: ClusteredState, cluster: int) -> ClusterProfile:
-    """Returns a cluster's size in each class, and how it stands out in each free column."""
+    """Returns a cluster's size in each class, and how it stands out in each column that costs nothing."""
     members, batch = state.members[cluster], state.sample.batch
     traits = [
         trait_of(column, values[members], values)
@@ -279,3 +191,91 @@ def _profile(state: ClusteredState, cluster: int) -> ClusterProfile:
     # Counts of the sample are scaled to the history's rows.
     scale = sum(state.rows.by_class) / state.counts[POOLED].class_sizes.sum()
     return ClusterProfile(tuple(map(round, state.counts[cluster].class_sizes * scale)), tuple(traits))
+
+
+def worse_ranking(new: ModelBundle, live: ModelBundle, design_effect: float = 1.0) -> str | None:
+    """Returns a message if the new version ranks no better than chance or clearly below the live one, or else None."""
+
+    def auc_of(version: ModelBundle, buying: str = "everything") -> float:
+        return version.card.quality[buying].auc or _CHANCE_AUC
+
+    def error_of(version: ModelBundle, buying: str = "everything") -> float:
+        return _auc_error(version.card, auc_of(version, buying), design_effect)
+
+    def is_clearly_worse(buying: str, errors: float = _STANDARD_ERRORS) -> bool:
+        fall = auc_of(live, buying) - max(auc_of(new, buying), _CHANCE_AUC)
+        error = math.hypot(error_of(new, buying), error_of(live, buying))
+        return fall > max(errors * error, _AUC_MARGIN)
+
+    def figures(buying: str) -> str:
+        return f"its out-of-fold AUC is {auc_of(new, buying):.3f}, against {auc_of(live, buying):.3f} for the live one"
+
+    if auc_of(new) - _CHANCE_AUC < max(2 * error_of(new), _AUC_MARGIN):
+        no_skill = "The new version predicts no better than chance"
+        advice = "Check that the history's labels belong to their rows."
+        if live.model.spec.incumbent:
+            return f"{no_skill}: its out-of-fold AUC is {auc_of(new):.3f}, and it would replace the incumbent. {advice}"
+        if is_clearly_worse("everything", errors=2):  # less proof is needed against a version with no skill
+            return f"{no_skill}: {figures('everything')}. {advice}"
+    if not _has_same_task(new, live):
+        return None
+    worse = "The new version predicts clearly worse than the live one"
+    if is_clearly_worse("everything"):
+        return f"{worse}: with every product bought, {figures('everything')}."
+    fall = auc_of(live) - auc_of(new)
+    if has_far_fewer_rows(new, live) and fall > max(_AUC_RISK - 2 * error_of(new), 0):
+        return (
+            f"The new version predicts worse than the live one, and has too few rows to rule out that it is much "
+            f"worse: with every product bought, {figures('everything')}. {rows_sentence(new, live)}"
+        )
+    # With one selector, two policies differ by the luck of their samples. Another selector may buy the wrong things.
+    spec, live_spec = new.model.spec, live.model.spec
+    is_rival = spec.selector != live_spec.selector and spec.spending_terms() == live_spec.spending_terms()
+    is_no_cheaper = new.model.policy.spend >= (1 - BILL_MARGIN) * live.model.policy.spend
+    if is_rival and is_no_cheaper and is_clearly_worse("policy"):
+        return f"{worse}, and saves little or nothing: with what its policy buys, {figures('policy')}."
+    return None
+
+
+def may_repay_higher_bill(new: ModelBundle, live: ModelBundle) -> bool:
+    """Returns whether the new spend plus decision loss is not clearly higher or, with no costs, the AUC is higher."""
+    ours, theirs = new.card.quality["policy"], live.card.quality["policy"]
+    if ours.decision_loss is None or theirs.decision_loss is None:
+        return (ours.auc or 0) > (theirs.auc or 0)
+    extra_cost = (ours.spend - theirs.spend) / UNIT + ours.decision_loss - theirs.decision_loss
+    return extra_cost <= _STANDARD_ERRORS * math.hypot(ours.loss_error or 0, theirs.loss_error or 0)
+
+
+def sampled_class_sizes(card: ModelCard) -> Ints:
+    """Returns the number of sampled records in each class."""
+    return class_quotas(np.array(card.rows.by_class), card.rows.sampled)
+
+
+def _has_same_task(new: ModelBundle, live: ModelBundle) -> bool:
+    """Returns whether the new version predicts the same classes, and may read every column that the live one may."""
+
+    def inputs(spec: Spec) -> set[str]:
+        return set(map(name_key, (*spec.observed, *spec.priced_columns)))
+
+    ours, theirs = new.model, live.model
+    return (
+        name_key(ours.spec.learnt_label or "") == name_key(theirs.spec.learnt_label or "")
+        and ours.spec.positive == theirs.spec.positive
+        and len(ours.classes) == len(theirs.classes)
+        and inputs(ours.spec) >= inputs(theirs.spec)
+    )
+
+
+def _auc_error(card: ModelCard, auc: float, design_effect: float) -> float:
+    """Returns the standard error of a card's AUC, by the formula of Hanley and McNeil (1982)."""
+    auc = max(auc, _CHANCE_AUC)
+    sizes = sampled_class_sizes(card) / design_effect
+    if card.past_purchases:  # only the records that hold every product count
+        sizes *= min(card.past_purchases.shares)
+    fewer, more = np.sort([sizes, sizes.sum() - sizes], axis=0).clip(1)
+    variances = (
+        auc * (1 - auc)
+        + (fewer - 1) * (auc / (2 - auc) - auc**2)
+        + (more - 1) * (2 * auc**2 / (1 + auc) - auc**2)
+    ) / (fewer * more)
+    return float(np.sqrt(variances).mean())

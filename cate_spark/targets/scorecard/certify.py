@@ -1,11 +1,12 @@
 """The search for the cheapest policy that can be certified to keep the decisions of the user's scorecard.
 
-That scorecard is the incumbent. A bound limits the share of records whose decision differs from its, and is tested on
-records that were kept out of the fitting. An exact policy cannot differ at all. A basket is a set of products to buy.
+That scorecard is the incumbent, and its decisions are bands of its score. A plan is a tree that says which basket (set
+of paid data products) to buy next. A bound limits the share of records decided differently from the incumbent, and is
+tested on held-out records. An exact plan can never differ. The full bill is the cost of all that the score needs.
 
-This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The policies, dearest first, are chosen
-without those records, and the walk stops at the first that fails. So all the tests together err no more than one. A
-policy passes only if it passes the test of every bound, so several bounds cost no confidence either.
+This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The plans are chosen without the held-out
+records and tested dearest first, up to the first failure, so the chance of a false pass is that of a single test. A
+plan passes only if it passes the test of every bound, so several bounds cost no confidence either.
 """
 
 from __future__ import annotations
@@ -50,7 +51,8 @@ log = logging.getLogger(__name__)
 def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
 ) -> PlannedModel:
-    """Returns the cheapest certified model. It is tested without `rules`, which can only take estimates away."""
+    """Returns the cheapest certified model, or raises a BudgetError if the budgets allow none."""
+    # The test leaves out the config's eligibility `rules`, since they can only take estimates away.
     assert spec.incumbent
     plans, confidence = _CandidatePlans(spec, regressions), spec.incumbent.confidence
     exact = plans.exact()
@@ -117,7 +119,7 @@ def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
 
 
 class _CandidatePlans:
-    """The plans that the budgets allow. They know only the records that the regressions were fitted on."""
+    """The plans that the budgets allow, built only from the records that the regressions were fitted on."""
 
     def __init__(self, spec: Spec, regressions: ScoreRegressions) -> None:
         self._spec, self._regressions, self._prices = spec, regressions, prices_for(spec, regressions.sample)
@@ -129,7 +131,7 @@ class _CandidatePlans:
         self._full_bill = max(self._prices.cost(self._everything), 1)
 
     def exact(self) -> Plan | None:
-        """Returns the cheapest plan that never disagrees, if affordable. With no points table, it buys everything."""
+        """Returns the cheapest exact plan, or None if it is over budget. With no points table, it buys everything."""
         if not self._prices.allows(self._everything):
             return None
         spec = self._spec.with_max_disagreement(0.0)
@@ -167,7 +169,7 @@ class _CandidatePlans:
 
 
 class _ScoreInformation:
-    """How much each basket tells of the incumbent's score, by linear regression, which is quick enough to try many."""
+    """A measure of how well a basket predicts the score. It uses linear regression, so that many can be tried."""
 
     def __init__(self, batch: EncodedBatch, scores: Floats, needed: Flags) -> None:
         batch, scores, self._needed = batch.take(slice(_REGRESSION_ROWS)), scores[:_REGRESSION_ROWS], needed
@@ -180,7 +182,7 @@ class _ScoreInformation:
         self._covariances = np.atleast_2d(np.cov(np.vstack([features, scores]), bias=True))
 
     def information(self, basket: Basket) -> float:
-        """Returns minus the spread of the score that a basket leaves. Disagreement is about in proportion to that."""
+        """Returns minus the residual standard deviation given a basket. Disagreement is roughly proportional to it."""
         known = np.flatnonzero(np.isin(self._owners, [*basket, FREE]))
         among, with_score = self._covariances[np.ix_(known, known)], self._covariances[known, -1]
         among = among + np.diag(_RIDGE * among.diagonal() + 1e-12)

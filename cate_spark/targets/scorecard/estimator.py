@@ -1,11 +1,8 @@
-"""The estimate of a scorecard's full score from part of its data, and the bounds that the unbought points set.
+"""The estimate of a scorecard's full score from part of its data, and the loss when its decision is then wrong.
 
-The scorecard is the user's own (the incumbent), given as a points table or only as a column of its scores. A basket is
-a set of products (paid data). `held` says which products each record has, as [product, record].
-
-The objective of keeping the decisions that the incumbent, the user's own scorecard, makes with all its data.
-
-Cut-offs divide its score into bands, which are the decisions. A bound limits how often some bands are wrongly given.
+The scorecard is the user's own (the incumbent), given as a points table or only as a column of its scores. Cut-offs
+divide its score into bands, which are the decisions. A basket is a set of products (paid data), and `held` says which
+products each record has, as [product, record]. A record is settled once no purchase could change its band.
 """
 
 from __future__ import annotations
@@ -25,71 +22,38 @@ from cate_spark.policy.policy import Basket, by_basket
 
 # The outputs: an estimate of the full score, its standard deviation, and the least and most that the score can be.
 ESTIMATE, SPREAD, LOW, HIGH = range(4)
-_OBSERVED_WEIGHT = 0.5  # of a record's own disagreement, beside the normal tail's
-
-
-@dataclass
-class Disagreement(Objective):
-    """The loss of giving a record a band other than the incumbent's. The true classes are the incumbent's bands."""
-
-    bands: Bands
-    bounds: tuple[Bound, ...]
-    unit = "disagreement"
-    scale = 1.0
-    routing_name = "margin"
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether no band may be estimated, so that every stop that settles nothing counts as a loss."""
-        return not self.bounds
-
-    @cached_property
-    def band_costs(self) -> Floats:
-        """The loss of wrongly giving each band. A tighter bound costs more, and a band with no bound has NaN."""
-        costs = np.full(len(self.bands.labels), np.nan)
-        for bound in self.bounds:
-            costs[list(bound.bands)] = max(each.limit for each in self.bounds) / bound.limit
-        return costs
-
-    def needs_more_data(self, outputs: Floats) -> Flags:
-        """Returns which records are unsettled, with an estimate in a band that no estimate may give."""
-        return np.isnan(self.band_costs[self.decisions(outputs)]) & ~self.is_settled(outputs)
-
-    def is_settled(self, outputs: Floats) -> Flags:
-        """Returns which records' decisions no purchase could change."""
-        return self.bands.of(outputs[:, LOW]) == self.bands.of(outputs[:, HIGH])
-
-    def routing_scores(self, outputs: Floats) -> Floats:
-        """Returns the margins: how many standard deviations each estimate is above the nearest cut-off."""
-        cutoffs, estimates = np.array(self.bands.cutoffs), outputs[:, ESTIMATE]
-        nearest = cutoffs[np.searchsorted(cutoffs[1:] / 2 + cutoffs[:-1] / 2, estimates)]
-        return (estimates - nearest) / np.where(self.is_settled(outputs), np.nan, outputs[:, SPREAD])
-
-    def thresholds(self, mean_outcome: float) -> Floats:
-        return np.zeros(1)
-
-    def decisions(self, outputs: Floats) -> Ints:
-        return np.where(np.isnan(outputs[:, ESTIMATE]), NO_DECISION, self.bands.of(outputs[:, ESTIMATE]))
-
-    def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        if self.is_exact:
-            return (~self.is_settled(outputs)).astype(float)
-        band = self.decisions(outputs)
-        return (band != outcome) * np.nan_to_num(self.band_costs, nan=1.0)[band]
-
-    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        from scipy.special import ndtr  # only training needs SciPy
-
-        if self.is_exact:
-            return self.losses(outputs, outcome)
-        edges, band = np.array([-np.inf, *self.bands.cutoffs, np.inf]), self.decisions(outputs)
-        estimates, spreads = outputs[:, ESTIMATE], outputs[:, SPREAD]
-        tails = ndtr((edges[band] - estimates) / spreads) + ndtr((estimates - edges[band + 1]) / spreads)
-        chances = _OBSERVED_WEIGHT * (band != outcome) + (1 - _OBSERVED_WEIGHT) * tails
-        return np.where(self.is_settled(outputs), 0, chances * self.band_costs[band])
-
-
+_OBSERVED_WEIGHT = 0.5  # in a smoothed loss, of the observed disagreement; the rest is its normal probability
 _DECIMALS = 9  # so that points such as 0.1, added in any order, land on a cut-off alike
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreEstimator:
+    """The predictor of the incumbent's full score. It has a regression for each basket."""
+
+    bounds: ScoreBounds
+    regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
+    # The products that history lacked where a rule forbade them. No estimate was tested on such records.
+    untested_if_ineligible: tuple[int, ...] = ()
+
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
+        """Returns a row for each record: its estimated score, the standard deviation, and the least and most score."""
+        regressions = {each.basket: each for each in self.regressions}
+        shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
+        for basket, records in by_basket(shown):
+            if len(basket) < self.bounds.needed.sum():
+                part = batch if len(records) == len(batch) else batch.take(records)
+                predicted[records] = regressions[basket].predict(part, shown.take(records, axis=1))
+        return with_regression(self.bounds.outputs(batch, held), predicted)
+
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
+        """Returns each column's mean points under these weights, which is the reference for `contributions`."""
+        assert batch.column_points is not None
+        return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
+
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
+        """Returns the points above the reference, as [record, column]. A column that is not in the table has NaN."""
+        assert batch.column_points is not None
+        return batch.column_points.T - reference
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +95,7 @@ class ScoreBounds:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """Two forests that predict, from just one basket, the rest of the score and the log of that prediction's error."""
+    """Two forests that predict, from one basket, the unbought points and the log of that prediction's error."""
 
     basket: Basket  # in rising order
     mean: Forest
@@ -140,36 +104,6 @@ class Regression:
     def predict(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns a row for each record: the points still to come, and the log of their standard deviation."""
         return np.hstack([self.mean.logits(batch, held), self.log_spread.logits(batch, held)])
-
-
-@dataclass(frozen=True, eq=False)
-class ScoreEstimator:
-    """The predictor of a model that keeps an incumbent's decisions. It has a regression for each basket."""
-
-    bounds: ScoreBounds
-    regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
-    # The products that history lacked where a rule forbade them. No estimate was tested on such records.
-    untested_if_ineligible: tuple[int, ...] = ()
-
-    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns a row for each record: its estimated score, that estimate's spread, and its two bounds."""
-        regressions = {each.basket: each for each in self.regressions}
-        shown, predicted = held & self.bounds.needed[:, None], np.zeros((len(batch), 2))
-        for basket, records in by_basket(shown):
-            if len(basket) < self.bounds.needed.sum():
-                part = batch if len(records) == len(batch) else batch.take(records)
-                predicted[records] = regressions[basket].predict(part, shown.take(records, axis=1))
-        return with_regression(self.bounds.outputs(batch, held), predicted)
-
-    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
-        """Returns each column's mean points under these weights, which is the reference for `contributions`."""
-        assert batch.column_points is not None
-        return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
-
-    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
-        """Returns the points above the reference, as [record, column]. A column that is not in the table has NaN."""
-        assert batch.column_points is not None
-        return batch.column_points.T - reference
 
 
 def full_scores(encoder: Encoder, batch: EncodedBatch) -> Floats:
@@ -184,3 +118,67 @@ def with_regression(outputs: Floats, predicted: Floats) -> Floats:
     outputs[:, ESTIMATE] = np.clip(outputs[:, ESTIMATE] + predicted[:, 0], outputs[:, LOW], outputs[:, HIGH])
     outputs[:, SPREAD] = np.exp(predicted[:, 1])
     return outputs
+
+
+@dataclass
+class Disagreement(Objective):
+    """The loss of giving a record a band other than the incumbent's. The true classes are the incumbent's bands."""
+
+    bands: Bands
+    bounds: tuple[Bound, ...]  # each limits the share of records that wrongly get certain bands
+    unit = "disagreement"
+    scale = 1.0
+    routing_name = "margin"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no disagreement is allowed, so that stopping with an unsettled record counts as a loss."""
+        return not self.bounds
+
+    @cached_property
+    def band_costs(self) -> Floats:
+        """The loss of wrongly giving each band. A tighter bound costs more, and a band with no bound has NaN."""
+        costs = np.full(len(self.bands.labels), np.nan)
+        for bound in self.bounds:
+            costs[list(bound.bands)] = max(each.limit for each in self.bounds) / bound.limit
+        return costs
+
+    def needs_more_data(self, outputs: Floats) -> Flags:
+        """Returns which records are unsettled, with an estimate in a band that must never be given wrongly."""
+        return np.isnan(self.band_costs[self.decisions(outputs)]) & ~self.is_settled(outputs)
+
+    def is_settled(self, outputs: Floats) -> Flags:
+        """Returns which records have their lowest and their highest possible score in the same band."""
+        return self.bands.of(outputs[:, LOW]) == self.bands.of(outputs[:, HIGH])
+
+    def routing_scores(self, outputs: Floats) -> Floats:
+        """Returns the margins: how many standard deviations each estimate is above the nearest cut-off."""
+        cutoffs, estimates = np.array(self.bands.cutoffs), outputs[:, ESTIMATE]
+        nearest = cutoffs[np.searchsorted(cutoffs[1:] / 2 + cutoffs[:-1] / 2, estimates)]
+        return (estimates - nearest) / np.where(self.is_settled(outputs), np.nan, outputs[:, SPREAD])
+
+    def thresholds(self, mean_outcome: float) -> Floats:
+        return np.zeros(1)  # a decision is most in doubt at a margin of zero
+
+    def decisions(self, outputs: Floats) -> Ints:
+        """Returns the band of each record's estimated score, or NO_DECISION if it has no estimate."""
+        return np.where(np.isnan(outputs[:, ESTIMATE]), NO_DECISION, self.bands.of(outputs[:, ESTIMATE]))
+
+    def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
+        """Returns each record's cost of a wrong band, or 0. If `is_exact`, it is 1 for every unsettled record."""
+        if self.is_exact:
+            return (~self.is_settled(outputs)).astype(float)
+        band = self.decisions(outputs)
+        return (band != outcome) * np.nan_to_num(self.band_costs, nan=1.0)[band]
+
+    def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
+        """Returns less noisy losses to plan with, which mix each observed error with its estimated probability."""
+        from scipy.special import ndtr  # only training needs SciPy
+
+        if self.is_exact:
+            return self.losses(outputs, outcome)
+        edges, band = np.array([-np.inf, *self.bands.cutoffs, np.inf]), self.decisions(outputs)
+        estimates, spreads = outputs[:, ESTIMATE], outputs[:, SPREAD]
+        tails = ndtr((edges[band] - estimates) / spreads) + ndtr((estimates - edges[band + 1]) / spreads)
+        chances = _OBSERVED_WEIGHT * (band != outcome) + (1 - _OBSERVED_WEIGHT) * tails
+        return np.where(self.is_settled(outputs), 0, chances * self.band_costs[band])

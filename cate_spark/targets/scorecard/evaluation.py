@@ -1,7 +1,7 @@
 """The evaluation of a model that keeps the decisions of the incumbent, the user's own scorecard.
 
-Each split trains and certifies anew, and is tested on records that it never saw. A bound is the certified limit on
-disagreement: the share of records whose decision differs from the incumbent's.
+Each train/test split trains and certifies anew. A bound is the certified limit on disagreement: the share of records
+whose decision differs from the incumbent's. A sweep tests a method (a named way of buying data) at several bounds.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _SWEPT_BOUNDS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
 @dataclass(frozen=True)
 class AgreementResult:
-    """One row of results.csv. Money is in whole units."""
+    """One row of results.csv: a method's means over one split's test records. Money is in whole units."""
 
     method: str
     split: int
@@ -53,7 +53,7 @@ class AgreementResult:
     spend: float
     products: float
     disagreement: float
-    incomplete: float
+    incomplete: float  # the share of the records that got no decision
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class BoundSummary:
 
 @dataclass(frozen=True)
 class ScorecardFindings:
-    """What an evaluation around an incumbent found, beyond what every evaluation does."""
+    """The results that only a scorecard's evaluation has: its agreement, and the spend under each bound."""
 
     agreement: Agreement  # of the configured policy, over all splits
     records: int  # the distinct ids among the test records
@@ -78,14 +78,14 @@ class ScorecardFindings:
 
 @dataclass(frozen=True, eq=False)
 class ScoredSplit:
-    """One split: what was fitted on its training records, and its test records with the incumbent's bands."""
+    """One split: what was fitted on its training records, and its test records with the incumbent's decisions."""
 
     state: ScorecardState
     test: ScoredRecords
 
 
 class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFindings]):
-    """Compares our decisions with the incumbent's, and shows what each bound on their disagreement costs."""
+    """The evaluator that compares our decisions with the incumbent's, and shows what each bound costs."""
 
     default_sweeps = (_SWEEP,)
 
@@ -95,6 +95,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 
     @staticmethod
     def check_experiment(experiment: Experiment) -> None:
+        """Raises a ConfigError for a method or a sweep that cannot be used with an incumbent."""
         if others := [method for method in experiment.methods if method not in _METHODS]:
             raise ConfigError(
                 f"--methods: {listing(others)} cannot keep an incumbent. Choose from {listing(_METHODS)}."
@@ -105,16 +106,19 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
             )
 
     def fit_split(self, split: Split) -> tuple[ScorecardState, ScoredSplit]:
+        """Returns the state fitted on the split's training records, alone and paired with its test records."""
         trainer, training = ScorecardTrainer(), self.history.where(split.trains)
         state = trainer.fit(training, trainer.fit_encoder(training))
         return state, ScoredSplit(state, ScoredRecords.of(self.history, state.encoder, split.tests))
 
     def test_policy(self, fitted: ScoredSplit, is_shown: bool) -> PolicyTest[DecisionComparison]:
+        """Returns the config's certified model, and its test decisions beside the incumbent's (its `play`)."""
         return self._test(fitted, self.history.spec)
 
     def test_method(
         self, fitted: ScoredSplit, policy: PolicyTest[DecisionComparison], split: int, method: str
     ) -> Iterator[AgreementResult]:
+        """Yields a method's results on one split: at the configured bound, and at each bound of the sweep."""
         spec = self.history.spec
         if method == "everything":
             everything = policy.play.buying_everything()
@@ -132,6 +136,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
     def pool(
         self, plays: Sequence[DecisionComparison], rows: Ints, results: Sequence[Any], card: ModelCard
     ) -> PooledTests[ScorecardFindings]:
+        """Returns the agreement and the records to audit, over the test records of all splits."""
         history, pooled = self.history, DecisionComparison.joined(plays)
         outcomes = read_outcomes(history).labels
         _, first = np.unique(history.draws[rows], return_index=True)  # an id counts once over all splits

@@ -1,11 +1,8 @@
-"""The comparison of our final decisions with the incumbent's, overall and in each audited group.
+"""A history's records labelled with the incumbent's decisions, and the comparison of our decisions with those.
 
-The incumbent is the user's own scorecard. It buys all the data that it needs, and its decision is its score's band.
-
-A history's records, labelled with the decisions of the incumbent (the user's own scorecard), and their outcomes.
-
-The records are divided in two parts, one to fit on and one to certify on. A record's full score is the incumbent's with
-all its data bought, and the band of that score is its decision.
+The incumbent is the user's own scorecard. A record's full score is the incumbent's with all products (paid data)
+bought, and the band of that score is its decision. Rules can make a record ineligible for a product. The records are
+divided in two parts: one to fit on, and one on which to certify (test) that few decisions differ.
 """
 
 from __future__ import annotations
@@ -41,17 +38,14 @@ from cate_spark.targets.scorecard.scoring import DECIDED_BY, INCUMBENT
 from cate_spark.training.audit import AuditedRecords, TreatedRecords
 from cate_spark.training.trainer import digest_of
 
-_SET_ASIDE = 0.4
-_SALT = 1000  # apart from those of `evaluate`'s splits
+_SET_ASIDE = 0.4  # the share of the ids to certify on
+_SALT = 1000  # differs from the salts of `evaluate`'s splits
 _FEWEST_IDS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredRecords:
-    """Records of a history, labelled with the incumbent's bands.
-
-    A record that a rule kept from a product has no full score, and so has the label NO_DECISION.
-    """
+    """Records of a history, labelled with the incumbent's bands, or NO_DECISION if a rule kept a product from them."""
 
     sample: Sample
     rows: Ints  # where each is in the history's sample
@@ -98,26 +92,6 @@ class ScoredRecords:
 
     def ids_digest(self, history: History) -> str:
         return digest_of(np.sort(history.draws[self.rows]))
-
-
-class KnownOutcomes(NamedTuple):
-    labels: Ints  # [sampled row]: 1 for the bad outcome, 0 for the good one, or UNLABELLED
-    notes: tuple[str, ...] = ()  # why the label could not be used
-
-
-def read_outcomes(history: History) -> KnownOutcomes:
-    """Returns the history's outcomes. They only inform reports, so a label that cannot be used gives only a note."""
-    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
-    if not spec.label or (cells := history.cells.get(spec.label)) is None:
-        return KnownOutcomes(unknown)
-    try:
-        classes = Classes.fit(spec, cells)
-    except DataError as error:
-        return KnownOutcomes(unknown, (f"No bad rates are shown. {error}",))
-    if len(classes) > 2:
-        note = f"No bad rates are shown, as {spec.label!r} has {len(classes)} classes. Set label.positive."
-        return KnownOutcomes(unknown, (note,))
-    return KnownOutcomes(classes.read(cells))
 
 
 def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
@@ -167,6 +141,26 @@ def _lacking(encoder: Encoder, sample: Sample) -> Flags:
     return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held
 
 
+class KnownOutcomes(NamedTuple):
+    labels: Ints  # [sampled row]: 1 for the bad outcome, 0 for the good one, or UNLABELLED
+    notes: tuple[str, ...] = ()  # why the label could not be used
+
+
+def read_outcomes(history: History) -> KnownOutcomes:
+    """Returns the history's outcomes. They only inform reports, so a label that cannot be used gives only a note."""
+    spec, unknown = history.spec, np.full(len(history.labels), UNLABELLED)
+    if not spec.label or (cells := history.cells.get(spec.label)) is None:
+        return KnownOutcomes(unknown)
+    try:
+        classes = Classes.fit(spec, cells)
+    except DataError as error:
+        return KnownOutcomes(unknown, (f"No bad rates are shown. {error}",))
+    if len(classes) > 2:
+        note = f"No bad rates are shown, as {spec.label!r} has {len(classes)} classes. Set label.positive."
+        return KnownOutcomes(unknown, (note,))
+    return KnownOutcomes(classes.read(cells))
+
+
 @dataclass(frozen=True, eq=False)
 class DecisionComparison:
     """Our decision and bill beside the incumbent's. Each array has an entry for each record."""
@@ -175,7 +169,7 @@ class DecisionComparison:
     weights: Floats
     theirs: Ints  # the band, or NO_DECISION where a rule kept the incumbent from deciding
     ours: Ints
-    decided_by: Ints  # UNDECIDED where the record is incomplete
+    decided_by: Ints  # an index into DECIDED_BY, or UNDECIDED where the record got no final decision
     products: Ints  # how many were bought
     bill: Ints
     full_products: Ints  # the same two, for the incumbent by itself
@@ -187,7 +181,7 @@ class DecisionComparison:
     ) -> DecisionComparison:
         """Returns the comparison of the `final` decisions. `start` is the records' state before buying."""
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
-        # Without a full score a record is final only by the bounds, which cannot be wrong.
+        # Without a full score, a record is final only if no missing points could change its band, so it agrees.
         theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
         wanted = ScoreBounds.of(model.encoder).needed[:, None] | start.required
         wanted |= prices.required_for[:, theirs] & (theirs != NO_DECISION)
@@ -232,7 +226,7 @@ def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> R
 
 
 def agreement(history: History, compared: DecisionComparison, outcomes: Ints) -> Agreement:
-    """Returns the tables of decisions and the spend, for a model's card. `outcomes` is of the history's sample."""
+    """Returns the confusion tables of their bands against ours, and the spend. `outcomes` is by sampled row."""
     spec, is_final = history.spec, compared.decided_by != UNDECIDED
     assert spec.bands
     bands, has_outcomes = len(spec.bands.labels), (outcomes != UNLABELLED).any()

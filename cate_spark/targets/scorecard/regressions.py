@@ -27,7 +27,7 @@ _FEWEST_RECORDS = 60  # for any tree
 _MOST_TREES = 150
 _MEAN = TreeSettings(leaves=12, learning_rate=0.2, leaf_rows=20, l2=10.0)
 _SPREAD = TreeSettings(leaves=6, learning_rate=0.2, leaf_rows=100, l2=50.0)
-_LEAST_ERROR = 0.1  # of the mean one, so that no record is ever thought certain
+_LEAST_ERROR = 0.1  # as a share of the mean error; added so that no record is ever thought certain
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class ScoreRegressions:
     seed: int
     inputs: Flags  # [column]: those that an estimate may see
     fitted: dict[Basket, Regression] = field(default_factory=dict)
-    tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions; kept for `replan`
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions, by basket
     _outputs: dict[tuple[Basket, bool], Floats] = field(default_factory=dict)
 
     @cached_property
@@ -51,7 +51,7 @@ class ScoreRegressions:
         return self.sample.labels
 
     def predict(self, basket: Basket) -> Floats:
-        """Returns each record's estimate, spread and bounds if it held just this basket, out of fold."""
+        """Returns each record's out-of-fold estimate from this basket, its spread, and the least and most score."""
         return self._predict(basket, live=False)
 
     def predict_live(self, basket: Basket) -> Floats:
@@ -76,6 +76,7 @@ class ScoreRegressions:
         return self._outputs[basket, live]
 
     def _regression(self, basket: Basket) -> Regression:
+        """Returns the basket's regressions of the unbought points and of their error, which are fitted on first use."""
         if basket not in self.fitted:
             batch = self.sample.batch.holding(self._holding(basket))
             rest = self.scores - self.bounds.outputs(batch, batch.held)[:, ESTIMATE]
@@ -118,7 +119,7 @@ class _CrossFit:
         self._seeds = np.random.SeedSequence(seed)
 
     def run(self, records: MaskedRecords, settings: TreeSettings) -> tuple[Forest, Floats]:
-        """Returns a forest of all the records, with as many trees as served the folds, and out-of-fold predictions."""
+        """Returns a forest fitted on all records, sized by early stopping on the folds, and out-of-fold predictions."""
 
         def stages(part: MaskedRecords, trees: int = _MOST_TREES) -> Iterator[Forest]:
             rng = np.random.default_rng(self._seeds.spawn(1)[0])

@@ -1,6 +1,6 @@
-"""The words and the charts that describe a model that keeps an incumbent's decisions, and its evaluation.
+"""The text and the charts that describe a model that keeps the decisions of the incumbent, the user's own scorecard.
 
-The incumbent is the user's own scorecard. The certificate is the tested bound on how often our decision differs.
+The certificate is the tested bound on how often our decision differs. The full bill is what the incumbent's data costs.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # `inspect` need not load what evaluates
 
 
 class ScorecardPresenter(Presenter["ScorecardFindings"]):
-    """Describes a model by what it saves, and by how often its decisions may differ from the incumbent's."""
+    """The writer of such a model's reports: what it saves, and how often its decisions may differ."""
 
     score_name, score_plural, effect_unit = "score", "scores", "points"
     spend_caveat = ", on the records that the rules were fitted on"
@@ -40,6 +40,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return _saving(self.incumbent.agreement)
 
     def summary(self) -> dict[str, str]:
+        """Returns the lines that `train` prints, by heading: the saving, the bound, its evidence and the purchases."""
         return {
             "Result": self.headline(),
             "Bound": _promise(self.incumbent),
@@ -48,6 +49,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         } | wording.exploring(self.model)
 
     def method(self) -> dict[str, str]:
+        """Returns the lines on how the model was set up, by heading: the incumbent, its decisions and the budget."""
         sources = {"the points table": self.incumbent.scorecard, "the column": self.incumbent.score_column}
         return {
             "Incumbent": " and ".join(f"{kind} {name}" for kind, name in sources.items() if name),
@@ -57,16 +59,19 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         }
 
     def sampling(self) -> str:
+        """Returns a paragraph on which rows of the history were used for what."""
         return (
             f"Training read a uniform sample of up to sample_rows rows, and could use {self.model.rows.sampled:,}. "
             "Some were set aside for the certificate, and the estimates and rules were fitted on the others."
         )
 
     def class_mix(self, classes: dict[str, int]) -> str:
+        """Returns a phrase with each decision's share of these counts."""
         total = max(sum(classes.values()), 1)
         return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
 
     def reading_rules(self) -> str:
+        """Returns a paragraph on how to read the policy's numbered buying steps."""
         stop = " A record also stops as soon as no points still to buy could change its decision."
         never = " or ".join(self.incumbent.never_estimated)
         rest = f" Where a step says to decide and the estimate is {never}, the record first buys the rest of its data."
@@ -84,11 +89,13 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return [(each.higher + each.lower) / each.records if each.records else None for each in groups]
 
     def card_context(self) -> dict[str, Any]:
+        """Returns the values for the template card.html: the agreement, and sentences on the certificate."""
         agreement = self.incumbent.agreement
         lead = f"{_promise(self.incumbent)} {_certificate(self.incumbent)}"
         return {"agreement": agreement, "lead": lead, "incomplete": _incomplete(agreement)}
 
     def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
+        """Returns the values for the template findings.html: the verdict, the agreement, and spend by bound."""
         options = evaluation.findings.options
         agreement = describe_agreement(evaluation.model.spec, evaluation.findings.agreement)
         methods = sorted(dict.fromkeys(option.method for option in options), key="everything".__eq__)
@@ -106,6 +113,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         }
 
     def evaluation_summary(self, evaluation: Evaluation[ScorecardFindings]) -> Iterator[str | TextTable]:
+        """Yields the tables and the paragraphs that `evaluate` prints."""
         rows = [["Method", "Bound", "Disagreement", "Spend"]]
         for option in evaluation.findings.options:
             bound = stated_percent(option.max_disagreement)

@@ -1,8 +1,8 @@
 """The scoring of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
 
-A decision is a band of the incumbent's score. It is final only in one of three ways: by the full score, by bounds that
-show that no purchase could change the band, or by an estimate at the end of a path of purchases that was certified. A
-record that left such a path buys what the full score needs. A no-hit is a purchase that returned no data.
+A decision is a band of the incumbent's score. It becomes final by the full score, by bounds on the score that show that
+no purchase could change the band, or by an estimate at the end of a certified (tested) path of purchases. A record that
+left such a path buys the products that the full score needs. A no-hit is a purchase that returned no data.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _LEAST_SHORTFALL = 1e-6  # in points; anything less is rounding
 
 
 class ScorecardTarget(Target):
-    """The user's approved model makes the decisions, and we only learn when its result is already clear."""
+    """The scoring logic for a scorecard, which stops buying data for a record once its decision is clear."""
 
     stored_types: ClassVar[Mapping[str, type]] = {
         "score_estimator": ScoreEstimator,
@@ -62,6 +62,7 @@ class ScorecardTarget(Target):
         return spec.incumbent is not None
 
     def check_spec(self) -> None:
+        """Raises a ConfigError if the config lacks a key that an incumbent needs, or has one that it rules out."""
         spec, incumbent = self.spec, self.spec.incumbent
         assert incumbent
         if not (incumbent.scorecard or incumbent.score_column):
@@ -104,7 +105,7 @@ class ScorecardTarget(Target):
         return outputs[:, ESTIMATE]
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        # A record that has the full score needs no estimates, and so is shown all that it holds.
+        """Returns a cache of the model's outputs. A record with the full score is scored on all that it holds."""
         has_full_score = held[_estimator_of(model).bounds.needed].all(axis=0)
         return OutputCache(model, batch, batch.held, held & has_full_score)
 
@@ -142,12 +143,13 @@ class ScorecardTarget(Target):
 
         places = places * ~settled
         if len(records := np.flatnonzero(off_path & ~settled)):
-            # A policy keeps a round for this. A record that began under another may have none left, and gets one.
+            # A policy reserves a buying round for this. A record begun under another may have none, so gets one.
             state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
             places[:, records] = _places_to_complete(model.prices, estimator.bounds, state.take(records))
         return Conclusion(final, decided_by, places)
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
+        """Returns the output columns `decided_by` (null until final) and `incumbent_score` (perhaps an estimate)."""
         decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=decisions.status != FINAL)
         return {
             "decided_by": coded(decided_by, DECIDED_BY),
@@ -155,24 +157,26 @@ class ScorecardTarget(Target):
         }
 
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
+        """Returns how many of a batch's final decisions rest on the full score, the bounds and an estimate."""
         counts = np.bincount(decisions.decided_by[decisions.status == FINAL], minlength=len(DECIDED_BY))
         return Counter(dict(zip(DECIDED_BY, counts.tolist(), strict=True)))
 
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
+        """Returns those counts, summed over a nightly run, as the `decided_by` entry of the run's summary."""
         return {"decided_by": {name: sums[name] for name in DECIDED_BY}}
 
     def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> float:
-        """Returns the points of the product's missing bins, less the reference's, whatever its cells hold."""
+        """Returns the points that a no-hit of this product scores, less those of the reason codes' reference group."""
         assert model.classifier.reference is not None
         columns = [column.product == product for column in model.encoder.columns]
         return _estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Returns the new records with a full score, and the wrong bands that the policy alone would give them."""
+        """Returns the newly explored (fully bought) records with a score, and any wrong bands the policy would give."""
         records = np.flatnonzero(is_new)
         scores = full_scores(model.encoder, decisions.batch.take(records))
         records, bands = records[~np.isnan(scores)], self.objective.bands.of(scores[~np.isnan(scores)])
-        # They are played from nothing and without rules, as the certificate's own records were.
+        # They are simulated from no purchases and without rules, as the certificate's own records were.
         alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
         return records, alone.decision[(alone.status == FINAL) & (alone.decision != bands)]
 
@@ -207,9 +211,9 @@ def _has_shortfall(model: Model, batch: EncodedBatch, seen: Flags) -> Flags:
 
 
 def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:
-    """Returns the order in which to buy what the full score needs and the limits allow, the best value first.
+    """Returns each product's rank in the order of buying for the full score, as [product, record]; 0 if unwanted.
 
-    A product that cannot be had is listed too, so that the plan shows why the record is incomplete.
+    The best value comes first. A product that cannot be had is ranked too, to show why the record is incomplete.
     """
     places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(
         LAST_PLACE

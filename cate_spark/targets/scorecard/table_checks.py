@@ -58,7 +58,7 @@ class _ScoredColumn:
 
 
 def check_points_table(history: History, encoder: Encoder, gates: Gates) -> None:
-    """Refuses a points table that does not fit the history or the bands, and says how to mend it."""
+    """Raises, with advice, if the points table does not fit the history or the bands (the decisions' score ranges)."""
     table, bands = history.spec.scorecard, history.spec.bands
     if not (table and bands and encoder.points_table):
         return

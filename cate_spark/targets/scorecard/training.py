@@ -1,7 +1,7 @@
 """The training of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
 
-It sets records aside, learns to estimate the incumbent's full score from each basket (set of products), plans, and
-certifies on the set-aside records that few decisions differ. It needs no outcomes.
+It sets records aside, learns to estimate the incumbent's full score from each basket (set of paid data products), plans
+what to buy, and certifies on the set-aside records that few decisions differ. It needs no outcomes.
 """
 
 from __future__ import annotations
@@ -66,17 +66,20 @@ class ScorecardState(TrainingState):
 
 
 class ScorecardTrainer(Trainer[ScorecardState]):
-    """Estimates the incumbent's full score from each basket, and accepts the cheapest policy that it can certify."""
+    """The trainer that estimates the incumbent's score from each basket, and picks the cheapest certified policy."""
 
     def fit_encoder(self, history: History) -> Encoder:
+        """Returns the encoder of the columns, fitted without the records that are set aside to certify on."""
         return Encoder.fit(history.spec, history.where(set_aside(history)[0]).cells)
 
     def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
+        """Raises if the points table or the history is unfit, and otherwise returns caveats, as sentences."""
         check_points_table(history, encoder, gates)
         check_rejects(history, encoder, gates)
         return check_coverage(history, encoder, gates)
 
     def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> ScorecardState:
+        """Returns the divided records and their lazily fitted regressions, reusing `stored` ones if still valid."""
         spec, (is_fitting, is_testing) = history.spec, set_aside(history)
         encoder = shortlisted(history, encoder, is_fitting)
         fitting = ScoredRecords.of(history, encoder, is_fitting).with_full_score()
@@ -106,8 +109,9 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         )
 
     def plan(self, state: ScorecardState, spec: Spec) -> PlannedModel:
+        """Returns the model with the cheapest policy that passes the test on the set-aside records."""
         assert spec.bands
-        # Reasons name the table's variables, so an estimate that gets reasons may rest on nothing else.
+        # Reason codes name the points table's variables, so an estimate that gets them may use no other column.
         regressions, sample = state.regressions(spec.explains_estimates), state.fitting.sample
         blank = Model(
             encoder=replace(state.encoder, spec=spec),
@@ -131,7 +135,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         return replace(certified, reference=reference)
 
     def measure(self, state: ScorecardState, planned: PlannedModel) -> Measurements:
-        """Returns the figures of the records that were set aside, simulated under the history's rules."""
+        """Returns the model card's figures, from a simulation of the set-aside records under the eligibility rules."""
         model, spec, history, test = planned.model, planned.model.spec, state.history, state.testing
         start = start_under_rules(spec, history, test)
         final, bought_on = simulate_nights(model, test.sample.batch, start)
@@ -158,6 +162,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         )
 
     def replan_cache(self, state: ScorecardState, spec: Spec) -> ReplanCache:
+        """Returns the regressions fitted so far, to be stored so that a later `fit` can reuse them."""
         regressions = state.regressions(spec.explains_estimates)
         every_regression = _predictor(regressions.estimator(regressions.fitted))
         digest = state.fitting.digest(regressions.inputs)
