@@ -38,9 +38,7 @@ from cate_spark.spark.active_session import through_active_session
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
-_BY_CHANCE = (
-    1e-4  # a category counts as lost if the probability that a frame lacks it by chance is below this
-)
+_BY_CHANCE = 1e-4  # a category counts as lost if a frame is less likely than this to lack it by chance
 
 
 def load(
