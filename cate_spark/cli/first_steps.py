@@ -14,8 +14,7 @@ from typer import Argument, Option
 
 from cate_spark.cli import options
 from cate_spark.cli.console import progress, say
-from cate_spark.cli.drafting.draft import draft_config
-from cate_spark.cli.drafting.draft_yaml import to_yaml
+from cate_spark.cli.drafting.draft import draft_config, to_yaml
 from cate_spark.cli.drafting.target import IncumbentDraft, TargetDraft, read_scorecard
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.spec import Incumbent

@@ -20,7 +20,7 @@ from typer import Option
 from cate_spark.cli import options
 from cate_spark.cli.console import facts, say
 from cate_spark.registry.store import ModelStore
-from cate_spark.report import validation, wording
+from cate_spark.report import wording
 from cate_spark.report.description import ClusterDescription, ModelDescription, PlanDescription
 from cate_spark.report.formats import listed, money, percent, price, score
 from cate_spark.report.presenter import Presenter, presenter_for
@@ -62,11 +62,11 @@ def inspect(
 def _validation(presenter: Presenter[Any]) -> Iterator[RenderableType]:
     """Yields the audit of protected groups, the most important inputs, and how reason codes are chosen."""
     model = presenter.model
-    yield from map(_paragraph, validation.impact(model.audits))
+    yield from map(_paragraph, wording.impact(model.audits))
     if model.inputs:
         yield _heading("The most important inputs")
         rows = (
-            (each.column, each.product or "observed", percent(each.importance), validation.direction(each))
+            (each.column, each.product or "observed", percent(each.importance), wording.direction(each))
             for each in model.inputs[:_MOST_INPUTS]
         )
         yield _table(["Column", "From", "Importance", f"As it rises, the {presenter.score_name}"], rows)

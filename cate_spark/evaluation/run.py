@@ -36,7 +36,7 @@ from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
-from cate_spark.training.card import new_card, past_purchases
+from cate_spark.training.pipeline import new_card, past_purchases
 from cate_spark.training.trainer import TrainingState, trainer_for
 
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"

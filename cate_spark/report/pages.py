@@ -11,7 +11,7 @@ from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.model.target import TARGETS, target_name
-from cate_spark.report import business_case, flow, formats, validation, wording
+from cate_spark.report import business_case, flow, formats, wording
 from cate_spark.report.presenter import presenter_for
 
 
@@ -44,7 +44,7 @@ def _environment(*target_packages: str) -> Environment:
         undefined=StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, validation=validation, business_case=business_case, flow=flow)
+    environment.globals.update(wording=wording, business_case=business_case, flow=flow)
     environment.filters.update(
         price=formats.price,
         money=formats.money,

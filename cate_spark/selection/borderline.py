@@ -14,8 +14,7 @@ import numpy as np
 from cate_spark.arrays import Floats
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Basket, Branch, Choice, Node
-from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count
-from cate_spark.selection.greedy import without
+from cate_spark.selection.candidates import BasketScorer, candidate_baskets, require_candidate_count, without
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan, require_two_classes
 

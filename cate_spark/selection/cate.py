@@ -21,7 +21,7 @@ from cate_spark.data.column import FREE
 from cate_spark.data.counts import Counts
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Pick
-from cate_spark.selection.greedy import Picks, basket_of, greedy_frontier
+from cate_spark.selection.candidates import Picks, basket_of, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
 
 PER_CLUSTER = True

@@ -17,8 +17,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import charges, prices_for
-from cate_spark.data.prices import Prices
+from cate_spark.data.prices import Prices, charges, prices_for
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
 from cate_spark.model.target import objective_for

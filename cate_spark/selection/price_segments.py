@@ -12,9 +12,8 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from cate_spark.arrays import Floats
-from cate_spark.data.charges import prices_among
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.data.prices import Prices
+from cate_spark.data.prices import Prices, prices_among
 from cate_spark.policy.policy import Branch, Choice, Node, Plan
 
 _MOST_SEGMENTS = 8

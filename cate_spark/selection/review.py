@@ -21,7 +21,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Basket, Branch, Choice, Plan
-from cate_spark.selection.greedy import useful_choices, without
+from cate_spark.selection.candidates import useful_choices, without
 from cate_spark.selection.interface import Frontier, is_routed
 from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan
 

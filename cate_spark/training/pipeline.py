@@ -2,20 +2,88 @@
 
 The history is the table of past records, and to plan is to choose which data to buy for whom. The target (what the
 model predicts) supplies each step through its `Trainer`, and no step changes what an earlier one returned.
+
+Builds the model card, which holds a version's figures on its training data, accuracy, spend and drift baselines.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import datetime, timezone
 
+import numpy as np
+from sklearn.metrics import auc, roc_curve
+
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
-from cate_spark.model.card import ModelBundle
-from cate_spark.training.card import new_card
-from cate_spark.training.trainer import TrainingState, trainer_for
+from cate_spark.data.prices import Prices, charges
+from cate_spark.libraries import library_versions
+from cate_spark.model.card import ModelBundle, ModelCard, PastPurchases
+from cate_spark.training.trainer import Measurements, PlannedModel, TrainingState, trainer_for
+
+
+def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements) -> ModelCard:
+    """Returns the card of a new model version, including the version's name, which is made from the current time."""
+    sample, bought_on, now = measured.sample, measured.bought_on, datetime.now(timezone.utc)
+    return ModelCard(
+        version=f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 16:04x}",  # so that names sort by age
+        created=now.isoformat(timespec="seconds"),
+        history=state.history.location,
+        rows=state.rows,
+        clusters=measured.clusters,
+        quality=measured.quality,
+        calibration=measured.calibration,
+        purchase_shares=tuple(((bought_on > 0) @ sample.weights / len(sample)).tolist()),
+        buyer_bins=sample.batch.holding(bought_on > 0).histogram(),
+        night_bins=tuple(_bins_by_night(sample.batch, bought_on)),
+        findings=planned.findings,
+        notes=(*state.notes, *planned.notes, *planned.warnings, *measured.warnings),
+        libraries=library_versions(),
+        certificate=measured.certificate,
+        inputs=measured.inputs,
+        audits=measured.audits,
+        reference=planned.reference,
+        past_purchases=past_purchases(state.history, state.encoder),
+    )
+
+
+def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
+    """Yields two drift baselines for each nightly round of purchases: histograms of all records, and of its buyers."""
+    for night in range(1, bought_on.max(initial=0) + 1):
+        in_hand = batch.holding((bought_on > 0) & (bought_on <= night))
+        yield in_hand.histogram()
+        yield in_hand.take(np.flatnonzero((bought_on == night).any(axis=0))).histogram()
+
+
+def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
+    """Returns the history's mean spend and each product's purchase rate, or None if training read only a part of it.
+
+    Each row counts once, whatever its `weight`. Without a status column, every eligible row counts as a purchase.
+    """
+    if history.spec.sole_training_sample:
+        return None
+    parts = [(history.encode(encoder)[0], history.class_weights[history.labels])]
+    if history.unlabelled_cells:
+        others = history.encode_unlabelled(encoder)[0]
+        parts.append((others, np.full(len(others), history.unlabelled / len(others))))
+    prices, batches = Prices.of(history.spec), [batch for batch, _ in parts]
+    held = np.hstack([batch.held for batch in batches])
+    weights = np.concatenate([own for _, own in parts])
+    bills = np.concatenate([charges(prices, batch, batch.held) for batch in batches])
+    spend = np.average(bills, weights=weights)
+    return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))
+
+
+def discrimination(is_positive: Flags, scores: Floats, weights: Floats | None = None) -> tuple[float, float]:
+    """Returns the AUC and the Kolmogorov-Smirnov statistic."""
+    false_rates, true_rates, _ = roc_curve(is_positive, scores, sample_weight=weights)
+    return float(auc(false_rates, true_rates)), float(np.abs(true_rates - false_rates).max())
+
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,7 @@ import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import prices_for
-from cate_spark.data.prices import Prices
+from cate_spark.data.prices import Prices, prices_for
 from cate_spark.learners.fitting import fit_for_plans
 from cate_spark.model.decide import simulate, simulate_nights
 from cate_spark.model.model import Model

@@ -26,8 +26,7 @@ from cate_spark.selection import select
 from cate_spark.selection.counting import POOLED, count_by_cluster, row_counter, used_columns
 from cate_spark.selection.interface import SelectorInput
 from cate_spark.spark.batches import Batches
-from cate_spark.spark.engine import SparkEngine
-from cate_spark.spark.history import read_history
+from cate_spark.spark.history import SparkEngine, read_history
 from cate_spark.spark.tables import open_table
 
 _PICKS = 10

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.errors import DataError
 from cate_spark.spark.batches import unwrap_worker_errors
-from cate_spark.spark.bypass import Bypass
+from cate_spark.spark.tables import Bypass
 from tests.spark.test_tables import read, save
 
 
@@ -122,7 +122,7 @@ def test_spark_reads_no_column_that_a_worker_does(spark, tmp_path, capsys):
 
 
 def test_columns_beyond_a_workers_memory_go_through_spark(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr("cate_spark.spark.bypass._READER_BYTES", 150_000)
+    monkeypatch.setattr("cate_spark.spark.tables._READER_BYTES", 150_000)
     table = read(spark, save(tmp_path / "t.parquet", {name: [ord(name)] for name in "abcd"}), list("abcd"))
     assert bypassing(table) == {"a", "b"}
     assert_same_both_ways(table)

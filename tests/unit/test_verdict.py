@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from cate_spark.targets.classes.headline import headline
-from cate_spark.targets.classes.metrics import SimulationResult
+from cate_spark.targets.classes.metrics import SimulationResult, headline
 from cate_spark.targets.classes.report import answer, explanation
 
 

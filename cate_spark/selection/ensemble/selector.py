@@ -14,6 +14,7 @@ from cate_spark.data.column import FREE
 from cate_spark.data.prices import Prices
 from cate_spark.policy.policy import Pick
 from cate_spark.selection import cate
+from cate_spark.selection.candidates import Picks, basket_of, greedy_frontier
 from cate_spark.selection.ensemble.base_selectors import varies
 from cate_spark.selection.ensemble.method import (
     EnsembleFindings,
@@ -22,7 +23,6 @@ from cate_spark.selection.ensemble.method import (
     run_ensemble,
     settings_for,
 )
-from cate_spark.selection.greedy import Picks, basket_of, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
 
 PER_CLUSTER = True

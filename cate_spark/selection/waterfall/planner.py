@@ -27,8 +27,14 @@ from cate_spark.selection.losses import (
     estimate_plan,
     require_two_classes,
 )
-from cate_spark.selection.waterfall.induction import Induction, InductionProblem, Solution
-from cate_spark.selection.waterfall.rules import Fallbacks, NodeBuilder, pruned
+from cate_spark.selection.waterfall.induction import (
+    Fallbacks,
+    Induction,
+    InductionProblem,
+    NodeBuilder,
+    Solution,
+    pruned,
+)
 
 PER_CLUSTER = False
 SAMPLE_ROWS = 0

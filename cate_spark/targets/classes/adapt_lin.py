@@ -18,9 +18,8 @@ from sklearn.svm import SVC
 
 from cate_spark.arrays import Flags, Floats, Ints, logit
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import prices_for
 from cate_spark.data.design_matrix import DesignMatrix
-from cate_spark.data.prices import Prices
+from cate_spark.data.prices import Prices, prices_for
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
 from cate_spark.policy.record_state import RecordState, is_blocked

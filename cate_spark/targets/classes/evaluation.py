@@ -40,8 +40,7 @@ from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
 from cate_spark.selection.review import must_pay
 from cate_spark.targets.classes.adapt_lin import GatedBuyer
-from cate_spark.targets.classes.headline import headline
-from cate_spark.targets.classes.metrics import Scores, SimulationResult, calibration, combine, score
+from cate_spark.targets.classes.metrics import Scores, SimulationResult, calibration, combine, headline, score
 from cate_spark.targets.classes.training import check_classes
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.clusters import ClusteredState, fit_clusters

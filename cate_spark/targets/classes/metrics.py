@@ -1,9 +1,16 @@
-"""The metrics of one way of buying data: what it did to each record, and its accuracy, losses and spend overall."""
+"""The verdict of an evaluation: the buying policy against its rivals, which buy nothing, everything or a fixed basket.
+
+A basket is a set of products (paid data). Every figure has a 95% interval, from a paired bootstrap of the test records.
+
+The metrics of one way of buying data: what it did to each record, and its accuracy, losses and spend overall.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from math import ceil, floor, log10
+from typing import Literal
 
 import numpy as np
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support, roc_auc_score
@@ -11,9 +18,9 @@ from sklearn.metrics import average_precision_score, precision_recall_fscore_sup
 from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import charges
-from cate_spark.data.prices import Prices
-from cate_spark.model.card import CalibrationBin
+from cate_spark.data.prices import Prices, charges
+from cate_spark.evaluation.results import Comparison, Headline, Outcome, RivalPair, Verdict
+from cate_spark.model.card import CalibrationBin, Estimate
 from cate_spark.model.target import objective_for
 from cate_spark.targets.classes.scoring import predicted_classes
 from cate_spark.training.audit import TreatedRecords
@@ -153,3 +160,127 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
 
 def _natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
     return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))
+
+
+_RESAMPLES = 1000
+_ROUNDING = 1e-9
+# A lead is negligible up to the first share of the rival's own figure. In money, it must also be within the second
+# share of the cost of all products; otherwise any saving on data would look negligible beside large decision losses.
+_NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_BILL_SHARE = 0.05
+_POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a test's power from 50% to 80%
+_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
+
+
+def headline(
+    simulations: Mapping[str, SimulationResult], ids: Ints, basket: tuple[str, ...], seed: int
+) -> Headline:
+    """Returns the verdict on the `simulations` of "policy", "nothing", "everything" and "fixed", over all splits."""
+    policy = simulations["policy"]
+    values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
+    means = resampled_means(values, policy.weights, ids, seed).T
+    resamples = _Resamples(tuple(simulations), means, in_money=policy.decision_loss is not None)
+    verdict, unclear = resamples.verdict()
+    records = len(np.unique(ids))
+    return Headline(
+        verdict=verdict,
+        measure="decision_loss" if resamples.in_money else "log_loss",
+        policy=resamples.outcome("policy"),
+        nothing=resamples.compare("policy", "nothing"),
+        everything=resamples.compare("policy", "everything"),
+        fixed=resamples.compare("policy", "fixed"),
+        fixed_over_nothing=resamples.compare("fixed", "nothing"),
+        everything_over_nothing=resamples.compare("everything", "nothing"),
+        fixed_basket=basket,
+        records=records,
+        unclear=unclear,
+        records_needed=_records_needed(resamples, records) if unclear else None,
+    )
+
+
+def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Floats:
+    """Returns the weighted mean of each column of `values` in a first row, and then a row for each resample.
+
+    All rows of one id are drawn together, so that a record tested in several splits counts as one observation.
+    """
+    _, record = np.unique(ids, return_inverse=True)
+    sums = np.column_stack([np.bincount(record, column * weights) for column in values.T])
+    totals = np.bincount(record, weights)
+    rng, size = np.random.default_rng(seed), len(totals)
+    means = [sums.sum(axis=0) / totals.sum()]
+    for _ in range(_RESAMPLES):
+        copies = np.bincount(rng.integers(size, size=size), minlength=size).astype(float)
+        means.append(copies @ sums / (copies @ totals))
+    return np.array(means)
+
+
+@dataclass(frozen=True, eq=False)
+class _Resamples:
+    """The bootstrap's means of the spend and the loss, for each way of buying."""
+
+    names: tuple[str, ...]
+    means: Floats  # [spend and then loss of each name, resample]
+    in_money: bool  # whether the loss is the cost of wrong decisions, rather than the log loss
+
+    def outcome(self, name: str) -> Outcome:
+        return Outcome(*map(_estimate, self._spend_and_loss(name)))
+
+    def compare(self, own: str, rival: str) -> Comparison:
+        """Returns the rival's spend and loss, and how much of each `own` saves against it."""
+        spend_saved, loss_saved = self._spend_and_loss(rival) - self._spend_and_loss(own)
+        saving = spend_saved + loss_saved * self.in_money
+        return Comparison(self.outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
+
+    def verdict(self) -> tuple[Verdict, RivalPair | None]:
+        """Returns the verdict and, if it is inconclusive, the two ways of buying that could not be told apart."""
+        over_fixed = self._lead("policy", "fixed")
+        over_nothing = {name: self._lead(name, "nothing") for name in ("policy", "fixed", "everything")}
+        if over_nothing["policy"] == over_fixed == "clear":
+            return "policy", None
+        if "clear" in (over_nothing["policy"], over_nothing["fixed"]):
+            if over_fixed == "none":
+                return "fixed_basket", None
+            return "inconclusive", ("policy", "fixed" if over_fixed == "unclear" else "nothing")
+        for name, lead in over_nothing.items():
+            if lead == "unclear":
+                return "inconclusive", (name, "nothing")
+        return "everything" if over_nothing["everything"] == "clear" else "buy_nothing", None
+
+    def with_more_records(self, multiple: float) -> _Resamples:
+        """Returns the same estimates, with intervals as narrow as this multiple of the records would give."""
+        estimates = self.means[:, :1]
+        return replace(self, means=estimates + (self.means - estimates) / np.sqrt(multiple))
+
+    def _lead(self, own: str, rival: str) -> Literal["clear", "none", "unclear"]:
+        """Returns "clear" if `own` is surely ahead, "none" if any lead is surely negligible, and else "unclear"."""
+        found = self.compare(own, rival)
+        spend, loss = found.rival.spend.value, found.rival.loss.value
+        if self.in_money:
+            full_bill = self._spend_and_loss("everything")[0, 0] or np.inf
+            margin = min(_NEGLIGIBLE_SHARE * (spend + loss), _NEGLIGIBLE_BILL_SHARE * full_bill)
+            is_ahead, is_not = found.saving.low > _ROUNDING, found.saving.high <= margin
+        else:
+            # Log loss has no price, so spend counts only between two that predict equally well.
+            lower, cheaper, margin = found.loss_saved, found.spend_saved, _NEGLIGIBLE_SHARE * loss
+            is_ahead = lower.low > _ROUNDING or (cheaper.low > _ROUNDING and lower.low >= -margin)
+            is_not = lower.high < 0 or (lower.high <= margin and cheaper.high <= _NEGLIGIBLE_SHARE * spend)
+        return "clear" if is_ahead else "none" if is_not else "unclear"
+
+    def _spend_and_loss(self, name: str) -> Floats:
+        start = 2 * self.names.index(name)
+        return self.means[start : start + 2]
+
+
+def _records_needed(resamples: _Resamples, records: int) -> int | None:
+    """Returns the test records that a firm verdict needs if the estimates hold; None if 10,000-fold is too few."""
+    for multiple in _GROWTH:
+        if resamples.with_more_records(multiple).verdict()[0] != "inconclusive":
+            needed = _POWER_FACTOR * multiple * records
+            step = 10 ** max(floor(log10(needed)) - 1, 0)
+            return ceil(needed / step) * step
+    return None
+
+
+def _estimate(means: Floats) -> Estimate:
+    low, high = np.quantile(means[1:], [0.025, 0.975])
+    return Estimate(*(round(float(value), 9) + 0.0 for value in (means[0], low, high)))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from cate_spark.config.money import UNIT
 from cate_spark.evaluation.results import Comparison, Evaluation, Headline, Sweep
 from cate_spark.model.card import CalibrationBin, Estimate
-from cate_spark.report import business_case, validation, wording
+from cate_spark.report import business_case, wording
 from cate_spark.report.charts import Chart, Series, calibration_chart, line_chart
 from cate_spark.report.description import ModelDescription
 from cate_spark.report.formats import count, listed, money, number, percent, price, score
@@ -170,7 +170,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         yield f"{answer(headline)}."
         yield from explanation(headline)
         yield from business_case.sentences(evaluation.case, headline)
-        yield from validation.impact(evaluation.audits)
+        yield from wording.impact(evaluation.audits)
         yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
 
     def _rows(self) -> str:

@@ -20,11 +20,11 @@ from cate_spark.config.money import UNIT
 from cate_spark.config.names import name_key
 from cate_spark.config.operations import Gates
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import charges
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import Classes
+from cate_spark.data.prices import charges
 from cate_spark.data.sample import Sample, class_quotas
 from cate_spark.errors import ConfigError
 from cate_spark.model.card import ClusterProfile, ModelBundle, ModelCard, Quality, ReplanCache
@@ -34,10 +34,10 @@ from cate_spark.selection import selector_named
 from cate_spark.selection.counting import POOLED
 from cate_spark.targets.classes.metrics import SimulationResult, calibration
 from cate_spark.training.audit import AuditedRecords
-from cate_spark.training.card import discrimination
 from cate_spark.training.clusters import ClusteredState, OutdatedFitError, fit_clusters, restore_clusters
 from cate_spark.training.diagnosis import check_history, untested_purchases
 from cate_spark.training.explanations import SwapEffect, measure_inputs, trait_of, with_reference
+from cate_spark.training.pipeline import discrimination
 from cate_spark.training.planning import PolicyPlanner, simulate_out_of_fold
 from cate_spark.training.promotion import BILL_MARGIN, has_far_fewer_rows, rows_sentence
 from cate_spark.training.simulation import Simulation, standard_error

@@ -21,11 +21,10 @@ from scipy.stats import beta
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.charges import prices_for
 from cate_spark.data.column import FREE
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.data.prices import Prices
+from cate_spark.data.prices import Prices, prices_for
 from cate_spark.data.sample import Sample
 from cate_spark.errors import BudgetError, listing
 from cate_spark.model.decide import simulate

@@ -18,12 +18,12 @@ from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
 from cate_spark.data.cells import to_levels
-from cate_spark.data.charges import charges
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History, RowFilter
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
+from cate_spark.data.prices import charges
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
 from cate_spark.model.card import Agreement, GroupAgreement

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.card import GroupAgreement
-from cate_spark.report import business_case, validation, wording
+from cate_spark.report import business_case, wording
 from cate_spark.report.charts import Series, line_chart
 from cate_spark.report.description import AgreementDescription, IncumbentDescription, describe_agreement
 from cate_spark.report.formats import count, money, number, percent, stated_percent
@@ -121,7 +121,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         yield TextTable(rows)
         yield TextTable(business_case.table(evaluation.case))
         yield from _answer(evaluation)
-        yield from validation.impact(evaluation.audits)
+        yield from wording.impact(evaluation.audits)
 
 
 PRESENTER = ScorecardPresenter

@@ -46,9 +46,9 @@ from cate_spark.targets.scorecard.records import (
 )
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.targets.scorecard.table_checks import check_points_table
-from cate_spark.training.card import discrimination
 from cate_spark.training.diagnosis import check_rejects
 from cate_spark.training.explanations import SwapEffect, measure_inputs, with_reference
+from cate_spark.training.pipeline import discrimination
 from cate_spark.training.trainer import Measurements, PlannedModel, Trainer, TrainingState
 
 log = logging.getLogger(__name__)
