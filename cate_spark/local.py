@@ -131,7 +131,7 @@ class LocalModel:
             queue = queue_of(decisions, id_keys(pa.array(records.ids.astype("string[python]"))).fill_null(""))
             deferred = Limits.of_queue(cap, queue).defers(queue)
         columns = records.model.plan_columns(decisions, deferred)
-        plans = self._table(records.ids.iloc[decisions.lines.record], columns)
+        plans = self._frame_with_ids(records.ids.iloc[decisions.lines.record], columns)
         return plans.assign(model_version=self.version)
 
     def predict(self, frame: Records) -> pd.DataFrame:
@@ -140,7 +140,7 @@ class LocalModel:
         The result has the columns of the `predictions/` table of `score`, and the frame's index.
         """
         records = self._decide_accepted(frame)
-        table = self._table(records.ids, prediction_columns(self._model, records.decisions))
+        table = self._frame_with_ids(records.ids, prediction_columns(self._model, records.decisions))
         return table.assign(model_version=self.version).set_axis(records.ids.index)
 
     def rejects(self, frame: Records) -> pd.DataFrame:
@@ -148,7 +148,7 @@ class LocalModel:
         records = self._decide_all(frame)
         refused = dict(sorted(records.row_errors.reasons.items()))
         reasons = pd.DataFrame(list(refused.values()), columns=["column", "cause"])
-        return self._table(records.ids.iloc[list(refused)], {}).join(reasons)
+        return self._frame_with_ids(records.ids.iloc[list(refused)], {}).join(reasons)
 
     def _decide_accepted(self, frame: Records) -> _DecidedRecords:
         """Returns the decisions with only the accepted rows' ids, and warns if any row was rejected."""
@@ -204,7 +204,7 @@ class LocalModel:
             reject_bad_ids(pa.array(ids.astype("string[python]")), spec.id, row_errors)
         return _DecidedRecords(ids, row_errors, model, model.decide(cells, row_errors))
 
-    def _table(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
+    def _frame_with_ids(self, ids: pd.Series, columns: dict[str, pa.Array]) -> pd.DataFrame:
         table = pd.DataFrame({name: column.to_pandas() for name, column in columns.items()})
         table.insert(0, self._model.spec.id_column, ids.reset_index(drop=True))
         return table
@@ -224,7 +224,7 @@ def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
 
 
 def _lost_levels(column: Column, counts: Ints, cells: pd.Series) -> list[str]:
-    """Returns the categories that pandas seems to have converted. `counts` has the training rows in each bin."""
+    """Returns the levels (categories) that pandas seems to have converted. `counts` is the training rows per bin."""
     if not (filled := cells.count()):
         return []
     if column.exact and cells.dtype.kind in "iuf":

@@ -364,4 +364,5 @@ class CateModel(Model, _CateParams):
 
 @lru_cache(maxsize=4)
 def _unpack_once(text: str, part: str) -> Any:
+    """Returns the "model", the "card" or the whole "bundle" in a text from `pack`."""
     return getattr(unpack(text), part)()

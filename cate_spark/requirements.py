@@ -36,7 +36,7 @@ LOWEST_VERSIONS = {
 
 def version_faults(versions: Mapping[str, str] | None = None) -> Iterator[str]:
     """Yields a message for each library that is too old, among these `versions` or else among those installed."""
-    for name, installed in (versions or _installed()).items():
+    for name, installed in (versions or _installed_versions()).items():
         if _version_numbers(installed) < _version_numbers(lowest := LOWEST_VERSIONS.get(name, "")):
             yield (
                 f"{name} {installed} is installed, but cate_spark needs {lowest} or newer. "
@@ -44,7 +44,7 @@ def version_faults(versions: Mapping[str, str] | None = None) -> Iterator[str]:
             )
 
 
-def _installed() -> dict[str, str]:
+def _installed_versions() -> dict[str, str]:
     versions = {}
     for name in LOWEST_VERSIONS:
         # A cluster puts PySpark on the path without installing it.

@@ -135,7 +135,7 @@ def _levels(inside: str, escaped: bool) -> tuple[str | None, ...]:
     if not escaped and len(inside) > 1 and inside[0] == inside[-1] == "'":
         return tuple(re.split(r"',\s+'", inside[1:-1]))
     if items is not None and all(item[0] in "'\"" or _UNQUOTED.fullmatch(item) for item in items):
-        return tuple(map(_level, items))
+        return tuple(map(_unquoted_text_or_none, items))
     levels = tuple(item.strip() for item in inside.split(","))
     if any(level.startswith(tuple("'\"‘’“”„")) for level in levels):
         raise ValueError("its quotes are curly, or do not pair up. Write a list like ['rent', 'own']")
@@ -153,7 +153,7 @@ def _items(inside: str) -> list[str] | None:
     return items
 
 
-def _level(item: str) -> str | None:
+def _unquoted_text_or_none(item: str) -> str | None:
     if item[0] not in "'\"":
         return None if item in _NULLS else item
     try:

@@ -17,7 +17,7 @@ from cate_spark.data.cells import PLAIN_NUMBER
 _DATE = r"^\s*([0-9]{1,2})[-/]([0-9]{1,2})[-/]([0-9]{4})(\s.*)?$"
 _DAY_FIRST, _MONTH_FIRST = r"\3-\2-\1\4", r"\3-\1-\2\4"  # the two orders, as replacements for _DATE
 _ABOVE_TWELVE = "(?:1[3-9]|2[0-9]|3[01])"
-_PROOFS = {
+_PROOFS = {  # for each order, the pattern of a date that can be read in no other
     _DAY_FIRST: rf"^\s*{_ABOVE_TWELVE}[-/][0-9]{{1,2}}[-/][0-9]{{4}}",
     _MONTH_FIRST: rf"^\s*[0-9]{{1,2}}[-/]{_ABOVE_TWELVE}[-/][0-9]{{4}}",
 }

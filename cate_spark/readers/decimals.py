@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from cate_spark.data.cells import has_value, to_numbers
 
-_CELLS_A_COLUMN = 500
+_CELLS_A_COLUMN = 500  # how many of a column's cells are looked at
 _FEWEST_WORDS = 3  # fewer may be typos in a column of numbers
-_STRAY_POINT = " (a decimal point among decimal commas)"
+_STRAY_POINT = " (a decimal point among decimal commas)"  # appended to make a number unreadable
 
 
 def has_marked_numbers(cells: pa.Array) -> bool:
@@ -26,7 +26,7 @@ def has_marked_numbers(cells: pa.Array) -> bool:
 
 def find_mark(columns: Iterable[pa.Array]) -> str | None:
     """Returns the decimal mark that most numbers show, or None if they could be read either way."""
-    marked = [_cells_with_marks(column)[:_CELLS_A_COLUMN] for column in columns]
+    marked = [_cells_with_point_or_comma(column)[:_CELLS_A_COLUMN] for column in columns]
     cells = pa.concat_arrays([pa.array([], pa.string()), *marked])
     with_point, with_comma = _readings(cells)
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
@@ -38,7 +38,7 @@ def find_mark(columns: Iterable[pa.Array]) -> str | None:
 
 def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
     """Returns a number that cannot be read until the mark is known, or None if there is none."""
-    for cells in map(_cells_with_marks, columns):
+    for cells in map(_cells_with_point_or_comma, columns):
         if len(cells) and len(numbers := pc.filter(cells, np.logical_or(*_readings(cells)))):
             return numbers[0].as_py()
     return None
@@ -50,13 +50,13 @@ def with_points(cells: pa.Array) -> pa.Array:
         if not _has(cells, b","):
             return cells
         pointed = pc.replace_substring(cells, ",", ".")
-        is_number = _is_number(pointed)
+        is_number = _number_mask(pointed)
         are_all_numbers = is_number.sum() + cells.null_count == len(cells)
         return pointed if are_all_numbers else pc.if_else(is_number, pointed, cells)
-    swapped = _swap_marks(cells)
-    is_number = _is_number(swapped)
+    swapped = _swap_points_and_commas(cells)
+    is_number = _number_mask(swapped)
     rewritten = pc.if_else(is_number, swapped, cells)
-    stray = _is_number(pc.if_else(is_number, pa.scalar(None, pa.string()), cells))
+    stray = _number_mask(pc.if_else(is_number, pa.scalar(None, pa.string()), cells))
     if not stray.any():
         return rewritten
     return pc.if_else(stray, pc.binary_join_element_wise(cells, _STRAY_POINT, ""), rewritten)
@@ -64,12 +64,12 @@ def with_points(cells: pa.Array) -> pa.Array:
 
 def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Returns two masks: of the cells that are numbers if the decimal mark is a point, and if it is a comma."""
-    with_point, with_comma = _is_number(cells), _is_number(_swap_marks(cells))
+    with_point, with_comma = _number_mask(cells), _number_mask(_swap_points_and_commas(cells))
     dollars = pc.match_substring_regex(cells, r"[$£][0-9]").to_numpy(zero_copy_only=False)
     return with_point, with_comma & ~(with_point & dollars)
 
 
-def _cells_with_marks(cells: pa.Array) -> pa.Array:
+def _cells_with_point_or_comma(cells: pa.Array) -> pa.Array:
     if not _has(cells, b".,"):
         return cells[:0]
     return cells.filter(pc.match_substring_regex(cells, "[.,]"))
@@ -81,11 +81,11 @@ def _has(cells: pa.Array, marks: bytes) -> bool:
     return characters is not None and any(mark in characters.to_pybytes() for mark in marks)
 
 
-def _swap_marks(cells: pa.Array) -> pa.Array:
+def _swap_points_and_commas(cells: pa.Array) -> pa.Array:
     for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
         cells = pc.replace_substring(cells, old, new)
     return cells
 
 
-def _is_number(cells: pa.Array) -> np.ndarray:
+def _number_mask(cells: pa.Array) -> np.ndarray:
     return ~np.isnan(to_numbers(cells)[0])

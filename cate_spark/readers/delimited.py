@@ -206,7 +206,7 @@ class TextPart(Part):
         unfinished = ragged.pop().removesuffix(ending)
         ragged = [row for row in ragged if row.strip(f' \t"\x1a{self.delimiter}')]
         columns = [column.combine_chunks() for column in table.columns]
-        return _ParsedText(list(map(_unpadded, columns)) if self.padded else columns, ragged, unfinished)
+        return _ParsedText(list(map(_trim_spaces, columns)) if self.padded else columns, ragged, unfinished)
 
     def _runaway_quote(self, text: str, rows: int) -> str | None:
         """Returns the row, if any, whose stray quote would silently swallow the rows up to the next quote."""
@@ -303,6 +303,7 @@ def _is_undivided(row: Sequence[str]) -> bool:
 
 
 def _escape_hint(rows: str, text: TextFormat) -> str:
+    """Returns advice on `escape` to append to a message, or "" unless the rows have a \\" and no escape is set."""
     return _ESCAPE_HINT if '\\"' in rows and not text.escape else ""
 
 
@@ -317,7 +318,7 @@ def _with_lone_escapes_doubled(text: str, escape: str, delimiter: str) -> str:
     return re.sub(f'({sign}["{sign}{delimiter}])|({sign})(?=.)', r"\1\2\2", text, flags=re.DOTALL)
 
 
-def _unpadded(cells: pa.Array) -> pa.Array:
+def _trim_spaces(cells: pa.Array) -> pa.Array:
     cells = pc.utf8_trim(cells, " ")
     return pc.if_else(pc.equal(cells, ""), pa.scalar(None, pa.string()), cells)
 
@@ -358,8 +359,9 @@ def _first_rows(text: str, delimiter: str, text_format: TextFormat) -> tuple[lis
 def _decoded_chunks(
     file: TableFile, text: TextFormat, block: int, start: int = 0, stop: int | None = None
 ) -> Iterator[str]:
+    """Yields the text from byte `start` to `stop`, `block` bytes at a time. Raises DataError if it is unreadable."""
     try:
-        chunks = _byte_chunks(file, start, stop, block)
+        chunks = _decompressed_chunks(file, start, stop, block)
         yield from webencodings.iter_decode(chunks, find_encoding(text.encoding), errors="strict")[0]
     except UnicodeDecodeError as error:
         if b"\0" in error.object[:1000]:
@@ -377,7 +379,7 @@ def _decoded_chunks(
         raise DataError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
 
 
-def _byte_chunks(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:
+def _decompressed_chunks(file: TableFile, start: int, stop: int | None, block: int) -> Iterator[bytes]:
     with file.open() as raw:
         compression = _compression_of(raw)
         raw.seek(start)

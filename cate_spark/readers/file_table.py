@@ -36,9 +36,7 @@ class RowBlock:
     cells: dict[str, pa.Array]
     problems: pa.Array  # for each row, null or why it is not a record
     files: Ints  # for each row, the index of its file among the table's
-    position: (
-        int  # of the first row: its stretch's index in the high bits, its row in that stretch in the low
-    )
+    position: int  # of the first row: its stretch's index, and in the low POSITION_BITS its row there
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -92,7 +90,7 @@ class ColumnSelection:
 
     def in_selected_types(self, cells: Mapping[str, pa.Array], size: int) -> dict[str, pa.Array]:
         """Returns every selected column in its type. One that `cells` lacks is null."""
-        return {name: _converted(cells.get(name), kind, size) for name, kind in self.types.items()}
+        return {name: _cast_or_nulls(cells.get(name), kind, size) for name, kind in self.types.items()}
 
     def _blocks(self, part: Part) -> Iterator[Block]:
         """Yields a part's rows in blocks: the single columns, and then a flag for each pool."""
@@ -156,7 +154,7 @@ class FileTable:
 
     def estimated_rows(self) -> int:
         """Returns the number of rows: exact for Parquet files, and estimated from the size for others."""
-        return sum(map(_estimated_rows, self.parts))
+        return sum(map(_estimated_row_count, self.parts))
 
     def read(self, selection: ColumnSelection) -> Iterator[RowBlock]:
         """Yields all of its rows, in this process."""
@@ -171,6 +169,7 @@ class FileTable:
                 return
 
     def file_digests(self) -> list[str]:
+        """Returns a digest of 16 hexadecimal digits for each of `file_names`."""
         return map_in_threads(lambda file: digest_files([file])[:16], [part.file for part in self.parts])
 
     @contextmanager
@@ -202,7 +201,7 @@ def _common_type(kinds: Iterable[pa.DataType], role: Role | None) -> pa.DataType
     return pa.float64() if are_numbers and role not in ("id", "exact") else pa.string()
 
 
-def _converted(cells: pa.Array | None, kind: pa.DataType, size: int) -> pa.Array:
+def _cast_or_nulls(cells: pa.Array | None, kind: pa.DataType, size: int) -> pa.Array:
     if cells is not None and cells.type == kind:
         return cells
     if cells is None or cells.null_count == size:
@@ -210,7 +209,7 @@ def _converted(cells: pa.Array | None, kind: pa.DataType, size: int) -> pa.Array
     return exact_text(cells) if kind == pa.string() else as_type(cells, kind)
 
 
-def _estimated_rows(part: Part) -> int:
+def _estimated_row_count(part: Part) -> int:
     if isinstance(part, ParquetPart):
         return part.first_rows[-1]
     is_plain = part.file.name.lower().endswith((".csv", ".tsv", ".txt", ".psv", ".dat"))

@@ -90,7 +90,7 @@ def sift_rows(
     columns: list[pa.Array], names: Sequence[str], roles: Mapping[int, Role], is_last: bool, where: str
 ) -> Block:
     """Returns the rows without blank ones and repeated headers. Totals and footnotes stay, marked as not records."""
-    dropped = _blank_rows(columns) | _header_rows(columns, names, where)
+    dropped = _blank_row_mask(columns) | _header_rows(columns, names, where)
     if dropped.any():
         kept = pa.array(~dropped)
         columns = [column.filter(kept) for column in columns]
@@ -167,7 +167,7 @@ def _last_filled(row: Sequence[str]) -> int:
     return next((length for length in range(len(row), 0, -1) if row[length - 1].strip()), 0)
 
 
-def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
+def _blank_row_mask(columns: list[pa.Array]) -> np.ndarray:
     blank = np.ones(len(columns[0]), bool)
     for column in columns:
         blank &= ~is_filled(column)
@@ -185,7 +185,7 @@ def _header_rows(columns: list[pa.Array], names: Sequence[str], where: str) -> n
         return repeats
     first_named = next(column for column, name in zip(columns, names, strict=True) if name)
     for row in pc.indices_nonzero(pc.is_in(first_named, spellings)).to_pylist():
-        found = [name_key(cell.lstrip("\ufeff")) for cell in _cells(columns, row)]
+        found = [name_key(cell.lstrip("\ufeff")) for cell in _row_cell_texts(columns, row)]
         repeats[row] = found == keys
         if found != keys and sorted(found) == sorted(keys):
             raise DataError(
@@ -199,7 +199,7 @@ def _footer_problems(columns: list[pa.Array]) -> dict[int, str]:
     """Returns TOTALS or FOOTNOTE for each such row at the end of the table, by its number."""
     problems = {}
     for row in reversed(range(len(columns[0]))[-_FOOTER_ROWS:]):
-        filled = [(position, cell) for position, cell in enumerate(_cells(columns, row)) if cell]
+        filled = [(position, cell) for position, cell in enumerate(_row_cell_texts(columns, row)) if cell]
         position, first = filled[0]
         column = columns[position]
         # "Total" may also be a category, as in a total loss, but then the records above have it too.
@@ -212,5 +212,5 @@ def _footer_problems(columns: list[pa.Array]) -> dict[int, str]:
     return problems
 
 
-def _cells(columns: list[pa.Array], row: int) -> list[str]:
+def _row_cell_texts(columns: list[pa.Array], row: int) -> list[str]:
     return [(column[row].as_py() or "").strip() for column in columns]

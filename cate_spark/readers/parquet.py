@@ -146,7 +146,7 @@ class RowCursor:
         self._files, self._schema, self._read = files, schema, read
         self._part: ParquetPart | None = None
         self._blocks: Iterator[Block] = iter(())
-        self._block, self._start, self._end = self._null_rows(0), 0, 0
+        self._block, self._start, self._end = self._batch_of_nulls(0), 0, 0
 
     def take(self, files: pa.Array, rows: pa.Array) -> list[pa.Array]:
         """Returns the columns of the rows at one or more addresses. A null address gives nulls."""
@@ -158,10 +158,11 @@ class RowCursor:
             if name := files[start].as_py():
                 pieces += self._take_ascending(name, numbers[start:end])
             else:
-                pieces.append(self._null_rows(end - start))
+                pieces.append(self._batch_of_nulls(end - start))
         return [column.combine_chunks() for column in pa.Table.from_batches(pieces).columns]
 
     def _take_ascending(self, name: str, rows: Ints) -> Iterator[pa.RecordBatch]:
+        """Yields batches of the rows of the file `name` that have these ascending numbers."""
         while len(rows):
             self._seek(name, int(rows[0]))
             here, rows = np.split(rows, [np.searchsorted(rows, self._end)])
@@ -185,17 +186,18 @@ class RowCursor:
             self._block = pa.RecordBatch.from_arrays(columns, schema=self._schema)
             self._start, self._end = self._end, self._end + len(self._block)
 
-    def _null_rows(self, rows: int) -> pa.RecordBatch:
+    def _batch_of_nulls(self, rows: int) -> pa.RecordBatch:
         columns = [pa.nulls(rows, kind) for kind in self._schema.types]
         return pa.RecordBatch.from_arrays(columns, schema=self._schema)
 
 
 def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    # Even a cast that changes nothing is slow, beside a short block of thousands of columns.
+    """Returns the column cast to `kind`. Even a needless cast is slow, beside a short block of thousands of columns."""
     return column if column.type == kind else column.cast(kind, safe=False)
 
 
 def _converted(column: pa.Array, stored: pa.DataType, kind: pa.DataType) -> pa.Array:
+    """Returns the column cast from its `stored` type to `kind`. A duration becomes a number of days."""
     return duration_in_days(column.cast(stored)) if pa.types.is_duration(stored) else as_type(column, kind)
 
 

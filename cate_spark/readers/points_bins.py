@@ -107,6 +107,7 @@ def _reading(row: PointsRow) -> Iterator[None]:
 
 
 def _shown(row: PointsRow) -> str:
+    """Returns the text of the row's bin for a message: quoted, and cut to 80 characters."""
     return repr(row.bin if len(row.bin) <= 80 else f"{row.bin[:77]}...")
 
 
@@ -122,10 +123,10 @@ def _is_numeric(labels: Sequence[BinLabel]) -> bool:
         if has_lists or not ranges or _SPECIAL in map(str.lower, words):
             return False
     # Beside a category such as "more than 5", the label "(0,1]" is just another category.
-    return all(word.lower() in _RESERVED_WORDS or word[0] in "<>≤≥[(" or _is_code(word) for word in words)
+    return all(word.lower() in _RESERVED_WORDS or word[0] in "<>≤≥[(" or _is_number(word) for word in words)
 
 
-def _is_code(word: str) -> bool:
+def _is_number(word: str) -> bool:
     return read_number(word, ".") is not None
 
 
@@ -137,7 +138,7 @@ def _are_typed_ranges(labels: Sequence[BinLabel]) -> bool:
     def is_range(word: str) -> bool:
         return bool(read_comparison(word, ".") or read_ends(word, ".") or read_ends(word, ","))
 
-    return all(_is_code(word) or is_range(word) for word in words) and any(map(is_range, words))
+    return all(_is_number(word) or is_range(word) for word in words) and any(map(is_range, words))
 
 
 def _number_bins(labels: Sequence[_RowLabel], decimal: str | None) -> list[_RowBinOrWord]:
@@ -184,7 +185,7 @@ def _number_bin(label: BinLabel, span: Range | None, points: float, decimal: str
     words = (label.text,) if label.levels is None else label.levels
     filled = [word for word in words if word and word.lower() not in (_MISSING, *MISSING_WORDS)]
     numbers = [read_number(word, decimal) for word in filled]
-    codes = tuple(_code_text(number) for number in numbers if number is not None)
+    codes = tuple(_number_as_text(number) for number in numbers if number is not None)
     return Bin(points, values=codes, missing=len(filled) < len(words)) if None not in numbers else None
 
 
@@ -209,7 +210,7 @@ def _category_bin(label: BinLabel, points: float, exact_missing: bool, listed: b
     return None if listed else Bin(points, values=(label.text,))
 
 
-def _code_text(code: float) -> str:
+def _number_as_text(code: float) -> str:
     return repr(float(code)).removesuffix(".0")
 
 
@@ -272,7 +273,7 @@ def _special_bins(
             f"in the config{order}, or {cure}. If there are none, list {name!r} there with []."
         )
     taken = {level_key(value) for _, found in bins for value in found.values}
-    free = tuple(code for code in map(_code_text, codes) if level_key(code) not in taken)
+    free = tuple(code for code in map(_number_as_text, codes) if level_key(code) not in taken)
     if not free:
         return []
     if len({row.points for row in named}) == 1:

@@ -47,7 +47,7 @@ def read_points_table(
     `special_values` gives the codes, such as -9, that OptBinning's special bins hold: by variable, or for all as "*".
     """
     try:
-        base_points, variables = _base_and_variables(_rows(location, text))
+        base_points, variables = _base_and_variables(_rows_of_all_files(location, text))
         codes = {name_key(name): tuple(own) for name, own in special_values.items()}
         every_row = [row for rows in variables.values() for row in rows]
         neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
@@ -109,7 +109,7 @@ def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[s
     return base[0] if base else None, variables
 
 
-def _rows(location: str, text: TextFormat) -> Iterator[PointsRow]:
+def _rows_of_all_files(location: str, text: TextFormat) -> Iterator[PointsRow]:
     expected = [name for names in _HEADINGS for name in names]
     count = characters = 0
     for part in open_parts(location, expected, text):
@@ -128,7 +128,7 @@ def _rows_of(part: Part) -> Iterator[PointsRow]:
     names = _headings(part)
     for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
         numbers = (to_numbers(column)[0].tolist() for column in columns[2:])
-        cells = zip(*map(_texts, columns[:3]), *numbers, strict=True)
+        cells = zip(*map(_trimmed_texts, columns[:3]), *numbers, strict=True)
         for row, problem in zip(map(PointsRow._make, cells), problems.to_pylist(), strict=True):
             if problem not in (None, TOTALS, FOOTNOTE):
                 raise ConfigError(f"In it, {problem}. Quote any cell that holds the delimiter.")
@@ -155,5 +155,5 @@ def _headings(part: Part) -> list[str]:
     return found
 
 
-def _texts(column: pa.Array) -> list[str]:
+def _trimmed_texts(column: pa.Array) -> list[str]:
     return ["" if cell is None else str(cell).strip() for cell in column.to_pylist()]

@@ -149,6 +149,7 @@ def repeated_names(parts: Iterable[Part]) -> list[str]:
 
 
 def _open_part(file: TableFile, expected: Collection[str], text: TextFormat) -> Part:
+    """Returns the reader for the file's format: Parquet, a workbook or delimited text."""
     magic = PARQUET_MAGIC
     if not file.name.lower().endswith(".parquet"):
         with file.open(read_ahead=False) as stream:

@@ -48,11 +48,11 @@ def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) 
         )
     _refuse_vast_sheets(file)
     heads, sizes = {}, {}
-    with _workbook(file) as workbook:
+    with _opened_workbook(file) as workbook:
         for about in workbook.sheets_metadata:
             if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
                 sheet = workbook.get_sheet_by_name(about.name)
-                heads[about.name], sizes[about.name] = _first_rows(sheet), sheet.height * sheet.width
+                heads[about.name], sizes[about.name] = _first_rows_as_text(sheet), sheet.height * sheet.width
     matches = {name: count_expected_names(rows, expected) for name, rows in heads.items()}
     best = max(heads, key=lambda name: (matches[name], sizes[name]), default="")
     header = find_header(heads.get(best, []), expected, file.name)
@@ -75,14 +75,14 @@ class SheetPart(Part):
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
         """Yields the columns at these positions in blocks of rows, with dates and decimal commas rewritten."""
-        with _workbook(self.file) as workbook:
+        with _opened_workbook(self.file) as workbook:
             rows = _unmerged_rows(workbook.get_sheet_by_name(self.sheet), self.skip)
         size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
         block = list(islice(rows, size))
         while block:
             following = list(islice(rows, size))
             cells = list(zip(*block, strict=True))
-            columns = [_texts(column, ".") for column in cells]
+            columns = [_text_column(column, ".") for column in cells]
             numbers = {at for at in positions if at not in roles and decimals.has_marked_numbers(columns[at])}
             # Only numbers that were typed as text have a decimal mark of their own.
             typed_as_text = ([cell for cell in cells[at] if isinstance(cell, str)] for at in numbers)
@@ -91,14 +91,14 @@ class SheetPart(Part):
                 if self.text.date_format and may_hold_dates(roles.get(at)):
                     columns[at] = dates.from_format(columns[at], self.text.date_format)
                 if mark == "," and at in numbers:
-                    columns[at] = decimals.with_points(_texts(cells[at], mark))
+                    columns[at] = decimals.with_points(_text_column(cells[at], mark))
             columns, problems = sift_rows(columns, self.names, roles, not following, self.file.name)
             yield Block([columns[at] for at in positions], problems)
             block = following
 
 
 @contextmanager
-def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
+def _opened_workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
     try:
         with file.open() as stream:
             yield CalamineWorkbook.from_filelike(stream)
@@ -109,9 +109,9 @@ def _workbook(file: TableFile) -> Iterator[CalamineWorkbook]:
         ) from None
 
 
-def _first_rows(sheet: CalamineSheet) -> list[list[str]]:
+def _first_rows_as_text(sheet: CalamineSheet) -> list[list[str]]:
     rows = islice(sheet.iter_rows(), HEAD_ROWS) if sheet.height else ()
-    return [[_text(cell, ".") for cell in row] for row in rows]
+    return [[_cell_as_text(cell, ".") for cell in row] for row in rows]
 
 
 def _unmerged_rows(sheet: CalamineSheet, skip: int) -> Iterator[list]:
@@ -134,13 +134,13 @@ def _is_name(cell: object) -> bool:
     return bool(to_numbers(pa.array([str(cell).replace(",", "")]))[1][0])
 
 
-def _texts(cells: Sequence[object], mark: str) -> pa.Array:
-    return pa.array([_text(cell, mark) or None for cell in cells], pa.string())
+def _text_column(cells: Sequence[object], decimal_mark: str) -> pa.Array:
+    return pa.array([_cell_as_text(cell, decimal_mark) or None for cell in cells], pa.string())
 
 
-def _text(cell: object, mark: str) -> str:
+def _cell_as_text(cell: object, decimal_mark: str) -> str:
     if isinstance(cell, float):
-        return repr(cell).removesuffix(".0").replace(".", mark)
+        return repr(cell).removesuffix(".0").replace(".", decimal_mark)
     return str(cell)
 
 
@@ -159,17 +159,17 @@ def _refuse_vast_sheets(file: TableFile) -> None:
         suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
         zipfile.ZipFile(stream) as archive,
     ):
-        for rows, columns, filled in _extents(archive):
+        for rows, columns, filled in _extent_of_each_sheet(archive):
             limit = MAX_SHEET_CELLS if 100 * filled >= rows * columns else MAX_SPARSE_SHEET_CELLS
             if rows * columns > limit:
                 raise DataError(
-                    f"{file.name} has a sheet that reaches to {_letters(columns)}{rows}, past the limit of {limit:,} "
-                    "cells, empty or not. Delete any stray cell "
+                    f"{file.name} has a sheet that reaches to {_column_letters(columns)}{rows}, past the limit of "
+                    f"{limit:,} cells, empty or not. Delete any stray cell "
                     "far from the table (Ctrl+End finds it), or save the table as CSV or Parquet."
                 )
 
 
-def _extents(archive: zipfile.ZipFile) -> Iterator[_Extent]:
+def _extent_of_each_sheet(archive: zipfile.ZipFile) -> Iterator[_Extent]:
     for name in archive.namelist():
         if _XLSX_SHEET.fullmatch(name):
             with archive.open(name) as xml:
@@ -187,7 +187,7 @@ def _xlsx_extent(xml: IO[bytes]) -> _Extent:
     for addresses in filter(None, map(_XLSX_FILLED_CELL.findall, _chunks(xml))):
         letters.update(column for column, _ in addresses)
         rows, filled = max(rows, int(addresses[-1][1])), filled + len(addresses)
-    return _Extent(rows, max(map(_column_number, letters)), filled)
+    return _Extent(rows, max(map(_column_number_from_one, letters)), filled)
 
 
 def _xlsb_extent(records: IO[bytes]) -> _Extent:
@@ -240,9 +240,9 @@ def _chunks(xml: IO[bytes]) -> Iterator[bytes]:
         rest = chunk[end:]
 
 
-def _column_number(letters: bytes) -> int:
+def _column_number_from_one(letters: bytes) -> int:
     return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
-def _letters(number: int) -> str:
-    return _letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
+def _column_letters(number: int) -> str:
+    return _column_letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""

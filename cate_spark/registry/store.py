@@ -46,7 +46,7 @@ class ModelStore:
 
     def live_version(self) -> str | None:
         """Returns the name of the live version, or None if none was ever promoted."""
-        return self._text(_POINTER)
+        return self._file_text_or_none(_POINTER)
 
     def save(self, bundle: ModelBundle, pages: Mapping[str, str] | None = None) -> Version:
         """Stores and returns a new version, with any `pages` for people to read. It does not become live."""
@@ -67,7 +67,7 @@ class ModelStore:
 
     def rolled_back(self) -> list[str]:
         """Returns the newer versions that were live until `promote` went back to an older one."""
-        return (self._text(_ROLLED_BACK) or "").split()
+        return (self._file_text_or_none(_ROLLED_BACK) or "").split()
 
     def mark_certificate_failed(self, name: str, notice: str) -> None:
         """Marks a version that disagreed with the incumbent (the user's approved model) more often than certified.
@@ -94,7 +94,7 @@ class ModelStore:
             raise ConfigError(f"{self.folder} has no version {name!r}.{did_you_mean(name, versions)} {known}")
         raise DataError(f"No version in {self.folder} is live. {known} Run `promote` with one of them.")
 
-    def _text(self, name: str) -> str | None:
+    def _file_text_or_none(self, name: str) -> str | None:
         return self.folder.read(name).decode(errors="replace").strip() if self.folder.has(name) else None
 
 
@@ -107,34 +107,34 @@ class StoredBundle:
     repair: str  # what to do if it is damaged
 
     def model(self) -> Model:
-        return self._part("model")
+        return self._decode_part("model")
 
     def card(self) -> ModelCard:
-        return self._part("card")
+        return self._decode_part("card")
 
     def bundle(self) -> ModelBundle:
-        return ModelBundle(self.model(), *map(self._part, _PARTS[1:]))
+        return ModelBundle(self.model(), *map(self._decode_part, _PARTS[1:]))
 
-    def _part(self, part: str) -> Any:
+    def _decode_part(self, part: str) -> Any:
         try:
             index = json.loads(self.read(INDEX))
             require_known_format(index["format"], self.subject)
             checksums = {name: index["sha256"][name] for name in (f"{part}.json", f"{part}.npz")}
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise self._damaged(f"{INDEX} cannot be read") from None
-        document, arrays = (self._verified(name, expected) for name, expected in checksums.items())
+            raise self._damage_error(f"{INDEX} cannot be read") from None
+        document, arrays = (self._read_verified(name, expected) for name, expected in checksums.items())
         return codec.decode(document, arrays, index["format"])
 
-    def _verified(self, name: str, expected: str) -> bytes:
+    def _read_verified(self, name: str, expected: str) -> bytes:
         try:
             data = self.read(name)
         except (FileNotFoundError, KeyError):
-            raise self._damaged(f"{name} is gone") from None
-        if _checksum(data) != expected:
-            raise self._damaged(f"{name} does not match its checksum")
+            raise self._damage_error(f"{name} is gone") from None
+        if _sha256_hex(data) != expected:
+            raise self._damage_error(f"{name} does not match its checksum")
         return data
 
-    def _damaged(self, how: str) -> DataError:
+    def _damage_error(self, how: str) -> DataError:
         return DataError(f"{self.subject} is damaged: {how}. {self.repair}")
 
 
@@ -149,6 +149,7 @@ class Version(StoredBundle):
         self.certificate_failed = certificate_failed
 
     def model(self) -> Model:
+        """Returns the model, with `certificate_failed` set if `mark_certificate_failed` has marked this version."""
         model = super().model()
         return replace(model, certificate_failed=True) if self.certificate_failed else model
 
@@ -168,12 +169,12 @@ def to_files(bundle: ModelBundle) -> dict[str, bytes]:
     files = {}
     for part, value in zip(_PARTS, vars(bundle).values(), strict=True):
         files[f"{part}.json"], files[f"{part}.npz"] = codec.encode(value)
-    return _with_index(files, FORMAT)
+    return _with_index_file(files, FORMAT)
 
 
 def pack(bundle: ModelBundle) -> str:
     """Returns a bundle's files as one JSON text."""
-    return json.dumps({"format": FORMAT, "files": _as_text(to_files(bundle))})
+    return json.dumps({"format": FORMAT, "files": _in_base64(to_files(bundle))})
 
 
 def unpack(text: str) -> StoredBundle:
@@ -190,16 +191,16 @@ def unpack(text: str) -> StoredBundle:
     return StoredBundle(files.__getitem__, _SUBJECT, _REPAIR)
 
 
-def _with_index(files: dict[str, bytes], stored_format: int) -> dict[str, bytes]:
-    checksums = {name: _checksum(data) for name, data in files.items()}
+def _with_index_file(files: dict[str, bytes], stored_format: int) -> dict[str, bytes]:
+    checksums = {name: _sha256_hex(data) for name, data in files.items()}
     return files | {INDEX: to_json({"format": stored_format, "sha256": checksums}).encode()}
 
 
-def _checksum(data: bytes) -> str:
+def _sha256_hex(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _as_text(files: dict[str, bytes]) -> dict[str, str]:
+def _in_base64(files: dict[str, bytes]) -> dict[str, str]:
     return {name: b64encode(data).decode() for name, data in files.items()}
 
 
@@ -208,7 +209,7 @@ def _from_format_1(packed: dict[str, Any]) -> dict[str, Any]:
     files: dict[str, bytes] = {}
     for part in _PARTS:
         document, arrays = packed[part]["json"].encode(), b64decode(packed[part]["npz"])
-        if _checksum(document + arrays) != packed[part]["sha256"]:
+        if _sha256_hex(document + arrays) != packed[part]["sha256"]:
             raise ValueError(part)
         files |= {f"{part}.json": document, f"{part}.npz": arrays}
-    return {"files": _as_text(_with_index(files, 1))}
+    return {"files": _in_base64(_with_index_file(files, 1))}

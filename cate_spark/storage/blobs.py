@@ -47,7 +47,7 @@ def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]]) -> Blobs:
 
     The rows that one table has for one bucket stay together, and in their order.
     """
-    for _, alike in groupby(map(_with_buckets, tables), lambda table: table.schema):
+    for _, alike in groupby(map(_with_bucket_column, tables), lambda table: table.schema):
         for chunk in _chunks(alike, _CHUNK_BYTES):
             yield from _cut_by_bucket(label, pa.concat_tables(chunk))
 
@@ -55,7 +55,7 @@ def scatter(label: str, tables: Iterable[tuple[pa.Table, Ints]]) -> Blobs:
 def scatter_narrow(label: str, tables: Iterable[tuple[pa.Table, Ints]], schema: pa.Schema) -> Blobs:
     """Yields tables of one schema as narrow blobs, in any order. `join_narrow` and `widen` restore the rows."""
     schema = schema.append(pa.field(_BUCKET, pa.int32()))
-    wide = _chunks(map(_with_buckets, tables), _NARROWED_BYTES)
+    wide = _chunks(map(_with_bucket_column, tables), _NARROWED_BYTES)
     narrow = (table for each in wide for table in _narrow_tables(pa.concat_tables(each)))
     for chunk in _chunks(narrow, _CHUNK_BYTES):
         joined = join_narrow(chunk, schema)
@@ -107,10 +107,11 @@ def to_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -
 
 
 def from_stream(data: bytes | pa.Buffer) -> pa.Table:
+    """Returns the rows in an Arrow stream, such as one from `to_stream`."""
     return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
-def _with_buckets(rows: tuple[pa.Table, Ints]) -> pa.Table:
+def _with_bucket_column(rows: tuple[pa.Table, Ints]) -> pa.Table:
     return rows[0].append_column(_BUCKET, pa.array(rows[1].astype(np.int32)))
 
 
@@ -202,6 +203,7 @@ def _narrow_numbers(values: np.ndarray) -> tuple[np.ndarray, bool]:
 
 
 def _concatenated(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
+    """Returns narrow tables as one. A column whose type differs among them is widened to its type in `schema`."""
     fields, columns = [], []
     for index, wide in enumerate(schema):
         own = [(table.column(index), table.field(index)) for table in tables]
@@ -215,6 +217,7 @@ def _concatenated(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
 
 
 def _widened(column: pa.ChunkedArray, field: pa.Field, kind: pa.DataType) -> pa.Array:
+    """Returns a narrow column as one array of the type `kind`, divided by 100 if its `field` says it is in cents."""
     if field.type == pa.null():
         return pa.nulls(len(column), kind)
     cells = flat(column)

@@ -17,7 +17,7 @@ _CLAIMS = ".claims"  # added to a file's name, it names the folder of that file'
 
 
 class FolderLike(Protocol):
-    """The operations of `storage.folder.Folder` that this module uses."""
+    """What this module uses of `storage.folder.Folder`. `names` lists the folder, and `remove` deletes it whole."""
 
     def __truediv__(self, name: str) -> FolderLike: ...
     def has(self, name: str) -> bool: ...

@@ -107,6 +107,7 @@ class Folder:
         return sorted(name for name, mark in expected.items() if found.get(name) != mark)
 
     def open(self, name: str, mode: str) -> BinaryIO:
+        """Returns a binary stream of a file. Any mode but "rb" first makes the folder."""
         if mode == "rb":
             return self._files.open(self._at(name), mode, **({} if self.is_local else READ_AHEAD))
         self._make()
@@ -219,11 +220,13 @@ class Folder:
             self._files.makedirs(self._path, exist_ok=True)
 
     def _put(self, name: str, data: bytes, mode: str) -> None:
+        """Writes a file in place, which is not atomic, and flushes it to disk."""
         with self.open(name, mode) as stream:
             stream.write(data)
         self.sync(name)
 
     def _at(self, name: str) -> str:
+        """Returns the path of `name` on the folder's file system."""
         return posixpath.join(self._path, name)
 
 

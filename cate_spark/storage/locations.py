@@ -62,6 +62,7 @@ class TableFile:
         }
 
     def read(self) -> pa.Buffer:
+        """Returns all of the file's bytes."""
         if self.content is not None:
             return self.content
         with self.open(read_ahead=False) as stream:
@@ -104,7 +105,7 @@ def list_files(location: str) -> list[TableFile]:
         name = found_path.removeprefix(root).lstrip("/")
         if found_path != path and _is_hidden_under(root, found_path):
             continue
-        info = _link_target(filesystem, found_path) if info.get("islink") else info
+        info = _link_target_info(filesystem, found_path) if info.get("islink") else info
         if info["size"]:
             etag, written = info.get("ETag") or info.get("etag"), f"{info.get('mtime')} {info.get('created')}"
             files.append(TableFile(f"{root_url}/{name}", name, info["size"], etag, written, through_spark))
@@ -138,7 +139,7 @@ def digest_files(files: Sequence[TableFile]) -> str:
     """Returns a digest that changes when a file is edited, added or removed, but not when it is touched or copied."""
     most = _FETCHED_WHOLE_BYTES if any(file.through_spark for file in files) else _HASHED_WHOLE_BYTES
     small = sum(file.size for file in files) <= most
-    digests = map_in_threads(_content_hash if small else _cheap_digest, files)
+    digests = map_in_threads(_sha256_of_file if small else _cheap_digest, files)
     entries = [(file.name, file.size, digest) for file, digest in zip(files, digests, strict=True)]
     return hashlib.sha256(repr(entries).encode()).hexdigest()
 
@@ -157,7 +158,7 @@ def sha256_of(stream: IO[bytes]) -> str:
     return content.hexdigest()
 
 
-def _content_hash(file: TableFile, start: int = 0) -> str:
+def _sha256_of_file(file: TableFile, start: int = 0) -> str:
     with file.open() as stream:
         stream.seek(start)
         return sha256_of(stream)
@@ -172,7 +173,7 @@ def _cheap_digest(file: TableFile) -> str:
         tail = stream.read()
     # A Parquet footer has the size and the range of every column chunk.
     footer = int.from_bytes(tail[:4], "little") + 8 if tail.endswith(PARQUET_MAGIC) else file.size
-    return _content_hash(file, max(file.size - footer, 0))
+    return _sha256_of_file(file, max(file.size - footer, 0))
 
 
 def _find(filesystem: fsspec.AbstractFileSystem, path: str) -> tuple[str, Listing]:
@@ -216,12 +217,13 @@ def _files_under(filesystem: fsspec.AbstractFileSystem, folder: str, root: str) 
 
 
 def _require_listable(filesystem: fsspec.AbstractFileSystem, path: str, root: str) -> None:
+    """Raises PermissionError if the folder cannot be listed, unless it is hidden."""
     if not _is_hidden_under(root, path):
         with suppress(FileNotFoundError):
             filesystem.ls(path, detail=True)
 
 
-def _link_target(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
+def _link_target_info(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
     try:
         return filesystem.info(path)
     except OSError as error:

@@ -48,15 +48,15 @@ class ParquetEncoder:
         self._waiting += [rows] if len(rows) else []
         self._waiting_bytes += rows.get_total_buffer_size()
         if self._waiting_bytes > _ROW_GROUP_BYTES:
-            self._flush()
+            self._write_waiting_as_row_group()
 
     def finish(self) -> pa.Buffer:
         """Returns the file's content."""
-        self._flush()
+        self._write_waiting_as_row_group()
         self._writer.close()
         return pa.py_buffer(self._sink.getbuffer())
 
-    def _flush(self) -> None:
+    def _write_waiting_as_row_group(self) -> None:
         if self._waiting:
             rows = pa.concat_tables(self._waiting)
             self._writer.write_table(rows, row_group_size=len(rows))
