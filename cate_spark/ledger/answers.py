@@ -269,7 +269,7 @@ class AnswerMatcher:
                 is_filled |= orders != NONE
         return second
 
-    def _is_fresh(self, table: OrderTable) -> Flags:
+    def _is_fresh(self, table: OrderTable) -> Flags:  # for each order's data
         return table.days_stale(self.today, self.max_age) <= 0
 
 

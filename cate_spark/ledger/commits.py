@@ -81,12 +81,12 @@ class CommitLog:
     def __init__(self, output: Folder) -> None:
         self.output, self.folder = output, output / "_ledger"
         self._entries = [(int(m[1]), m[2], m[0]) for m in map(_NAME.fullmatch, self.folder.names()) if m]
-        self.last_published = max(self._numbers("published"), default=0)
-        self.next_number = max([self.last_published, *self._numbers("json")]) + 1
+        self.last_published = max(self._file_numbers("published"), default=0)
+        self.next_number = max([self.last_published, *self._file_numbers("json")]) + 1
 
     def newest_first(self) -> Iterator[Commit]:
         """Yields the commits that are intact."""
-        return filter(None, map(self._read, reversed(self._numbers("json"))))
+        return filter(None, map(self._read, reversed(self._file_numbers("json"))))
 
     def head(self) -> Commit | None:
         """Returns the latest intact commit, or None. Raises DataError if a later one was published and then lost.
@@ -94,7 +94,7 @@ class CommitLog:
         A file that a crash or a full disk left unfinished committed nothing.
         """
         head = next(self.newest_first(), None)
-        names, written = {name for _, _, name in self._entries}, self._numbers("json")
+        names, written = {name for _, _, name in self._entries}, self._file_numbers("json")
         # Format 1 has no receipts, but a state outlives its work folder only if its run was published.
         published = [
             number
@@ -149,8 +149,8 @@ class CommitLog:
     def refusal(self, cause: str) -> DataError:
         return untrusted_ledger(cause, str(self.output))
 
-    def _numbers(self, wanted: str) -> list[int]:
-        return [number for number, kind, _ in self._entries if kind == wanted]
+    def _file_numbers(self, extension: str) -> list[int]:
+        return [number for number, kind, _ in self._entries if kind == extension]
 
     def _read(self, number: int) -> Commit | None:
         """Returns the commit of this number in the current format, or None if its file is gone or damaged."""
@@ -167,6 +167,7 @@ class CommitLog:
 
 
 def digest_of(value: object) -> str:
+    """Returns the SHA-256 of the value's JSON, in hex."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 

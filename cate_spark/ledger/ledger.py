@@ -182,7 +182,7 @@ class Ledger:
 
     def commit(self, run: PreparedRun) -> None:
         """Commits and publishes a run whose files are in `work/run`, `next_state` and `next_open`."""
-        commit = self._new_commit(run).after_runs(self.head, [run.manifest])
+        commit = self._build_commit(run).after_runs(self.head, [run.manifest])
         if run.manifest["rows"].get(OPEN):
             name, columns = f"{self._name}.open", list(run.open_columns)
             commit = replace(commit, open=name, open_files=run.files[OPEN], open_columns=columns)
@@ -227,7 +227,7 @@ class Ledger:
         self._other_names = names - set(runs)
         return runs
 
-    def _new_commit(self, run: PreparedRun) -> Commit:
+    def _build_commit(self, run: PreparedRun) -> Commit:
         head, manifest, files = self.head, run.manifest, run.files
         run_id, run_date = manifest["run_id"], manifest["run_date"]
         state, state_files = f"{self._name}.state", files.get(STATE)
@@ -301,6 +301,7 @@ def commit_fault(
 
 
 def with_open_records(commit: Commit, other: Commit) -> Commit:
+    """Returns `commit` with the carried records of `other` in place of its own."""
     return replace(commit, open=other.open, open_files=other.open_files, open_columns=other.open_columns)
 
 

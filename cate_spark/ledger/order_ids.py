@@ -115,6 +115,7 @@ def _padded_words(texts: pa.Array, lengths: np.ndarray, blocks: int) -> np.ndarr
 
 
 def _digest_words(message: np.ndarray) -> np.ndarray:
+    """Returns the MD5 digests of the padded texts, as 32-bit words of shape [4, text]."""
     state = np.repeat(_START[:, None], message.shape[2], axis=1)
     mixed = np.empty_like(state[0])
     for words in message:

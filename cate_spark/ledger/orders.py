@@ -47,13 +47,14 @@ class OrderTable:
     period: Ints  # the first day of its review period
     round: Ints  # rounds used in that period, this one included
     price: Ints
-    fee: Ints
-    fee_price: Ints
-    fee_booked: Ints  # one live order carries a fee for all that share it
+    fee: Ints  # the index of its shared fee, or NO_FEE
+    fee_price: Ints  # that fee's amount of money
+    fee_booked: Ints  # that amount on the one live order that carries it for all that share it, and else 0
     explored: Ints  # 1 or COMPARED if its record was chosen at random to buy everything in that period
     explore_share: Ints  # the chance of that, in millionths
     no_hit_discount: Ints  # the part of its price that is not charged for a no-hit
-    values_hash: Ints  # of the vendor's row that answered it, or 0; negative if another hit came first
+    # Negated if the row's data goes unused, as an earlier hit had already filled the same columns for the record.
+    values_hash: Ints  # a hash of the vendor's row that answered it, or 0 if none did
 
     def __len__(self) -> int:
         return len(self.record)
@@ -156,7 +157,7 @@ class OrderRequests:
     uses_round: Flags  # whether it counts against the record's limit on rounds
     price: Ints
     cost: Ints  # the price, and the shared fee if this order is the one that incurs it
-    fee: Ints
+    fee: Ints  # the index of its shared fee, or NO_FEE
     no_hit_discount: Ints
     explored: Ints
     explore_share: Ints
@@ -205,9 +206,10 @@ def book(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
 def issue(
     table: OrderTable, wanted: OrderRequests, latest: Ints, new_ids: np.ndarray, today: int, review_days: int
 ) -> OrderTable:
-    """Returns each request's order: a new one, the next attempt, or the one that it waits on (attempt 0 if none).
+    """Returns an order for each request. If the request is sent, that is a new order or a failed one's next attempt.
 
-    `latest` is the record's latest order of each request's product, or NONE. `new_ids` are those of the new orders.
+    An unsent request repeats the id and attempt of its `latest` order, or has attempt 0 if there is no such order.
+    `latest` is the index of the record's latest order of that product, or NONE. `new_ids` are the new orders' ids.
     """
     size, records = len(wanted.record), max(table.record.max(initial=0), wanted.record.max(initial=0)) + 1
     current = table.take(table.in_review_period(today, review_days))

@@ -132,14 +132,14 @@ class OrderProcessor:
             (last.is_answered & ~is_fresh, OPEN),
             (last.state == HIT, MISSING),
             (last.state == NO_HIT, HELD),
-            (~self._in_period(last), OPEN),
+            (~self._in_review_period(last), OPEN),
             (last.attempt <= self.terms.retries, RETRY),
         ]
         conditions, standings = zip(*cases, strict=True)
         state.standing[last.product, last.record] = np.select(conditions, standings, UNAVAILABLE)
 
         # An order that failed keeps its place under the record's limits, as it may yet be answered late.
-        period = table.take(self._in_period(table))
+        period = table.take(self._in_review_period(table))
         known = period.product < len(held)
         state.booked[period.product[known], period.record[known]] = True
         paid = period.is_live & (period.fee != NO_FEE) & (period.fee < len(self.prices.fees))
@@ -173,7 +173,7 @@ class OrderProcessor:
     def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
         """Returns which records are explored: as earlier in the review period, or else if the draw is below `share`."""
         shares = np.full(len(draws), round(UNIT * share))
-        explored, in_period = draws * UNIT < shares, self._in_period(table)
+        explored, in_period = draws * UNIT < shares, self._in_review_period(table)
         records = table.record[in_period]  # of a record's orders, the latest is written last
         explored[records], shares[records] = table.explored[in_period], table.explore_share[in_period]
         return Exploration(explored, shares)
@@ -210,7 +210,7 @@ class OrderProcessor:
         ids = new_order_ids(keys.take(lines.record[new]), products, serials, days)
         return issue(table, wanted, latest, ids, self.today, self.terms.review_days)
 
-    def _in_period(self, table: OrderTable) -> Flags:
+    def _in_review_period(self, table: OrderTable) -> Flags:
         return table.in_review_period(self.today, self.terms.review_days)
 
     def _is_due(self, table: OrderTable) -> Flags:
@@ -219,7 +219,7 @@ class OrderProcessor:
 
     def _still_matters(self, table: OrderTable) -> Flags:
         """Returns whether each order still matters, as opposed to those that a later answer has replaced."""
-        if (in_period := self._in_period(table)).all():
+        if (in_period := self._in_review_period(table)).all():
             return in_period
         replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
         # One that a vendor's file answered is remembered, so that its row is known if it is read again.
@@ -235,7 +235,7 @@ class OrderProcessor:
         stale = table.is_answered & (table.days_stale(self.today, self.max_age) > _LATE_ANSWER_DAYS)
         # While the incoming table still has the data, its order may be all that says how old that is.
         stale[stale] = ~delivery.present[table.product[stale], table.record[stale]]
-        return table.take(~(old & (stale | ~table.is_live) & ~self._in_period(table)))
+        return table.take(~(old & (stale | ~table.is_live) & ~self._in_review_period(table)))
 
     def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
         """Returns which delivered data is fresh, by its date in the incoming table or its order's. Undated is fresh."""

@@ -78,6 +78,7 @@ class ProductChanges:
         return cls(catalog, renamed, renamed_fees, overlaps, moved)
 
     def warnings(self) -> Iterator[str]:
+        """Yields one warning that lists the renamed products, if there are any."""
         if self.renamed:
             pairs = ", ".join(f"{old!r} is now {new!r}" for old, new in list(self.renamed.items())[:10])
             yield f"Going by their columns, products were renamed: {pairs}. Their orders carry on, under the same ids."

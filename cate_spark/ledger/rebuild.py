@@ -292,7 +292,7 @@ class ReplayedRun:
     changes: ProductChanges
 
     @property
-    def day(self) -> int:
+    def day(self) -> int:  # the run's date, in days since 1970
         return day_number(date.fromisoformat(self.run.run_date))
 
 
@@ -341,7 +341,7 @@ def _write_state(
     """Replays every bucket, trying the `extra` events in each. Returns the state, and the events with no order."""
     files, unmatched, matched = {}, defaultdict(list), defaultdict[int, list[bytes]](list)
     for number, bucket in enumerate(buckets):
-        tables = _tables_by_label(bucket)
+        tables = _read_tables_by_label(bucket)
         orders = _BucketOrders(tables)
         for index, run in enumerate(runs):
             orders.rename(run.changes)
@@ -352,7 +352,7 @@ def _write_state(
                 matched[index] += flat(events["order_id"]).filter(orders.settle(events, run.day)).to_pylist()
             if plans := tables.get(f"orders{index}"):
                 orders.issue(plans, run)
-        name, content = bucket_file_name(number, len(buckets)), orders.to_parquet()
+        name, content = bucket_file_name(number, len(buckets)), orders.to_parquet_bytes()
         target.write(name, content)
         files[name] = hashlib.sha256(content).hexdigest()
     left = {}
@@ -362,7 +362,7 @@ def _write_state(
     return StoredState(target, files), {index: rows for index, rows in left.items() if rows}
 
 
-def _tables_by_label(folder: Path) -> dict[str, pa.Table]:
+def _read_tables_by_label(folder: Path) -> dict[str, pa.Table]:
     tables = defaultdict(list)
     for file in sorted(folder.iterdir()):
         tables[file.name.partition("-")[2]].append(from_stream(file.read_bytes()))
@@ -376,7 +376,7 @@ class _BucketOrders:
         state = tables.get(STATE, STATE_SCHEMA.empty_table())
         keys = [flat(table["key"]) for table in (state, *tables.values())]
         self._keys = pa.concat_arrays(keys).drop_null().unique()
-        orders, self._names = read_orders(state, self._records(state), OrderNames(), {}, {})
+        orders, self._names = read_orders(state, self._record_indices(state), OrderNames(), {}, {})
         self._orders = orders.take(in_order_of_issue(orders)).without_retried_attempts()
 
     def rename(self, changes: ProductChanges) -> None:
@@ -396,8 +396,8 @@ class _BucketOrders:
 
     def issue(self, plans: pa.Table, run: ReplayedRun) -> None:
         """Adds a run's orders, with the ids and attempts that it published."""
-        plans = plans.take(np.argsort(self._records(plans), kind="stable"))
-        record, table, config = self._records(plans), self._orders, run.config
+        plans = plans.take(np.argsort(self._record_indices(plans), kind="stable"))
+        record, table, config = self._record_indices(plans), self._orders, run.config
         product, products = numbered(plans["product"], self._names.products, {})
         listings = [config["products"].get(name, {}) for name in products]
         fee_names = pa.chunked_array([[each.get("fee") for each in listings]], pa.string())
@@ -431,13 +431,13 @@ class _BucketOrders:
         issued = replace(issued, attempt=plans["attempt"].to_numpy())
         self._orders = (table + issued).without_retried_attempts()
 
-    def to_parquet(self) -> bytes:
+    def to_parquet_bytes(self) -> bytes:
         rows = state_rows(self._orders, self._names, self._keys)
         encoder = ParquetEncoder(rows.schema, is_published=False)
         encoder.add(rows)
         return encoder.finish().to_pybytes()
 
-    def _records(self, rows: pa.Table) -> Ints:
+    def _record_indices(self, rows: pa.Table) -> Ints:
         return pc.index_in(flat(rows["key"]), self._keys).to_numpy().astype(np.intp)
 
     def _brings_fee_due(self, record: Ints, fee: Ints, in_period: Flags) -> Flags:

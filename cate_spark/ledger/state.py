@@ -63,7 +63,8 @@ class OrderNames:
     fees: tuple[str, ...] = ()
 
     def of_products(self, numbers: Ints) -> pa.DictionaryArray:
-        return _named(numbers, self.products)
+        """Returns the name of the product that each number stands for."""
+        return _names_at(numbers, self.products)
 
 
 def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Table:
@@ -72,7 +73,7 @@ def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Tabl
         "key": keys.take(orders.record),
         "order_id": ids_to_arrow(orders.order_id),
         "product": names.of_products(orders.product),
-        "fee": _named(orders.fee, names.fees),
+        "fee": _names_at(orders.fee, names.fees),
     }
     for name, kind in _NUMBERS.items():
         columns[name] = pa.array(getattr(orders, name).astype(f"int{kind.bit_width}", copy=False)).view(kind)
@@ -138,7 +139,7 @@ def numbered(
     return np.concatenate(chunks), tuple(numbers)
 
 
-def _named(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
+def _names_at(numbers: Ints, names: Sequence[str]) -> pa.DictionaryArray:
     is_none = numbers == NONE
     indices = pa.array(numbers.astype(np.int32, copy=False), mask=is_none if is_none.any() else None)
     return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()), safe=False)

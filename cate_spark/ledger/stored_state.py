@@ -117,6 +117,7 @@ def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
 
 
 def _migrate_state(batch: pa.RecordBatch) -> pa.Table:
+    """Returns a state of format 1 or 2 as rows of STATE_SCHEMA, one for each order."""
     orders, record = batch[_ORDER_LISTS].flatten(), pc.list_parent_indices(batch[_ORDER_LISTS])
     stored = {field.name: orders.field(field.name) for field in orders.type}
     serials, days = stored["serial"].to_numpy(), stored["opened"].view(pa.int32()).to_numpy()
@@ -132,6 +133,7 @@ def _migrate_state(batch: pa.RecordBatch) -> pa.Table:
 
 
 def _migrate_open_records(batch: pa.RecordBatch) -> pa.Table:
+    """Returns carried records of format 1 or 2 with their map of cells spread into columns of text."""
     entries = batch[_CELL_MAPS].cast(_MAP_ENTRIES)
     record, (names, texts) = pc.list_parent_indices(entries).to_numpy(), entries.flatten().flatten()
     names = names.dictionary_encode()

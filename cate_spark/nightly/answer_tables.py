@@ -100,7 +100,7 @@ class AnswerTables:
         return sum(rows * (columns + len(ANSWER_SCHEMA)) for rows, columns in sizes)
 
     @property
-    def have_order_ids(self) -> bool:
+    def have_order_ids(self) -> bool:  # whether any of the tables has that column
         return any(ORDER_ID in each.selection.types for each in self.tables)
 
     def files_read(self, files_with_errors: Sequence[int], today: int) -> FilesRead:
@@ -111,7 +111,7 @@ class AnswerTables:
 
 def locations_with_files(locations: VendorLocations) -> list[tuple[str, str]]:
     """Returns the locations that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
-    return [(product, location) for product, location in locations if _has_files(location)]
+    return [(product, location) for product, location in locations if _is_literal_or_matches_files(location)]
 
 
 def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
@@ -126,7 +126,7 @@ def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
     return {name: numbers[name_key(name)] for name, _ in locations}
 
 
-def _has_files(location: str) -> bool:
+def _is_literal_or_matches_files(location: str) -> bool:
     try:
         return location.startswith(CATALOG_PREFIX) or not has_magic(location) or bool(list_files(location))
     except NoFilesError:
@@ -145,6 +145,7 @@ def _data_columns(spec: Spec, product: int) -> tuple[str, ...]:
 
 
 def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints) -> AnswerTable:
+    """Returns the table with its columns to read and its reader. Raises if it lacks a column that it needs."""
     spec = encoder.spec
     if product == NONE:
         require_names([ORDER_ID, STATUS], table.columns, table.location)

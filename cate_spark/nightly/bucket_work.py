@@ -87,6 +87,7 @@ class BucketWorker:
         return scatter(CONDITIONS, map(inputs, self._batches(blobs)))
 
     def _batches(self, blobs: list[Blob]) -> Iterator[Facts]:
+        """Returns a bucket's records in batches, each with all that is known of them tonight."""
         spec, encoder = self.step.model.spec, self.step.model.encoder
         names = OrderNames(tuple(product.name for product in spec.orderable), tuple(spec.fees))
         most = min(_BATCH_CELLS // max(len(spec.orderable), len(encoder.columns)), _MOST_BATCH_RECORDS)
@@ -126,17 +127,17 @@ class _BucketFiles:
             if name == OPEN:  # whose columns and types differ from batch to batch
                 self._open_records.append(rows)
             else:
-                self._encode(name, rows)
+                self._add_to_file(name, rows)
 
     def finish(self) -> dict[str, pa.Buffer | bytes]:
         """Returns the file of each table that has rows. Bucket 0 also returns empty files, to show their columns."""
         if self._open_records:
-            self._encode(OPEN, stack(self._open_records))
+            self._add_to_file(OPEN, stack(self._open_records))
         files = {name: encoder.finish() for name, encoder in self._encoders.items()}
         always = set(files) - {OPEN, ABSENT} if self._bucket == 0 else ()
         return {name: file for name, file in files.items() if self._encoders[name].rows or name in always}
 
-    def _encode(self, name: str, rows: pa.Table) -> None:
+    def _add_to_file(self, name: str, rows: pa.Table) -> None:
         if name not in self._encoders:
             self._encoders[name] = ParquetEncoder(rows.schema, is_published=name not in (STATE, OPEN))
         self._encoders[name].add(rows)

@@ -118,10 +118,10 @@ class Bucket:
         start = 0
         for table in self._incoming:
             for first, stop in _spans(0, len(table), most_records):
-                yield self._facts(start + first, start + stop, table[first:stop])
+                yield self._facts_of_records(start + first, start + stop, table[first:stop])
             start += len(table)
         for first, stop in _spans(start, len(self._keys), most_records) if len(self._keys) else [(0, 0)]:
-            yield self._facts(first, stop, None)
+            yield self._facts_of_records(first, stop, None)
 
     def _incoming_ids(self) -> pa.Table:
         """Returns the `id`, `hash` and `problem` of every incoming row."""
@@ -143,7 +143,7 @@ class Bucket:
         self._answer_rows = np.lexsort((answers["position"].to_numpy(), answers["file"].to_numpy(), record))
         self._answers, self._answer_records = answers.combine_chunks(), record.take(self._answer_rows)
 
-    def _facts(self, start: int, stop: int, incoming: pa.Table | None) -> Facts:
+    def _facts_of_records(self, start: int, stop: int, incoming: pa.Table | None) -> Facts:
         keys, size, schema = self._keys[start:stop], stop - start, self._schema
         carried = _taken(self._carried, self._carried_row[start:stop], OPEN_SCHEMA.names)
         if incoming is not None:

@@ -137,7 +137,7 @@ def warnings(
     yield from drift_warnings(stats, model, card, gates)
 
     rows, spend = stats.rows["accepted"] + stats.rows["rejected"], stats.spend.total()
-    yield from _vendor_warnings(stats)
+    yield from _vendor_row_warnings(stats)
     if unmatched := stats.rows["unmatched_responses"]:
         yield f"{unmatched:,} responses match no order in the ledger, and were passed over."
     if not stats.incoming:
@@ -152,6 +152,7 @@ def warnings(
 
 
 def _row_failures(stats: RunStats, gates: Gates) -> Iterator[str]:
+    """Yields the lines of a message if too many rows were rejected."""
     rejected = stats.rows["rejected"]
     rows = rejected + stats.rows["accepted"]
     if rejected and rejected / rows > gates.max_reject_share:
@@ -164,31 +165,32 @@ def _row_failures(stats: RunStats, gates: Gates) -> Iterator[str]:
 
 
 def _vendor_failures(stats: RunStats, gates: Gates) -> Iterator[str]:
+    """Yields a message for each product whose vendor files have too many unreadable rows."""
     for (product, result), count in stats.vendor_rows.items():
         rows = sum(stats.vendor_rows[product, each] for each in RESULTS)
         if result == "unreadable" and count / rows > gates.max_reject_share:
             yield (
                 f"{count:,} of {rows:,} rows in the vendor files of {product!r} cannot be read, and "
                 f"gates.max_reject_share is {gates.max_reject_share:g}. Correct them, or raise the gate. "
-                f"Most often: {_commonest(stats.vendor_faults)}."
+                f"Most often: {_top_faults_text(stats.vendor_faults)}."
             )
 
 
-def _vendor_warnings(stats: RunStats) -> Iterator[str]:
+def _vendor_row_warnings(stats: RunStats) -> Iterator[str]:
     faults: Counter[str] = Counter()
     for fault, count in stats.vendor_faults.items():
         faults[without_cell_text(fault)] += count
     consequences = {
         "conflicting": "differ from an earlier answer, which stands",
         "unknown": "match no order of that product, and were passed over",
-        "unreadable": f"cannot be read, so their orders stay open ({_commonest(faults)})",
+        "unreadable": f"cannot be read, so their orders stay open ({_top_faults_text(faults)})",
     }
     for (product, result), count in sorted(stats.vendor_rows.items()):
         if result in consequences:
             yield f"{product!r} sent rows that {consequences[result]}: {count:,} in all."
 
 
-def _commonest(faults: Counter[str]) -> str:
+def _top_faults_text(faults: Counter[str]) -> str:
     return "; ".join(fault for fault, _ in faults.most_common(3))
 
 
@@ -255,7 +257,7 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     Neither a product's buyers nor the records that return on a later night are a random sample of history. So tonight
     is compared with the closest mixture of the baselines. A column with too few records is left out.
     """
-    tonight, indices = _tonights_bins(stats, model), {}
+    tonight, indices = _tonights_histogram(stats, model), {}
     baselines = _baselines(model, card)
     for column, span in bin_spans(model):
         counts, usual = tonight[span], baselines[:, span].astype(float)
@@ -271,7 +273,7 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
 
 def changes_of_scale(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     """Returns the columns that have changed their unit, each with the factor from history's values to tonight's."""
-    sizes, tonight, factors = sizes_by_column(stats.sizes), _tonights_bins(stats, model), {}
+    sizes, tonight, factors = sizes_by_column(stats.sizes), _tonights_histogram(stats, model), {}
     baselines = _baselines(model, card)
     for place, (column, span) in enumerate(bin_spans(model)):
         is_cross_section = column.product == FREE and not stats.answered.total()
@@ -297,7 +299,7 @@ def _psi(counts: Floats, baseline: Floats) -> float:
     return max(0.0, float(((shares - expected) * np.log(shares / expected)).sum() - by_chance))
 
 
-def _tonights_bins(stats: RunStats, model: Model) -> Floats:
+def _tonights_histogram(stats: RunStats, model: Model) -> Floats:
     return np.array([stats.bins[index] for index in range(len(model.history_bins))], float)
 
 

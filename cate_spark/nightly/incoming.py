@@ -102,11 +102,11 @@ class RuleConditions:
     @property
     def names(self) -> list[str]:
         """The columns that any of them reads."""
-        return _columns_read([*self.own.values(), *self.by_spark.values()])
+        return _column_names_in([*self.own.values(), *self.by_spark.values()])
 
     @property
-    def names_for_spark(self) -> list[str]:
-        return _columns_read(self.by_spark.values())
+    def names_for_spark(self) -> list[str]:  # the columns that the `by_spark` conditions read
+        return _column_names_in(self.by_spark.values())
 
     def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
         """Returns these conditions, with those that read a column of lists, maps or structs left to Spark."""
@@ -158,6 +158,7 @@ class IncomingLayout:
         return scatter_narrow(INCOMING, tables, self.schema)
 
     def _table(self, rows: RowBlock) -> pa.Table:
+        """Returns the rows as a table of `schema`: each one's id, hash, file and problem, and then its cells."""
         cells = dict(rows.cells)
         ids = cells.pop(self.id_column) if self.id_column else pa.array(self._row_numbers(rows))
         keys = self.keys(ids)
@@ -177,7 +178,7 @@ class IncomingLayout:
         return self.first_numbers[stretch] + offset + np.arange(len(rows))
 
 
-def _columns_read(conditions: Collection[Condition]) -> list[str]:
+def _column_names_in(conditions: Collection[Condition]) -> list[str]:
     return list(dict.fromkeys(name for condition in conditions for name in condition.names))
 
 

@@ -61,6 +61,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
 
 
 def _prediction_summary(stats: RunStats, model: Model) -> dict[str, Any]:
+    """Returns the manifest's entries that sum up the predictions, with the count of each decision if any."""
     summary: dict[str, Any] = {"probability": None}
     if bands := model.spec.bands:  # ranges of the score, each with its own decision
         summary["decisions"] = {label: stats.decisions[label] for label in bands.labels}
@@ -79,5 +80,5 @@ def _exploration(stats: RunStats) -> dict[str, Any]:
     return {"records": stats.rows["explored"], "orders": orders, "spend": _money(spend)}
 
 
-def _money(micros: int) -> str:
+def _money(micros: int) -> str:  # such as "12.500000"
     return f"{to_decimal(micros):f}"

@@ -52,7 +52,7 @@ class CellMerger:
             stays = has_content(carried[name])
             if name in incoming and incoming[name].null_count < size:
                 stays = stays & ~self._replaces(name, incoming[name], answered)
-            cells[name] = overlay(stays, carried[name], incoming.get(name), name in self._numeric_columns)
+            cells[name] = overlay(stays, carried[name], incoming.get(name), name in self._numeric_names)
         for product, name in self.encoder.status_columns.items():
             if name in carried or name in supplied:
                 own = incoming[name] if name in incoming else pa.repeat("hit", size)
@@ -62,7 +62,7 @@ class CellMerger:
         return MergedCells(self._with_supplied(cells, supplied), is_news, without_incoming)
 
     @cached_property
-    def _numeric_columns(self) -> set[str]:
+    def _numeric_names(self) -> set[str]:
         others = {column.name for column in self.encoder.columns if column.kind != "number"}
         return set(self.encoder.spec.priced_columns).union(self.encoder.spec.observed) - others
 
@@ -74,6 +74,7 @@ class CellMerger:
         return has_value(cells) | (is_filled(cells) & (column.product < 0 or answered[column.product]))
 
     def _with_current_names(self, cells: Cells) -> dict[str, pa.Array]:
+        """Returns carried cells under tonight's spelling of each column, and tonight's name of each product."""
         ends = "status", "as_of"
         renamed = {f"{old}_{end}": f"{new}_{end}" for old, new in self.renamed.items() for end in ends}
         spellings = {name_key(name): name for name in self.names}
@@ -87,7 +88,7 @@ class CellMerger:
 
         def put(name: str, where: Flags, values: pa.Array | None) -> None:
             if where.any():
-                cells[name] = overlay(where, values, cells.get(name), name in self._numeric_columns)
+                cells[name] = overlay(where, values, cells.get(name), name in self._numeric_names)
 
         products = [product for product, name in status_columns.items() if name in supplied]
         for product in products:

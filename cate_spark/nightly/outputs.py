@@ -65,10 +65,10 @@ def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
     has_orders = np.bincount(result.settlement.order_table.record, minlength=len(facts)) > 0
     tables = {
         QUEUE: pa.table({"priority": priority, "bill": bill, "tie_break_hash": facts.hashes}),
-        "plans": _draft_plans(result),
+        "plans": _draft_plans_table(result),
         "predictions": pa.table({"id": ids, **predictions, **explored}),
-        "rejects": _rejects(result),
-        "ledger": _draft_events(result),
+        "rejects": _rejects_table(result),
+        "ledger": _earlier_orders_events(result),
         STATE: _state(result),
         ABSENT: pa.table({"key": facts.keys.take(np.flatnonzero(has_orders & ~result.is_present))}),
     }
@@ -116,7 +116,7 @@ class RunTables:
         return pa.table([*table.columns, *stamps], [self.id_column, *table.column_names[1:], *RUN_COLUMNS])
 
 
-def _draft_plans(result: StepResult) -> pa.Table:
+def _draft_plans_table(result: StepResult) -> pa.Table:
     lines, orders, facts = result.decisions.lines, result.line_orders, result.facts
     return pa.table(
         {
@@ -152,7 +152,7 @@ def _finished_plans(draft: pa.Table, is_deferred: np.ndarray, stats: RunStats) -
     return pa.table(columns).drop_columns(_BUYER)
 
 
-def _draft_events(result: StepResult) -> pa.Table:
+def _earlier_orders_events(result: StepResult) -> pa.Table:
     events, facts = result.settlement.events, result.facts
     return pa.table(
         {
@@ -192,7 +192,7 @@ def _state(result: StepResult) -> pa.Table:
     )
 
 
-def _rejects(result: StepResult) -> pa.Table:
+def _rejects_table(result: StepResult) -> pa.Table:
     reasons, facts = result.row_errors.reasons, result.facts
     records = np.array(sorted(reasons), np.intp)
     columns, causes = (pa.array([reasons[r][part] for r in records.tolist()], pa.string()) for part in (0, 1))

@@ -76,7 +76,7 @@ class LedgerFiles:
     def to_buckets(self, files: Iterator[TableFile], buckets: int) -> Blobs:
         """Yields the files' rows as blobs for this number of buckets."""
         for file in files:
-            content, (bucket, of) = self._checked_bytes(file), bucket_of_file(file.name)
+            content, (bucket, of) = self._read_and_check_digest(file), bucket_of_file(file.name)
             if of == buckets:
                 yield Blob(bucket, self.label, content)
             else:
@@ -87,7 +87,7 @@ class LedgerFiles:
         """Yields blobs of each order's id and its record's bucket, partitioned into `id_ranges` ranges of that id."""
 
         def entries(file: TableFile) -> Iterator[tuple[pa.Table, Ints]]:
-            content, (bucket, of) = self._checked_bytes(file), bucket_of_file(file.name)
+            content, (bucket, of) = self._read_and_check_digest(file), bucket_of_file(file.name)
             if of != buckets:
                 return _with_buckets(content, buckets)
             ids = pq.ParquetFile(pa.BufferReader(content)).read(["order_id"], use_threads=False)
@@ -100,7 +100,7 @@ class LedgerFiles:
         )
         return scatter(_DIRECTORY, ((each, id_buckets(flat(each["order_id"]), id_ranges)) for each in tables))
 
-    def _checked_bytes(self, file: TableFile) -> pa.Buffer:
+    def _read_and_check_digest(self, file: TableFile) -> pa.Buffer:
         content, digest = file.read(), self.digests[file.name]
         if digest and not has_digest(content, digest):
             raise untrusted_ledger(f"{self.folder}/{file.name} does not match its digest", self.output)
@@ -128,7 +128,7 @@ def answers_to_buckets(
         if not by_order_id:
             return answers, _key_buckets(answers, buckets)
         ids = flat(answers[ORDER_ID])
-        return answers, np.where(_is_valid(ids), id_buckets(ids, buckets), _any_buckets(answers, buckets))
+        return answers, np.where(_is_not_null(ids), id_buckets(ids, buckets), _any_buckets(answers, buckets))
 
     return scatter(ANSWERS, map(with_buckets, blocks))
 
@@ -149,7 +149,7 @@ def forward_answers(_id_range: int, blobs: list[Blob], buckets: int) -> Blobs:
 def _key_buckets(answers: pa.Table, buckets: int) -> Ints:
     """Returns the bucket of each answer's key (its record's id as text), or an arbitrary one if it has no key."""
     keys, targets = flat(answers["key"]), _any_buckets(answers, buckets)
-    targets[_is_valid(keys)] = hash_buckets(key_hashes(keys.drop_null()), buckets)
+    targets[_is_not_null(keys)] = hash_buckets(key_hashes(keys.drop_null()), buckets)
     return targets
 
 
@@ -158,5 +158,5 @@ def _any_buckets(answers: pa.Table, buckets: int) -> Ints:
     return answers["position"].to_numpy() % buckets
 
 
-def _is_valid(cells: pa.Array) -> Flags:
+def _is_not_null(cells: pa.Array) -> Flags:
     return cells.is_valid().to_numpy(zero_copy_only=False)

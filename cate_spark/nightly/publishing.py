@@ -29,7 +29,7 @@ def check_targets(spark: SparkSession, targets: Targets) -> None:
             raise ConfigError(
                 f"publish.{table}: {name} is publish.{other} too. Give each a table of its own."
             )
-        with _refused_as_config(table, name):
+        with _as_config_error(table, name):
             if not spark.catalog.tableExists(name):
                 _try_to_create(spark, name)
             elif spark.catalog.getTable(name).tableType in ("VIEW", "TEMPORARY"):
@@ -45,7 +45,7 @@ def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, tar
     """Appends the run's rows to each target table, except for those that are there already."""
     for table, name in targets.items():
         if table in manifest["rows"]:
-            with _refused_as_config(table, name, " The run is committed: mend this, and run it again."):
+            with _as_config_error(table, name, " The run is committed: mend this, and run it again."):
                 _copy(read_parquet(spark, [(folder / table).url]), manifest, manifest["rows"][table], name)
 
 
@@ -60,7 +60,7 @@ def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
     """Appends those of the run's `count` rows that the table `name` lacks, creating it or adding columns as needed."""
     spark, run_id = rows.sparkSession, manifest["run_id"]
     if not spark.catalog.tableExists(name):
-        _create(rows, name)
+        _create_empty_table(rows, name)
     spark.catalog.refreshTable(name)
     of_run = (F.col("run_id") == run_id) & (F.col("run_date") == manifest["run_date"])
     if (copied := spark.table(name).where(of_run).count()) == count:
@@ -84,16 +84,16 @@ def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
 
 def _try_to_create(spark: SparkSession, name: str) -> None:
     """Makes an empty table and drops it. Each catalog has its own rules for names, and applies them only then."""
-    _create(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
+    _create_empty_table(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
     spark.sql(f"DROP TABLE {name}")
 
 
-def _create(rows: DataFrame, name: str) -> None:
+def _create_empty_table(rows: DataFrame, name: str) -> None:
     rows.limit(0).write.partitionBy("run_date").saveAsTable(name)
 
 
 @contextmanager
-def _refused_as_config(table: str, name: str, advice: str = "") -> Iterator[None]:
+def _as_config_error(table: str, name: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except PySparkException as error:

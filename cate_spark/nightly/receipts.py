@@ -72,7 +72,7 @@ class StoredBuckets:
         for file in stored:
             names.setdefault(file.checksum, []).append(file.name)
         files, total, baskets = [], RunStats(), {}
-        for receipt in filter(None, (_parse_receipt(file.receipt) for file in stored if file.receipt)):
+        for receipt in filter(None, (_parse_if_intact(file.receipt) for file in stored if file.receipt)):
             bucket, marks = receipt["bucket"], receipt["files"]
             if bucket not in baskets and all(names.get(checksum) for checksum, _ in marks.values()):
                 files += [
@@ -116,7 +116,7 @@ class StoredBuckets:
         return {name: {new_name(f): f.digest for f in files if f.table == name} for name in folders}
 
 
-def _parse_receipt(content: bytes) -> dict | None:
+def _parse_if_intact(content: bytes) -> dict | None:
     with suppress(zlib.error):  # a task died while it wrote this
         return json.loads(zlib.decompress(content[len(RECEIPT_MARK) : -len(PARQUET_MAGIC)]))
     return None

@@ -186,7 +186,7 @@ class _Night:
 
     def prepare(self, work: Folder, page: Renderer) -> PreparedRun:
         """Scores the night, writes its files to `work/run` and the ledger's folders, and returns what to commit."""
-        folders, scratch = self._table_folders(work), work / "scratch"
+        folders, scratch = self._folders_by_table(work), work / "scratch"
         inputs = self._open_inputs()
         with ExitStack() as watches:
             for table in inputs.tables:
@@ -194,7 +194,7 @@ class _Night:
                 watches.enter_context(table.unchanged([self._model.spec.id_column] if is_watched else []))
             fingerprints = _fingerprints(self._platform, self._request)
             scorer = NightScorer(self._platform, inputs, scratch)
-            worker = self._worker(inputs, (*folders, ABSENT))
+            worker = self._build_worker(inputs, (*folders, ABSENT))
             stored, check = self._score_through_gates(scorer, worker)
             if (cap := self._operations.nightly_cap) is not None:
                 log.info("Filling the cap")
@@ -211,7 +211,7 @@ class _Night:
         files_read = inputs.answers.files_read(sorted(stats.files_with_errors), self._today)
         return PreparedRun(manifest, files, self._changes.catalog, inputs.columns.merged or (), files_read)
 
-    def _table_folders(self, work: Folder) -> dict[str, Folder]:
+    def _folders_by_table(self, work: Folder) -> dict[str, Folder]:
         names = (*TABLES, RECORDS) if self._operations.keep_records else TABLES
         folders = {name: work / "run" / name for name in names}
         if self._model.spec.id and not self._request.dry_run:
@@ -244,7 +244,7 @@ class _Night:
         orders_per_record = self._model.policy.spend / max(self._model.prices.price.mean(), 1)
         return NightInputs(incoming, columns, layout, answers, ledger_files, max(orders_per_record, 1))
 
-    def _worker(self, inputs: NightInputs, tables: tuple[str, ...]) -> BucketWorker:
+    def _build_worker(self, inputs: NightInputs, tables: tuple[str, ...]) -> BucketWorker:
         model, request, columns = self._model, self._request, inputs.columns
         merger = CellMerger(model.encoder, columns.merged, self._changes.renamed) if columns.merged else None
         step = RecordStep(

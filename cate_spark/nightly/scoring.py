@@ -77,7 +77,7 @@ class NightScorer:
         has_catalog_table = not all(isinstance(table, FileTable) for table in inputs.tables)
         needs_spark = self._buckets > 1 or has_catalog_table or bool(inputs.columns.conditions.by_spark)
         self._runner = platform.runner(scratch, needs_spark)
-        self._blobs = [self._incoming_blobs(), *self._ledger_blobs(), *self._answer_blobs()]
+        self._blobs = [self._bucketed_incoming(), *self._bucketed_ledger(), *self._bucketed_answers()]
 
     def score(self, worker: BucketWorker) -> StoredBuckets:
         """Scores every bucket, and returns the stored files. Under a cap on spend, some are drafts for `fill_cap`."""
@@ -86,7 +86,7 @@ class NightScorer:
             cells = runner.shuffle(blobs, self._buckets, worker.condition_inputs)
             schema = worker.condition_schema
             blobs = [*blobs, runner.answer_conditions(cells, schema, conditions.by_spark, conditions.exact)]
-        stored = self._store(runner.shuffle(blobs, self._buckets, worker.score))
+        stored = self._store_in_new_folder(runner.shuffle(blobs, self._buckets, worker.score))
         expected = sum(len(each.files) for each in self._inputs.ledger_files.values())
         if stored.stats.rows["ledger_files"] != expected:
             raise CateError("Spark passed over a file of the ledger, so nothing was ordered. Run again.")
@@ -97,7 +97,7 @@ class NightScorer:
         files, quotas = drafts.table_files(DRAFT), share_out(money, drafts.baskets)
         by_name = {file.name: (bucket, quotas[bucket]) for file, bucket in files.items()}
         work = partial(finish_drafts, tables=worker.tables, quotas=by_name)
-        finished = self._store(self._runner.read_files(list(files), work))
+        finished = self._store_in_new_folder(self._runner.read_files(list(files), work))
         drafts.stats.add(finished.stats)
         return replace(drafts, files=drafts.files + finished.files)
 
@@ -109,20 +109,20 @@ class NightScorer:
         found = unpack(self._runner.collect(self._runner.read_files(files, work)))
         return [(row["new"], row["old"]) for table in found for row in table.to_pylist()]
 
-    def _store(self, blobs: Dataset) -> StoredBuckets:
+    def _store_in_new_folder(self, blobs: Dataset) -> StoredBuckets:
         return StoredBuckets.store(self._runner, blobs, self._buckets, next(self._folders))
 
-    def _incoming_blobs(self) -> Dataset:
+    def _bucketed_incoming(self) -> Dataset:
         table, layout = self._inputs.incoming, self._inputs.layout
         if not layout.id_column:
             layout = layout.with_row_numbers(self._runner, table)
         return self._runner.scan(table, layout.selection, partial(layout.to_buckets, buckets=self._buckets))
 
-    def _ledger_blobs(self) -> Iterator[Dataset]:
+    def _bucketed_ledger(self) -> Iterator[Dataset]:
         for each in self._inputs.ledger_files.values():
             yield self._runner.read_files(each.files, partial(each.to_buckets, buckets=self._buckets))
 
-    def _answer_blobs(self) -> Sequence[Dataset]:
+    def _bucketed_answers(self) -> Sequence[Dataset]:
         """Returns the answers in their records' buckets. Those with order ids go by way of a directory of the ids."""
         runner, buckets, state, answers = self._runner, self._buckets, self._state, self._inputs.answers
 
@@ -141,6 +141,7 @@ class NightScorer:
 
 
 def _respelled_pairs(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:
+    """Returns blobs of a table that pairs each `new` key with an `old` one of these files that it resembles."""
     similar, pairs = SimilarIds(new_keys), dict[str, str]()
     for file in files:
         keys = pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False)["key"]

@@ -119,10 +119,10 @@ def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunS
     )
     stats.rejects, stats.rejected_values = row_errors.counted(), Counter(row_errors.reasons.values())
     stats.wrongly_given.update(result.wrongly_given.tolist())
-    _count_decisions(stats, model, result.decisions)
-    _count_orders(stats, model, result)
-    _count_cells(stats, model, result.decisions.batch)
-    _count_answers(stats, model, result)
+    _fill_decision_counts(stats, model, result.decisions)
+    _fill_order_counts(stats, model, result)
+    _fill_cell_counts(stats, model, result.decisions.batch)
+    _fill_answer_counts(stats, model, result)
     if samples_new_keys:
         _sample_new_keys(stats, result)
     return stats
@@ -141,7 +141,7 @@ def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> C
     return Counter({names[code]: (int(high[code]) << 32) + int(low[code]) for code in found})
 
 
-def _count_decisions(stats: RunStats, model: Model, decisions: Decisions) -> None:
+def _fill_decision_counts(stats: RunStats, model: Model, decisions: Decisions) -> None:
     stats.statuses = _totals(STATUSES, decisions.status)
     stats.clusters = _totals(range(len(model.clustering)), decisions.cluster)
     if bands := model.spec.bands:
@@ -150,7 +150,7 @@ def _count_decisions(stats: RunStats, model: Model, decisions: Decisions) -> Non
     stats.predictions = target_for(model.spec).count_predictions(model, decisions)
 
 
-def _count_orders(stats: RunStats, model: Model, result: StepResult) -> None:
+def _fill_order_counts(stats: RunStats, model: Model, result: StepResult) -> None:
     names = [product.name for product in model.spec.orderable]
     lines, settlement = result.decisions.lines, result.settlement
     stats.spend = _totals(names, lines.product[lines.is_order], lines.cost[lines.is_order])
@@ -162,7 +162,7 @@ def _count_orders(stats: RunStats, model: Model, result: StepResult) -> None:
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
 
 
-def _count_cells(stats: RunStats, model: Model, batch: EncodedBatch) -> None:
+def _fill_cell_counts(stats: RunStats, model: Model, batch: EncodedBatch) -> None:
     for product, held, is_empty in zip(model.spec.products, batch.held, batch.without_data, strict=True):
         stats.answered[product.name] = int(np.count_nonzero(held))
         stats.no_hits[product.name] = int(np.count_nonzero(is_empty))
@@ -176,7 +176,7 @@ def _count_cells(stats: RunStats, model: Model, batch: EncodedBatch) -> None:
     stats.sizes = count_sizes(batch.columns, batch.values, [stats.filled[c.name] for c in batch.columns])
 
 
-def _count_answers(stats: RunStats, model: Model, result: StepResult) -> None:
+def _fill_answer_counts(stats: RunStats, model: Model, result: StepResult) -> None:
     answers, results = result.facts.answers, result.match.results
     product, event, file = (answers[name].to_numpy() for name in ("product", "event", "file"))
     is_response = product == NONE

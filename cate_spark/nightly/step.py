@@ -85,7 +85,7 @@ class RecordStep:
         row_errors = RowErrors.of_problems(facts.problems, spec.id)
         row_errors.refused |= ~is_present
         batch, delivery = self._encode(merged, row_errors)
-        settlement = self._settle(facts, match, delivery)
+        settlement = self._settled_orders(facts, match, delivery)
         orders, held = settlement.order_table, settlement.held
 
         rule_answers = self.conditions.evaluate(self.rule_cells(facts, merged), len(facts))
@@ -139,6 +139,7 @@ class RecordStep:
         return match, replace(merged, cells=cells)
 
     def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:
+        """Returns the cells that the rules' conditions may read: the merged ones, and the id column if any."""
         return {**merged.cells, self.model.spec.id: facts.ids} if self.model.spec.id else merged.cells
 
     @cached_property
@@ -154,7 +155,7 @@ class RecordStep:
         present = batch.answered & ~row_errors.refused
         return batch, Delivery(present, batch.answered_no_hit, as_of, merged.is_news)
 
-    def _settle(self, facts: Facts, match: Match, delivery: Delivery) -> Settlement:
+    def _settled_orders(self, facts: Facts, match: Match, delivery: Delivery) -> Settlement:
         overlapping = self.changes.overlapping_answers(match.orders, facts.order_names, delivery)
         answers = reduce(add, overlapping, match.answers)
         if not self.has_responses:
@@ -223,14 +224,14 @@ def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
     is_open = np.zeros(len(facts), bool)
     is_open[result.scored] = result.decisions.status != FINAL
     staying = np.flatnonzero(is_open & ~carry.is_due & (carry.was_carried | carry.terms.carry_open))
-    tables = [rows(staying, _held(spec, _take(merged.cells, staying), result.fresh, staying))]
+    tables = [rows(staying, _held_cells(spec, _cells_at(merged.cells, staying), result.fresh, staying))]
     if len(unchanged := np.flatnonzero(result.row_errors.refused & ~carry.is_due & carry.was_carried)):
-        tables.append(rows(unchanged, _take(merged.without_incoming or {}, unchanged)))
+        tables.append(rows(unchanged, _cells_at(merged.without_incoming or {}, unchanged)))
     return stack(tables)
 
 
-def _held(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: Ints) -> Cells:
-    """Returns the cells of these records with a status for each product that is held, and no cell of any other."""
+def _held_cells(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: Ints) -> Cells:
+    """Returns the cells of these records with a status for each product that has an answer, and no other's cells."""
     answered, no_hit = batch.answered.take(records, axis=1), batch.answered_no_hit.take(records, axis=1)
     has_data = (batch.held & ~batch.no_hit).take(records, axis=1)
     shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}
@@ -242,5 +243,5 @@ def _held(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: 
     return cells
 
 
-def _take(cells: Cells, records: Ints) -> dict[str, pa.Array]:
+def _cells_at(cells: Cells, records: Ints) -> dict[str, pa.Array]:
     return {name: column.take(records) for name, column in cells.items()}
