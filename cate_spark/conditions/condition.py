@@ -44,16 +44,16 @@ class Condition:
         `cells` has a column for each of `names`, and `exact` names the columns to compare as exact text.
         A condition that needs Spark raises a ConfigError, even for no records.
         """
-        self._require_columns([*self.missing, *(name for name in self.names if name not in cells)])
-        term = _numpy_term(self.sql, self._fields, self._exact_names(exact))
+        self._raise_if_any_absent([*self.missing, *(name for name in self.names if name not in cells)])
+        term = _numpy_term(self.sql, self._fields, self._exact_text_columns(exact))
         with np.errstate(all="ignore"):
             return term.compute(Records(cells, size)) == 1
 
     def needs_spark(self, exact: Collection[str]) -> bool:
         """Returns whether only Spark can evaluate the condition. Raises a DataError if a column is missing."""
-        self._require_columns(self.missing)
+        self._raise_if_any_absent(self.missing)
         try:
-            _numpy_term(self.sql, self._fields, self._exact_names(exact))
+            _numpy_term(self.sql, self._fields, self._exact_text_columns(exact))
         except ConfigError:
             return True
         return False
@@ -62,13 +62,13 @@ class Condition:
         """Returns the SQL that Spark runs for this condition. `table` supplies the SQL that reads each column."""
         from cate_spark.conditions.translation import translate
 
-        self._require_columns(self.missing)
-        return translate(self.sql, dict(self._fields), self._exact_names(exact), table).sql
+        self._raise_if_any_absent(self.missing)
+        return translate(self.sql, dict(self._fields), self._exact_text_columns(exact), table).sql
 
-    def _exact_names(self, exact: Collection[str]) -> frozenset[str]:
+    def _exact_text_columns(self, exact: Collection[str]) -> frozenset[str]:
         return frozenset(match_names(exact, self.names).values()) if exact else frozenset()
 
-    def _require_columns(self, absent: Sequence[str]) -> None:
+    def _raise_if_any_absent(self, absent: Sequence[str]) -> None:
         if absent:
             others = [name for name in self._columns if name not in absent]
             hint = did_you_mean(absent[0], others) or " Text goes in 'quotes', odd names in `backticks`."

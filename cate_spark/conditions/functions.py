@@ -53,11 +53,11 @@ def _arithmetic(sql: str, function: terms.ArrayFunction) -> Operation:
     return operation("number", f"nanvl({sql}, NULL)", function, is_inexact=True)
 
 
-def _zero_as_null(values: np.ndarray) -> np.ndarray:
+def _zeros_to_nan(values: np.ndarray) -> np.ndarray:
     return np.where(values == 0, np.nan, values)
 
 
-def _power(bases: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+def _power_keeping_nulls(bases: np.ndarray, exponents: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(bases) | np.isnan(exponents), np.nan, np.power(bases, exponents))
 
 
@@ -106,7 +106,7 @@ def long_remainder(text: Term, divisor: int) -> Term:
 add = _arithmetic("{0} + {1}", np.add)
 subtract = _arithmetic("{0} - {1}", np.subtract)
 multiply = _arithmetic("{0} * {1}", np.multiply)
-divide = _arithmetic("try_divide({0}, {1})", lambda a, b: a / _zero_as_null(b))
+divide = _arithmetic("try_divide({0}, {1})", lambda a, b: a / _zeros_to_nan(b))
 remainder = _arithmetic("{0} % nullif({1}, 0D)", np.fmod)
 negative = operation("number", "- {0}", np.negative)
 number_to_truth = operation("truth", "{0} <> 0D", lambda values: np.abs(np.sign(values)))
@@ -116,7 +116,8 @@ truth_to_number = operation("number", "double({0})", lambda values: values)
 # Text
 
 
-def _text_function(kind: Kind, sql: str, function: Callable[..., Any]) -> Operation:
+def _elementwise(kind: Kind, sql: str, function: Callable[..., Any]) -> Operation:
+    """Returns an operation that runs `sql` in Spark, and in NumPy calls `function` on each record that has no null."""
     return operation(kind, f"double({sql})" if kind == "number" else sql, terms.elementwise(function, kind))
 
 
@@ -126,17 +127,17 @@ def _slice(text: str, position: float, length: float = 1e9) -> str:
     return text[max(start, 0) : max(start + int(length), 0)]
 
 
-def _right(text: str, length: float) -> str:
+def _last_characters(text: str, length: float) -> str:
     return text[-int(length) :] if length >= 1 else ""
 
 
-def _replace(text: str, old: str, new: str) -> str:
+def _text_with_all_replaced(text: str, old: str, new: str) -> str:
     return text.replace(old, new) if old else text
 
 
 def _by_position(sql: str, function: Callable[..., str]) -> Operation:
     """Returns an operation on a text and positions in it, such as `substr`. A huge position gives null."""
-    apply = _text_function("text", sql, function)
+    apply = _elementwise("text", sql, function)
     return lambda text, *numbers: apply(text, *(below(1e9, number) for number in numbers))
 
 
@@ -148,19 +149,20 @@ def _if_written_as(regex: str, text: Term) -> Term:
         return found[1] if (found := whole.fullmatch(value)) else ""
 
     pattern = constant("text", rf"^{whole.pattern}\z")
-    return _text_function("text", "regexp_extract({0}, {1}, 1)", extract)(text, pattern)
+    return _elementwise("text", "regexp_extract({0}, {1}, 1)", extract)(text, pattern)
 
 
 def like(text: Term, pattern: str, escape: str, ignores_case: bool) -> Term:
+    """Returns the term of `text LIKE pattern`, or of ILIKE. Raises NeedsSparkError for a misplaced `escape`."""
     if ignores_case:
         text, pattern = _lower(text), pattern.lower()
-    regex = _like_regex(pattern, escape)
+    regex = _like_pattern_to_regex(pattern, escape)
     sql = "{0} LIKE {1} ESCAPE " + terms.quoted(escape)
-    test = _text_function("truth", sql, lambda value, _: bool(regex.fullmatch(value)))
+    test = _elementwise("truth", sql, lambda value, _: bool(regex.fullmatch(value)))
     return test(text, constant("text", pattern))
 
 
-def _like_regex(pattern: str, escape: str) -> re.Pattern[str]:
+def _like_pattern_to_regex(pattern: str, escape: str) -> re.Pattern[str]:
     pieces = []
     for piece in re.findall(f"{re.escape(escape)}.?|.", pattern, re.S):
         if piece[0] != escape:
@@ -173,8 +175,9 @@ def _like_regex(pattern: str, escape: str) -> re.Pattern[str]:
 
 
 def rlike(text: Term, pattern: str) -> Term:
+    """Returns the term of `text RLIKE pattern`: whether the Java regular expression matches anywhere in the text."""
     regex = _java_regex(pattern)
-    test = _text_function("truth", "{0} RLIKE {1}", lambda value, _: bool(regex.search(value)))
+    test = _elementwise("truth", "{0} RLIKE {1}", lambda value, _: bool(regex.search(value)))
     return test(text, constant("text", pattern))
 
 
@@ -193,36 +196,39 @@ def _java_regex(pattern: str) -> re.Pattern[str]:
 
 
 def text_to_number(text: Term) -> Term:
-    parse = _text_function("number", "try_cast({0} AS DOUBLE)", lambda value: float(value) if value else None)
+    """Returns the number where the text is a plain one, such as -1.5, and null elsewhere."""
+    parse = _elementwise("number", "try_cast({0} AS DOUBLE)", lambda value: float(value) if value else None)
     return parse(_if_written_as(PLAIN_NUMBER, text))
 
 
-_lower = _text_function("text", "lower({0})", str.lower)
-concatenate = _text_function("text", "concat({all})", lambda *texts: "".join(texts))
-text_to_level = _text_function("text", 'translate(lower({{0}}), "{}", "{}")'.format(*TYPOGRAPHIC), to_level)
+_lower = _elementwise("text", "lower({0})", str.lower)
+concatenate = _elementwise("text", "concat({all})", lambda *texts: "".join(texts))
+text_to_level = _elementwise("text", 'translate(lower({{0}}), "{}", "{}")'.format(*TYPOGRAPHIC), to_level)
 
 
 # Dates
 
 
-def _microseconds(moment: datetime) -> float:
+def _microseconds_since_1970(moment: datetime) -> float:
     return float((moment - _EPOCH) // timedelta(microseconds=1))
 
 
 def _days(dates: np.ndarray) -> np.ndarray:
+    """Returns the whole days since 1 January 1970."""
     return dates // MICROSECONDS_A_DAY
 
 
 def _months(dates: np.ndarray) -> np.ndarray:
     """Returns the whole months since January 1970."""
-    return _in_unit(_days(dates), "D", "M")
+    return _convert_time_unit(_days(dates), "D", "M")
 
 
 def _first_day(months: np.ndarray) -> np.ndarray:
-    return _in_unit(months, "M", "D")
+    """Returns the first day of each month, in days since 1970. The months count from January 1970."""
+    return _convert_time_unit(months, "M", "D")
 
 
-def _in_unit(counts: np.ndarray, unit: str, new_unit: str) -> np.ndarray:
+def _convert_time_unit(counts: np.ndarray, unit: str, new_unit: str) -> np.ndarray:
     moments = np.nan_to_num(counts).astype(np.int64).astype(f"datetime64[{unit}]")
     return np.where(np.isnan(counts), np.nan, moments.astype(f"datetime64[{new_unit}]").astype(np.int64))
 
@@ -232,10 +238,11 @@ def _day_of_month(dates: np.ndarray) -> np.ndarray:
 
 
 def _last_day(months: np.ndarray) -> np.ndarray:
+    """Returns the last day of each month, in days since 1970. The months count from January 1970."""
     return _first_day(months + 1) - 1
 
 
-def _months_later(dates: np.ndarray, count: np.ndarray) -> np.ndarray:
+def _dates_plus_whole_months(dates: np.ndarray, count: np.ndarray) -> np.ndarray:
     months = _months(dates) + np.trunc(count)
     days = np.minimum(_first_day(months) + _day_of_month(dates) - 1, _last_day(months))
     return days * MICROSECONDS_A_DAY + dates % MICROSECONDS_A_DAY
@@ -251,23 +258,24 @@ def _months_between(end: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 
 def _date_part(name: str, function: terms.ArrayFunction) -> Operation:
+    """Returns the operation of a SQL function, such as `year`, that gives one part of a date as a number."""
     return operation("number", f"double({name}({{0}}))", function)
 
 
-def _parse_iso_date(text: str) -> float | None:
+def _iso_date_to_microseconds(text: str) -> float | None:
     if not (found := re.fullmatch(_ISO_DATE, text)):
         return None
     year, month, day, hour, minute, second = (int(found[at] or at < 4) for at in range(1, 7))
     fraction = int((found[7] or "").ljust(6, "0"))
     try:
-        return _microseconds(datetime(year, month, day, hour, minute, second, fraction))
+        return _microseconds_since_1970(datetime(year, month, day, hour, minute, second, fraction))
     except ValueError:  # the 30th of February
         return None
 
 
 def text_to_date(text: Term) -> Term:
     """Returns the date where the text is one in ISO form, such as 2024-01-31 or 2024-01, and null elsewhere."""
-    parse = _text_function("date", "try_cast({0} AS TIMESTAMP_NTZ)", _parse_iso_date)
+    parse = _elementwise("date", "try_cast({0} AS TIMESTAMP_NTZ)", _iso_date_to_microseconds)
     return parse(_if_written_as(f"(?!0000){_ISO_DATE}", text))
 
 
@@ -275,7 +283,7 @@ def date_in_format(text: Term, date_format: str) -> Term:
     """Returns the date where the text has this format. ISO dates pass too, as a table's reader may rewrite cells."""
     regex, replacement = _date_regex(date_format)
     compiled, template = re.compile(regex), replacement.replace("$", "\\")
-    rewrite = _text_function("text", "regexp_replace({all})", lambda value, *_: compiled.sub(template, value))
+    rewrite = _elementwise("text", "regexp_replace({all})", lambda value, *_: compiled.sub(template, value))
     text = rewrite(text, constant("text", regex), constant("text", replacement))
     return terms.only_where(rlike(text, "^[0-9]{4}-[0-9]+-"), text_to_date(text))
 
@@ -298,6 +306,8 @@ def _date_regex(date_format: str) -> tuple[str, str]:
 
 
 def days_later(dates: Term, days: Term) -> Term:
+    """Returns the dates moved forward by the days, which may be fractional. A huge step gives null."""
+
     def later(start: np.ndarray, count: np.ndarray) -> np.ndarray:
         step = count * MICROSECONDS_A_DAY
         return start + np.where(np.abs(step) % 1 == 0.5, step + np.sign(step) / 2, np.rint(step))
@@ -310,7 +320,8 @@ def days_earlier(dates: Term, days: Term) -> Term:
 
 
 def months_later(dates: Term, months: Term) -> Term:
-    later = operation("date", "{0} + make_ym_interval(0, int({1}))", _months_later)
+    """Returns the dates moved forward by whole months. A day that the new month lacks becomes its last day."""
+    later = operation("date", "{0} + make_ym_interval(0, int({1}))", _dates_plus_whole_months)
     return later(dates, below(_MOST_MONTHS, months))
 
 
@@ -323,10 +334,7 @@ def _clock(read: Callable[[], float]) -> Operation:
     return lambda: Term("date", constant("date", read()).sql, compute)
 
 
-def _midnight() -> float:
-    return _microseconds(datetime.combine(date.today(), datetime.min.time()))
-
-
+_current_date = _clock(lambda: _microseconds_since_1970(datetime.combine(date.today(), datetime.min.time())))
 start_of_day = operation("date", "CAST(date({0}) AS TIMESTAMP_NTZ)", lambda x: _days(x) * MICROSECONDS_A_DAY)
 _end_of_month = operation(
     "date", "CAST(last_day({0}) AS TIMESTAMP_NTZ)", lambda x: _last_day(_months(x)) * MICROSECONDS_A_DAY
@@ -354,25 +362,25 @@ _DEFINITIONS: list[tuple[str, tuple[View, ...], Operation]] = [
     ("ceil ceiling", _NUMBER, _to_whole("ceil", np.ceil)),
     ("sqrt", _NUMBER, _arithmetic("sqrt({0})", np.sqrt)),
     ("exp", _NUMBER, _arithmetic("exp({0})", np.exp)),
-    ("ln log", _NUMBER, _arithmetic("ln({0})", lambda x: np.log(_zero_as_null(x)))),
-    ("log10", _NUMBER, _arithmetic("log10({0})", lambda x: np.log10(_zero_as_null(x)))),
-    ("pow power", _NUMBER * 2, _arithmetic("pow({0}, {1})", _power)),
+    ("ln log", _NUMBER, _arithmetic("ln({0})", lambda x: np.log(_zeros_to_nan(x)))),
+    ("log10", _NUMBER, _arithmetic("log10({0})", lambda x: np.log10(_zeros_to_nan(x)))),
+    ("pow power", _NUMBER * 2, _arithmetic("pow({0}, {1})", _power_keeping_nulls)),
     ("try_divide", _NUMBER * 2, divide),
     ("lower lcase", _TEXT, _lower),
-    ("upper ucase", _TEXT, _text_function("text", "upper({0})", str.upper)),
-    ("trim btrim", _TEXT, _text_function("text", "trim({0})", lambda text: text.strip(" "))),
-    ("ltrim", _TEXT, _text_function("text", "ltrim({0})", lambda text: text.lstrip(" "))),
-    ("rtrim", _TEXT, _text_function("text", "rtrim({0})", lambda text: text.rstrip(" "))),
-    ("length len char_length character_length", _TEXT, _text_function("number", "length({0})", len)),
+    ("upper ucase", _TEXT, _elementwise("text", "upper({0})", str.upper)),
+    ("trim btrim", _TEXT, _elementwise("text", "trim({0})", lambda text: text.strip(" "))),
+    ("ltrim", _TEXT, _elementwise("text", "ltrim({0})", lambda text: text.lstrip(" "))),
+    ("rtrim", _TEXT, _elementwise("text", "rtrim({0})", lambda text: text.rstrip(" "))),
+    ("length len char_length character_length", _TEXT, _elementwise("number", "length({0})", len)),
     ("substr substring", _TEXT + _NUMBER, _by_position("substr({0}, int({1}))", _slice)),
     ("substr substring", _TEXT + _NUMBER * 2, _by_position("substr({0}, int({1}), int({2}))", _slice)),
     ("left", _TEXT + _NUMBER, _by_position("left({0}, int({1}))", lambda text, n: _slice(text, 1, n))),
-    ("right", _TEXT + _NUMBER, _by_position("right({0}, int({1}))", _right)),
-    ("startswith", _TEXT * 2, _text_function("truth", "startswith({all})", str.startswith)),
-    ("endswith", _TEXT * 2, _text_function("truth", "endswith({all})", str.endswith)),
-    ("contains", _TEXT * 2, _text_function("truth", "contains({all})", str.__contains__)),
-    ("instr", _TEXT * 2, _text_function("number", "instr({all})", lambda text, part: text.find(part) + 1)),
-    ("replace", _TEXT * 3, _text_function("text", "replace({all})", _replace)),
+    ("right", _TEXT + _NUMBER, _by_position("right({0}, int({1}))", _last_characters)),
+    ("startswith", _TEXT * 2, _elementwise("truth", "startswith({all})", str.startswith)),
+    ("endswith", _TEXT * 2, _elementwise("truth", "endswith({all})", str.endswith)),
+    ("contains", _TEXT * 2, _elementwise("truth", "contains({all})", str.__contains__)),
+    ("instr", _TEXT * 2, _elementwise("number", "instr({all})", lambda text, part: text.find(part) + 1)),
+    ("replace", _TEXT * 3, _elementwise("text", "replace({all})", _text_with_all_replaced)),
     ("year", _DATE, _date_part("year", lambda x: _months(x) // 12 + 1970)),
     ("quarter", _DATE, _date_part("quarter", lambda x: _months(x) % 12 // 3 + 1)),
     ("month", _DATE, _date_part("month", lambda x: _months(x) % 12 + 1)),
@@ -390,7 +398,7 @@ _DEFINITIONS: list[tuple[str, tuple[View, ...], Operation]] = [
     ("date_add dateadd", _DATE + _NUMBER, lambda x, n: days_later(start_of_day(x), truncated(n))),
     ("date_sub", _DATE + _NUMBER, lambda x, n: days_earlier(start_of_day(x), truncated(n))),
     ("add_months", _DATE + _NUMBER, lambda x, n: months_later(start_of_day(x), n)),
-    ("current_date curdate", (), _clock(_midnight)),
+    ("current_date curdate", (), _current_date),
     ("current_timestamp now", (), _clock(lambda: time.time_ns() // 1000)),
 ]
 FUNCTIONS = {

@@ -79,7 +79,7 @@ def of_term(term: Term) -> Operand:
             return functions.text_to_level(term) if view == "level" else term
         if convert := _CONVERSIONS.get((term.kind, KINDS[view])):
             return convert(term)
-        raise _mismatch(term.kind, view)
+        raise _wrong_kind_error(term.kind, view)
 
     return Operand(read, term.kind)
 
@@ -117,7 +117,7 @@ def of_literal(literal: Literal) -> Operand:
                 return constant(kind, moment)
             if _is_meant_as_date(text):
                 raise UnreadableDateError(text)
-        raise _mismatch("text" if literal.is_quoted else "number", view)
+        raise _wrong_kind_error("text" if literal.is_quoted else "number", view)
 
     return Operand(cache(read), literals=(literal,))
 
@@ -154,7 +154,7 @@ def plus_or_minus(left: Operand, right: Operand, is_minus: bool) -> Operand:
         if view == "filled":
             return terms.coalesce(*map(_true_if_filled, results.values()))
         if KINDS[view] not in results:
-            raise _mismatch("number", view)
+            raise _wrong_kind_error("number", view)
         return results[KINDS[view]]
 
     return Operand(read, has_cells=True)
@@ -166,7 +166,7 @@ def compare(symbol: str, left: Operand, right: Operand) -> Term:
         return terms.compare(symbol, left.read(view), right.read(view))
     # The types are unknown, so each record is compared as numbers if both sides read so, else dates, else text.
     ways = []
-    for way in (_as_numbers, _as_dates, _as_text):
+    for way in (_compare_as_numbers, _compare_as_dates, _compare_as_text):
         with suppress(NeedsSparkError):
             ways.append(way(symbol, left, right))
     if not ways:
@@ -206,7 +206,7 @@ def common_view(operands: Sequence[Operand], is_equality: bool) -> View | None:
     return "id" if any(re.fullmatch(f"-?[0-9]{{{_MOST_DIGITS + 1},}}", text) for text in texts) else "number"
 
 
-def _as_numbers(symbol: str, left: Operand, right: Operand) -> Term:
+def _compare_as_numbers(symbol: str, left: Operand, right: Operand) -> Term:
     first, second = left.read("number"), right.read("number")
     if symbol == "=":
         with suppress(NeedsSparkError):  # long ids are left to the comparison as text, if there is one
@@ -215,11 +215,11 @@ def _as_numbers(symbol: str, left: Operand, right: Operand) -> Term:
     return terms.compare(symbol, first, second)
 
 
-def _as_dates(symbol: str, left: Operand, right: Operand) -> Term:
+def _compare_as_dates(symbol: str, left: Operand, right: Operand) -> Term:
     return terms.compare(symbol, left.read("date"), right.read("date"))
 
 
-def _as_text(symbol: str, left: Operand, right: Operand) -> Term:
+def _compare_as_text(symbol: str, left: Operand, right: Operand) -> Term:
     """Returns the comparison as text. For < and >, it is null where either side looks like a number or a date."""
     view: View = "level" if symbol == "=" else "text"
     tests = [left.read("filled"), right.read("filled")]
@@ -246,9 +246,10 @@ def _is_meant_as_date(text: str) -> bool:
 
 
 def _true_if_filled(term: Term) -> Term:
+    """Returns a term that is true where this term has a value, and null elsewhere."""
     return terms.only_where(terms.negation(terms.is_null(term)), constant("truth", 1.0))
 
 
-def _mismatch(kind: Kind, view: View) -> NeedsSparkError:
+def _wrong_kind_error(kind: Kind, view: View) -> NeedsSparkError:
     nouns = {"number": "a number", "truth": "a truth value", "date": "a date", "text": "text"}
     return NeedsSparkError(f"{nouns[kind]} in the place of {nouns[KINDS[view]]}")

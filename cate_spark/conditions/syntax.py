@@ -56,14 +56,14 @@ class Syntax:
             if following.token_type == TokenType.L_PAREN and self._may_name_a_function(token):
                 token.token_type, token.text = TokenType.VAR, _FUNCTION_PREFIX + token.text.lower()
         try:
-            self.tree = self._parse(self._tokens)
+            self.tree = self._tokens_to_tree(self._tokens)
         except ParseError:
             # Spark lets a column have the name of a keyword, such as `limit`.
             for token in self._tokens:
                 is_type = token.token_type in _SPARK.parser_class.TYPE_TOKENS
                 if self._is_word(token) and not is_type and not _OPERATOR_WORDS.fullmatch(token.text.lower()):
                     token.token_type = TokenType.VAR
-            self.tree = self._parse(self._tokens)
+            self.tree = self._tokens_to_tree(self._tokens)
         if self.tree.find(exp.Parameter, exp.Placeholder):
             raise ParseError("A condition cannot hold a variable")
         columns = sorted(self.tree.find_all(exp.Column), key=lambda column: column.this.meta.get("start", 0))
@@ -83,7 +83,7 @@ class Syntax:
             for first in range(max(inside[0] - extra, 0), inside[0] + 1):
                 tokens = self._tokens[first : inside[-1] + 1 + extra - (inside[0] - first)]
                 try:
-                    if self._parse(tokens) == node:
+                    if self._tokens_to_tree(tokens) == node:
                         return tokens[0].start, tokens[-1].end + 1
                 except ParseError:
                     continue
@@ -103,7 +103,7 @@ class Syntax:
                 done = edit.stop
         return "".join([*pieces, self._sql[done:stop], "\n"])  # the text may end in a comment
 
-    def _parse(self, tokens: list[Token]) -> Node:
+    def _tokens_to_tree(self, tokens: list[Token]) -> Node:
         trees = _SPARK.parser().parse_into(exp.Condition, tokens, self._sql)
         if len(trees) != 1 or not isinstance(trees[0], Node):
             raise ParseError("A condition is one expression")
@@ -155,7 +155,8 @@ def _with_whole_strings(tokens: list[Token], sql: str) -> list[Token]:
         if token.token_type in (TokenType.STRING, TokenType.RAW_STRING):
             written = sql[token.start : token.end + 1]
             is_raw = token.token_type == TokenType.RAW_STRING
-            token.token_type, token.text = TokenType.STRING, written[2:-1] if is_raw else _unescaped(written)
+            token.token_type = TokenType.STRING
+            token.text = written[2:-1] if is_raw else _string_literal_value(written)
             if merged and (last := merged[-1]).token_type == TokenType.STRING:
                 is_doubled_quote = last.end + 1 == token.start and sql[last.end] == written[0]  # 'o''hara'
                 last.text += written[0] * is_doubled_quote + token.text
@@ -165,7 +166,7 @@ def _with_whole_strings(tokens: list[Token], sql: str) -> list[Token]:
     return merged
 
 
-def _unescaped(written: str) -> str:
+def _string_literal_value(written: str) -> str:
     def character(escape: re.Match[str]) -> str:
         code = escape[1]
         if len(code) == 1:

@@ -58,7 +58,7 @@ def elementwise(function: Callable[..., Any], kind: Kind) -> ArrayFunction:
 
     def apply(*arrays: np.ndarray) -> np.ndarray:
         present = ~reduce(operator.or_, map(_null_mask, arrays))
-        results = _repeat(len(present), kind, None)
+        results = _constant_array(len(present), kind, None)
         results[present] = list(map(function, *(array[present].tolist() for array in arrays)))
         return results
 
@@ -80,7 +80,7 @@ def constant(kind: Kind, value: float | str | None) -> Term:
         sql = f"TIMESTAMP_NTZ '{np.datetime64(int(value), 'us')}'"
     else:
         sql = str(bool(value)) if kind == "truth" else f"({value}D)"
-    return Term(kind, sql, lambda records: _repeat(records.size, kind, value))
+    return Term(kind, sql, lambda records: _constant_array(records.size, kind, value))
 
 
 def compare(symbol: str, left: Term, right: Term) -> Term:
@@ -113,10 +113,12 @@ def is_in(term: Term, options: Sequence[Term]) -> Term:
 
 
 def all_of(*terms: Term) -> Term:
+    """Returns the term of SQL's AND over all the terms."""
     return _connect("AND", 0, terms)
 
 
 def any_of(*terms: Term) -> Term:
+    """Returns the term of SQL's OR over all the terms."""
     return _connect("OR", 1, terms)
 
 
@@ -178,7 +180,7 @@ def _connect(word: str, decisive: int, terms: Sequence[Term]) -> Term:
     return operation("truth", f" {word} ".join(f"{{{at}}}" for at in range(len(terms))), connected)(*terms)
 
 
-def _repeat(size: int, kind: Kind, value: float | str | None) -> np.ndarray:
+def _constant_array(size: int, kind: Kind, value: float | str | None) -> np.ndarray:
     values = np.empty(size, object if kind == "text" else float)
     values[:] = value
     return values

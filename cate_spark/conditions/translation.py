@@ -81,7 +81,7 @@ def translate(sql: str, fields: Fields, exact: Collection[str], table: SparkTabl
 
 
 class _Translator:
-    """The translator of one condition. Its methods each return the operand or the term for one type of node."""
+    """The translator of one condition. A method named after a piece of SQL returns that piece's operand or term."""
 
     def __init__(
         self, syntax: Syntax, fields: Fields, exact: Collection[str], table: SparkTable | None
@@ -93,7 +93,7 @@ class _Translator:
         """Returns the node as an operand. Raises NeedsSparkError if it cannot be translated or left to Spark."""
         if id(node) not in self._operands:
             try:
-                self._operands[id(node)] = self._translate(node)
+                self._operands[id(node)] = self._node_to_operand(node)
             except NeedsSparkError as error:
                 self._operands[id(node)] = self._left_to_spark(node) or error
         if isinstance(found := self._operands[id(node)], NeedsSparkError):
@@ -101,38 +101,39 @@ class _Translator:
         return found
 
     def _read(self, node: Node, view: View) -> Term:
+        """Returns the node's term in this view. Raises NeedsSparkError if it has none."""
         return self.operand(node).read(view)
 
-    def _translate(self, node: Node) -> Operand:
+    def _node_to_operand(self, node: Node) -> Operand:
         if parts := mention_of(node):
             field = self._fields[parts]
-            return operands.of_column(partial(self._view, field), field.column in self._exact)
-        if literal := _literal(node):
+            return operands.of_column(partial(self._column_term, field), field.column in self._exact)
+        if literal := _as_literal(node):
             return operands.of_literal(literal)
         if call := _call(node):
-            return self._function(*call)
+            return self._function_call_operand(*call)
         match node:
             case exp.Paren():
                 return self.operand(node.this)
             case exp.Null():
                 return operands.NULL
             case exp.Case():
-                return self._case(node)
+                return self._case_operand(node)
             case exp.Cast():
-                return self._cast(node.this, _type_name(node.to), node.to.expressions)
+                return self._cast_operand(node.this, _cast_type_name(node.to), node.to.expressions)
             case exp.Add() | exp.Sub():
-                return self._plus_or_minus(node)
+                return self._plus_or_minus_operand(node)
         is_predicate = isinstance(node, (*_PREDICATES, exp.Boolean))
-        return of_term(self._predicate(node) if is_predicate else self._arithmetic(node))
+        return of_term(self._predicate_term(node) if is_predicate else self._arithmetic_term(node))
 
-    def _view(self, field: Field, view: View) -> Term:
+    def _column_term(self, field: Field, view: View) -> Term:
         kind = KINDS[view]
         if self._table and view != "filled" and self._table.is_nested(field):
             raise NeedsSparkError(f"the nested column {field.column!r}")
         sql = f"CAST({self._table.view(field, view)} AS {SQL_TYPES[kind]})" if self._table else ""
         return Term(kind, sql, lambda records: records.view(field, view))
 
-    def _predicate(self, node: Node) -> Term:
+    def _predicate_term(self, node: Node) -> Term:
         term = self._plain_predicate(node)
         return terms.negation(term) if node.args.get("negate") else term
 
@@ -150,10 +151,8 @@ class _Translator:
             case exp.Is(expression=exp.Null()):
                 return terms.is_null(self._read(node.this, "filled"))
             case exp.Is(expression=exp.Boolean()):
-                test = terms.compare(
-                    "=", self._read(node.this, "truth"), self._plain_predicate(node.expression)
-                )
-                return terms.coalesce(test, constant("truth", 0.0))
+                sides = self._read(node.this, "truth"), self._plain_predicate(node.expression)
+                return terms.coalesce(terms.compare("=", *sides), constant("truth", 0.0))
             case exp.EQ() | exp.LT() | exp.LTE() | exp.GT() | exp.GTE():
                 return self._compare(_SYMBOLS[type(node)], node.this, node.expression)
             case exp.NEQ():
@@ -165,17 +164,17 @@ class _Translator:
                 low, high = node.args["low"], node.args["high"]
                 return terms.all_of(self._compare(">=", node.this, low), self._compare("<=", node.this, high))
             case exp.In() if node.expressions:
-                return self._in(node.this, node.expressions)
+                return self._in_list_term(node.this, node.expressions)
             case exp.Like() | exp.ILike():
-                return self._like(node, "\\")
+                return self._like_term(node, "\\")
             case exp.Escape(this=exp.Like() | exp.ILike()) if re.fullmatch("[^{}]", node.expression.name):
-                test = self._like(node.this, node.expression.name)
+                test = self._like_term(node.this, node.expression.name)
                 return terms.negation(test) if node.this.args.get("negate") else test
             case exp.RegexpLike():
                 return functions.rlike(self._read(node.this, "text"), _pattern(node.expression, "RLIKE"))
         raise _needs_spark_error(node)
 
-    def _arithmetic(self, node: Node) -> Term:
+    def _arithmetic_term(self, node: Node) -> Term:
         number = partial(self._read, view="number")
         match node:
             case exp.Neg():
@@ -187,7 +186,7 @@ class _Translator:
             case exp.IntDiv():
                 return functions.truncated(functions.divide(number(node.this), number(node.expression)))
             case exp.Mod():
-                return self._remainder(node.this, node.expression)
+                return self._remainder_term(node.this, node.expression)
             case exp.Interval() if (interval := _interval(node)) and not interval.months:
                 return constant("number", interval.days)  # to compare with the days between two dates
         raise _needs_spark_error(node)
@@ -195,14 +194,14 @@ class _Translator:
     def _compare(self, symbol: str, left: Node, right: Node) -> Term:
         return operands.compare(symbol, self.operand(left), self.operand(right))
 
-    def _in(self, node: Node, options: Sequence[Node]) -> Term:
+    def _in_list_term(self, node: Node, options: Sequence[Node]) -> Term:
         subject, listed = self.operand(node), [self.operand(option) for option in options]
         view = operands.common_view([subject, *listed], is_equality=True)
-        if view and all(_literal(option) or isinstance(option, exp.Null) for option in options):
+        if view and all(_as_literal(option) or isinstance(option, exp.Null) for option in options):
             return terms.is_in(subject.read(view), [option.read(view) for option in listed])
         return terms.any_of(*(operands.compare("=", subject, option) for option in listed))
 
-    def _like(self, node: Node, escape: str) -> Term:
+    def _like_term(self, node: Node, escape: str) -> Term:
         text, patterns = self._read(node.this, "text"), [node.expression]
         if isinstance(node.expression, (exp.Any, exp.All)):
             listed = node.expression.this
@@ -213,13 +212,13 @@ class _Translator:
         is_all = isinstance(node.expression, exp.All) != bool(node.args.get("negate"))
         return terms.all_of(*tests) if is_all else terms.any_of(*tests)
 
-    def _remainder(self, dividend: Node, divisor: Node) -> Term:
+    def _remainder_term(self, dividend: Node, divisor: Node) -> Term:
         term = functions.remainder(self._read(dividend, "number"), self._read(divisor, "number"))
-        if mention_of(dividend) and 0 < (whole := _whole_number(divisor) or 0) < 10**15:
+        if mention_of(dividend) and 0 < (whole := _as_integer(divisor) or 0) < 10**15:
             return terms.coalesce(functions.long_remainder(self._read(dividend, "text"), whole), term)
         return term
 
-    def _plus_or_minus(self, node: Node) -> Operand:
+    def _plus_or_minus_operand(self, node: Node) -> Operand:
         start, step, is_minus = node.this, node.expression, isinstance(node, exp.Sub)
         if not is_minus and _interval(start):  # as in INTERVAL 1 DAY + opened
             start, step = step, start
@@ -230,7 +229,7 @@ class _Translator:
             return of_term(functions.days_later(moved_by_months, days))
         return operands.plus_or_minus(self.operand(node.this), self.operand(node.expression), is_minus)
 
-    def _case(self, node: exp.Case) -> Operand:
+    def _case_operand(self, node: exp.Case) -> Operand:
         branches = node.args["ifs"]
         tests = [
             self._compare("=", node.this, branch.this) if node.this else self._read(branch.this, "truth")
@@ -240,7 +239,7 @@ class _Translator:
         default = self.operand(node.args["default"]) if node.args.get("default") else operands.NULL
         return _choice_by(tests, [*results, default])
 
-    def _cast(self, node: Node, name: str, parameters: Sequence[Node] = ()) -> Operand:
+    def _cast_operand(self, node: Node, name: str, parameters: Sequence[Node] = ()) -> Operand:
         operand = self.operand(node)
         if name in ("bigint", "double") and (mention_of(node) or operand.kind == "date"):
             # As such a number, a timestamp is its seconds since 1970.
@@ -253,7 +252,7 @@ class _Translator:
             decimals = int(parameters[1].name) if len(parameters) > 1 else 0
             rounded = functions.rounded(operand.read("number"), decimals)
             return of_term(functions.below(10.0 ** (digits - decimals), rounded))
-        if name == "boolean" and (operand.kind == "number" or _whole_number(node) is not None):
+        if name == "boolean" and (operand.kind == "number" or _as_integer(node) is not None):
             return of_term(functions.number_to_truth(operand.read("number")))
         if name == "date":
             return of_term(functions.start_of_day(operand.read("period")))
@@ -261,12 +260,12 @@ class _Translator:
             raise NeedsSparkError(f"a cast to {name.upper()}")
         return of_term(operand.read(_CAST_VIEWS[name]))
 
-    def _function(self, name: str, arguments: Sequence[Node]) -> Operand:
+    def _function_call_operand(self, name: str, arguments: Sequence[Node]) -> Operand:
         if function := FUNCTIONS.get((name, len(arguments))):
             return of_term(function.apply(*map(self._read, arguments, function.views)))
         match name, arguments:
             case _, [value] if name in _CAST_FUNCTIONS:
-                return self._cast(value, name)
+                return self._cast_operand(value, name)
             case ("coalesce", [_, *_]) | ("nvl" | "ifnull", [_, _]):
                 return operands.choice(list(map(self.operand, arguments)), terms.coalesce)
             case "least" | "greatest", [_, _, *_]:
@@ -283,19 +282,19 @@ class _Translator:
             case "concat", [_, *_]:
                 return of_term(functions.concatenate(*(self._read(each, "text") for each in arguments)))
             case "mod", [dividend, divisor]:
-                return of_term(self._remainder(dividend, divisor))
+                return of_term(self._remainder_term(dividend, divisor))
             case "regexp_like", [text, pattern]:
                 return of_term(functions.rlike(self._read(text, "text"), _pattern(pattern, name)))
             case "round", [value]:
                 return of_term(functions.rounded(self._read(value, "number"), 0))
-            case "round", [value, places] if (count := _whole_number(places)) is not None and abs(count) < 40:
+            case "round", [value, places] if (count := _as_integer(places)) is not None and abs(count) < 40:
                 return of_term(functions.rounded(self._read(value, "number"), count))
             case "to_date" | "try_to_date" | "to_timestamp" | "try_to_timestamp", [text, date_format]:
-                term = self._date_in_format(self._read(text, "text"), _pattern(date_format, name))
+                term = self._parsed_date_term(self._read(text, "text"), _pattern(date_format, name))
                 return of_term(functions.start_of_day(term) if name.endswith("date") else term)
         raise NeedsSparkError(f"the function {name}")
 
-    def _date_in_format(self, text: Term, date_format: str) -> Term:
+    def _parsed_date_term(self, text: Term, date_format: str) -> Term:
         try:
             return functions.date_in_format(text, date_format)
         except NeedsSparkError:
@@ -368,6 +367,7 @@ class _Translator:
 
 
 def _choice_by(tests: Sequence[Term], options: Sequence[Operand]) -> Operand:
+    """Returns the operand of a CASE: the option of the first test that is true, or else the last option."""
     return operands.choice(options, lambda *results: terms.case_when(tests, results))
 
 
@@ -390,7 +390,7 @@ def _call(node: Node) -> tuple[str, list[Node]] | None:
     return None
 
 
-def _literal(node: Node) -> Literal | None:
+def _as_literal(node: Node) -> Literal | None:
     if isinstance(node, exp.Literal):
         return Literal(node.name, node.is_string)
     if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal) and node.this.is_number:
@@ -398,8 +398,8 @@ def _literal(node: Node) -> Literal | None:
     return None
 
 
-def _whole_number(node: Node) -> int | None:
-    literal = _literal(node)
+def _as_integer(node: Node) -> int | None:
+    literal = _as_literal(node)
     return int(literal.text) if literal and re.fullmatch("-?[0-9]+", literal.text) else None
 
 
@@ -420,7 +420,7 @@ def _interval(node: Node) -> _Interval | None:
     if isinstance(node, exp.Add):  # as in INTERVAL 1 YEAR 6 MONTHS
         first, second = _interval(node.this), _interval(node.expression)
         return _Interval(first.months + second.months, first.days + second.days) if first and second else None
-    if not isinstance(node, exp.Interval) or (count := _whole_number(node.this)) is None:
+    if not isinstance(node, exp.Interval) or (count := _as_integer(node.this)) is None:
         return None
     unit = node.text("unit").lower().removesuffix("s")
     if unit not in _MONTHS_IN and unit not in _DAYS_IN:
@@ -428,7 +428,7 @@ def _interval(node: Node) -> _Interval | None:
     return _Interval(float(count * _MONTHS_IN.get(unit, 0)), float(count * _DAYS_IN.get(unit, 0)))
 
 
-def _type_name(data_type: exp.DataType) -> str:
+def _cast_type_name(data_type: exp.DataType) -> str:
     name = data_type.this.name.lower()
     return "timestamp" if name.startswith("timestamp") else "string" if name in ("text", "varchar") else name
 

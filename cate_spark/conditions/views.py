@@ -70,10 +70,10 @@ class Records:
     def view(self, field: Field, view: View) -> np.ndarray:
         """Returns the field's value for each record, in this view."""
         if (field, view) not in self._views:
-            self._views[field, view] = _compute_view(self._cells_of(field), view, field.column)
+            self._views[field, view] = _values_in_view(self._arrow_cells_of(field), view, field.column)
         return self._views[field, view]
 
-    def _cells_of(self, field: Field) -> pa.Array:
+    def _arrow_cells_of(self, field: Field) -> pa.Array:
         cells = self._cells[field.column]
         if pa.types.is_dictionary(cells.type):
             cells = cells.cast(cells.type.value_type)
@@ -118,7 +118,7 @@ def text_to_dates(text: pa.Array, view: View) -> np.ndarray:
     return np.rint(days * (MICROSECONDS_A_DAY / step)) * step
 
 
-def _compute_view(cells: pa.Array, view: View, column: str) -> np.ndarray:
+def _values_in_view(cells: pa.Array, view: View, column: str) -> np.ndarray:
     kind = cells.type
     if view == "filled":
         is_filled = cells.is_valid().to_numpy(False) if pa.types.is_nested(kind) else has_value(cells)
@@ -131,7 +131,7 @@ def _compute_view(cells: pa.Array, view: View, column: str) -> np.ndarray:
     is_number = any(test(kind) for test in _NUMBER_TESTS)
     if view in ("date", "period"):
         if is_date:
-            return _utc_timestamps(cells).view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False)
+            return _to_utc_timestamps(cells).view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False)
         if is_number and view == "date":
             return np.full(len(cells), np.nan)
         return text_to_dates(pa.array(_text_view(cells, "text"), pa.string()), view)
@@ -145,7 +145,7 @@ def _compute_view(cells: pa.Array, view: View, column: str) -> np.ndarray:
     return np.abs(np.sign(numbers)) if view == "truth" else numbers
 
 
-def _utc_timestamps(cells: pa.Array) -> pa.Array:
+def _to_utc_timestamps(cells: pa.Array) -> pa.Array:
     in_utc = cells.view(pa.timestamp(cells.type.unit)) if pa.types.is_timestamp(cells.type) else cells
     return in_utc.cast(pa.timestamp("us"), safe=False)
 
@@ -153,7 +153,7 @@ def _utc_timestamps(cells: pa.Array) -> pa.Array:
 def _text_view(cells: pa.Array, view: View) -> np.ndarray:
     """Returns the cells in the view "text" or "level". An empty cell is None."""
     if pa.types.is_timestamp(cells.type):
-        cells = _utc_timestamps(cells)
+        cells = _to_utc_timestamps(cells)
     elif not (pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)):
         cells = cells.cast(pa.large_string())
     encoded = cells.dictionary_encode()

@@ -13,10 +13,10 @@ from cate_spark.storage.filesystems import using_spark_filesystems
 
 def through_active_session() -> AbstractContextManager[None]:
     """Returns a context in which URLs are opened through the active Spark session, if any. It starts none."""
-    return using_spark_filesystems(cache(_filesystem))
+    return using_spark_filesystems(cache(_active_session_filesystem))
 
 
-def _filesystem(scheme: str, authority: str) -> fsspec.AbstractFileSystem | None:
+def _active_session_filesystem(scheme: str, authority: str) -> fsspec.AbstractFileSystem | None:
     if "pyspark" not in sys.modules:
         return None
     from cate_spark.spark.hadoop import hadoop_filesystem

@@ -29,7 +29,7 @@ def pinned(spark: SparkSession, location: str) -> str:
     read_table(spark, location)  # raises if it cannot be opened
     # A view has no snapshots, and a name that gives a branch or a version takes no second one.
     with suppress(PySparkException, DataError):
-        if (snapshot := _current_snapshot(spark, name)) is not None:
+        if (snapshot := _current_snapshot_id(spark, name)) is not None:
             read_table(spark, at_snapshot := f"{location.rstrip()} VERSION AS OF {snapshot}")
             return at_snapshot
     return location
@@ -48,10 +48,11 @@ def read_table(spark: SparkSession, location: str) -> DataFrame:
 
 
 def error_summary(error: Exception) -> str:
+    """Returns the first line of the error's message."""
     return str(error).strip().splitlines()[0]
 
 
-def _current_snapshot(spark: SparkSession, name: str) -> int | None:
+def _current_snapshot_id(spark: SparkSession, name: str) -> int | None:
     facts = {row[0]: row[1] for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()}
     match facts.get("Provider", "").lower():
         case "delta":

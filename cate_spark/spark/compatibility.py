@@ -44,7 +44,7 @@ def require_java(jvm: Any) -> None:
 
 def java_fault(spark: str, java: str) -> str | None:
     """Returns a message if this version of Spark does not run on this version of Java, and otherwise None."""
-    newest = _NEWEST_JAVA.get(_minor(spark))
+    newest = _NEWEST_JAVA.get(_major_dot_minor(spark))
     if newest is None or int(java.partition(".")[0]) <= newest:
         return None
     return (
@@ -55,7 +55,7 @@ def java_fault(spark: str, java: str) -> str | None:
 
 def python_faults(client: str, server: str, has_distutils: bool) -> Iterator[str]:
     """Yields a message for each reason why PySpark, of version `client`, cannot work with the JVM's Spark, `server`."""
-    if _minor(client) != (wanted := _minor(server)):
+    if _major_dot_minor(client) != (wanted := _major_dot_minor(server)):
         yield (
             f"PySpark is {client}, but the Spark that it started is {server}. Run `pip install 'pyspark=={wanted}.*'`, "
             "or unset SPARK_HOME."
@@ -64,19 +64,19 @@ def python_faults(client: str, server: str, has_distutils: bool) -> Iterator[str
         yield f"PySpark {client} imports distutils, which this Python lacks. Run `pip install setuptools`."
 
 
-def _minor(version: str) -> str:
+def _major_dot_minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
 def driver_versions() -> dict[str, str]:
     """Returns the versions of Python, of this package and of its libraries in this process, by name."""
-    return json.loads(_version_reporter()())
+    return json.loads(_make_versions_json_function()())
 
 
 def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
     """Returns the executors' distinct results of `driver_versions`. Raises a ConfigError if one lacks a library."""
     tasks = _CONNECT_TASKS if is_connect(spark) else min(spark.sparkContext.defaultParallelism, _MOST_TASKS)
-    report = F.udf(_version_reporter(), "string", useArrow=False).asNondeterministic()
+    report = F.udf(_make_versions_json_function(), "string", useArrow=False).asNondeterministic()
     try:
         rows = spark.range(tasks, numPartitions=tasks).select(report()).collect()
     except Exception as error:
@@ -93,7 +93,7 @@ def first_cause(error: Exception) -> str:
     return (causes[-1] if causes else str(error).strip().partition("\n")[0])[:300]
 
 
-def _version_reporter() -> Callable[[], str]:
+def _make_versions_json_function() -> Callable[[], str]:
     # A nested function is pickled whole, and so runs where this package cannot be imported.
     def report() -> str:
         modules = {name: import_module(name) for name in ("cate_spark", *_LIBRARIES)}

@@ -72,24 +72,27 @@ class _ViewFrame:
         """Returns the name of the column that holds this view of the field. `frame()` adds that column."""
         if (field, view) not in self._labels:
             label = self._labels[field, view] = f"__view{len(self._labels)}"
-            self._pending[label] = _view_of(*self._column_and_type(field), view)
+            self._pending[label] = _view_of(*self._field_sql_and_type(field), view)
         return self._labels[field, view]
 
     def is_nested(self, field: Field) -> bool:
-        return not isinstance(self._column_and_type(field)[1], _SCALARS)
+        """Returns whether the field holds arrays, maps or structs."""
+        return not isinstance(self._field_sql_and_type(field)[1], _SCALARS)
 
     def kind_of(self, sql: str) -> Kind | None:
         """Returns whether the SQL gives a number, truth value, date or text, or None if none of these or invalid."""
         try:
-            found = self._type_of(sql)
+            found = self._result_type_of(sql)
         except (ParseException, AnalysisException):
             return None
         return next((kind for kind, types in _KINDS.items() if isinstance(found, types)), None)
 
     def is_condition(self, sql: str) -> bool:
-        return self._type_of(sql) in (T.BooleanType(), T.NullType())
+        """Returns whether the SQL gives a boolean. Raises Spark's own error if it is invalid."""
+        return self._result_type_of(sql) in (T.BooleanType(), T.NullType())
 
     def frame(self) -> DataFrame:
+        """Returns the DataFrame with a column for each view asked for so far."""
         if self._pending:
             self._frame, self._pending = self._frame.withColumns(self._pending), {}
         return self._frame
@@ -100,14 +103,14 @@ class _ViewFrame:
         names |= {label: ".".join([field.column, *field.path]) for (field, _), label in self._labels.items()}
         return re.sub(r"__\w+", lambda label: names.get(label[0], label[0]), message)
 
-    def _column_and_type(self, field: Field) -> tuple[str, T.DataType]:
+    def _field_sql_and_type(self, field: Field) -> tuple[str, T.DataType]:
         column = self._slots[field.column]
         if not field.path:
             return column, self._source.schema[column].dataType
         column += "".join(".`{}`".format(name.replace("`", "``")) for name in field.path)
         return column, self._source.selectExpr(column).schema[0].dataType
 
-    def _type_of(self, sql: str) -> T.DataType:
+    def _result_type_of(self, sql: str) -> T.DataType:
         sql = _without_variables(sql)
         _ = self.frame().where(f"{sql} IS NULL").columns  # refuses aggregates and windows
         return self.frame().selectExpr(sql).schema[0].dataType
@@ -184,11 +187,11 @@ def text_sql(column: str, kind: T.DataType) -> str:
 
 def any_filled_sql(columns: Sequence[str], kinds: Mapping[str, T.DataType]) -> str:
     """Returns SQL that is true where any of the columns has a value, as `cells.has_value` judges it, and else null."""
-    cases = (f"WHEN {_filled_sql(column, kinds[column])} THEN true" for column in columns)
+    cases = (f"WHEN {_has_value_sql(column, kinds[column])} THEN true" for column in columns)
     return f"CASE {' '.join(cases)} END"
 
 
-def _filled_sql(column: str, kind: T.DataType) -> str:
+def _has_value_sql(column: str, kind: T.DataType) -> str:
     if isinstance(kind, T.StringType):
         return f"{column} NOT RLIKE r'{_NO_VALUE}'"
     return f"{column} <> double('nan')" if isinstance(kind, FLOATS) else f"{column} IS NOT NULL"

@@ -59,7 +59,7 @@ def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
             added["status"] = added["status"].fill_null(_REJECTED)
             yield pa.record_batch([*arrow.columns, *added.values()], [*arrow.schema.names, *added])
 
-    added = _schema(_predictions(model, _empty_decisions(ruled)))
+    added = _spark_schema_of(_predictions(model, _empty_decisions(ruled)))
     return frame.mapInArrow(predict, T.StructType([*frame.schema, *added]))
 
 
@@ -144,10 +144,10 @@ def read_incoming(
 def _flag_bad_ids(table: Table) -> Table:
     """Returns the table with a `problem`, and no key, in every row whose id is empty or repeated."""
     keys = table.frame.select("key").where(F.col("key").isNotNull())
-    repeated = _repeated_keys(keys)
+    repeated = _repeated_key_counts(keys)
     problem = F.when(F.col("key").isNull(), EMPTY_ID)
     # Hashes are quicker to shuffle and count than ids, and usually show that no id repeats.
-    if count := _repeated_keys(keys.select(F.xxhash64("key").alias("key"))).count():
+    if count := _repeated_key_counts(keys.select(F.xxhash64("key").alias("key"))).count():
         if count < _BROADCAST_IDS:
             table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
         else:
@@ -157,7 +157,7 @@ def _flag_bad_ids(table: Table) -> Table:
     return table.with_frame(table.frame.withColumns(changes).drop("count"))
 
 
-def _repeated_keys(keys: DataFrame) -> DataFrame:
+def _repeated_key_counts(keys: DataFrame) -> DataFrame:
     # Nearly all keys are distinct, so a partial count before the shuffle would be wasted.
     return keys.repartition("key").groupBy("key").count().where(F.col("count") > 1)
 
@@ -193,7 +193,7 @@ def _map_with_id(
     records: DataFrame, work: Callable[[Batches], Batches], example: dict[str, pa.Array], model: Model
 ) -> DataFrame:
     """Returns the DataFrame that `work` yields from the records: the id, then columns typed as in `example`."""
-    schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_schema(example)])
+    schema = T.StructType([T.StructField("id", records.schema["id"].dataType), *_spark_schema_of(example)])
     return records.mapInArrow(work, schema).withColumnRenamed("id", model.spec.id_column)
 
 
@@ -220,7 +220,7 @@ def _empty_decisions(ruled: ModelWithRules) -> Decisions:
     return ruled.decide(dict.fromkeys(ruled.inputs, pa.nulls(0)), RowErrors(0))
 
 
-def _schema(example: dict[str, pa.Array]) -> T.StructType:
+def _spark_schema_of(example: dict[str, pa.Array]) -> T.StructType:
     return from_arrow_schema(pa.schema({name: column.type for name, column in example.items()}))
 
 
@@ -237,7 +237,7 @@ def _cap_limits(money: int, queue: DataFrame) -> Limits:
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
     """Returns each cell's lowest hash after its `funded` records. The hash's top bits, or bucket, are found first."""
     bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
-    sizes = queue.where(reduce(or_, map(_in_cell, funded))).groupBy("priority", "bill", bucket).count()
+    sizes = queue.where(reduce(or_, map(_is_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}
     for priority, bill, number, size in sorted(sizes.collect()):
         cell = priority, bill
@@ -246,12 +246,12 @@ def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell
         elif cell not in boundary:
             left[cell] -= size
 
-    on_boundary = reduce(or_, (_in_cell(cell) & (bucket == number) for cell, number in boundary.items()))
+    on_boundary = reduce(or_, (_is_in_cell(cell) & (bucket == number) for cell, number in boundary.items()))
     hashes = defaultdict(list)
     for priority, bill, tie_break_hash in queue.where(on_boundary).collect():
         hashes[priority, bill].append(tie_break_hash)
     return {cell: sorted(hashes[cell])[left[cell]] for cell in funded}
 
 
-def _in_cell(cell: Cell) -> Column:
+def _is_in_cell(cell: Cell) -> Column:
     return (F.col("priority") == cell[0]) & (F.col("bill") == cell[1])

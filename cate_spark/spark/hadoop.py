@@ -49,7 +49,7 @@ def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> Hadoo
 
 
 class HadoopFileSystem(fsspec.AbstractFileSystem):
-    """The file system of one store, such as an S3 bucket. It never mistakes a failure for a missing file."""
+    """fsspec's standard methods for one store, such as an S3 bucket. They never take a failure for a missing file."""
 
     cachable, root_marker = False, "/"
 
@@ -60,19 +60,19 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
         self._hadoop, self._streams = jvm.org.apache.hadoop.fs, jvm.org.apache.commons.io.IOUtils
         self._new_path, self._new_array = self._hadoop.Path, jvm.java.lang.reflect.Array.newInstance
         with self._errors("/"):
-            self._files = self._path("/").getFileSystem(settings)
+            self._files = self._java_path("/").getFileSystem(settings)
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         with self._errors(path):
-            return _info(path, self._files.getFileStatus(self._path(path)))
+            return _fsspec_info_dict(path, self._files.getFileStatus(self._java_path(path)))
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         with self._errors(path):
-            statuses = self._files.listStatus(self._path(path))
+            statuses = self._files.listStatus(self._java_path(path))
             paths = [posixpath.join(path, status.getPath().getName()) for status in statuses]
             if len(paths) == 1 and paths[0].endswith(f"/{posixpath.basename(path)}") and self.isfile(path):
                 paths = [path]
-            return list(map(_info, paths, statuses)) if detail else paths
+            return list(map(_fsspec_info_dict, paths, statuses)) if detail else paths
 
     def walk(self, path: str, *arguments: Any, **options: Any) -> Iterator[Any]:
         def unless_gone(error: OSError) -> None:
@@ -83,31 +83,31 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
 
     def exists(self, path: str, **_: Any) -> bool:
         with self._errors(path):
-            return self._files.exists(self._path(path))
+            return self._files.exists(self._java_path(path))
 
     def isdir(self, path: str) -> bool:
         with self._errors(path):
-            return self._files.isDirectory(self._path(path))
+            return self._files.isDirectory(self._java_path(path))
 
     def isfile(self, path: str) -> bool:
         with self._errors(path):
-            return self._files.isFile(self._path(path))
+            return self._files.isFile(self._java_path(path))
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         """Does nothing, since creating a file makes its folders, and `mv` makes its own."""
 
     def mv(self, path1: str, path2: str, *_: Any, **__: Any) -> None:
         with self._errors(path1):
-            self._files.mkdirs(self._path(posixpath.dirname(path2)))
+            self._files.mkdirs(self._java_path(posixpath.dirname(path2)))
             if self.isfile(path2) and self.exists(path1):
                 self._replace(path1, path2)
-            elif not self._files.rename(self._path(path1), self._path(path2)):
+            elif not self._files.rename(self._java_path(path1), self._java_path(path2)):
                 self.info(path1)
                 raise StorageError(f"Cannot rename {self._root}{path1} to {self._root}{path2}.")
 
     def rm(self, path: str, recursive: bool = False, maxdepth: int | None = None) -> None:
         with self._errors(path):
-            self._files.delete(self._path(path), recursive)
+            self._files.delete(self._java_path(path), recursive)
 
     def rm_file(self, path: str) -> None:
         self.rm(path)
@@ -131,13 +131,13 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
         overwrite = self._hadoop.Options.Rename.OVERWRITE
         options = self._new_array(overwrite.getClass(), 1)
         options[0] = overwrite
-        self._context.rename(self._path(source), self._path(target), options)
+        self._java_file_context.rename(self._java_path(source), self._java_path(target), options)
 
     @cached_property
-    def _context(self) -> Any:
+    def _java_file_context(self) -> Any:
         return self._hadoop.FileContext.getFileContext(self._files.getUri(), self._settings)
 
-    def _path(self, path: str) -> Any:
+    def _java_path(self, path: str) -> Any:
         return self._new_path(self._root + path)
 
     @contextmanager
@@ -157,6 +157,8 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
 
 
 class _File(AbstractBufferedFile):
+    """An open file, whose hooks for fsspec read a range of bytes from a Hadoop stream, or write the buffer to one."""
+
     fs: HadoopFileSystem
     _stream: Any = None
 
@@ -165,7 +167,7 @@ class _File(AbstractBufferedFile):
             return b""
         with self.fs._errors(self.path):
             if not self._stream:
-                opening = self.fs._files.openFile(self.fs._path(self.path))
+                opening = self.fs._files.openFile(self.fs._java_path(self.path))
                 for key, value in _EXACT_READS.items():
                     opening = opening.opt(key, value)
                 self._stream = opening.build().get()
@@ -174,7 +176,7 @@ class _File(AbstractBufferedFile):
 
     def _initiate_upload(self) -> None:
         with self.fs._errors(self.path):
-            self._stream = self.fs._files.create(self.fs._path(self.path), True)
+            self._stream = self.fs._files.create(self.fs._java_path(self.path), True)
 
     def _upload_chunk(self, final: bool = False) -> bool:
         with self.fs._errors(self.path):
@@ -189,7 +191,7 @@ class _File(AbstractBufferedFile):
                 stream.close()
 
 
-def _info(path: str, status: Any) -> dict[str, Any]:
+def _fsspec_info_dict(path: str, status: Any) -> dict[str, Any]:
     if status.isDirectory():
         return {"name": path, "type": "directory", "size": 0}
     info = {"name": path, "type": "file", "size": status.getLen(), "mtime": status.getModificationTime()}

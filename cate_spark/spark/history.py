@@ -1,9 +1,7 @@
-"""The reading of a training table into a `History`: its class counts, and a bounded stratified sample.
+"""Training on Spark: `read_history` counts and samples the table, and `SparkEngine` runs KMeans and counts rows.
 
 Each row has a draw: a seeded hash of its id, or else of its values. The sample is each class's rows with the lowest
 draws, so it is independent of the table's order and partitioning. A row's `problem`, if any, is why it is unreadable.
-
-The `SparkEngine`: the training steps that run on Spark, which are KMeans and counting the training table's rows.
 
 A group is one KMeans cluster of records, or all records pooled, and its counts are its contingency tables. One Arrow
 pass turns the rows into partial counts, and a pandas UDF adds up each group's. No worker ever holds a group's rows.
@@ -48,95 +46,17 @@ from cate_spark.spark.tables import Source, Table, id_key
 
 GroupResults = dict[int, tuple[Counts, Result]]  # by group: its total counts, and `work(group, counts)`
 
-_POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
-_STARTS = 4
-_MANY_CENTRES = 8  # this many centres only divide the space, so one random start is as good as another
-_SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
-_COUNTS_SCHEMA = "cluster int, counts binary"
-
-
-@dataclass(frozen=True)
-class SparkEngine:
-    """The `Engine` that fits KMeans and counts contingency tables on Spark, for one training table."""
-
-    table: Table  # the training table's readable rows
-    add_draws: Callable[[Table], Table]  # adds `draw`, the hash by which rows are sampled and split
-
-    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
-        """Returns the KMeans centres from the best of several starts. There may be fewer than `count`."""
-        points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
-        # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
-        rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
-        vectors = array_to_vector(F.col("point")).alias("features")
-        frame = distribute(self.table.frame.sparkSession, rows).select(vectors)
-
-        def fit(start: int) -> KMeansModel:
-            return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
-
-        def inertia(centres: Floats) -> float:
-            return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
-
-        starts = range(1 if count >= _MANY_CENTRES else _STARTS)
-        with ThreadPoolExecutor(_STARTS) as pool:
-            # Over Connect, only the thread that has the session can ask a model for its centres.
-            return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=inertia)
-
-    def count_by_group(
-        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
-    ) -> GroupResults[Result]:
-        """Returns each group's total counts over the whole table, with the result of `work` on those counts."""
-        return _run_per_group(self.partial_counts(count, columns, draws), work)
-
-    def run_by_group(
-        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
-    ) -> GroupResults[Result]:
-        """Returns what `count_by_group` does, but from partial counts that the driver has already made."""
-        table = pa.Table.from_batches(starmap(_as_row, counts))
-        return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
-
-    def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
-        """Returns a frame of (group, serialised counts), from running `count` on these columns of each task's rows."""
-        table, names = self.add_draws(self.table) if draws else self.table, self.table.names
-        unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
-
-        def run(batches: Batches) -> Batches:
-            rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
-            return starmap(_as_row, count(rows))
-
-        return table.with_frame(table.frame.drop(*unused)).map(run, _COUNTS_SCHEMA)
-
-
-def _as_row(group: int, counts: Counts) -> pa.RecordBatch:
-    return pa.record_batch({"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]})
-
-
-def _run_per_group(partials: DataFrame, work: Callable[[int, Counts], Result]) -> GroupResults[Result]:
-    """Returns each group's summed partial counts, with the result of `work` on them, which a worker computes."""
-
-    def merge(group: pd.DataFrame) -> pd.DataFrame:
-        return pd.DataFrame({"cluster": group["cluster"][:1], "counts": [_total(group).to_bytes()]})
-
-    def run(group: pd.DataFrame) -> pd.DataFrame:
-        cluster, counts = int(group["cluster"].iloc[0]), _total(group)
-        result = pickle.dumps(work(cluster, counts))
-        return pd.DataFrame({"cluster": [cluster], "counts": [counts.to_bytes()], "result": [result]})
-
-    sliced = partials.withColumn("slice", F.spark_partition_id() % _SLICES)
-    merged = sliced.groupBy("cluster", "slice").applyInPandas(merge, _COUNTS_SCHEMA)
-    rows = merged.groupBy("cluster").applyInPandas(run, f"{_COUNTS_SCHEMA}, result binary").collect()
-    return {row.cluster: (Counts.from_bytes(row.counts), pickle.loads(row.result)) for row in rows}
-
-
-def _total(group: pd.DataFrame) -> Counts:
-    return reduce(add, map(Counts.from_bytes, group["counts"]))
-
-
 _DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
 _HASHED_COLUMNS = 256
 _UNLABELLED_ROWS = 10_000
 _FEWEST_IDS = 2 * FOLDS  # the fewest distinct ids to learn from, if ids repeat
+_POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
+_STARTS = 4
+_MANY_CENTRES = 8  # this many centres only divide the space, so one random start is as good as another
+_SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
+_COUNTS_SCHEMA = "cluster int, counts binary"
 
 log = logging.getLogger(__name__)
 
@@ -172,10 +92,10 @@ def read_history(
         log.info("Ids repeat, so looking for exact copies")
         distinct = _without_copies(table, id_name, spec.audit_only)
         recounts = _count_labels(distinct, spec, source.location)
-        if copies := counts.readable - recounts.readable:
+        if copies := counts.readable_rows - recounts.readable_rows:
             table, counts = distinct, recounts
             sample = _draw_sample(table, spec, counts, bound, draws)
-        _require_enough_ids(sample, counts.classes, id_name)
+        _raise_if_too_few_ids(sample, counts.classes, id_name)
 
     readable = table.with_frame(table.frame.drop("problem", *conditions))
     return History(
@@ -185,7 +105,7 @@ def read_history(
         classes=counts.classes,
         unlabelled=counts.unlabelled,
         unreadable=unreadable,
-        cells=_named_columns(sample.rows, table),
+        cells=_columns_by_name(sample.rows, table),
         labels=sample.labels,
         draws=sample.rows["draw"].to_numpy().astype(np.int64),
         class_weights=counts.sizes / np.bincount(sample.labels, minlength=len(counts.sizes)).clip(1),
@@ -193,7 +113,7 @@ def read_history(
         copies=copies,
         answers={alias: sample.rows[alias].to_numpy() for alias in conditions},
         rules=rules,
-        unlabelled_cells=_named_columns(sample.unlabelled, table) if len(sample.unlabelled) else {},
+        unlabelled_cells=_columns_by_name(sample.unlabelled, table) if len(sample.unlabelled) else {},
         unlabelled_answers={alias: sample.unlabelled[alias].to_numpy() for alias in conditions},
     )
 
@@ -209,7 +129,7 @@ def _read_columns(source: Source, spec: Spec, needed: Sequence[str], conditions:
     return source.read(list(dict.fromkeys([*needed, *optional])), ids, conditions, roles=roles)
 
 
-def _named_columns(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
+def _columns_by_name(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
     return named_cells(rows.combine_chunks().to_batches()[0], table.names)
 
 
@@ -229,7 +149,7 @@ class _LabelCounts:
     unreadable: dict[str, int]  # the number of rows, by cause
 
     @property
-    def readable(self) -> int:
+    def readable_rows(self) -> int:
         return int(self.sizes.sum()) + self.unlabelled
 
 
@@ -308,7 +228,7 @@ def _without_copies(table: Table, id_name: str, unused: Sequence[str]) -> Table:
     return distinct.with_frame(distinct.frame.drop("key"))
 
 
-def _require_enough_ids(sample: _SampleRows, classes: Classes, id_name: str) -> None:
+def _raise_if_too_few_ids(sample: _SampleRows, classes: Classes, id_name: str) -> None:
     too_few = sample.has_repeats and len(sample.rows["draw"].unique()) < _FEWEST_IDS
     if too_few or len(np.unique(sample.labels)) < len(classes):
         raise DataError(
@@ -336,3 +256,79 @@ def _with_draws(table: Table, spec: Spec) -> Table:
     rank = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
     frame = table.frame.withColumn("draw", F.xxhash64(*hashed))
     return table.with_shuffled(frame.withColumn("draw", F.xxhash64("draw", rank, F.lit(spec.seed))), "draw")
+
+
+@dataclass(frozen=True)
+class SparkEngine:
+    """The `Engine` that fits KMeans and counts contingency tables on Spark, for one training table."""
+
+    table: Table  # the training table's readable rows
+    add_draws: Callable[[Table], Table]  # adds `draw`, the hash by which rows are sampled and split
+
+    def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
+        """Returns the KMeans centres from the best of several starts. There may be fewer than `count`."""
+        points = points[: max(_FEWEST_POINTS, _POINTS_PER_CENTRE * count)]
+        # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
+        rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
+        vectors = array_to_vector(F.col("point")).alias("features")
+        frame = distribute(self.table.frame.sparkSession, rows).select(vectors)
+
+        def fit(start: int) -> KMeansModel:
+            return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
+
+        def inertia(centres: Floats) -> float:
+            return ((centres**2).sum(axis=1) - 2 * points @ centres.T).min(axis=1).sum()
+
+        starts = range(1 if count >= _MANY_CENTRES else _STARTS)
+        with ThreadPoolExecutor(_STARTS) as pool:
+            # Over Connect, only the thread that has the session can ask a model for its centres.
+            return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=inertia)
+
+    def count_by_group(
+        self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
+    ) -> GroupResults[Result]:
+        """Returns each group's total counts over the whole table, with the result of `work` on those counts."""
+        return _run_per_group(self.partial_counts(count, columns, draws), work)
+
+    def run_by_group(
+        self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
+    ) -> GroupResults[Result]:
+        """Returns what `count_by_group` does, but from partial counts that the driver has already made."""
+        table = pa.Table.from_batches(starmap(_counts_to_arrow_row, counts))
+        return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
+
+    def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
+        """Returns a frame of (group, serialised counts), from running `count` on these columns of each task's rows."""
+        table, names = self.add_draws(self.table) if draws else self.table, self.table.names
+        unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
+
+        def run(batches: Batches) -> Batches:
+            rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
+            return starmap(_counts_to_arrow_row, count(rows))
+
+        return table.with_frame(table.frame.drop(*unused)).map(run, _COUNTS_SCHEMA)
+
+
+def _counts_to_arrow_row(group: int, counts: Counts) -> pa.RecordBatch:
+    return pa.record_batch({"cluster": pa.array([group], pa.int32()), "counts": [counts.to_bytes()]})
+
+
+def _run_per_group(partials: DataFrame, work: Callable[[int, Counts], Result]) -> GroupResults[Result]:
+    """Returns each group's summed partial counts, with the result of `work` on them, which a worker computes."""
+
+    def merge(group: pd.DataFrame) -> pd.DataFrame:
+        return pd.DataFrame({"cluster": group["cluster"][:1], "counts": [_summed_counts(group).to_bytes()]})
+
+    def run(group: pd.DataFrame) -> pd.DataFrame:
+        cluster, counts = int(group["cluster"].iloc[0]), _summed_counts(group)
+        result = pickle.dumps(work(cluster, counts))
+        return pd.DataFrame({"cluster": [cluster], "counts": [counts.to_bytes()], "result": [result]})
+
+    sliced = partials.withColumn("slice", F.spark_partition_id() % _SLICES)
+    merged = sliced.groupBy("cluster", "slice").applyInPandas(merge, _COUNTS_SCHEMA)
+    rows = merged.groupBy("cluster").applyInPandas(run, f"{_COUNTS_SCHEMA}, result binary").collect()
+    return {row.cluster: (Counts.from_bytes(row.counts), pickle.loads(row.result)) for row in rows}
+
+
+def _summed_counts(group: pd.DataFrame) -> Counts:
+    return reduce(add, map(Counts.from_bytes, group["counts"]))

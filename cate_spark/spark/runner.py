@@ -102,7 +102,7 @@ class SparkRunner:
 
         def run(batches: Batches) -> Batches:
             work, by_bucket = _unpickled(pickled), defaultdict(list)
-            for blob in _to_blobs(batches):
+            for blob in _batches_to_blobs(batches):
                 by_bucket[blob.bucket].append(blob)
             del blob  # or the last one would stay in memory
             results = (work(bucket, by_bucket.pop(bucket)) for bucket in list(by_bucket))
@@ -123,7 +123,7 @@ class SparkRunner:
         in_arrow = to_arrow_schema(in_spark)
 
         def rows(batches: Batches) -> Batches:
-            for blob in _to_blobs(batches):
+            for blob in _batches_to_blobs(batches):
                 [table] = unpack([blob])
                 columns = [np.full(len(table), blob.bucket, np.int32), *table.columns]
                 yield from pa.table(columns, labels).cast(in_arrow).to_batches()
@@ -181,17 +181,21 @@ class CatalogTable:
         return ColumnSelection.of(request, types)
 
     def estimated_rows(self) -> int:
+        """Returns the exact number of rows, which Spark counts."""
         return self.source.read([]).frame.count()
 
     def head(self, selection: ColumnSelection, rows: int) -> Iterator[RowBlock]:
+        """Returns the table's first `rows` rows, as blocks of the selected columns, on the driver."""
         table = _read(self.source, selection)
         batches = table.with_frame(table.frame.limit(rows)).collect().to_batches()
-        return _row_blocks(batches, table.names, self.file_names, selection)
+        return _batches_to_row_blocks(batches, table.names, self.file_names, selection)
 
     def file_digests(self) -> list[str]:
+        """Returns a list of one digest, of all the table's rows."""
         return [fingerprint(self._spark, self.location)["digest"]]
 
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        """Returns a context that raises a DataError if these columns change meanwhile."""
         return self.source.unchanged(names)
 
 
@@ -204,7 +208,7 @@ def map_rows(
 ) -> DataFrame:
     """Returns the DataFrame that `work` yields from each partition's rows, given as blocks of the selected columns."""
     table = _read(source, selection)
-    to_blocks = partial(_row_blocks, names=table.names, file_names=file_names, selection=selection)
+    to_blocks = partial(_batches_to_row_blocks, names=table.names, file_names=file_names, selection=selection)
     return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
 
 
@@ -216,7 +220,7 @@ def _read(source: Source, selection: ColumnSelection) -> Table:
     return table.with_frame(table.frame.withColumn("row", position))
 
 
-def _row_blocks(
+def _batches_to_row_blocks(
     batches: Iterable[pa.RecordBatch],
     names: Sequence[str],
     file_names: Sequence[str],
@@ -269,7 +273,7 @@ def _unpickled(work: bytes) -> BucketWork:
     return pickle.loads(work)
 
 
-def _to_blobs(batches: Batches) -> Blobs:
+def _batches_to_blobs(batches: Batches) -> Blobs:
     for batch in batches:
         buckets, labels, schemas = (batch[name].to_pylist() for name in ("bucket", "label", "schema"))
         yield from map(Blob, buckets, labels, (value.as_buffer() for value in batch["data"]), schemas)
@@ -282,10 +286,10 @@ def _to_batches(blobs: Blobs) -> Batches:
         for blob in blobs:
             waiting.append(blob)
             if (size := size + len(blob.data)) >= _BATCH_BYTES:
-                yield _to_batch(waiting)
+                yield _blobs_to_one_batch(waiting)
                 waiting, size = [], 0
         if waiting:
-            yield _to_batch(waiting)
+            yield _blobs_to_one_batch(waiting)
 
 
 @contextmanager
@@ -300,7 +304,7 @@ def _sharing_memory_with_numpy() -> Iterator[None]:
         pa.set_memory_pool(earlier)
 
 
-def _to_batch(blobs: Sequence[Blob]) -> pa.RecordBatch:
+def _blobs_to_one_batch(blobs: Sequence[Blob]) -> pa.RecordBatch:
     buckets, labels, contents, schemas = zip(*blobs, strict=True)
     offsets = np.cumsum([0, *map(len, contents)], dtype=np.int32)
     joined = pa.py_buffer(b"".join(contents) if contents[1:] else contents[0])

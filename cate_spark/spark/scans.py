@@ -63,7 +63,7 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
     refuse_renamed_columns(parts, names)
     groups = defaultdict(list)
     for part in parts:
-        groups[_layout(part, names, roles)].append(part)
+        groups[_layout_of_part(part, names, roles)].append(part)
     common, bypass_types = [], {}
     for index, name in enumerate(names):
         kinds = {layout.types[index] for layout in groups} - {T.NullType()}
@@ -77,7 +77,7 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
             frame = _read_in_workers(spark, group, layout, names, roles)
         else:
             frame = _read_parquet(spark, group, layout)
-        columns = map(_cast_sql, map(slot, range(len(names))), layout.types, common)
+        columns = map(_cast_to_common_type_sql, map(slot, range(len(names))), layout.types, common)
         frames.append(frame.selectExpr(*columns, SOURCE, NO_ROW if layout.fields is None else ROW, PROBLEM))
     can_bypass = all(layout.fields is not None for layout in groups) and not parts[0].file.through_spark
     bypass_parts = [part for part in parts if isinstance(part, ParquetPart)] if can_bypass else []
@@ -86,12 +86,12 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
 
 def spark_can_read(part: Part, names: Sequence[str], roles: Roles) -> bool:
     """Returns whether Spark's own reader gives these columns of the part their right values."""
-    return _layout(part, names, roles).fields is not None
+    return _layout_of_part(part, names, roles).fields is not None
 
 
-def _layout(part: Part, names: Sequence[str], roles: Roles) -> _Layout:
+def _layout_of_part(part: Part, names: Sequence[str], roles: Roles) -> _Layout:
     positions = locate(part, names)  # each is a column's index, the key of a partition folder, or None
-    types = tuple(_spark_type(part, position) for position in positions)
+    types = tuple(_spark_type_of_column(part, position) for position in positions)
     if not isinstance(part, ParquetPart) or not _is_plain_parquet(part, positions):
         return _Layout(types)
     texts = (name for name, kind in zip(names, types, strict=True) if kind == T.StringType())
@@ -108,7 +108,7 @@ def _layout(part: Part, names: Sequence[str], roles: Roles) -> _Layout:
     return _Layout(types, fields, folders, part.file.url.rsplit("/", len(folders) + 1)[0], depth)
 
 
-def _spark_type(part: Part, position: int | str | None) -> T.DataType:
+def _spark_type_of_column(part: Part, position: int | str | None) -> T.DataType:
     if not isinstance(position, int):
         return T.NullType() if position is None else T.StringType()
     kind = part.type_of(position)
@@ -205,7 +205,7 @@ def _common_type(kinds: set[T.DataType], exact: bool) -> T.DataType:
     return T.StringType()
 
 
-def _cast_sql(column: str, own: T.DataType, common: T.DataType) -> str:
+def _cast_to_common_type_sql(column: str, own: T.DataType, common: T.DataType) -> str:
     if own == common:
         return column
     if common == T.StringType():

@@ -27,9 +27,9 @@ def ship_package(spark: SparkSession) -> None:
         if connection in _shipped_to:
             return
         if is_connect(spark):
-            spark.addArtifacts(_zip_package(), pyfile=True)
+            spark.addArtifacts(_zipped_package_path(), pyfile=True)
         else:
-            spark.sparkContext.addPyFile(_zip_package())
+            spark.sparkContext.addPyFile(_zipped_package_path())
         _shipped_to.add(connection)
 
 
@@ -39,7 +39,7 @@ def is_connect(spark: SparkSession) -> bool:
 
 
 @cache
-def _zip_package() -> str:
+def _zipped_package_path() -> str:
     folder = Path(tempfile.mkdtemp(prefix="cate_spark-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = folder / f"{folder.name}.zip"  # Spark refuses two files of one name

@@ -1,11 +1,9 @@
 """A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs.
 
 `open_table` returns a `Source`, which knows the table's column names. Its `read` returns a `Table` of some of them.
-
-The `Bypass`: the columns of a Parquet table that Python workers read from the files, and not through the JVM.
-
-To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Spark only
-filters, joins and shuffles each row's address, which is its file and its row number, and the worker reads the values.
+To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Parquet columns
+take a `Bypass`: Spark only filters, joins and shuffles each row's address, which is its file and its row number, and
+Python workers read the values from the files.
 """
 
 from __future__ import annotations
@@ -42,108 +40,40 @@ from cate_spark.storage.blobs import to_stream
 from cate_spark.storage.locations import fingerprint_files
 
 _BATCH_CELLS = 1_200_000
-_READER_BYTES = 160 << 20
-
-
-@dataclass(frozen=True)
-class Bypass:
-    """The columns that workers read for themselves, keyed by their labels (DataFrame names). The default has none."""
-
-    files: FilesByName = field(default_factory=dict)
-    columns: Mapping[str, pa.Field] = field(default_factory=dict)
-    # A pool is a group of columns that is read as one flag, which says whether any of them has a value.
-    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    most_columns: int = 0  # how many columns fit in a worker's memory at once; pools need almost no memory
-
-    @classmethod
-    def of(
-        cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field], pools: Mapping[str, Sequence[str]]
-    ) -> Bypass:
-        """Returns the bypass for these files, with `most_columns` set by the file that needs the most memory."""
-        files = {part.file.name: (part.file, part.footer) for part in parts}
-        return cls(files, columns, pools, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
-
-    @property
-    def labels(self) -> list[str]:
-        return [*self.columns, *self.pools]
-
-    @property
-    def width(self) -> int:
-        """The number of the files' columns that Spark need not read."""
-        return len(self.columns) + sum(map(len, self.pools.values()))
-
-    def among(self, labels: Collection[str]) -> Bypass:
-        """Returns the bypass for only these labels, with no more columns than fit in a worker's memory."""
-        kept = [label for label in labels if label in self.columns][: self.most_columns]
-        pools = {label: pool for label, pool in self.pools.items() if label in labels}
-        return replace(self, columns={label: self.columns[label] for label in kept}, pools=pools)
-
-    def restore(self, batches: Batches, labels: list[str]) -> Batches:
-        """Yields batches of all `labels`, adding the bypassed columns at the addresses in `source` and `row`."""
-        cursors = list(self._cursors())
-        for batch in in_slices(batches, max(1, _BATCH_CELLS // len(labels))):
-            taken = [column for cursor in cursors for column in cursor.take(batch["source"], batch["row"])]
-            cells = dict(zip([*self.labels, *batch.schema.names], [*taken, *batch.columns], strict=True))
-            yield pa.RecordBatch.from_arrays([cells[label] for label in labels], labels)
-
-    def _cursors(self) -> Iterator[RowCursor]:
-        if self.columns:
-            schema = pa.schema(self.columns.values())
-            yield RowCursor(self.files, schema, partial(read_part, names=schema.names))
-        if self.pools:
-            schema = pa.schema(dict.fromkeys(self.pools, pa.bool_()))
-            yield RowCursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))
-
-
+_READER_BYTES = 160 << 20  # of a worker's memory, for reading bypassed columns
 _STRETCH_BITS = 19  # so that half a million consecutive rows of a file go to one task
 
 
-@dataclass(frozen=True)
-class Table:
-    """Some columns of a user's table, in a DataFrame under the labels c0..cN, in the order of their `names`.
+def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
+    """Returns a `Source` for a file, folder, glob or `table:catalog.name`. The `expected` names identify the header."""
+    if not location.startswith(CATALOG_PREFIX):
+        return FileSource(spark, location, open_parts(location, expected, text))
+    return _open_pinned_catalog_table(spark, location, text.date_format)
 
-    The frame also has `source` and `row`, which are a row's file and its number there; `problem`, which is null or why
-    the row cannot be read; and a boolean for each condition. Callers may filter and join it, and add and drop columns.
-    But c0..cN, `source` and `row` must keep their values: workers read the columns in `bypass` straight from the files.
-    """
 
-    frame: DataFrame
-    names: tuple[str, ...]
-    bypass: Bypass
+def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
+    """Returns several Parquet tables as one `Source`. File names repeat, so use only the `frame` of what is read."""
+    return FileSource(
+        spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())]
+    )
 
-    def column(self, name: str) -> Column:
-        return F.col(f"c{self.names.index(name)}")
 
-    def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-        """Returns the result of `frame.mapInArrow`, but faster, since most values need not pass through the JVM."""
-        labels = self.frame.columns
-        bypass = self.bypass.among(labels)
+def from_frame(frame: DataFrame) -> Source:
+    return _FrameSource(frame, "DataFrame")
 
-        def restored(thin: Batches) -> Batches:
-            return work(bypass.restore(thin, labels))
 
-        return map_packed(self.frame.drop(*bypass.labels), restored if bypass.labels else work, schema)
+def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
+    """Returns the table's `location`, `files` and `bytes`, and a `digest` that stays equal while it is unchanged."""
+    if location.startswith(CATALOG_PREFIX):
+        return _open_pinned_catalog_table(spark, location).fingerprint()
+    return fingerprint_files(location)
 
-    def collect(self) -> pa.Table:
-        """Returns the whole table on the driver, with every value exact. It must be small enough."""
-        streams = [bytes(row.stream) for row in self.map(_serialise, "stream binary").collect()]
-        tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
-        return pa.concat_tables(tables) if tables else to_arrow_schema(self.frame.schema).empty_table()
 
-    def with_frame(self, frame: DataFrame) -> Table:
-        """Returns the table with another frame, whose rows must have kept their order."""
-        return replace(self, frame=frame)
-
-    def with_shuffled(self, frame: DataFrame, by: str) -> Table:
-        """Returns the table with a frame shuffled `by` this column, either re-sorted by file or with no bypass."""
-        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns skip it.
-        bypass = self.bypass.among(frame.columns)
-        if bypass.width <= len(self.names) - len(bypass.labels):
-            return replace(self, frame=frame, bypass=Bypass())
-        stretch = F.coalesce(
-            F.shiftright("row", _STRETCH_BITS), F.xxhash64(by)
-        )  # with no `row`, spread on `by`
-        return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
+def _open_pinned_catalog_table(
+    spark: SparkSession, location: str, date_format: str | None = None
+) -> _FrameSource:
+    name, snapshot = name_and_snapshot(location := pinned(spark, location))
+    return _FrameSource(read_table(spark, location), CATALOG_PREFIX + name, date_format, snapshot)
 
 
 class Source(ABC):
@@ -197,37 +127,8 @@ class Source(ABC):
         return nullcontext()
 
     @abstractmethod
-    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan: ...
-
-
-def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
-    """Returns a `Source` for a file, folder, glob or `table:catalog.name`. The `expected` names identify the header."""
-    if not location.startswith(CATALOG_PREFIX):
-        return FileSource(spark, location, open_parts(location, expected, text))
-    return _catalog_table(spark, location, text.date_format)
-
-
-def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
-    """Returns several Parquet tables as one `Source`. File names repeat, so use only the `frame` of what is read."""
-    return FileSource(
-        spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())]
-    )
-
-
-def from_frame(frame: DataFrame) -> Source:
-    return _FrameSource(frame, "DataFrame")
-
-
-def fingerprint(spark: SparkSession, location: str) -> dict[str, Any]:
-    """Returns the table's `location`, `files` and `bytes`, and a `digest` that stays equal while it is unchanged."""
-    if location.startswith(CATALOG_PREFIX):
-        return _catalog_table(spark, location).fingerprint()
-    return fingerprint_files(location)
-
-
-def _catalog_table(spark: SparkSession, location: str, date_format: str | None = None) -> _FrameSource:
-    name, snapshot = name_and_snapshot(location := pinned(spark, location))
-    return _FrameSource(read_table(spark, location), CATALOG_PREFIX + name, date_format, snapshot)
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
+        """Returns a `Scan`: a DataFrame of these columns, then each row's file, number and problem."""
 
 
 class FileSource(Source):
@@ -255,23 +156,24 @@ class _FrameSource(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         """Returns a fingerprint of the rows, in any order: a view has no files, and a compacted table has new ones."""
-        digest = self._digest(self.columns)
+        digest = self._hash_of_rows(self.columns)
         facts: dict[str, Any] = {"location": self.location, "files": None, "bytes": None, "digest": digest}
         return facts if self._snapshot is None else facts | {"snapshot": self._snapshot}
 
     @contextmanager
     def unchanged(self, names: Sequence[str]) -> Iterator[None]:
+        """Raises a DataError on leaving the context if these columns changed. A snapshot needs no check."""
         watched = list(match_names(names, self.columns).values()) if self._snapshot is None else []
-        before = watched and self._digest(watched)
+        before = watched and self._hash_of_rows(watched)
         try:
             yield
         finally:  # also after a failure, which a table that changed would explain
-            if watched and self._digest(watched) != before:
+            if watched and self._hash_of_rows(watched) != before:
                 raise DataError(
                     f"{self.location} changed during the run. Run again once it has been written."
                 )
 
-    def _digest(self, names: Collection[str]) -> str:
+    def _hash_of_rows(self, names: Collection[str]) -> str:
         # The hash ignores nulls, so (1, null) and (null, 1) need telling apart.
         cells = [
             f"{name} IS NULL, " + (f"to_json({name})" if "map<" in kind.simpleString() else name)
@@ -295,6 +197,103 @@ class _FrameSource(Source):
         return Scan(frame.withColumns({**dates, SOURCE: F.lit(self.location.removeprefix(CATALOG_PREFIX))}))
 
 
+@dataclass(frozen=True)
+class Table:
+    """Some columns of a user's table, in a DataFrame under the labels c0..cN, in the order of their `names`.
+
+    The frame also has `source` and `row`, which are a row's file and its number there; `problem`, which is null or why
+    the row cannot be read; and a boolean for each condition. Callers may filter and join it, and add and drop columns.
+    But c0..cN, `source` and `row` must keep their values: workers read the columns in `bypass` straight from the files.
+    """
+
+    frame: DataFrame
+    names: tuple[str, ...]
+    bypass: Bypass
+
+    def column(self, name: str) -> Column:
+        return F.col(f"c{self.names.index(name)}")
+
+    def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
+        """Returns the result of `frame.mapInArrow`, but faster, since most values need not pass through the JVM."""
+        labels = self.frame.columns
+        bypass = self.bypass.among(labels)
+
+        def restored(thin: Batches) -> Batches:
+            return work(bypass.restore(thin, labels))
+
+        return map_packed(self.frame.drop(*bypass.labels), restored if bypass.labels else work, schema)
+
+    def collect(self) -> pa.Table:
+        """Returns the whole table on the driver, with every value exact. It must be small enough."""
+        streams = [bytes(row.stream) for row in self.map(_to_ipc_stream_rows, "stream binary").collect()]
+        tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
+        return pa.concat_tables(tables) if tables else to_arrow_schema(self.frame.schema).empty_table()
+
+    def with_frame(self, frame: DataFrame) -> Table:
+        """Returns the table with another frame, whose rows must have kept their order."""
+        return replace(self, frame=frame)
+
+    def with_shuffled(self, frame: DataFrame, by: str) -> Table:
+        """Returns the table with a frame shuffled `by` this column, either re-sorted by file or with no bypass."""
+        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns skip it.
+        bypass = self.bypass.among(frame.columns)
+        if bypass.width <= len(self.names) - len(bypass.labels):
+            return replace(self, frame=frame, bypass=Bypass())
+        # Rows that have no `row` number are spread on `by`.
+        stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
+        return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
+
+
+@dataclass(frozen=True)
+class Bypass:
+    """The columns that workers read for themselves, keyed by their labels (DataFrame names). The default has none."""
+
+    files: FilesByName = field(default_factory=dict)
+    columns: Mapping[str, pa.Field] = field(default_factory=dict)
+    # A pool is a group of columns that is read as one flag, which says whether any of them has a value.
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    most_columns: int = 0  # how many columns fit in a worker's memory at once; pools need almost no memory
+
+    @classmethod
+    def of(
+        cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field], pools: Mapping[str, Sequence[str]]
+    ) -> Bypass:
+        """Returns the bypass for these files, with `most_columns` set by the file that needs the most memory."""
+        files = {part.file.name: (part.file, part.footer) for part in parts}
+        return cls(files, columns, pools, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.columns, *self.pools]
+
+    @property
+    def width(self) -> int:
+        """The number of the files' columns that Spark need not read."""
+        return len(self.columns) + sum(map(len, self.pools.values()))
+
+    def among(self, labels: Collection[str]) -> Bypass:
+        """Returns the bypass for only these labels, with no more columns than fit in a worker's memory."""
+        kept = [label for label in labels if label in self.columns][: self.most_columns]
+        pools = {label: pool for label, pool in self.pools.items() if label in labels}
+        return replace(self, columns={label: self.columns[label] for label in kept}, pools=pools)
+
+    def restore(self, batches: Batches, labels: list[str]) -> Batches:
+        """Yields batches of all `labels`, adding the bypassed columns at the addresses in `source` and `row`."""
+        cursors = list(self._bypassed_column_readers())
+        for batch in in_slices(batches, max(1, _BATCH_CELLS // len(labels))):
+            taken = [column for cursor in cursors for column in cursor.take(batch["source"], batch["row"])]
+            cells = dict(zip([*self.labels, *batch.schema.names], [*taken, *batch.columns], strict=True))
+            yield pa.RecordBatch.from_arrays([cells[label] for label in labels], labels)
+
+    def _bypassed_column_readers(self) -> Iterator[RowCursor]:
+        if self.columns:
+            schema = pa.schema(self.columns.values())
+            yield RowCursor(self.files, schema, partial(read_part, names=schema.names))
+        if self.pools:
+            schema = pa.schema(dict.fromkeys(self.pools, pa.bool_()))
+            yield RowCursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))
+
+
 def id_key(table: Table, name: str) -> Column:
     """Returns the key by which ids are matched, in which 7, 7.0 and " 7" are equal, and an empty id is null.
 
@@ -313,6 +312,6 @@ def id_key(table: Table, name: str) -> Column:
     return F.when(is_fraction, whole).when(is_filled, text)
 
 
-def _serialise(batches: Batches) -> Batches:
+def _to_ipc_stream_rows(batches: Batches) -> Batches:
     for batch in batches:
         yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})
