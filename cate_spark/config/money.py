@@ -18,17 +18,19 @@ def to_micros(amount: Decimal | float | str) -> int:
 
 
 def to_decimal(micros: float) -> Decimal:
+    """Returns the amount in whole units of money, such as 1.85, rounded to the nearest micro."""
     return Decimal(round(micros)).scaleb(-6)
 
 
 def to_money_array(micros: Ints) -> pa.Array:
-    """Returns the amounts as Arrow decimals, whose 128 bits are the micros with their sign extended."""
+    """Returns the amounts as Arrow decimals in whole units, whose 128 bits are the micros with their sign extended."""
     low_words = micros.astype(np.int64)
     words = np.column_stack([low_words, low_words >> 63])
     return pa.Array.from_buffers(MONEY_TYPE, len(words), [None, pa.py_buffer(words)])
 
 
 def from_money_array(amounts: pa.Array) -> Ints:
+    """Returns the micros of each amount in an array of Arrow decimals."""
     words = np.frombuffer(amounts.cast(MONEY_TYPE).buffers()[1], np.int64)
     return words[2 * amounts.offset :: 2][: len(amounts)]
 

@@ -22,6 +22,7 @@ def name_keys(names: Iterable[str]) -> frozenset[str]:
 
 
 def by_name_key(names: Iterable[str]) -> dict[str, str]:
+    """Returns each name under its `name_key`. Of two names with the same key, the later one is kept."""
     return {name_key(name): name for name in names}
 
 

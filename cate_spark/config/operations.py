@@ -42,7 +42,7 @@ class Rule:
 
     eligible: Annotated[str | None, "sql"] = None  # The condition under which it may be bought.
     required: Annotated[str | None, "sql"] = None  # The condition under which it must be bought.
-    max_age_days: Days | None = None  # Older data counts as not held.
+    max_age_days: Days | None = None  # A record with older data counts as lacking the product.
     available: bool = True  # It is false during a vendor's outage.
 
 

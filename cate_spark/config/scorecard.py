@@ -25,7 +25,7 @@ class Variable:
     typed_ranges: tuple[Bin, ...] = field(default=(), compare=False)
     # Why such bins cannot be read as ranges, if they cannot.
     range_problem: str = field(default="", compare=False)
-    # The decimals to which OptBinning rounded the cut-offs. It is None in a table from any other source.
+    # The decimals to which OptBinning rounded the bin edges. It is None in a table from any other source.
     printed_decimals: int | None = field(default=None, compare=False)
     # Whether a `Special` row had no codes, and nothing in the table proves that no record falls in it.
     may_lack_codes: bool = field(default=False, compare=False)
@@ -37,6 +37,7 @@ class Variable:
 
     @property
     def is_category(self) -> bool:
+        """Whether the column is scored by exact values alone, as no bin is a range of numbers."""
         return all(each.range is None for each in self.number_bins)
 
     @property

@@ -148,6 +148,7 @@ class Reasons:
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The names of the output columns that hold a record's reasons."""
         return tuple(f"reason_{rank}" for rank in range(1, self.top + 1))
 
 
@@ -226,6 +227,7 @@ class Spec:
 
     @property
     def cutoff(self) -> float:
+        """The probability above which the model predicts 1, which is 0.5 without `decision` costs."""
         return self.decision.cutoff if self.decision else 0.5
 
     @property
@@ -261,6 +263,7 @@ class Spec:
 
     @property
     def exposure(self) -> str | None:
+        """The name of the column that scales the cost of a wrong decision, or None, as always with an incumbent."""
         return self.decision.exposure if self.decision and not self.incumbent else None
 
     @property
@@ -367,7 +370,7 @@ class Spec:
         return replace(self, incumbent=replace(self.incumbent, max_disagreement=total))
 
     def fitting_keys(self) -> dict[str, object]:
-        """Returns the values of the config keys on which fitting depends. Changing one forces a full retrain."""
+        """Returns the values of the config keys on which fitting depends, by key. A change forces a full retrain."""
         products = [(values_marked(REFITS, Product, p), p.blank == "not_bought") for p in self.products]
         return {"label": self.label, **values_marked(REFITS, Spec, self), "products": products}
 
@@ -378,7 +381,7 @@ class Spec:
         return goal, set(self.observed), products, values_marked(SPENDS, Spec, self)
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:
-        """Returns each product's `<product>_status` or `<product>_as_of` column, unless that name has another role."""
+        """Returns each `<product>_<suffix>` column's name by product number, unless that name has another role."""
         data = name_keys(self.named_columns)
         markers = {index: f"{product.name}_{suffix}" for index, product in enumerate(self.orderable)}
         return {index: name for index, name in markers.items() if name_key(name) not in data}

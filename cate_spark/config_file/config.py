@@ -54,14 +54,15 @@ class Config:
         return not any(key in self.document for key in TARGET_KEYS)
 
     def overridden(self, *overrides: str) -> Config:
+        """Returns a copy with these `dotted.key=VALUE` overrides added after its own."""
         return Config(self.document, (*self.overrides, *overrides))
 
     def spec(self, stored: Spec | None = None) -> Spec:
         """Returns the spec, without its points table. What a partial config leaves out comes from the `stored` one."""
         if stored and self.is_partial:
-            laid_over = self._with_overrides(over_stored(to_mapping(stored), self.document))
+            laid_over = self._apply_overrides_to(over_stored(to_mapping(stored), self.document))
             return to_spec(with_stored_costs(laid_over))
-        return to_spec(self._with_overrides(self.document))
+        return to_spec(self._apply_overrides_to(self.document))
 
     def spec_with_points(self, stored: Spec | None = None) -> Spec:
         """Returns the spec with its points table, read from its file or, if the config inherits that, from `stored`."""
@@ -110,7 +111,7 @@ class Config:
     def deploy(
         self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
     ) -> Deployment:
-        """Returns the named or live version with this config's run settings. Raises ConfigError if they conflict.
+        """Returns the named or live version, with this config's run settings. Raises ConfigError if they conflict.
 
         `night_before` is the config, in full, of the latest run into the same output folder.
         """
@@ -119,7 +120,7 @@ class Config:
         spec, configured = model.spec, self._spec_to_compare(model.spec)
         replaced = list(_rolled_back_from(store))
         found = differences(configured, spec)
-        found.require_agreement(version.name, is_chosen=bool(name) or any(map(self._decides_as, replaced)))
+        found.require_agreement(version.name, is_chosen=bool(name) or any(map(self._decides_like, replaced)))
 
         others = [configured.resolve(spec.priced_columns), spec, *replaced]
         operations = self.operations_for(spec, to_mapping(spec, model.controls), others)
@@ -132,6 +133,7 @@ class Config:
 
     @property
     def paths(self) -> Paths:
+        """The locations of the history, the model, the output and so on, as the `paths` section gives them."""
         return self._operation_settings(controls.merged(self._layers)).paths
 
     def _spec_to_compare(self, stored: Spec) -> Spec:
@@ -146,7 +148,8 @@ class Config:
             return spec
         return self.spec_with_points(stored)
 
-    def _decides_as(self, stored: Spec) -> bool:
+    def _decides_like(self, stored: Spec) -> bool:
+        """Returns whether this config would decide and order as the stored spec does, prices aside."""
         try:
             return not differences(self._spec_to_compare(stored), stored).decisions
         except ConfigError:
@@ -159,9 +162,10 @@ class Config:
         return [self.document, *(apply_override({}, each) for each in changes)]
 
     def _operation_settings(self, sections: Mapping[str, Any]) -> Any:
-        return validate(OperationSettings, {**self._with_overrides(self.document), **sections})
+        """Returns the validated OperationSettings of the config, with these control sections in place of its own."""
+        return validate(OperationSettings, {**self._apply_overrides_to(self.document), **sections})
 
-    def _with_overrides(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _apply_overrides_to(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
         return reduce(apply_override, self.overrides, mapping)
 
 
@@ -226,7 +230,7 @@ def _decision_terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
         "reasons": reasons and (reasons.top, set(spec.explained_decisions), reasons.codes),
     }
     if spec.scorecard:
-        terms["the points table"] = _contents(spec.scorecard)
+        terms["the points table"] = _comparable_points(spec.scorecard)
     if spec.bands and (spec.best_band or is_stored):
         terms["bands.best"] = spec.higher_is_worse
     return terms
@@ -244,7 +248,7 @@ def _source(product: Product) -> tuple[frozenset[str], str | None]:
     return name_keys(product.columns), product.backs_up
 
 
-def _contents(table: Scorecard) -> object:
+def _comparable_points(table: Scorecard) -> object:
     return table.base_points, {name_key(variable.name): set(variable.bins) for variable in table.variables}
 
 
@@ -256,14 +260,14 @@ def _price_conflicts(configured: Spec, stored: Spec) -> Iterator[str]:
         if not (before := by_source.get(_source(product)) or by_name.get(product.name)):
             continue
         if product.price != before.price:
-            yield _conflict(f"The price of {product.name!r}", product.price, before.price)
+            yield _conflict_sentence(f"The price of {product.name!r}", product.price, before.price)
         for key in ("price_by", "no_hit_price"):
             if getattr(product, key) != getattr(before, key):
                 yield f"products.{product.name}.{key} is not the same in the config as in the model."
         fee, fee_before = configured.fees.get(product.fee or "", 0), stored.fees.get(before.fee or "", 0)
         if fee != fee_before:
-            yield _conflict(f"The fee of {product.name!r}", fee, fee_before)
+            yield _conflict_sentence(f"The fee of {product.name!r}", fee, fee_before)
 
 
-def _conflict(what: str, configured: int, stored: int) -> str:
+def _conflict_sentence(what: str, configured: int, stored: int) -> str:
     return f"{what} is {format_money(configured)} in the config, but {format_money(stored)} in the model."

@@ -30,7 +30,7 @@ def merged(layers: Sequence[Layer]) -> dict[str, Any]:
     """Returns the control sections of these layers as one. The layers run from the bottom up."""
     sections: dict[str, Any] = {}
     for layer in layers:
-        sections = _laid_over(sections, {key: layer[key] for key in SECTIONS if key in layer})
+        sections = _deep_merge(sections, {key: layer[key] for key in SECTIONS if key in layer})
     if isinstance(rules := sections.get("rules"), dict):
         sections["rules"] = {name: rule for name, rule in rules.items() if rule is not None}
     return sections
@@ -100,12 +100,12 @@ def require_value(path: Sequence[str]) -> None:
         )
 
 
-def _laid_over(below: Any, above: Any) -> Any:
+def _deep_merge(below: Any, above: Any) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     spellings = by_name_key(below)
     changed = {spellings.get(name_key(key), key): value for key, value in above.items()}
-    return below | {key: _laid_over(below.get(key), value) for key, value in changed.items()}
+    return below | {key: _deep_merge(below.get(key), value) for key, value in changed.items()}
 
 
 def _without_outages(config: Layer) -> Layer:

@@ -44,13 +44,13 @@ def read_document(path: str) -> dict[str, Any]:
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-    document = _parse(text.replace("\N{NO-BREAK SPACE}", " "), path)  # as pasted from a web page
+    document = _parse_yaml(text.replace("\N{NO-BREAK SPACE}", " "), path)  # as pasted from a web page
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path} must hold keys and values, such as `label: defaulted`.")
     return document or {}
 
 
-def _parse(text: str, where: str) -> Any:
+def _parse_yaml(text: str, where: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -182,7 +182,7 @@ def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> 
 def _value(text: str, where: str) -> Any:
     """Returns an override's value. What YAML cannot read is text, as the shell takes the quotes off a value."""
     try:
-        return _parse(text, where)
+        return _parse_yaml(text, where)
     except ConfigError:
         if text.startswith(tuple("[{\"'")):
             raise

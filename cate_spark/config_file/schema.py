@@ -30,7 +30,7 @@ TARGET_KEYS = ("label", "incumbent")  # what a model predicts: an outcome, or an
 _SHORTHANDS = dict(label="column", selector="name", classifier="name", explore="share", reasons="top")  # noqa: C408
 
 
-def _money(value: Any) -> int:
+def _parse_money_to_micros(value: Any) -> int:
     if not re.fullmatch(PLAIN_NUMBER, digits := str(value).strip().replace("_", "")):
         raise ValueError("must be a plain amount such as 1.85, with no currency sign or commas")
     if not 0 <= Decimal(digits) < MAX_MONEY:
@@ -41,35 +41,36 @@ def _money(value: Any) -> int:
     return to_micros(digits)
 
 
-def _name(value: Any) -> str:
+def _to_stripped_name(value: Any) -> str:
     if isinstance(value, dict | list | bool) or value is None or not str(value).strip():
         raise ValueError("must be a name; put it in quotes if it holds punctuation")
     return str(value).strip()
 
 
-def _as_list(value: Any) -> Any:
+def _wrap_in_list_if_single(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _as_names(value: Any) -> Any:
+def _to_list_refusing_commas(value: Any) -> Any:
+    """Returns the value as a list. Text such as `a, b` is refused, as it is a list that lacks its brackets."""
     if isinstance(value, str) and "," in value:
         raise ValueError("must be a list in square brackets, such as [a, b]")
-    return _as_list(value)
+    return _wrap_in_list_if_single(value)
 
 
-def _label_value(value: Any) -> Any:
+def _to_number_or_text(value: Any) -> Any:
     if value is None or isinstance(value, dict | list):
         raise ValueError("must be a value of the label, or a list of them")
     return value if isinstance(value, int | float) else str(value)
 
 
-def _no_boolean(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
-def _keyword(value: Any) -> Any:
+def _lowercase_if_text(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
@@ -77,8 +78,8 @@ def _boolean_as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _count_or_auto(value: Any, limits: Any) -> int | str:
-    if _keyword(value) == "auto":
+def _parse_count_or_auto(value: Any, limits: Any) -> int | str:
+    if _lowercase_if_text(value) == "auto":
         return "auto"
     if not (str(value).isdecimal() and limits.ge <= int(value) <= limits.le):
         raise ValueError(f"must be auto, or a whole number from {limits.ge} to {limits.le:,}")
@@ -94,19 +95,19 @@ def _number_or_numbers(value: Any, limits: Range) -> float | dict[str, float]:
     return pydantic.TypeAdapter(dict[Name, number]).validate_python(given)  # type: ignore[valid-type]
 
 
-Name = Annotated[str, BeforeValidator(_name)]
-Money = Annotated[int, BeforeValidator(_money)]
-Locations = Annotated[list[Name], BeforeValidator(_as_list)]
+Name = Annotated[str, BeforeValidator(_to_stripped_name)]
+Money = Annotated[int, BeforeValidator(_parse_money_to_micros)]
+Locations = Annotated[list[Name], BeforeValidator(_wrap_in_list_if_single)]
 # The pydantic type for a single value, by its field's text marker, or else by its field's type.
 _VALIDATORS: dict[Any, Any] = {
     str: Name,
-    int: Annotated[int, BeforeValidator(_no_boolean)],
-    float: Annotated[pydantic.FiniteFloat, BeforeValidator(_no_boolean)],
+    int: Annotated[int, BeforeValidator(_refuse_boolean)],
+    float: Annotated[pydantic.FiniteFloat, BeforeValidator(_refuse_boolean)],
     bool: bool,
     Method: dict[str, Any],  # translate.py checks the options, which depend on the name
     "money": Money,
     "cell": Annotated[Name, BeforeValidator(_boolean_as_text)],
-    "label value": Annotated[Any, BeforeValidator(_label_value)],
+    "label value": Annotated[Any, BeforeValidator(_to_number_or_text)],
     "sql": Annotated[str, BeforeValidator(_boolean_as_text), Field(min_length=1)],
     "encoding": Annotated[str, AfterValidator(check_encoding)],
     "date format": Annotated[str, AfterValidator(check_date_format)],
@@ -122,7 +123,7 @@ class Section(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, keys: Any) -> Any:
+    def _drop_known_null_keys(cls, keys: Any) -> Any:
         if not isinstance(keys, dict):
             return keys
         return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
@@ -163,16 +164,16 @@ def _validator(annotation: Any) -> Any:
     if single := _VALIDATORS.get(next((marker for marker in markers if isinstance(marker, str)), kind)):
         return Annotated[single, within]
     if kind == CountOrAuto:
-        return Annotated[Any, AfterValidator(lambda value: _count_or_auto(value, limits))]
+        return Annotated[Any, AfterValidator(lambda value: _parse_count_or_auto(value, limits))]
     if kind == float | dict[str, float]:
         return Annotated[Any, AfterValidator(lambda value: _number_or_numbers(value, limits))]
     if origin is Literal:
-        return Annotated[kind, BeforeValidator(_keyword)]
+        return Annotated[kind, BeforeValidator(_lowercase_if_text)]
     if origin is dict:
         return Annotated[origin[tuple(map(_validator, arguments))], within]
     if origin is tuple:
         items: Any = list[_validator(arguments[0])]  # type: ignore[misc]
-        as_list = _as_names if kind == Names else _as_list
+        as_list = _to_list_refusing_commas if kind == Names else _wrap_in_list_if_single
         return Annotated[items, BeforeValidator(as_list), within, AfterValidator(tuple)]
     assert is_dataclass(kind), f"A config key cannot be of the type {annotation}."
     return Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]

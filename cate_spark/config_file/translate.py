@@ -34,7 +34,7 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
     settings = validate(SpecSettings, mapping)
     bands, costs = settings.bands and _checked_bands(settings.bands), dict(settings.costs or {})
     other_columns_price = costs.pop(EVERY_COLUMN, None)
-    products = [_product(name, given, bands) for name, given in (settings.products or {}).items()]
+    products = [_to_checked_product(name, given, bands) for name, given in (settings.products or {}).items()]
     products += [Product(column, price, (column,)) for column, price in costs.items()]
     if not products and other_columns_price is None:
         raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
@@ -56,11 +56,11 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
         classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
         reasons=reasons and replace(reasons, decisions=_band_labels("reasons.for", reasons.decisions, bands)),
     )
-    _check_products(spec)
-    _check_roles(spec)
-    _check_vendor_terms(spec)
+    _check_product_count_names_and_fees(spec)
+    _check_each_column_has_one_role(spec)
+    _check_backups_and_price_by(spec)
     target_for(spec).check_spec()
-    _check_room_for_required(spec)
+    _check_budget_covers_required_products(spec)
     return spec if other_columns_price is not None else spec.resolve(())
 
 
@@ -131,7 +131,7 @@ def _band_labels(key: str, names: Sequence[str], bands: Bands | None) -> tuple[s
     return tuple(labels[name_key(name)] for name in names)
 
 
-def _product(name: str, given: Any, bands: Bands | None) -> Product:
+def _to_checked_product(name: str, given: Any, bands: Bands | None) -> Product:
     key = f"products.{name}"
     for own in ("columns", "required_for"):
         if given.backs_up and getattr(given, own):
@@ -192,7 +192,7 @@ def _method(
     return Method(name, {option: getattr(validated, option) for option in options})
 
 
-def _check_products(spec: Spec) -> None:
+def _check_product_count_names_and_fees(spec: Spec) -> None:
     if len(spec.products) > MAX_PRODUCTS:
         raise ConfigError(
             f"There are {len(spec.products):,} products and costs, and the limit is {MAX_PRODUCTS:,}."
@@ -206,7 +206,7 @@ def _check_products(spec: Spec) -> None:
             )
 
 
-def _check_roles(spec: Spec) -> None:
+def _check_each_column_has_one_role(spec: Spec) -> None:
     single = {
         "the label": spec.label,
         "the incumbent's score": spec.score_column,
@@ -226,7 +226,7 @@ def _check_roles(spec: Spec) -> None:
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 
 
-def _check_vendor_terms(spec: Spec) -> None:
+def _check_backups_and_price_by(spec: Spec) -> None:
     statuses = spec.marker_columns("status")
     for number, (product, primary) in enumerate(zip(spec.orderable, spec.primary_of, strict=True)):
         if primary >= len(spec.products):
@@ -246,7 +246,7 @@ def _check_vendor_terms(spec: Spec) -> None:
                     )
 
 
-def _check_room_for_required(spec: Spec) -> None:
+def _check_budget_covers_required_products(spec: Spec) -> None:
     prices = Prices.of(spec)
     if prices.reserved and not prices.allows(()):
         names = listing(spec.products[product].name for product in sorted(prices.reserved))

@@ -23,7 +23,7 @@ from cate_spark.selection import SELECTORS
 
 _MOST_SPLITS = 100
 
-_BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)
+_BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)  # of the most that a record can cost
 _PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
 
 
@@ -40,8 +40,8 @@ class Experiment:
     records_per_year: int | None = None
 
     def __post_init__(self) -> None:
-        _require_known("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))
-        _require_known("--sweep", self.sweeps, [sweep for sweep in get_args(Sweep) if sweep != "none"])
+        _refuse_unknown_names("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))
+        _refuse_unknown_names("--sweep", self.sweeps, [sweep for sweep in get_args(Sweep) if sweep != "none"])
         if not 1 <= self.splits <= _MOST_SPLITS:
             raise ConfigError(f"--splits must be from 1 to {_MOST_SPLITS} (it is {self.splits}).")
         if not 0 < self.test_share < 1:
@@ -85,7 +85,7 @@ def _with_random_prices(spec: Spec) -> Spec:
 
 
 def _limits(sweep: Sweep, prices: Prices) -> list[int]:
-    """Returns the values that a sweep tries, in rising order."""
+    """Returns the values that a sweep tries, in rising order: counts of products, or money in millionths."""
     if sweep == "max_products":
         return sorted({min(count, len(prices)) for count in _PRODUCT_COUNTS})
     bill = prices.cost(range(len(prices)))
@@ -94,7 +94,7 @@ def _limits(sweep: Sweep, prices: Prices) -> list[int]:
     return sorted({round(share * bill) for share in _BILL_SHARES})
 
 
-def _require_known(flag: str, names: Collection[str], known: Collection[str]) -> None:
+def _refuse_unknown_names(flag: str, names: Collection[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             hint = did_you_mean(name, known)

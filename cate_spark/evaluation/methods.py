@@ -36,18 +36,18 @@ def _selector(name: str, **overrides: Any) -> Callable[[Spec], list[Spec]]:
     return specs
 
 
-def _random(spec: Spec, draw: int = 0) -> Spec:
+def _with_random_basket(spec: Spec, draw: int = 0) -> Spec:
     return replace(spec, selector=Method("fixed", {"basket": "random", "draw": draw}))
 
 
 def nothing(spec: Spec) -> Spec:
     """Returns the spec that buys nothing."""
-    return replace(_random(spec), budget=Budget(max_products=0))
+    return replace(_with_random_basket(spec), budget=Budget(max_products=0))
 
 
 def everything(spec: Spec) -> Spec:
     """Returns the spec that buys every product."""
-    return replace(_random(spec), budget=Budget())
+    return replace(_with_random_basket(spec), budget=Budget())
 
 
 def best_fixed_basket(spec: Spec) -> Spec:
@@ -65,7 +65,7 @@ METHODS = {
     "everything": Baseline("Buys every product", lambda spec: [everything(spec)], takes_budget=False),
     "random": Baseline(
         "One random basket for everyone; the mean of ten draws",
-        lambda spec: [_random(spec, draw) for draw in range(_RANDOM_DRAWS)],
+        lambda spec: [_with_random_basket(spec, draw) for draw in range(_RANDOM_DRAWS)],
     ),
     "fixed": Baseline("The best one basket for everyone", _selector("fixed")),
     "kbest": Baseline("CATE's selector with a single cluster", _selector("cate", clusters=1), is_papers=True),

@@ -159,7 +159,7 @@ class Progress:
         """Logs and times one step of a split. Raises InterruptedError if the evaluation has been cancelled."""
         if self._cancelled:
             raise InterruptedError
-        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left())
+        log.info("Split %d of %d: %s%s", split + 1, self._splits, name, self._time_left_phrase())
         started = self._clock()
         yield
         with self._lock:
@@ -170,7 +170,7 @@ class Progress:
         """Ends the splits on other threads, at their next step."""
         self._cancelled = True
 
-    def _time_left(self) -> str:
+    def _time_left_phrase(self) -> str:
         with self._lock:
             means = {name: self._seconds[name] / count for name, count in self._done.items()}
             done = sum(self._seconds.values())

@@ -126,7 +126,7 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
 
 
 def _period_starts(times: Floats, weights: Floats, count: int, test_share: float) -> list[float]:
-    """Returns the first dates of test periods that are as equal as can be. Records of one date stay together."""
+    """Returns the first of the `times` in each test period. Periods are as equal as can be, and no date is split."""
     dates, date_of = np.unique(times, return_inverse=True)
     share_before = np.cumsum(np.bincount(date_of, weights))[:-1] / weights.sum()
     wanted = 1 - test_share * np.arange(count, 0, -1) / count

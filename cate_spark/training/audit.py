@@ -48,7 +48,7 @@ class AuditedRecords:
 
     def audits(self, cells: Cells) -> tuple[Audit, ...]:
         """Returns one Audit, with the figures of every group, for each column of `cells`."""
-        return tuple(self._audit(name, column) for name, column in cells.items())
+        return tuple(self._audit_of_column(name, column) for name, column in cells.items())
 
     def approval_rate(self, way: TreatedRecords) -> float | None:
         """Returns the weighted share of the records that are approved, or None with more than two classes."""
@@ -61,14 +61,14 @@ class AuditedRecords:
             return None
         return float(np.average(self.labels == self.spec.bad_class, weights=weights))
 
-    def _audit(self, column: str, cells: pa.Array) -> Audit:
+    def _audit_of_column(self, column: str, cells: pa.Array) -> Audit:
         grouping = Grouping.fit(self.spec, column, cells, self.ids)
         groups = dict(grouping.members(cells, self.ids))
-        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * self._count_ids(np.ones(len(cells), bool)))
+        least = max(_BENCHMARK_RECORDS, _BENCHMARK_SHARE * self._count_unique_ids(np.ones(len(cells), bool)))
         rates = {
             name: self._approvals(self.everything, own).value
             for name, own in groups.items()
-            if grouping.is_identifiable(name) and self._count_ids(own) >= least
+            if grouping.is_identifiable(name) and self._count_unique_ids(own) >= least
         }
         benchmark = max(rates, key=rates.__getitem__) if rates and self.classes == 2 else None
         is_shown = np.any([np.zeros(len(cells), bool), *groups.values()], axis=0)
@@ -76,9 +76,9 @@ class AuditedRecords:
             self._group(name, own, None if benchmark is None or benchmark == name else groups[benchmark])
             for name, own in groups.items()
         )
-        return Audit(column, shown, benchmark, withheld=self._count_ids(~is_shown))
+        return Audit(column, shown, benchmark, withheld=self._count_unique_ids(~is_shown))
 
-    def _count_ids(self, members: Flags) -> int:
+    def _count_unique_ids(self, members: Flags) -> int:
         return len(np.unique(self.ids[members]))
 
     def _group(self, name: str, members: Flags, benchmark: Flags | None) -> AuditGroup:
@@ -101,7 +101,7 @@ class AuditedRecords:
         outcomes = np.bincount(self.labels[known], weights[known], self.classes)
         return AuditGroup(
             name=name,
-            records=self._count_ids(members),
+            records=self._count_unique_ids(members),
             share=float(weights.sum() / self.weights.sum()),
             buying_rate=float(np.average(self.policy.buys, weights=weights)),
             actual_rates=tuple((outcomes / outcomes.sum()).tolist()) if outcomes.any() else (),
@@ -119,10 +119,11 @@ class AuditedRecords:
         return _Rate(value, size, shares, influence=self._sum_by_id(shares * (approved - value)))
 
     def _sum_by_id(self, values: Floats) -> Floats:
-        return np.bincount(self._id_numbers, values).astype(float)
+        """Returns one total of the records' values for each distinct id, in the order of the ids."""
+        return np.bincount(self._id_index_of_each_record, values).astype(float)
 
     @cached_property
-    def _id_numbers(self) -> Ints:
+    def _id_index_of_each_record(self) -> Ints:
         return np.unique(self.ids, return_inverse=True)[1]
 
 

@@ -60,7 +60,7 @@ class ClusteredState(TrainingState):
     @cached_property
     def members(self) -> dict[int, Ints]:
         """The positions in the sample of each group's records."""
-        return _members(self.clustering, self.sample)
+        return _positions_by_group(self.clustering, self.sample)
 
     @cached_property
     def history_bins(self) -> Ints:
@@ -171,7 +171,7 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
 
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
     """Returns the selector's sample of `records`, which may be empty. Each id has one row, as selectors split them."""
-    most = selector_named(spec.selector.name).SAMPLE_ROWS
+    most = selector_named(spec.selector.name).SAMPLE_ROWS  # 0 if it needs no sample of a group
     return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
 
 
@@ -192,7 +192,7 @@ def _cluster(history: History, sample: Sample) -> Clustering:
     return single.around(history.engine.fit_centres(points, count, spec.seed), sample.batch)
 
 
-def _members(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
+def _positions_by_group(clustering: Clustering, sample: Sample) -> dict[int, Ints]:
     clusters = clustering.assign(sample.batch)
     by_cluster = {cluster: np.flatnonzero(clusters == cluster) for cluster in range(len(clustering))}
     return by_cluster | {POOLED: np.arange(len(sample))}
@@ -220,7 +220,8 @@ def _count_and_select(
     # The executors get these plain values, and neither the history nor the whole sample.
     spec, prices = history.spec, Prices.of(history.spec)
     columns, design_effect = encoder.columns, sample.design_effect
-    samples = {g: group_sample(planning_sample, own, spec) for g, own in _members(clustering, sample).items()}
+    positions = _positions_by_group(clustering, sample)
+    samples = {group: group_sample(planning_sample, own, spec) for group, own in positions.items()}
     # A single cluster is the pooled group, and is not worked on twice.
     working = set(samples if len(clustering) > 1 else [POOLED])
     working = working if selector_named(spec.selector.name).PER_CLUSTER else set()

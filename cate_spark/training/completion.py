@@ -1,7 +1,7 @@
 """Imputation for a selective history: past records of which only some hold each product (a set of paid columns).
 
-A record that lacks a product gets the values of a donor: a record with a similar score that holds it. The choice of
-what to buy can then be made as if the history had bought everything.
+To hold a product is to have its data. A record that lacks it gets the values of a donor: a holder with a similar score.
+The choice of what to buy can then be made as if the history had bought everything.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def _imputed_batch(
 def _nearby_donors(
     wanted: Floats, candidates: Ints, scores: Floats, weights: Floats, rng: np.random.Generator
 ) -> Ints:
-    """Returns a donor for each wanted score, drawn by weight from the candidates whose scores are nearest to it."""
+    """Returns a donor's index for each wanted score, drawn by weight from the candidates with the nearest scores."""
     candidates = candidates[np.argsort(scores[candidates], kind="stable")]
     size = min(_NEAREST, len(candidates))
     # Ties between equal scores are broken at random.

@@ -2,7 +2,8 @@
 
 They look for unreadable rows, for empty products (sets of paid columns) that may be either no-hits (bought, with no
 data returned) or not bought, for outcomes that only approved applicants have, and for products that only some records
-hold. Gates are the config's thresholds for these checks. An explored record was picked at random to buy everything.
+hold (have data for). Gates are the config's thresholds for these checks. An explored record was picked at random to buy
+everything.
 """
 
 from __future__ import annotations
@@ -390,4 +391,5 @@ def _residuals(points: Floats, targets: Floats, folds: np.ndarray) -> Floats:
 
 
 def _names(spec: Spec, products: Flags) -> str:
+    """Returns the names of the flagged products as one phrase for a message, cut short if there are over six."""
     return listing((spec.products[product].name for product in np.flatnonzero(products)), 6)

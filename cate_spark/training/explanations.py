@@ -2,7 +2,8 @@
 
 A declined record's reason codes compare it with the reference group: the applicants who only just passed, of whom a
 model keeps only averages. An input's importance is measured by giving each record the value of another (its donor). A
-trait describes how a group of records, such as a cluster, differs from all records in one column.
+trait describes how a group of records, such as a cluster, differs from all records in one column. A level is one of
+the values that a categorical column takes.
 """
 
 from __future__ import annotations

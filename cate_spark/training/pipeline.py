@@ -1,9 +1,8 @@
 """Training from top to bottom: check the history, fit, plan, measure, and pack the result as a model version.
 
 The history is the table of past records, and to plan is to choose which data to buy for whom. The target (what the
-model predicts) supplies each step through its `Trainer`, and no step changes what an earlier one returned.
-
-Builds the model card, which holds a version's figures on its training data, accuracy, spend and drift baselines.
+model predicts) supplies each step through its `Trainer`, and no step changes what an earlier one returned. A version is
+a model and its card, which holds figures on its training data, accuracy, spend and drift baselines.
 """
 
 from __future__ import annotations
@@ -25,6 +24,38 @@ from cate_spark.data.prices import Prices, charges
 from cate_spark.libraries import library_versions
 from cate_spark.model.card import ModelBundle, ModelCard, PastPurchases
 from cate_spark.training.trainer import Measurements, PlannedModel, TrainingState, trainer_for
+
+log = logging.getLogger(__name__)
+
+
+def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
+    """Returns a new model version. The fit of a `stored` version is reused if the data and settings allow it."""
+    return finish(fit_state(history, gates, stored), history.spec)
+
+
+def fit_state(history: History, gates: Gates, stored: ModelBundle | None = None) -> TrainingState:
+    """Checks the history, and returns the fitted state: all that can be learnt from it without knowing prices."""
+    trainer = trainer_for(history.spec)
+    encoder = trainer.fit_encoder(history)
+    caveats = (*history.notes, *trainer.check_history(history, encoder, gates))
+    _log_warnings(caveats)
+    state = trainer.fit(history, encoder, stored)
+    return replace(state, notes=(*caveats, *state.notes))
+
+
+def finish(state: TrainingState, spec: Spec) -> ModelBundle:
+    """Returns the model and card for this config, which may differ from the state's in prices, budgets and selector."""
+    trainer = trainer_for(spec)
+    log.info("Planning what to buy")
+    planned = trainer.plan(state, spec)
+    measured = trainer.measure(state, planned)
+    _log_warnings((*planned.warnings, *measured.warnings))
+    return ModelBundle(planned.model, new_card(state, planned, measured), trainer.replan_cache(state, spec))
+
+
+def _log_warnings(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        log.warning("%s", sentence)
 
 
 def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements) -> ModelCard:
@@ -63,7 +94,8 @@ def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
 def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
     """Returns the history's mean spend and each product's purchase rate, or None if training read only a part of it.
 
-    Each row counts once, whatever its `weight`. Without a status column, every eligible row counts as a purchase.
+    The spend is per record, in millionths. Each row counts once, whatever its `weight`. Without a status column, every
+    eligible row counts as a purchase.
     """
     if history.spec.sole_training_sample:
         return None
@@ -83,36 +115,3 @@ def discrimination(is_positive: Flags, scores: Floats, weights: Floats | None = 
     """Returns the AUC and the Kolmogorov-Smirnov statistic."""
     false_rates, true_rates, _ = roc_curve(is_positive, scores, sample_weight=weights)
     return float(auc(false_rates, true_rates)), float(np.abs(true_rates - false_rates).max())
-
-
-log = logging.getLogger(__name__)
-
-
-def train(history: History, gates: Gates, stored: ModelBundle | None = None) -> ModelBundle:
-    """Returns a new model version. The fit of a `stored` version is reused if the data and settings allow it."""
-    return finish(fit_state(history, gates, stored), history.spec)
-
-
-def fit_state(history: History, gates: Gates, stored: ModelBundle | None = None) -> TrainingState:
-    """Checks the history, and returns the fitted state: all that can be learnt from it without knowing prices."""
-    trainer = trainer_for(history.spec)
-    encoder = trainer.fit_encoder(history)
-    caveats = (*history.notes, *trainer.check_history(history, encoder, gates))
-    _warn(caveats)
-    state = trainer.fit(history, encoder, stored)
-    return replace(state, notes=(*caveats, *state.notes))
-
-
-def finish(state: TrainingState, spec: Spec) -> ModelBundle:
-    """Returns the model and card for this config, which may differ from the state's in prices, budgets and selector."""
-    trainer = trainer_for(spec)
-    log.info("Planning what to buy")
-    planned = trainer.plan(state, spec)
-    measured = trainer.measure(state, planned)
-    _warn((*planned.warnings, *measured.warnings))
-    return ModelBundle(planned.model, new_card(state, planned, measured), trainer.replan_cache(state, spec))
-
-
-def _warn(sentences: Iterable[str]) -> None:
-    for sentence in sentences:
-        log.warning("%s", sentence)

@@ -52,7 +52,7 @@ class PolicyPlanner:
             notes.append(
                 f"max_products: auto chose {limit}, the fewest within one standard error of the best."
             )
-        model = self._model(spec, policy)
+        model = self._model_with_policy(spec, policy)
         if spec.fill != "missing":  # filling unbought data with zero or the mean needs a refit to this policy
             bought = simulate(model, state.planning_sample.batch).held
             model = replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
@@ -60,7 +60,7 @@ class PolicyPlanner:
         findings = tuple(found.get(group, {}) for group in [*range(len(state.clustering)), POOLED])
         return PlannedModel(model, findings, notes=tuple(notes))
 
-    def _model(self, spec: Spec, policy: Policy) -> Model:
+    def _model_with_policy(self, spec: Spec, policy: Policy) -> Model:
         state = self._state
         return Model(
             encoder=replace(state.encoder, spec=spec),
@@ -166,7 +166,7 @@ class PolicyPlanner:
         sample = out_of_fold.sample
 
         def losses(policy: Policy) -> tuple[int, Floats]:
-            bought_on, outputs = simulate_out_of_fold(self._model(spec, policy), out_of_fold)
+            bought_on, outputs = simulate_out_of_fold(self._model_with_policy(spec, policy), out_of_fold)
             most_products = int((bought_on > 0).sum(axis=0).max())
             return most_products, LogLoss().losses(outputs, sample.labels) * sample.weights
 

@@ -2,7 +2,7 @@
 
 A bundle is one version: its model, and its card of figures. A store is the folder of all versions. A certificate is the
 tested bound on how often a model decides otherwise than the user's own scorecard, the incumbent. A bill is the spend on
-data for one record, and the full bill is that spend with every product (paid data) bought.
+data for one record, and the full bill is that spend with every product (paid data) bought. Money is in millionths.
 """
 
 from __future__ import annotations
@@ -148,6 +148,7 @@ def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | Non
 
 
 def _full_bill(version: ModelBundle) -> float:
+    """Returns the mean spend per record with every product bought."""
     return version.card.quality["everything"].spend
 
 
@@ -170,7 +171,7 @@ def _rise_by_chance(new: ModelBundle, live: ModelBundle) -> float:
 
 
 def _prices(spec: Spec) -> dict[object, object]:
-    """Returns what each product costs. A product is keyed by its columns, so that a new name changes nothing."""
+    """Returns each product's (prices, no-hit price, fee), keyed by its columns so that a new name changes nothing."""
     prices: dict[object, object] = {}
     for product in spec.orderable:
         key = frozenset(map(name_key, product.columns)) or product.name
