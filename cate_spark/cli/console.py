@@ -32,14 +32,14 @@ def printable(text: str) -> str:
 
 def say(*things: RenderableType) -> None:
     """Prints each text or table to standard output."""
-    console = _console()
+    console = _new_console()
     for thing in things:
         console.print(thing, soft_wrap=isinstance(thing, str))
 
 
 def complain(message: str) -> None:
     """Prints an error to standard error."""
-    _console(stderr=True).print(message, style="red", soft_wrap=True)
+    _new_console(stderr=True).print(message, style="red", soft_wrap=True)
 
 
 def facts(lines: Mapping[str, str]) -> Padding:
@@ -62,7 +62,7 @@ def figures_table(names: Iterable[str], figures: Iterable[str], rows: Iterable[I
 @contextmanager
 def progress() -> Iterator[None]:
     """Shows the package's log while the block runs: as a spinner on a terminal, and otherwise as timed lines."""
-    console = _console(stderr=True)
+    console = _new_console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     handler = _ProgressHandler(spinner)
@@ -105,7 +105,7 @@ class _ProgressHandler(logging.Handler):
 
 
 class _TextConsole(Console):
-    """A console that makes all text printable before it is laid out, however deep in a table it sits."""
+    """A rich Console whose two rendering methods first make all text `printable`, however deep in a table it sits."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
@@ -117,7 +117,7 @@ class _TextConsole(Console):
         return super().render(renderable, options)
 
 
-def _console(stderr: bool = False) -> Console:
+def _new_console(stderr: bool = False) -> Console:
     console = _TextConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH

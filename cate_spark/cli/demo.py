@@ -1,8 +1,8 @@
 """The demo, which trains, scores, monitors and retrains on a made-up credit portfolio, and prints the costs.
 
-It compares two policies for buying products (paid data, such as a bureau report). CATE buys one basket of products
-for each cluster of applicants. The waterfall buys in rounds, and stops when more data would not pay. A night is one
-run of the `score` job, whose orders the demo itself answers in place of the vendors.
+It compares two policies for buying products (paid data, such as a bureau report). CATE buys one basket (set) of
+products for each cluster of applicants. The waterfall buys in rounds, and stops when more data would not pay. A night
+is one run of the `score` job, whose orders the demo itself answers in place of the vendors.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ from cate_spark.targets.scorecard.estimator import full_scores
 from cate_spark.training import pipeline
 from cate_spark.training.trainer import trainer_for
 
-HISTORY_ROWS, NEW_ROWS = 10_000, 20_000
+HISTORY_ROWS, NEW_ROWS = 10_000, 20_000  # past loans to learn from, and new applications to score
 
 # The names of the demo's files and folders.
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
@@ -90,7 +90,7 @@ def run_demo(output: str, verbose: bool) -> None:
     Folder(output).require_writable()
     folder = _empty_folder(Folder(output))
     folder.write(_CONFIG, demo_portfolio.CONFIG + demo_portfolio.WATERFALL)
-    _write(folder, _HISTORY, demo_portfolio.credit_portfolio(HISTORY_ROWS, seed=0))
+    _write_parquet(folder, _HISTORY, demo_portfolio.credit_portfolio(HISTORY_ROWS, seed=0))
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
     config = load_config(str(folder / _CONFIG))
     with options.spark_work(verbose) as spark:
@@ -115,7 +115,7 @@ def _empty_folder(output: Folder) -> Folder:
 def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
     """Stores a CATE model, and a waterfall as the live version. Returns the waterfall's baselines, by name."""
     spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
-    history = replace(_history(spark, folder / _HISTORY, config), spec=spec)
+    history = replace(_read_as_history(spark, folder / _HISTORY, config), spec=spec)
     state = pipeline.fit_state(history, operations.gates)
     cate = pipeline.finish(state, spec)
     log.info("Replanning as a waterfall of two rounds")
@@ -148,19 +148,19 @@ def _run_nights(
     for number in range(1, spec.rounds + 2):
         name, day = f"night-{number}", _FIRST_NIGHT + timedelta(number - 1)
         log.info("Night %d", number)
-        incoming = _write(folder / _INCOMING, f"{name}.parquet", new if number == 1 else new[:0])
+        incoming = _write_parquet(folder / _INCOMING, f"{name}.parquet", new if number == 1 else new[:0])
         request = NightRequest(
             config, incoming, str(model), str(folder / _RUNS), name, day, vendor_files=vendor_files
         )
         run = run_night(Platform.of(spark), request, night_page)
-        orders = _read(run.folder / "plans").filter(pc.field("action") == "order")
-        predictions = _read(run.folder / "predictions")
-        held[_positions(orders["product"], products), _positions(orders[spec.id_column], ids)] = True
-        probability[_positions(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
+        orders = _read_parquet_folder(run.folder / "plans").filter(pc.field("action") == "order")
+        predictions = _read_parquet_folder(run.folder / "predictions")
+        held[_index_of_each(orders["product"], products), _index_of_each(orders[spec.id_column], ids)] = True
+        probability[_index_of_each(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
         bill, final = float(run.manifest["spend"]["total"]), run.manifest["statuses"]["final"]
         lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions become final"
         vendor_files = [
-            (product, _write(folder / _VENDORS / product, f"{name}.parquet", answers))
+            (product, _write_parquet(folder / _VENDORS / product, f"{name}.parquet", answers))
             for product, answers in demo_portfolio.vendor_files(applications, spec, orders).items()
         ]
         if not vendor_files:
@@ -178,11 +178,11 @@ def _explore_and_retrain(
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=2, first_id=HISTORY_ROWS + NEW_ROWS + 1)
     exploring, _ = _run_nights(spark, config, folder, demo / _MODEL, applications)
     runs, spec = read_runs(config, str(folder / _RUNS))
-    _write(folder, _OUTCOMES, applications.select([spec.id_column, spec.label, *spec.audit_only]))
-    outcomes = _open(spark, folder / _OUTCOMES, config)
+    _write_parquet(folder, _OUTCOMES, applications.select([spec.id_column, spec.label, *spec.audit_only]))
+    outcomes = _open_spark_table(spark, folder / _OUTCOMES, config)
     write_monitoring(monitor(spark, runs, spec, outcomes), folder / _MONITORING)
     collected = collect(spark, runs, spec, outcomes, folder / _COLLECTED)
-    history = _history(spark, folder / _COLLECTED, config.overridden(f"random_sample={EXPLORED}"))
+    history = _read_as_history(spark, folder / _COLLECTED, config.overridden(f"random_sample={EXPLORED}"))
     retrained = _store_as_live(pipeline.train(history, config.operations.gates), folder)
 
     prices = live.prices
@@ -206,10 +206,10 @@ def _keep_scorecard(
     folder.write(_POINTS, demo_portfolio.points_table())
     folder.write(_CONFIG, demo_portfolio.incumbent_config(str(folder / _POINTS)))
     config = load_config(str(folder / _CONFIG))
-    bundle = pipeline.train(_history(spark, history, config), config.operations.gates)
+    bundle = pipeline.train(_read_as_history(spark, history, config), config.operations.gates)
     model = _store_as_live(bundle, folder)
 
-    batch = _encoded(model, applications)
+    batch = _encode_for_model(model, applications)
     final = simulate(model, batch)
     assert model.spec.bands
     differing = (final.decision != model.spec.bands.of(full_scores(model.encoder, batch))).mean()
@@ -231,22 +231,22 @@ def _store_as_live(bundle: ModelBundle, folder: Folder) -> Model:
     return bundle.model
 
 
-def _history(spark: SparkSession, table: Folder, config: Config) -> History:
-    return read_history(_open(spark, table, config), config.training_spec())
+def _read_as_history(spark: SparkSession, table: Folder, config: Config) -> History:
+    return read_history(_open_spark_table(spark, table, config), config.training_spec())
 
 
-def _open(spark: SparkSession, table: Folder, config: Config) -> Source:
+def _open_spark_table(spark: SparkSession, table: Folder, config: Config) -> Source:
     return open_table(spark, str(table), config.spec().named_columns, config.operations.text)
 
 
-def _encoded(model: Model, applications: pa.Table) -> EncodedBatch:
+def _encode_for_model(model: Model, applications: pa.Table) -> EncodedBatch:
     cells = {name: applications[name].combine_chunks() for name in applications.column_names}
     return model.encoder.encode(cells, history=True)[0]
 
 
 def _simulate(model: Model, applications: pa.Table) -> _Purchases:
     """Returns what the model would buy and predict, computed in memory and not by running `score`."""
-    final = simulate(model, _encoded(model, applications))
+    final = simulate(model, _encode_for_model(model, applications))
     return _Purchases(final.held, final.probabilities[:, 1])
 
 
@@ -259,6 +259,7 @@ def _costs(result: _Purchases, spec: Spec, applications: pa.Table) -> _Costs:
 
 
 def _cost_table(heading: str, costs: dict[str, _Costs]) -> Table:
+    """Returns a table with a row of mean costs for each name. `heading` titles the column of names."""
     table = figures_table([heading], ["Spend", "Decision loss", "Total"])
     for name, amounts in costs.items():
         style = "bold" if name == _WATERFALL else None
@@ -267,6 +268,7 @@ def _cost_table(heading: str, costs: dict[str, _Costs]) -> Table:
 
 
 def _costs_section(costs: dict[str, _Costs]) -> Iterator[RenderableType]:
+    """Yields a heading, a table of each policy's costs, and sentences on what the waterfall saves."""
     yield Text("\nCost per application", "bold")
     yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
     yield "Spend is on data; decision loss is on bad loans made and good ones declined."
@@ -294,6 +296,8 @@ def _buyers_section(
 
 
 def _next_steps(folder: Folder) -> Iterator[RenderableType]:
+    """Yields the lines that end the demo: the reports to open, and the commands to try next."""
+
     def at(name: str) -> str:
         return shlex.quote(str(folder / name))
 
@@ -309,11 +313,11 @@ def _next_steps(folder: Folder) -> Iterator[RenderableType]:
     yield f"  evaluate {inputs} --output {at('evaluation')}"
 
 
-def _positions(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def _index_of_each(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return pc.index_in(values, among).to_numpy()
 
 
-def _write(folder: Folder, name: str, table: pa.Table) -> str:
+def _write_parquet(folder: Folder, name: str, table: pa.Table) -> str:
     """Writes the table as a Parquet file, and returns its location."""
     stream = pa.BufferOutputStream()
     pq.write_table(table, stream)
@@ -321,6 +325,6 @@ def _write(folder: Folder, name: str, table: pa.Table) -> str:
     return str(folder / name)
 
 
-def _read(folder: Folder) -> pa.Table:
+def _read_parquet_folder(folder: Folder) -> pa.Table:
     parts = (name for name in folder.names() if name.endswith(".parquet"))
     return pa.concat_tables(pq.read_table(pa.BufferReader(folder.read(name))) for name in parts)

@@ -53,7 +53,7 @@ classifier: {{name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}}   # a 
 """
 WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
 
-_NEVER_LATE = -7
+_NEVER_LATE = -7  # the bureau's code, in `months_since_late`, for someone who never paid late
 _BASE_POINTS = 600
 # The lender's approved scorecard: each number's cut points, and the points from the lowest interval up.
 _NUMBER_POINTS: dict[str, tuple[list[float], list[int]]] = {

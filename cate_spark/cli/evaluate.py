@@ -20,7 +20,8 @@ from cate_spark.storage.folder import Folder
 
 _METHODS_HELP = (
     f"The ways of buying data to compare: any of {', '.join(METHODS)}. The default is the config's `selector` and "
-    "three baselines: observed (buy nothing), fixed (buy the same products for everyone) and everything."
+    "three baselines: observed (buy nothing), fixed (buy the same products for everyone) and everything. If the "
+    "config keeps your own model (`incumbent`), the default is waterfall,everything."
 )
 _SWEEP_HELP = (
     "The budgets to test at a range of values: average, per_record or max_products. The default is average and "
@@ -95,7 +96,7 @@ def evaluate(
     folder.write("results.csv", evaluation.to_csv())
     summary = presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation)
     say(evaluation.splitting, *evaluation.notes)
-    say(*(_to_rich(part) if isinstance(part, TextTable) else part for part in summary))
+    say(*(_as_terminal_table(part) if isinstance(part, TextTable) else part for part in summary))
     folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
 
@@ -109,7 +110,7 @@ def _parse_volume(text: str) -> int:
     return int(re.sub(r"\D", "", text))
 
 
-def _to_rich(table: TextTable) -> Table:
+def _as_terminal_table(table: TextTable) -> Table:
     headings, *rows = table.rows
     drawn = figures_table(headings[:1], headings[1:], rows)
     drawn.caption = table.caption

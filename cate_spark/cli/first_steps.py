@@ -21,7 +21,7 @@ from cate_spark.config.spec import Incumbent
 from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.readers.tables import column_names, open_parts, read_head, repeated_names
 
-_MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000
+_MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000  # limits on how much of a table `init` reads
 _DATA_HELP = "Past records: a file, folder or glob, or table:catalog.name. Or a scorecard's points table."
 _REPEATED = "Columns with a repeated name are left out: {}. Give each a name of its own to use it."
 
@@ -78,7 +78,7 @@ def init(
     else:
         named = list(filter(None, [label, score_column]))
         parts = open_parts(data, named, text)
-        rows, repeated = _rows_to_read(len(column_names(parts))), repeated_names(parts)
+        rows, repeated = _row_limit_for_width(len(column_names(parts))), repeated_names(parts)
         with progress():
             head = read_head(data, text, rows, named, skip_ragged=True)
         is_whole = len(head) < rows
@@ -119,6 +119,7 @@ def check(
 
 
 def _require_points_table(location: str, text: TextFormat) -> None:
+    """Raises ConfigError, naming the flags that past records need, unless the file is a scorecard's points table."""
     try:
         read_scorecard(location, text, [])
     except CateError as error:
@@ -134,10 +135,10 @@ def _catalog_head(location: str, text: TextFormat, verbose: bool) -> tuple[pa.Ta
 
     with options.spark_work(verbose) as spark:
         source = open_table(spark, location, (), text)
-        table, rows = source.read(source.columns), _rows_to_read(len(source.columns))
+        table, rows = source.read(source.columns), _row_limit_for_width(len(source.columns))
         head = table.with_frame(table.frame.limit(rows)).collect().select(range(len(table.names)))
     return head.rename_columns(table.names), len(head) < rows
 
 
-def _rows_to_read(columns: int) -> int:
+def _row_limit_for_width(columns: int) -> int:
     return min(_MOST_ROWS, _MOST_CELLS // max(columns, 1))

@@ -28,8 +28,8 @@ from cate_spark.storage.folder import to_json
 
 CARD = "report.html"  # the page in a version's folder that describes the model
 
-_MOST_TRAITS, _MOST_INPUTS, _MOST_VERSIONS = 5, 10, 10
-_NUMERIC = {"Gain in bits", "Share", "Gain", "Cost", "Spend", "AUC", "Accuracy", "Importance"}
+_MOST_TRAITS, _MOST_INPUTS, _MOST_VERSIONS = 5, 10, 10  # how many of each are listed
+_RIGHT_ALIGNED = {"Gain in bits", "Share", "Gain", "Cost", "Spend", "AUC", "Accuracy", "Importance"}
 
 
 def inspect(
@@ -50,11 +50,11 @@ def inspect(
         return
     say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
     say(facts(presenter.summary() | presenter.settings()))
-    say(*map(_paragraph, [presenter.sampling(), *wording.vendor_terms(described), *described.notes]))
+    say(*map(_indented_text, [presenter.sampling(), *wording.vendor_terms(described), *described.notes]))
     say(*_validation(presenter), *_policy(presenter), *_votes(described))
-    say(_heading("Stored versions, newest first"))
+    say(_bold_heading("Stored versions, newest first"))
     names = [f"{name} (live)" if name == live else name for name in reversed(versions)]
-    say(_paragraph(listed(names, _MOST_VERSIONS, "\n")))
+    say(_indented_text(listed(names, _MOST_VERSIONS, "\n")))
     if version.folder.has(CARD):
         say("", f"The model's card: {version.folder / CARD}")
 
@@ -62,16 +62,16 @@ def inspect(
 def _validation(presenter: Presenter[Any]) -> Iterator[RenderableType]:
     """Yields the audit of protected groups, the most important inputs, and how reason codes are chosen."""
     model = presenter.model
-    yield from map(_paragraph, wording.impact(model.audits))
+    yield from map(_indented_text, wording.impact(model.audits))
     if model.inputs:
-        yield _heading("The most important inputs")
+        yield _bold_heading("The most important inputs")
         rows = (
             (each.column, each.product or "observed", percent(each.importance), wording.direction(each))
             for each in model.inputs[:_MOST_INPUTS]
         )
         yield _table(["Column", "From", "Importance", f"As it rises, the {presenter.score_name}"], rows)
     if model.reasons:
-        yield from ("", _paragraph(presenter.reasons()))
+        yield from ("", _indented_text(presenter.reasons()))
 
 
 def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
@@ -84,7 +84,7 @@ def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
             if not shared:
                 yield from ("", *_plan(model.plans[cluster.cluster], presenter))
     if shared:
-        yield _heading("The plan for every record")
+        yield _bold_heading("The plan for every record")
         yield from _plan(shared, presenter)
     legend = [wording.TRAITS] if len(model.clusters) > 1 else []
     if any(plan.picks for plan in model.plans):
@@ -94,32 +94,34 @@ def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
 
 
 def _cluster(cluster: ClusterDescription, presenter: Presenter[Any]) -> Iterator[RenderableType]:
+    """Yields a cluster's heading, and a table of its typical values beside those of all records."""
     mix = presenter.class_mix(cluster.classes)
-    yield _heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
+    yield _bold_heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
     rows = ((trait.column, trait.typical, trait.overall) for trait in cluster.traits[:_MOST_TRAITS])
     yield _table(["Observed column", "This cluster", "All records"], rows)
 
 
 def _plan(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[RenderableType]:
+    """Yields the sentences and tables that show a plan, whether it is one basket or a series of steps."""
     return _basket(plan) if plan.is_one_basket else _rules(plan, presenter)
 
 
 def _basket(plan: PlanDescription) -> Iterator[RenderableType]:
     """Yields a one-basket plan's products, the information that each adds if known, and their substitutes."""
     rule = plan.steps[0].rules[0]
-    yield _paragraph(wording.basket_sentence(plan))
+    yield _indented_text(wording.basket_sentence(plan))
     if plan.picks:
         rows = ((pick.product, score(pick.gain, 4), wording.sources(pick)) for pick in plan.picks)
         yield _table(["Product", "Gain in bits", "From the columns"], rows)
     elif rule.buy:
-        yield _paragraph(", ".join(rule.buy))
+        yield _indented_text(", ".join(rule.buy))
     if rule.fallbacks:
-        yield _paragraph(f"If a product cannot be had, buy instead: {wording.fallbacks(rule)}.")
+        yield _indented_text(f"If a product cannot be had, buy instead: {wording.fallbacks(rule)}.")
 
 
 def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[RenderableType]:
     """Yields a table for each step of the plan, with a row for each of its rules."""
-    yield _paragraph(f"{presenter.reading_rules()} Shares and spend are over all records.")
+    yield _indented_text(f"{presenter.reading_rules()} Shares and spend are over all records.")
     for step in plan.steps:
         rows: list[Sequence[RenderableType]] = []
         for rule in step.rules:
@@ -130,7 +132,7 @@ def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Rendera
             spend = money(rule.share * rule.cost, beside=plan.spend)
             bill = (presenter.gain(rule), price(rule.cost), spend) if rule.buy else ()
             rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
-        yield _heading(f"Step {step.step}", wording.situation(step, plan, presenter.model))
+        yield _bold_heading(f"Step {step.step}", wording.situation(step, plan, presenter.model))
         measure = wording.measure(step, presenter.model)
         yield _table([measure, "Buy", "Then", "Share", "Gain", "Cost", "Spend"], rows)
 
@@ -146,20 +148,20 @@ def _votes(model: ModelDescription) -> Iterator[RenderableType]:
         rows.append(("All columns", score(found["all_columns_accuracy"]), ""))
         rows.append(("The vote", "", listed(found["kept"])))
         group = "all records" if plan.cluster is None or plan.pooled else f"cluster {plan.cluster}"
-        yield _heading(f"The ensemble in {group}", wording.search_result(found))
+        yield _bold_heading(f"The ensemble in {group}", wording.search_result(found))
         yield _table(["Selector", "AUC" if found["metric"] == "auc" else "Accuracy", "Its choice"], rows)
 
 
-def _heading(title: str, remark: str = "") -> Text:
+def _bold_heading(title: str, remark: str = "") -> Text:
     return Text.assemble("\n", (title, "bold"), f": {remark}" if remark else "")
 
 
-def _paragraph(text: str) -> Padding:
+def _indented_text(text: str) -> Padding:
     return Padding.indent(Text(text), 2)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Padding:
-    columns = (Column(t, justify="right" if t in _NUMERIC else "left", overflow="fold") for t in titles)
+    columns = (Column(t, justify="right" if t in _RIGHT_ALIGNED else "left", overflow="fold") for t in titles)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
     for row in rows:
         table.add_row(*row)

@@ -107,6 +107,7 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
 
 
 def write_monitoring(found: MonitoringResults, folder: Folder) -> None:
+    """Writes results.csv, invoices.csv and report.html in the folder."""
     folder.write("results.csv", csv_text(found.rows()))
     folder.write("invoices.csv", csv_text([each._asdict() for each in found.invoices], Invoice._fields))
     folder.write("report.html", monitoring_page(found))
@@ -119,6 +120,7 @@ def _open_outcomes(spark: SparkSession, location: str | None, spec: Spec, settin
 
 
 def _monthly_table(found: MonitoringResults) -> Table:
+    """Returns a table for the terminal, with the main figures of each recent month and model version."""
     shown = [each for each in measures(found) if each.in_terminal]
     rows = (
         [cell.month, cell.model_version, f"{cell.records:,}", *(each.value(cell) for each in shown)]

@@ -39,7 +39,7 @@ from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
 from cate_spark.training.trainer import trainer_for
 
-_SAMPLE_ROWS = 10_000
+_SAMPLE_ROWS = 10_000  # how many rows are checked, of the incoming table and of each vendor table
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 class Preflight:
     """One run of the checks, which collects a line to print for each and the errors of those that failed.
 
-    Each check returns a sentence on what it found, or raises _CheckWarning to warn, or a CateError to fail.
+    Each `_check_*` method returns a sentence on what it found, or raises _CheckWarning to warn, or a CateError to fail.
     """
 
     def __init__(self, config: Config, paths: Paths) -> None:
@@ -61,12 +61,12 @@ class Preflight:
     def check_settings(self) -> bool:
         """Runs the checks that need no Spark. Returns False if the model or the config is too faulty to go on."""
         config, paths = self._config, self._paths
-        if paths.model and not self._run("model", self._open_model, paths.model):
+        if paths.model and not self._run("model", self._check_model, paths.model):
             if not config.is_partial:
-                self._run("config", self._read_config)
+                self._run("config", self._check_config)
             return False
         is_wanted = config.document or config.overrides or paths.history or paths.incoming or self._model
-        if is_wanted and not self._run("config", self._read_config):
+        if is_wanted and not self._run("config", self._check_config):
             return False
         if self._spec and self._model and paths.model:
             self._run("agreement", self._check_agreement, paths.model)
@@ -75,14 +75,14 @@ class Preflight:
     def check_on(self, spark: SparkSession) -> None:
         """Runs the checks that need Spark: of the executors, and then of each path that was given."""
         paths = self._paths
-        if not self._run("executors", self._probe_executors, spark):
+        if not self._run("executors", self._check_executor_versions, spark):
             return
         if paths.history:
-            self._run("history", self._read_history, self._spec, spark, paths.history)
+            self._run("history", self._check_history, self._spec, spark, paths.history)
         if paths.incoming:
-            self._run("incoming", self._read_incoming, self._spec, spark, paths.incoming)
+            self._run("incoming", self._check_incoming, self._spec, spark, paths.incoming)
         if paths.vendor_files and self._encoder:
-            self._run("vendors", self._read_vendor_files, self._encoder, spark)
+            self._run("vendors", self._check_vendor_files, self._encoder, spark)
         if paths.output:
             self._run("output", _probe_output, spark, paths.output)
         if self._operations.publish:
@@ -102,7 +102,7 @@ class Preflight:
         self.lines.append(f"{verdict:<8}{subject:<11}{detail}")
         return verdict != "failed"
 
-    def _open_model(self, location: str) -> str:
+    def _check_model(self, location: str) -> str:
         """Checks that the live version loads. Given a history, the folder must be writable, and may be empty."""
         store = ModelStore(location)
         if self._paths.history:
@@ -114,7 +114,8 @@ class Preflight:
         self._encoder = self._model.encoder
         return f"version {version.name} is live and intact"
 
-    def _read_config(self) -> str:
+    def _check_config(self) -> str:
+        """Checks and keeps the model settings (the spec). Returns a sentence that counts their columns and products."""
         stored = self._model.spec if self._model else None
         spec = self._config.training_spec(stored) if self._paths.history else self._config.spec(stored)
         self._spec = spec
@@ -137,7 +138,7 @@ class Preflight:
             raise _CheckWarning(" ".join(deployment.warnings))
         return "the config is the model's own"
 
-    def _probe_executors(self, spark: SparkSession) -> str:
+    def _check_executor_versions(self, spark: SparkSession) -> str:
         ours, theirs = driver_versions(), executor_versions(spark)
         if faults := sorted({fault for found in theirs for fault in version_faults(found)}):
             raise ConfigError(f"On the executors, {' '.join(faults)}")
@@ -147,7 +148,8 @@ class Preflight:
             raise _CheckWarning(f"{'; '.join(pairs)}. Ship one environment: see docs/platforms.md.")
         return f"Spark {spark.version}, " + ", ".join(f"{name} {version}" for name, version in ours.items())
 
-    def _read_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
+    def _check_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
+        """Checks that `train` could learn from the history. Returns a sentence that counts its usable rows."""
         source = self._open(spark, location, spec)
         spec = spec.resolve(source.columns)
         history = read_under_rules(source, spec, self._config.operations_after(self._model, spec).controls)
@@ -163,7 +165,8 @@ class Preflight:
             raise _CheckWarning(" ".join([f"{found}.", *caveats]))
         return found
 
-    def _read_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
+    def _check_incoming(self, configured: Spec, spark: SparkSession, location: str) -> str:
+        """Checks the first incoming rows. Returns a sentence on how many of them `score` would reject."""
         spec = self._encoder.spec if self._encoder else configured
         rules = numbered_rules(self._operations.rules, spec)
         unused, categories = (self._encoder.unused, self._encoder.categories) if self._encoder else ((), ())
@@ -179,7 +182,7 @@ class Preflight:
             raise DataError(f"{verdict}, and gates.max_reject_share is {max_share:g}.{commonest}")
         return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
 
-    def _read_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
+    def _check_vendor_files(self, encoder: Encoder, spark: SparkSession) -> str:
         check_merging(encoder.spec, "A vendor file")
         product_numbers(self._paths.vendor_locations, encoder.spec)
         present = locations_with_files(self._paths.vendor_locations)

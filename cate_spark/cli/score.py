@@ -51,7 +51,7 @@ def score(
     from cate_spark.nightly.run import NightRequest, run_night
     from cate_spark.report.night import night_page
 
-    settings, day = options.read_config(config, overrides), _parse_date(run_date)
+    settings, day = options.read_config(config, overrides), _parse_date_or_today(run_date)
     request = NightRequest(
         config=settings,
         incoming=options.required_path(settings, "incoming", incoming),
@@ -104,7 +104,7 @@ def _parse_vendor_file(text: str) -> tuple[str, str]:
     return product.strip(), location
 
 
-def _parse_date(text: str | None) -> date:
+def _parse_date_or_today(text: str | None) -> date:
     try:
         return date.today() if text is None else date.fromisoformat(text)
     except ValueError:
@@ -122,15 +122,15 @@ def _summary(outcome: NightOutcome) -> Iterator[str]:
     cap = f", under a cap of {price(spend['cap'])}" if spend["cap"] else ""
     trial = " (a dry run: nothing is booked)" if manifest["dry_run"] else ""
     yield f"Run {manifest['run_id']}, with version {manifest['model_version']}{trial}"
-    yield f"  Records  {_counts(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
+    yield f"  Records  {_counts_as_text(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
     if "open" in (rows := manifest["rows"]):
         yield f"  Carried  {rows['carried']:,} from earlier nights; {rows['open']:,} stay open"
     for product, results in manifest.get("vendor_rows", {}).items():
-        yield f"  Vendor   {product}: {_counts(results)}"
+        yield f"  Vendor   {product}: {_counts_as_text(results)}"
     if "decisions" in manifest:
-        yield f"  Final    {_counts(manifest['decisions'])}"
+        yield f"  Final    {_counts_as_text(manifest['decisions'])}"
     actions = {"ordered" if name == "order" else name: count for name, count in manifest["actions"].items()}
-    yield f"  Plans    {_counts(actions)}"
+    yield f"  Plans    {_counts_as_text(actions)}"
     yield f"  Bill     {price(spend['total'])}{cap}"
     if explore := manifest.get("explore"):
         bill = price(explore["spend"])
@@ -141,5 +141,5 @@ def _summary(outcome: NightOutcome) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in manifest["warnings"])
 
 
-def _counts(counts: dict[str, int]) -> str:
+def _counts_as_text(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"

@@ -178,7 +178,7 @@ def mean(total: float, squares: float, count: float) -> Interval | None:
     if not count:
         return None
     variance = max(squares - total**2 / count, 0) / (count - 1) if count > 1 else np.nan
-    return _normal_interval(total / count, variance / count, most=np.inf)
+    return _clipped_normal_interval(total / count, variance / count, most=np.inf)
 
 
 def auc(bads: Floats, goods: Floats) -> Interval:
@@ -187,9 +187,9 @@ def auc(bads: Floats, goods: Floats) -> Interval:
     goods_below, bads_above = goods_at.cumsum() - goods_at / 2, 1 - bads_at.cumsum() + bads_at / 2
     area = bads_at @ goods_below
     if min(bads.sum(), goods.sum()) < 2:
-        return _normal_interval(area, np.nan)
+        return _clipped_normal_interval(area, np.nan)
     of_bads, of_goods = bads_at @ (goods_below - area) ** 2, goods_at @ (bads_above - area) ** 2
-    return _normal_interval(area, of_bads / (bads.sum() - 1) + of_goods / (goods.sum() - 1))
+    return _clipped_normal_interval(area, of_bads / (bads.sum() - 1) + of_goods / (goods.sum() - 1))
 
 
 def ks(bads: Floats, goods: Floats) -> Interval:
@@ -198,10 +198,10 @@ def ks(bads: Floats, goods: Floats) -> Interval:
     widest = np.abs(goods_below - bads_below).argmax()
     bad, good = bads_below[widest], goods_below[widest]
     variance = bad * (1 - bad) / bads.sum() + good * (1 - good) / goods.sum()
-    return _normal_interval(abs(good - bad), variance if min(bads.sum(), goods.sum()) > 1 else np.nan)
+    return _clipped_normal_interval(abs(good - bad), variance if min(bads.sum(), goods.sum()) > 1 else np.nan)
 
 
-def _normal_interval(value: float, variance: float, most: float = 1.0) -> Interval:
+def _clipped_normal_interval(value: float, variance: float, most: float = 1.0) -> Interval:
     margin = _Z * np.sqrt(variance)
     return Interval(float(value), *np.clip([value - margin, value + margin], 0, most).tolist())
 

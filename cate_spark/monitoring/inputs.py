@@ -24,7 +24,7 @@ from cate_spark.spark.batches import distribute
 from cate_spark.spark.tables import Source, id_key, open_folders
 from cate_spark.storage.folder import Folder
 
-_PREFIX = "outcome_"
+_PREFIX = "outcome_"  # keeps the outcomes' columns apart from the records' own, in a join
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Runs:
             )
         for run in runs:
             if not run.manifest:
-                raise _damaged(run, f"{MANIFEST} is gone or damaged")
+                raise _damaged_run_error(run, f"{MANIFEST} is gone or damaged")
         configs = {run.manifest["model_version"]: run.manifest["config"] for run in reversed(runs)}
         return cls(location, runs, {version: spec_of(configs[version]) for version in reversed(configs)})
 
@@ -69,7 +69,7 @@ class Runs:
         """Returns this table of all runs as one source. Raises DataError if a run's files are damaged."""
         for run in self.having(table):
             if fault := table_fault(run.folder, run.manifest, [table]):
-                raise _damaged(run, fault)
+                raise _damaged_run_error(run, fault)
         return open_folders(spark, self.location, [str(run.folder / table) for run in self.having(table)])
 
     def stack(self, source: Source, aliases: Mapping[str, str]) -> DataFrame:
@@ -104,7 +104,7 @@ def first_of_each_id(frame: DataFrame, *before_sequence: Column) -> DataFrame:
     return frame.withColumn("place", place).where("place = 1").drop("place")
 
 
-def _damaged(run: PublishedRun, fault: str) -> DataError:
+def _damaged_run_error(run: PublishedRun, fault: str) -> DataError:
     return DataError(
         f"The run {run.folder} is damaged: {fault}. Restore it from a backup, "
         "or copy the other runs to a new folder and give that as --runs."

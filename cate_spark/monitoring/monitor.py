@@ -38,9 +38,9 @@ from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source
 
-_SCORE_BINS = 2_000
+_SCORE_BINS = 2_000  # scores are counted in this many quantile bins, from which AUC and KS are computed
 _ROWS_TO_FIND_GROUPS = 100_000
-_MOST_LABEL_VALUES = 1_000
+_MOST_LABEL_VALUES = 1_000  # the most distinct labels that are brought to the driver
 _PREDICTIONS = "run_date model_version status probability prediction decision decided_by incumbent_score"
 
 log = logging.getLogger(__name__)

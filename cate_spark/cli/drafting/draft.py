@@ -1,9 +1,8 @@
-"""The YAML text of a draft config, with comments that explain its guesses. Each section is a generator of lines.
-
-The draft config that `init` makes for a table: guesses at its label, columns and prices, which `train` can run.
+"""The draft config that `init` makes for a table: `draft_config` guesses it, and `to_yaml` writes it with comments.
 
 A free column costs nothing, and a config lists it as `observed`. The other inputs are sold in products, each of one
 or more columns. The incumbent, if any, is the user's own scorecard or model, whose decisions are to be kept.
+The spec is the model's settings, and `Roles` says which columns are the id, inputs, protected or left out.
 """
 
 from __future__ import annotations
@@ -33,9 +32,17 @@ from cate_spark.data.encoder import Encoder
 from cate_spark.data.label import UNLABELLED
 from cate_spark.errors import DataError, listing
 
-_MOST_PLACEHOLDER_OBSERVED = 10
+_MOST_PLACEHOLDER_OBSERVED = 10  # the most columns or products that a draft takes as free by guessing
 _BLANKS_MARGIN = 0.8  # loosens `train`'s test for products that need `blank`, as it may sample other rows
 _COLUMNS_SQUARED_BY_CLASSES = 120_000  # the most at which `train` can tabulate all column pairs, at full bins
+_WIDTH = 110  # of the YAML's lines
+_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")  # a name that YAML needs no quotes for
+_KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
+_EXAMPLES = """\
+# With no budget, CATE buys whatever adds information. These are examples:
+# budget: {per_record: 6.00, average: 2.50}
+# What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
+# decision: {false_negative: 300, false_positive: 100}"""
 
 
 @dataclass(frozen=True)
@@ -213,38 +220,28 @@ def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
     return [replace(p, name=f"{p.name} data") if clashes(p.name) else p for p in products]
 
 
-_WIDTH = 110
-_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
-_KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
-_EXAMPLES = """\
-# With no budget, CATE buys whatever adds information. These are examples:
-# budget: {per_record: 6.00, average: 2.50}
-# What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
-# decision: {false_negative: 300, false_positive: 100}"""
-
-
 def to_yaml(draft: Draft) -> str:
     """Returns the draft as a config file, with a blank line between its sections."""
-    target, examples = (_incumbent(draft.spec), []) if draft.spec.incumbent else (iter(()), [_EXAMPLES])
+    target, examples = (_incumbent_lines(draft.spec), []) if draft.spec.incumbent else (iter(()), [_EXAMPLES])
     sections = (
-        _opening(draft),
-        _id_and_label(draft),
+        _opening_comments(draft),
+        _id_and_label_lines(draft),
         target,
-        _prices(draft),
-        _column_formats(draft),
+        _price_lines(draft),
+        _column_format_lines(draft),
         examples,
-        _left_out(draft),
+        _left_out_lines(draft),
     )
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
 
 
-def _opening(draft: Draft) -> Iterator[str]:
+def _opening_comments(draft: Draft) -> Iterator[str]:
     rows = f"{draft.rows:,} rows of " if draft.rows else ""
-    yield _comment(f"A draft config, from {rows}{draft.location}. Read it before you rely on it.")
-    yield from (_comment(f"WARNING: {warning}") for warning in draft.warnings)
+    yield _yaml_comment(f"A draft config, from {rows}{draft.location}. Read it before you rely on it.")
+    yield from (_yaml_comment(f"WARNING: {warning}") for warning in draft.warnings)
 
 
-def _id_and_label(draft: Draft) -> Iterator[str]:
+def _id_and_label_lines(draft: Draft) -> Iterator[str]:
     spec, label = draft.spec, draft.label
     if spec.id:
         yield f"id: {_quoted(spec.id)}"
@@ -252,13 +249,14 @@ def _id_and_label(draft: Draft) -> Iterator[str]:
         yield "# No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
     if label:
         yield f"label: {{{', '.join(_label_keys(label))}}}"
-        yield _comment(label.reason)
+        yield _yaml_comment(label.reason)
     if spec.audit_only:
         yield _wrapped_list("audit_only", spec.audit_only)
         yield "# Likely protected attributes: reported on, and never inputs."
 
 
 def _label_keys(label: LabelGuess) -> Iterator[str]:
+    """Yields each `key: value` text of the label's YAML mapping."""
     yield f"column: {_quoted(label.name)}"
     values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _quoted(each) for each in label.positive]
     if values:
@@ -267,7 +265,7 @@ def _label_keys(label: LabelGuess) -> Iterator[str]:
         yield "kind: classes"
 
 
-def _incumbent(spec: Spec) -> Iterator[str]:
+def _incumbent_lines(spec: Spec) -> Iterator[str]:
     """Yields the keys for the user's own model (the incumbent), and the score ranges (bands) of its decisions."""
     assert spec.incumbent
     assert spec.bands
@@ -285,14 +283,14 @@ def _incumbent(spec: Spec) -> Iterator[str]:
     yield "rounds: 3  # how often one record may go to vendors: more rounds save more, and take longer"
 
 
-def _prices(draft: Draft) -> Iterator[str]:
+def _price_lines(draft: Draft) -> Iterator[str]:
     """Yields the free (`observed`) columns, the shared fees, and the products: columns that are sold together."""
     spec = draft.spec
     yield "# Free on every record." if draft.has_prices else "# PLACEHOLDER: list what you have for free."
     yield _wrapped_list("observed", spec.observed)
     if spec.fees:
         yield "fees:  # each is paid once by a record that buys any product naming it"
-        yield from (f"  {_quoted(name)}: {_money(fee)}" for name, fee in spec.fees.items())
+        yield from (f"  {_quoted(name)}: {_money_text(fee)}" for name, fee in spec.fees.items())
     if not draft.has_prices:
         yield "# PLACEHOLDER: put your prices here. Columns that are sold together go under `products`, as in"
         yield "#   products: {bureau: {price: 1.85, columns: [score, months_since_late]}}"
@@ -303,31 +301,32 @@ def _prices(draft: Draft) -> Iterator[str]:
             yield f"  {_quoted(product.name)}: {{{', '.join(_product_keys(product))}}}"
     if alone:
         yield "costs:  # products of one column"
-        yield from (f"  {_quoted(name)}: {_money(price)}" for name, price in alone.items())
+        yield from (f"  {_quoted(name)}: {_money_text(price)}" for name, price in alone.items())
 
 
 def _product_keys(product: Product) -> Iterator[str]:
-    yield f"price: {_money(product.price)}"
+    """Yields each `key: value` text of the product's YAML mapping."""
+    yield f"price: {_money_text(product.price)}"
     yield f"columns: [{', '.join(map(_quoted, product.columns))}]"
     if product.fee:
         yield f"fee: {_quoted(product.fee)}"
     if product.no_hit_price is not None:
-        yield f"no_hit_price: {_money(product.no_hit_price)}"
+        yield f"no_hit_price: {_money_text(product.no_hit_price)}"
     if product.blank:
         yield f"blank: {product.blank}"
     if by := product.price_by:
-        prices = ", ".join(f"{_quoted(value)}: {_money(price)}" for value, price in by.prices.items())
+        prices = ", ".join(f"{_quoted(value)}: {_money_text(price)}" for value, price in by.prices.items())
         yield f"price_by: {{column: {_quoted(by.column)}, prices: {{{prices}}}}}"
 
 
-def _column_formats(draft: Draft) -> Iterator[str]:
+def _column_format_lines(draft: Draft) -> Iterator[str]:
     spec, text = draft.spec, draft.text
     if spec.categorical:
         yield "# Numbers that are codes, not quantities. Text columns need no listing."
         yield _wrapped_list("categorical", spec.categorical)
     if draft.perhaps_codes:
         columns = listing(draft.perhaps_codes, 20)
-        yield _comment(f"Read as quantities; list any codes under `categorical`: {columns}.")
+        yield _yaml_comment(f"Read as quantities; list any codes under `categorical`: {columns}.")
     if spec.special_values:
         yield 'special_values:  # these sit apart from their column, and so look like codes for "no answer"'
         yield from (f"  {_quoted(name)}: {list(codes)}" for name, codes in spec.special_values.items())
@@ -340,11 +339,12 @@ def _column_formats(draft: Draft) -> Iterator[str]:
             yield f"{key}: {_quoted(value)}"
 
 
-def _left_out(draft: Draft) -> Iterator[str]:
+def _left_out_lines(draft: Draft) -> Iterator[str]:
     by_reason = defaultdict(list)
     for name, reason in draft.left_out.items():
         by_reason[reason].append(name)
-    yield from (_comment(f"Left out ({reason}): {listing(names, 40)}") for reason, names in by_reason.items())
+    for reason, names in by_reason.items():
+        yield _yaml_comment(f"Left out ({reason}): {listing(names, 40)}")
 
 
 def _wrapped_list(key: str, names: Iterable[str]) -> str:
@@ -361,17 +361,17 @@ def _quoted(name: str) -> str:
     """Returns the name as YAML, in quotes wherever a parser could read it as anything but that text."""
     if _PLAIN.fullmatch(name) and name.lower() not in _KEYWORDS and not name.startswith("_"):
         return name
-    return _printable(json.dumps(name, ensure_ascii=False))
+    return _as_printable(json.dumps(name, ensure_ascii=False))
 
 
-def _money(millionths: int) -> str:
+def _money_text(millionths: int) -> str:
     return format_money(millionths).replace(",", "")
 
 
-def _comment(text: str) -> str:
-    lines = textwrap.wrap(_printable(text), _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
+def _yaml_comment(text: str) -> str:
+    lines = textwrap.wrap(_as_printable(text), _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
     return "# " + "\n#   ".join(lines)
 
 
-def _printable(text: str) -> str:
+def _as_printable(text: str) -> str:
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

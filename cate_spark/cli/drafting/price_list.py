@@ -38,6 +38,7 @@ _DISCOUNTED = {"discounted", "marginal", "reduced"}
 _FEE = {"fee", "fees", "setup"}
 _GROUP = {"group", *_FEE}
 _NO_HIT = re.compile(r"\bno ?(hits?|match|record|file)\b")
+# A cell such as "all others", which marks the default among prices that vary by a column such as the state.
 _ELSEWHERE = re.compile(r"|\*|(all )?others?( \w+)?|all|any|default|else(where)?|rest|standard")
 _SEPARATORS = re.compile(r"[,;|\n]")
 
@@ -128,6 +129,7 @@ class _Sheet:
         self._taken: set[str] = set()
 
     def unused(self) -> list[str]:
+        """Returns the headings that have no meaning yet."""
         return [heading for heading in self.table.column_names if heading not in self._taken]
 
     def take(self, heading: str | None) -> str | None:
@@ -141,6 +143,7 @@ class _Sheet:
         return self.take(next((h for h in named if kind in (None, guess_kind(self.table[h]))), None))
 
     def texts(self, heading: str | None) -> list[str]:
+        """Returns the cells under a heading as trimmed text. An empty cell, or any with no heading, gives ""."""
         cells = self.table[heading].to_pylist() if heading else [None] * len(self.table)
         return ["" if cell is None else str(cell).strip() for cell in cells]
 
@@ -165,7 +168,7 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
     spellings = {_column_key(column): column for column in columns}
 
     def names_in(cell: str) -> tuple[str, ...]:
-        return (cell,) if cell and _column_key(cell) in spellings else _split(cell)
+        return (cell,) if cell and _column_key(cell) in spellings else _split_at_separators(cell)
 
     def likeness_to_columns(heading: str) -> tuple[int, bool]:
         named = {_column_key(name) for cell in sheet.texts(heading) for name in names_in(cell)}
@@ -192,7 +195,7 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
     for names, product, shared, where, full, reduced, due, on_no_hit in zip(
         listed, products, sheet.titles(group), sheet.texts(by), *amounts, strict=True
     ):
-        values = () if _ELSEWHERE.fullmatch(where.casefold()) else _split(where)
+        values = () if _ELSEWHERE.fullmatch(where.casefold()) else _split_at_separators(where)
         if shared and full is not None and reduced is not None:
             # The first of a group pays the full price, and the others the discounted one.
             if reduced > full:
@@ -232,9 +235,7 @@ def _match_columns(
     """Returns a map from each listed name to the table's matching column. Warns of near and missing matches."""
     if not listed:
         raise DataError(f"{location} names no columns. List them under a heading `column`.")
-    spelt = {_column_key(column): column for column in reversed(columns)} | {
-        column: column for column in columns
-    }
+    spelt = {_column_key(name): name for name in reversed(columns)} | {name: name for name in columns}
     found = {name: column for name in listed if (column := spelt.get(name) or spelt.get(_column_key(name)))}
     spare = {_column_key(column): column for column in set(columns) - set(found.values())}
     for name in [name for name in listed if name not in found][:100]:
@@ -269,7 +270,7 @@ def _one_amount(amounts: Iterable[int | None], what: str) -> int:
     return given[0]
 
 
-def _split(cell: str) -> tuple[str, ...]:
+def _split_at_separators(cell: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, _SEPARATORS.split(cell))))
 
 

@@ -2,6 +2,7 @@
 
 `assign_roles` makes it from a `Profile` of each column. It also warns of label leaks (inputs known only after the
 outcome) and of proxies for protected attributes. A priced column is one that a vendor sells, as part of a product.
+A level is one of the distinct values of a category.
 """
 
 from __future__ import annotations
@@ -109,10 +110,12 @@ class Profile:
 
     @cached_property
     def filled(self) -> Floats:
+        """The `values` of the cells that are neither empty nor unreadable."""
         return self.values[~np.isnan(self.values)]
 
     @cached_property
     def distinct(self) -> int:
+        """The number of distinct values, not counting empty or unreadable cells."""
         return len(np.unique(self.filled))
 
     @cached_property

@@ -78,10 +78,8 @@ class IncumbentDraft(TargetDraft):
             )
         if self.incumbent.scorecard:
             points = read_scorecard(self.incumbent.scorecard, text, warnings)
-            self.incumbent, names = (
-                replace(self.incumbent, points=points),
-                [each.name for each in points.variables],
-            )
+            self.incumbent = replace(self.incumbent, points=points)
+            names = [each.name for each in points.variables]
             self.variables = list(require_names(names, columns, location).values()) if columns else names
         return self.variables
 
@@ -94,12 +92,15 @@ class IncumbentDraft(TargetDraft):
         return roles
 
     def with_target(self, spec: Spec) -> Spec:
+        """Returns the spec with the incumbent set."""
         return replace(spec, incumbent=self.incumbent)
 
     def scores(self, encoder: Encoder, batch: EncodedBatch) -> Floats:
+        """Returns the incumbent's score of each row, or NaN where the row lacks data that the score needs."""
         return full_scores(encoder, batch)
 
     def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
+        """Returns the spec with bands at the given cut-offs, or at a placeholder if none was given."""
         return replace(spec, bands=_draft_bands(self.cutoffs, self.incumbent.points, scores, label, warnings))
 
 
