@@ -61,7 +61,7 @@ def ambiguous_blanks(
     p_values = np.ones((len(columns), len(products)))
     for index, (name, codes) in enumerate(columns):
         blank_counts, other_counts = np.hsplit(_counts(codes, groups), 2)
-        is_large = _total_variation(blank_counts, other_counts) >= margin * _LEAST_DISTANCE
+        is_large = _total_variation_distances(blank_counts, other_counts) >= margin * _LEAST_DISTANCE
         if name in outcomes:
             is_large |= _largest_log_odds(blank_counts, other_counts) >= margin * _LEAST_LOG_ODDS
         _, p_value = pearson_test(blank_counts, blank_counts + other_counts)
@@ -94,7 +94,7 @@ def _counts(codes: Ints, groups: np.ndarray) -> Floats:
     return (in_bin @ groups).astype(float)
 
 
-def _total_variation(one: Floats, other: Floats) -> Floats:
+def _total_variation_distances(one: Floats, other: Floats) -> Floats:
     return abs(one / one.sum(axis=0).clip(1) - other / other.sum(axis=0).clip(1)).sum(axis=0) / 2
 
 

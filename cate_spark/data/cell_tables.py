@@ -66,9 +66,9 @@ def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[
     if len(kinds) == 1 or not filled:
         kind = min(kinds, key=str)
         return [column if column.type == kind else pa.nulls(len(column), kind) for column in columns]
-    if all(_is_number(kind) or (is_quantity and kind == pa.string()) for kind in kinds):
+    if all(_is_number_type(kind) or (is_quantity and kind == pa.string()) for kind in kinds):
         with suppress(pa.ArrowInvalid):  # a word, or a whole number that no double holds
-            return [_doubles(column) for column in columns]
+            return [_as_float64(column) for column in columns]
     return [to_text(column) for column in columns]
 
 
@@ -79,11 +79,11 @@ def has_content(cells: pa.Array) -> Flags:
     return is_filled(cells)
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def _is_number_type(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
-def _doubles(column: pa.Array) -> pa.Array:
+def _as_float64(column: pa.Array) -> pa.Array:
     if column.type == pa.float32():
         return pa.array(to_numbers(column)[0], from_pandas=True)
     return column.cast(pa.float64())

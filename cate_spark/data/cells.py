@@ -104,10 +104,10 @@ def to_numbers(cells: _Array) -> tuple[Floats, Flags]:
         return np.round(_doubles(cells), cells.type.scale), unreadable
     if pa.types.is_float32(cells.type):
         values = _as_written(cells.to_numpy(zero_copy_only=False))
-    elif _is_numeric(cells.type):
+    elif _is_number_or_boolean(cells.type):
         values = _doubles(cells)
     else:
-        values, unreadable = _parse_numbers(_text(cells))
+        values, unreadable = _parse_numbers(_as_text(cells))
     infinite = np.isinf(values)
     return np.where(infinite, np.nan, values) if infinite.any() else values, unreadable
 
@@ -118,10 +118,10 @@ def to_days(cells: _Array) -> tuple[Floats, Flags]:
     if pa.types.is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms"))
     elif not pa.types.is_timestamp(cells.type):
-        text = _text(cells)
-        cells = _try_cast(text, pa.timestamp("us"))
+        text = _as_text(cells)
+        cells = _cast_or_none(text, pa.timestamp("us"))
         if cells is None:
-            cells = _try_cast(text, pa.timestamp("us", "UTC"))
+            cells = _cast_or_none(text, pa.timestamp("us", "UTC"))
         if cells is None:
             return _parse_days(text)
     return _doubles(cells.view(pa.int64())) / _TICKS_A_DAY[cells.type.unit], np.zeros(len(cells), bool)
@@ -131,27 +131,27 @@ def to_levels(cells: _Array, exact: bool = False) -> Levels:
     """Returns the cells as levels. With `exact`, a key is the spelling itself, so 042 and 42 differ."""
     cells = _simple_array(cells)
     if not (pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64())):
-        cells = _text(cells)
+        cells = _as_text(cells)
     distinct, indices = _distinct(cells)
     filled = is_filled(distinct)
     if not filled.all():
         renumbered = np.append(np.where(filled, np.cumsum(filled) - 1, -1), -1)
         distinct, indices = pc.filter(distinct, filled), renumbered[indices]
-    spellings = [spelling.strip() for spelling in _text(distinct).to_pylist()]
+    spellings = [spelling.strip() for spelling in _as_text(distinct).to_pylist()]
     return Levels(indices, spellings if exact else list(map(_key, spellings)), spellings)
 
 
 def to_text(cells: _Array) -> pa.Array:
     """Returns the cells as text, which is null where they are null, NaN or blank."""
     cells = _simple_array(cells)
-    return pc.if_else(is_filled(cells), _text(cells).cast(pa.string()), None)
+    return pc.if_else(is_filled(cells), _as_text(cells).cast(pa.string()), None)
 
 
 def exact_text(cells: _Array) -> pa.Array:
     """Returns the cells as text that is the same from every file: whole floats and seconds have no fraction."""
     cells = _simple_array(cells)
     if pa.types.is_timestamp(cells.type):
-        return pc.replace_substring_regex(_text(cells), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
+        return pc.replace_substring_regex(_as_text(cells), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
     if not pa.types.is_floating(cells.type):
         return cells.cast(pa.string())
     values = _doubles(cells)
@@ -182,7 +182,7 @@ def looks_like_a_date(spelling: str) -> bool:
 
 def dates_in_doubt(cells: _Array) -> Flags:
     """Returns which cells are dates such as 01/02/2024, which cannot be read until their format is stated."""
-    return _mask(_matches(_text(_simple_array(cells)), _DATE_IN_DOUBT))
+    return _np_mask(_matches_in_full(_as_text(_simple_array(cells)), _DATE_IN_DOUBT))
 
 
 def guess_kind(cells: _Array) -> Literal["number", "date", "category"]:
@@ -190,7 +190,7 @@ def guess_kind(cells: _Array) -> Literal["number", "date", "category"]:
     cells = _simple_array(cells)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         return "date"
-    if _is_numeric(cells.type) or _mostly_readable(*to_numbers(cells)):
+    if _is_number_or_boolean(cells.type) or _mostly_readable(*to_numbers(cells)):
         return "number"
     days, unreadable = to_days(cells)
     # 01/02/2024 is surely a date, and better refused as one than learnt as a category.
@@ -202,7 +202,7 @@ def is_filled(cells: _Array) -> Flags:
     """Returns which cells are not null, NaN or blank."""
     cells = _simple_array(cells)
     if _is_text(cells.type):
-        return _mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
+        return _np_mask(pc.and_(pc.invert(pc.utf8_is_space(cells)), pc.binary_length(cells).cast(pa.bool_())))
     return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
@@ -213,7 +213,7 @@ def has_value(cells: _Array) -> Flags:
         return is_filled(cells)
     distinct, indices = _distinct(cells)
     words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct))
-    return np.append(~_mask(pc.is_in(words, pa.array(MISSING_WORDS, words.type))), False)[indices]
+    return np.append(~_np_mask(pc.is_in(words, pa.array(MISSING_WORDS, words.type))), False)[indices]
 
 
 def duration_in_days(durations: pa.Array) -> pa.Array:
@@ -239,14 +239,15 @@ def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
 
 
 def _parse_numbers(text: pa.Array) -> tuple[Floats, Flags]:
+    """Returns the values, NaN where empty or unreadable, and a mask of the unreadable."""
     unreadable = np.zeros(len(text), bool)
-    clean = _try_cast(text, pa.float64())
+    clean = _cast_or_none(text, pa.float64())
     if clean is None:
         missing = pc.is_in(text, pa.array(_USUALLY_MISSING, text.type))
-        clean = _try_cast(pc.if_else(missing, pa.scalar(None, text.type), text), pa.float64())
+        clean = _cast_or_none(pc.if_else(missing, pa.scalar(None, text.type), text), pa.float64())
     if clean is not None:
         return _doubles(clean), unreadable
-    odd = _mask(pc.invert(_matches(text, PLAIN_NUMBER)))
+    odd = _np_mask(pc.invert(_matches_in_full(text, PLAIN_NUMBER)))
     values = np.full(len(text), np.nan)
     values[~odd] = _doubles(pc.filter(text, ~odd))
     distinct, indices = _distinct(pc.filter(text, odd))
@@ -259,18 +260,19 @@ def _parse_odd_numbers(text: pa.Array) -> tuple[Floats, Flags]:
     """Returns the values and a mask of the unreadable, for text such as `$1,200`, `(5)`, `true` and padded numbers."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     values = np.full(len(text), np.nan)
-    styled = _mask(_matches(text, _STYLED_NUMBER))
+    styled = _np_mask(_matches_in_full(text, _STYLED_NUMBER))
     amounts = pc.filter(text, styled)
-    signs = np.where(_mask(pc.match_substring_regex(amounts, _NEGATIVE_SIGN)), -1.0, 1.0)
+    signs = np.where(_np_mask(pc.match_substring_regex(amounts, _NEGATIVE_SIGN)), -1.0, 1.0)
     values[styled] = signs * _doubles(pc.replace_substring_regex(amounts, _DECORATION, ""))
-    padded = _mask(_matches(text, PLAIN_NUMBER))
+    padded = _np_mask(_matches_in_full(text, PLAIN_NUMBER))
     values[padded] = _doubles(pc.filter(text, padded))
     for word, digit in _TRUTH.items():
-        values[_mask(pc.equal(text, word))] = float(digit)
-    return values, np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING_WORDS, text.type)))
+        values[_np_mask(pc.equal(text, word))] = float(digit)
+    return values, np.isnan(values) & ~_np_mask(pc.is_in(text, pa.array(MISSING_WORDS, text.type)))
 
 
 def _parse_days(text: pa.Array) -> tuple[Floats, Flags]:
+    """Returns the days since 1970, NaN where empty or unreadable, and a mask of the unreadable."""
     distinct, indices = _distinct(text)
     words = [*(word.strip().lower() for word in distinct.to_pylist()), ""]  # index -1 finds the last
     days = np.array([_day(word) for word in words])
@@ -311,6 +313,7 @@ def _key(spelling: str) -> str:
 
 
 def _number_key(digits: str) -> str:
+    """Returns the number spelt with no exponent and no needless zeros, such as 7 for 07.0."""
     whole, _, fraction = f"{Decimal(digits):f}".partition(".")
     key = f"{whole}.{fraction.rstrip('0')}".rstrip(".")
     return "0" if key == "-0" else key
@@ -330,13 +333,13 @@ def _simple_array(cells: _Array) -> pa.Array:
     return cells.cast(pa.large_string()) if str(kind) == "string_view" else cells
 
 
-def _text(cells: pa.Array) -> pa.Array:
+def _as_text(cells: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(cells.type):
         cells = cells.view(pa.timestamp(cells.type.unit))  # as UTC, with no need of a time zone database
     return cells if _is_text(cells.type) else cells.cast(pa.string())
 
 
-def _try_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def _cast_or_none(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
     try:
         text[:64].cast(kind)  # Arrow builds an error message for every bad cell, so fail on a few first
         return text.cast(kind)
@@ -350,7 +353,7 @@ def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
 
 
-def _matches(text: pa.Array, pattern: str) -> pa.Array:
+def _matches_in_full(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
@@ -369,7 +372,7 @@ def _doubles(cells: pa.Array) -> np.ndarray:
     return (bits | (is_valid.view(np.int8) - 1)).view(np.float64)
 
 
-def _mask(flags: pa.Array) -> Flags:
+def _np_mask(flags: pa.Array) -> Flags:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
@@ -377,5 +380,5 @@ def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def _is_numeric(kind: pa.DataType) -> bool:
+def _is_number_or_boolean(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

@@ -122,14 +122,14 @@ class Column:
         """Returns the fine bin of each value that `read` gave."""
         if self.is_category:
             return np.fmax(values, EMPTY).astype(np.uint8)
-        return self._bin(values, self._fine_search)
+        return self._bin_codes(values, self._fine_edge_search)
 
     def coarse_codes(self, values: Floats) -> Codes:
         """Returns the coarse bin of each value that `read` gave. All but the commonest levels are OTHER."""
         if self.is_category:
             codes = self.fine_codes(values)
             return np.where(codes < self.coarse_bins, codes, np.uint8(OTHER))
-        return self._bin(values, EdgeSearch(self.coarse_edges))
+        return self._bin_codes(values, EdgeSearch(self.coarse_edges))
 
     def coarse_counts(self, values: Floats, holders: int) -> Ints:
         """Returns the count in each coarse bin among the `holders` records that have the product. Others are NaN."""
@@ -166,7 +166,7 @@ class Column:
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
     @cached_property
-    def _level_codes(self) -> dict[str, int]:
+    def _code_by_key(self) -> dict[str, int]:
         # An older model may have two spellings of what is now one level. The commoner one's code is used.
         codes = reversed(list(enumerate(self.levels, OTHER + 1)))
         return {level_key(level, self.exact): code for code, level in codes}
@@ -174,7 +174,7 @@ class Column:
     @cached_property
     def _null_codes(self) -> list[int]:
         """The codes of the levels that mean missing, such as NA. None is a real answer, as beside Minor and Serious."""
-        levels = {} if self.exact else self._level_codes
+        levels = {} if self.exact else self._code_by_key
         return [
             code
             for key, code in levels.items()
@@ -183,7 +183,7 @@ class Column:
 
     def _level_code(self, key: str) -> float:
         """Returns a level's code. In a priced column, an NA that history never had is empty, and not OTHER."""
-        return self._level_codes.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
+        return self._code_by_key.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
 
     def _with_exact_specials(self, values: Floats, is_float32: bool) -> Floats:
         """Returns the values with each special one restored, where a float32 held only the nearest to it."""
@@ -194,10 +194,10 @@ class Column:
         return values
 
     @cached_property
-    def _fine_search(self) -> EdgeSearch:
+    def _fine_edge_search(self) -> EdgeSearch:
         return EdgeSearch(self.edges)
 
-    def _bin(self, values: Floats, search: EdgeSearch) -> Codes:
+    def _bin_codes(self, values: Floats, search: EdgeSearch) -> Codes:
         codes = search.edges_below(values) + np.uint8(1 + len(self.specials))
         codes *= (values == values).view(np.uint8)
         for code, special in enumerate(self.specials, EMPTY + 1):
@@ -216,7 +216,7 @@ class EdgeSearch:
         self._edges, self._table = edges, None
         if len(edges) > _FEW_EDGES:
             self._middle = edges[len(edges) // 2]
-            sizes = np.bincount(self._slots(edges), minlength=1 << 32 - _DROPPED_BITS)
+            sizes = np.bincount(self._slot_numbers(edges), minlength=1 << 32 - _DROPPED_BITS)
             # Negative distances have the upper half of the slots, and in descending order.
             ascending = np.r_[len(sizes) - 1 : len(sizes) // 2 - 1 : -1, : len(sizes) // 2]
             self._table = np.empty(len(sizes), np.uint8)
@@ -231,13 +231,13 @@ class EdgeSearch:
             for edge in self._edges:
                 below += (values > edge).view(np.uint8)
             return below
-        below = self._table.take(self._slots(values), mode="wrap")
+        below = self._table.take(self._slot_numbers(values), mode="wrap")
         for stride in self._strides:
             passed = values > self._edges[stride - 1 :].take(below, mode="wrap")
             below += passed.view(np.uint8) * np.uint8(stride)
         return below
 
-    def _slots(self, values: Floats) -> Ints:
+    def _slot_numbers(self, values: Floats) -> Ints:
         with np.errstate(over="ignore"):
             distances = (values - self._middle).astype(np.float32)
         distances += 0  # minus zero is zero

@@ -26,7 +26,7 @@ class Counts:
     upper: Ints  # [class, pair of bins]: a symmetric table's upper triangle; floats if records have weights
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(self.bins, _widened(self.upper) + other.upper)
+        return Counts(self.bins, _as_int64_unless_float(self.upper) + other.upper)
 
     @cached_property
     def starts(self) -> Ints:
@@ -59,8 +59,9 @@ class Counts:
         return cls(*np.load(io.BytesIO(data)).values())
 
     def _cells(self, one: Ints, other: Ints) -> Ints:
+        """Returns the joint counts of the bins `one` and `other`, as [class, *their broadcast shape]."""
         row, column = np.minimum(one, other), np.maximum(one, other)
-        return _widened(self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column])
+        return _as_int64_unless_float(self.upper[:, row * self.bins.sum() - row * (row + 1) // 2 + column])
 
 
 class PairCounter:
@@ -124,7 +125,7 @@ class PairCounter:
         return table
 
 
-def _widened(cells: np.ndarray) -> np.ndarray:
+def _as_int64_unless_float(cells: np.ndarray) -> np.ndarray:
     return cells if cells.dtype.kind == "f" else cells.astype(np.int64)
 
 

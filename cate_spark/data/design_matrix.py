@@ -73,7 +73,7 @@ class DesignMatrix:
 
 
 def _robust_scaling(values: Floats, limits: tuple[float, float]) -> list[float] | None:
-    """Returns two bounds, a mean and a standard deviation that one outlier cannot move, or None for a constant."""
+    """Returns [low clip, high clip, mean, standard deviation], which no outlier can move, or None for a constant."""
     if not len(values) or values.min() == values.max():
         return None
     median = np.median(values)

@@ -74,6 +74,7 @@ class Encoder:
 
     @cached_property
     def status_columns(self) -> dict[int, str]:
+        """The name of each orderable's `<product>_status` column, by the orderable's index."""
         return self.spec.marker_columns("status")
 
     @cached_property
@@ -130,7 +131,7 @@ class Encoder:
         batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
-        return replace(batch, supplied_score=self._supplied_score(cells, row_errors)), row_errors
+        return replace(batch, supplied_score=self._read_incumbent_scores(cells, row_errors)), row_errors
 
     def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
         """Returns which orderables have answered, and which of those with a no-hit, as [orderable, record]."""
@@ -193,7 +194,7 @@ class Encoder:
                     row_errors.add(uncovered, name, _UNCOVERED, own)
         return replace(batch, points=points, column_points=column_points)
 
-    def _supplied_score(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
+    def _read_incumbent_scores(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
         if not (name := self.spec.score_column) or name not in cells:
             return None
         with _naming(name):
@@ -286,6 +287,8 @@ class EncodedBatch:
         return replace(self, values=self.values[:0], _codes=[self.codes])
 
     def take(self, records: Ints | slice) -> EncodedBatch:
+        """Returns a batch of just these records."""
+
         def pick(array: np.ndarray) -> np.ndarray:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
@@ -383,7 +386,7 @@ def _fit_column(
     with _naming(name):
         column = Column.fit(name, product, cells, categorical, specials, exact, numeric, people, named_levels)
     if column.is_category and not (categorical or exact):
-        _refuse_unread_dates(name, cells)
+        _raise_if_levels_look_like_dates(name, cells)
     return column
 
 
@@ -402,7 +405,7 @@ def _without_value(cause: str) -> str:
     return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
 
 
-def _refuse_unread_dates(name: str, cells: pa.Array) -> None:
+def _raise_if_levels_look_like_dates(name: str, cells: pa.Array) -> None:
     levels = to_levels(cells.drop_null()[:_CELLS_TO_FIND_DATES]).spellings
     dates = list(filter(looks_like_a_date, levels))
     if len(dates) > 0.8 * len(levels):

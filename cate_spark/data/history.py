@@ -79,7 +79,7 @@ class History:
     @property
     def ineligible(self) -> Flags:
         """Whether a product's `eligible` rule forbids buying it for a row, as [product, sampled row]."""
-        return self._ineligible(self.answers, len(self.labels))
+        return self._ineligible_by_product(self.answers, len(self.labels))
 
     def encode(self, encoder: Encoder) -> EncodedRows:
         """Returns all the sampled rows as numbers, with their errors and weights."""
@@ -122,13 +122,14 @@ class History:
     def _encode(
         self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
     ) -> tuple[EncodedBatch, RowErrors]:
+        """Returns the rows as numbers, and their errors."""
         batch, row_errors = encoder.encode(cells, history=True)
         # An empty product that the row was ineligible for was never bought, rather than bought with no data.
-        if (ineligible := self._ineligible(answers, len(batch))).any():
+        if (ineligible := self._ineligible_by_product(answers, len(batch))).any():
             batch = batch.holding(~(ineligible & batch.without_data))
         return batch, row_errors
 
-    def _ineligible(self, answers: Mapping[str, Flags], rows: int) -> Flags:
+    def _ineligible_by_product(self, answers: Mapping[str, Flags], rows: int) -> Flags:
         everyone = np.ones(rows, bool)
         return ~np.array([answers.get(f"eligible{p}", everyone) for p in range(len(self.spec.products))])
 

@@ -40,7 +40,7 @@ def id_keys(ids: pa.Array) -> pa.Array:
         text = pc.utf8_trim(text, " ")
     if any(mark.encode() in content for mark in FRACTION_MARKS):
         fractions = pc.match_substring_regex(text, AS_FRACTION).fill_null(False)
-        whole = pa.array(map(_whole, text.filter(fractions).to_pylist()), pa.string())
+        whole = pa.array(map(_as_integer_text_if_whole, text.filter(fractions).to_pylist()), pa.string())
         text = pc.replace_with_mask(text, fractions, whole)
     is_empty = pc.equal(pc.binary_length(text), 0)
     return pc.if_else(is_empty, None, text) if is_empty.true_count else text
@@ -51,7 +51,7 @@ def ids_from_keys(keys: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind != pa.binary():
         with suppress(pa.ArrowException):
             return keys.cast(kind)
-    return pa.array([_id_from_key(key, kind) for key in keys.to_pylist()], kind)
+    return pa.array([_typed_id_or_none(key, kind) for key in keys.to_pylist()], kind)
 
 
 def key_hashes(keys: pa.Array) -> Ints:
@@ -80,11 +80,11 @@ def reject_bad_ids(ids: pa.Array, column: str, row_errors: RowErrors) -> None:
         row_errors.add(rows.to_numpy(zero_copy_only=False), column, cause)
 
 
-def _whole(text: str) -> str:
+def _as_integer_text_if_whole(text: str) -> str:
     return str(int(Decimal(text).to_integral_value(ROUND_HALF_UP))) if float(text).is_integer() else text
 
 
-def _id_from_key(key: str | None, kind: pa.DataType) -> object:
+def _typed_id_or_none(key: str | None, kind: pa.DataType) -> object:
     with suppress(pa.ArrowException, ValueError):
         return bytes.fromhex(key) if key and kind == pa.binary() else pa.scalar(key).cast(kind).as_py()
     return None

@@ -71,7 +71,7 @@ class Classes:
         if spec.label_kind is None and looks_like_counts(_sizes(levels, counts, found)):
             raise DataError(
                 f"The label {spec.label!r} looks like a count, such as a number of claims. {seen} "
-                f"To predict the chance of one or more, set `label.positive: [{_counts_above_zero(found)}]`. "
+                f"To predict the chance of one or more, set `label.positive: [{_positive_counts_text(found)}]`. "
                 "If its values are classes with no order, set `label.kind: classes`."
             )
         advice = "" if spec.label_kind else advice_on_counts(found)
@@ -100,15 +100,15 @@ class Classes:
 
     def read(self, cells: pa.Array) -> Ints:
         """Returns the class of each cell, or UNLABELLED."""
-        return to_levels(cells, self.exact).map(self._class_of, UNLABELLED, np.intp)
+        return to_levels(cells, self.exact).map(self._class_of_key, UNLABELLED, np.intp)
 
-    def _class_of(self, key: str) -> int:
+    def _class_of_key(self, key: str) -> int:
         if is_missing_word(key) and key not in self.kept:
             return UNLABELLED
-        return int(key in self.positive) if self.positive else self._numbers.get(key, UNLABELLED)
+        return int(key in self.positive) if self.positive else self._class_by_key.get(key, UNLABELLED)
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def _class_by_key(self) -> dict[str, int]:
         return {level_key(name, self.exact): number for number, name in enumerate(self.names)}
 
 
@@ -161,7 +161,7 @@ def advice_on_counts(keys: Collection[str]) -> str:
         return ""
     return (
         " If it is a count, such as a number of claims, "
-        f"set `label.positive: [{_counts_above_zero(keys)}]` to predict the chance of one or more."
+        f"set `label.positive: [{_positive_counts_text(keys)}]` to predict the chance of one or more."
     )
 
 
@@ -199,7 +199,7 @@ def _are_whole_from_zero(keys: Collection[str]) -> bool:
     return len(keys) > 2 and "0" in keys and all(key.removesuffix("+").isdecimal() for key in keys)
 
 
-def _counts_above_zero(keys: Collection[str]) -> str:
+def _positive_counts_text(keys: Collection[str]) -> str:
     counts = sorted(set(keys) - {"0"}, key=lambda key: int(key.removesuffix("+")))
     return ", ".join(counts[:MAX_CLASSES]) + ", ..." * (len(counts) > MAX_CLASSES)
 

@@ -34,4 +34,5 @@ class NormalScores:
         return np.array([values[batch.codes[c]] * shown[c] for c, values in self._features], np.float32).T
 
     def _shown(self, batch: EncodedBatch) -> np.ndarray:
+        """Returns which values count, as [column, record]: all or, with `held_only`, the free and the bought ones."""
         return batch.visible(batch.held) | (not self._held_only)

@@ -51,7 +51,7 @@ class VariablePoints:
     def of(self, cells: pa.Array, values: Floats) -> Floats:
         """Returns each cell's points, or NaN if no bin covers it. `values` is what the column read in them."""
         if self.column.is_category:
-            return to_levels(cells, self.column.exact).map(self._level_points, self.missing)
+            return to_levels(cells, self.column.exact).map(self._points_of_level, self.missing)
         edges, by_interval = self._intervals
         # Several times as fast as a binary search, at a scorecard's few bins. NaN is below no edge.
         places = np.full(len(values), len(edges), np.min_scalar_type(len(edges)))
@@ -62,12 +62,12 @@ class VariablePoints:
             points[values == code] = own
         return points
 
-    def _level_points(self, key: str) -> float:
+    def _points_of_level(self, key: str) -> float:
         is_empty = is_missing_word(key) or key.lower() == "missing"
-        return self._by_level.get(key, self.missing if is_empty else np.nan)
+        return self._points_by_level.get(key, self.missing if is_empty else np.nan)
 
     @cached_property
-    def _by_level(self) -> dict[str, float]:
+    def _points_by_level(self) -> dict[str, float]:
         exact = self.column.exact
         return {level_key(value, exact): each.points for each in self.bins for value in each.values}
 

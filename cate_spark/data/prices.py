@@ -1,12 +1,8 @@
-"""What the records of a history would be charged for products, where that differs from record to record.
+"""The prices of products (priced data): `Prices` for planning what a group buys, and `Quotes` for billing each record.
 
-A price may depend on a column. A no-hit (an order that returns no data) may cost less, and is followed by an order of
-the product's backup, a second source of the same columns. The products and their backups are the "orderables".
-
-The prices of products: `Prices` for planning what a group of records buys, and `Quotes` for billing each record.
-
-Money is in millionths of the currency. A basket is a set of products (priced data). A fee is shared by several
-products, and a record pays it once. The "orderables" are the products and then their backups, which are second sources.
+Money is in millionths of the currency. A basket is a set of products. A fee is shared by several products, and a record
+pays it once. A price may depend on a column. A no-hit (an order that returns no data) may cost less, and is followed by
+an order of the product's backup, a second source of its columns. The "orderables" are the products, then their backups.
 """
 
 from __future__ import annotations
@@ -39,13 +35,13 @@ class Prices:
 
     @classmethod
     def of(cls, spec: Spec) -> Prices:
-        """Returns each product's highest price. `charges.prices_among` gives those of a group of records."""
+        """Returns each product's highest price. `prices_among` gives those of a group of records."""
         labels, price = spec.bands.labels if spec.bands else (), [max(p.prices) for p in spec.products]
         required_for = [[label in product.required_for for label in labels] for product in spec.products]
         return cls(
             price=np.array(price, np.int64),
             expected=np.array(price, np.int64),
-            fee_of=_fee_numbers(spec)[: len(price)],
+            fee_of=_fee_index_by_orderable(spec)[: len(price)],
             fees=np.array(list(spec.fees.values()), np.int64),
             budget=spec.budget,
             required_for=np.array(required_for, bool).reshape(len(spec.products), len(labels)),
@@ -84,32 +80,32 @@ class Prices:
     def quotes(self, levels: Ints | None = None) -> Quotes:
         """Returns each record's price for every orderable, given the index of its price where a column sets it."""
         if levels is None:
-            return self._list_quotes
-        price = self._list_quotes.price.repeat(levels.shape[1], axis=1)
+            return self._quotes_at_list_price
+        price = self._quotes_at_list_price.price.repeat(levels.shape[1], axis=1)
         varying = (number for number, product in enumerate(self.spec.orderable) if product.price_by)
         for product, own in zip(varying, levels, strict=True):
             price[product] = np.array(self.spec.orderable[product].prices)[own]
-        return replace(self._list_quotes, price=price)
+        return replace(self._quotes_at_list_price, price=price)
 
     def cost(self, basket: Collection[int]) -> int:
         """Returns the expected cost of a basket, fees included."""
-        return self._total(self.expected, basket)
+        return self._sum_with_fees(self.expected, basket)
 
     def allows(self, basket: Collection[int]) -> bool:
         """Returns whether the budget lets one record buy the whole basket, besides the reserved products."""
         basket, limit = self.reserved.union(basket), self.budget.per_record
-        is_affordable = limit is None or self._total(self.price, basket) <= limit
+        is_affordable = limit is None or self._sum_with_fees(self.price, basket) <= limit
         return is_affordable and len(basket) <= self.max_products
 
     def extra_costs(self, basket: Collection[int]) -> Ints:
         """Returns what each product would add to this basket's expected cost."""
-        return self.expected + self._unpaid_fee(basket)
+        return self.expected + self._unpaid_fee_by_product(basket)
 
     def has_room(self, basket: Collection[int]) -> Flags:
         """Returns, for each product, whether one record may buy it on top of this basket."""
         basket = self.reserved.union(basket)
         limit = np.inf if self.budget.per_record is None else self.budget.per_record
-        booked = self._total(self.price, basket) + self.price + self._unpaid_fee(basket)
+        booked = self._sum_with_fees(self.price, basket) + self.price + self._unpaid_fee_by_product(basket)
         room = (booked <= limit) & (len(basket) < self.max_products)
         room[list(self.reserved)] = True
         return room
@@ -119,16 +115,16 @@ class Prices:
         return Quotes(self.expected[:, None], self.fee_of[:, None], self.fees).bill(bought)
 
     @cached_property
-    def _list_quotes(self) -> Quotes:
+    def _quotes_at_list_price(self) -> Quotes:
         price = np.array([product.price for product in self.spec.orderable], np.int64)
-        return Quotes(price[:, None], _fee_numbers(self.spec)[:, None], self.fees)
+        return Quotes(price[:, None], _fee_index_by_orderable(self.spec)[:, None], self.fees)
 
-    def _total(self, amounts: Ints, basket: Collection[int]) -> int:
+    def _sum_with_fees(self, amounts: Ints, basket: Collection[int]) -> int:
         products = np.fromiter(basket, np.intp, len(basket))
         fees = list(set(self.fee_of[products].tolist()) - {NO_FEE})
         return int(amounts[products].sum() + self.fees[fees].sum())
 
-    def _unpaid_fee(self, basket: Collection[int]) -> Ints:
+    def _unpaid_fee_by_product(self, basket: Collection[int]) -> Ints:
         return self.fee * ~np.isin(self.fee_of, self.fee_of[list(basket)])
 
 
@@ -141,6 +137,7 @@ class Quotes:
     fees: Ints
 
     def take(self, records: Ints | slice) -> Quotes:
+        """Returns the quotes for just these records."""
         price = self.price if self.price.shape[1] == 1 else self.price[:, records]
         fee_of = self.fee_of if self.fee_of.shape[1] == 1 else self.fee_of[:, records]
         return Quotes(price, fee_of, self.fees)
@@ -167,11 +164,6 @@ class Quotes:
         due = self.fees_due(bought) if fees_paid is None else self.fees_due(bought) & ~fees_paid
         prices = np.einsum("pr,pr->r", np.broadcast_to(self.price, bought.shape), bought)
         return prices + np.einsum("f,fr->r", self.fees, due)
-
-
-def _fee_numbers(spec: Spec) -> Ints:
-    names = list(spec.fees)
-    return np.array([names.index(p.fee) if p.fee else NO_FEE for p in spec.orderable], np.intp)
 
 
 def charges(prices: Prices, batch: EncodedBatch, bought: Flags) -> Ints:
@@ -212,3 +204,8 @@ def _orders(prices: Prices, batch: EncodedBatch) -> tuple[Quotes, Flags]:
             ordered[backup] = ordered[earlier] & no_hit[earlier]
     price = np.where(no_hit, np.minimum(quotes.price, prices.no_hit_price[:, None]), quotes.price)
     return replace(quotes, price=price), ordered
+
+
+def _fee_index_by_orderable(spec: Spec) -> Ints:
+    names = list(spec.fees)
+    return np.array([names.index(p.fee) if p.fee else NO_FEE for p in spec.orderable], np.intp)

@@ -21,15 +21,14 @@ from cate_spark.data.cells import to_levels, to_numbers
 from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 
 FOLDS = 5
-FEWEST_NO_HITS = 10
+FEWEST_NO_HITS = 10  # a product with fewer is treated as if it had none
 FEWEST_HOLDERS = 20  # nothing can be learnt about a product with fewer
 FULL_COVERAGE = 0.98  # a product held by this share counts as bought for all; the rest are vendors' errors
 WORDS_FOR_NO = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
 FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 
-_CERTAIN_QUANTILE = (
-    0.98  # `unweighted` keeps all weights above it, so that a few huge ones cannot thin out the rest
-)
+# `unweighted` keeps all weights above this quantile, so that a few huge ones cannot thin out the rest.
+_CERTAIN_QUANTILE = 0.98
 _YES_WORDS = {"1", "yes", "y", "t"}
 
 
@@ -57,6 +56,7 @@ class Sample:
 
     @property
     def classes(self) -> int:
+        """The number of classes."""
         return len(self.class_weights)
 
     @property

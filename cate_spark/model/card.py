@@ -163,6 +163,7 @@ class Agreement:
 
     @property
     def records(self) -> int:
+        """The number of records whose decisions were compared."""
         return sum(map(sum, self.decisions))
 
     @property

@@ -1,9 +1,12 @@
 """The nightly check that a model still disagrees with the user's own scorecard no more often than it was certified to.
 
-A night is one scoring run, and a bound is the certified limit on the rate of disagreement. The check is a sequential
-test on explored records, which were chosen at random to buy everything. Its evidence is a mixture of likelihood ratios,
-of several higher rates against the bound, from each night on which the rate may have risen. While the bound holds, the
-chance that the evidence ever reaches 20 is at most one in 20 (Ville's inequality), however often checked.
+A night is one scoring run, and a band is a decision, such as approve. A `Bound` is the certified limit on the share of
+records that the model puts in certain bands when the scorecard would not. The check is a sequential test on explored
+records, which were chosen at random to buy everything, so that the scorecard's decision is known.
+
+Each alternative to the limit says that the share rose to a certain higher rate on a certain night. The evidence is a
+weighted mean of their likelihood ratios against the limit, over several rates and every night so far. While the limit
+holds, the chance that the evidence ever reaches 20 is at most one in 20 (Ville's inequality), however often checked.
 """
 
 from __future__ import annotations
@@ -18,8 +21,8 @@ from cate_spark.arrays import logit, sigmoid
 from cate_spark.config.spec import Bound
 
 _FAILING_EVIDENCE = 20
-_ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the bound's
-_LIKELY_START = 20  # half of the prior is on a rise before the bound has allowed this many wrong decisions
+_ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the limit
+_LIKELY_START = 20  # half of the prior is on a rise before the limit has allowed this many wrong decisions
 _NO_EVIDENCE = -700.0  # a logarithm that JSON can hold
 
 
@@ -33,13 +36,13 @@ class CertificateCheck:
     log_evidence: Sequence[Sequence[float]] = ()  # [bound, rate]
 
     def after_night(
-        self, bounds: Sequence[Bound], records: int, wrongly_given: Mapping[int, int]
+        self, bounds: Sequence[Bound], records: int, errors_by_band: Mapping[int, int]
     ) -> CertificateCheck:
-        """Returns the check with a night's records added. `wrongly_given` counts errors by the model's decision."""
+        """Returns the check with a night's explored records added. An error counts in the band that the model gave."""
         if not records:
             return self
         limits = np.array([[bound.limit] for bound in bounds])
-        wrong = np.array([[sum(wrongly_given.get(band, 0) for band in bound.bands)] for bound in bounds])
+        wrong = np.array([[sum(errors_by_band.get(band, 0) for band in bound.bands)] for bound in bounds])
         rates = sigmoid(logit(limits) + np.log(_ODDS_RATIOS))
         log_ratios = wrong * np.log(rates / limits) + (records - wrong) * np.log((1 - rates) / (1 - limits))
         # The prior chance that the rate has yet to rise, before tonight and after it.
@@ -57,7 +60,10 @@ class CertificateCheck:
 
 
 def failure_notice(version: str, check: CertificateCheck) -> str:
-    """Returns the warning that a night gives while its version's certificate has failed."""
+    """Returns the warning that a night gives while its version's certificate has failed.
+
+    In its text, "bounds" are not the certified limits, but the lowest and highest score that a record could still get.
+    """
     counts = f": {check.differed:,} of {check.records:,} would have got another decision"
     evidence = counts if check.failed else ""
     return (

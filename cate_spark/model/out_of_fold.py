@@ -13,7 +13,7 @@ from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.model.scorers import Classifier
 
-_LABEL_WEIGHT = 0.5
+_LABEL_WEIGHT = 0.5  # the label's share in `planning_outcomes`; the prediction has the rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class OutOfFoldPredictions:
     def logits(self, held: Flags) -> Floats:
         """Returns the logits as [record, output], from the products that are both in `held` and in the history."""
         logits = np.empty((len(self.sample), len(self.classifier.offset)))
-        for classifier, (records, batch) in zip(self.fold_classifiers, self._parts, strict=True):
+        for classifier, (records, batch) in zip(self.fold_classifiers, self._records_by_fold, strict=True):
             logits[records] = classifier.logits(batch, held[:, records] & batch.held)
         return logits
 
@@ -78,6 +78,6 @@ class OutOfFoldPredictions:
         return held
 
     @cached_property
-    def _parts(self) -> list[tuple[Ints, EncodedBatch]]:
+    def _records_by_fold(self) -> list[tuple[Ints, EncodedBatch]]:
         members = [np.flatnonzero(self.folds == fold) for fold in range(len(self.fold_classifiers))]
         return [(records, self.sample.batch.take(records)) for records in members]

@@ -30,22 +30,23 @@ class Classifier:
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the corrected logits as [record, output], from the free columns and what is `held`."""
-        batch, held = self._shown(batch, held)
+        batch, held = self._with_fill(batch, held)
         logits = self.scorer.logits(batch, held) + self.offset
         return self.calibration.apply(logits, held) if self.calibration else logits
 
     def with_reference(self, batch: EncodedBatch, weights: Floats) -> Classifier:
         """Returns the classifier with these records as its reference applicants."""
         assert isinstance(self.scorer, Explainable)
-        return replace(self, reference=self.scorer.summarise(self._shown(batch, batch.held)[0], weights))
+        return replace(self, reference=self.scorer.summarise(self._with_fill(batch, batch.held)[0], weights))
 
     def contributions(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns each column's effect as [record, column], without the corrections, which change no sign or order."""
         assert isinstance(self.scorer, Explainable)
         assert self.reference is not None
-        return self.scorer.contributions(*self._shown(batch, held), self.reference)
+        return self.scorer.contributions(*self._with_fill(batch, held), self.reference)
 
-    def _shown(self, batch: EncodedBatch, held: Flags) -> tuple[EncodedBatch, Flags]:
+    def _with_fill(self, batch: EncodedBatch, held: Flags) -> tuple[EncodedBatch, Flags]:
+        """Returns the batch and `held` unchanged or, with `fill`, with what is not bought filled in and marked held."""
         if self.fill is None:
             return batch, held
         filled = batch.filled(held, self.fill)

@@ -65,15 +65,15 @@ class OutputCache:
         """Returns the outputs of these records from these products, which are given as [product, record]."""
         shown = (products | self._always_shown.take(records, axis=1)) & self.readable.take(records, axis=1)
         stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
-        self._score(self._model.classifier, records[stale], shown.compress(stale, axis=1))
+        self._score_into_cache(self._model.classifier, records[stale], shown.compress(stale, axis=1))
         return self._latest[records]
 
     def use_plan_classifier(self, classifier: Classifier, as_planned: Flags, held: Flags) -> None:
         """Rescores records that bought exactly what the policy planned, with a classifier fitted to such records."""
         self.as_planned, records = as_planned, np.flatnonzero(as_planned)
-        self._score(classifier, records, (held & self.readable).take(records, axis=1))
+        self._score_into_cache(classifier, records, (held & self.readable).take(records, axis=1))
 
-    def _score(self, classifier: Classifier, records: Ints, shown: Flags) -> None:
+    def _score_into_cache(self, classifier: Classifier, records: Ints, shown: Flags) -> None:
         if len(records):
             batch = self._batch if len(records) == len(self._batch) else self._batch.take(records)
             self._latest[records], self._is_scored[records] = classifier.logits(batch, shown), True

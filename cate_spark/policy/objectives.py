@@ -17,7 +17,7 @@ from cate_spark.arrays import Flags, Floats, Ints, logit, sigmoid, to_probabilit
 from cate_spark.config.spec import Bands
 
 NO_DECISION = -1  # the decision of a record whose score cannot be computed, or has yet to be supplied
-_SMOOTHING = 0.15  # in log odds
+_SMOOTHING = 0.15  # the width, in log odds, over which `smoothed_losses` softens a cut-off
 
 
 class Objective(ABC):
@@ -94,12 +94,12 @@ class DecisionLoss(Objective):
 
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
         """Returns each record's cost of a false positive or a false negative, which is zero for a right decision."""
-        return self._losses(self.decisions(outputs), outcome)
+        return self._cost_of_errors(self.decisions(outputs), outcome)
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        return self._losses(sigmoid((outputs[:, 0] - self.thresholds()) / _SMOOTHING), outcome)
+        return self._cost_of_errors(sigmoid((outputs[:, 0] - self.thresholds()) / _SMOOTHING), outcome)
 
-    def _losses(self, flagged: Floats, outcome: Ints | Floats) -> Floats:
+    def _cost_of_errors(self, flagged: Floats, outcome: Ints | Floats) -> Floats:
         false_positive, false_negative = flagged * (1 - outcome), (1 - flagged) * outcome
         return self.scale * (self.cutoff * false_positive + (1 - self.cutoff) * false_negative)
 
@@ -113,17 +113,17 @@ class BandLoss(Objective):
     unit = "money"
 
     def thresholds(self, mean_outcome: float) -> Floats:
-        return np.concatenate([each.thresholds() for each in self._at_cutoffs])
+        return np.concatenate([each.thresholds() for each in self._cutoff_losses])
 
     def decisions(self, outputs: Floats) -> Ints:
         return self.bands.of(sigmoid(outputs[:, 0]))
 
     def losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        return np.mean([each.losses(outputs, outcome) for each in self._at_cutoffs], axis=0)
+        return np.mean([each.losses(outputs, outcome) for each in self._cutoff_losses], axis=0)
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        return np.mean([each.smoothed_losses(outputs, outcome) for each in self._at_cutoffs], axis=0)
+        return np.mean([each.smoothed_losses(outputs, outcome) for each in self._cutoff_losses], axis=0)
 
     @cached_property
-    def _at_cutoffs(self) -> list[DecisionLoss]:
+    def _cutoff_losses(self) -> list[DecisionLoss]:
         return [DecisionLoss(cutoff, self.scale) for cutoff in self.bands.cutoffs]

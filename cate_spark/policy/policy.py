@@ -37,6 +37,7 @@ class Policy:
 
     @property
     def gain(self) -> float:
+        """The expected reduction in a record's loss, in `unit`."""
         return float(np.dot(self.shares, [plan.gain for plan in self.plans]))
 
     def plan_of(self, cluster: int) -> Plan:

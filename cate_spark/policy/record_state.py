@@ -49,6 +49,7 @@ class RecordState:
 
     @property
     def held(self) -> Flags:
+        """Which products have arrived, as [product, record]."""
         return self.standing == HELD
 
     @property

@@ -52,6 +52,7 @@ class PlanLines:
 
     @property
     def is_order(self) -> Flags:
+        """Which lines are to be ordered now, for the first time or again."""
         return (self.standing == OPEN) | (self.standing == RETRY)
 
 
@@ -84,13 +85,13 @@ def route(
         baskets, halted = policy.ranks.take(choices, axis=1) > 0, np.zeros(len(records), bool)
         if state:
             standing = state.standing[policy.products].take(records, axis=1)
-            _mark(taken.passed_over, policy.products, records, baskets & is_blocked(standing))
+            _set_flags_where(taken.passed_over, policy.products, records, baskets & is_blocked(standing))
             preferred, choices = choices, _choose(policy, state, standing, records, branches)
             taken.deviated[records[choices != preferred]] = True
             baskets = policy.ranks.take(choices, axis=1) > 0
             halted = (baskets & (standing != HELD)).any(axis=0)
         taken.halted_at[records[halted]] = choices[halted]
-        _mark(path, policy.products, records, baskets & ~halted)
+        _set_flags_where(path, policy.products, records, baskets & ~halted)
         goes_on = ~halted & (policy.then[choices] != END)
         records, nodes = records[goes_on], policy.then[choices[goes_on]]
     return taken
@@ -156,7 +157,7 @@ def _branches(policy: FlatPolicy, nodes: Ints, position: Floats) -> Ints:
     return branches
 
 
-def _mark(flags: Flags, products: Ints, records: Ints, marks: Flags) -> None:
+def _set_flags_where(flags: Flags, products: Ints, records: Ints, marks: Flags) -> None:
     for product, row in zip(products, marks, strict=True):
         flags[product, records[row]] = True
 
