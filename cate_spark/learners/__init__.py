@@ -20,7 +20,8 @@ class Learner(Protocol):
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
     # An optional SUPPORTS lists "monotone" (constraints) and "reasons" (reason codes, from an Explainable scorer).
 
-    def fit(self, data: TrainingData, options: Any) -> FittedScorers: ...
+    def fit(self, data: TrainingData, options: Any) -> FittedScorers:
+        """Returns the scorer fitted on the whole sample, and any that were each fitted without one fold."""
 
 
 def learner_named(name: str) -> Learner:

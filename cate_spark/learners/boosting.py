@@ -2,7 +2,7 @@
 
 It is distilled twice. Teacher models see every column, and their out-of-fold probabilities are soft labels with less
 noise. One model per fold learns those from masked records, whose products are hidden at random. The student, which is
-the production model, also learns from the fold models' mean prediction.
+the production model, also learns from the fold models' mean prediction. A target is the probability to learn.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
     teacher_runs = [trainer.unmasked(whole, outside) for outside in outsides]
     teachers = early_stopping(teacher_runs, [whole.take(inside) for inside in insides])
     if not data.masked:
-        stages = trainer.unmasked(whole, np.arange(len(sample)), _rounds(teachers[0]))
+        stages = trainer.unmasked(whole, np.arange(len(sample)), _round_count(teachers[0]))
         return FittedScorers(join_forests(list(stages)))
 
     softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
@@ -104,7 +104,7 @@ class _BoostingTrainer:
 
     def masked(self, whole: MaskedRecords, records: Ints) -> Iterator[Forest]:
         """Returns a fold model's run, which sees these records under new masks in every stage."""
-        settings, rng = self._masked_settings(len(records)), self.new_rng()
+        settings, rng = self._masked_tree_settings(len(records)), self.new_rng()
         return boost(self._features, lambda: _masked_pairs(whole, records, rng), self._rounds, settings, rng)
 
     def student(self, whole: MaskedRecords, folds: list[Forest]) -> Iterator[Forest]:
@@ -116,14 +116,14 @@ class _BoostingTrainer:
             predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
             return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
 
-        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _rounds(folds[0])) + 10)
-        settings = self._masked_settings(len(whole.batch))
+        rounds = min(self._rounds, round(_STUDENT_ROUNDS * _round_count(folds[0])) + 10)
+        settings = self._masked_tree_settings(len(whole.batch))
         return boost(self._features, draw, rounds, settings, rng)
 
     def new_rng(self) -> np.random.Generator:
         return np.random.default_rng(self._seeds.spawn(1)[0])
 
-    def _masked_settings(self, records: int) -> TreeSettings:
+    def _masked_tree_settings(self, records: int) -> TreeSettings:
         copies = 2 * _pair_count(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
         return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
@@ -194,5 +194,5 @@ def _pair_count(records: int) -> int:
     return min(per_record * records, int(np.clip(2 * records // 3, 16_000, 40_000)))
 
 
-def _rounds(forest: Forest) -> int:
+def _round_count(forest: Forest) -> int:
     return len(forest.roots) // len(forest.baseline)  # each boosting round adds one tree per output

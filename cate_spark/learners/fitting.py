@@ -1,7 +1,7 @@
 """The two ways to fit the configured classifier: to score with any subset of paid products, or only with those bought.
 
-A basket is the set of paid products that a record holds. Where history was bought selectively, the classifier is
-recalibrated for each basket, so that merely holding a product does not change a record's predicted risk.
+A basket is the set of paid products that a record holds (has bought). Where history was bought selectively, the
+classifier is recalibrated for each basket, so that merely holding a product does not change a record's predicted risk.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ _LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, 
 
 
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    """Returns a classifier that scores with any subset of products, and one without each fold. Prices play no part."""
-    fitted = _fit(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
+    """Returns the predictions of a classifier for any basket, and of one without each fold. Prices play no part."""
+    fitted = _fit_scorers(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return _recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 
@@ -40,11 +40,11 @@ def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
     fill = _fill_values(sample.batch.holding(bought), spec.fill)
     filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
     filled = replace(filled, row_weights=sample.row_weights)
-    fitted = _fit(spec, TrainingData(filled, masked=False, seed=spec.seed))
+    fitted = _fit_scorers(spec, TrainingData(filled, masked=False, seed=spec.seed))
     return Classifier(fitted.scorer, sample.offset, fill)
 
 
-def _fit(spec: Spec, data: TrainingData) -> FittedScorers:
+def _fit_scorers(spec: Spec, data: TrainingData) -> FittedScorers:
     learner = learner_named(spec.classifier.name)
     return learner.fit(data, learner.Options(**spec.classifier.options))
 

@@ -119,6 +119,7 @@ class _SyntheticSvm:
     intercept_: Floats
 
     def decision_function(self, points: Floats) -> Floats:
+        """Returns each point's signed margin."""
         return rbf_kernel(points, self.support_vectors_, self.gamma) @ self.dual_coef_[0] + self.intercept_
 
 

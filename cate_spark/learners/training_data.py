@@ -1,6 +1,7 @@
 """The input and the result of every classifier's `fit`, and the random masks that teach it to score partial records.
 
 A mask says which paid products a training row shows. The others are hidden, as if they had not been bought.
+A record holds the products that really were bought for it, and a mask can show only those.
 """
 
 from __future__ import annotations

@@ -27,12 +27,10 @@ Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # gradient and Hessian,
 
 _FIRST_STAGE, _LONGEST_STAGE = 4, 24  # in rounds; early trees take big steps, so soon need a new draw
 _LEAST_IMPROVEMENT = 0.003  # that a stage must bring, as a share of the fall in loss so far
-_CODES = np.arange(256)
-_FLAG = FREE - 1  # in place of a product number, marks a feature that says whether a product is held
+_CODES = np.arange(256)  # every bin code that a column can have
+_FLAG = FREE - 1  # in place of a product number, marks a feature that says whether a product was bought
 _OTHER_PRODUCT_CHANCE = 1 / 3  # that a tree may use each further product, besides its first
-_LAST_RESORT = (
-    1e-12  # scales the split gains of features that a tree should not use; LightGBM crashes on zero
-)
+_LAST_RESORT = 1e-12  # scales the split gains of features that a tree should not use; LightGBM crashes on 0
 _SETTINGS = {
     "objective": "none",
     "verbosity": -1,
@@ -78,6 +76,7 @@ class MaskedRecords:
         return prior_logits(np.average(self.targets, axis=0, weights=self.weights).clip(1e-6))
 
     def take(self, records: Ints) -> MaskedRecords:
+        """Returns the records at these positions."""
         return type(self)(
             self.batch.take(records), self.shown[:, records], self.targets[records], self.weights[records]
         )
@@ -87,19 +86,21 @@ class MaskedRecords:
         return replace(self, targets=weight * probabilities + (1 - weight) * self.targets)
 
     def logits(self, forest: Forest) -> Floats:
+        """Returns the forest's [record, output] logits, from the products that each record shows."""
         return forest.logits(self.batch, self.shown)
 
     def loss(self, logits: Floats) -> float:
-        return -float(self._weighted(self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
+        """Returns the weighted sum of the log losses, in nats."""
+        return -float(self._times_weights(self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """Returns each record's gradient and Hessian of the loss, at `logits + added`."""
         outputs = logits.shape[1]
         predicted = sigmoid(logits + added) if outputs == 1 else to_probabilities(logits + added)
         first, second = predicted - self.targets[:, -outputs:], predicted * (1 - predicted)
-        return self._weighted(first).squeeze(), self._weighted(second).squeeze()
+        return self._times_weights(first).squeeze(), self._times_weights(second).squeeze()
 
-    def _weighted(self, values: Floats) -> Floats:
+    def _times_weights(self, values: Floats) -> Floats:
         return values * self.weights[:, None]
 
 
@@ -151,7 +152,7 @@ def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, 
 
 
 class TreeFeatures:
-    """LightGBM's features, each a function of one column's code: its bin, or a flag of whether its product is held.
+    """LightGBM's features, each a function of one column's code: its bin, or a flag of whether its product was bought.
 
     "Not bought" is the missing value, and so is a code that history never showed.
     """
@@ -174,12 +175,12 @@ class TreeFeatures:
         self._is_missing = np.where(self._is_category[:, None], self._by_code == 0, np.isnan(self._by_code))
         # Each value equally often: LightGBM cannot train on bins that it laid out for a sparse feature.
         every_value = np.array([np.resize(np.unique(row), 256) for row in self._by_code]).T
-        self._bins = self._dataset(every_value, None).construct()
+        self._bins = self._lightgbm_dataset(every_value, None).construct()
 
     def grower(self, batch: EncodedBatch, held: Flags) -> Callable[..., Forest]:
         """Returns a function that grows a stage of trees on these records, and may be called any number of times."""
         matrix = self._matrix(batch, held)
-        dataset = self._dataset(matrix, self._bins)
+        dataset = self._lightgbm_dataset(matrix, self._bins)
         has_missing = np.where(self._is_category, (matrix == 0).any(axis=0), np.isnan(matrix).any(axis=0))
 
         def grow(
@@ -210,7 +211,7 @@ class TreeFeatures:
         codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         return np.array([row.take(codes[c]) for c, row in zip(self._columns, self._by_code, strict=True)]).T
 
-    def _dataset(self, matrix: np.ndarray, bins: Any) -> Any:
+    def _lightgbm_dataset(self, matrix: np.ndarray, bins: Any) -> Any:
         categories = np.flatnonzero(self._is_category).tolist()
         return _lightgbm().Dataset(matrix, reference=bins, categorical_feature=categories, params=_SETTINGS)
 

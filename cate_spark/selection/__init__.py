@@ -22,12 +22,11 @@ class Selector(Protocol):
     """The attributes that a selector's module must define. An optional `check(spec, classes)` may refuse a label."""
 
     Options: type  # a frozen dataclass with defaults, whose fields are the config's keys
-    PER_CLUSTER: (
-        bool  # run in each cluster's pandas UDF; otherwise once on the driver, with out-of-fold predictions
-    )
+    PER_CLUSTER: bool  # run in each cluster's pandas UDF, or once on the driver with out-of-fold predictions
     SAMPLE_ROWS: int  # how many sampled records it needs of each cluster
 
-    def select(self, inputs: SelectorInput, prices: Prices, options: Any) -> Frontier: ...
+    def select(self, inputs: SelectorInput, prices: Prices, options: Any) -> Frontier:
+        """Returns the alternative purchase plans for one group of records."""
 
 
 def selector_named(name: str) -> Selector:

@@ -2,6 +2,7 @@
 
 This is the rule that an analyst would write. It tries every pair of candidate baskets (sets of products), with several
 widths of the score range around the cut-off. A gain is the loss avoided, and exposure is a record's money at stake.
+A plan is a rule written as a tree of `Node`s, and a `Frontier` holds the alternative plans that a selector returns.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ from cate_spark.selection.candidates import BasketScorer, candidate_baskets, req
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan, require_two_classes
 
-PER_CLUSTER = False
-SAMPLE_ROWS = 0
-check = require_two_classes
+PER_CLUSTER = False  # training runs this selector once, on the Spark driver, not in each cluster of records
+SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fold predictions
+check = require_two_classes  # the hook by which a selector refuses a label that it cannot handle
 
 _WIDTHS = 20  # tried for each pair of baskets, in equal shares of the records
 
@@ -29,7 +30,7 @@ _WIDTHS = 20  # tried for each pair of baskets, in equal shares of the records
 class BorderlineOptions:
     """The config's options for `selector: borderline`."""
 
-    baskets: int = 128
+    baskets: int = 128  # the most candidates
 
     def __post_init__(self) -> None:
         require_candidate_count(self.baskets)
@@ -45,7 +46,7 @@ def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) ->
     require_two_classes(spec, out_of_fold.sample.classes)
     losses = BasketLosses(spec, out_of_fold)
     candidates = candidate_baskets(BasketScorer(out_of_fold), prices, options.baskets)
-    price = losses.shadow_price(prices, candidates)
+    price = losses.shadow_price(prices, candidates)  # the least gain that a unit of spend must bring
     rules = [
         rule
         for first in candidates

@@ -1,12 +1,9 @@
-"""The candidate baskets among which the waterfall, borderline and fixed selectors choose.
+"""Searches for baskets (sets of paid products) that fit a budget: a shortlist of candidates, and greedy selection.
 
-A basket is a set of paid products. With a few products every basket is a candidate, and with many, the promising ones.
-
-Greedy forward selection of paid products under a budget, and the enumeration of all affordable baskets.
-
-A basket is a set of paid products. A `Pick` is one product with the gain that it added, as the caller measures it, and
-`Picks` is a basket in the order of selection. A stage is the basket after some number of greedy steps. A `Choice` is a
-basket with its total gain. A `Plan` ranks choices: the one to buy, then fallbacks for when it cannot be ordered.
+With a few products every affordable basket is a candidate, and with many, the promising ones that greedy steps find.
+A `Pick` is one product with the gain that it added, as the caller measures it, and `Picks` is a basket in the order of
+selection. A stage is the basket after some number of greedy steps. A `Choice` is a basket with its total gain. A `Plan`
+ranks choices: the one to buy, then fallbacks for when it cannot be ordered. A `Frontier` holds alternative plans.
 """
 
 from __future__ import annotations
@@ -34,6 +31,20 @@ Merit = Callable[[float, int], float]  # the score by which products are ranked,
 
 _MOST_CHOICES = 16  # in one plan, counting the first choice and its fallbacks
 _MOST_LEADERS = 6  # how many of the top products are tried alone, and left out in turn
+_SCORING_ROWS = 25_000  # the most records on which a basket's information is measured
+_ODDS = 50  # a product must multiply the held-out likelihood by this, times the number of products
+_LEAST_SHARE = 0.002  # of the information in all products together; less is an artefact of the classifier
+
+
+def candidate_baskets(scorer: InformationMeasure, prices: Prices, size: int) -> list[Basket]:
+    """Returns at most `size` affordable baskets, smallest first, each with its most informative product first."""
+    products = [product for product in scorer.informative() if prices.allows([product])]
+    products.sort(key=lambda product: -scorer.information((product,)))
+    affordable = every_basket(lambda _, product: Pick(product, 0), products, prices)
+    baskets = [basket_of(picks) for picks in islice(affordable, size + 1)]
+    if len(baskets) > size:
+        baskets = _promising_baskets(scorer, products, prices, size)
+    return sorted((tuple(sorted(basket, key=products.index)) for basket in baskets), key=len)
 
 
 def greedy_frontier(
@@ -89,22 +100,22 @@ def greedy_stages(
     A `lazy` search assumes that merit never grows with the basket, and so skips products that can no longer win.
     """
     picks: Picks = ()
-    bounds = dict.fromkeys(products, math.inf)
+    merit_ceilings = dict.fromkeys(products, math.inf)
     while True:
         yield picks
         extra_costs, has_room = prices.extra_costs(basket_of(picks)), prices.has_room(basket_of(picks))
         best: tuple[float, float, Pick] | None = None
-        for product in sorted(bounds, key=lambda product: -bounds[product]):
-            if best and bounds[product] < best[0]:
+        for product in sorted(merit_ceilings, key=lambda product: -merit_ceilings[product]):
+            if best and merit_ceilings[product] < best[0]:
                 break
             if has_room[product] and (pick := measure(picks, product)):
                 offer = merit(pick.gain, int(extra_costs[product])), pick.gain, pick
                 best = offer if not best or offer[:2] > best[:2] else best
-                bounds[product] = offer[0] if lazy else math.inf
+                merit_ceilings[product] = offer[0] if lazy else math.inf
         if not best:
             return
         picks = (*picks, best[2])
-        del bounds[best[2].product]
+        del merit_ceilings[best[2].product]
 
 
 def every_basket(measure: Measure, products: Sequence[int], prices: Prices) -> Iterator[Picks]:
@@ -133,10 +144,12 @@ def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
 
 
 def by_gain(gain: float, price: int) -> float:
+    """Returns the gain as the merit, whatever the price."""
     return gain
 
 
 def by_gain_per_price(gain: float, price: int) -> float:
+    """Returns gain over price as the merit, which is infinite for a product that costs nothing."""
     return gain / price if price else math.copysign(math.inf, gain)
 
 
@@ -145,6 +158,7 @@ def basket_of(picks: Picks) -> Basket:
 
 
 def without(basket: Basket, *products: int) -> Basket:
+    """Returns the basket without these products."""
     return tuple(product for product in basket if product not in products)
 
 
@@ -171,23 +185,8 @@ def _choice(picks: Picks) -> Choice:
 
 
 def _gain(picks: Picks) -> float:
+    """Returns the sum of the picks' gains."""
     return sum((pick.gain for pick in picks), 0.0)
-
-
-_SCORING_ROWS = 25_000
-_ODDS = 50  # a product must multiply the held-out likelihood by this, times the number of products
-_LEAST_SHARE = 0.002  # of the information in all products together; less is an artefact of the classifier
-
-
-def candidate_baskets(scorer: InformationMeasure, prices: Prices, size: int) -> list[Basket]:
-    """Returns at most `size` affordable baskets, smallest first, each with its most informative product first."""
-    products = [product for product in scorer.informative() if prices.allows([product])]
-    products.sort(key=lambda product: -scorer.information((product,)))
-    affordable = every_basket(lambda _, product: Pick(product, 0), products, prices)
-    baskets = [basket_of(picks) for picks in islice(affordable, size + 1)]
-    if len(baskets) > size:
-        baskets = _promising_baskets(scorer, products, prices, size)
-    return sorted((tuple(sorted(basket, key=products.index)) for basket in baskets), key=len)
 
 
 class InformationMeasure(Protocol):
@@ -209,7 +208,7 @@ class BasketScorer:
 
     def information(self, basket: Basket) -> float:
         """Returns the labels' log-likelihood with this basket less that with no paid product, in nats."""
-        return self._log_loss(()) - self._log_loss(basket)
+        return self._log_loss_in_nats(()) - self._log_loss_in_nats(basket)
 
     def informative(self) -> list[int]:
         """Returns the products that tell something, either alone or on top of all the others."""
@@ -223,7 +222,7 @@ class BasketScorer:
             or whole - self.information(without(products, product)) > enough
         ]
 
-    def _log_loss(self, basket: Basket) -> float:
+    def _log_loss_in_nats(self, basket: Basket) -> float:
         head, sample = self._head, self._head.sample
 
         def total() -> np.ndarray:

@@ -6,6 +6,7 @@ With Y the label and r each column that is free or already picked, a paid column
 
 The three terms are its relevance, redundancy and complementarity. All come from one cluster's contingency tables.
 By default they are corrected for the bias that chance gives them, and a score must pass a test of significance.
+A plan buys one basket (a set of paid products), and its gain is the sum of its columns' scores.
 """
 
 from __future__ import annotations
@@ -24,14 +25,12 @@ from cate_spark.policy.policy import Pick
 from cate_spark.selection.candidates import Picks, basket_of, greedy_frontier
 from cate_spark.selection.interface import Frontier, SelectorInput
 
-PER_CLUSTER = True
-SAMPLE_ROWS = 0
+PER_CLUSTER = True  # training runs this selector in each cluster of records, on the Spark executors
+SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads only the contingency tables
 
 _FALSE_ALARMS = 0.001  # the chance, at each greedy step, that any column of noise passes for significant
-_NEAR_COPY = (
-    0.1  # a column must keep this share of its score given any one known column, or it is a near copy
-)
-_ROUNDING = 1e-12
+_NEAR_COPY = 0.1  # a column is a near copy unless it keeps this share of its score given any one known column
+_ROUNDING = 1e-12  # a score up to this is only rounding error
 _LARGE_MEAN = 8  # from this expected cell count on, the asymptotic bias is as good as the exact one
 _LARGEST_COUNT = 32  # a binomial whose mean is below _LARGE_MEAN has next to no mass beyond this count
 
@@ -46,8 +45,8 @@ class CateOptions:
     relevance_weight: float = 1.0
     redundancy_weight: float = 1.0
     complementarity_weight: float = 1.0
-    price_weight: float | None = None
-    min_class_rows: int = 25
+    price_weight: float | None = None  # if set, rank by gain less this times the price, not by gain per price
+    min_class_rows: int = 25  # that a cluster needs in its second-largest class
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -59,7 +58,7 @@ Options = CateOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Frontier:
-    """Returns a purchase plan for each step of the greedy search, or none if the second-largest class is too small."""
+    """Returns a `Frontier` of plans, one for each greedy step, or of none if the second-largest class is too small."""
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
@@ -79,7 +78,7 @@ class InformationScorer:
         for index, column in enumerate(inputs.columns):
             self._columns_of.setdefault(column.product, []).append(index)
         self._free = self._columns_of.pop(FREE, [])
-        self._level = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._free))
+        self._p_value_limit = _FALSE_ALARMS / max(1, len(inputs.columns) - len(self._free))
         self._against: dict[int, Floats] = {}
         self._relevance = information.relevance - options.significance * information.relevance_bias
         self._is_relevant = self._is_significant(self._relevance, information.relevance_bias)
@@ -145,7 +144,7 @@ class InformationScorer:
         """Returns which scores pass a G-test whose degrees of freedom are matched to each estimate's own bias."""
         statistic_per_bit = 2 / self._information.bits_per_nat
         freedom = np.maximum(bias * statistic_per_bit, 1)
-        return corrected * statistic_per_bit + freedom > chdtri(freedom, self._level)
+        return corrected * statistic_per_bit + freedom > chdtri(freedom, self._p_value_limit)
 
 
 class MutualInformation:
@@ -172,17 +171,17 @@ class MutualInformation:
 
     def _information(self, table: Ints, margins: Ints) -> Floats:
         """Returns I(x; v | s) for every column x, from counts by [s, v, bin of x] and their [s, v] margins."""
-        expected = table.sum(axis=1, keepdims=True) * _shares(margins)[:, :, None]
-        return self._by_column(xlogy(table, table / np.where(table > 0, expected, 1)))
+        expected = table.sum(axis=1, keepdims=True) * _row_shares(margins)[:, :, None]
+        return self._bits_per_column(xlogy(table, table / np.where(table > 0, expected, 1)))
 
     def _bias(self, table: Ints, margins: Ints) -> Floats:
         """Returns the mean of `_information` were x independent of v given s. It holds for sparse tables too."""
-        shares = _shares(margins)
-        cells = self._by_column(_excess(table.sum(axis=1, keepdims=True), shares[:, :, None]))
+        shares = _row_shares(margins)
+        cells = self._bits_per_column(_excess(table.sum(axis=1, keepdims=True), shares[:, :, None]))
         overall = _excess(margins.sum(axis=1, keepdims=True), shares).sum() * self.bits_per_nat
         return np.maximum(cells - overall, 0)
 
-    def _by_column(self, nats: Floats) -> Floats:
+    def _bits_per_column(self, nats: Floats) -> Floats:
         return np.add.reduceat(nats.sum(axis=(0, 1)), self._counts.starts) * self.bits_per_nat
 
 
@@ -196,7 +195,7 @@ class _PairTerms:
     conditional_relevance_bias: Floats  # of I(x; Y | r)
 
 
-def _shares(margins: Ints) -> Floats:
+def _row_shares(margins: Ints) -> Floats:
     return margins / np.maximum(margins.sum(axis=1, keepdims=True), 1)
 
 

@@ -75,6 +75,7 @@ class _EffectiveCounts(Counts):
     design_effect: float
 
     def _cells(self, one: Ints, other: Ints) -> Floats:
+        """Returns the scaled count of each class for these pairs of bins."""
         return super()._cells(one, other) / self.design_effect
 
 

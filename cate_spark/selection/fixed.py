@@ -1,4 +1,8 @@
-"""The `fixed` selector: one basket of paid products for everyone, the best that the budgets allow or a random one."""
+"""The `fixed` selector: one basket of paid products for everyone, the best that the budgets allow or a random one.
+
+A `Plan` says what to buy, with its spend and its gain (the loss avoided) per record. A `Frontier` is a selector's
+result: the alternative plans, of which this selector gives one or, with over two classes, possibly several.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.losses import BasketLosses
 from cate_spark.selection.review import review
 
-PER_CLUSTER = False
-SAMPLE_ROWS = 0
+PER_CLUSTER = False  # training runs this selector once, on the Spark driver, not in each cluster of records
+SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fold predictions
 
-_CANDIDATES = 128
+_CANDIDATES = 128  # the most baskets that are compared
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ Options = FixedBasketOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -> Frontier:
-    """Returns the plan of a random basket, or of the best. With over two classes, `cate` proposes the baskets."""
+    """Returns the frontier of a random basket or the best. With over two classes, the `cate` selector proposes them."""
     spec, out_of_fold = inputs.spec, inputs.out_of_fold
     if options.basket == "random":
         basket = _random_basket(prices, np.random.default_rng([spec.seed, options.draw]))
@@ -64,7 +68,8 @@ def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
 def _best_plan(candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Plan:
     """Returns the plan of the affordable basket with the most loss avoided, less the shadow price times its bill.
 
-    The `waterfall` selector maximises the same measure, so the two can be compared fairly.
+    The shadow price is the least gain that a unit of spend must bring. The `waterfall` selector maximises the same
+    measure, so the two can be compared fairly.
     """
     price, average = losses.shadow_price(prices, candidates), prices.budget.average
     gains = {basket: float((losses.saved(basket) * losses.shares) @ losses.exposure) for basket in candidates}

@@ -31,13 +31,14 @@ class SelectorInput:
     spec: Spec
     columns: tuple[Column, ...]
     counts: Counts  # of every row of the group
-    sample: Sample  # the group's sampled records, up to the selector's SAMPLE_ROWS
-    pooled: bool
+    sample: Sample  # the group's sampled records, up to the number that the selector asks for
+    pooled: bool  # whether the group is all records, rather than one cluster
     out_of_fold: OutOfFoldPredictions | None = None  # for selectors that run on the driver
     findings: dict[str, Any] = field(default_factory=dict)  # `Frontier.findings` of an earlier run, for reuse
 
     @property
     def products(self) -> list[int]:
+        """The numbers of the paid products that supply any of the columns."""
         return products_of(self.columns)
 
 
@@ -81,7 +82,7 @@ def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budg
 def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
     """Returns one plan for each group, by solving a multiple-choice knapsack that merges the groups one at a time.
 
-    It finds what a shared shadow price (Lagrange multiplier) would, and also uses the money which that leaves over.
+    It finds what one Lagrange multiplier on all groups' spend would, and also uses the money which that leaves over.
     """
     spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
     options = list(map(_undominated, options))

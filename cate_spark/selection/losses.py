@@ -2,7 +2,7 @@
 
 A plan is a tree of purchase rules, and its gain is the loss that it avoids. A loss is log loss, money lost on wrong
 decisions, or disagreement with an incumbent (the scorecard already in use). It is counted for each unit of a record's
-exposure, which is its money at stake. Bills are in millionths of the currency.
+exposure, which is its money at stake. Bills are in millionths of the currency. A record holds what it has bought.
 """
 
 from __future__ import annotations
@@ -27,9 +27,7 @@ from cate_spark.selection.price_segments import PriceSegments
 
 BUY_NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
 
-_LEAST_RETURN = (
-    0.01  # the least shadow price, as a share of the best basket's gain over the dearest one's cost
-)
+_LEAST_RETURN = 0.01  # the least `shadow_price`, as a share of the best basket's gain over the dearest's cost
 _CAUTION = 2.0  # standard errors from the mean bill to its ceiling
 
 
@@ -43,7 +41,7 @@ class BasketPredictions(Protocol):
         """Returns each record's outcome to plan with, which may be less noisy than its label."""
 
     def predict(self, basket: Basket) -> Floats:
-        """Returns the out-of-fold predictions."""
+        """Returns the out-of-fold [record, output] predictions."""
 
     def predict_live(self, basket: Basket) -> Floats:
         """Returns the predictions of the production model, which was fitted on this sample."""

@@ -154,7 +154,7 @@ class _Payback:
             plan,
             nodes=(replace(node, branches=(Branch(choices),)),),
             spend=self._bill(first),
-            gain=self._gain(first),
+            gain=self._loss_saved_per_record(first),
             picks=tuple(pick for pick in plan.picks if pick.product in first),
         )
 
@@ -188,7 +188,8 @@ class _Payback:
         return bool(most_saved < (self._bill(basket) - self._bill(rest)) / UNIT)
 
     def _net(self, basket: Basket) -> float:
-        return self._gain(basket) - (self._bill(basket) - self._least_bill) / UNIT
+        """Returns the basket's net saving per record, in units of the currency."""
+        return self._loss_saved_per_record(basket) - (self._bill(basket) - self._least_bill) / UNIT
 
-    def _gain(self, basket: Basket) -> float:
+    def _loss_saved_per_record(self, basket: Basket) -> float:
         return float(self._losses.saved(basket) @ (self._losses.shares * self._losses.exposure))

@@ -11,20 +11,19 @@ from cate_spark.data.column import FREE
 from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.clustering import Clustering
 
-_CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
-_SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000
+_CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the numbers of clusters that are tried
+_SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000  # the most records for comparing them, and for fitting k-means
 _LEAST_EVIDENCE = 5.0  # in nats: the clusters must make the held-out labels 150 times as likely
 _LEADING_COLUMNS = 3  # a cluster's worth is that of its best few columns
-_PRIOR_RECORDS = (
-    20  # pseudo-counts that shrink class shares: a bin's to its cluster's, a cluster's to the whole
-)
+# Pseudo-counts that shrink class shares: a bin's to its cluster's, a cluster's to the whole.
+_PRIOR_RECORDS = 20
 
 
 def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
     """Returns the larger of two cross-validated cluster counts: for finding useful columns, and for predicting risk."""
     sample = sample.at_most(_SCREENING_ROWS)
     points = space.points(sample.batch)
-    codes = sample.batch.coarse_codes()[_priced(sample)]
+    codes = sample.batch.coarse_codes()[_priced_column_mask(sample)]
     distinct = len(np.unique(points[:_CENTRE_ROWS], axis=0)) if points.shape[1] else 1
     counts = [count for count in _CLUSTER_COUNTS if count <= distinct]
     of_columns, of_risk = np.empty((2, len(counts), FOLDS))
@@ -49,22 +48,22 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
     """Returns the indices of the free columns and the top `most` priced ones, by chi-squared overall or by cluster."""
-    priced = _priced(sample)
+    priced = _priced_column_mask(sample)
     tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
     overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)
     best = np.argsort(-np.hstack([overall, by_cluster]).max(axis=1), kind="stable")[:most]
     return np.sort(np.append(np.flatnonzero(~priced), np.flatnonzero(priced)[best]))
 
 
-def _priced(sample: Sample) -> np.ndarray:
+def _priced_column_mask(sample: Sample) -> np.ndarray:
     return np.array([column.product != FREE for column in sample.batch.columns])
 
 
 def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
-    """Returns counts by [priced column, group, bin, class], each among the records that hold the column."""
+    """Returns counts by [priced column, group, bin, class], each among the records for which the column was bought."""
     shape = group_count, int(codes.max()) + 1, sample.classes
     cells = groups * shape[1] * shape[2] + sample.labels
-    evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced(sample)]
+    evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced_column_mask(sample)]
     tables = [
         np.bincount(cells + row.astype(np.intp) * shape[2], evidence * shown, np.prod(shape))
         for row, shown in zip(codes, visible, strict=True)

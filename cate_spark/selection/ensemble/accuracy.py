@@ -46,6 +46,7 @@ class SubsetScorer:
         return np.array([np.mean([self._cache[key] for key in each]) for each in keys]).round(12)
 
     def _with_free(self, subset: Sequence[int]) -> np.ndarray:
+        """Returns the [row, column] values of the free columns, followed by the subset's."""
         return np.hstack([self.free, self.numbers[:, list(subset)]])
 
 
@@ -68,10 +69,10 @@ class ClassifierPanel:
             folds = stratified_parts(labels[rows], min(self.folds, len(rows)), np.random.default_rng(seed))
             splits = [(np.delete(rows, fold), rows[fold]) for fold in folds]
         with config_context(assume_finite=True, skip_parameter_validation=True):
-            scores = [self._split_score(numbers, labels, train, test, seed) for train, test in splits]
+            scores = [self._mean_test_metric(numbers, labels, train, test, seed) for train, test in splits]
         return float(np.mean(scores))
 
-    def _split_score(
+    def _mean_test_metric(
         self, numbers: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray, seed: int
     ) -> float:
         known = numbers[train]

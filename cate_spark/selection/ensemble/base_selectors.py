@@ -33,19 +33,19 @@ class SelectionTable:
         self.bins = quantile_bins(values)
         self.labels = np.unique(labels, return_inverse=True)[1]
         self.balanced = balanced  # whether `one_r` weighs the classes equally
-        self._levels = int(self.bins.max()) + 1
-        first_cells = self._levels * np.arange(self.bins.shape[1])
+        self._bin_count = int(self.bins.max()) + 1
+        first_cells = self._bin_count * np.arange(self.bins.shape[1])
         self._cells = np.ascontiguousarray(self.bins.T) + first_cells[:, None]
         self._shared: dict[int, np.ndarray] = {}
         self.class_counts = self._counts(self.labels)
         self.entropies = _entropy(self.class_counts.sum(axis=2))
         self.label_entropy = _entropy(np.bincount(self.labels))
-        self.relevance = self._information(self.class_counts)  # each column's information on the label
+        self.relevance = self._mutual_information(self.class_counts)  # of each column with the label
 
     def shared_with(self, column: int) -> np.ndarray:
         """Returns the mutual information of every column with this one."""
         if column not in self._shared:
-            self._shared[column] = self._information(self._counts(self.bins[:, column]))
+            self._shared[column] = self._mutual_information(self._counts(self.bins[:, column]))
         return self._shared[column]
 
     def symmetric_uncertainty(self, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
@@ -54,12 +54,12 @@ class SelectionTable:
 
     def _counts(self, codes: np.ndarray) -> np.ndarray:
         """Returns the number of rows by [column, bin, code]."""
-        shape = (len(self._cells), self._levels, int(codes.max()) + 1)
+        shape = (len(self._cells), self._bin_count, int(codes.max()) + 1)
         cells = self._cells * shape[2]
         cells += codes
         return np.bincount(cells.ravel(), minlength=int(np.prod(shape))).reshape(shape)
 
-    def _information(self, counts: np.ndarray) -> np.ndarray:
+    def _mutual_information(self, counts: np.ndarray) -> np.ndarray:
         return self.entropies + _entropy(counts[0].sum(axis=0)) - _entropy(counts.reshape(len(counts), -1))
 
 
@@ -161,16 +161,16 @@ def standardise(values: np.ndarray) -> np.ndarray:
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
     """Returns the normal quantiles of the ranks, so that no outlier, sentinel code or rare flag outweighs the rest."""
-    return np.nan_to_num(ndtri(_quantiles(values)))
+    return np.nan_to_num(ndtri(_ranks_from_0_to_1(values)))
 
 
 def quantile_bins(values: np.ndarray) -> np.ndarray:
     """Returns each value's bin, or 0 if it is missing. Mean ranks keep a rare flag apart from its common value."""
     bins = int(np.clip(round(len(values) ** (1 / 3)), 2, _MOST_BINS))
-    return np.nan_to_num(_quantiles(values) * bins + 1).astype(np.uint8)
+    return np.nan_to_num(_ranks_from_0_to_1(values) * bins + 1).astype(np.uint8)
 
 
-def _quantiles(values: np.ndarray) -> np.ndarray:
+def _ranks_from_0_to_1(values: np.ndarray) -> np.ndarray:
     frame = pd.DataFrame(values)
     return ((frame.rank() - 0.5) / frame.count()).to_numpy()
 

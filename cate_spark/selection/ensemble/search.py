@@ -137,7 +137,7 @@ def genetic(
         best, fitness = _fittest(trials), np.array([trial.fitness for trial in trials])
         history.append(Generation(best=best.fitness, mean=float(fitness.mean())))
         couples = _roulette(fitness, population - 1, rng)
-        children = [_cross(genomes[mother], genomes[father], rng) for mother, father in couples]
+        children = [_child_of(genomes[mother], genomes[father], rng) for mother, father in couples]
         genomes = [best.parameters, *(mutate(child, _MUTATION) for child in children)]  # the best survives
     grids = _wide_grids(thresholds(best.parameters))
     return greedy(evaluate, best.parameters, grids)._replace(generations=history)
@@ -164,7 +164,7 @@ def _roulette(fitness: np.ndarray, couples: int, rng: np.random.Generator) -> np
     return rng.choice(len(slots), size=(couples, 2), p=slots / slots.sum())
 
 
-def _cross(mother: VoteParameters, father: VoteParameters, rng: np.random.Generator) -> VoteParameters:
+def _child_of(mother: VoteParameters, father: VoteParameters, rng: np.random.Generator) -> VoteParameters:
     if rng.random() >= _CROSSOVER:
         return mother
     cut = rng.integers(1, len(mother))

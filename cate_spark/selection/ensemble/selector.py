@@ -1,6 +1,7 @@
 """The `ensemble` selector, which buys the products whose columns win a weighted vote of five filters.
 
 The vote ignores prices, so its scores become the gains in a greedy search for the best products within the budget.
+A plan buys one set of paid products. A `Frontier` holds the alternative plans, and the vote's results ("findings").
 """
 
 from __future__ import annotations
@@ -25,8 +26,8 @@ from cate_spark.selection.ensemble.method import (
 )
 from cate_spark.selection.interface import Frontier, SelectorInput
 
-PER_CLUSTER = True
-SAMPLE_ROWS = 6000
+PER_CLUSTER = True  # training runs this selector in each cluster of records, on the Spark executors
+SAMPLE_ROWS = 6000  # the most records that training samples for it from each cluster
 
 _PRIOR_RECORDS = 20  # pseudo-counts that shrink a small bin's class rate towards the overall rate
 
@@ -41,7 +42,7 @@ class EnsembleOptions:
     min_class_rows: int = 30
 
     def __post_init__(self) -> None:
-        self.settings()
+        self.settings()  # raises ConfigError if an option is invalid
 
     def settings(self) -> EnsembleSettings:
         return settings_for(self.preset, self.search, self.subset_size)
@@ -51,7 +52,7 @@ Options = EnsembleOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> Frontier:
-    """Returns purchase plans with the vote's results, or no plans if a cluster's second-largest class is too small."""
+    """Returns a frontier with a plan for each greedy step, or none if a cluster's second-largest class is too small."""
     labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
     if not inputs.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
@@ -89,7 +90,7 @@ def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions)
 
 
 def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
-    """Returns a column's values or, if it has levels, special codes or empty cells, the class rates of its bins."""
+    """Returns a column's values or, if it has categories, special codes or empty cells, the class rates of its bins."""
     column, values, counts = inputs.columns[index], inputs.sample.batch.values[index], inputs.counts
     if column.is_quantity(values).all():
         return values

@@ -1,13 +1,10 @@
-"""The two steps that turn a solved waterfall (sequential buying) problem into rules: pruning, and building tree nodes.
+"""The backward induction that finds what a waterfall (sequential buying) should buy next, and its conversion to rules.
 
-A solution gives a move (the next basket of paid products) for each state: the basket held, the narrow band of the score
-and the rounds of buying left. A line is a run of neighbouring bands with the same move: one rule that a user reads.
-
-The backward induction that finds what the waterfall should buy next, in every state of a record.
-
-A state is the basket of paid products that the record holds, the band (a narrow range) of its score, and the rounds
-of buying that are left. Its options are the candidate baskets that contain the one held. A move is the best option:
-the one with the least value, which is the final loss plus a shadow price (loss per unit of money) times the final bill.
+A state is the basket of paid products that a record holds (has bought), the band (a narrow range) of its score, and the
+rounds of buying that are left. Its options are the candidate baskets that contain the one held. A move is the best
+option: the one with the least value, which is the final loss plus a shadow price (loss per unit of money) times the
+final bill. A `Solution` gives a move for each state. A line is a run of neighbouring bands with the same move: one rule
+that a user reads. `pruned` drops the lines that are worth too little, and `NodeBuilder` makes tree nodes of the rest.
 """
 
 from __future__ import annotations
@@ -24,8 +21,15 @@ from cate_spark.policy.policy import Basket, Branch, Choice, Node
 from cate_spark.selection.candidates import useful_choices, without
 
 Moves = dict[tuple[int, int], Ints]  # the next basket for each band, by the basket held and the rounds left
+Fallbacks = Literal["any", "no dearer", "none"]  # which baskets may stand in for one that cannot be ordered
 
 TIE = 1e-12  # values that are closer than this count as equal
+_LINE_BILL = 0.001  # a line must be worth this share of the dearest basket's price, over all records
+_LINE_CASES = 0.3  # and the loss on this many cases of the rarer class, or chance could have made it
+_NEXT_STEP_LINES = 2  # the further lines that a purchase usually leads to, if another round can follow it
+_ABSENT_WEIGHT = 1e-3  # of records that do not reach a state; they only decide the bands that nobody reaches
+_MOST_FALLBACKS = 5
+_GRADES = 4  # neighbouring bands that buy the same stay apart if their gains differ by a factor of two
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,7 @@ class Induction:
         return self._final_costs[held]
 
     def _sums(self, held: int, values: Sequence[Floats]) -> Floats:
+        """Returns the blended [array, band] sums of per-record arrays, banded by basket `held`."""
         bands, blending = self.problem.bands[held].astype(np.intp), self.problem.blending
         sums = np.array([np.bincount(bands, value, len(blending)) for value in values])
         return np.einsum("vb,bc->vc", sums, blending)
@@ -150,16 +155,6 @@ class Solution:
             loss, bill = self.outcomes(held, rounds)
             self._values[held, rounds] = (loss + self.price * bill) * self.induction.weights
         return self._values[held, rounds]
-
-
-Fallbacks = Literal["any", "no dearer", "none"]  # which baskets may stand in for one that cannot be ordered
-
-_LINE_BILL = 0.001  # a line must be worth this share of the dearest basket's price, over all records
-_LINE_CASES = 0.3  # and the loss on this many cases of the rarer class, or chance could have made it
-_NEXT_STEP_LINES = 2  # the further lines that a purchase usually leads to, if another round can follow it
-_ABSENT_WEIGHT = 1e-3  # of records that do not reach a state; they only decide the bands that nobody reaches
-_MOST_FALLBACKS = 5
-_GRADES = 4  # neighbouring bands that buy the same stay apart if their gains differ by a factor of two
 
 
 def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solution:
@@ -253,7 +248,7 @@ class NodeBuilder:
                 branches.append(Branch())
                 starts.append(line[0])
                 continue
-            basket, then = _added_products(solution, held, move), self._add(solution, move, rounds - 1)
+            basket, then = _products_added_by(solution, held, move), self._add(solution, move, rounds - 1)
             fallbacks = self._fallbacks(solution, held, mix_of(line), basket, float(bills @ mix_of(line)))
             for bands in (list(part) for _, part in groupby(line, grades.__getitem__)):
                 first = Choice(basket, float(gains @ mix_of(bands)) * self._scale, then)
@@ -274,7 +269,7 @@ class NodeBuilder:
         affordable = (induction.problem.costs[options] <= bill + 1e-9) | (self._allowed_fallbacks == "any")
         ranked = [
             Choice(
-                _added_products(solution, held, options[option]),
+                _products_added_by(solution, held, options[option]),
                 float(losses[0] - losses[option]) * self._scale,
             )
             for option in np.argsort(values, kind="stable")
@@ -315,6 +310,6 @@ def _gains_and_bills(solution: Solution, held: int, rounds: int) -> tuple[Floats
     return gains.clip(0), bills
 
 
-def _added_products(solution: Solution, held: int, move: int) -> Basket:
+def _products_added_by(solution: Solution, held: int, move: int) -> Basket:
     candidates = solution.problem.candidates
     return without(candidates[move], *candidates[held])

@@ -36,12 +36,12 @@ from cate_spark.selection.waterfall.induction import (
     pruned,
 )
 
-PER_CLUSTER = False
-SAMPLE_ROWS = 0
-check = require_two_classes
+PER_CLUSTER = False  # training runs this selector once, on the Spark driver, not in each cluster of records
+SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fold predictions
+check = require_two_classes  # the hook by which a selector refuses a label that it cannot handle
 
 _HIGHEST_MULTIPLE = 1e6  # the search for a shadow price goes up to this multiple of the lowest
-_BISECTIONS = 13
+_BISECTIONS = 13  # steps in that search
 _LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
 _OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the band edges from a decision threshold, in log odds
 _USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # the smoothing width, in bands, at this many rarer-class records
@@ -52,8 +52,8 @@ _BORROWED_RECORDS = 3000  # the other tiers together count as at most this many 
 class WaterfallOptions:
     """The config's options for `selector: waterfall`."""
 
-    baskets: int = 128
-    smoothing: float = 1.0
+    baskets: int = 128  # the most candidates
+    smoothing: float = 1.0  # scales how widely neighbouring bands are blended
     exposure_tiers: int = 5
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ Options = WaterfallOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> Frontier:
-    """Returns the plan that buys nothing, with the best plan or, if that is over budget, with several that fit."""
+    """Returns a `Frontier` of plans: one that buys nothing, and the best or, if it is over budget, several that fit."""
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     require_two_classes(spec, out_of_fold.sample.classes)
