@@ -52,10 +52,10 @@ def line_chart(
 
     The y axis spans at least `least_span` of its values' size, so that noise does not look like a trend.
     """
-    finite = list(map(_finite, series))
+    finite = list(map(_finite_only, series))
     x_values = [x for each in finite for x, _ in each.points] or [0]
     x_axis = _axis(x_title, x_values, _LEFT, size[0] - _RIGHT, style)
-    return _chart(finite, x_axis, y_title, size, style, least_span)
+    return _chart_in_pixels(finite, x_axis, y_title, size, style, least_span)
 
 
 def trend_chart(series: Iterable[Series], periods: Mapping[int, str], y_title: str, style: str) -> Chart:
@@ -69,7 +69,7 @@ def trend_chart(series: Iterable[Series], periods: Mapping[int, str], y_title: s
     step = math.ceil(len(periods) * _PIXELS_PER_TICK / (end - _LEFT))
     ticks = {to_pixel(n): name for n, name in periods.items() if (n - first) % step == 0}
     x_axis = Axis("Month", ticks, to_pixel, _LEFT, end)
-    return _chart(list(map(_finite, series)), x_axis, y_title, size, style, least_span=0.1)
+    return _chart_in_pixels(list(map(_finite_only, series)), x_axis, y_title, size, style, least_span=0.1)
 
 
 def calibration_chart(curves: Iterable[Series]) -> Chart:
@@ -80,12 +80,12 @@ def calibration_chart(curves: Iterable[Series]) -> Chart:
     return line_chart([perfect, *curves], "Predicted", "Observed", style="%")
 
 
-def _finite(series: Series) -> Series:
+def _finite_only(series: Series) -> Series:
     points = [point for point in series.points if math.isfinite(sum(point))]
     return replace(series, points=points, intervals=[i for i in series.intervals if math.isfinite(sum(i))])
 
 
-def _chart(
+def _chart_in_pixels(
     series: list[Series], x: Axis, y_title: str, size: tuple[int, int], style: str, least_span: float
 ) -> Chart:
     width, height = size

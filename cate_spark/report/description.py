@@ -223,6 +223,7 @@ class AgreementDescription:
 
     @property
     def disagreement(self) -> float:
+        """The weighted share of all records whose decision differs from the incumbent's."""
         return sum(self.wrongly_given.values())
 
     @property
@@ -264,20 +265,20 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
             if limit is not None
         },
         decision=asdict(spec.decision) | {"cutoff": spec.cutoff} if spec.decision else None,
-        quality={name: _quality(each) for name, each in card.quality.items()},
+        quality={name: _describe_quality(each) for name, each in card.quality.items()},
         fees={name: fee / UNIT for name, fee in spec.fees.items()},
-        products=tuple(_products(model, card)),
-        clusters=tuple(_clusters(card, classes)),
-        plans=tuple(_plans(model, card)),
+        products=tuple(_describe_products(model, card)),
+        clusters=tuple(_describe_clusters(card, classes)),
+        plans=tuple(_describe_plans(model, card)),
         gain_unit=model.policy.unit,
         notes=(*card.notes, *_cautions(model, card)),
         bands=asdict(spec.bands) if spec.bands else None,
-        incumbent=_incumbent(model, card.certificate),
-        exploring=_exploring(model, card),
+        incumbent=_describe_incumbent(model, card.certificate),
+        exploring=_describe_exploring(model, card),
         decisions=decisions,
         approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(classes) == 2),
-        inputs=tuple(_inputs(model, card)),
-        reasons=_reasons(model, card, decisions),
+        inputs=tuple(_describe_inputs(model, card)),
+        reasons=_describe_reasons(model, card, decisions),
         audits=card.audits,
         history_spend=past.spend / UNIT if past else None,
         backups=tuple(BackupDescription(**_price_terms(b), backs_up=str(b.backs_up)) for b in spec.backups),
@@ -316,7 +317,7 @@ def describe_agreement(spec: Spec, counted: Agreement) -> AgreementDescription:
     )
 
 
-def _incumbent(model: Model, certificate: Certificate | None) -> IncumbentDescription | None:
+def _describe_incumbent(model: Model, certificate: Certificate | None) -> IncumbentDescription | None:
     spec = model.spec
     if not ((given := spec.incumbent) and spec.bands and certificate):
         return None
@@ -335,13 +336,13 @@ def _incumbent(model: Model, certificate: Certificate | None) -> IncumbentDescri
     )
 
 
-def _quality(found: Quality) -> QualityDescription:
+def _describe_quality(found: Quality) -> QualityDescription:
     gini = None if found.auc is None else 2 * found.auc - 1
     losses = found.log_loss, found.decision_loss, found.loss_error
     return QualityDescription(found.spend / UNIT, found.auc, *losses, gini, found.ks)
 
 
-def _products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
+def _describe_products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
     for index, product in enumerate(model.spec.products):
         yield ProductDescription(
             **_price_terms(product),
@@ -353,7 +354,7 @@ def _products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
         )
 
 
-def _clusters(card: ModelCard, classes: Names) -> Iterator[ClusterDescription]:
+def _describe_clusters(card: ModelCard, classes: Names) -> Iterator[ClusterDescription]:
     for number, profile in enumerate(card.clusters):
         share = sum(profile.by_class) / sum(card.rows.by_class)
         traits = tuple(TraitDescription(each.column, each.typical, each.overall) for each in profile.traits)
@@ -373,7 +374,7 @@ def _price_terms(product: Product) -> dict[str, Any]:
     }
 
 
-def _inputs(model: Model, card: ModelCard) -> Iterator[InputDescription]:
+def _describe_inputs(model: Model, card: ModelCard) -> Iterator[InputDescription]:
     spec = model.spec
     owners = {column: product.name for product in spec.products for column in product.columns}
     for each in card.inputs:
@@ -381,20 +382,20 @@ def _inputs(model: Model, card: ModelCard) -> Iterator[InputDescription]:
             column=each.column,
             product=owners.get(each.column),
             importance=each.importance,
-            direction=None if each.trend is None else _direction(each.trend),
+            direction=None if each.trend is None else _trend_in_words(each.trend),
             highest_level=each.highest_level,
             monotone=each.column in spec.monotone,
             reason=spec.reasons.codes.get(each.column) if spec.reasons else None,
         )
 
 
-def _direction(trend: float) -> str:
+def _trend_in_words(trend: float) -> str:
     if abs(trend) < _CLEAR_TREND:
         return "mixed"
     return "mostly " * (abs(trend) < 1 - 1e-9) + ("up" if trend > 0 else "down")
 
 
-def _reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescription | None:
+def _describe_reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescription | None:
     if not ((reasons := model.spec.reasons) and (found := card.reference)):
         return None
     explained = tuple(decisions[each] for each in model.spec.explained_decisions)
@@ -402,7 +403,7 @@ def _reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescript
     return ReasonsDescription(reasons.top, explained, found.records, scores)
 
 
-def _exploring(model: Model, card: ModelCard) -> ExplorationDescription | None:
+def _describe_exploring(model: Model, card: ModelCard) -> ExplorationDescription | None:
     if not (share := card.explore_share):
         return None
     prices = model.prices
@@ -432,7 +433,7 @@ def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
             )
 
 
-def _plans(model: Model, card: ModelCard) -> Iterator[PlanDescription]:
+def _describe_plans(model: Model, card: ModelCard) -> Iterator[PlanDescription]:
     plans = model.policy.plans
     for number, plan in enumerate(plans):
         is_own = len(plans) > 1 and not plan.pooled
@@ -440,13 +441,13 @@ def _plans(model: Model, card: ModelCard) -> Iterator[PlanDescription]:
             cluster=number if len(plans) > 1 else None,
             pooled=plan.pooled,
             spend=plan.spend / UNIT,
-            picks=tuple(_picks(plan, model)),
+            picks=tuple(_describe_picks(plan, model)),
             steps=steps_of(plan, model),
             findings=card.findings[number if is_own else -1],
         )
 
 
-def _picks(plan: Plan, model: Model) -> Iterator[PickDescription]:
+def _describe_picks(plan: Plan, model: Model) -> Iterator[PickDescription]:
     for pick in plan.picks:
         columns = {model.encoder.columns[column].name: gain for column, gain in pick.columns}
         yield PickDescription(model.spec.products[pick.product].name, pick.gain, columns)

@@ -31,9 +31,11 @@ class Measure:
     in_terminal: bool = True
 
     def value(self, cell: Figures) -> str:
+        """Returns the cell's figure as text, or a dash if it has none."""
         return self.write(figure.value) if (figure := self.of(cell)) else ABSENT
 
     def interval(self, cell: Figures) -> str:
+        """Returns the figure's confidence interval as text, such as "1.20 to 1.45", or "" if it has none."""
         figure = self.of(cell)
         if not figure or math.isnan(figure.low):
             return ""
@@ -53,7 +55,7 @@ def monitoring_page(found: MonitoringResults) -> str:
     return render(
         "monitoring.html",
         found=found,
-        headline=_headline(found),
+        headline=_page_heading(found),
         answer=list(answer(found)),
         warnings=list(warnings(found)),
         measures=shown,
@@ -104,16 +106,16 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     if not latest.disagreement:
         yield "The certificate cannot be checked, as no explored record was kept. Set `explore` and `keep_records`."
     elif found.certificate(latest) == "holds":
-        yield f"The certificate holds: {_disagreement(found, latest)}."
+        yield f"The certificate holds: {_disagreement_clause(found, latest)}."
     else:
-        yield f"The certificate is neither confirmed nor refuted yet: {_disagreement(found, latest)}."
+        yield f"The certificate is neither confirmed nor refuted yet: {_disagreement_clause(found, latest)}."
 
 
 def warnings(found: MonitoringResults) -> Iterator[str]:
     """Yields a warning for each version whose certificate has failed, or is in doubt."""
     for version in found.specs:
         broken = [c for c in found.monthly if c.model_version == version and found.certificate(c) == "broken"]
-        evidence = "".join(f"In {cell.month}, {_disagreement(found, cell)}. " for cell in broken[-1:])
+        evidence = "".join(f"In {cell.month}, {_disagreement_clause(found, cell)}. " for cell in broken[-1:])
         if earlier := broken[:-1]:
             evidence += f"It was also above the bound in {listed(cell.month for cell in earlier)}. "
         if found.has_failed(version):
@@ -126,7 +128,7 @@ def warnings(found: MonitoringResults) -> Iterator[str]:
             yield f"The certificate of version {version} is in doubt. {evidence}That may yet be chance."
 
 
-def _disagreement(found: MonitoringResults, cell: Figures) -> str:
+def _disagreement_clause(found: MonitoringResults, cell: Figures) -> str:
     assert cell.disagreement
     value, low, high = map(percent, cell.disagreement)
     return (
@@ -136,7 +138,7 @@ def _disagreement(found: MonitoringResults, cell: Figures) -> str:
     )
 
 
-def _headline(found: MonitoringResults) -> str:
+def _page_heading(found: MonitoringResults) -> str:
     if found.has_failed(found.totals[-1].model_version):
         return "The certificate no longer holds"
     records, months = sum(cell.records for cell in found.totals), {cell.month for cell in found.monthly}
@@ -155,17 +157,17 @@ def _trend(found: MonitoringResults, measure: Measure, colours: dict[str, str]) 
         points, intervals, levels = [], [], []
         for cell in found.monthly:
             if cell.model_version == version and (figure := measure.of(cell)):
-                month = _month_number(cell)
+                month = _months_since_year_zero(cell)
                 points.append((month, figure.value))
                 intervals.append((month, figure.low, figure.high))
                 if (level := promised(cell)) is not None:
                     levels += [(month - 0.3, level), (month + 0.3, level)]
         series += [Series(version, points, colour, intervals), Series(promise_name, levels, "guide")]
-    first, last = _month_number(found.monthly[0]), _month_number(found.monthly[-1])
+    first, last = _months_since_year_zero(found.monthly[0]), _months_since_year_zero(found.monthly[-1])
     months = {n: f"{n // 12}-{n % 12 + 1:02d}" for n in range(first, last + 1)}
     return trend_chart(series, months, measure.title, "%" if measure.write is percent else "f")
 
 
-def _month_number(cell: Figures) -> int:
+def _months_since_year_zero(cell: Figures) -> int:
     year, month = map(int, cell.month.split("-"))
     return 12 * year + month - 1

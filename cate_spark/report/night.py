@@ -46,7 +46,7 @@ def night_page(manifest: dict[str, Any]) -> str:
     return render(
         "night.html",
         night=manifest,
-        headline=_headline(manifest),
+        headline=_page_heading(manifest),
         orders=_orders(manifest),
         cap_used=float(on_this_date / cap) if (cap := Decimal(spend["cap"] or 0)) else None,
         statuses=_STATUSES,
@@ -68,7 +68,7 @@ def _orders(manifest: dict[str, Any]) -> list[ProductOrders]:
     return [*lines[:_MOST_PRODUCTS], ProductOrders(count(len(tail), "other product"), bill, actions)]
 
 
-def _headline(manifest: dict[str, Any]) -> str:
+def _page_heading(manifest: dict[str, Any]) -> str:
     rows = manifest["rows"]["incoming"] + manifest["rows"].get("carried", 0)
     orders = manifest["actions"]["order"]
     if not rows:

@@ -41,7 +41,7 @@ class Presenter(ABC, Generic[Findings]):
     spend_caveat: ClassVar[str]  # a clause on why the steps' spend can differ from the model card's
 
     @abstractmethod
-    def write_score(self, value: float) -> str:
+    def format_score(self, value: float) -> str:
         """Returns a score or a cut-off as text."""
 
     @abstractmethod
@@ -65,12 +65,12 @@ class Presenter(ABC, Generic[Findings]):
         """Returns a phrase on how some records divide among the classes."""
 
     @abstractmethod
-    def reading_rules(self) -> str:
+    def how_to_read_steps(self) -> str:
         """Returns a paragraph on how to read the policy's numbered buying steps."""
 
     @abstractmethod
-    def gain(self, rule: StepRule) -> str:
-        """Returns a purchase's expected gain, in the unit that `reading_rules` names."""
+    def format_gain(self, rule: StepRule) -> str:
+        """Returns a purchase's expected gain, in the unit that `how_to_read_steps` names."""
 
     def card_context(self) -> dict[str, Any]:
         """Returns the values that the target's `card.html` needs."""
@@ -93,14 +93,14 @@ class Presenter(ABC, Generic[Findings]):
         """Returns a phrase that names each band (a range of scores that is one decision) with its cut-off."""
         assert self.model.bands
         first, *labels = self.model.bands["labels"]
-        cutoffs = list(map(self.write_score, self.model.bands["cutoffs"]))
+        cutoffs = list(map(self.format_score, self.model.bands["cutoffs"]))
         return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
 
     def reasons(self) -> str:
         """Returns a paragraph on which decisions get reason codes, and on the reference group for them."""
         assert self.model.reasons
         given = self.model.reasons
-        low, high = map(self.write_score, given.reference_scores)
+        low, high = map(self.format_score, given.reference_scores)
         return (
             f"A final {' or '.join(wording.decision(name, self.model) for name in given.decisions)} gets up to "
             f"{count(given.top, 'reason')}: the columns that count most against the record, compared with applicants "

@@ -47,6 +47,7 @@ class Step:
 
     @property
     def share(self) -> float:
+        """The share of the plan's records that reach this step."""
         return sum(rule.share for rule in self.rules)
 
 
@@ -69,7 +70,7 @@ def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
         node, arrival = plan.nodes[index], arrivals[index]
         rules = _rules(node, arrival.held, numbers, model)
         by = _measure(node, model) if len(rules) > 1 else None
-        steps.append(Step(number, arrival.round, _names(arrival.held, model), by, rules))
+        steps.append(Step(number, arrival.round, _product_names(arrival.held, model), by, rules))
     return tuple(steps)
 
 
@@ -136,10 +137,10 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
                 above=bounds[bands[0]],
                 up_to=bounds[bands[-1] + 1],
                 share=sum(shares),
-                buy=_names(choice.basket, model),
+                buy=_product_names(choice.basket, model),
                 cost=_cost(choice, held, node, model),
                 gain=float(np.average(gains, weights=shares if any(shares) else None)),
-                fallbacks=tuple(_names(spare.basket, model) for spare in busiest.choices[1:]),
+                fallbacks=tuple(_product_names(spare.basket, model) for spare in busiest.choices[1:]),
                 then=None if choice.then is None else numbers[choice.then],
             )
         )
@@ -156,5 +157,5 @@ def _cost(choice: Choice, held: Basket, node: Node, model: Model) -> float:
     return (prices.cost(held + choice.basket) - prices.cost(held)) / UNIT
 
 
-def _names(basket: Basket, model: Model) -> Names:
+def _product_names(basket: Basket, model: Model) -> Names:
     return tuple(model.spec.products[product].name for product in basket)

@@ -1,11 +1,8 @@
-"""The phrases that a model validator reads: on the inputs, on fair-lending groups, and on gaps in the training data.
-
-A group's adverse-impact ratio is its approval rate over that of the benchmark group. Under four fifths is a warning.
-
-The phrases about a model that the terminal and the pages share.
+"""The phrases that the terminal and the pages share: on a model's purchases, inputs, fairness and training data.
 
 A product is paid data, a basket is a set of products, and a no-hit is a purchase that returned no data. A plan is a
-list of steps, each with rules that say what the records in some range of scores buy.
+list of steps, each with rules that say what the records in some range of scores buy. A group's adverse-impact ratio is
+its approval rate over that of the benchmark group. Under four fifths is a warning.
 """
 
 from __future__ import annotations
@@ -43,6 +40,8 @@ DECIDED_BY = {
     "bounds": "the bounds on the points still to buy",
     "estimate": "an estimate",
 }
+FOUR_FIFTHS = 0.8
+_NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
 
 
 def purchases(model: ModelDescription) -> str:
@@ -178,10 +177,6 @@ def band(rule: StepRule, step: Step) -> str:
     if rule.up_to is None:
         return f"above {write(rule.above)}"
     return f"{write(rule.above)} to {write(rule.up_to)}"
-
-
-FOUR_FIFTHS = 0.8
-_NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
 
 
 def approval_rate(model: ModelDescription) -> str:

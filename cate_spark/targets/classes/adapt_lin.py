@@ -28,13 +28,13 @@ from cate_spark.training.simulation import FinalHoldings
 _SVM_ROWS = 2000
 _GATE_ROWS = 3000
 _VALIDATION_ROWS = 4000
-_LEAST_OF_A_CLASS = 8
+_LEAST_OF_A_CLASS = 8  # training rows
 _SHARES = (0.0, 0.1, 0.3, 0.5, 0.7)  # the shares of hard records that are tried
 # The sparsity penalties λ to try, as multiples of the λ at which a first product is bought. 1e9 buys nothing.
 _STRENGTHS = (1e9, *np.geomspace(0.7, 0.005, 7))
-ALTERNATIONS = 50
+ALTERNATIONS = 50  # the most rounds of choosing the hard rows and refitting
 _PROXIMAL_STEPS = 8  # in each alternation
-_TOLERANCE = 1e-2
+_TOLERANCE = 1e-2  # the alternations stop once no weight changes by this much
 
 
 class GatedBuyer:
@@ -73,7 +73,7 @@ class CalibratedSvm:
     svm: SVC
     curve: LogisticRegression
 
-    def probability(self, rows: np.ndarray) -> np.ndarray:
+    def positive_probability(self, rows: np.ndarray) -> np.ndarray:
         return self.curve.predict_proba(self.svm.decision_function(rows)[:, None])[:, 1]
 
 
@@ -96,7 +96,7 @@ class Gate:
         """Returns each row's probability of the positive class, by the model that the gate sends it to."""
         hard, probability = _route(self.weights, rows)
         if hard.any():
-            probability[hard] = self.expensive.probability(rows[hard])
+            probability[hard] = self.expensive.positive_probability(rows[hard])
         return probability
 
 
@@ -126,7 +126,7 @@ def fit_gates(rows: Floats, labels: Ints, owner: Ints, prices: Floats, seed: int
     always[-1, 0] = 1
 
     gates = []
-    by_svm = expensive.probability(rows[held_out])
+    by_svm = expensive.positive_probability(rows[held_out])
     for weights in [*candidates, always]:
         hard, by_cheap = _route(weights, rows[held_out])
         basket = members @ weights.any(axis=1)

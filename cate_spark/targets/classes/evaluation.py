@@ -114,7 +114,7 @@ class SplitSimulator:
 
     def simulate(self, model: Model, budget: Budget | None = None) -> SimulationResult:
         """Returns the model's test purchases and losses, under the rules and `budget` (by default the config's)."""
-        return self._simulate(model, self._start(model.spec, budget or self.state.spec.budget))
+        return self._simulate_from(model, self._start(model.spec, budget or self.state.spec.budget))
 
     def simulate_everything(self) -> SimulationResult:
         """Returns the result of buying all that the rules allow."""
@@ -122,7 +122,7 @@ class SplitSimulator:
         start = self._start(spec, spec.budget)
         # Mark the products as required, since a basket is dropped whole if one of its products is forbidden.
         start.required[:, is_blocked(start.standing).any(axis=0)] = True
-        return self._simulate(self.plan(spec).model, start)
+        return self._simulate_from(self.plan(spec).model, start)
 
     def score(self, method: str, budget: Budget) -> Scores:
         """Returns a method's scores on the test records, under this budget."""
@@ -130,12 +130,12 @@ class SplitSimulator:
         if method == "everything":
             return score(self.simulate_everything())
         if method == methods.ADAPT_LIN:
-            gated = partial(self._gated.simulate, spec, self._start(spec, budget))
+            gated = partial(self._adapt_lin_buyer.simulate, spec, self._start(spec, budget))
             return score(SimulationResult.of(spec, Simulation.of(self.test, gated)))
         models = (self.plan(each).model for each in methods.baseline(method).specs(spec))
         return combine([score(self.simulate(model, budget)) for model in models])
 
-    def _simulate(self, model: Model, start: RecordState) -> SimulationResult:
+    def _simulate_from(self, model: Model, start: RecordState) -> SimulationResult:
         def play(records: Sample) -> FinalHoldings:
             final = simulate(model, records.batch, start)
             return final.held, final.outputs
@@ -153,7 +153,7 @@ class SplitSimulator:
         return apply_rules(start, self._rules, self._answers.__getitem__)
 
     @cached_property
-    def _gated(self) -> GatedBuyer:
+    def _adapt_lin_buyer(self) -> GatedBuyer:
         return GatedBuyer(self.state.spec, self.state.planning_sample.unweighted())
 
 

@@ -1,8 +1,7 @@
-"""The verdict of an evaluation: the buying policy against its rivals, which buy nothing, everything or a fixed basket.
+"""The metrics of each way of buying paid data (products), and the verdict on which way is best.
 
-A basket is a set of products (paid data). Every figure has a 95% interval, from a paired bootstrap of the test records.
-
-The metrics of one way of buying data: what it did to each record, and its accuracy, losses and spend overall.
+The verdict compares the policy, which chooses products for each record, with its rivals: buying nothing, everything, or
+one fixed basket (set of products). Its figures have 95% intervals, from a paired bootstrap of the test records.
 """
 
 from __future__ import annotations
@@ -27,6 +26,15 @@ from cate_spark.training.audit import TreatedRecords
 from cate_spark.training.simulation import Simulation
 
 _CALIBRATION_BINS = 10
+_RESAMPLES = 1000  # of the bootstrap
+_ROUNDING = 1e-9  # a smaller saving is only rounding error
+# A lead (a saving against a rival) is negligible up to the first share of the rival's own figure. In money, it must
+# also be within the second share of the cost of all products; otherwise any saving on data would look negligible
+# beside large decision losses.
+_NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_BILL_SHARE = 0.05
+_POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a test's power from 50% to 80%
+_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class SimulationResult:
             decision=objective.decisions(simulation.outputs),
             buys=simulation.estimates(lambda bought, _: bought.sum(axis=0) > 0),
             bill=simulation.estimates(lambda bought, _: charges(prices, test.batch, bought) / UNIT),
-            log_loss=simulation.estimates(lambda _, outputs: _natural_log_losses(outputs, test.labels)),
+            log_loss=simulation.estimates(lambda _, outputs: _log_loss_per_record(outputs, test.labels)),
             decision_loss=decision_loss,
         )
 
@@ -101,15 +109,41 @@ class SimulationResult:
         return self.log_loss if self.decision_loss is None else self.decision_loss
 
 
+def headline(
+    simulations: Mapping[str, SimulationResult], ids: Ints, basket: tuple[str, ...], seed: int
+) -> Headline:
+    """Returns the verdict on the `simulations` of "policy", "nothing", "everything" and "fixed", over all splits."""
+    policy = simulations["policy"]
+    values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
+    means = resampled_means(values, policy.weights, ids, seed).T
+    resamples = _Resamples(tuple(simulations), means, in_money=policy.decision_loss is not None)
+    verdict, unclear = resamples.verdict()
+    records = len(np.unique(ids))
+    return Headline(
+        verdict=verdict,
+        measure="decision_loss" if resamples.in_money else "log_loss",
+        policy=resamples.spend_and_loss("policy"),
+        nothing=resamples.compare("policy", "nothing"),
+        everything=resamples.compare("policy", "everything"),
+        fixed=resamples.compare("policy", "fixed"),
+        fixed_over_nothing=resamples.compare("fixed", "nothing"),
+        everything_over_nothing=resamples.compare("everything", "nothing"),
+        fixed_basket=basket,
+        records=records,
+        unclear=unclear,
+        records_needed=_records_needed(resamples, records) if unclear else None,
+    )
+
+
 def score(simulated: SimulationResult) -> Scores:
     """Returns the weighted metrics of all the records."""
     labels, weights, probabilities = simulated.labels, simulated.holder_weights, simulated.probabilities
     classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
 
-    def mean(values: np.ndarray) -> float:
+    def weighted_mean(values: np.ndarray) -> float:
         return float(np.average(values, weights=simulated.weights))
 
-    def area(metric: Callable[..., float]) -> float:
+    def macro_auc(metric: Callable[..., float]) -> float:
         by_class = [metric(labels == c, probabilities[:, c], sample_weight=weights) for c in classes]
         return float(np.mean(by_class))
 
@@ -122,13 +156,13 @@ def score(simulated: SimulationResult) -> Scores:
         recall=float(recall),
         precision=float(precision),
         f1=float(f1),
-        auc_roc=area(roc_auc_score),
-        auc_pr=area(average_precision_score),
-        log_loss=mean(simulated.log_loss),
+        auc_roc=macro_auc(roc_auc_score),
+        auc_pr=macro_auc(average_precision_score),
+        log_loss=weighted_mean(simulated.log_loss),
         calibration_error=sum(each.share * abs(each.predicted - each.observed) for each in bins),
-        spend=mean(simulated.bill),
-        products=mean(simulated.products),
-        decision_loss=None if simulated.decision_loss is None else mean(simulated.decision_loss),
+        spend=weighted_mean(simulated.bill),
+        products=weighted_mean(simulated.products),
+        decision_loss=None if simulated.decision_loss is None else weighted_mean(simulated.decision_loss),
     )
 
 
@@ -158,44 +192,8 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
     )
 
 
-def _natural_log_losses(outputs: Floats, labels: Ints) -> Floats:
+def _log_loss_per_record(outputs: Floats, labels: Ints) -> Floats:
     return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))
-
-
-_RESAMPLES = 1000
-_ROUNDING = 1e-9
-# A lead is negligible up to the first share of the rival's own figure. In money, it must also be within the second
-# share of the cost of all products; otherwise any saving on data would look negligible beside large decision losses.
-_NEGLIGIBLE_SHARE = 0.01
-_NEGLIGIBLE_BILL_SHARE = 0.05
-_POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a test's power from 50% to 80%
-_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
-
-
-def headline(
-    simulations: Mapping[str, SimulationResult], ids: Ints, basket: tuple[str, ...], seed: int
-) -> Headline:
-    """Returns the verdict on the `simulations` of "policy", "nothing", "everything" and "fixed", over all splits."""
-    policy = simulations["policy"]
-    values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
-    means = resampled_means(values, policy.weights, ids, seed).T
-    resamples = _Resamples(tuple(simulations), means, in_money=policy.decision_loss is not None)
-    verdict, unclear = resamples.verdict()
-    records = len(np.unique(ids))
-    return Headline(
-        verdict=verdict,
-        measure="decision_loss" if resamples.in_money else "log_loss",
-        policy=resamples.outcome("policy"),
-        nothing=resamples.compare("policy", "nothing"),
-        everything=resamples.compare("policy", "everything"),
-        fixed=resamples.compare("policy", "fixed"),
-        fixed_over_nothing=resamples.compare("fixed", "nothing"),
-        everything_over_nothing=resamples.compare("everything", "nothing"),
-        fixed_basket=basket,
-        records=records,
-        unclear=unclear,
-        records_needed=_records_needed(resamples, records) if unclear else None,
-    )
 
 
 def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Floats:
@@ -218,18 +216,19 @@ def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Fl
 class _Resamples:
     """The bootstrap's means of the spend and the loss, for each way of buying."""
 
-    names: tuple[str, ...]
-    means: Floats  # [spend and then loss of each name, resample]
+    names: tuple[str, ...]  # of the ways of buying
+    means: Floats  # [spend and then loss of each name, resample]; column 0 is of the real records
     in_money: bool  # whether the loss is the cost of wrong decisions, rather than the log loss
 
-    def outcome(self, name: str) -> Outcome:
-        return Outcome(*map(_estimate, self._spend_and_loss(name)))
+    def spend_and_loss(self, name: str) -> Outcome:
+        """Returns the spend and the loss per record of this way of buying, each with its 95% interval."""
+        return Outcome(*map(_with_interval, self._spend_and_loss_rows(name)))
 
     def compare(self, own: str, rival: str) -> Comparison:
         """Returns the rival's spend and loss, and how much of each `own` saves against it."""
-        spend_saved, loss_saved = self._spend_and_loss(rival) - self._spend_and_loss(own)
+        spend_saved, loss_saved = self._spend_and_loss_rows(rival) - self._spend_and_loss_rows(own)
         saving = spend_saved + loss_saved * self.in_money
-        return Comparison(self.outcome(rival), *map(_estimate, (spend_saved, loss_saved, saving)))
+        return Comparison(self.spend_and_loss(rival), *map(_with_interval, (spend_saved, loss_saved, saving)))
 
     def verdict(self) -> tuple[Verdict, RivalPair | None]:
         """Returns the verdict and, if it is inconclusive, the two ways of buying that could not be told apart."""
@@ -256,7 +255,7 @@ class _Resamples:
         found = self.compare(own, rival)
         spend, loss = found.rival.spend.value, found.rival.loss.value
         if self.in_money:
-            full_bill = self._spend_and_loss("everything")[0, 0] or np.inf
+            full_bill = self._spend_and_loss_rows("everything")[0, 0] or np.inf
             margin = min(_NEGLIGIBLE_SHARE * (spend + loss), _NEGLIGIBLE_BILL_SHARE * full_bill)
             is_ahead, is_not = found.saving.low > _ROUNDING, found.saving.high <= margin
         else:
@@ -266,7 +265,8 @@ class _Resamples:
             is_not = lower.high < 0 or (lower.high <= margin and cheaper.high <= _NEGLIGIBLE_SHARE * spend)
         return "clear" if is_ahead else "none" if is_not else "unclear"
 
-    def _spend_and_loss(self, name: str) -> Floats:
+    def _spend_and_loss_rows(self, name: str) -> Floats:
+        """Returns the two rows of `means` that belong to this way of buying: its spend, and then its loss."""
         start = 2 * self.names.index(name)
         return self.means[start : start + 2]
 
@@ -281,6 +281,7 @@ def _records_needed(resamples: _Resamples, records: int) -> int | None:
     return None
 
 
-def _estimate(means: Floats) -> Estimate:
+def _with_interval(means: Floats) -> Estimate:
+    """Returns `means[0]`, the mean of the real records, with the 95% interval of the resampled `means[1:]`."""
     low, high = np.quantile(means[1:], [0.025, 0.975])
     return Estimate(*(round(float(value), 9) + 0.0 for value in (means[0], low, high)))

@@ -59,7 +59,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
     score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
     spend_caveat = ", which is the more cautious of two estimates"
 
-    def write_score(self, value: float) -> str:
+    def format_score(self, value: float) -> str:
         return percent(value)
 
     def headline(self) -> str:
@@ -75,7 +75,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         policy, everything = model.quality["policy"], model.quality["everything"]
         comparison = "{policy} out of fold; {nothing} with nothing bought, {everything} with everything"
         lines = {
-            "Rows": self._rows(),
+            "Rows": self._row_counts_phrase(),
             "Clusters": str(len(model.clusters)),
             "Buys": wording.purchases(model),
             "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
@@ -95,7 +95,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         model = self.model
         return {
             "Label": self.class_mix(model.classes),
-            "Rows": self._rows(),
+            "Rows": self._row_counts_phrase(),
             "Method": f"{model.selector} selector, {model.classifier} classifier, fill: {model.fill}",
             "Budget": wording.limits(model),
             "Decision": _decision_costs(model),
@@ -124,7 +124,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         shares = (f"{name} {percent(classes[name] / total)}" for name in commonest)
         return f"{self.model.label}: {listed(shares, 4)}"
 
-    def reading_rules(self) -> str:
+    def how_to_read_steps(self) -> str:
         """Returns a paragraph on how to read the policy's numbered buying steps."""
         model = self.model
         saved = "decision loss" if model.gain_unit == "money" else "log loss, in bits,"
@@ -137,7 +137,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
             f"The gain is the {saved} that a purchase is expected to save, {unit}."
         )
 
-    def gain(self, rule: StepRule) -> str:
+    def format_gain(self, rule: StepRule) -> str:
         """Returns the loss that a step's purchase is expected to save, as text in money or in bits."""
         if self.model.gain_unit == "money":
             return money(rule.gain * _exposure_unit(self.model), beside=rule.cost)
@@ -158,14 +158,14 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
             "answer": answer(found.headline),
             "explanation": explanation(found.headline),
             "warnings": list(overspend_warnings(evaluation)),
-            "sweeps": {_SWEEPS[sweep]: _sweep_charts(evaluation, sweep) for sweep in sweeps},
+            "sweeps": {_SWEEPS[sweep]: _loss_and_auc_charts(evaluation, sweep) for sweep in sweeps},
             "calibration": _calibration_chart(found.calibration),
         }
 
     def evaluation_summary(self, evaluation: Evaluation[ClassesFindings]) -> Iterator[str | TextTable]:
         """Yields the tables and the paragraphs that `evaluate` prints."""
         headline = evaluation.findings.headline
-        yield _methods_table(evaluation.findings)
+        yield _scores_by_method_table(evaluation.findings)
         yield TextTable(business_case.table(evaluation.case, headline))
         yield f"{answer(headline)}."
         yield from explanation(headline)
@@ -173,7 +173,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         yield from wording.impact(evaluation.audits)
         yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
 
-    def _rows(self) -> str:
+    def _row_counts_phrase(self) -> str:
         return ", ".join(f"{counted:,} {kind}" for kind, counted in vars(self.model.rows).items() if counted)
 
 
@@ -223,7 +223,7 @@ def explanation(headline: Headline) -> list[str]:
     if headline.unclear:
         pairs = dict.fromkeys([headline.unclear, ("policy", "nothing"), ("policy", "everything")])
         first, *others = (against(*pair) for pair in pairs)
-        return [first + counted, _what_would_tell(headline), " ".join(others)]
+        return [first + counted, _records_needed_advice(headline), " ".join(others)]
     if headline.verdict == "policy":
         return [against("policy", "everything") + counted, against("policy", "fixed")]
     if headline.verdict == "fixed_basket":
@@ -239,7 +239,7 @@ def explanation(headline: Headline) -> list[str]:
     ]
 
 
-def _what_would_tell(headline: Headline) -> str:
+def _records_needed_advice(headline: Headline) -> str:
     if headline.records_needed is None:
         return "The difference is so borderline that no likely number of test records would tell."
     return (
@@ -272,11 +272,11 @@ def _differences(found: Comparison, headline: Headline) -> str:
 
 
 def _difference(
-    estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, level: str, unclear: str
+    estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, tied: str, unclear: str
 ) -> str:
     """Returns whichever of the four phrases the estimate's interval supports, with its figures filled in."""
     if estimate.low == estimate.high == 0:
-        return level
+        return tied
     if estimate.high < 0:
         return behind.format(write(-estimate.value)) + interval_phrase(estimate, write, -1)
     phrase = ahead if estimate.low > 0 else unclear
@@ -332,7 +332,7 @@ def _exposure_unit(model: ModelDescription) -> int:
     return 10 ** max(0, math.ceil(math.log10(100 / both_costs)))
 
 
-def _methods_table(found: ClassesFindings) -> TextTable:
+def _scores_by_method_table(found: ClassesFindings) -> TextTable:
     measure = found.headline.measure
     loss = measure.replace("_", " ").capitalize()
     rows = [["Method", "Accuracy", "AUC", loss, "Spend", "Products", "Bill for 90%"]]
@@ -352,7 +352,7 @@ def _calibration_chart(bins: tuple[CalibrationBin, ...]) -> Chart:
     return calibration_chart([Series("This policy", points, "c0")])
 
 
-def _sweep_charts(evaluation: Evaluation[ClassesFindings], sweep: Sweep) -> list[Chart]:
+def _loss_and_auc_charts(evaluation: Evaluation[ClassesFindings], sweep: Sweep) -> list[Chart]:
     x = "products" if sweep == "max_products" else "spend"
     return [
         line_chart(_series(evaluation, sweep, x, y), _TITLES[x], _TITLES[y], least_span=0.1)

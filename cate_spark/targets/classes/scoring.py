@@ -71,6 +71,7 @@ class ClassesTarget(Target):
         return BandLoss(self.spec.bands, scale) if self.spec.bands else DecisionLoss(costs.cutoff, scale)
 
     def scores(self, outputs: Floats) -> Floats:
+        """Returns each record's probability of the positive class, for a label with two classes."""
         return sigmoid(outputs[:, 0])
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
@@ -81,9 +82,7 @@ class ClassesTarget(Target):
         self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
         """Returns each record's outputs from all that it holds, and the products that its route still wants."""
-        if (
-            model.plan_classifier
-        ):  # a second classifier, for records that hold exactly what the policy planned
+        if model.plan_classifier:  # a second classifier, for records that hold exactly what was planned
             as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
             as_planned &= ~taken.passed_over.any(axis=0)
             outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)

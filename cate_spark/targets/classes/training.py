@@ -134,6 +134,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return worse
 
     def gains_enough(self, new: ModelBundle, live: ModelBundle) -> bool:
+        """Returns whether the new version's results may be worth a higher bill than the live one's."""
         return may_repay_higher_bill(new, live)
 
     def informative_records(self, card: ModelCard) -> int:

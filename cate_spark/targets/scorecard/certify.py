@@ -32,7 +32,7 @@ from cate_spark.model.model import FINAL, Model
 from cate_spark.policy.policy import Basket, Plan
 from cate_spark.report.formats import stated_percent
 from cate_spark.selection.candidates import candidate_baskets
-from cate_spark.selection.losses import BasketLosses, PlanEstimate, estimate_plan
+from cate_spark.selection.losses import BasketLosses, estimate_plan
 from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPlanner
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.trainer import PlannedModel
@@ -135,11 +135,11 @@ class _CandidatePlans:
             return None
         spec = self._spec.with_max_disagreement(0.0)
         if spec.scorecard:
-            estimate = self._planner(spec).plan_at(1 / self._full_bill)
+            estimate = self._planner_for(spec).plan_at(1 / self._full_bill)
         else:
             buy_everything = Plan.fixed(self._everything, 0, 1)
             estimate = estimate_plan(buy_everything.nodes, BasketLosses(spec, self._regressions))
-        return estimate.plan if self._fits(estimate) else None
+        return estimate.plan if estimate.fits(self._prices.budget.average) else None
 
     def dearest_first(self) -> Iterator[Plan]:
         """Yields affordable plans, each clearly cheaper than the one before."""
@@ -150,18 +150,16 @@ class _CandidatePlans:
         if not (spec.bounds and (has_every_band or can_complete)):
             return
         completes = can_complete and (spec.explains_estimates or not has_every_band)
-        planner, spend = self._planner(spec, self._everything if completes else ()), math.inf
+        planner, spend = self._planner_for(spec, self._everything if completes else ()), math.inf
         first_price = _FIRST_PRICE * max((bound.limit for bound in self._spec.bounds), default=0)
         for price in _SHADOW_PRICES[np.searchsorted(_SHADOW_PRICES, first_price) :]:
             estimate = planner.plan_at(price / self._full_bill)
-            if self._fits(estimate) and estimate.plan.spend < spend - _LEAST_SAVING * self._full_bill:
+            is_cheaper = estimate.plan.spend < spend - _LEAST_SAVING * self._full_bill
+            if estimate.fits(self._prices.budget.average) and is_cheaper:
                 spend = estimate.plan.spend
                 yield estimate.plan
 
-    def _fits(self, estimate: PlanEstimate) -> bool:
-        return estimate.fits(self._prices.budget.average)
-
-    def _planner(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
+    def _planner_for(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
         losses = BasketLosses(spec, self._regressions, completion)
         # A fallback would be a path that was never certified.
         return WaterfallPlanner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
@@ -189,6 +187,7 @@ class _ScoreInformation:
         return -float(np.sqrt(max(variance_left, 0)))
 
     def informative(self) -> list[int]:
+        """Returns the indices of the products that the full score needs."""
         return np.flatnonzero(self._needed).tolist()
 
 

@@ -137,7 +137,7 @@ class Disagreement(Objective):
 
     @cached_property
     def band_costs(self) -> Floats:
-        """The loss of wrongly giving each band. A tighter bound costs more, and a band with no bound has NaN."""
+        """The loss of wrongly giving each band. A tighter limit costs more, and a band with no limit has NaN."""
         costs = np.full(len(self.bands.labels), np.nan)
         for bound in self.bounds:
             costs[list(bound.bands)] = max(each.limit for each in self.bounds) / bound.limit
@@ -158,7 +158,8 @@ class Disagreement(Objective):
         return (estimates - nearest) / np.where(self.is_settled(outputs), np.nan, outputs[:, SPREAD])
 
     def thresholds(self, mean_outcome: float) -> Floats:
-        return np.zeros(1)  # a decision is most in doubt at a margin of zero
+        """Returns [0], the margin at which a decision is most in doubt."""
+        return np.zeros(1)
 
     def decisions(self, outputs: Floats) -> Ints:
         """Returns the band of each record's estimated score, or NO_DECISION if it has no estimate."""

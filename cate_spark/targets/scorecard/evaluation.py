@@ -91,6 +91,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 
     @staticmethod
     def default_methods(spec: Spec) -> tuple[str, ...]:
+        """Returns the methods to compare by default: buying in rounds ("waterfall"), and buying everything."""
         return "waterfall", "everything"
 
     @staticmethod
@@ -113,7 +114,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 
     def test_policy(self, fitted: ScoredSplit, is_shown: bool) -> PolicyTest[DecisionComparison]:
         """Returns the config's certified model, and its test decisions beside the incumbent's (its `play`)."""
-        return self._test(fitted, self.history.spec)
+        return self._certify_and_test(fitted, self.history.spec)
 
     def test_method(
         self, fitted: ScoredSplit, policy: PolicyTest[DecisionComparison], split: int, method: str
@@ -122,7 +123,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
         spec = self.history.spec
         if method == "everything":
             everything = policy.play.buying_everything()
-            yield _result(method, split, "none", spec.with_max_disagreement(0.0), everything)
+            yield _result_row(method, split, "none", spec.with_max_disagreement(0.0), everything)
             return
         (own,) = baseline(method).specs(spec)
         variants: list[tuple[Sweep, Spec]] = [("none", own)]
@@ -130,8 +131,8 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
             variants += [(_SWEEP, own.with_max_disagreement(b)) for b in _SWEPT_BOUNDS if b or spec.scorecard]
         for sweep, variant in variants:
             with suppress(BudgetError):  # a bound that the budgets rule out is left out
-                tested = policy if variant == spec else self._test(fitted, variant)
-                yield _result(method, split, sweep, variant, tested.play)
+                tested = policy if variant == spec else self._certify_and_test(fitted, variant)
+                yield _result_row(method, split, sweep, variant, tested.play)
 
     def pool(
         self, plays: Sequence[DecisionComparison], rows: Ints, results: Sequence[Any], card: ModelCard
@@ -149,7 +150,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
         )
         return PooledTests(findings, audited(history, pooled, outcomes), rivals={}, notes=card.notes)
 
-    def _test(self, fitted: ScoredSplit, spec: Spec) -> PolicyTest[DecisionComparison]:
+    def _certify_and_test(self, fitted: ScoredSplit, spec: Spec) -> PolicyTest[DecisionComparison]:
         planned, test = ScorecardTrainer().plan(fitted.state, spec), fitted.test
         start = start_under_rules(spec, self.history, test)
         final = simulate(planned.model, test.sample.batch, start)
@@ -159,7 +160,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 EVALUATOR = ScorecardEvaluator
 
 
-def _result(
+def _result_row(
     method: str, split: int, sweep: Sweep, spec: Spec, compared: DecisionComparison
 ) -> AgreementResult:
     assert spec.incumbent

@@ -71,6 +71,7 @@ class ScoredRecords:
         return ScoredRecords(self.sample.take(records), self.rows[records])
 
     def with_full_score(self) -> ScoredRecords:
+        """Returns only the records that have the incumbent's full score."""
         return self.take(np.flatnonzero(self.sample.labels != NO_DECISION))
 
     def one_per_id(self) -> ScoredRecords:
@@ -91,6 +92,7 @@ class ScoredRecords:
         return digest_of(owners, batch.codes, batch.without_data, self.sample.groups, *given)
 
     def ids_digest(self, history: History) -> str:
+        """Returns a hash of these records' ids, whatever their order."""
         return digest_of(np.sort(history.draws[self.rows]))
 
 

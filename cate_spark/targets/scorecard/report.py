@@ -1,6 +1,7 @@
 """The text and the charts that describe a model that keeps the decisions of the incumbent, the user's own scorecard.
 
 The certificate is the tested bound on how often our decision differs. The full bill is what the incumbent's data costs.
+The policy says which data to buy for whom. The agreement compares our decisions and spend with the incumbent's.
 """
 
 from __future__ import annotations
@@ -30,21 +31,23 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
 
     @property
     def incumbent(self) -> IncumbentDescription:
+        """The description of the user's scorecard and of its certificate."""
         assert self.model.incumbent
         return self.model.incumbent
 
-    def write_score(self, value: float) -> str:
+    def format_score(self, value: float) -> str:
         return number(value)
 
     def headline(self) -> str:
-        return _saving(self.incumbent.agreement)
+        """Returns the model card's heading, which says how far the policy cuts the data bill."""
+        return _saving_heading(self.incumbent.agreement)
 
     def summary(self) -> dict[str, str]:
         """Returns the lines that `train` prints, by heading: the saving, the bound, its evidence and the purchases."""
         return {
             "Result": self.headline(),
-            "Bound": _promise(self.incumbent),
-            "Certificate": " ".join([_certificate(self.incumbent), *_incomplete(self.incumbent.agreement)]),
+            "Bound": _promise_text(self.incumbent),
+            "Certificate": " ".join([_evidence(self.incumbent), *_undecided_note(self.incumbent.agreement)]),
             "Buys": wording.purchases(self.model),
         } | wording.exploring(self.model)
 
@@ -70,7 +73,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         total = max(sum(classes.values()), 1)
         return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
 
-    def reading_rules(self) -> str:
+    def how_to_read_steps(self) -> str:
         """Returns a paragraph on how to read the policy's numbered buying steps."""
         stop = " A record also stops as soon as no points still to buy could change its decision."
         never = " or ".join(self.incumbent.never_estimated)
@@ -81,7 +84,8 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
             "purchase is expected to lower the chance of a decision that is not the incumbent's."
         ) + (rest if never else "")
 
-    def gain(self, rule: StepRule) -> str:
+    def format_gain(self, rule: StepRule) -> str:
+        """Returns, as a percentage, how much a step's purchase should lower the chance of a differing decision."""
         return percent(rule.gain)
 
     def disagreements(self, groups: Sequence[GroupAgreement]) -> list[float | None]:
@@ -91,8 +95,8 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
     def card_context(self) -> dict[str, Any]:
         """Returns the values for the template card.html: the agreement, and sentences on the certificate."""
         agreement = self.incumbent.agreement
-        lead = f"{_promise(self.incumbent)} {_certificate(self.incumbent)}"
-        return {"agreement": agreement, "lead": lead, "incomplete": _incomplete(agreement)}
+        lead = f"{_promise_text(self.incumbent)} {_evidence(self.incumbent)}"
+        return {"agreement": agreement, "lead": lead, "incomplete": _undecided_note(agreement)}
 
     def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
         """Returns the values for the template findings.html: the verdict, the agreement, and spend by bound."""
@@ -106,7 +110,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         chart = line_chart(curves, "Certified bound on disagreement", "Share of the full bill", style="%")
         return {
             "headline": None,
-            "answer": _answer(evaluation),
+            "answer": _verdict_paragraphs(evaluation),
             "agreement": agreement,
             "options": options,
             "chart": chart,
@@ -120,14 +124,14 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
             rows.append([option.method, bound, percent(option.disagreement), money(option.spend)])
         yield TextTable(rows)
         yield TextTable(business_case.table(evaluation.case))
-        yield from _answer(evaluation)
+        yield from _verdict_paragraphs(evaluation)
         yield from wording.impact(evaluation.audits)
 
 
 PRESENTER = ScorecardPresenter
 
 
-def _saving(agreement: AgreementDescription) -> str:
+def _saving_heading(agreement: AgreementDescription) -> str:
     """Returns a heading on how far the policy cuts the bill."""
     bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
     if agreement.saving < 0.005:
@@ -135,7 +139,7 @@ def _saving(agreement: AgreementDescription) -> str:
     return f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
 
 
-def _promise(incumbent: IncumbentDescription) -> str:
+def _promise_text(incumbent: IncumbentDescription) -> str:
     """Returns the sentences that say what the certificate promises."""
     if incumbent.certificate_failed:
         return (
@@ -154,7 +158,7 @@ def _promise(incumbent: IncumbentDescription) -> str:
     return sentence
 
 
-def _certificate(incumbent: IncumbentDescription) -> str:
+def _evidence(incumbent: IncumbentDescription) -> str:
     """Returns the sentences that say what the certificate rests on."""
     found, others = incumbent.agreement, incumbent.certificate_uses - 1
     records = found.records + found.incomplete
@@ -173,8 +177,8 @@ def _certificate(incumbent: IncumbentDescription) -> str:
     )
 
 
-def _incomplete(agreement: AgreementDescription) -> list[str]:
-    """Returns a sentence on the records that got no decision, if there are any."""
+def _undecided_note(agreement: AgreementDescription) -> list[str]:
+    """Returns a list of one sentence on the records that got no decision, or [] if there are none."""
     if not agreement.incomplete:
         return []
     share = agreement.incomplete / (agreement.incomplete + agreement.records)
@@ -183,8 +187,8 @@ def _incomplete(agreement: AgreementDescription) -> list[str]:
     ]
 
 
-def _answer(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
-    """Returns the saving, and then paragraphs on what the test records show of the bound."""
+def _verdict_paragraphs(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
+    """Returns a sentence on the saving, and then paragraphs on what the test records show of the bound."""
     spec, (low, high) = evaluation.model.spec, evaluation.findings.interval
     assert spec.incumbent
     found, limit = describe_agreement(spec, evaluation.findings.agreement), spec.incumbent.total_bound
@@ -209,4 +213,4 @@ def _answer(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
         for label, own in (limits.items() if isinstance(limits, dict) else ())
     ]
     yearly = business_case.sentences(evaluation.case)
-    return [f"{_saving(found)}.", verdict, *by_decision, *_incomplete(found), *yearly]
+    return [f"{_saving_heading(found)}.", verdict, *by_decision, *_undecided_note(found), *yearly]

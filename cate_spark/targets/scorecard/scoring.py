@@ -98,10 +98,12 @@ class ScorecardTarget(Target):
 
     @property
     def objective(self) -> Disagreement:
+        """The loss to minimise: giving a record a band other than the incumbent's."""
         assert self.spec.bands
         return Disagreement(self.spec.bands, self.spec.bounds)
 
     def scores(self, outputs: Floats) -> Floats:
+        """Returns each record's estimate of the incumbent's full score."""
         return outputs[:, ESTIMATE]
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:

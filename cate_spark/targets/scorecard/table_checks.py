@@ -1,7 +1,8 @@
 """The checks that a scorecard's points table, as it was read, gives past records the scores that its owner means.
 
-A table can be read without error and still be the wrong one: its cut-offs rounded, its base points left out, or its
+A table can be read without error and still be the wrong one: its bin edges rounded, its base points left out, or its
 bins in another unit than the data. If it reproduces the history's `score_column`, none of that is in doubt.
+A bin edge divides one variable's values. A cut-off divides the total score into bands, which are the decisions.
 """
 
 from __future__ import annotations
@@ -77,8 +78,8 @@ def check_points_table(history: History, encoder: Encoder, gates: Gates) -> None
         for column in columns:
             _check_special_codes(column)
             _check_unit(column)
-            if _is_near_rounded_cutoff(column).any():
-                raise DataError(f"{_rounding_message(column)} {_OR_PROVE_IT}")
+            if _is_near_rounded_edge(column).any():
+                raise DataError(f"{_rounded_edges_message(column)} {_OR_PROVE_IT}")
     _check_cutoffs_are_reached(table, bands)
 
 
@@ -118,9 +119,9 @@ def _reproduces_score_column(
         f"The points table does not reproduce {history.spec.score_column!r} for {differ.sum():,} of {compared:,} "
         f"rows: it gives {', '.join(f'{ours:g} for {theirs:g}' for ours, theirs in pairs)}."
     )
-    near_cutoff = np.array([_is_near_rounded_cutoff(column)[differ] for column in columns])
-    if near_cutoff.any(axis=0).mean() > 0.9:
-        raise DataError(f"{found} {_rounding_message(columns[near_cutoff.sum(axis=1).argmax()])}")
+    near_edge = np.array([_is_near_rounded_edge(column)[differ] for column in columns])
+    if near_edge.any(axis=0).mean() > 0.9:
+        raise DataError(f"{found} {_rounded_edges_message(columns[near_edge.sum(axis=1).argmax()])}")
     if differ.sum() > gates.max_reject_share * compared:
         raise DataError(f"{found} Check its base points, special_values and the decimals of its bins.")
     log.warning("%s The column's score counts for those.", found)
@@ -152,7 +153,7 @@ def _check_base_points(table: Scorecard, bands: Bands, scores: Floats) -> None:
             "makes them with `intercept_based=True`. Add a row named `intercept`, with no bin and with "
             "`card.intercept_` as its points, or 0 if there are none."
         )
-    if len(scores) and (outside := _cutoffs_outside(bands, scores.min(), scores.max())):
+    if len(scores) and (outside := _band_cutoffs_outside(bands, scores.min(), scores.max())):
         raise DataError(
             f"The points table has no row of base points, and it scores the history from {scores.min():g} to "
             f"{scores.max():g}, all on one side of the cut-off {outside[0]:g}. Add a row named `basepoints`, with no "
@@ -167,14 +168,14 @@ def _check_cutoffs_are_reached(table: Scorecard, bands: Bands) -> None:
         round(table.base_points + sum(pick(each.points for each in v.bins) for v in table.variables), 6)
         for pick in (min, max)
     )
-    if outside := _cutoffs_outside(bands, least, most):
+    if outside := _band_cutoffs_outside(bands, least, most):
         raise ConfigError(
             f"bands.cutoffs: the points table can only give totals from {least:g} to {most:g}, all on one side of "
             f"the cut-off {outside[0]:g}. Correct the cut-off, or the table's points and base points."
         )
 
 
-def _cutoffs_outside(bands: Bands, least: float, most: float) -> list[float]:
+def _band_cutoffs_outside(bands: Bands, least: float, most: float) -> list[float]:
     return [cutoff for cutoff in bands.cutoffs if not least < cutoff <= most]
 
 
@@ -189,24 +190,24 @@ def _check_special_codes(column: _ScoredColumn) -> None:
 
 
 def _check_unit(column: _ScoredColumn) -> None:
-    """Refuses bins that seem to be in another unit, as nearly all values but zero lie far beyond their cut-offs."""
+    """Refuses bins that seem to be in another unit, as nearly all values but zero lie far beyond their edges."""
     quantities, ranges = column.quantities, [span for span, _ in column.ranges]
-    cutoffs = np.abs([low for low, _ in ranges[1:] if abs(low) > np.finfo(float).tiny])
+    edges = np.abs([low for low, _ in ranges[1:] if abs(low) > np.finfo(float).tiny])
     sizes = np.abs(quantities[quantities != 0])
-    if not len(cutoffs) or len(np.unique(sizes)) < _FEWEST_DISTINCT_VALUES:
+    if not len(edges) or len(np.unique(sizes)) < _FEWEST_DISTINCT_VALUES:
         return
     median = np.median(sizes)
     has_idle_bin = any(((low <= quantities) & (quantities < high)).mean() < 0.01 for low, high in ranges)
-    # A single cut-off may be a limit that hardly anyone reaches, so it takes more to doubt it.
-    far = 5 if len(cutoffs) > 1 else 20
-    above, below = (sizes >= cutoffs.max()).mean(), (sizes < cutoffs.min()).mean()
-    are_above = above > 0.98 and median > far * cutoffs.max()
-    are_below = below > 0.98 and far * median < cutoffs.min() and (len(cutoffs) > 1 or median < 1)
+    # A single edge may be a limit that hardly anyone reaches, so it takes more to doubt it.
+    far = 5 if len(edges) > 1 else 20
+    above, below = (sizes >= edges.max()).mean(), (sizes < edges.min()).mean()
+    are_above = above > 0.98 and median > far * edges.max()
+    are_below = below > 0.98 and far * median < edges.min() and (len(edges) > 1 or median < 1)
     # Bins for something rare, such as fraud or a new account, are far from most values too, but some reach them all.
     is_rare_event = (
         min(above, below) >= 0.001
-        and median < 100 * cutoffs.max()
-        and not (median < 1 < cutoffs.min() or cutoffs.max() < 1 < median)  # fractions against percentages
+        and median < 100 * edges.max()
+        and not (median < 1 < edges.min() or edges.max() < 1 < median)  # fractions against percentages
     )
     if has_idle_bin and (are_above or are_below) and not is_rare_event:
         raise DataError(
@@ -217,26 +218,26 @@ def _check_unit(column: _ScoredColumn) -> None:
         )
 
 
-def _is_near_rounded_cutoff(column: _ScoredColumn) -> Flags:
-    """Returns which values could lie between a cut-off as OptBinning printed it and the exact one."""
+def _is_near_rounded_edge(column: _ScoredColumn) -> Flags:
+    """Returns which values could lie between a bin edge as OptBinning printed it and the exact one."""
     decimals, values = column.points.variable.printed_decimals, column.values
     near = np.zeros(len(values), bool)
     if decimals is None or decimals >= _MOST_PRINTED_DECIMALS:
         return near
-    # A cut-off between whole numbers is a whole or a half, and so is printed exactly with one decimal.
+    # An edge between whole numbers is a whole or a half, and so is printed exactly with one decimal.
     if decimals and not (column.quantities % 1).any():
         return near
-    for (_, points_below), ((cutoff, _), points) in pairwise(column.ranges):
+    for (_, points_below), ((edge, _), points) in pairwise(column.ranges):
         if points != points_below:
-            steps = ((values - cutoff) * 10**decimals).round(6)
+            steps = ((values - edge) * 10**decimals).round(6)
             near |= (steps >= -0.5) & (steps < 0.5)
     return near & column.points.column.is_quantity(values)
 
 
-def _rounding_message(column: _ScoredColumn) -> str:
+def _rounded_edges_message(column: _ScoredColumn) -> str:
     return (
         f"OptBinning rounded the cut-offs of {column.name!r} to {column.points.variable.printed_decimals} decimals "
         f"in the points table, and the history has values so near them that they may fall in the wrong bin "
-        f"(rows: {_is_near_rounded_cutoff(column).sum():,}). "
+        f"(rows: {_is_near_rounded_edge(column).sum():,}). "
         f"Fit the scorecard with `show_digits={_MOST_PRINTED_DECIMALS}`, and export it again."
     )

@@ -118,7 +118,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
             classes=Classes(spec.bands.labels),
             clustering=Clustering.single(sample.batch),
             policy=Policy((BUY_NOTHING,), (1.0,)),
-            classifier=_predictor(regressions.estimator(())),
+            classifier=_as_classifier(regressions.estimator(())),
             plan_classifier=None,
             history_bins=sample.batch.histogram(),
             no_hit_rates=sample.no_hit_rates,
@@ -155,7 +155,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
             # A column of scores does not show what went into them.
             inputs=measure_inputs(state.sample.batch, _effects_on_points) if spec.scorecard else (),
             audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
-            warnings=(*outcome_notes, *_notes(spec, state.untested_if_ineligible, history.rules)),
+            warnings=(*outcome_notes, *_training_warnings(spec, state.untested_if_ineligible, history.rules)),
             certificate=Certificate(
                 agreed, planned.is_exact, test.ids_digest(history), 1, history_digest(history)
             ),
@@ -164,7 +164,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
     def replan_cache(self, state: ScorecardState, spec: Spec) -> ReplanCache:
         """Returns the regressions fitted so far, to be stored so that a later `fit` can reuse them."""
         regressions = state.regressions(spec.explains_estimates)
-        every_regression = _predictor(regressions.estimator(regressions.fitted))
+        every_regression = _as_classifier(regressions.estimator(regressions.fitted))
         digest = state.fitting.digest(regressions.inputs)
         return ReplanCache(digest, (), (every_regression,), regressions.tables)
 
@@ -172,7 +172,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
 TRAINER = ScorecardTrainer
 
 
-def _predictor(estimator: ScoreEstimator) -> Classifier:
+def _as_classifier(estimator: ScoreEstimator) -> Classifier:
     return Classifier(estimator, offset=np.zeros(4))
 
 
@@ -184,6 +184,7 @@ def _with_stored_fits(regressions: ScoreRegressions, stored: ReplanCache) -> Sco
 
 
 def _effects_on_points(batch: EncodedBatch) -> SwapEffect:
+    """Returns a function that gives each record's change in points if it takes one column from a donor record."""
     points = batch.column_points
     assert points is not None
     return lambda column, donors: (points[column, donors] - points[column])[:, None]
@@ -206,7 +207,7 @@ def _count_rows(history: History, usable: ScoredRecords) -> Rows:
     return Rows(tuple(by_band.tolist()), 0, left_out, len(usable.sample))
 
 
-def _notes(spec: Spec, untested: tuple[int, ...], rules: Mapping[int, Rule]) -> Iterator[str]:
+def _training_warnings(spec: Spec, untested: tuple[int, ...], rules: Mapping[int, Rule]) -> Iterator[str]:
     if spec.classifier != Method("boosting") or spec.clusters not in ("auto", 1):
         yield "With an incumbent, `classifier` and `clusters` have no effect."
     if names := [spec.products[product].name for product in untested if product in rules]:
