@@ -121,7 +121,7 @@ def _basket(plan: PlanDescription) -> Iterator[RenderableType]:
 
 def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[RenderableType]:
     """Yields a table for each step of the plan, with a row for each of its rules."""
-    yield _indented_text(f"{presenter.reading_rules()} Shares and spend are over all records.")
+    yield _indented_text(f"{presenter.how_to_read_steps()} Shares and spend are over all records.")
     for step in plan.steps:
         rows: list[Sequence[RenderableType]] = []
         for rule in step.rules:
@@ -130,7 +130,7 @@ def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Rendera
                 buy.append(f"\nor else {wording.fallbacks(rule, 1)}", "dim")
             then = f"step {rule.then}" if rule.then else "decide"
             spend = money(rule.share * rule.cost, beside=plan.spend)
-            bill = (presenter.gain(rule), price(rule.cost), spend) if rule.buy else ()
+            bill = (presenter.format_gain(rule), price(rule.cost), spend) if rule.buy else ()
             rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
         yield _bold_heading(f"Step {step.step}", wording.situation(step, plan, presenter.model))
         measure = wording.measure(step, presenter.model)
