@@ -154,11 +154,13 @@ class _SquaredLoss(MaskedRecords):
 
     def loss(self, logits: Floats) -> float:
         """Returns the weighted sum of the squared errors."""
-        return float(self._weighted((logits - self.targets) ** 2).sum())
+        return float(self._times_weights((logits - self.targets) ** 2).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """Returns each record's weighted gradient and Hessian of the loss, at `logits + added`."""
-        return self._weighted(logits + added - self.targets)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
+        return self._times_weights(logits + added - self.targets)[:, 0], self._times_weights(
+            np.ones_like(logits)
+        )[:, 0]
 
 
 class _GammaLoss(MaskedRecords):
@@ -170,9 +172,9 @@ class _GammaLoss(MaskedRecords):
 
     def loss(self, logits: Floats) -> float:
         """Returns the weighted sum of the gamma loss: the negative log likelihood, up to constants."""
-        return float(self._weighted(logits + self.targets * np.exp(-logits)).sum())
+        return float(self._times_weights(logits + self.targets * np.exp(-logits)).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """Returns each record's weighted gradient at `logits + added`, and its weight as the expected Hessian."""
         slopes = 1 - self.targets * np.exp(-logits - added)
-        return self._weighted(slopes)[:, 0], self._weighted(np.ones_like(logits))[:, 0]
+        return self._times_weights(slopes)[:, 0], self._times_weights(np.ones_like(logits))[:, 0]
