@@ -40,7 +40,6 @@ from cate_spark.spark.batches import Batches, map_packed, named_cells, union
 from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.conditions import answer_conditions
 from cate_spark.spark.files import (
-    HANDED_BYTES,
     NumberedPart,
     map_files,
     map_parts,
@@ -60,6 +59,7 @@ _BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
 _BATCH_BYTES = 4 << 20
 _LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
 _ALWAYS_HANDED_BYTES = 1 << 20
+_MOST_DECODING_BYTES = 144 << 20  # for a file and its decoders; more would take a worker past 500 MB
 _FIRST_STRETCH = 1 << 20  # so that rows that Spark parses are numbered after those that workers parse
 
 
@@ -263,7 +263,7 @@ def _is_read_by_rows(part: Part, selection: ColumnSelection) -> bool:
         return False
     names, roles = selection.request.names, selection.request.roles
     memory = part.file.size + min(len(names) * part.bytes_to_read_a_column, 2 * part.file.size)
-    is_costly = memory > HANDED_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
+    is_costly = memory > _MOST_DECODING_BYTES or part.share_of_bytes(names) < _LEAST_SHARE_USED
     return is_costly and spark_can_read(part, names, roles)
 
 

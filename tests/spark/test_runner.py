@@ -68,7 +68,7 @@ def test_files_give_the_same_night_handed_over_read_by_rows_or_opened(
 
     handed = night(folder)
     monkeypatch.setattr(runner, "_ALWAYS_HANDED_BYTES", 0)
-    monkeypatch.setattr(runner, "HANDED_BYTES", 0)
+    monkeypatch.setattr(runner, "_MOST_DECODING_BYTES", 0)
     monkeypatch.setattr(files, "HANDED_BYTES", 0)
     monkeypatch.setattr(files, "TASK_BYTES", 8000)
     assert night(folder) == handed
