@@ -42,7 +42,7 @@ def run_starts(*sorted_keys: Ints) -> Flags:
 
 
 def distinct_columns(flags: Flags) -> tuple[Flags, Ints]:
-    """Returns the distinct columns of a (flags, records) array, one to a row, and each record's index among them."""
+    """Returns the distinct columns of a [flag, record] array as [pattern, flag], and each record's pattern index."""
     packed = np.zeros(((len(flags) + 7) // 8, flags.shape[1]), np.uint8)
     for bit in range(8):  # `np.packbits` is slow along this axis
         rows = flags[bit::8].view(np.uint8)

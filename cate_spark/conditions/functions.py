@@ -1,4 +1,4 @@
-"""The Spark SQL functions of numbers, text and dates that a rule's condition can also use without Spark.
+"""Spark SQL's number, text and date functions with NumPy twins, so a config's SQL conditions can run without Spark.
 
 A term is one expression, as SQL that cannot fail and as NumPy code with the same result. An operation is a function
 from terms to a term, and the helpers on arrays or strings are its NumPy side. A null number is NaN, and a date is in
@@ -21,7 +21,7 @@ from cate_spark.conditions.terms import Kind, NeedsSparkError, Operation, Term, 
 from cate_spark.conditions.views import MICROSECONDS_A_DAY, Records, View, to_level
 from cate_spark.data.cells import PLAIN_NUMBER, TYPOGRAPHIC
 
-# The pieces of a regular expression that mean the same to Java and to Python, but for `.` and `$`.
+# The pieces of a regular expression that mean the same to Java and to Python, once `.` and `$` are translated.
 _ESCAPE = r"\\[dDsSwWtnr]|\\[^0-9A-Za-z]"
 _SHARED_PIECE = re.compile(
     rf"{_ESCAPE}|\[\^?(?!\^)(?:{_ESCAPE}|(?!&&|--|\|\||~~)[^\[\]\\])+\]|\((?:\?[:=!]|(?!\?))"
@@ -93,7 +93,7 @@ def rounded(number: Term, decimals: int) -> Term:
 
 
 def long_remainder(text: Term, divisor: int) -> Term:
-    """Returns the remainder where the text is a whole number too long for a double, such as an id, and else null."""
+    """Returns `text % divisor` where the text is 16 to 38 digits (an id too long for a double), and else null."""
 
     def remainder(digits: str) -> float | None:
         return int(digits) % divisor if digits else None
@@ -280,7 +280,7 @@ def text_to_date(text: Term) -> Term:
 
 
 def date_in_format(text: Term, date_format: str) -> Term:
-    """Returns the date where the text has this format. ISO dates pass too, as a table's reader may rewrite cells."""
+    """Returns the date where the text has this format, or ISO form (a table's reader may convert it), else null."""
     regex, replacement = _date_regex(date_format)
     compiled, template = re.compile(regex), replacement.replace("$", "\\")
     rewrite = _elementwise("text", "regexp_replace({all})", lambda value, *_: compiled.sub(template, value))
@@ -354,7 +354,7 @@ _NUMBER: tuple[View, ...] = ("number",)
 _TEXT: tuple[View, ...] = ("text",)
 _DATE: tuple[View, ...] = ("period",)  # a date, which may also be written as a year or a month
 
-# A function's names, the view of each argument, and its operation. An optional argument needs a second entry.
+# A function's names, the type in which it reads each argument, and its operation. Each arity needs its own entry.
 _DEFINITIONS: list[tuple[str, tuple[View, ...], Operation]] = [
     ("abs", _NUMBER, operation("number", "abs({0})", np.abs)),
     ("sign signum", _NUMBER, operation("number", "sign({0})", np.sign)),
@@ -407,7 +407,7 @@ FUNCTIONS = {
     for name in names.split()
 }
 
-# For functions that only Spark can run: the view in which each of the first arguments is read.
+# For functions that only Spark can run: the types in which their leading arguments are read.
 _SPARK_VIEWS: list[tuple[str, tuple[View, ...]]] = [
     ("round bround log log2 log1p cbrt pmod mod try_mod try_multiply width_bucket floor ceil", _NUMBER * 4),
     ("split split_part lpad rpad initcap soundex translate regexp_extract regexp_replace regexp_like", _TEXT),

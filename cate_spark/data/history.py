@@ -1,7 +1,8 @@
 """The history of past records as training sees it: a sample in memory, and an engine that reaches every row.
 
-A row's draw is a hash, the same however the table is partitioned, that decides its sample and split. A product is a set
-of priced columns. The config's `rules` are SQL conditions on who may or must buy one.
+A row's draw is a hash that stands in for a random number, and does not depend on how the table is partitioned. It
+decides whether the row is sampled, and its side of a train/test split. A product is a set of columns that are bought
+together. The config's `rules` are SQL conditions on who may or must buy a product. Cells are raw values.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from cate_spark.errors import DataError
 
 RowFilter = Callable[[Cells, Ints], Flags]  # says which rows to keep, given their cells and draws
 Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws if those were asked for
-CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # partial counts, by group
+CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # yields (cluster, partial contingency tables)
 Result = TypeVar("Result")
 
 
@@ -43,10 +44,10 @@ class History:
     draws: Ints
     class_weights: Floats  # the rows of the table that one sampled row of each class stands for
     row_filter: RowFilter | None = None
-    has_ids: bool = False  # if so, `draws` hash the id, and so the rows of one id share theirs
+    has_ids: bool = False  # if so, `draws` hash the id, so the rows of one id have the same draw
     copies: int = 0  # rows left out as exact copies of another with the same id
-    answers: dict[str, Flags] = field(default_factory=dict)  # which sampled rows meet each condition
-    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product, if the table has their columns
+    answers: dict[str, Flags] = field(default_factory=dict)  # which sampled rows meet each SQL rule
+    rules: Mapping[int, Rule] = field(default_factory=dict)  # by product; those the table has columns for
     unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
     unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # `answers` for those rows
 
@@ -94,7 +95,7 @@ class History:
         return self._encode(encoder, self.unlabelled_cells, self.unlabelled_answers)
 
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
-        """Returns the readable sampled rows, in an order that only their values decide, and their row numbers."""
+        """Returns the usable rows, shuffled regardless of their order in the table, and their positions in `cells`."""
         batch, row_errors, weights, explored = self.encode(encoder)
         hashes = scramble(self.labels, 0)
         for values in (*batch.values, *batch.held, batch.exposure):
@@ -122,7 +123,6 @@ class History:
     def _encode(
         self, encoder: Encoder, cells: Cells, answers: Mapping[str, Flags]
     ) -> tuple[EncodedBatch, RowErrors]:
-        """Returns the rows as numbers, and their errors."""
         batch, row_errors = encoder.encode(cells, history=True)
         # An empty product that the row was ineligible for was never bought, rather than bought with no data.
         if (ineligible := self._ineligible_by_product(answers, len(batch))).any():
@@ -135,7 +135,7 @@ class History:
 
 
 class EncodedRows(NamedTuple):
-    """The sampled rows as numbers, the refused ones included."""
+    """The sampled rows as numbers, including the rows that `row_errors` marks as unreadable."""
 
     batch: EncodedBatch
     row_errors: RowErrors
@@ -144,7 +144,7 @@ class EncodedRows(NamedTuple):
 
 
 class Engine(Protocol):
-    """The steps of training that run on a cluster."""
+    """The steps of training that run on Spark. A group is a cluster of similar records, or all records pooled."""
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
         """Returns the centres that KMeans finds. There may be fewer than were asked for."""

@@ -38,7 +38,7 @@ class TrainingData:
         return np.array([signs[self.monotone.get(column.name, "")] for column in self.sample.batch.columns])
 
     def design_points(self, copies: int) -> DesignPoints:
-        """Returns the records as a numeric matrix. Masked data gets `copies` rows for each, under random masks."""
+        """Returns the records as a numeric matrix. If `masked`, it has `copies` randomly masked rows per record."""
         batch, records = self.sample.batch, np.arange(len(self.sample))
         flagged = products_of(batch.columns) if self.masked else ()
         design, shown = DesignMatrix.fit(batch, range(len(batch.columns)), flagged), batch.held
@@ -47,14 +47,14 @@ class TrainingData:
         return DesignPoints(design, design.points(batch.take(records), shown), records)
 
     def cross_fit(self, fit: Callable[[TrainingData], Scorer]) -> FittedScorers:
-        """Returns the scorers that `fit` makes of all records and, for masked data, of all but each fold."""
+        """Returns a scorer fitted on all the records and, if `masked`, one more per fold, with that fold left out."""
         if not self.masked:
             return FittedScorers(fit(self))
         parts = (self.sample.take(self.outside(fold)) for fold in range(FOLDS))
         return FittedScorers(fit(self), tuple(fit(replace(self, sample=part)) for part in parts))
 
     def outside(self, fold: int) -> Ints:
-        """Returns the records of the other folds. A class's only record stays in, so every fit sees every class."""
+        """Returns the indices of the records outside this fold, plus any class's only record, so no class is lost."""
         labels = self.sample.labels
         return np.flatnonzero((self.sample.folds != fold) | (np.bincount(labels)[labels] == 1))
 
@@ -69,7 +69,7 @@ class DesignPoints(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FittedScorers:
-    """The scorer that was fitted on the whole sample, and those that were each fitted without one fold."""
+    """The scorer (classifier) fitted on the whole sample, and a scorer per fold, fitted with that fold left out."""
 
     scorer: Scorer
     fold_scorers: tuple[Scorer, ...] = ()  # only for masked data
@@ -78,9 +78,9 @@ class FittedScorers:
 def masked_copies(batch: EncodedBatch, records: Ints, rng: np.random.Generator) -> tuple[Ints, Flags]:
     """Returns the record behind each masked copy, and the [product, copy] flags of what each copy shows.
 
-    The second half of the copies shows just the products that the first half hides. If the halves are the same records,
-    chance cannot make a product seem to matter. The share of products shown is spread evenly, except that "none" and
-    "all" come up more often, as they do in production.
+    Each entry of `records` gives one copy. The second half of the copies shows just the products that the first half
+    hides, so if both halves list the same records, chance cannot make a product seem to matter. The share of products
+    that a copy shows is uniform, except that "none" and "all" come up more often, as they do in production.
     """
     products, pairs = products_of(batch.columns), (len(records) + 1) // 2
     first_half = rng.random((len(products), pairs)) < np.linspace(-0.05, 0.5, pairs)
@@ -90,10 +90,10 @@ def masked_copies(batch: EncodedBatch, records: Ints, rng: np.random.Generator) 
 
 
 def _among_holders(held: Flags, records: Ints, shown: Flags, rng: np.random.Generator) -> tuple[Ints, Flags]:
-    """Returns records and masks: each mask is cut to what some record holds, and given to a random record holding it.
+    """Returns a record for each mask, and the masks, changed so that no mask shows a product that its record lacks.
 
-    If a mask were only cut to its own record's products, a hidden product would reveal that the past policy chose not
-    to buy it for that record.
+    Each mask is limited to a random record's products, and then goes to a random record that holds all that it shows.
+    If it were only limited to its own record's products, a hidden product would reveal a past decision not to buy.
     """
     examples = rng.choice(records, len(records))
     shown = shown & held[:, examples]

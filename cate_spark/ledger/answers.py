@@ -1,8 +1,8 @@
-"""Vendors' answers to orders: a reader that puts them in one typed table, and a matcher that finds each one's order.
+"""Vendors' answers to orders: a reader that converts them to one schema, and a matcher that finds each one's order.
 
 An order buys one data product for one record (an applicant). Its answer is an event: a hit (the vendor found data), a
 no-hit (it has none) or an error. An answer is a row either of a table of responses, which gives only an order's status,
-or of a vendor's file, which also has the product's data cells.
+or of a vendor's file, which also has the product's data cells. Matching is part of a nightly batch job ("tonight").
 """
 
 from __future__ import annotations
@@ -42,11 +42,11 @@ TONIGHT = np.iinfo(np.int32).max  # stands for the day of first reading, for a f
 _EVENTS = {"hit": HIT, "nohit": NO_HIT, "error": ERROR}
 _BAD_STATUS = -2  # in place of an event
 
-# What matching can make of a row.
+# The result of matching a row. "late": its order had expired or failed. "unknown": no order matches the row.
 RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable")
 ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
 
-# A vendor's row also has its product's cells. A response has none, and no product.
+# A row of a vendor's file has its product's cells after these columns. A response has no cells, and no product.
 ANSWER_SCHEMA = pa.schema(
     [
         (ORDER_ID, ORDER_ID_TYPE),
@@ -56,11 +56,11 @@ ANSWER_SCHEMA = pa.schema(
         (AS_OF, pa.float64()),  # the date of its data, in days since 1970
         (ATTEMPT, pa.int32()),  # 0 if the row gives none
         ("values_hash", pa.int64()),  # of its event and its cells
-        ("name_read", pa.int32()),  # the day on which a file of its name was first read
-        ("content_read", pa.int32()),  # and the day on which it was first read with this content
-        ("file", pa.int32()),  # its index among tonight's files of answers, sorted by name
+        ("name_read", pa.int32()),  # the day on which the row's file was first read, going by its name
+        ("content_read", pa.int32()),  # the day on which that file was first read with this content
+        ("file", pa.int32()),  # the file's index among tonight's files of answers, sorted by name
         ("position", pa.int64()),  # sorts the rows of one file
-        ("fault", pa.string()),  # why it cannot be read
+        ("fault", pa.string()),  # why the row cannot be read, or null
     ]
 )
 
@@ -128,7 +128,7 @@ class AnswerReader:
         return has_data
 
     def _typed(self, name: str, cells: pa.Array, is_hit: Flags) -> pa.Array:
-        """Returns the cells of the hits: as doubles in a column that the model reads as numbers, and else as text."""
+        """Returns the column as doubles if the model reads it as numbers, or else as text. Only hits are not null."""
         if not any(column.name == name and column.kind == "number" for column in self.encoder.columns):
             return pc.if_else(is_hit, to_text(cells), None)
         numbers, _ = to_numbers(to_text(cells) if cells.type == pa.float32() else cells)
@@ -181,9 +181,9 @@ class AnswerMatcher:
     max_age: Floats  # for each product that can be ordered, the days for which its data stays fresh
 
     def match(self, table: OrderTable, answers: pa.Table, record: Ints, order: Ints, size: int) -> Match:
-        """Returns the answers that count for the orders of `size` records, and the result of each row of `answers`.
+        """Returns the events to apply to the orders in `table`, of `size` records, and each answer row's result.
 
-        The rows are in file order. `record` and `order` give the record and the order that each names, or NONE.
+        The rows are in file order. `record` and `order` hold the indices that each row refers to, or NONE.
         """
         if not len(answers):
             return Match(table, Answers.undated(order, NONE), order, order, order)
@@ -216,13 +216,13 @@ class AnswerMatcher:
         """Returns each vendor row's result, the one row that counts for each order, and the orders after those rows."""
         order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
         is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
-        # A hash of other columns, by an earlier model, says nothing of this row.
+        # An earlier model may have hashed other columns, and then its hash cannot be compared with this row's.
         has_same_columns = (np.abs(order.values_hash) ^ row.values_hash) % (1 << _COLUMN_BITS) == 0
         comparable = (order.values_hash != 0) & has_same_columns
         agrees = (order.state == row.event) & (~comparable | (np.abs(order.values_hash) == row.values_hash))
         may_answer = (row.event >= NO_HIT) & (~order.is_answered | agrees)
         candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
-        # A hit outranks the others.
+        # Among the rows for one order, a hit wins over a no-hit, and a no-hit over an error.
         candidates = candidates[np.argsort(-row.event[candidates], kind="stable")]
         first = candidates[np.unique(row.order[candidates], return_index=True)[1]]
         answers = first[row.event[first] != ERROR]
@@ -245,7 +245,7 @@ class AnswerMatcher:
         return _VendorOutcome(result, is_chosen, after)
 
     def _is_old_answer(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> Flags:
-        """Returns whether each row with no order id answers an earlier order than the latest. True if in doubt."""
+        """Flags the rows with no order id that answer, or may answer, an order before their record's latest one."""
         if not row.by_record.any():
             return row.by_record
         order = table.take(row.order)
@@ -258,7 +258,7 @@ class AnswerMatcher:
         return is_old & row.by_record & (np.abs(order.values_hash) != row.values_hash)
 
     def _second_hits(self, before: OrderTable, after: OrderTable, shape: tuple[int, int]) -> Flags:
-        """Returns whether each order is a new hit for columns that its product or a backup source already filled."""
+        """Flags the orders with a new but redundant hit: the product or a backup vendor already supplied its data."""
         second, is_new = np.zeros(len(after), bool), np.append(~before.is_answered, False)
         hits = after.latest(shape, (after.state == HIT) & (after.values_hash >= 0) & self._is_fresh(after))
         for product, chain in self.spec.backup_chains.items():

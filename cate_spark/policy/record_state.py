@@ -1,4 +1,8 @@
-"""The state of each record's purchases: its standing with each product (priced data), and its remaining budget."""
+"""The state of each record's purchases: its standing (status) for each product, and its remaining budget.
+
+A record is an applicant, and a product is data that can be bought for one, such as a bureau report. Money is in
+millionths of a currency unit. A fee is a charge that several products share, and that a record pays only once.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +16,28 @@ from cate_spark.data.prices import Prices, Quotes
 # A standing says that a product may be ordered (OPEN), is on its way (PENDING), was delivered but is not in the record
 # (MISSING), is blocked (INELIGIBLE, UNAVAILABLE), is to be ordered again (RETRY), or has arrived (HELD).
 OPEN, PENDING, MISSING, INELIGIBLE, UNAVAILABLE, RETRY, HELD = range(7)
-ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")  # as output, by standing
+ACTIONS = ("order", "pending", "missing", "ineligible", "unavailable", "order")  # the output's word for each
 
 _UNLIMITED = 2**62
 
 
 @dataclass(frozen=True, eq=False)
 class RecordState:
-    """The state of a batch of records. Its products are the model's, and then any backup sources of them."""
+    """The state of a batch of records. Its products are the model's, followed by any backup vendors' versions."""
 
     standing: Ints  # [product, record]
     booked: Flags  # [product, record]: ordered within the current budget period, `orders.review_days`
     required: Flags  # [product, record]
     fees_paid: Flags  # [fee, record]
     money_left: Ints  # [record]
-    products_left: Ints
-    rounds_left: Ints  # [record]: how many more times it may go to the vendors
+    products_left: Ints  # [record]: how many more products it may buy
+    rounds_left: Ints  # [record]: how many more rounds of orders it may place
     explored: Flags  # [record]: chosen at random to buy everything
-    quotes: Quotes
+    quotes: Quotes  # each record's price and fee for each product
 
     @classmethod
     def fresh(cls, held: Flags, prices: Prices, rounds: int, price_levels: Ints | None = None) -> RecordState:
-        """Returns the state of records that hold these products, with a full budget and nothing blocked or required."""
+        """Returns a state with a full budget and nothing blocked or required. `held` flags the data already present."""
         size, limit = held.shape[1], prices.budget.per_record
         return cls(
             standing=held.view(np.int8) * np.int8(HELD),
@@ -54,7 +58,7 @@ class RecordState:
 
     @property
     def exploring(self) -> Flags:
-        """The products that are not blocked for each explored record, as [product, record]."""
+        """As [product, record], the products that are not blocked, for just the records chosen to buy everything."""
         if not self.explored.any():
             return np.zeros_like(self.required)
         return self.explored & ~is_blocked(self.standing)
@@ -69,7 +73,7 @@ class RecordState:
         return (count == 0) | ((bill <= self.money_left[records]) & (count <= self.products_left[records]))
 
     def after_ordering(self, ordered: Flags, standing: int) -> RecordState:
-        """Returns the state in which these orders have this standing, and count against the budget."""
+        """Returns the state after placing the [product, record] orders: they get `standing`, and use up budget."""
         if not ordered.any():
             return self
         return replace(
@@ -81,7 +85,7 @@ class RecordState:
         )
 
     def forbid(self, product: int, records: Flags | bool, standing: int) -> None:
-        """Blocks new orders and retries. What is held or on its way is not affected."""
+        """Blocks the product for these records by setting `standing` in place, but only where it is OPEN or RETRY."""
         row = self.standing[product]
         row[records & ((row == OPEN) | (row == RETRY))] = standing
 

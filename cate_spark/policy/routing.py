@@ -1,9 +1,10 @@
-"""The routing of records through a purchase policy's tree, and the plan lines that list what each then wants to buy.
+"""The routing of records through a purchase policy's tree, and the list of the products that each then wants to buy.
 
-Each branch of the tree ranks some choices, and a choice is a basket: a set of products (priced data). A record passes
-each node whose basket it already holds, and halts at the first that it does not. Its standing says whether a product is
-open to order, pending, blocked or held. A product's place is its position in the list of what the record wants. An
-explored record was chosen at random to buy everything. Training and all scoring share this one traversal.
+A product is data that can be bought, and a basket is a set of products. At each node, a record's score, exposure
+(amount at stake) or price selects a branch. The branch ranks some choices, each a basket to buy, and the record takes
+the best one allowed. It moves on if it already holds (has received) that basket, and otherwise halts. Its standing with
+a product is open to order, pending, blocked or held. A product's place is its position in the list of what the record
+wants. An explored record was chosen at random to buy everything. Training and all scoring share this one traversal.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ from cate_spark.policy.objectives import Objective
 from cate_spark.policy.policy import END, STOP, FlatPolicy
 from cate_spark.policy.record_state import HELD, OPEN, PENDING, RETRY, RecordState, is_blocked
 
-BASES = ("policy", "explore", "required")  # why a product is wanted; a spending cap serves the last first
+BASES = ("policy", "explore", "required")  # why a product is wanted, by rising priority under a spending cap
 POLICY, EXPLORE, REQUIRED = range(3)
 
 # The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
 _REQUIRED_PLACE, _EXPLORING_PLACE, LAST_PLACE = -2, -1, np.iinfo(np.int16).max
 
-Predict = Callable[[Ints, Flags], Floats]  # scores some records from just these [product, record]
+Predict = Callable[[Ints, Flags], Floats]  # scores records, using only the flagged [product, record]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class Route:
 
     path: Flags  # [product, record]: the baskets passed, all of them held
     halted_at: Ints  # [record]: the first choice not fully held, or STOP
-    passed_over: Flags  # [product, record]: preferred, but blocked
+    passed_over: Flags  # [product, record]: blocked products of a branch's first choice
     deviated: Flags  # [record]: whether a first choice was not allowed
     visits: list[tuple[Ints, Ints]]  # for each depth of the tree, its records and the branch that each took
 
@@ -64,7 +65,7 @@ def route(
     scores: Predict,
     state: RecordState | None,
 ) -> Route:
-    """Returns each record's route. With no `state`, every record gets each of its first choices at once."""
+    """Returns each record's route. With no `state`, every first choice arrives at once, so no record halts."""
     path = np.zeros((len(quotes.price), len(cluster)), bool)
     taken = Route(path, np.full(len(cluster), STOP), np.zeros_like(path), np.zeros(len(cluster), bool), [])
     records = np.arange(len(cluster))
@@ -100,9 +101,10 @@ def route(
 def with_required(
     prices: Prices, objective: Objective, outputs_of: Predict, basket: Flags, available: Flags | bool = True
 ) -> tuple[Flags, Floats]:
-    """Returns the baskets, as [product, record], with what each decision requires added, and the outputs from them.
+    """Returns the [product, record] baskets plus any products that their decisions require, and the model's outputs.
 
-    A record that gains a product is scored again. It gains none if one that its decision requires is not `available`.
+    The config may require a product before a decision such as an approval. A record that gains a product is scored
+    again. It gains nothing if any required product that it lacks is not `available`.
     """
     basket, records = basket.copy(), np.arange(basket.shape[1])
     outputs = outputs_of(records, basket)
@@ -139,7 +141,7 @@ def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     (price, fee), fees = state.quotes.at(product, record), state.quotes.fees
     lines = PlanLines(record, product, rank, state.standing[product, record], basis, price)
 
-    # A fee falls on the first of a record's orders to name it.
+    # A fee that several products share is added to the cost of the record's first order among them.
     liable = np.flatnonzero(lines.is_order & (fee != NO_FEE))
     liable = liable[~state.fees_paid[fee[liable], record[liable]]]
     _, first = np.unique(record[liable] * len(fees) + fee[liable], return_index=True)

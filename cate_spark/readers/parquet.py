@@ -30,15 +30,15 @@ _SPARK_DURATIONS = ("interval day", "interval hour", "interval minute", "interva
 _BLOCK_CELLS = 1_000_000
 _BUFFER_BYTES = 1 << 16
 _TRAILER_BYTES = 8  # after the footer
-_PAGE_BYTES = 1 << 20  # at which the usual writers end a page, or give up on a dictionary
+_PAGE_BYTES = 1 << 20  # the size at which the usual writers end a page, or give up on a dictionary
 
-FilesByName = Mapping[str, tuple[TableFile, str]]  # each with its footer's digest when listed
+FilesByName = Mapping[str, tuple[TableFile, str]]  # with its footer's hash from when it was listed
 
 
 def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
     """Returns a file's reader. Raises DataError if it is damaged, or its footer's digest is not `earlier_footer`."""
     with _opened(file, earlier_footer) as (parquet, footer):
-        # INT96 is how Spark writes an instant, and it reads one back as nothing else.
+        # Spark writes UTC timestamps as INT96, and always reads INT96 as such a timestamp.
         instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
         stored_schema = parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
         names, schema = _names_and_schema(stored_schema, instants, _spark_intervals(parquet))
@@ -101,7 +101,7 @@ class ParquetPart(Part):
         return [replace(self, row_groups=self.row_groups[at : at + step]) for at in self.row_groups[::step]]
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
-        """Yields the columns at these positions in blocks. Ids and exact text in `roles` keep dates as written."""
+        """Yields these columns in blocks of rows. `date_format` is applied to text, unless its role is id or exact."""
         fields = [self.schema.field(position).name for position in positions]
         rows = max(_BLOCK_CELLS // max(len(fields), 16), 1)
         kinds = [self.type_of(position) for position in positions]
@@ -118,7 +118,7 @@ class ParquetPart(Part):
                 yield Block(columns, pa.nulls(batch.num_rows, pa.string()))
 
     def any_filled(self, pools: Sequence[Sequence[int]]) -> Iterator[Block]:
-        """Yields blocks with one flag per pool (a list of column positions): true where any has a value, else null."""
+        """Yields blocks with a column per pool (list of columns): true if a row has a value in the pool, else null."""
         name_at = {at: self.schema.field(at).name for pool in pools for at in pool}
         types = {name: (self.stored_type(at), self.type_of(at)) for at, name in name_at.items()}
 
@@ -138,7 +138,7 @@ class ParquetPart(Part):
 
 
 class RowCursor:
-    """A reader of rows by their addresses, in any order. It reads a file just once if they come in the file's order."""
+    """A reader of rows by their addresses, in any order. Rows in file order need just one pass over the file."""
 
     def __init__(
         self, files: FilesByName, schema: pa.Schema, read: Callable[[ParquetPart], Iterator[Block]]
@@ -192,7 +192,7 @@ class RowCursor:
 
 
 def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Returns the column cast to `kind`. Even a needless cast is slow, beside a short block of thousands of columns."""
+    """Returns the column cast to `kind`. It skips a needless cast, whose overhead adds up over thousands of columns."""
     return column if column.type == kind else column.cast(kind, safe=False)
 
 

@@ -49,7 +49,7 @@ class ModelStore:
         return self._file_text_or_none(_POINTER)
 
     def save(self, bundle: ModelBundle, pages: Mapping[str, str] | None = None) -> Version:
-        """Stores and returns a new version, with any `pages` for people to read. It does not become live."""
+        """Stores and returns a new version, with any `pages` (reports, by file name). It does not become live."""
         folder = self.folder / bundle.card.version
         files: dict[str, bytes | str] = {**(pages or {}), **to_files(bundle)}
         for name, data in files.items():
@@ -57,7 +57,7 @@ class ModelStore:
         return Version(folder, bundle.card.version)
 
     def promote(self, name: str) -> None:
-        """Makes a version live, after checking that its model loads. A newer live one is noted as rolled back."""
+        """Makes a version live, after checking that its model loads. A newer live one goes into ROLLED_BACK."""
         self.open(name).model()
         if newer := [each for each in {*self.rolled_back(), self.live_version() or name} if each > name]:
             self.folder.write(_ROLLED_BACK, "".join(f"{each}\n" for each in sorted(newer)))
@@ -70,9 +70,9 @@ class ModelStore:
         return (self._file_text_or_none(_ROLLED_BACK) or "").split()
 
     def mark_certificate_failed(self, name: str, notice: str) -> None:
-        """Marks a version that disagreed with the incumbent (the user's approved model) more often than certified.
+        """Marks a version whose certificate, a bound on how often it disagrees with the user's own model, has failed.
 
-        Such a version no longer estimates the incumbent's decisions. If the mark cannot be written, this only warns.
+        It then stops predicting that model's decisions from partial data. If the mark cannot be written, this warns.
         """
         try:
             self.folder.write(name + _FAILED, f"{notice}\n")

@@ -1,8 +1,9 @@
 """The fair-lending audit: spend, decision rates and adverse-impact ratios for each group of an `audit_only` column.
 
-Such a column (sex, say) is reported on, and is never an input. A group's adverse-impact ratio is its approval rate over
-that of the benchmark: the sizeable, identifiable group that is approved most often with everything bought. Two ways of
-buying data are compared: the model's policy, which chooses what to buy for each record, and buying everything.
+Such a column (sex, say) is reported on, and is never an input. A group's adverse-impact ratio is its approval rate
+divided by that of the benchmark group. The benchmark is the group that is approved most often when all data is bought,
+leaving out small groups and catch-alls such as "other" or "unknown". Two ways of buying data are compared: the model's
+policy, which chooses what to buy for each record, and buying everything.
 """
 
 from __future__ import annotations
@@ -28,10 +29,10 @@ _BENCHMARK_RECORDS, _BENCHMARK_SHARE = 30, 0.05  # a smaller group could lead by
 class TreatedRecords:
     """The spend and decisions that result from one way of buying data. Every array has one entry for each record."""
 
-    bill: Floats  # in whole units of money
+    bill: Floats  # the spend on data, in currency units such as dollars
     buys: Floats  # 1 if anything is bought
-    decision: Ints  # below zero where there is none
-    weights: Floats  # the record's weight in a rate of decisions
+    decision: Ints  # the index of a class or of a score range; below zero if there is no decision
+    weights: Floats  # the record's weight in approval rates and other decision rates
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class AuditedRecords:
     spec: Spec
     classes: int
     labels: Ints
-    ids: Ints  # the rows of one id count as one draw
+    ids: Ints  # the rows of one id count as one independent observation
     weights: Floats
     policy: TreatedRecords
     everything: TreatedRecords
@@ -82,7 +83,7 @@ class AuditedRecords:
         return len(np.unique(self.ids[members]))
 
     def _group(self, name: str, members: Flags, benchmark: Flags | None) -> AuditGroup:
-        """Returns a group's figures. `members` flags its records, and `benchmark` those that it is compared with."""
+        """Returns a group's figures. `members` flags its records, and `benchmark` the benchmark group's records."""
         weights, spec = self.weights * members, self.spec
         ways, ratios = [], []
         for way in (self.policy, self.everything):
@@ -111,7 +112,6 @@ class AuditedRecords:
         )
 
     def _approvals(self, way: TreatedRecords, members: Flags) -> _Rate:
-        """Returns the approval rate among the flagged records."""
         weights = (way.weights if way.weights[members].any() else self.weights) * members
         shares, approved = weights / weights.sum(), np.isin(way.decision, self.spec.approvals)
         value = min(float(approved @ shares), 1.0)
@@ -132,7 +132,7 @@ class _Rate:
     """A group's approval rate, with what its sampling error depends on."""
 
     value: float
-    size: float  # in independent records
+    size: float  # the effective sample size
     shares: Floats  # each record's weight in the rate; they add up to one
     influence: Floats  # each id's part in the rate's sampling error
 

@@ -45,7 +45,7 @@ _SEPARATORS = re.compile(r"[,;|\n]")
 
 @dataclass
 class PriceList:
-    """The products and fees of a price list, with the warnings from reading it. Amounts are in millionths."""
+    """The products and fees of a price list, with the warnings from reading it. Money is in millionths of a unit."""
 
     products: list[Product] = field(default_factory=list)
     fees: dict[str, int] = field(default_factory=dict)
@@ -59,8 +59,6 @@ class PriceList:
 
 @dataclass(frozen=True)
 class _Row:
-    """One row of a price list."""
-
     product: str
     columns: tuple[str, ...]
     price: int | None
@@ -129,11 +127,9 @@ class _Sheet:
         self._taken: set[str] = set()
 
     def unused(self) -> list[str]:
-        """Returns the headings that have no meaning yet."""
         return [heading for heading in self.table.column_names if heading not in self._taken]
 
     def take(self, heading: str | None) -> str | None:
-        """Marks the heading as used, and returns it."""
         self._taken.update([heading] if heading else [])
         return heading
 
@@ -143,7 +139,7 @@ class _Sheet:
         return self.take(next((h for h in named if kind in (None, guess_kind(self.table[h]))), None))
 
     def texts(self, heading: str | None) -> list[str]:
-        """Returns the cells under a heading as trimmed text. An empty cell, or any with no heading, gives ""."""
+        """Returns the cells under a heading as trimmed text. Empty cells, or all if `heading` is None, give ""."""
         cells = self.table[heading].to_pylist() if heading else [None] * len(self.table)
         return ["" if cell is None else str(cell).strip() for cell in cells]
 
@@ -197,7 +193,7 @@ def _read_rows(sheet: _Sheet, columns: Sequence[str]) -> list[_Row]:
     ):
         values = () if _ELSEWHERE.fullmatch(where.casefold()) else _split_at_separators(where)
         if shared and full is not None and reduced is not None:
-            # The first of a group pays the full price, and the others the discounted one.
+            # Only the first product bought from a group costs the full price, so the difference is a shared fee.
             if reduced > full:
                 raise DataError(
                     f"{sheet.location}: the discounted price of {listing(names)} is above its full one."
@@ -256,7 +252,7 @@ def _match_columns(
 
 
 def _one_amount(amounts: Iterable[int | None], what: str) -> int:
-    """Returns the single amount that these rows state, ignoring blanks. Raises DataError for none, or for several."""
+    """Returns the one distinct value in `amounts`, ignoring None. Raises DataError if there are none or several."""
     given = sorted({amount for amount in amounts if amount is not None})
     if not given:
         raise DataError(
@@ -275,7 +271,7 @@ def _split_at_separators(cell: str) -> tuple[str, ...]:
 
 
 def _title_key(name: str) -> str:
-    """Returns a product's or a fee's name normalised for comparison, since it is typed again on each row."""
+    """Returns a product's or a fee's name normalised for comparison, since its spelling may vary from row to row."""
     return name_key(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 

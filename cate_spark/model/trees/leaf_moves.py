@@ -1,7 +1,7 @@
-"""The numba kernel for boosted trees. It keeps a byte per record, in loops that compile to vector instructions.
+"""The numba kernel that scores boosted trees, in branch-free loops that compile to vector instructions.
 
-The byte is the record's leaf so far. A move sends a leaf's records to another leaf if their code (bin) is in a range.
-A split is one move for each range of its codes, and nearly always has just one. No record ever branches.
+Every record starts in leaf 0 of a tree, and one byte holds its current leaf. A move sends a leaf's records to a new
+leaf if their code (bin number) in one column is in a range. A split takes one move per range, nearly always just one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _BLOCK_RECORDS = 2048
 
 
 class LeafMoves:
-    """A forest as a list of moves. Its `values` are [tree, leaf], and tree t adds to output t % `outputs`."""
+    """A forest as a list of moves. Leaf `values` are [tree, leaf], and tree t adds to output t % `outputs`."""
 
     def __init__(self, splits: Splits, values: Floats, outputs: int) -> None:
         self._values, self._outputs = np.ascontiguousarray(values), outputs
@@ -30,7 +30,7 @@ class LeafMoves:
         self._first_moves = np.searchsorted(tree, np.arange(len(values) + 1))
 
     def sums(self, codes: Codes) -> Floats:
-        """Returns the sums of the leaves as [output, record], from codes that are [column, record]."""
+        """Returns each record's leaf values summed over the trees, as [output, record]. `codes` is [column, record]."""
         sums = np.zeros((self._outputs, codes.shape[1]))
         _add_leaves(sums, codes, self._first_moves, self._columns, self._moves, self._values)
         return sums
@@ -50,7 +50,7 @@ def _add_leaves(
                 own = codes[columns[move], start:]
                 parent, child, lowest, span = moves[move, 0], moves[move, 1], moves[move, 2], moves[move, 3]
                 for record in range(size):
-                    # A code below the range wraps round to above it.
+                    # In uint8, a code below `lowest` wraps round to above `span`, so one comparison tests both ends.
                     moving = (leaves[record] == parent) & (np.uint8(own[record] - lowest) <= span)
                     leaves[record] = child if moving else leaves[record]
             total, leaf_values = sums[tree % len(sums), start:], values[tree]

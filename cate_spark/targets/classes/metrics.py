@@ -28,13 +28,13 @@ from cate_spark.training.simulation import Simulation
 _CALIBRATION_BINS = 10
 _RESAMPLES = 1000  # of the bootstrap
 _ROUNDING = 1e-9  # a smaller saving is only rounding error
-# A lead (a saving against a rival) is negligible up to the first share of the rival's own figure. In money, it must
-# also be within the second share of the cost of all products; otherwise any saving on data would look negligible
-# beside large decision losses.
+# A lead (a saving against a rival) is negligible if it is at most _NEGLIGIBLE_SHARE of the rival's own figure. If
+# losses are in money, it must also be at most _NEGLIGIBLE_BILL_SHARE of the cost of all products; otherwise any saving
+# on data would look negligible beside large decision losses.
 _NEGLIGIBLE_SHARE = 0.01
 _NEGLIGIBLE_BILL_SHARE = 0.05
 _POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a test's power from 50% to 80%
-_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test records that are tried
+_GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test set's size that `_records_needed` tries
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class SimulationResult:
     """What one way of buying did to each record. Every array has one entry, or one row, for each record."""
 
     labels: Ints
-    weights: Floats  # for the bill, the products and the losses
-    holder_weights: Floats  # for predictions: records whose history has all that they buy stand for the rest
+    weights: Floats  # the record's weight in the mean bill, product count and losses
+    holder_weights: Floats  # for AUC etc.: records with data for all their purchases stand for the rest
     probabilities: Floats
     prediction: Ints  # the predicted class
-    decision: Ints  # the band (range of probability) if the config has bands, and otherwise the class
+    decision: Ints  # the index of the probability range if the config decides by ranges, else the class
     products: Floats  # how many are bought
     buys: Floats  # whether it buys anything
-    bill: Floats
+    bill: Floats  # the spend on data, in currency units such as dollars
     log_loss: Floats
     decision_loss: Floats | None
 
@@ -94,7 +94,7 @@ class SimulationResult:
 
     @classmethod
     def joined(cls, parts: Sequence[SimulationResult]) -> SimulationResult:
-        """Returns the records of several splits as one result."""
+        """Returns the test records of several train/test splits as one result."""
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
 
@@ -112,7 +112,7 @@ class SimulationResult:
 def headline(
     simulations: Mapping[str, SimulationResult], ids: Ints, basket: tuple[str, ...], seed: int
 ) -> Headline:
-    """Returns the verdict on the `simulations` of "policy", "nothing", "everything" and "fixed", over all splits."""
+    """Returns the verdict and the savings of "policy" against "nothing", "everything" and "fixed" (`basket`)."""
     policy = simulations["policy"]
     values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
     means = resampled_means(values, policy.weights, ids, seed).T
@@ -136,7 +136,6 @@ def headline(
 
 
 def score(simulated: SimulationResult) -> Scores:
-    """Returns the weighted metrics of all the records."""
     labels, weights, probabilities = simulated.labels, simulated.holder_weights, simulated.probabilities
     classes = [1] if probabilities.shape[1] == 2 else np.unique(labels)
 
@@ -217,7 +216,7 @@ class _Resamples:
     """The bootstrap's means of the spend and the loss, for each way of buying."""
 
     names: tuple[str, ...]  # of the ways of buying
-    means: Floats  # [spend and then loss of each name, resample]; column 0 is of the real records
+    means: Floats  # two rows per name (spend, loss), a column per resample; column 0 is the original sample
     in_money: bool  # whether the loss is the cost of wrong decisions, rather than the log loss
 
     def spend_and_loss(self, name: str) -> Outcome:
@@ -246,7 +245,7 @@ class _Resamples:
         return "everything" if over_nothing["everything"] == "clear" else "buy_nothing", None
 
     def with_more_records(self, multiple: float) -> _Resamples:
-        """Returns the same estimates, with intervals as narrow as this multiple of the records would give."""
+        """Returns the same point estimates, with the narrower intervals that `multiple` times as many records give."""
         estimates = self.means[:, :1]
         return replace(self, means=estimates + (self.means - estimates) / np.sqrt(multiple))
 
@@ -266,13 +265,12 @@ class _Resamples:
         return "clear" if is_ahead else "none" if is_not else "unclear"
 
     def _spend_and_loss_rows(self, name: str) -> Floats:
-        """Returns the two rows of `means` that belong to this way of buying: its spend, and then its loss."""
         start = 2 * self.names.index(name)
         return self.means[start : start + 2]
 
 
 def _records_needed(resamples: _Resamples, records: int) -> int | None:
-    """Returns the test records that a firm verdict needs if the estimates hold; None if 10,000-fold is too few."""
+    """Returns how many test records a firm verdict needs if the means hold, or None if even 10,000-fold is too few."""
     for multiple in _GROWTH:
         if resamples.with_more_records(multiple).verdict()[0] != "inconclusive":
             needed = _POWER_FACTOR * multiple * records
