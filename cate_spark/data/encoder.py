@@ -57,11 +57,11 @@ class Encoder:
     """A model's input columns, with all that is needed to read their cells as numbers."""
 
     spec: Spec
-    columns: tuple[Column, ...]  # the free ones first; a wide table keeps only a shortlist of the priced
+    columns: tuple[Column, ...]  # free ones first; a very wide table keeps only some of its priced columns
 
     @classmethod
     def fit(cls, spec: Spec, cells: Cells) -> Encoder:
-        """Returns an encoder whose kinds, levels and bins are learnt from these records."""
+        """Returns an encoder that has learnt each column's type, categories and bins from these records."""
         owners = dict.fromkeys(spec.observed, FREE)
         owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
         people = person_numbers(cells[spec.id]) if spec.id and spec.id in cells else None
@@ -96,8 +96,8 @@ class Encoder:
     ) -> tuple[EncodedBatch, RowErrors]:
         """Returns the records as numbers, and the reasons to refuse any of them.
 
-        Without a status column, a record holds the products that it has values of. In `history` it also holds a
-        wholly empty product, as a no-hit, unless that product's `blank` is `not_bought`.
+        Without a status column, a record holds a product if any of the product's cells has a value. In training data
+        (`history`), a product with only empty cells counts as a no-hit, unless its config says `blank: not_bought`.
         """
         size = len(cells[self.columns[0].name])
         row_errors = row_errors or RowErrors(size)
@@ -148,7 +148,7 @@ class Encoder:
         return answered, no_hit
 
     def _price_levels(self, cells: Cells) -> Ints | None:
-        """Returns the index of each record's price, for each orderable that has `price_by`, or None."""
+        """Returns [orderable, record] indices into the price lists of orderables whose price varies, or else None."""
         rows = []
         for by in filter(None, (product.price_by for product in self.spec.orderable)):
             exact = by.column in self.spec.exact_text
@@ -175,7 +175,7 @@ class Encoder:
     def _with_points(
         self, cells: Cells, batch: EncodedBatch, row_errors: RowErrors, by_column: bool
     ) -> EncodedBatch:
-        """Returns the batch with the incumbent's points. A no-hit's are meaningless: see `PointsTable.no_hit`."""
+        """Returns the batch with the incumbent's points. For a no-hit, ignore them and use `PointsTable.no_hit`."""
         table = self.points_table
         assert table
         points = np.zeros((len(batch.held) + 1, len(batch)))
@@ -224,12 +224,12 @@ class EncodedBatch:
 
     @property
     def answered(self) -> Flags:
-        """Which orderables have answered, as [orderable, record]. In `held`, a backup counts for its product."""
+        """Which orderables have answered, as [orderable, record]. Unlike `held`, it has separate rows for backups."""
         return self.held if self.answers is None else self.answers != UNANSWERED
 
     @property
     def answered_no_hit(self) -> Flags:
-        """Which answers were no-hits, as [orderable, record]. In `no_hit`, a backup's hit cancels one."""
+        """Which answers were no-hits, as [orderable, record]. Unlike `no_hit`, it stays true if a backup has data."""
         return self.no_hit if self.answers is None else self.answers == NO_HIT
 
     def with_answers(self, spec: Spec, answered: Flags, no_hit: Flags) -> EncodedBatch:
@@ -242,7 +242,7 @@ class EncodedBatch:
 
     @property
     def codes(self) -> Codes:
-        """The fine bins as [column, record]. They are computed once, and passed on by `take`."""
+        """Each value's bin number in its column's fine binning, as [column, record]. Cached, and kept by `take`."""
         if not self._codes:
             codes = np.full(self.values.shape, EMPTY, np.uint8)
             for index, column in enumerate(self.columns):
@@ -268,11 +268,11 @@ class EncodedBatch:
         return blank | self.no_hit
 
     def coarse_codes(self) -> Codes:
-        """Returns the coarse bins as [column, record]."""
+        """Returns each value's bin number in its column's coarse binning, as [column, record]."""
         return np.array([c.coarse_codes(values) for c, values in zip(self.columns, self.values, strict=True)])
 
     def histogram(self) -> Ints:
-        """Returns the coarse bin counts of all columns side by side, each among the records that hold it."""
+        """Returns every column's coarse bin counts, concatenated. Only records that hold the column's product count."""
         holders = [*np.count_nonzero(self.held, axis=1), len(self)]
         columns = zip(self.columns, self.values, strict=True)
         return np.concatenate([each.coarse_counts(values, holders[each.product]) for each, values in columns])
@@ -283,12 +283,10 @@ class EncodedBatch:
         return with_free[[column.product for column in self.columns]]
 
     def without_values(self) -> EncodedBatch:
-        """Returns the batch with only its codes, for trees. Copies of it take a ninth of the memory."""
+        """Returns the batch with `codes` but no `values`, for tree models. Copies of it take a ninth of the memory."""
         return replace(self, values=self.values[:0], _codes=[self.codes])
 
     def take(self, records: Ints | slice) -> EncodedBatch:
-        """Returns a batch of just these records."""
-
         def pick(array: np.ndarray) -> np.ndarray:
             return array[..., records] if isinstance(records, slice) else array.take(records, axis=-1)
 
@@ -332,14 +330,12 @@ class RowErrors:
         return row_errors
 
     def counted(self) -> Counter[tuple[str | None, str]]:
-        """Returns how many records were refused for each column and cause, with no cell's value in any cause.
-
-        The counts are thus safe to store and report, unlike `reasons`, which quote people's data.
-        """
+        """Returns how many records were refused for each column and cause, with no cell's value in any cause."""
+        # The counts are thus safe to store and report, unlike `reasons`, which quote people's data.
         return +self._counts
 
     def add(self, bad: Flags, column: str | None, cause: str, cells: pa.Array | None = None) -> None:
-        """Refuses the `bad` records, unless they are already. With `cells`, a `{}` in `cause` is the value."""
+        """Refuses the `bad` records that are not yet refused. Each one's value in `cells` replaces `{}` in `cause`."""
         if not bad.any():
             return
         records = np.flatnonzero(bad & ~self.refused)
@@ -352,7 +348,7 @@ class RowErrors:
 
 
 def special_values(spec: Spec, name: str) -> tuple[float, ...]:
-    """Returns the numbers that the config declares to be codes in this column, in rising order."""
+    """Returns the column's configured special values (such as 999 for "no record"), in rising order."""
     return tuple(sorted({*spec.special_values.get(EVERY_COLUMN, ()), *spec.special_values.get(name, ())}))
 
 
@@ -374,7 +370,7 @@ def read_amounts(noun: str, name: str | None, cells: Cells, row_errors: RowError
 def _fit_column(
     spec: Spec, name: str, product: int, cells: pa.Array, variable: Variable | None, people: Ints | None
 ) -> Column:
-    """Returns one fitted column. If it is a `variable` of the incumbent's table, those bins outrank the config."""
+    """Returns one fitted column. If the incumbent scores it, that `variable` overrides the config's settings."""
     specials, categorical = special_values(spec, name), name in spec.categorical
     price_tables = filter(None, (each.price_by for each in spec.orderable))
     named_levels = [level for by in price_tables if by.column == name for level in by.prices]
@@ -401,7 +397,7 @@ def _with_backups(spec: Spec, answered: Flags, no_hit: Flags) -> tuple[Flags, Fl
 
 
 def _without_value(cause: str) -> str:
-    """Returns the cause with `the value` for its `{}`, or with nothing after a noun, as in `the weight {} is`."""
+    """Returns the cause with no placeholder: `{} is` -> `the value is`, and `the weight {} is` -> `the weight is`."""
     return re.sub(r"(?<=\w) \{\}(?= is )", "", cause).format("the value")
 
 

@@ -1,4 +1,4 @@
-"""The points table of an incumbent (the user's own scorecard), applied to a model's columns."""
+"""Scores a model's input columns with the user's own scorecard: a table of the points for each bin of each variable."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from cate_spark.errors import ConfigError, did_you_mean, listing
 
 
 class PointsTable:
-    """The scorecard's variables by column index, with their totals for each product (set of priced columns).
+    """The scorecard's variables by column index, and their total points for each product (set of priced columns).
 
-    By product, `needed` says whether the score uses it, `least` and `most` bound the points that it can add, and
-    `no_hit` is the points that it adds when it returns no data.
+    Four arrays have one entry per product. `needed` says whether the scorecard uses the product, `least` and `most` are
+    the fewest and most points that it can add, and `no_hit` is the points that it adds when its vendor has no data.
     """
 
     def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
@@ -49,7 +49,7 @@ class VariablePoints:
         self.missing = next((each.points for each in self.bins if each.missing), np.nan)
 
     def of(self, cells: pa.Array, values: Floats) -> Floats:
-        """Returns each cell's points, or NaN if no bin covers it. `values` is what the column read in them."""
+        """Returns each cell's points, or NaN if no bin covers it. `values` are the same cells, parsed as numbers."""
         if self.column.is_category:
             return to_levels(cells, self.column.exact).map(self._points_of_level, self.missing)
         edges, by_interval = self._intervals
@@ -73,7 +73,7 @@ class VariablePoints:
 
     @cached_property
     def _intervals(self) -> tuple[Floats, Floats]:
-        """The bins' edges, and the points of a value that has passed i of them. Only NaN passes the last, infinity."""
+        """(edges, points): a value with i edges at or below it scores `points[i]`. NaN scores the last entry."""
         starts = {each.range[0]: each.points for each in self.bins if each.range}
         edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])
         return edges, np.array([np.nan, *(starts.get(edge, np.nan) for edge in edges[:-1]), self.missing])
@@ -92,9 +92,10 @@ def variables_by_column(spec: Spec) -> dict[str, Variable]:
 
 
 def is_scored_by_level(variable: Variable, cells: pa.Array) -> bool:
-    """Returns whether the variable reads these cells as categories. For bins like `30-49`, the cells decide."""
+    """Returns whether to score these cells as categories, rather than as numbers."""
     if not variable.typed_ranges:
         return variable.is_category
+    # A bin label like `30-49` may be a category or a range. It is a category if more cells hold labels than numbers.
     names = {level_key(value) for each in variable.bins for value in each.values}
     is_name = to_levels(cells).map(lambda key: key in names, False)
     numbers, is_text = to_numbers(cells)

@@ -35,7 +35,7 @@ class Prices:
 
     @classmethod
     def of(cls, spec: Spec) -> Prices:
-        """Returns each product's highest price. `prices_among` gives those of a group of records."""
+        """Returns a list with each product at its highest price. `prices_among` adapts it to a group of records."""
         labels, price = spec.bands.labels if spec.bands else (), [max(p.prices) for p in spec.products]
         required_for = [[label in product.required_for for label in labels] for product in spec.products]
         return cls(
@@ -53,7 +53,7 @@ class Prices:
 
     @property
     def fee(self) -> Ints:
-        """The fee that each product names, or zero."""
+        """The amount of each product's shared fee, or zero if it has none."""
         return np.append(self.fees, 0)[self.fee_of]
 
     @property
@@ -78,7 +78,7 @@ class Prices:
         return np.fromiter(own, np.int64)
 
     def quotes(self, levels: Ints | None = None) -> Quotes:
-        """Returns each record's price for every orderable, given the index of its price where a column sets it."""
+        """Returns each record's prices. `levels` has a row of price indices for each orderable priced by a column."""
         if levels is None:
             return self._quotes_at_list_price
         price = self._quotes_at_list_price.price.repeat(levels.shape[1], axis=1)
@@ -137,13 +137,11 @@ class Quotes:
     fees: Ints
 
     def take(self, records: Ints | slice) -> Quotes:
-        """Returns the quotes for just these records."""
         price = self.price if self.price.shape[1] == 1 else self.price[:, records]
         fee_of = self.fee_of if self.fee_of.shape[1] == 1 else self.fee_of[:, records]
         return Quotes(price, fee_of, self.fees)
 
     def only(self, products: Ints | slice) -> Quotes:
-        """Returns the quotes for just these products."""
         return replace(self, price=self.price[products], fee_of=self.fee_of[products])
 
     def at(self, products: Ints | int, records: Ints) -> tuple[Ints, Ints]:

@@ -23,11 +23,11 @@ from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 FOLDS = 5
 FEWEST_NO_HITS = 10  # a product with fewer is treated as if it had none
 FEWEST_HOLDERS = 20  # nothing can be learnt about a product with fewer
-FULL_COVERAGE = 0.98  # a product held by this share counts as bought for all; the rest are vendors' errors
+FULL_COVERAGE = 0.98  # a product held by this share counts as bought for all; gaps are vendor errors
 WORDS_FOR_NO = {"0", "no", "n", "f", "na", "n/a", "nan", "null"}
 FALSE_ALARMS = 0.001  # the chance that a random choice of records passes for a deliberate one
 
-# `unweighted` keeps all weights above this quantile, so that a few huge ones cannot thin out the rest.
+# `unweighted` keeps every record whose weight is above this quantile, so a few huge weights cannot thin out the rest.
 _CERTAIN_QUANTILE = 0.98
 _YES_WORDS = {"1", "yes", "y", "t"}
 
@@ -42,7 +42,7 @@ class Sample:
     ids: Ints  # [record]: a hash of its id or, where the history has no ids, a number of its own
     row_weights: Floats  # [record]: from the config's `weight`, or ones
     purchases: Purchases
-    is_drawn: Flags  # [record]: whether its label was drawn from a prediction, after products were imputed
+    is_drawn: Flags  # [record]: whether its label is a random draw from a prediction on imputed products
 
     @classmethod
     def of(cls, batch: EncodedBatch, labels: Ints, class_weights: Floats) -> Sample:
@@ -56,7 +56,6 @@ class Sample:
 
     @property
     def classes(self) -> int:
-        """The number of classes."""
         return len(self.class_weights)
 
     @property
@@ -67,7 +66,7 @@ class Sample:
 
     @property
     def fitting_weights(self) -> Floats:
-        """The weights to fit with, whose mean is one. They leave the classes as sampled: see `offset`."""
+        """The weights to fit with, whose mean is one. They leave rare classes oversampled; `offset` corrects that."""
         return self.row_weights / self.row_weights.mean()
 
     @property
@@ -86,7 +85,7 @@ class Sample:
         return weights * (effective_size(weights) / len(self))
 
     def basket_weights(self, baskets: Flags) -> Floats:
-        """Returns the weights for an estimate that needs each record to hold its basket of [product, record]."""
+        """Returns `weights` times the inverse-probability weight of holding each basket, given as [product, record]."""
         return self.weights * self.purchases.weights(baskets, self.batch.held)
 
     @property
@@ -181,7 +180,7 @@ class Purchases:
 
     partial: Flags  # [product]: those that a notable share of the records lacks
     random: Flags  # [product]: those of them that were bought at random, for a known share of the records
-    planned: Flags  # [product, record]: what each record would have held without the random purchases
+    planned: Flags  # [product, record]: what each record holds, leaving out what was bought only by chance
     explored: Floats | None  # [record]: how many records it stands for if it was explored, and otherwise zero
 
     @classmethod
@@ -199,7 +198,7 @@ class Purchases:
         return replace(self, planned=self.planned[:, records], explored=explored)
 
     def weights(self, baskets: Flags, held: Flags) -> Floats:
-        """Returns inverse-probability weights for holding each basket's random products; 0 if a record lacks one."""
+        """Returns, per record, 1 / P(it holds its basket's randomly bought products), or 0 if it lacks any of them."""
         needed = baskets & self.random[:, None]
         holds = (held | ~needed).all(axis=0).astype(float)
         if self.explored is not None:
@@ -210,7 +209,7 @@ class Purchases:
 
 
 def class_quotas(sizes: Ints, bound: int) -> Ints:
-    """Returns how many of each class to sample: in proportion, but a rare one may fill a third of an equal share."""
+    """Returns each class's proportional share of `bound` records, but at least `bound / (3 * classes)` if it can."""
     if sizes.sum() <= bound:
         return sizes
     floor = np.minimum(sizes, bound // (3 * len(sizes)))
@@ -280,7 +279,7 @@ def read_flags(name: str, cells: pa.Array, row_errors: RowErrors) -> Flags:
 
 
 def _planned(spec: Spec, cells: pa.Array) -> Flags:
-    """Returns which products each cell names in its line of CSV, as [product, record]."""
+    """Returns [product, record] flags from cells that each list product names, such as `bureau,income`."""
     found = to_levels(cells, exact=True)
     baskets = [*({name.strip() for name in row} for row in csv.reader(found.spellings)), set()]
     in_basket = np.array([[product.name in basket for basket in baskets] for product in spec.products])

@@ -1,4 +1,8 @@
-"""The `logistic` classifier: L2-penalised logistic regression, stored as a `LinearScorer`."""
+"""The `logistic` classifier: L2-penalised logistic regression, stored as a `LinearScorer`.
+
+So that it can score a record with any subset of the paid data products, it can be trained on masked data: copies of
+the records in which random products are hidden, as if they had not been bought.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,12 @@ from cate_spark.model.scorers import LinearScorer
 
 SUPPORTS = ("monotone", "reasons")
 
-_MASKED_ROWS = 40_000  # a smaller sample is copied up to this size, each copy hiding other paid products
+_MASKED_ROWS = 40_000  # a smaller sample is repeated, under different masks, up to this many rows
 _MOST_COPIES = 8
 
 
 @dataclass(frozen=True)
 class LogisticOptions:
-    """The config's options for `classifier: logistic`."""
-
     l2: float = 1.0
     balanced: bool = False  # weigh the classes equally while fitting
 
@@ -31,12 +33,12 @@ Options = LogisticOptions
 
 
 def fit(data: TrainingData, options: LogisticOptions) -> FittedScorers:
-    """Returns a regression on the whole sample and, if paid products are hidden at random, one without each fold."""
+    """Returns a regression fitted on all records and, for masked data, one more for each cross-validation fold."""
     return data.cross_fit(lambda part: _fit_regression(part, options))
 
 
 def _fit_regression(data: TrainingData, options: LogisticOptions) -> LinearScorer:
-    """Returns one regression on the data, whose weights obey its monotone constraints."""
+    """Returns one regression on the data, whose coefficients obey its monotone constraints."""
     most_copies = int(np.clip(_MASKED_ROWS // len(data.sample), 1, _MOST_COPIES))
     design, points, records = data.design_points(most_copies)
     labels, weights = data.sample.labels[records], data.sample.evidence[records]
@@ -49,7 +51,7 @@ def _fit_regression(data: TrainingData, options: LogisticOptions) -> LinearScore
     )
     directions = np.zeros(design.width)
     directions[: len(design.numbers)] = data.directions[design.numbers]
-    # A quantity whose weight has the wrong sign is left out, and the others are fitted again.
+    # A numeric feature whose coefficient breaks its monotone constraint is zeroed, and the model is fitted again.
     while (wrong := model.fit(points, labels, weights).coef_[0] * directions < 0).any():
         points[:, wrong] = 0
     # Balanced weights teach an even prior, so the true prior is added back to keep probabilities calibrated.

@@ -24,7 +24,7 @@ from cate_spark.storage.folder import Folder, to_json
 from cate_spark.storage.formats import FORMAT, migrate, require_known_format
 
 Digests = dict[str, str]  # the SHA-256 of each file, by name
-# By product and file name: the digest, and the days on which that name and that content were first read.
+# Vendor files, by product and file name: [digest, day the name was first read, day the content was first read].
 FilesRead = dict[str, list[Any]]
 _CONTROL_KEYS = ("rules", "budget", "orders", "products")  # of the config
 _NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")
@@ -42,12 +42,12 @@ class Commit:
     spend: int  # in millionths of the currency
     spent_on_date: int  # by this run and the earlier ones of its date
     runs_on_date: list[str]  # their ids
-    work: str | None  # the folder that its files wait in; a rebuild has none
+    work: str | None  # the folder of its files until they are published; None for a `rebuild` command
     run_files: Digests
     state: str | None  # the folder of every record's orders, if there are any
     state_files: Digests
     products: Catalog
-    # The output folder's entries: a digest of the runs' names, and the names of the rest.
+    # What the output folder contained: a digest of the names of the runs' folders, and the names of all other entries.
     runs_digest: str
     other_names: list[str]
     format: int = FORMAT
@@ -57,7 +57,8 @@ class Commit:
     vendor_files: FilesRead = field(default_factory=dict)
     # Parts of the runs' manifests (their JSON summaries), which are kept here too since a run's folder may be archived.
     controls: dict[str, Any] = field(default_factory=dict)  # the _CONTROL_KEYS of the run's config
-    certificates: dict[str, Any] = field(default_factory=dict)  # by model version: its error bound's test
+    # By model version: the nightly test of the model's bound on how often it disagrees with the user's own scorecard.
+    certificates: dict[str, Any] = field(default_factory=dict)
     time: float = 0.0  # of the commit, in seconds since 1970
 
     def after_runs(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
@@ -89,13 +90,11 @@ class CommitLog:
         return filter(None, map(self._read, reversed(self._file_numbers("json"))))
 
     def head(self) -> Commit | None:
-        """Returns the latest intact commit, or None. Raises DataError if a later one was published and then lost.
-
-        A file that a crash or a full disk left unfinished committed nothing.
-        """
+        """Returns the latest intact commit, or None. Raises DataError if a later one was published and then lost."""
+        # A file that was left unfinished by a crash or a full disk does not count as a commit.
         head = next(self.newest_first(), None)
         names, written = {name for _, _, name in self._entries}, self._file_numbers("json")
-        # Format 1 has no receipts, but a state outlives its work folder only if its run was published.
+        # Ledger format 1 has no receipts. There, a `.state` folder without its `.work` folder marks a published run.
         published = [
             number
             for number, kind, name in self._entries

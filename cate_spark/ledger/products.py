@@ -1,7 +1,7 @@
 """The ledger's catalog of data products, and the changes to it when a new model renames, splits or merges them.
 
-The ledger records every order. It knows a product by its columns, not its name, so that such a change never buys the
-same data again. The heirs of an earlier product are the current ones that have any of its columns.
+The ledger records every order for data. It identifies a product by its columns, not its name, so that such a change
+never buys the same data again. The heirs of an earlier product are the current products that have any of its columns.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ Catalog = dict[str, CatalogEntry]  # by product
 
 
 def catalog_of(config: Mapping[str, Any]) -> Catalog:
-    """Returns the catalog of a run's full config. A backup source is known by the columns that it fills."""
+    """Returns the config's catalog. A backup (a second source of a product) lists each column as `Backup of <name>`."""
     products = config["products"]
 
     def columns(name: str) -> list[str]:
@@ -52,7 +52,8 @@ class ProductChanges:
     renamed: dict[str, str]  # the new name, by the old
     renamed_fees: dict[str, str]
     overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
-    moved: dict[tuple[str, str], int]  # by (old owner, new owner) of a column: the old one's last day with it
+    # For columns that moved between products: (from, to) -> the last day, counted from 1970, that `from` had one.
+    moved: dict[tuple[str, str], int]
 
     @classmethod
     def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
@@ -86,7 +87,7 @@ class ProductChanges:
     def overlapping_answers(
         self, table: OrderTable, names: OrderNames, delivery: Delivery
     ) -> Iterator[Answers]:
-        """Yields an answer for each order of a split or merged product whose heirs are all in the incoming table."""
+        """Yields HIT or NO_HIT for each pending order of a split or merged product, once all its heirs have arrived."""
         for is_old, heirs in self._overlapping(table, names):
             orders = np.flatnonzero(is_old & (table.state == ISSUED))
             orders = orders[delivery.present[heirs][:, table.record[orders]].all(axis=0)]
@@ -94,7 +95,10 @@ class ProductChanges:
             yield Answers.undated(orders, np.where(is_no_hit, NO_HIT, HIT))
 
     def block_overlapping(self, table: OrderTable, names: OrderNames, state: RecordState, since: int) -> None:
-        """Blocks an heir in `state` where the old product's order is pending, or got data in a period after `since`."""
+        """Stops a record from ordering an heir if its order of the old product is pending, or recently returned data.
+
+        An order is recent if its review period (the days for which a record's budget holds) began after day `since`.
+        """
         overlapping = list(self._overlapping(table, names))
         for (product, new_owner), last_day in self.moved.items():
             had_column = (table.product == _number(names, product)) & (table.issued <= last_day)
@@ -119,7 +123,7 @@ def _number(names: OrderNames, product: str) -> int:
 
 
 def _renamed(known: Catalog, current: Catalog, heirs: dict[str, list[str]], kept: set[str]) -> dict[str, str]:
-    """Returns each renamed product's new name, which is its only heir's, unless another product matches as well."""
+    """Returns {old name: new name} for each product with a single heir, unless another product has an equal claim."""
     candidates, renamed = defaultdict(list), {}
     for old in known:
         if len(heirs[old]) == 1 and heirs[old][0] not in kept:

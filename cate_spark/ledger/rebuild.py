@@ -1,7 +1,7 @@
 """The `rebuild` command's repair of a damaged or lost ledger, which is the record of every order for data.
 
-It takes the newest commit whose state (its table of orders) is sound, if there is one, and replays the published runs
-after that. A gap is a run that is missing or damaged, so that what it ordered might be ordered again.
+Each nightly run commits a state (the table of all orders) and publishes its output. The repair takes the newest intact
+state, if any, and replays the later runs. A gap is a missing or damaged run, whose orders might be placed again.
 
 A run's `plans/` table gives its orders, and its `ledger/` table their events, such as answers and expiries. The replay
 spreads those rows over local files in buckets, which are ranges of the hash of a record's key (its id as text), and
@@ -142,7 +142,7 @@ class _RunHistory:
         self.runs = in_sequence(run for run in self._published.values() if not (base and base.includes(run)))
 
     def missing_runs(self) -> Iterator[str]:
-        """Yields a message for each run that a commit names and is gone, and for each other gap in the numbers."""
+        """Yields a message for each committed run whose folder is gone, and for each other gap in the run numbers."""
         commits, base = self.commits, self.base
         found = {run.run_id for run in self.runs} | ({base.run_id} if base else set())
         start = base.number if base else 0
@@ -167,7 +167,7 @@ class _RunHistory:
             nearest = [*(r for r in intact if r.run_date <= run.run_date), *([run] if run.manifest else [])]
             config = nearest[-1].manifest["config"] if nearest else _UNKNOWN_CONFIG
             if config["id"]:
-                known = {} if run.manifest.get("format") == 1 else products  # format 1 followed no renaming
+                known = {} if run.manifest.get("format") == 1 else products  # format 1 tracked no renames
                 changes = ProductChanges.between(known, catalog_of(config), previous_date)
                 products = changes.catalog if known else products | changes.catalog
                 steps.append(ReplayedRun(run, config, changes))
@@ -175,7 +175,7 @@ class _RunHistory:
         return steps, products
 
     def new_commit(self, state: str, state_files: Digests, products: Catalog) -> Commit:
-        """Returns the commit of the rebuilt state, which stands in for that of the last run."""
+        """Returns a commit of the rebuilt state, which takes the place of the last run's commit."""
         run_id, run_date, rows, spend, spent, on_date = "", "", 0, 0, 0, []
         if base := self.base:
             run_id, run_date, rows, spend = base.run_id, base.run_date, base.rows, base.spend
@@ -223,7 +223,7 @@ class _RunHistory:
 
 
 def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
-    """Publishes the latest commit's run if that was cut short, or else withdraws it. Yields what it did."""
+    """Publishes the latest commit's run if that was cut short, or else withdraws it. Yields a message if so."""
     commit = next(commits.newest_first(), None)
     if not (commit and commit.number > commits.last_published and is_unpublished(commits, commit)):
         return
@@ -245,7 +245,7 @@ def _finish_or_withdraw(commits: CommitLog) -> Iterator[str]:
 
 
 def _fault(run: PublishedRun, files: Digests) -> str | None:
-    """Returns what is wrong with a run, by its manifest and by any digests that the ledger still has, or None."""
+    """Returns a phrase such as `its rows cannot be read`, or None if the run fits its manifest and file digests."""
     if fault := run.fault():
         return fault
     needed = {name: digest for name, digest in files.items() if name.startswith(("plans/", "ledger/"))}
@@ -308,7 +308,8 @@ def replay(state: StoredState | None, runs: Sequence[ReplayedRun], target: Folde
             (buckets[blob.bucket] / f"{number:09d}-{blob.label}").write_bytes(to_stream(unpack([blob])[0]))
         stored, unmatched = _write_state(buckets, runs, {}, target)
         if unmatched and len(buckets) > 1:
-            # An event can be in the wrong bucket: an absent record's id may not fit that night's id type.
+            # An event can be in the wrong bucket: if its record was not in that night's input, its id may not have
+            # fitted the type of that night's id column.
             stored, unmatched = _write_state(buckets, runs, unmatched, target)
     return stored, sum(map(len, unmatched.values()))
 
@@ -345,7 +346,7 @@ def _write_state(
         orders = _BucketOrders(tables)
         for index, run in enumerate(runs):
             orders.rename(run.changes)
-            # As on the night, a run's events come before its orders.
+            # As in the original run, events are applied before new orders are issued.
             if events := tables.get(f"events{index}"):
                 unmatched[index].append(events.filter(~orders.settle(events, run.day)))
             if events := extra.get(index):
@@ -380,7 +381,6 @@ class _BucketOrders:
         self._orders = orders.take(in_order_of_issue(orders)).without_retried_attempts()
 
     def rename(self, changes: ProductChanges) -> None:
-        """Gives the orders the names that a run has for their products and fees."""
         products, fees = changes.renamed, changes.renamed_fees
         if products or fees:
             rows = state_rows(self._orders, self._names, self._keys)
@@ -451,12 +451,13 @@ class _BucketOrders:
     def _exploration(
         self, record: Ints, explores: Flags, in_period: Flags, config: Mapping[str, Any]
     ) -> tuple[Ints, Ints]:
-        """Returns whether each new order's record was drawn at random to buy everything, and the chance of that."""
+        """Returns each order's flag for a record drawn at random to buy everything, and that chance in millionths."""
         current = self._orders.take(in_period)
         explored = np.zeros(len(self._keys), bool)
         explored[record[explores]] = explored[current.record[current.explored > 0]] = True
         tonights_share = config["explore"]["share"] if config.get("explore") else 0
         share = np.full(len(self._keys), round(UNIT * tonights_share))
-        share[current.record] = current.explore_share  # a record keeps both through its review period
-        # No run says which records have tested a scorecard model's error bound, and none may do so twice.
+        share[current.record] = current.explore_share  # a record's draw lasts for its review period
+        # With the user's own scorecard (`incumbent`), these records test the model's bound on disagreeing with it, and
+        # each may count only once. Published runs do not say which have counted, so all are marked as used (COMPARED).
         return explored[record] * (COMPARED if config.get("incumbent") else 1), share[record]

@@ -1,7 +1,7 @@
-"""Receipts: how a worker tells the driver which files it made of a bucket of records, and what it counted there.
+"""Receipts: how a Spark worker tells the driver which files it wrote for a bucket of records, and their statistics.
 
-A receipt is stored beside the files, and names each by its checksum. So the driver takes only files that were stored
-exactly, and passes over whatever a failed or repeated task left behind.
+A bucket is a hash partition of the records. Its receipt is stored beside its files, and lists their checksums. So the
+driver accepts only files that were stored intact, and ignores whatever a failed or repeated task left behind.
 """
 
 from __future__ import annotations
@@ -30,7 +30,9 @@ from cate_spark.storage.blobs import Blob, Blobs
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
 
-DRAFT = "draft"  # the name of a bucket's file that waits for the cap on spend to be applied, and is never committed
+DRAFT = (
+    "draft"  # labels a temporary file of a bucket's results from before the nightly spending cap is applied
+)
 
 
 def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
@@ -63,11 +65,11 @@ class StoredBuckets:
 
     files: list[_BucketFile]
     stats: RunStats
-    baskets: list[Counter[Cell]]  # for the cap: each bucket's count of records by priority and cost
+    baskets: list[Counter[Cell]]  # for the spending cap: each bucket's record counts by (priority, cost)
 
     @classmethod
     def store(cls, runner: Runner, blobs: Dataset, buckets: int, folder: Folder) -> StoredBuckets:
-        """Stores the blobs in `folder`, and returns the files. Raises CateError unless every bucket's are intact."""
+        """Stores the blobs in `folder`, and returns the files. Raises CateError if any bucket lacks an intact file."""
         stored, names = runner.store(blobs, folder), dict[int, list[str]]()
         for file in stored:
             names.setdefault(file.checksum, []).append(file.name)
@@ -90,14 +92,14 @@ class StoredBuckets:
         return cls(files, total, [baskets[bucket] for bucket in range(buckets)])
 
     def table_files(self, table: str) -> dict[TableFile, int]:
-        """Returns the files of one table, each with its bucket."""
+        """Returns {file: its bucket's number} for one table."""
         if not (own := [file for file in self.files if file.table == table]):
             return {}
         listed = {file.name: file for file in own[0].folder.table_files()}
         return {listed[file.name]: file.bucket for file in own}
 
     def move_to(self, folders: Mapping[str, Folder]) -> dict[str, Digests]:
-        """Moves the files of these tables to their folders, and returns their new names with their digests."""
+        """Moves each table's files to `folders[table]`, and returns {table: {new file name: SHA-256}}."""
 
         def new_name(file: _BucketFile) -> str:
             if file.table in (STATE, OPEN):

@@ -43,7 +43,7 @@ class Header:
     names: tuple[str, ...]  # one for each cell of a record; empty for an unnamed column
     line: int  # the row that has them
     start: int  # the row of the first record
-    cells: int  # in the header; any further names stand for a delimiter that ends each record
+    cells: int  # the header's own length; `names` is longer if only the records end in a delimiter
 
 
 def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
@@ -64,7 +64,7 @@ def find_header(rows: Rows, expected: Collection[str], where: str) -> Header:
     if any(matches):
         line = max(filled, key=lambda index: (matches[index], len(rows[index]) == width))
     else:
-        # Of two full header rows the lower has the names, but only numeric columns distinguish it from a record.
+        # In a two-row header, the lower row has the names. Only numeric columns can tell that row from a record.
         lower = 1 if number_columns.sum() > 2 else -1
         named = [index for index in filled if words_over_numbers[index]] or filled
         line = max(named, key=lambda index: (_distinct_names(rows[index], numbers[index]), lower * index))
@@ -145,7 +145,7 @@ def _distinct_names(row: Sequence[str], numbers: np.ndarray) -> int:
 def _is_subheading(
     row: Sequence[str], numbers: np.ndarray, words: np.ndarray, number_columns: np.ndarray
 ) -> bool:
-    """Returns whether a row has descriptions of the columns, or units that stand over the number columns alone."""
+    """Returns whether a row below the header holds column descriptions, or units for just the numeric columns."""
     if len(row) != len(words) or numbers.any() or any(re.search("[0-9]", cell[:2]) for cell in row):
         return False
     if words[~number_columns].any():

@@ -23,14 +23,12 @@ PER_CLUSTER = False  # training runs this selector once, on the Spark driver, no
 SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fold predictions
 check = require_two_classes  # the hook by which a selector refuses a label that it cannot handle
 
-_WIDTHS = 20  # tried for each pair of baskets, in equal shares of the records
+_WIDTHS = 20  # the widths tried cut the records, by distance from a cut-off, into this many equal groups
 
 
 @dataclass(frozen=True)
 class BorderlineOptions:
-    """The config's options for `selector: borderline`."""
-
-    baskets: int = 128  # the most candidates
+    baskets: int = 128  # the maximum number of candidate baskets
 
     def __post_init__(self) -> None:
         require_candidate_count(self.baskets)

@@ -57,7 +57,7 @@ _SPARK_HASH_SEED = 42
 _TRIES_A_BUCKET = 40  # numbers tried per bucket, so that one of them hashes to each partition
 _BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
 _BATCH_BYTES = 4 << 20
-_LEAST_SHARE_USED = 0.5  # of a file's bytes, below which Spark fetches just the columns that are needed
+_LEAST_SHARE_USED = 0.5  # if the needed columns are a smaller share of a file's bytes, Spark reads just those
 _ALWAYS_HANDED_BYTES = 1 << 20
 _MOST_DECODING_BYTES = 144 << 20  # for a file and its decoders; more would take a worker past 500 MB
 _FIRST_STRETCH = 1 << 20  # so that rows that Spark parses are numbered after those that workers parse
@@ -93,7 +93,7 @@ class SparkRunner:
         return union(frames)
 
     def read_files(self, files: Sequence[TableFile], work: FilesWork) -> DataFrame:
-        """Returns the blobs that `work` yields from these files, which it gets with their content."""
+        """Returns the blobs that `work` yields when it is given these files and their contents."""
         return map_files(self._spark, files, lambda handed: _to_batches(work(handed)), _BLOB_SCHEMA)
 
     def shuffle(self, inputs: Sequence[DataFrame], buckets: int, work: BucketWork) -> DataFrame:
@@ -139,10 +139,10 @@ class SparkRunner:
         return answered.mapInArrow(of_answers, _BLOB_SCHEMA)
 
     def store(self, blobs: DataFrame, folder: Folder) -> list[StoredFile]:
-        """Writes each blob as a file. Returns each file's name, its checksum as read back, and a receipt's content.
+        """Writes each blob as a file. Returns each file's name and checksum as read back, and its bytes if a receipt.
 
         Spark has no writer of bytes, but its text writer does not check that a string is text. It ends each value with
-        the line separator, which is set to every blob's last four bytes. A receipt is a blob meant for the driver.
+        the line separator, which is set to every blob's last four bytes. A receipt lists a bucket's files.
         """
         values = blobs.selectExpr(f"string(substring(data, 1, length(data) - {len(PARQUET_MAGIC)}))")
         # Committer version 2 saves a rename per file. No receipt lists a failed task's leftovers.
@@ -236,7 +236,7 @@ def _batches_to_row_blocks(
 def one_bucket_a_partition(blobs: DataFrame, buckets: int) -> DataFrame:
     """Returns the blobs with each bucket in a partition of its own.
 
-    `repartition` goes by a hash, and would give some tasks three buckets and others none. So each bucket is stood for
+    `repartition` goes by a hash, and would give some tasks three buckets and others none. So each bucket is represented
     by a number that hashes to its partition. If Spark's hash ever changed, a bucket's rows would still stay together.
     """
     candidates, chosen = np.arange(_TRIES_A_BUCKET * buckets), np.zeros(buckets, int)

@@ -29,7 +29,7 @@ _FEWEST_OF_A_CLASS = 10  # the records that a class needs to be included in a co
 
 @dataclass(frozen=True, eq=False)
 class LabelGuess:
-    """A label column as a draft config will read it."""
+    """A guess at how to read a label column, for the config file that is generated for the user to edit."""
 
     name: str
     positive: tuple[str, ...]  # the values to predict; empty if each value is a class of its own
@@ -110,7 +110,7 @@ def _guess_positive(sizes: Counter[str], is_whole_table: bool) -> tuple[list[str
 
 
 def _held_out_auc(learnt: Ints, tested: Ints, target: int) -> float:
-    """Returns the `target` class's AUC in `tested`, ranking bins by `learnt`. Both count records by class and bin."""
+    """Returns class `target`'s AUC on `tested`, with bins ranked by its rate in `learnt`. Both count [class, bin]."""
     prior = learnt[target].sum() / learnt.sum()
     rates: Floats = (learnt[target] + prior) / (learnt.sum(axis=0) + 1)
     ranks = np.unique(rates, return_inverse=True)[1]

@@ -1,7 +1,8 @@
-"""The training of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
+"""Trains a model that reproduces the decisions of the incumbent (the user's own scorecard) while buying less data.
 
-It sets records aside, learns to estimate the incumbent's full score from each basket (set of paid data products), plans
-what to buy, and certifies on the set-aside records that few decisions differ. It needs no outcomes.
+The full score is the incumbent's score with all data bought. Regressions estimate it from each basket (set of paid data
+products), and a policy says what to buy for each record. The policy is certified, which means that a statistical test
+on set-aside records bounds the share of decisions that differ from the incumbent's. No outcome labels are needed.
 """
 
 from __future__ import annotations
@@ -60,26 +61,24 @@ class ScorecardState(TrainingState):
 
     fitting: ScoredRecords
     testing: ScoredRecords  # one row of each id that was set aside
-    untested_if_ineligible: tuple[int, ...]  # the products that history lacks for ineligible records
-    # The argument says whether estimates may see only the points table's variables.
+    untested_if_ineligible: tuple[int, ...]  # products missing for records that may not buy them
+    # Returns the regressions. If the argument is true, their inputs are limited to the scorecard's own variables.
     regressions: Callable[[bool], ScoreRegressions]
 
 
 class ScorecardTrainer(Trainer[ScorecardState]):
-    """The trainer that estimates the incumbent's score from each basket, and picks the cheapest certified policy."""
-
     def fit_encoder(self, history: History) -> Encoder:
         """Returns the encoder of the columns, fitted without the records that are set aside to certify on."""
         return Encoder.fit(history.spec, history.where(set_aside(history)[0]).cells)
 
     def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
-        """Raises if the points table or the history is unfit, and otherwise returns caveats, as sentences."""
+        """Raises if the scorecard or the training data is unusable, and otherwise returns warnings, as sentences."""
         check_points_table(history, encoder, gates)
         check_rejects(history, encoder, gates)
         return check_coverage(history, encoder, gates)
 
     def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> ScorecardState:
-        """Returns the divided records and their lazily fitted regressions, reusing `stored` ones if still valid."""
+        """Returns the train/test split and its lazily fitted regressions, reusing those in `stored` if still valid."""
         spec, (is_fitting, is_testing) = history.spec, set_aside(history)
         encoder = shortlisted(history, encoder, is_fitting)
         fitting = ScoredRecords.of(history, encoder, is_fitting).with_full_score()
@@ -111,7 +110,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
     def plan(self, state: ScorecardState, spec: Spec) -> PlannedModel:
         """Returns the model with the cheapest policy that passes the test on the set-aside records."""
         assert spec.bands
-        # Reason codes name the points table's variables, so an estimate that gets them may use no other column.
+        # Reason codes name the scorecard's variables. If estimated scores get reason codes, they may use only those.
         regressions, sample = state.regressions(spec.explains_estimates), state.fitting.sample
         blank = Model(
             encoder=replace(state.encoder, spec=spec),
@@ -135,7 +134,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         return replace(certified, reference=reference)
 
     def measure(self, state: ScorecardState, planned: PlannedModel) -> Measurements:
-        """Returns the model card's figures, from a simulation of the set-aside records under the eligibility rules."""
+        """Returns the model card's figures, by simulating the policy and eligibility rules on the set-aside records."""
         model, spec, history, test = planned.model, planned.model.spec, state.history, state.testing
         start = start_under_rules(spec, history, test)
         final, bought_on = simulate_nights(model, test.sample.batch, start)
@@ -152,7 +151,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
                 "policy": ranking(agreed.spend, final.outputs[:, 0]),
                 "everything": ranking(agreed.full_bill, full_scores(model.encoder, test.sample.batch)),
             },
-            # A column of scores does not show what went into them.
+            # If the incumbent is only a column of scores, the effect of each input on them is unknown.
             inputs=measure_inputs(state.sample.batch, _effects_on_points) if spec.scorecard else (),
             audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
             warnings=(*outcome_notes, *_training_warnings(spec, state.untested_if_ineligible, history.rules)),
@@ -184,14 +183,14 @@ def _with_stored_fits(regressions: ScoreRegressions, stored: ReplanCache) -> Sco
 
 
 def _effects_on_points(batch: EncodedBatch) -> SwapEffect:
-    """Returns a function that gives each record's change in points if it takes one column from a donor record."""
+    """Returns f(column, donors): the change in record i's points if that column is copied from record `donors[i]`."""
     points = batch.column_points
     assert points is not None
     return lambda column, donors: (points[column, donors] - points[column])[:, None]
 
 
 def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: Floats) -> Quality:
-    """Returns the spend, with how well these scores rank the records that have an outcome, if any do."""
+    """Returns the spend, with the scores' AUC and KS on the records with an outcome, if both outcomes occur."""
     known = (outcomes != UNLABELLED) & ~np.isnan(scores)
     if len(np.unique(outcomes[known])) < 2:
         return Quality(spend)
@@ -201,7 +200,7 @@ def _quality(spec: Spec, spend: float, scores: Floats, outcomes: Ints, weights: 
 
 
 def _count_rows(history: History, usable: ScoredRecords) -> Rows:
-    """Returns the counts of the sample's rows, since an incumbent's training reads no others."""
+    """Returns the numbers of rows used (by decision) and left out. They cover only the sample, as no more is read."""
     by_band = np.bincount(usable.sample.labels, minlength=usable.sample.classes)
     left_out = len(history.labels) - len(usable.sample) + sum(history.unreadable.values())
     return Rows(tuple(by_band.tolist()), 0, left_out, len(usable.sample))
