@@ -77,7 +77,7 @@ def _make_version(
     goes_live: bool,
     verbose: bool,
 ) -> None:
-    """Trains and stores a version. Given a `stored` one, it reuses that one's fit and chooses the purchases anew."""
+    """Trains and stores a version. Given `stored`, it reuses that model's fit and only chooses what to buy anew."""
     from cate_spark.evaluation.rules import read_under_rules
     from cate_spark.spark.tables import open_table
     from cate_spark.training import pipeline, promotion

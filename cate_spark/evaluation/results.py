@@ -28,7 +28,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A rival's outcome, and the rival's figures less the policy's: above zero, the policy is ahead."""
+    """A rival's outcome, and its spend and loss minus those of the policy. Above zero, the policy is ahead."""
 
     rival: Outcome
     spend_saved: Estimate
@@ -42,7 +42,7 @@ class Headline:
 
     The verdict is `policy` if it clearly beats buying nothing and the fixed basket. It is `fixed_basket` if buying
     clearly pays, but the policy has no lead over that basket. It is `buy_nothing` if no way of buying beats buying
-    nothing, and `everything` if only buying everything does. What the intervals do not show is `inconclusive`.
+    nothing, and `everything` if only buying everything does. If the intervals are too wide, it is `inconclusive`.
     """
 
     verdict: Verdict
@@ -70,7 +70,7 @@ class BusinessFigures:
 
 @dataclass(frozen=True)
 class BusinessCase:
-    """The ways of buying side by side, with what the history itself spent on a record."""
+    """The ways of buying side by side, with the spend per record in the historical data."""
 
     ways: dict[str, BusinessFigures]  # "policy" and "everything"; for classes, also "fixed" and "nothing"
     history_spend: float | None
@@ -82,15 +82,15 @@ Findings = TypeVar("Findings")
 
 @dataclass(frozen=True, eq=False)
 class Evaluation(Generic[Findings]):
-    """All that an evaluation found. `findings` holds the figures that only this target has."""
+    """All that an evaluation found. `findings` is specific to the kind of model: classifier or scorecard."""
 
-    history: str  # its location
+    history: str  # the location of the historical data
     splitting: str  # how the records were split, as a sentence
     splits: int
     results: tuple[Any, ...]  # the rows of results.csv, as dataclasses
     findings: Findings
     model: Model  # the configured policy, as it was trained in the first split
-    card: ModelCard  # that model's summary figures, which alone here do not come from the test records
+    card: ModelCard  # that model's summary figures, the only ones here not measured on the test records
     audits: tuple[Audit, ...]  # a fair-lending audit for each `audit_only` column, such as sex
     audit_rules: dict[str, tuple[str, ...]]  # for each such column, the config keys of the rules that read it
     case: BusinessCase

@@ -1,8 +1,8 @@
 """The nightly cap on spend: which records' orders for data it pays for, and which it defers to a later night.
 
-A record's basket is all that it orders tonight, and its bill is their cost. Records queue by priority, then by the
+A record's basket is the set of its orders tonight, and its bill is their cost. Records queue by priority, then by the
 lower bill, then by a hash of the id. A basket that does not fit is deferred whole, and the queue goes on. The queue is
-never sorted: records of one priority and bill form a cell, and the cap funds all or none of all but a few cells.
+never sorted: records of equal priority and bill form a cell, and only in the few partly funded cells do hashes matter.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Cell = tuple[int, int]  # priority, bill
 FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
 
 _PRIORITY_STEPS = 64  # for each doubling of the expected gain per unit of money
-_BASIS_PRIORITY = 1 << 20  # times the basis (why an order is placed), which outranks any gain
+_BASIS_PRIORITY = 1 << 20  # times the code EXPLORE or REQUIRED, so such orders outrank any gain
 _LOWEST_HASH = -(2**63)
 _QUEUE_COLUMNS = ["priority", "bill", "tie_break_hash"]
 
@@ -69,7 +69,7 @@ class Limits:
 
 
 def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
-    """Returns the bill and the priority of each of `size` records. `decisions` cover only these `records`."""
+    """Returns the bill and the priority of each of `size` records. `decisions` cover those indexed by `records`."""
     lines = decisions.lines
     ordering = records[lines.record[lines.is_order]]
     bill, gain = np.zeros(size, np.int64), np.zeros(size)
@@ -77,7 +77,7 @@ def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tupl
     gain[records] = decisions.gain
     gain_per_money = np.maximum(gain / np.maximum(bill, 1), 1e-30)
     priority = np.round(_PRIORITY_STEPS * np.log2(gain_per_money)).astype(np.int32)
-    for basis in (EXPLORE, REQUIRED):  # orders that a rule requires go first, then the random sample's
+    for basis in (EXPLORE, REQUIRED):  # mandatory orders go first, then those of randomly drawn records
         priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
     return bill, priority
 
@@ -96,7 +96,7 @@ def count_baskets(queue: pa.RecordBatch | pa.Table) -> Counter[Cell]:
 
 
 def share_out(money: int, baskets: Sequence[Mapping[Cell, int]]) -> list[dict[Cell, int]]:
-    """Returns, for each bucket of records, how many are funded in each cell that the money does not fully fund.
+    """Returns a {cell: number of records funded} for each bucket of records, leaving out its fully funded cells.
 
     `baskets` counts each bucket's records by cell. The buckets are rising ranges of the hash that breaks ties, so they
     are funded one after another.

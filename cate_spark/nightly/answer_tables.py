@@ -1,7 +1,7 @@
 """Opening a nightly run's tables of vendors' answers to orders, and tracking when each file was first read.
 
-Responses give only an order's status, and a vendor's files also bring one product's data. The ledger (the record of
-orders) remembers the day on which a file was first read, to tell an old file that is still there from a new answer.
+There are two kinds: "responses" give only each order's status, and "vendor files" bring one paid product's data. The
+ledger (the record of orders) remembers the day on which each file was first read, to tell old files from new answers.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ from cate_spark.spark.catalog import CATALOG_PREFIX
 from cate_spark.storage.locations import list_files
 
 _REMEMBERED_DAYS = 365  # how long the ledger remembers a file that is no longer read
-_RESPONSES = "/responses/"  # begins these files' names in the ledger, where a vendor's begin with its product
+_RESPONSES = "/responses/"  # the ledger's prefix for response files; vendor files get the product's name
 
-VendorLocations = Sequence[tuple[str, str]]  # pairs of a product's name and its vendor's table
+VendorLocations = Sequence[tuple[str, str]]  # (product name, location of its vendor files)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +48,8 @@ class AnswerTables:
     """All of a night's tables of answers, and what the ledger is to remember of their files."""
 
     tables: Sequence[AnswerTable]
-    _vendor_files_read: FilesRead  # tonight's and earlier ones
-    _response_files: dict[int, tuple[str, int]]  # by `file`: its name in the ledger, and the day first read
+    _vendor_files_read: FilesRead  # name: [digest, first day of that name, first day of that content]
+    _response_files: dict[int, tuple[str, int]]  # file number: (name in the ledger, day first read)
 
     @classmethod
     def open(
@@ -104,18 +104,18 @@ class AnswerTables:
         return any(ORDER_ID in each.selection.types for each in self.tables)
 
     def files_read(self, files_with_errors: Sequence[int], today: int) -> FilesRead:
-        """Returns the files that the ledger is to remember. Of responses, it needs only those that report errors."""
+        """Returns the files for the ledger to remember: the vendor files, and response files that report errors."""
         responses = (self._response_files[file] for file in files_with_errors)
         return self._vendor_files_read | {name: ["", first_read, today] for name, first_read in responses}
 
 
 def locations_with_files(locations: VendorLocations) -> list[tuple[str, str]]:
-    """Returns the locations that have a file. A vendor may have sent nothing yet, so a pattern need not match any."""
+    """Returns the locations, less any glob that matches no file, since a vendor may have sent nothing yet."""
     return [(product, location) for product, location in locations if _is_literal_or_matches_files(location)]
 
 
 def product_numbers(locations: VendorLocations, spec: Spec) -> dict[str, int]:
-    """Returns the number of each product that is named, and refuses a name that the model does not know."""
+    """Returns each named product's index in `spec.orderable`. Raises a ConfigError for an unknown name."""
     numbers = {name_key(product.name): number for number, product in enumerate(spec.orderable)}
     for name, location in locations:
         if name_key(name) not in numbers:
@@ -134,7 +134,7 @@ def _is_literal_or_matches_files(location: str) -> bool:
 
 
 def _stable_location(table: InputTable) -> str:
-    """Returns the table's location without its snapshot, which changes from night to night."""
+    """Returns the table's location without any catalog snapshot id, which changes from night to night."""
     is_in_catalog = table.location.startswith(CATALOG_PREFIX)
     return CATALOG_PREFIX + table.file_names[0] if is_in_catalog else table.location
 
@@ -166,7 +166,7 @@ def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints
 
 
 def _markers(table: InputTable, product: str, columns: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yields the table's column for each of STATUS, AS_OF and ATTEMPT that it has.
+    """Yields (standard name, the table's own column name) for each of STATUS, AS_OF and ATTEMPT that the table has.
 
     A name such as `bureau_status` is accepted too, and is required where `status` is one of the product's data columns.
     """

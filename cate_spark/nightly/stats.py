@@ -1,4 +1,4 @@
-"""A nightly run's statistics, which its checks and its manifest read, and their counting in each batch of records.
+"""The statistics of a nightly scoring run, counted batch by batch for the run's checks and its manifest.
 
 Every field is a Counter, so that the statistics add up across batches and tasks. A hit is an order for which the vendor
 had data, and a no-hit is one for which it had none. A band is a range of the score that has its own decision.
@@ -35,41 +35,41 @@ _SAMPLED_KEYS = 1000
 class RunStats:
     """The counts and sums of some or all of a night's records. Money is in millionths."""
 
-    # Records that were accepted, rejected, explored (drawn to buy everything), saved, carried from an earlier night
-    # and left undecided; the responses that match no order; and the files of earlier orders that were read.
+    # Counts of records: accepted, rejected as invalid, explored (drawn at random to buy all data), saved, carried over
+    # from an earlier night, or left undecided. Also of responses that match no order, and of earlier order files read.
     rows: Counter[str] = field(default_factory=Counter)
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)  # records: final, incomplete or provisional
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
-    wrongly_given: Counter[int] = field(default_factory=Counter)  # by band: errors on explored records
+    wrongly_given: Counter[int] = field(default_factory=Counter)  # explored records, by band given in error
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
-    # The same, with each cell's value in its cause. Only an error on the terminal may quote these.
+    # As `rejects`, but each cause quotes the invalid value. Only an error on the terminal may show these.
     rejected_values: Counter[tuple[str | None, str]] = field(default_factory=Counter)
 
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # wanted products, by name and action
     spend: Counter[str] = field(default_factory=Counter)  # by product
-    explore: Counter[str] = field(default_factory=Counter)  # its "orders" and their "spend"
+    explore: Counter[str] = field(default_factory=Counter)  # "orders" and "spend" due to exploring
     baskets: Counter[tuple[int, int]] = field(default_factory=Counter)  # records, by priority and cost
     events: Counter[str] = field(default_factory=Counter)  # changes in the state of earlier orders
-    amounts: Counter[str] = field(default_factory=Counter)  # by event
+    amounts: Counter[str] = field(default_factory=Counter)  # money, by kind of event
 
     vendor_rows: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and result
-    vendor_faults: Counter[str] = field(default_factory=Counter)  # which also quote the cells
+    vendor_faults: Counter[str] = field(default_factory=Counter)  # by error text, which quotes the value
     files_with_errors: Counter[int] = field(default_factory=Counter)  # among the files of responses
 
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
-    answered: Counter[str] = field(default_factory=Counter)  # by product: records that hold it
+    answered: Counter[str] = field(default_factory=Counter)  # by product: records with a hit or no-hit
     no_hits: Counter[str] = field(default_factory=Counter)  # and those of them with no data
     holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
     filled: Counter[str] = field(default_factory=Counter)  # and those that do
     other_levels: Counter[str] = field(default_factory=Counter)  # by column: values of no known category
-    bins: Counter[int] = field(default_factory=Counter)  # as in Model.history_bins
-    sizes: Counter[int] = field(default_factory=Counter)  # numbers, by column and size class
+    bins: Counter[int] = field(default_factory=Counter)  # records by bin of each column, for drift checks
+    sizes: Counter[int] = field(default_factory=Counter)  # numeric values, by column and magnitude
 
-    # A sample of the ids with no earlier order, and their random ranks. `rows["first_orders"]` such ids order tonight.
+    # Sampled ids with no earlier order, each with a random rank. `rows["first_orders"]` counts all such ids that order.
     new_keys: Counter[str] = field(default_factory=Counter)
-    respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # by new key and the ledger's
+    respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # (new id, similar known id)
 
     def add(self, other: RunStats) -> None:
         """Adds the other's counts to these, keeping only the commonest causes and a sample of the new keys."""
@@ -108,7 +108,7 @@ class RunStats:
 
 
 def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:
-    """Returns the statistics of one scored batch. New ids are sampled to check if they respell known ones."""
+    """Returns the statistics of one scored batch. New ids are sampled to spot known ids in a new spelling."""
     stats, row_errors = RunStats(), result.row_errors
     stats.rows.update(
         accepted=len(result.scored),
@@ -204,7 +204,7 @@ def _sample_new_keys(stats: RunStats, result: StepResult) -> None:
 
 
 def _hits_in_hand(settlement: Settlement) -> Ints:
-    """Returns the product of each order that was a hit and whose data its record holds."""
+    """Returns the product index of each order that was a hit and whose data is still available to its record."""
     orders, held = settlement.order_table, settlement.held
     if not (orders.state == HIT).any():
         return orders.product[:0]

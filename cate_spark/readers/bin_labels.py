@@ -36,7 +36,7 @@ Range = tuple[float, float]  # from the first number, included, up to the second
 
 @dataclass(frozen=True)
 class BinLabel:
-    """One label of a bin. `[1, 2]` gets both a range and levels, since only the other bins show which is meant."""
+    """One label of a bin. `[1, 2]` is kept both as a range and as a list, as only the other bins show which it is."""
 
     text: str
     range: Range | None = None
@@ -54,7 +54,7 @@ def read_labels(cell: str, decimal: str | None) -> list[BinLabel]:
 
 
 def read_number(text: str, decimal: str | None, typed: bool = False) -> float | None:
-    """Returns the number in this text, or None. `typed` says that a person wrote it, so that 1.500 may be 1500."""
+    """Returns the number in this text, or None. With `typed` (written by hand), 1.500 may mean 1500 as well as 1.5."""
     text = text.strip().replace("−", "-")
     if infinity := _INFINITY.fullmatch(text):
         return float(f"{infinity[1]}inf")
@@ -128,7 +128,7 @@ def _interval(text: str, decimal: str | None) -> Range | None:
 
 
 def _levels(inside: str, escaped: bool) -> tuple[str | None, ...]:
-    """Returns the categories in a list. NumPy and Python have `escaped` the quotes inside them, and pandas has not."""
+    """Returns the categories in a list. `escaped` is true if inner quotes have backslashes, which pandas omits."""
     items = _items(inside)
     if re.search(r"(?:^|[\s,])\.\.\.(?:[\s,]|$)", inside) and (items is None or "..." in items):
         raise ValueError("`...` hides some of its categories. Export each bin as a list, with `map(list)`")

@@ -31,7 +31,7 @@ class ModelDescription:
     created: str
     history: str  # the location of the training data
     label: str | None
-    positive: Names  # empty with several classes
+    positive: Names  # the label values that count as positive; empty with over two classes
     classes: dict[str, int]
     rows: RowCounts
     selector: str  # the algorithm that chose the products
@@ -39,7 +39,7 @@ class ModelDescription:
     fill: str  # what the classifier sees for unbought data: "missing", "zero" or "mean"
     budget: dict[str, Any]  # the limits that are set
     decision: dict[str, Any] | None  # the costs of wrong decisions, and the cut-off
-    quality: dict[str, QualityDescription]  # of buying "nothing", by the "policy", and "everything"
+    quality: dict[str, QualityDescription]  # by what is bought: "nothing", "policy" or "everything"
     fees: dict[str, float]
     products: tuple[ProductDescription, ...]
     clusters: tuple[ClusterDescription, ...]
@@ -50,13 +50,13 @@ class ModelDescription:
     incumbent: IncumbentDescription | None
     exploring: ExplorationDescription | None
     decisions: Names  # the bands or, without them, the classes
-    approvals: Names  # those of them that count as approval; empty with several classes
+    approvals: Names  # the decisions that count as approval; empty for over two classes with no bands
     inputs: tuple[InputDescription, ...]  # the most important first
     reasons: ReasonsDescription | None
     audits: tuple[Audit, ...]
     history_spend: float | None
     backups: tuple[BackupDescription, ...]
-    rules: dict[str, dict[str, Any]]  # by product: who may or must buy it, and when it goes stale
+    rules: dict[str, dict[str, Any]]  # by product: for whom it may or must be bought, and when it goes stale
     nightly_cap: float | None
     orders: dict[str, Any]  # the config's settings for orders to vendors
 
@@ -67,7 +67,7 @@ class ModelDescription:
 
     @property
     def searches(self) -> list[PlanDescription]:
-        """The plans that the ensemble selector made, with only one of the pooled plans, since those share a search."""
+        """The `ensemble` selector's plans, one per search. Plans chosen on all clusters together share one search."""
         by_group = {None if plan.pooled else plan.cluster: plan for plan in self.plans}
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
 
@@ -167,10 +167,10 @@ class PickDescription:
 @dataclass(frozen=True)
 class InputDescription:
     column: str
-    product: str | None  # None if it is observed
+    product: str | None  # None for a free column, which need not be bought
     importance: float  # a share of the whole
-    direction: str | None  # of the score as it rises: "up", "down", "mostly up", "mostly down" or "mixed"
-    highest_level: str | None  # of a category
+    direction: str | None  # as it rises, the score goes "up", "down", "mostly up", "mostly down" or "mixed"
+    highest_level: str | None  # of a categorical column: the category that raises the score most
     monotone: bool
     reason: str | None  # its reason code, if it has one
 
@@ -198,13 +198,13 @@ class IncumbentDescription:
     scorecard: str | None
     score_column: str | None
     max_disagreement: float  # for all decisions together
-    bounds: dict[str, float]  # by our decision, where the config gives each its own
-    never_estimated: tuple[str, ...]  # the decisions that are given only when they are certain
-    certificate_failed: bool
+    bounds: dict[str, float]  # the limit on disagreement by our decision, if the config sets one for each
+    never_estimated: tuple[str, ...]  # the decisions that are never made from an estimated score
+    certificate_failed: bool  # whether nightly runs have since found more disagreement than the bound
     confidence: float
     never_disagrees: bool
     certificate_uses: int  # how many versions were certified on the same records
-    agreement: AgreementDescription  # on the certificate's records
+    agreement: AgreementDescription  # on the held-out records on which the bound was tested
 
 
 @dataclass(frozen=True)
@@ -216,10 +216,10 @@ class AgreementDescription:
     incomplete: int  # the records with no final decision
     spend: float
     full_bill: float  # the incumbent's own spend
-    decided_by: dict[str, int]
+    decided_by: dict[str, int]  # records by source: "incumbent", "bounds" on its score, or an "estimate"
     pairs: tuple[DecisionPair, ...]  # by the incumbent's band, and then ours
-    groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column, with spend in whole units
-    wrongly_given: dict[str, float]  # by our decision: the share of all records, weighted
+    groups: dict[str, tuple[GroupAgreement, ...]]  # by protected attribute; spend is in whole units
+    wrongly_given: dict[str, float]  # by our decision: the weighted share of all records given it in error
 
     @property
     def disagreement(self) -> float:
@@ -239,7 +239,7 @@ class DecisionPair:
     incumbent: str
     ours: str
     records: int
-    with_outcome: int | None
+    with_outcome: int | None  # how many of the records have a label
     bad_rate: float | None  # the share of positive labels among those
 
 
@@ -413,7 +413,7 @@ def _describe_exploring(model: Model, card: ModelCard) -> ExplorationDescription
 
 
 def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
-    """Yields a warning if the policy spends money that the costs in `decision` do not justify."""
+    """Yields a warning if the policy spends more on data than it saves in the cost of wrong decisions."""
     policy, nothing = card.quality["policy"], card.quality["nothing"]
     if policy.decision_loss is None or nothing.decision_loss is None or not policy.spend:
         return

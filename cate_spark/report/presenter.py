@@ -1,4 +1,4 @@
-"""The base class of the report text that differs by target: a model that predicts classes, or keeps a scorecard."""
+"""The base class for report text that differs by target: predicting a label, or matching a scorecard's decisions."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class Presenter(ABC, Generic[Findings]):
     model: ModelDescription
     card: ModelCard
 
-    score_name: ClassVar[str]  # what a record's score is called
+    score_name: ClassVar[str]  # what a record's score is called: "score" or "probability"
     score_plural: ClassVar[str]
-    effect_unit: ClassVar[str]  # what an input's importance is measured in
-    spend_caveat: ClassVar[str]  # a clause on why the steps' spend can differ from the model card's
+    effect_unit: ClassVar[str]  # the unit of an input's importance: "points" or "log odds"
+    spend_caveat: ClassVar[str]  # a clause on why the spend of the buying steps can differ from the card's
 
     @abstractmethod
     def format_score(self, value: float) -> str:
@@ -46,31 +46,31 @@ class Presenter(ABC, Generic[Findings]):
 
     @abstractmethod
     def headline(self) -> str:
-        """Returns the heading of the model's card."""
+        """Returns the heading of the model card (an HTML report), which says what the model spends or saves on data."""
 
     @abstractmethod
     def summary(self) -> dict[str, str]:
-        """Returns the few lines that `train` prints, each under its heading."""
+        """Returns the summary that `train` prints, as {heading: text}."""
 
     @abstractmethod
     def method(self) -> dict[str, str]:
-        """Returns the lines that say what was predicted and within which budget, each under its heading."""
+        """Returns what was predicted and within which budget, as {heading: text}."""
 
     @abstractmethod
     def sampling(self) -> str:
-        """Returns a paragraph on which rows of the history were used for what."""
+        """Returns a paragraph on which rows of the training data were used for what."""
 
     @abstractmethod
     def class_mix(self, classes: dict[str, int]) -> str:
-        """Returns a phrase on how some records divide among the classes."""
+        """Returns these counts of records by class as a phrase of shares, such as "decline 30.0%, approve 70.0%"."""
 
     @abstractmethod
     def how_to_read_steps(self) -> str:
-        """Returns a paragraph on how to read the policy's numbered buying steps."""
+        """Returns a paragraph on how to read the numbered steps that say which data to buy for a record."""
 
     @abstractmethod
     def format_gain(self, rule: StepRule) -> str:
-        """Returns a purchase's expected gain, in the unit that `how_to_read_steps` names."""
+        """Returns, as text, the loss that a purchase should avoid, in the unit that `how_to_read_steps` names."""
 
     def card_context(self) -> dict[str, Any]:
         """Returns the values that the target's `card.html` needs."""
@@ -85,12 +85,12 @@ class Presenter(ABC, Generic[Findings]):
         """Yields the tables and the paragraphs that `evaluate` prints."""
 
     def settings(self) -> dict[str, str]:
-        """Returns the lines that say how the model was made, each under its heading."""
+        """Returns when, on what data and with which settings the model was trained, as {heading: text}."""
         trained = self.model.created.replace("T", " ").replace("+00:00", " UTC")
         return {"Trained": trained, "History": self.model.history} | self.method() | wording.rules(self.model)
 
     def bands(self) -> str:
-        """Returns a phrase that names each band (a range of scores that is one decision) with its cut-off."""
+        """Returns the score range of each decision, such as "decline below 580; refer from 580; approve from 620"."""
         assert self.model.bands
         first, *labels = self.model.bands["labels"]
         cutoffs = list(map(self.format_score, self.model.bands["cutoffs"]))
@@ -111,5 +111,5 @@ class Presenter(ABC, Generic[Findings]):
 
 
 def presenter_for(model: Model, card: ModelCard) -> Presenter[Any]:
-    """Returns the presenter of a model, which is of its target's class."""
+    """Returns the model's presenter, an instance of the subclass for its target."""
     return target_module(model.spec, "report").PRESENTER(describe(model, card), card)

@@ -1,6 +1,6 @@
 """Searches for baskets (sets of paid products) that fit a budget: a shortlist of candidates, and greedy selection.
 
-With a few products every affordable basket is a candidate, and with many, the promising ones that greedy steps find.
+With a few products every affordable basket is a candidate, and with many, greedy steps find the promising ones.
 A `Pick` is one product with the gain that it added, as the caller measures it, and `Picks` is a basket in the order of
 selection. A stage is the basket after some number of greedy steps. A `Choice` is a basket with its total gain. A `Plan`
 ranks choices: the one to buy, then fallbacks for when it cannot be ordered. A `Frontier` holds alternative plans.
@@ -130,9 +130,9 @@ def every_basket(measure: Measure, products: Sequence[int], prices: Prices) -> I
 
 
 def useful_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
-    """Returns the choices before the first empty one, up to the cap, less any that contains an earlier one's basket.
+    """Returns up to _MOST_CHOICES choices, stopping at an empty basket and skipping supersets of earlier baskets.
 
-    Such a choice is useless as a fallback: it cannot be ordered whenever the earlier one cannot.
+    A superset is useless as a fallback: it cannot be ordered whenever the earlier basket cannot.
     """
     kept: list[Choice] = []
     for choice in choices:
@@ -242,7 +242,7 @@ def require_candidate_count(baskets: int) -> None:
 def _promising_baskets(
     scorer: InformationMeasure, products: list[int], prices: Prices, size: int
 ) -> list[Basket]:
-    """Returns up to `size` baskets: each step of two greedy searches, then variations on the one by gain per price."""
+    """Returns up to `size` baskets: greedy stages by gain per price and by gain, then variations of the former."""
 
     def measure(picks: Picks, product: int) -> Pick:
         basket = basket_of(picks)

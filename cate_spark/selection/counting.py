@@ -1,4 +1,4 @@
-"""The pass over every row of history that builds each cluster's `Counts`: its contingency tables of column pairs."""
+"""The pass over all training rows that builds `Counts` (contingency tables of column pairs) per applicant cluster."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ POOLED = -1  # the group of all clusters together
 def count_by_cluster(
     history: History, encoder: Encoder, clustering: Clustering, work: Callable[[int, Counts], Result]
 ) -> dict[int, tuple[Counts, Result]]:
-    """Returns the counts of each cluster and of POOLED, each with the result of `work` on them in an executor."""
+    """Returns {cluster or POOLED: (its counts, the result of `work` on them)}. `work` runs in a Spark executor."""
     columns = set(history.cells) if history.row_filter else used_columns(encoder)
     count = row_counter(history, encoder, clustering)
     return history.engine.count_by_group(count, columns, bool(history.row_filter), work)

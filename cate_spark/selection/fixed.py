@@ -1,7 +1,7 @@
 """The `fixed` selector: one basket of paid products for everyone, the best that the budgets allow or a random one.
 
-A `Plan` says what to buy, with its spend and its gain (the loss avoided) per record. A `Frontier` is a selector's
-result: the alternative plans, of which this selector gives one or, with over two classes, possibly several.
+A `Plan` says what to buy, with its spend and its gain (the loss avoided) per record. A `Frontier` holds a
+selector's alternative plans. This selector gives one plan, but may give several if the label has over two classes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class FixedBasketOptions:
     """The config's options for `selector: fixed`."""
 
     basket: Literal["best", "random"] = "best"
-    draw: int = 0  # which random basket
+    draw: int = 0  # part of the seed: another number draws another random basket
 
     def __post_init__(self) -> None:
         if self.draw < 0:
@@ -41,7 +41,7 @@ Options = FixedBasketOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -> Frontier:
-    """Returns the frontier of a random basket or the best. With over two classes, the `cate` selector proposes them."""
+    """Returns the plan of a random or the best basket. With over two classes, the `cate` selector finds the best."""
     spec, out_of_fold = inputs.spec, inputs.out_of_fold
     if options.basket == "random":
         basket = _random_basket(prices, np.random.default_rng([spec.seed, options.draw]))
@@ -56,7 +56,7 @@ def select(inputs: SelectorInput, prices: Prices, options: FixedBasketOptions) -
 
 
 def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
-    """Returns the products that still fit the budgets when taken in a random order. With no budget, that is all."""
+    """Returns the products that still fit the budgets when taken in a random order. With no budget, all fit."""
     basket: Basket = ()
     for product in rng.permutation(len(prices)).tolist():
         larger, average = (*basket, product), prices.budget.average
@@ -66,7 +66,7 @@ def _random_basket(prices: Prices, rng: np.random.Generator) -> Basket:
 
 
 def _best_plan(candidates: list[Basket], losses: BasketLosses, prices: Prices) -> Plan:
-    """Returns the plan of the affordable basket with the most loss avoided, less the shadow price times its bill.
+    """Returns the plan of the affordable basket that maximises: loss avoided - shadow price * mean cost.
 
     The shadow price is the least gain that a unit of spend must bring. The `waterfall` selector maximises the same
     measure, so the two can be compared fairly.

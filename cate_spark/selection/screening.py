@@ -1,4 +1,4 @@
-"""Two choices that training makes on its sample: the number of clusters, and the shortlist of priced columns."""
+"""Two choices made on the training sample: how many clusters of applicants to form, and which paid columns to keep."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.clustering import Clustering
 
 _CLUSTER_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the numbers of clusters that are tried
-_SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000  # the most records for comparing them, and for fitting k-means
+_SCREENING_ROWS, _CENTRE_ROWS = 30_000, 5_000  # the most records used in all, and to fit k-means
 _LEAST_EVIDENCE = 5.0  # in nats: the clusters must make the held-out labels 150 times as likely
-_LEADING_COLUMNS = 3  # a cluster's worth is that of its best few columns
-# Pseudo-counts that shrink class shares: a bin's to its cluster's, a cluster's to the whole.
+_LEADING_COLUMNS = 3  # a cluster is scored by this many of its most predictive paid columns
+# Pseudo-counts that shrink the class shares in a bin towards its cluster, and those in a cluster towards all records.
 _PRIOR_RECORDS = 20
 
 
 def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
-    """Returns the larger of two cross-validated cluster counts: for finding useful columns, and for predicting risk."""
+    """Returns k for k-means: the best for finding useful paid columns or the best for predicting risk, if larger."""
     sample = sample.at_most(_SCREENING_ROWS)
     points = space.points(sample.batch)
     codes = sample.batch.coarse_codes()[_priced_column_mask(sample)]
@@ -47,7 +47,7 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
 
 
 def shortlist(sample: Sample, clusters: Ints, most: int) -> Ints:
-    """Returns the indices of the free columns and the top `most` priced ones, by chi-squared overall or by cluster."""
+    """Returns the indices of all free columns and the `most` paid ones of top chi-squared, overall or in a cluster."""
     priced = _priced_column_mask(sample)
     tables = _tables(sample.batch.coarse_codes()[priced], clusters, clusters.max() + 1, sample)
     overall, by_cluster = _z_scores(tables.sum(axis=1, keepdims=True)), _z_scores(tables)
@@ -60,7 +60,7 @@ def _priced_column_mask(sample: Sample) -> np.ndarray:
 
 
 def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
-    """Returns counts by [priced column, group, bin, class], each among the records for which the column was bought."""
+    """Returns weighted counts by [paid column, group, bin, class], of the records for which the column was bought."""
     shape = group_count, int(codes.max()) + 1, sample.classes
     cells = groups * shape[1] * shape[2] + sample.labels
     evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced_column_mask(sample)]
@@ -81,7 +81,7 @@ def _z_scores(tables: Ints) -> Floats:
 
 
 def _held_out_information(train: Ints, test: Ints) -> float:
-    """Returns the nats per held-out record that each cluster's leading columns add to knowing the cluster."""
+    """Returns the nats per held-out record that each cluster's best columns add to predicting the label."""
     by_class = train.sum(axis=2, keepdims=True) + 0.5
     prior = by_class / by_class.sum(axis=3, keepdims=True)
     posterior = (train + _PRIOR_RECORDS * prior) / (train.sum(axis=3, keepdims=True) + _PRIOR_RECORDS)

@@ -45,14 +45,14 @@ _STRETCH_BITS = 19  # so that half a million consecutive rows of a file go to on
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
-    """Returns a `Source` for a file, folder, glob or `table:catalog.name`. The `expected` names identify the header."""
+    """Returns a `Source` for a file, folder, glob or `table:catalog.name`. `expected` names locate the header row."""
     if not location.startswith(CATALOG_PREFIX):
         return FileSource(spark, location, open_parts(location, expected, text))
     return _open_pinned_catalog_table(spark, location, text.date_format)
 
 
 def open_folders(spark: SparkSession, name: str, folders: Sequence[str]) -> Source:
-    """Returns several Parquet tables as one `Source`. File names repeat, so use only the `frame` of what is read."""
+    """Returns Parquet folders as one `Source`. Read it only through `Table.frame`, as file names may repeat."""
     return FileSource(
         spark, name, [part for folder in folders for part in open_parts(folder, (), TextFormat())]
     )
@@ -91,10 +91,10 @@ class Source(ABC):
         pools: Sequence[Sequence[str]] = (),
         roles: Mapping[str, Role] = {},
     ) -> Table:
-        """Returns a `Table` of those `names` that exist, plus a boolean column per alias and SQL in `conditions`.
+        """Returns a `Table` of those `names` that exist, and a boolean column per `conditions` entry (name: SQL).
 
-        Each of `pools` is a group of the names that becomes one column, under its first name: true where any has a
-        value, else null. `verbatim` names the id columns, and `roles` marks the other columns that are codes.
+        Each of `pools` is a group of columns that is merged into one, named as the first: true where any has a value,
+        else null. `verbatim` names the id columns, and `roles` marks other columns that hold codes, not quantities.
         """
         found = match_names(names, self.columns)
         pools = [kept for pool in pools if (kept := [name for name in pool if name in found])]
@@ -128,7 +128,7 @@ class Source(ABC):
 
     @abstractmethod
     def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
-        """Returns a `Scan`: a DataFrame of these columns, then each row's file, number and problem."""
+        """Returns a `Scan`: a DataFrame of these columns, then each row's file, row number and any read error."""
 
 
 class FileSource(Source):
@@ -234,8 +234,8 @@ class Table:
         return replace(self, frame=frame)
 
     def with_shuffled(self, frame: DataFrame, by: str) -> Table:
-        """Returns the table with a frame shuffled `by` this column, either re-sorted by file or with no bypass."""
-        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns skip it.
+        """Returns the table with `frame`, which was shuffled on `by`. Rows regain file order, or the bypass ends."""
+        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns bypass Spark.
         bypass = self.bypass.among(frame.columns)
         if bypass.width <= len(self.names) - len(bypass.labels):
             return replace(self, frame=frame, bypass=Bypass())

@@ -1,8 +1,9 @@
-"""The search for the cheapest policy that can be certified to keep the decisions of the user's scorecard.
+"""The search for the cheapest data-buying policy that passes a test of keeping the decisions of the user's scorecard.
 
-That scorecard is the incumbent, and its decisions are bands of its score. A plan is a tree that says which basket (set
-of paid data products) to buy next. A bound limits the share of records decided differently from the incumbent, and is
-tested on held-out records. An exact plan can never differ. The full bill is the cost of all that the score needs.
+That scorecard is the incumbent, and its decisions are bands (ranges) of its score. A plan is a tree that says which
+basket (set of paid data products) to buy next, or to stop and estimate the score by regression. A bound limits the
+share of records decided differently from the incumbent. A plan is certified if it meets every bound on held-out
+records. An exact plan can never differ from the incumbent. The full bill is the cost of all data that the score needs.
 
 This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The plans are chosen without the held-out
 records and tested dearest first, up to the first failure, so the chance of a false pass is that of a single test. A
@@ -37,10 +38,10 @@ from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPl
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.trainer import PlannedModel
 
-_SHADOW_PRICES = np.geomspace(1e-5, 10, 150)  # the disagreement that saving the full bill would be worth
+_SHADOW_PRICES = np.geomspace(1e-5, 10, 150)  # disagreement accepted per full bill saved
 _FIRST_PRICE = 0.2  # of max_disagreement; a lower price buys nearly everything
 _LEAST_SAVING = 0.002  # of the full bill, from one policy to the next
-_AMPLE_DISAGREEMENTS = 10  # where a bound allows fewer on the test records, more records would save much
+_AMPLE_DISAGREEMENTS = 10  # if a bound allows fewer in the test, more history would cut the spend
 _USUAL_LIMIT = 0.01
 _REGRESSION_ROWS, _RIDGE = 10_000, 1e-3
 
@@ -51,11 +52,11 @@ def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
 ) -> PlannedModel:
     """Returns the cheapest certified model, or raises a BudgetError if the budgets allow none."""
-    # The test leaves out the config's eligibility `rules`, since they can only take estimates away.
+    # The test leaves out the config's eligibility `rules`, since they can only mean fewer estimated decisions.
     assert spec.incumbent
     plans, confidence = _CandidatePlans(spec, regressions), spec.incumbent.confidence
     exact = plans.exact()
-    # The weights of both parts are relative to the mean of their own part.
+    # The test and the training weights are each relative to their own mean, so they can be compared.
     heaviest = max(test.weights.max(), regressions.sample.weights.max())
     # With no exact plan, this finds the least bound that the budgets would allow.
     bounds = spec.bounds or spec.with_max_disagreement(_USUAL_LIMIT).bounds
@@ -104,7 +105,7 @@ def fewest_records(limit: float, confidence: float) -> int:
 
 
 def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
-    """Returns every basket that a record can hold on a path of the plan, with or without what `required_for` adds."""
+    """Returns every basket that a record may have bought under the plan, with or without `required_for` products."""
     arrivals: dict[int, frozenset[int]] = {0: frozenset()}
     baskets = {arrivals[0]}
     for index, node in enumerate(plan.nodes):  # parents come before their children
@@ -161,7 +162,7 @@ class _CandidatePlans:
 
     def _planner_for(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
         losses = BasketLosses(spec, self._regressions, completion)
-        # A fallback would be a path that was never certified.
+        # A fallback purchase, for when a product cannot be ordered, would be a path that was never certified.
         return WaterfallPlanner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
 
 
@@ -192,7 +193,7 @@ class _ScoreInformation:
 
 
 def _notes(spec: Spec, is_exact: bool, weights: Floats) -> Iterator[str]:
-    """Yields warnings on why a policy saves little. `weights` are the test records', as shares of the heaviest."""
+    """Yields warnings on why a policy saves little. `weights` are the test records' weights over the largest one."""
     assert spec.incumbent
     if not spec.bounds:
         return
@@ -238,6 +239,5 @@ def _budget_refusal(spec: Spec, least: Floats | None, records: int) -> str:
 
 
 def _rounded_up(share: float) -> float:
-    """Returns the share, rounded up to two significant digits."""
-    digits = 1 - math.floor(math.log10(share))
+    digits = 1 - math.floor(math.log10(share))  # the decimal places that keep two significant digits
     return math.ceil(share * 10**digits) / 10**digits
