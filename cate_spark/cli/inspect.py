@@ -75,7 +75,7 @@ def _validation(presenter: Presenter[Any]) -> Iterator[RenderableType]:
 
 
 def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
-    """Yields each cluster's typical values and its plan. A plan that all clusters share is shown once."""
+    """Yields each cluster's typical column values and its plan. A plan that all clusters share is shown once."""
     model = presenter.model
     shared = model.plans[0] if len(model.plans) == 1 else None
     if len(model.clusters) > 1:
@@ -138,7 +138,7 @@ def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Rendera
 
 
 def _votes(model: ModelDescription) -> Iterator[RenderableType]:
-    """Yields a table for each vote of the ensemble (several feature selectors), with the columns that each chose."""
+    """Yields a table for each vote among several feature selectors, with each selector's score and chosen columns."""
     for plan in model.searches:
         found = plan.findings
         rows = [

@@ -1,4 +1,4 @@
-"""The matching of names, such as columns', whatever their letter case and spacing."""
+"""The matching of names, such as column names, whatever their letter case and spacing."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def by_name_key(names: Iterable[str]) -> dict[str, str]:
 
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
-    """Maps each wanted name that is present to its spelling there. An exact match wins, and a tie raises DataError."""
+    """Maps each `wanted` name found in `present` to its spelling there. Exact matches win; a tie raises DataError."""
     spellings = defaultdict(list)
     for name in present:
         spellings[name_key(name)].append(name)

@@ -1,4 +1,4 @@
-"""The clustering of records by their free (unpriced) columns. MLlib's KMeans finds the centres, and NumPy assigns."""
+"""Clusters of records by their free (unpriced) columns. MLlib's KMeans finds the centres; NumPy assigns the records."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.privacy import FEWEST_IN_MODEL
 
-MOST_DEVIATIONS = 3.0  # features are clipped here, or a rare flag would lie so far out that it took a cluster
-_BLOCK_RECORDS = 2048  # whose distances stay in the processor's cache
+MOST_DEVIATIONS = 3.0  # standardised features are clipped to this, so that no rare flag gets its own cluster
+_BLOCK_RECORDS = 2048  # records assigned at a time, so that their distances stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
 class Clustering:
-    """The centres of the clusters, and the features in which they lie."""
+    """The centres of the clusters, and the `design` that turns a record's columns into standardised features."""
 
     design: DesignMatrix
     centres: Floats  # [cluster, feature]
@@ -45,7 +45,7 @@ class Clustering:
         for start in range(0, len(batch), _BLOCK_RECORDS):
             block = slice(start, start + _BLOCK_RECORDS)
             closeness = points[block] @ self.centres.T - (self.centres**2).sum(axis=1) / 2
-            # Rounded, because BLAS sums in an order that depends on the batch's size, and ties must not.
+            # Rounded, so that ties break the same way at any batch size, which changes BLAS's order of summing.
             clusters[block] = np.rint(closeness * 1e9).argmax(axis=1)
         return clusters
 

@@ -1,7 +1,7 @@
 """Fitted classifiers as plain arrays, which need no scikit-learn to score and no pickle to store.
 
-`held` says which products (sets of priced columns) each record has bought, as [product, record], and a basket is one
-record's set of them. The reference applicants are the comparison group for adverse action reason codes.
+A product is a set of columns sold together. `held` is a boolean [product, record] array of what has been bought, and a
+basket is one record's set of bought products. Reference applicants are the baseline for adverse action reasons.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ class Classifier:
 
     scorer: Scorer
     offset: Floats  # [output]: undoes a sample that favoured rare classes
-    fill: Floats | None = None  # [column]: with `fill: zero` or `mean`, the value used where it is not bought
+    fill: Floats | None = None  # [column]: imputed if not bought, with `fill: zero` or `mean` in the config
     calibration: BasketCalibration | None = None  # if only some records in history bought each product
-    reference: Floats | None = None  # with `reasons`, the scorer's summary of the reference applicants
+    reference: Floats | None = None  # the scorer's summary of the reference applicants, for reason codes
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns the corrected logits as [record, output], from the free columns and what is `held`."""
+        """Returns the corrected logits as [record, output], from the free columns and the products in `held`."""
         batch, held = self._with_fill(batch, held)
         logits = self.scorer.logits(batch, held) + self.offset
         return self.calibration.apply(logits, held) if self.calibration else logits
@@ -40,13 +40,13 @@ class Classifier:
         return replace(self, reference=self.scorer.summarise(self._with_fill(batch, batch.held)[0], weights))
 
     def contributions(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns each column's effect as [record, column], without the corrections, which change no sign or order."""
+        """Returns the uncorrected effects on the score as [record, column]. Correcting would change no sign or rank."""
         assert isinstance(self.scorer, Explainable)
         assert self.reference is not None
         return self.scorer.contributions(*self._with_fill(batch, held), self.reference)
 
     def _with_fill(self, batch: EncodedBatch, held: Flags) -> tuple[EncodedBatch, Flags]:
-        """Returns the batch and `held` unchanged or, with `fill`, with what is not bought filled in and marked held."""
+        """Returns the batch and `held`. If `fill` is set, unbought columns are imputed and then count as bought."""
         if self.fill is None:
             return batch, held
         filled = batch.filled(held, self.fill)
@@ -122,10 +122,10 @@ class KernelScorer:
 
 @dataclass(frozen=True, eq=False)
 class BasketCalibration:
-    """A linear recalibration of the logits for each listed basket. Any other basket uses that of the nearest one."""
+    """A linear recalibration of the logits for each of `baskets`. Any other basket is treated as the nearest one."""
 
     baskets: Flags  # [basket, product]
-    distances: Floats  # [product]: how far apart two baskets are that differ in it
+    distances: Floats  # [product]: what it adds to the distance between two baskets if only one contains it
     slopes: Floats  # [basket, 1]
     intercepts: Floats  # [basket, output]
 

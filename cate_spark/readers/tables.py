@@ -1,8 +1,8 @@
 """The one reader of training history, incoming records, vendors' responses and price lists, in any file format.
 
-A table is opened as parts: one reader for each file, which yields blocks of rows. A partition folder such as `state=CA`
-counts as a column. A row's problem is null, or says why the row is not a record. `roles` marks the columns that are
-ids, exact text or categories, in which decimal commas are not rewritten.
+A table is opened as parts. A part reads one file, and yields blocks of rows. A partition folder such as `state=CA`
+counts as a column. Each row comes with a "problem": null for a valid record, or else a reason such as "it is a totals
+line". `roles` marks the columns of ids, verbatim text or categories, where "1,5" must not be rewritten as "1.5".
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def locate(part: Part, names: Sequence[str]) -> list[int | str | None]:
 
 
 def refuse_renamed_columns(parts: Sequence[Part], names: Sequence[str]) -> None:
-    """Raises DataError if a text file or a sheet lacks a column and has another instead, which may be a misspelling."""
+    """Raises DataError if a text file or sheet lacks a column that other files have, and has one that those lack."""
     layouts = {_own_names(part): part for part in parts}
     keys = {own: set(map(name_key, own)) for own in layouts}
     for own, part in layouts.items():
@@ -90,7 +90,7 @@ def read_part(part: Part, names: Sequence[str], roles: Mapping[str, Role] = {}) 
 
 
 def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Block]:
-    """Yields blocks with one flag for each pool (a list of column names): true where any has a value, else null."""
+    """Yields blocks with one column per pool (list of columns): true if the row has a value in the pool, else null."""
     names = [name for pool in pools for name in pool]
     place_of = dict(zip(names, locate(part, names), strict=True))
     places = [[place_of[name] for name in pool] for pool in pools]
@@ -105,10 +105,10 @@ def read_pools(part: ParquetPart, pools: Sequence[Sequence[str]]) -> Iterator[Bl
 def read_head(
     location: str, text: TextFormat, rows: int, expected: Collection[str] = (), skip_ragged: bool = False
 ) -> pa.Table:
-    """Returns the first records of a table, without totals, footnotes, or columns that share a name.
+    """Returns a table's first `rows` records, without totals lines, footnotes, or columns that share a name.
 
-    Raises DataError if several columns have an `expected` name, or if a row has the wrong number of cells. With
-    `skip_ragged`, such rows are left out with a warning.
+    Raises DataError if a name in `expected` matches several columns, or if a row has the wrong number of cells.
+    With `skip_ragged`, such rows are left out with a warning.
     """
     parts = open_parts(location, expected, text)
     repeated = set(map(name_key, repeated_names(parts))) - set(map(name_key, expected))
@@ -179,7 +179,7 @@ def _own_names(part: Part) -> tuple[str, ...]:
 
 
 def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
-    """Returns the chunks as one column, which is text if those that have values differ in type."""
+    """Returns the chunks as one column. It is cast to text if the chunks that are not all null differ in type."""
     kinds = {chunk.type for chunk in chunks if chunk.null_count < len(chunk)} or {c.type for c in chunks}
     kind = kinds.pop() if len(kinds) == 1 else pa.string()
     chunks = [c.cast(kind) if c.null_count < len(c) else pa.nulls(len(c), kind) for c in chunks]

@@ -1,7 +1,7 @@
-"""A selector's input and result, and the allocation of the average budget among the results of several groups.
+"""The input and result of a selector (an algorithm that chooses which data to buy), and the sharing of the budget.
 
-A group is one cluster of records, or all of them pooled. A plan says which baskets, or sets of paid products, a
-group buys. It has an expected spend and an expected gain (information added or loss avoided), both per record.
+A group is one cluster of records, or all records pooled. A plan says which baskets (sets of paid data products) a
+group buys. Each plan has an expected spend and an expected gain (information added or loss avoided), both per record.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from cate_spark.errors import BudgetError
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.policy.policy import Plan, Policy
 
-_SPEND_STEPS = 10_000  # the knapsack cuts the average budget into this many steps, and keeps the best in each
+_SPEND_STEPS = 10_000  # the knapsack keeps one best solution in each of this many intervals of mean spend
 
 
 @dataclass(frozen=True, eq=False)
 class SelectorInput:
-    """The data from which a selector plans for one group."""
+    """The data that a selector is given to propose plans for one group."""
 
     spec: Spec
     columns: tuple[Column, ...]
-    counts: Counts  # of every row of the group
+    counts: Counts  # co-occurrence counts of column bins by class, over all of the group's rows
     sample: Sample  # the group's sampled records, up to the number that the selector asks for
     pooled: bool  # whether the group is all records, rather than one cluster
     out_of_fold: OutOfFoldPredictions | None = None  # for selectors that run on the driver
@@ -38,17 +38,17 @@ class SelectorInput:
 
     @property
     def products(self) -> list[int]:
-        """The numbers of the paid products that supply any of the columns."""
+        """The indices of the paid products that supply any of the columns."""
         return products_of(self.columns)
 
 
 @dataclass(frozen=True)
 class Frontier:
-    """A group's alternative plans, all within the per-record limits. With none, the group takes the pooled plans."""
+    """A group's candidate plans, each within the per-record limits. If it has none, the pooled group's are used."""
 
     plans: tuple[Plan, ...]
     unit: str = "bits"  # of the gains
-    challengers: tuple[Plan, ...] | None = None  # extra plans for the out-of-fold check; None skips it
+    challengers: tuple[Plan, ...] | None = None  # runners-up to compare out of fold; None: no comparison
     findings: dict[str, Any] = field(default_factory=dict)  # JSON for reports; independent of prices
     is_baseline: bool = False  # the plans are a benchmark, and are kept even if they cost more than they save
 
@@ -59,12 +59,12 @@ class Frontier:
 
 
 def is_routed(plan: Plan) -> bool:
-    """Returns whether the plan does more than buy one basket for all of its records."""
+    """Returns whether the plan branches or has several steps, rather than buying one basket for all of its records."""
     return len(plan.nodes) > 1 or bool(plan.nodes[0].edges)
 
 
 def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budget, unit: str) -> Policy:
-    """Returns the policy, of one plan from each frontier, with the most gain for a mean spend within the budget."""
+    """Returns the policy (one plan per group) that gains most within the average budget. `sizes` weight the groups."""
     shares = tuple(size / sum(sizes) for size in sizes)
     if budget.average is None:
         plans = tuple(frontier.best for frontier in frontiers)
@@ -82,7 +82,7 @@ def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budg
 def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], average: int) -> tuple[Plan, ...]:
     """Returns one plan for each group, by solving a multiple-choice knapsack that merges the groups one at a time.
 
-    It finds what one Lagrange multiplier on all groups' spend would, and also uses the money which that leaves over.
+    It finds what a single Lagrange multiplier on spend would find, and also uses the budget that method leaves unspent.
     """
     spends, gains, chosen = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.intp)
     options = list(map(_undominated, options))
@@ -100,7 +100,7 @@ def _knapsack(options: Sequence[Sequence[Plan]], shares: Sequence[float], averag
 
 
 def _undominated(plans: Sequence[Plan]) -> list[Plan]:
-    """Returns, from the cheapest up, each plan that gains more than all before it."""
+    """Returns, from the cheapest up, each plan that gains more than every plan before it."""
     kept: list[Plan] = []
     for plan in sorted(plans, key=lambda plan: (plan.spend, -plan.gain)):
         if not kept or plan.gain > kept[-1].gain:

@@ -1,4 +1,4 @@
-"""A protocol that creates a file exclusively, on a store that has no such operation or cannot be trusted with it.
+"""A protocol that lets only one writer's content create a file, on storage with no reliable atomic create-if-absent.
 
 Concurrent writers first agree on the content, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and
 Ellen, SPAA 2011). Their messages, called claims, are files in a folder beside the target. The store need only list
@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Protocol
 
-_CLAIMS = ".claims"  # added to a file's name, it names the folder of that file's claims
+_CLAIMS = ".claims"  # the claims for the file `x` are in the folder `x.claims`
 
 
 class FolderLike(Protocol):
@@ -48,7 +48,7 @@ def finish_all(folder: FolderLike) -> None:
 def _finish(folder: FolderLike, name: str, content: str) -> None:
     """Proposes the digest `content`, writes the file with whichever content is agreed, and removes the claims."""
     claims = folder / f"{name}{_CLAIMS}"
-    # Claims are removed only once the file is there. While it is not, the agreement has seen them all.
+    # Claims are removed only after the file exists. So if the file is still absent, `_agree` has missed no claim.
     with suppress(FileNotFoundError):
         if not folder.has(name):
             data = claims.read(f"content-{_agree(claims, content)}")
@@ -61,7 +61,7 @@ def _finish(folder: FolderLike, name: str, content: str) -> None:
 def _agree(claims: FolderLike, content: str) -> str:
     """Returns the digest of the content on which all writers agree, starting from this writer's `content`.
 
-    A writer that sees no other content in a round has proposed before any dissenter looks, so all adopt its content.
+    If a writer sees no rival content in a round, its content was proposed before any rival looked, so all adopt it.
     """
     for number in count():
         claims.write(f"{number}-wanted-{content}", b"")

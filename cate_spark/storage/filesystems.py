@@ -48,7 +48,7 @@ def using_spark_filesystems(filesystems: SparkFileSystems) -> Iterator[None]:
 
 
 def resolve(location: str, refusal: type[CateError]) -> ResolvedLocation:
-    """Returns the file system and the path of a location. Raises `refusal` if nothing can reach it."""
+    """Returns the file system and the path of a location. Raises `refusal` if no file system can open it."""
     url = _URL.fullmatch(location)
     if not url or url[1] == "file":
         path = re.sub("^file:(//)?(?=/)", "", location)

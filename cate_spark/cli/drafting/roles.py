@@ -1,6 +1,6 @@
-"""The guess at each column's role in a draft config: the id, an input, a protected attribute, or left out.
+"""The guess at each column's role (id, input, protected attribute or left out) for the config file that `init` writes.
 
-`assign_roles` makes it from a `Profile` of each column. It also warns of label leaks (inputs known only after the
+`assign_roles` guesses from a `Profile` of each column. It also warns of label leaks (inputs known only after the
 outcome) and of proxies for protected attributes. A priced column is one that a vendor sells, as part of a product.
 A level is one of the distinct values of a category.
 """
@@ -33,26 +33,26 @@ _SEXES = ({"m", "f"}, {"male", "female"}, {"man", "woman"})
 _STATUSES = {"hit", "no_hit", "error"}  # of a vendor's answer
 _STRONG_ASSOCIATION = 0.5  # Cramér's V
 _CERTAIN_LEAK, _LIKELY_LEAK, _LONE_LEAK = 0.995, 0.93, 0.8  # thresholds on the AUC of a single column
-_LONE_LEAD = 1.75  # the best column is suspect if its lead over chance is this many times the runner-up's
-_MOST_LOST_ROWS = Gates.max_reject_share / 2  # the share of rows that unreadable cells may get rejected
+_LONE_LEAD = 1.75  # the best column is suspect if its AUC - 0.5 is over this many times the runner-up's
+_MOST_LOST_ROWS = Gates.max_reject_share / 2  # the largest share of rows to reject for unreadable cells
 _MOST_LEVELS = 50  # a numeric column with no more distinct values loses little by being read as a category
 
 
 @dataclass
 class Roles:
-    """A table's columns by role, and the warnings about them. The steps of drafting change it in place."""
+    """A table's columns by role, and the warnings about them. The steps of writing the config change it in place."""
 
     id: str | None = None
     inputs: dict[str, Profile] = field(default_factory=dict)
     categorical: list[str] = field(default_factory=list)
     audit_only: list[str] = field(default_factory=list)  # protected attributes: reported on, and never inputs
-    markers: list[str] = field(default_factory=list)  # the products' status and date columns
+    markers: list[str] = field(default_factory=list)  # the `<product>_status` and `<product>_as_of` columns
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
     aucs: dict[str, float] = field(default_factory=dict)  # of each input alone; 0.5 without a label
     warnings: list[str] = field(default_factory=list)
 
     def leave_out(self, names: Iterable[str], reason: str) -> None:
-        """Takes these columns out of the inputs, and keeps the reason for the draft's last lines."""
+        """Takes these columns out of the inputs, and keeps the reason, to be listed at the end of the config file."""
         for name in names:
             self.inputs.pop(name, None)
             self.left_out[name] = reason
@@ -95,7 +95,7 @@ class Profile:
     name: str
     cells: pa.Array
     kind: str  # number, date or category
-    values: Floats  # NaN where empty or unreadable; in a category, a number for each spelling
+    values: Floats  # NaN where empty or unreadable; in a category, an index for each distinct text
     unreadable: Flags
 
     @classmethod
@@ -134,7 +134,7 @@ class Profile:
 
     @property
     def is_row_number(self) -> bool:
-        """Whether it counts up by one, or is named as pandas names a saved index."""
+        """Whether the column counts up by one, or has the name of a saved pandas index, such as "Unnamed: 0"."""
         if naming.words(self.name)[:1] == ["unnamed"] or self.name == "__index_level_0__":
             return True
         return (
@@ -183,14 +183,14 @@ class Profile:
         return column.coarse_codes(column.read(self.cells)[0])
 
     def auc(self, label: LabelGuess, as_category: bool) -> float:
-        """Returns the AUC with which this column alone predicts the label, in the better of fine and coarse bins."""
+        """Returns this column's AUC for the label by itself: the higher of the AUCs with fine and with coarse bins."""
         column = Column.fit(self.name, FREE, self.cells, as_category, self.special_values)
         values = column.read(self.cells)[0] if column.is_category else self.values
         return max(label.auc(column.fine_codes(values)), label.auc(column.coarse_codes(values)))
 
     @cached_property
     def _few_levels(self) -> set[str]:
-        """The levels of a category that has only a few, and otherwise none."""
+        """The column's levels if it is a category with at most 8 of them, and otherwise an empty set."""
         return set(to_levels(self.cells).keys) if self.kind == "category" and self.distinct <= 8 else set()
 
 

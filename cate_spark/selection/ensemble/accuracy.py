@@ -1,4 +1,4 @@
-"""The ensemble's measure of a subset of columns: the mean score of a panel of three classifiers on held-out rows."""
+"""How ensemble feature selection rates a subset of columns: the mean held-out score of a panel of three classifiers."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _NEIGHBOURS = 15
 
 @dataclass
 class SubsetScorer:
-    """A caching scorer of column subsets. A draw is one random split of the rows, and each has its own subset."""
+    """A caching scorer of column subsets. A draw is one random choice of training rows and of rows to score."""
 
     panel: ClassifierPanel
     numbers: np.ndarray  # [row, column], already scaled
-    free: np.ndarray  # columns that join every subset
+    free: np.ndarray  # [row, column]: the columns that cost nothing, which are added to every subset
     labels: np.ndarray
-    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # for each draw, the `earlier` (training) and scored rows
+    splits: Sequence[tuple[np.ndarray, np.ndarray]]  # per draw: indices of the training and scored rows
     seed: int
     n_jobs: int | None
     _cache: dict[tuple[int, tuple[int, ...]], float] = field(default_factory=dict)
@@ -57,12 +57,12 @@ class ClassifierPanel:
     scale: Callable[[np.ndarray], np.ndarray]
     classifiers: Callable[[int, int], list[BaseEstimator]]  # from the number of rows and a seed
     metric: Callable[[np.ndarray, np.ndarray], float]
-    folds: int | None  # of cross-validation within the scored rows; None fits once, on the `earlier` rows
+    folds: int | None  # cross-validation folds within the scored rows; None fits once, on the training rows
 
     def score(
         self, numbers: np.ndarray, labels: np.ndarray, earlier: np.ndarray, rows: np.ndarray, seed: int
     ) -> float:
-        """Returns the classifiers' mean metric on these `rows` of the scaled columns."""
+        """Returns the classifiers' mean metric on `rows`. `earlier` are the training rows, used if `folds` is None."""
         if self.folds is None:
             splits = [(earlier, rows)]
         else:
@@ -92,7 +92,7 @@ def accuracy(labels: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 def auc(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """Returns the mean AUC of each class that occurs against the rest. scikit-learn's refuses if a class is absent."""
+    """Returns the mean one-vs-rest AUC of the classes present. scikit-learn's AUC raises if a class is absent."""
     ranks = rankdata(probabilities, axis=0)
     areas = [
         (ranks[labels == label, label].mean() - (count + 1) / 2) / (len(labels) - count)
@@ -110,7 +110,7 @@ def _published_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
 
 
 def light_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
-    """Returns the default panel's classifiers. None is random, so two subsets differ by their columns alone."""
+    """Returns the default panel's classifiers. They are deterministic, so a score varies only with the data."""
     return [
         LogisticRegression(C=0.1, tol=1e-3, max_iter=1000),
         GaussianNB(var_smoothing=0.1),
@@ -119,14 +119,14 @@ def light_classifiers(rows: int, seed: int) -> list[BaseEstimator]:
 
 
 PUBLISHED_PANEL = ClassifierPanel(standardise, _published_classifiers, accuracy, folds=10)
-# Accuracy cannot tell subsets apart when one class is rare: every one of them predicts the other.
+# Accuracy cannot tell subsets apart when one class is rare: every subset predicts the majority class.
 LIGHT_PANEL = ClassifierPanel(normal_scores, light_classifiers, auc, folds=None)
 
 
 def stratified_parts(
     labels: np.ndarray, parts: int, rng: np.random.Generator, most: int | None = None
 ) -> list[np.ndarray]:
-    """Returns the rows of each part. Up to `most` shuffled rows of each class are dealt evenly, however few it has."""
+    """Returns row indices for `parts` stratified folds, using up to `most` rows per class. A class may be tiny."""
     shuffled = np.concatenate(
         [rng.permutation(np.flatnonzero(labels == label))[:most] for label in np.unique(labels)]
     )

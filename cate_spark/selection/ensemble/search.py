@@ -1,4 +1,4 @@
-"""The base selectors' weighted vote on the columns, and the greedy and genetic searches for its three parameters.
+"""A weighted vote of several feature selectors on the columns, and greedy and genetic searches for its parameters.
 
 A column's overall score is the sum, over the selectors, of featScore (how highly the selector ranks the column) times
 accScore (how accurate it is), as in Gangavarapu and Patil (2019). The columns that score above a threshold are kept.
@@ -28,13 +28,13 @@ _GREEDY_GRIDS = {
 class VoteParameters(NamedTuple):
     """The vote's parameters ψ, τ and θ. The genetic search calls one setting of them a genome."""
 
-    psi: float = 1.0  # divides the weight of a selector that does worse than all columns
-    tau: float = 1.0  # multiplies the negative featScores of a selector that does better than all columns
+    psi: float = 1.0  # divides a selector's accScore if its subset does worse than using every column
+    tau: float = 1.0  # multiplies a selector's negative featScores if its subset beats using every column
     theta: float = 0.0  # the overall score that a column must exceed
 
 
 class Vote:
-    """The vote of the base selectors, given the accuracy of each one's subset and that of `all_columns`."""
+    """The selectors' vote on `width` columns. It takes each subset's accuracy, and the accuracy with `all_columns`."""
 
     def __init__(
         self, subsets: Sequence[ColumnSubset], accuracies: np.ndarray, all_columns: float, width: int
@@ -65,7 +65,7 @@ def feat_scores(subset: ColumnSubset, width: int) -> np.ndarray:
 
 
 def acc_scores(accuracies: np.ndarray) -> np.ndarray:
-    """Returns each selector's accScore, which is its rank by accuracy, scaled up to 1. Ties share the better rank."""
+    """Returns each selector's accScore, its rank by accuracy: 1/n for the worst, 1 for the best. Ties round up."""
     return rankdata(accuracies, method="max") / len(accuracies)
 
 
@@ -85,7 +85,7 @@ class Generation(TypedDict):
 
 
 class SearchResult(NamedTuple):
-    """The fittest trial of a search, and the figures that reports draw of it."""
+    """The fittest trial of a search, and the data for the reports' charts of that search."""
 
     best: Trial
     effects: dict[str, list[Trial]]  # the trials along each parameter's grid, in the last pass
@@ -93,7 +93,7 @@ class SearchResult(NamedTuple):
 
 
 Evaluate = Callable[[Sequence[VoteParameters]], list[Trial]]
-Thresholds = Callable[[VoteParameters], np.ndarray]  # under this ψ and τ, the θ that keep 1, 2, 3 ... columns
+Thresholds = Callable[[VoteParameters], np.ndarray]  # given ψ and τ, each θ that keeps 1, 2, 3... columns
 
 
 def greedy(
@@ -117,7 +117,7 @@ def genetic(
     generations: int,
     rng: np.random.Generator,
 ) -> SearchResult:
-    """Returns the result of evolving `start` among random genomes, and then of a greedy pass from the fittest."""
+    """Evolves a population of `start` and random genomes, and returns the result of a greedy pass from the fittest."""
 
     def mutate(genome: VoteParameters, rate: float) -> VoteParameters:
         if rng.random() < rate:
@@ -125,7 +125,7 @@ def genetic(
         if rng.random() < rate:
             genome = genome._replace(tau=rng.uniform(*_TAU_RANGE))
         if rng.random() < rate:
-            # Log-uniform in the subset's size: most of θ's own range keeps the same few large subsets.
+            # The number of columns kept is drawn log-uniformly. A uniform θ would mostly give a few large subsets.
             choices = thresholds(genome)
             genome = genome._replace(theta=float(choices[int((len(choices) + 1) ** rng.random()) - 1]))
         return genome
@@ -159,7 +159,7 @@ def _wide_grids(thresholds: np.ndarray) -> dict[str, Sequence[float]]:
 
 
 def _roulette(fitness: np.ndarray, couples: int, rng: np.random.Generator) -> np.ndarray:
-    """Returns pairs of parents, drawn by their lead over the worst genome: raw accuracies would be almost even."""
+    """Returns [couple, 2] parent indices, drawn by fitness above the worst, since raw accuracies are nearly equal."""
     slots = fitness - fitness.min() + 1e-9
     return rng.choice(len(slots), size=(couples, 2), p=slots / slots.sum())
 

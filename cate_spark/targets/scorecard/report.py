@@ -1,7 +1,8 @@
-"""The text and the charts that describe a model that keeps the decisions of the incumbent, the user's own scorecard.
+"""Report text and charts for a model that buys less data to match the decisions of the incumbent (a user's scorecard).
 
-The certificate is the tested bound on how often our decision differs. The full bill is what the incumbent's data costs.
-The policy says which data to buy for whom. The agreement compares our decisions and spend with the incumbent's.
+The model estimates the incumbent's score from the data bought so far. Each band (range of scores) is one decision.
+The certificate is a statistical upper bound, from held-out records, on how often the two decide differently. The
+agreement compares their decisions and spend. The full bill is what the incumbent's data costs per record.
 """
 
 from __future__ import annotations
@@ -24,14 +25,13 @@ if TYPE_CHECKING:  # `inspect` need not load what evaluates
 
 
 class ScorecardPresenter(Presenter["ScorecardFindings"]):
-    """The writer of such a model's reports: what it saves, and how often its decisions may differ."""
+    """The writer of such a model's reports, which say what the model saves and how often its decisions may differ."""
 
     score_name, score_plural, effect_unit = "score", "scores", "points"
     spend_caveat = ", on the records that the rules were fitted on"
 
     @property
     def incumbent(self) -> IncumbentDescription:
-        """The description of the user's scorecard and of its certificate."""
         assert self.model.incumbent
         return self.model.incumbent
 
@@ -39,7 +39,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return number(value)
 
     def headline(self) -> str:
-        """Returns the model card's heading, which says how far the policy cuts the data bill."""
+        """Returns the heading of the model's HTML report, which says how much the model saves on data."""
         return _saving_heading(self.incumbent.agreement)
 
     def summary(self) -> dict[str, str]:
@@ -69,12 +69,12 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         )
 
     def class_mix(self, classes: dict[str, int]) -> str:
-        """Returns a phrase with each decision's share of these counts."""
+        """Returns each decision's share of these record counts, such as "decline 20.0%, approve 80.0%"."""
         total = max(sum(classes.values()), 1)
         return ", ".join(f"{name} {percent(records / total)}" for name, records in classes.items())
 
     def how_to_read_steps(self) -> str:
-        """Returns a paragraph on how to read the policy's numbered buying steps."""
+        """Returns a paragraph on how to read the numbered steps that say which data to buy for which records."""
         stop = " A record also stops as soon as no points still to buy could change its decision."
         never = " or ".join(self.incumbent.never_estimated)
         rest = f" Where a step says to decide and the estimate is {never}, the record first buys the rest of its data."
@@ -89,7 +89,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return percent(rule.gain)
 
     def disagreements(self, groups: Sequence[GroupAgreement]) -> list[float | None]:
-        """Returns the share of each group's decisions that differ from the incumbent's."""
+        """Returns each audited group's share of decisions that differ from the incumbent's, or None if it is empty."""
         return [(each.higher + each.lower) / each.records if each.records else None for each in groups]
 
     def card_context(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         return {"agreement": agreement, "lead": lead, "incomplete": _undecided_note(agreement)}
 
     def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
-        """Returns the values for the template findings.html: the verdict, the agreement, and spend by bound."""
+        """Returns findings.html's values: the verdict, the agreement, and each method's spend at each bound tried."""
         options = evaluation.findings.options
         agreement = describe_agreement(evaluation.model.spec, evaluation.findings.agreement)
         methods = sorted(dict.fromkeys(option.method for option in options), key="everything".__eq__)
@@ -132,7 +132,7 @@ PRESENTER = ScorecardPresenter
 
 
 def _saving_heading(agreement: AgreementDescription) -> str:
-    """Returns a heading on how far the policy cuts the bill."""
+    """Returns "Cuts the data bill by 40%: <spend> a record, against <full bill>", or "Saves nothing: ..."."""
     bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
     if agreement.saving < 0.005:
         return f"Saves nothing: {bills}"
@@ -140,7 +140,7 @@ def _saving_heading(agreement: AgreementDescription) -> str:
 
 
 def _promise_text(incumbent: IncumbentDescription) -> str:
-    """Returns the sentences that say what the certificate promises."""
+    """Returns what the certificate promises, such as "Of all records, at most 1% wrongly get approve, at 95% ..."."""
     if incumbent.certificate_failed:
         return (
             "Explored records have shown that the certificate no longer holds, so this version now decides only by "
@@ -159,7 +159,7 @@ def _promise_text(incumbent: IncumbentDescription) -> str:
 
 
 def _evidence(incumbent: IncumbentDescription) -> str:
-    """Returns the sentences that say what the certificate rests on."""
+    """Returns sentences on how many held-out records got a different decision, and how often they have been reused."""
     found, others = incumbent.agreement, incumbent.certificate_uses - 1
     records = found.records + found.incomplete
     by_weight = " by weight" * (not math.isclose(found.disagreement * records, found.disagreements))
@@ -188,7 +188,7 @@ def _undecided_note(agreement: AgreementDescription) -> list[str]:
 
 
 def _verdict_paragraphs(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
-    """Returns a sentence on the saving, and then paragraphs on what the test records show of the bound."""
+    """Returns a sentence on the saving, and then paragraphs on whether the test records confirm the certificate."""
     spec, (low, high) = evaluation.model.spec, evaluation.findings.interval
     assert spec.incumbent
     found, limit = describe_agreement(spec, evaluation.findings.agreement), spec.incumbent.total_bound
