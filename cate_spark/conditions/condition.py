@@ -41,7 +41,7 @@ class Condition:
     def evaluate(self, cells: Mapping[str, pa.Array], size: int, exact: Collection[str]) -> np.ndarray:
         """Returns whether the condition is true for each of `size` records, without Spark. Null is false.
 
-        `cells` has a column for each of `names`, and `exact` names the columns to compare as exact text.
+        `cells` has a column for each of `names`, and `exact` names the columns to compare as text (`042` is not `42`).
         A condition that needs Spark raises a ConfigError, even for no records.
         """
         self._raise_if_any_absent([*self.missing, *(name for name in self.names if name not in cells)])

@@ -16,15 +16,15 @@ _FENCE = 20  # typical deviations from the median, beyond which a value is clipp
 
 @dataclass(frozen=True, eq=False)
 class DesignMatrix:
-    """The recipe for the features: standardised numbers, indicators of other values, and flags of bought products."""
+    """The recipe for the features: standardised numbers, one-hot indicators, and flags for which data was bought."""
 
-    numbers: Ints  # the columns that hold quantities, with the next four arrays to standardise them
+    numbers: Ints  # the indices of the numeric columns; the next four arrays clip and standardise them
     low: Floats
     high: Floats
     mean: Floats
     scale: Floats
-    indicated: Ints  # a column and a value (a level, a special code, or NaN for empty) per indicator
-    indicated_value: Floats
+    indicated: Ints  # each indicator's column index
+    indicated_value: Floats  # the value that it marks: a category, a special code, or NaN for empty
     flagged: Ints  # the products (sets of priced columns) that get a flag for being held, that is, bought
 
     @classmethod
@@ -57,7 +57,7 @@ class DesignMatrix:
         return np.concatenate([self.numbers, self.indicated])
 
     def points(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns the features as [record, feature]. A number that is empty or not `held` is set to its mean."""
+        """Returns the features as [record, feature]. An empty or unbought (not `held`) number is set to its mean."""
         visible = batch.visible(held)
         features = np.empty((self.width, len(batch)))
         for row, index in enumerate(self.numbers):

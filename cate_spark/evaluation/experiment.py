@@ -23,7 +23,7 @@ from cate_spark.selection import SELECTORS
 
 _MOST_SPLITS = 100
 
-_BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)  # of the most that a record can cost
+_BILL_SHARES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)  # of a record's highest possible bill
 _PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
 
 
@@ -50,7 +50,7 @@ class Experiment:
             )
 
     def resolve(self, spec: Spec, columns: Collection[str]) -> Spec:
-        """Returns the config to test, with its wildcard price applied to these columns, except for the date column."""
+        """Returns the config to test. Its default price for unlisted columns applies to `columns`, except the date."""
         date = self.date_column and name_key(self.date_column)
         spec = spec.resolve(name for name in columns if name_key(name) != date)
         return _with_random_prices(spec) if self.random_prices else spec
@@ -67,7 +67,7 @@ class Experiment:
 
 
 def stated_limit(budget: Budget, sweep: Sweep) -> float | None:
-    """Returns the swept limit or, with no sweep, the first limit that is set, or None. Money is in whole units."""
+    """Returns the swept limit or, with no sweep, the first limit that is set, or None. Money is in currency units."""
     for key in ("average", "per_record", "max_products") if sweep == "none" else (sweep,):
         if isinstance(limit := getattr(budget, key), int):
             return limit if key == "max_products" else limit / UNIT
@@ -85,7 +85,7 @@ def _with_random_prices(spec: Spec) -> Spec:
 
 
 def _limits(sweep: Sweep, prices: Prices) -> list[int]:
-    """Returns the values that a sweep tries, in rising order: counts of products, or money in millionths."""
+    """Returns the values that a sweep tries, in rising order: counts of products, or millionths of a currency unit."""
     if sweep == "max_products":
         return sorted({min(count, len(prices)) for count in _PRODUCT_COUNTS})
     bill = prices.cost(range(len(prices)))

@@ -1,8 +1,8 @@
 """The model card, which is what a stored model says about itself for `inspect` and the reports, and its parts.
 
-Scoring needs none of it. The policy is the model's rule for which data to buy. The incumbent is the user's own
-scorecard, and a band is a decision that a score leads to, such as approve. A product is a set of priced columns. An
-`audit_only` column, such as sex, serves only to check fairness. Millionths are millionths of the currency.
+Scoring needs none of it. The policy is the model's rule for which products (sets of priced columns) to buy. The history
+is the table of past records. The incumbent is the user's own scorecard, and a band is a score range with one decision,
+such as approve. An `audit_only` column, such as sex, serves only to check fairness. Millionths are of a currency unit.
 """
 
 from __future__ import annotations
@@ -34,16 +34,17 @@ class ModelCard:
     history: str
     rows: Rows
     clusters: tuple[ClusterProfile, ...]
-    quality: dict[str, Quality]  # of buying "nothing", by the "policy", and "everything"
+    quality: dict[str, Quality]  # for three ways of buying: "nothing", "policy" and "everything"
     calibration: tuple[CalibrationBin, ...]  # of the policy's final probabilities
     purchase_shares: tuple[float, ...]  # [product]: the share of the records that the policy buys it for
     buyer_bins: Ints  # a baseline for drift: each column's bin counts among the sampled records that buy it
-    findings: tuple[dict[str, Any], ...]  # the selection method's, for each cluster and then for all together
+    findings: tuple[dict[str, Any], ...]  # the product selector's diagnostics: per cluster, then overall
     notes: tuple[str, ...]
     libraries: dict[str, str]
-    night_bins: tuple[Ints, ...] = ()  # bin counts after each round of orders: all records, then its buyers
+    # More drift baselines, two per nightly round of purchases: bin counts of all records, and of that round's buyers.
+    night_bins: tuple[Ints, ...] = ()
     certificate: Certificate | None = None
-    explore_share: float | None = None  # the share chosen at random to buy everything, as set at training
+    explore_share: float | None = None  # the configured share of records that buy everything, at random
     inputs: tuple[Input, ...] = ()  # the most important first
     audits: tuple[Audit, ...] = ()
     reference: Reference | None = None
@@ -52,7 +53,7 @@ class ModelCard:
 
 @dataclass(frozen=True, eq=False)
 class ReplanCache:
-    """Training results that do not depend on prices or budgets, so that `replan` can reuse them at new ones."""
+    """Training results that do not depend on prices or budgets, so that `replan` can reuse them when those change."""
 
     sample_digest: str
     counts: tuple[Counts, ...]  # [cluster]
@@ -95,7 +96,7 @@ class Quality:
     spend: float  # per record, in millionths
     auc: float | None = None  # with several classes, the mean of each against the rest
     log_loss: float | None = None
-    decision_loss: float | None = None  # per record, in whole money
+    decision_loss: float | None = None  # per record, in currency units
     loss_error: float | None = None  # the standard error of the decision loss, or else of the log loss
     ks: float | None = None  # with two classes
 
@@ -114,9 +115,9 @@ class Input:
     """One column's importance and direction of effect on the score, when every product is bought."""
 
     column: str
-    importance: float  # its share of all columns' effects
-    trend: float | None  # of a quantity: 1 if the score only ever rose with it, -1 if it only fell
-    highest_level: str | None  # of a category: the one that raises the score most
+    importance: float  # its share of all columns' total effect on the score
+    trend: float | None  # if numeric: 1 if the score only ever rose with the column, -1 if it only fell
+    highest_level: str | None  # if categorical: the level that raises the score most
 
 
 @dataclass(frozen=True)
@@ -149,21 +150,20 @@ class GroupAgreement:
 
 @dataclass(frozen=True)
 class Agreement:
-    """A comparison of final decisions on held-out records. Its tables count [incumbent's band][model's band]."""
+    """A comparison of final decisions on held-out records. Each table is indexed [incumbent's band][model's band]."""
 
     decisions: tuple[tuple[int, ...], ...]
     with_outcome: tuple[tuple[int, ...], ...] | None  # of the records that have a label
     positive: tuple[tuple[int, ...], ...] | None  # of the records whose label is positive
-    incomplete: int  # records that are in none of the tables
-    decided_by: dict[str, int]
+    incomplete: int  # records that got no final decision, and so are in none of the tables
+    decided_by: dict[str, int]  # counts by what decided: the full score, its possible range, or its estimate
     spend: float  # per record, in millionths
-    full_bill: float  # what the incumbent spends by itself
+    full_bill: float  # the spend per record, in millionths, if all that the incumbent needs is bought
     groups: dict[str, tuple[GroupAgreement, ...]]  # by `audit_only` column
     wrongly_given: tuple[float, ...]  # [band]: the weighted share of all records wrongly given that band
 
     @property
     def records(self) -> int:
-        """The number of records whose decisions were compared."""
         return sum(map(sum, self.decisions))
 
     @property
@@ -175,11 +175,11 @@ class Agreement:
 class Certificate:
     """The evidence that the policy disagrees with the incumbent no more often than the config allows."""
 
-    agreement: Agreement  # on the records that were set aside
+    agreement: Agreement  # on the held-out test records
     is_exact: bool  # whether the policy cannot disagree at all, and so needed no test
     records_digest: str
-    uses: int  # how many versions, this one included, were certified on those records
-    history_digest: str = ""  # of all the rows, so that another seed does not make them new
+    uses: int  # how many versions, this one included, were tested on those same records
+    history_digest: str = ""  # a hash of all rows, to recognise reused data even if the seed changes
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,8 @@ class Audit:
 
     column: str
     groups: tuple[AuditGroup, ...]
-    benchmark: str | None  # the sizeable, identifiable group most often approved with everything bought
-    withheld: int = 0  # records in no group, as even pooled they are too few to show
+    benchmark: str | None  # the large group (never "unknown") most often approved with everything bought
+    withheld: int = 0  # records left out, as their groups are too small to show even when merged
 
 
 @dataclass(frozen=True)
@@ -203,17 +203,17 @@ class AuditGroup:
     actual_rates: tuple[float, ...]  # [class]; empty where no record has an outcome
     policy: Treatment
     everything: Treatment
-    ratio_change: Estimate | None  # the policy's `ratio` less that of buying everything, on the same records
+    ratio_change: Estimate | None  # `policy.ratio` minus `everything.ratio`, on the same records
 
 
 @dataclass(frozen=True)
 class Treatment:
-    """What one way of buying spends on one group, in whole money, and the decisions that the group gets."""
+    """What one way of buying spends on one group, in currency units, and the decisions that the group gets."""
 
     spend: float
     decision_rates: tuple[float, ...]  # [band or, without `bands`, class]
     approval_rate: float | None  # None with several classes
-    ratio: Estimate | None  # adverse impact: that rate over the benchmark group's
+    ratio: Estimate | None  # adverse impact: `approval_rate` divided by that of the benchmark group
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Tonight's incoming table of records: the columns to read, the conditions on them, and the layout of its rows.
+"""The input table of a nightly scoring run (a night): its columns to read, conditions to test, and rows to shuffle.
 
-The config's rules have SQL conditions, which say for whom a data product may or must be bought. The rows are sent to
-buckets, which are ranges of the hash of a record's key (its id as text). They travel as blobs, which pack many rows in
-one value. A stretch is a part of the table that one task reads. Carried records are kept from an earlier night.
+The config's rules are SQL conditions that say for whom a data product may or must be bought. A record's key is its id
+as text. Rows are shuffled into buckets by the hash of their key, and travel as blobs (many rows packed in one value).
+A stretch is the part of the table that one task reads. Carried records are those kept from an earlier night.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _SAMPLED_HASHES = 256
 
 @dataclass(frozen=True, eq=False)
 class NightColumns:
-    """The columns that a night reads of the incoming table, and the conditions that its rules put on them."""
+    """The columns that a nightly run reads from the incoming table, and the rules' conditions on those columns."""
 
     selection: ColumnSelection
     conditions: RuleConditions
@@ -48,7 +48,7 @@ class NightColumns:
     def of(
         cls, table: InputTable, encoder: Encoder, rules: Mapping[int, Rule], keeps_records: bool, merges: bool
     ) -> NightColumns:
-        """Returns the columns to read. A night `merges` if cells may also come from vendor files or earlier nights."""
+        """Returns the columns to read. `merges` is true if values may also come from vendor files or earlier nights."""
         spec = encoder.spec
         ids = [spec.id] if spec.id else []
         require_names([*ids, *spec.free_columns], table.columns, table.location)
@@ -61,7 +61,7 @@ class NightColumns:
         conditions = RuleConditions.of(rules, list(dict.fromkeys([*available, *others])), spec.exact_text)
         extra = (*extra, *(name for name in conditions.names if name != spec.id))
 
-        # Saved and carried records have every column, since the next model may want those that this one passed over.
+        # Saved and carried records keep the columns that this model does not use, as the next model may need them.
         unused = frozenset() if keeps_records or merges else encoder.unused.difference(conditions.names)
         request = incoming_request(table.columns, spec, rules, unused, encoder.categories, extra)
         selection = table.select(request)
@@ -82,11 +82,11 @@ class NightColumns:
 
 @dataclass(frozen=True, eq=False)
 class RuleConditions:
-    """The SQL conditions of the config's rules: those that a worker evaluates, and those that only Spark can."""
+    """The SQL conditions of the config's rules: those that NumPy evaluates (`own`), and those that need Spark."""
 
-    own: Mapping[str, Condition]  # by alias
+    own: Mapping[str, Condition]  # by alias: a name such as `eligible0`, for who may buy product 0
     by_spark: Mapping[str, Condition]
-    exact: Collection[str]  # the columns that are compared as exact text
+    exact: Collection[str]  # the columns that are compared as text, so that `042` and `42` differ
 
     @classmethod
     def of(
@@ -101,7 +101,6 @@ class RuleConditions:
 
     @property
     def names(self) -> list[str]:
-        """The columns that any of them reads."""
         return _column_names_in([*self.own.values(), *self.by_spark.values()])
 
     @property
@@ -109,7 +108,7 @@ class RuleConditions:
         return _column_names_in(self.by_spark.values())
 
     def with_nested_for_spark(self, types: Mapping[str, pa.DataType]) -> RuleConditions:
-        """Returns these conditions, with those that read a column of lists, maps or structs left to Spark."""
+        """Returns a copy in which conditions that read a list, map or struct column are moved to `by_spark`."""
         nested = {name for name, kind in types.items() if pa.types.is_nested(kind)}
         moved = {alias: each for alias, each in self.own.items() if nested.intersection(each.names)}
         own = {alias: each for alias, each in self.own.items() if alias not in moved}
@@ -129,18 +128,18 @@ class IncomingLayout:
     file_names: Sequence[str]
     id_column: str | None  # without one, a record's id is its row's number
     run_id: str
-    first_numbers: Mapping[int, int] | None = None  # of each stretch of the table, if rows are numbered
+    first_numbers: Mapping[int, int] | None = None  # stretch -> its first row's number, if rows are numbered
 
     @property
     def schema(self) -> pa.Schema:
-        """The schema of the rows in a bucket. `hash` is of the key, and `file` is an index into `file_names`."""
+        """The schema of the rows in a bucket. `hash` is the key's hash, and `file` indexes `file_names`."""
         types = dict(self.selection.types)
         own = {"id": types.pop(self.id_column or "", pa.int64()), "hash": pa.int64(), "file": pa.int32()}
         table = pa.schema(own | {"problem": pa.string()}).empty_table()
         return with_cells(table, {name: pa.nulls(0, kind) for name, kind in types.items()}).schema
 
     def keys(self, ids: pa.Array) -> pa.Array:
-        """Returns the keys of these ids. A row number identifies a record only in one run, so it gets the run id."""
+        """Returns the keys of these ids. Row numbers are unique only within a run, so the run id is prefixed."""
         keys = id_keys(ids)
         return keys if self.id_column else pc.binary_join_element_wise(self.run_id, keys, "\x1f")
 
@@ -153,17 +152,17 @@ class IncomingLayout:
         return replace(self, first_numbers=dict(zip(sorted(sizes), starts, strict=False)))
 
     def to_buckets(self, blocks: Iterator[RowBlock], buckets: int) -> Blobs:
-        """Yields the rows as blobs for this number of buckets."""
+        """Yields the rows packed into blobs, with each row assigned to one of `buckets` buckets by its hash."""
         tables = ((each, hash_buckets(each["hash"].to_numpy(), buckets)) for each in map(self._table, blocks))
         return scatter_narrow(INCOMING, tables, self.schema)
 
     def _table(self, rows: RowBlock) -> pa.Table:
-        """Returns the rows as a table of `schema`: each one's id, hash, file and problem, and then its cells."""
+        """Returns the rows as a table of `schema`: id, hash, file, problem (why to reject it), then the values."""
         cells = dict(rows.cells)
         ids = cells.pop(self.id_column) if self.id_column else pa.array(self._row_numbers(rows))
         keys = self.keys(ids)
         hashes, problems = key_hashes(keys.fill_null("")), rows.problems
-        # Rows that are sure to be rejected go anywhere, or a broken export would put all of its rows in one bucket.
+        # Rows that are sure to be rejected get a random hash. Otherwise a broken export would all go to one bucket.
         is_surplus = _surplus_copies(keys, hashes)
         rejected = np.flatnonzero(is_surplus | keys.is_null().to_numpy(zero_copy_only=False))
         hashes[rejected] = (scramble(rows.position + rejected, 0) - 0.5) * 2.0**64

@@ -1,4 +1,4 @@
-"""The reader of a scorecard's points table, typed by a person or written by scorecardpy, OptBinning or toad.
+"""The reader of a scorecard's points table, made by hand or exported by scorecardpy, OptBinning or toad.
 
 Each row has a variable, one of its bins, and that bin's points. `points_bins` turns a variable's rows into its bins.
 """
@@ -33,9 +33,9 @@ _HEADINGS = (  # the names that each of the three columns may have
     ("points", "score"),
 )
 _TOAD_HEADINGS = ["name", "value", "score"]
-_COUNT = "count"  # of the records in each bin, in OptBinning's detailed style
+_COUNT = "count"  # the heading of the records per bin, in OptBinning's detailed table
 _BASE = re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?")
-# A point in 0.5, 1.25 or 1000.0 cannot stand between thousands, as the one in 20.000 can.
+# Matches a dot that must be a decimal mark, as in 0.5, 1.25 or 1000.0. The dot in 20.000 could separate thousands.
 _DECIMAL_POINT = re.compile(r"(?:(?<![0-9.])0|[0-9]{4})\.[0-9]|[0-9]\.(?:[0-9]{1,2}|[0-9]{4,})(?![0-9])")
 
 
@@ -44,7 +44,7 @@ def read_points_table(
 ) -> Scorecard:
     """Returns the scorecard in a points table. Raises ConfigError, with the reason, if it cannot be used.
 
-    `special_values` gives the codes, such as -9, that OptBinning's special bins hold: by variable, or for all as "*".
+    `special_values` gives the codes, such as -9, in OptBinning's Special bins, by variable ("*" means every variable).
     """
     try:
         base_points, variables = _base_and_variables(_rows_of_all_files(location, text))
@@ -65,19 +65,19 @@ def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...
 
 
 def _decimal_mark(rows: Sequence[PointsRow], configured: str | None) -> str | None:
-    """Returns the bins' decimal mark. The libraries write a point, whatever mark the user's other files have."""
+    """Returns the decimal mark of the bin labels. Scorecard libraries write a dot, even if the config says comma."""
     has_points = any(row.bin.startswith(("[", "(")) and _DECIMAL_POINT.search(row.bin) for row in rows)
     return "." if configured == "," and has_points else configured
 
 
 def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
-    """Returns the points, if any, that OptBinning gave to all the Special and Missing bins that no record fell in."""
+    """Returns the commonest points of Special and Missing bins, if repeated: OptBinning's value for an empty bin."""
     counts = Counter(round(row.points, 6) for row in rows if name_key(row.bin) in ("special", "missing"))
     return next((points for points, count in counts.most_common(1) if count > 1), None)
 
 
 def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
-    """Returns the base points, if a row gives them, and each variable's rows. A blank name repeats the last."""
+    """Returns the base points, or None, and each variable's rows. A row with no variable takes the one above."""
     variables: dict[str, list[PointsRow]] = {}
     base: list[float] = []
     name = ""

@@ -1,7 +1,8 @@
 """The page that `monitor` writes, and the sentences that it prints, on how past decisions turned out.
 
-A cell holds the figures of one month, model version and group. A certificate promises a bound on how often a version
-decides otherwise than the user's own scorecard, the incumbent. Explored records, which got all the data, test it.
+A cell holds the figures for one month, model version and group of applicants. A version's certificate is a tested upper
+bound on how often its decisions differ from those of the incumbent, the user's own scorecard. The bound is checked on
+explored records: a random sample for which all the data was bought, so that the incumbent's decision is known.
 """
 
 from __future__ import annotations
@@ -43,7 +44,6 @@ class Measure:
 
 
 def monitoring_page(found: MonitoringResults) -> str:
-    """Returns the monitoring report, as HTML."""
     shown, latest = measures(found), found.totals[-_LATEST_VERSIONS:]
     versions = {cell.model_version for cell in latest}
     colours = {cell.model_version: f"c{index % _COLOURS}" for index, cell in enumerate(found.totals)}
@@ -73,7 +73,7 @@ def measures(found: MonitoringResults) -> list[Measure]:
     def share(name: str) -> Measure:
         return Measure(f"Share {name.replace('_', ' ')}", lambda cell: cell.shares.get(name), percent, False)
 
-    # One of two shares that add up to one is enough.
+    # The shares of two decisions add up to one, so only the positive share is shown.
     decisions = ["positive"] if found.decisions == ["negative", "positive"] else found.decisions
     every = [
         Measure("Spend", attrgetter("spend"), money),
@@ -88,7 +88,7 @@ def measures(found: MonitoringResults) -> list[Measure]:
 
 
 def answer(found: MonitoringResults) -> Iterator[str]:
-    """Yields the sentences that sum up the spend, the known outcomes and the latest version's certificate."""
+    """Yields sentences on the spend, how many outcomes are known, and whether the latest certificate still holds."""
     records = sum(cell.records for cell in found.totals)
     outcomes = sum(cell.outcomes for cell in found.totals)
     spend = sum(cell.spend.value * cell.records for cell in found.totals if cell.spend)

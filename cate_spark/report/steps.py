@@ -1,4 +1,4 @@
-"""A plan of what data to buy, rewritten as numbered steps that a person can follow. Money is in whole units.
+"""A plan of what data to buy, rewritten as numbered steps that a person can follow. Money is in currency units.
 
 A plan is a tree. Each node sends a record down a branch by its score, its exposure (the amount at stake) or a price. A
 branch has a first choice of products to buy (a basket), and fallbacks for when those cannot be had.
@@ -37,12 +37,13 @@ class StepRule:
 
 @dataclass(frozen=True)
 class Step:
-    """One node of a plan: the products that its records hold, and the rules that say what they buy next."""
+    """One node of a plan: the products that its records have already bought, and the rules for what they buy next."""
 
     step: int  # its number, from 1
-    round: int  # which of a record's successive orders to vendors this is, from 1
+    round: int  # a record orders data in successive rounds; this is the step's round, from 1
     holding: Names
-    by: str | None  # what the ranges are of: "probability", "exposure", "price of NAME" or "margin"
+    # What the rules test: "probability", "exposure", "price of NAME" or "margin" (distance from a score cut-off).
+    by: str | None
     rules: tuple[StepRule, ...]
 
     @property
@@ -75,7 +76,7 @@ def steps_of(plan: Plan, model: Model) -> tuple[Step, ...]:
 
 
 def unrepaid_spend(plan: Plan, model: Model) -> float:
-    """Returns a lower bound on the spend per record that gains less than it costs, in a plan whose gains are money."""
+    """Returns a lower bound on the spend per record on purchases that save less than they cost. Gains must be money."""
     spend = 0.0
     for index, arrival in _arrivals(plan).items():
         exposure = arrival.most_exposure if model.spec.exposure else 1
@@ -87,7 +88,7 @@ def unrepaid_spend(plan: Plan, model: Model) -> float:
 
 
 def _arrivals(plan: Plan) -> dict[int, _Arrival]:
-    """Returns what is known at each node that first choices reach, by node index, in the order of display."""
+    """Returns an `_Arrival` for each node that is reached without fallbacks, by node index, in display order."""
     arrivals = {}
 
     def visit(index: int, arrival: _Arrival) -> None:
@@ -116,7 +117,7 @@ def _measure(node: Node, model: Model) -> str:
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[StepRule, ...]:
-    """Returns a rule for each run of neighbouring branches that do the same."""
+    """Returns a rule for each run of neighbouring branches that buy the same products and lead to the same node."""
     edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
     edges = [edge / UNIT for edge in edges] if node.router == "price" else edges
     bounds = [None, *edges, None]

@@ -1,4 +1,4 @@
-"""The functions that get a table's files to Spark's workers. A part is a file, or a stretch of a large one.
+"""The functions that get a table's files to Spark's workers. A part is a file, or a piece (stretch) of a large one.
 
 Spark parses a Parquet file itself, or else it hands a file over: it reads the whole file, with its own credentials, and
 gives the bytes to a Python worker to parse. A file that is too large for that is opened by the workers, each of which
@@ -26,7 +26,7 @@ from cate_spark.storage.filesystems import path_of
 from cate_spark.storage.locations import TableFile
 
 _STRICT = {"ignoreCorruptFiles": "false", "ignoreMissingFiles": "false"}
-# For files that Spark did not write, and that so have Arrow's calendar. Spark 3.5 would refuse a date before 1582.
+# Files not written by Spark use Arrow's Gregorian calendar. Without this, Spark 3.5 refuses their dates before 1582.
 _CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
 TASK_BYTES = 64 << 20
 HANDED_BYTES = 176 << 20  # a file that needs more of a worker's memory is read in parts, if it can be
@@ -57,7 +57,7 @@ def map_files(
     work: Callable[[Iterator[TableFile]], Batches],
     schema: str | T.StructType,
 ) -> DataFrame:
-    """Returns a DataFrame of the batches that `work` yields for each task's files, whose `content` is filled in."""
+    """Returns a DataFrame of the batches that `work` yields. Each task gives it files with `content` loaded."""
     by_path = {path_of(spark_url(file.url)): file for file in files}
 
     def with_content(batches: Batches) -> Iterator[TableFile]:
@@ -65,7 +65,7 @@ def map_files(
             for url, content in zip(batch["path"].to_pylist(), batch["content"], strict=True):
                 yield replace(by_path[path_of(url)], content=content.as_buffer())
             del batch, content
-            pa.default_memory_pool().release_unused()  # or the next file would come on top of this one's memory
+            pa.default_memory_pool().release_unused()  # free this file's memory before the next is read
 
     frame = read_whole_files(spark, (file.url for file in files))
     return frame.mapInArrow(lambda batches: work(with_content(batches)), schema)
@@ -95,7 +95,7 @@ def map_parts(
 
 
 def _is_handed(part: Part) -> bool:
-    """Returns whether Spark hands the part's file over. Raises a DataError if neither it nor a worker can read it."""
+    """Returns whether Spark hands the part's file over. Raises DataError if neither Spark nor a worker can read it."""
     file = part.file
     if not (file.through_spark or file.url.startswith("file:") or isinstance(part, ParquetPart)):
         return False  # such as a web address

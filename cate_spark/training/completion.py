@@ -1,7 +1,7 @@
 """Imputation for a selective history: past records of which only some hold each product (a set of paid columns).
 
 To hold a product is to have its data. A record that lacks it gets the values of a donor: a holder with a similar score.
-The choice of what to buy can then be made as if the history had bought everything.
+The choice of what to buy can then be made as if every product had been bought for every past record.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ _STANDARD_ERRORS = 3.0  # by which a product's real values must beat shuffled on
 
 
 def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
-    """Returns predictions on a sample in which all records hold every informative product, and none holds the rest.
+    """Returns `out_of_fold` with each informative product imputed where it is missing, and other products removed.
 
-    Imputed values are independent of the record's label. If the product was bought at random, the classifier can be
-    trusted on them, so the label is redrawn from its prediction. Otherwise the label stays, so the product shows no
-    gain for records that never had it, and costs its full price. A history that is not selective is left unchanged.
+    Imputed values are independent of the record's label. If the product was bought for randomly chosen records, the
+    label is redrawn from the classifier's prediction, which can then be trusted. Otherwise the label stays, so for
+    records that never had it the product shows no gain, at full price. A history that is not selective is unchanged.
     """
     sample, rng = out_of_fold.sample, np.random.default_rng(seed)
     if not (purchases := sample.purchases).is_selective:
@@ -81,7 +81,7 @@ def _imputed_batch(
 ) -> EncodedBatch:
     """Returns the records with the `useful` products imputed, from the commonest product to the rarest.
 
-    The same donor is reused for a record while it holds the missing product.
+    A record keeps the same donor from one product to the next, as long as that donor holds the product to impute.
     """
     sample, real = out_of_fold.sample, out_of_fold.sample.batch
     batch, donors = real.holding(real.held & useful[:, None]), np.arange(len(real))
@@ -118,7 +118,7 @@ def _nearby_donors(
 def _with_donated_values(
     batch: EncodedBatch, source: EncodedBatch, product: int, receivers: Ints, donors: Ints
 ) -> EncodedBatch:
-    """Returns `batch` with the receivers holding their donors' values of one product, as `source` has them."""
+    """Returns a copy of `batch` in which each receiver has one product's values, copied from its donor in `source`."""
     values, held, no_hit = batch.values.copy(), batch.held.copy(), batch.no_hit.copy()
     columns = np.flatnonzero([column.product == product for column in batch.columns])
     values[np.ix_(columns, receivers)] = source.values[np.ix_(columns, donors)]

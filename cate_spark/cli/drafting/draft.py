@@ -1,7 +1,7 @@
-"""The draft config that `init` makes for a table: `draft_config` guesses it, and `to_yaml` writes it with comments.
+"""The first config that `init` suggests for a table: `draft_config` guesses it, and `to_yaml` writes it with comments.
 
-A free column costs nothing, and a config lists it as `observed`. The other inputs are sold in products, each of one
-or more columns. The incumbent, if any, is the user's own scorecard or model, whose decisions are to be kept.
+A free column costs nothing, and a config lists it as `observed`. The other inputs are sold in products, each of one or
+more columns. The `target` is what to predict: the label, or the decisions of the incumbent (the user's own model).
 The spec is the model's settings, and `Roles` says which columns are the id, inputs, protected or left out.
 """
 
@@ -33,8 +33,8 @@ from cate_spark.data.label import UNLABELLED
 from cate_spark.errors import DataError, listing
 
 _MOST_PLACEHOLDER_OBSERVED = 10  # the most columns or products that a draft takes as free by guessing
-_BLANKS_MARGIN = 0.8  # loosens `train`'s test for products that need `blank`, as it may sample other rows
-_COLUMNS_SQUARED_BY_CLASSES = 120_000  # the most at which `train` can tabulate all column pairs, at full bins
+_BLANKS_MARGIN = 0.8  # ask for the `blank` key more readily than `train` does, as it may sample other rows
+_COLUMNS_SQUARED_BY_CLASSES = 120_000  # `train`'s limit on columns^2 x classes, at the full number of bins
 _WIDTH = 110  # of the YAML's lines
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")  # a name that YAML needs no quotes for
 _KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
@@ -55,8 +55,8 @@ class Draft:
     rows: int  # how many rows of `location` it was drafted from
     label: LabelGuess | None
     has_prices: bool  # whether a price list was given; if not, the prices are placeholders
-    perhaps_codes: tuple[str, ...]  # columns of a few whole numbers: read as quantities, but maybe categories
-    left_out: dict[str, str]  # the reason for each column
+    perhaps_codes: tuple[str, ...]  # integer columns with few values: read as numbers, but maybe categories
+    left_out: dict[str, str]  # column name -> why the config does not use it
     warnings: tuple[str, ...]
 
 
@@ -71,7 +71,7 @@ def draft_config(
 ) -> Draft:
     """Returns a draft for `location`. Raises DataError if the table or the price list leaves nothing to learn or buy.
 
-    `table` has its first rows, or all of them if it `is_whole`. It may be empty if `target` has a scorecard.
+    `table` has the first rows of `location`, or all if `is_whole`. It may be empty if `target` has a scorecard.
     """
     if label_name:
         label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
@@ -160,7 +160,7 @@ def _with_blanks_and_scores(
 
 
 def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
-    """Returns the price list's usable products. If they cover every input, the cheapest are omitted, to be free."""
+    """Returns the price list's usable products. If no input would be left free, the cheapest products are dropped."""
     usable = (replace(p, columns=tuple(c for c in p.columns if c in roles.inputs)) for p in prices.products)
     products = [product for product in usable if product.columns and (any(product.prices) or product.fee)]
     if dropped := sorted(prices.columns & set(roles.left_out)):
@@ -197,12 +197,12 @@ def _placeholder_products(roles: Roles) -> list[Product]:
 
 
 def _first_third(products: list[Product]) -> list[Product]:
-    """Returns the first third, up to a limit, to take as free: tables tend to begin with the applicant's answers."""
+    """Returns the first third of the products, up to a limit, to treat as free. Application data tends to be first."""
     return products[: min(max(1, len(products) // 3), _MOST_PLACEHOLDER_OBSERVED)]
 
 
 def _keep_strongest(names: list[str], most: int, roles: Roles) -> list[str]:
-    """Returns the `most` columns with the highest AUC, in their given order. Marks the rest as left out in `roles`."""
+    """Returns up to `most` names, those with the highest AUC, in order. Marks the rest as left out in `roles`."""
     surplus = sorted(names, key=roles.aucs.__getitem__, reverse=True)[most:]
     if surplus:
         roles.leave_out(surplus, f"past the limit of {most:,} such columns, and among the weakest")
@@ -211,7 +211,7 @@ def _keep_strongest(names: list[str], most: int, roles: Roles) -> list[str]:
 
 
 def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
-    """Returns the products, renaming one such as `loan` if a left-out `loan_status` would be read as its status."""
+    """Returns the products, with `loan` renamed `loan data` if a left-out `loan_status` would pass for its status."""
     left_out = set(map(name_key, roles.left_out))
 
     def clashes(name: str) -> bool:

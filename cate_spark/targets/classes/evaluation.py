@@ -1,6 +1,6 @@
 """The evaluation of a classifier's buying policy, against buying nothing, everything, and one fixed basket.
 
-A basket is a set of products (paid data), and a spec is a parsed config. To play a model is to simulate its purchases
+A basket is a set of products (paid data), and a spec is a parsed config. A play is a simulation of a model's purchases
 and decisions on test records. A method is a named way of buying, and a sweep tests it at several values of one budget
 limit. The rules say which products a record may or must buy. The full bill is the cost of buying all products.
 """
@@ -48,7 +48,7 @@ from cate_spark.training.planning import PolicyPlanner
 from cate_spark.training.simulation import FinalHoldings, Simulation
 from cate_spark.training.trainer import PlannedModel
 
-_WORTH_KEPT = 0.9  # of the loss reduction from buying all products
+_WORTH_KEPT = 0.9  # the share of all products' loss reduction that `bill_share` must reach
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class MethodResult:
     method: str
     split: int
     sweep: Sweep  # "none": at the configured budgets
-    budget: float | None  # the swept limit; under "none", the first set of average, per_record, max_products
+    budget: float | None  # the swept limit or, with no sweep, the first limit that the config sets
     scores: Scores
 
 
@@ -71,12 +71,12 @@ class MethodSummary:
     mean: Scores  # over splits
     deviation: Scores  # between splits; zeros if there is one
     curves: dict[Sweep, list[Scores]]  # for each sweep: the means over splits, by rising budget
-    bill_share: float | None  # of the full bill, for 90% of the loss reduction from all products; or None
+    bill_share: float | None  # the share of the full bill that gives 90% of all products' loss reduction
 
 
 @dataclass(frozen=True)
 class ClassesFindings:
-    """The results that only a classifier's evaluation has: its verdict, each method's scores, and calibration."""
+    """The results that only a classifier's evaluation has: its conclusion, each method's scores, and calibration."""
 
     headline: Headline
     summaries: tuple[MethodSummary, ...]  # in the order in which the methods were asked for
@@ -92,7 +92,7 @@ class RivalPlays:
 
 
 class SplitSimulator:
-    """A simulator for one split, which fits a method's policy on the training records and plays the test records."""
+    """A simulator for one split: it fits a method's policy on the training records, and runs it on the test records."""
 
     def __init__(self, state: ClusteredState, test: Sample, rows: Ints, history: History) -> None:
         """`rows` locates the test records in `history`, which knows the rules and which records meet each of them."""
@@ -101,7 +101,7 @@ class SplitSimulator:
         self._planners: dict[tuple[bool, bool], PolicyPlanner] = {}
 
     def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
-        """Returns a model with the spec's policy. Set `for_any_basket` if it must score any subset of products."""
+        """Returns a model with a policy fitted for `spec`. With `for_any_basket`, it can score any set of products."""
         for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _needs_any_basket_classifier(spec))
         if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
             state = self.state.unclustered() if spec.clusters == 1 else self.state
@@ -158,7 +158,7 @@ class SplitSimulator:
 
 
 class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
-    """The evaluator of classifiers. Spark counts each split once, and all methods and budgets share those counts."""
+    """The evaluator of classifiers. All methods and budgets share the frequency tables that Spark builds per split."""
 
     default_sweeps = ("average", "max_products")
 
@@ -196,7 +196,7 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
     def test_policy(self, fitted: SplitSimulator, is_shown: bool) -> PolicyTest[RivalPlays]:
         """Returns the configured policy, with its own and the baselines' results on the split's test records."""
         spec = self.history.spec
-        policy = fitted.plan(spec, for_any_basket=is_shown)  # a model that is shown needs a full model card
+        policy = fitted.plan(spec, for_any_basket=is_shown)  # the model in the report needs a full card
         fixed = fitted.plan(methods.best_fixed_basket(spec)).model
         ways = {
             "policy": fitted.simulate(policy.model),
@@ -218,15 +218,15 @@ class ClassesEvaluator(Evaluator[SplitSimulator, RivalPlays, ClassesFindings]):
             limit = stated_limit(budget, sweep)
             is_papers_test = self.experiment.random_prices and baseline.is_papers
             if is_papers_test and must_pay(replace(spec, budget=budget)):
-                # The CATE paper's random prices are not money. A loose average budget waives the need to repay them.
+                # The CATE paper's prices are not money, so add a loose average budget: purchases need not then pay off.
                 budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
-            with suppress(BudgetError):  # a budget that `required_for` alone exceeds is left out
+            with suppress(BudgetError):  # skip a budget too small for the mandatory (`required_for`) products
                 yield MethodResult(method, split, sweep, limit, fitted.score(method, budget))
 
     def pool(
         self, plays: Sequence[RivalPlays], rows: Ints, results: Sequence[MethodResult], card: ModelCard
     ) -> PooledTests[ClassesFindings]:
-        """Returns the verdict, the method summaries and the records to audit, over the test records of all splits."""
+        """Returns the conclusion, method summaries and fairness audit data, over the test records of all splits."""
         spec, ids = self.history.spec, self.history.draws[rows]
         ways = {name: SimulationResult.joined([play.ways[name] for play in plays]) for name in plays[0].ways}
         policy = ways["policy"]
@@ -249,7 +249,6 @@ EVALUATOR = ClassesEvaluator
 
 
 def _summarise(method: str, results: Sequence[MethodResult], headline: Headline) -> MethodSummary:
-    """Returns the summary of one method's rows among the `results`."""
     by_sweep: dict[Sweep, dict[float | None, list[Scores]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         if result.method == method:
@@ -283,7 +282,10 @@ def _bill_share(curve: Sequence[Scores], headline: Headline) -> float | None:
 
 
 def _needs_any_basket_classifier(spec: Spec) -> bool:
-    """Returns whether the spec needs the classifier that scores any product subset. A zero or mean `fill` may not."""
+    """Returns whether the spec needs the classifier that is trained to score any subset of the products.
+
+    It is not needed if unbought values are filled with zero or the mean, and no choice of products uses predictions.
+    """
     by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
     blind = by_counts or spec.selector.options.get("basket") == "random"
     return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind

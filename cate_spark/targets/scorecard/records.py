@@ -1,8 +1,8 @@
-"""A history's records labelled with the incumbent's decisions, and the comparison of our decisions with those.
+"""Past records (a history) labelled with the incumbent's decisions, and the comparison of our decisions with those.
 
-The incumbent is the user's own scorecard. A record's full score is the incumbent's with all products (paid data)
-bought, and the band of that score is its decision. Rules can make a record ineligible for a product. The records are
-divided in two parts: one to fit on, and one on which to certify (test) that few decisions differ.
+The incumbent is the user's own scorecard. A record's full score is the incumbent's score with all products (paid
+data) bought. A band is a score range with one decision, such as approve. The config's rules can bar a record from a
+product. The records are split in two: one part to fit on, and one on which to certify (test) that few decisions differ.
 """
 
 from __future__ import annotations
@@ -45,14 +45,14 @@ _FEWEST_IDS = 5
 
 @dataclass(frozen=True, eq=False)
 class ScoredRecords:
-    """Records of a history, labelled with the incumbent's bands, or NO_DECISION if a rule kept a product from them."""
+    """Records labelled with the incumbent's band, or with NO_DECISION if a rule barred a product that it needs."""
 
     sample: Sample
-    rows: Ints  # where each is in the history's sample
+    rows: Ints  # each record's row index in the history's sample
 
     @classmethod
     def of(cls, history: History, encoder: Encoder, part: RowFilter | None = None) -> ScoredRecords:
-        """Returns the records of this part, without those that lack a full score with no rule to explain it."""
+        """Returns the records that `part` selects. One with no full score is dropped, unless a rule is the cause."""
         assert history.spec.bands
         sample, rows = (history.where(part) if part else history).sample(encoder)
         if part:
@@ -71,7 +71,6 @@ class ScoredRecords:
         return ScoredRecords(self.sample.take(records), self.rows[records])
 
     def with_full_score(self) -> ScoredRecords:
-        """Returns only the records that have the incumbent's full score."""
         return self.take(np.flatnonzero(self.sample.labels != NO_DECISION))
 
     def one_per_id(self) -> ScoredRecords:
@@ -79,7 +78,7 @@ class ScoredRecords:
         return self.take(np.unique(self.sample.groups))
 
     def digest(self, inputs: Flags) -> str:
-        """Returns a digest of all that the regressions depend on, if they see the columns that `inputs` flags."""
+        """Returns a hash of the data for the regressions that predict the full score. `inputs` flags their columns."""
         batch = self.sample.batch
         owners = np.array([(column.product, column.is_category) for column in batch.columns])
         optional = (
@@ -99,7 +98,7 @@ class ScoredRecords:
 def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
     """Returns the filters of the part to fit on and the part to certify on.
 
-    An id's hash decides, so its rows stay together, and `replan` finds the same parts.
+    The split is by a hash of the id, so an id's rows stay together, and the `replan` command finds the same parts.
     """
     hashes = np.unique(scramble(history.draws, _SALT))
     if len(hashes) < _FEWEST_IDS:
@@ -109,7 +108,7 @@ def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
 
 
 def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encoder:
-    """Returns the encoder with at most `max_columns` priced columns, apart from the points table's own."""
+    """Returns the encoder cut to the best `max_columns` priced columns, plus all that the scorecard itself uses."""
     spec = history.spec
     if len(spec.priced_columns) <= spec.max_columns:
         return encoder
@@ -131,7 +130,7 @@ def history_digest(history: History) -> str:
 
 
 def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...]:
-    """Returns the products that the history lacks for records that were, or may have been, ineligible for them."""
+    """Returns the index of each product that the full score needs and some (possibly) ineligible record lacks."""
     sample, rows = history.sample(encoder)
     is_unknown = np.array([f"eligible{p}" not in history.answers for p in range(len(sample.batch.held))])
     kept_out = _lacking(encoder, sample) & (history.ineligible[:, rows] | is_unknown[:, None])
@@ -139,7 +138,7 @@ def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...
 
 
 def _lacking(encoder: Encoder, sample: Sample) -> Flags:
-    """Returns which products the full score needs and each record does not hold, as [product, record]."""
+    """Returns a [product, record] mask: true where the full score needs the product and the record lacks its data."""
     return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held
 
 
@@ -174,7 +173,7 @@ class DecisionComparison:
     decided_by: Ints  # an index into DECIDED_BY, or UNDECIDED where the record got no final decision
     products: Ints  # how many were bought
     bill: Ints
-    full_products: Ints  # the same two, for the incumbent by itself
+    full_products: Ints  # `products` and `bill` again, if all that the incumbent needs is bought
     full_bill: Ints
 
     @classmethod
@@ -183,7 +182,7 @@ class DecisionComparison:
     ) -> DecisionComparison:
         """Returns the comparison of the `final` decisions. `start` is the records' state before buying."""
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
-        # Without a full score, a record is final only if no missing points could change its band, so it agrees.
+        # With no full score, we decide only if the missing data could not change the band. That counts as agreement.
         theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
         wanted = ScoreBounds.of(model.encoder).needed[:, None] | start.required
         wanted |= prices.required_for[:, theirs] & (theirs != NO_DECISION)
@@ -202,7 +201,6 @@ class DecisionComparison:
 
     @classmethod
     def joined(cls, parts: Sequence[DecisionComparison]) -> DecisionComparison:
-        """Returns the records of several splits as one comparison."""
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def buying_everything(self) -> DecisionComparison:
@@ -228,7 +226,7 @@ def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> R
 
 
 def agreement(history: History, compared: DecisionComparison, outcomes: Ints) -> Agreement:
-    """Returns the confusion tables of their bands against ours, and the spend. `outcomes` is by sampled row."""
+    """Returns the spend, and confusion tables of the incumbent's bands and ours. `outcomes` has one per sampled row."""
     spec, is_final = history.spec, compared.decided_by != UNDECIDED
     assert spec.bands
     bands, has_outcomes = len(spec.bands.labels), (outcomes != UNLABELLED).any()
