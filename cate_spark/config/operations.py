@@ -17,17 +17,17 @@ Positive = Annotated[float, Range(gt=0)]
 
 @dataclass(frozen=True)
 class TextFormat:
-    """How text tables are written. A config has these keys at its top level."""
+    """The format of text tables, such as CSV files. A config has these keys at its top level."""
 
     encoding: Annotated[str, "encoding"] = "utf-8"  # The encoding of a file with no byte-order mark.
-    decimal: Annotated[str | None, "decimal mark"] = None  # Without it, each file's numbers show the mark.
+    decimal: Annotated[str | None, "decimal mark"] = None  # "." or ",". If unset, it is inferred per file.
     date_format: Annotated[str | None, "date format"] = None  # How dates are written, such as DD/MM/YYYY.
-    escape: Annotated[str | None, "character"] = None  # The sign before a quote or delimiter inside a cell.
+    escape: Annotated[str | None, "character"] = None  # What escapes a quote or delimiter inside a cell.
 
 
 @dataclass(frozen=True)
 class Orders:
-    """How orders to vendors are followed from night to night."""
+    """How orders to vendors are tracked from night to night."""
 
     review_days: Days = 30  # The period over which a record's spend, rounds of orders and fees add up.
     pending_days: Days = 7  # How long an order waits for its answer.
@@ -60,7 +60,7 @@ class Gates:
 
 @dataclass(frozen=True)
 class Explore:
-    """The random purchases that give later training an unbiased sample."""
+    """Exploration: buying every product for a random share of records, to give later training an unbiased sample."""
 
     share: Share  # The share of the records that buy everything.
 
@@ -69,7 +69,7 @@ class Explore:
 class Controls:
     """The settings that limit what may be ordered. A model stores them, so they apply if a config omits them."""
 
-    nightly_cap: Annotated[Money | None, At("budget.nightly")] = None  # The most to order on one date.
+    nightly_cap: Annotated[Money | None, At("budget.nightly")] = None  # The most to spend on one date.
     orders: Orders = Orders()
     rules: dict[str, Rule] = field(default_factory=dict)  # Each product's rule.
 

@@ -92,7 +92,7 @@ class _Constructor(SafeConstructor):
 
 
 def _unless_respelt(construct: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a constructor that gives the text itself where its number would be printed differently."""
+    """Returns a YAML constructor that keeps a number as text if parsing would change its spelling, as for `007`."""
     return lambda self, node: value if str(value := construct(self, node)) == node.value else node.value
 
 
@@ -180,7 +180,7 @@ def _with_entry(section: dict[str, Any], name: str, value: Any, dotted: str) -> 
 
 
 def _value(text: str, where: str) -> Any:
-    """Returns an override's value. What YAML cannot read is text, as the shell takes the quotes off a value."""
+    """Returns an override's value. Unquoted invalid YAML is taken as text, since the shell strips quotes."""
     try:
         return _parse_yaml(text, where)
     except ConfigError:
@@ -190,7 +190,7 @@ def _value(text: str, where: str) -> Any:
 
 
 def _section(key: str, value: Any) -> dict[str, Any]:
-    """Returns a key's value as a section, which is empty if the value is of another kind."""
+    """Returns a key's value as a dict, with shorthand such as `selector: cate` expanded. Other values give {}."""
     section = written_out(key, value)
     return section if isinstance(section, dict) else {}
 

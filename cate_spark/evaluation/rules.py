@@ -21,7 +21,7 @@ from cate_spark.spark.tables import Source
 
 @dataclass(frozen=True)
 class HistoryRules:
-    """The rules that can be applied to a history, with notes for the user on all of them."""
+    """The rules that can be applied to a history, with notes for the user on what was and was not applied."""
 
     applied: Mapping[int, Rule] = field(default_factory=dict)  # by product
     conditions: Mapping[str, str] = field(default_factory=dict)  # all SQL, applied or not, by config key
@@ -42,7 +42,7 @@ NO_RULES = HistoryRules()
 
 
 def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> HistoryRules:
-    """Returns the rules without the conditions on columns that the history lacks. Invalid SQL is refused."""
+    """Returns the rules, dropping each condition that reads a column the history lacks. Raises on invalid SQL."""
     applied, conditions, keys, notes = {}, {}, [], []
     for product, rule in rules.items():
         if product >= len(spec.products):  # a backup vendor, whose data the history already holds

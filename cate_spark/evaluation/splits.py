@@ -60,7 +60,7 @@ def out_of_time(history: History, column: str, count: int, test_share: float, ga
         return (to_days if is_date else to_numbers)(cells[column])[0]
 
     def period(start: float, end: float) -> Split:
-        # An id with rows on both sides keeps those of one side, chosen at random.
+        # An id with both training and test rows keeps only one of the two sets, chosen at random.
         in_period = (sampled >= start) & (sampled < end)
         shared = np.intersect1d(history.draws[sampled < start], history.draws[in_period])
         is_tested = scramble(shared, 0) < 0.5
@@ -126,7 +126,7 @@ def _stratified(history: History, number: int, test_share: float) -> Split:
 
 
 def _period_starts(times: Floats, weights: Floats, count: int, test_share: float) -> list[float]:
-    """Returns the first of the `times` in each test period. Periods are as equal as can be, and no date is split."""
+    """Returns each test period's start time. Periods have near-equal total weight, and no date is split."""
     dates, date_of = np.unique(times, return_inverse=True)
     share_before = np.cumsum(np.bincount(date_of, weights))[:-1] / weights.sum()
     wanted = 1 - test_share * np.arange(count, 0, -1) / count
@@ -136,7 +136,7 @@ def _period_starts(times: Floats, weights: Floats, count: int, test_share: float
 
 
 def _check_classes(history: History, splits: tuple[Split, ...], fix: str) -> None:
-    """Raises a DataError if a split lacks a class to train on, or has only one to test."""
+    """Raises a DataError if a split's training rows lack a class, or its test rows have fewer than two classes."""
     label = history.spec.label
     for split in splits if len(history.classes) > 1 else ():
         trained = np.unique(history.labels[split.trains(history.cells, history.draws)])

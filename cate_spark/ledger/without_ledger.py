@@ -1,6 +1,6 @@
-"""Scoring without a ledger of earlier orders: a model with its rules, as `load` and CateModel both use it.
+"""Scoring without a ledger of earlier orders: the code shared by the Python API's `load` and CateModel.
 
-The rules are the config's. They say for whom a data product may or must be bought, and when its data is stale.
+The config's rules say for whom a product (paid data) may or must be bought, and when its data is too old to use.
 """
 
 from __future__ import annotations
@@ -49,19 +49,19 @@ class ModelWithRules:
         return numbered_rules(self.controls.rules, self.model.spec)
 
     @cached_property
-    def conditions(self) -> dict[str, Condition]:  # the rules' parsed SQL conditions, by alias
+    def conditions(self) -> dict[str, Condition]:  # the rules' parsed SQL conditions, by name
         return {alias: Condition(sql, self.columns) for alias, sql in rule_conditions(self.rules).items()}
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        """The table's spelling of each column that is read, by the name under which `decide` expects its cells."""
+        """A map from each column name that `decide` expects to the table's spelling, such as {'income': 'INCOME'}."""
         spec = self.model.spec
         own = [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, self.rules)]
         in_rules = {name: name for condition in self.conditions.values() for name in condition.names}
         return in_rules | match_names(own, self.columns)
 
     def decide(self, cells: Cells, row_errors: RowErrors) -> Decisions:
-        """Returns each readable record's prediction and products to buy. `row_errors` gets why the others failed."""
+        """Returns each readable record's prediction and products to buy. Unreadable ones are noted in `row_errors`."""
         spec, size = self.model.spec, len(row_errors.refused)
         batch, _ = self.model.encoder.encode(cells, row_errors=row_errors)
         held, max_age = batch.answered.copy(), max_ages(spec, self.rules)
@@ -80,7 +80,7 @@ class ModelWithRules:
         return decide(self.model, batch, state)
 
     def plan_columns(self, decisions: Decisions, deferred: Flags) -> dict[str, pa.Array]:
-        """Returns the columns of `plans/`, with a row per wanted product. `deferred` flags records over the cap."""
+        """Returns the `plans/` table's columns, a row per product to buy. `deferred` flags records over a spend cap."""
         lines, columns = decisions.lines, plan_columns(self.model, decisions)
         waits = deferred[lines.record] & lines.is_order
         return columns | {

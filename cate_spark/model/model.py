@@ -1,7 +1,8 @@
 """A trained model, which holds all that scoring needs and nothing else, and the decisions that it makes.
 
 A product is a set of priced columns, and a no-hit is a purchase of one that returned no data. The "orderables" are the
-products and then their backup sources. A band is a decision, such as approve, that a range of scores leads to.
+products and then their backup sources. A band is a decision, such as approve, that a range of scores leads to. A model
+that imitates the user's scorecard has a certificate: a bound on how often its decisions differ from the scorecard's.
 """
 
 from __future__ import annotations
@@ -30,15 +31,15 @@ class Model:
     """A trained model: a policy that says what to buy, and a classifier that scores a record on what it has bought."""
 
     encoder: Encoder
-    classes: Classes  # the label's or, if the model imitates the user's scorecard, that scorecard's bands
+    classes: Classes  # the label's classes or, if the model imitates a scorecard, that scorecard's bands
     clustering: Clustering
     policy: Policy
     classifier: Classifier  # scores with any subset of the products
-    plan_classifier: Classifier | None  # with `fill: zero` or `mean`, for records that bought just as planned
+    plan_classifier: Classifier | None  # with `fill: zero` or `mean`: scores records that followed the policy
     history_bins: Ints  # coarse bin counts of all columns side by side, the baseline for drift
-    no_hit_rates: Floats  # [product], in history; zero where there were too few no-hits to learn from
+    no_hit_rates: Floats  # [product], in training; zero where there were too few no-hits to learn from
     controls: Controls = field(default_factory=Controls)
-    certificate_failed: bool = False  # it disagreed too often with that scorecard, so no estimate decides
+    certificate_failed: bool = False  # the bound was broken, so estimated scores may no longer decide
 
     @property
     def spec(self) -> Spec:
@@ -49,7 +50,7 @@ class Model:
         return Prices.of(self.spec)
 
     def unfamiliar_no_hits(self, batch: EncodedBatch) -> Flags:
-        """Returns the no-hits of products that had too few in history to learn from, as [product, record]."""
+        """Returns a [product, record] mask of no-hits, for products with too few no-hits in training to learn from."""
         return batch.without_data & (self.no_hit_rates == 0)[:, None]
 
 
@@ -63,11 +64,11 @@ class Decisions:
     decided_by: Ints  # [record]: a code for what the decision rests on, or UNDECIDED
     status: Ints  # [record]: an index into STATUSES
     gain: Floats  # [record]: the expected reduction in loss from what the record wants next
-    held: Flags  # [product, record]
-    answered: Flags  # [orderable, record]
+    held: Flags  # [product, record]: whether the record has bought the product
+    answered: Flags  # [orderable, record]: whether that source has answered, with data or a no-hit
     lines: PlanLines  # one for each product that a record wants and does not hold
     batch: EncodedBatch
-    shown: Flags  # [product, record]: the products that `outputs` rest on
+    shown: Flags  # [product, record]: the products whose data `outputs` were computed from
     as_planned: Flags  # [record]: whether the model's `plan_classifier` gave the outputs
 
     @cached_property

@@ -1,8 +1,8 @@
 """The merging of a record's cells from three sources: an earlier night, tonight's table, and the vendors' files.
 
-Carried cells are kept from an earlier night, incoming cells are tonight's table's, and supplied cells come from a
-vendor's file. A data product's status is hit (the vendor had data) or no_hit. A backup is a product that fills the same
-columns as its primary product, and is bought when that one fails.
+Cells are Arrow arrays by column name. Carried cells were kept from an earlier night, incoming cells come from tonight's
+table, and supplied cells come from a vendor's file. A product (paid data) has the status hit (the vendor had data) or
+no_hit. A backup is a product that provides the same columns as its primary product, and is bought if the primary fails.
 """
 
 from __future__ import annotations
@@ -67,14 +67,14 @@ class CellMerger:
         return set(self.encoder.spec.priced_columns).union(self.encoder.spec.observed) - others
 
     def _replaces(self, name: str, cells: pa.Array, answered: Flags) -> Flags:
-        """Returns which incoming cells replace carried ones. The text `None` is a category if its product has data."""
+        """Returns which incoming cells replace carried ones. The category `None` does if its product has an answer."""
         column = next((each for each in self.encoder.columns if each.name == name and each.is_category), None)
         if not column:
             return has_content(cells) if pa.types.is_nested(cells.type) else has_value(cells)
         return has_value(cells) | (is_filled(cells) & (column.product < 0 or answered[column.product]))
 
     def _with_current_names(self, cells: Cells) -> dict[str, pa.Array]:
-        """Returns carried cells under tonight's spelling of each column, and tonight's name of each product."""
+        """Returns the carried cells, with their columns renamed to match tonight's spellings and product names."""
         ends = "status", "as_of"
         renamed = {f"{old}_{end}": f"{new}_{end}" for old, new in self.renamed.items() for end in ends}
         spellings = {name_key(name): name for name in self.names}
@@ -82,7 +82,7 @@ class CellMerger:
         return {spellings.get(name_key(name), name): own for name, own in columns}
 
     def _with_supplied(self, older: Cells, supplied: Cells) -> Cells:
-        """Returns the `older` cells, with all of a product's cells replaced by a vendor's row, even by its nulls."""
+        """Returns `older` with the vendors' rows applied. A row replaces all its product's cells, even with nulls."""
         spec, cells = self.encoder.spec, dict(older)
         status_columns, dates = spec.marker_columns("status"), spec.marker_columns("as_of")
 
@@ -129,12 +129,12 @@ def supplied_cells(spec: Spec, answers: pa.Table, match: Match, size: int) -> Ce
 
 
 def credit_backups(spec: Spec, cells: Cells, table: OrderTable, answers: Answers, size: int) -> Cells:
-    """Returns the cells with a backup's status set to hit where it was ordered and data came with no hit status."""
+    """Returns the cells, marking an ordered backup as hit where its columns have data but no source is marked hit."""
     if not (spec.backups and (table.product >= len(spec.products)).any()):
         return cells
     cells, names, nothing = dict(cells), spec.marker_columns("status"), pa.nulls(size, pa.string())
     outcome = np.maximum(table.state, answers.event_by_order(len(table)))
-    # The latest period first, then a hit, then the latest order.
+    # If several sources were ordered, credit the one in the latest review period, then a hit, then the latest order.
     precedence = (2 * table.period.astype(np.int64) + (outcome == HIT)) << 32 | np.arange(len(table))
     claims = np.append(np.where(outcome == NO_HIT, NONE, precedence), NONE)
     claims = claims[table.latest((len(spec.orderable), size))]

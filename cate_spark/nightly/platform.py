@@ -1,6 +1,6 @@
 """`Platform`, through which the nightly job opens its input tables and gets a runner, with or without Spark.
 
-A night (one run of that job) splits its records into buckets by the hash of their ids. A runner executes work on them.
+A night (one run of that job) splits its records into buckets by the hash of their ids. A runner runs a task on each.
 """
 
 from __future__ import annotations
@@ -49,11 +49,11 @@ class Platform:
         return cls(spark, int(setting), 1 if is_connect(spark) else spark.sparkContext.defaultParallelism)
 
     def pinned(self, location: str) -> str:
-        """Returns the location, at its current snapshot if it is a catalog table that has snapshots."""
+        """Returns the location, adding `VERSION AS OF <current snapshot>` for an unpinned Delta or Iceberg table."""
         return pinned(self.spark, location) if self.spark else location
 
     def fingerprint(self, location: str) -> dict[str, Any]:
-        """Returns a description of the input with a `digest` of it, by which a repeated run is recognised."""
+        """Returns the table's `location`, `files`, `bytes` and `digest`. The digest lets a rerun be recognised."""
         return fingerprint(self.spark, location) if self.spark else fingerprint_files(location)
 
     def open_table(self, location: str, expected: Sequence[str], text: TextFormat) -> InputTable:

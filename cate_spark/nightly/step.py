@@ -3,7 +3,8 @@
 This step is a pure function. It works on a batch at a time for speed, but no record's outcome depends on another's. To
 settle earlier orders is to apply the vendors' answers and tonight's expiries. With `orders.carry_open`, a record that
 is not final is carried: it is kept with its cells until the next night. An explored record is one chosen at random to
-buy everything, which tests the model's certificate (its bound on errors). The rules say who may or must buy what.
+buy every product (paid data). That tests the certificate: a bound on how often the model's decision differs from that
+of the user's scorecard with all data. The config's rules say who may or must buy what. A no-hit is an empty answer.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ _EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids'
 
 @dataclass(frozen=True, eq=False)
 class StepResult:
-    """The outcome of the step for a batch of records. `decisions` and `state` are only of those that were `scored`."""
+    """The outcome of the step for a batch of records. `decisions` and `state` cover only the `scored` records."""
 
     facts: Facts
     match: Match
@@ -49,7 +50,7 @@ class StepResult:
     carry: CarryStatus
     is_present: Flags  # incoming or carried
     row_errors: RowErrors
-    rule_answers: Mapping[str, Flags]  # which records meet each of the rules' conditions, by its alias
+    rule_answers: Mapping[str, Flags]  # which records meet each of the rules' conditions, by condition name
     fresh: EncodedBatch  # every record, without its stale data
     scored: Ints  # the records that are present and were not rejected
     state: RecordState
@@ -57,8 +58,8 @@ class StepResult:
     decisions: Decisions
     settlement: Settlement
     line_orders: OrderTable  # an order for each product that a record wants, before any cap on spend
-    compared: int  # how many explored records have just tested the certificate
-    wrongly_given: Ints  # the wrong score bands that they would have got without being explored
+    compared: int  # how many explored records were checked against the scorecard in this step
+    wrongly_given: Ints  # the wrong decisions that they would have got under the normal policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ class RecordStep:
     rules: Mapping[int, Rule]  # by product
     conditions: RuleConditions
     changes: ProductChanges
-    merger: CellMerger | None  # with vendor files or carried records
+    merger: CellMerger | None  # needed only if there are vendor files or carried records
     has_responses: bool
 
     def run(self, facts: Facts) -> StepResult:
@@ -92,7 +93,7 @@ class RecordStep:
         rule_answers |= facts.spark_conditions
         state, exploration = self._record_state(facts, settlement, batch, rule_answers)
         fresh = without_stale_data(spec, batch, held, is_stale=(held != delivery.present).any())
-        # The ledger alone tells of a no-hit that came as a response.
+        # A no-hit that was reported as a response to an order shows only in the ledger of orders, not in the cells.
         batch = fresh.with_answers(spec, state.held, fresh.answered_no_hit | (state.held & ~held))
 
         scored, scored_state = np.flatnonzero(~row_errors.refused), state
@@ -178,7 +179,7 @@ class RecordStep:
     def _test_certificate(
         self, orders: OrderTable, decisions: Decisions, scored: Ints, explored: Flags
     ) -> tuple[Ints, Ints]:
-        """Returns the explored records that have just got their full score, and the wrong bands (see StepResult)."""
+        """Returns the explored records newly checked against the scorecard, and `StepResult.wrongly_given`."""
         if not (self.model.spec.bounds and explored.any()):
             return scored[:0], scored[:0]
         is_new = explored & np.isin(scored, orders.record[orders.explored == 1])
@@ -188,7 +189,7 @@ class RecordStep:
 
 @dataclass(frozen=True, eq=False)
 class CarryStatus:
-    """Which records of a batch were carried, and since when. With `carry_open` off, they stay until they close."""
+    """Which records were carried, and since when. Turning `carry_open` off does not drop those already carried."""
 
     terms: Orders
     was_carried: Flags
@@ -197,7 +198,7 @@ class CarryStatus:
 
     @classmethod
     def of(cls, terms: Orders, today: int, arrived: pa.Array, is_incoming: Flags) -> CarryStatus:
-        """Returns the status on this day. A record that is sent again once its time is up arrives anew."""
+        """Returns the status on this day. A record that is sent again once its time is up counts as arriving today."""
         days = arrived.view(pa.int32()).fill_null(today).to_numpy()
         is_over = today - days >= terms.review_days
         was_carried = arrived.is_valid().to_numpy(zero_copy_only=False)
@@ -231,7 +232,7 @@ def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
 
 
 def _held_cells(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: Ints) -> Cells:
-    """Returns the cells of these records with a status for each product that has an answer, and no other's cells."""
+    """Returns these records' cells, with a status for each answered product, and nulls where a product has no data."""
     answered, no_hit = batch.answered.take(records, axis=1), batch.answered_no_hit.take(records, axis=1)
     has_data = (batch.held & ~batch.no_hit).take(records, axis=1)
     shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}

@@ -1,8 +1,8 @@
 """The policy, which says what data to buy for whom. Training produces one, and `decide` applies it.
 
 A policy has a plan for each cluster of records, and a plan is a small tree. A node sends a record down a branch, which
-ranks its choices. A choice is a basket to buy: a set of products, each of which is a set of priced columns. A gain is
-the expected reduction in loss, exposure is a record's amount at stake, and spend is in millionths of the currency.
+lists choices, best first. A choice is a basket to buy: a set of products (groups of priced columns). A gain is the
+expected reduction in loss, exposure is a record's amount at stake, and spend is in millionths of the currency.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Node:
-    """A split. A record takes branch i when i of the `edges` lie below its score, its exposure, or its own price.
+    """A split. A record takes branch i when i of the `edges` lie below the value that `router` names.
 
     The score uses only the free columns and the baskets on the path here, even if the record has bought more.
     """
@@ -81,12 +81,12 @@ class Node:
     router: Literal["everyone", "score", "exposure", "price"] = "everyone"
     edges: tuple[float, ...] = ()
     product: int | None = None  # with the router "price", the product whose price is compared
-    expected_prices: tuple[int, ...] = ()  # [product], of the records that come here, if prices vary
+    expected_prices: tuple[int, ...] = ()  # [product], for records reaching this node, if prices vary
 
 
 @dataclass(frozen=True)
 class Branch:
-    """A ranked list of choices. A later one serves when those before it are not allowed, and last comes "stop"."""
+    """A ranked list of choices. A record takes the first one that is allowed for it, or stops buying if none is."""
 
     choices: tuple[Choice, ...] = ()
     share: float = 1.0  # of the plan's training records that came this way
@@ -94,7 +94,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Choice:
-    """A basket to buy. Once it is held, the record goes on to node `then` of the same plan, or stops."""
+    """A basket to buy. Once its data has arrived, the record goes on to node `then` of the same plan, or stops."""
 
     basket: Basket
     gain: float  # expected, in the policy's unit, per record (per unit of exposure, where there is one)
@@ -161,7 +161,7 @@ class FlatPolicy:
 
 
 def by_basket(held: Flags) -> Iterator[tuple[Basket, Ints]]:
-    """Yields each basket that occurs in a table of [product, record], with the records that hold just that."""
+    """Yields each distinct basket in the [product, record] mask, and the indices of the records with exactly it."""
     patterns, pattern_of = distinct_columns(held)
     for number, pattern in enumerate(patterns):
         yield tuple(np.flatnonzero(pattern).tolist()), np.flatnonzero(pattern_of == number)

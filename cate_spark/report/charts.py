@@ -14,12 +14,10 @@ _PIXELS_PER_TICK = 60
 
 @dataclass(frozen=True)
 class Series:
-    """One line of a chart."""
-
     name: str
     points: Sequence[Point]
     style: str  # CSS classes: a colour, and `guide` for a dashed line with no dots
-    intervals: Sequence[tuple[float, float, float]] = ()  # x, and the least and most y
+    intervals: Sequence[tuple[float, float, float]] = ()  # error bars, each as (x, low y, high y)
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def line_chart(
 ) -> Chart:
     """Returns a chart of the series' finite points. `style` is the ticks' format: `f` or `%`.
 
-    The y axis spans at least `least_span` of its values' size, so that noise does not look like a trend.
+    The y axis spans at least `least_span` times the values' midpoint, so that noise does not look like a trend.
     """
     finite = list(map(_finite_only, series))
     x_values = [x for each in finite for x, _ in each.points] or [0]

@@ -1,8 +1,8 @@
 """Boosted trees as a `Forest` of nodes, the choice of the kernel that scores them, and their Shapley values.
 
-Trees read codes: the bin of each value, or NOT_BOUGHT where the record does not hold the column's product (a set of
-priced columns). One kernel uses NumPy and the other numba, and they agree to the last bit. A Shapley value says how far
-a column moves a record's output from that of the reference applicants, the comparison group for reason codes.
+Trees read codes: the bin of each value, or NOT_BOUGHT where the column's product (a set of priced columns) was not
+bought. `held` flags bought products, as [product, record]. The NumPy and numba kernels agree to the last bit. A Shapley
+value is how far a column moves a record's output from that of the reference applicants, who are used for reason codes.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ MAX_LEAVES = 32
 _MOST_CODES_IN_A_WORD, _FEWEST_FOR_TWINS = 8, 256
 _WORTH_COMPILING = 200_000_000  # records times trees; NumPy takes as long over them as numba does to start
 _CACHED_CELLS = 16_000_000  # the most in all the cached Shapley tables together
-# A Shapley value is an integral over the chance that each other column is the record's. These are Gauss's points.
+# Gauss quadrature nodes. A Shapley value integrates over the chance that each other column takes the record's value.
 _CHANCES = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
 _TINY = 1e-9
 
@@ -48,7 +48,7 @@ KernelKind = Callable[[Splits, Floats, int], TreeKernel]
 class Forest:
     """Boosted trees, as arrays of all their nodes. A split sends a set of codes left, which may include NOT_BOUGHT."""
 
-    roots: Ints  # [tree]; the trees take the outputs in turn
+    roots: Ints  # [tree]; each tree's root node. Tree t adds to output t % outputs
     column: Ints  # [node], or LEAF
     goes_left: Codes  # [node, 32]: one bit per code, in the order of np.packbits
     left: Ints
@@ -58,7 +58,7 @@ class Forest:
 
     @classmethod
     def constant(cls, value: Floats) -> Forest:
-        """Returns a forest of one empty leaf, which always gives this value."""
+        """Returns a forest that always gives `value`: its baseline, plus a single leaf of zero."""
         node = np.zeros(1, np.int32)
         return cls(node, node + LEAF, np.zeros((1, 32), np.uint8), node, node, np.zeros(1), value)
 
@@ -80,7 +80,7 @@ class Forest:
         return np.array([np.bincount(*each, 256) for each in zip(batch.codes, weights, strict=True)])
 
     def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
-        """Returns each column's effect as [record, column], against applicants with the `reference` shares."""
+        """Returns Shapley values as [record, column]. `reference` is what `summarise` gives for the reference group."""
         contributions, used = np.zeros((len(batch), len(batch.columns))), self._used_columns
         if len(used):
             if (key := hash(reference.tobytes())) not in self._explainers:
@@ -94,9 +94,9 @@ class Forest:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _twins(self, batch: EncodedBatch, held: Flags) -> Ints:
-        """Returns each record's twin: a record with the same codes, or itself. Only the twins need be scored.
+        """Returns the index of each record's twin: one with the same codes, or itself. Only the twins need be scored.
 
-        Records that hold nothing differ only in their free columns, and often there are few of those.
+        Records with no bought products differ only in their free columns, and there are often few such columns.
         """
         twin = np.arange(len(batch))
         free = [column for column in self._used_columns if batch.columns[column].product == FREE]
@@ -126,7 +126,6 @@ class Forest:
 
     @cached_property
     def _kernels(self) -> dict[KernelKind, TreeKernel]:
-        """The kernels that have been built for this forest. They are never stored."""
         return {}
 
     @cached_property
@@ -192,9 +191,9 @@ def compiled_kernel() -> KernelKind | None:
 class LeafContributions:
     """An explainer that gives one forest's approximate Shapley values, against one set of reference applicants.
 
-    Exact TreeSHAP visits every leaf for every record. Here each leaf has the Shapley values that a record in it can
-    expect, worked out once for each set of bought columns. A second table corrects each column for the record's own
-    code. So explaining a record takes one look-up a tree and one a column. Columns are taken to be independent.
+    Exact TreeSHAP visits every leaf for every record. Here one table stores the expected Shapley values of a record
+    in each leaf, computed once per set of bought columns. A second table corrects each column for the record's own
+    code. So explaining a record takes one look-up per tree and one per column. Columns are taken to be independent.
     """
 
     def __init__(self, splits: Splits, values: Floats, reference: Floats) -> None:
@@ -222,7 +221,7 @@ class LeafContributions:
         return sums
 
     def _new_tables(self, hidden: tuple[bool, ...]) -> tuple[np.ndarray, Floats]:
-        """Returns the values as [tree, leaf, column], and their corrections as [column, code]."""
+        """Returns Shapley values as [tree, leaf, column] and corrections as [column, code], given unbought columns."""
         by_leaf, by_code = np.zeros(self._shape, np.float32), np.zeros((self._columns, 256))
         for own, tree in zip(by_leaf, self._trees, strict=True):
             own[:, tree.columns], corrections = tree.tables(np.array(hidden)[tree.columns])
@@ -243,7 +242,7 @@ class _Tree:
         self._own = (both / self._reference.transpose(0, 2, 1).clip(_TINY**2)).astype(np.float32)
 
     def tables(self, hidden: Flags) -> tuple[Floats, Floats]:
-        """Returns Shapley values as [leaf, column] and corrections as [column, code], if `hidden` is not bought."""
+        """Returns Shapley values as [leaf, column] and corrections as [column, code]. `hidden` columns are unbought."""
         allowed, shown = np.unpackbits(self._allowed, axis=2), ~hidden
         values = self._values * allowed[hidden, :, NOT_BOUGHT].all(axis=0)
         own, reference = self._own[shown], self._reference[shown]
@@ -262,7 +261,7 @@ def _of_others(chances: Floats) -> Floats:
 
 
 def _paths(splits: Splits, tree: int) -> tuple[Ints, Flags]:
-    """Returns the tree's columns, and whether the way to a leaf lets a code pass, as [column, leaf, code]."""
+    """Returns the tree's columns, and whether the path to each leaf admits each code, as [column, leaf, code]."""
     columns, places = np.unique(splits.column[:, tree], return_inverse=True)
     allowed = np.ones((len(columns), len(places) + 1, 256), bool)
     steps = zip(places, splits.parent[:, tree], splits.moving[:, tree], strict=True)

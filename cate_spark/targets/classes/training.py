@@ -1,8 +1,9 @@
 """The training of a model that predicts classes, and the check that a new version may replace the live one.
 
-A basket is a set of products (paid data), and a policy says which baskets are bought for whom. The check reads the
-out-of-fold figures on each version's model card. Scoring the live version on the new history would mislead: it looks
-too good on the rows that it was trained on, and as bad as the new version where labels are broken.
+A basket is a set of products (paid data), and a policy says which baskets are bought for whom. The history is the table
+of labelled past records, and a selector is the algorithm that picks the baskets. The check compares the out-of-fold
+figures on the two versions' model cards. Scoring the live version on the new history would mislead: it would look too
+good on the rows that it was trained on, and as bad as the new version where labels are broken.
 """
 
 from __future__ import annotations
@@ -45,14 +46,14 @@ from cate_spark.training.trainer import Measurements, PlannedModel, Trainer
 
 _STANDARD_ERRORS = 3  # a smaller difference may be chance
 _CHANCE_AUC = 0.5
-_AUC_MARGIN = 0.03  # a smaller fall does not matter
-_AUC_RISK = 0.1  # the fall that a small history must rule out
+_AUC_MARGIN = 0.03  # a smaller fall in AUC does not matter
+_AUC_RISK = 0.1  # a version trained on far fewer rows must rule out a fall in AUC of this size
 
 log = logging.getLogger(__name__)
 
 
 class ClassesTrainer(Trainer[ClusteredState]):
-    """The trainer of one classifier that scores with any subset of products, and of the policy that buys for it."""
+    """The trainer of one classifier that scores with any subset of products, and of the purchase policy."""
 
     def check_history(self, history: History, encoder: Encoder, gates: Gates) -> list[str]:
         """Raises if the history cannot be trained on, and otherwise returns caveats about it, as sentences."""
@@ -80,7 +81,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return replace(planned, model=model, reference=reference)
 
     def measure(self, state: ClusteredState, planned: PlannedModel) -> Measurements:
-        """Returns the card's figures, for which each record is scored by the classifier that left its fold out."""
+        """Returns the model card's figures, such as spend and AUC, computed from out-of-fold predictions."""
         model, sample, out_of_fold = planned.model, state.sample, state.out_of_fold()
 
         def predictions_on(records: Sample) -> OutOfFoldPredictions:
@@ -127,7 +128,7 @@ class ClassesTrainer(Trainer[ClusteredState]):
         return state.replan_cache()
 
     def worse_predictions(self, new: ModelBundle, live: ModelBundle, history: History | None) -> str | None:
-        """Returns why the new AUC is too low, or None. `history` widens its error for weights and repeated ids."""
+        """Returns why the new AUC is too low, or None. With `history`, standard errors allow for the design effect."""
         worse = worse_ranking(new, live)
         if worse and history:
             return worse_ranking(new, live, history.sample(new.model.encoder)[0].design_effect)
@@ -147,7 +148,7 @@ TRAINER = ClassesTrainer
 
 
 def check_classes(spec: Spec, classes: Classes) -> None:
-    """Raises a ConfigError if a key or the selector cannot work with this number of classes."""
+    """Raises a ConfigError if `reasons`, `monotone` or the selector cannot work with this number of classes."""
     for key in ("reasons", "monotone"):
         if getattr(spec, key) and len(classes) > 2:
             raise ConfigError(
@@ -159,7 +160,7 @@ def check_classes(spec: Spec, classes: Classes) -> None:
 
 
 def _quality(model: Model, simulation: Simulation, result: SimulationResult) -> Quality:
-    """Returns what one way of buying spends, and how well it predicts."""
+    """Returns the mean spend, AUC and losses of one simulation, such as that of buying everything."""
     sample = simulation.sample
     rankings = [
         discrimination(sample.labels == c, result.probabilities[:, c], result.holder_weights)
@@ -229,7 +230,7 @@ def worse_ranking(new: ModelBundle, live: ModelBundle, design_effect: float = 1.
             f"The new version predicts worse than the live one, and has too few rows to rule out that it is much "
             f"worse: with every product bought, {figures('everything')}. {rows_sentence(new, live)}"
         )
-    # With one selector, two policies differ by the luck of their samples. Another selector may buy the wrong things.
+    # Two policies from the same selector differ by sampling noise, but a different selector may buy the wrong things.
     spec, live_spec = new.model.spec, live.model.spec
     is_rival = spec.selector != live_spec.selector and spec.spending_terms() == live_spec.spending_terms()
     is_no_cheaper = new.model.policy.spend >= (1 - BILL_MARGIN) * live.model.policy.spend
@@ -239,7 +240,7 @@ def worse_ranking(new: ModelBundle, live: ModelBundle, design_effect: float = 1.
 
 
 def may_repay_higher_bill(new: ModelBundle, live: ModelBundle) -> bool:
-    """Returns whether the new spend plus decision loss is not clearly higher or, with no costs, the AUC is higher."""
+    """Returns True unless spend plus decision loss clearly rises. With no decision loss, returns whether AUC rises."""
     ours, theirs = new.card.quality["policy"], live.card.quality["policy"]
     if ours.decision_loss is None or theirs.decision_loss is None:
         return (ours.auc or 0) > (theirs.auc or 0)
@@ -248,7 +249,6 @@ def may_repay_higher_bill(new: ModelBundle, live: ModelBundle) -> bool:
 
 
 def sampled_class_sizes(card: ModelCard) -> Ints:
-    """Returns the number of sampled records in each class."""
     return class_quotas(np.array(card.rows.by_class), card.rows.sampled)
 
 
