@@ -20,7 +20,7 @@ UNLABELLED = -1
 MAX_CLASSES = 20
 
 _OPPOSITES = ({"yes", "no"}, {"y", "n"}, {"t", "f"}, {"good", "bad"}, {"+", "-"})
-_LEAST_AUC, _STANDARD_ERRORS = 0.55, 3.0  # that a score must reach for its direction to be clear
+_LEAST_AUC, _STANDARD_ERRORS = 0.55, 3.0  # an AUC must pass both for a score's direction to be clear
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,12 @@ class Classes:
 
     names: tuple[str, ...]
     positive: tuple[str, ...] = ()
-    kept: tuple[str, ...] = ()  # the words for "missing" that are outcomes here, as None beside Minor
+    kept: tuple[str, ...] = ()  # words such as "None" that usually mean missing, but are outcomes here
     exact: bool = False  # whether values are compared as exact text
 
     @classmethod
     def fit(cls, spec: Spec, values: pa.Array, counts: Sequence[int] | None = None) -> Classes:
-        """Returns the classes among these values of the label, and raises a DataError if they cannot be learnt.
-
-        `counts` says how many rows have each value, by default one.
-        """
+        """Returns the classes in `values`, which occur `counts` times (default 1). Raises a DataError if unusable."""
         exact = spec.label in spec.exact_text
         positive = tuple(level_key(value, exact) for value in spec.positive)
         found = label_spellings(values, positive, exact)
@@ -112,7 +109,7 @@ class Classes:
         return {level_key(name, self.exact): number for number, name in enumerate(self.names)}
 
 
-ONE_CLASS = Classes(("all",))  # of a history whose label is not learnt, and which is thus sampled uniformly
+ONE_CLASS = Classes(("all",))  # used when no label is learnt, so that all records are sampled uniformly
 
 
 def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], rows: int) -> Ints:
@@ -123,8 +120,8 @@ def read_labels(spec: Spec, classes: Classes, cells: Mapping[str, pa.Array], row
 def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool = False) -> dict[str, str]:
     """Returns the label's outcomes as a sorted map from canonical key to spelling, without `NA`, `?` and the like.
 
-    `None` counts as an outcome beside words such as Minor and Serious, but not beside numbers, or yes and no. `-`
-    counts beside `+`. With `exact`, every spelling counts.
+    The text `None` is an outcome if the other values are words such as Minor and Serious, but not if they are numbers,
+    or yes and no. `-` is an outcome if `+` is one. With `exact`, every spelling counts.
     """
     found = to_levels(cells, exact)
     spellings = dict(sorted(zip(found.keys, found.spellings, strict=True)))
@@ -139,7 +136,7 @@ def label_spellings(cells: pa.Array, positive: Collection[str] = (), exact: bool
 def looks_like_counts(sizes: Mapping[str, int]) -> bool:
     """Returns whether a label seems to count events, given the number of rows that have each of its values.
 
-    Counts are whole numbers from 0. Either the last is open, as in `3+`, or they thin out towards the largest and
+    Counts are whole numbers from 0. Either the last is open-ended, as in `3+`, or they thin out towards the largest and
     are spread about as widely as a Poisson count. Codes for classes of similar sizes do neither.
     """
     if not _are_whole_from_zero(sizes):

@@ -1,8 +1,8 @@
 """The nightly job, in order: open the ledger and the inputs, score, pass the gates, apply the cap, and commit.
 
 A night is one run, and its manifest is its JSON summary. The ledger records every order for data, so that nothing is
-bought twice. The gates are checks that can refuse a night, and the cap limits its spend. A certificate is a model's
-bound on its rate of wrong decisions, which each night tests.
+bought twice. The gates are checks that can refuse a night, and the cap limits its spend. A certificate is a limit on
+how often a model's decisions differ from those of the user's scorecard. Each night tests whether it still holds.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ from cate_spark.registry.store import Deployment, ModelStore
 from cate_spark.storage.folder import Folder, to_json
 from cate_spark.storage.formats import FORMAT
 
-Renderer = Callable[[Manifest], str]  # of a run's report, as HTML
+Renderer = Callable[[Manifest], str]  # turns a run's manifest into its HTML report
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ class _Night:
         self._rules = numbered_rules(self._operations.rules, spec)
         for folder in (ledger.output, ledger.trial_work if request.dry_run else ledger.work):
             folder.require_writable()
-        # A model with no id column has no use for the ledger's files, and passes them on.
+        # A model with no id column has no use for the ledger's files, and leaves them for the next run.
         stored = {STATE: ledger.verify(check_digests=not spec.id), OPEN: ledger.open_records}
         self._stored = {name: each for name, each in stored.items() if each and spec.id}
         self._spent_earlier = ledger.spent_on(request.run_date.isoformat())
@@ -264,12 +264,13 @@ class _Night:
     def _score_through_gates(
         self, scorer: NightScorer, worker: BucketWorker
     ) -> tuple[StoredBuckets, CertificateCheck]:
-        """Returns the scored files and the certificate's test, rescored if that fails. Raises if a gate trips."""
+        """Returns the scored files and the certificate's test. Raises if a gate refuses the night."""
         log.info("Scoring %s with version %s", self._request.incoming, self._version.name)
         stored, model = scorer.score(worker), self._model
         stats = stored.stats
         gates.enforce_gates(stats, model, self._operations.gates, self._version.card())
         check = self._check.after_night(model.spec.bounds, stats.rows["compared"], stats.wrongly_given)
+        # Once the certificate fails, no decision may rest on a score that is estimated from partial data.
         if check.failed and not model.certificate_failed:
             log.info("The certificate has failed, so scoring again without estimates")
             self._model = replace(model, certificate_failed=True)

@@ -1,6 +1,6 @@
-"""A nightly run's flow of data: every input goes to its buckets, each bucket is scored, and its files are stored.
+"""A nightly run's flow of data: the input rows are split into buckets, each is scored, and its files are stored.
 
-A bucket is a range of the hash of the id, small enough for one worker's memory. Rows travel to it as blobs, which
+A bucket is a range of hashed record ids, small enough for one worker's memory. Rows travel to it as blobs, which
 pack many rows in one value. A runner moves the blobs, on Spark or in this process. The inputs are tonight's records,
 the ledger (earlier orders for data, and undecided records), and the vendors' answers to those orders.
 """
@@ -37,7 +37,7 @@ from cate_spark.storage.locations import TableFile
 
 # Roughly the bytes that a worker holds for a cell, for a record's results, and for an order.
 _CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES = 8, 100, 200
-_DIRECTORY_SHARE = 0.25  # of the memory that the whole state needs
+_DIRECTORY_SHARE = 0.25  # the size of the order-id lookup table, as a share of the stored orders' size
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +47,20 @@ class NightInputs:
     incoming: InputTable  # tonight's records
     columns: NightColumns  # which of its columns are read
     layout: IncomingLayout  # how its rows reach the workers
-    answers: AnswerTables  # the responses and the vendor files
-    ledger_files: Mapping[str, LedgerFiles]  # of the orders (STATE) and the carried records (OPEN), if any
-    orders_per_record: float  # as the model expects
+    answers: AnswerTables  # the vendors' answers to orders
+    ledger_files: Mapping[str, LedgerFiles]  # earlier orders (STATE) and undecided records (OPEN), if any
+    orders_per_record: float  # the mean that the model expects, for estimating memory
 
     @property
     def tables(self) -> list[InputTable]:
-        """The user's tables: the incoming one, and then those of answers."""
+        """The user's tables: tonight's records, and then the tables of the vendors' answers."""
         return [self.incoming, *(each.table for each in self.answers.tables)]
 
     def estimated_bytes(self) -> int:
         """Returns about how much memory the workers need for all buckets together."""
         rows = self.incoming.estimated_rows()
         stored = {name: each.decoded_bytes for name, each in self.ledger_files.items()}
-        # Tonight's records are often those that have the orders, so the two are not added up.
+        # The stored orders often belong to tonight's records, so take the larger size and not the sum.
         orders = max(rows * self.orders_per_record * _ORDER_BYTES, stored.get(STATE, 0))
         incoming = rows * (len(self.layout.selection.types) * _CELL_BYTES + _RECORD_BYTES)
         return int(incoming + orders + stored.get(OPEN, 0) + self.answers.estimated_cells * _CELL_BYTES)
@@ -80,7 +80,7 @@ class NightScorer:
         self._blobs = [self._bucketed_incoming(), *self._bucketed_ledger(), *self._bucketed_answers()]
 
     def score(self, worker: BucketWorker) -> StoredBuckets:
-        """Scores every bucket, and returns the stored files. Under a cap on spend, some are drafts for `fill_cap`."""
+        """Scores every bucket and returns the stored files. If spend is capped, `fill_cap` must then finish them."""
         runner, blobs, conditions = self._runner, self._blobs, worker.step.conditions
         if conditions.by_spark:
             cells = runner.shuffle(blobs, self._buckets, worker.condition_inputs)
@@ -93,7 +93,7 @@ class NightScorer:
         return stored
 
     def fill_cap(self, drafts: StoredBuckets, worker: BucketWorker, money: int) -> StoredBuckets:
-        """Returns the finished files, in which the orders that this money does not reach are deferred."""
+        """Returns the files from `score`, finished: orders are funded up to `money`, and the rest are deferred."""
         files, quotas = drafts.table_files(DRAFT), share_out(money, drafts.baskets)
         by_name = {file.name: (bucket, quotas[bucket]) for file, bucket in files.items()}
         work = partial(finish_drafts, tables=worker.tables, quotas=by_name)
@@ -102,7 +102,7 @@ class NightScorer:
         return replace(drafts, files=drafts.files + finished.files)
 
     def respelled_ids(self, stored: StoredBuckets) -> list[tuple[str, str]]:
-        """Returns pairs of a sampled new id, and an id of the ledger that is absent tonight and looks like it."""
+        """Returns (new id, similar id that is in the ledger but absent tonight) pairs, for a sample of the new ids."""
         if not (stored.stats.new_keys and (files := list(stored.table_files(ABSENT)))):
             return []
         work = partial(_respelled_pairs, new_keys=list(stored.stats.new_keys))
@@ -123,7 +123,7 @@ class NightScorer:
             yield self._runner.read_files(each.files, partial(each.to_buckets, buckets=self._buckets))
 
     def _bucketed_answers(self) -> Sequence[Dataset]:
-        """Returns the answers in their records' buckets. Those with order ids go by way of a directory of the ids."""
+        """Returns the answers in their records' buckets. A lookup table gives the bucket for an answer's order id."""
         runner, buckets, state, answers = self._runner, self._buckets, self._state, self._inputs.answers
 
         def spread(**how: Any) -> Iterator[Dataset]:
@@ -141,7 +141,7 @@ class NightScorer:
 
 
 def _respelled_pairs(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blobs:
-    """Returns blobs of a table that pairs each `new` key with an `old` one of these files that it resembles."""
+    """Returns blobs of a table that pairs `new` record ids with similar `old` ids that are in these files."""
     similar, pairs = SimilarIds(new_keys), dict[str, str]()
     for file in files:
         keys = pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False)["key"]

@@ -23,7 +23,7 @@ _PROOFS = {  # for each order, the pattern of a date that can be read in no othe
 }
 _CELLS_TO_LOOK_AT = 16
 
-# The words of a format as Excel, Java and SQL spell them, each before any that it starts with.
+# The parts of a date format as Excel, Java and SQL spell them. A longer one precedes its prefixes, to match first.
 _DIRECTIVES = {"yyyy": "%Y", "yy": "%y", "dd": "%d", "d": "%d"}
 _DIRECTIVES |= {"mmmm": "%B", "month": "%B", "mmm": "%b", "mon": "%b", "mm": "%m", "mi": "%M", "m": "%m"}
 _DIRECTIVES |= {"hh24": "%H", "hh": "%H", "h": "%H", "sss": "%f", "ss": "%S"}
@@ -33,7 +33,7 @@ _SHAPES |= dict.fromkeys(["%a", "%A", "%b", "%B", "%p", "%Z"], "[a-z]+")
 
 
 def to_strptime(date_format: str) -> str:
-    """Returns a format such as `DD/MM/YYYY`, in any letter case, as `%d/%m/%Y`. The latter may also be given."""
+    """Returns a format such as `DD/MM/YYYY`, in any letter case, as `%d/%m/%Y`. A strptime format is passed through."""
     if "%" in date_format:
         return date_format.strip()
     pattern = re.sub("|".join(_DIRECTIVES), lambda word: _DIRECTIVES[word[0]], date_format.strip().lower())
@@ -67,7 +67,7 @@ def has_dates(cells: pa.Array) -> bool:
 
 
 def find_order(columns: Sequence[pa.Array]) -> str | None:
-    """Returns _DAY_FIRST or _MONTH_FIRST, or None if the cells show neither or both. Dates then stay unreadable."""
+    """Returns _DAY_FIRST or _MONTH_FIRST, or None (leaving the dates unread) if cells prove neither or both."""
     shown = [
         order
         for order, proof in _PROOFS.items()

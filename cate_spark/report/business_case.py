@@ -1,6 +1,7 @@
 """An evaluation's business case, as a table and as sentences, for the terminal and the page alike.
 
-It sets the buying policy's spend, approval rate and bad rate beside those of other ways of buying data.
+It compares the spend, approval rate and bad rate of the learnt policy (which paid data to buy for whom) with those of
+buying everything, nothing or the same products for everyone. "The history" is what was really bought in the past.
 """
 
 from __future__ import annotations
@@ -38,13 +39,13 @@ def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str
         columns["Together"] = [
             _whole((way.spend + loss) * yearly) for way, loss in zip(ways, losses, strict=True)
         ]
-    # The history's own row has only its spend.
+    # The row "The history itself" has only spend figures, so its other cells get a dash.
     padded = ([heading, *cells, ABSENT][: len(names) + 1] for heading, cells in columns.items())
     return list(map(list, zip(*padded, strict=True)))
 
 
 def sentences(case: BusinessCase, headline: Headline | None = None) -> Iterator[str]:
-    """Yields sentences on a year's cost and saving, or none if the yearly number of records was not given."""
+    """Yields text such as "At 9,000 records a year, the policy's data costs ...", if `records_per_year` is set."""
     if not (yearly := case.records_per_year):
         return
     spend, everything = (case.ways[name].spend * yearly for name in ("policy", "everything"))

@@ -1,4 +1,4 @@
-"""The page that sums up one nightly run: its orders for data, its bill and its decisions."""
+"""The page that sums up one nightly run: its orders for paid data products, its bill and its decisions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _EVENTS = {
 
 
 class ProductOrders(NamedTuple):
-    """One line of the table of orders: a product's bill, and its number of records for each action."""
+    """One line of the table of orders: a product's bill, and its record counts by order status (`_ACTIONS`)."""
 
     product: str
     bill: Decimal

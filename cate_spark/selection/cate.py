@@ -46,7 +46,7 @@ class CateOptions:
     redundancy_weight: float = 1.0
     complementarity_weight: float = 1.0
     price_weight: float | None = None  # if set, rank by gain less this times the price, not by gain per price
-    min_class_rows: int = 25  # that a cluster needs in its second-largest class
+    min_class_rows: int = 25  # a cluster needs this many rows in its second-largest class
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -58,7 +58,7 @@ Options = CateOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: CateOptions) -> Frontier:
-    """Returns a `Frontier` of plans, one for each greedy step, or of none if the second-largest class is too small."""
+    """Returns the alternative plans, one for each greedy step. A cluster under `min_class_rows` gets none."""
     runner_up_class = np.sort(inputs.counts.class_sizes)[-2]
     if runner_up_class < max(options.min_class_rows, 1) and not inputs.pooled:
         return Frontier(())
@@ -106,7 +106,7 @@ class InformationScorer:
             interaction, extra_bias, conditional = np.stack([self._terms(column) for column in known], axis=1)
             weight = 1 if options.redundancy == "sum" else 1 / len(known)
             scores = scores + weight * interaction.sum(axis=0)
-            # The interactions' errors are added as if they all agreed, which can only be too strict.
+            # The interactions' errors are added as if perfectly correlated, which can only make the test too strict.
             noise = information.relevance_bias + (weight * np.sqrt(extra_bias).sum(axis=0)) ** 2
             passes = passes | self._is_significant(scores, noise)
             passes &= conditional.min(axis=0) > _NEAR_COPY * np.minimum(scores, self._relevance.clip(0))
@@ -175,7 +175,7 @@ class MutualInformation:
         return self._bits_per_column(xlogy(table, table / np.where(table > 0, expected, 1)))
 
     def _bias(self, table: Ints, margins: Ints) -> Floats:
-        """Returns the mean of `_information` were x independent of v given s. It holds for sparse tables too."""
+        """Returns the expected value of `_information` if x is independent of v given s, even for sparse tables."""
         shares = _row_shares(margins)
         cells = self._bits_per_column(_excess(table.sum(axis=1, keepdims=True), shares[:, :, None]))
         overall = _excess(margins.sum(axis=1, keepdims=True), shares).sum() * self.bits_per_nat

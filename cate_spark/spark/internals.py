@@ -47,7 +47,7 @@ def java_cause(error: Any) -> str:
 
 
 def library_faults() -> Iterator[str]:
-    """Yields PySpark's complaint if pandas or pyarrow is missing or too old, before a job comes to need them."""
+    """Yields PySpark's error message if pandas or pyarrow is missing or too old, so that a job can fail early."""
     for require in (require_minimum_pandas_version, require_minimum_pyarrow_version):
         try:
             require()

@@ -1,6 +1,6 @@
 """Simulates a policy (which paid products to buy for whom) on a sample of past records, and estimates its results.
 
-The history may have bought a product for only a random share of its records. Those are then weighted up to the rest.
+A product may have been bought for only a random share of the past records. These are weighted to represent them all.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats
 from cate_spark.data.sample import Sample
 
-FinalHoldings = tuple[Flags, Floats]  # what each record buys, as [product, record], and its final outputs
+FinalHoldings = tuple[Flags, Floats]  # the purchases, as [product, record], and the final model outputs
 
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
-    """Each record's purchases and model outputs. A product that the history lacks is paid for, but adds no data."""
+    """Each record's simulated purchases and model outputs. Buying a product that a past record lacks adds only cost."""
 
     sample: Sample
     bought: Flags  # [product, record]
     outputs: Floats  # [record, output]
-    without_random_purchases: FinalHoldings | None = None  # with randomly bought data hidden, if any
+    without_random_purchases: FinalHoldings | None = None  # a rerun that hides any data bought at random
 
     @classmethod
     def of(cls, sample: Sample, play: Callable[[Sample], FinalHoldings]) -> Simulation:
@@ -36,16 +36,17 @@ class Simulation:
 
     @cached_property
     def holder_weights(self) -> Floats:
-        """Weights for a measure such as AUC. Records with real data for all their purchases stand for the rest."""
+        """Record weights for a measure such as AUC. Records that lack a needed, randomly bought product count as 0."""
         sample, weights = self.sample, self.sample.basket_weights(self.bought)
+        # If that leaves a class with no weight, the sample's ordinary weights are used.
         has_every_class = np.array_equal(np.unique(sample.labels[weights > 0]), np.unique(sample.labels))
         return weights if has_every_class else sample.weights
 
     def estimates(self, measure: Callable[[Flags, Floats], np.ndarray]) -> Floats:
         """Returns per-record values whose weighted mean estimates `measure` as if every purchase had returned data.
 
-        The measure is known for every record with the randomly bought data hidden. Only the change that this data makes
-        is scaled up from the few records that have it, which is far more precise than scaling up their whole values.
+        Each record is first measured without the data that was bought at random. Only the change due to that data is
+        then weighted up, from the few records that have it. This is far more precise than weighting their whole values.
         """
         values = measure(self.bought, self.outputs).astype(float)
         if not self.without_random_purchases:

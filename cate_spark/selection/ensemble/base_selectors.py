@@ -1,6 +1,6 @@
-"""The ensemble's five base selectors, and the table of statistics that they share.
+"""The five feature selectors that the ensemble selector combines, and the table of statistics that they share.
 
-Each is a filter: it takes the table and a `size`, and returns at most that many columns, without fitting a classifier.
+Each is a filter: it takes the table and a `size`, and returns at most that many column indices. None fits a classifier.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.special import entr, ndtri
 from sklearn.preprocessing import StandardScaler
 
-_CFS_PATIENCE = 5  # expansions in a row that find nothing better
+_CFS_PATIENCE = 5  # `cfs` stops after this many search steps in a row find no better subset
 _MOST_BINS = 8
 
 
@@ -49,7 +49,7 @@ class SelectionTable:
         return self._shared[column]
 
     def symmetric_uncertainty(self, information: np.ndarray, entropy: float | np.ndarray) -> np.ndarray:
-        """Returns every column's information with a variable of this entropy, scaled to lie from 0 to 1."""
+        """Returns 2 I(x; v) / (H(x) + H(v)) for every column x, given `information` I(x; v) and `entropy` H(v)."""
         return 2 * information / np.maximum(self.entropies + entropy, 1e-12)
 
     def _counts(self, codes: np.ndarray) -> np.ndarray:
@@ -136,7 +136,7 @@ def correlations(table: SelectionTable) -> np.ndarray:
 
 
 def _merits_with_one_more(table: SelectionTable, columns: tuple[int, ...]) -> np.ndarray:
-    """Returns the merit of `columns` with each other column: Σ relevance / √(size + 2 Σ redundancy of pairs)."""
+    """Returns the CFS merit after adding each column in turn: Σ relevance / √(size + 2 Σ redundancy of pairs)."""
     held = list(columns)
     relevance = table.symmetric_uncertainty(table.relevance, table.label_entropy)
     redundancy = np.zeros_like(relevance)
@@ -165,7 +165,7 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 
 
 def quantile_bins(values: np.ndarray) -> np.ndarray:
-    """Returns each value's bin, or 0 if it is missing. Mean ranks keep a rare flag apart from its common value."""
+    """Returns each value's bin, or 0 if it is missing. Mean ranks for ties separate a rare flag's 0 and 1."""
     bins = int(np.clip(round(len(values) ** (1 / 3)), 2, _MOST_BINS))
     return np.nan_to_num(_ranks_from_0_to_1(values) * bins + 1).astype(np.uint8)
 

@@ -22,8 +22,8 @@ from cate_spark.policy.policy import Basket, by_basket
 
 # The outputs: an estimate of the full score, its standard deviation, and the least and most that the score can be.
 ESTIMATE, SPREAD, LOW, HIGH = range(4)
-_OBSERVED_WEIGHT = 0.5  # in a smoothed loss, of the observed disagreement; the rest is its normal probability
-_DECIMALS = 9  # so that points such as 0.1, added in any order, land on a cut-off alike
+_OBSERVED_WEIGHT = 0.5  # the weight of the observed error in `smoothed_losses`
+_DECIMALS = 9  # scores are rounded, so that the order of adding points such as 0.1 cannot change a band
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +31,8 @@ class ScoreEstimator:
     """The predictor of the incumbent's full score. It has a regression for each basket."""
 
     bounds: ScoreBounds
-    regressions: tuple[Regression, ...]  # for every basket short of the full score that the policy can reach
-    # The products that history lacked where a rule forbade them. No estimate was tested on such records.
+    regressions: tuple[Regression, ...]  # one for each incomplete basket that a record may come to have
+    # The products that past records lacked when ineligible for them. No estimate was tested on such records.
     untested_if_ineligible: tuple[int, ...] = ()
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
@@ -51,7 +51,7 @@ class ScoreEstimator:
         return (np.nan_to_num(batch.column_points) * weights).sum(axis=1)
 
     def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
-        """Returns the points above the reference, as [record, column]. A column that is not in the table has NaN."""
+        """Returns points less `reference`, as [record, column]. A column that is not in the points table has NaN."""
         assert batch.column_points is not None
         return batch.column_points.T - reference
 
@@ -73,7 +73,7 @@ class ScoreBounds:
         return cls(zeros == 0, zeros - np.inf, zeros + np.inf, zeros)
 
     def outputs(self, batch: EncodedBatch, held: Flags) -> Floats:
-        """Returns each record's points so far, a spread of 1, and its lowest and highest possible score, as a row."""
+        """Returns a row for each record: its points so far, a dummy spread of 1, and its least and most score."""
         outputs = np.zeros((4, len(batch)))
         patterns, pattern_of = distinct_columns(held)
         for output, ends in ((LOW, self.least), (HIGH, self.most)):
@@ -95,9 +95,9 @@ class ScoreBounds:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """Two forests that predict, from one basket, the unbought points and the log of that prediction's error."""
+    """Two forests that predict, from one basket's data, the points that the other products would add and the error."""
 
-    basket: Basket  # in rising order
+    basket: Basket  # product numbers, in rising order
     mean: Forest
     log_spread: Forest
 
@@ -173,7 +173,7 @@ class Disagreement(Objective):
         return (band != outcome) * np.nan_to_num(self.band_costs, nan=1.0)[band]
 
     def smoothed_losses(self, outputs: Floats, outcome: Ints | Floats) -> Floats:
-        """Returns less noisy losses to plan with, which mix each observed error with its estimated probability."""
+        """Returns less noisy losses to choose purchases by. Each error is averaged with its Gaussian probability."""
         from scipy.special import ndtr  # only training needs SciPy
 
         if self.is_exact:
