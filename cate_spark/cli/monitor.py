@@ -1,7 +1,7 @@
 """The `collect` and `monitor` subcommands, which join the nightly runs of `score` with outcomes known later.
 
-An explored record was drawn at random to buy every product (paid data). A model version's certificate is its bound
-on the share of decisions that differ from those that the user's own scorecard would make with all products.
+An explored record is one picked at random to have every product (paid data) bought. A model version's certificate is
+an upper bound on how often its decisions differ from those of the user's own scorecard when given all products.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def monitor(
 
 
 def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
-    """Returns the runs under --runs or paths.output, and the model settings: the config's over the latest run's."""
+    """Returns the runs in `flag` (--runs) or paths.output, and the latest run's settings overridden by the config."""
     from cate_spark.monitoring.inputs import Runs
 
     if not (location := flag or settings.paths.output):

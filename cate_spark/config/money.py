@@ -18,12 +18,12 @@ def to_micros(amount: Decimal | float | str) -> int:
 
 
 def to_decimal(micros: float) -> Decimal:
-    """Returns the amount in whole units of money, such as 1.85, rounded to the nearest micro."""
+    """Returns the amount in currency units, rounded to the nearest micro: 1_850_000 gives 1.85."""
     return Decimal(round(micros)).scaleb(-6)
 
 
 def to_money_array(micros: Ints) -> pa.Array:
-    """Returns the amounts as Arrow decimals in whole units, whose 128 bits are the micros with their sign extended."""
+    """Returns the amounts as Arrow decimals in currency units. Each is stored as its micros, widened to 128 bits."""
     low_words = micros.astype(np.int64)
     words = np.column_stack([low_words, low_words >> 63])
     return pa.Array.from_buffers(MONEY_TYPE, len(words), [None, pa.py_buffer(words)])
@@ -36,7 +36,7 @@ def from_money_array(amounts: pa.Array) -> Ints:
 
 
 def format_money(micros: float) -> str:
-    """Returns the amount as text. An exact one keeps every decimal that it needs; an estimate (a float) is rounded."""
+    """Returns text such as "1,234.50". An int keeps every decimal that it needs; a float is rounded to 2 or 4."""
     if isinstance(micros, float):
         return f"{micros / UNIT:,.{4 if 0 < abs(micros) < UNIT / 10 else 2}f}"
     whole, fraction = f"{to_decimal(micros):,.6f}".split(".")

@@ -49,7 +49,7 @@ def stack(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def overlay(where: Flags, new: pa.Array | None, old: pa.Array | None, is_quantity: bool = False) -> pa.Array:
-    """Returns the `new` cells for the records `where`, and the `old` for the others. None stands for all nulls."""
+    """Returns the `new` cells where `where` is true, and the `old` ones elsewhere. None stands for all nulls."""
     new, old = (pa.nulls(len(where)) if cells is None else cells for cells in (new, old))
     if where.all() or not where.any():
         return new if where.any() else old
@@ -57,9 +57,9 @@ def overlay(where: Flags, new: pa.Array | None, old: pa.Array | None, is_quantit
 
 
 def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[pa.Array]:
-    """Returns the columns in a type that keeps the meaning of every cell: their own, doubles, or else text.
+    """Returns the columns cast to one type that loses no information: the type they share, float64, or else text.
 
-    Text becomes doubles only in a column of quantities, as elsewhere 007 may be a code.
+    Text is parsed as float64 only if `is_quantity` (the column holds amounts), as elsewhere 007 may be a code.
     """
     filled = [column for column in columns if column.null_count < len(column)]
     kinds = {column.type for column in filled or columns if column.type != pa.null()} or {pa.null()}

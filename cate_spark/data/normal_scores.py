@@ -11,12 +11,12 @@ _MOST_RANK_INDICATORS = 16  # per column
 
 
 class NormalScores:
-    """A fitted transform: each number's rank as a normal quantile, and indicators of categories, codes and blanks."""
+    """A fitted transform: ranks as normal quantiles, plus one-hot categories, special values (like -9) and blanks."""
 
     def __init__(self, batch: EncodedBatch, held_only: bool = False) -> None:
-        """Learns the ranks. With `held_only`, a column that a record has not bought counts as average."""
+        """Learns the ranks. With `held_only`, paid columns not bought for a record give features of 0, the mean."""
         self._held_only = held_only
-        self._features: list[tuple[int, np.ndarray]] = []  # a column, and the feature's value by its code
+        self._features: list[tuple[int, np.ndarray]] = []  # column index, and the feature's value by bin
         for index, (column, shown) in enumerate(zip(batch.columns, self._shown(batch), strict=True)):
             counts = np.bincount(batch.codes[index, shown], minlength=256)
             is_level = (np.arange(256) <= len(column.specials)) | column.is_category
@@ -34,5 +34,5 @@ class NormalScores:
         return np.array([values[batch.codes[c]] * shown[c] for c, values in self._features], np.float32).T
 
     def _shown(self, batch: EncodedBatch) -> np.ndarray:
-        """Returns which values count, as [column, record]: all or, with `held_only`, the free and the bought ones."""
+        """Returns a [column, record] mask of the values to use: all, or with `held_only` the free and bought ones."""
         return batch.visible(batch.held) | (not self._held_only)

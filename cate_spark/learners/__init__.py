@@ -21,7 +21,7 @@ class Learner(Protocol):
     # An optional SUPPORTS lists "monotone" (constraints) and "reasons" (reason codes, from an Explainable scorer).
 
     def fit(self, data: TrainingData, options: Any) -> FittedScorers:
-        """Returns the scorer fitted on the whole sample, and any that were each fitted without one fold."""
+        """Returns the scorer fitted on the whole sample, with the cross-validation scorers (one per fold), if any."""
 
 
 def learner_named(name: str) -> Learner:

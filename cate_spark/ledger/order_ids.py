@@ -1,4 +1,4 @@
-"""Order ids: how they are made, and their two forms, as 16 bytes in memory and as 32 hex digits in published tables.
+"""The ids of orders for paid data (products), held as 16 bytes in memory and as 32 hex digits in published tables.
 
 An id is the MD5 digest (RFC 1321) of the record's key (its id as text), the product, a serial number and the day of
 first issue. NumPy computes many digests at once, in a quarter of the time of calling hashlib on each.
@@ -33,7 +33,7 @@ def new_order_ids(keys: pa.Array, products: pa.Array, serials: Ints, days: Ints)
 
     `products` is a dictionary array of names, and `serials` count each record's orders of that product.
     """
-    # Few different endings follow the keys, so each is spelled out once.
+    # Few distinct (product, serial, day) suffixes follow the keys, so the text of each is built once.
     cases = (days.astype(np.int64) << 40) + (serials.astype(np.int64) << 20) + products.indices.to_numpy()
     case_of = pa.array(cases).dictionary_encode()
     names, endings = products.dictionary.to_pylist(), []
@@ -80,7 +80,7 @@ def to_hex(ids: pa.Array) -> pa.Array:
 
 
 def from_hex(texts: pa.Array) -> pa.Array:
-    """Returns the ids that these cells spell, in any letter case. A cell that spells none gives null."""
+    """Returns the 16-byte ids parsed from 32 hex digits in either letter case. Any other text gives null."""
     texts = pc.utf8_trim_whitespace(texts.cast(pa.string()))
     is_id = pc.and_(pc.equal(pc.binary_length(texts), 32), pc.ascii_is_alnum(texts)).fill_null(False)
     digits = pc.if_else(is_id, texts, "0" * 32).cast(pa.binary(32))

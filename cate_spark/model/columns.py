@@ -1,6 +1,6 @@
 """The columns that scoring reads from incoming records, and those that it writes to `predictions` and `plans`.
 
-`predictions` has a row for each record, and `plans` one for each product (set of priced columns) that a record wants.
+`predictions` has a row per record, and `plans` a row per product (set of paid columns) still to be bought for a record.
 """
 
 from __future__ import annotations
@@ -32,12 +32,12 @@ RESERVED_NAMES = frozenset(
     """cluster product rank cost action basis order_id attempt probability probabilities prediction status
     products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
 )
-DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # likewise, if `bands` is set
+DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # reserved if cut-offs are set
 PRODUCTS_HIT = "products_hit"
 
 
 def scoring_columns(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
-    """Returns the names of the columns that scoring reads besides the id, including the dates that `rules` need."""
+    """Returns the columns that scoring reads besides the id, including dates that the products' order `rules` need."""
     return [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, rules)]
 
 
@@ -51,8 +51,8 @@ def incoming_request(
 ) -> ColumnRequest:
     """Returns the request for the columns to read from a table that has these `columns`, with the id last.
 
-    The priced columns that the model leaves `unused` only show who has bought their product. So each product's are
-    pooled in one flag, and are not read at all if it has a status column.
+    Paid columns that the model leaves `unused` only show whether their product was bought. So a product's unused
+    columns are read as one flag (whether any has a value), or not at all if the table has a status column for it.
     """
     statuses, ids = spec.marker_columns("status"), [spec.id] if spec.id else []
     present = match_names(statuses.values(), columns)
@@ -98,7 +98,7 @@ def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa
 
 
 def plan_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    """Returns the columns of `plans/`, with a row for each product that a record wants and does not hold."""
+    """Returns the columns of `plans/`, with a row for each product that a record needs and has not yet received."""
     lines = decisions.lines
     return {
         "cluster": pa.array(decisions.cluster[lines.record], pa.int32()),
@@ -130,10 +130,10 @@ def _product_names(model: Model) -> pa.Array:
 
 
 def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
-    """Returns the names of each record's products as a line of CSV, quoting any with a comma or a quote."""
+    """Returns each record's products as one CSV line, like `bureau,income`. `held` is a [product, record] mask."""
     quoted = pc.replace_substring_regex(pc.replace_substring(names, '"', '""'), "(?s)^(.*)$", '"\\1"')
     names = pc.if_else(pc.match_substring_regex(names, '[,"]'), quoted, names)
-    # Few patterns of holdings occur, so each is spelled out once.
+    # Few combinations of products occur, so the text for each is built once.
     patterns, pattern_of = distinct_columns(held)
     spelled = pc.binary_join(nest(names.take(np.nonzero(patterns)[1]), patterns.sum(axis=1)), ",")
     return coded(pattern_of, spelled)

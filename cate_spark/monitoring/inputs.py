@@ -1,6 +1,6 @@
 """The inputs of `collect` and `monitor`: the nightly runs of `score`, and outcomes such as which loans defaulted.
 
-A spec is a model version's settings. An alias is the internal name of a user's column, whose own name may clash.
+A spec is a model version's settings. An alias is a fixed internal name for a user's column, used to avoid name clashes.
 """
 
 from __future__ import annotations
@@ -73,9 +73,9 @@ class Runs:
         return open_folders(spark, self.location, [str(run.folder / table) for run in self.having(table)])
 
     def stack(self, source: Source, aliases: Mapping[str, str]) -> DataFrame:
-        """Returns the rows of all runs, with the columns that `aliases` maps to. A column that no run has is null.
+        """Returns all runs' rows, with the columns in `aliases` ({alias: column name}). One that no run has is null.
 
-        Each row also has its `id`, a `key` by which ids are compared, and its run's `sequence`, counted from 0.
+        Each row also has its `id`, a normalised `key` for comparing ids, and `sequence`: its run's number, from 0.
         """
         names = list(dict.fromkeys([*self.id_names, *RUN_COLUMNS, *aliases.values()]))
         table = source.read(names, verbatim=self.id_names)
@@ -165,7 +165,7 @@ class Outcomes:
         return F.col(_PREFIX + "label")
 
     def joined_to(self, records: DataFrame) -> DataFrame:
-        """Returns the records left-joined to the outcomes, with `has_outcome_row`. A record's own value wins."""
+        """Left-joins the outcomes to the records, adding `has_outcome_row`. Outcomes only fill in a record's nulls."""
         joined = records.join(self.frame.withColumn("has_outcome_row", F.lit(True)), "key", "left")
         types, merged = dict(joined.dtypes), {}
         for alias in self.aliases:
@@ -176,7 +176,7 @@ class Outcomes:
         return joined.withColumns(merged).drop(*(_PREFIX + alias for alias in self.aliases))
 
     def notes_on_matching(self, matched: int) -> list[str]:
-        """Returns a note on ids that matched no record, or [] if all are `matched`. Raises DataError if none is."""
+        """Returns a note on how many ids match no record, or []. Raises DataError if the count `matched` is 0."""
         if self.ids and not matched:
             raise DataError(
                 f"None of the {self.ids:,} ids in {self.location} is in the runs. "

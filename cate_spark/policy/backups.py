@@ -1,7 +1,7 @@
 """The choice between a product (priced data) and its backups, which are other sources of the same columns.
 
 A backup is ordered when the product is unavailable or returns no data (a no-hit). The purchase policy knows only
-products, so each takes on the standing (open to order, pending, held...) and price of the source that must deliver it.
+products, so each product is shown to it with the price and standing (order status) of the source chosen to deliver it.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ from cate_spark.policy.routing import PlanLines
 
 @dataclass(frozen=True, eq=False)
 class Sources:
-    """The source of each product for each record, and the records' state as the policy should see it."""
+    """The source chosen to deliver each product to each record, and the order statuses and budgets that result."""
 
-    state: RecordState  # of the products alone, with their sources' standings and prices
-    source: Ints | None = None  # [product, record]: the product itself, or one of its backups
+    state: RecordState  # has no rows for backups: each product has its source's standing and price
+    source: Ints | None = None  # [product, record]: index of the product or a backup; None if no backups
 
     @classmethod
     def of(cls, state: RecordState, no_hit: Flags, chains: Mapping[int, tuple[int, ...]]) -> Sources:
-        """Returns the sources. `state` and `no_hit` cover products and then backups; `chains` links the two."""
+        """Chooses the sources. `chains` gives each product's backups, whose rows come last in `state` and `no_hit`."""
         count = len(no_hit) - sum(map(len, chains.values()))
         if len(state.standing) == count:
             return cls(state)
@@ -47,7 +47,7 @@ class Sources:
                 theirs = state.standing[backup]
                 has_hit = (own == HELD) & ~is_no_hit
                 has_failed = ((own == HELD) & is_no_hit) | (own == UNAVAILABLE)
-                # In an outage before any order, the backup simply is ordered in the product's place.
+                # If the product is unavailable and was not yet ordered, the backup is ordered in its place.
                 takes_place = (own == UNAVAILABLE) & ~booked[product] & (theirs == OPEN)
                 state, follows = _reserve(state, backup, has_failed & (theirs == OPEN) & ~takes_place)
                 has_begun = np.isin(theirs, (PENDING, MISSING, RETRY, HELD))
@@ -63,7 +63,7 @@ class Sources:
         return cls(replace(state, standing=standing, booked=booked, required=required, quotes=quotes), source)
 
     def addressed(self, lines: PlanLines) -> PlanLines:
-        """Returns the order lines with each product replaced by its source. A backup's order counts as a retry."""
+        """Returns the planned purchases with each product replaced by its source. Orders of a backup become RETRY."""
         if self.source is None:
             return lines
         source = self.source[lines.product, lines.record]
@@ -72,7 +72,7 @@ class Sources:
 
 
 def _reserve(state: RecordState, backup: int, wanted: Flags) -> tuple[RecordState, Flags]:
-    """Returns the state with budget set aside for the backup where it is `wanted`, and which records could pay."""
+    """Returns the state with budget set aside for the backup where it is `wanted`, and which records can afford it."""
     ordered = np.zeros_like(state.booked)
     ordered[backup] = wanted
     ordered[backup] &= state.has_room(ordered)

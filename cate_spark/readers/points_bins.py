@@ -1,6 +1,6 @@
 """The parsing of one scorecard variable's bins from its rows of a points table (variable, bin, points).
 
-The table is typed by a person, or written by the scorecardpy or OptBinning library. What a bin's label means depends on
+The table is written by hand, or by the scorecardpy or OptBinning library. What a bin's label means depends on
 the variable's other labels. A special code is a value such as -9 that stands for a status and not for an amount.
 OptBinning prints only a word, such as `Special`, for the bin of such codes, so the config must list them. Throughout,
 `decimal` is the table's decimal mark, or None if it is not known.
@@ -56,7 +56,7 @@ def read_variable(
 ) -> Variable:
     """Returns the variable that these rows describe. Raises ConfigError if a bin is unreadable, or two overlap.
 
-    `codes` are its special codes, or None if the config has none. `neutral` is the points of a bin with no records.
+    `codes` are its special codes, or None if the config has none. `neutral` is OptBinning's points for an empty bin.
     """
 
     def variable_of(parts: Sequence[_RowBinOrWord], numeric: bool) -> Variable:
@@ -158,7 +158,7 @@ def _number_bins(labels: Sequence[_RowLabel], decimal: str | None) -> list[_RowB
 
 
 def _ranges(labels: Sequence[_RowLabel], decimal: str | None) -> list[Range | None]:
-    """Returns each label's range, or None. `30-49` holds both its ends, except one that another bin claims too."""
+    """Returns each label's range, or None. `30-49` includes both its ends, except an end that another bin covers."""
     spans, dashed = [], {}
     for index, (row, label) in enumerate(labels):
         with _reading(row):
@@ -191,9 +191,9 @@ def _number_bin(label: BinLabel, span: Range | None, points: float, decimal: str
 
 def _category_bins(rows: Sequence[PointsRow], labels: Sequence[_RowLabel]) -> list[_RowBinOrWord]:
     """Returns each label's row and its bin in a categorical variable. The bin is None for a special bin's name."""
-    # Beside scorecardpy's `missing`, a `Missing` is a category.
+    # If scorecardpy's lower-case `missing` is present, then `Missing` is an ordinary category.
     exact_missing = any(label.text == _MISSING for _, label in labels)
-    # OptBinning lists every category, and ends with the special bins and then Missing.
+    # OptBinning writes categories as lists like ['a', 'b'], and ends with the special bins and then Missing.
     listed = any(label.levels is not None for _, label in labels) and (
         rows[-1].bin == "Missing" or any(row.bin == "Special" for row in rows)
     )
@@ -201,7 +201,7 @@ def _category_bins(rows: Sequence[PointsRow], labels: Sequence[_RowLabel]) -> li
 
 
 def _category_bin(label: BinLabel, points: float, exact_missing: bool, listed: bool) -> Bin | None:
-    """Returns a label's bin in a categorical variable, or None for a word among OptBinning's lists."""
+    """Returns a label's bin in a categorical variable, or None for a special bin's name in an OptBinning table."""
     if label.levels is not None:
         values = tuple(level.strip() for level in label.levels if level and level.strip())
         return Bin(points, values=values, missing=len(values) < len(label.levels))
@@ -215,7 +215,7 @@ def _number_as_text(code: float) -> str:
 
 
 def _without_repeated_codes(bins: list[_RowBin]) -> list[_RowBin]:
-    """Returns the bins without those that scorecardpy repeats: beside `-9%,%missing` it adds a row `-9.0`."""
+    """Returns the bins without duplicates: drops scorecardpy's `-9%,%missing` if it also wrote a row `-9.0`."""
     alone = {row.bin for row, _ in bins}
 
     def has_own_row(row: PointsRow, found: Bin) -> bool:
@@ -245,7 +245,7 @@ def _refuse_overlaps(bins: Sequence[_RowBin]) -> None:
 
 
 def _refuse_stray_words(named: Sequence[PointsRow], bins: Sequence[_RowBin], numeric: bool) -> None:
-    """Raises ConfigError for a word that must be a mistyped interval, since OptBinning's intervals leave no gap."""
+    """Raises ConfigError if a `named` row looks like a mistyped interval, as when the other intervals leave a gap."""
     ranges = sorted(found.range for _, found in bins if found.range)
     ends = [-math.inf, *(end for span in ranges for end in span), math.inf]
     complete = not numeric or ends[::2] == ends[1::2]

@@ -44,7 +44,7 @@ class Scan(NamedTuple):
     """A table as a DataFrame, with what a worker needs to read some of its columns straight from the files."""
 
     frame: DataFrame  # a `slot` column for each name, then SOURCE, ROW and PROBLEM
-    bypass_parts: Sequence[ParquetPart] = ()  # empty unless Spark parses all parts and workers can open them
+    bypass_parts: Sequence[ParquetPart] = ()  # for direct reads; empty unless Spark and workers can read all
     bypass_types: Mapping[str, pa.DataType] = {}  # of the columns that Arrow reads just as Spark does
 
 
@@ -55,7 +55,7 @@ class _Layout(NamedTuple):
     fields: tuple[str | None, ...] | None = None  # the stored column names; None if Spark cannot parse it
     folders: tuple[str, ...] = ()  # the keys of the partition folders, if any is needed
     base: str = ""  # the URL above those folders
-    depth: int = 0  # how many steps of a file's path make its name in the table
+    depth: int = 0  # how many trailing components of a file's path form its name within the table
 
 
 def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles: Roles) -> Scan:
@@ -155,7 +155,7 @@ def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -
     stored.update(dict.fromkeys(layout.folders, T.StringType()))
     schema = T.StructType([T.StructField(*item) for item in stored.items()])
     frame = read_parquet(spark, (part.file.url for part in parts), schema, layout.base)
-    # Not selectExpr, which takes a name's ${usd} for a variable.
+    # Not selectExpr, which would treat ${usd} in a column's name as a variable to substitute.
     columns = [F.col(quoted(field)) if field else F.lit(None) for field in layout.fields]
     return frame.select(
         *(column.alias(slot(index)) for index, column in enumerate(columns)),

@@ -1,4 +1,4 @@
-"""The first stage of training on outcomes: it clusters past records, counts each cluster, and fits the classifier.
+"""The first stage of training on outcomes: it clusters and tabulates the history (past records), and fits a classifier.
 
 Records are clustered on the observed columns, which cost nothing. A group is one cluster, or POOLED for all records,
 and its counts are contingency tables of the columns against the label. From those, the selector (the feature-selection
@@ -48,11 +48,11 @@ log = logging.getLogger(__name__)
 class ClusteredState(TrainingState):
     """The result of this stage: the clusters, their counts and the classifier, from which purchases are planned."""
 
-    sample_rows: Ints  # where each record of `sample` is in the history's cells
-    planning_sample: Sample  # the records of `sample`, with the products that they lack imputed
+    sample_rows: Ints  # the index of each record of `sample` among the history's rows in memory
+    planning_sample: Sample  # the records of `sample`, with the data not bought for them imputed
     clustering: Clustering
     counts: Mapping[int, Counts]  # by group
-    frontiers: Mapping[int, Frontier]  # by group; only those that Spark's executors made while counting
+    frontiers: Mapping[int, Frontier]  # by group; only those computed in the same Spark job as the counts
     findings: Mapping[int, dict[str, Any]]  # by group: the selector's results that do not depend on prices
     # Returns the classifier and its out-of-fold predictions. Fitting is slow and not always needed, so it is lazy.
     out_of_fold: Callable[[], OutOfFoldPredictions]
@@ -88,7 +88,7 @@ class OutdatedFitError(Exception):
 
 
 def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> ClusteredState:
-    """Returns the clustered history. `with_classifier` fits the classifier at once, on a thread, and not lazily."""
+    """Returns the clustered history. The classifier is fitted on first use, or on a thread now if `with_classifier`."""
     spec, notes = history.spec, []
     with quiet_and_repeatable(), ThreadPoolExecutor(1) as thread:
         sample, rows = history.sample(encoder)
@@ -170,7 +170,7 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
 
 
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
-    """Returns the selector's sample of `records`, which may be empty. Each id has one row, as selectors split them."""
+    """Returns the selector's sample of `records`, possibly empty. It has one row per id, so no id spans two folds."""
     most = selector_named(spec.selector.name).SAMPLE_ROWS  # 0 if it needs no sample of a group
     return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
 
@@ -242,7 +242,7 @@ def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Coun
     if sample.is_adjusted:  # a weighted or partly bought history, of which only the sample was counted
         readable = history.labels[~history.encode(encoder)[1].refused]
         by_class = (np.bincount(readable) * history.class_weights).round().astype(int)
-    # The size of a part of the history, such as a split, is only estimated, so a shortfall is no sign of rejects.
+    # The size of a filtered history, such as a split, is only estimated, so a shortfall need not mean rejected rows.
     expected = round(history.class_weights[history.labels].sum())
     shortfall = 0 if history.row_filter else expected - int(by_class.sum())
     rejected = sum(history.unreadable.values()) + shortfall

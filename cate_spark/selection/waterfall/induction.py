@@ -1,10 +1,10 @@
 """The backward induction that finds what a waterfall (sequential buying) should buy next, and its conversion to rules.
 
-A state is the basket of paid products that a record holds (has bought), the band (a narrow range) of its score, and the
-rounds of buying that are left. Its options are the candidate baskets that contain the one held. A move is the best
-option: the one with the least value, which is the final loss plus a shadow price (loss per unit of money) times the
-final bill. A `Solution` gives a move for each state. A line is a run of neighbouring bands with the same move: one rule
-that a user reads. `pruned` drops the lines that are worth too little, and `NodeBuilder` makes tree nodes of the rest.
+A basket is a set of paid products. A state is the basket that a record holds (has bought), the band (narrow range) that
+its score is in, and the rounds of buying left. The state's options are the baskets that contain the held one. Its move
+is the option with the lowest value, where value = final loss + shadow price (loss per unit of money) * final bill.
+A `Solution` gives a move for each state. A line is a run of neighbouring bands with the same move, and is one rule for
+the user to read. `pruned` drops the lines that gain too little, and `NodeBuilder` turns the rest into tree nodes.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ Moves = dict[tuple[int, int], Ints]  # the next basket for each band, by the bas
 Fallbacks = Literal["any", "no dearer", "none"]  # which baskets may stand in for one that cannot be ordered
 
 TIE = 1e-12  # values that are closer than this count as equal
-_LINE_BILL = 0.001  # a line must be worth this share of the dearest basket's price, over all records
-_LINE_CASES = 0.3  # and the loss on this many cases of the rarer class, or chance could have made it
+_LINE_BILL = 0.001  # a line's gain, averaged over all records, must repay this share of the top basket price
+_LINE_CASES = 0.3  # plus the loss on this many cases of the rarer class, or the gain could be chance
 _NEXT_STEP_LINES = 2  # the further lines that a purchase usually leads to, if another round can follow it
-_ABSENT_WEIGHT = 1e-3  # of records that do not reach a state; they only decide the bands that nobody reaches
+_ABSENT_WEIGHT = 1e-3  # weight of records that miss a state, so they decide only the bands that none reaches
 _MOST_FALLBACKS = 5
 _GRADES = 4  # neighbouring bands that buy the same stay apart if their gains differ by a factor of two
 
@@ -39,12 +39,12 @@ class InductionProblem:
     candidates: Sequence[Basket]
     costs: Floats  # [basket]
     losses: Floats  # [basket, record], if the record is decided on that basket
-    bands: Ints  # [basket, record], of its score with that basket
+    bands: Ints  # [basket, record]: the band of the record's score, given that basket's data
     blending: Floats  # [band, band]: how much one band's records count towards another's mean
     rounds: int
-    required_costs: Floats | None = None  # [basket, record]: mandatory extra spend if it stops there
+    required_costs: Floats | None = None  # [basket, record]: mandatory extra spend on stopping there
     unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
-    # Whether the last round is kept for the largest basket, which a record may need wherever it stops.
+    # Whether the last round may buy only the largest basket, which a record may have to complete wherever it stops.
     reserves_last_round: bool = False
 
 
@@ -54,14 +54,14 @@ class Induction:
     def __init__(self, problem: InductionProblem, weights: Floats) -> None:
         self.problem, self.weights = problem, weights
         sets = [set(basket) for basket in problem.candidates]
-        # Each basket's options begin with itself, which is to stop.
+        # A basket's first option is the basket itself, which means buying nothing more.
         self.options = [np.flatnonzero([held <= other for other in sets]) for held in sets]
         self._final_losses: dict[int, Floats] = {}
         self._final_costs: dict[int, Floats] = {}
         self._blended_weights: dict[int, Floats] = {}
 
     def means(self, held: int, values: Sequence[Floats]) -> Floats:
-        """Returns the [array, band] means of per-record arrays that are already weighted, banded by basket `held`."""
+        """Returns each already weighted per-record array's mean by score band under basket `held`, as [array, band]."""
         if held not in self._blended_weights:
             self._blended_weights[held] = self._sums(held, [self.weights]).clip(np.finfo(float).tiny)
         return self._sums(held, values) / self._blended_weights[held]
@@ -84,7 +84,7 @@ class Induction:
         return self._final_costs[held]
 
     def _sums(self, held: int, values: Sequence[Floats]) -> Floats:
-        """Returns the blended [array, band] sums of per-record arrays, banded by basket `held`."""
+        """Returns each per-record array's sum by score band under basket `held`, smoothed, as [array, band]."""
         bands, blending = self.problem.bands[held].astype(np.intp), self.problem.blending
         sums = np.array([np.bincount(bands, value, len(blending)) for value in values])
         return np.einsum("vb,bc->vc", sums, blending)
@@ -158,9 +158,9 @@ class Solution:
 
 
 def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solution:
-    """Returns the solution with only the lines that repay a fixed cost, out of fold, on the records that reach them.
+    """Returns the solution with only the lines whose out-of-fold gain, on the records they cover, repays a fixed cost.
 
-    This is cost-complexity pruning. The `strength` multiplies the cost of a line.
+    This is cost-complexity pruning. `strength` multiplies that cost, and `rarer_cases` is the size of the rarer class.
     """
     induction, problem = solution.induction, solution.problem
     least_loss = float((problem.losses[-1] * induction.weights).sum())
@@ -184,7 +184,7 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
 
 
 def _best_runs(costs: Floats, run_costs: Floats) -> Ints:
-    """Returns each band's option, for the least sum of the [option, band] costs and a cost for each run (Viterbi)."""
+    """Returns each band's option, minimising the [option, band] `costs` plus `run_costs` per line (by Viterbi)."""
     costs = costs + np.linspace(0, TIE, len(costs))[:, None]  # a tie goes to the smallest basket
     totals, options = run_costs + costs[:, 0], np.arange(len(costs))
     came_from = []
@@ -208,7 +208,7 @@ class NodeBuilder:
         self._numbers: dict[object, int] = {}
 
     def build(self, tier_edges: Floats, solutions: list[Solution]) -> list[Node]:
-        """Returns the nodes for one solution per exposure (money at stake) tier. The root splits if they differ."""
+        """Returns the nodes for one solution per tier of exposure (money at stake). The root splits if tiers differ."""
         self._nodes.append(Node((Branch(),)))
         rounds = solutions[0].problem.rounds
         if len({_behaviour(solution, 0, rounds) for solution in solutions}) == 1:
@@ -255,7 +255,7 @@ class NodeBuilder:
                 branches.append(Branch(useful_choices([first, *fallbacks])))
                 starts.append(bands[0])
         edges = tuple(float(self._edges[start - 1]) for start in starts[1:])
-        has_settled = (induction.problem.bands[held] > len(self._edges)).any()  # which only the score shows
+        has_settled = (induction.problem.bands[held] > len(self._edges)).any()  # told by their score alone
         return Node(tuple(branches), "score" if edges or has_settled else "everyone", edges)
 
     def _fallbacks(
@@ -295,7 +295,7 @@ def _behaviour(solution: Solution, held: int, rounds: int) -> object:
 def _gains_and_bills(solution: Solution, held: int, rounds: int) -> tuple[Floats, Floats]:
     """Returns, for each band, the gain that is due to the next purchase, and the whole bill in the end.
 
-    A purchase that mainly shows where to buy more earns its share, by cost, of all that follows from it.
+    A purchase that mainly shows what to buy next is credited with a share of the total gain, in proportion to its cost.
     """
     induction, moves = solution.induction, solution.moves(held, rounds)
     costs, alone = induction.problem.costs, induction.final_losses(held)
