@@ -1,6 +1,6 @@
-"""The translation of a condition's parsed tree into one term: an expression in both Spark SQL and NumPy.
+"""Translates a parsed SQL condition, such as `age >= 18`, into a term: one expression in both Spark SQL and NumPy.
 
-Each node becomes an operand, which gives a term once it is read in a view: as a number, a date, text and so on.
+Each node becomes an operand: a value that gives a term once a view (the type to read it as, such as a date) is chosen.
 A part that has no NumPy form, such as a call of `soundex`, goes to Spark as the user wrote it, with only its columns
 and the conditions inside it translated. Without Spark, such a part raises NeedsSparkError.
 """
@@ -306,7 +306,7 @@ class _Translator:
     # The parts that only Spark can run
 
     def _left_to_spark(self, node: Node) -> Operand | None:
-        """Returns an operand that runs the node's SQL as written, or None without Spark or if no term can hold it."""
+        """Returns an operand that runs the node's SQL as written, or None without Spark or for an unsupported type."""
         if not self._table or not (span := self._syntax.span(node)):
             return None
         sql = f"({self._syntax.edited(span, list(self._edits_inside(node)))})"
@@ -441,7 +441,7 @@ def _needs_spark_error(node: Node) -> NeedsSparkError:
 
 
 def _spark_term(kind: Kind, sql: str) -> Term:
-    """Returns a term for SQL that only Spark can run. Where it fails on a cell it is null, as without ANSI mode."""
+    """Returns a term for SQL that only Spark can run. An error on a cell gives null, as with ANSI mode off."""
 
     def compute(records: Records) -> NoReturn:
         raise AssertionError("A condition that was translated for Spark is never computed here.")

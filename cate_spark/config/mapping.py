@@ -18,7 +18,7 @@ def to_mapping(spec: Spec, operations: Controls | None = None) -> dict[str, Any]
     mapping["label"] = mapping["label"] if spec.label else None
     mapping["products"] = {product.name: _product(product) for product in spec.orderable}
     if spec.reasons:
-        mapping["reasons"]["for"] = mapping["reasons"].pop("for")  # which manifests list last
+        mapping["reasons"]["for"] = mapping["reasons"].pop("for")  # manifests list this key last
     price = spec.other_columns_price
     mapping["costs"] = {} if price is None else {EVERY_COLUMN: price / UNIT}
     for section in filter(None, [text, operations]):
@@ -42,7 +42,7 @@ def _with_keys(mapping: dict[str, Any], section: Any) -> dict[str, Any]:
 
 
 def _as_written(value: Any, annotation: Any) -> Any:
-    """Returns a field's value as a config writes it: as plain dicts and lists, with money in whole units."""
+    """Returns a field's value as a config writes it: plain dicts and lists, with money in currency, not millionths."""
     kind, markers = split_annotation(annotation)
     if isinstance(value, Method):
         return {"name": value.name, **value.options}

@@ -33,7 +33,7 @@ from cate_spark.readers.points_table import read_points_table
 from cate_spark.registry.store import Deployment, ModelStore
 from cate_spark.storage.locations import list_files
 
-# A message lists these keys first. Any other follows them.
+# A message about the keys that differ from a stored model lists these first.
 _FIRST_KEYS = """id label observed categorical exact_text special_values products budget.per_record budget.max_products
     budget.average rounds decision bands incumbent incumbent.max_disagreement incumbent.confidence reasons"""
 
@@ -58,14 +58,14 @@ class Config:
         return Config(self.document, (*self.overrides, *overrides))
 
     def spec(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec, without its points table. What a partial config leaves out comes from the `stored` one."""
+        """Returns the spec without reading its points table. A partial config takes what it omits from `stored`."""
         if stored and self.is_partial:
             laid_over = self._apply_overrides_to(over_stored(to_mapping(stored), self.document))
             return to_spec(with_stored_costs(laid_over))
         return to_spec(self._apply_overrides_to(self.document))
 
     def spec_with_points(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec with its points table, read from its file or, if the config inherits that, from `stored`."""
+        """Returns the spec with its points table. A partial config with the same table path takes it from `stored`."""
         spec = self.spec(stored)
         now, before = spec.incumbent, stored and stored.incumbent
         if now and before and self.is_partial and now.scorecard == before.scorecard:
@@ -77,21 +77,21 @@ class Config:
         return replace(spec, incumbent=replace(now, points=points))
 
     def training_spec(self, stored: Spec | None = None) -> Spec:
-        """Returns the spec with its points table. Raises ConfigError if it must say whether a high score is good."""
+        """Returns `spec_with_points`. Raises ConfigError if `bands.best` (the best score band) is needed but unset."""
         check_direction(self.spec(stored))
         return self.spec_with_points(stored)
 
     @property
     def operations(self) -> Operations:
-        """The config's own settings, with nothing inherited."""
+        """The config's own run settings, with nothing inherited from a stored model."""
         return to_operations(self._operation_settings(controls.merged(self._layers)))
 
     def operations_for(
         self, spec: Spec, earlier: Mapping[str, Any] | None = None, others: Sequence[Spec] = ()
     ) -> Operations:
-        """Returns the settings for a model of this resolved spec, inheriting controls from an `earlier` full config.
+        """Returns the run settings for a model of this resolved spec, with controls inherited from an `earlier` config.
 
-        The rules come under the spec's own product names. The config may name a product as any of `others` does.
+        The returned rules use the product names of `spec`. The config may also use the names in the `others` specs.
         """
         own = self.operations  # which also validates the layers
         if spec.id and not own.orders.ledger:
@@ -101,17 +101,17 @@ class Config:
             )
         sections = controls.inherited_by(spec, earlier, self._layers, others)
         operations = to_operations(self._operation_settings(sections))
-        numbered_rules(operations.rules, spec)  # which refuses a rule that a backup cannot have
+        numbered_rules(operations.rules, spec)  # raises if a rule is not allowed on a backup product
         return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
 
     def operations_after(self, live: Model | None, spec: Spec) -> Operations:
-        """Returns the settings for a new version of this resolved spec, which inherits the `live` one's controls."""
+        """Returns the run settings for a new model of this resolved spec, with the production model's controls."""
         return self.operations_for(spec, to_mapping(live.spec, live.controls) if live else None)
 
     def deploy(
         self, store: ModelStore, name: str | None = None, night_before: Mapping[str, Any] | None = None
     ) -> Deployment:
-        """Returns the named or live version, with this config's run settings. Raises ConfigError if they conflict.
+        """Returns the named or production model version with its run settings. Raises ConfigError on a conflict.
 
         `night_before` is the config, in full, of the latest run into the same output folder.
         """
@@ -178,14 +178,14 @@ def _rolled_back_from(store: ModelStore) -> Iterator[Spec]:
 
 @dataclass(frozen=True)
 class Differences:
-    """The ways in which a config differs from a version."""
+    """The ways in which a config differs from a stored model version."""
 
     prices: list[str]  # a sentence for each
     decisions: list[str]  # the config keys that would make a model decide or order in another way
     training: list[str]  # the config keys that bear only on training and reports
 
     def require_agreement(self, version: str, is_chosen: bool) -> None:
-        """Raises ConfigError if prices differ, or if decisions do and the user did not choose this version."""
+        """Raises ConfigError if prices differ, or decision settings differ for a version the user did not choose."""
         faults = self.prices[:10]
         if self.decisions and not is_chosen:
             faults.append(
@@ -212,7 +212,7 @@ def differences(configured: Spec, stored: Spec) -> Differences:
 def _decision_terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
     """Returns all that bears on decisions and orders, other than prices, by config key.
 
-    Those are the keys marked DECIDES, and some that are compared in a way of their own.
+    Those are the Spec's keys that are annotated DECIDES, and some that need normalising before they are compared.
     """
     incumbent, reasons = spec.incumbent, spec.reasons
     terms: dict[str, object] = {
@@ -237,7 +237,7 @@ def _decision_terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
 
 
 def _comparable(value: Any) -> object:
-    """Returns a name without its letter case, a list of names without its order too, and anything else as it is."""
+    """Returns the value normalised for comparison, so that names ignore letter case and lists of names ignore order."""
     if isinstance(value, tuple) and all(isinstance(each, str) for each in value):
         return name_keys(value)
     return name_key(value) if isinstance(value, str) else value
@@ -253,7 +253,7 @@ def _comparable_points(table: Scorecard) -> object:
 
 
 def _price_conflicts(configured: Spec, stored: Spec) -> Iterator[str]:
-    """Yields a sentence for each price or fee that differs."""
+    """Yields a sentence for each price or fee that differs, such as "The fee of 'bureau' is ... in the config, ..."."""
     by_name = {product.name: product for product in stored.orderable}
     by_source = {_source(product): product for product in stored.orderable}
     for product in configured.orderable:

@@ -70,7 +70,7 @@ class Column:
         people: Ints | None = None,
         named_levels: Collection[str] = (),
     ) -> Column:
-        """Returns the column with learnt levels or bins, none of which gives away the value of a few people.
+        """Returns the column with learnt levels or bins. For privacy, none reveals a value that only a few people have.
 
         The rows that share a number in `people` are one person. The `named_levels` are kept however rare they are.
         """
@@ -103,7 +103,7 @@ class Column:
         return 2 + min(len(self.levels), _COARSE_LEVELS) + len(self.specials) + len(self.coarse_edges)
 
     def read(self, cells: pa.Array) -> tuple[Floats, Flags]:
-        """Returns the values, NaN where empty, and which cells are unreadable. A level's value is its fine code."""
+        """Returns the values, NaN where empty, and which cells are unreadable. A level becomes its fine bin code."""
         if self.kind == "date":
             return to_days(cells)
         if self.kind == "number":
@@ -112,7 +112,7 @@ class Column:
         return to_levels(cells, self.exact).map(self._level_code, np.nan), np.zeros(len(cells), bool)
 
     def is_delivered(self, values: Floats) -> Flags:
-        """Returns which values show that the product was bought. NA and NULL do not, even as levels."""
+        """Returns which values show that the product was bought: all but NaN and levels such as "NA" and "NULL"."""
         delivered = values == values
         for code in self._null_codes:
             delivered &= values != code
@@ -132,7 +132,7 @@ class Column:
         return self._bin_codes(values, EdgeSearch(self.coarse_edges))
 
     def coarse_counts(self, values: Floats, holders: int) -> Ints:
-        """Returns the count in each coarse bin among the `holders` records that have the product. Others are NaN."""
+        """Returns each coarse bin's count. `holders` is how many records have the product; the rest must have NaN."""
         if self.is_category:
             counts = np.bincount(self.coarse_codes(values), minlength=self.coarse_bins)
         else:
@@ -151,12 +151,12 @@ class Column:
         return ~np.isnan(values) & ~np.isin(values, self.specials) & (not self.is_category)
 
     def with_rare_levels_pooled(self, values: Floats) -> Floats:
-        """Returns the values as a report may name them, with OTHER for each of the rare levels."""
+        """Returns the values with each rare level replaced by OTHER, so that a report cannot name it."""
         rare = [OTHER + 1 + self.levels.index(level) for level in self.rare_levels]
         return np.where(np.isin(values, rare), OTHER, values)
 
     def describe(self, value: float) -> str:
-        """Returns one value as text, in the column's own units."""
+        """Returns one value from `read` as text, such as "12,500", "2024-01-31", a level's name or "empty"."""
         if np.isnan(value):
             return "empty"
         if self.is_category:
@@ -173,7 +173,7 @@ class Column:
 
     @cached_property
     def _null_codes(self) -> list[int]:
-        """The codes of the levels that mean missing, such as NA. None is a real answer, as beside Minor and Serious."""
+        """The codes of levels that mean missing, such as "NA". "None" is a real answer, as in None/Minor/Serious."""
         levels = {} if self.exact else self._code_by_key
         return [
             code
@@ -182,11 +182,11 @@ class Column:
         ]
 
     def _level_code(self, key: str) -> float:
-        """Returns a level's code. In a priced column, an NA that history never had is empty, and not OTHER."""
+        """Returns a level's code. In a paid column, a word like "NA" unseen in training gives NaN, not OTHER."""
         return self._code_by_key.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
 
     def _with_exact_specials(self, values: Floats, is_float32: bool) -> Floats:
-        """Returns the values with each special one restored, where a float32 held only the nearest to it."""
+        """Returns the values with any special value that was rounded to float32 restored to its exact value."""
         with np.errstate(over="ignore"):
             for special in self.specials:
                 if float(nearest := np.float32(special)) != special and (is_float32 or special % 1):
@@ -269,7 +269,7 @@ def _few_negatives(distinct: Floats, counts: Ints) -> list[float]:
 
 
 def _apart_at_the_top(distinct: Floats, counts: Ints) -> list[float]:
-    """Returns the top values if they are like 999 and clearly above the rest, or frequent and far above; else none."""
+    """Returns any top values that look like codes: like 999 and clearly above the rest, or frequent and far above."""
     for size in range(min(_MOST_CODES, len(distinct) - 3), 0, -1):
         rest, codes = distinct[:-size], distinct[-size:]
         if (codes % 1).any() or (codes <= 0).any():
@@ -299,7 +299,7 @@ def _common_levels(
     named_keys = {level_key(level, exact) for level in named}
 
     def is_allowed(key: str, fewest: int) -> bool:
-        # A word such as None says nothing of a person, and decides whether a product was delivered.
+        # A word such as "None" says nothing of a person, and decides whether a product was delivered.
         return holders[code_of[key]] >= fewest or key in named_keys or is_missing_word(key)
 
     kept = [key for key in spelling if is_allowed(key, privacy.FEWEST_IN_MODEL)]
@@ -309,7 +309,7 @@ def _common_levels(
 
 
 def _quantile_edges(distinct: Floats, counts: np.ndarray, bins: int, inner: tuple[float, float]) -> Floats:
-    """Returns the edges of bins of about equal size. None cuts off the few values outside the `inner` range."""
+    """Returns the edges of bins of about equal count. No edge isolates the few values outside the `inner` range."""
     is_edge = (distinct[:-1] >= inner[0]) & (distinct[1:] <= inner[1])
     if len(distinct) > bins:
         # A value that fills several bins by itself (zero, often) counts as one, leaving the others for the rest.

@@ -1,4 +1,4 @@
-"""The `boosting` classifier: gradient-boosted trees that can score a record whichever paid products it holds.
+"""The `boosting` classifier: gradient-boosted trees that can score a record from any subset of the paid data products.
 
 It is distilled twice. Teacher models see every column, and their out-of-fold probabilities are soft labels with less
 noise. One model per fold learns those from masked records, whose products are hidden at random. The student, which is
@@ -28,13 +28,13 @@ from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join_forests
 
 SUPPORTS = ("monotone", "reasons")
 
-_TEACHER_WEIGHT = 0.5  # the soft label's share of a target; the rest is the real label
+_TEACHER_WEIGHT = 0.5  # the soft label's share of a softened label; the rest is the real label
 _FOLDS_WEIGHT = 0.6  # the fold models' share of the student's target; the rest is the softened label
 _LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
 _STUDENT_ROUNDS = 1.25  # the student's boosting rounds for each round of a fold model
 _MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
 _LINEAR_ROWS = 20_000  # enough for the linear teacher
-_MOST_WEIGHT = 1.5  # of either teacher, trees or linear, in their blend
+_MOST_WEIGHT = 1.5  # the highest weight of either teacher (trees or linear) in their blend
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class _BoostingTrainer:
         self._seeds = np.random.SeedSequence(data.seed)
 
     def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
-        """Returns a teacher's run, which sees these records as they are."""
+        """Returns a teacher's training run on these records, with no product hidden."""
         leaves, rate = min(15, self._leaves), 0.6 * self._rate
         settings = TreeSettings(leaves, rate, self._leaf_records, l2=1.0, split_features=0.5)
         rng = self.new_rng()
@@ -182,7 +182,7 @@ def quiet_and_repeatable() -> Iterator[None]:
 
 
 def _masked_pairs(whole: MaskedRecords, records: Ints, rng: np.random.Generator) -> MaskedRecords:
-    """Returns copies of these records in pairs, of which one shows just the products that the other hides."""
+    """Returns copies of these records in pairs. One copy shows exactly the products that the other copy hides."""
     copies = np.tile(np.resize(rng.permutation(records), _pair_count(len(records))), 2)
     copies, shown = masked_copies(whole.batch, copies, rng)
     return replace(whole.take(copies), shown=shown)

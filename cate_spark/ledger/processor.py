@@ -1,7 +1,7 @@
-"""One night's work on a batch's orders for data: settling earlier ones, finding what may be ordered, and issuing it.
+"""One night's orders for products (paid data): settling earlier orders, finding what may be ordered, and ordering it.
 
-To settle is to apply tonight's expiries and answers (a hit has data, and a no-hit has none), and book their money as
-spent. A record's standing with a product says whether it holds the data, awaits it, or may order it. Its limits on
+To settle is to apply tonight's expiries and vendors' answers (a hit has data, a no-hit has none) and record the spend.
+A record's standing with a product says whether it has the data, awaits it, or may order it. A record's limits on
 money, products and rounds (nights of new orders) count over a review period of `review_days`.
 """
 
@@ -43,7 +43,7 @@ from cate_spark.policy.record_state import (
 )
 from cate_spark.policy.routing import POLICY, PlanLines
 
-_LATE_ANSWER_DAYS = 365  # how long an order that prevents no purchase is remembered
+_LATE_ANSWER_DAYS = 365  # how long a failed or stale order is remembered
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Delivery:
     present: Flags
     no_hit: Flags
     as_of: dict[int, Floats]  # by product, where the table gives dates; NaN for none
-    # False for data kept from an earlier night or taken from a vendor's file, where the table answers no order.
+    # Whether the data can answer an order. False if it was kept from an earlier night or came from a vendor's file.
     is_news: Flags | bool = True
 
     def events(self, products: Ints, records: Ints) -> Ints:
@@ -63,11 +63,11 @@ class Delivery:
 
 @dataclass(frozen=True, eq=False)
 class Settlement:
-    """A batch's orders after tonight's answers and expiries, with the changes in booked money."""
+    """A batch's orders after tonight's answers and expiries, with the changes in recorded spend."""
 
     order_table: OrderTable
     events: OrderTable  # the orders whose state changed tonight
-    amounts: Ints  # the change in booked money for each of those events
+    amounts: Ints  # the change in recorded spend for each of those events
     held: Flags  # [product, record]: the delivered data that is not stale
 
 
@@ -76,7 +76,7 @@ class Exploration:
     """Which records are explored, that is, chosen at random to buy every product."""
 
     explored: Flags
-    share: Ints  # each record's chance of that, in millionths
+    share: Ints  # each record's probability of being explored, in millionths
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class OrderProcessor:
     max_age: Floats  # the days for which each product's data stays fresh, which may be infinite
 
     def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
-        """Returns the orders after these `answers`, then those of the incoming table, and then tonight's expiries."""
+        """Returns the orders after applying `answers`, then the incoming table's data as answers, and then expiries."""
         is_current = self._still_matters(table)
         table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
         held = self._fresh(after, delivery)
@@ -104,7 +104,7 @@ class OrderProcessor:
     def undated_answers(self, table: OrderTable, delivery: Delivery, others: Answers) -> Answers:
         """Returns an answer for each order that would expire while the incoming table has undated data for it.
 
-        With no dates and no responses, new data cannot be told from the stale, and a retry would buy it a second time.
+        Without dates or vendors' response files, new data cannot be told from stale data, so a retry would pay twice.
         """
         undated = delivery.present & delivery.is_news
         for product, days in delivery.as_of.items():
@@ -115,7 +115,7 @@ class OrderProcessor:
         return Answers.undated(orders, delivery.events(table.product[orders], table.record[orders]))
 
     def record_state(self, table: OrderTable, held: Flags, price_levels: Ints | None = None) -> RecordState:
-        """Returns each record's standing with each product, and what its orders have left of its limits."""
+        """Returns each record's standing with each product, and its remaining money, products and rounds."""
         state = RecordState.fresh(held, self.prices, self.rounds, price_levels)
         latest = table.latest(held.shape)
         if not table.is_live.all():
@@ -138,7 +138,7 @@ class OrderProcessor:
         conditions, standings = zip(*cases, strict=True)
         state.standing[last.product, last.record] = np.select(conditions, standings, UNAVAILABLE)
 
-        # An order that failed keeps its place under the record's limits, as it may yet be answered late.
+        # An order that failed still counts against the record's limits, as it may yet be answered late.
         period = table.take(self._in_review_period(table))
         known = period.product < len(held)
         state.booked[period.product[known], period.record[known]] = True
@@ -156,7 +156,7 @@ class OrderProcessor:
         return state
 
     def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
-        """Deducts any rise in a retry's price in `state`, or forbids the retry. `fees` are those deducted so far."""
+        """Deducts a retry's price rise in `state`, or forbids a retry over the limits. `fees` are already deducted."""
         retries = last.take(state.standing[last.product, last.record] == RETRY)
         for product in np.unique(retries.product):
             failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
@@ -171,7 +171,7 @@ class OrderProcessor:
             fees[fee, records[fits]] += fee_rise[fits]
 
     def exploration(self, table: OrderTable, draws: Floats, share: float) -> Exploration:
-        """Returns which records are explored: as earlier in the review period, or else if the draw is below `share`."""
+        """Returns which records buy everything: those with a draw below `share`. A choice lasts the review period."""
         shares = np.full(len(draws), round(UNIT * share))
         explored, in_period = draws * UNIT < shares, self._in_review_period(table)
         records = table.record[in_period]  # of a record's orders, the latest is written last
@@ -187,7 +187,7 @@ class OrderProcessor:
         keys: pa.Array,
         product_names: pa.Array,
     ) -> OrderTable:
-        """Returns an order for each wanted product in `lines`: new, retried, or awaited (attempt 0 if none exists)."""
+        """Returns an order for each wanted product in `lines`: new, retried or pending (attempt 0 if never issued)."""
         latest = table.latest(state.standing.shape)[lines.product, lines.record]
         is_retry = take_or_zero(~table.is_answered & (table.attempt <= self.terms.retries), latest)
         price, fee = state.quotes.at(lines.product, lines.record)
@@ -218,11 +218,11 @@ class OrderProcessor:
         return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
 
     def _still_matters(self, table: OrderTable) -> Flags:
-        """Returns whether each order still matters, as opposed to those that a later answer has replaced."""
+        """Returns which orders to keep: all but closed ones from past review periods that a later answer replaced."""
         if (in_period := self._in_review_period(table)).all():
             return in_period
         replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
-        # One that a vendor's file answered is remembered, so that its row is known if it is read again.
+        # An order answered by a vendor's file is kept, so that the file's row is recognised if it is read again.
         is_old = self.today - table.issued > _LATE_ANSWER_DAYS
         closed = (table.is_answered & (table.values_hash == 0)) | is_old
         return in_period | ~(replaced & closed)
@@ -233,12 +233,12 @@ class OrderProcessor:
         if not old.any():
             return table
         stale = table.is_answered & (table.days_stale(self.today, self.max_age) > _LATE_ANSWER_DAYS)
-        # While the incoming table still has the data, its order may be all that says how old that is.
+        # While the incoming table still has the data, its order may be the only evidence of the data's age.
         stale[stale] = ~delivery.present[table.product[stale], table.record[stale]]
         return table.take(~(old & (stale | ~table.is_live) & ~self._in_review_period(table)))
 
     def _fresh(self, table: OrderTable, delivery: Delivery) -> Flags:
-        """Returns which delivered data is fresh, by its date in the incoming table or its order's. Undated is fresh."""
+        """Returns [product, record] flags of fresh or undated data. The incoming table's date overrides the order's."""
         held = delivery.present.copy()
         ageing = np.flatnonzero(np.isfinite(self.max_age)).tolist()
         answers = table.latest(held.shape, table.is_answered) if len(ageing) else held
@@ -251,7 +251,7 @@ class OrderProcessor:
 
 
 def _delivered(table: OrderTable, held: Flags, delivery: Delivery) -> Answers:
-    """Returns the answers that the incoming table gives: each product that it holds answers the latest order of it."""
+    """Returns the answers in the incoming table: fresh data for a product answers that product's latest order."""
     latest = table.latest(held.shape)
     orders = latest[held & delivery.is_news & (latest != NONE)]
     products, records, as_of = table.product[orders], table.record[orders], np.full(len(orders), np.nan)

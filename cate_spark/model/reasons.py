@@ -34,7 +34,7 @@ def reason_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
 def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
     """Returns how much each factor counted against each record, as [record, factor].
 
-    The factors are the columns, and then the no-hit of each product. One that a record does not have counts zero.
+    The factors are the columns, and then the no-hit of each product. A factor that a record lacks counts zero.
     """
     batch, shown = decisions.batch.take(records), decisions.shown.take(records, axis=1)
     contributions = np.empty((len(records), len(batch.columns)))
@@ -49,7 +49,7 @@ def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
 
 
 def _no_hit_contributions(model: Model, batch: EncodedBatch, no_hits: Flags, contributions: Floats) -> Floats:
-    """Returns what all of a product's columns add together where it is a no-hit, as [record, product]."""
+    """Returns each no-hit's contribution to the score, over all of the product's columns, as [record, product]."""
     products = np.array([column.product for column in batch.columns])
     target, totals = target_for(model.spec), np.zeros(no_hits.shape)
     for product in np.flatnonzero(no_hits.any(axis=1)).tolist():
@@ -59,10 +59,10 @@ def _no_hit_contributions(model: Model, batch: EncodedBatch, no_hits: Flags, con
 
 
 def _texts(model: Model) -> list[str]:
-    """Returns the wording of each factor.
+    """Returns the wording of each factor: its text in the config's `reasons.codes`, or else its name.
 
-    Where a product has the name of a column, a code under that name describes the column's values. It would be
-    false of a no-hit, which then keeps the product's name.
+    If a product and a column share a name, the text under that name in `reasons.codes` describes the column's values.
+    That text would be wrong for a no-hit, so the no-hit is worded as the product's name.
     """
     spec = model.spec
     assert spec.reasons
@@ -74,7 +74,7 @@ def _texts(model: Model) -> list[str]:
 
 
 def _ranking(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
-    """Returns the `top` reasons as [rank, record], or _NO_REASON. Factors with the same wording are summed."""
+    """Returns the `top` reason indices as [rank, record], or _NO_REASON. Factors with the same wording are summed."""
     totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(_DECIMALS)
     # If no reason has a positive total, the one with the largest single shortfall is named.
     offset = np.flatnonzero(totals.max(axis=1) <= 0)

@@ -43,7 +43,7 @@ from cate_spark.nightly.partitioning import ANSWERS
 from cate_spark.storage.blobs import Blob, join_narrow, unpack, widen
 
 BUCKET_BYTES = 256 << 20  # of a worker's memory, for one bucket's rows and its finished files
-_MOST_SPLITS = 12  # into which a full bucket is cut to keep idle cores busy
+_MOST_SPLITS = 12  # the most parts into which a full bucket is cut to keep idle cores busy
 _EMPTY_TABLES = {
     OPEN: OPEN_SCHEMA.empty_table(),
     STATE: STATE_SCHEMA.empty_table(),
@@ -53,9 +53,9 @@ _EMPTY_TABLES = {
 
 
 def choose_buckets(load: float, current: int, least: int, cores: int) -> int:
-    """Returns the number of buckets for a night whose rows need `load` bytes, where the ledger has `current`.
+    """Returns the number of buckets for a night whose rows need `load` bytes. The ledger now has `current` buckets.
 
-    The ledger keeps its number while that is near enough, since a change means decoding all of it.
+    `current` is kept if it is near enough to the ideal number, since a change means decoding the whole ledger.
     """
     needed = max(ceil(load / BUCKET_BYTES), least)
     if needed == 1:
@@ -75,8 +75,8 @@ class Facts:
     hashes: Ints  # of the keys, for the records that are incoming or carried
     incoming: Cells  # null for the others
     source_files: pa.Array  # the file of each incoming record, and null for the others
-    problems: pa.Array  # why an incoming row is no record, or null
-    carried: Cells  # without the columns that none of them has
+    problems: pa.Array  # why an incoming row is rejected, or null
+    carried: Cells  # the carried records' cells, without columns that are null throughout
     arrived: pa.Array  # the day on which each carried record first came, and null for the others
     orders: OrderTable
     order_names: OrderNames
@@ -90,7 +90,7 @@ class Facts:
 
 
 class Bucket:
-    """One bucket's tables, joined by key. The incoming rows are its first records, and the ledger's others follow."""
+    """One bucket's tables, joined by key. The incoming rows are its first records, and any other records follow."""
 
     def __init__(
         self, blobs: list[Blob], layout: IncomingLayout, names: OrderNames, changes: ProductChanges
@@ -198,7 +198,7 @@ class _KeyIndex:
         incoming = incoming if is_valid.all() else pc.if_else(is_valid, incoming, None)
 
         found = pa.concat_arrays(known).dictionary_encode()
-        record = np.full(len(found.dictionary) + 1, NONE)  # by known key. The last takes the new rows
+        record = np.full(len(found.dictionary) + 1, NONE)  # by known key, plus a spare slot
         if len(found):
             known_key = pc.index_in(incoming, found.dictionary).fill_null(NONE).to_numpy()
             record[known_key] = np.arange(len(incoming))
@@ -241,8 +241,8 @@ def _other_tables(blobs: list[Blob]) -> dict[str, pa.Table]:
 
 
 def _rows_by_record(records: Ints, size: int) -> Ints:
-    """Returns the row of each of `size` records, or NONE, given the record of each row."""
-    rows = np.full(size + 1, NONE)  # the last takes the rows that are for no record
+    """Returns the inverse of the row-to-record map `records`: the row of each of `size` records, or NONE."""
+    rows = np.full(size + 1, NONE)  # the spare last slot takes the rows whose record is NONE
     rows[records] = np.arange(len(records))
     return rows[:-1]
 

@@ -87,7 +87,7 @@ class TextPart(Part):
 
         `roles` marks the columns that are ids, exact text or categories. A block also says which rows are not records.
         """
-        mark, date_order = self.text.decimal, None  # once a block shows them, they hold for the rest
+        mark, date_order = self.text.decimal, None  # once detected, these apply to later blocks
         datable = [at for at in dict.fromkeys(positions) if may_hold_dates(roles.get(at))]
         quantities = [at for at in datable if at not in roles]
         for (columns, problems), ragged in self._blocks_as_written(positions, roles):
@@ -112,7 +112,7 @@ class TextPart(Part):
     def split(self, size: int) -> list[TextPart]:
         """Returns stretches of about `size` bytes, or just this part if the file is small or cannot be split.
 
-        It cuts only where whole records follow. Should a cut fall inside quotes, reading the stretch before it raises.
+        It cuts only where whole records follow. If a cut still falls inside quotes, reading the earlier stretch raises.
         """
         if self.file.size < 2 * size or len(self.names) < 2:
             return [self]
@@ -228,14 +228,14 @@ class TextPart(Part):
         return None
 
     def _needs_escape(self, text: str) -> bool:
-        """Returns whether a quoted cell goes on after a \\", which no writer that doubles its quotes would allow."""
+        """Returns whether `escape` is unset but needed: a quoted cell goes on after \\", which standard CSV forbids."""
         if self.text.escape or '\\"' not in text:
             return False
         end = rf"{self.delimiter}\r\n"
         return bool(re.search(rf'(?<![^{end}])"(?![{end}])[^"]*\\"[^"{end}]', text))
 
     def _decimal_mark(self, columns: list[pa.Array]) -> str | None:
-        """Returns the decimal mark of these columns, or None for as long as it makes no difference."""
+        """Returns the decimal mark of these columns, "." or ",", or None if no cell's value depends on it."""
         cell = decimals.doubtful_cell(columns)
         if cell is None:
             return None
@@ -313,7 +313,7 @@ def _escape(text: TextFormat) -> str | None:
 
 
 def _with_lone_escapes_doubled(text: str, escape: str, delimiter: str) -> str:
-    """Returns the text with escapes that escape nothing doubled. Arrow drops them, but Spark writes C:\\temp."""
+    """Returns the text with each lone escape character doubled, or Arrow would drop the one in Spark's C:\\temp."""
     sign = re.escape(escape)
     return re.sub(f'({sign}["{sign}{delimiter}])|({sign})(?=.)', r"\1\2\2", text, flags=re.DOTALL)
 

@@ -1,8 +1,8 @@
 """The sample's losses and bills under each basket of paid products, and from them a plan's expected gain and spend.
 
 A plan is a tree of purchase rules, and its gain is the loss that it avoids. A loss is log loss, money lost on wrong
-decisions, or disagreement with an incumbent (the scorecard already in use). It is counted for each unit of a record's
-exposure, which is its money at stake. Bills are in millionths of the currency. A record holds what it has bought.
+decisions, or disagreement with an incumbent (the scorecard already in use). Losses are per unit of exposure, which is
+a record's money at stake. A bill is what a record's purchases cost, in millionths of the currency. Held means bought.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from cate_spark.selection.price_segments import PriceSegments
 
 BUY_NOTHING = Plan((Node((Branch(),)),), 0.0, 0.0)
 
-_LEAST_RETURN = 0.01  # the least `shadow_price`, as a share of the best basket's gain over the dearest's cost
-_CAUTION = 2.0  # standard errors from the mean bill to its ceiling
+_LEAST_RETURN = 0.01  # `shadow_price` as a share of (best basket's gain / dearest basket's cost)
+_CAUTION = 2.0  # standard errors added to the mean bill to give its upper bound
 
 
 class BasketPredictions(Protocol):
@@ -38,7 +38,7 @@ class BasketPredictions(Protocol):
     def sample(self) -> Sample: ...
 
     def planning_outcomes(self) -> Ints | Floats:
-        """Returns each record's outcome to plan with, which may be less noisy than its label."""
+        """Returns the outcome that each record's loss is measured against: its label, or a less noisy soft label."""
 
     def predict(self, basket: Basket) -> Floats:
         """Returns the out-of-fold [record, output] predictions."""
@@ -51,7 +51,7 @@ class BasketLosses:
     """Each sampled record's out-of-fold loss and bill, if its plan stops on a given basket.
 
     A record that stops must still buy any product that the config's `required_for` demands for its decision. With an
-    incumbent, a record whose decision may not rest on an estimate buys the `completion`: all that the full score needs.
+    incumbent, it buys the `completion` (all of the incumbent's products) if an estimated score may not decide it.
     """
 
     def __init__(self, spec: Spec, predictions: BasketPredictions, completion: Basket = ()) -> None:
@@ -85,7 +85,7 @@ class BasketLosses:
         return self.smoothed(held) - self.smoothed(basket)
 
     def observed(self, basket: Basket) -> Floats:
-        """Returns each record's loss by its real label, or 0 if it was imputed. It is noisy but has no model bias."""
+        """Returns each record's loss on its real label (noisy, but free of model bias), or 0 for an imputed label."""
         sample = self.predictions.sample
         losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
         return losses * ~sample.is_drawn
@@ -118,7 +118,7 @@ class BasketLosses:
         return PriceSegments.of(self.prices, self.predictions.sample.batch, self.shares)
 
     def shadow_price(self, prices: Prices, candidates: list[Basket]) -> float:
-        """Returns the least gain that a millionth of spend must bring, however much of the budget is left.
+        """Returns the minimum gain per millionth of currency that justifies a purchase, even with budget to spare.
 
         If losses are money and there is no average budget, a purchase must repay its cost. Otherwise it need only help.
         """
@@ -128,7 +128,7 @@ class BasketLosses:
         return _LEAST_RETURN * (means[0] - min(means)) / max(*map(prices.cost, candidates), 1)
 
     def unsmoothed_saving(self, basket: Basket, records: Ints) -> float:
-        """Returns how far the mean loss falls if these records have this basket, with hard decisions."""
+        """Returns the fall in the population's mean loss, with hard decisions, if just these records buy the basket."""
         before, after = (
             self.objective.losses(self._stopping(held)[1][records], self._outcome[records])
             for held in ((), basket)
@@ -147,7 +147,7 @@ class PlanEstimate:
     """A plan with its estimated gain and spend, and a cautious upper bound on that spend."""
 
     plan: Plan
-    ceiling: float  # what the mean bill of new records is unlikely to pass
+    ceiling: float  # the upper bound, which the mean bill of new records is unlikely to exceed
 
     def fits(self, average: int | None) -> bool:
         """Returns whether the upper bound is within the average budget, if there is one."""
@@ -173,7 +173,7 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
         taken = route(policy, quotes, segment, losses.exposure, scores, None)
         bought = losses.final_holdings(predict, taken.path)[0] if losses.adds_purchases else taken.path
         bills = charges(prices, batch, bought)
-        # Taken from the largest bill, so that one basket for everyone costs exactly its price.
+        # Computed as an offset from the largest bill, so that the mean of equal bills has no rounding error.
         mean = bills.max() - float(((bills.max() - bills) * losses.shares).sum())
         error = np.sqrt((((bills - mean) * losses.shares) ** 2).sum())
         return _SimulatedPurchases(taken, float(mean), float(min(mean + _CAUTION * error, bills.max())))
@@ -211,7 +211,7 @@ def _with_shares(policy: FlatPolicy, taken: Route, shares: Floats) -> tuple[Node
 
 
 def _outputs_by_basket(predict: Callable[[Basket], Floats], records: Ints, held: Flags) -> Floats:
-    """Returns the predictions for some records of the sample, each from its own column of [product, record] `held`."""
+    """Returns [record, output] predictions, each from the basket that `held` ([product, record]) gives that record."""
     outputs = np.empty((len(records), predict(()).shape[1]))
     for basket, holders in by_basket(held):
         outputs[holders] = predict(basket)[records[holders]]

@@ -41,7 +41,7 @@ _BROADCAST_IDS = 1_000_000
 _ROWS_PER_PARTITION = 1 << 33  # in monotonically_increasing_id
 _REJECTED = "rejected"
 _QUEUE_SCHEMA = "priority int, bill long, tie_break_hash long"
-_BUCKET_BITS = 12  # a billion records in one cell leave 250,000 hashes in its boundary bucket
+_BUCKET_BITS = 12  # splits a billion id hashes into buckets of 250,000, few enough to collect
 
 
 def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
@@ -64,7 +64,7 @@ def with_predictions(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
 
 
 def plans(model: Model, frame: DataFrame, strict: bool) -> DataFrame:
-    """Returns a row for each product that the model wants and a record lacks. Orders over the cap are deferred."""
+    """Returns a row for each record and product to buy. Those beyond the run's spending cap are marked as deferred."""
     ruled = _with_rules(model, frame)
     records, names = _records(ruled, frame)
     example = ruled.plan_columns(_empty_decisions(ruled), np.zeros(0, bool))
@@ -135,7 +135,7 @@ def read_incoming(
     if not spec.id:
         frame = _with_row_numbers(table.frame)
         return table.with_frame(frame.withColumn("key", F.concat_ws("\x1f", F.lit(run_id), "id")))
-    # The id is the last column, so it can go by its own name without leaving a gap in c0..cN.
+    # The id is the last column, so it can be renamed `id` without leaving a gap in c0..cN.
     id_label = f"c{len(table.names) - 1}"
     frame = table.frame.withColumn("key", id_key(table, spec.id)).withColumnRenamed(id_label, "id")
     return _flag_bad_ids(replace(table, frame=frame, names=table.names[:-1]))
@@ -163,7 +163,7 @@ def _repeated_key_counts(keys: DataFrame) -> DataFrame:
 
 
 def _with_row_numbers(frame: DataFrame) -> DataFrame:
-    """Returns the frame with an `id` from zero in the order of reading, which for one file is the order of its rows."""
+    """Returns the frame with an `id` that numbers the rows from zero as they are read. One file is read in order."""
     sizes = {row[0]: row[1] for row in frame.groupBy(F.spark_partition_id()).count().collect()}
     starts = accumulate((sizes.get(index, 0) for index in range(max(sizes, default=0))), initial=0)
     start = F.array(*(F.lit(first).cast("long") for first in starts))[F.spark_partition_id()]
@@ -225,9 +225,9 @@ def _spark_schema_of(example: dict[str, pa.Array]) -> T.StructType:
 
 
 def _cap_limits(money: int, queue: DataFrame) -> Limits:
-    """Returns the cut-offs at which the cap's `money` runs out in the queue, without sorting or collecting the queue.
+    """Returns where in the queue of records the spending cap, `money`, runs out. The queue is not sorted or collected.
 
-    Records queue by priority, then bill (their orders' cost), then id hash. A cell is those of one priority and bill.
+    Records queue by priority, then bill (their orders' cost), then id hash. A `Cell` is a (priority, bill) group.
     """
     cells = queue.groupBy("priority", "bill").count().collect()
     sizes = {(priority, bill): size for priority, bill, size in cells}
@@ -235,7 +235,7 @@ def _cap_limits(money: int, queue: DataFrame) -> Limits:
 
 
 def _first_hashes_out(queue: DataFrame, funded: Mapping[Cell, int]) -> dict[Cell, int]:
-    """Returns each cell's lowest hash after its `funded` records. The hash's top bits, or bucket, are found first."""
+    """Returns the first id hash left unfunded in each (priority, bill) group, given how many records are `funded`."""
     bucket = F.shiftright("tie_break_hash", 64 - _BUCKET_BITS)
     sizes = queue.where(reduce(or_, map(_is_in_cell, funded))).groupBy("priority", "bill", bucket).count()
     left, boundary = dict(funded), {}

@@ -38,7 +38,7 @@ _TOLERANCE = 1e-2  # the alternations stop once no weight changes by this much
 
 
 class GatedBuyer:
-    """ADAPT-LIN as a way of buying. A hard record buys every product, so the budget is kept only on average."""
+    """A purchase policy by ADAPT-LIN. A hard record buys every product, so the budget is kept only on average."""
 
     def __init__(self, spec: Spec, sample: Sample) -> None:
         batch, prices = sample.batch, prices_for(spec, sample)
@@ -54,7 +54,7 @@ class GatedBuyer:
             self._products.append(round(np.average(bought.sum(0), weights=sample.weights), 9))
 
     def simulate(self, spec: Spec, start: RecordState, test: Sample) -> FinalHoldings:
-        """Returns the test records' purchases and outputs, by the best gate that the spec's budget allows."""
+        """Returns the test set's [product, record] purchases and [record, 1] logits, by the best gate within budget."""
         budget, allowed = spec.budget, ~is_blocked(start.standing)
         points = self._design.points(test.batch, test.batch.held & allowed)
         limits = [limit for limit in (budget.average, budget.per_record) if limit is not None]
@@ -169,7 +169,7 @@ def _fit_svm(rows: Floats, labels: Ints, rng: np.random.Generator) -> tuple[Cali
 
 
 class _GateSolver:
-    """The optimiser, which alternates between choosing the hard rows and fitting the two linear models to that."""
+    """The optimiser, which alternates between choosing the hard rows and fitting the gate and the cheap model."""
 
     def __init__(
         self, rows: Floats, labels: Ints, log_likelihood: Floats, members: Flags, prices: Floats
@@ -216,7 +216,7 @@ class _GateSolver:
         return weights
 
     def _shrink(self, weights: np.ndarray, strength: float) -> np.ndarray:
-        """Returns the weights after the group lasso's proximal step, which shrinks each product's towards zero."""
+        """Returns the result of the group lasso's proximal step, which shrinks each product's weights towards zero."""
         norms = np.sqrt(self.members @ (weights**2).sum(axis=1))
         lost = np.minimum(1, self.step * strength * self.penalties / np.maximum(norms, 1e-12))
         return weights * (1 - lost @ self.members)[:, None]

@@ -41,7 +41,7 @@ class ScoreRegressions:
     sample: Sample
     bounds: ScoreBounds  # the fewest and the most points that each product can add
     seed: int
-    inputs: Flags  # [column]: those that an estimate may see
+    inputs: Flags  # [column]: whether the regressions may use the column
     fitted: dict[Basket, Regression] = field(default_factory=dict)
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions, by basket
     _outputs: dict[tuple[Basket, bool], Floats] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class ScoreRegressions:
         return self.sample.labels
 
     def predict(self, basket: Basket) -> Floats:
-        """Returns a row for each record: its out-of-fold estimate, the spread, and the least and most score."""
+        """Returns [record, 4]: the out-of-fold estimate, the spread, and the lowest and highest possible score."""
         return self._predict(basket, live=False)
 
     def predict_live(self, basket: Basket) -> Floats:
@@ -82,7 +82,7 @@ class ScoreRegressions:
         return self._outputs[basket, live]
 
     def _regression(self, basket: Basket) -> Regression:
-        """Returns the basket's regressions of the unbought points and of their error, which are fitted on first use."""
+        """Returns the forests that predict the points from products outside the basket, and that estimate's spread."""
         if basket not in self.fitted:
             batch = self.sample.batch.holding(self._held_flags_for(basket))
             rest = self.scores - self.bounds.outputs(batch, batch.held)[:, ESTIMATE]

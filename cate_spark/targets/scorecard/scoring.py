@@ -1,8 +1,9 @@
-"""The scoring of a model that keeps the decisions of the incumbent, the user's own scorecard, for less data.
+"""Scoring that reproduces the decisions of the incumbent (the user's own scorecard) from fewer paid data products.
 
-A decision is a band of the incumbent's score. It becomes final by the full score, by bounds on the score that show that
-no purchase could change the band, or by an estimate at the end of a certified (tested) path of purchases. A record that
-left such a path buys the products that the full score needs. A no-hit is a purchase that returned no data.
+A decision is a band (range) of the incumbent's score. It rests on the full score, with all products bought; on bounds
+that show that no purchase could change the band; or on an estimated score at the end of a planned path of purchases.
+The certificate is a statistical test of how often such estimates give the wrong band. A record that it does not cover
+buys the products that the full score needs. A no-hit is a purchase that returned no data.
 """
 
 from __future__ import annotations
@@ -103,11 +104,10 @@ class ScorecardTarget(Target):
         return Disagreement(self.spec.bands, self.spec.bounds)
 
     def scores(self, outputs: Floats) -> Floats:
-        """Returns each record's estimate of the incumbent's full score."""
         return outputs[:, ESTIMATE]
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        """Returns a cache of the model's outputs. A record with the full score is scored on all that it holds."""
+        """Returns a cache of model outputs. A record with all the scorecard's products is scored on all its data."""
         has_full_score = held[_estimator_of(model).bounds.needed].all(axis=0)
         return OutputCache(model, batch, batch.held, held & has_full_score)
 
@@ -116,7 +116,7 @@ class ScorecardTarget(Target):
     ) -> Conclusion:
         """Returns each record's score, what its decision rests on, and the products that it still wants.
 
-        The estimate sees only the path, as it did when it was certified. The bounds see all that is held.
+        The estimate uses only the products on the record's path, as in the certificate's test. The bounds use all data.
         """
         objective, estimator, held = self.objective, _estimator_of(model), state.held
         at_end = (taken.halted_at == STOP) & ~taken.deviated
@@ -135,7 +135,7 @@ class ScorecardTarget(Target):
         uncertified |= model.certificate_failed
         off_path = taken.deviated | (stuck | unfamiliar).any(axis=0) | untested.any(axis=0) | uncertified
         settled = objective.is_settled(final)
-        # A table that cannot score a no-hit leaves no score. A user's engine has only yet to supply one.
+        # NaN from a points table means an unscorable no-hit. Without a table, the user has yet to supply the score.
         unscorable = np.isnan(final[:, ESTIMATE]) & (self.spec.scorecard is not None)
         decided_by = np.select(
             [unscorable, is_full, settled, at_end & ~off_path],
@@ -145,7 +145,7 @@ class ScorecardTarget(Target):
 
         places = places * ~settled
         if len(records := np.flatnonzero(off_path & ~settled)):
-            # A policy reserves a buying round for this. A record begun under another may have none, so gets one.
+            # A policy reserves a buying round for this. A record begun under another policy may lack it, so gets one.
             state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
             places[:, records] = _places_to_complete(model.prices, estimator.bounds, state.take(records))
         return Conclusion(final, decided_by, places)
@@ -168,13 +168,13 @@ class ScorecardTarget(Target):
         return {"decided_by": {name: sums[name] for name in DECIDED_BY}}
 
     def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> float:
-        """Returns the points that a no-hit of this product scores, less those of the reason codes' reference group."""
+        """Returns a no-hit's points for this product, minus those of the reference applicants for reason codes."""
         assert model.classifier.reference is not None
         columns = [column.product == product for column in model.encoder.columns]
         return _estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Returns the newly explored (fully bought) records with a score, and any wrong bands the policy would give."""
+        """Returns the new random-sample records with a full score, and any wrong bands the policy would give them."""
         records = np.flatnonzero(is_new)
         scores = full_scores(model.encoder, decisions.batch.take(records))
         records, bands = records[~np.isnan(scores)], self.objective.bands.of(scores[~np.isnan(scores)])
@@ -187,13 +187,13 @@ class ScorecardTarget(Target):
     ) -> Flags:
         """Returns which records' estimates would give a decision that the certificate does not cover.
 
-        `estimated` is from the `seen` products alone, and `final` is the same within the bounds of all that is held.
+        `estimated` uses only the `seen` products. `final` is that estimate clipped to the bounds from all bought data.
         """
         spec, band = self.spec, self.objective.decisions(estimated)
         uncertified = ~np.isin(band, spec.estimated_bands) | (band != self.objective.decisions(final))
         if spec.explains_estimates:
             uncertified |= np.isin(band, spec.explained_decisions) & ~_has_shortfall(model, batch, seen)
-        # What the decision requires comes first, and may yet change the estimate.
+        # Products that are mandatory for the decision are bought first, and may yet change the estimate.
         awaits_required = (model.prices.required_for[:, band] & ~seen).any(axis=0)
         return uncertified & ~(awaits_required & bool(spec.bounds))
 
@@ -215,13 +215,13 @@ def _has_shortfall(model: Model, batch: EncodedBatch, seen: Flags) -> Flags:
 def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:
     """Returns each product's rank in the order of buying for the full score, as [product, record]; 0 if unwanted.
 
-    The best value comes first. A product that cannot be had is ranked too, to show why the record is incomplete.
+    The lowest cost per point of score range is first. Unobtainable products are ranked too, to show what is missing.
     """
     places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(
         LAST_PLACE
     )
     new = state.standing == OPEN
-    # What a decision may require counts as bought, to keep room for it within the limits.
+    # Products that some decision makes mandatory count as bought, to keep room for them within the record's limits.
     new[~prices.required_for.any(axis=1)] = False
     width = np.minimum(bounds.most - bounds.least, np.finfo(float).max)
     by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
