@@ -38,7 +38,7 @@ from cate_spark.spark.active_session import through_active_session
 
 Records: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
-_BY_CHANCE = 1e-4  # a category counts as lost if a frame is less likely than this to lack it by chance
+_BY_CHANCE = 1e-4  # a category is taken as lost to pandas if its absence is less probable than this
 
 
 def load(
@@ -64,7 +64,7 @@ def load(
     DataError
         If the folder has no such version, or it is damaged.
     ConfigError
-        If `config` is not valid, or would decide or order differently from the version.
+        If `config` is not valid, or has settings for decisions or orders that conflict with the version's.
     """
     if faults := list(version_faults()):
         raise ConfigError("\n".join(faults))
@@ -100,7 +100,7 @@ class LocalModel:
     column, the frame's index, or the row's number in the files, is given back as `record_id`.
 
     Give a file by its path, so that it is read as `score` reads it. A frame is refused if `pandas.read_csv` seems
-    to have turned a category such as `None` into blanks, or `042` into 42.
+    to have turned a category such as `None` into NaN, or `042` into 42.
 
     Attributes
     ----------
@@ -116,7 +116,7 @@ class LocalModel:
         return f"LocalModel(version={self.version!r})"
 
     def plan(self, frame: Records) -> pd.DataFrame:
-        """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
+        """Returns a row for each product that a record should get and still lacks, as `score` writes to `plans/`.
 
         The orders of one call cost no more than `budget.nightly`.
 
@@ -135,7 +135,7 @@ class LocalModel:
         return plans.assign(model_version=self.version)
 
     def predict(self, frame: Records) -> pd.DataFrame:
-        """Returns a prediction for each accepted record, from the data that it holds. `frame` is as for `plan`.
+        """Returns a prediction for each accepted record, from the data that it has so far. `frame` is as for `plan`.
 
         The result has the columns of the `predictions/` table of `score`, and the frame's index.
         """
@@ -172,7 +172,7 @@ class LocalModel:
         raise TypeError(f"Expected a pandas DataFrame or a path, not {type(frame).__name__}.")
 
     def _read_files(self, location: str) -> tuple[pd.DataFrame, RowErrors]:
-        """Returns the columns that the model and its rules need, and errors for non-record rows such as totals."""
+        """Returns the columns that the model and its rules need, and errors for rows such as a sheet's totals."""
         spec, encoder = self._model.spec, self._model.encoder
         parts = open_parts(location, spec.named_columns, self._operations.text)
         present, ids = column_names(parts), [spec.id] if spec.id else []
@@ -224,7 +224,7 @@ def _require_unconverted(model: Model, frame: pd.DataFrame) -> None:
 
 
 def _lost_levels(column: Column, counts: Ints, cells: pd.Series) -> list[str]:
-    """Returns the levels (categories) that pandas seems to have converted. `counts` is the training rows per bin."""
+    """Returns the categories that pandas seems to have converted. `counts` has the number of training rows per bin."""
     if not (filled := cells.count()):
         return []
     if column.exact and cells.dtype.kind in "iuf":
@@ -240,5 +240,5 @@ def _to_arrow(column: pd.Series) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError):
-        # An object column that mixes numbers and text reads as a CSV file's would.
+        # An object column that mixes numbers and text is read as text, as it would be from a CSV file.
         return pa.array(column.astype("string"), from_pandas=True)

@@ -95,7 +95,6 @@ def rebuild(
 
 
 def _parse_vendor_file(text: str) -> tuple[str, str]:
-    """Returns the product and the location that one --vendor-file names."""
     product, _, location = text.partition("=")
     if not (product.strip() and location):
         raise ConfigError(
@@ -142,4 +141,5 @@ def _summary(outcome: NightOutcome) -> Iterator[str]:
 
 
 def _counts_as_text(counts: dict[str, int]) -> str:
+    """Returns text such as "1,200 final, 3 rejected", without the zero counts, or "none"."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"

@@ -1,4 +1,4 @@
-"""Record ids: the key that makes two ids the same record, and the hash of that key.
+"""Record ids, their keys (the normalised text by which ids are compared), and the hashes of those keys.
 
 The hash puts a record in a bucket, which is the part of a scoring run that one task handles. It also breaks ties
 between records when the run's spending cap cannot pay for them all.
@@ -19,12 +19,12 @@ from cate_spark.arrays import Ints
 from cate_spark.data.cells import exact_text
 from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, RowErrors
 
-# How programs write a whole number that they hold as a fraction: 7.0, 1e+05, 1.0E10, 0E-10. Each has one of
+# Whole numbers as programs print them from floats or decimals: 7.0, 1e+05, 1.0E10, 0E-10. Each contains one of
 # FRACTION_MARKS. A code such as 12e4 does not match, and nor does one with a leading zero.
 AS_FRACTION = r"^(-?(0|[1-9]\d{0,37})\.0*|-?[1-9](\.\d+[eE]\+?|[eE]\+)[0-2]?\d|0E-\d\d?)\z"
 FRACTION_MARKS = (".", "+", "E-")
 
-_HASH_SEED = 42  # that of Spark's `xxhash64`. Stored buckets and the random choice of records depend on it
+_HASH_SEED = 42  # Spark's seed for `xxhash64`. Stored buckets and random sampling of records depend on it
 
 
 def id_keys(ids: pa.Array) -> pa.Array:
@@ -67,12 +67,12 @@ def content_hash(content: bytes | pa.Buffer) -> int:
 
 
 def hash_buckets(hashes: Ints, buckets: int) -> Ints:
-    """Returns the bucket of each hash. Buckets are equal ranges in rising order, which the spending cap needs."""
+    """Returns each hash's bucket number. Buckets are equal hash ranges in rising order, as the spending cap needs."""
     return ((hashes >> 32) + (1 << 31)) * buckets >> 32
 
 
 def reject_bad_ids(ids: pa.Array, column: str, row_errors: RowErrors) -> None:
-    """Refuses every row whose id is empty, and every copy of a repeated one."""
+    """Adds to `row_errors` every row whose id is empty or repeated, including a repeated id's first row."""
     keys = id_keys(ids)
     counts = keys.drop_null().value_counts()
     repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))

@@ -1,7 +1,7 @@
 """The `svm` classifier: an RBF support vector machine, calibrated by Platt's method on held-out margins.
 
-Its support vectors are training records, which no model may store. So each machine is replaced by the nearest one
-whose vectors are synthetic points, drawn from only the mean and the covariance of the records.
+An SVM's support vectors are training records, which no model may store. So each SVM ("machine") is approximated by one
+whose vectors are synthetic points, drawn from a normal distribution with the records' mean and covariance.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from cate_spark.model.scorers import KernelScorer, LinearScorer, Scorer
 _CALIBRATION_FOLDS = 3
 _MOST_COPIES = 3
 _MOST_VECTORS, _VECTORS_PER_POINT = 1000, 4
-_RIDGE = 1e-8  # which keeps the synthetic points' kernel matrix invertible
+_RIDGE = 1e-8  # keeps the synthetic points' kernel matrix invertible
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class SvmOptions:
     """The config's options for `classifier: svm`."""
 
     l2: float = 0.1  # the inverse of scikit-learn's C
-    gamma: float | None = None  # by default, one over the points' total variance
+    gamma: float | None = None  # by default, 1 / the sum of the features' variances
     balanced: bool = False
-    rows: int = 3000  # the time to fit grows faster than its square
+    rows: int = 3000  # the most rows to fit on, as the time taken grows faster than their number squared
 
     def __post_init__(self) -> None:
         require_positive(self, "l2", "gamma")
@@ -45,12 +45,12 @@ Options = SvmOptions
 
 
 def fit(data: TrainingData, options: SvmOptions) -> FittedScorers:
-    """Returns an SVM on the whole sample and, if paid products are masked (hidden at random), one without each fold."""
+    """Returns an SVM fitted on the whole sample, plus one per cross-validation fold if `data.masked` is set."""
     return data.cross_fit(lambda part: _fit_calibrated(part, options))
 
 
 def _fit_calibrated(data: TrainingData, options: SvmOptions) -> Scorer:
-    """Returns one calibrated scorer, or a constant one if the records are all alike or a class has only one."""
+    """Returns a calibrated SVM, or a constant scorer if all records are alike or some class has only one record."""
     sample = data.sample.at_most(options.rows)
     copies = min(options.rows // len(sample), _MOST_COPIES)
     design, points, records = replace(data, sample=sample).design_points(copies)
@@ -74,14 +74,14 @@ def _fit_calibrated(data: TrainingData, options: SvmOptions) -> Scorer:
     folds = sample.folds[records] % _CALIBRATION_FOLDS
     margins, fold_machines = np.empty((len(points), len(sample.offset))), []
     for fold in np.unique(folds):
-        # A class that lies wholly in this fold has to stay in, or there is no machine for it.
+        # A class that occurs only in this fold stays in the training rows, or no SVM could be fitted for it.
         unseen = np.isin(labels, labels[folds != fold], invert=True)
         fitted = machines(np.flatnonzero((folds != fold) | unseen))
         margins[folds == fold] = np.column_stack([m.decision_function(points[folds == fold]) for m in fitted])
         fold_machines.append(fitted)
 
-    # Flags of which products are held let each product shift the intercept. With masks, a machine refitted on all
-    # rows strays too far from the margins that were calibrated, so the folds' own machines are averaged instead.
+    # The flags say which paid products a row has, so each can shift the intercept. If products are masked (hidden at
+    # random), an SVM refitted on all rows strays too far from the calibrated margins, so the folds' SVMs are averaged.
     flags = points[:, design.width - len(design.flagged) :]
     calibration = LogisticRegression(C=100, max_iter=1000).fit(np.hstack([margins, flags]), labels, weights)
     voters = fold_machines if data.masked else [machines(np.arange(len(points)))]
@@ -96,7 +96,7 @@ def to_kernel(
 ) -> KernelScorer:
     """Returns one `KernelScorer` that equals the calibrated mean of the `voters`, each a list of one SVM per output.
 
-    The inputs of `calibration` are the mean margin for each output, and then the flags of which products are held.
+    The inputs of `calibration` are the mean margin for each output, then flags of which paid products a record has.
     """
     outputs = len(calibration.intercept_)
     by_margin, by_flag = calibration.coef_.T[:outputs] / len(voters), calibration.coef_.T[outputs:]

@@ -19,26 +19,26 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.data.prices import NO_FEE
 
-# An order's state is its latest event. A later one in this list overrules an earlier one on the same night.
+# An order's state is its latest event. If it has two events on one night, the one later in this list wins.
 EVENTS = ("issued", "expired", "error", "no_hit", "hit")
 ISSUED, EXPIRED, ERROR, NO_HIT, HIT = range(5)
 
 NONE = -1  # in place of an index
-COMPARED = 2  # as an order's `explored`: its record has been used to test the model's error bound
+COMPARED = 2  # a value of `OrderTable.explored`: the record has been used to test the model's error bound
 
 
 @dataclass(frozen=True, eq=False)
 class OrderTable:
-    """A batch's orders, with one array element for each, and each record's in the order of issue.
+    """A batch's orders. Each array has one element per order, and a record's orders run from oldest to newest.
 
-    Dates are days since 1970, and money is in millionths. Products and fees are numbered as in the model, followed by
-    any that only an earlier model knew. No array is ever changed in place.
+    Dates are days since 1970, and money is in millionths of a currency unit. Products and fees are numbered as in the
+    model, and any that only an earlier model knew come last. No array is ever changed in place.
     """
 
     record: Ints
     product: Ints
     order_id: np.ndarray  # the same for every attempt
-    serial: Ints  # counts the record's orders of this product
+    serial: Ints  # 1 for the record's first order of this product, 2 for its second, and so on
     opened: Ints  # the date of the first attempt
     attempt: Ints
     issued: Ints  # the date of the latest attempt
@@ -49,12 +49,12 @@ class OrderTable:
     price: Ints
     fee: Ints  # the index of its shared fee, or NO_FEE
     fee_price: Ints  # that fee's amount of money
-    fee_booked: Ints  # that amount on the one live order that carries it for all that share it, and else 0
+    fee_booked: Ints  # the fee, on just one of the live orders that share it, and 0 on the others
     explored: Ints  # 1 or COMPARED if its record was chosen at random to buy everything in that period
-    explore_share: Ints  # the chance of that, in millionths
+    explore_share: Ints  # the probability of being chosen for that, in millionths
     no_hit_discount: Ints  # the part of its price that is not charged for a no-hit
-    # Negated if the row's data goes unused, as an earlier hit had already filled the same columns for the record.
-    values_hash: Ints  # a hash of the vendor's row that answered it, or 0 if none did
+    # A hash of the vendor's row that answered the order, or 0 if none did. It is negative if the row's data goes
+    values_hash: Ints  # unused, because an earlier hit already supplied the same columns for the record.
 
     def __len__(self) -> int:
         return len(self.record)
@@ -100,7 +100,7 @@ class OrderTable:
         return self.latest(shape, among)[self.product, self.record]
 
     def days_stale(self, today: int, max_age: Floats) -> Floats:
-        """Returns by how many days each order's data is older than its product's `max_age`, if that has one."""
+        """Returns each order's data age minus its product's `max_age`, in days, or -inf if there is no such limit."""
         return today - self.as_of - np.append(max_age, np.inf)[np.minimum(self.product, len(max_age))]
 
     def in_review_period(self, today: int, review_days: int) -> Flags:
@@ -125,7 +125,7 @@ class OrderTable:
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """The events that are reported of some orders, by responses, vendor files, the incoming table or expiry."""
+    """New events for existing orders, which come from response files, vendor files, the input table or expiry."""
 
     order: Ints  # an index into the OrderTable; several answers may name one order
     event: Ints
@@ -140,7 +140,7 @@ class Answers:
         return Answers(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def event_by_order(self, orders: int) -> Ints:
-        """Returns, for each of `orders` orders, the event that overrules the others, or NONE if no answer names it."""
+        """Returns each order's winning event (see EVENTS), or NONE if it has none. `orders` is the number of orders."""
         events = np.full(orders, NONE, np.int8)
         np.maximum.at(events, self.order, self.event.astype(np.int8))
         return events
@@ -148,12 +148,12 @@ class Answers:
 
 @dataclass(frozen=True, eq=False)
 class OrderRequests:
-    """The products that records want tonight, with one array element for each, in the order of the records."""
+    """The products that records want tonight: one array element per record and product, sorted by record."""
 
     record: Ints
     product: Ints
     is_order: Flags  # false if it is wanted but not sent, as when it is pending
-    is_new: Flags  # whether it opens a new order, and is no retry
+    is_new: Flags  # whether it opens a new order, rather than retrying a failed one
     uses_round: Flags  # whether it counts against the record's limit on rounds
     price: Ints
     cost: Ints  # the price, and the shared fee if this order is the one that incurs it
@@ -175,9 +175,9 @@ def apply_answers(table: OrderTable, answers: Answers, today: int) -> OrderTable
 
 
 def book(before: OrderTable, after: OrderTable) -> tuple[OrderTable, Ints]:
-    """Returns the orders `after` with each shared fee on one live order, and each order's change in booked money.
+    """Returns `after` with its `fee_booked` updated, and each order's change in booked money since `before`.
 
-    A shared fee stays booked while any order that names it is live.
+    A shared fee stays booked while any order that shares it is live, and is recorded on just one of those orders.
     """
     change = after.is_live.astype(np.int64) - before.is_live
     amounts: Ints = after.is_live * after.charge - before.is_live * before.charge
@@ -217,7 +217,7 @@ def issue(
     period[current.record], rounds[current.record] = current.period, current.round
     rounds[wanted.record[wanted.uses_round]] += 1  # all of a night's new orders share one round
 
-    # A shared fee has the price at which it is booked, by an earlier order or tonight.
+    # A shared fee keeps the amount at which it was booked, whether by an earlier order or by one of tonight's.
     fee_booked, is_booked = wanted.cost - wanted.price, current.fee_booked > 0
     fees = np.zeros((max(current.fee.max(initial=0), wanted.fee.max(initial=0)) + 2, records), np.int64)
     fees[current.fee[is_booked], current.record[is_booked]] = current.fee_booked[is_booked]

@@ -1,8 +1,8 @@
 """`decide`, which gives each record its score and its next purchases, and simulations that repeat it on history.
 
-A product is a set of priced columns, and a record's standing says whether one is open to order, pending, blocked or
-held. A product's place is its position in the list of what the record wants. An explored record was chosen at random
-to buy everything. The config's rules can forbid or require a product. A night is one run of `decide` and its orders.
+A product is a set of priced columns. Its standing for a record is its order status: open (may be ordered), pending,
+held (arrived) and so on. Its place is its rank among the products that the record wants. An explored record was chosen
+at random to buy everything. The config's rules can forbid or require a product. A night is one run of `decide`.
 """
 
 from __future__ import annotations
@@ -69,14 +69,14 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
 
 
 def starting_state(spec: Spec, history: EncodedBatch) -> RecordState:
-    """Returns the state of records that have bought nothing. It has no backups, as history holds their data."""
+    """Returns the state before any purchase. Backup vendors are left out, as `history` already includes their data."""
     return RecordState.fresh(np.zeros_like(history.held), Prices.of(spec), spec.rounds, history.price_levels)
 
 
 def simulate(model: Model, history: EncodedBatch, start: RecordState | None = None) -> Decisions:
-    """Returns the final decisions on records that start with nothing, and get whatever they order if history has it.
+    """Returns the final decisions from replaying `history`: records start with no paid data, and orders arrive at once.
 
-    `start` is their state before anything is bought, for records that rules apply to.
+    An order yields data only if `history` has it. Give `start`, the state before any purchase, to apply rules.
     """
     return simulate_nights(model, history, start)[0]
 
@@ -84,7 +84,7 @@ def simulate(model: Model, history: EncodedBatch, start: RecordState | None = No
 def simulate_nights(
     model: Model, history: EncodedBatch, start: RecordState | None = None
 ) -> tuple[Decisions, Ints]:
-    """Returns the final decisions, and the night of each purchase as [product, record]: from 1, or 0 if not bought."""
+    """Returns the final decisions, and the [product, record] night of each purchase: 1, 2, ... or 0 if not bought."""
     state = start or starting_state(model.spec, history)
     bought_on = np.zeros(history.held.shape, np.int8)
     while (decisions := decide(model, history, state)).lines.is_order.any():
@@ -99,7 +99,7 @@ def simulate_nights(
 
 
 def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
-    """Returns the state, and the orders of required and then explored products. Any over budget become ineligible."""
+    """Returns the state with over-budget products made ineligible, and flags of the required and explored orders."""
     ordered = np.zeros_like(state.required)
     if not (state.required.any() or state.explored.any()):
         return state, ordered
@@ -116,7 +116,7 @@ def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
 def _with_required_for(
     prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
 ) -> RecordState:
-    """Returns the state with the products that each decision needs marked required, once a record awaits no other."""
+    """Returns the state with the products that a record's decision needs marked required, if it awaits nothing else."""
     wanted = (places != 0) | state.required | state.explored
     waits = wanted & np.isin(state.standing, (OPEN, RETRY, PENDING))
     required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided

@@ -1,14 +1,14 @@
-"""The base class and lookup of targets. A target is what a model predicts: a label's classes, or a scorecard's result.
+"""The base class of targets, and functions that find a config's target: class labels, or a scorecard's result.
 
-A target is a package with four modules. Each defines one class, whose base class says what it must do:
+A target is what a model predicts. Its package has four modules, each with one class, whose base says what it must do:
 
     scoring.py     TARGET      a `Target`, defined here
     training.py    TRAINER     a `training.trainer.Trainer`
     evaluation.py  EVALUATOR   an `evaluation.evaluator.Evaluator`
     report.py      PRESENTER   a `report.presenter.Presenter`
 
-They are imported only when they are needed, so that a worker that scores loads nothing of training. A product is a set
-of priced columns, a no-hit is a purchase that returned no data, and a night is one scoring run.
+Each is imported only when needed, so that scoring workers load no training code. A product is a set of priced columns,
+and a record holds it once its purchase has arrived. A no-hit is a purchase that returned no data.
 """
 
 from __future__ import annotations
@@ -43,18 +43,18 @@ TARGETS = {
 
 @dataclass(frozen=True, eq=False)
 class Conclusion:
-    """A target's results for records that have gone as far through the purchase policy as their data allows."""
+    """A target's results for records that have followed the purchase policy (a tree) as far as their data allows."""
 
     outputs: Floats  # [record, output]
-    decided_by: Ints  # [record]: what the decision would rest on, were nothing more to come
-    places: Ints  # [product, record]: the order in which products are still wanted, or zero
+    decided_by: Ints  # [record]: a code for the decision's basis if no more data arrives, or UNDECIDED
+    places: Ints  # [product, record]: the product's rank among those that the record still wants, or 0
 
 
 class OutputCache:
     """A cache of a model's outputs for a batch. A record is scored again only if its set of products changes."""
 
     def __init__(self, model: Model, batch: EncodedBatch, readable: Flags, always_shown: Flags) -> None:
-        """The model sees only `readable` products, and sees those `always_shown` even where they are not asked for."""
+        """Flags are [product, record]. Only `readable` products are used, and `of` always adds those `always_shown`."""
         self._model, self._batch, self._always_shown = model, batch, always_shown
         self.readable = readable & batch.held  # a simulation may buy what the history lacks
         self.as_planned = np.zeros(len(batch), bool)
@@ -62,7 +62,7 @@ class OutputCache:
         self._latest_from, self._is_scored = np.zeros_like(batch.held), np.zeros(len(batch), bool)
 
     def of(self, records: Ints, products: Flags) -> Floats:
-        """Returns the outputs of these records from these products, which are given as [product, record]."""
+        """Returns these records' [record, output] scores, computed from the [product, record] flags in `products`."""
         shown = (products | self._always_shown.take(records, axis=1)) & self.readable.take(records, axis=1)
         stale = ~self._is_scored[records] | (shown != self._latest_from.take(records, axis=1)).any(axis=0)
         self._score_into_cache(self._model.classifier, records[stale], shown.compress(stale, axis=1))
@@ -86,9 +86,9 @@ class Target(ABC):
 
     spec: Spec
 
-    stored_types: ClassVar[Mapping[str, type]] = {}  # its own dataclasses in a model, by their stored names
+    stored_types: ClassVar[Mapping[str, type]] = {}  # its dataclasses in a saved model, by stored name
     has_probabilities: ClassVar[bool]
-    unfamiliar_no_hit_notice: ClassVar[str]  # says what becomes of no-hits that the history had too few of
+    unfamiliar_no_hit_notice: ClassVar[str]  # tells users how no-hits that were rare in training are treated
 
     @staticmethod
     @abstractmethod
@@ -102,7 +102,7 @@ class Target(ABC):
     @property
     @abstractmethod
     def objective(self) -> Objective:
-        """The objective by which policies are planned, and records are routed and decided."""
+        """The objective that is used to optimise the purchase policy and to turn a record's outputs into a decision."""
 
     @abstractmethod
     def scores(self, outputs: Floats) -> Floats:
@@ -116,22 +116,22 @@ class Target(ABC):
     def conclude(
         self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
-        """Returns the final outputs of records that have `taken` this route, and what they still want."""
+        """Returns the records' final outputs and what they still want. `taken` is their path through the policy."""
 
     @abstractmethod
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-        """Returns the target's own columns of `predictions`."""
+        """Returns the target's own columns of the `predictions` table."""
 
     @abstractmethod
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
-        """Returns sums over a batch, which a night adds up and hands to `summarise_predictions`."""
+        """Returns sums over a batch. A scoring run adds these up across batches, for `summarise_predictions`."""
 
     @abstractmethod
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
-        """Returns the target's own entries of the manifest, which is a night's summary file."""
+        """Returns the target's own entries of the manifest, which is a scoring run's summary file."""
 
     def class_probabilities(self, decisions: Decisions) -> pa.Array:
-        """Returns a list for each record, with the probability of every class. It is null if there are none."""
+        """Returns each record's list of class probabilities, or nulls if the target has no probabilities."""
         return pa.nulls(len(decisions.status), pa.list_(pa.float64()))
 
     def no_hit_contribution(self, model: Model, product: int, of_columns: Floats) -> Floats | float:
@@ -139,7 +139,10 @@ class Target(ABC):
         return of_columns.sum(axis=1)
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Returns the new random-sample records that can be checked against a scorecard, and their wrong decisions."""
+        """Checks the policy on the `is_new` records, which were chosen at random to buy every product.
+
+        Returns the indices of those with a full scorecard score, and each wrong decision that the policy would make.
+        """
         return np.empty(0, np.intp), np.empty(0, np.intp)
 
 
@@ -150,7 +153,6 @@ def target_classes() -> dict[str, type[Target]]:
 
 
 def target_name(spec: Spec) -> str:
-    """Returns the name of the target that a config asks for."""
     return next(name for name, target in target_classes().items() if target.applies_to(spec))
 
 
@@ -160,10 +162,8 @@ def target_module(spec: Spec, module: str) -> ModuleType:
 
 
 def target_for(spec: Spec) -> Target:
-    """Returns the target that scores records under this config."""
     return target_classes()[target_name(spec)](spec)
 
 
 def objective_for(spec: Spec) -> Objective:
-    """Returns the objective of the config's target."""
     return target_for(spec).objective

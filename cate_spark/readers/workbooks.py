@@ -27,7 +27,7 @@ from cate_spark.storage.locations import TableFile
 
 MAX_WORKBOOK_BYTES = 50_000_000
 MAX_SHEET_CELLS = 25_000_000
-MAX_SPARSE_SHEET_CELLS = 5_000_000  # the limit if under 1% of the cells are filled
+MAX_SPARSE_SHEET_CELLS = 5_000_000  # the limit if under 1% of the cells have a value
 
 _BLOCK_CELLS = 500_000
 _XLSX_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
@@ -40,7 +40,7 @@ _ODS_REPEATS = re.compile(rb'-repeated="([0-9]{1,9})"')
 
 
 def open_workbook(file: TableFile, expected: Collection[str], text: TextFormat) -> SheetPart:
-    """Returns a reader for the visible sheet with most `expected` column names or, if none has any, most cells."""
+    """Returns a reader of the visible sheet with the most `expected` column names. Ties go to the largest sheet."""
     if file.size > MAX_WORKBOOK_BYTES:
         raise DataError(
             f"{file.name} is {file.size / 1e6:.0f} MB, and the limit for a workbook is "
@@ -74,7 +74,7 @@ class SheetPart(Part):
     skip: int  # rows before the first record
 
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
-        """Yields the columns at these positions in blocks of rows, with dates and decimal commas rewritten."""
+        """Yields these columns in blocks of rows, with dates in ISO format and decimal commas turned into dots."""
         with _opened_workbook(self.file) as workbook:
             rows = _unmerged_rows(workbook.get_sheet_by_name(self.sheet), self.skip)
         size, mark = _BLOCK_CELLS // len(self.names), self.text.decimal
@@ -84,7 +84,7 @@ class SheetPart(Part):
             cells = list(zip(*block, strict=True))
             columns = [_text_column(column, ".") for column in cells]
             numbers = {at for at in positions if at not in roles and decimals.has_marked_numbers(columns[at])}
-            # Only numbers that were typed as text have a decimal mark of their own.
+            # Only numbers stored as text can show whether the decimal separator is a comma or a dot.
             typed_as_text = ([cell for cell in cells[at] if isinstance(cell, str)] for at in numbers)
             mark = mark or decimals.find_mark(pa.array(column, pa.string()) for column in typed_as_text)
             for at in set(positions):
@@ -115,7 +115,7 @@ def _first_rows_as_text(sheet: CalamineSheet) -> list[list[str]]:
 
 
 def _unmerged_rows(sheet: CalamineSheet, skip: int) -> Iterator[list]:
-    """Yields the rows after `skip`. Text merged over several rows is repeated in each, but an amount counts once."""
+    """Yields the rows after the first `skip`. Text merged across rows is repeated in each, but a number is not."""
     left = sheet.start[1] if sheet.start else 0
     bottoms = {(top, column - left): bottom for (top, column), (bottom, _) in sheet.merged_cell_ranges or ()}
     columns = {column for _, column in bottoms if 0 <= column < sheet.width}
@@ -145,7 +145,7 @@ def _cell_as_text(cell: object, decimal_mark: str) -> str:
 
 
 class _Extent(NamedTuple):
-    """The last row and the last column of a sheet that have a filled cell, and the number of such cells."""
+    """The last row and the last column of a sheet that have a non-empty cell, and the number of non-empty cells."""
 
     rows: int
     columns: int
@@ -191,7 +191,7 @@ def _xlsx_extent(xml: IO[bytes]) -> _Extent:
 
 
 def _xlsb_extent(records: IO[bytes]) -> _Extent:
-    """Returns a sheet's extent. Each record has a type, a length and data, and a row's record precedes its cells."""
+    """Returns a sheet's extent. Each binary record has a type, a length and data. A row's record precedes its cells."""
     row = rows = columns = filled = 0
     while (kind := _xlsb_number(records)) is not None and (length := _xlsb_number(records)) is not None:
         position = int.from_bytes(records.read(length)[:4], "little") + 1

@@ -148,7 +148,7 @@ def _replan_cache_from_1(fields: Fields) -> Fields:
 
 
 def _model_from_1(fields: Fields) -> Fields:
-    """Adds each product's no-hit rate (orders that found nothing), taken as the empty rate of its fullest column."""
+    """Adds each product's no-hit rate (share of orders that found nothing): the lowest missing rate of its columns."""
     encoder, bins, start = fields["encoder"], fields["history_bins"], 0
     rates = np.ones(len(encoder.spec.products) + 1)
     for column in encoder.columns:
@@ -159,7 +159,7 @@ def _model_from_1(fields: Fields) -> Fields:
 
 
 def _replan_cache_from_2(fields: Fields) -> Fields:
-    """Blanks the digest, so `replan` retrains: an old encoder may name rare categories, which must not be stored."""
+    """Clears the sample's hash, so `replan` retrains. Format 2 may name rare categories, which must not be stored."""
     return fields | {"sample_digest": ""}
 
 
@@ -172,7 +172,7 @@ def _agreement_from_2(fields: Fields) -> Fields:
 
 
 def _spec_from_2(fields: Fields) -> Fields:
-    """Sets the best decision band, unless the bands' names show it, to the end band that gets no reason codes."""
+    """Sets which score band is best, if the names do not tell: the first or last, whichever gets no reason codes."""
     bands, reasons = fields.get("bands"), fields.get("reasons")
     if not (bands and reasons) or bands.best_by_name:
         return fields

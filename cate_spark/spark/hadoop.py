@@ -1,6 +1,6 @@
 """An fsspec file system over Spark's Hadoop connectors, so that the driver reaches a URL with Spark's credentials.
 
-Only listings, footers and small files come this way. Spark itself reads and writes the tables.
+It is used only for listings, Parquet footers and small files. Spark itself reads and writes the tables.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from cate_spark.errors import CateError, ConfigError
 from cate_spark.spark.internals import hadoop_configuration, java_cause, jvm_of
 from cate_spark.spark.shipping import is_connect
 
-# These stores show half-written files, so a write ends in a rename. Object stores do not, and their rename is a copy.
+# Readers of these stores can see half-written files, so a file is written under another name and then renamed.
+# Object stores do not need that, and a rename there is a copy.
 _WRITTEN_IN_PLACE = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "abfs", "abfss", "ofs", "o3fs")
 _REFUSALS = ("AccessDenied", "AccessControl", "NoAuth", "UnknownStore", "IllegalArgument", "Credential")
 _EXACT_READS = {"fs.option.openfile.read.policy": "random", "fs.s3a.experimental.input.fadvise": "random"}
@@ -49,7 +50,7 @@ def hadoop_filesystem(spark: SparkSession, scheme: str, authority: str) -> Hadoo
 
 
 class HadoopFileSystem(fsspec.AbstractFileSystem):
-    """fsspec's standard methods for one store, such as an S3 bucket. They never take a failure for a missing file."""
+    """fsspec's standard methods for one store, such as an S3 bucket. A failure is never reported as a missing file."""
 
     cachable, root_marker = False, "/"
 
@@ -157,8 +158,6 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
 
 
 class _File(AbstractBufferedFile):
-    """An open file, whose hooks for fsspec read a range of bytes from a Hadoop stream, or write the buffer to one."""
-
     fs: HadoopFileSystem
     _stream: Any = None
 

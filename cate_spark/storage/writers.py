@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from cate_spark.config.spec import RUN_COLUMNS
 
 _ROW_GROUP_BYTES = 4 << 20
-_DICTIONARY_BYTES = 16 << 10  # so that a column of many values soon gives up on its dictionary
+_DICTIONARY_BYTES = 16 << 10  # small, so a high-cardinality column soon drops dictionary encoding
 _RANDOM_COLUMNS = ("order_id", "probability")  # which neither a dictionary nor compression makes smaller
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -25,7 +25,7 @@ class ParquetEncoder:
     """An in-memory writer of one Parquet file: `add` tables, then `finish`. No added table spans two row groups."""
 
     def __init__(self, schema: pa.Schema, is_published: bool = True) -> None:
-        """Unless `is_published` (read by users), numbers get no dictionary, which is quicker and a little larger."""
+        """`is_published` means that users read the file. If not, numbers get no dictionary: faster, but larger."""
         self._sink, self._waiting, self._waiting_bytes = io.BytesIO(), list[pa.Table](), 0
         self.rows = 0
         # The first column is a record's id or key, which never repeats enough for a dictionary.
@@ -36,7 +36,7 @@ class ParquetEncoder:
             schema,
             use_dictionary=[f.name for f in repetitive if is_published or not pa.types.is_primitive(f.type)],
             compression="snappy" if any(map(pa.types.is_nested, schema.types)) else compressions,
-            # Records are spread by a hash, so statistics of their own columns would prune nothing.
+            # Records are spread over files by hash, so statistics of per-record columns would let readers skip nothing.
             write_statistics=[name for name in schema.names if name in RUN_COLUMNS],
             dictionary_pagesize_limit=_DICTIONARY_BYTES,
             store_decimal_as_integer=True,

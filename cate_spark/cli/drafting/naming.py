@@ -50,7 +50,7 @@ def could_be_identifier(name: str) -> bool:
 
 
 def is_code(name: str, levels: int) -> bool:
-    """Returns whether the name suggests that a column's `levels` distinct whole numbers stand for categories."""
+    """Returns whether the name suggests that an integer column is categorical. `levels` counts its distinct values."""
     last_word = set(words(name)[-1:])
     return bool(last_word & _ALWAYS_CODES or (levels <= _MOST_CODES and last_word & _CODES))
 

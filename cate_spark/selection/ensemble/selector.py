@@ -1,7 +1,7 @@
-"""The `ensemble` selector, which buys the products whose columns win a weighted vote of five filters.
+"""The `ensemble` selector, which buys the products whose columns win a weighted vote of five feature-selection filters.
 
 The vote ignores prices, so its scores become the gains in a greedy search for the best products within the budget.
-A plan buys one set of paid products. A `Frontier` holds the alternative plans, and the vote's results ("findings").
+A product is a set of priced columns, and a plan is a set of products to buy. "Findings" are the vote's results.
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ Options = EnsembleOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> Frontier:
-    """Returns a frontier with a plan for each greedy step, or none if a cluster's second-largest class is too small."""
+    """Returns the candidate plans, one per greedy step. A cluster whose second-largest class is too small gets none."""
     labels = inputs.sample.labels
     runner_up_class = np.sort(np.bincount(labels, minlength=2))[-2]
     if not inputs.pooled and (runner_up_class < options.min_class_rows or not can_be_sampled(labels)):
         return Frontier(())
 
-    # A vote always has winners, even among noise. The `cate` scorer's significance test tells which are real.
+    # A vote has winners even among noise, so the `cate` selector's significance test decides which ones are real.
     scorer = cate.InformationScorer(inputs, cate.Options())
     owners = np.array([column.product for column in inputs.columns])
     bits = np.where(owners == FREE, 0, scorer.scores(scorer.known_columns(())))
@@ -79,7 +79,7 @@ def select(inputs: SelectorInput, prices: Prices, options: EnsembleOptions) -> F
 
 
 def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions) -> EnsembleFindings | None:
-    """Returns the findings of the ensemble on the group's priced columns, or None if there is nothing to search."""
+    """Returns the results of the vote on the priced columns, or None if all are constant or records are too few."""
     values = np.column_stack([_as_numbers(inputs, index) for index in range(len(owners))])
     labels = np.unique(inputs.sample.labels, return_inverse=True)[1]
     priced = np.flatnonzero(varies(values) & (owners != FREE))
@@ -90,7 +90,7 @@ def _search(inputs: SelectorInput, owners: np.ndarray, options: EnsembleOptions)
 
 
 def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
-    """Returns a column's values or, if it has categories, special codes or empty cells, the class rates of its bins."""
+    """Returns a column's values, target-encoded by bin if it has categories, special codes or empty cells."""
     column, values, counts = inputs.columns[index], inputs.sample.batch.values[index], inputs.counts
     if column.is_quantity(values).all():
         return values
@@ -103,9 +103,9 @@ def _as_numbers(inputs: SelectorInput, index: int) -> np.ndarray:
 def _gains(
     findings: EnsembleFindings, inputs: SelectorInput, prices: Prices, bits: np.ndarray
 ) -> dict[int, float]:
-    """Returns each winning column's gain: its share, by its lead in the vote, of the winners' information in bits.
+    """Returns a gain per winning column: the winners' total information in bits, split by their leads in vote score.
 
-    That makes gains comparable across clusters. An unaffordable column gives way to the next in the vote.
+    Using bits makes gains comparable across clusters. An unaffordable column is replaced by the next in the ranking.
     """
     position = {column.name: index for index, column in enumerate(inputs.columns)}
     scores = {position[name]: score for name, score in findings["scores"].items()}
