@@ -86,7 +86,7 @@ def evaluate(
     with options.spark_work(verbose) as spark:
         source = open_table(spark, location, spec.named_columns, operations.text)
         spec = experiment.resolve(spec, source.columns)
-        # Rules say which records may buy each product. As in `train`, they include the live model version's.
+        # Rules say which records may buy each product. As in `train`, the live model's rules also apply.
         live = live_bundle(ModelStore(settings.paths.model)) if settings.paths.model else None
         operations = settings.operations_after(live.model if live else None, spec)
         rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
@@ -118,7 +118,7 @@ def _as_terminal_table(table: TextTable) -> Table:
 
 
 def _parse_names(flag: str, text: str | None) -> tuple[Any, ...]:
-    """Returns the distinct names in a flag's comma-separated value, or none if the flag was left out."""
+    """Returns the distinct names in a flag's comma-separated value, or () if the flag was left out."""
     names = tuple(dict.fromkeys((text or "").lower().replace("-", "_").replace(",", " ").split()))
     if text is not None and not names:
         raise ConfigError(f"{flag} is empty. Give names with commas between them, or leave the flag out.")

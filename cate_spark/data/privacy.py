@@ -10,20 +10,20 @@ import pyarrow.compute as pc
 
 from cate_spark.arrays import Floats, Ints
 
-FEWEST_IN_MODEL = 5  # people who must share a level or a value before a model stores it
-FEWEST_IN_REPORT = 20  # and before a report shows it
+FEWEST_IN_MODEL = 5  # people who must share a category or a value before a model stores it
+FEWEST_IN_REPORT = 20  # people who must share it before a report shows it
 
 _QUOTED_ROW = re.compile(r"the row starting .* has (?=\d)", re.DOTALL)
 _QUOTED_CELL = re.compile(r"(?<=: ).* is not ", re.DOTALL)
 
 
 def person_numbers(ids: pa.Array) -> Ints:
-    """Returns a number for each row, which the rows of one id share."""
+    """Returns each row's person as a number from 0: the ids [a, b, a] give [0, 1, 0]."""
     return np.asarray(pc.index_in(ids, pc.unique(ids)))
 
 
 def count_people(codes: Ints, people: Ints | None, size: int = 0) -> Ints:
-    """Returns how many people have each code. `people` numbers each row's person; if None, each row is one."""
+    """Returns the count of distinct people, indexed by code. If `people` is None, each row is a different person."""
     if people is not None:
         order = np.lexsort((people, codes))
         codes, people = codes[order], people[order]
@@ -46,7 +46,7 @@ def inner_range(values: Floats, people: Ints | None) -> tuple[float, float] | No
 
 
 def rounded(values: Floats | float, precision: Floats | float) -> Floats:
-    """Returns the values rounded to the largest power of ten that is no more than `precision`."""
+    """Returns the values rounded to the largest power of ten up to `precision`: 1234 at a precision of 50 is 1230."""
     with np.errstate(all="ignore"):
         step = 10.0 ** np.floor(np.log10(precision))
         multiples = np.round(values / step)
@@ -56,7 +56,7 @@ def rounded(values: Floats | float, precision: Floats | float) -> Floats:
 
 
 def round_edges(lower: Floats, upper: Floats) -> Floats:
-    """Returns a round number near the middle of each pair of values. The exact middle would give one away."""
+    """Returns a round bin edge between each `lower` and `upper`. The exact middle could reveal a person's value."""
     return rounded(lower / 2 + upper / 2, upper / 2 - lower / 2)
 
 
@@ -69,10 +69,10 @@ def reportable(value: float, values: Floats) -> float:
 
 
 def without_row_text(problem: str) -> str:
-    """Returns the error message about an unreadable row, with any quoted text of that row removed."""
+    """Returns the error message without the row's text: `the row starting 'x' has 3` becomes `the row has 3`."""
     return _QUOTED_ROW.sub("the row has ", problem)
 
 
 def without_cell_text(fault: str) -> str:
-    """Returns an error message such as `score: '12x' is not a number`, with the quoted value removed."""
+    """Returns the error message without the value: `age: '12x' is not ...` becomes `age: the value is not ...`."""
     return _QUOTED_CELL.sub("the value is not ", without_row_text(fault))

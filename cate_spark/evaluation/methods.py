@@ -1,7 +1,7 @@
 """The ways of buying data that `evaluate` can compare. Each is the user's config (a Spec) with some keys changed.
 
 A basket is a set of products (paid data) that are bought together, and a selector is the algorithm that picks them.
-CATE (Das, Iyer and Natarajan 2021) picks one for each cluster. `fill` is what a classifier sees of unbought data.
+CATE (Das, Iyer and Natarajan 2021) picks a basket per cluster of records. `fill` says how unbought data is imputed.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Baseline:
 
 
 def _selector(name: str, **overrides: Any) -> Callable[[Spec], list[Spec]]:
-    """Returns a function that gives a spec this selector. The config's own options stand if it names the same one."""
+    """Returns a `Baseline.specs` function that sets this selector. A spec that already uses it keeps its options."""
 
     def specs(spec: Spec) -> list[Spec]:
         selector = spec.selector if spec.selector.name == name else Method(name)
@@ -54,7 +54,7 @@ def best_fixed_basket(spec: Spec) -> Spec:
     """Returns the spec that buys the best single basket for everyone. With a zero or mean `fill`, that is `kbest`."""
     if not spec.decision:
         return METHODS["fixed" if spec.fill == "missing" else "kbest"].specs(spec)[0]
-    # Everyone pays the same for one basket, so an average is a cap. Under a cap it buys only what pays for itself.
+    # All pay the same, so an average budget is a per-record cap. Under a cap, only what pays for itself is bought.
     caps = [cap for cap in (spec.budget.per_record, spec.budget.average) if cap is not None]
     budget = Budget(min(caps, default=None), spec.budget.max_products)
     return replace(spec, selector=Method("fixed"), budget=budget)

@@ -1,7 +1,8 @@
 """The two ways to fit the configured classifier: to score with any subset of paid products, or only with those bought.
 
-A basket is the set of paid products that a record holds (has bought). Where history was bought selectively, the
-classifier is recalibrated for each basket, so that merely holding a product does not change a record's predicted risk.
+A basket is the set of paid products (data) that a record holds, that is, has bought. Where past purchases were
+selective, the classifier is recalibrated for each basket, so that merely holding a product does not change a record's
+predicted risk. That needs random purchases: some past records whose products were bought by chance.
 """
 
 from __future__ import annotations
@@ -21,21 +22,21 @@ from cate_spark.learners.training_data import FittedScorers, TrainingData
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import BasketCalibration, Classifier
 
-_MOST_BASKETS = 128  # that get a calibration of their own
-_MOST_HOLDERS = 10_000  # records used to calibrate one basket
+_MOST_BASKETS = 128  # the most baskets that get a calibration of their own
+_MOST_HOLDERS = 10_000  # the most records used to calibrate one basket
 _RIDGE = 20.0  # the penalty that shrinks a calibration towards no change
-_LEAST_SLOPE = 0.05  # so that the order of the scores, and with it `monotone`, always holds
+_LEAST_SLOPE = 0.05  # positive, so that calibration keeps the scores' order and any `monotone` constraints
 
 
 def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
-    """Returns the predictions of a classifier for any basket, and of one without each fold. Prices play no part."""
+    """Returns a classifier that can score any basket, with its cross-validation copies. Prices play no part."""
     fitted = _fit_scorers(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return _recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 
 
 def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
-    """Returns a classifier fitted on the [product, record] `bought`, with the rest imputed (Das et al., 2021)."""
+    """Returns a classifier fitted with data imputed wherever `bought[product, record]` is false (Das et al., 2021)."""
     bought = bought & sample.batch.held
     fill = _fill_values(sample.batch.holding(bought), spec.fill)
     filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
@@ -88,9 +89,9 @@ def _baskets_to_correct(held: Flags) -> Flags:
 
 
 def _corrections(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Floats]:
-    """Returns a basket's calibration fitted on all the records that hold it, and then one without each fold.
+    """Returns a basket's calibrations, each as [change of slope, *intercepts], fitted on the records that hold it.
 
-    Those records are weighted to represent the whole population.
+    The first uses all folds, and each later one leaves out one fold. Records are weighted to represent the population.
     """
     sample, holding = out_of_fold.sample, out_of_fold.holding(np.flatnonzero(basket).tolist())
     weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)

@@ -1,7 +1,8 @@
 """Gradient boosting in stages, and the bridge to LightGBM, which grows the trees.
 
-A stage is a few boosting rounds on one random draw of records, so that each stage can hide different paid products.
-`TreeFeatures` turns our columns' bin codes into LightGBM's input, and its trees into a `Forest`, for scoring.
+A stage is a few boosting rounds on one random draw of records, so that each stage can hide different products
+(groups of paid columns). A code is a value's bin number. `TreeFeatures` turns codes into LightGBM's input, and
+LightGBM's trees into a `Forest`, for scoring.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ from cate_spark.errors import CateError
 from cate_spark.learners.training_data import prior_logits
 from cate_spark.model.trees.forest import LEAF, Forest, join_forests
 
-Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # gradient and Hessian, given the new trees' sums
+Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # a stage's logits so far -> gradient, Hessian
 
 _FIRST_STAGE, _LONGEST_STAGE = 4, 24  # in rounds; early trees take big steps, so soon need a new draw
-_LEAST_IMPROVEMENT = 0.003  # that a stage must bring, as a share of the fall in loss so far
+_LEAST_IMPROVEMENT = 0.003  # boosting stops when a stage brings at most this share of the total fall in loss
 _CODES = np.arange(256)  # every bin code that a column can have
 _FLAG = FREE - 1  # in place of a product number, marks a feature that says whether a product was bought
-_OTHER_PRODUCT_CHANCE = 1 / 3  # that a tree may use each further product, besides its first
+_OTHER_PRODUCT_CHANCE = 1 / 3  # the chance that a tree may use each product besides its first
 _LAST_RESORT = 1e-12  # scales the split gains of features that a tree should not use; LightGBM crashes on 0
 _SETTINGS = {
     "objective": "none",
@@ -63,7 +64,7 @@ class TreeSettings:
 
 @dataclass(frozen=True, eq=False)
 class MaskedRecords:
-    """Training records, each showing only some of its products, with the log loss. A subclass may replace the loss."""
+    """Training records with some products hidden, and the loss to minimise on them: log loss, unless overridden."""
 
     batch: EncodedBatch
     shown: Flags  # [product, record]
@@ -76,7 +77,6 @@ class MaskedRecords:
         return prior_logits(np.average(self.targets, axis=0, weights=self.weights).clip(1e-6))
 
     def take(self, records: Ints) -> MaskedRecords:
-        """Returns the records at these positions."""
         return type(self)(
             self.batch.take(records), self.shown[:, records], self.targets[records], self.weights[records]
         )
@@ -111,7 +111,7 @@ def boost(
     settings: TreeSettings,
     rng: Generator,
 ) -> Iterator[Forest]:
-    """Yields the stages whose sum is the model, each on the records from `draw`. Only the first has a baseline."""
+    """Yields the stages that sum to the model, each fitted on a call of `draw`. Only the first has an intercept."""
     stages: list[Forest] = []
     done, drawn = 0, None
     while done < rounds:
@@ -131,7 +131,7 @@ def boost(
 
 
 def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRecords]) -> list[Forest]:
-    """Returns each fold's forest, boosted together until their total held-out loss levels off. One fold's is noisy."""
+    """Returns a forest per fold. All stop when their summed held-out loss levels off, as one fold's loss is noisy."""
     kept: list[tuple[Forest, ...]] = []
     logits, losses = [np.zeros(1) for _ in runs], [np.inf]
     for stages in _zip_on_threads(runs):
@@ -145,7 +145,7 @@ def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRe
 
 
 def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, ...]]:
-    """Yields the next stage of every run. Each has its own random numbers, so the number of cores changes nothing."""
+    """Yields tuples of every run's next stage. Each run has its own random numbers, so core count changes nothing."""
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         while stages := tuple(filter(None, threads.map(lambda run: next(run, None), runs))):
             yield stages
@@ -154,7 +154,7 @@ def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, 
 class TreeFeatures:
     """LightGBM's features, each a function of one column's code: its bin, or a flag of whether its product was bought.
 
-    "Not bought" is the missing value, and so is a code that history never showed.
+    "Not bought" is the missing value, and so is a code that never occurs in `batch`.
     """
 
     def __init__(self, batch: EncodedBatch, flags: bool, directions: Ints | None = None) -> None:
@@ -173,7 +173,7 @@ class TreeFeatures:
         self._constraints = {"monotone_constraints": list(map(int, signs))} if any(signs) else {}
         self._by_code = np.array(values, np.float32)
         self._is_missing = np.where(self._is_category[:, None], self._by_code == 0, np.isnan(self._by_code))
-        # Each value equally often: LightGBM cannot train on bins that it laid out for a sparse feature.
+        # Bins are built from data with each value equally often: LightGBM cannot train on a sparse feature's bins.
         every_value = np.array([np.resize(np.unique(row), 256) for row in self._by_code]).T
         self._bins = self._lightgbm_dataset(every_value, None).construct()
 
@@ -207,7 +207,7 @@ class TreeFeatures:
         return grow
 
     def _matrix(self, batch: EncodedBatch, held: Flags) -> np.ndarray:
-        """Returns the [record, feature] matrix, showing only the products flagged in the [product, record] `held`."""
+        """Returns the [record, feature] matrix. Products that are false in `held[product, record]` are hidden."""
         codes = batch.codes | (~batch.visible(held)).view(np.uint8) * np.uint8(NOT_BOUGHT)
         return np.array([row.take(codes[c]) for c, row in zip(self._columns, self._by_code, strict=True)]).T
 
@@ -246,7 +246,7 @@ class TreeFeatures:
         return Forest(root_nodes, column, goes_left, left, left + 1, value, baseline)
 
     def _goes_left(self, split: dict[str, Any], has_missing: Flags) -> Flags:
-        """Returns which codes a split sends left. A missing value that training never saw follows the majority."""
+        """Returns a mask of the codes sent left. A missing value that training never saw follows the majority."""
         feature, threshold = split["split_feature"], split["threshold"]
         by_code, is_missing = self._by_code[feature], self._is_missing[feature]
         if self._is_category[feature]:
@@ -274,7 +274,7 @@ def _features_of(index: int, column: Column, seen: Flags, direction: int) -> lis
         # LightGBM keeps a missing category on one side, so there it is a category like any other.
         by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
         return [_Feature(index, by_code, column.is_category, column.product)]
-    # Only quantities are in order. Empty cells and special codes get a second, unconstrained feature.
+    # Only ordinary values have an order. Empty cells and special codes get a second, unconstrained feature.
     is_quantity = (len(column.specials) < _CODES) & (_CODES != NOT_BOUGHT)
     ranks = np.where(is_quantity, np.cumsum(seen & is_quantity).clip(1), np.nan)
     features = [_Feature(index, ranks, False, column.product, direction)]

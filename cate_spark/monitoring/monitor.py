@@ -113,14 +113,14 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
 
 
 def _with_best_band(own: Spec, given: Spec) -> Spec:
-    """Returns a version's `own` spec, taking the best band from `given` if it names none and their bands match."""
+    """Returns a version's spec `own`. If it names no best band, that of `given` is used, provided the labels match."""
     if own.bands and given.bands and not own.best_band and own.bands.labels == given.bands.labels:
         return replace(own, bands=replace(own.bands, best=given.bands.best))
     return own
 
 
 def _notes_on_withheld(cells: Sequence[Figures], aggregator: Aggregator) -> Iterator[str]:
-    """Yields a sentence for each audited column whose monthly groups leave out some records."""
+    """Yields a note for each audited column on how many records are left out, for privacy, as their group is small."""
     monthly = [cell for cell in cells if cell.month != EVERY_MONTH]
     everyone = sum(cell.records for cell in monthly if cell.group == EVERYONE)
     for grouping in aggregator.groupings.values():
@@ -173,13 +173,13 @@ def _with_kept_columns(
     source = runs.open(spark, RECORDS)
     found = match_names(wanted.values(), source.columns)
     aliases = {alias: name for alias, name in wanted.items() if name in found}
-    # Also adds whether a record was explored (drawn at random to buy all data), and its decision had it not been.
+    # Also adds whether a record was explored (drawn at random to buy all data), and its decision without that data.
     kept = runs.stack(source, aliases | {name: name for name in (EXPLORED, PLANNED_DECISION)}).drop("id")
     return records.join(kept, ["key", "sequence"], "left")
 
 
 def _classes(outcomes: Outcomes, spec: Spec) -> Classes:
-    """Returns the reader of the outcomes' label. Raises DataError if the config must say which value is bad."""
+    """Returns the mapping of labels to classes. Raises DataError if the config must say which value is bad."""
     distinct = outcomes.frame.select(outcomes.label.cast("string")).distinct()
     values = pa.array([row[0] for row in distinct.limit(_MOST_LABEL_VALUES).collect()], pa.string())
     exact = spec.label in spec.exact_text
@@ -236,7 +236,7 @@ def _figures(records: DataFrame, aggregator: Aggregator) -> list[Figures]:
 
 
 def _completed(cell: Figures, total: Figures, spec: Spec) -> Figures:
-    """Returns the cell with a zero share for each decision that it lacks, and no AUC if score direction is unknown."""
+    """Returns the cell with zero shares for absent decisions, and no AUC unless a high score is known good or bad."""
     absent = dict.fromkeys(spec.bands.labels if spec.bands else total.shares, share(0, cell.records))
     return replace(cell, shares=absent | cell.shares, auc_roc=cell.auc_roc if spec.has_direction else None)
 

@@ -64,7 +64,7 @@ class Figures:
     ks: Interval | None
     calibration: tuple[CalibrationBin, ...]
     decision_loss: Interval | None  # the cost of wrong decisions, per record
-    disagreement: Interval | None  # the share of `compared` whose decision exploring changed
+    disagreement: Interval | None  # the share of `compared` whose decision the extra data changed
 
     @property
     def mean_probability(self) -> float | None:
@@ -114,7 +114,7 @@ class MonitoringResults:
     def has_failed(self, version: str) -> bool:
         """Returns whether explored records have refuted the version's certificate.
 
-        The nightly runs' test is repeated on the monthly figures, since the outcomes may supply scores they lacked.
+        The nightly runs' test is repeated on the monthly figures, as the outcomes may hold scores that the runs lacked.
         """
         check, spec = CertificateCheck(), self.specs[version]
         if spec.bounds and 0 < (limit := spec.disagreement_bound or 0) < 1:
@@ -125,7 +125,7 @@ class MonitoringResults:
         return check.failed or version in self.stopped
 
     def certificate(self, cell: Figures) -> Literal["holds", "broken", "unclear"] | None:
-        """Returns the verdict on the cell's disagreement, or None for a group, with no bound, or with none compared."""
+        """Returns whether disagreement is within the bound, or None for a subgroup or if either figure is absent."""
         if (bound := self.bound(cell)) is None or not cell.disagreement or cell.group != EVERYONE:
             return None
         if cell.disagreement.low > bound:
@@ -160,7 +160,7 @@ class MonitoringResults:
 
 
 def _columns(figures: Mapping[str, Interval | None]) -> dict[str, float | None]:
-    """Returns three columns for each figure: its value, `_low` and `_high`."""
+    """Returns three columns for each figure, such as `spend`, `spend_low` and `spend_high`."""
     return {
         name + end: figure[place] if figure and not math.isnan(figure[place]) else None
         for name, figure in figures.items()

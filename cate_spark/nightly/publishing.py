@@ -1,4 +1,4 @@
-"""The config key `publish`: the copying of a committed run's tables into Spark catalog tables, exactly once."""
+"""Copies a finished nightly run's output tables, exactly once, to the Spark catalog tables named under `publish`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def check_targets(spark: SparkSession, targets: Targets) -> None:
-    """Raises ConfigError for a name that the copy would fail on. Call it before the run commits its orders."""
+    """Raises ConfigError for a target table that cannot be used. Call it before the run commits to buying any data."""
     tables_by_name: dict[str, str] = {}
     for table, name in targets.items():
         if (other := tables_by_name.setdefault(name.strip().replace("`", "").lower(), table)) != table:
@@ -42,7 +42,7 @@ def check_targets(spark: SparkSession, targets: Targets) -> None:
 
 
 def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, targets: Targets) -> None:
-    """Appends the run's rows to each target table, except for those that are there already."""
+    """Appends the run's rows to each target table, skipping any rows that are already there."""
     for table, name in targets.items():
         if table in manifest["rows"]:
             with _as_config_error(table, name, " The run is committed: mend this, and run it again."):
@@ -50,7 +50,7 @@ def copy_to_catalog(spark: SparkSession, folder: Folder, manifest: Manifest, tar
 
 
 def finish_copy(spark: SparkSession, folder: Folder, targets: Targets) -> None:
-    """Finishes copying an earlier run, which may have been cut short, to the `targets` that its config also had."""
+    """Completes an earlier run's copy in case it was interrupted, but only to `targets` that the run also named."""
     if manifest := read_manifest(folder):
         meant = manifest["config"].get("publish", {})
         copy_to_catalog(spark, folder, manifest, dict(targets.items() & meant.items()))
@@ -77,13 +77,13 @@ def _copy(rows: DataFrame, manifest: Manifest, count: int, name: str) -> None:
         spark.sql(f"ALTER TABLE {name} ADD COLUMNS ({', '.join(new)})")
     target, own = spark.table(name), {column.lower() for column in rows.columns}
     rows = rows.select(*(F.col(quoted(c)) if c.lower() in own else F.lit(None) for c in target.columns))
-    if copied:  # a table without transactions may have got a part of them
+    if copied:  # a table without transactions may hold only some of the run's rows
         rows = rows.exceptAll(target.where(of_run))
     rows.write.insertInto(name)
 
 
 def _try_to_create(spark: SparkSession, name: str) -> None:
-    """Makes an empty table and drops it. Each catalog has its own rules for names, and applies them only then."""
+    """Tests a name by creating and dropping an empty table, as a catalog checks its naming rules only on creation."""
     _create_empty_table(spark.sql("SELECT '' AS run_id, current_date() AS run_date"), name)
     spark.sql(f"DROP TABLE {name}")
 

@@ -1,4 +1,4 @@
-"""The detection of a file's decimal mark, a point or a comma, and the rewriting of decimal commas as points."""
+"""Detects whether a file's decimal mark is a dot (1.5) or a comma (1,5), and rewrites decimal commas as dots."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from cate_spark.data.cells import has_value, to_numbers
 
 _CELLS_A_COLUMN = 500  # how many of a column's cells are looked at
-_FEWEST_WORDS = 3  # fewer may be typos in a column of numbers
+_FEWEST_WORDS = 3  # non-numeric cells needed to call a column text; fewer may be typos among numbers
 _STRAY_POINT = " (a decimal point among decimal commas)"  # appended to make a number unreadable
 
 
 def has_marked_numbers(cells: pa.Array) -> bool:
-    """Returns whether the decimal mark matters to a column: it has a point or a comma, and is not mostly words."""
+    """Returns whether the decimal mark matters to a column: it has a dot or a comma, and is not mostly words."""
     if not _has(cells, b".,"):
         return False
     sample = cells.drop_null()[:_CELLS_A_COLUMN]
@@ -25,7 +25,7 @@ def has_marked_numbers(cells: pa.Array) -> bool:
 
 
 def find_mark(columns: Iterable[pa.Array]) -> str | None:
-    """Returns the decimal mark that most numbers show, or None if they could be read either way."""
+    """Returns the decimal mark, `.` or `,`, that most numbers use, or None if the evidence is tied or too thin."""
     marked = [_cells_with_point_or_comma(column)[:_CELLS_A_COLUMN] for column in columns]
     cells = pa.concat_arrays([pa.array([], pa.string()), *marked])
     with_point, with_comma = _readings(cells)
@@ -37,7 +37,7 @@ def find_mark(columns: Iterable[pa.Array]) -> str | None:
 
 
 def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
-    """Returns a number that cannot be read until the mark is known, or None if there is none."""
+    """Returns the first cell that is a number with a dot or a comma in it, such as `1,200`, or else None."""
     for cells in map(_cells_with_point_or_comma, columns):
         if len(cells) and len(numbers := pc.filter(cells, np.logical_or(*_readings(cells)))):
             return numbers[0].as_py()
@@ -45,7 +45,7 @@ def doubtful_cell(columns: Iterable[pa.Array]) -> str | None:
 
 
 def with_points(cells: pa.Array) -> pa.Array:
-    """Returns the cells with decimal commas turned into points. A number with a decimal point is made unreadable."""
+    """Returns the cells with `1,5` rewritten as `1.5`. A stray `1.5` gets a suffix, so that it fails to parse."""
     if not _has(cells, b"."):
         if not _has(cells, b","):
             return cells
@@ -63,7 +63,7 @@ def with_points(cells: pa.Array) -> pa.Array:
 
 
 def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Returns two masks: of the cells that are numbers if the decimal mark is a point, and if it is a comma."""
+    """Returns two masks: of the cells that are numbers if the decimal mark is a dot, and if it is a comma."""
     with_point, with_comma = _number_mask(cells), _number_mask(_swap_points_and_commas(cells))
     dollars = pc.match_substring_regex(cells, r"[$£][0-9]").to_numpy(zero_copy_only=False)
     return with_point, with_comma & ~(with_point & dollars)
@@ -76,7 +76,7 @@ def _cells_with_point_or_comma(cells: pa.Array) -> pa.Array:
 
 
 def _has(cells: pa.Array, marks: bytes) -> bool:
-    """Returns whether any mark occurs. Searching the column's buffer is far quicker than going cell by cell."""
+    """Returns whether any character of `marks` occurs. Searching the raw buffer is far quicker than cell by cell."""
     characters = cells.buffers()[2]
     return characters is not None and any(mark in characters.to_pybytes() for mark in marks)
 

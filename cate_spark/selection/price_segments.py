@@ -1,6 +1,6 @@
-"""Segments of the records that pay about the same prices, for products whose price varies, such as by state.
+"""Groups records into segments that pay about the same for each product (paid data), where prices vary, as by state.
 
-Each segment gets its own plan, a tree of purchase rules. These are joined into one tree that first splits by price.
+Each segment gets its own plan, a tree of purchase rules. The plans are joined into one that first splits by price.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from cate_spark.data.prices import Prices, prices_among
 from cate_spark.policy.policy import Branch, Choice, Node, Plan
 
 _MOST_SEGMENTS = 8
-_LEAST_VARIANCE = 0.002  # the variance of log price that a split must explain, as two halves 9% apart do
+_LEAST_VARIANCE = 0.002  # of log price, that a split must explain; equal halves priced 9% apart reach it
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class PriceSegments:
     """The segments' prices and sizes, and the tree of price splits that leads to them."""
 
     prices: Sequence[Prices]  # [segment]
-    shares: Sequence[float]  # [segment], of the records
+    shares: Sequence[float]  # [segment]: its share of the records
     root: _Split | int = 0
 
     @classmethod
@@ -56,11 +56,11 @@ class PriceSegments:
         return cls([prices_among(prices, batch, each) for each in members], shares, split(0))
 
     def cheapest(self, prices: Prices) -> Prices:
-        """Returns `prices` with each product at its lowest segment price, so it allows whatever any segment may buy."""
+        """Returns `prices` with each product at its lowest segment price, to afford whatever any segment can."""
         return replace(prices, price=np.min([each.price for each in self.prices], axis=0))
 
     def join(self, plans: Sequence[Sequence[Node]]) -> list[Node]:
-        """Returns one plan's nodes from those of each segment. It routes by price only where that changes the rules."""
+        """Returns the nodes of the joined plan, which splits by price only where the segments' rules differ."""
 
         def under(split: _Split | int) -> tuple[list[Node], float]:
             """Returns the joined nodes of the segments under a split, and their share of all records."""
@@ -79,7 +79,7 @@ class PriceSegments:
         return under(self.root)[0]
 
     def join_plans(self, plans: Sequence[Plan]) -> Plan:
-        """Returns one plan from those of each segment, with their mean spend and gain."""
+        """Returns the segments' plans joined into one, with their weighted mean spend and gain (reduction in loss)."""
         nodes = tuple(self.join([plan.nodes for plan in plans]))
         if len(plans) == 1:
             return replace(plans[0], nodes=nodes)
@@ -102,20 +102,20 @@ def _with_prices(nodes: Sequence[Node], prices: Prices) -> list[Node]:
 
 
 def _first_choices(node: Node) -> object:
-    """Returns a value that is equal for two nodes that differ only in their fallbacks and statistics."""
+    """Returns a key for comparing nodes: the node's split, and each branch's preferred purchase and next node."""
     firsts = [[(set(first.basket), first.then) for first in each.choices[:1]] for each in node.branches]
     return node.router, node.product, node.edges, firsts
 
 
 def _blended(cheaper: Node, dearer: Node, share: float) -> Node:
-    """Returns the dearer side's node, whose fallback purchases everyone can afford, with both sides' mean prices."""
+    """Returns `dearer` with both nodes' mean prices. It is kept as both sides can afford its fallback purchases."""
     both = zip(cheaper.expected_prices, dearer.expected_prices, strict=True)
     means = tuple(round(share * low + (1 - share) * high) for low, high in both)
     return replace(dearer, expected_prices=means)
 
 
 def _as_subtree(nodes: Sequence[Node], start: int, share: float) -> list[Node]:
-    """Returns the nodes as a part of a larger plan, which begins at node `start` and has this share of its records."""
+    """Returns the nodes renumbered from `start`, as a subtree that gets `share` of a larger plan's records."""
 
     def moved(branch: Branch) -> Branch:
         choices = (c if c.then is None else replace(c, then=c.then + start) for c in branch.choices)

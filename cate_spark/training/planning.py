@@ -1,7 +1,7 @@
 """Chooses the policy (which paid data to buy for whom) of a model that learns from outcomes, within its budgets.
 
-A group is one cluster, or POOLED for all records, and a plan says which products a group buys. The selector (the
-feature-selection algorithm) proposes a frontier for each group: its alternative plans, at rising spend. A review
+A group is one cluster, or POOLED for all records, and a plan says which products (paid data) a group buys. The selector
+(a feature-selection algorithm) proposes each group's frontier: its alternative plans, at rising spend. A review
 measures those plans again by out-of-fold predictions. The policy is one plan per cluster, chosen within the budget.
 """
 
@@ -35,7 +35,7 @@ _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max
 
 
 class PolicyPlanner:
-    """A planner of policies for one clustered history. It caches the selectors' results and the reviews for reuse."""
+    """Plans policies from `state`, the clustered training data and its classifiers. Caches selections and reviews."""
 
     def __init__(self, state: ClusteredState) -> None:
         self._state = state
@@ -43,7 +43,7 @@ class PolicyPlanner:
         self._reviews: dict[tuple, Frontier] = {}
 
     def plan(self, spec: Spec) -> PlannedModel:
-        """Returns the model for `spec`, which may change the state's prices, budgets, selector, fill and rounds."""
+        """Returns the model for `spec`. Its prices, budgets, selector, `fill` and `rounds` may differ from `state`."""
         state = self._state
         assert spec.classifier == state.spec.classifier
         policy, notes = self._choose_policy(spec), []
@@ -111,7 +111,7 @@ class PolicyPlanner:
         return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
 
     def _proposals(self, spec: Spec, group: int, prices: Prices) -> Frontier:
-        """Returns the selector's frontier for a group. One made during fitting is reused if spec and prices match."""
+        """Returns the selector's frontier for a group. The one in `state` is reused if spec and prices match."""
         state, findings = self._state, self._findings.setdefault(repr(spec.selector), {})
         frontier = state.frontiers.get(group) if spec == state.spec else None
         if frontier is None or prices.varies:
@@ -132,11 +132,11 @@ class PolicyPlanner:
     def _reviewed(
         self, spec: Spec, group: int, own: Frontier, pooled: tuple[Plan, ...], prices: Prices
     ) -> Frontier:
-        """Returns the group's frontier after the review of its `own` plans and the `pooled` ones, if one applies."""
+        """Returns the group's frontier, from its `own` plans and the `pooled` ones, after any review that applies."""
         out_of_fold, members = self._state.out_of_fold(), self._state.members[group]
         if must_pay(spec) and not own.is_baseline:
             return paying_frontier(own, pooled, out_of_fold, members, prices)
-        # No review if the selector asks for none, or with a zero or mean fill, whose classifier is fitted afterwards.
+        # No review if the selector asks for none, or if unbought data is imputed, as that classifier is fitted later.
         if spec.fill != "missing" or own.challengers is None:
             return own if own.plans else replace(own, plans=pooled)
         # The review does not depend on the average budget's amount, so a sweep over amounts shares one cache entry.
@@ -184,7 +184,7 @@ class PolicyPlanner:
 
 
 def simulate_out_of_fold(model: Model, out_of_fold: OutOfFoldPredictions) -> tuple[Ints, Floats]:
-    """Returns the round in which each record buys each product (0 for never), and its final outputs, out of fold."""
+    """Returns the [product, record] round of purchase (0 for never) and each record's final outputs, out of fold."""
     sample = out_of_fold.sample
     bought_on = np.empty_like(sample.batch.held, np.int8)
     outputs = np.empty((len(sample), len(sample.offset)))

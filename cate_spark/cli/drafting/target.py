@@ -1,4 +1,4 @@
-"""The part of a draft config that says what to predict: the label, or the decisions of an incumbent.
+"""Drafts the part of a starter config (a Spec) that says what to predict: the label, or an incumbent's decisions.
 
 The incumbent is the user's own approved model, as a scorecard (a table of points) or a column of past scores. Its
 bands are the decisions, such as decline and approve, into which cut-offs divide its scores.
@@ -30,7 +30,7 @@ _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by 
 
 
 class TargetDraft:
-    """The steps of drafting a config that depend on the target. This base class serves a model of the label."""
+    """The steps of drafting a config that depend on what is predicted. This base class is for predicting the label."""
 
     needs_rows = True  # whether a draft is impossible without a table of past records
 
@@ -59,7 +59,7 @@ class TargetDraft:
 
 @dataclass
 class IncumbentDraft(TargetDraft):
-    """The same steps for a config whose model keeps an incumbent's decisions."""
+    """The drafting steps for a config that aims to reach the incumbent's decisions while buying less data."""
 
     incumbent: Incumbent
     cutoffs: Sequence[float]
@@ -71,7 +71,7 @@ class IncumbentDraft(TargetDraft):
     def read_variables(
         self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
     ) -> list[str]:
-        """Loads the scorecard into `incumbent`, and returns its variables' names, or none without a scorecard."""
+        """Loads the scorecard into `incumbent`, and returns its variables' names, or [] without a scorecard."""
         if name := (self.incumbent.score_column or "").strip():
             self.incumbent = replace(
                 self.incumbent, score_column=require_names([name], columns, location)[name]
@@ -105,7 +105,7 @@ class IncumbentDraft(TargetDraft):
 
 
 def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
-    """Returns the scorecard. Adds a warning if its bins for special values lack the codes that `train` needs."""
+    """Returns the scorecard. Warns if it has bins for special values whose codes, which `train` needs, are unstated."""
     points = read_points_table(location, text, {EVERY_COLUMN: ()})
     try:
         read_points_table(location, text, {})
@@ -148,7 +148,7 @@ def _draft_bands(
 
 
 def _placeholder_cutoff(points: Scorecard | None, scores: Floats) -> float:
-    """Returns a score in the middle, since `train` needs records on both sides of a cut-off."""
+    """Returns a mid-range score, normally the median, since `train` needs records on both sides of a cut-off."""
     if len(distinct := np.unique(scores)) > 1:
         median = float(f"{np.median(scores):.4g}")
         return median if distinct[0] < median <= distinct[-1] else float(distinct[:2].mean())

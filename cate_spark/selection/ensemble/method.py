@@ -1,7 +1,8 @@
 """The ensemble feature selection of Gangavarapu and Patil (2019): `run_ensemble`, its two presets, and its results.
 
 A draw assigns the rows to three disjoint samples. Five base selectors (filters) choose columns on the first, and their
-subsets are scored on the second. The third gives the fitness, a held-out score by which their weighted vote is tuned.
+subsets are scored on the second. The selectors then vote on the columns. The vote's parameters ψ, τ and θ (see
+`EnsembleFindings`) are tuned for fitness: the held-out score of the winning columns on the third sample.
 """
 
 from __future__ import annotations
@@ -32,14 +33,14 @@ _STEADY_ROWS = 2000  # a fitness measured on this many rows needs no further dra
 
 @dataclass(frozen=True)
 class EnsembleSettings:
-    """The sizes and variants of a run. One preset is as published, and the default is lighter and selects better."""
+    """The settings of a run. The preset `published` follows the paper, and `default` is faster and selects better."""
 
-    panel: ClassifierPanel
-    population: int
+    panel: ClassifierPanel  # the classifiers that score a subset of columns
+    population: int  # of the genetic search
     generations: int
-    most_draws: int  # of the three samples; a small table needs several before its fitness is steady
+    most_draws: int  # a small table needs several draws before its fitness is steady
     most_rows_per_class: int | None  # in one draw
-    balanced: bool  # OneR weighs the classes equally; else a rare class ties every column
+    balanced: bool  # whether the OneR selector weighs classes equally; if not, a rare class ties all columns
     refit: bool  # rerun the base selectors on the first two samples for tuning, and on all rows at the end
     search: str = "genetic"  # or "greedy", which only tunes one parameter at a time
     subset_size: int | None = None  # the most columns per base selector; None is 2 * sqrt(columns)
@@ -108,8 +109,6 @@ class EnsembleFindings(TypedDict):
 
 
 class EnsembleOutcome(NamedTuple):
-    """The result of one run of the ensemble."""
-
     scores: np.ndarray  # each column's overall score in the vote
     kept: tuple[int, ...]  # the positions of the selected columns, best first
     findings: EnsembleFindings
@@ -124,7 +123,7 @@ def run_ensemble(
     free: np.ndarray | None = None,
     n_jobs: int | None = None,
 ) -> EnsembleOutcome:
-    """Returns the vote's result on the columns of `values`. Labels count from 0. `free` columns join every subset."""
+    """Returns the columns selected from `values`. Labels count from 0. Each subset is scored with the `free` data."""
     rng = np.random.default_rng(seed)
     width = values.shape[1]
     numbers = settings.panel.scale(values)
@@ -218,7 +217,7 @@ class _Samples(NamedTuple):
 def draw_samples(
     labels: np.ndarray, most_draws: int, most_rows_per_class: int | None, rng: np.random.Generator
 ) -> list[_Samples]:
-    """Returns as many draws as a steady fitness needs. Each partition is rotated, so every row takes every role."""
+    """Returns enough draws to keep the fitness's noise low. Each three-way split gives three, by rotating its parts."""
     draws: list[_Samples] = []
     while len(draws) < most_draws:
         a, b, c = stratified_parts(labels, 3, rng, most_rows_per_class)
