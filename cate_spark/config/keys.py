@@ -16,15 +16,15 @@ from functools import cache
 from types import NoneType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-# What follows if a key differs from a stored model version's. A section may be marked whole or key by key, and
-# a list of sections only whole. Spec and config_file/config.py compare a few keys in ways of their own.
+# These markers say what happens if a key's value differs from the one stored with a trained model. A marker can go on a
+# section or its keys, but not on keys in a list of sections. Spec and config_file/config.py special-case a few keys.
 REFITS = object()  # the `replan` command cannot reuse the stored fit, and trains in full
 DECIDES = object()  # decisions or orders for data would change, so a scoring run refuses the config
 WARNS = object()  # the key bears only on training and reports, so a run goes on with a warning
-SPENDS = object()  # a new version has a reason to spend more or less than the live one
+SPENDS = object()  # the change would explain why a new model spends more or less than the live one
 
-NO_KEY = object()  # The field is derived, or config/mapping.py and config_file/translate.py reshape it.
-Money = Annotated[int, "money"]  # in millionths
+NO_KEY = object()  # Not a key: it is derived, or built by config/mapping.py and config_file/translate.py.
+Money = Annotated[int, "money"]  # in millionths of the currency unit
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def split_annotation(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def values_marked(marker: object, section: Any, values: Any) -> dict[str, Any]:
-    """Returns the values of the keys with this marker, by dotted key. `values` is a `section` instance, or None."""
+    """Returns the keys with this marker, as in {"budget.average": None}. `values` is a `section` instance, or None."""
     found = {}
     for key in keys_of(section):
         kind, markers = split_annotation(key.annotation)

@@ -2,8 +2,9 @@
 
 Each field declares a config key, and its markers (REFITS and so on) say what changing it does: see config/keys.py. A
 product is a set of columns that are bought together, and a no-hit is a vendor's answer that it has no data on a record.
-Bands are the decisions into which a score is cut. The incumbent is the user's existing model. Its score may be
-estimated from partial data, and a certificate is the tested bound on how often that changes a decision.
+A backup is a second source for a product's columns. Bands are score ranges, each with a decision such as "approve".
+The incumbent is the user's existing model. Its score may be estimated from partial data, and a certificate is the
+tested bound on how often that estimate changes a decision. The history is the table of past records to train on.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ MAX_PRODUCTS = 10_000
 MAX_OBSERVED = 200
 EVERY_COLUMN = "*"
 GENERATED_ID = "record_id"
-# What `keep_records` adds to a record's inputs.
+# The run setting `keep_records` saves the inputs with these columns. An explored record buys everything, by lottery.
 EXPLORED, EXPLORE_SHARE = "explored", "explore_share"
 PLANNED_PRODUCTS, PLANNED_DECISION = "planned_products", "planned_decision"
 KEPT_COLUMNS = (EXPLORED, EXPLORE_SHARE, PLANNED_PRODUCTS, PLANNED_DECISION)
@@ -52,12 +53,12 @@ class Product:
     name: Annotated[str, NO_KEY]
     price: Money  # What one record pays for all of the columns.
     columns: Annotated[Names, REFITS]
-    fee: Annotated[str | None, DECIDES] = None  # The name of a shared fee.
+    fee: Annotated[str | None, DECIDES] = None  # The name of a shared fee in `Spec.fees`.
     required_for: Annotated[Names, SPENDS] = ()  # The bands that no record gets without this product.
     price_by: PriceBy | None = None
     no_hit_price: Money | None = None  # What a no-hit costs, if less than the price.
     backs_up: str | None = None  # The product whose columns this one fills when that one cannot.
-    blank: Literal["no_hit", "not_bought"] | None = None  # What it means in history to be wholly empty.
+    blank: Literal["no_hit", "not_bought"] | None = None  # What it means if all its history cells are empty.
 
     @property
     def prices(self) -> tuple[int, ...]:
@@ -76,7 +77,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Decision:
-    """What a wrong decision costs, in whole money, or in money per unit of `exposure`."""
+    """What a wrong decision costs, in currency units, or in currency units per unit of `exposure`."""
 
     false_negative: Annotated[float, Range(gt=0)]  # The cost of predicting 0 for a positive record.
     false_positive: Annotated[float, Range(gt=0)]  # The cost of predicting 1 for any other.
@@ -115,12 +116,12 @@ class Bands:
 class Incumbent:
     """The user's approved model, which keeps making the decisions."""
 
-    scorecard: str | None = None  # The file of its points table.
+    scorecard: str | None = None  # The file of its points table (the points for each bin of each input).
     score_column: str | None = None  # The column of its scores with everything bought.
-    # The share of all records that may get another decision than its own: in total, or for each decision that we give.
+    # The share of all records whose decision may differ from the incumbent's: in total, or by the band that we give.
     max_disagreement: Annotated[float | dict[str, float], Range(ge=0, le=0.5), DECIDES] = 0.01
     confidence: Annotated[float, Range(ge=0.5, lt=1), DECIDES, SPENDS] = 0.95  # The bound's confidence.
-    # The points table, which is read for training, so that a night needs no file.
+    # The parsed points table. It is read at training, so that a nightly scoring run does not need the file.
     points: Annotated[Scorecard | None, NO_KEY] = field(default=None, compare=False)
 
     @property
@@ -148,7 +149,6 @@ class Reasons:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of the output columns that hold a record's reasons."""
         return tuple(f"reason_{rank}" for rank in range(1, self.top + 1))
 
 
@@ -164,7 +164,7 @@ class Method:
 class Spec:
     """The settings that a model is trained on. Only `train` and `replan` can change them."""
 
-    label: Annotated[str | None, At("label.column")]  # The outcome. Only an incumbent can do without.
+    label: Annotated[str | None, At("label.column")]  # The outcome. Optional with an incumbent.
     # The model's inputs that every record has at no cost.
     observed: Annotated[Names, Range(min_length=1, max_length=MAX_OBSERVED), REFITS, DECIDES]
     products: tuple[Product, ...]
@@ -172,7 +172,7 @@ class Spec:
     # The label's values whose probability is predicted.
     positive: Annotated[tuple[Annotated[Any, "label value"], ...], At("label.positive"), REFITS, SPENDS] = ()
     categorical: Annotated[Names, REFITS, DECIDES] = ()  # The columns of numbers that are codes.
-    exact_text: Annotated[Names, REFITS, DECIDES] = ()  # The categories in which `042` and `42` differ.
+    exact_text: Annotated[Names, REFITS, DECIDES] = ()  # The columns in which `042` and `42` differ.
     # For each column, the numbers that are codes and not quantities.
     special_values: Annotated[dict[str, SpecialValues], REFITS] = field(default_factory=dict)
     audit_only: Annotated[Names, WARNS] = ()  # The columns that are reported on, and may not be inputs.
@@ -184,7 +184,7 @@ class Spec:
     selector: Annotated[Method, WARNS] = field(default_factory=lambda: Method("cate"))
     classifier: Annotated[Method, WARNS] = field(default_factory=lambda: Method("boosting"))
     fill: Annotated[Literal["missing", "zero", "mean"], WARNS] = "missing"  # What stands for unbought data.
-    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # How often a record may go to vendors.
+    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # The most buying rounds per record.
     seed: Annotated[int, Range(ge=0, lt=2**31), REFITS, WARNS] = 0  # The seed of every sample and fit.
     sample_rows: Annotated[int | None, Range(ge=100, le=2_000_000), REFITS, WARNS] = None  # Rows to fit on.
     max_columns: Annotated[int, Range(ge=1, le=300), REFITS, WARNS] = 100  # The most priced columns to keep.
@@ -195,8 +195,8 @@ class Spec:
     reasons: Reasons | None = None
     # Which way the probability may move as each column rises.
     monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
-    backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, and so no part in a policy.
-    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # Whole numbers are classes.
+    backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, so no model chooses them.
+    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # Reads integers as classes.
 
     @property
     def orderable(self) -> tuple[Product, ...]:
@@ -222,7 +222,6 @@ class Spec:
 
     @property
     def price_columns(self) -> tuple[str, ...]:
-        """The columns on which some product's price depends."""
         return tuple(dict.fromkeys(each.price_by.column for each in self.orderable if each.price_by))
 
     @property
@@ -237,7 +236,7 @@ class Spec:
 
     @property
     def higher_is_worse(self) -> bool:
-        """Whether a higher score is a worse one. Unless the bands say otherwise, points are good and risk is bad."""
+        """Whether a higher score is worse. With no known best band, this is true only if there is no incumbent."""
         if self.bands and self.best_band:
             return self.best_band == self.bands.labels[0]
         return not self.incumbent
@@ -249,7 +248,7 @@ class Spec:
 
     @property
     def approvals(self) -> tuple[int, ...]:
-        """The decisions that count as approval: those named so, or else all but the worst."""
+        """The numbers of the bands whose names start with "approv" or "accept", or else of all but the worst."""
         labels = self.bands.labels if self.bands else ("", "")
         named = [band for band, label in enumerate(labels) if name_key(label).startswith(_APPROVING_WORDS)]
         return tuple(named or (band for band in range(len(labels)) if band != self.worst_decision))
@@ -263,17 +262,17 @@ class Spec:
 
     @property
     def exposure(self) -> str | None:
-        """The name of the column that scales the cost of a wrong decision, or None, as always with an incumbent."""
+        """The name of the column that scales the cost of a wrong decision, if any. It is None with an incumbent."""
         return self.decision.exposure if self.decision and not self.incumbent else None
 
     @property
     def learnt_label(self) -> str | None:
-        """The label's column, if the model learns it. Beside an incumbent, the label only informs the reports."""
+        """The label's column, or None with an incumbent, where the label is used only in reports."""
         return None if self.incumbent else self.label
 
     @property
     def sole_training_sample(self) -> str | None:
-        """The `random_sample` column, if training reads no other rows. A certificate needs a uniform sample."""
+        """The `random_sample` column with an incumbent, whose certificate needs a uniform sample. Otherwise None."""
         return self.random_sample if self.incumbent else None
 
     @property
@@ -283,12 +282,12 @@ class Spec:
 
     @property
     def bad_class(self) -> int:
-        """The class that a bad rate counts: the positive one, unless our own probability of it is good news."""
+        """The class that counts as bad: 1, or 0 if we predict a probability and a higher one is better."""
         return int(self.higher_is_worse or bool(self.incumbent))
 
     @property
     def disagreement_bound(self) -> float | None:
-        """The largest share of the records that may get a decision other than the incumbent's, if there is one."""
+        """The largest share of the records whose decision may differ from the incumbent's. None with no incumbent."""
         return self.incumbent.total_bound if self.incumbent else None
 
     @property
@@ -301,7 +300,7 @@ class Spec:
 
     @property
     def categories(self) -> tuple[str, ...]:
-        """The columns that are categories whatever they hold. A points table outranks `categorical`."""
+        """The names of the columns to read as categories. The type in a points table overrides `categorical`."""
         variables = self.scorecard.variables if self.scorecard else ()
         by_table = {name_key(variable.name): variable.is_category for variable in variables}
         listed = {*self.categorical, *set(self.price_columns).difference(self.observed, [self.exposure])}
@@ -335,9 +334,9 @@ class Spec:
 
     @property
     def bounds(self) -> tuple[Bound, ...]:
-        """The bounds that an incumbent's certificate must meet. A band in no bound is never given by estimate.
+        """The disagreement limits to certify. A band that is in none of them is never given from an estimated score.
 
-        A single `max_disagreement` omits the bands that get reason codes, as an estimate may give other reasons.
+        A single `max_disagreement` omits the bands that get reason codes, as an estimated score may give other reasons.
         """
         if not (self.incumbent and self.bands):
             return ()
@@ -352,12 +351,12 @@ class Spec:
 
     @property
     def estimated_bands(self) -> tuple[int, ...]:
-        """The bands that an estimate of the incumbent's score may give."""
+        """The numbers of the bands that a record may get from an estimate of the incumbent's score."""
         return tuple(band for bound in self.bounds for band in bound.bands)
 
     @property
     def explains_estimates(self) -> bool:
-        """Whether a decision that gets reasons may rest on an estimate."""
+        """Whether a decision that gets reason codes may be made from an estimate of the incumbent's score."""
         return bool(self.reasons) and not set(self.estimated_bands).isdisjoint(self.explained_decisions)
 
     def with_max_disagreement(self, total: float) -> Spec:
@@ -375,7 +374,7 @@ class Spec:
         return {"label": self.label, **values_marked(REFITS, Spec, self), "products": products}
 
     def spending_terms(self) -> tuple[object, ...]:
-        """Returns the settings, other than prices, that give a version a reason to spend more or less."""
+        """Returns the settings, other than prices, whose change would explain why a new model spends more or less."""
         products = {name_keys(each.columns): values_marked(SPENDS, Product, each) for each in self.products}
         goal = self.learnt_label, self.bounds, self.scorecard
         return goal, set(self.observed), products, values_marked(SPENDS, Spec, self)
@@ -387,7 +386,7 @@ class Spec:
         return {index: name for index, name in markers.items() if name_key(name) not in data}
 
     def resolve(self, table_columns: Iterable[str]) -> Spec:
-        """Returns the spec with `costs: {"*": price}` turned into products, and each name spelt one way throughout."""
+        """Returns the spec with `costs: {"*": price}` turned into products, and one spelling of each column name."""
         products = (*self.products, *self._other_products(table_columns))
         if not products:
             raise ConfigError('costs: "*" prices nothing, as every column of the table has another role.')

@@ -1,4 +1,4 @@
-"""The Evaluator interface, whose steps each kind of target (what a model predicts) implements, and their results.
+"""The `Evaluator` interface and its result types. Each target (class labels, or a scorecard's decisions) implements it.
 
 A split divides the past records into training and test records. A policy says which paid data to buy for whom, and a
 method is another way of choosing that, for comparison. A `Play` is a simulation of what a policy buys and decides for
@@ -29,16 +29,16 @@ Play = TypeVar("Play")
 
 @dataclass(frozen=True, eq=False)
 class PolicyTest(Generic[Play]):
-    """The configured policy of one split, and what it did to that split's test records."""
+    """The configured policy as trained on one split, and its simulation on that split's test records."""
 
     planned: PlannedModel
-    rows: Ints  # where each test record is in the history's sample
+    rows: Ints  # each test record's row number in the sample of past records
     play: Play
 
 
 @dataclass(frozen=True, eq=False)
 class PooledTests(Generic[Findings]):
-    """What the test records of all splits show together."""
+    """The results over the test records of all splits together."""
 
     findings: Findings  # the figures that only this target has
     audited: AuditedRecords  # each record's results under the policy and with everything bought
@@ -48,7 +48,7 @@ class PooledTests(Generic[Findings]):
 
 @dataclass(frozen=True, eq=False)
 class Evaluator(ABC, Generic[SplitFit, Play, Findings]):
-    """A target's steps of one evaluation, in the order in which `evaluation.run` takes them."""
+    """The steps of an evaluation that depend on the target, in the order in which `evaluation.run` calls them."""
 
     history: History
     experiment: Experiment
@@ -63,15 +63,15 @@ class Evaluator(ABC, Generic[SplitFit, Play, Findings]):
     @staticmethod
     @abstractmethod
     def check_experiment(experiment: Experiment) -> None:
-        """Raises a ConfigError for a method or a sweep that this target does not have. It needs no history."""
+        """Raises a ConfigError for a method or a sweep that this target does not support. It reads no data."""
 
     @abstractmethod
     def fit_split(self, split: Split) -> tuple[TrainingState, SplitFit]:
-        """Returns the training state and the split's fit. Only this step may use Spark, as later ones use threads."""
+        """Returns the training state and `fitted` for later steps. Those use threads, so only this may use Spark."""
 
     @abstractmethod
     def test_policy(self, fitted: SplitFit, is_shown: bool) -> PolicyTest[Play]:
-        """Returns the configured policy and its simulation on the test records. If `is_shown`, it will get a card."""
+        """Returns the policy and its simulation on the test records. `is_shown` means that the report describes it."""
 
     @abstractmethod
     def test_method(
@@ -83,9 +83,8 @@ class Evaluator(ABC, Generic[SplitFit, Play, Findings]):
     def pool(
         self, plays: Sequence[Play], rows: Ints, results: Sequence[Any], card: ModelCard
     ) -> PooledTests[Findings]:
-        """Returns the figures of all splits together. `rows` locates the test records, and `card` is split 1's."""
+        """Returns all splits' joint results. `rows` joins each `PolicyTest.rows`. `card` is from the first split."""
 
 
 def evaluator_for(spec: Spec) -> type[Evaluator[Any, Any, Any]]:
-    """Returns the evaluator class of the config's target."""
     return target_module(spec, "evaluation").EVALUATOR

@@ -1,7 +1,7 @@
 """Runs an evaluation: it splits the history (past records), tests each method on each split, and pools the results.
 
 The policy is the config's choice of which paid data to buy for whom, and methods are the alternatives to compare it
-with. Rules are the config's SQL conditions on who may or must get a product. Gates are its data-quality thresholds.
+with. Rules are the config's SQL conditions on who may or must get that data. Gates are its data-quality thresholds.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ from cate_spark.training.pipeline import new_card, past_purchases
 from cate_spark.training.trainer import TrainingState, trainer_for
 
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
-_SIDE_BY_SIDE_CELLS = 40_000_000  # in all the splits in work at once, to bound the driver's memory
+_SIDE_BY_SIDE_CELLS = 40_000_000  # the most cells in all concurrent splits, to bound the driver's memory
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +89,14 @@ def read_for_evaluation(
 
 @dataclass(frozen=True, eq=False)
 class _TestedSplit:
-    rows: Ints  # where each test record is in the history's sample
+    rows: Ints  # each test record's row number in the sample of the history
     play: Any  # the simulation of what the policy buys and decides for the test records
     results: list[Any]  # the methods' rows of results.csv
-    example: tuple[Model, ModelCard] | None  # only the first split's model is shown
+    example: tuple[Model, ModelCard] | None  # the model that the report describes; only for the first split
 
 
 def _test_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> list[_TestedSplit]:
-    """Returns each split's results. Spark reads one split after another, while threads test those before it."""
+    """Returns each split's results. The splits are read by Spark in turn, while threads test the earlier ones."""
     history, methods = evaluator.history, evaluator.experiment.methods
     progress = Progress(len(splits), [_READING, _FITTING, *(f"testing {method}" for method in methods)])
 
@@ -132,7 +132,7 @@ def _test_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -
 def _business_case(
     history: History, encoder: Encoder, pooled: PooledTests[Any], experiment: Experiment
 ) -> BusinessCase:
-    """Returns what each way of buying spends, whom it approves, and how those records turn out."""
+    """Returns the mean spend, approval rate and bad rate of the policy and of each alternative way of buying."""
     tested, past = pooled.audited, past_purchases(history, encoder)
     ways = {"policy": tested.policy, "everything": tested.everything, **pooled.rivals}
     figures = {}
@@ -167,7 +167,7 @@ class Progress:
             self._seconds[name] += self._clock() - started
 
     def cancel(self) -> None:
-        """Ends the splits on other threads, at their next step."""
+        """Makes the threads that are testing splits stop at their next step."""
         self._cancelled = True
 
     def _time_left_phrase(self) -> str:

@@ -18,7 +18,7 @@ from cate_spark.storage.blobs import Blob, Blobs
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.locations import TableFile
 
-RECEIPT_MARK = b"RCPT"  # a stored file that starts with this is handed back to the driver
+RECEIPT_MARK = b"RCPT"  # starts a receipt: a list of a bucket's files, which the driver reads back
 CONDITIONS = "conditions"  # the label of the blobs that `answer_conditions` returns
 
 Dataset = Any  # blobs that a runner holds, or knows how to compute. Only that runner can use them
@@ -29,12 +29,12 @@ BucketWork = Callable[[int, list[Blob]], Blobs]
 
 class StoredFile(NamedTuple):
     name: str
-    checksum: int  # the `content_hash` of what the store holds
-    receipt: bytes | None  # its content, if that starts with RECEIPT_MARK
+    checksum: int  # the `content_hash` of the file's bytes
+    receipt: bytes | None  # the file's bytes, if they start with RECEIPT_MARK
 
 
 class Runner(Protocol):
-    """An executor of functions on partitions of the data. They must have no side effects, as they may be rerun."""
+    """An executor of `work` functions on data partitions. `work` may be rerun, so it must have no side effects."""
 
     def scan(self, table: InputTable, selection: ColumnSelection, work: RowsWork) -> Dataset:
         """Returns the blobs that `work` yields from the table's rows."""
@@ -48,10 +48,10 @@ class Runner(Protocol):
     def answer_conditions(
         self, blobs: Dataset, schema: pa.Schema, conditions: Mapping[str, Condition], exact: Collection[str]
     ) -> Dataset:
-        """Returns, in the same buckets, each row's `key` and whether it meets each SQL condition, by Spark."""
+        """Returns blobs, in the same buckets, of each row's `key` and whether it meets each SQL condition."""
 
     def store(self, blobs: Dataset, folder: Folder) -> list[StoredFile]:
-        """Writes each blob's data, which must end as Parquet does, to a file in a new folder. Returns the files."""
+        """Writes each blob as a file in a new folder, and returns the files. Its data must end in b"PAR1"."""
 
     def collect(self, blobs: Dataset) -> list[Blob]:
         """Returns the blobs to the driver."""

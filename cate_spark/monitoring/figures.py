@@ -34,17 +34,17 @@ _CALIBRATION_BINS = 10
 KEYS = ("month", "model_version", "column", "group", "decision", "risk_bin")
 SUMS = (
     "records",
-    "matched",  # to a row of the outcomes
+    "matched",  # records that have a row in the table of outcomes
     "spend",
     "spend_squared",
     "explored",  # records drawn at random to buy all the paid data
-    "compared",  # explored records whose decision by the user's own model is known
+    "compared",  # explored records for which the decision of the user's own scorecard is known
     "differing",  # compared records that would have had another decision if they had not been explored
     "outcomes",  # records whose label is known
     "bads",
-    "probability",  # of the bad class, among the records that have an outcome
+    "probability",  # the predicted probability of the bad class, summed over records with a known label
     "losses",  # how many records have a known loss
-    "loss",
+    "loss",  # the money lost to wrong decisions
     "loss_squared",
 )
 SCHEMA = pa.schema(
@@ -56,10 +56,10 @@ SCHEMA = pa.schema(
 class Aggregator:
     """The settings and methods with which a worker adds up records into SUMS, grouped by KEYS."""
 
-    specs: Mapping[str, Spec]  # by version
-    edges: Mapping[str, Floats]  # of each version's score bins
+    specs: Mapping[str, Spec]  # the training settings of each model version
+    edges: Mapping[str, Floats]  # the edges of the score bins, by model version
     groupings: Mapping[str, Grouping]  # the groups of each audited column, by its name in the batches
-    classes: Classes | None  # how to read the label; None if there are no outcomes to judge by
+    classes: Classes | None  # how to read the label; None if no outcomes were given
 
     def partial_sums(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yields the sums of each batch of records, once for everyone and once by the groups of each audited column."""
@@ -174,7 +174,7 @@ def share(part: float, whole: float) -> Interval | None:
 
 
 def mean(total: float, squares: float, count: float) -> Interval | None:
-    """Returns the mean and interval of non-negative amounts from their sum and sum of squares, or None if empty."""
+    """Returns the mean and interval of non-negative amounts from their sum and sum of squares. None if `count` is 0."""
     if not count:
         return None
     variance = max(squares - total**2 / count, 0) / (count - 1) if count > 1 else np.nan
@@ -193,7 +193,7 @@ def auc(bads: Floats, goods: Floats) -> Interval:
 
 
 def ks(bads: Floats, goods: Floats) -> Interval:
-    """Returns the Kolmogorov-Smirnov statistic from the same counts as `auc`, with the interval of the widest gap."""
+    """Returns the KS statistic, from the same counts as `auc`, with a normal interval for the widest gap."""
     bads_below, goods_below = bads.cumsum() / bads.sum(), goods.cumsum() / goods.sum()
     widest = np.abs(goods_below - bads_below).argmax()
     bad, good = bads_below[widest], goods_below[widest]

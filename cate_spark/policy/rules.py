@@ -1,6 +1,7 @@
 """The config's `rules`, which say for whom a product may or must be bought, and when its data goes stale.
 
 Rules are keyed by the index of an "orderable": first the products (priced data), then their backups (second sources).
+`held` is a boolean [orderable, record] array of whether the record has the vendor's answer, which may be "no data".
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from cate_spark.policy.record_state import INELIGIBLE, UNAVAILABLE, RecordState
 
 
 def numbered_rules(rules: Mapping[str, Rule], spec: Spec) -> dict[int, Rule]:
-    """Returns the rules by orderable. A backup also takes on the rule of what it backs up."""
+    """Returns the rules by orderable index. A backup inherits the eligibility and age limit of what it backs up."""
     own = {number: rules[each.name] for number, each in enumerate(spec.orderable) if each.name in rules}
     for product, chain in spec.backup_chains.items():
         for earlier, backup in pairwise((product, *chain)):
@@ -42,7 +43,7 @@ def rule_conditions(rules: Mapping[int, Rule]) -> dict[str, str]:
 
 
 def apply_rules(state: RecordState, rules: Mapping[int, Rule], answer: Callable[[str], Flags]) -> RecordState:
-    """Applies the rules to `state` in place, and returns it. `answer` says who meets the condition of an alias."""
+    """Applies the rules to `state` in place, and returns it. `answer("eligible0")` flags who meets that condition."""
     for product, rule in rules.items():
         if product >= len(state.standing):  # a backup, which is not ordered when history is replayed
             continue
@@ -56,7 +57,7 @@ def apply_rules(state: RecordState, rules: Mapping[int, Rule], answer: Callable[
 
 
 def max_ages(spec: Spec, rules: Mapping[int, Rule]) -> Floats:
-    """Returns the days after which each orderable's data is stale, which are infinite if it never is."""
+    """Returns, for each orderable, the age in days beyond which its data is stale, or infinity if it has no limit."""
     return np.array([rules.get(p, Rule()).max_age_days or np.inf for p in range(len(spec.orderable))], float)
 
 
@@ -66,7 +67,7 @@ def dated_columns(spec: Spec, rules: Mapping[int, Rule]) -> list[str]:
 
 
 def read_dates(spec: Spec, cells: Cells, held: Flags, row_errors: RowErrors) -> dict[int, Floats]:
-    """Returns, by product, the days since 1970 in its `<product>_as_of` column. Unreadable ones are refused."""
+    """Returns each `<product>_as_of` column as days since 1970, by index. Bad dates of held data go to `row_errors`."""
     dates = {}
     for product, name in spec.marker_columns("as_of").items():
         if name in cells:
@@ -77,7 +78,7 @@ def read_dates(spec: Spec, cells: Cells, held: Flags, row_errors: RowErrors) -> 
 
 
 def without_stale_data(spec: Spec, batch: EncodedBatch, held: Flags, is_stale: bool) -> EncodedBatch:
-    """Returns the batch with only the orderables still `held`. With `is_stale`, the others' values are emptied."""
+    """Returns the batch without the answers that are not `held`. Set `is_stale` if any expired, to blank the values."""
     fresh = batch.with_answers(spec, held, batch.answered_no_hit & held)
     if not is_stale:
         return fresh

@@ -74,7 +74,7 @@ def driver_versions() -> dict[str, str]:
 
 
 def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
-    """Returns the executors' distinct results of `driver_versions`. Raises a ConfigError if one lacks a library."""
+    """Returns each distinct {name: version} dict among the executors. Raises a ConfigError if one lacks a library."""
     tasks = _CONNECT_TASKS if is_connect(spark) else min(spark.sparkContext.defaultParallelism, _MOST_TASKS)
     report = F.udf(_make_versions_json_function(), "string", useArrow=False).asNondeterministic()
     try:
@@ -94,7 +94,7 @@ def first_cause(error: Exception) -> str:
 
 
 def _make_versions_json_function() -> Callable[[], str]:
-    # A nested function is pickled whole, and so runs where this package cannot be imported.
+    # A nested function is pickled by value, so an executor can run it even if it cannot import this package.
     def report() -> str:
         modules = {name: import_module(name) for name in ("cate_spark", *_LIBRARIES)}
         versions = {name: getattr(module, "__version__", None) for name, module in modules.items()}

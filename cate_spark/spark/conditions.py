@@ -1,8 +1,8 @@
 """The evaluation of SQL conditions, such as `age >= 18`, on a DataFrame, and the SQL that reads columns for them.
 
-Spark would compare a text cell with 25000 as an integer, or fail on it in ANSI mode. So it runs a translation of each
-condition, over views of the columns: their cells read as numbers, truth values, dates or text. `conditions/views.py`
-has the same views in NumPy. Typed cells stay in SQL, and text is parsed by that same NumPy code, in a UDF.
+Spark would compare a text cell with 25000 as an integer, or fail on it in ANSI mode. So each condition is rewritten to
+use views. A view is a column converted to numbers, booleans, dates or text. `conditions/views.py` has the same views in
+NumPy. Numeric, boolean and date columns are converted in SQL, and text is parsed by that NumPy code, in a UDF.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def answer_conditions(
 ) -> tuple[DataFrame, list[str]]:
     """Returns the frame with the views added as columns, and a SQL boolean for each condition, which is never null.
 
-    `slots` maps each name in a condition to the frame's column. The columns in `exact` are compared as exact text.
+    `slots` maps each name in a condition to the frame's column. In the columns in `exact`, `042` and `42` differ.
     """
     table, answers = _ViewFrame(frame, slots), []
     for condition in conditions:
@@ -61,7 +61,7 @@ def answer_conditions(
 
 
 class _ViewFrame:
-    """A DataFrame that gains a column for each view that a translation asks for. It implements `SparkTable`."""
+    """A DataFrame that gains a column for each view that a rewritten condition uses. It implements `SparkTable`."""
 
     def __init__(self, frame: DataFrame, slots: Mapping[str, str]) -> None:
         self._source, self._frame, self._slots = frame, frame, slots
@@ -80,7 +80,7 @@ class _ViewFrame:
         return not isinstance(self._field_sql_and_type(field)[1], _SCALARS)
 
     def kind_of(self, sql: str) -> Kind | None:
-        """Returns whether the SQL gives a number, truth value, date or text, or None if none of these or invalid."""
+        """Returns the kind of the SQL's result: "number", "truth", "date" or "text". None if another, or invalid."""
         try:
             found = self._result_type_of(sql)
         except (ParseException, AnalysisException):
@@ -98,7 +98,7 @@ class _ViewFrame:
         return self._frame
 
     def in_users_names(self, message: str) -> str:
-        """Returns Spark's message with the table's own column names in the place of the frame's labels."""
+        """Returns Spark's message with the user's column names in place of internal ones, such as `__view0`."""
         names = {slot: name for name, slot in self._slots.items()}
         names |= {label: ".".join([field.column, *field.path]) for (field, _), label in self._labels.items()}
         return re.sub(r"__\w+", lambda label: names.get(label[0], label[0]), message)
@@ -139,7 +139,7 @@ def _explaining_errors(condition: Condition, table: _ViewFrame) -> Iterator[None
 
 
 def _view_of(column: str, kind: T.DataType, view: View) -> Column:
-    """Returns the column, whose type is `kind`, read in this view. `conditions/views.py` describes each view."""
+    """Returns the column, of Spark type `kind`, converted as `view` says. `conditions/views.py` describes each view."""
     if view == "filled":
         return F.expr(any_filled_sql([column], {column: kind}))
     if view != "own" and isinstance(kind, T.DayTimeIntervalType):  # a duration is a number of days
@@ -198,7 +198,7 @@ def _has_value_sql(column: str, kind: T.DataType) -> str:
 
 
 def _number(column: str, kind: T.DataType, text: Column) -> Column:
-    """Returns the column as numbers. Null stands for NaN, which to Spark is greater than every number."""
+    """Returns the column as numbers, with null in place of NaN, which Spark treats as greater than every number."""
     if isinstance(kind, (T.IntegralType, T.DecimalType, T.BooleanType)):
         return F.expr(f"int({column})" if kind == T.BooleanType() else column)
     if isinstance(kind, FLOATS):

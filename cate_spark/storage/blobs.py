@@ -20,8 +20,8 @@ import pyarrow as pa
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.cell_tables import flat
 
-_CHUNK_BYTES = 20 << 20  # how much a worker cuts into blobs at once, so that they do not get too small
-_NARROWED_BYTES = 6 << 20  # how much it narrows at once
+_CHUNK_BYTES = 20 << 20  # how many bytes a worker splits into blobs at once, so that blobs are not tiny
+_NARROWED_BYTES = 6 << 20  # how many bytes a worker converts to narrow tables at once
 _BUCKET = "bucket of the row"  # the name of a temporary column
 _IN_CENTS = {b"in": b"cents"}  # the metadata of a field that holds a hundred times its values
 _BARE = {b"rows": b"bare"}  # the metadata of a table whose rows are null in every sparse column
@@ -34,7 +34,7 @@ class Blob(NamedTuple):
     """Some rows of one table and one bucket, as bytes."""
 
     bucket: int
-    label: str  # says which table the rows are of
+    label: str  # the name of the table that the rows belong to
     data: bytes | pa.Buffer
     schema: bytes = b""  # of the Arrow batch in `data`. It is empty if `data` is a whole file
 
@@ -93,7 +93,7 @@ def join_narrow(tables: Sequence[pa.Table], schema: pa.Schema) -> list[pa.Table]
 
 
 def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Returns a table of narrow columns in the types of `schema`, each column as one chunk."""
+    """Returns the narrow table with its columns restored to the types in `schema`, each as one chunk."""
     return pa.Table.from_arrays(list(map(_widened, table.columns, table.schema, schema.types)), schema=schema)
 
 
@@ -186,7 +186,7 @@ def _take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Fiel
 
 
 def _narrow_numbers(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Returns the numbers in the first smaller type that holds them exactly, if any, and whether they are in cents."""
+    """Returns the numbers in a smaller type, if one holds them exactly, and whether they were multiplied by 100."""
     forms: list[tuple[type, bool]] = [(kind, False) for kind in _WHOLE_TYPES if np.dtype(kind) < values.dtype]
     if values.dtype == float:
         forms += [(np.int32, True), (np.float32, False)]

@@ -1,4 +1,4 @@
-"""`GreedyEnsembleSelector`, the ensemble's feature selection as a scikit-learn transformer, for use without Spark."""
+"""`GreedyEnsembleSelector`: Gangavarapu and Patil's (2019) feature selection, for scikit-learn and without Spark."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
     search : {"genetic", "greedy"}
         How to tune the vote: ψ weakens poor filters, τ strengthens good ones' objections, and θ is the threshold.
     subset_size : int, optional
-        The most columns that each filter chooses. Left out, twice the square root of their number.
+        The most columns that each filter chooses. The default is twice the square root of the number of columns.
     n_jobs : int, optional
-        Subsets scored at once. The result does not depend on it.
+        How many subsets of columns are scored in parallel. The result does not depend on it.
     random_state : int, RandomState or None
         Seeds the samples and the search.
 
@@ -100,7 +100,7 @@ class GreedyEnsembleSelector(SelectorMixin, BaseEstimator):
 
 
 def _class_numbers(y: ArrayLike) -> np.ndarray:
-    """Returns the labels as numbers from 0. Raises DataError if there are too few rows for three samples."""
+    """Returns the labels as numbers from 0. Raises DataError unless at least two classes have 3 or more rows each."""
     check_classification_targets(y)
     classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     if not can_be_sampled(labels):

@@ -1,7 +1,8 @@
 """The text and the charts that describe a model that predicts classes, and the verdict of its evaluation.
 
-The verdict compares the buying policy with buying nothing, everything, and one fixed basket (set of paid data products)
-for all records. No sentence claims more than its 95% interval shows. Exposure is the amount at stake, such as a loan.
+The verdict compares the policy (which paid data products to buy for whom) with buying nothing, buying everything, and
+buying one fixed basket (set of products) for all records. No sentence claims more than its 95% interval shows.
+Decision loss is the money lost to wrong decisions. Exposure is the amount at stake, such as a loan's size.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ _SMALL = 230, 180  # a chart's size, in pixels
 
 
 class ClassesPresenter(Presenter["ClassesFindings"]):
-    """The writer of a classifier's reports: what it spends and how well it predicts, beside buying nothing or all."""
+    """The writer of a classifier's reports, on its spend and accuracy compared with buying nothing or everything."""
 
     score_name, score_plural, effect_unit = "probability", "probabilities", "log odds"
     spend_caveat = ", which is the more cautious of two estimates"
@@ -63,7 +64,6 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         return percent(value)
 
     def headline(self) -> str:
-        """Returns the heading of the model card, which says what the policy spends."""
         spend, everything = (self.model.quality[name].spend for name in ("policy", "everything"))
         if not self.model.bought:
             return "Buys nothing, and decides on the observed columns alone"
@@ -116,7 +116,7 @@ class ClassesPresenter(Presenter["ClassesFindings"]):
         )
 
     def class_mix(self, classes: dict[str, int]) -> str:
-        """Returns a phrase with the positive class's share of these counts, or else the commonest classes' shares."""
+        """Returns a phrase on these class counts: "<share> with <outcome>" if binary, else the largest shares."""
         total = max(sum(classes.values()), 1)
         if self.model.positive:
             return f"{percent(classes['1'] / total)} with {wording.outcome(self.model)}"
@@ -181,7 +181,7 @@ PRESENTER = ClassesPresenter
 
 
 def answer(headline: Headline) -> str:
-    """Returns the verdict as a heading."""
+    """Returns the verdict as a heading, such as "One fixed basket does as well as the policy"."""
     in_money, fixed = headline.measure == "decision_loss", headline.fixed
     if headline.unclear == ("everything", "nothing"):
         return "Inconclusive: nothing was found worth buying, but the test is too small to be sure"
@@ -227,7 +227,7 @@ def explanation(headline: Headline) -> list[str]:
     if headline.verdict == "policy":
         return [against("policy", "everything") + counted, against("policy", "fixed")]
     if headline.verdict == "fixed_basket":
-        has_edge = headline.fixed.saving.low > 0  # it is cheaper, and predicts less well
+        has_edge = headline.fixed.saving.low > 0  # the policy is cheaper, but predicts less well
         advice = "" if has_edge else " On this evidence, it is enough to buy the same for everyone."
         return [against("policy", "fixed") + counted + advice, against("policy", "everything")]
     buys = headline.policy.spend.value > headline.nothing.rival.spend.value
@@ -249,7 +249,7 @@ def _records_needed_advice(headline: Headline) -> str:
 
 
 def _differences(found: Comparison, headline: Headline) -> str:
-    """Returns a phrase on what one way of buying saves against a rival, and on its log loss if that counts."""
+    """Returns a phrase such as "saves 1.20 a record", with the change in log loss if the verdict rests on that."""
     saving = _difference(
         found.saving,
         money,
@@ -274,7 +274,7 @@ def _differences(found: Comparison, headline: Headline) -> str:
 def _difference(
     estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, tied: str, unclear: str
 ) -> str:
-    """Returns whichever of the four phrases the estimate's interval supports, with its figures filled in."""
+    """Returns the phrase for an interval that is above zero, below it, exactly zero or across it, with its figures."""
     if estimate.low == estimate.high == 0:
         return tied
     if estimate.high < 0:
@@ -290,7 +290,7 @@ def interval_phrase(estimate: Estimate, write: Callable[[float], str], sign: int
 
 
 def overspend_warnings(evaluation: Evaluation[ClassesFindings]) -> Iterator[str]:
-    """Yields a warning if the test records cost well over `budget.average`, which only training was held to."""
+    """Yields warnings if test spend is well over `budget.average`, which is enforced only on the training records."""
     spec, spend = evaluation.model.spec, evaluation.findings.headline.policy.spend
     if spec.budget.average is None:
         return
@@ -325,7 +325,7 @@ def _decision_costs(model: ModelDescription) -> str:
 
 
 def _exposure_unit(model: ModelDescription) -> int:
-    """Returns the power of ten of exposure per which gains are shown, so that they are not tiny; 1 with no exposure."""
+    """Returns the N in "gain per N of exposure": a power of ten that keeps gains readable, or 1 with no exposure."""
     if not (model.decision and model.decision["exposure"]):
         return 1
     both_costs = model.decision["false_negative"] + model.decision["false_positive"]
@@ -361,7 +361,7 @@ def _loss_and_auc_charts(evaluation: Evaluation[ClassesFindings], sweep: Sweep) 
 
 
 def _series(evaluation: Evaluation[ClassesFindings], sweep: Sweep, x: str, y: str) -> Iterator[Series]:
-    """Yields each method's line. One that was not swept is a dot, and buying everything is a level line."""
+    """Yields each method's line. A method tested at only one budget is a dot, and buying everything is a level line."""
     scores = {each.method: each.curves.get(sweep, [each.mean]) for each in evaluation.findings.summaries}
     points = {method: [(getattr(s, x), getattr(s, y)) for s in each] for method, each in scores.items()}
     if "everything" in points and sweep != "none":
@@ -376,7 +376,7 @@ def _series(evaluation: Evaluation[ClassesFindings], sweep: Sweep, x: str, y: st
 
 
 def _search_charts(findings: dict[str, Any]) -> list[Chart]:
-    """Returns charts of the ensemble selector's search: its fitness by parameter, and by generation if genetic."""
+    """Returns charts of the ensemble selector's held-out score by parameter, and by generation in a genetic search."""
     charts = []
     for name, title in _PARAMETERS.items():
         trials = findings["effects"][name]

@@ -1,7 +1,8 @@
-"""The evaluation of a model that keeps the decisions of the incumbent, the user's own scorecard.
+"""The evaluation of a model that buys less data, yet aims to decide as the incumbent (the user's own scorecard) does.
 
-Each train/test split trains and certifies anew. A bound is the certified limit on disagreement: the share of records
-whose decision differs from the incumbent's. A sweep tests a method (a named way of buying data) at several bounds.
+Disagreement is the share of records whose decision differs from the incumbent's, and a bound is a limit on it. Each
+train/test split trains a model and certifies it, which means testing statistically that it meets the bound. A method is
+a named way of buying data, and a sweep tests a method at several bounds.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ _SWEPT_BOUNDS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
 @dataclass(frozen=True)
 class AgreementResult:
-    """One row of results.csv: a method's means over one split's test records. Money is in whole units."""
+    """One row of results.csv: a method's means over one split's test records. Money is in currency units."""
 
     method: str
     split: int
@@ -58,7 +59,7 @@ class AgreementResult:
 
 @dataclass(frozen=True)
 class BoundSummary:
-    """What a method does under one bound, as the mean over the splits. Money is in whole units."""
+    """A method's spend per record (in currency units) and disagreement under one bound, averaged over the splits."""
 
     method: str
     max_disagreement: float
@@ -107,13 +108,13 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
             )
 
     def fit_split(self, split: Split) -> tuple[ScorecardState, ScoredSplit]:
-        """Returns the state fitted on the split's training records, alone and paired with its test records."""
+        """Returns the state fitted on the split's training records, and a `ScoredSplit` of it and the test records."""
         trainer, training = ScorecardTrainer(), self.history.where(split.trains)
         state = trainer.fit(training, trainer.fit_encoder(training))
         return state, ScoredSplit(state, ScoredRecords.of(self.history, state.encoder, split.tests))
 
     def test_policy(self, fitted: ScoredSplit, is_shown: bool) -> PolicyTest[DecisionComparison]:
-        """Returns the config's certified model, and its test decisions beside the incumbent's (its `play`)."""
+        """Returns the configured model, and a comparison of its decisions with the incumbent's on the test records."""
         return self._certify_and_test(fitted, self.history.spec)
 
     def test_method(
@@ -137,7 +138,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
     def pool(
         self, plays: Sequence[DecisionComparison], rows: Ints, results: Sequence[Any], card: ModelCard
     ) -> PooledTests[ScorecardFindings]:
-        """Returns the agreement and the records to audit, over the test records of all splits."""
+        """Returns the agreement with the incumbent over all splits' test records, and the data for fairness audits."""
         history, pooled = self.history, DecisionComparison.joined(plays)
         outcomes = read_outcomes(history).labels
         _, first = np.unique(history.draws[rows], return_index=True)  # an id counts once over all splits
