@@ -1,8 +1,8 @@
 """The demo's made-up data: a portfolio of small loans, its configs, a scorecard and the vendors' files.
 
-Three segments of applicants need different products (paid data). The bureau predicts default for the established, a
-bank feed for the self-employed, and the rent history for those with a thin file. The identity check catches a few
-frauds in every segment, and the social score is noise.
+Three segments of applicants need different products (paid data). The bureau predicts default for established
+borrowers, a bank feed for the self-employed, and the rent history for those with a thin file. The identity check
+catches a few frauds in every segment, and the social score is noise.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ WATERFALL = "selector: waterfall           # buy more only where it could change
 
 _NEVER_LATE = -7  # the bureau's code, in `months_since_late`, for someone who never paid late
 _BASE_POINTS = 600
-# The lender's approved scorecard: each number's cut points, and the points from the lowest interval up.
+# The lender's approved scorecard: each numeric column's bin edges, and each bin's score from the lowest bin up.
 _NUMBER_POINTS: dict[str, tuple[list[float], list[int]]] = {
     "years_of_credit": ([2, 8], [-25, 15, 25]),
     "years_at_address": ([2, 4, 7], [-12, 0, 8, 18]),
@@ -130,7 +130,7 @@ def credit_portfolio(rows: int, seed: int = 0, first_id: int = 1) -> pa.Table:
 
 
 def vendor_files(portfolio: pa.Table, spec: Spec, orders: pa.Table) -> dict[str, pa.Table]:
-    """Returns the vendor's answers to `orders`, by product. A row with no values is a no-hit: nothing on file."""
+    """Returns a table of vendor data for each product in `orders`. An empty row means nothing was on file."""
     files = {}
     for product in spec.products:
         if len(own := orders.filter(pc.field("product") == product.name)):

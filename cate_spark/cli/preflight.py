@@ -127,7 +127,7 @@ class Preflight:
         return f"observed columns: {len(spec.observed)}; products: {len(spec.products)}"
 
     def _check_agreement(self, location: str) -> str:
-        """Checks that `score` would run this config with this model, after the output folder's latest run."""
+        """Checks that `score` would accept this config and model, given the latest run in the output folder."""
         ledger = Ledger(self._paths.output) if self._paths.output else None
         previous_controls = ledger.latest_controls() if ledger else None
         deployment = self._config.deploy(ModelStore(location), None, previous_controls)
@@ -239,7 +239,7 @@ def _probe_output(spark: SparkSession, location: str) -> str:
 
 
 def _nearest_existing(folder: Folder) -> Folder:
-    """Returns the folder if it exists or is remote, or else its nearest existing parent, so a probe creates none."""
+    """Returns the folder if it exists or is remote, or else its nearest existing parent, so as not to create it."""
     if not folder.url.startswith("file://"):
         return folder
     path = Path(folder.url.removeprefix("file://"))

@@ -1,6 +1,6 @@
 """Contingency tables of binned columns, from which the purchases for each cluster of records are chosen.
 
-The tables of two sets of records add up to that of both, so workers can count their parts separately.
+Adding the tables of two sets of records gives the table of their union, so workers can count their parts separately.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class PairCounter:
         return self._buffered_bytes >= _BUFFER_BYTES
 
     def add(self, codes: Codes, clusters: Ints, labels: Ints, weights: Floats | None = None) -> None:
-        """Buffers records, whose `codes` are [column, record]. Either all calls give weights, or none does."""
+        """Buffers records. `codes` has bin numbers as [column, record]. Either all calls give weights, or none does."""
         packed = np.zeros((len(self._packs), codes.shape[1]), np.uint8)
         for row, pack in zip(packed, self._packs, strict=True):
             for column in pack:
@@ -143,6 +143,6 @@ def _pack(bins: Sequence[int]) -> Iterator[list[int]]:
 
 
 def _unpacker(bins: Ints) -> np.ndarray:
-    """Returns a table of [packed code, bin of its columns], which is one where the code stands for that bin."""
+    """Returns a 0/1 matrix of [packed code, bin], whose rows mark the bin that the code stands for in each column."""
     codes = np.unravel_index(np.arange(bins.prod()), tuple(bins))
     return np.hstack([np.eye(count)[code] for count, code in zip(bins, codes, strict=True)])

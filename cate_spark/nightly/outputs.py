@@ -1,8 +1,8 @@
 """The rows of a nightly run's tables and of the next state (the table of all orders), made from one scored batch.
 
-That takes two stages, since the nightly cap on spend can be applied only once every record is scored. The draft has the
-rows as if there were no cap. `RunTables` then takes back the orders that the cap defers, and finishes the rows. `plans`
-has a row for each data product that a record wants, and `ledger` has one for each event of an order.
+An order asks a vendor for one product (paid data) for one record. The nightly cap on spend can be applied only once
+every record is scored, so `draft_tables` first makes draft rows that ignore it. `RunTables` then defers the orders that
+exceed it. `plans` has a row per product that a record wants, and `ledger` a row per order event, such as "issued".
 """
 
 from __future__ import annotations
@@ -47,16 +47,16 @@ from cate_spark.policy.rules import apply_rules
 Columns = dict[str, pa.Array]
 Tables = dict[str, pa.Table]  # by name
 
-QUEUE = "queue"  # a draft's table of each record's place in the cap's queue
-ABSENT = "absent"  # a table of the keys that have orders and are not scored tonight, which is not published
-CAPPED_TABLES = (QUEUE, "plans", "ledger", STATE)  # those of a draft that a cap can change, or needs
-_DEFERRED = RETRY  # `plans` lists a retry as an order, which leaves this code unused
+QUEUE = "queue"  # the draft table of each record's bill, and its priority under the cap
+ABSENT = "absent"  # an unpublished table of the records that have orders but are not scored tonight
+CAPPED_TABLES = (QUEUE, "plans", "ledger", STATE)  # the draft tables that the cap reads or changes
+_DEFERRED = RETRY  # a free action code, since `plans` lists a retry as an ordinary order
 _PLAN_ACTIONS = (*ACTIONS[:_DEFERRED], "deferred")
-_BUYER = "buyer"  # in a draft, the record that places this order tonight, or NONE
+_BUYER = "buyer"  # a draft column: the index of the record that places this order tonight, or NONE
 
 
 def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
-    """Returns a batch's tables as if there were no cap. With `carries`, they include the undecided records."""
+    """Returns a batch's tables as if there were no cap. `carries` adds one of undecided records, for the next run."""
     facts, decisions, scored = result.facts, result.decisions, result.scored
     bill, priority = bills_and_priorities(decisions, len(facts), scored)
     ids = facts.ids if len(scored) == len(facts) else facts.ids.take(scored)
@@ -81,7 +81,7 @@ def draft_tables(step: RecordStep, result: StepResult, carries: bool) -> Tables:
 
 @dataclass(frozen=True)
 class RunTables:
-    """The finisher of a run's draft tables. It keeps those in `names`, and stamps each published row with the run."""
+    """The step that turns draft tables into the final tables that a run writes. Only those in `names` are kept."""
 
     names: tuple[str, ...]
     id_column: str
@@ -90,13 +90,12 @@ class RunTables:
     model_version: str
 
     def finish_uncapped(self, draft: Tables, stats: RunStats) -> Tables:
-        """Returns the tables that no cap changes."""
         stats.rows.update({name: len(draft[name]) for name in (RECORDS, OPEN) if name in draft})
         return self._published({name: table for name, table in draft.items() if name not in CAPPED_TABLES})
 
     def finish_capped(self, draft: Tables, limits: Limits, stats: RunStats) -> Tables:
         """Returns `plans`, `ledger` and the state after deferring the orders beyond `limits`, and corrects `stats`."""
-        is_deferred = np.append(limits.defers(draft[QUEUE]), False)  # the last is for NONE
+        is_deferred = np.append(limits.defers(draft[QUEUE]), False)  # for index NONE (-1)
         plans, state = _finished_plans(draft["plans"], is_deferred, stats), draft[STATE]
         if is_deferred.any():
             state = state.filter(~is_deferred[state[_BUYER].to_numpy()])
@@ -104,7 +103,7 @@ class RunTables:
         return self._published({"plans": plans, "ledger": ledger, STATE: state.drop_columns(_BUYER)})
 
     def _published(self, tables: Tables) -> Tables:
-        """Returns the tables that this run writes, with the published ones stamped."""
+        """Returns the tables that this run writes, with the RUN_COLUMNS added to those that users read."""
         wanted = {name: table for name, table in tables.items() if name in self.names}
         return wanted | {name: self._stamped(wanted[name]) for name in (*TABLES, RECORDS) if name in wanted}
 
@@ -166,7 +165,7 @@ def _earlier_orders_events(result: StepResult) -> pa.Table:
 
 
 def _ledger(events: pa.Table, plans: pa.Table) -> pa.Table:
-    """Returns the events of earlier orders, and then an event for each of tonight's."""
+    """Returns the `ledger` table: the events of earlier orders, then an "issued" event for each order of tonight."""
     orders = plans.select(["id", "product", "order_id", "cost"])
     if (is_order := pc.equal(flat(plans["action"]).indices, ORDER)).true_count < len(plans):
         orders = orders.filter(is_order)
@@ -182,7 +181,7 @@ def _ledger(events: pa.Table, plans: pa.Table) -> pa.Table:
 
 
 def _state(result: StepResult) -> pa.Table:
-    """Returns the earlier orders, and then tonight's. Reading the state puts each record's together again."""
+    """Returns the state's rows: earlier orders, then tonight's. They are grouped by record when the state is read."""
     facts, tonights = result.facts, result.line_orders.take(result.decisions.lines.is_order)
     earlier = result.settlement.order_table
     parts = (earlier, np.full(len(earlier), NONE, np.int32)), (tonights, tonights.record.astype(np.int32))
@@ -201,7 +200,7 @@ def _rejects_table(result: StepResult) -> pa.Table:
 
 
 def _kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> pa.Table:
-    """Returns the rows of `records/`: the inputs and `_planned` columns of each record that awaits no more data."""
+    """Returns the `records` table, for retraining: the inputs and decision of each record that awaits no more data."""
     scored, decisions, model = result.scored, result.decisions, step.model
     cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
     if step.merger:
@@ -236,7 +235,7 @@ def _kept_inputs(spec: Spec, cells: Cells, batch: EncodedBatch) -> Columns:
 
 
 def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], size: int) -> Cells:
-    """Returns numbers as doubles and all else as text, since merged cells differ in type from batch to batch."""
+    """Returns numeric columns as doubles and others as text, since merging in vendor data gives types that vary."""
     numbers = {encoder.spec.exposure, *(column.name for column in encoder.columns if column.kind == "number")}
     own = {name: cells.get(name, pa.nulls(size)) for name in names}
     return {
@@ -247,7 +246,10 @@ def _with_settled_types(encoder: Encoder, cells: Cells, names: Sequence[str], si
 
 
 def _planned(step: RecordStep, result: StepResult, predictions: Columns, explored: Ints) -> Columns:
-    """Returns the policy's own products and decision, simulated for the records drawn at random to buy everything."""
+    """Returns the `planned_products` and `planned_decision` columns: what the model buys and decides for each record.
+
+    The `explored` records were picked at random to buy everything, so their values are simulated without that pick.
+    """
     model, batch, state = step.model, result.decisions.batch, result.state
     decision = "decision" if model.spec.bands else "prediction"
     sources = {PLANNED_PRODUCTS: "products_used", PLANNED_DECISION: decision}
@@ -259,7 +261,7 @@ def _planned(step: RecordStep, result: StepResult, predictions: Columns, explore
     standing = np.where(batch.held, np.where(bought, ORDER, HELD), state.standing[: len(bought)])
     start = replace(starting_state(model.spec, batch), standing=standing.astype(np.int8))
     start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
-    # `monitor` must see what the model's estimated scores would decide, even once their error bound has failed.
+    # `monitor` must see what the model would decide from partial data, even after its certified error rate is exceeded.
     model = replace(model, certificate_failed=False)
     alone = prediction_columns(model, simulate(model, batch.take(explored), start.take(explored)))
     is_explored = np.zeros(len(batch), bool)

@@ -1,7 +1,7 @@
 """A test of whether a column of numbers has changed its unit, as from dollars to cents.
 
-Tonight's values are counted in size classes, which are narrow bins on a logarithmic scale and add up across workers.
-Their quantiles are then compared with the edges of the column's bins in the training history.
+The values in tonight's run are counted by size class: a narrow bin on a logarithmic scale. Workers' counts are summed,
+and the quantiles that they give are compared with the column's bin edges in the history (the training data).
 """
 
 from __future__ import annotations
@@ -14,26 +14,26 @@ import numpy as np
 from cate_spark.arrays import Floats
 from cate_spark.data.column import Column
 
-# A number's size class is its sign, its exponent and three more bits, so that each class is about 9% wide.
+# A float's size class is its sign, its exponent and its first three mantissa bits, so each class is about 9% wide.
 _DROPPED_BITS = 49
 _CLASSES = 1 << 64 - _DROPPED_BITS
-_CLASS_WIDTH = np.log(1.125)  # at the most
+_CLASS_WIDTH = np.log(1.125)  # the log width of the widest class
 
 _SAMPLED_VALUES = 500  # of each column in each batch
-_FEWEST_VALUES = 20  # other than zero, both tonight and in history
-_LEAST_FACTOR = 7  # that counts as a new unit, at the median. Monthly in place of yearly is 12
-_LEAST_FACTOR_AT_ENDS = 3  # and at every other quantile that is compared
-_FAR = 4  # times beyond the outermost bin edge of history
-_LEAST_DISTANCE = 0.5  # between two distributions, on Kolmogorov and Smirnov's scale from 0 to 1
-_BY_CHANCE = 1e-6
+_FEWEST_VALUES = 20  # non-zero values that the test needs, both tonight and in history
+_LEAST_FACTOR = 7  # the least median change that counts as a new unit. Yearly to monthly is a factor of 12
+_LEAST_FACTOR_AT_ENDS = 3  # the least change that every compared quantile must also show
+_FAR = 4  # a value is far outside history's range if it is beyond the outermost bin edge by this factor
+_LEAST_DISTANCE = 0.5  # the least Kolmogorov-Smirnov distance (0 to 1) at which two distributions differ
+_BY_CHANCE = 1e-6  # the significance level of the Kolmogorov-Smirnov test
 _DAYS_IN_YEAR = 366
 
 
 def count_sizes(columns: Sequence[Column], values: Floats, filled: Sequence[int]) -> Counter[int]:
     """Returns the count of values by column and size class, keyed by `column index * _CLASSES + class`.
 
-    Empty cells, zeros and special codes are in no class. Where many of a column's cells are `filled`, an evenly
-    spaced sample stands for them.
+    `values` is [column, record], and `filled` is each column's number of non-empty cells. If there are many, the counts
+    are estimated from an evenly spaced sample. Empty cells, zeros and special codes (sentinel values) are not counted.
     """
     sizes: dict[int, int] = {}
     for place, (column, own, count) in enumerate(zip(columns, values, filled, strict=True)):
@@ -58,10 +58,10 @@ def sizes_by_column(sizes: Mapping[int, int]) -> dict[int, dict[int, int]]:
 
 
 def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselines: Floats) -> float | None:
-    """Returns the factor from history's values to tonight's if only a change of unit explains it, and else None.
+    """Returns the ratio of tonight's values to history's (about 100 for dollars to cents), or None if no new unit.
 
-    `sizes` and `bins` count tonight's values by size class and by coarse bin. `baselines` has a row of such bins
-    for all of history, and then one for each part of it that tonight's records may resemble instead.
+    `sizes` counts tonight's values by size class, and `bins` by the column's `coarse_edges`. `baselines` has histograms
+    like `bins`: row 0 for all of history, then one for each subgroup that tonight's records may resemble instead.
     """
     counts = np.vstack([bins, baselines])[:, 1 + len(column.specials) :]
     edges, fine_edges = column.coarse_edges, column.edges
@@ -73,7 +73,7 @@ def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselin
 
     counts = counts[np.r_[True, True, counts[2:].any(axis=1)]]
     first = int(np.searchsorted(edges, 0))  # the bin that holds zero
-    above = counts[:, ::-1].cumsum(axis=1)[:, ::-1][:, first + 1 :]  # each edge from zero up
+    above = counts[:, ::-1].cumsum(axis=1)[:, ::-1][:, first + 1 :]  # counts above each edge >= 0
     edges, fine_edges = edges[first:], fine_edges[fine_edges > 0]
     if len(edges) < 2 or min(weights.sum(), above[1, 0]) < _FEWEST_VALUES:
         return None
@@ -103,11 +103,11 @@ def scale_factor(column: Column, sizes: Mapping[int, int], bins: Floats, baselin
     usual_spread, spread = np.log(usual[-1] / usual[0]), np.log(tonight[-1] / tonight[0])
     if _could_be_calendar(values, fine_edges) and (shift < 0 or spread < np.log(2)):
         return None
-    # Values far outside history's range mean a new unit, unless all are one small value that its lowest bin may hold.
+    # Values far outside history's range mean a new unit, except for a small constant, which may be in the lowest bin.
     is_constant = not spread and usual_spread > 2 * _CLASS_WIDTH
     middle = np.median(tonight)
     is_far = middle > fine_edges[-1] * _FAR or (middle < fine_edges[0] / _FAR and not is_constant)
-    # Within that range, tonight may be a part of history. Such a part is narrower, or is one of the baselines.
+    # Within that range, tonight's records may just be a subgroup, which has a narrower spread or matches a baseline.
     keeps_shape = len(usual) > 2 and abs(spread - usual_spread) <= usual_spread / 2 + 2 * _CLASS_WIDTH
     return float(np.exp(shift)) if is_far or (keeps_shape and distances.min() >= _LEAST_DISTANCE) else None
 
@@ -118,15 +118,15 @@ def _bounds(classes: np.ndarray) -> Floats:
 
 
 def _distances(shares_above: Floats) -> Floats:
-    """Returns each baseline's largest gap from tonight in the share above an edge. Row 0 of the input is tonight.
+    """Returns each baseline's Kolmogorov-Smirnov distance from tonight (row 0), given the shares above each bin edge.
 
-    It is relative to the share above the first edge, so that the zeros of a mostly empty column do not hide it.
+    Each distance is divided by the share above the first edge, so that a column of mostly zeros can still show a shift.
     """
     tonight, baselines = shares_above[0], shares_above[1:]
     return np.abs(baselines - tonight).max(axis=1) / np.maximum(baselines[:, 0], tonight[0]).clip(1e-12)
 
 
 def _could_be_calendar(values: Floats, fine_edges: Floats) -> bool:
-    """Returns whether these may be numbers of months, weeks or days, which start again from 1 by themselves."""
+    """Returns whether the values may be months, weeks or days of the year, which drop back to 1 with no new unit."""
     is_small = max(values[-1], fine_edges[-1]) <= _DAYS_IN_YEAR and fine_edges[0] >= 0.5
     return bool(is_small and not (values % 1).any())

@@ -1,4 +1,4 @@
-"""The functions that write numbers and lists as text, for the pages and the terminal. Money is in whole units."""
+"""Formatting of numbers and lists for reports and the terminal. Money is in currency units (dollars), not micros."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ ABSENT = "–"
 
 
 def price(amount: Decimal | float | str) -> str:
-    """Returns an exact amount, with every decimal that it needs."""
+    """Returns an exact amount of money with two to six decimals, such as "1,234.50" or "0.0125"."""
     return format_money(to_micros(amount))
 
 
 def money(amount: float | None, beside: float | None = None) -> str:
-    """Returns an estimated amount, rounded to suit its own size, or that of a figure `beside` it."""
+    """Returns a rounded amount, such as "1,235", "12.35" or "0.0123". If given, `beside`'s size sets the decimals."""
     if amount is None or math.isnan(amount):
         return ABSENT
     size = abs(beside or amount)
@@ -25,7 +25,7 @@ def money(amount: float | None, beside: float | None = None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Returns a share as a percentage, which is never rounded to 0% or to 100%."""
+    """Returns a fraction as a percentage, such as "12.3%", "0.45%" or "<0.01%". It is never rounded to 0% or 100%."""
     if share is None or math.isnan(share):
         return ABSENT
     margin = round(min(abs(share), abs(1 - share)), 9)
@@ -35,12 +35,12 @@ def percent(share: float | None) -> str:
 
 
 def stated_percent(share: float) -> str:
-    """Returns a configured share as a percentage, with just the digits that it was given."""
+    """Returns a fraction from the config as a percentage without trailing zeros, such as "5%" or "2.5%"."""
     return f"{100 * share:g}%"
 
 
 def score(value: float | None, decimals: int = 3) -> str:
-    """Returns a figure with a fixed number of decimals, or a dash if there is none."""
+    """Returns any number with a fixed number of decimals, such as "0.812", or a dash for None or NaN."""
     if value is None or math.isnan(value):
         return ABSENT
     return f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero takes the sign off -0.0

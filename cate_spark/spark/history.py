@@ -54,8 +54,8 @@ _UNLABELLED_ROWS = 10_000
 _FEWEST_IDS = 2 * FOLDS  # the fewest distinct ids to learn from, if ids repeat
 _POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
 _STARTS = 4
-_MANY_CENTRES = 8  # this many centres only divide the space, so one random start is as good as another
-_SLICES = 16  # a group's partial counts are merged in this many parts first, so that few meet in one worker
+_MANY_CENTRES = 8  # with this many centres or more, any random start is as good as another, so one is run
+_SLICES = 16  # a group's partial counts are merged in this many parts first, so no worker gets them all
 _COUNTS_SCHEMA = "cluster int, counts binary"
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ log = logging.getLogger(__name__)
 def read_history(
     source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False, rules: Mapping[int, Rule] = {}
 ) -> History:
-    """Returns the table's `History`, from one pass for labels and one for the sample. Set `draws` to split it later.
+    """Returns the table's `History`, read in two passes. Set `draws` if a train/test split will need each row's draw.
 
     An id's rows are sampled together, so the sample shows if ids repeat. Only then does a shuffle drop duplicate rows.
     """
@@ -87,7 +87,7 @@ def read_history(
     # With one class there is no label to learn, and training itself splits the sample by its draws.
     draws = draws or bool(id_name) or len(counts.classes) == 1
     sample = _draw_sample(table, spec, counts, bound, draws)
-    # A sample that falls short has missed a few ids that hold many of the rows.
+    # A sample that is smaller than requested also shows repeats: it has missed a few ids that have many rows each.
     if id_name and (sample.has_repeats or len(sample.rows) < class_quotas(counts.sizes, bound).sum()):
         log.info("Ids repeat, so looking for exact copies")
         distinct = _without_copies(table, id_name, spec.audit_only)
@@ -134,7 +134,7 @@ def _columns_by_name(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
 
 
 def _only_the_random_sample(table: Table, name: str) -> Table:
-    """Returns the rows whose sample flag, the column `name`, is not no or empty. Unclear flags are rejected later."""
+    """Returns the rows whose flag in the column `name` is neither false nor empty. Unclear flags are rejected later."""
     word = F.lower(F.trim(table.column(name).cast("string")))
     return table.with_frame(table.frame.where(~word.isin("", "false", "0.0", *WORDS_FOR_NO)))
 
@@ -281,7 +281,7 @@ class SparkEngine:
 
         starts = range(1 if count >= _MANY_CENTRES else _STARTS)
         with ThreadPoolExecutor(_STARTS) as pool:
-            # Over Connect, only the thread that has the session can ask a model for its centres.
+            # With Spark Connect, only the thread that has the session can ask a model for its centres.
             return min((np.array(model.clusterCenters()) for model in pool.map(fit, starts)), key=inertia)
 
     def count_by_group(

@@ -35,12 +35,13 @@ class NoJavaError(CateError):
 
 @contextmanager
 def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
-    """Yields a session whose workers have this package, and through which URLs are opened. Stops a new one on exit."""
+    """Yields a session, with this package shipped to its workers. A session that it started is stopped on exit."""
     active = active_session()
     spark = active or _start(verbose)
     try:
         require_compatible(spark)
         ship_package(spark)
+        # Inside this block, storage URLs can be opened through the session's Hadoop filesystems.
         with unwrap_worker_errors(), using_spark_filesystems(cache(partial(hadoop_filesystem, spark))):
             yield spark
     finally:
@@ -49,7 +50,6 @@ def spark_session(verbose: bool = False) -> Iterator[SparkSession]:
 
 
 def active_session() -> SparkSession | None:
-    """Returns the session that is already running, or None."""
     with suppress(PySparkRuntimeError):
         return SparkSession.active()
     if "SPARK_REMOTE" not in os.environ and has_context():
@@ -63,7 +63,7 @@ def _start(verbose: bool) -> SparkSession:
     else:
         _launch_jvm(verbose)
         spark = SparkSession.builder.config(conf=_with_defaults(pyspark.SparkConf())).getOrCreate()
-    # Spark 3.5 bounds a batch by rows alone, and so keeps its 10,000.
+    # Spark 3.5 cannot limit an Arrow batch by bytes, so it keeps its default limit of 10,000 rows.
     if not spark.version.startswith("3."):
         for key, value in {"maxRecordsPerBatch": 65_536, "maxBytesPerBatch": 16 << 20}.items():
             if spark.conf.get(f"spark.sql.execution.arrow.{key}", None) is None:
@@ -95,7 +95,7 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
         conf.set("spark.ui.showConsoleProgress", "false")
     conf.setIfMissing("spark.sql.codegen.cache.maxEntries", "1000")
     conf.setIfMissing("spark.python.sql.dataFrameDebugging.enabled", "false")
-    # Without these, the connector of Spark 3.5 asks S3 for the rest of a file each time that it reads a column.
+    # Without these, Spark 3.5's S3 connector asks S3 for the rest of a file each time that it reads a column.
     conf.setIfMissing("spark.hadoop.fs.s3a.experimental.input.fadvise", "random")
     conf.setIfMissing("spark.hadoop.fs.s3a.readahead.range", "256K")
     for kind in ("datetime", "int96"):  # or Spark 3.5 refuses a date such as 0001-01-01
@@ -110,7 +110,7 @@ def _with_defaults(conf: pyspark.SparkConf) -> pyspark.SparkConf:
 
 @contextmanager
 def _quiet_jvm() -> Iterator[None]:
-    """Makes a JVM that is started in this context log only trouble, and filters what it writes to standard error."""
+    """Makes a JVM that is started in this context log only problems, and filters what it writes to standard error."""
     has_log_settings, stderr = "LOG4J_CONFIGURATION_FILE" in os.environ, os.dup(2)
     reading, writing = os.pipe()
     threading.Thread(target=_relay_without_noise, args=(reading, os.dup(2)), daemon=True).start()

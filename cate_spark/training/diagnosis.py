@@ -1,9 +1,9 @@
 """The checks of a history (the table of past records) for what would mislead a model that learns from it.
 
-They look for unreadable rows, for empty products (sets of paid columns) that may be either no-hits (bought, with no
-data returned) or not bought, for outcomes that only approved applicants have, and for products that only some records
-hold (have data for). Gates are the config's thresholds for these checks. An explored record was picked at random to buy
-everything.
+A product is a set of paid columns, and a record holds it if it was bought for that record. A no-hit is a purchase that
+returned no data. The checks look for unreadable rows, for blank products that could be either no-hits or not bought,
+for outcomes that only approved applicants have, and for products that only some records hold. Gates are the config's
+thresholds for these checks. An explored record was picked at random to buy every product.
 """
 
 from __future__ import annotations
@@ -47,13 +47,13 @@ _FEWEST_UNLABELLED, _LEAST_SHARE = 30, 0.01
 _RISKIER_ODDS, _RISK_STANDARD_ERRORS = 1.4, 4.0  # the first is a multiple of the labelled records' odds
 _FITTED_ROWS = 20_000
 _SCREENING_AUC, _TREND_STANDARD_ERRORS = 0.85, 2.0
-_NEXT_TO_NONE = 0.1  # of the highest share with an outcome that any decision has
+_NEXT_TO_NONE = 0.1  # a decision lacks outcomes if its share with one is below this times the highest share
 
 # Products that only some records hold
-_LEAST_EXPLAINED = 0.01  # of the variance of the label that the recorded columns leave
+_LEAST_EXPLAINED = 0.01  # a share of the label's variance that the recorded columns leave unexplained
 _UNRECORDED_STANDARD_ERRORS = 4.5
 _MOST_TESTS, _TESTED_ROWS = 8, 15_000
-_NOTABLE_BUYERS = 0.01
+_NOTABLE_BUYERS = 0.01  # a purchase for a smaller share of the records gets no warning
 _FEWEST_CASES = 50  # of the rarest class, in a random sample
 _EXPLORE = (
     "Set `explore` and `keep_records`, and retrain on what `collect` writes, with `random_sample: explored`."
@@ -61,8 +61,6 @@ _EXPLORE = (
 
 
 class _Finding(NamedTuple):
-    """One caveat about a history."""
-
     text: str  # the caveat, and what the user can do about it
     misleads: bool = False  # whether a model trained on it would be wrong, and not only limited
 
@@ -83,7 +81,7 @@ def check_history(history: History, encoder: Encoder, gates: Gates) -> list[str]
 
 
 def check_rejects(history: History, encoder: Encoder, gates: Gates) -> None:
-    """Raises a DataError if too many rows cannot be read. It judges the sample, so as to refuse before long work."""
+    """Raises a DataError if too many rows cannot be read. It estimates that from the sample, so as to fail early."""
     row_errors = history.encode(encoder)[1]
     weights = history.class_weights[history.labels]
     unreadable = sum(history.unreadable.values())
@@ -156,7 +154,7 @@ def untested_purchases(spec: Spec, sample: Sample, bought_on: Ints) -> Iterator[
 
 
 def _config_line(product: Product) -> str:
-    """Returns the YAML that makes a product's blanks no-hits. A product of `costs` needs a whole entry."""
+    """Returns YAML such as `"bureau": {blank: no_hit}`. A product defined under `costs` also gets price and columns."""
     name = json.dumps(product.name, ensure_ascii=False)
     if product != Product(product.name, product.price, (product.name,)):
         return f"{name}: {{blank: no_hit}}"
@@ -194,7 +192,7 @@ def _missing_outcomes(history: History, encoder: Encoder, sample: Sample) -> Ite
 
 
 def _main_difference(labelled: EncodedBatch, others: EncodedBatch) -> str | None:
-    """Returns a phrase on how the records without outcomes differ most, or None if they do not."""
+    """Returns how unlabelled records differ most, as in "their age is typically 21 to 30, against ...", or None."""
     codes = np.hstack([labelled.coarse_codes(), others.coarse_codes()])
     shown = np.hstack([labelled.visible(labelled.held), others.visible(others.held)])
     if (index := related_column(np.arange(codes.shape[1]) >= len(labelled), codes, shown)) is None:
@@ -205,8 +203,8 @@ def _main_difference(labelled: EncodedBatch, others: EncodedBatch) -> str | None
 
 
 def _decision_without_outcomes(history: History) -> str | None:
-    """Returns a phrase naming a decision that hardly ever has an outcome, or None. Only `collect` records decisions."""
-    if PLANNED_DECISION not in history.cells:
+    """Returns a phrase naming a decision, such as "decline", whose records hardly ever have an outcome, or None."""
+    if PLANNED_DECISION not in history.cells:  # only a history written by `collect` has this column
         return None
     with_outcome, without = Counter[str](), Counter[str]()
     for counter, cells, total in (
@@ -230,7 +228,7 @@ def _higher_risk(
 ) -> str | None:
     """Returns a phrase on how much riskier the records without outcomes (`others`) are, or None if not clearly so.
 
-    It uses a linear model, which unlike trees carries a trend on beyond the records that it has seen.
+    It uses a linear model, which unlike trees extrapolates beyond the records that it has seen.
     """
     fitted = sample.at_most(_FITTED_ROWS)
     scores = NormalScores(fitted.batch, held_only=True)
@@ -257,7 +255,7 @@ def _higher_risk(
 
 
 def _screened_on_bought_data(labelled: Sample, others: EncodedBatch) -> str | None:
-    """Returns a phrase if the paid data predicts who has no outcome and risk rises towards them, or else None.
+    """Returns a warning phrase if paid data predicts who has no outcome and similar records are riskier, or None.
 
     A good approval rule leaves too few bad outcomes to learn a trend from, but whom it approved is easy to learn.
     """
@@ -289,7 +287,7 @@ def _missing_products(history: History, sample: Sample, rows: Ints) -> Iterator[
     if not (purchases := sample.purchases).is_selective:
         return
     spec, holders = history.spec, sample.batch.held.sum(axis=1)
-    # A record that an `eligible` rule kept from a product will not get it in production either.
+    # If the config's `eligible` rule bars a record from a product, it will not get that product in production either.
     could_hold = sample.batch.held | ~history.ineligible[:, rows]
     is_unexplained = sample.batch.held @ sample.weights < FULL_COVERAGE * (could_hold @ sample.weights)
     if (never := purchases.partial & (holders < FEWEST_HOLDERS)).any():
@@ -332,7 +330,7 @@ def _chosen_purchases(
     way_out = _EXPLORE
     if not spec.random_sample and EXPLORED in history.cells:
         way_out = f"If the column {EXPLORED!r} marks a random sample, set `random_sample: {EXPLORED}`."
-    # A history written by this job's own runs needs no test, since they choose by recorded columns alone.
+    # A history from this job's own runs needs no test for hidden selection, as they buy by recorded columns alone.
     groups = np.unique(held[chosen & (PLANNED_PRODUCTS not in history.cells)], axis=0)
     for holders in sorted(groups, key=np.sum, reverse=True)[:_MOST_TESTS]:
         products = (held == holders).all(axis=1)
@@ -356,8 +354,8 @@ def _chosen_purchases(
 def _unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
     """Returns the share of the label's remaining variance that holding a product explains, or None if it is low.
 
-    Label and holding are each predicted, out of fold, from the free columns and from the products that more records
-    hold, which could have been bought first. Their errors are then correlated (double machine learning).
+    The label and the `holders` flag are each predicted, out of fold, from the free columns and the more widely held
+    products, which could have been bought first. The two residuals are then correlated (double machine learning).
     """
     earlier = sample.batch.held.sum(axis=1) > holders.sum()
     rows = np.unique(sample.groups)[:_TESTED_ROWS]
@@ -375,7 +373,7 @@ def _unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
 
 
 def _residuals(points: Floats, targets: Floats, folds: np.ndarray) -> Floats:
-    """Returns the out-of-fold errors of trees that also see a linear fit, since old rules often cut a linear score."""
+    """Returns out-of-fold residuals of trees given a linear fit as an input, as past rules often cut a linear score."""
     errors = targets - targets.mean(axis=0)
     for fold in np.unique(folds) if points.size else ():
         inside = folds == fold

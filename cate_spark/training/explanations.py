@@ -23,13 +23,13 @@ from cate_spark.model.card import Input, Reference, Trait
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_for
 
-_NEAREST_SHARE, _FEWEST = 0.1, 50  # of those who passed
-_OTHERS_WEIGHT = 1e-15  # they count only for a column that no reference applicant holds
+_NEAREST_SHARE, _FEWEST = 0.1, 50  # the reference group's share of those who passed, and its least size
+_OTHERS_WEIGHT = 1e-15  # so other applicants count only in a column for which the reference group has no data
 _MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
-_COMMON_LEVEL = 0.02  # of the records
+_COMMON_LEVEL = 0.02  # the least share of the records that makes a level common
 _TOO_FEW = "too few records to show"
 
-# Takes a column and each record's donor of it, and returns the changes in the outputs as [record, output].
+# Takes a column's index and each record's donor, and returns the changes in the outputs as [record, output].
 SwapEffect = Callable[[int, Ints], Floats]
 
 
@@ -53,7 +53,7 @@ def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | Non
 def just_passed(spec: Spec, scores: Floats) -> Flags:
     """Returns a mask of the scores that passed most narrowly: the nearest tenth of those that passed, and at least 50.
 
-    To pass is to do better than every decision that gets reasons. If nobody passed, the best scores are used.
+    A score passes if it is better than every decision that gets reason codes. If none passes, the best scores are used.
     """
     cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
     if spec.higher_is_worse:
@@ -93,7 +93,7 @@ def measure_inputs(
 
 
 def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float | None, str | None]:
-    """Returns (a number's trend from -1 to 1, the category level that raises the score most). Either may be None."""
+    """Returns (a numeric column's trend from -1 to 1, the level that raises the score most). Either may be None."""
     if changes.shape[1] > 1 or not changes.any():
         return None, None
     changes, received = changes[:, 0], np.roll(values, 1)
@@ -111,7 +111,7 @@ def _direction(column: Column, values: Floats, changes: Floats) -> tuple[float |
 def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
     """Returns what is typical of a group's values (`inside`), beside what is typical of all records' (`overall`).
 
-    For a numeric column that is the interquartile range, and otherwise the most over-represented level with its share.
+    That is the interquartile range ("620 to 700"), or else the most over-represented level and share ("student (40%)").
     For privacy, a very small group is not described, and no level or value that only a few records have is named.
     """
     if len(inside) < FEWEST_IN_REPORT:
@@ -124,7 +124,7 @@ def trait_of(column: Column, inside: Floats, overall: Floats) -> Trait:
             quartiles = np.quantile(values, [0.25, 0.75], method="nearest").clip(*column.limits)
             return " to ".join(dict.fromkeys(column.describe(reportable(q, everyones)) for q in quartiles))
 
-        # Ranks, so that outliers have no say; their standard deviation is 1 / sqrt(12).
+        # Percentile ranks are compared, so that outliers do not dominate. Their standard deviation is 1 / sqrt(12).
         ordered = np.sort(everyones)
         ranks = (np.searchsorted(ordered, own) + np.searchsorted(ordered, own, "right")) / (2 * len(ordered))
         return Trait(column.name, middle(own), middle(everyones), float(abs(ranks.mean() - 0.5) * 12**0.5))

@@ -44,7 +44,7 @@ def fit_state(history: History, gates: Gates, stored: ModelBundle | None = None)
 
 
 def finish(state: TrainingState, spec: Spec) -> ModelBundle:
-    """Returns the model and card for this config, which may differ from the state's in prices, budgets and selector."""
+    """Returns a model version for `spec`, whose prices, budgets and selector may differ from those at fitting time."""
     trainer = trainer_for(spec)
     log.info("Planning what to buy")
     planned = trainer.plan(state, spec)
@@ -84,7 +84,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
 
 
 def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
-    """Yields two drift baselines for each nightly round of purchases: histograms of all records, and of its buyers."""
+    """Yields two drift histograms for each nightly round of purchases: of all records, then of those that buy in it."""
     for night in range(1, bought_on.max(initial=0) + 1):
         in_hand = batch.holding((bought_on > 0) & (bought_on <= night))
         yield in_hand.histogram()
@@ -94,8 +94,8 @@ def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
 def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
     """Returns the history's mean spend and each product's purchase rate, or None if training read only a part of it.
 
-    The spend is per record, in millionths. Each row counts once, whatever its `weight`. Without a status column, every
-    eligible row counts as a purchase.
+    The spend is per record, in millionths of the currency unit. Each row counts once, whatever its `weight`. If a
+    product has no status column to say who bought it, every eligible row counts as a purchase.
     """
     if history.spec.sole_training_sample:
         return None

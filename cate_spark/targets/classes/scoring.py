@@ -75,13 +75,13 @@ class ClassesTarget(Target):
         return sigmoid(outputs[:, 0])
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        """Returns a cache of the model's outputs. It hides no-hits that were too rare in training to be learnt."""
+        """Returns a cache of the model's outputs. No-hits that were too rare to learn from are scored as not bought."""
         return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
 
     def conclude(
         self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
     ) -> Conclusion:
-        """Returns each record's outputs from all that it holds, and the products that its route still wants."""
+        """Returns each record's logits, given all the data that it has, and the products still to be bought for it."""
         if model.plan_classifier:  # a second classifier, for records that hold exactly what was planned
             as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
             as_planned &= ~taken.passed_over.any(axis=0)
@@ -129,7 +129,7 @@ TARGET = ClassesTarget
 
 
 def predicted_classes(spec: Spec, outputs: Floats) -> Ints:
-    """Returns the classes of the column `prediction`, which `bands` do not change."""
+    """Returns each record's class index for the output column `prediction`. Any `bands` in the config are ignored."""
     return ClassesTarget(replace(spec, bands=None)).objective.decisions(outputs)
 
 
