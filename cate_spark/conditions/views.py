@@ -1,7 +1,7 @@
 """The views of a column, computed with NumPy. `spark/conditions.py` has the same views in SQL.
 
-A view is one way for a rule's condition to read a column's cells: as numbers, as dates, as text and so on. It gives
-the same values whether the cells came typed or as text.
+A view is one way for a condition in the user's purchase rules to read a column: as numbers, as dates, as text and so
+on. It gives the same values whether a number or a date is stored in a column of that type or in a text column.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from cate_spark.errors import DataError
 View = Literal[
     "number",
     "flag",  # a number that may also be written yes or no
-    "truth",  # whether the flag is other than 0
+    "truth",  # whether the "flag" view is other than 0
     "date",  # a date with its time of day, in UTC
     "period",  # a date that may also be a year or a month, such as 2024-03, which stands for its first day
     "text",  # without surrounding spaces
@@ -39,7 +39,7 @@ View = Literal[
     "filled",  # true where the cell has a value, and else null
     "own",  # the column's own type, for the functions that only Spark has
 ]
-Mention = tuple[str, ...]  # a name in a condition, split at its dots
+Mention = tuple[str, ...]  # a column name in a condition, split at its dots: ("address", "state")
 
 SPACES = " \t\r\n\u00a0"
 YES_WORDS, NO_WORDS = ("t", "y", "yes"), ("f", "n", "no")
@@ -93,7 +93,7 @@ class Records:
 
 
 def to_level(text: str) -> str:
-    """Returns the text as categories are compared: in lower case, with plain spaces and apostrophes."""
+    """Returns the text normalised for comparing categories: in lower case, with plain spaces and apostrophes."""
     return text.lower().translate(_PLAIN_FORMS)
 
 
@@ -114,7 +114,7 @@ def text_to_dates(text: pa.Array, view: View) -> np.ndarray:
                 f"A rule reads the date {text[int(in_doubt[0])].as_py()!r}, whose format is not known. "
                 "State it, as in `date_format: DD/MM/YYYY`."
             )
-    step = np.where(np.abs(days) < 2**15, 1, 1000)  # far from 1970, a number of days holds only milliseconds
+    step = np.where(np.abs(days) < 2**15, 1, 1000)  # far from 1970, float days are exact only to the ms
     return np.rint(days * (MICROSECONDS_A_DAY / step)) * step
 
 

@@ -26,7 +26,7 @@ from cate_spark.readers.text_format import check_date_format, check_encoding
 
 MAX_MONEY = 10**11
 TARGET_KEYS = ("label", "incumbent")  # what a model predicts: an outcome, or an existing model's decisions
-# The key that a lone value sets in each of these sections: `label: y` is short for `label: {column: y}`.
+# Sections that may be written as one value, and the key that it sets: `label: y` means `label: {column: y}`.
 _SHORTHANDS = dict(label="column", selector="name", classifier="name", explore="share", reasons="top")  # noqa: C408
 
 
@@ -35,7 +35,7 @@ def _parse_money_to_micros(value: Any) -> int:
         raise ValueError("must be a plain amount such as 1.85, with no currency sign or commas")
     if not 0 <= Decimal(digits) < MAX_MONEY:
         raise ValueError(f"must be from 0 to below {MAX_MONEY:,}")
-    # Binary floats that were computed, such as 0.1 * 3, are not held to their last digits.
+    # The tolerance accepts floating-point error, as in 0.1 * 3 = 0.30000000000000004.
     if abs(to_micros(digits) - Decimal(digits).scaleb(6)) > Decimal("0.001"):
         raise ValueError("must have at most six decimals")
     return to_micros(digits)
@@ -98,7 +98,7 @@ def _number_or_numbers(value: Any, limits: Range) -> float | dict[str, float]:
 Name = Annotated[str, BeforeValidator(_to_stripped_name)]
 Money = Annotated[int, BeforeValidator(_parse_money_to_micros)]
 Locations = Annotated[list[Name], BeforeValidator(_wrap_in_list_if_single)]
-# The pydantic type for a single value, by its field's text marker, or else by its field's type.
+# The pydantic type for a single value, by the string in its field's `Annotated[...]`, or else by the field's type.
 _VALIDATORS: dict[Any, Any] = {
     str: Name,
     int: Annotated[int, BeforeValidator(_refuse_boolean)],
@@ -117,7 +117,7 @@ _VALIDATORS: dict[Any, Any] = {
 
 
 class Section(pydantic.BaseModel):
-    """The base of all settings. It refuses unknown keys, and takes `key: null` as leaving a known one out."""
+    """The base of all settings. It refuses unknown keys, and treats a known key set to null as omitted."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
@@ -130,7 +130,7 @@ class Section(pydantic.BaseModel):
 
 
 class Paths(Section):
-    """The locations that stand in for the command line's flags. No model or manifest stores them."""
+    """The `paths` section: locations to use in place of command-line flags. No model or run summary stores them."""
 
     history: Name | None = None
     incoming: Name | None = None
@@ -141,12 +141,12 @@ class Paths(Section):
 
     @property
     def vendor_locations(self) -> list[tuple[str, str]]:
-        """Each vendor file, as its product and its location."""
+        """A (product name, location) pair for each location under `vendor_files`."""
         return [(product, location) for product, own in self.vendor_files.items() for location in own]
 
 
 def build(section: Any, settings: Any, **reshaped: Any) -> Any:
-    """Returns an instance of the dataclass `section`, from `reshaped` values, then `settings`, then its defaults."""
+    """Instantiates the dataclass `section`, taking each field from `reshaped`, else `settings`, else its default."""
     given = {}
     for key in keys_of(section):
         value = getattr(getattr(settings, key.section) if key.section else settings, key.name, None)
@@ -180,13 +180,13 @@ def _validator(annotation: Any) -> Any:
 
 
 def _fields(section: Any, under: str = "") -> dict[str, Any]:
-    """Returns the pydantic fields for a dataclass's own keys, or for those that it puts `under` a section."""
+    """Returns {key: (pydantic type, default)} for a dataclass's keys in the subsection `under` ("" for none)."""
     keys = (key for key in keys_of(section) if key.section == under)
     return {key.name: (_validator(key.annotation), ... if key.is_required else None) for key in keys}
 
 
 def _settings(fields: dict[str, Any], first: str = "", **reshaped: Any) -> Any:
-    """Returns a Section of these fields and of optional `reshaped` ones. Messages list the `first` keys first."""
+    """Returns a Section subclass with `fields` and the optional keys `reshaped`. Messages list `first` keys first."""
     fields = dict.fromkeys(first.split()) | fields | {name: (kind, None) for name, kind in reshaped.items()}
     return pydantic.create_model("Settings", __base__=Section, **fields)
 
@@ -222,7 +222,7 @@ _TOP_LEVEL_KEYS = [*SpecSettings.model_fields, *OperationSettings.model_fields]
 
 
 def validate(settings: Any, mapping: Mapping[str, Any]) -> Any:
-    """Returns the config's SpecSettings or its OperationSettings, or raises ConfigError with up to ten faults."""
+    """Returns the config as an instance of the class `settings`, or raises ConfigError with up to ten faults."""
     faults = [unknown_key((key,), _TOP_LEVEL_KEYS) for key in mapping if key not in _TOP_LEVEL_KEYS]
     if settings is SpecSettings and all(mapping.get(key) is None for key in TARGET_KEYS):
         faults.append(
@@ -239,7 +239,7 @@ def validate(settings: Any, mapping: Mapping[str, Any]) -> Any:
 
 
 def explain(fault: Mapping[str, Any], root: type, prefix: tuple[str, ...] = ()) -> str:
-    """Returns the message for a fault that pydantic found in `root`, a section that lies at the keys `prefix`."""
+    """Returns the message for a fault that pydantic found in the section `root`, whose key path is `prefix`."""
     path = (*prefix, *fault["loc"])
     key = ".".join(map(str, path))
     if fault["type"] == "extra_forbidden":
@@ -286,7 +286,7 @@ def _home_of(key: str) -> str:
 
 
 def _keys_at(kind: Any, path: tuple[Any, ...]) -> list[str]:
-    """Returns the keys of the section to which a path leads, through lists and mappings, if it leads to one."""
+    """Returns the keys allowed at `path` inside the settings class `kind`, or [] if no section is there."""
     for step in path:
         inner = kind.model_fields[step].annotation if hasattr(kind, "model_fields") else get_args(kind)[-1]
         kind, _ = split_annotation(inner)

@@ -73,7 +73,7 @@ def to_operations(settings: Any) -> Operations:
 
 
 def check_direction(spec: Spec) -> None:
-    """Raises ConfigError if reason codes or reports need to know whether a high incumbent score is good, and cannot."""
+    """Raises ConfigError if reason codes or reports need to know whether a high score is good, and that is unknown."""
     if not (spec.incumbent and spec.bands) or spec.best_band:
         return
     for key in ("reasons", "audit_only", "label"):
@@ -113,7 +113,7 @@ def _checked_bands(bands: Bands) -> Bands:
 
 
 def _with_bound_for_each_band(incumbent: Incumbent, bands: Bands | None) -> Incumbent:
-    """Returns the incumbent with 0 for each band that a per-band `max_disagreement` omits, or else unchanged."""
+    """Returns the incumbent's settings. If `max_disagreement` is given per band, each omitted band gets the limit 0."""
     if not (bands and isinstance(by_band := incumbent.max_disagreement, dict)):
         return incumbent
     labels = _band_labels("incumbent.max_disagreement", list(by_band), bands)
@@ -151,7 +151,7 @@ def _to_checked_product(name: str, given: Any, bands: Bands | None) -> Product:
 
 
 def _backups_among(products: Sequence[Product]) -> tuple[Product, ...]:
-    """Returns the products that back up another, each with the other's name as that product spells it."""
+    """Returns the backup products, each with `backs_up` spelt exactly as the name of the product that it backs up."""
     names, backups = by_name_key(product.name for product in products), dict[str, Product]()
     for product in products:
         if not product.backs_up:

@@ -1,7 +1,7 @@
 """The reading of an Arrow column's cells as numbers, dates or levels (the values of a category).
 
-A cell means the same whether it is typed or written as text. A level's key is its canonical spelling, so that `Yes`
-and `yes`, or `7` and `7.0`, are one level.
+A value is read the same way from a numeric, date or boolean column as from a text column. A level's key is its
+canonical spelling, so that `Yes` and `yes`, or `7` and `7.0`, are one level.
 """
 
 from __future__ import annotations
@@ -84,19 +84,19 @@ _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
 class Levels(NamedTuple):
-    """A column as its distinct spellings, and the one that each cell has."""
+    """A dictionary-encoded column: its distinct spellings, their keys, and each cell's index into both lists."""
 
     indices: Ints  # into the two lists; -1 where the cell is null, NaN or blank
     keys: list[str]  # canonical, so two spellings of one level repeat its key
     spellings: list[str]
 
     def map(self, of_key: Callable[[str], Any], empty: Any, dtype: type | None = None) -> np.ndarray:
-        """Returns, for each cell, what the function gives for its key, or `empty` if it has none."""
+        """Returns an array with `of_key(key)` for each cell, and `empty` for a cell that is null, NaN or blank."""
         return np.array([*map(of_key, self.keys), empty], dtype)[self.indices]
 
 
 def to_numbers(cells: _Array) -> tuple[Floats, Flags]:
-    """Returns the values, NaN where empty or unreadable, and a mask of the unreadable. Both may be read-only."""
+    """Returns floats (NaN where empty or unreadable) and a mask of the unreadable cells. Both may be read-only."""
     cells = _simple_array(cells)
     unreadable = np.zeros(len(cells), bool)
     if pa.types.is_decimal(cells.type) and 0 <= cells.type.scale <= cells.type.precision <= 15:
@@ -113,7 +113,7 @@ def to_numbers(cells: _Array) -> tuple[Floats, Flags]:
 
 
 def to_days(cells: _Array) -> tuple[Floats, Flags]:
-    """Returns the days since 1970 in UTC, with the time of day as a fraction, and a mask of the unreadable."""
+    """Returns the days since 1970 in UTC, with the time of day as a fraction, and a mask of the unreadable cells."""
     cells = _simple_array(cells)
     if pa.types.is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms"))
@@ -148,7 +148,7 @@ def to_text(cells: _Array) -> pa.Array:
 
 
 def exact_text(cells: _Array) -> pa.Array:
-    """Returns the cells as text that is the same from every file: whole floats and seconds have no fraction."""
+    """Returns the cells as text that is the same from every file format: 7.0 is "7", and 12:00:00.000 is "12:00:00"."""
     cells = _simple_array(cells)
     if pa.types.is_timestamp(cells.type):
         return pc.replace_substring_regex(_as_text(cells), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
@@ -207,7 +207,7 @@ def is_filled(cells: _Array) -> Flags:
 
 
 def has_value(cells: _Array) -> Flags:
-    """Returns which cells are filled, and not with a word such as NA or NULL."""
+    """Returns which cells are not null, NaN, blank or a word for a missing value, such as NA or NULL."""
     cells = _simple_array(cells)
     if not _is_text(cells.type):
         return is_filled(cells)
@@ -232,7 +232,7 @@ def _as_written(singles: np.ndarray) -> np.ndarray:
 
 
 def _mostly_readable(values: np.ndarray, unreadable: np.ndarray) -> bool:
-    """Returns whether 95% of the filled cells were read, or over half were and gave over 20 distinct values."""
+    """Returns whether 95% of the non-empty cells were parsed, or over half were and gave over 20 distinct values."""
     read = values[~np.isnan(values)]
     given = len(read) + int(unreadable.sum())
     return len(read) >= 0.95 * given or (2 * len(read) > given and len(np.unique(read)) > 20)

@@ -54,7 +54,7 @@ class PreparedRun:
     manifest: Manifest
     files: TableFiles
     products: Catalog
-    open_columns: Sequence[str]  # those of the carried records
+    open_columns: Sequence[str]  # the column names of the carried records
     files_read: FilesRead
 
 
@@ -97,7 +97,7 @@ class Ledger:
             self._log.write_receipt(head, unsent=False)
 
     def warnings(self, run_id: str) -> Iterator[str]:
-        """Yields warnings, for this run's manifest, of earlier orders that may never have been sent."""
+        """Yields a warning for each earlier run whose orders may never have been sent to the vendors."""
         if (receipt := self._log.receipt()).get("unsent"):
             yield (
                 f"The run {receipt['run_id']!r} was cut short after its commit, and was published later. Its "
@@ -123,14 +123,14 @@ class Ledger:
         return manifest
 
     def latest_controls(self) -> Mapping[str, Any] | None:
-        """Returns the latest run's config for rules, budget, orders and products, or None if that is unknown."""
+        """Returns the latest run's config for purchase rules, budget, orders and products, or None if unknown."""
         if not self.head or self.head.controls:
             return self.head.controls if self.head else None
-        manifest = read_manifest(self.run_folder(self.head.run_id))  # before format 3, only it had them
+        manifest = read_manifest(self.run_folder(self.head.run_id))  # commits before format 3 lack them
         return manifest["config"] if manifest else None
 
     def run_before_midnight(self, today: date) -> str | None:
-        """Returns the latest run's id if it is yesterday's date and was committed only hours ago, and else None."""
+        """Returns the latest run's id if that id is yesterday's date and the run is under six hours old, else None."""
         yesterday, head = (today - timedelta(1)).isoformat(), self.head
         if head and head.run_id == head.run_date == yesterday and time.time() - head.time < _RETRY_SECONDS:
             return head.run_id
@@ -152,7 +152,7 @@ class Ledger:
             )
 
     def verify(self, check_digests: bool = True) -> StoredState | None:
-        """Returns the state, or None if there is none. Raises DataError if it or a run contradicts the latest commit.
+        """Returns the table of all orders, if any. Raises DataError if it or a run contradicts the latest commit.
 
         The nightly job turns `check_digests` off where its workers check the files as they read them.
         """
@@ -177,7 +177,7 @@ class Ledger:
         return ProductChanges.between(self._products, catalog_of(config), previous_date)
 
     def spent_on(self, run_date: str) -> int:
-        """Returns what the committed runs of this date have spent, in millionths."""
+        """Returns what the committed runs of this date have spent, in millionths of the currency."""
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
     def commit(self, run: PreparedRun) -> None:
@@ -186,18 +186,18 @@ class Ledger:
         if run.manifest["rows"].get(OPEN):
             name, columns = f"{self._name}.open", list(run.open_columns)
             commit = replace(commit, open=name, open_files=run.files[OPEN], open_columns=columns)
-        elif self.head and OPEN not in run.files:  # a model with no id column leaves them as they were
+        elif self.head and OPEN not in run.files:  # with no id column, carried records stay as they were
             commit = with_open_records(commit, self.head)
         self._require_no_newer_commit()
         self.manifest(commit.run_id)  # raises if something else has taken the folder's name meanwhile
         for folder in (self.work / "run", self.work, self._log.folder, self.output):
             folder.sync()
-        # If the create itself fails, nobody knows whether it took, and the files have to stay.
+        # If creating the commit file raises, the file may exist all the same, so the run's files have to stay.
         self._committed = True
         try:
             self._committed = self._log.append(commit)
         except OSError:
-            # On a disk we do know, and if it is full the retry needs the room.
+            # On a local disk we can check. If the disk is full, a retry needs the space that the run's files take.
             if self.output.is_local:
                 self._committed = commit == next(CommitLog(self.output).newest_first(), None)
             raise
@@ -214,11 +214,11 @@ class Ledger:
             return
         for folder in (self.next_state, self.next_open, self.work):
             folder.remove()
-        # A run that wins removes the files of concurrent runs, whose errors then say nothing of the cause.
+        # The run that commits first deletes the files of concurrent runs. If that caused this failure, say so.
         self._require_no_newer_commit()
 
     def _runs_to_check(self) -> dict[str, PublishedRun]:
-        """Returns the published runs by folder. If there are many, it skips older ones that the latest commit saw."""
+        """Returns the published runs by folder name. If there are many, it skips older ones already checked."""
         names, head = self._names, self.head
         is_long = len(names) > _MOST_RUNS_ALWAYS_READ
         if head and is_long and digest_of(sorted(names - set(head.other_names))) == head.runs_digest:
@@ -249,7 +249,7 @@ class Ledger:
             runs_on_date=[*(head.runs_on_date if head and head.run_date == run_date else ()), run_id],
             work=f"{self._name}.work",
             run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
-            # A model with no id column cannot track orders, so it passes on those of the models before it.
+            # A model with no id column cannot track orders, so its commit keeps the previous table of orders.
             state=state if state_files else earlier_state,
             state_files=state_files or earlier_files,
             products=run.products if state_files else self._products,
@@ -291,7 +291,7 @@ def _require_folder(output: Folder, run_id: str) -> Folder:
 def commit_fault(
     commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun], check_digests: bool = True
 ) -> str | None:
-    """Returns why this commit and its state cannot be trusted, or None. Format 1 is checked against its run."""
+    """Returns why this commit or its state is unsound, or None. Format 1 is checked against the run's manifest."""
     own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
     if not (own and own.manifest and own.run_date == commit.run_date):
         return state.fault(None, check_digests) if state else None
@@ -306,7 +306,7 @@ def with_open_records(commit: Commit, other: Commit) -> Commit:
 
 
 def products_after(commit: Commit, runs: Mapping[str, PublishedRun]) -> Catalog:
-    """Returns the products as of this commit. Format 1 lists none, so there it is every one that a run has used."""
+    """Returns the paid data products as of this commit. Format 1 lists none, so they come from the runs' configs."""
     if commit.format > 1:
         return commit.products
     earlier = in_sequence(run for run in runs.values() if run.manifest and commit.includes(run))
@@ -319,7 +319,7 @@ def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
         return (commits.folder / f"{commit.work}/run").has(MANIFEST)
     if commit.work is None or commits.last_published >= commit.number:
         return False
-    # A run that finished has swept its work folder away, so only its receipt is lost.
+    # With no work folder and a manifest in place, the run did finish, and only its `.published` marker is missing.
     return commits.folder.has(commit.work) or not (commits.output / folder_name(commit.run_id)).has(MANIFEST)
 
 

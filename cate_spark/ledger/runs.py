@@ -18,7 +18,7 @@ from cate_spark.storage.formats import require_known_format
 
 MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
-RECORDS = "records"  # a fifth table, with `keep_records`
+RECORDS = "records"  # a fifth table, written only if the config sets `keep_records`
 _BATCH_ROWS = 8192  # so that a batch of order lists stays in the processor's cache
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
@@ -37,7 +37,7 @@ class PublishedRun:
 
     @classmethod
     def read(cls, folder: Folder) -> PublishedRun | None:
-        """Returns the run in this folder, or None if it is a dry run or has neither a manifest nor order events."""
+        """Returns the run in this folder, or None for a dry run or if there is no manifest and no ledger row."""
         if manifest := read_manifest(folder):
             run = cls(folder, manifest["run_id"], manifest["run_date"], manifest)
             return None if manifest["dry_run"] else run
@@ -48,7 +48,7 @@ class PublishedRun:
 
     @property
     def number(self) -> int | None:
-        """Its position among the committed runs, from 1. None in format 1, or without a manifest."""
+        """The run's sequence number, from 1. None if the manifest is missing or of the oldest file format, 1."""
         return self.manifest.get("run_number")
 
     def spend(self, key: str = "total") -> int:
@@ -56,7 +56,7 @@ class PublishedRun:
         return to_micros(self.manifest["spend"][key]) if self.manifest else 0
 
     def fault(self) -> str | None:
-        """Returns what is wrong with its files, going by the manifest, or None."""
+        """Returns how the run's files contradict its manifest, such as "plans/ is gone", or None."""
         return table_fault(self.folder, self.manifest) if self.manifest else f"{MANIFEST} is gone or damaged"
 
 
@@ -68,8 +68,8 @@ def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
 
 
 def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
-    """Returns the runs oldest first, without copies. Unnumbered runs of one date sort by the spend before them."""
-    runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copy has the longer name
+    """Returns the runs oldest first, without duplicates. Unnumbered runs sort by their date's spend before them."""
+    runs = sorted(runs, key=lambda run: -len(run.folder.location))  # a copied folder has the longer name
     intact = {(run.run_id, run.run_date) for run in runs if run.manifest}
     distinct = {
         (run.run_id, run.run_date, run.number): run
@@ -95,7 +95,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
-    """Returns a message for the first table that is gone, unreadable or not of the manifest's length, or None."""
+    """Returns a message for the first table that is gone, unreadable or has the wrong row count, or None."""
     for name in tables:
         table, rows, expected = folder / name, 0, manifest["rows"][name]
         if not (parts := part_names(table)):

@@ -1,8 +1,8 @@
-"""The stored files of the ledger's two tables: the state (all orders) and the carried (still undecided) records.
+"""Reads and checks the Parquet files of the ledger, in which the nightly job tracks its orders for paid data.
 
-There is one file for each bucket, which is a range of the hash of the id. Files of the older formats 1 and 2 are
-migrated as they are read. Their state has a row for each record, with its orders as a list and without their ids, and
-their carried records have all cells as one map from a column's name to text.
+The ledger has two tables: the state (all orders) and the open records (undecided ones, kept for the next night). Each
+has one file per bucket (hash partition of the record ids). Files of the older formats 1 and 2 are migrated when read:
+there the state has one row per record, with a list of orders that lack ids, and an open record is a map of text cells.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _MIGRATED_ROWS = 32_768
 
 @dataclass(frozen=True)
 class StoredState:
-    """A committed folder under `_ledger/`, with the files that its commit names."""
+    """One of the two tables as a run committed it: its folder under `_ledger/`, and each file's name and digest."""
 
     folder: Folder
     files: Digests
@@ -44,7 +44,7 @@ class StoredState:
 
     @classmethod
     def of(cls, ledger: Folder, commit: Commit) -> StoredState | None:
-        """Returns the folder of the commit's orders, if it has any."""
+        """Returns the table of all orders as of this commit, or None if the commit has no such table."""
         if not commit.state:
             return None
         folder = ledger / commit.state
@@ -54,17 +54,17 @@ class StoredState:
 
     @classmethod
     def open_records(cls, ledger: Folder, commit: Commit) -> StoredState | None:
-        """Returns the folder of the commit's carried records, if it has any."""
+        """Returns the table of open records as of this commit, or None if the commit has no such table."""
         return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
     def tables(self) -> Iterator[pa.Table]:
-        """Yields all of its rows, in this process."""
+        """Yields all of the table's rows in batches, reading them in this process and without Spark."""
         for name in self.files:
             with self.folder.open(name, "rb") as stream:
                 yield from read_rows(stream)
 
     def fault(self, manifest: Manifest | None, check_digests: bool = True) -> str | None:
-        """Returns what is wrong with its files, or None. `manifest` is the summary of the run that wrote them."""
+        """Returns a fault such as "<path> is gone", or None. `manifest` summarises the run that wrote the files."""
         found = part_names(self.folder)
         if stray := set(found) - set(self.files):
             return f"{self.folder / min(stray)} was not written by any run"
@@ -79,7 +79,7 @@ class StoredState:
         return f"{self.folder / changed[0]} does not match its digest" if changed else None
 
     def _fault_without_digests(self, found: Digests, manifest: Manifest | None) -> str | None:
-        """Returns what is wrong with files of format 1, judged by their counts of orders, or None."""
+        """Returns a fault or None for format 1, which stored no digests, by comparing order counts with `manifest`."""
         if len(set(found.values())) < len(found):
             return f"{self.folder} has two copies of one file"
         counts = dict.fromkeys((ISSUED, HIT), 0)
@@ -97,18 +97,18 @@ class StoredState:
 
 
 def bucket_file_name(bucket: int, buckets: int) -> str:
-    """Returns the name of a bucket's file, which is how the ledger records its number of buckets."""
+    """Returns a name such as part-00003-of-00016.parquet, which is how the ledger records its number of buckets."""
     return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
 
 
 def bucket_of_file(name: str) -> tuple[int, int]:
-    """Returns the bucket and the number of buckets. Both are zero for a file of format 1 or 2, which had none."""
+    """Returns (bucket, number of buckets) from a file's name, or (0, 0) for formats 1 and 2, which have no buckets."""
     found = _BUCKET_PART.fullmatch(name)
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
-    """Yields the rows of a file of any format in the current layout, never splitting a record's rows."""
+    """Yields a file's rows in batches, converted to the current format. A record's rows are always in one batch."""
     parquet = pq.ParquetFile(file)
     for old_column, migrate in ((_ORDER_LISTS, _migrate_state), (_CELL_MAPS, _migrate_open_records)):
         if old_column in parquet.schema_arrow.names:
@@ -133,7 +133,7 @@ def _migrate_state(batch: pa.RecordBatch) -> pa.Table:
 
 
 def _migrate_open_records(batch: pa.RecordBatch) -> pa.Table:
-    """Returns carried records of format 1 or 2 with their map of cells spread into columns of text."""
+    """Returns open records of format 1 or 2 with their map of cells spread into columns of text."""
     entries = batch[_CELL_MAPS].cast(_MAP_ENTRIES)
     record, (names, texts) = pc.list_parent_indices(entries).to_numpy(), entries.flatten().flatten()
     names = names.dictionary_encode()

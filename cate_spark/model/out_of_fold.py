@@ -1,4 +1,4 @@
-"""Out-of-fold predictions on the training sample from any basket (subset of the priced products), for planning."""
+"""Out-of-fold predictions from any basket (a set of paid data products, by index), used to choose what to buy."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class OutOfFoldPredictions:
     """A sample with a classifier for each of its folds, and a cache of their predictions by basket."""
 
     sample: Sample
-    folds: Ints  # [record]
+    folds: Ints  # each record's fold number
     classifier: Classifier  # fitted to the whole sample, and used in production
     fold_classifiers: tuple[Classifier, ...]  # each fitted without its own fold of the sample
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # the cache, which is stored with the model
-    filled_in_outcomes: Floats | None = None  # [record]: to plan with, where unbought products were imputed
+    filled_in_outcomes: Floats | None = None  # overrides `planning_outcomes` if paid data was imputed
 
     def logits(self, held: Flags) -> Floats:
-        """Returns the logits as [record, output], from the products that are both in `held` and in the history."""
+        """Returns logits, a row per record, from the products that `held[product, record]` marks and the record has."""
         logits = np.empty((len(self.sample), len(self.classifier.offset)))
         for classifier, (records, batch) in zip(self.fold_classifiers, self._records_by_fold, strict=True):
             logits[records] = classifier.logits(batch, held[:, records] & batch.held)
@@ -40,7 +40,7 @@ class OutOfFoldPredictions:
         return replace(self, sample=sample, folds=folds, tables={}, filled_in_outcomes=outcomes)
 
     def planning_outcomes(self) -> Ints | Floats:
-        """Returns the outcome against which each record's loss is measured when purchases are planned.
+        """Returns the outcome against which each record's loss is measured when baskets are compared.
 
         With two classes, the label is averaged with the prediction from all products: the same mean, far less noise.
         """
@@ -52,11 +52,11 @@ class OutOfFoldPredictions:
         return _LABEL_WEIGHT * self.sample.labels + (1 - _LABEL_WEIGHT) * informed
 
     def predict(self, basket: Collection[int]) -> Floats:
-        """Returns the logits if every record held this basket. They are cached, at half precision."""
+        """Returns out-of-fold logits from the free columns and this basket's products. They are cached as float16."""
         return self.cached("", basket, lambda: self.logits(self.holding(basket)).astype(np.float16))
 
     def predict_live(self, basket: Collection[int]) -> Floats:
-        """Returns the logits for this basket by the classifier that goes live, which has seen the whole sample."""
+        """Returns in-sample logits for this basket, from the production classifier, which has seen every fold."""
         batch = self.sample.batch
 
         def compute() -> np.ndarray:
@@ -72,7 +72,7 @@ class OutOfFoldPredictions:
         return self.tables[key].astype(float)
 
     def holding(self, basket: Collection[int]) -> Flags:
-        """Returns the flags, as [product, record], with which every record holds just this basket."""
+        """Returns a boolean [product, record] array in which the rows of the basket's products are True."""
         held = np.zeros_like(self.sample.batch.held)
         held[list(basket)] = True
         return held

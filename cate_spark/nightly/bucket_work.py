@@ -1,7 +1,8 @@
 """A worker's task for one bucket of the records: join its rows, score them in batches, and encode its Parquet files.
 
-A bucket is a range of the hash of the id, and its rows arrive as blobs, which pack many rows in one value. Under a
-nightly cap on spend, the tables that the cap can change are stored as a draft, which a second task finishes.
+A bucket is a hash partition of the record ids. Its rows arrive, and its files leave, as blobs (labelled byte strings).
+A nightly cap on spend can defer some orders for data, but which ones depends on all buckets. So the tables that the cap
+can change are first stored as a draft, computed as if there were no cap, and a second task applies the cap to them.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _MOST_BATCH_RECORDS = 65_536
 
 @dataclass(frozen=True, eq=False)
 class BucketWorker:
-    """The scorer of any one of tonight's buckets, which is sent to the workers."""
+    """The object that is sent to Spark's workers to score any one of tonight's buckets."""
 
     layout: IncomingLayout
     step: RecordStep
@@ -43,7 +44,7 @@ class BucketWorker:
     has_ledger: bool  # whether earlier nights left any orders
 
     def score(self, bucket: int, blobs: list[Blob]) -> Blobs:
-        """Yields the bucket's files (one is a draft, under a cap), then a receipt of their checksums and counts."""
+        """Yields a blob for each output file (and the draft, under a cap), then one with checksums and statistics."""
         stats, files, drafts = RunStats(), _BucketFiles(bucket), []
         stats.rows["ledger_files"] = sum(blob.label == FILE_READ for blob in blobs)
         for facts in self._batches(blobs):
@@ -72,7 +73,7 @@ class BucketWorker:
         return with_cells(pa.table({"key": pa.nulls(0, pa.string())}), cells).schema
 
     def condition_inputs(self, bucket: int, blobs: list[Blob]) -> Blobs:
-        """Yields each record's key and cells from all sources, for the conditions that only Spark can evaluate."""
+        """Yields blobs of each record's key and the columns read by rule conditions that only Spark can evaluate."""
         names, schema = self.step.conditions.names_for_spark, self.condition_schema
 
         def inputs(facts: Facts) -> tuple[pa.Table, np.ndarray]:
@@ -87,7 +88,6 @@ class BucketWorker:
         return scatter(CONDITIONS, map(inputs, self._batches(blobs)))
 
     def _batches(self, blobs: list[Blob]) -> Iterator[Facts]:
-        """Returns a bucket's records in batches, each with all that is known of them tonight."""
         spec, encoder = self.step.model.spec, self.step.model.encoder
         names = OrderNames(tuple(product.name for product in spec.orderable), tuple(spec.fees))
         most = min(_BATCH_CELLS // max(len(spec.orderable), len(encoder.columns)), _MOST_BATCH_RECORDS)
@@ -103,7 +103,7 @@ class BucketWorker:
 def finish_drafts(
     files: Iterator[TableFile], tables: RunTables, quotas: Mapping[str, tuple[int, Mapping[Cell, int]]]
 ) -> Blobs:
-    """Yields the finished files of each draft. `quotas` gives its bucket and its share of the cap, by file name."""
+    """Yields each draft's final files. `quotas` is {file name: (bucket, {(priority, cost): records to pay for})}."""
     for file in files:
         (bucket, own), drafts, stats = quotas[file.name], from_stream(file.read()), RunStats()
         queue = pa.concat_tables(from_stream(each.as_buffer()) for each in drafts[QUEUE])
@@ -124,7 +124,7 @@ class _BucketFiles:
 
     def add(self, tables: Tables) -> None:
         for name, rows in tables.items():
-            if name == OPEN:  # whose columns and types differ from batch to batch
+            if name == OPEN:  # the undecided records, whose columns and types differ from batch to batch
                 self._open_records.append(rows)
             else:
                 self._add_to_file(name, rows)

@@ -1,8 +1,8 @@
 """The interface through which the nightly job reads a table, and its implementation for a table of files.
 
 A job asks for columns with a `ColumnRequest`. The table answers with a `ColumnSelection`, which gives each column one
-type, whatever its files have, and reads it in `RowBlock`s. A `Part` is the reader of a file or of a piece of one. A
-stretch is a piece of a table that one task reads.
+type, even if the files disagree, and reads the rows in `RowBlock`s. A `Part` is the reader of a file or of a piece of
+one. A stretch is a piece of a table that one task reads, like a Spark input partition.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from cate_spark.readers.parquet import ParquetPart, as_type
 from cate_spark.readers.parts import Block, Part, Role
 from cate_spark.storage.locations import digest_files, map_in_threads, require_unchanged
 
-# The lowest bits of a position count the rows of one stretch of a table, as in `monotonically_increasing_id`.
+# A row's position is (stretch index << POSITION_BITS) + its row in the stretch, as in `monotonically_increasing_id`.
 POSITION_BITS = 33
 _TEXT_BYTES_A_CELL, _PACKED_BYTES_A_CELL = 3, 1  # on the low side, so that the estimate of the rows is high
 
@@ -34,9 +34,9 @@ class RowBlock:
     """Consecutive rows of a table."""
 
     cells: dict[str, pa.Array]
-    problems: pa.Array  # for each row, null or why it is not a record
-    files: Ints  # for each row, the index of its file among the table's
-    position: int  # of the first row: its stretch's index, and in the low POSITION_BITS its row there
+    problems: pa.Array  # for each row, null, or why it is unusable, as in "it is a totals line"
+    files: Ints  # for each row, the index of its file in the table's `file_names`
+    position: int  # of the first row; see POSITION_BITS
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -46,7 +46,7 @@ class RowBlock:
 class ColumnRequest:
     """The columns that a job wants of a table, by the config's names.
 
-    A pool is a group of columns read as one flag, named after the first: true where any has a value, and else null.
+    A pool is a group of columns read as one boolean, under the first one's name: true if any has a value, else null.
     """
 
     names: Sequence[str]
@@ -72,7 +72,7 @@ class ColumnSelection:
     """The columns of a request that a table has, with the type in which each is read."""
 
     request: ColumnRequest
-    types: Mapping[str, pa.DataType]  # of the single names, and then of each pool's first
+    types: Mapping[str, pa.DataType]  # by column name: the columns in no pool, then one for each pool
 
     @classmethod
     def of(cls, request: ColumnRequest, single_types: Iterable[pa.DataType]) -> ColumnSelection:
@@ -89,11 +89,11 @@ class ColumnSelection:
             position += len(problems)
 
     def in_selected_types(self, cells: Mapping[str, pa.Array], size: int) -> dict[str, pa.Array]:
-        """Returns every selected column in its type. One that `cells` lacks is null."""
+        """Returns every selected column, cast to its selected type. A column that `cells` lacks is all null."""
         return {name: _cast_or_nulls(cells.get(name), kind, size) for name, kind in self.types.items()}
 
     def _blocks(self, part: Part) -> Iterator[Block]:
-        """Yields a part's rows in blocks: the single columns, and then a flag for each pool."""
+        """Yields a part's rows in blocks: the columns that are in no pool, and then a boolean for each pool."""
         singles, pools, roles = self.request.single_names, self.request.pools, self.request.roles
         if pools and isinstance(part, ParquetPart):
             # The pools may hold thousands of columns, so they are read first, a few columns at a time.
@@ -129,11 +129,11 @@ class InputTable(Protocol):
         """Returns a short digest for each of `file_names`."""
 
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
-        """Returns a context that raises DataError if the table changes in it. It may watch only these columns."""
+        """Returns a context manager that raises DataError if the table changes. It need only watch these columns."""
 
 
 class FileTable:
-    """An `InputTable` that is a file, a folder or a glob. The `expected` names show which line is a header."""
+    """An `InputTable` that is a file, a folder or a glob. The `expected` column names identify the header line."""
 
     def __init__(self, location: str, expected: Collection[str], text: TextFormat) -> None:
         self.location = location
@@ -182,7 +182,7 @@ class FileTable:
 
 
 def _types_in(part: Part, names: Sequence[str]) -> tuple[pa.DataType, ...]:
-    """Returns each column's type in this part: text if it is a partition folder, and null if it is absent."""
+    """Returns each column's type in this part: text if it comes from a key=value folder name, null if absent."""
     return tuple(
         part.type_of(place) if isinstance(place, int) else pa.null() if place is None else pa.string()
         for place in tables.locate(part, names)

@@ -16,14 +16,14 @@ from cate_spark.report.presenter import presenter_for
 
 
 def model_page(model: Model, card: ModelCard) -> str:
-    """Returns a model's card, as HTML."""
+    """Returns the HTML page of the model card: the figures that a trained model reports about itself."""
     words = presenter_for(model, card)
     page = _environment(TARGETS[target_name(model.spec)]).get_template("card.html")
     return page.render(words.card_context(), words=words, model=words.model, libraries=card.libraries)
 
 
 def evaluation_page(evaluation: Evaluation[Any]) -> str:
-    """Returns the page that says what a policy is worth, as HTML."""
+    """Returns the HTML page that says what a model's policy for buying data is worth."""
     words = presenter_for(evaluation.model, evaluation.card)
     page = _environment(TARGETS[target_name(evaluation.model.spec)]).get_template("findings.html")
     context = words.findings_context(evaluation)
@@ -31,13 +31,13 @@ def evaluation_page(evaluation: Evaluation[Any]) -> str:
 
 
 def render(template: str, **context: Any) -> str:
-    """Returns a shared template as HTML. It is for pages that do not depend on the target (what a model predicts)."""
+    """Returns the HTML of a template in this package, for pages that do not depend on what a model predicts."""
     return _environment().get_template(template).render(context)
 
 
 @cache
 def _environment(*target_packages: str) -> Environment:
-    """Returns the Jinja environment, which finds the templates of these targets and then the shared ones."""
+    """Returns the Jinja environment, which looks for a template in `target_packages` and then in this package."""
     environment = Environment(
         loader=ChoiceLoader([PackageLoader(package) for package in (*target_packages, __package__)]),
         autoescape=True,

@@ -26,9 +26,9 @@ from cate_spark.model.card import Certificate, ModelBundle
 from cate_spark.registry.store import ModelStore, Version
 from cate_spark.training.trainer import trainer_for
 
-_SMALL_HISTORY = 0.2  # of the live version's rows; with fewer, worse results are not put down to chance
-BILL_MARGIN = 0.1  # of the live version's bill; a larger rise may need a gain to match
-_TRIFLE = 0.05  # of the price of the products that either version buys; a smaller rise is ignored
+_SMALL_HISTORY = 0.2  # a share of the live version's rows; with fewer, chance does not excuse worse results
+BILL_MARGIN = 0.1  # a share of the live version's bill; a larger rise may have to bring better results
+_TRIFLE = 0.05  # a rise in the bill is ignored up to this share of `_price_of_products_in_use`
 _TRIFLE_OF_FULL_BILL = 0.005
 _PLAN_NOISE = 6  # measured on retrains with fresh samples; see _rise_by_chance
 
@@ -60,7 +60,7 @@ def reasons_to_hold_back(
 ) -> list[str]:
     """Returns the reasons why `new` should not replace `live`, as whole sentences, or an empty list.
 
-    `history` is the one that `new` was trained on. It shows how far weights and repeated ids widen the sampling error.
+    `history` is the training data of `new`. It shows how far weights and repeated ids widen the sampling error.
     """
     worse = trainer_for(new.model.spec).worse_predictions(new, live, history)
     return [reason for reason in (worse, _higher_bill(new, live, gates)) if reason]
@@ -74,7 +74,7 @@ def held_back(version: str, store: ModelStore, reasons: Sequence[str]) -> str:
 
 
 def live_bundle(store: ModelStore) -> ModelBundle | None:
-    """Returns the live version, or None if there is none or it is damaged, since training again is the repair."""
+    """Returns the live version, or None if it is absent or damaged. Damage must not block retraining, its repair."""
     if not store.live_version():
         return None
     try:
@@ -90,7 +90,7 @@ def with_controls(bundle: ModelBundle, controls: Controls) -> ModelBundle:
 
 
 def with_uses_counted(bundle: ModelBundle, store: ModelStore) -> ModelBundle:
-    """Returns the bundle with `certificate.uses` set to how often its records have certified a version, if at all."""
+    """Returns the bundle with `certificate.uses` set to the number of versions certified on the same records."""
     if not (certificate := bundle.card.certificate):
         return bundle
     uses = 1 + max((earlier.uses for _, earlier in _on_same_records(certificate, store)), default=0)
@@ -98,7 +98,7 @@ def with_uses_counted(bundle: ModelBundle, store: ModelStore) -> ModelBundle:
 
 
 def rows_sentence(new: ModelBundle, live: ModelBundle) -> str:
-    """Returns a sentence that compares the sizes of the two versions' histories."""
+    """Returns a sentence such as "It was trained on 900 rows, and the live one on 50,000." about the new version."""
     rows, live_rows = (sum(each.card.rows.by_class) for each in (new, live))
     return f"It was trained on {rows:,} rows, and the live one on {live_rows:,}."
 
@@ -109,14 +109,14 @@ def has_far_fewer_rows(new: ModelBundle, live: ModelBundle) -> bool:
 
 def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | None:
     """Returns a sentence if the new version's expected bill is clearly higher without justification, or else None."""
-    if live.model.certificate_failed:  # it no longer estimates scores, so its planned bill is out of date
+    if live.model.certificate_failed:  # it may no longer use estimated scores, so its bill is out of date
         return None
     spec, live_spec = new.model.spec, live.model.spec
     bill, live_bill = new.model.policy.spend, live.model.policy.spend
     rise, full_bill = bill - live_bill, _full_bill(new)
     has_same_terms = spec.spending_terms() == live_spec.spending_terms()
     has_small_history = has_far_fewer_rows(new, live)
-    # A history too small to certify on loses the saving, which may be small beside the prices, so compare with bills.
+    # With too few rows for a certificate the saving is lost. That rise may be small next to prices, so use the bill.
     scale = live_bill if new.card.certificate and has_small_history else _price_of_products_in_use(new, live)
     if rise <= max(_TRIFLE * scale, _TRIFLE_OF_FULL_BILL * full_bill):
         return None
@@ -153,17 +153,17 @@ def _full_bill(version: ModelBundle) -> float:
 
 
 def _price_of_products_in_use(new: ModelBundle, live: ModelBundle) -> int:
-    """Returns the price of all the products that a version ever buys, for the version where that is higher."""
+    """Totals the prices of the products that each version buys for any record, and returns the higher total."""
     return max(
         each.model.prices.cost(np.flatnonzero(each.card.purchase_shares).tolist()) for each in (new, live)
     )
 
 
 def _rise_by_chance(new: ModelBundle, live: ModelBundle) -> float:
-    """Returns how far the bill per record can rise between two samples of one population.
+    """Returns how far the bill can rise by chance alone, between models trained on two samples of one population.
 
-    A product that barely helps is bought in one sample and not in the next, and more of them are in doubt where there
-    is less evidence.
+    A product that barely helps is bought by one model and not by the other. The fewer informative records there are,
+    the more products are borderline in this way.
     """
     evidence = trainer_for(new.model.spec).informative_records
     in_doubt = min(_full_bill(new), 2 * _price_of_products_in_use(new, live))
@@ -171,7 +171,7 @@ def _rise_by_chance(new: ModelBundle, live: ModelBundle) -> float:
 
 
 def _prices(spec: Spec) -> dict[object, object]:
-    """Returns each product's (prices, no-hit price, fee), keyed by its columns so that a new name changes nothing."""
+    """Returns each product's (prices, no-hit price, fee), keyed by its columns so that renaming it has no effect."""
     prices: dict[object, object] = {}
     for product in spec.orderable:
         key = frozenset(map(name_key, product.columns)) or product.name

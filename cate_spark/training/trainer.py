@@ -39,7 +39,7 @@ from cate_spark.model.target import target_module
 
 @dataclass(frozen=True, eq=False)
 class TrainingState:
-    """All that is learnt from a history without prices. Policies for any prices can be planned from one state."""
+    """The results of training that do not depend on prices. Policies for any prices can be planned from one state."""
 
     history: History
     encoder: Encoder
@@ -59,7 +59,7 @@ class PlannedModel:
     model: Model
     findings: tuple[dict[str, Any], ...] = ({}, {})  # from feature selection: per cluster, then overall
     reference: Reference | None = None  # the reference group for reason codes
-    is_exact: bool = False  # whether the policy cannot change any decision, and so needed no test
+    is_exact: bool = False  # whether skipping purchases provably changes no decision, so no test was needed
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # notes that the terminal shows too
 
@@ -69,14 +69,14 @@ class Measurements:
     """How a model does on records that its predictor was not fitted to."""
 
     sample: Sample
-    bought_on: Ints  # [product, record]: the nightly round in which the policy buys it, from 1; 0 for never
+    bought_on: Ints  # [product, record]: the nightly round (1, 2, ...) in which it is bought; 0 for never
     clusters: tuple[ClusterProfile, ...]
     quality: dict[str, Quality]  # by what is bought: "nothing", "policy" or "everything"
     inputs: tuple[Input, ...]
     audits: tuple[Audit, ...]
     warnings: tuple[str, ...]
     calibration: tuple[CalibrationBin, ...] = ()
-    certificate: Certificate | None = None
+    certificate: Certificate | None = None  # a tested bound on how often decisions differ from the scorecard
 
 
 State = TypeVar("State", bound=TrainingState)
@@ -95,7 +95,7 @@ class Trainer(ABC, Generic[State]):
 
     @abstractmethod
     def fit(self, history: History, encoder: Encoder, stored: ModelBundle | None = None) -> State:
-        """Returns all that can be learnt without prices, reusing a `stored` version's fit if that is still valid."""
+        """Fits everything that does not depend on prices, reusing a `stored` version's fit if that is still valid."""
 
     @abstractmethod
     def plan(self, state: State, spec: Spec) -> PlannedModel:
@@ -114,7 +114,7 @@ class Trainer(ABC, Generic[State]):
         return None
 
     def gains_enough(self, new: ModelBundle, live: ModelBundle) -> bool:
-        """Returns whether a new version's results may be worth a higher bill than the live one's."""
+        """Returns whether the new version's results may justify spending more on data than the live version does."""
         return False
 
     def informative_records(self, card: ModelCard) -> int:
@@ -128,7 +128,7 @@ def trainer_for(spec: Spec) -> Trainer[Any]:
 
 
 def digest_of(*arrays: np.ndarray) -> str:
-    """Returns the SHA-256 of the arrays' bytes, by which a stored version recognises the records behind it."""
+    """Returns the SHA-256 of the arrays' bytes, used to tell whether a stored version saw the same records."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.tobytes())
