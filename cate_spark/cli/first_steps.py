@@ -1,4 +1,4 @@
-"""The subcommands that come before a first `train`: `demo`, `init`, which drafts a config, and `check`.
+"""The subcommands that come before a first `train`: `demo`, `init`, which suggests a config, and `check`.
 
 Their work is in demo.py, drafting/ and preflight.py. A points table is a scorecard's bins and their points.
 """

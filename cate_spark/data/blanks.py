@@ -18,9 +18,9 @@ from cate_spark.data.column import EMPTY, FREE
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FALSE_ALARMS, pearson_test
 
-_LEAST_SHARE = 0.05  # of the records must be blank, for a product to be reported
+_LEAST_SHARE = 0.05  # a product is reported only if it is empty for at least this share of the records
 _LEAST_DISTANCE = 0.15  # the total variation distance between blank and other records, over one column's bins
-_LEAST_LOG_ODDS = np.log(1.5)  # for a class of the label, which may be too rare to move that distance
+_LEAST_LOG_ODDS = np.log(1.5)  # an alternative test for the label, as a rare class barely moves that distance
 _PRICED_COLUMNS = 100  # the most that are compared, besides the free columns, which need no purchase
 
 
@@ -30,7 +30,7 @@ class Blanks:
 
     product: int
     share: float
-    column: str  # one in which they differ from the rest
+    column: str  # a column in which those records differ from the rest
 
 
 def ambiguous_blanks(
@@ -43,7 +43,7 @@ def ambiguous_blanks(
 ) -> list[Blanks]:
     """Returns the products that need the config key `blank`, as nothing says what their empty cells mean.
 
-    `outcomes` are further columns to compare by, such as the label, as classes that are negative where unknown.
+    `outcomes` are further columns to compare, such as the label. Each holds class numbers, negative where unknown.
     A `margin` below one also finds the products that fall just short of the `_LEAST_*` thresholds.
     """
     statuses = spec.marker_columns("status")
@@ -53,7 +53,7 @@ def ambiguous_blanks(
     products = np.flatnonzero(is_unexplained & (shares >= margin * _LEAST_SHARE))
     if not len(products):
         return []
-    # Records that were ineligible for a product do not hold it, and so are in neither group.
+    # Records that were ineligible for a product never bought it, and so are in neither group.
     blank = batch.without_data[products]
     groups = np.vstack([blank, batch.held[products] & ~blank]).T.astype(np.float32, order="C")
 

@@ -24,12 +24,12 @@ class Grouping:
     """One column's groups: its commonest values, or up to eight ranges. Groups under 20 people become `other`."""
 
     column: Column
-    names: tuple[str, ...]  # the group of each of the column's coarse codes
+    names: tuple[str, ...]  # the group name for each of the column's coarse bins
     special_names: frozenset[str]  # the groups that stand for `special_values`
 
     @classmethod
     def fit(cls, spec: Spec, name: str, cells: pa.Array, people: Ints | None = None) -> Grouping:
-        """Returns the groups that these cells have. The rows that share a number in `people` are one person."""
+        """Returns the groups that these cells have. `people` gives a person number for each row."""
         specials = special_values(spec, name)
         categorical, exact = name in spec.categorical, name in spec.exact_text
         column = Column.fit(name, FREE, cells, categorical, specials, exact, people=people)
@@ -53,7 +53,7 @@ class Grouping:
         return [*dict.fromkeys(named), OTHER_GROUP, _EMPTY_GROUP]
 
     def is_identifiable(self, group: str) -> bool:
-        """Returns False for `other`, `unknown`, special values and the like, which describe nobody; else True."""
+        """Returns whether the group names a real trait, such as `F`, unlike `other`, `unknown` or a special value."""
         word = group.casefold()
         is_unstated = word in _NO_IDENTITY or (is_missing_word(word) and word != "none")
         return not is_unstated and group not in self.special_names
@@ -63,7 +63,7 @@ class Grouping:
         return np.array(self.names, object)[self.column.coarse_codes(self.column.read(cells)[0])]
 
     def members(self, cells: pa.Array, people: Ints | None) -> Iterator[tuple[str, Flags]]:
-        """Yields each group's name and members. The pooled group is left out if even it has too few people."""
+        """Yields each group's name and a mask of its rows, skipping any group (even `other`) with too few people."""
         found = self.of(cells)
         for name in self.groups:
             own = found == name
@@ -78,7 +78,7 @@ class Grouping:
 def groups_of(
     spec: Spec, name: str, cells: pa.Array, people: Ints | None = None
 ) -> Iterator[tuple[str, Flags]]:
-    """Yields the name and the members of each group in these cells that a report may show."""
+    """Yields the name and a mask of the rows of each group in these cells that a report may show."""
     return Grouping.fit(spec, name, cells, people).members(cells, people)
 
 
@@ -106,7 +106,7 @@ def _number_groups(column: Column, values: Floats, people: Ints | None) -> tuple
 
 
 def _range_name(column: Column, own: Floats, quantities: Floats) -> str:
-    """Returns a name such as `26 to 35`. The outer ranges are left open, as their ends may be one person's."""
+    """Returns a name such as `26 to 35`. The outer ranges are left open, so as not to reveal one person's value."""
     low, high = (column.describe(reportable(end, quantities)) for end in (own.min(), own.max()))
     is_first, is_last = own.min() == quantities.min(), own.max() == quantities.max()
     if is_first and is_last:

@@ -21,7 +21,7 @@ _DIGITS_APART = re.compile(r"\d[\W_]+\d")
 
 
 class SimilarIds:
-    """A sample of tonight's new keys, to compare with keys that have earlier orders and are absent tonight."""
+    """A sample of tonight's new keys, to compare with known keys: those with past data orders but no row tonight."""
 
     def __init__(self, new_keys: Sequence[str]) -> None:
         plain = _plain(pa.array(new_keys, pa.string()))
@@ -29,7 +29,7 @@ class SimilarIds:
         for key, text, core in zip(new_keys, plain.to_pylist(), _core(plain).to_pylist(), strict=True):
             self._by_core[core].append((key, text))
         long = [key for key in new_keys if key.isascii() and key.isdigit() and _LONG_DIGITS <= len(key) < 40]
-        # Rounding touches every id of a file. One that merely ends in zeros says nothing.
+        # A spreadsheet rounds all the long ids in a file, so a single id that ends in zeros is no sign of rounding.
         self._digits_kept = max((len(key.rstrip("0")) for key in long), default=0)
         rounded = [key for key in long if len(key) > self._digits_kept or int(key) >= _EXACT_IN_A_FLOAT]
         self._rounded = rounded if all(map(_survives_float_round_trip, long)) else []
@@ -48,7 +48,7 @@ class SimilarIds:
         candidates = (column.filter(near).to_pylist() for column in (keys, plain, core))
         for old, old_text, shared in zip(*candidates, strict=True):
             for new, text in self._by_core[shared]:
-                # One may have letters before or after the other. But A12 is not B12, nor 01f4 1f4a.
+                # A key may add letters at an end (12 and A12). But A12 does not match B12, nor does 01f4 match 1f4a.
                 is_wrapped = len(new) != len(old) and (text in old_text or old_text in text)
                 if (text == old_text or is_wrapped) and not _grouped_otherwise(new, old):
                     yield new, old
@@ -67,7 +67,7 @@ class SimilarIds:
 
 
 def _plain(keys: pa.Array) -> pa.Array:
-    """Returns the keys in lower case, without punctuation, padding zeros or a fraction of zero."""
+    """Returns the keys in lower case, without punctuation, padding zeros or a final ".0": "A-012.0" gives "a12"."""
     text = pc.utf8_lower(keys)
     if not pc.all(pc.ascii_is_alnum(text)).as_py():
         text = pc.replace_substring_regex(text, r"[.,]00?$|[^\pL\pN]+", "")

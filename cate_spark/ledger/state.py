@@ -1,7 +1,7 @@
-"""The layouts of the ledger's two Parquet tables, and the conversion of orders for data to and from their rows.
+"""The two Parquet tables of the ledger (the record of data ordered from vendors), and conversion to and from rows.
 
-The state has a row for each order. All rows of one record (an applicant, whose key is its id as text) are in one row
-group, in order of issue. The open table has the undecided records, which are kept with their cells for the next night.
+The `state` table has a row per order. All rows of one record (an applicant, whose key is its id as text) are in one row
+group, oldest first. The `open` table keeps the undecided records, with their input values (cells), for the next night.
 """
 
 from __future__ import annotations
@@ -103,9 +103,9 @@ def read_orders(
     renamed_products: Mapping[str, str],
     renamed_fees: Mapping[str, str],
 ) -> tuple[OrderTable, OrderNames]:
-    """Returns the state's rows as orders of these records, and the `known` names followed by any others.
+    """Returns the `state` rows as an OrderTable, and the `known` product and fee names followed by any new ones.
 
-    The orders are in the order of the rows. See `in_order_of_issue`.
+    `record` is each row's record number. The rows keep their sequence; `in_order_of_issue` sorts them.
     """
     product, products = numbered(rows["product"], known.products, renamed_products)
     fee, fees = numbered(rows["fee"], known.fees, renamed_fees)
@@ -119,7 +119,7 @@ def read_orders(
 
 
 def in_order_of_issue(orders: OrderTable) -> Ints:
-    """Returns the indices that sort the orders by record, and each record's by their issue."""
+    """Returns the indices that sort the orders by record, and each record's orders from oldest to newest."""
     order = np.argsort(orders.record, kind="stable")
     # Ledger format 1 treated the ids '7.0' and '7' as different, so two of its records can turn out to be one.
     if ((np.diff(orders.issued.take(order)) < 0) & (np.diff(orders.record.take(order)) == 0)).any():
@@ -130,7 +130,7 @@ def in_order_of_issue(orders: OrderTable) -> Ints:
 def numbered(
     column: pa.ChunkedArray, known: Sequence[str], renamed: Mapping[str, str]
 ) -> tuple[Ints, tuple[str, ...]]:
-    """Returns each name's index (NONE for a null) after renaming, and the names indexed: `known`, then new ones."""
+    """Returns each row's index (NONE for a null) into a tuple of names, and that tuple: `known`, then new names."""
     numbers, chunks = {name: number for number, name in enumerate(known)}, [np.zeros(0, np.int32)]
     for chunk in column.dictionary_encode().chunks:
         names = (renamed.get(name, name) for name in chunk.dictionary.to_pylist())

@@ -3,8 +3,8 @@
 Before scoring, the checks ask whether the model can run under tonight's config. After it, and before anything is
 published, the gates read the run's statistics for rejected rows, missing data and dead feeds (columns gone empty or
 rescaled). Drift is how tonight's records differ from the training history, in each column's values and in each
-product's rate of no-hits (purchases for which the vendor had no data). A baseline is a histogram of all columns' bins,
-of the whole history or of the part that the model would buy for. A FREE column is one that needs no purchase.
+product's rate of no-hits (purchases for which the vendor had no data). A baseline is a histogram of every column, over
+the whole history or over the records for which the model would buy data. A FREE column is one that needs no purchase.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _MIXING_STEPS = 30
 _NO_HIT_MARGIN = 0.05  # by which a no-hit rate must differ from history's, beyond sampling error
 _STANDARD_ERRORS = 4
 _MOST_PER_RECORD = 4 * 10**12 * UNIT
-_FEWEST_RECORDS = 20  # on which a feed or a product is judged
+_FEWEST_RECORDS = 20  # a column or a product needs this many records to be judged
 _BY_CHANCE = 1e-6
 _MANY_RESPELLED = 10
 
@@ -78,7 +78,7 @@ def check_operations(spec: Spec, operations: Operations) -> None:
 
 
 def check_merging(spec: Spec, what: str) -> None:
-    """Raises ConfigError if the model cannot merge a record's cells from several sources, which `what` needs."""
+    """Raises ConfigError if the model cannot merge a record's data from several sources, as feature `what` needs."""
     if not spec.id:
         raise ConfigError(
             f"{what} needs a model with an `id`, by which a record is followed from night to night."
@@ -110,7 +110,7 @@ def enforce_gates(stats: RunStats, model: Model, gates: Gates, card: ModelCard) 
 
 
 def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
-    """Raises DataError if many new ids resemble absent ids that have earlier orders. Yields a warning for a few."""
+    """Raises DataError if many new ids look like respellings of known ids (7 for 007). Yields a warning if few do."""
     if not (alike := dict(sorted(stats.respelled.keys()))):
         return
     examples = ", ".join(f"{new!r} for {old!r}" for new, old in list(alike.items())[:3])
@@ -132,7 +132,7 @@ def check_respelled_ids(stats: RunStats, allowed: bool) -> Iterator[str]:
 def warnings(
     stats: RunStats, model: Model, card: ModelCard, gates: Gates, previous: Commit | None
 ) -> Iterator[str]:
-    """Yields the warnings on a night that has passed its gates. `previous` is the commit of the run before."""
+    """Yields the warnings on a night that has passed its gates. `previous` describes the last published run."""
     yield from _dead_feeds(stats, model, card)
     yield from drift_warnings(stats, model, card, gates)
 
@@ -254,8 +254,8 @@ def drift_warnings(stats: RunStats, model: Model, card: ModelCard, gates: Gates)
 def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
     """Returns each column's population stability index (PSI) among the records that have its data, highest first.
 
-    Neither a product's buyers nor the records that return on a later night are a random sample of history. So tonight
-    is compared with the closest mixture of the baselines. A column with too few records is left out.
+    Records that buy a product, or that return on a later night with bought data, are not a random sample of history.
+    So tonight is compared with the closest mixture of the baselines. A column with too few records is left out.
     """
     tonight, indices = _tonights_histogram(stats, model), {}
     baselines = _baselines(model, card)
@@ -264,7 +264,7 @@ def drift(stats: RunStats, model: Model, card: ModelCard) -> dict[str, float]:
         if column.product != FREE:
             counts[EMPTY] = max(0, counts[EMPTY] - stats.no_hits[model.spec.products[column.product].name])
             usual[:, EMPTY] -= _no_hits(model, baselines, column.product)
-        elif not stats.hits.total():  # no record has come back
+        elif not stats.hits.total():  # no record has returned with bought data
             usual = usual[:1]
         if counts.sum() >= FEWEST_FOR_DRIFT and len(usual := usual[usual.any(axis=1)]):
             indices[column.name] = min(_psi(counts, each) for each in (*usual, _closest_mix(counts, usual)))
@@ -304,12 +304,12 @@ def _tonights_histogram(stats: RunStats, model: Model) -> Floats:
 
 
 def _baselines(model: Model, card: ModelCard) -> Ints:
-    """Returns one histogram per row: all history, each column's buyers, then each night's records and buyers."""
+    """Returns [baseline, bin] counts: history, each column's buyers, and each buying round's records and buyers."""
     return np.array([model.history_bins, card.buyer_bins, *card.night_bins])
 
 
 def _no_hits(model: Model, baselines: Ints, product: int) -> Ints:
-    """Returns the product's no-hits in each baseline, taken as the empty cells of its fullest column."""
+    """Returns the product's no-hits in each baseline, counted as the empty cells of its least empty column."""
     spans = (span for column, span in bin_spans(model) if column.product == product)
     return np.min([baselines[:, span][:, EMPTY] for span in spans], axis=0)
 
@@ -324,7 +324,7 @@ def _no_hit_rates(model: Model, card: ModelCard, product: int) -> list[float]:
 
 
 def _closest_mix(counts: Floats, baselines: Floats) -> Floats:
-    """Returns the mixture of baselines that best fits the counts, by expectation-maximisation, at their mean size."""
+    """Returns the mixture of baselines that best fits the counts (by EM), scaled to the baselines' mean total."""
     shares = (baselines + 0.5) / (baselines + 0.5).sum(axis=1, keepdims=True)
     weights = np.full(len(shares), 1 / len(shares))
     for _ in range(_MIXING_STEPS):

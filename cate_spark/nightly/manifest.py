@@ -13,11 +13,12 @@ from cate_spark.model.model import STATUSES, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.stats import RunStats
 
-_ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")  # on a wanted product
+# What can happen tonight to a paid data product that the model wants for a record.
+_ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
 
 
 def results(stats: RunStats, model: Model, operations: Operations, spent_earlier: int) -> dict[str, Any]:
-    """Returns the manifest's counts and sums. `spent_earlier` is what this date's earlier runs spent, in millionths."""
+    """Returns the manifest's totals. `spent_earlier` is this date's earlier spend, in millionths of the currency."""
     accepted, rejected, spend = stats.rows["accepted"], stats.rows["rejected"], stats.spend.total()
     lines, cap = +stats.lines, operations.nightly_cap
     wanted = {product for product, _ in lines}

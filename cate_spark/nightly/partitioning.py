@@ -1,11 +1,11 @@
-"""Sending the files of the ledger (the record of orders) and vendors' answers to the buckets of their records.
+"""The shuffle that brings each record's past data orders (the ledger) and vendors' answers into the same bucket.
 
-A bucket is a range of the hash of the id, and rows travel to it as blobs, which pack many rows in one value. A file of
-the ledger that already is one of tonight's buckets goes there whole. Any other is decoded and spread by its keys,
-which is how a ledger changes its number of buckets, and how one of an earlier format is migrated.
+A bucket is a range of the hash of the record id. Rows travel to it as blobs, which pack many rows in one value. A
+ledger file that was written for tonight's number of buckets is sent whole. Any other is decoded and split by record id,
+which is how a ledger changes its number of buckets, and how a ledger in an earlier storage format is migrated.
 
-Answers are the rows of responses and vendor files. An order id does not reveal its record, so answers that give one
-are first shuffled by order id, joined to a directory of each order's bucket, and then forwarded to that bucket.
+Answers are rows of the responses table or of vendors' files. An order id does not reveal its record, so answers with
+one are shuffled by order id, joined to the `directory` (a lookup from order id to bucket), and sent on to that bucket.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class LedgerFiles:
 
     @classmethod
     def of(cls, label: str, stored: StoredState, output: str) -> LedgerFiles:
-        """Returns the stored files, and raises DataError if one is gone or empty. `label` is that of their blobs."""
+        """Returns the stored files, and raises DataError if one is gone or empty. `label` will tag their blobs."""
         try:
             found = {file.name: file for file in stored.folder.table_files() if file.size}
         except FileNotFoundError as error:
@@ -65,12 +65,12 @@ class LedgerFiles:
 
     @property
     def buckets(self) -> int:
-        """The number of buckets that the files are in, or 0 if they are of format 1 or 2."""
+        """The number of buckets that the files are in, or 0 if they are in ledger storage format 1 or 2."""
         return bucket_of_file(self.files[0].name)[1]
 
     @property
     def decoded_bytes(self) -> int:
-        """Roughly what the workers need to hold all of their rows."""
+        """Roughly how many bytes of memory the workers need to hold all of the files' rows."""
         return sum(file.size for file in self.files) * (_EXPANSION if self.buckets else _OLD_EXPANSION)
 
     def to_buckets(self, files: Iterator[TableFile], buckets: int) -> Blobs:
@@ -108,7 +108,7 @@ class LedgerFiles:
 
 
 def _with_buckets(content: pa.Buffer, buckets: int) -> Iterator[tuple[pa.Table, Ints]]:
-    """Yields a ledger file's rows, each table with the bucket of each row."""
+    """Yields a ledger file in parts, as pairs of a table of rows and each row's bucket number."""
     for rows in read_rows(pa.BufferReader(content)):
         keys, lengths = record_runs(rows)
         yield rows, np.repeat(hash_buckets(key_hashes(keys), buckets), lengths)
@@ -117,7 +117,7 @@ def _with_buckets(content: pa.Buffer, buckets: int) -> Iterator[tuple[pa.Table, 
 def answers_to_buckets(
     blocks: Iterator[RowBlock], reader: AnswerReader, location: str, buckets: int, by_order_id: bool
 ) -> Blobs:
-    """Yields each answer in the bucket of its order id, or else in that of the record that it names."""
+    """Yields blobs of answers, bucketed by order id if `by_order_id`, and otherwise by record id."""
 
     def with_buckets(rows: RowBlock) -> tuple[pa.Table, Ints]:
         answers = reader.read(rows)

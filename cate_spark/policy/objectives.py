@@ -1,8 +1,8 @@
-"""The `Objective` that a policy minimises, and three for probabilities: log loss, decision loss and band loss.
+"""The `Objective` that a policy minimises, and its subclasses for probabilities: log, decision and band loss.
 
-A policy is a tree that says which data to buy, and it branches on a routing score. A band is a range of scores that
-leads to one decision, and exposure is the amount at stake. `outputs` are a model's outputs, as [record, output]. An
-`outcome` is each record's true class or, with two classes, any probability of the second one.
+A policy is a tree that says which data to buy. It branches on a routing score, by default the model's first output.
+A band is a range of scores that leads to one decision, and exposure is the amount at stake. `outputs` are a model's
+outputs, as [record, output]. `outcome` is each record's true class or, with two classes, may be a soft label in [0, 1].
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ class Objective(ABC):
     """The base class of objectives, which turn a model's outputs into a routing score, a decision and a loss."""
 
     unit: str  # the unit of the losses, which are counted for each unit of exposure
-    scale: float  # the size of a typical loss; planning divides by it, so that the currency cannot matter
+    scale: float  # the size of a typical loss; dividing by it makes a policy independent of the currency
     routing_name = "probability"  # what reports call the routing score
 
     def routing_scores(self, outputs: Floats) -> Floats:
-        """Returns the scores that a policy's nodes compare with their edges, or NaN where no purchase can matter."""
+        """Returns each record's score for the policy's tree to split on, or NaN where no purchase can matter."""
         return outputs[:, 0]
 
     @abstractmethod
@@ -77,8 +77,8 @@ class LogLoss(Objective):
 class DecisionLoss(Objective):
     """The money that is lost on wrong decisions at one cut-off.
 
-    A false positive costs `scale` times the cut-off, and a false negative the rest of `scale`. Those are the costs
-    under which that cut-off is the best one.
+    A false positive costs `scale` times the cut-off, and a false negative `scale` times (1 - cut-off). Those are the
+    costs under which that cut-off is the best one.
     """
 
     cutoff: float

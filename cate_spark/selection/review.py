@@ -1,11 +1,12 @@
-"""Two out-of-fold checks that choose among the purchase plans that a selector proposes for a group of records.
+"""Two out-of-fold checks that choose among the purchase plans that a feature selector proposes for a group.
 
-A group is a cluster or all records pooled. Its `Frontier` holds the selector's plans, and runners-up ("challengers").
-`review` compares their baskets (sets of paid products) by gain, which is the loss avoided. It is needed because mutual
-information summed over pairs of columns counts five similar columns nearly five times, and ignores cut-offs.
+A plan says which baskets (sets of paid data products) to buy. A group is a cluster or all records pooled, and its
+`Frontier` holds the selector's plans and runners-up ("challengers"). `review` compares them by gain (loss avoided),
+because the selector's sum of pairwise mutual information counts five similar columns nearly five times, and ignores
+cut-offs.
 
-`paying_frontier` replaces it when purchases `must_pay`. A basket pays if the decision loss that it saves is more than
-it adds to the bill, and a product pays if its basket does better with it than without it.
+`paying_frontier` replaces `review` when purchases `must_pay`. A basket pays if it saves more money on wrong decisions
+than it adds to the bill, and a product pays if its basket does better with it than without it.
 """
 
 from __future__ import annotations
@@ -25,8 +26,8 @@ from cate_spark.selection.candidates import useful_choices, without
 from cate_spark.selection.interface import Frontier, is_routed
 from cate_spark.selection.losses import BUY_NOTHING, BasketLosses, estimate_plan
 
-_MOST_SCORINGS = 2_000_000  # records times baskets, for all groups together
-_FEWEST_RECORDS = 20_000  # for all groups together, however many baskets there are
+_MOST_SCORINGS = 2_000_000  # the limit on records times baskets scored, for all groups together
+_FEWEST_RECORDS = 20_000  # the fewest to score, for all groups together, however many baskets there are
 _CLEAR_WIN = 2.0  # standard errors by which a challenger must beat the selector's best plan
 _SLIGHT_WIN = 1.0  # standard errors that decide between a group's own plan and a pooled one
 
@@ -34,9 +35,9 @@ _SLIGHT_WIN = 1.0  # standard errors that decide between a group's own plan and 
 def review(
     own: Frontier, pooled: tuple[Plan, ...], out_of_fold: OutOfFoldPredictions, records: Ints, spec: Spec
 ) -> Frontier:
-    """Returns a frontier of the group's best plan or, under an average budget, of its plans with remeasured gains.
+    """Returns a frontier of the group's best plan or, if mean spend has a budget, of its plans with remeasured gains.
 
-    The `pooled` plans, of all records, take part too: a small group cannot prove that a product helps, though it does.
+    The `pooled` plans, learnt from all records, compete too: a group may be too small to show that a product helps.
     """
     contenders = _contenders(own, spec) if own.plans else pooled
     plans = (*contenders, *pooled)
@@ -58,7 +59,7 @@ def review(
     if spec.budget.average is None:
         best = max(numbers, key=lambda number: lead(number, 0, _CLEAR_WIN))
         if pooled and baskets[best] != baskets[-1]:
-            # A close call goes to the pooled plan, which has more evidence, unless it only adds products to this one.
+            # The pooled plan has more evidence, so it wins a close call, unless its basket is a superset of the best's.
             asks_more = baskets[best] < baskets[-1]
             stands = lead(-1, best, _SLIGHT_WIN) > 0 if asks_more else lead(best, -1, _SLIGHT_WIN) <= 0
             best = -1 if stands else best
@@ -73,7 +74,7 @@ def review(
 
 
 def _contenders(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
-    """Returns all plans and challengers or, with no average budget, the best plan and those not a subset of it."""
+    """Returns all plans and challengers or, with no average budget, the best plan and challengers that add to it."""
     challengers = frontier.challengers or ()
     if spec.budget.average is not None:
         return (*frontier.plans, *challengers)
@@ -120,7 +121,7 @@ def _scored_part(
 
 
 class _Payback:
-    """The calculator of net savings: the decision loss that a basket or plan saves per record, less its added bill."""
+    """The calculator of net savings: the money that a basket or plan saves on wrong decisions, less its added bill."""
 
     def __init__(self, losses: BasketLosses, prices: Prices) -> None:
         self._losses, self._bill = losses, partial(losses.mean_bill, prices=prices)
@@ -178,7 +179,7 @@ class _Payback:
     def _labels_prefer(self, rest: Basket, basket: Basket) -> bool:
         """Returns whether the smaller basket has the better net saving by real labels alone, by a standard error.
 
-        The usual losses trust the classifier in part, so a product that it wrongly relies on can seem to pay.
+        The usual losses mix labels with predictions, so a product that the model wrongly relies on can seem to pay.
         """
         losses = self._losses
         if losses.predictions.sample.is_drawn.any():  # then only some records have a real label
@@ -187,8 +188,7 @@ class _Payback:
         most_saved = saved.sum() + saved.std() * np.sqrt(len(saved))
         return bool(most_saved < (self._bill(basket) - self._bill(rest)) / UNIT)
 
-    def _net(self, basket: Basket) -> float:
-        """Returns the basket's net saving per record, in units of the currency."""
+    def _net(self, basket: Basket) -> float:  # the net saving per record, in units of the currency
         return self._loss_saved_per_record(basket) - (self._bill(basket) - self._least_bill) / UNIT
 
     def _loss_saved_per_record(self, basket: Basket) -> float:

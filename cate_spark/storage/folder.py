@@ -17,7 +17,7 @@ from cate_spark.storage import consensus
 from cate_spark.storage.filesystems import READ_AHEAD, resolve
 from cate_spark.storage.locations import TableFile, map_in_threads, sha256_of
 
-_SIZE = "{} bytes"  # storage format 2 recorded a size in place of the digest of a file at a URL
+_SIZE = "{} bytes"  # for a remote file, storage format 2 has its size in place of a digest
 
 
 class Folder:
@@ -95,7 +95,7 @@ class Folder:
         return dict(map_in_threads(digest, names))
 
     def sizes(self) -> dict[str, str]:
-        """Returns the size of each file here and below by its relative path, as text that can stand for a digest."""
+        """Returns each file's size by relative path, subfolders included, as a stand-in digest such as "12 bytes"."""
         self._files.invalidate_cache()
         found = self._files.find(self._path, detail=True).items()
         return {posixpath.relpath(path, self._path): _SIZE.format(info["size"]) for path, info in found}
@@ -226,7 +226,6 @@ class Folder:
         self.sync(name)
 
     def _at(self, name: str) -> str:
-        """Returns the path of `name` on the folder's file system."""
         return posixpath.join(self._path, name)
 
 

@@ -27,7 +27,7 @@ from cate_spark.storage.filesystems import READ_AHEAD, resolve
 
 PARQUET_MAGIC = b"PAR1"  # the first and the last bytes of a Parquet file
 
-# A table up to this size is hashed whole. The second limit is for files that come through Spark.
+# A table up to this size is hashed whole. The second limit is for files that only Spark can fetch.
 _HASHED_WHOLE_BYTES, _FETCHED_WHOLE_BYTES = 256 << 20, 256 << 10
 _LOGS = {
     "_delta_log": "a Delta table",
@@ -252,7 +252,7 @@ def _refuse_managed_files(location: str, filesystem: fsspec.AbstractFileSystem, 
 
 def _managed_kind(filesystem: fsspec.AbstractFileSystem, folder: str) -> str | None:
     """Returns the kind of managed table whose log is in this folder, or None."""
-    # A role may be limited to a prefix, and see nothing above it.
+    # The job's cloud permissions may cover only one path prefix, and none of the folders above it.
     with suppress(PermissionError, FileNotFoundError):
         for log, kind in _LOGS.items():
             if filesystem.isdir(posixpath.join(folder, log)):

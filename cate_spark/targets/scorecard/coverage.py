@@ -1,7 +1,7 @@
 """The checks that a history (the table of past records) represents all applicants, as a certificate assumes.
 
-The certificate bounds how often we decide otherwise than the incumbent, the user's own scorecard. A record's full score
-is the incumbent's with all its data bought, and cut-offs divide the scores into bands, which are the decisions.
+The certificate is a statistical bound on how often our decision differs from that of the incumbent (the user's own
+scorecard). A full score is the incumbent's score with all data bought. Cut-offs divide scores into bands (decisions).
 
 The main check is for a history that is cut short (truncated) at some score, as a table of booked loans is. Scores have
 natural gaps, heaps and steep slopes, so their histogram alone cannot tell. But a score is a sum of the variables'
@@ -30,15 +30,15 @@ from cate_spark.targets.scorecard.records import read_outcomes
 from cate_spark.training.diagnosis import check_blanks
 
 # Distances between scores are measured in their standard deviations.
-_WINDOW = 0.2  # on each side of a threshold, in which the records are counted
-_SHORT_MOVE = 0.7
-_COARSE_UNIT = 2.5  # for a second look at a cut-off that may lie in a gap between scores
+_WINDOW = 0.2  # records are counted within this distance on each side of a threshold
+_SHORT_MOVE = 0.7  # a move is the change in a score after a swap; a short one is below this
+_COARSE_UNIT = 2.5  # distances are divided by this to retest a cut-off that may lie in a gap between scores
 
-_SWAPS = 20  # about so many for each record, over all the variables
-_NATURAL_BALANCE = 0.75  # crossings back for each crossing out, which a whole history may well have
+_SWAPS = 20  # roughly how many swaps each record gets, over all the variables
+_NATURAL_BALANCE = 0.75  # a ratio of crossings back to crossings out that is normal without truncation
 _MOST_KEPT_OVERALL = 0.4  # the same ratio over moves of any length, below which a history may be cut short
 _LEAST_STEP = 0.008  # the share of all records by which the two windows must differ
-_HEAP = 3  # a heap has this many times as many records as the scores around it typically have
+_HEAP = 3  # a heap is a score shared by this many times as many records as a typical score near it
 _EVEN_BINS, _MOST_UNEVEN = 6, 2.5  # scores are lumpy if one such bin holds this many times its neighbour
 _FITTED_COLUMNS, _FITTING_PASSES, _SHRINKAGE = 30, 4, 5
 _TESTED_ROWS, _ROWS_FOR_FINE_BINS = 20_000, 2_000
@@ -68,7 +68,7 @@ def _check_complete(history: History, encoder: Encoder, sample: Sample, rows: In
     """
     spec, batch = history.spec, sample.batch
     lacking = ~batch.held & ScoreBounds.of(encoder).needed[:, None]
-    # An explored record ordered all that its rules allowed, and `collect` may not have kept the rules' columns.
+    # A record picked to buy everything lacks only what it was ineligible for, even if the history cannot show that.
     is_excused = (lacking & (history.ineligible[:, rows] | _explored(history)[rows])).any(axis=0)
     lacking &= ~is_excused
     is_unscored = np.zeros(len(batch), bool)
@@ -103,7 +103,7 @@ def _check_complete(history: History, encoder: Encoder, sample: Sample, rows: In
 
 
 def _explored(history: History) -> Flags:
-    """Returns which sampled rows were explored: picked at random to buy everything. Only `collect` records that."""
+    """Returns which rows were picked at random to buy everything. Only the `collect` command records that."""
     size = len(history.labels)
     if not {PLANNED_PRODUCTS, EXPLORED} <= history.cells.keys():
         return np.zeros(size, bool)
@@ -190,7 +190,7 @@ def _lowest_is_worst(spec: Spec, scores: Floats, weights: Floats) -> bool | None
 class Truncation:
     """A score beyond which a history suddenly has far fewer records."""
 
-    last_score: float  # the last one that has its full share of the records
+    last_score: float  # the last score before the records thin out
     is_below: bool  # whether it is the lower scores that are short of records
 
 
@@ -217,8 +217,8 @@ def find_truncation(
 ) -> Truncation | None:
     """Returns where the history is cut short (at a cut-off, or anywhere towards the worst score), or None.
 
-    `points` is [variable, record], by the points table. Without one, points are fitted to the columns' bin `codes`.
-    `lowest_is_worst` is None if neither end is to be searched.
+    `points` are the scorecard's points, as [variable, record]. If None, they are fitted to the columns' bin `codes`.
+    If `lowest_is_worst` is None, only the cut-offs are tested.
     """
     values = scores if points is not None else _additive_scale(scores)
     spread = np.ptp(np.quantile(values, [0.05, 0.95])) / 3.29  # a standard deviation, robust to outliers
@@ -259,7 +259,7 @@ class _Side:
         return _Side(self.values / unit, self._weights, self._moves / unit, self._has_exact_points)
 
     def steepest_steps(self) -> Iterator[int]:
-        """Yields up to three records in the lower half, below whose scores the others thin out the most."""
+        """Yields the indices of up to three records, at the lower-half scores below which records thin out most."""
         values = self._distinct[self._shares_below[:-1] < 0.5]
         below, above = self._shares_around(values)
         steepness = np.sqrt(above / 2) - np.sqrt(below)
@@ -269,7 +269,7 @@ class _Side:
                 steepness[abs(values - values[steepest]) < _WINDOW] = 0
 
     def is_cut_short_below(self, value: float, strictness: _Strictness) -> bool:
-        """Returns whether clearly too few swaps carry a record up across this value, beside those that go down."""
+        """Returns whether significantly fewer swaps move a score up across this value than down across it."""
         below, above = self._shares_around(np.array(value))
         is_minority = self._shares_below[np.searchsorted(self._distinct, value)] < 0.5
         if not is_minority or below > above / 2 or above - below < _LEAST_STEP:
@@ -299,7 +299,7 @@ class _Side:
         if back >= strictness.most_kept * out:
             return False
 
-        # A binomial test, in units of what one record adds. Those below may each stand for more applicants.
+        # A binomial test, with crossings scaled to effective records. Records below the threshold may weigh more.
         unit = (crossings**2).sum() / crossings.sum()
         if not is_above.all():
             unit *= max(1, self._weights[~is_above].mean() / self._weights[is_above].mean())

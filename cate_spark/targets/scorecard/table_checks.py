@@ -29,7 +29,7 @@ from cate_spark.targets.scorecard.estimator import full_scores
 _SCORE_TOLERANCE = 0.5  # points: a column may hold the table's scores rounded
 _MOST_PRINTED_DECIMALS = 8  # OptBinning's largest `show_digits`
 _LARGEST_RELATIVITY = 10
-_FEWEST_DISTINCT_VALUES = 20  # from which the unit of a column is judged
+_FEWEST_DISTINCT_VALUES = 20  # a column needs this many for its unit to be checked
 _OR_PROVE_IT = "If the table is right as it is, name a column of its scores in incumbent.score_column."
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class _ScoredColumn:
-    """One variable of the table, with the history's values of it. They are NaN where empty or not held."""
+    """One variable of the table, with its values in past records. They are NaN where empty or not bought."""
 
     points: VariablePoints
     cells: pa.Array
@@ -49,7 +49,7 @@ class _ScoredColumn:
 
     @property
     def quantities(self) -> Floats:
-        """The values that are scored by a range."""
+        """The ordinary numbers among the values, which are scored by a range: not blanks or special codes."""
         return self.values[self.points.column.is_quantity(self.values)]
 
     @property
@@ -84,7 +84,7 @@ def check_points_table(history: History, encoder: Encoder, gates: Gates) -> None
 
 
 def _check_values_are_covered(column: _ScoredColumn, gates: Gates) -> None:
-    """Refuses bins that miss many of a column's values. A few are only odd records, which are rejected."""
+    """Refuses a table if many of a column's values fall in no bin. If few do, only their records are rejected."""
     is_read = has_value(column.cells) & ~np.isnan(column.values)
     uncovered = is_read & np.isnan(column.points.of(column.cells, column.values))
     if uncovered.sum() <= max(1, gates.max_reject_share * len(uncovered)):
@@ -198,7 +198,7 @@ def _check_unit(column: _ScoredColumn) -> None:
         return
     median = np.median(sizes)
     has_idle_bin = any(((low <= quantities) & (quantities < high)).mean() < 0.01 for low, high in ranges)
-    # A single edge may be a limit that hardly anyone reaches, so it takes more to doubt it.
+    # A single edge may be a limit that hardly anyone reaches, so the values must be farther from it to count.
     far = 5 if len(edges) > 1 else 20
     above, below = (sizes >= edges.max()).mean(), (sizes < edges.min()).mean()
     are_above = above > 0.98 and median > far * edges.max()
