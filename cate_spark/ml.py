@@ -134,7 +134,7 @@ class CateClassifier(Estimator, _CateParams):
     config : dict or str, optional
         Any keys of the config, or the path of a config file. The other parameters override it.
     id_col : str, optional
-        The column that names a record in plans.
+        The column that identifies a record in the orders that `CateModel.plan` returns.
     label_col : str, optional
         The label. By default the config's, or else "label".
     positive : value or list, optional
@@ -174,7 +174,7 @@ class CateClassifier(Estimator, _CateParams):
     decision_col, decided_by_col, incumbent_score_col : str
         The names of the columns that `bands` and `incumbent` add.
     products_hit_col, reason_prefix : str
-        The names of the columns that `reasons` adds. A reason's is the prefix and then its rank: 1, 2 and so on.
+        The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -245,7 +245,7 @@ class CateModel(Model, _CateParams):
     decision_col, decided_by_col, incumbent_score_col : str
         The names of the columns that `bands` and `incumbent` add.
     products_hit_col, reason_prefix : str
-        The names of the columns that `reasons` adds. A reason's is the prefix and then its rank: 1, 2 and so on.
+        The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
     handle_invalid : {"error", "keep"}
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
@@ -315,8 +315,8 @@ class CateModel(Model, _CateParams):
         """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
 
         `dataset` has the records, with their observed (free) columns and those of any products already bought. A call's
-        orders cost at most `budget.nightly`. If that is set, the call runs a Spark job at once to find where it runs
-        out.
+        orders cost at most `budget.nightly`. If that cap is set, the call runs a Spark job at once, to find which
+        orders fit within it.
         """
         plans = frames.plans(self._part("model"), dataset, self._is_strict())
         return plans.withColumn("model_version", F.lit(self.version))
@@ -356,7 +356,7 @@ class CateModel(Model, _CateParams):
         return {column: name for _, column, name in wanted if name}
 
     def _part(self, name: str) -> Any:
-        """Returns the "model", the "card" or the whole "bundle" that the `trained` parameter holds."""
+        """Returns the "model", the "card" (its model card) or the whole "bundle" from the `trained` parameter."""
         if not self.isSet(self.trained):
             raise ConfigError("This CateModel is empty. Get one from `fit`, `load` or `from_folder`.")
         return _unpack_once(self.getOrDefault(self.trained), name)

@@ -57,7 +57,6 @@ from cate_spark.training.trainer import trainer_for
 
 HISTORY_ROWS, NEW_ROWS = 10_000, 20_000  # past loans to learn from, and new applications to score
 
-# The names of the demo's files and folders.
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _SCORECARD, _POINTS, _VENDORS = "scorecard", "points.csv", "vendors"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"

@@ -1,9 +1,9 @@
 """The operands of a SQL condition, and the logic that decides whether two are compared as numbers, dates or text.
 
-An operand, such as a column or a literal, can be read in several such views. Each reading is a term: an expression in
-both SQL and NumPy. The view depends on the condition alone, not on the columns' types or on other records. Of the
-special views, `level` is lower-case text, `id` is a long whole number as text, `flag` is a number or yes/no, `period`
-is a date, year or month, and `filled` is true or null. `KINDS` gives each view's kind, or data type.
+A view is one way to read an operand (a column, a literal or an expression), and the result is a `Term`: an expression
+in both SQL and NumPy. The view depends on the condition alone, not on the columns' types or on other records. The view
+`level` is lower-case text, `id` is a long whole number as text, `flag` is a number or yes/no, and `period` is a date,
+year or month. The view `filled` is true where there is a value, and else null. `KINDS` gives each view's data type.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _DIFFERENCES: list[tuple[View, View, Operation]] = [
 
 
 class UnreadableDateError(Exception):
-    """Raised for a literal that looks like a date, but is no date or could be two. The message is the literal."""
+    """Raised for a literal that looks like a date, but is invalid or ambiguous. The message is the literal."""
 
 
 class Literal(NamedTuple):
@@ -57,9 +57,9 @@ class Literal(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    """A part of a condition. `read` gives its term in a view, or raises NeedsSparkError if it has none.
+    """A part of a condition. `read` gives its term in a view, or raises NeedsSparkError if NumPy cannot.
 
-    `kind` is None for a column, a literal, or a `choice` of those, whose view depends on the other operand.
+    `kind` is its data type. A column, a literal or a `choice` of those has None, as the other operand decides its view.
     """
 
     read: Callable[[View], Term]
@@ -70,7 +70,7 @@ class Operand:
 
 
 def of_term(term: Term) -> Operand:
-    """Returns an operand of the term's kind. Text can also be read as a number or a date, and a truth as a number."""
+    """Returns the term as an operand. Text can also be read as a number or a date, and a Boolean as a number."""
 
     def read(view: View) -> Term:
         if view == "filled":
@@ -126,7 +126,7 @@ NULL = Operand(lambda view: constant(KINDS[view], None))
 
 
 def choice(options: Sequence[Operand], combine: Operation) -> Operand:
-    """Returns an operand that `combine`, such as `coalesce`, picks from the options, which are all read in one view."""
+    """Returns the operand for `combine(*options)`, such as a `coalesce`. All the options are read in the same view."""
     if kind := _common_kind(options):
         return of_term(combine(*(option.read(kind) for option in options)))
     return Operand(
@@ -164,7 +164,7 @@ def compare(symbol: str, left: Operand, right: Operand) -> Term:
     """Returns the term of `left <symbol> right`, with both sides read in one view."""
     if view := common_view([left, right], is_equality=symbol == "="):
         return terms.compare(symbol, left.read(view), right.read(view))
-    # The types are unknown, so each record is compared as numbers if both sides read so, else dates, else text.
+    # The types are unknown, so each record's two values are compared as numbers if possible, else dates, else text.
     ways = []
     for way in (_compare_as_numbers, _compare_as_dates, _compare_as_text):
         with suppress(NeedsSparkError):
@@ -230,7 +230,7 @@ def _compare_as_text(symbol: str, left: Operand, right: Operand) -> Term:
 
 
 def _common_kind(operands: Sequence[Operand]) -> Kind | None:
-    """Returns the kind in which the operands are compared, or None if none of them has a kind of its own."""
+    """Returns the data type in which the operands are compared, or None if none of them has a type of its own."""
     kinds = {operand.kind for operand in operands}
     by_precedence: tuple[Kind, ...] = ("date", "number", "truth", "text")
     kind = next((kind for kind in by_precedence if kind in kinds), None)

@@ -11,8 +11,8 @@ class Bin:
 
     points: float
     range: tuple[float, float] | None = None  # the half-open interval [low, high)
-    values: tuple[str, ...] = ()  # categories or special codes, as written; they outrank every range
-    missing: bool = False
+    values: tuple[str, ...] = ()  # categories or special codes, as written; matched before any range
+    missing: bool = False  # whether it holds empty cells
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Variable:
 
     name: str
     bins: tuple[Bin, ...]  # no two of them hold the same value
-    # Bins such as `<30` and `30-49` read as ranges, for a numeric column. `bins` has them as text categories.
+    # Hand-written labels such as `<30` and `30-49`, parsed as ranges for a numeric column. `bins` has them as text.
     typed_ranges: tuple[Bin, ...] = field(default=(), compare=False)
-    # Why such bins cannot be read as ranges, if they cannot.
+    # The error message, if such labels could not be parsed as ranges.
     range_problem: str = field(default="", compare=False)
     # The decimals to which OptBinning rounded the bin edges. It is None in a table from any other source.
     printed_decimals: int | None = field(default=None, compare=False)
-    # Whether a `Special` row had no codes, and nothing in the table proves that no record falls in it.
+    # Whether the table has a `Special` row that may hold records, but does not say which values (such as -9) are in it.
     may_lack_codes: bool = field(default=False, compare=False)
 
     @property

@@ -1,4 +1,4 @@
-"""The inheritance of a model's controls: its purchase `rules`, its spending cap `budget.nightly`, and `orders`.
+"""How a run inherits its controls: the config keys `rules` (on purchases), `budget.nightly` (a cap) and `orders`.
 
 A run's controls come from layers of config keys: the stored model version's, the config file's, and each `--set`. A key
 that an upper layer omits keeps its value from below, and only `null` lifts (removes) it. A catalog maps each product
@@ -27,7 +27,7 @@ SECTIONS = ("rules", "budget", "orders")
 
 
 def merged(layers: Sequence[Layer]) -> dict[str, Any]:
-    """Returns the control sections of these layers as one. The layers run from the bottom up."""
+    """Returns the `rules`, `budget` and `orders` of these layers in one dict. Later layers override earlier ones."""
     sections: dict[str, Any] = {}
     for layer in layers:
         sections = _deep_merge(sections, {key: layer[key] for key in SECTIONS if key in layer})
@@ -39,9 +39,9 @@ def merged(layers: Sequence[Layer]) -> dict[str, Any]:
 def inherited_by(
     spec: Spec, earlier: Layer | None, layers: Sequence[Layer], others: Sequence[Spec]
 ) -> dict[str, Any]:
-    """Returns the control sections for a model of this spec, with each rule under the name of that model's product.
+    """Returns the merged controls for the model that `spec` defines, with the rules keyed by its product names.
 
-    `earlier` is the config, in full, that the `layers` inherit from. They may name a product as any of `others` does.
+    The `layers` override `earlier`, a stored model's full config. They may also use product names from `others`.
     """
     own, before = catalog_of(to_mapping(spec)), catalog_of(earlier) if earlier else {}
     catalogs = [*(catalog_of(to_mapping(other)) for other in others), own, before]
@@ -53,7 +53,7 @@ def inherited_by(
 
 
 def stated_controls(controls: Controls) -> dict[str, Any]:
-    """Returns the config keys that give these controls. One with its default is left out, and so can be inherited."""
+    """Returns these controls as config keys. A key at its default value is left out, so that it can be inherited."""
 
     def changed(values: object, defaults: object) -> dict[str, Any]:
         return {key: value for key, value in vars(values).items() if value != getattr(defaults, key)}
@@ -80,7 +80,7 @@ def require_controls(tonight: Operations, night_before: Operations) -> None:
 
 
 def audit_warnings(operations: Operations, audit_only: Sequence[str]) -> Iterator[str]:
-    """Yields a warning for each audit_only column that a rule reads, as it should have no say in what is bought."""
+    """Yields a warning for each rule that reads an audit_only column, which is meant only to be reported on."""
     columns = list(by_name_key(audit_only).values())
     for product, rule in operations.rules.items():
         for key, sql in (("eligible", rule.eligible), ("required", rule.required)):
@@ -92,7 +92,7 @@ def audit_warnings(operations: Operations, audit_only: Sequence[str]) -> Iterato
 
 
 def require_value(path: Sequence[str]) -> None:
-    """Raises ConfigError if this blank key is a control. YAML reads a blank as `null`, which would lift it unasked."""
+    """Raises ConfigError if the key at `path`, left blank, is a control. YAML's blank is `null`, which removes it."""
     if path[0] in SECTIONS and (path[0] != "budget" or path[-1] in ("budget", "nightly")):
         raise ConfigError(
             f"{'.'.join(path)}: has no value. Give it one, leave it out to keep the version's, "
@@ -115,7 +115,7 @@ def _without_outages(config: Layer) -> Layer:
 
 
 def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Layer:
-    """Returns the layer with each rule filed under those products of `target` that hold its product's columns."""
+    """Returns the layer with each rule moved to the products of `target` that now have its product's columns."""
     if not isinstance(layer.get("rules"), dict):
         return layer
     owners = {column: name for name, product in target.items() for column in product["columns"]}
@@ -153,7 +153,7 @@ def _joined(operator: str, conditions: list[str]) -> str:
 
 
 def _check_replacements(rules: Layer, before: Catalog, own: Catalog) -> None:
-    """Refuses to drop an `eligible` rule with its product, if a new product may be the same under other names."""
+    """Raises ConfigError if a product with an `eligible` rule is gone, and a new one may be the same data renamed."""
     known = {column for product in before.values() for column in product["columns"]}
     with_rule = {name for name, rule in rules.items() if rule.get("eligible")}
     new = [name for name, each in own.items() if known.isdisjoint(each["columns"]) and name not in with_rule]

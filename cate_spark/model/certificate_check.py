@@ -1,10 +1,10 @@
 """The nightly check that a model still disagrees with the user's own scorecard no more often than it was certified to.
 
-A night is one scoring run, and a band is a decision, such as approve. A `Bound` is the certified limit on the share of
-records that the model puts in certain bands when the scorecard would not. The check is a sequential test on explored
-records, which were chosen at random to buy everything, so that the scorecard's decision is known.
+A night is one scoring run, and a band is a decision, such as approve. Training certifies each `Bound`: a limit on the
+share of records that the model puts in certain bands when the scorecard would not. The check is a sequential test on
+explored records, which were chosen at random to buy all the paid data, so that the scorecard's decision is known.
 
-Each alternative to the limit says that the share rose to a certain higher rate on a certain night. The evidence is a
+Each alternative hypothesis says that the share rose to a certain higher rate on a certain night. The evidence is a
 weighted mean of their likelihood ratios against the limit, over several rates and every night so far. While the limit
 holds, the chance that the evidence ever reaches 20 is at most one in 20 (Ville's inequality), however often checked.
 """
@@ -21,9 +21,9 @@ from cate_spark.arrays import logit, sigmoid
 from cate_spark.config.spec import Bound
 
 _FAILING_EVIDENCE = 20
-_ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # of the rates that are tried, to the limit
-_LIKELY_START = 20  # half of the prior is on a rise before the limit has allowed this many wrong decisions
-_NO_EVIDENCE = -700.0  # a logarithm that JSON can hold
+_ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # each alternative rate's odds, divided by the limit's odds
+_LIKELY_START = 20  # prior median of when the rate rises, counted in wrong decisions expected at the limit
+_NO_EVIDENCE = -700.0  # stands for log(0), as JSON cannot hold minus infinity
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class CertificateCheck:
     """The state of the test for one model version, which is stored between nights."""
 
     records: int = 0  # explored, and compared with the scorecard
-    differed: int = 0
+    differed: int = 0  # how many of them got a decision that counts against a limit
     failed: bool = False
     log_evidence: Sequence[Sequence[float]] = ()  # [bound, rate]
 
     def after_night(
         self, bounds: Sequence[Bound], records: int, errors_by_band: Mapping[int, int]
     ) -> CertificateCheck:
-        """Returns the check with a night's explored records added. An error counts in the band that the model gave."""
+        """Returns the state after `records` more explored records. `errors_by_band` is keyed by the model's band."""
         if not records:
             return self
         limits = np.array([[bound.limit] for bound in bounds])
@@ -60,7 +60,7 @@ class CertificateCheck:
 
 
 def failure_notice(version: str, check: CertificateCheck) -> str:
-    """Returns the warning that a night gives while its version's certificate has failed.
+    """Returns the warning that each scoring run gives once its model version has failed this check.
 
     In its text, "bounds" are not the certified limits, but the lowest and highest score that a record could still get.
     """

@@ -1,7 +1,7 @@
-"""The interface that the readers of Parquet, text and workbooks share: a part, and the blocks of rows in it.
+"""The interface that the readers of Parquet, text and workbooks share: a `Part` of a table yields `Block`s of rows.
 
-A column's role is what the config says of it, if it is not a quantity: an id, text that must stay exactly as written,
-or a category. A decimal comma is rewritten in none of these, and a date only in a category.
+A role marks a column that is not a quantity: an id, text that must stay exactly as written, or a category. Readers
+convert decimal commas only in columns with no role, and convert dates only in those and in categories.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Part(ABC):
 
     @abstractmethod
     def blocks(self, positions: Sequence[int], roles: Mapping[int, Role]) -> Iterator[Block]:
-        """Yields the columns at these positions, block by block. The roles are by position too."""
+        """Yields the columns at these positions, block by block. `roles` is keyed by column position too."""
 
     def type_of(self, position: int) -> pa.DataType:
         """Returns the type in which a column is read."""

@@ -18,9 +18,9 @@ _FIRST_COLUMN, _TOP = 130, 28
 _FULL_HEIGHT = 240  # in pixels, of a block that holds all the records
 _LEAST_SLOT, _GAP = 32, 8  # room for a label of two lines
 _BEND = 170  # a ribbon runs level under its label, and turns only over this last stretch
-_MOST_BASKETS, _LEAST_SHARE = 6, 0.005  # in one round; rarer ones are drawn as one
+_MOST_BASKETS, _LEAST_SHARE = 6, 0.005  # per round; other baskets share one block
 
-Key = tuple[int, frozenset[str] | None]  # a round and its basket: empty to decide, or None for the rare ones
+Key = tuple[int, frozenset[str] | None]  # (round, basket); empty means stop buying, and None all rare baskets
 _START: Key = (0, frozenset())
 
 
@@ -42,9 +42,9 @@ class FlowBlock:
 
 @dataclass(frozen=True)
 class Ribbon:
-    """A band between two blocks, as wide as the share of the records that pass from one to the other."""
+    """A strip between two blocks, as wide as the share of the records that pass from one to the other."""
 
-    start: tuple[float, float]  # of its upper edge
+    start: tuple[float, float]  # the (x, y) of its upper edge
     end: tuple[float, float]
     width: float
     buys: bool

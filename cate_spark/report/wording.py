@@ -1,8 +1,8 @@
-"""The phrases that the terminal and the pages share: on a model's purchases, inputs, fairness and training data.
+"""The phrases that terminal output and HTML reports share, on a model's purchases, inputs, fairness and history.
 
 A product is paid data, a basket is a set of products, and a no-hit is a purchase that returned no data. A plan is a
 list of steps, each with rules that say what the records in some range of scores buy. A group's adverse-impact ratio is
-its approval rate over that of the benchmark group. Under four fifths is a warning.
+its approval rate divided by that of the benchmark group. The history is the training data.
 """
 
 from __future__ import annotations
@@ -40,17 +40,17 @@ DECIDED_BY = {
     "bounds": "the bounds on the points still to buy",
     "estimate": "an estimate",
 }
-FOUR_FIFTHS = 0.8
+FOUR_FIFTHS = 0.8  # an adverse-impact ratio below this gets a warning
 _NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
 
 
 def purchases(model: ModelDescription) -> str:
-    """Returns the products that are bought most often, each with its share of the records."""
+    """Returns the most-bought products with their shares of the records, as in "bureau (62.0%), income (8.5%)"."""
     return listed((f"{each.name} ({percent(each.share)})" for each in model.bought), most=6) or "nothing"
 
 
 def decision(name: str, model: ModelDescription) -> str:
-    """Returns the name of a decision: a band's own, or "prediction" and the class."""
+    """Returns `name`, such as "approve", if the model cuts scores into named decisions, or else "prediction <name>"."""
     return name if model.bands else f"prediction {name}"
 
 
@@ -68,7 +68,7 @@ def outcome(model: ModelDescription) -> str:
 
 
 def limits(model: ModelDescription) -> str:
-    """Returns the budget's limits in words."""
+    """Returns the budget in words, such as "at most 2 products; at most 500.00 a night", or "none"."""
     wordings = {
         "per_record": lambda limit: f"at most {price(limit)} for any record",
         "max_products": lambda n: f"at most {count(n, 'product')}" if n != "auto" else "the fewest products",
@@ -92,7 +92,7 @@ def rules(model: ModelDescription) -> dict[str, str]:
 
 
 def vendor_terms(model: ModelDescription) -> Iterator[str]:
-    """Yields a sentence for each backup product, each price that varies, and each price of a no-hit."""
+    """Yields a sentence for each backup (substitute) product, each price that varies, and each price of a no-hit."""
     for backup in model.backups:
         yield (
             f"{backup.name} backs up {backup.backs_up}, for {price(backup.price)}: it is ordered after a no-hit or a "
@@ -107,21 +107,21 @@ def vendor_terms(model: ModelDescription) -> Iterator[str]:
 
 
 def sources(pick: PickDescription) -> str:
-    """Returns the names of the columns that give a selected product its information gain."""
+    """Returns a product's only column, or its columns and information gains, as in "age (0.0312), debt (0.0040)"."""
     if len(pick.columns) == 1:
         return next(iter(pick.columns))
     return listed((f"{name} ({score(gain, 4)})" for name, gain in pick.columns.items()), 4)
 
 
 def search_result(findings: dict[str, Any]) -> str:
-    """Returns the best fitness that the ensemble selector's search found, with its parameters."""
+    """Returns the best result of the ensemble selector's search, as in "fitness 0.812 at ψ = 0.5, τ = 0.2, θ = 0.1"."""
     symbols = {"psi": "ψ", "tau": "τ", "theta": "θ"}
     parameters = ", ".join(f"{symbol} = {findings[name]:.3g}" for name, symbol in symbols.items())
     return f"fitness {score(findings['fitness'])} at {parameters}"
 
 
 def basket_sentence(plan: PlanDescription) -> str:
-    """Returns a sentence on what a plan of a single round buys."""
+    """Returns what a plan with one round of orders buys, such as "Buy 2 products for 4.50"."""
     if not plan.is_one_basket:
         return f"What is bought depends on the record's own prices, and costs {money(plan.spend)} on average."
     rule = plan.steps[0].rules[0]
@@ -133,7 +133,7 @@ def basket_sentence(plan: PlanDescription) -> str:
 
 
 def fallbacks(rule: StepRule, most: int = 3) -> str:
-    """Returns the first few fallback baskets, each in full or as a change to the first choice if that is shorter."""
+    """Returns what to buy if the rule's own basket cannot be had, such as "the same without income; bank + fraud"."""
 
     def spare(basket: tuple[str, ...]) -> str:
         dropped = [name for name in rule.buy if name not in basket]
@@ -147,7 +147,7 @@ def fallbacks(rule: StepRule, most: int = 3) -> str:
 
 
 def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str:
-    """Returns a phrase on which records come to this step."""
+    """Describes the records that reach this step, as in "loan_amount above 5,000; bureau + income in hand"."""
 
     def leads_here(rule: StepRule) -> bool:
         then = rule.then
@@ -162,7 +162,7 @@ def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str
 
 
 def measure(step: Step, model: ModelDescription) -> str:
-    """Returns the heading of a step's ranges, such as "Probability"."""
+    """Returns the name of the value that a step's rules test, such as "Probability", or the exposure column's name."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
     words = step.by or "records"
@@ -180,7 +180,7 @@ def band(rule: StepRule, step: Step) -> str:
 
 
 def approval_rate(model: ModelDescription) -> str:
-    """Returns a phrase that defines the approval rate."""
+    """Returns the definition of the approval rate, such as "the share of records that get approve"."""
     if model.bands:
         return f"the share of records that get {' or '.join(model.approvals)}"
     return f"the share of records not predicted to have {outcome(model)}"
@@ -195,7 +195,7 @@ def direction(each: InputDescription) -> str:
 
 
 def interval(estimate: Estimate | None, signed: bool = False) -> str:
-    """Returns the interval of a ratio as text, such as "0.78 to 0.91", or "" if there is no estimate."""
+    """Returns the confidence interval of a ratio, such as "0.78 to 0.91", or "" if there is no estimate."""
     if not estimate:
         return ""
     return " to ".join(ratio(end, signed) for end in (estimate.low, estimate.high))
@@ -207,13 +207,13 @@ def ratio(value: float, signed: bool = False) -> str:
 
 
 def loses_by_saving(group: AuditGroup) -> bool:
-    """Returns whether the group's ratio is clearly lower under the policy than with everything bought."""
+    """Returns whether the group's adverse-impact ratio is clearly lower under the plan than with everything bought."""
     change = group.ratio_change
     return bool(change and change.high < 0 and change.value <= -_NOTABLE_CHANGE)
 
 
 def impact(audits: Sequence[Audit]) -> Iterator[str]:
-    """Yields sentences on which groups lose by buying less, and on which are clearly below four fifths."""
+    """Yields sentences that name the groups whose ratio falls when less data is bought, or is clearly below 0.8."""
     groups = {f"{a.column}={group.name}": group for a in audits for group in a.groups if group.ratio_change}
     if not groups:
         return
@@ -229,7 +229,7 @@ def impact(audits: Sequence[Audit]) -> Iterator[str]:
 
 
 def history_limits(model: ModelDescription) -> Iterator[str]:
-    """Yields sentences on the history's unusable rows, its purchases, and its no-hits (purchases that gave no data)."""
+    """Yields sentences on the history's unusable rows, its purchases, and its no-hit rates."""
     rows = model.rows
     if rows.unlabelled:
         share = rows.unlabelled / (rows.unlabelled + rows.counted)

@@ -1,8 +1,8 @@
-"""The NumPy kernel for boosted trees. It keeps a bit per record, so one call takes thousands through a split.
+"""The NumPy kernel that scores boosted trees. With a bit per record, one NumPy call splits thousands of records.
 
-A leaf's mask says which records reach it. At first all are in leaf 0; split k then moves some of one leaf's
-records to leaf k + 1. No record ever branches, and the cost is that of a few ANDs and XORs per split.
-A code is the bin of a record's value in one column, from 0 to 255.
+A leaf's mask says which records reach it, packed eight to a byte. At first all are in leaf 0; split k then moves some
+of one leaf's records to leaf k + 1. There is no `if` per record, and a split costs a few ANDs and XORs.
+A code is the bin of a record's value in one column, from 0 to 255. Code 255 marks paid data that was not bought.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ _EVERYONE = 0xFF
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """The splits of all trees, in order. A tree with fewer than others is padded with some that move nobody."""
+    """The splits of all trees, in order. Smaller trees are padded with splits that move no record."""
 
     parent: Ints  # [split, tree]: the leaf that it divides
-    column: Ints
-    moving: Flags  # [split, tree, code]; code zero never moves
+    column: Ints  # [split, tree]: the column that it tests
+    moving: Flags  # [split, tree, code]: whether the code moves to the new leaf; code zero never does
 
 
 class LeafMasks:
@@ -37,14 +37,14 @@ class LeafMasks:
         self._set_of = self._sets.numbers.reshape(splits.parent.shape)
 
     def sums(self, codes: Codes) -> Floats:
-        """Returns the sums of the leaves as [output, record], from codes that are [column, record]."""
+        """Returns each record's summed leaf values as [output, record], from codes that are [column, record]."""
         sums = np.zeros((self._outputs, codes.shape[1]))
         for block, tree, leaves in self.leaves(codes):
             sums[tree % self._outputs, block] += self._values[tree].take(leaves, mode="wrap")
         return sums
 
     def leaves(self, codes: Codes) -> Iterator[tuple[slice, int, Codes]]:
-        """Yields a block of the records, a tree, and the leaves that they reach in it, for every such pair."""
+        """Yields (slice of records, tree number, the leaf that each record reaches), for every block and tree."""
         for start in range(0, codes.shape[1], _BLOCK_RECORDS):
             block = slice(start, start + _BLOCK_RECORDS)
             size = codes[:, block].shape[1]
@@ -55,7 +55,7 @@ class LeafMasks:
                     yield block, tree, leaves
 
     def _masks(self, members: Codes, trees: slice) -> Codes:
-        """Returns the masks as [leaf, tree, packed records], with a power of two of leaves."""
+        """Returns the masks as [leaf, tree, packed records]. Empty masks pad the leaves to a power of two."""
         splits, count = self._parents[:, trees].shape
         masks = np.zeros((1 << splits.bit_length(), count, members.shape[1]), np.uint8)
         masks[0] = _EVERYONE
@@ -73,8 +73,8 @@ class LeafMasks:
 class _CodeSets:
     """The sets of codes that the splits move, each stored as its steps: the codes at which membership changes.
 
-    A code is in a set if it is at or above an odd number of steps. Thresholds, categories and "not bought" are then all
-    alike, and splits share their comparisons.
+    A code is in a set if it is at or above an odd number of steps: the set {3, 4, 5} has the steps 3 and 6. Splits on
+    thresholds, on categories and on "not bought" then all work alike, and can share their comparisons.
     """
 
     def __init__(self, columns: Ints, sets: Flags) -> None:
@@ -85,13 +85,13 @@ class _CodeSets:
             for column in np.unique(steps >> 8).tolist()
         }
 
-        # Steps are numbered from 1. Row 0 is nobody, and pads the sets with few steps.
+        # Steps are numbered from 1. Step 0 is passed by no record, and pads the sets with few steps.
         sizes = np.bincount(owner, minlength=len(sets))
         padded = np.zeros((len(sets), sizes.max(initial=1)), np.intp)
         padded[owner, np.cumsum(sizes)[owner] - np.arange(len(owner)) - 1] = step_of + 1
         # Sorted by their last column first, the sets with the most steps come last.
         distinct, numbers = np.unique(padded[:, ::-1], axis=0, return_inverse=True)
-        self.numbers = numbers.ravel()  # of each set among the distinct ones
+        self.numbers = numbers.ravel()  # each set's index among the distinct sets
         self._first, *later = distinct.T[::-1]
         self._later = [np.trim_zeros(steps, "f") for steps in later]
         self._rows = len(steps) + 1
@@ -111,7 +111,7 @@ class _CodeSets:
 
 
 def _leaf_numbers(masks: Codes, records: int) -> Codes:
-    """Returns the leaves as [tree, record]. Each bit, from the highest, is set in the upper half of the masks."""
+    """Returns leaf numbers as [tree, record]. Each pass finds one bit: whether the leaf is in the upper half."""
     numbers = np.zeros((masks.shape[1], records), np.uint8)
     while half := len(masks) // 2:
         masks, upper = masks[:half], masks[half:]

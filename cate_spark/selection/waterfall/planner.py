@@ -1,9 +1,10 @@
-"""The `waterfall` selector and its planner. A record buys a basket of paid products, is rescored, and may buy more.
+"""The `waterfall` selector and its planner. A record buys a basket (set) of paid data, is rescored, and may buy more.
 
-A plan is a tree of such rules, and its gain is the loss that it avoids. The planner finds the best plan at a shadow
-price, which is the gain that a millionth of spend must bring. The selector searches for the price that fits the average
-budget. Rules depend on the band (a narrow range) of a record's score, and on the tier of its exposure (money at stake):
-the more exposure, the more data is worth. A record is settled, with a NaN score, once no data can change its decision.
+A plan is a decision tree of purchase rules. The planner finds the best plan at a shadow price: the least fall in loss
+that a purchase must bring for each millionth of a currency unit that it costs. The selector searches for the shadow
+price at which the plan fits the average budget. Rules depend on the band (a narrow range) of a record's score, and on
+the tier of its exposure (money at stake), since data is worth more when more is at stake. A record is settled once no
+data can change its decision, and its score is then NaN.
 """
 
 from __future__ import annotations
@@ -42,17 +43,17 @@ check = require_two_classes  # the hook by which a selector refuses a label that
 
 _HIGHEST_MULTIPLE = 1e6  # the search for a shadow price goes up to this multiple of the lowest
 _BISECTIONS = 13  # steps in that search
-_LIGHT_PRUNING = 0.1  # for a second search, when the first leaves more than half of the budget unspent
-_OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # of the band edges from a decision threshold, in log odds
+_LIGHT_PRUNING = 0.1  # the pruning strength of a second search, if the first spends under half the budget
+_OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # from a decision threshold to band edges, in log odds
 _USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # the smoothing width, in bands, at this many rarer-class records
-_BORROWED_RECORDS = 3000  # the other tiers together count as at most this many of a tier's own records
+_BORROWED_RECORDS = 3000  # in planning one tier, all other tiers' records weigh at most as much as this many
 
 
 @dataclass(frozen=True)
 class WaterfallOptions:
     """The config's options for `selector: waterfall`."""
 
-    baskets: int = 128  # the most candidates
+    baskets: int = 128  # the most candidate baskets to consider
     smoothing: float = 1.0  # scales how widely neighbouring bands are blended
     exposure_tiers: int = 5
 
@@ -68,7 +69,7 @@ Options = WaterfallOptions
 
 
 def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> Frontier:
-    """Returns a `Frontier` of plans: one that buys nothing, and the best or, if it is over budget, several that fit."""
+    """Returns candidate plans: buying nothing, and the best plan or, if that is over budget, several cheaper ones."""
     spec, out_of_fold, average = inputs.spec, inputs.out_of_fold, prices.budget.average
     assert out_of_fold is not None
     require_two_classes(spec, out_of_fold.sample.classes)
@@ -82,12 +83,12 @@ def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> 
     if (unconstrained := planner.plan_at(price)).fits(average):
         return Frontier((BUY_NOTHING, unconstrained.plan), losses.objective.unit)
 
-    # Where the free columns tell few records apart, the bill leaps as the price falls. No price then finds
-    # the baskets in between, but a plan that keeps every single record within the average does.
+    # If the free columns tell few records apart, spend jumps as the shadow price falls, skipping the mid-priced
+    # baskets. So also plan with only the baskets that cost no more than the average budget.
     affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
     even = WaterfallPlanner(losses, affordable, spec.rounds, options, fallbacks).plan_at(price).plan
     plans = [BUY_NOTHING, even, _bisect(planner, price, average)]
-    # The bill also leaps where pruning drops a whole rule, though a narrower one would be worth buying.
+    # Spend also jumps where pruning drops a whole rule, though a rule for fewer records would be worth keeping.
     if plans[-1].spend < (average or 0) / 2:
         plans.append(_bisect(planner, price, average, _LIGHT_PRUNING))
     return Frontier(tuple(plans), losses.objective.unit)
@@ -117,7 +118,7 @@ class WaterfallPlanner:
         fallbacks: Fallbacks,
         must_settle: bool = False,
     ) -> None:
-        """With `must_settle`, a record goes on until it is settled, or holds the last candidate."""
+        """With `must_settle`, a record keeps buying until it is settled, or has bought the last candidate basket."""
         self._losses, self._fallbacks = losses, fallbacks
         self._edges = _band_edges(losses.thresholds)
         self._tier_edges = _tier_edges(losses.exposure, losses.shares, options.exposure_tiers)
@@ -141,14 +142,14 @@ class WaterfallPlanner:
                 problem = replace(problem, unfinished=unfinished)
             return replace(problem, reserves_last_round=bool(losses.completion))
 
-        # Every segment learns from all records, as a price does not change what data tells.
+        # A segment (records that pay the same prices) learns from all records, as prices do not affect predictions.
         self._tiers_by_segment = [
             [(Induction(problem, weights), exposure) for exposure, weights in tiers]
             for problem in map(problem_at, losses.segments.prices)
         ]
 
     def plan_at(self, price: float, pruning: float = 1.0) -> PlanEstimate:
-        """Returns the best plan at a shadow price, with its estimates. With less `pruning`, smaller gains get rules."""
+        """Returns the best plan at a shadow price, with its estimated spend. Lower `pruning` keeps more rules."""
         losses, plans = self._losses, []
         price *= self._unit / losses.objective.scale
         for tiers in self._tiers_by_segment:
@@ -174,7 +175,7 @@ def _band_of(scores: Floats, edges: Floats) -> Ints:
 def _blending(bands: int, rarer_cases: int, smoothing: float) -> Floats:
     """Returns the [band, band] weights with which each band's records count towards another's mean.
 
-    Fewer records blend more bands, until a small table's policy is one basket for nearly everyone.
+    The fewer the records of the rarer class, the wider the blend, so a small table gets one basket for nearly everyone.
     """
     width = smoothing * _USUAL_WIDTH * (_USUAL_CASES / max(rarer_cases, 1)) ** 0.2
     weights = np.eye(bands + 1)  # the settled records' band is not blended with any other
@@ -199,7 +200,7 @@ def _tier_edges(exposure: Floats, shares: Floats, count: int) -> Floats:
 
 
 def _tiers(exposure: Floats, shares: Floats, edges: Floats) -> Iterator[tuple[float, Floats]]:
-    """Yields each tier's mean exposure, and the weight of every record in planning for it."""
+    """Yields each tier's mean exposure, and a weight for every record, including those borrowed from other tiers."""
     tier_of = np.searchsorted(edges, exposure)
     for tier in range(len(edges) + 1):
         own = tier_of == tier
