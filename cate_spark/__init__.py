@@ -5,9 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cate_spark.errors import CateError, ConfigError, DataError
-
 if TYPE_CHECKING:
+    from cate_spark.errors import CateError, ConfigError, DataError
     from cate_spark.local import LocalModel, load
     from cate_spark.ml import CateClassifier, CateModel
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
@@ -25,7 +24,8 @@ __all__ = [
 ]
 
 # Imported on first use, or every scoring worker would import scikit-learn, and `load` would import Spark.
-_LAZY_MODULES = {
+# setup.py also runs this file for its version, before the package can be imported.
+_LAZY_MODULES = dict.fromkeys(["CateError", "ConfigError", "DataError"], "cate_spark.errors") | {
     "CateClassifier": "cate_spark.ml",
     "CateModel": "cate_spark.ml",
     "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",

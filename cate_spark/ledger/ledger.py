@@ -3,7 +3,7 @@
 A run prepares everything under `_ledger/`, then creates the next numbered commit file, which names its files with their
 digests. That leaves no lock behind after a crash. The run is then published: its tables move into place, and its
 manifest (a JSON summary) last. If that is cut short, the next run finishes it. The state is the table of all orders
-after a commit. Open or carried records are undecided ones, kept for the next night. Formats 1 and 2 are older layouts.
+after a commit. Carried (`open`) records are undecided ones, kept for the next night. Formats 1 and 2 are older layouts.
 """
 
 from __future__ import annotations
@@ -72,10 +72,10 @@ class Ledger:
         self.run_number = self.head.run_number + 1 if self.head else 1
         self._name = f"{self._log.next_number:08d}-{uuid.uuid4().hex[:12]}"
         self._committed = False
-        self.work = self._log.folder / f"{self._name}.work"
-        self.trial_work = self.output / "_trial" / f"_{self._name}.work"
-        self.next_state = self._log.folder / f"{self._name}.state"
-        self.next_open = self._log.folder / f"{self._name}.open"
+        self.work = self._log.folder / f"{self._name}.work"  # its `run` folder gets the run's tables
+        self.trial_work = self.output / "_trial" / f"_{self._name}.work"  # the same, for a dry run
+        self.next_state = self._log.folder / f"{self._name}.state"  # gets the new table of orders
+        self.next_open = self._log.folder / f"{self._name}.open"  # gets the carried records
         self.open_records = StoredState.open_records(self._log.folder, self.head) if self.head else None
 
     def run_folder(self, run_id: str, trial: bool = False) -> Folder:
@@ -181,7 +181,7 @@ class Ledger:
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
     def commit(self, run: PreparedRun) -> None:
-        """Commits and publishes a run whose files are in `work/run`, `next_state` and `next_open`."""
+        """Commits and publishes a run, once its tables, its orders and its carried records have been written."""
         commit = self._build_commit(run).after_runs(self.head, [run.manifest])
         if run.manifest["rows"].get(OPEN):
             name, columns = f"{self._name}.open", list(run.open_columns)
@@ -209,7 +209,7 @@ class Ledger:
         self._log.sweep(commit, self.head)
 
     def abandon(self) -> None:
-        """Cleans up after a failure, unless it came after the commit."""
+        """Deletes a failed run's files unless it was committed. Raises DataError if another run overtook it."""
         if self._committed:
             return
         for folder in (self.next_state, self.next_open, self.work):
@@ -291,7 +291,7 @@ def _require_folder(output: Folder, run_id: str) -> Folder:
 def commit_fault(
     commits: CommitLog, commit: Commit, runs: Mapping[str, PublishedRun], check_digests: bool = True
 ) -> str | None:
-    """Returns why this commit or its state is unsound, or None. Format 1 is checked against the run's manifest."""
+    """Returns how the commit's table of orders is damaged or contradicts its run's manifest, or else None."""
     own, state = runs.get(folder_name(commit.run_id)), StoredState.of(commits.folder, commit)
     if not (own and own.manifest and own.run_date == commit.run_date):
         return state.fault(None, check_digests) if state else None
@@ -324,7 +324,7 @@ def is_unpublished(commits: CommitLog, commit: Commit) -> bool:
 
 
 def publish(commits: CommitLog, commit: Commit, check_digests: bool = True) -> str | None:
-    """Moves the run's files into place, the manifest only if all others are there. Returns what is wrong, or None."""
+    """Moves the run's tables into place, checks them, and then moves its manifest. Returns any fault, or None."""
     source, target = commits.folder / f"{commit.work}/run", _require_folder(commits.output, commit.run_id)
     source.move_to(target, [name for name in source.names() if name != MANIFEST])
     expected = {name: digest for name, digest in commit.run_files.items() if name != MANIFEST}

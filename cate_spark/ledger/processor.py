@@ -2,7 +2,7 @@
 
 To settle is to apply tonight's expiries and vendors' answers (a hit has data, a no-hit has none) and record the spend.
 A record's standing with a product says whether it has the data, awaits it, or may order it. A record's limits on
-money, products and rounds (nights of new orders) count over a review period of `review_days`.
+money, products and rounds (nights of new orders) count over a review period. A fee is a charge that products share.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ class OrderProcessor:
         return state
 
     def _reserve_retries(self, state: RecordState, last: OrderTable, fees: Ints) -> None:
-        """Deducts a retry's price rise in `state`, or forbids a retry over the limits. `fees` are already deducted."""
+        """Takes each retry's price rise off `state.money_left`, or makes it ineligible if the rise does not fit."""
         retries = last.take(state.standing[last.product, last.record] == RETRY)
         for product in np.unique(retries.product):
             failed, fee = retries.take(retries.product == product), state.quotes.fee_of[product, 0]
@@ -187,7 +187,7 @@ class OrderProcessor:
         keys: pa.Array,
         product_names: pa.Array,
     ) -> OrderTable:
-        """Returns an order for each wanted product in `lines`: new, retried or pending (attempt 0 if never issued)."""
+        """Returns a row for each product that a record wants: tonight's order, an earlier one, or else attempt 0."""
         latest = table.latest(state.standing.shape)[lines.product, lines.record]
         is_retry = take_or_zero(~table.is_answered & (table.attempt <= self.terms.retries), latest)
         price, fee = state.quotes.at(lines.product, lines.record)
@@ -218,7 +218,7 @@ class OrderProcessor:
         return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
 
     def _still_matters(self, table: OrderTable) -> Flags:
-        """Returns which orders to keep: all but closed ones from past review periods that a later answer replaced."""
+        """Returns which orders to keep. It drops answered or year-old ones of past periods that have a newer answer."""
         if (in_period := self._in_review_period(table)).all():
             return in_period
         replaced = np.arange(len(table)) < table.latest_of_product(table.is_answered)
@@ -228,7 +228,7 @@ class OrderProcessor:
         return in_period | ~(replaced & closed)
 
     def _pruned(self, table: OrderTable, delivery: Delivery) -> OrderTable:
-        """Returns the orders without those that can prevent no purchase, as they failed or went stale long ago."""
+        """Returns the orders without the year-old ones that failed, or whose data went stale over a year ago."""
         old = self.today - table.issued > _LATE_ANSWER_DAYS
         if not old.any():
             return table

@@ -3,7 +3,7 @@
 Each row has a draw: a seeded hash of its id, or else of its values. The sample is each class's rows with the lowest
 draws, so it is independent of the table's order and partitioning. A row's `problem`, if any, is why it is unreadable.
 
-A group is one KMeans cluster of records, or all records pooled, and its counts are its contingency tables. One Arrow
+A group is one KMeans cluster of records, or all records pooled, and its counts tabulate its bins by class. One Arrow
 pass turns the rows into partial counts, and a pandas UDF adds up each group's. No worker ever holds a group's rows.
 """
 
@@ -64,8 +64,9 @@ log = logging.getLogger(__name__)
 def read_history(
     source: Source, spec: Spec, extra: Sequence[str] = (), draws: bool = False, rules: Mapping[int, Rule] = {}
 ) -> History:
-    """Returns the table's `History`, read in two passes. Set `draws` if a train/test split will need each row's draw.
+    """Returns the table's class counts and a stratified sample, with an engine for later passes over every row.
 
+    `extra` names more columns to read, the `rules`' conditions are evaluated for each row, and a split needs `draws`.
     An id's rows are sampled together, so the sample shows if ids repeat. Only then does a shuffle drop duplicate rows.
     """
     log.info("Sampling %s", source.location)
@@ -287,18 +288,18 @@ class SparkEngine:
     def count_by_group(
         self, count: CountRows, columns: Collection[str], draws: bool, work: Callable[[int, Counts], Result]
     ) -> GroupResults[Result]:
-        """Returns each group's total counts over the whole table, with the result of `work` on those counts."""
+        """Returns each group's counts over the whole table, and what `work` (such as a selector) makes of them."""
         return _run_per_group(self.partial_counts(count, columns, draws), work)
 
     def run_by_group(
         self, counts: Iterable[tuple[int, Counts]], work: Callable[[int, Counts], Result]
     ) -> GroupResults[Result]:
-        """Returns what `count_by_group` does, but from partial counts that the driver has already made."""
+        """Returns each group's total counts and the result of `work`, from partial counts made on the driver."""
         table = pa.Table.from_batches(starmap(_counts_to_arrow_row, counts))
         return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
 
     def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
-        """Returns a frame of (group, serialised counts), from running `count` on these columns of each task's rows."""
+        """Returns a frame of (group, serialised counts). The callback `count` turns a task's rows into those pairs."""
         table, names = self.add_draws(self.table) if draws else self.table, self.table.names
         unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
 

@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 def certify(
     spec: Spec, regressions: ScoreRegressions, model_for: Callable[[Plan], Model], test: Sample
 ) -> PlannedModel:
-    """Returns the cheapest certified model, or raises a BudgetError if the budgets allow none."""
+    """Returns the model whose policy is the cheapest certified plan. Raises BudgetError if the budgets allow none."""
     # The test leaves out the config's eligibility `rules`, since they can only mean fewer estimated decisions.
     assert spec.incumbent
     plans, confidence = _CandidatePlans(spec, regressions), spec.incumbent.confidence
@@ -62,7 +62,7 @@ def certify(
     bounds = spec.bounds or spec.with_max_disagreement(_USUAL_LIMIT).bounds
 
     def certifiable(is_wrong: Flags, bands: Ints) -> Floats:
-        """Returns, for each bound, the least limit that the test records would pass."""
+        """Returns the upper confidence limit on the rate of each kind of disagreement that the config bounds."""
         wrong_in = (is_wrong & np.isin(bands, bound.bands) for bound in bounds)
         return np.array([upper_bound(wrong, test.weights, confidence, heaviest) for wrong in wrong_in])
 
@@ -105,7 +105,7 @@ def fewest_records(limit: float, confidence: float) -> int:
 
 
 def reachable_baskets(plan: Plan, prices: Prices) -> set[Basket]:
-    """Returns every basket that a record may have bought under the plan, with or without `required_for` products."""
+    """Returns every basket that a record may have bought under the plan, with any that its decision requires."""
     arrivals: dict[int, frozenset[int]] = {0: frozenset()}
     baskets = {arrivals[0]}
     for index, node in enumerate(plan.nodes):  # parents come before their children
@@ -131,7 +131,7 @@ class _CandidatePlans:
         self._full_bill = max(self._prices.cost(self._everything), 1)
 
     def exact(self) -> Plan | None:
-        """Returns the cheapest exact plan, or None if it is over budget. With no points table, it buys everything."""
+        """Returns the cheapest exact plan, or None if over budget. Given only past scores, it buys everything."""
         if not self._prices.allows(self._everything):
             return None
         spec = self._spec.with_max_disagreement(0.0)
@@ -161,6 +161,7 @@ class _CandidatePlans:
                 yield estimate.plan
 
     def _planner_for(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
+        """Returns a planner in which a record whose band may not be estimated buys all of `completion`."""
         losses = BasketLosses(spec, self._regressions, completion)
         # A fallback purchase, for when a product cannot be ordered, would be a path that was never certified.
         return WaterfallPlanner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
