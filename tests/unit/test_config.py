@@ -266,7 +266,7 @@ def later(load, monkeypatch):
     derived = runpy.run_path(schema.__file__)
     for name in ("SpecSettings", "validate"):
         monkeypatch.setattr(f"cate_spark.config_file.translate.{name}", derived[name])
-    for module in ("translate", "differences"):
+    for module in ("translate", "config"):
         monkeypatch.setattr(f"cate_spark.config_file.{module}.Spec", LaterSpec)
     return lambda *overrides: load(BASE, *overrides).spec()
 
