@@ -59,7 +59,7 @@ _BLOB_SCHEMA = "bucket int, label string, data binary, schema binary"
 _BATCH_BYTES = 4 << 20
 _LEAST_SHARE_USED = 0.5  # if the needed columns are a smaller share of a file's bytes, Spark reads just those
 _ALWAYS_HANDED_BYTES = 1 << 20
-_MOST_DECODING_BYTES = 144 << 20  # for a file and its decoders; more would take a worker past 500 MB
+_MOST_DECODING_BYTES = 176 << 20  # the memory for a file and its decoders, above which Spark reads it
 _FIRST_STRETCH = 1 << 20  # so that rows that Spark parses are numbered after those that workers parse
 
 
