@@ -95,7 +95,7 @@ def _policy(presenter: Presenter[Any]) -> Iterator[RenderableType]:
 
 def _cluster(cluster: ClusterDescription, presenter: Presenter[Any]) -> Iterator[RenderableType]:
     """Yields a cluster's heading, and a table of its typical values beside those of all records."""
-    mix = presenter.class_mix(cluster.classes)
+    mix = presenter.cluster_outcomes(cluster)
     yield _bold_heading(f"Cluster {cluster.cluster}", f"{percent(cluster.share)} of records; {mix}")
     rows = ((trait.column, trait.typical, trait.overall) for trait in cluster.traits[:_MOST_TRAITS])
     yield _table(["Observed column", "This cluster", "All records"], rows)

@@ -90,6 +90,26 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Pricing:
+    """What an insurer gains by a better price, which turns an error in a premium into money."""
+
+    price_elasticity: Annotated[
+        float, Range(gt=1, le=100)
+    ]  # Demand falls as price to the power of minus this.
+    # The share of the records that become policies: a number, or an unpriced column with each record's own chance.
+    conversion: Annotated[float | str, "share or column"] = 1.0
+
+    @property
+    def conversion_column(self) -> str | None:
+        return self.conversion if isinstance(self.conversion, str) else None
+
+    @property
+    def fixed_conversion(self) -> float:
+        """The part of `conversion` that all records share, which is 1 if each has its own."""
+        return 1.0 if isinstance(self.conversion, str) else self.conversion
+
+
+@dataclass(frozen=True)
 class Bands:
     """The decisions or rate tiers into which a score is cut, from the lowest score up."""
 
@@ -193,10 +213,38 @@ class Spec:
     weight: Annotated[str | None, REFITS, WARNS] = None  # The history's column of row weights.
     random_sample: Annotated[str | None, REFITS, WARNS] = None  # The column that marks rows bought at random.
     reasons: Reasons | None = None
-    # Which way the probability may move as each column rises.
+    # Which way the prediction may move as each column rises.
     monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
     backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, so no model chooses them.
-    label_kind: Annotated[Literal["classes"] | None, At("label.kind")] = None  # Reads integers as classes.
+    label_kind: Annotated[Literal["classes", "count"] | None, At("label.kind")] = (
+        None  # What its numbers are.
+    )
+    # For a count: the history's columns of how long each record was on risk, and of what its claims cost in all.
+    time_on_risk: Annotated[str | None, At("label.time_on_risk"), REFITS, DECIDES, SPENDS] = None
+    amount: Annotated[str | None, At("label.amount"), DECIDES, SPENDS] = None
+    # The most that one claim counts for.
+    amount_cap: Annotated[float | None, Range(gt=0), At("label.amount_cap"), DECIDES, SPENDS] = None
+    pricing: Annotated[Pricing | None, DECIDES, SPENDS] = None
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the label is a count of claims, whose frequency is predicted."""
+        return self.label_kind == "count"
+
+    @property
+    def claim_columns(self) -> tuple[str, ...]:
+        """The columns that, like the label, are known only afterwards: the time on risk and the amount."""
+        return tuple(filter(None, [self.time_on_risk, self.amount]))
+
+    @property
+    def has_decisions(self) -> bool:
+        """Whether a record gets a band or a class, and not only a number."""
+        return bool(self.bands) or not self.has_counts
+
+    @property
+    def has_money_losses(self) -> bool:
+        """Whether the config says what a worse prediction costs, so that a purchase can be said to pay or not."""
+        return bool(self.decision or self.pricing)
 
     @property
     def orderable(self) -> tuple[Product, ...]:
@@ -262,7 +310,9 @@ class Spec:
 
     @property
     def exposure(self) -> str | None:
-        """The name of the column that scales the cost of a wrong decision, if any. It is None with an incumbent."""
+        """The name of the column that scales each record's loss, if any: its money at stake, or its `conversion`."""
+        if self.pricing:
+            return self.pricing.conversion_column
         return self.decision.exposure if self.decision and not self.incumbent else None
 
     @property
@@ -323,7 +373,7 @@ class Spec:
     def named_columns(self) -> tuple[str, ...]:
         """Every column to which the config gives a role."""
         inputs = *self.free_columns, *self.priced_columns
-        others = *self.audit_only, self.score_column, self.weight, self.random_sample
+        others = *self.audit_only, *self.claim_columns, self.score_column, self.weight, self.random_sample
         return tuple(dict.fromkeys(filter(None, [self.id, self.label, *inputs, *others])))
 
     @property
@@ -371,12 +421,16 @@ class Spec:
     def fitting_keys(self) -> dict[str, object]:
         """Returns the values of the config keys on which fitting depends, by key. A change forces a full retrain."""
         products = [(values_marked(REFITS, Product, p), p.blank == "not_bought") for p in self.products]
-        return {"label": self.label, **values_marked(REFITS, Spec, self), "products": products}
+        return {
+            "label": (self.label, self.has_counts),
+            **values_marked(REFITS, Spec, self),
+            "products": products,
+        }
 
     def spending_terms(self) -> tuple[object, ...]:
         """Returns the settings, other than prices, whose change would explain why a new model spends more or less."""
         products = {name_keys(each.columns): values_marked(SPENDS, Product, each) for each in self.products}
-        goal = self.learnt_label, self.bounds, self.scorecard
+        goal = self.learnt_label, self.has_counts, self.bounds, self.scorecard
         return goal, set(self.observed), products, values_marked(SPENDS, Spec, self)
 
     def marker_columns(self, suffix: Literal["status", "as_of"]) -> dict[int, str]:

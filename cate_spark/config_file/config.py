@@ -219,6 +219,7 @@ def _decision_terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
         **dict.fromkeys(_FIRST_KEYS.split()),
         **{key: _comparable(value) for key, value in values_marked(DECIDES, Spec, spec).items()},
         "label": spec.learnt_label and (name_key(spec.learnt_label), set(map(level_key, spec.positive))),
+        "label.kind": spec.has_counts,
         "special_values": {name_key(name): set(own) for name, own in spec.special_values.items() if own},
         "products": {
             each.name: (_source(each), set(each.required_for), values_marked(DECIDES, Product, each))

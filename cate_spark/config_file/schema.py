@@ -86,6 +86,16 @@ def _parse_count_or_auto(value: Any, limits: Any) -> int | str:
     return int(value)
 
 
+def _share_or_column(value: Any) -> float | str:
+    """Returns a share above 0 and up to 1, or else the name of a column. A percentage is neither."""
+    text = _to_stripped_name(value)
+    if not re.fullmatch(PLAIN_NUMBER, number := text.removesuffix("%").strip().replace(",", ".")):
+        return text
+    if number != text or not 0 < float(number) <= 1:
+        raise ValueError("must be a share above 0 and up to 1, such as 0.15, or the name of a column")
+    return float(number)
+
+
 def _number_or_numbers(value: Any, limits: Range) -> float | dict[str, float]:
     """Returns a validated number, or a dict of them by name. A pydantic union would report errors for both forms."""
     number = _validator(Annotated[float, limits])
@@ -108,6 +118,7 @@ _VALIDATORS: dict[Any, Any] = {
     "money": Money,
     "cell": Annotated[Name, BeforeValidator(_boolean_as_text)],
     "label value": Annotated[Any, BeforeValidator(_to_number_or_text)],
+    "share or column": Annotated[Any, BeforeValidator(_share_or_column)],
     "sql": Annotated[str, BeforeValidator(_boolean_as_text), Field(min_length=1)],
     "encoding": Annotated[str, AfterValidator(check_encoding)],
     "date format": Annotated[str, AfterValidator(check_date_format)],

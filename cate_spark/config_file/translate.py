@@ -23,7 +23,7 @@ from cate_spark.config_file.schema import SpecSettings, build, explain, unknown_
 from cate_spark.data.cells import level_key
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
-from cate_spark.learners import CLASSIFIERS, learner_named
+from cate_spark.learners import CLASSIFIERS, SYNONYMS, learner_named
 from cate_spark.model.columns import reserved_names
 from cate_spark.model.target import target_for
 from cate_spark.selection import SELECTORS, selector_named
@@ -40,7 +40,10 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
         raise ConfigError("There is nothing to buy. Add `products`, or `costs: {column: price}`.")
     decision, reasons = settings.decision, settings.reasons
     if settings.exposure and not decision:
-        raise ConfigError("exposure needs `decision`, whose costs are then per unit of that column.")
+        raise ConfigError(
+            "exposure needs `decision`, whose costs are then per unit of that column. "
+            "If it is how long a policy was on risk, name it in `label.time_on_risk`."
+        )
     default_selector = "waterfall" if settings.incumbent else "cate"
     spec = build(
         Spec,
@@ -59,6 +62,7 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
     _check_product_count_names_and_fees(spec)
     _check_each_column_has_one_role(spec)
     _check_backups_and_price_by(spec)
+    _check_keys_of_counts(spec)
     target_for(spec).check_spec()
     _check_budget_covers_required_products(spec)
     return spec if other_columns_price is not None else spec.resolve(())
@@ -175,6 +179,7 @@ def _method(
     """Returns the selector or classifier that a key names, with its options checked against that module's `Options`."""
     options = {option: value for option, value in (settings or {}).items() if value is not None}
     name = str(options.pop("name", default)).lower()
+    name = SYNONYMS.get(name, name) if key == "classifier" else name
     if name not in names:
         raise ConfigError(
             f"{key}: must be one of {listing(names)} (it is {name!r}).{did_you_mean(name, names)}"
@@ -209,6 +214,8 @@ def _check_product_count_names_and_fees(spec: Spec) -> None:
 def _check_each_column_has_one_role(spec: Spec) -> None:
     single = {
         "the label": spec.label,
+        "the time on risk": spec.time_on_risk,
+        "the amount": spec.amount,
         "the incumbent's score": spec.score_column,
         "the weight": spec.weight,
         "the random_sample": spec.random_sample,
@@ -219,11 +226,20 @@ def _check_each_column_has_one_role(spec: Spec) -> None:
     roles += [(spec.id, "the id")] if spec.id else []
     _refuse_repeats([*roles, *((name, "observed") for name in spec.observed)])
     if spec.exposure:
-        _refuse_repeats([*roles, (spec.exposure, "the exposure")])
+        _refuse_repeats([*roles, (spec.exposure, "the conversion" if spec.pricing else "the exposure")])
     for column in spec.price_columns:
         _refuse_repeats([*roles, (column, "a price_by column")])
     if name_key(spec.id or "") in reserved_names(spec):
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
+
+
+def _check_keys_of_counts(spec: Spec) -> None:
+    keys = {f"label.{name}": getattr(spec, name) for name in ("time_on_risk", "amount", "amount_cap")}
+    for key, value in (keys | {"pricing": spec.pricing}).items():
+        if value and not spec.has_counts:
+            raise ConfigError(
+                f"{key}: is for a count of claims. Add `kind: count` under `label`, or leave it out."
+            )
 
 
 def _check_backups_and_price_by(spec: Spec) -> None:

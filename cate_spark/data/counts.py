@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from cate_spark.arrays import Codes, Floats, Ints
+from cate_spark.data.claims import SLICES_PER_CLAIM
 
 _PACK_BINS = 128  # the most codes in a pack of columns, so that two packs' table fits the processor's cache
 _BUFFER_BYTES = 48 << 20
@@ -24,9 +25,26 @@ class Counts:
 
     bins: Ints  # [column]: its number of bins
     upper: Ints  # [class, pair of bins]: a symmetric table's upper triangle; floats if records have weights
+    # If the label is a count: the time on risk, in any unit, and then the claims, both as in `upper`.
+    claims: Floats | None = field(default=None, kw_only=True)
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(self.bins, _as_int64_unless_float(self.upper) + other.upper)
+        claims = None if self.claims is None or other.claims is None else self.claims + other.claims
+        return Counts(self.bins, _as_int64_unless_float(self.upper) + other.upper, claims=claims)
+
+    def of_claims(self) -> Counts:
+        """Returns the table of claims as one of two classes: short slices of time on risk, and claims.
+
+        As the slices get shorter, a column's mutual information with these classes tends to its gain in Poisson log
+        likelihood. So the mathematics of classes serves counts too, and no record's time on risk is ignored.
+        """
+        assert self.claims is not None
+        time, claims = Counts(self.bins, self.claims).class_sizes
+        return Counts(self.bins, self.claims * [[SLICES_PER_CLAIM * max(claims, 1) / time], [1]])
+
+    @property
+    def records(self) -> float:
+        return self.class_sizes.sum()
 
     @cached_property
     def starts(self) -> Ints:
@@ -51,12 +69,15 @@ class Counts:
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
         narrowest = np.min_scalar_type(self.upper.max()) if self.upper.dtype.kind != "f" else float
-        np.savez(buffer, self.bins, self.upper.astype(narrowest))
+        np.savez(
+            buffer, self.bins, self.upper.astype(narrowest), *([] if self.claims is None else [self.claims])
+        )
         return buffer.getvalue()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Counts:
-        return cls(*np.load(io.BytesIO(data)).values())
+        bins, upper, *claims = np.load(io.BytesIO(data)).values()
+        return cls(bins, upper, claims=claims[0] if claims else None)
 
     def _cells(self, one: Ints, other: Ints) -> Ints:
         """Returns the joint counts of the bins `one` and `other`, as [class, *their broadcast shape]."""

@@ -124,7 +124,7 @@ class Encoder:
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])
             if column.is_category or self.status_columns.get(column.product) in cells:
                 values[index] = np.where(shown, values[index], np.nan)
-        exposure = read_amounts("exposure", self.spec.exposure, cells, row_errors)
+        exposure = self._read_exposure(cells, row_errors)
         batch = EncodedBatch(
             self.columns, values, held, no_hit, exposure, price_levels=self._price_levels(cells)
         )
@@ -132,6 +132,14 @@ class Encoder:
         if self.points_table:
             batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
         return replace(batch, supplied_score=self._read_incumbent_scores(cells, row_errors)), row_errors
+
+    def _read_exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
+        """Returns what scales each record's loss: its money at stake, its chance of becoming a policy, or 1."""
+        name, is_chance = self.spec.exposure, bool(self.spec.pricing)
+        exposure = read_amounts("conversion" if is_chance else "exposure", name, cells, row_errors)
+        if name and is_chance:
+            row_errors.add(exposure > 1, name, "the conversion {} is not a share from 0 to 1", cells[name])
+        return exposure
 
     def _answers(self, cells: Cells, filled: Flags, row_errors: RowErrors) -> tuple[Flags, Flags]:
         """Returns which orderables have answered, and which of those with a no-hit, as [orderable, record]."""
@@ -211,7 +219,7 @@ class EncodedBatch:
     values: Floats  # [column, record]; NaN where empty or not held
     held: Flags  # [product, record]
     no_hit: Flags  # [product, record]
-    exposure: Floats  # [record]: the amount at stake, or one without `decision.exposure`
+    exposure: Floats  # [record]: the amount at stake or the chance of converting, or else one
     points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
     supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
     column_points: Floats | None = None  # [column, record]; only for history, or with reason codes

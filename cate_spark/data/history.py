@@ -16,6 +16,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats, Ints, scramble
 from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, Spec
+from cate_spark.data.claims import ClaimCells, Claims, ClaimTotals, read_claims
 from cate_spark.data.counts import Counts
 from cate_spark.data.encoder import Cells, EncodedBatch, Encoder, RowErrors, read_amounts
 from cate_spark.data.label import Classes
@@ -88,7 +89,8 @@ class History:
         weights = read_amounts("weight", self.spec.weight, self.cells, row_errors)
         flag = self.spec.random_sample
         explored = read_flags(flag, self.cells[flag], row_errors) if flag else None
-        return EncodedRows(batch, row_errors, weights, explored)
+        claims = read_claims(self.spec, self.cells, row_errors) if self.spec.has_counts else None
+        return EncodedRows(batch, row_errors, weights, explored, claims)
 
     def encode_unlabelled(self, encoder: Encoder) -> tuple[EncodedBatch, RowErrors]:
         """Returns the sample of the rows that have no label as numbers, and their errors."""
@@ -96,9 +98,9 @@ class History:
 
     def sample(self, encoder: Encoder) -> tuple[Sample, Ints]:
         """Returns the usable rows, shuffled regardless of their order in the table, and their positions in `cells`."""
-        batch, row_errors, weights, explored = self.encode(encoder)
+        batch, row_errors, weights, explored, claims = self.encode(encoder)
         hashes = scramble(self.labels, 0)
-        for values in (*batch.values, *batch.held, batch.exposure):
+        for values in (*batch.values, *batch.held, batch.exposure, *(claims[:2] if claims else ())):
             bits = np.nan_to_num(values + 0.0, nan=np.pi).view(np.int64)
             hashes = scramble(hashes.view(np.int64) ^ bits, 0)
         rows = np.flatnonzero(~row_errors.refused & (weights > 0))
@@ -113,6 +115,10 @@ class History:
         sample = Sample.of(batch.take(rows), self.labels[rows], self.class_weights)
         ids = self.draws[rows] if self.has_ids else sample.ids
         sample = replace(sample, ids=ids, row_weights=_relative(weights[rows]))
+        if claims:
+            own = ClaimCells(*(each[rows] for each in claims))
+            totals = ClaimTotals.of(own, sample.weights, self.spec.amount_cap)
+            sample = replace(sample, claims=Claims(own.counts, own.time, totals))
         if not self.spec.learnt_label:  # who bought what can bias only a model that learns from outcomes
             return sample, rows
         logged = {name: self.cells[name].take(rows) for name in KEPT_COLUMNS if name in self.cells}
@@ -141,6 +147,7 @@ class EncodedRows(NamedTuple):
     row_errors: RowErrors
     weights: Floats
     explored: Flags | None  # which rows were chosen at random to buy everything, if the config says
+    claims: ClaimCells | None  # if the label is a count
 
 
 class Engine(Protocol):

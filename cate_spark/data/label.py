@@ -27,16 +27,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Classes:
-    """A label's classes. A binary label has 0 and 1, where 1 is any of `positive`; others keep their own values."""
+    """A label's classes. A binary label has 0 and 1, where 1 is any of `positive`; others keep their own values.
+
+    A count has two classes, of the low counts and the high ones. They serve only to stratify samples, folds and splits.
+    """
 
     names: tuple[str, ...]
     positive: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()  # words such as "None" that usually mean missing, but are outcomes here
     exact: bool = False  # whether values are compared as exact text
+    highest_low_count: int | None = None  # only for a count; it is 0 if most records have no claim
 
     @classmethod
     def fit(cls, spec: Spec, values: pa.Array, counts: Sequence[int] | None = None) -> Classes:
         """Returns the classes in `values`, which occur `counts` times (default 1). Raises a DataError if unusable."""
+        if spec.has_counts:
+            return cls._of_counts(spec, values, np.ones(len(values)) if counts is None else np.array(counts))
         exact = spec.label in spec.exact_text
         positive = tuple(level_key(value, exact) for value in spec.positive)
         found = label_spellings(values, positive, exact)
@@ -68,6 +74,7 @@ class Classes:
         if spec.label_kind is None and looks_like_counts(_sizes(levels, counts, found)):
             raise DataError(
                 f"The label {spec.label!r} looks like a count, such as a number of claims. {seen} "
+                "To predict its frequency, set `label.kind: count`, with any `label.time_on_risk`. "
                 f"To predict the chance of one or more, set `label.positive: [{_positive_counts_text(found)}]`. "
                 "If its values are classes with no order, set `label.kind: classes`."
             )
@@ -84,6 +91,22 @@ class Classes:
         names = sorted(found, key=int) if all(map(_is_whole, found)) else found.values()
         return cls(tuple(names), (), kept, exact)
 
+    @classmethod
+    def _of_counts(cls, spec: Spec, values: pa.Array, rows: Floats) -> Classes:
+        """Returns the classes of a count, which part near its median. Raises a DataError if the count never varies."""
+        numbers, _ = to_numbers(values)
+        is_count = (numbers >= 0) & (numbers % 1 == 0)
+        distinct, place = np.unique(numbers[is_count], return_inverse=True)
+        if len(distinct) < 2:
+            raise DataError(
+                f"The label {spec.label!r} needs whole numbers from 0 that are not all the same, as its kind is count. "
+                f"It holds {listing(label_spellings(values).values()) or 'nothing'}."
+            )
+        below = np.bincount(place, rows[is_count]).cumsum()
+        low = int(distinct[np.abs(below[:-1] - below[-1] / 2).argmin()])
+        names = (f"up to {low} claims", f"over {low} claims") if low else ("no claim", "a claim")
+        return cls(names, highest_low_count=low)
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -97,6 +120,11 @@ class Classes:
 
     def read(self, cells: pa.Array) -> Ints:
         """Returns the class of each cell, or UNLABELLED."""
+        if (
+            self.highest_low_count is not None
+        ):  # an impossible count has a class too, to be refused with a cause
+            numbers, unreadable = to_numbers(cells)
+            return np.where(np.isnan(numbers) & ~unreadable, UNLABELLED, numbers > self.highest_low_count)
         return to_levels(cells, self.exact).map(self._class_of_key, UNLABELLED, np.intp)
 
     def _class_of_key(self, key: str) -> int:
@@ -157,7 +185,7 @@ def advice_on_counts(keys: Collection[str]) -> str:
     if not _are_whole_from_zero(keys):
         return ""
     return (
-        " If it is a count, such as a number of claims, "
+        " If it is a count, such as a number of claims, set `label.kind: count` to predict its frequency, or "
         f"set `label.positive: [{_positive_counts_text(keys)}]` to predict the chance of one or more."
     )
 

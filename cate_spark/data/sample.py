@@ -18,6 +18,7 @@ import pyarrow as pa
 from cate_spark.arrays import Codes, Flags, Floats, Ints, distinct_columns, effective_size
 from cate_spark.config.spec import EXPLORE_SHARE, PLANNED_PRODUCTS, Spec
 from cate_spark.data.cells import to_levels, to_numbers
+from cate_spark.data.claims import SLICES_PER_CLAIM, Claims
 from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
 
 FOLDS = 5
@@ -43,6 +44,7 @@ class Sample:
     row_weights: Floats  # [record]: from the config's `weight`, or ones
     purchases: Purchases
     is_drawn: Flags  # [record]: whether its label is a random draw from a prediction on imputed products
+    claims: Claims | None = None  # if the label is a count; its `labels` then serve only to stratify
 
     @classmethod
     def of(cls, batch: EncodedBatch, labels: Ints, class_weights: Floats) -> Sample:
@@ -84,6 +86,39 @@ class Sample:
         weights = self.fitting_weights
         return weights * (effective_size(weights) / len(self))
 
+    @cached_property
+    def claim_weights(self) -> Floats:
+        """`weights`, scaled so that a claim weighs one on average. A fit to counts on these needs no `offset`."""
+        assert self.claims
+        weights, counts = self.weights, self.claims.counts
+        return weights * (counts.sum() / (weights @ counts)) if counts.any() else weights
+
+    @property
+    def outcomes(self) -> Ints | Floats:
+        """What each record's prediction is judged against: its class, or its own frequency of claims."""
+        return self.claims.frequencies if self.claims else self.labels
+
+    @property
+    def outcome_weights(self) -> Floats:
+        """How much each outcome counts in a loss, on top of `weights`: a frequency by its time, and a class once."""
+        return self.claims.relative_time if self.claims else np.ones(len(self))
+
+    @property
+    def rarer_cases(self) -> int:
+        """The effective number of claims, or of records outside the commonest class. It is what limits the evidence."""
+        if self.claims:
+            return round(self.claims.counts.sum() / self.design_effect)
+        return round(self.evidence.sum() - np.bincount(self.labels, self.evidence).max())
+
+    @property
+    def tallies(self) -> list[tuple[Ints, Floats]]:
+        """The classes and weights that the records add to a table. Counts add time to class 0, and claims to 1."""
+        if not self.claims:
+            return [(self.labels, self.evidence)]
+        weights, zeros = self.claim_weights / self.design_effect, np.zeros_like(self.labels)
+        slices = self.claims.time * self.claims.totals.frequency * SLICES_PER_CLAIM
+        return [(zeros, weights * slices), (zeros + 1, weights * self.claims.counts)]
+
     def basket_weights(self, baskets: Flags) -> Floats:
         """Returns `weights` times the inverse-probability weight of holding each basket, given as [product, record]."""
         return self.weights * self.purchases.weights(baskets, self.batch.held)
@@ -91,7 +126,7 @@ class Sample:
     @property
     def offset(self) -> Floats:
         """What to add to logits learnt on this sample to make them hold for the whole history."""
-        logs = np.log(self.class_weights)
+        logs = np.zeros(2) if self.claims else np.log(self.class_weights)
         return logs[1:] - logs[0] if self.classes == 2 else logs - logs.mean()
 
     @property
@@ -128,7 +163,15 @@ class Sample:
 
     @cached_property
     def design_effect(self) -> float:
-        """The number of records that are worth one independent record: 1, unless ids repeat or weights vary."""
+        """The number of records that are worth one independent record: 1, unless ids repeat or weights vary.
+
+        For counts it also covers overdispersion: claims that come in bunches say less than as many separate ones.
+        """
+        if claims := self.claims:
+            errors = self.claim_weights * (claims.counts - claims.time * claims.totals.frequency)
+            return max(
+                1.0, float((np.bincount(self.groups, errors) ** 2).sum() / max(claims.counts.sum(), 1))
+            )
         by_weights = len(self) / effective_size(self.fitting_weights)
         if not self.has_repeated_ids:
             return by_weights
@@ -146,6 +189,7 @@ class Sample:
             self.row_weights[records],
             self.purchases.take(records),
             self.is_drawn[records],
+            self.claims and self.claims.take(records),
         )
 
     def unweighted(self) -> Sample:

@@ -16,6 +16,32 @@ from cate_spark.storage.writers import csv_text
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
 RivalPair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
+MeasureName = Literal["decision_loss", "log_loss", "pricing_loss", "deviance"]
+
+
+@dataclass(frozen=True)
+class LossMeasure:
+    """A kind of loss by which ways of buying are compared."""
+
+    noun: str
+    mistakes: str  # what the loss is the cost of, or "" if it is not money
+    negligible_share: float  # of a rival's loss, up to which a lead over it does not matter
+
+    @property
+    def in_money(self) -> bool:
+        return bool(self.mistakes)
+
+    @property
+    def title(self) -> str:
+        return self.noun.capitalize()
+
+
+MEASURES: dict[MeasureName, LossMeasure] = {
+    "decision_loss": LossMeasure("decision loss", "wrong decisions", 0.01),
+    "log_loss": LossMeasure("log loss", "", 0.01),
+    "pricing_loss": LossMeasure("pricing loss", "wrong prices", 0),  # it is counted from buying everything
+    "deviance": LossMeasure("deviance", "", 0.001),  # nearly all of it is the chance in claims
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +59,7 @@ class Comparison:
     rival: Outcome
     spend_saved: Estimate
     loss_saved: Estimate
-    saving: Estimate  # money: the spend saved, plus the loss saved if that is a decision loss
+    saving: Estimate  # money: the spend saved, plus the loss saved if that is money too
 
 
 @dataclass(frozen=True)
@@ -46,7 +72,7 @@ class Headline:
     """
 
     verdict: Verdict
-    measure: Literal["decision_loss", "log_loss"]  # decision loss is the cost of wrong decisions, in money
+    measure: MeasureName
     policy: Outcome
     nothing: Comparison
     everything: Comparison
@@ -57,6 +83,30 @@ class Headline:
     records: int  # distinct test records, over all splits
     unclear: RivalPair | None  # the comparison that leaves the verdict inconclusive
     records_needed: int | None  # about how many test records would settle it; None if no likely number would
+
+    @property
+    def loss(self) -> LossMeasure:
+        return MEASURES[self.measure]
+
+
+@dataclass(frozen=True)
+class MethodSummary:
+    """One method's scores at the configured budgets, and along each sweep. Each target has its own class of scores."""
+
+    method: str
+    description: str
+    mean: Any  # over splits
+    deviation: Any  # between splits; zeros if there is one
+    curves: dict[Sweep, list[Any]]  # for each sweep: the means over splits, by rising budget
+    bill_share: float | None  # the share of the full bill that gives 90% of all products' loss reduction
+
+
+@dataclass(frozen=True)
+class MethodFindings:
+    """What the evaluation of any model that learns from outcomes finds: its conclusion, and each method's scores."""
+
+    headline: Headline
+    summaries: tuple[MethodSummary, ...]  # in the order in which the methods were asked for
 
 
 @dataclass(frozen=True)
@@ -72,7 +122,9 @@ class BusinessFigures:
 class BusinessCase:
     """The ways of buying side by side, with the spend per record in the historical data."""
 
-    ways: dict[str, BusinessFigures]  # "policy" and "everything"; for classes, also "fixed" and "nothing"
+    ways: dict[
+        str, BusinessFigures
+    ]  # "policy" and "everything"; with no incumbent, also "fixed" and "nothing"
     history_spend: float | None
     records_per_year: int | None
 
@@ -82,7 +134,7 @@ Findings = TypeVar("Findings")
 
 @dataclass(frozen=True, eq=False)
 class Evaluation(Generic[Findings]):
-    """All that an evaluation found. `findings` is specific to the kind of model: classifier or scorecard."""
+    """All that an evaluation found. `findings` is specific to what the model predicts."""
 
     history: str  # the location of the historical data
     splitting: str  # how the records were split, as a sentence

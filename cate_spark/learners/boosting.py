@@ -2,7 +2,8 @@
 
 It is distilled twice. Teacher models see every column, and their out-of-fold probabilities are soft labels with less
 noise. One model per fold learns those from masked records, whose products are hidden at random. The student, which is
-the production model, also learns from the fold models' mean prediction. A target is the probability to learn.
+the production model, also learns from the fold models' mean prediction. A target is the mean to learn: a
+probability, or a frequency of claims.
 """
 
 from __future__ import annotations
@@ -16,21 +17,25 @@ from functools import cache, partial
 import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from threadpoolctl import threadpool_limits
 
-from cate_spark.arrays import Floats, Ints, to_probabilities
+from cate_spark.arrays import Floats, Ints
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.normal_scores import NormalScores
 from cate_spark.data.sample import FOLDS
 from cate_spark.learners.training_data import FittedScorers, TrainingData, masked_copies, require_positive
 from cate_spark.learners.trees import MaskedRecords, TreeFeatures, TreeSettings, boost, early_stopping
+from cate_spark.model.families import Response
 from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join_forests
 
-SUPPORTS = ("monotone", "reasons")
+SUPPORTS = ("monotone", "reasons", "counts")
 
 _TEACHER_WEIGHT = 0.5  # the soft label's share of a softened label; the rest is the real label
 _FOLDS_WEIGHT = 0.6  # the fold models' share of the student's target; the rest is the softened label
 _LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
+# Claims are rare and noisy, so their trees are small, their leaves large, and a category's levels are shrunk.
+_COUNT_LEAVES, _COUNT_LEAF_RECORDS, _COUNT_L2, _LEVEL_CLAIMS = 8, 200, 20.0, 50.0
 _STUDENT_ROUNDS = 1.25  # the student's boosting rounds for each round of a fold model
 _MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
 _LINEAR_ROWS = 20_000  # enough for the linear teacher
@@ -57,8 +62,8 @@ Options = BoostingOptions
 def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
     """Returns the student's forest and each fold model's or, if `data.masked` is false, one ordinary forest."""
     sample = data.sample
-    one_hot = np.eye(sample.classes)[sample.labels]
-    whole = MaskedRecords(sample.batch.without_values(), sample.batch.held, one_hot, sample.row_weights)
+    response, batch = Response.of(sample), sample.batch.without_values()
+    whole = MaskedRecords(batch, batch.held, response.targets, response.weights, response.family)
     insides = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     outsides = [data.outside(fold) for fold in range(FOLDS)]
     trainer = _BoostingTrainer(data, options)
@@ -87,12 +92,28 @@ class _BoostingTrainer:
         self._leaves = min(options.leaves, max(6, size // 160))
         self._leaf_records = int(np.clip(size // 20, 2, _LEAF_RECORDS))
         self._l2 = float(np.clip(size / 400, 1, _L2))
+        self._teacher_l2, self._level_prior, self._largest_step = 1.0, 0.0, 0.0
+        if data.sample.claims:
+            self._leaves = min(self._leaves, _COUNT_LEAVES)
+            self._leaf_records = int(np.clip(size // 50, 2, _COUNT_LEAF_RECORDS))
+            self._l2 = self._teacher_l2 = float(np.clip(data.sample.rarer_cases / 50, 1, _COUNT_L2))
+            # Under the log link, a Newton step towards a far higher mean overshoots.
+            self._level_prior, self._largest_step = _LEVEL_CLAIMS, 1.0
         self._seeds = np.random.SeedSequence(data.seed)
 
     def unmasked(self, whole: MaskedRecords, records: Ints, rounds: int | None = None) -> Iterator[Forest]:
         """Returns a teacher's training run on these records, with no product hidden."""
         leaves, rate = min(15, self._leaves), 0.6 * self._rate
-        settings = TreeSettings(leaves, rate, self._leaf_records, l2=1.0, split_features=0.5)
+        settings = TreeSettings(
+            leaves,
+            rate,
+            self._leaf_records,
+            self._teacher_l2,
+            False,
+            0.5,
+            self._level_prior,
+            self._largest_step,
+        )
         rng = self.new_rng()
 
         def draw() -> MaskedRecords:
@@ -113,7 +134,7 @@ class _BoostingTrainer:
 
         def draw() -> MaskedRecords:
             drawn = _masked_pairs(whole, np.arange(len(whole.batch)), rng)
-            predictions = [to_probabilities(drawn.logits(forest)) for forest in folds]
+            predictions = [drawn.family.means(drawn.logits(forest)) for forest in folds]
             return drawn.towards(np.mean(predictions, axis=0), _FOLDS_WEIGHT)
 
         rounds = min(self._rounds, round(_STUDENT_ROUNDS * _round_count(folds[0])) + 10)
@@ -126,32 +147,50 @@ class _BoostingTrainer:
     def _masked_tree_settings(self, records: int) -> TreeSettings:
         copies = 2 * _pair_count(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
-        return TreeSettings(self._leaves, self._rate, leaf_rows, l2, few_products=True)
+        return TreeSettings(
+            self._leaves, self._rate, leaf_rows, l2, True, 1.0, self._level_prior * copies, self._largest_step
+        )
 
 
 def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
-    """Returns [record, class] probabilities: each fold's trees, blended with a linear model for smooth trends."""
+    """Returns [record, target] means: each fold's trees, blended with a linear model for smooth trends."""
     by_trees = np.empty((len(whole.batch), len(whole.prior)))
     for fold, forest in enumerate(forests):
         inside = np.flatnonzero(data.sample.folds == fold)
         by_trees[inside] = whole.take(inside).logits(forest)
     with quiet_and_repeatable():
-        return to_probabilities(_blend(whole, [by_trees, _linear_logits(data, len(whole.prior))]))
+        return whole.family.means(_blend(whole, [by_trees, _linear_logits(data, whole)]))
 
 
-def _linear_logits(data: TrainingData, outputs: int) -> Floats:
-    """Returns the out-of-fold [record, output] logits of a logistic regression on rank-scaled columns."""
+def _linear_logits(data: TrainingData, whole: MaskedRecords) -> Floats:
+    """Returns the out-of-fold [record, output] outputs of a logistic or Poisson regression on rank-scaled columns."""
     sample = data.sample
     scores, batch = NormalScores(sample.batch), sample.batch.without_values()
-    logits = np.zeros((len(sample), outputs))
+    logits = np.zeros((len(sample), outputs := len(whole.prior)))
     for fold in range(min(FOLDS, len(sample))):
-        inside, outside = np.flatnonzero(sample.folds == fold), data.outside(fold)[:_LINEAR_ROWS]
+        inside, outside = np.flatnonzero(sample.folds == fold), data.outside(fold)
+        if sample.claims:
+            logits[inside, 0] = _poisson_outputs(
+                scores, whole.take(outside[:_MOST_RECORDS]), batch.take(inside)
+            )
+            continue
+        outside = outside[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
             model = LogisticRegression(C=0.3, max_iter=50).fit(
                 scores.of(batch.take(outside)), sample.labels[outside], sample.fitting_weights[outside]
             )
             logits[inside] = model.decision_function(scores.of(batch.take(inside))).reshape(-1, outputs)
     return logits
+
+
+def _poisson_outputs(scores: NormalScores, known: MaskedRecords, others: EncodedBatch) -> Floats:
+    """Returns the log of each other record's relative frequency, by a ridge regression on the `known` records."""
+    targets, points = known.targets[:, 0], scores.of(known.batch)
+    if not (points.shape[1] and (claims := known.weights @ targets)):
+        return np.zeros(len(others))
+    model = PoissonRegressor(alpha=_COUNT_L2 / claims, max_iter=50)
+    model.fit(points, targets * (known.weights.sum() / claims), known.weights)
+    return scores.of(others) @ model.coef_ + model.intercept_
 
 
 def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:

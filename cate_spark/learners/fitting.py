@@ -13,12 +13,13 @@ from itertools import product
 import numpy as np
 from scipy.optimize import minimize
 
-from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_size, to_probabilities
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, effective_size
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.learners import learner_named
 from cate_spark.learners.training_data import FittedScorers, TrainingData
+from cate_spark.model.families import Family, Response
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import BasketCalibration, Classifier
 
@@ -97,21 +98,22 @@ def _corrections(out_of_fold: OutOfFoldPredictions, basket: Flags) -> list[Float
     weights = sample.basket_weights(holding) * sample.batch.held[basket].all(axis=0)
     holders, weights = _thinned(weights)
     logits = out_of_fold.take(holders).logits(holding[:, holders])
-    targets = np.eye(sample.classes)[sample.labels[holders]]
+    response = Response.of(sample)
+    family, targets, time = response.family, response.targets[holders], response.time[holders]
     parts = (out_of_fold.folds[holders] != fold for fold in range(-1, len(out_of_fold.fold_classifiers)))
-    return [_fit_correction(logits[part], targets[part], weights[part]) for part in parts]
+    return [_fit_correction(family, logits[part], targets[part], weights[part], time[part]) for part in parts]
 
 
-def _fit_correction(logits: Floats, targets: Floats, weights: Floats) -> Floats:
-    """Returns the change of slope, and then the intercepts, that minimise the ridge-penalised log loss."""
+def _fit_correction(family: Family, logits: Floats, targets: Floats, weights: Floats, time: Floats) -> Floats:
+    """Returns the change of slope, and then the intercepts, that minimise the ridge-penalised loss."""
     if not len(weights):
         return np.zeros(1 + logits.shape[1])
-    weights = weights * (effective_size(weights) / weights.sum())
+    weights = weights * (effective_size(weights) / weights.sum()) * time
 
     def loss(change: Floats) -> tuple[float, Floats]:
-        probabilities = to_probabilities((1 + change[0]) * logits + change[1:])
-        errors = ((probabilities - targets) * weights[:, None])[:, -logits.shape[1] :]
-        value = -(weights * np.log((probabilities * targets).sum(axis=1).clip(1e-300))).sum()
+        outputs = (1 + change[0]) * logits + change[1:]
+        errors = family.derivatives(outputs, targets)[0] * weights[:, None]
+        value = (weights * family.losses(outputs, targets).sum(axis=1)).sum()
         gradient = np.append((errors * logits).sum(), errors.sum(axis=0))
         return value + _RIDGE / 2 * (change**2).sum(), gradient + _RIDGE * change
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from cate_spark.arrays import Flags, Floats, Ints, sigmoid, to_probabilities
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.data.column import FREE, NOT_BOUGHT, Column
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import CateError
-from cate_spark.learners.training_data import prior_logits
+from cate_spark.model.families import MULTINOMIAL, Family
 from cate_spark.model.trees.forest import LEAF, Forest, join_forests
 
 Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # a stage's logits so far -> gradient, Hessian
@@ -60,44 +60,44 @@ class TreeSettings:
     l2: float
     few_products: bool = False  # whether each tree may use only a few random products
     split_features: float = 1.0  # the share of the features that each split may use
+    level_prior: float = 0.0  # how much Hessian a category's level needs before its own mean is half believed
+    largest_step: float = 0.0  # the most that a leaf may add, before the learning rate; zero for no limit
 
 
 @dataclass(frozen=True, eq=False)
 class MaskedRecords:
-    """Training records with some products hidden, and the loss to minimise on them: log loss, unless overridden."""
+    """Training records with some products hidden, and the loss to minimise: their family's, unless overridden."""
 
     batch: EncodedBatch
     shown: Flags  # [product, record]
-    targets: Floats  # [record, class]: the probabilities to learn
+    targets: Floats  # [record, target]: the probabilities or the frequency to learn
     weights: Floats  # [record]
+    family: Family = MULTINOMIAL
 
     @property
     def prior(self) -> Floats:
         """The constant logits that fit the targets best."""
-        return prior_logits(np.average(self.targets, axis=0, weights=self.weights).clip(1e-6))
+        return self.family.link(np.average(self.targets, axis=0, weights=self.weights))
 
     def take(self, records: Ints) -> MaskedRecords:
-        return type(self)(
-            self.batch.take(records), self.shown[:, records], self.targets[records], self.weights[records]
-        )
+        batch, shown = self.batch.take(records), self.shown[:, records]
+        return type(self)(batch, shown, self.targets[records], self.weights[records], self.family)
 
-    def towards(self, probabilities: Floats, weight: float) -> MaskedRecords:
-        """Returns these records with their targets moved by `weight` towards the [record, class] probabilities."""
-        return replace(self, targets=weight * probabilities + (1 - weight) * self.targets)
+    def towards(self, means: Floats, weight: float) -> MaskedRecords:
+        """Returns these records with their targets moved by `weight` towards these [record, target] means."""
+        return replace(self, targets=weight * means + (1 - weight) * self.targets)
 
     def logits(self, forest: Forest) -> Floats:
         """Returns the forest's [record, output] logits, from the products that each record shows."""
         return forest.logits(self.batch, self.shown)
 
     def loss(self, logits: Floats) -> float:
-        """Returns the weighted sum of the log losses, in nats."""
-        return -float(self._times_weights(self.targets * np.log(to_probabilities(logits).clip(1e-12))).sum())
+        """Returns the weighted sum of the losses, in nats."""
+        return float(self._times_weights(self.family.losses(logits, self.targets)).sum())
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """Returns each record's gradient and Hessian of the loss, at `logits + added`."""
-        outputs = logits.shape[1]
-        predicted = sigmoid(logits + added) if outputs == 1 else to_probabilities(logits + added)
-        first, second = predicted - self.targets[:, -outputs:], predicted * (1 - predicted)
+        first, second = self.family.derivatives(logits + added, self.targets)
         return self._times_weights(first).squeeze(), self._times_weights(second).squeeze()
 
     def _times_weights(self, values: Floats) -> Floats:
@@ -193,8 +193,11 @@ class TreeFeatures:
                 "min_data_in_leaf": settings.leaf_rows,
                 "lambda_l2": settings.l2,
                 "feature_fraction_bynode": settings.split_features,
+                "max_delta_step": settings.largest_step,
                 "seed": int(rng.integers(2**31)),
             }
+            if settings.level_prior:
+                parameters |= {"cat_smooth": settings.level_prior, "cat_l2": settings.level_prior}
             booster = _lightgbm().Booster(_SETTINGS | parameters | self._constraints, dataset)
             for _ in range(rounds):
                 if settings.few_products:

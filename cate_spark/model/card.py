@@ -12,6 +12,7 @@ from typing import Any
 
 from cate_spark.arrays import Ints
 from cate_spark.data.counts import Counts
+from cate_spark.model.experience import Experience
 from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
 
@@ -49,6 +50,7 @@ class ModelCard:
     audits: tuple[Audit, ...] = ()
     reference: Reference | None = None
     past_purchases: PastPurchases | None = None
+    experience: Experience | None = None  # actual against expected claims, if the label is a count
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,7 @@ class ClusterProfile:
 
     by_class: tuple[int, ...]
     traits: tuple[Trait, ...]  # the most distinctive first
+    frequency: float | None = None  # of claims, if the label is a count
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,13 @@ class Quality:
     spend: float  # per record, in millionths
     auc: float | None = None  # with several classes, the mean of each against the rest
     log_loss: float | None = None
-    decision_loss: float | None = None  # per record, in currency units
-    loss_error: float | None = None  # the standard error of the decision loss, or else of the log loss
+    decision_loss: float | None = None  # per record, in currency units; for counts, the pricing loss
+    # The standard error of the decision loss, or else of the log loss. For counts, that of the gain over buying nothing.
+    loss_error: float | None = None
     ks: float | None = None  # with two classes
+    deviance: float | None = None  # this and the rest are for counts
+    gini: float | None = None
+    gini_error: float | None = None
 
 
 @dataclass(frozen=True)

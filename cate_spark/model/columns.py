@@ -33,6 +33,7 @@ RESERVED_NAMES = frozenset(
     products_used source_file column cause event amount run_id run_date model_version""".split()  # noqa: SIM905
 )
 DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # reserved if cut-offs are set
+COUNT_COLUMNS = frozenset({"expected_frequency", "pure_premium"})  # reserved if the label is a count
 PRODUCTS_HIT = "products_hit"
 
 
@@ -68,7 +69,8 @@ def incoming_request(
 def reserved_names(spec: Spec) -> frozenset[str]:
     """Returns the names of the output columns under this config, which the id column may not have."""
     with_reasons = (*spec.reasons.columns, PRODUCTS_HIT) if spec.reasons else ()
-    return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons)
+    with_counts = COUNT_COLUMNS if spec.has_counts else ()
+    return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons, with_counts)
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:

@@ -13,6 +13,7 @@ from functools import cached_property
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.config.operations import Controls
 from cate_spark.config.spec import Spec
+from cate_spark.data.claims import ClaimTotals
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
@@ -40,6 +41,7 @@ class Model:
     no_hit_rates: Floats  # [product], in training; zero where there were too few no-hits to learn from
     controls: Controls = field(default_factory=Controls)
     certificate_failed: bool = False  # the bound was broken, so estimated scores may no longer decide
+    claims: ClaimTotals | None = None  # the history's averages, if the label is a count
 
     @property
     def spec(self) -> Spec:

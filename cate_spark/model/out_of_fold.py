@@ -25,7 +25,7 @@ class OutOfFoldPredictions:
     classifier: Classifier  # fitted to the whole sample, and used in production
     fold_classifiers: tuple[Classifier, ...]  # each fitted without its own fold of the sample
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # the cache, which is stored with the model
-    filled_in_outcomes: Floats | None = None  # overrides `planning_outcomes` if paid data was imputed
+    filled_in_outcomes: Floats | None = None  # overrides `planning_outcomes` for counts or imputed data
 
     def logits(self, held: Flags) -> Floats:
         """Returns logits, a row per record, from the products that `held[product, record]` marks and the record has."""

@@ -73,7 +73,7 @@ class Explainable(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class LinearScorer:
-    """A logistic regression, which is an explainable scorer."""
+    """A logistic or Poisson regression, which is an explainable scorer."""
 
     design: DesignMatrix
     weights: Floats  # [feature, output]
@@ -96,6 +96,33 @@ class LinearScorer:
         by_column = np.zeros((self.design.width, len(batch.columns)))
         by_column[np.arange(len(columns)), columns] = self.weights[: len(columns), 0]
         return self.design.points(batch, held) @ by_column
+
+
+@dataclass(frozen=True, eq=False)
+class PairedScorer:
+    """Two regressions: an ordinary one for records that hold every product, and a masked one for all others."""
+
+    complete: LinearScorer
+    partial: LinearScorer
+
+    def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
+        return np.where(
+            self._is_complete(held), self.complete.logits(batch, held), self.partial.logits(batch, held)
+        )
+
+    def summarise(self, batch: EncodedBatch, weights: Floats) -> Floats:
+        """Returns each regression's summary of these reference applicants, as [regression, column]."""
+        return np.array([each.summarise(batch, weights) for each in (self.complete, self.partial)])
+
+    def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
+        """Returns each column's effect as [record, column], in the regression that scores the record."""
+        complete = self.complete.contributions(batch, held, reference[0])
+        return np.where(
+            self._is_complete(held), complete, self.partial.contributions(batch, held, reference[1])
+        )
+
+    def _is_complete(self, held: Flags) -> Flags:
+        return held[self.partial.design.flagged].all(axis=0)[:, None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""The base class of targets, and functions that find a config's target: class labels, or a scorecard's result.
+"""The base class of targets, and functions that find a config's target: classes, counts, or a scorecard's result.
 
 A target is what a model predicts. Its package has four modules, each with one class, whose base says what it must do:
 
@@ -28,14 +28,17 @@ import pyarrow as pa
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
+from cate_spark.data.sample import Sample
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.objectives import Objective
+from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import RecordState
-from cate_spark.policy.routing import Route
+from cate_spark.policy.routing import Route, wanted_places
 
 # A config's target is the first of these that applies to it.
 TARGETS = {
+    "counts": "cate_spark.targets.counts",
     "scorecard": "cate_spark.targets.scorecard",
     "classes": "cate_spark.targets.classes",
 }
@@ -104,6 +107,10 @@ class Target(ABC):
     def objective(self) -> Objective:
         """The objective that is used to optimise the purchase policy and to turn a record's outputs into a decision."""
 
+    def planning_objective(self, sample: Sample) -> Objective:
+        """Returns the objective with its losses in their true unit, which may depend on the training sample."""
+        return self.objective
+
     @abstractmethod
     def scores(self, outputs: Floats) -> Floats:
         """Returns each record's score on the scale that the config's cut-offs use."""
@@ -144,6 +151,29 @@ class Target(ABC):
         Returns the indices of those with a full scorecard score, and each wrong decision that the policy would make.
         """
         return np.empty(0, np.intp), np.empty(0, np.intp)
+
+
+class LearntTarget(Target):
+    """A target that is learnt from outcomes, and so gives each record a prediction from whatever data it holds."""
+
+    unfamiliar_no_hit_notice = (
+        "They are scored as not bought. Train on history with no-hits to learn what they mean."
+    )
+
+    def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
+        """Returns a cache of the model's outputs. No-hits that were too rare to learn from are scored as not bought."""
+        return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
+
+    def conclude(
+        self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
+    ) -> Conclusion:
+        """Returns each record's outputs, given all the data that it has, and the products still to be bought for it."""
+        if model.plan_classifier:  # a second classifier, for records that hold exactly what was planned
+            as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
+            as_planned &= ~taken.passed_over.any(axis=0)
+            outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)
+        final = outputs.of(np.arange(len(batch)), state.held)
+        return Conclusion(final, np.zeros(len(batch), np.int8), wanted_places(model.policy.flat, taken))
 
 
 @cache

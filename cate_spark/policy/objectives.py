@@ -26,10 +26,17 @@ class Objective(ABC):
     unit: str  # the unit of the losses, which are counted for each unit of exposure
     scale: float  # the size of a typical loss; dividing by it makes a policy independent of the currency
     routing_name = "probability"  # what reports call the routing score
+    has_cutoffs = (
+        True  # whether data matters most near some scores, so that a policy can route by score alone
+    )
 
     def routing_scores(self, outputs: Floats) -> Floats:
         """Returns each record's score for the policy's tree to split on, or NaN where no purchase can matter."""
         return outputs[:, 0]
+
+    def shown_scores(self, scores: Floats) -> Floats:
+        """Returns routing scores as reports show them, which by default is log odds as probabilities."""
+        return sigmoid(scores) if self.routing_name == "probability" else scores
 
     @abstractmethod
     def thresholds(self, mean_outcome: float) -> Floats:

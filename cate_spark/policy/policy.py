@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
+from cate_spark.policy.segments import Segments
 
 Basket = tuple[int, ...]  # products, the most useful first
 
@@ -74,14 +75,16 @@ class Plan:
 class Node:
     """A split. A record takes branch i when i of the `edges` lie below the value that `router` names.
 
+    With the router "segment", a record takes the branch whose number is that of its leaf in `segments`.
     The score uses only the free columns and the baskets on the path here, even if the record has bought more.
     """
 
     branches: tuple[Branch, ...]
-    router: Literal["everyone", "score", "exposure", "price"] = "everyone"
+    router: Literal["everyone", "score", "exposure", "price", "segment"] = "everyone"
     edges: tuple[float, ...] = ()
     product: int | None = None  # with the router "price", the product whose price is compared
     expected_prices: tuple[int, ...] = ()  # [product], for records reaching this node, if prices vary
+    segments: Segments | None = None
 
 
 @dataclass(frozen=True)

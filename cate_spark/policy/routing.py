@@ -1,10 +1,11 @@
 """The routing of records through a purchase policy's tree, and the list of the products that each then wants to buy.
 
-A product is data that can be bought, and a basket is a set of products. At each node, a record's score, exposure
-(amount at stake) or price selects a branch. The branch ranks some choices, each a basket to buy, and the record takes
-the best one allowed. It moves on if it already holds (has received) that basket, and otherwise halts. Its standing with
-a product is open to order, pending, blocked or held. A product's place is its position in the list of what the record
-wants. An explored record was chosen at random to buy everything. Training and all scoring share this one traversal.
+A product is data that can be bought, and a basket is a set of products. At each node, a record's score, segment,
+exposure (amount at stake) or price selects a branch. The branch ranks some choices, each a basket to buy, and the
+record takes the best one allowed. It moves on if it already holds (has received) that basket, and otherwise halts. Its
+standing with a product is open to order, pending, blocked or held. A product's place is its position in the list of
+what the record wants. An explored record was chosen at random to buy everything. Training and all scoring share this
+one traversal.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, run_starts
+from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.prices import NO_FEE, Prices, Quotes
 from cate_spark.policy.objectives import Objective
 from cate_spark.policy.policy import END, STOP, FlatPolicy
@@ -61,7 +63,7 @@ def route(
     policy: FlatPolicy,
     quotes: Quotes,
     cluster: Ints,
-    exposure: Floats,
+    batch: EncodedBatch,
     scores: Predict,
     state: RecordState | None,
 ) -> Route:
@@ -71,15 +73,17 @@ def route(
     records = np.arange(len(cluster))
     nodes = policy.roots[cluster if len(policy.roots) > 1 else np.zeros_like(cluster)]
     while len(records):
-        position = exposure[records]
+        position = batch.exposure[records]
         for number, node in enumerate(policy.nodes):
             if node.product is not None and (here := nodes == number).any():
                 position[here] = quotes.at(node.product, records[here])[0]
-        if (by_score := np.array([node.router == "score" for node in policy.nodes])[nodes]).any():
+        if (
+            by_score := np.array([node.router in ("score", "segment") for node in policy.nodes])[nodes]
+        ).any():
             position[by_score] = scores(records[by_score], path.take(records[by_score], axis=1))
         if (settled := np.isnan(position)).any():
             records, nodes, position = records[~settled], nodes[~settled], position[~settled]
-        branches = _branches(policy, nodes, position)
+        branches = _branches(policy, nodes, position, batch, records)
         taken.visits.append((records, branches))
 
         choices = policy.choices[0, branches]
@@ -149,13 +153,16 @@ def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     return lines
 
 
-def _branches(policy: FlatPolicy, nodes: Ints, position: Floats) -> Ints:
+def _branches(policy: FlatPolicy, nodes: Ints, position: Floats, batch: EncodedBatch, records: Ints) -> Ints:
     """Returns the branch that each record takes at its node, given the score, exposure or price in `position`."""
     branches = policy.first_branch[nodes]
     for node in np.flatnonzero(np.bincount(nodes)):
         if edges := policy.nodes[node].edges:
             here = nodes == node
             branches[here] += np.searchsorted(edges, position[here])
+        elif segments := policy.nodes[node].segments:
+            own = np.flatnonzero(nodes == node)
+            branches[own] += segments.leaf_of(batch.codes, records.take(own), position.take(own))
     return branches
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from cate_spark.config import operations, scorecard, spec
+from cate_spark.data.claims import ClaimTotals
 from cate_spark.data.column import EMPTY, FREE, Column
 from cate_spark.data.counts import Counts
 from cate_spark.data.design_matrix import DesignMatrix
@@ -26,10 +27,12 @@ from cate_spark.data.label import Classes
 from cate_spark.data.sample import FEWEST_NO_HITS
 from cate_spark.model import card, scorers
 from cate_spark.model.clustering import Clustering
+from cate_spark.model.experience import Experience, ExperienceRow
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_classes
 from cate_spark.model.trees.forest import Forest
 from cate_spark.policy import policy
+from cate_spark.policy.segments import Segments
 from cate_spark.storage.formats import FORMAT, migrate
 
 Fields = dict[str, Any]
@@ -42,6 +45,7 @@ _TYPES: dict[str, Any] = {
     "price_by": spec.PriceBy,
     "budget": spec.Budget,
     "decision": spec.Decision,
+    "pricing": spec.Pricing,
     "bands": spec.Bands,
     "incumbent": spec.Incumbent,
     "scorecard": scorecard.Scorecard,
@@ -55,17 +59,20 @@ _TYPES: dict[str, Any] = {
     "encoder": Encoder,
     "column": Column,
     "classes": Classes,
+    "claim_totals": ClaimTotals,
     "design": DesignMatrix,
     "clustering": Clustering,
     "policy": policy.Policy,
     "plan": policy.Plan,
     "node": policy.Node,
+    "segments": Segments,
     "branch": policy.Branch,
     "choice": policy.Choice,
     "pick": policy.Pick,
     "classifier": scorers.Classifier,
     "basket_calibration": scorers.BasketCalibration,
     "linear": scorers.LinearScorer,
+    "paired": scorers.PairedScorer,
     "kernel": scorers.KernelScorer,
     "forest": Forest,
     "card": card.ModelCard,
@@ -84,6 +91,8 @@ _TYPES: dict[str, Any] = {
     "audit_group": card.AuditGroup,
     "treatment": card.Treatment,
     "estimate": card.Estimate,
+    "experience": Experience,
+    "experience_row": ExperienceRow,
     "groundwork": card.ReplanCache,
     "counts": Counts,
 }

@@ -32,10 +32,10 @@ def table(case: BusinessCase, headline: Headline | None = None) -> list[list[str
         columns["Bad rate of approved"] = [percent(way.bad_rate) for way in ways]
     if yearly:
         columns["Data a year"] = [_whole(spend * yearly) for spend in spends]
-    if yearly and headline and headline.measure == "decision_loss":
+    if yearly and headline and headline.loss.in_money:
         outcomes = (headline.policy if n == "policy" else getattr(headline, n).rival for n in case.ways)
         losses = [outcome.loss.value for outcome in outcomes]
-        columns["Decision loss a year"] = [_whole(loss * yearly) for loss in losses]
+        columns[f"{headline.loss.title} a year"] = [_whole(loss * yearly) for loss in losses]
         columns["Together"] = [
             _whole((way.spend + loss) * yearly) for way, loss in zip(ways, losses, strict=True)
         ]
@@ -55,14 +55,14 @@ def sentences(case: BusinessCase, headline: Headline | None = None) -> Iterator[
         f"At {yearly:,} records a year, the policy's data costs {_whole(spend)}, against {_whole(everything)} to "
         f"buy everything{past}."
     )
-    if headline and headline.measure == "decision_loss":
+    if headline and headline.loss.in_money:
         saving = headline.everything.saving
         sign = -1 if saving.value < 0 else 1
         low, high = (_whole(end * yearly) for end in sorted([sign * saving.low, sign * saving.high]))
         does = "saves {} a year against" if sign > 0 else "costs {} a year more than"
         yield (
-            f"Counting wrong decisions too, it {does.format(_whole(abs(saving.value) * yearly))} buying everything "
-            f"(95% interval {low} to {high})."
+            f"Counting {headline.loss.mistakes} too, it {does.format(_whole(abs(saving.value) * yearly))} buying "
+            f"everything (95% interval {low} to {high})."
         )
 
 

@@ -16,7 +16,7 @@ _PIXELS_PER_TICK = 60
 class Series:
     name: str
     points: Sequence[Point]
-    style: str  # CSS classes: a colour, and `guide` for a dashed line with no dots
+    style: str  # CSS classes: a colour, and `smooth` for no dots, or `guide` for a dashed line with none
     intervals: Sequence[tuple[float, float, float]] = ()  # error bars, each as (x, low y, high y)
 
 
@@ -45,28 +45,28 @@ def line_chart(
     size: tuple[int, int] = (440, 290),
     style: str = "f",
     least_span: float = 0.02,
+    x_ticks: Sequence[int] = (),
 ) -> Chart:
     """Returns a chart of the series' finite points. `style` is the ticks' format: `f` or `%`.
 
-    The y axis spans at least `least_span` times the values' midpoint, so that noise does not look like a trend.
+    The y axis spans at least `least_span` times the values' midpoint, so that noise does not look like a trend. Give
+    `x_ticks` if the x values number some bands, so that each has a tick.
     """
     finite = list(map(_finite_only, series))
     x_values = [x for each in finite for x, _ in each.points] or [0]
     x_axis = _axis(x_title, x_values, _LEFT, size[0] - _RIGHT, style)
+    if x_ticks:
+        x_axis = _axis_of_periods(x_title, {tick: str(tick) for tick in x_ticks}, size[0] - _RIGHT, step=1)
     return _chart_in_pixels(finite, x_axis, y_title, size, style, least_span)
 
 
 def trend_chart(series: Iterable[Series], periods: Mapping[int, str], y_title: str, style: str) -> Chart:
     """Returns a chart over months, whose x values are consecutive whole numbers. `periods` names each of them."""
-    size, first = (330, 220), min(periods)
+    size = 330, 220
     end = size[0] - _RIGHT
-
-    def to_pixel(value: float) -> float:
-        return round(_LEFT + (end - _LEFT) * (value - first + 0.5) / len(periods), 1)
-
-    step = math.ceil(len(periods) * _PIXELS_PER_TICK / (end - _LEFT))
-    ticks = {to_pixel(n): name for n, name in periods.items() if (n - first) % step == 0}
-    x_axis = Axis("Month", ticks, to_pixel, _LEFT, end)
+    x_axis = _axis_of_periods(
+        "Month", periods, end, math.ceil(len(periods) * _PIXELS_PER_TICK / (end - _LEFT))
+    )
     return _chart_in_pixels(list(map(_finite_only, series)), x_axis, y_title, size, style, least_span=0.1)
 
 
@@ -76,6 +76,17 @@ def calibration_chart(curves: Iterable[Series]) -> Chart:
     most = max((max(point) for curve in curves for point in curve.points), default=1)
     perfect = Series("Perfect", [(0, 0), (most, most)], "guide")
     return line_chart([perfect, *curves], "Predicted", "Observed", style="%")
+
+
+def _axis_of_periods(title: str, periods: Mapping[int, str], end: int, step: int) -> Axis:
+    """Returns an axis with a slot for each of some consecutive whole numbers, and a tick at every `step` of them."""
+    first = min(periods)
+
+    def to_pixel(value: float) -> float:
+        return round(_LEFT + (end - _LEFT) * (value - first + 0.5) / len(periods), 1)
+
+    ticks = {to_pixel(n): name for n, name in periods.items() if (n - first) % step == 0}
+    return Axis(title, ticks, to_pixel, _LEFT, end)
 
 
 def _finite_only(series: Series) -> Series:

@@ -14,6 +14,7 @@ from typing import Any
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Product, Spec
 from cate_spark.model.card import Agreement, Audit, Certificate, GroupAgreement, ModelCard, Quality
+from cate_spark.model.experience import Experience
 from cate_spark.model.model import Model
 from cate_spark.policy.policy import Plan
 from cate_spark.report.formats import money
@@ -44,7 +45,9 @@ class ModelDescription:
     products: tuple[ProductDescription, ...]
     clusters: tuple[ClusterDescription, ...]
     plans: tuple[PlanDescription, ...]
-    gain_unit: str  # "bits", "money" (per unit of exposure, where there is one), or "disagreement"
+    gain_unit: (
+        str  # "bits", "deviance", "money" (per unit of exposure, where there is one), or "disagreement"
+    )
     notes: tuple[str, ...]
     bands: dict[str, Any] | None
     incumbent: IncumbentDescription | None
@@ -59,6 +62,8 @@ class ModelDescription:
     rules: dict[str, dict[str, Any]]  # by product: for whom it may or must be bought, and when it goes stale
     nightly_cap: float | None
     orders: dict[str, Any]  # the config's settings for orders to vendors
+    claims: ClaimsDescription | None  # if the label is a count
+    pricing: dict[str, Any] | None
 
     @property
     def bought(self) -> list[ProductDescription]:
@@ -70,6 +75,21 @@ class ModelDescription:
         """The `ensemble` selector's plans, one per search. Plans chosen on all clusters together share one search."""
         by_group = {None if plan.pooled else plan.cluster: plan for plan in self.plans}
         return [plan for plan in by_group.values() if "base_selectors" in plan.findings]
+
+
+@dataclass(frozen=True)
+class ClaimsDescription:
+    """The columns and the averages of a history of claim counts, and the model's out-of-fold experience on it."""
+
+    time_on_risk: str | None
+    amount: str | None
+    amount_cap: float | None
+    frequency: float
+    mean_time: float
+    term: float  # the time on risk for which `pricing` values one policy
+    mean_amount: float | None  # of one claim, after the cap
+    share_over_cap: float  # of the claims' whole cost
+    experience: Experience | None
 
 
 @dataclass(frozen=True)
@@ -91,6 +111,7 @@ class QualityDescription:
     loss_error: float | None  # the standard error of the decision loss, or else of the log loss
     gini: float | None
     ks: float | None
+    deviance: float | None  # Poisson, per record, if the label is a count
 
 
 @dataclass(frozen=True)
@@ -125,6 +146,7 @@ class ClusterDescription:
     share: float
     classes: dict[str, int]
     traits: tuple[TraitDescription, ...]  # the most distinctive first
+    frequency: float | None  # of claims, if the label is a count
 
 
 @dataclass(frozen=True)
@@ -247,7 +269,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
     """Returns the description of a model, from the model and the figures on its card."""
     spec, rows, classes = model.spec, card.rows, model.classes.names
     past, controls = card.past_purchases, model.controls
-    decisions = spec.bands.labels if spec.bands else classes
+    decisions = spec.bands.labels if spec.bands else classes if spec.has_decisions else ()
     return ModelDescription(
         version=card.version,
         created=card.created,
@@ -276,7 +298,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         incumbent=_describe_incumbent(model, card.certificate),
         exploring=_describe_exploring(model, card),
         decisions=decisions,
-        approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(classes) == 2),
+        approvals=tuple(decisions[each] for each in spec.approvals if spec.bands or len(decisions) == 2),
         inputs=tuple(_describe_inputs(model, card)),
         reasons=_describe_reasons(model, card, decisions),
         audits=card.audits,
@@ -288,6 +310,8 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         },
         nightly_cap=None if controls.nightly_cap is None else controls.nightly_cap / UNIT,
         orders=asdict(controls.orders),
+        claims=_describe_claims(model, card),
+        pricing=asdict(spec.pricing) if spec.pricing else None,
     )
 
 
@@ -336,10 +360,17 @@ def _describe_incumbent(model: Model, certificate: Certificate | None) -> Incumb
     )
 
 
+def _describe_claims(model: Model, card: ModelCard) -> ClaimsDescription | None:
+    if not model.claims:
+        return None
+    columns = model.spec.time_on_risk, model.spec.amount, model.spec.amount_cap
+    return ClaimsDescription(*columns, **asdict(model.claims), experience=card.experience)
+
+
 def _describe_quality(found: Quality) -> QualityDescription:
-    gini = None if found.auc is None else 2 * found.auc - 1
+    gini = found.gini if found.auc is None else 2 * found.auc - 1
     losses = found.log_loss, found.decision_loss, found.loss_error
-    return QualityDescription(found.spend / UNIT, found.auc, *losses, gini, found.ks)
+    return QualityDescription(found.spend / UNIT, found.auc, *losses, gini, found.ks, found.deviance)
 
 
 def _describe_products(model: Model, card: ModelCard) -> Iterator[ProductDescription]:
@@ -358,7 +389,9 @@ def _describe_clusters(card: ModelCard, classes: Names) -> Iterator[ClusterDescr
     for number, profile in enumerate(card.clusters):
         share = sum(profile.by_class) / sum(card.rows.by_class)
         traits = tuple(TraitDescription(each.column, each.typical, each.overall) for each in profile.traits)
-        yield ClusterDescription(number, share, dict(zip(classes, profile.by_class, strict=True)), traits)
+        yield ClusterDescription(
+            number, share, dict(zip(classes, profile.by_class, strict=True)), traits, profile.frequency
+        )
 
 
 def _price_terms(product: Product) -> dict[str, Any]:
@@ -398,7 +431,7 @@ def _trend_in_words(trend: float) -> str:
 def _describe_reasons(model: Model, card: ModelCard, decisions: Names) -> ReasonsDescription | None:
     if not ((reasons := model.spec.reasons) and (found := card.reference)):
         return None
-    explained = tuple(decisions[each] for each in model.spec.explained_decisions)
+    explained = tuple(decisions[each] for each in model.spec.explained_decisions if decisions)
     scores = found.lowest_score, found.highest_score
     return ReasonsDescription(reasons.top, explained, found.records, scores)
 
@@ -413,7 +446,7 @@ def _describe_exploring(model: Model, card: ModelCard) -> ExplorationDescription
 
 
 def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
-    """Yields a warning if the policy spends more on data than it saves in the cost of wrong decisions."""
+    """Yields a warning if the policy spends more on data than it saves in the cost of wrong decisions or prices."""
     policy, nothing = card.quality["policy"], card.quality["nothing"]
     if policy.decision_loss is None or nothing.decision_loss is None or not policy.spend:
         return
@@ -421,7 +454,7 @@ def _cautions(model: Model, card: ModelCard) -> Iterator[str]:
     if saved < spend:
         yield (
             f"This policy does not pay for itself: it spends {money(spend)} a record, and lowers the "
-            f"decision loss by {money(max(saved, 0))}."
+            f"{'pricing' if model.spec.pricing else 'decision'} loss by {money(max(saved, 0))}."
         )
     elif model.policy.unit == "money" and model.spec.budget.average is not None:
         plans = zip(model.policy.plans, model.policy.shares, strict=True)

@@ -46,6 +46,12 @@ def score(value: float | None, decimals: int = 3) -> str:
     return f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero takes the sign off -0.0
 
 
+def frequency(value: float | None, beside: float | None = None) -> str:
+    """Returns a claim frequency, with the decimals that show three digits of it, or of `beside` if that is given."""
+    size = beside or value
+    return score(value, max(2 - math.floor(math.log10(size)), 1) if size else 3)
+
+
 def number(value: float) -> str:
     """Returns a number with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

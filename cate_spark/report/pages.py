@@ -11,7 +11,7 @@ from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.model.target import TARGETS, target_name
-from cate_spark.report import business_case, flow, formats, wording
+from cate_spark.report import business_case, experience, flow, formats, wording
 from cate_spark.report.presenter import presenter_for
 
 
@@ -44,13 +44,16 @@ def _environment(*target_packages: str) -> Environment:
         undefined=StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, business_case=business_case, flow=flow)
+    environment.globals.update(
+        wording=wording, business_case=business_case, flow=flow, experience_charts=experience
+    )
     environment.filters.update(
         price=formats.price,
         money=formats.money,
         percent=formats.percent,
         stated_percent=formats.stated_percent,
         score=formats.score,
+        frequency=formats.frequency,
         number=formats.number,
         whole="{:,}".format,
         counted=formats.count,

@@ -1,4 +1,4 @@
-"""The base class for report text that differs by target: predicting a label, or matching a scorecard's decisions."""
+"""The base class for report text that differs by target: classes, counts, or matching a scorecard's decisions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_module
 from cate_spark.report import wording
-from cate_spark.report.description import ModelDescription, describe
+from cate_spark.report.description import ClusterDescription, ModelDescription, describe
 from cate_spark.report.formats import count
 from cate_spark.report.steps import StepRule
 
@@ -71,6 +71,10 @@ class Presenter(ABC, Generic[Findings]):
     @abstractmethod
     def format_gain(self, rule: StepRule) -> str:
         """Returns, as text, the loss that a purchase should avoid, in the unit that `how_to_read_steps` names."""
+
+    def cluster_outcomes(self, cluster: ClusterDescription) -> str:
+        """Returns a phrase on the outcomes in one cluster, which by default is its mix of classes."""
+        return self.class_mix(cluster.classes)
 
     def card_context(self) -> dict[str, Any]:
         """Returns the values that the target's `card.html` needs."""

@@ -1,22 +1,23 @@
 """A plan of what data to buy, rewritten as numbered steps that a person can follow. Money is in currency units.
 
-A plan is a tree. Each node sends a record down a branch by its score, its exposure (the amount at stake) or a price. A
-branch has a first choice of products to buy (a basket), and fallbacks for when those cannot be had.
+A plan is a tree. Each node sends a record down a branch by its score, its segment, its exposure (the amount at stake)
+or a price. A branch has a first choice of products to buy (a basket), and fallbacks for when those cannot be had.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
-from cate_spark.arrays import sigmoid
 from cate_spark.config.money import UNIT
 from cate_spark.model.model import Model
 from cate_spark.model.target import objective_for
 from cate_spark.policy.policy import Basket, Branch, Choice, Node, Plan
+from cate_spark.report.segments import conditions_of
 
 Names = tuple[str, ...]
 
@@ -33,6 +34,7 @@ class StepRule:
     gain: float  # the expected fall in loss, for a record that takes this rule
     fallbacks: tuple[Names, ...]
     then: int | None
+    segments: Names = ()  # in a step by segment, in place of a range: the conditions, of which a record meets one
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Step:
     step: int  # its number, from 1
     round: int  # a record orders data in successive rounds; this is the step's round, from 1
     holding: Names
-    # What the rules test: "probability", "exposure", "price of NAME" or "margin" (distance from a score cut-off).
+    # What the rules test: "probability", "frequency", "segment", "exposure", "price of NAME" or "margin" (the distance
+    # from a score's cut-off).
     by: str | None
     rules: tuple[StepRule, ...]
 
@@ -113,22 +116,33 @@ def _measure(node: Node, model: Model) -> str:
     """Returns the name of the value by which a node chooses a branch."""
     if node.product is not None:
         return f"price of {model.spec.products[node.product].name}"
-    return "exposure" if node.router == "exposure" else objective_for(model.spec).routing_name
+    return node.router if node.router in ("exposure", "segment") else objective_for(model.spec).routing_name
 
 
 def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> tuple[StepRule, ...]:
-    """Returns a rule for each run of neighbouring branches that buy the same products and lead to the same node."""
-    edges = sigmoid(np.array(node.edges)).tolist() if _measure(node, model) == "probability" else node.edges
-    edges = [edge / UNIT for edge in edges] if node.router == "price" else edges
-    bounds = [None, *edges, None]
+    """Returns a rule for each run of branches, or set of segments, that buy the same and lead to the same node."""
+    shown = (
+        objective_for(model.spec).shown_scores(np.array(node.edges)).tolist()
+        if node.router == "score"
+        else node.edges
+    )
+    edges = [edge / UNIT for edge in shown] if node.router == "price" else shown
+    bounds = [None, *edges, *[None] * len(node.branches)]
 
-    def action(band: int) -> object:
+    def action(band: int) -> Hashable:
         choice = _first_choice(node.branches[band])
-        return set(choice.basket), choice.then
+        return frozenset(choice.basket), choice.then
+
+    runs = [list(run) for _, run in groupby(range(len(node.branches)), action)]
+    conditions: dict[Hashable, list[str]] = {}
+    if node.segments:
+        tree, parts = node.segments.merged(action)
+        for part, condition in zip(parts, conditions_of(tree, model), strict=True):
+            conditions.setdefault(action(part[0]), []).append(condition)
+        runs = [[band for band in range(len(node.branches)) if action(band) == each] for each in conditions]
 
     rules = []
-    for _, run in groupby(range(len(node.branches)), action):
-        bands = list(run)
+    for bands in runs:
         branches = [node.branches[band] for band in bands]
         busiest = max(branches, key=lambda branch: branch.share)
         choice = _first_choice(busiest)
@@ -143,6 +157,7 @@ def _rules(node: Node, held: Basket, numbers: dict[int, int], model: Model) -> t
                 gain=float(np.average(gains, weights=shares if any(shares) else None)),
                 fallbacks=tuple(_product_names(spare.basket, model) for spare in busiest.choices[1:]),
                 then=None if choice.then is None else numbers[choice.then],
+                segments=tuple(filter(None, conditions.get(action(bands[0]), ()))),
             )
         )
     return tuple(rules)

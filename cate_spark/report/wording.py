@@ -15,6 +15,7 @@ from cate_spark.report.description import InputDescription, ModelDescription, Pi
 from cate_spark.report.formats import (
     ABSENT,
     count,
+    frequency,
     listed,
     money,
     number,
@@ -153,7 +154,9 @@ def situation(step: Step, plan: PlanDescription, model: ModelDescription) -> str
         then = rule.then
         return then == step.step or (then is not None and any(map(leads_here, plan.steps[then - 1].rules)))
 
-    segmenting = (each for each in plan.steps if each.by not in (None, "probability", "margin"))
+    segmenting = (
+        each for each in plan.steps if each.by not in (None, "probability", "frequency", "margin", "segment")
+    )
     facts = [
         f"{measure(each, model)} {band(r, each)}" for each in segmenting for r in each.rules if leads_here(r)
     ]
@@ -165,13 +168,18 @@ def measure(step: Step, model: ModelDescription) -> str:
     """Returns the name of the value that a step's rules test, such as "Probability", or the exposure column's name."""
     if step.by == "exposure" and model.decision:
         return model.decision["exposure"]
+    if step.by == "exposure" and model.pricing:
+        return model.pricing["conversion"]
     words = step.by or "records"
     return words[0].upper() + words[1:]
 
 
 def band(rule: StepRule, step: Step) -> str:
-    """Returns the range of values that a rule covers, such as "2.0% to 5.0%"."""
-    write = {"probability": percent, "margin": "{:+.2f}".format, "exposure": number}.get(step.by or "", price)
+    """Returns the range of values that a rule covers, such as "2.0% to 5.0%", or its segments, one to a line."""
+    if rule.segments:
+        return ";\nor ".join(rule.segments)
+    writers = {"probability": percent, "frequency": frequency, "margin": "{:+.2f}".format, "exposure": number}
+    write = writers.get(step.by or "", price)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"
     if rule.up_to is None:

@@ -19,8 +19,8 @@ import numpy as np
 from cate_spark.config.money import UNIT
 from cate_spark.data.column import products_of
 from cate_spark.data.prices import Prices
+from cate_spark.model.families import Response
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy.objectives import LogLoss
 from cate_spark.policy.policy import Basket, Branch, Choice, Node, Pick, Plan
 from cate_spark.selection.interface import Frontier
 
@@ -32,6 +32,7 @@ Merit = Callable[[float, int], float]  # the score by which products are ranked,
 _MOST_CHOICES = 16  # in one plan, counting the first choice and its fallbacks
 _MOST_LEADERS = 6  # how many of the top products are tried alone, and left out in turn
 _SCORING_ROWS = 25_000  # the most records on which a basket's information is measured
+_COUNT_ROWS = 200_000  # the same for claim counts, in which each record says far less
 _ODDS = 50  # a product must multiply the held-out likelihood by this, times the number of products
 _LEAST_SHARE = 0.002  # of the information in all products together; less is an artefact of the classifier
 
@@ -203,8 +204,9 @@ class BasketScorer:
     """An `InformationMeasure` by out-of-fold log loss on the sample's first records. Losses are cached for reuse."""
 
     def __init__(self, out_of_fold: OutOfFoldPredictions) -> None:
-        self._cached = out_of_fold.cached
-        self._head = out_of_fold.take(np.arange(min(len(out_of_fold.sample), _SCORING_ROWS)))
+        self._cached, sample = out_of_fold.cached, out_of_fold.sample
+        rows = _COUNT_ROWS if sample.claims else _SCORING_ROWS
+        self._head = out_of_fold.take(np.arange(min(len(sample), rows)))
 
     def information(self, basket: Basket) -> float:
         """Returns the labels' log-likelihood with this basket less that with no paid product, in nats."""
@@ -227,8 +229,8 @@ class BasketScorer:
 
         def total() -> np.ndarray:
             # With the classes as sampled: every record of a rare class is evidence in full.
-            bits = LogLoss().losses(head.logits(head.holding(basket)) - sample.offset, sample.labels)
-            return np.array([(bits * sample.evidence).sum() * np.log(2)])
+            outputs, response = head.logits(head.holding(basket)) - sample.offset, Response.of(sample)
+            return response.evidence[None] @ response.family.losses(outputs, response.targets).sum(axis=1)
 
         return float(self._cached("log_loss:", basket, total)[0])
 

@@ -46,7 +46,7 @@ class CateOptions:
     redundancy_weight: float = 1.0
     complementarity_weight: float = 1.0
     price_weight: float | None = None  # if set, rank by gain less this times the price, not by gain per price
-    min_class_rows: int = 25  # a cluster needs this many rows in its second-largest class
+    min_class_rows: int = 25  # a cluster needs this many claims, or rows in its second-largest class
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -152,7 +152,7 @@ class MutualInformation:
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
-        self.bits_per_nat = 1 / (counts.class_sizes.sum() * np.log(2))  # from total nats to bits per record
+        self.bits_per_nat = 1 / (counts.records * np.log(2))  # from total nats to bits per record
         by_class = counts.singles[None]
         self.relevance = self._information(by_class, counts.class_sizes[None])  # I(x; Y)
         self.relevance_bias = self._bias(by_class, counts.class_sizes[None])

@@ -60,7 +60,7 @@ class Frontier:
 
 def is_routed(plan: Plan) -> bool:
     """Returns whether the plan branches or has several steps, rather than buying one basket for all of its records."""
-    return len(plan.nodes) > 1 or bool(plan.nodes[0].edges)
+    return len(plan.nodes) > 1 or len(plan.nodes[0].branches) > 1
 
 
 def allocate(frontiers: Sequence[Frontier], sizes: Sequence[float], budget: Budget, unit: str) -> Policy:

@@ -1,8 +1,9 @@
 """The sample's losses and bills under each basket of paid products, and from them a plan's expected gain and spend.
 
-A plan is a tree of purchase rules, and its gain is the loss that it avoids. A loss is log loss, money lost on wrong
-decisions, or disagreement with an incumbent (the scorecard already in use). Losses are per unit of exposure, which is
-a record's money at stake. A bill is what a record's purchases cost, in millionths of the currency. Held means bought.
+A plan is a tree of purchase rules, and its gain is the loss that it avoids. A loss is log loss, deviance, money lost on
+wrong decisions or prices, or disagreement with an incumbent (the scorecard already in use). Losses are per unit of
+exposure, which is a record's money at stake. A bill is what a record's purchases cost, in millionths of the currency.
+Held means bought.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices, charges, prices_for
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.model.target import objective_for
+from cate_spark.model.target import target_for
 from cate_spark.policy.policy import Basket, Branch, FlatPolicy, Node, Plan, Policy, by_basket
 from cate_spark.policy.routing import Route, route, with_required
 from cate_spark.selection.price_segments import PriceSegments
@@ -57,12 +58,11 @@ class BasketLosses:
     def __init__(self, spec: Spec, predictions: BasketPredictions, completion: Basket = ()) -> None:
         sample = predictions.sample
         self.predictions, self.completion = predictions, completion
-        self.objective, self.prices = objective_for(spec), prices_for(spec, sample)
+        self.objective, self.prices = target_for(spec).planning_objective(sample), prices_for(spec, sample)
         self.shares = sample.weights / len(sample)  # [record]: its share of the population
         self.exposure = sample.batch.exposure
-        # The effective number of records outside the commonest class, which is what limits the evidence.
-        self.rarer_cases = round(sample.evidence.sum() - np.bincount(sample.labels, sample.evidence).max())
-        self._outcome = predictions.planning_outcomes()
+        self.rarer_cases = sample.rarer_cases
+        self._outcome, self._outcome_weights = predictions.planning_outcomes(), sample.outcome_weights
         self._smoothed: dict[frozenset[int], Floats] = {}
 
     @cached_property
@@ -77,7 +77,8 @@ class BasketLosses:
     def smoothed(self, basket: Basket) -> Floats:
         """Returns each record's loss with this basket, using soft decisions and soft labels to reduce the noise."""
         if (key := frozenset(basket)) not in self._smoothed:
-            self._smoothed[key] = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
+            losses = self.objective.smoothed_losses(self._stopping(basket)[1], self._outcome)
+            self._smoothed[key] = losses * self._outcome_weights
         return self._smoothed[key]
 
     def saved(self, basket: Basket, held: Basket = ()) -> Floats:
@@ -87,8 +88,8 @@ class BasketLosses:
     def observed(self, basket: Basket) -> Floats:
         """Returns each record's loss on its real label (noisy, but free of model bias), or 0 for an imputed label."""
         sample = self.predictions.sample
-        losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.labels)
-        return losses * ~sample.is_drawn
+        losses = self.objective.smoothed_losses(self._stopping(basket)[1], sample.outcomes)
+        return losses * self._outcome_weights * ~sample.is_drawn
 
     def bills(self, basket: Basket, prices: Prices) -> Ints:
         """Returns each record's expected bill at these prices, including what it must buy after the basket."""
@@ -133,7 +134,8 @@ class BasketLosses:
             self.objective.losses(self._stopping(held)[1][records], self._outcome[records])
             for held in ((), basket)
         )
-        return float(((before - after) * self.shares[records] * self.exposure[records]).sum())
+        saved = (before - after) * self._outcome_weights[records]
+        return float((saved * self.shares[records] * self.exposure[records]).sum())
 
     def _stopping(self, basket: Basket) -> tuple[Flags, Floats]:
         """Returns `final_holdings` if every record's plan stops on this basket."""
@@ -170,7 +172,7 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
         def scores(records: Ints, path: Flags) -> Floats:
             return losses.objective.routing_scores(_outputs_by_basket(predict, records, path))
 
-        taken = route(policy, quotes, segment, losses.exposure, scores, None)
+        taken = route(policy, quotes, segment, batch, scores, None)
         bought = losses.final_holdings(predict, taken.path)[0] if losses.adds_purchases else taken.path
         bills = charges(prices, batch, bought)
         # Computed as an offset from the largest bill, so that the mean of equal bills has no rounding error.

@@ -104,7 +104,7 @@ def _with_prices(nodes: Sequence[Node], prices: Prices) -> list[Node]:
 def _first_choices(node: Node) -> object:
     """Returns a key for comparing nodes: the node's split, and each branch's preferred purchase and next node."""
     firsts = [[(set(first.basket), first.then) for first in each.choices[:1]] for each in node.branches]
-    return node.router, node.product, node.edges, firsts
+    return node.router, node.product, node.edges, node.segments, firsts
 
 
 def _blended(cheaper: Node, dearer: Node, share: float) -> Node:

@@ -84,7 +84,7 @@ def _contenders(frontier: Frontier, spec: Spec) -> tuple[Plan, ...]:
 
 def must_pay(spec: Spec) -> bool:
     """Returns whether purchases must repay their cost: true if losses are in money and there is no average budget."""
-    return spec.decision is not None and spec.budget.average is None
+    return spec.has_money_losses and spec.budget.average is None
 
 
 def paying_frontier(

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import xlogy
 from sklearn.cluster import KMeans
 
-from cate_spark.arrays import Codes, Floats, Ints
+from cate_spark.arrays import Codes, Flags, Floats, Ints
 from cate_spark.data.column import FREE
 from cate_spark.data.sample import FOLDS, Sample
 from cate_spark.model.clustering import Clustering
@@ -35,8 +35,7 @@ def choose_cluster_count(sample: Sample, space: Clustering, seed: int) -> int:
         by_fold = _tables(codes, groups, FOLDS * count, sample)
         by_fold = by_fold.reshape(len(codes), FOLDS, count, -1, sample.classes).swapaxes(0, 1)
         of_columns[row] = [_held_out_information(by_fold.sum(axis=0) - fold, fold) for fold in by_fold]
-        cells = groups * sample.classes + sample.labels
-        sizes = np.bincount(cells, sample.evidence, FOLDS * count * sample.classes).reshape(FOLDS, count, -1)
+        sizes = _tally(groups, FOLDS * count, sample.classes, sample.tallies).reshape(FOLDS, count, -1)
         of_risk[row] = [_held_out_risk(sizes.sum(axis=0) - fold, fold) for fold in sizes]
     means = of_columns.mean(axis=1)
     error = of_columns[means.argmax()].std(ddof=1) / np.sqrt(FOLDS)
@@ -62,13 +61,21 @@ def _priced_column_mask(sample: Sample) -> np.ndarray:
 def _tables(codes: Codes, groups: Ints, group_count: int, sample: Sample) -> Ints:
     """Returns weighted counts by [paid column, group, bin, class], of the records for which the column was bought."""
     shape = group_count, int(codes.max()) + 1, sample.classes
-    cells = groups * shape[1] * shape[2] + sample.labels
-    evidence, visible = sample.evidence, sample.batch.visible(sample.batch.held)[_priced_column_mask(sample)]
+    tallies, visible = sample.tallies, sample.batch.visible(sample.batch.held)[_priced_column_mask(sample)]
     tables = [
-        np.bincount(cells + row.astype(np.intp) * shape[2], evidence * shown, np.prod(shape))
+        _tally(groups * shape[1] + row, shape[0] * shape[1], shape[2], tallies, shown)
         for row, shown in zip(codes, visible, strict=True)
     ]
     return np.reshape(tables, (len(codes), *shape))
+
+
+def _tally(
+    cells: Ints, size: int, classes: int, tallies: list[tuple[Ints, Floats]], shown: Flags | bool = True
+) -> Floats:
+    """Returns the flat [cell, class] table of `Sample.tallies`, for the `shown` records."""
+    return np.sum(
+        [np.bincount(cells * classes + own, weights * shown, size * classes) for own, weights in tallies], 0
+    )
 
 
 def _z_scores(tables: Ints) -> Floats:

@@ -72,6 +72,7 @@ def read_history(
     log.info("Sampling %s", source.location)
     spec, conditions = spec.resolve(source.columns), rule_conditions(rules)
     needed = [*filter(None, [spec.learnt_label]), *spec.free_columns, *spec.priced_columns, *extra]
+    needed += spec.claim_columns
     needed += filter(None, [spec.score_column, spec.weight, spec.random_sample])
     table = _read_columns(source, spec, needed, conditions)
     id_name = spec.id if spec.id in table.names else None
@@ -162,7 +163,7 @@ def _count_labels(table: Table, spec: Spec, location: str) -> _LabelCounts:
     found = groups.limit(_MOST_LABEL_VALUES + 1).collect()
     if len(found) > _MOST_LABEL_VALUES:
         raise DataError(
-            f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes."
+            f"The label {spec.label!r} has over {_MOST_LABEL_VALUES:,} values. It must hold classes or counts."
         )
     readable: Counter[str | None] = Counter()
     unreadable: Counter[str] = Counter()

@@ -48,12 +48,16 @@ class AuditedRecords:
     everything: TreatedRecords
 
     def audits(self, cells: Cells) -> tuple[Audit, ...]:
-        """Returns one Audit, with the figures of every group, for each column of `cells`."""
+        """Returns one Audit, with the figures of every group, for each column of `cells`, if there are decisions."""
+        if not self.spec.has_decisions:
+            return ()
         return tuple(self._audit_of_column(name, column) for name, column in cells.items())
 
     def approval_rate(self, way: TreatedRecords) -> float | None:
-        """Returns the weighted share of the records that are approved, or None with more than two classes."""
-        return self._approvals(way, np.ones(len(self.ids), bool)).value if self.classes == 2 else None
+        """Returns the weighted share of the records that are approved, or None where nothing counts as approval."""
+        if self.classes != 2 or not self.spec.has_decisions:
+            return None
+        return self._approvals(way, np.ones(len(self.ids), bool)).value
 
     def bad_rate(self, way: TreatedRecords) -> float | None:
         """Returns the bad rate of approved, labelled records, or None if there are none or the label is not binary."""

@@ -37,6 +37,7 @@ from cate_spark.selection.counting import POOLED, count_by_cluster, count_sample
 from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.screening import choose_cluster_count, shortlist
 from cate_spark.training.completion import with_products_imputed
+from cate_spark.training.expected_claims import with_expected_claims
 from cate_spark.training.trainer import TrainingState, digest_of
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
@@ -148,7 +149,7 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
     if spec.classifier == model.spec.classifier:
         tables = dict(kept.prediction_tables)
         fits = OutOfFoldPredictions(sample, sample.folds, model.classifier, kept.fold_classifiers, tables)
-        predictions = with_products_imputed(fits, spec.seed)
+        predictions = _for_planning(fits, spec.seed)
     else:
         predictions = _fit_classifier(spec, sample)
     groups = [*range(len(kept.counts)), POOLED]
@@ -178,7 +179,14 @@ def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
 def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
     """Returns the fitted classifier with its out-of-fold predictions, on the sample with missing products imputed."""
     log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
-    return with_products_imputed(fit_for_any_basket(spec, sample), spec.seed)
+    return _for_planning(fit_for_any_basket(spec, sample), spec.seed)
+
+
+def _for_planning(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
+    """Returns the predictions with any missing products imputed, and with the outcomes that purchases are judged by."""
+    if out_of_fold.sample.claims and not out_of_fold.sample.purchases.is_selective:
+        return with_expected_claims(out_of_fold)
+    return with_products_imputed(out_of_fold, seed)
 
 
 def _cluster(history: History, sample: Sample) -> Clustering:
@@ -233,7 +241,8 @@ def _count_and_select(
 
     if sample.is_adjusted:
         return history.engine.run_by_group(count_sample(planning_sample, clustering), select_in)
-    return count_by_cluster(history, encoder, clustering, select_in)
+    mean_time = sample.claims.totals.mean_time if sample.claims else 1
+    return count_by_cluster(history, encoder, clustering, select_in, mean_time)
 
 
 def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Counts) -> Rows:
@@ -255,6 +264,8 @@ def _digest(sample: Sample) -> str:
     arrays = [values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights]
     if sample.has_repeated_ids:  # only then do the ids bear on the folds
         arrays.append(sample.folds.astype(np.int64))
+    if sample.claims:
+        arrays += [sample.claims.counts, sample.claims.time]
     if sample.is_weighted:
         arrays.append(sample.row_weights)
     if sample.purchases.is_selective:

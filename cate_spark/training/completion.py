@@ -14,11 +14,11 @@ from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.data.column import products_of
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FEWEST_HOLDERS, Purchases
+from cate_spark.model.families import Response
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy.objectives import LogLoss
 
 _NEAREST = 10  # candidates from which a donor is drawn
-_TESTED_HOLDERS = 10_000
+_TESTED_HOLDERS, _TESTED_POLICIES = 10_000, 100_000  # a count of claims says far less than a class
 _STANDARD_ERRORS = 3.0  # by which a product's real values must beat shuffled ones
 
 
@@ -38,17 +38,19 @@ def with_products_imputed(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOf
     batch = _imputed_batch(out_of_fold, useful, rng)
 
     trusted = batch.held & (sample.batch.held | purchases.random[:, None])
-    expected = to_probabilities(_predictions_for(out_of_fold, batch).logits(trusted))
+    expected = Response.of(sample).family.means(_predictions_for(out_of_fold, batch).logits(trusted))
     is_drawn = (trusted & ~sample.batch.held).sum(axis=0) > 0
+    sample = replace(sample, batch=batch, purchases=Purchases.complete(batch.held), is_drawn=is_drawn)
+    if claims := sample.claims:
+        counts = np.where(is_drawn, rng.poisson(expected[:, 0] * claims.time), claims.counts)
+        sample = replace(sample, claims=replace(claims, counts=counts))
+        return replace(out_of_fold, sample=sample, filled_in_outcomes=expected[:, 0])
     # Labels are drawn in the sample's class proportions, because the class weights are applied to them later.
     chances = (expected / sample.class_weights).cumsum(axis=1)
     drawn = (chances < rng.random((len(sample), 1)) * chances[:, -1:]).sum(axis=1)
     labels = np.where(is_drawn, drawn, sample.labels)
     soft_labels = np.where(is_drawn, expected[:, -1], (expected[:, -1] + sample.labels) / 2)
-    sample = replace(
-        sample, batch=batch, labels=labels, purchases=Purchases.complete(batch.held), is_drawn=is_drawn
-    )
-    return replace(out_of_fold, sample=sample, filled_in_outcomes=soft_labels)
+    return replace(out_of_fold, sample=replace(sample, labels=labels), filled_in_outcomes=soft_labels)
 
 
 def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.random.Generator) -> bool:
@@ -57,7 +59,8 @@ def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.ran
     The product is tested alone, and with the holders' other products. Both sides of the comparison use the same
     records, so selection bias in who got the product cannot pass the test.
     """
-    holders = out_of_fold.take(np.flatnonzero(out_of_fold.sample.batch.held[product])[:_TESTED_HOLDERS])
+    most = _TESTED_POLICIES if out_of_fold.sample.claims else _TESTED_HOLDERS
+    holders = out_of_fold.take(np.flatnonzero(out_of_fold.sample.batch.held[product])[:most])
     sample = holders.sample
     if len(sample) < FEWEST_HOLDERS:
         return False
@@ -65,12 +68,10 @@ def _is_informative(out_of_fold: OutOfFoldPredictions, product: int, rng: np.ran
     for fold in np.unique(holders.folds):
         others[holders.folds == fold] = rng.permutation(others[holders.folds == fold])
     swapped = _with_donated_values(sample.batch, sample.batch, product, np.arange(len(sample)), others)
-    shuffled = _predictions_for(holders, swapped)
+    shuffled, response = _predictions_for(holders, swapped), Response.of(sample)
     for held in (holders.holding([product]), sample.batch.held):
-        worse, better = (
-            LogLoss().losses(each.logits(held) - sample.offset, sample.labels) for each in (shuffled, holders)
-        )
-        leads = (worse - better) * sample.fitting_weights
+        worse, better = (response.losses(each.logits(held) - sample.offset) for each in (shuffled, holders))
+        leads = (worse - better) * response.weights / response.time
         if leads.mean() > _STANDARD_ERRORS * leads.std() / np.sqrt(len(leads)):
             return True
     return False
@@ -89,7 +90,8 @@ def _imputed_batch(
     for product in sorted(np.flatnonzero(useful).tolist(), key=lambda each: -real.held[each].sum()):
         if (unserved := ~real.held[product] & ~real.held[product, donors]).any():
             logits = _predictions_for(out_of_fold, batch).logits(out_of_fold.holding(done))
-            scores = to_probabilities(logits)[:, np.bincount(sample.labels).argmax()]
+            commonest = np.bincount(sample.labels).argmax()
+            scores = logits[:, 0] if sample.claims else to_probabilities(logits)[:, commonest]
             weights = sample.basket_weights(out_of_fold.holding([product])) * real.held[product]
             for fold in np.unique(out_of_fold.folds):  # so that the donors are out of fold too
                 inside = out_of_fold.folds == fold

@@ -361,6 +361,8 @@ def _unrecorded_knowledge(sample: Sample, holders: Flags) -> float | None:
     rows = np.unique(sample.groups)[:_TESTED_ROWS]
     batch = sample.batch.take(rows).holding(earlier[:, None])
     points = np.hstack([NormalScores(batch).of(batch), batch.held.T])
+    if sample.claims:  # a claim is likelier on a longer policy, and that is no secret knowledge
+        points = np.column_stack([points, sample.claims.relative_time[rows]])
     label = sample.labels[rows] == np.bincount(sample.labels).argmax()
     targets = np.column_stack([label, holders[rows]]).astype(float)
     of_label, of_holding = _residuals(

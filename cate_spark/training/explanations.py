@@ -54,7 +54,10 @@ def just_passed(spec: Spec, scores: Floats) -> Flags:
     """Returns a mask of the scores that passed most narrowly: the nearest tenth of those that passed, and at least 50.
 
     A score passes if it is better than every decision that gets reason codes. If none passes, the best scores are used.
+    A frequency that no bands cut has no pass mark, so every record is in the group.
     """
+    if not spec.has_decisions:
+        return np.ones(len(scores), bool)
     cutoffs, explained = spec.bands.cutoffs if spec.bands else (spec.cutoff,), spec.explained_decisions
     if spec.higher_is_worse:
         merits, passed = -scores, scores < cutoffs[max(min(explained) - 1, 0)]

@@ -76,6 +76,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
         notes=(*state.notes, *planned.notes, *planned.warnings, *measured.warnings),
         libraries=library_versions(),
         certificate=measured.certificate,
+        experience=measured.experience,
         inputs=measured.inputs,
         audits=measured.audits,
         reference=planned.reference,

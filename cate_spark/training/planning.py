@@ -18,9 +18,9 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices, prices_for
 from cate_spark.learners.fitting import fit_for_plans
 from cate_spark.model.decide import simulate, simulate_nights
+from cate_spark.model.families import Response
 from cate_spark.model.model import Model
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
-from cate_spark.policy.objectives import LogLoss
 from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection import select, selector_named
 from cate_spark.selection.counting import POOLED, effective_counts
@@ -71,6 +71,7 @@ class PolicyPlanner:
             plan_classifier=None,
             history_bins=state.history_bins,
             no_hit_rates=state.sample.no_hit_rates,
+            claims=state.sample.claims.totals if state.sample.claims else None,
         )
 
     def _choose_policy(self, spec: Spec) -> Policy:
@@ -168,7 +169,7 @@ class PolicyPlanner:
         def losses(policy: Policy) -> tuple[int, Floats]:
             bought_on, outputs = simulate_out_of_fold(self._model_with_policy(spec, policy), out_of_fold)
             most_products = int((bought_on > 0).sum(axis=0).max())
-            return most_products, LogLoss().losses(outputs, sample.labels) * sample.weights
+            return most_products, Response.of(sample).losses(outputs) * sample.weights
 
         most, unlimited_losses = losses(unlimited)
         policies = {
@@ -178,7 +179,9 @@ class PolicyPlanner:
         }
         by_limit = {limit: losses(policy)[1] for limit, policy in policies.items()} | {most: unlimited_losses}
         best = min(by_limit.values(), key=np.mean)
-        good_enough = best.mean() + best.std() / np.sqrt(len(best))
+        # The noise in claims dwarfs all that data can explain, so there the error is that of the whole gain.
+        spread = (best - by_limit[min(by_limit)] if sample.claims else best).std()
+        good_enough = best.mean() + spread / np.sqrt(len(best))
         limit = min(limit for limit, loss in by_limit.items() if loss.mean() <= good_enough)
         return limit, policies.get(limit, unlimited)
 

@@ -1,8 +1,8 @@
 """The Trainer interface, whose steps each kind of target implements, and the values that pass between the steps.
 
-A target is what a model predicts: the classes of a label, or the decisions of the user's own scorecard. The history is
-the table of past records. To plan is to choose a policy, which says which products (paid data) to buy for whom. A card
-holds the figures that a stored model version reports about itself.
+A target is what a model predicts: the classes of a label, a count, or the decisions of the user's own scorecard. The
+history is the table of past records. To plan is to choose a policy, which says which products (paid data) to buy for
+whom. A card holds the figures that a stored model version reports about itself.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from cate_spark.model.card import (
     ReplanCache,
     Rows,
 )
+from cate_spark.model.experience import Experience
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_module
 
@@ -77,6 +78,7 @@ class Measurements:
     warnings: tuple[str, ...]
     calibration: tuple[CalibrationBin, ...] = ()
     certificate: Certificate | None = None  # a tested bound on how often decisions differ from the scorecard
+    experience: Experience | None = None  # actual against expected claims
 
 
 State = TypeVar("State", bound=TrainingState)

@@ -5,19 +5,21 @@ its score is in, and the rounds of buying left. The state's options are the bask
 is the option with the lowest value, where value = final loss + shadow price (loss per unit of money) * final bill.
 A `Solution` gives a move for each state. A line is a run of neighbouring bands with the same move, and is one rule for
 the user to read. `pruned` drops the lines that gain too little, and `NodeBuilder` turns the rest into tree nodes.
+A basket may have segments in place of score bands. They are the leaves of a tree, and a line is then a subtree.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby
 from typing import Literal
 
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.policy.policy import Basket, Branch, Choice, Node
+from cate_spark.policy.segments import Segments
 from cate_spark.selection.candidates import useful_choices, without
 
 Moves = dict[tuple[int, int], Ints]  # the next basket for each band, by the basket held and the rounds left
@@ -46,6 +48,13 @@ class InductionProblem:
     unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
     # Whether the last round may buy only the largest basket, which a record may have to complete wherever it stops.
     reserves_last_round: bool = False
+    segments: Mapping[Basket, Segments] = field(
+        default_factory=dict
+    )  # the baskets whose bands are a tree's leaves
+
+    def segments_of(self, held: int) -> Segments | None:
+        """Returns the tree that routes records with this basket, or None if their score does."""
+        return self.segments.get(self.candidates[held])
 
 
 class Induction:
@@ -87,7 +96,7 @@ class Induction:
         """Returns each per-record array's sum by score band under basket `held`, smoothed, as [array, band]."""
         bands, blending = self.problem.bands[held].astype(np.intp), self.problem.blending
         sums = np.array([np.bincount(bands, value, len(blending)) for value in values])
-        return np.einsum("vb,bc->vc", sums, blending)
+        return sums if self.problem.segments_of(held) else np.einsum("vb,bc->vc", sums, blending)
 
 
 class Solution:
@@ -175,7 +184,12 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
             masses = np.bincount(bands, weights + absent, values.shape[1]) + 1e-100
             lines = 1 + _NEXT_STEP_LINES * (rounds > 1) * (options != held)
             # The last band holds the settled records, whose decision no data can change. They stop.
-            chosen = _best_runs((values * masses)[:, :-1], line_cost * lines)
+            costs = (values * masses)[:, :-1] + np.linspace(0, TIE, len(values))[:, None]  # ties buy least
+            if segments := problem.segments_of(held):
+                chosen = np.zeros(costs.shape[1], np.intp)
+                chosen[: segments.leaves] = _best_subtrees(segments, costs, line_cost * lines)[1]
+            else:
+                chosen = _best_runs(costs, line_cost * lines)
             moves[held, rounds] = own = np.append(options[chosen], held)
             for move in set(own.tolist()) - {held}:
                 later[move] = later.get(move, 0) + weights * (own[bands] == move)
@@ -185,7 +199,6 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
 
 def _best_runs(costs: Floats, run_costs: Floats) -> Ints:
     """Returns each band's option, minimising the [option, band] `costs` plus `run_costs` per line (by Viterbi)."""
-    costs = costs + np.linspace(0, TIE, len(costs))[:, None]  # a tie goes to the smallest basket
     totals, options = run_costs + costs[:, 0], np.arange(len(costs))
     came_from = []
     for band in costs.T[1:]:
@@ -197,6 +210,17 @@ def _best_runs(costs: Floats, run_costs: Floats) -> Ints:
     for previous in reversed(came_from):
         chosen.append(previous[chosen[-1]])
     return np.array(chosen[::-1])
+
+
+def _best_subtrees(tree: Segments, costs: Floats, line_costs: Floats) -> tuple[float, list[int]]:
+    """Returns the least sum of [option, leaf] `costs` and of `line_costs` per line, and each leaf's option in it."""
+    as_one = costs[:, : tree.leaves].sum(axis=1) + line_costs
+    best = float(as_one.min()), [int(as_one.argmin())] * tree.leaves
+    if not tree.children:
+        return best
+    left, of_left = _best_subtrees(tree.children[0], costs, line_costs)
+    right, of_right = _best_subtrees(tree.children[1], costs[:, tree.children[0].leaves :], line_costs)
+    return (left + right, of_left + of_right) if left + right < best[0] else best
 
 
 class NodeBuilder:
@@ -241,22 +265,27 @@ class NodeBuilder:
             mix[bands] = masses[bands] / masses[bands].sum()
             return mix
 
-        branches, starts = [], []
-        for move, run in groupby(range(len(self._edges) + 1), moves.__getitem__):
-            line = list(run)
-            if move == held:
-                branches.append(Branch())
-                starts.append(line[0])
-                continue
+        def branches_of(line: list[int], parts: list[list[int]]) -> list[Branch]:
+            """Returns a branch for each part of a line."""
+            if (move := moves[line[0]]) == held:
+                return [Branch()] * len(parts)
             basket, then = _products_added_by(solution, held, move), self._add(solution, move, rounds - 1)
             fallbacks = self._fallbacks(solution, held, mix_of(line), basket, float(bills @ mix_of(line)))
-            for bands in (list(part) for _, part in groupby(line, grades.__getitem__)):
-                first = Choice(basket, float(gains @ mix_of(bands)) * self._scale, then)
-                branches.append(Branch(useful_choices([first, *fallbacks])))
-                starts.append(bands[0])
-        edges = tuple(float(self._edges[start - 1]) for start in starts[1:])
+            firsts = (Choice(basket, float(gains @ mix_of(bands)) * self._scale, then) for bands in parts)
+            return [Branch(useful_choices([first, *fallbacks])) for first in firsts]
+
+        if segments := induction.problem.segments_of(held):
+            segments, parts = segments.merged(lambda leaf: (moves[leaf], grades[leaf]))
+            lines = [list(run) for _, run in groupby(parts, lambda bands: moves[bands[0]])]
+        else:
+            runs = groupby(range(len(self._edges) + 1), moves.__getitem__)
+            lines = [[list(part) for _, part in groupby(run, grades.__getitem__)] for _, run in runs]
+        branches = tuple(branch for parts in lines for branch in branches_of(list(chain(*parts)), parts))
+        if segments and segments.children:
+            return Node(branches, "segment", segments=segments)
+        edges = tuple(float(self._edges[bands[0] - 1]) for bands in list(chain(*lines))[1:])
         has_settled = (induction.problem.bands[held] > len(self._edges)).any()  # told by their score alone
-        return Node(tuple(branches), "score" if edges or has_settled else "everyone", edges)
+        return Node(branches, "score" if edges or has_settled else "everyone", edges)
 
     def _fallbacks(
         self, solution: Solution, held: int, mix: Floats, first: Basket, bill: float

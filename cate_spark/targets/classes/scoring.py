@@ -13,29 +13,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Flags, Floats, Ints, sigmoid
+from cate_spark.arrays import Floats, Ints, sigmoid
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import EncodedBatch
 from cate_spark.errors import ConfigError
 from cate_spark.learners import CLASSIFIERS, supports
 from cate_spark.model.columns import nest
 from cate_spark.model.model import Decisions, Model
-from cate_spark.model.target import Conclusion, OutputCache, Target
+from cate_spark.model.target import LearntTarget
 from cate_spark.policy.objectives import BandLoss, DecisionLoss, LogLoss, Objective
-from cate_spark.policy.policy import STOP
-from cate_spark.policy.record_state import RecordState
-from cate_spark.policy.routing import Route, wanted_places
 
 _HISTOGRAM_BINS = 20
 
 
-class ClassesTarget(Target):
+class ClassesTarget(LearntTarget):
     """The scoring logic for a classifier, which gives each record a probability from whatever data it holds."""
 
     has_probabilities = True
-    unfamiliar_no_hit_notice = (
-        "They are scored as not bought. Train on history with no-hits to learn what they mean."
-    )
 
     @staticmethod
     def applies_to(spec: Spec) -> bool:
@@ -73,21 +66,6 @@ class ClassesTarget(Target):
     def scores(self, outputs: Floats) -> Floats:
         """Returns each record's probability of the positive class, for a label with two classes."""
         return sigmoid(outputs[:, 0])
-
-    def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
-        """Returns a cache of the model's outputs. No-hits that were too rare to learn from are scored as not bought."""
-        return OutputCache(model, batch, ~model.unfamiliar_no_hits(batch), np.zeros_like(held))
-
-    def conclude(
-        self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
-    ) -> Conclusion:
-        """Returns each record's logits, given all the data that it has, and the products still to be bought for it."""
-        if model.plan_classifier:  # a second classifier, for records that hold exactly what was planned
-            as_planned = (taken.halted_at == STOP) & (taken.path == state.held).all(axis=0)
-            as_planned &= ~taken.passed_over.any(axis=0)
-            outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)
-        final = outputs.of(np.arange(len(batch)), state.held)
-        return Conclusion(final, np.zeros(len(batch), np.int8), wanted_places(model.policy.flat, taken))
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
         """Returns the output columns `probability`, `prediction` and, with over two classes, `probabilities`."""

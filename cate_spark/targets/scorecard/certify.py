@@ -34,7 +34,8 @@ from cate_spark.policy.policy import Basket, Plan
 from cate_spark.report.formats import stated_percent
 from cate_spark.selection.candidates import candidate_baskets
 from cate_spark.selection.losses import BasketLosses, estimate_plan
-from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPlanner
+from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPlanner, configured_segments
+from cate_spark.selection.waterfall.segmenting import Segmenter
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.trainer import PlannedModel
 
@@ -163,8 +164,10 @@ class _CandidatePlans:
     def _planner_for(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
         """Returns a planner in which a record whose band may not be estimated buys all of `completion`."""
         losses = BasketLosses(spec, self._regressions, completion)
+        options, candidates = self._options, self._candidates
+        segments = configured_segments(Segmenter(losses, candidates, options.segments), spec.rounds, options)
         # A fallback purchase, for when a product cannot be ordered, would be a path that was never certified.
-        return WaterfallPlanner(losses, self._candidates, spec.rounds, self._options, "none", not spec.bounds)
+        return WaterfallPlanner(losses, candidates, spec.rounds, options, "none", not spec.bounds, segments)
 
 
 class _ScoreInformation:

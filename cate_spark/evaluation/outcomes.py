@@ -1,0 +1,292 @@
+"""The evaluation of the policy of a model that learns from outcomes, against buying nothing, everything, and one fixed basket.
+
+A basket is a set of products (paid data), and a spec is a parsed config. A play is a simulation of a model's purchases
+and decisions on test records. A method is a named way of buying, and a sweep tests it at several values of one budget
+limit. The rules say which products a record may or must buy. The full bill is the cost of buying all products.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields, replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from cate_spark.arrays import Ints
+from cate_spark.config.spec import Budget, Spec
+from cate_spark.data.design_matrix import DesignMatrix
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
+from cate_spark.errors import BudgetError, ConfigError
+from cate_spark.evaluation import methods
+from cate_spark.evaluation.evaluator import Evaluator, PolicyTest
+from cate_spark.evaluation.experiment import Experiment, stated_limit
+from cate_spark.evaluation.results import Findings, Headline, MethodFindings, MethodSummary, Sweep
+from cate_spark.evaluation.splits import Split
+from cate_spark.evaluation.verdict import RecordResults, headline
+from cate_spark.model.decide import simulate, starting_state
+from cate_spark.model.model import Model
+from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.model.scorers import Classifier, LinearScorer
+from cate_spark.policy.policy import Basket
+from cate_spark.policy.record_state import RecordState, is_blocked
+from cate_spark.policy.rules import apply_rules
+from cate_spark.selection import selector_named
+from cate_spark.selection.review import must_pay
+from cate_spark.training.clusters import ClusteredState, fit_clusters
+from cate_spark.training.planning import PolicyPlanner
+from cate_spark.training.simulation import FinalHoldings, Simulation
+from cate_spark.training.trainer import PlannedModel
+
+Played = TypeVar("Played", bound=RecordResults)  # a dataclass of arrays, with one entry for each test record
+
+_WORTH_KEPT = 0.9  # the share of all products' loss reduction that `bill_share` must reach
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    """One row of results.csv: a method's scores on one train/test split, under one budget."""
+
+    method: str
+    split: int
+    sweep: Sweep  # "none": at the configured budgets
+    budget: float | None  # the swept limit or, with no sweep, the first limit that the config sets
+    scores: Any  # the target's own dataclass of metrics
+
+
+@dataclass(frozen=True, eq=False)
+class RivalPlays(Generic[Played]):
+    """The simulated results, on one split's test records, of the policy and of its three baselines (rivals)."""
+
+    ways: dict[str, Played]  # "policy", "nothing", "fixed" and "everything"
+    fixed_basket: Basket
+
+
+class SplitSimulator(ABC, Generic[Played]):
+    """A simulator for one split: it fits a method's policy on the training records, and runs it on the test records."""
+
+    def __init__(self, state: ClusteredState, test: Sample, rows: Ints, history: History) -> None:
+        """`rows` locates the test records in `history`, which knows the rules and which records meet each of them."""
+        self.state, self.test, self.rows, self._rules = state, test, rows, history.rules
+        self._answers = {alias: answer[rows] for alias, answer in history.answers.items()}
+        self._planners: dict[tuple[bool, bool], PolicyPlanner] = {}
+
+    @abstractmethod
+    def result_of(self, spec: Spec, simulation: Simulation) -> Played:
+        """Returns each test record's predictions, bill and losses."""
+
+    @abstractmethod
+    def scores_of(self, result: Played) -> Any:
+        """Returns the metrics of one way of buying, as a dataclass whose fields are columns of results.csv."""
+
+    def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
+        """Returns a model with a policy fitted for `spec`. With `for_any_basket`, it can score any set of products."""
+        for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _needs_any_basket_classifier(spec))
+        if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
+            state = self.state.unclustered() if spec.clusters == 1 else self.state
+            if not for_any_basket:
+                state = replace(
+                    state, out_of_fold=cache(partial(_constant_predictions, state.planning_sample))
+                )
+            self._planners[key] = PolicyPlanner(state)
+        return self._planners[key].plan(spec)
+
+    def simulate(self, model: Model, budget: Budget | None = None) -> Played:
+        """Returns the model's test purchases and losses, under the rules and `budget` (by default the config's)."""
+        return self.result_of(
+            model.spec, self._play(model, self._start(model.spec, budget or self.state.spec.budget))
+        )
+
+    def simulate_everything(self) -> Played:
+        """Returns the result of buying all that the rules allow."""
+        return self.result_of(self.state.spec, self.play_everything())
+
+    def play_everything(self) -> Simulation:
+        """Returns the purchases and outputs of buying all that the rules allow."""
+        spec = methods.everything(self.state.spec)
+        start = self._start(spec, spec.budget)
+        # Mark the products as required, since a basket is dropped whole if one of its products is forbidden.
+        start.required[:, is_blocked(start.standing).any(axis=0)] = True
+        return self._play(self.plan(spec).model, start)
+
+    def score(self, method: str, budget: Budget) -> Any:
+        """Returns a method's scores on the test records, under this budget."""
+        spec = replace(self.state.spec, budget=budget)
+        if method == "everything":
+            return self.scores_of(self.simulate_everything())
+        models = (self.plan(each).model for each in methods.baseline(method).specs(spec))
+        return combine([self.scores_of(self.simulate(model, budget)) for model in models])
+
+    def _play(self, model: Model, start: RecordState) -> Simulation:
+        def play(records: Sample) -> FinalHoldings:
+            final = simulate(model, records.batch, start)
+            return final.held, final.outputs
+
+        return Simulation.of(self.test, play)
+
+    def _start(self, spec: Spec, budget: Budget) -> RecordState:
+        """Returns the test records' state before buying. Even a baseline that buys nothing can afford required data."""
+        own, tested = (starting_state(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
+        start = replace(
+            own,
+            money_left=np.maximum(own.money_left, tested.money_left),
+            products_left=np.maximum(own.products_left, tested.products_left),
+        )
+        return apply_rules(start, self._rules, self._answers.__getitem__)
+
+
+class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Findings], ABC):
+    """The base of these evaluators. All methods and budgets share the contingency tables that Spark builds per split."""
+
+    default_sweeps = ("average", "max_products")
+
+    simulator: ClassVar[type[SplitSimulator[Any]]]
+
+    @staticmethod
+    def default_methods(spec: Spec) -> tuple[str, ...]:
+        """Returns the default methods: buy nothing ("observed"), a fixed basket, the config's own, and everything."""
+        return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))
+
+    @staticmethod
+    def check_experiment(experiment: Experiment) -> None:
+        """Raises a ConfigError for a sweep of `max_disagreement`, which only a scorecard has."""
+        if "max_disagreement" in experiment.sweeps:
+            raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
+
+    def fit_split(self, split: Split) -> tuple[ClusteredState, SplitSimulator[Played]]:
+        """Returns the clusters fitted on the split's training records, and a simulator for its test records."""
+        history, training = self.history, self.history.where(split.trains)
+        state = fit_clusters(training, Encoder.fit(history.spec, training.cells), with_classifier=False)
+        test, rows = history.where(split.tests).sample(state.encoder)
+        rows = np.flatnonzero(split.tests(history.cells, history.draws))[rows]
+        return state, self.simulator(state, test, rows, history)
+
+    def test_policy(self, fitted: SplitSimulator[Played], is_shown: bool) -> PolicyTest[RivalPlays[Played]]:
+        """Returns the configured policy, with its own and the baselines' results on the split's test records."""
+        spec = self.history.spec
+        policy = fitted.plan(spec, for_any_basket=is_shown)  # the model in the report needs a full card
+        fixed = fitted.plan(methods.best_fixed_basket(spec)).model
+        ways = {
+            "policy": fitted.simulate(policy.model),
+            "nothing": fitted.simulate(fitted.plan(methods.nothing(spec)).model),
+            "fixed": fitted.simulate(fixed),
+            "everything": fitted.simulate_everything(),
+        }
+        return PolicyTest(policy, fitted.rows, RivalPlays(ways, fixed.policy.plans[0].first_basket))
+
+    def test_method(
+        self, fitted: SplitSimulator[Played], policy: PolicyTest[RivalPlays[Played]], split: int, method: str
+    ) -> Iterator[MethodResult]:
+        """Yields a method's scores on one split: at the configured budget, and at each value of each sweep."""
+        spec, baseline = self.history.spec, methods.baseline(method)
+        if not baseline.takes_budget:
+            yield MethodResult(method, split, "none", None, fitted.score(method, spec.budget))
+            return
+        for sweep, budget in self.experiment.budgets(spec):
+            limit = stated_limit(budget, sweep)
+            is_papers_test = self.experiment.random_prices and baseline.is_papers
+            if is_papers_test and must_pay(replace(spec, budget=budget)):
+                # The CATE paper's prices are not money, so add a loose average budget: purchases need not then pay off.
+                budget = replace(budget, average=Prices.of(spec).cost(range(len(spec.products))))
+            with suppress(BudgetError):  # skip a budget too small for the mandatory (`required_for`) products
+                yield MethodResult(method, split, sweep, limit, fitted.score(method, budget))
+
+    def compare(
+        self, plays: Sequence[RivalPlays[Played]], rows: Ints, results: Sequence[MethodResult]
+    ) -> tuple[dict[str, Played], MethodFindings]:
+        """Returns each way of buying's results over the test records of all splits, and the findings from them."""
+        spec, ids = self.history.spec, self.history.draws[rows]
+        ways = {name: _joined([play.ways[name] for play in plays]) for name in plays[0].ways}
+        basket = tuple(spec.products[product].name for product in plays[0].fixed_basket)
+        answer = headline(ways, ids, basket, spec.seed)
+        summaries = tuple(_summarise(method, results, answer) for method in self.experiment.methods)
+        return ways, MethodFindings(answer, summaries)
+
+    def notes(self) -> Iterator[str]:
+        """Yields the sentences that say which records were tested, and at which prices."""
+        history, experiment = self.history, self.experiment
+        sampled, total = len(history.labels), round(history.class_weights[history.labels].sum())
+        if sampled < total:
+            yield (
+                f"A sample of {sampled:,} of the {total:,} labelled records was split, to fit and to test "
+                "(sample_rows). Figures are weighted to the whole."
+            )
+        if history.unlabelled:
+            yield f"{history.unlabelled:,} records have no label, and were left out."
+        if unreadable := sum(history.unreadable.values()):
+            yield f"{unreadable:,} rows could not be read, and were left out."
+        for name in history.spec.audit_only:
+            if name not in history.cells:
+                yield f"The history has no column {name!r}, so its groups are not reported."
+        if experiment.random_prices:
+            yield "Prices were drawn at random between 0 and 1, in place of the config's prices and fees."
+
+
+def _summarise(method: str, results: Sequence[MethodResult], headline: Headline) -> MethodSummary:
+    by_sweep: dict[Sweep, dict[float | None, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        if result.method == method:
+            by_sweep[result.sweep][result.budget].append(result.scores)
+    configured = [scores for splits in by_sweep.pop("none", {}).values() for scores in splits]
+    curves = {sweep: list(map(combine, by_budget.values())) for sweep, by_budget in by_sweep.items()}
+    money_first = sorted(curves, key=lambda sweep: sweep == "max_products")
+    return MethodSummary(
+        method=method,
+        description=methods.baseline(method).description,
+        mean=combine(configured),
+        deviation=combine(configured, np.std),
+        curves=curves,
+        bill_share=_bill_share(curves[money_first[0]], headline) if curves else None,
+    )
+
+
+def _bill_share(curve: Sequence[Any], headline: Headline) -> float | None:
+    """Returns the share of the full bill that gives 90% of the loss reduction from all products; None if unknown."""
+    nothing, everything = headline.nothing.rival, headline.everything.rival
+    worth = nothing.loss.value - everything.loss.value
+    is_clear = headline.everything_over_nothing.loss_saved.low > 0
+    if not is_clear or not everything.spend.value or headline.verdict == "buy_nothing":
+        return None
+    points = sorted((s.spend, (nothing.loss.value - getattr(s, headline.measure)) / worth) for s in curve)
+    for (spend, kept), (next_spend, next_kept) in pairwise([(nothing.spend.value, 0.0), *points]):
+        if next_kept >= _WORTH_KEPT:
+            needed = float(np.interp(_WORTH_KEPT, [kept, next_kept], [spend, next_spend]))
+            return needed / everything.spend.value
+    return None
+
+
+def _needs_any_basket_classifier(spec: Spec) -> bool:
+    """Returns whether the spec needs the classifier that is trained to score any subset of the products.
+
+    It is not needed if unbought values are filled with zero or the mean, and no choice of products uses predictions.
+    """
+    by_counts = selector_named(spec.selector.name).PER_CLUSTER and not must_pay(spec)
+    blind = by_counts or spec.selector.options.get("basket") == "random"
+    return spec.fill == "missing" or spec.budget.max_products == "auto" or not blind
+
+
+def _constant_predictions(sample: Sample) -> OutOfFoldPredictions:
+    """Returns constant predictions, which stand in for a classifier that is slow to fit and would not be used."""
+    zeros = np.zeros(len(sample.offset))
+    scorer = LinearScorer(DesignMatrix.fit(sample.batch, []), np.empty((0, len(zeros))), zeros)
+    return OutOfFoldPredictions(sample, sample.folds, Classifier(scorer, zeros), ())
+
+
+def combine(scores: Sequence[Any], statistic: Callable[..., float] = np.mean) -> Any:
+    """Returns a statistic of each metric over several dataclasses of scores, by default the mean."""
+    columns = zip(*map(astuple, scores), strict=True)
+    return type(scores[0])(*(None if None in column else float(statistic(column)) for column in columns))
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Returns the test records of several train/test splits as one result."""
+    columns = ([getattr(part, each.name) for part in parts] for each in fields(parts[0]))
+    return type(parts[0])(*(None if column[0] is None else np.concatenate(column) for column in columns))
