@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cate_spark.errors import CateError, ConfigError, DataError
     from cate_spark.local import LocalModel, load
-    from cate_spark.ml import CateClassifier, CateModel
+    from cate_spark.ml import CateClassifier, CateModel, CateRegressor
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
 
 __version__ = "2.0.0"
@@ -16,6 +16,7 @@ __all__ = [
     "CateClassifier",
     "CateError",
     "CateModel",
+    "CateRegressor",
     "ConfigError",
     "DataError",
     "GreedyEnsembleSelector",
@@ -28,6 +29,7 @@ __all__ = [
 _LAZY_MODULES = dict.fromkeys(["CateError", "ConfigError", "DataError"], "cate_spark.errors") | {
     "CateClassifier": "cate_spark.ml",
     "CateModel": "cate_spark.ml",
+    "CateRegressor": "cate_spark.ml",
     "GreedyEnsembleSelector": "cate_spark.selection.ensemble.transformer",
     "LocalModel": "cate_spark.local",
     "load": "cate_spark.local",

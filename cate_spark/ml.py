@@ -1,4 +1,4 @@
-"""The pyspark.ml interface: the Estimator `CateClassifier`, and the `CateModel` that it fits.
+"""The pyspark.ml interface: the Estimators `CateClassifier` and `CateRegressor`, and the `CateModel` that they fit.
 
 A product is paid data, such as a bureau pull. Bands are the decisions or rate tiers into which a score is cut, and the
 incumbent is the user's approved model, whose decisions are to be reproduced with less data. `train` and `score` are
@@ -26,10 +26,11 @@ from pyspark.sql import functions as F
 from cate_spark.config.operations import Gates, Operations
 from cate_spark.config_file.config import Config, load_config
 from cate_spark.config_file.controls import stated_controls
+from cate_spark.config_file.schema import written_out
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.local import LocalModel
-from cate_spark.model.columns import DECISION_COLUMNS, PRODUCTS_HIT
+from cate_spark.model.columns import COUNT_COLUMNS, DECISION_COLUMNS, PRODUCTS_HIT
 from cate_spark.registry.store import ModelStore, pack, unpack
 from cate_spark.spark import frames
 from cate_spark.spark.active_session import through_active_session
@@ -51,11 +52,16 @@ _OUTPUT_COLUMNS = {  # the default value of each parameter that names an output 
     "decided_by_col": "decided_by",
     "incumbent_score_col": "incumbent_score",
     "products_hit_col": PRODUCTS_HIT,
+    "expected_frequency_col": "expected_frequency",
+    "pure_premium_col": "pure_premium",
 }
 _CONFIG_KEYS = {  # the config key that each parameter sets
     "id_col": "id",
     "label_col": "label.column",
     "positive": "label.positive",
+    "time_on_risk_col": "label.time_on_risk",
+    "amount_col": "label.amount",
+    "amount_cap": "label.amount_cap",
     "observed_cols": "observed",
     "categorical_cols": "categorical",
     "budget": "budget.per_record",
@@ -63,7 +69,7 @@ _CONFIG_KEYS = {  # the config key that each parameter sets
 }
 _PARAMS_NAMED_AS_KEYS = (
     "costs", "products", "clusters", "selector", "classifier", "fill", "rounds", "seed", "bands", "incumbent",
-    "reasons", "monotone",
+    "reasons", "monotone", "pricing",
 )  # fmt: skip
 _FOLD_COLUMN = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")  # tuning leaves it in the data
 
@@ -90,7 +96,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
 
     raw_prediction_col = _param("raw_prediction_col", "output: the same vector as probability_col")
     probability_col = _param("probability_col", "output: a vector of each class's probability")
-    prediction_col = _param("prediction_col", "output: the predicted class")
+    prediction_col = _param("prediction_col", "output: the predicted class, or the frequency")
     cluster_col = _param("cluster_col", "output: the record's cluster")
     status_col = _param("status_col", "output: final, provisional or rejected")
     products_used_col = _param("products_used_col", "output: the products held, with commas between them")
@@ -100,6 +106,10 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
         "incumbent_score_col", "output, with an incumbent: its score, exact or estimated"
     )
     products_hit_col = _param("products_hit_col", "output, with reasons: the products that returned data")
+    expected_frequency_col = _param(
+        "expected_frequency_col", "output, for counts: claims per unit of time on risk"
+    )
+    pure_premium_col = _param("pure_premium_col", "output, for counts with amounts: their expected cost")
     reason_prefix = _param("reason_prefix", "output, with reasons: each one's rank is added to this name")
     handle_invalid = _param("handle_invalid", "for a row that cannot be read: error, or keep")
 
@@ -124,7 +134,67 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
         return choice == "error"
 
 
-class CateClassifier(Estimator, _CateParams):
+class _CateEstimator(Estimator, _CateParams):
+    """The parameters and the training that the classifier and the regressor share."""
+
+    _PREDICTS_COUNTS = False
+
+    config = _param("config", "a dict of config keys, or the path of a config file")
+    id_col = _param("id_col", "the column that names a record in plans")
+    label_col = _param("label_col", "the label; by default, the config's or `label`")
+    observed_cols = _param("observed_cols", "the columns that every record has for free")
+    categorical_cols = _param("categorical_cols", "number columns that hold codes")
+    costs = _param("costs", "{column: price}, where '*' prices every column with no other role")
+    products = _param("products", "{name: {'price': ..., 'columns': [...]}}")
+    budget = _param("budget", "the most that one record may spend, or a dict of the config's budgets")
+    max_products = _param("max_products", "the most products for one record, or 'auto'")
+    clusters = _param("clusters", "how many clusters, or 'auto'")
+    selector = _param("selector", "a selector's name, or a dict of its name and options")
+    classifier = _param("classifier", "a classifier's name, or a dict of its name and options")
+    rounds = _param("rounds", "how often one record may go to vendors")
+    seed = _param("seed", "the random seed")
+    bands = _param("bands", "{'labels': [...], 'cutoffs': [...]}")
+    reasons = _param("reasons", "a dict of the config's keys under `reasons`")
+    monotone = _param("monotone", "{column: 'up' or 'down'}")
+
+    def _fit(self, dataset: DataFrame) -> CateModel:
+        """Returns a CateModel trained on the dataset of historical records."""
+        config = self._config()
+        spec = config.training_spec()
+        if spec.has_counts != self._PREDICTS_COUNTS:
+            kind, other = ("a count", "CateRegressor") if spec.has_counts else ("no count", "CateClassifier")
+            raise ConfigError(f"The config's label is {kind}, so it needs {other}.")
+        self._is_strict()  # refuses a bad `handle_invalid` before the training, not after
+        source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
+        spec = spec.resolve(source.columns)
+        operations = config.operations_for(spec)
+        ship_package(dataset.sparkSession)
+        with unwrap_worker_errors():
+            trained = pipeline.train(read_under_rules(source, spec, operations.controls), operations.gates)
+        model = CateModel(trained=pack(promotion.with_controls(trained, operations.controls)))
+        return self._copyValues(model)
+
+    def _config(self) -> Config:
+        """Returns the `config` parameter, with the other parameters as its overrides."""
+        given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
+        base = given.get("config", {})
+        document = load_config(base).document if isinstance(base, str) else base
+        if not isinstance(document, dict):
+            raise ConfigError(f"config must be a dict of config keys, or a file's path (it is {base!r:.60}).")
+        values = {key: given[name] for name, key in _CONFIG_KEYS.items() if name in given}
+        values |= {name: given[name] for name in _PARAMS_NAMED_AS_KEYS if name in given}
+        if isinstance(given.get("budget"), dict):
+            budgets = values.pop("budget.per_record")
+            values = {f"budget.{key}": value for key, value in budgets.items()} | values
+        overrides = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        default = {} if document.get("incumbent") or "incumbent" in given else {"label": "label"}
+        label = written_out("label", (default | document).get("label")) or {}
+        if self._PREDICTS_COUNTS:
+            document = document | {"label": {"kind": "count"} | label}
+        return Config(default | document, tuple(overrides))
+
+
+class CateClassifier(_CateEstimator):
     """An Estimator that learns which products to buy for whom, and a classifier that scores with any subset of them.
 
     >>> CateClassifier(observed_cols=["age"], costs={"income": 4}, label_col="y", budget=5).fit(history)
@@ -179,60 +249,78 @@ class CateClassifier(Estimator, _CateParams):
         Whether a row that cannot be read stops the job, or gets the status `rejected`.
     """
 
-    config = _param("config", "a dict of config keys, or the path of a config file")
-    id_col = _param("id_col", "the column that names a record in plans")
-    label_col = _param("label_col", "the label; by default, the config's or `label`")
     positive = _param("positive", "the label's value, or values, to be predicted")
-    observed_cols = _param("observed_cols", "the columns that every record has for free")
-    categorical_cols = _param("categorical_cols", "number columns that hold codes")
-    costs = _param("costs", "{column: price}, where '*' prices every column with no other role")
-    products = _param("products", "{name: {'price': ..., 'columns': [...]}}")
-    budget = _param("budget", "the most that one record may spend, or a dict of the config's budgets")
-    max_products = _param("max_products", "the most products for one record, or 'auto'")
-    clusters = _param("clusters", "how many clusters, or 'auto'")
-    selector = _param("selector", "a selector's name, or a dict of its name and options")
-    classifier = _param("classifier", "a classifier's name, or a dict of its name and options")
     fill = _param("fill", "what stands for data that is not bought: missing, zero or mean")
-    rounds = _param("rounds", "how often one record may go to vendors")
-    seed = _param("seed", "the random seed")
-    bands = _param("bands", "{'labels': [...], 'cutoffs': [...]}")
     incumbent = _param("incumbent", "a dict of the config's keys under `incumbent`")
-    reasons = _param("reasons", "a dict of the config's keys under `reasons`")
-    monotone = _param("monotone", "{column: 'up' or 'down'}")
 
-    def _fit(self, dataset: DataFrame) -> CateModel:
-        """Returns a CateModel trained on the dataset of historical records."""
-        config = self._config()
-        spec = config.training_spec()
-        self._is_strict()  # refuses a bad `handle_invalid` before the training, not after
-        source = from_frame(dataset.drop(*filter(_FOLD_COLUMN.fullmatch, dataset.columns)))
-        spec = spec.resolve(source.columns)
-        operations = config.operations_for(spec)
-        ship_package(dataset.sparkSession)
-        with unwrap_worker_errors():
-            trained = pipeline.train(read_under_rules(source, spec, operations.controls), operations.gates)
-        model = CateModel(trained=pack(promotion.with_controls(trained, operations.controls)))
-        return self._copyValues(model)
 
-    def _config(self) -> Config:
-        """Returns the `config` parameter, with the other parameters as its overrides."""
-        given = {param.name: value for param, value in self.extractParamMap().items() if value is not None}
-        base = given.get("config", {})
-        document = load_config(base).document if isinstance(base, str) else base
-        if not isinstance(document, dict):
-            raise ConfigError(f"config must be a dict of config keys, or a file's path (it is {base!r:.60}).")
-        values = {key: given[name] for name, key in _CONFIG_KEYS.items() if name in given}
-        values |= {name: given[name] for name in _PARAMS_NAMED_AS_KEYS if name in given}
-        if isinstance(given.get("budget"), dict):
-            budgets = values.pop("budget.per_record")
-            values = {f"budget.{key}": value for key, value in budgets.items()} | values
-        overrides = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        default = {} if document.get("incumbent") or "incumbent" in given else {"label": "label"}
-        return Config(default | document, tuple(overrides))
+class CateRegressor(_CateEstimator):
+    """An Estimator that learns which products to buy for whom, and a claim frequency from any subset of them.
+
+    >>> CateRegressor(observed_cols=["age"], costs={"points": 9}, label_col="n", time_on_risk_col="years").fit(history)
+
+    Parameters
+    ----------
+    config : dict or str, optional
+        Any keys of the config, or the path of a config file. The other parameters override it.
+    id_col : str, optional
+        The column that identifies a record in the orders that `CateModel.plan` returns.
+    label_col : str, optional
+        The count of claims. By default the config's, or else "label".
+    time_on_risk_col : str, optional
+        How long each record was on risk. It is never an input, and frequencies are per unit of it.
+    amount_col : str, optional
+        What each record's claims cost in all. With it, `transform` adds the pure premium.
+    amount_cap : float, optional
+        The most that one claim counts for.
+    pricing : dict, optional
+        What a better price is worth, as {"price_elasticity": 4, "conversion": 0.15}.
+    observed_cols : list of str
+        The columns that every record has for free.
+    categorical_cols : list of str, optional
+        Number columns that hold codes.
+    costs : dict, optional
+        The price of each column that is sold alone. The key "*" prices every column with no other role.
+    products : dict, optional
+        Columns that are sold together, as {name: {"price": ..., "columns": [...]}}.
+    budget : float or dict, optional
+        The most that one record may spend, or a dict of the config's budgets.
+    max_products : int or "auto", optional
+        The most products for one record.
+    clusters : int or "auto", optional
+        The number of clusters of similar records, for each of which products are chosen separately.
+    selector, classifier : str or dict, optional
+        The method that chooses products, and the one that predicts: a name, or a dict of its `name` and its options.
+    rounds : int, optional
+        How many times in turn products may be ordered for one record, from 1 to 3.
+    seed : int, optional
+        The random seed.
+    bands : dict, optional
+        Decisions or rate tiers, as {"labels": [...], "cutoffs": [...]}.
+    reasons : dict, optional
+        Reasons for adverse decisions, as {"top": 4, "for": [...], "codes": {column: text}}.
+    monotone : dict, optional
+        The columns with which the frequency may only go "up", or only "down".
+    prediction_col, expected_frequency_col, pure_premium_col, cluster_col, status_col, products_used_col : str
+        The names of the columns that `transform` adds. The first two both hold the frequency. "" leaves one out.
+    decision_col : str
+        The name of the column that `bands` adds.
+    products_hit_col, reason_prefix : str
+        The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
+    handle_invalid : {"error", "keep"}
+        Whether a row that cannot be read stops the job, or gets the status `rejected`.
+    """
+
+    _PREDICTS_COUNTS = True
+
+    time_on_risk_col = _param("time_on_risk_col", "how long each record was on risk")
+    amount_col = _param("amount_col", "what each record's claims cost in all")
+    amount_cap = _param("amount_cap", "the most that one claim counts for")
+    pricing = _param("pricing", "{'price_elasticity': ..., 'conversion': ...}")
 
 
 class CateModel(Model, _CateParams):
-    """A fitted CateClassifier, or a version from a model folder.
+    """A fitted CateClassifier or CateRegressor, or a version from a model folder.
 
     It obeys the config's `rules` on when a product may or must be bought, but does not remember earlier orders.
 
@@ -244,6 +332,8 @@ class CateModel(Model, _CateParams):
         The names of the columns that `transform` adds. A column named "" is left out.
     decision_col, decided_by_col, incumbent_score_col : str
         The names of the columns that `bands` and `incumbent` add.
+    expected_frequency_col, pure_premium_col : str
+        The names of the columns that a model of counts adds. Its prediction is the frequency too.
     products_hit_col, reason_prefix : str
         The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
     handle_invalid : {"error", "keep"}
@@ -308,8 +398,9 @@ class CateModel(Model, _CateParams):
 
     @property
     def classes(self) -> list[Any]:
-        """The classes, in the order of the probability vector. With an incumbent, they are its bands."""
-        return self._part("model").classes.values.to_pylist()
+        """The classes, in the probability vector's order. With an incumbent they are its bands. Counts have none."""
+        model = self._part("model")
+        return [] if model.spec.has_counts else model.classes.values.to_pylist()
 
     def plan(self, dataset: DataFrame) -> DataFrame:
         """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
@@ -328,7 +419,10 @@ class CateModel(Model, _CateParams):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         """Returns the dataset with the output columns added, such as the prediction and the probability."""
         scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
-        outputs = self._output_names(dataset.columns, {*DECISION_COLUMNS, PRODUCTS_HIT} - set(scored.columns))
+        lacking = {*DECISION_COLUMNS, *COUNT_COLUMNS, PRODUCTS_HIT} - set(scored.columns)
+        is_frequency = "expected_frequency" not in lacking  # pyspark's regressors have no probabilities
+        lacking |= {"rawPrediction", "probability"} if is_frequency else set()
+        outputs = self._output_names(dataset.columns, lacking)
         vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
         is_text = scored.schema["prediction"].dataType.typeName() == "string"
         values = {
@@ -336,6 +430,8 @@ class CateModel(Model, _CateParams):
             "probability": vector,
             "prediction": F.col("prediction").cast("string" if is_text else "double"),
         }
+        if is_frequency:
+            values["prediction"] = F.col("expected_frequency")
         own = (F.col(f"c{index}").alias(name) for index, name in enumerate(dataset.columns))
         added = (values.get(column, F.col(column)).alias(name) for column, name in outputs.items())
         return scored.select(*own, *added)

@@ -1,44 +1,50 @@
-# An insurer that decides which applications to refer to an underwriter. Columns and prices are illustrative.
-id: application_no
-label: {column: outcome, positive: [early_claim, rescinded]}
+# A motor insurer's claim frequency model, which orders reports only where a better price repays them.
+# Columns and prices are illustrative.
+id: quote_id
+label:
+  column: claims
+  kind: count
+  time_on_risk: earned_years      # known only afterwards, and so never an input
+  amount: incurred                # all of a policy's claims together; it gives the pure premium
+  amount_cap: 100000              # for each claim
 
 # Declared by the applicant, and so free.
-observed: [sum_assured, term_years, occupation_code, smoker, declared_bmi, channel]
-categorical: [occupation_code]    # numbers that are codes
+observed: [driver_age, years_licensed, vehicle_use, annual_miles, territory, state]
+categorical: [territory]          # numbers that are codes
 special_values:
   months_since_claim: [999]       # no claim on file
-audit_only: [sex, ethnicity]      # reported on, and never inputs
+audit_only: [sex]                 # reported on, and never an input
 
 fees:
-  nurse_visit: 45.00              # one blood draw serves every panel
+  vin_lookup: 0.40                # one look-up serves both vehicle reports
 products:
-  driving_record: {price: 9.50, columns: [violations_3y, licence_suspended]}
-  claims_history: {price: 6.25, columns: [claims_5y, months_since_claim]}
-  prescriptions: {price: 14.00, columns: [prescription_score]}
-  lipid_panel: {price: 12.00, columns: [ldl, hdl, triglycerides], fee: nurse_visit}
-  liver_panel: {price: 11.00, columns: [alt, ggt], fee: nurse_visit}
-  glucose_panel: {price: 8.00, columns: [hba1c], fee: nurse_visit}
+  driving_record:
+    price: 9.50
+    columns: [violations_3y, licence_suspended]
+    price_by: {column: state, prices: {CA: 4.10, NY: 9.00, RI: 22.00}}
+  claims_history: {price: 3.25, columns: [claims_5y, months_since_claim], blank: no_hit}
+  prior_insurance: {price: 2.00, columns: [years_insured, lapse_days], blank: no_hit}
+  vehicle_history: {price: 2.50, columns: [title_brand, owners], fee: vin_lookup}
+  vehicle_build: {price: 1.10, columns: [power_to_weight, emergency_braking], fee: vin_lookup}
 
+pricing:
+  price_elasticity: 4             # a price 1% higher loses 4% of the sales
+  conversion: 0.15                # the share of quotes that become policies; or a column with each one's chance
 budget:
-  per_record: 110.00              # never exceeded
-  average: 35.00                  # the expected bill per application
+  per_record: 30.00               # never exceeded
   nightly: 50000                  # the most useful orders go first, and the rest wait
-decision:
-  exposure: sum_assured           # the two costs are per unit of this column
-  false_negative: 0.05            # a bad risk, accepted on standard terms
-  false_positive: 0.002           # a good risk, lost or delayed by referral
 
-selector: waterfall               # the cheap reports first; a visit only where it could change the decision
+selector: waterfall               # the cheap reports first; a driving record only where it is likely to tell
 rounds: 2
+monotone: {violations_3y: up, claims_5y: up}
+bands: {labels: [preferred, standard, non_standard], cutoffs: [0.04, 0.12]}   # claims a year
+reasons: {top: 4, for: [standard, non_standard]}
 
 # A night's config may change these, with no new model.
-orders: {review_days: 60, pending_days: 14, retries: 1}
+orders: {review_days: 60, pending_days: 3, retries: 1}
 rules:
   driving_record: {eligible: "has_licence", max_age_days: 180}
   claims_history: {max_age_days: 90}
-  prescriptions: {eligible: "medical_consent"}
-  lipid_panel: {eligible: "medical_consent", required: "sum_assured > 1000000"}
-  liver_panel: {eligible: "medical_consent"}
-  glucose_panel: {eligible: "medical_consent"}
-gates: {max_reject_share: 0.005}
-paths: {history: data/history, incoming: data/incoming, model: models/life, output: runs/life}
+explore: 0.03                     # buy everything for a random 3%, so that the next model can value every report
+keep_records: true
+paths: {history: data/history, incoming: data/incoming, model: models/motor, output: runs/motor}

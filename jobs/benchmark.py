@@ -28,6 +28,7 @@ BESIDE_RIVALS = {
 DEFAULT_ROWS = BESIDE_RIVALS | {
     scoring.cap: 5_000_000,
     scoring.incumbent: 5_000_000,
+    scoring.claims: 2_000_000,
     scoring.reasons: 2_000_000,
     vendors.vendors: 5_000_000,
     launcher.launcher: 20_000,

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from cate_spark.cli import options
 from cate_spark.cli.console import progress, say
 from cate_spark.cli.drafting.draft import draft_config, to_yaml
-from cate_spark.cli.drafting.target import IncumbentDraft, TargetDraft, read_scorecard
+from cate_spark.cli.drafting.target import CountsDraft, IncumbentDraft, TargetDraft, read_scorecard
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.spec import Incumbent
 from cate_spark.errors import CateError, ConfigError, listing
@@ -87,6 +87,8 @@ def init(
         warnings = [_REPEATED.format(listing(repeated))] if repeated else []
         for warning in warnings:  # logged before drafting, since they may explain why it fails
             log.warning("%s", warning)
+        if label and not (scorecard or score_column):
+            target = CountsDraft.if_suited(head, label) or target
         draft = draft_config(head, data, label, prices, text, is_whole, target)
         for warning in draft.warnings:
             log.warning("%s", warning)

@@ -1,4 +1,4 @@
-"""The evaluation of the policy of a model that learns from outcomes, against buying nothing, everything, and one fixed basket.
+"""The evaluation of a policy that was learnt from outcomes, against buying nothing, everything and one basket.
 
 A basket is a set of products (paid data), and a spec is a parsed config. A play is a simulation of a model's purchases
 and decisions on test records. A method is a named way of buying, and a sweep tests it at several values of one budget
@@ -144,7 +144,7 @@ class SplitSimulator(ABC, Generic[Played]):
 
 
 class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Findings], ABC):
-    """The base of these evaluators. All methods and budgets share the contingency tables that Spark builds per split."""
+    """The base of these evaluators. A split's methods and budgets all share the tables that Spark counts once."""
 
     default_sweeps = ("average", "max_products")
 

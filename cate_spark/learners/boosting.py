@@ -32,10 +32,11 @@ from cate_spark.model.trees.forest import MAX_LEAVES, Forest, join_forests
 SUPPORTS = ("monotone", "reasons", "counts")
 
 _TEACHER_WEIGHT = 0.5  # the soft label's share of a softened label; the rest is the real label
+_COUNT_TEACHER_WEIGHT = 0.8  # the same for a count, whose real label is noisier
 _FOLDS_WEIGHT = 0.6  # the fold models' share of the student's target; the rest is the softened label
 _LEAF_RECORDS, _L2 = 20, 10.0  # the fewest records in a leaf and the L2 penalty, for a large table
 # Claims are rare and noisy, so their trees are small, their leaves large, and a category's levels are shrunk.
-_COUNT_LEAVES, _COUNT_LEAF_RECORDS, _COUNT_L2, _LEVEL_CLAIMS = 8, 200, 20.0, 50.0
+_COUNT_LEAVES, _COUNT_LEAF_RECORDS, _COUNT_L2, _LEVEL_CLAIMS = 8, 200, 20.0, 20.0
 _STUDENT_ROUNDS = 1.25  # the student's boosting rounds for each round of a fold model
 _MOST_RECORDS = 100_000  # for one stage of a teacher; from a larger sample, each stage draws its own
 _LINEAR_ROWS = 20_000  # enough for the linear teacher
@@ -74,7 +75,8 @@ def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
         stages = trainer.unmasked(whole, np.arange(len(sample)), _round_count(teachers[0]))
         return FittedScorers(join_forests(list(stages)))
 
-    softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
+    teacher_weight = _COUNT_TEACHER_WEIGHT if sample.claims else _TEACHER_WEIGHT
+    softened = whole.towards(soft_labels(data, whole, teachers), teacher_weight)
     held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
     folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
     return FittedScorers(join_forests(list(trainer.student(softened, folds))), tuple(folds))

@@ -100,7 +100,7 @@ class Quality:
     auc: float | None = None  # with several classes, the mean of each against the rest
     log_loss: float | None = None
     decision_loss: float | None = None  # per record, in currency units; for counts, the pricing loss
-    # The standard error of the decision loss, or else of the log loss. For counts, that of the gain over buying nothing.
+    # The standard error of the decision loss, or else of the log loss. For counts, of the gain over buying nothing.
     loss_error: float | None = None
     ks: float | None = None  # with two classes
     deviance: float | None = None  # this and the rest are for counts

@@ -73,13 +73,13 @@ class Experience:
 
     overall: ExperienceRow
     lift: ExperienceTable
-    double_lifts: dict[
-        str, ExperienceTable
-    ]  # by the rival: the same model with "everything" or "nothing" bought
+    # By the rival, which is the same model with "everything" or "nothing" bought, or on a record's "first" night.
+    double_lifts: dict[str, ExperienceTable]
     lorenz: dict[str, Curve]  # by what is bought: "policy", and any rivals
     by_basket: ExperienceTable  # by the products bought
     by_group: dict[str, ExperienceTable]  # by `audit_only` column
     by_factor: dict[str, ExperienceTable]  # by input
+    by_band: ExperienceTable = ()  # by decision, if the config has bands
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,18 +128,18 @@ class ClaimRecords:
     def lift(self, rival: Floats | None = None) -> ExperienceTable:
         """Returns the bands by frequency or, given a rival's frequencies, by the ratio to those. Ties share a band."""
         place = _places(self.frequency if rival is None else self.frequency / rival)
-        band = equal_bands(np.bincount(place, self.weights * self.time))[place]
+        band = equal_bands(_totals(place, self.weights * self.time))[place]
         return self.rows(((str(number + 1), band == number) for number in np.unique(band)), rival)
 
     def lorenz(self) -> Curve:
         """Returns the Lorenz curve's points."""
         place = _places(self.frequency)
-        return lorenz_curve(*(np.bincount(place, self.weights * each) for each in (self.time, self.claims)))
+        return lorenz_curve(*(_totals(place, self.weights * each) for each in (self.time, self.claims)))
 
     def gini(self) -> tuple[float, float]:
         """Returns the Gini and its standard error."""
         place, claims = _places(self.frequency), self.weights * self.claims
-        return gini(*(np.bincount(place, each) for each in (self.weights * self.time, claims, claims**2)))
+        return gini(*(_totals(place, each) for each in (self.weights * self.time, claims, claims**2)))
 
 
 def equal_bands(time: Floats) -> Ints:
@@ -162,6 +162,10 @@ def gini(time: Floats, claims: Floats, squared_claims: Floats) -> tuple[float, f
     ranks = (time.cumsum() - time / 2) / time.sum()
     mean = claims @ ranks / total
     return float(2 * mean - 1), float(2 * np.sqrt(squared_claims @ (ranks - mean) ** 2) / total)
+
+
+def _totals(places: Ints, values: Floats) -> Floats:
+    return np.bincount(places, values).astype(float)
 
 
 def _places(values: Floats) -> Ints:

@@ -122,7 +122,7 @@ class PairedScorer:
         )
 
     def _is_complete(self, held: Flags) -> Flags:
-        return held[self.partial.design.flagged].all(axis=0)[:, None]
+        return np.all(held[self.partial.design.flagged].T, axis=1, keepdims=True)
 
 
 @dataclass(frozen=True, eq=False)

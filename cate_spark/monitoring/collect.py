@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pyspark.sql import Column, SparkSession, Window
 from pyspark.sql import functions as F
 
-from cate_spark.config.names import match_names
+from cate_spark.config.names import match_names, require_names
 from cate_spark.config.spec import EXPLORED, Spec
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.runs import RECORDS
@@ -37,7 +37,8 @@ def check_request(runs: Runs, spec: Spec, has_outcomes: bool, output: Folder) ->
             f"No run in {runs.location} kept its records. Set `keep_records: true`, and collect after the next nights."
         )
     if spec.learnt_label and not has_outcomes:
-        raise ConfigError(f"Give --outcomes: a table of {spec.id_column!r} and {spec.label!r}.")
+        columns = ", ".join(map(repr, [spec.id_column, *spec.claim_columns]))
+        raise ConfigError(f"Give --outcomes: a table of {columns} and {spec.label!r}.")
     if output.has() and (output.names() or not output.is_folder()):
         raise ConfigError(
             f"{output} is in use. A history is never overwritten, as `replan` reads it again: choose a new folder."
@@ -51,7 +52,9 @@ def collect(
     """Writes a Parquet history to `output`, with each id's first saved record and its outcome. Returns its counts."""
     log.info("Reading the records of %d runs", len(runs.having(RECORDS)))
     source = runs.open(spark, RECORDS)
-    from_outcomes = list(filter(None, [spec.weight, spec.score_column, *spec.audit_only]))
+    from_outcomes = list(
+        filter(None, [spec.weight, spec.score_column, *spec.claim_columns, *spec.audit_only])
+    )
     own = [name for name in source.columns if name not in runs.id_names]
     own += [name for name in from_outcomes if not match_names([name], own)]
     # Users' column names may clash with ours or need quoting, so they are restored only for writing.
@@ -70,6 +73,7 @@ def collect(
         notes.append(f"{missing:,} of the {len(runs.published):,} runs kept no records.")
     outcomes = None
     if outcome_table:
+        require_names(spec.claim_columns, outcome_table.columns, outcome_table.location)
         spellings = match_names(from_outcomes, own)
         optional = {aliases[spellings[name]]: name for name in from_outcomes}
         outcomes = Outcomes.read(outcome_table, spec, optional)

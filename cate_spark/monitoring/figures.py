@@ -18,13 +18,16 @@ from scipy.special import betaincinv
 
 from cate_spark.arrays import Floats, logit
 from cate_spark.config.spec import Spec
-from cate_spark.data.cells import to_numbers
+from cate_spark.data.cells import has_value, to_numbers
+from cate_spark.data.claims import read_claims
+from cate_spark.data.encoder import RowErrors
 from cate_spark.data.groups import OTHER_GROUP, Grouping
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.privacy import FEWEST_IN_REPORT
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.target import target_for
-from cate_spark.monitoring.results import AWAITING_SCORE, EVERYONE, Figures, Interval
+from cate_spark.monitoring.experience import CLAIM_SUMS, ClaimFigures, change_bins, claim_terms
+from cate_spark.monitoring.results import AWAITING_SCORE, BY_BASKET, BY_CHANGE, EVERYONE, Figures, Interval
 
 _Z = 1.959964  # the normal quantile that leaves _TAIL on each side
 _TAIL = 0.025
@@ -41,11 +44,14 @@ SUMS = (
     "compared",  # explored records for which the decision of the user's own scorecard is known
     "differing",  # compared records that would have had another decision if they had not been explored
     "outcomes",  # records whose label is known
+    "rejected",  # records whose count of claims or time on risk is impossible
     "bads",
     "probability",  # the predicted probability of the bad class, summed over records with a known label
     "losses",  # how many records have a known loss
     "loss",  # the money lost to wrong decisions
     "loss_squared",
+    "frequency",  # the expected frequency of claims, summed over all records
+    *CLAIM_SUMS,
 )
 SCHEMA = pa.schema(
     dict.fromkeys(KEYS, pa.string()) | {"risk_bin": pa.int64()} | dict.fromkeys(SUMS, pa.float64())
@@ -68,8 +74,11 @@ class Aggregator:
                 own = batch.filter(pc.equal(batch["model_version"], version))
                 terms = self._terms(own, version)
                 groups = {alias: grouping.of(own[alias]) for alias, grouping in self.groupings.items()}
-                for column, group in {EVERYONE: EVERYONE, **groups}.items():
-                    sums = terms.assign(column=column, group=group).groupby(list(KEYS), as_index=False).sum()
+                views = [terms.assign(column=c, group=g) for c, g in {EVERYONE: EVERYONE, **groups}.items()]
+                if self.specs[version].has_counts:
+                    views += _views_of_counts(terms, own)
+                for view in views:
+                    sums = view.groupby(list(KEYS), as_index=False).sum()
                     yield pa.RecordBatch.from_pandas(sums, SCHEMA, preserve_index=False)
 
     def reportable_groups(self, sums: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -77,13 +86,14 @@ class Aggregator:
 
         For privacy, smaller groups are pooled into one, which is left out if it is still too small.
         """
-        if not (grouping := self.groupings.get(sums["column"].iloc[0])):
+        grouping = self.groupings.get(column := sums["column"].iloc[0])
+        if not (grouping or column == BY_BASKET):
             yield sums
             return
         is_small = sums.groupby("group")["records"].transform("sum") < FEWEST_IN_REPORT
         for group, own in sums.groupby(sums["group"].mask(is_small, OTHER_GROUP)):
             if own["records"].sum() >= FEWEST_IN_REPORT:
-                yield own.assign(group=grouping.label(group))
+                yield own.assign(group=grouping.label(group) if grouping else group)
 
     def _terms(self, batch: pa.RecordBatch, version: str) -> pd.DataFrame:
         """Returns a row for each record, with its keys and what it adds to each sum. NaN adds nothing."""
@@ -104,10 +114,11 @@ class Aggregator:
             decision = np.where(awaited, bands, decision)
         compared = explored & pd.notna(decision) & np.isin(texts("decided_by"), ("incumbent", "bounds"))
 
-        label = self.classes.read(batch["label"]) if self.classes else np.full(len(batch), UNLABELLED)
+        classes = None if spec.has_counts else self.classes
+        label = classes.read(batch["label"]) if classes else np.full(len(batch), UNLABELLED)
         known, loss = label != UNLABELLED, np.full(len(batch), np.nan)
         target = target_for(spec)
-        if target.objective.unit == "money":
+        if target.objective.unit == "money" and known.any():
             exposure = numbers("exposure") if spec.exposure else 1.0
             loss[known] = (target.objective.losses(logit(score)[:, None], label) * exposure)[known]
         terms = {
@@ -125,20 +136,47 @@ class Aggregator:
             "loss": loss,
             "loss_squared": loss**2,
         }
+        terms |= _count_terms(spec, batch, score)
         score_bin, last_bin = np.searchsorted(self.edges[version], score), len(self.edges[version])
         risk_bin = score_bin if spec.higher_is_worse else last_bin - score_bin
         return pd.DataFrame(terms, dtype=float).assign(
             month=texts("month"),
             model_version=version,
-            decision=np.where(pd.isna(decision), AWAITING_SCORE, decision),
+            decision=np.where(pd.isna(decision), AWAITING_SCORE if spec.has_decisions else "", decision),
             risk_bin=np.where(np.isnan(score), -1, risk_bin),
         )
+
+
+def _count_terms(spec: Spec, batch: pa.RecordBatch, frequency: Floats) -> dict[str, np.ndarray]:
+    """Returns what each record adds to the sums about claims, which is nothing unless the label is a count."""
+    if not spec.has_counts:
+        return dict.fromkeys(("rejected", "frequency", *CLAIM_SUMS), np.zeros(len(batch)))
+    cells = {spec.label or "": batch["label"], spec.time_on_risk or "": batch["time_on_risk"]}
+    found = read_claims(spec, cells, row_errors := RowErrors(len(batch)))
+    has_count = has_value(batch["label"])
+    known, first = (
+        has_count & ~row_errors.refused & ~np.isnan(found.counts),
+        to_numbers(batch["first_score"])[0],
+    )
+    terms = {"outcomes": known, "rejected": has_count & row_errors.refused, "frequency": frequency}
+    return terms | claim_terms(found, known, frequency, first)
+
+
+def _views_of_counts(terms: pd.DataFrame, batch: pa.RecordBatch) -> list[pd.DataFrame]:
+    """Returns the terms by what each record bought, and by how far that changed its frequency."""
+    baskets = [text.replace(",", " + ") if text else "nothing" for text in batch["products_used"].to_pylist()]
+    changes = change_bins(*(to_numbers(batch[name])[0] for name in ("score", "first_score")))
+    return [
+        terms.assign(column=BY_BASKET, group=baskets),
+        terms.assign(column=BY_CHANGE, group=EVERYONE, risk_bin=changes),
+    ]
 
 
 def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
     """Returns the figures of one month, version and group, from its rows of the sums."""
     total, first = sums[list(SUMS)].sum(), sums.iloc[0]
-    by_decision = sums.groupby("decision")[["records", "outcomes", "bads"]].sum()
+    by_decision = sums[sums["decision"] != ""].groupby("decision")[["records", "outcomes", "bads"]].sum()
+    claims = ClaimFigures.of(sums)
     scored = sums[(sums["risk_bin"] >= 0) & (sums["outcomes"] > 0)]
     by_score = scored.groupby("risk_bin")[["outcomes", "bads", "probability"]].sum()
     bads, goods = by_score["bads"].to_numpy(), (by_score["outcomes"] - by_score["bads"]).to_numpy()
@@ -154,13 +192,20 @@ def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
         outcomes=int(total["outcomes"]),
         spend=mean(total["spend"], total["spend_squared"], total["records"]),
         shares={name: share(row.records, total["records"]) for name, row in by_decision.iterrows()},
-        bad_rates={name: share(row.bads, row.outcomes) for name, row in by_decision.iterrows()},
-        bad_rate=share(total["bads"], total["outcomes"]),
+        bad_rates={name: share(row.bads, row.outcomes) for name, row in by_decision.iterrows() if not claims},
+        bad_rate=None if claims else share(total["bads"], total["outcomes"]),
         auc_roc=auc(bads, goods) if can_rank else None,
         ks=ks(bads, goods) if can_rank else None,
         calibration=_calibration(by_score) if can_calibrate else (),
         decision_loss=mean(total["loss"], total["loss_squared"], total["losses"]),
         disagreement=share(total["differing"], total["compared"]),
+        column=first["column"],
+        rejected=int(total["rejected"]),
+        expected_frequency=float(total["frequency"] / total["records"]) or None,
+        claims=claims,
+        claims_by_decision={
+            name: ClaimFigures.of(own) for name, own in sums.groupby("decision") if name and claims
+        },
     )
 
 

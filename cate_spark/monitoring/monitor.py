@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from pyspark.sql import functions as F
 
 from cate_spark.arrays import Floats
 from cate_spark.config.money import UNIT
-from cate_spark.config.names import match_names
+from cate_spark.config.names import match_names, require_names
 from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, Spec
 from cate_spark.data.cells import level_key
 from cate_spark.data.groups import Grouping
@@ -30,10 +30,20 @@ from cate_spark.data.privacy import FEWEST_IN_REPORT
 from cate_spark.errors import DataError, listing
 from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
+from cate_spark.model.experience import Experience, ExperienceTable
 from cate_spark.model.target import target_for
+from cate_spark.monitoring.experience import ClaimFigures
 from cate_spark.monitoring.figures import KEYS, SCHEMA, SUMS, Aggregator, figures_of, share
 from cate_spark.monitoring.inputs import Outcomes, Runs, first_of_each_id
-from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Invoice, MonitoringResults
+from cate_spark.monitoring.results import (
+    BY_BASKET,
+    BY_CHANGE,
+    EVERY_MONTH,
+    EVERYONE,
+    Figures,
+    Invoice,
+    MonitoringResults,
+)
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source
@@ -42,6 +52,7 @@ _SCORE_BINS = 2_000  # scores are counted in this many quantile bins, from which
 _ROWS_TO_FIND_GROUPS = 100_000
 _MOST_LABEL_VALUES = 1_000  # the most distinct labels that are brought to the driver
 _PREDICTIONS = "run_date model_version status probability prediction decision decided_by incumbent_score"
+_OF_COUNTS = "expected_frequency products_used"
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +62,17 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     log.info("Reading %d runs", len(runs.published))
     # The user's columns go by aliases of our own: each of these maps an alias to the column's name.
     audited = {f"group{index}": name for index, name in enumerate(spec.audit_only)}
-    named = {"exposure": spec.exposure, "engine_score": spec.score_column}
+    named = {"exposure": spec.exposure, "engine_score": spec.score_column, "time_on_risk": spec.time_on_risk}
     wanted = audited | {alias: name for alias, name in named.items() if name}
-    finals = _final_predictions(spark, runs)
+    predictions = _predictions(spark, runs)
+    finals = predictions.where(F.col("status") == "final").drop("status")
     # A prediction that has a decision is preferred to an earlier one that still awaits the engine's score.
     records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
     records = _with_kept_columns(records, spark, runs, wanted)
+    if any(own.has_counts for own in runs.specs.values()):
+        records = _with_first_score(records, predictions)
+    if outcome_table:
+        require_names(filter(None, [spec.time_on_risk]), outcome_table.columns, outcome_table.location)
     outcomes = Outcomes.read(outcome_table, spec, wanted) if outcome_table else None
     records = outcomes.joined_to(records) if outcomes else records
 
@@ -67,7 +83,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     ]
     audited = {alias: name for alias, name in audited.items() if alias in records.columns}
     classes = None
-    if outcomes and "label" in outcomes.aliases:
+    if outcomes and "label" in outcomes.aliases and not spec.has_counts:
         if _is_multiclass(runs):
             notes.append("The label has more than two classes, so there is no bad rate, AUC or loss.")
         elif (classes := _classes(outcomes, spec)) and spec.exposure and "exposure" not in records.columns:
@@ -81,11 +97,17 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     groupings = _groupings(records, spec, audited)
     aggregator = Aggregator(specs, _score_edges(finals), groupings, classes)
     cells = _figures(records.drop("key", "sequence"), aggregator)
+    views, cells = cells, [cell for cell in cells if cell.column not in (BY_BASKET, BY_CHANGE)]
     if not cells:
         raise DataError(f"No prediction in {runs.location} is final yet. Run `monitor` after the next night.")
     totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
     notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
     notes += _notes_on_withheld(cells, aggregator)
+    if rejected := sum(cell.rejected for cell in totals.values()):
+        notes.append(
+            f"Left out {rejected:,} of the outcomes, whose count is not a whole number from 0, or whose time on risk "
+            "is not above zero."
+        )
     if classes and (undirected := [version for version in totals if not specs[version].has_direction]):
         notes.append(
             f"There is no AUC for version {listing(undirected)}, whose bands do not show whether a higher score "
@@ -109,6 +131,41 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
             for run in runs.published
             if CertificateCheck.stored(run.manifest.get("certificate")).failed
         ),
+        experience={
+            version: _experience(
+                version, total, [*cells, *(v for v in views if v.column in (BY_BASKET, BY_CHANGE))], audited
+            )
+            for version in specs
+            if (total := totals.get(version)) and total.claims
+        },
+    )
+
+
+def _experience(
+    version: str, total: Figures, cells: Sequence[Figures], audited: Mapping[str, str]
+) -> Experience:
+    """Returns a version's actual against expected claims over all months. `audited` maps aliases to columns' names."""
+    own = [cell for cell in cells if (cell.model_version, cell.month) == (version, EVERY_MONTH)]
+
+    def rows(figures: Iterable[tuple[str, ClaimFigures | None]]) -> ExperienceTable:
+        named = (replace(each.overall, name=name) for name, each in figures if each)
+        return tuple(row for row in named if row.records >= FEWEST_IN_REPORT)
+
+    def of_column(column: str, prefix: str = "") -> ExperienceTable:
+        return rows((cell.group.removeprefix(prefix), cell.claims) for cell in own if cell.column == column)
+
+    [by_change] = [cell.claims for cell in own if cell.column == BY_CHANGE]
+    assert total.claims
+    assert by_change
+    return Experience(
+        overall=total.claims.overall,
+        lift=total.claims.bands,
+        double_lifts={"first": by_change.bands},
+        lorenz={"policy": total.claims.lorenz},
+        by_basket=tuple(sorted(of_column(BY_BASKET), key=lambda row: -row.time)),
+        by_group={name: of_column(alias, f"{name}=") for alias, name in audited.items()},
+        by_factor={},
+        by_band=tuple(sorted(rows(total.claims_by_decision.items()), key=lambda row: row.expected_frequency)),
     )
 
 
@@ -137,20 +194,33 @@ def _is_multiclass(runs: Runs) -> bool:
     return any(summary and summary["predicted_positive"] is None for summary in summaries)
 
 
-def _final_predictions(spark: SparkSession, runs: Runs) -> DataFrame:
-    """Returns the final predictions of all runs, each with its month, version, score and decision."""
-    frame = runs.stack(runs.open(spark, "predictions"), {name: name for name in _PREDICTIONS.split()})
+def _predictions(spark: SparkSession, runs: Runs) -> DataFrame:
+    """Returns the predictions of all runs, each with its status, month, version, score and decision."""
+    names = [*_PREDICTIONS.split(), *_OF_COUNTS.split()]
+    frame = runs.stack(runs.open(spark, "predictions"), {name: name for name in names})
     predicted = F.col("prediction").cast("string")
     if not _is_multiclass(runs):
         predicted = F.when(predicted == "1", "positive").when(predicted == "0", "negative")
-    return frame.where(F.col("status") == "final").select(
+    return frame.select(
+        "status",
+        "products_used",
         "key",
         "sequence",
         "model_version",
         "decided_by",
         F.substring(F.col("run_date").cast("string"), 1, 7).alias("month"),
-        F.coalesce("probability", F.col("incumbent_score").cast("double")).alias("score"),
+        F.coalesce(
+            "probability", *(F.col(name).cast("double") for name in ("incumbent_score", "expected_frequency"))
+        ).alias("score"),
         F.coalesce("decision", predicted).alias("decision"),
+    )
+
+
+def _with_first_score(records: DataFrame, predictions: DataFrame) -> DataFrame:
+    """Returns the records with `first_score`: the same version's score on the first night that it saw the id."""
+    keys = ["key", "model_version"]
+    return records.join(
+        predictions.groupBy(keys).agg(F.min_by("score", "sequence").alias("first_score")), keys
     )
 
 

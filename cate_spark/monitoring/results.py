@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from cate_spark.config.spec import Bound, Spec
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.certificate_check import CertificateCheck
+from cate_spark.model.experience import Experience
+from cate_spark.monitoring.experience import ClaimFigures
 
 EVERYONE, EVERY_MONTH = "all", "all"
+# For counts, records are also grouped by the products that they bought, and sorted by how far those moved their score.
+BY_BASKET, BY_CHANGE = "basket", "change"
 AWAITING_SCORE = "awaiting_score"  # in place of a decision that the incumbent has yet to make
 
 
@@ -65,6 +69,29 @@ class Figures:
     calibration: tuple[CalibrationBin, ...]
     decision_loss: Interval | None  # the cost of wrong decisions, per record
     disagreement: Interval | None  # the share of `compared` whose decision the extra data changed
+    column: str = EVERYONE  # what `group` is a value of
+    rejected: int = 0  # records whose count of claims or time on risk is impossible
+    expected_frequency: float | None = None  # the mean over all records, if the version predicts counts
+    claims: ClaimFigures | None = None
+    claims_by_decision: Mapping[str, ClaimFigures | None] = field(default_factory=dict)
+
+    @property
+    def actual_over_expected(self) -> Interval | None:
+        return Interval(self.claims.overall.ratio, *self.claims.overall.interval) if self.claims else None
+
+    @property
+    def frequency(self) -> Interval | None:
+        """The actual frequency of claims."""
+        if not (self.claims and (ratio := self.actual_over_expected)):
+            return None
+        return Interval(*(each * self.claims.overall.expected_frequency for each in ratio))
+
+    @property
+    def gini(self) -> Interval | None:
+        if not (self.claims and self.claims.overall.claims > 1):
+            return None
+        gini, margin = self.claims.gini, 1.96 * self.claims.gini_error
+        return Interval(gini, gini - margin, gini + margin)
 
     @property
     def mean_probability(self) -> float | None:
@@ -90,6 +117,14 @@ class MonitoringResults:
     notes: tuple[str, ...]
     invoices: tuple[Invoice, ...]
     stopped: frozenset[str]  # the versions whose certificate failed the test that each nightly run makes
+    experience: Mapping[str, Experience] = field(
+        default_factory=dict
+    )  # by version of counts, over all months
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether any version predicts a frequency of claims."""
+        return any(spec.has_counts for spec in self.specs.values())
 
     @property
     def monthly(self) -> list[Figures]:
@@ -153,10 +188,28 @@ class MonitoringResults:
                 **_columns({"disagreement": cell.disagreement}),
                 "max_disagreement": self.bound(cell),
                 "certificate": self.certificate(cell),
+                **(_claim_columns(cell) if self.has_counts else {}),
             }
             for cell in self.cells
             if cell.month != EVERY_MONTH
         ]
+
+
+def _claim_columns(cell: Figures) -> dict[str, float | None]:
+    totals = cell.claims.overall if cell.claims else None
+    intervals = {
+        "frequency": cell.frequency,
+        "actual_over_expected": cell.actual_over_expected,
+        "gini": cell.gini,
+    }
+    return {
+        "expected_frequency": cell.expected_frequency,
+        "time_on_risk": totals.time if totals else None,
+        "claims": totals.claims if totals else None,
+        "expected_claims": totals.expected if totals else None,
+        **_columns(intervals),
+        "deviance": cell.claims.deviance if cell.claims else None,
+    }
 
 
 def _columns(figures: Mapping[str, Interval | None]) -> dict[str, float | None]:

@@ -7,8 +7,13 @@ from collections.abc import Mapping
 from cate_spark.model.experience import Curve, ExperienceTable
 from cate_spark.report.charts import Chart, Series, line_chart
 
-NAMES = {"policy": "This policy", "everything": "With everything", "nothing": "With nothing bought"}
-_STYLES = {"policy": "c0", "everything": "c1", "nothing": "c2"}
+NAMES = {
+    "policy": "This policy",
+    "everything": "With everything",
+    "nothing": "With nothing bought",
+    "first": "On its first night",
+}
+_STYLES = {"policy": "c0", "everything": "c1", "nothing": "c2", "first": "c2"}
 
 
 def lift_chart(bands: ExperienceTable, rival: str | None = None) -> Chart:

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from cate_spark.monitoring.results import EVERY_MONTH, EVERYONE, Figures, Interval, MonitoringResults
 from cate_spark.report.charts import Chart, Series, calibration_chart, trend_chart
-from cate_spark.report.formats import ABSENT, count, listed, money, percent, score, stated_percent
+from cate_spark.report.formats import ABSENT, count, frequency, listed, money, percent, score, stated_percent
 from cate_spark.report.pages import render
 
 _LATEST_VERSIONS = 4  # in the calibration chart, and the tables by group and decision
@@ -82,6 +82,9 @@ def measures(found: MonitoringResults) -> list[Measure]:
         Measure("Bad rate", attrgetter("bad_rate"), percent),
         Measure("AUC", attrgetter("auc_roc"), score),
         Measure("KS", attrgetter("ks"), score),
+        Measure("Frequency", attrgetter("frequency"), frequency),
+        Measure("A/E", attrgetter("actual_over_expected"), score),
+        Measure("Gini", attrgetter("gini"), score),
         Measure("Decision loss", attrgetter("decision_loss"), money),
     ]
     return [measure for measure in every if any(map(measure.of, found.monthly))]
@@ -96,11 +99,14 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
         yield f"The whole bill is {money(found.bill)}; the rest is for unfinished records and later reviews."
     if not outcomes:
-        yield "No outcome is known, so there is no bad rate, AUC or loss."
+        yield f"No outcome is known, so there is no {'lift or A/E' if found.has_counts else 'bad rate, AUC or loss'}."
     elif outcomes < _NEARLY_ALL * records:
         yield f"Only {percent(outcomes / records)} have an outcome."
-        yield "The bad rate, AUC, KS and loss speak of those alone."
+        yield f"The {'claims' if found.has_counts else 'bad rate, AUC, KS and loss'} speak of those alone."
     latest = found.totals[-1]
+    if ratio := latest.actual_over_expected:
+        value, low, high = map(score, ratio)
+        yield f"Under the latest version, claims are {value} times those expected (95% interval {low} to {high})."
     if found.bound(latest) is None or found.has_failed(latest.model_version):
         return
     if not latest.disagreement:
@@ -150,6 +156,11 @@ def _trend(found: MonitoringResults, measure: Measure, colours: dict[str, str]) 
     promises: dict[str, tuple[str, Callable[[Figures], float | None]]] = {
         "Disagreement": ("Certified bound", found.bound),
         "Bad rate": ("Predicted", attrgetter("mean_probability")),
+        "Frequency": (
+            "Predicted",
+            lambda cell: cell.claims.overall.expected_frequency if cell.claims else None,
+        ),
+        "A/E": ("Predicted", lambda cell: 1.0),
     }
     promise_name, promised = promises.get(measure.title, ("", lambda cell: None))
     series = []

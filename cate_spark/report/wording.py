@@ -7,7 +7,7 @@ its approval rate divided by that of the benchmark group. The history is the tra
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cate_spark.model.card import Audit, AuditGroup, Estimate
@@ -178,7 +178,12 @@ def band(rule: StepRule, step: Step) -> str:
     """Returns the range of values that a rule covers, such as "2.0% to 5.0%", or its segments, one to a line."""
     if rule.segments:
         return ";\nor ".join(rule.segments)
-    writers = {"probability": percent, "frequency": frequency, "margin": "{:+.2f}".format, "exposure": number}
+    writers: dict[str, Callable[[float], str]] = {
+        "probability": percent,
+        "frequency": frequency,
+        "margin": "{:+.2f}".format,
+        "exposure": number,
+    }
     write = writers.get(step.by or "", price)
     if rule.above is None:
         return "all" if rule.up_to is None else f"up to {write(rule.up_to)}"

@@ -216,7 +216,11 @@ class BasketScorer:
         """Returns the products that tell something, either alone or on top of all the others."""
         products = tuple(products_of(self._head.sample.batch.columns))
         whole = self.information(products)
-        enough = max(np.log(_ODDS * max(len(products), 1)), _LEAST_SHARE * whole)
+        least = np.log(_ODDS * max(len(products), 1))
+        # All the claims may hold a few dozen nats, so a product that matters can fall short of that by itself.
+        if self._head.sample.claims and whole > 2 * least:
+            least -= np.log(_ODDS)
+        enough = max(least, _LEAST_SHARE * whole)
         return [
             product
             for product in products

@@ -66,6 +66,8 @@ def review(
         return replace(own, plans=(plans[best],))
 
     def beats_own_plans(number: int) -> bool:
+        if out_of_fold.sample.claims:  # a cluster's claims are too few to tell, so the expected gains decide
+            return True
         no_dearer = (rival for rival in numbers if plans[rival].spend <= plans[number].spend)
         return lead(number, max(no_dearer, key=gains.__getitem__), _SLIGHT_WIN) > 0
 

@@ -96,6 +96,27 @@ def incumbent(bench: Bench, rows: int) -> None:
         ratio(f"an incumbent / boosted trees, {kind}", points / trees)
 
 
+def claims(bench: Bench, rows: int) -> None:
+    """Nights that predict a claim frequency, beside nights that predict a class, under one average budget."""
+    shared: dict[str, object] = {"decision": None, "budget": {"average": 2}, "rounds": 2}
+    labels = {"classes": "defaulted", "counts": {"column": "defaulted", "kind": "count"}}
+    for selector in ("cate", "waterfall"):
+        sides = {
+            kind: replace(
+                bench, model_name=f"{kind}-{selector}", keys=shared | {"label": label, "selector": selector}
+            )
+            for kind, label in labels.items()
+        }
+        for side in sides.values():
+            side.model()
+            side.night(bench.incoming(min(rows, _WARM_UP_ROWS)))
+        incoming = bench.incoming(rows)
+        classes, counts = race(
+            {f"{kind}, {selector}": side.first_night(incoming) for kind, side in sides.items()}
+        )
+        ratio(f"counts / classes, {selector}", counts / classes)
+
+
 def reasons(bench: Bench, rows: int) -> None:
     """A night that gives reasons to a fifth of its records, beside the same night with none."""
     incoming, new = bench.history(rows), bench.portfolio.records(20_000, first_id=rows).to_pandas()

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from cate_spark.cli import main
-from cate_spark.targets.classes.metrics import SimulationResult, resampled_means, score
+from cate_spark.evaluation.verdict import resampled_means
+from cate_spark.targets.classes.metrics import SimulationResult, score
 
 
 def test_scores_match_a_worked_example_with_weights():

@@ -17,6 +17,7 @@ from cate_spark.config_file.config import load_config
 from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import Encoder
 from cate_spark.training.trainer import trainer_for
+from tests.policies import policies
 from tests.scorecards import applicants, write_points
 from tests.support import history_of
 from tests.unit.test_reader import workbook
@@ -370,7 +371,7 @@ def limits_of(drafted, frame):
     ("values", "positive", "kind"),
     [
         (["0", "1", "2", "3+"], (1, 2, "3+"), None),
-        ([0] * 30 + [1] * 7 + [2, 2, 3], (1, 2, 3), None),
+        ([0] * 30 + [1] * 7 + [2, 2, 3], (), "count"),
         ([0, 1, 2, 3], (), "classes"),
         (["a", "b", "c", "c"], (), None),
     ],
@@ -428,3 +429,33 @@ def test_the_date_format_and_escape_go_into_the_draft(init):
 def test_a_product_name_that_was_merged_before_saving_gets_a_warning(init):
     drafted = init(loans(), prices="product,column,price\nbureau,score,3\n,late,3\n")
     assert "bought apart from 'bureau'" in drafted.errors
+
+
+@pytest.mark.parametrize(
+    ("count", "time", "amount"),
+    [
+        ("claims", "years", "incurred"),
+        ("ClaimNb", "Exposure", "ClaimAmount"),
+        ("numclaims", "days_on_risk", "claimcst0"),
+    ],
+)
+def test_an_insurers_outcomes_are_never_inputs(init, count, time, amount):
+    table = policies(3000).drop(columns="truth")
+    past = np.random.default_rng(0).poisson(0.3, len(table))
+    table = table.assign(had_claim=table.claims.clip(0, 1), prior_claims=past, years_licensed=table.age - 18)
+    table["years"] = (table.years * 365).round() if "days" in time else table.years
+    table = table.rename(columns={"claims": count, "years": time, "incurred": amount})
+    drafted = init(table, label=count)
+    assert (drafted.spec.label_kind, drafted.spec.time_on_risk, drafted.spec.amount) == (
+        "count",
+        time,
+        amount,
+    )
+    assert drafted.inputs == {"use", "points", "power", "colour", "prior_claims", "years_licensed"}
+    assert limits_of(drafted, table) == []
+
+
+def test_claims_of_0_and_1_are_a_count_only_beside_a_time_on_risk(init):
+    table = policies(2000).drop(columns="truth").assign(claims=lambda own: own.claims.clip(0, 1))
+    assert init(table, label="claims").spec.time_on_risk == "years"
+    assert init(table.drop(columns="years"), label="claims").spec.label_kind is None

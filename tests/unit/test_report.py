@@ -29,7 +29,7 @@ from cate_spark.report.description import describe
 from cate_spark.report.flow import flow_of
 from cate_spark.report.night import night_page
 from cate_spark.report.pages import evaluation_page, model_page
-from cate_spark.targets.classes.report import answer, explanation
+from cate_spark.report.verdict import answer, explanation
 from cate_spark.training.pipeline import finish, fit_state
 from tests.unit.test_evaluation import history_of
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from cate_spark.targets.classes.metrics import SimulationResult, headline
-from cate_spark.targets.classes.report import answer, explanation
+from cate_spark.evaluation.verdict import headline
+from cate_spark.report.verdict import answer, explanation
+from cate_spark.targets.classes.metrics import SimulationResult
 
 
 def verdict_on(size=400, in_money=True, **ways):

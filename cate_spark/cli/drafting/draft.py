@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Floats
-from cate_spark.cli.drafting.label import LabelGuess, read_label
+from cate_spark.cli.drafting.label import LabelGuess
 from cate_spark.cli.drafting.price_list import PriceList, read_price_list
 from cate_spark.cli.drafting.roles import Roles
 from cate_spark.cli.drafting.target import TargetDraft
@@ -43,6 +43,11 @@ _EXAMPLES = """\
 # budget: {per_record: 6.00, average: 2.50}
 # What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
 # decision: {false_negative: 300, false_positive: 100}"""
+_EXAMPLES_FOR_COUNTS = """\
+# With no budget, CATE buys whatever adds information. These are examples:
+# budget: {per_record: 12.00, average: 5.00}
+# What a better price is worth, which needs `label.amount`. With it, every selector buys only what pays for itself.
+# pricing: {price_elasticity: 4, conversion: 0.15}"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,9 @@ def draft_config(
         label_name = require_names([label_name.strip()], table.column_names, location)[label_name.strip()]
     if not len(table) and (table.num_columns or target.needs_rows):
         raise DataError(f"{location} has no rows that can be read, so there is nothing to draft from.")
-    label = read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
+    label = (
+        target.read_label(label_name, table[label_name].combine_chunks(), is_whole) if label_name else None
+    )
     cautions: list[str] = []
     variables = target.read_variables(table.column_names, location, text, cautions)
     prices = read_price_list(price_list, text, table.column_names or variables) if price_list else PriceList()
@@ -112,7 +119,14 @@ def draft_config(
     )
     spec, scores = target.with_target(spec), np.empty(0)
     by_columns = {product.price_by.column for product in products if product.price_by}
-    if taken := by_columns & {*priced, *roles.audit_only, label_name, spec.score_column, roles.id}:
+    if taken := by_columns & {
+        *priced,
+        *roles.audit_only,
+        label_name,
+        *spec.claim_columns,
+        spec.score_column,
+        roles.id,
+    }:
         raise DataError(
             f"{price_list} sets prices by {min(taken)!r}, which is for sale, protected, the id or the outcome. "
             "Prices can go only by a column that every record has for free."
@@ -222,7 +236,8 @@ def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
 
 def to_yaml(draft: Draft) -> str:
     """Returns the draft as a config file, with a blank line between its sections."""
-    target, examples = (_incumbent_lines(draft.spec), []) if draft.spec.incumbent else (iter(()), [_EXAMPLES])
+    example = _EXAMPLES_FOR_COUNTS if draft.spec.has_counts else _EXAMPLES
+    target, examples = (_incumbent_lines(draft.spec), []) if draft.spec.incumbent else (iter(()), [example])
     sections = (
         _opening_comments(draft),
         _id_and_label_lines(draft),
@@ -248,14 +263,14 @@ def _id_and_label_lines(draft: Draft) -> Iterator[str]:
     else:
         yield "# No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
     if label:
-        yield f"label: {{{', '.join(_label_keys(label))}}}"
+        yield f"label: {{{', '.join(_label_keys(label, spec))}}}"
         yield _yaml_comment(label.reason)
     if spec.audit_only:
         yield _wrapped_list("audit_only", spec.audit_only)
         yield "# Likely protected attributes: reported on, and never inputs."
 
 
-def _label_keys(label: LabelGuess) -> Iterator[str]:
+def _label_keys(label: LabelGuess, spec: Spec) -> Iterator[str]:
     """Yields each `key: value` text of the label's YAML mapping."""
     yield f"column: {_quoted(label.name)}"
     values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _quoted(each) for each in label.positive]
@@ -263,6 +278,11 @@ def _label_keys(label: LabelGuess) -> Iterator[str]:
         yield f"positive: {values[0]}" if len(values) == 1 else f"positive: [{', '.join(values)}]"
     if label.needs_kind:
         yield "kind: classes"
+    if spec.has_counts:
+        yield "kind: count"
+        yield from (
+            f"{key}: {_quoted(name)}" for key in ("time_on_risk", "amount") if (name := getattr(spec, key))
+        )
 
 
 def _incumbent_lines(spec: Spec) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Drafts the part of a starter config (a Spec) that says what to predict: the label, or an incumbent's decisions.
+"""Drafts the part of a starter config (a Spec) that says what to predict: classes, counts or an incumbent's decisions.
 
 The incumbent is the user's own approved model, as a scorecard (a table of points) or a column of past scores. Its
 bands are the decisions, such as decline and approve, into which cut-offs divide its scores.
@@ -14,14 +14,15 @@ import pyarrow as pa
 
 from cate_spark.arrays import Floats
 from cate_spark.cli.drafting import naming
-from cate_spark.cli.drafting.label import LabelGuess
+from cate_spark.cli.drafting.claims import ClaimColumns, find_claim_columns, is_named_as_claims, read_counts
+from cate_spark.cli.drafting.label import LabelGuess, read_label
 from cate_spark.cli.drafting.roles import Profile, Roles, assign_roles
-from cate_spark.config.names import require_names
+from cate_spark.config.names import match_names, require_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.scorecard import Scorecard
 from cate_spark.config.spec import EVERY_COLUMN, Bands, Incumbent, Spec
 from cate_spark.data.encoder import EncodedBatch, Encoder
-from cate_spark.data.label import UNLABELLED, score_direction
+from cate_spark.data.label import UNLABELLED, Classes, looks_like_counts, score_direction
 from cate_spark.errors import CateError, listing
 from cate_spark.readers.points_table import read_points_table
 from cate_spark.targets.scorecard.estimator import full_scores
@@ -30,9 +31,13 @@ _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by 
 
 
 class TargetDraft:
-    """The steps of drafting a config that depend on what is predicted. This base class is for predicting the label."""
+    """The steps of drafting a config that depend on what is predicted. This base class is for a label of classes."""
 
     needs_rows = True  # whether a draft is impossible without a table of past records
+
+    def read_label(self, name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
+        """Returns the guess at how to read the label."""
+        return read_label(name, cells, is_whole_table)
 
     def read_variables(
         self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
@@ -55,6 +60,66 @@ class TargetDraft:
     def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
         """Returns the spec with bands for these scores. A label needs none, so the spec is unchanged."""
         return spec
+
+
+@dataclass
+class CountsDraft(TargetDraft):
+    """The drafting steps for a config that predicts a claim frequency."""
+
+    counts: Floats  # each row's claims, or NaN
+    columns: ClaimColumns = field(default_factory=ClaimColumns)
+
+    @classmethod
+    def if_suited(cls, table: pa.Table, label: str) -> CountsDraft | None:
+        """Returns a draft if the label counts claims, going by its values, its name and any time on risk beside it."""
+        names = match_names([label.strip()], table.column_names).values()
+        if not names or (counts := read_counts(table[label := min(names)].combine_chunks())) is None:
+            return None
+        values, sizes = np.unique(counts[(counts >= 0) & (counts % 1 == 0)], return_counts=True)
+        is_count = looks_like_counts(
+            {f"{value:.0f}": size for value, size in zip(values, sizes, strict=True)}
+        )
+        if not is_count and is_named_as_claims(label):  # with only 0 and 1, it may be a flag
+            is_count = values[-1] > 1 or bool(find_claim_columns(table, label, counts, ()).time_on_risk)
+        return cls(counts) if is_count else None
+
+    def read_label(self, name: str, cells: pa.Array, is_whole_table: bool) -> LabelGuess:
+        """Returns the label as a count. Its classes, which serve to find leaks, are the low counts and the high."""
+        classes = Classes.fit(Spec(name, (), (), label_kind="count"), cells).read(cells)
+        reason = (
+            f"It looks like a count, with a mean of {np.nanmean(self.counts):.3g}, so its frequency is predicted. "
+            "For the chance of one or more, put `positive: [1, 2, ...]` in place of the other keys. "
+            "If its values are classes with no order, put `kind: classes` there."
+        )
+        return LabelGuess(name, (), False, reason, True, classes)
+
+    def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
+        """Returns each column's role. No column that is known only after the policy has run is an input."""
+        assert label
+        self.columns = found = find_claim_columns(table, label.name, self.counts, priced)
+        roles = assign_roles(table, label, priced, [label.name, *found.names])
+        roles.leave_out(found.others, "known only after the policy has run")
+        if not found.time_on_risk:
+            roles.warnings.append(
+                "No column looks like a time on risk, so every record counts as one whole term. If policies ran for "
+                "different times, name that column in `label.time_on_risk`, and never among the inputs."
+            )
+        else:
+            unit = (
+                ""
+                if found.is_time_in_years
+                else " It seems not to be in years, and frequencies are per unit of it."
+            )
+            roles.warnings.append(
+                f"{found.time_on_risk!r} is taken as the time on risk, and so is no input.{unit}"
+            )
+        return roles
+
+    def with_target(self, spec: Spec) -> Spec:
+        """Returns the spec with the label as a count, and with its time on risk and its amount."""
+        return replace(
+            spec, label_kind="count", time_on_risk=self.columns.time_on_risk, amount=self.columns.amount
+        )
 
 
 @dataclass

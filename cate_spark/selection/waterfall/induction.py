@@ -95,7 +95,7 @@ class Induction:
     def _sums(self, held: int, values: Sequence[Floats]) -> Floats:
         """Returns each per-record array's sum by score band under basket `held`, smoothed, as [array, band]."""
         bands, blending = self.problem.bands[held].astype(np.intp), self.problem.blending
-        sums = np.array([np.bincount(bands, value, len(blending)) for value in values])
+        sums: Floats = np.array([np.bincount(bands, value, len(blending)) for value in values])
         return sums if self.problem.segments_of(held) else np.einsum("vb,bc->vc", sums, blending)
 
 

@@ -160,11 +160,12 @@ def _favours_segments(segmenter: Segmenter, rounds: int, options: WaterfallOptio
     tree = replace(segmenter, tables={}).segments((), np.flatnonzero(learns))
     if not tree.children or learns.all():
         return False
+    rivals: list[dict[Basket, Segments]] = [{}, {(): tree}]
     by_score, by_segments = (
         WaterfallPlanner(
             losses, segmenter.candidates, rounds, options, "none", segments=own, learns=learns
         ).values(price)
-        for own in ({}, {(): tree})
+        for own in rivals
     )
     leads = np.bincount(groups, (by_score - by_segments) * losses.shares * ~learns)[
         np.unique(groups[~learns])

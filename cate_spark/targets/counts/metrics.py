@@ -135,12 +135,13 @@ def audited_records(spec: Spec, ways: Mapping[str, CountResult], ids: Ints) -> A
 def experience_of(
     spec: Spec, ways: Mapping[str, CountResult], ids: Ints, cells: Cells, rows: Ints, inputs: Sequence[Input]
 ) -> Experience:
-    """Returns the policy's actual against expected claims. `rows` says where each record is in the history's `cells`."""
+    """Returns the policy's actual against expected claims. `rows` locates the records in the history's `cells`."""
     policy, full = ways["policy"].records(ids), ways["everything"].frequency
 
     def by_column(name: str) -> ExperienceTable:
         return policy.rows(groups_of(spec, name, cells[name].take(rows), ids), full)
 
+    labels = spec.bands.labels if spec.bands else ()
     factors = [each.column for each in inputs[:_MOST_FACTORS] if each.importance]
     return Experience(
         overall=policy.row(rival=full),
@@ -150,6 +151,9 @@ def experience_of(
         by_basket=policy.rows(_baskets(spec, ways["policy"].bought.T), full),
         by_group={name: by_column(name) for name in spec.audit_only if name in cells},
         by_factor={name: by_column(name) for name in factors},
+        by_band=policy.rows(
+            ((label, ways["policy"].decision == band) for band, label in enumerate(labels)), full
+        ),
     )
 
 
