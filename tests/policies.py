@@ -12,7 +12,7 @@ MOTOR = {
         "vehicle": {"price": 2, "columns": ["power"]},
         "noise": {"price": 1, "columns": ["colour"]},
     },
-    "clusters": 3,
+    "clusters": 6,  # enough for the couriers to have their own
 }
 
 

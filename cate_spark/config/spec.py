@@ -93,9 +93,8 @@ class Decision:
 class Pricing:
     """What an insurer gains by a better price, which turns an error in a premium into money."""
 
-    price_elasticity: Annotated[
-        float, Range(gt=1, le=100)
-    ]  # Demand falls as price to the power of minus this.
+    # Demand falls as price to the power of minus this. Only a premium that is estimated needs it.
+    price_elasticity: Annotated[float | None, Range(gt=1, le=100)] = None
     # The share of the records that become policies: a number, or an unpriced column with each record's own chance.
     conversion: Annotated[float | str, "share or column"] = 1.0
 
@@ -216,9 +215,8 @@ class Spec:
     # Which way the prediction may move as each column rises.
     monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
     backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, so no model chooses them.
-    label_kind: Annotated[Literal["classes", "count"] | None, At("label.kind")] = (
-        None  # What its numbers are.
-    )
+    # What the label's whole numbers are.
+    label_kind: Annotated[Literal["classes", "count"] | None, At("label.kind")] = None
     # For a count: the history's columns of how long each record was on risk, and of what its claims cost in all.
     time_on_risk: Annotated[str | None, At("label.time_on_risk"), REFITS, DECIDES, SPENDS] = None
     amount: Annotated[str | None, At("label.amount"), DECIDES, SPENDS] = None

@@ -62,7 +62,7 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
     _check_product_count_names_and_fees(spec)
     _check_each_column_has_one_role(spec)
     _check_backups_and_price_by(spec)
-    _check_keys_of_counts(spec)
+    _check_keys_of_insurers(spec)
     target_for(spec).check_spec()
     _check_budget_covers_required_products(spec)
     return spec if other_columns_price is not None else spec.resolve(())
@@ -233,13 +233,13 @@ def _check_each_column_has_one_role(spec: Spec) -> None:
         raise ConfigError(f"id: {spec.id!r} is also the name of an output column. Rename it in your tables.")
 
 
-def _check_keys_of_counts(spec: Spec) -> None:
-    keys = {f"label.{name}": getattr(spec, name) for name in ("time_on_risk", "amount", "amount_cap")}
-    for key, value in (keys | {"pricing": spec.pricing}).items():
-        if value and not spec.has_counts:
-            raise ConfigError(
-                f"{key}: is for a count of claims. Add `kind: count` under `label`, or leave it out."
-            )
+def _check_keys_of_insurers(spec: Spec) -> None:
+    advice = "is for a count of claims. Add `kind: count` under `label`, or leave it out."
+    for name in ("time_on_risk", "amount", "amount_cap"):
+        if getattr(spec, name) and not spec.has_counts:
+            raise ConfigError(f"label.{name}: {advice}")
+    if spec.pricing and not target_for(spec).takes_pricing:
+        raise ConfigError(f"pricing: {advice}")
 
 
 def _check_backups_and_price_by(spec: Spec) -> None:

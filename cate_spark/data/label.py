@@ -120,9 +120,8 @@ class Classes:
 
     def read(self, cells: pa.Array) -> Ints:
         """Returns the class of each cell, or UNLABELLED."""
-        if (
-            self.highest_low_count is not None
-        ):  # an impossible count has a class too, to be refused with a cause
+        if self.highest_low_count is not None:
+            # An impossible count has a class too, so that its row is refused with a cause.
             numbers, unreadable = to_numbers(cells)
             return np.where(np.isnan(numbers) & ~unreadable, UNLABELLED, numbers > self.highest_low_count)
         return to_levels(cells, self.exact).map(self._class_of_key, UNLABELLED, np.intp)

@@ -52,7 +52,7 @@ def everything(spec: Spec) -> Spec:
 
 def best_fixed_basket(spec: Spec) -> Spec:
     """Returns the spec that buys the best single basket for everyone. With a zero or mean `fill`, that is `kbest`."""
-    if not spec.decision:
+    if not spec.has_money_losses:
         return METHODS["fixed" if spec.fill == "missing" else "kbest"].specs(spec)[0]
     # All pay the same, so an average budget is a per-record cap. Under a cap, only what pays for itself is bought.
     caps = [cap for cap in (spec.budget.per_record, spec.budget.average) if cap is not None]

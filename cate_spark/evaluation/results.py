@@ -122,9 +122,7 @@ class BusinessFigures:
 class BusinessCase:
     """The ways of buying side by side, with the spend per record in the historical data."""
 
-    ways: dict[
-        str, BusinessFigures
-    ]  # "policy" and "everything"; with no incumbent, also "fixed" and "nothing"
+    ways: dict[str, BusinessFigures]  # "policy", "everything" and, with no incumbent, "fixed" and "nothing"
     history_spend: float | None
     records_per_year: int | None
 

@@ -91,6 +91,9 @@ class Target(ABC):
 
     stored_types: ClassVar[Mapping[str, type]] = {}  # its dataclasses in a saved model, by stored name
     has_probabilities: ClassVar[bool]
+    takes_pricing: ClassVar[bool] = (
+        False  # whether its loss is a wrong price, which `pricing` turns into money
+    )
     unfamiliar_no_hit_notice: ClassVar[str]  # tells users how no-hits that were rare in training are treated
 
     @staticmethod

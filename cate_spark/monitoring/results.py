@@ -117,9 +117,7 @@ class MonitoringResults:
     notes: tuple[str, ...]
     invoices: tuple[Invoice, ...]
     stopped: frozenset[str]  # the versions whose certificate failed the test that each nightly run makes
-    experience: Mapping[str, Experience] = field(
-        default_factory=dict
-    )  # by version of counts, over all months
+    experience: Mapping[str, Experience] = field(default_factory=dict)  # by version, over all months
 
     @property
     def has_counts(self) -> bool:

@@ -45,9 +45,7 @@ class ModelDescription:
     products: tuple[ProductDescription, ...]
     clusters: tuple[ClusterDescription, ...]
     plans: tuple[PlanDescription, ...]
-    gain_unit: (
-        str  # "bits", "deviance", "money" (per unit of exposure, where there is one), or "disagreement"
-    )
+    gain_unit: str  # "bits", "deviance", "money" (per unit of any exposure), or "disagreement"
     notes: tuple[str, ...]
     bands: dict[str, Any] | None
     incumbent: IncumbentDescription | None

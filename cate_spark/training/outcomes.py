@@ -115,9 +115,10 @@ class OutOfFoldPlays:
         )
 
     def _holding(self, basket: Collection[int]) -> Simulation:
+        # The cached predictions are rounded, and would seem to differ from a policy that buys the same.
         held = self._out_of_fold.holding(basket)
         return Simulation.of(
-            self._state.sample, lambda records: (held, self._predictions_on(records).predict(basket))
+            self._state.sample, lambda records: (held, self._predictions_on(records).logits(held))
         )
 
     def _predictions_on(self, records: Sample) -> OutOfFoldPredictions:

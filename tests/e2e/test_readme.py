@@ -12,6 +12,7 @@ from cate_spark.cli import demo_portfolio, main
 from tests import scorecards
 from tests.conftest import ROOT
 from tests.e2e.test_platforms import checkout, run  # noqa: F401
+from tests.policies import policies
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
@@ -84,6 +85,19 @@ def test_the_guide_takes_a_scorecard_to_a_first_night(spark, tmp_path, monkeypat
     run_commands(re.search(r"^```sh\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)[1], capsys)
     (night,) = Path("runs").glob("2*")
     assert set(pd.read_parquet(night / "predictions").status) == {"final", "provisional"}
+
+
+def test_the_guide_takes_an_insurer_to_a_first_night(spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = policies(2000, base=0.5).drop(columns="truth")
+    table.to_csv("policies.csv", index=False)
+    table[["id", "use", "colour"]].head(50).to_csv("quotes.csv", index=False)
+    pd.DataFrame({"column": ["points", "power"], "price": [9, 2]}).to_csv("prices.csv", index=False)
+    guide = (ROOT / "docs/insurance.md").read_text(encoding="utf-8")
+    commands = re.search(r"^```sh\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)[1]
+    run_commands(commands, capsys, more_config="classifier: glm\nclusters: 1\n")
+    (night,) = Path("runs").glob("2*")
+    assert (pd.read_parquet(night / "predictions").pure_premium > 0).sum() == 50
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -17,6 +17,7 @@ from cate_spark.config.operations import Gates
 from cate_spark.config_file.config import Config, differences
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.methods import best_fixed_basket
 from cate_spark.evaluation.run import evaluate
 from cate_spark.model.decide import decide, simulate
 from cate_spark.model.experience import ClaimRecords
@@ -284,6 +285,7 @@ def test_a_history_with_nothing_to_learn_is_refused(table, message):
         ({"label": MOTOR["label"] | {"positive": 1}}, "label.positive: is for classes"),
         ({"label": {"column": "claims", "kind": "count"}} | PRICED, "needs `label.amount`"),
         ({"label": {"column": "claims", "time_on_risk": "years"}}, "Add `kind: count`"),
+        ({"pricing": {"conversion": 0.1}}, "price_elasticity: is needed for a count"),
         ({"label": "claims"} | PRICED, "pricing: is for a count"),
         ({"observed": ["age", "years"]}, "both the time on risk and observed"),
         ({"exposure": "years"}, "name it in `label.time_on_risk`"),
@@ -311,6 +313,19 @@ def test_a_version_from_shuffled_claims_is_held_back():
     outcomes = SMALL[["claims", "years", "incurred"]].sample(frac=1, random_state=0).reset_index(drop=True)
     live, new = (bundle_of(state_of(table, GLM)) for table in (SMALL, SMALL.assign(**outcomes)))
     assert "no better than chance" in reasons_to_hold_back(new, live, Gates())[0]
+
+
+def test_a_version_is_not_held_back_because_few_of_its_records_hold_everything():
+    live = bundle_of(state_of(SMALL, GLM))
+    vague = replace(live.card.quality["everything"], gini=0.15, gini_error=0.12)
+    new = replace(live, card=replace(live.card, quality=live.card.quality | {"everything": vague}))
+    assert not reasons_to_hold_back(new, live, Gates())
+
+
+def test_a_policy_that_buys_nothing_saves_exactly_nothing(state):
+    card = bundle_of(state, spec_of(MOTOR | {"pricing": {"price_elasticity": 2, "conversion": 1e-5}})).card
+    assert card.quality["policy"] == card.quality["nothing"]
+    assert len(card.experience.double_lifts["nothing"]) == 1
 
 
 def test_the_gini_and_the_lift_agree_with_their_definitions():
@@ -373,6 +388,11 @@ def test_evaluate_measures_real_claims(keys):
     assert ("Decisions by audited group" in text) == bool(keys)
     with pytest.raises(ConfigError, match="adapt_lin needs a label of classes"):
         evaluate(history, Gates(), replace(experiment, methods=("adapt_lin",)))
+
+
+def test_the_rival_fixed_basket_buys_only_what_pays_under_an_average_budget_too(state):
+    keys = {"pricing": {"price_elasticity": 2, "conversion": 1e-5}, "budget": {"average": 12}}
+    assert plan(state, best_fixed_basket(spec_of(MOTOR | keys))).model.policy.spend == 0
 
 
 def test_the_fewest_products_are_those_that_matter(state):

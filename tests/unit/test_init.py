@@ -459,3 +459,11 @@ def test_claims_of_0_and_1_are_a_count_only_beside_a_time_on_risk(init):
     table = policies(2000).drop(columns="truth").assign(claims=lambda own: own.claims.clip(0, 1))
     assert init(table, label="claims").spec.time_on_risk == "years"
     assert init(table.drop(columns="years"), label="claims").spec.label_kind is None
+
+
+@pytest.mark.parametrize(("label", "is_input"), [("has_claim", False), ("defaulted", True)])
+def test_exposure_is_no_input_for_the_chance_of_a_claim(init, label, is_input):
+    table = policies(2000).rename(columns={"years": "exposure"})
+    table[label] = table.pop("claims").clip(0, 1)
+    drafted = init(table.drop(columns=["truth", "incurred"]), label=label)
+    assert (drafted.spec.label_kind, "exposure" in drafted.inputs) == (None, is_input)

@@ -18,43 +18,21 @@ from cate_spark.data.cells import guess_kind, to_numbers
 from cate_spark.errors import DataError
 
 _CLAIMS = {
-    "claim",
-    "claims",
-    "clm",
-    "clms",
-    "accident",
-    "accidents",
-    "losses",
-    "sinistres",
-    "schaden",
-    "skad",
-}
+    "claim", "claims", "clm", "clms", "accident", "accidents", "losses", "sinistres", "schaden", "skad",
+}  # fmt: skip
+_OF_FLAGS = {"has", "had", "any", "is", "made", "flag", "ind", "indicator", "occurred"}
 _TALLIES = {"n", "nb", "no", "nr", "num", "number", "count", "cnt"}
 _COUNT_NAMES = {"nclaims", "numclaims", "claimnb", "claimcount", "nbclaims", "antskad"}
 _SURE_TIMES = {"exposure", "exposures", "expo", "exposition", "earned", "ee", "duration"}
 _UNITS = {"year", "years", "yrs", "month", "months", "day", "days", "time", "term", "period"}
 _OF_COVER = {
-    "on",
-    "at",
-    "in",
-    "of",
-    "risk",
-    "force",
-    "policy",
-    "cover",
-    "covered",
-    "car",
-    "vehicle",
-    "fraction",
-    "frac",
-}
+    "on", "at", "in", "of", "risk", "force", "policy", "cover", "covered", "car", "vehicle", "fraction", "frac",
+}  # fmt: skip
 _NOT_TIMES = {"premium", "amount", "limit", "value", "licence", "license", "lic", "default"}
 _AMOUNTS = {"amount", "amt", "cost", "costs", "cst", "incurred", "paid", "loss", "losses", "severity", "size"}
 _STRAY_SHARE = 0.02  # of the records without claims, that may have an amount all the same
 _FILLED_SHARE = 0.5  # of the records with claims, that must have an amount; some claims close at nothing
-_IMPOSSIBLE_SHARE = (
-    0.05  # of the counts or the times, that may be rejected without changing what the column is
-)
+_IMPOSSIBLE_SHARE = 0.05  # of the counts or the times, that may be impossible in a column of them
 _FEWEST_CLAIMS = 10  # with fewer, a column could follow the claims by chance
 
 
@@ -91,6 +69,15 @@ def is_named_as_claims(name: str) -> bool:
     )
     is_count = bool(found & _COUNT_NAMES or is_plural or (found & _CLAIMS and found & _TALLIES))
     return is_count and found.isdisjoint(_AMOUNTS)
+
+
+def times_beside_claim_flag(table: pa.Table, label: str, priced: Collection[str]) -> list[str]:
+    """Returns the times on risk, if the label is a flag of a claim, as `has_claim` is and `claim_fraud` is not."""
+    if not (found := set(words(label))) & _CLAIMS or not found <= _CLAIMS | _OF_FLAGS:
+        return []
+    others = (name for name in table.column_names if name != label and name not in priced)
+    numbers = {name: _numbers(table[name].combine_chunks()) for name in others}
+    return [name for name, own in numbers.items() if own is not None and _time_sureness(name, own)]
 
 
 def find_claim_columns(table: pa.Table, label: str, counts: Floats, priced: Collection[str]) -> ClaimColumns:

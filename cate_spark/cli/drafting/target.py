@@ -14,7 +14,13 @@ import pyarrow as pa
 
 from cate_spark.arrays import Floats
 from cate_spark.cli.drafting import naming
-from cate_spark.cli.drafting.claims import ClaimColumns, find_claim_columns, is_named_as_claims, read_counts
+from cate_spark.cli.drafting.claims import (
+    ClaimColumns,
+    find_claim_columns,
+    is_named_as_claims,
+    read_counts,
+    times_beside_claim_flag,
+)
 from cate_spark.cli.drafting.label import LabelGuess, read_label
 from cate_spark.cli.drafting.roles import Profile, Roles, assign_roles
 from cate_spark.config.names import match_names, require_names
@@ -47,7 +53,15 @@ class TargetDraft:
 
     def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
         """Returns each column's role: the id, an input, a protected attribute, or left out."""
-        return assign_roles(table, label, priced, [label.name] if label else [])
+        times = times_beside_claim_flag(table, label.name, priced) if label else []
+        roles = assign_roles(table, label, priced, [label.name, *times] if label else [])
+        if times:
+            roles.leave_out(times, "known only after the policy has run")
+            roles.warnings.append(
+                f"{times[0]!r} is taken as the time on risk, and so is no input. The chance of a claim ignores it. To "
+                "predict a frequency, set `label.kind: count` and `label.time_on_risk`, and leave out `positive`."
+            )
+        return roles
 
     def with_target(self, spec: Spec) -> Spec:
         """Returns the spec with the target's own settings added. A label has none, so the spec is unchanged."""

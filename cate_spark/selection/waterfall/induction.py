@@ -48,9 +48,7 @@ class InductionProblem:
     unfinished: Floats | None = None  # [basket, band]: infinite where a record may not stop, and otherwise 0
     # Whether the last round may buy only the largest basket, which a record may have to complete wherever it stops.
     reserves_last_round: bool = False
-    segments: Mapping[Basket, Segments] = field(
-        default_factory=dict
-    )  # the baskets whose bands are a tree's leaves
+    segments: Mapping[Basket, Segments] = field(default_factory=dict)  # their leaves replace score bands
 
     def segments_of(self, held: int) -> Segments | None:
         """Returns the tree that routes records with this basket, or None if their score does."""

@@ -26,9 +26,7 @@ _LEAF_ROWS, _LEAF_SHARE = 100, 0.005  # a leaf has at least this many rows, and 
 _MOST_TARGETS = 8  # the next purchases whose gains one tree learns, besides that of buying all the rest
 _SCORE_BINS = 32
 _PRIOR_ROWS = 20  # a level's mean gain is shrunk to the overall mean as if by this many rows
-_LEFT, _RIGHT, _COLUMN, _EDGE, _FIRST_CODE = range(
-    5
-)  # the columns of a tree's table, which has a row per node
+_LEFT, _RIGHT, _COLUMN, _EDGE, _FIRST_CODE = range(5)  # the columns of a table with a row for each node
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +36,7 @@ class Segmenter:
     losses: BasketLosses
     candidates: Sequence[Basket]  # the baskets that may be bought, smallest first
     leaves: int  # the most in one tree
-    tables: MutableMapping[str, np.ndarray] = field(
-        default_factory=dict
-    )  # grown trees, which `replan` reuses
+    tables: MutableMapping[str, np.ndarray] = field(default_factory=dict)  # grown trees, kept for `replan`
 
     def segments(self, held: Basket, records: Ints | None = None) -> Segments:
         """Returns the tree for records that hold this basket. It is grown on `records`, or else on the sample."""

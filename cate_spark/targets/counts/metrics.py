@@ -49,9 +49,7 @@ class CountResult:
     """What one way of buying did to each record. Every array has one entry, or one row, for each record."""
 
     weights: Floats  # the record's weight in the mean bill, product count and losses
-    holder_weights: (
-        Floats  # for the Gini and the tables: records with data for all their purchases stand for the rest
-    )
+    holder_weights: Floats  # for the Gini and the tables: those who hold their purchases stand for the rest
     time: Floats
     claims: Floats
     frequency: Floats

@@ -25,8 +25,6 @@ from cate_spark.model.model import Decisions, Model
 from cate_spark.model.target import LearntTarget
 from cate_spark.policy.objectives import Objective
 
-SELECTORS_OF_COUNTS = ("cate", "waterfall", "fixed")
-
 
 @dataclass
 class PoissonDeviance(Objective):
@@ -46,7 +44,7 @@ class PoissonDeviance(Objective):
         pricing, totals = self.spec.pricing, self.totals
         self.unit = "money" if pricing else "deviance"
         self.scale = totals.mean_time if totals else 1.0
-        if pricing and totals and totals.mean_amount:
+        if pricing and pricing.price_elasticity and totals and totals.mean_amount:
             self.scale = (
                 pricing.fixed_conversion * pricing.price_elasticity / 2 * totals.mean_amount * totals.term
             )
@@ -72,7 +70,7 @@ class PoissonDeviance(Objective):
 class CountsTarget(LearntTarget):
     """The scoring logic for claim counts, which gives each record a frequency from whatever data it holds."""
 
-    has_probabilities = False
+    has_probabilities, takes_pricing = False, True
 
     @staticmethod
     def applies_to(spec: Spec) -> bool:
@@ -136,14 +134,16 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "label.positive: is for classes, while `kind: count` predicts how many. Leave out one of the two."
     if spec.decision:
         yield "decision: prices a wrong class, and a count has none. To price a wrong frequency, give `pricing`."
-    if (selector := spec.selector.name) not in SELECTORS_OF_COUNTS:
-        yield f"selector: {selector} needs a label of classes. For a count, choose {' or '.join(SELECTORS_OF_COUNTS)}."
+    if (selector := spec.selector.name) not in ("cate", "waterfall", "fixed"):
+        yield f"selector: {selector} needs a label of classes. For a count, choose cate, waterfall or fixed."
     if not supports(spec.classifier.name, "counts"):
         yield f"classifier: {spec.classifier.name} needs a label of classes. For a count, choose boosting or glm."
     if spec.classifier.options.get("balanced"):
         yield "classifier.balanced: weighs classes equally, and a count has none. Leave it out."
     if spec.fill != "missing":
         yield f"fill: {spec.fill} is the CATE paper's imputation for classes. For a count, leave `fill` out."
+    if spec.pricing and not spec.pricing.price_elasticity:
+        yield "pricing.price_elasticity: is needed for a count. It is 4 if a price 1% higher loses 4% of the sales."
     if spec.pricing and not spec.amount:
         yield "pricing: needs `label.amount`, the column of what each record's claims cost."
     if spec.amount_cap and not spec.amount:

@@ -27,9 +27,7 @@ from cate_spark.training.trainer import Measurements, PlannedModel
 _STANDARD_ERRORS = 3  # a smaller difference may be chance
 _GINI_MARGIN = 0.03  # a smaller fall in Gini does not matter
 _GINI_RISK = 0.1  # a version trained on far fewer rows must rule out a fall in Gini of this size
-_MOST_CHANGE = (
-    3  # the factor by which a portfolio's frequency or mean claim may change before a new unit is suspected
-)
+_MOST_CHANGE = 3  # a larger factor of change in the frequency or the mean claim suggests a new unit
 
 
 class CountsTrainer(OutcomeTrainer):
@@ -87,7 +85,11 @@ class CountsTrainer(OutcomeTrainer):
         gini, error = ours.gini or 0.0, ours.gini_error or 0.0
         no_skill = "The new version predicts no better than chance: its out-of-fold Gini is"
         advice = "Check that the history's claims belong to their rows."
-        has_skill = gini > max(2 * error, _GINI_MARGIN)
+        # Few records of a selective history hold everything, so skill may show only in another way of buying.
+        has_skill = any(
+            (each.gini or 0) > max(2 * (each.gini_error or 0), _GINI_MARGIN)
+            for each in new.card.quality.values()
+        )
         if theirs.gini is None:  # the live version predicts something else
             return None if has_skill else f"{no_skill} {gini:.3f}. {advice}"
         fall, joint_error = theirs.gini - max(gini, 0), math.hypot(error, theirs.gini_error or 0)
