@@ -3,13 +3,13 @@
 It is distilled twice. Teacher models see every column, and their out-of-fold probabilities are soft labels with less
 noise. One model per fold learns those from masked records, whose products are hidden at random. The student, which is
 the production model, also learns from the fold models' mean prediction. A target is the mean to learn: a
-probability, or a frequency of claims.
+probability, or a frequency of claims. For a count, each fold model has the soft labels of its own fold's teacher.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -75,10 +75,15 @@ def fit(data: TrainingData, options: BoostingOptions) -> FittedScorers:
         stages = trainer.unmasked(whole, np.arange(len(sample)), _round_count(teachers[0]))
         return FittedScorers(join_forests(list(stages)))
 
-    teacher_weight = _COUNT_TEACHER_WEIGHT if sample.claims else _TEACHER_WEIGHT
-    softened = whole.towards(soft_labels(data, whole, teachers), teacher_weight)
+    if sample.claims:
+        frequencies = _teachers_frequencies(data, whole, teachers)
+        by_fold = [whole.towards(own, _COUNT_TEACHER_WEIGHT) for own in frequencies]
+        softened = whole.towards(np.mean(frequencies, axis=0), _COUNT_TEACHER_WEIGHT)
+    else:
+        softened = whole.towards(soft_labels(data, whole, teachers), _TEACHER_WEIGHT)
+        by_fold = [softened] * FOLDS
     held_out = [_masked_pairs(whole, inside, trainer.new_rng()) for inside in insides]
-    folds = early_stopping([trainer.masked(softened, outside) for outside in outsides], held_out)
+    folds = early_stopping(list(map(trainer.masked, by_fold, outsides)), held_out)
     return FittedScorers(join_forests(list(trainer.student(softened, folds))), tuple(folds))
 
 
@@ -111,10 +116,9 @@ class _BoostingTrainer:
             rate,
             self._leaf_records,
             self._teacher_l2,
-            False,
-            0.5,
-            self._level_prior,
-            self._largest_step,
+            split_features=0.5,
+            level_prior=self._level_prior,
+            largest_step=self._largest_step,
         )
         rng = self.new_rng()
 
@@ -150,33 +154,49 @@ class _BoostingTrainer:
         copies = 2 * _pair_count(records) / records
         leaf_rows, l2 = round(self._leaf_records * copies), self._l2 * copies
         return TreeSettings(
-            self._leaves, self._rate, leaf_rows, l2, True, 1.0, self._level_prior * copies, self._largest_step
+            self._leaves,
+            self._rate,
+            leaf_rows,
+            l2,
+            few_products=True,
+            level_prior=self._level_prior * copies,
+            largest_step=self._largest_step,
         )
 
 
 def soft_labels(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> Floats:
-    """Returns [record, target] means: each fold's trees, blended with a linear model for smooth trends."""
+    """Returns [record, class] probabilities: each fold's trees, blended with a linear model for smooth trends."""
     by_trees = np.empty((len(whole.batch), len(whole.prior)))
     for fold, forest in enumerate(forests):
         inside = np.flatnonzero(data.sample.folds == fold)
         by_trees[inside] = whole.take(inside).logits(forest)
     with quiet_and_repeatable():
-        return whole.family.means(_blend(whole, [by_trees, _linear_logits(data, whole)]))
+        members = [by_trees, _linear_logits(data, len(whole.prior))]
+        return whole.family.means(_fit_blend(whole, members)(members))
 
 
-def _linear_logits(data: TrainingData, whole: MaskedRecords) -> Floats:
-    """Returns the out-of-fold [record, output] outputs of a logistic or Poisson regression on rank-scaled columns."""
+def _teachers_frequencies(data: TrainingData, whole: MaskedRecords, forests: list[Forest]) -> list[Floats]:
+    """Returns every record's frequency by each fold's teacher, which blends its trees with a linear model.
+
+    A fold's model must learn from its own teacher. The others have seen that fold's claims, and passing those on would
+    overstate out of fold what data is worth: by a third on real policies, and severalfold where it is worth little.
+    """
+    scores, folds, records = NormalScores(data.sample.batch), data.sample.folds, np.arange(len(whole.batch))
+    with quiet_and_repeatable():
+        known = (whole.take(data.outside(fold)[:_MOST_RECORDS]) for fold in range(FOLDS))
+        by_trees = np.array([whole.logits(forest) for forest in forests])
+        linear = np.array([_poisson_outputs(scores, own, whole.batch)[:, None] for own in known])
+        blend = _fit_blend(whole, [by_trees[folds, records], linear[folds, records]])
+    return [whole.family.means(blend(members)) for members in zip(by_trees, linear, strict=True)]
+
+
+def _linear_logits(data: TrainingData, outputs: int) -> Floats:
+    """Returns the out-of-fold [record, output] logits of a logistic regression on rank-scaled columns."""
     sample = data.sample
     scores, batch = NormalScores(sample.batch), sample.batch.without_values()
-    logits = np.zeros((len(sample), outputs := len(whole.prior)))
+    logits = np.zeros((len(sample), outputs))
     for fold in range(min(FOLDS, len(sample))):
-        inside, outside = np.flatnonzero(sample.folds == fold), data.outside(fold)
-        if sample.claims:
-            logits[inside, 0] = _poisson_outputs(
-                scores, whole.take(outside[:_MOST_RECORDS]), batch.take(inside)
-            )
-            continue
-        outside = outside[:_LINEAR_ROWS]
+        inside, outside = np.flatnonzero(sample.folds == fold), data.outside(fold)[:_LINEAR_ROWS]
         if len(np.unique(sample.labels[outside])) == sample.classes:
             model = LogisticRegression(C=0.3, max_iter=50).fit(
                 scores.of(batch.take(outside)), sample.labels[outside], sample.fitting_weights[outside]
@@ -185,29 +205,31 @@ def _linear_logits(data: TrainingData, whole: MaskedRecords) -> Floats:
     return logits
 
 
-def _poisson_outputs(scores: NormalScores, known: MaskedRecords, others: EncodedBatch) -> Floats:
-    """Returns the log of each other record's relative frequency, by a ridge regression on the `known` records."""
+def _poisson_outputs(scores: NormalScores, known: MaskedRecords, batch: EncodedBatch) -> Floats:
+    """Returns the log of the batch's relative frequencies, by a ridge regression on the `known` records."""
     targets, points = known.targets[:, 0], scores.of(known.batch)
     if not (points.shape[1] and (claims := known.weights @ targets)):
-        return np.zeros(len(others))
+        return np.zeros(len(batch))
     model = PoissonRegressor(alpha=_COUNT_L2 / claims, max_iter=50)
     model.fit(points, targets * (known.weights.sum() / claims), known.weights)
-    return scores.of(others) @ model.coef_ + model.intercept_
+    parts = (batch.take(slice(start, start + _LINEAR_ROWS)) for start in range(0, len(batch), _LINEAR_ROWS))
+    return np.concatenate([scores.of(part) @ model.coef_ for part in parts]) + model.intercept_
 
 
-def _blend(whole: MaskedRecords, members: list[Floats]) -> Floats:
-    """Returns the weighted sum of the members' logits that fits the labels best, or the base rate if none helps."""
-    centred = [member - member.mean(axis=0) for member in members]
+def _fit_blend(whole: MaskedRecords, members: Sequence[Floats]) -> Callable[[Sequence[Floats]], Floats]:
+    """Returns the weighted sum of the members' logits that fits the labels best, as a function of such logits."""
+    centres = [member.mean(axis=0) for member in members]
 
-    def blended(parameters: Floats) -> Floats:
-        return sum((w * z for w, z in zip(parameters, centred, strict=False)), parameters[len(centred) :])
+    def blended(parameters: Floats, logits: Sequence[Floats] = members) -> Floats:
+        terms = (w * (z - centre) for w, z, centre in zip(parameters, logits, centres, strict=False))
+        return sum(terms, parameters[len(centres) :])
 
     best = minimize(
         lambda parameters: whole.loss(blended(parameters)) / len(whole.batch),
         [*[0.5] * len(members), *whole.prior],
         bounds=[(0, _MOST_WEIGHT)] * len(members) + [(None, None)] * len(whole.prior),
     )
-    return blended(best.x)
+    return partial(blended, best.x)
 
 
 @contextmanager

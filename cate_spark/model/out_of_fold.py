@@ -26,6 +26,7 @@ class OutOfFoldPredictions:
     fold_classifiers: tuple[Classifier, ...]  # each fitted without its own fold of the sample
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # the cache, which is stored with the model
     filled_in_outcomes: Floats | None = None  # overrides `planning_outcomes` for counts or imputed data
+    credibility: float = 1.0  # the share of a measured gain that is believed, where a purchase must pay
 
     def logits(self, held: Flags) -> Floats:
         """Returns logits, a row per record, from the products that `held[product, record]` marks and the record has."""

@@ -38,6 +38,10 @@ class BasketPredictions(Protocol):
     @property
     def sample(self) -> Sample: ...
 
+    @property
+    def credibility(self) -> float:
+        """The share of a measured gain that is believed, where a purchase must repay its cost."""
+
     def planning_outcomes(self) -> Ints | Floats:
         """Returns the outcome that each record's loss is measured against: its label, or a less noisy soft label."""
 
@@ -63,6 +67,8 @@ class BasketLosses:
         self.exposure = sample.batch.exposure
         self.rarer_cases = sample.rarer_cases
         self._outcome, self._outcome_weights = predictions.planning_outcomes(), sample.outcome_weights
+        if self._must_pay(self.prices):
+            self._outcome_weights = self._outcome_weights * predictions.credibility
         self._smoothed: dict[frozenset[int], Floats] = {}
 
     @cached_property
@@ -123,7 +129,7 @@ class BasketLosses:
 
         If losses are money and there is no average budget, a purchase must repay its cost. Otherwise it need only help.
         """
-        if self.objective.unit == "money" and prices.budget.average is None:
+        if self._must_pay(prices):
             return 1 / UNIT
         means = [float((self.smoothed(basket) * self.shares * self.exposure).sum()) for basket in candidates]
         return _LEAST_RETURN * (means[0] - min(means)) / max(*map(prices.cost, candidates), 1)
@@ -136,6 +142,9 @@ class BasketLosses:
         )
         saved = (before - after) * self._outcome_weights[records]
         return float((saved * self.shares[records] * self.exposure[records]).sum())
+
+    def _must_pay(self, prices: Prices) -> bool:
+        return self.objective.unit == "money" and prices.budget.average is None
 
     def _stopping(self, basket: Basket) -> tuple[Flags, Floats]:
         """Returns `final_holdings` if every record's plan stops on this basket."""

@@ -3,6 +3,7 @@
 A record's own claims are nearly all noise, so a purchase is judged by how near it brings the record to its frequency
 with every product (paid data) bought. But a model also reacts to noise, and would then credit a useless product with
 every move that it causes. So each product's effect is first scaled to the part that out-of-fold claims bear out.
+What all of them gain together is uncertain too, so a purchase that must pay is credited with only a part of its gain.
 """
 
 from __future__ import annotations
@@ -16,11 +17,14 @@ from cate_spark.arrays import Floats
 from cate_spark.data.column import products_of
 from cate_spark.model.families import Response
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
+from cate_spark.policy.policy import Basket
 from cate_spark.selection.candidates import without
+from cate_spark.training.simulation import standard_error
 
 _MOST_PRODUCTS = 12  # with more, only their joint effect is scaled
 _JOINT_DOUBT, _OWN_DOUBT = 1.0, 0.25  # the prior deviations of the change to all effects, and to each one
 _MOST_GROWTH = 0.1  # of an effect
+_CREDIBLE_ERRORS = 3.0  # a gain within this many standard errors of zero is given no credit
 
 
 def with_expected_claims(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredictions:
@@ -36,7 +40,19 @@ def with_expected_claims(out_of_fold: OutOfFoldPredictions) -> OutOfFoldPredicti
             effects.append((first + last) / 2)
         return _rescaled(Response.of(out_of_fold.sample), full, np.hstack(effects)).astype(np.float32)
 
-    return replace(out_of_fold, filled_in_outcomes=out_of_fold.cached("expected:", products, compute))
+    expected = out_of_fold.cached("expected:", products, compute)
+    return replace(out_of_fold, filled_in_outcomes=expected, credibility=_credibility(out_of_fold, products))
+
+
+def _credibility(out_of_fold: OutOfFoldPredictions, products: Basket) -> float:
+    """Returns 1 - (3 / z)², or else 0, where z is what all products gain on real claims, in standard errors.
+
+    This is Breiman's non-negative garrote. It leaves a clear gain nearly whole, and a doubtful one buys nothing.
+    """
+    sample, response = out_of_fold.sample, Response.of(out_of_fold.sample)
+    gains = response.losses(out_of_fold.predict(())) - response.losses(out_of_fold.predict(products))
+    gain, doubt = np.average(gains, weights=sample.weights), _CREDIBLE_ERRORS * standard_error(gains, sample)
+    return float(1 - (doubt / gain) ** 2) if gain > doubt else 0.0
 
 
 def _rescaled(response: Response, outputs: Floats, effects: Floats) -> Floats:

@@ -132,6 +132,28 @@ def test_shuffled_claims_buy_nothing(seed):
         assert model_for(state, keys | {"pricing": {"price_elasticity": 4}}).policy.spend == 0
 
 
+def test_a_doubtful_gain_is_not_paid_for_unless_an_average_budget_asks_for_it():
+    table, rng = policies(6000), np.random.default_rng(0)
+    table["claims"] = rng.poisson(0.3 * table.years * np.exp(0.13 * table.power))
+    state = state_of(table.assign(incurred=20_000 * table.claims), GLM)
+    for keys in ({}, WATERFALL, {"selector": "fixed"}):
+        keys = keys | {"pricing": {"price_elasticity": 4}}
+        assert model_for(state, keys, GLM).policy.spend == 0
+        assert model_for(state, keys | {"budget": {"average": 3}}, GLM).policy.spend > 0
+
+
+def test_out_of_fold_predictions_do_not_follow_the_luck_of_their_own_claims():
+    rng, table = np.random.default_rng(0), policies(8000)
+    table["colour"] = rng.integers(100, size=len(table))
+    table["truth"] = 0.5 * np.exp(np.random.default_rng(9).normal(0, 0.25, 100))[table.colour]
+    table["claims"] = rng.poisson(table.truth * table.years)
+    state = state_of(table, MOTOR | {"categorical": ["colour"]})
+    own = table.iloc[state.sample_rows]
+    errors = state.out_of_fold().predict((0, 1, 2))[:, 0] - np.log(own.truth)
+    products = (own.claims - own.truth * own.years) * errors
+    assert products.mean() < 2 * products.sem()
+
+
 def test_a_column_that_only_tells_the_time_on_risk_is_not_bought():
     rng = np.random.default_rng(0)
     years = rng.choice([0.1, 1], 6000)

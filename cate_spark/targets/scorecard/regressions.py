@@ -46,6 +46,8 @@ class ScoreRegressions:
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # out-of-fold predictions, by basket
     _outputs: dict[tuple[Basket, bool], Floats] = field(default_factory=dict)
 
+    credibility = 1.0  # a score is known exactly
+
     @cached_property
     def scores(self) -> Floats:
         """Each record's full score."""
