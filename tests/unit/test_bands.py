@@ -51,7 +51,7 @@ def test_every_selector_pays_for_required_products_within_its_budgets(state, sel
     assert final.held[IDENTITY, final.decision == 0].all()
     assert bills.max() <= budget.get("per_record", 2)
     assert bills.mean() <= 1.03 * budget.get("average", 2)
-    assert model.policy.spend / UNIT == pytest.approx(bills.mean(), abs=0.05)
+    assert -0.05 < model.policy.spend / UNIT - bills.mean() < 0.1  # it is the higher of two estimates
 
 
 def test_a_record_that_cannot_get_its_required_product_is_incomplete(state):

@@ -245,7 +245,7 @@ def section_in(annotation):
 
 
 @dataclass(frozen=True)
-class Pricing:
+class Markup:
     margin: Annotated[float, Range(ge=0, lt=1), DECIDES]
     floor: Money | None = None
     regions: tuple[str, ...] = ()
@@ -255,8 +255,8 @@ class Pricing:
 class LaterSpec(Spec):
     years: Annotated[str | None, At("label.years"), REFITS] = None
     rounding: Annotated[Literal["up", "down"], DECIDES] = "up"
-    pricing: Pricing | None = None
-    tiers: tuple[Pricing, ...] = ()
+    markup: Markup | None = None
+    tiers: tuple[Markup, ...] = ()
 
 
 @pytest.fixture
@@ -272,20 +272,20 @@ def later(load, monkeypatch):
 
 
 def test_a_new_key_needs_only_its_field(later):
-    pricing = "pricing={margin: 0.1, floor: 2.5, regions: north}"
-    plain, spec = later(), later("label.years=term", "rounding=Down", pricing, "tiers=[{margin: 0}]")
-    values = {"pricing": Pricing(0.1, 2_500_000, ("north",)), "tiers": (Pricing(0),)}
+    markup = "markup={margin: 0.1, floor: 2.5, regions: north}"
+    plain, spec = later(), later("label.years=term", "rounding=Down", markup, "tiers=[{margin: 0}]")
+    values = {"markup": Markup(0.1, 2_500_000, ("north",)), "tiers": (Markup(0),)}
     assert spec == replace(plain, years="term", rounding="down", **values)
     assert Config(json.loads(json.dumps(to_mapping(spec)))).spec() == spec
-    assert differences(spec, plain).decisions == ["rounding", "pricing.margin"]
+    assert differences(spec, plain).decisions == ["rounding", "markup.margin"]
     assert spec.fitting_keys() == plain.fitting_keys() | {"label.years": "term"}
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("pricing.margin=1", "pricing.margin: must be less than 1"),
-        ("pricing.floor=1", "lacks the key pricing.margin"),
+        ("markup.margin=1", "markup.margin: must be less than 1"),
+        ("markup.floor=1", "lacks the key markup.margin"),
         ("tiers=[{margin: 0, flor: 1}]", "tiers.0.flor. Did you mean 'floor'?"),
         ("years=term", "belongs under `label`"),
     ],
