@@ -42,7 +42,7 @@ def played(bundle, new):
 
 
 def test_a_policy_that_knows_the_prices_beats_one_trained_on_their_mean(state):
-    new, keys = applicants(60_000, 1), {"selector": "waterfall", "rounds": 2}
+    new, keys = applicants(60_000, 1), {"selector": {"name": "waterfall", "router": "score"}, "rounds": 2}
     aware = played(bundle_of(state, spec_of(config({"price_by": BY_STATE}, **keys))), new)
     blind = played(bundle_of(state_of(applicants(6000), config({"price": 15}, **keys))), new)
     saved = (blind[1] + blind[2]) - (aware[1] + aware[2])
