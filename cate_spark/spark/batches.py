@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,22 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
 
 def union(frames: Sequence[DataFrame]) -> DataFrame:
     return reduce(lambda above, below: above.union(below), frames)
+
+
+def after_all_input(output: Batches) -> Batches:
+    """Yields a task's output only once all of it is computed, and keeps it in a temporary file until then.
+
+    A worker that writes to the JVM while its own input is backed up can hang, since Linux may drop the TCP
+    acknowledgements that reach a full socket. A worker that has read all of its input cannot.
+    """
+    with tempfile.TemporaryFile() as spill:
+        sizes = []
+        for batch in output:
+            schema = batch.schema
+            sizes.append(spill.write(batch.serialize()))
+        spill.seek(0)
+        for size in sizes:
+            yield pa.ipc.read_record_batch(spill.read(size), schema)
 
 
 def map_packed(frame: DataFrame, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:

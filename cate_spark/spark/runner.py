@@ -36,7 +36,7 @@ from cate_spark.readers.file_table import (
 )
 from cate_spark.readers.parquet import ParquetPart
 from cate_spark.readers.parts import Part
-from cate_spark.spark.batches import Batches, map_packed, named_cells, union
+from cate_spark.spark.batches import Batches, after_all_input, map_packed, named_cells, union
 from cate_spark.spark.catalog import name_and_snapshot
 from cate_spark.spark.conditions import answer_conditions
 from cate_spark.spark.files import (
@@ -209,7 +209,7 @@ def map_rows(
     """Returns the DataFrame that `work` yields from each partition's rows, given as blocks of the selected columns."""
     table = _read(source, selection)
     to_blocks = partial(_batches_to_row_blocks, names=table.names, file_names=file_names, selection=selection)
-    return map_packed(table.frame, lambda batches: work(to_blocks(batches)), schema)
+    return map_packed(table.frame, lambda batches: after_all_input(work(to_blocks(batches))), schema)
 
 
 def _read(source: Source, selection: ColumnSelection) -> Table:
