@@ -17,7 +17,8 @@ from cate_spark.config.operations import Gates, Operations
 from cate_spark.ledger.ledger import folder_name
 from cate_spark.ledger.runs import MANIFEST
 from cate_spark.nightly.platform import Platform
-from cate_spark.nightly.run import NightRequest, run_night
+from cate_spark.nightly.request import NightRequest
+from cate_spark.nightly.run import run_night
 from cate_spark.registry.store import Deployment
 from tests.simulation import FIRST_DAY, TERMS, Offer, model_with, rows_of
 from tests.support import bundle_of, planted, spec_of, state_of

@@ -1,5 +1,7 @@
 """Nights of unreliable vendors, operators and disks, checked against accounts that know nothing of the ledger."""
 
+import json
+import os
 import random
 import shutil
 from collections import Counter, defaultdict
@@ -107,7 +109,7 @@ class Crash(BaseException):
 @contextmanager
 def crashing(after):
     """Stops at that operation on a file, and like a killed process cleans nothing up."""
-    steps, originals = count(), {name: getattr(LocalFileSystem, name) for name in ("_open", "mv", "rm")}
+    steps, originals = count(), {name: getattr(LocalFileSystem, name) for name in ("_open", "rm")}
 
     def fatal(operation):
         def operate(*args, **kwargs):
@@ -121,6 +123,7 @@ def crashing(after):
 
     with (
         mock.patch.multiple(LocalFileSystem, **{name: fatal(work) for name, work in originals.items()}),
+        mock.patch.object(os, "replace", fatal(os.replace)),
         mock.patch.object(Ledger, "abandon"),
         suppress(Crash),
     ):
@@ -237,7 +240,7 @@ class Simulation:
             self._send_unreadable_table(run_id, *inputs[:2])
         if rng.random() < self.trouble / 2:
             self.seen["crash"] += 1
-            with suppress(DataError), crashing(after=rng.randrange(48)):
+            with suppress(DataError), crashing(after=rng.randrange(72)):
                 self._score(run_id, *inputs)
             if rng.random() < 0.2 and not (self.output / run_id / "manifest.json").exists():
                 shutil.rmtree(self.output / run_id, ignore_errors=True)
@@ -261,6 +264,7 @@ class Simulation:
 
     def _send_unreadable_table(self, run_id, incoming, responses):
         """The gate must stop it. The accounts hear nothing of it, so they would show whatever it booked."""
+        incoming = pa.concat_tables([incoming] * 6)  # more than a handful of rows
         unreadable = incoming.set_column(1, "income", pa.repeat("12x", len(incoming)))
         with pytest.raises(DataError, match=r"max_reject_share|cate-spark rebuild"):
             self.score(self.offers[-1], run_id, FIRST_DAY + timedelta(self.day), unreadable, responses)
@@ -379,3 +383,18 @@ class Simulation:
 
 def rows_of(table):
     return [row for part in sorted(table.iterdir()) for row in pq.ParquetFile(part).read().to_pylist()]
+
+
+def ledger_rows(ledger):
+    """The rows of the latest state and of the carried records, by table, in a form that does not depend on buckets."""
+    commit, tables = json.loads(max(ledger.glob("*.json")).read_text()), defaultdict(dict)
+    for file in (
+        file for name in (commit["state"], commit["open"]) if name for file in (ledger / name).iterdir()
+    ):
+        for row in pq.ParquetFile(file).read().to_pylist():
+            # Of an order that is retried, the night's state still has the earlier attempt, which comes first.
+            rows = tables[file.name.partition("-")[0].removeprefix("changed_")]
+            rows[row["key"], row.get("order_id")] = {
+                name: cell for name, cell in row.items() if cell is not None
+            }
+    return {table: [rows[place] for place in sorted(rows)] for table, rows in tables.items() if rows}

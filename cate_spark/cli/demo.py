@@ -45,7 +45,8 @@ from cate_spark.model.target import objective_for
 from cate_spark.monitoring.collect import collect
 from cate_spark.monitoring.monitor import monitor
 from cate_spark.nightly.platform import Platform
-from cate_spark.nightly.run import NightRequest, run_night
+from cate_spark.nightly.request import NightRequest
+from cate_spark.nightly.run import run_night
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.night import night_page
 from cate_spark.spark.history import read_history

@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from cate_spark.monitoring.inputs import Runs
     from cate_spark.spark.tables import Source
 
-RunsFolder = Annotated[
-    str | None, Option(metavar="DIR", help="The folder that `score` writes to; by default paths.output.")
-]
 OutcomesTable = Annotated[
     str | None, Option(metavar="TABLE", help="The id and the label of records whose outcome is known.")
 ]
@@ -44,7 +41,7 @@ _NONE_EXPLORED = (
 
 def collect(
     output: Annotated[str, Option(metavar="DIR", help="A new folder, for the history.")],
-    runs: RunsFolder = None,
+    runs: options.RunsFolder = None,
     outcomes: OutcomesTable = None,
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
@@ -66,7 +63,7 @@ def collect(
 
 def monitor(
     output: Annotated[str, Option(metavar="DIR", help="Where the tables and report.html go.")],
-    runs: RunsFolder = None,
+    runs: options.RunsFolder = None,
     outcomes: OutcomesTable = None,
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
@@ -100,9 +97,7 @@ def read_runs(settings: Config, flag: str | None) -> tuple[Runs, Spec]:
     """Returns the runs in `flag` (--runs) or paths.output, and the latest run's settings overridden by the config."""
     from cate_spark.monitoring.inputs import Runs
 
-    if not (location := flag or settings.paths.output):
-        raise ConfigError("Give --runs, or set paths.output in the config.")
-    runs = Runs.read(location, lambda mapping: Config(mapping).spec())
+    runs = Runs.read(options.runs_path(settings, flag), lambda mapping: Config(mapping).spec())
     return runs, settings.spec(runs.latest_spec)
 
 

@@ -34,6 +34,10 @@ ModelVersion = Annotated[
     Option("--model-version", metavar="VERSION", help="A stored version, in place of the live one."),
 ]
 OutputFolder = Annotated[str | None, Option("--output", metavar="DIR", help="Where the results go.")]
+RunsFolder = Annotated[
+    str | None,
+    Option("--runs", metavar="DIR", help="The folder that `score` writes to; by default paths.output."),
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show Spark's own log.")]
 
 
@@ -48,6 +52,13 @@ def required_path(config: Config, name: str, flag: str | None) -> str:
     if not (flag or configured):
         raise ConfigError(f"Give --{name}, or set paths.{name} in the config.")
     return flag or configured
+
+
+def runs_path(config: Config, flag: str | None) -> str:
+    """Returns the value of --runs, or else `paths.output` from the config. Raises ConfigError if neither is set."""
+    if not (location := flag or config.paths.output):
+        raise ConfigError("Give --runs, or set paths.output in the config.")
+    return location
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
+from cate_spark.config.mapping import to_mapping
 from cate_spark.config.spec import Spec
 from cate_spark.config_file.config import Config
 from cate_spark.config_file.schema import Paths
@@ -23,9 +24,16 @@ from cate_spark.data.encoder import Encoder
 from cate_spark.errors import CateError, ConfigError, DataError
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.ledger.ledger import Ledger
+from cate_spark.ledger.products import ProductChanges, catalog_of
 from cate_spark.model.model import Model
-from cate_spark.nightly.answer_tables import AnswerTables, locations_with_files, product_numbers
-from cate_spark.nightly.gates import check_merging, check_operations, require_ledger
+from cate_spark.nightly.answer_tables import (
+    AnswerSources,
+    AnswerTables,
+    locations_with_files,
+    product_numbers,
+)
+from cate_spark.nightly.config_checks import check_merging, check_operations, require_ledger
+from cate_spark.nightly.gates import passes
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.receipts import StoredBuckets, probe_file
@@ -39,6 +47,7 @@ from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
 from cate_spark.training.trainer import trainer_for
 
+_MOUNTS = Path("/proc/self/mounts")
 _SAMPLE_ROWS = 10_000  # how many rows are checked, of the incoming table and of each vendor table
 
 log = logging.getLogger(__name__)
@@ -177,7 +186,7 @@ class Preflight:
         causes = self._reject_causes(sample.combine_chunks().to_batches()[0], table.names)
         max_share = self._operations.gates.max_reject_share
         verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
-        if causes.total() / len(sample) > max_share:
+        if not passes(causes.total(), len(sample), max_share):
             commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
             raise DataError(f"{verdict}, and gates.max_reject_share is {max_share:g}.{commonest}")
         return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"
@@ -188,7 +197,15 @@ class Preflight:
         present = locations_with_files(self._paths.vendor_locations)
         if not present:
             raise _CheckWarning("no file matches paths.vendor_files yet")
-        answers = AnswerTables.open(Platform.of(spark), (), present, encoder, self._operations.text, {}, 0)
+        catalog = catalog_of(to_mapping(encoder.spec))
+        head = Ledger(self._paths.output).head if self._paths.output else None
+        changes = ProductChanges.between(
+            head.products if head else {}, catalog, head.run_date if head else ""
+        )
+        sources = AnswerSources((), present)
+        answers = AnswerTables.open(
+            Platform.of(spark), sources, encoder, self._operations.text, changes, {}, 0
+        )
         faults = [
             fault
             for each in answers.tables
@@ -234,8 +251,21 @@ def _probe_output(spark: SparkSession, location: str) -> str:
         _require_exclusive_create(probe, output)
     finally:
         probe.remove()
+    if output.is_local and _is_fuse_mount(Path(output.url.removeprefix("file://")).resolve()):
+        raise _CheckWarning(
+            f"{output} is on a FUSE mount, whose cached listings may let runs on two machines both commit. Give the "
+            "store's URL, or run nights on one machine only."
+        )
     reached = f"; its ledger has reached {ledger.head.run_date}" if ledger.head else ""
     return f"{output} is shared with the executors, and has exclusive create{reached}"
+
+
+def _is_fuse_mount(path: Path) -> bool:
+    """Returns whether Linux says that the path is on a file system in user space, as a mounted object store is."""
+    lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
+    kinds = {Path(point.replace("\\040", " ")): kind for _, point, kind, *_ in map(str.split, lines)}
+    kind = next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "")
+    return kind.partition(".")[0] == "fuse"
 
 
 def _nearest_existing(folder: Folder) -> Folder:

@@ -45,10 +45,24 @@ def score(
         list[str] | None,
         Option(metavar="PRODUCT=TABLE", help="A file of purchased data from a vendor. May be repeated."),
     ] = None,
+    correction: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PRODUCT=TABLE",
+            help="A vendor's file that replaces earlier answers, at no charge. May be repeated.",
+        ),
+    ] = None,
+    drop_product: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PRODUCT", help="Give up the open orders of a product that the version no longer has."
+        ),
+    ] = None,
 ) -> None:
     """The nightly job: choose which data to buy for each record, and predict from the data that it has."""
     from cate_spark.nightly.platform import Platform
-    from cate_spark.nightly.run import NightRequest, run_night
+    from cate_spark.nightly.request import NightRequest
+    from cate_spark.nightly.run import run_night
     from cate_spark.report.night import night_page
 
     settings, day = options.read_config(config, overrides), _parse_date_or_today(run_date)
@@ -64,7 +78,10 @@ def score(
         dry_run=dry_run,
         allow_future_date=allow_future_date,
         allow_similar_ids=allow_similar_ids,
-        vendor_files=list(map(_parse_vendor_file, vendor_file or ())) or settings.paths.vendor_locations,
+        vendor_files=[_parse_vendor_file("--vendor-file", each) for each in vendor_file or ()]
+        or settings.paths.vendor_locations,
+        corrections=[_parse_vendor_file("--correction", each) for each in correction or ()],
+        dropped_products=tuple(drop_product or ()),
         is_dated_by_clock=run_id is None and run_date is None,
     )
     with options.spark_work(verbose) as spark:
@@ -94,12 +111,10 @@ def rebuild(
     )
 
 
-def _parse_vendor_file(text: str) -> tuple[str, str]:
+def _parse_vendor_file(flag: str, text: str) -> tuple[str, str]:
     product, _, location = text.partition("=")
     if not (product.strip() and location):
-        raise ConfigError(
-            f"--vendor-file {text}: write it as PRODUCT=TABLE, such as bureau=vendor/bureau.csv."
-        )
+        raise ConfigError(f"{flag} {text}: write it as PRODUCT=TABLE, such as bureau=vendor/bureau.csv.")
     return product.strip(), location
 
 
@@ -124,6 +139,13 @@ def _summary(outcome: NightOutcome) -> Iterator[str]:
     yield f"  Records  {_counts_as_text(manifest['statuses'] | {'rejected': manifest['rows']['rejects']})}"
     if "open" in (rows := manifest["rows"]):
         yield f"  Carried  {rows['carried']:,} from earlier nights; {rows['open']:,} stay open"
+    if "kept" in rows:
+        yield f"  Kept     {rows['kept']:,} final records came again unchanged, and keep their results"
+    if "returned" in rows:
+        yield f"  Returned {rows['returned']:,} earlier customers are new applications, and may buy again"
+    if corrections := manifest.get("corrections"):
+        again, left = corrections["scored_again"], corrections["to_send_again"]
+        yield f"  Corrected {corrections['records']:,} records: {again:,} scored again, and {left:,} to send again"
     for product, results in manifest.get("vendor_rows", {}).items():
         yield f"  Vendor   {product}: {_counts_as_text(results)}"
     if "decisions" in manifest:

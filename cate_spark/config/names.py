@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from cate_spark.errors import DataError, did_you_mean, listing
 
 _MOST_NAMED = 10
+_MARKER = re.compile(r"(^|_)(as_of|status|order_id|attempt)$")
+_SEPARATORS = re.compile(r"[ _.-]")
 
 
 def name_key(name: str) -> str:
@@ -28,12 +31,12 @@ def by_name_key(names: Iterable[str]) -> dict[str, str]:
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
     """Maps each `wanted` name found in `present` to its spelling there. Exact matches win; a tie raises DataError."""
-    spellings = defaultdict(list)
+    wanted, spellings = list(wanted), defaultdict(list)
     for name in present:
         spellings[name_key(name)].append(name)
     matched = {}
     for name in wanted:
-        alike = spellings.get(name_key(name), [])
+        alike = spellings.get(name_key(name)) or _respelled_markers(name, spellings, wanted)
         matches = [spelling for spelling in alike if spelling == name] or alike
         if len(matches) > 1:
             raise DataError(
@@ -42,6 +45,15 @@ def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]
         if matches:
             matched[name] = matches[0]
     return matched
+
+
+def _respelled_markers(name: str, spellings: Mapping[str, list[str]], wanted: list[str]) -> list[str]:
+    """Returns the headings that spell one of the product's own column names with other separators, as `As Of` does."""
+    if not _MARKER.search(name):
+        return []
+    letters = _SEPARATORS.sub("", name_key(name))
+    keys = {key for key in spellings if _SEPARATORS.sub("", key) == letters}
+    return [heading for key in sorted(keys and keys - name_keys(wanted)) for heading in spellings[key]]
 
 
 def require_names(wanted: Iterable[str], present: Iterable[str], where: str) -> dict[str, str]:

@@ -5,26 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags
+from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.data.cells import is_filled, to_numbers, to_text
 from cate_spark.data.encoder import Cells
 
 _PREFIX = "cell:"  # before a user's column name, which could otherwise clash with an internal one
 
 
-def with_cells(table: pa.Table, cells: Cells) -> pa.Table:
+def with_cells(table: pa.Table, cells: Cells, prefix: str = _PREFIX) -> pa.Table:
     """Returns the table with the user's columns added, under names that cannot clash with its own."""
-    fields = [*table.schema, *(pa.field(_PREFIX + name, column.type) for name, column in cells.items())]
+    fields = [*table.schema, *(pa.field(prefix + name, column.type) for name, column in cells.items())]
     return pa.Table.from_arrays([*table.columns, *cells.values()], schema=pa.schema(fields))
 
 
-def cells_of(table: pa.Table) -> dict[str, pa.Array]:
-    """Returns the columns that `with_cells` added, by the user's names for them."""
+def cells_of(table: pa.Table, prefix: str = _PREFIX) -> dict[str, pa.Array]:
+    """Returns the columns that `with_cells` added with this prefix, by the user's names for them."""
     columns = zip(table.column_names, table.columns, strict=True)
-    return {name.removeprefix(_PREFIX): flat(column) for name, column in columns if name.startswith(_PREFIX)}
+    return {name.removeprefix(prefix): flat(column) for name, column in columns if name.startswith(prefix)}
 
 
 def cell_names(schema: pa.Schema) -> list[str]:
@@ -75,8 +77,35 @@ def in_one_type(columns: Sequence[pa.Array], is_quantity: bool = False) -> list[
 def has_content(cells: pa.Array) -> Flags:
     """Returns which cells are not null, NaN or blank. Lists and structs count unless they are null."""
     if pa.types.is_nested(cells.type):
-        return cells.is_valid().to_numpy(zero_copy_only=False)
+        return is_not_null(cells)
     return is_filled(cells)
+
+
+def is_true(flags: pa.Array) -> Flags:
+    """Returns a column of booleans in NumPy, with false for null."""
+    return flags.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def is_not_null(cells: pa.Array) -> Flags:
+    return cells.is_valid().to_numpy(zero_copy_only=False)
+
+
+def row_hashes(cells: Cells, start: Ints) -> Ints:
+    """Returns a hash of each row's cells and its number in `start`. 7, 7.0 and "7" hash alike, whatever their type."""
+    hashes = start.astype(np.int64)
+    for name in sorted(cells):
+        column = cells[name]
+        if pa.types.is_nested(column.type):
+            column = pa.array(
+                [None if cell is None else repr(cell) for cell in column.to_pylist()], pa.string()
+            )
+        numbers, is_text = to_numbers(column)
+        bits = np.nan_to_num(numbers + 0.0, nan=np.pi).view(np.int64)
+        if is_text.any():
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(to_text(column).filter(is_text)))
+            bits[is_text] = pd.util.hash_array(words.to_numpy(zero_copy_only=False)).view(np.int64)
+        hashes = scramble(hashes ^ bits, 0).view(np.int64)
+    return hashes
 
 
 def _is_number_type(kind: pa.DataType) -> bool:

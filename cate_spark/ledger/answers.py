@@ -3,23 +3,24 @@
 An order buys one data product for one record (an applicant). Its answer is an event: a hit (the vendor found data), a
 no-hit (it has none) or an error. An answer is a row either of a table of responses, which gives only an order's status,
 or of a vendor's file, which also has the product's data cells. Matching is part of a nightly batch job ("tonight").
+The first answer to an order stands, unless a correction replaces it, which is a vendor's file that the user marks so.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, scramble
 from cate_spark.config.spec import Spec
-from cate_spark.data.cell_tables import with_cells
+from cate_spark.data.cell_tables import cells_of, is_true, row_hashes, with_cells
 from cate_spark.data.cells import (
     has_value,
     is_filled,
@@ -32,10 +33,21 @@ from cate_spark.data.cells import (
 from cate_spark.data.encoder import Cells, Encoder, RowErrors
 from cate_spark.data.ids import id_keys
 from cate_spark.ledger.order_ids import ORDER_ID_TYPE, from_hex
-from cate_spark.ledger.orders import ERROR, HIT, ISSUED, NO_HIT, NONE, Answers, OrderTable, take_or_zero
+from cate_spark.ledger.orders import (
+    CORRECTED,
+    ERROR,
+    HIT,
+    ISSUED,
+    NO_HIT,
+    NONE,
+    Answers,
+    OrderTable,
+    take_or_zero,
+)
 from cate_spark.readers.file_table import RowBlock
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 
+ANSWERS = "answers"  # the name of the table
 ORDER_ID, STATUS, AS_OF, ATTEMPT = "order_id", "status", "as_of", "attempt"
 _COLUMN_BITS = 12  # this many low bits of a `values_hash` identify the columns that were hashed
 TONIGHT = np.iinfo(np.int32).max  # stands for the day of first reading, for a file that is new tonight
@@ -43,10 +55,12 @@ _EVENTS = {"hit": HIT, "nohit": NO_HIT, "error": ERROR}
 _BAD_STATUS = -2  # in place of an event
 
 # The result of matching a row. "late": its order had expired or failed. "unknown": no order matches the row.
-RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable")
-ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE = range(7)
+RESULTS = ("answered", "late", "failed", "repeated", "conflicting", "unknown", "unreadable", CORRECTED)
+ANSWERED, LATE, FAILED, REPEATED, CONFLICTING, UNKNOWN, UNREADABLE, CORRECTING = range(8)
 
 # A row of a vendor's file has its product's cells after these columns. A response has no cells, and no product.
+# A column that the row's file lacks is true among the LACKING_FLAGS.
+LACKING_FLAGS = "lacking:"
 ANSWER_SCHEMA = pa.schema(
     [
         (ORDER_ID, ORDER_ID_TYPE),
@@ -59,6 +73,7 @@ ANSWER_SCHEMA = pa.schema(
         ("name_read", pa.int32()),  # the day on which the row's file was first read, going by its name
         ("content_read", pa.int32()),  # the day on which that file was first read with this content
         ("file", pa.int32()),  # the file's index among tonight's files of answers, sorted by name
+        ("corrects", pa.bool_()),  # whether its file is a correction that the last run was not given
         ("position", pa.int64()),  # sorts the rows of one file
         ("fault", pa.string()),  # why the row cannot be read, or null
     ]
@@ -73,6 +88,13 @@ class AnswerReader:
     product: int  # NONE for responses
     markers: Mapping[str, str]  # the table's column for each of STATUS, AS_OF and ATTEMPT that it has
     files: Ints  # three rows (`name_read`, `content_read` and `file`), with a column for each of the table's files
+    is_correction: bool = False
+    # For each of the product's columns that some of the table's files lack, whether each file does.
+    lacking: Mapping[str, Flags] = field(default_factory=dict)
+
+    @property
+    def has_status(self) -> bool:
+        return STATUS in self.markers
 
     def read(self, rows: RowBlock) -> pa.Table:
         """Returns the rows as answers, without any line of totals or footnotes."""
@@ -84,13 +106,16 @@ class AnswerReader:
         values: Cells = {}
         if self.product != NONE:
             row_errors.add(~names_order & ~is_filled(keys), None, "it names no order or record")
-            values = {name: rows.cells[name] for name in spec.products[spec.primary_of[self.product]].columns}
+            names = spec.products[spec.primary_of[self.product]].columns
+            values = {name: rows.cells.get(name, nothing) for name in names}
 
         event = self._events(values, markers.get(STATUS), row_errors)
         days, unreadable = to_days(markers.get(AS_OF, pa.nulls(size, pa.date32())))
         row_errors.add(unreadable, AS_OF, "{} is not a date like 2025-01-31", markers.get(AS_OF))
         attempt = np.nan_to_num(to_numbers(markers.get(ATTEMPT, pa.nulls(size, pa.int32())))[0])
         cells = {name: self._typed(name, own, event == HIT) for name, own in values.items()}
+        lacking = {name: files[rows.files] for name, files in self.lacking.items()}
+        name_read, content_read, file = self.files[:, rows.files]
         columns = [
             from_hex(order_ids),
             pc.if_else(names_order, None, keys),
@@ -98,12 +123,16 @@ class AnswerReader:
             event,
             np.floor(days),
             attempt.clip(0, TONIGHT).astype(np.int32),
-            _hashes(cells, event) if cells else np.zeros(size, np.int64),
-            *self.files[:, rows.files],
+            _hashes(cells, lacking, event) if cells else np.zeros(size, np.int64),
+            name_read,
+            content_read,
+            file,
+            self.is_correction & (content_read == TONIGHT),
             rows.position + np.arange(size),
             _faults(row_errors),
         ]
         table = with_cells(pa.Table.from_arrays(columns, schema=ANSWER_SCHEMA), cells)
+        table = with_cells(table, {name: pa.array(flags) for name, flags in lacking.items()}, LACKING_FLAGS)
         is_remark = pc.is_in(rows.problems, pa.array([TOTALS, FOOTNOTE]))
         return table.filter(pc.invert(is_remark)) if is_remark.true_count else table
 
@@ -139,7 +168,10 @@ class AnswerReader:
 class Match:
     """The result of matching a batch's rows of answers to its orders."""
 
-    orders: OrderTable  # unchanged, except that `values_hash` is set for those that a vendor's row answers
+    orders: (
+        OrderTable  # after any corrections, and with `values_hash` set for those that a vendor's row answers
+    )
+    corrected: Ints  # the orders whose answers were replaced
     answers: Answers  # the events to apply to those orders
     results: Ints  # for each row, an index into RESULTS
     supplying_rows: Ints  # the vendors' rows whose cells are to be scored
@@ -154,6 +186,7 @@ class _AnswerRows:
     record: Ints
     order: Ints
     by_record: Flags  # whether the row gave a record's id, and no order id
+    columns_lacking: Ints  # how many of the product's columns its file lacks
     product: Ints
     event: Ints
     as_of: Floats
@@ -161,8 +194,9 @@ class _AnswerRows:
     values_hash: Ints
     name_read: Ints
     content_read: Ints
+    corrects: Flags
 
-    def take(self, rows: Flags) -> _AnswerRows:
+    def take(self, rows: Flags | Ints) -> _AnswerRows:
         return _AnswerRows(*(array[rows] for array in vars(self).values()))
 
 
@@ -186,10 +220,11 @@ class AnswerMatcher:
         The rows are in file order. `record` and `order` hold the indices that each row refers to, or NONE.
         """
         if not len(answers):
-            return Match(table, Answers.undated(order, NONE), order, order, order)
+            return Match(table, order, Answers.undated(order, NONE), order, order, order)
         shape = len(self.max_age), size
-        numbers = (answers[field.name].to_numpy() for field in fields(_AnswerRows)[4:])
-        rows = _AnswerRows(np.arange(len(answers)), record, order, order == NONE, *numbers)
+        numbers = (answers[field.name].to_numpy() for field in fields(_AnswerRows)[5:])
+        lacking = sum(map(is_true, cells_of(answers, LACKING_FLAGS).values()), np.zeros(len(answers), int))
+        rows = _AnswerRows(np.arange(len(answers)), record, order, order == NONE, lacking, *numbers)
         is_readable = answers["fault"].is_null().to_numpy()
         results = np.where(is_readable, UNKNOWN, UNREADABLE)
 
@@ -202,7 +237,9 @@ class AnswerMatcher:
         latest = table.latest(shape)[rows.product, rows.record]
         rows = replace(rows, order=np.where(rows.by_record, latest, rows.order))
         rows = rows.take((rows.order != NONE) & (take_or_zero(table.product, rows.order) == rows.product))
+        table, corrections = self._corrected(table, rows)
         results[rows.row], is_chosen, after = self._apply(table, rows, shape)
+        results[corrections.row] = CORRECTING
 
         rows = rows.take(is_chosen)
         is_current = after.latest(shape, after.is_answered)[rows.product, rows.record] == rows.order
@@ -210,20 +247,43 @@ class AnswerMatcher:
         reported = Answers(rows.order, rows.event, np.where(rows.event == ERROR, np.nan, rows.as_of))
         reported += Answers.undated(responses.order, responses.event)
         orders = replace(table, values_hash=after.values_hash)
-        return Match(orders, reported, results, supplying.row, supplying.record)
+        return Match(orders, corrections.order, reported, results, supplying.row, supplying.record)
+
+    def _corrected(self, table: OrderTable, rows: _AnswerRows) -> tuple[OrderTable, _AnswerRows]:
+        """Returns the orders with their answers replaced by any corrections that differ, and the rows that did so."""
+        rows = rows.take(rows.corrects & (rows.event >= NO_HIT) & table.is_answered[rows.order])
+        rows = rows.take(np.unique(rows.order, return_index=True)[1])
+        rows = rows.take(np.abs(table.values_hash[rows.order]) != rows.values_hash)
+        if not len(rows.row):
+            return table, rows
+        standing = table.take(rows.order)
+        replaced = {
+            "state": rows.event,
+            "values_hash": np.where(standing.values_hash < 0, -rows.values_hash, rows.values_hash),
+            "corrected": self.today,
+            # A correction costs nothing and refunds nothing, even if it turns a no-hit into a hit.
+            "price": standing.charge,
+            "no_hit_discount": 0,
+        }
+        arrays = {name: getattr(table, name).copy() for name in replaced}
+        for name, values in replaced.items():
+            arrays[name][rows.order] = values
+        return replace(table, **arrays), rows
 
     def _apply(self, table: OrderTable, row: _AnswerRows, shape: tuple[int, int]) -> _VendorOutcome:
         """Returns each vendor row's result, the one row that counts for each order, and the orders after those rows."""
         order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
         is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
+        is_same = np.abs(order.values_hash) == row.values_hash
+        is_old |= (row.content_read < order.corrected) & ~is_same
         # An earlier model may have hashed other columns, and then its hash cannot be compared with this row's.
-        has_same_columns = (np.abs(order.values_hash) ^ row.values_hash) % (1 << _COLUMN_BITS) == 0
-        comparable = (order.values_hash != 0) & has_same_columns
-        agrees = (order.state == row.event) & (~comparable | (np.abs(order.values_hash) == row.values_hash))
+        comparable = (order.values_hash != 0) & _have_same_columns(np.abs(order.values_hash), row.values_hash)
+        agrees = (order.state == row.event) & (~comparable | is_same)
         may_answer = (row.event >= NO_HIT) & (~order.is_answered | agrees)
         candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
-        # Among the rows for one order, a hit wins over a no-hit, and a no-hit over an error.
-        candidates = candidates[np.argsort(-row.event[candidates], kind="stable")]
+        # Among the rows for one order a correction wins, then a hit over a no-hit over an error, then the widest row.
+        ranks = row.columns_lacking, -row.event, ~row.corrects
+        candidates = candidates[np.lexsort([each[candidates] for each in ranks])]
         first = candidates[np.unique(row.order[candidates], return_index=True)[1]]
         answers = first[row.event[first] != ERROR]
 
@@ -237,7 +297,9 @@ class AnswerMatcher:
         second = self._second_hits(table, after, shape)
         hashes[second] = -np.abs(hashes[second])
 
-        is_repeat = is_old | (row.event == ERROR) | (np.abs(hashes[row.order]) == row.values_hash)
+        stands = np.abs(hashes[row.order])
+        is_repeat = is_old | (row.event == ERROR) | (stands == row.values_hash)
+        is_repeat |= (state[row.order] == row.event) & ~_have_same_columns(stands, row.values_hash)
         result, is_chosen = np.where(is_repeat, REPEATED, CONFLICTING), np.zeros(len(is_repeat), bool)
         news, is_chosen[first] = first[order.values_hash[first] == 0], True
         cases = [row.event == ERROR, second[row.order], ~order.is_live]
@@ -255,7 +317,7 @@ class AnswerMatcher:
         is_old = row.as_of <= np.append(table.as_of, np.nan)[earlier]
         is_old |= was_given & np.isnan(row.as_of) & (row.name_read <= order.opened)
         is_old |= (row.content_read <= order.opened) | (self.today - row.as_of > self.max_age[row.product])
-        return is_old & row.by_record & (np.abs(order.values_hash) != row.values_hash)
+        return is_old & row.by_record & ~row.corrects & (np.abs(order.values_hash) != row.values_hash)
 
     def _second_hits(self, before: OrderTable, after: OrderTable, shape: tuple[int, int]) -> Flags:
         """Flags the orders with a new but redundant hit: the product or a backup vendor already supplied its data."""
@@ -288,18 +350,22 @@ def _faults(row_errors: RowErrors) -> pa.Array:
     return pa.array(causes, pa.string()).take(places)
 
 
-def _hashes(cells: Cells, event: Ints) -> Ints:
-    """Returns a hash of each row's event and cells, which is above zero. 7, 7.0 and "7" hash alike."""
-    hashes = event.astype(np.int64)
-    for name in sorted(cells):
-        numbers, is_text = to_numbers(cells[name])
-        bits = np.nan_to_num(numbers + 0.0, nan=np.pi).view(np.int64)
-        if is_text.any():
-            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells[name].filter(is_text)))
-            bits[is_text] = pd.util.hash_array(words.to_numpy(zero_copy_only=False)).view(np.int64)
-        hashes = scramble(hashes ^ bits, 0).view(np.int64)
-    mixed = (scramble(hashes, 1) * 2**48).astype(np.int64) + 1
+def _hashes(cells: Cells, lacking: Mapping[str, Flags], event: Ints) -> Ints:
+    """Returns a hash, which is above zero, of each row's event and of the cells that its file has."""
+    if lacking:
+        hashes = np.zeros(len(event), np.int64)
+        patterns, pattern_of = distinct_columns(np.array(list(lacking.values())))
+        for number, pattern in enumerate(patterns):
+            rows, absent = pattern_of == number, set(compress(lacking, pattern))
+            own = {name: column.filter(rows) for name, column in cells.items() if name not in absent}
+            hashes[rows] = _hashes(own, {}, event[rows])
+        return hashes
+    mixed = (scramble(row_hashes(cells, event), 1) * 2**48).astype(np.int64) + 1
     return mixed << _COLUMN_BITS | crc32(repr(sorted(cells)).encode()) % (1 << _COLUMN_BITS)
+
+
+def _have_same_columns(hashes: Ints, others: Ints) -> Flags:
+    return (hashes ^ others) % (1 << _COLUMN_BITS) == 0
 
 
 def _is_old_error(table: OrderTable, row: _AnswerRows) -> Flags:

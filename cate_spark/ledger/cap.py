@@ -1,8 +1,9 @@
 """The nightly cap on spend: which records' orders for data it pays for, and which it defers to a later night.
 
 A record's basket is the set of its orders tonight, and its bill is their cost. Records queue by priority, then by the
-lower bill, then by a hash of the id. A basket that does not fit is deferred whole, and the queue goes on. The queue is
-never sorted: records of equal priority and bill form a cell, and only in the few partly funded cells do hashes matter.
+lower bill, then by a hash of the id. A basket that does not fit is deferred whole, and the queue goes on. Its priority
+rises as it waits. The queue is never sorted: records of equal priority and bill form a cell, and only in the few partly
+funded cells do hashes matter.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ FirstHashesOut = Callable[[Mapping[Cell, int]], dict[Cell, int]]
 
 _PRIORITY_STEPS = 64  # for each doubling of the expected gain per unit of money
 _BASIS_PRIORITY = 1 << 20  # times the code EXPLORE or REQUIRED, so such orders outrank any gain
+_MOST_DAYS_WAITED = 4096  # so that no wait outranks a higher basis
 _LOWEST_HASH = -(2**63)
 _QUEUE_COLUMNS = ["priority", "bill", "tie_break_hash"]
 
@@ -68,18 +70,23 @@ class Limits:
         return is_limited[cell_of] & (np.asarray(queue["tie_break_hash"]) >= first_out[cell_of])
 
 
-def bills_and_priorities(decisions: Decisions, size: int, records: Ints) -> tuple[Ints, Ints]:
-    """Returns the bill and the priority of each of `size` records. `decisions` cover those indexed by `records`."""
+def bills_and_priorities(
+    decisions: Decisions, size: int, records: Ints, days_waited: Ints | int = 0
+) -> tuple[Ints, Ints]:
+    """Returns the bill and the priority of each of `size` records. `decisions` cover those indexed by `records`.
+
+    Each day that a record has waited counts as a doubling of its expected gain.
+    """
     lines = decisions.lines
     ordering = records[lines.record[lines.is_order]]
     bill, gain = np.zeros(size, np.int64), np.zeros(size)
     np.add.at(bill, ordering, lines.cost[lines.is_order])
     gain[records] = decisions.gain
-    gain_per_money = np.maximum(gain / np.maximum(bill, 1), 1e-30)
+    gain_per_money = np.fmax(gain / np.maximum(bill, 1), 1e-30)
     priority = np.round(_PRIORITY_STEPS * np.log2(gain_per_money)).astype(np.int32)
     for basis in (EXPLORE, REQUIRED):  # mandatory orders go first, then those of randomly drawn records
         priority[ordering[lines.basis[lines.is_order] == basis]] = basis * _BASIS_PRIORITY
-    return bill, priority
+    return bill, priority + _PRIORITY_STEPS * np.minimum(days_waited, _MOST_DAYS_WAITED, dtype=np.int32)
 
 
 def queue_of(decisions: Decisions, keys: pa.Array) -> pa.RecordBatch:

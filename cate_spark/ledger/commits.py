@@ -18,7 +18,7 @@ from typing import Any
 
 from cate_spark.errors import DataError
 from cate_spark.ledger.products import Catalog
-from cate_spark.ledger.runs import Manifest, PublishedRun
+from cate_spark.ledger.runs import CARRIED_FOLDER, Manifest, PublishedRun, folder_name
 from cate_spark.storage import consensus
 from cate_spark.storage.folder import Folder, to_json
 from cate_spark.storage.formats import FORMAT, migrate, require_known_format
@@ -42,7 +42,7 @@ class Commit:
     spend: int  # in millionths of the currency
     spent_on_date: int  # by this run and the earlier ones of its date
     runs_on_date: list[str]  # their ids
-    work: str | None  # the folder of its files until they are published; None for a `rebuild` command
+    work: str | None  # the folder of its files until they are published; None for `rebuild` and `erase`
     run_files: Digests
     state: str | None  # the folder of every record's orders, if there are any
     state_files: Digests
@@ -53,12 +53,13 @@ class Commit:
     format: int = FORMAT
     open: str | None = None  # the folder of the carried records, if there are any
     open_files: Digests = field(default_factory=dict)
-    open_columns: list[str] = field(default_factory=list)
+    open_columns: list[str] = field(default_factory=list)  # only in format 2: the columns that they came with
     vendor_files: FilesRead = field(default_factory=dict)
     # Parts of the runs' manifests (their JSON summaries), which are kept here too since a run's folder may be archived.
     controls: dict[str, Any] = field(default_factory=dict)  # the _CONTROL_KEYS of the run's config
     # By model version: the nightly test of the model's bound on how often it disagrees with the user's own scorecard.
     certificates: dict[str, Any] = field(default_factory=dict)
+    erasures_on_date: int = 0  # how many times records have been erased since the first run of its date
     time: float = 0.0  # of the commit, in seconds since 1970
 
     def after_runs(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
@@ -69,6 +70,10 @@ class Commit:
             if check := manifest.get("certificate"):
                 certificates[manifest["model_version"]] = check
         return replace(self, controls=controls, certificates=certificates)
+
+    @property
+    def has_read_vendor_files(self) -> bool:
+        return any(digest for digest, *_ in self.vendor_files.values())  # a file of responses has no digest
 
     def includes(self, run: PublishedRun) -> bool:
         """Returns whether this run was committed by this commit or an earlier one."""
@@ -119,6 +124,10 @@ class CommitLog:
         content = to_json(fields | {"sha256": digest_of(fields)})
         return self.folder.create(f"{commit.number:08d}.json", content.encode())
 
+    def is_begun(self, commit: Commit) -> bool:
+        """Returns whether the commit's file exists, or enough of its creation for the next run to finish it."""
+        return consensus.is_begun(self.folder, f"{commit.number:08d}.json")
+
     def withdraw(self, commit: Commit) -> None:
         """Removes a commit that was never published, and the folders that it made."""
         for name in (f"{commit.number:08d}.json", commit.state, commit.open, commit.work):
@@ -139,10 +148,16 @@ class CommitLog:
         return {}
 
     def sweep(self, commit: Commit, previous: Commit | None) -> None:
-        """Removes old states and what failed runs left. The previous state stays, for a dry run or a rebuild."""
+        """Removes old states and what failed runs left. The previous state stays, for a dry run or a rebuild.
+
+        Carried records are personal data, so only the latest run keeps its copy of them.
+        """
         keep = {commit.state, commit.open, previous and previous.state, f"{commit.number:08d}.published"}
         for number, kind, name in CommitLog(self.output)._entries:
             if kind != "json" and number <= commit.number and name not in keep:
+                owner = self._read(number) if kind == "open" else None
+                if owner and owner.run_id != commit.run_id:
+                    (self.output / folder_name(owner.run_id) / CARRIED_FOLDER).remove()
                 (self.folder / name).remove()
 
     def refusal(self, cause: str) -> DataError:
@@ -179,7 +194,7 @@ def untrusted_ledger(cause: str, output: str) -> DataError:
 
 
 def finish_commits(output: Folder) -> None:
-    """Finishes any commit whose run was killed halfway. On remote storage, a commit takes several steps."""
+    """Finishes any commit whose run was killed halfway. A commit takes several steps."""
     consensus.finish_all(output / "_ledger")
 
 

@@ -9,14 +9,12 @@ after a commit. Carried (`open`) records are undecided ones, kept for the next n
 from __future__ import annotations
 
 import logging
-import re
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any
-from urllib.parse import quote
 
 from cate_spark.config.money import to_micros
 from cate_spark.errors import ConfigError, DataError
@@ -25,21 +23,22 @@ from cate_spark.ledger.products import Catalog, ProductChanges, catalog_of
 from cate_spark.ledger.runs import (
     MANIFEST,
     REPORT,
+    STATE_FOLDER,
+    STATE_INDEX,
     TABLES,
     Manifest,
     PublishedRun,
+    folder_name,
     in_sequence,
     part_names,
     read_manifest,
     read_runs,
     table_fault,
 )
-from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.ledger.stored_state import StoredState
-from cate_spark.storage.folder import Folder
+from cate_spark.storage.folder import Folder, to_json
+from cate_spark.storage.formats import FORMAT
 
-TableFiles = dict[str, Digests]  # the files of each of a run's tables, and of the STATE if it has one
-_MAX_FOLDER_NAME = 200
 _MAX_DAYS_AHEAD = 31
 _RETRY_SECONDS = 6 * 3600  # a scheduler retries sooner than this, and the next night comes later
 _MOST_RUNS_ALWAYS_READ = 100  # up to this many, run ids may be reused in rotation, such as weekdays
@@ -52,9 +51,10 @@ class PreparedRun:
     """A run whose files are written, and what its commit is to record."""
 
     manifest: Manifest
-    files: TableFiles
+    run_files: Digests  # by their paths in the run's folder
+    state_files: Digests  # empty if the model has no id column, and so cannot track orders
+    open_files: Digests | None  # None if it does not carry records
     products: Catalog
-    open_columns: Sequence[str]  # the column names of the carried records
     files_read: FilesRead
 
 
@@ -180,13 +180,26 @@ class Ledger:
         """Returns what the committed runs of this date have spent, in millionths of the currency."""
         return self.head.spent_on_date if self.head and self.head.run_date == run_date else 0
 
+    def erasures_on(self, run_date: str) -> int:
+        """Returns how many times records have been erased since the first run of this date."""
+        return self.head.erasures_on_date if self.head and self.head.run_date == run_date else 0
+
+    def runs(self) -> list[PublishedRun]:
+        """Returns the published runs, oldest first."""
+        return in_sequence(read_runs(self.output, self._names).values())
+
     def commit(self, run: PreparedRun) -> None:
         """Commits and publishes a run, once its tables, its orders and its carried records have been written."""
+        if run.state_files:
+            copies = {path: digest for path, digest in run.run_files.items() if path.startswith("_")}
+            index = {"files": copies, "vendor_files": run.files_read}
+            (self.work / "run" / STATE_FOLDER).write(
+                STATE_INDEX, to_json(index | {"sha256": digest_of(index)})
+            )
         commit = self._build_commit(run).after_runs(self.head, [run.manifest])
-        if run.manifest["rows"].get(OPEN):
-            name, columns = f"{self._name}.open", list(run.open_columns)
-            commit = replace(commit, open=name, open_files=run.files[OPEN], open_columns=columns)
-        elif self.head and OPEN not in run.files:  # with no id column, carried records stay as they were
+        if run.open_files:
+            commit = replace(commit, open=f"{self._name}.open", open_files=run.open_files)
+        elif self.head and run.open_files is None:  # with no id column, carried records stay as they were
             commit = with_open_records(commit, self.head)
         self._require_no_newer_commit()
         self.manifest(commit.run_id)  # raises if something else has taken the folder's name meanwhile
@@ -199,7 +212,7 @@ class Ledger:
         except OSError:
             # On a local disk we can check. If the disk is full, a retry needs the space that the run's files take.
             if self.output.is_local:
-                self._committed = commit == next(CommitLog(self.output).newest_first(), None)
+                self._committed = self._log.is_begun(commit)
             raise
         if not self._committed:
             raise self._overtaken_error()
@@ -207,6 +220,25 @@ class Ledger:
             raise self._log.refusal(f"The run {commit.run_id!r} was committed, but {fault}")
         self._log.write_receipt(commit, unsent=False)
         self._log.sweep(commit, self.head)
+
+    def commit_erasure(self) -> bool:
+        """Commits the ledger as it stands, so that a run which read it earlier cannot. Returns False if one has."""
+        if not (head := self.head):
+            return not CommitLog(self.output).head()
+        erasures = head.erasures_on_date + 1
+        commit = replace(
+            head, number=self._log.next_number, work=None, run_files={}, erasures_on_date=erasures
+        )
+        if head.format == 1:
+            state, runs = StoredState.of(self._log.folder, head), read_runs(self.output, self._names)
+            files = state.folder.digests(state.files) if state else {}
+            commit = replace(commit, state_files=files, products=products_after(head, runs))
+        if not self._log.append(replace(commit, format=FORMAT)):
+            return False
+        self._log.write_receipt(commit, unsent=bool(self._log.receipt().get("unsent")))
+        previous = next((each for each in self._log.newest_first() if each.state != head.state), None)
+        self._log.sweep(commit, previous)
+        return True
 
     def abandon(self) -> None:
         """Deletes a failed run's files unless it was committed. Raises DataError if another run overtook it."""
@@ -228,16 +260,11 @@ class Ledger:
         return runs
 
     def _build_commit(self, run: PreparedRun) -> Commit:
-        head, manifest, files = self.head, run.manifest, run.files
+        head, manifest = self.head, run.manifest
         run_id, run_date = manifest["run_id"], manifest["run_date"]
-        state, state_files = f"{self._name}.state", files.get(STATE)
+        state, state_files = f"{self._name}.state", run.state_files
         earlier_state, earlier_files = (head.state, head.state_files) if head else (None, {})
         other_names, spend = self._other_names - {folder_name(run_id)}, to_micros(manifest["spend"]["total"])
-        tables = {
-            f"{table}/{name}": digest
-            for table in sorted(files.keys() - {STATE, OPEN})
-            for name, digest in files[table].items()
-        }
         return Commit(
             number=self._log.next_number,
             run_id=run_id,
@@ -248,14 +275,15 @@ class Ledger:
             spent_on_date=spend + self.spent_on(run_date),
             runs_on_date=[*(head.runs_on_date if head and head.run_date == run_date else ()), run_id],
             work=f"{self._name}.work",
-            run_files=tables | (self.work / "run").digests([REPORT, MANIFEST]),
+            run_files=run.run_files | (self.work / "run").digests([REPORT, MANIFEST]),
             # A model with no id column cannot track orders, so its commit keeps the previous table of orders.
             state=state if state_files else earlier_state,
             state_files=state_files or earlier_files,
             products=run.products if state_files else self._products,
             runs_digest=digest_of(sorted({*self._names, folder_name(run_id)} - other_names)),
             other_names=sorted(other_names),
-            vendor_files=run.files_read or (head.vendor_files if head else {}),
+            vendor_files=run.files_read if state_files or not head else head.vendor_files,
+            erasures_on_date=self.erasures_on(run_date),
             time=int(time.time()),
         )
 
@@ -268,14 +296,6 @@ class Ledger:
             f"Another run committed to {self.output} while this one was working, so this one ordered and "
             "published nothing. Run it again if it is still needed."
         )
-
-
-def folder_name(run_id: str) -> str:
-    """Returns a run's folder name. It never starts with `_` or `.`, as Spark and pandas pass over such names."""
-    name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
-    if not 0 < len(name) <= _MAX_FOLDER_NAME:
-        raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
-    return name
 
 
 def _require_folder(output: Folder, run_id: str) -> Folder:

@@ -22,9 +22,12 @@ from cate_spark.data.prices import NO_FEE
 # An order's state is its latest event. If it has two events on one night, the one later in this list wins.
 EVENTS = ("issued", "expired", "error", "no_hit", "hit")
 ISSUED, EXPIRED, ERROR, NO_HIT, HIT = range(5)
+CORRECTED = "corrected"  # an event that replaces an order's answer, and is no state of its own
 
 NONE = -1  # in place of an index
 COMPARED = 2  # a value of `OrderTable.explored`: the record has been used to test the model's error bound
+# A value of `OrderTable.last_seen`. With it, the orders of a record that comes every night need not change.
+IN_LATEST_RUN = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,9 @@ class OrderTable:
     no_hit_discount: Ints  # the part of its price that is not charged for a no-hit
     # A hash of the vendor's row that answered the order, or 0 if none did. It is negative if the row's data goes
     values_hash: Ints  # unused, because an earlier hit already supplied the same columns for the record.
+    corrected: Ints  # the date on which a correction last replaced its answer, or 0
+    last_seen: Ints  # the date on which its record was last in the incoming table, or IN_LATEST_RUN
+    lapsed: Ints  # 1 if its record has since come back as a new application, which may buy the product again
 
     def __len__(self) -> int:
         return len(self.record)
@@ -100,8 +106,27 @@ class OrderTable:
         return self.latest(shape, among)[self.product, self.record]
 
     def days_stale(self, today: int, max_age: Floats) -> Floats:
-        """Returns each order's data age minus its product's `max_age`, in days, or -inf if there is no such limit."""
-        return today - self.as_of - np.append(max_age, np.inf)[np.minimum(self.product, len(max_age))]
+        """Returns each order's data age minus its product's `max_age`, in days, or -inf if there is no such limit.
+
+        The data of an order that has lapsed is stale, whatever its age.
+        """
+        days = today - self.as_of - np.append(max_age, np.inf)[np.minimum(self.product, len(max_age))]
+        return np.where(self.lapsed, np.maximum(days, 1), days) if self.lapsed.any() else days
+
+    def of_records(self, chosen: Flags | Ints, size: int) -> Flags:
+        """Returns whether each of `size` records has an order among the `chosen` ones."""
+        flags = np.zeros(size, bool)
+        flags[self.record[chosen]] = True
+        return flags
+
+    def differing_records(self, other: OrderTable, size: int) -> Flags:
+        """Returns whether each of `size` records has other orders here than in the `other` table."""
+        differs = np.bincount(self.record, minlength=size) != np.bincount(other.record, minlength=size)
+        ours, theirs = (each.take(~differs[each.record]) for each in (self, other))
+        for own, others in zip(vars(ours).values(), vars(theirs).values(), strict=True):
+            if own is not others:
+                differs[ours.record[own != others]] = True
+        return differs
 
     def in_review_period(self, today: int, review_days: int) -> Flags:
         """Returns whether each order is of its record's latest review period, and that period is still running."""
@@ -245,6 +270,9 @@ def issue(
         explore_share=wanted.explore_share,
         no_hit_discount=wanted.no_hit_discount,
         values_hash=np.zeros(size, np.int64),
+        corrected=np.zeros(size, np.int32),
+        last_seen=np.full(size, IN_LATEST_RUN, np.int32),
+        lapsed=np.zeros(size, np.int8),
     )
 
 

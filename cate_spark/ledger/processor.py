@@ -44,6 +44,7 @@ from cate_spark.policy.record_state import (
 from cate_spark.policy.routing import POLICY, PlanLines
 
 _LATE_ANSWER_DAYS = 365  # how long a failed or stale order is remembered
+_SERIALS_PER_ERASURE = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,8 @@ class OrderProcessor:
     prices: Prices
     rounds: int
     max_age: Floats  # the days for which each product's data stays fresh, which may be infinite
+    # How many erasures came earlier on this date. It keeps an erased id that returns from getting its old order ids.
+    erasures: int = 0
 
     def settle(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Settlement:
         """Returns the orders after applying `answers`, then the incoming table's data as answers, and then expiries."""
@@ -95,11 +98,18 @@ class OrderProcessor:
         table, after = table.take(is_current), apply_answers(table, answers, self.today).take(is_current)
         held = self._fresh(after, delivery)
         after = apply_answers(after, _delivered(after, held, delivery), self.today)
-        expiries = Answers.undated(np.flatnonzero(self._is_due(after)), EXPIRED)
+        expiries = Answers.undated(np.flatnonzero(self.is_due(after)), EXPIRED)
         after = apply_answers(after, expiries, self.today)
         after, amounts = book(table, after)
         changed = after.state != table.state
         return Settlement(self._pruned(after, delivery), after.take(changed), amounts[changed], held)
+
+    def settled_states(self, table: OrderTable, answers: Answers, delivery: Delivery) -> Ints:
+        """Returns each order's state after `answers` and the incoming table's data, and before any expiries."""
+        after = apply_answers(table, answers, self.today)
+        return apply_answers(
+            after, _delivered(after, self._fresh(after, delivery), delivery), self.today
+        ).state
 
     def undated_answers(self, table: OrderTable, delivery: Delivery, others: Answers) -> Answers:
         """Returns an answer for each order that would expire while the incoming table has undated data for it.
@@ -110,7 +120,7 @@ class OrderProcessor:
         for product, days in delivery.as_of.items():
             undated[product] &= np.isnan(days)
         is_unanswered = others.event_by_order(len(table)) == NONE
-        orders = np.flatnonzero(self._is_due(table) & is_unanswered & (table.product < len(undated)))
+        orders = np.flatnonzero(self.is_due(table) & is_unanswered & (table.product < len(undated)))
         orders = orders[undated[table.product[orders], table.record[orders]]]
         return Answers.undated(orders, delivery.events(table.product[orders], table.record[orders]))
 
@@ -126,7 +136,7 @@ class OrderProcessor:
         is_last = np.zeros(len(table), bool)
         is_last[latest[(latest != NONE) & ~held]] = True
         last = table.take(is_last)
-        is_fresh = self.today - last.as_of <= self.max_age[last.product]
+        is_fresh = last.days_stale(self.today, self.max_age) <= 0
         cases = [  # the first that holds decides
             (last.state == ISSUED, PENDING),
             (last.is_answered & ~is_fresh, OPEN),
@@ -207,13 +217,14 @@ class OrderProcessor:
         new = np.flatnonzero(wanted.is_new)
         products = pa.DictionaryArray.from_arrays(lines.product[new], product_names)
         serials, days = take_or_zero(table.serial, latest[new]) + 1, np.full(len(new), self.today)
+        serials += self.erasures * _SERIALS_PER_ERASURE
         ids = new_order_ids(keys.take(lines.record[new]), products, serials, days)
         return issue(table, wanted, latest, ids, self.today, self.terms.review_days)
 
     def _in_review_period(self, table: OrderTable) -> Flags:
         return table.in_review_period(self.today, self.terms.review_days)
 
-    def _is_due(self, table: OrderTable) -> Flags:
+    def is_due(self, table: OrderTable) -> Flags:
         """Returns whether each order expires unless it is answered tonight."""
         return (table.state == ISSUED) & (self.today - table.issued >= self.terms.pending_days)
 

@@ -7,7 +7,7 @@ never buys the same data again. The heirs of an earlier product are the current 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -21,7 +21,11 @@ from cate_spark.ledger.state import OrderNames
 from cate_spark.policy.record_state import MISSING, PENDING, RecordState
 
 
-class CatalogEntry(TypedDict):
+class _Additions(TypedDict, total=False):  # a ledger of format 2 has none
+    added: dict[str, str]  # columns that it once lacked, each with the last run date on which it did
+
+
+class CatalogEntry(_Additions):
     columns: list[str]
     fee: str | None  # the name of the fee that it shares with other products
     former: dict[str, str]  # columns that it no longer has, each with the last run date on which it did
@@ -54,6 +58,8 @@ class ProductChanges:
     overlaps: dict[str, list[str]]  # for a product that was split or merged, those that now have its columns
     # For columns that moved between products: (from, to) -> the last day, counted from 1970, that `from` had one.
     moved: dict[tuple[str, str], int]
+    # For a product that shares no name or column with any of tonight's: the new ones that it may have been renamed to.
+    vanished: dict[str, list[str]]
 
     @classmethod
     def between(cls, known: Catalog, current: Catalog, previous_date: str) -> ProductChanges:
@@ -72,11 +78,31 @@ class ProductChanges:
         for old, name in new_names.items():
             had = known[old]["former"] | dict.fromkeys(known[old]["columns"], previous_date)
             former = {column: last for column, last in had.items() if owner.get(column) != name}
-            catalog[name] = current[name] | {"former": former}
+            new = (column for column in current[name]["columns"] if column not in known[old]["columns"])
+            added = known[old].get("added", {}) | dict.fromkeys(new, previous_date)
+            catalog[name] = current[name] | {"former": former, "added": added}
             for column in sorted(former.keys() & owner, key=former.__getitem__):
-                moved[name, owner[column]] = int(np.datetime64(former[column], "D").astype(int))
+                moved[name, owner[column]] = _day(former[column])
         overlaps = {old: heirs[old] for old in retired if heirs[old]}
-        return cls(catalog, renamed, renamed_fees, overlaps, moved)
+        unrelated = sorted(current.keys() - known.keys() - {heir for own in heirs.values() for heir in own})
+        vanished = {
+            old: alike
+            for old, entry in retired.items()
+            if not heirs[old]
+            and (alike := [new for new in unrelated if len(current[new]["columns"]) == len(entry["columns"])])
+        }
+        return cls(catalog, renamed, renamed_fees, overlaps, moved, vanished)
+
+    def added_columns(self, product: str, columns: Iterable[str]) -> dict[str, int]:
+        """Returns those of a product's `columns` that it once lacked, each with the last day on which it did."""
+        added = self.catalog[product].get("added", {})
+        return {name: _day(added[name_key(name)]) for name in columns if name_key(name) in added}
+
+    def bought_columns(self) -> frozenset[str]:
+        """Returns the `name_key` of every column in which any product, past or present, brings its answer."""
+        own = ((*each["columns"], *each["former"]) for each in self.catalog.values())
+        markers = (name_key(f"{name}_{end}") for name in self.catalog for end in ("status", "as_of"))
+        return frozenset(markers).union(*own)
 
     def warnings(self) -> Iterator[str]:
         """Yields one warning that lists the renamed products, if there are any."""
@@ -115,6 +141,10 @@ class ProductChanges:
         """Yields, for each split or merged product, which orders are of it, and the numbers of its heirs."""
         for old, heirs in self.overlaps.items():
             yield table.product == _number(names, old), [_number(names, heir) for heir in heirs]
+
+
+def _day(date: str) -> int:
+    return int(np.datetime64(date, "D").astype(int))
 
 
 def _number(names: OrderNames, product: str) -> int:

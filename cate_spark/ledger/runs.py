@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cate_spark.arrays import Ints
 from cate_spark.config.money import to_micros
+from cate_spark.data.ids import hash_buckets
+from cate_spark.errors import ConfigError, DataError
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.formats import require_known_format
+from cate_spark.storage.locations import TableFile, map_in_threads
+from cate_spark.storage.redaction import rows_removed
 
 MANIFEST, REPORT = "manifest.json", "report.html"
 TABLES = ("plans", "predictions", "rejects", "ledger")
 RECORDS = "records"  # a fifth table, written only if the config sets `keep_records`
+RULES = "rules"  # a table of which records met the rules' conditions, written only if there are any
+PUBLISHED = (*TABLES, RECORDS, RULES)
+STATE_FOLDER = "_state"  # has the run's changes to the ledger, for `rebuild`
+STATE_INDEX = (
+    "index.json"  # in that folder: the digests of the files for `rebuild`, and the vendor files read
+)
+CARRIED_FOLDER = (
+    "_carried"  # a copy of the undecided records and their values, which only the latest run keeps
+)
+_MAX_FOLDER_NAME = 200
 _BATCH_ROWS = 8192  # so that a batch of order lists stays in the processor's cache
 UNREADABLE = (OSError, pa.ArrowException)
 _MANIFEST_KEYS = {"format", "run_id", "run_date", "dry_run", "rows", "spend", "actions", "inputs", "config"}
@@ -55,16 +72,55 @@ class PublishedRun:
         """Returns one of the manifest's amounts of spend in millionths of the currency, or 0 without a manifest."""
         return to_micros(self.manifest["spend"][key]) if self.manifest else 0
 
+    def files_with(self, table: str, hashes: Ints | None) -> list[TableFile]:
+        """Returns the files of a table that may have the records whose keys have these hashes, or all for None."""
+        files = (self.folder / table).table_files() if self.folder.has(table) else []
+        if hashes is None or not (buckets := self.manifest.get("buckets")):  # formats 1 and 2 have none
+            return [file for file in files if not file.name.startswith(("_", "."))]
+        names = set(map(part_name, np.unique(hash_buckets(hashes, buckets)).tolist()))
+        return [file for file in files if file.name in names]
+
+    def damage_error(self, fault: str) -> DataError:
+        return DataError(
+            f"The run {self.folder} is damaged: {fault}. Restore it from a backup, "
+            "or copy the other runs to a new folder and give that as --runs."
+        )
+
     def fault(self) -> str | None:
         """Returns how the run's files contradict its manifest, such as "plans/ is gone", or None."""
         return table_fault(self.folder, self.manifest) if self.manifest else f"{MANIFEST} is gone or damaged"
 
 
+def folder_name(run_id: str) -> str:
+    """Returns a run's folder name. It never starts with `_` or `.`, as Spark and pandas pass over such names."""
+    name = re.sub(r"^[_.]", lambda first: f"%{ord(first[0]):02X}", quote(run_id, safe=""))
+    if not 0 < len(name) <= _MAX_FOLDER_NAME:
+        raise ConfigError(f"--run-id must have from 1 to {_MAX_FOLDER_NAME} characters, once escaped.")
+    return name
+
+
+def part_name(bucket: int) -> str:
+    """Returns the name of a table's file for one bucket, which is a range of the hash of the records' ids."""
+    return f"part-{bucket:05d}.parquet"
+
+
 def read_runs(output: Folder, names: Iterable[str]) -> dict[str, PublishedRun]:
     """Returns the runs among these folders, by folder name."""
-    with ThreadPoolExecutor(8) as threads:
-        runs = threads.map(lambda name: (name, PublishedRun.read(output / name)), sorted(names))
-        return {name: run for name, run in runs if run}
+    runs = map_in_threads(lambda name: (name, PublishedRun.read(output / name)), sorted(names))
+    return {name: run for name, run in runs if run}
+
+
+def complete_runs(location: str) -> list[PublishedRun]:
+    """Returns an output folder's runs, oldest first. Raises DataError if it has none, or one has lost its manifest."""
+    folder = Folder(location)
+    runs = in_sequence(read_runs(folder, part_names(folder)).values())
+    if not runs:
+        hint = "It is one run: give the folder above it." if folder.has(MANIFEST) else ""
+        raise DataError(f"There are no runs in {location}. {hint or 'Give the --output folder of `score`.'}")
+    for run in runs:
+        if not run.manifest:
+            raise run.damage_error(f"{MANIFEST} is gone or damaged")
+    return runs
 
 
 def in_sequence(runs: Iterable[PublishedRun]) -> list[PublishedRun]:
@@ -97,16 +153,17 @@ def read_manifest(folder: Folder) -> Manifest | None:
 def table_fault(folder: Folder, manifest: Manifest, tables: Sequence[str] = TABLES) -> str | None:
     """Returns a message for the first table that is gone, unreadable or has the wrong row count, or None."""
     for name in tables:
-        table, rows, expected = folder / name, 0, manifest["rows"][name]
+        table, rows, erased, expected = folder / name, 0, 0, manifest["rows"][name]
         if not (parts := part_names(table)):
             return f"{name}/ is gone"
         for part in parts:
             try:
                 with table.open(part, "rb") as stream:
-                    rows += pq.read_metadata(stream).num_rows
+                    footer = pq.read_metadata(stream)
+                rows, erased = rows + footer.num_rows, erased + rows_removed(footer)
             except UNREADABLE:
                 return f"{name}/{part} cannot be read"
-        if rows != expected:
+        if not rows <= expected <= rows + erased:  # an erasure rewrites the manifest after the tables
             return f"{name}/ has {rows:,} rows, and the manifest says {expected:,}"
     return None
 

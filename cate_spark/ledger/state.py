@@ -1,7 +1,14 @@
-"""The two Parquet tables of the ledger (the record of data ordered from vendors), and conversion to and from rows.
+"""The Parquet tables of the ledger (the record of data ordered from vendors), and conversion to and from rows.
 
-The `state` table has a row per order. All rows of one record (an applicant, whose key is its id as text) are in one row
-group, oldest first. The `open` table keeps the undecided records, with their input values (cells), for the next night.
+A record is an applicant, and its key is its id as text. Its input values are its cells.
+
+    state      A row for each order. All rows of one record are in one row group, oldest first.
+    closed     The result of each record that became final on data from vendors' files, in case it is sent again.
+    deferred   The records whose orders wait under the nightly cap on spend.
+    open       The undecided records, with their cells, which are carried to the next night.
+
+A night stores the `state` and `closed` rows of the records that it changed in files of their own. Its run folder has a
+copy of those files, which is how a lost ledger is rebuilt.
 """
 
 from __future__ import annotations
@@ -19,10 +26,21 @@ from cate_spark.data.encoder import Cells
 from cate_spark.ledger.order_ids import ORDER_ID_TYPE, ids_to_arrow, ids_to_numpy
 from cate_spark.ledger.orders import NONE, OrderTable
 
-STATE, OPEN = "state", "open"  # the names of the two tables among a night's files
+STATE, CLOSED, DEFERRED, OPEN = "state", "closed", "deferred", "open"
+CHANGED = "changed_"  # before the name of a table, for its rows of the records that a night changed
+REMOVED = "removed"  # in a run's folder: the keys of the records that have left the state
+# The tables of which a run's folder has a copy, for `rebuild`. Only the latest run keeps its copy of OPEN.
+COPIED = (CHANGED + STATE, CHANGED + CLOSED, DEFERRED, OPEN)
+ERASED_KEY = "\x1ferased "  # starts the key under which an erased record's orders stay
 
-# Stored from night to night: a change here is a new ledger format. The cells follow, each in its own type.
+# Stored from night to night: a change to any schema or prefix here is a new ledger format.
+# The cells follow, each in its own type. A null cell is unknown, unless its column of EMPTY_FLAGS is true.
 OPEN_SCHEMA = pa.schema([("key", pa.string()), ("id", pa.string()), ("arrived", pa.date32())])
+EMPTY_FLAGS = "empty:"
+# `inputs` names the free and rule columns, in JSON. The columns of `predictions` follow, after the prefix RESULT.
+CLOSED_SCHEMA = pa.schema([("key", pa.string()), ("inputs", pa.string()), ("inputs_hash", pa.int64())])
+RESULT = "result:"
+DEFERRED_SCHEMA = pa.schema([("key", pa.string()), ("since", pa.date32())])
 
 _DATE, _COUNT, _MICROS = pa.date32(), pa.int32(), pa.int64()
 _NUMBERS = {
@@ -41,8 +59,11 @@ _NUMBERS = {
     "explore_share": _COUNT,
     "no_hit_discount": _MICROS,
     "values_hash": pa.int64(),
+    "corrected": pa.int32(),
+    "last_seen": pa.int32(),
+    "lapsed": pa.int8(),
 }
-# Stored from night to night: a change here is a new ledger format. OrderTable says what each column means.
+# OrderTable says what each column means.
 STATE_SCHEMA = pa.schema(
     [
         pa.field("key", pa.string(), nullable=False),
@@ -81,10 +102,16 @@ def state_rows(orders: OrderTable, names: OrderNames, keys: pa.Array) -> pa.Tabl
     return pa.Table.from_pydict(columns, schema)
 
 
-def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells) -> pa.Table:
+def open_rows(keys: pa.Array, ids: pa.Array, arrived: pa.Array, cells: Cells, is_empty: Cells) -> pa.Table:
     """Returns rows of the open table. Only text ids are stored, since any other can be restored from its key."""
     ids = ids if ids.type == pa.string() else pa.nulls(len(ids), pa.string())
-    return with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
+    rows = with_cells(pa.Table.from_arrays([keys, ids, arrived], schema=OPEN_SCHEMA), cells)
+    return with_cells(rows, is_empty, EMPTY_FLAGS)
+
+
+def as_dates(days: Ints) -> pa.Array:
+    """Returns days since 1970 as dates."""
+    return pa.array(days, pa.int32()).view(pa.date32())
 
 
 def record_runs(rows: pa.Table) -> tuple[pa.Array, Ints]:

@@ -1,8 +1,9 @@
 """Reads and checks the Parquet files of the ledger, in which the nightly job tracks its orders for paid data.
 
-The ledger has two tables: the state (all orders) and the open records (undecided ones, kept for the next night). Each
-has one file per bucket (hash partition of the record ids). Files of the older formats 1 and 2 are migrated when read:
-there the state has one row per record, with a list of orders that lack ids, and an open record is a map of text cells.
+One folder has the open records (undecided ones, kept for the next night), and another the state (all orders) with the
+other tables of `state.py`. A file holds one table's rows for one bucket (hash partition of the record ids). Files of
+the older formats 1 and 2 are migrated when read: there the state has one row per record, with a list of orders that
+lack ids, and an open record is a map of text cells.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from cate_spark.ledger.commits import Commit, Digests
 from cate_spark.ledger.order_ids import from_hex, ids_to_arrow, new_order_ids
 from cate_spark.ledger.orders import HIT, ISSUED
 from cate_spark.ledger.runs import UNREADABLE, Manifest, part_names
-from cate_spark.ledger.state import STATE_SCHEMA, open_rows
+from cate_spark.ledger.state import CHANGED, STATE, STATE_SCHEMA, open_rows
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.formats import FORMAT
 
@@ -30,13 +31,13 @@ _ORDER_LISTS, _CELL_MAPS = "book", "carried"  # the columns that mark a file of 
 _MAP_ENTRIES = pa.list_(pa.struct([pa.field("key", pa.string(), nullable=False), ("value", pa.string())]))
 
 _FORMAT_1_PART = re.compile(r"part-\d+(-[-0-9a-f]+\.snappy)?\.parquet")
-_BUCKET_PART = re.compile(r"part-(\d+)-of-(\d+)\.parquet")
+_BUCKET_PART = re.compile(r"(\w+)-(\d+)-of-(\d+)\.parquet")
 _MIGRATED_ROWS = 32_768
 
 
 @dataclass(frozen=True)
 class StoredState:
-    """One of the two tables as a run committed it: its folder under `_ledger/`, and each file's name and digest."""
+    """One of the two folders under `_ledger/` as a run committed it, with each file's name and digest."""
 
     folder: Folder
     files: Digests
@@ -57,11 +58,12 @@ class StoredState:
         """Returns the table of open records as of this commit, or None if the commit has no such table."""
         return cls(ledger / commit.open, commit.open_files) if commit.open else None
 
-    def tables(self) -> Iterator[pa.Table]:
-        """Yields all of the table's rows in batches, reading them in this process and without Spark."""
+    def tables(self, table: str = STATE) -> Iterator[pa.Table]:
+        """Yields all of one table's rows in batches, reading them in this process and without Spark."""
         for name in self.files:
-            with self.folder.open(name, "rb") as stream:
-                yield from read_rows(stream)
+            if table_of_file(name) == table:
+                with self.folder.open(name, "rb") as stream:
+                    yield from read_rows(stream)
 
     def fault(self, manifest: Manifest | None, check_digests: bool = True) -> str | None:
         """Returns a fault such as "<path> is gone", or None. `manifest` summarises the run that wrote the files."""
@@ -96,15 +98,21 @@ class StoredState:
         return None
 
 
-def bucket_file_name(bucket: int, buckets: int) -> str:
-    """Returns a name such as part-00003-of-00016.parquet, which is how the ledger records its number of buckets."""
-    return f"part-{bucket:05d}-of-{buckets:05d}.parquet"
+def bucket_file_name(table: str, bucket: int, buckets: int) -> str:
+    """Returns a name such as state-00003-of-00016.parquet, which is how the ledger records its number of buckets."""
+    return f"{table}-{bucket:05d}-of-{buckets:05d}.parquet"
 
 
 def bucket_of_file(name: str) -> tuple[int, int]:
     """Returns (bucket, number of buckets) from a file's name, or (0, 0) for formats 1 and 2, which have no buckets."""
     found = _BUCKET_PART.fullmatch(name)
-    return (int(found[1]), int(found[2])) if found else (0, 0)
+    return (int(found[2]), int(found[3])) if found else (0, 0)
+
+
+def table_of_file(name: str, only_table: str = STATE) -> str:
+    """Returns the table that a file has rows of. In formats 1 and 2, that is the `only_table` of its folder."""
+    found = _BUCKET_PART.fullmatch(name)
+    return found[1].removeprefix(CHANGED) if found else only_table
 
 
 def read_rows(file: IO[bytes] | pa.NativeFile) -> Iterator[pa.Table]:
@@ -141,4 +149,4 @@ def _migrate_open_records(batch: pa.RecordBatch) -> pa.Table:
     places[names.indices.to_numpy(), record] = np.arange(len(record))
     columns = (texts.take(pa.array(own, mask=own < 0)) for own in places)
     cells = dict(zip(names.dictionary.to_pylist(), columns, strict=True))
-    return open_rows(batch["key"], batch["carried_id"], batch["arrived"], cells)
+    return open_rows(batch["key"], batch["carried_id"], batch["arrived"], cells, {})

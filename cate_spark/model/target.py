@@ -27,7 +27,8 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import EncodedBatch
+from cate_spark.data.column import FREE, Column
+from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.scorers import Classifier
@@ -51,6 +52,25 @@ class Conclusion:
     outputs: Floats  # [record, output]
     decided_by: Ints  # [record]: a code for the decision's basis if no more data arrives, or UNDECIDED
     places: Ints  # [product, record]: the product's rank among those that the record still wants, or 0
+
+
+@dataclass(frozen=True)
+class ScorePart:
+    """What one variable added to a record's score."""
+
+    variable: str
+    value: object  # the record's cell
+    amount: float | None  # None if the record does not have the variable's product
+    note: str
+
+
+@dataclass(frozen=True)
+class ScoreParts:
+    """A record's score, split by variable, with the headings under which the amounts and the notes are shown."""
+
+    amount_heading: str
+    note_heading: str
+    parts: list[ScorePart]
 
 
 class OutputCache:
@@ -148,6 +168,24 @@ class Target(ABC):
         """Returns how far a no-hit moved the score, given the contributions of its columns as [record, column]."""
         return of_columns.sum(axis=1)
 
+    def score_parts(self, model: Model, cells: Cells) -> ScoreParts | None:
+        """Returns each variable's effect on the score of the one record in `cells`, or None if the model cannot say."""
+        if model.classifier.reference is None:
+            return None
+        batch, _ = model.encoder.encode(cells)
+        shown = batch.held & self.output_cache(model, batch, batch.held).readable
+        effects, is_shown = model.classifier.contributions(batch, shown)[0], batch.visible(shown)[:, 0]
+        parts = [
+            ScorePart(
+                column.name, cells[column.name][0].as_py(), float(effect), source_of(self.spec, batch, column)
+            )
+            for column, effect, visible in zip(batch.columns, effects, is_shown, strict=True)
+            if visible
+        ]
+        return ScoreParts(
+            "Effect on the log score", "Source", sorted(parts, key=lambda part: -abs(part.amount or 0))
+        )
+
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
         """Checks the policy on the `is_new` records, which were chosen at random to buy every product.
 
@@ -177,6 +215,16 @@ class LearntTarget(Target):
             outputs.use_plan_classifier(model.plan_classifier, as_planned, state.held)
         final = outputs.of(np.arange(len(batch)), state.held)
         return Conclusion(final, np.zeros(len(batch), np.int8), wanted_places(model.policy.flat, taken))
+
+
+def source_of(spec: Spec, batch: EncodedBatch, column: Column) -> str:
+    """Returns where the first record's cell of this column came from, as a phrase."""
+    if column.product == FREE:
+        return "the record"
+    name = spec.products[column.product].name
+    if not batch.held[column.product, 0]:
+        return f"{name}, not held"
+    return f"{name}, which had no data" if batch.without_data[column.product, 0] else name
 
 
 @cache

@@ -60,7 +60,7 @@ def collect(
     # Users' column names may clash with ours or need quoting, so they are restored only for writing.
     aliases = {name: f"v{index}" for index, name in enumerate(own)}
     kept = {alias: name for name, alias in aliases.items() if name in source.columns}
-    records = runs.stack(source, kept)
+    records = runs.since_corrections(spark, runs.stack(source, kept))
     if (score := aliases.get(spec.score_column or "")) in kept:
         # The user's own model may score a record only after the run that first saved it, so take its first score.
         nights = Window.partitionBy("key").orderBy("sequence")

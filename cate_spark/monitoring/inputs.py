@@ -17,12 +17,12 @@ from pyspark.sql import functions as F
 from cate_spark.config.names import match_names, require_names
 from cate_spark.config.spec import GENERATED_ID, RUN_COLUMNS, Spec
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.ledger.runs import MANIFEST, PublishedRun, in_sequence, read_runs, table_fault
+from cate_spark.ledger.orders import CORRECTED
+from cate_spark.ledger.runs import PublishedRun, complete_runs, table_fault
 from cate_spark.readers.layout import FOOTNOTE, TOTALS
 from cate_spark.readers.parts import text_roles
 from cate_spark.spark.batches import distribute
 from cate_spark.spark.tables import Source, id_key, open_folders
-from cate_spark.storage.folder import Folder
 
 _PREFIX = "outcome_"  # keeps the outcomes' columns apart from the records' own, in a join
 
@@ -38,16 +38,7 @@ class Runs:
     @classmethod
     def read(cls, location: str, spec_of: Callable[[Mapping[str, Any]], Spec]) -> Runs:
         """Returns the folder's runs, except dry runs, or raises DataError. `spec_of` parses a run's stored config."""
-        folder = Folder(location)
-        runs = in_sequence(read_runs(folder, (n for n in folder.names() if n[0] not in "_.")).values())
-        if not runs:
-            hint = "It is one run: give the folder above it." if folder.has(MANIFEST) else ""
-            raise DataError(
-                f"There are no runs in {location}. {hint or 'Give the --output folder of `score`.'}"
-            )
-        for run in runs:
-            if not run.manifest:
-                raise _damaged_run_error(run, f"{MANIFEST} is gone or damaged")
+        runs = complete_runs(location)
         configs = {run.manifest["model_version"]: run.manifest["config"] for run in reversed(runs)}
         return cls(location, runs, {version: spec_of(configs[version]) for version in reversed(configs)})
 
@@ -69,7 +60,7 @@ class Runs:
         """Returns this table of all runs as one source. Raises DataError if a run's files are damaged."""
         for run in self.having(table):
             if fault := table_fault(run.folder, run.manifest, [table]):
-                raise _damaged_run_error(run, fault)
+                raise run.damage_error(fault)
         return open_folders(spark, self.location, [str(run.folder / table) for run in self.having(table)])
 
     def stack(self, source: Source, aliases: Mapping[str, str]) -> DataFrame:
@@ -97,18 +88,23 @@ class Runs:
         order = pa.table({"run": run_ids, "sequence": range(len(run_ids))})
         return frame.join(F.broadcast(distribute(frame.sparkSession, order)), "run").drop("run")
 
+    def since_corrections(self, spark: SparkSession, rows: DataFrame) -> DataFrame:
+        """Returns the rows from `stack` without those that were written before their record's latest correction."""
+        if not any("corrections" in run.manifest for run in self.published):
+            return rows
+        events = self.stack(self.open(spark, "ledger"), {"event": "event"}).where(F.col("event") == CORRECTED)
+        latest = events.groupBy("key").agg(F.max("sequence").alias("corrected"))
+        return (
+            rows.join(latest, "key", "left")
+            .where("corrected IS NULL OR sequence >= corrected")
+            .drop("corrected")
+        )
+
 
 def first_of_each_id(frame: DataFrame, *before_sequence: Column) -> DataFrame:
     """Returns each id's first row, ordering by the `before_sequence` columns and then by run, the oldest first."""
     place = F.row_number().over(Window.partitionBy("key").orderBy(*before_sequence, "sequence"))
     return frame.withColumn("place", place).where("place = 1").drop("place")
-
-
-def _damaged_run_error(run: PublishedRun, fault: str) -> DataError:
-    return DataError(
-        f"The run {run.folder} is damaged: {fault}. Restore it from a backup, "
-        "or copy the other runs to a new folder and give that as --runs."
-    )
 
 
 @dataclass(frozen=True)

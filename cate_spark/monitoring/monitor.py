@@ -28,6 +28,7 @@ from cate_spark.data.groups import Grouping
 from cate_spark.data.label import Classes, label_spellings
 from cate_spark.data.privacy import FEWEST_IN_REPORT
 from cate_spark.errors import DataError, listing
+from cate_spark.ledger.orders import CORRECTED
 from cate_spark.ledger.runs import RECORDS
 from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.experience import Experience, ExperienceTable
@@ -315,6 +316,7 @@ def _invoices(spark: SparkSession, runs: Runs) -> tuple[Invoice, ...]:
     """Returns order counts and costs by product and month of first issue. An order that was retried counts once."""
     columns = "order_id", "product", "event", "amount", "run_date"
     events = runs.stack(runs.open(spark, "ledger"), {name: name for name in columns})
+    events = events.where(F.col("event") != CORRECTED)  # the vendor bills the first answer
     # Sorts an order's events by run. Within one run, `issued` comes last.
     place = 2 * F.col("sequence") + (F.col("event") == "issued").cast("int")
     orders = events.groupBy("order_id").agg(

@@ -7,21 +7,23 @@ ledger (the record of orders) remembers the day on which each file was first rea
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from glob import has_magic
+from typing import NamedTuple
 
 import numpy as np
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Flags
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import Spec
+from cate_spark.config.spec import Product, Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.errors import ConfigError, DataError, NoFilesError, did_you_mean, listing
 from cate_spark.ledger.answers import ANSWER_SCHEMA, AS_OF, ATTEMPT, ORDER_ID, STATUS, TONIGHT, AnswerReader
 from cate_spark.ledger.commits import FilesRead
 from cate_spark.ledger.orders import NONE
+from cate_spark.ledger.products import ProductChanges
 from cate_spark.nightly.platform import Platform
 from cate_spark.readers.file_table import ColumnRequest, ColumnSelection, InputTable
 from cate_spark.readers.parts import text_roles
@@ -30,8 +32,17 @@ from cate_spark.storage.locations import list_files
 
 _REMEMBERED_DAYS = 365  # how long the ledger remembers a file that is no longer read
 _RESPONSES = "/responses/"  # the ledger's prefix for response files; vendor files get the product's name
+_CORRECTIONS = "/corrections/"  # and its prefix, before the product's name, for those given as corrections
 
 VendorLocations = Sequence[tuple[str, str]]  # (product name, location of its vendor files)
+
+
+class AnswerSources(NamedTuple):
+    """The locations of a night's answers. A correction is a vendor's file that replaces the answers that stand."""
+
+    responses: Sequence[str] = ()
+    vendor_files: VendorLocations = ()
+    corrections: VendorLocations = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +59,7 @@ class AnswerTables:
     """All of a night's tables of answers, and what the ledger is to remember of their files."""
 
     tables: Sequence[AnswerTable]
+    vendor_file_names: dict[int, tuple[str, str]]  # file number: (product, name)
     _vendor_files_read: FilesRead  # name: [digest, first day of that name, first day of that content]
     _response_files: dict[int, tuple[str, int]]  # file number: (name in the ledger, day first read)
 
@@ -55,32 +67,41 @@ class AnswerTables:
     def open(
         cls,
         platform: Platform,
-        responses: Sequence[str],
-        vendor_files: VendorLocations,
+        locations: AnswerSources,
         encoder: Encoder,
         text: TextFormat,
+        changes: ProductChanges,
         earlier: FilesRead,
         today: int,
     ) -> AnswerTables:
         """Returns the opened tables, once checked. `earlier` has the files that the ledger remembers."""
-        spec, numbers = encoder.spec, product_numbers(vendor_files, encoder.spec)
-        sources = [(NONE, location) for location in responses]
-        sources += [(numbers[product], location) for product, location in vendor_files]
+        spec, numbers = (
+            encoder.spec,
+            product_numbers([*locations.vendor_files, *locations.corrections], encoder.spec),
+        )
+        sources = [(NONE, location, "") for location in locations.responses]
+        for kind, own in (("", locations.vendor_files), (_CORRECTIONS, locations.corrections)):
+            sources += [(numbers[product], location, kind) for product, location in own]
         opened = [
             platform.open_table(location, (ORDER_ID, STATUS, *_data_columns(spec, product)), text)
-            for product, location in sources
+            for product, location, _ in sources
         ]
         names = sorted((name, number) for number, table in enumerate(opened) for name in table.file_names)
         rank = {file: place for place, file in enumerate(names)}
 
-        files_read = {name: known for name, known in earlier.items() if today - known[2] <= _REMEMBERED_DAYS}
-        tables, response_files = [], {}
-        for number, ((product, _), table) in enumerate(zip(sources, opened, strict=True)):
+        # A correction is remembered only while every run is given it, so that one that is given again applies again.
+        files_read = {
+            name: known
+            for name, known in earlier.items()
+            if today - known[2] <= _REMEMBERED_DAYS and not name.startswith(_CORRECTIONS)
+        }
+        tables, response_files, vendor_file_names = [], {}, {}
+        for number, ((product, _, kind), table) in enumerate(zip(sources, opened, strict=True)):
             files = []
             if product == NONE:
                 prefix, digests = _RESPONSES + _stable_location(table), [""] * len(table.file_names)
             else:
-                prefix, digests = spec.orderable[product].name, table.file_digests()
+                prefix, digests = kind + spec.orderable[product].name, table.file_digests()
             for file, digest in zip(table.file_names, digests, strict=True):
                 name = f"{prefix}/{file}"
                 known_digest, name_read, content_read = earlier.get(name, (None, TONIGHT, TONIGHT))
@@ -90,8 +111,10 @@ class AnswerTables:
                     response_files[rank[file, number]] = name, min(name_read, today)
                 else:
                     files_read[name] = [digest, *(min(day, today) for day in days)]
-            tables.append(_answer_table(table, encoder, product, np.array(files, np.int32).T))
-        return cls(tables, files_read, response_files)
+                    vendor_file_names[rank[file, number]] = spec.orderable[product].name, file
+            reader = AnswerReader(encoder, product, {}, np.array(files, np.int32).T, is_correction=bool(kind))
+            tables.append(_answer_table(table, reader, changes))
+        return cls(tables, vendor_file_names, files_read, response_files)
 
     @cached_property
     def estimated_cells(self) -> int:
@@ -102,6 +125,10 @@ class AnswerTables:
     @property
     def have_order_ids(self) -> bool:  # whether any of the tables has that column
         return any(ORDER_ID in each.selection.types for each in self.tables)
+
+    @property
+    def have_record_ids(self) -> bool:  # whether any vendor's file has that column
+        return any(each.reader.encoder.spec.id in each.selection.types for each in self.tables)
 
     def files_read(self, files_with_errors: Sequence[int], today: int) -> FilesRead:
         """Returns the files for the ledger to remember: the vendor files, and response files that report errors."""
@@ -144,16 +171,18 @@ def _data_columns(spec: Spec, product: int) -> tuple[str, ...]:
     return () if product == NONE else (spec.id_column, *spec.products[spec.primary_of[product]].columns)
 
 
-def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints) -> AnswerTable:
+def _answer_table(table: InputTable, reader: AnswerReader, changes: ProductChanges) -> AnswerTable:
     """Returns the table with its columns to read and its reader. Raises if it lacks a column that it needs."""
-    spec = encoder.spec
+    encoder, product, spec = reader.encoder, reader.product, reader.encoder.spec
     if product == NONE:
         require_names([ORDER_ID, STATUS], table.columns, table.location)
         ids, columns = [ORDER_ID], list[str]()
         markers = {name: name for name in match_names([STATUS, ATTEMPT], table.columns)}
     else:
         _, *columns = _data_columns(spec, product)
-        require_names(columns, table.columns, table.location)
+        reader = replace(
+            reader, lacking=_lacking_columns(table, spec.products[spec.primary_of[product]], changes)
+        )
         if not (ids := list(match_names([ORDER_ID, spec.id_column], table.columns))):
             raise DataError(
                 f"{table.location} needs a column {ORDER_ID!r} or {spec.id_column!r}, to say whom each row is for. "
@@ -162,7 +191,22 @@ def _answer_table(table: InputTable, encoder: Encoder, product: int, files: Ints
         markers = dict(_markers(table, spec.orderable[product].name, columns))
     roles = text_roles([*spec.categories, *encoder.categories], spec.exact_text, ids)
     selection = table.select(ColumnRequest([*ids, *columns, *markers.values()], roles))
-    return AnswerTable(table, selection, AnswerReader(encoder, product, markers, files))
+    return AnswerTable(table, selection, replace(reader, markers=markers))
+
+
+def _lacking_columns(table: InputTable, product: Product, changes: ProductChanges) -> dict[str, Flags]:
+    """Returns, for each of the product's columns that any file lacks, whether each file does.
+
+    A file may lack a column that the product has gained since the ledger began. Raises DataError for any other.
+    """
+    added = changes.added_columns(product.name, product.columns)
+    needed = [name for name in product.columns if name not in added] or product.columns
+    require_names(needed, table.columns, table.location)
+    found = {own: match_names(product.columns, own) for own in set(table.file_columns)}
+    lacking = {
+        name: np.array([name not in found[own] for own in table.file_columns]) for name in product.columns
+    }
+    return {name: files for name, files in lacking.items() if files.any()}
 
 
 def _markers(table: InputTable, product: str, columns: Sequence[str]) -> Iterator[tuple[str, str]]:

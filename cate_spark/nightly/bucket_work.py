@@ -7,6 +7,8 @@ can change are first stored as a draft, computed as if there were no cap, and a 
 
 from __future__ import annotations
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -17,12 +19,13 @@ from cate_spark.data.cell_tables import stack, with_cells
 from cate_spark.data.cells import exact_text
 from cate_spark.ledger.cap import Cell, Limits, count_baskets
 from cate_spark.ledger.runner import CONDITIONS
-from cate_spark.ledger.state import OPEN, STATE, OrderNames
+from cate_spark.ledger.runs import PUBLISHED
+from cate_spark.ledger.state import CLOSED, COPIED, OPEN, STATE, OrderNames
 from cate_spark.nightly.buckets import Bucket, Facts
 from cate_spark.nightly.incoming import IncomingLayout
-from cate_spark.nightly.outputs import ABSENT, CAPPED_TABLES, QUEUE, RunTables, Tables, draft_tables
-from cate_spark.nightly.partitioning import FILE_READ
-from cate_spark.nightly.receipts import DRAFT, with_receipt
+from cate_spark.nightly.outputs import CAPPED_TABLES, CHANGED_CLOSED, QUEUE, RunTables, Tables, draft_tables
+from cate_spark.nightly.partitioning import FILE_COUNTS, FILE_READ
+from cate_spark.nightly.receipts import COPY, DRAFT, with_receipt
 from cate_spark.nightly.stats import RunStats, step_stats
 from cate_spark.nightly.step import RecordStep
 from cate_spark.storage.blobs import Blob, Blobs, from_stream, scatter, to_stream
@@ -31,6 +34,7 @@ from cate_spark.storage.writers import ParquetEncoder
 
 _BATCH_CELLS = 2_000_000  # records times products or columns
 _MOST_BATCH_RECORDS = 65_536
+_VARYING_TABLES = (OPEN, CLOSED, CHANGED_CLOSED)  # whose columns and types differ from batch to batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +44,14 @@ class BucketWorker:
     layout: IncomingLayout
     step: RecordStep
     tables: RunTables
-    carries: bool  # whether undecided records are kept for the next night
     has_ledger: bool  # whether earlier nights left any orders
 
     def score(self, bucket: int, blobs: list[Blob]) -> Blobs:
         """Yields a blob for each output file (and the draft, under a cap), then one with checksums and statistics."""
         stats, files, drafts = RunStats(), _BucketFiles(bucket), []
         stats.rows["ledger_files"] = sum(blob.label == FILE_READ for blob in blobs)
+        for counts in (json.loads(bytes(blob.data)) for blob in blobs if blob.label == FILE_COUNTS):
+            stats.add(RunStats.from_lists(counts))
         for facts in self._batches(blobs):
             draft = self._draft(facts, stats)
             files.add(self.tables.finish_uncapped(draft, stats))
@@ -96,8 +101,8 @@ class BucketWorker:
     def _draft(self, facts: Facts, stats: RunStats) -> Tables:
         """Scores one batch, adds its counts to `stats`, and returns its tables as if there were no cap."""
         result = self.step.run(facts)
-        stats.add(step_stats(self.step.model, result, samples_new_keys=self.has_ledger))
-        return draft_tables(self.step, result, self.carries)
+        stats.add(step_stats(self.step, result, samples_new_keys=self.has_ledger))
+        return draft_tables(self.step, result, self.tables)
 
 
 def finish_drafts(
@@ -120,24 +125,24 @@ class _BucketFiles:
     def __init__(self, bucket: int) -> None:
         self._bucket = bucket
         self._encoders: dict[str, ParquetEncoder] = {}
-        self._open_records: list[pa.Table] = []
+        self._varying: dict[str, list[pa.Table]] = defaultdict(list)
 
     def add(self, tables: Tables) -> None:
         for name, rows in tables.items():
-            if name == OPEN:  # the undecided records, whose columns and types differ from batch to batch
-                self._open_records.append(rows)
-            else:
+            if name not in _VARYING_TABLES:
                 self._add_to_file(name, rows)
+            elif len(rows):
+                self._varying[name].append(rows)
 
     def finish(self) -> dict[str, pa.Buffer | bytes]:
         """Returns the file of each table that has rows. Bucket 0 also returns empty files, to show their columns."""
-        if self._open_records:
-            self._add_to_file(OPEN, stack(self._open_records))
+        for name, tables in self._varying.items():
+            self._add_to_file(name, stack(tables))
         files = {name: encoder.finish() for name, encoder in self._encoders.items()}
-        always = set(files) - {OPEN, ABSENT} if self._bucket == 0 else ()
-        return {name: file for name, file in files.items() if self._encoders[name].rows or name in always}
+        return files | {COPY + name: files[name] for name in COPIED if name in files}
 
     def _add_to_file(self, name: str, rows: pa.Table) -> None:
-        if name not in self._encoders:
-            self._encoders[name] = ParquetEncoder(rows.schema, is_published=name not in (STATE, OPEN))
-        self._encoders[name].add(rows)
+        if len(rows) or (self._bucket == 0 and name in (*PUBLISHED, STATE)):
+            if name not in self._encoders:
+                self._encoders[name] = ParquetEncoder(rows.schema, is_published=name in PUBLISHED)
+            self._encoders[name].add(rows)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import ceil
 
@@ -19,15 +20,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cate_spark.arrays import Flags, Ints
-from cate_spark.data.cell_tables import cells_of, flat, stack
+from cate_spark.data.cell_tables import cells_of, flat, is_not_null, stack
 from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, Cells
 from cate_spark.data.ids import ids_from_keys, key_hashes
-from cate_spark.ledger.answers import ANSWER_SCHEMA, ORDER_ID
+from cate_spark.ledger.answers import ANSWER_SCHEMA, ANSWERS, ORDER_ID
 from cate_spark.ledger.order_ids import find_ids, ids_to_arrow
 from cate_spark.ledger.orders import NONE, OrderTable, take_or_zero
 from cate_spark.ledger.products import ProductChanges
 from cate_spark.ledger.runner import CONDITIONS
 from cate_spark.ledger.state import (
+    CLOSED,
+    CLOSED_SCHEMA,
+    DEFERRED,
+    DEFERRED_SCHEMA,
+    EMPTY_FLAGS,
+    ERASED_KEY,
     NAME_COLUMNS,
     OPEN,
     OPEN_SCHEMA,
@@ -39,7 +46,7 @@ from cate_spark.ledger.state import (
     record_runs,
 )
 from cate_spark.nightly.incoming import INCOMING, IncomingLayout
-from cate_spark.nightly.partitioning import ANSWERS
+from cate_spark.nightly.recall import RECALLED, latest_rows
 from cate_spark.storage.blobs import Blob, join_narrow, unpack, widen
 
 BUCKET_BYTES = 256 << 20  # of a worker's memory, for one bucket's rows and its finished files
@@ -47,6 +54,9 @@ _MOST_SPLITS = 12  # the most parts into which a full bucket is cut to keep idle
 _EMPTY_TABLES = {
     OPEN: OPEN_SCHEMA.empty_table(),
     STATE: STATE_SCHEMA.empty_table(),
+    CLOSED: CLOSED_SCHEMA.empty_table(),
+    DEFERRED: DEFERRED_SCHEMA.empty_table(),
+    RECALLED: OPEN_SCHEMA.empty_table(),
     ANSWERS: ANSWER_SCHEMA.empty_table(),
     CONDITIONS: pa.table({"key": pa.nulls(0, pa.string())}),
 }
@@ -77,7 +87,13 @@ class Facts:
     source_files: pa.Array  # the file of each incoming record, and null for the others
     problems: pa.Array  # why an incoming row is rejected, or null
     carried: Cells  # the carried records' cells, without columns that are null throughout
+    carried_empty: Cells  # by column: true where a carried record's null cell is empty, and not unknown
     arrived: pa.Array  # the day on which each carried record first came, and null for the others
+    is_recalled: (
+        Flags  # whether its carried cells come from an earlier run's `records/`, and not from the ledger
+    )
+    closed: pa.Table  # each record's row of the `closed` table, which is null if it has none
+    deferred_since: pa.Array  # the day since which each record has waited under the cap on spend, or null
     orders: OrderTable
     order_names: OrderNames
     answers: pa.Table  # of ANSWER_SCHEMA, by record and then in the order of their files
@@ -87,6 +103,18 @@ class Facts:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @cached_property
+    def is_incoming(self) -> Flags:
+        return is_not_null(self.source_files)
+
+    @cached_property
+    def was_carried(self) -> Flags:
+        return is_not_null(self.arrived)
+
+    @cached_property
+    def is_present(self) -> Flags:
+        return self.is_incoming | self.was_carried
 
 
 class Bucket:
@@ -99,16 +127,25 @@ class Bucket:
         self._incoming = join_narrow(unpack(blob for blob in blobs if blob.label == INCOMING), self._schema)
         tables = _other_tables(blobs)
         state, self._carried, self._conditions = tables[STATE], tables[OPEN], tables[CONDITIONS]
+        self._closed, self._deferred, self._first_recalled = (
+            tables[CLOSED],
+            tables[DEFERRED],
+            len(self._carried),
+        )
+        if len(tables[RECALLED]):
+            self._carried = stack([self._carried, latest_rows(tables[RECALLED])])
 
         # Every key of any table becomes a numbered record.
         ids, (state_keys, orders_per_key) = self._incoming_ids(), record_runs(state)
         self._ids = flat(ids["id"])
-        index = _KeyIndex(layout.keys(self._ids), ids, [flat(self._carried["key"]), state_keys])
+        others = (flat(table["key"]) for table in (self._carried, self._closed, self._deferred))
+        index = _KeyIndex(layout.keys(self._ids), ids, [*others, state_keys])
         self._keys, self._id_problems = index.keys, index.problems
-        carried_records, state_records = index.known_records
+        *other_records, state_records = index.known_records
 
         # The tables stay in the order in which they came, each with an index from the records to its rows.
-        self._carried_row = _rows_by_record(carried_records, len(self._keys))
+        rows = (_rows_by_record(records, len(self._keys)) for records in other_records)
+        self._carried_row, self._closed_row, self._deferred_row = rows
         self._condition_row = _rows_by_record(index.find(flat(self._conditions["key"])), len(self._keys))
         self._index_orders(state, np.repeat(state_records, orders_per_key), names, changes)
         self._index_answers(tables[ANSWERS], state["order_id"], index)
@@ -152,7 +189,11 @@ class Bucket:
             problems = pc.coalesce(flat(rows["problem"]), self._id_problems[start:stop])
         else:
             rows = pa.Table.from_arrays([pa.nulls(size, kind) for kind in schema.types], schema=schema)
-            ids, problems = ids_from_keys(keys, self._ids.type), flat(rows["problem"])
+            is_erased = pc.starts_with(keys, ERASED_KEY)
+            ids = ids_from_keys(
+                pc.if_else(is_erased, None, keys) if is_erased.true_count else keys, self._ids.type
+            )
+            problems = flat(rows["problem"])
             ids = pc.coalesce(flat(carried["id"]), ids) if ids.type == pa.string() else ids
             hashes = np.zeros(size, np.int64)
             was_carried = np.flatnonzero(self._carried_row[start:stop] != NONE)
@@ -175,7 +216,11 @@ class Bucket:
             source_files=source_files,
             problems=problems,
             carried={name: cells for name, cells in cells_of(carried).items() if cells.null_count < size},
+            carried_empty=cells_of(carried, EMPTY_FLAGS),
             arrived=flat(carried["arrived"]),
+            is_recalled=self._carried_row[start:stop] >= self._first_recalled,
+            closed=_taken(self._closed, self._closed_row[start:stop], CLOSED_SCHEMA.names),
+            deferred_since=flat(_taken(self._deferred, self._deferred_row[start:stop], ["since"])["since"]),
             orders=orders,
             order_names=self._names,
             answers=answers,
@@ -228,7 +273,7 @@ def _is_repeated(keys: pa.Array, hashes: Ints) -> Flags:
 def _other_tables(blobs: list[Blob]) -> dict[str, pa.Table]:
     """Returns the rows of all but the incoming table, by label. It empties the list, which frees the files' bytes."""
     tables, by_label = defaultdict(list), defaultdict(list)
-    for blob in (blob for blob in blobs if blob.label != INCOMING):
+    for blob in (blob for blob in blobs if blob.label in _EMPTY_TABLES):
         if blob.schema:
             by_label[blob.label].append(blob)
         elif len(blob.data):

@@ -20,11 +20,9 @@ from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.conditions.condition import Condition
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import Rule
-from cate_spark.config.spec import Spec
 from cate_spark.data.cell_tables import with_cells
 from cate_spark.data.encoder import REPEATED_ID, Cells, Encoder
 from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
-from cate_spark.errors import listing
 from cate_spark.ledger.runner import Runner
 from cate_spark.model.columns import incoming_request, scoring_columns
 from cate_spark.policy.rules import rule_conditions
@@ -67,17 +65,6 @@ class NightColumns:
         selection = table.select(request)
         merged = tuple(dict.fromkeys([*scoring_columns(spec, rules), *extra])) if merges else None
         return cls(selection, conditions.with_nested_for_spark(selection.types), merged)
-
-    def uncarried_warnings(self, spec: Spec, carried_columns: Sequence[str]) -> Iterator[str]:
-        """Yields a warning if the records kept from earlier nights lack a column that tonight needs."""
-        in_rules = set(self.conditions.names).difference(spec.optional_columns, [spec.id_column])
-        needed = {*spec.free_columns, *in_rules}
-        carried = set(map(name_key, carried_columns))
-        if lacking := sorted(name for name in needed if name_key(name) not in carried):
-            yield (
-                f"The carried records lack {listing(lacking)}, which nothing needed when they arrived. It counts as "
-                "empty for them, unless they are sent again."
-            )
 
 
 @dataclass(frozen=True, eq=False)

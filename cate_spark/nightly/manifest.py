@@ -7,8 +7,8 @@ from typing import Any
 from cate_spark.config.money import to_decimal
 from cate_spark.config.operations import Operations
 from cate_spark.ledger.answers import RESULTS
-from cate_spark.ledger.orders import EVENTS
-from cate_spark.ledger.runs import RECORDS
+from cate_spark.ledger.orders import CORRECTED, EVENTS
+from cate_spark.ledger.runs import RECORDS, RULES
 from cate_spark.model.model import STATUSES, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.stats import RunStats
@@ -25,7 +25,8 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
     products = [product.name for product in model.spec.orderable if product.name in wanted]
     actions = {action: sum(lines[product, action] for product in products) for action in _ACTIONS}
     events = {event: stats.events[event] for event in EVENTS} | {"issued": actions["order"]}
-    amounts = {event: stats.amounts[event] for event in EVENTS} | {"issued": spend}
+    events |= {CORRECTED: stats.events[CORRECTED]} if stats.events[CORRECTED] else {}
+    amounts = {event: stats.amounts[event] for event in events} | {"issued": spend}
     return {
         "rows": {
             "incoming": stats.incoming,
@@ -35,7 +36,10 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
             "ledger": sum(events.values()),
             **({RECORDS: stats.rows[RECORDS]} if operations.keep_records else {}),
             **({name: stats.rows[name] for name in ("carried", "open")} if "open" in stats.rows else {}),
+            **({RULES: stats.rows[RULES]} if RULES in stats.rows else {}),
+            **{name: stats.rows[name] for name in ("recalled", "kept", "returned") if stats.rows[name]},
         },
+        **({"corrections": _corrections(stats)} if stats.rows["corrected"] else {}),
         **({"vendor_rows": _vendor_row_counts(stats)} if stats.vendor_rows else {}),
         "spend": {
             "total": _money(spend),
@@ -49,7 +53,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
             product: {action: lines[product, action] for action in _ACTIONS} for product in products
         },
         "statuses": {status: stats.statuses[status] for status in STATUSES},
-        "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in EVENTS},
+        "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in events},
         "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
         **_prediction_summary(stats, model),
         **({"explore": _exploration(stats)} if operations.explore or stats.rows["explored"] else {}),
@@ -66,13 +70,20 @@ def _prediction_summary(stats: RunStats, model: Model) -> dict[str, Any]:
     summary: dict[str, Any] = {"probability": None}
     if bands := model.spec.bands:  # ranges of the score, each with its own decision
         summary["decisions"] = {label: stats.decisions[label] for label in bands.labels}
-    target = target_for(model.spec)
-    return summary | target.summarise_predictions(model, stats.predictions, stats.rows["accepted"])
+    target, scored = target_for(model.spec), stats.rows["accepted"] - stats.rows["kept"]
+    return summary | target.summarise_predictions(model, stats.predictions, scored)
 
 
 def _vendor_row_counts(stats: RunStats) -> dict[str, dict[str, int]]:
     products = sorted({product for product, _ in stats.vendor_rows})
-    return {name: {result: stats.vendor_rows[name, result] for result in RESULTS} for name in products}
+    listed = [result for result in RESULTS if result != CORRECTED or stats.events[CORRECTED]]
+    return {name: {result: stats.vendor_rows[name, result] for result in listed} for name in products}
+
+
+def _corrections(stats: RunStats) -> dict[str, int]:
+    """Returns how many records had an answer replaced, and how many of them could and could not be scored again."""
+    records, left = stats.rows["corrected"], stats.rows["to_send_again"]
+    return {"records": records, "scored_again": records - left, "to_send_again": left}
 
 
 def _exploration(stats: RunStats) -> dict[str, Any]:

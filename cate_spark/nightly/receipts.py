@@ -11,7 +11,6 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,16 +22,15 @@ from cate_spark.errors import CateError
 from cate_spark.ledger.cap import Cell
 from cate_spark.ledger.commits import Digests
 from cate_spark.ledger.runner import RECEIPT_MARK, Dataset, Runner
-from cate_spark.ledger.state import OPEN, STATE
+from cate_spark.ledger.runs import PUBLISHED, part_name
 from cate_spark.ledger.stored_state import bucket_file_name
 from cate_spark.nightly.stats import RunStats
 from cate_spark.storage.blobs import Blob, Blobs
 from cate_spark.storage.folder import Folder
-from cate_spark.storage.locations import PARQUET_MAGIC, TableFile
+from cate_spark.storage.locations import PARQUET_MAGIC, TableFile, map_in_threads
 
-DRAFT = (
-    "draft"  # labels a temporary file of a bucket's results from before the nightly spending cap is applied
-)
+DRAFT = "draft"  # labels a temporary file of a bucket's results from before the cap on spend is applied
+COPY = "copy of "  # before a table's name, it labels a second file with the same content
 
 
 def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: RunStats) -> Blobs:
@@ -41,7 +39,9 @@ def with_receipt(bucket: int, files: Mapping[str, pa.Buffer | bytes], stats: Run
     marks = {
         table: (content_hash(content), "" if table == DRAFT else hashlib.sha256(content).hexdigest())
         for table, content in files.items()
+        if not table.startswith(COPY)
     }
+    marks |= {table: marks[table.removeprefix(COPY)] for table in files}
     receipt = json.dumps({"bucket": bucket, "files": marks, "stats": stats.to_lists()})
     yield Blob(bucket, "receipt", RECEIPT_MARK + zlib.compress(receipt.encode(), 1) + PARQUET_MAGIC)
 
@@ -76,7 +76,8 @@ class StoredBuckets:
         files, total, baskets = [], RunStats(), {}
         for receipt in filter(None, (_parse_if_intact(file.receipt) for file in stored if file.receipt)):
             bucket, marks = receipt["bucket"], receipt["files"]
-            if bucket not in baskets and all(names.get(checksum) for checksum, _ in marks.values()):
+            needed = Counter(checksum for checksum, _ in marks.values())
+            if bucket not in baskets and all(len(names.get(each, ())) >= needed[each] for each in needed):
                 files += [
                     _BucketFile(table, bucket, folder, names[checksum].pop(), digest)
                     for table, (checksum, digest) in marks.items()
@@ -102,19 +103,18 @@ class StoredBuckets:
         """Moves each table's files to `folders[table]`, and returns {table: {new file name: SHA-256}}."""
 
         def new_name(file: _BucketFile) -> str:
-            if file.table in (STATE, OPEN):
-                return bucket_file_name(file.bucket, len(self.baskets))
-            return f"part-{file.bucket:05d}.parquet"
+            if file.table in PUBLISHED:
+                return part_name(file.bucket)
+            return bucket_file_name(file.table.removeprefix(COPY), file.bucket, len(self.baskets))
 
         def move(file: _BucketFile) -> None:
             file.folder.sync(file.name)
             file.folder.move(file.name, folders[file.table], new_name(file))
 
         files = sorted(file for file in self.files if file.table in folders)
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(move, files))
-        for table in {file.table for file in files}:
-            folders[table].sync()
+        map_in_threads(move, files)
+        for folder in {str(folders[file.table]): folders[file.table] for file in files}.values():
+            folder.sync()
         return {name: {new_name(f): f.digest for f in files if f.table == name} for name in folders}
 
 

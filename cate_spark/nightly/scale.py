@@ -29,7 +29,9 @@ _BY_CHANCE = 1e-6  # the significance level of the Kolmogorov-Smirnov test
 _DAYS_IN_YEAR = 366
 
 
-def count_sizes(columns: Sequence[Column], values: Floats, filled: Sequence[int]) -> Counter[int]:
+def count_sizes(
+    columns: Sequence[Column], values: Floats | Sequence[Floats], filled: Sequence[int]
+) -> Counter[int]:
     """Returns the count of values by column and size class, keyed by `column index * _CLASSES + class`.
 
     `values` is [column, record], and `filled` is each column's number of non-empty cells. If there are many, the counts

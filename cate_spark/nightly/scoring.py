@@ -7,7 +7,7 @@ the ledger (earlier orders for data, and undecided records), and the vendors' an
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -26,9 +26,9 @@ from cate_spark.nightly.answer_tables import AnswerTables
 from cate_spark.nightly.bucket_work import BucketWorker, finish_drafts
 from cate_spark.nightly.buckets import choose_buckets
 from cate_spark.nightly.incoming import IncomingLayout, NightColumns
-from cate_spark.nightly.outputs import ABSENT
 from cate_spark.nightly.partitioning import LedgerFiles, answers_to_buckets, forward_answers
 from cate_spark.nightly.platform import Platform
+from cate_spark.nightly.recall import Recall
 from cate_spark.nightly.receipts import DRAFT, StoredBuckets
 from cate_spark.readers.file_table import FileTable, InputTable
 from cate_spark.storage.blobs import Blobs, to_blob, unpack
@@ -101,13 +101,19 @@ class NightScorer:
         drafts.stats.add(finished.stats)
         return replace(drafts, files=drafts.files + finished.files)
 
-    def respelled_ids(self, stored: StoredBuckets) -> list[tuple[str, str]]:
-        """Returns (new id, similar id that is in the ledger but absent tonight) pairs, for a sample of the new ids."""
-        if not (stored.stats.new_keys and (files := list(stored.table_files(ABSENT)))):
-            return []
-        work = partial(_respelled_pairs, new_keys=list(stored.stats.new_keys))
+    def recall(self, recall: Recall) -> None:
+        """Adds the rows that earlier runs kept of some records to the inputs of every later call of `score`."""
+        self._blobs.append(
+            self._runner.read_files(recall.files, partial(recall.to_buckets, buckets=self._buckets))
+        )
+
+    def respelled_ids(self, stored: StoredBuckets, keys: Collection[str], table: str) -> dict[str, str]:
+        """Returns, for each of the `keys` that looks like another key in this table of `stored`, that other key."""
+        if not (keys and (files := list(stored.table_files(table)))):
+            return {}
+        work = partial(_respelled_pairs, new_keys=list(keys))
         found = unpack(self._runner.collect(self._runner.read_files(files, work)))
-        return [(row["new"], row["old"]) for table in found for row in table.to_pylist()]
+        return {row["new"]: row["old"] for each in found for row in each.to_pylist()}
 
     def _store_in_new_folder(self, blobs: Dataset) -> StoredBuckets:
         return StoredBuckets.store(self._runner, blobs, self._buckets, next(self._folders))
@@ -136,7 +142,7 @@ class NightScorer:
         load = answers.estimated_cells * _CELL_BYTES + state.decoded_bytes * _DIRECTORY_SHARE
         ranges = self._choose_buckets(load, 0)
         directory = partial(state.directory, buckets=buckets, id_ranges=ranges)
-        inputs = [*spread(buckets=ranges, by_order_id=True), runner.read_files(state.files, directory)]
+        inputs = [*spread(buckets=ranges, by_order_id=True), runner.read_files(state.order_files, directory)]
         return [runner.shuffle(inputs, ranges, partial(forward_answers, buckets=buckets))]
 
 
@@ -145,5 +151,5 @@ def _respelled_pairs(files: Iterator[TableFile], new_keys: Sequence[str]) -> Blo
     similar, pairs = SimilarIds(new_keys), dict[str, str]()
     for file in files:
         keys = pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False)["key"]
-        pairs.update(similar.among(flat(keys)))
+        pairs.update((new, old) for new, old in similar.among(flat(keys)) if new != old)
     return to_blob(0, "respelled", pa.table({"new": list(pairs), "old": list(pairs.values())}))

@@ -17,15 +17,15 @@ import pyarrow as pa
 from cate_spark.arrays import Ints
 from cate_spark.data.column import FREE, OTHER
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.ledger.answers import RESULTS, UNKNOWN
-from cate_spark.ledger.orders import ERROR, EVENTS, HIT, NONE
+from cate_spark.ledger.answers import RESULTS, TONIGHT, UNKNOWN
+from cate_spark.ledger.orders import CORRECTED, ERROR, EVENTS, HIT, ISSUED, NONE
 from cate_spark.ledger.processor import Settlement
 from cate_spark.model.model import FINAL, STATUSES, Decisions, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.scale import count_sizes
-from cate_spark.nightly.step import StepResult
+from cate_spark.nightly.step import RecordStep, StepResult
 from cate_spark.policy.objectives import NO_DECISION
-from cate_spark.policy.record_state import ACTIONS
+from cate_spark.policy.record_state import ACTIONS, MISSING
 
 _MOST_CAUSES = 100
 _SAMPLED_KEYS = 1000
@@ -35,8 +35,8 @@ _SAMPLED_KEYS = 1000
 class RunStats:
     """The counts and sums of some or all of a night's records. Money is in millionths."""
 
-    # Counts of records: accepted, rejected as invalid, explored (drawn at random to buy all data), saved, carried over
-    # from an earlier night, or left undecided. Also of responses that match no order, and of earlier order files read.
+    # Counts of records by what became of them, as `step_stats` names them, and of the rows of the optional tables.
+    # Also of responses that match no order, and of the ledger's files that were read.
     rows: Counter[str] = field(default_factory=Counter)
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)  # records: final, incomplete or provisional
@@ -56,9 +56,22 @@ class RunStats:
 
     vendor_rows: Counter[tuple[str, str]] = field(default_factory=Counter)  # by product and result
     vendor_faults: Counter[str] = field(default_factory=Counter)  # by error text, which quotes the value
+    # Of each new vendor's file alone, by its number, the name of one of these fields, and a key of that field.
+    vendor_files: Counter[tuple[int, str, Any]] = field(default_factory=Counter)
     files_with_errors: Counter[int] = field(default_factory=Counter)  # among the files of responses
 
     hits: Counter[str] = field(default_factory=Counter)  # by product: records whose bought data is in hand
+    missing: Counter[str] = field(
+        default_factory=Counter
+    )  # and those whose data is absent for no known reason
+    unknown: Counter[str] = field(
+        default_factory=Counter
+    )  # by column: records that came before it was needed
+    blanks: Counter[tuple[int, int, str]] = field(default_factory=Counter)  # from `BlankNoHits.count`
+    abandoned: Counter[str] = field(
+        default_factory=Counter
+    )  # open orders of products that the model has lost
+    wanted: Counter[tuple[str, int, int]] = field(default_factory=Counter)  # each `WantedRecord` to recall
     answered: Counter[str] = field(default_factory=Counter)  # by product: records with a hit or no-hit
     no_hits: Counter[str] = field(default_factory=Counter)  # and those of them with no data
     holders: Counter[str] = field(default_factory=Counter)  # by column: records that should have a value
@@ -69,7 +82,9 @@ class RunStats:
 
     # Sampled ids with no earlier order, each with a random rank. `rows["first_orders"]` counts all such ids that order.
     new_keys: Counter[str] = field(default_factory=Counter)
-    respelled: Counter[tuple[str, str]] = field(default_factory=Counter)  # (new id, similar known id)
+    unmatched_keys: Counter[str] = field(
+        default_factory=Counter
+    )  # sampled ids of vendors' rows with no order
 
     def add(self, other: RunStats) -> None:
         """Adds the other's counts to these, keeping only the commonest causes and a sample of the new keys."""
@@ -80,11 +95,13 @@ class RunStats:
         self.vendor_faults = Counter(dict(self.vendor_faults.most_common(_MOST_CAUSES)))
         if other.new_keys:
             self.new_keys = Counter(dict(self.new_keys.most_common(_SAMPLED_KEYS)))
+        if other.unmatched_keys:
+            self.unmatched_keys = Counter(dict(sorted(self.unmatched_keys.items())[:_SAMPLED_KEYS]))
 
     @property
     def incoming(self) -> int:
         """The number of rows in the incoming table."""
-        return self.rows["accepted"] + self.rows["rejected"] - self.rows["carried"]
+        return self.rows["accepted"] + self.rows["rejected"] - self.rows["carried"] - self.rows["recalled"]
 
     def defer(self, products: pa.DictionaryArray, costs: Ints) -> None:
         """Counts orders of these products as deferred by the cap, and takes back their costs."""
@@ -107,21 +124,39 @@ class RunStats:
         return cls(**counters)
 
 
-def step_stats(model: Model, result: StepResult, samples_new_keys: bool) -> RunStats:
+def step_stats(step: RecordStep, result: StepResult, samples_new_keys: bool) -> RunStats:
     """Returns the statistics of one scored batch. New ids are sampled to spot known ids in a new spelling."""
-    stats, row_errors = RunStats(), result.row_errors
+    stats, row_errors, facts, model = RunStats(), result.row_errors, result.facts, step.model
+    is_undecidable = ~facts.is_present | result.closed.needs_cells | result.unknown.lacks_inputs
+    records = {
+        "kept": result.closed.is_kept,  # they got an earlier result again
+        "carried": facts.was_carried & ~facts.is_incoming & ~facts.is_recalled,
+        "recalled": facts.is_recalled & ~facts.is_incoming,
+        "returned": result.absences.is_back_without_data,
+        "changed_without_data": result.closed.needs_cells,
+        "corrected": result.is_corrected,
+        "to_send_again": result.is_corrected & is_undecidable,
+        "explored": result.state.explored,  # they were drawn at random to buy all data
+    }
+    stats.rows.update({name: int(np.count_nonzero(flags)) for name, flags in records.items()})
     stats.rows.update(
-        accepted=len(result.scored),
+        accepted=len(result.scored) + stats.rows["kept"],
         rejected=len(row_errors.reasons),
-        carried=int(result.is_present.sum()) - (len(result.facts) - result.facts.source_files.null_count),
-        explored=int(result.state.explored.sum()),
         compared=result.compared,
     )
+    stats.unknown, stats.blanks = result.unknown.counts, result.blank_counts
     stats.rejects, stats.rejected_values = row_errors.counted(), Counter(row_errors.reasons.values())
     stats.wrongly_given.update(result.wrongly_given.tolist())
     _fill_decision_counts(stats, model, result.decisions)
+    _add_kept_results(stats, result)
     _fill_order_counts(stats, model, result)
-    _fill_cell_counts(stats, model, result.decisions.batch)
+    _fill_abandoned_orders(stats, step, result)
+    if step.operations.keep_records:
+        _fill_wanted_records(stats, result)
+    batch, lacks_inputs = result.decisions.batch, result.unknown.lacks_inputs[result.scored]
+    _fill_cell_counts(
+        stats, model, batch.take(np.flatnonzero(~lacks_inputs)) if lacks_inputs.any() else batch
+    )
     _fill_answer_counts(stats, model, result)
     if samples_new_keys:
         _sample_new_keys(stats, result)
@@ -150,13 +185,47 @@ def _fill_decision_counts(stats: RunStats, model: Model, decisions: Decisions) -
     stats.predictions = target_for(model.spec).count_predictions(model, decisions)
 
 
+def _add_kept_results(stats: RunStats, result: StepResult) -> None:
+    if kept := stats.rows["kept"]:
+        stats.statuses[STATUSES[FINAL]] += kept
+        stats.decisions.update(
+            result.closed.kept_results.get("decision", pa.nulls(0)).drop_null().to_pylist()
+        )
+
+
+def _fill_abandoned_orders(stats: RunStats, step: RecordStep, result: StepResult) -> None:
+    """Counts the orders of vanished products that are pending, or whose data a carried record holds."""
+    orders, names = result.facts.orders, result.facts.order_names.products
+    if step.changes.vanished:
+        is_open = (orders.state == ISSUED) | ((orders.state == HIT) & result.facts.was_carried[orders.record])
+        counts = _totals(names, orders.product[is_open])
+        stats.abandoned.update({name: counts[name] for name in counts.keys() & step.changes.vanished})
+
+
+def _fill_wanted_records(stats: RunStats, result: StepResult) -> None:
+    """Lists the closed records that can be scored again only with the cells that an earlier run kept."""
+    facts, orders = result.facts, result.facts.orders
+    is_wanted = (result.closed.needs_cells | (result.is_corrected & ~facts.is_incoming)) & ~facts.was_carried
+    if len(records := np.flatnonzero(is_wanted)):
+        since, period = np.zeros((2, len(facts)), np.int32)
+        np.maximum.at(since, orders.record, np.maximum(orders.issued, orders.corrected))
+        np.maximum.at(period, orders.record, orders.period)
+        keys = facts.keys.take(records).to_pylist()
+        stats.wanted.update(zip(keys, since[records].tolist(), period[records].tolist(), strict=True))
+
+
 def _fill_order_counts(stats: RunStats, model: Model, result: StepResult) -> None:
     names = [product.name for product in model.spec.orderable]
     lines, settlement = result.decisions.lines, result.settlement
     stats.spend = _totals(names, lines.product[lines.is_order], lines.cost[lines.is_order])
     stats.events = _totals(EVENTS, settlement.events.state)
     stats.amounts = _totals(EVENTS, settlement.events.state, settlement.amounts)
+    stats.events[CORRECTED] = len(result.match.corrected)
     stats.hits = _totals(names, _hits_in_hand(settlement))
+    missing = np.flatnonzero(lines.standing == MISSING)
+    products, records = lines.product[missing], result.scored[lines.record[missing]]
+    is_explained = result.closed.needs_cells[records] | result.unknown.lacks_columns[products, records]
+    stats.missing = _totals(names, products[~(is_explained | result.facts.is_recalled[records])])
     cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
     for case, count in cases.items():
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count
@@ -185,6 +254,12 @@ def _fill_answer_counts(stats: RunStats, model: Model, result: StepResult) -> No
     cases = [(each.name, outcome) for each in model.spec.orderable for outcome in RESULTS]
     stats.vendor_rows = _totals(cases, (product * len(RESULTS) + results)[~is_response])
     stats.vendor_faults.update(answers["fault"].drop_null().to_pylist())
+    is_unmatched = ~is_response & (results == UNKNOWN) & (answers["content_read"].to_numpy() == TONIGHT)
+    keys = answers["key"].filter(is_unmatched).drop_null().unique()
+    stats.rows["unmatched_keys"], stats.unmatched_keys = (
+        len(keys),
+        Counter(keys.sort()[:_SAMPLED_KEYS].to_pylist()),
+    )
 
 
 def _sample_new_keys(stats: RunStats, result: StepResult) -> None:

@@ -9,6 +9,7 @@ of the user's scorecard with all data. The config's rules say who may or must bu
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -17,23 +18,25 @@ from operator import add
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Flags, Ints, scramble
-from cate_spark.config.operations import Operations, Orders, Rule
-from cate_spark.config.spec import Spec
-from cate_spark.data.cell_tables import overlay, stack
+from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.config.operations import Operations, Rule
 from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
+from cate_spark.ledger.absences import Absences
 from cate_spark.ledger.answers import AnswerMatcher, Match
-from cate_spark.ledger.orders import COMPARED, OrderTable
+from cate_spark.ledger.blanks import BlankNoHits
+from cate_spark.ledger.orders import COMPARED, NO_HIT, NONE, OrderTable
 from cate_spark.ledger.processor import Delivery, Exploration, OrderProcessor, Settlement
 from cate_spark.ledger.products import ProductChanges
-from cate_spark.ledger.state import open_rows
 from cate_spark.model.decide import decide
 from cate_spark.model.model import FINAL, INCOMPLETE, Decisions, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.buckets import Facts
+from cate_spark.nightly.carrying import CarryStatus
+from cate_spark.nightly.final_results import ClosedRecords
 from cate_spark.nightly.incoming import RuleConditions
-from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, status_cells, supplied_cells
-from cate_spark.policy.record_state import RecordState
+from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells, table_cells
+from cate_spark.nightly.unknown_cells import UnknownCells
+from cate_spark.policy.record_state import MISSING, PENDING, RecordState
 from cate_spark.policy.routing import PlanLines
 from cate_spark.policy.rules import apply_rules, max_ages, read_dates, without_stale_data
 
@@ -47,19 +50,45 @@ class StepResult:
     facts: Facts
     match: Match
     merged: MergedCells
+    unknown: UnknownCells
     carry: CarryStatus
-    is_present: Flags  # incoming or carried
+    absences: Absences
+    closed: ClosedRecords
     row_errors: RowErrors
     rule_answers: Mapping[str, Flags]  # which records meet each of the rules' conditions, by condition name
     fresh: EncodedBatch  # every record, without its stale data
-    scored: Ints  # the records that are present and were not rejected
+    scored: (
+        Ints  # the records that are incoming or carried, unless they were rejected or keep an earlier result
+    )
     state: RecordState
     exploration: Exploration
     decisions: Decisions
     settlement: Settlement
     line_orders: OrderTable  # an order for each product that a record wants, before any cap on spend
+    blank_counts: Counter[tuple[int, int, str]]  # from `BlankNoHits.count`
     compared: int  # how many explored records were checked against the scorecard in this step
     wrongly_given: Ints  # the wrong decisions that they would have got under the normal policy
+
+    @cached_property
+    def is_corrected(self) -> Flags:
+        return self.match.orders.of_records(self.match.corrected, len(self.facts))
+
+    def by_record(self, flags: Flags) -> Flags:
+        """Returns flags of the `scored` records as flags of all records, which are false for the others."""
+        spread = np.zeros(len(self.facts), bool)
+        spread[self.scored] = flags
+        return spread
+
+
+@dataclass(frozen=True, eq=False)
+class _Reading:
+    """A batch's merged cells as numbers."""
+
+    whole: EncodedBatch
+    usable: EncodedBatch  # without the products that lack a column
+    unknown: UnknownCells
+    row_errors: RowErrors
+    delivery: Delivery
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,43 +97,46 @@ class RecordStep:
 
     model: Model
     today: int
+    latest_run: int  # the day of the run before, or today if there was none
     operations: Operations
     rules: Mapping[int, Rule]  # by product
     conditions: RuleConditions
     changes: ProductChanges
     merger: CellMerger | None  # needed only if there are vendor files or carried records
     has_responses: bool
+    blanks: BlankNoHits
+    erasures: int  # how many came earlier on this date
 
     def run(self, facts: Facts) -> StepResult:
         """Settles a batch's earlier orders, scores its records, and returns their decisions and new orders."""
-        spec, processor = self.model.spec, self._processor
-        is_incoming = facts.source_files.is_valid().to_numpy(zero_copy_only=False)
-        carry = CarryStatus.of(self.operations.orders, self.today, facts.arrived, is_incoming)
-        is_present = is_incoming | carry.was_carried
-
+        processor, size = self._processor, len(facts)
+        carry = CarryStatus.of(self.operations.orders, self.today, facts)
         match, merged = self.match_and_merge(facts)
-        row_errors = RowErrors.of_problems(facts.problems, spec.id)
-        row_errors.refused |= ~is_present
-        batch, delivery = self._encode(merged, row_errors)
-        settlement = self._settled_orders(facts, match, delivery)
-        orders, held = settlement.order_table, settlement.held
+        reading = self._read(facts, merged)
+        row_errors, delivery, unknown = reading.row_errors, reading.delivery, reading.unknown
+        came = facts.is_incoming & ~row_errors.refused
 
-        rule_answers = self.conditions.evaluate(self.rule_cells(facts, merged), len(facts))
-        rule_answers |= facts.spark_conditions
-        state, exploration = self._record_state(facts, settlement, batch, rule_answers)
-        fresh = without_stale_data(spec, batch, held, is_stale=(held != delivery.present).any())
-        # A no-hit that was reported as a response to an order shows only in the ledger of orders, not in the cells.
-        batch = fresh.with_answers(spec, state.held, fresh.answered_no_hit | (state.held & ~held))
+        settlement, blank_counts = self._settled_orders(facts, match, delivery, came)
+        absences = self._absences(settlement.order_table, came, delivery, carry)
+        orders, is_corrected = absences.orders, match.orders.of_records(match.corrected, size)
+        closed = ClosedRecords.of(facts.closed, merged.cells, came, is_corrected, absences)
 
-        scored, scored_state = np.flatnonzero(~row_errors.refused), state
-        if len(scored) < len(facts):
+        rule_answers = self.conditions.evaluate(self.rule_cells(facts, merged), size) | facts.spark_conditions
+        state, exploration = self._record_state(facts, orders, settlement.held, reading, rule_answers)
+        fresh, batch = self._without_stale_data(reading, settlement.held, state)
+        scored, scored_state = np.flatnonzero(~(row_errors.refused | closed.is_kept)), state
+        if len(scored) < size:
             batch, scored_state = batch.take(scored), state.take(scored)
-        decisions = carry.close_overdue(decide(self.model, batch, scored_state), scored)
+        decisions = decide(self.model, batch, scored_state)
+        decisions = _stopped(decisions, carry.is_due[scored] & (decisions.status != FINAL))
+        lacks_cells = closed.needs_cells | unknown.lacks_inputs
+        decisions = _stopped(decisions, lacks_cells[scored], listed=(MISSING, PENDING))
 
         lines = replace(decisions.lines, record=scored[decisions.lines.record])
         product_names = pa.array(facts.order_names.products)
         line_orders = processor.orders_for(orders, lines, state, exploration, facts.keys, product_names)
-        compared, wrongly_given = self._test_certificate(orders, decisions, scored, scored_state.explored)
+        is_tested = scored_state.explored & ~unknown.lacks_inputs[scored]
+        compared, wrongly_given = self._test_certificate(orders, decisions, scored, is_tested)
         if len(compared):  # each record tests the certificate only once
             is_compared = (orders.explored == 1) & np.isin(orders.record, compared)
             orders = replace(orders, explored=np.where(is_compared, COMPARED, orders.explored))
@@ -112,8 +144,10 @@ class RecordStep:
             facts=facts,
             match=match,
             merged=merged,
+            unknown=unknown,
             carry=carry,
-            is_present=is_present,
+            absences=absences,
+            closed=closed,
             row_errors=row_errors,
             rule_answers=rule_answers,
             fresh=fresh,
@@ -122,7 +156,8 @@ class RecordStep:
             exploration=exploration,
             decisions=decisions,
             settlement=replace(settlement, order_table=orders),
-            line_orders=line_orders,
+            line_orders=replace(line_orders, last_seen=absences.last_seen.take(lines.record)),
+            blank_counts=blank_counts,
             compared=len(compared),
             wrongly_given=wrongly_given,
         )
@@ -132,10 +167,9 @@ class RecordStep:
         spec, size, answers = self.model.spec, len(facts), facts.answers
         matcher = AnswerMatcher(spec, self.today, self._processor.max_age)
         match = matcher.match(facts.orders, answers, facts.answer_records, facts.answer_orders, size)
-        merged = MergedCells(facts.incoming)
+        merged = table_cells(spec, self.changes, facts)
         if self.merger:
-            supplied = supplied_cells(spec, answers, match, size)
-            merged = self.merger.merge(facts.incoming, facts.carried, supplied)
+            merged = self.merger.merge(facts, merged, supplied_cells(spec, answers, match, size))
         cells = credit_backups(spec, merged.cells, match.orders, match.answers, size)
         return match, replace(merged, cells=cells)
 
@@ -144,31 +178,93 @@ class RecordStep:
         return {**merged.cells, self.model.spec.id: facts.ids} if self.model.spec.id else merged.cells
 
     @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a record brings itself: the free ones, and any others that the rules read."""
+        spec = self.model.spec
+        others = {spec.id, *spec.optional_columns, *spec.marker_columns("as_of").values()}
+        return tuple(
+            dict.fromkeys([*spec.free_columns, *(n for n in self.conditions.names if n not in others)])
+        )
+
+    @cached_property
     def _processor(self) -> OrderProcessor:
-        model = self.model
-        max_age = max_ages(model.spec, self.rules)
-        return OrderProcessor(self.today, self.operations.orders, model.prices, model.spec.rounds, max_age)
+        model, max_age = self.model, max_ages(self.model.spec, self.rules)
+        terms = self.operations.orders
+        return OrderProcessor(self.today, terms, model.prices, model.spec.rounds, max_age, self.erasures)
 
-    def _encode(self, merged: MergedCells, row_errors: RowErrors) -> tuple[EncodedBatch, Delivery]:
-        """Returns the records as numbers, and the purchased data that they hold. It adds to `row_errors`."""
-        batch, _ = self.model.encoder.encode(merged.cells, row_errors=row_errors)
-        as_of = read_dates(self.model.spec, merged.cells, batch.answered, row_errors) if self.rules else {}
-        present = batch.answered & ~row_errors.refused
-        return batch, Delivery(present, batch.answered_no_hit, as_of, merged.is_news)
+    def _read(self, facts: Facts, merged: MergedCells) -> _Reading:
+        """Returns the records as numbers, with the reasons to reject any of them and the bought data that they hold."""
+        encoder = self.model.encoder
 
-    def _settled_orders(self, facts: Facts, match: Match, delivery: Delivery) -> Settlement:
-        overlapping = self.changes.overlapping_answers(match.orders, facts.order_names, delivery)
-        answers = reduce(add, overlapping, match.answers)
+        def encode(cells: Cells, unchecked: Flags) -> tuple[EncodedBatch, RowErrors, dict[int, Floats]]:
+            row_errors = RowErrors.of_problems(facts.problems, encoder.spec.id)
+            row_errors.refused |= unchecked | ~facts.is_present  # a refused record gets no further reason
+            batch, _ = encoder.encode(cells, row_errors=row_errors)
+            as_of = read_dates(encoder.spec, cells, batch.answered, row_errors) if self.rules else {}
+            row_errors.refused &= ~unchecked
+            return batch, row_errors, as_of
+
+        whole, row_errors, as_of = encode(merged.cells, np.zeros(len(facts), bool))
+        usable, unknown = whole, UnknownCells.of(encoder, self.inputs, merged, whole, facts.is_present)
+        if unknown.counts:  # their nulls would be scored, or rejected, as if they were empty
+            usable, row_errors, _ = encode(unknown.without_products(merged.cells), unknown.lacks_inputs)
+        delivery = Delivery(
+            whole.answered & ~row_errors.refused, whole.answered_no_hit, as_of, merged.is_news
+        )
+        return _Reading(whole, usable, unknown, row_errors, delivery)
+
+    def _without_stale_data(
+        self, reading: _Reading, is_fresh: Flags, state: RecordState
+    ) -> tuple[EncodedBatch, EncodedBatch]:
+        """Returns the records with all their fresh data, to be carried, and with the data that they are scored on."""
+        spec, held = self.model.spec, is_fresh & ~reading.unknown.lacks_columns
+        is_stale = bool((is_fresh != reading.delivery.present).any())
+        fresh = usable = without_stale_data(spec, reading.whole, is_fresh, is_stale)
+        if reading.usable is not reading.whole:
+            usable = without_stale_data(spec, reading.usable, held, is_stale)
+        # A no-hit that was reported as a response to an order shows only in the ledger of orders, not in the cells.
+        return fresh, usable.with_answers(spec, state.held, usable.answered_no_hit | (state.held & ~held))
+
+    def _settled_orders(
+        self, facts: Facts, match: Match, delivery: Delivery, came: Flags
+    ) -> tuple[Settlement, Counter[tuple[int, int, str]]]:
+        """Returns the orders after every kind of answer, and the counts by which blanks are judged to be no-hits."""
+        processor, orders, counts = self._processor, match.orders, Counter[tuple[int, int, str]]()
+        answers = reduce(
+            add, self.changes.overlapping_answers(orders, facts.order_names, delivery), match.answers
+        )
         if not self.has_responses:
-            answers += self._processor.undated_answers(match.orders, delivery, answers)
-        return self._processor.settle(match.orders, answers, delivery)
+            answers += processor.undated_answers(orders, delivery, answers)
+        if not self.blanks.products:
+            return processor.settle(orders, answers, delivery), counts
+        is_due = processor.is_due(orders) & (answers.event_by_order(len(orders)) == NONE)
+        blanks = self.blanks.answers(orders, is_due, came & ~delivery.present)
+        is_answered = processor.settled_states(orders, answers, delivery) >= NO_HIT
+        return processor.settle(orders, answers + blanks, delivery), self.blanks.count(
+            orders, is_answered, blanks
+        )
+
+    def _absences(self, orders: OrderTable, came: Flags, delivery: Delivery, carry: CarryStatus) -> Absences:
+        days, max_age = (
+            (self.today, self.latest_run, self.operations.orders.review_days),
+            self._processor.max_age,
+        )
+        return Absences.of(orders, came, delivery.present, carry.arrived, *days, max_age)
 
     def _record_state(
-        self, facts: Facts, settlement: Settlement, batch: EncodedBatch, rule_answers: Mapping[str, Flags]
+        self,
+        facts: Facts,
+        orders: OrderTable,
+        is_fresh: Flags,
+        reading: _Reading,
+        rule_answers: Mapping[str, Flags],
     ) -> tuple[RecordState, Exploration]:
         """Returns what each record may order, given its earlier orders and the rules, and which are explored."""
-        processor, orders, explore = self._processor, settlement.order_table, self.operations.explore
-        state = processor.record_state(orders, settlement.held, batch.price_levels)
+        processor, explore = self._processor, self.operations.explore
+        lacks_columns = is_fresh & reading.unknown.lacks_columns
+        state = processor.record_state(orders, is_fresh & ~lacks_columns, reading.whole.price_levels)
+        for source in np.flatnonzero(lacks_columns.any(axis=1)).tolist():
+            state.forbid(source, lacks_columns[source], MISSING)
         since = self.today - processor.terms.review_days
         self.changes.block_overlapping(orders, facts.order_names, state, since)
         draws = scramble(facts.hashes, _EXPLORE_SALT + self.model.spec.seed)
@@ -187,62 +283,13 @@ class RecordStep:
         return scored[compared], wrongly_given
 
 
-@dataclass(frozen=True, eq=False)
-class CarryStatus:
-    """Which records were carried, and since when. Turning `carry_open` off does not drop those already carried."""
+def _stopped(decisions: Decisions, stops: Flags, listed: tuple[int, ...] = ()) -> Decisions:
+    """Returns the decisions with the records that `stops` flags as incomplete, and ordering nothing.
 
-    terms: Orders
-    was_carried: Flags
-    arrived: Ints
-    is_due: Flags  # carried for `review_days`, so its time is up: it is written once more, and dropped
-
-    @classmethod
-    def of(cls, terms: Orders, today: int, arrived: pa.Array, is_incoming: Flags) -> CarryStatus:
-        """Returns the status on this day. A record that is sent again once its time is up counts as arriving today."""
-        days = arrived.view(pa.int32()).fill_null(today).to_numpy()
-        is_over = today - days >= terms.review_days
-        was_carried = arrived.is_valid().to_numpy(zero_copy_only=False)
-        return cls(terms, was_carried, np.where(is_over, today, days), is_over & ~is_incoming)
-
-    def close_overdue(self, decisions: Decisions, records: Ints) -> Decisions:
-        """Returns the `decisions` of these `records`, in which those whose time is up order nothing more."""
-        ends = self.is_due[records] & (decisions.status != FINAL)
-        if not ends.any():
-            return decisions
-        lines = PlanLines(*(each[~ends[decisions.lines.record]] for each in vars(decisions.lines).values()))
-        return replace(decisions, status=np.where(ends, np.int8(INCOMPLETE), decisions.status), lines=lines)
-
-
-def rows_to_carry(spec: Spec, result: StepResult) -> pa.Table:
-    """Returns the records to carry, with their cells. One whose incoming row was rejected keeps its earlier cells."""
-    facts, carry, merged = result.facts, result.carry, result.merged
-
-    def rows(records: Ints, cells: Cells) -> pa.Table:
-        arrived = pa.array(carry.arrived[records], pa.int32()).view(pa.date32())
-        filled = {name: column for name, column in cells.items() if column.null_count < len(records)}
-        return open_rows(facts.keys.take(records), facts.ids.take(records), arrived, filled)
-
-    is_open = np.zeros(len(facts), bool)
-    is_open[result.scored] = result.decisions.status != FINAL
-    staying = np.flatnonzero(is_open & ~carry.is_due & (carry.was_carried | carry.terms.carry_open))
-    tables = [rows(staying, _held_cells(spec, _cells_at(merged.cells, staying), result.fresh, staying))]
-    if len(unchanged := np.flatnonzero(result.row_errors.refused & ~carry.is_due & carry.was_carried)):
-        tables.append(rows(unchanged, _cells_at(merged.without_incoming or {}, unchanged)))
-    return stack(tables)
-
-
-def _held_cells(spec: Spec, cells: dict[str, pa.Array], batch: EncodedBatch, records: Ints) -> Cells:
-    """Returns these records' cells, with a status for each answered product, and nulls where a product has no data."""
-    answered, no_hit = batch.answered.take(records, axis=1), batch.answered_no_hit.take(records, axis=1)
-    has_data = (batch.held & ~batch.no_hit).take(records, axis=1)
-    shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}
-    shown |= {name: answered[product] for product, name in spec.marker_columns("as_of").items()}
-    for name in shown.keys() & cells:
-        cells[name] = overlay(shown[name], cells[name], None)
-    for product, name in spec.marker_columns("status").items():
-        cells[name] = status_cells(answered[product], no_hit[product])
-    return cells
-
-
-def _cells_at(cells: Cells, records: Ints) -> dict[str, pa.Array]:
-    return {name: column.take(records) for name, column in cells.items()}
+    Of the products that those want, only the ones with a `listed` standing stay in their plans.
+    """
+    if not stops.any():
+        return decisions
+    stays = ~stops[decisions.lines.record] | np.isin(decisions.lines.standing, listed)
+    lines = PlanLines(*(each[stays] for each in vars(decisions.lines).values()))
+    return replace(decisions, status=np.where(stops, np.int8(INCOMPLETE), decisions.status), lines=lines)

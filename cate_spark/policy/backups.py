@@ -53,6 +53,8 @@ class Sources:
                 has_begun = np.isin(theirs, (PENDING, MISSING, RETRY, HELD))
                 gives_way = has_failed | (own == OPEN) | is_blocked(own)
                 takes_over = takes_place | follows | (has_begun & gives_way)
+                # The product is not tried again while its backup's data is on its way.
+                takes_over |= (own == RETRY) & np.isin(theirs, (PENDING, MISSING))
                 takes_over |= ~has_hit & (theirs == HELD) & ~no_hit[backup]
                 own[takes_over] = np.where(follows, RETRY, theirs)[takes_over]
                 source[product, takes_over] = backup

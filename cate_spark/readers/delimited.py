@@ -253,7 +253,7 @@ class TextPart(Part):
         rows = [next(iter(_first_rows(text, self.delimiter, self.text)[0]), [""]) for text in ragged]
         problems = [
             layout.TOTALS
-            if len(row) < len(self.names) and layout.is_totals_word(row[0])
+            if (len(row) < len(self.names) and layout.is_totals_word(row[0])) or layout.is_trailer(row)
             else f"the header has {len(self.names)} cells, but the row starting {text[:30]!r} has {len(row)}"
             + _escape_hint(text, self.text)
             for text, row in zip(ragged, rows, strict=True)

@@ -116,6 +116,7 @@ class InputTable(Protocol):
     location: str
     columns: tuple[str, ...]
     file_names: Sequence[str]  # what a rejected row names as its source
+    file_columns: Sequence[tuple[str, ...]]  # the columns of each of those files
 
     def select(self, request: ColumnRequest) -> ColumnSelection:
         """Returns the requested columns that the table has, with their types."""
@@ -140,6 +141,9 @@ class FileTable:
         self.parts = tables.open_parts(location, expected, text)
         self.columns = tables.column_names(self.parts)
         self.file_names: Sequence[str] = [part.file.name for part in self.parts]
+        self.file_columns: Sequence[tuple[str, ...]] = [
+            (*part.names, *part.file.partitions) for part in self.parts
+        ]
 
     def select(self, request: ColumnRequest) -> ColumnSelection:
         """Returns the requested columns that the table has, each with one type that suits all of its files."""

@@ -30,6 +30,8 @@ _TOTALS_WORD = (
     r"(?i)^\s*(?:(?:grand |sub[- ]?)?total(?:s|e|es|t| général)?|totaal|sum|summe|gesamt(?:summe|ergebnis)?)"
     r"\s*(?:[:(].*)?$"
 )
+_TRAILER_TAGS = ("t", "tr", "trl", "trlr", "trailer", "footer", "eof")
+_MOST_TRAILER_CELLS = 3
 _PROSE = r"\S: |(?:\S+ +){3}\S"
 _FOOTER_ROWS = 10
 
@@ -110,6 +112,16 @@ def count_expected_names(rows: Rows, expected: Collection[str]) -> int:
 
 def is_totals_word(cell: str) -> bool:
     return bool(re.match(_TOTALS_WORD, cell))
+
+
+def is_trailer(row: Sequence[str]) -> bool:
+    """Returns whether the row is a control record such as `T|40`, with which a batch file states its own length."""
+    tag, *figures = [cell.strip() for cell in row if cell.strip()] or [""]
+    return (
+        tag.lower() in _TRAILER_TAGS
+        and len(figures) < _MOST_TRAILER_CELLS
+        and all(map(str.isdecimal, figures))
+    )
 
 
 def refuse_too_many_columns(width: int, where: str) -> None:
@@ -203,7 +215,8 @@ def _footer_problems(columns: list[pa.Array]) -> dict[int, str]:
         position, first = filled[0]
         column = columns[position]
         # "Total" may also be a category, as in a total loss, but then the records above have it too.
-        if is_totals_word(first) and not pc.any(pc.equal(column[:row], column[row])).as_py():
+        is_summary = is_totals_word(first) or (position == 0 and is_trailer([cell for _, cell in filled]))
+        if is_summary and not pc.any(pc.equal(column[:row], column[row])).as_py():
             problems[row] = TOTALS
         elif len(filled) == 1 and position == 0 and len(columns) > 1 and re.search(_PROSE, first):
             problems[row] = FOOTNOTE

@@ -28,6 +28,7 @@ _EVENTS = {
     "no_hit": "Answered with no data",
     "error": "Failed at the vendor",
     "expired": "Expired unanswered",
+    "corrected": "Answer corrected",
 }
 
 
@@ -51,7 +52,7 @@ def night_page(manifest: dict[str, Any]) -> str:
         cap_used=float(on_this_date / cap) if (cap := Decimal(spend["cap"] or 0)) else None,
         statuses=_STATUSES,
         actions={name: text for name, text in _ACTIONS.items() if manifest["actions"][name]},
-        events=_EVENTS,
+        events={name: title for name, title in _EVENTS.items() if name in manifest["events"]},
     )
 
 
@@ -69,7 +70,7 @@ def _orders(manifest: dict[str, Any]) -> list[ProductOrders]:
 
 
 def _page_heading(manifest: dict[str, Any]) -> str:
-    rows = manifest["rows"]["incoming"] + manifest["rows"].get("carried", 0)
+    rows = sum(manifest["rows"].get(name, 0) for name in ("incoming", "carried", "recalled"))
     orders = manifest["actions"]["order"]
     if not rows:
         return "No records came in"

@@ -100,9 +100,7 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
     def mv(self, path1: str, path2: str, *_: Any, **__: Any) -> None:
         with self._errors(path1):
             self._files.mkdirs(self._java_path(posixpath.dirname(path2)))
-            if self.isfile(path2) and self.exists(path1):
-                self._replace(path1, path2)
-            elif not self._files.rename(self._java_path(path1), self._java_path(path2)):
+            if not self._files.rename(self._java_path(path1), self._java_path(path2)):
                 self.info(path1)
                 raise StorageError(f"Cannot rename {self._root}{path1} to {self._root}{path2}.")
 
@@ -121,7 +119,8 @@ class HadoopFileSystem(fsspec.AbstractFileSystem):
             stream.write(value)
         if first != path:
             with self._errors(path):
-                self._replace(first, path)
+                if not self._files.rename(self._java_path(first), self._java_path(path)):
+                    self._replace(first, path)
 
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **options: Any) -> _File:
         cache_type = options.get("cache_type", "readahead")

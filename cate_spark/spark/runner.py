@@ -172,6 +172,7 @@ class CatalogTable:
         self.source = open_table(spark, location, (), text)
         self.columns = self.source.columns
         self.file_names: Sequence[str] = [name_and_snapshot(location)[0]]
+        self.file_columns: Sequence[tuple[str, ...]] = [self.columns]
 
     def select(self, request: ColumnRequest) -> ColumnSelection:
         """Returns the requested columns that the table has, with their Arrow types."""

@@ -1,9 +1,12 @@
-"""A protocol that lets only one writer's content create a file, on storage with no reliable atomic create-if-absent.
+"""A protocol that lets only one writer's content create a file, on any storage.
 
 Concurrent writers first agree on the content, by rounds of adopt-commit (Gafni, PODC 1998; in the form of Aspnes and
 Ellen, SPAA 2011). Their messages, called claims, are files in a folder beside the target. The store need only list
 every file that was written before the listing began. Any write can be repeated, so a lost reply does no harm. Anyone
 can finish the rounds, so a killed writer leaves no lock.
+
+A local disk gets the same protocol, since its O_EXCL shows an empty file before it is written, and excludes nothing
+between machines where the disk is really a mounted object store.
 """
 
 from __future__ import annotations
@@ -34,6 +37,11 @@ def create(folder: FolderLike, name: str, data: bytes) -> bool:
         claims.write(f"content-{own}", data)
         _finish(folder, name, own)
     return folder.read(name) == data
+
+
+def is_begun(folder: FolderLike, name: str) -> bool:
+    """Returns whether the file exists, or `finish_all` would create it."""
+    return bool(_listed(folder / f"{name}{_CLAIMS}", "content-")) or folder.has(name)
 
 
 def finish_all(folder: FolderLike) -> None:

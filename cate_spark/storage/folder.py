@@ -16,6 +16,7 @@ from cate_spark.errors import CateError, ConfigError
 from cate_spark.storage import consensus
 from cate_spark.storage.filesystems import READ_AHEAD, resolve
 from cate_spark.storage.locations import TableFile, map_in_threads, sha256_of
+from cate_spark.storage.redaction import original_of
 
 _SIZE = "{} bytes"  # for a remote file, storage format 2 has its size in place of a digest
 
@@ -104,7 +105,10 @@ class Folder:
         """Returns the names of the files whose digest, or size, differs from the one that `expected` gives."""
         hashed = [name for name, mark in expected.items() if not mark.endswith(_SIZE.format(""))]
         found = (self.sizes() if len(hashed) < len(expected) else {}) | self.digests(hashed)
-        return sorted(name for name, mark in expected.items() if found.get(name) != mark)
+        differing = (name for name, mark in expected.items() if found.get(name) != mark)
+        return sorted(
+            name for name in differing if name not in found or not has_digest(self.read(name), expected[name])
+        )
 
     def open(self, name: str, mode: str) -> BinaryIO:
         """Returns a binary stream of a file. Any mode but "rb" first makes the folder."""
@@ -128,25 +132,15 @@ class Folder:
             self._make()
             return self._files.pipe_file(self._at(name), data)
         temporary = f".{name}.{uuid.uuid4().hex}"
-        self._put(temporary, data, "wb")
+        with self.open(temporary, "wb") as stream:
+            stream.write(data)
+        self.sync(temporary)
         self.move(temporary, self, name)
         self.sync()
 
     def create(self, name: str, data: bytes) -> bool:
         """Creates a file exclusively, and returns False if it exists with other data. Only one racing writer wins."""
-        if not self.is_local:
-            return consensus.create(self, name, data)
-        try:
-            self._put(name, data, "xb")
-        except OSError as error:
-            # An NFS client that loses the reply and sends the request again is told that its own file exists.
-            if not (self.has(name) and self.read(name) == data):
-                if isinstance(error, FileExistsError):
-                    return False
-                raise
-            self.sync(name)
-        self.sync()
-        return True
+        return consensus.create(self, name, data)
 
     def sync(self, name: str = "") -> None:
         """Flushes a file, or with no name the folder's entries, to disk. It does nothing unless the folder is local."""
@@ -162,28 +156,49 @@ class Folder:
             os.close(descriptor)
 
     def move(self, name: str, target: Folder, new_name: str) -> None:
-        """Moves a file, or moves a subfolder to a name that is free."""
+        """Moves a file. On a local disk it can also move a subfolder, to a name that is free."""
         target._make()
+        if self.is_local:
+            return os.replace(self._at(name), target._at(new_name))
         if not self._files.async_impl:
-            return self._files.mv(self._at(name), target._at(new_name), recursive=True)
-        # An object store can only copy. Its client does so for all files at once, but may not wait for the end.
-        source, destination = self / name, target / new_name
-        if not (sizes := source.sizes()):
-            raise FileNotFoundError(source.location)
-        originals = [posixpath.normpath(source._at(file)) for file in sizes]
-        self._files.copy(originals, [posixpath.normpath(destination._at(file)) for file in sizes])
-        if destination.changed(sizes):
-            raise OSError(f"The store has not finished copying {source}. Run again.")
-        source.remove()
+            return self._files.mv(self._at(name), target._at(new_name))
+        # An object store can only copy, and its client may not wait for the end.
+        size = self._files.size(self._at(name))
+        self._files.cp_file(self._at(name), target._at(new_name))
+        self._files.invalidate_cache()
+        if self._files.size(target._at(new_name)) != size:
+            raise OSError(f"The store has not finished copying {self / name}. Run again.")
+        self._files.rm_file(self._at(name))
 
     def move_to(self, target: Folder, names: Iterable[str]) -> None:
-        """Moves the named files and folders, skipping any that are gone, so it can be repeated or run twice at once."""
-        for name in names:
+        """Moves the named files and folders, skipping any that are gone, so it can be repeated or run twice at once.
+
+        It replaces no whole file at a URL, and moves no folder whole there, since stores differ in how they do either.
+        """
+
+        def is_left(path: str) -> bool:
             with suppress(FileNotFoundError):
-                if (target / name).is_folder():  # an earlier move was cut short
-                    (self / name).move_to(target / name, (self / name).names())
-                else:
+                size = self._files.size(self._at(path))
+                return not (target.has(path) and self._files.size(target._at(path)) == size)
+            return False
+
+        def move_file(path: str) -> None:
+            folder, name = posixpath.split(path)
+            try:
+                if not target.has(path) or is_left(path):
+                    (self / folder).move(name, target / folder, name)
+            except OSError:
+                if is_left(path):  # or else another run has moved it
+                    raise
+
+        for name in names:
+            if self.is_local:
+                with suppress(OSError):  # an earlier move was cut short, or another run is moving it
                     self.move(name, target, name)
+            if (self / name).is_folder():
+                map_in_threads(move_file, [f"{name}/{path}" for path in (self / name).files()])
+            elif self.has(name):
+                move_file(name)
         with suppress(FileNotFoundError):
             target.sync()
 
@@ -219,19 +234,19 @@ class Folder:
         if not self._files.async_impl:
             self._files.makedirs(self._path, exist_ok=True)
 
-    def _put(self, name: str, data: bytes, mode: str) -> None:
-        """Writes a file in place, which is not atomic, and flushes it to disk."""
-        with self.open(name, mode) as stream:
-            stream.write(data)
-        self.sync(name)
-
     def _at(self, name: str) -> str:
         return posixpath.join(self._path, name)
 
 
 def has_digest(content: Any, digest: str) -> bool:
-    """Returns whether these bytes match `digest`, which is a SHA-256 or a size such as "12 bytes"."""
-    return digest in (_SIZE.format(len(content)), hashlib.sha256(content).hexdigest())
+    """Returns whether these bytes match `digest`, which is a SHA-256 or a size such as "12 bytes".
+
+    A file from which rows were erased matches the digest of the file that it replaced.
+    """
+    if digest in (_SIZE.format(len(content)), hashlib.sha256(content).hexdigest()):
+        return True
+    original = original_of(content)
+    return bool(original and digest in (_SIZE.format(original.size), original.sha256))
 
 
 def to_json(value: Any) -> str:

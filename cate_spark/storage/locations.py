@@ -29,6 +29,7 @@ PARQUET_MAGIC = b"PAR1"  # the first and the last bytes of a Parquet file
 
 # A table up to this size is hashed whole. The second limit is for files that only Spark can fetch.
 _HASHED_WHOLE_BYTES, _FETCHED_WHOLE_BYTES = 256 << 20, 256 << 10
+_THREADS = 8
 _LOGS = {
     "_delta_log": "a Delta table",
     ".hoodie": "a Hudi table",
@@ -47,7 +48,6 @@ class TableFile:
     url: str  # absolute, and never a pattern
     name: str  # relative to the table's location
     size: int
-    etag: str | None = None
     written: str = ""  # differs once the file is written again or replaced
     through_spark: bool = False  # if so, a worker cannot open it, and Spark must hand over the `content`
     content: pa.Buffer | None = field(default=None, repr=False, compare=False)
@@ -107,8 +107,8 @@ def list_files(location: str) -> list[TableFile]:
             continue
         info = _link_target_info(filesystem, found_path) if info.get("islink") else info
         if info["size"]:
-            etag, written = info.get("ETag") or info.get("etag"), f"{info.get('mtime')} {info.get('created')}"
-            files.append(TableFile(f"{root_url}/{name}", name, info["size"], etag, written, through_spark))
+            written = " ".join(str(info.get(key)) for key in ("mtime", "created", "ETag", "etag"))
+            files.append(TableFile(f"{root_url}/{name}", name, info["size"], written, through_spark))
     if files:
         return files
     if found or filesystem.isdir(path):
@@ -146,7 +146,9 @@ def digest_files(files: Sequence[TableFile]) -> str:
 
 def map_in_threads(work: Callable[[Any], T], items: Iterable[object]) -> list[T]:
     """Returns the result for each item. Several run at a time, because an object store answers slowly."""
-    with ThreadPoolExecutor(8) as threads:
+    if len(items := list(items)) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(_THREADS) as threads:
         return list(threads.map(work, items))
 
 
@@ -165,9 +167,10 @@ def _sha256_of_file(file: TableFile, start: int = 0) -> str:
 
 
 def _cheap_digest(file: TableFile) -> str:
-    """Returns the file's ETag, or else a hash of its Parquet footer, or else a hash of all of it."""
-    if file.etag:
-        return file.etag
+    """Returns a hash of the file's Parquet footer, or else of all of it.
+
+    An ETag would be cheaper, but under SSE-KMS or a multipart upload it changes when the same file is uploaded again.
+    """
     with file.open(read_ahead=False) as stream:
         stream.seek(max(file.size - 8, 0))
         tail = stream.read()

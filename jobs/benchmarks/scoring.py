@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -174,6 +175,11 @@ def nights(bench: Bench, rows: int) -> None:
     incoming = bench.incoming(rows)
     seconds = [timed(f"score, night {n}", partial(bench.night, incoming, n)) for n in range(1, 31)]
     ratio("night 30 / night 3", seconds[29] / seconds[2])
+    # This account has rows in every run, which is the most that `explain` can have to read.
+    id_ = bench.spark.read.parquet(str(bench.run_folder(1) / "plans")).head(1)[0].id
+    explain = ["explain", id_, "--runs", bench.folder / bench.output_name]
+    in_session = race({"explain": partial(bench.verb, *explain)})[0]
+    ratio("explain / the median night", in_session / statistics.median(seconds))
 
 
 def _bill(run: Path) -> Decimal:

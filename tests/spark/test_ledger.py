@@ -46,9 +46,9 @@ def test_vanished_data_trips_the_gate_and_is_never_bought_again(nights, order_ta
     assert second.plans.empty
     assert set(second.ledger.event) == {"hit"}
 
-    refused = nights.score(order_table[FREE], on=60, expect=3)
+    refused = nights.score(order_table[FREE], on=20, expect=3)
     assert "gates.max_missing_share" in refused.printed
-    opened = nights.score(order_table[FREE], "gates.max_missing_share=1", on=60)
+    opened = nights.score(order_table[FREE], "gates.max_missing_share=1", on=20)
     assert set(opened.plans.action) == {"missing"}
     assert set(opened.plans.order_id) == set(first.orders.order_id)
     assert set(opened.predictions.status) == {"incomplete"}

@@ -11,7 +11,7 @@ import pytest
 
 from cate_spark.cli import main
 from cate_spark.errors import DataError
-from cate_spark.nightly import run as run_module
+from cate_spark.nightly import preparation
 from cate_spark.storage.folder import Folder
 from tests.simulation import CAP, TERMS, Offer, Simulation, trained_bundle
 from tests.spark.nights import FIRST_DAY, Nights, save, settings, store
@@ -48,13 +48,13 @@ def test_respelled_ids_in_a_csv_are_the_same_records_or_are_refused(nights):
 
 @pytest.mark.parametrize("ids", [[1, 2, 1, 2], [1, 1]], ids=["appended", "replaced"])
 def test_a_csv_that_changes_during_the_run_is_refused(nights, ids):
-    scorer = run_module.NightScorer
+    scorer = preparation.NightScorer
 
     def change_first(*arguments):
         csv(nights, ids)
         return scorer(*arguments)
 
-    with mock.patch.object(run_module, "NightScorer", change_first):
+    with mock.patch.object(preparation, "NightScorer", change_first):
         run = nights.score(csv(nights, [1, 2]), expect=3)
     assert "tonight.csv changed during the run" in run.printed
     assert not [path for path in nights.output.rglob("*") if path.is_file()]

@@ -10,6 +10,7 @@ import cate_spark
 from cate_spark.data.ids import content_hash, key_hashes
 from cate_spark.nightly.platform import MIN_BUCKETS_KEY
 from cate_spark.spark import files, runner
+from cate_spark.spark.batches import after_all_input
 from cate_spark.spark.runner import one_bucket_a_partition
 from tests.spark.nights import Nights, store
 from tests.spark.test_storage import contents
@@ -110,3 +111,11 @@ def test_a_condition_that_only_spark_has_sees_carried_cells_and_lists(nights):
 def test_a_number_of_buckets_that_is_none_is_refused(nights, spark, on_executors):
     spark.conf.set(MIN_BUCKETS_KEY, "many")
     assert "whole number" in nights.score(planted(3)[FREE], expect=2).printed
+
+
+def test_a_task_that_spark_feeds_row_by_row_writes_nothing_until_it_has_read_all():
+    """Or else the two could wait for each other's sockets for ever."""
+    batches, read = [pa.record_batch({"x": [number] * number}) for number in range(4)], []
+    output = after_all_input(read.append(batch) or batch for batch in batches)
+    assert (next(output), len(read)) == (batches[0], 4)
+    assert list(output) == batches[1:]

@@ -137,10 +137,13 @@ def test_csv_keeps_ids_reads_codes_and_rejects_what_is_no_number(nights, model, 
 
 
 def test_too_many_rejects_publish_nothing(nights, order_table):
-    run = nights.score(order_table[FREE].assign(age=["12x"] * 4 + ["30"] * 296), expect=3)
-    assert "age: '12x' is not a number (4)" in run.printed
+    run = nights.score(order_table[FREE].assign(age=["12x"] * 6 + ["30"] * 294), expect=3)
+    assert "age: '12x' is not a number (6)" in run.printed
     assert "gates.max_reject_share" in run.printed
     assert not [path for path in nights.output.rglob("*") if path.is_file()]
+    handful = order_table[FREE].assign(age=["12x"] * 5 + ["30"] * 295)
+    nights.score(handful, "gates.max_reject_share=0", expect=3)
+    assert "5 of 300 rows were rejected" in nights.score(handful).printed
 
 
 def test_an_absent_observed_column_is_named_with_its_nearest_match(nights, order_table):

@@ -177,15 +177,17 @@ def test_a_run_is_published_to_a_catalog_once(cate, spark, model, tmp_path):
     first = nights.score(incoming, keys, run_id="a")
     expected = sorted(map(str, first.plans.astype({"run_date": object}).values.tolist()))
     assert published("risk.plans", first) == expected
+    # A publisher that was killed has left only some of the rows, and no mark.
     part = spark.createDataFrame(spark.table("risk.plans").head(7), spark.table("risk.plans").schema)
     part.write.insertInto("risk.plans", overwrite=True)
-    for _ in range(2):
-        nights.score(incoming, keys, run_id="a")
-        assert published("risk.plans", first) == expected
-
-    spark.sql("TRUNCATE TABLE risk.plans")
-    nights.score(planted(9, seed=2)[[*FREE, *SIGNALS]], keys, "explore=0.1", on=1)
+    shutil.rmtree(first.folder / "_published")
+    nights.score(incoming, keys, run_id="a")
     assert published("risk.plans", first) == expected
+
+    spark.sql("TRUNCATE TABLE risk.plans")  # a dispatcher deletes the orders that it has sent
+    nights.score(incoming, keys, run_id="a")
+    nights.score(planted(9, seed=2)[[*FREE, *SIGNALS]], keys, "explore=0.1", on=1)
+    assert published("risk.plans", first) == []
     assert spark.table("risk.scores").selectExpr("count(*)", "count(explored)").first() == (59, 9)
 
 
@@ -197,3 +199,12 @@ def test_the_bare_files_of_a_table_with_a_log_are_refused(spark, model, tmp_path
     for location in ("", "t", "t/data", "t/data/day=1", "t/data/day=1/0.parquet", "*/data/*/*.parquet"):
         with pytest.raises(DataError, match="catalog name"):
             cate_spark.load(model).predict(f"{way}{tmp_path}/{location}")
+
+
+def test_check_warns_of_a_mounted_object_store(cate, monkeypatch, tmp_path):
+    (mounts := tmp_path / "mounts").write_text(
+        f"/dev/a / ext4 rw 0 0\nbucket {tmp_path}/a\\040b fuse.gcsfuse rw 0 0\n"
+    )
+    monkeypatch.setattr("cate_spark.cli.preflight._MOUNTS", mounts)
+    assert "FUSE" in cate("check", "--output", tmp_path / "a b/runs")
+    assert "FUSE" not in cate("check", "--output", tmp_path / "runs")

@@ -134,8 +134,11 @@ def test_each_kind_of_row_has_its_result(nights, tmp_path):
         ("f" * 32, "hit", "1"),
     ]
     flags = sent(tmp_path, "1", b=pd.DataFrame(rows, columns=["Order_ID", "status", "signal1"]))
-    assert "'12x' is not a number" in nights.score(new[:0], CARRY, on=1, flags=flags, expect=3).printed
-    keys = CARRY, "gates.max_reject_share=0.2", "keep_records=true"
+    assert (
+        "'12x' is not a number"
+        in nights.score(new[:0], CARRY, "gates.max_reject_share=0", on=1, flags=flags, expect=3).printed
+    )
+    keys = CARRY, "keep_records=true"
     run = nights.score(new[:0], *keys, on=1, flags=flags)
     assert counts(run, "b") == {"answered": 2} | dict.fromkeys(
         ["failed", "repeated", "conflicting", "unknown", "unreadable"], 1
@@ -178,7 +181,7 @@ def test_a_carried_record_takes_new_values_and_leaves_when_its_time_is_up(nights
         [CARRY, "orders.review_days=4", "gates.max_reject_share=1", "keep_records=true"],
     )
     nights.score(new, *keys)
-    changes = new[:2].assign(income=["77", "12x"], age=None, state=None)
+    changes = new[:2].assign(income=["77", "12x"], age=None)
     run = nights.score(changes, *keys, on=1)
     assert run.manifest["rows"].items() >= {"incoming": 2, "carried": 1, "rejects": 1, "open": 3}.items()
     assert nights.score(new[:0], *keys, on=2, flags=["--dry-run"]).manifest["rows"]["carried"] == 3
@@ -187,18 +190,22 @@ def test_a_carried_record_takes_new_values_and_leaves_when_its_time_is_up(nights
     last = nights.score(new[:0], *keys[1:], on=4)
     assert (list(last.predictions.status), len(last.plans)) == (["incomplete"] * 3, 0)
     kept = last.records.set_index("id").loc[new.id]
-    assert (list(kept.income), list(kept.age)) == ([77, *new.income[1:]], list(new.age))
+    assert (list(kept.income), list(kept.age.fillna(-1))) == ([77, *new.income[1:]], [-1, *new.age[1:]])
     assert not list((nights.output / "_ledger").glob("*.open"))
     assert nights.score(new[:0], *keys, on=5).predictions.empty
 
 
-def test_lost_carried_records_are_refused_and_then_named_by_the_repair(nights, cate):
+def test_lost_carried_records_are_refused_and_then_restored_from_the_latest_run(nights, cate):
     new = applicants(3, 1)[FREE]
-    nights.score(new, CARRY)
-    next((nights.output / "_ledger").glob("*.open/*.parquet")).write_bytes(b"")
-    assert "cate-spark rebuild" in nights.score(new[:0], CARRY, on=1, expect=3).printed
-    assert "Send the open applications again" in cate("rebuild", "--output", nights.output)
-    assert set(nights.score(new, CARRY, on=1).plans.action) == {"pending"}
+    nights.score(new, CARRY, run_id="first")
+    for night, folders in enumerate([["_ledger/*.open"], ["_ledger/*.open", "*/_carried"]], 1):
+        for folder in folders:
+            max(nights.output.glob(f"{folder}/*.parquet")).write_bytes(b"")
+        assert "cate-spark rebuild" in nights.score(new[:0], CARRY, on=night, expect=3).printed
+        is_lost = "Send the open applications again" in cate("rebuild", "--output", nights.output)
+        assert is_lost == (night == 2)
+        assert list(nights.score(new[: 3 * is_lost], CARRY, on=night).plans.action) == ["pending"] * 9
+    assert len(list(nights.output.glob("*/_carried"))) == 1
 
 
 def test_the_first_hit_stands_and_a_backup_inherits_the_rule(nights, tmp_path):

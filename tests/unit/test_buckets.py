@@ -18,7 +18,7 @@ from cate_spark.nightly import bucket_work
 from cate_spark.nightly.buckets import BUCKET_BYTES, choose_buckets
 from cate_spark.registry.store import ModelStore
 from tests.nights import Output, night_in_process
-from tests.simulation import rows_of
+from tests.simulation import ledger_rows, rows_of
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -50,23 +50,33 @@ def test_a_ledger_grows_and_shrinks_its_buckets_and_no_table_changes(tmp_path, m
     output = Output(tmp_path / "many")
     assert play(output, [3, 3, 7, 2]) == expected
     assert min(expected[-1][1][action] for action in ("order", "pending", "deferred", "missing")) > 0
-    assert sorted(file.name for file in max(output.ledger.glob("*.state")).iterdir()) == [
-        "part-00000-of-00002.parquet",
-        "part-00001-of-00002.parquet",
-    ]
+    assert {file.name.partition("-")[2] for file in max(output.ledger.glob("*.state")).iterdir()} == {
+        "00000-of-00002.parquet",
+        "00001-of-00002.parquet",
+    }
 
 
 def test_a_rebuild_gives_the_state_that_the_nights_did(tmp_path):
     play(output := Output(tmp_path), [2, 2, 2, 2])
-
-    def orders():
-        # Of an order that is retried, the night's state still has the earlier attempt.
-        rows = sorted(rows_of(max(output.ledger.glob("*.state"))), key=lambda row: row["attempt"])
-        return {row["order_id"]: row for row in rows}
-
-    expected = orders()
+    expected = ledger_rows(output.ledger)
+    assert expected["state"]
+    assert expected["deferred"]
     shutil.rmtree(output.ledger)
     rebuild_ledger(str(tmp_path))
+    assert ledger_rows(output.ledger) == expected
+
+
+def test_a_rebuild_from_the_tables_alone_gives_the_same_orders(tmp_path):
+    """That is all that a run of format 1 or 2 has."""
+    play(output := Output(tmp_path), [2, 2, 2, 2])
+
+    def orders():
+        return [row | {"last_seen": 0} for row in ledger_rows(output.ledger)["state"]]
+
+    expected = orders()
+    for folder in (output.ledger, *tmp_path.glob("*/_state")):
+        shutil.rmtree(folder)
+    assert "read from its tables" in rebuild_ledger(str(tmp_path)).warnings[0]
     assert orders() == expected
 
 

@@ -10,7 +10,7 @@ import pytest
 from cate_spark.errors import DataError
 from cate_spark.ledger.rebuild import rebuild_ledger
 from cate_spark.ledger.similar_ids import SimilarIds
-from cate_spark.nightly.gates import require_exact_bills
+from cate_spark.nightly.config_checks import require_exact_bills
 from tests.nights import Output
 from tests.simulation import Offer
 from tests.support import PLANTED, spec_of
@@ -97,7 +97,7 @@ def test_orders_are_dropped_a_year_after_they_can_last_prevent_a_purchase(output
     assert output.keys() == {"1", "2", "3", "4"}
     output.night("a day more", [4], on=366)
     assert output.keys() == {"2", "3", "4"}
-    assert output.night("back", [1, 2], on=900).actions == {"order": 3, "missing": 3}
+    assert output.night("back", [1, 2], on=900).actions == {"order": 6}
 
 
 @pytest.mark.parametrize(("cap", "orders"), [(None, 93), (HIGHEST, 1)])

@@ -138,8 +138,8 @@ def test_a_run_that_lost_its_manifest_still_shows_that_the_ledger_is_behind(outp
 
 @pytest.mark.parametrize("commits_are_lost", [False, True])
 def test_a_rebuild_does_not_pass_over_a_missing_run_unless_told_to(output, rebuild, commits_are_lost):
-    for number, run_id in enumerate("abc"):
-        output.night(run_id, [number])
+    for run_id, ids in {"a": [0], "b": [0, 1], "c": [0, 1, 2]}.items():
+        output.night(run_id, ids)
     shutil.rmtree(output.folder / "b")
     for folder in [output.ledger] if commits_are_lost else output.ledger.glob("*.state"):
         shutil.rmtree(folder)
@@ -160,13 +160,14 @@ def test_copies_of_runs_and_other_files_in_the_output_are_harmless(output, rebui
 
 
 def test_a_rebuild_in_parts_finds_the_orders_of_events_that_have_no_id(output, rebuild, monkeypatch):
-    monkeypatch.setattr("cate_spark.ledger.rebuild._ROWS_PER_BUCKET", 10)
+    monkeypatch.setattr("cate_spark.ledger.replay._ROWS_PER_BUCKET", 10)
     hits = [(row["order_id"], "hit", 1) for row in output.night("a", range(8)).orders]
     output.night("b", [], on=1, responses=hits)
     # As when an absent record's id does not fit that night's type.
     events = pq.read_table(file := output.folder / "b/ledger/part-00000.parquet")
     pq.write_table(events.set_column(0, "id", pa.nulls(len(events), pa.int64())), file)
-    shutil.rmtree(output.ledger)
+    for folder in (output.ledger, *output.folder.glob("*/_state")):  # a run of format 2 has only its tables
+        shutil.rmtree(folder)
     rebuild()
     assert len(list(output.ledger.glob("*.state/*"))) == 5
     assert output.night("c", range(8), on=5).actions == {"missing": 24}
@@ -255,42 +256,45 @@ def test_a_half_published_folder_that_is_deleted_is_refused_and_redone(output, r
     assert output.night("b", [2], cap=(1 + earlier_runs) * BASKET).actions == {"order": 3}
 
 
-@pytest.mark.parametrize("bytes_written", [0, 40])
-def test_after_the_disk_fills_during_the_commit_the_retry_succeeds(output, bytes_written):
+@pytest.mark.parametrize("file", ["content-", "wanted-", "00000002.json", "00000002.published"])
+@pytest.mark.parametrize("is_written", [False, True], ids=["full disk", "lost reply"])
+def test_after_a_write_fails_during_the_commit_the_retry_succeeds(output, file, is_written):
     output.night("a", [1])
-    put = Folder._put
+    write = Folder.write
 
-    def fill_the_disk(folder, name, data, mode):
-        put(folder, name, data[:bytes_written] if mode == "xb" else data, mode)
-        if mode == "xb":
+    def fail(folder, name, data):
+        if is_written or file not in name:
+            write(folder, name, data)
+        if file in name:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with mock.patch.object(Folder, "_put", fill_the_disk), pytest.raises(OSError, match="No space"):
+    with mock.patch.object(Folder, "write", fail), pytest.raises(OSError, match="No space"):
         output.night("b", [1, 2])
-    assert not list(output.ledger.glob("00000002-*"))
+    if (file, is_written) == ("content-", False):  # nothing can commit it, so its space is freed
+        assert not list(output.ledger.glob("00000002-*"))
     assert output.night("b", [1, 2]).actions == {"pending": 3, "order": 3}
     assert output.night("c", [1, 2]).actions == {"pending": 6}
 
 
-@pytest.mark.parametrize("error", [FileExistsError, TimeoutError])
-def test_a_run_recognises_its_own_commit_after_a_resend(output, monkeypatch, error):
-    put = Folder._put
+def test_a_commit_that_stalls_while_it_is_written_is_not_taken_for_damaged(output):
+    write = Folder.write
 
-    def lose_the_reply(folder, name, data, mode):
-        put(folder, name, data, mode)
-        if mode == "xb":
-            raise error
+    def stall(folder, name, data):
+        if name == "00000001.json":
+            with mock.patch.object(Folder, "write", write):
+                assert output.night("b", [1]).actions == {"pending": 3}
+        write(folder, name, data)
 
-    monkeypatch.setattr(Folder, "_put", lose_the_reply)
-    assert output.night("a", [1]).actions == {"order": 3}
-    assert output.night("b", [1]).actions == {"pending": 3}
+    with mock.patch.object(Folder, "write", stall):
+        assert output.night("a", [1]).actions == {"order": 3}
+    assert output.night("c", [1]).actions == {"pending": 3}
 
 
 def test_every_file_that_a_commit_names_is_on_the_disk_before_it(output, monkeypatch):
     synced, before_the_commit = set(), set()
 
     def fsync(descriptor):
-        if not any(output.ledger.glob("*.json")):
+        if not any(output.ledger.glob("*.json*")):
             before_the_commit.add(os.fstat(descriptor).st_ino)
         synced.add(os.fstat(descriptor).st_ino)
 
@@ -301,7 +305,7 @@ def test_every_file_that_a_commit_names_is_on_the_disk_before_it(output, monkeyp
         *output.ledger.glob("*.state"),
         *output.ledger.glob("*.state/*"),
     ]
-    assert len(named) == 8
+    assert len(named) == 11
     assert {path.stat().st_ino for path in named} <= before_the_commit
     assert {path.stat().st_ino for path in output.folder.rglob("*")} <= synced
 

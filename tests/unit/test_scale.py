@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from cate_spark.data.column import FREE, Column
-from cate_spark.nightly.gates import changes_of_scale
+from cate_spark.nightly.drift import changes_of_scale
 from cate_spark.nightly.scale import count_sizes, scale_factor
 from cate_spark.nightly.stats import RunStats
 from cate_spark.registry.store import ModelStore

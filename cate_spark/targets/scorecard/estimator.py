@@ -13,9 +13,11 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
-from cate_spark.config.spec import Bands, Bound
+from cate_spark.config.spec import Bands, Bound, Spec
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import EncodedBatch, Encoder
+from cate_spark.data.prices import Prices
+from cate_spark.data.sample import Sample
 from cate_spark.model.trees.forest import Forest
 from cate_spark.policy.objectives import NO_DECISION, Objective
 from cate_spark.policy.policy import Basket, by_basket
@@ -23,6 +25,7 @@ from cate_spark.policy.policy import Basket, by_basket
 # The outputs: an estimate of the full score, its standard deviation, and the least and most that the score can be.
 ESTIMATE, SPREAD, LOW, HIGH = range(4)
 _OBSERVED_WEIGHT = 0.5  # the weight of the observed error in `smoothed_losses`
+_LEAST_SHARE_SETTLED = 0.1
 _DECIMALS = 9  # scores are rounded, so that the order of adding points such as 0.1 cannot change a band
 
 
@@ -34,6 +37,8 @@ class ScoreEstimator:
     regressions: tuple[Regression, ...]  # one for each incomplete basket that a record may come to have
     # The products that past records lacked when ineligible for them. No estimate was tested on such records.
     untested_if_ineligible: tuple[int, ...] = ()
+    # The products without which the others settle too few records to be worth buying.
+    indispensable: tuple[int, ...] = ()
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns a row for each record: its estimated score, the standard deviation, and the least and most score."""
@@ -111,6 +116,25 @@ def full_scores(encoder: Encoder, batch: EncodedBatch) -> Floats:
     bounds = ScoreBounds.of(encoder)
     is_full = batch.held[bounds.needed].all(axis=0)
     return np.where(is_full, bounds.outputs(batch, batch.held)[:, ESTIMATE], np.nan)
+
+
+def indispensable_products(spec: Spec, bounds: ScoreBounds, sample: Sample) -> tuple[int, ...]:
+    """Returns the products without which all the others settle under a tenth of the records that need any data."""
+    assert spec.bands
+    batch, bands, required_for = sample.batch, spec.bands, Prices.of(spec).required_for
+
+    def are_settled(held: Flags) -> Flags:
+        outputs = bounds.outputs(batch, batch.held & held[:, None])
+        lowest, highest = (bands.of(outputs[:, end]) for end in (LOW, HIGH))
+        return (lowest == highest) & ~required_for[~held][:, lowest].any(axis=0)
+
+    products = np.arange(len(bounds.needed))
+    weights = sample.weights * ~are_settled(products < 0)
+    return tuple(
+        product
+        for product in np.flatnonzero(bounds.needed | required_for.any(axis=1)).tolist()
+        if weights @ are_settled(products != product) < _LEAST_SHARE_SETTLED * weights.sum()
+    )
 
 
 def with_regression(outputs: Floats, predicted: Floats) -> Floats:

@@ -18,13 +18,14 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
-from cate_spark.data.encoder import EncodedBatch
+from cate_spark.data.column import FREE
+from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
 from cate_spark.model.columns import coded
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
-from cate_spark.model.target import Conclusion, OutputCache, Target
+from cate_spark.model.target import Conclusion, OutputCache, ScorePart, ScoreParts, Target, source_of
 from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
 from cate_spark.policy.routing import LAST_PLACE, Route, wanted_places, with_required
@@ -148,6 +149,11 @@ class ScorecardTarget(Target):
             # A policy reserves a buying round for this. A record begun under another policy may lack it, so gets one.
             state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
             places[:, records] = _places_to_complete(model.prices, estimator.bounds, state.take(records))
+        lacks = is_blocked(state.standing[list(estimator.indispensable)])
+        if lacks.any():
+            # The other products would seldom settle these records, so none is ordered. What is blocked is still listed.
+            is_futile = off_path & ~settled & lacks.any(axis=0)
+            places[is_futile & (state.standing == OPEN)] = 0
         return Conclusion(final, decided_by, places)
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
@@ -172,6 +178,25 @@ class ScorecardTarget(Target):
         assert model.classifier.reference is not None
         columns = [column.product == product for column in model.encoder.columns]
         return _estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
+
+    def score_parts(self, model: Model, cells: Cells) -> ScoreParts | None:
+        """Returns the points of each variable of the table, and the range of any that the record does not have."""
+        if not (table := model.encoder.points_table):
+            return None
+        batch, _ = model.encoder.encode(cells)
+        parts = [ScorePart("base points", "", table.base_points, "")]
+        for index, variable in table.variables.items():
+            column, source = variable.column, source_of(self.spec, batch, variable.column)
+            cell, points = cells[column.name], None
+            if column.product == FREE or batch.held[column.product, 0]:
+                is_no_hit = column.product != FREE and batch.without_data[column.product, 0]
+                points = variable.missing if is_no_hit else float(variable.of(cell, batch.values[index])[0])
+            else:
+                source += f": {variable.least:g} to {variable.most:g} points"
+            parts.append(
+                ScorePart(column.name, cell[0].as_py(), points if points == points else None, source)
+            )
+        return ScoreParts("Points", "Source", parts)
 
     def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
         """Returns the new random-sample records with a full score, and any wrong bands the policy would give them."""

@@ -32,7 +32,12 @@ from cate_spark.policy.policy import Plan, Policy
 from cate_spark.selection.losses import BUY_NOTHING
 from cate_spark.targets.scorecard.certify import certify, reachable_baskets
 from cate_spark.targets.scorecard.coverage import check_coverage
-from cate_spark.targets.scorecard.estimator import ScoreBounds, ScoreEstimator, full_scores
+from cate_spark.targets.scorecard.estimator import (
+    ScoreBounds,
+    ScoreEstimator,
+    full_scores,
+    indispensable_products,
+)
 from cate_spark.targets.scorecard.records import (
     DecisionComparison,
     ScoredRecords,
@@ -124,9 +129,13 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         )
         blank, reference = with_reference(blank, state.sample)
 
+        indispensable = indispensable_products(spec, regressions.bounds, sample)
+
         def model_for(plan: Plan) -> Model:
             estimator = regressions.estimator(reachable_baskets(plan, blank.prices))
-            estimator = replace(estimator, untested_if_ineligible=state.untested_if_ineligible)
+            estimator = replace(
+                estimator, untested_if_ineligible=state.untested_if_ineligible, indispensable=indispensable
+            )
             policy = Policy((plan,), (1.0,), objective_for(spec).unit)
             return replace(blank, policy=policy, classifier=replace(blank.classifier, scorer=estimator))
 

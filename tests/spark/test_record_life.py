@@ -1,0 +1,415 @@
+"""A record through time, by the command line: bad files, corrections, returns, new versions, `explain` and `erase`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from tests import scorecards
+from tests.simulation import crashing
+from tests.spark.nights import Nights, store
+from tests.spark.test_vendors import counts, sent
+
+FREE, CARRY, KEEP = ["id", "age", "home"], "orders.carry_open=true", "keep_records=true"
+PRODUCTS = {
+    "bureau": {"price": 3, "columns": ["debt", "cash"], "blank": "no_hit"},
+    "second": {"price": 4, "backs_up": "bureau"},
+    "landlord": {"price": 1, "columns": ["rent"]},
+}
+EXACT = {"limit": 0, "rounds": 1, "products": PRODUCTS, "reasons": {"top": 2, "for": ["decline"]}}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """Returns a function that trains an exact scorecard. In its history, the bureau lacks a fifth of the records."""
+    folder, history = tmp_path_factory.mktemp("points"), scorecards.applicants(1500).drop(columns="score")
+    points = pd.read_csv(scorecards.write_points(folder), keep_default_na=False)
+    points.loc[len(points)] = "cash", "missing", 0
+    history.loc[::5, ["debt", "cash"]] = np.nan
+
+    def trained(without=(), renamed=None, is_whole=False, **keys):
+        table = (
+            points[: len(points) - is_whole]
+            .query("variable not in @without")
+            .replace({"variable": renamed or {}})
+        )
+        table.to_csv(path := folder / f"{len(list(folder.iterdir()))}.csv", index=False)
+        return scorecards.trained(
+            (history.dropna() if is_whole else history).rename(columns=renamed or {}),
+            scorecards.config_of(str(path), **EXACT | keys),
+        )
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def bundle(train):
+    return train()
+
+
+@pytest.fixture
+def nights(cate, bundle, tmp_path):
+    return Nights(cate, store(bundle, tmp_path / "model"), tmp_path)
+
+
+def answers(run, people, folder, name, **changes):
+    """Sends each vendor's file for a run's orders, and returns the flags that give them to a night."""
+    orders = run.orders.merge(people.assign(**changes), on="id")
+    columns = {"bureau": ["debt", "cash"], "landlord": ["rent"]}
+    return sent(folder, name, **{p: own[["order_id", *columns[p]]] for p, own in orders.groupby("product")})
+
+
+def decisions(run):
+    return run.predictions.set_index("id").decision.dropna().to_dict()
+
+
+def true_decisions(people, ids):
+    approved = (
+        scorecards.scores_of(people.set_index("id").loc[list(ids)]) >= scorecards.TWO_BANDS["cutoffs"][0]
+    )
+    return approved.map({True: "approve", False: "decline"}).to_dict()
+
+
+def test_one_bad_file_trips_the_gate_behind_a_good_one(nights, tmp_path):
+    people = scorecards.applicants(200, 1)
+    first = nights.score(people[FREE], CARRY)
+    answers(first, people[:100], tmp_path, "good")
+    flags = ["--vendor-file", f"bureau={tmp_path}/bureau/*.csv"]
+    for changes, words in [
+        ({"debt": None}, "Dead feed in the file bad.csv of 'bureau': 'debt' had values"),
+        ({"debt": None, "cash": None}, "Dead feed in the file bad.csv"),
+        ({"cash": people.cash[100:] * 1000}, "bad.csv of 'bureau': 'cash' has changed its scale"),
+    ]:
+        answers(first, people[100:], tmp_path, "bad", **changes)
+        assert words in nights.score(people[FREE][:0], CARRY, on=1, flags=flags, expect=3).printed
+
+
+@pytest.mark.parametrize("keeps_records", [True, False])
+def test_a_correction_replaces_answers_at_no_charge(cate, bundle, tmp_path, way, keeps_records):
+    nights, people = (
+        Nights(cate, store(bundle, tmp_path / "model"), tmp_path, way),
+        scorecards.applicants(120, 1),
+    )
+    keys, nobody = (CARRY, f"keep_records={keeps_records}"), people[FREE][:0]
+    first = nights.score(people[FREE], *keys)
+    bad = answers(first, people, tmp_path, "bad", debt=-people.debt)
+    wrong = decisions(nights.score(nobody, *keys, on=1, flags=bad))
+    assert wrong != true_decisions(people, wrong)
+
+    good = answers(first, people, tmp_path, "good")[:2]
+    assert "--correction" in nights.score(nobody, *keys, on=2, flags=good).printed
+    run = nights.score(nobody, *keys, on=3, flags=["--correction", good[1], *bad])
+    assert (run.manifest["spend"]["ledger_change"], set(run.ledger.event)) == ("0.000000", {"corrected"})
+    assert counts(run, "bureau") == {"corrected": len(wrong), "repeated": len(wrong)}
+    assert run.manifest["corrections"]["to_send_again"] == len(wrong) * (not keeps_records)
+    if not keeps_records:
+        assert set(nights.score(people[FREE], *keys, on=4).predictions.query("id in @wrong").status) == {
+            "incomplete"
+        }
+        run = nights.score(people[FREE], *keys, on=5, flags=["--correction", good[1], *bad])
+    assert {id_: decisions(run)[id_] for id_ in wrong} == true_decisions(people, wrong)
+    if keeps_records and not way:
+        cate("collect", "--runs", nights.output, "--output", tmp_path / "history")
+        history = pd.read_parquet(tmp_path / "history").set_index("id").loc[list(wrong)]
+        assert history.debt.to_dict() == people.set_index("id").debt[list(wrong)].to_dict()
+        cate("monitor", "--runs", nights.output, "--output", tmp_path / "monitor")
+        invoice = pd.read_csv(tmp_path / "monitor/invoices.csv").set_index("product").loc["bureau"]
+        assert (invoice.orders, invoice.hits, invoice.amount) == (len(wrong), len(wrong), 3 * len(wrong))
+
+
+@pytest.mark.parametrize("keeps_records", [True, False])
+def test_final_is_final(nights, train, tmp_path, keeps_records):
+    people, keys = scorecards.applicants(60, 1), (CARRY, f"keep_records={keeps_records}")
+    first = nights.score(people[FREE], *keys)
+    closing = nights.score(people[FREE][:0], *keys, on=1, flags=answers(first, people, tmp_path, "1"))
+    people = people[people.id.isin(closing.predictions.id)]
+    people.astype(str)[FREE].to_csv(again := tmp_path / "again.csv", index=False)
+    store(train(bands=scorecards.TWO_BANDS | {"cutoffs": [480]}), nights.model)
+    run = nights.score(again, *keys, on=2)
+    frames = (
+        each.predictions.drop(columns=["run_id", "run_date"]).sort_values("id", ignore_index=True)
+        for each in (run, closing)
+    )
+    pd.testing.assert_frame_equal(*frames)
+    assert (run.manifest["rows"]["kept"], run.manifest["statuses"]["final"], len(run.plans)) == (
+        len(people),
+        len(people),
+        0,
+    )
+
+    run = nights.score(people[FREE].assign(age=people.age + 1), *keys, on=3)
+    assert run.orders.empty
+    if keeps_records:
+        scores = scorecards.scores_of(people.assign(age=people.age + 1).set_index("id"))
+        assert decisions(run) == (scores >= 480).map({True: "approve", False: "decline"}).to_dict()
+    else:
+        assert set(run.predictions.status) == {"incomplete"}
+
+
+def test_a_column_that_an_answer_lacked_is_unknown_until_it_comes(nights, train, bundle, tmp_path):
+    narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
+    store(train(without=["cash"], products=narrow), nights.model)
+    people, nobody = scorecards.applicants(80, 1), scorecards.applicants(1)[FREE][:0]
+    first = nights.score(people[FREE], CARRY)
+    rows = first.orders.query("product == 'bureau'").merge(people, on="id")
+    old = sent(tmp_path, "old", bureau=rows[["order_id", "debt"]])
+    waiting = set(nights.score(nobody, CARRY, on=1, flags=old).predictions.query("status != 'final'").id)
+    store(train(), nights.model)
+    landlord = answers(first, people, tmp_path, "new")[2:]
+    run = nights.score(nobody, CARRY, on=2, flags=[*old, *landlord])
+    assert "lack 'cash'" in run.printed
+    assert "incumbent" not in set(run.predictions.decided_by)
+    assert run.orders.query("product != 'landlord'").empty
+    assert decisions(run) == true_decisions(people, decisions(run))
+    last = nights.score(nobody, CARRY, on=3, flags=["--vendor-file", f"bureau={tmp_path}/bureau/*.csv"])
+    assert decisions(run) | decisions(last) == true_decisions(people, waiting)
+
+
+def test_a_new_free_column_holds_carried_records_until_they_come_again(nights, train):
+    people = scorecards.applicants(30, 1)
+    store(train(without=["age"], observed=["home"]), nights.model)
+    waiting = set(nights.score(people[FREE], CARRY).orders.id)
+    store(train(), nights.model)
+    for night in (1, 2):
+        run = nights.score(people[FREE][:0], CARRY, on=night)
+        assert (set(run.predictions.id), set(run.predictions.status)) == (waiting, {"incomplete"})
+    assert "incomplete" not in set(nights.score(people[FREE], CARRY, on=3).predictions.status)
+
+
+def test_a_cleared_consent_replaces_the_carried_one(nights):
+    people = scorecards.applicants(20, 1)[FREE].assign(consented="2025-01-01")
+    keys = CARRY, "rules.bureau.eligible=consented IS NOT NULL"
+    assert "deferred" in set(nights.score(people, *keys, "budget.nightly=1").plans.action)
+    run = nights.score(people.assign(consented=None), *keys, "budget.nightly=null", on=1)
+    assert run.orders.query("product != 'landlord'").empty
+    assert not run.rules.bureau_eligible.any()
+
+
+def test_a_returning_customer_may_buy_again_but_a_whole_batch_is_a_broken_join(nights):
+    people, new = scorecards.applicants(40, 1), scorecards.applicants(300, 2)[FREE]
+    buyers = nights.score(people[FREE]).orders.id.unique()
+    people = people[people.id.isin(buyers)]
+    nights.score(people, on=1)
+    assert "max_age_days" in nights.score(people[FREE], on=330, expect=3).printed
+    ages = (f"rules.{name}.max_age_days=90" for name in ("bureau", "landlord"))
+    assert set(nights.score(people[FREE], *ages, on=330, flags=["--dry-run"]).orders.id) == set(buyers)
+    run = nights.score(pd.concat([people[FREE][:1], new]), on=330)
+    assert run.manifest["rows"]["returned"] == 1
+    assert people.id.iloc[0] in set(run.orders.id)
+
+
+@pytest.mark.parametrize(("delivered", "is_retried"), [(0.8, False), (0.4, True), (0, True)])
+def test_blanks_are_no_hits_at_their_timeout_if_their_share_fits_the_history(nights, delivered, is_retried):
+    people = scorecards.applicants(400, 1)
+    first = nights.score(people[FREE])
+    people.loc[int(400 * delivered) :, ["debt", "cash"]] = np.nan
+    blank = set(people.id[people.debt.isna()]) & set(first.orders.query("product == 'bureau'").id)
+    assert nights.score(people, on=1).orders.empty
+    run = nights.score(people, on=7)
+    assert set(run.ledger.query("event == 'expired'" if is_retried else "event == 'no_hit'").id) == blank
+    assert set(run.orders["product"]) == {"bureau" if is_retried else "second"}
+
+
+def test_a_retry_waits_for_the_backup(nights):
+    people = scorecards.applicants(20, 1)[[*FREE, "rent"]]
+    errors = nights.score(people).orders[["order_id"]].assign(status="error")
+    down = nights.score(people, "rules.bureau.available=false", on=1, responses=errors)
+    assert set(down.orders["product"]) == {"second"}
+    assert set(map(tuple, nights.score(people, on=2).plans[["product", "action"]].values)) == {
+        ("second", "pending")
+    }
+
+
+def test_respelled_ids_are_refused_when_carried_and_in_a_vendors_file(nights, tmp_path):
+    people = scorecards.applicants(40, 1).assign(id=[f"k{n:06d}" for n in range(40)])
+    nights.score(people[FREE], CARRY)
+    assert (
+        "another spelling"
+        in nights.score(people[FREE].assign(id=people.id.str.upper()), CARRY, on=1, expect=3).printed
+    )
+    flags = sent(tmp_path, "1", bureau=people[["id", "debt", "cash"]].assign(id=range(40)))
+    assert "in vendors' files" in nights.score(people[FREE], CARRY, on=1, flags=flags, expect=3).printed
+
+
+def test_a_product_renamed_with_its_columns_is_refused_while_orders_are_open(nights, train):
+    people, renamed = scorecards.applicants(20, 1)[FREE], {"rent": "lease"}
+    nights.score(people)
+    others = {name: PRODUCTS[name] for name in ("bureau", "second")}
+    store(
+        train(renamed=renamed, products=others | {"agent": {"price": 1, "columns": ["lease"]}}), nights.model
+    )
+    assert "--drop-product landlord" in nights.score(people, on=1, expect=3).printed
+    more, flags = scorecards.applicants(20, 2)[FREE], ["--drop-product", "landlord", "--dry-run"]
+    assert "agent" in set(nights.score(more, on=1, flags=flags).orders["product"])
+    store(
+        train(renamed=renamed, products=others | {"landlord": {"price": 1, "columns": ["lease"]}}),
+        nights.model,
+    )
+    assert nights.score(people, on=1).orders.empty
+
+
+def test_nothing_else_is_bought_for_a_record_that_it_would_seldom_settle(nights, train):
+    products = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"required_for": ["approve"]}}
+    store(train(products=products, rounds=2), nights.model)
+    people = scorecards.applicants(200, 1)[FREE].assign(consent=False, rent=None)
+    assert nights.score(people, "rules.bureau.eligible=consent").orders.empty
+    store(train(rounds=2), nights.model)  # the bureau settles most of those that cannot have the landlord
+    assert len(
+        nights.score(people, "rules.bureau.eligible=null", "rules.landlord.eligible=consent", on=1).orders
+    )
+
+
+def test_a_deferred_basket_gains_priority_as_it_waits(nights):
+    waiting = None
+    for night in range(12):
+        run = nights.score(scorecards.applicants(30, night + 1)[FREE], CARRY, "budget.nightly=60", on=night)
+        deferred = set(run.plans.query("action == 'deferred' and attempt == 0").id)
+        waiting = deferred if waiting is None else waiting & deferred
+        assert deferred
+        if not waiting:
+            break
+    assert not waiting
+
+
+def test_other_headings_and_a_trailer_are_read(nights, tmp_path):
+    people, keys = (
+        scorecards.applicants(30, 1),
+        (CARRY, "rules.bureau.max_age_days=10", "gates.max_reject_share=0"),
+    )
+    orders = nights.score(people[FREE], *keys).orders.query("product == 'bureau'")
+    rows = "".join(f"{order_id}|1|1|2024-01-01\n" for order_id in orders.order_id)
+    (file := tmp_path / "bureau.txt").write_text(f"Order Id|debt|cash|As Of\n{rows}T|{len(orders)}\n")
+    run = nights.score(people[FREE][:0], *keys, on=1, flags=["--vendor-file", f"bureau={file}"])
+    assert counts(run, "bureau") == {"answered": len(orders)}
+    assert "bureau" not in "".join(run.predictions.products_used)  # its data is stale
+
+
+def test_carried_records_that_are_rejected_close(nights, train, tmp_path):
+    store(train(is_whole=True), nights.model)
+    people = scorecards.applicants(30, 1)[FREE]
+    orders = nights.score(people, CARRY).orders.query("product == 'bureau'")[:3]
+    flags = sent(tmp_path, "1", bureau=orders[["order_id"]].assign(debt=1, cash=None))  # no bin covers that
+    assert set(nights.score(people[:0], CARRY, on=1, flags=flags).rejects.id) == set(orders.id)
+    assert nights.score(people[:0], CARRY, on=2).rejects.empty
+
+
+def life(nights, folder):
+    """Three nights of some people, and returns those and one who was declined on bought data."""
+    people = scorecards.applicants(40, 1).assign(consent=True, id=[f"person-{n:03d}" for n in range(40)])
+    keys = CARRY, KEEP, "rules.bureau.eligible=consent"
+    first = nights.score(people[[*FREE, "consent"]], *keys, run_id="first")
+    nights.score(people[[*FREE, "consent"]][:0], *keys, on=1, run_id="quiet")
+    last = nights.score(
+        people[[*FREE, "consent"]][:0],
+        *keys,
+        on=2,
+        run_id="last",
+        flags=answers(first, people[:30], folder, "1"),
+    )
+    declined = last.predictions.query("decision == 'decline' and decided_by == 'incumbent'").id.iloc[0]
+    return people.set_index("id"), declined, keys
+
+
+def test_explain_tells_a_records_story_without_java(nights, cate, tmp_path):
+    people, declined, _ = life(nights, tmp_path)
+    argv = ["explain", declined, "--runs", nights.output, "--model", nights.model]
+    story = json.loads(cate(*argv, "--json"))
+    first, _, last = story["nights"]
+    assert first["rules"][0] == {
+        "product": "bureau",
+        "kind": "eligible",
+        "condition": "consent",
+        "is_met": True,
+    }
+    assert (story["bill"], first["rule_values"]) == ("4.000000", {"consent": "true"})
+    assert sum(part["amount"] for part in last["score_parts"]["parts"]) == people.score[declined]
+
+    check = "import sys; from cate_spark.cli import main; sys.exit(main() or 'pyspark' in sys.modules)"
+    printed = subprocess.run(
+        [sys.executable, "-c", check, *argv], capture_output=True, text=True, check=True
+    ).stdout
+    for words in (
+        "bureau for 3.00, as the policy chose",
+        "bureau answered with data",
+        "Final: decline",
+        last["result"]["reason_1"],
+    ):
+        assert words in printed
+    assert "No run has a record" in cate("explain", "nobody", "--runs", nights.output, expect=3)
+
+
+def all_text(folder):
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    tables = (str(pq.ParquetFile(file).read().to_pylist()) for file in files if file.suffix == ".parquet")
+    return "".join([*tables, *(file.read_bytes().decode("latin-1") for file in files)])
+
+
+def test_erase_leaves_no_id_or_value_and_the_same_invoices(cate, bundle, tmp_path, way):
+    nights = Nights(cate, store(bundle, tmp_path / "model"), tmp_path, way)
+    people, declined, keys = life(nights, tmp_path)
+    still_open = nights.score(
+        people.reset_index()[[*FREE, "consent"]][:0], *keys, on=2, flags=["--dry-run"]
+    ).plans.iloc[0]
+    people.loc[[declined, still_open.id]].reset_index()[["id"]].to_csv(
+        ids := tmp_path / "ids.csv", index=False
+    )
+    runs = f"{way}{nights.output}"
+
+    def invoices():
+        cate("monitor", "--runs", runs, "--output", tmp_path / "monitor")
+        return (tmp_path / "monitor/invoices.csv").read_text()
+
+    before, values = invoices(), [declined, still_open.id, f"'debt': {people.debt[declined]},"]
+    assert all(value in all_text(nights.output) for value in values)
+    assert "Erased 2 records from 4 runs" in cate("erase", "--runs", runs, "--ids", ids)
+    assert not any(value in all_text(nights.output) for value in values)
+    assert invoices() == before
+    cate("explain", declined, "--runs", runs, expect=3)
+    cate("collect", "--runs", runs, "--output", tmp_path / "history")
+
+    shutil.rmtree(nights.output / "_ledger")
+    assert "Warning" not in cate("rebuild", "--output", runs)
+    back = people.loc[[still_open.id]].reset_index()[[*FREE, "consent"]]
+    run = nights.score(
+        back, *keys, on=3, responses=pd.DataFrame({"order_id": [still_open.order_id], "status": "error"})
+    )
+    assert still_open.order_id not in set(run.plans.order_id)
+    assert set(run.plans.query("id == @still_open.id").action) == {"order"}
+    assert run.ledger.query("event == 'error'").id.isna().tolist() == [True]
+
+
+def test_erase_finishes_after_being_killed_at_any_stage(nights, cate, tmp_path):
+    people, declined, keys = life(nights, tmp_path)
+    pd.DataFrame({"id": [declined]}).to_csv(ids := tmp_path / "ids.csv", index=False)
+    shutil.copytree(nights.output, original := tmp_path / "original")
+    for stage in range(0, 60, 3):
+        shutil.rmtree(nights.output)
+        shutil.copytree(original, nights.output)
+        with crashing(after=stage):
+            cate("erase", "--runs", nights.output, "--ids", ids)
+        if stage % 2:
+            assert nights.score(people.reset_index()[[*FREE, "consent"]][:0], *keys, on=3).orders.empty
+        cate("erase", "--runs", nights.output, "--ids", ids)
+        assert declined not in all_text(nights.output)
+        assert "Warning" not in cate("rebuild", "--output", nights.output)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_explain_and_erase_take_the_runs_of_earlier_releases(cate, tmp_path, version):
+    shutil.copytree(Path(__file__).parents[1] / f"golden/format-{version}/runs", runs := tmp_path / "runs")
+    plans = pd.read_parquet(runs / "first/plans")
+    id_, order_id = plans.query("action == 'order'").iloc[0][[plans.columns[0], "order_id"]]
+    assert order_id in cate("explain", id_, "--runs", runs)
+    pd.DataFrame({plans.columns[0]: [id_]}).to_csv(tmp_path / "ids.csv", index=False)
+    assert "Erased 1 record from 1 run" in cate("erase", "--runs", runs, "--ids", tmp_path / "ids.csv")
+    assert f"'{id_}'" not in all_text(runs)
+    assert set(pd.read_parquet(runs / "first/plans").order_id) == set(plans.order_id)
+    for _ in range(2):
+        assert "Warning" not in cate("rebuild", "--output", runs).replace("Warning: The carried", "")
+        shutil.rmtree(runs / "_ledger")
