@@ -87,6 +87,8 @@ def is_true(flags: pa.Array) -> Flags:
 
 
 def is_not_null(cells: pa.Array) -> Flags:
+    if cells.null_count in (0, len(cells)):
+        return np.full(len(cells), not cells.null_count)
     return cells.is_valid().to_numpy(zero_copy_only=False)
 
 

@@ -26,7 +26,9 @@ class Classifier:
     offset: Floats  # [output]: undoes a sample that favoured rare classes
     fill: Floats | None = None  # [column]: imputed if not bought, with `fill: zero` or `mean` in the config
     calibration: BasketCalibration | None = None  # if only some records in history bought each product
-    reference: Floats | None = None  # the scorer's summary of the reference applicants, for reason codes
+    reference: Floats | None = (
+        None  # the scorer's summary of the reference applicants, for reason codes and `explain`
+    )
 
     def logits(self, batch: EncodedBatch, held: Flags) -> Floats:
         """Returns the corrected logits as [record, output], from the free columns and the products in `held`."""

@@ -65,8 +65,10 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     audited = {f"group{index}": name for index, name in enumerate(spec.audit_only)}
     named = {"exposure": spec.exposure, "engine_score": spec.score_column, "time_on_risk": spec.time_on_risk}
     wanted = audited | {alias: name for alias, name in named.items() if name}
-    predictions = _predictions(spark, runs)
-    finals = predictions.where(F.col("status") == "final").drop("status")
+    predictions = runs.since_corrections(spark, _predictions(spark, runs))
+    # A result that was kept from a run which has since been archived may be of a version that no run here has.
+    is_known = F.col("model_version").isin(list(runs.specs))
+    finals = predictions.where((F.col("status") == "final") & is_known).drop("status")
     # A prediction that has a decision is preferred to an earlier one that still awaits the engine's score.
     records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
     records = _with_kept_columns(records, spark, runs, wanted)

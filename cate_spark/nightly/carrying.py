@@ -5,6 +5,7 @@ It is switched on by `orders.carry_open`, and lasts at most `orders.review_days`
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from cate_spark.arrays import Flags, Ints
 from cate_spark.config.operations import Orders
 from cate_spark.config.spec import Spec
 from cate_spark.data.cell_tables import is_not_null, overlay, stack
-from cate_spark.data.encoder import EncodedBatch
+from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.ledger.state import as_dates, open_rows
 from cate_spark.nightly.buckets import Facts
 from cate_spark.nightly.merging import MergedCells, status_cells
@@ -50,21 +51,28 @@ class CarryStatus:
 
         A record whose incoming row is rejected stays as it was. One that is rejected for its carried cells closes.
         """
-        staying = np.flatnonzero(is_open & self.may_stay)
-        cells, shown = _cells_at(merged, staying), _shown_cells(spec, fresh, staying)
+        staying, statuses = np.flatnonzero(is_open & self.may_stay), spec.marker_columns("status")
+        shown = _shown_cells(spec, fresh, staying)
+        # Most columns are of products that none of these records has.
+        unheld = {name for name, flags in shown.items() if not flags.any()}.union(statuses.values())
+        cells = {name: column.take(staying) for name, column in merged.cells.items() if name not in unheld}
         cells |= {name: overlay(shown[name], cells[name], None) for name in shown.keys() & cells}
-        for product, name in spec.marker_columns("status").items():
-            cells[name] = status_cells(
-                fresh.answered[product, staying], fresh.answered_no_hit[product, staying]
-            )
-        markers = {*spec.marker_columns("status").values(), *spec.marker_columns("as_of").values()}
-        shown |= dict.fromkeys(markers, np.zeros(len(staying), bool))
-        tables = [self._rows(facts, staying, merged, cells, shown)]
+        for product, name in statuses.items():
+            if (is_answered := fresh.answered[product].take(staying)).any():
+                cells[name] = status_cells(is_answered, fresh.answered_no_hit[product].take(staying))
+        unflagged = unheld.union(spec.marker_columns("as_of").values())
+        names = [name for name in dict.fromkeys([*cells, *merged.names]) if name not in unflagged]
+        tables = [
+            self._rows(facts, staying, merged, cells, {name: shown.get(name, np.True_) for name in names})
+        ]
 
         stays = is_rejected & facts.is_incoming & facts.was_carried & ~facts.is_recalled
         if merged.without_incoming and len(unchanged := np.flatnonzero(stays)):
             earlier = merged.without_incoming()
-            tables.append(self._rows(facts, unchanged, earlier, _cells_at(earlier, unchanged), {}))
+            cells = {name: column.take(unchanged) for name, column in earlier.cells.items()}
+            tables.append(
+                self._rows(facts, unchanged, earlier, cells, dict.fromkeys(earlier.names, np.True_))
+            )
         return stack(tables)
 
     def _rows(
@@ -72,17 +80,15 @@ class CarryStatus:
         facts: Facts,
         records: Ints,
         merged: MergedCells,
-        cells: dict[str, pa.Array],
-        shown: dict[str, Flags],
+        cells: Cells,
+        applies: Mapping[str, Flags | np.bool_],
     ) -> pa.Table:
-        """Returns rows with these cells. A null is flagged as empty if it is known and, where bought, `shown`."""
+        """Returns rows with these cells. A null is flagged as empty if it is known, and its column `applies` there."""
         is_empty = {}
-        for name in dict.fromkeys([*cells, *merged.names]):
-            flags = shown.get(name, np.True_) & (
-                ~is_not_null(cells[name]) if name in cells else np.ones(len(records), bool)
-            )
-            if name in merged.unknown:
-                flags = flags & ~merged.unknown[name][records]
+        for name, flags in applies.items():
+            flags = flags & (~is_not_null(cells[name]) if name in cells else np.ones(len(records), bool))
+            if flags.any() and name in merged.unknown:
+                flags &= ~merged.unknown[name][records]
             if flags.any():
                 is_empty[name] = pa.array(flags)
         filled = {name: column for name, column in cells.items() if column.null_count < len(records)}
@@ -98,7 +104,3 @@ def _shown_cells(spec: Spec, batch: EncodedBatch, records: Ints) -> dict[str, Fl
     )
     shown = {name: has_data[n] for n, product in enumerate(spec.products) for name in product.columns}
     return shown | {name: answered[product] for product, name in spec.marker_columns("as_of").items()}
-
-
-def _cells_at(merged: MergedCells, records: Ints) -> dict[str, pa.Array]:
-    return {name: column.take(records) for name, column in merged.cells.items()}

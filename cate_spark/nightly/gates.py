@@ -120,9 +120,10 @@ def warnings(
         yield "The incoming table is empty."
     elif previous and previous.rows and abs(stats.incoming / previous.rows - 1) > gates.max_change:
         yield f"The volume is {stats.incoming:,} rows, against {previous.rows:,} in the run before."
-    if rows >= FEWEST_FOR_DRIFT and spend / rows > (1 + gates.max_change) * model.policy.spend:
+    planned = spend - stats.explore["spend"]  # the model's expected spend leaves exploring out
+    if rows >= FEWEST_FOR_DRIFT and planned / rows > (1 + gates.max_change) * model.policy.spend:
         expected = format_money(model.policy.spend)
-        yield f"The spend is {format_money(spend / rows)} a record, and the model expects {expected}."
+        yield f"The spend is {format_money(planned / rows)} a record, and the model expects {expected}."
     elif previous and previous.spend and spend > (1 + gates.max_change) * previous.spend:
         yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
 

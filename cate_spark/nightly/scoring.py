@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from cate_spark.data.cell_tables import flat
 from cate_spark.errors import CateError
 from cate_spark.ledger.cap import share_out
-from cate_spark.ledger.runner import Dataset
+from cate_spark.ledger.runner import Dataset, LocalRunner
 from cate_spark.ledger.similar_ids import SimilarIds
 from cate_spark.ledger.state import OPEN, STATE
 from cate_spark.nightly.answer_tables import AnswerTables
@@ -37,6 +37,7 @@ from cate_spark.storage.locations import TableFile
 
 # Roughly the bytes that a worker holds for a cell, for a record's results, and for an order.
 _CELL_BYTES, _RECORD_BYTES, _ORDER_BYTES = 8, 100, 200
+_SEARCHED_BY_DRIVER_BYTES = 8 << 20  # of ids. A Spark job would take longer to start
 _DIRECTORY_SHARE = 0.25  # the size of the order-id lookup table, as a share of the stored orders' size
 
 
@@ -112,7 +113,10 @@ class NightScorer:
         if not (keys and (files := list(stored.table_files(table)))):
             return {}
         work = partial(_respelled_pairs, new_keys=list(keys))
-        found = unpack(self._runner.collect(self._runner.read_files(files, work)))
+        runner = (
+            LocalRunner() if sum(file.size for file in files) <= _SEARCHED_BY_DRIVER_BYTES else self._runner
+        )
+        found = unpack(runner.collect(runner.read_files(files, work)))
         return {row["new"]: row["old"] for each in found for row in each.to_pylist()}
 
     def _store_in_new_folder(self, blobs: Dataset) -> StoredBuckets:

@@ -5,7 +5,7 @@ Among a whole night's records, one bad file would hide behind the good ones and 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,10 +35,10 @@ def count_new_files(reader: AnswerReader, answers: pa.Table) -> FileCounts:
 
 def stats_by_file(counts: FileCounts) -> dict[int, RunStats]:
     """Returns each file's statistics, by its number."""
-    by_file: dict[int, RunStats] = {}
-    for (file, field, key), count in sorted(counts.items(), key=lambda item: item[0][0]):
-        getattr(by_file.setdefault(file, RunStats()), field)[key] = count
-    return by_file
+    by_file = defaultdict[int, RunStats](RunStats)
+    for (file, field, key), count in counts.items():
+        getattr(by_file[file], field)[key] = count
+    return dict(sorted(by_file.items()))
 
 
 def with_sums(named: Iterable[tuple[str, str, RunStats]]) -> Iterator[tuple[str, RunStats]]:
@@ -46,10 +46,10 @@ def with_sums(named: Iterable[tuple[str, str, RunStats]]) -> Iterator[tuple[str,
 
     The sums are for a vendor that sends many files, each too small to judge.
     """
-    totals, sizes = dict[str, RunStats](), Counter[str]()
+    totals, sizes = defaultdict[str, RunStats](RunStats), Counter[str]()
     for product, name, stats in named:
         yield f"the file {name} of {product!r}", stats
-        totals.setdefault(product, RunStats()).add(stats)
+        totals[product].add(stats)
         sizes[product] += 1
     yield from (
         (f"the new files of {product!r}", totals[product]) for product in totals if sizes[product] > 1

@@ -21,6 +21,7 @@ from cate_spark.data.privacy import FEWEST_IN_REPORT, reportable
 from cate_spark.data.sample import Sample
 from cate_spark.model.card import Input, Reference, Trait
 from cate_spark.model.model import Model
+from cate_spark.model.scorers import Explainable
 from cate_spark.model.target import target_for
 
 _NEAREST_SHARE, _FEWEST = 0.1, 50  # the reference group's share of those who passed, and its least size
@@ -34,20 +35,26 @@ SwapEffect = Callable[[int, Ints], Floats]
 
 
 def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | None]:
-    """Returns the model with the reference group's averages, and that group's summary (None if `reasons` is off)."""
-    if not model.spec.reasons:
-        return replace(model, classifier=replace(model.classifier, reference=None)), None
-    batch = sample.batch
-    scores = target_for(model.spec).scores(model.classifier.logits(batch, batch.held))
-    chosen = just_passed(model.spec, scores)
-    weights = batch.visible(batch.held) * sample.weights * np.where(chosen, 1, _OTHERS_WEIGHT)
+    """Returns the model with the reference group's averages, and that group's summary (None if `reasons` is off).
+
+    Without `reasons` the group is the whole sample, from which `explain` measures each variable's effect.
+    """
+    batch, classifier, reasons = sample.batch, model.classifier, model.spec.reasons
+    if not (reasons or (isinstance(classifier.scorer, Explainable) and len(classifier.offset) == 1)):
+        return replace(model, classifier=replace(classifier, reference=None)), None
+    weights, summary = batch.visible(batch.held) * sample.weights, None
+    if reasons:
+        scores = target_for(model.spec).scores(classifier.logits(batch, batch.held))
+        chosen = just_passed(model.spec, scores)
+        weights *= np.where(chosen, 1, _OTHERS_WEIGHT)
+        summary = Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
     model = replace(
         model,
         classifier=model.classifier.with_reference(batch, weights),
         plan_classifier=model.plan_classifier and model.plan_classifier.with_reference(batch, weights),
     )
-    return model, Reference(int(chosen.sum()), float(scores[chosen].min()), float(scores[chosen].max()))
+    return model, summary
 
 
 def just_passed(spec: Spec, scores: Floats) -> Flags:
