@@ -33,7 +33,6 @@ from cate_spark.nightly.answer_tables import (
     product_numbers,
 )
 from cate_spark.nightly.config_checks import check_merging, check_operations, require_ledger
-from cate_spark.nightly.gates import passes
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.receipts import StoredBuckets, probe_file
@@ -186,7 +185,7 @@ class Preflight:
         causes = self._reject_causes(sample.combine_chunks().to_batches()[0], table.names)
         max_share = self._operations.gates.max_reject_share
         verdict = f"{causes.total():,} of the first {len(sample):,} rows of {location} would be rejected"
-        if not passes(causes.total(), len(sample), max_share):
+        if causes.total() / len(sample) > max_share:
             commonest = "".join(f"\n  {cause} ({count:,})" for cause, count in causes.most_common(3))
             raise DataError(f"{verdict}, and gates.max_reject_share is {max_share:g}.{commonest}")
         return verdict if self._encoder else f"{verdict}; give --model or --history to check values too"

@@ -52,7 +52,7 @@ def enforce_gates(
         raise DataError("\n".join([*failures, "Nothing was ordered or published."]))
 
 
-def passes(count: int, among: int, most_share: float) -> bool:
+def _passes(count: int, among: int, most_share: float) -> bool:
     """Returns whether so many faulty records pass a gate that allows this share of them."""
     return count <= (_HANDFUL if most_share else 0) or count / max(among, count) <= most_share
 
@@ -132,7 +132,7 @@ def _row_failures(stats: RunStats, gates: Gates) -> Iterator[str]:
     """Yields the lines of a message if too many rows were rejected."""
     rejected = stats.rows["rejected"]
     rows = rejected + stats.rows["accepted"]
-    if not passes(rejected, rows, gates.max_reject_share):
+    if not _passes(rejected, rows, gates.max_reject_share):
         yield (
             f"{rejected:,} of {rows:,} rows ({rejected / rows:.1%}) were rejected, and gates.max_reject_share "
             f"is {gates.max_reject_share:g}. Correct the data, or raise the gate. Most often:"
@@ -152,7 +152,7 @@ def _vendor_failures(stats: RunStats, gates: Gates, files: VendorFileNames) -> I
         f"{gates.max_reject_share:g}. Correct them, or raise the gate. Most often: "
         f"{_top_faults_text(own.vendor_faults)}."
         for where, own in _new_vendor_files(stats, files)
-        if not passes(
+        if not _passes(
             count := own.rows["rejected"], rows := count + own.rows["accepted"], gates.max_reject_share
         )
     )
@@ -202,7 +202,7 @@ def _missing_data(stats: RunStats, gates: Gates) -> Iterator[str]:
     missing, total = stats.missing, stats.missing.total()
     shares = {product: count / (count + stats.hits[product]) for product, count in missing.items()}
     worst = max((shares[product] for product in missing if missing[product] >= _FEWEST_RECORDS), default=0)
-    if worst > gates.max_missing_share or not passes(
+    if worst > gates.max_missing_share or not _passes(
         total, total + stats.hits.total(), gates.max_missing_share
     ):
         worst_first = sorted(shares, key=shares.__getitem__)[::-1]
@@ -216,7 +216,7 @@ def _missing_data(stats: RunStats, gates: Gates) -> Iterator[str]:
 
 def _returned_without_data(stats: RunStats, gates: Gates) -> Iterator[str]:
     """Yields a message if too many of the night's rows are earlier customers who would buy their data again."""
-    if not passes(returned := stats.rows["returned"], stats.incoming, gates.max_missing_share):
+    if not _passes(returned := stats.rows["returned"], stats.incoming, gates.max_missing_share):
         yield (
             f"{returned:,} of {stats.incoming:,} rows are records that return after a whole review period without the "
             f"data that they bought, and gates.max_missing_share is {gates.max_missing_share:g}. That looks like a "

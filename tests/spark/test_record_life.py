@@ -15,6 +15,7 @@ from tests import scorecards
 from tests.simulation import crashing
 from tests.spark.nights import Nights, store
 from tests.spark.test_vendors import counts, sent
+from tests.support import PLANTED, bundle_of, planted, state_of
 
 FREE, CARRY, KEEP = ["id", "age", "home"], "orders.carry_open=true", "keep_records=true"
 PRODUCTS = {
@@ -413,3 +414,31 @@ def test_explain_and_erase_take_the_runs_of_earlier_releases(cate, tmp_path, ver
     for _ in range(2):
         assert "Warning" not in cate("rebuild", "--output", runs).replace("Warning: The carried", "")
         shutil.rmtree(runs / "_ledger")
+
+
+def test_erase_names_a_damaged_file_and_a_rejected_row_that_quotes_an_id_goes(nights, cate, tmp_path):
+    (tmp_path / "night.csv").write_text("age,id,home\n1,kept-1,own\n2,erased-1,own,one too many\n")
+    run = nights.score(tmp_path / "night.csv")
+    assert "erased-1" in all_text(nights.output)
+    (tmp_path / "ids.csv").write_text("ID\nerased-1\n")
+    (run.folder / "predictions/part-00000.parquet").write_bytes(b"")
+    assert "predictions/part-00000" in cate(
+        "erase", "--runs", nights.output, "--ids", tmp_path / "ids.csv", expect=3
+    )
+    (run.folder / "predictions/part-00000.parquet").unlink()
+    assert "erased-1" not in all_text(nights.output)
+
+
+def test_explain_splits_a_learnt_models_score_without_reason_codes(cate, tmp_path):
+    people = planted(5, seed=1)
+    nights = Nights(cate, store(bundle_of(state_of(planted(1000), PLANTED)), tmp_path / "model"), tmp_path)
+    nights.score(people, KEEP)
+    stories = (
+        cate("explain", id_, "--runs", nights.output, "--model", nights.model, "--json") for id_ in people.id
+    )
+    told = [json.loads(story)["nights"][0] for story in stories]
+    chances = np.array([night["result"]["probability"] for night in told])
+    effects = np.array([sum(part["amount"] for part in night["score_parts"]["parts"]) for night in told])
+    assert np.log(chances / (1 - chances)) - effects == pytest.approx(
+        [np.log(chances[0] / (1 - chances[0])) - effects[0]] * 5, abs=1e-4
+    )

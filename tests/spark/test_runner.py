@@ -115,7 +115,7 @@ def test_a_number_of_buckets_that_is_none_is_refused(nights, spark, on_executors
 
 def test_a_task_that_spark_feeds_row_by_row_writes_nothing_until_it_has_read_all():
     """Or else the two could wait for each other's sockets for ever."""
-    batches, read = [pa.record_batch({"x": [number] * number}) for number in range(4)], []
+    batches, read = [pa.record_batch({"x": [number] * number}) for number in range(1, 5)], []
     output = after_all_input(read.append(batch) or batch for batch in batches)
     assert (next(output), len(read)) == (batches[0], 4)
     assert list(output) == batches[1:]

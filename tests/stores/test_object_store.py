@@ -86,9 +86,16 @@ def three_nights(start, store, scratch, killed_at=()):
         ordered = runs[-1].orders.query("product == 'signal0'").merge(truth)
         ordered[["order_id", "signal0"]].to_csv(scratch / "answers.csv", index=False)
         answers = "--vendor-file", f"signal0={store.upload(scratch / 'answers.csv', f'answers-{night}.csv')}"
-    driver.kill()
     assert (runs[2].ledger.event == "hit").sum() > 100
-    return list(map(contents, runs))
+    found, erased = list(map(contents, runs)), runs[1].orders[["id"]].sort_values("id")[:1]
+    assert "Ordered" in driver("explain", erased.id.iloc[0], "--runs", f"{store.url}/runs")
+    driver(
+        "erase", "--runs", f"{store.url}/runs", "--ids", store.upload(save(erased, scratch), "ids.parquet")
+    )
+    driver("explain", erased.id.iloc[0], "--runs", f"{store.url}/runs", expect=3)
+    assert "Warning" not in driver("rebuild", "--output", f"{store.url}/runs")
+    driver.kill()
+    return [*found, contents(Run(store.download(f"runs/{day(1)}", scratch / "erased"), ""))]
 
 
 @pytest.mark.parametrize("kind", ["s3", "viewfs"])
