@@ -152,6 +152,16 @@ class Accounts:
     def __init__(self):
         self.orders, self.of_record, self.periods = {}, defaultdict(list), {}
         self.fees, self.spent, self.booked = {}, Counter(), Decimal(0)
+        self.seen, self.returned = (
+            {},
+            {},
+        )  # when each record last came, and last came after a review period away
+
+    def receive(self, records, day):
+        for record in records:
+            if day - max(self.seen.get(record, day), self.periods.get(record, 0)) >= TERMS.review_days:
+                self.returned[record] = day
+            self.seen[record] = day
 
     def hear(self, responses, delivered):
         for order_id, status, attempt in responses:
@@ -179,7 +189,8 @@ class Accounts:
         assert (order.record, order.column) == (record, column)
         for other in self.of_record[record]:
             if other.column == order.column:
-                assert not other.is_owed(day), "ordered twice"
+                is_past = other.answer and other.issued < self.returned.get(record, 0)
+                assert is_past or not other.is_owed(day), "ordered twice"
                 assert other is order or other.period != self.periods[record], "a second id in one period"
         assert row["attempt"] == order.attempt + 1 <= TERMS.retries + 1
         self.of_record[record] = [*(other for other in self.of_record[record] if other is not order), order]
@@ -259,7 +270,8 @@ class Simulation:
         self._send_published()
 
     def _score(self, run_id, incoming, responses, delivered):
-        self.unsent[run_id] = self.day, self.offers[-1], responses, delivered
+        records = [int(float(id_)) for id_ in incoming["id"].to_pylist()]
+        self.unsent[run_id] = self.day, self.offers[-1], records, responses, delivered
         self.score(self.offers[-1], run_id, FIRST_DAY + timedelta(self.day), incoming, responses)
 
     def _send_unreadable_table(self, run_id, incoming, responses):
@@ -348,11 +360,12 @@ class Simulation:
 
     def _send_published(self):
         """As the runbook says: from each folder that has its manifest."""
-        for run_id, (day, offer, responses, delivered) in self.unsent.items():
+        for run_id, (day, offer, records, responses, delivered) in self.unsent.items():
             if not (self.output / run_id / "manifest.json").exists():
                 continue
             plans, events = (rows_of(self.output / run_id / table) for table in ("plans", "ledger"))
             self.accounts.hear(responses, delivered)
+            self.accounts.receive(records, day)
             for row in plans:
                 if (
                     self.has_consent
