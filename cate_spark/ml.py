@@ -30,7 +30,7 @@ from cate_spark.config_file.schema import written_out
 from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.local import LocalModel
-from cate_spark.model.columns import COUNT_COLUMNS, DECISION_COLUMNS, PRODUCTS_HIT
+from cate_spark.model.columns import COUNT_COLUMNS, DECISION_COLUMNS, PLAN_COLUMNS, PRODUCTS_HIT
 from cate_spark.registry.store import ModelStore, pack, unpack
 from cate_spark.spark import frames
 from cate_spark.spark.active_session import through_active_session
@@ -54,6 +54,7 @@ _OUTPUT_COLUMNS = {  # the default value of each parameter that names an output 
     "products_hit_col": PRODUCTS_HIT,
     "expected_frequency_col": "expected_frequency",
     "pure_premium_col": "pure_premium",
+    "premium_col": "premium",
 }
 _CONFIG_KEYS = {  # the config key that each parameter sets
     "id_col": "id",
@@ -101,7 +102,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
     status_col = _param("status_col", "output: final, provisional or rejected")
     products_used_col = _param("products_used_col", "output: the products held, with commas between them")
     decision_col = _param("decision_col", "output, with bands: the record's band")
-    decided_by_col = _param("decided_by_col", "output, with an incumbent: incumbent, bounds or estimate")
+    decided_by_col = _param("decided_by_col", "output, with an incumbent: what its result rests on")
     incumbent_score_col = _param(
         "incumbent_score_col", "output, with an incumbent: its score, exact or estimated"
     )
@@ -110,6 +111,7 @@ class _CateParams(Params, DefaultParamsReadable, DefaultParamsWritable):
         "expected_frequency_col", "output, for counts: claims per unit of time on risk"
     )
     pure_premium_col = _param("pure_premium_col", "output, for counts with amounts: their expected cost")
+    premium_col = _param("premium_col", "output, with a rating plan: the premium, once the record is final")
     reason_prefix = _param("reason_prefix", "output, with reasons: each one's rank is added to this name")
     handle_invalid = _param("handle_invalid", "for a row that cannot be read: error, or keep")
 
@@ -154,6 +156,7 @@ class _CateEstimator(Estimator, _CateParams):
     rounds = _param("rounds", "how often one record may go to vendors")
     seed = _param("seed", "the random seed")
     bands = _param("bands", "{'labels': [...], 'cutoffs': [...]}")
+    incumbent = _param("incumbent", "a dict of the config's keys under `incumbent`")
     reasons = _param("reasons", "a dict of the config's keys under `reasons`")
     monotone = _param("monotone", "{column: 'up' or 'down'}")
 
@@ -161,7 +164,7 @@ class _CateEstimator(Estimator, _CateParams):
         """Returns a CateModel trained on the dataset of historical records."""
         config = self._config()
         spec = config.training_spec()
-        if spec.has_counts != self._PREDICTS_COUNTS:
+        if spec.has_counts != self._PREDICTS_COUNTS and not spec.has_rating_plan:
             kind, other = ("a count", "CateRegressor") if spec.has_counts else ("no count", "CateClassifier")
             raise ConfigError(f"The config's label is {kind}, so it needs {other}.")
         self._is_strict()  # refuses a bad `handle_invalid` before the training, not after
@@ -187,9 +190,10 @@ class _CateEstimator(Estimator, _CateParams):
             budgets = values.pop("budget.per_record")
             values = {f"budget.{key}": value for key, value in budgets.items()} | values
         overrides = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        default = {} if document.get("incumbent") or "incumbent" in given else {"label": "label"}
+        incumbent = given.get("incumbent") or document.get("incumbent")
+        default = {} if incumbent else {"label": "label"}
         label = written_out("label", (default | document).get("label")) or {}
-        if self._PREDICTS_COUNTS:
+        if self._PREDICTS_COUNTS and not (isinstance(incumbent, dict) and incumbent.get("rating_plan")):
             document = document | {"label": {"kind": "count"} | label}
         return Config(default | document, tuple(overrides))
 
@@ -251,7 +255,6 @@ class CateClassifier(_CateEstimator):
 
     positive = _param("positive", "the label's value, or values, to be predicted")
     fill = _param("fill", "what stands for data that is not bought: missing, zero or mean")
-    incumbent = _param("incumbent", "a dict of the config's keys under `incumbent`")
 
 
 class CateRegressor(_CateEstimator):
@@ -275,6 +278,8 @@ class CateRegressor(_CateEstimator):
         The most that one claim counts for.
     pricing : dict, optional
         What a better price is worth, as {"price_elasticity": 4, "conversion": 0.15}.
+    incumbent : dict, optional
+        Your filed rates, as {"rating_plan": path, "base_rate": 412}. They set the premium, and need no label.
     observed_cols : list of str
         The columns that every record has for free.
     categorical_cols : list of str, optional
@@ -305,6 +310,8 @@ class CateRegressor(_CateEstimator):
         The names of the columns that `transform` adds. The first two both hold the frequency. "" leaves one out.
     decision_col : str
         The name of the column that `bands` adds.
+    premium_col, decided_by_col : str
+        The names of the columns that a rating plan adds. Its prediction is the premium too.
     products_hit_col, reason_prefix : str
         The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
     handle_invalid : {"error", "keep"}
@@ -334,6 +341,8 @@ class CateModel(Model, _CateParams):
         The names of the columns that `bands` and `incumbent` add.
     expected_frequency_col, pure_premium_col : str
         The names of the columns that a model of counts adds. Its prediction is the frequency too.
+    premium_col : str
+        The name of the column that a rating plan adds. Its prediction is the premium too.
     products_hit_col, reason_prefix : str
         The names of the columns that `reasons` adds. A reason's name is the prefix and its rank, as in `reason_1`.
     handle_invalid : {"error", "keep"}
@@ -400,7 +409,9 @@ class CateModel(Model, _CateParams):
     def classes(self) -> list[Any]:
         """The classes, in the probability vector's order. With an incumbent they are its bands. Counts have none."""
         model = self._part("model")
-        return [] if model.spec.has_counts else model.classes.values.to_pylist()
+        return (
+            [] if model.spec.has_counts or not model.spec.has_decisions else model.classes.values.to_pylist()
+        )
 
     def plan(self, dataset: DataFrame) -> DataFrame:
         """Returns a row for each product that a record should get and does not hold, as in the `plans/` of `score`.
@@ -419,9 +430,9 @@ class CateModel(Model, _CateParams):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         """Returns the dataset with the output columns added, such as the prediction and the probability."""
         scored = frames.with_predictions(self._part("model"), dataset, self._is_strict())
-        lacking = {*DECISION_COLUMNS, *COUNT_COLUMNS, PRODUCTS_HIT} - set(scored.columns)
-        is_frequency = "expected_frequency" not in lacking  # pyspark's regressors have no probabilities
-        lacking |= {"rawPrediction", "probability"} if is_frequency else set()
+        lacking = {*DECISION_COLUMNS, *COUNT_COLUMNS, *PLAN_COLUMNS, PRODUCTS_HIT} - set(scored.columns)
+        amount = next((name for name in ("expected_frequency", "premium") if name not in lacking), None)
+        lacking |= {"rawPrediction", "probability"} if amount else set()  # as with pyspark's regressors
         outputs = self._output_names(dataset.columns, lacking)
         vector = F.when(F.col("probabilities").isNotNull(), array_to_vector(F.col("probabilities")))
         is_text = scored.schema["prediction"].dataType.typeName() == "string"
@@ -430,8 +441,8 @@ class CateModel(Model, _CateParams):
             "probability": vector,
             "prediction": F.col("prediction").cast("string" if is_text else "double"),
         }
-        if is_frequency:
-            values["prediction"] = F.col("expected_frequency")
+        if amount:
+            values["prediction"] = F.col(amount).cast("double")
         own = (F.col(f"c{index}").alias(name) for index, name in enumerate(dataset.columns))
         added = (values.get(column, F.col(column)).alias(name) for column, name in outputs.items())
         return scored.select(*own, *added)

@@ -2,7 +2,8 @@
 
 It compares two policies for buying products (paid data, such as a bureau report). CATE buys one basket (set) of
 products for each cluster of applicants. The waterfall buys in rounds, and stops when more data would not pay. A night
-is one run of the `score` job, whose orders the demo itself answers in place of the vendors.
+is one run of the `score` job, whose orders the demo itself answers in place of the vendors. The insurer's demo
+keeps a rating plan instead, and orders fewer reports.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cate_spark.arrays import Flags, Floats, logit
-from cate_spark.cli import demo_portfolio, options
+from cate_spark.cli import demo_insurer, demo_portfolio, options
 from cate_spark.cli.console import facts, figures_table, say
 from cate_spark.cli.inspect import CARD
 from cate_spark.cli.monitor import read_runs, write_monitoring
@@ -49,6 +50,7 @@ from cate_spark.nightly.request import NightRequest
 from cate_spark.nightly.run import run_night
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.night import night_page
+from cate_spark.report.presenter import presenter_for
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source, open_table
 from cate_spark.storage.folder import Folder
@@ -60,6 +62,7 @@ HISTORY_ROWS, NEW_ROWS = 10_000, 20_000  # past loans to learn from, and new app
 
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _SCORECARD, _POINTS, _VENDORS = "scorecard", "points.csv", "vendors"
+_RATING_PLAN = "relativities.csv"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
 
 _EXPLORED_SHARE = 0.05  # drawn at random to buy every product, which gives unbiased training data
@@ -74,7 +77,7 @@ class _Purchases:
     """What one policy bought for the new applications, and what it then predicted."""
 
     bought: Flags  # a row for each product, and a column for each application
-    probability: Floats  # of default
+    prediction: Floats  # the probability of default, or the premium
 
 
 class _Costs(NamedTuple):
@@ -105,6 +108,50 @@ def run_demo(output: str, verbose: bool) -> None:
     say(Text("The waterfall's nights", "bold"), facts(nights), *loop, *kept, *_next_steps(folder))
 
 
+def run_insurer_demo(output: str, verbose: bool) -> None:
+    """Trains a model that keeps a rating plan, runs its nights on new quotes, and prints what it saved and missed."""
+    Folder(output).require_writable()
+    folder = _empty_folder(Folder(output))
+    folder.write(_RATING_PLAN, demo_insurer.RATING_PLAN)
+    folder.write(_CONFIG, demo_insurer.config(str(folder / _RATING_PLAN)))
+    _write_parquet(folder, _HISTORY, demo_insurer.quotes(HISTORY_ROWS, seed=0))
+    quotes = demo_insurer.quotes(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
+    config = load_config(str(folder / _CONFIG))
+    with options.spark_work(verbose) as spark:
+        bundle = pipeline.train(_read_as_history(spark, folder / _HISTORY, config), config.operations.gates)
+        model, keeping = _store_as_live(bundle, folder), config.overridden("keep_records=true")
+        ordered, nights = _run_nights(spark, keeping, folder, folder / _MODEL, quotes, "premium")
+
+    assert model.spec.pricing
+    batch = _encode_for_model(model, quotes)
+    full = model.classifier.logits(batch, batch.held)[:, 0]
+    ways = {
+        "Order every report": _Purchases(batch.held & model.encoder.needed[:, None], full),
+        "Order none": _Purchases(~batch.held, model.classifier.logits(batch, ~batch.held)[:, 0]),
+        _WATERFALL: ordered,
+    }
+    table = figures_table(["Policy"], ["Spend", "Premium missed", "Total", "Leakage"])
+    for name, way in ways.items():
+        spend, error = model.prices.bill(way.bought).mean() / UNIT, np.abs(way.prediction - full).mean()
+        missed, style = error * model.spec.pricing.fixed_conversion, "bold" if name == _WATERFALL else None
+        amounts = (f"{each:.2f}" for each in (spend, missed, spend + missed))
+        table.add_row(name, *amounts, f"{error / full.mean():.2%}", style=style)
+    say(
+        Text("\nCost per quote", "bold"),
+        f"Learnt from {HISTORY_ROWS:,} made-up motor quotes, and measured on {NEW_ROWS:,} others.",
+        "Every premium is the filed plan's. Premium is missed only on the quotes that become policies.",
+        table,
+        presenter_for(model, bundle.card).certificate(),
+    )
+    say(Text("\nThe nights", "bold"), facts(nights), Text("Open in a browser", "bold"))
+    say(
+        f"  {ModelStore(folder / _MODEL).open().folder / CARD}",
+        *_commands_to_try(folder, "pricing.conversion=0.5"),
+    )
+    runs, models = (shlex.quote(str(folder / name)) for name in (_RUNS, _MODEL))
+    say(f"  explain {HISTORY_ROWS + 1} --runs {runs} --model {models}")
+
+
 def _empty_folder(output: Folder) -> Folder:
     """Returns `output` if it is empty, and otherwise a new subfolder, so that the demo overwrites nothing."""
     if not output.names():
@@ -133,16 +180,22 @@ def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Mod
 
 
 def _run_nights(
-    spark: SparkSession, config: Config, folder: Folder, model: Folder, applications: pa.Table
+    spark: SparkSession,
+    config: Config,
+    folder: Folder,
+    model: Folder,
+    applications: pa.Table,
+    column: str = "probability",
 ) -> tuple[_Purchases, dict[str, str]]:
     """Runs `score` nightly until nothing is ordered. Returns the purchases, and a line to print for each night.
 
-    The applications come on the first night, and each vendor's file on the night after its orders.
+    The applications come on the first night, and each vendor's file on the night after its orders. `column` is
+    the one to keep of `predictions`.
     """
     config, lines = config.overridden("orders.carry_open=true"), {}
     spec = config.spec()
     ids, products = applications[spec.id_column], pa.array([product.name for product in spec.products])
-    held, probability = np.zeros((len(products), len(ids)), bool), np.empty(len(ids))
+    held, predicted = np.zeros((len(products), len(ids)), bool), np.empty(len(ids))
     new = applications.select([spec.id_column, *spec.free_columns])
     vendor_files: list[tuple[str, str]] = []
     for number in range(1, spec.rounds + 2):
@@ -156,7 +209,8 @@ def _run_nights(
         orders = _read_parquet_folder(run.folder / "plans").filter(pc.field("action") == "order")
         predictions = _read_parquet_folder(run.folder / "predictions")
         held[_index_of_each(orders["product"], products), _index_of_each(orders[spec.id_column], ids)] = True
-        probability[_index_of_each(predictions[spec.id_column], ids)] = predictions["probability"].to_numpy()
+        own = predictions[column].cast(pa.float64()).to_numpy()
+        predicted[_index_of_each(predictions[spec.id_column], ids)] = own
         bill, final = float(run.manifest["spend"]["total"]), run.manifest["statuses"]["final"]
         lines[name] = f"{len(orders):>6,} orders for {bill:>10,.2f}; {final:>6,} decisions become final"
         vendor_files = [
@@ -165,7 +219,7 @@ def _run_nights(
         ]
         if not vendor_files:
             break
-    return _Purchases(held, probability), lines
+    return _Purchases(held, predicted), lines
 
 
 def _explore_and_retrain(
@@ -253,7 +307,7 @@ def _simulate(model: Model, applications: pa.Table) -> _Purchases:
 def _costs(result: _Purchases, spec: Spec, applications: pa.Table) -> _Costs:
     """Returns the mean spend, decision loss and total cost of an application, given its true outcome."""
     labels, exposure = applications[spec.label].to_numpy(), applications[spec.exposure].to_numpy()
-    losses = objective_for(spec).losses(logit(result.probability)[:, None], labels) * exposure
+    losses = objective_for(spec).losses(logit(result.prediction)[:, None], labels) * exposure
     spend, loss = Prices.of(spec).bill(result.bought).mean() / UNIT, losses.mean()
     return _Costs(spend, loss, spend + loss)
 
@@ -297,19 +351,22 @@ def _buyers_section(
 
 def _next_steps(folder: Folder) -> Iterator[RenderableType]:
     """Yields the lines that end the demo: the reports to open, and the commands to try next."""
-
-    def at(name: str) -> str:
-        return shlex.quote(str(folder / name))
-
     yield Text("Open in a browser", "bold")
     yield f"  {ModelStore(folder / _MODEL).open().folder / CARD}"
     yield f"  {ModelStore(folder / _SCORECARD / _MODEL).open().folder / CARD}"
     yield f"  {folder / _RUNS / 'night-1' / 'report.html'}"
     yield f"  {folder / _LOOP / _MONITORING / 'report.html'}"
+    yield from _commands_to_try(folder, "budget.average=2")
+
+
+def _commands_to_try(folder: Folder, override: str) -> Iterator[RenderableType]:
+    def at(name: str) -> str:
+        return shlex.quote(str(folder / name))
+
     yield Text("\nGo on with any of these, after ./spark-submit.sh or cate-spark", "bold")
     inputs = f"--config {at(_CONFIG)} --history {at(_HISTORY)}"
     yield f"  inspect --model {at(_MODEL)}"
-    yield f"  replan {inputs} --model {at(_MODEL)} --set budget.average=2"
+    yield f"  replan {inputs} --model {at(_MODEL)} --set {override}"
     yield f"  evaluate {inputs} --output {at('evaluation')}"
 
 

@@ -26,7 +26,7 @@ _METHODS_HELP = (
 _SWEEP_HELP = (
     "The budgets to test at a range of values: average, per_record or max_products. The default is average and "
     "max_products. If the config keeps your own model (`incumbent`), the only choice is max_disagreement, the share "
-    "of that model's decisions that may change."
+    "of that model's decisions that may change; or, for a rating plan, max_leakage."
 )
 
 

@@ -15,14 +15,22 @@ from typer import Argument, Option
 from cate_spark.cli import options
 from cate_spark.cli.console import progress, say
 from cate_spark.cli.drafting.draft import draft_config, to_yaml
-from cate_spark.cli.drafting.target import CountsDraft, IncumbentDraft, TargetDraft, read_scorecard
+from cate_spark.cli.drafting.target import (
+    CountsDraft,
+    IncumbentDraft,
+    RatingPlanDraft,
+    TargetDraft,
+    read_scorecard,
+)
+from cate_spark.config.names import name_keys
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.spec import Incumbent
 from cate_spark.errors import CateError, ConfigError, listing
+from cate_spark.readers.points_table import POINTS_TABLE, RATING_PLAN, TableKind
 from cate_spark.readers.tables import column_names, open_parts, read_head, repeated_names
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10_000_000  # limits on how much of a table `init` reads
-_DATA_HELP = "Past records: a file, folder or glob, or table:catalog.name. Or a scorecard's points table."
+_DATA_HELP = "Past records: a file, folder or glob, or table:catalog.name. Or a points table or rating plan."
 _REPEATED = "Columns with a repeated name are left out: {}. Give each a name of its own to use it."
 
 log = logging.getLogger(__name__)
@@ -31,11 +39,14 @@ log = logging.getLogger(__name__)
 def demo(
     output: Annotated[str, Option(metavar="DIR", help="Where the files go.")] = "cate-demo",
     verbose: options.Verbose = False,
+    insurer: Annotated[
+        bool, Option("--insurer", help="Show an insurer that keeps its rating plan, in place of a lender.")
+    ] = False,
 ) -> None:
-    """Train on a made-up credit portfolio, run the nightly job on it, and show the saving on data."""
-    from cate_spark.cli.demo import run_demo
+    """Train on a made-up portfolio, run the nightly job on it, and show the saving on data."""
+    from cate_spark.cli.demo import run_demo, run_insurer_demo
 
-    run_demo(output, verbose)
+    (run_insurer_demo if insurer else run_demo)(output, verbose)
 
 
 def init(
@@ -57,21 +68,35 @@ def init(
         list[float] | None,
         Option("--cutoff", metavar="SCORE", help="A cut-off of your own model. May be repeated."),
     ] = None,
+    rating_plan: Annotated[
+        str | None, Option(metavar="FILE", help="Your rating plan's relativities, to keep its premiums.")
+    ] = None,
+    base_rate: Annotated[
+        float | None, Option(metavar="AMOUNT", min=0, help="The premium that those relativities multiply.")
+    ] = None,
 ) -> None:
     """Print a commented draft config for a table. --config and --set only say how to read text files."""
     text = options.read_config(config, overrides).operations.text
-    if not (label or scorecard or score_column):
-        _require_points_table(data, text)
-        scorecard = data
+    if not (label or scorecard or score_column or rating_plan):
+        scorecard, rating_plan = (None, data) if _kind_of_table(data, text).multiplies else (data, None)
     target = TargetDraft()
-    if scorecard or score_column:
+    if rating_plan and scorecard:
+        raise ConfigError(
+            "--scorecard adds points, and --rating-plan multiplies relativities. Give one of them."
+        )
+    if rating_plan:
+        plan = Incumbent(score_column=score_column, rating_plan=rating_plan, base_rate=base_rate)
+        target = RatingPlanDraft(plan, cutoffs or ())
+    elif base_rate:
+        raise ConfigError("--base-rate belongs to a rating plan. Give its --rating-plan too.")
+    elif scorecard or score_column:
         target = IncumbentDraft(Incumbent(scorecard, score_column), cutoffs or ())
     elif cutoffs:
         raise ConfigError(
             "--cutoff belongs to a model that you keep. Give its --scorecard or --score-column too."
         )
     repeated: list[str] = []
-    if data == scorecard:
+    if data in (scorecard, rating_plan):
         head, is_whole = pa.table({}), True
     elif data.startswith("table:"):
         head, is_whole = _catalog_head(data, text, verbose)
@@ -87,7 +112,7 @@ def init(
         warnings = [_REPEATED.format(listing(repeated))] if repeated else []
         for warning in warnings:  # logged before drafting, since they may explain why it fails
             log.warning("%s", warning)
-        if label and not (scorecard or score_column):
+        if label and not (scorecard or score_column or rating_plan):
             target = CountsDraft.if_suited(head, label) or target
         draft = draft_config(head, data, label, prices, text, is_whole, target)
         for warning in draft.warnings:
@@ -120,14 +145,21 @@ def check(
         raise type(errors[0])("\n".join(map(str, errors)))
 
 
-def _require_points_table(location: str, text: TextFormat) -> None:
-    """Raises ConfigError, naming the flags that past records need, unless the file is a scorecard's points table."""
+def _kind_of_table(location: str, text: TextFormat) -> TableKind:
+    """Returns whether the file is a points table or a rating plan. The error for any other names the flags to use."""
     try:
-        read_scorecard(location, text, [])
+        expected = [name for kind in (POINTS_TABLE, RATING_PLAN) for names in kind.headings for name in names]
+        headings = name_keys(column_names(open_parts(location, expected, text)))
+        is_plan = headings.isdisjoint(POINTS_TABLE.headings[-1]) and not headings.isdisjoint(
+            RATING_PLAN.headings[-1]
+        )
+        read_scorecard(location, text, [], kind := RATING_PLAN if is_plan else POINTS_TABLE)
+        return kind
     except CateError as error:
         raise ConfigError(
             f"For past records, give --label COLUMN; or, to keep your own model, --scorecard FILE or --score-column "
-            f"COLUMN. Without any of them, {location} must be a points table. {error}"
+            f"COLUMN; or --rating-plan FILE. Without any of them, {location} must be a points table or a rating plan. "
+            f"{error}"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""A points scorecard: each variable's bins, and the points that each bin scores."""
+"""A points scorecard or a rating plan: each variable's bins, and the points or the relativity of each bin."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 class Bin:
     """One row of a points table, which holds a range of numbers, some exact values, empty cells, or a mix of those."""
 
-    points: float
+    points: float  # in a rating plan, the relativity
     range: tuple[float, float] | None = None  # the half-open interval [low, high)
     values: tuple[str, ...] = ()  # categories or special codes, as written; matched before any range
     missing: bool = False  # whether it holds empty cells
+    label: str = field(default="", compare=False)  # as the table writes it
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,16 @@ class Variable:
 
 @dataclass(frozen=True)
 class Scorecard:
-    """A points table. A record's score is the base points plus those of its bin in each variable."""
+    """A points table. A record's score is the base points plus those of its bin in each variable.
+
+    A rating plan has the same form, but multiplies: its points are relativities, and its base points the base rate.
+    """
 
     base_points: float
     variables: tuple[Variable, ...]
     has_base_row: bool = field(default=True, compare=False)  # without one, the base points are 0
+    multiplies: bool = False
+
+    @property
+    def noun(self) -> str:
+        return "rating plan" if self.multiplies else "points table"

@@ -132,8 +132,17 @@ class Bands:
 
 
 @dataclass(frozen=True)
+class Default:
+    """How a rating factor is rated if its report is not ordered. With neither key, it takes its cheapest level."""
+
+    declared: str | None = None  # The free column in which the applicant states the factor's value.
+    # A level of the factor. Beside `declared`, it is for an empty cell, if the factor has no missing level.
+    level: Annotated[str | None, "cell"] = None
+
+
+@dataclass(frozen=True)
 class Incumbent:
-    """The user's approved model, which keeps making the decisions."""
+    """The user's approved model, which keeps making the decisions, or filed rating plan, which sets the premiums."""
 
     scorecard: str | None = None  # The file of its points table (the points for each bin of each input).
     score_column: str | None = None  # The column of its scores with everything bought.
@@ -142,6 +151,18 @@ class Incumbent:
     confidence: Annotated[float, Range(ge=0.5, lt=1), DECIDES, SPENDS] = 0.95  # The bound's confidence.
     # The parsed points table. It is read at training, so that a nightly scoring run does not need the file.
     points: Annotated[Scorecard | None, NO_KEY] = field(default=None, compare=False)
+    rating_plan: str | None = None  # The file of its relativities, which `points` then holds.
+    # The premium before any relativity.
+    base_rate: Annotated[float | None, Range(gt=0, lt=1e9), DECIDES, SPENDS] = None
+    min_premium: Annotated[float, Range(ge=0, lt=1e9), DECIDES, SPENDS] = 0.0
+    if_not_ordered: Annotated[dict[str, Default], DECIDES, SPENDS] = field(default_factory=dict)  # By factor.
+    # The ceiling on the mis-rated premium, as a share of the premium with every report.
+    max_leakage: Annotated[float, Range(ge=0, lt=1), DECIDES, SPENDS] = 0.01
+
+    @property
+    def table_file(self) -> str | None:
+        """The file of the points table or the rating plan."""
+        return self.rating_plan or self.scorecard
 
     @property
     def total_bound(self) -> float:
@@ -237,7 +258,20 @@ class Spec:
     @property
     def has_decisions(self) -> bool:
         """Whether a record gets a band or a class, and not only a number."""
-        return bool(self.bands) or not self.has_counts
+        return bool(self.bands) or not (self.has_counts or self.has_rating_plan)
+
+    @property
+    def has_rating_plan(self) -> bool:
+        """Whether a filed rating plan sets each record's premium."""
+        return bool(self.incumbent and self.incumbent.rating_plan)
+
+    @property
+    def declared_columns(self) -> dict[str, str]:
+        """The column in which applicants state a rating factor's value, by the name key of the factor."""
+        defaults = self.incumbent.if_not_ordered if self.incumbent else {}
+        spellings = by_name_key(self.observed)
+        stated = {name_key(factor): each.declared for factor, each in defaults.items() if each.declared}
+        return {factor: spellings.get(name_key(name), name) for factor, name in stated.items()}
 
     @property
     def has_money_losses(self) -> bool:
@@ -282,10 +316,10 @@ class Spec:
 
     @property
     def higher_is_worse(self) -> bool:
-        """Whether a higher score is worse. With no known best band, this is true only if there is no incumbent."""
+        """Whether a higher score is worse. With no known best band, this is false only for a scorecard."""
         if self.bands and self.best_band:
             return self.best_band == self.bands.labels[0]
-        return not self.incumbent
+        return not self.incumbent or self.has_rating_plan
 
     @property
     def worst_decision(self) -> int:
@@ -326,7 +360,7 @@ class Spec:
     @property
     def has_direction(self) -> bool:
         """Whether it is known if a higher score means more risk or less."""
-        return not self.incumbent or bool(self.best_band)
+        return self.higher_is_worse or bool(self.best_band)
 
     @property
     def bad_class(self) -> int:
@@ -335,8 +369,18 @@ class Spec:
 
     @property
     def disagreement_bound(self) -> float | None:
-        """The largest share of the records whose decision may differ from the incumbent's. None with no incumbent."""
-        return self.incumbent.total_bound if self.incumbent else None
+        """The largest share of the records whose decision may differ from the incumbent's. None with no scorecard."""
+        return self.incumbent.total_bound if self.incumbent and not self.has_rating_plan else None
+
+    @property
+    def leakage_bound(self) -> float | None:
+        """The largest share of the premium that may be mis-rated. None with no rating plan."""
+        return self.incumbent.max_leakage if self.incumbent and self.has_rating_plan else None
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether the model may differ from the incumbent, within a bound that explored records go on testing."""
+        return bool(self.bounds or self.leakage_bound)
 
     @property
     def score_column(self) -> str | None:
@@ -351,6 +395,8 @@ class Spec:
         """The names of the columns to read as categories. The type in a points table overrides `categorical`."""
         variables = self.scorecard.variables if self.scorecard else ()
         by_table = {name_key(variable.name): variable.is_category for variable in variables}
+        declared = self.declared_columns.items()
+        by_table = {name_key(name): by_table[key] for key, name in declared if key in by_table} | by_table
         listed = {*self.categorical, *set(self.price_columns).difference(self.observed, [self.exposure])}
         return tuple(name for name in self.named_columns if by_table.get(name_key(name), name in listed))
 
@@ -386,7 +432,7 @@ class Spec:
 
         A single `max_disagreement` omits the bands that get reason codes, as an estimated score may give other reasons.
         """
-        if not (self.incumbent and self.bands):
+        if not (self.incumbent and self.bands) or self.has_rating_plan:
             return ()
         limit, labels = self.incumbent.max_disagreement, self.bands.labels
         if isinstance(limit, dict):

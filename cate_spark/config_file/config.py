@@ -29,7 +29,7 @@ from cate_spark.data.cells import level_key
 from cate_spark.errors import CateError, ConfigError
 from cate_spark.model.model import Model
 from cate_spark.policy.rules import numbered_rules
-from cate_spark.readers.points_table import read_points_table
+from cate_spark.readers.points_table import POINTS_TABLE, RATING_PLAN, read_points_table
 from cate_spark.registry.store import Deployment, ModelStore
 from cate_spark.storage.locations import list_files
 
@@ -68,12 +68,13 @@ class Config:
         """Returns the spec with its points table. A partial config with the same table path takes it from `stored`."""
         spec = self.spec(stored)
         now, before = spec.incumbent, stored and stored.incumbent
-        if now and before and self.is_partial and now.scorecard == before.scorecard:
+        if now and before and self.is_partial and now.table_file == before.table_file:
             return replace(spec, incumbent=replace(now, points=before.points))
         text = self.operations.text
-        if not (now and now.scorecard):
+        if not (now and now.table_file):
             return spec
-        points = read_points_table(now.scorecard, text, spec.special_values)
+        kind = RATING_PLAN if now.rating_plan else POINTS_TABLE
+        points = read_points_table(now.table_file, text, spec.special_values, kind)
         return replace(spec, incumbent=replace(now, points=points))
 
     def training_spec(self, stored: Spec | None = None) -> Spec:
@@ -140,10 +141,10 @@ class Config:
         """Returns the spec, with its points table if that file exists. A run needs only the model's copy."""
         spec = self.spec(stored)
         is_inherited = self.is_partial and spec.incumbent == stored.incumbent
-        if is_inherited or not (spec.incumbent and spec.incumbent.scorecard):
+        if is_inherited or not (spec.incumbent and spec.incumbent.table_file):
             return spec
         try:
-            list_files(spec.incumbent.scorecard)
+            list_files(spec.incumbent.table_file)
         except CateError:
             return spec
         return self.spec_with_points(stored)
@@ -227,11 +228,12 @@ def _decision_terms(spec: Spec, is_stored: bool = False) -> dict[str, object]:
         },
         "decision": None if incumbent else spec.decision,
         "bands": spec.bands and replace(spec.bands, best=None),
-        "incumbent": incumbent and (bool(incumbent.scorecard), _comparable(incumbent.score_column)),
+        "incumbent": incumbent
+        and (bool(incumbent.scorecard), spec.has_rating_plan, _comparable(incumbent.score_column)),
         "reasons": reasons and (reasons.top, set(spec.explained_decisions), reasons.codes),
     }
     if spec.scorecard:
-        terms["the points table"] = _comparable_points(spec.scorecard)
+        terms[f"the {spec.scorecard.noun}"] = _comparable_points(spec.scorecard)
     if spec.bands and (spec.best_band or is_stored):
         terms["bands.best"] = spec.higher_is_worse
     return terms

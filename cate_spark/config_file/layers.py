@@ -26,7 +26,12 @@ _BLANK = object()  # the value of a key that has none, as opposed to `null`
 # Under these keys come the user's own names, which may hold dots.
 _NAME_TO_VALUE = ("costs", "fees", "special_values", "monotone")
 _NAME_TO_SETTINGS = ("products", "rules")
-_INNER_NAME_TO_VALUE = (("reasons", "codes"), ("paths", "vendor_files"), ("incumbent", "max_disagreement"))
+_INNER_NAME_TO_VALUE = (
+    ("reasons", "codes"),
+    ("paths", "vendor_files"),
+    ("incumbent", "max_disagreement"),
+    ("incumbent", "if_not_ordered"),
+)
 
 
 def read_document(path: str) -> dict[str, Any]:

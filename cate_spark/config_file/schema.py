@@ -19,7 +19,7 @@ from cate_spark.config.keys import Range, keys_of, split_annotation
 from cate_spark.config.money import to_micros
 from cate_spark.config.operations import Operations, TextFormat
 from cate_spark.config.spec import MAX_OBSERVED as MAX_OBSERVED
-from cate_spark.config.spec import MAX_PRODUCTS, Budget, CountOrAuto, Method, Names, Product, Spec
+from cate_spark.config.spec import MAX_PRODUCTS, Budget, CountOrAuto, Default, Method, Names, Product, Spec
 from cate_spark.data.cells import PLAIN_NUMBER
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.readers.text_format import check_date_format, check_encoding
@@ -68,6 +68,11 @@ def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
+
+
+def _level_as_section(value: Any) -> Any:
+    """Returns `clean` as `{level: clean}`, and a section as it is."""
+    return value if isinstance(value, dict) else {"level": value}
 
 
 def _lowercase_if_text(value: Any) -> Any:
@@ -187,7 +192,8 @@ def _validator(annotation: Any) -> Any:
         as_list = _to_list_refusing_commas if kind == Names else _wrap_in_list_if_single
         return Annotated[items, BeforeValidator(as_list), within, AfterValidator(tuple)]
     assert is_dataclass(kind), f"A config key cannot be of the type {annotation}."
-    return Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]
+    section = Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]
+    return Annotated[section, BeforeValidator(_level_as_section)] if kind is Default else section
 
 
 def _fields(section: Any, under: str = "") -> dict[str, Any]:

@@ -59,6 +59,7 @@ def to_spec(mapping: Mapping[str, Any]) -> Spec:
         classifier=_method("classifier", settings.classifier, "boosting", CLASSIFIERS, learner_named),
         reasons=reasons and replace(reasons, decisions=_band_labels("reasons.for", reasons.decisions, bands)),
     )
+    spec = _with_declared_columns(spec)
     _check_product_count_names_and_fees(spec)
     _check_each_column_has_one_role(spec)
     _check_backups_and_price_by(spec)
@@ -78,7 +79,7 @@ def to_operations(settings: Any) -> Operations:
 
 def check_direction(spec: Spec) -> None:
     """Raises ConfigError if reason codes or reports need to know whether a high score is good, and that is unknown."""
-    if not (spec.incumbent and spec.bands) or spec.best_band:
+    if not spec.bands or spec.has_direction:
         return
     for key in ("reasons", "audit_only", "label"):
         if getattr(spec, key):
@@ -123,6 +124,17 @@ def _with_bound_for_each_band(incumbent: Incumbent, bands: Bands | None) -> Incu
     labels = _band_labels("incumbent.max_disagreement", list(by_band), bands)
     given = dict(zip(labels, by_band.values(), strict=True))
     return replace(incumbent, max_disagreement=dict.fromkeys(bands.labels, 0.0) | given)
+
+
+def _with_declared_columns(spec: Spec) -> Spec:
+    """Returns the spec with every column that `if_not_ordered` reads among the observed ones."""
+    unlisted = by_name_key(name for name in spec.declared_columns.values() if name not in spec.observed)
+    for key in name_keys(spec.priced_columns).intersection(unlisted):
+        raise ConfigError(
+            f"incumbent.if_not_ordered: {unlisted[key]!r} is in a product, so it cannot stand in for a report that "
+            "is not ordered. Under `declared`, name the free column in which the applicant states the value."
+        )
+    return replace(spec, observed=(*spec.observed, *unlisted.values()))
 
 
 def _band_labels(key: str, names: Sequence[str], bands: Bands | None) -> tuple[str, ...]:
@@ -239,7 +251,11 @@ def _check_keys_of_insurers(spec: Spec) -> None:
         if getattr(spec, name) and not spec.has_counts:
             raise ConfigError(f"label.{name}: {advice}")
     if spec.pricing and not target_for(spec).takes_pricing:
-        raise ConfigError(f"pricing: {advice}")
+        raise ConfigError(f"pricing: {advice} It also serves `incumbent.rating_plan`.")
+    if spec.incumbent and not spec.has_rating_plan:
+        for name in ("base_rate", "min_premium", "if_not_ordered", "max_leakage"):
+            if getattr(spec.incumbent, name) != getattr(Incumbent(), name):
+                raise ConfigError(f"incumbent.{name}: needs `rating_plan`, the file of your relativities.")
 
 
 def _check_backups_and_price_by(spec: Spec) -> None:

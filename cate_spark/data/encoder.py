@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cate_spark.arrays import Codes, Flags, Floats, Ints
+from cate_spark.config.names import name_key
 from cate_spark.config.scorecard import Variable
 from cate_spark.config.spec import EVERY_COLUMN, Spec
 from cate_spark.data.cells import (
@@ -48,8 +49,8 @@ _UNREADABLE = {
     "date": "{} is not a date like 2025-01-31; state its format, as in `date_format: DD/MM/YYYY`",
 }
 _CELLS_TO_FIND_DATES = 1000
-_UNCOVERED = "no bin of the points table covers {}"
-_NO_MISSING_BIN = "it is empty, and the points table has no missing bin for it"
+_UNCOVERED = "no bin of the {} covers {{}}"
+_NO_MISSING_BIN = "it is empty, and the {} has no missing bin for it"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +67,9 @@ class Encoder:
         owners |= {name: index for index, product in enumerate(spec.products) for name in product.columns}
         people = person_numbers(cells[spec.id]) if spec.id and spec.id in cells else None
         variables = variables_by_column(spec)
+        declared = {spec.declared_columns.get(name_key(name)): each for name, each in variables.items()}
         columns = [
-            _fit_column(spec, name, product, cells[name], variables.get(name), people)
+            _fit_column(spec, name, product, cells[name], variables.get(name) or declared.get(name), people)
             for name, product in owners.items()
         ]
         return cls(spec, tuple(columns))
@@ -85,6 +87,11 @@ class Encoder:
     @cached_property
     def points_table(self) -> PointsTable | None:
         return PointsTable(self.spec, self.columns) if self.spec.scorecard else None
+
+    @property
+    def needed(self) -> Flags:
+        """Whether the incumbent's full score needs each product. Without its table, it is taken to need them all."""
+        return self.points_table.needed if self.points_table else np.ones(len(self.spec.products), bool)
 
     @cached_property
     def categories(self) -> tuple[str, ...]:
@@ -130,7 +137,8 @@ class Encoder:
         )
         batch = batch.with_answers(self.spec, answered, answered_no_hit)
         if self.points_table:
-            batch = self._with_points(cells, batch, row_errors, by_column=history or bool(self.spec.reasons))
+            by_column = history or bool(self.spec.reasons) or self.spec.has_rating_plan
+            batch = self._with_points(cells, batch, row_errors, by_column)
         return replace(batch, supplied_score=self._read_incumbent_scores(cells, row_errors)), row_errors
 
     def _read_exposure(self, cells: Cells, row_errors: RowErrors) -> Floats:
@@ -198,9 +206,10 @@ class Encoder:
                 if column_points is not None:
                     column_points[index] = added
                 if (uncovered := np.isnan(added) & with_data[product]).any():
-                    row_errors.add(uncovered & ~is_filled(own), name, _NO_MISSING_BIN)
-                    row_errors.add(uncovered, name, _UNCOVERED, own)
-        return replace(batch, points=points, column_points=column_points)
+                    row_errors.add(uncovered & ~is_filled(own), name, _NO_MISSING_BIN.format(table.noun))
+                    row_errors.add(uncovered, name, _UNCOVERED.format(table.noun), own)
+        defaults = _read_defaults(table, cells, row_errors) if table.defaults else None
+        return replace(batch, points=points, column_points=column_points, default_points=defaults)
 
     def _read_incumbent_scores(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
         if not (name := self.spec.score_column) or name not in cells:
@@ -222,9 +231,12 @@ class EncodedBatch:
     exposure: Floats  # [record]: the amount at stake or the chance of converting, or else one
     points: Floats | None = None  # [product and then FREE, record], by the incumbent's table
     supplied_score: Floats | None = None  # [record], from `incumbent.score_column`
-    column_points: Floats | None = None  # [column, record]; only for history, or with reason codes
+    column_points: Floats | None = None  # [column, record]; only for history, reason codes or a rating plan
     price_levels: Ints | None = None  # [orderable with `price_by`, record]: an index into its prices
     answers: Ints | None = None  # [orderable, record]: UNANSWERED, HIT or NO_HIT; only with backups
+    default_points: Floats | None = (
+        None  # [one of `PointsTable.defaults`, record]: its relativity with no report
+    )
     _codes: list[Codes] = field(default_factory=list, repr=False)
 
     def __len__(self) -> int:
@@ -373,6 +385,22 @@ def read_amounts(noun: str, name: str | None, cells: Cells, row_errors: RowError
         amounts, _ = to_numbers(cells[name])
     row_errors.add(~(amounts >= 0), name, f"the {noun} {{}} is not a number of zero or more", cells[name])
     return amounts
+
+
+def _read_defaults(table: PointsTable, cells: Cells, row_errors: RowErrors) -> Floats:
+    """Returns `EncodedBatch.default_points`. A declared value that has no level is refused, unless it is empty."""
+    defaults = np.empty((len(table.defaults), len(row_errors.refused)))
+    for row, (index, default) in zip(defaults, table.defaults.items(), strict=True):
+        row[:] = default.level.points
+        if name := default.declared:
+            with _naming(name):
+                declared = table.variables[index].of_cells(cells[name])
+            if (uncovered := np.isnan(declared)).any():
+                row_errors.add(
+                    uncovered & has_value(cells[name]), name, _UNCOVERED.format(table.noun), cells[name]
+                )
+            np.copyto(row, declared, where=~uncovered)
+    return defaults
 
 
 def _fit_column(

@@ -157,9 +157,9 @@ class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Fin
 
     @staticmethod
     def check_experiment(experiment: Experiment) -> None:
-        """Raises a ConfigError for a sweep of `max_disagreement`, which only a scorecard has."""
-        if "max_disagreement" in experiment.sweeps:
-            raise ConfigError("--sweep: max_disagreement needs `incumbent` in the config.")
+        """Raises a ConfigError for a sweep of a bound that only an incumbent has."""
+        for sweep in sorted({"max_disagreement", "max_leakage"}.intersection(experiment.sweeps)):
+            raise ConfigError(f"--sweep: {sweep} needs `incumbent` in the config.")
 
     def fit_split(self, split: Split) -> tuple[ClusteredState, SplitSimulator[Played]]:
         """Returns the clusters fitted on the split's training records, and a simulator for its test records."""

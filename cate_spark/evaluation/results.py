@@ -13,7 +13,8 @@ from cate_spark.model.card import Audit, Estimate, ModelCard
 from cate_spark.model.model import Model
 from cate_spark.storage.writers import csv_text
 
-Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement"]  # the limit that varies
+# The limit that varies.
+Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement", "max_leakage"]
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
 RivalPair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
 MeasureName = Literal["decision_loss", "log_loss", "pricing_loss", "deviance"]

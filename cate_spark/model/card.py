@@ -13,6 +13,7 @@ from typing import Any
 from cate_spark.arrays import Ints
 from cate_spark.data.counts import Counts
 from cate_spark.model.experience import Experience
+from cate_spark.model.leakage import Leakage
 from cate_spark.model.model import Model
 from cate_spark.model.scorers import Classifier
 
@@ -180,13 +181,15 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Certificate:
-    """The evidence that the policy disagrees with the incumbent no more often than the config allows."""
+    """The evidence that the policy differs from the incumbent by no more than the config allows."""
 
-    agreement: Agreement  # on the held-out test records
+    agreement: Agreement | None  # with a scorecard, on the held-out test records
     is_exact: bool  # whether the policy cannot disagree at all, and so needed no test
     records_digest: str
     uses: int  # how many versions, this one included, were tested on those same records
     history_digest: str = ""  # a hash of all rows, to recognise reused data even if the seed changes
+    leakage: Leakage | None = None  # with a rating plan, on the held-out test records
+    premium_limit: float | None = None  # a record whose premium could pass this orders every report
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ RESERVED_NAMES = frozenset(
 )
 DECISION_COLUMNS = frozenset({"decision", "decided_by", "incumbent_score"})  # reserved if cut-offs are set
 COUNT_COLUMNS = frozenset({"expected_frequency", "pure_premium"})  # reserved if the label is a count
+PLAN_COLUMNS = frozenset({"premium", "decided_by"})  # reserved with a rating plan
 PRODUCTS_HIT = "products_hit"
 
 
@@ -69,8 +70,8 @@ def incoming_request(
 def reserved_names(spec: Spec) -> frozenset[str]:
     """Returns the names of the output columns under this config, which the id column may not have."""
     with_reasons = (*spec.reasons.columns, PRODUCTS_HIT) if spec.reasons else ()
-    with_counts = COUNT_COLUMNS if spec.has_counts else ()
-    return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons, with_counts)
+    of_insurers = COUNT_COLUMNS if spec.has_counts else PLAN_COLUMNS if spec.has_rating_plan else ()
+    return RESERVED_NAMES.union(DECISION_COLUMNS if spec.bands else (), with_reasons, of_insurers)
 
 
 def prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:

@@ -39,7 +39,7 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
         return objective.routing_scores(outputs.of(records, path))
 
     quotes = with_backups.quotes.only(slice(len(prices)))
-    taken = route(policy, quotes, cluster, batch, routing_scores, after_required)
+    taken = route(policy, quotes, cluster, batch, routing_scores, target.routing_state(after_required))
     conclusion = target.conclude(model, batch, after_required, taken, outputs)
     final, decided_by, places = conclusion.outputs, conclusion.decided_by, conclusion.places
     decision, undecided = objective.decisions(final), decided_by == UNDECIDED

@@ -1,4 +1,4 @@
-"""The base class of targets, and functions that find a config's target: classes, counts, or a scorecard's result.
+"""The base class of targets, and the lookup of a config's target: classes, counts, a scorecard or a rating plan.
 
 A target is what a model predicts. Its package has four modules, each with one class, whose base says what it must do:
 
@@ -30,6 +30,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.column import FREE, Column
 from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.data.sample import Sample
+from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.model import Decisions, Model
 from cate_spark.model.scorers import Classifier
 from cate_spark.policy.objectives import Objective
@@ -40,6 +41,7 @@ from cate_spark.policy.routing import Route, wanted_places
 # A config's target is the first of these that applies to it.
 TARGETS = {
     "counts": "cate_spark.targets.counts",
+    "rating_plan": "cate_spark.targets.rating_plan",
     "scorecard": "cate_spark.targets.scorecard",
     "classes": "cate_spark.targets.classes",
 }
@@ -62,6 +64,7 @@ class ScorePart:
     value: object  # the record's cell
     amount: float | None  # None if the record does not have the variable's product
     note: str
+    level: str | None = None  # with a rating plan, the level at which it was rated
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,10 @@ class Target(ABC):
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
         """Returns an empty cache of the model's outputs for records that hold these products."""
 
+    def routing_state(self, state: RecordState) -> RecordState:
+        """Returns the records' state as the policy's tree is to see it."""
+        return state
+
     @abstractmethod
     def conclude(
         self, model: Model, batch: EncodedBatch, state: RecordState, taken: Route, outputs: OutputCache
@@ -186,12 +193,20 @@ class Target(ABC):
             "Effect on the log score", "Source", sorted(parts, key=lambda part: -abs(part.amount or 0))
         )
 
-    def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
+    def compare_explored(
+        self, model: Model, decisions: Decisions, is_new: Flags
+    ) -> tuple[Ints, Counter[Any]]:
         """Checks the policy on the `is_new` records, which were chosen at random to buy every product.
 
-        Returns the indices of those with a full scorecard score, and each wrong decision that the policy would make.
+        Returns the indices of those that could be compared with the incumbent, and sums for `check_certificate`.
         """
-        return np.empty(0, np.intp), np.empty(0, np.intp)
+        return np.empty(0, np.intp), Counter()
+
+    def check_certificate(
+        self, check: CertificateCheck, records: int, sums: Counter[Any]
+    ) -> CertificateCheck:
+        """Returns the state of the certificate's test after a night that compared this many explored records."""
+        return check
 
 
 class LearntTarget(Target):

@@ -118,7 +118,7 @@ class Aggregator:
         label = classes.read(batch["label"]) if classes else np.full(len(batch), UNLABELLED)
         known, loss = label != UNLABELLED, np.full(len(batch), np.nan)
         target = target_for(spec)
-        if target.objective.unit == "money" and known.any():
+        if target.objective.unit == "money" and target.has_probabilities and known.any():
             exposure = numbers("exposure") if spec.exposure else 1.0
             loss[known] = (target.objective.losses(logit(score)[:, None], label) * exposure)[known]
         terms = {

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -42,6 +43,7 @@ from cate_spark.monitoring.results import (
     EVERY_MONTH,
     EVERYONE,
     Figures,
+    Interval,
     Invoice,
     MonitoringResults,
 )
@@ -52,7 +54,9 @@ from cate_spark.spark.tables import Source
 _SCORE_BINS = 2_000  # scores are counted in this many quantile bins, from which AUC and KS are computed
 _ROWS_TO_FIND_GROUPS = 100_000
 _MOST_LABEL_VALUES = 1_000  # the most distinct labels that are brought to the driver
-_PREDICTIONS = "run_date model_version status probability prediction decision decided_by incumbent_score"
+_PREDICTIONS = (
+    "run_date model_version status probability prediction decision decided_by incumbent_score premium"
+)
 _OF_COUNTS = "expected_frequency products_used"
 
 log = logging.getLogger(__name__)
@@ -119,6 +123,7 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     places = {label: place for place, label in enumerate([EVERYONE, *labels])}
     cells.sort(key=lambda cell: (cell.month, versions.index(cell.model_version), places[cell.group]))
     cells = [_completed(cell, totals[cell.model_version], specs[cell.model_version]) for cell in cells]
+    cells = _with_leakage(cells, runs)
     return MonitoringResults(
         location=runs.location,
         specs=specs,
@@ -140,6 +145,30 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
             if (total := totals.get(version)) and total.claims
         },
     )
+
+
+def _with_leakage(cells: Sequence[Figures], runs: Runs) -> list[Figures]:
+    """Returns the cells, with the leakage that each month's nights found among a rating plan's explored records."""
+    latest: dict[str, Floats] = {}  # each night's check holds its version's running totals
+    sums: dict[tuple[str, str, str], Floats] = defaultdict(lambda: np.zeros(3))
+    for run in runs.published:
+        check, version = (
+            CertificateCheck.stored(run.manifest.get("certificate")),
+            run.manifest["model_version"],
+        )
+        if check.sums:
+            totals = np.array([check.records, check.sums["misrated"], check.sums["premium"]])
+            for month in (run.manifest["run_date"][:7], EVERY_MONTH):
+                sums[month, version, EVERYONE] += totals - latest.get(version, 0)
+            latest[version] = totals
+
+    def completed(cell: Figures) -> Figures:
+        records, misrated, premium = sums[cell.month, cell.model_version, cell.group].tolist()
+        if not records:
+            return cell
+        return replace(cell, compared=int(records), leakage=Interval(misrated / premium, np.nan, np.nan))
+
+    return list(map(completed, cells))
 
 
 def _experience(
@@ -211,7 +240,8 @@ def _predictions(spark: SparkSession, runs: Runs) -> DataFrame:
         "decided_by",
         F.substring(F.col("run_date").cast("string"), 1, 7).alias("month"),
         F.coalesce(
-            "probability", *(F.col(name).cast("double") for name in ("incumbent_score", "expected_frequency"))
+            "probability",
+            *(F.col(name).cast("double") for name in ("incumbent_score", "expected_frequency", "premium")),
         ).alias("score"),
         F.coalesce("decision", predicted).alias("decision"),
     )

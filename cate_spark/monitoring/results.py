@@ -70,6 +70,7 @@ class Figures:
     decision_loss: Interval | None  # the cost of wrong decisions, per record
     disagreement: Interval | None  # the share of `compared` whose decision the extra data changed
     column: str = EVERYONE  # what `group` is a value of
+    leakage: Interval | None = None  # with a rating plan: the mis-rated share of the premium of `compared`
     rejected: int = 0  # records whose count of claims or time on risk is impossible
     expected_frequency: float | None = None  # the mean over all records, if the version predicts counts
     claims: ClaimFigures | None = None
@@ -186,11 +187,18 @@ class MonitoringResults:
                 **_columns({"disagreement": cell.disagreement}),
                 "max_disagreement": self.bound(cell),
                 "certificate": self.certificate(cell),
+                **(
+                    self._leakage_columns(cell) if any(s.has_rating_plan for s in self.specs.values()) else {}
+                ),
                 **(_claim_columns(cell) if self.has_counts else {}),
             }
             for cell in self.cells
             if cell.month != EVERY_MONTH
         ]
+
+    def _leakage_columns(self, cell: Figures) -> dict[str, float | None]:
+        ceiling = self.specs[cell.model_version].leakage_bound
+        return {"leakage": cell.leakage.value if cell.leakage else None, "max_leakage": ceiling}
 
 
 def _claim_columns(cell: Figures) -> dict[str, float | None]:

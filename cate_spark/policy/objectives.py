@@ -26,6 +26,7 @@ class Objective(ABC):
     unit: str  # the unit of the losses, which are counted for each unit of exposure
     scale: float  # the size of a typical loss; dividing by it makes a policy independent of the currency
     routing_name = "probability"  # what reports call the routing score
+    edge_format = ".3g"  # how a rule writes a routing score
     has_cutoffs = True  # whether data matters most near some scores, so that rules can test the score alone
 
     def routing_scores(self, outputs: Floats) -> Floats:

@@ -130,6 +130,26 @@ def wanted_places(policy: FlatPolicy, taken: Route) -> Ints:
     return places
 
 
+def places_to_complete(prices: Prices, needed: Flags, widths: Floats, state: RecordState) -> Ints:
+    """Returns each product's rank in the order of buying all that are `needed`, as [product, record]; 0 if unwanted.
+
+    The lowest cost per unit of `widths` is first. Unobtainable products are ranked too, to show what is lacking.
+    """
+    places = (needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(LAST_PLACE)
+    new = state.standing == OPEN
+    # Products that some decision makes mandatory count as bought, to keep room for them within the record's limits.
+    new[~prices.required_for.any(axis=1)] = False
+    width = np.minimum(widths, np.finfo(float).max)
+    by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
+    for place, product in enumerate(by_worth[needed[by_worth]], 1):
+        reserved = new[product].copy()
+        new[product] = state.standing[product] == OPEN
+        bought = new[product] & state.has_room(new) & (state.rounds_left > 0)
+        new[product] = bought | reserved
+        places[product, bought] = place
+    return places
+
+
 def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     """Returns the lines for the products that have a place, and for those required, explored or pending."""
     place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST_PLACE), places)

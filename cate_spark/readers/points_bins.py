@@ -303,10 +303,11 @@ def _merged(bins: Sequence[_RowBin], numeric: bool) -> tuple[Bin, ...]:
     # Both libraries score the word "missing" as an empty cell, unless it is a category of its own.
     takes_word = not numeric and all(level_key(v) != _MISSING for _, found in bins for v in found.values)
     merged: list[Bin] = []
-    for own in parts.values():
+    for label, own in parts.items():
         missing = any(found.missing for found in own)
         values = [value for found in own for value in found.values] + [_MISSING] * (missing and takes_word)
         first, *others = [found for found in own if found.range] or own[:1]
         distinct = {level_key(value): value for value in values}
-        merged += [replace(first, values=tuple(distinct.values()), missing=missing), *others]
+        first = replace(first, values=tuple(distinct.values()), missing=missing)
+        merged += [replace(found, label=label) for found in (first, *others)]
     return tuple(found for found in merged if found.range or found.values or found.missing)

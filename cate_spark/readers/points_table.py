@@ -1,6 +1,7 @@
 """The reader of a scorecard's points table, made by hand or exported by scorecardpy, OptBinning or toad.
 
 Each row has a variable, one of its bins, and that bin's points. `points_bins` turns a variable's rows into its bins.
+An insurer's rating plan is read in the same way: its rows have a factor, a level and a relativity.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -27,34 +29,71 @@ MAX_ROWS = 10_000
 MAX_CHARACTERS = 1_000_000
 MAX_POINTS = 1e9
 
-_HEADINGS = (  # the names that each of the three columns may have
-    ("variable", "characteristic", "feature", "name"),
-    ("bin", "attribute", "value"),
-    ("points", "score"),
+
+@dataclass(frozen=True)
+class TableKind:
+    """What tells a points table from a rating plan."""
+
+    noun: str
+    headings: tuple[
+        tuple[str, ...], ...
+    ]  # the names that each of the three columns may have, the usual one first
+    base: re.Pattern[str]  # matches the name of the row that holds the base
+    base_noun: str
+    multiplies: bool
+
+
+POINTS_TABLE = TableKind(
+    "points table",
+    (("variable", "characteristic", "feature", "name"), ("bin", "attribute", "value"), ("points", "score")),
+    re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?"),
+    "base points",
+    multiplies=False,
+)
+RATING_PLAN = TableKind(
+    "rating plan",
+    (
+        (
+            "variable",
+            "rating variable",
+            "rating_variable",
+            "characteristic",
+            "rating factor",
+            "rating_factor",
+            "factor",
+        ),
+        ("level", "factor level", "factor_level", "bin", "band", "class", "category", "attribute", "value"),
+        ("relativity", "relativities", "multiplier", "rating factor", "rating_factor", "factor"),
+    ),
+    re.compile(r"base[ _]?(?:rate|premium)?|\(?intercept\)?"),
+    "base rates",
+    multiplies=True,
 )
 _TOAD_HEADINGS = ["name", "value", "score"]
 _COUNT = "count"  # the heading of the records per bin, in OptBinning's detailed table
-_BASE = re.compile(r"base[ _]?(?:points|score)?|\(?intercept\)?|const(?:ant)?")
 # Matches a dot that must be a decimal mark, as in 0.5, 1.25 or 1000.0. The dot in 20.000 could separate thousands.
 _DECIMAL_POINT = re.compile(r"(?:(?<![0-9.])0|[0-9]{4})\.[0-9]|[0-9]\.(?:[0-9]{1,2}|[0-9]{4,})(?![0-9])")
 
 
 def read_points_table(
-    location: str, text: TextFormat, special_values: Mapping[str, Sequence[float]]
+    location: str,
+    text: TextFormat,
+    special_values: Mapping[str, Sequence[float]],
+    kind: TableKind = POINTS_TABLE,
 ) -> Scorecard:
-    """Returns the scorecard in a points table. Raises ConfigError, with the reason, if it cannot be used.
+    """Returns the points table or the rating plan in a file. Raises ConfigError, with the reason, if it cannot be used.
 
     `special_values` gives the codes, such as -9, in OptBinning's Special bins, by variable ("*" means every variable).
     """
     try:
-        base_points, variables = _base_and_variables(_rows_of_all_files(location, text))
+        base_points, variables = _base_and_variables(_rows_of_all_files(location, text, kind), kind)
         codes = {name_key(name): tuple(own) for name, own in special_values.items()}
         every_row = [row for rows in variables.values() for row in rows]
         neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
         read = [read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()]
-        return Scorecard(base_points or 0.0, tuple(read), has_base_row=base_points is not None)
+        return Scorecard(base_points or 0.0, tuple(read), base_points is not None, kind.multiplies)
     except CateError as error:
-        raise ConfigError(f"The points table {location} cannot be used. {error}") from None
+        raise ConfigError(f"The {kind.noun} {location} cannot be used. {error}") from None
 
 
 def _codes(codes: Mapping[str, tuple[float, ...]], key: str) -> tuple[float, ...] | None:
@@ -76,20 +115,27 @@ def _neutral_points(rows: Sequence[PointsRow]) -> float | None:
     return next((points for points, count in counts.most_common(1) if count > 1), None)
 
 
-def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[str, list[PointsRow]]]:
+def _base_and_variables(
+    rows: Iterator[PointsRow], kind: TableKind
+) -> tuple[float | None, dict[str, list[PointsRow]]]:
     """Returns the base points, or None, and each variable's rows. A row with no variable takes the one above."""
     variables: dict[str, list[PointsRow]] = {}
     base: list[float] = []
-    name = ""
+    name, (variable, level, amount) = "", (names[0] for names in kind.headings)
     for row in rows:
         name = row.variable or name
-        is_base = _BASE.fullmatch(name_key(name)) and (
-            row.bin.lower() in MISSING_WORDS or _BASE.fullmatch(name_key(row.bin))
+        is_base = kind.base.fullmatch(name_key(name)) and (
+            row.bin.lower() in MISSING_WORDS or kind.base.fullmatch(name_key(row.bin))
         )
         if not name:
-            raise ConfigError(f"The bin {row.bin!r} has no variable. Name it in that row.")
+            raise ConfigError(f"The {level} {row.bin!r} has no variable. Name it in that row.")
         if not is_base and not row.bin and not row.written_points:  # a name on a line of its own
             variables.setdefault(name_key(name), [])
+        elif kind.multiplies and not 0 < row.points <= MAX_POINTS:
+            raise ConfigError(
+                f"The relativity of {name!r}, level {row.bin!r}, is {row.written_points!r}. Give a number above "
+                "zero, such as 1.25 for a surcharge of 25% and 0.9 for a discount of 10%."
+            )
         elif not abs(row.points) <= MAX_POINTS:
             raise ConfigError(
                 f"The points of {name!r}, bin {row.bin!r}, are {row.written_points!r}. "
@@ -101,31 +147,33 @@ def _base_and_variables(rows: Iterator[PointsRow]) -> tuple[float | None, dict[s
         else:
             variables.setdefault(name_key(name), []).append(row._replace(variable=name))
     if len(base) > 1:
-        raise ConfigError(f"It has {len(base)} rows of base points: {listing(base)}. Keep one.")
+        raise ConfigError(f"It has {len(base)} rows of {kind.base_noun}: {listing(base)}. Keep one.")
     if empty := [key for key, own in variables.items() if not own]:
-        raise ConfigError(f"It has no bins for {listing(empty)}. Add them, or remove the row.")
+        raise ConfigError(f"It has no {level}s for {listing(empty)}. Add them, or remove the row.")
     if not variables:
-        raise ConfigError("It has no bins. Give one row for each, with its variable, bin and points.")
+        raise ConfigError(
+            f"It has no {level}s. Give one row for each, with its {variable}, {level} and {amount}."
+        )
     return base[0] if base else None, variables
 
 
-def _rows_of_all_files(location: str, text: TextFormat) -> Iterator[PointsRow]:
-    expected = [name for names in _HEADINGS for name in names]
+def _rows_of_all_files(location: str, text: TextFormat, kind: TableKind) -> Iterator[PointsRow]:
+    expected = [name for names in kind.headings for name in names]
     count = characters = 0
     for part in open_parts(location, expected, text):
-        for row in _rows_of(part):
+        for row in _rows_of(part, kind):
             count, characters = count + 1, characters + len(row.bin)
             if count > MAX_ROWS or characters > MAX_CHARACTERS:
                 raise ConfigError(
                     f"It passes the limit of {MAX_ROWS:,} rows, or of {MAX_CHARACTERS:,} characters in "
-                    "all its bins. Check that it is the scorecard, with one row for each bin."
+                    f"all its bins. Check that it is the {kind.noun}, with one row for each bin."
                 )
             yield row
 
 
-def _rows_of(part: Part) -> Iterator[PointsRow]:
+def _rows_of(part: Part, kind: TableKind) -> Iterator[PointsRow]:
     """Yields the rows of one file, without blank rows, totals and footnotes."""
-    names = _headings(part)
+    names = _headings(part, kind)
     for columns, problems in read_part(part, [*names, _COUNT], dict.fromkeys(names[:2], "id")):
         numbers = (to_numbers(column)[0].tolist() for column in columns[2:])
         cells = zip(*map(_trimmed_texts, columns[:3]), *numbers, strict=True)
@@ -143,14 +191,19 @@ def _from_toad(row: PointsRow) -> PointsRow:
     return row._replace(bin=JOINER.join("missing" if part == "nan" else part for part in parts))
 
 
-def _headings(part: Part) -> list[str]:
+def _headings(part: Part, kind: TableKind) -> list[str]:
     """Returns the names that this file gives to the columns of variables, bins and points."""
-    keys = set(map(name_key, part.names))
-    found = [next((name for name in names if name in keys), "") for names in _HEADINGS]
-    if absent := [names[0] for names, name in zip(_HEADINGS, found, strict=True) if not name]:
+    keys, found = set(map(name_key, part.names)), list[str]()
+    for names in kind.headings:  # actuaries say "factor" for a variable, and for a relativity too
+        found.append(next((name for name in names if name in keys and name not in found), ""))
+    usual = [names[0] for names in kind.headings]
+    if absent := [name for name, own in zip(usual, found, strict=True) if not own]:
+        is_plan = not kind.multiplies and "relativity" in keys
         raise ConfigError(
-            f"It needs the headings variable, bin and points, and lacks {listing(absent)}. "
+            f"It needs the headings {usual[0]}, {usual[1]} and {usual[2]}, and lacks {listing(absent)}. "
             f"Its headings are {listing(filter(None, part.names), 20)}."
+            + " Relativities are multiplied, so name this file in incumbent.rating_plan."
+            * is_plan
         )
     return found
 

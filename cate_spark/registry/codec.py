@@ -28,6 +28,7 @@ from cate_spark.data.sample import FEWEST_NO_HITS
 from cate_spark.model import card, scorers
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.experience import Experience, ExperienceRow
+from cate_spark.model.leakage import GroupLeakage, Leakage, ProductLeakage
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_classes
 from cate_spark.model.trees.forest import Forest
@@ -48,6 +49,7 @@ _TYPES: dict[str, Any] = {
     "pricing": spec.Pricing,
     "bands": spec.Bands,
     "incumbent": spec.Incumbent,
+    "default": spec.Default,
     "scorecard": scorecard.Scorecard,
     "variable": scorecard.Variable,
     "bin": scorecard.Bin,
@@ -84,6 +86,9 @@ _TYPES: dict[str, Any] = {
     "certificate": card.Certificate,
     "agreement": card.Agreement,
     "group_agreement": card.GroupAgreement,
+    "leakage": Leakage,
+    "product_leakage": ProductLeakage,
+    "group_leakage": GroupLeakage,
     "input": card.Input,
     "reference": card.Reference,
     "past_purchases": card.PastPurchases,

@@ -15,6 +15,7 @@ from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Product, Spec
 from cate_spark.model.card import Agreement, Audit, Certificate, GroupAgreement, ModelCard, Quality
 from cate_spark.model.experience import Experience
+from cate_spark.model.leakage import Leakage
 from cate_spark.model.model import Model
 from cate_spark.policy.policy import Plan
 from cate_spark.report.formats import money
@@ -62,6 +63,7 @@ class ModelDescription:
     orders: dict[str, Any]  # the config's settings for orders to vendors
     claims: ClaimsDescription | None  # if the label is a count
     pricing: dict[str, Any] | None
+    rating_plan: RatingPlanDescription | None
 
     @property
     def bought(self) -> list[ProductDescription]:
@@ -228,6 +230,36 @@ class IncumbentDescription:
 
 
 @dataclass(frozen=True)
+class RatingPlanDescription:
+    """An insurer's rating plan, and the certificate: the tested ceiling on the share of premium that is mis-rated."""
+
+    file: str
+    score_column: str | None
+    base_rate: float
+    min_premium: float
+    defaults: tuple[FactorDefault, ...]
+    premium_limit: float | None  # a record whose reports could take its premium above this orders them all
+    max_leakage: float
+    confidence: float
+    never_misrates: bool
+    certificate_failed: bool  # whether nightly runs have since found more leakage than the ceiling
+    certificate_uses: int  # how many versions were certified on the same records
+    leakage: Leakage  # on the held-out records on which the ceiling was tested
+
+
+@dataclass(frozen=True)
+class FactorDefault:
+    """How a rating factor is rated if its report (`product`) is not ordered."""
+
+    factor: str
+    product: str
+    declared: str | None  # the column in which the applicant states its value
+    level: str  # for a record that states none
+    relativity: float
+    is_named: bool  # whether the config names that level, which is otherwise the cheapest
+
+
+@dataclass(frozen=True)
 class AgreementDescription:
     """How our final decisions compare with the incumbent's, on held-out records."""
 
@@ -310,6 +342,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         orders=asdict(controls.orders),
         claims=_describe_claims(model, card),
         pricing=asdict(spec.pricing) if spec.pricing else None,
+        rating_plan=_describe_rating_plan(model, card.certificate),
     )
 
 
@@ -341,7 +374,7 @@ def describe_agreement(spec: Spec, counted: Agreement) -> AgreementDescription:
 
 def _describe_incumbent(model: Model, certificate: Certificate | None) -> IncumbentDescription | None:
     spec = model.spec
-    if not ((given := spec.incumbent) and spec.bands and certificate):
+    if not ((given := spec.incumbent) and spec.bands and certificate and certificate.agreement):
         return None
     by_band = given.max_disagreement if isinstance(given.max_disagreement, dict) else {}
     return IncumbentDescription(
@@ -355,6 +388,31 @@ def _describe_incumbent(model: Model, certificate: Certificate | None) -> Incumb
         certificate.is_exact,
         certificate.uses,
         describe_agreement(spec, certificate.agreement),
+    )
+
+
+def _describe_rating_plan(model: Model, certificate: Certificate | None) -> RatingPlanDescription | None:
+    given, table = model.spec.incumbent, model.encoder.points_table
+    if not (given and table and certificate and certificate.leakage):
+        return None
+    defaults = []
+    for index, (declared, level, is_named) in table.defaults.items():
+        column = model.encoder.columns[index]
+        product = model.spec.products[column.product].name
+        defaults.append(FactorDefault(column.name, product, declared, level.label, level.points, is_named))
+    return RatingPlanDescription(
+        file=str(given.rating_plan),
+        score_column=given.score_column,
+        base_rate=given.base_rate or table.base_points,
+        min_premium=given.min_premium,
+        defaults=tuple(defaults),
+        premium_limit=certificate.premium_limit,
+        max_leakage=given.max_leakage,
+        confidence=given.confidence,
+        never_misrates=certificate.is_exact,
+        certificate_failed=model.certificate_failed,
+        certificate_uses=certificate.uses,
+        leakage=certificate.leakage,
     )
 
 

@@ -79,6 +79,7 @@ def measures(found: MonitoringResults) -> list[Measure]:
         Measure("Spend", attrgetter("spend"), money),
         *map(share, decisions),
         Measure("Disagreement", attrgetter("disagreement"), percent),
+        Measure("Leakage", attrgetter("leakage"), percent),
         Measure("Bad rate", attrgetter("bad_rate"), percent),
         Measure("AUC", attrgetter("auc_roc"), score),
         Measure("KS", attrgetter("ks"), score),
@@ -98,7 +99,9 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     yield f"{count(records, 'final decision')} cost {money(spend)} in data, or {money(spend / records)} each."
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
         yield f"The whole bill is {money(found.bill)}; the rest is for unfinished records and later reviews."
-    if not outcomes:
+    if not outcomes and found.specs[found.totals[-1].model_version].has_rating_plan:
+        pass  # a rating plan is judged without outcomes
+    elif not outcomes:
         yield f"No outcome is known, so there is no {'lift or A/E' if found.has_counts else 'bad rate, AUC or loss'}."
     elif outcomes < _NEARLY_ALL * records:
         yield f"Only {percent(outcomes / records)} have an outcome."
@@ -107,6 +110,14 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     if ratio := latest.actual_over_expected:
         value, low, high = map(score, ratio)
         yield f"Under the latest version, claims are {value} times those expected (95% interval {low} to {high})."
+    if (ceiling := found.specs[latest.model_version].leakage_bound) and not latest.leakage:
+        yield "The ceiling on leakage cannot be checked, as no explored record is final. Set `explore`."
+    elif ceiling and latest.leakage:
+        verdict = "refute" if found.has_failed(latest.model_version) else "do not refute"
+        yield (
+            f"The policy alone would have mis-rated {percent(latest.leakage.value)} of the premium of "
+            f"{count(latest.compared, 'explored record')}. They {verdict} the ceiling of {stated_percent(ceiling)}."
+        )
     if found.bound(latest) is None or found.has_failed(latest.model_version):
         return
     if not latest.disagreement:
@@ -125,7 +136,9 @@ def warnings(found: MonitoringResults) -> Iterator[str]:
         if earlier := broken[:-1]:
             evidence += f"It was also above the bound in {listed(cell.month for cell in earlier)}. "
         if found.has_failed(version):
-            stopped = "The nights now decide only by bounds and full scores. " * (version in found.stopped)
+            has_plan = found.specs[version].has_rating_plan
+            remedy = "order every report" if has_plan else "decide only by bounds and full scores"
+            stopped = f"The nights now {remedy}. " * (version in found.stopped)
             yield (
                 f"The certificate of version {version} no longer holds. {evidence}{stopped}"
                 "Run `collect`, and train on the new history."
@@ -155,6 +168,7 @@ def _trend(found: MonitoringResults, measure: Measure, colours: dict[str, str]) 
     """Returns a measure's chart by month: a line for each version, and a dashed one for any bound or predicted rate."""
     promises: dict[str, tuple[str, Callable[[Figures], float | None]]] = {
         "Disagreement": ("Certified bound", found.bound),
+        "Leakage": ("Certified ceiling", lambda cell: found.specs[cell.model_version].leakage_bound),
         "Bad rate": ("Predicted", attrgetter("mean_probability")),
         "Frequency": (
             "Predicted",

@@ -30,7 +30,10 @@ def _tests(path: Sequence[tuple[Segments, bool]], model: Model) -> list[str]:
             objective = objective_for(model.spec)
             low = max((split.edge for split, is_left in own if not is_left), default=None)
             high = min((split.edge for split, is_left in own if is_left), default=None)
-            ends = (None if e is None else f"{objective.shown_scores(np.array(e)):.3g}" for e in (low, high))
+            ends = (
+                None if e is None else f"{objective.shown_scores(np.array(e)):{objective.edge_format}}"
+                for e in (low, high)
+            )
             tests.append(f"{objective.routing_name} so far {_range(*ends)}")
             continue
         column, allowed = (
@@ -69,5 +72,5 @@ def _numbers(column: Column, allowed: Flags, has_empties: bool) -> str:
 
 def _range(low: str | None, high: str | None) -> str:
     if low and high:
-        return f"from {low} to {high}"
+        return f"above {low} up to {high}"
     return f"above {low}" if low else f"up to {high}" if high else "is known"

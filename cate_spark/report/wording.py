@@ -38,6 +38,7 @@ TRAITS = "A range covers the middle half of the records. A category is shown wit
 GAINS = "A gain is the information about the label that a product adds to all that was known before it."
 DECIDED_BY = {
     "incumbent": "the full score",
+    "defaults": "the rating plan's defaults",
     "bounds": "the bounds on the points still to buy",
     "estimate": "an estimate",
 }

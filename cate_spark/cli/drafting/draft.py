@@ -288,19 +288,42 @@ def _label_keys(label: LabelGuess, spec: Spec) -> Iterator[str]:
 def _incumbent_lines(spec: Spec) -> Iterator[str]:
     """Yields the keys for the user's own model (the incumbent), and the score ranges (bands) of its decisions."""
     assert spec.incumbent
-    assert spec.bands
-    incumbent = spec.incumbent
-    yield "incumbent:  # your approved model, which keeps making the decisions"
-    for key in ("scorecard", "score_column"):
+    incumbent, has_plan = spec.incumbent, spec.has_rating_plan
+    role = (
+        "filed rates, which set every premium"
+        if has_plan
+        else "approved model, which keeps making the decisions"
+    )
+    yield f"incumbent:  # your {role}"
+    for key in ("scorecard", "rating_plan", "score_column"):
         if value := getattr(incumbent, key):
             yield f"  {key}: {_quoted(value)}"
-    yield f"  max_disagreement: {incumbent.max_disagreement}  # the share of decisions that may differ"
-    yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
-    yield f"  labels: [{', '.join(spec.bands.labels)}]"
-    yield f"  cutoffs: [{', '.join(f'{cutoff:.15g}' for cutoff in spec.bands.cutoffs)}]"
-    if spec.bands.best:
-        yield f"  best: {spec.bands.best}"
+    if has_plan:
+        yield from _rating_plan_lines(spec)
+    else:
+        yield f"  max_disagreement: {incumbent.max_disagreement}  # the share of decisions that may differ"
+    if bands := spec.bands:
+        yield "bands:  # from the lowest score up; a score on a cut-off takes the upper label"
+        yield f"  labels: [{', '.join(bands.labels)}]"
+        yield f"  cutoffs: [{', '.join(f'{cutoff:.15g}' for cutoff in bands.cutoffs)}]"
+        if bands.best:
+            yield f"  best: {bands.best}"
     yield "rounds: 3  # how often one record may go to vendors: more rounds save more, and take longer"
+
+
+def _rating_plan_lines(spec: Spec) -> Iterator[str]:
+    """Yields the rest of a rating plan's keys, and `pricing`. No base rate is made up, as it would set premiums."""
+    assert spec.incumbent
+    assert spec.scorecard
+    rate = spec.incumbent.base_rate
+    if rate or not spec.scorecard.has_base_row:
+        yield f"  base_rate: {f'{rate:.15g}' if rate else 'null'}  # the premium that the relativities multiply"
+    yield f"  max_leakage: {spec.incumbent.max_leakage}  # the most that may be mis-rated, as a share of the premium"
+    yield "  # min_premium: 150.00"
+    yield "  # A factor whose report is not ordered takes its cheapest level. Declared values save far more:"
+    yield "  # if_not_ordered: {FACTOR: {declared: COLUMN}, OTHER_FACTOR: LEVEL}"
+    yield "# The share of the quotes that become policies. At 1, nearly every report pays for itself."
+    yield "pricing: {conversion: 1}"
 
 
 def _price_lines(draft: Draft) -> Iterator[str]:

@@ -30,7 +30,7 @@ from cate_spark.config.spec import EVERY_COLUMN, Bands, Incumbent, Spec
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import UNLABELLED, Classes, looks_like_counts, score_direction
 from cate_spark.errors import CateError, listing
-from cate_spark.readers.points_table import read_points_table
+from cate_spark.readers.points_table import POINTS_TABLE, RATING_PLAN, TableKind, read_points_table
 from cate_spark.targets.scorecard.estimator import full_scores
 
 _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by the number of cut-offs
@@ -144,8 +144,10 @@ class IncumbentDraft(TargetDraft):
     cutoffs: Sequence[float]
     variables: list[str] = field(default_factory=list)
 
+    table_kind = POINTS_TABLE
+
     def __post_init__(self) -> None:
-        self.needs_rows = not self.incumbent.scorecard
+        self.needs_rows = not self.incumbent.table_file
 
     def read_variables(
         self, columns: Sequence[str], location: str, text: TextFormat, warnings: list[str]
@@ -155,8 +157,8 @@ class IncumbentDraft(TargetDraft):
             self.incumbent = replace(
                 self.incumbent, score_column=require_names([name], columns, location)[name]
             )
-        if self.incumbent.scorecard:
-            points = read_scorecard(self.incumbent.scorecard, text, warnings)
+        if file := self.incumbent.table_file:
+            points = read_scorecard(file, text, warnings, self.table_kind)
             self.incumbent = replace(self.incumbent, points=points)
             names = [each.name for each in points.variables]
             self.variables = list(require_names(names, columns, location).values()) if columns else names
@@ -167,8 +169,12 @@ class IncumbentDraft(TargetDraft):
         outcomes = list(filter(None, [label.name if label else None, self.incumbent.score_column]))
         roles = assign_roles(table, None, priced, outcomes)
         if self.incumbent.points:
-            _use_variables(roles, self.variables)
+            _use_variables(roles, self.inputs(roles, priced), self.table_kind)
         return roles
+
+    def inputs(self, roles: Roles, priced: set[str]) -> list[str]:
+        """Returns the names of the inputs, which are the table's variables."""
+        return self.variables
 
     def with_target(self, spec: Spec) -> Spec:
         """Returns the spec with the incumbent set."""
@@ -183,28 +189,53 @@ class IncumbentDraft(TargetDraft):
         return replace(spec, bands=_draft_bands(self.cutoffs, self.incumbent.points, scores, label, warnings))
 
 
-def read_scorecard(location: str, text: TextFormat, warnings: list[str]) -> Scorecard:
+class RatingPlanDraft(IncumbentDraft):
+    """The drafting steps for a config that keeps an insurer's rating plan. Its cut-offs, if any, are premiums."""
+
+    table_kind = RATING_PLAN
+
+    def inputs(self, roles: Roles, priced: set[str]) -> list[str]:
+        """Returns the plan's factors, and any other column for sale, which may show whose reports to order."""
+        return list(dict.fromkeys([*self.variables, *(name for name in roles.inputs if name in priced)]))
+
+    def scores(self, encoder: Encoder, batch: EncodedBatch) -> Floats:
+        """Returns NaN for every row, as no premium is needed to draft the config."""
+        return np.full(len(batch), np.nan)
+
+    def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
+        """Returns the spec with a tier between each two cut-offs, or with no bands if none was given."""
+        if not (self.incumbent.base_rate or (self.incumbent.points and self.incumbent.points.has_base_row)):
+            warnings.append(
+                "There is no base rate. Fill in `incumbent.base_rate`, or give --base-rate AMOUNT."
+            )
+        cutoffs = tuple(sorted(set(self.cutoffs)))
+        tiers = tuple(f"tier_{number}" for number in range(1, len(cutoffs) + 2))
+        return replace(spec, bands=Bands(tiers, cutoffs)) if cutoffs else spec
+
+
+def read_scorecard(
+    location: str, text: TextFormat, warnings: list[str], kind: TableKind = POINTS_TABLE
+) -> Scorecard:
     """Returns the scorecard. Warns if it has bins for special values whose codes, which `train` needs, are unstated."""
-    points = read_points_table(location, text, {EVERY_COLUMN: ()})
+    points = read_points_table(location, text, {EVERY_COLUMN: ()}, kind)
     try:
-        read_points_table(location, text, {})
+        read_points_table(location, text, {}, kind)
     except CateError as error:
         warnings.append(str(error))
     return points
 
 
-def _use_variables(roles: Roles, names: Sequence[str]) -> None:
-    """Makes the scorecard's variables the only inputs, whatever roles were guessed for them."""
-    roles.leave_out([name for name in roles.inputs if name not in names], "not in the scorecard")
+def _use_variables(roles: Roles, names: Sequence[str], kind: TableKind) -> None:
+    """Makes these columns the only inputs, whatever roles were guessed for them."""
+    table = kind.noun if kind.multiplies else "scorecard"
+    roles.leave_out([name for name in roles.inputs if name not in names], f"not in the {table}")
     roles.inputs = {name: Profile.of(name, pa.nulls(0)) for name in names}
     roles.aucs, roles.categorical = dict.fromkeys(names, 0.5), []
     roles.left_out = {name: why for name, why in roles.left_out.items() if name not in names}
     roles.audit_only = [name for name in roles.audit_only if name not in names]
     roles.warnings = []  # they were about other inputs
     if protected := list(filter(naming.is_protected, names)):
-        roles.warnings.append(
-            f"The scorecard uses what look like protected attributes: {listing(protected)}."
-        )
+        roles.warnings.append(f"The {table} uses what look like protected attributes: {listing(protected)}.")
 
 
 def _draft_bands(

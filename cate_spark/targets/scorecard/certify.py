@@ -5,9 +5,8 @@ basket (set of paid data products) to buy next, or to stop and estimate the scor
 share of records decided differently from the incumbent. A plan is certified if it meets every bound on held-out
 records. An exact plan can never differ from the incumbent. The full bill is the cost of all data that the score needs.
 
-This is fixed-sequence testing (Learn then Test, Angelopoulos et al. 2021). The plans are chosen without the held-out
-records and tested dearest first, up to the first failure, so the chance of a false pass is that of a single test. A
-plan passes only if it passes the test of every bound, so several bounds cost no confidence either.
+The plans are walked as training/certifying.py describes. A plan passes only if it passes the test of every bound, so
+several bounds cost no confidence.
 """
 
 from __future__ import annotations
@@ -37,11 +36,11 @@ from cate_spark.selection.losses import BasketLosses, estimate_plan
 from cate_spark.selection.waterfall.planner import WaterfallOptions, WaterfallPlanner, configured_segments
 from cate_spark.selection.waterfall.segmenting import Segmenter
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
+from cate_spark.training.certifying import ladder, walk
 from cate_spark.training.trainer import PlannedModel
 
 _SHADOW_PRICES = np.geomspace(1e-5, 10, 150)  # disagreement accepted per full bill saved
 _FIRST_PRICE = 0.2  # of max_disagreement; a lower price buys nearly everything
-_LEAST_SAVING = 0.002  # of the full bill, from one policy to the next
 _AMPLE_DISAGREEMENTS = 10  # if a bound allows fewer in the test, more history would cut the spend
 _USUAL_LIMIT = 0.01
 _REGRESSION_ROWS, _RIDGE = 10_000, 1e-3
@@ -67,17 +66,17 @@ def certify(
         wrong_in = (is_wrong & np.isin(bands, bound.bands) for bound in bounds)
         return np.array([upper_bound(wrong, test.weights, confidence, heaviest) for wrong in wrong_in])
 
+    def tested(plan: Plan) -> Floats:
+        final = simulate(model_for(plan), test.batch)
+        return certifiable((final.decision != test.labels) & (final.status == FINAL), final.decision)
+
     limits = np.array([bound.limit if spec.bounds else 0 for bound in bounds])
     best, least = exact, None
     if not exact or (spec.bounds and (certifiable(np.zeros(len(test), bool), test.labels) <= limits).all()):
         log.info("Certifying on %s records that were set aside", f"{len(test):,}")
-        for plan in plans.dearest_first():
-            final = simulate(model_for(plan), test.batch)
-            least = certifiable((final.decision != test.labels) & (final.status == FINAL), final.decision)
-            if (least > limits).any():
-                break
-            if not best or plan.spend < best.spend:
-                best = plan
+        walked = walk(plans.dearest_first(), tested, lambda found: bool((found <= limits).all()))
+        certified = filter(None, [exact, *(plan for plan, _ in walked.passed)])
+        best, least = min(certified, key=lambda plan: plan.spend, default=None), walked.failure
     if not best:
         raise BudgetError(_budget_refusal(spec, least, len(test)))
     notes = tuple(_notes(spec, best is exact, test.weights / heaviest))
@@ -152,14 +151,10 @@ class _CandidatePlans:
         if not (spec.bounds and (has_every_band or can_complete)):
             return
         completes = can_complete and (spec.explains_estimates or not has_every_band)
-        planner, spend = self._planner_for(spec, self._everything if completes else ()), math.inf
+        planner = self._planner_for(spec, self._everything if completes else ())
         first_price = _FIRST_PRICE * max((bound.limit for bound in self._spec.bounds), default=0)
-        for price in _SHADOW_PRICES[np.searchsorted(_SHADOW_PRICES, first_price) :]:
-            estimate = planner.plan_at(price / self._full_bill)
-            is_cheaper = estimate.plan.spend < spend - _LEAST_SAVING * self._full_bill
-            if estimate.fits(self._prices.budget.average) and is_cheaper:
-                spend = estimate.plan.spend
-                yield estimate.plan
+        shadow_prices = _SHADOW_PRICES[np.searchsorted(_SHADOW_PRICES, first_price) :] / self._full_bill
+        yield from ladder(planner, shadow_prices, self._full_bill, self._prices.budget.average)
 
     def _planner_for(self, spec: Spec, completion: Basket = ()) -> WaterfallPlanner:
         """Returns a planner in which a record whose band may not be estimated buys all of `completion`."""

@@ -17,16 +17,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betainc
 
-from cate_spark.arrays import Codes, Flags, Floats, Ints, logit
+from cate_spark.arrays import Codes, Floats, Ints, logit
 from cate_spark.config.operations import Gates
-from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Spec
-from cate_spark.data.encoder import Encoder, RowErrors
+from cate_spark.config.spec import Spec
+from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, score_direction
-from cate_spark.data.sample import Sample, read_flags
+from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError, listing
-from cate_spark.targets.scorecard.estimator import ScoreBounds, full_scores
+from cate_spark.targets.scorecard.estimator import full_scores
 from cate_spark.targets.scorecard.records import read_outcomes
+from cate_spark.training.certifying import check_complete
 from cate_spark.training.diagnosis import check_blanks
 
 # Distances between scores are measured in their standard deviations.
@@ -50,7 +51,7 @@ def check_coverage(history: History, encoder: Encoder, gates: Gates) -> list[str
     sample, rows = history.sample(encoder)
     outcomes = read_outcomes(history).labels[rows]
     notes = check_blanks(history, sample, rows, outcomes, gates)
-    _check_complete(history, encoder, sample, rows, gates)
+    check_complete(history, encoder, sample, rows, gates)
     scores = full_scores(encoder, sample.batch)
     if not len(scored := np.flatnonzero(~np.isnan(scores))):
         return notes
@@ -59,55 +60,6 @@ def check_coverage(history: History, encoder: Encoder, gates: Gates) -> list[str
     # The sample is in a random order, so the first row of each id is a uniform draw, and so are the first ids.
     tested = np.intersect1d(scored, sample.groups)[:_TESTED_ROWS]
     return notes + _check_not_cut_short(history, encoder, sample.take(tested), scores[tested], gates)
-
-
-def _check_complete(history: History, encoder: Encoder, sample: Sample, rows: Ints, gates: Gates) -> None:
-    """Refuses a history in which too many records lack the full score, with no eligibility rule to explain it.
-
-    The records that do have the full score are then not a representative sample of the applicants.
-    """
-    spec, batch = history.spec, sample.batch
-    lacking = ~batch.held & ScoreBounds.of(encoder).needed[:, None]
-    # A record picked to buy everything lacks only what it was ineligible for, even if the history cannot show that.
-    is_excused = (lacking & (history.ineligible[:, rows] | _explored(history)[rows])).any(axis=0)
-    lacking &= ~is_excused
-    is_unscored = np.zeros(len(batch), bool)
-    if batch.points is None and batch.supplied_score is not None:
-        is_unscored = np.isnan(batch.supplied_score) & batch.held.all(axis=0)
-    is_incomplete, weights = lacking.any(axis=0) | is_unscored, sample.weights
-    if is_incomplete.sum() <= 1:
-        return
-    if (share := weights[is_incomplete].sum() / weights[~is_excused].sum()) <= gates.max_reject_share:
-        return
-
-    causes = {f"{p.name!r} was not bought": row for p, row in zip(spec.products, lacking, strict=True)}
-    causes[f"{spec.score_column!r} is empty"] = is_unscored
-    advice = ["The certificate needs records that got everything: all applicants, or a random share of them."]
-    if lacking.any():
-        product = spec.products[int(lacking.sum(axis=1).argmax())].name
-        advice.append(
-            f"If a rule such as consent kept these records from {product!r}, state it as `rules.{product}.eligible`, "
-            "and put the columns that it reads in the history."
-        )
-    if is_unscored.any():
-        advice.append(f"Fill in {spec.score_column!r} for every record that holds all the products.")
-    if not spec.random_sample:
-        column = f"set `random_sample: {EXPLORED}`" if EXPLORED in history.cells else None
-        advice.append(f"If a random share got everything, {column or 'name its column in `random_sample`'}.")
-    raise DataError(
-        f"{share:.1%} of the rows of {history.location} lack the incumbent's full score; "
-        f"gates.max_reject_share is {gates.max_reject_share:g}.\n"
-        + "".join(f"  {cause} ({records.sum():,})\n" for cause, records in causes.items() if records.any())
-        + " ".join(advice)
-    )
-
-
-def _explored(history: History) -> Flags:
-    """Returns which rows were picked at random to buy everything. Only the `collect` command records that."""
-    size = len(history.labels)
-    if not {PLANNED_PRODUCTS, EXPLORED} <= history.cells.keys():
-        return np.zeros(size, bool)
-    return read_flags(EXPLORED, history.cells[EXPLORED], RowErrors(size))
 
 
 def _check_both_sides(history: History, scores: Floats) -> None:

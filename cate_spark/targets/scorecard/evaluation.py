@@ -34,9 +34,9 @@ from cate_spark.targets.scorecard.records import (
     agreement,
     audited,
     read_outcomes,
-    start_under_rules,
 )
 from cate_spark.targets.scorecard.training import ScorecardState, ScorecardTrainer
+from cate_spark.training.certifying import start_under_rules
 
 _METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
 _SWEEP: Sweep = "max_disagreement"
@@ -153,7 +153,7 @@ class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFin
 
     def _certify_and_test(self, fitted: ScoredSplit, spec: Spec) -> PolicyTest[DecisionComparison]:
         planned, test = ScorecardTrainer().plan(fitted.state, spec), fitted.test
-        start = start_under_rules(spec, self.history, test)
+        start = start_under_rules(spec, self.history, test.sample.batch, test.rows)
         final = simulate(planned.model, test.sample.batch, start)
         return PolicyTest(planned, test.rows, DecisionComparison.of(planned.model, test, start, final))
 

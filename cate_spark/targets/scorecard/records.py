@@ -7,17 +7,14 @@ product. The records are split in two: one part to fit on, and one on which to c
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Spec
-from cate_spark.data.cells import to_levels
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History, RowFilter
@@ -27,20 +24,14 @@ from cate_spark.data.prices import charges
 from cate_spark.data.sample import Sample
 from cate_spark.errors import DataError
 from cate_spark.model.card import Agreement, GroupAgreement
-from cate_spark.model.decide import starting_state
 from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
 from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import RecordState, is_blocked
-from cate_spark.policy.rules import apply_rules
 from cate_spark.selection.screening import shortlist
-from cate_spark.targets.scorecard.estimator import ScoreBounds, full_scores
+from cate_spark.targets.scorecard.estimator import full_scores
 from cate_spark.targets.scorecard.scoring import DECIDED_BY, INCUMBENT
 from cate_spark.training.audit import AuditedRecords, TreatedRecords
 from cate_spark.training.trainer import digest_of
-
-_SET_ASIDE = 0.4  # the share of the ids to certify on
-_SALT = 1000  # differs from the salts of `evaluate`'s splits
-_FEWEST_IDS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,22 +81,6 @@ class ScoredRecords:
         given = (each for each in optional if each is not None)
         return digest_of(owners, batch.codes, batch.without_data, self.sample.groups, *given)
 
-    def ids_digest(self, history: History) -> str:
-        """Returns a hash of these records' ids, whatever their order."""
-        return digest_of(np.sort(history.draws[self.rows]))
-
-
-def set_aside(history: History) -> tuple[RowFilter, RowFilter]:
-    """Returns the filters of the part to fit on and the part to certify on.
-
-    The split is by a hash of the id, so an id's rows stay together, and the `replan` command finds the same parts.
-    """
-    hashes = np.unique(scramble(history.draws, _SALT))
-    if len(hashes) < _FEWEST_IDS:
-        raise DataError(f"{history.location} has under {_FEWEST_IDS} records. Give more history.")
-    edge = hashes[round(_SET_ASIDE * len(hashes))]
-    return lambda _, draws: scramble(draws, _SALT) >= edge, lambda _, draws: scramble(draws, _SALT) < edge
-
 
 def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encoder:
     """Returns the encoder cut to the best `max_columns` priced columns, plus all that the scorecard itself uses."""
@@ -119,16 +94,6 @@ def shortlisted(history: History, encoder: Encoder, fitting: RowFilter) -> Encod
     return replace(encoder, columns=tuple(columns))
 
 
-def history_digest(history: History) -> str:
-    """Returns a digest that is the same for the same records, whatever their order and the seed."""
-    spec, hashes = history.spec, np.zeros(len(history.labels))
-    for name in [spec.id] if spec.id and spec.id in history.cells else sorted(spec.observed):
-        levels = to_levels(history.cells[name])
-        of_levels = np.array([*(zlib.crc32(key.encode()) for key in levels.keys), -1])
-        hashes = scramble(hashes.view(np.int64) ^ of_levels[levels.indices], 0)
-    return digest_of(np.sort(hashes))
-
-
 def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...]:
     """Returns the index of each product that the full score needs and some (possibly) ineligible record lacks."""
     sample, rows = history.sample(encoder)
@@ -139,7 +104,7 @@ def untested_if_ineligible(history: History, encoder: Encoder) -> tuple[int, ...
 
 def _lacking(encoder: Encoder, sample: Sample) -> Flags:
     """Returns a [product, record] mask: true where the full score needs the product and the record lacks its data."""
-    return ScoreBounds.of(encoder).needed[:, None] & ~sample.batch.held
+    return encoder.needed[:, None] & ~sample.batch.held
 
 
 class KnownOutcomes(NamedTuple):
@@ -184,7 +149,7 @@ class DecisionComparison:
         prices, labels, is_final = model.prices, records.sample.labels, final.status == FINAL
         # With no full score, we decide only if the missing data could not change the band. That counts as agreement.
         theirs = np.where((labels == NO_DECISION) & is_final, final.decision, labels)
-        wanted = ScoreBounds.of(model.encoder).needed[:, None] | start.required
+        wanted = model.encoder.needed[:, None] | start.required
         wanted |= prices.required_for[:, theirs] & (theirs != NO_DECISION)
         everything = wanted & ~is_blocked(start.standing)
         return cls(
@@ -217,12 +182,6 @@ class DecisionComparison:
 
     def mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.weights))
-
-
-def start_under_rules(spec: Spec, history: History, records: ScoredRecords) -> RecordState:
-    """Returns the state of these records before anything is bought, with the history's rules applied."""
-    start = starting_state(spec, records.sample.batch)
-    return apply_rules(start, history.rules, lambda alias: history.answers[alias][records.rows])
 
 
 def agreement(history: History, compared: DecisionComparison, outcomes: Ints) -> Agreement:

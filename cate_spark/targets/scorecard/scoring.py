@@ -20,15 +20,15 @@ from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.spec import Spec
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import Cells, EncodedBatch
-from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError
+from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.columns import coded
 from cate_spark.model.decide import simulate
 from cate_spark.model.model import FINAL, UNDECIDED, Decisions, Model
 from cate_spark.model.target import Conclusion, OutputCache, ScorePart, ScoreParts, Target, source_of
 from cate_spark.policy.policy import STOP
-from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
-from cate_spark.policy.routing import LAST_PLACE, Route, wanted_places, with_required
+from cate_spark.policy.record_state import INELIGIBLE, MISSING, OPEN, RecordState, is_blocked
+from cate_spark.policy.routing import Route, places_to_complete, wanted_places, with_required
 from cate_spark.targets.scorecard.estimator import (
     ESTIMATE,
     HIGH,
@@ -69,7 +69,8 @@ class ScorecardTarget(Target):
         assert incumbent
         if not (incumbent.scorecard or incumbent.score_column):
             raise ConfigError(
-                "incumbent: needs `scorecard`, a points table; or `score_column`, a history column of its scores."
+                "incumbent: needs `scorecard`, a points table; `score_column`, a history column of its scores; or "
+                "`rating_plan`, a table of relativities."
             )
         if not spec.bands:
             raise ConfigError(
@@ -148,7 +149,8 @@ class ScorecardTarget(Target):
         if len(records := np.flatnonzero(off_path & ~settled)):
             # A policy reserves a buying round for this. A record begun under another policy may lack it, so gets one.
             state = replace(state, rounds_left=np.where(uncertified, 1, state.rounds_left))
-            places[:, records] = _places_to_complete(model.prices, estimator.bounds, state.take(records))
+            needed, widths = estimator.bounds.needed, estimator.bounds.most - estimator.bounds.least
+            places[:, records] = places_to_complete(model.prices, needed, widths, state.take(records))
         lacks = is_blocked(state.standing[list(estimator.indispensable)])
         if lacks.any():
             # The other products would seldom settle these records, so none is ordered. What is blocked is still listed.
@@ -198,14 +200,22 @@ class ScorecardTarget(Target):
             )
         return ScoreParts("Points", "Source", parts)
 
-    def compare_explored(self, model: Model, decisions: Decisions, is_new: Flags) -> tuple[Ints, Ints]:
-        """Returns the new random-sample records with a full score, and any wrong bands the policy would give them."""
+    def compare_explored(
+        self, model: Model, decisions: Decisions, is_new: Flags
+    ) -> tuple[Ints, Counter[Any]]:
+        """Returns the new random-sample records with a full score, and a count of the wrong bands they would get."""
         records = np.flatnonzero(is_new)
         scores = full_scores(model.encoder, decisions.batch.take(records))
         records, bands = records[~np.isnan(scores)], self.objective.bands.of(scores[~np.isnan(scores)])
         # They are simulated from no purchases and without rules, as the certificate's own records were.
         alone = simulate(replace(model, certificate_failed=False), decisions.batch.take(records))
-        return records, alone.decision[(alone.status == FINAL) & (alone.decision != bands)]
+        return records, Counter(alone.decision[(alone.status == FINAL) & (alone.decision != bands)].tolist())
+
+    def check_certificate(
+        self, check: CertificateCheck, records: int, sums: Counter[Any]
+    ) -> CertificateCheck:
+        """Returns the state of the test of every bound, given the night's wrong decisions by band."""
+        return check.after_night(self.spec.bounds, records, sums)
 
     def _is_uncertified(
         self, model: Model, batch: EncodedBatch, seen: Flags, estimated: Floats, final: Floats
@@ -235,25 +245,3 @@ def _has_shortfall(model: Model, batch: EncodedBatch, seen: Flags) -> Flags:
     """Returns which records have worse points than the reference applicants in a variable that the estimate saw."""
     gaps = model.classifier.contributions(batch, seen).T * (1 if model.spec.higher_is_worse else -1)
     return np.count_nonzero((gaps > _LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
-
-
-def _places_to_complete(prices: Prices, bounds: ScoreBounds, state: RecordState) -> Ints:
-    """Returns each product's rank in the order of buying for the full score, as [product, record]; 0 if unwanted.
-
-    The lowest cost per point of score range is first. Unobtainable products are ranked too, to show what is missing.
-    """
-    places = (bounds.needed[:, None] & (state.standing != OPEN) & (state.standing != HELD)) * np.int16(
-        LAST_PLACE
-    )
-    new = state.standing == OPEN
-    # Products that some decision makes mandatory count as bought, to keep room for them within the record's limits.
-    new[~prices.required_for.any(axis=1)] = False
-    width = np.minimum(bounds.most - bounds.least, np.finfo(float).max)
-    by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
-    for place, product in enumerate(by_worth[bounds.needed[by_worth]], 1):
-        reserved = new[product].copy()
-        new[product] = state.standing[product] == OPEN
-        bought = new[product] & state.has_room(new) & (state.rounds_left > 0)
-        new[product] = bought | reserved
-        places[product, bought] = place
-    return places

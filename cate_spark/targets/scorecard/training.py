@@ -43,15 +43,13 @@ from cate_spark.targets.scorecard.records import (
     ScoredRecords,
     agreement,
     audited,
-    history_digest,
     read_outcomes,
-    set_aside,
     shortlisted,
-    start_under_rules,
     untested_if_ineligible,
 )
 from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.targets.scorecard.table_checks import check_points_table
+from cate_spark.training.certifying import history_digest, ids_digest, set_aside, start_under_rules
 from cate_spark.training.diagnosis import check_rejects
 from cate_spark.training.explanations import SwapEffect, measure_inputs, with_reference
 from cate_spark.training.pipeline import discrimination
@@ -145,7 +143,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
     def measure(self, state: ScorecardState, planned: PlannedModel) -> Measurements:
         """Returns the model card's figures, by simulating the policy and eligibility rules on the set-aside records."""
         model, spec, history, test = planned.model, planned.model.spec, state.history, state.testing
-        start = start_under_rules(spec, history, test)
+        start = start_under_rules(spec, history, test.sample.batch, test.rows)
         final, bought_on = simulate_nights(model, test.sample.batch, start)
         compared = DecisionComparison.of(model, test, start, final)
         outcomes, outcome_notes = read_outcomes(history)
@@ -165,7 +163,7 @@ class ScorecardTrainer(Trainer[ScorecardState]):
             audits=audited(history, compared, outcomes).audits(history.audited(test.rows)),
             warnings=(*outcome_notes, *_training_warnings(spec, state.untested_if_ineligible, history.rules)),
             certificate=Certificate(
-                agreed, planned.is_exact, test.ids_digest(history), 1, history_digest(history)
+                agreed, planned.is_exact, ids_digest(history, test.rows), 1, history_digest(history)
             ),
         )
 
