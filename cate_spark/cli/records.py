@@ -50,6 +50,10 @@ _DECIDED_BY = {
     "bounds": "since no further data could change the scorecard's decision",
     "estimate": "by an estimate of the scorecard's score",
 }
+_RATED_BY = {
+    "incumbent": "by the rating plan, with every report",
+    "defaults": "by the rating plan, with defaults for the reports that were not ordered",
+}
 _SHOWN_ELSEWHERE = (
     "status",
     "decision",
@@ -249,6 +253,8 @@ def _outcome(result: dict[str, Any]) -> str:
     if result["status"] != "final":
         return _STATUSES[result["status"]]
     decision = f"Final: {result['decision']}" if result.get("decision") else "Final"
+    if result.get("premium") is not None:
+        return f"{decision}, at a premium of {result['premium']}, {_RATED_BY[result['decided_by']]}"
     return (
         f"{decision}, {_DECIDED_BY[result['decided_by']]}"
         if result.get("decided_by") in _DECIDED_BY
@@ -257,11 +263,20 @@ def _outcome(result: dict[str, Any]) -> str:
 
 
 def _parts_table(parts: ScoreParts) -> RenderableType:
+    has_levels = any(part.level for part in parts.parts)
+    write = _text if has_levels else number  # a filed relativity is shown with all its digits
     rows = (
-        (part.variable, _text(part.value), part.note, ABSENT if part.amount is None else number(part.amount))
+        (
+            part.variable,
+            _text(part.value),
+            *[part.level or ""] * has_levels,
+            part.note,
+            ABSENT if part.amount is None else write(part.amount),
+        )
         for part in parts.parts
     )
-    return figures_table(["Variable", "Value", parts.note_heading], [parts.amount_heading], rows)
+    headings = ["Variable", "Value", *["Level"] * has_levels, parts.note_heading]
+    return figures_table(headings, [parts.amount_heading], rows)
 
 
 def _rounded(figure: object) -> object:

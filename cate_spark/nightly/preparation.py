@@ -32,6 +32,7 @@ from cate_spark.ledger.runs import (
 from cate_spark.ledger.state import COPIED, OPEN, REMOVED, STATE
 from cate_spark.libraries import library_versions
 from cate_spark.model.certificate_check import CertificateCheck, failure_notice
+from cate_spark.model.target import target_for
 from cate_spark.nightly import gates
 from cate_spark.nightly.answer_tables import (
     AnswerSources,
@@ -240,7 +241,9 @@ class NightPreparer:
 
         stats = stored.stats
         gates.enforce_gates(stats, model, self._operations.gates, card, files)
-        check = self._check.after_night(model.spec.bounds, stats.rows["compared"], stats.wrongly_given)
+        check = target_for(model.spec).check_certificate(
+            self._check, stats.rows["compared"], stats.comparison
+        )
         # Once the certificate fails, no decision may rest on a score that is estimated from partial data.
         if check.failed and not model.certificate_failed:
             log.info("The certificate has failed, so scoring again without estimates")

@@ -41,7 +41,7 @@ class RunStats:
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)  # records: final, incomplete or provisional
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
-    wrongly_given: Counter[int] = field(default_factory=Counter)  # explored records, by band given in error
+    comparison: Counter[Any] = field(default_factory=Counter)  # from `Target.compare_explored`
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
     # As `rejects`, but each cause quotes the invalid value. Only an error on the terminal may show these.
@@ -146,7 +146,7 @@ def step_stats(step: RecordStep, result: StepResult, samples_new_keys: bool) -> 
     )
     stats.unknown, stats.blanks = result.unknown.counts, result.blank_counts
     stats.rejects, stats.rejected_values = row_errors.counted(), Counter(row_errors.reasons.values())
-    stats.wrongly_given.update(result.wrongly_given.tolist())
+    stats.comparison.update(result.comparison)
     _fill_decision_counts(stats, model, result.decisions)
     _add_kept_results(stats, result)
     _fill_order_counts(stats, model, result)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -66,8 +67,8 @@ class StepResult:
     settlement: Settlement
     line_orders: OrderTable  # an order for each product that a record wants, before any cap on spend
     blank_counts: Counter[tuple[int, int, str]]  # from `BlankNoHits.count`
-    compared: int  # how many explored records were checked against the scorecard in this step
-    wrongly_given: Ints  # the wrong decisions that they would have got under the normal policy
+    compared: int  # how many explored records were checked against the incumbent in this step
+    comparison: Counter[Any]  # from `Target.compare_explored`: how the normal policy would have treated them
 
     @cached_property
     def is_corrected(self) -> Flags:
@@ -136,7 +137,7 @@ class RecordStep:
         product_names = pa.array(facts.order_names.products)
         line_orders = processor.orders_for(orders, lines, state, exploration, facts.keys, product_names)
         is_tested = scored_state.explored & ~unknown.lacks_inputs[scored]
-        compared, wrongly_given = self._test_certificate(orders, decisions, scored, is_tested)
+        compared, comparison = self._test_certificate(orders, decisions, scored, is_tested)
         if len(compared):  # each record tests the certificate only once
             is_compared = (orders.explored == 1) & np.isin(orders.record, compared)
             orders = replace(orders, explored=np.where(is_compared, COMPARED, orders.explored))
@@ -159,7 +160,7 @@ class RecordStep:
             line_orders=replace(line_orders, last_seen=absences.last_seen.take(lines.record)),
             blank_counts=blank_counts,
             compared=len(compared),
-            wrongly_given=wrongly_given,
+            comparison=comparison,
         )
 
     def match_and_merge(self, facts: Facts) -> tuple[Match, MergedCells]:
@@ -274,13 +275,13 @@ class RecordStep:
 
     def _test_certificate(
         self, orders: OrderTable, decisions: Decisions, scored: Ints, explored: Flags
-    ) -> tuple[Ints, Ints]:
-        """Returns the explored records newly checked against the scorecard, and `StepResult.wrongly_given`."""
-        if not (self.model.spec.bounds and explored.any()):
-            return scored[:0], scored[:0]
+    ) -> tuple[Ints, Counter[Any]]:
+        """Returns the explored records newly checked against the incumbent, and `StepResult.comparison`."""
+        if not (self.model.spec.is_certified and explored.any()):
+            return scored[:0], Counter()
         is_new = explored & np.isin(scored, orders.record[orders.explored == 1])
-        compared, wrongly_given = target_for(self.model.spec).compare_explored(self.model, decisions, is_new)
-        return scored[compared], wrongly_given
+        compared, comparison = target_for(self.model.spec).compare_explored(self.model, decisions, is_new)
+        return scored[compared], comparison
 
 
 def _stopped(decisions: Decisions, stops: Flags, listed: tuple[int, ...] = ()) -> Decisions:
