@@ -1,5 +1,5 @@
-# A motor insurer that keeps its filed rating plan, and orders only the reports that could change a driver's tier.
-# It needs no claims outcomes. The plan, its columns and the prices are illustrative.
+# A motor insurer that keeps its tiering scorecard, and orders only the reports that could change a driver's tier.
+# It needs no claims outcomes. The points, their columns and the prices are illustrative.
 id: quote_no
 
 # Declared by the applicant, and so free.

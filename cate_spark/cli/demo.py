@@ -141,7 +141,7 @@ def run_insurer_demo(output: str, verbose: bool) -> None:
         f"Learnt from {HISTORY_ROWS:,} made-up motor quotes, and measured on {NEW_ROWS:,} others.",
         "Every premium is the filed plan's. Premium is missed only on the quotes that become policies.",
         table,
-        presenter_for(model, bundle.card).certificate(),
+        presenter_for(model, bundle.card).summary()["Certificate"],
     )
     say(Text("\nThe nights", "bold"), facts(nights), Text("Open in a browser", "bold"))
     say(

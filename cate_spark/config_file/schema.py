@@ -192,7 +192,7 @@ def _validator(annotation: Any) -> Any:
         as_list = _to_list_refusing_commas if kind == Names else _wrap_in_list_if_single
         return Annotated[items, BeforeValidator(as_list), within, AfterValidator(tuple)]
     assert is_dataclass(kind), f"A config key cannot be of the type {annotation}."
-    section = Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]
+    section: Any = Annotated[_settings(_fields(kind)), AfterValidator(lambda settings: build(kind, settings))]
     return Annotated[section, BeforeValidator(_level_as_section)] if kind is Default else section
 
 

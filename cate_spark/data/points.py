@@ -134,9 +134,9 @@ def _default_levels(spec: Spec, factors: Mapping[int, VariablePoints]) -> dict[i
             )
     defaults = {}
     for key, index in priced.items():
-        factor, name = factors[index], given.get(key, Default()).level
-        level = _named_level(factor, name) if name else min(factor.bins, key=lambda each: each.points)
-        defaults[index] = DefaultLevel(spec.declared_columns.get(key), level, bool(name))
+        factor, named = factors[index], given.get(key, Default()).level
+        level = _named_level(factor, named) if named else min(factor.bins, key=lambda each: each.points)
+        defaults[index] = DefaultLevel(spec.declared_columns.get(key), level, bool(named))
     return defaults
 
 

@@ -202,7 +202,7 @@ class _CandidatePolicies:
         return Plan.fixed(self._everything, 0, float(saved))
 
     def _planner(self, spec: Spec, tables: MutableMapping[str, np.ndarray]) -> WaterfallPlanner:
-        losses, options = self._losses, WaterfallOptions(**{"segments": _SEGMENTS} | spec.selector.options)
+        losses, options = self._losses, replace(WaterfallOptions(segments=_SEGMENTS), **spec.selector.options)
         first_rows = self._records.take(np.arange(min(len(self._records.rows), _SCORING_ROWS)))
         cheapest = losses.segments.cheapest(losses.prices)
         candidates = candidate_baskets(_BasketPremiums(self._model, first_rows), cheapest, options.baskets)

@@ -93,9 +93,10 @@ class Rater:
     def widths(self, products: int) -> Floats:
         """Returns how far each product can move the logarithm of a premium."""
         is_priced = self.products != FREE
-        return np.bincount(
+        widths = np.bincount(
             self.products[is_priced], np.log(self.dearest / self.cheapest)[is_priced], products
         )
+        return widths.astype(float)
 
 
 def base_rate(spec: Spec) -> float:

@@ -117,7 +117,7 @@ class RatingPlanTarget(Target):
         is_final = decisions.status == FINAL
         counts = np.bincount(decisions.decided_by[is_final], minlength=len(DECIDED_BY)).tolist()
         cents = int(_cents(decisions.outputs[is_final, 0]).sum())
-        return Counter(dict(zip(DECIDED_BY, counts, strict=True)), cents=cents)
+        return Counter(dict(zip(DECIDED_BY, counts, strict=True)) | {"cents": cents})
 
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
         """Returns those counts for a nightly run, and the mean of its final premiums, which is None if it has none."""
