@@ -48,12 +48,16 @@ class Walk(Generic[Result]):
 
 
 def ladder(
-    planner: WaterfallPlanner, shadow_prices: Iterable[float], full_bill: int, average: int | None
+    planner: WaterfallPlanner,
+    shadow_prices: Iterable[float],
+    full_bill: int,
+    average: int | None,
+    pruning: float = 1.0,
 ) -> Iterator[Plan]:
     """Yields the plans at rising shadow prices that fit the average budget, each clearly cheaper than the last."""
     dearest = math.inf
     for price in shadow_prices:
-        estimate = planner.plan_at(price)
+        estimate = planner.plan_at(price, pruning)
         if estimate.fits(average) and estimate.plan.spend < dearest:
             yield estimate.plan
             if (dearest := estimate.plan.spend - _LEAST_SAVING * full_bill) <= 0:

@@ -32,7 +32,8 @@ from cate_spark.targets.rating_plan.scoring import RatingPlanTarget, ceiling_of,
 from cate_spark.training.certifying import Walk, ladder, walk
 from cate_spark.training.trainer import PlannedModel
 
-_SEGMENTS = 24
+_SEGMENTS = 32
+_PRUNING = 0.3  # errors in premiums are measured and not predicted, so smaller gains can be trusted
 _PRICE_STEP = 1.04  # from one shadow price of the ladder to the next
 _FIRST_LEAKAGE = 0.2  # the first plan leaks at most this share of the ceiling
 _FORCED_PRICES = np.geomspace(1, 1e4, 150)  # multiples of the break-even price, for a tight average budget
@@ -190,12 +191,12 @@ class _CandidatePolicies:
         first = np.clip(_FIRST_LEAKAGE * allowed * UNIT / full_bill, 1e-9, 1)
         multiples = np.geomspace(first, 1, 1 + round(-np.log(first) / np.log(_PRICE_STEP)))
         has_any = False
-        for plan in ladder(planner, multiples / UNIT, full_bill, average):
+        for plan in ladder(planner, multiples / UNIT, full_bill, average, _PRUNING):
             has_any = True
             yield plan
         if not has_any:
             self.is_forced = True
-            yield from islice(ladder(planner, _FORCED_PRICES / UNIT, full_bill, average), 1)
+            yield from islice(ladder(planner, _FORCED_PRICES / UNIT, full_bill, average, _PRUNING), 1)
 
     def _orders_everything(self) -> Plan:
         saved = self._losses.saved(self._everything) @ self._losses.shares
