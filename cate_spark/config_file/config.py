@@ -68,7 +68,12 @@ class Config:
         """Returns the spec with its points table. A partial config with the same table path takes it from `stored`."""
         spec = self.spec(stored)
         now, before = spec.incumbent, stored and stored.incumbent
-        if now and before and self.is_partial and now.table_file == before.table_file:
+        if (
+            now
+            and before
+            and self.is_partial
+            and (now.scorecard, now.rating_plan) == (before.scorecard, before.rating_plan)
+        ):
             return replace(spec, incumbent=replace(now, points=before.points))
         text = self.operations.text
         if not (now and now.table_file):

@@ -414,6 +414,11 @@ def _fit_column(
         named_levels += [value for each in variable.bins for value in each.values]
         categorical = is_scored_by_level(variable, cells)
         specials = () if categorical else tuple(sorted(variable.special_codes))
+        if (
+            specials and spec.has_rating_plan
+        ):  # among the levels 0, 1 and 2+, the first two are counts and not codes
+            start = min(each.range[0] for each in variable.number_bins if each.range)
+            specials = tuple(code for code in specials if not 0 <= code < start)
     exact, numeric = name in spec.exact_text, variable is not None and not categorical
     with _naming(name):
         column = Column.fit(name, product, cells, categorical, specials, exact, numeric, people, named_levels)

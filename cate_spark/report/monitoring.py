@@ -99,11 +99,10 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     yield f"{count(records, 'final decision')} cost {money(spend)} in data, or {money(spend / records)} each."
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
         yield f"The whole bill is {money(found.bill)}; the rest is for unfinished records and later reviews."
-    if not outcomes and found.specs[found.totals[-1].model_version].has_rating_plan:
-        pass  # a rating plan is judged without outcomes
-    elif not outcomes:
+    needs_outcomes = not found.specs[found.totals[-1].model_version].has_rating_plan
+    if not outcomes and needs_outcomes:
         yield f"No outcome is known, so there is no {'lift or A/E' if found.has_counts else 'bad rate, AUC or loss'}."
-    elif outcomes < _NEARLY_ALL * records:
+    elif 0 < outcomes < _NEARLY_ALL * records:
         yield f"Only {percent(outcomes / records)} have an outcome."
         yield f"The {'claims' if found.has_counts else 'bad rate, AUC, KS and loss'} speak of those alone."
     latest = found.totals[-1]

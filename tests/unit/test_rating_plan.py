@@ -14,7 +14,7 @@ import pytest
 import cate_spark
 from cate_spark.cli import demo_insurer, main
 from cate_spark.config.mapping import to_mapping
-from cate_spark.config.operations import Explore, Gates, Operations, TextFormat
+from cate_spark.config.operations import Explore, Gates, Operations, Orders, TextFormat
 from cate_spark.config_file.config import Config, differences, load_config
 from cate_spark.errors import BudgetError, ConfigError, DataError
 from cate_spark.evaluation.experiment import Experiment
@@ -105,6 +105,31 @@ def test_every_premium_is_the_tables_through_a_night_and_load(bundle, tmp_path):
             reports = row.products_used.split(",")
             assert row.premium == (by_hand(quote, reports) if row.status == "final" else None)
             assert (row.decided_by == "incumbent") == ({"mvr", "clue", "vin"} <= set(reports))
+
+
+def test_a_final_quote_that_comes_again_keeps_its_premium(bundle, tmp_path):
+    quotes = records(200, 1).dropna()
+    free = quotes[["id", *bundle.model.spec.observed]].reset_index(drop=True)
+
+    def night(day, **answers):
+        arguments = bundle.model, bundle.card, f"n{day}", date(2025, 3, day), pa.table(free)
+        night_in_process(
+            tmp_path, *arguments, operations=Operations(orders=Orders(carry_open=True)), **answers
+        )
+        return [pd.read_parquet(tmp_path / f"n{day}/{name}") for name in ("plans", "predictions")]
+
+    plans, first = night(1)
+    for day in 2, 3:
+        orders = plans[plans.action == "order"].merge(quotes, on="id").groupby("product", observed=True)
+        files = {
+            name: pa.table(own[["order_id", REPORTS[name]]].reset_index(drop=True)) for name, own in orders
+        }
+        plans, last = night(day, vendor_files=files)
+    assert first.premium.isna().any()
+    again = night(4)[1].sort_values("id")
+    assert again.premium.tolist() == last.sort_values("id").premium.tolist()
+    for quote, row in zip(quotes.itertuples(), again.itertuples(), strict=True):
+        assert row.premium == by_hand(quote, row.products_used.split(","))
 
 
 def test_with_cheapest_levels_nobody_is_overcharged_and_the_ceiling_holds(tmp_path):
@@ -288,7 +313,7 @@ def test_the_card_opens_with_the_answer_and_words_the_rules(bundle):
         "The bill goes from 14.00 to",
         "Money stopped",
         "is rated as declared in stated_violations",
-        "order flag",
+        "Order flag",
     ):
         assert words in page.text
     slight = replace(found, missed=found.full_bill - found.overall.spend - 0.1)

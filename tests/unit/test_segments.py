@@ -77,7 +77,7 @@ def meets(table, test):
         names = re.split(", | or ", rest.removeprefix("is ").removeprefix("not "))
         return cells.fillna("empty").isin(names) != rest.startswith("is not ")
     numbers = list(map(float, re.findall(r"-?[\d.]+", rest)))
-    low, high = {"up": [-np.inf, *numbers], "above": [*numbers, np.inf], "from": numbers}[rest.split()[0]]
+    low, high = {"up": [-np.inf, *numbers], "above": [*numbers, np.inf][:2]}[rest.split()[0]]
     return ((cells > low) & (cells <= high)) | extra
 
 

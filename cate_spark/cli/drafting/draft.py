@@ -314,10 +314,8 @@ def _incumbent_lines(spec: Spec) -> Iterator[str]:
 def _rating_plan_lines(spec: Spec) -> Iterator[str]:
     """Yields the rest of a rating plan's keys, and `pricing`. No base rate is made up, as it would set premiums."""
     assert spec.incumbent
-    assert spec.scorecard
     rate = spec.incumbent.base_rate
-    if rate or not spec.scorecard.has_base_row:
-        yield f"  base_rate: {f'{rate:.15g}' if rate else 'null'}  # the premium that the relativities multiply"
+    yield f"  base_rate: {f'{rate:.15g}' if rate else 'null'}  # needed unless the plan has a row `base rate`"
     yield f"  max_leakage: {spec.incumbent.max_leakage}  # the most that may be mis-rated, as a share of the premium"
     yield "  # min_premium: 150.00"
     yield "  # A factor whose report is not ordered takes its cheapest level. Declared values save far more:"

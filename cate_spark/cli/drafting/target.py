@@ -31,6 +31,7 @@ from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import UNLABELLED, Classes, looks_like_counts, score_direction
 from cate_spark.errors import CateError, listing
 from cate_spark.readers.points_table import POINTS_TABLE, RATING_PLAN, TableKind, read_points_table
+from cate_spark.targets.rating_plan.premiums import base_rate
 from cate_spark.targets.scorecard.estimator import full_scores
 
 _LABELS = {1: ("decline", "approve"), 2: ("decline", "refer", "approve")}  # by the number of cut-offs
@@ -204,13 +205,19 @@ class RatingPlanDraft(IncumbentDraft):
 
     def with_bands(self, spec: Spec, scores: Floats, label: LabelGuess | None, warnings: list[str]) -> Spec:
         """Returns the spec with a tier between each two cut-offs, or with no bands if none was given."""
-        if not (self.incumbent.base_rate or (self.incumbent.points and self.incumbent.points.has_base_row)):
-            warnings.append(
-                "There is no base rate. Fill in `incumbent.base_rate`, or give --base-rate AMOUNT."
-            )
+        warnings += _base_rate_warnings(spec)
         cutoffs = tuple(sorted(set(self.cutoffs)))
         tiers = tuple(f"tier_{number}" for number in range(1, len(cutoffs) + 2))
         return replace(spec, bands=Bands(tiers, cutoffs)) if cutoffs else spec
+
+
+def _base_rate_warnings(spec: Spec) -> list[str]:
+    """Returns what `train` would say if the base rate is missing, or is given twice."""
+    try:
+        base_rate(spec)
+    except CateError as error:
+        return [str(error)]
+    return []
 
 
 def read_scorecard(

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.leakage import ERROR_EDGES, Leakage
 from cate_spark.report import business_case, wording
-from cate_spark.report.description import FactorDefault, RatingPlanDescription
+from cate_spark.report.description import FactorDefault, ModelDescription, RatingPlanDescription
 from cate_spark.report.formats import count, listed, money, percent, price, score, stated_percent
 from cate_spark.report.presenter import Presenter, TextTable
 from cate_spark.report.steps import Step, StepRule
@@ -22,6 +22,13 @@ if TYPE_CHECKING:  # `inspect` need not load what evaluates
     from cate_spark.targets.rating_plan.evaluation import RatingPlanFindings
 
 _SLIGHT_SAVING = 0.03  # of the full bill
+
+
+class Clause(NamedTuple):
+    """One item of the ordering rules in words, with the cases in which it applies."""
+
+    text: str
+    cases: tuple[str, ...] = ()
 
 
 class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
@@ -108,12 +115,12 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
     def default(self, each: FactorDefault) -> str:
         """Returns how a factor is rated without its report, as in "as declared in stated_violations"."""
         if each.declared:
-            return f"as declared in {each.declared}"
+            return f"as declared in {each.declared}" + f", or else at the level {each.level}" * each.is_named
         return (
             f"at {'the level' if each.is_named else 'its cheapest level,'} {each.level} ({each.relativity:g})"
         )
 
-    def filing(self) -> Iterator[tuple[str, list[str]]]:
+    def filing(self) -> Iterator[tuple[str, list[Clause]]]:
         """Yields the ordering rules in words that stand on their own: each paragraph's opening, and its items."""
         plan, steps = self.plan, self.model.plans[0].steps
         minimum = f", but no less than {price(plan.min_premium)}" * bool(plan.min_premium)
@@ -121,10 +128,14 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
             f"The premium is the base rate of {price(plan.base_rate)} times the relativity of each factor{minimum}, "
             "rounded to the cent. Until a report is received, and if it is not ordered, its factors are rated as "
             "follows, which gives the premium so far.",
-            [f"{each.factor}, from {each.product}, is rated {self.default(each)}." for each in plan.defaults],
+            [
+                Clause(f"{each.factor}, from {each.product}, is rated {self.default(each)}.")
+                for each in plan.defaults
+            ],
         )
         for step in steps:
-            yield _step_opening(step), [_rule_sentence(rule, step, self) for rule in step.rules]
+            stopping_last = sorted(step.rules, key=lambda rule: not (rule.buy or rule.then))
+            yield _step_opening(step), [_rule_in_words(rule, step, self.model) for rule in stopping_last]
         closing = [
             "A report that finds no record is rated at the level for missing values.",
             "If a report is ordered and cannot be obtained, no premium is quoted.",
@@ -136,7 +147,7 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
         if plan.premium_limit and not plan.never_misrates:
             limit = price(round(plan.premium_limit, 2))
             closing.append(f"If the reports could take a premium above {limit}, all of them are ordered.")
-        yield "At every step:", closing
+        yield "At every step:", list(map(Clause, closing))
 
     def sampling(self) -> str:
         """Returns a paragraph on which rows of the history were used for what."""
@@ -234,7 +245,7 @@ def _account(found: Leakage) -> str:
 
 def _overcharges(found: Leakage) -> str:
     share = sum(found.too_high)
-    return f"and {percent(share)} of them were overcharged" if share else "and nobody was overcharged"
+    return f"and {percent(share)} of the records were overcharged" if share else "and nobody was overcharged"
 
 
 def _leakage_context(found: Leakage) -> dict[str, Any]:
@@ -250,17 +261,22 @@ def _step_opening(step: Step) -> str:
     return f"Step {step.step}, for {'every quote' if step.step == 1 else 'a quote that is sent here'}:"
 
 
-def _rule_sentence(rule: StepRule, step: Step, words: RatingPlanPresenter) -> str:
-    """Returns a rule as a sentence, such as "Where age is up to 25, order mvr and go to step 2."."""
+def _rule_in_words(rule: StepRule, step: Step, model: ModelDescription) -> Clause:
+    """Returns a rule, such as "Order mvr, then go to step 2, in any of these cases:", with its cases."""
     order = f"order {_joined(rule.buy)}" if rule.buy else "" if rule.then else "order no further report"
     action = ", then ".join(
         filter(None, [order, f"go to step {rule.then}" if rule.then else "set the premium"])
     )
+    action = action[0].upper() + action[1:]
+    if rule.segments and not (rule.buy or rule.then):
+        return Clause(f"For every other quote, {order}, and set the premium.")
     if rule.segments:
-        return f"Where {'; or where '.join(rule.segments)}: {action}."
+        return Clause(
+            f"{action}, in {'any of these cases' if rule.segments[1:] else 'this case'}:", rule.segments
+        )
     if step.by:
-        return f"Where {wording.measure(step, words.model)} is {wording.band(rule, step)}: {action}."
-    return f"{action[0].upper()}{action[1:]}."
+        return Clause(f"{action}, if {wording.measure(step, model)} is {wording.band(rule, step)}.")
+    return Clause(f"{action}.")
 
 
 def _joined(names: tuple[str, ...]) -> str:
