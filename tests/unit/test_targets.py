@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 from dataclasses import replace
 from datetime import date
 from importlib import import_module
@@ -13,15 +14,18 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.config.operations import Gates
+from cate_spark.config.operations import Gates, Operations, Orders
 from cate_spark.evaluation.evaluator import evaluator_for
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.run import evaluate
+from cate_spark.ledger.erasure import erase_records
+from cate_spark.ledger.rebuild import rebuild_ledger
 from cate_spark.model.decide import decide, simulate
 from cate_spark.model.model import FINAL
 from cate_spark.model.target import TARGETS, target_for, target_name
 from cate_spark.policy.record_state import RecordState
 from cate_spark.registry import codec
+from cate_spark.registry.store import ModelStore
 from cate_spark.report.pages import evaluation_page, model_page
 from cate_spark.report.presenter import presenter_for
 from cate_spark.training.pipeline import finish, fit_state, train
@@ -152,3 +156,42 @@ def test_it_is_evaluated_by_its_default_methods(history, bundle):
     assert 0 < ways["policy"].spend < ways["everything"].spend
     assert "The business case" in Page(evaluation_page(evaluation)).text
     assert list(presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation))
+
+
+def test_its_records_are_carried_kept_explained_and_erased(bundle, new_records, tmp_path, capsys):
+    spec, people, runs = bundle.model.spec, new_records[:60], tmp_path / "runs"
+    operations = Operations(orders=Orders(carry_open=True), keep_records=True)
+    table, files = pa.Table.from_pandas(people[[spec.id, *spec.free_columns]]), {}
+
+    def night(number, incoming):
+        day = date(2025, 1, 1 + number)
+        night_in_process(
+            runs, bundle.model, bundle.card, str(number), day, incoming, (), operations, 1, files
+        )
+        return (pd.read_parquet(runs / str(number) / name) for name in ("plans", "predictions"))
+
+    finals = []
+    for number in range(spec.rounds + 1):
+        plans, predictions = night(number, table[:0] if number else table)
+        finals.append(predictions.query("status == 'final'"))
+        orders = plans.query("action == 'order'").merge(people, on=spec.id)
+        files = {
+            each.name: pa.Table.from_pandas(own[["order_id", *each.columns]])
+            for each in spec.products
+            if len(own := orders[orders["product"] == each.name])
+        }
+    plans, again = night(9, table)
+    first, again = (
+        each.sort_values(spec.id).drop(columns=["run_id", "run_date"]) for each in (pd.concat(finals), again)
+    )
+    assert plans.empty
+    assert again.to_csv(index=False) == first.to_csv(index=False)
+
+    id_ = finals[1][spec.id].iloc[0]
+    ModelStore(tmp_path / "model").save(replace(bundle, card=replace(bundle.card, version="test")))
+    assert main(["explain", id_, "--runs", runs, "--model", tmp_path / "model"]) == 0
+    assert "Variable" in capsys.readouterr().out
+    assert erase_records(str(runs), pa.array([str(id_)])).found == {str(id_)}
+    shutil.rmtree(runs / "_ledger")
+    assert not rebuild_ledger(str(runs)).warnings
+    assert set(next(night(10, table))[spec.id]) == {id_}
