@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -56,6 +57,13 @@ def night(cate, tmp_path):
     return start, tables(clean)
 
 
+def command_of(process):
+    """Hadoop starts commands such as chmod, which may end at any moment."""
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def wait_for(process, output, pattern):
     while not any(output.glob(pattern)):
         assert process.poll() is None, f"the run ended before {pattern} was seen"
@@ -80,7 +88,7 @@ def test_a_lost_executor_changes_nothing(night, tmp_path):
     process = start(output, submit="--master local-cluster[2,1,1024]")
     wait_for(process, output, STAGES[0])
     children = psutil.Process(process.pid).children(recursive=True)
-    executors = [child for child in children if "CoarseGrainedExecutorBackend" in " ".join(child.cmdline())]
+    executors = [child for child in children if "CoarseGrainedExecutorBackend" in command_of(child)]
     max(
         executors, key=lambda executor: sum(c.create_time() for c in executor.children(recursive=True))
     ).kill()
