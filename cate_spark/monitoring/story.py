@@ -73,25 +73,28 @@ def read_story(id_: str, runs: Sequence[PublishedRun], store: ModelStore | None)
     """Returns the story of the record with this id. Raises DataError if no run has it."""
     key = id_keys(pa.array([id_], pa.string())).drop_null()
     runs = [run for run in runs if run.manifest["config"]["id"]] if len(key) else []
-    predictions = map_in_threads(lambda run: _rows_of(key, run, "predictions"), runs)
-    nights, notes, bill, open_orders = list[Night](), list[str](), Decimal(0), set[str]()
-    for run, scored in zip(runs, predictions, strict=True):
-        rejected = None if scored else _rows_of(key, run, "rejects")
-        # A record that is absent has events only while an order of it is unanswered, or when it is corrected.
-        may_have_events = scored or rejected or open_orders or (nights and "corrections" in run.manifest)
-        events = _as_rows(_rows_of(key, run, "ledger")) if may_have_events else []
-        if not (scored or rejected or events):
-            continue
-        for event in sorted(events, key=lambda event: event["event"] == "issued"):
-            bill += event["amount"]
-            (open_orders.add if event["event"] in ("issued", "error", "expired") else open_orders.discard)(
-                event["order_id"]
-            )
-        answers = [event for event in events if event["event"] != "issued"]
-        night = Night(
-            run.run_id, run.run_date, run.manifest["model_version"], answers, rejections=_as_rows(rejected)
+    notes, nights, bill, open_orders = list[str](), list[Night](), Decimal(0), set[str]()
+    for run, night in zip(
+        runs, map_in_threads(lambda run: _night(key, run, store, notes), runs), strict=True
+    ):
+        # Only an order that is unanswered can have an event, unless it is corrected.
+        has_answers = any(
+            event["count"] for name, event in run.manifest["events"].items() if name != "issued"
         )
-        nights.append(_with_result(night, scored, key, run, store, notes) if scored else night)
+        is_first = not nights and (night.result or night.rejections)  # its orders may be in an archived run
+        if has_answers and (open_orders or is_first or (nights and "corrections" in run.manifest)):
+            events = _as_rows(_rows_of(key, run, "ledger"))
+            night = replace(night, answers=[event for event in events if event["event"] != "issued"])
+        open_orders -= {
+            answer["order_id"] for answer in night.answers if answer["event"] in ("hit", "no_hit")
+        }
+        open_orders |= {
+            plan["order_id"] for plan in night.plans if plan["order_id"] and plan["action"] != "missing"
+        }
+        bill += sum(answer["amount"] for answer in night.answers)
+        bill += sum(plan["cost"] for plan in night.plans if plan["action"] == "order")
+        if night.result or night.rejections or night.answers:
+            nights.append(night)
     if not nights:
         raise DataError(
             f"No run has a record with the id {id_!r}. Spell it as the incoming table did, leading zeros included. "
@@ -101,18 +104,14 @@ def read_story(id_: str, runs: Sequence[PublishedRun], store: ModelStore | None)
         notes.append(
             "No run kept this record's values, so they and their parts of the score are not shown. Set `keep_records`."
         )
-    return Story(key[0].as_py(), nights, bill, list(dict.fromkeys(notes)))
+    return Story(key[0].as_py(), nights, bill, sorted(set(notes)))
 
 
-def _with_result(
-    night: Night,
-    scored: pa.Table,
-    key: pa.Array,
-    run: PublishedRun,
-    store: ModelStore | None,
-    notes: list[str],
-) -> Night:
-    """Returns the night with the record's result, plans, rules and values. It adds to `notes` what it cannot show."""
+def _night(key: pa.Array, run: PublishedRun, store: ModelStore | None, notes: list[str]) -> Night:
+    """Returns what a run did with the record, but for its answers. It adds to `notes` what it cannot show."""
+    night = Night(run.run_id, run.run_date, run.manifest["model_version"])
+    if not (scored := _rows_of(key, run, "predictions")):
+        return replace(night, rejections=_as_rows(_rows_of(key, run, "rejects")))
     config, [result] = run.manifest["config"], _as_rows(scored)
     result["model_version"] = scored["model_version"][0].as_py()
     [seen] = _as_rows(_rows_of(key, run, RULES)) or [{}]
@@ -122,7 +121,7 @@ def _with_result(
         for kind in ("eligible", "required")
         if f"{product}_{kind}" in seen and (condition := _condition(config, product, kind))
     ]
-    plans = _as_rows(_rows_of(key, run, "plans")) if result["status"] != "final" else []
+    plans = _as_rows(_rows_of(key, run, "plans"))
     plans = [
         plan | {"why": _why(plan, config, rules)} for plan in sorted(plans, key=lambda plan: plan["rank"])
     ]
