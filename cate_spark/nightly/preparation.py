@@ -260,7 +260,7 @@ class NightPreparer:
                 stats.unmatched_keys,
                 AWAITED,
                 stats.rows["unmatched_keys"],
-                "ids in vendors' files that match no order, and",
+                "unmatched ids in vendors' files",
             ),
         ):
             found = gates.RespelledIds(scorer.respelled_ids(stored, keys, table), len(keys), total, source)
