@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from cate_spark.evaluation.run import Progress
+from cate_spark.evaluation.split_tests import Progress
 
 
 def test_the_time_left_weighs_each_step_by_what_it_took(caplog):
