@@ -32,6 +32,7 @@ class Absences:
         cls,
         orders: OrderTable,
         came: Flags,
+        may_lapse: Flags,
         delivered: Flags,
         arrived: Ints,
         today: int,
@@ -41,8 +42,9 @@ class Absences:
     ) -> Absences:
         """Returns the absences on this day. `latest_run` is the day of the run before.
 
-        `came` flags the records that have a readable incoming row, and `delivered` the [product, record] answers that
-        are in their cells. `arrived` is the day on which each record that is carried from night to night first came.
+        `came` flags the records that have a readable incoming row, and `may_lapse` those of them that can be new
+        applications. `delivered` flags the [product, record] answers that are in their cells. `arrived` is the day on
+        which each record that is carried from night to night first came.
         """
         size = len(came)
         stored = np.where(orders.last_seen == IN_LATEST_RUN, latest_run, orders.last_seen).astype(np.int32)
@@ -67,10 +69,10 @@ class Absences:
                 & (orders.values_hash >= 0)
             )
             is_back = (
-                came & is_away & orders.of_records(lacks_answer & is_known & (orders.state == HIT), size)
+                may_lapse & is_away & orders.of_records(lacks_answer & is_known & (orders.state == HIT), size)
             )
             # A blank is how many tables show a no-hit, so one lapses only if its record has really missed a run.
-            has_missed_runs = came & is_away & (last_seen < latest_run)
+            has_missed_runs = may_lapse & is_away & (last_seen < latest_run)
             lapses = lacks_answer & (is_back | has_missed_runs)[orders.record]
             lapsed = ((lapsed > 0) & ~is_delivered | lapses).astype(np.int8)
             lacks_answer &= ~lapses

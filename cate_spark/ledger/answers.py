@@ -113,7 +113,7 @@ class AnswerReader:
         days, unreadable = to_days(markers.get(AS_OF, pa.nulls(size, pa.date32())))
         row_errors.add(unreadable, AS_OF, "{} is not a date like 2025-01-31", markers.get(AS_OF))
         attempt = np.nan_to_num(to_numbers(markers.get(ATTEMPT, pa.nulls(size, pa.int32())))[0])
-        cells = {name: self._typed(name, own, event == HIT) for name, own in values.items()}
+        cells = typed_cells(self.encoder, values, event == HIT)
         lacking = {name: files[rows.files] for name, files in self.lacking.items()}
         name_read, content_read, file = self.files[:, rows.files]
         columns = [
@@ -123,7 +123,7 @@ class AnswerReader:
             event,
             np.floor(days),
             attempt.clip(0, TONIGHT).astype(np.int32),
-            _hashes(cells, lacking, event) if cells else np.zeros(size, np.int64),
+            values_hashes(cells, lacking, event) if cells else np.zeros(size, np.int64),
             name_read,
             content_read,
             file,
@@ -155,13 +155,6 @@ class AnswerReader:
             if not column.is_category:
                 row_errors.add(unreadable, column.name, f"{{}} is not a {column.kind}", values[column.name])
         return has_data
-
-    def _typed(self, name: str, cells: pa.Array, is_hit: Flags) -> pa.Array:
-        """Returns the column as doubles if the model reads it as numbers, or else as text. Only hits are not null."""
-        if not any(column.name == name and column.kind == "number" for column in self.encoder.columns):
-            return pc.if_else(is_hit, to_text(cells), None)
-        numbers, _ = to_numbers(to_text(cells) if cells.type == pa.float32() else cells)
-        return pa.array(numbers, mask=~is_hit | np.isnan(numbers))
 
 
 @dataclass(frozen=True, eq=False)
@@ -350,7 +343,19 @@ def _faults(row_errors: RowErrors) -> pa.Array:
     return pa.array(causes, pa.string()).take(places)
 
 
-def _hashes(cells: Cells, lacking: Mapping[str, Flags], event: Ints) -> Ints:
+def typed_cells(encoder: Encoder, cells: Cells, is_hit: Flags) -> Cells:
+    """Returns each column as doubles if the model reads it as numbers, or else as text. Only hits are not null."""
+
+    def typed(name: str, own: pa.Array) -> pa.Array:
+        if not any(column.name == name and column.kind == "number" for column in encoder.columns):
+            return pc.if_else(is_hit, to_text(own), None)
+        numbers, _ = to_numbers(to_text(own) if own.type == pa.float32() else own)
+        return pa.array(numbers, mask=~is_hit | np.isnan(numbers))
+
+    return {name: typed(name, own) for name, own in cells.items()}
+
+
+def values_hashes(cells: Cells, lacking: Mapping[str, Flags], event: Ints) -> Ints:
     """Returns a hash, which is above zero, of each row's event and of the cells that its file has."""
     if lacking:
         hashes = np.zeros(len(event), np.int64)
@@ -358,7 +363,7 @@ def _hashes(cells: Cells, lacking: Mapping[str, Flags], event: Ints) -> Ints:
         for number, pattern in enumerate(patterns):
             rows, absent = pattern_of == number, set(compress(lacking, pattern))
             own = {name: column.filter(rows) for name, column in cells.items() if name not in absent}
-            hashes[rows] = _hashes(own, {}, event[rows])
+            hashes[rows] = values_hashes(own, {}, event[rows])
         return hashes
     mixed = (scramble(row_hashes(cells, event), 1) * 2**48).astype(np.int64) + 1
     return mixed << _COLUMN_BITS | crc32(repr(sorted(cells)).encode()) % (1 << _COLUMN_BITS)

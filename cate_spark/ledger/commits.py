@@ -59,21 +59,25 @@ class Commit:
     controls: dict[str, Any] = field(default_factory=dict)  # the _CONTROL_KEYS of the run's config
     # By model version: the nightly test of the model's bound on how often it disagrees with the user's own scorecard.
     certificates: dict[str, Any] = field(default_factory=dict)
+    had_vendor_rows: bool = False  # whether any run has read a row of a vendor's file
     erasures_on_date: int = 0  # how many times records have been erased since the first run of its date
     time: float = 0.0  # of the commit, in seconds since 1970
 
     def after_runs(self, earlier: Commit | None, manifests: Iterable[Manifest]) -> Commit:
-        """Returns this commit with the `controls` and `certificates` of `earlier`, updated from these manifests."""
+        """Returns this commit with the parts of manifests that `earlier` keeps, updated from these manifests."""
         controls, certificates = (earlier.controls, dict(earlier.certificates)) if earlier else ({}, {})
+        had_vendor_rows = bool(earlier and earlier.has_read_vendor_files)
         for manifest in manifests:
-            controls = {key: manifest["config"][key] for key in _CONTROL_KEYS}
+            controls = {key: manifest["config"].get(key) for key in _CONTROL_KEYS}
+            had_vendor_rows |= "vendor_rows" in manifest
             if check := manifest.get("certificate"):
                 certificates[manifest["model_version"]] = check
-        return replace(self, controls=controls, certificates=certificates)
+        return replace(self, controls=controls, certificates=certificates, had_vendor_rows=had_vendor_rows)
 
     @property
     def has_read_vendor_files(self) -> bool:
-        return any(digest for digest, *_ in self.vendor_files.values())  # a file of responses has no digest
+        """Whether any run has read one. Format 2 knows only the latest run's files, where responses have no digest."""
+        return self.had_vendor_rows or any(digest for digest, *_ in self.vendor_files.values())
 
     def includes(self, run: PublishedRun) -> bool:
         """Returns whether this run was committed by this commit or an earlier one."""

@@ -172,6 +172,12 @@ def _undecided_warnings(stats: RunStats) -> Iterator[str]:
             f"{changed:,} final records came again with other values, and without their vendors' data, so they are "
             "incomplete. Send them with their vendor files. With keep_records, they would be scored from records/."
         )
+    if uncorrected := stats.rows["uncorrected"]:
+        yield (
+            f"{uncorrected:,} incoming rows have a vendor's values that differ from its correction, so those "
+            "values were not used. Correct them in the incoming table too or, if they are right, give them as a "
+            "`--correction`."
+        )
     if left := stats.rows["to_send_again"]:
         yield (
             f"{left:,} corrected records could not be scored again, as no run has kept their values. Send them again, "

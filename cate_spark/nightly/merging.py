@@ -44,6 +44,7 @@ class MergedCells:
     without_incoming: Callable[[], MergedCells] | None = (
         None  # gives what a record keeps if its row is rejected
     )
+    was_uncorrected: Flags | np.bool_ = np.False_  # whether its row had values that a correction has replaced
 
 
 @dataclass(frozen=True, eq=False)

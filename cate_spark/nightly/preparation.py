@@ -168,9 +168,9 @@ class NightPreparer:
             if (product, location) not in vendor_files
         ]
         incoming = self._platform.open_table(request.incoming, encoder.spec.named_columns, text)
-        # A ledger that has read vendors' files may have to score a closed record from the cells that a run kept.
-        may_recall = self._operations.keep_records and bool(head and head.has_read_vendor_files)
-        merges = self._carries or may_recall or bool(request.vendor_files or request.corrections)
+        # After vendors' files, a night may need a closed record's kept cells, or all the cells of a corrected answer.
+        has_read_files = bool(head and head.has_read_vendor_files)
+        merges = self._carries or has_read_files or bool(request.vendor_files or request.corrections)
         columns = NightColumns.of(incoming, encoder, self._rules, self._operations.keep_records, merges)
         layout = IncomingLayout(columns.selection, incoming.file_names, encoder.spec.id, request.run_id)
         sources = AnswerSources(request.responses, vendor_files, request.corrections)

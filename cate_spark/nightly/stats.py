@@ -135,6 +135,7 @@ def step_stats(step: RecordStep, result: StepResult, samples_new_keys: bool) -> 
         "returned": result.absences.is_back_without_data,
         "changed_without_data": result.closed.needs_cells,
         "corrected": result.is_corrected,
+        "uncorrected": result.merged.was_uncorrected,
         "to_send_again": result.is_corrected & is_undecidable,
         "explored": result.state.explored,  # they were drawn at random to buy all data
     }
@@ -225,7 +226,8 @@ def _fill_order_counts(stats: RunStats, model: Model, result: StepResult) -> Non
     missing = np.flatnonzero(lines.standing == MISSING)
     products, records = lines.product[missing], result.scored[lines.record[missing]]
     is_explained = result.closed.needs_cells[records] | result.unknown.lacks_columns[products, records]
-    stats.missing = _totals(names, products[~(is_explained | result.facts.is_recalled[records])])
+    is_explained |= (result.facts.is_recalled | result.merged.was_uncorrected)[records]
+    stats.missing = _totals(names, products[~is_explained])
     cases = _totals(range(len(names) * len(ACTIONS)), lines.product * len(ACTIONS) + lines.standing)
     for case, count in cases.items():
         stats.lines[names[case // len(ACTIONS)], ACTIONS[case % len(ACTIONS)]] += count

@@ -33,6 +33,7 @@ from cate_spark.model.model import FINAL, INCOMPLETE, Decisions, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.buckets import Facts
 from cate_spark.nightly.carrying import CarryStatus
+from cate_spark.nightly.corrected_cells import without_uncorrected
 from cate_spark.nightly.final_results import ClosedRecords
 from cate_spark.nightly.incoming import RuleConditions
 from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells, table_cells
@@ -118,7 +119,7 @@ class RecordStep:
         came = facts.is_incoming & ~row_errors.refused
 
         settlement, blank_counts = self._settled_orders(facts, match, delivery, came)
-        absences = self._absences(settlement.order_table, came, delivery, carry)
+        absences = self._absences(settlement.order_table, came, delivery, carry, merged)
         orders, is_corrected = absences.orders, match.orders.of_records(match.corrected, size)
         closed = ClosedRecords.of(facts.closed, merged.cells, came, is_corrected, absences)
 
@@ -168,11 +169,15 @@ class RecordStep:
         spec, size, answers = self.model.spec, len(facts), facts.answers
         matcher = AnswerMatcher(spec, self.today, self._processor.max_age)
         match = matcher.match(facts.orders, answers, facts.answer_records, facts.answer_orders, size)
+        incoming, was_uncorrected = without_uncorrected(
+            self.model.encoder, facts.incoming, match.orders, size
+        )
+        facts = replace(facts, incoming=incoming) if was_uncorrected.any() else facts
         merged = table_cells(spec, self.changes, facts)
         if self.merger:
             merged = self.merger.merge(facts, merged, supplied_cells(spec, answers, match, size))
         cells = credit_backups(spec, merged.cells, match.orders, match.answers, size)
-        return match, replace(merged, cells=cells)
+        return match, replace(merged, cells=cells, was_uncorrected=was_uncorrected)
 
     def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:
         """Returns the cells that the rules' conditions may read: the merged ones, and the id column if any."""
@@ -245,12 +250,15 @@ class RecordStep:
             orders, is_answered, blanks
         )
 
-    def _absences(self, orders: OrderTable, came: Flags, delivery: Delivery, carry: CarryStatus) -> Absences:
-        days, max_age = (
-            (self.today, self.latest_run, self.operations.orders.review_days),
-            self._processor.max_age,
+    def _absences(
+        self, orders: OrderTable, came: Flags, delivery: Delivery, carry: CarryStatus, merged: MergedCells
+    ) -> Absences:
+        days = self.today, self.latest_run, self.operations.orders.review_days
+        # Values that were set aside may yet be new data, which must not be bought again.
+        may_lapse = came & ~merged.was_uncorrected
+        return Absences.of(
+            orders, came, may_lapse, delivery.present, carry.arrived, *days, self._processor.max_age
         )
-        return Absences.of(orders, came, delivery.present, carry.arrived, *days, max_age)
 
     def _record_state(
         self,

@@ -125,6 +125,31 @@ def test_a_correction_replaces_answers_at_no_charge(cate, bundle, tmp_path, way,
 
 
 @pytest.mark.parametrize("keeps_records", [True, False])
+def test_bad_values_that_stay_in_a_joined_table_are_not_scored_after_their_correction(
+    nights, tmp_path, keeps_records
+):
+    people, keys = scorecards.applicants(80, 1), (f"keep_records={keeps_records}",)
+    first = nights.score(people[FREE], *keys)
+    right = people[people.id.isin(first.orders.query("product == 'bureau'").id)].drop(columns="score")
+    right = right.assign(rent=right.rent.where(right.id.isin(first.orders.query("product == 'landlord'").id)))
+    bad = right.assign(debt=-right.debt)
+    assert decisions(nights.score(bad, *keys, on=1)) != true_decisions(people, right.id)
+    correction = ["--correction", answers(first, people, tmp_path, "good")[1]]
+    assert decisions(nights.score(bad, *keys, on=2, flags=correction)) == true_decisions(people, right.id)
+
+    for day, table in [(3, bad), (4, bad.assign(age=bad.age + 1e-6)), (90, bad)]:
+        run = nights.score(table, *keys, on=day)
+        assert f"{len(bad)} incoming rows have a vendor's values that differ" in run.printed
+        assert decisions(run) == true_decisions(people, decisions(run))
+        assert len(decisions(run)) == len(bad) or day > 3 + keeps_records
+        assert run.orders.query("product != 'landlord'").empty
+    right.to_csv(as_text := tmp_path / "right.csv", index=False)
+    run = nights.score(as_text, *keys, on=91)
+    assert decisions(run) == true_decisions(people, right.id)
+    assert "differ from its correction" not in run.printed
+
+
+@pytest.mark.parametrize("keeps_records", [True, False])
 def test_final_is_final(nights, train, tmp_path, keeps_records):
     people, keys = scorecards.applicants(60, 1), (CARRY, f"keep_records={keeps_records}")
     first = nights.score(people[FREE], *keys)
