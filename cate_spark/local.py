@@ -1,4 +1,4 @@
-"""`load` and `LocalModel`, which plan purchases and predict for pandas frames and files, with no JVM.
+"""`load` and `LocalModel`, which plan purchases and predict for frames, files and single records, with no JVM.
 
 A product is paid data, such as a bureau pull. The model's rules say when each may or must be bought, and apply as in
 the nightly `score` command. Unlike `score`, a call keeps no ledger of orders, so it knows nothing of earlier calls.
@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +30,8 @@ from cate_spark.ledger.cap import Limits, queue_of
 from cate_spark.ledger.without_ledger import ModelWithRules
 from cate_spark.model.columns import prediction_columns
 from cate_spark.model.model import Decisions, Model
+from cate_spark.online.decider import Decider
+from cate_spark.online.result import Result
 from cate_spark.readers import dates
 from cate_spark.readers.parts import text_roles
 from cate_spark.readers.tables import column_names, open_parts, read_whole
@@ -55,9 +58,9 @@ def load(
     version : str, optional
         The name of a stored version. The default is the live version, which is the one last promoted.
     config : dict, str or path, optional
-        A config, or its file. Its `rules` and `budget.nightly` override those that the version stores. Its
-        `encoding`, `decimal`, `date_format` and `escape` say how files are read, and `date_format` applies to a
-        frame's text too.
+        A config, or its file. Its `rules`, `overrides` and `budget.nightly` are laid over those that the version
+        stores, and its `explore` applies to `decide`. Its `encoding`, `decimal`, `date_format` and `escape` say how
+        files are read, and `date_format` applies to the text of a frame or a record too.
 
     Raises
     ------
@@ -114,6 +117,40 @@ class LocalModel:
 
     def __repr__(self) -> str:
         return f"LocalModel(version={self.version!r})"
+
+    def decide(self, record: Mapping[str, Any], unavailable: Collection[str] = ()) -> Result:
+        """Returns what to buy for one record now or, if nothing, its result. Threads may call it at the same time.
+
+        It keeps no state. Add each answer to the record, with its `<product>_status`, and ask again until there are no
+        `orders`. The rules, overrides, per-record limits, backups and `explore` apply, but `budget.nightly` does not.
+
+        Parameters
+        ----------
+        record : mapping
+            The `observed` (free) columns, any that the rules and overrides read, and the answers so far.
+        unavailable : list of str, optional
+            The products whose vendors cannot be reached for this record. Their backups are ordered in their place.
+
+        Raises
+        ------
+        DataError
+            If a field is absent or cannot be read. The message names it.
+        """
+        if isinstance(record, pd.Series):
+            record = record.to_dict()
+        if not isinstance(record, Mapping):
+            raise TypeError(
+                f"Expected one record as a dict, not {type(record).__name__}. For a table, use `plan`."
+            )
+        return self._decider.decide(record, [unavailable] if isinstance(unavailable, str) else unavailable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the fields without the decider, which holds functions that cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_decider"}
+
+    @cached_property
+    def _decider(self) -> Decider:
+        return Decider(self._model, self._operations, self.version)
 
     def plan(self, frame: Records) -> pd.DataFrame:
         """Returns a row for each product that a record should get and still lacks, as `score` writes to `plans/`.

@@ -31,6 +31,8 @@ from cate_spark.errors import ConfigError, DataError, did_you_mean
 from cate_spark.evaluation.rules import read_under_rules
 from cate_spark.local import LocalModel
 from cate_spark.model.columns import COUNT_COLUMNS, DECISION_COLUMNS, PLAN_COLUMNS, PRODUCTS_HIT
+from cate_spark.model.reasons import reason_names
+from cate_spark.policy.overrides import OverrideList
 from cate_spark.registry.store import ModelStore, pack, unpack
 from cate_spark.spark import frames
 from cate_spark.spark.active_session import through_active_session
@@ -329,7 +331,7 @@ class CateRegressor(_CateEstimator):
 class CateModel(Model, _CateParams):
     """A fitted CateClassifier or CateRegressor, or a version from a model folder.
 
-    It obeys the config's `rules` on when a product may or must be bought, but does not remember earlier orders.
+    It obeys the config's `rules` on purchases and its `overrides`, but does not remember earlier orders.
 
     Parameters
     ----------
@@ -368,7 +370,7 @@ class CateModel(Model, _CateParams):
     def to_folder(self, model_dir: object, promote: bool = True) -> str:
         """Stores this model as a version for `score` and `load`, and returns the version's name.
 
-        As with `train`, it inherits any `rules`, `budget.nightly` and `orders` that it lacks from the live version.
+        As with `train`, it takes any `rules`, `overrides`, `budget.nightly` and `orders` it lacks from the live one.
 
         Parameters
         ----------
@@ -450,8 +452,10 @@ class CateModel(Model, _CateParams):
     def _output_names(self, present: list[str], lacking: set[str]) -> dict[str, str]:
         """Returns {default name: chosen name} for each output column that is wanted and is not among the `lacking`."""
         wanted = [(key, c, self.getOrDefault(key)) for key, c in _OUTPUT_COLUMNS.items() if c not in lacking]
-        if (reasons := self._part("model").spec.reasons) and (prefix := self.getOrDefault("reason_prefix")):
-            wanted += [("reason_prefix", c, f"{prefix}{rank}") for rank, c in enumerate(reasons.columns, 1)]
+        if prefix := self.getOrDefault("reason_prefix"):
+            model = self._part("model")
+            reasons = reason_names(model.spec, OverrideList(model.spec, model.controls.overrides))
+            wanted += [("reason_prefix", c, f"{prefix}{rank}") for rank, c in enumerate(reasons, 1)]
         taken = {name.lower() for name in present}
         for key, _, name in wanted:
             if name and name.lower() in taken:

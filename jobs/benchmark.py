@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import launcher, scoring, selection, training, trees, vendors
+from benchmarks import launcher, online, scoring, selection, training, trees, vendors
 from benchmarks.bench import Bench
 from benchmarks.portfolio import Narrow, Wide
 
@@ -32,6 +32,7 @@ DEFAULT_ROWS = BESIDE_RIVALS | {
     scoring.reasons: 2_000_000,
     vendors.vendors: 5_000_000,
     launcher.launcher: 20_000,
+    online.decide: 5_000,
     scoring.growth: 10_000_000,
     scoring.cores: 2_000_000,
     scoring.nights: 200_000,

@@ -13,6 +13,7 @@ from cate_spark.config_file.config import Config
 from cate_spark.data.counts import PairCounter
 from cate_spark.data.history import History
 from cate_spark.data.label import ONE_CLASS, Classes
+from cate_spark.policy.overrides import OverrideList
 from cate_spark.policy.rules import numbered_rules, rule_conditions
 from cate_spark.training import pipeline
 from cate_spark.training.trainer import trainer_for
@@ -81,6 +82,7 @@ def history_of(table, config, class_weights=None):
     """What `read_history` gives for a frame, or a dict of columns, that is small enough to be sampled whole."""
     cells = cells_of(table)
     spec = Config(config).training_spec().resolve(cells)
+    spec = OverrideList(spec, Config(config).operations_for(spec).overrides).planned_spec()
     classes, labels = ONE_CLASS, np.zeros(len(cells[spec.observed[0]]), int)
     if spec.learnt_label:
         classes = Classes.fit(spec, cells[spec.label])

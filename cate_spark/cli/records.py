@@ -49,6 +49,7 @@ _DECIDED_BY = {
     "incumbent": "by the scorecard's full score",
     "bounds": "since no further data could change the scorecard's decision",
     "estimate": "by an estimate of the scorecard's score",
+    "override": "by an override",
 }
 _RATED_BY = {
     "incumbent": "by the rating plan, with every report",
@@ -210,6 +211,7 @@ def _lines(night: Night) -> dict[str, str]:
             f"{rule.product}: {rule.condition} was {'true' if rule.is_met else 'not true'}"
             for rule in night.rules
         ],
+        "Override": [f"{night.override['when']} was true" if night.override else ""],
         "Rules saw": [_pairs(night.rule_values)],
         "Ordered": [_order(plan) for plan in night.plans if plan["action"] == "order"],
         "Wanted": [

@@ -5,7 +5,7 @@ The modules that import sqlglot are loaded on first use, so that a worker with n
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -49,9 +49,24 @@ class Condition:
         with np.errstate(all="ignore"):
             return term.compute(Records(cells, size)) == 1
 
+    def for_one_record(self, exact: Collection[str], where: str) -> Callable[[Records], bool]:
+        """Returns a function that says whether the condition is true for a single record, which `where` names."""
+        self._raise_if_any_absent(self.missing, where)
+        compute = _numpy_term(self.sql, self._fields, self._exact_text_columns(exact)).compute
+
+        def is_true(record: Records) -> bool:
+            with np.errstate(all="ignore"):
+                return bool(compute(record)[0] == 1)
+
+        return is_true
+
+    def require_columns(self) -> None:
+        """Raises a DataError if the table lacks a column that the condition reads."""
+        self._raise_if_any_absent(self.missing)
+
     def needs_spark(self, exact: Collection[str]) -> bool:
         """Returns whether only Spark can evaluate the condition. Raises a DataError if a column is missing."""
-        self._raise_if_any_absent(self.missing)
+        self.require_columns()
         try:
             _numpy_term(self.sql, self._fields, self._exact_text_columns(exact))
         except ConfigError:
@@ -62,18 +77,18 @@ class Condition:
         """Returns the SQL that Spark runs for this condition. `table` supplies the SQL that reads each column."""
         from cate_spark.conditions.translation import translate
 
-        self._raise_if_any_absent(self.missing)
+        self.require_columns()
         return translate(self.sql, dict(self._fields), self._exact_text_columns(exact), table).sql
 
     def _exact_text_columns(self, exact: Collection[str]) -> frozenset[str]:
         return frozenset(match_names(exact, self.names).values()) if exact else frozenset()
 
-    def _raise_if_any_absent(self, absent: Sequence[str]) -> None:
+    def _raise_if_any_absent(self, absent: Sequence[str], where: str = "the table") -> None:
         if absent:
             others = [name for name in self._columns if name not in absent]
             hint = did_you_mean(absent[0], others) or " Text goes in 'quotes', odd names in `backticks`."
             raise DataError(
-                f"The condition {self.sql!r} needs a column {absent[0]!r}, which the table lacks.{hint}"
+                f"The condition {self.sql!r} needs a column {absent[0]!r}, which {where} lacks.{hint}"
             )
 
 

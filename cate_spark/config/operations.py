@@ -47,6 +47,15 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Override:
+    """A rule of credit policy, which decides a record whatever its score."""
+
+    when: Annotated[str, "sql"]  # The condition under which it applies.
+    decision: str  # A band, or any other word, such as `withdrawn`.
+    reason: str | None = None  # The record's first reason.
+
+
+@dataclass(frozen=True)
 class Gates:
     """The thresholds of the data-quality checks."""
 
@@ -67,11 +76,12 @@ class Explore:
 
 @dataclass(frozen=True)
 class Controls:
-    """The settings that limit what may be ordered. A model stores them, so they apply if a config omits them."""
+    """The settings that limit orders and decisions. A model stores them, so they apply if a config omits them."""
 
     nightly_cap: Annotated[Money | None, At("budget.nightly")] = None  # The most to spend on one date.
     orders: Orders = Orders()
     rules: dict[str, Rule] = field(default_factory=dict)  # Each product's rule.
+    overrides: Annotated[tuple[Override, ...], Range(max_length=200)] = ()  # The first true one decides.
 
 
 @dataclass(frozen=True)
@@ -89,4 +99,4 @@ class Operations(Controls):
         """The settings that a model version stores. `available` is reset, as an outage applies to one run only."""
         rules = {name: replace(rule, available=True) for name, rule in self.rules.items()}
         rules = {name: rule for name, rule in rules.items() if rule != Rule()}
-        return Controls(self.nightly_cap, self.orders, rules)
+        return Controls(self.nightly_cap, self.orders, rules, self.overrides)

@@ -59,6 +59,13 @@ class Product:
     no_hit_price: Money | None = None  # What a no-hit costs, if less than the price.
     backs_up: str | None = None  # The product whose columns this one fills when that one cannot.
     blank: Literal["no_hit", "not_bought"] | None = None  # What it means if all its history cells are empty.
+    # The bands for which `overrides` required it when the policy was planned.
+    required_by_overrides: Annotated[Names, NO_KEY] = ()
+
+    @property
+    def required_bands(self) -> Names:
+        """The bands for which the policy was planned to need this product."""
+        return tuple(dict.fromkeys([*self.required_for, *self.required_by_overrides]))
 
     @property
     def prices(self) -> tuple[int, ...]:
@@ -473,7 +480,10 @@ class Spec:
 
     def spending_terms(self) -> tuple[object, ...]:
         """Returns the settings, other than prices, whose change would explain why a new model spends more or less."""
-        products = {name_keys(each.columns): values_marked(SPENDS, Product, each) for each in self.products}
+        products = {
+            name_keys(each.columns): (values_marked(SPENDS, Product, each), each.required_by_overrides)
+            for each in self.products
+        }
         goal = self.learnt_label, self.has_counts, self.bounds, self.scorecard
         return goal, set(self.observed), products, values_marked(SPENDS, Spec, self)
 

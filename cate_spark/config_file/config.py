@@ -108,6 +108,7 @@ class Config:
         sections = controls.inherited_by(spec, earlier, self._layers, others)
         operations = to_operations(self._operation_settings(sections))
         numbered_rules(operations.rules, spec)  # raises if a rule is not allowed on a backup product
+        controls.check_overrides(spec, operations.overrides)
         return replace(operations, orders=replace(operations.orders, ledger=True)) if spec.id else operations
 
     def operations_after(self, live: Model | None, spec: Spec) -> Operations:

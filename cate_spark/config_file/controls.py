@@ -1,4 +1,4 @@
-"""How a run inherits its controls: the config keys `rules` (on purchases), `budget.nightly` (a cap) and `orders`.
+"""How a run inherits its controls: `rules` (on purchases), `overrides`, `budget.nightly` (a cap) and `orders`.
 
 A run's controls come from layers of config keys: the stored model version's, the config file's, and each `--set`. A key
 that an upper layer omits keeps its value from below, and only `null` lifts (removes) it. A catalog maps each product
@@ -12,22 +12,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from cate_spark.conditions.condition import Condition
 from cate_spark.config.mapping import to_mapping
 from cate_spark.config.money import to_decimal
 from cate_spark.config.names import by_name_key, name_key
-from cate_spark.config.operations import Controls, Operations, Orders, Rule
+from cate_spark.config.operations import Controls, Operations, Orders, Override, Rule
 from cate_spark.config.spec import Spec
+from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.ledger.products import Catalog, catalog_of
+from cate_spark.policy.overrides import OverrideList
 
 Layer = Mapping[str, Any]
 
-SECTIONS = ("rules", "budget", "orders")
+SECTIONS = ("rules", "budget", "orders", "overrides")
 
 
 def merged(layers: Sequence[Layer]) -> dict[str, Any]:
-    """Returns the `rules`, `budget` and `orders` of these layers in one dict. Later layers override earlier ones."""
+    """Returns the SECTIONS of these layers in one dict. Later layers override earlier ones, and lists are whole."""
     sections: dict[str, Any] = {}
     for layer in layers:
         sections = _deep_merge(sections, {key: layer[key] for key in SECTIONS if key in layer})
@@ -58,7 +62,8 @@ def stated_controls(controls: Controls) -> dict[str, Any]:
     def changed(values: object, defaults: object) -> dict[str, Any]:
         return {key: value for key, value in vars(values).items() if value != getattr(defaults, key)}
 
-    return {
+    overrides = [vars(each) for each in controls.overrides]
+    return ({"overrides": overrides} if overrides else {}) | {
         "rules": {name: changed(rule, Rule()) for name, rule in controls.rules.items()},
         "budget": {} if controls.nightly_cap is None else {"nightly": to_decimal(controls.nightly_cap)},
         "orders": changed(controls.orders, Orders()),
@@ -66,13 +71,18 @@ def stated_controls(controls: Controls) -> dict[str, Any]:
 
 
 def require_controls(tonight: Operations, night_before: Operations) -> None:
-    """Raises ConfigError if this run has lost the spending cap or an `eligible` rule that the previous run had."""
+    """Raises ConfigError if this run has lost the cap, an `eligible` rule or the overrides of the run before."""
     keys = ["budget.nightly"] if tonight.nightly_cap is None and night_before.nightly_cap is not None else []
     for name, rule in night_before.rules.items():
         if rule.eligible and not tonight.rules.get(name, Rule()).eligible:
             keys.append(f"rules.{name}.eligible")
+    if night_before.overrides and not tonight.overrides:
+        keys.append("overrides")
     if keys:
-        them, lifts = "them" if keys[1:] else "it", " ".join(f"--set {key}=null" for key in keys)
+        them, lifts = (
+            "them" if keys[1:] or "overrides" in keys else "it",
+            " ".join(f"--set {key}=null" for key in keys),
+        )
         raise ConfigError(
             f"The night before had {' and '.join(keys)}, and neither the version nor tonight's config has {them}, so "
             f"nothing was ordered. Put {them} in the config, or lift {them} on purpose with {lifts}."
@@ -80,7 +90,7 @@ def require_controls(tonight: Operations, night_before: Operations) -> None:
 
 
 def audit_warnings(operations: Operations, audit_only: Sequence[str]) -> Iterator[str]:
-    """Yields a warning for each rule that reads an audit_only column, which is meant only to be reported on."""
+    """Yields a warning for each condition that reads an audit_only column, which is meant only to be reported on."""
     columns = list(by_name_key(audit_only).values())
     for product, rule in operations.rules.items():
         for key, sql in (("eligible", rule.eligible), ("required", rule.required)):
@@ -89,6 +99,21 @@ def audit_warnings(operations: Operations, audit_only: Sequence[str]) -> Iterato
                     f"rules.{product}.{key} reads {column!r}, which is audit_only. The model never sees that "
                     "column, but through this rule it decides what is bought."
                 )
+    for override in operations.overrides:
+        for column in Condition(override.when, columns).names:
+            yield f"The override {override.when!r} decides by {column!r}, which is audit_only."
+
+
+def check_overrides(spec: Spec, overrides: tuple[Override, ...]) -> None:
+    """Raises ConfigError if the overrides cannot run, or the per-record limits leave no room for what they read."""
+    listed = OverrideList(spec, overrides)
+    listed.check()
+    read = np.flatnonzero(listed.required_for.any(axis=1) | listed.always_required).tolist()
+    if read and not Prices.of(spec).allows(read):
+        raise ConfigError(
+            f"overrides: they read {listing(spec.products[product].name for product in read)}, and the per-record "
+            "limits leave no room to buy that. Raise budget.per_record or budget.max_products."
+        )
 
 
 def require_value(path: Sequence[str]) -> None:
@@ -111,7 +136,8 @@ def _deep_merge(below: Any, above: Any) -> Any:
 def _without_outages(config: Layer) -> Layer:
     """Returns a full config's controls with each rule's `available` cleared, as a vendor outage is not inherited."""
     rules = {name: {**rule, "available": None} for name, rule in config["rules"].items()}
-    return {"rules": rules, "budget": {"nightly": config["budget"]["nightly"]}, "orders": config["orders"]}
+    others = {"orders": config["orders"], "overrides": config.get("overrides")}
+    return {"rules": rules, "budget": {"nightly": config["budget"]["nightly"]}, **others}
 
 
 def _renamed(layer: Layer, catalogs: Sequence[Catalog], target: Catalog) -> Layer:

@@ -80,7 +80,7 @@ def _plain(value: Any, allowance: Iterator[int], path: tuple[str, ...] = ()) -> 
     """Returns the value with every key as text, since a column may be named 2024, and with None for a blank."""
     next(allowance)
     if isinstance(value, dict):
-        # A blank `rules`, `budget` or `orders` section, as when its lines are commented out, counts as omitted.
+        # A blank section of controls, such as `rules` with its lines commented out, counts as omitted.
         given = {
             key: inner for key, inner in value.items() if inner is not _BLANK or path or key not in SECTIONS
         }

@@ -109,12 +109,12 @@ class Column:
         if self.kind == "number":
             values, unreadable = to_numbers(cells)
             return self._with_exact_specials(values, cells.type == pa.float32()), unreadable
-        return to_levels(cells, self.exact).map(self._level_code, np.nan), np.zeros(len(cells), bool)
+        return to_levels(cells, self.exact).map(self.level_code, np.nan), np.zeros(len(cells), bool)
 
     def is_delivered(self, values: Floats) -> Flags:
         """Returns which values show that the product was bought: all but NaN and levels such as "NA" and "NULL"."""
         delivered = values == values
-        for code in self._null_codes:
+        for code in self.null_codes:
             delivered &= values != code
         return delivered
 
@@ -172,7 +172,7 @@ class Column:
         return {level_key(level, self.exact): code for code, level in codes}
 
     @cached_property
-    def _null_codes(self) -> list[int]:
+    def null_codes(self) -> list[int]:
         """The codes of levels that mean missing, such as "NA". "None" is a real answer, as in None/Minor/Serious."""
         levels = {} if self.exact else self._code_by_key
         return [
@@ -181,7 +181,7 @@ class Column:
             if is_missing_word(key) and key != "none" and not is_minus_sign(key, levels)
         ]
 
-    def _level_code(self, key: str) -> float:
+    def level_code(self, key: str) -> float:
         """Returns a level's code. In a paid column, a word like "NA" unseen in training gives NaN, not OTHER."""
         return self._code_by_key.get(key, np.nan if self.product != FREE and is_missing_word(key) else OTHER)
 

@@ -41,7 +41,7 @@ Cells = Mapping[str, pa.Array]  # a batch of records, by the config's column nam
 
 EMPTY_ID, REPEATED_ID = "the id is empty", "the id is repeated"
 
-UNANSWERED, HIT, NO_HIT, _UNKNOWN = range(4)
+UNANSWERED, HIT, NO_HIT, BAD_STATUS = range(4)
 _NO_STATUS = set(MISSING_WORDS) - {"none"}  # "none" is left out, as it could mean a no-hit
 _STATUSES = {"hit": HIT, "no_hit": NO_HIT} | dict.fromkeys(["error", *_NO_STATUS], UNANSWERED)
 _UNREADABLE = {
@@ -114,7 +114,7 @@ class Encoder:
             if column.name not in cells:
                 values[index] = np.nan
                 continue
-            with _naming(column.name):
+            with naming(column.name):
                 values[index], unreadable[column] = column.read(cells[column.name])
 
         always_held = np.array([history and product.blank != "not_bought" for product in self.spec.products])
@@ -156,7 +156,7 @@ class Encoder:
         for product, name in self.status_columns.items():
             if name in cells:
                 status = read_status(cells[name])
-                row_errors.add(status == _UNKNOWN, name, "{} is not hit, no_hit or error", cells[name])
+                row_errors.add(status == BAD_STATUS, name, "{} is not hit, no_hit or error", cells[name])
                 answered[product], no_hit[product] = status != UNANSWERED, status == NO_HIT
         for product, chain in self.spec.backup_chains.items():
             if self.status_columns.get(product) not in cells:  # then a backup's hit explains the filled cells
@@ -168,7 +168,7 @@ class Encoder:
         rows = []
         for by in filter(None, (product.price_by for product in self.spec.orderable)):
             exact = by.column in self.spec.exact_text
-            with _naming(by.column):
+            with naming(by.column):
                 found = to_levels(cells[by.column], exact)
             places = {level_key(value, exact): place for place, value in enumerate(by.prices)}
             rows.append(np.array([*(places.get(key, -1) for key in found.keys), -1], np.int32)[found.indices])
@@ -214,7 +214,7 @@ class Encoder:
     def _read_incumbent_scores(self, cells: Cells, row_errors: RowErrors) -> Floats | None:
         if not (name := self.spec.score_column) or name not in cells:
             return None
-        with _naming(name):
+        with naming(name):
             scores, unreadable = to_numbers(cells[name])
         row_errors.add(unreadable, name, _UNREADABLE["number"], cells[name])
         return scores
@@ -373,15 +373,20 @@ def special_values(spec: Spec, name: str) -> tuple[float, ...]:
 
 
 def read_status(cells: pa.Array) -> Ints:
-    """Returns the cells of a `<product>_status` column as UNANSWERED, HIT or NO_HIT, or a fourth code if unknown."""
-    return to_levels(cells).map(lambda key: _STATUSES.get(key, _UNKNOWN), UNANSWERED, np.int8)
+    """Returns the cells of a `<product>_status` column as UNANSWERED, HIT or NO_HIT, or else as BAD_STATUS."""
+    return to_levels(cells).map(status_of, UNANSWERED, np.int8)
+
+
+def status_of(key: str | None) -> int:
+    """Returns the status that a level's key spells, as `read_status` does."""
+    return _STATUSES.get(key or "", BAD_STATUS)
 
 
 def read_amounts(noun: str, name: str | None, cells: Cells, row_errors: RowErrors) -> Floats:
     """Returns a column of weights or exposures, or ones if there is none. A negative or empty one is refused."""
     if name is None:
         return np.ones(len(row_errors.refused))
-    with _naming(name):
+    with naming(name):
         amounts, _ = to_numbers(cells[name])
     row_errors.add(~(amounts >= 0), name, f"the {noun} {{}} is not a number of zero or more", cells[name])
     return amounts
@@ -393,7 +398,7 @@ def _read_defaults(table: PointsTable, cells: Cells, row_errors: RowErrors) -> F
     for row, (index, default) in zip(defaults, table.defaults.items(), strict=True):
         row[:] = default.level.points
         if name := default.declared:
-            with _naming(name):
+            with naming(name):
                 declared = table.variables[index].of_cells(cells[name])
             if (uncovered := np.isnan(declared)).any():
                 row_errors.add(
@@ -420,7 +425,7 @@ def _fit_column(
             start = min(each.range[0] for each in variable.number_bins if each.range)
             specials = tuple(code for code in specials if not 0 <= code < start)
     exact, numeric = name in spec.exact_text, variable is not None and not categorical
-    with _naming(name):
+    with naming(name):
         column = Column.fit(name, product, cells, categorical, specials, exact, numeric, people, named_levels)
     if column.is_category and not (categorical or exact):
         _raise_if_levels_look_like_dates(name, cells)
@@ -453,7 +458,7 @@ def _raise_if_levels_look_like_dates(name: str, cells: pa.Array) -> None:
 
 
 @contextmanager
-def _naming(column: str) -> Iterator[None]:
+def naming(column: str) -> Iterator[None]:
     """Puts the column's name before the message of any DataError."""
     try:
         yield

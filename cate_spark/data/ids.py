@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cate_spark.arrays import Ints
+from cate_spark.arrays import Floats, Ints, scramble
 from cate_spark.data.cells import exact_text
 from cate_spark.data.encoder import EMPTY_ID, REPEATED_ID, RowErrors
 
@@ -25,6 +25,7 @@ AS_FRACTION = r"^(-?(0|[1-9]\d{0,37})\.0*|-?[1-9](\.\d+[eE]\+?|[eE]\+)[0-2]?\d|0
 FRACTION_MARKS = (".", "+", "E-")
 
 _HASH_SEED = 42  # Spark's seed for `xxhash64`. Stored buckets and random sampling of records depend on it
+_EXPLORE_SALT = 1 << 32  # plus the model's seed; apart from every other use of the ids' hashes
 
 
 def id_keys(ids: pa.Array) -> pa.Array:
@@ -59,6 +60,11 @@ def key_hashes(keys: pa.Array) -> Ints:
     contents = keys.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
     hashes = map(xxhash.xxh64_intdigest, contents, repeat(_HASH_SEED))
     return np.fromiter(hashes, np.uint64, len(keys)).view(np.int64)
+
+
+def exploring_draws(hashes: Ints, seed: int) -> Floats:
+    """Returns a number in [0, 1) for each key's hash. A record buys everything if that is below `explore.share`."""
+    return scramble(hashes, _EXPLORE_SALT + seed)
 
 
 def content_hash(content: bytes | pa.Buffer) -> int:

@@ -66,8 +66,8 @@ class VariablePoints:
     def of(self, cells: pa.Array, values: Floats) -> Floats:
         """Returns each cell's points, or NaN if no bin covers it. `values` are the same cells, parsed as numbers."""
         if self.column.is_category:
-            return to_levels(cells, self.column.exact).map(self._points_of_level, self.missing)
-        edges, by_interval = self._intervals
+            return to_levels(cells, self.column.exact).map(self.points_of_level, self.missing)
+        edges, by_interval = self.intervals
         # Several times as fast as a binary search, at a scorecard's few bins. NaN is below no edge.
         places = np.full(len(values), len(edges), np.min_scalar_type(len(edges)))
         for edge in edges:
@@ -88,7 +88,7 @@ class VariablePoints:
         [number] = VariablePoints(Variable(self.variable.name, numbered), self.column).of_cells(cell)
         return None if np.isnan(number) else self.bins[int(number)]
 
-    def _points_of_level(self, key: str) -> float:
+    def points_of_level(self, key: str) -> float:
         is_empty = is_missing_word(key) or key.lower() == "missing"
         return self._points_by_level.get(key, self.missing if is_empty else np.nan)
 
@@ -98,7 +98,7 @@ class VariablePoints:
         return {level_key(value, exact): each.points for each in self.bins for value in each.values}
 
     @cached_property
-    def _intervals(self) -> tuple[Floats, Floats]:
+    def intervals(self) -> tuple[Floats, Floats]:
         """(edges, points): a value with i edges at or below it scores `points[i]`. NaN scores the last entry."""
         starts = {each.range[0]: each.points for each in self.bins if each.range}
         edges = np.unique([np.inf, *(end for each in self.bins for end in each.range or ())])

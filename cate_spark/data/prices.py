@@ -37,7 +37,7 @@ class Prices:
     def of(cls, spec: Spec) -> Prices:
         """Returns a list with each product at its highest price. `prices_among` adapts it to a group of records."""
         labels, price = spec.bands.labels if spec.bands else (), [max(p.prices) for p in spec.products]
-        required_for = [[label in product.required_for for label in labels] for product in spec.products]
+        required_for = [[label in product.required_bands for label in labels] for product in spec.products]
         return cls(
             price=np.array(price, np.int64),
             expected=np.array(price, np.int64),

@@ -23,6 +23,7 @@ from cate_spark.ledger.orders import day_number
 from cate_spark.model.columns import plan_columns
 from cate_spark.model.decide import decide
 from cate_spark.model.model import Decisions, Model
+from cate_spark.policy.overrides import OverrideList
 from cate_spark.policy.record_state import RecordState
 from cate_spark.policy.rules import (
     apply_rules,
@@ -37,7 +38,7 @@ from cate_spark.policy.rules import (
 
 @dataclass(frozen=True, eq=False)
 class ModelWithRules:
-    """A model with the rules that it must obey, for a table that has these `columns`."""
+    """A model with the rules and overrides that it must obey, for a table that has these `columns`."""
 
     model: Model
     controls: Controls  # the part of the config that has the rules
@@ -53,10 +54,19 @@ class ModelWithRules:
         return {alias: Condition(sql, self.columns) for alias, sql in rule_conditions(self.rules).items()}
 
     @cached_property
+    def overrides(self) -> OverrideList:
+        return OverrideList(self.model.spec, self.controls.overrides, self.columns)
+
+    @cached_property
     def inputs(self) -> dict[str, str]:
         """A map from each column name that `decide` expects to the table's spelling, such as {'income': 'INCOME'}."""
         spec = self.model.spec
-        own = [*spec.free_columns, *spec.optional_columns, *dated_columns(spec, self.rules)]
+        own = [
+            *spec.free_columns,
+            *spec.optional_columns,
+            *dated_columns(spec, self.rules),
+            *self.overrides.names,
+        ]
         in_rules = {name: name for condition in self.conditions.values() for name in condition.names}
         return in_rules | match_names(own, self.columns)
 
@@ -74,6 +84,7 @@ class ModelWithRules:
         state = apply_rules(
             state, self.rules, lambda alias: self.conditions[alias].evaluate(cells, size, exact)
         )
+        state = state.with_overrides(self.overrides.evaluate(cells, batch))
         if row_errors.refused.any():
             accepted = np.flatnonzero(~row_errors.refused)
             batch, state = batch.take(accepted), state.take(accepted)

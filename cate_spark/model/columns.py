@@ -17,10 +17,11 @@ from cate_spark.config.money import to_money_array
 from cate_spark.config.names import match_names
 from cate_spark.config.operations import Rule
 from cate_spark.config.spec import Spec
-from cate_spark.model.model import FINAL, STATUSES, Decisions, Model
+from cate_spark.model.model import STATUSES, Decisions, Model
 from cate_spark.model.reasons import reason_columns
 from cate_spark.model.target import target_for
 from cate_spark.policy.objectives import NO_DECISION
+from cate_spark.policy.overrides import BY_MODEL, BY_OVERRIDE
 from cate_spark.policy.record_state import ACTIONS
 from cate_spark.policy.routing import BASES
 from cate_spark.policy.rules import dated_columns
@@ -86,17 +87,22 @@ def coded_prediction_columns(model: Model, decisions: Decisions) -> dict[str, pa
         "probability": pa.nulls(len(decisions.status), pa.float64()),
         "prediction": pa.nulls(len(decisions.status), pa.int32()),
         "status": coded(decisions.status.astype(np.int8), STATUSES),
-        "products_used": _joined_names(_product_names(model), decisions.answered),
+        "products_used": joined_names(_product_names(model), decisions.answered),
     }
-    if bands := model.spec.bands:
-        unknown = (decisions.status != FINAL) | (decisions.decision == NO_DECISION)
-        columns["decision"] = coded(pa.array(decisions.decision.astype(np.int32), mask=unknown), bands.labels)
+    decision, labels = decisions.final_decisions(model.spec)
+    if labels:
+        columns["decision"] = coded(pa.array(decision.astype(np.int32), mask=decision == NO_DECISION), labels)
     columns |= target_for(model.spec).prediction_columns(model, decisions)
+    if decisions.overrides:
+        by_model = columns.get("decided_by", pc.if_else(decisions.is_by_model, BY_MODEL, None))
+        columns["decided_by"] = pc.if_else(
+            decisions.is_overridden, BY_OVERRIDE, decoded(by_model)
+        ).dictionary_encode()
+    columns |= reason_columns(model, decisions)
     if model.spec.reasons:
-        columns |= reason_columns(model, decisions)
         batch, count = decisions.batch, len(decisions.answered)
         empty = (batch.answered_no_hit | batch.without_data[model.spec.primary_of])[:count]
-        columns[PRODUCTS_HIT] = _joined_names(_product_names(model), decisions.answered & ~empty)
+        columns[PRODUCTS_HIT] = joined_names(_product_names(model), decisions.answered & ~empty)
     return columns
 
 
@@ -132,7 +138,7 @@ def _product_names(model: Model) -> pa.Array:
     return pa.array([product.name for product in model.spec.orderable])
 
 
-def _joined_names(names: pa.Array, held: Flags) -> pa.Array:
+def joined_names(names: pa.Array, held: Flags) -> pa.Array:
     """Returns each record's products as one CSV line, like `bureau,income`. `held` is a [product, record] mask."""
     quoted = pc.replace_substring_regex(pc.replace_substring(names, '"', '""'), "(?s)^(.*)$", '"\\1"')
     names = pc.if_else(pc.match_substring_regex(names, '[,"]'), quoted, names)

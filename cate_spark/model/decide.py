@@ -18,6 +18,7 @@ from cate_spark.data.prices import Prices
 from cate_spark.model.model import INCOMPLETE, PROVISIONAL, UNDECIDED, Decisions, Model
 from cate_spark.model.target import target_for
 from cate_spark.policy.backups import Sources
+from cate_spark.policy.overrides import NO_OVERRIDE
 from cate_spark.policy.policy import STOP
 from cate_spark.policy.record_state import HELD, INELIGIBLE, MISSING, OPEN, PENDING, RETRY, RecordState
 from cate_spark.policy.routing import POLICY, REQUIRED, plan_lines, route
@@ -32,7 +33,8 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
     sources = Sources.of(with_backups, batch.answered_no_hit, model.spec.backup_chains)
     state = sources.state
     cluster, outputs = model.clustering.assign(batch), target.output_cache(model, batch, state.held)
-    state, required = _order_required(state)
+    override = state.overrides.first(state.held) if state.overrides else np.full(len(batch), NO_OVERRIDE)
+    state, required = _order_required(_with_overrides_products(state, override))
     after_required = state.after_ordering(required, PENDING)
 
     def routing_scores(records: Ints, path: Flags) -> Floats:
@@ -43,9 +45,18 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
     conclusion = target.conclude(model, batch, after_required, taken, outputs)
     final, decided_by, places = conclusion.outputs, conclusion.decided_by, conclusion.places
     decision, undecided = objective.decisions(final), decided_by == UNDECIDED
-    if prices.reserved:
-        state = _with_required_for(prices, state, places, decision, undecided)
+    is_overridden = override != NO_OVERRIDE
+    if state.overrides:
+        # The model's own result stands beside an override's only if it wanted no more data.
+        decided_by = np.where(
+            is_overridden & ((places != 0) & ~state.held).any(axis=0), UNDECIDED, decided_by
+        )
+        places, undecided = places * ~is_overridden, undecided & ~is_overridden
+    if (required_for := _required_for(prices, state)).any():
+        state = _with_required_for(required_for, state, places, decision, override, undecided)
     lines = sources.addressed(plan_lines(state, places))
+    if state.overrides:
+        lines = lines.take(~state.overrides.stops_buying[lines.record])
 
     status = undecided * np.int8(INCOMPLETE)
     status[lines.record[(lines.standing == MISSING) | (lines.basis == REQUIRED)]] = INCOMPLETE
@@ -65,6 +76,8 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
         batch=batch,
         shown=state.held & outputs.readable,
         as_planned=outputs.as_planned,
+        override=override,
+        overrides=state.overrides.overrides if state.overrides else None,
     )
 
 
@@ -113,11 +126,27 @@ def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
     return replace(state, standing=standing), ordered
 
 
+def _with_overrides_products(state: RecordState, override: Ints) -> RecordState:
+    """Returns the state with the products that overrides need of every record marked required, until one decides."""
+    if not state.overrides:
+        return state
+    needed = state.overrides.overrides.always_required[:, None] & (override == NO_OVERRIDE)
+    return replace(state, required=state.required | needed)
+
+
+def _required_for(prices: Prices, state: RecordState) -> Flags:
+    """Returns which products each band requires, as [product, band], under the config and tonight's overrides."""
+    return prices.required_for | (state.overrides.overrides.required_for if state.overrides else False)
+
+
 def _with_required_for(
-    prices: Prices, state: RecordState, places: Ints, decision: Ints, undecided: Flags
+    required_for: Flags, state: RecordState, places: Ints, decision: Ints, override: Ints, undecided: Flags
 ) -> RecordState:
     """Returns the state with the products that a record's decision needs marked required, if it awaits nothing else."""
+    if state.overrides:
+        decision = state.overrides.overrides.final_decisions(decision, override)
+    is_band = decision < required_for.shape[1]
     wanted = (places != 0) | state.required | state.explored
     waits = wanted & np.isin(state.standing, (OPEN, RETRY, PENDING))
-    required = prices.required_for[:, decision] & ~waits.any(axis=0) & ~undecided
+    required = required_for[:, decision * is_band] & is_band & ~waits.any(axis=0) & ~undecided
     return _order_required(replace(state, required=state.required | required))[0]

@@ -10,6 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from cate_spark.arrays import Flags, Floats, Ints, to_probabilities
 from cate_spark.config.operations import Controls
 from cate_spark.config.spec import Spec
@@ -19,6 +21,8 @@ from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.scorers import Classifier
+from cate_spark.policy.objectives import NO_DECISION
+from cate_spark.policy.overrides import NO_OVERRIDE, OverrideList
 from cate_spark.policy.policy import Policy
 from cate_spark.policy.routing import PlanLines
 
@@ -62,7 +66,7 @@ class Decisions:
 
     cluster: Ints  # [record]
     outputs: Floats  # [record, output]
-    decision: Ints  # [record]: the band or, without `bands`, the class
+    decision: Ints  # [record]: the model's own band or, without `bands`, its class
     decided_by: Ints  # [record]: a code for what the decision rests on, or UNDECIDED
     status: Ints  # [record]: an index into STATUSES
     gain: Floats  # [record]: the expected reduction in loss from what the record wants next
@@ -72,6 +76,26 @@ class Decisions:
     batch: EncodedBatch
     shown: Flags  # [product, record]: the products whose data `outputs` were computed from
     as_planned: Flags  # [record]: whether the model's `plan_classifier` gave the outputs
+    override: Ints  # [record]: the index of the one of `overrides` that decides it, or NO_OVERRIDE
+    overrides: OverrideList | None
+
+    @property
+    def is_overridden(self) -> Flags:
+        """Which records are final by an override."""
+        return (self.status == FINAL) & (self.override != NO_OVERRIDE)
+
+    @property
+    def is_by_model(self) -> Flags:
+        """Which records are final by the model."""
+        return (self.status == FINAL) & (self.override == NO_OVERRIDE)
+
+    def final_decisions(self, spec: Spec) -> tuple[Ints, tuple[str, ...]]:
+        """Returns each record's index into the labels of decisions, or NO_DECISION if it has none, and those labels."""
+        own = self.decision if spec.bands else np.full(len(self.status), NO_DECISION)
+        labels = spec.bands.labels if spec.bands else ()
+        if self.overrides:
+            own, labels = self.overrides.final_decisions(own, self.override), self.overrides.labels
+        return np.where(self.status == FINAL, own, NO_DECISION), labels
 
     @cached_property
     def probabilities(self) -> Floats:

@@ -9,26 +9,58 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
+from cate_spark.config.spec import Reasons, Spec
 from cate_spark.data.encoder import EncodedBatch
-from cate_spark.model.model import FINAL, Decisions, Model
+from cate_spark.model.model import UNDECIDED, Decisions, Model
 from cate_spark.model.target import target_for
+from cate_spark.policy.overrides import OverrideList
 
 _NO_REASON = -1
-_DECIMALS = 7  # so that equal shortfalls tie, and then go in the config's order
+DECIMALS = 7  # so that equal shortfalls tie, and then go in the config's order
+
+
+def reason_names(spec: Spec, overrides: OverrideList | None) -> tuple[str, ...]:
+    """Returns the names of the columns of reasons. Without `reasons`, there is one if an override has a reason."""
+    if spec.reasons:
+        return spec.reasons.columns
+    return Reasons(top=1).columns if overrides and any(overrides.reasons) else ()
 
 
 def reason_columns(model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-    """Returns the columns `reason_1`, `reason_2` and so on, which are null where a record has no such reason."""
-    spec, reasons = model.spec, model.spec.reasons
-    assert reasons
-    texts = pa.array(_texts(model)).dictionary_encode()
-    ranked = np.full((reasons.top, len(decisions.status)), _NO_REASON, np.int16)
-    is_explained = (decisions.status == FINAL) & np.isin(decisions.decision, spec.explained_decisions)
-    if len(records := np.flatnonzero(is_explained)):
+    """Returns the columns `reason_1`, `reason_2` and so on, which are null where a record has no such reason.
+
+    An override's reason comes first. The model's own follow it only if the model alone gives the same decision.
+    """
+    spec, overrides = model.spec, decisions.overrides
+    if not (names := reason_names(spec, overrides)):
+        return {}
+    of_factors = factor_texts(model) if spec.reasons else []
+    texts = pa.array(
+        [*of_factors, *(overrides.reasons if overrides else ())], pa.string()
+    ).dictionary_encode()
+    text_of = texts.indices.fill_null(_NO_REASON).to_numpy()
+    ranked = np.full((len(names), len(decisions.status)), _NO_REASON, np.int16)
+    if spec.reasons and len(records := np.flatnonzero(_is_explained(spec, decisions))):
         by_factor = shortfalls(model, decisions, records)
-        ranked[:, records] = _ranking(by_factor, texts.indices.to_numpy(), reasons.top)
+        ranked[:, records] = _ranking(by_factor, text_of[: len(of_factors)], len(names))
+    if len(records := np.flatnonzero(decisions.is_overridden)):
+        ranked[:, records] = _led_by(
+            text_of[len(of_factors) + decisions.override[records]], ranked[:, records]
+        )
     columns = (texts.dictionary.take(pa.array(row, mask=row == _NO_REASON)) for row in ranked)
-    return dict(zip(reasons.columns, columns, strict=True))
+    return dict(zip(names, columns, strict=True))
+
+
+def _is_explained(spec: Spec, decisions: Decisions) -> Flags:
+    """Returns which records are final with a decision of the model's that gets reasons."""
+    agrees = (decisions.final_decisions(spec)[0] == decisions.decision) & (decisions.decided_by != UNDECIDED)
+    return (decisions.is_by_model | agrees) & np.isin(decisions.decision, spec.explained_decisions)
+
+
+def _led_by(first: Ints, ranked: Ints) -> Ints:
+    """Returns the [rank, record] reasons after each record's `first` one, which is not repeated."""
+    longer = np.vstack([first, np.where(ranked == first, _NO_REASON, ranked)])
+    return np.take_along_axis(longer, np.argsort(longer == _NO_REASON, axis=0, kind="stable"), axis=0)[:-1]
 
 
 def shortfalls(model: Model, decisions: Decisions, records: Ints) -> Floats:
@@ -58,7 +90,7 @@ def _no_hit_contributions(model: Model, batch: EncodedBatch, no_hits: Flags, con
     return totals.T
 
 
-def _texts(model: Model) -> list[str]:
+def factor_texts(model: Model) -> list[str]:
     """Returns the wording of each factor: its text in the config's `reasons.codes`, or else its name.
 
     If a product and a column share a name, the text under that name in `reasons.codes` describes the column's values.
@@ -75,11 +107,11 @@ def _texts(model: Model) -> list[str]:
 
 def _ranking(shortfalls: Floats, reason_of: Ints, top: int) -> Ints:
     """Returns the `top` reason indices as [rank, record], or _NO_REASON. Factors with the same wording are summed."""
-    totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(_DECIMALS)
+    totals = (shortfalls @ np.eye(reason_of.max() + 1)[reason_of]).round(DECIMALS)
     # If no reason has a positive total, the one with the largest single shortfall is named.
     offset = np.flatnonzero(totals.max(axis=1) <= 0)
     largest = shortfalls[offset].argmax(axis=1)
-    totals[offset, reason_of[largest]] = shortfalls[offset, largest].round(_DECIMALS)
+    totals[offset, reason_of[largest]] = shortfalls[offset, largest].round(DECIMALS)
 
     ranked, records = np.empty((top, len(totals)), np.intp), np.arange(len(totals))
     for rank in range(top):

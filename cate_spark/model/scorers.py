@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from cate_spark.arrays import Flags, Floats, distinct_columns
+from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import EncodedBatch
 
@@ -160,7 +160,12 @@ class BasketCalibration:
 
     def apply(self, logits: Floats, held: Flags) -> Floats:
         """Returns the logits calibrated for each record's basket."""
+        nearest = self.nearest(held)
+        return self.slopes[nearest] * logits + self.intercepts[nearest]
+
+    def nearest(self, held: Flags) -> Ints:
+        """Returns the index of the calibrated basket that is nearest to each record's own."""
         patterns, pattern_of = distinct_columns(held)
         apart = (patterns * self.distances) @ ~self.baskets.T + (~patterns * self.distances) @ self.baskets.T
-        nearest = apart.round(9).argmin(axis=1)[pattern_of]
-        return self.slopes[nearest] * logits + self.intercepts[nearest]
+        nearest: Ints = apart.round(9).argmin(axis=1)
+        return nearest[pattern_of]

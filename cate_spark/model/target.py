@@ -1,8 +1,9 @@
 """The base class of targets, and the lookup of a config's target: classes, counts, a scorecard or a rating plan.
 
-A target is what a model predicts. Its package has four modules, each with one class, whose base says what it must do:
+A target is what a model predicts. Its package has five modules, each with one class, whose base says what it must do:
 
     scoring.py     TARGET      a `Target`, defined here
+    online.py      SCORER      an `online.scorer.RecordScorer`
     training.py    TRAINER     a `training.trainer.Trainer`
     evaluation.py  EVALUATOR   an `evaluation.evaluator.Evaluator`
     report.py      PRESENTER   a `report.presenter.Presenter`
@@ -253,7 +254,7 @@ def target_name(spec: Spec) -> str:
 
 
 def target_module(spec: Spec, module: str) -> ModuleType:
-    """Returns one of the four modules of the config's target."""
+    """Returns one of the five modules of the config's target."""
     return import_module(f"{TARGETS[target_name(spec)]}.{module}")
 
 

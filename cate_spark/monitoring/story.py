@@ -22,6 +22,7 @@ from cate_spark.data.ids import id_keys, ids_from_keys, key_hashes
 from cate_spark.errors import CateError, DataError
 from cate_spark.ledger.runs import CARRIED_FOLDER, RECORDS, RULES, UNREADABLE, PublishedRun
 from cate_spark.model.target import ScoreParts, target_for
+from cate_spark.policy.overrides import BY_OVERRIDE
 from cate_spark.registry.store import ModelStore
 from cate_spark.storage.locations import TableFile, map_in_threads
 
@@ -52,6 +53,7 @@ class Night:
     rule_values: Row = field(
         default_factory=dict
     )  # the cells that the rules read, if the run kept its records
+    override: Row | None = None  # the config's override that was true for it
     plans: list[Row] = field(default_factory=list)  # its rows of `plans/`, each with a sentence on `why`
     rejections: list[Row] = field(default_factory=list)
     result: Row | None = None  # its row of `predictions/`
@@ -125,7 +127,9 @@ def _night(key: pa.Array, run: PublishedRun, store: ModelStore | None, notes: li
     plans = [
         plan | {"why": _why(plan, config, rules)} for plan in sorted(plans, key=lambda plan: plan["rank"])
     ]
-    night = replace(night, rules=rules, rule_values=seen, plans=plans, result=result)
+    number = seen.pop(BY_OVERRIDE, None) if config.get("overrides") else None
+    override = config["overrides"][number - 1] if number else None
+    night = replace(night, rules=rules, override=override, rule_values=seen, plans=plans, result=result)
     if not (cells := _kept_cells(key, run)):
         return night
     night = replace(night, values={name: own[0].as_py() for name, own in cells.items()})
@@ -162,6 +166,8 @@ def _why(plan: Row, config: Mapping[str, Any], rules: Sequence[RuleResult]) -> s
         return "the policy chose from what was known"
     if any(rule.is_met for rule in rules if (rule.product, rule.kind) == (name, "required")):
         return "its `required` rule was met"
+    if config.get("overrides") and not config["products"][name].get("required_for"):
+        return "an override had to be checked against it"
     return "the decision that the record was heading for requires it"
 
 

@@ -19,13 +19,15 @@ import pyarrow.compute as pc
 from cate_spark.arrays import Flags, Ints, scramble
 from cate_spark.conditions.condition import Condition
 from cate_spark.config.names import match_names, name_key, require_names
-from cate_spark.config.operations import Rule
+from cate_spark.config.operations import Operations, Override, Rule
+from cate_spark.config.spec import Spec
 from cate_spark.data.cell_tables import with_cells
 from cate_spark.data.encoder import REPEATED_ID, Cells, Encoder
 from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.ledger.runner import Runner
 from cate_spark.model.columns import incoming_request, scoring_columns
-from cate_spark.policy.rules import rule_conditions
+from cate_spark.policy.overrides import OverrideList
+from cate_spark.policy.rules import numbered_rules, rule_conditions
 from cate_spark.readers.file_table import POSITION_BITS, ColumnSelection, InputTable, RowBlock
 from cate_spark.storage.blobs import Blob, Blobs, scatter_narrow
 
@@ -43,11 +45,10 @@ class NightColumns:
     merged: tuple[str, ...] | None  # every column that a record may get from any source; None without merging
 
     @classmethod
-    def of(
-        cls, table: InputTable, encoder: Encoder, rules: Mapping[int, Rule], keeps_records: bool, merges: bool
-    ) -> NightColumns:
+    def of(cls, table: InputTable, encoder: Encoder, operations: Operations, merges: bool) -> NightColumns:
         """Returns the columns to read. `merges` is true if values may also come from vendor files or earlier nights."""
-        spec = encoder.spec
+        spec, keeps_records = encoder.spec, operations.keep_records
+        rules = numbered_rules(operations.rules, spec)
         ids = [spec.id] if spec.id else []
         require_names([*ids, *spec.free_columns], table.columns, table.location)
         extra = spec.audit_only if keeps_records else ()
@@ -56,7 +57,9 @@ class NightColumns:
         available = inputs if merges else list(match_names(inputs, table.columns))
         own_keys = set(map(name_key, available))
         others = [name for name in table.columns if name_key(name) not in own_keys]
-        conditions = RuleConditions.of(rules, list(dict.fromkeys([*available, *others])), spec.exact_text)
+        conditions = RuleConditions.of(
+            spec, rules, operations.overrides, list(dict.fromkeys([*available, *others]))
+        )
         extra = (*extra, *(name for name in conditions.names if name != spec.id))
 
         # Saved and carried records keep the columns that this model does not use, as the next model may need them.
@@ -69,26 +72,29 @@ class NightColumns:
 
 @dataclass(frozen=True, eq=False)
 class RuleConditions:
-    """The SQL conditions of the config's rules: those that NumPy evaluates (`own`), and those that need Spark."""
+    """The SQL conditions: the rules' that NumPy evaluates (`own`), those that need Spark, and the overrides."""
 
     own: Mapping[str, Condition]  # by alias: a name such as `eligible0`, for who may buy product 0
     by_spark: Mapping[str, Condition]
     exact: Collection[str]  # the columns that are compared as text, so that `042` and `42` differ
+    overrides: OverrideList
 
     @classmethod
     def of(
-        cls, rules: Mapping[int, Rule], columns: Sequence[str], exact_text: Collection[str]
+        cls, spec: Spec, rules: Mapping[int, Rule], overrides: tuple[Override, ...], columns: Sequence[str]
     ) -> RuleConditions:
-        """Returns the rules' parsed conditions. Raises if one reads a column that is not among `columns`."""
+        """Returns the parsed conditions. Raises if one reads a column that is not among `columns`."""
         conditions = {alias: Condition(sql, columns) for alias, sql in rule_conditions(rules).items()}
-        exact = set(match_names(exact_text, columns).values())
+        exact = set(match_names(spec.exact_text, columns).values())
         by_spark = {alias: each for alias, each in conditions.items() if each.needs_spark(exact)}
         own = {alias: each for alias, each in conditions.items() if alias not in by_spark}
-        return cls(own, by_spark, exact)
+        listed = OverrideList(spec, overrides, columns)
+        listed.require_columns()
+        return cls(own, by_spark, exact, listed)
 
     @property
     def names(self) -> list[str]:
-        return _column_names_in([*self.own.values(), *self.by_spark.values()])
+        return _column_names_in([*self.own.values(), *self.by_spark.values(), *self.overrides.conditions])
 
     @property
     def names_for_spark(self) -> list[str]:  # the columns that the `by_spark` conditions read
@@ -99,7 +105,7 @@ class RuleConditions:
         nested = {name for name, kind in types.items() if pa.types.is_nested(kind)}
         moved = {alias: each for alias, each in self.own.items() if nested.intersection(each.names)}
         own = {alias: each for alias, each in self.own.items() if alias not in moved}
-        return RuleConditions(own, {**self.by_spark, **moved}, self.exact)
+        return replace(self, own=own, by_spark={**self.by_spark, **moved})
 
     def evaluate(self, cells: Cells, size: int) -> dict[str, Flags]:
         """Returns which records meet each `own` condition, by alias. A column that `cells` lacks is empty."""

@@ -101,7 +101,9 @@ def _planned(step: RecordStep, result: StepResult, predictions: Columns, explore
     # What a record never got cannot arrive in the simulation either.
     lacking = np.where(is_blocked(own := state.standing[: len(bought)]), own, MISSING)
     standing = np.where(batch.held, np.where(bought, ORDER, HELD), lacking)
-    start = replace(starting_state(model.spec, batch), standing=standing.astype(np.int8))
+    start = replace(
+        starting_state(model.spec, batch), standing=standing.astype(np.int8), overrides=state.overrides
+    )
     start = apply_rules(start, step.rules, lambda alias: result.rule_answers[alias][result.scored])
     # `monitor` must see what the model would decide from partial data, even after its certified error rate is exceeded.
     model = replace(model, certificate_failed=False)

@@ -12,6 +12,7 @@ from cate_spark.ledger.runs import RECORDS, RULES
 from cate_spark.model.model import STATUSES, Model
 from cate_spark.model.target import target_for
 from cate_spark.nightly.stats import RunStats
+from cate_spark.policy.overrides import BY_OVERRIDE, OverrideList
 
 # What can happen tonight to a paid data product that the model wants for a record.
 _ACTIONS = ("order", "pending", "deferred", "ineligible", "unavailable", "missing")
@@ -55,7 +56,7 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
         "statuses": {status: stats.statuses[status] for status in STATUSES},
         "events": {event: {"count": events[event], "amount": _money(amounts[event])} for event in events},
         "clusters": [stats.clusters[cluster] for cluster in range(len(model.clustering))],
-        **_prediction_summary(stats, model),
+        **_prediction_summary(stats, model, OverrideList(model.spec, operations.overrides)),
         **({"explore": _exploration(stats)} if operations.explore or stats.rows["explored"] else {}),
         "reject_causes": [
             {"column": column, "cause": cause, "rows": count}
@@ -65,13 +66,20 @@ def results(stats: RunStats, model: Model, operations: Operations, spent_earlier
     }
 
 
-def _prediction_summary(stats: RunStats, model: Model) -> dict[str, Any]:
-    """Returns the manifest's entries that sum up the predictions, with the count of each decision if any."""
+def _prediction_summary(stats: RunStats, model: Model, overrides: OverrideList) -> dict[str, Any]:
+    """Returns the manifest's entries that sum up the predictions, with the count of each decision and override."""
     summary: dict[str, Any] = {"probability": None}
-    if bands := model.spec.bands:  # ranges of the score, each with its own decision
-        summary["decisions"] = {label: stats.decisions[label] for label in bands.labels}
+    if overrides.labels:
+        summary["decisions"] = {label: stats.decisions[label] for label in overrides.labels}
     target, scored = target_for(model.spec), stats.rows["accepted"] - stats.rows["kept"]
-    return summary | target.summarise_predictions(model, stats.predictions, scored)
+    summary |= target.summarise_predictions(model, stats.predictions, scored)
+    if overrides:
+        summary["decided_by"] = summary.get("decided_by", {}) | {BY_OVERRIDE: stats.overrides.total()}
+        summary["overrides"] = [
+            {"when": each.when, "decision": each.decision, "records": stats.overrides[number]}
+            for number, each in enumerate(overrides.items)
+        ]
+    return summary
 
 
 def _vendor_row_counts(stats: RunStats) -> dict[str, dict[str, int]]:

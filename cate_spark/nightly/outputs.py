@@ -40,6 +40,7 @@ from cate_spark.nightly.final_results import MODEL_VERSION, as_predictions, clos
 from cate_spark.nightly.kept_records import Columns, kept_records
 from cate_spark.nightly.stats import RunStats
 from cate_spark.nightly.step import RecordStep, StepResult
+from cate_spark.policy.overrides import BY_OVERRIDE, NO_OVERRIDE
 from cate_spark.policy.record_state import ACTIONS, RETRY
 from cate_spark.policy.record_state import OPEN as ORDER
 from cate_spark.policy.routing import BASES, EXPLORE
@@ -244,9 +245,8 @@ def _ledger_tables(step: RecordStep, result: StepResult, predictions: Columns) -
     )
     tonights = result.line_orders.take(result.decisions.lines.is_order)
     is_scored = result.by_record(~closed.needs_cells[result.scored])
-    closes = result.by_record(result.decisions.status == FINAL) & earlier.of_records(
-        earlier.values_hash != 0, size
-    )
+    closes = is_scored & result.by_record(result.decisions.status == FINAL)
+    closes &= earlier.of_records(earlier.values_hash != 0, size)
     stays = closed.is_closed & ~is_scored & (closed.is_kept | ~result.absences.is_away)
     has_orders = np.bincount(earlier.record, minlength=size) > 0
     is_changed = earlier.differing_records(facts.orders, size) | closes | (closed.is_closed & ~stays)
@@ -301,6 +301,9 @@ def _rules_table(step: RecordStep, result: StepResult) -> pa.Table:
         for kind in ("eligible", "required")
         if f"{kind}{product}" in result.rule_answers
     }
+    if result.decisions.overrides:
+        override = result.decisions.override.astype(np.int32)
+        columns[BY_OVERRIDE] = pa.array(override + 1, mask=override == NO_OVERRIDE)
     for name in step.conditions.names if step.operations.keep_records else ():
         cells = result.merged.cells.get(name, pa.nulls(len(result.facts)))
         if name not in (spec.id, *columns, *RUN_COLUMNS) and not pa.types.is_nested(cells.type):

@@ -148,7 +148,7 @@ class NightPreparer:
         conditions, folders = inputs.columns.conditions, {name: run / name for name in TABLES}
         if self._operations.keep_records:
             folders[RECORDS] = run / RECORDS
-        if conditions.own or conditions.by_spark:
+        if conditions.own or conditions.by_spark or conditions.overrides:
             folders[RULES] = run / RULES
         if self._model.spec.id and not self._request.dry_run:
             folders |= dict.fromkeys(LEDGER_TABLES, self._ledger.next_state)
@@ -171,7 +171,7 @@ class NightPreparer:
         # After vendors' files, a night may need a closed record's kept cells, or all the cells of a corrected answer.
         has_read_files = bool(head and head.has_read_vendor_files)
         merges = self._carries or has_read_files or bool(request.vendor_files or request.corrections)
-        columns = NightColumns.of(incoming, encoder, self._rules, self._operations.keep_records, merges)
+        columns = NightColumns.of(incoming, encoder, self._operations, merges)
         layout = IncomingLayout(columns.selection, incoming.file_names, encoder.spec.id, request.run_id)
         sources = AnswerSources(request.responses, vendor_files, request.corrections)
         earlier = head.vendor_files if head else {}

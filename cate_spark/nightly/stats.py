@@ -41,6 +41,7 @@ class RunStats:
     predictions: Counter[Any] = field(default_factory=Counter)  # from `Target.count_predictions`
     statuses: Counter[str] = field(default_factory=Counter)  # records: final, incomplete or provisional
     decisions: Counter[str] = field(default_factory=Counter)  # of final records, by band
+    overrides: Counter[int] = field(default_factory=Counter)  # final records, by the override that decided
     comparison: Counter[Any] = field(default_factory=Counter)  # from `Target.compare_explored`
     clusters: Counter[int] = field(default_factory=Counter)
     rejects: Counter[tuple[str | None, str]] = field(default_factory=Counter)  # by column and cause
@@ -133,7 +134,8 @@ def step_stats(step: RecordStep, result: StepResult, samples_new_keys: bool) -> 
         "carried": facts.was_carried & ~facts.is_incoming & ~facts.is_recalled,
         "recalled": facts.is_recalled & ~facts.is_incoming,
         "returned": result.absences.is_back_without_data,
-        "changed_without_data": result.closed.needs_cells,
+        "changed_without_data": result.closed.needs_cells
+        & ~result.by_record(result.decisions.status == FINAL),
         "corrected": result.is_corrected,
         "uncorrected": result.merged.was_uncorrected,
         "to_send_again": result.is_corrected & is_undecidable,
@@ -180,9 +182,12 @@ def _totals(names: Sequence[Any], codes: Ints, amounts: Ints | None = None) -> C
 def _fill_decision_counts(stats: RunStats, model: Model, decisions: Decisions) -> None:
     stats.statuses = _totals(STATUSES, decisions.status)
     stats.clusters = _totals(range(len(model.clustering)), decisions.cluster)
-    if bands := model.spec.bands:
-        is_decided = (decisions.status == FINAL) & (decisions.decision != NO_DECISION)
-        stats.decisions = _totals(bands.labels, decisions.decision[is_decided])
+    decision, labels = decisions.final_decisions(model.spec)
+    stats.decisions = _totals(labels, decision[decision != NO_DECISION])
+    if decisions.overrides:
+        stats.overrides = _totals(
+            range(len(decisions.overrides)), decisions.override[decisions.is_overridden]
+        )
     stats.predictions = target_for(model.spec).count_predictions(model, decisions)
 
 

@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cate_spark.arrays import Flags, Floats, Ints, scramble
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.operations import Operations, Rule
 from cate_spark.data.encoder import Cells, EncodedBatch, RowErrors
+from cate_spark.data.ids import exploring_draws
 from cate_spark.ledger.absences import Absences
 from cate_spark.ledger.answers import AnswerMatcher, Match
 from cate_spark.ledger.blanks import BlankNoHits
@@ -39,10 +40,7 @@ from cate_spark.nightly.incoming import RuleConditions
 from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells, table_cells
 from cate_spark.nightly.unknown_cells import UnknownCells
 from cate_spark.policy.record_state import MISSING, PENDING, RecordState
-from cate_spark.policy.routing import PlanLines
 from cate_spark.policy.rules import apply_rules, max_ages, read_dates, without_stale_data
-
-_EXPLORE_SALT = 1 << 32  # plus the seed; apart from every other use of the ids' hashes
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,15 +121,18 @@ class RecordStep:
         orders, is_corrected = absences.orders, match.orders.of_records(match.corrected, size)
         closed = ClosedRecords.of(facts.closed, merged.cells, came, is_corrected, absences)
 
-        rule_answers = self.conditions.evaluate(self.rule_cells(facts, merged), size) | facts.spark_conditions
+        rule_cells = self.rule_cells(facts, merged)
+        rule_answers = self.conditions.evaluate(rule_cells, size) | facts.spark_conditions
         state, exploration = self._record_state(facts, orders, settlement.held, reading, rule_answers)
         fresh, batch = self._without_stale_data(reading, settlement.held, state)
+        state = state.with_overrides(self.conditions.overrides.evaluate(rule_cells, batch))
         scored, scored_state = np.flatnonzero(~(row_errors.refused | closed.is_kept)), state
         if len(scored) < size:
             batch, scored_state = batch.take(scored), state.take(scored)
         decisions = decide(self.model, batch, scored_state)
         decisions = _stopped(decisions, carry.is_due[scored] & (decisions.status != FINAL))
-        lacks_cells = closed.needs_cells | unknown.lacks_inputs
+        stops_buying = state.overrides.stops_buying if state.overrides else np.False_
+        lacks_cells = (closed.needs_cells & ~stops_buying) | unknown.lacks_inputs
         decisions = _stopped(decisions, lacks_cells[scored], listed=(MISSING, PENDING))
 
         lines = replace(decisions.lines, record=scored[decisions.lines.record])
@@ -276,7 +277,7 @@ class RecordStep:
             state.forbid(source, lacks_columns[source], MISSING)
         since = self.today - processor.terms.review_days
         self.changes.block_overlapping(orders, facts.order_names, state, since)
-        draws = scramble(facts.hashes, _EXPLORE_SALT + self.model.spec.seed)
+        draws = exploring_draws(facts.hashes, self.model.spec.seed)
         exploration = processor.exploration(orders, draws, explore.share if explore else 0)
         state = replace(state, explored=exploration.explored)
         return apply_rules(state, self.rules, rule_answers.__getitem__), exploration
@@ -300,5 +301,5 @@ def _stopped(decisions: Decisions, stops: Flags, listed: tuple[int, ...] = ()) -
     if not stops.any():
         return decisions
     stays = ~stops[decisions.lines.record] | np.isin(decisions.lines.standing, listed)
-    lines = PlanLines(*(each[stays] for each in vars(decisions.lines).values()))
-    return replace(decisions, status=np.where(stops, np.int8(INCOMPLETE), decisions.status), lines=lines)
+    status = np.where(stops, np.int8(INCOMPLETE), decisions.status)
+    return replace(decisions, status=status, lines=decisions.lines.take(stays))

@@ -12,6 +12,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Ints
 from cate_spark.data.prices import Prices, Quotes
+from cate_spark.policy.overrides import MetOverrides
 
 # A standing says that a product may be ordered (OPEN), is on its way (PENDING), was delivered but is not in the record
 # (MISSING), is blocked (INELIGIBLE, UNAVAILABLE), is to be ordered again (RETRY), or has arrived (HELD).
@@ -34,6 +35,7 @@ class RecordState:
     rounds_left: Ints  # [record]: how many more rounds of orders it may place
     explored: Flags  # [record]: chosen at random to buy everything
     quotes: Quotes  # each record's price and fee for each product
+    overrides: MetOverrides | None = None
 
     @classmethod
     def fresh(cls, held: Flags, prices: Prices, rounds: int, price_levels: Ints | None = None) -> RecordState:
@@ -64,8 +66,14 @@ class RecordState:
         return self.explored & ~is_blocked(self.standing)
 
     def take(self, records: Ints) -> RecordState:
-        arrays = {name: each.take(records, axis=-1) for name, each in vars(self).items() if name != "quotes"}
-        return RecordState(**arrays, quotes=self.quotes.take(records))
+        arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        taken = {name: each.take(records, axis=-1) for name, each in arrays.items()}
+        overrides = self.overrides and self.overrides.take(records)
+        return RecordState(**taken, quotes=self.quotes.take(records), overrides=overrides)
+
+    def with_overrides(self, met: MetOverrides | None) -> RecordState:
+        """Returns the state under the config's overrides. A record that they stop from buying is not explored."""
+        return replace(self, overrides=met, explored=self.explored & ~met.stops_buying) if met else self
 
     def has_room(self, new: Flags, records: Ints | slice = slice(None)) -> Flags:
         """Returns whether each of these records' budgets allows its `new` orders, given as [product, record]."""

@@ -26,7 +26,7 @@ BASES = ("policy", "explore", "required")  # why a product is wanted, by rising 
 POLICY, EXPLORE, REQUIRED = range(3)
 
 # The order of a record's lines: required products, explored ones, its basket by rank, then whatever else it waits for.
-_REQUIRED_PLACE, _EXPLORING_PLACE, LAST_PLACE = -2, -1, np.iinfo(np.int16).max
+REQUIRED_PLACE, EXPLORING_PLACE, LAST_PLACE = -2, -1, np.iinfo(np.int16).max
 
 Predict = Callable[[Ints, Flags], Floats]  # scores records, using only the flagged [product, record]
 
@@ -57,6 +57,9 @@ class PlanLines:
     def is_order(self) -> Flags:
         """Which lines are to be ordered now, for the first time or again."""
         return (self.standing == OPEN) | (self.standing == RETRY)
+
+    def take(self, lines: Flags) -> PlanLines:
+        return PlanLines(*(each[lines] for each in vars(self).values()))
 
 
 def route(
@@ -139,9 +142,7 @@ def places_to_complete(prices: Prices, needed: Flags, widths: Floats, state: Rec
     new = state.standing == OPEN
     # Products that some decision makes mandatory count as bought, to keep room for them within the record's limits.
     new[~prices.required_for.any(axis=1)] = False
-    width = np.minimum(widths, np.finfo(float).max)
-    by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
-    for place, product in enumerate(by_worth[needed[by_worth]], 1):
+    for place, product in enumerate(in_order_of_worth(prices, needed, widths), 1):
         reserved = new[product].copy()
         new[product] = state.standing[product] == OPEN
         bought = new[product] & state.has_room(new) & (state.rounds_left > 0)
@@ -150,11 +151,18 @@ def places_to_complete(prices: Prices, needed: Flags, widths: Floats, state: Rec
     return places
 
 
+def in_order_of_worth(prices: Prices, needed: Flags, widths: Floats) -> Ints:
+    """Returns the `needed` products, with the lowest cost per unit of `widths` first."""
+    width = np.minimum(widths, np.finfo(float).max)
+    by_worth = np.argsort((prices.price + prices.fee) / np.maximum(width, 1e-9), kind="stable")
+    return by_worth[needed[by_worth]]
+
+
 def plan_lines(state: RecordState, places: Ints) -> PlanLines:
     """Returns the lines for the products that have a place, and for those required, explored or pending."""
     place = np.where((places == 0) & (state.standing == PENDING), np.int16(LAST_PLACE), places)
-    place[exploring := state.exploring] = _EXPLORING_PLACE
-    place[state.required] = _REQUIRED_PLACE
+    place[exploring := state.exploring] = EXPLORING_PLACE
+    place[state.required] = REQUIRED_PLACE
     product, record = np.nonzero((place != 0) & ~state.held)
     order = np.argsort((record << 17) + place[product, record], kind="stable")
     product, record = product[order], record[order]

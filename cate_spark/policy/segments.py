@@ -6,7 +6,7 @@ branch for each leaf. The tree reads only free columns, and those of the product
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -49,6 +49,14 @@ class Segments:
                 own = np.flatnonzero(side)
                 leaves[own] = first + child.leaf_of(codes, records.take(own), scores.take(own))
         return leaves
+
+    def leaf_of_one(self, codes: Sequence[int], score: float) -> int:
+        """Returns the leaf of one record, which has these codes by column."""
+        if not self.children:
+            return 0
+        left, right = self.children
+        goes_left = score <= self.edge if self.column == SCORE else codes[self.column] in self.codes
+        return left.leaf_of_one(codes, score) if goes_left else left.leaves + right.leaf_of_one(codes, score)
 
     def merged(self, key: Callable[[int], Hashable], first: int = 0) -> tuple[Segments, list[list[int]]]:
         """Returns the tree with each subtree whose leaves have one `key` made a leaf, and each new leaf's old ones."""

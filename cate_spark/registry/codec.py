@@ -58,6 +58,7 @@ _TYPES: dict[str, Any] = {
     "controls": operations.Controls,
     "orders": operations.Orders,
     "rule": operations.Rule,
+    "override": operations.Override,
     "encoder": Encoder,
     "column": Column,
     "classes": Classes,

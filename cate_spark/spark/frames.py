@@ -182,6 +182,7 @@ def _records(ruled: ModelWithRules, frame: DataFrame) -> tuple[DataFrame, tuple[
     """Returns a frame of `id`, `key`, `problem` and the model's columns as c0..cN, and the names of those columns."""
     model = ruled.model
     in_rules = [name for condition in ruled.conditions.values() for name in condition.names]
+    in_rules += ruled.overrides.names
     unused = model.encoder.unused.difference(match_names(model.encoder.unused, in_rules))
     table = read_incoming(
         from_frame(frame), model.spec, ruled.rules, "", unused, extra=in_rules, answer_rules=False

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property, lru_cache
 from typing import Protocol
 
@@ -70,7 +70,7 @@ class Forest:
         scored = scored[np.lexsort(np.packbits(held.take(scored, axis=1), axis=0))]
         kernel = kernel or kernel_for(len(scored) * len(self.roots))
         if kernel not in self._kernels:
-            self._kernels[kernel] = kernel(*self._as_splits(), len(self.baseline))
+            self._kernels[kernel] = kernel(*self.as_splits(), len(self.baseline))
         logits = np.empty((len(batch), len(self.baseline)))
         logits[scored] = self._kernels[kernel].sums(self._shown_codes(batch, held, scored)).T + self.baseline
         return logits.take(twin, axis=0)
@@ -81,17 +81,21 @@ class Forest:
 
     def contributions(self, batch: EncodedBatch, held: Flags, reference: Floats) -> Floats:
         """Returns Shapley values as [record, column]. `reference` is what `summarise` gives for the reference group."""
-        contributions, used = np.zeros((len(batch), len(batch.columns))), self._used_columns
+        contributions, used = np.zeros((len(batch), len(batch.columns))), self.used_columns
         if len(used):
-            if (key := hash(reference.tobytes())) not in self._explainers:
-                self._explainers[key] = LeafContributions(*self._as_splits(), reference[used])
             codes = self._shown_codes(batch, held, np.arange(len(batch)))
-            contributions[:, used] = self._explainers[key].of(codes)
+            contributions[:, used] = self.explainer(reference).of(codes)
         return contributions
+
+    def explainer(self, reference: Floats) -> LeafContributions:
+        """Returns the explainer of the used columns against this reference group. It is built only once."""
+        if (key := hash(reference.tobytes())) not in self._explainers:
+            self._explainers[key] = LeafContributions(*self.as_splits(), reference[self.used_columns])
+        return self._explainers[key]
 
     def __getstate__(self) -> dict[str, object]:
         """Returns the fields without what is derived from them, as an executor may lack the driver's numba."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def _twins(self, batch: EncodedBatch, held: Flags) -> Ints:
         """Returns the index of each record's twin: one with the same codes, or itself. Only the twins need be scored.
@@ -99,7 +103,7 @@ class Forest:
         Records with no bought products differ only in their free columns, and there are often few such columns.
         """
         twin = np.arange(len(batch))
-        free = [column for column in self._used_columns if batch.columns[column].product == FREE]
+        free = [column for column in self.used_columns if batch.columns[column].product == FREE]
         bare = np.flatnonzero(~held.any(axis=0))
         if len(free) <= _MOST_CODES_IN_A_WORD and len(bare) >= _FEWEST_FOR_TWINS:
             words = np.zeros(len(bare), np.uint64)
@@ -114,14 +118,14 @@ class Forest:
     def _shown_codes(self, batch: EncodedBatch, held: Flags, records: Ints) -> Codes:
         """Returns the codes as [used column, record], with NOT_BOUGHT for what is not held."""
         hidden = (~held.take(records, axis=1)).view(np.uint8) * np.uint8(NOT_BOUGHT)
-        codes = batch.codes[self._used_columns].take(records, axis=1)
-        for own, column in zip(codes, self._used_columns, strict=True):
+        codes = batch.codes[self.used_columns].take(records, axis=1)
+        for own, column in zip(codes, self.used_columns, strict=True):
             if (product := batch.columns[column].product) != FREE:
                 own |= hidden[product]
         return codes
 
     @cached_property
-    def _used_columns(self) -> Ints:
+    def used_columns(self) -> Ints:
         return np.unique(self.column[self.column != LEAF])
 
     @cached_property
@@ -133,7 +137,7 @@ class Forest:
         """The explainers that have been built, by the hash of their reference applicants."""
         return {}
 
-    def _as_splits(self) -> tuple[Splits, Floats]:
+    def as_splits(self) -> tuple[Splits, Floats]:
         """Returns each tree as a sequence of splits on the used columns, and its values as [tree, leaf]."""
         trees = np.arange(len(self.roots))
         node_at = np.full((MAX_LEAVES, len(trees)), -1)  # [leaf so far, tree]
@@ -154,7 +158,7 @@ class Forest:
         split = np.array(nodes, np.intp).reshape(-1, len(trees))
         sides = np.unpackbits(self.goes_left[split], axis=2)
         moving = (sides != sides[:, :, :1]) & (split >= 0)[:, :, None]
-        columns = np.searchsorted(self._used_columns, self.column[split])
+        columns = np.searchsorted(self.used_columns, self.column[split])
         return Splits(np.array(parents, np.intp).reshape(split.shape), columns, moving), self.value[node_at.T]
 
 
@@ -218,6 +222,14 @@ class LeafContributions:
             for block, tree, leaves in self._masks.leaves(own):
                 total[block] += by_leaf[tree].take(leaves, axis=0, mode="wrap")
             sums[records] = total
+        return sums
+
+    def of_one(self, codes: Sequence[int], leaves: Ints) -> Floats:
+        """Returns one record's contributions, given its leaves as `LeafTable` numbers them."""
+        by_leaf, by_code = self._tables(tuple([code == NOT_BOUGHT for code in codes]))
+        terms = by_leaf.reshape(-1, self._columns).take(leaves, axis=0)
+        terms[0] += by_code[np.arange(self._columns), codes].astype(np.float32)
+        sums: Floats = terms.sum(axis=0)
         return sums
 
     def _new_tables(self, hidden: tuple[bool, ...]) -> tuple[np.ndarray, Floats]:

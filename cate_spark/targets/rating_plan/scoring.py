@@ -32,7 +32,7 @@ from cate_spark.targets.rating_plan.betting import STAKES_AGAINST, Ceiling
 from cate_spark.targets.rating_plan.premiums import MisratedPremium, Rater
 
 DECIDED_BY = ("incumbent", "defaults")
-_INCUMBENT, _DEFAULTS = range(2)
+INCUMBENT, DEFAULTS = range(2)
 _PREMIUM_TYPE = pa.decimal128(18, 2)
 _STEPS = (
     10**9
@@ -97,14 +97,14 @@ class RatingPlanTarget(Target):
         at_end = (taken.halted_at == STOP) & ~taken.deviated & ~orders_all
         decided_by = np.select(
             [is_unrated, state.held[needed].all(axis=0), is_informed | at_end],
-            [UNDECIDED, _INCUMBENT, _DEFAULTS],
+            [UNDECIDED, INCUMBENT, DEFAULTS],
             UNDECIDED,
         )
         return Conclusion(premiums, decided_by, places)
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
-        """Returns the output columns `decided_by` and `premium`, which are null until the record is final."""
-        is_open = decisions.status != FINAL
+        """Returns the output columns `decided_by` and `premium`, which are null unless the plan gave the result."""
+        is_open = ~decisions.is_by_model
         micros = _cents(np.where(is_open, 0, decisions.outputs[:, 0])) * (UNIT // 100)
         premiums = to_money_array(micros).cast(_PREMIUM_TYPE)
         return {
@@ -114,7 +114,7 @@ class RatingPlanTarget(Target):
 
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
         """Returns the sum of a batch's final premiums in cents, and how many rest on every report and on defaults."""
-        is_final = decisions.status == FINAL
+        is_final = decisions.is_by_model
         counts = np.bincount(decisions.decided_by[is_final], minlength=len(DECIDED_BY)).tolist()
         cents = int(_cents(decisions.outputs[is_final, 0]).sum())
         return Counter(dict(zip(DECIDED_BY, counts, strict=True)) | {"cents": cents})
@@ -164,7 +164,7 @@ class RatingPlanTarget(Target):
         self, model: Model, decisions: Decisions, is_new: Flags
     ) -> tuple[Ints, Counter[Any]]:
         """Returns the new explored records that are final, and sums on the premiums that the policy would give them."""
-        records = np.flatnonzero(is_new & (decisions.status == FINAL))
+        records = np.flatnonzero(is_new & (decisions.status == FINAL) & (decisions.decided_by != UNDECIDED))
         batch = decisions.batch.take(records)
         start = starting_state(self.spec, batch)
         start.standing[~batch.held] = INELIGIBLE  # exploring ordered all that it could

@@ -26,7 +26,7 @@ from cate_spark.policy.policy import Basket, by_basket
 ESTIMATE, SPREAD, LOW, HIGH = range(4)
 _OBSERVED_WEIGHT = 0.5  # the weight of the observed error in `smoothed_losses`
 _LEAST_SHARE_SETTLED = 0.1
-_DECIMALS = 9  # scores are rounded, so that the order of adding points such as 0.1 cannot change a band
+DECIMALS = 9  # scores are rounded, so that the order of adding points such as 0.1 cannot change a band
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class ScoreBounds:
             for product in np.flatnonzero(self.needed & patterns.any(axis=0)):
                 points = np.where(batch.without_data[product], self.no_hit[product], batch.points[product])
                 in_hand += np.where(held[product], points, 0)
-            outputs = (outputs + in_hand).round(_DECIMALS)
+            outputs = (outputs + in_hand).round(DECIMALS)
         if batch.supplied_score is not None:
             is_supplied = held.all(axis=0) & ~np.isnan(batch.supplied_score)
             outputs[:, is_supplied] = batch.supplied_score[is_supplied]

@@ -43,7 +43,7 @@ from cate_spark.targets.scorecard.estimator import (
 
 DECIDED_BY = ("incumbent", "bounds", "estimate")
 INCUMBENT, BOUNDS, ESTIMATED = range(3)
-_LEAST_SHORTFALL = 1e-6  # in points; anything less is rounding
+LEAST_SHORTFALL = 1e-6  # in points; anything less is rounding
 
 
 class ScorecardTarget(Target):
@@ -110,7 +110,7 @@ class ScorecardTarget(Target):
 
     def output_cache(self, model: Model, batch: EncodedBatch, held: Flags) -> OutputCache:
         """Returns a cache of model outputs. A record with all the scorecard's products is scored on all its data."""
-        has_full_score = held[_estimator_of(model).bounds.needed].all(axis=0)
+        has_full_score = held[estimator_of(model).bounds.needed].all(axis=0)
         return OutputCache(model, batch, batch.held, held & has_full_score)
 
     def conclude(
@@ -120,7 +120,7 @@ class ScorecardTarget(Target):
 
         The estimate uses only the products on the record's path, as in the certificate's test. The bounds use all data.
         """
-        objective, estimator, held = self.objective, _estimator_of(model), state.held
+        objective, estimator, held = self.objective, estimator_of(model), state.held
         at_end = (taken.halted_at == STOP) & ~taken.deviated
         seen, estimated = with_required(model.prices, objective, outputs.of, taken.path, held & at_end)
         final = estimator.bounds.outputs(batch, held)
@@ -160,7 +160,7 @@ class ScorecardTarget(Target):
 
     def prediction_columns(self, model: Model, decisions: Decisions) -> dict[str, pa.Array]:
         """Returns the output columns `decided_by` (null until final) and `incumbent_score` (perhaps an estimate)."""
-        decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=decisions.status != FINAL)
+        decided_by = pa.array(decisions.decided_by.astype(np.int8), mask=~decisions.is_by_model)
         return {
             "decided_by": coded(decided_by, DECIDED_BY),
             "incumbent_score": pa.array(decisions.outputs[:, ESTIMATE], from_pandas=True),
@@ -168,7 +168,7 @@ class ScorecardTarget(Target):
 
     def count_predictions(self, model: Model, decisions: Decisions) -> Counter[Any]:
         """Returns how many of a batch's final decisions rest on the full score, the bounds and an estimate."""
-        counts = np.bincount(decisions.decided_by[decisions.status == FINAL], minlength=len(DECIDED_BY))
+        counts = np.bincount(decisions.decided_by[decisions.is_by_model], minlength=len(DECIDED_BY))
         return Counter(dict(zip(DECIDED_BY, counts.tolist(), strict=True)))
 
     def summarise_predictions(self, model: Model, sums: Counter[Any], records: int) -> dict[str, Any]:
@@ -179,7 +179,7 @@ class ScorecardTarget(Target):
         """Returns a no-hit's points for this product, minus those of the reference applicants for reason codes."""
         assert model.classifier.reference is not None
         columns = [column.product == product for column in model.encoder.columns]
-        return _estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
+        return estimator_of(model).bounds.no_hit[product] - model.classifier.reference[columns].sum()
 
     def score_parts(self, model: Model, cells: Cells) -> ScoreParts | None:
         """Returns the points of each variable of the table, and the range of any that the record does not have."""
@@ -236,7 +236,7 @@ class ScorecardTarget(Target):
 TARGET = ScorecardTarget
 
 
-def _estimator_of(model: Model) -> ScoreEstimator:
+def estimator_of(model: Model) -> ScoreEstimator:
     assert isinstance(model.classifier.scorer, ScoreEstimator)
     return model.classifier.scorer
 
@@ -244,4 +244,4 @@ def _estimator_of(model: Model) -> ScoreEstimator:
 def _has_shortfall(model: Model, batch: EncodedBatch, seen: Flags) -> Flags:
     """Returns which records have worse points than the reference applicants in a variable that the estimate saw."""
     gaps = model.classifier.contributions(batch, seen).T * (1 if model.spec.higher_is_worse else -1)
-    return np.count_nonzero((gaps > _LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
+    return np.count_nonzero((gaps > LEAST_SHORTFALL) & batch.visible(seen & ~batch.without_data), axis=0) > 0
