@@ -111,9 +111,10 @@ class Decider:
             raise self._reader.refusal(fields, layout.names) from None
         application = self._application(record, layout, unavailable)
         step = self._step(record, application, self._fresh_state(record, application))
-        # Earlier orders can only hold later ones back or pay their fee. The policy's own path never runs out of rounds.
+        # Earlier orders can only hold back an order or a backup, or pay a fee. The policy's path has enough rounds.
         past_matters = self._money < math.inf or self._counts_products or self._fees or not step.is_on_policy
-        if step.status == PROVISIONAL and record.answered and past_matters:
+        may_buy = step.status == PROVISIONAL or (record.no_hits and self._chains)
+        if record.answered and may_buy and past_matters:
             step = self._step(record, application, self._state_after_orders(record, application))
         return self._result(record, application, step)
 

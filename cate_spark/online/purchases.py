@@ -198,11 +198,12 @@ def _branch(node: Node, position: float, codes: Sequence[int]) -> int:
 def _choose(choices: Sequence[Choice], state: PurchaseState) -> Choice | None:
     """Returns the choice that was already ordered for this application, or else the first that is allowed."""
     standing, booked = state.standing, state.booked
-    for choice in choices if booked else ():
+    by_choice = booked - state.required
+    for choice in choices if by_choice else ():
         is_ordered = all(
             standing[p] != OPEN and (standing[p] not in BLOCKED or p in booked) for p in choice.basket
         )
-        if is_ordered and (choice is choices[0] or not booked.isdisjoint(choice.basket)):
+        if is_ordered and (choice is choices[0] or not by_choice.isdisjoint(choice.basket)):
             return choice
     for choice in choices:
         new = [product for product in choice.basket if standing[product] == OPEN]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +24,7 @@ from cate_spark.errors import ConfigError
 
 NO_OVERRIDE = -1
 BY_OVERRIDE, BY_MODEL = "override", "model"  # values of the output column `decided_by`
+_MISSPELT = 0.9  # this alike are `declined` and `decline`, but not `tier_1` and `tier_2`
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,13 @@ class OverrideList:
         return self.reads.T @ (self.decisions >= len(self._bands))
 
     def check(self) -> None:
-        """Raises ConfigError for a condition that needs Spark, or if it is unknown which bands are better than one."""
+        """Raises ConfigError for a misspelt band, a condition that needs Spark, or bands with no known direction."""
+        for label in self.labels[len(self._bands) :]:
+            if alike := get_close_matches(name_key(label), bands := by_name_key(self._bands), 1, _MISSPELT):
+                raise ConfigError(
+                    f"overrides: the decision {label!r} is not a band, but is much like one. Did you mean "
+                    f"{bands[alike[0]]!r}? If not, give it a name of its own."
+                )
         for number, condition in enumerate(self.conditions):
             names = [*condition.names, *condition.missing]
             if Condition(condition.sql, names).needs_spark(self._exact(names)):

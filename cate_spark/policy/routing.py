@@ -206,6 +206,7 @@ def _choose(policy: FlatPolicy, state: RecordState, standing: Ints, records: Int
     blocked, is_open = is_blocked(standing), standing == OPEN
     unordered = is_open | (blocked & ~booked)
     chosen = np.full(len(records), -1)
+    booked &= ~state.required[policy.products].take(records, axis=1)  # that order shows no choice
 
     undecided = np.flatnonzero(booked.any(axis=0))
     for preference, choices in enumerate(policy.choices):
