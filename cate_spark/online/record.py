@@ -74,7 +74,7 @@ class RecordReader:
         spec, dates = encoder.spec, encoder.spec.marker_columns("as_of")
         self._primary_of, self._chains, self._exposure = spec.primary_of, spec.backup_chains, spec.exposure
         self._dated = [(source, dates[source], days) for source, days in max_ages.items() if source in dates]
-        self._names, self._readers = [each.name for each in columns], list(map(value_reader, columns))
+        self._readers = [(column.name, value_reader(column)) for column in columns]
         self._binnings = list(map(_binning, columns))
         self._columns_of = [
             [index for index, column in enumerate(columns) if column.product == product]
@@ -91,7 +91,9 @@ class RecordReader:
 
     def read(self, fields: Fields) -> Record:
         """Returns the record without its stale data. Raises UnreadableRecordError if it must be refused."""
-        values = [read(cell) for read, cell in zip(self._readers, map(fields.get, self._names), strict=True)]
+        values = [
+            math.nan if (cell := fields.get(name)) is None else read(cell) for name, read in self._readers
+        ]
         answered, no_hits = self._answers(fields, values)
         self._keep_only(values, {self._primary_of[source] for source in answered})
         if UNREADABLE in values:

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from benchmarks.bench import Bench
 from benchmarks.timing import ratio, require
 from cate_spark.model.trees.forest import Forest
 
-_TREES = 200
+_TREES, _TURN = 200, 250
 _RIVAL = "LightGBM, one row"
 
 
@@ -41,17 +42,24 @@ def decide(bench: Bench, rows: int) -> None:
         times[label].append(time.perf_counter() - start)
         return result
 
-    columns_of = {product.name: product.columns for product in spec.products}
+    columns_of = {each.name: each.columns for each in spec.products}
+    truths = records.to_dict("records")
+
+    def apply(label: str, truth: dict[str, Any]) -> None:
+        record = {name: truth[name] for name in ("id", "consent", *spec.observed)}
+        while orders := timed(label, models[label].decide, record).orders:
+            for order in orders:
+                record |= {name: truth[name] for name in columns_of[order.product]}
+                record[f"{order.product}_status"] = "hit"
+
     for _ in range(2):  # the first pass builds the tables that a service keeps
         times.clear()
-        for truth, row in zip(records.to_dict("records"), values, strict=True):
-            timed(_RIVAL, booster.predict, row[None], num_threads=1)
-            for label, model in models.items():
-                record = {name: truth[name] for name in ("id", "consent", *spec.observed)}
-                while orders := timed(label, model.decide, record).orders:
-                    for order in orders:
-                        record |= {name: truth[name] for name in columns_of[order.product]}
-                        record[f"{order.product}_status"] = "hit"
+        # The sides take long turns, as LightGBM is half as quick when another side has just used the processor's cache.
+        for turn in (slice(start, start + _TURN) for start in range(0, rows, _TURN)):
+            for row in values[turn]:
+                timed(_RIVAL, booster.predict, row[None], num_threads=1)
+            for label, truth in product(models, truths[turn]):
+                apply(label, truth)
     for label, seconds in times.items():
         median, mean, slow = (
             np.median(seconds) * 1e6,
@@ -67,11 +75,11 @@ def decide(bench: Bench, rows: int) -> None:
 
 def _sides(bench: Bench, records: Any) -> Iterator[tuple[str, Bench]]:
     """Yields a trained waterfall with boosted trees, which declines a fifth of the records, and a points table."""
-    product = bench.model().spec.products[-1].name
+    name = bench.model().spec.products[-1].name
     cutoff = float(
         cate_spark.load(bench.folder / bench.model_name).predict(records).probability.quantile(0.8)
     )
-    shared: dict[str, object] = {"rules": {product: {"eligible": "consent"}}, "reasons": 4}
+    shared: dict[str, object] = {"rules": {name: {"eligible": "consent"}}, "reasons": 4}
     learnt = {
         "bands": {"labels": ["approve", "decline"], "cutoffs": [cutoff]},
         "selector": "waterfall",

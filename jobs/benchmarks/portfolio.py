@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -43,7 +44,8 @@ class Portfolio(ABC):
 
     def incumbent(self, points_file: Path) -> dict[str, object]:
         """Writes a points table with eight bins of every column, and returns the keys that keep it."""
-        records, rows = self.records(10_000, 0).drop_columns(["id", "defaulted"]), []
+        no_inputs = ["id", "defaulted", *cast(list[str], self.config().get("audit_only", []))]
+        records, rows = self.records(10_000, 0).drop_columns(no_inputs), []
         for name in records.column_names:
             edges = [-np.inf, *np.unique(np.quantile(records[name], np.arange(1, 8) / 8)), np.inf]
             step = 8 if name in self.signals else 1
