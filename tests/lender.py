@@ -28,7 +28,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cate_spark.config.money import to_micros
-from cate_spark.config.operations import Explore, Gates, Operations, Orders, Rule
+from cate_spark.config.operations import Explore, Gates, Operations, Orders, Override, Rule
 from cate_spark.ledger.erasure import erase_records
 from cate_spark.ledger.rebuild import rebuild_ledger
 from cate_spark.nightly.platform import Platform
@@ -51,6 +51,8 @@ COLUMNS = {
     "second": ["debt", "inquiries"],
 }
 INQUIRY_POINTS, CUTOFF = -15, 520
+MOST_DEBT, LEAST_AGE = 1.0, -1.5
+OVERRIDES = Override(f"debt > {MOST_DEBT}", "decline"), Override(f"age < {LEAST_AGE}", "withdrawn")
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,8 @@ class Lender:
         self.version, self.day, self.outage, self.seen = versions[seed // 4 % 2 * 2], 0, None, Counter()
         self.people, self.orders, self.due, self.wrong, self.erased = {}, {}, [], [], []
         self.files, self.numbers, self.spent, self.booked = [], count(), Counter(), Decimal(0)
-        self.size = self.rng.choice([1, 4, 8])
+        self.size, self.has_overrides = self.rng.choice([1, 4, 8]), seed % 3 == 1
+        self.uncorrected = {}  # by order id, the bad data that the lender's own table still has
         (folder / "inbox").mkdir(parents=True)
 
     def night(self):
@@ -239,6 +242,7 @@ class Lender:
             nightly_cap=to_micros(CAP * self.size) if self.has_cap else None,
             orders=replace(TERMS, carry_open=self.way == "carried"),
             rules=dict(rules),
+            overrides=OVERRIDES * self.has_overrides,
             gates=Gates(max_missing_share=1, dead_feeds="warn"),
             explore=Explore(0.1),
             keep_records=self.keeps_records,
@@ -297,7 +301,11 @@ class Lender:
     def _corrections(self):
         ready = [order for order in self.wrong if order.answer and self.rng.random() < 0.25]
         self.wrong = [order for order in self.wrong if order not in ready]
-        return [(order, order.true_data()) for order in ready if self.day - order.issued < 300]
+        ready = [order for order in ready if self.day - order.issued < 300]
+        self.uncorrected |= {
+            order.id: order.data for order in ready if order.data and self.rng.random() < 0.3
+        }
+        return [(order, order.true_data()) for order in ready]
 
     def _vendor_files(self, answers):
         """A file for each source and set of columns, with the ids of the orders that it has."""
@@ -353,6 +361,8 @@ class Lender:
             schema["bureau_as_of"] = schema["second_as_of"] = pa.date32()
             news = {order.id: (data, self.day) for order, status, _, data in heard if status != "error"}
             news |= {order.id: (data, order.answered) for order, data in corrected}
+            # Some lenders forget to correct their own table.
+            news |= {id_: (data, self.orders[id_].answered) for id_, data in self.uncorrected.items()}
             for row, person in zip(rows, people, strict=True):
                 for order in sorted(person.orders, key=lambda order: order.source != "second"):
                     if order.answer or order.id in news:
@@ -429,6 +439,7 @@ class Lender:
     def _send(self, row, inputs):
         person, source, day = self.people[row["id"]], row["product"], inputs.day
         assert person.consents or "debt" not in COLUMNS[source], "ordered without consent"
+        assert person.age >= LEAST_AGE or not self.has_overrides, "ordered for a withdrawn application"
         assert inputs.operations.rules.get(source, Rule()).available, "ordered during an outage"
         if day - person.period >= TERMS.review_days:
             person.period = day
@@ -499,8 +510,12 @@ class Lender:
             assert row["decision"] in {"approve" if score >= CUTOFF else "decline" for score in scores}, (
                 "a wrong decision"
             )
-            assert row["decided_by"] == "bounds" or row["incumbent_score"] in scores, "a wrong exact score"
+            assert row["decided_by"] == "bounds" or row.get("incumbent_score", scores[0]) in scores, (
+                "a wrong exact score"
+            )
             self.seen["exact"] += 1
+        if self.has_overrides:
+            self._check_overrides(person, row)
 
         is_over = person.arrived is not None and day - person.arrived >= TERMS.review_days
         arrived = day if person.arrived is None or (is_over and came) else person.arrived
@@ -513,6 +528,17 @@ class Lender:
         person.seen_before = True
         person.final = row if is_final else None
         person.final_inputs = person.inputs if is_final else person.final_inputs
+
+    def _check_overrides(self, person, row):
+        is_overridden, used = row["decided_by"] == "override", row["products_used"].split(",")
+        assert is_overridden or person.age >= LEAST_AGE, "a withdrawn application is not closed"
+        answers = [person.answer(source) for source in ("bureau", "second") if source in used]
+        debts = [order.data["debt"] for order in answers if order.data] or [0] * bool(answers)
+        if row["decision"] == "approve" or row["decided_by"] == "model":
+            assert min(debts, default=np.inf) <= MOST_DEBT, "an override was escaped"
+        elif is_overridden:
+            assert person.age < LEAST_AGE if row["decision"] == "withdrawn" else max(debts) > MOST_DEBT
+            self.seen["override"] += 1
 
     def _as_vendors_state(self, person, row, version):
         """Yields the person's data: what the vendors last stated of the products used, and the truth of the others."""

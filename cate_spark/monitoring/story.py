@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from cate_spark.arrays import Ints
 from cate_spark.config.spec import KEPT_COLUMNS, RUN_COLUMNS
 from cate_spark.data.cell_tables import cells_of, flat
 from cate_spark.data.encoder import Cells
@@ -205,12 +206,32 @@ def _rows_in(key: pa.Array, file: TableFile) -> pa.Table | None:
         if id_ is not None and id_keys(id_) != key:  # such as 007, which no integer is
             return None
         for group in range(parquet.num_row_groups):
+            known = parquet.metadata.row_group(group).column(0).statistics
+            if (
+                id_ is not None
+                and known
+                and known.has_min_max
+                and not known.min <= id_[0].as_py() <= known.max
+            ):
+                continue
             ids = flat(parquet.read_row_group(group, [first.name], use_threads=False)[0])
             is_own = pc.equal(id_keys(ids), key[0]) if id_ is None else pc.equal(ids, id_[0])
             if is_own.true_count:
                 rows = np.flatnonzero(is_own.fill_null(False).to_numpy(zero_copy_only=False))
-                found.append(parquet.read_row_group(group, use_threads=False).take(rows))
+                found.append(_rows_at(stream, parquet, group, rows))
     return pa.concat_tables(found) if found else None
+
+
+def _rows_at(stream: Any, parquet: pq.ParquetFile, group: int, rows: Ints) -> pa.Table:
+    """Returns these rows of a row group. It decodes no row after the last of them, and no text of any other row."""
+    chunks = map(parquet.metadata.row_group(group).column, range(parquet.metadata.num_columns))
+    coded = [chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page]
+    reader = pq.ParquetFile(stream, metadata=parquet.metadata, read_dictionary=coded)
+    batches = reader.iter_batches(int(rows[-1]) + 1, [group], use_threads=False)
+    read = [next(batches)]
+    while sum(map(len, read)) <= rows[-1]:
+        read.append(next(batches))
+    return pa.Table.from_batches(read).take(rows).cast(parquet.schema_arrow)
 
 
 def _as_rows(rows: pa.Table | None) -> list[Row]:

@@ -31,13 +31,16 @@ class ParquetEncoder:
         # The first column is a record's id or key, which never repeats enough for a dictionary.
         repetitive = [field for field in list(schema)[1:] if field.name not in _RANDOM_COLUMNS]
         compressions = {name: "none" if name in _RANDOM_COLUMNS else "snappy" for name in schema.names}
+        # Records are spread over files by hash, so other columns' statistics would let readers skip nothing. Within a
+        # file they keep their order, which is often that of whole-number ids.
+        with_statistics = [name for name in schema.names if name in RUN_COLUMNS]
+        with_statistics += schema.names[: is_published and pa.types.is_integer(schema.types[0])]
         self._writer = pq.ParquetWriter(
             self._sink,
             schema,
             use_dictionary=[f.name for f in repetitive if is_published or not pa.types.is_primitive(f.type)],
             compression="snappy" if any(map(pa.types.is_nested, schema.types)) else compressions,
-            # Records are spread over files by hash, so statistics of per-record columns would let readers skip nothing.
-            write_statistics=[name for name in schema.names if name in RUN_COLUMNS],
+            write_statistics=with_statistics,
             dictionary_pagesize_limit=_DICTIONARY_BYTES,
             store_decimal_as_integer=True,
             store_schema=False,

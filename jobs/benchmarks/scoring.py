@@ -175,8 +175,8 @@ def nights(bench: Bench, rows: int) -> None:
     incoming = bench.incoming(rows)
     seconds = [timed(f"score, night {n}", partial(bench.night, incoming, n)) for n in range(1, 31)]
     ratio("night 30 / night 3", seconds[29] / seconds[2])
-    # This account has rows in every run, which is the most that `explain` can have to read.
-    id_ = bench.spark.read.parquet(str(bench.run_folder(1) / "plans")).head(1)[0].id
+    # This account has rows in every run, at the end of its files, which is the most that `explain` can have to read.
+    id_ = bench.spark.read.parquet(str(bench.run_folder(1) / "plans")).tail(1)[0].id
     explain = ["explain", id_, "--runs", bench.folder / bench.output_name]
     in_session = race({"explain": partial(bench.verb, *explain)})[0]
     ratio("explain / the median night", in_session / statistics.median(seconds))

@@ -9,3 +9,4 @@ def test_every_feature_at_once_keeps_to_the_lenders_own_books():
     assert set(seen) >= {"hit", "no_hit", "error", "expired", "late", "corrected", "explore", "required"}
     assert set(seen) >= {"carried", "kept", "final again", "recalled", "returned", "unknown column", "exact"}
     assert set(seen) >= {"first version", "second version", "learnt version", "kill", "rebuild", "erasure"}
+    assert "override" in seen
