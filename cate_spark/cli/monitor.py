@@ -18,7 +18,7 @@ from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.monitoring.results import Invoice, MonitoringResults
 from cate_spark.registry.store import ModelStore
-from cate_spark.report.monitoring import answer, measures, monitoring_page, warnings
+from cate_spark.report.monitoring import answer, measures, monitoring_page, record_counts, warnings
 from cate_spark.storage.folder import Folder
 from cate_spark.storage.writers import csv_text
 
@@ -116,9 +116,14 @@ def _open_outcomes(spark: SparkSession, location: str | None, spec: Spec, settin
 
 def _monthly_table(found: MonitoringResults) -> Table:
     """Returns a table for the terminal, with the main figures of each recent month and model version."""
-    shown = [each for each in measures(found) if each.in_terminal]
+    counts, shown = record_counts(found), [each for each in measures(found) if each.in_terminal]
     rows = (
-        [cell.month, cell.model_version, f"{cell.records:,}", *(each.value(cell) for each in shown)]
+        [
+            cell.month,
+            cell.model_version,
+            *(f"{of(cell):,}" for of in counts.values()),
+            *(each.value(cell) for each in shown),
+        ]
         for cell in found.monthly[-_LATEST_MONTHS:]
     )
-    return figures_table(["Month", "Version"], ["Records", *(each.title for each in shown)], rows)
+    return figures_table(["Month", "Version"], [*counts, *(each.title for each in shown)], rows)

@@ -1,6 +1,6 @@
 """The arithmetic of `monitor`, which Spark's workers run on Arrow batches and pandas frames.
 
-`Aggregator` reduces final decisions to sums by month, model version, group, decision and risk, which Spark can add up.
+`Aggregator` reduces records to sums by month, model version, group, decision and risk, which Spark can add up.
 `figures_of` turns one group's sums into its spend, bad rate, AUC, KS and so on, each with a 95% interval.
 A group is a value or range of an audited column: one that is reported on but is never an input, such as sex.
 """
@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import betaincinv
 
-from cate_spark.arrays import Floats, logit
+from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.config.spec import Spec
 from cate_spark.data.cells import has_value, to_numbers
 from cate_spark.data.claims import read_claims
@@ -37,6 +37,8 @@ _CALIBRATION_BINS = 10
 KEYS = ("month", "model_version", "column", "group", "decision", "risk_bin")
 SUMS = (
     "records",
+    "open",  # records that still wait for data
+    "incomplete",  # records that ended with no result
     "matched",  # records that have a row in the table of outcomes
     "spend",
     "spend_squared",
@@ -50,7 +52,7 @@ SUMS = (
     "losses",  # how many records have a known loss
     "loss",  # the money lost to wrong decisions
     "loss_squared",
-    "frequency",  # the expected frequency of claims, summed over all records
+    "frequency",  # the expected frequency of claims, summed over the final records
     *CLAIM_SUMS,
 )
 SCHEMA = pa.schema(
@@ -73,10 +75,14 @@ class Aggregator:
             for version in batch["model_version"].unique().to_pylist():
                 own = batch.filter(pc.equal(batch["model_version"], version))
                 terms = self._terms(own, version)
-                groups = {alias: grouping.of(own[alias]) for alias, grouping in self.groupings.items()}
-                views = [terms.assign(column=c, group=g) for c, g in {EVERYONE: EVERYONE, **groups}.items()]
+                views = [terms.assign(column=EVERYONE, group=EVERYONE)]
+                is_final = ((terms["open"] + terms["incomplete"]) == 0).to_numpy()
+                for alias, grouping in self.groupings.items():
+                    # An open record is not kept yet, so its empty cell says nothing of its group.
+                    is_known = is_final | has_value(own[alias])
+                    views.append(terms.assign(column=alias, group=grouping.of(own[alias]))[is_known])
                 if self.specs[version].has_counts:
-                    views += _views_of_counts(terms, own)
+                    views += [view[is_final] for view in _views_of_counts(terms, own)]
                 for view in views:
                     sums = view.groupby(list(KEYS), as_index=False).sum()
                     yield pa.RecordBatch.from_pandas(sums, SCHEMA, preserve_index=False)
@@ -106,9 +112,10 @@ class Aggregator:
 
         spec, spend, explored = self.specs[version], numbers("spend"), numbers("explored") == 1
         score, decision, planned = numbers("score"), texts("decision"), texts("planned_decision")
+        is_final = texts("status") == "final"
         if spec.bands and spec.score_column:  # the user's own model may have supplied its score after the run
             supplied = numbers("engine_score")
-            awaited = pd.isna(decision) & ~np.isnan(supplied)
+            awaited = is_final & pd.isna(decision) & ~np.isnan(supplied)
             score = np.where(awaited, supplied, score)
             bands = np.array(spec.bands.labels, object)[spec.bands.of(supplied)]
             decision = np.where(awaited, bands, decision)
@@ -116,6 +123,7 @@ class Aggregator:
 
         classes = None if spec.has_counts else self.classes
         label = classes.read(batch["label"]) if classes else np.full(len(batch), UNLABELLED)
+        label = np.where(is_final, label, UNLABELLED)
         known, loss = label != UNLABELLED, np.full(len(batch), np.nan)
         target = target_for(spec)
         if target.objective.unit == "money" and target.has_probabilities and known.any():
@@ -123,6 +131,8 @@ class Aggregator:
             loss[known] = (target.objective.losses(logit(score)[:, None], label) * exposure)[known]
         terms = {
             "records": np.ones(len(batch)),
+            "open": texts("status") == "open",
+            "incomplete": texts("status") == "incomplete",
             "matched": numbers("has_outcome_row"),
             "spend": spend,
             "spend_squared": spend**2,
@@ -136,24 +146,28 @@ class Aggregator:
             "loss": loss,
             "loss_squared": loss**2,
         }
-        terms |= _count_terms(spec, batch, score)
+        terms |= _count_terms(spec, batch, score, is_final)
         score_bin, last_bin = np.searchsorted(self.edges[version], score), len(self.edges[version])
         risk_bin = score_bin if spec.higher_is_worse else last_bin - score_bin
         return pd.DataFrame(terms, dtype=float).assign(
             month=texts("month"),
             model_version=version,
-            decision=np.where(pd.isna(decision), AWAITING_SCORE if spec.has_decisions else "", decision),
+            decision=np.where(
+                pd.isna(decision), np.where(is_final & spec.has_decisions, AWAITING_SCORE, ""), decision
+            ),
             risk_bin=np.where(np.isnan(score), -1, risk_bin),
         )
 
 
-def _count_terms(spec: Spec, batch: pa.RecordBatch, frequency: Floats) -> dict[str, np.ndarray]:
+def _count_terms(
+    spec: Spec, batch: pa.RecordBatch, frequency: Floats, is_final: Flags
+) -> dict[str, np.ndarray]:
     """Returns what each record adds to the sums about claims, which is nothing unless the label is a count."""
     if not spec.has_counts:
         return dict.fromkeys(("rejected", "frequency", *CLAIM_SUMS), np.zeros(len(batch)))
     cells = {spec.label or "": batch["label"], spec.time_on_risk or "": batch["time_on_risk"]}
     found = read_claims(spec, cells, row_errors := RowErrors(len(batch)))
-    has_count = has_value(batch["label"])
+    has_count = has_value(batch["label"]) & is_final
     known, first = (
         has_count & ~row_errors.refused & ~np.isnan(found.counts),
         to_numbers(batch["first_score"])[0],
@@ -176,7 +190,7 @@ def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
     """Returns the figures of one month, version and group, from its rows of the sums."""
     total, first = sums[list(SUMS)].sum(), sums.iloc[0]
     by_decision = sums[sums["decision"] != ""].groupby("decision")[["records", "outcomes", "bads"]].sum()
-    claims = ClaimFigures.of(sums)
+    claims, finals = ClaimFigures.of(sums), total["records"] - total["open"] - total["incomplete"]
     scored = sums[(sums["risk_bin"] >= 0) & (sums["outcomes"] > 0)]
     by_score = scored.groupby("risk_bin")[["outcomes", "bads", "probability"]].sum()
     bads, goods = by_score["bads"].to_numpy(), (by_score["outcomes"] - by_score["bads"]).to_numpy()
@@ -186,6 +200,8 @@ def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
         model_version=first["model_version"],
         group=first["group"],
         records=int(total["records"]),
+        open=int(total["open"]),
+        incomplete=int(total["incomplete"]),
         matched=int(total["matched"]),
         explored=int(total["explored"]),
         compared=int(total["compared"]),
@@ -201,7 +217,7 @@ def figures_of(sums: pd.DataFrame, has_probabilities: bool) -> Figures:
         disagreement=share(total["differing"], total["compared"]),
         column=first["column"],
         rejected=int(total["rejected"]),
-        expected_frequency=float(total["frequency"] / total["records"]) or None,
+        expected_frequency=float(total["frequency"] / max(finals, 1)) or None,
         claims=claims,
         claims_by_decision={
             name: ClaimFigures.of(own) for name, own in sums.groupby("decision") if name and claims

@@ -1,9 +1,9 @@
 """The Spark job of `monitor`, which reports spend, decisions and performance by month, model version and group.
 
-It takes each id's first final decision (one that awaits no more data) in the nightly runs, and joins on its spend and
-its outcome. The workers reduce all that to figures, and only those reach the driver. Groups come from the audited
-columns, such as sex, which are never inputs. A cell is the figures of one month, version and group. Bands are the
-score ranges that give decisions such as approve, and the engine is the user's own scoring system.
+It counts each id in the month in which it arrived, with its first final decision (one that awaits no more data) if
+it has one, and joins on its spend and its outcome. The workers reduce all that to figures for the driver.
+Groups come from the audited columns, such as sex, which are never inputs. A cell is the figures of one month, version
+and group. Bands are the score ranges that give decisions such as approve, and the engine is the user's own scorer.
 """
 
 from __future__ import annotations
@@ -69,12 +69,11 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
     audited = {f"group{index}": name for index, name in enumerate(spec.audit_only)}
     named = {"exposure": spec.exposure, "engine_score": spec.score_column, "time_on_risk": spec.time_on_risk}
     wanted = audited | {alias: name for alias, name in named.items() if name}
-    predictions = runs.since_corrections(spark, _predictions(spark, runs))
     # A result that was kept from a run which has since been archived may be of a version that no run here has.
-    is_known = F.col("model_version").isin(list(runs.specs))
-    finals = predictions.where((F.col("status") == "final") & is_known).drop("status")
-    # A prediction that has a decision is preferred to an earlier one that still awaits the engine's score.
-    records = _with_spend(first_of_each_id(finals, F.col("decision").isNull()), spark, runs)
+    every_prediction = _predictions(spark, runs).where(F.col("model_version").isin(list(runs.specs)))
+    predictions = runs.since_corrections(spark, every_prediction)
+    finals = predictions.where(F.col("status") == "final")
+    records = _with_spend(_one_row_for_each_id(every_prediction, finals), spark, runs)
     records = _with_kept_columns(records, spark, runs, wanted)
     if any(own.has_counts for own in runs.specs.values()):
         records = _with_first_score(records, predictions)
@@ -101,11 +100,11 @@ def monitor(spark: SparkSession, runs: Runs, spec: Spec, outcome_table: Source |
 
     log.info("Summing the decisions by month, version and group")
     specs = {version: _with_best_band(own, spec) for version, own in runs.specs.items()}
-    groupings = _groupings(records, spec, audited)
+    groupings = _groupings(records.where(F.col("status") != "open"), spec, audited)
     aggregator = Aggregator(specs, _score_edges(finals), groupings, classes)
     cells = _figures(records.drop("key", "sequence"), aggregator)
     views, cells = cells, [cell for cell in cells if cell.column not in (BY_BASKET, BY_CHANGE)]
-    if not cells:
+    if not any(cell.final for cell in cells):
         raise DataError(f"No prediction in {runs.location} is final yet. Run `monitor` after the next night.")
     totals = {c.model_version: c for c in cells if (c.month, c.group) == (EVERY_MONTH, EVERYONE)}
     notes += outcomes.notes_on_matching(sum(cell.matched for cell in totals.values())) if outcomes else []
@@ -209,15 +208,22 @@ def _with_best_band(own: Spec, given: Spec) -> Spec:
 
 
 def _notes_on_withheld(cells: Sequence[Figures], aggregator: Aggregator) -> Iterator[str]:
-    """Yields a note for each audited column on how many records are left out, for privacy, as their group is small."""
+    """Yields a note for each audited column on the records left out, as their group is small or not yet known."""
     monthly = [cell for cell in cells if cell.month != EVERY_MONTH]
-    everyone = sum(cell.records for cell in monthly if cell.group == EVERYONE)
+    everyone = [cell for cell in monthly if cell.group == EVERYONE]
+    finals, still_open = sum(cell.final for cell in everyone), sum(cell.open for cell in everyone)
     for grouping in aggregator.groupings.values():
-        labels = set(map(grouping.label, grouping.groups))
-        if withheld := everyone - sum(cell.records for cell in monthly if cell.group in labels):
+        labels, name = set(map(grouping.label, grouping.groups)), grouping.column.name
+        shown = [cell for cell in monthly if cell.group in labels]
+        if withheld := finals - sum(cell.final for cell in shown):
             yield (
-                f"The monthly figures by {grouping.column.name!r} leave out {withheld:,} of the {everyone:,} "
+                f"The monthly figures by {name!r} leave out {withheld:,} of the {finals:,} "
                 f"records, whose groups have fewer than {FEWEST_IN_REPORT} records in that month, even when pooled."
+            )
+        if unknown := still_open - sum(cell.open for cell in shown):
+            yield (
+                f"The figures by {name!r} leave out {unknown:,} open records, so they lean to quick decisions. To "
+                "count those, give their groups in the outcomes."
             )
 
 
@@ -249,16 +255,32 @@ def _predictions(spark: SparkSession, runs: Runs) -> DataFrame:
     )
 
 
+def _one_row_for_each_id(predictions: DataFrame, finals: DataFrame) -> DataFrame:
+    """Returns each id's first final prediction, with the month in which the id arrived.
+
+    An id that has none gets its latest night's version, no result, and the status `incomplete` or `open`. Quick
+    decisions come first, so a month's shares would be wrong without those.
+    """
+    latest = F.max_by(F.struct("status", "model_version", "sequence"), "sequence")
+    arrivals = predictions.groupBy("key").agg(F.min("month").alias("month"), latest.alias("latest"))
+    # A prediction that has a decision is preferred to an earlier one that still awaits the engine's score.
+    decided = first_of_each_id(finals, F.col("decision").isNull()).drop("month")
+    unfinished = F.when(F.col("latest.status") == "incomplete", "incomplete").otherwise("open")
+    filled = {name: F.coalesce(name, f"latest.{name}") for name in ("model_version", "sequence")}
+    records = arrivals.join(decided, "key", "left")
+    return records.withColumns(filled | {"status": F.coalesce("status", unfinished)}).drop("latest")
+
+
 def _with_first_score(records: DataFrame, predictions: DataFrame) -> DataFrame:
     """Returns the records with `first_score`: the same version's score on the first night that it saw the id."""
     keys = ["key", "model_version"]
     return records.join(
-        predictions.groupBy(keys).agg(F.min_by("score", "sequence").alias("first_score")), keys
+        predictions.groupBy(keys).agg(F.min_by("score", "sequence").alias("first_score")), keys, "left"
     )
 
 
 def _with_spend(records: DataFrame, spark: SparkSession, runs: Runs) -> DataFrame:
-    """Returns the records with `spend`: the cost of each id's orders, up to the run that made its decision."""
+    """Returns the records with `spend`: the cost of each id's orders, up to its decision or else its latest night."""
     events = runs.stack(runs.open(spark, "ledger"), {"amount": "amount"}).where(F.col("amount") != 0)
     by_id = events.groupBy("key").agg(F.collect_list(F.struct("sequence", "amount")).alias("events"))
     so_far = F.filter("events", lambda event: event["sequence"] <= F.col("sequence"))

@@ -49,19 +49,22 @@ class Invoice(NamedTuple):
 class Figures:
     """The spend, decisions and performance of one group of records, in one month and under one model version.
 
-    Each id counts once, in the month and under the version of its first final prediction.
+    Each id counts once, in the month in which it arrived. Its version is that of its first final prediction, or else
+    of its latest. Figures on outcomes speak of final records alone.
     """
 
     month: str
     model_version: str
     group: str
     records: int
+    open: int  # records that still wait for data
+    incomplete: int  # records that ended with no result
     matched: int  # records that have a row in the outcomes
     outcomes: int  # records whose label is known
     explored: int
     compared: int  # explored records whose decision by the incumbent is known
     spend: Interval | None  # per record, in currency units
-    shares: dict[str, Interval | None]  # by decision
+    shares: dict[str, Interval | None]  # by decision, of all the records
     bad_rates: dict[str, Interval | None]  # by decision
     bad_rate: Interval | None
     auc_roc: Interval | None
@@ -72,9 +75,14 @@ class Figures:
     column: str = EVERYONE  # what `group` is a value of
     leakage: Interval | None = None  # with a rating plan: the mis-rated share of the premium of `compared`
     rejected: int = 0  # records whose count of claims or time on risk is impossible
-    expected_frequency: float | None = None  # the mean over all records, if the version predicts counts
+    expected_frequency: float | None = None  # the mean over the final records, if the version predicts counts
     claims: ClaimFigures | None = None
     claims_by_decision: Mapping[str, ClaimFigures | None] = field(default_factory=dict)
+
+    @property
+    def final(self) -> int:
+        """The number of records that have a final result."""
+        return self.records - self.open - self.incomplete
 
     @property
     def actual_over_expected(self) -> Interval | None:
@@ -175,6 +183,8 @@ class MonitoringResults:
                 "model_version": cell.model_version,
                 "group": cell.group,
                 "records": cell.records,
+                "open": cell.open,
+                "incomplete": cell.incomplete,
                 "explored": cell.explored,
                 **_columns({"spend": cell.spend}),
                 **_columns({f"share_{name}": cell.shares.get(name) for name in decisions}),

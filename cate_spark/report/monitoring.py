@@ -59,6 +59,7 @@ def monitoring_page(found: MonitoringResults) -> str:
         answer=list(answer(found)),
         warnings=list(warnings(found)),
         measures=shown,
+        counts=record_counts(found),
         charts=[_trend(found, measure, colours) for measure in shown],
         calibration=calibration_chart(curves[-_LATEST_VERSIONS:]) if curves else None,
         colours=colours,
@@ -91,19 +92,33 @@ def measures(found: MonitoringResults) -> list[Measure]:
     return [measure for measure in every if any(map(measure.of, found.monthly))]
 
 
+def record_counts(found: MonitoringResults) -> dict[str, Callable[[Figures], int]]:
+    """Returns the columns that count records, by heading: all, and any that are open or incomplete."""
+    names = [name for name in ("records", "open", "incomplete") if any(map(attrgetter(name), found.totals))]
+    return {name.capitalize(): attrgetter(name) for name in names}
+
+
 def answer(found: MonitoringResults) -> Iterator[str]:
     """Yields sentences on the spend, how many outcomes are known, and whether the latest certificate still holds."""
     records = sum(cell.records for cell in found.totals)
     outcomes = sum(cell.outcomes for cell in found.totals)
     spend = sum(cell.spend.value * cell.records for cell in found.totals if cell.spend)
-    yield f"{count(records, 'final decision')} cost {money(spend)} in data, or {money(spend / records)} each."
+    finals, still_open = (sum(map(attrgetter(name), found.totals)) for name in ("final", "open"))
+    yield f"{count(records, 'record')} cost {money(spend)} in data, or {money(spend / records)} each."
+    if finals < records:
+        yield (
+            f"Of those, {finals:,} are final, {still_open:,} are still open, and {records - finals - still_open:,} "
+            "ended incomplete. Shares are of all of them."
+        )
+    if still_open:
+        yield "Quick decisions come first, so a month's shares and spend will rise as its open records close."
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
-        yield f"The whole bill is {money(found.bill)}; the rest is for unfinished records and later reviews."
+        yield f"The whole bill is {money(found.bill)}; the rest was booked later, as for reviews."
     needs_outcomes = not found.specs[found.totals[-1].model_version].has_rating_plan
     if not outcomes and needs_outcomes:
         yield f"No outcome is known, so there is no {'lift or A/E' if found.has_counts else 'bad rate, AUC or loss'}."
-    elif 0 < outcomes < _NEARLY_ALL * records:
-        yield f"Only {percent(outcomes / records)} have an outcome."
+    elif 0 < outcomes < _NEARLY_ALL * finals:
+        yield f"Only {percent(outcomes / finals)} have an outcome."
         yield f"The {'claims' if found.has_counts else 'bad rate, AUC, KS and loss'} speak of those alone."
     latest = found.totals[-1]
     if ratio := latest.actual_over_expected:
@@ -159,7 +174,7 @@ def _disagreement_clause(found: MonitoringResults, cell: Figures) -> str:
 def _page_heading(found: MonitoringResults) -> str:
     if found.has_failed(found.totals[-1].model_version):
         return "The certificate no longer holds"
-    records, months = sum(cell.records for cell in found.totals), {cell.month for cell in found.monthly}
+    records, months = sum(cell.final for cell in found.totals), {cell.month for cell in found.monthly}
     return f"{count(records, 'decision')} in {count(len(months), 'month')}"
 
 

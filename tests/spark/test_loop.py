@@ -128,6 +128,29 @@ def test_the_monitors_figures_equal_an_independent_calculation(cate, played, tmp
         assert row.ks == pytest.approx(ks, abs=0.005)
 
 
+def test_records_count_in_their_month_of_arrival_with_the_open_and_the_incomplete(cate, tmp_path):
+    config = scorecards.config_of(scorecards.write_points(tmp_path), audit_only=["sex"])
+    nights = Nights(
+        cate, store(scorecards.trained(scorecards.applicants(2000), config), tmp_path / "m"), tmp_path
+    )
+    march, april = (scorecards.applicants(400, seed) for seed in (1, 2))
+    keys = "rules.bureau.eligible=home <> 'None'", "keep_records=true"
+    runs = play(nights, march, scorecards.COLUMNS, *keys, on=30)  # from the last night of March
+    runs.append(nights.score(april[["id", "age", "home", "sex"]], *keys, on=40))
+    printed = cate("monitor", "--runs", nights.output, "--output", tmp_path / "out")
+
+    results = pd.read_csv(tmp_path / "out" / "results.csv").set_index(["month", "group"])
+    for month, own in (("2025-03", runs[:-1]), ("2025-04", runs[-1:])):
+        row, last = results.loc[month, "all"], own[-1].predictions
+        statuses = [(last.status == name).sum() for name in ("provisional", "incomplete")]
+        assert [row.records, row.open, row.incomplete] == [400, *statuses]
+        assert row.share_approve == pytest.approx((last.decision == "approve").mean())
+        assert row.spend == pytest.approx(float(sum(run.orders.cost.sum() for run in own)) / 400)
+    assert results.incomplete["2025-03", "all"] > 0 < (still_open := results.open["2025-04", "all"])
+    assert "sex=empty" not in results.index.get_level_values("group")
+    assert f"leave out {still_open} open records" in " ".join(printed.split())
+
+
 @pytest.mark.parametrize(
     ("verb", "outcomes", "code", "cause"),
     [
@@ -161,8 +184,9 @@ def test_release_1s_runs_are_monitored_without_outcomes(cate, tmp_path):
     runs = Path(__file__).parents[1] / "golden" / "format-1" / "runs"
     assert "No outcome is known" in cate("monitor", "--runs", runs, "--output", tmp_path)
     [row] = pd.read_csv(tmp_path / "results.csv").itertuples()
-    finals = pd.read_parquet(runs / "first" / "predictions").query("status == 'final'")
-    assert (row.month, row.group, row.records, row.spend) == ("2025-03", "all", len(finals), 0)
+    statuses = pd.read_parquet(runs / "first" / "predictions").status
+    assert (row.month, row.group, row.records) == ("2025-03", "all", len(statuses))
+    assert row.open == (statuses == "provisional").sum()
     assert "keep_records" in cate("collect", "--runs", runs, "--output", tmp_path / "history", expect=3)
 
 
