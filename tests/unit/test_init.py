@@ -1,5 +1,6 @@
 """`init` as a user runs it. Each draft is read back by the config reader that `train` uses."""
 
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -11,15 +12,18 @@ from scipy.special import expit
 
 from cate_spark.cli import main
 from cate_spark.cli.drafting.naming import is_protected
+from cate_spark.conditions.condition import Condition
 from cate_spark.config.operations import Gates, Operations
 from cate_spark.config.spec import Product, Spec
 from cate_spark.config_file.config import load_config
 from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import Encoder
+from cate_spark.nightly.config_checks import check_operations
 from cate_spark.training.trainer import trainer_for
 from tests.policies import policies
 from tests.scorecards import applicants, write_points
 from tests.support import history_of
+from tests.targets import rating_plan
 from tests.unit.test_reader import workbook
 
 ROWS = 400
@@ -197,7 +201,7 @@ def test_any_name_stays_that_name(init, tmp_path):
     drafted = init(tmp_path / "odd")
     assert drafted.inputs == {*names, "limit", "score", "late", "ldl", "hdl", "exact"}
     older_yaml = yaml.safe_load(drafted.text)
-    assert {*older_yaml["observed"], *older_yaml["costs"]} == drafted.inputs
+    assert {*older_yaml["observed"], *older_yaml["costs"], *older_yaml["products"]} == drafted.inputs
 
 
 def test_the_text_format_goes_into_the_draft(init, tmp_path):
@@ -263,7 +267,7 @@ def test_where_everything_has_a_price_the_cheapest_are_observed(init):
         ("column,price\nscore,-1", "zero or more"),
         ("column,price\nscore,1\nlate,", "the price of 'late' is not given"),
         ("column,product,price\nscore,b,1\nlate,b,2", "is both 1.00 and 2.00"),
-        ("column,product,price\nscore,a,1\nscore,b,2", "in both 'a' and 'b'"),
+        ("column,product,price\nscore,a,1\nlate,a,1\nscore,b,2", "in both 'a' and 'b'"),
         ("column,price,fee\nscore,1,visit", "the shared fee of 'visit' is not given"),
         ("column,price\nweather,1", "which the table lacks"),
         ("column,price\nscore,0", "nothing to buy"),
@@ -467,3 +471,78 @@ def test_exposure_is_no_input_for_the_chance_of_a_claim(init, label, is_input):
     table[label] = table.pop("claims").clip(0, 1)
     drafted = init(table.drop(columns=["truth", "incurred"]), label=label)
     assert (drafted.spec.label_kind, "exposure" in drafted.inputs) == (None, is_input)
+
+
+def test_later_sellers_of_the_same_columns_are_drafted_as_backups(init):
+    prices = (
+        "product,columns,price,group,fee\n"
+        "first,score;late,3,,\nlipids,ldl,1,,\nsecond,LATE;score,2.5,setup,0.5\nthird,score;late,4,,"
+    )
+    drafted = init(loans(first_status=[f"note {row} of many words" for row in range(ROWS)]), prices=prices)
+    assert [(each.name, each.backs_up, each.price, each.fee) for each in drafted.spec.backups] == [
+        ("second", "first data", 2_500_000, "setup"),
+        ("third", "second", 4_000_000, None),
+    ]
+    assert drafted.spec.products[0].columns == ("score", "late")
+    assert "'second' sells the same columns as 'first'" in drafted.errors
+
+
+def draft_of_kind(init, kind, folder):
+    if kind == "count":
+        return init(policies(2000, 0, base=1.0), label="claims")
+    if kind == "plan":
+        plan = rating_plan.config(folder)["incumbent"]["rating_plan"]
+        return init(rating_plan.records(ROWS, 0), "--rating-plan", plan, "--base-rate", 400, label=None)
+    if kind == "table":
+        return init(applicants(ROWS), "--scorecard", write_points(folder), "--cutoff", 520, label=None)
+    if kind == "scores":
+        tiers = "--cutoff", 500, "--cutoff", 520, "--cutoff", 540
+        return init(applicants(ROWS), "--score-column", "score", *tiers, label=None)
+    labels = np.resize(["a", "b", "c"] if kind == "several" else [0, 1], ROWS)
+    return init(loans(bad=labels), prices='product,columns,price\n"a: `b`, #c",score,3\nlipids,ldl,1')
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("two", "required_for decision bands reasons overrides"),
+        ("several", ""),
+        ("count", "required_for pricing bands reasons overrides"),
+        ("table", "required_for decision reasons overrides"),
+        ("scores", "required_for decision overrides"),
+        ("plan", "required_for bands overrides"),
+    ],
+)
+def test_each_example_is_valid_once_uncommented(init, tmp_path, kind, keys):
+    drafted, keys = draft_of_kind(init, kind, tmp_path), [*keys.split(), "budget", "rules", "explore"]
+
+    def uncommented(*names):
+        text = drafted.text
+        for name in names:
+            text, found = re.subn(rf"(?m)^( *)# ({name}:.*)$", r"\1\2", text)
+            assert found == 1
+        return re.sub(r"(?m)^#(   - )", r"\1", text) if "overrides" in names else text
+
+    def loaded(*names):
+        (tmp_path / "draft.yaml").write_text(uncommented(*names), encoding="utf-8")
+        config = load_config(str(tmp_path / "draft.yaml"))
+        check_operations(spec := config.training_spec(), operations := config.operations_for(spec))
+        return spec, operations
+
+    if "overrides" in keys:
+        keys.remove("overrides")
+        _, no_hit = yaml.safe_load(uncommented("overrides"))["overrides"]
+        assert Condition(no_hit["when"], list(drafted.spec.marker_columns("status").values())).names
+    # What the comments above an example say that it needs.
+    needs = {"bands": ["decision"], "required_for": ["bands", "decision"]}
+    for key in keys:
+        assert (
+            loaded(key, *(each for each in needs.get(key, ()) if each in keys and "bands" in keys))
+            != loaded()
+        )
+    _, operations = loaded(*keys)
+    assert (operations.nightly_cap, operations.explore.share, len(operations.rules)) == (
+        5000 * 10**6,
+        0.02,
+        1,
+    )

@@ -7,21 +7,21 @@ The spec is the model's settings, and `Roles` says which columns are the id, inp
 
 from __future__ import annotations
 
-import json
 import re
-import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Floats
+from cate_spark.cli.drafting.examples import example_lines, example_product, required_for_lines
 from cate_spark.cli.drafting.label import LabelGuess
 from cate_spark.cli.drafting.price_list import PriceList, read_price_list
 from cate_spark.cli.drafting.roles import Roles
 from cate_spark.cli.drafting.target import TargetDraft
+from cate_spark.cli.drafting.yaml_text import comment, money_text, quoted, wrapped_list
 from cate_spark.config.money import UNIT, format_money
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import TextFormat
@@ -35,19 +35,6 @@ from cate_spark.errors import DataError, listing
 _MOST_PLACEHOLDER_OBSERVED = 10  # the most columns or products that a draft takes as free by guessing
 _BLANKS_MARGIN = 0.8  # ask for the `blank` key more readily than `train` does, as it may sample other rows
 _COLUMNS_SQUARED_BY_CLASSES = 120_000  # `train`'s limit on columns^2 x classes, at the full number of bins
-_WIDTH = 110  # of the YAML's lines
-_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")  # a name that YAML needs no quotes for
-_KEYWORDS = {"true", "false", "null", "yes", "no", "y", "n", "on", "off"}  # in YAML 1.1 or 1.2
-_EXAMPLES = """\
-# With no budget, CATE buys whatever adds information. These are examples:
-# budget: {per_record: 6.00, average: 2.50}
-# What a wrong decision costs. With it, `selector: waterfall` buys only what pays for itself.
-# decision: {false_negative: 300, false_positive: 100}"""
-_EXAMPLES_FOR_COUNTS = """\
-# With no budget, CATE buys whatever adds information. These are examples:
-# budget: {per_record: 12.00, average: 5.00}
-# What a better price is worth, which needs `label.amount`. With it, every selector buys only what pays for itself.
-# pricing: {price_elasticity: 4, conversion: 0.15}"""
 
 
 @dataclass(frozen=True)
@@ -63,6 +50,11 @@ class Draft:
     perhaps_codes: tuple[str, ...]  # integer columns with few values: read as numbers, but maybe categories
     left_out: dict[str, str]  # column name -> why the config does not use it
     warnings: tuple[str, ...]
+
+    @property
+    def classes(self) -> int:
+        """The label's number of classes, or 2 if there is no label or if bands make the decisions."""
+        return self.label.class_count if self.label and not self.spec.bands else 2
 
 
 def draft_config(
@@ -106,19 +98,22 @@ def draft_config(
 
     categorical = [name for name in roles.inputs if name in roles.categorical]
     numbers = {name: p for name, p in roles.inputs.items() if name not in categorical}
+    backups = _backups_of(products, prices, roles)
+    orderable = _rename_clashing([*products, *backups], roles)
     spec = Spec(
         id=roles.id,
         label=label_name,
         observed=tuple(observed),
-        products=tuple(_rename_clashing(products, roles)),
-        fees={product.fee: prices.fees[product.fee] for product in products if product.fee},
+        products=tuple(orderable[: len(products)]),
+        backups=tuple(orderable[len(products) :]),
+        fees={product.fee: prices.fees[product.fee] for product in orderable if product.fee},
         categorical=tuple(categorical),
         special_values={name: p.special_values for name, p in numbers.items() if p.special_values},
         audit_only=tuple(roles.audit_only),
         max_columns=max_columns,
     )
     spec, scores = target.with_target(spec), np.empty(0)
-    by_columns = {product.price_by.column for product in products if product.price_by}
+    by_columns = {product.price_by.column for product in orderable if product.price_by}
     if taken := by_columns & {
         *priced,
         *roles.audit_only,
@@ -199,6 +194,20 @@ def _listed_products(prices: PriceList, roles: Roles) -> list[Product]:
     return [product for product in products if product.name not in {free.name for free in cheapest}]
 
 
+def _backups_of(products: list[Product], prices: PriceList, roles: Roles) -> list[Product]:
+    """Returns the price list's backups of those products that the draft keeps, with a warning for each."""
+    names, backups = {product.name for product in products}, []
+    for backup in prices.backups:
+        if backup.backs_up in names:
+            names.add(backup.name)
+            backups.append(backup)
+            roles.warnings.append(
+                f"{backup.name!r} sells the same columns as {backup.backs_up!r}, so it is drafted as its backup: it is "
+                "ordered only after a no-hit or a failure, or in an outage. To order it first, list it first."
+            )
+    return backups
+
+
 def _placeholder_products(roles: Roles) -> list[Product]:
     """Returns a product at a price of 1 for each input but the first few, which are left as free."""
     roles.warnings.append(
@@ -228,23 +237,22 @@ def _rename_clashing(products: list[Product], roles: Roles) -> list[Product]:
     """Returns the products, with `loan` renamed `loan data` if a left-out `loan_status` would pass for its status."""
     left_out = set(map(name_key, roles.left_out))
 
-    def clashes(name: str) -> bool:
-        return any(name_key(f"{name}_{suffix}") in left_out for suffix in ("status", "as_of"))
+    def renamed(name: str) -> str:
+        clashes = any(name_key(f"{name}_{suffix}") in left_out for suffix in ("status", "as_of"))
+        return f"{name} data" if clashes else name
 
-    return [replace(p, name=f"{p.name} data") if clashes(p.name) else p for p in products]
+    return [replace(p, name=renamed(p.name), backs_up=p.backs_up and renamed(p.backs_up)) for p in products]
 
 
 def to_yaml(draft: Draft) -> str:
     """Returns the draft as a config file, with a blank line between its sections."""
-    example = _EXAMPLES_FOR_COUNTS if draft.spec.has_counts else _EXAMPLES
-    target, examples = (_incumbent_lines(draft.spec), []) if draft.spec.incumbent else (iter(()), [example])
     sections = (
         _opening_comments(draft),
         _id_and_label_lines(draft),
-        target,
+        _incumbent_lines(draft.spec),
         _price_lines(draft),
         _column_format_lines(draft),
-        examples,
+        example_lines(draft.spec, draft.classes),
         _left_out_lines(draft),
     )
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
@@ -252,28 +260,28 @@ def to_yaml(draft: Draft) -> str:
 
 def _opening_comments(draft: Draft) -> Iterator[str]:
     rows = f"{draft.rows:,} rows of " if draft.rows else ""
-    yield _yaml_comment(f"A draft config, from {rows}{draft.location}. Read it before you rely on it.")
-    yield from (_yaml_comment(f"WARNING: {warning}") for warning in draft.warnings)
+    yield comment(f"A draft config, from {rows}{draft.location}. Read it before you rely on it.")
+    yield from (comment(f"WARNING: {warning}") for warning in draft.warnings)
 
 
 def _id_and_label_lines(draft: Draft) -> Iterator[str]:
     spec, label = draft.spec, draft.label
     if spec.id:
-        yield f"id: {_quoted(spec.id)}"
+        yield f"id: {quoted(spec.id)}"
     else:
         yield "# No column looks like an id. Without `id: COLUMN`, orders are not followed across nights."
     if label:
         yield f"label: {{{', '.join(_label_keys(label, spec))}}}"
-        yield _yaml_comment(label.reason)
+        yield comment(label.reason)
     if spec.audit_only:
-        yield _wrapped_list("audit_only", spec.audit_only)
+        yield wrapped_list("audit_only", spec.audit_only)
         yield "# Likely protected attributes: reported on, and never inputs."
 
 
 def _label_keys(label: LabelGuess, spec: Spec) -> Iterator[str]:
     """Yields each `key: value` text of the label's YAML mapping."""
-    yield f"column: {_quoted(label.name)}"
-    values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else _quoted(each) for each in label.positive]
+    yield f"column: {quoted(label.name)}"
+    values = [each if re.fullmatch(r"0|-?[1-9][0-9]*", each) else quoted(each) for each in label.positive]
     if values:
         yield f"positive: {values[0]}" if len(values) == 1 else f"positive: [{', '.join(values)}]"
     if label.needs_kind:
@@ -281,14 +289,15 @@ def _label_keys(label: LabelGuess, spec: Spec) -> Iterator[str]:
     if spec.has_counts:
         yield "kind: count"
         yield from (
-            f"{key}: {_quoted(name)}" for key in ("time_on_risk", "amount") if (name := getattr(spec, key))
+            f"{key}: {quoted(name)}" for key in ("time_on_risk", "amount") if (name := getattr(spec, key))
         )
 
 
 def _incumbent_lines(spec: Spec) -> Iterator[str]:
     """Yields the keys for the user's own model (the incumbent), and the score ranges (bands) of its decisions."""
-    assert spec.incumbent
     incumbent, has_plan = spec.incumbent, spec.has_rating_plan
+    if not incumbent:
+        return
     role = (
         "filed rates, which set every premium"
         if has_plan
@@ -297,7 +306,7 @@ def _incumbent_lines(spec: Spec) -> Iterator[str]:
     yield f"incumbent:  # your {role}"
     for key in ("scorecard", "rating_plan", "score_column"):
         if value := getattr(incumbent, key):
-            yield f"  {key}: {_quoted(value)}"
+            yield f"  {key}: {quoted(value)}"
     if has_plan:
         yield from _rating_plan_lines(spec)
     else:
@@ -328,56 +337,63 @@ def _price_lines(draft: Draft) -> Iterator[str]:
     """Yields the free (`observed`) columns, the shared fees, and the products: columns that are sold together."""
     spec = draft.spec
     yield "# Free on every record." if draft.has_prices else "# PLACEHOLDER: list what you have for free."
-    yield _wrapped_list("observed", spec.observed)
+    yield wrapped_list("observed", spec.observed)
     if spec.fees:
         yield "fees:  # each is paid once by a record that buys any product naming it"
-        yield from (f"  {_quoted(name)}: {_money_text(fee)}" for name, fee in spec.fees.items())
+        yield from (f"  {quoted(name)}: {money_text(fee)}" for name, fee in spec.fees.items())
     if not draft.has_prices:
-        yield "# PLACEHOLDER: put your prices here. Columns that are sold together go under `products`, as in"
-        yield "#   products: {bureau: {price: 1.85, columns: [score, months_since_late]}}"
-    alone = {p.name: p.price for p in spec.products if p == Product(p.name, p.price, (p.name,))}
-    if bundles := [product for product in spec.products if product.name not in alone]:
-        yield "products:  # one price buys all of a product's columns"
-        for product in bundles:
-            yield f"  {_quoted(product.name)}: {{{', '.join(_product_keys(product))}}}"
+        yield "# PLACEHOLDER: put your prices here. Columns that are sold together go in one product's `columns`."
+    example = example_product(spec)
+    alone = {p.name: p.price for p in spec.products if example != p == Product(p.name, p.price, (p.name,))}
+    yield "products:  # one price buys all of a product's columns"
+    for product in spec.orderable:
+        if product == example:
+            yield f"  {quoted(product.name)}:"
+            lines = *_product_keys(product), *required_for_lines(spec, draft.classes)
+            yield from (f"    {line}" for line in lines)
+        elif product.name not in alone:
+            yield f"  {quoted(product.name)}: {{{', '.join(_product_keys(product))}}}"
     if alone:
         yield "costs:  # products of one column"
-        yield from (f"  {_quoted(name)}: {_money_text(price)}" for name, price in alone.items())
+        yield from (f"  {quoted(name)}: {money_text(price)}" for name, price in alone.items())
 
 
 def _product_keys(product: Product) -> Iterator[str]:
     """Yields each `key: value` text of the product's YAML mapping."""
-    yield f"price: {_money_text(product.price)}"
-    yield f"columns: [{', '.join(map(_quoted, product.columns))}]"
+    yield f"price: {money_text(product.price)}"
+    if product.backs_up:
+        yield f"backs_up: {quoted(product.backs_up)}"
+    else:
+        yield f"columns: [{', '.join(map(quoted, product.columns))}]"
     if product.fee:
-        yield f"fee: {_quoted(product.fee)}"
+        yield f"fee: {quoted(product.fee)}"
     if product.no_hit_price is not None:
-        yield f"no_hit_price: {_money_text(product.no_hit_price)}"
+        yield f"no_hit_price: {money_text(product.no_hit_price)}"
     if product.blank:
         yield f"blank: {product.blank}"
     if by := product.price_by:
-        prices = ", ".join(f"{_quoted(value)}: {_money_text(price)}" for value, price in by.prices.items())
-        yield f"price_by: {{column: {_quoted(by.column)}, prices: {{{prices}}}}}"
+        prices = ", ".join(f"{quoted(value)}: {money_text(price)}" for value, price in by.prices.items())
+        yield f"price_by: {{column: {quoted(by.column)}, prices: {{{prices}}}}}"
 
 
 def _column_format_lines(draft: Draft) -> Iterator[str]:
     spec, text = draft.spec, draft.text
     if spec.categorical:
         yield "# Numbers that are codes, not quantities. Text columns need no listing."
-        yield _wrapped_list("categorical", spec.categorical)
+        yield wrapped_list("categorical", spec.categorical)
     if draft.perhaps_codes:
         columns = listing(draft.perhaps_codes, 20)
-        yield _yaml_comment(f"Read as quantities; list any codes under `categorical`: {columns}.")
+        yield comment(f"Read as quantities; list any codes under `categorical`: {columns}.")
     if spec.special_values:
         yield 'special_values:  # these sit apart from their column, and so look like codes for "no answer"'
-        yield from (f"  {_quoted(name)}: {list(codes)}" for name, codes in spec.special_values.items())
+        yield from (f"  {quoted(name)}: {list(codes)}" for name, codes in spec.special_values.items())
     if spec.max_columns != Spec.max_columns:
         yield f"max_columns: {spec.max_columns}  # the most relevant priced columns are kept"
     if text.encoding != TextFormat.encoding:
-        yield f"encoding: {_quoted(text.encoding)}"
+        yield f"encoding: {quoted(text.encoding)}"
     for key in ("decimal", "date_format", "escape"):
         if value := getattr(text, key):
-            yield f"{key}: {_quoted(value)}"
+            yield f"{key}: {quoted(value)}"
 
 
 def _left_out_lines(draft: Draft) -> Iterator[str]:
@@ -385,34 +401,4 @@ def _left_out_lines(draft: Draft) -> Iterator[str]:
     for name, reason in draft.left_out.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        yield _yaml_comment(f"Left out ({reason}): {listing(names, 40)}")
-
-
-def _wrapped_list(key: str, names: Iterable[str]) -> str:
-    """Returns `key: [a, b, ...]`, on as many lines as it needs."""
-    lines = [f"{key}: ["]
-    for name in map(_quoted, names):
-        if len(lines[-1]) + len(name) >= _WIDTH:
-            lines.append("  ")
-        lines[-1] += f"{name}, "
-    return "\n".join(map(str.rstrip, lines)).removesuffix(",") + "]"
-
-
-def _quoted(name: str) -> str:
-    """Returns the name as YAML, in quotes wherever a parser could read it as anything but that text."""
-    if _PLAIN.fullmatch(name) and name.lower() not in _KEYWORDS and not name.startswith("_"):
-        return name
-    return _as_printable(json.dumps(name, ensure_ascii=False))
-
-
-def _money_text(millionths: int) -> str:
-    return format_money(millionths).replace(",", "")
-
-
-def _yaml_comment(text: str) -> str:
-    lines = textwrap.wrap(_as_printable(text), _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
-    return "# " + "\n#   ".join(lines)
-
-
-def _as_printable(text: str) -> str:
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+        yield comment(f"Left out ({reason}): {listing(names, 40)}")

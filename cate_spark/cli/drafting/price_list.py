@@ -48,6 +48,7 @@ class PriceList:
     """The products and fees of a price list, with the warnings from reading it. Money is in millionths of a unit."""
 
     products: list[Product] = field(default_factory=list)
+    backups: list[Product] = field(default_factory=list)  # later sellers of an earlier product's columns
     fees: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -85,17 +86,20 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
     if len(by_product) > MAX_PRODUCTS:
         raise DataError(f"{location} has {len(by_product):,} products, and the limit is {MAX_PRODUCTS:,}.")
 
-    owners: dict[str, str] = {}
+    owners: dict[str, str] = {}  # by column
+    last_seller: dict[frozenset[str], str] = {}  # by set of columns
     for own in by_product.values():
         name = own[0].product
         price, price_by = _price_of(own, sheet, prices)
         no_hits = [row.no_hit_price for row in own if row.no_hit_price is not None]
         no_hit = _one_amount(no_hits, f"{location}: the no-hit price of {name!r}") if no_hits else None
         found = tuple(dict.fromkeys(spellings[c] for row in own for c in row.columns if c in spellings))
-        for column in found:
+        backed_up = last_seller.get(frozenset(found))
+        for column in () if backed_up else found:
             if owners.setdefault(column, name) != name:
                 raise DataError(
-                    f"{location}: {column!r} is in both {owners[column]!r} and {name!r}. Keep one."
+                    f"{location}: {column!r} is in both {owners[column]!r} and {name!r}, which differ in other "
+                    "columns. If one backs up the other, list the same columns for both. Otherwise keep it in one."
                 )
         fee = None
         if group := next((by_group[_title_key(row.group)] for row in own if row.group), None):
@@ -103,7 +107,9 @@ def read_price_list(location: str, text: TextFormat, columns: Sequence[str]) -> 
             what = f"{location}: the shared fee of {fee!r}"
             prices.fees[fee] = _one_amount([row.fee for row in group], what)
         if found:
-            prices.products.append(product := Product(name, price, found, fee, (), price_by, no_hit))
+            last_seller[frozenset(found)] = name
+            product = Product(name, price, () if backed_up else found, fee, (), price_by, no_hit, backed_up)
+            (prices.backups if backed_up else prices.products).append(product)
             if (no_hit or 0) > max(product.prices):
                 raise DataError(f"{location}: the no-hit price of {name!r} is above its full one.")
     # A spreadsheet's merged product cell, saved as text, names the product on its first row only.
