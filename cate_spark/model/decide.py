@@ -103,6 +103,8 @@ def _order_required(state: RecordState) -> tuple[RecordState, Flags]:
     ordered = np.zeros_like(state.required)
     if not (state.required.any() or state.explored.any()):
         return state, ordered
+    if state.has_room(all_wanted := (state.required | state.exploring) & (state.standing == OPEN)).all():
+        return state, all_wanted
     standing = state.standing.copy()
     for wanted in (state.required, state.exploring):
         for product in np.flatnonzero(wanted.any(axis=1)):
