@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cate_spark.cli import evaluate, first_steps, inspect, monitor, records, score, train
+from cate_spark.cli import compare, evaluate, first_steps, inspect, monitor, records, score, train
 from cate_spark.cli.console import complain
 from cate_spark.cli.options import spark_on_demand
 from cate_spark.errors import CateError
@@ -36,6 +36,7 @@ _VERBS = (
     train.promote,
     inspect.inspect,
     evaluate.evaluate,
+    compare.compare,
     monitor.monitor,
     monitor.collect,
 )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from rich.table import Table
@@ -15,7 +17,8 @@ from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.registry.store import ModelStore
-from cate_spark.report.presenter import TextTable, presenter_for
+from cate_spark.report.formats import TextTable
+from cate_spark.report.presenter import presenter_for
 from cate_spark.storage.folder import Folder
 
 _METHODS_HELP = (
@@ -89,6 +92,8 @@ def evaluate(
         # Rules say which records may buy each product. As in `train`, the live model's rules also apply.
         live = live_bundle(ModelStore(settings.paths.model)) if settings.paths.model else None
         operations = settings.operations_after(live.model if live else None, spec)
+        explore_share = operations.explore.share if operations.explore else 0.0
+        experiment = replace(experiment, explore_share=explore_share, nightly_cap=operations.nightly_cap)
         rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
         records = run.read_for_evaluation(source, spec, experiment, rules)
         evaluation = run.evaluate(records, operations.gates, experiment, rules)
@@ -96,9 +101,14 @@ def evaluate(
     folder.write("results.csv", evaluation.to_csv())
     summary = presenter_for(evaluation.model, evaluation.card).evaluation_summary(evaluation)
     say(evaluation.splitting, *evaluation.notes)
-    say(*(_as_terminal_table(part) if isinstance(part, TextTable) else part for part in summary))
+    say_summary(summary)
     folder.write("report.html", evaluation_page(evaluation))
     say(f"Wrote results.csv and report.html in {folder}")
+
+
+def say_summary(parts: Iterable[str | TextTable]) -> None:
+    """Prints a report's paragraphs and tables."""
+    say(*(_as_terminal_table(part) if isinstance(part, TextTable) else part for part in parts))
 
 
 def _parse_volume(text: str) -> int:

@@ -21,8 +21,9 @@ from cate_spark.cli import options
 from cate_spark.cli.console import facts, say
 from cate_spark.registry.store import ModelStore
 from cate_spark.report import wording
-from cate_spark.report.description import ClusterDescription, ModelDescription, PlanDescription
-from cate_spark.report.formats import listed, money, percent, price, score
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.formats import listed, money, percent, score
+from cate_spark.report.plan_descriptions import ClusterDescription, PlanDescription
 from cate_spark.report.presenter import Presenter, presenter_for
 from cate_spark.storage.folder import to_json
 
@@ -49,7 +50,7 @@ def inspect(
         print(to_json(asdict(described) | {"live": live, "versions": versions}), end="")
         return
     say(Text(f"Version {version.name} ({'live' if version.name == live else 'not live'})", "bold"))
-    say(facts(presenter.summary() | presenter.settings()))
+    say(facts(presenter.summary() | presenter.settings() | wording.rules(described)))
     say(*map(_indented_text, [presenter.sampling(), *wording.vendor_terms(described), *described.notes]))
     say(*_validation(presenter), *_policy(presenter), *_votes(described))
     say(_bold_heading("Stored versions, newest first"))
@@ -130,7 +131,7 @@ def _rules(plan: PlanDescription, presenter: Presenter[Any]) -> Iterator[Rendera
                 buy.append(f"\nor else {wording.fallbacks(rule, 1)}", "dim")
             then = f"step {rule.then}" if rule.then else "decide"
             spend = money(rule.share * rule.cost, beside=plan.spend)
-            bill = (presenter.format_gain(rule), price(rule.cost), spend) if rule.buy else ()
+            bill = (presenter.format_gain(rule), money(rule.cost), spend) if rule.buy else ()
             rows.append((wording.band(rule, step), buy, then, percent(rule.share), *bill))
         yield _bold_heading(f"Step {step.step}", wording.situation(step, plan, presenter.model))
         measure = wording.measure(step, presenter.model)

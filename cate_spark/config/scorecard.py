@@ -59,6 +59,7 @@ class Scorecard:
     variables: tuple[Variable, ...]
     has_base_row: bool = field(default=True, compare=False)  # without one, the base points are 0
     multiplies: bool = False
+    checksums: dict[str, str] = field(default_factory=dict, compare=False)  # each file's SHA-256, by name
 
     @property
     def noun(self) -> str:

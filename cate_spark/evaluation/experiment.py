@@ -29,7 +29,7 @@ _PRODUCT_COUNTS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64)
 
 @dataclass(frozen=True)
 class Experiment:
-    """The flags of `evaluate`. Making one raises a ConfigError if a flag is unknown or out of range."""
+    """The flags of `evaluate`, and two settings of the nights. Making one raises a ConfigError for a wrong flag."""
 
     methods: tuple[str, ...]
     sweeps: tuple[Sweep, ...] = ("average", "max_products")
@@ -38,6 +38,8 @@ class Experiment:
     date_column: str | None = None  # for splits out of time
     random_prices: bool = False
     records_per_year: int | None = None
+    explore_share: float = 0.0  # of the records, which are chosen at random to buy everything
+    nightly_cap: int | None = None  # in millionths
 
     def __post_init__(self) -> None:
         _refuse_unknown_names("--methods", self.methods, dict.fromkeys([*METHODS, *SELECTORS]))

@@ -11,42 +11,38 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields, replace
-from functools import cache, partial
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from cate_spark.arrays import Ints
 from cate_spark.config.spec import Budget, Spec
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import Encoder
-from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import BudgetError, ConfigError
 from cate_spark.evaluation import methods
 from cate_spark.evaluation.evaluator import Evaluator, PolicyTest
 from cate_spark.evaluation.experiment import Experiment, stated_limit
+from cate_spark.evaluation.measurer import Measurer
+from cate_spark.evaluation.plays import HeldOutRecords, Play
 from cate_spark.evaluation.results import Findings, Headline, MethodFindings, MethodSummary, Sweep
 from cate_spark.evaluation.splits import Split
-from cate_spark.evaluation.verdict import RecordResults, headline
-from cate_spark.model.decide import simulate, starting_state
-from cate_spark.model.model import Model
+from cate_spark.evaluation.verdict import headline
+from cate_spark.evaluation.ways import PlayedWays, joined
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
 from cate_spark.model.scorers import Classifier, LinearScorer
 from cate_spark.policy.policy import Basket
-from cate_spark.policy.record_state import RecordState, is_blocked
-from cate_spark.policy.rules import apply_rules
 from cate_spark.selection import selector_named
 from cate_spark.selection.review import must_pay
 from cate_spark.training.clusters import ClusteredState, fit_clusters
 from cate_spark.training.planning import PolicyPlanner
-from cate_spark.training.simulation import FinalHoldings, Simulation
 from cate_spark.training.trainer import PlannedModel
 
-Played = TypeVar("Played", bound=RecordResults)  # a dataclass of arrays, with one entry for each test record
+Played = TypeVar("Played")  # a dataclass of arrays, with one entry for each test record
 
 _WORTH_KEPT = 0.9  # the share of all products' loss reduction that `bill_share` must reach
 
@@ -66,21 +62,20 @@ class MethodResult:
 class RivalPlays(Generic[Played]):
     """The simulated results, on one split's test records, of the policy and of its three baselines (rivals)."""
 
-    ways: dict[str, Played]  # "policy", "nothing", "fixed" and "everything"
+    ways: dict[str, Played]  # "policy", "nothing", "everything", "fixed": the target's own results
+    played: PlayedWays  # the same four, with exploring
     fixed_basket: Basket
 
 
 class SplitSimulator(ABC, Generic[Played]):
     """A simulator for one split: it fits a method's policy on the training records, and runs it on the test records."""
 
-    def __init__(self, state: ClusteredState, test: Sample, rows: Ints, history: History) -> None:
-        """`rows` locates the test records in `history`, which knows the rules and which records meet each of them."""
-        self.state, self.test, self.rows, self._rules = state, test, rows, history.rules
-        self._answers = {alias: answer[rows] for alias, answer in history.answers.items()}
+    def __init__(self, state: ClusteredState, test: HeldOutRecords, measurer: type[Measurer]) -> None:
+        self.state, self.test, self._measurer_class = state, test, measurer
         self._planners: dict[tuple[bool, bool], PolicyPlanner] = {}
 
     @abstractmethod
-    def result_of(self, spec: Spec, simulation: Simulation) -> Played:
+    def result_of(self, play: Play) -> Played:
         """Returns each test record's predictions, bill and losses."""
 
     @abstractmethod
@@ -89,7 +84,8 @@ class SplitSimulator(ABC, Generic[Played]):
 
     def plan(self, spec: Spec, for_any_basket: bool = False) -> PlannedModel:
         """Returns a model with a policy fitted for `spec`. With `for_any_basket`, it can score any set of products."""
-        for_any_basket |= bool(self._rules or Prices.of(spec).reserved or _needs_any_basket_classifier(spec))
+        for_any_basket |= bool(self.test.history.rules or Prices.of(spec).reserved)
+        for_any_basket |= _needs_any_basket_classifier(spec)
         if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
             state = self.state.unclustered() if spec.clusters == 1 else self.state
             if not for_any_basket:
@@ -99,48 +95,21 @@ class SplitSimulator(ABC, Generic[Played]):
             self._planners[key] = PolicyPlanner(state)
         return self._planners[key].plan(spec)
 
-    def simulate(self, model: Model, budget: Budget | None = None) -> Played:
-        """Returns the model's test purchases and losses, under the rules and `budget` (by default the config's)."""
-        return self.result_of(
-            model.spec, self._play(model, self._start(model.spec, budget or self.state.spec.budget))
-        )
-
-    def simulate_everything(self) -> Played:
-        """Returns the result of buying all that the rules allow."""
-        return self.result_of(self.state.spec, self.play_everything())
-
-    def play_everything(self) -> Simulation:
-        """Returns the purchases and outputs of buying all that the rules allow."""
-        spec = methods.everything(self.state.spec)
-        start = self._start(spec, spec.budget)
-        # Mark the products as required, since a basket is dropped whole if one of its products is forbidden.
-        start.required[:, is_blocked(start.standing).any(axis=0)] = True
-        return self._play(self.plan(spec).model, start)
+    @cached_property
+    def measurer(self) -> Measurer:
+        """The measurer of the test records, which holds the play of buying all that the rules allow."""
+        model = self.plan(methods.everything(self.state.spec)).model
+        return self._measurer_class(self.test.play_everything(model), self.state.spec)
 
     def score(self, method: str, budget: Budget) -> Any:
         """Returns a method's scores on the test records, under this budget."""
         spec = replace(self.state.spec, budget=budget)
         if method == "everything":
-            return self.scores_of(self.simulate_everything())
-        models = (self.plan(each).model for each in methods.baseline(method).specs(spec))
-        return combine([self.scores_of(self.simulate(model, budget)) for model in models])
-
-    def _play(self, model: Model, start: RecordState) -> Simulation:
-        def play(records: Sample) -> FinalHoldings:
-            final = simulate(model, records.batch, start)
-            return final.held, final.outputs
-
-        return Simulation.of(self.test, play)
-
-    def _start(self, spec: Spec, budget: Budget) -> RecordState:
-        """Returns the test records' state before buying. Even a baseline that buys nothing can afford required data."""
-        own, tested = (starting_state(each, self.test.batch) for each in (spec, replace(spec, budget=budget)))
-        start = replace(
-            own,
-            money_left=np.maximum(own.money_left, tested.money_left),
-            products_left=np.maximum(own.products_left, tested.products_left),
+            return self.scores_of(self.result_of(self.measurer.everything))
+        plays = (
+            self.test.play(self.plan(each).model, budget) for each in methods.baseline(method).specs(spec)
         )
-        return apply_rules(start, self._rules, self._answers.__getitem__)
+        return combine([self.scores_of(self.result_of(play)) for play in plays])
 
 
 class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Findings], ABC):
@@ -155,8 +124,8 @@ class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Fin
         """Returns the default methods: buy nothing ("observed"), a fixed basket, the config's own, and everything."""
         return tuple(dict.fromkeys(["observed", "fixed", spec.selector.name, "everything"]))
 
-    @staticmethod
-    def check_experiment(experiment: Experiment) -> None:
+    @classmethod
+    def check_experiment(cls, experiment: Experiment) -> None:
         """Raises a ConfigError for a sweep of a bound that only an incumbent has."""
         for sweep in sorted({"max_disagreement", "max_leakage"}.intersection(experiment.sweeps)):
             raise ConfigError(f"--sweep: {sweep} needs `incumbent` in the config.")
@@ -165,22 +134,28 @@ class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Fin
         """Returns the clusters fitted on the split's training records, and a simulator for its test records."""
         history, training = self.history, self.history.where(split.trains)
         state = fit_clusters(training, Encoder.fit(history.spec, training.cells), with_classifier=False)
-        test, rows = history.where(split.tests).sample(state.encoder)
-        rows = np.flatnonzero(split.tests(history.cells, history.draws))[rows]
-        return state, self.simulator(state, test, rows, history)
+        test = self.measurer.records_of(history, state.encoder, split.tests)
+        return state, self.simulator(state, test, self.measurer)
 
     def test_policy(self, fitted: SplitSimulator[Played], is_shown: bool) -> PolicyTest[RivalPlays[Played]]:
         """Returns the configured policy, with its own and the baselines' results on the split's test records."""
-        spec = self.history.spec
-        policy = fitted.plan(spec, for_any_basket=is_shown)  # the model in the report needs a full card
-        fixed = fitted.plan(methods.best_fixed_basket(spec)).model
-        ways = {
-            "policy": fitted.simulate(policy.model),
-            "nothing": fitted.simulate(fitted.plan(methods.nothing(spec)).model),
-            "fixed": fitted.simulate(fixed),
-            "everything": fitted.simulate_everything(),
+        spec, share = self.history.spec, self.experiment.explore_share
+        # The model in the report needs a full card, and an explored record holds more than any plan buys.
+        policy = fitted.plan(spec, for_any_basket=is_shown or bool(share))
+        fixed = fitted.plan(methods.best_fixed_basket(spec), for_any_basket=bool(share)).model
+        measurer = fitted.measurer
+        plays = {
+            "policy": fitted.test.play(policy.model),
+            "nothing": fitted.test.play(fitted.plan(methods.nothing(spec)).model, spec.budget),
+            "everything": measurer.everything,
+            "fixed": fitted.test.play(fixed, spec.budget),
         }
-        return PolicyTest(policy, fitted.rows, RivalPlays(ways, fixed.policy.plans[0].first_basket))
+        # A fixed basket would run under the same config as the policy, and so would explore too.
+        explorers = ("policy", "fixed") if share else ()
+        ways = {name: measurer.way(play, name in explorers, spec.budget) for name, play in plays.items()}
+        results = {name: fitted.result_of(play) for name, play in plays.items()}
+        rivals = RivalPlays(results, measurer.side_by_side(ways, share), fixed.policy.plans[0].first_basket)
+        return PolicyTest(policy, fitted.test.rows, rivals)
 
     def test_method(
         self, fitted: SplitSimulator[Played], policy: PolicyTest[RivalPlays[Played]], split: int, method: str
@@ -200,15 +175,14 @@ class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Fin
                 yield MethodResult(method, split, sweep, limit, fitted.score(method, budget))
 
     def compare(
-        self, plays: Sequence[RivalPlays[Played]], rows: Ints, results: Sequence[MethodResult]
-    ) -> tuple[dict[str, Played], MethodFindings]:
+        self, plays: Sequence[RivalPlays[Played]], results: Sequence[MethodResult]
+    ) -> tuple[RivalPlays[Played], MethodFindings]:
         """Returns each way of buying's results over the test records of all splits, and the findings from them."""
-        spec, ids = self.history.spec, self.history.draws[rows]
-        ways = {name: _joined([play.ways[name] for play in plays]) for name in plays[0].ways}
-        basket = tuple(spec.products[product].name for product in plays[0].fixed_basket)
-        answer = headline(ways, ids, basket, spec.seed)
+        pooled = joined(plays)
+        played, basket = pooled.played, tuple(self.history.spec.products[p].name for p in pooled.fixed_basket)
+        answer = headline(played.means, played.measures[0], played.records, basket)
         summaries = tuple(_summarise(method, results, answer) for method in self.experiment.methods)
-        return ways, MethodFindings(answer, summaries)
+        return pooled, MethodFindings(answer, summaries)
 
     def notes(self) -> Iterator[str]:
         """Yields the sentences that say which records were tested, and at which prices."""
@@ -284,9 +258,3 @@ def combine(scores: Sequence[Any], statistic: Callable[..., float] = np.mean) ->
     """Returns a statistic of each metric over several dataclasses of scores, by default the mean."""
     columns = zip(*map(astuple, scores), strict=True)
     return type(scores[0])(*(None if None in column else float(statistic(column)) for column in columns))
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    """Returns the test records of several train/test splits as one result."""
-    columns = ([getattr(part, each.name) for part in parts] for each in fields(parts[0]))
-    return type(parts[0])(*(None if column[0] is None else np.concatenate(column) for column in columns))

@@ -17,7 +17,9 @@ from cate_spark.storage.writers import csv_text
 Sweep = Literal["none", "average", "per_record", "max_products", "max_disagreement", "max_leakage"]
 Verdict = Literal["buy_nothing", "everything", "fixed_basket", "policy", "inconclusive"]
 RivalPair = tuple[str, str]  # a way of buying and its rival: "policy", "fixed", "everything" or "nothing"
-MeasureName = Literal["decision_loss", "log_loss", "pricing_loss", "deviance"]
+MeasureName = Literal[
+    "decision_loss", "pricing_loss", "missed_premium", "log_loss", "deviance", "disagreement", "leakage"
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class LossMeasure:
     noun: str
     mistakes: str  # what the loss is the cost of, or "" if it is not money
     negligible_share: float  # of a rival's loss, up to which a lead over it does not matter
+    is_share: bool = False
 
     @property
     def in_money(self) -> bool:
@@ -37,11 +40,15 @@ class LossMeasure:
         return self.noun.capitalize()
 
 
+# Those in money come first, as ways of buying are judged by the first that they have.
 MEASURES: dict[MeasureName, LossMeasure] = {
     "decision_loss": LossMeasure("decision loss", "wrong decisions", 0.01),
-    "log_loss": LossMeasure("log loss", "", 0.01),
     "pricing_loss": LossMeasure("pricing loss", "wrong prices", 0),  # it is counted from buying everything
+    "missed_premium": LossMeasure("premium missed", "the premium missed", 0),
+    "log_loss": LossMeasure("log loss", "", 0.01),
     "deviance": LossMeasure("deviance", "", 0.001),  # nearly all of it is the chance in claims
+    "disagreement": LossMeasure("disagreement", "", 0, is_share=True),
+    "leakage": LossMeasure("leakage", "", 0, is_share=True),
 }
 
 
@@ -114,18 +121,56 @@ class MethodFindings:
 class BusinessFigures:
     """What one way of buying spends on a record, whom it approves, and how those records turn out."""
 
-    spend: float
+    means: dict[str, Estimate]  # "spend" and each loss, with exploring included
+    exploring_spend: float  # the part of the spend that exploring adds
     approval_rate: float | None  # None with several classes
-    bad_rate: float | None  # among the approved
+    bad_rate: float | None  # among the approved that have an outcome
+    incomplete: float  # the share of the records that end with no result
+
+    @property
+    def spend(self) -> float:
+        return self.means["spend"].value
+
+
+@dataclass(frozen=True)
+class Change:
+    """The records whose result moves in one direction, from a rival to another way of buying."""
+
+    name: str  # such as "decline → approve"
+    records: int  # distinct ones
+    share: float  # of all records, by weight
+    with_outcome: int
+    bad_rate: float | None  # among those
+    cost: Estimate | None  # the rise in the loss, averaged over all records; None if that is not money
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """How one way of buying differs from a rival, on the same records."""
+
+    differences: dict[str, Estimate]  # its spend and each of its losses, less the rival's
+    saving: Estimate  # money: the spend saved, plus the loss saved if that is money too
+    worst_saving: float | None  # if every change with an unknown outcome goes badly; None if there is none
+    decision_changes: tuple[Change, ...]
+    price_changes: tuple[Change, ...]  # of premiums or frequencies
 
 
 @dataclass(frozen=True)
 class BusinessCase:
-    """The ways of buying side by side, with the spend per record in the historical data."""
+    """The ways of buying side by side, under the same rules, with the spend per record in the historical data."""
 
     ways: dict[str, BusinessFigures]  # "policy", "everything" and, with no incumbent, "fixed" and "nothing"
+    measure: MeasureName
+    against_everything: Contrast
+    price_name: str | None  # "premium" or "frequency", if a record's score sets its price
+    explore_share: float
     history_spend: float | None
     records_per_year: int | None
+    nightly_cap: float | None
+
+    @property
+    def loss(self) -> LossMeasure:
+        return MEASURES[self.measure]
 
 
 Findings = TypeVar("Findings")

@@ -26,6 +26,7 @@ class HistoryRules:
     applied: Mapping[int, Rule] = field(default_factory=dict)  # by product
     conditions: Mapping[str, str] = field(default_factory=dict)  # all SQL, applied or not, by config key
     notes: tuple[str, ...] = ()
+    omissions: tuple[str, ...] = ()  # those of the notes that say where a replay differs from a night
 
     def reading(self, column: str) -> tuple[str, ...]:
         """Returns the config keys of the rules that read this column."""
@@ -65,11 +66,12 @@ def rules_for_history(source: Source, spec: Spec, rules: Mapping[int, Rule]) -> 
             notes.append(f"{prefix}.max_age_days was not applied, as each test record starts with no data.")
         if rule.eligible or rule.required or not rule.available:
             applied[product] = rule
+    omissions = tuple(notes)
     if any(rule.required for rule in applied.values()):
         notes.insert(0, 'Every way of buying pays for what the rules require, even "buying nothing".')
     if keys:
         notes.insert(0, f"Applied to the policy and its rivals alike: {', '.join(keys)}.")
-    return HistoryRules(applied, conditions, tuple(notes))
+    return HistoryRules(applied, conditions, tuple(notes), omissions)
 
 
 def read_under_rules(source: Source, spec: Spec, controls: Controls) -> History:

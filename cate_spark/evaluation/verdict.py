@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import ceil, floor, log10
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Floats
+from cate_spark.evaluation.bootstrap import with_interval
 from cate_spark.evaluation.results import (
     MEASURES,
     Comparison,
@@ -24,9 +25,7 @@ from cate_spark.evaluation.results import (
     RivalPair,
     Verdict,
 )
-from cate_spark.model.card import Estimate
 
-_RESAMPLES = 1000  # of the bootstrap
 _ROUNDING = 1e-9  # a smaller saving is only rounding error
 # A lead (a saving against a rival) is negligible if it is at most a small share of the rival's own figure. If
 # losses are in money, it must also be at most _NEGLIGIBLE_BILL_SHARE of the cost of all products; otherwise any saving
@@ -37,35 +36,19 @@ _POWER_FACTOR = 2  # (2.80 / 1.96)²: the growth in sample size that raises a te
 _GROWTH = np.geomspace(1, 10_000, 200)  # the multiples of the test set's size that `_records_needed` tries
 
 
-class RecordResults(Protocol):
-    """What one way of buying cost each test record, in data and in loss."""
-
-    @property
-    def weights(self) -> Floats: ...
-
-    @property
-    def bill(self) -> Floats: ...
-
-    @property
-    def loss(self) -> Floats: ...
-
-    @property
-    def measure(self) -> MeasureName: ...
-
-
 def headline(
-    simulations: Mapping[str, RecordResults], ids: Ints, basket: tuple[str, ...], seed: int
+    means: Mapping[str, Mapping[str, Floats]], measure: MeasureName, records: int, basket: tuple[str, ...]
 ) -> Headline:
-    """Returns the verdict and the savings of "policy" against "nothing", "everything" and "fixed" (`basket`)."""
-    policy = simulations["policy"]
-    values = np.column_stack([each for way in simulations.values() for each in (way.bill, way.loss)])
-    means = resampled_means(values, policy.weights, ids, seed).T
-    resamples = _Resamples(tuple(simulations), means, MEASURES[policy.measure])
+    """Returns the verdict and the savings of "policy" against "nothing", "everything" and "fixed" (`basket`).
+
+    `means` has the bootstrap's means of "spend" and of `measure` for each of those, over this many `records`.
+    """
+    rows = np.array([way[figure] for way in means.values() for figure in ("spend", measure)])
+    resamples = _Resamples(tuple(means), rows, MEASURES[measure])
     verdict, unclear = resamples.verdict()
-    records = len(np.unique(ids))
     return Headline(
         verdict=verdict,
-        measure=policy.measure,
+        measure=measure,
         policy=resamples.spend_and_loss("policy"),
         nothing=resamples.compare("policy", "nothing"),
         everything=resamples.compare("policy", "everything"),
@@ -79,22 +62,6 @@ def headline(
     )
 
 
-def resampled_means(values: Floats, weights: Floats, ids: Ints, seed: int) -> Floats:
-    """Returns the weighted mean of each column of `values` in a first row, and then a row for each resample.
-
-    All rows of one id are drawn together, so that a record tested in several splits counts as one observation.
-    """
-    _, record = np.unique(ids, return_inverse=True)
-    sums = np.column_stack([np.bincount(record, column * weights) for column in values.T])
-    totals = np.bincount(record, weights)
-    rng, size = np.random.default_rng(seed), len(totals)
-    means = [sums.sum(axis=0) / totals.sum()]
-    for _ in range(_RESAMPLES):
-        copies = np.bincount(rng.integers(size, size=size), minlength=size).astype(float)
-        means.append(copies @ sums / (copies @ totals))
-    return np.array(means)
-
-
 @dataclass(frozen=True, eq=False)
 class _Resamples:
     """The bootstrap's means of the spend and the loss, for each way of buying."""
@@ -105,13 +72,13 @@ class _Resamples:
 
     def spend_and_loss(self, name: str) -> Outcome:
         """Returns the spend and the loss per record of this way of buying, each with its 95% interval."""
-        return Outcome(*map(_with_interval, self._spend_and_loss_rows(name)))
+        return Outcome(*map(with_interval, self._spend_and_loss_rows(name)))
 
     def compare(self, own: str, rival: str) -> Comparison:
         """Returns the rival's spend and loss, and how much of each `own` saves against it."""
         spend_saved, loss_saved = self._spend_and_loss_rows(rival) - self._spend_and_loss_rows(own)
         saving = spend_saved + loss_saved * self.measure.in_money
-        return Comparison(self.spend_and_loss(rival), *map(_with_interval, (spend_saved, loss_saved, saving)))
+        return Comparison(self.spend_and_loss(rival), *map(with_interval, (spend_saved, loss_saved, saving)))
 
     def verdict(self) -> tuple[Verdict, RivalPair | None]:
         """Returns the verdict and, if it is inconclusive, the two ways of buying that could not be told apart."""
@@ -161,9 +128,3 @@ def _records_needed(resamples: _Resamples, records: int) -> int | None:
             step = 10 ** max(floor(log10(needed)) - 1, 0)
             return ceil(needed / step) * step
     return None
-
-
-def _with_interval(means: Floats) -> Estimate:
-    """Returns `means[0]`, the mean of the real records, with the 95% interval of the resampled `means[1:]`."""
-    low, high = np.quantile(means[1:], [0.025, 0.975])
-    return Estimate(*(round(float(value), 9) + 0.0 for value in (means[0], low, high)))

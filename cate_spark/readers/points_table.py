@@ -6,6 +6,7 @@ An insurer's rating plan is read in the same way: its rows have a factor, a leve
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from cate_spark.readers.layout import FOOTNOTE, TOTALS
 from cate_spark.readers.parts import Part
 from cate_spark.readers.points_bins import PointsRow, read_variable
 from cate_spark.readers.tables import open_parts, read_part
+from cate_spark.storage.locations import list_files
 
 MAX_ROWS = 10_000
 MAX_CHARACTERS = 1_000_000
@@ -91,7 +93,8 @@ def read_points_table(
         every_row = [row for rows in variables.values() for row in rows]
         neutral, decimal = _neutral_points(every_row), _decimal_mark(every_row, text.decimal)
         read = [read_variable(rows, _codes(codes, key), neutral, decimal) for key, rows in variables.items()]
-        return Scorecard(base_points or 0.0, tuple(read), base_points is not None, kind.multiplies)
+        checksums = {file.name: hashlib.sha256(file.read()).hexdigest() for file in list_files(location)}
+        return Scorecard(base_points or 0.0, tuple(read), base_points is not None, kind.multiplies, checksums)
     except CateError as error:
         raise ConfigError(f"The {kind.noun} {location} cannot be used. {error}") from None
 

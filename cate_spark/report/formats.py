@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from itertools import zip_longest
+from typing import NamedTuple
 
 from cate_spark.config.money import format_money, to_micros
 
 ABSENT = "–"
+
+
+class TextTable(NamedTuple):
+    """A table for the terminal or a page. Its first row has the headings, and its first column the rows' names."""
+
+    rows: Sequence[Sequence[str]]
+    caption: str | None = None
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, Sequence[str]]) -> TextTable:
+        """Returns the table of these columns, by heading. A column that is too short is filled with dashes."""
+        return cls([list(columns), *map(list, zip_longest(*columns.values(), fillvalue=ABSENT))])
 
 
 def price(amount: Decimal | float | str) -> str:
@@ -55,6 +69,11 @@ def frequency(value: float | None, beside: float | None = None) -> str:
 def number(value: float) -> str:
     """Returns a number with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def exact(value: float) -> str:
+    """Returns a number that the user gave, such as a cut-off, with all its digits."""
+    return f"{value + 0.0:,.12g}"
 
 
 def count(amount: int, noun: str) -> str:

@@ -18,8 +18,8 @@ from cate_spark.evaluation.results import (
 )
 from cate_spark.report import business_case, wording
 from cate_spark.report.charts import Chart, Series, line_chart
-from cate_spark.report.formats import count, money, price
-from cate_spark.report.presenter import Presenter, TextTable
+from cate_spark.report.formats import TextTable, count, money
+from cate_spark.report.presenter import Presenter
 from cate_spark.report.verdict import answer, explanation, overspend_warnings
 
 Found = TypeVar("Found", bound=MethodFindings)
@@ -55,10 +55,10 @@ class OutcomePresenter(Presenter[Found], ABC):
         """Returns a method's own figures for the terminal, by heading. Its spend is added to them."""
 
     def headline(self) -> str:
-        spend, everything = (self.model.quality[name].spend for name in ("policy", "everything"))
+        spend, everything = self.model.spend, self.model.quality["everything"].spend
         if not self.model.bought:
             return "Buys nothing, and decides on the observed columns alone"
-        return f"Spends {money(spend)} a record, against {price(everything)} to buy everything"
+        return f"Spends {money(spend)} a record, against {money(everything)} to buy everything"
 
     def sampling(self) -> str:
         """Returns a paragraph on which rows of the history were used for what."""
@@ -76,13 +76,12 @@ class OutcomePresenter(Presenter[Found], ABC):
 
     def purchase_lines(self) -> dict[str, str]:
         """Returns the first lines of the summary, by heading: the rows, the clusters, the purchases and the spend."""
-        model = self.model
-        policy, everything = model.quality["policy"], model.quality["everything"]
+        model, everything = self.model, self.model.quality["everything"]
         return {
             "Rows": self.row_counts(),
             "Clusters": str(len(model.clusters)),
             "Buys": wording.purchases(model),
-            "Spend": f"{money(policy.spend)} a record, against {price(everything.spend)} for everything",
+            "Spend": f"{money(model.spend)} a record, against {money(everything.spend)} for everything",
         }
 
     def comparison(self, figures: dict[str, str]) -> str:
@@ -112,10 +111,9 @@ class OutcomePresenter(Presenter[Found], ABC):
         """Yields the tables and the paragraphs that `evaluate` prints."""
         headline = evaluation.findings.headline
         yield self._methods_table(evaluation.findings.summaries)
-        yield TextTable(business_case.table(evaluation.case, headline))
+        yield from business_case.summary(evaluation.case)
         yield f"{answer(headline)}."
         yield from explanation(headline)
-        yield from business_case.sentences(evaluation.case, headline)
         yield from wording.impact(evaluation.audits)
         yield from (f"Warning: {warning}" for warning in overspend_warnings(evaluation))
 

@@ -55,6 +55,7 @@ def _environment(*target_packages: str) -> Environment:
         score=formats.score,
         frequency=formats.frequency,
         number=formats.number,
+        exact=formats.exact,
         whole="{:,}".format,
         counted=formats.count,
         listed=formats.listed,

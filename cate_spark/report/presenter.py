@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple
+from typing import Any, ClassVar, Generic
 
 from cate_spark.evaluation.results import Evaluation, Findings
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_module
 from cate_spark.report import wording
-from cate_spark.report.description import ClusterDescription, ModelDescription, describe
-from cate_spark.report.formats import count
+from cate_spark.report.description import ModelDescription, describe
+from cate_spark.report.formats import TextTable, count
+from cate_spark.report.plan_descriptions import ClusterDescription
 from cate_spark.report.steps import StepRule
-
-
-class TextTable(NamedTuple):
-    """A table for the terminal. Its first row has the headings, and every column but the first holds figures."""
-
-    rows: Sequence[Sequence[str]]
-    caption: str | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +85,7 @@ class Presenter(ABC, Generic[Findings]):
     def settings(self) -> dict[str, str]:
         """Returns when, on what data and with which settings the model was trained, as {heading: text}."""
         trained = self.model.created.replace("T", " ").replace("+00:00", " UTC")
-        return {"Trained": trained, "History": self.model.history} | self.method() | wording.rules(self.model)
+        return {"Trained": trained, "History": self.model.history} | self.method()
 
     def bands(self) -> str:
         """Returns the score range of each decision, such as "decline below 580; refer from 580; approve from 620"."""

@@ -93,7 +93,7 @@ def _records_needed_advice(headline: Headline) -> str:
 
 def _differences(found: Comparison, headline: Headline) -> str:
     """Returns a phrase such as "saves 1.20 a record", with the change in the loss if that is not money."""
-    saving = _difference(
+    saving = difference_phrase(
         found.saving,
         money,
         "saves {} a record",
@@ -103,7 +103,7 @@ def _differences(found: Comparison, headline: Headline) -> str:
     )
     if headline.loss.in_money:
         return saving
-    loss = _difference(
+    loss = difference_phrase(
         found.loss_saved,
         lambda value: score(value, 4),
         "{} lower",
@@ -114,7 +114,7 @@ def _differences(found: Comparison, headline: Headline) -> str:
     return f"{saving}, and its {headline.loss.noun} is {loss}"
 
 
-def _difference(
+def difference_phrase(
     estimate: Estimate, write: Callable[[float], str], ahead: str, behind: str, tied: str, unclear: str
 ) -> str:
     """Returns the phrase for an interval that is above zero, below it, exactly zero or across it, with its figures."""
@@ -134,16 +134,18 @@ def interval_phrase(estimate: Estimate, write: Callable[[float], str], sign: int
 
 def overspend_warnings(evaluation: Evaluation[Any]) -> Iterator[str]:
     """Yields warnings if test spend is well over `budget.average`, which is enforced only on the training records."""
-    spec, spend = evaluation.model.spec, evaluation.findings.headline.policy.spend
+    spec, policy = evaluation.model.spec, evaluation.case.ways["policy"]
+    spend = policy.spend - policy.exploring_spend  # the budget leaves exploring out
+    remark = " before exploring" if policy.exploring_spend else interval_phrase(policy.means["spend"], money)
     if spec.budget.average is None:
         return
     average = spec.budget.average / UNIT
     limit = f"budget.average of {money(average)}"
-    if spend.value > _OVERSPEND * average:
-        excess = f"{percent(spend.value / average - 1)} " if average else ""
+    if spend > _OVERSPEND * average:
+        excess = f"{percent(spend / average - 1)} " if average else ""
         yield (
-            f"On the test records the policy spends {money(spend.value)} a record"
-            f"{interval_phrase(spend, money)}, {excess}above the {limit}. That budget is met on the training "
+            f"On the test records the policy spends {money(spend)} a record"
+            f"{remark}, {excess}above the {limit}. That budget is met on the training "
             "records, before any rules. Lower it, or set budget.per_record or budget.nightly, which are hard "
             "limits."
         )

@@ -7,13 +7,17 @@ its approval rate divided by that of the benchmark group. The history is the tra
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 from cate_spark.model.card import Audit, AuditGroup, Estimate
-from cate_spark.report.description import InputDescription, ModelDescription, PickDescription, PlanDescription
+from cate_spark.report.description import ModelDescription
 from cate_spark.report.formats import (
     ABSENT,
+    TextTable,
     count,
     frequency,
     listed,
@@ -24,6 +28,8 @@ from cate_spark.report.formats import (
     score,
     stated_percent,
 )
+from cate_spark.report.plan_descriptions import PickDescription, PlanDescription
+from cate_spark.report.product_descriptions import InputDescription
 from cate_spark.report.steps import Step, StepRule
 
 BASE_SELECTORS = {
@@ -57,11 +63,13 @@ def decision(name: str, model: ModelDescription) -> str:
 
 
 def exploring(model: ModelDescription) -> dict[str, str]:
-    """Returns {"Exploring": the cost of buying everything for a random share of records}, or {} if none is set."""
+    """Returns {"Exploring": the part of the spend that buys everything for a random share}, or {} if none is set."""
     if not (extra := model.exploring):
         return {}
     share = stated_percent(extra.share)
-    return {"Exploring": f"adds {money(extra.spend)} a record, to buy everything for a random {share}"}
+    return {
+        "Exploring": f"makes up {money(extra.spend)} of the spend on a record, to buy everything for a random {share}"
+    }
 
 
 def outcome(model: ModelDescription) -> str:
@@ -91,6 +99,48 @@ def rules(model: ModelDescription) -> dict[str, str]:
         wordings[key].format(name, value) for name, rule in model.rules.items() for key, value in rule.items()
     ]
     return {"Rules": "; ".join(sentences)} if sentences else {}
+
+
+def rules_table(model: ModelDescription) -> TextTable | None:
+    """Returns a row for each product that has a rule or is required for a decision, or None if there is none."""
+    required_for = {
+        each.name: " and ".join(each.required_for) for each in model.products if each.required_for
+    }
+    rules = {name: model.rules.get(name, {}) for name in (*model.rules, *required_for)}
+    columns: dict[str, list[Any]] = {
+        "Product": list(rules),
+        "May be bought only where": [rule.get("eligible") for rule in rules.values()],
+        "Must be bought where": [rule.get("required") for rule in rules.values()],
+        "Required for": [required_for.get(name) for name in rules],
+        "Goes stale after": [(days := r.get("max_age_days")) and count(days, "day") for r in rules.values()],
+    }
+    filled = {heading: [cell or ABSENT for cell in cells] for heading, cells in columns.items() if any(cells)}
+    return TextTable.of_columns(filled) if rules else None
+
+
+def order_terms(model: ModelDescription) -> str:
+    """Returns sentences on the nightly cap, and on how long orders wait and count."""
+    orders, cap = model.orders, model.nightly_cap
+    return (
+        f"{'There is no nightly cap' if cap is None else f'A night spends at most {price(cap)}'}. An order waits "
+        f"{count(orders['pending_days'], 'day')} for its answer, and is repeated up to "
+        f"{count(orders['retries'], 'time')}. A record's limits add up over {count(orders['review_days'], 'day')}."
+    )
+
+
+def rounds(plan: PlanDescription) -> Iterator[str]:
+    """Yields a sentence for each round of orders, on how many records buy data in it, and which."""
+    shares: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for step in plan.steps:
+        for rule in step.rules:
+            if rule.buy and rule.share:
+                shares[step.round][listed(sorted(rule.buy), 3, " + ")] += rule.share
+    for round_, baskets in sorted(shares.items()):
+        when = "On the free columns alone" if round_ == 1 else f"Once the data of round {round_ - 1} has come"
+        commonest = sorted(baskets, key=baskets.__getitem__, reverse=True)
+        bought = listed((f"{name} ({percent(baskets[name])})" for name in commonest), 4)
+        what = f"data: {bought}" if commonest[1:] else commonest[0]
+        yield f"{when}, {percent(sum(baskets.values()))} of all records order {what}."
 
 
 def vendor_terms(model: ModelDescription) -> Iterator[str]:
@@ -127,7 +177,7 @@ def basket_sentence(plan: PlanDescription) -> str:
     if not plan.is_one_basket:
         return f"What is bought depends on the record's own prices, and costs {money(plan.spend)} on average."
     rule = plan.steps[0].rules[0]
-    does = f"Buy {count(len(rule.buy), 'product')} for {price(rule.cost)}."
+    does = f"Buy {count(len(rule.buy), 'product')} for {money(rule.cost)}."
     if not rule.buy:
         does = "Buy nothing: no product that the budget allows adds enough to what is already known."
     thin = " The picks come from all records, as the cluster alone has too little evidence for better ones."
@@ -171,6 +221,9 @@ def measure(step: Step, model: ModelDescription) -> str:
         return model.decision["exposure"]
     if step.by == "exposure" and model.pricing:
         return model.pricing["conversion"]
+    if step.by == "margin" and model.bands:
+        _, upper, *others = model.bands["labels"]
+        return "Chance of reaching the nearest cut-off" if others else f"Chance of {upper}"
     words = step.by or "records"
     return words[0].upper() + words[1:]
 
@@ -182,7 +235,7 @@ def band(rule: StepRule, step: Step) -> str:
     writers: dict[str, Callable[[float], str]] = {
         "probability": percent,
         "frequency": frequency,
-        "margin": "{:+.2f}".format,
+        "margin": _chance_of_margin,
         "exposure": number,
     }
     write = writers.get(step.by or "", price)
@@ -191,6 +244,13 @@ def band(rule: StepRule, step: Step) -> str:
     if rule.up_to is None:
         return f"above {write(rule.above)}"
     return f"{write(rule.above)} to {write(rule.up_to)}"
+
+
+def _chance_of_margin(margin: float) -> str:
+    """Returns the chance that a score reaches a cut-off, if its estimate is this many standard deviations above it."""
+    chance = NormalDist().cdf(margin)
+    tail = max(min(chance, 1 - chance), 1e-9)
+    return f"{chance:.{max(0, -1 - math.floor(math.log10(tail)))}%}"  # two digits of the smaller side
 
 
 def approval_rate(model: ModelDescription) -> str:

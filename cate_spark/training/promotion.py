@@ -67,10 +67,18 @@ def reasons_to_hold_back(
 
 
 def held_back(version: str, store: ModelStore, reasons: Sequence[str]) -> str:
-    """Returns the message that says why a version did not go live, with the command that promotes it anyway."""
-    command = shlex.join(["cate-spark", "promote", version, "--model", str(store.folder)])
-    lines = "".join(f"  {reason}\n" for reason in reasons)
-    return f"Version {version} is held back.\n{lines}To make it the live one all the same, run: {command}"
+    """Returns the message that says why a version did not go live, with the commands that compare and promote it."""
+    model, live = ["--model", str(store.folder)], store.live_version()
+    lines = [f"Version {version} is held back.", *(f"  {reason}" for reason in reasons)]
+    if live:
+        command = shlex.join(
+            ["cate-spark", "compare", live, version, *model, "--history", "TABLE", "--output", "DIR"]
+        )
+        lines.append(
+            f"To set it against the live one, on records that neither was trained on, run: {command}"
+        )
+    command = shlex.join(["cate-spark", "promote", version, *model])
+    return "\n".join([*lines, f"To make it the live one all the same, run: {command}"])
 
 
 def live_bundle(store: ModelStore) -> ModelBundle | None:
@@ -105,6 +113,12 @@ def rows_sentence(new: ModelBundle, live: ModelBundle) -> str:
 
 def has_far_fewer_rows(new: ModelBundle, live: ModelBundle) -> bool:
     return new.card.rows.sampled < _SMALL_HISTORY * live.card.rows.sampled
+
+
+def has_same_prices(spec: Spec, other: Spec) -> bool:
+    """Returns whether two versions pay alike for the products that both have."""
+    ours, theirs = _prices(spec), _prices(other)
+    return all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
 
 
 def _higher_bill(new: ModelBundle, live: ModelBundle, gates: Gates) -> str | None:

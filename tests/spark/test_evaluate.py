@@ -11,6 +11,9 @@ from cate_spark.config_file.config import load_config
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.run import evaluate, read_for_evaluation
 from cate_spark.spark.tables import open_table
+from tests import scorecards
+from tests.spark.nights import store
+from tests.unit.test_business_case import with_outcomes
 
 SETTINGS = ["label=y", "observed=x", 'costs={"*": 1}', "audit_only=age", "clusters=1", "classifier=logistic"]
 
@@ -98,11 +101,55 @@ def test_rules_that_the_history_answers_are_applied_and_the_others_are_named(cat
 
 def test_the_case_is_given_in_money_a_year(cate, tmp_path):
     write_history(tmp_path, 1000, signal=4)
-    keys = [*SETTINGS, "decision={false_negative: 300, false_positive: 100}"]
+    keys = [
+        *SETTINGS,
+        "decision={false_negative: 300, false_positive: 100}",
+        "budget.nightly=10",
+        "explore=0.1",
+    ]
     flags = "--history", tmp_path / "history.csv", "--output", tmp_path, "--no-sweep", "--splits", 1
     printed = cate("evaluate", *flags, "--records-per-year", 50_000, *(f"--set={key}" for key in keys))
     spend = pd.read_csv(tmp_path / "results.csv").set_index("method")["spend"]
     for text in (printed, html.unescape((tmp_path / "report.html").read_text())):
         words = " ".join(text.split())
-        assert f"costs {spend['cate'] * 50_000:,.0f}, against {spend['everything'] * 50_000:,.0f}" in words
+        bill = 0.9 * spend["cate"] + 0.1 * spend["everything"]
+        assert f"costs {bill * 50_000:,.0f}, against {spend['everything'] * 50_000:,.0f}" in words
+        assert f"50,000 records a year need {bill * 50_000 / 365:.2f} a night" in words
         assert "Approval" in words
+
+
+def test_versions_with_other_columns_names_and_rules_are_compared_on_one_table(cate, tmp_path):
+    past = with_outcomes(scorecards.applicants(1500)).assign(consent="Y")
+    kept = scorecards.config_of(scorecards.write_points(tmp_path), 0, rounds=1)
+    learnt = {"id": "id", "label": "y", "observed": ["AGE"], "clusters": 1, "classifier": "logistic"}
+    learnt |= {
+        "products": {"file": {"price": 2, "columns": ["debt"]}},
+        "rules": {"file": {"eligible": "age > 0"}},
+    }
+    bundles = [
+        scorecards.trained(past, kept | {"rules": {"bank": {"eligible": "consent = 'Y'"}}}),
+        scorecards.trained(past.rename(columns={"age": "AGE"}), learnt),
+    ]
+    for bundle in bundles:
+        model = store(bundle, tmp_path / "model")
+    recent = with_outcomes(scorecards.applicants(600, 1))
+    recent.to_csv(tmp_path / "recent.csv", index=False)
+    names = [bundle.card.version for bundle in bundles]
+    flags = "--model", model, "--history", tmp_path / "recent.csv", "--output", tmp_path / "out"
+    keys = (
+        "decision={false_negative: 60, false_positive: 40}",
+        "audit_only=[sex]",
+        "rules.landlord.required=true",
+    )
+    printed = " ".join(cate("compare", *names, *flags, *(f"--set={key}" for key in keys)).split())
+
+    results = pd.read_csv(tmp_path / "out" / "results.csv").set_index("model_version")
+    assert results.index.tolist() == names
+    assert results.spend[names[1]] == pytest.approx(2 * (recent.age > 0).mean(), abs=1e-6)
+    loss = np.where(recent.score >= 520, 60 * recent.y, 40 * (1 - recent.y)).mean()
+    assert results.decision_loss[names[0]] == pytest.approx(loss, abs=1e-6)
+    for words in (f"{names[0]}: rules.bank.eligible was not applied", "has other prices", "sex=F"):
+        assert words in printed
+        assert words in (tmp_path / "out" / "report.html").read_text()
+    assert "two different versions" in cate("compare", names[0], names[0], *flags, expect=2)
+    assert "has no version" in cate("compare", names[0], "yesterday", *flags, expect=2)

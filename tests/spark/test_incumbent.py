@@ -50,7 +50,7 @@ def test_from_a_points_table_and_a_price_list_to_an_evaluation(cate, tmp_path, m
     inputs = "--config", "config.json", "--history", "history.csv"
     assert "2,500 rows" in cate("check", *inputs)
     assert "Of all records, at most 1% get" in cate("train", *inputs, "--model", "model")
-    assert "Margin" in cate("inspect", "--model", "model")
+    assert "Chance of" in cate("inspect", "--model", "model")
     printed = cate("evaluate", *inputs, "--output", "out", "--splits", 1, "--test-share", 0.4)
     assert "Cuts the data bill" in printed
     swept = pd.read_csv("out/results.csv").query("sweep == 'max_disagreement'").set_index("max_disagreement")

@@ -137,6 +137,7 @@ def test_a_version_on_shuffled_labels_is_stored_and_held_back(cate, bundle, trai
     shuffled = HISTORY.assign(y=HISTORY.y.to_numpy()[::-1])
     printed = train(BASE, history=shuffled, expect=3)
     assert f"promote {models.versions()[-1]} --model '{nights.model}'" in printed
+    assert f"compare {bundle.card.version} {models.versions()[-1]} --model '{nights.model}'" in printed
     assert "held back" in train(BASE, history=shuffled, flags=["--no-promote"])
     assert (len(models.versions()), models.live_version()) == (3, bundle.card.version)
     assert "is live" in train(BASE, history=planted(1500, seed=7))

@@ -11,11 +11,12 @@ from cate_spark.config.operations import Gates, Rule
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation import run
 from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.plays import HeldOutRecords
 from cate_spark.evaluation.splits import out_of_time, stratified
 from cate_spark.model.decide import simulate
 from cate_spark.report.pages import evaluation_page
 from cate_spark.report.verdict import overspend_warnings
-from cate_spark.targets.classes.evaluation import ClassesSimulator
+from cate_spark.targets.classes.evaluation import ClassesMeasurer, ClassesSimulator
 from cate_spark.training.pipeline import fit_state
 from tests import support
 from tests.support import plan
@@ -133,8 +134,9 @@ def test_the_papers_fills_predict_as_a_trained_model_does(fill):
     never_fitted = replace(
         state, out_of_fold=lambda: pytest.fail("The classifier for any basket is not needed.")
     )
-    simulator = ClassesSimulator(never_fitted, state.sample, state.sample_rows, history)
-    simulated = simulator.simulate(simulator.plan(history.spec).model)
+    records = HeldOutRecords(history, state.sample, state.sample_rows)
+    simulator = ClassesSimulator(never_fitted, records, ClassesMeasurer)
+    simulated = simulator.result_of(records.play(simulator.plan(history.spec).model))
     bundle = simulate(plan(state, history.spec).model, state.sample.batch)
     assert np.array_equal(simulated.probabilities, bundle.probabilities)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cate_spark.cli import main
-from cate_spark.evaluation.verdict import resampled_means
+from cate_spark.evaluation.bootstrap import resampled_means
 from cate_spark.targets.classes.metrics import SimulationResult, score
 
 

@@ -93,11 +93,11 @@ class Page(HTMLParser):
 
     def __init__(self, html):
         super().__init__()
-        self.open, self.pieces, self.headline = [], [], ""
+        self.open, self.pieces, self.headline, self.own_words = [], [], "", set()
         self.feed(html)
         self.text = " ".join(" ".join(self.pieces).split())
         assert not self.open
-        assert not {"None", "nan", "inf"} & set(self.text.split())
+        assert not {"None", "nan", "inf"} & self.own_words
         assert not any(word in html for word in ("url(", "@import", "http://", "https://"))
 
     def handle_starttag(self, tag, attrs):
@@ -111,6 +111,7 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if "style" not in self.open:
             self.pieces.append(data)
+            self.own_words.update(() if "code" in self.open else data.split())  # a level may be "None"
         if "h1" in self.open:
             self.headline += data
 

@@ -1,11 +1,14 @@
 """What every registered target must do. A new one brings its example in tests/targets/, and needs no change here."""
 
 import csv
+import hashlib
 import io
+import re
 import shutil
 from dataclasses import replace
 from datetime import date
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,7 @@ import pytest
 
 import cate_spark
 from cate_spark.cli import main
-from cate_spark.config.operations import Gates, Operations, Orders
+from cate_spark.config.operations import Controls, Gates, Operations, Orders, Rule
 from cate_spark.evaluation.evaluator import evaluator_for
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.run import evaluate
@@ -145,6 +148,24 @@ def test_the_card_and_inspect_describe_it(bundle, tmp_path, capsys):
     assert main(["inspect", "--model", store(bundle, tmp_path)]) == 0
     printed = capsys.readouterr().out
     assert all(heading in printed for heading in words.summary() | words.settings())
+
+
+def test_the_card_has_the_rules_any_table_with_its_checksum_and_no_long_decimals(bundle):
+    spec, rule = bundle.model.spec, Rule(eligible="consent <> '<no>'", max_age_days=90)
+    model = replace(bundle.model, controls=Controls(5000 * 10**6, rules={spec.products[0].name: rule}))
+    text = Page(model_page(model, replace(bundle.card, explore_share=0.1))).text
+    assert f"{spec.products[0].name} {rule.eligible} 90 days" in text
+    assert "A night spends at most 5,000.00" in text
+    assert not re.findall(r"(?<![\d.])\d+\.\d{5,}", text)
+    quality = {name: each.spend / 1e6 for name, each in bundle.card.quality.items()}
+    spend = presenter_for(model, replace(bundle.card, explore_share=0.1)).model.spend
+    assert spend == pytest.approx(0.9 * quality["policy"] + 0.1 * sum(p.price for p in spec.products) / 1e6)
+    assert f"{spend:.2f}" in text
+    if spec.incumbent:
+        content = Path(spec.incumbent.table_file).read_bytes()
+        assert hashlib.sha256(content).hexdigest() in text
+        for _, level, points in list(csv.reader(content.decode().splitlines()))[1:]:
+            assert re.search(rf"{re.escape(level)} (.{{1,20}} )?{float(points):g} ", text)
 
 
 def test_it_is_evaluated_by_its_default_methods(history, bundle):

@@ -3,28 +3,23 @@
 import numpy as np
 import pytest
 
+from cate_spark.evaluation.bootstrap import resampled_means
 from cate_spark.evaluation.verdict import headline
 from cate_spark.report.verdict import answer, explanation
-from cate_spark.targets.classes.metrics import SimulationResult
 
 
 def verdict_on(size=400, in_money=True, **ways):
     """Each way of buying is its spend, its mean loss, and the standard deviation of that loss."""
-    rng, simulations = np.random.default_rng(0), {}
+    rng, means, measure = np.random.default_rng(0), {}, "decision_loss" if in_money else "log_loss"
     for name in ("policy", "nothing", "everything", "fixed"):
         spend, mean, deviation = ways[name]
         noise = rng.normal(size=size)
-        loss, unused = mean + deviation * (noise - noise.mean()) / noise.std(), np.zeros(size)
-        simulations[name] = SimulationResult(
-            **dict.fromkeys(
-                ["labels", "probabilities", "prediction", "decision", "products", "buys"], unused
-            ),
-            **dict.fromkeys(["weights", "holder_weights"], np.ones(size)),
-            bill=np.full(size, spend),
-            log_loss=loss,
-            decision_loss=loss if in_money else None,
+        values = np.column_stack(
+            [np.full(size, spend), mean + deviation * (noise - noise.mean()) / noise.std()]
         )
-    return headline(simulations, np.arange(size), ("bureau",), 0)
+        resampled = resampled_means(values, np.ones(size), np.arange(size), 0)
+        means[name] = dict(zip(("spend", measure), resampled.T, strict=True))
+    return headline(means, measure, size, ("bureau",))
 
 
 def test_a_saving_whose_interval_spans_zero_is_inconclusive_until_there_are_enough_records():

@@ -12,7 +12,6 @@ from cate_spark.arrays import Floats, Ints, to_probabilities
 from cate_spark.config.money import UNIT
 from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices, charges
-from cate_spark.evaluation.results import MeasureName
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.target import objective_for
 from cate_spark.targets.classes.scoring import predicted_classes
@@ -73,7 +72,7 @@ class SimulationResult:
             decision=objective.decisions(simulation.outputs),
             buys=simulation.estimates(lambda bought, _: bought.sum(axis=0) > 0),
             bill=simulation.estimates(lambda bought, _: charges(prices, test.batch, bought) / UNIT),
-            log_loss=simulation.estimates(lambda _, outputs: _log_loss_per_record(outputs, test.labels)),
+            log_loss=simulation.estimates(lambda _, outputs: log_losses(outputs, test.labels)),
             decision_loss=decision_loss,
         )
 
@@ -81,10 +80,6 @@ class SimulationResult:
     def treated(self) -> TreatedRecords:
         """The bills and decisions, as an audit needs them."""
         return TreatedRecords(self.bill, self.buys, self.decision, self.holder_weights)
-
-    @property
-    def measure(self) -> MeasureName:
-        return "log_loss" if self.decision_loss is None else "decision_loss"
 
     @property
     def loss(self) -> Floats:
@@ -142,5 +137,6 @@ def calibration(probabilities: Floats, labels: Ints, weights: Floats) -> tuple[C
     )
 
 
-def _log_loss_per_record(outputs: Floats, labels: Ints) -> Floats:
+def log_losses(outputs: Floats, labels: Ints) -> Floats:
+    """Returns each record's log loss, in nats."""
     return -np.log(to_probabilities(outputs)[np.arange(len(labels)), labels].clip(1e-15))

@@ -21,7 +21,7 @@ from cate_spark.data.groups import OTHER_GROUP, groups_of
 from cate_spark.data.label import UNLABELLED
 from cate_spark.data.prices import Prices, charges
 from cate_spark.data.privacy import FEWEST_IN_REPORT
-from cate_spark.evaluation.results import MeasureName
+from cate_spark.data.sample import Sample
 from cate_spark.model.card import Input
 from cate_spark.model.experience import ClaimRecords, Experience, ExperienceTable
 from cate_spark.model.families import POISSON
@@ -67,26 +67,22 @@ class CountResult:
         sample, claims, prices = way.sample, way.sample.claims, Prices.of(spec)
         assert claims
 
-        def deviances(of: Simulation) -> Floats:
-            return of.estimates(
-                lambda _, outputs: 2 * claims.time * POISSON.losses(outputs[:, 0], claims.frequencies)
-            )
-
-        objective, deviance = PoissonDeviance(spec, totals), deviances(way)
-        in_money = objective.scale / totals.mean_time * sample.batch.exposure
+        deviance, full = (
+            of.estimates(lambda _, outputs: deviances(sample, outputs)) for of in (way, everything)
+        )
         return cls(
             weights=sample.weights,
             holder_weights=way.holder_weights,
             time=claims.time,
             claims=claims.counts,
             frequency=POISSON.means(way.outputs[:, 0]),
-            decision=objective.decisions(way.outputs),
+            decision=PoissonDeviance(spec, totals).decisions(way.outputs),
             bought=way.bought.T,
             products=way.estimates(lambda bought, _: bought.sum(axis=0)),
             buys=way.estimates(lambda bought, _: bought.sum(axis=0) > 0),
             bill=way.estimates(lambda bought, _: charges(prices, sample.batch, bought) / UNIT),
             deviance=deviance,
-            pricing_loss=in_money * (deviance - deviances(everything)) if spec.pricing else None,
+            pricing_loss=deviance_costs(spec, totals, sample) * (deviance - full) if spec.pricing else None,
         )
 
     @property
@@ -95,12 +91,8 @@ class CountResult:
         return TreatedRecords(self.bill, self.buys, self.decision, self.holder_weights)
 
     @property
-    def measure(self) -> MeasureName:
-        return "deviance" if self.pricing_loss is None else "pricing_loss"
-
-    @property
     def loss(self) -> Floats:
-        """The loss that `measure` names."""
+        """The pricing loss if the config has `pricing`, and otherwise the deviance."""
         return self.deviance if self.pricing_loss is None else self.pricing_loss
 
     def records(self, ids: Ints) -> ClaimRecords:
@@ -122,6 +114,18 @@ class CountResult:
             products=mean(self.products),
             pricing_loss=None if self.pricing_loss is None else mean(self.pricing_loss),
         )
+
+
+def deviances(sample: Sample, outputs: Floats) -> Floats:
+    """Returns each record's Poisson deviance on its real claims."""
+    claims = sample.claims
+    assert claims
+    return 2 * claims.time * POISSON.losses(outputs[:, 0], claims.frequencies)
+
+
+def deviance_costs(spec: Spec, totals: ClaimTotals, sample: Sample) -> Floats:
+    """Returns the profit that each record loses for a unit of deviance."""
+    return PoissonDeviance(spec, totals).scale / totals.mean_time * sample.batch.exposure
 
 
 def audited_records(spec: Spec, ways: Mapping[str, CountResult], ids: Ints) -> AuditedRecords:

@@ -12,10 +12,18 @@ from typing import TYPE_CHECKING, Any
 from cate_spark.evaluation.results import Evaluation, MethodSummary
 from cate_spark.model.experience import Experience
 from cate_spark.report import wording
-from cate_spark.report.description import ClusterDescription
-from cate_spark.report.formats import count, frequency, money, number, percent, score, stated_percent
+from cate_spark.report.formats import (
+    TextTable,
+    count,
+    frequency,
+    money,
+    number,
+    percent,
+    score,
+    stated_percent,
+)
 from cate_spark.report.outcomes import OutcomePresenter
-from cate_spark.report.presenter import TextTable
+from cate_spark.report.plan_descriptions import ClusterDescription
 from cate_spark.report.steps import StepRule
 
 if TYPE_CHECKING:  # `inspect` need not load what evaluates

@@ -7,15 +7,17 @@ mis-rated premium on the quotes that become policies. The net saving is the fall
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cate_spark.evaluation.results import Evaluation
 from cate_spark.model.leakage import ERROR_EDGES, Leakage
 from cate_spark.report import business_case, wording
-from cate_spark.report.description import FactorDefault, ModelDescription, RatingPlanDescription
-from cate_spark.report.formats import count, listed, money, percent, price, score, stated_percent
-from cate_spark.report.presenter import Presenter, TextTable
+from cate_spark.report.description import ModelDescription
+from cate_spark.report.formats import TextTable, count, listed, money, percent, price, score, stated_percent
+from cate_spark.report.incumbent_descriptions import FactorDefault, RatingPlanDescription
+from cate_spark.report.presenter import Presenter
 from cate_spark.report.steps import Step, StepRule
 
 if TYPE_CHECKING:  # `inspect` need not load what evaluates
@@ -42,21 +44,28 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
         assert self.model.rating_plan
         return self.model.rating_plan
 
+    @property
+    def leakage(self) -> Leakage:
+        """The certificate's figures, with exploring in the bill and in the premium missed."""
+        found, share = self.plan.leakage, self.model.exploring.share if self.model.exploring else 0.0
+        return _with_money(found, self.model.spend, found.full_bill, (1 - share) * found.missed)
+
     def format_score(self, value: float) -> str:
         return price(value)
 
     def headline(self) -> str:
         """Returns the heading of the card, which gives the net saving."""
-        return _net_saving_heading(self.plan.leakage)
+        return _net_saving_heading(self.leakage)
 
     def summary(self) -> dict[str, str]:
         """Returns the lines that `train` prints, by heading."""
         return {
-            "Result": f"{self.headline()}. {_account(self.plan.leakage)}",
+            "Result": f"{self.headline()}. {_account(self.leakage)}",
+            **wording.exploring(self.model),
             "Stopped by": self.what_stopped(),
             "Certificate": self.certificate(),
             "Orders": wording.purchases(self.model),
-        } | wording.exploring(self.model)
+        }
 
     def method(self) -> dict[str, str]:
         """Returns the lines on how the model was set up, by heading."""
@@ -174,16 +183,12 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
 
     def card_context(self) -> dict[str, Any]:
         """Returns the values for the template card.html."""
-        return _leakage_context(self.plan.leakage) | {"account": _account(self.plan.leakage)}
+        return _leakage_context(self.leakage) | {"account": _account(self.leakage)}
 
     def findings_context(self, evaluation: Evaluation[RatingPlanFindings]) -> dict[str, Any]:
         """Returns the values for the template findings.html."""
         answer, options = self._verdict(evaluation), evaluation.findings.options
-        return _leakage_context(evaluation.findings.leakage) | {
-            "headline": None,
-            "answer": answer,
-            "options": options,
-        }
+        return _leakage_context(_tested_leakage(evaluation)) | {"answer": answer, "options": options}
 
     def evaluation_summary(self, evaluation: Evaluation[RatingPlanFindings]) -> Iterator[str | TextTable]:
         """Yields the tables and the paragraphs that `evaluate` prints."""
@@ -191,35 +196,46 @@ class RatingPlanPresenter(Presenter["RatingPlanFindings"]):
         for each in evaluation.findings.options:
             amounts = (score(amount, 2) for amount in (each.spend, each.missed_premium, each.net_saving))
             rows.append([each.method, stated_percent(each.max_leakage), percent(each.leakage), *amounts])
-        yield TextTable(rows)
-        yield TextTable(business_case.table(evaluation.case))
+        yield TextTable(rows, "Per quote, before exploring." if evaluation.case.explore_share else None)
+        yield from business_case.summary(evaluation.case)
         yield from self._verdict(evaluation)
         yield from wording.impact(evaluation.audits)
 
     def _verdict(self, evaluation: Evaluation[RatingPlanFindings]) -> list[str]:
         """Returns a sentence on the net saving, and paragraphs on it and on whether the test confirms the ceiling."""
         found, limit = evaluation.findings, self.plan.max_leakage
-        leaked, saving = found.leaked, found.net_saving
+        leaked, saving, tested = (
+            found.leaked,
+            evaluation.case.against_everything.saving,
+            _tested_leakage(evaluation),
+        )
         shows = "agree with the ceiling of {}, but are too few to confirm it by themselves"
         if leaked.high <= limit:
             shows = "confirm the ceiling of {}"
         elif leaked.low > limit:
             shows = "show that the ceiling of {} does not hold for them"
-        paragraphs = [
-            f"{_net_saving_heading(found.leakage)}.",
-            f"{_account(found.leakage)} The net saving's 95% interval is {money(saving.low)} to {money(saving.high)}. "
+        return [
+            f"{_net_saving_heading(tested)}.",
+            f"{_account(tested)} The net saving's 95% interval is {money(saving.low)} to {money(saving.high)}. "
             + self.what_stopped(),
             f"On {count(found.records, 'test record')}, {percent(leaked.value)} of the premium was mis-rated (95% "
             f"interval {percent(leaked.low)} to {percent(leaked.high)}), {_overcharges(found.leakage)}. These records "
             f"{shows.format(stated_percent(limit))}.",
-            *business_case.sentences(evaluation.case),
         ]
-        if yearly := evaluation.case.records_per_year:
-            paragraphs[-1] += f" After the premium missed, it saves {score(saving.value * yearly, 0)} a year."
-        return paragraphs
 
 
 PRESENTER = RatingPlanPresenter
+
+
+def _tested_leakage(evaluation: Evaluation[RatingPlanFindings]) -> Leakage:
+    """Returns the figures of the test records, with the money of the business case, which includes exploring."""
+    policy, everything = (evaluation.case.ways[name] for name in ("policy", "everything"))
+    missed = policy.means["missed_premium"].value
+    return _with_money(evaluation.findings.leakage, policy.spend, everything.spend, missed)
+
+
+def _with_money(found: Leakage, spend: float, full_bill: float, missed: float) -> Leakage:
+    return replace(found, overall=replace(found.overall, spend=spend), full_bill=full_bill, missed=missed)
 
 
 def _net_saving_heading(found: Leakage) -> str:

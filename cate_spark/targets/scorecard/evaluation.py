@@ -7,64 +7,63 @@ a named way of buying data, and a sweep tests a method at several bounds.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
-from cate_spark.arrays import Ints
-from cate_spark.config.money import UNIT
+from cate_spark.arrays import Floats, Ints, logit
 from cate_spark.config.spec import Spec
-from cate_spark.errors import BudgetError, ConfigError, listing
-from cate_spark.evaluation.evaluator import Evaluator, PolicyTest, PooledTests
-from cate_spark.evaluation.experiment import Experiment
-from cate_spark.evaluation.methods import baseline
+from cate_spark.data.encoder import Encoder
+from cate_spark.data.history import History, RowFilter
+from cate_spark.data.label import UNLABELLED
+from cate_spark.evaluation.evaluator import PooledTests
+from cate_spark.evaluation.incumbents import (
+    BoundResult,
+    IncumbentEvaluator,
+    IncumbentPlays,
+    means_over_splits,
+)
+from cate_spark.evaluation.measurer import Measurer, has_exposure
+from cate_spark.evaluation.plays import HeldOutRecords, Play, final_decisions
 from cate_spark.evaluation.results import Sweep
-from cate_spark.evaluation.splits import Split
+from cate_spark.evaluation.ways import joined
 from cate_spark.model.card import Agreement, ModelCard
-from cate_spark.model.decide import simulate
-from cate_spark.model.model import UNDECIDED
+from cate_spark.model.model import Decisions
+from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.targets.scorecard.certify import upper_bound
+from cate_spark.targets.scorecard.estimator import full_scores
 from cate_spark.targets.scorecard.records import (
     DecisionComparison,
     ScoredRecords,
     agreement,
-    audited,
     read_outcomes,
 )
-from cate_spark.targets.scorecard.training import ScorecardState, ScorecardTrainer
-from cate_spark.training.certifying import start_under_rules
 
-_METHODS = ("waterfall", "waterfall_1", "waterfall_2", "waterfall_3", "everything")
 _SWEEP: Sweep = "max_disagreement"
 _SWEPT_BOUNDS = (0.0, 0.0025, 0.005, 0.01, 0.02, 0.05)
+_BOUNDS_OF_ONE_DECISION = (0.005, 0.01, 0.02)
+_FEW_BANDS = 3  # with more, each decision is tried at one bound only
+_FEWEST_OUTCOMES = 10  # of each kind, from which to estimate a bad rate for each score
 
 
 @dataclass(frozen=True)
-class AgreementResult:
+class AgreementResult(BoundResult):
     """One row of results.csv: a method's means over one split's test records. Money is in currency units."""
 
-    method: str
-    split: int
-    sweep: Sweep
     max_disagreement: float
     spend: float
     products: float
     disagreement: float
     incomplete: float  # the share of the records that got no decision
-
-
-@dataclass(frozen=True)
-class BoundSummary:
-    """A method's spend per record (in currency units) and disagreement under one bound, averaged over the splits."""
-
-    method: str
-    max_disagreement: float
-    spend: float
-    disagreement: float
+    cost_of_changes: (
+        float | None
+    )  # the decision loss, less that of buying everything; None if it has no price
+    net_saving: float | None
 
 
 @dataclass(frozen=True)
@@ -74,113 +73,144 @@ class ScorecardFindings:
     agreement: Agreement  # of the configured policy, over all splits
     records: int  # the distinct ids among the test records
     interval: tuple[float, float]  # the 95% interval of the disagreement
-    options: tuple[BoundSummary, ...]
+    options: tuple[AgreementResult, ...]  # the means over the splits, for each method and bound
 
 
-@dataclass(frozen=True, eq=False)
-class ScoredSplit:
-    """One split: what was fitted on its training records, and its test records with the incumbent's decisions."""
+class ScorecardMeasurer(Measurer):
+    """The measurer of plays against the incumbent's decisions and, where the history has them, against outcomes."""
 
-    state: ScorecardState
-    test: ScoredRecords
+    @staticmethod
+    def records_of(history: History, encoder: Encoder, part: RowFilter | None = None) -> HeldOutRecords:
+        """Returns the records that `part` selects, with the incumbent's bands as their labels."""
+        scored = ScoredRecords.of(history, encoder, part)
+        return HeldOutRecords(history, scored.sample, scored.rows)
+
+    def losses(self, play: Play, final: Decisions) -> dict[str, Floats]:
+        """Returns 1 for each record that gets a final decision other than that of the play's own incumbent."""
+        ours, theirs = final_decisions(final), play.records.sample.labels
+        return {
+            "disagreement": ((ours != theirs) & (ours != NO_DECISION) & (theirs != NO_DECISION)).astype(float)
+        }
+
+    @property
+    def labels(self) -> Ints:
+        return self._outcomes[self.records.rows]
+
+    @cached_property
+    def chances(self) -> Floats | None:
+        """Each record's outcome or, where it has none, the bad rate that the history shows at its full score.
+
+        Declined applicants seldom have outcomes, yet they are the ones whom an estimate wrongly approves.
+        """
+        history, encoder, is_known = (
+            self.records.history,
+            self.everything.model.encoder,
+            self.labels != UNLABELLED,
+        )
+        if not (self.costs.decision and has_exposure(self.costs, history)):
+            return None
+        if (self._outcomes != UNLABELLED).all():
+            return self.labels.astype(float)
+        past = ScoredRecords.of(history, encoder).with_full_score()
+        past = past.take(np.flatnonzero(self._outcomes[past.rows] != UNLABELLED))
+        if np.bincount(outcomes := self._outcomes[past.rows], minlength=2).min() < _FEWEST_OUTCOMES:
+            return None
+        past_scores, scores = (full_scores(encoder, each.sample.batch) for each in (past, self.records))
+        return np.where(is_known, self.labels, _bad_rates(past_scores, outcomes, past.sample.weights, scores))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """A sentence on why the changed decisions have no price, or on how unknown outcomes were priced."""
+        costs, unknown = self.costs.decision, (self._outcomes == UNLABELLED).mean()
+        if self.chances is not None:
+            estimated = (
+                f"{unknown:.1%} of the records have no outcome. Their decisions are priced at the bad rate that the "
+                "others show at the same full score, by a logistic regression."
+            )
+            return (estimated,) if unknown else ()
+        remedy = "Give `decision`, with what a bad approval and a good decline cost."
+        if unknown == 1:
+            remedy = "Give a `label` of outcomes, and `decision`, with what a bad approval and a good decline cost."
+        elif costs and not has_exposure(self.costs, self.records.history):
+            remedy = f"Add the exposure {costs.exposure!r} to the history."
+        elif costs:
+            remedy = f"That takes {_FEWEST_OUTCOMES} good and {_FEWEST_OUTCOMES} bad outcomes or more."
+        return (f"The changed decisions are not priced, so the saving counts the data alone. {remedy}",)
+
+    @cached_property
+    def _outcomes(self) -> Ints:
+        return read_outcomes(self.records.history).labels
 
 
-class ScorecardEvaluator(Evaluator[ScoredSplit, DecisionComparison, ScorecardFindings]):
+class ScorecardEvaluator(IncumbentEvaluator[DecisionComparison, ScorecardFindings]):
     """The evaluator that compares our decisions with the incumbent's, and shows what each bound costs."""
 
-    default_sweeps = (_SWEEP,)
+    noun, default_sweeps, measurer = "an incumbent", (_SWEEP,), ScorecardMeasurer
 
-    @staticmethod
-    def default_methods(spec: Spec) -> tuple[str, ...]:
-        """Returns the methods to compare by default: buying in rounds ("waterfall"), and buying everything."""
-        return "waterfall", "everything"
+    def swept_specs(self, spec: Spec) -> Iterator[tuple[str, Spec]]:
+        """Yields the spec at each bound on all decisions together, and then with a bound for one decision alone."""
+        assert spec.incumbent
+        assert spec.bands
+        for bound in _SWEPT_BOUNDS:
+            if bound or spec.scorecard:  # only a points table can promise no disagreement at all
+                yield _SWEEP, spec.with_max_disagreement(bound)
+        labels = spec.bands.labels
+        bounds = _BOUNDS_OF_ONE_DECISION if len(labels) <= _FEW_BANDS else _BOUNDS_OF_ONE_DECISION[1:2]
+        for label, bound in product(labels, bounds):
+            incumbent = replace(spec.incumbent, max_disagreement={label: bound})
+            yield f"{_SWEEP}.{label}", replace(spec, incumbent=incumbent)
 
-    @staticmethod
-    def check_experiment(experiment: Experiment) -> None:
-        """Raises a ConfigError for a method or a sweep that cannot be used with an incumbent."""
-        if others := [method for method in experiment.methods if method not in _METHODS]:
-            raise ConfigError(
-                f"--methods: {listing(others)} cannot keep an incumbent. Choose from {listing(_METHODS)}."
-            )
-        if others := [sweep for sweep in experiment.sweeps if sweep != _SWEEP]:
-            raise ConfigError(
-                f"--sweep: with an incumbent the bound sets the spend, so sweep {_SWEEP}, not {others[0]}."
-            )
+    def compare_with_incumbent(self, play: Play) -> DecisionComparison:
+        """Returns each record's decision and bill, beside the incumbent's."""
+        scored, start = (
+            ScoredRecords(play.records.sample, play.records.rows),
+            play.records.start(play.model.spec),
+        )
+        return DecisionComparison.of(play.model, scored, start, play.final)
 
-    def fit_split(self, split: Split) -> tuple[ScorecardState, ScoredSplit]:
-        """Returns the state fitted on the split's training records, and a `ScoredSplit` of it and the test records."""
-        trainer, training = ScorecardTrainer(), self.history.where(split.trains)
-        state = trainer.fit(training, trainer.fit_encoder(training))
-        return state, ScoredSplit(state, ScoredRecords.of(self.history, state.encoder, split.tests))
-
-    def test_policy(self, fitted: ScoredSplit, is_shown: bool) -> PolicyTest[DecisionComparison]:
-        """Returns the configured model, and a comparison of its decisions with the incumbent's on the test records."""
-        return self._certify_and_test(fitted, self.history.spec)
-
-    def test_method(
-        self, fitted: ScoredSplit, policy: PolicyTest[DecisionComparison], split: int, method: str
-    ) -> Iterator[AgreementResult]:
-        """Yields a method's results on one split: at the configured bound, and at each bound of the sweep."""
-        spec = self.history.spec
-        if method == "everything":
-            everything = policy.play.buying_everything()
-            yield _result_row(method, split, "none", spec.with_max_disagreement(0.0), everything)
-            return
-        (own,) = baseline(method).specs(spec)
-        variants: list[tuple[Sweep, Spec]] = [("none", own)]
-        if self.experiment.sweeps:  # only a points table can promise no disagreement at all
-            variants += [(_SWEEP, own.with_max_disagreement(b)) for b in _SWEPT_BOUNDS if b or spec.scorecard]
-        for sweep, variant in variants:
-            with suppress(BudgetError):  # a bound that the budgets rule out is left out
-                tested = policy if variant == spec else self._certify_and_test(fitted, variant)
-                yield _result_row(method, split, sweep, variant, tested.play)
+    def result_row(
+        self, row: BoundResult, spec: Spec | None, means: dict[str, float], full: dict[str, float]
+    ) -> AgreementResult:
+        """Returns the row with the bound, the spend, the disagreement and what that costs."""
+        cost = means["decision_loss"] - full["decision_loss"] if "decision_loss" in means else None
+        return AgreementResult(
+            **vars(row),
+            max_disagreement=(spec.disagreement_bound if spec else None) or 0.0,
+            spend=means["spend"],
+            products=means["products"],
+            disagreement=means["disagreement"],
+            incomplete=means["incomplete"],
+            cost_of_changes=cost,
+            net_saving=None if cost is None else full["spend"] - means["spend"] - cost,
+        )
 
     def pool(
-        self, plays: Sequence[DecisionComparison], rows: Ints, results: Sequence[Any], card: ModelCard
+        self,
+        plays: Sequence[IncumbentPlays[DecisionComparison]],
+        rows: Ints,
+        results: Sequence[Any],
+        card: ModelCard,
     ) -> PooledTests[ScorecardFindings]:
-        """Returns the agreement with the incumbent over all splits' test records, and the data for fairness audits."""
-        history, pooled = self.history, DecisionComparison.joined(plays)
-        outcomes = read_outcomes(history).labels
+        """Returns the agreement with the incumbent over all splits' test records."""
+        history, pooled = self.history, joined(plays)
         _, first = np.unique(history.draws[rows], return_index=True)  # an id counts once over all splits
-        is_wrong, weights = pooled.is_wrong[first], pooled.weights[first]
+        is_wrong, weights = pooled.compared.is_wrong[first], pooled.compared.weights[first]
         findings = ScorecardFindings(
-            agreement=agreement(history, pooled, outcomes),
+            agreement=agreement(history, pooled.compared, read_outcomes(history).labels),
             records=len(first),
             interval=(1 - upper_bound(~is_wrong, weights, 0.975), upper_bound(is_wrong, weights, 0.975)),
-            options=tuple(_means_over_splits(results)),
+            options=means_over_splits(results, _SWEEP),
         )
-        return PooledTests(findings, audited(history, pooled, outcomes), rivals={}, notes=card.notes)
-
-    def _certify_and_test(self, fitted: ScoredSplit, spec: Spec) -> PolicyTest[DecisionComparison]:
-        planned, test = ScorecardTrainer().plan(fitted.state, spec), fitted.test
-        start = start_under_rules(spec, self.history, test.sample.batch, test.rows)
-        final = simulate(planned.model, test.sample.batch, start)
-        return PolicyTest(planned, test.rows, DecisionComparison.of(planned.model, test, start, final))
+        return PooledTests(findings, pooled.played, (*pooled.notes, *card.notes))
 
 
 EVALUATOR = ScorecardEvaluator
 
 
-def _result_row(
-    method: str, split: int, sweep: Sweep, spec: Spec, compared: DecisionComparison
-) -> AgreementResult:
-    assert spec.incumbent
-    return AgreementResult(
-        method,
-        split,
-        sweep,
-        spec.incumbent.total_bound,
-        spend=compared.mean(compared.bill) / UNIT,
-        products=compared.mean(compared.products),
-        disagreement=compared.mean(compared.is_wrong),
-        incomplete=compared.mean(compared.decided_by == UNDECIDED),
-    )
-
-
-def _means_over_splits(rows: Sequence[AgreementResult]) -> Iterator[BoundSummary]:
-    found: dict[tuple[str, float], dict[int, AgreementResult]] = defaultdict(dict)
-    for row in rows:
-        found[row.method, row.max_disagreement][row.split] = row
-    for (method, limit), by_split in sorted(found.items()):
-        spend, disagreement = np.mean([(row.spend, row.disagreement) for row in by_split.values()], axis=0)
-        yield BoundSummary(method, limit, float(spend), float(disagreement))
+def _bad_rates(past_scores: Floats, outcomes: Ints, weights: Floats, scores: Floats) -> Floats:
+    """Returns the bad rate at each score, by a logistic regression on the past ones. NaN is taken for their mean."""
+    if past_scores.min() >= 0 and past_scores.max() <= 1:  # they are probabilities
+        past_scores, scores = (logit(each.clip(1e-6, 1 - 1e-6)) for each in (past_scores, scores))
+    mean, spread = past_scores.mean(), past_scores.std() or 1.0
+    curve = LogisticRegression().fit((past_scores[:, None] - mean) / spread, outcomes, weights)
+    return curve.predict_proba(np.nan_to_num((scores[:, None] - mean) / spread))[:, 1]

@@ -7,7 +7,6 @@ product. The records are split in two: one part to fit on, and one on which to c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -163,10 +162,6 @@ class DecisionComparison:
             full_products=everything.sum(axis=0),
             full_bill=charges(prices, records.sample.batch, everything),
         )
-
-    @classmethod
-    def joined(cls, parts: Sequence[DecisionComparison]) -> DecisionComparison:
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def buying_everything(self) -> DecisionComparison:
         """Returns the comparison as it would be if we bought and decided just as the incumbent does."""

@@ -9,19 +9,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from cate_spark.evaluation.results import Evaluation
+from cate_spark.evaluation.results import BusinessCase, Evaluation
 from cate_spark.model.card import GroupAgreement
 from cate_spark.report import business_case, wording
 from cate_spark.report.charts import Series, line_chart
-from cate_spark.report.description import AgreementDescription, IncumbentDescription, describe_agreement
-from cate_spark.report.formats import count, money, number, percent, stated_percent
-from cate_spark.report.presenter import Presenter, TextTable
+from cate_spark.report.formats import TextTable, count, exact, money, number, percent, stated_percent
+from cate_spark.report.incumbent_descriptions import (
+    AgreementDescription,
+    IncumbentDescription,
+    describe_agreement,
+)
+from cate_spark.report.presenter import Presenter
 from cate_spark.report.steps import StepRule
 
 if TYPE_CHECKING:  # `inspect` need not load what evaluates
     from cate_spark.targets.scorecard.evaluation import ScorecardFindings
+
+_LEAST_SAVING = 0.005  # of the full bill; less is called nothing
 
 
 class ScorecardPresenter(Presenter["ScorecardFindings"]):
@@ -35,21 +42,28 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
         assert self.model.incumbent
         return self.model.incumbent
 
+    @property
+    def agreement(self) -> AgreementDescription:
+        """The certificate's comparison with the incumbent, with exploring in its spend."""
+        return replace(self.incumbent.agreement, spend=self.model.spend)
+
     def format_score(self, value: float) -> str:
-        return number(value)
+        assert self.model.bands
+        return exact(value) if value in self.model.bands["cutoffs"] else number(value)
 
     def headline(self) -> str:
         """Returns the heading of the model's HTML report, which says how much the model saves on data."""
-        return _saving_heading(self.incumbent.agreement)
+        return _saving_heading(self.agreement)
 
     def summary(self) -> dict[str, str]:
         """Returns the lines that `train` prints, by heading: the saving, the bound, its evidence and the purchases."""
         return {
             "Result": self.headline(),
+            **wording.exploring(self.model),
             "Bound": _promise_text(self.incumbent),
             "Certificate": " ".join([_evidence(self.incumbent), *_undecided_note(self.incumbent.agreement)]),
             "Buys": wording.purchases(self.model),
-        } | wording.exploring(self.model)
+        }
 
     def method(self) -> dict[str, str]:
         """Returns the lines on how the model was set up, by heading: the incumbent, its decisions and the budget."""
@@ -75,13 +89,13 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
 
     def how_to_read_steps(self) -> str:
         """Returns a paragraph on how to read the numbered steps that say which data to buy for which records."""
-        stop = " A record also stops as soon as no points still to buy could change its decision."
+        stop = " A record also stops, and is in no later row, once no points still to buy could change its decision."
         never = " or ".join(self.incumbent.never_estimated)
         rest = f" Where a step says to decide and the estimate is {never}, the record first buys the rest of its data."
         return (
-            "Start at step 1. The margin is how far the estimated score lies above the nearest cut-off, in standard "
-            f"deviations of the estimate's error.{stop if self.incumbent.scorecard else ''} The gain is how much a "
-            "purchase is expected to lower the chance of a decision that is not the incumbent's."
+            "Start at step 1. Each step estimates the full score from the data in hand, and from that the chance that "
+            f"it reaches the cut-off.{stop if self.incumbent.scorecard else ''} The gain is how much a purchase is "
+            "expected to lower the chance of a decision that is not the incumbent's."
         ) + (rest if never else "")
 
     def format_gain(self, rule: StepRule) -> str:
@@ -94,14 +108,14 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
 
     def card_context(self) -> dict[str, Any]:
         """Returns the values for the template card.html: the agreement, and sentences on the certificate."""
-        agreement = self.incumbent.agreement
+        agreement = self.agreement
         lead = f"{_promise_text(self.incumbent)} {_evidence(self.incumbent)}"
         return {"agreement": agreement, "lead": lead, "incomplete": _undecided_note(agreement)}
 
     def findings_context(self, evaluation: Evaluation[ScorecardFindings]) -> dict[str, Any]:
         """Returns findings.html's values: the verdict, the agreement, and each method's spend at each bound tried."""
-        options = evaluation.findings.options
-        agreement = describe_agreement(evaluation.model.spec, evaluation.findings.agreement)
+        options = [each for each in evaluation.findings.options if not each.decision]
+        agreement = _tested_agreement(evaluation)
         methods = sorted(dict.fromkeys(option.method for option in options), key="everything".__eq__)
         curves, full_bill = [], agreement.full_bill or 1
         for colour, method in enumerate(methods):
@@ -109,21 +123,17 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
             curves.append(Series(method, points, "idle" if method == "everything" else f"c{colour}"))
         chart = line_chart(curves, "Certified bound on disagreement", "Share of the full bill", style="%")
         return {
-            "headline": None,
             "answer": _verdict_paragraphs(evaluation),
             "agreement": agreement,
-            "options": options,
-            "chart": chart,
+            "bounds": _bounds_table(evaluation, by_decision=False),
+            "bounds_by_decision": _bounds_table(evaluation, by_decision=True),
+            "chart": chart if len(options) > 2 else None,
         }
 
     def evaluation_summary(self, evaluation: Evaluation[ScorecardFindings]) -> Iterator[str | TextTable]:
         """Yields the tables and the paragraphs that `evaluate` prints."""
-        rows = [["Method", "Bound", "Disagreement", "Spend"]]
-        for option in evaluation.findings.options:
-            bound = stated_percent(option.max_disagreement)
-            rows.append([option.method, bound, percent(option.disagreement), money(option.spend)])
-        yield TextTable(rows)
-        yield TextTable(business_case.table(evaluation.case))
+        yield from filter(None, (_bounds_table(evaluation, by_decision) for by_decision in (False, True)))
+        yield from business_case.summary(evaluation.case)
         yield from _verdict_paragraphs(evaluation)
         yield from wording.impact(evaluation.audits)
 
@@ -131,10 +141,49 @@ class ScorecardPresenter(Presenter["ScorecardFindings"]):
 PRESENTER = ScorecardPresenter
 
 
+def _tested_agreement(evaluation: Evaluation[ScorecardFindings]) -> AgreementDescription:
+    """Returns the agreement on the test records, with the bills of the business case, which include exploring."""
+    found, ways = (
+        describe_agreement(evaluation.model.spec, evaluation.findings.agreement),
+        evaluation.case.ways,
+    )
+    return replace(found, spend=ways["policy"].spend, full_bill=ways["everything"].spend)
+
+
+def _bounds_table(evaluation: Evaluation[ScorecardFindings], by_decision: bool) -> TextTable | None:
+    """Returns what each bound costs: those on all decisions together, or those on one decision alone."""
+    if not (options := [each for each in evaluation.findings.options if bool(each.decision) == by_decision]):
+        return None
+    columns = {
+        "Method": [each.method for each in options],
+        **({"May wrongly get": [each.decision for each in options]} if by_decision else {}),
+        "Bound": [stated_percent(each.max_disagreement) for each in options],
+        "Disagreement": [percent(each.disagreement) for each in options],
+        "Spend": [money(each.spend) for each in options],
+    }
+    if evaluation.case.loss.in_money:
+        scale = evaluation.case.ways["everything"].spend
+        columns["Cost of changes"] = [money(each.cost_of_changes, scale) for each in options]
+        columns["Net saving"] = [money(each.net_saving, scale) for each in options]
+    caption = "Per record, before exploring." if evaluation.case.explore_share else None
+    return TextTable.of_columns(columns)._replace(caption=caption)
+
+
+def _tested_heading(found: AgreementDescription, case: BusinessCase) -> str:
+    """Returns the saving on data and, if the changed decisions have a price, what is left after them."""
+    saving = case.against_everything.saving
+    if not case.loss.in_money or found.saving < _LEAST_SAVING:
+        return _saving_heading(found)
+    net = "with no clear net saving after the changed decisions"
+    if saving.low > 0 or saving.high < 0:
+        net = f"for a net {'saving' if saving.value > 0 else 'loss'} of {money(abs(saving.value))} a record"
+    return f"Cuts the data bill by {found.saving:.0%}, {net}"
+
+
 def _saving_heading(agreement: AgreementDescription) -> str:
     """Returns "Cuts the data bill by 40%: <spend> a record, against <full bill>", or "Saves nothing: ..."."""
     bills = f"{money(agreement.spend)} a record, against {money(agreement.full_bill)}"
-    if agreement.saving < 0.005:
+    if agreement.saving < _LEAST_SAVING:
         return f"Saves nothing: {bills}"
     return f"Cuts the data bill by {agreement.saving:.0%}: {bills}"
 
@@ -191,7 +240,7 @@ def _verdict_paragraphs(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
     """Returns a sentence on the saving, and then paragraphs on whether the test records confirm the certificate."""
     spec, (low, high) = evaluation.model.spec, evaluation.findings.interval
     assert spec.incumbent
-    found, limit = describe_agreement(spec, evaluation.findings.agreement), spec.incumbent.total_bound
+    found, limit = _tested_agreement(evaluation), spec.incumbent.total_bound
     tested = f"On {count(evaluation.findings.records, 'test record')}, "
     if not limit and not found.disagreements:
         verdict = tested + "no decision differed from the incumbent's, and in this mode none can."
@@ -212,5 +261,4 @@ def _verdict_paragraphs(evaluation: Evaluation[ScorecardFindings]) -> list[str]:
         f"{percent(found.wrongly_given[label])} wrongly got {label}, against a bound of {stated_percent(own)}."
         for label, own in (limits.items() if isinstance(limits, dict) else ())
     ]
-    yearly = business_case.sentences(evaluation.case)
-    return [f"{_saving_heading(found)}.", verdict, *by_decision, *_undecided_note(found), *yearly]
+    return [f"{_tested_heading(found, evaluation.case)}.", verdict, *by_decision, *_undecided_note(found)]
