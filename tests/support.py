@@ -82,7 +82,8 @@ def history_of(table, config, class_weights=None):
     """What `read_history` gives for a frame, or a dict of columns, that is small enough to be sampled whole."""
     cells = cells_of(table)
     spec = Config(config).training_spec().resolve(cells)
-    spec = OverrideList(spec, Config(config).operations_for(spec).overrides).planned_spec()
+    overrides = Config(config).operations_for(spec).overrides
+    spec = OverrideList(spec, overrides).planned_spec()
     classes, labels = ONE_CLASS, np.zeros(len(cells[spec.observed[0]]), int)
     if spec.learnt_label:
         classes = Classes.fit(spec, cells[spec.label])
@@ -114,6 +115,9 @@ def history_of(table, config, class_weights=None):
     return replace(
         history,
         rules=rules,
+        overrides=tuple(
+            each for each in overrides if not OverrideList(spec, (each,), list(cells)).conditions[0].missing
+        ),
         answers={alias: own[has_label] for alias, own in answers.items()},
         unlabelled_cells=others if unlabelled else {},
         unlabelled_answers={alias: own[~has_label] for alias, own in answers.items()},

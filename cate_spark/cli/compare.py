@@ -47,7 +47,7 @@ def compare(
             *specs,
         ]  # whose product names the config may use
         operations = settings.operations_for(own.spec, to_mapping(own.spec, own.controls), others)
-        contenders.append(comparison.Contender(version.name, own, operations.rules, version.card().history))
+        contenders.append(comparison.Contender(version.name, own, operations, version.card().history))
     terms = comparison.shared_terms(contenders, configured)
     explore_share = operations.explore.share if operations.explore else 0.0
 

@@ -15,7 +15,6 @@ from cate_spark.cli.console import figures_table, say
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.methods import METHODS
-from cate_spark.policy.rules import numbered_rules
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.formats import TextTable
 from cate_spark.report.presenter import presenter_for
@@ -94,7 +93,7 @@ def evaluate(
         operations = settings.operations_after(live.model if live else None, spec)
         explore_share = operations.explore.share if operations.explore else 0.0
         experiment = replace(experiment, explore_share=explore_share, nightly_cap=operations.nightly_cap)
-        rules = rules_for_history(source, spec, numbered_rules(operations.rules, spec))
+        rules = rules_for_history(source, spec, operations)
         records = run.read_for_evaluation(source, spec, experiment, rules)
         evaluation = run.evaluate(records, operations.gates, experiment, rules)
 

@@ -36,6 +36,7 @@ from cate_spark.nightly.config_checks import check_merging, check_operations, re
 from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.publishing import check_targets
 from cate_spark.nightly.receipts import StoredBuckets, probe_file
+from cate_spark.policy.overrides import OverrideList
 from cate_spark.policy.rules import numbered_rules
 from cate_spark.registry.store import ModelStore
 from cate_spark.requirements import version_faults
@@ -178,7 +179,9 @@ class Preflight:
         spec = self._encoder.spec if self._encoder else configured
         rules = numbered_rules(self._operations.rules, spec)
         unused, categories = (self._encoder.unused, self._encoder.categories) if self._encoder else ((), ())
-        table = read_incoming(self._open(spark, location, spec), spec, rules, "check", unused, categories)
+        source = self._open(spark, location, spec)
+        OverrideList(spec, self._operations.overrides, source.columns).require_columns()
+        table = read_incoming(source, spec, rules, "check", unused, categories)
         sample = table.with_frame(table.frame.limit(_SAMPLE_ROWS)).collect()
         if not len(sample):
             raise _CheckWarning(f"{location} has the right columns, and no rows")

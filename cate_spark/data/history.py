@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, scramble
-from cate_spark.config.operations import Rule
+from cate_spark.config.operations import Override, Rule
 from cate_spark.config.spec import KEPT_COLUMNS, Spec
 from cate_spark.data.claims import ClaimCells, Claims, ClaimTotals, read_claims
 from cate_spark.data.counts import Counts
@@ -51,6 +51,7 @@ class History:
     rules: Mapping[int, Rule] = field(default_factory=dict)  # by product; those the table has columns for
     unlabelled_cells: Cells = field(default_factory=dict)  # of a sample of the rows that have no label
     unlabelled_answers: dict[str, Flags] = field(default_factory=dict)  # `answers` for those rows
+    overrides: tuple[Override, ...] = ()  # those of the config's whose columns are among `cells`
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -98,8 +98,8 @@ def price_moves(before: PlayedRecords, after: PlayedRecords) -> Moves:
         f"lower by up to {large}": (rise >= -_LARGE_MOVE) & (rise < 0),
         f"higher by up to {large}": (rise > 0) & (rise <= _LARGE_MOVE),
         f"higher by over {large}": rise > _LARGE_MOVE,
-        "no longer given": before.is_final & ~after.is_final,
-        "newly given": ~before.is_final & after.is_final,
+        "no longer given": np.isnan(after.score) & ~np.isnan(before.score),
+        "newly given": np.isnan(before.score) & ~np.isnan(after.score),
     }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cate_spark.config.names import by_name_key, match_names, name_key, name_keys
-from cate_spark.config.operations import Gates, Rule
+from cate_spark.config.operations import Controls, Gates
 from cate_spark.config.spec import Spec
 from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History
@@ -30,7 +30,7 @@ from cate_spark.evaluation.ways import PlayedWays
 from cate_spark.model.card import Estimate
 from cate_spark.model.model import Model
 from cate_spark.model.target import target_name
-from cate_spark.policy.rules import numbered_rules, rule_conditions
+from cate_spark.policy.rules import rule_conditions
 from cate_spark.spark.history import read_history
 from cate_spark.spark.tables import Source
 from cate_spark.storage.writers import Cell, csv_text
@@ -47,7 +47,7 @@ class Contender:
 
     version: str
     model: Model
-    rules: Mapping[str, Rule]  # by product: its own, with any config laid over them
+    controls: Controls  # its own rules and overrides, with any config laid over them
     trained_on: str  # the location of its history
 
 
@@ -159,10 +159,7 @@ def read_for_comparison(
         name if _present([name], source) else None for name in (terms.weight, terms.random_sample)
     )
     terms = replace(terms, weight=weight, random_sample=flag)
-    rules = [
-        rules_for_history(source, each.model.spec, numbered_rules(each.rules, each.model.spec))
-        for each in contenders
-    ]
+    rules = [rules_for_history(source, each.model.spec, each.controls) for each in contenders]
     # The table is read once, so each version's rules get numbers of their own.
     renumbered = [
         {product * len(rules) + place: rule for product, rule in own.applied.items()}
@@ -171,6 +168,9 @@ def read_for_comparison(
     every_rule = {number: rule for own in renumbered for number, rule in own.items()}
     statuses = _present((name for own in specs for name in own.marker_columns("status").values()), source)
     extra = [*statuses, *exposure_column(terms, source)]
+    extra += (
+        name for own, spec in zip(rules, specs, strict=True) for name in own.override_columns(source, spec)
+    )
     whole = read_history(source, _spec_to_read(specs, terms, source), extra, draws=True, rules=every_rule)
 
     histories, notes = {}, list[str]()
@@ -178,7 +178,9 @@ def read_for_comparison(
         aliases = zip(rule_conditions(own.applied), rule_conditions(numbered), strict=True)
         answers = {alias: whole.answers[read_as] for alias, read_as in aliases}
         view = view_of(whole, each.model.spec, terms)
-        histories[each.version] = replace(view, rules=own.applied, answers=answers)
+        histories[each.version] = replace(
+            view, rules=own.applied, answers=answers, overrides=own.applied_overrides
+        )
         notes += (f"Version {each.version}: {note}" for note in own.omissions)
     return histories, notes
 

@@ -24,8 +24,9 @@ from cate_spark.data.label import UNLABELLED
 from cate_spark.data.prices import charges
 from cate_spark.evaluation.plays import HeldOutRecords, Play, final_decisions
 from cate_spark.evaluation.ways import PlayedRecords, PlayedWays, Way
-from cate_spark.model.model import FINAL, Decisions, Model
+from cate_spark.model.model import FINAL, Decisions
 from cate_spark.model.target import target_for, target_name
+from cate_spark.policy.overrides import NO_OVERRIDE
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,14 +97,15 @@ class Measurer(ABC):
             decision=decision,
             is_approved=np.isin(decision, spec.approvals),
             is_final=is_final,
-            score=np.where(is_final, target_for(spec).scores(final.outputs), np.nan),
+            score=np.where(final.is_by_model, target_for(spec).scores(final.outputs), np.nan),
+            override=np.where(is_final, final.override, NO_OVERRIDE),
         )
 
     def way(self, play: Play, explores: bool = False, budget: Budget | None = None) -> Way:
         """Returns the play as a way of buying. One that `explores` is played again, within the same `budget`."""
         usual = self.measure(play)
         explored = self.measure(play.records.play(play.model, budget, explored=True)) if explores else usual
-        return Way(decision_names(play.model), usual, explored)
+        return Way(decision_names(play), usual, explored)
 
     def side_by_side(self, ways: Mapping[str, Way], explore_share: float) -> PlayedWays:
         """Returns these ways of buying, with what is known of their records."""
@@ -149,8 +151,11 @@ def has_exposure(costs: Spec, history: History) -> bool:
     return not name or (name in history.cells and bool((to_numbers(history.cells[name])[0] >= 0).any()))
 
 
-def decision_names(model: Model) -> tuple[str, ...]:
-    """Returns the name of each decision that the model can make, by its number in `Decisions.decision`."""
+def decision_names(play: Play) -> tuple[str, ...]:
+    """Returns the name of each decision that the play can end in, by its number in `final_decisions`."""
+    model, labels = play.model, play.final.final_decisions(play.model.spec)[1]
     if model.spec.bands:
-        return model.spec.bands.labels
-    return tuple(f"prediction {name}" for name in model.classes.names if model.spec.has_decisions)
+        return labels
+    return (
+        (*(f"prediction {name}" for name in model.classes.names), *labels) if model.spec.has_decisions else ()
+    )

@@ -22,6 +22,7 @@ from cate_spark.model.model import FINAL, Decisions, Model
 from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.policy.record_state import RecordState, is_blocked
 from cate_spark.training.certifying import start_under_rules
+from cate_spark.training.overrides import met_overrides
 from cate_spark.training.simulation import Simulation
 
 
@@ -45,7 +46,7 @@ class HeldOutRecords:
         return HeldOutRecords(self.history, self.sample.take(records), self.rows[records])
 
     def start(self, spec: Spec, budget: Budget | None = None) -> RecordState:
-        """Returns the records' state before any purchase, under the rules. Every play starts from it.
+        """Returns the records' state before any purchase, under the rules and overrides. Every play starts from it.
 
         A record may spend up to the limits of `spec` or of `budget`, whichever is higher. So even a baseline that buys
         nothing can afford what the rules require.
@@ -53,7 +54,7 @@ class HeldOutRecords:
         start = start_under_rules(spec, self.history, self.sample.batch, self.rows)
         other = starting_state(replace(spec, budget=budget or spec.budget), self.sample.batch)
         return replace(
-            start,
+            start.with_overrides(met_overrides(spec, self.history, self.sample.batch, self.rows)),
             money_left=np.maximum(start.money_left, other.money_left),
             products_left=np.maximum(start.products_left, other.products_left),
         )
@@ -61,7 +62,9 @@ class HeldOutRecords:
     def play(self, model: Model, budget: Budget | None = None, explored: bool = False) -> Play:
         """Returns the play of the model's own policy or, if `explored`, of every record as an explored one."""
         start = self.start(model.spec, budget)
-        return self._play_from(model, replace(start, explored=start.explored | explored))
+        return self._play_from(
+            model, replace(start, explored=start.explored | explored).with_overrides(start.overrides)
+        )
 
     def play_everything(self, model: Model) -> Play:
         """Returns the play in which each record buys all that the model's score needs, as far as the rules allow.
@@ -109,5 +112,14 @@ class Play:
 
 
 def final_decisions(decisions: Decisions) -> Ints:
-    """Returns each record's decision as a night would publish it, which is NO_DECISION unless the record is final."""
-    return np.where(decisions.status == FINAL, decisions.decision, NO_DECISION)
+    """Returns each record's decision as a night would publish it, which is NO_DECISION unless the record is final.
+
+    Without bands, the overrides' own decisions are numbered after the model's classes.
+    """
+    decision = decisions.decision
+    if overrides := decisions.overrides:
+        classes = 0 if overrides.spec.bands else max(decisions.outputs.shape[1], 2)
+        decision = np.where(
+            decisions.is_overridden, classes + overrides.decisions[decisions.override], decision
+        )
+    return np.where(decisions.status == FINAL, decision, NO_DECISION)

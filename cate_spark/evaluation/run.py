@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cate_spark.arrays import Flags
 from cate_spark.config.money import UNIT
 from cate_spark.config.names import match_names
 from cate_spark.config.operations import Gates
@@ -19,15 +21,14 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History
 from cate_spark.data.prices import Prices
-from cate_spark.evaluation.business_case import contrast, figures_of
+from cate_spark.evaluation.business_case import contrast, figures_of, rate
 from cate_spark.evaluation.evaluator import evaluator_for
 from cate_spark.evaluation.experiment import Experiment
 from cate_spark.evaluation.results import BusinessCase, Evaluation
 from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.split_tests import run_splits
 from cate_spark.evaluation.splits import split_history
-from cate_spark.evaluation.ways import PlayedWays
-from cate_spark.spark.history import read_history
+from cate_spark.evaluation.ways import PlayedRecords, PlayedWays
 from cate_spark.spark.tables import Source
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.pipeline import past_purchases
@@ -54,6 +55,7 @@ def evaluate(
     results = tuple(result for split in tested for result in split.results)
     pooled = evaluator.pool([split.play for split in tested], rows, results, card)
     notes = [
+        *_override_notes(history, pooled.played),
         *pooled.notes,
         *exploring_notes(spec, experiment.explore_share),
         *history.notes,
@@ -82,7 +84,7 @@ def read_for_evaluation(
     """Returns the history, with any date column to split by, and with each rule's condition evaluated on every row."""
     spec = experiment.resolve(spec, source.columns)
     extra = [*filter(None, [experiment.date_column]), *exposure_column(spec, source)]
-    return read_history(source, spec, extra, draws=True, rules=rules.applied)
+    return rules.read(source, spec, extra, draws=True)
 
 
 def exposure_column(spec: Spec, source: Source) -> list[str]:
@@ -98,6 +100,19 @@ def exploring_notes(spec: Spec, share: float) -> Iterator[str]:
             "`score` will refuse `explore`, as budget.per_record or budget.max_products does not let a record buy "
             "every product. Here an explored record buys what those limits allow."
         )
+
+
+def _override_notes(history: History, played: PlayedWays) -> Iterator[str]:
+    """Yields a sentence on the share of the test records that each override decides under the policy."""
+    for number, override in enumerate(history.overrides):
+        share = rate(played, played.ways["policy"], partial(_is_decided_by, number))
+        yield f"The override {override.when!r} gives {override.decision!r} to {share:.1%} of the test records."
+    if history.overrides and history.spec.is_certified:
+        yield "Overrides are outside the certificate, so the comparison with the incumbent shows the model alone."
+
+
+def _is_decided_by(override: int, records: PlayedRecords) -> Flags:
+    return np.equal(records.override, override)
 
 
 def _audited(spec: Spec, played: PlayedWays) -> AuditedRecords:

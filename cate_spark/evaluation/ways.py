@@ -34,7 +34,8 @@ class PlayedRecords:
     decision: Ints  # an index into `Way.decisions`, or NO_DECISION
     is_approved: Flags
     is_final: Flags
-    score: Floats  # NaN unless the record is final
+    score: Floats  # NaN unless the record is final by the model
+    override: Ints  # the index of the override that decided it, or NO_OVERRIDE
 
     @property
     def treated(self) -> TreatedRecords:

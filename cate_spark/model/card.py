@@ -52,6 +52,17 @@ class ModelCard:
     reference: Reference | None = None
     past_purchases: PastPurchases | None = None
     experience: Experience | None = None  # actual against expected claims, if the label is a count
+    overrides: OverrideFigures | None = None
+
+
+@dataclass(frozen=True)
+class OverrideFigures:
+    """What the config's overrides do to the history. The card's other figures are those of the model alone."""
+
+    shares: dict[
+        str, float
+    ]  # of the records that each decides, by its condition, if the history can answer that
+    spend: float  # on a record, under the rules and the overrides
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,11 @@ def decide(model: Model, batch: EncodedBatch, state: RecordState | None = None) 
     sources = Sources.of(with_backups, batch.answered_no_hit, model.spec.backup_chains)
     state = sources.state
     cluster, outputs = model.clustering.assign(batch), target.output_cache(model, batch, state.held)
-    override = state.overrides.first(state.held) if state.overrides else np.full(len(batch), NO_OVERRIDE)
+    override = np.full(len(batch), NO_OVERRIDE)
+    if state.overrides:
+        override = state.overrides.first(
+            state.held & batch.held
+        )  # a simulation may buy what the history lacks
     state, required = _order_required(_with_overrides_products(state, override))
     after_required = state.after_ordering(required, PENDING)
 

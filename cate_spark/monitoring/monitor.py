@@ -47,6 +47,7 @@ from cate_spark.monitoring.results import (
     Invoice,
     MonitoringResults,
 )
+from cate_spark.policy.overrides import BY_OVERRIDE
 from cate_spark.spark.batches import Batches
 from cate_spark.spark.internals import from_arrow_schema
 from cate_spark.spark.tables import Source
@@ -239,6 +240,8 @@ def _predictions(spark: SparkSession, runs: Runs) -> DataFrame:
     predicted = F.col("prediction").cast("string")
     if not _is_multiclass(runs):
         predicted = F.when(predicted == "1", "positive").when(predicted == "0", "negative")
+    scores = ("probability", "incumbent_score", "expected_frequency", "premium")
+    score = F.coalesce(*(F.col(name).cast("double") for name in scores))
     return frame.select(
         "status",
         "products_used",
@@ -247,10 +250,7 @@ def _predictions(spark: SparkSession, runs: Runs) -> DataFrame:
         "model_version",
         "decided_by",
         F.substring(F.col("run_date").cast("string"), 1, 7).alias("month"),
-        F.coalesce(
-            "probability",
-            *(F.col(name).cast("double") for name in ("incumbent_score", "expected_frequency", "premium")),
-        ).alias("score"),
+        F.when(~F.col("decided_by").eqNullSafe(BY_OVERRIDE), score).alias("score"),  # or it did not decide
         F.coalesce("decision", predicted).alias("decision"),
     )
 

@@ -79,6 +79,7 @@ _TYPES: dict[str, Any] = {
     "kernel": scorers.KernelScorer,
     "forest": Forest,
     "card": card.ModelCard,
+    "override_figures": card.OverrideFigures,
     "rows": card.Rows,
     "trait": card.Trait,
     "cluster": card.ClusterProfile,

@@ -87,6 +87,8 @@ class ModelDescription:
     pricing: dict[str, Any] | None
     rating_plan: RatingPlanDescription | None
     points_table: TableDescription | None  # or the rating plan's relativities
+    overrides: tuple[OverrideDescription, ...]
+    spend_with_overrides: float | None  # every other figure is that of the model alone
 
     @property
     def spend(self) -> float:
@@ -118,6 +120,16 @@ class ClaimsDescription:
     mean_amount: float | None  # of one claim, after the cap
     share_over_cap: float  # of the claims' whole cost
     experience: Experience | None
+
+
+@dataclass(frozen=True)
+class OverrideDescription:
+    """A condition that decides a record whatever its score."""
+
+    when: str
+    decision: str
+    reason: str | None
+    share: float | None  # of the history's records that it decides, if the history has its columns
 
 
 @dataclass(frozen=True)
@@ -154,6 +166,7 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
     """Returns the description of a model, from the model and the figures on its card."""
     spec, rows, classes = model.spec, card.rows, model.classes.names
     past, controls = card.past_purchases, model.controls
+    shares = card.overrides.shares if card.overrides else {}
     decisions = spec.bands.labels if spec.bands else classes if spec.has_decisions else ()
     return ModelDescription(
         version=card.version,
@@ -199,6 +212,10 @@ def describe(model: Model, card: ModelCard) -> ModelDescription:
         pricing=asdict(spec.pricing) if spec.pricing else None,
         rating_plan=describe_rating_plan(model, card.certificate),
         points_table=describe_table(model),
+        overrides=tuple(
+            OverrideDescription(**vars(each), share=shares.get(each.when)) for each in controls.overrides
+        ),
+        spend_with_overrides=card.overrides.spend / UNIT if card.overrides else None,
     )
 
 

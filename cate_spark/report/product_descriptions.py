@@ -69,7 +69,7 @@ def describe_products(model: Model, card: ModelCard) -> Iterator[ProductDescript
             **_price_terms(product),
             columns=product.columns,
             share=card.purchase_shares[index],
-            required_for=product.required_for,
+            required_for=product.required_bands,
             history_share=card.past_purchases.shares[index] if card.past_purchases else None,
             no_hit_rate=float(model.no_hit_rates[index]),
         )

@@ -47,6 +47,7 @@ DECIDED_BY = {
     "defaults": "the rating plan's defaults",
     "bounds": "the bounds on the points still to buy",
     "estimate": "an estimate",
+    "override": "an override",
 }
 FOUR_FIFTHS = 0.8  # an adverse-impact ratio below this gets a warning
 _NOTABLE_CHANGE = 0.01  # of an adverse-impact ratio
@@ -89,7 +90,7 @@ def limits(model: ModelDescription) -> str:
 
 
 def rules(model: ModelDescription) -> dict[str, str]:
-    """Returns {"Rules": who may or must buy each product, and when it goes stale}, or {} if the config sets none."""
+    """Returns a text under "Rules" and one under "Overrides", each only if the config sets any."""
     wordings = {
         "eligible": "{} may be bought only where {}",
         "required": "{} must be bought where {}",
@@ -98,7 +99,25 @@ def rules(model: ModelDescription) -> dict[str, str]:
     sentences = [
         wordings[key].format(name, value) for name, rule in model.rules.items() for key, value in rule.items()
     ]
-    return {"Rules": "; ".join(sentences)} if sentences else {}
+    overrides = [f"{each.decision} where {each.when}" for each in model.overrides]
+    return {
+        heading: "; ".join(own) for heading, own in (("Rules", sentences), ("Overrides", overrides)) if own
+    }
+
+
+def overrides_table(model: ModelDescription) -> TextTable:
+    """Returns a row for each override, with the share of the history that it decides."""
+    return TextTable.of_columns(
+        {
+            "Where": [each.when for each in model.overrides],
+            "Decision": [each.decision for each in model.overrides],
+            "Reason": [each.reason or ABSENT for each in model.overrides],
+            "Records": [
+                "not in the history" if each.share is None else percent(each.share)
+                for each in model.overrides
+            ],
+        }
+    )
 
 
 def rules_table(model: ModelDescription) -> TextTable | None:

@@ -23,6 +23,7 @@ from cate_spark.data.history import History
 from cate_spark.data.prices import Prices, charges
 from cate_spark.libraries import library_versions
 from cate_spark.model.card import ModelBundle, ModelCard, PastPurchases
+from cate_spark.training.overrides import override_figures
 from cate_spark.training.trainer import Measurements, PlannedModel, TrainingState, trainer_for
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,10 @@ def finish(state: TrainingState, spec: Spec) -> ModelBundle:
     planned = trainer.plan(state, spec)
     measured = trainer.measure(state, planned)
     _log_warnings((*planned.warnings, *measured.warnings))
-    return ModelBundle(planned.model, new_card(state, planned, measured), trainer.replan_cache(state, spec))
+    card = replace(
+        new_card(state, planned, measured), overrides=override_figures(state.history, planned.model)
+    )
+    return ModelBundle(planned.model, card, trainer.replan_cache(state, spec))
 
 
 def _log_warnings(sentences: Iterable[str]) -> None:

@@ -28,7 +28,7 @@ CHALLENGERS = {
 def compared(frame, configs, bundles):
     """Returns the comparison of the bundles. The first config must read the frame as the reference version does."""
     contenders = [
-        Contender(f"<v{number}>", each.model, each.model.controls.rules, "elsewhere")
+        Contender(f"<v{number}>", each.model, each.model.controls, "elsewhere")
         for number, each in enumerate(bundles, 1)
     ]
     terms, whole = shared_terms(contenders, bundles[0].model.spec), history_of(frame, configs[0])

@@ -12,7 +12,6 @@ from scipy.special import expit
 
 from cate_spark.cli import main
 from cate_spark.cli.drafting.naming import is_protected
-from cate_spark.conditions.condition import Condition
 from cate_spark.config.operations import Gates, Operations
 from cate_spark.config.spec import Product, Spec
 from cate_spark.config_file.config import load_config
@@ -529,10 +528,6 @@ def test_each_example_is_valid_once_uncommented(init, tmp_path, kind, keys):
         check_operations(spec := config.training_spec(), operations := config.operations_for(spec))
         return spec, operations
 
-    if "overrides" in keys:
-        keys.remove("overrides")
-        _, no_hit = yaml.safe_load(uncommented("overrides"))["overrides"]
-        assert Condition(no_hit["when"], list(drafted.spec.marker_columns("status").values())).names
     # What the comments above an example say that it needs.
     needs = {"bands": ["decision"], "required_for": ["bands", "decision"]}
     for key in keys:

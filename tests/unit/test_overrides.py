@@ -10,15 +10,22 @@ import pytest
 
 import cate_spark
 from cate_spark.config.mapping import to_mapping
-from cate_spark.config.operations import Override
+from cate_spark.config.operations import Gates, Override
 from cate_spark.config_file.config import Config, load_config
 from cate_spark.errors import ConfigError, DataError
+from cate_spark.evaluation.experiment import Experiment
+from cate_spark.evaluation.run import evaluate
+from cate_spark.evaluation.splits import stratified
+from cate_spark.model.target import TARGETS
 from cate_spark.registry.store import ModelStore
+from cate_spark.report.pages import evaluation_page, model_page
 from tests import scorecards
 from tests.nights import night_in_process
 from tests.spark.nights import store
 from tests.support import history_of
 from tests.targets import rating_plan
+from tests.unit.test_business_case import example_with_consent, nights
+from tests.unit.test_report import Page
 
 MINOR = {"when": "age < -1.5", "decision": "Decline", "reason": "R20 Under age"}
 NO_FILE = {"when": "bureau_status = 'no_hit'", "decision": "refer"}
@@ -160,6 +167,33 @@ def test_a_night_counts_them_and_knows_a_no_hit_from_a_response(bundle, tmp_path
     assert sum(manifest["decisions"].values()) == sum(manifest["decided_by"].values()) == len(people)
     with pytest.raises(DataError, match="needs a column 'withdrawn'"):
         night("third", people[FREE[:3]])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_business_case_and_the_card_count_them_as_the_nights_do(name, tmp_path):
+    frame, config = example_with_consent(name, tmp_path, 1500)
+    column = Config(config).spec().products[-1].columns[0]
+    common = frame[column].mode()[0]
+    when = f"{column} = '{common}'" if isinstance(common, str) else f"{column} > 1"
+    config |= {
+        "overrides": [{"when": when, "decision": "decline"}, {"when": "consent = 'N'", "decision": "closed"}]
+    }
+    history = history_of(frame, config)
+    evaluation = evaluate(history, Gates(), Experiment(("everything",), (), 1, 0.4))
+    people = frame[stratified(history, 1, 0.4).splits[0].tests(history.cells, history.draws)]
+    operations = Config(config).operations_for(history.spec)
+    played = nights(evaluation.model, evaluation.card, operations, people, tmp_path / "runs")
+    assert evaluation.case.ways["policy"].spend == pytest.approx(played.bill.mean())
+    assert played.bill[people.set_index("id").consent == "N"].sum() == 0
+    for label in ("decline", "closed"):
+        share = ((played.decided_by == "override") & (played.decision == label)).mean()
+        assert share > 0
+        assert f"gives {label!r} to {share:.1%} of the test records" in Page(evaluation_page(evaluation)).text
+    bundle = scorecards.trained(frame, config)
+    assert (
+        f"consent = 'N' closed – {(frame.consent == 'N').mean():.1%}"
+        in Page(model_page(bundle.model, bundle.card)).text
+    )
 
 
 def test_they_are_stored_inherited_and_lifted_only_on_purpose(bundle, tmp_path):

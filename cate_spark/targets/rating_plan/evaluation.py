@@ -29,7 +29,7 @@ from cate_spark.evaluation.results import Sweep
 from cate_spark.evaluation.ways import joined
 from cate_spark.model.card import Estimate, ModelCard
 from cate_spark.model.leakage import Leakage
-from cate_spark.model.model import FINAL, Decisions
+from cate_spark.model.model import Decisions
 from cate_spark.targets.rating_plan.records import PremiumComparison, RatedRecords, leakage_of
 from cate_spark.targets.rating_plan.scoring import rater_of
 
@@ -74,7 +74,7 @@ class RatingPlanMeasurer(Measurer):
     def losses(self, play: Play, final: Decisions) -> dict[str, Floats]:
         """Returns each record's mis-rated premium, after conversion and as a share of the mean full premium."""
         full, sample = _full_premiums(play), self.records.sample
-        errors = np.where(final.status == FINAL, np.abs(final.outputs[:, 0] - full), 0)
+        errors = np.where(final.is_by_model, np.abs(final.outputs[:, 0] - full), 0)
         conversion = (self.costs.pricing or Pricing()).fixed_conversion * sample.batch.exposure
         return {
             "missed_premium": conversion * errors,

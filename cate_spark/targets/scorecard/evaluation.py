@@ -29,10 +29,11 @@ from cate_spark.evaluation.incumbents import (
     means_over_splits,
 )
 from cate_spark.evaluation.measurer import Measurer, has_exposure
-from cate_spark.evaluation.plays import HeldOutRecords, Play, final_decisions
+from cate_spark.evaluation.plays import HeldOutRecords, Play
 from cate_spark.evaluation.results import Sweep
 from cate_spark.evaluation.ways import joined
 from cate_spark.model.card import Agreement, ModelCard
+from cate_spark.model.decide import simulate
 from cate_spark.model.model import Decisions
 from cate_spark.policy.objectives import NO_DECISION
 from cate_spark.targets.scorecard.certify import upper_bound
@@ -86,11 +87,10 @@ class ScorecardMeasurer(Measurer):
         return HeldOutRecords(history, scored.sample, scored.rows)
 
     def losses(self, play: Play, final: Decisions) -> dict[str, Floats]:
-        """Returns 1 for each record that gets a final decision other than that of the play's own incumbent."""
-        ours, theirs = final_decisions(final), play.records.sample.labels
-        return {
-            "disagreement": ((ours != theirs) & (ours != NO_DECISION) & (theirs != NO_DECISION)).astype(float)
-        }
+        """Returns 1 for each record to which the model gives a final decision other than its own incumbent's."""
+        ours, theirs = final.decision, play.records.sample.labels
+        is_wrong = final.is_by_model & (ours != theirs) & (ours != NO_DECISION) & (theirs != NO_DECISION)
+        return {"disagreement": is_wrong.astype(float)}
 
     @property
     def labels(self) -> Ints:
@@ -161,12 +161,11 @@ class ScorecardEvaluator(IncumbentEvaluator[DecisionComparison, ScorecardFinding
             yield f"{_SWEEP}.{label}", replace(spec, incumbent=incumbent)
 
     def compare_with_incumbent(self, play: Play) -> DecisionComparison:
-        """Returns each record's decision and bill, beside the incumbent's."""
-        scored, start = (
-            ScoredRecords(play.records.sample, play.records.rows),
-            play.records.start(play.model.spec),
-        )
-        return DecisionComparison.of(play.model, scored, start, play.final)
+        """Returns each record's decision and bill without any overrides, beside the incumbent's."""
+        scored = ScoredRecords(play.records.sample, play.records.rows)
+        start = replace(play.records.start(play.model.spec), overrides=None)
+        final = simulate(play.model, scored.sample.batch, start) if play.final.overrides else play.final
+        return DecisionComparison.of(play.model, scored, start, final)
 
     def result_row(
         self, row: BoundResult, spec: Spec | None, means: dict[str, float], full: dict[str, float]
