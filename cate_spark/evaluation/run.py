@@ -29,6 +29,7 @@ from cate_spark.evaluation.rules import NO_RULES, HistoryRules
 from cate_spark.evaluation.split_tests import run_splits
 from cate_spark.evaluation.splits import split_history
 from cate_spark.evaluation.ways import PlayedRecords, PlayedWays
+from cate_spark.model.card import ModelCard
 from cate_spark.spark.tables import Source
 from cate_spark.training.audit import AuditedRecords
 from cate_spark.training.pipeline import past_purchases
@@ -55,7 +56,7 @@ def evaluate(
     results = tuple(result for split in tested for result in split.results)
     pooled = evaluator.pool([split.play for split in tested], rows, results, card)
     notes = [
-        *_override_notes(history, pooled.played),
+        *_override_notes(history, pooled.played, card),
         *pooled.notes,
         *exploring_notes(spec, experiment.explore_share),
         *history.notes,
@@ -102,12 +103,12 @@ def exploring_notes(spec: Spec, share: float) -> Iterator[str]:
         )
 
 
-def _override_notes(history: History, played: PlayedWays) -> Iterator[str]:
+def _override_notes(history: History, played: PlayedWays, card: ModelCard) -> Iterator[str]:
     """Yields a sentence on the share of the test records that each override decides under the policy."""
     for number, override in enumerate(history.overrides):
         share = rate(played, played.ways["policy"], partial(_is_decided_by, number))
         yield f"The override {override.when!r} gives {override.decision!r} to {share:.1%} of the test records."
-    if history.overrides and history.spec.is_certified:
+    if history.overrides and card.certificate:
         yield "Overrides are outside the certificate, so the comparison with the incumbent shows the model alone."
 
 
