@@ -1,15 +1,16 @@
-"""The demo, which trains, scores, monitors and retrains on a made-up credit portfolio, and prints the costs.
+"""The demo, which trains a policy on made-up records, runs the nightly job with it, and prints what it saved.
 
-It compares two policies for buying products (paid data, such as a bureau report). CATE buys one basket (set) of
-products for each cluster of applicants. The waterfall buys in rounds, and stops when more data would not pay. A night
-is one run of the `score` job, whose orders the demo itself answers in place of the vendors. The insurer's demo
-keeps a rating plan instead, and orders fewer reports.
+The lender's policy is a waterfall, which buys products (paid data, such as a bureau report) in rounds, and stops when
+more would not pay. A night is one run of the `score` job, whose orders the demo itself answers in place of the vendors.
+The full tour adds CATE, which buys one basket (set) of products for each cluster of applicants, retraining, and a
+scorecard. The insurer's demo keeps a rating plan instead.
 """
 
 from __future__ import annotations
 
 import logging
 import shlex
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
@@ -27,7 +28,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cate_spark.arrays import Flags, Floats, logit
-from cate_spark.cli import demo_insurer, demo_portfolio, options
+from cate_spark.cli import demo_export, demo_insurer, demo_portfolio, options
 from cate_spark.cli.console import facts, figures_table, say
 from cate_spark.cli.inspect import CARD
 from cate_spark.cli.monitor import read_runs, write_monitoring
@@ -62,7 +63,7 @@ HISTORY_ROWS, NEW_ROWS = 10_000, 20_000  # past loans to learn from, and new app
 
 _CONFIG, _HISTORY, _MODEL, _INCOMING, _RUNS = "config.yaml", "history.parquet", "model", "incoming", "runs"
 _SCORECARD, _POINTS, _VENDORS = "scorecard", "points.csv", "vendors"
-_RATING_PLAN = "relativities.csv"
+_RATING_PLAN, _PAGE = "relativities.csv", "report.html"
 _LOOP, _OUTCOMES, _COLLECTED, _MONITORING = "loop", "outcomes.parquet", "history", "monitoring"
 
 _EXPLORED_SHARE = 0.05  # drawn at random to buy every product, which gives unbiased training data
@@ -88,29 +89,38 @@ class _Costs(NamedTuple):
     total: float
 
 
-def run_demo(output: str, verbose: bool) -> None:
-    """Runs the whole demo, with its files in `output`, and prints its results."""
-    Folder(output).require_writable()
+def run_demo(output: str, verbose: bool, full: bool = False) -> None:
+    """Runs the lender's demo, with its files in `output`, and prints its results. `full` adds the longer tour."""
     folder = _empty_folder(Folder(output))
     folder.write(_CONFIG, demo_portfolio.CONFIG + demo_portfolio.WATERFALL)
     _write_parquet(folder, _HISTORY, demo_portfolio.credit_portfolio(HISTORY_ROWS, seed=0))
     applications = demo_portfolio.credit_portfolio(NEW_ROWS, seed=1, first_id=HISTORY_ROWS + 1)
     config = load_config(str(folder / _CONFIG))
+    spec, tour, pages = config.spec(), list[RenderableType](), dict[str, Folder]()
     with options.spark_work(verbose) as spark:
-        baselines = _train(spark, config, folder)
+        rivals = _train(spark, config, folder, with_cate=full)
         live, nights = _run_nights(spark, config, folder, folder / _MODEL, applications)
-        loop = _explore_and_retrain(spark, config, folder, applications)
-        kept = _keep_scorecard(spark, folder / _SCORECARD, folder / _HISTORY, applications)
-    results = {name: _simulate(model, applications) for name, model in baselines.items()} | {_WATERFALL: live}
-    spec = config.spec()
-    say(*_costs_section({name: _costs(result, spec, applications) for name, result in results.items()}))
-    say(*_buyers_section(results[_CATE].bought, live.bought, spec, applications))
-    say(Text("The waterfall's nights", "bold"), facts(nights), *loop, *kept, *_next_steps(folder))
+        results = {name: _simulate(model, applications) for name, model in rivals.items()}
+        if full:
+            tour += _buyers_section(results[_CATE].bought, live.bought, spec, applications)
+            tour += _explore_and_retrain(spark, config, folder, applications)
+            tour += _keep_scorecard(spark, folder / _SCORECARD, folder / _HISTORY, applications)
+            pages["The scorecard's card"] = _card(folder / _SCORECARD)
+            pages["Monitoring"] = folder / _LOOP / _MONITORING / _PAGE
+    results[_WATERFALL] = live
+    say(
+        f"A lender can buy {len(spec.products)} products on each applicant. From {HISTORY_ROWS:,} made-up loans, "
+        "cate_spark learnt a waterfall:",
+        f"buy a little, score again, and buy more only where it pays. Then came {NEW_ROWS:,} new applications.",
+        facts(nights),
+        *_costs_section({name: _costs(result, spec, applications) for name, result in results.items()}),
+        *tour,
+        *_next_steps(folder, pages),
+    )
 
 
 def run_insurer_demo(output: str, verbose: bool) -> None:
     """Trains a model that keeps a rating plan, runs its nights on new quotes, and prints what it saved and missed."""
-    Folder(output).require_writable()
     folder = _empty_folder(Folder(output))
     folder.write(_RATING_PLAN, demo_insurer.RATING_PLAN)
     folder.write(_CONFIG, demo_insurer.config(str(folder / _RATING_PLAN)))
@@ -130,53 +140,57 @@ def run_insurer_demo(output: str, verbose: bool) -> None:
         "Order none": _Purchases(~batch.held, model.classifier.logits(batch, ~batch.held)[:, 0]),
         _WATERFALL: ordered,
     }
-    table = figures_table(["Policy"], ["Spend", "Premium missed", "Total", "Leakage"])
+    table = figures_table(["Cost per quote"], ["Spend", "Premium missed", "Total", "Leakage"])
     for name, way in ways.items():
         spend, error = model.prices.bill(way.bought).mean() / UNIT, np.abs(way.prediction - full).mean()
         missed, style = error * model.spec.pricing.fixed_conversion, "bold" if name == _WATERFALL else None
         amounts = (f"{each:.2f}" for each in (spend, missed, spend + missed))
         table.add_row(name, *amounts, f"{error / full.mean():.2%}", style=style)
     say(
-        Text("\nCost per quote", "bold"),
-        f"Learnt from {HISTORY_ROWS:,} made-up motor quotes, and measured on {NEW_ROWS:,} others.",
-        "Every premium is the filed plan's. Premium is missed only on the quotes that become policies.",
+        f"An insurer charges its filed rates exactly. From {HISTORY_ROWS:,} made-up motor quotes, cate_spark learnt",
+        f"whose reports find more premium than they cost. Then came {NEW_ROWS:,} new quotes.",
+        facts(nights),
         table,
         presenter_for(model, bundle.card).summary()["Certificate"],
+        *_next_steps(folder, {}),
     )
-    say(Text("\nThe nights", "bold"), facts(nights), Text("Open in a browser", "bold"))
-    say(
-        f"  {ModelStore(folder / _MODEL).open().folder / CARD}",
-        *_commands_to_try(folder, "pricing.conversion=0.5"),
-    )
-    runs, models = (shlex.quote(str(folder / name)) for name in (_RUNS, _MODEL))
-    say(f"  explain {HISTORY_ROWS + 1} --runs {runs} --model {models}")
+
+
+def write_export(output: str, insurer: bool) -> None:
+    """Writes the files that the lender or the insurer would start from, and lists them."""
+    folder = _empty_folder(Folder(output))
+    files = demo_export.insurer_files() if insurer else demo_export.lender_files()
+    for path, content in files.items():
+        parent, name = Folder.containing(str(folder / path))
+        parent.write(name, content)
+    listed = {name.partition("/")[0] for name in files}
+    say(f"Wrote a made-up {'insurer' if insurer else 'lender'}'s files to {folder}")
+    say(facts({name: text for name, text in demo_export.CONTENTS.items() if name in listed}))
 
 
 def _empty_folder(output: Folder) -> Folder:
     """Returns `output` if it is empty, and otherwise a new subfolder, so that the demo overwrites nothing."""
+    output.require_writable()
     if not output.names():
         return output
     return next(output / name for number in count(2) if not output.has(name := f"demo-{number}"))
 
 
-def _train(spark: SparkSession, config: Config, folder: Folder) -> dict[str, Model]:
-    """Stores a CATE model, and a waterfall as the live version. Returns the waterfall's baselines, by name."""
-    spec, operations = config.overridden("selector=cate", "rounds=1").spec(), config.operations
-    history = replace(_read_as_history(spark, folder / _HISTORY, config), spec=spec)
-    state = pipeline.fit_state(history, operations.gates)
-    cate = pipeline.finish(state, spec)
-    log.info("Replanning as a waterfall of two rounds")
-    waterfall = pipeline.train(replace(history, spec=config.spec()), operations.gates, cate)
-    save_with_card(ModelStore(folder / _MODEL), cate)
-    _store_as_live(waterfall, folder)
-
+def _train(spark: SparkSession, config: Config, folder: Folder, with_cate: bool) -> dict[str, Model]:
+    """Stores a waterfall as the live version, after a CATE model if one is wanted. Returns its rivals, by name."""
+    history, gates = _read_as_history(spark, folder / _HISTORY, config), config.operations.gates
+    spec, state = history.spec, pipeline.fit_state(history, gates)
     plan = partial(trainer_for(spec).plan, state)
-    return {
+    rivals = {
         "Buy nothing": plan(methods.nothing(spec)).model,
         _EVERYTHING: plan(methods.everything(spec)).model,
         _FIXED: plan(methods.best_fixed_basket(spec)).model,
-        _CATE: cate.model,
     }
+    if with_cate:
+        cate = config.overridden("selector=cate", "rounds=1", "clusters=auto").spec()
+        rivals[_CATE] = _store_as_live(pipeline.train(replace(history, spec=cate), gates), folder)
+    _store_as_live(pipeline.finish(state, spec), folder)
+    return rivals
 
 
 def _run_nights(
@@ -244,7 +258,7 @@ def _explore_and_retrain(
     models = {"Full history": live, "Its own purchases": retrained}
     costs = {name: _costs(_simulate(model, earlier), spec, earlier) for name, model in models.items()}
     return [
-        Text("\nLearning from its own purchases", "bold"),
+        Text("Learning from its own purchases", "bold"),
         f"Of {collected.records:,} more applications, a random {collected.explored:,} bought everything, "
         f"which added {extra:.2f} to the mean spend.",
         "`collect` joined them all with their outcomes, and a new waterfall learnt from that alone.",
@@ -272,7 +286,7 @@ def _keep_scorecard(
     table.add_row(_EVERYTHING, f"{full_spend:.2f}", "0.00%")
     table.add_row("Buy what matters", f"{spend:.2f}", f"{differing:.2%}", style="bold")
     return [
-        Text("\nKeeping the lender's own scorecard", "bold"),
+        Text("Keeping the lender's own scorecard", "bold"),
         "This needs no outcomes. It is certified that at most 1% of the decisions differ.",
         table,
     ]
@@ -322,15 +336,13 @@ def _cost_table(heading: str, costs: dict[str, _Costs]) -> Table:
 
 
 def _costs_section(costs: dict[str, _Costs]) -> Iterator[RenderableType]:
-    """Yields a heading, a table of each policy's costs, and sentences on what the waterfall saves."""
-    yield Text("\nCost per application", "bold")
-    yield f"Learnt from {HISTORY_ROWS:,} made-up loans, and measured on {NEW_ROWS:,} others."
-    yield "Spend is on data; decision loss is on bad loans made and good ones declined."
-    yield _cost_table("Policy", costs)
-    for baseline, words in {_EVERYTHING: "buying everything", _FIXED: "the best fixed basket"}.items():
-        less = 1 - costs[_WATERFALL].spend / costs[baseline].spend
-        saving = costs[baseline].total - costs[_WATERFALL].total
-        yield f"Against {words}, the waterfall spends {less:.0%} less and saves {saving:.2f} in all."
+    """Yields a table of each policy's costs, and a sentence on what the waterfall saves."""
+    yield _cost_table("Cost per application", costs)
+    less = 1 - costs[_WATERFALL].spend / costs[_EVERYTHING].spend
+    yield (
+        f"The waterfall spends {less:.0%} less on data than buying everything. "
+        "The decision loss is the cost of\nthe bad loans that were made, and of the good ones that were declined."
+    )
 
 
 def _buyers_section(
@@ -349,25 +361,19 @@ def _buyers_section(
     yield table
 
 
-def _next_steps(folder: Folder) -> Iterator[RenderableType]:
-    """Yields the lines that end the demo: the reports to open, and the commands to try next."""
-    yield Text("Open in a browser", "bold")
-    yield f"  {ModelStore(folder / _MODEL).open().folder / CARD}"
-    yield f"  {ModelStore(folder / _SCORECARD / _MODEL).open().folder / CARD}"
-    yield f"  {folder / _RUNS / 'night-1' / 'report.html'}"
-    yield f"  {folder / _LOOP / _MONITORING / 'report.html'}"
-    yield from _commands_to_try(folder, "budget.average=2")
+def _card(folder: Folder) -> Folder:
+    return ModelStore(folder / _MODEL).open().folder / CARD
 
 
-def _commands_to_try(folder: Folder, override: str) -> Iterator[RenderableType]:
-    def at(name: str) -> str:
-        return shlex.quote(str(folder / name))
-
-    yield Text("\nGo on with any of these, after ./spark-submit.sh or cate-spark", "bold")
-    inputs = f"--config {at(_CONFIG)} --history {at(_HISTORY)}"
-    yield f"  inspect --model {at(_MODEL)}"
-    yield f"  replan {inputs} --model {at(_MODEL)} --set {override}"
-    yield f"  evaluate {inputs} --output {at('evaluation')}"
+def _next_steps(folder: Folder, more_pages: dict[str, Folder]) -> Iterator[RenderableType]:
+    """Yields the lines that end the demo: the pages to open, and the command to run next."""
+    pages = {"What it buys for whom": _card(folder), "The first night": folder / _RUNS / "night-1" / _PAGE}
+    yield Text("\nOpen in a browser", "bold")
+    yield from (f"  {title:<21}  {page}" for title, page in (pages | more_pages).items())
+    yield Text("Next, test the saving on held-out records. `demo --help` lists the other tours.", "bold")
+    launcher = "./spark-submit.sh" if sys.argv[0].endswith("cate.py") else "cate-spark"
+    config, history, output = (shlex.quote(str(folder / name)) for name in (_CONFIG, _HISTORY, "evaluation"))
+    yield f"  {launcher} evaluate --config {config} --history {history} --output {output}"
 
 
 def _index_of_each(values: pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -51,7 +51,11 @@ decision:
 
 classifier: {{name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}}   # a small one, for a small table
 """
-WATERFALL = "selector: waterfall           # buy more only where it could change the decision\nrounds: 2\n"
+WATERFALL = """\
+selector: waterfall           # buy more only where it could change the decision
+rounds: 2
+clusters: 1                   # a waterfall uses none, so no time goes on finding them
+"""
 
 _NEVER_LATE = -7  # the bureau's code, in `months_since_late`, for someone who never paid late
 _BASE_POINTS = 600

@@ -42,11 +42,28 @@ def demo(
     insurer: Annotated[
         bool, Option("--insurer", help="Show an insurer that keeps its rating plan, in place of a lender.")
     ] = False,
+    full: Annotated[
+        bool,
+        Option("--full", help="Add the lender's longer tour: CATE, monitoring, retraining and a scorecard."),
+    ] = False,
+    export: Annotated[
+        bool, Option("--export", help="Train nothing, and write the CSV files that the tutorial starts from.")
+    ] = False,
 ) -> None:
-    """Train on a made-up portfolio, run the nightly job on it, and show the saving on data."""
-    from cate_spark.cli.demo import run_demo, run_insurer_demo
+    """Train on a made-up portfolio, run the nightly job on it, and show the saving on data.
 
-    (run_insurer_demo if insurer else run_demo)(output, verbose)
+    It overwrites nothing: if the folder is in use, the files go to a new folder inside it.
+    """
+    from cate_spark.cli.demo import run_demo, run_insurer_demo, write_export
+
+    if full and (insurer or export):
+        raise ConfigError("--full is the lender's longer tour. Give it without --insurer and --export.")
+    if export:
+        write_export(output, insurer)
+    elif insurer:
+        run_insurer_demo(output, verbose)
+    else:
+        run_demo(output, verbose, full)
 
 
 def init(
@@ -75,7 +92,38 @@ def init(
         float | None, Option(metavar="AMOUNT", min=0, help="The premium that those relativities multiply.")
     ] = None,
 ) -> None:
-    """Print a commented draft config for a table. --config and --set only say how to read text files."""
+    """Print a commented draft config for a table. --config and --set only say how to read text files.
+
+    Give --label for a model of your own, --scorecard or --score-column with each --cutoff to keep your decisions, or
+    --rating-plan to keep your premiums. The draft runs as it is, but its guesses need your eye, so read the warnings at
+    its top.
+    \f
+    It reads the first 100,000 rows, or 10 million cells, and starts Spark only for a `table:`. With no export at hand,
+    give the points table or the rating plan in its place. For a file that needs them, `--set` `encoding`, `decimal`,
+    `date_format` or `escape`, which apply to the price list too and go into the draft. Without a price list, the first
+    third of the columns, at most ten, are observed, and the others get a placeholder price.
+
+    It guesses these:
+
+    - `id`, from values that all differ, under a name such as `loan_id`.
+    - `label.positive`: the 1 of 0 and 1, or a word such as `bad` or `yes`, or else the rarer value.
+    - `label.kind: count`, from whole numbers that thin out or a name such as `claims`, and with it `time_on_risk` and
+      `amount`. Any other column that only records with claims have is left out.
+    - `categorical`, from whole numbers under a name that ends in a word such as `code`, `type` or `zip`.
+    - `special_values`, from a few negatives among positive quantities, nines such as 999, or a repeated number far
+      outside the rest.
+    - `audit_only`, from names such as sex, age or nationality. Move age to `observed` if you may use it. A likely
+      proxy, by a name such as postcode or a Cramér's V of 0.5, stays an input with a warning.
+    - `blank: no_hit`, for a product that is wholly empty for many records unlike the rest. Change it to `not_bought`
+      where that is the truth.
+    - The order of `bands`, from the label. Without one, points count as good, and a score from 0 to 1 as risk.
+    - A leak: one column with a held-out AUC of 0.93, or of 0.8 and far ahead of the others. It is left out, unless it
+      has a price and an AUC below 0.995.
+
+    It also leaves out constant columns, repeated names, row numbers, other identifiers, free text, dates with no price,
+    and columns with many unreadable cells. The draft ends with commented examples of costs, budgets, rules, overrides,
+    reasons and exploring.
+    """
     text = options.read_config(config, overrides).operations.text
     if not (label or scorecard or score_column or rating_plan):
         scorecard, rating_plan = (None, data) if _kind_of_table(data, text).multiplies else (data, None)
@@ -129,7 +177,21 @@ def check(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Validate the config, data, storage and executors. Leaves nothing behind."""
+    """Validate the config, data, storage and executors. Leaves nothing behind.
+
+    It looks at whatever is given, by flag or under `paths`, and prints one line for each check. It exits 2 or 3 if one
+    fails, as the verb itself would.
+    \f
+    - `model`: the live version is intact. With a history, the folder must be writable, and may be empty.
+    - `config`: every key is valid, and every rule names a product.
+    - `agreement`: `score` would accept this config with this model.
+    - `executors`: they import cate_spark and its libraries. Versions unlike the driver's give a warning.
+    - `history`: it has every column, and its training sample is readable and would not mislead.
+    - `incoming`: it has every needed column, the rules are valid on it, and its first 10,000 rows pass the reject gate.
+    - `vendors`: the files under `paths.vendor_files` can be read.
+    - `output`: what an executor stores there reads back exactly, the ledger is readable, and a commit can be exclusive.
+    - `publish`: each catalog table can take a run's rows, or be made.
+    """
     from cate_spark.cli.preflight import Preflight
 
     settings = options.read_config(config, overrides)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, c
     monkeypatch.setattr(demo, "HISTORY_ROWS", 4000)
     monkeypatch.setattr(demo, "NEW_ROWS", 3000)
     folder = tmp_path / "my demo"
-    assert main(["demo", "--output", folder]) == 0
+    assert main(["demo", "--full", "--output", folder]) == 0
     printed = capsys.readouterr().out
     rows = re.findall(r"^ +([A-Za-z ]+?) +([\d.]+) +([\d.]+) +([\d.]+) *$", printed, re.MULTILINE)
     spend, loss, total = ({row[0]: float(row[place]) for row in rows} for place in (1, 2, 3))
@@ -48,7 +49,10 @@ def test_the_demo_prints_what_its_files_bear_out(spark, tmp_path, monkeypatch, c
     assert (wrong * final["loan_amount"]).mean() == pytest.approx(loss["Waterfall"], abs=0.005)
 
     assert cate_spark.load(folder / "model").plan(truth).empty
-    assert main(shlex.split(re.search(r"^  inspect .*", printed, re.MULTILINE)[0])) == 0
+    pages = re.findall(r"  (/.*report\.html)$", printed, re.MULTILINE)
+    assert [Path(page).is_file() for page in pages] == [True] * 4
+    next_command = shlex.split(printed.splitlines()[-1])[1:]
+    assert main([*next_command, "--splits", "1", "--no-sweep", *QUICK]) == 0
 
 
 def test_the_demo_keeps_clear_of_a_folder_in_use(tmp_path):
@@ -58,6 +62,8 @@ def test_the_demo_keeps_clear_of_a_folder_in_use(tmp_path):
     (tmp_path / "demo-2").mkdir()
     assert str(demo._empty_folder(Folder(tmp_path))) == str(tmp_path / "demo-3")
     assert main(["demo", "--output", tmp_path / "config.yaml"]) == 2
+    assert main(["demo", "--export", "--output", tmp_path]) == 0
+    assert (tmp_path / "demo-3" / "vendors" / "bureau.csv").is_file()
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 

@@ -132,7 +132,7 @@ def new_environment(folder, requirement=None):
 
 
 def demo_plans(*command, cwd, **variables):
-    done = run(*command, "demo", "--output", "out", cwd=cwd, **variables)
+    done = run(*command, "demo", "--full", "--output", "out", cwd=cwd, **variables)
     nights = pd.concat(map(pd.read_parquet, sorted(cwd.glob("out/runs/night-*/plans"))))
     assert len(nights) > 1000
     plans = nights.drop(columns="model_version").sort_values(["run_id", "application_id", "rank"])
