@@ -32,7 +32,17 @@ setup(
     extras_require={
         "benchmark": ["lleaves", "llvmlite<0.45", "mrmr-selection", "psutil"],
         "connect": ["pyspark[connect]"],
-        "dev": ["build", "hypothesis", "mypy", "numba", "psutil", "pytest", "pyyaml", "ruff"],
+        "dev": [
+            "build",
+            "hypothesis",
+            "markdown-it-py",
+            "mypy",
+            "numba",
+            "psutil",
+            "pytest",
+            "pyyaml",
+            "ruff",
+        ],
         "numba": ["numba>=0.57"],
     },
 )

@@ -1,6 +1,6 @@
 """Times cate_spark beside its rivals on generated records, and checks that their answers agree.
 
-Run it on an idle machine, after `pip install ".[benchmark]"`. docs/performance.md has the results.
+Run it on an idle machine, after `pip install ".[benchmark]"`. docs/figures.md has the results.
 """
 
 from __future__ import annotations

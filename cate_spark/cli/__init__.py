@@ -15,8 +15,15 @@ from cate_spark.errors import CateError
 
 __all__ = ["main"]
 
+_HELP = """Learn which data is worth buying for whom, and plan each night's purchases.
+
+Every verb exits with 0 when it is done, 2 for bad usage or config, 3 for data that it refuses or a check that fails,
+and 1 for anything else, such as a lost cluster. Only the last is worth a retry.
+"""
+
+# A verb's docstring is its entry in docs/reference/commands.md. `--help` shows the part before any form feed.
 _app = typer.Typer(
-    help="Learn which data is worth buying for whom, and plan each night's purchases.",
+    help=_HELP,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

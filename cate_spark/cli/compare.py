@@ -27,7 +27,31 @@ def compare(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Play stored versions on one history, and show what each spends and loses, and who changes sides."""
+    """Play stored versions on one history, and show what each spends and loses, and who changes sides.
+
+    It trains nothing, and writes results.csv and report.html. Give it records that no version was trained on.
+    \f
+    The versions must have learnt the same label, or all keep scorecards, or all keep rating plans. Given `decision`, a
+    scorecard can also be compared with a model of two classes. One sample of the history is played, without the rows
+    that any version cannot score in full.
+
+    Each version has its own prices and rules, with `--config` and `--set` laid over the rules. `decision`, `pricing`,
+    `audit_only`, `weight`, `random_sample` and an incumbent's `label` come from the config or the first version that
+    has them, and `explore` only from the config. Where the bands differ, mistakes are priced by approval alone.
+    Disagreement and leakage are against each version's own table, so a change of rates shows in who changes sides, and
+    not in the saving.
+
+    `results.csv` has a row for each `model_version`, with money per record:
+
+    - `records`, `approval_rate`, `bad_rate`, `incomplete`, and `changed`, the share whose result differs from the first
+      version's.
+    - `spend`, and the losses that all the versions have, of `decision_loss`, `pricing_loss`, `missed_premium`,
+      `log_loss`, `deviance`, `disagreement` and `leakage`.
+    - `spend_change`, and likewise for each loss, which is the figure less the first version's. `saving` is the spend
+      saved, plus the loss saved if that is money.
+
+    The figures of the last two lines have 95% intervals, in columns that end in `_low` and `_high`.
+    """
     if len(names := list(dict.fromkeys(versions))) < 2:
         raise ConfigError("Name two different versions or more, the champion first. `inspect` lists them.")
     from cate_spark.evaluation import comparison

@@ -58,7 +58,63 @@ def evaluate(
     ] = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Compare ways of buying data on held-out records, and write results.csv and report.html."""
+    """Compare ways of buying data on held-out records, and write results.csv and report.html.
+
+    It trains on part of the history and tests on the rest, and stores no model.
+    \f
+    A method is your config with a few keys overridden, so it runs the code that goes live. The methods of one split
+    share its classifier, and each test record starts with nothing.
+
+    - `observed` buys nothing but what a rule requires, and `everything` all that the rules allow.
+    - `random` buys one random basket for everyone, in the mean of ten draws. `fixed` buys the one basket with the least
+      out-of-fold loss, and `kbest` is CATE with one cluster.
+    - `cate`, `ensemble`, `borderline` and `waterfall` are those selectors. `cate_i` is `cate` with `fill: mean`.
+      `waterfall_1`, `waterfall_2` and `waterfall_3` set the `rounds`.
+    - `adapt_lin` buys a sparse linear model's products, and everything where a linear gate says so. It keeps the
+      per-record limits only on average, and cannot be stored.
+
+    `borderline`, `waterfall` and `adapt_lin` need two classes, and with more `fixed` picks as `kbest` does. A count
+    takes all but `cate_i`, `ensemble`, `borderline` and `adapt_lin`. An incumbent takes the waterfalls and
+    `everything`, and each split certifies anew.
+
+    The rules bind every method alike, and with `paths.model` so do those that `train` would inherit. A rule whose
+    columns the history lacks is left out with a note, as is `max_age_days`. One that reads a priced column sees the
+    history's value, which a new record may lack. Plans are made without regard to the rules, so a forbidden basket
+    gives way to its fallbacks. The business case counts exploring, and the methods, the sweeps and `results.csv` leave
+    it out.
+
+    A split holds out the same share of every class, by a hash of the id and `seed`, and there may be 100. With
+    `--out-of-time`, the latest `--test-share` of the records is cut into `--splits` periods, and each is tested after
+    training on all that came before. That column holds dates, or numbers that sort as time does. Of a history larger
+    than `sample_rows`, the sample is split.
+
+    A sweep varies one limit and keeps the others:
+
+    - `average` and `per_record` run from 5% to 100% of the full bill, and `max_products` from 1 to 64.
+    - `max_disagreement` and `max_leakage` run from 0.25% to 5%, and a points table also gets 0. Each decision is then
+      bounded alone, in rows such as `max_disagreement.approve`.
+
+    The summary's "Bill for 90%" is the share of the full bill at which a method keeps 90% of what buying everything is
+    worth, read off the first cost sweep.
+
+    `results.csv` has a row for each `method`, `split`, `sweep` and `budget`, with money per record. `sweep` is `none`
+    at the configured budgets, and `budget` is then the first that is set of `average`, `per_record` and `max_products`.
+
+    - For classes it has `accuracy`, `recall`, `precision` and `f1` of `prediction`; `auc_roc`, `auc_pr` (the average
+      precision), `log_loss` in nats and `calibration_error` over tenths of the records; and `spend`, `products` and
+      `decision_loss`. With several classes, each figure is the mean of each class against the rest.
+    - For a count it has `deviance`, `gini`, `actual_over_expected`, `spend`, `products` and `pricing_loss`.
+    - For a scorecard it has `max_disagreement` in place of `budget`, and `spend`, `products`, `disagreement`,
+      `incomplete`, and where changes have a price `cost_of_changes` and `net_saving`.
+    - For a rating plan it has `max_leakage` in place of `budget`, and `spend`, `leakage`, `missed_premium`,
+      `net_saving` and `incomplete`.
+
+    The verdict sets the policy against buying nothing, buying everything, and the best fixed basket within the same
+    budgets. With `decision`, it beats a rival if the whole 95% interval of the spend and loss saved is above zero. It
+    has no lead if that saving is at most 1% of the rival's spend and loss, and at most 5% of the full bill. Without
+    `decision`, it beats a rival if its log loss is lower, or its spend is lower and its log loss at most 1% higher. The
+    intervals are percentiles of 1,000 paired bootstrap resamples of the test ids.
+    """
     settings = options.read_config(config, overrides)
     spec, operations = settings.training_spec(), settings.operations
     if no_sweep and sweep is not None:

@@ -40,7 +40,64 @@ def inspect(
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Show a model's clusters of records, which data each cluster buys, and why."""
+    """Show a model's clusters of records, which data each cluster buys, and why.
+
+    It also lists the stored versions, and starts no Spark session.
+    \f
+    A waterfall is printed as numbered steps. Start at step 1, and take the line whose range or segment holds the
+    record. A range includes its upper end. The share is of all training records, and a line that none of them reached
+    still applies at night. The gain is the expected fall in the loss for a record that makes the purchase, the cost is
+    the basket's price with any unpaid fee, and the spend is the share times the cost. Under a scorecard the steps test
+    the chance that the full score reaches the cut-off.
+
+    With `--json`, money is a number per record, and the keys are these:
+
+    - `version`, `live`, `versions`, `created` and `history`: which version it is, which are stored, and when and on
+      what it was trained.
+    - `label`, `positive`, `classes` (the rows of each), and `rows`, with `counted`, `sampled`, `unlabelled` and
+      `rejected`.
+    - `selector`, `classifier`, `fill`, `budget`, `fees`, `bands`, `pricing`, and `decision` with its `cutoff`: as
+      configured, or null.
+    - `rules`, `nightly_cap`, `orders` and `overrides`: the stored controls. `spend_with_overrides` is the bill with the
+      last of those.
+    - `quality`: for `nothing`, `policy` and `everything`, the `spend`, `auc`, `gini`, `ks`, `log_loss` or `deviance`,
+      `decision_loss`, and `loss_error`, which is the standard error of the last of those that it has. For a count,
+      `decision_loss` is the pricing loss, and the error is that of the saving against `nothing`.
+    - `exploring`: null, or the `share` that the config had at training and the `spend` that it adds. `history_spend` is
+      what the history bought, at today's prices.
+    - `products`: each with `name`, `price`, `fee`, `price_by`, `no_hit_price`, `columns`, `required_for`, the `share`
+      that buys it, and the history's `history_share` and `no_hit_rate`. `backups` have the first five of those, and
+      `backs_up`.
+    - `clusters`: each with `cluster`, `share`, `classes`, a count's `frequency`, and `traits`, which have `column`,
+      `typical` and `overall`.
+    - `plans`: each with `cluster` (null if one plan serves all), `pooled`, `spend`, `picks` (`product`, `gain` and
+      `columns`), `steps`, and the ensemble's `findings`. `gain_unit` is `bits`, `deviance`, `money` or `disagreement`.
+    - `plans[].steps`: each with `step`, `round`, `holding`, `rules`, and `by`, which is `probability`, `frequency`,
+      `segment`, `exposure`, `margin`, `price of NAME` or null.
+    - `plans[].steps[].rules`: each with `above` and `up_to` or else `segments`, and `share`, `buy`, `cost`, `gain`,
+      `fallbacks` and `then`, which is a step, or null to decide.
+    - `decisions` and `approvals`: the bands or classes, and those that count as approval.
+    - `inputs`: the most important first, each with `column`, `product`, `importance`, `direction`, `highest_level`,
+      `monotone` and `reason`.
+    - `reasons`: null, or `top`, `decisions`, `reference_records` and `reference_scores`.
+    - `audits`: for each `audit_only` column, its groups' figures, its `benchmark`, and how many records are `withheld`.
+    - `claims`: for a count, `time_on_risk`, `amount`, `amount_cap`, `frequency`, `mean_time`, `mean_amount`,
+      `share_over_cap`, `term`, and the card's tables under `experience`.
+    - `incumbent`: for a scorecard, its config keys with `max_disagreement` as one total, any `bounds` for each
+      decision, `never_estimated`, `certificate_failed`, `never_disagrees`, `certificate_uses` and `agreement`.
+    - `incumbent.agreement`: on the set-aside records, the final `records`, `disagreements`, `incomplete`, `spend`,
+      `full_bill`, `decided_by` and `wrongly_given`. Its `pairs` have the band of the `incumbent` and `ours`, `records`,
+      `with_outcome` and `bad_rate`. Its `groups` have `name`, `records`, `spend`, and how many got a `higher` or a
+      `lower` band.
+    - `rating_plan`: its `file` and config keys, `defaults`, the `premium_limit` above which everything is ordered,
+      `never_misrates`, `certificate_failed`, `certificate_uses` and `leakage`.
+    - `rating_plan.leakage`: on the set-aside records, the `overall` `spend`, `premium`, `undercharged` and
+      `overcharged`; `full_bill`; the premium `missed` after conversion; the shares that are `incomplete`, `exact`,
+      `too_low` and `too_high`; `by_product`, `by_basket` and `by_group`; and `stopped_by`.
+    - `points_table`: for a scorecard or a rating plan, its `file`, `checksums`, `base` and `rows`, each with
+      `variable`, `product`, `bin`, `read_as` and `points`.
+    - `notes`: sentences on what training chose or cut short.
+    """
     store = ModelStore(options.required_path(options.read_config(config, overrides), "model", model))
     version = store.open(model_version)
     presenter = presenter_for(version.model(), version.card())

@@ -47,7 +47,16 @@ def collect(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Join the records that `score` saved (`keep_records`) with their outcomes, into a table to train on."""
+    """Join the records that `score` saved (`keep_records`) with their outcomes, into a table to train on.
+
+    It takes each id's first kept row. A record with no outcome stays, unlabelled. With an incumbent, --outcomes is
+    optional.
+    \f
+    The names of the id and the label come from the latest run, unless the config gives them. An id with two different
+    labels is refused, and so are outcomes that match no record. For a count they need its `time_on_risk` and `amount`
+    columns too. They may also hold the `weight`, `audit_only` columns and the incumbent's `score_column`, where a
+    record's own value wins. Other columns are left out, so that nothing learnt later can leak in.
+    """
     from cate_spark.monitoring import collect as collecting
 
     settings, folder = options.read_config(config, overrides), Folder(output)
@@ -69,7 +78,39 @@ def monitor(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Report spend, decisions and performance by month, model version and group."""
+    """Report spend, decisions and performance by month, model version and group.
+
+    It writes results.csv, invoices.csv and report.html, and exits 3 if the latest version's certificate has failed.
+    \f
+    With `paths.model` it also marks that version, so that the nights stop estimating. `--outcomes` is optional, and is
+    read as by `collect`. The work is done on the executors, and no record reaches the driver.
+
+    Each id counts once, in the month in which it arrived, with its first final prediction and under that prediction's
+    version. `results.csv` has a row for each `month`, `model_version` and `group`, which is `all` or one such as
+    `sex=F`. A figure with † also has its 95% interval, as `_low` and `_high`.
+
+    - `records` arrived. Of those, `open` still wait for data, `incomplete` ended with no result, and `explored` were
+      kept as explored.
+    - `spend`† is per record, exploring included. `share_<decision>`† is of all the records, for each band, or for
+      `positive` and `negative`, or for each class.
+    - `outcomes` counts the final records that have one. `bad_rate`†, `auc_roc`†, `ks`†, `mean_probability`,
+      `calibration_error` and `decision_loss`† speak of those alone, and need two classes. An AUC needs `bands.best`
+      where the bands' names do not show the direction.
+    - `compared` counts the explored records whose decision by the incumbent is known, and `disagreement`† is the share
+      that the policy alone would have decided otherwise. `certificate` is `broken` if that whole interval lies above
+      `max_disagreement`, `holds` if none of it does, and is otherwise `unclear`. A rating plan has `leakage` and
+      `max_leakage`.
+    - A count has `expected_frequency`, the totals `time_on_risk`, `claims` and `expected_claims`, and `frequency`†,
+      `actual_over_expected`†, `gini`† and `deviance`.
+
+    Shares have Clopper and Pearson's intervals, means the normal one, and the AUC DeLong's, from 2,000 quantile bins of
+    the scores. None is corrected for looking at many months. A month's groups of fewer than 20 records are pooled as
+    `other`, which has no row if it is as small.
+
+    `invoices.csv` has a row for each `month` and `product`, with `orders`, `hits`, `no_hits`, `failed`, `pending` and
+    `amount`. An order counts once, in the month of its first attempt, and the amount includes shared fees and pending
+    orders.
+    """
     from cate_spark.ledger.runs import MANIFEST
     from cate_spark.monitoring import monitor as monitoring
 

@@ -154,7 +154,7 @@ class Preflight:
         unlike = {(name, found[name]) for found in theirs for name in ours if found[name] != ours[name]}
         if unlike:
             pairs = (f"{name} is {version} there and {ours[name]} here" for name, version in sorted(unlike))
-            raise _CheckWarning(f"{'; '.join(pairs)}. Ship one environment: see docs/platforms.md.")
+            raise _CheckWarning(f"{'; '.join(pairs)}. Ship one environment: see docs/guides/deploy.md.")
         return f"Spark {spark.version}, " + ", ".join(f"{name} {version}" for name, version in ours.items())
 
     def _check_history(self, spec: Spec, spark: SparkSession, location: str) -> str:
@@ -299,5 +299,5 @@ def _require_exclusive_create(probe: Folder, output: Folder) -> None:
     if not is_exclusive:
         raise ConfigError(
             f"{output} lacks exclusive create, on which a run's commit rests. Choose other storage: see "
-            "docs/platforms.md."
+            "docs/guides/deploy.md."
         )

@@ -76,7 +76,15 @@ def explain(
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Tell one record's story: each night's rules, orders and answers, and its score, decision and reasons."""
+    """Tell one record's story: each night's rules, orders and answers, and its score, decision and reasons.
+
+    Nights that are alike are told once. On a local folder it starts no JVM.
+    \f
+    The record's values, and each variable's points, relativity or effect on the score, need `keep_records` or a record
+    that is still carried. They also need `--model`, with the version of that night. Effects are measured from the
+    applicants who only just passed if the model has `reasons`, and otherwise from the whole history. A learnt model
+    from before release 3 has them only with `reasons`, and `svm` never.
+    """
     from cate_spark.ledger.runs import complete_runs
     from cate_spark.monitoring.story import read_story
     from cate_spark.registry.store import ModelStore
@@ -101,7 +109,18 @@ def erase(
     overrides: options.Overrides = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Remove some people's records from every run and from the ledger. Money and order ids stay."""
+    """Remove some people's records from every run and from the ledger. Money and order ids stay.
+
+    It names the copies that it cannot reach. If it is killed, run it again.
+    \f
+    `--ids` may have 10 million rows. Those records' rows leave `predictions/`, `rejects/`, `records/` and `rules/` of
+    every run and dry run. Their rows in `plans/` and `ledger/` stay, with a null id. The ledger loses their values and
+    results, and keeps their orders under a random key, where they can still be answered or expire.
+
+    Each file is replaced in one step, so every verb works during an erasure, but a night that is under way loses its
+    commit and must be run again. The driver does all the work, and reads the ids of every file. It exits 3 if a damaged
+    file could not be searched.
+    """
     from cate_spark.ledger.erasure import erase_records, id_columns
 
     settings = options.read_config(config, overrides)

@@ -31,7 +31,35 @@ def train(
     no_promote: NoPromote = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Fit and store a new model version, and make it the live one unless it is clearly worse."""
+    """Fit and store a new model version, and make it the live one unless it is clearly worse.
+
+    A version that is held back is stored, and the command exits 3 with its reasons and the `promote` command. With
+    --no-promote it gives the same verdict, and exits 0. A killed run leaves the live version untouched.
+    \f
+    The two versions' cards hold out-of-fold figures, so neither is judged on rows that it learnt from. Their terms are
+    the label, inputs, `decision`, cut-offs, budgets, `rounds`, and an incumbent's points and bounds. The new version is
+    held back if it:
+
+    - Has an AUC within two standard errors, or 0.03, of 0.5, where the live one is clearly better or is an incumbent.
+    - Has an AUC with every product that is lower by three standard errors and by 0.03, on the same label with no input
+      removed.
+    - Has another selector whose policy's AUC is lower by as much, on the same terms, and saves under 10% of the bill.
+    - Has under a fifth of the live version's sampled rows, and a lower AUC that may be 0.1 lower.
+    - Raises the expected bill by over 10% with no gain to match, on the same terms and prices. With under a fifth of
+      the rows, any rise counts.
+    - Raises the expected bill by more than `gates.max_change`, with no `budget.average`.
+    - Was certified on the same records as a version whose certificate has failed.
+    - Changes a count's frequency or mean claim threefold, as when years become days. For a count, the Gini takes the
+      AUC's place.
+
+    A rise in the bill is ignored if it is within 5% of the price of the products in use, or 0.5% of the full bill, or
+    within what another sample of the same size could bring by chance. An incumbent's predictions are not compared, as
+    its certificate covers them.
+
+    With `id` set, rows that are equal in every column that is read count once. Other rows of one id are all kept, and
+    share a fold and a split. Repeats are looked for in the sample, so copies too rare to show there stay in the counts.
+    A history whose ids repeat must have at least ten of them.
+    """
     settings = options.read_config(config, overrides)
     store = ModelStore(options.required_path(settings, "model", model))
     _make_version(settings, history, store, None, not no_promote, verbose)
@@ -45,7 +73,11 @@ def replan(
     no_promote: NoPromote = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Store a version that chooses its purchases for new prices or budgets, reusing what the live one learnt."""
+    """Store a version that chooses its purchases for new prices or budgets, reusing what the live one learnt.
+
+    New prices, budgets, `decision`, `rounds` or a new selector need no new fit. A new classifier or `fill` is refitted.
+    If the history or the columns have changed, it says so and trains in full. It holds a version back as `train` does.
+    """
     settings = options.read_config(config, overrides)
     store = ModelStore(options.required_path(settings, "model", model))
     _make_version(settings, history, store, store.open().bundle(), not no_promote, verbose)
@@ -57,7 +89,11 @@ def promote(
     config: options.ConfigFile = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Make a stored version the live one. This is also the rollback."""
+    """Make a stored version the live one. This is also the rollback.
+
+    The ledger carries over in both directions. After a rollback the newer version's config still runs, if its prices
+    are the same.
+    """
     store = ModelStore(options.required_path(options.read_config(config, overrides), "model", model))
     before = store.live_version()
     store.promote(version)

@@ -112,5 +112,6 @@ def _numpy_term(sql: str, fields: tuple[tuple[Mention, Field], ...], exact: froz
     except NeedsSparkError as part:
         raise ConfigError(
             f"The condition {sql!r} cannot run without Spark, because it uses {part}. If it is valid Spark SQL, "
-            "it still works in `score`. To use it here too, rewrite it with the functions in docs/conditions.md."
+            "it still works in `score`. To use it here too, rewrite it with the functions in "
+            "docs/reference/conditions.md."
         ) from None

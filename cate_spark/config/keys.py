@@ -7,6 +7,8 @@ Validation, error hints, the mapping back to a config and the effects of a chang
     rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # How often a record may go to vendors.
 
 A marker that is text, such as "money", names the value's validator in config_file/schema.py.
+
+The comments above and beside a field are its entry in docs/reference/config.md, so they are written for users.
 """
 
 from __future__ import annotations

@@ -42,7 +42,11 @@ SpecialValues = Annotated[tuple[float, ...], Range(max_length=32)]
 class PriceBy:
     """A product's prices by the value of one unpriced column. Any other value pays the product's own price."""
 
-    column: str
+    column: str  # A column that every record carries at no cost, such as the state. It need not be an input.
+    # The price for each of that column's values, as in `{CA: 4.10, NY: 5.00}`. Values match as categories do. Every
+    # limit holds at each record's own price. `cate`, `ensemble` and `waterfall` get rules for up to eight groups that
+    # pay about the same, so a product is bought less where it is dear. `fixed` and `borderline` plan with the mean
+    # price, and keep the limits at the dearest.
     prices: Annotated[dict[Annotated[str, "cell"], Money], Range(max_length=50_000)]
 
 
@@ -51,14 +55,32 @@ class Product:
     """Something that can be ordered from a vendor."""
 
     name: Annotated[str, NO_KEY]
-    price: Money  # What one record pays for all of the columns.
-    columns: Annotated[Names, REFITS]
-    fee: Annotated[str | None, DECIDES] = None  # The name of a shared fee in `Spec.fees`.
-    required_for: Annotated[Names, SPENDS] = ()  # The bands that no record gets without this product.
+    price: Money  # What one record pays for all of the product's columns.
+    columns: Annotated[Names, REFITS]  # The columns that it fills. A backup leaves this out.
+    fee: Annotated[str | None, DECIDES] = None  # The name of a shared fee, from `fees`.
+    # The bands that no record is finally given unless it holds this product, as a hit or a no-hit. It is ordered once
+    # the record has bought all else and has that decision, and uses no round. The planner counts its cost, and keeps
+    # room for it under the per-record limits. If it cannot be had, the record is `incomplete`.
+    required_for: Annotated[Names, SPENDS] = ()
+    # Prices that vary from record to record. A value that it does not list pays `price`.
     price_by: PriceBy | None = None
-    no_hit_price: Money | None = None  # What a no-hit costs, if less than the price.
-    backs_up: str | None = None  # The product whose columns this one fills when that one cannot.
-    blank: Literal["no_hit", "not_bought"] | None = None  # What it means if all its history cells are empty.
+    # What a no-hit costs, if less than the price. An order books the full price, and its no-hit releases the difference
+    # to the record's limit, but not to the nightly cap. A shared fee stays. Planning uses the history's rate of
+    # no-hits.
+    no_hit_price: Money | None = None
+    # The product whose columns this one fills after that product's no-hit or last failed retry, or during its outage. A
+    # backup satisfies that product's `required_for`, and inherits its `eligible` rule and `max_age_days`. It uses no
+    # round, and is passed over if the record's limits leave no room. A third source backs up the second.
+    #
+    # The first hit stands, and a failed product is not tried again while its backup's answer is awaited. A backup is
+    # held only by its own `<product>_status` or by the ledger. The card and `evaluate` charge it for each no-hit of the
+    # history, and count no gain for data that the history lacks.
+    backs_up: str | None = None
+    # What it means that all of the product's cells are empty, in a history with no status column for it. It is needed
+    # where such records are 5% or more of the history and clearly differ from the rest: by a total variation distance
+    # of 0.15 in another column, or by an odds ratio of 1.5 in the label. Otherwise they are taken for no-hits. If both
+    # things happened to one product, give the history a status column.
+    blank: Literal["no_hit", "not_bought"] | None = None
     # The bands for which `overrides` required it when the policy was planned.
     required_by_overrides: Annotated[Names, NO_KEY] = ()
 
@@ -77,18 +99,28 @@ class Product:
 class Budget:
     """The limits on spending, for any one record and on average over all of them."""
 
-    per_record: Annotated[Money | None, DECIDES] = None  # The most that one record may cost, fees included.
+    # The most that one record may cost in a review period, fees included. It is never exceeded.
+    per_record: Annotated[Money | None, DECIDES] = None
+    # The most products for one record. `auto` takes the fewest whose out-of-fold log loss is within one standard error
+    # of the best.
     max_products: Annotated[CountOrAuto | None, Range(ge=0, le=MAX_PRODUCTS), DECIDES] = None
-    average: Annotated[Money | None, DECIDES] = None  # The ceiling on the expected bill per record.
+    # A ceiling on the expected bill per record, which is used as far as more data helps, even beyond what pays for
+    # itself. It is met on the training records, before any rules or exploring. Equal records get equal plans, so some
+    # of it stays unspent where the free columns tell few records apart.
+    average: Annotated[Money | None, DECIDES] = None
 
 
 @dataclass(frozen=True)
 class Decision:
     """What a wrong decision costs, in currency units, or in currency units per unit of `exposure`."""
 
-    false_negative: Annotated[float, Range(gt=0)]  # The cost of predicting 0 for a positive record.
-    false_positive: Annotated[float, Range(gt=0)]  # The cost of predicting 1 for any other.
-    exposure: str | None = None  # An unpriced column, such as the loan's amount.
+    # The cost of predicting 0 for a positive record, as when a bad loan is made.
+    false_negative: Annotated[float, Range(gt=0)]
+    # The cost of predicting 1 for any other, as when a good loan is declined.
+    false_positive: Annotated[float, Range(gt=0)]
+    # A free column, such as the loan's amount. The two costs are then per unit of it. `exposure` at the top level is
+    # the same key.
+    exposure: str | None = None
 
     @property
     def cutoff(self) -> float:
@@ -100,9 +132,9 @@ class Decision:
 class Pricing:
     """What an insurer gains by a better price, which turns an error in a premium into money."""
 
-    # Demand falls as price to the power of minus this. Only a premium that is estimated needs it.
+    # The percentage of the sales that a price 1% higher loses. A count needs it, and a rating plan does not.
     price_elasticity: Annotated[float | None, Range(gt=1, le=100)] = None
-    # The share of the records that become policies: a number, or an unpriced column with each record's own chance.
+    # The share of the records that become policies: a number, or a free column with each record's own chance.
     conversion: Annotated[float | str, "share or column"] = 1.0
 
     @property
@@ -119,9 +151,13 @@ class Pricing:
 class Bands:
     """The decisions or rate tiers into which a score is cut, from the lowest score up."""
 
+    # The decisions or rate tiers, from the lowest score up.
     labels: Annotated[Names, Range(min_length=2, max_length=20)]
-    cutoffs: Annotated[tuple[float, ...], SPENDS]  # There is one between each two labels.
-    best: str | None = None  # The best band, which is the first or the last.
+    # One between each two labels, rising. A score on a cut-off takes the upper label.
+    cutoffs: Annotated[tuple[float, ...], SPENDS]
+    # The best band, which is the first or the last. A scorecard with `reasons`, `audit_only` or a label needs it,
+    # unless the band at one end has a name such as `approve`, `accept`, `decline` or `reject`.
+    best: str | None = None
 
     def of(self, scores: Floats) -> Ints:
         """Returns the number of each score's band. A score on a cut-off takes the upper band."""
@@ -142,8 +178,11 @@ class Bands:
 class Default:
     """How a rating factor is rated if its report is not ordered. With neither key, it takes its cheapest level."""
 
-    declared: str | None = None  # The free column in which the applicant states the factor's value.
-    # A level of the factor. Beside `declared`, it is for an empty cell, if the factor has no missing level.
+    # The free column in which the applicant states the factor's value. It is observed, whether or not you list it.
+    declared: str | None = None
+    # A level of the factor, by its name or by a value that it holds. `title_brand: clean` is short for `title_brand:
+    # {level: clean}`. Beside `declared`, it rates an empty declared cell if the factor has no `missing` level. Without
+    # it, such a cell takes the cheapest level.
     level: Annotated[str | None, "cell"] = None
 
 
@@ -151,19 +190,40 @@ class Default:
 class Incumbent:
     """The user's approved model, which keeps making the decisions, or filed rating plan, which sets the premiums."""
 
-    scorecard: str | None = None  # The file of its points table (the points for each bin of each input).
-    score_column: str | None = None  # The column of its scores with everything bought.
-    # The share of all records whose decision may differ from the incumbent's: in total, or by the band that we give.
+    # The file of your points table. Its bins outrank `categorical` and `special_values`. A version holds a copy, so a
+    # night does not need the file, but compares the two wherever it finds it.
+    scorecard: str | None = None
+    # The history's column of your model's scores with everything bought. Give this, `scorecard`, or both, in which case
+    # the table must reproduce it to within half a point. With a rating plan it is a column of past premiums, which the
+    # plan must reproduce to within a cent, or half a unit if they are whole numbers. `gates.max_reject_share` of the
+    # rows may differ.
+    score_column: str | None = None
+    # The share of all records that may get a final decision other than the incumbent's. 0 needs `scorecard`. It may
+    # also be a bound for each decision, as in `{approve: 0, decline: 0.01}`: the share of all records that may wrongly
+    # get it. All of those hold together. A band with 0, or left out, is never given by estimate, so the policy keeps
+    # its last round for buying the rest, and the per-record limits must allow that.
+    #
+    # With one number and `reasons`, the bands that get reasons have 0. If you give such a band a bound, estimates see
+    # only the table's variables, and give that band only to a record with a true shortfall on one that it holds.
+    #
+    # If the budgets rule the bound out, `train` exits 3 and gives the least that it could certify.
     max_disagreement: Annotated[float | dict[str, float], Range(ge=0, le=0.5), DECIDES] = 0.01
-    confidence: Annotated[float, Range(ge=0.5, lt=1), DECIDES, SPENDS] = 0.95  # The bound's confidence.
+    # The confidence at which `max_disagreement` or `max_leakage` is certified.
+    confidence: Annotated[float, Range(ge=0.5, lt=1), DECIDES, SPENDS] = 0.95
     # The parsed points table. It is read at training, so that a nightly scoring run does not need the file.
     points: Annotated[Scorecard | None, NO_KEY] = field(default=None, compare=False)
-    rating_plan: str | None = None  # The file of its relativities, which `points` then holds.
-    # The premium before any relativity.
+    # In place of `scorecard`: the file of an insurer's relativities, which set each premium. `reasons`, `decision`,
+    # `monotone`, `fill`, `label.kind: count` and any selector but the waterfall are refused with it.
+    rating_plan: str | None = None
+    # The premium that the relativities multiply. A rating plan needs it, here or as its own row `base rate`. If both
+    # are given, they must agree.
     base_rate: Annotated[float | None, Range(gt=0, lt=1e9), DECIDES, SPENDS] = None
-    min_premium: Annotated[float, Range(ge=0, lt=1e9), DECIDES, SPENDS] = 0.0
-    if_not_ordered: Annotated[dict[str, Default], DECIDES, SPENDS] = field(default_factory=dict)  # By factor.
-    # The ceiling on the mis-rated premium, as a share of the premium with every report.
+    min_premium: Annotated[float, Range(ge=0, lt=1e9), DECIDES, SPENDS] = 0.0  # The least premium.
+    # For each factor, how it is rated if its report is not ordered, or may not be. A factor that is not named here
+    # takes its cheapest level, so that nobody is overcharged.
+    if_not_ordered: Annotated[dict[str, Default], DECIDES, SPENDS] = field(default_factory=dict)
+    # The ceiling on the mis-rated premium, as a share of the premium with every report. It is never a target to use up,
+    # and 0 orders everything. Budgets that leave no certified policy are refused.
     max_leakage: Annotated[float, Range(ge=0, lt=1), DECIDES, SPENDS] = 0.01
 
     @property
@@ -190,9 +250,16 @@ class Bound:
 class Reasons:
     """The reason codes that come with a decision."""
 
-    top: Annotated[int, Range(ge=1, le=20)] = 4  # How many reasons a record may get.
-    decisions: Annotated[Names, At("for")] = ()  # The bands that get reasons, if not just the worst.
-    codes: dict[str, str] = field(default_factory=dict)  # The text for a column, or for a product's no-hit.
+    # How many reasons a record may get. `reasons: 4` is short for it.
+    top: Annotated[int, Range(ge=1, le=20)] = 4
+    # The bands that get reasons, if not just the worst. Without `bands`, the records whose `prediction` is 1 get them,
+    # or for a count all records.
+    decisions: Annotated[Names, At("for")] = ()
+    # The text to give in place of a column's name, or of a product's for its no-hit: `{utilisation: "R12 Balances are
+    # too high"}`. Columns that share a text count once, by the sum of their shortfalls, as in a PMML scorecard. A
+    # product under `costs` has its column's name, so to word its no-hit, list it under `products` with a name of its
+    # own.
+    codes: dict[str, str] = field(default_factory=dict)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -209,47 +276,130 @@ class Method:
 
 @dataclass(frozen=True)
 class Spec:
-    """The settings that a model is trained on. Only `train` and `replan` can change them."""
+    """The settings that a model is trained on. Only `train` and `replan` can change them.
 
-    label: Annotated[str | None, At("label.column")]  # The outcome. Optional with an incumbent.
+    `score`, `check` and `load` compare the config with the version:
+
+    - Other prices or fees are always refused, with exit code 2.
+    - So are other columns, products, budgets, `rounds`, `decision`, `pricing`, `bands`, `incumbent`, `reasons` or
+      `monotone`, and other contents in the points table or rating plan. But if you chose the version, with
+      `--model-version` or by rolling back from the one that the config matches, its own values apply, with a warning.
+    - Settings of training, such as `selector`, `seed`, `weight` or `audit_only`, only give a warning, since a finished
+      version decides the same without them.
+    """
+
+    # The history's column of outcomes. `label: NAME` is short for it. With `incumbent` it is optional, and serves only
+    # the reports.
+    label: Annotated[str | None, At("label.column")]
     # The model's inputs that every record has at no cost.
     observed: Annotated[Names, Range(min_length=1, max_length=MAX_OBSERVED), REFITS, DECIDES]
+    # What vendors sell, by name. There may be 10,000 products and costs in all.
     products: tuple[Product, ...]
-    id: Annotated[str | None, DECIDES] = None  # The column that identifies a record.
-    # The label's values whose probability is predicted.
+    # The column that identifies a record. Without one, rows are numbered as `record_id`, there is no ledger, and a
+    # second night into one `--output` exits 2.
+    id: Annotated[str | None, DECIDES] = None
+    # The value, or the list of values, whose probability is predicted, among up to 10,000. Leave it out for 0 and 1,
+    # for true and false, or for several classes, of which there may be 20.
     positive: Annotated[tuple[Annotated[Any, "label value"], ...], At("label.positive"), REFITS, SPENDS] = ()
-    categorical: Annotated[Names, REFITS, DECIDES] = ()  # The columns of numbers that are codes.
-    exact_text: Annotated[Names, REFITS, DECIDES] = ()  # The columns in which `042` and `42` differ.
-    # For each column, the numbers that are codes and not quantities.
+    # The columns of numbers that are codes. Text columns need no listing. A category keeps its 250 commonest levels
+    # that 5 or more people have, and the rest share one.
+    categorical: Annotated[Names, REFITS, DECIDES] = ()
+    # The categories whose spelling matters, so that `042` and `42` differ, in the model and in rules. On the label, it
+    # also makes `NA` and `None` classes.
+    exact_text: Annotated[Names, REFITS, DECIDES] = ()
+    # For each column, up to 32 numbers that are codes and not quantities: `{"*": [-9], months_since_late: [-7, -8]}`.
+    # `"*"` stands for every column of numbers.
     special_values: Annotated[dict[str, SpecialValues], REFITS] = field(default_factory=dict)
-    audit_only: Annotated[Names, WARNS] = ()  # The columns that are reported on, and may not be inputs.
-    fees: dict[str, Money] = field(default_factory=dict)  # Each is paid once for all products that name it.
+    # Columns such as sex, which the card, `evaluate` and `monitor` report on, and which may not be inputs. A rule may
+    # read one, and the reports then say so.
+    #
+    # The groups are a column's 14 commonest levels, or up to eight ranges. Levels of fewer than 20 people are pooled as
+    # `other`, and a range of fewer joins its neighbour. If `other` has fewer than 20 as well, its records are only
+    # counted.
+    #
+    # A group's approval rate is its share in the bands named like `approve` or `accept`, or else in all but the worst,
+    # or without `bands` its share with a `prediction` of 0. Its adverse-impact ratio is that rate over the benchmark's.
+    # The benchmark is the group that is most often approved with everything bought, among those with 30 records and 5%
+    # of all, and is never `other`, `empty`, a special value or a level such as `unknown`. The ratio's 95% interval
+    # comes from Wilson's intervals of the two rates (Donner and Zou 2012), and that of its change from buying
+    # everything is paired, by the delta method. Neither is corrected for looking at many groups.
+    audit_only: Annotated[Names, WARNS] = ()
+    # Shared fees, as in `{lab_visit: 2.10}`. Each is paid once by a record that buys any product that names it.
+    fees: dict[str, Money] = field(default_factory=dict)
     other_columns_price: Annotated[Money | None, NO_KEY] = None  # It comes from `costs: {"*": price}`.
+    # The limits on spending. With `decision` or `pricing`, and no `average`, every selector buys only what pays for
+    # itself. With none of those and no other limit, CATE buys until no product adds significant information.
     budget: Annotated[Budget, SPENDS] = Budget()
+    # What a wrong decision costs. `prediction` is 1 where the probability exceeds `false_positive / (false_positive +
+    # false_negative)`, or 0.5 without this key. With a scorecard and a `label`, it only prices the changed decisions in
+    # reports.
     decision: Annotated[Decision | None, SPENDS] = None
+    # How many clusters of the free columns CATE plans for. `auto` takes as many as held-out records support, up to 16.
+    # With an incumbent it has no effect.
     clusters: Annotated[CountOrAuto, Range(ge=1, le=64), REFITS, WARNS] = "auto"
+    # The method that chooses what to buy, alone or with its options: `{name: cate, redundancy: sum}`. With an incumbent
+    # it is always `waterfall`.
     selector: Annotated[Method, WARNS] = field(default_factory=lambda: Method("cate"))
+    # The model that scores a record from whatever it holds, written as `selector` is. A count takes `boosting` or
+    # `glm`. With an incumbent it has no effect.
     classifier: Annotated[Method, WARNS] = field(default_factory=lambda: Method("boosting"))
-    fill: Annotated[Literal["missing", "zero", "mean"], WARNS] = "missing"  # What stands for unbought data.
-    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1  # The most buying rounds per record.
-    seed: Annotated[int, Range(ge=0, lt=2**31), REFITS, WARNS] = 0  # The seed of every sample and fit.
-    sample_rows: Annotated[int | None, Range(ge=100, le=2_000_000), REFITS, WARNS] = None  # Rows to fit on.
-    max_columns: Annotated[int, Range(ge=1, le=300), REFITS, WARNS] = 100  # The most priced columns to keep.
+    # What the classifier sees of a product that was not bought. With `missing` it knows that, so one model is valid for
+    # any partial record. `zero` is the paper's CATE, and `mean` its CATE-I, which takes the mean or the mode of what
+    # was bought. Under those two, a second classifier scores the records that hold exactly their plan, and the card
+    # shows the first one's figures. A count takes only `missing`.
+    fill: Annotated[Literal["missing", "zero", "mean"], WARNS] = "missing"
+    # How often one record may go to vendors in a review period. A night plays one round.
+    rounds: Annotated[int, Range(ge=1, le=3), DECIDES, SPENDS] = 1
+    # The seed of every sample, fit and random choice.
+    seed: Annotated[int, Range(ge=0, lt=2**31), REFITS, WARNS] = 0
+    # The size of the sample on which bins, clusters and the classifier are fitted. Left out, it is 100,000 rows or 20
+    # million cells, whichever is less. CATE's counts use every row, unless the history has weights or lacks products. A
+    # row's place in the sample comes from a hash of its id or its values, so the order of the rows changes nothing. A
+    # rare class is drawn more densely, and every figure is weighted back.
+    sample_rows: Annotated[int | None, Range(ge=100, le=2_000_000), REFITS, WARNS] = None
+    # Of more priced columns than this, only the most relevant in the sample are kept, so one that tells nothing by
+    # itself can be lost. The classes times the square of all columns' bins may be 32 million: at 10 bins each, that is
+    # 400 observed and kept columns for 2 classes, and 126 for 20.
+    max_columns: Annotated[int, Range(ge=1, le=300), REFITS, WARNS] = 100
+    # The decisions or tiers into which the score is cut. A scorecard needs them, for its own score. With a rating plan
+    # they cut `premium`, and with a count `expected_frequency`. Otherwise they cut `probability`, so the safest comes
+    # first, and they need `decision`.
     bands: Bands | None = None
+    # Your approved scorecard or filed rating plan, which keeps making the decisions or setting the premiums.
     incumbent: Annotated[Incumbent | None, REFITS] = None
-    weight: Annotated[str | None, REFITS, WARNS] = None  # The history's column of row weights.
-    random_sample: Annotated[str | None, REFITS, WARNS] = None  # The column that marks rows bought at random.
+    # The history's column of row weights of zero or more, as from sampling or reject inference. The classifier, the
+    # selectors, the certificate and all figures are weighted. Tests of significance use the effective sample size, so
+    # scaling all weights changes nothing.
+    weight: Annotated[str | None, REFITS, WARNS] = None
+    # The history's true-or-false column that marks the records chosen at random to get everything: `explored` in a
+    # history from `collect`, or a past study's flag. `explore_share` and `planned_products` are used too, if the
+    # history has them. With an incumbent, only the marked records are used.
+    random_sample: Annotated[str | None, REFITS, WARNS] = None
+    # Reason codes for adverse decisions. They need a points table, or `boosting` or `logistic` with two classes or a
+    # count. Nothing is named on which the record has no shortfall, and nor is a product that was not bought. So a
+    # record may have fewer than `top`: at least one with a points table, and perhaps none with a learnt model.
     reasons: Reasons | None = None
-    # Which way the prediction may move as each column rises.
+    # Which way the probability or the frequency may move as a column rises: `{delinquencies: up, income: down}`. Empty
+    # cells, special values and unbought data stand outside the order. It binds the score for a given basket, so a
+    # change in a free column can still change what is bought, and through that the score. It needs `boosting` or
+    # `logistic`, two classes or a count, and `fill: missing`.
     monotone: Annotated[dict[str, Literal["up", "down"]], REFITS, DECIDES] = field(default_factory=dict)
     backups: Annotated[tuple[Product, ...], NO_KEY] = ()  # They have no columns, so no model chooses them.
-    # What the label's whole numbers are.
+    # What whole numbers from 0 are: a `count` of claims, whose frequency is predicted, or `classes`. A label whose
+    # values thin out towards the largest, or end in one such as `3+`, is refused until this key or `positive` says what
+    # it is. A row whose count is negative, fractional or no number is rejected.
     label_kind: Annotated[Literal["classes", "count"] | None, At("label.kind")] = None
-    # For a count: the history's columns of how long each record was on risk, and of what its claims cost in all.
+    # For a count: the history's column of how long each record was on risk, in any one unit. It is never an input, and
+    # a row in which it is not above zero is rejected. Left out, it is 1 for each record.
     time_on_risk: Annotated[str | None, At("label.time_on_risk"), REFITS, DECIDES, SPENDS] = None
+    # For a count: the history's column of what each record's claims cost in all, which gives `pure_premium`. An empty
+    # one is left out of the mean, and a negative one counts as 0.
     amount: Annotated[str | None, At("label.amount"), DECIDES, SPENDS] = None
-    # The most that one claim counts for.
+    # The most that one claim counts for. The card says what share of the cost lay above it.
     amount_cap: Annotated[float | None, Range(gt=0), At("label.amount_cap"), DECIDES, SPENDS] = None
+    # For a count or a rating plan, in place of `decision`: what a better price is worth. For a count it values one
+    # term, which is one unit of time on risk. If the median time is above 3, the unit is taken for days, weeks or
+    # months, and the term is the 90th percentile. For six-month policies that are counted in years, halve `conversion`.
     pricing: Annotated[Pricing | None, DECIDES, SPENDS] = None
 
     @property

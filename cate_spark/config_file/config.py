@@ -44,7 +44,25 @@ def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
 
 @dataclass(frozen=True)
 class Config:
-    """A config file, with the command line's `--set` overrides still to be applied."""
+    """A config is one YAML file, given as `--config FILE`, with any `--set` laid over it.
+
+    It needs only `label` or `incumbent`, the `observed` columns, and something to buy. `init` drafts one.
+
+    - The file is YAML 1.2, so `no` is text and `007` keeps its zeros. It is in UTF-8, or in UTF-16 with a byte-order
+      mark, and may have 1 MiB and 200,000 values.
+    - Column names match whatever their letter case. A column has one role, and those that are not named are ignored.
+    - Money is a plain number in any one currency, such as `1200.50`. It has up to six decimals, and is below
+      100,000,000,000.
+    - A key that is set to `null` takes its default. An unknown or repeated key exits 2.
+
+    `--set dotted.key=VALUE` changes one key for one command, and its value is YAML. `budget.per_record=3` leaves the
+    rest of `budget`, `selector=waterfall` replaces the selector and its options, `observed=[a, b]` replaces the list,
+    and `products.bureau=null` removes the product.
+
+    A config with neither `label` nor `incumbent` is partial, and so is no config at all. For `score`, `replan`,
+    `collect` and `monitor`, what it leaves out comes from the model, key by key. So `replan --set
+    products.bureau.price=2.40` changes that one price.
+    """
 
     document: Mapping[str, Any]
     overrides: tuple[str, ...] = ()

@@ -146,14 +146,17 @@ class Section(pydantic.BaseModel):
 
 
 class Paths(Section):
-    """The `paths` section: locations to use in place of command-line flags. No model or run summary stores them."""
+    """Locations to use in place of the flags, which win. Relative ones start at the current folder.
 
-    history: Name | None = None
-    incoming: Name | None = None
-    responses: Locations = []
-    vendor_files: dict[Name, Locations] = {}
-    model: Name | None = None
-    output: Name | None = None
+    No model stores them.
+    """
+
+    history: Name | None = None  # Stands in for `--history`.
+    incoming: Name | None = None  # Stands in for `--incoming`.
+    responses: Locations = []  # One table or a list, for `--responses`.
+    vendor_files: dict[Name, Locations] = {}  # For each product, one table or a list, for `--vendor-file`.
+    model: Name | None = None  # Stands in for `--model`.
+    output: Name | None = None  # Stands in for `--output`, and for `--runs`.
 
     @property
     def vendor_locations(self) -> list[tuple[str, str]]:

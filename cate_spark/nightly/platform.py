@@ -69,6 +69,6 @@ class Platform:
         if not (output.is_local or output.through_spark or is_connect(self.spark)):
             raise ConfigError(
                 f"Spark writes a night's tables, and has no connector for {output}. Add the store's connector to "
-                "Spark: see docs/platforms.md."
+                "Spark: see docs/guides/deploy.md."
             )
         return SparkRunner(self.spark)

@@ -116,7 +116,8 @@ class OverrideList:
             if Condition(condition.sql, names).needs_spark(self._exact(names)):
                 raise ConfigError(
                     f"overrides: {condition.sql!r} cannot run without Spark, and an override must also run in `load`. "
-                    "Rewrite it with the functions in docs/conditions.md, or work it out in a column of your table."
+                    "Rewrite it with the functions in docs/reference/conditions.md, or work it out in a column of "
+                    "your table."
                 )
             is_band = self.decisions[number] < len(self._bands)
             if is_band and self.reads[number].any() and not self.spec.has_direction:

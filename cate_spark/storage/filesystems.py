@@ -66,7 +66,7 @@ def resolve(location: str, refusal: type[CateError]) -> ResolvedLocation:
     except (ImportError, ValueError, OSError) as error:
         raise refusal(
             f"Cannot reach {location}. No Spark here has a connector for {scheme}, and fsspec cannot open it either "
-            f"({error}). Add the connector to Spark, or install fsspec's package: see docs/platforms.md."
+            f"({error}). Add the connector to Spark, or install fsspec's package: see docs/guides/deploy.md."
         ) from None
 
 

@@ -1,14 +1,9 @@
 """An insurer's rating plan through every verb, and through pyspark.ml."""
 
-import re
-from pathlib import Path
-
 import pandas as pd
 
 import cate_spark
 from cate_spark.cli import demo, demo_insurer, main
-from tests.conftest import ROOT
-from tests.e2e.test_readme import run_commands
 from tests.targets.rating_plan import config, records
 from tests.unit.test_rating_plan import by_hand
 
@@ -39,18 +34,6 @@ def test_the_demo_and_the_verbs_that_follow_it(spark, tmp_path, monkeypatch, cap
     assert "failed" not in run(f"check {own}")
     assert "Too little history" in run(f"train {own} --model second")
     assert "is live" in run("replan --history history.parquet --model model --set pricing.conversion=0.1")
-
-
-def test_the_guide_takes_a_plan_to_a_first_night(spark, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("relativities.csv").write_text(demo_insurer.RATING_PLAN)
-    Path("prices.csv").write_text("column,price\nviolations,9\nprior_claims,3.5\ntitle_brand,1.5\n")
-    records(1500, 0).to_csv("quotes.csv", index=False)
-    records(50, 1)[["id", "age", "territory", "vehicle_age"]].to_csv("tonight.csv", index=False)
-    guide = (ROOT / "docs/rating-plan.md").read_text(encoding="utf-8")
-    run_commands(re.search(r"^```sh\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)[1], capsys)
-    (night,) = Path("runs").glob("2*")
-    assert len(pd.read_parquet(night / "plans")) == 150
 
 
 def test_pyspark_ml_gives_the_tables_premiums(spark, tmp_path):

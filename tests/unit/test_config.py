@@ -2,9 +2,8 @@ import json
 import re
 import runpy
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 import pytest
 
@@ -13,10 +12,7 @@ from cate_spark.config.operations import Operations, Rule
 from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
 from cate_spark.config_file import schema
 from cate_spark.config_file.config import Config, differences, load_config, to_mapping
-from cate_spark.config_file.schema import OperationSettings, SpecSettings
 from cate_spark.errors import ConfigError
-from cate_spark.learners import CLASSIFIERS
-from cate_spark.selection import SELECTORS
 
 ROOT = Path(__file__).parents[2]
 BASE = """\
@@ -229,21 +225,6 @@ def test_the_examples_are_valid_and_survive_the_manifest(file):
     assert set(config.operations.rules) <= set(prices(config.spec()))
 
 
-def keys_of(section, prefix=""):
-    for name, each in section.model_fields.items():
-        if nested := section_in(each.annotation):
-            step = {"products": "products.NAME.", "rules": "rules.PRODUCT."}.get(name, f"{name}.")
-            yield from keys_of(nested, prefix + step)
-        else:
-            yield prefix + name
-
-
-def section_in(annotation):
-    if hasattr(annotation, "model_fields"):
-        return annotation
-    return next(filter(None, map(section_in, get_args(annotation))), None)
-
-
 @dataclass(frozen=True)
 class Markup:
     margin: Annotated[float, Range(ge=0, lt=1), DECIDES]
@@ -293,16 +274,3 @@ def test_a_new_key_needs_only_its_field(later):
 def test_a_new_key_has_its_hints(later, override, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         later(override)
-
-
-def test_the_reference_has_every_key_and_every_options_default():
-    reference = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    wanted = [f"`{key}`" for settings in (SpecSettings, OperationSettings) for key in keys_of(settings)]
-    for name, module in (SELECTORS | CLASSIFIERS).items():
-        for option, default in vars(import_module(module).Options()).items():
-            shown = "none" if default is None else f"`{str(default).lower()}`"
-            wanted.append(f"| `{name}` | `{option}` | {shown} |")
-    for section in ("orders", "gates"):
-        defaults = vars(getattr(Operations(), section))
-        wanted += [f"| `{section}.{key}` | `{str(default).lower()}` |" for key, default in defaults.items()]
-    assert [words for words in wanted if words not in reference] == []

@@ -1,4 +1,4 @@
-"""Imports point down the list in docs/architecture.md, and the mathematics loads no Spark."""
+"""Imports point down the list in CONTRIBUTING.md, and the mathematics loads no Spark."""
 
 import ast
 import graphlib
@@ -21,9 +21,7 @@ SIDEWAYS = {("ml", "local"), ("evaluation", "training")}
 
 
 def documented_levels():
-    picture = re.search(
-        r"```\ncate_spark/.*?\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S
-    )[1]
+    picture = re.search(r"```\ncate_spark/.*?\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S)[1]
     rows = [
         re.findall(r"(\w+)(?:/|\.py)", re.split(r"\s{3,}", line.strip())[0]) for line in picture.splitlines()
     ]

@@ -294,7 +294,7 @@ def test_inspect_prints_documented_json_without_spark_or_scikit_learn(store, cat
     found = json.loads(subprocess.run(command, cwd=root, check=True, capture_output=True).stdout)
     assert (found["version"], found["live"], len(found["versions"])) == (cate.card.version,) * 2 + (2,)
     assert found["products"][0]["columns"] == ["=1+1", "spare"]
-    manual = (root / "docs" / "reports.md").read_text(encoding="utf-8")
+    manual = (root / "docs/reference/commands.md").read_text(encoding="utf-8")
     first = found["plans"][0]
     step = first["steps"][0]
     for part in (found, found["products"][0], found["clusters"][0], first, step, step["rules"][0]):
