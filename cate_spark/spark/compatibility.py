@@ -82,7 +82,7 @@ def executor_versions(spark: SparkSession) -> list[dict[str, str]]:
     except Exception as error:
         raise ConfigError(
             f"The executors cannot run cate_spark: {first_cause(error)}\n"
-            "Give them the driver's environment, and name its Python in PYSPARK_PYTHON: see docs/platforms.md."
+            "Give them the driver's environment, and name its Python in PYSPARK_PYTHON: see docs/guides/deploy.md."
         ) from None
     return [json.loads(answer) for answer in {row[0] for row in rows}]
 
