@@ -113,7 +113,7 @@ def answer(found: MonitoringResults) -> Iterator[str]:
     if still_open:
         yield "Quick decisions come first, so a month's shares and spend will rise as its open records close."
     if abs(found.bill - spend) > 0.005 + 1e-9 * spend:
-        yield f"The whole bill is {money(found.bill)}; the rest was booked later, as for reviews."
+        yield f"The whole bill is {money(found.bill)}; the rest is for erased records, or was booked after a decision."
     needs_outcomes = not found.specs[found.totals[-1].model_version].has_rating_plan
     if not outcomes and needs_outcomes:
         yield f"No outcome is known, so there is no {'lift or A/E' if found.has_counts else 'bad rate, AUC or loss'}."
