@@ -55,6 +55,7 @@ _RATED_BY = {
     "incumbent": "by the rating plan, with every report",
     "defaults": "by the rating plan, with defaults for the reports that were not ordered",
 }
+_NOT_BY_SCORE = ("bounds", "estimate", "override")  # a final result of these kinds has no exact score
 _SHOWN_ELSEWHERE = (
     "status",
     "decision",
@@ -221,6 +222,7 @@ def _lines(night: Night) -> dict[str, str]:
         name: value for name, value in result.items() if value is not None and name not in _SHOWN_ELSEWHERE
     }
     reasons = [figures.pop(name) for name in list(figures) if name.startswith("reason_")]
+    is_exact = result.get("status") == "final" and result.get("decided_by") not in _NOT_BY_SCORE
     earlier = result.get("model_version", night.model_version) != night.model_version
     lines = {
         "Answers": [_answer(answer) for answer in night.answers],
@@ -244,7 +246,7 @@ def _lines(night: Night) -> dict[str, str]:
                 {name: value for name, value in values.items() if value is not None and name not in in_parts}
             )
         ],
-        "Score" if result.get("status") == "final" else "Estimate": [
+        "Score" if is_exact else "Estimate": [
             _pairs({name: _rounded(value) for name, value in figures.items()})
         ],
         "Result": [

@@ -87,6 +87,9 @@ def example_lines(spec: Spec, classes: int) -> Iterator[str]:
     yield "# explore: {share: 0.02}"
     if spec.id:
         yield "# keep_records: true"
+        yield "# Open records are remembered, so that a night needs only the new ones and the vendors' files."
+        yield "# orders: {carry_open: true}"
+        yield f"""# paths: {{vendor_files: {{{quoted(product.name)}: "answers/*.csv"}}}}"""
 
 
 def _takes_reasons(spec: Spec) -> bool:

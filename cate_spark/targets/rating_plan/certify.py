@@ -8,6 +8,7 @@ ladder of training/certifying.py runs from ordering everything down to the plan 
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -80,7 +81,8 @@ def certify(
         stopped_by, fewest = "records", ceiling.fewest_records(testing.premiums, weights, confidence)
         notes.append(
             f"{len(weights):,} records were set aside to certify a leakage of {stated_percent(ceiling.limit)}, and "
-            f"the test needs {fewest:,} or more. Give more history, or raise incumbent.max_leakage."
+            f"the test needs {fewest:,} or more, which takes a history {math.ceil(10 * fewest / len(weights)) / 10:g} times as long. "
+            "Give more history, or raise incumbent.max_leakage, though each new try weakens the certificate a little."
         )
     elif ceiling.limit:
         log.info("Certifying on %s records that were set aside", f"{len(weights):,}")
