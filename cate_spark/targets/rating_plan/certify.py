@@ -79,9 +79,10 @@ def certify(
     stopped_by: Limit = "ceiling"
     if ceiling.limit and not holds(np.zeros(len(weights))):
         stopped_by, fewest = "records", ceiling.fewest_records(testing.premiums, weights, confidence)
+        times = math.ceil(10 * fewest / len(weights)) / 10
         notes.append(
             f"{len(weights):,} records were set aside to certify a leakage of {stated_percent(ceiling.limit)}, and "
-            f"the test needs {fewest:,} or more, which takes a history {math.ceil(10 * fewest / len(weights)) / 10:g} times as long. "
+            f"the test needs {fewest:,} or more, which takes a history {times:g} times as long. "
             "Give more history, or raise incumbent.max_leakage, though each new try weakens the certificate a little."
         )
     elif ceiling.limit:
