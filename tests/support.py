@@ -13,6 +13,7 @@ from cate_spark.config_file.config import Config
 from cate_spark.data.counts import PairCounter
 from cate_spark.data.history import History
 from cate_spark.data.label import ONE_CLASS, Classes
+from cate_spark.learners.tasks import on_threads
 from cate_spark.policy.overrides import OverrideList
 from cate_spark.policy.rules import numbered_rules, rule_conditions
 from cate_spark.training import pipeline
@@ -66,6 +67,8 @@ class MemoryEngine:
 
     cells: dict
     draws: np.ndarray
+    has_executors = False
+    map = staticmethod(on_threads)
 
     def fit_centres(self, points, count, seed):
         return KMeans(count, n_init=4, random_state=seed).fit(points).cluster_centers_

@@ -33,7 +33,8 @@ EMPTY = 0
 OTHER = 1
 NOT_BOUGHT = 255
 
-_FINE_BINS, COARSE_BINS = 63, 8
+COARSE_BINS = 8
+_FEWEST_FINE_BINS, _MOST_FINE_BINS, _VALUES_PER_BIN = 63, 189, 20
 _FINE_LEVELS, _COARSE_LEVELS = 250, 14
 
 _FEW_EDGES = 16  # with no more edges than this, comparing a value with each edge is quickest
@@ -69,10 +70,12 @@ class Column:
         numeric: bool = False,
         people: Ints | None = None,
         named_levels: Collection[str] = (),
+        finer: bool = False,
     ) -> Column:
         """Returns the column with learnt levels or bins. For privacy, none reveals a value that only a few people have.
 
         The rows that share a number in `people` are one person. The `named_levels` are kept however rare they are.
+        With `finer`, a number with many values gets up to three times the bins, so that trees can find a sharp limit.
         """
         kind = "number" if numeric else "category" if categorical or exact else guess_kind(cells)
         if kind == "category":
@@ -85,7 +88,8 @@ class Column:
         if not (inner := privacy.inner_range(values, None if people is None else people[is_quantity])):
             return column
         distinct, counts = np.unique(values, return_counts=True)
-        fine, coarse = (_quantile_edges(distinct, counts, bins, inner) for bins in (_FINE_BINS, COARSE_BINS))
+        fine_bins = int(np.clip(finer * len(values) // _VALUES_PER_BIN, _FEWEST_FINE_BINS, _MOST_FINE_BINS))
+        fine, coarse = (_quantile_edges(distinct, counts, bins, inner) for bins in (fine_bins, COARSE_BINS))
         return replace(column, edges=fine, coarse_edges=coarse, limits=_limits(values, inner))
 
     @property

@@ -425,8 +425,11 @@ def _fit_column(
             start = min(each.range[0] for each in variable.number_bins if each.range)
             specials = tuple(code for code in specials if not 0 <= code < start)
     exact, numeric = name in spec.exact_text, variable is not None and not categorical
+    finer = bool(spec.learnt_label)
     with naming(name):
-        column = Column.fit(name, product, cells, categorical, specials, exact, numeric, people, named_levels)
+        column = Column.fit(
+            name, product, cells, categorical, specials, exact, numeric, people, named_levels, finer
+        )
     if column.is_category and not (categorical or exact):
         _raise_if_levels_look_like_dates(name, cells)
     return column

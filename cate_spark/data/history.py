@@ -7,7 +7,7 @@ together. The config's `rules` are SQL conditions on who may or must buy a produ
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -24,8 +24,9 @@ from cate_spark.data.sample import Sample, find_purchases, read_flags
 from cate_spark.errors import DataError
 
 RowFilter = Callable[[Cells, Ints], Flags]  # says which rows to keep, given their cells and draws
-Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws if those were asked for
+Rows = Iterator[tuple[Cells, Ints]]  # batches of cells, with their draws, which are zero unless asked for
 CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # yields (cluster, partial contingency tables)
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -153,6 +154,13 @@ class EncodedRows(NamedTuple):
 
 class Engine(Protocol):
     """The steps of training that run on Spark. A group is a cluster of similar records, or all records pooled."""
+
+    @property
+    def has_executors(self) -> bool:
+        """Whether `map` uses a cluster, and not this machine's cores."""
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Returns the results of `work` on the items, which may be computed side by side and on other machines."""
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
         """Returns the centres that KMeans finds. There may be fewer than were asked for."""

@@ -62,6 +62,13 @@ def key_hashes(keys: pa.Array) -> Ints:
     return np.fromiter(hashes, np.uint64, len(keys)).view(np.int64)
 
 
+def seeded_hashes(keys: pa.Array, seed: int) -> Ints:
+    """Returns what Spark's `xxhash64(key, seed)` gives each key. No key may be null."""
+    content = seed.to_bytes(4, "little")
+    hashes = map(xxhash.xxh64_intdigest, repeat(content), key_hashes(keys).view(np.uint64).tolist())
+    return np.fromiter(hashes, np.uint64, len(keys)).view(np.int64)
+
+
 def exploring_draws(hashes: Ints, seed: int) -> Floats:
     """Returns a number in [0, 1) for each key's hash. A record buys everything if that is below `explore.share`."""
     return scramble(hashes, _EXPLORE_SALT + seed)

@@ -10,20 +10,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cate_spark.arrays import Ints
 from cate_spark.evaluation.evaluator import Evaluator
 from cate_spark.evaluation.splits import Split
-from cate_spark.learners.boosting import quiet_and_repeatable
+from cate_spark.learners.tasks import quiet_and_repeatable
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.training.pipeline import new_card
 from cate_spark.training.trainer import TrainingState, trainer_for
 
 _READING, _FITTING = "reading the training records", "fitting the policy and its rivals"
+_TESTING, _ON_THE_CLUSTER = "testing {}", "fitting and testing on the cluster"
 _SIDE_BY_SIDE_CELLS = 40_000_000  # the most cells in all concurrent splits, to bound the driver's memory
 
 log = logging.getLogger(__name__)
@@ -38,25 +40,20 @@ class TestedSplit:
 
 
 def run_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> list[TestedSplit]:
-    """Returns each split's results. The splits are read by Spark in turn, while threads test the earlier ones."""
-    history, methods = evaluator.history, evaluator.experiment.methods
-    progress = Progress(len(splits), [_READING, _FITTING, *(f"testing {method}" for method in methods)])
+    """Returns each split's results. Spark reads the splits in turn, while threads or executors test earlier ones."""
+    history, engine = evaluator.history, evaluator.history.engine
+    fitting_in_memory = _SIDE_BY_SIDE_CELLS // (len(history.labels) * len(history.cells))
+    at_once = max(1, min(len(splits) if engine.has_executors else os.cpu_count() or 1, fitting_in_memory))
+    steps = [_FITTING, *map(_TESTING.format, evaluator.experiment.methods)]
+    progress = Progress(len(splits), [_READING, *([_ON_THE_CLUSTER] if engine.has_executors else steps)])
 
     def test(number: int, state: TrainingState, fitted: Any) -> TestedSplit:
-        results: list[Any] = []
-        example = None
-        with progress.step(number, _FITTING):
-            policy = evaluator.test_policy(fitted, is_shown=number == 0)
-            if number == 0:
-                measured = trainer_for(state.spec).measure(state, policy.planned)
-                example = policy.planned.model, new_card(state, policy.planned, measured)
-        for method in methods:
-            with progress.step(number, f"testing {method}"):
-                results += evaluator.test_method(fitted, policy, number, method)
-        return TestedSplit(policy.rows, policy.play, results, example)
+        work = partial(_test_split, evaluator, state, fitted)
+        if not engine.has_executors:
+            return work(number, partial(progress.step, number))
+        with progress.step(number, _ON_THE_CLUSTER):
+            return engine.map(work, [number])[0]
 
-    fitting_in_memory = _SIDE_BY_SIDE_CELLS // (len(history.labels) * len(history.cells))
-    at_once = max(1, min(os.cpu_count() or 1, fitting_in_memory))
     futures: list[Future[TestedSplit]] = []
     with quiet_and_repeatable(), ThreadPoolExecutor(at_once) as threads:
         try:
@@ -69,6 +66,27 @@ def run_splits(evaluator: Evaluator[Any, Any, Any], splits: Sequence[Split]) -> 
             return [future.result() for future in futures]
         finally:
             progress.cancel()
+
+
+def _test_split(
+    evaluator: Evaluator[Any, Any, Any],
+    state: TrainingState,
+    fitted: Any,
+    number: int,
+    step: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+) -> TestedSplit:
+    """Returns one split's results. Each step runs in the context that `step` gives for its name."""
+    results: list[Any] = []
+    example = None
+    with step(_FITTING):
+        policy = evaluator.test_policy(fitted, is_shown=number == 0)
+        if number == 0:
+            measured = trainer_for(state.spec).measure(state, policy.planned)
+            example = policy.planned.model, new_card(state, policy.planned, measured)
+    for method in evaluator.experiment.methods:
+        with step(_TESTING.format(method)):
+            results += evaluator.test_method(fitted, policy, number, method)
+    return TestedSplit(policy.rows, policy.play, results, example)
 
 
 class Progress:

@@ -18,6 +18,7 @@ from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.learners import learner_named
+from cate_spark.learners.tasks import TaskMap, on_threads
 from cate_spark.learners.training_data import FittedScorers, TrainingData
 from cate_spark.model.families import Family, Response
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
@@ -29,20 +30,22 @@ _RIDGE = 20.0  # the penalty that shrinks a calibration towards no change
 _LEAST_SLOPE = 0.05  # positive, so that calibration keeps the scores' order and any `monotone` constraints
 
 
-def fit_for_any_basket(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+def fit_for_any_basket(spec: Spec, sample: Sample, tasks: TaskMap = on_threads) -> OutOfFoldPredictions:
     """Returns a classifier that can score any basket, with its cross-validation copies. Prices play no part."""
-    fitted = _fit_scorers(spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone))
+    fitted = _fit_scorers(
+        spec, TrainingData(sample, masked=True, seed=spec.seed, monotone=spec.monotone, map=tasks)
+    )
     live, *folds = (Classifier(scorer, sample.offset) for scorer in (fitted.scorer, *fitted.fold_scorers))
     return _recalibrated(OutOfFoldPredictions(sample, sample.folds, live, tuple(folds)))
 
 
-def fit_for_plans(spec: Spec, sample: Sample, bought: Flags) -> Classifier:
+def fit_for_plans(spec: Spec, sample: Sample, bought: Flags, tasks: TaskMap = on_threads) -> Classifier:
     """Returns a classifier fitted with data imputed wherever `bought[product, record]` is false (Das et al., 2021)."""
     bought = bought & sample.batch.held
     fill = _fill_values(sample.batch.holding(bought), spec.fill)
     filled = Sample.of(sample.batch.filled(bought, fill), sample.labels, sample.class_weights)
     filled = replace(filled, row_weights=sample.row_weights)
-    fitted = _fit_scorers(spec, TrainingData(filled, masked=False, seed=spec.seed))
+    fitted = _fit_scorers(spec, TrainingData(filled, masked=False, seed=spec.seed, map=tasks))
     return Classifier(fitted.scorer, sample.offset, fill)
 
 

@@ -7,7 +7,7 @@ A record holds the products that really were bought for it, and a mask can show 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from cate_spark.data.column import products_of
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import FOLDS, Sample
+from cate_spark.learners.tasks import TaskMap, on_threads
 from cate_spark.model.scorers import Scorer
 
 _REDRAWS = 60  # attempts to find a record that holds every product that a mask shows
@@ -30,6 +31,7 @@ class TrainingData:
     masked: bool  # learn to score any partial record, rather than records just as they are
     seed: int
     monotone: Mapping[str, str] = field(default_factory=dict)  # "up" or "down", by column name
+    map: TaskMap = on_threads  # runs the independent fits
 
     @property
     def directions(self) -> Ints:
@@ -50,8 +52,15 @@ class TrainingData:
         """Returns a scorer fitted on all the records and, if `masked`, one more per fold, with that fold left out."""
         if not self.masked:
             return FittedScorers(fit(self))
-        parts = (self.sample.take(self.outside(fold)) for fold in range(FOLDS))
-        return FittedScorers(fit(self), tuple(fit(replace(self, sample=part)) for part in parts))
+        sample, seed, monotone = self.sample, self.seed, self.monotone
+
+        def fit_on(records: Ints | None) -> Scorer:
+            return fit(
+                TrainingData(sample if records is None else sample.take(records), True, seed, monotone)
+            )
+
+        scorer, *fold_scorers = self.map(fit_on, [None, *map(self.outside, range(FOLDS))])
+        return FittedScorers(scorer, tuple(fold_scorers))
 
     def outside(self, fold: int) -> Ints:
         """Returns the indices of the records outside this fold, plus any class's only record, so no class is lost."""

@@ -7,11 +7,9 @@ LightGBM's trees into a `Forest`, for scoring.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +24,7 @@ from cate_spark.model.trees.forest import LEAF, Forest, join_forests
 
 Derivatives = Callable[[Floats], tuple[Floats, Floats]]  # a stage's logits so far -> gradient, Hessian
 
-_FIRST_STAGE, _LONGEST_STAGE = 4, 24  # in rounds; early trees take big steps, so soon need a new draw
-_LEAST_IMPROVEMENT = 0.003  # boosting stops when a stage brings at most this share of the total fall in loss
+_LONGEST_STAGE = 24  # in rounds
 _CODES = np.arange(256)  # every bin code that a column can have
 _FLAG = FREE - 1  # in place of a product number, marks a feature that says whether a product was bought
 _OTHER_PRODUCT_CHANCE = 1 / 3  # the chance that a tree may use each product besides its first
@@ -62,11 +59,18 @@ class TreeSettings:
     split_features: float = 1.0  # the share of the features that each split may use
     level_prior: float = 0.0  # how much Hessian a category's level needs before its own mean is half believed
     largest_step: float = 0.0  # the most that a leaf may add, before the learning rate; zero for no limit
+    random_thresholds: bool = False  # whether a split tries one random threshold per feature, which smooths
+    first_stage: int = 4  # in rounds; early trees take big steps, so soon need a new draw, if draws differ
+
+    def for_copies(self, copies: float) -> TreeSettings:
+        """Returns the settings that restrain trees as much when each record is there this many times."""
+        leaf_rows, l2, level_prior = (copies * each for each in (self.leaf_rows, self.l2, self.level_prior))
+        return replace(self, leaf_rows=round(leaf_rows), l2=l2, level_prior=level_prior)
 
 
 @dataclass(frozen=True, eq=False)
 class MaskedRecords:
-    """Training records with some products hidden, and the loss to minimise: their family's, unless overridden."""
+    """Training records with some products hidden, and the family of the loss to minimise."""
 
     batch: EncodedBatch
     shown: Flags  # [product, record]
@@ -83,7 +87,7 @@ class MaskedRecords:
         batch, shown = self.batch.take(records), self.shown[:, records]
         return type(self)(batch, shown, self.targets[records], self.weights[records], self.family)
 
-    def towards(self, means: Floats, weight: float) -> MaskedRecords:
+    def towards(self, means: Floats, weight: float | Floats) -> MaskedRecords:
         """Returns these records with their targets moved by `weight` towards these [record, target] means."""
         return replace(self, targets=weight * means + (1 - weight) * self.targets)
 
@@ -91,9 +95,9 @@ class MaskedRecords:
         """Returns the forest's [record, output] logits, from the products that each record shows."""
         return forest.logits(self.batch, self.shown)
 
-    def loss(self, logits: Floats) -> float:
-        """Returns the weighted sum of the losses, in nats."""
-        return float(self._times_weights(self.family.losses(logits, self.targets)).sum())
+    def losses(self, logits: Floats) -> Floats:
+        """Returns each record's weighted loss, which is never negative."""
+        return self._times_weights(self.family.losses(logits, self.targets)).sum(axis=1)
 
     def derivatives(self, logits: Floats, added: Floats) -> tuple[Floats, Floats]:
         """Returns each record's gradient and Hessian of the loss, at `logits + added`."""
@@ -124,31 +128,10 @@ def boost(
             )
         else:
             logits = logits + drawn.logits(stages[-1]) - stages[-1].baseline
-        length = min(_FIRST_STAGE + done // 4, _LONGEST_STAGE, rounds - done)
+        length = min(settings.first_stage + done // 4, _LONGEST_STAGE, rounds - done)
         stages.append(grow(partial(drawn.derivatives, logits), baseline, length, settings, rng))
         done += length
         yield stages[-1]
-
-
-def early_stopping(runs: Sequence[Iterator[Forest]], held_out: Sequence[MaskedRecords]) -> list[Forest]:
-    """Returns a forest per fold. All stop when their summed held-out loss levels off, as one fold's loss is noisy."""
-    kept: list[tuple[Forest, ...]] = []
-    logits, losses = [np.zeros(1) for _ in runs], [np.inf]
-    for stages in _zip_on_threads(runs):
-        logits = [z + draw.logits(stage) for z, draw, stage in zip(logits, held_out, stages, strict=True)]
-        losses.append(sum(draw.loss(z) for draw, z in zip(held_out, logits, strict=True)))
-        if losses[-1] < losses[-2]:
-            kept.append(stages)
-        if losses[-2] - losses[-1] <= _LEAST_IMPROVEMENT * (losses[1] - losses[-1]):
-            break
-    return [join_forests(stages) for stages in zip(*kept, strict=True)]
-
-
-def _zip_on_threads(runs: Sequence[Iterator[Forest]]) -> Iterator[tuple[Forest, ...]]:
-    """Yields tuples of every run's next stage. Each run has its own random numbers, so core count changes nothing."""
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        while stages := tuple(filter(None, threads.map(lambda run: next(run, None), runs))):
-            yield stages
 
 
 class TreeFeatures:
@@ -157,13 +140,17 @@ class TreeFeatures:
     "Not bought" is the missing value, and so is a code that never occurs in `batch`.
     """
 
-    def __init__(self, batch: EncodedBatch, flags: bool, directions: Ints | None = None) -> None:
+    def __init__(
+        self, batch: EncodedBatch, flags: bool, directions: Ints | None = None, bins: int = 256
+    ) -> None:
+        """`flags` adds the flags, `directions` are monotone constraints, and a number has at most `bins` bins."""
         features: list[_Feature] = []
         flagged, visible = {FREE}, batch.visible(batch.held)
         for index, column in enumerate(batch.columns):
             seen = np.bincount(batch.codes[index, visible[index]], minlength=256) > 0
             if seen.sum() > 1:
-                features += _features_of(index, column, seen, 0 if directions is None else directions[index])
+                direction = 0 if directions is None else directions[index]
+                features += _features_of(index, column, seen, direction, bins)
             if flags and column.product not in flagged:
                 flagged.add(column.product)
                 features.append(_Feature(index, _CODES != NOT_BOUGHT, False, _FLAG))
@@ -173,9 +160,16 @@ class TreeFeatures:
         self._constraints = {"monotone_constraints": list(map(int, signs))} if any(signs) else {}
         self._by_code = np.array(values, np.float32)
         self._is_missing = np.where(self._is_category[:, None], self._by_code == 0, np.isnan(self._by_code))
+
+    def __getstate__(self) -> dict[str, object]:
+        """Returns the fields without LightGBM's bins, which cannot be pickled and are built again."""
+        return {name: value for name, value in vars(self).items() if name != "_bins"}
+
+    @cached_property
+    def _bins(self) -> Any:
         # Bins are built from data with each value equally often: LightGBM cannot train on a sparse feature's bins.
         every_value = np.array([np.resize(np.unique(row), 256) for row in self._by_code]).T
-        self._bins = self._lightgbm_dataset(every_value, None).construct()
+        return self._lightgbm_dataset(every_value, None).construct()
 
     def grower(self, batch: EncodedBatch, held: Flags) -> Callable[..., Forest]:
         """Returns a function that grows a stage of trees on these records, and may be called any number of times."""
@@ -194,6 +188,7 @@ class TreeFeatures:
                 "lambda_l2": settings.l2,
                 "feature_fraction_bynode": settings.split_features,
                 "max_delta_step": settings.largest_step,
+                "extra_trees": settings.random_thresholds,
                 "seed": int(rng.integers(2**31)),
             }
             if settings.level_prior:
@@ -271,15 +266,19 @@ class _Feature(NamedTuple):
     direction: int = 0  # of the monotone constraint
 
 
-def _features_of(index: int, column: Column, seen: Flags, direction: int) -> list[_Feature]:
+def _features_of(index: int, column: Column, seen: Flags, direction: int, bins: int) -> list[_Feature]:
     """Returns a column's feature, or up to two if it has a monotone `direction`. `seen` marks the codes that occur."""
-    if not direction:
+    if column.is_category:
         # LightGBM keeps a missing category on one side, so there it is a category like any other.
-        by_code = np.where(seen, np.cumsum(seen), 0 if column.is_category else np.nan)
-        return [_Feature(index, by_code, column.is_category, column.product)]
-    # Only ordinary values have an order. Empty cells and special codes get a second, unconstrained feature.
+        return [_Feature(index, np.where(seen, np.cumsum(seen), 0), True, column.product)]
     is_quantity = (len(column.specials) < _CODES) & (_CODES != NOT_BOUGHT)
-    ranks = np.where(is_quantity, np.cumsum(seen & is_quantity).clip(1), np.nan)
+    ranks = np.cumsum(seen & is_quantity)
+    ranks = np.ceil(ranks / np.ceil(max(ranks[-1], 1) / bins))  # neighbouring bins are merged evenly
+    if not direction:
+        by_code = np.where(seen, np.cumsum(seen & ~is_quantity) + ranks, np.nan)
+        return [_Feature(index, by_code, False, column.product)]
+    # Only ordinary values have an order. Empty cells and special codes get a second, unconstrained feature.
+    ranks = np.where(is_quantity, ranks.clip(1), np.nan)
     features = [_Feature(index, ranks, False, column.product, direction)]
     if (others := seen & ~is_quantity).any():
         kinds = np.where(others, 1 + np.cumsum(others), is_quantity)

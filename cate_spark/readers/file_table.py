@@ -136,9 +136,11 @@ class InputTable(Protocol):
 class FileTable:
     """An `InputTable` that is a file, a folder or a glob. The `expected` column names identify the header line."""
 
-    def __init__(self, location: str, expected: Collection[str], text: TextFormat) -> None:
+    def __init__(
+        self, location: str, expected: Collection[str], text: TextFormat, parts: Sequence[Part] = ()
+    ) -> None:
         self.location = location
-        self.parts = tables.open_parts(location, expected, text)
+        self.parts = parts or tables.open_parts(location, expected, text)
         self.columns = tables.column_names(self.parts)
         self.file_names: Sequence[str] = [part.file.name for part in self.parts]
         self.file_columns: Sequence[tuple[str, ...]] = [

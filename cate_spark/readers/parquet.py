@@ -1,12 +1,11 @@
-"""The reader of Parquet files through Arrow: in blocks of rows, or by address (a file's name and a row's number)."""
+"""The reader of Parquet files through Arrow, in blocks of rows."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Floats
 from cate_spark.config.names import name_key
 from cate_spark.data.cells import duration_in_days, has_value
 from cate_spark.errors import CateError, DataError
@@ -32,12 +31,10 @@ _BUFFER_BYTES = 1 << 16
 _TRAILER_BYTES = 8  # after the footer
 _PAGE_BYTES = 1 << 20  # the size at which the usual writers end a page, or give up on a dictionary
 
-FilesByName = Mapping[str, tuple[TableFile, str]]  # with its footer's hash from when it was listed
 
-
-def open_parquet(file: TableFile, earlier_footer: str | None = None) -> ParquetPart:
-    """Returns a file's reader. Raises DataError if it is damaged, or its footer's digest is not `earlier_footer`."""
-    with _opened(file, earlier_footer) as (parquet, footer):
+def open_parquet(file: TableFile) -> ParquetPart:
+    """Returns a file's reader. Raises DataError if it is damaged."""
+    with _opened(file, None) as (parquet, footer):
         # Spark writes UTC timestamps as INT96, and always reads INT96 as such a timestamp.
         instants = frozenset(column.path for column in parquet.schema if column.physical_type == "INT96")
         stored_schema = parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
@@ -135,60 +132,6 @@ class ParquetPart(Part):
             for group in self.row_groups:
                 if rows := self.first_rows[group + 1] - self.first_rows[group]:
                     yield Block([pooled(group, rows, pool) for pool in pools], pa.nulls(rows, pa.string()))
-
-
-class RowCursor:
-    """A reader of rows by their addresses, in any order. Rows in file order need just one pass over the file."""
-
-    def __init__(
-        self, files: FilesByName, schema: pa.Schema, read: Callable[[ParquetPart], Iterator[Block]]
-    ) -> None:
-        self._files, self._schema, self._read = files, schema, read
-        self._part: ParquetPart | None = None
-        self._blocks: Iterator[Block] = iter(())
-        self._block, self._start, self._end = self._batch_of_nulls(0), 0, 0
-
-    def take(self, files: pa.Array, rows: pa.Array) -> list[pa.Array]:
-        """Returns the columns of the rows at one or more addresses. A null address gives nulls."""
-        numbers = rows.fill_null(0).to_numpy()
-        file_of = files.dictionary_encode().indices.fill_null(-1).to_numpy()
-        breaks = np.flatnonzero((np.diff(file_of) != 0) | (np.diff(numbers) < 0)) + 1
-        pieces: list[pa.RecordBatch] = []
-        for start, end in pairwise([0, *breaks.tolist(), len(numbers)]):
-            if name := files[start].as_py():
-                pieces += self._take_ascending(name, numbers[start:end])
-            else:
-                pieces.append(self._batch_of_nulls(end - start))
-        return [column.combine_chunks() for column in pa.Table.from_batches(pieces).columns]
-
-    def _take_ascending(self, name: str, rows: Ints) -> Iterator[pa.RecordBatch]:
-        """Yields batches of the rows of the file `name` that have these ascending numbers."""
-        while len(rows):
-            self._seek(name, int(rows[0]))
-            here, rows = np.split(rows, [np.searchsorted(rows, self._end)])
-            if (np.diff(here) == 1).all():
-                yield self._block.slice(here[0] - self._start, len(here))
-            else:
-                yield self._block.take(here - self._start)
-
-    def _seek(self, name: str, row: int) -> None:
-        """Reads on until the current block has this row. A row group can be read only from its start."""
-        is_open = self._part is not None and self._part.file.name == name
-        if self._part is None or not is_open:
-            self._part = open_parquet(*self._files[name])
-        part = self._part
-        group = bisect_right(part.first_rows, row) - 1
-        if not is_open or row < self._start or part.first_rows[group] > self._end:
-            self._blocks = self._read(replace(part, row_groups=part.row_groups[group:]))
-            self._start = self._end = part.first_rows[group]
-        while row >= self._end:
-            columns = list(map(as_type, next(self._blocks).columns, self._schema.types))
-            self._block = pa.RecordBatch.from_arrays(columns, schema=self._schema)
-            self._start, self._end = self._end, self._end + len(self._block)
-
-    def _batch_of_nulls(self, rows: int) -> pa.RecordBatch:
-        columns = [pa.nulls(rows, kind) for kind in self._schema.types]
-        return pa.RecordBatch.from_arrays(columns, schema=self._schema)
 
 
 def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -23,6 +23,7 @@ PER_CLUSTER = False  # training runs this selector once, on the Spark driver, no
 SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fold predictions
 check = require_two_classes  # the hook by which a selector refuses a label that it cannot handle
 
+_LEAST_STEADINESS = 0.5  # a rule is passed over if the live model spends under half or over twice as much
 _WIDTHS = 20  # the widths tried cut the records, by distance from a cut-off, into this many equal groups
 
 
@@ -53,7 +54,7 @@ def select(inputs: SelectorInput, prices: Prices, options: BorderlineOptions) ->
     ]
     rules.sort(key=lambda rule: price * rule.spend - rule.gain)
     estimates = (estimate_plan(rule.nodes(losses.thresholds), losses) for rule in rules)
-    best = next((estimate.plan for estimate in estimates if estimate.fits(average)), None)
+    best = next((e.plan for e in estimates if e.fits(average) and e.steadiness >= _LEAST_STEADINESS), None)
     return Frontier((BUY_NOTHING, best) if best else (BUY_NOTHING,), losses.objective.unit)
 
 

@@ -51,6 +51,7 @@ class Frontier:
     challengers: tuple[Plan, ...] | None = None  # runners-up to compare out of fold; None: no comparison
     findings: dict[str, Any] = field(default_factory=dict)  # JSON for reports; independent of prices
     is_baseline: bool = False  # the plans are a benchmark, and are kept even if they cost more than they save
+    notes: tuple[str, ...] = ()  # sentences for the model's card
 
     @property
     def best(self) -> Plan:

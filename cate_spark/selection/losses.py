@@ -159,6 +159,8 @@ class PlanEstimate:
 
     plan: Plan
     ceiling: float  # the upper bound, which the mean bill of new records is unlikely to exceed
+    # The lower estimate of the spend over the higher. It is low where a rule cuts through a score that is mostly noise.
+    steadiness: float
 
     def fits(self, average: int | None) -> bool:
         """Returns whether the upper bound is within the average budget, if there is one."""
@@ -193,7 +195,8 @@ def estimate_plan(nodes: Sequence[Node], losses: BasketLosses) -> PlanEstimate:
     gain = sum(losses.unsmoothed_saving(*holders) for holders in by_basket(out_of_fold.route.path))
     dearer = max(out_of_fold, live, key=lambda purchases: purchases.spend)
     plan = Plan(_with_shares(policy, dearer.route, losses.shares), dearer.spend, gain)
-    return PlanEstimate(plan, dearer.ceiling)
+    steadiness = min(out_of_fold.spend, live.spend) / dearer.spend if dearer.spend else 1.0
+    return PlanEstimate(plan, dearer.ceiling, steadiness)
 
 
 def require_two_classes(spec: Spec, classes: int) -> None:

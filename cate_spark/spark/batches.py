@@ -16,8 +16,11 @@ from pyspark.sql import types as T
 
 from cate_spark import errors
 from cate_spark.spark.internals import from_arrow_schema
+from cate_spark.storage.blobs import to_stream
 
 Batches = Iterator[pa.RecordBatch]
+
+STREAMS = "stream binary"
 
 # The message runs to a blank line, or to where the JVM's part of the trace begins.
 _OUR_ERROR = re.compile(
@@ -44,6 +47,17 @@ def distribute(spark: SparkSession, table: pa.Table) -> DataFrame:
             yield from table.to_batches(10_000)
 
     return spark.range(1, numPartitions=1).mapInArrow(emit, from_arrow_schema(table.schema))
+
+
+def to_streams(batches: Batches) -> Batches:
+    """Yields each batch as one binary value, for a frame of the schema STREAMS. Spark then changes no cell."""
+    for batch in batches:
+        yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})
+
+
+def collect_streams(frame: DataFrame) -> list[pa.Table]:
+    """Returns the batches that `to_streams` put in the frame, on the driver."""
+    return [pa.ipc.open_stream(pa.py_buffer(row.stream)).read_all() for row in frame.collect()]
 
 
 def union(frames: Sequence[DataFrame]) -> DataFrame:

@@ -151,7 +151,7 @@ def _flag_bad_ids(table: Table) -> Table:
         if count < _BROADCAST_IDS:
             table = table.with_frame(table.frame.join(F.broadcast(repeated), "key", "left"))
         else:
-            table = table.with_shuffled(table.frame.join(repeated, "key", "left"), "key")
+            table = table.with_frame(table.frame.join(repeated, "key", "left"))
         problem = problem.when(F.col("count").isNotNull(), REPEATED_ID)
     changes = {"problem": F.coalesce("problem", problem), "key": F.when(problem.isNull(), F.col("key"))}
     return table.with_frame(table.frame.withColumns(changes).drop("count"))

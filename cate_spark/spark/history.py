@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import starmap
 from operator import add
 
@@ -24,9 +24,8 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.ml.clustering import KMeans, KMeansModel
 from pyspark.ml.functions import array_to_vector
-from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.names import match_names, require_names
@@ -34,22 +33,25 @@ from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.data.counts import Counts
 from cate_spark.data.encoder import EMPTY_ID
-from cate_spark.data.history import CountRows, History, Result
+from cate_spark.data.history import CountRows, History, Item, Result, Rows
 from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes, read_labels
 from cate_spark.data.sample import FOLDS, WORDS_FOR_NO, class_quotas
 from cate_spark.errors import DataError
+from cate_spark.learners.tasks import in_turn, on_threads
 from cate_spark.model.columns import nest
 from cate_spark.policy.rules import rule_conditions
+from cate_spark.readers.file_table import ColumnRequest
 from cate_spark.readers.parts import text_roles
-from cate_spark.spark.batches import Batches, distribute, named_cells
+from cate_spark.spark.batches import STREAMS, Batches, collect_streams, distribute, named_cells, to_streams
+from cate_spark.spark.history_rows import HistoryRows
 from cate_spark.spark.tables import Source, Table, id_key
+from cate_spark.spark.tasks import has_executors, on_executors
 
 GroupResults = dict[int, tuple[Counts, Result]]  # by group: its total counts, and `work(group, counts)`
 
 _DEFAULT_SAMPLE_ROWS = 100_000
 _DEFAULT_SAMPLE_CELLS = 20_000_000
 _MOST_LABEL_VALUES = 10_000
-_HASHED_COLUMNS = 256
 _UNLABELLED_ROWS = 10_000
 _FEWEST_IDS = 2 * FOLDS  # the fewest distinct ids to learn from, if ids repeat
 _POINTS_PER_CENTRE, _FEWEST_POINTS = 500, 10_000
@@ -74,13 +76,14 @@ def read_history(
     needed = [*filter(None, [spec.learnt_label]), *spec.free_columns, *spec.priced_columns, *extra]
     needed += spec.claim_columns
     needed += filter(None, [spec.score_column, spec.weight, spec.random_sample])
-    table = _read_columns(source, spec, needed, conditions)
+    request, files = _columns_to_read(source, spec, needed), source.files
+    table = source.read(request.names, conditions=conditions, roles=request.roles)
     id_name = spec.id if spec.id in table.names else None
     if id_name:
         no_id = F.when(id_key(table, id_name).isNull(), EMPTY_ID)
         table = table.with_frame(table.frame.withColumn("problem", F.coalesce("problem", no_id)))
     if spec.sole_training_sample:
-        table = _only_the_random_sample(table, spec.sole_training_sample)
+        table, files = _only_the_random_sample(table, spec.sole_training_sample), None
 
     counts = _count_labels(table, spec, source.location)
     unreadable, copies = counts.unreadable, 0
@@ -88,22 +91,22 @@ def read_history(
     bound = spec.sample_rows or min(_DEFAULT_SAMPLE_ROWS, _DEFAULT_SAMPLE_CELLS // len(needed))
     # With one class there is no label to learn, and training itself splits the sample by its draws.
     draws = draws or bool(id_name) or len(counts.classes) == 1
-    sample = _draw_sample(table, spec, counts, bound, draws)
+    rows = HistoryRows(spec, table, request, files)
+    sample = _draw_sample(rows, counts, bound, draws, conditions)
     # A sample that is smaller than requested also shows repeats: it has missed a few ids that have many rows each.
     if id_name and (sample.has_repeats or len(sample.rows) < class_quotas(counts.sizes, bound).sum()):
         log.info("Ids repeat, so looking for exact copies")
         distinct = _without_copies(table, id_name, spec.audit_only)
         recounts = _count_labels(distinct, spec, source.location)
         if copies := counts.readable_rows - recounts.readable_rows:
-            table, counts = distinct, recounts
-            sample = _draw_sample(table, spec, counts, bound, draws)
+            rows, counts = HistoryRows(spec, distinct, request, files=None), recounts
+            sample = _draw_sample(rows, counts, bound, draws, conditions)
         _raise_if_too_few_ids(sample, counts.classes, id_name)
 
-    readable = table.with_frame(table.frame.drop("problem", *conditions))
     return History(
         spec=spec,
         location=source.location,
-        engine=SparkEngine(readable, partial(_with_draws, spec=spec)),
+        engine=SparkEngine(rows),
         classes=counts.classes,
         unlabelled=counts.unlabelled,
         unreadable=unreadable,
@@ -120,7 +123,7 @@ def read_history(
     )
 
 
-def _read_columns(source: Source, spec: Spec, needed: Sequence[str], conditions: Mapping[str, str]) -> Table:
+def _columns_to_read(source: Source, spec: Spec, needed: Sequence[str]) -> ColumnRequest:
     """Returns the `needed` columns, and those that are of use if the table has them, such as the id."""
     require_names(needed, source.columns, source.location)
     ids = [spec.id] if spec.id else []
@@ -128,7 +131,7 @@ def _read_columns(source: Source, spec: Spec, needed: Sequence[str], conditions:
     optional += [name for name in KEPT_COLUMNS if name in source.columns]
     optional += match_names(filter(None, [spec.label, *spec.audit_only]), source.columns)  # for reports
     roles = text_roles(spec.categories, (*spec.exact_text, PLANNED_PRODUCTS))
-    return source.read(list(dict.fromkeys([*needed, *optional])), ids, conditions, roles=roles)
+    return ColumnRequest(list(dict.fromkeys([*needed, *optional])), {**roles, **dict.fromkeys(ids, "id")})
 
 
 def _columns_by_name(rows: pa.Table, table: Table) -> dict[str, pa.Array]:
@@ -193,24 +196,32 @@ class _SampleRows:
         return len(self.rows["draw"].unique()) < len(self.rows)
 
 
-def _draw_sample(table: Table, spec: Spec, counts: _LabelCounts, bound: int, draws: bool) -> _SampleRows:
+def _draw_sample(
+    rows: HistoryRows, counts: _LabelCounts, bound: int, draws: bool, conditions: Collection[str]
+) -> _SampleRows:
     """Returns about `bound` rows, which are each class's rows with the lowest draws, and some unlabelled rows."""
-    quotas, is_large = class_quotas(counts.sizes, bound), counts.sizes.sum() > bound
-    is_large |= counts.unlabelled > _UNLABELLED_ROWS
-    table = table.with_frame(table.frame.drop("problem"))
-    frame = _with_draws(table, spec).frame if draws or is_large else table.frame.withColumn("draw", F.lit(0))
-    if is_large:
-        # Spark keeps a little more than each class's quota of rows, and the driver trims the excess.
-        class_of = counts.classes.read(counts.values)
-        chance = F.lit(_UNLABELLED_ROWS / max(counts.unlabelled, 1))
-        for index, (size, quota) in enumerate(zip(counts.sizes, quotas, strict=True)):
-            members = counts.values.filter(pa.array(class_of == index)).to_pylist()
-            share = (quota + 6 * quota**0.5 + 6) / size
-            chance = F.when(counts.label.isin(members), share).otherwise(chance)
-        frame = frame.where(F.col("draw") / 2.0**64 + 0.5 < chance)
+    spec, names, classes = rows.spec, rows.table.names, counts.classes
+    quotas = class_quotas(counts.sizes, bound)
+    is_large = counts.sizes.sum() > bound or counts.unlabelled > _UNLABELLED_ROWS
+    # The workers keep a little more than each class's quota of rows, and the driver trims the excess.
+    shares = (quotas + 6 * quotas**0.5 + 6) / counts.sizes
+    chances = np.append(_UNLABELLED_ROWS / max(counts.unlabelled, 1), shares)  # by label, from UNLABELLED up
 
-    drawn = table.with_frame(frame).collect()
-    cells = dict(zip(table.names, drawn.columns, strict=False))
+    def keep(blocks: Rows) -> Batches:
+        for cells, draw in blocks:
+            columns = {f"c{index}": cells[name] for index, name in enumerate(names)}
+            batch = pa.record_batch(columns | {"draw": draw} | {alias: cells[alias] for alias in conditions})
+            if is_large:
+                chance = chances[read_labels(spec, classes, cells, len(draw)) - UNLABELLED]
+                batch = batch.filter(pa.array(draw / 2.0**64 + 0.5 < chance))
+            yield batch
+
+    hint = F.col("draw") / 2.0**64 + 0.5 < _chance_by_label(counts, chances) if is_large else None
+    kept_rows = rows.map(
+        lambda blocks: to_streams(keep(blocks)), STREAMS, names, draws or is_large, conditions, hint
+    )
+    drawn = pa.concat_tables(collect_streams(kept_rows))
+    cells = dict(zip(names, drawn.columns, strict=False))
     labels = read_labels(spec, counts.classes, cells, len(drawn))
     draw = drawn["draw"].to_numpy()
     by_draw, parts = np.argsort(draw, kind="stable"), []
@@ -221,13 +232,21 @@ def _draw_sample(table: Table, spec: Spec, counts: _LabelCounts, bound: int, dra
     return _SampleRows(drawn.take(kept), labels[kept], drawn.filter(labels == UNLABELLED))
 
 
+def _chance_by_label(counts: _LabelCounts, chances: Floats) -> Column:
+    """Returns each row's entry of `chances`, by which Spark can drop most rows before it passes any to Python."""
+    chance, class_of = F.lit(float(chances[0])), counts.classes.read(counts.values)
+    for index, share in enumerate(chances[1:].tolist()):
+        members = counts.values.filter(pa.array(class_of == index)).to_pylist()
+        chance = F.when(counts.label.isin(members), share).otherwise(chance)
+    return chance
+
+
 def _without_copies(table: Table, id_name: str, unused: Sequence[str]) -> Table:
     """Returns the table without rows that repeat another's id and its values in every column that the model reads."""
     ignored = "source", "row", *(f"c{i}" for i, name in enumerate(table.names) if name in (id_name, *unused))
     frame = table.frame.withColumn("key", id_key(table, id_name))
     compared = [label for label in frame.columns if label not in ignored]
-    distinct = table.with_shuffled(frame.dropDuplicates(compared), "key")
-    return distinct.with_frame(distinct.frame.drop("key"))
+    return table.with_frame(frame.dropDuplicates(compared).drop("key"))
 
 
 def _raise_if_too_few_ids(sample: _SampleRows, classes: Classes, id_name: str) -> None:
@@ -239,33 +258,23 @@ def _raise_if_too_few_ids(sample: _SampleRows, classes: Classes, id_name: str) -
         )
 
 
-def _with_draws(table: Table, spec: Spec) -> Table:
-    """Returns the table with `draw`: a hash of the id, or else of the row's values and its rank among equal rows."""
-    if spec.id and spec.id in table.names:
-        draw = F.xxhash64(id_key(table, spec.id), F.lit(spec.seed))
-        return table.with_frame(table.frame.withColumn("draw", draw))
-    hashed = []
-    for name, field in zip(table.names[:_HASHED_COLUMNS], table.frame.schema.fields, strict=False):
-        if name in (spec.weight, *spec.audit_only):  # neither may change which rows are sampled
-            continue
-        # 7, 7.0 and "7" hash alike, and so do all kinds of empty.
-        is_number = isinstance(field.dataType, T.NumericType | T.BooleanType)
-        text = F.lower(F.trim(F.col(field.name).cast("string")))
-        may_be_number = is_number or field.dataType == T.StringType()
-        number = F.expr(f"try_cast({field.name} AS DOUBLE)") if may_be_number else F.lit(None)
-        hashed.append(F.coalesce(number, F.lit(float("nan"))))
-        hashed += [] if is_number else [F.when(number.isNull() & (text != ""), text)]
-    rank = F.row_number().over(Window.partitionBy("draw").orderBy("draw"))
-    frame = table.frame.withColumn("draw", F.xxhash64(*hashed))
-    return table.with_shuffled(frame.withColumn("draw", F.xxhash64("draw", rank, F.lit(spec.seed))), "draw")
-
-
 @dataclass(frozen=True)
 class SparkEngine:
-    """The `Engine` that fits KMeans and counts contingency tables on Spark, for one training table."""
+    """The `Engine` that fits KMeans, counts contingency tables and runs tasks on Spark, for one training table."""
 
-    table: Table  # the training table's readable rows
-    add_draws: Callable[[Table], Table]  # adds `draw`, the hash by which rows are sampled and split
+    rows: HistoryRows
+
+    def __reduce__(self) -> tuple[type[EngineInTask], tuple[()]]:
+        """Makes the engine an `EngineInTask` when it is sent to an executor, where there is no Spark to call."""
+        return EngineInTask, ()
+
+    @property
+    def has_executors(self) -> bool:
+        return has_executors(self._spark)
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Returns the results of `work` on the items: from executors if there are any, and otherwise from threads."""
+        return on_executors(self._spark, work, items) if self.has_executors else on_threads(work, items)
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
         """Returns the KMeans centres from the best of several starts. There may be fewer than `count`."""
@@ -273,7 +282,7 @@ class SparkEngine:
         # KMeans changes with the partitioning even when seeded, so it gets one partition, in a fixed order.
         rows = pa.table({"point": nest(pa.array(points.ravel()), np.full(len(points), points.shape[1]))})
         vectors = array_to_vector(F.col("point")).alias("features")
-        frame = distribute(self.table.frame.sparkSession, rows).select(vectors)
+        frame = distribute(self._spark, rows).select(vectors)
 
         def fit(start: int) -> KMeansModel:
             return KMeans(k=count, seed=seed * _STARTS + start, maxIter=30, tol=1e-2).fit(frame)
@@ -297,18 +306,24 @@ class SparkEngine:
     ) -> GroupResults[Result]:
         """Returns each group's total counts and the result of `work`, from partial counts made on the driver."""
         table = pa.Table.from_batches(starmap(_counts_to_arrow_row, counts))
-        return _run_per_group(distribute(self.table.frame.sparkSession, table), work)
+        return _run_per_group(distribute(self._spark, table), work)
 
     def partial_counts(self, count: CountRows, columns: Collection[str], draws: bool) -> DataFrame:
         """Returns a frame of (group, serialised counts). The callback `count` turns a task's rows into those pairs."""
-        table, names = self.add_draws(self.table) if draws else self.table, self.table.names
-        unused = [f"c{index}" for index, name in enumerate(names) if name not in columns]
+        return self.rows.map(
+            lambda rows: starmap(_counts_to_arrow_row, count(rows)), _COUNTS_SCHEMA, columns, draws
+        )
 
-        def run(batches: Batches) -> Batches:
-            rows = ((named_cells(b, names), b["draw"].to_numpy() if draws else np.empty(0)) for b in batches)
-            return starmap(_counts_to_arrow_row, count(rows))
+    @property
+    def _spark(self) -> SparkSession:
+        return self.rows.table.frame.sparkSession
 
-        return table.with_frame(table.frame.drop(*unused)).map(run, _COUNTS_SCHEMA)
+
+class EngineInTask:
+    """What is left of the engine inside a task. It has one core, and so does its pieces of work in turn."""
+
+    has_executors = False
+    map = staticmethod(in_turn)
 
 
 def _counts_to_arrow_row(group: int, counts: Counts) -> pa.RecordBatch:

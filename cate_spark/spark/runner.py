@@ -78,19 +78,7 @@ class SparkRunner:
         if isinstance(table, CatalogTable):
             return map_rows(table.source, table.file_names, selection, of_rows, _BLOB_SCHEMA)
         assert isinstance(table, FileTable)
-        file_of = {name: number for number, name in enumerate(table.file_names)}
-        by_rows = {part.file.name: part for part in table.parts if _is_read_by_rows(part, selection)}
-        whole = [part for part in table.parts if part.file.name not in by_rows]
-
-        def of_parts(parts: Iterator[NumberedPart]) -> Batches:
-            blocks = (selection.read(part, file_of[part.file.name], number) for number, part in parts)
-            return of_rows(chain.from_iterable(blocks))
-
-        frames = [map_parts(self._spark, whole, of_parts, _BLOB_SCHEMA)] if whole else []
-        if by_rows:
-            source = FileSource(self._spark, table.location, list(by_rows.values()))
-            frames.append(map_rows(source, table.file_names, selection, of_rows, _BLOB_SCHEMA))
-        return union(frames)
+        return map_file_rows(self._spark, table, selection, of_rows, _BLOB_SCHEMA)
 
     def read_files(self, files: Sequence[TableFile], work: FilesWork) -> DataFrame:
         """Returns the blobs that `work` yields when it is given these files and their contents."""
@@ -198,6 +186,29 @@ class CatalogTable:
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
         """Returns a context that raises a DataError if these columns change meanwhile."""
         return self.source.unchanged(names)
+
+
+def map_file_rows(
+    spark: SparkSession,
+    table: FileTable,
+    selection: ColumnSelection,
+    work: Callable[[Iterator[RowBlock]], Batches],
+    schema: str,
+) -> DataFrame:
+    """Returns the DataFrame that `work` yields from each task's rows. Workers parse all but the costliest files."""
+    file_of = {name: number for number, name in enumerate(table.file_names)}
+    by_rows = {part.file.name: part for part in table.parts if _is_read_by_rows(part, selection)}
+    whole = [part for part in table.parts if part.file.name not in by_rows]
+
+    def of_parts(parts: Iterator[NumberedPart]) -> Batches:
+        blocks = (selection.read(part, file_of[part.file.name], number) for number, part in parts)
+        return work(chain.from_iterable(blocks))
+
+    frames = [map_parts(spark, whole, of_parts, schema)] if whole else []
+    if by_rows:
+        source = FileSource(spark, table.location, list(by_rows.values()))
+        frames.append(map_rows(source, table.file_names, selection, work, schema))
+    return union(frames)
 
 
 def map_rows(

@@ -24,7 +24,7 @@ from cate_spark.readers.tables import locate, read_part, refuse_renamed_columns
 from cate_spark.spark.batches import Batches, union
 from cate_spark.spark.conditions import FLOATS, text_sql
 from cate_spark.spark.files import NumberedPart, can_name, map_parts, quoted, read_parquet
-from cate_spark.spark.internals import from_arrow_type, to_arrow_type
+from cate_spark.spark.internals import from_arrow_type
 
 Roles = Mapping[str, Role]  # by column: whether it is an id, exact text or a category, and so not a quantity
 
@@ -40,14 +40,6 @@ def slot(index: int) -> str:
     return f"__c{index}"
 
 
-class Scan(NamedTuple):
-    """A table as a DataFrame, with what a worker needs to read some of its columns straight from the files."""
-
-    frame: DataFrame  # a `slot` column for each name, then SOURCE, ROW and PROBLEM
-    bypass_parts: Sequence[ParquetPart] = ()  # for direct reads; empty unless Spark and workers can read all
-    bypass_types: Mapping[str, pa.DataType] = {}  # of the columns that Arrow reads just as Spark does
-
-
 class _Layout(NamedTuple):
     """The way in which a part holds the wanted columns. Parts with equal layouts are read together."""
 
@@ -58,19 +50,16 @@ class _Layout(NamedTuple):
     depth: int = 0  # how many trailing components of a file's path form its name within the table
 
 
-def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles: Roles) -> Scan:
-    """Returns a `Scan` of the named columns of all the parts. A column is null where a part lacks it."""
+def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles: Roles) -> DataFrame:
+    """Returns a `slot` column for each name, null where a part lacks it, and then SOURCE, ROW and PROBLEM."""
     refuse_renamed_columns(parts, names)
     groups = defaultdict(list)
     for part in parts:
         groups[_layout_of_part(part, names, roles)].append(part)
-    common, bypass_types = [], {}
+    common = []
     for index, name in enumerate(names):
         kinds = {layout.types[index] for layout in groups} - {T.NullType()}
-        common.append(kind := _common_type(kinds, exact=roles.get(name) in ("id", "exact")))
-        # Arrow and Spark differ on calendars and time zones, and in how they write numbers as text.
-        if isinstance(kind, T.NumericType | T.BooleanType) or kinds <= {T.StringType()}:
-            bypass_types[name] = to_arrow_type(kind)
+        common.append(_common_type(kinds, exact=roles.get(name) in ("id", "exact")))
     frames = []
     for layout, group in groups.items():
         if layout.fields is None:
@@ -79,9 +68,7 @@ def scan(spark: SparkSession, parts: Sequence[Part], names: Sequence[str], roles
             frame = _read_parquet(spark, group, layout)
         columns = map(_cast_to_common_type_sql, map(slot, range(len(names))), layout.types, common)
         frames.append(frame.selectExpr(*columns, SOURCE, NO_ROW if layout.fields is None else ROW, PROBLEM))
-    can_bypass = all(layout.fields is not None for layout in groups) and not parts[0].file.through_spark
-    bypass_parts = [part for part in parts if isinstance(part, ParquetPart)] if can_bypass else []
-    return Scan(union(frames), bypass_parts, bypass_types)
+    return union(frames)
 
 
 def spark_can_read(part: Part, names: Sequence[str], roles: Roles) -> bool:
@@ -149,7 +136,7 @@ def _spark_has_type(kind: pa.DataType) -> bool:
 
 
 def _read_parquet(spark: SparkSession, parts: Sequence[Part], layout: _Layout) -> DataFrame:
-    """Returns the parts' columns as in `Scan.frame`, before casting, parsed by Spark's Parquet reader."""
+    """Returns the parts' columns as `scan` does, before casting, parsed by Spark's Parquet reader."""
     assert layout.fields is not None
     stored = {field: kind for field, kind in zip(layout.fields, layout.types, strict=True) if field}
     stored.update(dict.fromkeys(layout.folders, T.StringType()))

@@ -1,19 +1,16 @@
 """A user's table, wherever and however it is saved, as a DataFrame of just the columns that a job needs.
 
 `open_table` returns a `Source`, which knows the table's column names. Its `read` returns a `Table` of some of them.
-To hand Python a column, Spark turns it into rows and then back, which takes longer than scoring it. So Parquet columns
-take a `Bypass`: Spark only filters, joins and shuffles each row's address, which is its file and its row number, and
-Python workers read the values from the files.
 """
 
 from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import reduce
 from operator import or_
 from typing import Any
 
@@ -22,26 +19,20 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from cate_spark.arrays import in_slices
 from cate_spark.conditions.condition import Condition
 from cate_spark.config.names import match_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.data.ids import AS_FRACTION, FRACTION_MARKS
 from cate_spark.errors import DataError
-from cate_spark.readers.parquet import FilesByName, ParquetPart, RowCursor
+from cate_spark.readers.file_table import FileTable
 from cate_spark.readers.parts import Part, Role, may_hold_dates
-from cate_spark.readers.tables import column_names, open_parts, read_part, read_pools
-from cate_spark.spark.batches import Batches, map_packed
+from cate_spark.readers.tables import column_names, open_parts
+from cate_spark.spark.batches import STREAMS, collect_streams, map_packed, to_streams
 from cate_spark.spark.catalog import CATALOG_PREFIX, name_and_snapshot, pinned, read_table
 from cate_spark.spark.conditions import answer_conditions, any_filled_sql, from_date_format
 from cate_spark.spark.internals import to_arrow_schema
-from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, Scan, scan, slot
-from cate_spark.storage.blobs import to_stream
+from cate_spark.spark.scans import NO_PROBLEM, NO_ROW, PROBLEM, ROW, SOURCE, scan, slot
 from cate_spark.storage.locations import fingerprint_files
-
-_BATCH_CELLS = 1_200_000
-_READER_BYTES = 160 << 20  # of a worker's memory, for reading bypassed columns
-_STRETCH_BITS = 19  # so that half a million consecutive rows of a file go to one task
 
 
 def open_table(spark: SparkSession, location: str, expected: Sequence[str], text: TextFormat) -> Source:
@@ -110,7 +101,7 @@ class Source(ABC):
         slots = {name: slot(index) for index, name in enumerate(needed)}
         roles = {**roles, **dict.fromkeys(verbatim, "id")}
         roles = {spelling: roles[name] for name, spelling in match_names(roles, needed).items()}
-        frame, parts, types = self._scan(needed, roles)
+        frame = self._scan(needed, roles)
         exact = {name for name, role in roles.items() if role == "exact"}
         frame, answers = answer_conditions(frame, list(parsed.values()), slots, exact)
 
@@ -119,16 +110,20 @@ class Source(ABC):
         sql |= {label: any_filled_sql([slots[n] for n in pool], kinds) for label, pool in pooled.items()}
         frame = frame.selectExpr(*(sql[label] for label in labels.values()), SOURCE, ROW, PROBLEM, *answers)
         frame = frame.toDF(*labels.values(), "source", "row", "problem", *parsed)
-        fields = {label: pa.field(name, types[name]) for label, name in single.items() if name in types}
-        return Table(frame, present, Bypass.of(parts, fields, pooled) if parts else Bypass())
+        return Table(frame, present)
+
+    @property
+    def files(self) -> FileTable | None:
+        """The same table as files that workers can parse, or None if it is not stored as files."""
+        return None
 
     def unchanged(self, names: Sequence[str]) -> AbstractContextManager[None]:
         """Returns a context that raises a DataError if these columns change meanwhile. Only catalog tables check."""
         return nullcontext()
 
     @abstractmethod
-    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
-        """Returns a `Scan`: a DataFrame of these columns, then each row's file, row number and any read error."""
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> DataFrame:
+        """Returns a DataFrame of these columns, then each row's file, row number and any read error."""
 
 
 class FileSource(Source):
@@ -139,7 +134,12 @@ class FileSource(Source):
         self._spark = spark
         self._parts = parts
 
-    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
+    @property
+    def files(self) -> FileTable:
+        """The same table as files that workers can parse."""
+        return FileTable(self.location, (), TextFormat(), self._parts)
+
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> DataFrame:
         return scan(self._spark, self._parts, names, roles)
 
 
@@ -184,7 +184,7 @@ class _FrameSource(Source):
         content = repr((self.columns, [str(total) for total in totals.collect()[0]]))
         return hashlib.sha256(content.encode()).hexdigest()
 
-    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> Scan:
+    def _scan(self, names: Sequence[str], roles: Mapping[str, Role]) -> DataFrame:
         positions = {name: position for position, name in enumerate(self.columns)}
         columns, dates = [], {}
         for index, name in enumerate(names):
@@ -194,7 +194,7 @@ class _FrameSource(Source):
             if self._date_format and kind == T.StringType() and may_hold_dates(roles.get(name)):
                 dates[label] = from_date_format(label, self._date_format)
         frame = self._frame.selectExpr(*columns, NO_ROW, NO_PROBLEM)
-        return Scan(frame.withColumns({**dates, SOURCE: F.lit(self.location.removeprefix(CATALOG_PREFIX))}))
+        return frame.withColumns({**dates, SOURCE: F.lit(self.location.removeprefix(CATALOG_PREFIX))})
 
 
 @dataclass(frozen=True)
@@ -203,95 +203,21 @@ class Table:
 
     The frame also has `source` and `row`, which are a row's file and its number there; `problem`, which is null or why
     the row cannot be read; and a boolean for each condition. Callers may filter and join it, and add and drop columns.
-    But c0..cN, `source` and `row` must keep their values: workers read the columns in `bypass` straight from the files.
     """
 
     frame: DataFrame
     names: tuple[str, ...]
-    bypass: Bypass
 
     def column(self, name: str) -> Column:
         return F.col(f"c{self.names.index(name)}")
 
-    def map(self, work: Callable[[Batches], Batches], schema: str | T.StructType) -> DataFrame:
-        """Returns the result of `frame.mapInArrow`, but faster, since most values need not pass through the JVM."""
-        labels = self.frame.columns
-        bypass = self.bypass.among(labels)
-
-        def restored(thin: Batches) -> Batches:
-            return work(bypass.restore(thin, labels))
-
-        return map_packed(self.frame.drop(*bypass.labels), restored if bypass.labels else work, schema)
-
     def collect(self) -> pa.Table:
         """Returns the whole table on the driver, with every value exact. It must be small enough."""
-        streams = [bytes(row.stream) for row in self.map(_to_ipc_stream_rows, "stream binary").collect()]
-        tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
+        tables = collect_streams(map_packed(self.frame, to_streams, STREAMS))
         return pa.concat_tables(tables) if tables else to_arrow_schema(self.frame.schema).empty_table()
 
     def with_frame(self, frame: DataFrame) -> Table:
-        """Returns the table with another frame, whose rows must have kept their order."""
         return replace(self, frame=frame)
-
-    def with_shuffled(self, frame: DataFrame, by: str) -> Table:
-        """Returns the table with `frame`, which was shuffled on `by`. Rows regain file order, or the bypass ends."""
-        # A bypass needs a second shuffle, back to the files' order, which pays only if most columns bypass Spark.
-        bypass = self.bypass.among(frame.columns)
-        if bypass.width <= len(self.names) - len(bypass.labels):
-            return replace(self, frame=frame, bypass=Bypass())
-        # Rows that have no `row` number are spread on `by`.
-        stretch = F.coalesce(F.shiftright("row", _STRETCH_BITS), F.xxhash64(by))
-        return self.with_frame(frame.repartition("source", stretch).sortWithinPartitions("source", "row"))
-
-
-@dataclass(frozen=True)
-class Bypass:
-    """The columns that workers read for themselves, keyed by their labels (DataFrame names). The default has none."""
-
-    files: FilesByName = field(default_factory=dict)
-    columns: Mapping[str, pa.Field] = field(default_factory=dict)
-    # A pool is a group of columns that is read as one flag, which says whether any of them has a value.
-    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    most_columns: int = 0  # how many columns fit in a worker's memory at once; pools need almost no memory
-
-    @classmethod
-    def of(
-        cls, parts: Sequence[ParquetPart], columns: Mapping[str, pa.Field], pools: Mapping[str, Sequence[str]]
-    ) -> Bypass:
-        """Returns the bypass for these files, with `most_columns` set by the file that needs the most memory."""
-        files = {part.file.name: (part.file, part.footer) for part in parts}
-        return cls(files, columns, pools, _READER_BYTES // max(part.bytes_to_read_a_column for part in parts))
-
-    @property
-    def labels(self) -> list[str]:
-        return [*self.columns, *self.pools]
-
-    @property
-    def width(self) -> int:
-        """The number of the files' columns that Spark need not read."""
-        return len(self.columns) + sum(map(len, self.pools.values()))
-
-    def among(self, labels: Collection[str]) -> Bypass:
-        """Returns the bypass for only these labels, with no more columns than fit in a worker's memory."""
-        kept = [label for label in labels if label in self.columns][: self.most_columns]
-        pools = {label: pool for label, pool in self.pools.items() if label in labels}
-        return replace(self, columns={label: self.columns[label] for label in kept}, pools=pools)
-
-    def restore(self, batches: Batches, labels: list[str]) -> Batches:
-        """Yields batches of all `labels`, adding the bypassed columns at the addresses in `source` and `row`."""
-        cursors = list(self._bypassed_column_readers())
-        for batch in in_slices(batches, max(1, _BATCH_CELLS // len(labels))):
-            taken = [column for cursor in cursors for column in cursor.take(batch["source"], batch["row"])]
-            cells = dict(zip([*self.labels, *batch.schema.names], [*taken, *batch.columns], strict=True))
-            yield pa.RecordBatch.from_arrays([cells[label] for label in labels], labels)
-
-    def _bypassed_column_readers(self) -> Iterator[RowCursor]:
-        if self.columns:
-            schema = pa.schema(self.columns.values())
-            yield RowCursor(self.files, schema, partial(read_part, names=schema.names))
-        if self.pools:
-            schema = pa.schema(dict.fromkeys(self.pools, pa.bool_()))
-            yield RowCursor(self.files, schema, partial(read_pools, pools=list(self.pools.values())))
 
 
 def id_key(table: Table, name: str) -> Column:
@@ -310,8 +236,3 @@ def id_key(table: Table, name: str) -> Column:
     whole = F.when(text.cast("double") % 1 == 0, text.cast("decimal(38,0)").cast("string")).otherwise(text)
     is_filled = ~F.isnan(column) if isinstance(kind, T.FractionalType) else text != ""
     return F.when(is_fraction, whole).when(is_filled, text)
-
-
-def _to_ipc_stream_rows(batches: Batches) -> Batches:
-    for batch in batches:
-        yield pa.RecordBatch.from_pydict({"stream": [to_stream(batch).to_pybytes()]})

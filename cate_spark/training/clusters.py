@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial, reduce
+from itertools import chain
 from operator import add
 from typing import Any
 
@@ -27,8 +28,8 @@ from cate_spark.data.label import Classes
 from cate_spark.data.prices import Prices
 from cate_spark.data.sample import Sample
 from cate_spark.errors import ConfigError
-from cate_spark.learners.boosting import quiet_and_repeatable
 from cate_spark.learners.fitting import fit_for_any_basket
+from cate_spark.learners.tasks import Memo, TaskMap, quiet_and_repeatable
 from cate_spark.model.card import ModelBundle, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.out_of_fold import OutOfFoldPredictions
@@ -38,7 +39,7 @@ from cate_spark.selection.interface import Frontier, SelectorInput
 from cate_spark.selection.screening import choose_cluster_count, shortlist
 from cate_spark.training.completion import with_products_imputed
 from cate_spark.training.expected_claims import with_expected_claims
-from cate_spark.training.trainer import TrainingState, digest_of
+from cate_spark.training.trainer import TrainingState, digest_of_all
 
 _MOST_COUNT_CELLS = 16_000_000  # per cluster; it keeps a worker under 500 MB
 
@@ -104,16 +105,17 @@ def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> C
             )
         _check_size(encoder, history.classes)
 
-        out_of_fold: Callable[[], OutOfFoldPredictions] = cache(partial(_fit_classifier, spec, sample))
-        if with_classifier or sample.purchases.is_selective:
-            out_of_fold = thread.submit(out_of_fold).result
+        out_of_fold = Memo(partial(_fit_classifier, spec, sample, history.engine.map))
+        fitting = thread.submit(out_of_fold) if with_classifier or sample.purchases.is_selective else None
         clustering = cluster()
         if isinstance(spec.clusters, int) and len(clustering) < spec.clusters:
             notes.append(
                 f"The observed columns gave {len(clustering)} clusters, not the {spec.clusters} asked for."
             )
-        planning_sample = out_of_fold().sample if sample.purchases.is_selective else sample
+        planning_sample = fitting.result().sample if fitting and sample.purchases.is_selective else sample
         groups = _count_and_select(history, encoder, clustering, sample, planning_sample)
+        if fitting:
+            fitting.result()  # raises if the fit failed
 
     counts = {group: total for group, (total, _) in groups.items()}
     frontiers = {group: frontier for group, (_, frontier) in groups.items() if frontier}
@@ -151,7 +153,7 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
         fits = OutOfFoldPredictions(sample, sample.folds, model.classifier, kept.fold_classifiers, tables)
         predictions = _for_planning(fits, spec.seed)
     else:
-        predictions = _fit_classifier(spec, sample)
+        predictions = _fit_classifier(spec, sample, history.engine.map)
     groups = [*range(len(kept.counts)), POOLED]
     findings = dict(zip(groups, stored.card.findings, strict=True))
     return ClusteredState(
@@ -176,10 +178,10 @@ def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
     return sample.take(records).one_per_id().unweighted().at_most(most) if most else sample.take(records[:0])
 
 
-def _fit_classifier(spec: Spec, sample: Sample) -> OutOfFoldPredictions:
+def _fit_classifier(spec: Spec, sample: Sample, tasks: TaskMap) -> OutOfFoldPredictions:
     """Returns the fitted classifier with its out-of-fold predictions, on the sample with missing products imputed."""
     log.info("Fitting the %s classifier on %s sampled rows", spec.classifier.name, f"{len(sample):,}")
-    return _for_planning(fit_for_any_basket(spec, sample), spec.seed)
+    return _for_planning(fit_for_any_basket(spec, sample, tasks), spec.seed)
 
 
 def _for_planning(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPredictions:
@@ -260,8 +262,9 @@ def _count_rows(history: History, encoder: Encoder, sample: Sample, pooled: Coun
 
 def _digest(sample: Sample) -> str:
     """Returns a digest of all that the fitting read from the sample. Stored versions hold it, so it must not change."""
-    values = np.nan_to_num(sample.batch.values + 0.0, nan=np.pi)
-    arrays = [values, sample.batch.held, sample.labels.astype(np.int64), sample.class_weights]
+    # One column at a time, since a copy of all the values would be the driver's peak of memory.
+    values = (np.nan_to_num(column + 0.0, nan=np.pi) for column in sample.batch.values)
+    arrays = [sample.batch.held, sample.labels.astype(np.int64), sample.class_weights]
     if sample.has_repeated_ids:  # only then do the ids bear on the folds
         arrays.append(sample.folds.astype(np.int64))
     if sample.claims:
@@ -270,4 +273,4 @@ def _digest(sample: Sample) -> str:
         arrays.append(sample.row_weights)
     if sample.purchases.is_selective:
         arrays += [sample.purchases.planned, sample.basket_weights(sample.batch.held).astype(np.float32)]
-    return digest_of(*arrays)
+    return digest_of_all(chain(values, arrays))

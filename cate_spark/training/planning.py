@@ -31,6 +31,8 @@ from cate_spark.selection.review import must_pay, paying_frontier, review
 from cate_spark.training.clusters import ClusteredState, group_sample
 from cate_spark.training.trainer import PlannedModel
 
+_NotedPolicy = tuple[Policy, tuple[str, ...]]  # with the selector's sentences for the card
+
 _PRODUCT_LIMITS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # tried by `max_products: auto`
 
 
@@ -46,19 +48,20 @@ class PolicyPlanner:
         """Returns the model for `spec`. Its prices, budgets, selector, `fill` and `rounds` may differ from `state`."""
         state = self._state
         assert spec.classifier == state.spec.classifier
-        policy, notes = self._choose_policy(spec), []
+        policy, notes = self._choose_policy(spec)
         if spec.budget.max_products == "auto":
-            limit, policy = self._fewest_products(spec, policy)
-            notes.append(
-                f"max_products: auto chose {limit}, the fewest within one standard error of the best."
-            )
+            limit, (policy, notes) = self._fewest_products(spec, (policy, notes))
+            notes += (f"max_products: auto chose {limit}, the fewest within one standard error of the best.",)
         model = self._model_with_policy(spec, policy)
         if spec.fill != "missing":  # filling unbought data with zero or the mean needs a refit to this policy
             bought = simulate(model, state.planning_sample.batch).held
-            model = replace(model, plan_classifier=fit_for_plans(spec, state.planning_sample, bought))
+            model = replace(
+                model,
+                plan_classifier=fit_for_plans(spec, state.planning_sample, bought, state.history.engine.map),
+            )
         found = self._findings[repr(spec.selector)]
         findings = tuple(found.get(group, {}) for group in [*range(len(state.clustering)), POOLED])
-        return PlannedModel(model, findings, notes=tuple(notes))
+        return PlannedModel(model, findings, notes=notes)
 
     def _model_with_policy(self, spec: Spec, policy: Policy) -> Model:
         state = self._state
@@ -74,8 +77,8 @@ class PolicyPlanner:
             claims=state.sample.claims.totals if state.sample.claims else None,
         )
 
-    def _choose_policy(self, spec: Spec) -> Policy:
-        """Returns the best policy. A per-cluster selector plans separately for records that pay different prices."""
+    def _choose_policy(self, spec: Spec) -> _NotedPolicy:
+        """Returns the best policy and its notes. A per-cluster selector plans for each segment of prices by itself."""
         state, per_cluster = self._state, selector_named(spec.selector.name).PER_CLUSTER
         overall = prices_for(spec, state.planning_sample)
         pooled = self._proposals(spec, POOLED, overall)
@@ -109,7 +112,8 @@ class PolicyPlanner:
         unit = frontiers[0].unit
         chosen = iter(allocate(frontiers, parts, spec.budget, unit).plans)
         plans = tuple(own.join_plans(list(islice(chosen, len(own.prices)))) for own in segments)
-        return Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
+        policy = Policy(plans, tuple(size / sum(sizes) for size in sizes), unit)
+        return policy, pooled.notes if policy.spend else ()
 
     def _proposals(self, spec: Spec, group: int, prices: Prices) -> Frontier:
         """Returns the selector's frontier for a group. The one in `state` is reused if spec and prices match."""
@@ -161,13 +165,13 @@ class PolicyPlanner:
 
         return replace(frontier, plans=tuple(map(priced, frontier.plans)))
 
-    def _fewest_products(self, spec: Spec, unlimited: Policy) -> tuple[int, Policy]:
+    def _fewest_products(self, spec: Spec, unlimited: _NotedPolicy) -> tuple[int, _NotedPolicy]:
         """Returns the lowest limit on products whose loss is within a standard error of the best, and its policy."""
         out_of_fold = self._state.out_of_fold()
         sample = out_of_fold.sample
 
-        def losses(policy: Policy) -> tuple[int, Floats]:
-            bought_on, outputs = simulate_out_of_fold(self._model_with_policy(spec, policy), out_of_fold)
+        def losses(noted: _NotedPolicy) -> tuple[int, Floats]:
+            bought_on, outputs = simulate_out_of_fold(self._model_with_policy(spec, noted[0]), out_of_fold)
             most_products = int((bought_on > 0).sum(axis=0).max())
             return most_products, Response.of(sample).losses(outputs) * sample.weights
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -131,6 +132,11 @@ def trainer_for(spec: Spec) -> Trainer[Any]:
 
 def digest_of(*arrays: np.ndarray) -> str:
     """Returns the SHA-256 of the arrays' bytes, used to tell whether a stored version saw the same records."""
+    return digest_of_all(arrays)
+
+
+def digest_of_all(arrays: Iterable[np.ndarray]) -> str:
+    """Returns what `digest_of` does, holding only one of the arrays at a time."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.tobytes())

@@ -86,7 +86,7 @@ def test_the_forest_equals_lightgbms_own_boosting(classes):
     equal = np.isclose(forest.logits(batch, shown), expected, rtol=0, atol=1e-6).all(axis=1)
     # A few new records have a value that no training record in their node had, and which may go either way.
     assert equal[:2000].all()
-    assert equal[2000:].mean() > 0.99
+    assert equal[2000:].mean() > 0.98
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -157,6 +157,8 @@ def test_an_ordinary_column_keeps_equal_bins_and_is_not_clipped():
     values = np.random.default_rng(0).normal(50, 10, 6300)
     column = Column.fit("x", FREE, pa.array(values), False, ())
     assert np.bincount(column.fine_codes(values))[1:].tolist() == [100] * 63
+    finer = Column.fit("x", FREE, pa.array(values), False, (), finer=True)
+    assert set(np.bincount(finer.fine_codes(values))[1:]) == {33, 34}
     assert column.limits[0] < values.min() < values.max() < column.limits[1]
 
 

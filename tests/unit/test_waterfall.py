@@ -274,3 +274,50 @@ def test_several_classes_are_pointed_to_cate(selector):
 def test_options_out_of_range_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         WaterfallOptions(**option)
+
+
+def test_the_hand_rule_takes_over_where_held_out_records_favour_it_and_the_card_says_so():
+    settings = config(prices=(3, 3, 3, 3, 3), classifier="logistic")
+    state = state_of(portfolio(6000), settings)
+
+    def planned(**options):
+        return plan(state, spec_of(settings | {"selector": {"name": "waterfall", **options}}))
+
+    def cost(model):
+        final = simulate(model, model.encoder.encode(cells_of(new))[0])
+        return np.where(final.decision, 50 * (1 - new.y), 150 * new.y) + model.prices.bill(final.held) / UNIT
+
+    # This much smoothing blurs every band into one, so that the full waterfall cannot tell who is near the cut-off.
+    new, blurred, rescued = (
+        portfolio(30_000, seed=1),
+        planned(smoothing=100, router="score"),
+        planned(smoothing=100),
+    )
+    assert not planned().notes
+    assert not blurred.notes
+    assert "simpler policy" in rescued.notes[0]
+    saved = cost(blurred.model) - cost(rescued.model)
+    assert saved.mean() > 3 * saved.std() / np.sqrt(len(saved))
+    assert any(
+        len(branch.choices) > 1 for node in rescued.model.policy.plans[0].nodes for branch in node.branches
+    )
+
+
+@pytest.mark.parametrize("average", [0.5, 1.0, 1.5])
+def test_an_average_is_used_where_products_tell_nothing_apart(average):
+    """Spend at a shadow price jumps from nothing to both products, unless the plan is between the two."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"free": rng.normal(size=3000), "a": rng.integers(0, 2, 3000), "b": rng.integers(0, 2, 3000)}
+    )
+    frame["y"] = (rng.random(3000) < sigmoid(0.5 * frame.free + 5 * (frame.a ^ frame.b) - 3)).astype(int)
+    settings = {
+        "label": "y",
+        "observed": "free",
+        "costs": {"a": 1, "b": 1},
+        "clusters": 1,
+        "selector": "waterfall",
+    }
+    settings |= {"classifier": {"name": "boosting", "trees": 30}, "budget": {"average": average}}
+    state = state_of(frame, settings | {"decision": {"false_negative": 100, "false_positive": 100}})
+    assert 0.6 * average < plan(state, state.spec).model.policy.spend / UNIT <= average

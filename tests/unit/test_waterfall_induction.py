@@ -5,6 +5,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
+from cate_spark.selection.waterfall.hand_rule import HandRules
 from cate_spark.selection.waterfall.induction import Induction, InductionProblem, Solution
 
 CANDIDATES = [basket for size in range(4) for basket in combinations(range(3), size)]
@@ -62,3 +63,23 @@ def test_the_induction_finds_the_optimum(seed, rounds):
         assert loss + price * bill == pytest.approx((policies @ [1, price]).min(), abs=1e-10)
         bills.add(round(bill, 9))
     assert len(bills) > 2  # so the prices did lead to different policies
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_search_finds_the_best_hand_rule(seed, rounds):
+    rng, rings = np.random.default_rng(seed), np.array([2, 1, 0, 1, 2])
+    costs = np.array([World(seed).cost(basket) for basket in CANDIDATES])
+    losses, bands = rng.random((8, 40)) / (1 + costs[:, None]), rng.integers(0, 5, (8, 40))
+    problem = InductionProblem(CANDIDATES, costs, losses, bands, np.eye(6), rounds)
+    weights = rng.dirichlet(np.ones(40))
+    search = HandRules(Induction(problem, weights), rings)
+    rules = [
+        np.where(rings[bands[first]] <= ring, second, first)
+        for first, second, ring in product(range(8), range(8), range(3))
+        if set(CANDIDATES[first]) <= set(CANDIDATES[second]) and (rounds > 1 or first in (0, second))
+    ]
+    for price in [0, 0.1, 0.15, 0.2, 0.3, 1]:
+        loss, bill = search.best(price).outcomes(0, rounds)
+        least = min(weights @ (losses[ends, np.arange(40)] + price * costs[ends]) for ends in rules)
+        assert weights @ (loss + price * bill) == pytest.approx(least)

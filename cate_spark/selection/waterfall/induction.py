@@ -17,7 +17,7 @@ from typing import Literal
 
 import numpy as np
 
-from cate_spark.arrays import Floats, Ints
+from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.policy.policy import Basket, Branch, Choice, Node
 from cate_spark.policy.segments import Segments
 from cate_spark.selection.candidates import useful_choices, without
@@ -102,7 +102,7 @@ class Solution:
 
     def __init__(self, induction: Induction, price: float, moves: Moves | None = None) -> None:
         self.induction, self.problem, self.price = induction, induction.problem, price
-        self._moves = moves or {}
+        self.chosen, self._moves = moves or {}, dict(moves or {})
         self._move_values: dict[tuple[int, int], Floats] = {}
         self._values: dict[tuple[int, int], Floats] = {}
 
@@ -193,6 +193,21 @@ def pruned(solution: Solution, rarer_cases: int, strength: float = 1.0) -> Solut
                 later[move] = later.get(move, 0) + weights * (own[bands] == move)
         arrivals = later
     return Solution(induction, solution.price, moves)
+
+
+def between(dearer: Solution, cheaper: Solution, is_near: Flags) -> Solution:
+    """Returns the solution that moves as `dearer` does in the bands that `is_near` marks, and elsewhere as `cheaper`.
+
+    Segments have no order of nearness, so the same share of each tree's leaves is taken, from the left.
+    """
+    moves: Moves = {}
+    for (held, rounds), own in (dearer.chosen | cheaper.chosen).items():
+        taken = is_near
+        if segments := dearer.problem.segments_of(held):
+            taken = np.arange(len(own)) < is_near.mean() * segments.leaves
+        dear, cheap = (each.chosen.get((held, rounds), own) for each in (dearer, cheaper))
+        moves[held, rounds] = np.where(taken, dear, cheap)
+    return Solution(dearer.induction, dearer.price, moves)
 
 
 def _best_runs(costs: Floats, run_costs: Floats) -> Ints:

@@ -10,10 +10,11 @@ depend on segments instead: the leaves of a small tree on the data in hand.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import compress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,12 +32,14 @@ from cate_spark.selection.losses import (
     estimate_plan,
     require_two_classes,
 )
+from cate_spark.selection.waterfall.hand_rule import HandRules
 from cate_spark.selection.waterfall.induction import (
     Fallbacks,
     Induction,
     InductionProblem,
     NodeBuilder,
     Solution,
+    between,
     pruned,
 )
 from cate_spark.selection.waterfall.segmenting import Segmenter
@@ -46,11 +49,17 @@ SAMPLE_ROWS = 0  # it needs no records sampled for it, as it reads the out-of-fo
 check = require_two_classes  # the hook by which a selector refuses a label that it cannot handle
 
 _HIGHEST_MULTIPLE = 1e6  # the search for a shadow price goes up to this multiple of the lowest
-_BISECTIONS = 13  # steps in that search
-_LIGHT_PRUNING = 0.1  # the pruning strength of a second search, if the first spends under half the budget
+_BISECTIONS = 11  # steps in that search
+_LEAST_SPENT = 0.95  # if a plan spends less of the average budget, a part of the next dearer one is added
+_LEAST_STEADINESS = 0.85  # of such a plan, or its spend on new records is anyone's guess
 _OFFSETS = 0.6 * np.sinh(np.linspace(-3, 3, 61))  # from a decision threshold to band edges, in log odds
-_USUAL_WIDTH, _USUAL_CASES = 2.5, 2000  # the smoothing width, in bands, at this many rarer-class records
-_CLEAR_WIN = 3.0  # the standard errors by which segments must beat score bands on held-out records
+_USUAL_WIDTH, _USUAL_CASES = 2.0, 2000  # the smoothing width, in bands, at this many rarer-class records
+# The standard errors by which each rival must beat the usual rules on held-out records.
+_SEGMENTS_WIN, _HAND_RULE_WIN = 3.0, 2.0
+_HAND_RULE_NOTE = (
+    "Held-out records clearly favoured a simpler policy than the full waterfall, so it is used: one basket for "
+    "everyone, and at most one more for scores near a cut-off, if there is one."
+)
 _BORROWED_RECORDS = 3000  # in planning one tier, all other tiers' records weigh at most as much as this many
 
 
@@ -89,14 +98,44 @@ def select(inputs: SelectorInput, prices: Prices, options: WaterfallOptions) -> 
 
     segmenter = Segmenter(losses, candidates, options.segments, out_of_fold.tables)
     segments = configured_segments(segmenter, spec.rounds, options)
-    plans, price_paid = _plans(segmenter, segments, spec.rounds, options, price)
-    if (
-        options.router == "auto"
-        and not segments
-        and _favours_segments(segmenter, spec.rounds, options, price_paid)
-    ):
-        plans, _ = _plans(segmenter, {(): segmenter.segments(())}, spec.rounds, options, price)
-    return Frontier(plans, losses.objective.unit)
+    planner_for = partial(WaterfallPlanner, losses, rounds=spec.rounds, options=options)
+
+    def frontier(**design: Any) -> tuple[Frontier, float]:
+        plans, price_paid = _plans(partial(planner_for, **design), candidates, losses.prices, price)
+        return Frontier(plans, losses.objective.unit), price_paid
+
+    usual, price_paid = frontier(segments=segments)
+    if options.router != "auto" or len(candidates) == 1:
+        return usual
+
+    # Each design is learnt on half of the ids and judged on the other half, and then the other way round.
+    is_even = out_of_fold.sample.groups % 2 == 0
+    trial = partial(planner_for, candidates, fallbacks="none")
+
+    def held_out(planner_on: Callable[[Flags], WaterfallPlanner]) -> Floats:
+        return np.where(is_even, *(planner_on(half).values(price_paid) for half in (~is_even, is_even)))
+
+    def by_segments(half: Flags) -> WaterfallPlanner:
+        return trial(learns=half, segments={(): segmenter.segments((), np.flatnonzero(half))})
+
+    values = held_out(lambda half: trial(learns=half, segments=segments))
+    if not segments and _is_clear(values - held_out(by_segments), losses, _SEGMENTS_WIN):
+        return frontier(segments={(): segmenter.segments(())})[0]
+    leads = values - held_out(lambda half: trial(learns=half, is_hand_rule=True))
+    if _is_clear(leads, losses, _HAND_RULE_WIN):
+        simpler = replace(frontier(is_hand_rule=True)[0], notes=(_HAND_RULE_NOTE,))
+        # The leads credit money that is not spent, but an average budget is there to be used.
+        unspent = max(usual.best.spend - simpler.best.spend, 0)
+        if _is_clear(leads - (price_paid - price) * unspent, losses, _HAND_RULE_WIN):
+            return simpler
+    return usual
+
+
+def _is_clear(leads: Floats, losses: BasketLosses, errors: float) -> bool:
+    """Returns whether the mean of the records' leads is above this many standard errors. An id counts once."""
+    groups = losses.predictions.sample.groups
+    by_id = np.bincount(groups, leads * losses.shares)[np.unique(groups)]
+    return bool(by_id.sum() > errors * by_id.std() * np.sqrt(len(by_id)))
 
 
 def configured_segments(
@@ -109,68 +148,32 @@ def configured_segments(
 
 
 def _plans(
-    segmenter: Segmenter,
-    segments: Mapping[Basket, Segments],
-    rounds: int,
-    options: WaterfallOptions,
-    price: float,
+    planner_for: Callable[..., WaterfallPlanner], candidates: Sequence[Basket], prices: Prices, price: float
 ) -> tuple[tuple[Plan, ...], float]:
     """Returns the plans for a frontier, and the lowest shadow price from `price` up that fits the average budget."""
-    losses, candidates, prices = segmenter.losses, segmenter.candidates, segmenter.losses.prices
     average = prices.budget.average
     fallbacks: Fallbacks = "any" if average is None else "no dearer"
-    planner = WaterfallPlanner(losses, candidates, rounds, options, fallbacks, segments=segments)
+    planner = planner_for(candidates, fallbacks=fallbacks)
     if (unconstrained := planner.plan_at(price)).fits(average):
         return (BUY_NOTHING, unconstrained.plan), price
 
     # If the free columns tell few records apart, spend jumps as the shadow price falls, skipping the mid-priced
     # baskets. So also plan with only the baskets that cost no more than the average budget.
     affordable = [basket for basket in candidates if prices.cost(basket) <= (average or 0)]
-    even = (
-        WaterfallPlanner(losses, affordable, rounds, options, fallbacks, segments=segments)
-        .plan_at(price)
-        .plan
-    )
-    best, price_paid = _bisect(planner, price, average)
-    plans = [BUY_NOTHING, even, best]
-    # Spend also jumps where pruning drops a whole rule, though a rule for fewer records would be worth keeping.
-    if best.spend < (average or 0) / 2:
-        plans.append(_bisect(planner, price, average, _LIGHT_PRUNING)[0])
-    return tuple(plans), price_paid
-
-
-def _bisect(
-    planner: WaterfallPlanner, too_low: float, average: int | None, pruning: float = 1.0
-) -> tuple[Plan, float]:
-    """Returns the plan at the lowest shadow price that fits the average budget, or BUY_NOTHING, and that price."""
-    best, high_enough = BUY_NOTHING, too_low * _HIGHEST_MULTIPLE
+    even = planner_for(affordable, fallbacks=fallbacks).plan_at(price).plan
+    assert average is not None
+    best, too_low, high_enough = BUY_NOTHING, price, price * _HIGHEST_MULTIPLE
     for _ in range(_BISECTIONS):
         middle = (too_low * high_enough) ** 0.5
-        if (estimate := planner.plan_at(middle, pruning)).fits(average):
+        if (estimate := planner.plan_at(middle)).fits(average):
             best, high_enough = estimate.plan, middle
         else:
             too_low = middle
-    return best, high_enough
-
-
-def _favours_segments(segmenter: Segmenter, rounds: int, options: WaterfallOptions, price: float) -> bool:
-    """Returns whether a first round by segments clearly beats one by score, when each is learnt on half of the ids."""
-    losses, groups = segmenter.losses, segmenter.losses.predictions.sample.groups
-    learns = groups % 2 == 0
-    tree = replace(segmenter, tables={}).segments((), np.flatnonzero(learns))
-    if not tree.children or learns.all():
-        return False
-    rivals: list[dict[Basket, Segments]] = [{}, {(): tree}]
-    by_score, by_segments = (
-        WaterfallPlanner(
-            losses, segmenter.candidates, rounds, options, "none", segments=own, learns=learns
-        ).values(price)
-        for own in rivals
+    # Spend also jumps where products tell most together, or where pruning drops a whole rule.
+    filled = (
+        planner.plans_between(too_low, high_enough, average) if best.spend < _LEAST_SPENT * average else ()
     )
-    leads = np.bincount(groups, (by_score - by_segments) * losses.shares * ~learns)[
-        np.unique(groups[~learns])
-    ]
-    return bool(leads.sum() > _CLEAR_WIN * leads.std() * np.sqrt(len(leads)))
+    return (BUY_NOTHING, even, best, *filled), high_enough
 
 
 class WaterfallPlanner:
@@ -186,12 +189,14 @@ class WaterfallPlanner:
         must_settle: bool = False,
         segments: Mapping[Basket, Segments] = {},
         learns: Flags | bool = True,
+        is_hand_rule: bool = False,
     ) -> None:
         """With `must_settle`, a record keeps buying until it is settled, or has bought the last candidate basket.
 
         A basket in `segments` routes by that tree, and any other by score. Only the records in `learns` shape a plan.
+        With `is_hand_rule`, a plan has one basket for everyone, and at most one more for scores near a cut-off.
         """
-        self._losses, self._fallbacks = losses, fallbacks
+        self._losses, self._fallbacks, self._is_hand_rule = losses, fallbacks, is_hand_rule
         self._edges = _band_edges(losses.thresholds)
         self._tier_edges = _tier_edges(losses.exposure, losses.shares, options.exposure_tiers)
         tiers = list(_tiers(losses.exposure, losses.shares, self._tier_edges))
@@ -222,11 +227,27 @@ class WaterfallPlanner:
 
     def plan_at(self, price: float, pruning: float = 1.0) -> PlanEstimate:
         """Returns the best plan at a shadow price, with its estimated spend. Lower `pruning` keeps more rules."""
-        losses, plans = self._losses, []
-        for solutions in self._solutions(price, pruning):
-            builder = NodeBuilder(self._edges, losses.objective.scale, self._fallbacks)
-            plans.append(builder.build(self._tier_edges, solutions))
-        return estimate_plan(losses.segments.join(plans), losses)
+        return self._estimate(self._solutions(price, pruning))
+
+    def plans_between(self, too_low: float, high_enough: float, average: int) -> Iterator[Plan]:
+        """Yields plans that fit the average budget, between the plans at these two shadow prices.
+
+        Each buys as the dearer does within some range of a cut-off, and elsewhere as the cheaper does.
+        """
+        pairs = list(zip(self._solutions(too_low, 1.0), self._solutions(high_enough, 1.0), strict=True))
+        fits, too_wide = -1, self._rings.max()
+        while too_wide - fits > 1:
+            width = (fits + too_wide) // 2
+            is_near = np.append(self._rings <= width, False)
+            estimate = self._estimate(
+                [between(*tier, is_near) for tier in zip(*pair, strict=True)] for pair in pairs
+            )
+            if estimate.fits(average):
+                fits = width
+                if estimate.steadiness >= _LEAST_STEADINESS:
+                    yield estimate.plan
+            else:
+                too_wide = width
 
     def values(self, price: float) -> Floats:
         """Returns each record's loss plus the shadow price times its bill, under the best plan at that price."""
@@ -239,12 +260,39 @@ class WaterfallPlanner:
                 values += share * own * (tier_of == tier)
         return values
 
+    def _estimate(self, by_segment: Iterable[list[Solution]]) -> PlanEstimate:
+        """Returns the plan made of these solutions, which are by price segment and then by exposure tier."""
+        losses, plans = self._losses, []
+        for solutions in by_segment:
+            builder = NodeBuilder(self._edges, losses.objective.scale, self._fallbacks)
+            plans.append(builder.build(self._tier_edges, solutions))
+        return estimate_plan(losses.segments.join(plans), losses)
+
     def _solutions(self, price: float, pruning: float) -> Iterator[list[Solution]]:
         """Yields each exposure tier's pruned solution, for each group of records that pay about the same prices."""
         price *= self._unit / self._losses.objective.scale
         for tiers in self._tiers_by_segment:
-            solutions = (Solution(induction, price / max(exposure, 1e-100)) for induction, exposure in tiers)
-            yield [pruned(solution, self._losses.rarer_cases, pruning) for solution in solutions]
+            yield [
+                self._solution(induction, price / max(exposure, 1e-100), pruning)
+                for induction, exposure in tiers
+            ]
+
+    def _solution(self, induction: Induction, price: float, pruning: float) -> Solution:
+        if self._is_hand_rule:
+            return self._hand_rules[induction].best(price)
+        return pruned(Solution(induction, price), self._losses.rarer_cases, pruning)
+
+    @cached_property
+    def _hand_rules(self) -> dict[Induction, HandRules]:
+        search = partial(HandRules, rings=self._rings, has_cutoffs=self._losses.objective.has_cutoffs)
+        return {own: search(own) for tiers in self._tiers_by_segment for own, _ in tiers}
+
+    @cached_property
+    def _rings(self) -> Ints:
+        """Each band's rank by the distance of its nearer edge from a cut-off. Bands at one distance share a rank."""
+        distances = np.abs(self._edges[:, None] - self._losses.thresholds).min(axis=1)
+        nearer = np.minimum(np.append(np.inf, distances), np.append(distances, np.inf))
+        return np.unique(nearer.round(9), return_inverse=True)[1]
 
     def _bands(self, basket: Basket, segments: Segments | None) -> Ints:
         """Returns each record's score band or segment with this basket."""

@@ -14,6 +14,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -39,7 +40,8 @@ from cate_spark.targets.scorecard.regressions import ScoreRegressions
 from cate_spark.training.certifying import ladder, walk
 from cate_spark.training.trainer import PlannedModel
 
-_SHADOW_PRICES = np.geomspace(1e-5, 10, 150)  # disagreement accepted per full bill saved
+_SHADOW_PRICES = np.geomspace(1e-5, 10, 225)  # disagreement accepted per full bill saved
+_SMOOTHING = 0.5  # of that for outcomes, since a score holds far less noise than a label
 _FIRST_PRICE = 0.2  # of max_disagreement; a lower price buys nearly everything
 _AMPLE_DISAGREEMENTS = 10  # if a bound allows fewer in the test, more history would cut the spend
 _USUAL_LIMIT = 0.01
@@ -123,10 +125,12 @@ class _CandidatePlans:
 
     def __init__(self, spec: Spec, regressions: ScoreRegressions) -> None:
         self._spec, self._regressions, self._prices = spec, regressions, prices_for(spec, regressions.sample)
-        self._options = WaterfallOptions(**spec.selector.options)
+        options = WaterfallOptions(**spec.selector.options)
+        self._options = replace(options, smoothing=_SMOOTHING * options.smoothing)
         batch, needed = regressions.sample.batch, regressions.bounds.needed
         information = _ScoreInformation(batch, regressions.scores, needed)
         self._candidates = candidate_baskets(information, self._prices, self._options.baskets)
+        regressions.fit(self._candidates)
         self._everything = tuple(information.informative())
         self._full_bill = max(self._prices.cost(self._everything), 1)
 

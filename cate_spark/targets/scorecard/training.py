@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes
 from cate_spark.data.points import variables_by_column
 from cate_spark.errors import listing
+from cate_spark.learners.tasks import Memo
 from cate_spark.model.card import Certificate, ClusterProfile, ModelBundle, Quality, ReplanCache, Rows
 from cate_spark.model.clustering import Clustering
 from cate_spark.model.decide import simulate_nights
@@ -89,11 +90,13 @@ class ScorecardTrainer(Trainer[ScorecardState]):
         usable = ScoredRecords.of(history, encoder).with_full_score()
         log.info("Estimating the incumbent's score from each basket, on %s rows", f"{len(fitting.sample):,}")
 
-        @cache
+        @Memo
         def regressions(only_variables: bool) -> ScoreRegressions:
             variables = variables_by_column(spec)
             inputs = np.array([column.name in variables or not only_variables for column in encoder.columns])
-            found = ScoreRegressions(fitting.sample, ScoreBounds.of(encoder), spec.seed, inputs)
+            found = ScoreRegressions(
+                fitting.sample, ScoreBounds.of(encoder), spec.seed, inputs, history.engine.map
+            )
             if stored and stored.replan_cache.sample_digest == fitting.digest(inputs):
                 return _with_stored_fits(found, stored.replan_cache)
             return found
