@@ -28,13 +28,11 @@ from tests.random_models import KINDS, answer, random_case
 from tests.simulation import rows_of
 from tests.spark.nights import store
 
-TODAY = datetime.date.today()
-
 
 def night(folder, name, model, card, operations, records):
     """Returns each record's row of predictions, and its rows of plans."""
     table = pa.Table.from_pandas(pd.DataFrame(records), preserve_index=False)
-    night_in_process(folder, model, card, name, TODAY, table, operations=operations)
+    night_in_process(folder, model, card, name, datetime.date.today(), table, operations=operations)
     plans = defaultdict(list)
     for row in sorted(rows_of(folder / name / "plans"), key=lambda row: row["rank"]):
         plans[row["id"]].append(row)
@@ -92,7 +90,7 @@ def compare_on_data_on_file(case, rng, folder):
             record |= {
                 name: cell for name, cell in added.items() if has_statuses or not name.endswith("_status")
             }
-            record[f"{source}_as_of"] = TODAY - datetime.timedelta(rng.choice([0, 30, 31]))
+            record[f"{source}_as_of"] = datetime.date.today() - datetime.timedelta(rng.choice([0, 30, 31]))
     rows, plans = night(folder, "night", model, case.bundle.card, operations, records)
     local = LocalModel(model, "test", operations)
     # The night has not ordered this data, so it counts none of it against a limit.
@@ -221,7 +219,7 @@ def test_a_record_may_be_spelt_and_typed_as_a_form_gives_it(folder):
         model.decide(pd.DataFrame([record]))
     dated = cate_spark.load(folder, config={"date_format": "DD/MM/YYYY"})
     for age, is_fresh in [(30, True), (31, False)]:
-        as_of = f"{TODAY - datetime.timedelta(age):%d/%m/%Y}"
+        as_of = f"{datetime.date.today() - datetime.timedelta(age):%d/%m/%Y}"
         assert ("bureau" in dated.decide(record | {"bureau_as_of": as_of}).products_used) == is_fresh
 
 
