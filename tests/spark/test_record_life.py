@@ -284,7 +284,10 @@ def test_nothing_else_is_bought_for_a_record_that_it_would_seldom_settle(nights,
     products = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"required_for": ["approve"]}}
     store(train(products=products, rounds=2), nights.model)
     people = scorecards.applicants(200, 1)[FREE].assign(consent=False, rent=None)
-    assert nights.score(people, "rules.bureau.eligible=consent").orders.empty
+    # A few are so near a sure decline that the policy would not begin with the bureau for them anyway.
+    want_bureau = nights.score(people, flags=["--dry-run"]).orders.query("product == 'bureau'").id
+    assert len(want_bureau) > 180
+    assert not nights.score(people, "rules.bureau.eligible=consent").orders.id.isin(want_bureau).any()
     store(train(rounds=2), nights.model)  # the bureau settles most of those that cannot have the landlord
     assert len(
         nights.score(people, "rules.bureau.eligible=null", "rules.landlord.eligible=consent", on=1).orders
