@@ -21,6 +21,7 @@ from cate_spark.errors import ConfigError, DataError
 from cate_spark.ledger.commits import Commit, CommitLog, Digests, FilesRead, digest_of
 from cate_spark.ledger.products import Catalog, ProductChanges, catalog_of
 from cate_spark.ledger.runs import (
+    ERASURE_MARK,
     MANIFEST,
     REPORT,
     STATE_FOLDER,
@@ -226,6 +227,10 @@ class Ledger:
         if not (head := self.head):
             return not CommitLog(self.output).head()
         erasures = head.erasures_on_date + 1
+        if (run := self.run_folder(head.run_id)).has(
+            STATE_FOLDER
+        ):  # for `rebuild`, as order ids depend on it
+            (run / STATE_FOLDER).write(f"{ERASURE_MARK}{erasures}", b"")
         commit = replace(
             head, number=self._log.next_number, work=None, run_files={}, erasures_on_date=erasures
         )

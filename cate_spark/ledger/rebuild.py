@@ -148,6 +148,8 @@ class _RunHistory:
             spend = run.spend() if run.manifest else _issued_amount(run)
             spent, on_date = max(spent, run.spend("earlier_on_this_date")) + spend, [*on_date, run_id]
         counted = (base.run_number if base else 0) + len(self.runs)
+        erasures = [base.erasures_on_date if base and base.run_date == run_date else 0]
+        erasures += (run.erasures_on_date() for run in self._published.values() if run.run_date == run_date)
         return Commit(
             number=self.commits.next_number,
             run_id=run_id,
@@ -164,7 +166,7 @@ class _RunHistory:
             products=products,
             runs_digest=digest_of(sorted(self._published)),
             other_names=sorted(self._names - set(self._published)),
-            erasures_on_date=base.erasures_on_date if base and base.run_date == run_date else 0,
+            erasures_on_date=max(erasures),
         ).after_runs(base, (run.manifest for run in self.runs if run.manifest))
 
     def with_latest_parts(self, commit: Commit, open_name: str, warnings: list[str]) -> Commit:

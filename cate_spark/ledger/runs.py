@@ -29,6 +29,7 @@ RECORDS = "records"  # a fifth table, written only if the config sets `keep_reco
 RULES = "rules"  # a table of which records met the rules' conditions, written only if there are any
 PUBLISHED = (*TABLES, RECORDS, RULES)
 STATE_FOLDER = "_state"  # has the run's changes to the ledger, for `rebuild`
+ERASURE_MARK = "erasure-"  # and its number on that date: an empty file there, for each erasure after the run
 STATE_INDEX = (
     "index.json"  # in that folder: the digests of the files for `rebuild`, and the vendor files read
 )
@@ -79,6 +80,11 @@ class PublishedRun:
             return [file for file in files if not file.name.startswith(("_", "."))]
         names = set(map(part_name, np.unique(hash_buckets(hashes, buckets)).tolist()))
         return [file for file in files if file.name in names]
+
+    def erasures_on_date(self) -> int:
+        """Returns how many erasures its date had had by the last one that followed this run, or else 0."""
+        marks = (name.removeprefix(ERASURE_MARK) for name in (self.folder / STATE_FOLDER).names())
+        return max((int(mark) for mark in marks if mark.isdecimal()), default=0)
 
     def damage_error(self, fault: str) -> DataError:
         return DataError(

@@ -413,6 +413,20 @@ def test_erase_leaves_no_id_or_value_and_the_same_invoices(cate, bundle, tmp_pat
     assert run.ledger.query("event == 'error'").id.isna().tolist() == [True]
 
 
+def test_an_erased_id_that_returns_on_the_same_date_gets_new_order_ids_after_a_rebuild(
+    nights, cate, tmp_path
+):
+    people = scorecards.applicants(5, 1)[FREE]
+    first = nights.score(people)
+    people[["id"]].to_csv(tmp_path / "ids.csv", index=False)
+    cate("erase", "--runs", nights.output, "--ids", tmp_path / "ids.csv")
+    shutil.rmtree(nights.output / "_ledger")
+    cate("rebuild", "--output", nights.output)
+    orders = nights.score(people).orders
+    assert len(orders) == len(first.orders) > 0
+    assert not orders.order_id.isin(first.orders.order_id).any()
+
+
 def test_erase_finishes_after_being_killed_at_any_stage(nights, cate, tmp_path):
     people, declined, keys = life(nights, tmp_path)
     pd.DataFrame({"id": [declined]}).to_csv(ids := tmp_path / "ids.csv", index=False)
