@@ -79,6 +79,8 @@ class Decider:
         self._scorer: RecordScorer = target_module(spec, "online").SCORER(model)
         self._reasons = RecordReasons(model) if spec.reasons else None
         self._reason_names, self._explained = reason_names(spec, overrides), spec.explained_decisions
+        numbers = (column.name for column in model.encoder.columns if column.kind == "number")
+        self._no_dates = {*spec.exact_text, *numbers}
         self._date_format, self._explore = operations.text.date_format, operations.explore
 
         self._sources, self._primary_of = [each.name for each in spec.orderable], spec.primary_of
@@ -275,12 +277,10 @@ class Decider:
 
     def _with_iso_dates(self, fields: Fields, date_format: str) -> Fields:
         """Returns the fields with text in the config's `date_format` rewritten, but for numbers and exact text."""
-        kept = {
-            *self._model.spec.exact_text,
-            *(c.name for c in self._model.encoder.columns if c.kind == "number"),
-        }
         return {
-            name: _iso_date(cell, date_format) if isinstance(cell, str) and name not in kept else cell
+            name: _iso_date(cell, date_format)
+            if isinstance(cell, str) and name not in self._no_dates
+            else cell
             for name, cell in fields.items()
         }
 
