@@ -22,7 +22,8 @@ from sklearn.model_selection import train_test_split
 
 from cate_spark.arrays import Flags, Floats, logit
 from cate_spark.config.operations import Gates, TextFormat
-from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Budget, Method, Spec
+from cate_spark.config.sections import Budget, Method
+from cate_spark.config.spec import EXPLORED, PLANNED_PRODUCTS, Spec
 from cate_spark.config_file.config import load_config
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import Classes

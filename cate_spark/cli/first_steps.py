@@ -24,7 +24,7 @@ from cate_spark.cli.drafting.target import (
 )
 from cate_spark.config.names import name_keys
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import Incumbent
+from cate_spark.config.sections import Incumbent
 from cate_spark.errors import CateError, ConfigError, listing
 from cate_spark.readers.points_table import POINTS_TABLE, RATING_PLAN, TableKind
 from cate_spark.readers.tables import column_names, open_parts, read_head, repeated_names

@@ -8,7 +8,8 @@ from typing import Any, get_args
 from cate_spark.config.keys import keys_of, split_annotation
 from cate_spark.config.money import UNIT
 from cate_spark.config.operations import Controls, Operations
-from cate_spark.config.spec import EVERY_COLUMN, Method, Product, Spec
+from cate_spark.config.sections import Method, Product
+from cate_spark.config.spec import EVERY_COLUMN, Spec
 
 
 def to_mapping(spec: Spec, operations: Controls | None = None) -> dict[str, Any]:

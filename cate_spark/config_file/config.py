@@ -20,7 +20,8 @@ from cate_spark.config.money import format_money
 from cate_spark.config.names import name_key, name_keys
 from cate_spark.config.operations import Operations
 from cate_spark.config.scorecard import Scorecard
-from cate_spark.config.spec import Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import Spec
 from cate_spark.config_file import controls
 from cate_spark.config_file.layers import apply_override, over_stored, read_document, with_stored_costs
 from cate_spark.config_file.schema import TARGET_KEYS, OperationSettings, Paths, validate

@@ -18,8 +18,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from cate_spark.config.keys import Range, keys_of, split_annotation
 from cate_spark.config.money import to_micros
 from cate_spark.config.operations import Operations, TextFormat
+from cate_spark.config.sections import MAX_PRODUCTS, Budget, CountOrAuto, Default, Method, Names, Product
 from cate_spark.config.spec import MAX_OBSERVED as MAX_OBSERVED
-from cate_spark.config.spec import MAX_PRODUCTS, Budget, CountOrAuto, Default, Method, Names, Product, Spec
+from cate_spark.config.spec import Spec
 from cate_spark.data.cells import PLAIN_NUMBER
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.readers.text_format import check_date_format, check_encoding

@@ -18,7 +18,8 @@ import pydantic
 from cate_spark.config.money import format_money
 from cate_spark.config.names import by_name_key, name_key, name_keys
 from cate_spark.config.operations import Operations, TextFormat
-from cate_spark.config.spec import EVERY_COLUMN, MAX_PRODUCTS, Bands, Budget, Incumbent, Method, Product, Spec
+from cate_spark.config.sections import MAX_PRODUCTS, Bands, Budget, Incumbent, Method, Product
+from cate_spark.config.spec import EVERY_COLUMN, Spec
 from cate_spark.config_file.schema import SpecSettings, build, explain, unknown_key, validate
 from cate_spark.data.cells import level_key
 from cate_spark.data.prices import Prices

@@ -16,7 +16,8 @@ import pyarrow as pa
 from cate_spark.arrays import Floats
 from cate_spark.config.names import name_key
 from cate_spark.config.scorecard import Bin, Variable
-from cate_spark.config.spec import Default, Spec
+from cate_spark.config.sections import Default
+from cate_spark.config.spec import Spec
 from cate_spark.data.cells import is_missing_word, level_key, to_levels, to_numbers
 from cate_spark.data.column import FREE, Column
 from cate_spark.errors import ConfigError, did_you_mean, listing

@@ -14,7 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.config.spec import Budget, Spec
+from cate_spark.config.sections import Budget
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 

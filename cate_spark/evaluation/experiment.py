@@ -14,7 +14,8 @@ import numpy as np
 
 from cate_spark.config.money import UNIT
 from cate_spark.config.names import name_key
-from cate_spark.config.spec import Budget, Product, Spec
+from cate_spark.config.sections import Budget, Product
+from cate_spark.config.spec import Spec
 from cate_spark.data.prices import Prices
 from cate_spark.errors import ConfigError, did_you_mean, listing
 from cate_spark.evaluation.methods import METHODS

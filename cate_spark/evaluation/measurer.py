@@ -16,7 +16,8 @@ import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Budget, Spec
+from cate_spark.config.sections import Budget
+from cate_spark.config.spec import Spec
 from cate_spark.data.cells import to_numbers
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History, RowFilter

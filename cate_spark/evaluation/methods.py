@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cate_spark.config.spec import Budget, Method, Spec
+from cate_spark.config.sections import Budget, Method
+from cate_spark.config.spec import Spec
 
 ADAPT_LIN = "adapt_lin"
 _RANDOM_DRAWS = 10

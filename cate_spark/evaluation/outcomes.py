@@ -18,7 +18,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from cate_spark.config.spec import Budget, Spec
+from cate_spark.config.sections import Budget
+from cate_spark.config.spec import Spec
 from cate_spark.data.design_matrix import DesignMatrix
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.prices import Prices

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Floats, logit, sigmoid
-from cate_spark.config.spec import Bound
+from cate_spark.config.sections import Bound
 
 _FAILING_EVIDENCE = 20
 _ODDS_RATIOS = np.array([1.5, 2.5, 5, 12])  # each alternative rate's odds, divided by the limit's odds

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.config.spec import Reasons, Spec
+from cate_spark.config.sections import Reasons
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch
 from cate_spark.model.model import UNDECIDED, Decisions, Model
 from cate_spark.model.target import target_for

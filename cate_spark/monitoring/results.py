@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from cate_spark.config.spec import Bound, Spec
+from cate_spark.config.sections import Bound
+from cate_spark.config.spec import Spec
 from cate_spark.model.card import CalibrationBin
 from cate_spark.model.certificate_check import CertificateCheck
 from cate_spark.model.experience import Experience

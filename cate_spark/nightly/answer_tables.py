@@ -17,7 +17,8 @@ import numpy as np
 from cate_spark.arrays import Flags
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.errors import ConfigError, DataError, NoFilesError, did_you_mean, listing
 from cate_spark.ledger.answers import ANSWER_SCHEMA, AS_OF, ATTEMPT, ORDER_ID, STATUS, TONIGHT, AnswerReader

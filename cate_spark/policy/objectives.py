@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, logit, sigmoid, to_probabilities
-from cate_spark.config.spec import Bands
+from cate_spark.config.sections import Bands
 
 NO_DECISION = -1  # the decision of a record whose score cannot be computed, or has yet to be supplied
 _SMOOTHING = 0.15  # the width, in log odds, over which `smoothed_losses` softens a cut-off

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from cate_spark.config import operations, scorecard, spec
+from cate_spark.config import operations, scorecard, sections, spec
 from cate_spark.data.claims import ClaimTotals
 from cate_spark.data.column import EMPTY, FREE, Column
 from cate_spark.data.counts import Counts
@@ -42,19 +42,19 @@ Fields = dict[str, Any]
 _TYPES: dict[str, Any] = {
     "model": Model,
     "spec": spec.Spec,
-    "product": spec.Product,
-    "price_by": spec.PriceBy,
-    "budget": spec.Budget,
-    "decision": spec.Decision,
-    "pricing": spec.Pricing,
-    "bands": spec.Bands,
-    "incumbent": spec.Incumbent,
-    "default": spec.Default,
+    "product": sections.Product,
+    "price_by": sections.PriceBy,
+    "budget": sections.Budget,
+    "decision": sections.Decision,
+    "pricing": sections.Pricing,
+    "bands": sections.Bands,
+    "incumbent": sections.Incumbent,
+    "default": sections.Default,
     "scorecard": scorecard.Scorecard,
     "variable": scorecard.Variable,
     "bin": scorecard.Bin,
-    "reasons": spec.Reasons,
-    "method": spec.Method,
+    "reasons": sections.Reasons,
+    "method": sections.Method,
     "controls": operations.Controls,
     "orders": operations.Orders,
     "rule": operations.Rule,

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import Spec
 from cate_spark.model.card import ModelCard
 from cate_spark.model.model import Model
 from cate_spark.report.steps import Names

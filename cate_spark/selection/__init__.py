@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from cate_spark.config.spec import Method
+from cate_spark.config.sections import Method
 from cate_spark.data.prices import Prices
 from cate_spark.selection.interface import Frontier, SelectorInput
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from cate_spark.config.money import format_money
-from cate_spark.config.spec import Budget, Spec
+from cate_spark.config.sections import Budget
+from cate_spark.config.spec import Spec
 from cate_spark.data.column import Column, products_of
 from cate_spark.data.counts import Counts
 from cate_spark.data.sample import Sample

@@ -22,7 +22,8 @@ from sklearn.model_selection import cross_val_predict
 from cate_spark.arrays import Flags, Floats, Ints, distinct_columns, logit
 from cate_spark.config.money import format_money
 from cate_spark.config.operations import Gates
-from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS, Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import EXPLORED, PLANNED_DECISION, PLANNED_PRODUCTS, Spec
 from cate_spark.data.blanks import ambiguous_blanks
 from cate_spark.data.cells import to_levels
 from cate_spark.data.column import FREE

@@ -15,7 +15,8 @@ import typer.main
 from cate_spark import cli
 from cate_spark.config.keys import Range, keys_of, split_annotation
 from cate_spark.config.operations import Controls, Operations, TextFormat
-from cate_spark.config.spec import Method, Spec
+from cate_spark.config.sections import Method
+from cate_spark.config.spec import Spec
 from cate_spark.config_file.config import Config
 from cate_spark.config_file.schema import Paths
 from cate_spark.learners import CLASSIFIERS

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
-from cate_spark.config.spec import Budget
+from cate_spark.config.sections import Budget
 from cate_spark.model.decide import simulate
 from cate_spark.policy.policy import Plan
 from cate_spark.selection.interface import Frontier, allocate

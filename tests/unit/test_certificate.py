@@ -8,7 +8,7 @@ from scipy.stats import binom, binomtest
 
 import cate_spark
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Bound
+from cate_spark.config.sections import Bound
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.model.certificate_check import CertificateCheck

@@ -9,7 +9,8 @@ import pytest
 
 from cate_spark.config.keys import DECIDES, REFITS, At, Money, Range
 from cate_spark.config.operations import Operations, Rule
-from cate_spark.config.spec import Budget, Decision, Method, Product, Spec
+from cate_spark.config.sections import Budget, Decision, Method, Product
+from cate_spark.config.spec import Spec
 from cate_spark.config_file import schema
 from cate_spark.config_file.config import Config, differences, load_config, to_mapping
 from cate_spark.errors import ConfigError

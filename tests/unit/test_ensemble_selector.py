@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Budget, Method, Product, Spec
+from cate_spark.config.sections import Budget, Method, Product
+from cate_spark.config.spec import Spec
 from cate_spark.data.counts import PairCounter
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.prices import Prices

@@ -13,7 +13,8 @@ from scipy.special import expit
 from cate_spark.cli import main
 from cate_spark.cli.drafting.naming import is_protected
 from cate_spark.config.operations import Gates, Operations
-from cate_spark.config.spec import Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import Spec
 from cate_spark.config_file.config import load_config
 from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import Encoder

@@ -7,7 +7,7 @@ import pytest
 import cate_spark
 from cate_spark.cli import main
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import PriceBy
+from cate_spark.config.sections import PriceBy
 from cate_spark.config_file.config import Config, load_config, to_mapping
 from cate_spark.data.prices import charges
 from cate_spark.errors import ConfigError

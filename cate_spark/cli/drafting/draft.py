@@ -25,7 +25,8 @@ from cate_spark.cli.drafting.yaml_text import comment, money_text, quoted, wrapp
 from cate_spark.config.money import UNIT, format_money
 from cate_spark.config.names import match_names, name_key, require_names
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import Product, Spec
+from cate_spark.config.sections import Product
+from cate_spark.config.spec import Spec
 from cate_spark.config_file.schema import MAX_OBSERVED, MAX_PRODUCTS
 from cate_spark.data.blanks import ambiguous_blanks
 from cate_spark.data.encoder import Encoder

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cate_spark.cli.drafting.yaml_text import quoted, sql_name
-from cate_spark.config.spec import Method, Product, Reasons, Spec
+from cate_spark.config.sections import Method, Product, Reasons
+from cate_spark.config.spec import Spec
 from cate_spark.errors import ConfigError
 from cate_spark.model.target import target_for, target_name
 

@@ -21,7 +21,7 @@ from cate_spark.cli.drafting.naming import words
 from cate_spark.config.money import format_money, to_micros
 from cate_spark.config.names import name_key
 from cate_spark.config.operations import TextFormat
-from cate_spark.config.spec import PriceBy, Product
+from cate_spark.config.sections import PriceBy, Product
 from cate_spark.config_file.schema import MAX_MONEY, MAX_PRODUCTS
 from cate_spark.data.cells import MISSING_WORDS, guess_kind, level_key, to_numbers
 from cate_spark.errors import DataError, did_you_mean, listing

@@ -26,7 +26,8 @@ from cate_spark.cli.drafting.roles import Profile, Roles, assign_roles
 from cate_spark.config.names import match_names, require_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.scorecard import Scorecard
-from cate_spark.config.spec import EVERY_COLUMN, Bands, Incumbent, Spec
+from cate_spark.config.sections import Bands, Incumbent
+from cate_spark.config.spec import EVERY_COLUMN, Spec
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.label import UNLABELLED, Classes, looks_like_counts, score_direction
 from cate_spark.errors import CateError, listing

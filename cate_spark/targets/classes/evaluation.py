@@ -12,7 +12,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints, logit
-from cate_spark.config.spec import Budget, Spec
+from cate_spark.config.sections import Budget
+from cate_spark.config.spec import Spec
 from cate_spark.data.history import History
 from cate_spark.errors import ConfigError
 from cate_spark.evaluation import methods

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Floats, Ints
-from cate_spark.config.spec import Pricing, Spec
+from cate_spark.config.sections import Pricing
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History, RowFilter
 from cate_spark.evaluation.evaluator import PooledTests

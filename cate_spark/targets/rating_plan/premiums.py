@@ -14,7 +14,8 @@ from fractions import Fraction
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
-from cate_spark.config.spec import Bands, Spec
+from cate_spark.config.sections import Bands
+from cate_spark.config.spec import Spec
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.errors import ConfigError

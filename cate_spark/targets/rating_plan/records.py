@@ -13,7 +13,7 @@ import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT
-from cate_spark.config.spec import Pricing
+from cate_spark.config.sections import Pricing
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.groups import groups_of
 from cate_spark.data.history import History, RowFilter

@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from cate_spark.arrays import Flags, Floats, Ints
 from cate_spark.config.money import UNIT, to_money_array
-from cate_spark.config.spec import Incumbent, Pricing, Spec
+from cate_spark.config.sections import Incumbent, Pricing
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.errors import ConfigError
 from cate_spark.model.certificate_check import CertificateCheck

@@ -15,7 +15,8 @@ import numpy as np
 
 from cate_spark.config.money import UNIT
 from cate_spark.config.operations import Gates
-from cate_spark.config.spec import Method, Spec
+from cate_spark.config.sections import Method
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes

@@ -13,7 +13,8 @@ from functools import cached_property
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, distinct_columns
-from cate_spark.config.spec import Bands, Bound, Spec
+from cate_spark.config.sections import Bands, Bound
+from cate_spark.config.spec import Spec
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.prices import Prices

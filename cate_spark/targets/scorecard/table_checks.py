@@ -16,7 +16,7 @@ import numpy as np
 from cate_spark.arrays import Flags, Floats
 from cate_spark.config.operations import Gates
 from cate_spark.config.scorecard import Scorecard
-from cate_spark.config.spec import Bands
+from cate_spark.config.sections import Bands
 from cate_spark.data.column import special_codes
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History

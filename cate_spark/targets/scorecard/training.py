@@ -16,7 +16,8 @@ import numpy as np
 
 from cate_spark.arrays import Floats, Ints
 from cate_spark.config.operations import Gates, Rule
-from cate_spark.config.spec import Method, Spec
+from cate_spark.config.sections import Method
+from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import EncodedBatch, Encoder
 from cate_spark.data.history import History
 from cate_spark.data.label import UNLABELLED, Classes
