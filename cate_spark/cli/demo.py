@@ -187,7 +187,7 @@ def _train(spark: SparkSession, config: Config, folder: Folder, with_cate: bool)
         _FIXED: plan(methods.best_fixed_basket(spec)).model,
     }
     if with_cate:
-        cate = config.overridden("selector=cate", "rounds=1", "clusters=auto").spec()
+        cate = config.overridden("selector=cate", "rounds=1").spec()
         rivals[_CATE] = _store_as_live(pipeline.train(replace(history, spec=cate), gates), folder)
     _store_as_live(pipeline.finish(state, spec), folder)
     return rivals

@@ -54,7 +54,6 @@ classifier: {{name: boosting, trees: 60, leaves: 15, learning_rate: 0.3}}   # a 
 WATERFALL = """\
 selector: waterfall           # buy more only where it could change the decision
 rounds: 2
-clusters: 1                   # a waterfall uses none, so no time goes on finding them
 """
 
 _NEVER_LATE = -7  # the bureau's code, in `months_since_late`, for someone who never paid late

@@ -105,8 +105,8 @@ class Spec:
     # false_negative)`, or 0.5 without this key. With a scorecard and a `label`, it only prices the changed decisions in
     # reports.
     decision: Annotated[Decision | None, SPENDS] = None
-    # How many clusters of the free columns CATE plans for. `auto` takes as many as held-out records support, up to 16.
-    # With an incumbent it has no effect.
+    # How many clusters of the free columns CATE plans for. `auto` takes as many as held-out records support, up to 16,
+    # or one for a selector that does not plan by cluster, such as `waterfall`. With an incumbent it has no effect.
     clusters: Annotated[CountOrAuto, Range(ge=1, le=64), REFITS, WARNS] = "auto"
     # The method that chooses what to buy, alone or with its options: `{name: cate, redundancy: sum}`. With an incumbent
     # it is always `waterfall`.

@@ -39,7 +39,7 @@ from cate_spark.model.scorers import Classifier, LinearScorer
 from cate_spark.policy.policy import Basket
 from cate_spark.selection import selector_named
 from cate_spark.selection.review import must_pay
-from cate_spark.training.clusters import ClusteredState, fit_clusters
+from cate_spark.training.clusters import ClusteredState, fit_clusters, needs_clusters
 from cate_spark.training.planning import PolicyPlanner
 from cate_spark.training.trainer import PlannedModel
 
@@ -87,8 +87,8 @@ class SplitSimulator(ABC, Generic[Played]):
         """Returns a model with a policy fitted for `spec`. With `for_any_basket`, it can score any set of products."""
         for_any_basket |= bool(self.test.history.rules or Prices.of(spec).reserved)
         for_any_basket |= _needs_any_basket_classifier(spec)
-        if (key := (spec.clusters == 1, for_any_basket)) not in self._planners:
-            state = self.state.unclustered() if spec.clusters == 1 else self.state
+        if (key := (needs_clusters(spec), for_any_basket)) not in self._planners:
+            state = self.state.clustered_for(spec)
             if not for_any_basket:
                 state = replace(
                     state, out_of_fold=cache(partial(_constant_predictions, state.planning_sample))
@@ -134,7 +134,11 @@ class OutcomeEvaluator(Evaluator[SplitSimulator[Played], RivalPlays[Played], Fin
     def fit_split(self, split: Split) -> tuple[ClusteredState, SplitSimulator[Played]]:
         """Returns the clusters fitted on the split's training records, and a simulator for its test records."""
         history, training = self.history, self.history.where(split.trains)
-        state = fit_clusters(training, Encoder.fit(history.spec, training.cells), with_classifier=False)
+        encoder = Encoder.fit(history.spec, training.cells)
+        rivals = (
+            spec for name in self.experiment.methods for spec in methods.baseline(name).specs(history.spec)
+        )
+        state = fit_clusters(training, encoder, with_classifier=False, rivals=rivals)
         test = self.measurer.records_of(history, state.encoder, split.tests)
         return state, self.simulator(state, test, self.measurer)
 

@@ -9,7 +9,7 @@ scores a record with any subset of products. To replan is to reuse a stored vers
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial, reduce
@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from cate_spark.arrays import Ints
+from cate_spark.config.sections import CountOrAuto
 from cate_spark.config.spec import Spec
 from cate_spark.data.counts import Counts
 from cate_spark.data.encoder import Encoder
@@ -71,9 +72,9 @@ class ClusteredState(TrainingState):
             return self.sample.unweighted().batch.histogram()
         return self.counts[POOLED].singles.sum(axis=0)
 
-    def unclustered(self) -> ClusteredState:
-        """Returns this state with all records in a single cluster, and with the same classifier."""
-        if len(self.clustering) == 1:
+    def clustered_for(self, spec: Spec) -> ClusteredState:
+        """Returns this state, but with all records in a single cluster if the spec needs no more."""
+        if needs_clusters(spec) or len(self.clustering) == 1:
             return self
         counts = dict.fromkeys([0, POOLED], self.counts[POOLED])
         return replace(self, clustering=Clustering.single(self.sample.batch), counts=counts, frontiers={})
@@ -89,12 +90,23 @@ class OutdatedFitError(Exception):
     """The error that a stored fit cannot be reused, because the history, config or training method has changed."""
 
 
-def fit_clusters(history: History, encoder: Encoder, with_classifier: bool) -> ClusteredState:
-    """Returns the clustered history. The classifier is fitted on first use, or on a thread now if `with_classifier`."""
+def needs_clusters(spec: Spec) -> bool:
+    """Returns whether to look for clusters. Under `auto`, only a selector that plans for each cluster needs them."""
+    return selector_named(spec.selector.name).PER_CLUSTER if spec.clusters == "auto" else spec.clusters != 1
+
+
+def fit_clusters(
+    history: History, encoder: Encoder, with_classifier: bool, rivals: Iterable[Spec] = ()
+) -> ClusteredState:
+    """Returns the clustered history. The classifier is fitted on first use, or on a thread now if `with_classifier`.
+
+    `rivals` are any other specs that will be planned from the same state.
+    """
     spec, notes = history.spec, []
+    count = spec.clusters if any(map(needs_clusters, [spec, *rivals])) else 1
     with quiet_and_repeatable(), ThreadPoolExecutor(1) as thread:
         sample, rows = history.sample(encoder)
-        cluster = cache(partial(_cluster, history, sample))
+        cluster = cache(partial(_cluster, history, sample, count))
         if len(spec.priced_columns) > spec.max_columns:
             kept = shortlist(sample, cluster().assign(sample.batch), spec.max_columns)
             encoder = replace(encoder, columns=tuple(encoder.columns[index] for index in kept))
@@ -143,6 +155,8 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
     before = model.spec.fitting_keys()
     if changed := [key for key, value in spec.fitting_keys().items() if value != before[key]]:
         raise OutdatedFitError(f"The config's {', '.join(changed)} changed")
+    if needs_clusters(spec) and not needs_clusters(model.spec):
+        raise OutdatedFitError("The selector changed to one that needs clusters")
     encoder = replace(model.encoder, spec=spec)
     sample, rows = history.sample(encoder)
     if _digest(sample) != kept.sample_digest:
@@ -169,7 +183,7 @@ def restore_clusters(history: History, stored: ModelBundle) -> ClusteredState:
         frontiers={},
         findings=findings if spec.selector == model.spec.selector else {},
         out_of_fold=lambda: predictions,
-    )
+    ).clustered_for(spec)
 
 
 def group_sample(sample: Sample, records: Ints, spec: Spec) -> Sample:
@@ -191,11 +205,13 @@ def _for_planning(out_of_fold: OutOfFoldPredictions, seed: int) -> OutOfFoldPred
     return with_products_imputed(out_of_fold, seed)
 
 
-def _cluster(history: History, sample: Sample) -> Clustering:
+def _cluster(history: History, sample: Sample, count: CountOrAuto) -> Clustering:
     """Returns the k-means clustering of the sample, or a single cluster if the observed columns do not vary."""
     spec, single = history.spec, Clustering.single(sample.batch)
+    if count == 1:
+        return single
     log.info("Clustering the observed columns")
-    count = choose_cluster_count(sample, single, spec.seed) if spec.clusters == "auto" else spec.clusters
+    count = choose_cluster_count(sample, single, spec.seed) if count == "auto" else count
     points = single.points(sample.batch)
     if count == 1 or not np.ptp(points, axis=0).any():
         return single

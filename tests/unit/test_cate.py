@@ -6,12 +6,14 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mutual_info_score
 
+from cate_spark.config.operations import Gates
 from cate_spark.config.sections import Budget
 from cate_spark.model.decide import simulate
 from cate_spark.policy.policy import Plan
 from cate_spark.selection.interface import Frontier, allocate
 from cate_spark.selection.screening import choose_cluster_count
-from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, plan, planted, spec_of, state_of
+from cate_spark.training import pipeline
+from tests.support import PLANTED, SIGNALS, baskets_of, cells_of, history_of, plan, planted, spec_of, state_of
 
 
 def baskets(frame, config):
@@ -161,6 +163,20 @@ def test_clusters_are_chosen_only_where_they_change_what_is_worth_buying():
     for labels, expected in ((frame.y, 3), ((frame.signal0 + frame.noise0 > 0).astype(int), 1)):
         state = state_of(frame.assign(y=labels), PLANTED | {"clusters": 1})
         assert choose_cluster_count(state.sample, state.clustering, seed=0) == expected
+
+
+def test_a_waterfall_looks_for_no_clusters_and_a_replan_gives_what_training_would(caplog):
+    frame, config = planted(3000), PLANTED | {"clusters": "auto"}
+    by_cluster, waterfall = (history_of(frame, config | {"selector": name}) for name in ("cate", "waterfall"))
+    trained = [pipeline.train(history, Gates()) for history in (by_cluster, waterfall)]
+    assert [len(each.model.clustering) > 1 for each in trained] == [True, False]
+    for history, stored, expected in ((by_cluster, *trained[::-1]), (waterfall, *trained)):
+        replanned = pipeline.train(history, Gates(), stored)
+        assert (replanned.model.policy, replanned.card.clusters) == (
+            expected.model.policy,
+            expected.card.clusters,
+        )
+    assert caplog.text.count("full training") == 1
 
 
 def test_one_sentinel_takes_no_cluster():
