@@ -297,10 +297,24 @@ class EncodedBatch:
         columns = zip(self.columns, self.values, strict=True)
         return np.concatenate([each.coarse_counts(values, holders[each.product]) for each, values in columns])
 
+    def histogram_of(self, held: Flags, records: Flags | bool = True) -> Ints:
+        """Returns the `histogram` of these records if they held only these products. It copies one column at a time."""
+        counted = np.vstack([held & self.held, np.ones(len(self), bool)]) & records
+        shown = (
+            values[counted[each.product]] for each, values in zip(self.columns, self.values, strict=True)
+        )
+        return np.concatenate(
+            [each.coarse_counts(own, len(own)) for each, own in zip(self.columns, shown, strict=True)]
+        )
+
     def visible(self, held: Flags) -> Flags:
         """Returns which columns are free or belong to a product in `held`, as [column, record]."""
         with_free = np.vstack([held, np.ones(len(self), bool)])
         return with_free[[column.product for column in self.columns]]
+
+    def binned(self) -> EncodedBatch:
+        """Returns the batch with its `codes` worked out, so that no part taken from it bins its values again."""
+        return replace(self, _codes=[self.codes])
 
     def without_values(self) -> EncodedBatch:
         """Returns the batch with `codes` but no `values`, for tree models. Copies of it take a ninth of the memory."""

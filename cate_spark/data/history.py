@@ -29,6 +29,8 @@ CountRows = Callable[[Rows], Iterator[tuple[int, Counts]]]  # yields (cluster, p
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_PART_ROWS = 100_000
+
 
 @dataclass(frozen=True, eq=False)
 class History:
@@ -93,6 +95,13 @@ class History:
         explored = read_flags(flag, self.cells[flag], row_errors) if flag else None
         claims = read_claims(self.spec, self.cells, row_errors) if self.spec.has_counts else None
         return EncodedRows(batch, row_errors, weights, explored, claims)
+
+    def encode_in_parts(self, encoder: Encoder) -> Iterator[EncodedBatch]:
+        """Yields the sampled rows as numbers, in order, and so few at a time that they take little memory."""
+        for start in range(0, len(self.labels), _PART_ROWS):
+            part = slice(start, start + _PART_ROWS)
+            cells = {name: column[part] for name, column in self.cells.items()}
+            yield self._encode(encoder, cells, {alias: own[part] for alias, own in self.answers.items()})[0]
 
     def encode_unlabelled(self, encoder: Encoder) -> tuple[EncodedBatch, RowErrors]:
         """Returns the sample of the rows that have no label as numbers, and their errors."""

@@ -35,13 +35,16 @@ def count_people(codes: Ints, people: Ints | None, size: int = 0) -> Ints:
 
 def inner_range(values: Floats, people: Ints | None) -> tuple[float, float] | None:
     """Returns the values of the fifth person from the bottom and from the top, or None if there are not five."""
-    order, ends = np.argsort(values), []
-    for rows in (order, order[::-1]):
-        if people is not None:
-            rows = rows[np.sort(np.unique(people[rows], return_index=True)[1])]
-        if len(rows) < FEWEST_IN_MODEL:
+    people = np.arange(len(values)) if people is None else people
+    ends = []
+    for sign in (1, -1):
+        remaining = sign * values
+        # A few passes are far quicker than a sort.
+        for _ in range(FEWEST_IN_MODEL - 1 if len(values) else 0):
+            remaining[people == people[remaining.argmin()]] = np.inf
+        if (fifth := remaining.min(initial=np.inf)) == np.inf:
             return None
-        ends.append(float(values[rows[FEWEST_IN_MODEL - 1]]))
+        ends.append(float(sign * fifth))
     return ends[0], ends[1]
 
 

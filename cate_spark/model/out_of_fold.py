@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from cate_spark.arrays import Flags, Floats, Ints, sigmoid
-from cate_spark.data.encoder import EncodedBatch
 from cate_spark.data.sample import Sample
 from cate_spark.model.scorers import Classifier
 
@@ -31,7 +29,9 @@ class OutOfFoldPredictions:
     def logits(self, held: Flags) -> Floats:
         """Returns logits, a row per record, from the products that `held[product, record]` marks and the record has."""
         logits = np.empty((len(self.sample), len(self.classifier.offset)))
-        for classifier, (records, batch) in zip(self.fold_classifiers, self._records_by_fold, strict=True):
+        for fold, classifier in enumerate(self.fold_classifiers):
+            records = np.flatnonzero(self.folds == fold)
+            batch = self.sample.batch.binned().take(records)
             logits[records] = classifier.logits(batch, held[:, records] & batch.held)
         return logits
 
@@ -77,8 +77,3 @@ class OutOfFoldPredictions:
         held = np.zeros_like(self.sample.batch.held)
         held[list(basket)] = True
         return held
-
-    @cached_property
-    def _records_by_fold(self) -> list[tuple[Ints, EncodedBatch]]:
-        members = [np.flatnonzero(self.folds == fold) for fold in range(len(self.fold_classifiers))]
-        return [(records, self.sample.batch.take(records)) for records in members]

@@ -28,6 +28,7 @@ _NEAREST_SHARE, _FEWEST = 0.1, 50  # the reference group's share of those who pa
 _OTHERS_WEIGHT = 1e-15  # so other applicants count only in a column for which the reference group has no data
 _MOST_RECORDS, _MOST_SWAPS = 2000, 40_000  # swaps are records times columns
 _COMMON_LEVEL = 0.02  # the least share of the records that makes a level common
+_REFERENCE_ROWS = 200_000  # the most records from which the reference group is drawn
 _TOO_FEW = "too few records to show"
 
 # Takes a column's index and each record's donor, and returns the changes in the outputs as [record, output].
@@ -39,6 +40,7 @@ def with_reference(model: Model, sample: Sample) -> tuple[Model, Reference | Non
 
     Without `reasons` the group is the whole sample, from which `explain` measures each variable's effect.
     """
+    sample = sample.at_most(_REFERENCE_ROWS)
     batch, classifier, reasons = sample.batch, model.classifier, model.spec.reasons
     if not (reasons or (isinstance(classifier.scorer, Explainable) and len(classifier.offset) == 1)):
         return replace(model, classifier=replace(classifier, reference=None)), None

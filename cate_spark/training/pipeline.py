@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
+from itertools import chain
 
 import numpy as np
 from sklearn.metrics import auc, roc_curve
@@ -74,7 +75,7 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
         quality=measured.quality,
         calibration=measured.calibration,
         purchase_shares=tuple(((bought_on > 0) @ sample.weights / len(sample)).tolist()),
-        buyer_bins=sample.batch.holding(bought_on > 0).histogram(),
+        buyer_bins=sample.batch.histogram_of(bought_on > 0),
         night_bins=tuple(_bins_by_night(sample.batch, bought_on)),
         findings=planned.findings,
         notes=(*state.notes, *planned.notes, *planned.warnings, *measured.warnings),
@@ -91,9 +92,9 @@ def new_card(state: TrainingState, planned: PlannedModel, measured: Measurements
 def _bins_by_night(batch: EncodedBatch, bought_on: Ints) -> Iterator[Ints]:
     """Yields two drift histograms for each nightly round of purchases: of all records, then of those that buy in it."""
     for night in range(1, bought_on.max(initial=0) + 1):
-        in_hand = batch.holding((bought_on > 0) & (bought_on <= night))
-        yield in_hand.histogram()
-        yield in_hand.take(np.flatnonzero((bought_on == night).any(axis=0))).histogram()
+        in_hand = (bought_on > 0) & (bought_on <= night)
+        yield batch.histogram_of(in_hand)
+        yield batch.histogram_of(in_hand, (bought_on == night).any(axis=0))
 
 
 def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
@@ -104,14 +105,14 @@ def past_purchases(history: History, encoder: Encoder) -> PastPurchases | None:
     """
     if history.spec.sole_training_sample:
         return None
-    parts = [(history.encode(encoder)[0], history.class_weights[history.labels])]
+    batches, weights = history.encode_in_parts(encoder), history.class_weights[history.labels]
     if history.unlabelled_cells:
         others = history.encode_unlabelled(encoder)[0]
-        parts.append((others, np.full(len(others), history.unlabelled / len(others))))
-    prices, batches = Prices.of(history.spec), [batch for batch, _ in parts]
-    held = np.hstack([batch.held for batch in batches])
-    weights = np.concatenate([own for _, own in parts])
-    bills = np.concatenate([charges(prices, batch, batch.held) for batch in batches])
+        batches = chain(batches, [others])
+        weights = np.append(weights, np.full(len(others), history.unlabelled / len(others)))
+    prices = Prices.of(history.spec)
+    parts = [(batch.held, charges(prices, batch, batch.held)) for batch in batches]
+    held, bills = map(np.hstack, zip(*parts, strict=True))
     spend = np.average(bills, weights=weights)
     return PastPurchases(float(spend.round(3)), tuple(np.average(held, axis=1, weights=weights).tolist()))
 

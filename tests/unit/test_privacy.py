@@ -14,7 +14,7 @@ import cate_spark
 from cate_spark.config.operations import Gates
 from cate_spark.data.column import FREE, OTHER, Column
 from cate_spark.data.encoder import Encoder, RowErrors
-from cate_spark.data.privacy import round_edges, without_cell_text
+from cate_spark.data.privacy import inner_range, round_edges, without_cell_text
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.pages import model_page
 from cate_spark.training.explanations import trait_of
@@ -175,3 +175,12 @@ def test_counted_causes_quote_no_cell_and_no_row():
         (None, "the header has 3 cells, but the row has 2"): 1,
     }
     assert without_cell_text("score: 'a: b is not c' is not a number") == "score: the value is not a number"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_inner_range_is_that_of_the_fifth_person_from_each_end(seed):
+    rng = np.random.default_rng(seed)
+    values, people = rng.normal(size=2 * seed).round(1), rng.integers(0, 1 + seed, 2 * seed)
+    own = pd.Series(values).groupby(people)
+    expected = (sorted(own.min())[4], sorted(own.max())[-5]) if own.ngroups >= 5 else None
+    assert inner_range(values, people) == expected
