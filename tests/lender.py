@@ -35,6 +35,7 @@ from cate_spark.nightly.platform import Platform
 from cate_spark.nightly.request import NightRequest
 from cate_spark.nightly.run import run_night
 from cate_spark.registry.store import Deployment
+from cate_spark.report.night import night_page
 from cate_spark.storage import locations
 from tests import scorecards
 from tests.simulation import FIRST_DAY, crashing, ledger_rows, rows_of
@@ -225,7 +226,7 @@ class Lender:
             run_date=date,
             **inputs.request,
         )
-        return run_night(Platform(min_buckets=1 + (inputs.day % 11 == 5)), request, lambda _: "").manifest
+        return run_night(Platform(min_buckets=1 + (inputs.day % 11 == 5)), request, night_page).manifest
 
     def _save(self, rows, schema, name=None):
         path = self.folder / "inbox" / f"{name or next(self.numbers)}.parquet"

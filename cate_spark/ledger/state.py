@@ -3,7 +3,7 @@
 A record is an applicant, and its key is its id as text. Its input values are its cells.
 
     state      A row for each order. All rows of one record are in one row group, oldest first.
-    closed     The result of each record that became final on data from vendors' files, in case it is sent again.
+    closed     The result of each record that became final while its data came in vendors' files, in case it returns.
     deferred   The records whose orders wait under the nightly cap on spend.
     open       The undecided records, with their cells, which are carried to the next night.
 

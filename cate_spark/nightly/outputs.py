@@ -246,7 +246,10 @@ def _ledger_tables(step: RecordStep, result: StepResult, predictions: Columns) -
     tonights = result.line_orders.take(result.decisions.lines.is_order)
     is_scored = result.by_record(~closed.needs_cells[result.scored])
     closes = is_scored & result.by_record(result.decisions.status == FINAL)
-    closes &= earlier.of_records(earlier.values_hash != 0, size)
+    # A vendor's file may yet answer an order that the record has given up on, and that must not reopen it.
+    closes &= earlier.of_records(
+        (earlier.values_hash != 0) | (~earlier.is_answered & bool(step.merger)), size
+    )
     stays = closed.is_closed & ~is_scored & (closed.is_kept | ~result.absences.is_away)
     has_orders = np.bincount(earlier.record, minlength=size) > 0
     is_changed = earlier.differing_records(facts.orders, size) | closes | (closed.is_closed & ~stays)
