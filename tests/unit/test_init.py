@@ -487,6 +487,16 @@ def test_later_sellers_of_the_same_columns_are_drafted_as_backups(init):
     assert "'second' sells the same columns as 'first'" in drafted.errors
 
 
+def test_a_rating_plans_draft_names_the_columns_that_look_declared(init, tmp_path):
+    plan = rating_plan.config(tmp_path)["incumbent"]["rating_plan"]
+    prices = "product,columns,price\nmvr,violations,9\nclue,prior_claims,3.5\nvin,title_brand,1.5"
+    quotes = rating_plan.records(ROWS, 0).astype({"stated_claims": float})
+    drafted = init(quotes, "--rating-plan", plan, "--base-rate", 400, label=None, prices=prices)
+    key = "{violations: {declared: stated_violations}, prior_claims: {declared: stated_claims}}"
+    assert f"`if_not_ordered: {key}`" in " ".join(drafted.errors.split())
+    assert not drafted.spec.incumbent.if_not_ordered  # it would set premiums, so it is never guessed
+
+
 def draft_of_kind(init, kind, folder):
     if kind == "count":
         return init(policies(2000, 0, base=1.0), label="claims")

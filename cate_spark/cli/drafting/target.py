@@ -21,8 +21,10 @@ from cate_spark.cli.drafting.claims import (
     read_counts,
     times_beside_claim_flag,
 )
+from cate_spark.cli.drafting.declared import declared_columns
 from cate_spark.cli.drafting.label import LabelGuess, read_label
 from cate_spark.cli.drafting.roles import Profile, Roles, assign_roles
+from cate_spark.cli.drafting.yaml_text import quoted
 from cate_spark.config.names import match_names, require_names
 from cate_spark.config.operations import TextFormat
 from cate_spark.config.scorecard import Scorecard
@@ -195,6 +197,18 @@ class RatingPlanDraft(IncumbentDraft):
     """The drafting steps for a config that keeps an insurer's rating plan. Its cut-offs, if any, are premiums."""
 
     table_kind = RATING_PLAN
+
+    def assign_roles(self, table: pa.Table, label: LabelGuess | None, priced: set[str]) -> Roles:
+        """Returns each column's role, with a warning that names any free column which seems to declare a factor."""
+        roles = super().assign_roles(table, label, priced)
+        free = [name for name in roles.left_out if name not in priced]
+        if declared := declared_columns(table, [name for name in self.variables if name in priced], free):
+            pairs = (f"{quoted(factor)}: {{declared: {quoted(name)}}}" for factor, name in declared.items())
+            roles.warnings.append(
+                "Some free columns mostly agree with a factor that is for sale. If they are what applicants declare, "
+                f"you save far more with this key under `incumbent`: `if_not_ordered: {{{', '.join(pairs)}}}`."
+            )
+        return roles
 
     def inputs(self, roles: Roles, priced: set[str]) -> list[str]:
         """Returns the plan's factors, and any other column for sale, which may show whose reports to order."""
