@@ -18,7 +18,7 @@ from cate_spark.cli.console import facts, figures_table, printable, say
 from cate_spark.config.names import match_names, require_names
 from cate_spark.config_file.config import Config
 from cate_spark.errors import ConfigError, DataError
-from cate_spark.report.formats import ABSENT, count, listed, number, price
+from cate_spark.report.formats import ABSENT, bands, count, listed, number, price
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -84,7 +84,8 @@ def explain(
     The record's values, and each variable's points, relativity or effect on the score, need `keep_records` or a record
     that is still carried. They also need `--model`, with the version of that night. Effects are measured from the
     applicants who only just passed if the model has `reasons`, and otherwise from the whole history. A learnt model
-    from before release 3 has them only with `reasons`, and `svm` never.
+    from before release 3 has them only with `reasons`, and `svm` never. With `reasons`, a points table also shows each
+    variable's shortfall from the points of those who only just passed.
     """
     from cate_spark.ledger.runs import complete_runs
     from cate_spark.monitoring.story import read_story
@@ -249,6 +250,9 @@ def _lines(night: Night) -> dict[str, str]:
         "Score" if is_exact else "Estimate": [
             _pairs({name: _rounded(value) for name, value in figures.items()})
         ],
+        "Bands": [
+            bands(night.bands, _text) if night.bands and result.get("decision") and not earlier else ""
+        ],
         "Result": [
             _outcome(result) + earlier * f", as version {result.get('model_version')} decided"
             if result
@@ -287,6 +291,7 @@ def _outcome(result: dict[str, Any]) -> str:
 
 def _parts_table(parts: ScoreParts) -> RenderableType:
     has_levels = any(part.level for part in parts.parts)
+    has_shortfalls = any(part.shortfall for part in parts.parts)
     write = _text if has_levels else number  # a filed relativity is shown with all its digits
     rows = (
         (
@@ -295,11 +300,12 @@ def _parts_table(parts: ScoreParts) -> RenderableType:
             *[part.level or ""] * has_levels,
             part.note,
             ABSENT if part.amount is None else write(part.amount),
+            *[number(part.shortfall) if part.shortfall else ""] * has_shortfalls,
         )
         for part in parts.parts
     )
     headings = ["Variable", "Value", *["Level"] * has_levels, parts.note_heading]
-    return figures_table(headings, [parts.amount_heading], rows)
+    return figures_table(headings, [parts.amount_heading, *["Shortfall"] * has_shortfalls], rows)
 
 
 def _rounded(figure: object) -> object:

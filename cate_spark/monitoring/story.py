@@ -58,6 +58,7 @@ class Night:
     plans: list[Row] = field(default_factory=list)  # its rows of `plans/`, each with a sentence on `why`
     rejections: list[Row] = field(default_factory=list)
     result: Row | None = None  # its row of `predictions/`
+    bands: Row | None = None  # the config's labels and cut-offs, by which a score became a decision
     values: Row | None = None  # its cells, if the run kept them
     score_parts: ScoreParts | None = None  # what each of those added to its score
 
@@ -131,6 +132,7 @@ def _night(key: pa.Array, run: PublishedRun, store: ModelStore | None, notes: li
     number = seen.pop(BY_OVERRIDE, None) if config.get("overrides") else None
     override = config["overrides"][number - 1] if number else None
     night = replace(night, rules=rules, override=override, rule_values=seen, plans=plans, result=result)
+    night = replace(night, bands=config.get("bands"))
     if not (cells := _kept_cells(key, run)):
         return night
     night = replace(night, values={name: own[0].as_py() for name, own in cells.items()})

@@ -124,8 +124,11 @@ def warnings(
     if rows >= FEWEST_FOR_DRIFT and planned / rows > (1 + gates.max_change) * model.policy.spend:
         expected = format_money(model.policy.spend)
         yield f"The spend is {format_money(planned / rows)} a record, and the model expects {expected}."
-    elif previous and previous.spend and spend > (1 + gates.max_change) * previous.spend:
-        yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
+    elif previous and previous.spend:
+        # Carried records' later rounds join the bill over the first nights, until it reaches what the model expects.
+        usual = max(previous.spend, previous.rows * model.policy.spend * bool(stats.rows["carried"]))
+        if spend > (1 + gates.max_change) * usual:
+            yield f"The spend is {format_money(spend)}, against {format_money(previous.spend)} in the run before."
 
 
 def _row_failures(stats: RunStats, gates: Gates) -> Iterator[str]:

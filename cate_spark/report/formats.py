@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cate_spark.config.money import format_money, to_micros
 
@@ -87,3 +87,9 @@ def listed(names: Iterable[str], most: int = 8, joint: str = ", ") -> str:
     if len(names) <= most + 1:
         return joint.join(names)
     return f"{joint.join(names[:most])} and {len(names) - most:,} more"
+
+
+def bands(config: Mapping[str, Any], write: Callable[[float], str]) -> str:
+    """Returns the config's `bands` as in "decline below 580; refer from 580; approve from 620"."""
+    (first, *labels), cutoffs = config["labels"], list(map(write, config["cutoffs"]))
+    return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])

@@ -13,7 +13,7 @@ from cate_spark.model.model import Model
 from cate_spark.model.target import target_module
 from cate_spark.report import wording
 from cate_spark.report.description import ModelDescription, describe
-from cate_spark.report.formats import TextTable, count
+from cate_spark.report.formats import TextTable, bands, count
 from cate_spark.report.plan_descriptions import ClusterDescription
 from cate_spark.report.steps import StepRule
 
@@ -88,11 +88,9 @@ class Presenter(ABC, Generic[Findings]):
         return {"Trained": trained, "History": self.model.history} | self.method()
 
     def bands(self) -> str:
-        """Returns the score range of each decision, such as "decline below 580; refer from 580; approve from 620"."""
+        """Returns the score range of each decision."""
         assert self.model.bands
-        first, *labels = self.model.bands["labels"]
-        cutoffs = list(map(self.format_score, self.model.bands["cutoffs"]))
-        return "; ".join([f"{first} below {cutoffs[0]}", *map("{} from {}".format, labels, cutoffs)])
+        return bands(self.model.bands, self.format_score)
 
     def reasons(self) -> str:
         """Returns a paragraph on which decisions get reason codes, and on the reference group for them."""

@@ -197,6 +197,43 @@ def test_a_column_that_an_answer_lacked_is_unknown_until_it_comes(nights, train,
     assert decisions(run) | decisions(last) == true_decisions(people, waiting)
 
 
+def test_an_unanswered_order_of_the_backup_does_not_vouch_for_a_column_that_a_late_answer_lacks(
+    nights, train
+):
+    narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
+    store(train(without=["cash"], products=narrow), nights.model)
+    people = scorecards.applicants(40, 1).assign(cash=np.nan)
+    buyers = people[people.id.isin(nights.score(people[[*FREE, "rent"]]).orders.id)]
+    store(train(), nights.model)
+    down = nights.score(buyers[[*FREE, "rent"]], "rules.bureau.available=false", on=8)
+    assert set(down.orders["product"]) == {"second"}
+    run = nights.score(buyers.assign(bureau_status="hit"), on=9)
+    assert "lack 'cash'" in run.printed
+    assert "incumbent" not in set(run.predictions.decided_by)
+
+
+def test_an_answer_that_comes_after_a_record_gave_up_on_it_does_not_reopen_it(cate, tmp_path):
+    config = PLANTED | {"costs": {"signal0": 1}, "clusters": 1}
+    nights = Nights(cate, store(bundle_of(state_of(planted(1000), config)), tmp_path / "model"), tmp_path)
+    people, keys = planted(10, seed=1)[["id", "income", "age"]], (CARRY, "orders.retries=0")
+    late = nights.score(people, *keys).orders[["order_id"]].assign(signal0=1.0)
+    closing = nights.score(people[:0], *keys, on=8).predictions.set_index("id")
+    nights.score(people[:0], *keys, on=9, flags=sent(tmp_path, "late", signal0=late))
+    again = nights.score(people, *keys, on=10).predictions.set_index("id")
+    assert (len(late), set(again.status)) == (10, {"final"})
+    assert again.probability.to_dict() == closing.probability.to_dict()
+
+
+def test_a_bill_that_grows_only_by_carried_records_later_rounds_gets_no_warning(nights, train, tmp_path):
+    store(train(rounds=2, products=PRODUCTS | {"landlord": {"price": 9, "columns": ["rent"]}}), nights.model)
+    people = scorecards.applicants(1400, 1)
+    first = nights.score(people[FREE][:200], CARRY)
+    second = nights.score(people[FREE][200:400], CARRY, on=1, flags=answers(first, people, tmp_path, "1"))
+    assert float(second.manifest["spend"]["total"]) > 1.5 * float(first.manifest["spend"]["total"])
+    assert "The spend is" not in second.printed
+    assert "The spend is" in nights.score(people[FREE][400:], CARRY, on=2).printed
+
+
 def test_a_new_free_column_holds_carried_records_until_they_come_again(nights, train):
     people = scorecards.applicants(30, 1)
     store(train(without=["age"], observed=["home"]), nights.model)
@@ -358,6 +395,8 @@ def test_explain_tells_a_records_story_without_java(nights, cate, tmp_path):
     }
     assert (story["bill"], first["rule_values"]) == ("4.000000", {"consent": "true"})
     assert sum(part["amount"] for part in last["score_parts"]["parts"]) == people.score[declined]
+    worst = max(last["score_parts"]["parts"], key=lambda part: part["shortfall"] or 0)
+    assert worst["variable"] == last["result"]["reason_1"]
 
     check = "import sys; from cate_spark.cli import main; sys.exit(main() or 'pyspark' in sys.modules)"
     printed = subprocess.run(
@@ -366,6 +405,8 @@ def test_explain_tells_a_records_story_without_java(nights, cate, tmp_path):
     for words in (
         "bureau for 3.00, as the policy chose",
         "bureau answered with data",
+        "decline below 520; approve from 520",
+        "Shortfall",
         "Final: decline",
         last["result"]["reason_1"],
     ):

@@ -75,7 +75,7 @@ def certify(
     limits = np.array([bound.limit if spec.bounds else 0 for bound in bounds])
     best, least = exact, None
     if not exact or (spec.bounds and (certifiable(np.zeros(len(test), bool), test.labels) <= limits).all()):
-        log.info("Certifying on %s records that were set aside", f"{len(test):,}")
+        log.info("Certifying on the %s set-aside records that have a full score", f"{len(test):,}")
         walked = walk(plans.dearest_first(), tested, lambda found: bool((found <= limits).all()))
         certified = filter(None, [exact, *(plan for plan, _ in walked.passed)])
         best, least = min(certified, key=lambda plan: plan.spend, default=None), walked.failure
@@ -212,8 +212,8 @@ def _notes(spec: Spec, is_exact: bool, weights: Floats) -> Iterator[str]:
         yield f"This policy {buys}: {records:,} records were set aside to certify {stated_percent(limit)}, and {why}."
     if weights.sum() * limit < _AMPLE_DISAGREEMENTS:
         yield (
-            f"With {records:,} records to certify on, the policy has to be cautious. More history, or a higher "
-            "incumbent.max_disagreement, would lower the bill."
+            f"With {records:,} fully scored records to certify on, the policy has to be cautious. More history, or a "
+            "higher incumbent.max_disagreement, would lower the bill."
         )
 
 

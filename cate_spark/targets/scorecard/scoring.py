@@ -195,9 +195,10 @@ class ScorecardTarget(Target):
                 points = variable.missing if is_no_hit else float(variable.of(cell, batch.values[index])[0])
             else:
                 source += f": {variable.least:g} to {variable.most:g} points"
-            parts.append(
-                ScorePart(column.name, cell[0].as_py(), points if points == points else None, source)
-            )
+            part = ScorePart(column.name, cell[0].as_py(), points if points == points else None, source)
+            if self.spec.reasons and part.amount is not None and model.classifier.reference is not None:
+                part = replace(part, shortfall=max(float(model.classifier.reference[index]) - part.amount, 0))
+            parts.append(part)
         return ScoreParts("Points", "Source", parts)
 
     def compare_explored(
