@@ -391,6 +391,8 @@ class Lender:
         came = {person.id for person in inputs.people}
         for person in inputs.people:
             self._note_arrival(person, day)
+            if self.way == "joined":
+                self._note_joined_data(person, day)
         for row in plans:
             if row["action"] == "order":
                 self._send(row, inputs)
@@ -437,6 +439,14 @@ class Lender:
             person.new_since = day
         person.seen = day
 
+    def _note_joined_data(self, person, day):
+        """A table does not say which order its data answers, so a late answer settles a newer order too."""
+        for order in {order.source: order for order in person.orders}.values():
+            late = person.answer(order.source)
+            ages = self.has_max_age and "debt" in order.columns
+            if late and not order.answer and not (ages and day - late.answered > MAX_AGE):
+                order.answer, order.answered, order.data = late.answer, late.answered, late.data
+
     def _send(self, row, inputs):
         person, source, day = self.people[row["id"]], row["product"], inputs.day
         assert person.consents or "debt" not in COLUMNS[source], "ordered without consent"
@@ -457,6 +467,7 @@ class Lender:
                     not other.is_owed(day)
                     or is_past
                     or (other.answer and not other.data)
+                    or (not other.answer and (late := person.answer(other.source)) and not late.data)
                     or other in self.wrong
                 ), "two sources at once"
         assert row["attempt"] == order.attempt + 1 <= TERMS.retries + 1
