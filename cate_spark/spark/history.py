@@ -33,11 +33,11 @@ from cate_spark.config.operations import Rule
 from cate_spark.config.spec import KEPT_COLUMNS, PLANNED_PRODUCTS, Spec
 from cate_spark.data.counts import Counts
 from cate_spark.data.encoder import EMPTY_ID
-from cate_spark.data.history import CountRows, History, Item, Result, Rows
+from cate_spark.data.history import CountRows, History, Result, Rows
 from cate_spark.data.label import ONE_CLASS, UNLABELLED, Classes, read_labels
 from cate_spark.data.sample import FOLDS, WORDS_FOR_NO, class_quotas
 from cate_spark.errors import DataError
-from cate_spark.learners.tasks import in_turn, on_threads
+from cate_spark.learners.tasks import TaskMap, in_turn, on_threads
 from cate_spark.model.columns import nest
 from cate_spark.policy.rules import rule_conditions
 from cate_spark.readers.file_table import ColumnRequest
@@ -45,7 +45,7 @@ from cate_spark.readers.parts import text_roles
 from cate_spark.spark.batches import STREAMS, Batches, collect_streams, distribute, named_cells, to_streams
 from cate_spark.spark.history_rows import HistoryRows
 from cate_spark.spark.tables import Source, Table, id_key
-from cate_spark.spark.tasks import has_executors, on_executors
+from cate_spark.spark.tasks import ExecutorMap, has_executors
 
 GroupResults = dict[int, tuple[Counts, Result]]  # by group: its total counts, and `work(group, counts)`
 
@@ -272,9 +272,10 @@ class SparkEngine:
     def has_executors(self) -> bool:
         return has_executors(self._spark)
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Returns the results of `work` on the items: from executors if there are any, and otherwise from threads."""
-        return on_executors(self._spark, work, items) if self.has_executors else on_threads(work, items)
+    @property
+    def map(self) -> TaskMap:
+        """The map over independent pieces of work: on executors if there are any, and otherwise on threads."""
+        return ExecutorMap(self._spark) if self.has_executors else on_threads
 
     def fit_centres(self, points: Floats, count: int, seed: int) -> Floats:
         """Returns the KMeans centres from the best of several starts. There may be fewer than `count`."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 from pyspark import cloudpickle
@@ -13,7 +15,7 @@ from pyspark.sql import SparkSession
 
 from cate_spark.data.history import Item, Result
 from cate_spark.errors import CateError
-from cate_spark.learners.tasks import on_threads, quiet_and_repeatable
+from cate_spark.learners.tasks import TaskMap, in_turn, on_threads, quiet_and_repeatable
 from cate_spark.spark.batches import Batches
 
 # A worker needs several times the size of what it is sent, and Spark Connect sends at most 128 MiB.
@@ -25,6 +27,19 @@ def has_executors(spark: SparkSession) -> bool:
     with suppress(PySparkException):
         return (spark.conf.get("spark.master", None) or "local").partition("[")[0] != "local"
     return False
+
+
+@dataclass(frozen=True)
+class ExecutorMap:
+    """The `TaskMap` of a cluster. A copy of it inside a task has only that task's core, and so works in turn."""
+
+    spark: SparkSession
+
+    def __call__(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return on_executors(self.spark, work, items)
+
+    def __reduce__(self) -> tuple[Callable[..., TaskMap], tuple[TaskMap]]:
+        return partial, (in_turn,)
 
 
 def on_executors(spark: SparkSession, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

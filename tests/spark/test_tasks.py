@@ -1,7 +1,9 @@
 """Folds, baskets and splits as Spark tasks. The suite's local session stands in for a cluster."""
 
 import os
+import threading
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,6 +54,18 @@ def test_executors_give_the_results_that_the_driver_does(spark, tmp_path, monkey
 
     on_the_driver, sent = results(), []
     monkeypatch.setattr(history, "has_executors", lambda _: True)
-    monkeypatch.setattr(history, "on_executors", lambda *args: sent.append(1) or tasks.on_executors(*args))
+    send = tasks.on_executors
+    monkeypatch.setattr(tasks, "on_executors", lambda *args: sent.append(1) or send(*args))
     assert results() == on_the_driver
     assert len(sent) >= experiment.splits
+
+
+def test_a_task_that_was_given_the_engines_map_keeps_to_one_thread(spark, monkeypatch):
+    monkeypatch.setattr(history, "has_executors", lambda _: True)
+    rows = SimpleNamespace(table=SimpleNamespace(frame=spark.range(1)))
+    task_map = history.SparkEngine(rows).map
+
+    def threads_of(count):
+        return {*task_map(lambda _: threading.get_ident(), range(count)), threading.get_ident()}
+
+    assert [len(threads) for threads in task_map(threads_of, [4])] == [1]
