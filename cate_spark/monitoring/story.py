@@ -29,6 +29,8 @@ from cate_spark.storage.locations import TableFile, map_in_threads
 
 Row = dict[str, Any]
 
+_RUN_NAMES = ("run_id", "run_date")
+
 
 @dataclass(frozen=True)
 class RuleResult:
@@ -177,7 +179,7 @@ def _why(plan: Row, config: Mapping[str, Any], rules: Sequence[RuleResult]) -> s
 def _kept_cells(key: pa.Array, run: PublishedRun) -> Cells:
     """Returns the record's cells from the run's `records/`, or from its copy of the carried records."""
     if rows := _rows_of(key, run, RECORDS):
-        names = (name for name in rows.column_names[1:] if name not in (*KEPT_COLUMNS, *RUN_COLUMNS))
+        names = (name for name in rows.column_names if name not in (*KEPT_COLUMNS, *RUN_COLUMNS))
         return {name: flat(rows[name]) for name in names}
     carried = run.folder / CARRIED_FOLDER
     found = filter(None, (_rows_in(key, file) for file in (carried.table_files() if carried.has() else ())))
@@ -225,19 +227,23 @@ def _rows_in(key: pa.Array, file: TableFile) -> pa.Table | None:
 
 
 def _rows_at(stream: Any, parquet: pq.ParquetFile, group: int, rows: Ints) -> pa.Table:
-    """Returns these rows of a row group. It decodes no row after the last of them, and no text of any other row."""
+    """Returns these rows of a row group, without the columns of their id and their run.
+
+    It decodes no row after the last of them, and no repeated text of any other row.
+    """
+    schema = pa.schema(each for each in list(parquet.schema_arrow)[1:] if each.name not in _RUN_NAMES)
     chunks = map(parquet.metadata.row_group(group).column, range(parquet.metadata.num_columns))
     coded = [chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page]
     reader = pq.ParquetFile(stream, metadata=parquet.metadata, read_dictionary=coded)
-    batches = reader.iter_batches(int(rows[-1]) + 1, [group], use_threads=False)
+    batches = reader.iter_batches(int(rows[-1]) + 1, [group], schema.names, use_threads=False)
     read = [next(batches)]
     while sum(map(len, read)) <= rows[-1]:
         read.append(next(batches))
-    return pa.Table.from_batches(read).take(rows).cast(parquet.schema_arrow)
+    return pa.Table.from_batches(read).take(rows).cast(schema)
 
 
 def _as_rows(rows: pa.Table | None) -> list[Row]:
-    """Returns the rows without their id, and without the columns that name their run."""
+    """Returns the rows without the columns that name their run."""
     if not rows:
         return []
-    return rows.select([name for name in rows.column_names[1:] if name not in RUN_COLUMNS]).to_pylist()
+    return rows.select([name for name in rows.column_names if name not in RUN_COLUMNS]).to_pylist()
