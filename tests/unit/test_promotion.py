@@ -163,5 +163,6 @@ def test_an_incumbent_and_our_own_model_may_replace_each_other(live):
 def test_versions_of_older_formats_can_be_judged(folder):
     stored = ModelStore(folder).open().bundle()
     assert not verdict(stored, stored)
-    had_skill = stored.model.spec.incumbent or stored.card.quality["everything"].auc > 0.6
-    assert ("no better than chance" in verdict(version(shuffled(ROWS)), stored)) == bool(had_skill)
+    auc = stored.card.quality["everything"].auc  # only a model of classes has one
+    had_skill = auc is None or auc > 0.6
+    assert ("no better than chance" in verdict(version(shuffled(ROWS)), stored)) == had_skill

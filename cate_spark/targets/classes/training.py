@@ -129,8 +129,9 @@ def worse_ranking(new: ModelBundle, live: ModelBundle, design_effect: float = 1.
     if auc_of(new) - _CHANCE_AUC < max(2 * error_of(new), _AUC_MARGIN):
         no_skill = "The new version predicts no better than chance"
         advice = "Check that the history's labels belong to their rows."
-        if live.model.spec.incumbent:
-            return f"{no_skill}: its out-of-fold AUC is {auc_of(new):.3f}, and it would replace the incumbent. {advice}"
+        if live.card.quality["everything"].auc is None:  # the live version predicts something else
+            replaced = "the incumbent" if live.model.spec.incumbent else "a model of another kind"
+            return f"{no_skill}: its out-of-fold AUC is {auc_of(new):.3f}, and it would replace {replaced}. {advice}"
         if is_clearly_worse("everything", errors=2):  # less proof is needed against a version with no skill
             return f"{no_skill}: {figures('everything')}. {advice}"
     if not has_same_task(new, live):
