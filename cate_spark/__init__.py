@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from cate_spark.ml import CateClassifier, CateModel, CateRegressor
     from cate_spark.selection.ensemble.transformer import GreedyEnsembleSelector
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 __all__ = [
     "CateClassifier",
     "CateError",

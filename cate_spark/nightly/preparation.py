@@ -233,7 +233,7 @@ class NightPreparer:
         wanted = [WantedRecord(*each) for each in stored.stats.wanted] if step.merger else []
         recall = Recall.of(wanted, self._ledger.runs()) if wanted else None
         if recall and recall.files:
-            log.info("Reading the kept values of %s closed records", f"{len(wanted):,}")
+            log.info("Reading the kept values of closed records: %s", f"{len(wanted):,}")
             scorer.recall(recall)
         if late or (recall and recall.files):
             step = replace(step, blanks=replace(step.blanks, excepts=late))

@@ -484,7 +484,7 @@ def test_erase_finishes_after_being_killed_at_any_stage(nights, cate, tmp_path):
         assert "Warning" not in cate("rebuild", "--output", nights.output)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_explain_and_erase_take_the_runs_of_earlier_releases(cate, tmp_path, version):
     shutil.copytree(Path(__file__).parents[1] / f"golden/format-{version}/runs", runs := tmp_path / "runs")
     plans = pd.read_parquet(runs / "first/plans")

@@ -1,5 +1,6 @@
 """Models stored by each released format still open whole, and still give the same answers."""
 
+import json
 import shutil
 from collections import Counter
 from datetime import date
@@ -14,7 +15,9 @@ from cate_spark.cli import main
 from cate_spark.registry.store import ModelStore
 from cate_spark.report.pages import model_page
 from cate_spark.storage.formats import FORMAT
+from tests.interface import run
 from tests.nights import night_in_process
+from tests.simulation import ledger_rows
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 MODELS = sorted(GOLDEN.glob("format-*/models/*"))
@@ -60,3 +63,25 @@ def test_a_stored_ledger_still_knows_its_orders(folder, tmp_path):
         records,
     )
     assert Counter(manifest["actions"]) == Counter(pending=ordered)
+
+
+def has_all_of(found, stored):
+    """Returns whether `found` is the same JSON as `stored`, but for keys that a later release added."""
+    if isinstance(stored, dict):
+        return all(name in found and has_all_of(found[name], inner) for name, inner in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(has_all_of, found, stored))
+    return found == stored
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(GOLDEN.glob("format-*/nights")), ids=lambda folder: folder.parent.name
+)
+def test_stored_nights_with_a_correction_and_an_erasure_are_explained_and_rebuilt(folder, tmp_path):
+    runs = shutil.copytree(folder, tmp_path / "runs")
+    story = json.loads((folder.parent / "answers/story.json").read_text())
+    assert has_all_of(json.loads(run("explain", story["id"], "--runs", runs, "--json")), story)
+
+    shutil.rmtree(runs / "_ledger")
+    assert "Warning" not in run("rebuild", "--output", runs)
+    assert ledger_rows(runs / "_ledger") == ledger_rows(folder / "_ledger")
