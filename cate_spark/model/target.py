@@ -66,9 +66,8 @@ class ScorePart:
     amount: float | None  # None if the record does not have the variable's product
     note: str
     level: str | None = None  # with a rating plan, the level at which it was rated
-    shortfall: float | None = (
-        None  # with a points table and `reasons`, the points below those who just passed
-    )
+    # With a points table and `reasons`, how far these points are below those of applicants who only just passed.
+    shortfall: float | None = None
 
 
 @dataclass(frozen=True)
