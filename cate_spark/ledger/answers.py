@@ -72,8 +72,8 @@ ANSWER_SCHEMA = pa.schema(
         ("values_hash", pa.int64()),  # of its event and its cells
         ("name_read", pa.int32()),  # the day on which the row's file was first read, going by its name
         ("content_read", pa.int32()),  # the day on which that file was first read with this content
+        ("correction_read", pa.int32()),  # the last day on which that content was a new correction, or 0
         ("file", pa.int32()),  # the file's index among tonight's files of answers, sorted by name
-        ("corrects", pa.bool_()),  # whether its file is a correction that the last run was not given
         ("position", pa.int64()),  # sorts the rows of one file
         ("fault", pa.string()),  # why the row cannot be read, or null
     ]
@@ -87,8 +87,7 @@ class AnswerReader:
     encoder: Encoder
     product: int  # NONE for responses
     markers: Mapping[str, str]  # the table's column for each of STATUS, AS_OF and ATTEMPT that it has
-    files: Ints  # three rows (`name_read`, `content_read` and `file`), with a column for each of the table's files
-    is_correction: bool = False
+    files: Ints  # a row for each of ANSWER_SCHEMA's `name_read` to `file`, and a column for each of the table's files
     # For each of the product's columns that some of the table's files lack, whether each file does.
     lacking: Mapping[str, Flags] = field(default_factory=dict)
 
@@ -115,7 +114,6 @@ class AnswerReader:
         attempt = np.nan_to_num(to_numbers(markers.get(ATTEMPT, pa.nulls(size, pa.int32())))[0])
         cells = typed_cells(self.encoder, values, event == HIT)
         lacking = {name: files[rows.files] for name, files in self.lacking.items()}
-        name_read, content_read, file = self.files[:, rows.files]
         columns = [
             from_hex(order_ids),
             pc.if_else(names_order, None, keys),
@@ -124,10 +122,7 @@ class AnswerReader:
             np.floor(days),
             attempt.clip(0, TONIGHT).astype(np.int32),
             values_hashes(cells, lacking, event) if cells else np.zeros(size, np.int64),
-            name_read,
-            content_read,
-            file,
-            self.is_correction & (content_read == TONIGHT),
+            *self.files[:, rows.files],
             rows.position + np.arange(size),
             _faults(row_errors),
         ]
@@ -187,7 +182,12 @@ class _AnswerRows:
     values_hash: Ints
     name_read: Ints
     content_read: Ints
-    corrects: Flags
+    correction_read: Ints
+
+    @property
+    def corrects(self) -> Flags:
+        """Whether each row's file is a correction that the last run was not given."""
+        return self.correction_read == TONIGHT
 
     def take(self, rows: Flags | Ints) -> _AnswerRows:
         return _AnswerRows(*(array[rows] for array in vars(self).values()))
@@ -268,14 +268,16 @@ class AnswerMatcher:
         order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
         is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
         is_same = np.abs(order.values_hash) == row.values_hash
-        is_old |= (row.content_read < order.corrected) & ~is_same
+        was_replaced = (row.content_read <= order.corrected) & (row.correction_read < order.corrected)
+        is_old |= was_replaced & ~is_same
         # An earlier model may have hashed other columns, and then its hash cannot be compared with this row's.
         comparable = (order.values_hash != 0) & _have_same_columns(np.abs(order.values_hash), row.values_hash)
         agrees = (order.state == row.event) & (~comparable | is_same)
         may_answer = (row.event >= NO_HIT) & (~order.is_answered | agrees)
         candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
-        # Among the rows for one order a correction wins, then a hit over a no-hit over an error, then the widest row.
-        ranks = row.columns_lacking, -row.event, ~row.corrects
+        # Among the rows for one order tonight's correction wins, then a hit over a no-hit over an error, then the
+        # widest row, and then the latest of the earlier corrections.
+        ranks = -row.correction_read, row.columns_lacking, -row.event, ~row.corrects
         candidates = candidates[np.lexsort([each[candidates] for each in ranks])]
         first = candidates[np.unique(row.order[candidates], return_index=True)[1]]
         answers = first[row.event[first] != ERROR]

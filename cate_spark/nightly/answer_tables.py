@@ -34,6 +34,7 @@ from cate_spark.storage.locations import list_files
 _REMEMBERED_DAYS = 365  # how long the ledger remembers a file that is no longer read
 _RESPONSES = "/responses/"  # the ledger's prefix for response files; vendor files get the product's name
 _CORRECTIONS = "/corrections/"  # and its prefix, before the product's name, for those given as corrections
+_APPLIED = "/applied/"  # and its prefix for the digest of a correction, by which it is known under any name
 
 VendorLocations = Sequence[tuple[str, str]]  # (product name, location of its vendor files)
 
@@ -107,13 +108,16 @@ class AnswerTables:
                 name = f"{prefix}/{file}"
                 known_digest, name_read, content_read = earlier.get(name, (None, TONIGHT, TONIGHT))
                 days = name_read, content_read if digest and digest == known_digest else TONIGHT
-                files.append((*days, rank[file, number]))
+                correction_read = earlier.get(_APPLIED + digest, (None, 0, 0))[2]
+                if kind and days[1] == TONIGHT:
+                    correction_read, files_read[_APPLIED + digest] = TONIGHT, [digest, today, today]
+                files.append((*days, correction_read, rank[file, number]))
                 if product == NONE:
                     response_files[rank[file, number]] = name, min(name_read, today)
                 else:
                     files_read[name] = [digest, *(min(day, today) for day in days)]
                     vendor_file_names[rank[file, number]] = spec.orderable[product].name, file
-            reader = AnswerReader(encoder, product, {}, np.array(files, np.int32).T, is_correction=bool(kind))
+            reader = AnswerReader(encoder, product, {}, np.array(files, np.int32).T)
             tables.append(_answer_table(table, reader, changes))
         return cls(tables, vendor_file_names, files_read, response_files)
 

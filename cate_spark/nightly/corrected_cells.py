@@ -15,6 +15,7 @@ from cate_spark.data.cells import has_value, to_days
 from cate_spark.data.encoder import Cells, Encoder
 from cate_spark.ledger.answers import typed_cells, values_hashes
 from cate_spark.ledger.orders import HIT, NO_HIT, NONE, OrderTable
+from cate_spark.nightly.merging import may_have_supplied
 
 
 def without_uncorrected(
@@ -24,10 +25,11 @@ def without_uncorrected(
     spec, cells, had_any = encoder.spec, dict(incoming), np.zeros(size, bool)
     if not orders.corrected.any():
         return incoming, had_any
-    latest = orders.latest((len(spec.orderable), size))
     for number, product in enumerate(spec.products):
         sources = [number, *spec.backup_chains.get(number, ())]
-        last = latest[sources].max(axis=0)  # the table's data may be the answer to a later order
+        # The table's data may be the answer to a later order than the corrected one.
+        is_possible = may_have_supplied(spec, number, incoming, orders, size)
+        last = orders.latest((len(spec.orderable), size), is_possible).max(axis=0)
         records = np.flatnonzero(
             (last != NONE) & (orders.corrected[last] > 0) & (orders.values_hash[last] > 0)
         )

@@ -201,19 +201,19 @@ def table_cells(spec: Spec, changes: ProductChanges, facts: Facts) -> MergedCell
             if name not in facts.incoming:
                 unknown[name] = np.ones(size, bool)
                 continue
-            is_own = _may_have_supplied(spec, number, facts)
+            is_own = may_have_supplied(spec, number, facts.incoming, orders, size)
             is_older = orders.issued <= last_day_without
             has_only_older = orders.of_records(is_own, size) & ~orders.of_records(is_own & ~is_older, size)
             unknown[name] = has_only_older & ~has_content(facts.incoming[name])
     return MergedCells(facts.incoming, unknown)
 
 
-def _may_have_supplied(spec: Spec, product: int, facts: Facts) -> Flags:
+def may_have_supplied(spec: Spec, product: int, incoming: Cells, orders: OrderTable, size: int) -> Flags:
     """Returns which orders are of this product or its backups. If the table marks any as hit, only those count."""
-    orders, names, nothing = facts.orders, spec.marker_columns("status"), pa.nulls(len(facts), pa.string())
+    names, nothing = spec.marker_columns("status"), pa.nulls(size, pa.string())
     sources = np.array([product, *spec.backup_chains.get(product, ())])
     is_hit = np.array(
-        [read_status(facts.incoming.get(names.get(s, ""), nothing)) == statuses.HIT for s in sources]
+        [read_status(incoming.get(names.get(s, ""), nothing)) == statuses.HIT for s in sources]
     )
     is_possible = is_hit | ~is_hit.any(axis=0)
     return ((orders.product == sources[:, None]) & is_possible[:, orders.record]).any(axis=0)
